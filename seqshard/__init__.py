@@ -1,0 +1,52 @@
+"""Exact sequence-parallel fine-tuning of stock Hugging Face models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from seqshard.errors import BatchError, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from seqshard import loss
+    from seqshard.loss import compute_rolled_labels
+    from seqshard.parallel.mesh import Mesh, init_mesh
+    from seqshard.patches import Family, parallelize, register, unparallelize
+    from seqshard.trainer.base import Trainer
+
+__all__ = [
+    "BatchError",
+    "Family",
+    "Mesh",
+    "Trainer",
+    "UnsupportedModelError",
+    "compute_rolled_labels",
+    "init_mesh",
+    "loss",
+    "parallelize",
+    "register",
+    "unparallelize",
+]
+
+# Loaded on first use: transformers' Trainer imports every optional package that it finds, and the
+# command line should reject a bad recipe without waiting for torch.
+_HOMES = {
+    "Family": "seqshard.patches",
+    "Mesh": "seqshard.parallel.mesh",
+    "Trainer": "seqshard.trainer.base",
+    "compute_rolled_labels": "seqshard.loss",
+    "init_mesh": "seqshard.parallel.mesh",
+    "parallelize": "seqshard.patches",
+    "register": "seqshard.patches",
+    "unparallelize": "seqshard.patches",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "loss":
+        return import_module("seqshard.loss")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'seqshard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,9 @@
+"""The errors that seqshard raises in place of a wrong result."""
+
+
+class UnsupportedModelError(ValueError):
+    """The model cannot be split along the sequence with exact results."""
+
+
+class BatchError(ValueError):
+    """A batch or forward argument is malformed, on this rank or on another."""

@@ -1,0 +1,126 @@
+"""Causal attention within each document, by the fastest kernel that has what the layer needs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from inspect import signature
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from seqshard.parallel.blockwise import blockwise_attention
+from seqshard.parallel.layout import Spans
+from seqshard.parallel.precision import HALF_DTYPES
+from seqshard.parallel.scoring import Scoring
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Spans, Scoring], Tensor]
+
+_FLASH_MAX_DIM = 256
+_DIM_ALIGNMENT = 8
+_VARLEN_GROUPS_HEADS = "enable_gqa" in signature(varlen_attn).parameters
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    """All tensors are [tokens, heads, dim]. Key heads may be fewer, and value heads of another size."""
+    if scoring.window is not None and scoring.window >= spans.longest:
+        scoring = replace(scoring, window=None)
+    # Fused kernels want one aligned head size. Zeros change no score, and are cut from the output.
+    value_dim = value.shape[2]
+    dim = -(-max(query.shape[2], value_dim) // _DIM_ALIGNMENT) * _DIM_ALIGNMENT
+    query, key, value = (
+        states if states.shape[2] == dim else F.pad(states, (0, dim - states.shape[2]))
+        for states in (query, key, value)
+    )
+    output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
+    return output if dim == value_dim else output[..., :value_dim]
+
+
+def choose_kernel(query: Tensor, scoring: Scoring) -> Kernel:
+    if scoring.sinks is not None:
+        return blockwise_attention
+    if query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and _runs_flash(query.device):
+        if _has_flash_attn() and not (scoring.softcap and scoring.dropout):
+            return flash_attention
+        if not scoring.softcap and not scoring.dropout:
+            return varlen_attention
+    # With dropout on a CPU, sdpa builds the length × length scores.
+    if scoring.softcap or scoring.window or (scoring.dropout and query.device.type == "cpu"):
+        return blockwise_attention
+    return sdpa_attention
+
+
+@cache
+def _runs_flash(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@cache
+def _has_flash_attn() -> bool:
+    # Later generations of flash-attn install into the same package, without this interface.
+    return bool(find_spec("flash_attn") and find_spec("flash_attn.flash_attn_interface"))
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        cu_seqlens_q=spans.offsets,
+        cu_seqlens_k=spans.offsets,
+        max_seqlen_q=spans.longest,
+        max_seqlen_k=spans.longest,
+        dropout_p=scoring.dropout,
+        softmax_scale=scoring.scale,
+        causal=True,
+        window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
+        softcap=scoring.softcap or 0.0,
+    )
+
+
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    grouping: dict[str, bool] = {}
+    if _VARLEN_GROUPS_HEADS:
+        grouping["enable_gqa"] = key.shape[1] != query.shape[1]
+    else:
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    output = varlen_attn(
+        query,
+        key,
+        value,
+        spans.offsets,
+        spans.offsets,
+        spans.longest,
+        spans.longest,
+        scale=scoring.scale,
+        window_size=(scoring.window - 1 if scoring.window else -1, 0),
+        **grouping,  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    if query.device.type != "cpu":
+        # The one fused kernel that takes fp32 on a GPU cannot group heads, and sdpa would build the scores.
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    outputs = [
+        F.scaled_dot_product_attention(
+            *(states.transpose(0, 1)[None] for states in document),
+            dropout_p=scoring.dropout,
+            is_causal=True,
+            scale=scoring.scale,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )[0].transpose(0, 1)
+        for document in zip(*(states.split(spans.lengths) for states in (query, key, value)), strict=True)
+    ]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
+    group_size = query.shape[1] // states.shape[1]
+    return states if group_size == 1 else states.repeat_interleave(group_size, dim=1)

@@ -1,0 +1,101 @@
+"""Find the real tokens and the documents of a batch, from whichever markers it carries."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seqshard.errors import BatchError
+
+
+@dataclass(frozen=True, eq=False)
+class Documents:
+    """A batch with its padding dropped and its rows joined into one run of tokens. Held on the host."""
+
+    shape: tuple[int, int]
+    """The batch's rows and length."""
+    slots: Tensor
+    """[real tokens]: where each token sits in the flattened batch."""
+    starts: Tensor
+    """[real tokens]: whether each token opens a document."""
+    positions: Tensor
+    """[real tokens]: each token's position id."""
+    largest_position: int
+    """The largest position id that the stock model would see in this batch, padding included."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return self.starts.nonzero()[:, 0].diff(append=torch.tensor([len(self.slots)])).tolist()
+
+    @property
+    def packed(self) -> bool:
+        """Whether any row holds more than one document."""
+        rows = self.slots[self.starts] // max(self.shape[1], 1)
+        return bool((rows.diff() == 0).any())
+
+
+def find_documents(
+    shape: tuple[int, int],
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> Documents:
+    """A document starts with each row, and wherever any of the markers says so."""
+    rows, length = shape
+    slots = torch.arange(rows * length)
+    numberings = []
+    if attention_mask is not None:
+        # Some collators number the documents here (1, 1, 2, 2, 0).
+        mask = _flatten("attention_mask", attention_mask, shape)
+        slots = mask.nonzero()[:, 0]
+        numberings.append(mask[slots])
+    if seq_idx is not None:
+        numberings.append(_flatten("seq_idx", seq_idx, shape, slots))
+    numberings.append(slots // max(length, 1))
+
+    starts = torch.zeros(len(slots), dtype=torch.bool)
+    starts[:1] = True
+    for numbering in numberings:
+        starts[1:] |= numbering.diff() != 0
+    if cu_seq_lens_q is not None:
+        starts |= _starts_from_offsets(cu_seq_lens_q, slots, rows * length)
+
+    if position_ids is None:
+        index = torch.arange(len(slots))
+        return Documents(
+            shape, slots, starts, index - index[starts][starts.cumsum(0) - 1], max(length - 1, 0)
+        )
+    positions = _flatten("position_ids", position_ids, shape, slots)
+    largest = int(position_ids.max()) if len(slots) else 0
+    return Documents(shape, slots, starts | (positions == 0), positions, largest)
+
+
+def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None) -> Tensor:
+    """A marker's values at `slots` (default: everywhere), which must be whole and not negative."""
+    if not isinstance(marker, Tensor) or tuple(marker.shape) not in (shape, (1, shape[1])):
+        found = f"has shape {list(marker.shape)}" if isinstance(marker, Tensor) else "is not a tensor"
+        raise BatchError(
+            f"{name} {found}, but the batch is {list(shape)}. Pass one value for each token: "
+            "0 in attention_mask marks padding, and 0 in position_ids starts a document."
+        )
+    values = marker.cpu().expand(shape).flatten()
+    if slots is not None:
+        values = values[slots]
+    whole = values.long()
+    if (whole < 0).any() or (whole != values).any():
+        raise BatchError(f"{name} holds negative or fractional values. Pass whole numbers of at least 0.")
+    return whole
+
+
+def _starts_from_offsets(cu_seq_lens_q: Tensor, slots: Tensor, slot_count: int) -> Tensor:
+    """The offsets may count the padding or leave it out; their last value tells which."""
+    offsets = torch.as_tensor(cu_seq_lens_q).cpu().flatten().long()
+    ends = (len(slots), slot_count)
+    if not len(offsets) or offsets[0] != 0 or (offsets.diff() < 0).any() or int(offsets[-1]) not in ends:
+        raise BatchError(
+            f"cu_seq_lens_q must rise from 0 to the batch's {len(slots)} tokens. "
+            "Pass the running sum of the document lengths, with a 0 in front."
+        )
+    counted = torch.arange(len(slots)) if offsets[-1] == len(slots) else slots
+    return torch.bucketize(counted, offsets, right=True).diff(prepend=torch.tensor([0])) != 0

@@ -1,0 +1,95 @@
+"""Which rank holds which token."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.documents import Documents
+from seqshard.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """The documents of a run of tokens, in the forms that attention kernels take."""
+
+    lengths: list[int]
+    longest: int
+    offsets: Tensor
+    """[documents + 1], int32, on the device."""
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "Spans":
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        return cls(lengths, max(lengths), offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """One forward's batch, cut into contiguous shards that differ by at most one token.
+
+    A rank with no real token holds one filler token. Fillers are one-token documents at the end of the
+    run, so no real token attends to them, and they have no target.
+    """
+
+    mesh: Mesh
+    documents: Documents
+    real_counts: tuple[int, ...]
+    """The real tokens on each SP rank, perhaps none."""
+    held_counts: tuple[int, ...]
+    """The tokens on each SP rank, filler included: at least one."""
+    spans: Spans
+    """The documents of all held tokens, fillers included."""
+    slots: Tensor
+    """`documents.slots`, on the device."""
+
+    @classmethod
+    def cut(cls, documents: Documents, mesh: Mesh, device: torch.device) -> "Layout":
+        real_counts = even_split(len(documents.slots), mesh.sp_size)
+        return cls(
+            mesh=mesh,
+            documents=documents,
+            real_counts=real_counts,
+            held_counts=tuple(max(count, 1) for count in real_counts),
+            spans=Spans.of(documents.lengths + [1] * real_counts.count(0), device),
+            slots=documents.slots.to(device),
+        )
+
+    @property
+    def local_range(self) -> slice:
+        """This rank's part of the real tokens."""
+        start = sum(self.real_counts[: self.mesh.sp_rank])
+        return slice(start, start + self.real_counts[self.mesh.sp_rank])
+
+    @property
+    def local_positions(self) -> Tensor:
+        return _fill(self.documents.positions[self.local_range], 0).to(self.slots.device)
+
+    def shard(self, values: Tensor, filler: float = 0) -> Tensor:
+        """[batch, length, ...] -> [local tokens, ...]."""
+        return _fill(values.flatten(0, 1)[self.slots[self.local_range]], filler)
+
+    def gather(self, local: Tensor) -> Tensor:
+        """[local tokens, ...] -> [batch, length, ...], whole on each SP rank, with 0 at padding.
+
+        The ranks' gradients are summed, so once all ranks are averaged an SP group counts as one.
+        """
+        size = self.mesh.sp_size
+        if size > 1:
+            local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.held_counts, self.mesh)
+        rows, length = self.documents.shape
+        whole = local.new_zeros(rows * length, *local.shape[1:])
+        return whole.index_copy(0, self.slots, local[: len(self.slots)]).view(rows, length, *local.shape[1:])
+
+
+def even_split(total: int, parts: int) -> tuple[int, ...]:
+    """Sizes that add up to `total` and differ by at most one, the larger ones first."""
+    share, extra = divmod(total, parts)
+    return tuple(share + (part < extra) for part in range(parts))
+
+
+def _fill(local: Tensor, filler: float) -> Tensor:
+    # Concatenating keeps the empty source in the graph, so its parameters still get a (zero) gradient.
+    return local if len(local) else torch.cat([local, local.new_full((1, *local.shape[1:]), filler)])

@@ -1,0 +1,96 @@
+"""The PP × DP × SP arrangement of ranks."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """This rank's place among all ranks. Made by `init_mesh`."""
+
+    device_mesh: DeviceMesh
+    device: torch.device
+    sp_rank: int
+    sp_size: int
+    dp_rank: int
+    dp_size: int
+    pp_rank: int
+    pp_size: int
+
+    @property
+    def sp_group(self) -> dist.ProcessGroup:
+        return self.device_mesh.get_group("sp")
+
+    @property
+    def world_size(self) -> int:
+        return self.sp_size * self.dp_size * self.pp_size
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Process groups cannot be pickled, so the loading process joins a mesh of the same shape.
+        return init_mesh, (self.sp_size, self.pp_size)
+
+
+def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
+    """Join or start the default process group, and arrange its ranks with `sp` neighbours to a sequence.
+
+    Every rank must make this call. It also works in one plain process.
+    """
+    for name, size in (("sp", sp), ("pp", pp)):
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
+    world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if world_size % (sp * pp):
+        wanted = f"sp={sp}" if pp == 1 else f"sp={sp} times pp={pp}"
+        raise ValueError(
+            f"The world size is {world_size}, which {wanted} does not divide. "
+            f"Launch a multiple of {sp * pp} ranks, or change sp."
+        )
+    device = _select_device()
+    if not dist.is_initialized():
+        backend = dist.get_default_backend_for_device(device)
+        if "WORLD_SIZE" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return _arrange(dist.group.WORLD, device, sp, pp)
+
+
+def _select_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+    if accelerator is None or wants_cpu:
+        return torch.device("cpu")
+    backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+    # An accelerator without collectives of its own (MPS), or a gloo group that the user started, means CPU.
+    if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo"):
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        # Schedulers that show each rank only its own device still number the local ranks.
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+@cache
+def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -> Mesh:
+    """Cached, because every new mesh opens communicators that live as long as `world`."""
+    dp = world.size() // (sp * pp)
+    device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
+    return Mesh(
+        device_mesh=device_mesh,
+        device=device,
+        sp_rank=device_mesh.get_local_rank("sp"),
+        sp_size=sp,
+        dp_rank=device_mesh.get_local_rank("dp"),
+        dp_size=dp,
+        pp_rank=device_mesh.get_local_rank("pp"),
+        pp_size=pp,
+    )

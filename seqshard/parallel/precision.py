@@ -1,0 +1,22 @@
+"""The dtypes that hand-written products use, where autocast cannot choose for them."""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def product_dtype(*operands: Tensor) -> torch.dtype:
+    """Autocast's dtype while it is on, else the widest of the operands'."""
+    dtype = reduce(torch.promote_types, (operand.dtype for operand in operands))
+    device_type = operands[0].device.type
+    if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return dtype
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for softmax and for sums: at least fp32."""
+    return torch.promote_types(dtype, torch.float32)

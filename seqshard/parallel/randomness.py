@@ -1,0 +1,36 @@
+"""Dropout masks that differ from rank to rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from seqshard.parallel.mesh import Mesh
+
+
+@contextmanager
+def rank_randomness(mesh: Mesh) -> Iterator[None]:
+    """Give this rank a random stream of its own, seeded from the global one.
+
+    Ranks are usually seeded alike so that they draw the same batches, and every shard would then get the
+    same dropout mask. The global stream advances by one draw if the block used randomness, else not at all.
+    """
+    if mesh.world_size == 1:
+        yield
+        return
+    generators = [torch.default_generator]
+    if mesh.device.type != "cpu":
+        generators.append(torch.get_device_module(mesh.device).default_generators[mesh.device.index])
+
+    outside = [generator.get_state() for generator in generators]
+    seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank()
+    advanced = torch.default_generator.get_state()
+    inside = [generator.manual_seed(seed).get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        if any(not torch.equal(g.get_state(), state) for g, state in zip(generators, inside, strict=True)):
+            outside[0] = advanced
+        for generator, state in zip(generators, outside, strict=True):
+            generator.set_state(state)
