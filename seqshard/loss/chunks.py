@@ -1,0 +1,113 @@
+"""The fused head's chunk loop: the matrix products, around a backend's step over rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
+
+_CPU_CHUNK_ROWS = 256
+_ACCELERATOR_CHUNK_ROWS = (4096, 2048)
+_ACCELERATOR_CHUNK_BYTES = 5 * 2**28
+
+
+class Term(NamedTuple):
+    """One product of a head: features [tokens, width] and weight [vocabulary, width]."""
+
+    features: Tensor
+    weight: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Logits as a bias plus a sum of products. A plain head has one term, and each LoRA adapter adds one."""
+
+    terms: Sequence[Term]
+    bias: Tensor | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """The bias, then each term's features and weight."""
+        return self.bias, *(tensor for term in self.terms for tensor in term)
+
+    @classmethod
+    def from_operands(cls, bias: Tensor | None, *tensors: Tensor) -> "Projection":
+        return cls([Term(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)], bias)
+
+
+class Chunk(NamedTuple):
+    rows: Tensor
+    """The tokens that this chunk covers."""
+    features: list[Tensor]
+    logits: Tensor
+    """[rows, vocabulary], in a buffer that the next chunk overwrites."""
+
+
+class ChunkLoop:
+    """Computes the logits of `rows` a chunk at a time, and sums the gradients of the operands `wanted`."""
+
+    def __init__(
+        self,
+        projection: Projection,
+        rows: Tensor,
+        dtype: torch.dtype,
+        chunk_rows: int | None,
+        wanted: Sequence[bool],
+    ) -> None:
+        self._features = [term.features for term in projection.terms]
+        self._weights = [term.weight.to(dtype) for term in projection.terms]
+        self._bias = None if projection.bias is None else projection.bias.to(dtype)
+        self._rows = rows
+        self._chunk_rows = chunk_rows or _default_chunk_rows(self._weights[0])
+        self.gradients = [
+            operand.new_zeros(operand.shape, dtype=accumulator_dtype(dtype))
+            if operand is not None and is_wanted
+            else None
+            for operand, is_wanted in zip(projection.operands, wanted, strict=True)
+        ]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        weight = self._weights[0]
+        buffer = weight.new_empty(min(self._chunk_rows, len(self._rows)), len(weight))
+        for start in range(0, len(self._rows), self._chunk_rows):
+            rows = self._rows[start : start + self._chunk_rows]
+            features = [source.index_select(0, rows).to(weight.dtype) for source in self._features]
+            logits = buffer[: len(rows)]
+            if self._bias is None:
+                torch.mm(features[0], weight.T, out=logits)
+            else:
+                torch.addmm(self._bias, features[0], weight.T, out=logits)
+            for more_features, more_weight in zip(features[1:], self._weights[1:], strict=True):
+                logits.addmm_(more_features, more_weight.T)
+            yield Chunk(rows, features, logits)
+
+    def accumulate(self, chunk: Chunk) -> None:
+        """Take in a chunk whose logits a backend has overwritten with their gradient."""
+        gradient = chunk.logits
+        if (bias_total := self.gradients[0]) is not None:
+            bias_total += gradient.sum(0, dtype=bias_total.dtype)
+        for features, weight, features_total, weight_total in zip(
+            chunk.features, self._weights, self.gradients[1::2], self.gradients[2::2], strict=True
+        ):
+            if features_total is not None:
+                features_total.index_copy_(0, chunk.rows, (gradient @ weight).to(features_total.dtype))
+            if weight_total is not None:
+                _add_product_(weight_total, gradient.T, features)
+
+
+def _default_chunk_rows(weight: Tensor) -> int:
+    if weight.is_cpu:
+        return _CPU_CHUNK_ROWS
+    large, small = _ACCELERATOR_CHUNK_ROWS
+    return large if large * len(weight) * weight.element_size() <= _ACCELERATOR_CHUNK_BYTES else small
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without rounding the product to half precision first."""
+    if left.dtype in HALF_DTYPES and left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))

@@ -1,0 +1,162 @@
+"""The fused head's two autograd functions: a sum over tokens in three products, and log-probs in four."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqshard.loss.chunks import ChunkLoop, Projection
+from seqshard.loss.labels import IGNORE_INDEX
+from seqshard.loss.rows import Backend, LogitTransform, RowGradients, RowStatistics
+from seqshard.parallel.precision import accumulator_dtype, product_dtype
+
+Objective = Callable[[Tensor, Tensor | None, Tensor], Tensor]
+"""(log-probs, entropy or None, token indices) of a chunk -> its per-token losses. Each is [rows]."""
+
+
+def cross_entropy(log_probs: Tensor, entropy: Tensor | None, rows: Tensor) -> Tensor:
+    return -log_probs
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    backend: Backend
+    transform: LogitTransform
+    with_entropy: bool = False
+    chunk_rows: int | None = None
+
+
+def summed_loss(
+    projection: Projection, targets: Tensor, settings: HeadSettings, objective: Objective = cross_entropy
+) -> Tensor:
+    """The objective's sum over the tokens that have a target."""
+    return _SummedLoss.apply(_Call.of(projection, targets, settings), objective, *projection.operands)
+
+
+def token_statistics(
+    projection: Projection, targets: Tensor, settings: HeadSettings
+) -> tuple[Tensor, Tensor | None]:
+    """Log-probs and, if the settings ask for it, entropy: [tokens], and 0 where there is no target."""
+    return _TokenStatistics.apply(_Call.of(projection, targets, settings), *projection.operands)
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """What is settled before autograd takes over, and holds for backward too."""
+
+    settings: HeadSettings
+    targets: Tensor
+    rows: Tensor
+    dtype: torch.dtype
+    grad_enabled: bool
+
+    @classmethod
+    def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "_Call":
+        rows = (targets != IGNORE_INDEX).nonzero()[:, 0]
+        return cls(settings, targets, rows, product_dtype(*projection.terms[0]), torch.is_grad_enabled())
+
+    def loop(self, operands: Sequence[Any], wanted: Sequence[bool]) -> ChunkLoop:
+        projection = Projection.from_operands(*operands)
+        return ChunkLoop(projection, self.rows, self.dtype, self.settings.chunk_rows, wanted)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.targets.new_zeros(shape, dtype=accumulator_dtype(self.dtype))
+
+    def without_autocast(self) -> torch.autocast:
+        return torch.autocast(self.targets.device.type, enabled=False)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, and leaves backward only the scaling."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, objective: Objective, *operands: Tensor | None) -> Tensor:
+        # `needs_input_grad` is true under `no_grad` too.
+        wanted = [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]]
+        total, ctx.gradients = _sum_and_gradients(call, objective, operands, wanted)
+        ctx.call, ctx.objective = call, objective
+        ctx.save_for_backward(*operands)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaling in place and letting go saves a copy of the weight's gradient.
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:  # a second backward through a retained graph
+            _, gradients = _sum_and_gradients(
+                ctx.call, ctx.objective, ctx.saved_tensors, ctx.needs_input_grad[2:]
+            )
+        return None, None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
+
+
+def _sum_and_gradients(
+    call: _Call, objective: Objective, operands: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    backend, transform = call.settings.backend, call.settings.transform
+    loop = call.loop(operands, wanted)
+    losses = call.zeros(len(call.targets))
+    with call.without_autocast():
+        for chunk in loop:
+            targets = call.targets[chunk.rows]
+            statistics = backend.statistics(chunk.logits, targets, transform, call.settings.with_entropy)
+            if any(wanted):
+                losses[chunk.rows], upstream = _differentiate(objective, statistics, chunk.rows)
+                backend.gradient_(chunk.logits, targets, transform, statistics, upstream)
+                loop.accumulate(chunk)
+            else:
+                losses[chunk.rows] = objective(statistics.log_probs, statistics.entropy, chunk.rows)
+    return losses.sum(), loop.gradients
+
+
+def _differentiate(
+    objective: Objective, statistics: RowStatistics, rows: Tensor
+) -> tuple[Tensor, RowGradients]:
+    log_probs = statistics.log_probs.detach().requires_grad_()
+    entropy = None if statistics.entropy is None else statistics.entropy.detach().requires_grad_()
+    with torch.enable_grad():
+        losses = objective(log_probs, entropy, rows)
+        leaves = [log_probs] if entropy is None else [log_probs, entropy]
+        gradients = torch.autograd.grad(losses.sum(), leaves, materialize_grads=True)
+    return losses.detach(), RowGradients(gradients[0], None if entropy is None else gradients[1])
+
+
+class _TokenStatistics(torch.autograd.Function):
+    """Keeps each row's statistics, and computes the logits again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        settings = call.settings
+        log_probs = call.zeros(len(call.targets))
+        entropy = call.zeros(len(call.targets)) if settings.with_entropy else None
+        ctx.statistics = []
+        with call.without_autocast():
+            for chunk in call.loop(operands, [False] * len(operands)):
+                statistics = settings.backend.statistics(
+                    chunk.logits, call.targets[chunk.rows], settings.transform, settings.with_entropy
+                )
+                ctx.statistics.append(statistics)
+                log_probs[chunk.rows] = statistics.log_probs
+                if entropy is not None and statistics.entropy is not None:
+                    entropy[chunk.rows] = statistics.entropy
+        ctx.call = call
+        ctx.save_for_backward(*operands)
+        return log_probs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, log_probs: Tensor, entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: _Call = ctx.call
+        backend, transform = call.settings.backend, call.settings.transform
+        loop = call.loop(ctx.saved_tensors, ctx.needs_input_grad[1:])
+        with call.without_autocast():
+            for chunk, statistics in zip(loop, ctx.statistics, strict=True):
+                upstream = RowGradients(
+                    log_probs[chunk.rows], None if entropy is None else entropy[chunk.rows]
+                )
+                backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
+                loop.accumulate(chunk)
+        return None, *loop.gradients

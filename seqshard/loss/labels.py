@@ -1,0 +1,47 @@
+"""The only place that turns labels into targets."""
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.layout import Layout
+
+IGNORE_INDEX = -100
+
+
+def compute_rolled_labels(
+    input_ids: Tensor | None,
+    labels: Tensor | None,
+    backend_name: str,
+    *,
+    layout: Layout | None = None,
+    shift_labels: Tensor | None = None,
+) -> Tensor:
+    """Each position's target: the next token's label, or -100 where there is none.
+
+    The labels are the first given of `shift_labels` (rolled already, by a collator), `labels` and
+    `input_ids`, each [batch, length]. With a layout the result is [local tokens]. Without one, each row is
+    a document and the result is [batch, length].
+    """
+    if shift_labels is not None:
+        rolled = shift_labels.to(torch.long, copy=True)
+    elif (unshifted := input_ids if labels is None else labels) is not None:
+        # The whole sequence is rolled before it is cut, or each shard would lose its last target.
+        rolled = unshifted.long().roll(-1, dims=-1)
+    else:
+        raise RuntimeError(
+            f"The {backend_name} backend needs targets, but was given neither labels nor input_ids. "
+            "Pass labels along with inputs_embeds."
+        )
+    if layout is None:
+        rolled[..., -1:] = IGNORE_INDEX
+        return rolled
+
+    documents = layout.documents
+    continues = torch.zeros(documents.shape, dtype=torch.bool)
+    continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
+    rolled = rolled.to(layout.slots.device)
+    return layout.shard(rolled.masked_fill_(~continues.to(rolled.device), IGNORE_INDEX), filler=IGNORE_INDEX)
+
+
+def count_targets(targets: Tensor) -> int:
+    return int((targets != IGNORE_INDEX).sum())

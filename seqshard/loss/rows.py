@@ -1,0 +1,91 @@
+"""What a backend of the fused head supplies: the step over a chunk's rows of logits."""
+
+import math
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+
+BACKEND_NAMES = ("auto", "torch", "triton")
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """Logits are scaled, then soft-capped, then divided by the temperature."""
+
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
+
+    @property
+    def slope(self) -> float:
+        """The transform's derivative at 0, and everywhere if there is no cap."""
+        return self.logit_scale / self.temperature
+
+    @property
+    def cap(self) -> float | None:
+        """With a cap, the whole transform is `cap * tanh(slope * logits / cap)`."""
+        return None if self.softcap is None else self.softcap / self.temperature
+
+
+class RowStatistics(NamedTuple):
+    """Each is [rows], in at least fp32."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    log_sum_exp: Tensor | None
+    """Kept by a backend whose gradient step reads it."""
+
+
+class RowGradients(NamedTuple):
+    """The loss's gradient with respect to each row's statistics."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+
+
+class Backend(Protocol):
+    """`logits` are [rows, vocabulary], contiguous and not yet transformed. Every row has a target."""
+
+    def statistics(
+        self, logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool
+    ) -> RowStatistics: ...
+
+    def gradient_(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        transform: LogitTransform,
+        statistics: RowStatistics,
+        upstream: RowGradients,
+    ) -> None:
+        """Overwrite `logits` with the loss's gradient with respect to them."""
+
+
+def check_backend_name(name: str) -> None:
+    if name not in BACKEND_NAMES:
+        raise ValueError(f"There is no loss backend {name!r}. Choose one of {', '.join(BACKEND_NAMES)}.")
+
+
+def select_backend(name: str, device: torch.device) -> Backend:
+    """`auto` takes Triton on a GPU that has it."""
+    check_backend_name(name)
+    if name == "torch" or (name == "auto" and (device.type != "cuda" or not find_spec("triton"))):
+        return cast(Backend, import_module("seqshard.loss.torch_rows"))
+    if not find_spec("triton"):
+        raise ValueError("The triton loss backend needs Triton. Install it, or choose the torch backend.")
+    backend = import_module("seqshard.loss.triton_rows")
+    if device.type == "cpu" and not backend.INTERPRETED:
+        raise ValueError(
+            "The triton loss backend needs a GPU, but the tensors are on the CPU. Choose the torch backend, "
+            "or set TRITON_INTERPRET=1 before Python starts to run the kernels slowly for a test."
+        )
+    return cast(Backend, backend)

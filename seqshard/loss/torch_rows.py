@@ -1,0 +1,66 @@
+"""The fused head's row step in plain torch, for any device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from seqshard.loss.rows import LogitTransform, RowGradients, RowStatistics
+from seqshard.parallel.precision import accumulator_dtype
+
+# A chunk is worked through in strips, so that its fp32 temporaries stay small: on a CPU, within the cache.
+_CPU_STRIP_ELEMENTS = 2**17
+_ACCELERATOR_STRIP_ELEMENTS = 2**25
+
+
+def statistics(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool
+) -> RowStatistics:
+    log_probs = logits.new_empty(len(logits), dtype=accumulator_dtype(logits.dtype))
+    entropy = torch.empty_like(log_probs) if with_entropy else None
+    for rows in _strips(logits):
+        all_log_probs = _transformed(logits[rows], transform).log_softmax(1)
+        log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
+        if entropy is not None:
+            entropy[rows] = -(all_log_probs.exp() * _finite(all_log_probs)).sum(1)
+    return RowStatistics(log_probs, entropy, None)
+
+
+def gradient_(
+    logits: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    statistics: RowStatistics,
+    upstream: RowGradients,
+) -> None:
+    target_weights = (upstream.log_probs * transform.slope)[:, None]
+    for rows in _strips(logits):
+        scores = _transformed(logits[rows], transform)
+        # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
+        weights = -target_weights[rows]
+        if upstream.entropy is not None and statistics.entropy is not None:
+            centred = _finite(scores.log_softmax(1)).add_(statistics.entropy[rows, None])
+            weights = centred.mul_(-transform.slope * upstream.entropy[rows, None]).add_(weights)
+        gradient = scores.softmax(1).mul_(weights).scatter_add_(1, targets[rows, None], target_weights[rows])
+        if transform.cap is not None:
+            gradient *= 1 - (scores / transform.cap).square_()
+        logits[rows] = gradient
+
+
+def _strips(logits: Tensor) -> Iterator[slice]:
+    elements = _CPU_STRIP_ELEMENTS if logits.device.type == "cpu" else _ACCELERATOR_STRIP_ELEMENTS
+    # Softmax gives each thread whole rows.
+    height = max(elements // logits.shape[1], 1) * (torch.get_num_threads() if logits.is_cpu else 1)
+    return (slice(start, start + height) for start in range(0, len(logits), height))
+
+
+def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
+    scores = logits.to(accumulator_dtype(logits.dtype))
+    if transform.cap is not None:
+        return (scores * (transform.slope / transform.cap)).tanh_().mul_(transform.cap)
+    return scores if transform.slope == 1 else scores * transform.slope
+
+
+def _finite(log_probs: Tensor) -> Tensor:
+    """A token that a bias of -inf forbids adds 0 × log 0 = 0 to the entropy."""
+    return log_probs.masked_fill(log_probs.isneginf(), 0)
