@@ -1,0 +1,78 @@
+"""Put seqshard on one model instance, and take it off again."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.loss.rows import check_backend_name
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches import forward
+from seqshard.patches.attention import AttentionConfig
+from seqshard.patches.inspection import family_of, is_attention
+from seqshard.patches.positions import length_dependent_rotaries, position_limit
+from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Model:
+    """Patch this instance in place so that each SP rank computes a shard of every batch, and return it.
+
+    No weight is read or renamed. On a model that is already patched, this changes the mesh and backend.
+    """
+    check_backend_name(loss_backend)
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
+    if mesh.pp_size > 1:
+        raise ValueError("seqshard cannot split a model's layers across ranks. Make the mesh with pp=1.")
+    inner = transformers_model(model)
+    if is_patched(inner):
+        patch = patch_of(inner)
+        patch.mesh, patch.loss_backend, patch.checked_head = mesh, loss_backend, None
+        return model
+
+    family = family_of(inner)
+    decoder = family.decoder(inner)
+    for module in (inner, decoder):
+        if getattr(module.forward, "__func__", None) is not type(module).forward:
+            raise UnsupportedModelError(
+                f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
+                "the replacement. Call parallelize before accelerate's prepare or any other patch, on a model "
+                "that is on one device."
+            )
+    patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder))
+
+    for module in filter(is_attention, decoder.modules()):
+        vars(module)["config"] = AttentionConfig(module.config, patch)
+    vars(inner)[PATCH_ATTRIBUTE] = vars(decoder)[PATCH_ATTRIBUTE] = patch
+    override(inner, "forward", forward.model_forward)
+    override(decoder, "forward", forward.decoder_forward)
+    if hasattr(type(inner), "generate"):
+        override(inner, "generate", forward.generate)
+    return model
+
+
+def unparallelize(model: Model) -> Model:
+    """Make this instance the stock model again, and return it. A stock model is left as it is."""
+    for module in transformers_model(model).modules():
+        attributes = vars(module)
+        if isinstance(attributes.get("config"), AttentionConfig):
+            attributes["config"] = attributes["config"].shared_config
+        if is_patched(module):
+            # `_original_forward` is where accelerate keeps our forward while its autocast wraps it.
+            for name in (PATCH_ATTRIBUTE, "forward", "generate", "_original_forward"):
+                attributes.pop(name, None)
+    return model
+
+
+def transformers_model(model: nn.Module) -> PreTrainedModel:
+    """The model itself, or the one inside a wrapper such as PEFT's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedModelError(
+        f"{type(model).__name__} is not a transformers model, and holds none. "
+        "Load the model with AutoModelForCausalLM."
+    )

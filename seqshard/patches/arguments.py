@@ -1,0 +1,108 @@
+"""Sort a forward's arguments into tokens, document markers and what is asked for. None is ignored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from inspect import Parameter, Signature, signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqshard.errors import BatchError
+
+MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids")
+LABELS = ("labels", "shift_labels")
+CACHES = ("cache", "past_key_values")
+# Collators made for flash-attn add these. They repeat what cu_seq_lens_q says.
+_ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")
+
+DECODER_ARGUMENTS = frozenset(
+    (*MARKERS, *PER_TOKEN_INPUTS, *_ECHOES, "output_hidden_states", "return_dict", "use_cache")
+)
+_HEAD_ARGUMENTS = ("output_log_probs", "output_entropy", "temperature", "num_items_in_batch")
+MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_HEAD_ARGUMENTS, "logits_to_keep"}
+
+_HARMLESS_VALUES = {
+    "ignore_index": -100,
+    "is_causal": True,
+    "output_attentions": False,
+    "output_router_logits": False,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The outputs that a forward asks for."""
+
+    loss: bool
+    log_probs: bool
+    entropy: bool
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "Request":
+        return cls(
+            loss=any(name in arguments for name in LABELS),
+            log_probs=bool(arguments.get("output_log_probs")),
+            entropy=bool(arguments.get("output_entropy")),
+        )
+
+    @property
+    def per_token(self) -> bool:
+        return self.log_probs or self.entropy
+
+    @property
+    def fused(self) -> bool:
+        return self.loss or self.per_token
+
+
+def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by the stock forward's names for them, less those that are None."""
+    positional = _signature(type(module).forward).bind_partial(module, *args).arguments
+    arguments = dict(**dict(list(positional.items())[1:]), **kwargs)
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def takes(module: nn.Module, name: str) -> bool:
+    """Whether the stock forward names this argument. It swallows any other in its **kwargs."""
+    parameter = _signature(type(module).forward).parameters.get(name)
+    return parameter is not None and parameter.kind is not Parameter.VAR_KEYWORD
+
+
+@cache
+def _signature(forward: Callable[..., Any]) -> Signature:
+    return signature(forward)
+
+
+def check_arguments(arguments: dict[str, Any], known: frozenset[str]) -> None:
+    for name, value in arguments.items():
+        if name in known or (isinstance(value, int) and _HARMLESS_VALUES.get(name) == value):
+            continue
+        if name in CACHES:
+            raise BatchError(
+                f"{name} cannot be used with labels, per-token outputs, packed rows or training, because no rank "
+                "holds a whole sequence's keys. Leave it out, or decode under torch.no_grad() or with generate()."
+            )
+        raise BatchError(
+            f"A parallelized model cannot honour the argument {name}. Leave it out; docs/api.md lists the "
+            "arguments that it takes."
+        )
+
+    request = Request.of(arguments)
+    kept = arguments.get("logits_to_keep", 0)
+    if request.fused and (isinstance(kept, Tensor) or kept != 0):
+        raise BatchError(
+            "logits_to_keep has no effect when a loss or per-token output is asked for, as no logits are built. "
+            "Leave it out, and set the labels that should not count to -100."
+        )
+    if not request.fused and arguments.get("temperature", 1) != 1:
+        raise BatchError("temperature does not apply to logits. Pass output_log_probs=True, or leave it out.")
+    if "cu_seq_lens_k" in arguments and not _equal(
+        arguments["cu_seq_lens_k"], arguments.get("cu_seq_lens_q", ())
+    ):
+        raise BatchError("cu_seq_lens_k differs from cu_seq_lens_q. Pass the same offsets as both.")
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return torch.as_tensor(first).tolist() == torch.as_tensor(second).tolist()

@@ -1,0 +1,92 @@
+"""Route a model's attention modules to Ulysses attention, through transformers' attention interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.scoring import Scoring
+from seqshard.parallel.ulysses import ulysses_attention
+from seqshard.patches.state import Patch
+
+ATTENTION_NAME = "seqshard"
+LAYOUT_ARGUMENT = "seqshard_layout"
+
+
+class AttentionConfig:
+    """One attention module's view of the shared config, which differs only in the attention function.
+
+    The shared config keeps its stock name, so masks, vision towers, other models and saved files do too.
+    """
+
+    def __init__(self, shared: PreTrainedConfig, patch: Patch) -> None:
+        self.shared_config, self._patch = shared, patch
+
+    @property
+    def _attn_implementation(self) -> str:
+        return self.shared_config._attn_implementation if self._patch.runs_stock else ATTENTION_NAME
+
+    def __getattr__(self, name: str) -> Any:
+        # deepcopy and pickle look for their methods before the attributes exist.
+        if name.startswith("__") or name == "shared_config":
+            raise AttributeError(name)
+        return getattr(self.shared_config, name)
+
+
+def attention_arguments(layout: Layout) -> dict[str, Any]:
+    """What the decoder must be given for its attention modules to run on a shard."""
+    return {
+        # A keyword argument is still there when checkpointing recomputes a layer; a context variable is not.
+        LAYOUT_ARGUMENT: layout,
+        # transformers takes a 4-D mask as ready-made, so an empty one keeps it from building any.
+        "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=layout.slots.device),
+        "use_cache": False,
+    }
+
+
+def sharded_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    seqshard_layout: Layout | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, local tokens, dim] -> [1, local tokens, heads, dim]."""
+    if seqshard_layout is None:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} was not given the batch's layout, so it cannot see the other shards. "
+            "Call the model or its decoder, not a layer; a layer must hand its **kwargs on to its attention."
+        )
+    unknown = [name for name, given in others.items() if isinstance(given, Tensor) and name != "position_ids"]
+    if attention_mask is not None and attention_mask.numel():
+        unknown.append("a mask of its own")
+    if others.get("is_causal") is False:
+        unknown.append("is_causal=False")
+    if unknown:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} attends with {' and '.join(unknown)}, which seqshard cannot apply across "
+            "shards. Train it without seqshard."
+        )
+    scoring = Scoring(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=sliding_window,
+        softcap=softcap,
+        sinks=getattr(module, "sinks", None) if s_aux is None else s_aux,
+        dropout=dropout,
+    )
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return ulysses_attention(query, key, value, seqshard_layout, scoring).contiguous()[None], None
+
+
+AttentionInterface.register(ATTENTION_NAME, sharded_attention)

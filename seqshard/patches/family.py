@@ -1,0 +1,53 @@
+"""What a model family may say about itself, and the registry of families."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from seqshard.parallel.layout import Layout
+
+
+class Family:
+    """A decoder whose only token mixer is causal attention, through transformers' attention interface.
+
+    A subclass overrides what its models do differently, and is named in `register`.
+    """
+
+    token_wise: tuple[str, ...] = ()
+    """Names of further module classes that work on each token alone."""
+
+    def decoder(self, model: PreTrainedModel) -> nn.Module:
+        """The module that turns token ids into the hidden states that the head reads."""
+        return model.get_decoder()
+
+    def logit_scale(self, model: PreTrainedModel) -> float:
+        """The factor that the model applies to its head's output."""
+        return 1.0
+
+    def logit_softcap(self, model: PreTrainedModel) -> float | None:
+        """The `cap` of `cap * tanh(logits / cap)`, applied after the scale."""
+        return None
+
+    def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+        """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""
+        shards = {name: layout.shard(values)[None] for name, values in inputs.items()}
+        return {**shards, "position_ids": layout.local_positions[None]}
+
+
+FamilyClass = TypeVar("FamilyClass", bound=type[Family])
+
+FAMILIES: dict[str, type[Family]] = {}
+
+
+def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
+    """Make the decorated `Family` the one for these values of `config.model_type`."""
+    if not model_types or not all(isinstance(model_type, str) for model_type in model_types):
+        raise TypeError('register takes model types, as in @register("my_model").')
+
+    def decorate(family: FamilyClass) -> FamilyClass:
+        FAMILIES.update(dict.fromkeys(model_types, family))
+        return family
+
+    return decorate

@@ -1,0 +1,193 @@
+"""The methods of a parallelized model: shard, run the stock decoder, then the fused head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from seqshard.loss.chunks import Projection
+from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
+from seqshard.loss.labels import count_targets
+from seqshard.loss.normalisation import global_mean, loss_divisor
+from seqshard.parallel.collectives import roll_call
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.randomness import rank_randomness
+from seqshard.patches.arguments import (
+    CACHES,
+    DECODER_ARGUMENTS,
+    MODEL_ARGUMENTS,
+    Request,
+    check_arguments,
+    named_arguments,
+)
+from seqshard.patches.attention import LAYOUT_ARGUMENT, attention_arguments
+from seqshard.patches.batch import Shard, cut_shard, has_packed_rows
+from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.inspection import check_modules
+from seqshard.patches.positions import whole_batch_frequencies
+from seqshard.patches.state import patch_of
+from seqshard.patches.stock_head import check_head, stock_head_output
+
+
+@dataclass
+class FusedOutput(CausalLMOutputWithPast):
+    """`log_probs` and `entropy` are [batch, length], and 0 where a position has no target."""
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    patch = patch_of(model)
+    if patch.runs_stock or _is_decoding(model, arguments := named_arguments(model, args, kwargs)):
+        return _stock_call(model, "forward", *args, **kwargs)
+    if Request.of(arguments).fused:
+        return _as_asked(_fused_forward(model, arguments), model, arguments)
+
+    decoder = patch.family.decoder(model)
+    whole = _whole_decoder_output(decoder, decoder, arguments, MODEL_ARGUMENTS)
+    options = {name: arguments[name] for name in ("logits_to_keep", "return_dict") if name in arguments}
+    return stock_head_output(model, whole.last_hidden_state, hidden_states=whole.hidden_states, **options)
+
+
+def decoder_forward(decoder: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Some trainers call the decoder past the model's forward. That too is sharded, and given back whole."""
+    stock_forward = partial(type(decoder).forward, decoder)
+    if patch_of(decoder).runs_stock or LAYOUT_ARGUMENT in kwargs:
+        return stock_forward(*args, **kwargs)
+    arguments = named_arguments(decoder, args, kwargs)
+    if _is_decoding(decoder, arguments):
+        return _stock_call(decoder, "forward", *args, **kwargs)
+    return _as_asked(
+        _whole_decoder_output(decoder, stock_forward, arguments, DECODER_ARGUMENTS), decoder, arguments
+    )
+
+
+def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    return _stock_call(model, "generate", *args, **kwargs)
+
+
+def _stock_call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    with patch_of(module).as_stock():
+        return getattr(type(module), method)(module, *args, **kwargs)
+
+
+def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
+    """A hand-written decoding loop needs a whole cache, so each rank runs it as the stock model."""
+    wants_cache = arguments.get("use_cache") or any(name in arguments for name in CACHES)
+    trains = module.training and torch.is_grad_enabled()
+    return (
+        bool(wants_cache)
+        and not trains
+        and not Request.of(arguments).fused
+        and not has_packed_rows(arguments)
+    )
+
+
+def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
+    return output if arguments.get("return_dict", module.config.return_dict) else output.to_tuple()
+
+
+def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
+    patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
+    decoder = patch.family.decoder(model)
+    with _RollCall(patch.mesh, all_replicas=request.loss) as roll:
+        # First, because with sharded weights the check talks to ranks whose batches may be fine.
+        if patch.checked_head is not type(head):
+            check_modules(model, patch.family)
+            check_head(model, _compute_device(model))
+            patch.checked_head = type(head)
+        check_arguments(arguments, MODEL_ARGUMENTS)
+        temperature = float(arguments.get("temperature", 1))
+        settings = head_settings(model, _compute_device(model), temperature, request.entropy)
+        num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
+        shard = roll.shard = cut_shard(decoder, arguments)
+    divisor = loss_divisor(roll.target_count, num_items)
+    layout, targets = shard.layout, shard.targets
+    assert targets is not None
+
+    fields: dict[str, Any] = {}
+    with rank_randomness(patch.mesh):
+        local = _run_decoder(decoder, decoder, shard, arguments)
+        hidden = local.last_hidden_state.squeeze(0)
+        if request.per_token:
+            per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
+            local_sum = -per_token[:, 0].sum()
+            whole = layout.gather(per_token)
+            fields["log_probs"] = whole[..., 0].contiguous() if request.log_probs else None
+            fields["entropy"] = whole[..., 1].contiguous() if request.entropy else None
+        else:
+            local_sum = run_in_head(
+                head, hidden, lambda projection: summed_loss(projection, targets, settings)
+            )
+    if request.loss:
+        fields["loss"] = global_mean(local_sum, divisor, patch.mesh)
+    return FusedOutput(**fields, hidden_states=_gather_layers(local.hidden_states, layout))
+
+
+def _stacked_statistics(targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
+    """[local tokens, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
+    return torch.stack(
+        [part for part in token_statistics(projection, targets, settings) if part is not None], 1
+    )
+
+
+def _compute_device(model: PreTrainedModel) -> torch.device:
+    """Where the model computes. FSDP2 may keep its shards on the host between calls."""
+    weight = next(model.get_output_embeddings().parameters(), None)
+    return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device
+
+
+def _whole_decoder_output(
+    decoder: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
+) -> Any:
+    with _RollCall(patch_of(decoder).mesh, all_replicas=False) as roll:
+        check_arguments(arguments, known)
+        shard = roll.shard = cut_shard(decoder, arguments)
+    with rank_randomness(shard.layout.mesh):
+        local = _run_decoder(decoder, call, shard, arguments)
+    return type(local)(
+        last_hidden_state=shard.layout.gather(local.last_hidden_state.squeeze(0)),
+        hidden_states=_gather_layers(local.hidden_states, shard.layout),
+    )
+
+
+def _run_decoder(
+    decoder: nn.Module, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any]
+) -> Any:
+    options = {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
+    with whole_batch_frequencies(decoder, shard.layout.documents.largest_position):
+        return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
+
+
+def _gather_layers(
+    layers: tuple[Tensor | None, ...] | None, layout: Layout
+) -> tuple[Tensor | None, ...] | None:
+    if layers is None:
+        return None
+    return tuple(None if states is None else layout.gather(states.squeeze(0)) for states in layers)
+
+
+class _RollCall:
+    """A block that prepares `shard`. On leaving it the ranks meet, and an error on one is raised on all."""
+
+    def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
+        self._meet = partial(roll_call, mesh, all_replicas=all_replicas)
+        self.shard: Shard | None = None
+        self.target_count = 0
+
+    def __enter__(self) -> "_RollCall":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Exception):
+            self._meet(error, checksum=0, count=0)
+        elif self.shard is not None:
+            count = 0 if self.shard.targets is None else count_targets(self.shard.targets)
+            self.target_count = self._meet(None, checksum=self.shard.checksum, count=count)

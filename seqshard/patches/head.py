@@ -1,0 +1,88 @@
+"""Run the fused head in place of a model's own, whatever wraps or shards that one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.loss.chunks import Projection, Term
+from seqshard.loss.fused import HeadSettings
+from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.patches.state import patch_of, shadowed
+
+Compute = Callable[[Projection], Tensor]
+
+
+def head_settings(
+    model: PreTrainedModel, device: torch.device, temperature: float = 1.0, with_entropy: bool = False
+) -> HeadSettings:
+    patch = patch_of(model)
+    transform = LogitTransform(
+        patch.family.logit_scale(model), patch.family.logit_softcap(model), temperature
+    )
+    return HeadSettings(select_backend(patch.loss_backend, device), transform, with_entropy)
+
+
+def run_in_head(head: nn.Module, hidden: Tensor, compute: Compute) -> Tensor:
+    """Call `head`, but with `compute` of its weights as its forward.
+
+    FSDP2 and ZeRO-3 make a weight whole only during its module's call, and hang their backward hooks on
+    what that call returns.
+    """
+    with shadowed(head, "forward", partial(_project, head, compute)):
+        return head(hidden)
+
+
+def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
+    # By name, so that peft is not imported.
+    kind = {f"{cls.__module__}.{cls.__name__}" for cls in type(head).__mro__}
+    if "peft.utils.other.ModulesToSaveWrapper" in kind:
+        active = [] if head.disable_adapters else head.active_adapters
+        saved = [head.modules_to_save[name] for name in active if name in head.modules_to_save]
+        return run_in_head(saved[0] if saved else head.original_module, hidden, compute)
+    if "peft.tuners.lora.layer.Linear" in kind:
+        return _run_in_all(_lora_parts(head, hidden), compute)
+    if type(head).forward is not nn.Linear.forward or not _is_plain(head.weight):
+        raise UnsupportedModelError(
+            f"The head ({type(head).__name__}) is not a linear layer with a whole floating-point weight, so the "
+            "fused head cannot use it. Leave the head out of quantisation and tensor parallelism."
+        )
+    return compute(Projection([Term(hidden, head.weight)], head.bias))
+
+
+def _is_plain(weight: Tensor) -> bool:
+    # Quantised weights and DTensors take over their own operations.
+    return weight.is_floating_point() and weight.element_size() > 1 and type(weight) in (Tensor, nn.Parameter)
+
+
+def _lora_parts(head: Any, hidden: Tensor) -> list[tuple[nn.Module, Tensor]]:
+    """The linear layers whose outputs add up to the logits, each with its input."""
+    if head.disable_adapters and head.merged:
+        head.unmerge()
+    parts = [(head.base_layer, hidden)]
+    for name in [] if head.disable_adapters or head.merged else head.active_adapters:
+        if name not in head.lora_A:
+            continue
+        down, up = head.lora_A[name], head.lora_B[name]
+        if name in head.lora_variant or up.bias is not None:
+            raise UnsupportedModelError(
+                f"The head's adapter {name!r} is not plain LoRA, so the fused head cannot use it. "
+                "Leave the head out of target_modules, or turn off DoRA, other variants and lora_bias."
+            )
+        parts.append((up, down(head.lora_dropout[name](hidden.to(down.weight.dtype))) * head.scaling[name]))
+    return parts
+
+
+def _run_in_all(parts: list[tuple[nn.Module, Tensor]], compute: Compute) -> Tensor:
+    """Nest the parts' calls, so that all their weights are whole at once. Only the first has a bias."""
+
+    def with_the_rest(first: Projection) -> Tensor:
+        return _run_in_all(
+            parts[1:], lambda rest: compute(Projection([*first.terms, *rest.terms], first.bias))
+        )
+
+    return run_in_head(*parts[0], with_the_rest if parts[1:] else compute)

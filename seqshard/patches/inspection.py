@@ -1,0 +1,98 @@
+"""Refuse, by name, any part of a model that is not known to be exact on a shard. Reads no weight."""
+
+from inspect import unwrap
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.patches.family import FAMILIES, Family
+
+_REMEDY = "Train it without seqshard, or add the family: docs/families.md."
+
+# `nn.Module` stands for containers, which have no forward.
+_TOKEN_WISE_CLASSES = (
+    *(nn.Module, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout),
+    *(nn.GELU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh),
+)
+_TOKEN_WISE_PACKAGES = (
+    "bitsandbytes.nn",
+    "liger_kernel.transformers",
+    "peft.tuners.lora",
+    "peft.tuners.trainable_tokens",
+    "peft.utils.other",
+    "torch.distributed.algorithms._checkpoint",
+    "transformers.activations",
+    "transformers.pytorch_utils",
+)
+# transformers names its classes by role. These mix tokens only through children, which are inspected too.
+_TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm")
+
+
+def family_of(model: PreTrainedModel) -> Family:
+    """The model's family, once the model is known to be exact under it."""
+    model_type = model.config.model_type
+    family = FAMILIES.get(model_type, Family)()
+    check_modules(model, family)
+    # Modules alone do not show everything: a model may define its window only in a mask, for one.
+    if model_type not in FAMILIES:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} (model type {model_type!r}) belongs to no registered family, so it is not "
+            f"known to be exact on a shard. {_REMEDY}"
+        )
+    return family
+
+
+def check_modules(model: PreTrainedModel, family: Family) -> None:
+    decoder = family.decoder(model)
+    if model.get_output_embeddings() is None or decoder is model or model.config.is_encoder_decoder:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} is not a decoder with a language-model head. "
+            "Load the model with AutoModelForCausalLM."
+        )
+    # The model's own file is trusted as transformers' files are: whoever registered the family vouched for it.
+    home = ("transformers.", _forward_owner(decoder).__module__)
+    if not _forward_owner(model).__module__.startswith(home):
+        raise UnsupportedModelError(
+            f"{type(model).__name__} has a forward of its own, which the fused head would pass over. "
+            "Parallelize the stock class, and build your loss from output_log_probs=True."
+        )
+    if "_loss_function" in vars(model):
+        raise UnsupportedModelError(
+            "model.loss_function was replaced, but the fused head builds no logits to give it. "
+            "Build your loss from output_log_probs=True."
+        )
+
+    prefix = next(name for name, module in model.named_modules() if module is decoder)
+    for name, module in decoder.named_modules(prefix=prefix):
+        if reason := _objection(module, family, home):
+            raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
+
+
+def _objection(module: nn.Module, family: Family, home: tuple[str, ...]) -> str | None:
+    owner = _forward_owner(module)
+    if is_attention(module):
+        if not getattr(module, "is_causal", True) or getattr(module.config, "is_causal", None) is False:
+            return "is not causal self-attention, the only kind that seqshard can split"
+        return None
+    if any("ALora" in type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()):
+        return "has an activated LoRA, which counts tokens from the end of a row that a shard does not hold"
+    if (
+        owner in _TOKEN_WISE_CLASSES
+        or owner.__name__ in family.token_wise
+        or owner.__module__.startswith(_TOKEN_WISE_PACKAGES)
+        or (owner.__module__.startswith(home) and owner.__name__.endswith(_TOKEN_WISE_ROLES))
+    ):
+        return None
+    return "may mix tokens, and seqshard has no exchange for it, so a shard could give wrong results"
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether the module looks up its attention function by its config, where seqshard can step in."""
+    code = getattr(unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module)
+
+
+def _forward_owner(module: nn.Module) -> type:
+    """The class whose forward runs. FSDP2, for one, swaps in a subclass that adds none."""
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))

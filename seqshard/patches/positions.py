@@ -1,0 +1,59 @@
+"""Position encodings that need more than a shard's own position ids."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.patches.state import patch_of, shadowed
+
+
+def position_limit(decoder: nn.Module) -> int | None:
+    """Rotary positions have no end, but a table of learned ones has."""
+    if any("Rotary" in type(module).__name__ for module in decoder.modules()):
+        return None
+    return getattr(decoder.config, "max_position_embeddings", None)
+
+
+def length_dependent_rotaries(decoder: nn.Module) -> list[str]:
+    """The names of the dynamic and LongRoPE modules."""
+    names = []
+    for name, module in decoder.named_modules():
+        # A string, or a dict with one for each kind of layer.
+        rope_types = str(getattr(module, "rope_type", ""))
+        if "dynamic" in rope_types or "longrope" in rope_types:
+            if "." in name:
+                raise UnsupportedModelError(
+                    f"{name} ({type(module).__name__}) sets its frequencies by the largest position from inside "
+                    "a layer, where it sees only a shard. Choose a static rope_type, such as yarn."
+                )
+            names.append(name)
+    return names
+
+
+@contextmanager
+def whole_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterator[None]:
+    """Show the rotary modules the whole batch's largest position, as one more token that is then dropped."""
+    with ExitStack() as stack:
+        for name in patch_of(decoder).length_dependent_rotaries:
+            rotary = decoder.get_submodule(name)
+            stack.enter_context(
+                shadowed(rotary, "forward", partial(_extended, rotary.forward, largest_position))
+            )
+        yield
+
+
+def _extended(
+    forward: Callable[..., tuple[Tensor, ...]],
+    largest_position: int,
+    x: Tensor,
+    position_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, ...]:
+    tables = forward(x, F.pad(position_ids, (0, 1), value=largest_position), *args, **kwargs)
+    return tuple(table[..., :-1, :] for table in tables)

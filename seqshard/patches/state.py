@@ -1,0 +1,89 @@
+"""What `parallelize` leaves on a model, and the ways it replaces an instance's methods."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import Signature, signature
+from typing import Any
+
+from torch import nn
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.family import Family
+
+PATCH_ATTRIBUTE = "_seqshard"
+
+
+@dataclass(eq=False)
+class Patch:
+    """One instance's settings, shared by its model, decoder and attention modules. It holds no module."""
+
+    mesh: Mesh
+    family: Family
+    loss_backend: str
+    position_limit: int | None
+    """The length of the model's table of learned positions, if it has one."""
+    length_dependent_rotaries: list[str]
+    """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
+    checked_head: type | None = None
+    """The class of the head when it was last checked. PEFT may swap the head later."""
+    _stock_calls: list[None] = field(default_factory=list)
+
+    @property
+    def runs_stock(self) -> bool:
+        return bool(self._stock_calls)
+
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """Within this, the model is the stock one. Calls may nest, or overlap in several threads."""
+        self._stock_calls.append(None)
+        try:
+            yield
+        finally:
+            self._stock_calls.pop()
+
+
+def patch_of(module: nn.Module) -> Patch:
+    return vars(module)[PATCH_ATTRIBUTE]
+
+
+def is_patched(module: nn.Module) -> bool:
+    return PATCH_ATTRIBUTE in vars(module)
+
+
+class _Override:
+    """A function that stands in for a class's method, under that method's name and signature."""
+
+    def __init__(self, function: Callable[..., Any], owner: type, name: str) -> None:
+        self.function, self.owner, self.__name__ = function, owner, name
+
+    @property
+    def __signature__(self) -> Signature:
+        return signature(getattr(self.owner, self.__name__))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Make `function(module, ...)` this one instance's method, in a way that survives deepcopy and pickle."""
+    # A closure would go on calling the original after a deepcopy, and a bound method would unpickle as the
+    # class's own. With `__func__`, accelerate's autocast wrapper is a bound method and not such a closure.
+    unbound = _Override(function, type(module), name)
+    method = partial(unbound, module)
+    vars(method).update(__func__=unbound, __self__=module, __name__=name)
+    setattr(module, name, method)
+
+
+@contextmanager
+def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """For a while, `value` hides this instance's method or child module."""
+    attributes = vars(module)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(previous)

@@ -1,0 +1,33 @@
+import os
+
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+import torch
+
+# Triton reads this when it is first imported, which importing transformers does.
+if not torch.accelerator.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.ranks import Pools  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(sp=2, dp=2).run(function, *args)` calls `function(mesh, *args)` on real ranks."""
+    pools = Pools()
+    yield pools.get
+    pools.close()
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

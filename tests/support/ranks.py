@@ -1,0 +1,117 @@
+"""Pools of real ranks that stay alive across tests: on NCCL where there are enough GPUs, else on gloo."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import seqshard
+
+TIMEOUT_SECONDS = 240
+GRACE_SECONDS = 3
+
+
+def _serve(rank, size, store_path, on_accelerator, connection):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    device = torch.accelerator.current_accelerator() if on_accelerator else "cpu"
+    dist.init_process_group(
+        dist.get_default_backend_for_device(device),
+        store=dist.FileStore(store_path, size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=TIMEOUT_SECONDS),
+    )
+    while True:
+        try:
+            sp, function, args, kwargs = pickle.loads(connection.recv_bytes())
+            reply = pickle.dumps((True, function(seqshard.init_mesh(sp=sp), *args, **kwargs)))
+        except EOFError:
+            return
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+class Pool:
+    def __init__(self, size):
+        gpus = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+        # Forking from a server that has imported transformers saves most of a rank's start-up. Beside a GPU
+        # each pool needs its own environment before Triton is imported, so there the ranks are spawned.
+        context = multiprocessing.get_context("spawn" if gpus else "forkserver")
+        context.set_forkserver_preload(["seqshard.patches", "transformers.models.llama.modeling_llama"])
+        environment = {} if gpus >= size else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        self.folder = tempfile.mkdtemp()
+        self.connections, self.processes = [], []
+        with mock.patch.dict(os.environ, environment):
+            for rank in range(size):
+                ours, theirs = context.Pipe()
+                arguments = (rank, size, f"{self.folder}/store", gpus >= size, theirs)
+                self.processes.append(context.Process(target=_serve, args=arguments))
+                self.processes[-1].start()
+                theirs.close()
+                self.connections.append(ours)
+
+    def run(self, sp, function, args, kwargs):
+        task = pickle.dumps((sp, function, args, kwargs))
+        for connection in self.connections:
+            connection.send_bytes(task)
+        replies, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+        while pending := [c for rank, c in enumerate(self.connections) if rank not in replies]:
+            if not (ready := wait(pending, max(deadline - time.monotonic(), 0))):
+                break
+            for connection in ready:
+                try:
+                    reply = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    reply = (False, "the process died")
+                replies[self.connections.index(connection)] = reply
+                if not reply[0]:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        outcomes = [replies.get(rank, (False, "no answer")) for rank in range(len(self.connections))]
+        if failures := {text: rank for rank, (passed, text) in enumerate(outcomes) if not passed}:
+            self.close()  # its collectives may be out of step
+            raise AssertionError("\n".join(f"rank {rank}: {text}" for text, rank in failures.items()))
+        return [result for _, result in outcomes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes = []
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@dataclass
+class Ranks:
+    pool: Pool
+    sp: int
+    dp: int
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's result of `function(mesh, *args, **kwargs)`."""
+        return self.pool.run(self.sp, function, args, kwargs)
+
+
+class Pools:
+    def __init__(self):
+        self.pools = {}
+
+    def get(self, sp=1, dp=1):
+        if sp * dp not in self.pools or not self.pools[sp * dp].processes:
+            self.pools[sp * dp] = Pool(sp * dp)
+        return Ranks(self.pools[sp * dp], sp, dp)
+
+    def close(self):
+        for pool in self.pools.values():
+            pool.close()

@@ -1,0 +1,56 @@
+"""The reference: the stock model in one process, on each document alone. Shares no code with seqshard."""
+
+import copy
+
+import torch
+
+LOSS_TOLERANCE = 1e-5
+GRADIENT_TOLERANCE = 5e-5
+
+
+def document_statistics(model, document, temperature=1.0):
+    """Log-probs and entropy for each position, with 0 where there is no target, and the count of targets."""
+    logits = model(input_ids=document.ids[None], use_cache=False).logits[0].float()
+    all_log_probs = (logits / temperature).log_softmax(-1)
+    targets = torch.cat([document.labels[1:], torch.tensor([-100])])
+    counted = targets != -100
+    log_probs = all_log_probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    entropy = -(all_log_probs.exp() * all_log_probs).sum(-1)
+    return log_probs * counted, entropy * counted, int(counted.sum())
+
+
+def mean_loss(model, documents):
+    statistics = [document_statistics(model, document) for document in documents]
+    total = sum((-log_probs.sum() for log_probs, _, _ in statistics), torch.zeros((), requires_grad=True))
+    return total / max(sum(count for _, _, count in statistics), 1)
+
+
+def reference_step(model, documents):
+    model = copy.deepcopy(model)
+    loss = mean_loss(model, documents)
+    loss.backward()
+    return loss.item(), gradients_of(model)
+
+
+def gradients_of(model):
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_same_gradients(actual, expected):
+    assert actual.keys() == expected.keys()
+    largest = max(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        # Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
+        if gradient.norm() <= 1e-6 * largest:
+            assert actual[name].norm() <= 1e-6 * largest, f"{name} should be 0"
+        else:
+            error = relative_error(actual[name], gradient)
+            assert error <= GRADIENT_TOLERANCE, f"{name} is off by {error:.1e}"

@@ -1,0 +1,66 @@
+"""One sharded step on real ranks, compared with the reference."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import seqshard
+from tests.support.batches import collate, to_device
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
+
+MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
+BACKENDS = ["torch", "triton"]
+every_mesh = pytest.mark.parametrize(("sp", "dp"), MESHES)
+both_backends = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def averaged_gradients(model):
+    """As DDP leaves them. A parameter that only some ranks reach would hang DDP, and fails here."""
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert parameter.grad is not None, f"{name} has no gradient on rank {dist.get_rank()}"
+            gradient = parameter.grad.float().contiguous()
+            dist.all_reduce(gradient)
+            gradients[name] = gradient.cpu() / dist.get_world_size()
+    return gradients
+
+
+def sharded_step(mesh, model, batches, backend="torch", prepare=None):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend)
+    if prepare is not None:
+        model = prepare(model)
+    held = []
+    model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[:2].numel()))
+    output = model(**to_device(batches[mesh.dp_rank], mesh.device))
+    output.loss.backward()
+    assert output.logits is None
+    gradients = averaged_gradients(model)
+    return output.loss.item(), gradients if dist.get_rank() == 0 else None, held
+
+
+def assert_matches_reference(ranks, model, *replicas, form="packed", expected=None, **options):
+    """`replicas` are each DP replica's documents."""
+    assert len(replicas) == ranks.dp
+    batches = [collate(documents, form)[0] for documents in replicas]
+    results = ranks.run(sharded_step, model, batches, **options)
+    loss, gradients = expected or reference_step(model, [document for part in replicas for document in part])
+
+    assert len({rank_loss for rank_loss, _, _ in results}) == 1
+    assert results[0][0] == pytest.approx(loss, abs=LOSS_TOLERANCE)
+    assert_same_gradients(results[0][1], gradients)
+    for rank, (_, _, held) in enumerate(results):
+        tokens = sum(map(len, replicas[rank // ranks.sp]))
+        assert len(held) == 1, "the decoder runs once"
+        assert held[0] <= max(-(-tokens // ranks.sp), 1)
+
+
+def raised_by(function, *args, **kwargs):
+    """The error's class and text, to send back from a rank."""
+    with pytest.raises(Exception) as caught:
+        function(*args, **kwargs)
+    return f"{caught.typename}: {caught.value}"
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-5)
