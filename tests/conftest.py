@@ -1,6 +1,5 @@
 import os
 
-
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 import torch
 

@@ -64,14 +64,20 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
     return _arrange(dist.group.WORLD, device, sp, pp)
 
 
-def _select_device() -> torch.device:
+def training_accelerator() -> torch.device | None:
+    """The kind of device that ranks run on, or None for the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-    if accelerator is None or wants_cpu:
-        return torch.device("cpu")
+    if accelerator is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return None
     backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
     # An accelerator without collectives of its own (MPS), or a gloo group that the user started, means CPU.
-    if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo"):
+    return (
+        None if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo") else accelerator
+    )
+
+
+def _select_device() -> torch.device:
+    if (accelerator := training_accelerator()) is None:
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         # Schedulers that show each rank only its own device still number the local ranks.

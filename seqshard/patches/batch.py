@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import BatchError
-from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.state import patch_of
 
@@ -22,12 +23,10 @@ class Shard:
     """The decoder's per-token arguments, each [1, local tokens, ...]."""
     targets: Tensor | None
     """[local tokens], when the fused head is to run."""
-    checksum: int
-    """Of the whole batch, so equal on the ranks of an SP group."""
 
 
-def cut_shard(decoder: nn.Module, arguments: dict[str, Any]) -> Shard:
-    """Everything that could fail on this rank alone fails here, before the first collective."""
+def cut_shard(decoder: nn.Module, arguments: dict[str, Any], roll: RollCall) -> Shard:
+    """Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts."""
     patch = patch_of(decoder)
     tokens = _tokens(arguments)
     for name in ("token_type_ids", *LABELS):
@@ -60,7 +59,10 @@ def cut_shard(decoder: nn.Module, arguments: dict[str, Any]) -> Shard:
             shift_labels=arguments.get("shift_labels"),
         )
         _check_vocabulary("labels", targets[targets != IGNORE_INDEX], decoder)
-    return Shard(layout, inputs, targets, _checksum(documents, arguments))
+        roll.targets += count_targets(targets)
+    roll.tokens += layout.real_counts[patch.mesh.sp_rank]
+    roll.checksum = _checksum(documents, arguments, roll.checksum)
+    return Shard(layout, inputs, targets)
 
 
 def has_packed_rows(arguments: dict[str, Any]) -> bool:
@@ -115,13 +117,12 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
         )
 
 
-def _checksum(documents: Documents, arguments: dict[str, Any]) -> int:
+def _checksum(documents: Documents, arguments: dict[str, Any], checksum: int) -> int:
     ids = [
         arguments[name].cpu().flatten()[documents.slots]
         for name in ("input_ids", *LABELS)
         if name in arguments
     ]
-    checksum = 0
     for values in (
         torch.tensor(documents.shape),
         documents.slots,

@@ -12,12 +12,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
-from seqshard.loss.labels import count_targets
 from seqshard.loss.normalisation import global_mean, loss_divisor
-from seqshard.parallel.collectives import roll_call
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.randomness import rank_randomness
+from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import (
     CACHES,
     DECODER_ARGUMENTS,
@@ -97,7 +95,7 @@ def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
 def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
     patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
     decoder = patch.family.decoder(model)
-    with _RollCall(patch.mesh, all_replicas=request.loss) as roll:
+    with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
         if patch.checked_head is not type(head):
             check_modules(model, patch.family)
@@ -107,8 +105,8 @@ def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOu
         temperature = float(arguments.get("temperature", 1))
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
-        shard = roll.shard = cut_shard(decoder, arguments)
-    divisor = loss_divisor(roll.target_count, num_items)
+        shard = cut_shard(decoder, arguments, roll)
+    divisor = loss_divisor(roll.targets, num_items)
     layout, targets = shard.layout, shard.targets
     assert targets is not None
 
@@ -147,9 +145,9 @@ def _compute_device(model: PreTrainedModel) -> torch.device:
 def _whole_decoder_output(
     decoder: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
 ) -> Any:
-    with _RollCall(patch_of(decoder).mesh, all_replicas=False) as roll:
+    with RollCall(patch_of(decoder).mesh, all_replicas=False) as roll:
         check_arguments(arguments, known)
-        shard = roll.shard = cut_shard(decoder, arguments)
+        shard = cut_shard(decoder, arguments, roll)
     with rank_randomness(shard.layout.mesh):
         local = _run_decoder(decoder, call, shard, arguments)
     return type(local)(
@@ -172,22 +170,3 @@ def _gather_layers(
     if layers is None:
         return None
     return tuple(None if states is None else layout.gather(states.squeeze(0)) for states in layers)
-
-
-class _RollCall:
-    """A block that prepares `shard`. On leaving it the ranks meet, and an error on one is raised on all."""
-
-    def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
-        self._meet = partial(roll_call, mesh, all_replicas=all_replicas)
-        self.shard: Shard | None = None
-        self.target_count = 0
-
-    def __enter__(self) -> "_RollCall":
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, Exception):
-            self._meet(error, checksum=0, count=0)
-        elif self.shard is not None:
-            count = 0 if self.shard.targets is None else count_targets(self.shard.targets)
-            self.target_count = self._meet(None, checksum=self.shard.checksum, count=count)

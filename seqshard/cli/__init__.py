@@ -1,0 +1,3 @@
+"""The `seqshard` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,54 @@
+"""Start ranks on this machine, with torch's elastic launcher."""
+
+import logging
+import os
+import socket
+import sys
+import uuid
+
+from seqshard.cli.train import BAD_INPUT, report
+
+
+def launch(arguments: list[str], ranks: int) -> int:
+    """Run `python -m seqshard *arguments` on each rank, and give the exit status."""
+    import torch
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    from seqshard.parallel.mesh import training_accelerator
+
+    if training_accelerator() is not None and ranks > (devices := torch.accelerator.device_count()):
+        return report(
+            f"--ranks is {ranks}, but this machine has {devices} devices, and each rank needs its own. "
+            "Lower it, or set ACCELERATE_USE_CPU=1 to train on the CPU."
+        )
+    # torch's default is the cores that this process may use, which the ranks must share.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
+    if "lo" in (name for _, name in socket.if_nameindex()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # The ranks have said what went wrong, and the launcher's account would bury it.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        run_id=str(uuid.uuid4()),
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+    )
+    try:
+        elastic_launch(config, sys.executable)("-u", "-m", "seqshard", *arguments)
+    except ChildFailedError as error:
+        if any(failure.exitcode == BAD_INPUT for failure in error.failures.values()):
+            return BAD_INPUT
+        rank, failure = error.get_first_failure()
+        cause = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
+        report(f"Rank {rank} stopped with {cause}, so the others were stopped too.")
+        return 1
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0

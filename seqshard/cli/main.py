@@ -1,0 +1,44 @@
+"""The command line's arguments."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from seqshard.cli.launch import launch
+from seqshard.cli.train import report, train_on_this_rank
+from seqshard.trainer.recipe import RecipeError, load_recipe
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Exact sequence-parallel fine-tuning of Hugging Face models."""
+
+
+@app.command()
+def train(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Recipe keys to change, as in train.learning_rate=1e-5."
+        ),
+    ] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="Start this many ranks here. Leave it out under a launcher.")
+    ] = None,
+) -> None:
+    """Fine-tune a model on chat data."""
+    overrides = overrides or []
+    if "WORLD_SIZE" in os.environ:
+        raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))
+    try:
+        load_recipe(recipe, overrides).check_world_size(ranks or 1)
+        if ranks is None or ranks == 1:
+            raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))
+        raise typer.Exit(launch(["train", "--", str(recipe), *overrides], ranks))
+    except RecipeError as error:
+        raise typer.Exit(report(str(error))) from None

@@ -1,0 +1,3 @@
+"""From files to documents to packed batches."""
+
+__all__: list[str] = []

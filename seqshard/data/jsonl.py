@@ -1,0 +1,78 @@
+"""Read chat samples from a JSON Lines file."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class DataError(ValueError):
+    """A data file cannot be used. The message is one line, and names the file."""
+
+
+class SampleError(ValueError):
+    """One sample cannot be used. Whoever knows the file and line adds them."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, counted from 1. Bytes that do not decode fail in `parse_conversation`."""
+    try:
+        with path.open("rb") as file:
+            is_utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            lines = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
+            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror}. Give the path of a JSON Lines file.") from None
+    except UnicodeError:
+        raise DataError(f"{path} is not valid UTF-16. Save it as UTF-8.") from None
+
+
+def parse_conversation(line: str) -> Conversation:
+    try:
+        sample = json.loads(line)
+        json.dumps(sample, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise SampleError(f"this is not one JSON object ({error.msg} at column {error.colno})") from None
+    except UnicodeError:
+        raise SampleError("this is not valid UTF-8 text") from None
+    except (RecursionError, ValueError):
+        raise SampleError("this JSON is nested too deeply, or holds too long a number") from None
+
+    messages = sample.get("messages") if isinstance(sample, dict) else None
+    if not isinstance(messages, list):
+        raise SampleError('expected an object whose "messages" is a list of {"role": ..., "content": ...}')
+    messages = [_message(message, number) for number, message in enumerate(messages, 1)]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise SampleError('"messages" has no assistant turn, so there is nothing to learn from it')
+    if not isinstance(tools := sample.get("tools"), list | None):
+        raise SampleError('"tools" is not a list')
+    return Conversation(messages, tools)
+
+
+def _message(message: Any, number: int) -> dict[str, Any]:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise SampleError(f'message {number} needs a "role" that is one of {", ".join(ROLES)}')
+    # Exports fill absent keys with null, which a template would print.
+    message = {key: value for key, value in message.items() if value is not None}
+    if message.get("weight", 1) != 1:
+        raise SampleError(f'message {number} has a "weight", but every assistant turn is learned alike')
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" for part in content
+    ):
+        texts = [part.get("text") for part in content]
+        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    if not isinstance(content, str):
+        raise SampleError(f'message {number} needs a "content" that is text')
+    return {**message, "content": content}

@@ -1,0 +1,56 @@
+"""The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
+
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+
+from seqshard.errors import BatchError
+from seqshard.parallel.mesh import Mesh
+
+
+class RollCall:
+    """A block that prepares a batch. On leaving it the ranks meet: all of them, or this SP group's.
+
+    Every rank raises if the block raised on one, or if the ranks of an SP group differ in `checksum`.
+    Otherwise `tokens` and `targets` turn from this rank's counts into the sums over the ranks that met.
+    """
+
+    def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
+        self._mesh = mesh
+        self._size = mesh.world_size if all_replicas else mesh.sp_size
+        self._group = None if all_replicas else mesh.sp_group
+        self.checksum = self.tokens = self.targets = 0
+
+    def __enter__(self) -> "RollCall":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._size == 1 or not isinstance(error, Exception | None):
+            return
+        fields = [error is not None, self.checksum, self.tokens, self.targets]
+        answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
+        answers = answer.new_empty(self._size, len(answer))
+        dist.all_gather(list(answers), answer, group=self._group)
+        failed, checksums, tokens, targets = answers.cpu().unbind(1)
+
+        if failed.any() and (failure := first_failure(error, self._group)):
+            if error is None:
+                raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
+            return
+        by_replica = checksums.view(-1, self._mesh.sp_size)
+        if (by_replica != by_replica[:, :1]).any():
+            raise BatchError(
+                "The ranks of one SP group were given different batches, so their shards are not one sequence. "
+                "Split the data by mesh.dp_rank and mesh.dp_size, not by rank, or use seqshard.Trainer."
+            )
+        self.tokens, self.targets = int(tokens.sum()), int(targets.sum())
+
+
+def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:
+    """The lowest rank of `group` that has an `error`, and its message, on every rank."""
+    reports: list[tuple[int, str] | None] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(reports, None if error is None else (dist.get_rank(), str(error)), group=group)
+    return next((report for report in reports if report is not None), None)

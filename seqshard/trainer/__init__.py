@@ -1,0 +1,3 @@
+"""Training loops on `transformers.Trainer`."""
+
+__all__: list[str] = []

@@ -1,0 +1,210 @@
+"""`transformers.Trainer`, with an SP group in the place of a rank."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput, has_length, seed_worker
+from transformers.utils import is_datasets_available
+
+from seqshard.errors import BatchError
+from seqshard.parallel.mesh import Mesh, init_mesh
+from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.arguments import LABELS, MARKERS, Request
+from seqshard.patches.batch import cut_shard
+from seqshard.patches.state import is_patched, patch_of
+from seqshard.trainer.loader import Dealer, replica_loader, sample_count
+from seqshard.trainer.refusals import check_settings
+
+
+class Trainer(transformers.Trainer):
+    """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
+
+    `mesh` defaults to the one that the model was parallelized with, and else to `init_mesh()`.
+    """
+
+    def __init__(self, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        inner = transformers_model(self.model)
+        patch = patch_of(inner) if is_patched(inner) else None
+        self.mesh = mesh or (patch.mesh if patch else init_mesh())
+        check_settings(self, self.mesh)
+        if patch is None:
+            parallelize(self.model, self.mesh)
+        elif patch.mesh is not self.mesh:
+            raise ValueError(
+                f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
+                f"sp={self.mesh.sp_size}. Pass the same mesh to both, or to one only."
+            )
+        self._decoder = patch_of(inner).family.decoder(inner)
+        # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
+        self.model_accepts_loss_kwargs = True
+        # Dynamic RoPE keeps each replica's frequencies in a buffer, which DDP would overwrite with rank 0's.
+        if patch_of(inner).length_dependent_rotaries:
+            self.accelerator.ddp_handler.broadcast_buffers = False
+        self._meter = _Throughput()
+
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:  # type: ignore[has-type]
+            super()._set_signature_columns_if_needed()
+            # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
+            self._signature_columns = [*self._signature_columns, *MARKERS, *LABELS]  # type: ignore[has-type]
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        args, collator = self.args, self.data_collator
+        if _is_arrow_dataset(dataset):
+            dataset = self._remove_unused_columns(dataset, description=description)
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description=description)
+        is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+        return replica_loader(
+            dataset,
+            collator,
+            Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
+            sampler=None if is_stream or sampler_fn is None else sampler_fn(dataset),
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            device=args.device,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+            persistent_workers=args.dataloader_persistent_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            worker_init_fn=partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=self.mesh.dp_rank
+            ),
+        )
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return self._train_batch_size * args.gradient_accumulation_steps * self.mesh.dp_size
+
+    def num_examples(self, dataloader: Any) -> int:
+        return sample_count(dataloader)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return super().floating_point_ops(inputs) // self.mesh.sp_size
+
+    def _count(self, batches: list[dict[str, Any]]) -> tuple[int, int]:
+        """The real tokens and the targets of these batches on all replicas, as the forward will count them."""
+        with RollCall(self.mesh, all_replicas=True) as roll:
+            for batch in batches:
+                arguments = {name: value for name, value in batch.items() if value is not None}
+                if not Request.of(arguments).loss:
+                    raise BatchError(
+                        f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
+                        "a copy of input_ids, with -100 where a token is not to be learned."
+                    )
+                cut_shard(self._decoder, arguments, roll)
+        return roll.tokens, roll.targets
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], int]:
+        self._meter.start()
+        batches = list(islice(epoch_iterator, num_batches))
+        tokens, targets = self._count(batches)
+        self._meter.tokens += tokens
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += tokens
+        return batches, targets
+
+    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
+        """`get_batch_samples` has counted them. Trainer would count each token once for each SP rank."""
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """Unlike Trainer's, this does not multiply by the world size: the model's gradient allows for it."""
+        outputs = model(**{**inputs, "num_items_in_batch": num_items_in_batch, "return_dict": True})
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.stop()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs["tokens_per_second"] = self._meter.read()
+        super().log(logs, start_time)
+
+    @torch.no_grad()
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """The mean over all targets. Trainer's mean of batch means would change with the mesh."""
+        model = self.model.eval()
+        if not self.is_in_train and (self.args.bf16_full_eval or self.args.fp16_full_eval):
+            model.to(self.args.device, torch.bfloat16 if self.args.bf16_full_eval else torch.float16)
+        if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
+            self.optimizer.eval()
+        self.callback_handler.eval_dataloader = dataloader
+        total, targets = 0.0, 0
+        for batch in dataloader:
+            targets += self._count([batch])[1]
+            with self.accelerator.autocast():
+                total += self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=1).item()
+            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
+        if not targets:
+            raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
+        # The length of a stream is not known, and Trainer only reports speeds from this.
+        samples = self.num_examples(dataloader) if has_length(dataloader) else 0
+        metrics = {f"{metric_key_prefix}_loss": total / targets}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError(
+            "predict() returns logits, which seqshard never builds. Call evaluate() for the loss, or "
+            "model(..., output_log_probs=True) for each token's log-probability."
+        )
+
+
+class _Throughput:
+    """Real tokens per second of training steps, without the time spent evaluating and saving."""
+
+    def __init__(self) -> None:
+        self.tokens, self._seconds = 0, 0.0
+        self._started: float | None = None
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self._seconds += time.perf_counter() - self._started
+        self._started = None
+
+    def read(self) -> float:
+        """The rate since the last reading."""
+        rate = self.tokens / self._seconds if self._seconds else 0.0
+        self.tokens, self._seconds = 0, 0.0
+        return round(rate, 1)
+
+
+def _is_arrow_dataset(dataset: Any) -> bool:
+    if not is_datasets_available():
+        return False
+    import datasets
+
+    return isinstance(dataset, datasets.Dataset)

@@ -1,0 +1,120 @@
+"""Data loaders that deal batches to replicas, so that the ranks of an SP group get the same ones."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch import Tensor
+from torch.utils.data import IterableDataset, Sampler
+
+from seqshard.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Of each `dp_size` batches in a row, keeps this replica's.
+
+    At the end of the data that batch may be short or empty. Repeating samples to fill it would weigh them twice.
+    """
+
+    batch_size: int
+    dp_rank: int
+    dp_size: int
+    drop_last: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh, batch_size: int, drop_last: bool) -> "Dealer":
+        return cls(batch_size, mesh.dp_rank, mesh.dp_size, drop_last)
+
+    def batches(self, items: Iterable[Any]) -> Iterator[list[Any]]:
+        source, size = iter(items), self.batch_size * self.dp_size
+        while (group := list(islice(source, size))) and (len(group) == size or not self.drop_last):
+            yield group[self.dp_rank * self.batch_size : (self.dp_rank + 1) * self.batch_size]
+
+    def batch_count(self, item_count: int) -> int:
+        whole, rest = divmod(item_count, self.batch_size * self.dp_size)
+        return whole + bool(rest and not self.drop_last)
+
+
+class _EpochOrder:
+    """A sampler's order as a function of seed and epoch alone, so that all ranks and a resumed run agree."""
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self.sampler, self.seed, self.epoch = sampler, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[int]:
+        if hasattr(self.sampler, "generator"):
+            self.sampler.generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        return iter(self.sampler)
+
+
+class _DealtIndices(Sampler[list[int]]):
+    def __init__(self, order: _EpochOrder, dealer: Dealer) -> None:
+        # accelerate looks for `sampler.set_epoch`, also beneath its wrapper that skips batches on resuming.
+        self.sampler, self.dealer = order, dealer
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.dealer.batches(self.sampler)
+
+    def __len__(self) -> int:
+        return self.dealer.batch_count(len(self.sampler.sampler))
+
+
+class _DealtStream(IterableDataset[list[Any]]):
+    def __init__(self, dataset: Any, dealer: Dealer) -> None:
+        self.dataset, self.dealer = dataset, dealer
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.dealer.batches(self.dataset)
+
+    def __len__(self) -> int:
+        # A stream with no length raises the TypeError that Trainer expects.
+        return self.dealer.batch_count(len(self.dataset))
+
+
+@dataclass(frozen=True)
+class _Collator:
+    collate: Callable[[list[Any]], Any]
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return self.collate(list(samples)) if samples else _empty_batch()
+
+
+def _empty_batch() -> dict[str, Tensor]:
+    return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
+
+
+def replica_loader(
+    dataset: Any,
+    collate: Callable[[list[Any]], Any],
+    dealer: Dealer,
+    sampler: Iterable[int] | None,
+    seed: int,
+    **options: Any,
+) -> DataLoaderShard:
+    """Every replica gets equally many batches. `options` are `DataLoader`'s, and accelerate's `device`."""
+    if isinstance(dataset, IterableDataset):
+        return DataLoaderShard(
+            _DealtStream(dataset, dealer), batch_size=None, collate_fn=_Collator(collate), **options
+        )
+    order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
+    return DataLoaderShard(
+        dataset, batch_sampler=_DealtIndices(order, dealer), collate_fn=_Collator(collate), **options
+    )
+
+
+def sample_count(loader: DataLoaderShard) -> int:
+    """The samples of all replicas."""
+    return len(loader.dataset.dataset if isinstance(loader.dataset, _DealtStream) else loader.dataset)
