@@ -115,9 +115,7 @@ def compare_speed(contenders: dict[str, Head], inputs: tuple[Tensor, Tensor, Ten
         over_products = statistics.median(turn[name] / turn["three bare products"] for turn in times)
         milliseconds = 1e3 * statistics.median(turn[name] for turn in times)
         spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        print(
-            f"  {name:24}{milliseconds:9.1f}{statistics.median(ratios):18.2f}{spread:>14}{over_products:18.2f}"
-        )
+        print(f"  {name:24}{milliseconds:9.1f}{statistics.median(ratios):18.2f}{spread:>14}{over_products:18.2f}")
 
 
 def resident_bytes(field: str) -> int:

@@ -24,9 +24,7 @@ def questions(module_name: str) -> dict[str, str]:
         if name.startswith("_") or getattr(member, "__module__", None) != module_name:
             continue
         methods = vars(member).items() if inspect.isclass(member) else ()
-        public = {
-            f"{name}.{key}": value for key, value in methods if inspect.isfunction(value) and key[0] != "_"
-        }
+        public = {f"{name}.{key}": value for key, value in methods if inspect.isfunction(value) and key[0] != "_"}
         for path, value in {name: member, **public}.items():
             answer = inspect.cleandoc(value.__doc__ or "")
             if callable(value) and len(answer) in ANSWER_CHARACTERS:

@@ -23,9 +23,7 @@ def train(
     recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE]...", help="Recipe keys to change, as in train.learning_rate=1e-5."
-        ),
+        typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change, as in train.learning_rate=1e-5."),
     ] = None,
     ranks: Annotated[
         int | None, typer.Option(min=1, help="Start this many ranks here. Leave it out under a launcher.")

@@ -26,12 +26,10 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
 
     # The ranks join before anything is read, so that a mistake is printed once and stops them all.
     world_size = init_mesh().world_size
-    mistake = None
+    mistake: Exception | None = None
     try:
         if ranks not in (None, world_size):
-            raise RecipeError(
-                f"--ranks is {ranks}, but the launcher started {world_size}. Leave --ranks out."
-            )
+            raise RecipeError(f"--ranks is {ranks}, but the launcher started {world_size}. Leave --ranks out.")
         recipe = load_recipe(path, overrides)
         recipe.check_world_size(world_size)
     except RecipeError as error:

@@ -66,7 +66,7 @@ class ChatEncoder:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
         prompt = self._render(conversation, index, add_generation_prompt=True)
         # A generation prompt may open a thinking block that the template leaves out of finished turns.
-        start = len(commonprefix([prompt, text]))
+        start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
         if start == len(prompt) or start > len(self._render(conversation, index)):
             through = self._render(conversation, index + 1)
             if text.startswith(through):

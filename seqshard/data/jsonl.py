@@ -68,9 +68,7 @@ def _message(message: Any, number: int) -> dict[str, Any]:
     if message.get("weight", 1) != 1:
         raise SampleError(f'message {number} has a "weight", but every assistant turn is learned alike')
     content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in content
-    ):
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         texts = [part.get("text") for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):

@@ -25,9 +25,7 @@ class Corpus:
             "skipped as invalid": self.skipped,
         }
         notes = "".join(f"; {count:,} {what}" for what, count in changes.items() if count)
-        return (
-            f"{self.path}: {len(self.documents):,} documents, {tokens:,} tokens, {targets:,} targets{notes}"
-        )
+        return f"{self.path}: {len(self.documents):,} documents, {tokens:,} tokens, {targets:,} targets{notes}"
 
 
 def load_corpus(

@@ -31,9 +31,7 @@ def linear_cross_entropy(
     transform = LogitTransform(logit_scale, softcap, temperature)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, chunk_rows=chunk_rows)
     target_count = count_targets(targets)
-    return summed_loss(Projection([Term(hidden, weight)], bias), targets.long(), settings) / max(
-        target_count, 1
-    )
+    return summed_loss(Projection([Term(hidden, weight)], bias), targets.long(), settings) / max(target_count, 1)
 
 
 def linear_log_probs(
@@ -59,18 +57,14 @@ def linear_log_probs(
     return token_statistics(Projection([Term(hidden, weight)], bias), targets.long(), settings)
 
 
-def _check(
-    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, chunk_rows: int | None
-) -> None:
+def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, chunk_rows: int | None) -> None:
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         raise ValueError(
             "Pass hidden as [tokens, hidden], weight as [vocabulary, hidden] and targets as [tokens], not "
             f"{list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(
-            f"bias has shape {list(bias.shape)}. Pass one value for each of {len(weight)} tokens."
-        )
+        raise ValueError(f"bias has shape {list(bias.shape)}. Pass one value for each of {len(weight)} tokens.")
     if targets.is_floating_point() or targets.dtype == torch.bool:
         raise ValueError(f"targets are {targets.dtype}. Pass token ids as integers.")
     if chunk_rows is not None and chunk_rows < 1:

@@ -36,9 +36,7 @@ def summed_loss(
     return _SummedLoss.apply(_Call.of(projection, targets, settings), objective, *projection.operands)
 
 
-def token_statistics(
-    projection: Projection, targets: Tensor, settings: HeadSettings
-) -> tuple[Tensor, Tensor | None]:
+def token_statistics(projection: Projection, targets: Tensor, settings: HeadSettings) -> tuple[Tensor, Tensor | None]:
     """Log-probs and, if the settings ask for it, entropy: [tokens], and 0 where there is no target."""
     return _TokenStatistics.apply(_Call.of(projection, targets, settings), *projection.operands)
 
@@ -87,9 +85,7 @@ class _SummedLoss(torch.autograd.Function):
         # Scaling in place and letting go saves a copy of the weight's gradient.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:  # a second backward through a retained graph
-            _, gradients = _sum_and_gradients(
-                ctx.call, ctx.objective, ctx.saved_tensors, ctx.needs_input_grad[2:]
-            )
+            _, gradients = _sum_and_gradients(ctx.call, ctx.objective, ctx.saved_tensors, ctx.needs_input_grad[2:])
         return None, None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
 
 
@@ -112,9 +108,7 @@ def _sum_and_gradients(
     return losses.sum(), loop.gradients
 
 
-def _differentiate(
-    objective: Objective, statistics: RowStatistics, rows: Tensor
-) -> tuple[Tensor, RowGradients]:
+def _differentiate(objective: Objective, statistics: RowStatistics, rows: Tensor) -> tuple[Tensor, RowGradients]:
     log_probs = statistics.log_probs.detach().requires_grad_()
     entropy = None if statistics.entropy is None else statistics.entropy.detach().requires_grad_()
     with torch.enable_grad():
@@ -154,9 +148,7 @@ class _TokenStatistics(torch.autograd.Function):
         loop = call.loop(ctx.saved_tensors, ctx.needs_input_grad[1:])
         with call.without_autocast():
             for chunk, statistics in zip(loop, ctx.statistics, strict=True):
-                upstream = RowGradients(
-                    log_probs[chunk.rows], None if entropy is None else entropy[chunk.rows]
-                )
+                upstream = RowGradients(log_probs[chunk.rows], None if entropy is None else entropy[chunk.rows])
                 backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
                 loop.accumulate(chunk)
         return None, *loop.gradients

@@ -37,12 +37,12 @@ class LogitTransform:
 
 
 class RowStatistics(NamedTuple):
-    """Each is [rows], in at least fp32."""
+    """One entry for each row, in at least fp32."""
 
     log_probs: Tensor
     entropy: Tensor | None
-    log_sum_exp: Tensor | None
-    """Kept by a backend whose gradient step reads it."""
+    normaliser: Tensor | None
+    """The log-sum-exp, in whatever form the backend's own gradient step reads it."""
 
 
 class RowGradients(NamedTuple):

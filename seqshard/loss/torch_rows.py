@@ -1,4 +1,7 @@
-"""The fused head's row step in plain torch, for any device."""
+"""The fused head's row step in plain torch, for any device.
+
+It calls torch's own softmax, so its rounding is the stock model's. On a CPU that is also faster than `exp`.
+"""
 
 from collections.abc import Iterator
 
@@ -9,13 +12,11 @@ from seqshard.loss.rows import LogitTransform, RowGradients, RowStatistics
 from seqshard.parallel.precision import accumulator_dtype
 
 # A chunk is worked through in strips, so that its fp32 temporaries stay small: on a CPU, within the cache.
-_CPU_STRIP_ELEMENTS = 2**17
+_CPU_STRIP_ELEMENTS = 2**18
 _ACCELERATOR_STRIP_ELEMENTS = 2**25
 
 
-def statistics(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool
-) -> RowStatistics:
+def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStatistics:
     log_probs = logits.new_empty(len(logits), dtype=accumulator_dtype(logits.dtype))
     entropy = torch.empty_like(log_probs) if with_entropy else None
     for rows in _strips(logits):

@@ -14,6 +14,8 @@ from torch import Tensor
 from seqshard.loss.rows import LogitTransform, RowGradients, RowStatistics
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# A GPU rounds to bf16, but the interpreter cuts the bits off, so there half of the last place is added first.
+_TRUNCATES = tl.constexpr(INTERPRETED)
 BLOCK = 4096
 WARPS = 8
 
@@ -42,7 +44,7 @@ def statistics_kernel(
     targets: tl.tensor,
     log_probs: tl.tensor,
     entropies: tl.tensor,
-    log_sum_exps: tl.tensor,
+    normalisers: tl.tensor,
     slope: tl.float32,
     cap: tl.float32,
     VOCABULARY: tl.constexpr,
@@ -75,7 +77,9 @@ def statistics_kernel(
     log_total = tl.log(total)
     target_score = _transformed(tl.load(logits + tl.load(targets + row)), slope, cap, CAPPED)
     tl.store(log_probs + row, target_score - peak - log_total)
-    tl.store(log_sum_exps + row, peak + log_total)
+    # The log-sum-exp is kept in its two parts: rounded into one, it would cost large logits their low bits.
+    tl.store(normalisers + 2 * row, peak)
+    tl.store(normalisers + 2 * row + 1, log_total)
     if ENTROPY:
         tl.store(entropies + row, log_total - moment / total)
 
@@ -85,7 +89,7 @@ def gradient_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     entropies: tl.tensor,
-    log_sum_exps: tl.tensor,
+    normalisers: tl.tensor,
     log_prob_gradients: tl.tensor,
     entropy_gradients: tl.tensor,
     slope: tl.float32,
@@ -98,7 +102,8 @@ def gradient_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     target = tl.load(targets + row).to(tl.int32)
-    log_sum_exp = tl.load(log_sum_exps + row)
+    peak = tl.load(normalisers + 2 * row)
+    log_total = tl.load(normalisers + 2 * row + 1)
     log_prob_weight = tl.load(log_prob_gradients + row) * slope
     if ENTROPY:
         entropy = tl.load(entropies + row)
@@ -107,7 +112,7 @@ def gradient_kernel(
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCABULARY
         scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), slope, cap, CAPPED)
-        log_probs = tl.where(inside, scores - log_sum_exp, 0.0)
+        log_probs = tl.where(inside, scores - peak - log_total, 0.0)
         probs = tl.exp(log_probs)
         gradient = log_prob_weight * (tl.where(columns == target, 1.0, 0.0) - probs)
         if ENTROPY:
@@ -115,20 +120,21 @@ def gradient_kernel(
         if CAPPED:
             ratio = scores / cap
             gradient *= 1 - ratio * ratio
+        if _TRUNCATES and logits.dtype.element_ty == tl.bfloat16:
+            gradient = (gradient.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
         tl.store(logits + columns, gradient, mask=inside)
 
 
-def statistics(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool
-) -> RowStatistics:
+def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStatistics:
     if logits.dtype == torch.float64:
         raise ValueError("The triton loss backend computes in fp32. Choose the torch backend for fp64.")
-    log_probs, entropy, log_sum_exp = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(3))
+    log_probs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+    normaliser = log_probs.new_empty(len(logits), 2)
     with _on_device(logits):
         statistics_kernel[(len(logits),)](
-            logits, targets, log_probs, entropy, log_sum_exp, **_settings(logits, transform, with_entropy)
+            logits, targets, log_probs, entropy, normaliser, **_settings(logits, transform, with_entropy)
         )
-    return RowStatistics(log_probs, entropy if with_entropy else None, log_sum_exp)
+    return RowStatistics(log_probs, entropy if with_entropy else None, normaliser)
 
 
 def gradient_(
@@ -143,7 +149,7 @@ def gradient_(
             logits,
             targets,
             statistics.entropy,
-            statistics.log_sum_exp,
+            statistics.normaliser,
             upstream.log_probs.contiguous(),
             None if upstream.entropy is None else upstream.entropy.contiguous(),
             **_settings(logits, transform, upstream.entropy is not None),

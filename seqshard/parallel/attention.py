@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from inspect import signature
 
@@ -108,16 +108,12 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scor
     if query.device.type != "cpu":
         # The one fused kernel that takes fp32 on a GPU cannot group heads, and sdpa would build the scores.
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    outputs = [
-        F.scaled_dot_product_attention(
-            *(states.transpose(0, 1)[None] for states in document),
-            dropout_p=scoring.dropout,
-            is_causal=True,
-            scale=scoring.scale,
-            enable_gqa=key.shape[1] != query.shape[1],
-        )[0].transpose(0, 1)
-        for document in zip(*(states.split(spans.lengths) for states in (query, key, value)), strict=True)
-    ]
+    grouped = key.shape[1] != query.shape[1]
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scoring.scale, enable_gqa=grouped)
+    outputs = []
+    for document in zip(*(states.split(spans.lengths) for states in (query, key, value)), strict=True):
+        queries, keys, values = (states[None].transpose(1, 2) for states in document)
+        outputs.append(sdpa(queries, keys, values, dropout_p=scoring.dropout).squeeze(0).transpose(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

@@ -63,9 +63,7 @@ def find_documents(
 
     if position_ids is None:
         index = torch.arange(len(slots))
-        return Documents(
-            shape, slots, starts, index - index[starts][starts.cumsum(0) - 1], max(length - 1, 0)
-        )
+        return Documents(shape, slots, starts, index - index[starts][starts.cumsum(0) - 1], max(length - 1, 0))
     positions = _flatten("position_ids", position_ids, shape, slots)
     largest = int(position_ids.max()) if len(slots) else 0
     return Documents(shape, slots, starts | (positions == 0), positions, largest)

@@ -71,9 +71,7 @@ def training_accelerator() -> torch.device | None:
         return None
     backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
     # An accelerator without collectives of its own (MPS), or a gloo group that the user started, means CPU.
-    return (
-        None if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo") else accelerator
-    )
+    return None if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo") else accelerator
 
 
 def _select_device() -> torch.device:

@@ -85,9 +85,7 @@ def _views(message: Tensor, tokens: int, deals: tuple[_Deal, ...], rank: int) ->
     """A flat message of `rank`'s heads -> one [tokens, heads, dim] view for each tensor in it."""
     widths = [deal.width(rank) for deal in deals]
     parts = message.view(tokens, sum(widths)).split(widths, dim=1)
-    return tuple(
-        part.view(tokens, len(deal.heads[rank]), deal.dim) for part, deal in zip(parts, deals, strict=True)
-    )
+    return tuple(part.view(tokens, len(deal.heads[rank]), deal.dim) for part, deal in zip(parts, deals, strict=True))
 
 
 class _TokensToHeads(torch.autograd.Function):
@@ -120,9 +118,7 @@ class _HeadsToTokens(torch.autograd.Function):
         sent = torch.cat([part.flatten(1) for part in states], dim=1) if len(states) > 1 else states[0]
         received = all_to_all(sent.reshape(-1), head_side, token_side, layout.mesh)
         tokens = layout.held_counts[layout.mesh.sp_rank]
-        results = tuple(
-            received.new_zeros(tokens, max(heads.stop for heads in deal.heads), deal.dim) for deal in deals
-        )
+        results = tuple(received.new_zeros(tokens, max(heads.stop for heads in deal.heads), deal.dim) for deal in deals)
         for rank, message in enumerate(received.split(token_side)):
             for view, result, deal in zip(_views(message, tokens, deals, rank), results, deals, strict=True):
                 result[:, deal.heads[rank].start : deal.heads[rank].stop].add_(view)

@@ -73,6 +73,5 @@ def transformers_model(model: nn.Module) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise UnsupportedModelError(
-        f"{type(model).__name__} is not a transformers model, and holds none. "
-        "Load the model with AutoModelForCausalLM."
+        f"{type(model).__name__} is not a transformers model, and holds none. Load the model with AutoModelForCausalLM."
     )

@@ -37,11 +37,7 @@ def cut_shard(decoder: nn.Module, arguments: dict[str, Any], roll: RollCall) -> 
     layout = Layout.cut(documents, patch.mesh, tokens.device)
 
     whole = {name: arguments[name] for name in PER_TOKEN_INPUTS if name in arguments}
-    if (
-        "token_type_ids" in whole
-        and not takes(decoder, "token_type_ids")
-        and whole.pop("token_type_ids").any()
-    ):
+    if "token_type_ids" in whole and not takes(decoder, "token_type_ids") and whole.pop("token_type_ids").any():
         raise BatchError(f"{type(decoder).__name__} has no token types. Leave token_type_ids out.")
     inputs = patch.family.shard_inputs(whole, layout)
     for name in ("input_ids", "token_type_ids"):
@@ -91,9 +87,7 @@ def _tokens(arguments: dict[str, Any]) -> Tensor:
 def _check_ids(name: str, ids: Any, tokens: Tensor) -> None:
     if not isinstance(ids, Tensor) or ids.shape != tokens.shape[:2]:
         found = f"has shape {list(ids.shape)}" if isinstance(ids, Tensor) else "is not a tensor"
-        raise BatchError(
-            f"{name} {found}, but the batch is {list(tokens.shape[:2])}. Pass one for each token."
-        )
+        raise BatchError(f"{name} {found}, but the batch is {list(tokens.shape[:2])}. Pass one for each token.")
     # `torch.tensor([[]])` is a float tensor, and a fine empty batch.
     if ids.is_floating_point() and ids.numel():
         raise BatchError(f"{name} is {ids.dtype}. Pass token ids as integers.")
@@ -118,11 +112,7 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
 
 
 def _checksum(documents: Documents, arguments: dict[str, Any], checksum: int) -> int:
-    ids = [
-        arguments[name].cpu().flatten()[documents.slots]
-        for name in ("input_ids", *LABELS)
-        if name in arguments
-    ]
+    ids = [arguments[name].cpu().flatten()[documents.slots] for name in ("input_ids", *LABELS) if name in arguments]
     for values in (
         torch.tensor(documents.shape),
         documents.slots,

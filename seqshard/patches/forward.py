@@ -62,9 +62,7 @@ def decoder_forward(decoder: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     arguments = named_arguments(decoder, args, kwargs)
     if _is_decoding(decoder, arguments):
         return _stock_call(decoder, "forward", *args, **kwargs)
-    return _as_asked(
-        _whole_decoder_output(decoder, stock_forward, arguments, DECODER_ARGUMENTS), decoder, arguments
-    )
+    return _as_asked(_whole_decoder_output(decoder, stock_forward, arguments, DECODER_ARGUMENTS), decoder, arguments)
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,12 +78,7 @@ def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
     """A hand-written decoding loop needs a whole cache, so each rank runs it as the stock model."""
     wants_cache = arguments.get("use_cache") or any(name in arguments for name in CACHES)
     trains = module.training and torch.is_grad_enabled()
-    return (
-        bool(wants_cache)
-        and not trains
-        and not Request.of(arguments).fused
-        and not has_packed_rows(arguments)
-    )
+    return bool(wants_cache) and not trains and not Request.of(arguments).fused and not has_packed_rows(arguments)
 
 
 def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
@@ -121,9 +114,7 @@ def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOu
             fields["log_probs"] = whole[..., 0].contiguous() if request.log_probs else None
             fields["entropy"] = whole[..., 1].contiguous() if request.entropy else None
         else:
-            local_sum = run_in_head(
-                head, hidden, lambda projection: summed_loss(projection, targets, settings)
-            )
+            local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
     if request.loss:
         fields["loss"] = global_mean(local_sum, divisor, patch.mesh)
     return FusedOutput(**fields, hidden_states=_gather_layers(local.hidden_states, layout))
@@ -131,9 +122,7 @@ def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOu
 
 def _stacked_statistics(targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
     """[local tokens, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
-    return torch.stack(
-        [part for part in token_statistics(projection, targets, settings) if part is not None], 1
-    )
+    return torch.stack([part for part in token_statistics(projection, targets, settings) if part is not None], 1)
 
 
 def _compute_device(model: PreTrainedModel) -> torch.device:
@@ -156,17 +145,13 @@ def _whole_decoder_output(
     )
 
 
-def _run_decoder(
-    decoder: nn.Module, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any]
-) -> Any:
+def _run_decoder(decoder: nn.Module, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any]) -> Any:
     options = {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
     with whole_batch_frequencies(decoder, shard.layout.documents.largest_position):
         return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
 
 
-def _gather_layers(
-    layers: tuple[Tensor | None, ...] | None, layout: Layout
-) -> tuple[Tensor | None, ...] | None:
+def _gather_layers(layers: tuple[Tensor | None, ...] | None, layout: Layout) -> tuple[Tensor | None, ...] | None:
     if layers is None:
         return None
     return tuple(None if states is None else layout.gather(states.squeeze(0)) for states in layers)

@@ -21,9 +21,7 @@ def head_settings(
     model: PreTrainedModel, device: torch.device, temperature: float = 1.0, with_entropy: bool = False
 ) -> HeadSettings:
     patch = patch_of(model)
-    transform = LogitTransform(
-        patch.family.logit_scale(model), patch.family.logit_softcap(model), temperature
-    )
+    transform = LogitTransform(patch.family.logit_scale(model), patch.family.logit_softcap(model), temperature)
     return HeadSettings(select_backend(patch.loss_backend, device), transform, with_entropy)
 
 
@@ -81,8 +79,6 @@ def _run_in_all(parts: list[tuple[nn.Module, Tensor]], compute: Compute) -> Tens
     """Nest the parts' calls, so that all their weights are whole at once. Only the first has a bias."""
 
     def with_the_rest(first: Projection) -> Tensor:
-        return _run_in_all(
-            parts[1:], lambda rest: compute(Projection([*first.terms, *rest.terms], first.bias))
-        )
+        return _run_in_all(parts[1:], lambda rest: compute(Projection([*first.terms, *rest.terms], first.bias)))
 
     return run_in_head(*parts[0], with_the_rest if parts[1:] else compute)

@@ -94,5 +94,6 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def _forward_owner(module: nn.Module) -> type:
-    """The class whose forward runs. FSDP2, for one, swaps in a subclass that adds none."""
-    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    """The class that wrote the forward. FSDP2 swaps in a subclass, and transformers gives that a wrapper."""
+    forward = unwrap(type(module).forward)
+    return next(cls for cls in type(module).__mro__[::-1] if unwrap(vars(cls).get("forward", cls)) is forward)

@@ -41,9 +41,7 @@ def whole_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterat
     with ExitStack() as stack:
         for name in patch_of(decoder).length_dependent_rotaries:
             rotary = decoder.get_submodule(name)
-            stack.enter_context(
-                shadowed(rotary, "forward", partial(_extended, rotary.forward, largest_position))
-            )
+            stack.enter_context(shadowed(rotary, "forward", partial(_extended, rotary.forward, largest_position)))
         yield
 
 

@@ -57,9 +57,7 @@ def check_head(model: PreTrainedModel, device: torch.device) -> None:
     width = getattr(head, "in_features", model.config.get_text_config().hidden_size)
     dtype = next((weight.dtype for weight in head.parameters() if weight.is_floating_point()), model.dtype)
     generator = torch.Generator().manual_seed(0)
-    rows = torch.stack(
-        [scale * torch.randn(width, generator=generator, device="cpu") for scale in _PROBE_SCALES]
-    )
+    rows = torch.stack([scale * torch.randn(width, generator=generator, device="cpu") for scale in _PROBE_SCALES])
     rows = rows.to(device, dtype)
     settings = head_settings(model, device)
 
@@ -68,17 +66,25 @@ def check_head(model: PreTrainedModel, device: torch.device) -> None:
         logits = stock_head_output(model, rows[None], return_dict=True).logits[0]
         targets = logits.argmin(1)
         targets[::2] = logits[::2].argmax(1)
-        fused = run_in_head(head, rows, lambda projection: token_statistics(projection, targets, settings)[0])
+        try:
+            fused = run_in_head(head, rows, lambda parts: token_statistics(parts, targets, settings)[0])
+        except (IndexError, RuntimeError) as error:
+            if not head._forward_hooks:
+                raise
+            raise _unknown_transform(model) from error  # a hook was given log-probs in place of logits
     expected = logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
     # 1e-3 leaves room for TF32.
     precision = max(4 * torch.finfo(logits.dtype).eps, 1e-3)
     tolerance = precision * (1 + logits.float().nan_to_num(0, 0, 0).abs().amax(1))
     if fused.shape != expected.shape or ((fused - expected).abs() > tolerance).any():
-        raise UnsupportedModelError(
-            f"{type(model).__name__} transforms its logits, in its forward or in a hook on its head, in a way "
-            "that the fused head does not know. Remove the hook, or state the transform in the family: "
-            "docs/families.md."
-        )
+        raise _unknown_transform(model)
+
+
+def _unknown_transform(model: PreTrainedModel) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{type(model).__name__} transforms its logits, in its forward or in a hook on its head, in a way that "
+        "the fused head does not know. Remove the hook, or state the transform in the family: docs/families.md."
+    )
 
 
 @contextmanager

@@ -51,10 +51,10 @@ class Trainer(transformers.Trainer):
         self._meter = _Throughput()
 
     def _set_signature_columns_if_needed(self) -> None:
-        if self._signature_columns is None:  # type: ignore[has-type]
+        if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
             # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
-            self._signature_columns = [*self._signature_columns, *MARKERS, *LABELS]  # type: ignore[has-type]
+            self._signature_columns.extend((*MARKERS, *LABELS))
 
     def _get_dataloader(
         self,
@@ -83,9 +83,7 @@ class Trainer(transformers.Trainer):
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
             prefetch_factor=args.dataloader_prefetch_factor,
-            worker_init_fn=partial(
-                seed_worker, num_workers=args.dataloader_num_workers, rank=self.mesh.dp_rank
-            ),
+            worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=self.mesh.dp_rank),
         )
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:

@@ -106,9 +106,7 @@ def replica_loader(
 ) -> DataLoaderShard:
     """Every replica gets equally many batches. `options` are `DataLoader`'s, and accelerate's `device`."""
     if isinstance(dataset, IterableDataset):
-        return DataLoaderShard(
-            _DealtStream(dataset, dealer), batch_size=None, collate_fn=_Collator(collate), **options
-        )
+        return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, collate_fn=_Collator(collate), **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
     return DataLoaderShard(
         dataset, batch_sampler=_DealtIndices(order, dealer), collate_fn=_Collator(collate), **options

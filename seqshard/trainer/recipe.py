@@ -85,9 +85,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         _override(settings, override)
     if isinstance(version := settings.get("version"), int) and version > FORMAT_VERSION:
-        raise RecipeError(
-            f"{path} is in recipe format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard."
-        )
+        raise RecipeError(f"{path} is in recipe format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard.")
     try:
         recipe = Recipe.model_validate(settings)
     except ValidationError as error:
@@ -106,9 +104,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -132,18 +128,14 @@ def _override(settings: dict[str, Any], override: str) -> None:
     """The value stays text, which the key's own type then reads: `output_dir=007` is a folder."""
     key, equals, value = override.partition("=")
     if not equals or not key:
-        raise RecipeError(
-            f"{override!r} is not an override. Write key=value, as in train.learning_rate=1e-5."
-        )
+        raise RecipeError(f"{override!r} is not an override. Write key=value, as in train.learning_rate=1e-5.")
     *sections, name = key.split(".")
     for section in sections:
         if settings.get(section) is None:
             settings[section] = {}
         settings = settings[section]
         if not isinstance(settings, dict):
-            raise RecipeError(
-                f"{key} is no recipe key, because {section} is not a section. See docs/recipes.md."
-            )
+            raise RecipeError(f"{key} is no recipe key, because {section} is not a section. See docs/recipes.md.")
     settings[name] = None if value in ("", "null") else value
 
 
@@ -164,9 +156,7 @@ def _explain(error: Any) -> str:
         keys = recipe_keys()
         misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
         near = misplaced or get_close_matches(key, keys, 1)
-        return f"{key!r} is no recipe key. " + (
-            f"Did you mean {near[0]}?" if near else "See docs/recipes.md."
-        )
+        return f"{key!r} is no recipe key. " + (f"Did you mean {near[0]}?" if near else "See docs/recipes.md.")
     inside = [known for known in recipe_keys() if known.startswith(f"{key}.")]
     if error["type"] == "missing":
         return f"{inside[0] if inside else key} is missing. Add it; see docs/recipes.md."

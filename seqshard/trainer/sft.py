@@ -66,12 +66,8 @@ class FineTuning:
 
     def _rows(self, path: Path) -> list[Row]:
         data = self.recipe.data
-        corpus = load_corpus(
-            path, ChatEncoder(self.tokenizer), data.max_length, data.overlong, data.skip_invalid
-        )
-        rows = (
-            pack(corpus.documents, data.max_length) if data.packing else [[one] for one in corpus.documents]
-        )
+        corpus = load_corpus(path, ChatEncoder(self.tokenizer), data.max_length, data.overlong, data.skip_invalid)
+        rows = pack(corpus.documents, data.max_length) if data.packing else [[one] for one in corpus.documents]
         self._say(f"{corpus.summary()}; {len(rows):,} rows")
         return rows
 
@@ -117,9 +113,7 @@ class FineTuning:
         if train.mixed_precision != "auto":
             os.environ["ACCELERATE_MIXED_PRECISION"] = train.mixed_precision.replace("none", "no")
         known = {field.name for field in fields(TrainingArguments)}
-        checkpointing = (
-            "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
-        )
+        checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
         return TrainingArguments(
             output_dir=str(self.recipe.output_dir),
             use_cpu=self.mesh.device.type == "cpu",
@@ -155,13 +149,9 @@ class FineTuning:
 def _check_output_dir(recipe: Recipe) -> None:
     folder = recipe.output_dir
     if not recipe.overwrite and (folder / "config.json").exists():
-        raise RecipeError(
-            f"{folder} already holds a model. Choose another output_dir, or set overwrite=true."
-        )
+        raise RecipeError(f"{folder} already holds a model. Choose another output_dir, or set overwrite=true.")
     try:
         existing = next(parent for parent in (folder, *folder.resolve().parents) if parent.exists())
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise RecipeError(
-            f"output_dir {folder} cannot be written ({error.strerror}). Choose another."
-        ) from None
+        raise RecipeError(f"output_dir {folder} cannot be written ({error.strerror}). Choose another.") from None

@@ -59,23 +59,19 @@ def test_any_head_count_is_exact(ranks, sp, heads, key_heads):
     assert_matches_reference(ranks(sp), model, *replicas(1))
 
 
-def gradient_error(gradients, expected):
-    return relative_error(
-        *(torch.cat([g[name].flatten() for name in expected]) for g in (gradients, expected))
-    )
-
-
+@pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-def test_bf16_error_is_no_worse_than_the_stock_models(ranks, model_type, backend):
-    model, documents = tiny(model_type), make_documents([61, 40, 90])
+def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type, backend):
+    model = tiny(model_type)
     half = copy.deepcopy(model).bfloat16()
-    loss, expected = reference_step(model, documents)
-    stock_loss, stock = reference_step(half, documents)
-    ours_loss, ours, _ = ranks(sp=2).run(sharded_step, half, [collate(documents)[0]], backend)[0]
-    print(
-        ours_loss - loss, stock_loss - loss, gradient_error(ours, expected), gradient_error(stock, expected)
-    )
-    assert gradient_error(ours, expected) <= 1.5 * gradient_error(stock, expected)
-    for name, gradient in expected.items():
-        assert relative_error(ours[name], gradient) <= 1.5 * relative_error(stock[name], gradient), name
+    # The error of one loss, or of one short vector, is a single draw around 0, so the batches are pooled.
+    runs = []
+    for seed in range(16):
+        documents = make_documents([31, 20, 14], seed=seed)
+        ours = ranks(sp=2).run(sharded_step, half, [collate(documents)[0]], backend)[0][:2]
+        steps = (ours, reference_step(half, documents), reference_step(model, documents))
+        runs.append([{"loss": torch.tensor(loss), **gradients} for loss, gradients in steps])
+    for name in runs[0][0]:
+        ours, stock, exact = (torch.stack([run[who][name] for run in runs]) for who in range(3))
+        assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact), name

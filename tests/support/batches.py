@@ -23,9 +23,7 @@ def make_documents(lengths, masked=0.25, seed=0):
     documents = []
     for length in lengths:
         ids = torch.randint(VOCABULARY, (length,), generator=generator)
-        documents.append(
-            Document(ids, ids.masked_fill(torch.rand(length, generator=generator) < masked, -100))
-        )
+        documents.append(Document(ids, ids.masked_fill(torch.rand(length, generator=generator) < masked, -100)))
     return documents
 
 
@@ -58,7 +56,9 @@ def collate(documents, form="packed"):
     labels = torch.full_like(ids, 3)  # a label under padding must not count
     places = []
     for index, row in enumerate(rows):
-        column = length - sum(map(len, row)) if form.startswith("left") or (padded and index == 2) else 0
+        column = (
+            length - sum(map(len, row)) if form.startswith("left") or (form not in ONE_PER_ROW and index == 2) else 0
+        )
         for number, document in enumerate(row, 1):
             span = (index, slice(column, column + len(document)))
             ids[span], labels[span] = document.ids, document.labels

@@ -10,7 +10,8 @@ GRADIENT_TOLERANCE = 5e-5
 
 def document_statistics(model, document, temperature=1.0):
     """Log-probs and entropy for each position, with 0 where there is no target, and the count of targets."""
-    logits = model(input_ids=document.ids[None], use_cache=False).logits[0].float()
+    logits = model(input_ids=document.ids[None], use_cache=False).logits[0]
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     all_log_probs = (logits / temperature).log_softmax(-1)
     targets = torch.cat([document.labels[1:], torch.tensor([-100])])
     counted = targets != -100

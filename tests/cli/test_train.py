@@ -1,0 +1,112 @@
+"""`seqshard train`, in real processes, on the CPU so that any machine has the ranks."""
+
+import re
+import shutil
+import site
+import sys
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.commands import ROOT, free_port, run
+from tests.support.reference import assert_same_gradients
+
+TRAIN = ("-m", "seqshard", "train", "recipe.yaml")
+
+
+def python(project, *arguments, **options):
+    return run(sys.executable, *arguments, cwd=project, ACCELERATE_USE_CPU=1, PYTHONPATH=ROOT, **options)
+
+
+def accelerate_launch():
+    config = ROOT / "recipes/accelerate/cpu.yaml"
+    return "-m", "accelerate.commands.launch", "--config_file", config, "--main_process_port", free_port()
+
+
+def weight_changes(project, folder):
+    start, end = (AutoModelForCausalLM.from_pretrained(project / name).state_dict() for name in ("model", folder))
+    return {name: end[name] - start[name] for name in start}
+
+
+@pytest.mark.slow
+def test_every_way_to_launch_trains_the_same_stock_model(project):
+    python(project, *TRAIN, "sp=1", "output_dir=one", "train.batch_size=2")
+    ours = python(project, *TRAIN, "--ranks", 4, "output_dir=ranks", "model.activation_checkpointing=true")
+    theirs = python(project, *accelerate_launch(), *TRAIN, "output_dir=accelerate", "train.batch_size=2")
+
+    assert "dp=2, sp=2" in ours.stdout and "dp=1, sp=2" in theirs.stdout
+    assert "tokens_per_second" in ours.stdout and "100%|" in ours.stderr
+    ((before, after),) = re.findall(r"Held-out loss: (\S+) before, (\S+) after", ours.stdout)
+    assert float(after) < float(before)
+    for folder in ("ranks", "accelerate"):
+        assert_same_gradients(weight_changes(project, folder), weight_changes(project, "one"))
+        assert (project / folder / "config.json").read_text() == (project / "model/config.json").read_text()
+        assert AutoTokenizer.from_pretrained(project / folder).chat_template
+
+
+@pytest.mark.slow
+def test_mixed_precision_stays_near_full_precision(project):
+    losses = []
+    for precision in ("none", "bf16"):
+        output = python(project, *TRAIN, "--ranks", 2, f"train.mixed_precision={precision}", "overwrite=true").stdout
+        losses.append(float(re.findall(r"(\S+) after", output)[0]))
+    assert 0 < abs(losses[0] - losses[1]) < 0.05
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ranks", 2, "train.learnig_rate=1"], "'train.learnig_rate' is no recipe key"),
+        (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
+        ([], "--ranks 2"),
+        (["--ranks", 2, "data.train=recipe.yaml"], "recipe.yaml, line 2: this is not one JSON object"),
+        slow(["sp=1", "output_dir=model"], "model already holds a model"),
+        slow(["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
+        slow(["sp=1", "model.name=./absent"], "cannot be loaded"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_training(project, arguments, message):
+    result = python(project, *TRAIN, *arguments, check=False)
+    assert result.returncode == 2
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert not (project / "out").exists()
+
+
+@pytest.mark.slow
+def test_under_accelerate_a_mistake_is_printed_once(project):
+    result = python(project, *accelerate_launch(), *TRAIN, "sp=3", check=False)
+    assert result.returncode != 0
+    assert result.stderr.count("seqshard: The world size is 2, which sp=3 does not divide") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_trains(project, source):
+    copy, environment = project / "source", project / "environment"
+    shutil.copytree(ROOT / "seqshard", copy / "seqshard", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", cwd=copy)
+        (requirement,) = copy.glob("dist/*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            run("git", *command.split(), cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+
+    run(sys.executable, "-m", "venv", environment)
+    run(environment / "bin/pip", "install", "--no-deps", requirement, cwd=project)
+    shutil.rmtree(copy)
+    # The dependencies are borrowed. A folder named in a .pth file does not bring its editable installs along.
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    options = {"cwd": project, "PYTHONPATH": None, "ACCELERATE_USE_CPU": 1}
+    assert str(packages) in run(environment / "bin/python", "-c", "import seqshard; print(seqshard)", **options).stdout
+    run(environment / "bin/seqshard", "train", "recipe.yaml", "--ranks", 2, **options)
+    assert all(change.any() for change in weight_changes(project, "out").values())

@@ -1,0 +1,82 @@
+"""Exactly the assistant's turns are trained on."""
+
+import json
+from itertools import groupby
+
+import pytest
+from transformers import AutoTokenizer
+
+from seqshard.data.chat import ChatEncoder
+from seqshard.data.jsonl import DataError, SampleError, parse_conversation
+from tests.support.chats import CHATML, byte_tokenizer, chat
+from tests.support.models import REAL_MODEL
+
+
+def trained_texts(tokenizer, line):
+    document = ChatEncoder(tokenizer).encode(parse_conversation(line))
+    runs = groupby(zip(document.ids.tolist(), document.trained, strict=True), key=lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
+
+
+TEMPLATES = {
+    "plain": CHATML,
+    "generation tags": CHATML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"),
+    "a prompt that opens a thinking block": CHATML.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}"),
+    "no generation prompt": "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]"
+    "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_assistant_turn_is_trained_with_its_end_token(template):
+    line = chat("Say yes", "yes", "Again: yes", "sí 🙂", "An unanswered question")
+    assert trained_texts(byte_tokenizer(TEMPLATES[template]), line) == ["yes<|end|>", "sí 🙂<|end|>"]
+
+
+def test_thinking_that_the_template_drops_from_earlier_turns_is_not_looked_for():
+    template = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
+    line = chat("1+1", "<think>easy</think>2", "2+2", "<think>hard</think>4")
+    assert trained_texts(byte_tokenizer(template), line) == ["2<|end|>", "<think>hard</think>4<|end|>"]
+
+
+def test_a_closing_token_after_the_conversation_does_not_spread_a_turn():
+    template = CHATML.replace("assistant\n{% endif %}", "assistant\n{% else %}<s>{% endif %}")
+    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d"))[0] == "b<|end|>"
+
+
+def test_tool_calls_are_trained_and_tool_results_are_not():
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Time?"}], "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "now"}]},
+        {"role": "tool", "content": "12:00"},
+        {"role": "assistant", "content": "Noon.", "tool_calls": None},
+    ]
+    texts = trained_texts(byte_tokenizer(), json.dumps({"messages": messages}))
+    assert texts == ['[{"name": "now"}]<|end|>', "Noon.<|end|>"]
+
+
+def test_bos_is_added_once():
+    assert ChatEncoder(byte_tokenizer()).encode(parse_conversation(chat("a", "b"))).ids.tolist().count(0) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('roles must\nalternate') }}", r"rejects it \(.roles must.nalternate"),
+        ("{{ messages | length }}" + CHATML, "cannot be told from the rest"),
+    ],
+)
+def test_a_template_that_hides_the_turns_is_reported(template, message):
+    with pytest.raises(SampleError, match=message):
+        trained_texts(byte_tokenizer(template), chat("a", "b"))
+
+
+def test_a_tokenizer_without_a_template_is_reported():
+    with pytest.raises(DataError, match=r"data\.chat_template"):
+        ChatEncoder(byte_tokenizer(None))
+
+
+@pytest.mark.hub
+def test_smollm2s_own_template_is_masked_right():
+    texts = trained_texts(AutoTokenizer.from_pretrained(REAL_MODEL), chat("Hi", "Hello there.", "Bye", "Bye"))
+    assert texts == ["Hello there.<|im_end|>", "Bye<|im_end|>"]

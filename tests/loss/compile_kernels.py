@@ -1,0 +1,43 @@
+"""Compile the Triton kernels for one GPU, without having it. A program, because the tests interpret them."""
+
+import itertools
+import re
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from seqshard.loss import triton_rows
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def compile_kernel(kernel, target, dtype, capped, entropy):
+    constants = {"VOCABULARY": 151_936, "CAPPED": capped, "ENTROPY": entropy, "BLOCK": triton_rows.BLOCK}
+    if kernel is triton_rows.gradient_kernel and not entropy:
+        constants |= {"entropies": None, "entropy_gradients": None}
+    types = {"logits": f"*{dtype}", "targets": "*i64", "slope": "fp32", "cap": "fp32"}
+    signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
+    return triton.compile(ASTSource(kernel, signature, constants), target, {"num_warps": triton_rows.WARPS})
+
+
+def main(name):
+    for kernel, dtype, capped, entropy in itertools.product(
+        (triton_rows.statistics_kernel, triton_rows.gradient_kernel),
+        ("bf16", "fp16", "fp32"),
+        *[(False, True)] * 2,
+    ):
+        assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy).asm
+        assert assembly["hsaco" if name == "gfx942" else "cubin"]
+        assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"
+        print("compiled", kernel.__name__, dtype, capped, entropy)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

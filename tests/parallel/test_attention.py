@@ -1,0 +1,149 @@
+"""Attention kernels and the Ulysses exchange, against attention written out with a dense mask."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from seqshard.parallel import attention, blockwise
+from seqshard.parallel.documents import find_documents
+from seqshard.parallel.layout import Layout, Spans
+from seqshard.parallel.scoring import Scoring
+from seqshard.parallel.ulysses import ulysses_attention
+from tests.support.reference import relative_error
+from tests.support.steps import assert_close
+
+
+def dense_attention(query, key, value, lengths, scoring):
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
+    seen = (document[:, None] == document) & (distance >= 0) & (distance < (scoring.window or len(query)))
+    scores = scores.masked_fill(~seen.to(query.device), -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(query)], value)
+
+
+def draw_case(seed, device):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    lengths = [rng.choice([1, 2, 7, 16, 23]) for _ in range(rng.randint(1, 4))]
+    key_heads = rng.randint(1, 3)
+    heads, dim, value_dim = key_heads * rng.randint(1, 3), rng.choice([6, 8]), rng.choice([4, 8, 12])
+    shapes = [(heads, dim), (key_heads, dim), (key_heads, value_dim), (heads, value_dim)]
+    *states, upstream = (torch.randn(sum(lengths), *shape, generator=generator).to(device) for shape in shapes)
+    sinks = torch.randn(heads, generator=generator).to(device) if rng.random() < 0.4 else None
+    scoring = Scoring(0.7, rng.choice([None, None, 1, 3, 9, 23]), rng.choice([None, None, 1.5]), sinks)
+    leaves = [leaf.requires_grad_() for leaf in (*states, sinks) if leaf is not None]
+    return states, lengths, scoring, leaves, upstream
+
+
+def test_attention_equals_dense_attention(device, monkeypatch):
+    monkeypatch.setattr(blockwise, "CPU_BLOCK", 5)
+    monkeypatch.setattr(blockwise, "ACCELERATOR_BLOCK", 5)
+    for seed in range(80):
+        states, lengths, scoring, leaves, upstream = draw_case(seed, device)
+        actual = attention.attend(*states, Spans.of(lengths, device), scoring)
+        expected = dense_attention(*states, lengths, scoring)
+        assert_close(actual, expected)
+        assert_close(torch.autograd.grad(actual, leaves, upstream), torch.autograd.grad(expected, leaves, upstream))
+
+
+def exchange_drawn_cases(mesh):
+    for seed in range(40):
+        states, lengths, scoring, leaves, upstream = draw_case(seed, mesh.device)
+        offsets = Spans.of(lengths, mesh.device).offsets
+        layout = Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device)
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
+            local = ulysses_attention(*(layout.shard(whole[None]) for whole in states), layout, scoring)
+            gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]))
+        assert exchanges.call_count == 4, "query, key and value travel together, and so do their gradients"
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        expected = dense_attention(*states, lengths, scoring)
+        assert_close(layout.gather(local)[0], expected)
+        assert_close(gradients, torch.autograd.grad(expected, leaves, upstream))
+
+
+@pytest.mark.parametrize("sp", [2, 3, 4])
+def test_ulysses_equals_dense_attention_for_any_heads_and_lengths(ranks, sp):
+    ranks(sp).run(exchange_drawn_cases)
+
+
+def test_dropout_keeps_its_mask_for_backward_and_the_mean_weight(monkeypatch):
+    monkeypatch.setattr(blockwise, "CPU_BLOCK", 3)
+    scoring, spans = Scoring(0.5, softcap=2.0, dropout=0.4), Spans.of([7, 3], torch.device("cpu"))
+
+    def seeded(*states):
+        torch.manual_seed(0)
+        return attention.attend(*states, spans, scoring)
+
+    states = [torch.randn(10, heads, 2, dtype=torch.float64, requires_grad=True) for heads in (2, 1, 1)]
+    assert torch.autograd.gradcheck(seeded, states, fast_mode=True)
+
+    # The first token of a document attends to itself alone: its weight is dropped, or scaled up.
+    ones = torch.ones(4000, 1, 8)
+    first = attention.attend(ones, ones, ones, Spans.of([1] * 4000, ones.device), scoring)[:, 0, 0]
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.6])
+    assert first.mean().item() == pytest.approx(1, abs=0.05)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            self.elements = max(self.elements, tensor.numel() if torch.is_tensor(tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 700}, {"softcap": 5.0}, {"dropout": 0.1}, {"sinks": torch.zeros(2)}], ids=str
+)
+def test_no_length_by_length_tensor_is_built(options):
+    query, key, value = (torch.randn(1500, *shape, requires_grad=True) for shape in [(2, 8), (1, 8), (1, 4)])
+    with LargestTensor() as largest:
+        output = attention.attend(query, key, value, Spans.of([1500], query.device), Scoring(1.0, **options))
+        output.sum().backward()
+    assert 1500 <= largest.elements < 1500**2 / 8
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_call_to_torchs_varlen_kernel_has_the_right_shapes(window):
+    query, key = (torch.empty(12, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    output = attention.varlen_attention(query, key, key, Spans.of([5, 7], query.device), Scoring(0.3, window))
+    assert output.shape == query.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("installed", ["as it is", "without flash-attn"])
+@pytest.mark.parametrize("options", [{}, {"window": 1}, {"window": 50}, {"softcap": 2.0}], ids=str)
+def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, installed, options):
+    if installed == "without flash-attn":
+        monkeypatch.setattr(attention, "_has_flash_attn", lambda: False)
+    lengths, scoring = [300, 1, 77], replace(Scoring(0.125), **options)
+    torch.manual_seed(0)
+    half = [torch.randn(378, heads, 64, device=device).bfloat16().requires_grad_() for heads in (6, 2, 2)]
+    upstream = torch.randn_like(half[0])
+    if not scoring.softcap:
+        assert attention.choose_kernel(half[0], scoring) in (
+            attention.flash_attention,
+            attention.varlen_attention,
+        )
+
+    def results(function, states, documents):
+        output = function(*states, documents, scoring)
+        gradients = torch.autograd.grad(output, states, upstream.to(output.dtype))
+        return torch.cat([part.flatten() for part in (output, *gradients)])
+
+    exact = results(dense_attention, [states.float() for states in half], lengths)
+    ours = results(attention.attend, half, Spans.of(lengths, device))
+    assert relative_error(ours, exact) <= 1.5 * relative_error(results(dense_attention, half, lengths), exact)

@@ -1,0 +1,88 @@
+"""Layouts and targets on drawn batches, against a token-by-token reading of the rules."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from seqshard import BatchError, compute_rolled_labels
+from seqshard.parallel.documents import find_documents
+from seqshard.parallel.layout import Layout
+
+
+def draw_batch(rng):
+    """Rows of (document number or 0 for padding, position), with padding on either side and within."""
+    length, rows = rng.randint(0, 12), []
+    for _ in range(rng.randint(0, 3)):
+        row, number, position, padding = [], 1, 0, rng.choice([0, 0.3, 1])
+        for _ in range(length):
+            if rng.random() < padding:
+                row.append((0, rng.randint(0, 1)))
+                continue
+            if position and rng.random() < 0.3:
+                number, position = number + 1, 0
+            row.append((number, position))
+            position += 1
+        rows.append(row)
+    table = torch.tensor(rows, dtype=torch.long).reshape(len(rows), length, 2)
+    return table[..., 0], table[..., 1]
+
+
+@pytest.mark.parametrize("marker", ["position_ids", "numbered_mask", "seq_idx", "cu_seq_lens", "padded_cu_seq_lens"])
+def test_shards_hold_each_real_token_once_with_its_position_and_target(marker):
+    rng = random.Random(marker)
+    for _ in range(150):
+        numbers, positions = draw_batch(rng)
+        rows, length = numbers.shape
+        ids = torch.arange(1, rows * length + 1).view(rows, length)
+        labels = torch.where(ids % 5 == 0, -100, ids + 1000)
+        real = [(row, column) for row in range(rows) for column in range(length) if numbers[row, column]]
+        opens = [index for index, slot in enumerate(real) if positions[slot] == 0]
+        markers = {
+            "position_ids": {"position_ids": positions},
+            "numbered_mask": {"attention_mask": numbers},
+            "seq_idx": {"seq_idx": numbers - 1},
+            "cu_seq_lens": {"cu_seq_lens_q": torch.tensor([*opens, len(real)])},
+            "padded_cu_seq_lens": {
+                "cu_seq_lens_q": torch.tensor([0, *(int(ids[real[i]]) - 1 for i in opens), rows * length])
+            },
+        }[marker]
+        documents = find_documents((rows, length), **{"attention_mask": numbers > 0, **markers})
+
+        sp, held = rng.randint(1, 5), []
+        for rank in range(sp):
+            layout = Layout.cut(documents, SimpleNamespace(sp_rank=rank, sp_size=sp), ids.device)
+            targets = compute_rolled_labels(ids, labels, "torch", layout=layout)
+            shard = torch.stack([layout.shard(ids), layout.local_positions, targets], 1).tolist()
+            assert 1 <= len(shard) == layout.held_counts[rank] <= len(real) // sp + 1
+            held += shard
+
+        def target(row, column, numbers=numbers, labels=labels):
+            follows = column + 1 < numbers.shape[1] and numbers[row, column + 1] == numbers[row, column]
+            return int(labels[row, column + 1]) if follows else -100
+
+        fillers = max(sp - len(real), 0)
+        assert held == [[ids[slot], positions[slot], target(*slot)] for slot in real] + [[0, 0, -100]] * fillers
+        assert layout.spans.offsets.tolist() == [*opens, *range(len(real), len(held) + 1)]
+
+
+def test_one_row_of_position_ids_serves_every_row():
+    assert find_documents((2, 3), position_ids=torch.tensor([[0, 1, 0]])).lengths == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("markers", "message"),
+    [
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, r"attention_mask has shape \[1, 1, 4, 4\]"),
+        ({"attention_mask": torch.tensor([[0, 0, 0, -1e9]])}, "negative"),
+        ({"attention_mask": {"full_attention": None}}, "not a tensor"),
+        ({"position_ids": torch.arange(5)[None]}, "position_ids has shape"),
+        ({"position_ids": torch.tensor([[0, 0.5, 1, 2]])}, "fractional"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3])}, "rise from 0 to the batch's 4 tokens"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 2, 4])}, "must rise"),
+    ],
+)
+def test_a_marker_that_cannot_be_read_is_refused(markers, message):
+    with pytest.raises(BatchError, match=message):
+        find_documents((1, 4), **markers)

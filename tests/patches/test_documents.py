@@ -1,0 +1,106 @@
+"""Documents stay apart, and the loss has the right scale, wherever the shard edges fall."""
+
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening
+
+import seqshard
+from tests.support.batches import Document, collate, make_documents, to_device
+from tests.support.models import tiny
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
+from tests.support.steps import (
+    assert_matches_reference,
+    averaged_gradients,
+    both_backends,
+    every_mesh,
+    sharded_step,
+)
+
+
+@both_backends
+@pytest.mark.parametrize("boundary", [15, 16, 17])
+def test_documents_stay_apart_at_a_shard_edge(ranks, boundary, backend):
+    documents = make_documents([boundary, 32 - boundary], masked=0)
+    assert_matches_reference(ranks(sp=2), tiny(), documents, backend=backend)
+
+
+@both_backends
+@pytest.mark.parametrize("lengths", [[1, 1, 1, 5, 1, 1], [3, 24, 2], [31], [2], [3]], ids=str)
+def test_documents_may_be_one_token_span_three_ranks_or_leave_ranks_empty(ranks, lengths, backend):
+    assert_matches_reference(ranks(sp=4), tiny("mistral"), make_documents(lengths, masked=0), backend=backend)
+
+
+def test_an_end_token_that_is_also_the_padding_token_is_learned(ranks):
+    ids = torch.tensor([5, 6, 0, 7, 0])
+    documents = [Document(ids, ids), Document(ids[:3], ids[:3])]
+    assert_matches_reference(ranks(sp=2), tiny(pad_token_id=0, eos_token_id=0), documents, form="right_padded")
+
+
+@pytest.mark.parametrize("only_offsets", [False, True])
+def test_the_flattening_collator_of_transformers_is_understood(ranks, only_offsets):
+    model, documents = tiny("gpt2"), make_documents([9, 4, 8])
+    collator = DataCollatorWithFlattening(
+        return_position_ids=not only_offsets, return_flash_attn_kwargs=True, return_seq_idx=not only_offsets
+    )
+    batch = collator([{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in documents])
+    loss, gradients, _ = ranks(sp=2).run(sharded_step, model, [batch])[0]
+    expected_loss, expected = reference_step(model, documents)
+    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
+    assert_same_gradients(gradients, expected)
+
+
+@both_backends
+def test_ranks_with_few_targets_weigh_less(ranks, backend):
+    (document,) = make_documents([40], masked=0)
+    document.labels[3:30] = -100
+    assert_matches_reference(ranks(sp=4), tiny(), [document], backend=backend)
+
+
+IDLE_REPLICAS = {
+    "no row": ([], "right_padded"),
+    "no token": ([], "packed"),
+    "only padding": ([], "packed_rows_padded"),
+    "one token": (make_documents([1]), "packed"),
+    "no target": (make_documents([9], masked=1), "packed"),
+}
+
+
+@both_backends
+@pytest.mark.parametrize(("sp", "idle_first"), [(2, True), (2, False), (1, True)])
+@pytest.mark.parametrize("case", IDLE_REPLICAS)
+def test_an_idle_replica_changes_nothing(ranks, case, sp, idle_first, backend):
+    idle, form = IDLE_REPLICAS[case]
+    replicas = [idle, make_documents([7, 10])][:: 1 if idle_first else -1]
+    assert_matches_reference(ranks(sp, dp=2), tiny(), *replicas, form=form, backend=backend)
+
+
+@every_mesh
+@pytest.mark.parametrize("case", IDLE_REPLICAS)
+def test_with_no_target_anywhere_the_loss_and_gradients_are_zero(ranks, case, sp, dp):
+    batches = [collate(*IDLE_REPLICAS[case])[0]] * dp
+    results = ranks(sp, dp).run(sharded_step, tiny(), batches)
+    assert [loss for loss, _, _ in results] == [0] * sp * dp
+    assert not any(gradient.any() for gradient in results[0][1].values())
+
+
+def accumulate(mesh, model, steps, count, backend):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend)
+    total = 0
+    for replicas in steps:
+        batch = to_device(collate(replicas[mesh.dp_rank])[0], mesh.device)
+        loss = model(**batch, num_items_in_batch=count).loss
+        (8 * loss).backward()  # as a gradient scaler would
+        total += loss.item()
+    return total, {name: gradient / 8 for name, gradient in averaged_gradients(model).items()}
+
+
+@both_backends
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_accumulated_steps_add_up_to_one_batch(ranks, kind, backend):
+    model, documents = tiny(), make_documents([12, 3, 20, 7, 5])
+    steps = [[documents[:2], documents[2:3]], [[], documents[3:]]]
+    count = kind(sum(int((document.labels[1:] != -100).sum()) for document in documents))
+    loss, gradients = ranks(sp=2, dp=2).run(accumulate, model, steps, count, backend)[0]
+    expected_loss, expected = reference_step(model, documents)
+    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
+    assert_same_gradients(gradients, expected)

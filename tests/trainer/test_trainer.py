@@ -1,0 +1,198 @@
+"""`seqshard.Trainer` takes the steps that one process would."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState, GradientState
+from transformers import AutoModelForCausalLM, TrainingArguments
+
+import seqshard
+from tests.support.batches import Document, collate, make_documents
+from tests.support.models import tiny
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
+from tests.support.steps import assert_close, raised_by
+
+# Eleven samples do not fill a step evenly at any mesh here. One has one token, and one no target.
+DOCUMENTS = [*make_documents([9, 14, 1, 6, 21, 3, 11, 8, 5, 12]), *make_documents([4], masked=1)]
+SAMPLES = [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in DOCUMENTS]
+LEARNING_RATE, MAX_NORM = 0.5, 1.5
+
+
+class Collator:
+    def __init__(self, form):
+        self.form = form
+
+    def __call__(self, samples):
+        documents = [Document(torch.tensor(one["input_ids"]), torch.tensor(one["labels"])) for one in samples]
+        return collate(documents, self.form)[0]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+def make_trainer(mesh, model, folder, trainer=None, **arguments):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    defaults = {
+        "use_cpu": mesh.device.type == "cpu",
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": MAX_NORM,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    options = {"train_dataset": SAMPLES, "data_collator": Collator("packed"), "mesh": mesh, **(trainer or {})}
+    return seqshard.Trainer(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+
+
+def train(mesh, model, folder, trainer=None, resume=None, **arguments):
+    trainer = make_trainer(mesh, model, folder, trainer, **arguments)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model()
+    assert trainer.get_total_train_batch_size(trainer.args) == 4 * mesh.dp_size
+    return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
+
+
+def one_process(model, orders, step_size):
+    """Plain SGD on the reference loss. Gives each step's loss and gradient norm, and the last weights."""
+    model, logs = copy.deepcopy(model), []
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for order in orders:
+        for start in range(0, len(order), step_size):
+            loss = mean_loss(model, [DOCUMENTS[index] for index in order[start : start + step_size]])
+            loss.backward()
+            logs.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()))
+            optimizer.step()
+            optimizer.zero_grad()
+    return logs, model.state_dict()
+
+
+def assert_same_run(results, model, expected):
+    logs, weights = expected
+    start = model.state_dict()
+    for history, trained in results:
+        assert [entry["loss"] for entry in history] == pytest.approx([loss for loss, _ in logs], abs=LOSS_TOLERANCE)
+        assert [entry["grad_norm"] for entry in history] == pytest.approx([norm for _, norm in logs], rel=5e-5)
+        # The change, because the weights themselves would hide an error in it.
+        assert_same_gradients(*({name: end[name] - start[name] for name in start} for end in (trained, weights)))
+
+
+IN_ORDER = [range(len(SAMPLES))] * 2
+SHUFFLED = [torch.randperm(11, generator=torch.Generator().manual_seed(42 + epoch)).tolist() for epoch in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("sp", "dp", "form"),
+    [
+        (2, 2, "packed"),
+        (2, 2, "left_padded"),
+        (2, 2, "shift_labels"),
+        (3, 1, "packed"),
+        (1, 2, "packed"),
+        (1, 1, "packed"),
+    ],
+)
+def test_sgd_steps_with_accumulation_equal_one_process(ranks, tmp_path, sp, dp, form):
+    model = tiny(tie_word_embeddings=True)
+    options = {"trainer": {"data_collator": Collator(form)}, "include_num_input_tokens_seen": "non_padding"}
+    results = ranks(sp, dp).run(train, model, tmp_path, **options)
+
+    assert_same_run(results, model, one_process(model, SHUFFLED, 4 * dp))
+    history, weights = results[0]
+    assert history[-1]["num_input_tokens_seen"] == 2 * sum(map(len, DOCUMENTS))
+    assert all(entry["tokens_per_second"] > 0 for entry in history)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), weights)
+
+
+def test_the_steps_are_those_of_the_stock_trainer_with_the_same_global_batch(ranks, tmp_path):
+    model = tiny()
+    results = ranks(2, 2).run(train, model, tmp_path)
+    (expected,) = ranks().run(train_stock, model, tmp_path)
+    assert_same_run(results, model, expected)
+
+
+def pad_right(samples):
+    batch = Collator("right_padded")(samples)
+    return {**batch, "labels": batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+def train_stock(mesh, model, folder):
+    args = make_trainer(mesh, copy.deepcopy(model), folder, per_device_train_batch_size=4).args
+    trainer = transformers.Trainer(model, args, train_dataset=SAMPLES, data_collator=pad_right)
+    trainer.train()
+    logs = [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry]
+    return logs, model.cpu().state_dict()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_under_ddp_is_exact(ranks, tmp_path, reentrant):
+    model = tiny("gemma2")
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    assert_same_run(ranks(2, 2).run(train, model, tmp_path, **options), model, one_process(model, SHUFFLED, 8))
+
+
+def test_a_stream_is_dealt_out_like_a_list(ranks, tmp_path):
+    model = tiny()
+    results = ranks(2, 2).run(train, model, tmp_path, {"train_dataset": Stream()}, max_steps=2)
+    assert_same_run(results, model, one_process(model, IN_ORDER[:1], 8))
+
+
+@pytest.mark.extras
+def test_an_arrow_dataset_is_dealt_out_like_a_list(ranks, tmp_path):
+    from datasets import Dataset
+
+    model, dataset = tiny(), Dataset.from_list([{**sample, "text": "unused"} for sample in SAMPLES[:9]])
+    results = ranks(2, 2).run(train, model, tmp_path, {"train_dataset": dataset}, train_sampling_strategy="sequential")
+    assert_same_run(results, model, one_process(model, [range(9)] * 2, 8))
+
+
+def test_a_resumed_run_neither_repeats_nor_skips_samples(ranks, tmp_path):
+    model = tiny()
+    whole = ranks(2, 2).run(train, model, tmp_path, save_strategy="steps", save_steps=3)[0][1]
+    resumed = ranks(2, 2).run(train, model, tmp_path / "resumed", resume=str(tmp_path / "checkpoint-3"))[0][1]
+    assert_close(resumed, whole)
+
+
+def evaluate(mesh, model, folder):
+    return make_trainer(mesh, seqshard.parallelize(model, mesh), folder, {"mesh": None}).evaluate(SAMPLES)
+
+
+@pytest.mark.parametrize(("sp", "dp"), [(2, 2), (1, 4), (3, 1)])
+def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
+    model = tiny()
+    for metrics in ranks(sp, dp).run(evaluate, model, tmp_path):
+        assert metrics["eval_loss"] == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
+
+
+def refusal(mesh, folder, settings):
+    return raised_by(train, mesh, tiny(), folder, **settings)
+
+
+def without_labels(samples):
+    return {"input_ids": torch.tensor([samples[0]["input_ids"]])}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"trainer": {"compute_loss_func": print}}, "compute_loss_func"),
+        ({"trainer": {"compute_metrics": print}}, "compute_metrics"),
+        ({"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
+        ({"neftune_noise_alpha": 5}, "NEFTune"),
+        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
+        ({"trainer": {"data_collator": without_labels}}, "has no labels"),
+        ({"trainer": {"train_dataset": [*SAMPLES[:3], {"input_ids": [999], "labels": [1]}]}}, "holds 999"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_on_every_rank(ranks, tmp_path, settings, message):
+    assert all(message in error for error in ranks(2, 2).run(refusal, tmp_path, settings))
