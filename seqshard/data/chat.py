@@ -69,10 +69,8 @@ class ChatEncoder:
         start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
         if start == len(prompt) or start > len(self._render(conversation, index)):
             through = self._render(conversation, index + 1)
-            if text.startswith(through):
-                end = len(through.rstrip())
-            else:  # the template rewrites a turn once another follows, as those that drop thinking do
-                end = self._after_end_of_turn(through, text, start)
+            # Some templates rewrite a turn once another follows, as those that drop thinking do.
+            end = len(through.rstrip()) if text.startswith(through) else self._after_end_of_turn(through, text, start)
             if end > start:
                 return start, end
         raise SampleError(

@@ -19,7 +19,7 @@ from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import cut_shard
 from seqshard.patches.state import is_patched, patch_of
-from seqshard.trainer.loader import Dealer, replica_loader, sample_count
+from seqshard.trainer.loader import Dealer, empty_batch, replica_loader, sample_count
 from seqshard.trainer.refusals import check_settings
 
 
@@ -51,10 +51,9 @@ class Trainer(transformers.Trainer):
         self._meter = _Throughput()
 
     def _set_signature_columns_if_needed(self) -> None:
-        if self._signature_columns is None:
-            super()._set_signature_columns_if_needed()
-            # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
-            self._signature_columns.extend((*MARKERS, *LABELS))
+        super()._set_signature_columns_if_needed()
+        # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
+        self._signature_columns.extend(name for name in (*MARKERS, *LABELS) if name not in self._signature_columns)
 
     def _get_dataloader(
         self,
@@ -113,6 +112,9 @@ class Trainer(transformers.Trainer):
     ) -> tuple[list[Any], int]:
         self._meter.start()
         batches = list(islice(epoch_iterator, num_batches))
+        if batches:
+            # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
+            batches += [empty_batch() for _ in range(num_batches - len(batches))]
         tokens, targets = self._count(batches)
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
@@ -134,6 +136,8 @@ class Trainer(transformers.Trainer):
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.args.device.type != "cpu":
+            torch.accelerator.synchronize()
         self._meter.stop()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 

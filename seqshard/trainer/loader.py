@@ -89,10 +89,10 @@ class _Collator:
     collate: Callable[[list[Any]], Any]
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self.collate(list(samples)) if samples else _empty_batch()
+        return self.collate(list(samples)) if samples else empty_batch()
 
 
-def _empty_batch() -> dict[str, Tensor]:
+def empty_batch() -> dict[str, Tensor]:
     return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
 
 

@@ -1,12 +1,14 @@
 """Every dense family gives the reference's loss and gradients."""
 
 import copy
+import re
 
 import pytest
 import torch
 
 from seqshard.patches.family import FAMILIES
 from tests.support.batches import FORMS, collate, make_documents
+from tests.support.commands import ROOT
 from tests.support.models import tiny
 from tests.support.reference import reference_step, relative_error
 from tests.support.steps import assert_matches_reference, both_backends, every_mesh, sharded_step
@@ -75,3 +77,8 @@ def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, 
     for name in runs[0][0]:
         ours, stock, exact = (torch.stack([run[who][name] for run in runs]) for who in range(3))
         assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact), name
+
+
+def test_the_manual_lists_exactly_the_registered_families():
+    table = (ROOT / "docs/families.md").read_text().partition("|---|---|\n")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(FAMILIES)
