@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -46,9 +47,24 @@ class ChatEncoder:
                 "the assistant's turns cannot be marked. Use a model folder that has a tokenizer.json."
             )
         self._tokenizer = tokenizer
+        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._specials = tuple(sorted(specials, key=len, reverse=True))
+
+    @cached_property
+    def _end_of_turn(self) -> str:
+        """The special token that follows an answer when the user speaks next, or "" if none does."""
+        turns = [("user", "Hello"), ("assistant", "An answer"), ("user", "Thanks")]
+        text = self._render(Conversation([{"role": role, "content": content} for role, content in turns]))
+        return self._special_at_start(text.partition("An answer")[2].lstrip())
+
+    def _special_at_start(self, text: str) -> str:
+        return next((token for token in self._specials if text.startswith(token)), "")
 
     def encode(self, conversation: Conversation) -> Document:
         text = self._render(conversation)
+        if conversation.messages[-1]["role"] == "assistant" and not text.rstrip().endswith(self._specials):
+            # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
+            text += self._end_of_turn
         # The template writes its own BOS.
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, ends = np.array(encoding["offset_mapping"]).reshape(-1, 2).T
@@ -69,24 +85,23 @@ class ChatEncoder:
         start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
         if start == len(prompt) or start > len(self._render(conversation, index)):
             through = self._render(conversation, index + 1)
-            # Some templates rewrite a turn once another follows, as those that drop thinking do.
-            end = len(through.rstrip()) if text.startswith(through) else self._after_end_of_turn(through, text, start)
+            # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
+            end = len(through.rstrip()) if text.startswith(through) else self._first_closer(through, text, start)
             if end > start:
+                if not text.endswith(self._specials, start, end):
+                    rest = text[end:].lstrip()
+                    end = len(text) - len(rest) + len(stop) if (stop := self._special_at_start(rest)) else end
+                _check_turn(conversation.messages, index, text[start:end], rewritten=not text.startswith(through))
                 return start, end
         raise SampleError(
             f"the chat template does not write message {index + 1} after its generation prompt, so the "
             "assistant's tokens cannot be told from the rest"
         )
 
-    def _after_end_of_turn(self, through: str, text: str, start: int) -> int:
-        """`through` ends with the special tokens that close a turn; find where the first is in `text`."""
-        added = self._tokenizer.added_tokens_decoder.values()
-        specials = [token.content for token in added if token.special]
-        closer, rest = None, through.rstrip()
-        while last := next((token for token in specials if rest.endswith(token)), None):
-            closer, rest = last, rest.removesuffix(last).rstrip()
-        found = -1 if closer is None else text.find(closer, start)
-        return found if closer is None or found < 0 else found + len(closer)
+    def _first_closer(self, through: str, text: str, start: int) -> int:
+        """Where the first token after `start` ends that closes a turn in general, or closes `through`."""
+        closers = [self._end_of_turn, next((token for token in self._specials if through.rstrip().endswith(token)), "")]
+        return min((at + len(token) for token in closers if token and (at := text.find(token, start)) >= 0), default=0)
 
     def _render(self, conversation: Conversation, count: int | None = None, **options: Any) -> str:
         try:
@@ -95,3 +110,19 @@ class ChatEncoder:
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
+
+
+def _check_turn(messages: list[dict[str, Any]], index: int, written: str, rewritten: bool) -> None:
+    """What will be learned of a turn must hold its tool calls or its answer, and nothing of the next message."""
+    message = messages[index]
+    for call in message.get("tool_calls", ()):
+        if str(call.get("function", call).get("name", "")) not in written:
+            raise SampleError(f"the chat template leaves out the tool calls of message {index + 1}")
+    answer = message["content"].rpartition("</think>")[2].split()
+    if answer and answer[-1] not in written and not message.get("tool_calls"):
+        raise SampleError(f"the chat template leaves out the text of message {index + 1}")
+    # Short texts turn up in a template's own markup by chance.
+    following = messages[index + 1]["content"].strip() if rewritten and messages[index + 1 :] else ""
+    own = message["content"] + json.dumps(message, ensure_ascii=False)
+    if len(following) > 12 and following in written and following not in own:
+        raise SampleError(f"the chat template does not show where message {index + 1} ends")

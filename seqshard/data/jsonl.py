@@ -42,6 +42,7 @@ def parse_conversation(line: str) -> Conversation:
     try:
         sample = json.loads(line)
         json.dumps(sample, ensure_ascii=False).encode()
+        tools = _without_nulls(sample.get("tools")) if isinstance(sample, dict) else None
     except json.JSONDecodeError as error:
         raise SampleError(f"this is not one JSON object ({error.msg} at column {error.colno})") from None
     except UnicodeError:
@@ -55,7 +56,7 @@ def parse_conversation(line: str) -> Conversation:
     messages = [_message(message, number) for number, message in enumerate(messages, 1)]
     if not any(message["role"] == "assistant" for message in messages):
         raise SampleError('"messages" has no assistant turn, so there is nothing to learn from it')
-    if not isinstance(tools := sample.get("tools"), list | None):
+    if not isinstance(tools, list | None):
         raise SampleError('"tools" is not a list')
     return Conversation(messages, tools)
 
@@ -73,4 +74,26 @@ def _message(message: Any, number: int) -> dict[str, Any]:
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise SampleError(f'message {number} needs a "content" that is text')
+    if "tool_calls" in message:
+        message["tool_calls"] = _tool_calls(message["tool_calls"], number)
     return {**message, "content": content}
+
+
+def _tool_calls(calls: Any, number: int) -> list[dict[str, Any]]:
+    """OpenAI's format holds the arguments as JSON text, which a template would encode a second time."""
+    try:
+        for function in (call.get("function", call) for call in calls):
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        raise SampleError(f'message {number} needs "tool_calls" that are objects, with JSON "arguments"') from None
+    return calls
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Tool schemas, less the nulls that exports put in for absent keys."""
+    if isinstance(schema, list):
+        return [_without_nulls(item) for item in schema]
+    if isinstance(schema, dict):
+        return {k: _without_nulls(v) for k, v in schema.items() if v is not None or k in ("const", "default")}
+    return schema

@@ -63,6 +63,7 @@ def test_bos_is_added_once():
     ("template", "message"),
     [
         ("{{ raise_exception('roles must\nalternate') }}", r"rejects it \(.roles must.nalternate"),
+        (CHATML.replace("m.content", "m.content[0].text"), "leaves out the text of message 2"),
         ("{{ messages | length }}" + CHATML, "cannot be told from the rest"),
     ],
 )
@@ -80,3 +81,31 @@ def test_a_tokenizer_without_a_template_is_reported():
 def test_smollm2s_own_template_is_masked_right():
     texts = trained_texts(AutoTokenizer.from_pretrained(REAL_MODEL), chat("Hi", "Hello there.", "Bye", "Bye"))
     assert texts == ["Hello there.<|im_end|>", "Bye<|im_end|>"]
+
+
+def test_a_last_turn_that_closes_differently_does_not_spread_the_earlier_ones():
+    template = CHATML.replace("<|end|>", "{{ '<s>' if loop.last and m.role == 'assistant' else '<|end|>' }}")
+    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d")) == ["b<|end|>", "d<s>"]
+
+
+def test_a_turn_without_an_end_token_learns_the_token_that_opens_the_next():
+    template = CHATML.replace("<|end|>\n", "")
+    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d")) == ["b<|start|>", "d<|start|>"]
+
+
+def tool_chat(**extra):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
+    return json.dumps(
+        {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}], **extra}
+    )
+
+
+def test_arguments_in_json_text_are_not_encoded_twice_and_schemas_lose_their_filler_nulls():
+    line = tool_chat(tools=[{"properties": {"x": {"default": None, "enum": None}, "y": None}}])
+    assert '"arguments": {"x": 1}' in trained_texts(byte_tokenizer(), line)[0]
+    assert parse_conversation(line).tools == [{"properties": {"x": {"default": None}}}]
+
+
+def test_a_template_that_drops_tool_calls_does_not_teach_empty_answers():
+    with pytest.raises(SampleError, match="leaves out the tool calls of message 2"):
+        trained_texts(byte_tokenizer(TEMPLATES["no generation prompt"]), tool_chat())
