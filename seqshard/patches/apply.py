@@ -1,5 +1,6 @@
 """Put seqshard on one model instance, and take it off again."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
@@ -17,6 +18,21 @@ from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override,
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@dataclass(frozen=True)
+class _StockTrainerGuard:
+    """Stands as `accepts_loss_kwargs`, which transformers' Trainer tests before its first step and ours does not."""
+
+    patch: Patch
+
+    def __bool__(self) -> bool:
+        if self.patch.mesh.world_size > 1:
+            raise ValueError(
+                "transformers' Trainer would multiply a parallelized model's loss by the world size, and give the "
+                "ranks of an SP group different batches. Use seqshard.Trainer, or call unparallelize first."
+            )
+        return True
+
+
 def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Model:
     """Patch this instance in place so that each SP rank computes a shard of every batch, and return it.
 
@@ -27,10 +43,15 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
     if mesh.pp_size > 1:
         raise ValueError("seqshard cannot split a model's layers across ranks. Make the mesh with pp=1.")
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise UnsupportedModelError(
+            "PEFT's prompt learning drops position_ids and adds tokens to each row, so documents would merge "
+            "and targets be miscounted. Use LoRA."
+        )
     inner = transformers_model(model)
     if is_patched(inner):
         patch = patch_of(inner)
-        patch.mesh, patch.loss_backend, patch.checked_head = mesh, loss_backend, None
+        patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
         return model
 
     family = family_of(inner)
@@ -47,6 +68,7 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
     vars(inner)[PATCH_ATTRIBUTE] = vars(decoder)[PATCH_ATTRIBUTE] = patch
+    vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
     override(inner, "forward", forward.model_forward)
     override(decoder, "forward", forward.decoder_forward)
     if hasattr(type(inner), "generate"):
@@ -62,7 +84,7 @@ def unparallelize(model: Model) -> Model:
             attributes["config"] = attributes["config"].shared_config
         if is_patched(module):
             # `_original_forward` is where accelerate keeps our forward while its autocast wraps it.
-            for name in (PATCH_ATTRIBUTE, "forward", "generate", "_original_forward"):
+            for name in (PATCH_ATTRIBUTE, "forward", "generate", "accepts_loss_kwargs", "_original_forward"):
                 attributes.pop(name, None)
     return model
 

@@ -90,10 +90,11 @@ def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOu
     decoder = patch.family.decoder(model)
     with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
-        if patch.checked_head is not type(head):
+        structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
+        if patch.checked != structure:
             check_modules(model, patch.family)
             check_head(model, _compute_device(model))
-            patch.checked_head = type(head)
+            patch.checked = structure
         check_arguments(arguments, MODEL_ARGUMENTS)
         temperature = float(arguments.get("temperature", 1))
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)

@@ -47,7 +47,8 @@ def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
     if type(head).forward is not nn.Linear.forward or not _is_plain(head.weight):
         raise UnsupportedModelError(
             f"The head ({type(head).__name__}) is not a linear layer with a whole floating-point weight, so the "
-            "fused head cannot use it. Leave the head out of quantisation and tensor parallelism."
+            "fused head cannot use it. Leave the head out of quantisation and tensor parallelism, and train it "
+            "whole, by modules_to_save or by plain LoRA."
         )
     return compute(Projection([Term(hidden, head.weight)], head.bias))
 

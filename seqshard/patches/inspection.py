@@ -25,6 +25,8 @@ _TOKEN_WISE_PACKAGES = (
     "transformers.activations",
     "transformers.pytorch_utils",
 )
+# These set an instance's forward to move its inputs, or to run the same operation faster.
+_FORWARD_WRAPPERS = ("accelerate.", "liger_kernel.", "seqshard.", "torch.")
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
 _TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm")
 
@@ -63,6 +65,11 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "Build your loss from output_log_probs=True."
         )
 
+    if getattr(decoder.config, "layerdrop", 0):
+        raise UnsupportedModelError(
+            "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."
+        )
+
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     for name, module in decoder.named_modules(prefix=prefix):
         if reason := _objection(module, family, home):
@@ -71,6 +78,10 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
 
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...]) -> str | None:
     owner = _forward_owner(module)
+    if (replacement := vars(module).get("forward")) and owner.__name__ not in family.token_wise:
+        function = getattr(replacement, "func", replacement)  # of a partial
+        if not getattr(function, "__module__", "").startswith((*home, *_FORWARD_WRAPPERS)):
+            return "has had its forward replaced by one that may mix tokens, so a shard could give wrong results"
     if is_attention(module):
         if not getattr(module, "is_causal", True) or getattr(module.config, "is_causal", None) is False:
             return "is not causal self-attention, the only kind that seqshard can split"

@@ -38,11 +38,22 @@ def length_dependent_rotaries(decoder: nn.Module) -> list[str]:
 @contextmanager
 def whole_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterator[None]:
     """Show the rotary modules the whole batch's largest position, as one more token that is then dropped."""
+    patch = patch_of(decoder)
+    rotaries = {name: decoder.get_submodule(name) for name in patch.length_dependent_rotaries}
     with ExitStack() as stack:
-        for name in patch_of(decoder).length_dependent_rotaries:
-            rotary = decoder.get_submodule(name)
+        for name, rotary in rotaries.items():
+            # Dynamic frequencies live in buffers, which DDP overwrites with rank 0's before each forward.
+            for key, value in patch.rotary_states.get(name, {}).items():
+                setattr(rotary, key, value.to(getattr(rotary, key)) if isinstance(value, Tensor) else value)
             stack.enter_context(shadowed(rotary, "forward", partial(_extended, rotary.forward, largest_position)))
         yield
+    patch.rotary_states = {name: _frequency_state(rotary) for name, rotary in rotaries.items()}
+
+
+def _frequency_state(rotary: nn.Module) -> dict[str, Any]:
+    """The buffers, and the numbers that say which length they are for."""
+    numbers = {key: value for key, value in vars(rotary).items() if type(value) in (int, float)}
+    return {**numbers, **{key: buffer.clone() for key, buffer in rotary.named_buffers(remove_duplicate=False)}}
 
 
 def _extended(

@@ -26,8 +26,10 @@ class Patch:
     """The length of the model's table of learned positions, if it has one."""
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
-    checked_head: type | None = None
-    """The class of the head when it was last checked. PEFT may swap the head later."""
+    rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each of those held after this rank's last sharded forward."""
+    checked: object = None
+    """What the model's structure was when it was last checked. PEFT and hooks may change it later."""
     _stock_calls: list[None] = field(default_factory=list)
 
     @property

@@ -35,19 +35,15 @@ class Trainer(transformers.Trainer):
         patch = patch_of(inner) if is_patched(inner) else None
         self.mesh = mesh or (patch.mesh if patch else init_mesh())
         check_settings(self, self.mesh)
-        if patch is None:
-            parallelize(self.model, self.mesh)
-        elif patch.mesh is not self.mesh:
+        if patch is not None and patch.mesh is not self.mesh:
             raise ValueError(
                 f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
                 f"sp={self.mesh.sp_size}. Pass the same mesh to both, or to one only."
             )
+        parallelize(self.model, self.mesh, loss_backend=patch.loss_backend if patch else "auto")
         self._decoder = patch_of(inner).family.decoder(inner)
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        # Dynamic RoPE keeps each replica's frequencies in a buffer, which DDP would overwrite with rank 0's.
-        if patch_of(inner).length_dependent_rotaries:
-            self.accelerator.ddp_handler.broadcast_buffers = False
         self._meter = _Throughput()
 
     def _set_signature_columns_if_needed(self) -> None:
@@ -131,7 +127,7 @@ class Trainer(transformers.Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """Unlike Trainer's, this does not multiply by the world size: the model's gradient allows for it."""
+        """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
         outputs = model(**{**inputs, "num_items_in_batch": num_items_in_batch, "return_dict": True})
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
@@ -162,17 +158,19 @@ class Trainer(transformers.Trainer):
         if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        total, targets = 0.0, 0
+        total, targets = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
         for batch in dataloader:
-            targets += self._count([batch])[1]
+            _, count = self._count([batch])
             with self.accelerator.autocast():
-                total += self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=1).item()
+                total += count * self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=count)
+            targets += count
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
         if not targets:
             raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
         # The length of a stream is not known, and Trainer only reports speeds from this.
         samples = self.num_examples(dataloader) if has_length(dataloader) else 0
-        metrics = {f"{metric_key_prefix}_loss": total / targets}
+        # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
+        metrics = {f"{metric_key_prefix}_loss": self.accelerator.reduce(total, "mean").item() / targets}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:

@@ -94,6 +94,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise RecipeError(f"{path}: {_explain(first)}") from None
     if recipe.train.eval_steps and not recipe.data.eval:
         raise RecipeError(f"{path}: train.eval_steps has nothing to evaluate. Set data.eval, or remove it.")
+    if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
+        raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
     return recipe
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from seqshard.parallel.mesh import Mesh
 
-_OWN_LOSS = "Override compute_loss, and build the loss from model(..., output_log_probs=True)."
+_OWN_LOSS = "Override compute_loss, as docs/api.md shows."
 
 
 def check_settings(trainer: Any, mesh: Mesh) -> None:

@@ -50,8 +50,19 @@ class FineTuning:
         transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
         model = self._load(AutoModelForCausalLM, dtype=getattr(torch, recipe.model.dtype))
         self.model = parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
-        self._check_lengths()
+        self._check_tokens()
         self._freeze_unused()
+        try:
+            self.trainer = Trainer(
+                model=self.model,
+                args=self._arguments(),
+                train_dataset=self.train_rows,
+                eval_dataset=self.eval_rows,
+                data_collator=collate_rows,
+                processing_class=self.tokenizer,
+            )
+        except ValueError as error:  # settings that the launcher or this machine rule out
+            raise RecipeError(str(error)) from None
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         name = self.recipe.model.name
@@ -71,9 +82,18 @@ class FineTuning:
         self._say(f"{corpus.summary()}; {len(rows):,} rows")
         return rows
 
-    def _check_lengths(self) -> None:
-        limit = patch_of(self.model).position_limit
-        longest = max(len(document) for row in self.train_rows + (self.eval_rows or []) for document in row)
+    def _check_tokens(self) -> None:
+        documents = [document for row in self.train_rows + (self.eval_rows or []) for document in row]
+        largest, size = (
+            max(document.ids.max() for document in documents),
+            self.model.config.get_text_config().vocab_size,
+        )
+        if largest >= size:
+            raise RecipeError(
+                f"The tokenizer gives the id {largest}, but the model's vocabulary has {size} tokens. "
+                "Resize the model's embeddings, or save it with its own tokenizer."
+            )
+        limit, longest = patch_of(self.model).position_limit, max(map(len, documents))
         if limit is not None and longest > limit:
             raise RecipeError(
                 f"A sample has {longest:,} tokens, but the model has learned only {limit:,} positions. "
@@ -87,16 +107,7 @@ class FineTuning:
             module.requires_grad_(True)
 
     def run(self) -> None:
-        use_cache = getattr(self.model.config, "use_cache", True)
-        trainer = Trainer(
-            model=self.model,
-            args=self._arguments(use_cache),
-            train_dataset=self.train_rows,
-            eval_dataset=self.eval_rows,
-            data_collator=collate_rows,
-            processing_class=self.tokenizer,
-            mesh=self.mesh,
-        )
+        trainer = self.trainer
         self._say(f"Training on {self.mesh.device.type} at dp={self.mesh.dp_size}, sp={self.mesh.sp_size}")
         before = trainer.evaluate()["eval_loss"] if self.eval_rows else None
         trainer.train()
@@ -107,14 +118,14 @@ class FineTuning:
         trainer.save_state()
         self._say(f"Checkpoint: {self.recipe.output_dir.resolve()}")
 
-    def _arguments(self, use_cache: bool) -> TrainingArguments:
+    def _arguments(self) -> TrainingArguments:
         train = self.recipe.train
         # Left alone, TrainingArguments takes the precision from the accelerate config.
         if train.mixed_precision != "auto":
             os.environ["ACCELERATE_MIXED_PRECISION"] = train.mixed_precision.replace("none", "no")
         known = {field.name for field in fields(TrainingArguments)}
         checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
-        return TrainingArguments(
+        arguments = TrainingArguments(
             output_dir=str(self.recipe.output_dir),
             use_cpu=self.mesh.device.type == "cpu",
             num_train_epochs=train.epochs,
@@ -137,9 +148,12 @@ class FineTuning:
             remove_unused_columns=False,
             ddp_find_unused_parameters=False,
             # Trainer writes this into the config that it saves. No training forward builds a cache.
-            use_cache=use_cache,
+            use_cache=getattr(self.model.config, "use_cache", True),
             **{checkpointing: self.recipe.model.activation_checkpointing},
         )
+        # A single rank uses one GPU, however many it sees.
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        return arguments
 
     def _say(self, message: str) -> None:
         if self._is_first_rank:

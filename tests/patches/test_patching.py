@@ -191,6 +191,21 @@ def test_rotary_frequencies_follow_the_whole_batch(ranks, model_type, settings):
     assert_matches_reference(ranks(sp=3), model, documents, expected=(loss.item(), gradients_of(reference)))
 
 
+def same_batch_twice_under_ddp(mesh, model):
+    model = torch.nn.parallel.DistributedDataParallel(seqshard.parallelize(model.to(mesh.device), mesh))
+    batch = to_device(collate(make_documents([[40, 9][mesh.dp_rank]]))[0], mesh.device)
+    losses = []
+    for _ in range(3):
+        losses.append(model(**batch).loss)
+        losses[-1].backward()
+    return {loss.item() for loss in losses}
+
+
+def test_ddp_does_not_give_a_replica_another_ones_frequencies(ranks):
+    model = tiny(max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    assert [len(losses) for losses in ranks(2, 2).run(same_batch_twice_under_ddp, model)] == [1] * 4
+
+
 def dropout_steps(mesh, model):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
     batch = to_device(collate(make_documents([16, 16]))[0], mesh.device)

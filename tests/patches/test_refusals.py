@@ -42,7 +42,11 @@ def test_an_unknown_token_mixer_or_family_is_refused_by_name(ranks, model_type, 
 
 class RunningMeanMLP(nn.Module):
     def forward(self, hidden):
-        return hidden.cumsum(1)
+        return running_mean(hidden)
+
+
+def running_mean(hidden):
+    return hidden.cumsum(1)
 
 
 class ExtraLoss(LlamaForCausalLM):
@@ -59,6 +63,8 @@ def altered(change):
             model.loss_function = print
         case "instance forward":
             model.forward = print
+        case "inner forward":
+            model.model.layers[0].mlp.forward = running_mean
     return model
 
 
@@ -72,6 +78,8 @@ def refusal_of_model(mesh, model):
         (lambda: altered("mixer"), "model.layers.1.mlp (RunningMeanMLP) may mix tokens"),
         (lambda: altered("loss function"), "loss_function was replaced"),
         (lambda: altered("instance forward"), "Call parallelize before"),
+        (lambda: altered("inner forward"), "layers.0.mlp (LlamaMLP) has had its forward replaced"),
+        (lambda: tiny("opt", layerdrop=0.1), "layerdrop"),
         (lambda: ExtraLoss(tiny_config("llama")), "ExtraLoss has a forward of its own"),
         (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "not causal"),
         (lambda: tiny("gpt2", add_cross_attention=True), "crossattention (GPT2Attention)"),
@@ -81,6 +89,25 @@ def refusal_of_model(mesh, model):
 )
 def test_a_known_family_is_refused_once_it_is_altered(ranks, make, message):
     assert message in ranks().run(refusal_of_model, make())[0]
+
+
+def refusal_of_a_late_mixer(mesh, model):
+    model, batch = seqshard.parallelize(model.to(mesh.device), mesh), to_device(BATCH, mesh.device)
+    model(**batch)
+    model.model.layers[0].mlp = RunningMeanMLP()
+    return raised_by(model, **batch)
+
+
+def test_a_mixer_added_after_the_first_forward_is_refused(ranks):
+    assert all("RunningMeanMLP" in error for error in ranks(sp=2).run(refusal_of_a_late_mixer, tiny()))
+
+
+@pytest.mark.extras
+def test_prompt_tuning_is_refused(ranks):
+    from peft import PromptTuningConfig, get_peft_model
+
+    model = get_peft_model(tiny(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert "prompt learning" in ranks().run(refusal_of_model, model)[0]
 
 
 def refusal_once_registered(mesh, model):

@@ -57,6 +57,7 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL + "version: 2", "", "Upgrade seqshard"),
         (MINIMAL + "sp: !!python/object/apply:len [[1]]", "", "line 4"),
         ("output_dir: out\nmodel: {name: m}", "", "data.train is missing"),
+        (MINIMAL + "train: {mixed_precision: fp16}", "model.dtype=bfloat16", "Set model.dtype to float32"),
         ("", "", "holds no keys"),
     ],
 )

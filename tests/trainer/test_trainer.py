@@ -34,7 +34,7 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(SAMPLES)
 
 
-def make_trainer(mesh, model, folder, trainer=None, **arguments):
+def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     defaults = {
@@ -52,7 +52,7 @@ def make_trainer(mesh, model, folder, trainer=None, **arguments):
         "disable_tqdm": True,
     }
     options = {"train_dataset": SAMPLES, "data_collator": Collator("packed"), "mesh": mesh, **(trainer or {})}
-    return seqshard.Trainer(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+    return (kind or seqshard.Trainer)(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
 
 
 def train(mesh, model, folder, trainer=None, resume=None, **arguments):
@@ -172,6 +172,31 @@ def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
     model = tiny()
     for metrics in ranks(sp, dp).run(evaluate, model, tmp_path):
         assert metrics["eval_loss"] == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
+
+
+class OwnLoss(seqshard.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        log_probs = model(**inputs, output_log_probs=True).log_probs
+        return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
+
+
+def evaluate_own_loss(mesh, model, folder):
+    return make_trainer(mesh, model, folder, kind=OwnLoss).evaluate(SAMPLES)["eval_loss"]
+
+
+def test_a_loss_built_from_log_probs_trains_and_evaluates_exactly(ranks, tmp_path):
+    model = tiny()
+    assert_same_run(ranks(2, 2).run(train, model, tmp_path, kind=OwnLoss), model, one_process(model, SHUFFLED, 8))
+    losses = ranks(2, 2).run(evaluate_own_loss, model, tmp_path)
+    assert losses == pytest.approx([mean_loss(model, DOCUMENTS).item()] * 4, abs=LOSS_TOLERANCE)
+
+
+def refusal_of_the_stock_trainer(mesh, folder):
+    return raised_by(train_stock, mesh, seqshard.parallelize(tiny(), mesh), folder)
+
+
+def test_the_stock_trainer_is_refused_a_parallelized_model(ranks, tmp_path):
+    assert all("Use seqshard.Trainer" in error for error in ranks(1, 2).run(refusal_of_the_stock_trainer, tmp_path))
 
 
 def refusal(mesh, folder, settings):
