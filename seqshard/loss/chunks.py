@@ -10,6 +10,7 @@ from torch import Tensor
 from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
 
 _CPU_CHUNK_ROWS = 256
+_CPU_TILE_COLUMNS = 1024
 _ACCELERATOR_CHUNK_ROWS = (4096, 2048)
 _ACCELERATOR_CHUNK_BYTES = 5 * 2**28
 
@@ -76,10 +77,7 @@ class ChunkLoop:
             rows = self._rows[start : start + self._chunk_rows]
             features = [source.index_select(0, rows).to(weight.dtype) for source in self._features]
             logits = buffer[: len(rows)]
-            if self._bias is None:
-                torch.mm(features[0], weight.T, out=logits)
-            else:
-                torch.addmm(self._bias, features[0], weight.T, out=logits)
+            _write_logits_(logits, features[0], weight, self._bias)
             for more_features, more_weight in zip(features[1:], self._weights[1:], strict=True):
                 logits.addmm_(more_features, more_weight.T)
             yield Chunk(rows, features, logits)
@@ -103,6 +101,17 @@ def _default_chunk_rows(weight: Tensor) -> int:
         return _CPU_CHUNK_ROWS
     large, small = _ACCELERATOR_CHUNK_ROWS
     return large if large * len(weight) * weight.element_size() <= _ACCELERATOR_CHUNK_BYTES else small
+
+
+def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    # A CPU's BLAS is faster on tiles of the vocabulary that stay in its cache than on one very wide product.
+    width = _CPU_TILE_COLUMNS * torch.get_num_threads() if weight.is_cpu else len(weight)
+    for start in range(0, len(weight), width):
+        tile = slice(start, start + width)
+        if bias is None:
+            torch.mm(features, weight[tile].T, out=logits[:, tile])
+        else:
+            torch.addmm(bias[tile], features, weight[tile].T, out=logits[:, tile])
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
