@@ -31,12 +31,12 @@ def train(
 ) -> None:
     """Fine-tune a model on chat data."""
     overrides = overrides or []
-    if "WORLD_SIZE" in os.environ:
-        raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))
-    try:
-        load_recipe(recipe, overrides).check_world_size(ranks or 1)
-        if ranks is None or ranks == 1:
-            raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))
-        raise typer.Exit(launch(["train", "--", str(recipe), *overrides], ranks))
-    except RecipeError as error:
-        raise typer.Exit(report(str(error))) from None
+    if "WORLD_SIZE" not in os.environ:
+        # Each rank reads the recipe too, but only after the seconds that importing torch takes.
+        try:
+            load_recipe(recipe, overrides).check_world_size(ranks or 1)
+        except RecipeError as error:
+            raise typer.Exit(report(str(error))) from None
+        if ranks is not None and ranks > 1:
+            raise typer.Exit(launch(["train", "--", str(recipe), *overrides], ranks))
+    raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))

@@ -86,12 +86,13 @@ class ChatEncoder:
         if start == len(prompt) or start > len(self._render(conversation, index)):
             through = self._render(conversation, index + 1)
             # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
-            end = len(through.rstrip()) if text.startswith(through) else self._first_closer(through, text, start)
+            rewritten = not text.startswith(through)
+            end = self._first_closer(through, text, start) if rewritten else len(through.rstrip())
             if end > start:
                 if not text.endswith(self._specials, start, end):
                     rest = text[end:].lstrip()
                     end = len(text) - len(rest) + len(stop) if (stop := self._special_at_start(rest)) else end
-                _check_turn(conversation.messages, index, text[start:end], rewritten=not text.startswith(through))
+                _check_turn(conversation.messages, index, text[start:end], rewritten)
                 return start, end
         raise SampleError(
             f"the chat template does not write message {index + 1} after its generation prompt, so the "

@@ -6,6 +6,7 @@ from torch import Tensor
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import IGNORE_INDEX, count_targets
+from seqshard.loss.normalisation import loss_divisor
 from seqshard.loss.rows import LogitTransform, select_backend
 
 
@@ -30,8 +31,8 @@ def linear_cross_entropy(
     _check(hidden, weight, targets, bias, chunk_rows)
     transform = LogitTransform(logit_scale, softcap, temperature)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, chunk_rows=chunk_rows)
-    target_count = count_targets(targets)
-    return summed_loss(Projection([Term(hidden, weight)], bias), targets.long(), settings) / max(target_count, 1)
+    divisor = loss_divisor(count_targets(targets), None)
+    return summed_loss(Projection([Term(hidden, weight)], bias), targets.long(), settings) / divisor
 
 
 def linear_log_probs(

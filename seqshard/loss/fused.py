@@ -60,8 +60,8 @@ class _Call:
         projection = Projection.from_operands(*operands)
         return ChunkLoop(projection, self.rows, self.dtype, self.settings.chunk_rows, wanted)
 
-    def zeros(self, *shape: int) -> Tensor:
-        return self.targets.new_zeros(shape, dtype=accumulator_dtype(self.dtype))
+    def token_zeros(self) -> Tensor:
+        return self.targets.new_zeros(len(self.targets), dtype=accumulator_dtype(self.dtype))
 
     def without_autocast(self) -> torch.autocast:
         return torch.autocast(self.targets.device.type, enabled=False)
@@ -94,7 +94,7 @@ def _sum_and_gradients(
 ) -> tuple[Tensor, list[Tensor | None]]:
     backend, transform = call.settings.backend, call.settings.transform
     loop = call.loop(operands, wanted)
-    losses = call.zeros(len(call.targets))
+    losses = call.token_zeros()
     with call.without_autocast():
         for chunk in loop:
             targets = call.targets[chunk.rows]
@@ -124,8 +124,8 @@ class _TokenStatistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
         settings = call.settings
-        log_probs = call.zeros(len(call.targets))
-        entropy = call.zeros(len(call.targets)) if settings.with_entropy else None
+        log_probs = call.token_zeros()
+        entropy = call.token_zeros() if settings.with_entropy else None
         ctx.statistics = []
         with call.without_autocast():
             for chunk in call.loop(operands, [False] * len(operands)):

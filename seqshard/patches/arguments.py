@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import BatchError
+from seqshard.loss.labels import IGNORE_INDEX
 
 MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
 PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids")
@@ -25,7 +26,7 @@ _HEAD_ARGUMENTS = ("output_log_probs", "output_entropy", "temperature", "num_ite
 MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_HEAD_ARGUMENTS, "logits_to_keep"}
 
 _HARMLESS_VALUES = {
-    "ignore_index": -100,
+    "ignore_index": IGNORE_INDEX,
     "is_causal": True,
     "output_attentions": False,
     "output_router_logits": False,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import BatchError
-from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
@@ -54,8 +54,9 @@ def cut_shard(decoder: nn.Module, arguments: dict[str, Any], roll: RollCall) -> 
             layout=layout,
             shift_labels=arguments.get("shift_labels"),
         )
-        _check_vocabulary("labels", targets[targets != IGNORE_INDEX], decoder)
-        roll.targets += count_targets(targets)
+        counted = targets[targets != IGNORE_INDEX]
+        _check_vocabulary("labels", counted, decoder)
+        roll.targets += len(counted)
     roll.tokens += layout.real_counts[patch.mesh.sp_rank]
     roll.checksum = _checksum(documents, arguments, roll.checksum)
     return Shard(layout, inputs, targets)
