@@ -7,9 +7,10 @@ from transformers import DataCollatorWithFlattening
 import seqshard
 from tests.support.batches import Document, collate, make_documents, to_device
 from tests.support.models import tiny
-from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
+from tests.support.reference import reference_step
 from tests.support.steps import (
     assert_matches_reference,
+    assert_same_step,
     averaged_gradients,
     both_backends,
     every_mesh,
@@ -43,10 +44,8 @@ def test_the_flattening_collator_of_transformers_is_understood(ranks, only_offse
         return_position_ids=not only_offsets, return_flash_attn_kwargs=True, return_seq_idx=not only_offsets
     )
     batch = collator([{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in documents])
-    loss, gradients, _ = ranks(sp=2).run(sharded_step, model, [batch])[0]
-    expected_loss, expected = reference_step(model, documents)
-    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(gradients, expected)
+    actual = ranks(sp=2).run(sharded_step, model, [batch])[0]
+    assert_same_step(actual, reference_step(model, documents))
 
 
 @both_backends
@@ -100,7 +99,5 @@ def test_accumulated_steps_add_up_to_one_batch(ranks, kind, backend):
     model, documents = tiny(), make_documents([12, 3, 20, 7, 5])
     steps = [[documents[:2], documents[2:3]], [[], documents[3:]]]
     count = kind(sum(int((document.labels[1:] != -100).sum()) for document in documents))
-    loss, gradients = ranks(sp=2, dp=2).run(accumulate, model, steps, count, backend)[0]
-    expected_loss, expected = reference_step(model, documents)
-    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(gradients, expected)
+    actual = ranks(sp=2, dp=2).run(accumulate, model, steps, count, backend)[0]
+    assert_same_step(actual, reference_step(model, documents))

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import VOCABULARY, randomise, tiny
-from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
-from tests.support.steps import assert_matches_reference, both_backends, raised_by, sharded_step
+from tests.support.reference import LOSS_TOLERANCE, reference_step
+from tests.support.steps import assert_matches_reference, assert_same_step, both_backends, raised_by, sharded_step
 
 REPLICAS = [make_documents([13, 8]), make_documents([5], masked=1)]
 DOCUMENTS = [document for replica in REPLICAS for document in replica]
@@ -120,10 +120,8 @@ def zero3_step(mesh, model, per_token):
 @pytest.mark.parametrize("step", [fsdp_step, pytest.param(zero3_step, marks=[pytest.mark.extras, pytest.mark.slow])])
 def test_a_head_that_is_whole_only_inside_its_forward_is_exact(ranks, step, tied, per_token):
     model = tiny("phi", tie_word_embeddings=tied)
-    loss, gradients = ranks(2, 2).run(step, model, per_token)[0]
-    expected_loss, expected = reference_step(model, DOCUMENTS)
-    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(gradients, expected)
+    actual = ranks(2, 2).run(step, model, per_token)[0]
+    assert_same_step(actual, reference_step(model, DOCUMENTS))
 
 
 class Int8Head(nn.Module):

@@ -7,13 +7,12 @@ import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import tiny
 from tests.support.reference import (
-    LOSS_TOLERANCE,
     assert_same_gradients,
     document_statistics,
     gradients_of,
     reference_step,
 )
-from tests.support.steps import assert_close, averaged_gradients, both_backends, every_mesh
+from tests.support.steps import assert_close, assert_same_step, averaged_gradients, both_backends, every_mesh
 
 
 def by_document(values, documents, places):
@@ -137,7 +136,5 @@ def step_from_embeddings(mesh, model, replicas):
 
 def test_inputs_embeds_get_their_gradient(ranks):
     model, documents = tiny(), make_documents([9, 4])
-    loss, gradients = ranks(sp=2, dp=2).run(step_from_embeddings, model, [documents, []])[0]
-    expected_loss, expected = reference_step(model, documents)
-    assert loss == pytest.approx(expected_loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(gradients, expected)
+    actual = ranks(sp=2, dp=2).run(step_from_embeddings, model, [documents, []])[0]
+    assert_same_step(actual, reference_step(model, documents))

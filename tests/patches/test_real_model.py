@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.batches import Document, collate
 from tests.support.models import REAL_MODEL
-from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
-from tests.support.steps import both_backends, sharded_step
+from tests.support.reference import reference_step
+from tests.support.steps import assert_same_step, both_backends, sharded_step
 
 
 def load():
@@ -34,7 +34,5 @@ def test_smollm2_with_its_nine_heads_is_exact_on_packed_text(ranks, backend):
         # Over 49,152 logits, torch's fp32 softmax on a CPU loses about 1e-5 of its sum, and that moves some of
         # this model's gradients by 1e-3. The torch backend shares that softmax; the kernels' sum is more exact.
         reference.lm_head.register_forward_hook(lambda _, __, logits: logits.double())
-    loss, gradients = reference_step(reference, documents)
     assert [held for _, _, held in results] == [[91], [90]]
-    assert results[0][0] == pytest.approx(loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(results[0][1], gradients)
+    assert_same_step(results[0], reference_step(reference, documents))

@@ -39,16 +39,21 @@ def sharded_step(mesh, model, batches, backend="torch", prepare=None):
     return output.loss.item(), gradients if dist.get_rank() == 0 else None, held
 
 
+def assert_same_step(actual, expected):
+    """Each starts with a loss and its gradients."""
+    assert actual[0] == pytest.approx(expected[0], abs=LOSS_TOLERANCE)
+    assert_same_gradients(actual[1], expected[1])
+
+
 def assert_matches_reference(ranks, model, *replicas, form="packed", expected=None, **options):
     """`replicas` are each DP replica's documents."""
     assert len(replicas) == ranks.dp
     batches = [collate(documents, form)[0] for documents in replicas]
     results = ranks.run(sharded_step, model, batches, **options)
-    loss, gradients = expected or reference_step(model, [document for part in replicas for document in part])
+    expected = expected or reference_step(model, [document for part in replicas for document in part])
 
     assert len({rank_loss for rank_loss, _, _ in results}) == 1
-    assert results[0][0] == pytest.approx(loss, abs=LOSS_TOLERANCE)
-    assert_same_gradients(results[0][1], gradients)
+    assert_same_step(results[0], expected)
     for rank, (_, _, held) in enumerate(results):
         tokens = sum(map(len, replicas[rank // ranks.sp]))
         assert len(held) == 1, "the decoder runs once"
