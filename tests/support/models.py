@@ -1,7 +1,9 @@
 """Tiny random models of the real classes."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.support.vision import VISION_TYPES, tiny_vision_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 67
@@ -51,6 +53,8 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 
 
 def tiny_config(model_type, **overrides):
+    if model_type in VISION_TYPES:
+        return tiny_vision_config(model_type, **overrides)
     if model_type == "gemma3":
         text = tiny_config("gemma3_text", **overrides).to_dict()
         return AutoConfig.for_model(model_type, text_config=text, vision_config=_VISION)
@@ -64,7 +68,8 @@ def tiny_config(model_type, **overrides):
 
 def tiny(model_type="llama", **overrides):
     """Its weights are large, or a leak between documents would hide under the tolerance."""
-    model = AutoModelForCausalLM.from_config(
+    auto_class = AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
+    model = auto_class.from_config(
         tiny_config(model_type, **overrides), attn_implementation="eager", dtype=torch.float32
     )
     return randomise(model).train()
