@@ -19,13 +19,22 @@ class Documents:
     starts: Tensor
     """[real tokens]: whether each token opens a document."""
     positions: Tensor
-    """[real tokens]: each token's position id."""
+    """[real tokens]: each token's position id. Multimodal ones are [real tokens, 3]: time, height and width."""
     largest_position: int
     """The largest position id that the stock model would see in this batch, padding included."""
 
     @property
     def lengths(self) -> list[int]:
         return self.starts.nonzero()[:, 0].diff(append=torch.tensor([len(self.slots)])).tolist()
+
+    @property
+    def offsets(self) -> Tensor:
+        """[real tokens]: how far into its document each token is."""
+        return _offsets(self.starts)
+
+    def real(self, values: Tensor) -> Tensor:
+        """[batch, length] -> [real tokens], on the host."""
+        return values.cpu().flatten()[self.slots]
 
     @property
     def packed(self) -> bool:
@@ -40,8 +49,13 @@ def find_documents(
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    *,
+    multimodal: bool = False,
 ) -> Documents:
-    """A document starts with each row, and wherever any of the markers says so."""
+    """A document starts with each row, and wherever any of the markers says so.
+
+    With `multimodal`, `position_ids` may also be [3, batch, length], or [4, batch, length] with the text's first.
+    """
     rows, length = shape
     slots = torch.arange(rows * length)
     numberings = []
@@ -62,11 +76,21 @@ def find_documents(
         starts |= _starts_from_offsets(cu_seq_lens_q, slots, rows * length)
 
     if position_ids is None:
-        index = torch.arange(len(slots))
-        return Documents(shape, slots, starts, index - index[starts][starts.cumsum(0) - 1], max(length - 1, 0))
-    positions = _flatten("position_ids", position_ids, shape, slots)
-    largest = int(position_ids.max()) if len(slots) else 0
-    return Documents(shape, slots, starts | (positions == 0), positions, largest)
+        return Documents(shape, slots, starts, _offsets(starts), max(length - 1, 0))
+    if multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3 and len(position_ids) in (1, 3, 4):
+        axes = torch.stack([_flatten("position_ids", axis, shape, slots) for axis in position_ids], 1)
+        # Without a text row, only a document's first token is at 0 on every axis.
+        restarts = axes[:, 0] == 0 if len(position_ids) == 4 else (axes == 0).all(1)
+        positions, position_ids = axes[:, -3:].expand(-1, 3).contiguous(), position_ids[-3:]
+    else:
+        positions = _flatten("position_ids", position_ids, shape, slots)
+        restarts = positions == 0
+    return Documents(shape, slots, starts | restarts, positions, int(position_ids.max()) if len(slots) else 0)
+
+
+def _offsets(starts: Tensor) -> Tensor:
+    index = torch.arange(len(starts))
+    return index - index[starts][starts.cumsum(0) - 1]
 
 
 def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None) -> Tensor:

@@ -56,7 +56,10 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
 
     family = family_of(inner)
     decoder = family.decoder(inner)
-    for module in (inner, decoder):
+    # Callers may enter at any of these. In a text model the backbone is the decoder.
+    entries = {inner: forward.model_forward, family.backbone(inner): forward.inner_forward}
+    entries[decoder] = forward.inner_forward
+    for module in entries:
         if getattr(module.forward, "__func__", None) is not type(module).forward:
             raise UnsupportedModelError(
                 f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
@@ -67,10 +70,10 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
-    vars(inner)[PATCH_ATTRIBUTE] = vars(decoder)[PATCH_ATTRIBUTE] = patch
+    for module, function in entries.items():
+        vars(module)[PATCH_ATTRIBUTE] = patch
+        override(module, "forward", function)
     vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
-    override(inner, "forward", forward.model_forward)
-    override(decoder, "forward", forward.decoder_forward)
     if hasattr(type(inner), "generate"):
         override(inner, "generate", forward.generate)
     return model

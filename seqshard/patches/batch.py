@@ -13,7 +13,10 @@ from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
+from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.state import patch_of
+from seqshard.patches.tower import TowerShare
+from seqshard.patches.vision import VisionFamily
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,27 +26,39 @@ class Shard:
     """The decoder's per-token arguments, each [1, local tokens, ...]."""
     targets: Tensor | None
     """[local tokens], when the fused head is to run."""
+    tower_share: TowerShare | None
+    """Whenever there is a vision tower, also for a batch of text alone."""
 
 
-def cut_shard(decoder: nn.Module, arguments: dict[str, Any], roll: RollCall) -> Shard:
-    """Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts."""
-    patch = patch_of(decoder)
+def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
+    """This rank's shard for a backbone or a decoder.
+
+    Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts.
+    """
+    patch = patch_of(module)
     tokens = _tokens(arguments)
-    for name in ("token_type_ids", *LABELS):
+    for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
         if name in arguments:
             _check_ids(name, arguments[name], tokens)
-    documents = find_documents((len(tokens), tokens.shape[1]), *(arguments.get(name) for name in MARKERS))
+    documents = _documents(module, tokens, arguments)
     _check_positions(documents, patch.position_limit)
-    layout = Layout.cut(documents, patch.mesh, tokens.device)
+    tower_share = None
+    if vision := _vision_family(module):
+        media = find_media(vision, module.config, arguments, documents)
+        layout = Layout.cut(with_multimodal_positions(documents, media, module), patch.mesh, tokens.device)
+        tower_share = TowerShare.deal(media, vision, module.config.vision_config, layout)
+        roll.checksum = _checksum(_media_marks(media), roll.checksum)
+    else:
+        layout = Layout.cut(documents, patch.mesh, tokens.device)
 
     whole = {name: arguments[name] for name in PER_TOKEN_INPUTS if name in arguments}
-    if "token_type_ids" in whole and not takes(decoder, "token_type_ids") and whole.pop("token_type_ids").any():
-        raise BatchError(f"{type(decoder).__name__} has no token types. Leave token_type_ids out.")
+    if "token_type_ids" in whole and not takes(module, "token_type_ids") and whole.pop("token_type_ids").any():
+        raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
     inputs = patch.family.shard_inputs(whole, layout)
     for name in ("input_ids", "token_type_ids"):
         if name in inputs:
             inputs[name] = inputs[name].long()
-            _check_vocabulary(name, inputs[name], decoder)
+            _check_vocabulary(name, inputs[name], module)
 
     targets = None
     if Request.of(arguments).fused:
@@ -55,22 +70,37 @@ def cut_shard(decoder: nn.Module, arguments: dict[str, Any], roll: RollCall) -> 
             shift_labels=arguments.get("shift_labels"),
         )
         counted = targets[targets != IGNORE_INDEX]
-        _check_vocabulary("labels", counted, decoder)
+        _check_vocabulary("labels", counted, module)
         roll.targets += len(counted)
     roll.tokens += layout.real_counts[patch.mesh.sp_rank]
-    roll.checksum = _checksum(documents, arguments, roll.checksum)
-    return Shard(layout, inputs, targets)
+    roll.checksum = _checksum(_text_marks(layout.documents, arguments), roll.checksum)
+    return Shard(layout, inputs, targets, tower_share)
 
 
-def has_packed_rows(arguments: dict[str, Any]) -> bool:
+def vision_arguments(module: nn.Module) -> frozenset[str]:
+    """The arguments for images and videos that `cut_shard` honours for this module."""
+    return media_arguments(vision) if (vision := _vision_family(module)) else frozenset()
+
+
+def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     """For a call that wants a cache, whose mask may also cover the cached tokens, or be ready-made."""
-    rows, length = _tokens(arguments).shape[:2]
-    markers = {name: arguments.get(name) for name in MARKERS}
-    if (mask := markers["attention_mask"]) is not None:
+    tokens = _tokens(arguments)
+    if (mask := arguments.get("attention_mask")) is not None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             return False
-        markers["attention_mask"] = mask[:, mask.shape[1] - length :]
-    return find_documents((rows, length), **markers).packed
+        arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
+    return _documents(module, tokens, arguments).packed
+
+
+def _vision_family(module: nn.Module) -> VisionFamily | None:
+    """None also for the text decoder of a vision-language model."""
+    family = patch_of(module).family
+    return family if isinstance(family, VisionFamily) and takes(module, "pixel_values") else None
+
+
+def _documents(module: nn.Module, tokens: Tensor, arguments: dict[str, Any]) -> Documents:
+    multimodal = isinstance(patch_of(module).family, VisionFamily)
+    return find_documents((len(tokens), tokens.shape[1]), *map(arguments.get, MARKERS), multimodal=multimodal)
 
 
 def _tokens(arguments: dict[str, Any]) -> Tensor:
@@ -94,8 +124,8 @@ def _check_ids(name: str, ids: Any, tokens: Tensor) -> None:
         raise BatchError(f"{name} is {ids.dtype}. Pass token ids as integers.")
 
 
-def _check_vocabulary(name: str, ids: Tensor, decoder: Any) -> None:
-    size = decoder.config.vocab_size
+def _check_vocabulary(name: str, ids: Tensor, module: Any) -> None:
+    size = module.config.get_text_config().vocab_size
     outside = ids[(ids < 0) | (ids >= size)]
     if len(outside):
         raise BatchError(
@@ -112,14 +142,22 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
         )
 
 
-def _checksum(documents: Documents, arguments: dict[str, Any], checksum: int) -> int:
-    ids = [arguments[name].cpu().flatten()[documents.slots] for name in ("input_ids", *LABELS) if name in arguments]
-    for values in (
-        torch.tensor(documents.shape),
-        documents.slots,
-        documents.starts,
-        documents.positions,
-        *ids,
-    ):
-        checksum = zlib.crc32(values.numpy().data, checksum)
+def _text_marks(documents: Documents, arguments: dict[str, Any]) -> list[Tensor]:
+    ids = [documents.real(arguments[name]) for name in ("input_ids", *LABELS) if name in arguments]
+    return [torch.tensor(documents.shape), documents.slots, documents.starts, documents.positions, *ids]
+
+
+def _media_marks(media: Media) -> list[Tensor]:
+    """A few values of each frame tell pictures of one size apart. Reading all would cost more than the rest."""
+    if not media.frames:
+        return []
+    # An odd stride moves through the rows, the columns and the channels alike.
+    samples = [frame.patches.detach().flatten()[:: frame.patches.numel() // 64 | 1] for frame in media.frames]
+    sizes = torch.tensor([(frame.height, frame.width) for frame in media.frames])
+    return [media.kinds, sizes, torch.cat(samples).float().cpu()]
+
+
+def _checksum(marks: list[Tensor], checksum: int) -> int:
+    for values in marks:
+        checksum = zlib.crc32(values.contiguous().numpy().data, checksum)
     return checksum

@@ -22,6 +22,10 @@ class Family:
         """The module that turns token ids into the hidden states that the head reads."""
         return model.get_decoder()
 
+    def backbone(self, model: PreTrainedModel) -> nn.Module:
+        """The module that takes the batch: the decoder, or one around it that also holds a vision tower."""
+        return self.decoder(model)
+
     def logit_scale(self, model: PreTrainedModel) -> float:
         """The factor that the model applies to its head's output."""
         return 1.0
@@ -33,7 +37,8 @@ class Family:
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""
         shards = {name: layout.shard(values)[None] for name, values in inputs.items()}
-        return {**shards, "position_ids": layout.local_positions[None]}
+        # Multimodal positions have their axes in front: [3, 1, local tokens].
+        return {**shards, "position_ids": layout.local_positions.t().unsqueeze(-2)}
 
 
 FamilyClass = TypeVar("FamilyClass", bound=type[Family])

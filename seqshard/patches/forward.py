@@ -25,12 +25,14 @@ from seqshard.patches.arguments import (
     named_arguments,
 )
 from seqshard.patches.attention import LAYOUT_ARGUMENT, attention_arguments
-from seqshard.patches.batch import Shard, cut_shard, has_packed_rows
+from seqshard.patches.batch import Shard, cut_shard, has_packed_rows, vision_arguments
 from seqshard.patches.head import head_settings, run_in_head
 from seqshard.patches.inspection import check_modules
 from seqshard.patches.positions import whole_batch_frequencies
 from seqshard.patches.state import patch_of
 from seqshard.patches.stock_head import check_head, stock_head_output
+from seqshard.patches.tower import SHARE_ARGUMENT, embed_with_features
+from seqshard.patches.vision import VisionFamily
 
 
 @dataclass
@@ -48,21 +50,30 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     if Request.of(arguments).fused:
         return _as_asked(_fused_forward(model, arguments), model, arguments)
 
-    decoder = patch.family.decoder(model)
-    whole = _whole_decoder_output(decoder, decoder, arguments, MODEL_ARGUMENTS)
+    backbone = patch.family.backbone(model)
+    whole = _whole_output(backbone, backbone, arguments, MODEL_ARGUMENTS)
     options = {name: arguments[name] for name in ("logits_to_keep", "return_dict") if name in arguments}
     return stock_head_output(model, whole.last_hidden_state, hidden_states=whole.hidden_states, **options)
 
 
-def decoder_forward(decoder: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Some trainers call the decoder past the model's forward. That too is sharded, and given back whole."""
-    stock_forward = partial(type(decoder).forward, decoder)
-    if patch_of(decoder).runs_stock or LAYOUT_ARGUMENT in kwargs:
-        return stock_forward(*args, **kwargs)
-    arguments = named_arguments(decoder, args, kwargs)
-    if _is_decoding(decoder, arguments):
-        return _stock_call(decoder, "forward", *args, **kwargs)
-    return _as_asked(_whole_decoder_output(decoder, stock_forward, arguments, DECODER_ARGUMENTS), decoder, arguments)
+def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The backbone's and the decoder's. Some trainers call those directly, which is sharded and given back whole."""
+    if LAYOUT_ARGUMENT in kwargs:
+        return _shard_forward(module, **kwargs)
+    if patch_of(module).runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
+        return _stock_call(module, "forward", *args, **kwargs)
+    return _as_asked(
+        _whole_output(module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS), module, arguments
+    )
+
+
+def _shard_forward(module: nn.Module, /, **inputs: Any) -> Any:
+    if (share := inputs.pop(SHARE_ARGUMENT, None)) is not None:
+        family = patch_of(module).family
+        assert isinstance(family, VisionFamily)
+        return family.decoder(module)(**embed_with_features(module, family, share, inputs))
+    with whole_batch_frequencies(module, inputs[LAYOUT_ARGUMENT].documents.largest_position):
+        return type(module).forward(module, **inputs)
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +89,9 @@ def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
     """A hand-written decoding loop needs a whole cache, so each rank runs it as the stock model."""
     wants_cache = arguments.get("use_cache") or any(name in arguments for name in CACHES)
     trains = module.training and torch.is_grad_enabled()
-    return bool(wants_cache) and not trains and not Request.of(arguments).fused and not has_packed_rows(arguments)
+    if not wants_cache or trains or Request.of(arguments).fused:
+        return False
+    return not has_packed_rows(module, arguments)
 
 
 def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
@@ -87,7 +100,7 @@ def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
 
 def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
     patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
-    decoder = patch.family.decoder(model)
+    backbone = patch.family.backbone(model)
     with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
         structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
@@ -95,18 +108,18 @@ def _fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOu
             check_modules(model, patch.family)
             check_head(model, _compute_device(model))
             patch.checked = structure
-        check_arguments(arguments, MODEL_ARGUMENTS)
+        check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone))
         temperature = float(arguments.get("temperature", 1))
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
-        shard = cut_shard(decoder, arguments, roll)
+        shard = cut_shard(backbone, arguments, roll)
     divisor = loss_divisor(roll.targets, num_items)
     layout, targets = shard.layout, shard.targets
     assert targets is not None
 
     fields: dict[str, Any] = {}
     with rank_randomness(patch.mesh):
-        local = _run_decoder(decoder, decoder, shard, arguments)
+        local = _run_on_shard(backbone, shard, arguments)
         hidden = local.last_hidden_state.squeeze(0)
         if request.per_token:
             per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
@@ -132,24 +145,23 @@ def _compute_device(model: PreTrainedModel) -> torch.device:
     return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device
 
 
-def _whole_decoder_output(
-    decoder: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
-) -> Any:
-    with RollCall(patch_of(decoder).mesh, all_replicas=False) as roll:
-        check_arguments(arguments, known)
-        shard = cut_shard(decoder, arguments, roll)
+def _whole_output(module: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]) -> Any:
+    with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
+        check_arguments(arguments, known | vision_arguments(module))
+        shard = cut_shard(module, arguments, roll)
     with rank_randomness(shard.layout.mesh):
-        local = _run_decoder(decoder, call, shard, arguments)
+        local = _run_on_shard(call, shard, arguments)
     return type(local)(
         last_hidden_state=shard.layout.gather(local.last_hidden_state.squeeze(0)),
         hidden_states=_gather_layers(local.hidden_states, shard.layout),
     )
 
 
-def _run_decoder(decoder: nn.Module, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any]) -> Any:
+def _run_on_shard(call: Callable[..., Any], shard: Shard, arguments: dict[str, Any]) -> Any:
     options = {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
-    with whole_batch_frequencies(decoder, shard.layout.documents.largest_position):
-        return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
+    if shard.tower_share is not None:
+        options[SHARE_ARGUMENT] = shard.tower_share
+    return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
 
 
 def _gather_layers(layers: tuple[Tensor | None, ...] | None, layout: Layout) -> tuple[Tensor | None, ...] | None:

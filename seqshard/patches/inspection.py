@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
+from seqshard.patches.vision import VisionFamily
 
 _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
 
@@ -50,7 +51,7 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
     if model.get_output_embeddings() is None or decoder is model or model.config.is_encoder_decoder:
         raise UnsupportedModelError(
             f"{type(model).__name__} is not a decoder with a language-model head. "
-            "Load the model with AutoModelForCausalLM."
+            "Load the model with AutoModelForCausalLM or AutoModelForImageTextToText."
         )
     # The model's own file is trusted as transformers' files are: whoever registered the family vouched for it.
     home = ("transformers.", _forward_owner(decoder).__module__)
@@ -70,18 +71,23 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."
         )
 
-    prefix = next(name for name, module in model.named_modules() if module is decoder)
-    for name, module in decoder.named_modules(prefix=prefix):
-        if reason := _objection(module, family, home):
+    backbone = family.backbone(model)
+    tower = set(family.tower(model).modules()) if isinstance(family, VisionFamily) else set()
+    prefix = next(name for name, module in model.named_modules() if module is backbone)
+    for name, module in backbone.named_modules(prefix=prefix):
+        if reason := _objection(module, family, home, module in tower):
             raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
 
 
-def _objection(module: nn.Module, family: Family, home: tuple[str, ...]) -> str | None:
+def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_tower: bool) -> str | None:
     owner = _forward_owner(module)
     if (replacement := vars(module).get("forward")) and owner.__name__ not in family.token_wise:
         function = getattr(replacement, "func", replacement)  # of a partial
         if not getattr(function, "__module__", "").startswith((*home, *_FORWARD_WRAPPERS)):
             return "has had its forward replaced by one that may mix tokens, so a shard could give wrong results"
+    # A rank's tower gets whole frames, so it may mix their patches, as long as it keeps the frames apart.
+    if in_tower and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
+        return None
     if is_attention(module):
         if not getattr(module, "is_causal", True) or getattr(module.config, "is_causal", None) is False:
             return "is not causal self-attention, the only kind that seqshard can split"

@@ -17,7 +17,7 @@ PATCH_ATTRIBUTE = "_seqshard"
 
 @dataclass(eq=False)
 class Patch:
-    """One instance's settings, shared by its model, decoder and attention modules. It holds no module."""
+    """One instance's settings, shared by its model, backbone, decoder and attention modules. It holds no module."""
 
     mesh: Mesh
     family: Family

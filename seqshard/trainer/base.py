@@ -41,7 +41,7 @@ class Trainer(transformers.Trainer):
                 f"sp={self.mesh.sp_size}. Pass the same mesh to both, or to one only."
             )
         parallelize(self.model, self.mesh, loss_backend=patch.loss_backend if patch else "auto")
-        self._decoder = patch_of(inner).family.decoder(inner)
+        self._backbone = patch_of(inner).family.backbone(inner)
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
         self._meter = _Throughput()
@@ -90,9 +90,11 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.mesh.sp_size
 
-    def _count(self, batches: list[dict[str, Any]]) -> tuple[int, int]:
-        """The real tokens and the targets of these batches on all replicas, as the forward will count them."""
+    def _draw(self, source: Iterator[Any], count: int) -> tuple[list[Any], int, int]:
+        """The next batches, and their real tokens and targets on all replicas, as the forward will count them."""
         with RollCall(self.mesh, all_replicas=True) as roll:
+            # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
+            batches = list(islice(source, count))
             for batch in batches:
                 arguments = {name: value for name, value in batch.items() if value is not None}
                 if not Request.of(arguments).loss:
@@ -100,18 +102,17 @@ class Trainer(transformers.Trainer):
                         f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
                         "a copy of input_ids, with -100 where a token is not to be learned."
                     )
-                cut_shard(self._decoder, arguments, roll)
-        return roll.tokens, roll.targets
+                cut_shard(self._backbone, arguments, roll)
+        return batches, roll.tokens, roll.targets
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         self._meter.start()
-        batches = list(islice(epoch_iterator, num_batches))
+        batches, tokens, targets = self._draw(epoch_iterator, num_batches)
         if batches:
             # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
             batches += [empty_batch() for _ in range(num_batches - len(batches))]
-        tokens, targets = self._count(batches)
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
@@ -159,8 +160,9 @@ class Trainer(transformers.Trainer):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         total, targets = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        for batch in dataloader:
-            _, count = self._count([batch])
+        source = iter(dataloader)
+        while (drawn := self._draw(source, 1))[0]:
+            (batch,), _, count = drawn
             with self.accelerator.autocast():
                 total += count * self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=count)
             targets += count

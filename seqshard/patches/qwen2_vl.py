@@ -1,0 +1,26 @@
+"""Qwen2-VL and Qwen2.5-VL."""
+
+from transformers import PreTrainedConfig
+
+from seqshard.patches.family import register
+from seqshard.patches.vision import VisionFamily, block_cost
+
+
+@register("qwen2_vl")
+class Qwen2VL(VisionFamily):
+    """Its tower's `hidden_size` is the width of its output, and `embed_dim` that of its blocks."""
+
+    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
+        return block_cost(patches, tower_config.embed_dim, keys=patches)
+
+
+@register("qwen2_5_vl")
+class Qwen25VL(VisionFamily):
+    """A video's positions follow its frame rate, and most of the tower's blocks attend within windows."""
+
+    video_settings = ("second_per_grid_ts",)
+
+    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
+        window = min((tower_config.window_size // tower_config.patch_size) ** 2, patches)
+        full_share = len(tower_config.fullatt_block_indexes) / tower_config.depth
+        return block_cost(patches, tower_config.hidden_size, keys=window + full_share * (patches - window))

@@ -1,0 +1,72 @@
+"""Split the vision tower's work over an SP group, and put its features into this rank's embeddings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.dealing import Delivery, deal_by_cost
+from seqshard.parallel.layout import Layout
+from seqshard.patches.media import Frame, Media, patch_size
+from seqshard.patches.vision import TEXT, VisionFamily
+
+SHARE_ARGUMENT = "seqshard_tower_share"
+
+
+@dataclass(frozen=True, eq=False)
+class TowerShare:
+    frames: list[Frame]
+    """What this rank encodes, perhaps nothing."""
+    delivery: Delivery
+    pixels_need_gradient: bool
+    """Whether any rank's do."""
+
+    @classmethod
+    def deal(cls, media: Media, family: VisionFamily, tower_config: Any, layout: Layout) -> "TowerShare":
+        sizes = [len(frame.patches) for frame in media.frames]
+        ranks = deal_by_cost([family.frame_cost(tower_config, size) for size in sizes], layout.mesh.sp_size)
+        tokens = torch.tensor(sizes, dtype=torch.long) // tower_config.spatial_merge_size**2
+        makers = torch.tensor(ranks, dtype=torch.long).repeat_interleave(tokens)
+        return cls(
+            frames=[frame for frame, rank in zip(media.frames, ranks, strict=True) if rank == layout.mesh.sp_rank],
+            delivery=Delivery.plan((media.kinds != TEXT).nonzero()[:, 0], makers, layout),
+            pixels_need_gradient=any(frame.patches.requires_grad for frame in media.frames),
+        )
+
+
+def embed_with_features(
+    backbone: Any, family: VisionFamily, share: TowerShare, inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """The backbone's arguments for a shard -> the text decoder's."""
+    inputs = dict(inputs)
+    embeds = inputs.pop("inputs_embeds", None)
+    if embeds is None:
+        embeds = backbone.get_input_embeddings()(inputs.pop("input_ids"))
+
+    made = [rows.to(embeds.dtype) for rows in _encode(family.tower(backbone), family, share, embeds.device)]
+    # Images, videos and all kinds of features travel together, so every rank runs this one collective.
+    arrived = share.delivery(torch.stack(made, 1) if made[1:] else made[0][:, None])
+    first, *others = arrived.unbind(1)
+    places = share.delivery.places
+    return {
+        **inputs,
+        "inputs_embeds": embeds.index_copy(1, places, first[None]),
+        **family.decoder_inputs(others, places, embeds.shape[1]),
+    }
+
+
+def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.device) -> list[Tensor]:
+    """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
+    side = tower.config.spatial_merge_size
+    # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
+    frames = share.frames or [Frame(side, side, torch.zeros(side**2, patch_size(tower.config), device=device))]
+    grid = torch.tensor([[1, frame.height, frame.width] for frame in frames], device=device)
+    trains = share.pixels_need_gradient or any(parameter.requires_grad for parameter in tower.parameters())
+    # Activation checkpointing makes the patches' embeddings require a gradient even in a frozen tower.
+    with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+        patches = torch.cat([frame.patches.to(device, non_blocking=True) for frame in frames])
+        if share.pixels_need_gradient:
+            patches.requires_grad_()  # every rank must take part in backward's exchange
+        features = family.features(tower(patches, grid_thw=grid, return_dict=True))
+    return features if share.frames else [rows[:0] for rows in features]
