@@ -1,13 +1,17 @@
 """One rank of `seqshard train`. Like the rest of the command line, it imports torch only once it must."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.trainer.recipe import RecipeError, load_recipe
 
 BAD_INPUT = 2
+
+# torch puts this before the message of an error that a DataLoader worker raised.
+_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
 
 
 def report(message: str) -> int:
@@ -19,7 +23,7 @@ def report(message: str) -> int:
 def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> int:
     import torch.distributed as dist
 
-    from seqshard.data.jsonl import DataError
+    from seqshard.data.errors import DataError
     from seqshard.parallel.mesh import init_mesh
     from seqshard.parallel.roll_call import first_failure
     from seqshard.trainer.sft import FineTuning
@@ -42,8 +46,11 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
         failure = first_failure(mistake)
 
     if failure is None:
-        job.run()
-    elif os.environ.get("LOCAL_RANK", "0") == "0":
+        try:
+            job.run()
+        except (DataError, BatchError) as error:  # the trainer raises one on every rank
+            failure = dist.get_rank(), _WORKER_TRACEBACK.sub("", str(error))
+    if failure and os.environ.get("LOCAL_RANK", "0") == "0":
         report(failure[1])
     # A launcher kills the other ranks when one exits with an error, perhaps before it has printed or saved.
     dist.barrier()

@@ -1,6 +1,8 @@
 """Turn a conversation into tokens, and mark those that the assistant wrote."""
 
 import json
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
@@ -11,21 +13,27 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from seqshard.data.jsonl import Conversation, DataError, SampleError
+from seqshard.data.document import Document
+from seqshard.data.errors import DataError, SampleError
+from seqshard.data.jsonl import Conversation
+from seqshard.data.parts import content_text
+
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Document:
+class Tokens:
     ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]
-    """Whether each token is to be predicted."""
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def target_count(self) -> int:
-        return int(self.trained[1:].sum())
+    def within(self, spans: Iterable[Span]) -> NDArray[np.bool_]:
+        """Whether each token holds a character of one of these spans of the text."""
+        marked = np.zeros(len(self.ids), dtype=bool)
+        for start, end in spans:
+            # Some tokenizers give a token of spaces no width.
+            marked |= ((self.ends > start) | (self.starts >= start)) & (self.starts < end)
+        return marked
 
 
 class ChatEncoder:
@@ -35,8 +43,12 @@ class ChatEncoder:
     once and whole, which gives the tokens that the model sees when it is used.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        if not tokenizer.chat_template:
+    vision = False
+    """Whether a conversation may have images and videos."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_owner: Any = None) -> None:
+        self._template_owner = tokenizer if template_owner is None else template_owner
+        if not self._template_owner.chat_template:
             raise DataError(
                 f"The tokenizer of {tokenizer.name_or_path} has no chat template. "
                 "Set data.chat_template to a Jinja file, or choose the model's instruction-tuned form."
@@ -47,6 +59,7 @@ class ChatEncoder:
                 "the assistant's turns cannot be marked. Use a model folder that has a tokenizer.json."
             )
         self._tokenizer = tokenizer
+        self._tokenizer_lock = threading.Lock()  # a call may change its padding and truncation settings
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._specials = tuple(sorted(specials, key=len, reverse=True))
 
@@ -61,22 +74,27 @@ class ChatEncoder:
         return next((token for token in self._specials if text.startswith(token)), "")
 
     def encode(self, conversation: Conversation) -> Document:
+        text, turns = self.render(conversation)
+        tokens = self.tokenize(text)
+        return Document(tokens.ids, tokens.within(turns))
+
+    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The text, and the assistant's turns in it."""
         text = self._render(conversation)
         if conversation.messages[-1]["role"] == "assistant" and not text.rstrip().endswith(self._specials):
             # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
             text += self._end_of_turn
-        # The template writes its own BOS.
-        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoding["offset_mapping"]).reshape(-1, 2).T
-        trained = np.zeros(len(starts), dtype=bool)
-        for index, message in enumerate(conversation.messages):
-            if message["role"] == "assistant":
-                start, end = self._turn(conversation, index, text)
-                # Some tokenizers give a token of spaces no width.
-                trained |= ((ends > start) | (starts >= start)) & (starts < end)
-        return Document(np.array(encoding["input_ids"], dtype=np.int32), trained)
+        answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+        return text, [self._turn(conversation, index, text) for index in answers]
 
-    def _turn(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
+    def tokenize(self, text: str) -> Tokens:
+        with self._tokenizer_lock:
+            # The template writes its own BOS.
+            encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts, ends = np.array(encoding["offset_mapping"]).reshape(-1, 2).T
+        return Tokens(np.array(encoding["input_ids"], dtype=np.int32), starts, ends)
+
+    def _turn(self, conversation: Conversation, index: int, text: str) -> Span:
         """The span of `text` that the assistant writes in message `index`."""
         if index == 0:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
@@ -106,7 +124,7 @@ class ChatEncoder:
 
     def _render(self, conversation: Conversation, count: int | None = None, **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
+            return self._template_owner.apply_chat_template(
                 conversation.messages[:count], tools=conversation.tools, tokenize=False, **options
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
@@ -123,7 +141,7 @@ def _check_turn(messages: list[dict[str, Any]], index: int, written: str, rewrit
     if answer and answer[-1] not in written and not message.get("tool_calls"):
         raise SampleError(f"the chat template leaves out the text of message {index + 1}")
     # Short texts turn up in a template's own markup by chance.
-    following = messages[index + 1]["content"].strip() if rewritten and messages[index + 1 :] else ""
+    following = content_text(messages[index + 1]["content"]).strip() if rewritten and messages[index + 1 :] else ""
     own = message["content"] + json.dumps(message, ensure_ascii=False)
     if len(following) > 12 and following in written and following not in own:
         raise SampleError(f"the chat template does not show where message {index + 1} ends")

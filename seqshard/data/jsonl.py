@@ -8,21 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seqshard.data.errors import DataError, SampleError
+from seqshard.data.parts import MediaPart, PartReader
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-class DataError(ValueError):
-    """A data file cannot be used. The message is one line, and names the file."""
-
-
-class SampleError(ValueError):
-    """One sample cannot be used. Whoever knows the file and line adds them."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    media: tuple[MediaPart, ...] = ()
+    """The image and video parts of `messages`, in order."""
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -38,7 +35,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise DataError(f"{path} is not valid UTF-16. Save it as UTF-8.") from None
 
 
-def parse_conversation(line: str) -> Conversation:
+def parse_conversation(line: str, vision: bool = False) -> Conversation:
+    """Without `vision`, a sample that has an image or video is an error."""
     try:
         sample = json.loads(line)
         json.dumps(sample, ensure_ascii=False).encode()
@@ -53,27 +51,26 @@ def parse_conversation(line: str) -> Conversation:
     messages = sample.get("messages") if isinstance(sample, dict) else None
     if not isinstance(messages, list):
         raise SampleError('expected an object whose "messages" is a list of {"role": ..., "content": ...}')
-    messages = [_message(message, number) for number, message in enumerate(messages, 1)]
+    parts = PartReader(sample, vision)
+    messages = [_message(message, number, parts) for number, message in enumerate(messages, 1)]
+    parts.check_all_used()
     if not any(message["role"] == "assistant" for message in messages):
         raise SampleError('"messages" has no assistant turn, so there is nothing to learn from it')
     if not isinstance(tools, list | None):
         raise SampleError('"tools" is not a list')
-    return Conversation(messages, tools)
+    return Conversation(messages, tools, tuple(parts.media))
 
 
-def _message(message: Any, number: int) -> dict[str, Any]:
+def _message(message: Any, number: int, parts: PartReader) -> dict[str, Any]:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise SampleError(f'message {number} needs a "role" that is one of {", ".join(ROLES)}')
     # Exports fill absent keys with null, which a template would print.
     message = {key: value for key, value in message.items() if value is not None}
     if message.get("weight", 1) != 1:
         raise SampleError(f'message {number} has a "weight", but every assistant turn is learned alike')
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        texts = [part.get("text") for part in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str):
-        raise SampleError(f'message {number} needs a "content" that is text')
+    if stray := [key for key in ("images", "videos") if message.get(key)]:
+        raise SampleError(f'message {number} has "{stray[0]}", which belong in parts of its "content"')
+    content = parts.content(message.get("content", "" if message.get("tool_calls") else None), message["role"], number)
     if "tool_calls" in message:
         message["tool_calls"] = _tool_calls(message["tool_calls"], number)
     return {**message, "content": content}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqshard.data.chat import Document
+from seqshard.data.document import Document
 
 Row = list[Document]
 

@@ -22,6 +22,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 
 
@@ -44,6 +45,17 @@ class DataSection(_Section):
     overlong: Literal["refuse", "truncate", "drop"] = "refuse"
     skip_invalid: bool = False
     chat_template: Path | None = None
+    workers: CountOrZero = 0
+
+
+class VisionSection(_Section):
+    freeze_tower: bool = False
+    allow_urls: bool = False
+    max_source_pixels: Count = 64_000_000
+    image_pixels: Count | None = None
+    frame_pixels: Count | None = None
+    video_fps: Annotated[Amount, Field(gt=0)] | None = None
+    max_frames: Annotated[Count, Field(multiple_of=2)] | None = None
 
 
 class TrainSection(_Section):
@@ -51,10 +63,10 @@ class TrainSection(_Section):
     max_steps: Count | None = None
     batch_size: Count = 1
     accumulation_steps: Count = 1
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
     learning_rate: Amount = 2e-5
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: Annotated[Count, Field(ge=0)] = 0
+    warmup_steps: CountOrZero = 0
     weight_decay: Amount = 0
     max_grad_norm: Amount = 1
     mixed_precision: Literal["auto", "none", "bf16", "fp16"] = "auto"
@@ -70,6 +82,7 @@ class Recipe(_Section):
     overwrite: bool = False
     model: ModelSection
     data: DataSection
+    vision: VisionSection = VisionSection()
     train: TrainSection = TrainSection()
 
     def check_world_size(self, world_size: int) -> None:

@@ -3,24 +3,22 @@
 import os
 import tempfile
 from dataclasses import fields
-from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, TrainingArguments
 
-from seqshard.data.chat import ChatEncoder
-from seqshard.data.loading import load_corpus
-from seqshard.data.packing import Row, collate_rows, pack
 from seqshard.loss.rows import select_backend
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.apply import parallelize
+from seqshard.patches.family import FAMILIES
 from seqshard.patches.state import patch_of
+from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.base import Trainer
+from seqshard.trainer.inputs import Inputs, load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
 
-_OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
+_OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 
@@ -38,52 +36,36 @@ class FineTuning:
         except ValueError as error:
             raise RecipeError(f"model.loss_backend: {error}") from None
 
-        self.tokenizer = self._load(AutoTokenizer)
-        if (template := recipe.data.chat_template) is not None:
-            try:
-                self.tokenizer.chat_template = template.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
-        self.train_rows = self._rows(recipe.data.train)
-        self.eval_rows = None if recipe.data.eval is None else self._rows(recipe.data.eval)
+        model_type = load_pretrained(AutoConfig, recipe).model_type
+        vision = model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
+        if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
+            raise RecipeError(
+                f"vision.{next(iter(keys))} is set, but seqshard trains a {model_type} model on text only. Remove it."
+            )
+        self.inputs = Inputs(recipe, vision, self._say)
 
         transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
-        model = self._load(AutoModelForCausalLM, dtype=getattr(torch, recipe.model.dtype))
+        auto_class = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+        model = load_pretrained(auto_class, recipe, dtype=getattr(torch, recipe.model.dtype))
         self.model = parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
         self._check_tokens()
-        self._freeze_unused()
+        self._freeze()
         try:
             self.trainer = Trainer(
                 model=self.model,
                 args=self._arguments(),
-                train_dataset=self.train_rows,
-                eval_dataset=self.eval_rows,
-                data_collator=collate_rows,
-                processing_class=self.tokenizer,
+                train_dataset=self.inputs.train_rows,
+                eval_dataset=self.inputs.eval_rows,
+                data_collator=self.inputs.collator,
+                processing_class=self.inputs.processor,
             )
         except ValueError as error:  # settings that the launcher or this machine rule out
             raise RecipeError(str(error)) from None
-
-    def _load(self, auto_class: Any, **options: Any) -> Any:
-        name = self.recipe.model.name
-        try:
-            return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise RecipeError(
-                f"model.name {name!r} cannot be loaded ({reason}). Give a hub name, or a folder with a "
-                "transformers model and its tokenizer."
-            ) from None
-
-    def _rows(self, path: Path) -> list[Row]:
-        data = self.recipe.data
-        corpus = load_corpus(path, ChatEncoder(self.tokenizer), data.max_length, data.overlong, data.skip_invalid)
-        rows = pack(corpus.documents, data.max_length) if data.packing else [[one] for one in corpus.documents]
-        self._say(f"{corpus.summary()}; {len(rows):,} rows")
-        return rows
+        # DDP would otherwise hold a second copy of all gradients.
+        self.trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
 
     def _check_tokens(self) -> None:
-        documents = [document for row in self.train_rows + (self.eval_rows or []) for document in row]
+        documents = self.inputs.documents()
         largest, size = (
             max(document.ids.max() for document in documents),
             self.model.config.get_text_config().vocab_size,
@@ -100,16 +82,33 @@ class FineTuning:
                 f"Set data.max_length to {limit} or less."
             )
 
-    def _freeze_unused(self) -> None:
-        """Text never reaches a vision tower, and DDP would wait for its gradients."""
+    def _freeze(self) -> None:
+        family = patch_of(self.model).family
+        if isinstance(family, VisionFamily):
+            if self.recipe.vision.freeze_tower:
+                family.tower(self.model).requires_grad_(False)
+            return
+        # Text never reaches this model's vision tower, if it has one, and DDP would wait for its gradients.
         self.model.requires_grad_(False)
-        for module in (patch_of(self.model).family.decoder(self.model), self.model.get_output_embeddings()):
+        for module in (family.decoder(self.model), self.model.get_output_embeddings()):
             module.requires_grad_(True)
 
     def run(self) -> None:
+        self.inputs.check_same_on_all_ranks()
+        try:
+            self._train()
+        finally:
+            # After an error a progress bar is still open, and the message would join its line.
+            for callback in self.trainer.callback_handler.callbacks:
+                for name in ("prediction_bar", "training_bar"):
+                    if (bar := getattr(callback, name, None)) is not None:
+                        bar.close()
+        self.inputs.remove_stored_media()
+
+    def _train(self) -> None:
         trainer = self.trainer
         self._say(f"Training on {self.mesh.device.type} at dp={self.mesh.dp_size}, sp={self.mesh.sp_size}")
-        before = trainer.evaluate()["eval_loss"] if self.eval_rows else None
+        before = trainer.evaluate()["eval_loss"] if self.inputs.eval_rows else None
         trainer.train()
         trainer.save_model()
         if before is not None:
@@ -146,6 +145,7 @@ class FineTuning:
             save_strategy="no",
             seed=train.seed,
             remove_unused_columns=False,
+            dataloader_num_workers=self.recipe.data.workers,
             ddp_find_unused_parameters=False,
             # Trainer writes this into the config that it saves. No training forward builds a cache.
             use_cache=getattr(self.model.config, "use_cache", True),

@@ -7,7 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from seqshard.data.chat import ChatEncoder
-from seqshard.data.jsonl import DataError, SampleError, parse_conversation
+from seqshard.data.errors import DataError, SampleError
+from seqshard.data.jsonl import parse_conversation
 from tests.support.chats import CHATML, byte_tokenizer, chat
 from tests.support.models import REAL_MODEL
 

@@ -4,8 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from seqshard.data.chat import ChatEncoder, Document
-from seqshard.data.jsonl import DataError
+from seqshard.data.chat import ChatEncoder
+from seqshard.data.document import Document
+from seqshard.data.errors import DataError
 from seqshard.data.loading import load_corpus
 from seqshard.data.packing import collate_rows, pack
 from tests.support.chats import byte_tokenizer, chat
@@ -41,7 +42,7 @@ def test_encodings_and_line_ends_change_nothing(load, encoding, newline):
         (chat("a").encode(), "no assistant turn"),
         (GOOD.replace("user", "human").encode(), 'message 1 needs a "role"'),
         (chat("a", 5).encode(), 'message 2 needs a "content"'),
-        (chat([{"type": "image"}], "a").encode(), 'message 1 needs a "content"'),
+        (chat([{"type": "image"}], "a").encode(), "this model is trained on text only"),
         (GOOD.replace('"assistant"', '"assistant", "weight": 0').encode(), '"weight"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -39,6 +39,7 @@ def test_overrides_take_the_type_of_their_key(load):
     recipe = load(MINIMAL, "sp=4", "output_dir=007", "model.name=a=b", "data.packing=false", "train.max_steps=null")
     assert (recipe.sp, recipe.output_dir, recipe.model.name) == (4, Path("007"), "a=b")
     assert (recipe.data.packing, recipe.train.max_steps) == (False, None)
+    assert load(MINIMAL, "train.warmup_steps=0", "data.workers=0") == load(MINIMAL)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,9 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL, "sp", "Write key=value"),
         (MINIMAL, "model=gpt2", "model is a section. Give it keys, such as model.name"),
         (MINIMAL, "output_dir.x=1", "output_dir is not a section"),
+        (MINIMAL, "vision.max_frames=5", "should be a multiple of 2"),
+        (MINIMAL, "vision.video_fps=0", "should be greater than 0"),
+        (MINIMAL, "data.max_length=1", "greater than or equal to 2"),
         (MINIMAL, "train.eval_steps=2", "Set data.eval"),
         (MINIMAL + "sp: 1\nsp: 2", "", "line 5: sp is given twice"),
         (MINIMAL + "version: 2", "", "Upgrade seqshard"),

@@ -1,0 +1,27 @@
+# Rows of 32,768 tokens on eight 80 GB GPUs: four replicas of two ranks.
+# It has not run on a GPU or on these weights.
+# By arithmetic, a rank holds 35 GB of fp32 weights, gradients and AdamW state: see docs/recipes.md.
+version: 1
+sp: 2
+output_dir: outputs/qwen2-vl-2b
+
+model:
+  name: Qwen/Qwen2-VL-2B-Instruct
+  activation_checkpointing: true
+
+data:
+  train: recipes/data/vision/sample.jsonl
+  max_length: 32768
+  workers: 2
+
+vision:
+  image_pixels: 1003520  # 1,280 tokens
+  frame_pixels: 150528  # 192 tokens for each pair of frames
+  video_fps: 2
+  max_frames: 256
+
+train:
+  epochs: 1
+  learning_rate: 1e-5
+  warmup_steps: 10
+  mixed_precision: bf16

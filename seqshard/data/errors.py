@@ -1,0 +1,14 @@
+"""What can be wrong with a data file."""
+
+
+class DataError(ValueError):
+    """A data file cannot be used. The message is one line, and names the file."""
+
+
+class SampleError(ValueError):
+    """One sample cannot be used. Whoever knows the file and line adds them."""
+
+
+def reason(error: Exception) -> str:
+    """Another library's error, as a few words on one line."""
+    return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split()).rstrip(".")

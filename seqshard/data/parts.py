@@ -1,0 +1,119 @@
+"""Read a message's content: text, or a list of text, image and video parts in any of the usual forms."""
+
+import json
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from seqshard.data.errors import SampleError
+
+Kind = Literal["image", "video"]
+KINDS: tuple[Kind, ...] = ("image", "video")
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    kind: Kind
+    source: str | tuple[str, ...]
+    """A path, URL or data URI, or one for each frame of a video."""
+    fps: float | None = None
+    """Frames that the model sees for each second."""
+
+
+def content_text(content: str | list[dict[str, str]]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+class PartReader:
+    """Reads the contents of one sample in order, and collects their images and videos in `media`."""
+
+    def __init__(self, sample: dict[str, Any], vision: bool) -> None:
+        self.media: list[MediaPart] = []
+        self._vision = vision
+        self._listed: dict[Kind, deque[Any]] = {}
+        for kind in KINDS:
+            # In a text data set, "image" is as likely to name a container as a picture.
+            one, many = sample.get(kind) if vision else None, sample.get(f"{kind}s")
+            if not isinstance(many, list | None):
+                raise SampleError(f'"{kind}s" is not a list')
+            if one and many:
+                raise SampleError(f'it has both "{kind}" and "{kind}s"')
+            self._listed[kind] = deque([one] if one else many or ())
+
+    def content(self, content: Any, role: str, number: int) -> str | list[dict[str, str]]:
+        """What the chat template is given: parts that name no source, or plain text where there is only text."""
+        if isinstance(content, str):
+            return content
+        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+            raise SampleError(f'message {number} needs a "content" that is text, or a list of parts')
+        parts = [self._part(_present(part), role, f"message {number}") for part in content]
+        return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
+
+    def check_all_used(self) -> None:
+        for kind, rest in self._listed.items():
+            if rest and not self._vision:
+                raise SampleError(f'it lists "{kind}s", but this model is trained on text only')
+            if rest:
+                raise SampleError(
+                    f'no message shows {len(rest)} of the {kind}s that it lists (each needs a {{"type": "{kind}"}} '
+                    "part where it belongs)"
+                )
+
+    def _part(self, part: dict[str, Any], role: str, where: str) -> dict[str, str]:
+        name = part.pop("type", None)
+        if name == "text":
+            if not isinstance(part.get("text"), str):
+                raise SampleError(f'{where} has a text part with no "text"')
+            if stray := [key for kind in KINDS for key in (kind, f"{kind}_url") if part.get(key)]:
+                raise SampleError(f'{where} has "{stray[0]}" in a text part, where it would not be shown')
+            return {"type": "text", "text": part["text"]}
+        kind = next((kind for kind in KINDS if name in (kind, f"{kind}_url")), None)
+        if kind is None:
+            raise SampleError(f'{where} has a part whose "type" is not text, image, image_url, video or video_url')
+        if not self._vision:
+            raise SampleError(f"{where} has a part of type {name}, but this model is trained on text only")
+        if role == "assistant":
+            raise SampleError(f"{where} is the assistant's and has a part of type {name}, but the model writes text")
+        self.media.append(self._media(kind, part, f"{where}'s {kind} part"))
+        return {"type": kind}
+
+    def _media(self, kind: Kind, part: dict[str, Any], where: str) -> MediaPart:
+        fps = part.pop("fps", None) if kind == "video" else None
+        if fps is not None and (type(fps) not in (int, float) or not 1e-6 <= fps <= 1e6):
+            raise SampleError(f'{where} has an "fps" that is not a positive number')
+        listed = self._listed[kind]
+        # Some data sets number their bare parts.
+        if "index" in part and part.pop("index") != (index := sum(one.kind == kind for one in self.media)):
+            raise SampleError(f'{where} has an "index" other than {index}, but "{kind}s" is read in order')
+        source = _source(part, (kind, f"{kind}_url", "path", "url"), where)
+        if source is None:
+            if not listed:
+                raise SampleError(f'{where} names no file, and "{kind}s" has none left for it')
+            source = listed.popleft()
+        if kind == "video" and isinstance(source, list) and source:
+            return MediaPart(kind, tuple(_reference(frame, where) for frame in source), fps)
+        return MediaPart(kind, _reference(source, where), fps)
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    """Exports fill absent keys with null."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
+    """The value of the one of `keys` that is there, or None."""
+    given = [key for key, value in fields.items() if value != "" and (key, value) != ("detail", "auto")]
+    if unknown := [key for key in given if key not in keys]:
+        raise SampleError(f"{where} has {json.dumps(unknown[0])}, which seqshard would not apply")
+    if len(given) > 1:
+        raise SampleError(f'{where} has both "{given[0]}" and "{given[1]}"')
+    return fields[given[0]] if given else None
+
+
+def _reference(source: Any, where: str) -> str:
+    """OpenAI's format holds it as {"url": ...}, and an exported image column as {"bytes": null, "path": ...}."""
+    if isinstance(source, dict):
+        source = _source(_present(source), ("path", "url"), where)
+    if not isinstance(source, str) or not source:
+        raise SampleError(f"{where} needs a path, a URL or a data URI")
+    return source

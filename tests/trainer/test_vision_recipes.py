@@ -1,0 +1,103 @@
+"""Recipes for vision-language models, on real ranks, with a tiny model in the place of the named one."""
+
+import os
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from seqshard import init_mesh
+from seqshard.data.errors import DataError
+from seqshard.trainer.recipe import RecipeError, load_recipe
+from seqshard.trainer.sft import FineTuning
+from tests.support.chats import byte_tokenizer
+from tests.support.commands import ROOT
+from tests.support.media import image, line, write_image
+from tests.support.models import tiny
+from tests.support.vision import picture, tiny_processor
+
+SHIPPED = {
+    "glm-4.1v-9b": "glm4v",
+    "qwen2-vl-2b": "qwen2_vl",
+    "qwen2.5-vl-7b-sp2": "qwen2_5_vl",
+    "qwen2.5-vl-7b-sp4": "qwen2_5_vl",
+    "qwen3-vl-2b": "qwen3_vl",
+}
+
+
+def save_tiny(folder, model_type):
+    tiny(model_type).save_pretrained(folder / "model")
+    tiny_processor(model_type).save_pretrained(folder / "model")
+
+
+def recipe_in(folder, name, *overrides):
+    path = ROOT / f"recipes/{name}.yaml"
+    here = [
+        f"model.name={folder}/model",
+        f"output_dir={folder}/out",
+        f"data.train={ROOT / load_recipe(path).data.train}",
+    ]
+    # One step must move even bf16 weights.
+    return load_recipe(path, [*here, "train.warmup_steps=0", "train.learning_rate=0.05", *overrides])
+
+
+def fine_tune(mesh, recipes):
+    """`recipes` has one for each replica. Gives the DataError that stopped it, if any."""
+    try:
+        FineTuning(recipes[mesh.dp_rank], mesh).run()
+    except DataError as error:
+        return str(error)
+    finally:  # other tests use this rank next
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+
+def test_every_shipped_vision_recipe_is_tried_here():
+    recipes = {path.stem: load_recipe(path) for path in ROOT.glob("recipes/*.yaml")}
+    assert {name for name, recipe in recipes.items() if "vision" in recipe.model_fields_set} == SHIPPED.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(ranks, tmp_path, name):
+    save_tiny(tmp_path, SHIPPED[name])
+    recipe = recipe_in(tmp_path, name, "data.workers=0")
+    assert ranks(sp=recipe.sp, dp=4 // recipe.sp).run(fine_tune, [recipe] * 2) == [None] * 4
+
+    start, end = (
+        AutoModelForImageTextToText.from_pretrained(tmp_path / folder, dtype=recipe.model.dtype).state_dict()
+        for folder in ("model", "out")
+    )
+    assert all(weight.isfinite().all() for weight in end.values())
+    unchanged = {name for name in start if torch.equal(start[name], end[name])}
+    assert unchanged == {name for name in start if ".visual." in name and recipe.vision.freeze_tower}
+    saved, stock = AutoProcessor.from_pretrained(tmp_path / "out"), tiny_processor(SHIPPED[name])
+    assert (type(saved), saved.chat_template) == (type(stock), stock.chat_template)
+    assert saved.video_processor.size == stock.video_processor.size
+
+
+@pytest.mark.slow
+def test_ranks_that_skipped_different_samples_all_stop(ranks, tmp_path):
+    save_tiny(tmp_path, "qwen2_vl")
+    recipes = []
+    for machine in (tmp_path / "first", tmp_path / "second"):
+        machine.mkdir()
+        (machine / "train.jsonl").write_text(line("a", "b") + "\n" + line([image("a.png")], "b"))
+        overrides = f"data.train={machine}/train.jsonl", "data.skip_invalid=true", "data.packing=false"
+        recipes.append(recipe_in(tmp_path, "qwen2-vl-2b", *overrides))
+    write_image(tmp_path / "first/a.png", picture(1, 1))
+    for message in ranks(dp=2).run(fine_tune, recipes):
+        assert "Ranks 0 and 1 loaded different samples" in message
+
+
+def test_a_model_that_is_trained_on_text_refuses_vision_keys_and_images(tmp_path):
+    tiny("gemma3").config.save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    with pytest.raises(RecipeError, match=r"vision\.freeze_tower is set, but .* gemma3 model on text only"):
+        FineTuning(recipe_in(tmp_path, "smollm2-135m", "vision.freeze_tower=false"), init_mesh())
+    with pytest.raises(DataError, match=r"sample\.jsonl, line 1: .* text only"):
+        FineTuning(
+            recipe_in(tmp_path, "smollm2-135m", f"data.train={ROOT}/recipes/data/vision/sample.jsonl"), init_mesh()
+        )
