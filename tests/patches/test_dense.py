@@ -1,17 +1,14 @@
 """Every dense family gives the reference's loss and gradients."""
 
-import copy
 import re
 
 import pytest
-import torch
 
 from seqshard.patches.family import FAMILIES
-from tests.support.batches import FORMS, collate, make_documents
+from tests.support.batches import FORMS, make_documents
 from tests.support.commands import ROOT
 from tests.support.models import tiny
-from tests.support.reference import reference_step, relative_error
-from tests.support.steps import assert_matches_reference, both_backends, every_mesh, sharded_step
+from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, both_backends, every_mesh
 
 MAIN_TYPES = [
     *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"),
@@ -28,7 +25,7 @@ def replicas(dp):
 def test_every_registered_family_is_exact(ranks, model_type):
     model = tiny(model_type)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_("vision" not in name and "multi_modal" not in name)
+        parameter.requires_grad_("vision_tower" not in name and "multi_modal" not in name)
     assert_matches_reference(ranks(sp=2), model, *replicas(1))
 
 
@@ -65,18 +62,8 @@ def test_any_head_count_is_exact(ranks, sp, heads, key_heads):
 @both_backends
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type, backend):
-    model = tiny(model_type)
-    half = copy.deepcopy(model).bfloat16()
-    # The error of one loss, or of one short vector, is a single draw around 0, so the batches are pooled.
-    runs = []
-    for seed in range(16):
-        documents = make_documents([31, 20, 14], seed=seed)
-        ours = ranks(sp=2).run(sharded_step, half, [collate(documents)[0]], backend)[0][:2]
-        steps = (ours, reference_step(half, documents), reference_step(model, documents))
-        runs.append([{"loss": torch.tensor(loss), **gradients} for loss, gradients in steps])
-    for name in runs[0][0]:
-        ours, stock, exact = (torch.stack([run[who][name] for run in runs]) for who in range(3))
-        assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact), name
+    batches = [make_documents([31, 20, 14], seed=seed) for seed in range(16)]
+    assert_within_bf16_limit(ranks(sp=2), tiny(model_type), batches, backend)
 
 
 def test_the_manual_lists_exactly_the_registered_families():

@@ -5,14 +5,12 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.models import VOCABULARY, randomise, tiny
+from tests.support.models import VOCABULARY, randomise, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, reference_step
+from tests.support.sharding import SHARDINGS
 from tests.support.steps import assert_matches_reference, assert_same_step, both_backends, raised_by, sharded_step
 
 REPLICAS = [make_documents([13, 8]), make_documents([5], masked=1)]
@@ -26,13 +24,6 @@ def test_a_head_with_a_bias_is_exact_tied_or_not(ranks, tied, backend):
     assert model.lm_head.bias is not None
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert_matches_reference(ranks(2, 2), model, *REPLICAS, backend=backend)
-
-
-def with_lora(model, **settings):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=12, **settings)
-    return randomise(get_peft_model(model, config), only="lora_")
 
 
 LORA_SETTINGS = [
@@ -71,56 +62,13 @@ def test_an_adapter_on_the_head_can_be_disabled_and_merged(ranks, settings):
     assert losses == pytest.approx((base, adapted, adapted), abs=LOSS_TOLERANCE)
 
 
-def backward_of(model, mesh, per_token):
-    batch = to_device(collate(REPLICAS[mesh.dp_rank])[0], mesh.device)
-    return model(**batch, output_log_probs=per_token).loss
-
-
-def fsdp_step(mesh, model, per_token):
-    seqshard.parallelize(model.to(mesh.device), mesh)
-    everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
-    heads = [] if model.config.tie_word_embeddings else [model.lm_head]
-    for module in (*model.model.layers, *heads, model):
-        fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
-    assert isinstance(model.lm_head.weight, DTensor)
-    for _ in range(2):  # the first step also checks the head
-        model.zero_grad()
-        loss = backward_of(model, mesh, per_token)
-        loss.backward()
-    return loss.item(), {name: weight.grad.full_tensor().cpu() for name, weight in model.named_parameters()}
-
-
-def zero3_step(mesh, model, per_token):
-    import deepspeed
-    from deepspeed.utils import safe_get_full_grad
-
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_param_persistence_threshold": 0,
-            "reduce_bucket_size": 10**5,
-        },
-        "zero_allow_untested_optimizer": True,
-    }
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    engine, *_ = deepspeed.initialize(model=seqshard.parallelize(model, mesh), optimizer=optimizer, config=config)
-    assert model.lm_head.weight.numel() == 0
-    for _ in range(3):  # it prefetches by a trace of earlier steps
-        loss = backward_of(engine, mesh, per_token)
-        engine.backward(loss)
-        gradients = {name: safe_get_full_grad(weight).cpu() for name, weight in model.named_parameters()}
-        engine.step()
-    engine.destroy()
-    return loss.item(), gradients
-
-
 @pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("step", [fsdp_step, pytest.param(zero3_step, marks=[pytest.mark.extras, pytest.mark.slow])])
+@pytest.mark.parametrize("step", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
 def test_a_head_that_is_whole_only_inside_its_forward_is_exact(ranks, step, tied, per_token):
     model = tiny("phi", tie_word_embeddings=tied)
-    actual = ranks(2, 2).run(step, model, per_token)[0]
+    batches = [{**collate(documents)[0], "output_log_probs": per_token} for documents in REPLICAS]
+    actual = ranks(2, 2).run(step, model, [batches] * 3)[0][-1]
     assert_same_step(actual, reference_step(model, DOCUMENTS))
 
 

@@ -15,15 +15,9 @@ import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import randomise, tiny, tiny_config
 from tests.support.reference import LOSS_TOLERANCE, gradients_of, mean_loss, reference_step
-from tests.support.steps import assert_close, assert_matches_reference, averaged_gradients, both_backends
+from tests.support.steps import assert_close, assert_matches_reference, averaged_gradients, both_backends, checkpointed
 
 DOCUMENTS = make_documents([13, 1, 9])
-
-
-def checkpointed(model, reentrant):
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": reentrant})
-    return model
 
 
 @both_backends

@@ -1,6 +1,6 @@
 """Documents, and the forms in which collators turn them into batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
@@ -12,6 +12,8 @@ from tests.support.models import VOCABULARY
 class Document:
     ids: torch.Tensor
     labels: torch.Tensor
+    media: dict = field(default_factory=dict)
+    """What else the processor gave for this document alone."""
 
     def __len__(self):
         return len(self.ids)
@@ -88,7 +90,19 @@ def collate(documents, form="packed"):
         },
         "shift_labels": {"position_ids": positions, "shift_labels": labels.roll(-1, 1)},
     }[form]
-    return {"input_ids": ids, "labels": labels, **markers}, places
+    return {"input_ids": ids, "labels": labels, **markers, **_joined_media(documents, places, ids)}, places
+
+
+def _joined_media(documents, places, ids):
+    joined = {}
+    for name in {name for document in documents for name in document.media}:
+        if name == "mm_token_type_ids":
+            joined[name] = torch.zeros_like(ids)
+            for document, (row, column) in zip(documents, places, strict=True):
+                joined[name][row, column : column + len(document)] = document.media.get(name, torch.zeros(1))
+        else:
+            joined[name] = torch.cat([document.media[name] for document in documents if name in document.media])
+    return joined
 
 
 def to_device(batch, device):

@@ -75,6 +75,13 @@ def tiny(model_type="llama", **overrides):
     return randomise(model).train()
 
 
+def with_lora(model, **settings):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=12, **settings)
+    return randomise(get_peft_model(model, config), only="lora_")
+
+
 @torch.no_grad()
 def randomise(model, only=""):
     generator = torch.Generator().manual_seed(0)

@@ -8,9 +8,28 @@ LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 5e-5
 
 
+def stock_inputs(model, document):
+    inputs = {"input_ids": document.ids[None], **document.media}
+    if model.config.model_type != "glm4v" or not {"pixel_values", "pixel_values_videos"} <= inputs.keys():
+        return inputs
+    # The stock forward raises on an image and a video together, so its own parts are called one by one.
+    kinds, embeds = inputs["mm_token_type_ids"], model.get_input_embeddings()(inputs["input_ids"])
+    images = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+    videos = model.get_video_features(inputs["pixel_values_videos"], inputs["video_grid_thw"])
+    for kind, output in enumerate((images, videos), 1):
+        embeds = embeds.masked_scatter((kinds == kind)[..., None], torch.cat(output.pooler_output))
+    return {"inputs_embeds": embeds, "position_ids": stock_positions(model, document)}
+
+
+def stock_positions(model, document):
+    """[3, 1, length]."""
+    inputs = {"mm_token_type_ids": torch.zeros(1, len(document), dtype=torch.long), **document.media}
+    return model.model.get_rope_index(document.ids[None], **inputs)[0]
+
+
 def document_statistics(model, document, temperature=1.0):
     """Log-probs and entropy for each position, with 0 where there is no target, and the count of targets."""
-    logits = model(input_ids=document.ids[None], use_cache=False).logits[0]
+    logits = model(**stock_inputs(model, document), use_cache=False).logits[0]
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     all_log_probs = (logits / temperature).log_softmax(-1)
     targets = torch.cat([document.labels[1:], torch.tensor([-100])])

@@ -1,12 +1,14 @@
 """One sharded step on real ranks, compared with the reference."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import seqshard
 from tests.support.batches import collate, to_device
-from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step, relative_error
 
 MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
 BACKENDS = ["torch", "triton"]
@@ -16,14 +18,21 @@ both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 def averaged_gradients(model):
     """As DDP leaves them. A parameter that only some ranks reach would hang DDP, and fails here."""
-    gradients = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            assert parameter.grad is not None, f"{name} has no gradient on rank {dist.get_rank()}"
-            gradient = parameter.grad.float().contiguous()
-            dist.all_reduce(gradient)
-            gradients[name] = gradient.cpu() / dist.get_world_size()
-    return gradients
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for name, parameter in trained.items():
+        assert parameter.grad is not None, f"{name} has no gradient on rank {dist.get_rank()}"
+    flat = torch.cat([parameter.grad.float().flatten() for parameter in trained.values()])
+    dist.all_reduce(flat)
+    parts = flat.cpu().split([parameter.numel() for parameter in trained.values()])
+    return {
+        name: part.view_as(trained[name]) / dist.get_world_size() for name, part in zip(trained, parts, strict=True)
+    }
+
+
+def checkpointed(model, reentrant):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    return model
 
 
 def sharded_step(mesh, model, batches, backend="torch", prepare=None):
@@ -45,11 +54,13 @@ def assert_same_step(actual, expected):
     assert_same_gradients(actual[1], expected[1])
 
 
-def assert_matches_reference(ranks, model, *replicas, form="packed", expected=None, **options):
+def assert_matches_reference(
+    ranks, model, *replicas, form="packed", batches=None, expected=None, step=sharded_step, **options
+):
     """`replicas` are each DP replica's documents."""
     assert len(replicas) == ranks.dp
-    batches = [collate(documents, form)[0] for documents in replicas]
-    results = ranks.run(sharded_step, model, batches, **options)
+    batches = batches or [collate(documents, form)[0] for documents in replicas]
+    results = ranks.run(step, model, batches, **options)
     expected = expected or reference_step(model, [document for part in replicas for document in part])
 
     assert len({rank_loss for rank_loss, _, _ in results}) == 1
@@ -58,6 +69,18 @@ def assert_matches_reference(ranks, model, *replicas, form="packed", expected=No
         tokens = sum(map(len, replicas[rank // ranks.sp]))
         assert len(held) == 1, "the decoder runs once"
         assert held[0] <= max(-(-tokens // ranks.sp), 1)
+
+
+def assert_within_bf16_limit(ranks, model, batches, backend="torch"):
+    """The error of one loss, or of one short vector, is a single draw around 0, so the batches are pooled."""
+    half, runs = copy.deepcopy(model).bfloat16(), []
+    for documents in batches:
+        ours = ranks.run(sharded_step, half, [collate(documents)[0]], backend)[0][:2]
+        steps = (ours, reference_step(half, documents), reference_step(model, documents))
+        runs.append([{"loss": torch.tensor(loss), **gradients} for loss, gradients in steps])
+    for name in runs[0][0]:
+        ours, stock, exact = (torch.stack([run[who][name] for run in runs]) for who in range(3))
+        assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact), name
 
 
 def raised_by(function, *args, **kwargs):

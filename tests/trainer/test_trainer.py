@@ -12,7 +12,9 @@ import seqshard
 from tests.support.batches import Document, collate, make_documents
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
+from tests.support.samples import mixed_samples
 from tests.support.steps import assert_close, raised_by
+from tests.support.vision import VISION_TYPES
 
 # Eleven samples do not fill a step evenly at any mesh here. One has one token, and one no target.
 DOCUMENTS = [*make_documents([9, 14, 1, 6, 21, 3, 11, 8, 5, 12]), *make_documents([4], masked=1)]
@@ -63,13 +65,13 @@ def train(mesh, model, folder, trainer=None, resume=None, **arguments):
     return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
 
 
-def one_process(model, orders, step_size):
+def one_process(model, orders, step_size, documents=DOCUMENTS):
     """Plain SGD on the reference loss. Gives each step's loss and gradient norm, and the last weights."""
     model, logs = copy.deepcopy(model), []
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for order in orders:
         for start in range(0, len(order), step_size):
-            loss = mean_loss(model, [DOCUMENTS[index] for index in order[start : start + step_size]])
+            loss = mean_loss(model, [documents[index] for index in order[start : start + step_size]])
             loss.backward()
             logs.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()))
             optimizer.step()
@@ -139,6 +141,40 @@ def test_checkpointing_under_ddp_is_exact(ranks, tmp_path, reentrant):
     model = tiny("gemma2")
     options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_same_run(ranks(2, 2).run(train, model, tmp_path, **options), model, one_process(model, SHUFFLED, 8))
+
+
+def packed(documents):
+    return collate(documents)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
+    images, text, both, videos = mixed_samples(model_type)
+    # The second step has one sample, so three of its four micro-batches are empty.
+    model, documents = tiny(model_type), [images, both, text, text, text, text, videos, text, both]
+    trainer = {"train_dataset": documents, "data_collator": packed}
+    options = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "gradient_checkpointing": True}
+    results = ranks(2, 2).run(train, model, tmp_path, trainer, **options)
+    assert_same_run(results, model, one_process(model, [range(9)], 8, documents))
+
+
+def packed_unless_damaged(documents):
+    if None in documents:
+        raise OSError("cat.png is damaged")
+    return packed(documents)
+
+
+def errors_of_a_damaged_sample(mesh, folder):
+    options = {"train_dataset": [*DOCUMENTS[:7], None], "data_collator": packed_unless_damaged}
+    trainer = make_trainer(mesh, tiny(), folder, options)
+    return raised_by(trainer.train), raised_by(trainer.evaluate, options["train_dataset"])
+
+
+def test_a_collator_that_fails_on_one_replica_stops_all_ranks(ranks, tmp_path):
+    for errors in zip(*ranks(2, 2).run(errors_of_a_damaged_sample, tmp_path), strict=True):
+        assert all("cat.png is damaged" in error for error in errors)
+        assert sorted(error.partition(":")[0] for error in errors) == ["BatchError"] * 2 + ["OSError"] * 2
 
 
 def test_a_stream_is_dealt_out_like_a_list(ranks, tmp_path):
