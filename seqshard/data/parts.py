@@ -34,7 +34,7 @@ class PartReader:
         for kind in KINDS:
             # In a text data set, "image" is as likely to name a container as a picture.
             one, many = sample.get(kind) if vision else None, sample.get(f"{kind}s")
-            if not isinstance(many, list | None):
+            if many and not isinstance(many, list):
                 raise SampleError(f'"{kind}s" is not a list')
             if one and many:
                 raise SampleError(f'it has both "{kind}" and "{kind}s"')

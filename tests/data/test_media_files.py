@@ -179,7 +179,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         with suppress(OSError):
             for piece in (body[:9], body[9:99], body[99:]):
-                time.sleep(0.04 if name == "/slow" else 0)
+                time.sleep({"/slow": 0.04, "/silent": 2}.get(name, 0))
                 self.wfile.write(piece)
 
     def log_message(self, *arguments):
@@ -215,7 +215,7 @@ def test_a_url_is_fetched_only_if_allowed_and_once_for_all_ranks_and_epochs(tmp_
         ("short", {}, "closed early"),
         ("ftp", {}, "unknown url type"),
         ("unsized", {"max_bytes": 500}, "more than 500 bytes"),
-        ("slow", {"silent_seconds": 0.01}, "timed out"),
+        ("silent", {"silent_seconds": 0.01}, "timed out"),
         ("slow", {"total_seconds": 0.05}, "more than 0.05 seconds"),
     ],
 )

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import Glm46VVideoProcessor
 from transformers.video_utils import VideoMetadata, load_video
 
 from seqshard import init_mesh, parallelize
@@ -177,6 +178,13 @@ def test_a_budget_that_is_a_side_and_not_an_area_is_refused(folder):
         Loader(folder, processor_of("qwen2_vl"), image_pixels=32)
 
 
+def test_a_budget_is_refused_for_a_processor_whose_rules_are_not_known(folder):
+    processor = tiny_processor("glm4v")
+    processor.video_processor = Glm46VVideoProcessor()
+    with pytest.raises(DataError, match=r"cannot apply vision\.video_fps to a Glm46VVideoProcessor"):
+        Loader(folder, processor, video_fps=1)
+
+
 IMAGE = placeholder("qwen2_vl", "image")
 
 
@@ -196,6 +204,13 @@ def test_placeholders_that_do_not_match_the_parts_are_a_bad_line(folder, text, o
     processor.chat_template = processor.chat_template.replace(old, new)
     with pytest.raises(DataError, match=rf"train\.jsonl, line 2: .*{message}"):
         Loader(folder, processor).corpus(line("a", "b"), line([image("a.png"), text, video(FRAMES)], "b"))
+
+
+def test_an_image_that_the_template_moves_into_an_answer_is_never_a_target(folder):
+    processor = tiny_processor("qwen2_vl")
+    processor.chat_template = processor.chat_template.replace(IMAGE, "").replace("{{ m.content }}", IMAGE + "b")
+    with pytest.raises(DataError, match=r'a\.png" inside an assistant turn'):
+        Loader(folder, processor).corpus(line([image("a.png")], "b"))
 
 
 def test_threads_keep_the_order_and_the_line_numbers(folder):
