@@ -1,7 +1,6 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: four replicas of two ranks.
 # It has not run on a GPU or on these weights.
-# By arithmetic, a rank holds 39 GB of bf16 weights and gradients. AdamW's state would make that 77 GB, which
-# leaves too little for a step, so this uses Adafactor: see docs/recipes.md.
+# By arithmetic, a rank holds 54 GB of weights, gradients and optimizer state: see docs/recipes.md.
 version: 1
 sp: 2
 output_dir: outputs/glm-4.1v-9b
@@ -25,6 +24,5 @@ vision:
 
 train:
   epochs: 1
-  optimizer: adafactor
   learning_rate: 1e-5
   warmup_steps: 10

@@ -1,7 +1,6 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: two replicas of four ranks.
 # It has not run on a GPU or on these weights.
-# By arithmetic, a rank holds 62 GB of bf16 weights, gradients and AdamW state, and about 10 GB more in a step.
-# That assumes a frozen tower and no accumulation: see docs/recipes.md.
+# By arithmetic, a rank holds 46 GB of weights, gradients and optimizer state: see docs/recipes.md.
 version: 1
 sp: 4
 output_dir: outputs/qwen2.5-vl-7b-sp4
@@ -17,7 +16,6 @@ data:
   workers: 2
 
 vision:
-  freeze_tower: true
   image_pixels: 1003520  # 1,280 tokens
   frame_pixels: 150528  # 192 tokens for each pair of frames
   video_fps: 2

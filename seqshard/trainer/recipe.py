@@ -63,7 +63,7 @@ class TrainSection(_Section):
     max_steps: Count | None = None
     batch_size: Count = 1
     accumulation_steps: Count = 1
-    optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Amount = 2e-5
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: CountOrZero = 0

@@ -16,9 +16,10 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.inputs import Inputs, load_pretrained
+from seqshard.trainer.master_weights import MasterWeights
 from seqshard.trainer.recipe import Recipe, RecipeError
 
-_OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
+_OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 
@@ -61,6 +62,9 @@ class FineTuning:
             )
         except ValueError as error:  # settings that the launcher or this machine rule out
             raise RecipeError(str(error)) from None
+        if recipe.model.dtype == "bfloat16":
+            inner, options = Trainer.get_optimizer_cls_and_kwargs(self.trainer.args)
+            self.trainer.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, **options}
         # DDP would otherwise hold a second copy of all gradients.
         self.trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
 

@@ -79,6 +79,20 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(
 
 
 @pytest.mark.slow
+def test_bf16_weights_move_as_far_as_fp32_ones_in_steps_too_small_for_them(ranks, tmp_path):
+    tiny("qwen2_5_vl").bfloat16().save_pretrained(tmp_path / "model")
+    tiny_processor("qwen2_5_vl").save_pretrained(tmp_path / "model")
+    start, moved = AutoModelForImageTextToText.from_pretrained(tmp_path / "model").lm_head.weight.float(), []
+    for dtype in ("float32", "bfloat16"):
+        settings = f"model.dtype={dtype}", "train.learning_rate=1e-4", "train.epochs=12", "train.schedule=constant"
+        recipe = recipe_in(tmp_path, "qwen2.5-vl-7b-sp2", *settings, "data.workers=0", "overwrite=true")
+        ranks(sp=2).run(fine_tune, [recipe])
+        end = AutoModelForImageTextToText.from_pretrained(tmp_path / "out").lm_head.weight
+        moved.append((end.bfloat16().float() - start).abs().mean().item())
+    assert moved[1] == pytest.approx(moved[0], rel=0.05)
+
+
+@pytest.mark.slow
 def test_ranks_that_skipped_different_samples_all_stop(ranks, tmp_path):
     save_tiny(tmp_path, "qwen2_vl")
     recipes = []
