@@ -81,11 +81,27 @@ class ChatEncoder:
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and the assistant's turns in it."""
         text = self._render(conversation)
-        if conversation.messages[-1]["role"] == "assistant" and not text.rstrip().endswith(self._specials):
+        last = conversation.messages[-1]
+        if last["role"] == "assistant" and not self._is_closed(text.rstrip(), last):
             # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
-            text += self._end_of_turn
+            text += self._next_opener(conversation, text)
         answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
         return text, [self._turn(conversation, index, text) for index in answers]
+
+    def _is_closed(self, written: str, message: dict[str, Any]) -> bool:
+        """Whether the template put a special token at the end. An answer may end in one of its own."""
+        answer = message["content"].rpartition("</think>")[2].strip()
+        is_own = bool(answer) and written.endswith(answer)
+        return written.endswith(self._specials) and (not is_own or written.endswith(self._end_of_turn))
+
+    def _next_opener(self, conversation: Conversation, text: str) -> str:
+        """The special token that would follow `text`. After a tool call, it is the tool that speaks."""
+        if conversation.messages[-1].get("tool_calls"):
+            messages = [*conversation.messages, {"role": "tool", "content": "A result"}]
+            longer = self._render(Conversation(messages, conversation.tools))
+            if longer.startswith(text):
+                return self._special_at_start(longer.removeprefix(text).lstrip())
+        return self._end_of_turn
 
     def tokenize(self, text: str) -> Tokens:
         with self._tokenizer_lock:
@@ -107,7 +123,7 @@ class ChatEncoder:
             rewritten = not text.startswith(through)
             end = self._first_closer(through, text, start) if rewritten else len(through.rstrip())
             if end > start:
-                if not text.endswith(self._specials, start, end):
+                if not self._is_closed(text[start:end], conversation.messages[index]):
                     rest = text[end:].lstrip()
                     end = len(text) - len(rest) + len(stop) if (stop := self._special_at_start(rest)) else end
                 _check_turn(conversation.messages, index, text[start:end], rewritten)

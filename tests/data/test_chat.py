@@ -101,6 +101,15 @@ def tool_chat(**extra):
     )
 
 
+def test_without_an_end_token_the_stop_follows_who_speaks_next_and_not_the_answers_own_tokens():
+    template = CHATML.replace("<|end|>\n", "").replace(
+        "<|start|>{{", "{{ '<|end|>' if m.role == 'tool' else '<|start|>' }}{{"
+    )
+    tokenizer = byte_tokenizer(template)
+    assert trained_texts(tokenizer, tool_chat())[0].endswith("]<|end|>")
+    assert trained_texts(tokenizer, chat("a", "b<s>", "c", "d<s>")) == ["b<s><|start|>", "d<s><|start|>"]
+
+
 def test_arguments_in_json_text_are_not_encoded_twice_and_schemas_lose_their_filler_nulls():
     line = tool_chat(tools=[{"properties": {"x": {"default": None, "enum": None}, "y": None}}])
     assert '"arguments": {"x": 1}' in trained_texts(byte_tokenizer(), line)[0]
