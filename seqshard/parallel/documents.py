@@ -77,13 +77,14 @@ def find_documents(
 
     if position_ids is None:
         return Documents(shape, slots, starts, _offsets(starts), max(length - 1, 0))
-    if multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3 and len(position_ids) in (1, 3, 4):
+    axis_count = len(position_ids) if multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3 else 0
+    if axis_count in (3, 4):
         axes = torch.stack([_flatten("position_ids", axis, shape, slots) for axis in position_ids], 1)
         # Without a text row, only a document's first token is at 0 on every axis.
-        restarts = axes[:, 0] == 0 if len(position_ids) == 4 else (axes == 0).all(1)
-        positions, position_ids = axes[:, -3:].expand(-1, 3).contiguous(), position_ids[-3:]
+        restarts = axes[:, 0] == 0 if axis_count == 4 else (axes == 0).all(1)
+        positions, position_ids = axes[:, -3:], position_ids[-3:]
     else:
-        positions = _flatten("position_ids", position_ids, shape, slots)
+        positions = _flatten("position_ids", position_ids[0] if axis_count == 1 else position_ids, shape, slots)
         restarts = positions == 0
     return Documents(shape, slots, starts | restarts, positions, int(position_ids.max()) if len(slots) else 0)
 

@@ -1,5 +1,6 @@
 """Match a batch's images and videos with their placeholder tokens, and compute its multimodal positions."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents
+from seqshard.parallel.precision import HALF_DTYPES
 from seqshard.patches.vision import IMAGE, TEXT, VIDEO, VisionFamily
 
 KINDS_ARGUMENT = "mm_token_type_ids"
@@ -63,6 +65,12 @@ def patch_size(tower_config: Any) -> int:
 
 
 def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], documents: Documents) -> Media:
+    has_pixels = any(name in arguments for name in PIXEL_ARGUMENTS.values())
+    if "inputs_embeds" in arguments and not has_pixels and documents.positions.ndim == 2:
+        # The caller has put in the features, and computed the positions.
+        return Media(torch.full_like(documents.slots, TEXT), [], {})
+    if has_pixels and "input_ids" not in arguments and KINDS_ARGUMENT not in arguments:
+        raise BatchError(f"inputs_embeds does not show where the images go. Pass the processor's {KINDS_ARGUMENT}.")
     kinds = _token_kinds(family, config, arguments, documents)
     merged = config.vision_config.spatial_merge_size**2
     # What each run of placeholders should stand for, with the next one last.
@@ -122,8 +130,6 @@ def _token_kinds(family: VisionFamily, config: Any, arguments: dict[str, Any], d
                 "image's, 2 a video's). Pad and pack it along with input_ids, or leave it out."
             )
         return kinds
-    if by_id is None and any(name in arguments for name in PIXEL_ARGUMENTS.values()):
-        raise BatchError(f"inputs_embeds does not show where the images go. Pass the processor's {KINDS_ARGUMENT}.")
     return torch.full_like(documents.slots, TEXT) if by_id is None else by_id
 
 
@@ -189,5 +195,12 @@ def _one_for_each_video(name: str, given: Any, count: int) -> Any:
     numbers = torch.as_tensor(values)
     if numbers.shape != (count,) or not (numbers.isfinite() & (numbers >= 0)).all():
         raise BatchError(f"{name} must hold one number of at least 0 for each of the {count} videos. {_REMEDY}")
+    if numbers.dtype in HALF_DTYPES:
+        warnings.warn(
+            f"{name} is {numbers.dtype}, which may have rounded it and so moved a video's positions. FSDP's mixed "
+            "precision casts a forward's tensors; pass it as a list.",
+            stacklevel=1,
+        )
+        return numbers.float()
     # As given, because the stock model rounds positions down from them in their own precision.
     return values

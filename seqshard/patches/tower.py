@@ -1,10 +1,11 @@
 """Split the vision tower's work over an SP group, and put its features into this rank's embeddings."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from seqshard.parallel.dealing import Delivery, deal_by_cost
 from seqshard.parallel.layout import Layout
@@ -62,11 +63,18 @@ def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.d
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
     frames = share.frames or [Frame(side, side, torch.zeros(side**2, patch_size(tower.config), device=device))]
     grid = torch.tensor([[1, frame.height, frame.width] for frame in frames], device=device)
-    trains = share.pixels_need_gradient or any(parameter.requires_grad for parameter in tower.parameters())
-    # Activation checkpointing makes the patches' embeddings require a gradient even in a frozen tower.
-    with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
-        patches = torch.cat([frame.patches.to(device, non_blocking=True) for frame in frames])
-        if share.pixels_need_gradient:
-            patches.requires_grad_()  # every rank must take part in backward's exchange
+    patches = torch.cat([frame.patches.to(device, non_blocking=True) for frame in frames])
+    if share.pixels_need_gradient:
+        patches.requires_grad_()  # every rank must take part in backward's exchange
+    blocks_train = any(parameter.requires_grad for parameter in tower.blocks.parameters())
+    with tower.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)):
         features = family.features(tower(patches, grid_thw=grid, return_dict=True))
     return features if share.frames else [rows[:0] for rows in features]
+
+
+def _require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
+    """Reentrant checkpointing gives a block gradients only if its input requires one.
+
+    transformers sees to that in some towers and not in others, and also in frozen ones, at the cost of a backward.
+    """
+    return embeds.detach().requires_grad_(wanted) if embeds.is_leaf else embeds

@@ -72,7 +72,7 @@ class Trainer(transformers.Trainer):
             Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
             sampler=None if is_stream or sampler_fn is None else sampler_fn(dataset),
             seed=args.seed if args.data_seed is None else args.data_seed,
-            device=args.device,
+            # With no `device`, a step's batches wait on the host until their turn. Their pixels can be gigabytes.
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers,

@@ -104,7 +104,7 @@ def replica_loader(
     seed: int,
     **options: Any,
 ) -> DataLoaderShard:
-    """Every replica gets equally many batches. `options` are `DataLoader`'s, and accelerate's `device`."""
+    """Every replica gets equally many batches. `options` are `DataLoader`'s."""
     if isinstance(dataset, IterableDataset):
         return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, collate_fn=_Collator(collate), **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import seqshard
 from tests.support.batches import collate, to_device
@@ -69,9 +70,28 @@ def forbid_a_graph_in_the_tower(model):
 
 
 def test_a_frozen_tower_has_no_backward_even_under_checkpointing(ranks):
-    model = tiny("qwen3_vl")
+    model = tiny("qwen2_vl")
     model.model.visual.requires_grad_(False)
-    assert_matches_reference(ranks(sp=2), model, mixed_samples("qwen3_vl"), prepare=forbid_a_graph_in_the_tower)
+    assert_matches_reference(ranks(sp=2), model, mixed_samples("qwen2_vl"), prepare=forbid_a_graph_in_the_tower)
+
+
+def fsdp1_step(mesh, model, documents):
+    """FSDP's first version hides the parameters of the modules that it has flattened."""
+    wrapped = FullyShardedDataParallel(seqshard.parallelize(model, mesh), device_id=mesh.device)
+    wrapped(**to_device(collate(documents)[0], mesh.device)).loss.backward()
+    (flat,) = wrapped.parameters()
+    return flat.grad.cpu()
+
+
+@pytest.mark.slow
+def test_a_tower_whose_parameters_are_hidden_is_not_taken_for_frozen(ranks):
+    model, documents = tiny("qwen2_vl"), mixed_samples("qwen2_vl")[:1]
+    expected = reference_step(model, documents)[1]
+    sizes = [gradient.numel() for gradient in expected.values()]
+    parts = torch.cat(ranks(sp=2).run(fsdp1_step, model, documents))[: sum(sizes)].split(sizes)
+    assert_same_gradients(
+        {name: part.view_as(expected[name]) for name, part in zip(expected, parts, strict=True)}, expected
+    )
 
 
 def pixel_gradient(mesh, model, document):

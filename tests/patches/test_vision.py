@@ -149,18 +149,45 @@ def with_three_axes(model, documents):
     return with_given_positions(model, documents, "packed_rows_padded", axes=3)
 
 
+def with_one_axis(model, documents):
+    batch = collate(documents)[0]
+    return {**batch, "position_ids": batch["position_ids"][None]}
+
+
 def with_embeddings(model, documents):
     batch = collate(documents)[0]
     return {"inputs_embeds": model.get_input_embeddings()(batch.pop("input_ids")), **batch}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make_batch", [without_token_kinds, with_three_axes, with_embeddings])
+@pytest.mark.parametrize("make_batch", [without_token_kinds, with_three_axes, with_one_axis, with_embeddings])
 @every_family
 def test_other_ways_to_give_a_batch_are_exact(ranks, model_type, make_batch):
     model, documents = tiny(model_type), mixed_samples(model_type)
     model.get_input_embeddings().requires_grad_(make_batch is not with_embeddings)
     assert_matches_reference(ranks(sp=3), model, documents, batches=[make_batch(model, documents)])
+
+
+@pytest.mark.slow
+def test_embeddings_that_hold_their_features_already_are_exact(ranks):
+    model, document = tiny("glm4v"), mixed_samples("glm4v")[2]
+    for module in (model.model.visual, model.get_input_embeddings()):
+        module.requires_grad_(False)
+    batch = {**stock_inputs(model, document), "mm_token_type_ids": document.media["mm_token_type_ids"]}
+    assert_matches_reference(ranks(sp=2), model, [document], batches=[{**batch, "labels": document.labels[None]}])
+
+
+def step_with_rounded_frame_rates(mesh, model, batches, **options):
+    batch = {**batches[0], "second_per_grid_ts": batches[0]["second_per_grid_ts"].bfloat16()}
+    with pytest.warns(UserWarning, match="pass it as a list"):
+        return sharded_step(mesh, model, [batch], **options)
+
+
+@pytest.mark.slow
+def test_frame_rates_in_bf16_warn_and_do_not_round_the_positions_as_well(ranks):
+    # 129 is exact in bf16, but 3 × 129 is not.
+    document = sample("qwen2_5_vl", Video(6, 1, 1, fps=2 / 129), "ab")
+    assert_matches_reference(ranks(sp=2), model_of("qwen2_5_vl"), [document], step=step_with_rounded_frame_rates)
 
 
 def test_a_glm_video_that_is_left_open_ends_with_its_document(ranks):
@@ -195,7 +222,9 @@ def test_windows_and_dynamic_frequencies_are_exact_with_images(ranks, settings):
 def test_lora_is_exact_also_in_the_tower(ranks, model_type, order):
     settings = {"target_modules": ["q_proj", "qkv"], "modules_to_save": ["merger"]}
     adapted, documents = with_lora(tiny(model_type), **settings), mixed_samples(model_type)[:2]
-    model, prepare = (adapted, None) if order == "peft first" else (tiny(model_type), partial(with_lora, **settings))
+    # Under this checkpointing, stock Qwen3-VL gives the adapters in its tower no gradient.
+    first = (adapted, partial(checkpointed, reentrant=True))
+    model, prepare = first if order == "peft first" else (tiny(model_type), partial(with_lora, **settings))
     expected = reference_step(adapted, documents)
     assert_matches_reference(ranks(2, 2), model, documents[:1], documents[1:], expected=expected, prepare=prepare)
 
