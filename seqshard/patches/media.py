@@ -59,7 +59,7 @@ class _Item:
     settings: dict[str, Any]
 
 
-def patch_size(tower_config: Any) -> int:
+def values_in_patch(tower_config: Any) -> int:
     """The values in one row of `pixel_values`."""
     return tower_config.in_channels * tower_config.temporal_patch_size * tower_config.patch_size**2
 
@@ -152,7 +152,7 @@ def _runs_of(items: list[_Item], family: VisionFamily, kind: int) -> list[tuple[
 def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: int) -> list[_Item]:
     grid_name, pixel_name = _GRID_ARGUMENTS[kind], PIXEL_ARGUMENTS[kind]
     grids = _grids(grid_name, arguments.get(grid_name), config.vision_config.spatial_merge_size)
-    counts, size = [t * h * w for t, h, w in grids], patch_size(config.vision_config)
+    counts, size = [t * h * w for t, h, w in grids], values_in_patch(config.vision_config)
     pixels = arguments.get(pixel_name, torch.empty(0))
     if not isinstance(pixels, Tensor) or not pixels.is_floating_point():
         raise BatchError(f'{pixel_name} is not a floating-point tensor. Call the processor with return_tensors="pt".')

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from seqshard.parallel.dealing import Delivery, deal_by_cost
 from seqshard.parallel.layout import Layout
-from seqshard.patches.media import Frame, Media, patch_size
+from seqshard.patches.media import Frame, Media, values_in_patch
 from seqshard.patches.vision import TEXT, VisionFamily
 
 SHARE_ARGUMENT = "seqshard_tower_share"
@@ -61,7 +61,7 @@ def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.d
     """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
     side = tower.config.spatial_merge_size
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
-    frames = share.frames or [Frame(side, side, torch.zeros(side**2, patch_size(tower.config), device=device))]
+    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(tower.config), device=device))]
     grid = torch.tensor([[1, frame.height, frame.width] for frame in frames], device=device)
     patches = torch.cat([frame.patches.to(device, non_blocking=True) for frame in frames])
     if share.pixels_need_gradient:
