@@ -152,7 +152,8 @@ def packed(documents):
 def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
     images, text, both, videos = mixed_samples(model_type)
     # The second step has one sample, so three of its four micro-batches are empty.
-    model, documents = tiny(model_type), [images, both, text, text, text, text, videos, text, both]
+    # In fp64, because the tower's gains move so little that fp32 would round their change by about the limit.
+    model, documents = tiny(model_type).double(), [images, both, text, text, text, text, videos, text, both]
     trainer = {"train_dataset": documents, "data_collator": packed}
     options = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "gradient_checkpointing": True}
     results = ranks(2, 2).run(train, model, tmp_path, trainer, **options)
