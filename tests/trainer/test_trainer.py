@@ -147,6 +147,11 @@ def packed(documents):
     return collate(documents)[0]
 
 
+def train_in_fp64(mesh, model, *args, **arguments):
+    """The Triton backend, which a GPU would get, takes no fp64."""
+    return train(mesh, seqshard.parallelize(model, mesh, loss_backend="torch"), *args, **arguments)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
@@ -156,7 +161,7 @@ def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batche
     model, documents = tiny(model_type).double(), [images, both, text, text, text, text, videos, text, both]
     trainer = {"train_dataset": documents, "data_collator": packed}
     options = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "gradient_checkpointing": True}
-    results = ranks(2, 2).run(train, model, tmp_path, trainer, **options)
+    results = ranks(2, 2).run(train_in_fp64, model, tmp_path, trainer, **options)
     assert_same_run(results, model, one_process(model, [range(9)], 8, documents))
 
 
