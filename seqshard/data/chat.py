@@ -90,7 +90,7 @@ class ChatEncoder:
 
     def _is_closed(self, written: str, message: dict[str, Any]) -> bool:
         """Whether the template put a special token at the end. An answer may end in one of its own."""
-        answer = message["content"].rpartition("</think>")[2].strip()
+        answer = _answer(message)
         is_own = bool(answer) and written.endswith(answer)
         return written.endswith(self._specials) and (not is_own or written.endswith(self._end_of_turn))
 
@@ -147,13 +147,18 @@ class ChatEncoder:
             raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
 
 
+def _answer(message: dict[str, Any]) -> str:
+    """An assistant's text after its thinking, which a template may drop."""
+    return message["content"].rpartition("</think>")[2].strip()
+
+
 def _check_turn(messages: list[dict[str, Any]], index: int, written: str, rewritten: bool) -> None:
     """What will be learned of a turn must hold its tool calls or its answer, and nothing of the next message."""
     message = messages[index]
     for call in message.get("tool_calls", ()):
         if str(call.get("function", call).get("name", "")) not in written:
             raise SampleError(f"the chat template leaves out the tool calls of message {index + 1}")
-    answer = message["content"].rpartition("</think>")[2].split()
+    answer = _answer(message).split()
     if answer and answer[-1] not in written and not message.get("tool_calls"):
         raise SampleError(f"the chat template leaves out the text of message {index + 1}")
     # Short texts turn up in a template's own markup by chance.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.parts import MediaPart, PartReader
+from seqshard.data.parts import MediaPart, PartReader, present_fields
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -64,8 +64,7 @@ def parse_conversation(line: str, vision: bool = False) -> Conversation:
 def _message(message: Any, number: int, parts: PartReader) -> dict[str, Any]:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise SampleError(f'message {number} needs a "role" that is one of {", ".join(ROLES)}')
-    # Exports fill absent keys with null, which a template would print.
-    message = {key: value for key, value in message.items() if value is not None}
+    message = present_fields(message)  # a template would print the nulls
     if message.get("weight", 1) != 1:
         raise SampleError(f'message {number} has a "weight", but every assistant turn is learned alike')
     if stray := [key for key in ("images", "videos") if message.get(key)]:

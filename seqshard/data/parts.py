@@ -46,7 +46,7 @@ class PartReader:
             return content
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
             raise SampleError(f'message {number} needs a "content" that is text, or a list of parts')
-        parts = [self._part(_present(part), role, f"message {number}") for part in content]
+        parts = [self._part(present_fields(part), role, f"message {number}") for part in content]
         return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
 
     def check_all_used(self) -> None:
@@ -95,7 +95,7 @@ class PartReader:
         return MediaPart(kind, _reference(source, where), fps)
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
+def present_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Exports fill absent keys with null."""
     return {key: value for key, value in fields.items() if value is not None}
 
@@ -113,7 +113,7 @@ def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
 def _reference(source: Any, where: str) -> str:
     """OpenAI's format holds it as {"url": ...}, and an exported image column as {"bytes": null, "path": ...}."""
     if isinstance(source, dict):
-        source = _source(_present(source), ("path", "url"), where)
+        source = _source(present_fields(source), ("path", "url"), where)
     if not isinstance(source, str) or not source:
         raise SampleError(f"{where} needs a path, a URL or a data URI")
     return source

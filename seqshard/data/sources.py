@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib import request
 from urllib.parse import quote, unquote, unquote_to_bytes
@@ -39,6 +39,8 @@ class Sources:
     max_bytes: int = 2**30
     silent_seconds: float = 30
     total_seconds: float = 600
+    _digests: dict[Path, bytes] = field(default_factory=dict, init=False)
+    """Many samples may ask about one long video."""
 
     def find(self, reference: str, what: str) -> File:
         scheme = reference[:8].lower()
@@ -54,7 +56,9 @@ class Sources:
         else:
             path = self._local(reference, what)
             name = f"{what} {_shown(str(path))}"
-        return File(name, path, _digest(path, name))
+        if path not in self._digests:
+            self._digests[path] = _digest(path, name)
+        return File(name, path, self._digests[path])
 
     def _local(self, reference: str, what: str) -> Path:
         if reference.startswith("file://"):

@@ -16,7 +16,7 @@ from seqshard.patches.vision import IMAGE, TEXT, VIDEO, VisionFamily
 
 KINDS_ARGUMENT = "mm_token_type_ids"
 _NOUNS = {IMAGE: "image", VIDEO: "video"}
-PIXEL_ARGUMENTS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
+_PIXEL_ARGUMENTS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
 _GRID_ARGUMENTS = {IMAGE: "image_grid_thw", VIDEO: "video_grid_thw"}
 _REMEDY = (
     "Pass what the processor gave for each sample, joined in the samples' order, and never truncate within "
@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 def media_arguments(family: VisionFamily) -> frozenset[str]:
-    return frozenset((KINDS_ARGUMENT, *PIXEL_ARGUMENTS.values(), *_GRID_ARGUMENTS.values(), *family.video_settings))
+    return frozenset((KINDS_ARGUMENT, *_PIXEL_ARGUMENTS.values(), *_GRID_ARGUMENTS.values(), *family.video_settings))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ def values_in_patch(tower_config: Any) -> int:
 
 
 def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], documents: Documents) -> Media:
-    has_pixels = any(name in arguments for name in PIXEL_ARGUMENTS.values())
+    has_pixels = any(name in arguments for name in _PIXEL_ARGUMENTS.values())
     if "inputs_embeds" in arguments and not has_pixels and documents.positions.ndim == 2:
         # The caller has put in the features, and computed the positions.
         return Media(torch.full_like(documents.slots, TEXT), [], {})
@@ -82,15 +82,15 @@ def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], doc
         row, column = divmod(int(documents.slots[start]), documents.shape[1])
         place = f"{length} {_NOUNS[kind]} placeholders at row {row}, column {column}"
         if not awaited[kind]:
-            raise BatchError(f"There are {place}, but {PIXEL_ARGUMENTS[kind]} has nothing left for them. {_REMEDY}")
+            raise BatchError(f"There are {place}, but {_PIXEL_ARGUMENTS[kind]} has nothing left for them. {_REMEDY}")
         item, part = awaited[kind].pop()
         if length != (wanted := sum(len(frame.patches) for frame in part) // merged):
             raise BatchError(f"There are {place}, but {item.name} gives {wanted} features there. {_REMEDY}")
         if homes.setdefault(item, document) != document:
             raise BatchError(f"The {place} continue {item.name} from an earlier document. {_REMEDY}")
         frames += part
-    for rest in filter(None, awaited.values()):
-        raise BatchError(f"The batch lacks placeholder tokens for {rest[-1][0].name}. {_REMEDY}")
+    if unplaced := [runs[-1][0] for runs in awaited.values() if runs]:
+        raise BatchError(f"The batch lacks placeholder tokens for {unplaced[0].name}. {_REMEDY}")
 
     by_document: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(list))
     for item, document in homes.items():
@@ -150,7 +150,7 @@ def _runs_of(items: list[_Item], family: VisionFamily, kind: int) -> list[tuple[
 
 
 def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: int) -> list[_Item]:
-    grid_name, pixel_name = _GRID_ARGUMENTS[kind], PIXEL_ARGUMENTS[kind]
+    grid_name, pixel_name = _GRID_ARGUMENTS[kind], _PIXEL_ARGUMENTS[kind]
     grids = _grids(grid_name, arguments.get(grid_name), config.vision_config.spatial_merge_size)
     counts, size = [t * h * w for t, h, w in grids], values_in_patch(config.vision_config)
     pixels = arguments.get(pixel_name, torch.empty(0))

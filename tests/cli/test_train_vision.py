@@ -11,8 +11,9 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.cli.test_train import TRAIN, python
+from tests.support.chats import turns
 from tests.support.commands import ROOT
-from tests.support.media import image, line, turns, write_image
+from tests.support.media import image, line, write_image
 from tests.support.vision import TOKEN, tiny_processor, tiny_vision_config
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,8 @@ import pytest
 from seqshard.data.errors import SampleError
 from seqshard.data.jsonl import parse_conversation
 from seqshard.data.parts import MediaPart
-from tests.support.media import image, line, turns, video
+from tests.support.chats import turns
+from tests.support.media import image, line, video
 
 NULLS = dict.fromkeys(["text", "image", "video", "path", "url", "image_url", "fps", "max_pixels", "index"])
 

@@ -16,7 +16,8 @@ from transformers.video_utils import VideoMetadata, load_video
 
 from seqshard import init_mesh, parallelize
 from seqshard.data.errors import DataError
-from tests.support.media import Loader, image, line, turns, video, write_image, write_video
+from tests.support.chats import turns
+from tests.support.media import Loader, image, line, video, write_image, write_video
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE
 from tests.support.vision import TOKEN, VISION_TYPES, clip, picture, placeholder, tiny_processor

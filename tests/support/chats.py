@@ -29,8 +29,18 @@ def byte_tokenizer(template=CHATML):
     )
 
 
-def chat(*turns):
-    """One line of a chat file, in which the user and the assistant take turns."""
-    roles = ("user", "assistant")
-    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]
-    return json.dumps({"messages": messages}, ensure_ascii=False)
+def turns(*contents):
+    """Messages in which the user and the assistant take turns. In a list of parts, a string is a text part."""
+
+    def parts(content):
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+
+    return [
+        {"role": ("user", "assistant")[index % 2], "content": parts(content) if isinstance(content, list) else content}
+        for index, content in enumerate(contents)
+    ]
+
+
+def chat(*texts):
+    """One line of a chat file."""
+    return json.dumps({"messages": turns(*texts)}, ensure_ascii=False)

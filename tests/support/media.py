@@ -10,6 +10,7 @@ from seqshard.data.media import MediaReader
 from seqshard.data.sizing import Budget
 from seqshard.data.sources import Sources
 from seqshard.data.vision import VisionCollator, VisionEncoder
+from tests.support.chats import turns
 
 
 def write_image(path, pixels, **options):
@@ -36,18 +37,6 @@ def image(source, **keys):
 
 def video(source, **keys):
     return {"type": "video", "video": source, **keys}
-
-
-def turns(*contents):
-    """Messages in which the user and the assistant take turns. In a list of parts, a string is a text part."""
-
-    def parts(content):
-        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
-
-    return [
-        {"role": ("user", "assistant")[index % 2], "content": content if isinstance(content, str) else parts(content)}
-        for index, content in enumerate(contents)
-    ]
 
 
 def line(*contents, **top_level):
