@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
@@ -43,6 +44,13 @@ def trl(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return -ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, columns, None, 1.0, ())[0].mean()
 
 
+def liger(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """With the weight's gradient summed in fp32, as ours is."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    return LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)(weight, hidden, targets)
+
+
 def on_target_rows(head: Head, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     rows = targets != -100
     return head(hidden, weight, targets) if rows.all() else head(hidden[rows], weight, targets[rows])
@@ -59,6 +67,10 @@ def heads() -> dict[str, Head]:
         found["TRL"] = partial(on_target_rows, trl)
     else:
         print("TRL is not installed, so it is not measured.")
+    if find_spec("liger_kernel") and not ON_CPU:
+        found["Liger"] = partial(on_target_rows, liger)
+    else:
+        print("Liger is not installed or has no GPU, so it is not measured.")
     return found
 
 
@@ -156,9 +168,10 @@ def main() -> None:
     for masked in (0.0, 0.7):
         print(f"\n{masked:.0%} of the tokens masked; medians of {options.rounds} rounds")
         compare_speed(contenders, make_inputs(*sizes, masked), options.rounds)
-    print("\nMiB beyond the gradients, each in a new process")
+    print("\nMiB beyond the gradients")
     for name, head in contenders.items():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        # A process keeps the pages that it once touched, so on a CPU each head needs a new one.
+        with multiprocessing.get_context("spawn").Pool(1) if ON_CPU else ThreadPool(1) as pool:
             print(f"  {name:24}{pool.apply(extra_memory, (head, *sizes)):9.0f}")
 
 

@@ -7,7 +7,10 @@ import torch
 if not torch.accelerator.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-import pytest
+# Convolutions would use TF32 on a GPU, which is far from the fp32 limits.
+torch.backends.cudnn.allow_tf32 = False
+
+import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -1,4 +1,4 @@
-"""Pools of real ranks that stay alive across tests: on NCCL where there are enough GPUs, else on gloo."""
+"""Pools of real ranks that stay alive across tests: on NCCL where there is a GPU, else on gloo."""
 
 import multiprocessing
 import os
@@ -10,7 +10,6 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,10 +20,14 @@ TIMEOUT_SECONDS = 240
 GRACE_SECONDS = 3
 
 
-def _serve(rank, size, store_path, on_accelerator, connection):
+def _serve(rank, size, store_path, gpus, connection):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
-    device = torch.accelerator.current_accelerator() if on_accelerator else "cpu"
+    torch.backends.cudnn.allow_tf32 = False  # as in conftest.py
+    if 0 < gpus < size:
+        # NCCL refuses two ranks on one GPU of a host. As hosts of their own, they talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    device = torch.accelerator.current_accelerator() if gpus else "cpu"
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=dist.FileStore(store_path, size),
@@ -46,21 +49,19 @@ def _serve(rank, size, store_path, on_accelerator, connection):
 class Pool:
     def __init__(self, size):
         gpus = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
-        # Forking from a server that has imported transformers saves most of a rank's start-up. Beside a GPU
-        # each pool needs its own environment before Triton is imported, so there the ranks are spawned.
+        # Forking from a server that has imported transformers saves most of a rank's start-up, but CUDA
+        # does not survive a fork.
         context = multiprocessing.get_context("spawn" if gpus else "forkserver")
         context.set_forkserver_preload(["seqshard.patches", "transformers.models.llama.modeling_llama"])
-        environment = {} if gpus >= size else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
         self.folder = tempfile.mkdtemp()
         self.connections, self.processes = [], []
-        with mock.patch.dict(os.environ, environment):
-            for rank in range(size):
-                ours, theirs = context.Pipe()
-                arguments = (rank, size, f"{self.folder}/store", gpus >= size, theirs)
-                self.processes.append(context.Process(target=_serve, args=arguments))
-                self.processes[-1].start()
-                theirs.close()
-                self.connections.append(ours)
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, size, f"{self.folder}/store", gpus, theirs)
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            theirs.close()
+            self.connections.append(ours)
 
     def run(self, sp, function, args, kwargs):
         task = pickle.dumps((sp, function, args, kwargs))
