@@ -19,6 +19,15 @@ def loss_divisor(global_target_count: int, num_items_in_batch: float | None) -> 
     return num_items_in_batch
 
 
+def balance_share(global_target_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
+    """This forward's part in its step's mean balance loss. Without a count of forwards, their targets weigh them."""
+    if accumulation_steps is not None:
+        return 1 / accumulation_steps
+    if num_items_in_batch is None:
+        return 1.0
+    return global_target_count / loss_divisor(global_target_count, num_items_in_batch)
+
+
 def global_mean(local_sum: Tensor, divisor: float, mesh: Mesh) -> Tensor:
     """Equal on every rank. A mean of the ranks' means would overweight those with few targets."""
     return sum_over_ranks(local_sum, mesh) / divisor

@@ -13,8 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 
 from seqshard.parallel.blockwise import blockwise_attention
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.precision import HALF_DTYPES
+from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
 from seqshard.parallel.scoring import Scoring
+from seqshard.parallel.sinks import flash_attention_with_sinks
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Spans, Scoring], Tensor]
 
@@ -39,9 +40,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
 
 
 def choose_kernel(query: Tensor, scoring: Scoring) -> Kernel:
+    runs_flash = query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and is_ampere_or_later(query.device)
     if scoring.sinks is not None:
-        return blockwise_attention
-    if query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and _runs_flash(query.device):
+        plain = not scoring.softcap and not scoring.dropout
+        return flash_attention_with_sinks if runs_flash and plain else blockwise_attention
+    if runs_flash:
         if _has_flash_attn() and not (scoring.softcap and scoring.dropout):
             return flash_attention
         if not scoring.softcap and not scoring.dropout:
@@ -50,11 +53,6 @@ def choose_kernel(query: Tensor, scoring: Scoring) -> Kernel:
     if scoring.softcap or scoring.window or (scoring.dropout and query.device.type == "cpu"):
         return blockwise_attention
     return sdpa_attention
-
-
-@cache
-def _runs_flash(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -42,7 +41,7 @@ class _Tiles:
         self.first_keys = offsets[torch.bucketize(self.index, offsets, right=True) - 1]
         if scoring.window:
             self.first_keys = torch.maximum(self.first_keys, self.index - scoring.window + 1)
-        self.host_offsets = [0, *accumulate(spans.lengths)]
+        self.host_offsets = spans.host_offsets.tolist()
 
     def _first_key(self, token: int) -> int:
         """`first_keys[token]`, without waiting for the device. It never falls as `token` rises."""

@@ -38,7 +38,7 @@ class Delivery:
     def plan(cls, tokens: Tensor, makers: Tensor, layout: Layout) -> "Delivery":
         """`tokens` ascend through the real tokens, and SP rank `makers[i]` makes the row of `tokens[i]`."""
         rank, size, device = layout.mesh.sp_rank, layout.mesh.sp_size, layout.slots.device
-        holders = torch.bucketize(tokens, torch.tensor(layout.real_counts).cumsum(0), right=True)
+        holders = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
         senders = makers[holders == rank]
         return cls(
             mesh=layout.mesh,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.counts import TokenCounts
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 
@@ -19,11 +20,12 @@ class Spans:
     longest: int
     offsets: Tensor
     """[documents + 1], int32, on the device."""
+    host_offsets: Tensor
 
     @classmethod
     def of(cls, lengths: list[int], device: torch.device) -> "Spans":
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        return cls(lengths, max(lengths), offsets)
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        return cls(lengths, max(lengths), offsets.to(device), offsets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +38,8 @@ class Layout:
 
     mesh: Mesh
     documents: Documents
-    real_counts: tuple[int, ...]
-    """The real tokens on each SP rank, perhaps none."""
-    held_counts: tuple[int, ...]
-    """The tokens on each SP rank, filler included: at least one."""
+    counts: TokenCounts
+    """Of each SP rank."""
     spans: Spans
     """The documents of all held tokens, fillers included."""
     slots: Tensor
@@ -47,21 +47,25 @@ class Layout:
 
     @classmethod
     def cut(cls, documents: Documents, mesh: Mesh, device: torch.device) -> "Layout":
-        real_counts = even_split(len(documents.slots), mesh.sp_size)
+        counts = TokenCounts(even_split(len(documents.slots), mesh.sp_size))
         return cls(
             mesh=mesh,
             documents=documents,
-            real_counts=real_counts,
-            held_counts=tuple(max(count, 1) for count in real_counts),
-            spans=Spans.of(documents.lengths + [1] * real_counts.count(0), device),
+            counts=counts,
+            spans=Spans.of(documents.lengths + [1] * counts.fillers, device),
             slots=documents.slots.to(device),
         )
 
     @property
     def local_range(self) -> slice:
         """This rank's part of the real tokens."""
-        start = sum(self.real_counts[: self.mesh.sp_rank])
-        return slice(start, start + self.real_counts[self.mesh.sp_rank])
+        start = sum(self.counts.real[: self.mesh.sp_rank])
+        return slice(start, start + self.local_count)
+
+    @property
+    def local_count(self) -> int:
+        """This rank's real tokens."""
+        return self.counts.real[self.mesh.sp_rank]
 
     @property
     def local_positions(self) -> Tensor:
@@ -78,7 +82,7 @@ class Layout:
         """
         size = self.mesh.sp_size
         if size > 1:
-            local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.held_counts, self.mesh)
+            local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.counts.held, self.mesh)
         rows, length = self.documents.shape
         whole = local.new_zeros(rows * length, *local.shape[1:])
         return whole.index_copy(0, self.slots, local[: len(self.slots)]).view(rows, length, *local.shape[1:])

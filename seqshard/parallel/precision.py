@@ -1,6 +1,6 @@
 """The dtypes that hand-written products use, where autocast cannot choose for them."""
 
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ def product_dtype(*operands: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
         return torch.get_autocast_dtype(device_type)
     return dtype
+
+
+@cache
+def is_ampere_or_later(device: torch.device) -> bool:
+    """What the fused half-precision kernels need."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

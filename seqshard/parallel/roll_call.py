@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from seqshard.errors import BatchError
+from seqshard.parallel.counts import TokenCounts
 from seqshard.parallel.mesh import Mesh
 
 
@@ -13,14 +14,17 @@ class RollCall:
     """A block that prepares a batch. On leaving it the ranks meet: all of them, or this SP group's.
 
     Every rank raises if the block raised on one, or if the ranks of an SP group differ in `checksum`.
-    Otherwise `tokens` and `targets` turn from this rank's counts into the sums over the ranks that met.
+    Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` turns into their sum, and
+    `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
     """
 
     def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
         self._mesh = mesh
         self._size = mesh.world_size if all_replicas else mesh.sp_size
         self._group = None if all_replicas else mesh.sp_group
-        self.checksum = self.tokens = self.targets = 0
+        self.checksum = self.local_tokens = self.targets = 0
+        self.balanced = False
+        self.counts = TokenCounts(())
 
     def __enter__(self) -> "RollCall":
         return self
@@ -28,13 +32,14 @@ class RollCall:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.counts = TokenCounts((self.local_tokens,))
         if self._size == 1 or not isinstance(error, Exception | None):
             return
-        fields = [error is not None, self.checksum, self.tokens, self.targets]
+        fields = [error is not None, self.checksum, self.local_tokens, self.targets, self.balanced]
         answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
         answers = answer.new_empty(self._size, len(answer))
         dist.all_gather(list(answers), answer, group=self._group)
-        failed, checksums, tokens, targets = answers.cpu().unbind(1)
+        failed, checksums, tokens, targets, balanced = answers.cpu().unbind(1)
 
         if failed.any() and (failure := first_failure(error, self._group)):
             if error is None:
@@ -46,7 +51,14 @@ class RollCall:
                 "The ranks of one SP group were given different batches, so their shards are not one sequence. "
                 "Split the data by mesh.dp_rank and mesh.dp_size, not by rank, or use seqshard.Trainer."
             )
-        self.tokens, self.targets = int(tokens.sum()), int(targets.sum())
+        wishes = balanced[tokens > 0] if tokens.any() else balanced
+        if tokens.any() and wishes.any() != wishes.all():
+            raise BatchError(
+                "Some replicas were given output_router_logits=True and others were not, but the balance loss "
+                "covers them all. Pass the same value on every rank."
+            )
+        self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
+        self.balanced = bool(wishes.any())
 
 
 def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:

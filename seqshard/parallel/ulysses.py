@@ -76,8 +76,8 @@ def _message_sizes(layout: Layout, deals: tuple[_Deal, ...]) -> tuple[list[int],
     rank = layout.mesh.sp_rank
     widths = [sum(deal.width(other) for deal in deals) for other in range(layout.mesh.sp_size)]
     return (
-        [layout.held_counts[rank] * width for width in widths],
-        [count * widths[rank] for count in layout.held_counts],
+        [layout.counts.held[rank] * width for width in widths],
+        [count * widths[rank] for count in layout.counts.held],
     )
 
 
@@ -101,7 +101,7 @@ class _TokensToHeads(torch.autograd.Function):
             for view, source, deal in zip(views, states, deals, strict=True):
                 view.copy_(source[:, deal.heads[rank].start : deal.heads[rank].stop])
         received = all_to_all(sent, token_side, head_side, layout.mesh)
-        return _views(received, sum(layout.held_counts), deals, layout.mesh.sp_rank)
+        return _views(received, sum(layout.counts.held), deals, layout.mesh.sp_rank)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,7 +117,7 @@ class _HeadsToTokens(torch.autograd.Function):
         token_side, head_side = _message_sizes(layout, deals)
         sent = torch.cat([part.flatten(1) for part in states], dim=1) if len(states) > 1 else states[0]
         received = all_to_all(sent.reshape(-1), head_side, token_side, layout.mesh)
-        tokens = layout.held_counts[layout.mesh.sp_rank]
+        tokens = layout.counts.held[layout.mesh.sp_rank]
         results = tuple(received.new_zeros(tokens, max(heads.stop for heads in deal.heads), deal.dim) for deal in deals)
         for rank, message in enumerate(received.split(token_side)):
             for view, result, deal in zip(_views(message, tokens, deals, rank), results, deals, strict=True):

@@ -1,7 +1,8 @@
 """Put seqshard on one model instance, and take it off again."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -13,6 +14,7 @@ from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.inspection import family_of, is_attention
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
+from seqshard.patches.routing import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,8 +59,14 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
     family = family_of(inner)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
-    entries = {inner: forward.model_forward, family.backbone(inner): forward.inner_forward}
+    entries: dict[nn.Module, Callable[..., Any]] = {
+        inner: forward.model_forward,
+        family.backbone(inner): forward.inner_forward,
+    }
     entries[decoder] = forward.inner_forward
+    layers = routed_layers(decoder, family)
+    entries |= dict.fromkeys(layers, layer_forward)
+    entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
     for module in entries:
         if getattr(module.forward, "__func__", None) is not type(module).forward:
             raise UnsupportedModelError(
@@ -66,7 +74,7 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
                 "the replacement. Call parallelize before accelerate's prepare or any other patch, on a model "
                 "that is on one device."
             )
-    patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder))
+    patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers))
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)

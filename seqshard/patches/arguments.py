@@ -22,7 +22,7 @@ _ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 DECODER_ARGUMENTS = frozenset(
     (*MARKERS, *PER_TOKEN_INPUTS, *_ECHOES, "output_hidden_states", "return_dict", "use_cache")
 )
-_HEAD_ARGUMENTS = ("output_log_probs", "output_entropy", "temperature", "num_items_in_batch")
+_HEAD_ARGUMENTS = ("output_log_probs", "output_entropy", "temperature", "num_items_in_batch", "accumulation_steps")
 MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_HEAD_ARGUMENTS, "logits_to_keep"}
 
 _HARMLESS_VALUES = {

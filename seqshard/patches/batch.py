@@ -14,6 +14,7 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.patches.routing import wants_balance
 from seqshard.patches.state import patch_of
 from seqshard.patches.tower import TowerShare
 from seqshard.patches.vision import VisionFamily
@@ -71,8 +72,9 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
         )
         counted = targets[targets != IGNORE_INDEX]
         _check_vocabulary("labels", counted, module)
-        roll.targets += len(counted)
-    roll.tokens += layout.real_counts[patch.mesh.sp_rank]
+        roll.targets = len(counted)
+    roll.local_tokens = layout.local_count
+    roll.balanced = wants_balance(module, arguments)
     roll.checksum = _checksum(_text_marks(layout.documents, arguments), roll.checksum)
     return Shard(layout, inputs, targets, tower_share)
 
@@ -99,7 +101,7 @@ def _vision_family(module: nn.Module) -> VisionFamily | None:
 
 
 def _documents(module: nn.Module, tokens: Tensor, arguments: dict[str, Any]) -> Documents:
-    multimodal = isinstance(patch_of(module).family, VisionFamily)
+    multimodal = patch_of(module).family.multimodal_positions
     return find_documents((len(tokens), tokens.shape[1]), *map(arguments.get, MARKERS), multimodal=multimodal)
 
 

@@ -1,7 +1,7 @@
 """What a model family may say about itself, and the registry of families."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,6 +17,13 @@ class Family:
 
     token_wise: tuple[str, ...] = ()
     """Names of further module classes that work on each token alone."""
+    router: str | None = None
+    """How the class name of a mixture of experts' router ends.
+
+    A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
+    """
+    multimodal_positions = False
+    """Whether `position_ids` may have three axes for each token."""
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The module that turns token ids into the hidden states that the head reads."""
@@ -33,6 +40,23 @@ class Family:
     def logit_softcap(self, model: PreTrainedModel) -> float | None:
         """The `cap` of `cap * tanh(logits / cap)`, applied after the scale."""
         return None
+
+    def is_router(self, module: nn.Module) -> bool:
+        return self.router is not None and type(module).__name__.endswith(self.router)
+
+    def balance_coefficient(self, model: PreTrainedModel) -> float:
+        """The balance loss's weight in the stock loss. Text models copy it from their config when they are built."""
+        if hasattr(model, "router_aux_loss_coef"):
+            return model.router_aux_loss_coef
+        return model.config.get_text_config().router_aux_loss_coef
+
+    def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
+        """The forward to give this module, if it mixes tokens other than by attention."""
+        return None
+
+    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
+        """What those forwards need, as keyword arguments of the decoder, whose `config` this is."""
+        return {}
 
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""

@@ -1,4 +1,4 @@
-"""GLM-4V."""
+"""GLM-4V, dense and MoE."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,11 @@ from seqshard.patches.family import register
 from seqshard.patches.vision import IMAGE, VIDEO, VisionFamily
 
 
-@register("glm4v")
+@register("glm4v", "glm4v_moe")
 class GLM4V(VisionFamily):
     """A video's frames use the image token too, between the tokens that open and close the video."""
 
+    router = "TopkRouter"
     text_between_frames = True
 
     def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:

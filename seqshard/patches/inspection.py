@@ -7,6 +7,8 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
+from seqshard.patches.routing import routed_layers
+from seqshard.patches.state import is_patched
 from seqshard.patches.vision import VisionFamily
 
 _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
@@ -29,7 +31,9 @@ _TOKEN_WISE_PACKAGES = (
 # These set an instance's forward to move its inputs, or to run the same operation faster.
 _FORWARD_WRAPPERS = ("accelerate.", "liger_kernel.", "seqshard.", "torch.")
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
-_TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm")
+_TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm", "NormGated")
+_EXPERT_ROLES = ("Experts", "MoE")
+_EXPERT_PARALLEL_PACKAGES = ("deepspeed.moe", "deepspeed.module_inject.auto_ep")
 
 
 def family_of(model: PreTrainedModel) -> Family:
@@ -71,12 +75,46 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."
         )
 
+    _check_whole_layers(model)
     backbone = family.backbone(model)
     tower = set(family.tower(model).modules()) if isinstance(family, VisionFamily) else set()
+    # A mixer's own forward reads its convolution's weight, and never calls it.
+    mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
+    convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
     prefix = next(name for name, module in model.named_modules() if module is backbone)
     for name, module in backbone.named_modules(prefix=prefix):
-        if reason := _objection(module, family, home, module in tower):
+        if module not in convolutions and (reason := _objection(module, family, home, module in tower)):
             raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
+    if is_patched(model) and not all(map(is_patched, (*mixers, *routed_layers(decoder, family)))):
+        raise UnsupportedModelError(
+            "A recurrent or routed layer was added after parallelize, so it would see only its own shard. "
+            "Call unparallelize, then parallelize again."
+        )
+
+
+def _check_whole_layers(model: PreTrainedModel) -> None:
+    """Every rank must hold all experts and all heads, if only while their layer runs."""
+    settings = getattr(model.config, "distributed_config", None)
+    settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+    if (
+        settings.get("enable_expert_parallel")
+        or (settings.get("ep_size") or 1) > 1
+        or any(
+            getattr(module, "_is_expert_parallel", False)
+            or type(module).__module__.startswith(_EXPERT_PARALLEL_PACKAGES)
+            for module in model.modules()
+        )
+    ):
+        raise UnsupportedModelError(
+            "This model uses expert parallelism, which seqshard does not support: ranks would hold different "
+            "experts, and their gradients could not be averaged over all ranks. Load it without ep_size, "
+            "enable_expert_parallel or DeepSpeed's expert_parallel, and shard its weights with FSDP2 or ZeRO-3."
+        )
+    if (settings.get("tp_size") or 1) > 1:
+        raise UnsupportedModelError(
+            "This model uses tensor parallelism, whose ranks must all have the same tokens, but each SP rank has "
+            "its own. Load it without tp_size or tp_plan, and shard its weights with FSDP2 or ZeRO-3."
+        )
 
 
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_tower: bool) -> str | None:
@@ -88,6 +126,8 @@ def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_towe
     # A rank's tower gets whole frames, so it may mix their patches, as long as it keeps the frames apart.
     if in_tower and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
         return None
+    if family.mixer_forward(module) and owner.__module__.startswith(home):
+        return None
     if is_attention(module):
         if not getattr(module, "is_causal", True) or getattr(module.config, "is_causal", None) is False:
             return "is not causal self-attention, the only kind that seqshard can split"
@@ -98,6 +138,8 @@ def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_towe
         owner in _TOKEN_WISE_CLASSES
         or owner.__name__ in family.token_wise
         or owner.__module__.startswith(_TOKEN_WISE_PACKAGES)
+        or family.is_router(module)
+        or (family.router is not None and owner.__module__.startswith(home) and owner.__name__.endswith(_EXPERT_ROLES))
         or (owner.__module__.startswith(home) and owner.__name__.endswith(_TOKEN_WISE_ROLES))
     ):
         return None

@@ -1,4 +1,4 @@
-"""Qwen3-VL."""
+"""Qwen3-VL, dense and MoE."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from seqshard.patches.family import register
 from seqshard.patches.vision import VisionFamily
 
 
-@register("qwen3_vl")
+@register("qwen3_vl", "qwen3_vl_moe")
 class Qwen3VL(VisionFamily):
     """Features from inside the tower (deepstack) are added to the placeholders after the first few layers."""
 
+    router = "TopKRouter"
     text_between_frames = True
 
     def features(self, tower_output: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ PATCH_ATTRIBUTE = "_seqshard"
 
 @dataclass(eq=False)
 class Patch:
-    """One instance's settings, shared by its model, backbone, decoder and attention modules. It holds no module."""
+    """One instance's settings, shared by all the modules that were patched. It holds no module."""
 
     mesh: Mesh
     family: Family
@@ -26,6 +26,7 @@ class Patch:
     """The length of the model's table of learned positions, if it has one."""
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
+    has_routers: bool
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of those held after this rank's last sharded forward."""
     checked: object = None

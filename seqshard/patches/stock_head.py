@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.fused import token_statistics
 from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import patch_of, shadowed
 
 # Large rows make large logits, and only those show a soft cap.
@@ -21,8 +22,10 @@ def stock_head_output(model: PreTrainedModel, hidden: Tensor, **arguments: Any) 
     """The stock forward's output for these final hidden states, without running the decoder."""
     output = _DecoderOutput(last_hidden_state=hidden, hidden_states=arguments.pop("hidden_states", None))
     stand_in = _DecoderStandIn(model.base_model, patch_of(model).family.decoder(model), output)
+    if patch_of(model).has_routers:
+        arguments[ROUTER_FLAG] = False
     with shadowed(model, model.base_model_prefix, stand_in):
-        return type(model).forward(model, inputs_embeds=hidden, **arguments)
+        return type(model).forward(model, inputs_embeds=hidden, return_dict=True, **arguments)
 
 
 class _DecoderOutput:
@@ -63,7 +66,7 @@ def check_head(model: PreTrainedModel, device: torch.device) -> None:
 
     # Autocast would cache the weight's cast from here, with no gradient, for the step that follows.
     with _without_dropout(head), torch.autocast(device.type, enabled=False):
-        logits = stock_head_output(model, rows[None], return_dict=True).logits[0]
+        logits = stock_head_output(model, rows[None]).logits[0]
         targets = logits.argmin(1)
         targets[::2] = logits[::2].argmax(1)
         try:

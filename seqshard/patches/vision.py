@@ -17,6 +17,7 @@ class VisionFamily(Family):
     The tower takes flat patches and their `grid_thw`, and treats each frame alone. An image is one frame.
     """
 
+    multimodal_positions = True
     text_between_frames = False
     """Whether each frame of a video is its own run of placeholders, with a timestamp between the runs."""
     video_settings: tuple[str, ...] = ()

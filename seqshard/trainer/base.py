@@ -1,6 +1,5 @@
 """`transformers.Trainer`, with an SP group in the place of a rank."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -18,8 +17,10 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import cut_shard
+from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.loader import Dealer, empty_batch, replica_loader, sample_count
+from seqshard.trainer.meters import RouterLog, Throughput
 from seqshard.trainer.refusals import check_settings
 
 
@@ -44,7 +45,8 @@ class Trainer(transformers.Trainer):
         self._backbone = patch_of(inner).family.backbone(inner)
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._meter = _Throughput()
+        self._meter = Throughput()
+        self._router_log = RouterLog() if patch_of(inner).has_routers else None
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -90,29 +92,34 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.mesh.sp_size
 
-    def _draw(self, source: Iterator[Any], count: int) -> tuple[list[Any], int, int]:
-        """The next batches, and their real tokens and targets on all replicas, as the forward will count them."""
-        with RollCall(self.mesh, all_replicas=True) as roll:
-            # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
-            batches = list(islice(source, count))
-            for batch in batches:
-                arguments = {name: value for name, value in batch.items() if value is not None}
-                if not Request.of(arguments).loss:
-                    raise BatchError(
-                        f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
-                        "a copy of input_ids, with -100 where a token is not to be learned."
-                    )
-                cut_shard(self._backbone, arguments, roll)
-        return batches, roll.tokens, roll.targets
+    def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int]]:
+        """Each batch, and its real tokens and targets on all replicas, as the forward will count them."""
+        while True:
+            with RollCall(self.mesh, all_replicas=True) as roll:
+                # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
+                batches = list(islice(source, 1))
+                for batch in batches:
+                    cut_shard(self._backbone, _labelled_arguments(batch), roll)
+            if not batches:
+                return
+            yield batches[0], roll.counts.total, roll.targets
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         self._meter.start()
-        batches, tokens, targets = self._draw(epoch_iterator, num_batches)
-        if batches:
-            # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
-            batches += [empty_batch() for _ in range(num_batches - len(batches))]
+        drawn = list(islice(self._draw(epoch_iterator), num_batches))
+        if not drawn:
+            return [], 0
+        batches, token_counts, target_counts = map(list, zip(*drawn, strict=True))
+        tokens, targets = sum(token_counts), sum(target_counts)
+        # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
+        batches += [empty_batch() for _ in range(num_batches - len(batches))]
+        if self._router_log is not None:
+            # A forward without any token has no balance loss, and must not thin out the others'.
+            steps = max(sum(map(bool, token_counts)), 1)
+            batches = [{**batch, "accumulation_steps": steps} for batch in batches]
+            self._router_log.start_step()
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
@@ -130,6 +137,8 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
         outputs = model(**{**inputs, "num_items_in_batch": num_items_in_batch, "return_dict": True})
+        if self._router_log is not None and "accumulation_steps" in inputs:
+            self._router_log.add(outputs, inputs["accumulation_steps"])
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -141,6 +150,7 @@ class Trainer(transformers.Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs["tokens_per_second"] = self._meter.read()
+            logs.update({} if self._router_log is None else self._router_log.read())
         super().log(logs, start_time)
 
     @torch.no_grad()
@@ -152,7 +162,10 @@ class Trainer(transformers.Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """The mean over all targets. Trainer's mean of batch means would change with the mesh."""
+        """The mean over all targets. Trainer's mean of batch means would change with the mesh.
+
+        So would a balance loss, which is left out.
+        """
         model = self.model.eval()
         if not self.is_in_train and (self.args.bf16_full_eval or self.args.fp16_full_eval):
             model.to(self.args.device, torch.bfloat16 if self.args.bf16_full_eval else torch.float16)
@@ -160,11 +173,10 @@ class Trainer(transformers.Trainer):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         total, targets = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        source = iter(dataloader)
-        while (drawn := self._draw(source, 1))[0]:
-            (batch,), _, count = drawn
+        for batch, _, count in self._draw(iter(dataloader)):
+            inputs = {**self._prepare_inputs(batch), **({} if self._router_log is None else {ROUTER_FLAG: False})}
             with self.accelerator.autocast():
-                total += count * self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=count)
+                total += count * self.compute_loss(model, inputs, num_items_in_batch=count)
             targets += count
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
         if not targets:
@@ -182,26 +194,14 @@ class Trainer(transformers.Trainer):
         )
 
 
-class _Throughput:
-    """Real tokens per second of training steps, without the time spent evaluating and saving."""
-
-    def __init__(self) -> None:
-        self.tokens, self._seconds = 0, 0.0
-        self._started: float | None = None
-
-    def start(self) -> None:
-        self._started = time.perf_counter()
-
-    def stop(self) -> None:
-        if self._started is not None:
-            self._seconds += time.perf_counter() - self._started
-        self._started = None
-
-    def read(self) -> float:
-        """The rate since the last reading."""
-        rate = self.tokens / self._seconds if self._seconds else 0.0
-        self.tokens, self._seconds = 0, 0.0
-        return round(rate, 1)
+def _labelled_arguments(batch: Any) -> dict[str, Any]:
+    arguments = {name: value for name, value in batch.items() if value is not None}
+    if not Request.of(arguments).loss:
+        raise BatchError(
+            f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
+            "a copy of input_ids, with -100 where a token is not to be learned."
+        )
+    return arguments
 
 
 def _is_arrow_dataset(dataset: Any) -> bool:

@@ -55,7 +55,7 @@ def test_shards_hold_each_real_token_once_with_its_position_and_target(marker):
             layout = Layout.cut(documents, SimpleNamespace(sp_rank=rank, sp_size=sp), ids.device)
             targets = compute_rolled_labels(ids, labels, "torch", layout=layout)
             shard = torch.stack([layout.shard(ids), layout.local_positions, targets], 1).tolist()
-            assert 1 <= len(shard) == layout.held_counts[rank] <= len(real) // sp + 1
+            assert 1 <= len(shard) == layout.counts.held[rank] <= len(real) // sp + 1
             held += shard
 
         def target(row, column, numbers=numbers, labels=labels):

@@ -28,9 +28,9 @@ def refusal_of_type(mesh, model_type):
     [
         ("lfm2", "model.layers.0.conv (Lfm2ShortConv)"),
         ("mamba", "(MambaMixer)"),
-        ("qwen3_next", "(Qwen3NextGatedDeltaNet)"),
+        ("olmo_hybrid", "(OlmoHybridGatedDeltaNet)"),
         ("bloom", "(BloomAttention)"),
-        ("mixtral", "(MixtralTopKRouter)"),
+        ("olmoe", "(OlmoeTopKRouter)"),
         ("doge", "model type 'doge'"),
     ],
 )

@@ -1,9 +1,11 @@
 """Tiny random models of the real classes."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support.vision import VISION_TYPES, tiny_vision_config
+from tests.support.vision import ALL_VISION_TYPES, tiny_vision_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 67
@@ -36,7 +38,54 @@ _IF_PRESENT = {
     "word_embed_proj_dim": 32,
     "ffn_dim": 40,
 }
+# The reference follows the config's flag, so every comparison of these models includes the balance loss.
+_ROUTING = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.7}
+_QWEN_EXPERTS = {**_ROUTING, "num_experts": 6, "moe_intermediate_size": 16}
+_GROUPED_EXPERTS = {
+    **_ROUTING,
+    "n_routed_experts": 6,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_DELTA_NET_WITH_EXPERTS = {**_DELTA_NET, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 16}
+_THREE_AXES = {
+    "head_dim": 24,
+    "partial_rotary_factor": 0.5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 2, 2]},
+}
+MOE_TYPES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_vl_moe", "glm4v_moe")
+HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 _BY_TYPE = {
+    "deepseek_v3": {
+        **_GROUPED_EXPERTS,
+        "num_key_value_heads": 6,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 12,
+        "qk_nope_head_dim": 6,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 10,
+    },
+    "glm4v_moe": _GROUPED_EXPERTS,
+    "gpt_oss": {**_ROUTING, "num_local_experts": 6, "max_position_embeddings": 131072},
+    "mixtral": {**_ROUTING, "num_local_experts": 6},
+    "qwen3_5": _DELTA_NET,
+    "qwen3_5_moe": _DELTA_NET_WITH_EXPERTS,
+    "qwen3_5_moe_text": {**_DELTA_NET_WITH_EXPERTS, **_THREE_AXES},
+    "qwen3_5_text": {**_DELTA_NET, **_THREE_AXES},
+    "qwen3_moe": {**_QWEN_EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_next": _DELTA_NET_WITH_EXPERTS,
+    "qwen3_vl_moe": _QWEN_EXPERTS,
     "glm": {"partial_rotary_factor": 0.5},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "ministral3": {
@@ -53,7 +102,8 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 
 
 def tiny_config(model_type, **overrides):
-    if model_type in VISION_TYPES:
+    overrides = copy.deepcopy({**_BY_TYPE.get(model_type, {}), **overrides})
+    if model_type in ALL_VISION_TYPES:
         return tiny_vision_config(model_type, **overrides)
     if model_type == "gemma3":
         text = tiny_config("gemma3_text", **overrides).to_dict()
@@ -63,12 +113,12 @@ def tiny_config(model_type, **overrides):
     settings |= {name: 0.0 for name in defaults if "drop" in name and isinstance(defaults[name], float)}
     if "layer_types" in defaults and "sliding_window" in defaults:
         settings["layer_types"] = ["sliding_attention", "full_attention"]
-    return AutoConfig.for_model(model_type, **{**settings, **_BY_TYPE.get(model_type, {}), **overrides})
+    return AutoConfig.for_model(model_type, **{**settings, **overrides})
 
 
 def tiny(model_type="llama", **overrides):
     """Its weights are large, or a leak between documents would hide under the tolerance."""
-    auto_class = AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
+    auto_class = AutoModelForImageTextToText if model_type in ALL_VISION_TYPES else AutoModelForCausalLM
     model = auto_class.from_config(
         tiny_config(model_type, **overrides), attn_implementation="eager", dtype=torch.float32
     )
@@ -90,4 +140,10 @@ def randomise(model, only=""):
             noise = torch.randn(parameter.shape, generator=generator) * 0.15
             is_gain = parameter.ndim == 1 and bool((parameter == 1).all())
             parameter.copy_(noise + is_gain)
+            if name.endswith("A_log"):
+                # Some heads must remember for hundreds of tokens, or a state lost at a shard's edge would not show.
+                parameter += torch.linspace(-6, 1, len(parameter))
+    for name, buffer in model.named_buffers():
+        if only in name and name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15)
     return model

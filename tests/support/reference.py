@@ -1,16 +1,20 @@
 """The reference: the stock model in one process, on each document alone. Shares no code with seqshard."""
 
 import copy
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 5e-5
+DELTA_NET_TOLERANCE = 5e-4
 
 
 def stock_inputs(model, document):
     inputs = {"input_ids": document.ids[None], **document.media}
-    if model.config.model_type != "glm4v" or not {"pixel_values", "pixel_values_videos"} <= inputs.keys():
+    if not model.config.model_type.startswith("glm4v") or not {"pixel_values", "pixel_values_videos"} <= inputs.keys():
         return inputs
     # The stock forward raises on an image and a video together, so its own parts are called one by one.
     kinds, embeds = inputs["mm_token_type_ids"], model.get_input_embeddings()(inputs["input_ids"])
@@ -39,10 +43,41 @@ def document_statistics(model, document, temperature=1.0):
     return log_probs * counted, entropy * counted, int(counted.sum())
 
 
+class Losses(NamedTuple):
+    summed: torch.Tensor
+    targets: int
+    balance: torch.Tensor
+    load: torch.Tensor | None
+
+
+def losses(model, documents):
+    """The balance loss is transformers' own function, of the router logits of all the documents together."""
+    calls = {module: [] for module in model.modules() if type(module).__name__.lower().endswith("topkrouter")}
+    with ExitStack() as stack:
+        for router in calls:
+            stack.enter_context(router.register_forward_hook(lambda module, _, result: calls[module].append(result)))
+        statistics = [document_statistics(model, document) for document in documents]
+    summed = sum((-log_probs.sum() for log_probs, _, _ in statistics), torch.zeros((), requires_grad=True))
+    targets = sum(count for _, _, count in statistics)
+    layers = [[torch.cat(part) for part in zip(*results, strict=True)] for results in calls.values() if results]
+    if not layers:
+        return Losses(summed, targets, torch.zeros(()), None)
+    logits, _, chosen = zip(*layers, strict=True)
+    experts = logits[0].shape[1]
+    load = torch.stack([indices.flatten().bincount(minlength=experts) for indices in chosen])
+    return Losses(summed, targets, load_balancing_loss_func(logits, experts, chosen[0].shape[1]), load)
+
+
+def balance_coefficient(model):
+    """Stock DeepSeek-V3 adds no balance loss."""
+    config = model.config.get_text_config()
+    is_on = getattr(config, "output_router_logits", False) and config.model_type != "deepseek_v3"
+    return config.router_aux_loss_coef if is_on else 0
+
+
 def mean_loss(model, documents):
-    statistics = [document_statistics(model, document) for document in documents]
-    total = sum((-log_probs.sum() for log_probs, _, _ in statistics), torch.zeros((), requires_grad=True))
-    return total / max(sum(count for _, _, count in statistics), 1)
+    summed, targets, balance, _ = losses(model, documents)
+    return summed / max(targets, 1) + balance_coefficient(model) * balance
 
 
 def reference_step(model, documents):
@@ -67,10 +102,11 @@ def relative_error(actual, expected):
 def assert_same_gradients(actual, expected):
     assert actual.keys() == expected.keys()
     largest = max(gradient.norm() for gradient in expected.values())
+    tolerance = DELTA_NET_TOLERANCE if any("linear_attn" in name for name in expected) else GRADIENT_TOLERANCE
     for name, gradient in expected.items():
         # Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
         if gradient.norm() <= 1e-6 * largest:
             assert actual[name].norm() <= 1e-6 * largest, f"{name} should be 0"
         else:
             error = relative_error(actual[name], gradient)
-            assert error <= GRADIENT_TOLERANCE, f"{name} is off by {error:.1e}"
+            assert error <= tolerance, f"{name} is off by {error:.1e}"

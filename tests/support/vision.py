@@ -7,6 +7,9 @@ from transformers import AutoConfig
 from tests.support.chats import byte_tokenizer
 
 VISION_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")
+# These have the tower, tokens and processor of one of those, around a decoder with experts or recurrent layers.
+RELATIVES = {"qwen3_vl_moe": "qwen3_vl", "glm4v_moe": "glm4v", "qwen3_5": "qwen3_vl", "qwen3_5_moe": "qwen3_vl"}
+ALL_VISION_TYPES = (*VISION_TYPES, *RELATIVES)
 PATCH = 4
 TOKEN = 2 * PATCH
 """The side, in pixels, of the square that becomes one token."""
@@ -42,13 +45,13 @@ _PROCESSORS = {
 
 
 def _special_tokens(model_type):
-    return _GLM_TOKENS if model_type == "glm4v" else _QWEN_TOKENS
+    return _GLM_TOKENS if model_type.startswith("glm4v") else _QWEN_TOKENS
 
 
 def placeholder(model_type, kind):
     """What a chat template writes for one "image" or "video"."""
     tokens = _special_tokens(model_type)
-    frame = kind if model_type == "glm4v" else "vision"
+    frame = kind if model_type.startswith("glm4v") else "vision"
     return tokens[f"{frame}_start"] + tokens[kind] + tokens[f"{frame}_end"]
 
 
@@ -58,7 +61,7 @@ def tiny_vision_config(model_type, **text_overrides):
         "vocab_size": _FIRST_SPECIAL + len(tokens),
         "hidden_size": 48,
         "intermediate_size": 40,
-        "num_hidden_layers": 3 if model_type == "qwen3_vl" else 2,  # one layer after the last deepstack sum
+        "num_hidden_layers": 3 if model_type.startswith("qwen3_vl") else 2,  # one layer after the last deepstack sum
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 12,
@@ -68,13 +71,17 @@ def tiny_vision_config(model_type, **text_overrides):
         # A low base makes a wrong position show on each of the three axes.
         "rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 2, 2]},
     }
-    tower = {"depth": 2, "num_heads": 2, "patch_size": PATCH}
+    tower = {"depth": 2, "num_heads": 2, "patch_size": PATCH, **_TOWERS[RELATIVES.get(model_type, model_type)]}
+    if model_type.startswith("qwen3_5"):
+        del tower["deepstack_visual_indexes"]
+    if model_type in ("glm4v_moe", "qwen3_5", "qwen3_5_moe"):
+        text |= {"head_dim": 24, "partial_rotary_factor": 0.5}
     if model_type != "qwen2_vl":
         tower |= {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 48}
     return AutoConfig.for_model(
         model_type,
         text_config=text | text_overrides,
-        vision_config=tower | _TOWERS[model_type],
+        vision_config=tower,
         **{f"{name}_token_id": _FIRST_SPECIAL + index for index, name in enumerate(tokens)},
     )
 
@@ -91,7 +98,7 @@ def tiny_processor(model_type):
     )
     tokenizer = byte_tokenizer(template)
     tokenizer.add_tokens(list(_special_tokens(model_type).values()), special_tokens=True)
-    whole, images, videos = (getattr(transformers, name) for name in _PROCESSORS[model_type])
+    whole, images, videos = (getattr(transformers, name) for name in _PROCESSORS[RELATIVES.get(model_type, model_type)])
     sizes = {"patch_size": PATCH, "size": {"shortest_edge": TOKEN**2, "longest_edge": 4096 * TOKEN**2}}
     return whole(
         image_processor=images(**sizes), video_processor=videos(**sizes), tokenizer=tokenizer, chat_template=template

@@ -1,0 +1,78 @@
+"""The gated delta rule over a whole sequence, from this rank's shard.
+
+Each value head has a state S of [key dim, value dim], which starts every document at 0. With unit q and k, a token does
+
+    S ← decay · S;   S ← S + rate · k (v − Sᵀk)ᵀ;   output = Sᵀq / √(key dim)
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.fla_kernels import fla_delta_rule, runs_fla
+from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.scan import scan_across_ranks
+
+CHUNK = 64
+_NORM_EPSILON = 1e-6
+_FLA_MAX_DIM = 256
+
+
+def gated_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+) -> Tensor:
+    """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. Key heads may be fewer."""
+    if runs_fla(value) and key.shape[2] <= _FLA_MAX_DIM:
+        return fla_delta_rule(query, key, value, log_decay, rate, crossings)
+    with torch.autocast(value.device.type, enabled=False):
+        return _torch_delta_rule(query, key, value, log_decay, rate, crossings).to(value.dtype)
+
+
+def _torch_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+) -> Tensor:
+    """Solves all chunks at once in terms of their first states, and leaves only those states to a loop."""
+    tokens, key_heads, dim = key.shape
+    dtype = accumulator_dtype(value.dtype)
+    # A decay of 0 is a new document, so chunks need not line up with documents.
+    log_decay = log_decay.index_fill(0, crossings.pieces.offsets[1:-1].long(), -torch.inf)
+    query, key, value, log_decay, rate = (
+        _chunked(states.to(dtype), key_heads) for states in (query, key, value, log_decay[..., None], rate[..., None])
+    )
+    key = key * _inverse_norm(key)
+    query_scale = _inverse_norm(query) * dim**-0.5
+
+    # Summing each span by itself, where one could subtract running sums, keeps small decays exact and allows -inf.
+    between = log_decay.expand(*log_decay.shape[:-1], CHUNK).tril(-1).cumsum(-2).exp().tril()
+    from_start, to_end = log_decay.cumsum(-2).exp(), between[..., -1:, :].mT
+
+    # What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
+    identity = torch.eye(CHUNK, dtype=dtype, device=key.device)
+    solver = torch.linalg.solve_triangular((key @ key.mT) * between * rate, identity, upper=False, unitriangular=True)
+    solver = solver * rate.mT
+    states, written = scan_across_ranks(
+        reads=_by_group(solver * -from_start.mT, key),
+        values=solver @ value,
+        writes=key * to_end,
+        decays=from_start[..., -1:, :],
+        crossings=crossings,
+    )
+    output = ((query @ key.mT) * between) @ written + from_start * (query @ states)
+    return (output * query_scale).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2)[:tokens]
+
+
+def _chunked(states: Tensor, key_heads: int) -> Tensor:
+    """[tokens, heads, dim] -> [chunks, key heads, heads of each, CHUNK, dim]. Tokens of zeros leave a state alone."""
+    if missing := -len(states) % CHUNK:
+        states = F.pad(states, (0, 0, 0, 0, 0, missing))
+    return states.unflatten(1, (key_heads, -1)).unflatten(0, (-1, CHUNK)).permute(0, 2, 3, 1, 4).contiguous()
+
+
+def _inverse_norm(states: Tensor) -> Tensor:
+    return (states.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
+
+
+def _by_group(left: Tensor, key: Tensor) -> Tensor:
+    """`left @ key`, without a copy of the key for each of its value heads."""
+    return (left.flatten(2, 3) @ key.squeeze(2)).unflatten(2, (-1, CHUNK))

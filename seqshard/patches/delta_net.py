@@ -1,0 +1,68 @@
+"""Hybrids of attention and Gated DeltaNet. The stock mixer has no place to exchange state, so it gets a forward."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.convolution import silu_convolution
+from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.delta_rule import gated_delta_rule
+from seqshard.parallel.layout import Layout
+from seqshard.patches.family import Family
+from seqshard.patches.state import patch_of
+
+CROSSINGS_ARGUMENT = "seqshard_crossings"
+
+
+class Projections(NamedTuple):
+    """Each is [1, local tokens, width], before any activation."""
+
+    mixed: Tensor
+    """The queries, the keys and the values, side by side."""
+    output_gate: Tensor
+    rate: Tensor
+    decay: Tensor
+
+
+class DeltaNetFamily(Family):
+    def project(self, mixer: Any, hidden: Tensor) -> Projections:
+        raise NotImplementedError
+
+    def mixer_forward(self, module: Any) -> Callable[..., Any] | None:
+        if not type(module).__name__.endswith("GatedDeltaNet"):
+            return None
+        if module.activation not in ("silu", "swish"):
+            raise UnsupportedModelError(
+                f"{type(module).__name__} has hidden_act={module.activation!r} after its convolution, but "
+                "seqshard's kernels for it have only silu. Train it without seqshard."
+            )
+        return _delta_net_forward
+
+    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
+        return {CROSSINGS_ARGUMENT: Crossings(layout, reach=config.linear_conv_kernel_dim - 1)}
+
+
+def _delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """[1, local tokens, hidden] -> the same. It reads no cache, so a shard has no state that could be missing."""
+    patch = patch_of(mixer)
+    if (crossings := kwargs.get(CROSSINGS_ARGUMENT)) is None:
+        if patch.runs_stock:
+            return type(mixer).forward(mixer, hidden_states, *args, **kwargs)
+        raise UnsupportedModelError(
+            f"{type(mixer).__name__} was not given the batch's layout, so it cannot see the other shards. "
+            "Call the model or its decoder, not a layer."
+        )
+    assert isinstance(patch.family, DeltaNetFamily)
+    mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
+
+    mixed = silu_convolution(mixed, mixer.conv1d.weight.squeeze(1), crossings)
+    widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
+    query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
+    log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
+    heads = gated_delta_rule(query, key, value, log_decay, rate.sigmoid(), crossings)
+
+    gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
+    return mixer.out_proj(gated.view(1, -1, mixer.value_dim))

@@ -1,0 +1,99 @@
+"""Watch the routers of a mixture of experts, and read what a forward asks of them."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.loss.balance import RouterTally
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.family import Family
+from seqshard.patches.state import patch_of
+
+TALLY_ARGUMENT = "seqshard_tally"
+ROUTER_FLAG = "output_router_logits"
+
+
+def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
+    """The decoder layers that hold a router. They are the last modules on the way to it that get keyword arguments."""
+    layers = [
+        module
+        for module in decoder.modules()
+        if isinstance(module, GradientCheckpointingLayer) and any(map(family.is_router, module.modules()))
+    ]
+    watched = {module for layer in layers for module in layer.modules()}
+    for name, module in decoder.named_modules():
+        if family.is_router(module) and module not in watched:
+            raise UnsupportedModelError(
+                f"{name} ({type(module).__name__}) is a router outside any GradientCheckpointingLayer, where "
+                "seqshard cannot count its choices. Derive the decoder layer from that class."
+            )
+    return layers
+
+
+def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The stock layer, with its router's results handed to the forward's tally."""
+    tally: RouterTally | None = kwargs.pop(TALLY_ARGUMENT, None)
+    if tally is None:
+        return type(layer).forward(layer, *args, **kwargs)
+
+    calls = []
+    with ExitStack() as stack:
+        # Looked up on each call, because PEFT may have put a copy of the router beside it.
+        for router in filter(patch_of(layer).family.is_router, layer.modules()):
+            hook = router.register_forward_hook(lambda _, __, result: calls.append((result, torch.is_grad_enabled())))
+            stack.enter_context(hook)
+        output = type(layer).forward(layer, *args, **kwargs)
+    if len(calls) != 1:
+        raise UnsupportedModelError(
+            f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
+            "choices. Load the model without kernels or quantisation that replace the whole block of experts."
+        )
+    (((logits, _, chosen), had_gradients),) = calls
+    if tally.balanced and torch.is_grad_enabled() and not had_gradients:
+        raise UnsupportedModelError(
+            f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
+            "Checkpoint whole layers, or set use_reentrant=False."
+        )
+    return tally.record(layer, output, logits, chosen)
+
+
+def routing_arguments(module: nn.Module) -> frozenset[str]:
+    """Without routers, the flag may only be off."""
+    return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
+
+
+def start_tally(layout: Layout, roll: RollCall, *, with_load: bool, keeps_logits: bool = False) -> RouterTally | None:
+    """For a forward whose ranks have met in `roll`, unless nothing is wanted of its routers."""
+    if not with_load and not roll.balanced:
+        return None
+    return RouterTally(layout.local_count, roll.counts.total, balanced=roll.balanced, keeps_logits=keeps_logits)
+
+
+def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:
+    """For each layer, [local tokens, experts] -> [batch × length, experts], as the stock model gives them."""
+    return layout.gather(torch.stack(local, 1)).flatten(0, 1).unbind(1)
+
+
+def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:
+    """The argument, or else the config's setting, as in the stock model."""
+    default = getattr(module.config.get_text_config(), ROUTER_FLAG, False) or getattr(module.config, ROUTER_FLAG, False)
+    return patch_of(module).has_routers and bool(arguments.get(ROUTER_FLAG, default))
+
+
+def accumulation_steps(arguments: dict[str, Any]) -> int | None:
+    steps = arguments.get("accumulation_steps")
+    if steps is None:
+        return None
+    if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
+        raise BatchError(f"accumulation_steps must be a whole number of at least 1, not {steps!r}.")
+    if "num_items_in_batch" not in arguments:
+        raise BatchError(
+            "accumulation_steps divides only the balance loss, so without num_items_in_batch the two losses would "
+            "be out of proportion. Pass both, or neither."
+        )
+    return steps
