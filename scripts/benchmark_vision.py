@@ -7,12 +7,11 @@ All ranks form one SP group. Each also times the stock model, at once, so both a
 
 import argparse
 import copy
-import statistics
-import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from steps import checked_step, speed_up, take_turns
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import flop_counter
@@ -65,16 +64,6 @@ def make_batch(images: int, pixels: int) -> dict[str, Tensor]:
     }
 
 
-def step(model: nn.Module, batch: dict[str, Tensor]) -> tuple[float, float]:
-    """The loss, and the seconds that this rank took."""
-    model.zero_grad()
-    dist.barrier()
-    start = time.perf_counter()
-    loss = model(**batch, use_cache=False).loss
-    loss.backward()
-    return loss.item(), time.perf_counter() - start
-
-
 def tower_flops(model: Any, batch: dict[str, Tensor]) -> int:
     """Of the products, convolutions and attention in the tower's forward, on this rank."""
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -100,20 +89,8 @@ def compare(model_type: str, mesh: seqshard.Mesh, options: argparse.Namespace) -
 
     # The sharded step pays for averaging its gradients; the stock one has nothing to average.
     contenders = (stock, DistributedDataParallel(ours, gradient_as_bucket_view=True))
-    expected, actual = (step(model, batch)[0] for model in contenders)
-    pairs = zip(stock.parameters(), ours.parameters(), strict=True)
-    worst = max(((mine.grad - theirs.grad).norm() / theirs.grad.norm()).item() for theirs, mine in pairs)
-    if abs(actual - expected) > 1e-5 or worst > 5e-5:
-        raise SystemExit(f"{model_type}: the loss is {actual}, not {expected}, or a gradient is off by {worst:.1e}.")
-
-    ratios = []
-    for _ in range(options.rounds):
-        seconds = torch.tensor([step(model, batch)[1] for model in contenders], device=mesh.device)
-        everyone = [torch.empty_like(seconds) for _ in range(mesh.world_size)]
-        dist.all_gather(everyone, seconds)
-        stock_seconds, our_seconds = torch.stack(everyone).T
-        ratios.append((stock_seconds.mean() / our_seconds.max()).item())
-    speed = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    worst = checked_step(*contenders, batch, tolerance=5e-5, loss_tolerance=1e-5)
+    speed = speed_up(*take_turns(contenders, batch, options.rounds))
     return f"{model_type:12}{share.item():>13.3f}{speed:>24}{worst:>17.1e}"
 
 

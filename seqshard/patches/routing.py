@@ -1,7 +1,9 @@
 """Watch the routers of a mixture of experts, and read what a forward asks of them."""
 
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +14,17 @@ from seqshard.loss.balance import RouterTally
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.family import Family
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import patch_of, shadowed
 
 TALLY_ARGUMENT = "seqshard_tally"
 ROUTER_FLAG = "output_router_logits"
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+class _RouterCall(NamedTuple):
+    logits: Tensor
+    chosen: Tensor
+    had_gradients: bool
 
 
 def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
@@ -38,28 +47,57 @@ def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
 def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The stock layer, with its router's results handed to the forward's tally."""
     tally: RouterTally | None = kwargs.pop(TALLY_ARGUMENT, None)
+    stock = partial(type(layer).forward, layer, **kwargs)
     if tally is None:
-        return type(layer).forward(layer, *args, **kwargs)
+        return stock(*args)
 
-    calls = []
+    # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
+    # function within it.
+    checkpoint, told = getattr(layer, _CHECKPOINT, None), []
+
+    def checkpoint_with_tally(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        assert checkpoint is not None
+        told.append(True)
+        return checkpoint(partial(_tallied, layer, tally, function), *inputs)
+
+    with shadowed(layer, _CHECKPOINT, checkpoint_with_tally), _router_calls(layer) as calls:
+        output = stock(*args)
+    return output if told else _record(layer, tally, output, calls)
+
+
+def _tallied(layer: nn.Module, tally: RouterTally, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    with _router_calls(layer) as calls:
+        output = function(*inputs)
+    return _record(layer, tally, output, calls)
+
+
+@contextmanager
+def _router_calls(layer: nn.Module) -> Iterator[list[_RouterCall]]:
+    calls: list[_RouterCall] = []
+
+    def note(router: nn.Module, inputs: Any, result: tuple[Tensor, Tensor, Tensor]) -> None:
+        calls.append(_RouterCall(result[0], result[2], torch.is_grad_enabled()))
+
     with ExitStack() as stack:
         # Looked up on each call, because PEFT may have put a copy of the router beside it.
         for router in filter(patch_of(layer).family.is_router, layer.modules()):
-            hook = router.register_forward_hook(lambda _, __, result: calls.append((result, torch.is_grad_enabled())))
-            stack.enter_context(hook)
-        output = type(layer).forward(layer, *args, **kwargs)
+            stack.enter_context(router.register_forward_hook(note))
+        yield calls
+
+
+def _record(layer: nn.Module, tally: RouterTally, output: Tensor, calls: list[_RouterCall]) -> Tensor:
     if len(calls) != 1:
         raise UnsupportedModelError(
             f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
             "choices. Load the model without kernels or quantisation that replace the whole block of experts."
         )
-    (((logits, _, chosen), had_gradients),) = calls
-    if tally.balanced and torch.is_grad_enabled() and not had_gradients:
+    (call,) = calls
+    if tally.balanced and torch.is_grad_enabled() and not call.had_gradients:
         raise UnsupportedModelError(
             f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
             "Checkpoint whole layers, or set use_reentrant=False."
         )
-    return tally.record(layer, output, logits, chosen)
+    return tally.record(layer, output, call.logits, call.chosen)
 
 
 def routing_arguments(module: nn.Module) -> frozenset[str]:

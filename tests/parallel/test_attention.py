@@ -28,7 +28,7 @@ def dense_attention(query, key, value, lengths, scoring):
     seen = (document[:, None] == document) & (distance >= 0) & (distance < (scoring.window or len(query)))
     scores = scores.masked_fill(~seen.to(query.device), -torch.inf)
     if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks[:, None, None].expand(-1, len(query), 1)], 2)
+        scores = torch.cat([scores, scoring.sinks.to(scores.dtype)[:, None, None].expand(-1, len(query), 1)], 2)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(query)], value)
 
 
@@ -126,22 +126,23 @@ def test_the_call_to_torchs_varlen_kernel_has_the_right_shapes(window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("installed", ["as it is", "without flash-attn"])
 @pytest.mark.parametrize("options", [{}, {"window": 1}, {"window": 50}, {"softcap": 2.0}], ids=str)
-def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, installed, options):
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, installed, options, with_sinks):
     if installed == "without flash-attn":
         monkeypatch.setattr(attention, "_has_flash_attn", lambda: False)
     lengths, scoring = [300, 1, 77], replace(Scoring(0.125), **options)
     torch.manual_seed(0)
     half = [torch.randn(378, heads, 64, device=device).bfloat16().requires_grad_() for heads in (6, 2, 2)]
     upstream = torch.randn_like(half[0])
+    sinks = [(2 + torch.randn(6, device=device)).requires_grad_()] if with_sinks else []
+    scoring = replace(scoring, sinks=sinks[0] if sinks else None)
     if not scoring.softcap:
-        assert attention.choose_kernel(half[0], scoring) in (
-            attention.flash_attention,
-            attention.varlen_attention,
-        )
+        fused = (attention.flash_attention, attention.varlen_attention, attention.flash_attention_with_sinks)
+        assert attention.choose_kernel(half[0], scoring) in fused
 
     def results(function, states, documents):
         output = function(*states, documents, scoring)
-        gradients = torch.autograd.grad(output, states, upstream.to(output.dtype))
+        gradients = torch.autograd.grad(output, [*states, *sinks], upstream.to(output.dtype))
         return torch.cat([part.flatten() for part in (output, *gradients)])
 
     exact = results(dense_attention, [states.float() for states in half], lengths)

@@ -5,7 +5,7 @@ import torch
 from transformers import DataCollatorWithFlattening
 
 import seqshard
-from tests.support.batches import Document, collate, make_documents, to_device
+from tests.support.batches import IDLE_REPLICAS, Document, collate, make_documents, to_device
 from tests.support.models import tiny
 from tests.support.reference import reference_step
 from tests.support.steps import (
@@ -53,15 +53,6 @@ def test_ranks_with_few_targets_weigh_less(ranks, backend):
     (document,) = make_documents([40], masked=0)
     document.labels[3:30] = -100
     assert_matches_reference(ranks(sp=4), tiny(), [document], backend=backend)
-
-
-IDLE_REPLICAS = {
-    "no row": ([], "right_padded"),
-    "no token": ([], "packed"),
-    "only padding": ([], "packed_rows_padded"),
-    "one token": (make_documents([1]), "packed"),
-    "no target": (make_documents([9], masked=1), "packed"),
-}
 
 
 @both_backends

@@ -29,6 +29,15 @@ def make_documents(lengths, masked=0.25, seed=0):
     return documents
 
 
+# Each has its documents, and the form in which they make it.
+IDLE_REPLICAS = {
+    "no row": ([], "right_padded"),
+    "no token": ([], "packed"),
+    "only padding": ([], "packed_rows_padded"),
+    "one token": (make_documents([1]), "packed"),
+    "no target": (make_documents([9], masked=1), "packed"),
+}
+
 ONE_PER_ROW = ("right_padded", "left_padded", "left_padded_with_positions")
 FORMS = (
     *ONE_PER_ROW,

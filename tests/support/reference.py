@@ -33,7 +33,8 @@ def stock_positions(model, document):
 
 def document_statistics(model, document, temperature=1.0):
     """Log-probs and entropy for each position, with 0 where there is no target, and the count of targets."""
-    logits = model(**stock_inputs(model, document), use_cache=False).logits[0]
+    # transformers' own record of the routers would leave hooks on the model that cannot be sent to a rank.
+    logits = model(**stock_inputs(model, document), use_cache=False, output_router_logits=False).logits[0]
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     all_log_probs = (logits / temperature).log_softmax(-1)
     targets = torch.cat([document.labels[1:], torch.tensor([-100])])

@@ -1,0 +1,180 @@
+"""The convolution and the gated delta rule on shards, against a token-by-token loop over each document."""
+
+import random
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from seqshard.parallel import convolution, delta_rule, fla_kernels, scan
+from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.documents import find_documents
+from seqshard.parallel.layout import Layout, Spans
+from tests.support.commands import run_python
+from tests.support.reference import relative_error
+
+
+def looped_convolution(states, weight, lengths):
+    reach = weight.shape[1] - 1
+    windows = [F.pad(document, (0, 0, reach, 0)).unfold(0, reach + 1, 1) for document in states.split(lengths)]
+    return F.silu((torch.cat(windows) * weight).sum(2))
+
+
+def looped_delta_rule(query, key, value, log_decay, rate, lengths):
+    query, key = (
+        (states / (states.square().sum(2, keepdim=True) + 1e-6).sqrt()).repeat_interleave(
+            value.shape[1] // key.shape[1], 1
+        )
+        for states in (query, key)
+    )
+    starts, outputs = set(Spans.of(lengths, "cpu").offsets.tolist()), []
+    for token, (q, k, v, g, b) in enumerate(zip(query, key, value, log_decay, rate, strict=True)):
+        if token in starts:
+            state = v.new_zeros(len(v), k.shape[1], v.shape[1])
+        state = state * g.exp()[:, None, None]
+        state = state + k[..., None] * (b[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
+        outputs.append((q[..., None] * state).sum(1) / q.shape[1] ** 0.5)
+    return torch.stack(outputs)
+
+
+def layout_of(lengths, mesh):
+    offsets = Spans.of(lengths, mesh.device).offsets
+    return Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device)
+
+
+def draw_lengths(rng):
+    return [rng.choice([1, 1, 2, 3, 4, 8, 13, 30]) for _ in range(rng.randint(1, 4))]
+
+
+def draw_rule_inputs(tokens, key_heads, heads, key_dim, value_dim, device):
+    shapes = [(key_heads, key_dim), (key_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
+    *states, decay, rate = (torch.randn(tokens, *shape, dtype=torch.float64).to(device) for shape in shapes)
+    # From a head that barely forgets to one that forgets at once.
+    speeds = torch.logspace(-3, 1.5, heads, device=device)
+    return [*states, -F.softplus(decay) * speeds, rate.sigmoid()]
+
+
+def sharded(function, layout, per_token, *shared, upstream):
+    """The whole output, and the gradients summed over the ranks."""
+    leaves = [leaf.detach().requires_grad_() for leaf in (*per_token, *shared)]
+    local = function(*(layout.shard(leaf[None]) for leaf in leaves[: len(per_token)]), *leaves[len(per_token) :])
+    gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]).to(local.dtype))
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    return [layout.gather(local.detach())[0], *gradients]
+
+
+def looped(function, inputs, lengths, upstream):
+    leaves = [leaf.detach().double().requires_grad_() for leaf in inputs]
+    output = function(*leaves, lengths)
+    return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+
+
+def convolve_drawn_cases(mesh):
+    for seed in range(60):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths, width = draw_lengths(rng), rng.choice([1, 2, 4, 4, 7])
+        shapes = [(sum(lengths), 5), (sum(lengths), 5), (5, width)]
+        states, upstream, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
+        layout = layout_of(lengths, mesh)
+        function = partial(convolution.silu_convolution, crossings=Crossings(layout, width - 1))
+        torch.testing.assert_close(
+            sharded(function, layout, [states], weight, upstream=upstream),
+            looped(looped_convolution, [states, weight], lengths, upstream),
+        )
+
+
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
+    ranks(sp).run(convolve_drawn_cases)
+
+
+def scan_drawn_cases(mesh):
+    for seed in range(40):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths, key_heads = draw_lengths(rng), rng.randint(1, 2)
+        inputs = draw_rule_inputs(sum(lengths), key_heads, key_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
+        function = partial(delta_rule.gated_delta_rule, crossings=Crossings(layout, 0))
+        with mock.patch.object(delta_rule, "CHUNK", rng.choice([1, 4, 4, 64])):
+            actual = sharded(function, layout, inputs, upstream=upstream)
+        torch.testing.assert_close(actual, looped(looped_delta_rule, inputs, lengths, upstream))
+
+
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_the_delta_rule_equals_each_document_alone_for_any_lengths_and_chunks(ranks, sp):
+    ranks(sp).run(scan_drawn_cases)
+
+
+def order_of_work(mesh):
+    events = []
+
+    def noting(event, function):
+        return lambda *args, **kwargs: events.append(event) or function(*args, **kwargs)
+
+    layout = layout_of([64 * mesh.sp_size], mesh)
+    inputs = [leaf.requires_grad_() for leaf in draw_rule_inputs(64, 1, 2, 6, 4, mesh.device)]
+    with (
+        mock.patch.object(dist, "all_to_all_single", noting("exchange", dist.all_to_all_single)),
+        mock.patch.object(scan._Recurrence, "step", noting("chunk", scan._Recurrence.step)),
+    ):
+        delta_rule.gated_delta_rule(*inputs, Crossings(layout, 0)).sum().backward()
+    return " ".join(events)
+
+
+def test_ranks_work_out_their_maps_before_one_exchange_and_so_form_no_chain(ranks):
+    first, *middle, last = ranks(sp=4).run(order_of_work)
+    assert first == "chunk exchange chunk exchange chunk"
+    assert middle == ["chunk chunk exchange chunk chunk exchange chunk"] * 2
+    assert last == "exchange chunk chunk exchange chunk"
+
+
+def test_an_old_flash_linear_attention_is_refused(tmp_path):
+    (tmp_path / "fla.py").write_text("__version__ = '0.4.1'")
+    source = """
+        import pytest
+        from seqshard.parallel.fla_kernels import has_fla
+        with pytest.raises(ImportError, match="0.4.1 is installed, but seqshard needs 0.6"):
+            has_fla()
+    """
+    run_python(source, PYTHONPATH=str(tmp_path))
+
+
+FLA_CASES = [[500], [3, 290, 1, 1, 70], [130, 130], [2, 1], [1], [5]]
+
+
+def errors_of_fla(mesh):
+    """The error of each output and gradient, in each case."""
+    errors = []
+    for seed, lengths in enumerate(FLA_CASES):
+        torch.manual_seed(seed)
+        layout, tokens = layout_of(lengths, mesh), sum(lengths)
+        crossings = Crossings(layout, 3)
+        inputs = [part.bfloat16() for part in draw_rule_inputs(tokens, 2, 4, 128, 128, mesh.device)]
+        inputs[3] = inputs[3].float()
+        states, weight = (torch.randn(shape).to(mesh.device).bfloat16() for shape in [(tokens, 1024), (1024, 4)])
+        assert fla_kernels.runs_fla(states)
+        for function, oracle, per_token, shared, like in [
+            (delta_rule.gated_delta_rule, looped_delta_rule, inputs, [], inputs[2]),
+            (convolution.silu_convolution, looped_convolution, [states], [weight], states),
+        ]:
+            upstream = torch.randn(like.shape).to(like).double()
+            actual = sharded(partial(function, crossings=crossings), layout, per_token, *shared, upstream=upstream)
+            expected = looped(oracle, [*per_token, *shared], lengths, upstream)
+            # A document's first decay has a gradient of 0, which is all there is for one token.
+            errors += [relative_error(ours, exact) for ours, exact in zip(actual, expected, strict=True) if exact.any()]
+    return errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device(ranks, sp):
+    pytest.importorskip("fla")
+    (whole,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
+    assert max(whole) < 0.03
+    assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, whole, strict=True)), (shards, whole)

@@ -1,0 +1,68 @@
+"""Short runs of `seqshard.Trainer` with plain SGD."""
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from transformers import TrainingArguments
+
+import seqshard
+from tests.support.batches import Document, collate, make_documents
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
+
+# Eleven samples do not fill a step evenly at any mesh here. One has one token, and one no target.
+DOCUMENTS = [*make_documents([9, 14, 1, 6, 21, 3, 11, 8, 5, 12]), *make_documents([4], masked=1)]
+SAMPLES = [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in DOCUMENTS]
+LEARNING_RATE, MAX_NORM = 0.5, 1.5
+
+
+class Collator:
+    def __init__(self, form):
+        self.form = form
+
+    def __call__(self, samples):
+        documents = [Document(torch.tensor(one["input_ids"]), torch.tensor(one["labels"])) for one in samples]
+        return collate(documents, self.form)[0]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    defaults = {
+        "use_cpu": mesh.device.type == "cpu",
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": MAX_NORM,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    options = {"train_dataset": SAMPLES, "data_collator": Collator("packed"), "mesh": mesh, **(trainer or {})}
+    return (kind or seqshard.Trainer)(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+
+
+def train(mesh, model, folder, trainer=None, resume=None, **arguments):
+    trainer = make_trainer(mesh, model, folder, trainer, **arguments)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model()
+    assert trainer.get_total_train_batch_size(trainer.args) == 4 * mesh.dp_size
+    return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
+
+
+def assert_same_run(results, model, expected):
+    logs, weights = expected
+    start = model.state_dict()
+    for history, trained in results:
+        assert [entry["loss"] for entry in history] == pytest.approx([loss for loss, _ in logs], abs=LOSS_TOLERANCE)
+        assert [entry["grad_norm"] for entry in history] == pytest.approx([norm for _, norm in logs], rel=5e-5)
+        # The change, because the weights themselves would hide an error in it.
+        assert_same_gradients(*({name: end[name] - start[name] for name in start} for end in (trained, weights)))
