@@ -56,7 +56,7 @@ def test_with_no_token_anywhere_the_loss_and_gradients_are_zero(ranks, model_typ
 
 
 def test_a_filler_among_embeddings_counts_nowhere(ranks):
-    model, documents = tiny("qwen3_next"), make_documents([2, 1], masked=0)
+    model, documents = tiny("qwen3_next"), make_documents([3], masked=0)
     model.get_input_embeddings().requires_grad_(False)
     batch, _ = collate(documents)
     batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))

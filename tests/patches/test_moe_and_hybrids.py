@@ -94,7 +94,7 @@ def test_these_models_remember_past_a_whole_shard(model_type):
     model = tiny(model_type, layer_types=["linear_attention"] * 3)
     (document,) = make_documents([32], masked=0)
     other = copy.deepcopy(document)
-    other.ids[:4] += 1
+    other.ids[:4] //= 2
     first, second = (document_statistics(model, one)[0][24:] for one in (document, other))
     assert (first - second).abs().max() > 1e-2
 
