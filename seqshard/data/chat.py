@@ -1,6 +1,7 @@
 """Turn a conversation into tokens, and mark those that the assistant wrote."""
 
 import json
+import re
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -114,10 +115,7 @@ class ChatEncoder:
         """The span of `text` that the assistant writes in message `index`."""
         if index == 0:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
-        prompt = self._render(conversation, index, add_generation_prompt=True)
-        # A generation prompt may open a thinking block that the template leaves out of finished turns.
-        start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
-        if start == len(prompt) or start > len(self._render(conversation, index)):
+        if (start := self._turn_start(conversation, index, text)) is not None:
             through = self._render(conversation, index + 1)
             # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
             rewritten = not text.startswith(through)
@@ -133,6 +131,26 @@ class ChatEncoder:
             "assistant's tokens cannot be told from the rest"
         )
 
+    def _turn_start(self, conversation: Conversation, index: int, text: str) -> int | None:
+        """Where the generation prompt of message `index` ends in `text`."""
+        prompt = self._render(conversation, index, add_generation_prompt=True)
+        if text.startswith(prompt):
+            return len(prompt)
+        history = self._render(conversation, index)
+        # A generation prompt may open a thinking block that the template leaves out of finished turns.
+        if (start := _agreement(prompt, text)) > len(history):
+            return start
+        if not prompt.startswith(history):
+            return None
+        # A later question may have made the template rewrite the history too. Any question does so alike, and
+        # that text parts from this one within the generation prompt.
+        asked = [*conversation.messages[:index], {"role": "user", "content": "A question"}]
+        fork = _agreement(self._render(Conversation(asked, conversation.tools)), text)
+        opener = prompt.removeprefix(history)
+        opened = next(at for at in range(max(fork - len(opener), 0), fork + 1) if opener.startswith(text[at:fork]))
+        start = opened + _agreement(opener, text[opened:])
+        return start if start > fork else None
+
     def _first_closer(self, through: str, text: str, start: int) -> int:
         """Where the first token after `start` ends that closes a turn in general, or closes `through`."""
         closers = [self._end_of_turn, next((token for token in self._specials if through.rstrip().endswith(token)), "")]
@@ -145,6 +163,12 @@ class ChatEncoder:
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
+
+
+def _agreement(first: str, second: str) -> int:
+    """The length of their common start. `<think>` and `<tool_call>` have nothing in common."""
+    common = commonprefix([first, second])  # noqa: RUF071 (these are not paths)
+    return len(re.sub(r"<[^<>\s]*\Z", "", common))
 
 
 def _answer(message: dict[str, Any]) -> str:

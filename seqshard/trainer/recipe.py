@@ -1,5 +1,6 @@
 """The recipe format: its keys, and how a file and `key=value` overrides become a checked recipe."""
 
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 FORMAT_VERSION = 1
+_EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
 class RecipeError(ValueError):
@@ -58,6 +60,11 @@ class VisionSection(_Section):
     max_frames: Annotated[Count, Field(multiple_of=2)] | None = None
 
 
+class MoESection(_Section):
+    balance_coefficient: Amount | None = None
+    freeze_experts: bool = False
+
+
 class TrainSection(_Section):
     epochs: Annotated[Amount, Field(gt=0)] = 1
     max_steps: Count | None = None
@@ -83,6 +90,7 @@ class Recipe(_Section):
     model: ModelSection
     data: DataSection
     vision: VisionSection = VisionSection()
+    moe: MoESection = MoESection()
     train: TrainSection = TrainSection()
 
     def check_world_size(self, world_size: int) -> None:
@@ -168,6 +176,8 @@ def _explain(error: Any) -> str:
     if error["type"] == "extra_forbidden":
         if isinstance(given, dict) and given:
             key += f".{next(iter(given))}"
+        if _EXPERT_PARALLEL_KEY.search(key):
+            return f"{key} asks for expert parallelism, but in seqshard every rank runs all experts. Remove it."
         keys = recipe_keys()
         misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
         near = misplaced or get_close_matches(key, keys, 1)

@@ -15,6 +15,7 @@ from seqshard.patches.family import FAMILIES
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.base import Trainer
+from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.inputs import Inputs, load_pretrained
 from seqshard.trainer.master_weights import MasterWeights
 from seqshard.trainer.recipe import Recipe, RecipeError
@@ -37,7 +38,9 @@ class FineTuning:
         except ValueError as error:
             raise RecipeError(f"model.loss_backend: {error}") from None
 
-        model_type = load_pretrained(AutoConfig, recipe).model_type
+        config = load_pretrained(AutoConfig, recipe)
+        _check_not_quantised(recipe, config)
+        model_type = config.model_type
         vision = model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
         if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
             raise RecipeError(
@@ -51,13 +54,14 @@ class FineTuning:
         self.model = parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
         self._check_tokens()
         self._freeze()
+        collator = configure_experts(self.model, recipe.moe, self.inputs.collator)
         try:
             self.trainer = Trainer(
                 model=self.model,
                 args=self._arguments(),
                 train_dataset=self.inputs.train_rows,
                 eval_dataset=self.inputs.eval_rows,
-                data_collator=self.inputs.collator,
+                data_collator=collator,
                 processing_class=self.inputs.processor,
             )
         except ValueError as error:  # settings that the launcher or this machine rule out
@@ -162,6 +166,14 @@ class FineTuning:
     def _say(self, message: str) -> None:
         if self._is_first_rank:
             print(message, flush=True)
+
+
+def _check_not_quantised(recipe: Recipe, config: transformers.PreTrainedConfig) -> None:
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise RecipeError(
+            f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
+            "unquantised form, or load it with dequantize=True in its quantization config and save that."
+        )
 
 
 def _check_output_dir(recipe: Recipe) -> None:

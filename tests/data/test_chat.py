@@ -1,7 +1,10 @@
 """Exactly the assistant's turns are trained on."""
 
 import json
+import re
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,7 +12,7 @@ from transformers import AutoTokenizer
 from seqshard.data.chat import ChatEncoder
 from seqshard.data.errors import DataError, SampleError
 from seqshard.data.jsonl import parse_conversation
-from tests.support.chats import CHATML, byte_tokenizer, chat
+from tests.support.chats import CHATML, byte_tokenizer, chat, turns
 from tests.support.models import REAL_MODEL
 
 
@@ -38,6 +41,21 @@ def test_thinking_that_the_template_drops_from_earlier_turns_is_not_looked_for()
     template = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
     line = chat("1+1", "<think>easy</think>2", "2+2", "<think>hard</think>4")
     assert trained_texts(byte_tokenizer(template), line) == ["2<|end|>", "<think>hard</think>4<|end|>"]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink"])
+def test_qwens_templates_may_rewrite_a_round_of_tool_calls_once_the_user_asks_again(name):
+    tokenizer = byte_tokenizer((Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text())
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    call = {"role": "assistant", "reasoning_content": "Ask.", "tool_calls": [{"name": "now", "arguments": {}}]}
+    result = {"role": "tool", "content": "12:00"}
+    question, *rest = turns("Time?", "<time>Noon</time>", "Sure?", "<think>\nI am.\n</think>\n\nYes.")
+    line = json.dumps({"messages": [question, call, result, call, result, *rest]})
+    first, second, answer, last = trained_texts(tokenizer, line)
+    assert first == second and re.fullmatch(r"<tool_call>[^|]*now[^|]*</tool_call><\|im_end\|>", first)
+    assert answer == "<time>Noon</time><|im_end|>"
+    assert last.removeprefix("<think>\n") == "I am.\n</think>\n\nYes.<|im_end|>"
 
 
 def test_a_closing_token_after_the_conversation_does_not_spread_a_turn():

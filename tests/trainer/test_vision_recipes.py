@@ -1,10 +1,7 @@
 """Recipes for vision-language models, on real ranks, with a tiny model in the place of the named one."""
 
-import os
-
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from seqshard import init_mesh
@@ -15,6 +12,7 @@ from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image
 from tests.support.models import tiny
+from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.vision import picture, tiny_processor
 
 SHIPPED = {
@@ -23,35 +21,9 @@ SHIPPED = {
     "qwen2.5-vl-7b-sp2": "qwen2_5_vl",
     "qwen2.5-vl-7b-sp4": "qwen2_5_vl",
     "qwen3-vl-2b": "qwen3_vl",
+    "qwen3.5-35b-a3b": "qwen3_5_moe",
+    "qwen3.5-9b": "qwen3_5",
 }
-
-
-def save_tiny(folder, model_type):
-    tiny(model_type).save_pretrained(folder / "model")
-    tiny_processor(model_type).save_pretrained(folder / "model")
-
-
-def recipe_in(folder, name, *overrides):
-    path = ROOT / f"recipes/{name}.yaml"
-    here = [
-        f"model.name={folder}/model",
-        f"output_dir={folder}/out",
-        f"data.train={ROOT / load_recipe(path).data.train}",
-    ]
-    # One step must move even bf16 weights.
-    return load_recipe(path, [*here, "train.warmup_steps=0", "train.learning_rate=0.05", *overrides])
-
-
-def fine_tune(mesh, recipes):
-    """`recipes` has one for each replica. Gives the DataError that stopped it, if any."""
-    try:
-        FineTuning(recipes[mesh.dp_rank], mesh).run()
-    except DataError as error:
-        return str(error)
-    finally:  # other tests use this rank next
-        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
 
 
 def test_every_shipped_vision_recipe_is_tried_here():
@@ -64,6 +36,7 @@ def test_every_shipped_vision_recipe_is_tried_here():
 def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(ranks, tmp_path, name):
     save_tiny(tmp_path, SHIPPED[name])
     recipe = recipe_in(tmp_path, name, "data.workers=0")
+    recipe = recipe.model_copy(update={"sp": min(recipe.sp, 4)})
     assert ranks(sp=recipe.sp, dp=4 // recipe.sp).run(fine_tune, [recipe] * 2) == [None] * 4
 
     start, end = (
@@ -72,7 +45,8 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(
     )
     assert all(weight.isfinite().all() for weight in end.values())
     unchanged = {name for name in start if torch.equal(start[name], end[name])}
-    assert unchanged == {name for name in start if ".visual." in name and recipe.vision.freeze_tower}
+    frozen = {".visual.": recipe.vision.freeze_tower, ".experts.": recipe.moe.freeze_experts}
+    assert unchanged == {name for name in start for part in frozen if frozen[part] and part in name}
     saved, stock = AutoProcessor.from_pretrained(tmp_path / "out"), tiny_processor(SHIPPED[name])
     assert (type(saved), saved.chat_template) == (type(stock), stock.chat_template)
     assert saved.video_processor.size == stock.video_processor.size

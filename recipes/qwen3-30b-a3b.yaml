@@ -1,0 +1,24 @@
+# Rows of 32,768 tokens on eight 80 GB GPUs: one replica of eight ranks.
+# It has not run on a GPU or on these weights.
+# By arithmetic, a rank holds 66 GB of weights, gradients and optimizer state: see docs/recipes.md.
+version: 1
+sp: 8
+output_dir: outputs/qwen3-30b-a3b
+
+model:
+  name: Qwen/Qwen3-30B-A3B
+  dtype: bfloat16
+  activation_checkpointing: true
+
+data:
+  train: recipes/data/sample.jsonl
+  max_length: 32768
+
+moe:
+  balance_coefficient: 0.001
+  freeze_experts: true  # training them too takes 168 GB on each rank
+
+train:
+  epochs: 1
+  learning_rate: 1e-5
+  warmup_steps: 10

@@ -1,0 +1,46 @@
+"""The shipped recipes, with a tiny model in the place of the named one."""
+
+import os
+
+from accelerate.state import AcceleratorState, GradientState
+
+from seqshard.data.errors import DataError
+from seqshard.trainer.recipe import load_recipe
+from seqshard.trainer.sft import FineTuning
+from tests.support.chats import byte_tokenizer
+from tests.support.commands import ROOT
+from tests.support.models import tiny
+from tests.support.vision import ALL_VISION_TYPES, tiny_processor
+
+
+def save_tiny(folder, model_type, **overrides):
+    if model_type in ALL_VISION_TYPES:
+        processor = tiny_processor(model_type)
+    else:
+        processor = byte_tokenizer()
+        overrides["vocab_size"] = len(processor)
+    tiny(model_type, **overrides).save_pretrained(folder / "model")
+    processor.save_pretrained(folder / "model")
+
+
+def recipe_in(folder, name, *overrides):
+    path = ROOT / f"recipes/{name}.yaml"
+    here = [
+        f"model.name={folder}/model",
+        f"output_dir={folder}/out",
+        f"data.train={ROOT / load_recipe(path).data.train}",
+    ]
+    # One step must move even bf16 weights.
+    return load_recipe(path, [*here, "train.warmup_steps=0", "train.learning_rate=0.05", *overrides])
+
+
+def fine_tune(mesh, recipes):
+    """`recipes` has one for each replica. Gives the DataError that stopped it, if any."""
+    try:
+        FineTuning(recipes[mesh.dp_rank], mesh).run()
+    except DataError as error:
+        return str(error)
+    finally:  # other tests use this rank next
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
