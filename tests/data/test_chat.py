@@ -83,7 +83,7 @@ def test_bos_is_added_once():
     [
         ("{{ raise_exception('roles must\nalternate') }}", r"rejects it \(.roles must.nalternate"),
         (CHATML.replace("m.content", "m.content[0].text"), "leaves out the text of message 2"),
-        ("{{ messages | length }}" + CHATML, "cannot be told from the rest"),
+        ("{{ messages[-1].content }}" + CHATML, "cannot be told from the rest"),
     ],
 )
 def test_a_template_that_hides_the_turns_is_reported(template, message):

@@ -29,7 +29,7 @@ def start_and_end(folder, model_type, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("in_config", "key", "expected"), [(False, 0.3, 0.3), (True, 0, 0), (True, "null", 0.7)])
+@pytest.mark.parametrize(("in_config", "key", "expected"), [(False, 0.3, 0.3), (True, 0, 0.0), (True, "null", 0.7)])
 def test_a_step_has_the_coefficient_asked_for_and_saves_the_stock_config(ranks, tmp_path, in_config, key, expected):
     save_tiny(tmp_path, "qwen3_moe", output_router_logits=in_config)
     settings = "model.dtype=float32", "train.optimizer=sgd", "train.max_grad_norm=0", "train.learning_rate=1"

@@ -1,0 +1,102 @@
+"""A forward with a loss or per-token outputs: shard, run the stock decoder, then the fused head."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from seqshard.loss.chunks import Projection
+from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
+from seqshard.loss.normalisation import balance_share, global_mean, loss_divisor
+from seqshard.parallel.randomness import rank_randomness
+from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.arguments import (
+    MODEL_ARGUMENTS,
+    Request,
+    check_arguments,
+)
+from seqshard.patches.batch import cut_shard, vision_arguments
+from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.inspection import check_modules
+from seqshard.patches.routing import (
+    accumulation_steps,
+    routing_arguments,
+    start_tally,
+)
+from seqshard.patches.sharded_call import gather_layers, run_on_shard
+from seqshard.patches.state import patch_of
+from seqshard.patches.stock_head import check_head
+
+
+@dataclass
+class FusedOutput(CausalLMOutputWithPast):
+    """`log_probs` and `entropy` are [batch, length], and 0 where a position has no target."""
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    aux_loss: Tensor | None = None
+    """The balance loss, before its coefficient."""
+    language_loss: Tensor | None = None
+    """`loss` without the balance loss, where that was added."""
+    expert_load: Tensor | None = None
+    """[routed layers, experts]: the real tokens that each expert was given."""
+
+
+def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
+    patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
+    backbone = patch.family.backbone(model)
+    with RollCall(patch.mesh, all_replicas=request.loss) as roll:
+        # First, because with sharded weights the check talks to ranks whose batches may be fine.
+        structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
+        if patch.checked != structure:
+            check_modules(model, patch.family)
+            check_head(model, _compute_device(model))
+            patch.checked = structure
+        check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
+        temperature = float(arguments.get("temperature", 1))
+        settings = head_settings(model, _compute_device(model), temperature, request.entropy)
+        num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
+        steps = accumulation_steps(arguments)
+        shard = cut_shard(backbone, arguments, roll)
+    divisor = loss_divisor(roll.targets, num_items)
+    layout, targets = shard.layout, shard.targets
+    assert targets is not None
+
+    fields: dict[str, Any] = {}
+    with rank_randomness(patch.mesh):
+        tally = start_tally(layout, roll, with_load=request.loss and patch.has_routers)
+        local = run_on_shard(backbone, backbone, shard, arguments, tally)
+        hidden = local.last_hidden_state.squeeze(0)
+        if tally is not None:
+            hidden, fields["aux_loss"], fields["expert_load"] = tally.close(
+                hidden, patch.mesh, all_replicas=request.loss
+            )
+        if request.per_token:
+            per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
+            local_sum = -per_token[:, 0].sum()
+            whole = layout.gather(per_token)
+            fields["log_probs"] = whole[..., 0].contiguous() if request.log_probs else None
+            fields["entropy"] = whole[..., 1].contiguous() if request.entropy else None
+        else:
+            local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
+    if request.loss:
+        fields["loss"] = global_mean(local_sum, divisor, patch.mesh)
+        if roll.balanced:
+            weight = patch.family.balance_coefficient(model) * balance_share(roll.targets, num_items, steps)
+            fields["language_loss"], fields["loss"] = fields["loss"], fields["loss"] + weight * fields["aux_loss"]
+    return FusedOutput(**fields, hidden_states=gather_layers(local.hidden_states, layout))
+
+
+def _stacked_statistics(targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
+    """[local tokens, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
+    return torch.stack([part for part in token_statistics(projection, targets, settings) if part is not None], 1)
+
+
+def _compute_device(model: PreTrainedModel) -> torch.device:
+    """Where the model computes. FSDP2 may keep its shards on the host between calls."""
+    weight = next(model.get_output_embeddings().parameters(), None)
+    return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device

@@ -1,0 +1,66 @@
+"""Run a stock decoder on this rank's shard, and put its outputs together again."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqshard.loss.balance import RouterTally
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.randomness import rank_randomness
+from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.arguments import (
+    check_arguments,
+)
+from seqshard.patches.attention import attention_arguments
+from seqshard.patches.batch import Shard, cut_shard, vision_arguments
+from seqshard.patches.routing import (
+    ROUTER_FLAG,
+    TALLY_ARGUMENT,
+    gather_router_logits,
+    routing_arguments,
+    start_tally,
+)
+from seqshard.patches.state import patch_of
+from seqshard.patches.tower import SHARE_ARGUMENT
+
+
+def whole_output(
+    module: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
+) -> tuple[Any, Tensor | None]:
+    """The module's stock output, and this replica's balance loss if router logits were asked for."""
+    with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
+        check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
+        shard = cut_shard(module, arguments, roll)
+    layout, tally = shard.layout, start_tally(shard.layout, roll, with_load=False, keeps_logits=True)
+    with rank_randomness(layout.mesh):
+        local = run_on_shard(module, call, shard, arguments, tally)
+    hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
+    if tally is not None:
+        router_logits = gather_router_logits(tally.take_logits(), layout)
+        hidden, balance_loss, _ = tally.close(hidden, layout.mesh, all_replicas=False)
+    whole = type(local)(
+        last_hidden_state=layout.gather(hidden), hidden_states=gather_layers(local.hidden_states, layout)
+    )
+    if router_logits is not None:
+        whole["router_logits"] = router_logits
+    return whole, balance_loss
+
+
+def run_on_shard(
+    module: Any, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any], tally: RouterTally | None
+) -> Any:
+    options = {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
+    options |= patch_of(module).family.mixer_arguments(module.config.get_text_config(), shard.layout)
+    if patch_of(module).has_routers:
+        # The tally stands in for transformers' own record of the routers.
+        options |= {ROUTER_FLAG: False, TALLY_ARGUMENT: tally}
+    if shard.tower_share is not None:
+        options[SHARE_ARGUMENT] = shard.tower_share
+    return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
+
+
+def gather_layers(layers: tuple[Tensor | None, ...] | None, layout: Layout) -> tuple[Tensor | None, ...] | None:
+    if layers is None:
+        return None
+    return tuple(None if states is None else layout.gather(states.squeeze(0)) for states in layers)
