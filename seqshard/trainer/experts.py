@@ -22,7 +22,7 @@ def configure_experts(model: PreTrainedModel, keys: MoESection, collator: Collat
         _freeze_experts(model)
     if (coefficient := keys.balance_coefficient) is None:
         return collator
-    model.router_aux_loss_coef = coefficient  # type: ignore[assignment]
+    model.router_aux_loss_coef = coefficient
     if patch.family.balance_coefficient(model) != coefficient:
         raise RecipeError(f"moe.balance_coefficient is set, but a {model_type} model has no balance loss. Remove it.")
     return partial(_with_flag, collator, coefficient > 0)
