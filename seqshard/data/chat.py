@@ -87,7 +87,11 @@ class ChatEncoder:
             # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
             text += self._next_opener(conversation, text)
         answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        return text, [self._turn(conversation, index, text) for index in answers]
+        turns = [self._turn(conversation, index, text) for index in answers]
+        for index, (_, end), (start, _) in zip(answers, turns, turns[1:], strict=False):
+            if end > start:
+                raise SampleError(f"the chat template does not show where message {index + 1} ends")
+        return text, turns
 
     def _is_closed(self, written: str, message: dict[str, Any]) -> bool:
         """Whether the template put a special token at the end. An answer may end in one of its own."""
@@ -119,7 +123,7 @@ class ChatEncoder:
             through = self._render(conversation, index + 1)
             # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
             rewritten = not text.startswith(through)
-            end = self._first_closer(through, text, start) if rewritten else len(through.rstrip())
+            end = self._first_closer(conversation, index, through, text, start) if rewritten else len(through.rstrip())
             if end > start:
                 if not self._is_closed(text[start:end], conversation.messages[index]):
                     rest = text[end:].lstrip()
@@ -151,9 +155,12 @@ class ChatEncoder:
         start = opened + _agreement(opener, text[opened:])
         return start if start > fork else None
 
-    def _first_closer(self, through: str, text: str, start: int) -> int:
+    def _first_closer(self, conversation: Conversation, index: int, through: str, text: str, start: int) -> int:
         """Where the first token after `start` ends that closes a turn in general, or closes `through`."""
         closers = [self._end_of_turn, next((token for token in self._specials if through.rstrip().endswith(token)), "")]
+        if not closers[1] and (longer := self._render(conversation, index + 2)).startswith(through):
+            # Without an end token, the next speaker's token closes the turn, and that may be a tool's.
+            closers.append(self._special_at_start(longer.removeprefix(through).lstrip()))
         return min((at + len(token) for token in closers if token and (at := text.find(token, start)) >= 0), default=0)
 
     def _render(self, conversation: Conversation, count: int | None = None, **options: Any) -> str:

@@ -13,7 +13,8 @@ from seqshard.parallel.mesh import Mesh
 class RollCall:
     """A block that prepares a batch. On leaving it the ranks meet: all of them, or this SP group's.
 
-    Every rank raises if the block raised on one, or if the ranks of an SP group differ in `checksum`.
+    Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
+    ranks differ in `scaling`, a checksum of what divides the loss.
     Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` turns into their sum, and
     `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
     """
@@ -22,7 +23,7 @@ class RollCall:
         self._mesh = mesh
         self._size = mesh.world_size if all_replicas else mesh.sp_size
         self._group = None if all_replicas else mesh.sp_group
-        self.checksum = self.local_tokens = self.targets = 0
+        self.checksum = self.scaling = self.local_tokens = self.targets = 0
         self.balanced = False
         self.counts = TokenCounts(())
 
@@ -35,11 +36,11 @@ class RollCall:
         self.counts = TokenCounts((self.local_tokens,))
         if self._size == 1 or not isinstance(error, Exception | None):
             return
-        fields = [error is not None, self.checksum, self.local_tokens, self.targets, self.balanced]
+        fields = [error is not None, self.checksum, self.scaling, self.local_tokens, self.targets, self.balanced]
         answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
         answers = answer.new_empty(self._size, len(answer))
         dist.all_gather(list(answers), answer, group=self._group)
-        failed, checksums, tokens, targets, balanced = answers.cpu().unbind(1)
+        failed, checksums, scalings, tokens, targets, balanced = answers.cpu().unbind(1)
 
         if failed.any() and (failure := first_failure(error, self._group)):
             if error is None:
@@ -50,6 +51,11 @@ class RollCall:
             raise BatchError(
                 "The ranks of one SP group were given different batches, so their shards are not one sequence. "
                 "Split the data by mesh.dp_rank and mesh.dp_size, not by rank, or use seqshard.Trainer."
+            )
+        if (scalings != scalings[0]).any():
+            raise BatchError(
+                "The ranks were given different values of num_items_in_batch or accumulation_steps, so their "
+                "losses would differ. Count over all replicas, and pass the same values on every rank."
             )
         wishes = balanced[tokens > 0] if tokens.any() else balanced
         if tokens.any() and wishes.any() != wishes.all():

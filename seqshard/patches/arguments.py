@@ -99,6 +99,8 @@ def check_arguments(arguments: dict[str, Any], known: frozenset[str]) -> None:
         )
     if not request.fused and arguments.get("temperature", 1) != 1:
         raise BatchError("temperature does not apply to logits. Pass output_log_probs=True, or leave it out.")
+    if not request.loss and "accumulation_steps" in arguments:
+        raise BatchError("accumulation_steps scales only a loss. Pass labels, or leave it out.")
     if "cu_seq_lens_k" in arguments and not _equal(arguments["cu_seq_lens_k"], arguments.get("cu_seq_lens_q", ())):
         raise BatchError("cu_seq_lens_k differs from cu_seq_lens_q. Pass the same offsets as both.")
 

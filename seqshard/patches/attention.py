@@ -23,11 +23,11 @@ class AttentionConfig:
     """
 
     def __init__(self, shared: PreTrainedConfig, patch: Patch) -> None:
-        self.shared_config, self._patch = shared, patch
+        self.shared_config, self.patch = shared, patch
 
     @property
     def _attn_implementation(self) -> str:
-        return self.shared_config._attn_implementation if self._patch.runs_stock else ATTENTION_NAME
+        return self.shared_config._attn_implementation if self.patch.runs_stock else ATTENTION_NAME
 
     def __getattr__(self, name: str) -> Any:
         # deepcopy and pickle look for their methods before the attributes exist.

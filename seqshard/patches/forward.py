@@ -15,12 +15,12 @@ from seqshard.patches.arguments import (
     Request,
     named_arguments,
 )
-from seqshard.patches.attention import LAYOUT_ARGUMENT
+from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig
 from seqshard.patches.batch import has_packed_rows
 from seqshard.patches.fused_forward import fused_forward
 from seqshard.patches.positions import whole_batch_frequencies
 from seqshard.patches.sharded_call import whole_output
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.stock_head import stock_head_output
 from seqshard.patches.tower import SHARE_ARGUMENT, embed_with_features
 from seqshard.patches.vision import VisionFamily
@@ -66,8 +66,19 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stock_call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not patch_of(module).runs_stock:
+        _adopt_copies(module)
     with patch_of(module).as_stock():
         return getattr(type(module), method)(module, *args, **kwargs)
+
+
+def _adopt_copies(root: nn.Module) -> None:
+    """PEFT's `modules_to_save` copies a layer with its patch, and that copy would not know of a stock call."""
+    for module in root.modules():
+        if is_patched(module):
+            vars(module)[PATCH_ATTRIBUTE] = patch_of(root)
+        if isinstance(config := vars(module).get("config"), AttentionConfig):
+            config.patch = patch_of(root)
 
 
 def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A forward with a loss or per-token outputs: shard, run the stock decoder, then the fused head."""
 
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -41,9 +42,11 @@ class FusedOutput(CausalLMOutputWithPast):
     aux_loss: Tensor | None = None
     """The balance loss, before its coefficient."""
     language_loss: Tensor | None = None
-    """`loss` without the balance loss, where that was added."""
+    """A mixture of experts' `loss` without the balance loss."""
     expert_load: Tensor | None = None
     """[routed layers, experts]: the real tokens that each expert was given."""
+    router_logits: None = None
+    """Like `logits`, never gathered here."""
 
 
 def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
@@ -61,6 +64,7 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         steps = accumulation_steps(arguments)
+        roll.scaling = zlib.crc32(repr((num_items, steps)).encode())
         shard = cut_shard(backbone, arguments, roll)
     divisor = loss_divisor(roll.targets, num_items)
     layout, targets = shard.layout, shard.targets
@@ -85,9 +89,10 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
             local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
     if request.loss:
         fields["loss"] = global_mean(local_sum, divisor, patch.mesh)
+        fields["language_loss"] = fields["loss"] if patch.has_routers else None
         if roll.balanced:
             weight = patch.family.balance_coefficient(model) * balance_share(roll.targets, num_items, steps)
-            fields["language_loss"], fields["loss"] = fields["loss"], fields["loss"] + weight * fields["aux_loss"]
+            fields["loss"] = fields["loss"] + weight * fields["aux_loss"]
     return FusedOutput(**fields, hidden_states=gather_layers(local.hidden_states, layout))
 
 

@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):
         self._backbone = patch_of(inner).family.backbone(inner)
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._meter = Throughput()
+        self._meter, self._forwards_with_tokens = Throughput(), 1
         self._router_log = RouterLog() if patch_of(inner).has_routers else None
 
     def _set_signature_columns_if_needed(self) -> None:
@@ -115,10 +115,9 @@ class Trainer(transformers.Trainer):
         tokens, targets = sum(token_counts), sum(target_counts)
         # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
         batches += [empty_batch() for _ in range(num_batches - len(batches))]
+        # A forward without any token has no balance loss, and must not thin out the others'.
+        self._forwards_with_tokens = max(sum(map(bool, token_counts)), 1)
         if self._router_log is not None:
-            # A forward without any token has no balance loss, and must not thin out the others'.
-            steps = max(sum(map(bool, token_counts)), 1)
-            batches = [{**batch, "accumulation_steps": steps} for batch in batches]
             self._router_log.start_step()
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
@@ -136,9 +135,12 @@ class Trainer(transformers.Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
-        outputs = model(**{**inputs, "num_items_in_batch": num_items_in_batch, "return_dict": True})
-        if self._router_log is not None and "accumulation_steps" in inputs:
-            self._router_log.add(outputs, inputs["accumulation_steps"])
+        options = {"num_items_in_batch": num_items_in_batch, "return_dict": True}
+        if self.model.training and num_items_in_batch is not None:
+            options["accumulation_steps"] = self._forwards_with_tokens
+        outputs = model(**{**inputs, **options})
+        if self._router_log is not None and self.model.training:
+            self._router_log.add(outputs, self._forwards_with_tokens)
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:

@@ -37,9 +37,8 @@ class RouterLog:
 
     def add(self, output: Any, accumulation_steps: int) -> None:
         """One forward's output, which already covers all ranks."""
-        parts = {"load": output.expert_load, "language_loss": output.loss.detach()}
+        parts = {"load": output.expert_load, "language_loss": output.language_loss.detach()}
         if output.aux_loss is not None:
-            parts["language_loss"] = output.language_loss.detach()
             parts["balance_loss"] = output.aux_loss.detach() / accumulation_steps
         for name, part in parts.items():
             self._sums[name] = self._sums.get(name, 0) + part

@@ -43,11 +43,28 @@ def test_thinking_that_the_template_drops_from_earlier_turns_is_not_looked_for()
     assert trained_texts(byte_tokenizer(template), line) == ["2<|end|>", "<think>hard</think>4<|end|>"]
 
 
+def published_tokenizer(name, *specials):
+    """With a model's own template, of which TRL ships a copy."""
+    tokenizer = byte_tokenizer((Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text())
+    tokenizer.add_tokens(list(specials), special_tokens=True)
+    return tokenizer
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", ["glm4moe", "glm4_7"])
+def test_a_rewritten_tool_call_without_an_end_token_stops_before_the_tools_result(name):
+    tokenizer = published_tokenizer(name, "<|user|>", "<|assistant|>", "<|observation|>")
+    call = {"role": "assistant", "reasoning_content": "Ask.", "tool_calls": [{"name": "now", "arguments": {}}]}
+    question, *rest = turns("Time?", "Noon.", "Sure?", "Yes.")
+    line = json.dumps({"messages": [question, call, {"role": "tool", "content": "12"}, *rest]})
+    first, second, _ = trained_texts(tokenizer, line)
+    assert first.endswith("</tool_call><|observation|>") and second.endswith("Noon.<|user|>")
+
+
 @pytest.mark.extras
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink"])
 def test_qwens_templates_may_rewrite_a_round_of_tool_calls_once_the_user_asks_again(name):
-    tokenizer = byte_tokenizer((Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text())
-    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer = published_tokenizer(name, "<|im_start|>", "<|im_end|>")
     call = {"role": "assistant", "reasoning_content": "Ask.", "tool_calls": [{"name": "now", "arguments": {}}]}
     result = {"role": "tool", "content": "12:00"}
     question, *rest = turns("Time?", "<time>Noon</time>", "Sure?", "<think>\nI am.\n</think>\n\nYes.")

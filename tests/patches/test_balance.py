@@ -143,7 +143,7 @@ def test_experts_may_be_checkpointed_by_themselves(ranks):
 
 def refusal(mesh, model, extras, prepare=nn.Module.train):
     model = prepare(seqshard.parallelize(model.to(mesh.device), mesh))
-    return raised_by(model, **to_device(collate(DOCUMENTS)[0], mesh.device), **extras[mesh.dp_rank])
+    return raised_by(model, **to_device(collate(DOCUMENTS)[0], mesh.device) | extras[mesh.dp_rank])
 
 
 @pytest.mark.parametrize(
@@ -152,11 +152,19 @@ def refusal(mesh, model, extras, prepare=nn.Module.train):
         ("mixtral", {"output_router_logits": False}, "Pass the same value on every rank"),
         ("mixtral", {"accumulation_steps": 2}, "Pass both, or neither"),
         ("mixtral", {"accumulation_steps": 0, "num_items_in_batch": 99}, "at least 1"),
+        ("llama", {"num_items_in_batch": 99}, "different values of num_items_in_batch"),
         ("llama", {"output_router_logits": True}, "cannot honour the argument output_router_logits"),
     ],
 )
 def test_bad_arguments_on_one_replica_stop_all_ranks(ranks, model_type, extras, message):
     assert all(message in error for error in ranks(2, 2).run(refusal, model_of(model_type), [{}, extras]))
+
+
+def test_accumulation_steps_must_agree_and_need_a_loss(ranks):
+    extras = [{"accumulation_steps": steps, "num_items_in_batch": 99} for steps in (2, 3)]
+    assert all("different values" in error for error in ranks(dp=2).run(refusal, model_of("mixtral"), extras))
+    (error,) = ranks().run(refusal, model_of("mixtral"), [{"accumulation_steps": 2, "labels": None}])
+    assert "scales only a loss" in error
 
 
 def test_a_router_that_would_get_no_gradient_is_refused(ranks):

@@ -169,6 +169,14 @@ def test_logits_decoding_pickling_and_unparallelize_are_stock(ranks, model_type)
     ranks(sp=2).run(convenience_outputs, model, collate(make_documents([11]))[0])
 
 
+@pytest.mark.extras
+def test_layers_that_peft_copies_after_parallelize_decode_as_stock(device):
+    settings = {"target_modules": ["lm_head"], "modules_to_save": ["layers.1", "layers.2"]}
+    ours, stock = seqshard.parallelize(tiny("qwen3_next"), seqshard.init_mesh()), tiny("qwen3_next")
+    options = {"input_ids": torch.arange(3, 12, device=device)[None], "max_new_tokens": 4, "do_sample": False}
+    assert_close(*(with_lora(model, **settings).to(device).eval().generate(**options) for model in (ours, stock)))
+
+
 def refusal_after(mesh, model, change):
     batch = to_device(collate(make_documents([9]))[0], mesh.device)
     spare = copy.deepcopy(model.to(mesh.device).model.layers[0])

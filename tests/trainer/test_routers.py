@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import seqshard
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, losses
 from tests.support.training import (
@@ -22,7 +23,7 @@ from tests.support.training import (
 IN_ORDER = {"train_sampling_strategy": "sequential", "num_train_epochs": 1}
 
 
-def one_process(model, forward_size, coefficient=0.7):
+def one_process(model, forward_size, coefficient=0.7, by_targets=False):
     """SGD with two forwards to a step. Gives what `assert_same_run` takes, and the router logs of each step."""
     model, logs, router_logs = copy.deepcopy(model), [], []
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
@@ -32,6 +33,8 @@ def one_process(model, forward_size, coefficient=0.7):
             *(losses(model, part) for part in forwards[start : start + 2]), strict=True
         )
         language, balance = sum(summed) / max(sum(targets), 1), sum(balances) / len(balances)
+        if by_targets:
+            balance = sum(part * count for part, count in zip(balances, targets, strict=True)) / sum(targets)
         loss = language + coefficient * balance
         loss.backward()
         logs.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()))
@@ -82,6 +85,25 @@ def test_a_collator_may_ask_for_the_balance_loss_though_empty_batches_do_not(ran
 def test_the_load_is_logged_without_a_balance_loss(ranks, tmp_path):
     model = tiny("deepseek_v3", output_router_logits=False)
     assert_same_routed_run(ranks(2, 2).run(train, model, tmp_path, **IN_ORDER), model, 4, coefficient=0)
+
+
+class OwnLoss(seqshard.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        log_probs = model(**inputs, output_log_probs=True).log_probs
+        return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
+
+
+class OwnLossWithBalance(seqshard.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        out = model(**inputs, output_log_probs=True, num_items_in_batch=num_items_in_batch)
+        return -out.log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1) + out.loss - out.language_loss
+
+
+@pytest.mark.parametrize(("kind", "flag"), [(OwnLoss, True), (OwnLossWithBalance, True), (OwnLossWithBalance, False)])
+def test_a_loss_of_ones_own_has_the_balance_loss_only_if_it_adds_it(ranks, tmp_path, kind, flag):
+    model = tiny("mixtral", output_router_logits=flag)
+    expected, _ = one_process(model, 4, 0.7 * (flag and kind is OwnLossWithBalance), by_targets=True)
+    assert_same_run(ranks(2, 2).run(train, model, tmp_path, kind=kind, **IN_ORDER), model, expected)
 
 
 def logs_of_several_steps(mesh, model, folder):
