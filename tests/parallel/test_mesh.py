@@ -43,6 +43,7 @@ def test_an_impossible_mesh_is_refused(ranks, sizes, message):
     assert all(message in error for error in ranks(sp=2).run(refusal, **sizes))
 
 
+@pytest.mark.slow
 def test_a_plain_process_trains_and_loads_no_extra():
     run_python("""
         import sys, seqshard

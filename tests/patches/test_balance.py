@@ -32,6 +32,7 @@ DOCUMENTS = make_documents([12, 3, 20, 7, 5])
 TARGETS = [int((document.labels[1:] != -100).sum()) for document in DOCUMENTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", [True, False])
 @pytest.mark.parametrize("model_type", ROUTED_TYPES)
 def test_one_document_gets_the_stock_models_own_loss(ranks, model_type, flag):

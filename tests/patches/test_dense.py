@@ -44,6 +44,7 @@ def test_main_families_are_exact_for_every_batch_form(ranks, model_type, form):
     assert_matches_reference(ranks(sp=3), tiny(model_type), *replicas(1), form=form)
 
 
+@pytest.mark.slow
 @every_mesh
 @pytest.mark.parametrize("form", FORMS)
 def test_batch_forms_are_exact_on_every_mesh(ranks, form, sp, dp):

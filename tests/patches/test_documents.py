@@ -55,6 +55,7 @@ def test_ranks_with_few_targets_weigh_less(ranks, backend):
     assert_matches_reference(ranks(sp=4), tiny(), [document], backend=backend)
 
 
+@pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize(("sp", "idle_first"), [(2, True), (2, False), (1, True)])
 @pytest.mark.parametrize("case", IDLE_REPLICAS)

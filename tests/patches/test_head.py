@@ -33,6 +33,7 @@ LORA_SETTINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 @both_backends
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])

@@ -79,6 +79,7 @@ def test_every_batch_form_is_exact(ranks, form):
     assert_exact(ranks(sp=3), "qwen3_5_moe_text", form=form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lengths",
     [[15, 17], [16, 16], [17, 15], [6, 1, 1, 1, 2, 2, 1, 18], [3, 24, 2], [6], [3], [2, 2, 1], [70, 500, 30]],

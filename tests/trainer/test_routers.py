@@ -99,6 +99,7 @@ class OwnLossWithBalance(seqshard.Trainer):
         return -out.log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1) + out.loss - out.language_loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "flag"), [(OwnLoss, True), (OwnLossWithBalance, True), (OwnLossWithBalance, False)])
 def test_a_loss_of_ones_own_has_the_balance_loss_only_if_it_adds_it(ranks, tmp_path, kind, flag):
     model = tiny("mixtral", output_router_logits=flag)

@@ -88,6 +88,7 @@ def train_stock(mesh, model, folder):
     return logs, model.cpu().state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_under_ddp_is_exact(ranks, tmp_path, reentrant):
     model = tiny("gemma2")
