@@ -103,10 +103,14 @@ class ChatEncoder:
         """The special token that would follow `text`. After a tool call, it is the tool that speaks."""
         if conversation.messages[-1].get("tool_calls"):
             messages = [*conversation.messages, {"role": "tool", "content": "A result"}]
-            longer = self._render(Conversation(messages, conversation.tools))
-            if longer.startswith(text):
-                return self._special_at_start(longer.removeprefix(text).lstrip())
+            if (opener := self._special_after(text, Conversation(messages, conversation.tools))) is not None:
+                return opener
         return self._end_of_turn
+
+    def _special_after(self, text: str, conversation: Conversation, count: int | None = None) -> str | None:
+        """The special token with which this conversation goes on from `text`, or None if it rewrites that."""
+        longer = self._render(conversation, count)
+        return self._special_at_start(longer.removeprefix(text).lstrip()) if longer.startswith(text) else None
 
     def tokenize(self, text: str) -> Tokens:
         with self._tokenizer_lock:
@@ -158,9 +162,9 @@ class ChatEncoder:
     def _first_closer(self, conversation: Conversation, index: int, through: str, text: str, start: int) -> int:
         """Where the first token after `start` ends that closes a turn in general, or closes `through`."""
         closers = [self._end_of_turn, next((token for token in self._specials if through.rstrip().endswith(token)), "")]
-        if not closers[1] and (longer := self._render(conversation, index + 2)).startswith(through):
+        if not closers[1] and (opener := self._special_after(through, conversation, index + 2)):
             # Without an end token, the next speaker's token closes the turn, and that may be a tool's.
-            closers.append(self._special_at_start(longer.removeprefix(through).lstrip()))
+            closers.append(opener)
         return min((at + len(token) for token in closers if token and (at := text.find(token, start)) >= 0), default=0)
 
     def _render(self, conversation: Conversation, count: int | None = None, **options: Any) -> str:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.roll_call import RollCall
 
 
 class Routing(NamedTuple):
@@ -28,9 +28,9 @@ class Routing(NamedTuple):
 class RouterTally:
     """Collects what the routers of one forward do on this rank. Not a dataclass, which FSDP2 would copy."""
 
-    def __init__(self, local_tokens: int, global_tokens: int, *, balanced: bool, keeps_logits: bool) -> None:
-        """Both counts are of real tokens."""
-        self.local_tokens, self._global_tokens, self.balanced = local_tokens, global_tokens, balanced
+    def __init__(self, roll: RollCall, *, keeps_logits: bool) -> None:
+        """It covers the real tokens of the ranks that have met in `roll`."""
+        self._roll, self.local_tokens, self.balanced = roll, roll.local_tokens, roll.balanced
         self._sums: dict[Hashable, Tensor] = {}
         self._logits: list[Tensor] | None = [] if keeps_logits else None
         self._is_open = True
@@ -60,18 +60,18 @@ class RouterTally:
             sums[2] = _probabilities(logits).sum(0)
         return sums
 
-    def close(self, hidden: Tensor, mesh: Mesh, *, all_replicas: bool) -> Routing:
-        """One collective, over all ranks or over this SP group."""
+    def close(self, hidden: Tensor) -> Routing:
+        """One collective, over those ranks."""
         self._is_open = False
         sums = torch.stack(list(self._sums.values()))
-        ranks = mesh.world_size if all_replicas else mesh.sp_size
+        ranks = self._roll.size
         if ranks > 1:
-            dist.all_reduce(sums, group=None if all_replicas else mesh.sp_group)
+            dist.all_reduce(sums, group=self._roll.group)
         load = sums[:, 0].long()
         if not self.balanced:
             return Routing(hidden, None, load)
         _, counts, probabilities = sums.sum(0)
-        slope = counts * (len(counts) / max(len(sums) * self._global_tokens, 1) ** 2)
+        slope = counts * (len(counts) / max(len(sums) * self._roll.counts.total, 1) ** 2)
         value = (slope @ probabilities).to(accumulator_dtype(hidden.dtype))
         # The ranks' gradients are averaged, but their parts of the sum must add up.
         hidden, value = _Release.apply(hidden, value, dict.fromkeys(self._sums, slope * ranks), self)

@@ -19,7 +19,7 @@ class Crossings:
     def __init__(self, layout: Layout, reach: int) -> None:
         self.mesh, self.reach = layout.mesh, reach
         rank, device = self.mesh.sp_rank, layout.slots.device
-        offsets, edges = [0, *accumulate(layout.spans.lengths)], [0, *accumulate(layout.counts.held)]
+        offsets, edges = layout.spans.host_offsets.tolist(), [0, *accumulate(layout.counts.held)]
         start, stop = edges[rank], edges[rank + 1]
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, stop - 1) - 1
 

@@ -21,8 +21,8 @@ class RollCall:
 
     def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
         self._mesh = mesh
-        self._size = mesh.world_size if all_replicas else mesh.sp_size
-        self._group = None if all_replicas else mesh.sp_group
+        self.size = mesh.world_size if all_replicas else mesh.sp_size
+        self.group = None if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.local_tokens = self.targets = 0
         self.balanced = False
         self.counts = TokenCounts(())
@@ -34,15 +34,15 @@ class RollCall:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.counts = TokenCounts((self.local_tokens,))
-        if self._size == 1 or not isinstance(error, Exception | None):
+        if self.size == 1 or not isinstance(error, Exception | None):
             return
         fields = [error is not None, self.checksum, self.scaling, self.local_tokens, self.targets, self.balanced]
         answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
-        answers = answer.new_empty(self._size, len(answer))
-        dist.all_gather(list(answers), answer, group=self._group)
+        answers = answer.new_empty(self.size, len(answer))
+        dist.all_gather(list(answers), answer, group=self.group)
         failed, checksums, scalings, tokens, targets, balanced = answers.cpu().unbind(1)
 
-        if failed.any() and (failure := first_failure(error, self._group)):
+        if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:
                 raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
             return

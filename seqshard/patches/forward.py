@@ -8,13 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.patches.arguments import (
-    CACHES,
-    DECODER_ARGUMENTS,
-    MODEL_ARGUMENTS,
-    Request,
-    named_arguments,
-)
+from seqshard.patches.arguments import CACHES, DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request, named_arguments
 from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig
 from seqshard.patches.batch import has_packed_rows
 from seqshard.patches.fused_forward import fused_forward

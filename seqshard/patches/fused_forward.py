@@ -15,19 +15,11 @@ from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.normalisation import balance_share, global_mean, loss_divisor
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
-from seqshard.patches.arguments import (
-    MODEL_ARGUMENTS,
-    Request,
-    check_arguments,
-)
+from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.head import head_settings, run_in_head
 from seqshard.patches.inspection import check_modules
-from seqshard.patches.routing import (
-    accumulation_steps,
-    routing_arguments,
-    start_tally,
-)
+from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
 from seqshard.patches.stock_head import check_head
@@ -72,13 +64,11 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
 
     fields: dict[str, Any] = {}
     with rank_randomness(patch.mesh):
-        tally = start_tally(layout, roll, with_load=request.loss and patch.has_routers)
+        tally = start_tally(roll, with_load=request.loss and patch.has_routers)
         local = run_on_shard(backbone, backbone, shard, arguments, tally)
         hidden = local.last_hidden_state.squeeze(0)
         if tally is not None:
-            hidden, fields["aux_loss"], fields["expert_load"] = tally.close(
-                hidden, patch.mesh, all_replicas=request.loss
-            )
+            hidden, fields["aux_loss"], fields["expert_load"] = tally.close(hidden)
         if request.per_token:
             per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
             local_sum = -per_token[:, 0].sum()

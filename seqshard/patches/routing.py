@@ -105,11 +105,11 @@ def routing_arguments(module: nn.Module) -> frozenset[str]:
     return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
 
 
-def start_tally(layout: Layout, roll: RollCall, *, with_load: bool, keeps_logits: bool = False) -> RouterTally | None:
+def start_tally(roll: RollCall, *, with_load: bool, keeps_logits: bool = False) -> RouterTally | None:
     """For a forward whose ranks have met in `roll`, unless nothing is wanted of its routers."""
     if not with_load and not roll.balanced:
         return None
-    return RouterTally(layout.local_count, roll.counts.total, balanced=roll.balanced, keeps_logits=keeps_logits)
+    return RouterTally(roll, keeps_logits=keeps_logits)
 
 
 def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:
@@ -119,8 +119,10 @@ def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, .
 
 def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:
     """The argument, or else the config's setting, as in the stock model."""
+    if not patch_of(module).has_routers:
+        return False
     default = getattr(module.config.get_text_config(), ROUTER_FLAG, False) or getattr(module.config, ROUTER_FLAG, False)
-    return patch_of(module).has_routers and bool(arguments.get(ROUTER_FLAG, default))
+    return bool(arguments.get(ROUTER_FLAG, default))
 
 
 def accumulation_steps(arguments: dict[str, Any]) -> int | None:

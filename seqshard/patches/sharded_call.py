@@ -9,18 +9,10 @@ from seqshard.loss.balance import RouterTally
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
-from seqshard.patches.arguments import (
-    check_arguments,
-)
+from seqshard.patches.arguments import check_arguments
 from seqshard.patches.attention import attention_arguments
 from seqshard.patches.batch import Shard, cut_shard, vision_arguments
-from seqshard.patches.routing import (
-    ROUTER_FLAG,
-    TALLY_ARGUMENT,
-    gather_router_logits,
-    routing_arguments,
-    start_tally,
-)
+from seqshard.patches.routing import ROUTER_FLAG, TALLY_ARGUMENT, gather_router_logits, routing_arguments, start_tally
 from seqshard.patches.state import patch_of
 from seqshard.patches.tower import SHARE_ARGUMENT
 
@@ -32,13 +24,13 @@ def whole_output(
     with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
-    layout, tally = shard.layout, start_tally(shard.layout, roll, with_load=False, keeps_logits=True)
+    layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)
     with rank_randomness(layout.mesh):
         local = run_on_shard(module, call, shard, arguments, tally)
     hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
     if tally is not None:
         router_logits = gather_router_logits(tally.take_logits(), layout)
-        hidden, balance_loss, _ = tally.close(hidden, layout.mesh, all_replicas=False)
+        hidden, balance_loss, _ = tally.close(hidden)
     whole = type(local)(
         last_hidden_state=layout.gather(hidden), hidden_states=gather_layers(local.hidden_states, layout)
     )
