@@ -53,10 +53,6 @@ def test_mixed_precision_stays_near_full_precision(project):
     assert 0 < abs(losses[0] - losses[1]) < 0.05
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -65,9 +61,9 @@ def slow(*values):
         (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
         ([], "--ranks 2"),
         (["--ranks", 2, "data.train=recipe.yaml"], "recipe.yaml, line 2: this is not one JSON object"),
-        slow(["sp=1", "output_dir=model"], "model already holds a model"),
-        slow(["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
-        slow(["sp=1", "model.name=./absent"], "cannot be loaded"),
+        (["sp=1", "output_dir=model"], "model already holds a model"),
+        (["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
+        (["sp=1", "model.name=./absent"], "cannot be loaded"),
     ],
 )
 def test_a_mistake_gets_one_line_before_training(project, arguments, message):

@@ -108,6 +108,11 @@ def test_a_template_that_hides_the_turns_is_reported(template, message):
         trained_texts(byte_tokenizer(template), chat("a", "b"))
 
 
+def test_a_template_whose_start_changes_with_every_message_is_reported():
+    with pytest.raises(SampleError, match="cannot be told from the rest"):
+        trained_texts(byte_tokenizer("{{ messages | length }}" + CHATML), chat("a", "b", "c", "d"))
+
+
 def test_a_tokenizer_without_a_template_is_reported():
     with pytest.raises(DataError, match=r"data\.chat_template"):
         ChatEncoder(byte_tokenizer(None))

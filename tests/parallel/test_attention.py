@@ -137,7 +137,8 @@ def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monke
     sinks = [(2 + torch.randn(6, device=device)).requires_grad_()] if with_sinks else []
     scoring = replace(scoring, sinks=sinks[0] if sinks else None)
     if not scoring.softcap:
-        fused = (attention.flash_attention, attention.varlen_attention, attention.flash_attention_with_sinks)
+        plain = (attention.flash_attention, attention.varlen_attention)
+        fused = (attention.flash_attention_with_sinks,) if with_sinks else plain
         assert attention.choose_kernel(half[0], scoring) in fused
 
     def results(function, states, documents):

@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.models import tiny
+from tests.support.models import model_of, tiny
 from tests.support.reference import (
     LOSS_TOLERANCE,
     assert_same_gradients,
@@ -18,7 +18,7 @@ from tests.support.reference import (
     losses,
     reference_step,
 )
-from tests.support.routed import ROUTED_TYPES, assert_matches_with_routing, batches_of, dealt, model_of
+from tests.support.routed import ROUTED_TYPES, assert_matches_with_routing, batches_of, dealt
 from tests.support.steps import (
     assert_close,
     assert_same_step,

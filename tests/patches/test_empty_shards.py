@@ -8,9 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import seqshard
 from tests.support.batches import IDLE_REPLICAS, collate, make_documents, to_device
-from tests.support.models import HYBRID_TYPES, MOE_TYPES, tiny
+from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
-from tests.support.routed import assert_matches_with_routing, batches_of, model_of
+from tests.support.routed import assert_matches_with_routing, batches_of
 from tests.support.samples import Image, sample
 from tests.support.steps import both_backends, checkpointed, sharded_step
 from tests.support.vision import ALL_VISION_TYPES, VISION_TYPES

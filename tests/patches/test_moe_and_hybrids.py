@@ -9,9 +9,9 @@ import torch
 
 import seqshard
 from tests.support.batches import FORMS, collate, make_documents, to_device
-from tests.support.models import HYBRID_TYPES, MOE_TYPES, tiny, with_lora
+from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
-from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, dealt, model_of
+from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, dealt
 from tests.support.samples import Image, mixed_samples, sample
 from tests.support.sharding import SHARDINGS
 from tests.support.steps import (

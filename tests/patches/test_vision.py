@@ -9,7 +9,7 @@ import torch
 
 import seqshard
 from tests.support.batches import FORMS, collate, to_device
-from tests.support.models import tiny, with_lora
+from tests.support.models import model_of, tiny, with_lora
 from tests.support.reference import (
     LOSS_TOLERANCE,
     document_statistics,
@@ -30,7 +30,6 @@ from tests.support.steps import (
 from tests.support.vision import VISION_TYPES
 
 every_family = pytest.mark.parametrize("model_type", VISION_TYPES)
-model_of = cache(tiny)
 
 
 def with_given_positions(model, documents, form, axes=4):

@@ -1,6 +1,7 @@
 """Tiny random models of the real classes."""
 
 import copy
+from functools import cache
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -116,13 +117,19 @@ def tiny_config(model_type, **overrides):
     return AutoConfig.for_model(model_type, **{**settings, **overrides})
 
 
+def auto_class(model_type):
+    return AutoModelForImageTextToText if model_type in ALL_VISION_TYPES else AutoModelForCausalLM
+
+
 def tiny(model_type="llama", **overrides):
     """Its weights are large, or a leak between documents would hide under the tolerance."""
-    auto_class = AutoModelForImageTextToText if model_type in ALL_VISION_TYPES else AutoModelForCausalLM
-    model = auto_class.from_config(
+    model = auto_class(model_type).from_config(
         tiny_config(model_type, **overrides), attn_implementation="eager", dtype=torch.float32
     )
     return randomise(model).train()
+
+
+model_of = cache(tiny)
 
 
 def with_lora(model, **settings):

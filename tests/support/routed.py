@@ -1,19 +1,18 @@
 """Steps of models with experts or recurrent layers, whose balance loss and load are compared too."""
 
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.batches import collate
-from tests.support.models import HYBRID_TYPES, MOE_TYPES, tiny
+from tests.support.models import HYBRID_TYPES, MOE_TYPES
 from tests.support.reference import LOSS_TOLERANCE, losses
 from tests.support.steps import assert_matches_reference, sharded_step
 
 ROUTED_TYPES = tuple(name for name in (*MOE_TYPES, *HYBRID_TYPES) if name not in ("qwen3_5", "qwen3_5_text"))
 # With the replicas alone, so that a mistake in the sum over them cannot hide behind one in the SP group.
 ALL_MESHES = [(2, 1), (3, 1), (4, 1), (1, 2), (1, 4), (2, 2)]
-model_of = cache(tiny)
 
 
 def _compare_routing(expected, model, arguments, output):

@@ -29,6 +29,12 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(SAMPLES)
 
 
+class OwnLoss(seqshard.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        log_probs = model(**inputs, output_log_probs=True).log_probs
+        return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
+
+
 def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -56,6 +62,16 @@ def train(mesh, model, folder, trainer=None, resume=None, **arguments):
     trainer.save_model()
     assert trainer.get_total_train_batch_size(trainer.args) == 4 * mesh.dp_size
     return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
+
+
+def sgd_step(model, loss):
+    """One process's step, with the settings of `make_trainer`. Gives the loss and the gradient norm."""
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item(), norm.item()
 
 
 def assert_same_run(results, model, expected):

@@ -4,14 +4,13 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from seqshard import init_mesh
 from seqshard.trainer.inputs import Inputs
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.sft import FineTuning
 from tests.support.batches import Document
-from tests.support.models import tiny_config
+from tests.support.models import auto_class, tiny_config
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
 from tests.support.vision import ALL_VISION_TYPES
@@ -24,8 +23,7 @@ def first_log(recipe):
 
 
 def start_and_end(folder, model_type, dtype):
-    auto_class = AutoModelForImageTextToText if model_type in ALL_VISION_TYPES else AutoModelForCausalLM
-    return [auto_class.from_pretrained(folder / name, dtype=dtype) for name in ("model", "out")]
+    return [auto_class(model_type).from_pretrained(folder / name, dtype=dtype) for name in ("model", "out")]
 
 
 @pytest.mark.slow

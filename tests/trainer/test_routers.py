@@ -3,20 +3,19 @@
 import copy
 
 import pytest
-import torch
 
 import seqshard
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, losses
 from tests.support.training import (
     DOCUMENTS,
-    LEARNING_RATE,
-    MAX_NORM,
     SAMPLES,
     Collator,
+    OwnLoss,
     Stream,
     assert_same_run,
     make_trainer,
+    sgd_step,
     train,
 )
 
@@ -26,7 +25,6 @@ IN_ORDER = {"train_sampling_strategy": "sequential", "num_train_epochs": 1}
 def one_process(model, forward_size, coefficient=0.7, by_targets=False):
     """SGD with two forwards to a step. Gives what `assert_same_run` takes, and the router logs of each step."""
     model, logs, router_logs = copy.deepcopy(model), [], []
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     forwards = [DOCUMENTS[start : start + forward_size] for start in range(0, len(DOCUMENTS), forward_size)]
     for start in range(0, len(forwards), 2):
         summed, targets, balances, loads = zip(
@@ -36,10 +34,7 @@ def one_process(model, forward_size, coefficient=0.7, by_targets=False):
         if by_targets:
             balance = sum(part * count for part, count in zip(balances, targets, strict=True)) / sum(targets)
         loss = language + coefficient * balance
-        loss.backward()
-        logs.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()))
-        optimizer.step()
-        optimizer.zero_grad()
+        logs.append(sgd_step(model, loss))
         load = sum(loads) / sum(loads).float().mean(1, keepdim=True)
         entry = {"language_loss": language, "expert_load_max": load.max(), "expert_load_min": load.min()}
         router_logs.append({name: value.item() for name, value in entry.items()})
@@ -85,12 +80,6 @@ def test_a_collator_may_ask_for_the_balance_loss_though_empty_batches_do_not(ran
 def test_the_load_is_logged_without_a_balance_loss(ranks, tmp_path):
     model = tiny("deepseek_v3", output_router_logits=False)
     assert_same_routed_run(ranks(2, 2).run(train, model, tmp_path, **IN_ORDER), model, 4, coefficient=0)
-
-
-class OwnLoss(seqshard.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        log_probs = model(**inputs, output_log_probs=True).log_probs
-        return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
 
 
 class OwnLossWithBalance(seqshard.Trainer):

@@ -15,13 +15,13 @@ from tests.support.samples import mixed_samples
 from tests.support.steps import assert_close, raised_by
 from tests.support.training import (
     DOCUMENTS,
-    LEARNING_RATE,
-    MAX_NORM,
     SAMPLES,
     Collator,
+    OwnLoss,
     Stream,
     assert_same_run,
     make_trainer,
+    sgd_step,
     train,
 )
 from tests.support.vision import VISION_TYPES
@@ -30,14 +30,10 @@ from tests.support.vision import VISION_TYPES
 def one_process(model, orders, step_size, documents=DOCUMENTS):
     """Plain SGD on the reference loss. Gives each step's loss and gradient norm, and the last weights."""
     model, logs = copy.deepcopy(model), []
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for order in orders:
         for start in range(0, len(order), step_size):
             loss = mean_loss(model, [documents[index] for index in order[start : start + step_size]])
-            loss.backward()
-            logs.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item()))
-            optimizer.step()
-            optimizer.zero_grad()
+            logs.append(sgd_step(model, loss))
     return logs, model.state_dict()
 
 
@@ -167,12 +163,6 @@ def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
     model = tiny()
     for metrics in ranks(sp, dp).run(evaluate, model, tmp_path):
         assert metrics["eval_loss"] == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
-
-
-class OwnLoss(seqshard.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        log_probs = model(**inputs, output_log_probs=True).log_probs
-        return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
 
 
 def evaluate_own_loss(mesh, model, folder):
