@@ -78,14 +78,39 @@ class Inputs:
     def documents(self) -> list[Document]:
         return [document for row in self.train_rows + (self.eval_rows or []) for document in row]
 
-    def check_same_on_all_ranks(self) -> None:
-        """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
+    def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
+        documents = self.documents()
+        if (largest := max(document.ids.max() for document in documents)) >= vocabulary:
+            raise RecipeError(
+                f"The tokenizer gives the id {largest}, but the model's vocabulary has {vocabulary} tokens. "
+                "Resize the model's embeddings, or save it with its own tokenizer."
+            )
+        if position_limit is not None and (longest := max(map(len, documents))) > position_limit:
+            raise RecipeError(
+                f"A sample has {longest:,} tokens, but the model has learned only {position_limit:,} positions. "
+                f"Set data.max_length to {position_limit} or less."
+            )
+
+    def train_order(self, step_rows: int) -> Any:
+        """A sampler over `train_rows` for steps of so many rows, or None for the Trainer's own order."""
+        return None
+
+    def sample_logs(self) -> dict[str, int]:
+        """What has been done to samples that were invalid or too long, for the training log."""
+        return {}
+
+    def fingerprint(self) -> str:
+        """Equal for equal training rows, on any rank, machine and mesh."""
         checksum = 0
         for document in self.documents():
             digests = [file.digest for placed in document.media for file in placed.medium.files]
             checksum = zlib.crc32(b"".join([document.ids.tobytes(), *digests]), checksum)
-        checksums: list[int | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(checksums, checksum)
+        return f"{checksum:08x}"
+
+    def check_same_on_all_ranks(self) -> None:
+        """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
+        checksums: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(checksums, self.fingerprint())
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
             raise DataError(
                 f"Ranks 0 and {others[0]} loaded different samples from {self._recipe.data.train} or data.eval. Give "

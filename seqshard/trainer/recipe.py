@@ -23,6 +23,11 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _split_at_commas(value: Any) -> Any:
+    return re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
@@ -65,6 +70,15 @@ class MoESection(_Section):
     freeze_experts: bool = False
 
 
+class LoRASection(_Section):
+    rank: Count | None = None
+    alpha: Annotated[Amount, Field(gt=0)] | None = None
+    dropout: Annotated[Amount, Field(lt=1)] = 0
+    target_modules: Names | None = None
+    modules_to_save: Names | None = None
+    merge: bool = False
+
+
 class TrainSection(_Section):
     epochs: Annotated[Amount, Field(gt=0)] = 1
     max_steps: Count | None = None
@@ -79,6 +93,8 @@ class TrainSection(_Section):
     mixed_precision: Literal["auto", "none", "bf16", "fp16"] = "auto"
     logging_steps: Count = 1
     eval_steps: Count | None = None
+    save_steps: CountOrZero = 500
+    keep_checkpoints: Count = 2
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
 
 
@@ -87,10 +103,12 @@ class Recipe(_Section):
     sp: Count = 1
     output_dir: Path
     overwrite: bool = False
+    resume: bool = True
     model: ModelSection
     data: DataSection
     vision: VisionSection = VisionSection()
     moe: MoESection = MoESection()
+    lora: LoRASection = LoRASection()
     train: TrainSection = TrainSection()
 
     def check_world_size(self, world_size: int) -> None:
@@ -115,6 +133,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise RecipeError(f"{path}: {_explain(first)}") from None
     if recipe.train.eval_steps and not recipe.data.eval:
         raise RecipeError(f"{path}: train.eval_steps has nothing to evaluate. Set data.eval, or remove it.")
+    if recipe.lora.rank is None and (given := recipe.lora.model_dump(exclude_defaults=True)):
+        raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
     if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
         raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
     return recipe

@@ -52,7 +52,7 @@ class FineTuning:
         auto_class = AutoModelForImageTextToText if vision else AutoModelForCausalLM
         model = load_pretrained(auto_class, recipe, dtype=getattr(torch, recipe.model.dtype))
         self.model = parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
-        self._check_tokens()
+        self.inputs.check_tokens(config.get_text_config().vocab_size, patch_of(self.model).position_limit)
         self._freeze()
         collator = configure_experts(self.model, recipe.moe, self.inputs.collator)
         try:
@@ -71,24 +71,6 @@ class FineTuning:
             self.trainer.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, **options}
         # DDP would otherwise hold a second copy of all gradients.
         self.trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
-
-    def _check_tokens(self) -> None:
-        documents = self.inputs.documents()
-        largest, size = (
-            max(document.ids.max() for document in documents),
-            self.model.config.get_text_config().vocab_size,
-        )
-        if largest >= size:
-            raise RecipeError(
-                f"The tokenizer gives the id {largest}, but the model's vocabulary has {size} tokens. "
-                "Resize the model's embeddings, or save it with its own tokenizer."
-            )
-        limit, longest = patch_of(self.model).position_limit, max(map(len, documents))
-        if limit is not None and longest > limit:
-            raise RecipeError(
-                f"A sample has {longest:,} tokens, but the model has learned only {limit:,} positions. "
-                f"Set data.max_length to {limit} or less."
-            )
 
     def _freeze(self) -> None:
         family = patch_of(self.model).family
