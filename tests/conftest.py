@@ -1,7 +1,13 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-import torch
+# seqshard's token cache is in here too. The ranks and commands that tests start inherit it.
+os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="seqshard-tests-")
+atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
+import torch  # noqa: E402
 
 # Triton reads this when it is first imported, which importing transformers does.
 if not torch.accelerator.is_available():

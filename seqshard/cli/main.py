@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from seqshard.cli.inspect import inspect_data
 from seqshard.cli.launch import launch
 from seqshard.cli.train import report, train_on_this_rank
 from seqshard.trainer.recipe import RecipeError, load_recipe
@@ -29,7 +30,7 @@ def train(
         int | None, typer.Option(min=1, help="Start this many ranks here. Leave it out under a launcher.")
     ] = None,
 ) -> None:
-    """Fine-tune a model on chat data."""
+    """Fine-tune a model on chats or text."""
     overrides = overrides or []
     if "WORLD_SIZE" not in os.environ:
         # Each rank reads the recipe too, but only after the seconds that importing torch takes.
@@ -40,3 +41,20 @@ def train(
         if ranks is not None and ranks > 1:
             raise typer.Exit(launch(["train", "--", str(recipe), *overrides], ranks))
     raise typer.Exit(train_on_this_rank(recipe, overrides, ranks))
+
+
+@app.command()
+def inspect(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A data file, a folder, a quoted pattern or a hub name.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="The model whose tokenizer and chat template to use.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="A recipe's data and vision keys, as in data.max_length=4096."),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Show this many documents.")] = 3,
+    width: Annotated[
+        int, typer.Option(min=0, help="Show this many characters of each prompt and answer. 0 shows all.")
+    ] = 600,
+) -> None:
+    """Count the documents, tokens and targets in data, and show what would be learned."""
+    raise typer.Exit(inspect_data(file, model, overrides or [], samples, width))

@@ -1,68 +1,52 @@
-"""Turn a conversation into tokens, and mark those that the assistant wrote."""
+"""Write a conversation with the chat template, and find the assistant's turns in the text."""
 
+import inspect
 import json
 import re
-import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
 from jinja2 import TemplateError
-from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
 
-from seqshard.data.document import Document
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.jsonl import Conversation
+from seqshard.data.messages import Conversation
 from seqshard.data.parts import content_text
+from seqshard.data.rounds import RoundPattern
+from seqshard.data.tokenizing import Span
 
-Span = tuple[int, int]
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    ids: NDArray[np.int32]
-    starts: NDArray[np.int64]
-    ends: NDArray[np.int64]
-
-    def within(self, spans: Iterable[Span]) -> NDArray[np.bool_]:
-        """Whether each token holds a character of one of these spans of the text."""
-        marked = np.zeros(len(self.ids), dtype=bool)
-        for start, end in spans:
-            # Some tokenizers give a token of spaces no width.
-            marked |= ((self.ends > start) | (self.starts >= start)) & (self.starts < end)
-        return marked
+_SHORT_CHAT = 8
+"""Up to so many messages, every turn is found by rendering the conversation up to it."""
 
 
-class ChatEncoder:
-    """Finds the assistant's turns in the rendered text, so the template needs no generation tags.
+class ChatRenderer:
+    """A turn runs from the end of its generation prompt through its end token. No generation tags are needed."""
 
-    A turn runs from the end of its generation prompt through its end-of-turn token. The text is tokenized
-    once and whole, which gives the tokens that the model sees when it is used.
-    """
-
-    vision = False
-    """Whether a conversation may have images and videos."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_owner: Any = None) -> None:
+    def __init__(self, tokenizer: Any, template_owner: Any = None) -> None:
         self._template_owner = tokenizer if template_owner is None else template_owner
         if not self._template_owner.chat_template:
             raise DataError(
                 f"The tokenizer of {tokenizer.name_or_path} has no chat template. "
                 "Set data.chat_template to a Jinja file, or choose the model's instruction-tuned form."
             )
-        if not tokenizer.is_fast:
-            raise DataError(
-                f"The tokenizer of {tokenizer.name_or_path} does not say where its tokens are in the text, so "
-                "the assistant's turns cannot be marked. Use a model folder that has a tokenizer.json."
-            )
-        self._tokenizer = tokenizer
-        self._tokenizer_lock = threading.Lock()  # a call may change its padding and truncation settings
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._specials = tuple(sorted(specials, key=len, reverse=True))
+        self._own_options = {"messages", *inspect.signature(self._template_owner.apply_chat_template).parameters}
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """DeepSeek-V3's template joins a call's arguments to its text, and others print them as Python would."""
+        call = {"type": "function", "id": "call12345", "function": {"name": "look_up", "arguments": {"word": "a"}}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        messages: list[Any] = [{"role": "user", "content": "Hello"}, answer]
+        try:
+            return "{'word': 'a'}" in self._render(Conversation(messages))
+        except SampleError:
+            try:
+                return '{"word": "a"}' in self._render(Conversation(list(map(_with_text_arguments, messages))))
+            except SampleError:
+                return False
 
     @cached_property
     def _end_of_turn(self) -> str:
@@ -74,24 +58,28 @@ class ChatEncoder:
     def _special_at_start(self, text: str) -> str:
         return next((token for token in self._specials if text.startswith(token)), "")
 
-    def encode(self, conversation: Conversation) -> Document:
-        text, turns = self.render(conversation)
-        tokens = self.tokenize(text)
-        return Document(tokens.ids, tokens.within(turns))
-
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the assistant's turns in it."""
-        text = self._render(conversation)
-        last = conversation.messages[-1]
-        if last["role"] == "assistant" and not self._is_closed(text.rstrip(), last):
+        """The text, and the turns in it that are to be learned."""
+        if taken := sorted(conversation.variables.keys() & self._own_options):
+            raise SampleError(f'"chat_template_kwargs" has "{taken[0]}", which is not a variable of the template')
+        if any("tool_calls" in message for message in conversation.messages) and self._takes_arguments_as_text:
+            conversation = replace(conversation, messages=list(map(_with_text_arguments, conversation.messages)))
+        messages = conversation.messages
+        text = whole = self._render(conversation)
+        if messages[-1]["role"] == "assistant" and not self._is_closed(text.rstrip(), messages[-1]):
             # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
             text += self._next_opener(conversation, text)
-        answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        turns = [self._turn(conversation, index, text) for index in answers]
-        for index, (_, end), (start, _) in zip(answers, turns, turns[1:], strict=False):
-            if end > start:
-                raise SampleError(f"the chat template does not show where message {index + 1} ends")
-        return text, turns
+        turns: dict[int, Span] = {}
+        before, end, pattern = -1, 0, None
+        for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
+            is_inner = len(messages) > _SHORT_CHAT and before == index - 2 >= 0 and index + 2 < len(messages)
+            if not (turn := pattern.find(messages, index, text, end) if pattern and is_inner else None):
+                turn = self._turn(conversation, index, text, whole)
+                pattern = (is_inner and RoundPattern.of(messages, index, text, end, turn)) or pattern
+            if end > turn[0]:
+                raise SampleError(f"the chat template does not show where message {before + 1} ends")
+            turns[index], before, end = turn, index, turn[1]
+        return text, [turn for index, turn in turns.items() if index not in conversation.unlearned]
 
     def _is_closed(self, written: str, message: dict[str, Any]) -> bool:
         """Whether the template put a special token at the end. An answer may end in one of its own."""
@@ -103,7 +91,7 @@ class ChatEncoder:
         """The special token that would follow `text`. After a tool call, it is the tool that speaks."""
         if conversation.messages[-1].get("tool_calls"):
             messages = [*conversation.messages, {"role": "tool", "content": "A result"}]
-            if (opener := self._special_after(text, Conversation(messages, conversation.tools))) is not None:
+            if (opener := self._special_after(text, replace(conversation, messages=messages))) is not None:
                 return opener
         return self._end_of_turn
 
@@ -112,19 +100,12 @@ class ChatEncoder:
         longer = self._render(conversation, count)
         return self._special_at_start(longer.removeprefix(text).lstrip()) if longer.startswith(text) else None
 
-    def tokenize(self, text: str) -> Tokens:
-        with self._tokenizer_lock:
-            # The template writes its own BOS.
-            encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoding["offset_mapping"]).reshape(-1, 2).T
-        return Tokens(np.array(encoding["input_ids"], dtype=np.int32), starts, ends)
-
-    def _turn(self, conversation: Conversation, index: int, text: str) -> Span:
-        """The span of `text` that the assistant writes in message `index`."""
+    def _turn(self, conversation: Conversation, index: int, text: str, whole: str) -> Span:
+        """The span of `text` that the assistant writes in message `index`. `whole` is as the template gave it."""
         if index == 0:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
         if (start := self._turn_start(conversation, index, text)) is not None:
-            through = self._render(conversation, index + 1)
+            through = self._render(conversation, index + 1) if conversation.messages[index + 1 :] else whole
             # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
             rewritten = not text.startswith(through)
             end = self._first_closer(conversation, index, through, text, start) if rewritten else len(through.rstrip())
@@ -153,7 +134,7 @@ class ChatEncoder:
         # A later question may have made the template rewrite the history too. Any question does so alike, and
         # that text parts from this one within the generation prompt.
         asked = [*conversation.messages[:index], {"role": "user", "content": "A question"}]
-        fork = _agreement(self._render(Conversation(asked, conversation.tools)), text)
+        fork = _agreement(self._render(replace(conversation, messages=asked)), text)
         opener = prompt.removeprefix(history)
         opened = next(at for at in range(max(fork - len(opener), 0), fork + 1) if opener.startswith(text[at:fork]))
         start = opened + _agreement(opener, text[opened:])
@@ -168,12 +149,22 @@ class ChatEncoder:
         return min((at + len(token) for token in closers if token and (at := text.find(token, start)) >= 0), default=0)
 
     def _render(self, conversation: Conversation, count: int | None = None, **options: Any) -> str:
+        options |= conversation.variables
         try:
             return self._template_owner.apply_chat_template(
                 conversation.messages[:count], tools=conversation.tools, tokenize=False, **options
             )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False, default=str)
+        calls.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _agreement(first: str, second: str) -> int:
@@ -198,6 +189,7 @@ def _check_turn(messages: list[dict[str, Any]], index: int, written: str, rewrit
         raise SampleError(f"the chat template leaves out the text of message {index + 1}")
     # Short texts turn up in a template's own markup by chance.
     following = content_text(messages[index + 1]["content"]).strip() if rewritten and messages[index + 1 :] else ""
-    own = message["content"] + json.dumps(message, ensure_ascii=False)
-    if len(following) > 12 and following in written and following not in own:
-        raise SampleError(f"the chat template does not show where message {index + 1} ends")
+    if len(following) > 12 and following in written:
+        own = message["content"] + json.dumps(message, ensure_ascii=False, default=str)
+        if following not in own:
+            raise SampleError(f"the chat template does not show where message {index + 1} ends")

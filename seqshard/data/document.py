@@ -1,10 +1,13 @@
 """One sample, as the model will see it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from seqshard.data.errors import SampleError
 
 if TYPE_CHECKING:
     from seqshard.data.media import Medium
@@ -33,12 +36,34 @@ class Document:
 
     @property
     def target_count(self) -> int:
-        return int(self.trained[1:].sum())
+        return int(np.count_nonzero(self.trained[1:]))
 
     def truncated(self, length: int) -> "Document":
         """At most `length` tokens. An image or video that would be cut is left out."""
-        for placed in reversed(self.media):
-            if placed.start < length < placed.end:
-                length = placed.start
-        media = tuple(placed for placed in self.media if placed.end <= length)
-        return replace(self, ids=self.ids[:length].copy(), trained=self.trained[:length].copy(), media=media)
+        return self._part(0, self._cut_before_media(length))
+
+    def split(self, length: int) -> Iterator["Document"]:
+        """Pieces of at most `length` tokens, in which each target is a target once and no image or video is cut.
+
+        Nothing predicts a piece's first token. So where a cut comes before a target, the token before it is repeated.
+        """
+        start = 0
+        while start + length < len(self):
+            end = self._cut_before_media(start + length)
+            while self.trained[end] and (earlier := self._cut_before_media(end - 1)) < end - 1:
+                end = earlier  # that token is an image's last
+            if (following := end - int(self.trained[end])) <= start:
+                raise SampleError(f"it has an image or video that does not fit in data.max_length ({length:,} tokens)")
+            yield self._part(start, end)
+            start = following
+        yield self._part(start, len(self))
+
+    def _cut_before_media(self, at: int) -> int:
+        return next((placed.start for placed in self.media if placed.start < at < placed.end), at)
+
+    def _part(self, start: int, end: int) -> "Document":
+        inside = (placed for placed in self.media if start <= placed.start and placed.end <= end)
+        media = tuple(Placed(placed.medium, placed.start - start, placed.end - start) for placed in inside)
+        trained = self.trained[start:end].copy()
+        trained[:1] = False
+        return replace(self, ids=self.ids[start:end].copy(), trained=trained, media=media)

@@ -1,92 +1,155 @@
-"""A chat file's documents, with a rule for samples that are invalid or too long."""
+"""From records to documents, with a rule for samples that are invalid or too long."""
 
+import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from seqshard.data.chat import ChatEncoder
 from seqshard.data.document import Document
+from seqshard.data.encoding import Draft, Encoder
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.jsonl import numbered_lines, parse_conversation
+from seqshard.data.formats import Schema
+from seqshard.data.records import Record
+
+CHANGES = {
+    "truncated": "truncated",
+    "split": "split",
+    "dropped": "dropped as too long",
+    "skipped": "skipped as invalid",
+}
+_BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 2**18
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_length: int
+    overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
+    skip_invalid: bool = False
+    schema: Schema = field(default_factory=Schema)
 
 
 @dataclass
-class Corpus:
-    path: Path
-    documents: list[Document] = field(default_factory=list)
+class Tally:
+    documents: int = 0
+    tokens: int = 0
+    targets: int = 0
+    images: int = 0
+    videos: int = 0
     truncated: int = 0
+    split: int = 0
     dropped: int = 0
     skipped: int = 0
+    first_skipped: str = ""
+    unnormalised: int = 0
+    """Samples whose text is not in Unicode's composed form, and so may get other tokens than it seems to."""
+    formats: dict[str, int] = field(default_factory=Counter)
+
+    def add(self, document: Document) -> None:
+        self.documents += 1
+        self.tokens += len(document)
+        self.targets += document.target_count
+        for placed in document.media:
+            self.images += placed.medium.kind == "image"
+            self.videos += placed.medium.kind == "video"
 
     def summary(self) -> str:
-        tokens = sum(map(len, self.documents))
-        targets = sum(document.target_count for document in self.documents)
-        changes = {
-            "truncated": self.truncated,
-            "dropped as too long": self.dropped,
-            "skipped as invalid": self.skipped,
-        }
-        notes = "".join(f"; {count:,} {what}" for what, count in changes.items() if count)
-        kinds = Counter(placed.medium.kind for document in self.documents for placed in document.media)
-        media = "".join(f", {count:,} {kind}s" for kind, count in sorted(kinds.items()))
-        return f"{self.path}: {len(self.documents):,} documents, {tokens:,} tokens, {targets:,} targets{media}{notes}"
+        media = "".join(f", {count:,} {kind}" for kind in ("images", "videos") if (count := getattr(self, kind)))
+        notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
+        return f"{self.documents:,} documents, {self.tokens:,} tokens, {self.targets:,} targets{media}{notes}"
+
+    def check_not_empty(self, name: str) -> None:
+        if not self.documents:
+            first = f" (first, {self.first_skipped})" if self.skipped else ""
+            raise DataError(f"{name}: {self.summary()}{first}. Give a file with at least one usable sample.")
 
 
-def load_corpus(
-    path: Path,
-    encoder: ChatEncoder,
-    max_length: int,
-    overlong: Literal["refuse", "truncate", "drop"] = "refuse",
-    skip_invalid: bool = False,
-    threads: int = 0,
-) -> Corpus:
-    corpus = Corpus(path)
-    for number, document in _encode_lines(path, encoder, threads):
-        if isinstance(document, SampleError):
-            if not skip_invalid:
-                raise DataError(
-                    f"{path}, line {number}: {document}. Mend or remove the line, or set data.skip_invalid: true."
-                )
-            corpus.skipped += 1
-            continue
+class _Step(NamedTuple):
+    origin: str
+    unit: str
+    format: str
+    result: Draft | Document | SampleError
 
-        if len(document) > max_length:
-            if overlong == "refuse":
-                raise DataError(
-                    f"{path}, line {number}: it has {len(document):,} tokens, and data.max_length is "
-                    f"{max_length:,}. Raise that, or set data.overlong to truncate or drop."
-                )
-            document = document.truncated(max_length)
-            if overlong == "drop" or not document.target_count:
-                corpus.dropped += 1
+
+def read_documents(
+    records: Iterable[Record], encoder: Encoder, rules: Rules, tally: Tally, threads: int = 0
+) -> Iterator[Document]:
+    """In the order of `records`, of which only a few are held at a time."""
+    for batch in _batches(_drafts(records, encoder, rules.schema, threads)):
+        finished = iter(encoder.finish([step.result for step in batch if not isinstance(step.result, SampleError)]))
+        for step in batch:
+            try:
+                if isinstance(step.result, SampleError):
+                    raise step.result
+                documents = _fitted(next(finished), step.origin, rules, tally)
+            except SampleError as error:
+                if not rules.skip_invalid:
+                    raise DataError(
+                        f"{step.origin}: {error}. Mend or remove the {step.unit}, or set data.skip_invalid: true."
+                    ) from None
+                tally.skipped += 1
+                tally.first_skipped = tally.first_skipped or f"{step.origin}: {error}"
                 continue
-            corpus.truncated += 1
-        corpus.documents.append(replace(document, origin=f"{path}, line {number}") if document.media else document)
-    if not corpus.documents:
-        raise DataError(f"{corpus.summary()}. Give a file with at least one usable sample.")
-    return corpus
+            tally.formats[step.format] += 1
+            if isinstance(step.result, Draft):
+                tally.unnormalised += not unicodedata.is_normalized("NFC", step.result.text)
+            for document in documents:
+                tally.add(document)
+                yield replace(document, origin=step.origin) if document.media else document
 
 
-def _encode_lines(path: Path, encoder: ChatEncoder, threads: int) -> Iterator[tuple[int, Document | SampleError]]:
-    """In the file's order. Decoders release the GIL, so threads help with images and videos."""
+def _fitted(document: Document, origin: str, rules: Rules, tally: Tally) -> list[Document]:
+    if not document.target_count:
+        raise SampleError("it has no token to predict, so it would teach nothing")
+    if len(document) <= rules.max_length:
+        return [document]
+    if rules.overlong == "refuse":
+        raise DataError(
+            f"{origin}: it has {len(document):,} tokens, and data.max_length is {rules.max_length:,}. Raise that, "
+            "or set data.overlong to truncate, split or drop."
+        )
+    if rules.overlong == "split":
+        pieces = [piece for piece in document.split(rules.max_length) if piece.target_count]
+        tally.split += 1
+        return pieces
+    if rules.overlong == "truncate" and (start := document.truncated(rules.max_length)).target_count:
+        tally.truncated += 1
+        return [start]
+    tally.dropped += 1
+    return []
 
-    def encode(number: int, line: str) -> tuple[int, Document | SampleError]:
+
+def _batches(steps: Iterator[_Step]) -> Iterator[list[_Step]]:
+    batch, size = [], 0
+    for step in steps:
+        batch.append(step)
+        # Only text gains from waiting for more.
+        size += len(step.result.text) if isinstance(step.result, Draft) else _BATCH_CHARACTERS
+        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads: int) -> Iterator[_Step]:
+    """Decoders release the GIL, so threads help with images and videos."""
+
+    def draft(record: Record) -> _Step:
         try:
-            return number, encoder.encode(parse_conversation(line, encoder.vision))
+            name, sample = schema.read(record, encoder.vision)
+            return _Step(record.origin, record.unit, name, encoder.draft(sample))
         except SampleError as error:
-            return number, error
+            return _Step(record.origin, record.unit, "", error)
 
     if threads < 2 or not encoder.vision:
-        yield from (encode(number, line) for number, line in numbered_lines(path))
+        yield from map(draft, records)
         return
     # `Executor.map` would read the whole file first, and work through it after an error.
-    pending: deque[Future[tuple[int, Document | SampleError]]] = deque()
+    pending: deque[Future[_Step]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for number, line in numbered_lines(path):
-            pending.append(pool.submit(encode, number, line))
+        for record in records:
+            pending.append(pool.submit(draft, record))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -1,7 +1,8 @@
 """An image or video as a small record: checked and measured at load, and decoded again for each batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,17 +35,33 @@ class Medium:
         assert self.footage is not None
         return VideoMetadata(self.footage.frame_count, self.footage.fps, frames_indices=list(self.indices))
 
+    def to_json(self) -> list[Any]:
+        files = [[file.name, str(file.path), file.digest.hex()] for file in self.files]
+        return [self.kind, files, self.grid, self.footage and astuple(self.footage), self.indices]
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> "Medium":
+        kind, files, grid, footage, indices = values
+        files = tuple(File(name, Path(path), bytes.fromhex(digest)) for name, path, digest in files)
+        return cls(kind, files, tuple(grid), Footage(*footage) if footage else None, tuple(indices))
+
 
 class MediaReader:
     def __init__(self, processor: Any, budget: Budget, max_source_pixels: int) -> None:
         self.processor = processor
         self._sizing = Sizing(processor, budget)
-        self._max_pixels = max_source_pixels
+        self._budget, self._max_pixels = budget, max_source_pixels
         self._known: dict[tuple[Any, ...], Medium] = {}
+
+    def settings(self) -> list[Any]:
+        """All that decides how many tokens a file becomes."""
+        parts = self.processor.image_processor, self.processor.video_processor
+        configs = [(type(part).__name__, part.to_json_string()) for part in parts]
+        return [type(self.processor).__name__, configs, astuple(self._budget), self._max_pixels]
 
     def inspect(self, part: MediaPart, sources: Sources) -> Medium:
         """Decodes all of it, once however many samples show it."""
-        if isinstance(part.source, str):
+        if not isinstance(part.source, tuple):
             files = (sources.find(part.source, f"the {part.kind}"),)
             measure = self._image if part.kind == "image" else self._video_file
         else:

@@ -2,31 +2,70 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from seqshard.data.document import Document
 
 Row = list[Document]
+Integers = NDArray[np.int64]
 
 
-def pack(documents: Sequence[Document], max_length: int) -> list[Row]:
-    """Best fit, longest first: each document goes whole into the fullest row that has room for it."""
-    rows: list[Row] = []
-    room: list[tuple[int, int]] = []  # (free tokens, row), sorted
-    for document in sorted(documents, key=len, reverse=True):
-        place = bisect_left(room, (len(document), 0))
-        if place < len(room):
-            free, row = room.pop(place)
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Which documents make up each row, from their lengths alone."""
+
+    lengths: Integers
+    members: Integers
+    """Indices of documents, row after row."""
+    edges: Integers
+    """Where each row starts in `members`, and where the last one ends."""
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, row: int) -> list[int]:
+        return self.members[self.edges[row] : self.edges[row + 1]].tolist()
+
+    def sizes(self) -> Integers:
+        return np.add.reduceat(self.lengths[self.members], self.edges[:-1])
+
+    def costs(self) -> Integers:
+        """Attention's work for each row. A document attends only to itself."""
+        return np.add.reduceat(self.lengths[self.members] ** 2, self.edges[:-1])
+
+
+def pack(lengths: Integers, max_length: int | None) -> Packing:
+    """Best fit, longest first: each document goes whole into the fullest row that has room for it.
+
+    Without `max_length`, each gets a row of its own.
+    """
+    if max_length is None:
+        return Packing(lengths, np.arange(len(lengths)), np.arange(len(lengths) + 1))
+    order = np.argsort(-lengths, kind="stable")
+    row_of, row_count = np.empty_like(order), 0
+    # Rows are kept by their free room, so the work for a document does not grow with their number.
+    rooms: list[int] = []
+    rows_with: dict[int, list[int]] = {}
+    for at, length in enumerate(map(int, lengths[order])):
+        place = bisect_left(rooms, length)
+        if place == len(rooms):
+            room, row, row_count = max_length, row_count, row_count + 1
         else:
-            free, row = max_length, len(rows)
-            rows.append([])
-        rows[row].append(document)
-        if free > len(document):
-            insort(room, (free - len(document), row))
-    return rows
+            row = rows_with[room := rooms[place]].pop()
+            if not rows_with[room]:
+                del rows_with[room], rooms[place]
+        row_of[at] = row
+        if room := room - length:
+            if room not in rows_with:
+                insort(rooms, room)
+            rows_with.setdefault(room, []).append(row)
+    edges = np.concatenate([[0], np.bincount(row_of).cumsum()])
+    return Packing(lengths, order[np.argsort(row_of, kind="stable")], edges)
 
 
 def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:

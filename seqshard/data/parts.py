@@ -1,21 +1,26 @@
 """Read a message's content: text, or a list of text, image and video parts in any of the usual forms."""
 
 import json
+import re
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from seqshard.data.errors import SampleError
+from seqshard.data.json_text import decoded
 
 Kind = Literal["image", "video"]
 KINDS: tuple[Kind, ...] = ("image", "video")
+Source = str | bytes
+_PART_KEYS = frozenset(["type", "text", "image", "image_url", "video", "video_url", "path", "url", "fps", "index"])
 
 
 @dataclass(frozen=True)
 class MediaPart:
     kind: Kind
-    source: str | tuple[str, ...]
-    """A path, URL or data URI, or one for each frame of a video."""
+    source: Source | tuple[Source, ...]
+    """A path, URL, data URI or file's bytes, or one for each frame of a video."""
     fps: float | None = None
     """Frames that the model sees for each second."""
 
@@ -27,26 +32,40 @@ def content_text(content: str | list[dict[str, str]]) -> str:
 class PartReader:
     """Reads the contents of one sample in order, and collects their images and videos in `media`."""
 
-    def __init__(self, sample: dict[str, Any], vision: bool) -> None:
+    def __init__(self, sample: dict[str, Any], vision: bool, tagged: bool = False) -> None:
+        """With `tagged`, `<image>` or `<video>` in a text stands for the next that the sample lists."""
         self.media: list[MediaPart] = []
         self._vision = vision
         self._listed: dict[Kind, deque[Any]] = {}
         for kind in KINDS:
             # In a text data set, "image" is as likely to name a container as a picture.
-            one, many = sample.get(kind) if vision else None, sample.get(f"{kind}s")
+            one, many = sample.get(kind) if vision else None, decoded(sample.get(f"{kind}s"), f"{kind}s")
+            if not vision and isinstance(picture := sample.get(kind), dict) and picture.keys() <= {"bytes", "path"}:
+                many = [picture]
             if many and not isinstance(many, list):
                 raise SampleError(f'"{kind}s" is not a list')
             if one and many:
                 raise SampleError(f'it has both "{kind}" and "{kind}s"')
+            if kind == "image" and isinstance(one, list):
+                one, many = None, one
             self._listed[kind] = deque([one] if one else many or ())
+        kinds = [kind for kind in KINDS if tagged and self._listed[kind]]
+        self._tags = re.compile(f"<({'|'.join(kinds)})>") if kinds else None
+
+    def missing_tags(self, text: str) -> str:
+        """A tag for each listed image and video of a kind that `text` has no tag for."""
+        return "".join(f"<{kind}>" * len(rest) for kind, rest in self._listed.items() if f"<{kind}>" not in text)
 
     def content(self, content: Any, role: str, number: int) -> str | list[dict[str, str]]:
         """What the chat template is given: parts that name no source, or plain text where there is only text."""
         if isinstance(content, str):
-            return content
+            if self._tags is None or role == "assistant":
+                return content
+            pieces = enumerate(self._tags.split(content))
+            content = [{"type": one} if at % 2 else {"type": "text", "text": one} for at, one in pieces if one]
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
             raise SampleError(f'message {number} needs a "content" that is text, or a list of parts')
-        parts = [self._part(present_fields(part), role, f"message {number}") for part in content]
+        parts = [self._part(present_fields(part, _PART_KEYS), role, f"message {number}") for part in content]
         return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
 
     def check_all_used(self) -> None:
@@ -56,7 +75,7 @@ class PartReader:
             if rest:
                 raise SampleError(
                     f'no message shows {len(rest)} of the {kind}s that it lists (each needs a {{"type": "{kind}"}} '
-                    "part where it belongs)"
+                    f"part, or the tag <{kind}>, where it belongs)"
                 )
 
     def _part(self, part: dict[str, Any], role: str, where: str) -> dict[str, str]:
@@ -95,9 +114,16 @@ class PartReader:
         return MediaPart(kind, _reference(source, where), fps)
 
 
-def present_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Exports fill absent keys with null."""
-    return {key: value for key, value in fields.items() if value is not None}
+def present_fields(fields: dict[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
+    """Exports fill absent keys with null. The `known` keys may be in any case, and have spaces around them."""
+    present = {}
+    for key, value in fields.items():
+        if value is not None:
+            name = key if key in known or (plain := key.strip().lower()) not in known else plain
+            if name in present:
+                raise SampleError(f'it has "{name}" twice, in different spellings')
+            present[name] = value
+    return present
 
 
 def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
@@ -110,10 +136,12 @@ def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
     return fields[given[0]] if given else None
 
 
-def _reference(source: Any, where: str) -> str:
-    """OpenAI's format holds it as {"url": ...}, and an exported image column as {"bytes": null, "path": ...}."""
-    if isinstance(source, dict):
+def _reference(source: Any, where: str) -> Source:
+    """OpenAI's format holds it as {"url": ...}, and an image column as {"bytes": ..., "path": ...}."""
+    if isinstance(source, dict) and isinstance(source.get("bytes"), bytes):
+        source = source["bytes"]  # the path beside it is only the name that the file once had
+    elif isinstance(source, dict):
         source = _source(present_fields(source), ("path", "url"), where)
-    if not isinstance(source, str) or not source:
+    if not isinstance(source, str | bytes) or not source:
         raise SampleError(f"{where} needs a path, a URL or a data URI")
     return source

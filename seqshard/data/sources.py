@@ -1,4 +1,4 @@
-"""Turn a path, a URL or a data URI into a local file. No decoder is ever given a URL."""
+"""Turn a path, a URL, a data URI or bytes into a local file. No decoder is ever given a URL."""
 
 import base64
 import hashlib
@@ -6,7 +6,7 @@ import http.client
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib import request
@@ -15,6 +15,8 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 from filelock import FileLock
 
 from seqshard.data.errors import DataError, SampleError, reason
+
+_UNREADABLE, _UNKNOWN = "unreadable", "unknown"
 
 
 @dataclass(frozen=True)
@@ -39,26 +41,33 @@ class Sources:
     max_bytes: int = 2**30
     silent_seconds: float = 30
     total_seconds: float = 600
-    _digests: dict[Path, bytes] = field(default_factory=dict, init=False)
-    """Many samples may ask about one long video."""
+    inline_store: Path | None = None
+    """Takes the place of `store` for what is inline, if that is to outlast the run."""
+    seen: dict[Path, str] = field(default_factory=dict)
+    """The `state` of each file that was looked for. Many samples may ask about one long video."""
 
-    def find(self, reference: str, what: str) -> File:
-        scheme = reference[:8].lower()
-        if scheme.startswith("data:"):
+    def find(self, reference: str | bytes, what: str) -> File:
+        if isinstance(reference, bytes):
+            name = f"{what} of {len(reference):,} bytes"
+            path = self._keep_inline(reference)
+        elif (scheme := reference[:8].lower()).startswith("data:"):
             name = f"{what} {json.dumps(reference[:32] + '...')}"
-            path = self._keep(reference, _inline(reference, name))
+            path = self._keep_inline(_inline(reference, name))
         elif scheme.startswith(("http://", "https://")):
             # The query of a signed URL is a secret.
             name = f"{what} {json.dumps(reference.partition('?')[0][:200])}"
             if not self.allow_urls:
                 raise SampleError(f"{name} is a URL, and those are fetched only with vision.allow_urls: true")
-            path = self._keep(reference, self._download(reference, name))
+            path = self.store.absolute() / hashlib.sha256(reference.encode()).hexdigest()
+            self.seen.setdefault(path, _UNKNOWN)  # a failed download is worth another try at the next launch
+            _keep(path, self._download(reference, name), path.exists)
         else:
             path = self._local(reference, what)
             name = f"{what} {_shown(str(path))}"
-        if path not in self._digests:
-            self._digests[path] = _digest(path, name)
-        return File(name, path, self._digests[path])
+            self.seen.setdefault(path := path.absolute(), _UNREADABLE)
+        if self.seen.get(path, _UNKNOWN) in (_UNKNOWN, _UNREADABLE):
+            self.seen[path] = _digest(path, name).hex()
+        return File(name, path, bytes.fromhex(self.seen[path]))
 
     def _local(self, reference: str, what: str) -> Path:
         if reference.startswith("file://"):
@@ -69,24 +78,16 @@ class Sources:
         else:
             respelled = reference.replace("\\", "/")
         # Unlike Path.exists, this takes a name that is too long.
-        return self.folder / (reference if os.path.exists(self.folder / reference) else respelled)
+        if os.path.exists(self.folder / reference):
+            return self.folder / reference
+        self.seen.setdefault((self.folder / reference).absolute(), _UNREADABLE)
+        return self.folder / respelled
 
-    def _keep(self, reference: str, chunks: Iterable[bytes]) -> Path:
-        """`chunks` is read only by the first rank to ask, so all ranks see the same bytes."""
-        path = self.store / hashlib.sha256(reference.encode()).hexdigest()
-        partial = path.with_suffix(".partial")
-        try:
-            self.store.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    try:
-                        with partial.open("wb") as file:
-                            file.writelines(chunks)
-                        partial.replace(path)
-                    finally:
-                        partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise DataError(f"{self.store} cannot be written ({reason(error)}). Choose another output_dir.") from None
+    def _keep_inline(self, data: bytes) -> Path:
+        digest = hashlib.sha256(data).hexdigest()
+        path = (self.inline_store or self.store).absolute() / digest
+        if path not in self.seen:
+            _keep(path, [data], lambda: state(path) == digest)
         return path
 
     def _download(self, url: str, name: str) -> Iterator[bytes]:
@@ -106,6 +107,33 @@ class Sources:
             raise SampleError(f"{name} cannot be fetched ({reason(error)})") from None
 
 
+def state(path: Path) -> str:
+    """What `Sources.seen` would hold for this file now."""
+    try:
+        return _digest(path, "").hex()
+    except SampleError:
+        return _UNREADABLE
+
+
+def _keep(path: Path, chunks: Iterable[bytes], is_kept: Callable[[], bool]) -> None:
+    """`chunks` is read only by the first rank to ask, so all ranks see the same bytes."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not is_kept():
+                try:
+                    with partial.open("wb") as file:
+                        file.writelines(chunks)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"{path.parent} cannot be written ({reason(error)}). Choose another output_dir or data.cache_dir."
+        ) from None
+
+
 def _web_opener() -> request.OpenerDirector:
     """urllib's own would follow a redirect to FTP."""
     opener = request.OpenerDirector()
@@ -123,12 +151,12 @@ def _web_opener() -> request.OpenerDirector:
     return opener
 
 
-def _inline(uri: str, name: str) -> Iterator[bytes]:
+def _inline(uri: str, name: str) -> bytes:
     header, _, payload = uri.partition(",")
     data = unquote_to_bytes(payload)
     try:
         # Encoders differ in their alphabet, their padding and their line breaks.
-        yield base64.urlsafe_b64decode(data + b"==") if header.lower().endswith(";base64") else data
+        return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith(";base64") else data
     except ValueError:
         raise SampleError(f"{name} is not valid base64") from None
 

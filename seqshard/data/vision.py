@@ -4,20 +4,23 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from seqshard.data.chat import ChatEncoder, Span
 from seqshard.data.document import Document, Placed
+from seqshard.data.encoding import Draft, Encoder
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.jsonl import Conversation
+from seqshard.data.formats import Sample
 from seqshard.data.media import MediaReader
+from seqshard.data.messages import Conversation
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.parts import KINDS
 from seqshard.data.sources import Sources
+from seqshard.data.tokenizing import Span, check_text_size
 
 _MARKERS = (
     ("<|vision_start|>", "<|vision_end|>"),
@@ -26,7 +29,7 @@ _MARKERS = (
 )
 
 
-class VisionEncoder(ChatEncoder):
+class VisionEncoder(Encoder):
     """Finds the turns in the template's text, and then expands each placeholder as the processor would."""
 
     vision = True
@@ -41,13 +44,23 @@ class VisionEncoder(ChatEncoder):
         self._kinds = {start + token + end: kind for start, end in markers for kind, token in placeholders.items()}
         tokens = [*placeholders.values(), *(marker for pair in markers for marker in pair)]
         self._reserved = re.compile("|".join(map(re.escape, [*self._kinds, *tokens])))
+        self._reserved_ids = [vocabulary[token] for token in tokens if token in vocabulary]
 
-    def encode(self, conversation: Conversation) -> Document:
-        if typed := self._reserved.search(json.dumps([conversation.messages, conversation.tools])):
+    def draft(self, sample: Sample) -> Draft | Document:
+        if isinstance(sample, Document):
+            if np.isin(sample.ids, self._reserved_ids).any():
+                raise SampleError("it has the token ids of an image or video, but no pixels for them")
+            return super().draft(sample)
+        written = [sample.messages, sample.tools] if isinstance(sample, Conversation) else vars(sample)
+        if typed := self._reserved.search(json.dumps(written, default=str)):
             raise SampleError(f"its text holds {typed[0]}, which only an image or video part may put there")
-        text, turns = self.render(conversation)
-        slots = self._slots(conversation, text)
-        media = [self._reader.inspect(part, self._sources) for part in conversation.media]
+        return self._encode(sample) if isinstance(sample, Conversation) else super().draft(sample)
+
+    def _encode(self, conversation: Conversation) -> Document:
+        text, turns = self._chat.render(conversation)
+        check_text_size(text)
+        slots, sources = self._slots(conversation, text), replace(self._sources, folder=conversation.folder)
+        media = [self._reader.inspect(part, sources) for part in conversation.media]
         expansions = [self._reader.expand(medium, slot[0]) for medium, slot in zip(media, slots, strict=True)]
         growth = [(slot.end(), len(new) - len(slot[0])) for slot, new in zip(slots, expansions, strict=True)]
 
@@ -56,7 +69,7 @@ class VisionEncoder(ChatEncoder):
             return start, end
 
         pieces = iter(expansions)
-        tokens = self.tokenize(self._reserved.sub(lambda _: next(pieces), text))
+        (tokens,) = self._tokenize([self._reserved.sub(lambda _: next(pieces), text)])
         trained, placed = tokens.within(map(moved, turns)), []
         for medium, slot in zip(media, slots, strict=True):
             (covered,) = tokens.within([moved(slot.span())]).nonzero()

@@ -1,8 +1,8 @@
 """What a recipe trains on: the model's tokenizer or processor, the packed rows, and their collator."""
 
 import shutil
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,20 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
 
-from seqshard.data.chat import ChatEncoder
+from seqshard.data.cache import Entry, default_folder
+from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.errors import DataError
-from seqshard.data.loading import load_corpus
+from seqshard.data.formats import Schema
+from seqshard.data.hub import Choice
+from seqshard.data.loading import CHANGES, Rules, Tally
+from seqshard.data.locations import locate_all
+from seqshard.data.ordering import RowOrder, Steps
 from seqshard.data.packing import Row, collate_rows, pack
+from seqshard.data.reading import Reading
+from seqshard.data.sources import Sources
+from seqshard.data.store import StoredRows
+from seqshard.data.stream import RowStream, Window
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -33,93 +42,159 @@ def load_pretrained(auto_class: Any, recipe: Recipe, **options: Any) -> Any:
         ) from None
 
 
-class Inputs:
-    """Construction talks to no other rank. `processor` is the tokenizer of a model without `vision`."""
-
-    collator: Callable[[Sequence[Row]], dict[str, Tensor]]
-
-    def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None]) -> None:
-        self._recipe, self._say = recipe, say
-        self._store = recipe.output_dir / ".seqshard-media"
-        self.processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
-        if (template := recipe.data.chat_template) is not None:
-            try:
-                self.processor.chat_template = template.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
-        encoder_for = self._prepare_vision() if vision else self._prepare_text()
-        self.train_rows = self._rows(recipe.data.train, encoder_for)
-        self.eval_rows = None if recipe.data.eval is None else self._rows(recipe.data.eval, encoder_for)
-
-    def _prepare_text(self) -> Callable[[Path], ChatEncoder]:
-        self.collator = collate_rows
-        return lambda path: ChatEncoder(self.processor)
-
-    def _prepare_vision(self) -> Callable[[Path], ChatEncoder]:
+def readings(recipe: Recipe, vision: bool) -> list[Reading]:
+    """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
+    data, keys = recipe.data, recipe.vision
+    processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
+    if data.chat_template is not None:
+        try:
+            processor.chat_template = data.chat_template.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
+    media = None
+    if vision:
         # These need the vision extra.
         from seqshard.data.media import MediaReader
         from seqshard.data.sizing import Budget
-        from seqshard.data.sources import Sources
-        from seqshard.data.vision import VisionCollator, VisionEncoder
 
-        keys = self._recipe.vision
         budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
-        reader = MediaReader(self.processor, budget, keys.max_source_pixels)
-        self.collator = VisionCollator(reader)
-        return lambda path: VisionEncoder(reader, Sources(path.parent, self._store, keys.allow_urls))
+        media = MediaReader(processor, budget, keys.max_source_pixels)
 
-    def _rows(self, path: Path, encoder_for: Callable[[Path], ChatEncoder]) -> list[Row]:
+    rules = Rules(data.max_length, data.overlong, data.skip_invalid, Schema(data.format, data.columns or {}))
+    sources = Sources(Path(), recipe.output_dir / ".seqshard-media", keys.allow_urls)
+    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
+    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
+    lists = [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+    return [
+        Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
+        for (names, _), locations in zip(lists, locate_all(lists, rules.schema), strict=True)
+    ]
+
+
+def _shown(names: tuple[Path, ...]) -> str:
+    return str(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
+
+
+class Inputs:
+    """Construction talks to no other rank. `processor` is the tokenizer of a model without `vision`."""
+
+    def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None]) -> None:
+        self._recipe, self._say = recipe, say
+        self._train, *held_out = readings(recipe, vision)
+        self.processor = self._train.processor
+        self.collator: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
+        if self._train.media is not None:
+            from seqshard.data.vision import VisionCollator
+
+            self.collator = VisionCollator(self._train.media)
+        self._limits = _ModelLimits()
+        self._entries: list[Entry] = []
+        self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
+        # Held-out data is read many times, and each sample must count once, so it is never streamed.
+        self.eval_rows = self._stored(held_out[0]) if held_out else None
+
+    def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data
-        corpus = load_corpus(path, encoder_for(path), data.max_length, data.overlong, data.skip_invalid, data.workers)
-        rows = pack(corpus.documents, data.max_length) if data.packing else [[one] for one in corpus.documents]
-        self._say(f"{corpus.summary()}; {len(rows):,} rows")
+        entry = reading.cached(data.cache_dir.expanduser() if data.cache_dir else default_folder())
+        rows = StoredRows(entry.documents, pack(entry.documents.lengths, data.max_length if data.packing else None))
+        self._entries.append(entry)
+        fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if data.packing else ""
+        self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} rows{fill}")
+        if entry.tally.skipped:
+            self._say(f"The first that was skipped: {entry.tally.first_skipped}")
         return rows
 
-    def documents(self) -> list[Document]:
-        return [document for row in self.train_rows + (self.eval_rows or []) for document in row]
+    def _stream(self, reading: Reading) -> RowStream:
+        data, train = self._recipe.data, self._recipe.train
+        next(reading.documents(Tally()))  # data that is wrong throughout fails before the model is loaded
+        self._say(f"{reading.name}: streamed from {reading.describe()}")
+        replicas = max(dist.get_world_size() // self._recipe.sp, 1) if dist.is_initialized() else 1
+        steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
+        window = Window(data.buffer_tokens, data.max_length, data.packing)
+        return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed)
+
+    def documents(self) -> Iterator[Document]:
+        return (document for rows in (self.train_rows, self.eval_rows or ()) for row in rows for document in row)
 
     def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
-        documents = self.documents()
-        if (largest := max(document.ids.max() for document in documents)) >= vocabulary:
-            raise RecipeError(
-                f"The tokenizer gives the id {largest}, but the model's vocabulary has {vocabulary} tokens. "
-                "Resize the model's embeddings, or save it with its own tokenizer."
-            )
-        if position_limit is not None and (longest := max(map(len, documents))) > position_limit:
-            raise RecipeError(
-                f"A sample has {longest:,} tokens, but the model has learned only {position_limit:,} positions. "
-                f"Set data.max_length to {position_limit} or less."
-            )
+        """A stream's documents are checked as they come."""
+        self._limits.vocabulary, self._limits.positions = vocabulary, position_limit
+        for entry in self._entries:
+            if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
+                raise RecipeError(fault)
 
-    def train_order(self, step_rows: int) -> Any:
-        """A sampler over `train_rows` for steps of so many rows, or None for the Trainer's own order."""
-        return None
+    def train_order(self, step_rows: int) -> RowOrder | None:
+        """A sampler over `train_rows` for steps of so many rows, or None for a stream, which orders itself."""
+        if isinstance(self.train_rows, RowStream):
+            return None
+        train = self._recipe.train
+        replicas = max(step_rows // (train.batch_size * train.accumulation_steps), 1)
+        return RowOrder(self.train_rows.packing.costs(), Steps(step_rows, replicas, train.batch_size), train.seed)
 
     def sample_logs(self) -> dict[str, int]:
-        """What has been done to samples that were invalid or too long, for the training log."""
-        return {}
+        """What has been done to training samples that were invalid or too long, under each rule that is on."""
+        data, rows = self._recipe.data, self.train_rows
+        counts = rows.changes() if isinstance(rows, RowStream) else vars(self._entries[0].tally)
+        possible = {
+            "truncated": data.overlong == "truncate",
+            "split": data.overlong == "split",
+            "dropped": data.overlong in ("truncate", "drop"),
+            "skipped": data.skip_invalid,
+        }
+        return {f"samples_{key}": counts[key] for key in CHANGES if possible[key]}
 
     def fingerprint(self) -> str:
-        """Equal for equal training rows, on any rank, machine and mesh."""
-        checksum = 0
-        for document in self.documents():
-            digests = [file.digest for placed in document.media for file in placed.medium.files]
-            checksum = zlib.crc32(b"".join([document.ids.tobytes(), *digests]), checksum)
-        return f"{checksum:08x}"
+        """Equal for equal training rows, on any rank, machine and mesh. Of a stream, only file ends are read."""
+        data = self._recipe.data
+        if isinstance(self.train_rows, RowStream):
+            return digest_of(self._train.identity(), data.packing, data.buffer_tokens)
+        packing = self.train_rows.packing
+        return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
 
     def check_same_on_all_ranks(self) -> None:
         """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
         checksums: list[str | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(checksums, self.fingerprint())
+        dist.all_gather_object(checksums, digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
             raise DataError(
-                f"Ranks 0 and {others[0]} loaded different samples from {self._recipe.data.train} or data.eval. Give "
+                f"Ranks 0 and {others[0]} loaded different samples from {self._train.name} or data.eval. Give "
                 "every machine the same files, and set data.skip_invalid: false to see any that one cannot read."
             )
 
     def remove_stored_media(self) -> None:
         """Downloads are kept after a failure, for the next try, but are no part of a checkpoint."""
-        shutil.rmtree(self._store, ignore_errors=True)
+        shutil.rmtree(self._train.sources.store, ignore_errors=True)
+
+
+@dataclass
+class _ModelLimits:
+    vocabulary: int | None = None
+    positions: int | None = None
+
+    def fault(self, largest_id: int, length: int) -> str | None:
+        if self.vocabulary is not None and largest_id >= self.vocabulary:
+            return (
+                f"The tokenizer gives the id {largest_id}, but the model's vocabulary has {self.vocabulary} tokens. "
+                "Resize the model's embeddings, or save it with its own tokenizer."
+            )
+        if self.positions is not None and length > self.positions:
+            return (
+                f"A sample has {length:,} tokens, but the model has learned only {self.positions:,} positions. "
+                f"Set data.max_length to {self.positions} or less."
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class _CheckedPass:
+    reading: Reading
+    limits: _ModelLimits
+
+    def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
+        for document in self.reading.documents(tally, seed):
+            if fault := self.limits.fault(int(document.ids.max()), len(document)):
+                raise DataError(fault)
+            yield document
 
 
 def _load_processor(recipe: Recipe) -> Any:

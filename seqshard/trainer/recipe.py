@@ -1,15 +1,18 @@
 """The recipe format: its keys, and how a file and `key=value` overrides become a checked recipe."""
 
+import errno
+import json
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 FORMAT_VERSION = 1
+MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
 _EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
@@ -27,6 +30,27 @@ def _split_at_commas(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value
 
 
+def _one_or_several(value: Any) -> Any:
+    """An override gives a list as `[a, b]`."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = [name.strip(" '\"") for name in value[1:-1].split(",")]
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str | Path) and name and "\0" not in str(name) for name in names):
+        raise ValueError("should be a path or a hub name, or a list of them")
+    return tuple(map(Path, names)) if len(names) > 1 else Path(names[0])
+
+
+def _pairs(value: Any) -> Any:
+    """An override gives a mapping as `a:b,c:d`."""
+    if not isinstance(value, str):
+        return value
+    pairs = [[name.strip(" '\"") for name in pair.split(":")] for pair in value.strip("{}").split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise ValueError("should be pairs of names, as in question:instruction,answer:output")
+    return dict(map(tuple, pairs))  # type: ignore[arg-type]
+
+
+DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
@@ -35,6 +59,21 @@ Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_own_spelling(cls, keys: Any) -> Any:
+        """A keyword may be in any case, and a section may be left with no keys under it."""
+        if not isinstance(keys, dict):
+            return keys
+        keys = dict(keys)
+        for key in keys.keys() & cls.model_fields.keys():
+            kind = cls.model_fields[key].annotation
+            if get_origin(kind) is Literal and isinstance(keys[key], str):
+                keys[key] = {str(word): word for word in get_args(kind)}.get(keys[key].strip().lower(), keys[key])
+            elif keys[key] is None and isinstance(kind, type) and issubclass(kind, _Section):
+                keys[key] = {}
+        return keys
 
 
 class ModelSection(_Section):
@@ -45,13 +84,22 @@ class ModelSection(_Section):
 
 
 class DataSection(_Section):
-    train: Path
-    eval: Path | None = None
+    train: DataNames
+    eval: DataNames | None = None
+    train_split: str | None = None
+    eval_split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    format: Literal["auto", "messages", "sharegpt", "alpaca", "completion", "text", "tokens", "files"] = "auto"
+    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] | None = None
     max_length: Annotated[Count, Field(ge=2)] = 4096
     packing: bool = True
-    overlong: Literal["refuse", "truncate", "drop"] = "refuse"
+    overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
     skip_invalid: bool = False
     chat_template: Path | None = None
+    cache_dir: Path | None = None
+    streaming: bool = False
+    buffer_tokens: Count = 4_000_000
     workers: CountOrZero = 0
 
 
@@ -120,10 +168,15 @@ class Recipe(_Section):
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    settings = _read(path)
+    return make_recipe(_read(path), overrides, str(path))
+
+
+def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -> Recipe:
+    """`path` is what an error calls the settings."""
+    settings = _in_lower_case(settings, path)
     for override in overrides:
         _override(settings, override)
-    if isinstance(version := settings.get("version"), int) and version > FORMAT_VERSION:
+    if re.fullmatch(r"[0-9]{1,9}", version := str(settings.get("version"))) and int(version) > FORMAT_VERSION:
         raise RecipeError(f"{path} is in recipe format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard.")
     try:
         recipe = Recipe.model_validate(settings)
@@ -133,6 +186,14 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise RecipeError(f"{path}: {_explain(first)}") from None
     if recipe.train.eval_steps and not recipe.data.eval:
         raise RecipeError(f"{path}: train.eval_steps has nothing to evaluate. Set data.eval, or remove it.")
+    if recipe.data.eval_split and not recipe.data.eval:
+        raise RecipeError(f"{path}: data.eval_split has no dataset. Set data.eval, perhaps to that of data.train.")
+    if recipe.data.streaming and recipe.train.max_steps is None:
+        raise RecipeError(f"{path}: with data.streaming, the length of an epoch is unknown. Set train.max_steps.")
+    if "buffer_tokens" in recipe.data.model_fields_set and not recipe.data.streaming:
+        raise RecipeError(f"{path}: data.buffer_tokens is only for a stream. Set data.streaming, or remove it.")
+    if len(set(names := list((recipe.data.columns or {}).values()))) < len(names):
+        raise RecipeError(f"{path}: data.columns gives two columns the same name. Keep one of them.")
     if recipe.lora.rank is None and (given := recipe.lora.model_dump(exclude_defaults=True)):
         raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
     if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
@@ -152,19 +213,68 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# These stay text, which the key's own type then reads. To YAML, 010 is eight and 2026-01-31 is no folder.
+for _kind in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
+
+
+def _check_size(text: bytes) -> None:
+    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes[event.anchor] = MAX_VALUES  # for an alias inside its own anchor
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > MAX_VALUES or len(opened) > MAX_NESTING:
+            problem = f"it has more than {MAX_VALUES:,} values with its aliases written out, or {MAX_NESTING} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+def _invisible_cause(text: bytes, line: int) -> str | None:
+    """What came along when the recipe was copied, on the line of an error or the one before."""
+    lines = text.decode().splitlines()
+    if any(one.startswith("```") for one in lines):
+        return "it has a Markdown code fence"
+    near = "".join(one.partition("#")[0] for one in lines[max(line - 1, 0) : line + 1])
+    causes = {"\t": "a tab", "\xa0": "a no-break space"}
+    return next((f"it has {name} where YAML needs spaces" for mark, name in causes.items() if mark in near), None)
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(path.read_bytes(), _Loader)
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise OSError(errno.EFBIG, f"it has more than {MAX_BYTES:,} bytes")
+        text = text.decode(json.detect_encoding(text)).encode()
+        _check_size(text)
+        settings = yaml.load(text, _Loader)
     except OSError as error:
         raise RecipeError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RecipeError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
-    except (yaml.YAMLError, RecursionError, ValueError):
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = _invisible_cause(text, line) or error.problem
+        raise RecipeError(f"{path}, line {line + 1}: {problem}. Mend the YAML there.") from None
+    except (yaml.YAMLError, KeyError, RecursionError, ValueError):
         raise RecipeError(f"{path} cannot be read as YAML. Save it as plain UTF-8 text.") from None
     if not isinstance(settings, dict):
         raise RecipeError(f"{path} holds no keys. docs/recipes.md shows a recipe.")
     return settings
+
+
+def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for key, value in keys.items():
+        if (name := str(key).strip().lower()) in plain:
+            raise RecipeError(f"{path}: {section + name!r} is given twice, in different spellings. Keep one.")
+        plain[name] = _in_lower_case(value, path, f"{name}.") if isinstance(value, dict) and not section else value
+    return plain
 
 
 def _override(settings: dict[str, Any], override: str) -> None:
@@ -172,7 +282,7 @@ def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, value = override.partition("=")
     if not equals or not key:
         raise RecipeError(f"{override!r} is not an override. Write key=value, as in train.learning_rate=1e-5.")
-    *sections, name = key.split(".")
+    *sections, name = key.lower().split(".")
     for section in sections:
         if settings.get(section) is None:
             settings[section] = {}

@@ -9,15 +9,19 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from seqshard.data.chat import ChatEncoder
+from seqshard.data.encoding import Encoder
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.jsonl import parse_conversation
-from tests.support.chats import CHATML, byte_tokenizer, chat, turns
+from tests.support.chats import CHATML, byte_tokenizer, chat, parse, turns
 from tests.support.models import REAL_MODEL
 
 
+def encode(tokenizer, line):
+    encoder = Encoder(tokenizer)
+    return encoder.finish([encoder.draft(parse(line))])[0]
+
+
 def trained_texts(tokenizer, line):
-    document = ChatEncoder(tokenizer).encode(parse_conversation(line))
+    document = encode(tokenizer, line)
     runs = groupby(zip(document.ids.tolist(), document.trained, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
 
@@ -92,7 +96,7 @@ def test_tool_calls_are_trained_and_tool_results_are_not():
 
 
 def test_bos_is_added_once():
-    assert ChatEncoder(byte_tokenizer()).encode(parse_conversation(chat("a", "b"))).ids.tolist().count(0) == 1
+    assert encode(byte_tokenizer(), chat("a", "b")).ids.tolist().count(0) == 1
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,7 @@ def test_a_template_whose_start_changes_with_every_message_is_reported():
 
 def test_a_tokenizer_without_a_template_is_reported():
     with pytest.raises(DataError, match=r"data\.chat_template"):
-        ChatEncoder(byte_tokenizer(None))
+        encode(byte_tokenizer(None), chat("a", "b"))
 
 
 @pytest.mark.hub
@@ -153,7 +157,7 @@ def test_without_an_end_token_the_stop_follows_who_speaks_next_and_not_the_answe
 def test_arguments_in_json_text_are_not_encoded_twice_and_schemas_lose_their_filler_nulls():
     line = tool_chat(tools=[{"properties": {"x": {"default": None, "enum": None}, "y": None}}])
     assert '"arguments": {"x": 1}' in trained_texts(byte_tokenizer(), line)[0]
-    assert parse_conversation(line).tools == [{"properties": {"x": {"default": None}}}]
+    assert parse(line).tools == [{"properties": {"x": {"default": None}}}]
 
 
 def test_a_template_that_drops_tool_calls_does_not_teach_empty_answers():

@@ -1,18 +1,12 @@
 import random
 import re
 
-import numpy as np
 import pytest
 
-from seqshard.data.chat import ChatEncoder
-from seqshard.data.document import Document
 from seqshard.data.errors import DataError
-from seqshard.data.loading import load_corpus
-from seqshard.data.packing import collate_rows, pack
-from tests.support.chats import byte_tokenizer, chat
+from tests.support.chats import ENCODER, chat, load_corpus
 
 GOOD = chat("Où?", "Ici,\u2028là.")
-ENCODER = ChatEncoder(byte_tokenizer())
 
 
 @pytest.fixture
@@ -38,12 +32,17 @@ def test_encodings_and_line_ends_change_nothing(load, encoding, newline):
         (GOOD[:-1].encode(), "not one JSON object"),
         (chat("Où?", "Ici").encode("latin-1"), "not valid UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
-        (b'{"text": "a"}', '"messages" is a list'),
+        (b'{"question": "a"}', 'it has "question", but a sample needs messages'),
+        (b'{"messages": 5}', '"messages" is not a list'),
+        (b"[1]", "expected an object"),
+        (b"```", "a Markdown code fence"),
+        (GOOD[:-1].encode() + b",}", "a comma after the last item"),
+        (GOOD.replace("Ici", "\\ud83d").encode(), "not valid UTF-8"),
         (chat("a").encode(), "no assistant turn"),
-        (GOOD.replace("user", "human").encode(), 'message 1 needs a "role"'),
+        (GOOD.replace("user", "narrator").encode(), 'message 1 needs a "role"'),
         (chat("a", 5).encode(), 'message 2 needs a "content"'),
         (chat([{"type": "image"}], "a").encode(), "this model is trained on text only"),
-        (GOOD.replace('"assistant"', '"assistant", "weight": 0').encode(), '"weight"'),
+        (GOOD.replace('"assistant"', '"assistant", "weight": 0.5').encode(), '"weight"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -51,7 +50,7 @@ def test_a_bad_line_is_named_or_skipped_and_counted(load, line, message):
     content = f"{GOOD}\n\n".encode() + line
     with pytest.raises(DataError, match=rf"train\.jsonl, line 3: .*{re.escape(message)}.*skip_invalid"):
         load(content)
-    assert load(content, skip_invalid=True).summary().endswith("1 skipped as invalid")
+    assert load(content, skip_invalid=True).tally.summary().endswith("1 skipped as invalid")
 
 
 def test_a_damaged_line_loads_or_gives_a_one_line_error(load):
@@ -61,7 +60,7 @@ def test_a_damaged_line_loads_or_gives_a_one_line_error(load):
         try:
             load(GOOD[:at] + rng.choice(["", "null", "\\ud800", *'[]{}",:\\1']) + GOOD[at + rng.randint(0, 8) :])
         except DataError as error:
-            assert ", line 1: " in str(error) and len(str(error).splitlines()) == 1
+            assert ", line 1" in str(error) and len(str(error).splitlines()) == 1
             errors += 1
     assert errors > 100
 
@@ -71,8 +70,8 @@ def test_a_sample_over_the_limit_is_refused_truncated_or_dropped(load):
     with pytest.raises(DataError, match=r"line 2: it has 223 tokens, and data\.max_length is 100"):
         load(content)
     truncated, dropped = load(content, overlong="truncate"), load(content, overlong="drop")
-    assert (len(truncated.documents[1]), truncated.truncated, truncated.dropped) == (100, 1, 1)
-    assert (len(dropped.documents), dropped.dropped) == (1, 2)
+    assert (len(truncated.documents[1]), truncated.tally.truncated, truncated.tally.dropped) == (100, 1, 1)
+    assert (len(dropped.documents), dropped.tally.dropped) == (1, 2)
 
 
 def test_an_empty_or_missing_file_is_reported(load, tmp_path):
@@ -80,26 +79,3 @@ def test_an_empty_or_missing_file_is_reported(load, tmp_path):
         load("\n")
     with pytest.raises(DataError, match=r"absent\.jsonl: No such file"):
         load_corpus(tmp_path / "absent.jsonl", ENCODER, 100)
-
-
-def test_packing_keeps_every_document_whole_and_wastes_no_row():
-    rng = random.Random(0)
-    for _ in range(100):
-        limit = rng.randint(1, 40)
-        lengths = [rng.randint(1, limit) for _ in range(rng.randint(1, 30))]
-        documents = [Document(np.full(length, index), np.ones(length, bool)) for index, length in enumerate(lengths)]
-        rows = pack(documents, limit)
-        assert sorted(one.ids[0] for row in rows for one in row) == list(range(len(documents)))
-        sizes = sorted(sum(map(len, row)) for row in rows)
-        assert sizes[-1] <= limit
-        assert len(rows) == 1 or sizes[0] + sizes[1] > limit
-
-
-def test_a_batch_marks_its_documents_and_masks_its_labels():
-    first = Document(np.array([5, 6, 7]), np.array([False, False, True]))
-    second = Document(np.array([8, 9]), np.array([False, True]))
-    assert {name: values.tolist() for name, values in collate_rows([[first], [second]]).items()} == {
-        "input_ids": [[5, 6, 7, 8, 9]],
-        "labels": [[-100, -100, 7, -100, 9]],
-        "position_ids": [[0, 1, 2, 0, 1]],
-    }

@@ -138,7 +138,7 @@ def test_a_bad_file_is_named_with_its_line_or_skipped(damaged, part, message):
     lines = line("a", "b"), line([part], "b")
     with pytest.raises(DataError, match=rf"^\S*train\.jsonl, line 2: .*{re.escape(message)}.*skip_invalid: true\.$"):
         loader.corpus(*lines)
-    assert loader.corpus(*lines, skip_invalid=True).skipped == 1
+    assert loader.corpus(*lines, skip_invalid=True).tally.skipped == 1
 
 
 def test_a_file_that_changes_or_goes_after_loading_is_named_with_its_line(tmp_path):

@@ -7,9 +7,8 @@ import re
 import pytest
 
 from seqshard.data.errors import SampleError
-from seqshard.data.jsonl import parse_conversation
 from seqshard.data.parts import MediaPart
-from tests.support.chats import turns
+from tests.support.chats import parse, turns
 from tests.support.media import image, line, video
 
 NULLS = dict.fromkeys(["text", "image", "video", "path", "url", "image_url", "fps", "max_pixels", "index"])
@@ -49,7 +48,7 @@ def test_every_spelling_gives_the_same_parts_and_the_template_sees_no_source():
     rng = random.Random(0)
     for _ in range(300):
         sample, media = random_sample(rng)
-        conversation = parse_conversation(json.dumps(sample), vision=True)
+        conversation = parse(json.dumps(sample), vision=True)
         assert conversation.media == media
         shown = [part for one in conversation.messages if isinstance(one["content"], list) for part in one["content"]]
         assert [part for part in shown if part["type"] != "text"] == [{"type": part.kind} for part in media]
@@ -64,7 +63,7 @@ def test_a_damaged_part_is_refused_in_one_line_or_loses_no_image():
             values
         )
         try:
-            assert len(parse_conversation(json.dumps(sample), vision=True).media) == len(media)
+            assert len(parse(json.dumps(sample), vision=True).media) == len(media)
         except SampleError as error:
             assert len(str(error).splitlines()) == 1
             errors += 1
@@ -86,7 +85,8 @@ def test_a_damaged_part_is_refused_in_one_line_or_loses_no_image():
         (line([{"type": "image"}], "b"), '"images" has none left'),
         (line([{"type": "image", "index": 1}, {"type": "image", "index": 0}], "b", images=["a", "b"]), '"index"'),
         (line([image("a")], "b", images=["a"]), "no message shows 1 of the images"),
-        (line("<image>", "b", image="a"), "no message shows 1 of the images"),
+        (line("a", "b", image="a"), "no message shows 1 of the images"),
+        (line("<image><image>", "b", image="a"), '"images" has none left'),
         (line("a", "b").replace('"user"', '"user", "images": ["a"]'), 'message 1 has "images"'),
         (line("a", [image("a"), "b"]), "message 2 is the assistant's"),
     ],
@@ -94,10 +94,10 @@ def test_a_damaged_part_is_refused_in_one_line_or_loses_no_image():
 )
 def test_what_would_not_be_honoured_is_refused(text, message):
     with pytest.raises(SampleError, match=re.escape(message)):
-        parse_conversation(text, vision=True)
+        parse(text, vision=True)
 
 
 def test_a_text_model_refuses_listed_images_but_not_a_column_that_is_called_image():
     with pytest.raises(SampleError, match="text only"):
-        parse_conversation(line("a", "b", images=["a.png"]))
-    assert parse_conversation(line("a", "b", image="ubuntu:24.04", images=[])).media == ()
+        parse(line("a", "b", images=["a.png"]))
+    assert parse(line("a", "b", image="ubuntu:24.04", images=[])).media == ()

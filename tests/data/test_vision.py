@@ -218,6 +218,6 @@ def test_threads_keep_the_order_and_the_line_numbers(folder):
     lines = [line([image(name)], str(index)) for index, name in enumerate(["large.png", "a.png", "b.png"] * 4)]
     alone, shared = (Loader(folder, processor_of("glm4v")).corpus(*lines, threads=count) for count in (0, 3))
     assert [one.ids.tolist() for one in shared.documents] == [one.ids.tolist() for one in alone.documents]
-    assert "12 images" in shared.summary()
+    assert "12 images" in shared.tally.summary()
     with pytest.raises(DataError, match="line 13: "):
         Loader(folder, processor_of("glm4v")).corpus(*lines, json.dumps([]), *lines, threads=3)

@@ -1,9 +1,17 @@
-"""A small real tokenizer, and chat files."""
+"""A small real tokenizer, chat files, and their documents."""
 
 import json
+from dataclasses import dataclass
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
+
+from seqshard.data.encoding import Encoder
+from seqshard.data.formats import Schema
+from seqshard.data.hub import Choice
+from seqshard.data.loading import Rules, Tally, read_documents
+from seqshard.data.locations import locate
+from seqshard.data.records import Record
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
@@ -44,3 +52,29 @@ def turns(*contents):
 def chat(*texts):
     """One line of a chat file."""
     return json.dumps({"messages": turns(*texts)}, ensure_ascii=False)
+
+
+def parse(line, vision=False):
+    """The sample on one line of a JSON Lines file."""
+    return Schema().read(Record(json.loads(line), "line"), vision)[1]
+
+
+@dataclass
+class Corpus:
+    documents: list
+    tally: Tally
+
+    @property
+    def tokens(self):
+        return [(one.ids.tolist(), one.trained.tolist()) for one in self.documents]
+
+
+ENCODER = Encoder(byte_tokenizer())
+
+
+def load_corpus(path, encoder=ENCODER, max_length=10**7, threads=0, format="auto", columns=None, **rules):
+    schema, tally = Schema(format, columns or {}), Tally()
+    records = locate(path, schema, Choice()).records(None)
+    documents = list(read_documents(records, encoder, Rules(max_length, schema=schema, **rules), tally, threads))
+    tally.check_not_empty(str(path))
+    return Corpus(documents, tally)

@@ -5,12 +5,11 @@ import json
 import av
 from PIL import Image
 
-from seqshard.data.loading import load_corpus
 from seqshard.data.media import MediaReader
 from seqshard.data.sizing import Budget
 from seqshard.data.sources import Sources
 from seqshard.data.vision import VisionCollator, VisionEncoder
-from tests.support.chats import turns
+from tests.support.chats import load_corpus, turns
 
 
 def write_image(path, pixels, **options):

@@ -1,0 +1,86 @@
+"""`seqshard inspect`: read data as training would, and say what the model would learn from it."""
+
+import io
+import sys
+import tempfile
+import time
+from array import array
+from pathlib import Path
+
+from seqshard.cli.train import report
+from seqshard.data.errors import DataError
+from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
+
+_NO_LIMIT = 2**31
+_NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
+
+
+def inspect_data(name: str, model: str, overrides: list[str], samples: int, width: int) -> int:
+    """Gives the exit status."""
+    with tempfile.TemporaryDirectory(prefix="seqshard-") as scratch:
+        try:
+            text = _summary(_recipe(name, model, overrides, Path(scratch)), samples, width)
+        except (RecipeError, DataError) as error:
+            return report(str(error))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the same bytes in every locale
+    print(text)
+    return 0
+
+
+def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recipe:
+    for override in overrides:
+        section, _, key = override.partition("=")[0].lower().partition(".")
+        if "=" not in override or section not in ("data", "vision") or key in _NO_EFFECT:
+            raise RecipeError(
+                f"{override!r} does not change how data is read. Give one file, folder or quoted pattern, and then "
+                "keys such as data.max_length=4096."
+            )
+    data = {"train": name, "max_length": _NO_LIMIT}
+    settings = {"output_dir": scratch, "model": {"name": model}, "data": data, "train": {"max_steps": 1}}
+    return make_recipe(settings, overrides, "inspect")
+
+
+def _summary(recipe: Recipe, samples: int, width: int) -> str:
+    from seqshard.cli.inspect_text import counts, histogram, marked, printable
+    from seqshard.data.loading import Tally
+    from seqshard.trainer.inputs import readings
+
+    (reading,) = readings(recipe, _takes_media(recipe))
+    _note(printable(f"{reading.name}: {reading.describe()}"))
+    started, tally, lengths, shown = time.perf_counter(), Tally(), array("q"), []
+    for number, document in enumerate(reading.documents(tally), 1):
+        lengths.append(len(document))
+        if number <= samples:
+            shown.append(marked(number, document, reading.tokenizer, width))
+
+    formats = ", ".join(f"{count:,} {name}" for name, count in tally.formats.items())
+    _note(f"Samples read in {time.perf_counter() - started:.1f} s: {formats}")
+    if tally.skipped:
+        _note(printable(f"The first that was skipped: {tally.first_skipped}"))
+    if tally.unnormalised:
+        _note(
+            f"{tally.unnormalised:,} sample(s) are not in Unicode's form NFC, as when accents are separate "
+            "characters. They are kept as they are, and may get other tokens than the same text typed."
+        )
+    return "\n\n".join([counts(tally), histogram(lengths), *shown])
+
+
+def _takes_media(recipe: Recipe) -> bool:
+    from transformers import AutoConfig
+
+    from seqshard.patches.family import FAMILIES
+    from seqshard.patches.vision import VisionFamily
+    from seqshard.trainer.inputs import load_pretrained
+
+    folder = Path(recipe.model.name)
+    is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()
+    family = None if is_only_a_tokenizer else FAMILIES.get(load_pretrained(AutoConfig, recipe).model_type)
+    vision = family is not None and issubclass(family, VisionFamily)
+    if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
+        raise RecipeError(f"vision.{next(iter(keys))} is set, but seqshard trains this model on text only. Remove it.")
+    return vision
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,105 @@
+"""Tokenize once: the first process to ask prepares the documents, and the others wait at a file lock.
+
+An entry is a folder with an Arrow file and a manifest. The manifest is put in place last, and names the Arrow file
+by its checksum, so an entry is whole or is not there.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from seqshard.data.digests import digest_of, file_digest, files_digest
+from seqshard.data.document import Document
+from seqshard.data.errors import DataError, reason
+from seqshard.data.loading import Tally
+from seqshard.data.sources import state
+from seqshard.data.store import StoredDocuments, write_documents
+
+FORMAT_VERSION = 1
+Prepare = Callable[[Tally, dict[Path, str]], Iterable[Document]]
+"""Gives the documents, and meanwhile fills in their tally and the state of each image and video file."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    documents: StoredDocuments
+    tally: Tally
+    digest: str
+    largest_id: int
+    is_new: bool
+
+
+def default_folder() -> Path:
+    from datasets import config
+
+    return Path(config.HF_DATASETS_CACHE) / "seqshard"
+
+
+def cached(root: Path, key: str, prepare: Prepare) -> Entry:
+    """`key` must change with all that the documents depend on, but for the code and the image and video files."""
+    folder = root / f"v{FORMAT_VERSION}" / digest_of(key, _code_digest())
+    try:
+        while True:
+            manifest = _manifest(folder)
+            # Outside the lock, so that all ranks check the files at once.
+            if entry := _open(folder, manifest):
+                return entry
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "lock"):
+                if _manifest(folder) == manifest:
+                    return _build(folder, prepare)
+    except OSError as error:
+        raise DataError(
+            f"The token cache {root} cannot be written ({reason(error)}). Set data.cache_dir to another folder."
+        ) from None
+
+
+@cache
+def _code_digest() -> str:
+    own = files_digest(sorted(Path(__file__).parent.glob("*.py")), whole=True)
+    return digest_of(own, [version(name) for name in ("seqshard", "transformers", "tokenizers")])
+
+
+def _manifest(folder: Path) -> bytes:
+    path = folder / "manifest.json"
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _open(folder: Path, manifest: bytes) -> Entry | None:
+    """None if the entry is absent, damaged or stale."""
+    try:
+        checksum, about = json.loads(manifest)
+        if checksum != digest_of(about) or file_digest(path := folder / f"{about['file']}.arrow") != about["file"]:
+            return None
+        if any(state(Path(name)) != seen for name, seen in about["media"].items()):
+            return None
+        return Entry(StoredDocuments(path), Tally(**about["tally"]), about["digest"], about["largest_id"], False)
+    except (OSError, TypeError, ValueError):
+        return None
+
+
+def _build(folder: Path, prepare: Prepare) -> Entry:
+    partial, tally = folder / "partial", Tally()
+    media: dict[Path, str] = {}
+    try:
+        digest, largest_id = write_documents(partial, prepare(tally, media))
+        path = partial.replace(folder / f"{file_digest(partial)}.arrow")
+        about = {
+            "file": path.stem,
+            "digest": digest,
+            "largest_id": largest_id,
+            "tally": vars(tally),
+            "media": {str(name): seen for name, seen in media.items()},
+        }
+        partial.write_text(json.dumps([digest_of(about), about]))
+        partial.replace(folder / "manifest.json")
+    finally:
+        partial.unlink(missing_ok=True)
+    for older in set(folder.glob("*.arrow")) - {path}:
+        older.unlink()
+    return Entry(StoredDocuments(path), tally, digest, largest_id, True)

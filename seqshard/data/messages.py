@@ -1,0 +1,162 @@
+"""Read a conversation, in OpenAI's or ShareGPT's spelling, into what a chat template takes."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from seqshard.data.errors import SampleError
+from seqshard.data.json_text import decoded, decoded_items, parse_json
+from seqshard.data.parts import MediaPart, PartReader, present_fields
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLE_OF = {role: role for role in ROLES} | {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+_SWITCHES = ("weight", "loss", "train")
+_KEYS = frozenset(
+    ["role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", "name", "images", "videos"]
+) | {"reasoning_content", "thinking", *_SWITCHES}
+_CALL_KEYS = frozenset(["id", "type", "function", "name", "arguments"])
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    media: tuple[MediaPart, ...] = ()
+    """The image and video parts of `messages`, in order."""
+    unlearned: frozenset[int] = frozenset()
+    """The assistant's messages that are only context."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    folder: Path = Path()
+    """Where the relative paths of `media` start."""
+
+
+def read_conversation(
+    turns: list[Any], sample: dict[str, Any], vision: bool, folder: Path, context: int = 0
+) -> Conversation:
+    """`sample` has the keys that go with the turns. The first `context` turns are not learned."""
+    turns = [present_fields(turn, _KEYS) if isinstance(turn, dict) else {} for turn in turns]
+    has_parts = any(_has_media_parts(turn.get("content")) for turn in turns)
+    parts, tools = PartReader(sample, vision, tagged=not has_parts), _tools(sample)
+    messages, unlearned = [], set()
+    if system := sample.get("system"):
+        if not isinstance(system, str):
+            raise SampleError('"system" is not text')
+        messages.append({"role": "system", "content": system})
+    for number, turn in enumerate(turns, 1):
+        is_learned = _is_learned(turn, number) and number > context
+        message = _message(turn, number, parts, tools)
+        if system and number == 1 and message["role"] == "system":
+            if message["content"] != system:
+                raise SampleError('it has both "system" and a system message, and they differ')
+            messages.clear()
+        if message["role"] == "assistant" and not is_learned:
+            unlearned.add(len(messages))
+        messages.append(message)
+    parts.check_all_used()
+    if sum(message["role"] == "assistant" for message in messages) == len(unlearned):
+        raise SampleError(f"it has no assistant turn{' to learn' * bool(unlearned)}, so it would teach nothing")
+    variables = decoded(sample.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise SampleError('"chat_template_kwargs" is not an object')
+    return Conversation(messages, tools, tuple(parts.media), frozenset(unlearned), variables, folder)
+
+
+def _has_media_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in content)
+
+
+def _is_learned(turn: dict[str, Any], number: int) -> bool:
+    is_learned = True
+    for key in _SWITCHES:
+        if (switch := turn.pop(key, 1)) not in (0, 1):
+            raise SampleError(f'message {number} has a "{key}" other than 0 or 1, but turns are learned alike or not')
+        is_learned &= bool(switch)
+    return is_learned
+
+
+def _message(message: dict[str, Any], number: int, parts: PartReader, tools: list[Any] | None) -> dict[str, Any]:
+    for own, other in (("role", "from"), ("content", "value")):
+        if other in message and message.setdefault(own, message[other]) != message.pop(other):
+            raise SampleError(f'message {number} has both "{own}" and "{other}"')
+    speaker = given.strip().lower() if isinstance(given := message.get("role"), str) else None
+    if speaker not in _ROLE_OF:
+        found = "" if speaker is None else f", not {json.dumps(given[:40])}"  # type: ignore[index]
+        raise SampleError(f'message {number} needs a "role" or "from" that is {", ".join(ROLES)}, human or gpt{found}')
+    role = _ROLE_OF[speaker]
+    if stray := [key for key in ("images", "videos") if message.get(key)]:
+        raise SampleError(f'message {number} has "{stray[0]}", which belong in parts of its "content"')
+    calls = decoded_items(message.pop("tool_calls", None), "tool_calls")
+    older = message.pop("content", "") if speaker == "function_call" else message.pop("function_call", None)
+    if older := decoded(older, "function_call"):
+        if calls:
+            raise SampleError(f'message {number} has both "tool_calls" and "function_call"')
+        calls = [{"type": "function", "function": call} for call in (older if isinstance(older, list) else [older])]
+    if calls:
+        message["tool_calls"] = _tool_calls(calls, number, tools)
+    content = message.get("content", "" if calls else None)
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {**message, "role": role, "content": parts.content(content, role, number)}
+
+
+def _tool_calls(calls: Any, number: int, tools: list[Any] | None) -> list[dict[str, Any]]:
+    """OpenAI's format holds the arguments as JSON text, which most templates would encode a second time."""
+    complaint = f'message {number} needs "tool_calls" that are objects, with a "name" and JSON "arguments"'
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise SampleError(complaint)
+    calls = [present_fields(call, _CALL_KEYS) for call in calls]
+    for call in calls:
+        function = call
+        if isinstance(call.get("function"), dict):
+            function = call["function"] = present_fields(call["function"], _CALL_KEYS)
+        if not isinstance(function.get("name"), str):
+            raise SampleError(complaint)
+        if isinstance(arguments := function.get("arguments"), str):
+            function["arguments"] = parse_json(arguments or "{}", complaint)
+        elif isinstance(arguments, dict) and None in arguments.values():
+            # An export fills in the arguments of all other tools. A null that this tool takes may be meant.
+            declared = _parameters(tools, function["name"])
+            function["arguments"] = {
+                key: value
+                for key, value in arguments.items()
+                if value is not None or declared is None or key in declared
+            }
+    return calls
+
+
+def _parameters(tools: list[Any] | None, name: str) -> Any:
+    for tool in tools or ():
+        if isinstance(function := tool.get("function", tool), dict) and function.get("name") == name:
+            schema = function.get("parameters", {})
+            return (
+                names if isinstance(schema, dict) and isinstance(names := schema.get("properties", {}), dict) else None
+            )
+    return None
+
+
+def _tools(sample: dict[str, Any]) -> list[Any] | None:
+    """Some templates write their instructions for tools even for an empty list."""
+    key = "functions" if "functions" in sample and "tools" not in sample else "tools"
+    if not (tools := decoded_items(sample.get(key), key)):
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise SampleError(f'"{key}" is not a list of objects')
+    tools = _without_nulls(tools)
+    if key == "functions" or "conversations" in sample:
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return tools
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Tool schemas, less the nulls that exports put in for absent keys."""
+    if isinstance(schema, list):
+        return [_without_nulls(item) for item in schema]
+    if isinstance(schema, dict):
+        return {k: _without_nulls(v) for k, v in schema.items() if v is not None or k in ("const", "default")}
+    return schema

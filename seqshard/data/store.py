@@ -1,0 +1,88 @@
+"""Documents in an Arrow file, which is mapped into memory and so shared by the ranks of a machine."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from seqshard.data.document import Document, Placed
+from seqshard.data.packing import Packing, Row
+
+_SCHEMA = pa.schema({"ids": pa.large_list(pa.int32()), "trained": pa.large_list(pa.bool_()), "media": pa.string()})
+_BATCH_TOKENS = 2**20
+
+
+def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int]:
+    """Gives a digest of what the model will see, in which no path has a part, and the largest token id."""
+    digest, largest = xxhash.xxh3_128(), 0
+    with path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+        for batch in _batches(documents):
+            edges = np.cumsum([0, *map(len, batch)])
+            ids, trained = (np.concatenate([getattr(one, name) for one in batch]) for name in ("ids", "trained"))
+            lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
+            writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch))], schema=_SCHEMA))
+            media = [placed.medium for one in batch for placed in one.media]
+            shown = [(one.grid, one.indices, [file.digest.hex() for file in one.files]) for one in media]
+            for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
+                digest.update(part)
+            largest = max(largest, int(ids.max()))
+    return digest.hexdigest(), largest
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        if (size := size + len(document)) >= _BATCH_TOKENS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _media_text(document: Document) -> str | None:
+    if not document.media:
+        return None
+    return json.dumps([document.origin, [[one.medium.to_json(), one.start, one.end] for one in document.media]])
+
+
+class StoredDocuments:
+    def __init__(self, path: Path) -> None:
+        from datasets.table import MemoryMappedTable
+
+        self._table = MemoryMappedTable.from_file(str(path))
+        self.lengths = pc.list_value_length(self._table.column("ids")).to_numpy()
+
+    def __getitem__(self, index: int) -> Document:
+        row = self._table.fast_slice(index, 1)
+        ids, trained = (
+            row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
+        )
+        if (text := row["media"][0].as_py()) is None:
+            return Document(ids, trained)
+        from seqshard.data.media import Medium  # which needs the vision extra
+
+        origin, media = json.loads(text)
+        return Document(ids, trained, tuple(Placed(Medium.from_json(one), *span) for one, *span in media), origin)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """A map-style dataset."""
+
+    documents: StoredDocuments
+    packing: Packing
+
+    def __len__(self) -> int:
+        return len(self.packing)
+
+    def __getitem__(self, row: int) -> Row:
+        return [self.documents[index] for index in self.packing[range(len(self))[row]]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[row] for row in range(len(self)))

@@ -1,0 +1,88 @@
+"""Rows that are packed and shuffled as the data is read, with no cache."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from seqshard.data.document import Document
+from seqshard.data.loading import CHANGES, Tally
+from seqshard.data.ordering import Steps, balanced_order
+from seqshard.data.packing import Row, pack
+
+_LEAST_ROWS, _LEAST_STEPS = 64, 4
+_WELL_FILLED = 0.99
+
+
+@dataclass(frozen=True)
+class Window:
+    """Documents are read until they have `tokens` tokens, and are then packed and shuffled among themselves."""
+
+    tokens: int
+    max_length: int
+    packing: bool
+
+
+def stream_rows(
+    documents: Iterable[Document], window: Window, steps: Steps, random: np.random.Generator
+) -> Iterator[Row]:
+    """Whole steps from each window. Its emptiest rows wait for the next, whose documents may fill them."""
+    least_rows = max(_LEAST_ROWS, _LEAST_STEPS * steps.rows)
+    least_tokens = max(window.tokens, least_rows * window.max_length if window.packing else 0)
+    source, is_last = iter(documents), False
+    held: list[Document] = []
+    while not is_last:
+        tokens = sum(map(len, held))
+        while tokens < least_tokens or len(held) < least_rows:
+            if (document := next(source, None)) is None:
+                is_last = True
+                break
+            held.append(document)
+            tokens += len(document)
+        if not held:
+            return
+        held = [held[index] for index in random.permutation(len(held))]
+        packing = pack(np.array([len(one) for one in held]), window.max_length if window.packing else None)
+        rows, count = np.arange(len(packing)), len(packing)
+        if not is_last:
+            if window.packing:
+                sizes = packing.sizes()
+                rows = np.argsort(-sizes, kind="stable")
+                count = max(int(np.count_nonzero(sizes >= _WELL_FILLED * window.max_length)), count // 2)
+            count -= count % steps.rows
+        for at in balanced_order(packing.costs()[rows[:count]], steps, random):
+            yield [held[index] for index in packing[rows[at]]]
+        held = [held[index] for row in rows[count:] for index in packing[row]]
+
+
+class RowStream(IterableDataset[Row]):
+    """Every rank and DataLoader worker reads all of it and finds the same rows. A worker then keeps its forwards."""
+
+    def __init__(
+        self, read: Callable[[int, Tally], Iterable[Document]], window: Window, steps: Steps, seed: int
+    ) -> None:
+        """`read` is given a seed for the order of the files."""
+        self._read, self._window, self._steps, self._seed = read, window, steps, seed
+        # A worker has its own copy of all else.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._changes = torch.zeros(len(CHANGES), dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(epoch)
+
+    def changes(self) -> dict[str, int]:
+        """Of the samples read so far. Another pass over them does not count them again."""
+        return dict(zip(CHANGES, self._changes.tolist(), strict=True))
+
+    def __iter__(self) -> Iterator[Row]:
+        random, tally = np.random.default_rng([self._seed, int(self._epoch)]), Tally()
+        rows = stream_rows(self._read(int(random.integers(2**32)), tally), self._window, self._steps, random)
+        worker, forward_rows = get_worker_info(), self._steps.replicas * self._steps.batch_size
+        for at, row in enumerate(rows):
+            if worker is None or worker.id == 0:
+                self._changes.clamp_(min=torch.tensor([getattr(tally, key) for key in CHANGES]))
+            # The DataLoader takes a batch from each worker in turn.
+            if worker is None or at // forward_rows % worker.num_workers == worker.id:
+                yield row
