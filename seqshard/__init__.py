@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.errors import BatchError, CheckpointError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from seqshard import loss
@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
     from seqshard.trainer.base import Trainer
+    from seqshard.trainer.loader import replica_loader
 
 __all__ = [
     "BatchError",
+    "CheckpointError",
     "Family",
     "Mesh",
     "Trainer",
@@ -23,6 +25,7 @@ __all__ = [
     "loss",
     "parallelize",
     "register",
+    "replica_loader",
     "unparallelize",
 ]
 
@@ -36,6 +39,7 @@ _HOMES = {
     "init_mesh": "seqshard.parallel.mesh",
     "parallelize": "seqshard.patches",
     "register": "seqshard.patches",
+    "replica_loader": "seqshard.trainer.loader",
     "unparallelize": "seqshard.patches",
 }
 

@@ -7,3 +7,7 @@ class UnsupportedModelError(ValueError):
 
 class BatchError(ValueError):
     """A batch or forward argument is malformed, on this rank or on another."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint or model cannot be saved, or a run cannot resume from one."""

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.errors import BatchError, CheckpointError, UnsupportedModelError
 from seqshard.trainer.recipe import RecipeError, load_recipe
 
 BAD_INPUT = 2
@@ -41,14 +41,14 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
     if not (failure := first_failure(mistake)):
         try:
             job = FineTuning(recipe, init_mesh(sp=recipe.sp))
-        except (RecipeError, DataError, UnsupportedModelError) as error:
+        except (RecipeError, CheckpointError, DataError, UnsupportedModelError) as error:
             mistake = error
         failure = first_failure(mistake)
 
     if failure is None:
         try:
             job.run()
-        except (DataError, BatchError) as error:  # the trainer raises one on every rank
+        except (DataError, BatchError, CheckpointError) as error:  # the trainer raises one on every rank
             failure = dist.get_rank(), _WORKER_TRACEBACK.sub("", str(error))
     if failure and os.environ.get("LOCAL_RANK", "0") == "0":
         report(failure[1])

@@ -1,16 +1,17 @@
 """The fused head's two autograd functions: a sum over tokens in three products, and log-probs in four."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqshard.loss.chunks import ChunkLoop, Projection
+from seqshard.loss.chunks import Chunk, ChunkLoop, Projection
 from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.loss.rows import Backend, LogitTransform, RowGradients, RowStatistics
+from seqshard.loss.scores import TokenScores
 from seqshard.parallel.precision import accumulator_dtype, product_dtype
 
 Objective = Callable[[Tensor, Tensor | None, Tensor], Tensor]
@@ -27,6 +28,7 @@ class HeadSettings:
     transform: LogitTransform
     with_entropy: bool = False
     chunk_rows: int | None = None
+    scores: TokenScores | None = None
 
 
 def summed_loss(
@@ -60,6 +62,14 @@ class _Call:
         projection = Projection.from_operands(*operands)
         return ChunkLoop(projection, self.rows, self.dtype, self.settings.chunk_rows, wanted)
 
+    def statistics(self, chunk: Chunk) -> RowStatistics:
+        settings, targets, scores = self.settings, self.targets[chunk.rows], self.settings.scores
+        with_entropy = settings.with_entropy or (scores is not None and scores.with_entropy)
+        statistics = settings.backend.statistics(chunk.logits, targets, settings.transform, with_entropy)
+        if scores is not None:
+            scores.add(chunk.logits, targets, statistics)
+        return statistics if settings.with_entropy else statistics._replace(entropy=None)
+
     def token_zeros(self) -> Tensor:
         return self.targets.new_zeros(len(self.targets), dtype=accumulator_dtype(self.dtype))
 
@@ -75,7 +85,7 @@ class _SummedLoss(torch.autograd.Function):
         # `needs_input_grad` is true under `no_grad` too.
         wanted = [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]]
         total, ctx.gradients = _sum_and_gradients(call, objective, operands, wanted)
-        ctx.call, ctx.objective = call, objective
+        ctx.call, ctx.objective = replace(call, settings=replace(call.settings, scores=None)), objective
         ctx.save_for_backward(*operands)
         return total
 
@@ -97,11 +107,10 @@ def _sum_and_gradients(
     losses = call.token_zeros()
     with call.without_autocast():
         for chunk in loop:
-            targets = call.targets[chunk.rows]
-            statistics = backend.statistics(chunk.logits, targets, transform, call.settings.with_entropy)
+            statistics = call.statistics(chunk)
             if any(wanted):
                 losses[chunk.rows], upstream = _differentiate(objective, statistics, chunk.rows)
-                backend.gradient_(chunk.logits, targets, transform, statistics, upstream)
+                backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
                 loop.accumulate(chunk)
             else:
                 losses[chunk.rows] = objective(statistics.log_probs, statistics.entropy, chunk.rows)
@@ -123,15 +132,12 @@ class _TokenStatistics(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        settings = call.settings
         log_probs = call.token_zeros()
-        entropy = call.token_zeros() if settings.with_entropy else None
+        entropy = call.token_zeros() if call.settings.with_entropy else None
         ctx.statistics = []
         with call.without_autocast():
             for chunk in call.loop(operands, [False] * len(operands)):
-                statistics = settings.backend.statistics(
-                    chunk.logits, call.targets[chunk.rows], settings.transform, settings.with_entropy
-                )
+                statistics = call.statistics(chunk)
                 ctx.statistics.append(statistics)
                 log_probs[chunk.rows] = statistics.log_probs
                 if entropy is not None and statistics.entropy is not None:

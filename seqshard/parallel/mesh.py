@@ -1,13 +1,18 @@
 """The PP × DP × SP arrangement of ranks."""
 
 import os
+import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+# As in transformers' Trainer. NCCL's ten minutes may not cover rank 0 loading or saving a large model.
+_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +63,7 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
+            dist.init_process_group(backend, timeout=_TIMEOUT)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return _arrange(dist.group.WORLD, device, sp, pp)
@@ -72,6 +77,17 @@ def training_accelerator() -> torch.device | None:
     backend = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
     # An accelerator without collectives of its own (MPS), or a gloo group that the user started, means CPU.
     return None if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo") else accelerator
+
+
+def check_alone() -> None:
+    """Refuse to run beside accelerate's own ways to split a sequence or a layer."""
+    state = sys.modules.get("accelerate.state")
+    other = state and state.AcceleratorState._shared_state.get("parallelism_config")
+    if other and (other.sp_enabled or other.cp_enabled or other.tp_enabled):
+        raise ValueError(
+            "accelerate's own sequence, context or tensor parallelism is on as well. "
+            "Remove it from parallelism_config; the mesh alone sets sp."
+        )
 
 
 def _select_device() -> torch.device:

@@ -1,5 +1,7 @@
 """The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 import torch
@@ -72,3 +74,15 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
     reports: list[tuple[int, str] | None] = [None] * dist.get_world_size(group)
     dist.all_gather_object(reports, None if error is None else (dist.get_rank(), str(error)), group=group)
     return next((report for report in reports if report is not None), None)
+
+
+@contextmanager
+def together(kind: type[Exception]) -> Iterator[None]:
+    """A block without collectives, after which all ranks meet. If it raised on one, the others raise a `kind`."""
+    try:
+        yield
+    except Exception as error:
+        first_failure(error)
+        raise
+    if failure := first_failure(None):
+        raise kind(failure[1])

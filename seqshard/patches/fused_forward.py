@@ -1,7 +1,7 @@
 """A forward with a loss or per-token outputs: shard, run the stock decoder, then the fused head."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.normalisation import balance_share, global_mean, loss_divisor
+from seqshard.parallel.mesh import check_alone
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
@@ -48,12 +49,14 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
         structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
         if patch.checked != structure:
+            check_alone()
             check_modules(model, patch.family)
             check_head(model, _compute_device(model))
             patch.checked = structure
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         temperature = float(arguments.get("temperature", 1))
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)
+        settings = replace(settings, scores=patch.scores)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         steps = accumulation_steps(arguments)
         roll.scaling = zlib.crc32(repr((num_items, steps)).encode())

@@ -1,11 +1,11 @@
 """Run the fused head in place of a model's own, whatever wraps or shards that one."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
@@ -31,8 +31,17 @@ def run_in_head(head: nn.Module, hidden: Tensor, compute: Compute) -> Tensor:
     FSDP2 and ZeRO-3 make a weight whole only during its module's call, and hang their backward hooks on
     what that call returns.
     """
-    with shadowed(head, "forward", partial(_project, head, compute)):
-        return head(hidden)
+    computed = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        computed.append(_project(head, compute, hidden))
+        return computed[-1]
+
+    with shadowed(head, "forward", forward):
+        returned = head(hidden)
+    # FSDP2's `output_dtype` is meant for logits, and would round a loss. Its hooks are on what it was given.
+    is_rounded = isinstance(head, FSDPModule) and returned.dtype != computed[-1].dtype
+    return computed[-1] if is_rounded else returned
 
 
 def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:

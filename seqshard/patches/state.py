@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.family import Family
 
@@ -31,6 +32,8 @@ class Patch:
     """What each of those held after this rank's last sharded forward."""
     checked: object = None
     """What the model's structure was when it was last checked. PEFT and hooks may change it later."""
+    scores: TokenScores | None = None
+    """Where the fused head notes its targets' scores, while a trainer wants them."""
     _stock_calls: list[None] = field(default_factory=list)
 
     @property
@@ -45,6 +48,14 @@ class Patch:
             yield
         finally:
             self._stock_calls.pop()
+
+    @contextmanager
+    def scoring(self, scores: TokenScores) -> Iterator[None]:
+        previous, self.scores = self.scores, scores
+        try:
+            yield
+        finally:
+            self.scores = previous
 
 
 def patch_of(module: nn.Module) -> Patch:

@@ -1,17 +1,21 @@
 """`transformers.Trainer`, with an SP group in the place of a rank."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 import transformers
+from accelerate import DistributedType
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, has_length, seed_worker
 from transformers.utils import is_datasets_available
 
 from seqshard.errors import BatchError
+from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import parallelize, transformers_model
@@ -19,16 +23,24 @@ from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import cut_shard
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
-from seqshard.trainer.loader import Dealer, empty_batch, replica_loader, sample_count
-from seqshard.trainer.meters import RouterLog, Throughput
-from seqshard.trainer.refusals import check_settings
+from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.loader import Dealer, dealt_loader, empty_batch, sample_count
+from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
+from seqshard.trainer.refusals import check_bases, check_settings
+from seqshard.trainer.sharding.launch import deepspeed_allowed, switch_fsdp_on, wants_fsdp, weights_of
+from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 
 
-class Trainer(transformers.Trainer):
+class Trainer(CheckpointingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with, and else to `init_mesh()`.
+    It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_bases(cls, Trainer)
 
     def __init__(self, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,12 +53,41 @@ class Trainer(transformers.Trainer):
                 f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
                 f"sp={self.mesh.sp_size}. Pass the same mesh to both, or to one only."
             )
+        if is_sft := any(map(is_sft_trainer, type(self).__mro__)):
+            remove_fused_head(inner)
         parallelize(self.model, self.mesh, loss_backend=patch.loss_backend if patch else "auto")
-        self._backbone = patch_of(inner).family.backbone(inner)
+        self._patch = patch_of(inner)
+        self._backbone = self._patch.family.backbone(inner)
+        self._weights = weights_of(self.model, self.mesh, self.accelerator, self.args)
+        self._sft = SFTSettings(self, inner) if is_sft else None
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._meter, self._forwards_with_tokens = Throughput(), 1
-        self._router_log = RouterLog() if patch_of(inner).has_routers else None
+        self._meter, self._forwards_with_tokens, self._step_logs = Throughput(self.mesh), 1, dict[str, float]()
+        self._router_log = RouterLog() if self._patch.has_routers else None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        with deepspeed_allowed(self.args):
+            super().create_accelerator_and_postprocess()
+        if wants_fsdp(self.args) and self.accelerator.distributed_type == DistributedType.MULTI_CPU:
+            switch_fsdp_on(self.accelerator, self.args.fsdp_plugin_args)
+            self.is_fsdp_enabled = True
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the way of sharding.
+        if self.lr_scheduler is None:
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
+        return self._weights.clip_gradients(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
+        return self._weights.clip_gradients(math.inf) if grad_norm is None else grad_norm
+
+    def _prepare_input(self, data: Any) -> Any:
+        """Under DeepSpeed, Trainer would round a video's times to bf16."""
+        return data.to(self.args.device) if isinstance(data, Tensor) else super()._prepare_input(data)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -68,7 +109,7 @@ class Trainer(transformers.Trainer):
         else:
             collator = self._get_collator_with_removed_columns(collator, description=description)
         is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
-        return replica_loader(
+        return dealt_loader(
             dataset,
             collator,
             Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
@@ -92,17 +133,23 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.mesh.sp_size
 
-    def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int]]:
-        """Each batch, and its real tokens and targets on all replicas, as the forward will count them."""
+    def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int, int]]:
+        """Each batch, its room for tokens, and the real tokens and targets of all replicas, as forward counts them."""
         while True:
             with RollCall(self.mesh, all_replicas=True) as roll:
                 # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
                 batches = list(islice(source, 1))
                 for batch in batches:
+                    room = self._take_room(batch)
                     cut_shard(self._backbone, _labelled_arguments(batch), roll)
             if not batches:
                 return
-            yield batches[0], roll.counts.total, roll.targets
+            yield batches[0], room, roll.counts.total, roll.targets
+
+    def _take_room(self, batch: Any) -> int:
+        """How many tokens the batch would hold if it were packed without a gap."""
+        tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+        return math.prod(tokens.shape[:2]) if isinstance(tokens, Tensor) else 0
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -111,7 +158,7 @@ class Trainer(transformers.Trainer):
         drawn = list(islice(self._draw(epoch_iterator), num_batches))
         if not drawn:
             return [], 0
-        batches, token_counts, target_counts = map(list, zip(*drawn, strict=True))
+        batches, rooms, token_counts, target_counts = map(list, zip(*drawn, strict=True))
         tokens, targets = sum(token_counts), sum(target_counts)
         # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
         batches += [empty_batch() for _ in range(num_batches - len(batches))]
@@ -120,7 +167,8 @@ class Trainer(transformers.Trainer):
         if self._router_log is not None:
             self._router_log.start_step()
         self._meter.tokens += tokens
-        if self.args.include_num_input_tokens_seen != "no":
+        self._meter.room += sum(rooms)
+        if self.args.include_num_input_tokens_seen != "no" or self._sft:
             self.state.num_input_tokens_seen += tokens
         return batches, targets
 
@@ -138,21 +186,34 @@ class Trainer(transformers.Trainer):
         options = {"num_items_in_batch": num_items_in_batch, "return_dict": True}
         if self.model.training and num_items_in_batch is not None:
             options["accumulation_steps"] = self._forwards_with_tokens
-        outputs = model(**{**inputs, **options})
+        outputs = model(**{**(self._sft.arguments if self._sft else {}), **inputs, **options})
         if self._router_log is not None and self.model.training:
             self._router_log.add(outputs, self._forwards_with_tokens)
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
+        loss = self._sft.loss(outputs, num_items_in_batch) if self._sft else outputs.loss
+        return (loss, outputs) if return_outputs else loss
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext():
+            return super().training_step(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self.args.device.type != "cpu":
             torch.accelerator.synchronize()
         self._meter.stop()
+        # Here and not in `log`, which a script may call on one rank.
+        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+            self._step_logs = self._read_meters()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
+    def _read_meters(self) -> dict[str, float]:
+        logs = self._meter.read() | ({} if self._router_log is None else self._router_log.read())
+        if self._sft:
+            logs |= self._sft.logs(mean_scores(self._sft.scores)) | {"num_tokens": self.state.num_input_tokens_seen}
+        return logs
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            logs["tokens_per_second"] = self._meter.read()
-            logs.update({} if self._router_log is None else self._router_log.read())
+        logs.update(self._step_logs)
+        self._step_logs = {}
         super().log(logs, start_time)
 
     @torch.no_grad()
@@ -164,7 +225,7 @@ class Trainer(transformers.Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """The mean over all targets. Trainer's mean of batch means would change with the mesh.
+        """Means over all targets. Trainer's mean of batch means would change with the mesh.
 
         So would a balance loss, which is left out.
         """
@@ -175,18 +236,23 @@ class Trainer(transformers.Trainer):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         total, targets = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        for batch, _, count in self._draw(iter(dataloader)):
-            inputs = {**self._prepare_inputs(batch), **({} if self._router_log is None else {ROUTER_FLAG: False})}
-            with self.accelerator.autocast():
+        scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
+        with self._weights.evaluating(), self._patch.scoring(scores):
+            for batch, _, _, count in self._draw(iter(dataloader)):
+                inputs = {**self._prepare_inputs(batch), **({} if self._router_log is None else {ROUTER_FLAG: False})}
                 total += count * self.compute_loss(model, inputs, num_items_in_batch=count)
-            targets += count
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
+                targets += count
+                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
         if not targets:
             raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
         # The length of a stream is not known, and Trainer only reports speeds from this.
         samples = self.num_examples(dataloader) if has_length(dataloader) else 0
         # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
-        metrics = {f"{metric_key_prefix}_loss": self.accelerator.reduce(total, "mean").item() / targets}
+        metrics = {"loss": self.accelerator.reduce(total, "mean").item() / targets}
+        if means := mean_scores(scores):
+            metrics["perplexity"] = torch.tensor(means["nll"], dtype=torch.float64).exp().item()
+            metrics |= {"token_accuracy": means["accuracy"], **(self._sft.logs(means) if self._sft else {})}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,9 +8,19 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from seqshard.parallel.mesh import Mesh
+
+_WORKER_OPTIONS = (
+    "multiprocessing_context",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+)
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,7 @@ def empty_batch() -> dict[str, Tensor]:
     return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
 
 
-def replica_loader(
+def dealt_loader(
     dataset: Any,
     collate: Callable[[list[Any]], Any],
     dealer: Dealer,
@@ -105,12 +115,39 @@ def replica_loader(
     **options: Any,
 ) -> DataLoaderShard:
     """Every replica gets equally many batches. `options` are `DataLoader`'s."""
+    # A loader would otherwise draw from the global random stream, at other times in a resumed run.
+    options |= {"collate_fn": _Collator(collate), "generator": torch.Generator().manual_seed(seed + dealer.dp_rank)}
     if isinstance(dataset, IterableDataset):
-        return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, collate_fn=_Collator(collate), **options)
+        return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
-    return DataLoaderShard(
-        dataset, batch_sampler=_DealtIndices(order, dealer), collate_fn=_Collator(collate), **options
+    return DataLoaderShard(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
+
+
+def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> DataLoader[Any]:
+    """`loader`'s samples, dealt out to the replicas. The ranks of an SP group get the same batch, on their device.
+
+    The batch size is per replica. At an epoch's uneven end a replica's batch is short or empty. Each epoch is
+    shuffled anew, from `seed`, if `loader` shuffles. accelerate's `prepare` leaves the result as it is.
+    """
+    if getattr(loader, "_is_accelerate_prepared", False) or isinstance(loader.sampler, DistributedSampler):
+        raise ValueError(
+            "This loader already splits its data by rank, so an SP group would not get one batch. Pass a plain "
+            "DataLoader, before accelerate's prepare and without a DistributedSampler."
+        )
+    if loader.batch_size is None:
+        raise ValueError("replica_loader forms the batches itself. Give the DataLoader a batch_size, and a sampler.")
+    dealt = dealt_loader(
+        loader.dataset,
+        loader.collate_fn,
+        Dealer.on(mesh, loader.batch_size, loader.drop_last),
+        loader.sampler,
+        seed,
+        device=mesh.device,
+        **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
     )
+    # accelerate takes DeepSpeed's batch size from here.
+    dealt.batch_size, dealt._is_accelerate_prepared = loader.batch_size, True
+    return dealt
 
 
 def sample_count(loader: DataLoaderShard) -> int:

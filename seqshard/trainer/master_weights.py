@@ -1,6 +1,7 @@
 """An optimizer for bf16 weights that loses no update to rounding."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,41 +16,48 @@ class MasterWeights(Optimizer):
     """Steps an `inner` optimizer on fp32 copies of the weights, each of which one rank keeps with its state.
 
     A step of 1e-5 would leave most bf16 weights as they were: they have 8 bits. The gradients must be the same
-    on all ranks, as DDP leaves them. `state_dict` holds none of the inner state, so a run cannot resume from it.
+    on all ranks, as DDP leaves them. Checkpoints read `inner` and `masters`; `state_dict` holds neither.
     """
 
     def __init__(self, params: Any, inner: type[Optimizer], **options: Any) -> None:
         super().__init__(params, options)
         self._make_inner = inner
-        self._inner: Optimizer | None = None
         weights = [weight for group in self.param_groups for weight in group["params"]]
         ranks = deal_by_cost([weight.numel() for weight in weights], dist.get_world_size())
         self._owners = dict(zip(weights, ranks, strict=True))
-        self._masters: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             raise ValueError("MasterWeights takes no closure. Call backward before step.")
-        # Not before the first step, by which the weights are on their device and equal on all ranks.
-        inner = self._inner = self._inner or self._copy_weights()
-        for ours, theirs in zip(self.param_groups, inner.param_groups, strict=True):
+        for ours, theirs in zip(self.param_groups, self.inner.param_groups, strict=True):
             theirs["lr"] = ours["lr"]
         # One at a time, so that only one gradient is held in fp32.
-        for weight, master in self._masters.items():
+        for weight, master in self.masters.items():
             if weight.grad is not None:
                 master.grad = weight.grad.float()
-                inner.step()
+                self.inner.step()
                 master.grad = None
-                weight.copy_(master)
+        self.publish()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Round the masters into every rank's weights."""
+        for weight, master in self.masters.items():
+            weight.copy_(master)
         for weight, owner in self._owners.items():
             dist.broadcast(weight.detach(), owner)
 
-    def _copy_weights(self) -> Optimizer:
+    @cached_property
+    def masters(self) -> dict[Tensor, Tensor]:
+        """This rank's. Made on first use, by which the weights are on their device and equal on all ranks."""
         mine = (weight for weight, owner in self._owners.items() if owner == dist.get_rank())
-        self._masters = {weight: weight.detach().to(torch.float32, copy=True) for weight in mine}
+        return {weight: weight.detach().to(torch.float32, copy=True) for weight in mine}
+
+    @cached_property
+    def inner(self) -> Optimizer:
         groups = [
-            {**group, "params": [self._masters[weight] for weight in group["params"] if weight in self._masters]}
+            {**group, "params": [self.masters[weight] for weight in group["params"] if weight in self.masters]}
             for group in self.param_groups
         ]
         return self._make_inner(groups, **self.defaults)

@@ -1,16 +1,27 @@
 """What Trainer adds to its training logs, gathered between one log and the next."""
 
+import resource
+import sys
 import time
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from seqshard.loss.scores import TokenScores
+from seqshard.parallel.mesh import Mesh
 
 
 class Throughput:
-    """Real tokens per second of training steps, without the time spent evaluating and saving."""
+    """The training steps' speed, packing and memory, without the time spent evaluating and saving."""
 
-    def __init__(self) -> None:
-        self.tokens, self._seconds = 0, 0.0
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._seconds = mesh, 0.0
+        self.tokens = 0
+        """The real ones of all replicas."""
+        self.room = 0
+        """How many this replica's batches had room for."""
         self._started: float | None = None
 
     def start(self) -> None:
@@ -21,11 +32,34 @@ class Throughput:
             self._seconds += time.perf_counter() - self._started
         self._started = None
 
-    def read(self) -> float:
-        """The rate since the last reading."""
-        rate = self.tokens / self._seconds if self._seconds else 0.0
-        self.tokens, self._seconds = 0, 0.0
-        return round(rate, 1)
+    def read(self) -> dict[str, float]:
+        """Since the last reading. Every rank must make this call."""
+        mine = torch.tensor([self.room, _peak_bytes(self._mesh.device)], device=self._mesh.device)
+        everyone = mine.new_empty(self._mesh.world_size, 2)
+        dist.all_gather(list(everyone), mine)
+        room, peak = everyone[:, 0].sum().item() / self._mesh.sp_size, everyone[:, 1].max().item()
+        logs = {
+            "tokens_per_second": round(self.tokens / self._seconds, 1) if self._seconds else 0.0,
+            "packing_efficiency": round(self.tokens / room, 4) if room else 0.0,
+            "peak_memory_gib": round(peak / 2**30, 3),
+        }
+        self.tokens, self.room, self._seconds = 0, 0, 0.0
+        return logs
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def mean_scores(scores: TokenScores) -> dict[str, float]:
+    """Over the targets of all ranks, since the last reading. Every rank must make this call."""
+    dist.all_reduce(scores.sums)
+    *sums, targets = scores.sums.tolist()
+    scores.sums.zero_()
+    means = dict(zip(("nll", "accuracy", "entropy"), (total / max(targets, 1) for total in sums), strict=True))
+    return means if targets else {}
 
 
 class RouterLog:

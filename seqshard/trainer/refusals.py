@@ -2,14 +2,34 @@
 
 from typing import Any
 
-from seqshard.parallel.mesh import Mesh
+import transformers
+from torch.distributed.tensor import DTensor
+
+from seqshard.parallel.mesh import Mesh, check_alone
+from seqshard.trainer.trl import is_sft_trainer
 
 _OWN_LOSS = "Override compute_loss, as docs/api.md shows."
+# These treat each element of a weight alone, so it does not matter where a shard ends.
+_ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
+_ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights")
+
+
+def check_bases(cls: type, ours: type) -> None:
+    """A class that mixes `ours` in must not lose another trainer's loss to it, or put TRL's before it."""
+    place = cls.__mro__.index(ours)
+    if any(map(is_sft_trainer, cls.__mro__[:place])):
+        raise TypeError(f"{cls.__name__} must name seqshard.Trainer before SFTTrainer among its bases.")
+    for base in cls.__mro__[place + 1 :]:
+        if "compute_loss" in vars(base) and base is not transformers.Trainer and not is_sft_trainer(base):
+            raise TypeError(
+                f"{base.__name__} has a loss of its own, which seqshard.Trainer would replace in {cls.__name__}. "
+                f"Inherit from seqshard.Trainer alone or with TRL's SFTTrainer. {_OWN_LOSS}"
+            )
 
 
 def check_settings(trainer: Any, mesh: Mesh) -> None:
     args, accelerator = trainer.args, trainer.accelerator
-    other = accelerator.parallelism_config
+    check_alone()
     refusals = [
         (
             trainer.compute_loss_func,
@@ -50,13 +70,13 @@ def check_settings(trainer: Any, mesh: Mesh) -> None:
             "split_batches and dispatch_batches cut a batch by rank, but an SP group needs it whole. Turn them off.",
         ),
         (
-            other is not None and (other.sp_enabled or other.cp_enabled or other.tp_enabled),
-            "accelerate's own sequence, context or tensor parallelism is on as well. "
-            "Remove it from parallelism_config; the mesh alone sets sp.",
+            args.save_on_each_node,
+            "save_on_each_node cannot give each machine a whole checkpoint, as each rank saves its own part. "
+            "Put output_dir on a file system that all machines share.",
         ),
         (
-            trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
-            "seqshard.Trainer runs on DDP only. Use an accelerate config without FSDP or DeepSpeed.",
+            any(isinstance(weight, DTensor) for weight in trainer.model.parameters()),
+            "The model is sharded already. Pass it whole, and choose FSDP2 in the accelerate config.",
         ),
         (
             args.n_gpu > 1,
@@ -69,6 +89,65 @@ def check_settings(trainer: Any, mesh: Mesh) -> None:
             "would not be averaged. On CPU, pass TrainingArguments(use_cpu=True).",
         ),
     ]
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        refusals += _sharding_refusals(args)
+        refusals += _fsdp_refusals(accelerator) if trainer.is_fsdp_enabled else _deepspeed_refusals(accelerator)
     for applies, message in refusals:
         if applies:
             raise ValueError(message)
+
+
+def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:
+    return [
+        (
+            args.optim not in _ELEMENTWISE_OPTIMIZERS,
+            f"optim={args.optim.value} would take other steps on a shard than on the whole weight. With FSDP2 or "
+            f"ZeRO, choose one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}.",
+        ),
+        (
+            args.bf16_full_eval or args.fp16_full_eval,
+            "bf16_full_eval and fp16_full_eval cannot cast sharded weights. Turn them off, and use mixed precision.",
+        ),
+    ]
+
+
+def _fsdp_refusals(accelerator: Any) -> list[tuple[Any, str]]:
+    plugin, other = accelerator.state.fsdp_plugin, accelerator.parallelism_config
+    return [
+        (plugin.fsdp_version != 2, "The accelerate config asks for FSDP1. Set fsdp_version: 2 in its fsdp_config."),
+        (
+            other is not None and other.dp_replicate_enabled,
+            "seqshard shards the weights over all ranks. Remove dp_replicate_size from parallelism_config.",
+        ),
+        (plugin.ignored_modules, "FSDP2 would not average the gradients of its ignored modules. Name none."),
+        (
+            getattr(plugin, "activation_checkpointing_offload", False),
+            "seqshard does not offload FSDP2's checkpointed activations. Turn that off in the accelerate config.",
+        ),
+    ]
+
+
+def _deepspeed_refusals(accelerator: Any) -> list[tuple[Any, str]]:
+    plugin = accelerator.state.deepspeed_plugin
+    value, mismatches = plugin.get_value, getattr(plugin.hf_ds_config, "mismatches", [])
+    rounding = [key for key in _ROUNDING_ZERO_KEYS if value(f"zero_optimization.{key}")]
+    devices = [value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")]
+    optimizer = value("optimizer.type", "Adam")
+    return [
+        (plugin.zero_stage not in (1, 2, 3), "ZeRO stage 0 shards nothing. Choose stage 1, 2 or 3, or use DDP."),
+        (
+            value("tensor_parallel.autotp_size", 1) > 1 or value("sequence_parallel_size", 1) > 1,
+            "DeepSpeed's own sequence or tensor parallelism is on as well. Remove it; the mesh alone sets sp.",
+        ),
+        (rounding, f"ZeRO's {', '.join(rounding)} would change the gradients. Turn that off."),
+        ("nvme" in devices, "A checkpoint cannot hold what ZeRO has offloaded to NVMe. Offload to cpu."),
+        (
+            optimizer.lower() not in ("adagrad", "adam", "adamw", "lion", "rmsprop", "sgd"),
+            f"DeepSpeed's {optimizer} would take other steps on a shard than on the whole weight. Choose AdamW.",
+        ),
+        (
+            mismatches,
+            f"The DeepSpeed config differs from the training settings ({'; '.join(map(str.strip, mismatches))}). "
+            "Set those keys to auto in it, or leave them out.",
+        ),
+    ]

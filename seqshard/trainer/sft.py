@@ -1,86 +1,90 @@
 """Supervised fine-tuning from a recipe."""
 
-import os
-import tempfile
-from dataclasses import fields
+from pathlib import Path
 
-import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.trainer import TRAINER_STATE_NAME
 
+from seqshard.errors import CheckpointError
 from seqshard.loss.rows import select_backend
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
-from seqshard.trainer.base import Trainer
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.inputs import Inputs, load_pretrained
-from seqshard.trainer.master_weights import MasterWeights
+from seqshard.trainer.models import add_adapter, load_model, match_first_rank, save_merged
+from seqshard.trainer.output import MERGED, OutputFolder
 from seqshard.trainer.recipe import Recipe, RecipeError
-
-_OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
-_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
+from seqshard.trainer.recipe_trainer import RecipeTrainer, training_arguments
+from seqshard.trainer.sharding.launch import wants_fsdp
 
 
 class FineTuning:
-    """Construction does all that a user's mistake can make fail, and talks to no other rank."""
+    """Construction does all that a user's mistake can make fail, and then raises on every rank."""
 
     def __init__(self, recipe: Recipe, mesh: Mesh) -> None:
         self.recipe, self.mesh = recipe, mesh
         self._is_first_rank = mesh.dp_rank == mesh.sp_rank == 0
         if not self._is_first_rank:
             transformers.logging.disable_progress_bar()
-        _check_output_dir(recipe)
+        with together(RecipeError):
+            self._output = OutputFolder(recipe)
+            config, vision = self._read_config()
+            self._auto_class = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+            self.inputs = Inputs(recipe, vision, self._say)
+        # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
+        with together(RecipeError):
+            args = training_arguments(recipe, mesh, config)
+            transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
+            model = load_model(self._auto_class, recipe, config, args)
+        if wants_fsdp(args):
+            match_first_rank(model)
+        with together(RecipeError):
+            parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
+            self.inputs.check_tokens(config.get_text_config().vocab_size, patch_of(model).position_limit)
+            self._freeze(model)
+            collator = configure_experts(model, recipe.moe, self.inputs.collator)
+            transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
+            self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
+            try:
+                self.trainer = RecipeTrainer(recipe, self.inputs, collator, model=self.model, args=args)
+            except ValueError as error:  # settings that the launcher or this machine rule out
+                raise RecipeError(str(error)) from None
+
+    def _read_config(self) -> tuple[transformers.PreTrainedConfig, bool]:
+        """The model's config, and whether it is trained with its vision tower."""
+        recipe = self.recipe
         try:
-            select_backend(recipe.model.loss_backend, mesh.device)
+            select_backend(recipe.model.loss_backend, self.mesh.device)
         except ValueError as error:
             raise RecipeError(f"model.loss_backend: {error}") from None
-
         config = load_pretrained(AutoConfig, recipe)
-        _check_not_quantised(recipe, config)
+        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+            raise RecipeError(
+                f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
+                "unquantised form, or load it with dequantize=True in its quantization config and save that."
+            )
         model_type = config.model_type
         vision = model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
         if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
             raise RecipeError(
                 f"vision.{next(iter(keys))} is set, but seqshard trains a {model_type} model on text only. Remove it."
             )
-        self.inputs = Inputs(recipe, vision, self._say)
+        return config, vision
 
-        transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
-        auto_class = AutoModelForImageTextToText if vision else AutoModelForCausalLM
-        model = load_pretrained(auto_class, recipe, dtype=getattr(torch, recipe.model.dtype))
-        self.model = parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
-        self.inputs.check_tokens(config.get_text_config().vocab_size, patch_of(self.model).position_limit)
-        self._freeze()
-        collator = configure_experts(self.model, recipe.moe, self.inputs.collator)
-        try:
-            self.trainer = Trainer(
-                model=self.model,
-                args=self._arguments(),
-                train_dataset=self.inputs.train_rows,
-                eval_dataset=self.inputs.eval_rows,
-                data_collator=collator,
-                processing_class=self.inputs.processor,
-            )
-        except ValueError as error:  # settings that the launcher or this machine rule out
-            raise RecipeError(str(error)) from None
-        if recipe.model.dtype == "bfloat16":
-            inner, options = Trainer.get_optimizer_cls_and_kwargs(self.trainer.args)
-            self.trainer.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, **options}
-        # DDP would otherwise hold a second copy of all gradients.
-        self.trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
-
-    def _freeze(self) -> None:
-        family = patch_of(self.model).family
+    def _freeze(self, model: PreTrainedModel) -> None:
+        family = patch_of(model).family
         if isinstance(family, VisionFamily):
             if self.recipe.vision.freeze_tower:
-                family.tower(self.model).requires_grad_(False)
+                family.tower(model).requires_grad_(False)
             return
         # Text never reaches this model's vision tower, if it has one, and DDP would wait for its gradients.
-        self.model.requires_grad_(False)
-        for module in (family.decoder(self.model), self.model.get_output_embeddings()):
+        model.requires_grad_(False)
+        for module in (family.decoder(model), model.get_output_embeddings()):
             module.requires_grad_(True)
 
     def run(self) -> None:
@@ -96,74 +100,38 @@ class FineTuning:
         self.inputs.remove_stored_media()
 
     def _train(self) -> None:
-        trainer = self.trainer
-        self._say(f"Training on {self.mesh.device.type} at dp={self.mesh.dp_size}, sp={self.mesh.sp_size}")
-        before = trainer.evaluate()["eval_loss"] if self.inputs.eval_rows else None
-        trainer.train()
-        trainer.save_model()
-        if before is not None:
-            after = trainer.evaluate()["eval_loss"]
-            self._say(f"Held-out loss: {before:.4f} before, {after:.4f} after")
-        trainer.save_state()
-        self._say(f"Checkpoint: {self.recipe.output_dir.resolve()}")
+        trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
+        with together(CheckpointError):
+            checkpoint = self._output.checkpoint_to_resume(warn=self._is_first_rank)
+        with together(CheckpointError):
+            if checkpoint is None and self._is_first_rank:
+                self._output.clear_checkpoints()
+        self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, sp={mesh.sp_size}, with {trainer._weights}")
+        if checkpoint is not None:
+            self._say(f"Resuming from {checkpoint}")
+        trainer.args.eval_on_start = evaluates and checkpoint is None
+        trainer.train(checkpoint)
+        if evaluates:
+            self._evaluate()
+        trainer._save_model_with(self._output.path, self._add_to_model)
+        with together(CheckpointError):
+            if self._is_first_rank:
+                self._output.finish()
+        self._say(f"Checkpoint: {self._output.path.resolve()}")
 
-    def _arguments(self) -> TrainingArguments:
-        train = self.recipe.train
-        # Left alone, TrainingArguments takes the precision from the accelerate config.
-        if train.mixed_precision != "auto":
-            os.environ["ACCELERATE_MIXED_PRECISION"] = train.mixed_precision.replace("none", "no")
-        known = {field.name for field in fields(TrainingArguments)}
-        checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
-        arguments = TrainingArguments(
-            output_dir=str(self.recipe.output_dir),
-            use_cpu=self.mesh.device.type == "cpu",
-            num_train_epochs=train.epochs,
-            max_steps=train.max_steps or -1,
-            per_device_train_batch_size=train.batch_size,
-            per_device_eval_batch_size=train.batch_size,
-            gradient_accumulation_steps=train.accumulation_steps,
-            optim=_OPTIMIZERS[train.optimizer],
-            learning_rate=train.learning_rate,
-            lr_scheduler_type=_SCHEDULES[train.schedule],
-            warmup_steps=train.warmup_steps,
-            weight_decay=train.weight_decay,
-            max_grad_norm=train.max_grad_norm,
-            logging_steps=train.logging_steps,
-            logging_nan_inf_filter=False,
-            eval_strategy="steps" if train.eval_steps else "no",
-            eval_steps=train.eval_steps,
-            save_strategy="no",
-            seed=train.seed,
-            remove_unused_columns=False,
-            dataloader_num_workers=self.recipe.data.workers,
-            ddp_find_unused_parameters=False,
-            # Trainer writes this into the config that it saves. No training forward builds a cache.
-            use_cache=getattr(self.model.config, "use_cache", True),
-            **{checkpointing: self.recipe.model.activation_checkpointing},
-        )
-        # A single rank uses one GPU, however many it sees.
-        arguments._n_gpu = min(arguments.n_gpu, 1)
-        return arguments
+    def _evaluate(self) -> None:
+        state = self.trainer.state
+        losses = {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}
+        after = losses[state.global_step] if state.global_step in losses else self.trainer.evaluate()["eval_loss"]
+        before = f"{losses[0]:.4f} before, " if 0 in losses else ""
+        self._say(f"Held-out loss: {before}{after:.4f} after")
+
+    def _add_to_model(self, staging: Path) -> None:
+        self.trainer.state.save_to_json(str(staging / TRAINER_STATE_NAME))
+        if self.recipe.lora.merge:
+            save_merged(self._auto_class, self.recipe, staging, staging / MERGED)
+            self.inputs.processor.save_pretrained(staging / MERGED)
 
     def _say(self, message: str) -> None:
         if self._is_first_rank:
             print(message, flush=True)
-
-
-def _check_not_quantised(recipe: Recipe, config: transformers.PreTrainedConfig) -> None:
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-        raise RecipeError(
-            f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
-            "unquantised form, or load it with dequantize=True in its quantization config and save that."
-        )
-
-
-def _check_output_dir(recipe: Recipe) -> None:
-    folder = recipe.output_dir
-    if not recipe.overwrite and (folder / "config.json").exists():
-        raise RecipeError(f"{folder} already holds a model. Choose another output_dir, or set overwrite=true.")
-    try:
-        existing = next(parent for parent in (folder, *folder.resolve().parents) if parent.exists())
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise RecipeError(f"output_dir {folder} cannot be written ({error.strerror}). Choose another.") from None

@@ -1,14 +1,12 @@
 """The shipped recipes, with a tiny model in the place of the named one."""
 
-import os
-
-from accelerate.state import AcceleratorState, GradientState
-
+from seqshard import CheckpointError
 from seqshard.data.errors import DataError
-from seqshard.trainer.recipe import load_recipe
+from seqshard.trainer.recipe import RecipeError, load_recipe
 from seqshard.trainer.sft import FineTuning
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
+from tests.support.launchers import assert_sharded, launched, scale_down
 from tests.support.models import tiny
 from tests.support.vision import ALL_VISION_TYPES, tiny_processor
 
@@ -34,13 +32,16 @@ def recipe_in(folder, name, *overrides):
     return load_recipe(path, [*here, "train.warmup_steps=0", "train.learning_rate=0.05", *overrides])
 
 
-def fine_tune(mesh, recipes):
-    """`recipes` has one for each replica. Gives the DataError that stopped it, if any."""
-    try:
-        FineTuning(recipes[mesh.dp_rank], mesh).run()
-    except DataError as error:
-        return str(error)
-    finally:  # other tests use this rank next
-        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+def fine_tune(mesh, recipes, launcher=None, prepare=None):
+    """`recipes` has one for each replica. Gives the message of the mistake that stopped it, if any."""
+    with launched(launcher or {}):
+        try:
+            job = FineTuning(recipes[mesh.dp_rank], mesh)
+            scale_down(job.trainer)
+            if prepare:
+                prepare(job.trainer)
+            job.run()
+        except (CheckpointError, DataError, RecipeError) as error:
+            return str(error)
+        if launcher:
+            assert_sharded(job.trainer)

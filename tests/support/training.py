@@ -1,5 +1,7 @@
 """Short runs of `seqshard.Trainer` with plain SGD."""
 
+import copy
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -7,7 +9,8 @@ from transformers import TrainingArguments
 
 import seqshard
 from tests.support.batches import Document, collate, make_documents
-from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
+from tests.support.launchers import scale_down
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
 
 # Eleven samples do not fill a step evenly at any mesh here. One has one token, and one no target.
 DOCUMENTS = [*make_documents([9, 14, 1, 6, 21, 3, 11, 8, 5, 12]), *make_documents([4], masked=1)]
@@ -53,7 +56,9 @@ def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
         "disable_tqdm": True,
     }
     options = {"train_dataset": SAMPLES, "data_collator": Collator("packed"), "mesh": mesh, **(trainer or {})}
-    return (kind or seqshard.Trainer)(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+    made = (kind or seqshard.Trainer)(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+    scale_down(made)
+    return made
 
 
 def train(mesh, model, folder, trainer=None, resume=None, **arguments):
@@ -72,6 +77,24 @@ def sgd_step(model, loss):
     optimizer.step()
     optimizer.zero_grad()
     return loss.item(), norm.item()
+
+
+def one_process(model, orders, step_size, documents=DOCUMENTS):
+    """Plain SGD on the reference loss. Gives each step's loss and gradient norm, and the last weights."""
+    model, logs = copy.deepcopy(model), []
+    for order in orders:
+        for start in range(0, len(order), step_size):
+            loss = mean_loss(model, [documents[index] for index in order[start : start + step_size]])
+            logs.append(sgd_step(model, loss))
+    return logs, model.state_dict()
+
+
+IN_ORDER = [range(len(SAMPLES))] * 2
+SHUFFLED = [torch.randperm(11, generator=torch.Generator().manual_seed(42 + epoch)).tolist() for epoch in range(2)]
+
+
+def packed(documents):
+    return collate(documents)[0]
 
 
 def assert_same_run(results, model, expected):

@@ -8,37 +8,25 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import seqshard
-from tests.support.batches import collate
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, mean_loss
 from tests.support.samples import mixed_samples
 from tests.support.steps import assert_close, raised_by
 from tests.support.training import (
     DOCUMENTS,
+    IN_ORDER,
     SAMPLES,
+    SHUFFLED,
     Collator,
     OwnLoss,
     Stream,
     assert_same_run,
     make_trainer,
-    sgd_step,
+    one_process,
+    packed,
     train,
 )
 from tests.support.vision import VISION_TYPES
-
-
-def one_process(model, orders, step_size, documents=DOCUMENTS):
-    """Plain SGD on the reference loss. Gives each step's loss and gradient norm, and the last weights."""
-    model, logs = copy.deepcopy(model), []
-    for order in orders:
-        for start in range(0, len(order), step_size):
-            loss = mean_loss(model, [documents[index] for index in order[start : start + step_size]])
-            logs.append(sgd_step(model, loss))
-    return logs, model.state_dict()
-
-
-IN_ORDER = [range(len(SAMPLES))] * 2
-SHUFFLED = [torch.randperm(11, generator=torch.Generator().manual_seed(42 + epoch)).tolist() for epoch in range(2)]
 
 
 @pytest.mark.parametrize(
@@ -90,10 +78,6 @@ def test_checkpointing_under_ddp_is_exact(ranks, tmp_path, reentrant):
     model = tiny("gemma2")
     options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_same_run(ranks(2, 2).run(train, model, tmp_path, **options), model, one_process(model, SHUFFLED, 8))
-
-
-def packed(documents):
-    return collate(documents)[0]
 
 
 def train_in_fp64(mesh, model, *args, **arguments):

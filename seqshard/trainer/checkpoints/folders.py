@@ -1,0 +1,140 @@
+"""Checkpoints and saved models as folders: written aside, then moved into place."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqshard.errors import CheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "seqshard_checkpoint.json"
+UNFINISHED = ".unfinished"
+# Each file that says "a model is here", and the weights that it stands for.
+MODEL_MARKS = {
+    "config.json": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
+}
+_NAME = re.compile(rf"checkpoint-\d+({re.escape(UNFINISHED)})?")
+
+logger = logging.getLogger("seqshard")
+
+
+class IncompleteCheckpointError(CheckpointError):
+    """It was cut short in saving or copying, so an earlier one may stand in for it."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        def incomplete(cause: str) -> IncompleteCheckpointError:
+            return IncompleteCheckpointError(f"{path} is not a whole seqshard checkpoint: {cause}.")
+
+        if path.name.endswith(UNFINISHED):
+            raise incomplete("its saving was cut short")
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if (version := manifest["version"]) > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} is in checkpoint format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard."
+                )
+            changed = [name for name, size in manifest["files"].items() if (path / name).stat().st_size != size]
+        except FileNotFoundError as error:
+            raise incomplete(f"{Path(error.filename).name} is missing") from None
+        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError, NotADirectoryError):
+            raise incomplete(f"{MANIFEST} cannot be read") from None
+        if changed:
+            raise incomplete(f"{changed[0]} does not have the size that it was saved with")
+        return cls(path, manifest)
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Whole or not."""
+    return sorted(path for path in run.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir())
+
+
+def whole_checkpoints(run: Path, warn: bool = False) -> list[Checkpoint]:
+    """Oldest first, by time: an earlier run in this folder may have reached a later step."""
+    found = []
+    for path in checkpoint_folders(run):
+        try:
+            found.append(Checkpoint.open(path))
+        except IncompleteCheckpointError as error:
+            if warn:
+                logger.warning("%s It is passed over.", error)
+    return sorted(found, key=lambda checkpoint: checkpoint.manifest["saved_at"])
+
+
+def make_empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+
+
+def commit_checkpoint(staging: Path, target: Path, manifest: dict[str, Any]) -> None:
+    files = {path.relative_to(staging).as_posix(): path.stat().st_size for path in _files(staging)}
+    header = {"version": FORMAT_VERSION, "saved_at": time.time(), "files": files}
+    (staging / MANIFEST).write_text(json.dumps({**header, **manifest}, indent=1))
+    flush(*_files(staging), staging)
+    shutil.rmtree(target, ignore_errors=True)
+    staging.rename(target)
+    flush(target.parent)
+
+
+def prune(run: Path, keep: int | None, best: str | None) -> None:
+    """Remove what earlier saves left unfinished, and all but the newest `keep` checkpoints, the best among them."""
+    stale = [path for path in checkpoint_folders(run) if path.name.endswith(UNFINISHED)]
+    if keep:
+        *others, _ = (checkpoint.path for checkpoint in whole_checkpoints(run))
+        spare = [path for path in others if best is None or path.name != Path(best).name]
+        stale += spare[: max(len(others) + 1 - keep, 0)]
+    for path in stale:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in MODEL_MARKS)
+
+
+def remove_model(folder: Path, mark: str) -> None:
+    (folder / mark).unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if MODEL_MARKS[mark].fullmatch(path.name):
+            path.unlink()
+
+
+def commit_model(staging: Path, folder: Path) -> None:
+    """The config goes first and arrives last, so a folder that has one has the weights that belong to it."""
+    files = _files(staging)
+    flush(*files)
+    for path in files:
+        if path.name in MODEL_MARKS and (home := (folder / path.relative_to(staging)).parent).is_dir():
+            remove_model(home, path.name)
+    for path in sorted(files, key=lambda path: (path.name in MODEL_MARKS, path.parent == staging)):
+        target = folder / path.relative_to(staging)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)
+    flush(folder)
+    shutil.rmtree(staging)
+
+
+def flush(*paths: Path) -> None:
+    """Without this, a machine that loses power may keep a rename and lose the data that came before it."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())

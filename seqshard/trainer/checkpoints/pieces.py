@@ -1,0 +1,116 @@
+"""Trained weights and optimizer state, as ranges of flattened tensors in one safetensors file for each rank.
+
+A tensor's key is `name|field|place`. The field is "weight" or a key of the optimizer's state. The place is the
+range's first element, or "whole" for state that has another shape than its weight, or "number".
+
+torch.distributed.checkpoint would do for FSDP2, but it cannot describe ZeRO's slices, and it unpickles its index.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from seqshard.errors import CheckpointError
+from seqshard.trainer.sharding.weights import Slot, Span
+
+WEIGHT = "weight"
+
+
+def state_file(folder: Path, rank: int) -> Path:
+    return folder / f"state-{rank:05d}.safetensors"
+
+
+def pieces_of(slots: Iterable[Slot], with_state: bool) -> dict[str, Tensor]:
+    pieces: dict[str, Tensor] = {}
+    for slot in slots:
+        if not slot.is_saved_here:
+            continue
+        state = slot.optimizer.state.get(slot.tensor, {}) if with_state else {}
+        for field, value in {WEIGHT: slot.tensor, **state}.items():
+            if value is not None:
+                pieces |= dict(_piece(slot, span, field, value) for span in slot.spans)
+    return pieces
+
+
+def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]:
+    key = f"{span.name}|{field}|"
+    if isinstance(value, int | float):
+        return key + "number", torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    if type(value) in (Tensor, DTensor) or value is slot.tensor:
+        if value.shape == slot.tensor.shape and field != "step":
+            # Empty ranges share their start with another rank's, and still tell that the field exists.
+            return key + str(span.start), _flat(value)[span.offset : span.offset + span.length].cpu()
+        if not isinstance(value, DTensor):
+            return key + "whole", value.detach().to("cpu", copy=True).contiguous()
+    raise CheckpointError(
+        f"{type(slot.optimizer).__name__} keeps its {field!r} as a {type(value).__name__}, which a checkpoint cannot "
+        "hold. Choose another optimizer, or set save_only_model=True."
+    )
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
+
+
+class PieceReader:
+    """Reads only the ranges that this rank holds now, from the files of whichever ranks held them then."""
+
+    def __init__(self, files: list[Any]) -> None:
+        self._places: dict[str, dict[str, list[tuple[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+        for file in files:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if key.count("|") == 2:
+                    name, field, place = key.split("|")
+                    self._places[name][field].append((place, file))
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path, ranks: int) -> Iterator["PieceReader"]:
+        with ExitStack() as stack:
+            yield cls([stack.enter_context(safe_open(state_file(folder, rank), "pt")) for rank in range(ranks)])
+
+    @torch.no_grad()
+    def fill(self, slot: Slot, with_state: bool) -> None:
+        state: dict[str, Any] = {}
+        for span in slot.spans:
+            self._copy(span, WEIGHT, slot.tensor)
+            for field, [(place, file), *_] in self._places[span.name].items() if with_state else ():
+                key = f"{span.name}|{field}|{place}"
+                if field == WEIGHT:
+                    continue
+                if not place.isdigit():
+                    state[field] = _whole_value(slot, place, file.get_tensor(key))
+                    continue
+                if field not in state:
+                    saved = file.get_slice(key)[:0].dtype
+                    state[field] = torch.zeros_like(slot.tensor, dtype=None if saved.is_floating_point else saved)
+                self._copy(span, field, state[field])
+        if state:
+            slot.optimizer.state[slot.tensor] = state
+
+    def _copy(self, span: Span, field: str, target: Tensor) -> None:
+        flat, copied = _flat(target)[span.offset : span.offset + span.length], 0
+        for place, file in self._places[span.name][field]:
+            piece, first = file.get_slice(f"{span.name}|{field}|{place}"), int(place)
+            start, end = max(first, span.start), min(first + piece.get_shape()[0], span.start + span.length)
+            if start < end:
+                flat[start - span.start : end - span.start] = piece[start - first : end - first]
+                copied += end - start
+        if copied != span.length:
+            raise CheckpointError(f"The checkpoint lacks part of the {field} of {span.name}. Resume from another.")
+
+
+def _whole_value(slot: Slot, place: str, value: Tensor) -> Any:
+    if place == "number":
+        return value.item()
+    # torch counts steps on the host, except in fused and capturable optimizers.
+    stays = value.ndim == 0 and not any(slot.optimizer.defaults.get(name) for name in ("fused", "capturable"))
+    return value.to("cpu" if stays else slot.tensor.device, copy=True)

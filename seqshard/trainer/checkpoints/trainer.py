@@ -1,0 +1,234 @@
+"""The part of `Trainer` that saves and resumes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch.nn.parallel import DistributedDataParallel
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from seqshard.errors import CheckpointError
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.roll_call import together
+from seqshard.trainer.checkpoints import folders, progress
+from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
+from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file
+from seqshard.trainer.loader import empty_batch
+from seqshard.trainer.sharding.weights import Weights
+
+
+class CheckpointingTrainer(transformers.Trainer):
+    mesh: Mesh
+    _weights: Weights
+    _resumed: Checkpoint | None = None
+    _epoch = _steps_before_epoch = 0
+
+    def _run_identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the one that was saved, by the names that the user knows."""
+        args = self.args
+        if args.ignore_data_skip:
+            return {}
+        return {
+            "the global batch (dp × batch size × accumulation steps)": self.get_total_train_batch_size(args),
+            "the data's seed": args.seed if args.data_seed is None else args.data_seed,
+            "the length of the training data": _length(self.train_dataset),
+        }
+
+    def _identity_remedy(self) -> str:
+        return "Restore it, or set ignore_data_skip=True to go on in another data order."
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A stock model or PEFT adapter, with the processor. Every rank must make this call."""
+        self._save_model_with(Path(output_dir or self.args.output_dir), lambda staging: None)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_model_with(self, folder: Path, add_files: Callable[[Path], None]) -> None:
+        staging, state = folder / f"model{UNFINISHED}", self._weights.gathered()
+        with together(CheckpointError):
+            if self.args.should_save:
+                folders.make_empty(staging)
+                self._write_model(staging, state)
+                del state
+                add_files(staging)
+                folders.commit_model(staging, folder)
+
+    def _write_model(self, folder: Path, state: dict[str, torch.Tensor] | None) -> None:
+        dtype = state and next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
+        self._save(str(folder), state_dict=state)
+        if dtype and (folder / "config.json").exists():
+            # save_pretrained has noted the dtype of the shards.
+            self.model.config.dtype = dtype
+            self.model.config.save_pretrained(folder)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        args, run = self.args, Path(self._get_output_dir(trial=trial))
+        target = run / f"checkpoint-{self.state.global_step}"
+        staging = target.with_name(target.name + UNFINISHED)
+        has_pieces = not args.save_only_model or args.load_best_model_at_end
+        self.store_flos()
+        state = self._weights.gathered()
+        with together(CheckpointError):
+            if args.should_save:
+                folders.make_empty(staging)
+        with together(CheckpointError):
+            if has_pieces:
+                self._write_state(staging)
+            if args.should_save:
+                self._write_model(staging, state)
+        with together(CheckpointError):
+            best = run / f"checkpoint-{self.state.best_global_step}"
+            if best == target or best.is_dir():
+                self.state.best_model_checkpoint = str(best)
+            if args.should_save:
+                self._write_trainer_state(staging)
+                folders.commit_checkpoint(staging, target, self._manifest())
+                folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(target))
+
+    def _write_state(self, staging: Path) -> None:
+        if not staging.is_dir():
+            raise CheckpointError(
+                f"Rank {dist.get_rank()} cannot see {staging}, which rank 0 made. Each rank saves its own part of a "
+                "checkpoint, so put output_dir on a file system that all machines share."
+            )
+        pieces = pieces_of(self._weights.slots(self.optimizer), with_state=not self.args.save_only_model)
+        save_file(pieces | progress.random_state(self.mesh.device), path := state_file(staging, dist.get_rank()))
+        folders.flush(path)
+
+    def _write_trainer_state(self, staging: Path) -> None:
+        states: dict[str, list[Any]] = {}
+        for callback in (*self.callback_handler.callbacks, self.control):
+            if isinstance(callback, ExportableState):
+                states.setdefault(type(callback).__name__, []).append(callback.state())
+        self.state.stateful_callbacks = {name: both if both[1:] else both[0] for name, both in states.items()}
+        self.state.save_to_json(str(staging / TRAINER_STATE_NAME))
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = {"ranks": self.mesh.world_size, "run": self._run_identity(), "shapes": self._shapes()}
+        if self.args.save_only_model:
+            return manifest
+        return manifest | {
+            "epoch": self._epoch,
+            "steps_in_epoch": self.state.global_step - self._steps_before_epoch,
+            "optimizer": type(self._weights.stepper(self.optimizer)).__name__,
+            "schedule": progress.schedule_state(self.optimizer, self.lr_scheduler),
+            "loss_scale": self._weights.loss_scale(),
+        }
+
+    def _shapes(self) -> dict[str, list[int]]:
+        return {name: self._weights.shape(weight) for name, weight in self._weights.trained().items()}
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumed = self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
+        return super().train(self._resumed and str(self._resumed.path), *args, **kwargs)
+
+    def _find_checkpoint(self, wanted: Any) -> Checkpoint:
+        with together(CheckpointError):
+            if wanted is not True:
+                checkpoint = Checkpoint.open(Path(wanted))
+            elif found := folders.whole_checkpoints(Path(self.args.output_dir), warn=self.args.should_save):
+                checkpoint = found[-1]
+            else:
+                raise CheckpointError(f"{self.args.output_dir} has no whole checkpoint. Train without resuming.")
+            self._check_same_run(checkpoint)
+        return checkpoint
+
+    def _check_same_run(self, checkpoint: Checkpoint) -> None:
+        path, manifest = checkpoint.path, checkpoint.manifest
+        if "schedule" not in manifest:
+            raise CheckpointError(
+                f"{path} was saved with save_only_model, so it has no optimizer state. Load it with from_pretrained, "
+                "and start a new run."
+            )
+        for name, value in self._run_identity().items():
+            if (saved := manifest["run"].get(name, value)) != value:
+                raise CheckpointError(
+                    f"{path} cannot be resumed: {name} was {saved}, and is now {value}. {self._identity_remedy()}"
+                )
+
+    def _init_training_state(self, max_steps: int, steps_in_epoch: int, *args: Any) -> tuple[int, int]:
+        """Trainer divides the step by an epoch's steps, which it does not know of a stream."""
+        epoch, batches = super()._init_training_state(max_steps, steps_in_epoch, *args)
+        if self._resumed is None or self.args.ignore_data_skip or _length(self.train_dataset) is not None:
+            return epoch, batches
+        manifest = self._resumed.manifest
+        return manifest["epoch"], manifest["steps_in_epoch"] * self.args.gradient_accumulation_steps
+
+    def _run_epoch(self, *, epoch: int, epochs_trained: int, steps_trained_in_current_epoch: int, **rest: Any) -> None:
+        skipped = steps_trained_in_current_epoch if epoch == epochs_trained else 0
+        self._epoch = epoch
+        self._steps_before_epoch = self.state.global_step - skipped // self.args.gradient_accumulation_steps
+        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step before it looked
+            self.control.should_training_stop = True
+            return
+        super()._run_epoch(
+            epoch=epoch,
+            epochs_trained=epochs_trained,
+            steps_trained_in_current_epoch=steps_trained_in_current_epoch,
+            **rest,
+        )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights are loaded with the optimizer's state, once both are sharded."""
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        self._weights.place()
+        model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
+        if self._resumed is not None:
+            if isinstance(model, DistributedDataParallel):
+                self._settle_buckets(model)
+            self._load(self._resumed, with_state=True)
+        return model, train_dataloader
+
+    def _settle_buckets(self, model: DistributedDataParallel) -> None:
+        """DDP regroups the gradients after its first backward, and their order decides how their sums round."""
+        self.current_gradient_accumulation_steps = 1
+        self.training_step(model, empty_batch(), 0)
+        model.zero_grad()
+
+    def _load(self, checkpoint: Checkpoint, with_state: bool) -> None:
+        manifest, weights = checkpoint.manifest, self._weights
+        with together(CheckpointError):
+            saved, ours = manifest["shapes"], self._shapes()
+            if differing := sorted(name for name in saved | ours if saved.get(name) != ours.get(name)):
+                raise CheckpointError(
+                    f"{checkpoint.path} trained other weights than this run does, such as {differing[0]}. "
+                    "Resume with the same model, adapters and frozen parts."
+                )
+            if with_state:
+                if (optimizer := type(weights.stepper(self.optimizer)).__name__) != manifest["optimizer"]:
+                    raise CheckpointError(
+                        f"{checkpoint.path} holds the state of {manifest['optimizer']}, but this run uses "
+                        f"{optimizer}. Resume with the same optimizer."
+                    )
+                progress.set_schedule_state(self.optimizer, self.lr_scheduler, manifest["schedule"])
+                weights.set_loss_scale(manifest["loss_scale"])
+            with PieceReader.open(checkpoint.path, manifest["ranks"]) as reader:
+                for slot in weights.slots(self.optimizer):
+                    reader.fill(slot, with_state)
+        weights.slots_changed(self.optimizer)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._resumed is not None:
+            manifest = self._resumed.manifest
+            # On another mesh the ranks of a new SP group must still agree, so all take rank 0's.
+            rank = dist.get_rank() if manifest["ranks"] == self.mesh.world_size else 0
+            with safe_open(state_file(self._resumed.path, rank), "pt") as file:
+                progress.set_random_state(file, self.mesh.device)
+
+    def _load_best_model(self) -> None:
+        with together(CheckpointError):
+            checkpoint = Checkpoint.open(Path(self.state.best_model_checkpoint))
+        self._load(checkpoint, with_state=False)
+
+
+def _length(dataset: Any) -> int | None:
+    return len(dataset) if transformers.trainer_utils.has_length(dataset) else None

@@ -1,0 +1,114 @@
+"""A recipe's model: loaded with the least memory that its way of sharding allows, and given its adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers.integrations import deepspeed
+
+from seqshard.patches.state import patch_of
+from seqshard.trainer.inputs import load_pretrained
+from seqshard.trainer.recipe import Recipe, RecipeError
+from seqshard.trainer.sharding.launch import prepare_deepspeed, wants_fsdp
+
+
+def load_model(auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments) -> PreTrainedModel:
+    dtype = getattr(torch, recipe.model.dtype)
+    prepare_deepspeed(args)
+    if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
+        return load_pretrained(auto_class, recipe, dtype=dtype)
+    if not wants_fsdp(args):  # each rank needs all weights, but not on the host
+        return load_pretrained(auto_class, recipe, dtype=dtype, device_map=args.device)
+    if dist.get_rank() == 0:  # Trainer sends the others their shards
+        return load_pretrained(auto_class, recipe, dtype=dtype)
+    with init_empty_weights(include_buffers=False):
+        model = auto_class.from_config(config, dtype=dtype)
+    model.tie_weights()
+    return model
+
+
+def match_first_rank(model: PreTrainedModel) -> None:
+    """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
+    head = model.get_output_embeddings()
+    first: list[Any] = [
+        {name: tensor.dtype for name, tensor in model.state_dict().items()},
+        head.weight is model.get_input_embeddings().weight,
+    ]
+    dist.broadcast_object_list(first, 0)
+    if not first[1] and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data.to(first[0][name])
+
+
+def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
+    """Only what would train without LoRA gets adapters, so a frozen tower or frozen experts have none."""
+    from peft import LoraConfig, get_peft_model
+
+    keys, head = recipe.lora, model.get_output_embeddings()
+    assert keys.rank is not None
+    modules = dict(model.named_modules())
+    trained = [name for name, module in modules.items() if any(one.requires_grad for one in module.parameters())]
+    saved = _matches(keys.modules_to_save or [], trained, "lora.modules_to_save")
+    if keys.target_modules in (None, ["all-linear"]):
+        is_router = patch_of(model).family.is_router
+        linear = [name for name in trained if type(modules[name]).__name__ in ("Linear", "Conv1D")]
+        whole = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
+        targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(whole)]
+    else:
+        targets = _matches(keys.target_modules or [], trained, "lora.target_modules")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=keys.rank,
+        lora_alpha=keys.alpha or 2 * keys.rank,
+        lora_dropout=keys.dropout,
+        target_modules=targets,
+        modules_to_save=saved or None,
+    )
+    try:
+        return get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise RecipeError(f"PEFT refuses the lora keys ({reason}). Name other modules.") from None
+
+
+def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
+    """PEFT passes over a name that matches nothing, as long as another does."""
+    found = {ending: [name for name in names if f".{name}".endswith(f".{ending}")] for ending in endings}
+    if absent := [ending for ending, matches in found.items() if not matches]:
+        known = ", ".join(sorted({last for name in names if (last := name.rpartition(".")[2]).isidentifier()}))
+        raise RecipeError(f"{key} has {absent[0]}, but no trained module has that name. There are: {known}.")
+    return [name for matches in found.values() for name in matches]
+
+
+def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path) -> None:
+    """On one rank's host, from the files, so that it works however the weights were sharded."""
+    from peft import PeftModel
+
+    with _whole_models():
+        model = load_pretrained(auto_class, recipe, dtype=getattr(torch, recipe.model.dtype))
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), model.get_output_embeddings()):
+            # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
+            ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+        adapted.merge_and_unload().save_pretrained(target)
+
+
+@contextmanager
+def _whole_models() -> Iterator[None]:
+    """Under ZeRO-3, transformers would shard any model that it loads."""
+    reference = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = reference

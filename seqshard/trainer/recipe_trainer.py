@@ -1,0 +1,125 @@
+"""`Trainer`, set up by a recipe."""
+
+import os
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedConfig, TrainingArguments
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.trainer.base import Trainer
+from seqshard.trainer.experts import Collator
+from seqshard.trainer.inputs import Inputs
+from seqshard.trainer.master_weights import MasterWeights
+from seqshard.trainer.recipe import Recipe, RecipeError
+
+_OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
+_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
+_ROOM = "seqshard_room"
+# A checkpoint brings its own values of some of these, and the others would make it another run.
+_FIXED_KEYS = (
+    "data.max_length",
+    "data.packing",
+    "lora.alpha",
+    "lora.rank",
+    "train.learning_rate",
+    "train.optimizer",
+    "train.schedule",
+    "train.weight_decay",
+)
+
+
+def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> TrainingArguments:
+    train = recipe.train
+    # Left alone, TrainingArguments takes the precision from the accelerate config.
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    precision = precision if train.mixed_precision == "auto" else train.mixed_precision.replace("none", "no")
+    if recipe.model.dtype == "bfloat16":
+        if precision == "fp16":
+            raise RecipeError("The accelerate config's fp16 scales fp32 gradients. Set model.dtype to float32.")
+        # That is how FSDP2 and ZeRO keep fp32 shards for the optimizer, and compute in bf16.
+        if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+            precision = "bf16"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    known = {field.name for field in fields(TrainingArguments)}
+    checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
+    arguments = TrainingArguments(
+        output_dir=str(recipe.output_dir),
+        use_cpu=mesh.device.type == "cpu",
+        num_train_epochs=train.epochs,
+        max_steps=train.max_steps or -1,
+        per_device_train_batch_size=train.batch_size,
+        per_device_eval_batch_size=train.batch_size,
+        gradient_accumulation_steps=train.accumulation_steps,
+        optim=_OPTIMIZERS[train.optimizer],
+        learning_rate=train.learning_rate,
+        lr_scheduler_type=_SCHEDULES[train.schedule],
+        warmup_steps=train.warmup_steps,
+        weight_decay=train.weight_decay,
+        max_grad_norm=train.max_grad_norm,
+        logging_steps=train.logging_steps,
+        logging_nan_inf_filter=False,
+        eval_strategy="steps" if train.eval_steps else "no",
+        eval_steps=train.eval_steps,
+        save_strategy="steps" if train.save_steps else "no",
+        save_steps=train.save_steps,
+        save_total_limit=train.keep_checkpoints,
+        seed=train.seed,
+        remove_unused_columns=False,
+        dataloader_num_workers=recipe.data.workers,
+        ddp_find_unused_parameters=False,
+        # Trainer writes this into the config that it saves. No training forward builds a cache.
+        use_cache=getattr(config, "use_cache", True),
+        **{checkpointing: recipe.model.activation_checkpointing},
+    )
+    # A single rank uses one GPU, however many it sees.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+class RecipeTrainer(Trainer):
+    def __init__(self, recipe: Recipe, inputs: Inputs, collator: Collator, **options: Any) -> None:
+        self._recipe, self._inputs = recipe, inputs
+        super().__init__(
+            train_dataset=inputs.train_rows,
+            eval_dataset=inputs.eval_rows,
+            data_collator=partial(_with_room, collator, recipe.data.max_length),
+            processing_class=inputs.processor,
+            **options,
+        )
+        if self._weights.is_sharded:
+            return
+        if any(weight.element_size() < 4 for weight in self._weights.trained().values()):
+            inner, settings = self.get_optimizer_cls_and_kwargs(self.args)
+            self.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, **settings}
+        # DDP would otherwise hold a second copy of all gradients.
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        order = self._inputs.train_order(self.get_total_train_batch_size(self.args))
+        return super()._get_train_sampler(train_dataset) if order is None else order
+
+    def _take_room(self, batch: Any) -> int:
+        return batch.pop(_ROOM, 0)
+
+    def _read_meters(self) -> dict[str, float]:
+        return {**super()._read_meters(), **self._inputs.sample_logs()}
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # Trainer also asks for one at the last step, just before the model itself is saved.
+        if self.state.global_step < self.state.max_steps:
+            super()._save_checkpoint(model, trial)
+
+    def _run_identity(self) -> dict[str, Any]:
+        settings = self._recipe.model_dump()
+        keys = {key: settings[key.partition(".")[0]][key.partition(".")[2]] for key in _FIXED_KEYS}
+        return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super()._run_identity()
+
+    def _identity_remedy(self) -> str:
+        return "Restore it, or start anew with resume=false overwrite=true or in another output_dir."
+
+
+def _with_room(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:
+    """The collator joins the rows without padding, so the batch no longer shows how full they were."""
+    return {**collator(rows), _ROOM: len(rows) * max_length}

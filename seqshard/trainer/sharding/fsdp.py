@@ -1,0 +1,175 @@
+"""FSDP2 over all ranks, by the settings of accelerate's plugin.
+
+accelerate's own wrapping would round the loss and the summed gradients to bf16, replay checkpointed layers with
+other dropout masks, and first cast the whole model to fp32 on one host.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from seqshard.patches.apply import transformers_model
+from seqshard.trainer.sharding.weights import Slot, Span, Weights
+
+_COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class FSDPWeights(Weights):
+    """Only rank 0's values count, so the other ranks' models may be on the meta device."""
+
+    is_sharded = True
+
+    def __str__(self) -> str:
+        return "FSDP2"
+
+    def place(self) -> None:
+        if not isinstance(self.model, FSDPModule):
+            self._shard()
+        # A forward without a backward leaves the root's weights whole.
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _shard(self) -> None:
+        model, plugin = self.model, self.accelerator.state.fsdp_plugin
+        compute_dtype = _COMPUTE_DTYPES.get(self.accelerator.mixed_precision)
+        values = {name: weight.detach() for name, weight in model.named_parameters()}
+        offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
+        pins = offloads and self.mesh.device.type != "cpu"
+        _share_buffers(model, self.mesh.device)
+        _empty_weights(model, trained_dtype=torch.float32 if compute_dtype else None)
+
+        # Casting a unit's inputs would round what the stock model keeps in fp32: rotary tables, a video's times.
+        precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        options: dict[str, Any] = {
+            "mesh": DeviceMesh.from_group(dist.group.WORLD, self.mesh.device.type),  # type: ignore[arg-type]
+            "offload_policy": CPUOffloadPolicy(pin_memory=pins) if offloads else OffloadPolicy(),
+        }
+        head = transformers_model(model).get_output_embeddings()
+        for unit in _units(model, plugin):
+            policy = replace(precision, cast_forward_inputs=unit is head)
+            # The head's backward comes next, and would gather its weight again at once.
+            reshards = plugin.reshard_after_forward and unit is not head
+            fully_shard(unit, mp_policy=policy, reshard_after_forward=reshards, **options)
+        fully_shard(model, mp_policy=precision, reshard_after_forward=False, **options)
+        self._fill(values, torch.device("cpu") if offloads else self.mesh.device)
+        if plugin.activation_checkpointing:
+            transformers_model(model).gradient_checkpointing_enable({"use_reentrant": False})
+
+    @torch.no_grad()
+    def _fill(self, values: dict[str, Tensor], home: torch.device) -> None:
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        self.model.to_empty(device=home)
+        for name, buffer in buffers.items():
+            _set(self.model, name, buffer)
+        for name, weight in self.model.named_parameters():
+            assert isinstance(weight, DTensor)
+            whole = _from_first_rank(values.pop(name), self.mesh.device)
+            start, length = _flat_range(weight)
+            weight.to_local().view(-1).copy_(whole.view(-1)[start : start + length])
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        self.place()
+        return nullcontext()
+
+    @torch.no_grad()
+    def clip_gradients(self, max_norm: float) -> Tensor:
+        """By hand, because DTensor cannot sum offloaded shards' norms over a group that has only NCCL."""
+        self.accelerator.unscale_gradients()
+        shards = [weight.grad.to_local() for weight in self.model.parameters() if isinstance(weight.grad, DTensor)]
+        norms = torch._foreach_norm(shards, 2, dtype=torch.float64) if shards else [torch.zeros(())]
+        square = torch.stack(norms).square().sum().to(self.mesh.device, torch.float64)
+        dist.all_reduce(square)
+        norm = square.sqrt().float()
+        if shards and max_norm < float("inf"):
+            torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1).to(shards[0].device))
+        return norm
+
+    def trained(self) -> dict[str, Tensor]:
+        self.place()
+        return super().trained()
+
+    def slots(self, optimizer: Any) -> list[Slot]:
+        ranges = {name: (weight, *_flat_range(weight)) for name, weight in self.trained().items()}
+        return [
+            Slot(optimizer.optimizer, weight, [Span(name, start, 0, length)])
+            for name, (weight, start, length) in ranges.items()
+        ]
+
+    def gathered(self) -> dict[str, Tensor]:
+        self.place()
+        return self._gather()
+
+    @contextmanager
+    def _whole(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
+        moved = tensor.to(self.mesh.device, dtype)
+        yield moved.full_tensor() if isinstance(moved, DTensor) else moved
+
+
+def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
+    """The modules that are gathered by themselves, inner ones first. A tied head stays with the root."""
+    plugin.set_auto_wrap_policy(model)
+    is_unit = fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
+    inner = transformers_model(model)
+    ends = inner.get_input_embeddings(), inner.get_output_embeddings()
+    tied = set(ends[0].parameters()) & set(ends[1].parameters())
+    # PEFT calls the model's forward directly, past any hook on it, and nothing calls a list of modules.
+    never = {model, inner, *(module for end in ends for module in end.modules())}
+    never |= {module for module in model.modules() if inner in module.children()}
+    units = [
+        module
+        for module in reversed(list(model.modules()))
+        if module not in never
+        and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        and is_unit(module)
+        and tied.isdisjoint(module.parameters())
+    ]
+    return units if tied else [*ends, *units]
+
+
+def _empty_weights(model: nn.Module, trained_dtype: torch.dtype | None) -> None:
+    """Move the weights to the meta device, and keep them tied. `fully_shard` would move them whole to the GPU."""
+    empty = {
+        weight: nn.Parameter(
+            torch.empty_like(weight, device="meta", dtype=trained_dtype if weight.requires_grad else None),
+            weight.requires_grad,
+        )
+        for weight in model.parameters()
+    }
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        _set(model, name, empty[weight])
+
+
+def _share_buffers(model: nn.Module, device: torch.device) -> None:
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        _set(model, name, _from_first_rank(buffer, device))
+
+
+def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:
+    is_first = dist.get_rank() == 0
+    shared = (
+        tensor.to(device).contiguous() if is_first else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    )
+    dist.broadcast(shared, 0)
+    return shared
+
+
+def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _flat_range(weight: Any) -> tuple[int, int]:
+    """The start and length of this rank's rows in the flattened weight. The last ranks may have none."""
+    rows = -(-len(weight) // dist.get_world_size())
+    start = min(rows * dist.get_rank(), len(weight)) * (weight.numel() // len(weight))
+    return start, weight.to_local().numel()

@@ -1,0 +1,132 @@
+"""What Trainer asks of any way to hold weights, and the answers when each rank holds them all."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from seqshard.parallel.dealing import deal_by_cost
+from seqshard.parallel.mesh import Mesh
+from seqshard.trainer.master_weights import MasterWeights
+
+
+class Span(NamedTuple):
+    """Elements `start` to `start + length` of a flattened weight lie at `offset` in this rank's flat storage."""
+
+    name: str
+    start: int
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A tensor that `optimizer` steps: a weight, a shard of one, or ZeRO's run of several."""
+
+    optimizer: Optimizer
+    tensor: Tensor
+    spans: list[Span]
+    is_saved_here: bool = True
+    """Of the ranks that hold the same values, one saves them."""
+
+
+class Weights:
+    """DDP, or one process. `optimizer` arguments are what accelerate's `prepare` returned."""
+
+    is_sharded = False
+
+    def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
+        self.model, self.mesh, self.accelerator = model, mesh, accelerator
+        # Mixed precision changes these, and the saved model has them again.
+        self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+
+    def __str__(self) -> str:
+        return "whole weights on each rank"
+
+    def place(self) -> None:
+        """Make the model ready for accelerate's `prepare`. It may be called again."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Within this the model can run, also before any training."""
+        return self.accelerator.autocast()
+
+    def clip_gradients(self, max_norm: float) -> Tensor | float:
+        """Gives the norm of the whole gradient, before clipping."""
+        return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def shape(self, weight: Tensor) -> list[int]:
+        return list(weight.shape)
+
+    def slots(self, optimizer: Any) -> list[Slot]:
+        optimizer, trained = optimizer.optimizer, self.trained()
+        if isinstance(optimizer, MasterWeights):
+            inner, masters = optimizer.inner, optimizer.masters
+            mine = {name: masters[weight] for name, weight in trained.items() if weight in masters}
+            return [Slot(inner, master, [Span(name, 0, 0, master.numel())]) for name, master in mine.items()]
+        writers = deal_by_cost([weight.numel() for weight in trained.values()], self.mesh.world_size)
+        return [
+            Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank())
+            for (name, weight), writer in zip(trained.items(), writers, strict=True)
+        ]
+
+    def stepper(self, optimizer: Any) -> Optimizer:
+        """The innermost optimizer, whose class decides what its state means."""
+        return optimizer.optimizer.inner if isinstance(optimizer.optimizer, MasterWeights) else optimizer.optimizer
+
+    def slots_changed(self, optimizer: Any) -> None:
+        """Bring what the model computes with up to date, after values were written into the slots."""
+        if isinstance(optimizer.optimizer, MasterWeights):
+            optimizer.optimizer.publish()
+
+    def loss_scale(self) -> dict[str, Any]:
+        return {} if self.accelerator.scaler is None else self.accelerator.scaler.state_dict()
+
+    def set_loss_scale(self, state: dict[str, Any]) -> None:
+        if self.accelerator.scaler is not None and state.keys() == self.loss_scale().keys():
+            self.accelerator.scaler.load_state_dict(state)
+
+    def gathered(self) -> dict[str, Tensor] | None:
+        """The state dict to save, on the host of rank 0. None means that the model's own will do."""
+        return None
+
+    def _gather(self) -> dict[str, Tensor]:
+        """One tensor at a time, so that no other rank holds more than that."""
+        gathered: dict[str, Tensor] = {}
+        first_names: dict[int, str] = {}
+        for name, tensor in _worth_saving(self.model).items():
+            if (first := first_names.setdefault(id(tensor), name)) != name:
+                gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
+                continue
+            dtype = self._dtypes.get(name, tensor.dtype)
+            with torch.no_grad(), self._whole(tensor, dtype) as whole:
+                gathered[name] = whole.to("cpu" if dist.get_rank() == 0 else "meta", dtype, copy=True)
+        return gathered
+
+    @contextmanager
+    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+        yield tensor
+
+
+def _worth_saving(model: Any) -> dict[str, Tensor]:
+    """With adapters, the frozen weights are left out. PEFT may still want the embeddings and the head."""
+    state = model.state_dict(keep_vars=True)
+    if not (adapters := set(getattr(model, "peft_config", ()))):
+        return state
+    ends = {
+        id(weight)
+        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+        for weight in end.parameters()
+    }
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if tensor.requires_grad or id(tensor) in ends or adapters & set(name.split(".")) or name.endswith("bias")
+    }

@@ -1,0 +1,123 @@
+"""DeepSpeed ZeRO 1, 2 and 3. To DeepSpeed every rank is a data-parallel one, so it shards over them all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from seqshard.trainer.sharding.weights import Slot, Span, Weights
+
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class ZeROWeights(Weights):
+    is_sharded = True
+
+    def __str__(self) -> str:
+        return f"ZeRO-{self._plugin.zero_stage}"
+
+    @property
+    def _plugin(self) -> Any:
+        return self.accelerator.state.deepspeed_plugin
+
+    @property
+    def _engine(self) -> Any:
+        """None until training starts."""
+        return getattr(self.accelerator.deepspeed_engine_wrapped, "engine", None)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if self._engine is not None:
+            yield
+        elif self._plugin.zero_stage < 3:
+            self.model.to(self.mesh.device)
+            yield
+        else:
+            engine = self._engine_without_optimizer()
+            try:
+                yield
+            finally:
+                engine.destroy()
+
+    def _engine_without_optimizer(self) -> Any:
+        """Stage 3 gathers weights in hooks, which only an engine installs."""
+        import deepspeed
+
+        given = self._plugin.deepspeed_config
+        zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+        zero |= {key: value for key, value in given["zero_optimization"].items() if key == "offload_param"}
+        precision = {name: {"enabled": self.accelerator.mixed_precision == name} for name in ("bf16", "fp16")}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precision}
+        return deepspeed.initialize(model=self.model, config=config)[0]
+
+    def shape(self, weight: Tensor) -> list[int]:
+        return list(getattr(weight, "ds_shape", weight.shape))
+
+    def slots(self, optimizer: Any) -> list[Slot]:
+        return self._partitions() if self._plugin.zero_stage == 3 else self._group_slices()
+
+    def _group_slices(self) -> list[Slot]:
+        """Stages 1 and 2 flatten each group of weights, and give each rank a slice."""
+        inner = self._engine.optimizer.optimizer
+        slots = [Slot(inner, group["params"][0], []) for group in inner.param_groups]
+        for name, weight in self.trained().items():
+            if (fragment := weight._hp_mapping) is not None:  # type: ignore[attr-defined]
+                within, here = fragment.lp_fragment_address, fragment.hp_fragment_address
+                slots[fragment.param_group_index].spans.append(Span(name, within.start, here.start, here.numel))
+        return slots
+
+    def _partitions(self) -> list[Slot]:
+        """Stage 3 pads each weight and cuts it evenly, then joins a rank's parts into sub-groups."""
+        zero = self._engine.optimizer
+        flats = zero.fp32_partitioned_groups_flat
+        slots = [Slot(zero._sub_group_optimizer(index), flat, []) for index, flat in enumerate(flats)]
+        for name, weight in self.trained().items():
+            index, offset, padded = zero.grad_position[zero.get_param_id(weight)]
+            size = weight.ds_numel  # type: ignore[attr-defined]
+            start = min(padded * zero._get_param_partition_rank(weight), size)
+            slots[index].spans.append(Span(name, start, offset, min(padded, size - start)))
+        return slots
+
+    def stepper(self, optimizer: Any) -> Optimizer:
+        return self._engine.optimizer.optimizer
+
+    def slots_changed(self, optimizer: Any) -> None:
+        zero = self._engine.optimizer
+        if self._plugin.zero_stage < 3:
+            zero.update_lp_params()
+            return
+        # What a step does around the optimizer's own.
+        zero._partition_all_parameters()
+        for index in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(index)
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+        zero.invalidate_secondary_tensor()
+
+    def loss_scale(self) -> dict[str, Any]:
+        if not self._engine.fp16_enabled():
+            return {}
+        return {
+            name: value for name, value in vars(self._engine.optimizer.loss_scaler).items() if name in _SCALER_STATE
+        }
+
+    def set_loss_scale(self, state: dict[str, Any]) -> None:
+        if state and state.keys() == self.loss_scale().keys():
+            vars(self._engine.optimizer.loss_scaler).update(state)
+
+    def gathered(self) -> dict[str, Tensor]:
+        return self._gather()
+
+    @contextmanager
+    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+        from deepspeed import zero
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        if self._engine is not None and tensor.requires_grad and dtype != tensor.dtype:
+            yield safe_get_full_fp32_param(tensor)
+        else:
+            with zero.GatheredParameters([tensor]):
+                yield tensor
