@@ -213,9 +213,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _as_text(loader: _Loader, node: Any) -> Any:
+    return loader.construct_scalar(node)
+
+
 # These stay text, which the key's own type then reads. To YAML, 010 is eight and 2026-01-31 is no folder.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
 
 
 def _check_size(text: bytes) -> None:
