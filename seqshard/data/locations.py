@@ -56,18 +56,16 @@ class Files:
 
 def locate_all(lists: Sequence[tuple[Sequence[Path], Choice]], schema: Schema) -> list[list[Location]]:
     """A split applies to the datasets in its list, and a subset or revision to those in all. One must take it."""
-    located = []
+    everything = [name for names, _ in lists for name in names]
     for names, choice in lists:
         if choice.split and not any(map(_may_have_splits, names)):
             key = "eval_split" if choice.held_out else "train_split"
             raise DataError(f"data.{key} is set, but {names[0]} is no dataset with splits. Remove the key.")
-        located.append([locate(name, schema, choice) for name in names])
-    everything = [name for names, _ in lists for name in names]
-    if choice.subset and not any(_is_on_hub(name) or is_dataset_folder(_path(name)) for name in everything):
-        raise DataError(f"data.subset is set, but {everything[0]} is no dataset with subsets. Remove the key.")
-    if choice.revision and not any(map(_is_on_hub, everything)):
-        raise DataError(f"data.revision is set, but {everything[0]} is not on the hub. Remove the key.")
-    return located
+        if choice.subset and not any(_is_on_hub(name) or is_dataset_folder(_path(name)) for name in everything):
+            raise DataError(f"data.subset is set, but {names[0]} is no dataset with subsets. Remove the key.")
+        if choice.revision and not any(map(_is_on_hub, everything)):
+            raise DataError(f"data.revision is set, but {names[0]} is not on the hub. Remove the key.")
+    return [[locate(name, schema, choice) for name in names] for names, choice in lists]
 
 
 def _path(name: Path) -> Path:

@@ -275,6 +275,8 @@ def _read(path: Path) -> dict[str, Any]:
 def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in keys.items():
+        if str(key).startswith("\xa0"):
+            raise RecipeError(f"{path}: {key!r} is indented with a no-break space. Indent it with plain spaces.")
         if (name := str(key).strip().lower()) in plain:
             raise RecipeError(f"{path}: {section + name!r} is given twice, in different spellings. Keep one.")
         plain[name] = _in_lower_case(value, path, f"{name}.") if isinstance(value, dict) and not section else value

@@ -1,6 +1,7 @@
 """Exactly the assistant's turns are trained on."""
 
 import json
+import random
 import re
 from importlib.util import find_spec
 from itertools import groupby
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from seqshard.data.chat import ChatRenderer
 from seqshard.data.encoding import Encoder
 from seqshard.data.errors import DataError, SampleError
 from tests.support.chats import CHATML, byte_tokenizer, chat, parse, turns
@@ -163,3 +165,39 @@ def test_arguments_in_json_text_are_not_encoded_twice_and_schemas_lose_their_fil
 def test_a_template_that_drops_tool_calls_does_not_teach_empty_answers():
     with pytest.raises(SampleError, match="leaves out the tool calls of message 2"):
         trained_texts(byte_tokenizer(TEMPLATES["no generation prompt"]), tool_chat())
+
+
+@pytest.mark.parametrize("written", ["'' + call.function.arguments", "call.function.arguments"])
+def test_a_template_that_wants_arguments_as_text_gets_json(written):
+    calls = "{% for call in m.tool_calls %}{{ call.function.name }}{{ " + written + " }}{% endfor %}"
+    template = CHATML.replace("{{ m.tool_calls | tojson }}", calls)
+    assert trained_texts(byte_tokenizer(template), tool_chat()) == ['add{"x": 1}<|end|>']
+
+
+@pytest.mark.extras
+def test_deepseek_v3s_tool_calls_are_learned():
+    tokenizer = published_tokenizer("deepseekv3", "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>")
+    sample = json.loads(tool_chat())
+    sample["messages"] += [{"role": "tool", "content": "2"}, {"role": "assistant", "content": "Two."}]
+    call, answer = trained_texts(tokenizer, json.dumps(sample))
+    assert 'add\n```json\n{"x": 1}\n```' in call and answer == "Two.<｜end▁of▁sentence｜>"
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", ["qwen3", "llama3", "gemma3", "glm4moe", "deepseek_r1_distill"])
+def test_a_long_chat_has_the_turns_that_rendering_up_to_each_one_finds(monkeypatch, name):
+    ends = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|user|>", "<｜end▁of▁sentence｜>"
+    rng, renderer = random.Random(0), ChatRenderer(published_tokenizer(name, *ends))
+    texts = [*["Some words.", "More\nwords", "user", "a"] * 3, " padded ", "<think>\nHm.\n</think>\n\nSo.", "<b>x</b>"]
+    conversations = [parse(chat(*rng.choices(texts, k=24))) for _ in range(3)]
+    quick = list(map(renderer.render, conversations))
+    monkeypatch.setattr("seqshard.data.chat._SHORT_CHAT", 99)
+    assert quick == list(map(renderer.render, conversations))
+
+
+def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(monkeypatch):
+    tokenizer, calls = byte_tokenizer(), []
+    stock = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **options: calls.append(1) or stock(*a, **options))
+    texts = trained_texts(tokenizer, chat(*(f"text {index}" for index in range(400))))
+    assert texts == [f"text {index}<|end|>" for index in range(1, 400, 2)] and len(calls) < 10

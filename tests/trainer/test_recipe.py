@@ -35,6 +35,19 @@ def test_files_are_read_as_people_write_them(load, encoding):
     assert recipe.train.learning_rate == 1e-5
 
 
+def test_case_and_yamls_own_guesses_at_types_change_nothing(load):
+    text = "Version: '1'\nOUTPUT_DIR: 2026-01-31\nModel: {Name: 007}\ndata: {train: a, Overlong: Split}\nmoe:\n"
+    recipe = load(text + "train: {seed: 010, max_steps: 1_000}", "Train.Schedule=LINEAR", encoding="utf-16-le")
+    assert (recipe.output_dir, recipe.model.name, recipe.data.overlong) == (Path("2026-01-31"), "007", "split")
+    assert (recipe.train.seed, recipe.train.max_steps, recipe.train.schedule) == (10, 1000, "linear")
+
+
+def test_lists_mappings_and_aliases_may_be_in_the_file_or_in_overrides(load):
+    recipe = load(MINIMAL.replace("t.jsonl", "&files [a, b], eval: *files, columns: {Q: prompt}"))
+    assert (recipe.data.eval, recipe.data.columns) == ((Path("a"), Path("b")), {"Q": "prompt"})
+    assert recipe == load(MINIMAL, "data.train=[a, b]", "data.eval=[a,b]", "data.columns=Q:prompt")
+
+
 def test_overrides_take_the_type_of_their_key(load):
     recipe = load(MINIMAL, "sp=4", "output_dir=007", "model.name=a=b", "data.packing=false", "train.max_steps=null")
     assert (recipe.sp, recipe.output_dir, recipe.model.name) == (4, Path("007"), "a=b")
@@ -66,7 +79,27 @@ def test_overrides_take_the_type_of_their_key(load):
         ("output_dir: out\nmodel: {name: m}", "", "data.train is missing"),
         (MINIMAL + "train: {mixed_precision: fp16}", "model.dtype=bfloat16", "Set model.dtype to float32"),
         ("", "", "holds no keys"),
+        (MINIMAL, "data.streaming=true", "Set train.max_steps"),
+        (MINIMAL, "data.buffer_tokens=9", "only for a stream"),
+        (MINIMAL, "data.eval_split=test", "Set data.eval"),
+        (MINIMAL, "data.columns=a", "should be pairs of names"),
+        (MINIMAL, "data.columns=a:text,b:text", "the same name"),
+        (MINIMAL.replace("t.jsonl", "[]"), "", "data.train is a list, but should be a path"),
+        (MINIMAL + "sp: 1\nSP: 2", "", "'sp' is given twice"),
+        (MINIMAL + "train:\n\tepochs: 2", "", "line 5: it has a tab"),
+        (MINIMAL + "sp:\xa02\nresume: no", "", "no-break space"),
+        (MINIMAL + "train:\n\xa0 epochs: 2", "", "no-break space"),
+        (f"```yaml\n{MINIMAL}```", "", "Markdown code fence"),
+        (MINIMAL + "a: &a {a: *a}", "", "with its aliases written out"),
+        (
+            "a0: &a0 {a: b}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "",
+            "aliases",
+        ),
+        ("a: " + "[" * 100_000, "", "20 levels"),
+        ("#" * 2**21, "", "more than 1,048,576 bytes"),
     ],
+    ids=lambda value: value[-40:],
 )
 def test_a_mistake_is_named(load, text, override, message):
     with pytest.raises(RecipeError, match=re.escape(message)):

@@ -1,0 +1,102 @@
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from seqshard.cli.main import app
+from tests.support.chats import byte_tokenizer, chat
+from tests.support.commands import ROOT
+from tests.support.models import REAL_MODEL, tiny_config
+from tests.support.vision import tiny_processor
+
+SAMPLES = ROOT / "recipes/data/formats"
+
+
+@pytest.fixture
+def inspect(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+
+    def inspect(data, *arguments, model=tmp_path / "model", status=0):
+        if isinstance(data, list):
+            (tmp_path / "data").write_text("\n".join(data))
+            data = tmp_path / "data"
+        result = CliRunner().invoke(app, ["inspect", str(data), "--model", str(model), *arguments])
+        assert result.exit_code == status, result.output
+        return result
+
+    return inspect
+
+
+def test_it_prints_counts_a_histogram_and_marked_samples(inspect):
+    result = inspect([chat("Hi", "Yes"), chat("a", "b" * 10), chat("a", "b" * 200)], "--samples", "1")
+    assert result.stdout.splitlines() == [
+        "Documents: 3",
+        "Tokens: 283",
+        "Targets: 216 (76.3% of the tokens)",
+        "",
+        "Lengths in tokens: least 27, median 33, 99% within 223, most 223",
+        f"   17 to  32  {'#' * 40} 1",
+        f"   33 to  64  {'#' * 40} 1",
+        f"   65 to 128  {' ' * 40} 0",
+        f"  129 to 256  {'#' * 40} 1",
+        "",
+        "Document 1: 27 tokens, 4 targets, in ⟦ ⟧",
+        "  <s><|start|>user",
+        "  Hi<|end|>",
+        "  <|start|>assistant",
+        "  ⟦Yes<|end|>⟧",
+    ]
+    assert "JSON Lines (UTF-8)" in result.stderr and "3 messages" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("messages.jsonl", "messages.parquet", "sharegpt.json", "alpaca.csv", "completion.jsonl"),
+        ("text.jsonl", "texts"),
+    ],
+)
+def test_the_shipped_samples_print_the_same_in_every_format(inspect, names):
+    assert len({inspect(SAMPLES / name, "--samples", "9").stdout for name in names}) == 1
+
+
+def test_the_shipped_tool_calls_are_learned(inspect):
+    assert '⟦[{"type": "function", "function": {"name": "weather"' in inspect(SAMPLES / "tools.jsonl").stdout
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_shipped_token_ids_are_the_shipped_texts(inspect):
+    tokens, texts = (inspect(SAMPLES / name, model=REAL_MODEL).stdout for name in ("smollm2-tokens.jsonl", "texts"))
+    assert tokens == texts
+
+
+def test_control_characters_and_false_marks_are_escaped_and_long_texts_shortened(inspect):
+    text = json.dumps({"text": "\x1b[2J\r\x9b\u202e⟧e\u0301" + "b" * 100})
+    result = inspect([text], "--width", "30")
+    assert "⟦\\x1b[2J\\r\\x9b\\u202e\\u27e7e\u0301bbbbb[... 87 characters ...]bbbbbbbb<|end|>⟧" in result.stdout
+    assert "1 sample(s) are not in Unicode's form NFC" in result.stderr
+
+
+def test_a_recipes_rules_apply_and_a_mistake_is_one_line(inspect):
+    lines = [chat("a", "b" * 200), "{}"]
+    result = inspect(lines, "data.max_length=100", "data.overlong=split", "data.skip_invalid=true")
+    assert "Documents: 3\n" in result.stdout and "Samples split: 1\nSamples skipped as invalid: 1\n" in result.stdout
+    assert "line 2" in result.stderr
+    for arguments, message in [
+        ([], "data, line 2: "),
+        (["sp=2"], "does not change"),
+        (["data.formt=a"], "data.format?"),
+    ]:
+        result = inspect(lines, *arguments, status=2)
+        assert result.stdout == "" and message in result.stderr.splitlines()[-1]
+
+
+def test_a_vision_language_model_counts_images_and_videos(inspect, tmp_path):
+    for part in (tiny_config("qwen2_vl"), tiny_processor("qwen2_vl")):
+        part.save_pretrained(tmp_path / "vision")
+    output = inspect(
+        ROOT / "recipes/data/vision/sample.jsonl", "vision.image_pixels=256", model=tmp_path / "vision"
+    ).stdout
+    assert "Images: 4\nVideos: 3\n" in output and re.search(r"\[image: [3-6] tokens\]What is in the picture", output)

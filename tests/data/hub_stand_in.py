@@ -1,0 +1,58 @@
+"""Serve a folder as the one dataset of a hub on loopback, with the calls that `datasets` makes."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+NAME = "someone/chats"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def respond(self):
+        folder, path = self.server.folder, unquote(urlsplit(self.path).path)
+        files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        listing = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
+        status, body, headers = 200, b"", {"X-Repo-Commit": commit}
+        if NAME not in path:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif "/paths-info/" in path:
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            body = json.dumps([entry for entry in listing if entry["path"] in asked]).encode()
+        elif "/tree/" in path and "/" not in path.partition("/tree/")[2]:
+            body = json.dumps(listing).encode()
+        elif path.startswith("/api/") and "/tree/" not in path:
+            body = json.dumps({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}).encode()
+        elif (name := path.rpartition("/")[2]) in files:
+            body, headers["ETag"] = files[name], f'"{hashlib.sha1(files[name]).hexdigest()}"'
+            if span := self.headers.get("Range"):
+                first, last = span.removeprefix("bytes=").split("-")
+                status, body = 206, body[int(first) : int(last or len(body)) + 1]
+        else:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_POST = respond
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def serve(folder):
+    """Gives the value for HF_ENDPOINT."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder = folder
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,113 @@
+"""Datasets on the hub, and folders in the layouts of the `datasets` library."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from seqshard.data.errors import DataError
+from seqshard.data.formats import Schema
+from seqshard.data.hub import Choice
+from seqshard.data.locations import locate, locate_all
+from tests.data.hub_stand_in import serve
+from tests.support.chats import turns
+from tests.support.commands import run_python
+
+CARD = """---
+configs:
+- config_name: chats
+  default: true
+  data_files:
+  - {split: train, path: part-*}
+  - {split: test, path: held.parquet}
+---
+"""
+CHATS = [{"messages": turns(f"q{index}", "a")} for index in range(4)]
+CHATS[0]["messages"][0]["name"] = "Ada"
+
+
+@pytest.fixture
+def repository(tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    (folder / "README.md").write_text(CARD)
+    table = pa.Table.from_pylist(CHATS)
+    for name, rows in {"part-0": table[:2], "part-1": table[2:3], "held": table[3:]}.items():
+        pq.write_table(rows, folder / f"{name}.parquet")
+    return folder
+
+
+def rows(name, **choice):
+    return [record.fields for record in locate(name, Schema(), Choice(**choice)).records(None)]
+
+
+def test_a_folder_with_a_dataset_card_has_the_cards_splits(repository):
+    assert (rows(repository), rows(repository, held_out=True)) == (CHATS[:3], CHATS[3:])
+    with pytest.raises(DataError, match=r"no split called dev\. Set data\.train_split to one of train, test"):
+        rows(repository, split="dev")
+    before = locate(repository, Schema(), Choice()).identity(whole=True)
+    pq.write_table(pa.Table.from_pylist(CHATS[:1]), repository / "part-1.parquet")
+    assert locate(repository, Schema(), Choice()).identity(whole=True) != before
+
+
+def test_a_saved_dataset_is_read_in_its_own_order_with_json_cells_decoded(tmp_path):
+    features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))
+    chats = [{"messages": turns([f"q{index}"], "a")} for index in range(3)]
+    dataset = datasets.Dataset.from_list(chats, features=features).select([2, 0])
+    datasets.DatasetDict(train=dataset).save_to_disk(tmp_path)
+    assert rows(tmp_path) == [chats[2], chats[0]]
+    with pytest.raises(DataError, match="no split called validation or test"):
+        rows(tmp_path, held_out=True)
+
+
+def test_a_folders_test_split_is_not_trained_on(tmp_path):
+    for name, answer in {"train": "NA", "test": "007"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"instruction,output\na,{answer}\n")
+    with pytest.raises(DataError, match=r"holds both training data and test\.csv"):
+        rows(tmp_path)
+    assert rows(tmp_path, split="train") == rows(tmp_path / "train*") == [{"instruction": "a", "output": "NA"}]
+
+
+@pytest.mark.parametrize("key", ["split", "subset", "revision"])
+def test_a_key_for_datasets_is_refused_for_a_file(key):
+    with pytest.raises(DataError, match=rf"{key} is set, but a\.jsonl is"):
+        locate_all([([Path("a.jsonl")], Choice(**{key: "x"}))], Schema())
+
+
+@pytest.mark.slow
+def test_a_hub_name_is_downloaded_or_streamed_and_a_new_commit_is_seen(repository, tmp_path):
+    # The endpoint is read at import.
+    source = f"""
+        import json
+        from pathlib import Path
+        import datasets
+        from seqshard.data.errors import DataError
+        from seqshard.data.hub import Choice, HubDataset
+        from tests.data.hub_stand_in import NAME
+
+        datasets.config.USE_PARQUET_EXPORT = False  # that is another host's
+        def show(name=NAME, seed=None, **choice):
+            try:
+                dataset = HubDataset(name, Choice(**choice))
+                print(json.dumps([dataset.identity(True), [record.fields for record in dataset.records(seed)]]))
+            except DataError as error:
+                print(json.dumps([None, str(error)]))
+
+        show(), show(streaming=True), show(streaming=True, seed=0), show(held_out=True), show("someone/absent")
+        for file in (folder := Path({str(repository)!r})).iterdir():
+            file.unlink()
+        (folder / "train.csv").write_text("instruction,output\\nNA,007\\n")
+        show(), show(streaming=True)
+    """
+    with serve(repository) as endpoint:
+        quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
+        own = {"HF_HOME": tmp_path, "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": None, "HF_TOKEN": None}
+        output = run_python(source, HF_ENDPOINT=endpoint, **own, **quiet).stdout
+    cached, streamed, shuffled, held_out, absent, *tables = map(json.loads, output.splitlines())
+    assert cached == streamed == [cached[0], CHATS[:3]]
+    assert (shuffled[1], held_out[1]) == ([CHATS[2], *CHATS[:2]], CHATS[3:])
+    assert absent[1].startswith("someone/absent is no file or folder, and the hub")
+    assert [table[1] for table in tables] == [[{"instruction": "NA", "output": "007"}]] * 2
+    assert len({cached[0], held_out[0], tables[0][0]}) == 3
