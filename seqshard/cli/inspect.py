@@ -44,25 +44,21 @@ def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recip
 def _summary(recipe: Recipe, samples: int, width: int) -> str:
     from seqshard.cli.inspect_text import counts, histogram, marked, printable
     from seqshard.data.loading import Tally
+    from seqshard.data.reading import with_progress
     from seqshard.trainer.inputs import readings
 
     (reading,) = readings(recipe, _takes_media(recipe))
     _note(printable(f"{reading.name}: {reading.describe()}"))
     started, tally, lengths, shown = time.perf_counter(), Tally(), array("q"), []
-    for number, document in enumerate(reading.documents(tally), 1):
+    for number, document in enumerate(with_progress(reading.documents(tally)), 1):
         lengths.append(len(document))
         if number <= samples:
             shown.append(marked(number, document, reading.tokenizer, width))
 
     formats = ", ".join(f"{count:,} {name}" for name, count in tally.formats.items())
     _note(f"Samples read in {time.perf_counter() - started:.1f} s: {formats}")
-    if tally.skipped:
-        _note(printable(f"The first that was skipped: {tally.first_skipped}"))
-    if tally.unnormalised:
-        _note(
-            f"{tally.unnormalised:,} sample(s) are not in Unicode's form NFC, as when accents are separate "
-            "characters. They are kept as they are, and may get other tokens than the same text typed."
-        )
+    for note in tally.notes():
+        _note(printable(note))
     return "\n\n".join([counts(tally), histogram(lengths), *shown])
 
 

@@ -37,7 +37,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
 def _read(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     try:
         yield from batch_records(batches, str(path), path.parent)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise DataError(f"{path} is damaged or cut short ({reason(error)}). Export or download it again.") from None
 
 

@@ -49,7 +49,7 @@ def find_header(lines: list[str], is_sample: Callable[[tuple[str, ...]], bool], 
         if is_sample(header.names) and (is_table or is_bare or _heads_rows(header, lines)):
             return header
     for header in headers:
-        is_plain = not header.spaced and all(_NAME.fullmatch(name) for name in header.names)
+        is_plain = not header.spaced and all(map(_NAME.fullmatch, header.names)) and all(header.names[1:])
         if is_plain and header.lines_above == headers[0].lines_above and _heads_rows(header, lines):
             return header
     return None

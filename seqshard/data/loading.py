@@ -1,8 +1,7 @@
 """From records to documents, with a rule for samples that are invalid or too long."""
 
-import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -11,6 +10,7 @@ from seqshard.data.document import Document
 from seqshard.data.encoding import Draft, Encoder
 from seqshard.data.errors import DataError, SampleError
 from seqshard.data.formats import Schema
+from seqshard.data.oddities import oddities
 from seqshard.data.records import Record
 
 CHANGES = {
@@ -42,8 +42,7 @@ class Tally:
     dropped: int = 0
     skipped: int = 0
     first_skipped: str = ""
-    unnormalised: int = 0
-    """Samples whose text is not in Unicode's composed form, and so may get other tokens than it seems to."""
+    oddities: dict[str, int] = field(default_factory=Counter)
     formats: dict[str, int] = field(default_factory=Counter)
 
     def add(self, document: Document) -> None:
@@ -59,6 +58,11 @@ class Tally:
         notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
         return f"{self.documents:,} documents, {self.tokens:,} tokens, {self.targets:,} targets{media}{notes}"
 
+    def notes(self) -> list[str]:
+        notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
+        ending = "That is kept as it is, and gives other tokens than the plain form."
+        return notes + [f"{count:,} sample(s) have {name}. {ending}" for name, count in self.oddities.items()]
+
     def check_not_empty(self, name: str) -> None:
         if not self.documents:
             first = f" (first, {self.first_skipped})" if self.skipped else ""
@@ -70,6 +74,7 @@ class _Step(NamedTuple):
     unit: str
     format: str
     result: Draft | Document | SampleError
+    oddities: Sequence[str] = ()
 
 
 def read_documents(
@@ -92,8 +97,8 @@ def read_documents(
                 tally.first_skipped = tally.first_skipped or f"{step.origin}: {error}"
                 continue
             tally.formats[step.format] += 1
-            if isinstance(step.result, Draft):
-                tally.unnormalised += not unicodedata.is_normalized("NFC", step.result.text)
+            for name in step.oddities:
+                tally.oddities[name] += 1
             for document in documents:
                 tally.add(document)
                 yield replace(document, origin=step.origin) if document.media else document
@@ -138,7 +143,9 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
     def draft(record: Record) -> _Step:
         try:
             name, sample = schema.read(record, encoder.vision)
-            return _Step(record.origin, record.unit, name, encoder.draft(sample))
+            result = encoder.draft(sample)
+            text = result.text if isinstance(result, Draft) else ""
+            return _Step(record.origin, record.unit, name, result, oddities(record.fields, text))
         except SampleError as error:
             return _Step(record.origin, record.unit, "", error)
 

@@ -13,6 +13,7 @@ from seqshard.data.json_text import decoded
 Kind = Literal["image", "video"]
 KINDS: tuple[Kind, ...] = ("image", "video")
 Source = str | bytes
+_MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 _PART_KEYS = frozenset(["type", "text", "image", "image_url", "video", "video_url", "path", "url", "fps", "index"])
 
 
@@ -38,10 +39,9 @@ class PartReader:
         self._vision = vision
         self._listed: dict[Kind, deque[Any]] = {}
         for kind in KINDS:
-            # In a text data set, "image" is as likely to name a container as a picture.
             one, many = sample.get(kind) if vision else None, decoded(sample.get(f"{kind}s"), f"{kind}s")
-            if not vision and isinstance(picture := sample.get(kind), dict) and picture.keys() <= {"bytes", "path"}:
-                many = [picture]
+            if not vision and _is_medium(sample.get(kind)):
+                many = [sample[kind]]
             if many and not isinstance(many, list):
                 raise SampleError(f'"{kind}s" is not a list')
             if one and many:
@@ -112,6 +112,13 @@ class PartReader:
         if kind == "video" and isinstance(source, list) and source:
             return MediaPart(kind, tuple(_reference(frame, where) for frame in source), fps)
         return MediaPart(kind, _reference(source, where), fps)
+
+
+def _is_medium(value: Any) -> bool:
+    """In a text data set, "image" is as likely to name a container as a picture."""
+    if isinstance(value, dict):
+        return bool(value.get("bytes") or value.get("path"))
+    return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_NAME.search(value[-8:])))
 
 
 def present_fields(fields: dict[str, Any], known: Collection[str] = ()) -> dict[str, Any]:

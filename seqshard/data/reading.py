@@ -1,11 +1,13 @@
 """A recipe's data and its model's tokenizer or processor, joined into documents that are read anew or cached."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
 
 from seqshard.data.digests import digest_of
 from seqshard.data.document import Document
@@ -19,6 +21,11 @@ from seqshard.data.tokenizing import Tokenizing
 if TYPE_CHECKING:
     from seqshard.data.cache import Entry
     from seqshard.data.media import MediaReader
+
+
+def with_progress(documents: Iterable[Document]) -> Iterable[Document]:
+    """Shown on a terminal, once the wait gets long."""
+    return tqdm(documents, "Tokenizing", unit=" documents", delay=2, leave=False, disable=None)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,6 @@ class Reading:
 
     def _prepare(self, root: Path, content: list[str], tally: Tally, seen: dict[Path, str]) -> Iterator[Document]:
         sources = replace(self.sources, inline_store=root / "media", seen=seen)
-        yield from replace(self, sources=sources).documents(tally)
+        yield from with_progress(replace(self, sources=sources).documents(tally))
         if self._content(whole=True) != content:
             raise DataError(f"{self.name} changed while it was read. Start again once it is written.")

@@ -27,7 +27,9 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
             writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch))], schema=_SCHEMA))
             media = [placed.medium for one in batch for placed in one.media]
-            shown = [(one.grid, one.indices, [file.digest.hex() for file in one.files]) for one in media]
+            shown = [
+                (one.grid, one.indices, str(one.footage), [file.digest.hex() for file in one.files]) for one in media
+            ]
             for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
                 digest.update(part)
             largest = max(largest, int(ids.max()))

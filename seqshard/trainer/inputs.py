@@ -100,8 +100,8 @@ class Inputs:
         self._entries.append(entry)
         fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if data.packing else ""
         self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} rows{fill}")
-        if entry.tally.skipped:
-            self._say(f"The first that was skipped: {entry.tally.first_skipped}")
+        for note in entry.tally.notes():
+            self._say(note)
         return rows
 
     def _stream(self, reading: Reading) -> RowStream:

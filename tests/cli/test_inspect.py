@@ -76,7 +76,13 @@ def test_control_characters_and_false_marks_are_escaped_and_long_texts_shortened
     text = json.dumps({"text": "\x1b[2J\r\x9b\u202e⟧e\u0301" + "b" * 100})
     result = inspect([text], "--width", "30")
     assert "⟦\\x1b[2J\\r\\x9b\\u202e\\u27e7e\u0301bbbbb[... 87 characters ...]bbbbbbbb<|end|>⟧" in result.stdout
-    assert "1 sample(s) are not in Unicode's form NFC" in result.stderr
+
+
+@pytest.mark.parametrize(("text", "note"), [("e\u0301", "form NFC"), ("a\xa0b", "no-break"), (" a ", "spaces around")])
+def test_what_changes_the_tokens_unseen_is_kept_and_noted(inspect, text, note):
+    result = inspect([json.dumps({"text": text})])
+    assert f"⟦{text}<|end|>⟧" in result.stdout and note in result.stderr
+    assert note not in inspect(['{"text": "é b"}']).stderr
 
 
 def test_a_recipes_rules_apply_and_a_mistake_is_one_line(inspect):

@@ -167,7 +167,7 @@ def test_nesting_is_limited(save, form):
 
 
 def test_a_folder_of_texts_gives_a_sample_for_each_file(save):
-    texts = ["[Chapter 1]\nWe sent images, text, and video.\nText\nIt rained", "Hello, world\nBye, then", "{braces}"]
+    texts = ["[Chapter 1]\nWe sent images, text, and video.\nText\nIt rained", "Dear Sir,\nit rained,\nso,", "{braces}"]
     for name, text in zip(["a.txt", "b/c.md", "d"], texts, strict=True):
         save((text + "\n\n").replace("\n", "\r\n").encode("utf-16"), name)
     for name in ("README.md", ".hidden", "cover.png"):

@@ -100,4 +100,6 @@ def test_what_would_not_be_honoured_is_refused(text, message):
 def test_a_text_model_refuses_listed_images_but_not_a_column_that_is_called_image():
     with pytest.raises(SampleError, match="text only"):
         parse(line("a", "b", images=["a.png"]))
+    with pytest.raises(SampleError, match="text only"):
+        parse(line("<image>", "b", image="coco/a.JPG"))
     assert parse(line("a", "b", image="ubuntu:24.04", images=[])).media == ()

@@ -1,0 +1,13 @@
+"""What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant."""
+
+import unicodedata
+from typing import Any
+
+
+def oddities(fields: dict[str, Any], text: str) -> list[str]:
+    found = {
+        "accents or other characters that are not in Unicode's form NFC": not unicodedata.is_normalized("NFC", text),
+        "no-break spaces": "\xa0" in text,
+        "spaces around a value": any(type(one) is str and one[:1] == one[-1:] == " " for one in fields.values()),
+    }
+    return [name for name, is_there in found.items() if is_there]
