@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock
 
@@ -21,6 +22,7 @@ from seqshard.data.sources import state
 from seqshard.data.store import StoredDocuments, write_documents
 
 FORMAT_VERSION = 1
+_MANIFEST, _FAILURE = "manifest.json", "failure.txt"
 Prepare = Callable[[Tally, dict[Path, str]], Iterable[Document]]
 """Gives the documents, and meanwhile fills in their tally and the state of each image and video file."""
 
@@ -44,15 +46,19 @@ def cached(root: Path, key: str, prepare: Prepare) -> Entry:
     """`key` must change with all that the documents depend on, but for the code and the image and video files."""
     folder = root / f"v{FORMAT_VERSION}" / digest_of(key, _code_digest())
     try:
-        while True:
-            manifest = _manifest(folder)
-            # Outside the lock, so that all ranks check the files at once.
-            if entry := _open(folder, manifest):
-                return entry
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "lock"):
-                if _manifest(folder) == manifest:
-                    return _build(folder, prepare)
+        manifest, failure = _read(folder / _MANIFEST), _read(folder / _FAILURE)
+        # Outside the lock, so that all ranks check the files at once.
+        if entry := _open(folder, manifest, check_media=True):
+            return entry
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            # What another rank found meanwhile holds for this one. Otherwise each would read it all in its turn.
+            if (newer := _read(folder / _FAILURE)) != failure:
+                raise DataError(newer.decode(errors="replace").partition(" ")[2])
+            entry = (
+                _open(folder, newer, check_media=False) if (newer := _read(folder / _MANIFEST)) != manifest else None
+            )
+            return entry or _build(folder, prepare)
     except OSError as error:
         raise DataError(
             f"The token cache {root} cannot be written ({reason(error)}). Set data.cache_dir to another folder."
@@ -65,18 +71,17 @@ def _code_digest() -> str:
     return digest_of(own, [version(name) for name in ("seqshard", "transformers", "tokenizers")])
 
 
-def _manifest(folder: Path) -> bytes:
-    path = folder / "manifest.json"
+def _read(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
-def _open(folder: Path, manifest: bytes) -> Entry | None:
+def _open(folder: Path, manifest: bytes, check_media: bool) -> Entry | None:
     """None if the entry is absent, damaged or stale."""
     try:
         checksum, about = json.loads(manifest)
         if checksum != digest_of(about) or file_digest(path := folder / f"{about['file']}.arrow") != about["file"]:
             return None
-        if any(state(Path(name)) != seen for name, seen in about["media"].items()):
+        if check_media and any(state(Path(name)) != seen for name, seen in about["media"].items()):
             return None
         return Entry(StoredDocuments(path), Tally(**about["tally"]), about["digest"], about["largest_id"], False)
     except (OSError, TypeError, ValueError):
@@ -90,6 +95,7 @@ def _build(folder: Path, prepare: Prepare) -> Entry:
         digest, largest_id = write_documents(partial, prepare(tally, media))
         path = partial.replace(folder / f"{file_digest(partial)}.arrow")
         about = {
+            "build": str(uuid4()),
             "file": path.stem,
             "digest": digest,
             "largest_id": largest_id,
@@ -97,7 +103,10 @@ def _build(folder: Path, prepare: Prepare) -> Entry:
             "media": {str(name): seen for name, seen in media.items()},
         }
         partial.write_text(json.dumps([digest_of(about), about]))
-        partial.replace(folder / "manifest.json")
+        partial.replace(folder / _MANIFEST)
+    except DataError as error:
+        (folder / _FAILURE).write_bytes(f"{uuid4()} {error}".encode(errors="replace"))
+        raise
     finally:
         partial.unlink(missing_ok=True)
     for older in set(folder.glob("*.arrow")) - {path}:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from seqshard.data import records
@@ -59,7 +60,8 @@ def identify(path: Path, schema: Schema) -> DataFile:
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     is_table = bool(suffixes & {".csv", ".tsv"})
     if read := _json_reader(lines):
-        return DataFile(path, "JSON" if read is read_json else "JSON Lines", encoding, read)
+        layout = "JSON" if read is read_json else "JSON Lines"
+        return DataFile(path, layout, encoding, partial(_unwrapped, read, schema))
     if header := find_header(lines, schema.is_sample, is_table):
         details = f"{encoding}, {SEPARATORS[header.separator]}, header on line {header.lines_above + 1}"
         return DataFile(path, "CSV", details, partial(read_csv, header=header))
@@ -86,6 +88,20 @@ def _json_reader(lines: list[str]) -> Callable[[Path], Iterator[Record]] | None:
         is_open = not lines[0].rstrip().removesuffix(",").endswith("}")
         return read_json if is_open and lines[1:] and not lines[1].startswith("{") else read_json_lines
     return read_json_lines if 2 * sum(starts) >= len(starts) else None
+
+
+def _unwrapped(read: Callable[[Path], Iterator[Record]], schema: Schema, path: Path) -> Iterator[Record]:
+    """Some files are one object, such as {"version": 1, "data": [...]}, that holds all the samples."""
+    source = read(path)
+    for first in islice(source, 1):
+        values = first.fields.values() if isinstance(first.fields, dict) and not schema.is_sample(first.fields) else ()
+        lists = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
+        if len(lists) == 1 and schema.is_sample(lists[0][0]):
+            for number, fields in enumerate(lists[0], 1):
+                yield Record(fields, f"{path}, sample {number}", "sample", path.parent)
+        else:
+            yield first
+    yield from source
 
 
 def _read_whole(path: Path) -> Iterator[Record]:

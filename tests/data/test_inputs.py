@@ -106,20 +106,25 @@ def test_a_damaged_or_half_written_entry_is_rebuilt(project, pattern):
     assert tokens(project.inputs().documents()) == expected
 
 
-def test_one_caller_prepares_and_the_others_wait_for_it(project):
+def test_one_caller_prepares_and_the_others_share_its_failure_or_its_result(project):
     documents, calls, together = load_corpus(project.data).documents, [], threading.Barrier(3)
 
     def prepare(tally, media):
-        calls.append(time.sleep(0.1))
+        calls.append(time.sleep(0.2))
+        if len(calls) == 1:
+            raise DataError("A bad line.")
         return documents
 
     def ask(_):
         together.wait()
-        return cached(project.folder, "key", prepare)
+        try:
+            return len(cached(project.folder, "key", prepare).documents.lengths)
+        except DataError as error:
+            return str(error)
 
     with ThreadPoolExecutor(3) as pool:
-        assert [len(entry.documents.lengths) for entry in pool.map(ask, range(3))] == [200] * 3
-    assert len(calls) == 1
+        assert (list(pool.map(ask, range(3))), len(calls)) == (["A bad line."] * 3, 1)
+        assert (list(pool.map(ask, range(3))), len(calls)) == ([200] * 3, 2)
 
 
 def test_a_cache_that_cannot_be_written_is_named(project):
