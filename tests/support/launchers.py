@@ -45,7 +45,7 @@ def launcher(name, *flags, precision="no"):
 @contextmanager
 def launched(environment):
     """Other tests use this rank next, so it is left as it was."""
-    with patch.dict(os.environ, environment):
+    with patch.dict(os.environ, environment, HF_HUB_DISABLE_TELEMETRY="1"):
         try:
             yield
         finally:

@@ -44,6 +44,14 @@ def document_statistics(model, document, temperature=1.0):
     return log_probs * counted, entropy * counted, int(counted.sum())
 
 
+def token_accuracy(model, documents):
+    hits = []
+    for document in documents:
+        guesses, targets = model(**stock_inputs(model, document)).logits[0, :-1].argmax(1), document.labels[1:]
+        hits.append((guesses == targets)[targets != -100])
+    return torch.cat(hits).double().mean().item()
+
+
 class Losses(NamedTuple):
     summed: torch.Tensor
     targets: int

@@ -1,6 +1,8 @@
 """`seqshard.Trainer` takes the steps that one process would."""
 
 import copy
+import math
+from itertools import chain
 
 import pytest
 import torch
@@ -8,8 +10,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import seqshard
+from tests.support.batches import collate
 from tests.support.models import tiny
-from tests.support.reference import LOSS_TOLERANCE, mean_loss
+from tests.support.reference import LOSS_TOLERANCE, mean_loss, token_accuracy
 from tests.support.samples import mixed_samples
 from tests.support.steps import assert_close, raised_by
 from tests.support.training import (
@@ -48,7 +51,10 @@ def test_sgd_steps_with_accumulation_equal_one_process(ranks, tmp_path, sp, dp, 
     assert_same_run(results, model, one_process(model, SHUFFLED, 4 * dp))
     history, weights = results[0]
     assert history[-1]["num_input_tokens_seen"] == 2 * sum(map(len, DOCUMENTS))
-    assert all(entry["tokens_per_second"] > 0 for entry in history)
+    assert all(entry["tokens_per_second"] > 0 and entry["peak_memory_gib"] > 0 for entry in history)
+    batches = [[DOCUMENTS[index] for index in SHUFFLED[0][start : start + 2]] for start in range(0, 4 * dp, 2)]
+    room = sum(collate(batch, form)[0]["input_ids"].numel() for batch in batches)
+    assert history[0]["packing_efficiency"] == pytest.approx(sum(map(len, chain(*batches))) / room, abs=1e-4)
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), weights)
 
 
@@ -145,8 +151,13 @@ def evaluate(mesh, model, folder):
 @pytest.mark.parametrize(("sp", "dp"), [(2, 2), (1, 4), (3, 1)])
 def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
     model = tiny()
+    model.load_state_dict(one_process(model, IN_ORDER * 3, 11)[1])  # so that it gets some tokens right
+    loss, accuracy = mean_loss(model, DOCUMENTS).item(), token_accuracy(model, DOCUMENTS)
+    assert 0.1 < accuracy < 0.9
     for metrics in ranks(sp, dp).run(evaluate, model, tmp_path):
-        assert metrics["eval_loss"] == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
+        assert metrics["eval_loss"] == pytest.approx(loss, abs=LOSS_TOLERANCE)
+        assert metrics["eval_perplexity"] == pytest.approx(math.exp(loss), rel=LOSS_TOLERANCE)
+        assert metrics["eval_token_accuracy"] == pytest.approx(accuracy, abs=1e-12)
 
 
 def evaluate_own_loss(mesh, model, folder):

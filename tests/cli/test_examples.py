@@ -1,0 +1,48 @@
+"""The scripts in examples/, on real ranks."""
+
+import runpy
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.batches import Document
+from tests.support.commands import ROOT, free_port, run
+from tests.support.launchers import launched
+from tests.support.reference import mean_loss
+
+pytestmark = [pytest.mark.slow, pytest.mark.extras]
+
+
+def run_example(mesh, name, project):
+    arguments = [str(project / part) for part in ("model", "train.jsonl", "out")]
+    environment = {"ACCELERATE_USE_CPU": "1"} if mesh.device.type == "cpu" else {}
+    with launched(environment), patch.object(sys, "argv", [name, *arguments]):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def assert_learned(project):
+    chat = [{"role": "user", "content": "Count to 3"}, {"role": "assistant", "content": "123"}]
+    ids = torch.tensor(AutoTokenizer.from_pretrained(project / "out").apply_chat_template(chat)["input_ids"])
+    before, after = (
+        mean_loss(AutoModelForCausalLM.from_pretrained(project / folder), [Document(ids, ids)])
+        for folder in ("model", "out")
+    )
+    assert after < before - 1e-3
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_an_example_trains_on_two_replicas(ranks, project, name):
+    ranks(2, 2).run(run_example, name, project)
+    assert_learned(project)
+
+
+def test_the_trainer_example_runs_unchanged_under_the_zero3_config(project):
+    config = f"--config_file={ROOT}/recipes/accelerate/zero3.yaml", f"--main_process_port={free_port()}"
+    script = ROOT / "examples/with_trainer.py", "model", "train.jsonl", "out"
+    launch = sys.executable, "-m", "accelerate.commands.launch", *config, "--num_processes=2"
+    result = run(*launch, *script, cwd=project, ACCELERATE_USE_CPU=1, PYTHONPATH=ROOT)
+    assert "grad_norm" in result.stdout
+    assert_learned(project)
