@@ -44,7 +44,7 @@ MESHES = [Steps(8, 8), Steps(32, 8), Steps(32, 8, 4), Steps(64, 64)]
 
 
 def chats(count: int) -> Iterator[dict[str, Any]]:
-    """One to four rounds, of about 250 tokens in all."""
+    """One to four rounds, of about 210 tokens in all."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = " ".join(word for file in files for word in file.read_text("utf-8").split() if word.isalpha())
     random = np.random.default_rng(0)

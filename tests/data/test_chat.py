@@ -201,3 +201,8 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(monkeypatch):
     monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **options: calls.append(1) or stock(*a, **options))
     texts = trained_texts(tokenizer, chat(*(f"text {index}" for index in range(400))))
     assert texts == [f"text {index}<|end|>" for index in range(1, 400, 2)] and len(calls) < 10
+
+
+def test_a_long_chat_whose_rounds_differ_in_their_markup_is_masked_right():
+    template = CHATML.replace("{{ m.content }}", "{{ 'x' * loop.index if m.role == 'user' }}{{ m.content }}")
+    assert trained_texts(byte_tokenizer(template), chat(*["Q?", "A."] * 8)) == ["A.<|end|>"] * 8
