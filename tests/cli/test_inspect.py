@@ -78,10 +78,13 @@ def test_control_characters_and_false_marks_are_escaped_and_long_texts_shortened
     assert "⟦\\x1b[2J\\r\\x9b\\u202e\\u27e7e\u0301bbbbb[... 87 characters ...]bbbbbbbb<|end|>⟧" in result.stdout
 
 
-@pytest.mark.parametrize(("text", "note"), [("e\u0301", "form NFC"), ("a\xa0b", "no-break"), (" a ", "spaces around")])
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [("e\u0301", "form NFC"), ("a\xa0b", "no-break"), (" a ", "spaces around"), ("a \nb", "end of a line")],
+)
 def test_what_changes_the_tokens_unseen_is_kept_and_noted(inspect, text, note):
     result = inspect([json.dumps({"text": text})])
-    assert f"⟦{text}<|end|>⟧" in result.stdout and note in result.stderr
+    assert f"⟦{text}<|end|>⟧".replace("\n", "\n  ") in result.stdout and note in result.stderr
     assert note not in inspect(['{"text": "é b"}']).stderr
 
 
