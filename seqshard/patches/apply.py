@@ -56,6 +56,10 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
         patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
         return model
 
+    # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
+    had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
+    if had_kernels:
+        inner.reset_kernels()
     family = family_of(inner)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
@@ -75,6 +79,7 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
                 "that is on one device."
             )
     patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers))
+    patch.had_kernels = had_kernels
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
@@ -89,7 +94,9 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
 
 def unparallelize(model: Model) -> Model:
     """Make this instance the stock model again, and return it. A stock model is left as it is."""
-    for module in transformers_model(model).modules():
+    inner = transformers_model(model)
+    had_kernels = is_patched(inner) and patch_of(inner).had_kernels
+    for module in inner.modules():
         attributes = vars(module)
         if isinstance(attributes.get("config"), AttentionConfig):
             attributes["config"] = attributes["config"].shared_config
@@ -97,6 +104,8 @@ def unparallelize(model: Model) -> Model:
             # `_original_forward` is where accelerate keeps our forward while its autocast wraps it.
             for name in (PATCH_ATTRIBUTE, "forward", "generate", "accepts_loss_kwargs", "_original_forward"):
                 attributes.pop(name, None)
+    if had_kernels:
+        inner.use_kernels = True
     return model
 
 

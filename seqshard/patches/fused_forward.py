@@ -19,7 +19,7 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.head import head_settings, run_in_head
-from seqshard.patches.inspection import check_modules
+from seqshard.patches.inspection import check_modules, check_still_patched
 from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
@@ -53,6 +53,7 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
             check_modules(model, patch.family)
             check_head(model, _compute_device(model))
             patch.checked = structure
+        check_still_patched(backbone)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         temperature = float(arguments.get("temperature", 1))
         settings = head_settings(model, _compute_device(model), temperature, request.entropy)

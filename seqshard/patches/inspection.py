@@ -1,6 +1,7 @@
 """Refuse, by name, any part of a model that is not known to be exact on a shard. Reads no weight."""
 
 from inspect import unwrap
+from types import MethodType
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -90,6 +91,17 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "A recurrent or routed layer was added after parallelize, so it would see only its own shard. "
             "Call unparallelize, then parallelize again."
         )
+
+
+def check_still_patched(root: nn.Module) -> None:
+    """A recurrent layer that has lost its forward runs on its shard alone, and raises nothing."""
+    for name, module in root.named_modules():
+        is_layer = is_patched(module) and not isinstance(module, PreTrainedModel)
+        if is_layer and isinstance(vars(module).get("forward"), MethodType | None):
+            raise UnsupportedModelError(
+                f"The forward of {name} ({type(module).__name__}) was replaced after parallelize, so it would see "
+                "only its own shard. Leave use_kernels off, and undo any other patch of that layer."
+            )
 
 
 def _check_whole_layers(model: PreTrainedModel) -> None:

@@ -12,6 +12,7 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import check_arguments
 from seqshard.patches.attention import attention_arguments
 from seqshard.patches.batch import Shard, cut_shard, vision_arguments
+from seqshard.patches.inspection import check_still_patched
 from seqshard.patches.routing import ROUTER_FLAG, TALLY_ARGUMENT, gather_router_logits, routing_arguments, start_tally
 from seqshard.patches.state import patch_of
 from seqshard.patches.tower import SHARE_ARGUMENT
@@ -22,6 +23,7 @@ def whole_output(
 ) -> tuple[Any, Tensor | None]:
     """The module's stock output, and this replica's balance loss if router logits were asked for."""
     with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
+        check_still_patched(module)
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
     layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)

@@ -28,6 +28,8 @@ class Patch:
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
     has_routers: bool
+    had_kernels: bool = False
+    """Whether the stock model used kernels from the Hub."""
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of those held after this rank's last sharded forward."""
     checked: object = None

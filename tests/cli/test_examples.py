@@ -39,8 +39,8 @@ def test_an_example_trains_on_two_replicas(ranks, project, name):
     assert_learned(project)
 
 
-def test_the_trainer_example_runs_unchanged_under_the_zero3_config(project):
-    config = f"--config_file={ROOT}/recipes/accelerate/zero3.yaml", f"--main_process_port={free_port()}"
+def test_the_trainer_example_runs_unchanged_under_the_fsdp2_config(project):
+    config = f"--config_file={ROOT}/recipes/accelerate/fsdp2.yaml", f"--main_process_port={free_port()}"
     script = ROOT / "examples/with_trainer.py", "model", "train.jsonl", "out"
     launch = sys.executable, "-m", "accelerate.commands.launch", *config, "--num_processes=2"
     result = run(*launch, *script, cwd=project, ACCELERATE_USE_CPU=1, PYTHONPATH=ROOT)

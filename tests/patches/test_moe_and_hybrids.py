@@ -9,7 +9,7 @@ import torch
 
 import seqshard
 from tests.support.batches import FORMS, collate, make_documents, to_device
-from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny, with_lora
+from tests.support.models import HYBRID_TYPES, MOE_TYPES, auto_class, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
 from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, dealt
 from tests.support.samples import Image, mixed_samples, sample
@@ -22,6 +22,7 @@ from tests.support.steps import (
     both_backends,
     checkpointed,
     raised_by,
+    sharded_step,
 )
 from tests.support.vision import RELATIVES
 
@@ -193,3 +194,27 @@ def refusal_after(mesh, model, change):
 )
 def test_a_mixer_never_runs_on_a_shard_unawares(ranks, change, message):
     assert all(message in error for error in ranks(sp=2).run(refusal_after, model_of("qwen3_5_text"), change))
+
+
+def step_after_loading(mesh, model_type, batches, folder):
+    load = auto_class(model_type).from_pretrained
+    return sharded_step(mesh, load(folder), batches, prepare=lambda model: model.train().eval().train())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_next", "gpt_oss"])
+def test_a_loaded_model_stays_exact_when_its_mode_changes(ranks, tmp_path, model_type):
+    """from_pretrained turns on the Hub's kernels, which set forwards anew in train() and eval()."""
+    model, documents = model_of(model_type), make_documents([9, 14])
+    model.save_pretrained(tmp_path)
+    results = ranks(sp=2).run(step_after_loading, model_type, [collate(documents)[0]], tmp_path)
+    assert_same_step(results[0], reference_step(model, documents))
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_recurrent_layer_that_lost_its_forward_is_refused(labelled):
+    model = seqshard.parallelize(tiny("qwen3_next"), mesh := seqshard.init_mesh()).to(mesh.device)
+    ids = torch.tensor([[3, 4, 5]], device=mesh.device)
+    model(ids, labels=ids)
+    del model.model.layers[0].linear_attn.forward
+    with pytest.raises(seqshard.UnsupportedModelError, match=r"layers\.0\.linear_attn .* replaced after parallelize"):
+        model(ids, labels=ids if labelled else None)

@@ -110,7 +110,8 @@ def test_trls_dft_loss_and_balance_coefficient_are_honoured(ranks, tmp_path):
     expected = copy.deepcopy(model)
     log_probs, _, targets = zip(*(document_statistics(expected, one) for one in DOCUMENTS), strict=True)
     weighed = -(torch.cat(log_probs) * torch.cat(log_probs).detach().exp()).sum() / sum(targets)
-    log = sgd_step(expected, weighed + 0.3 * losses(expected, DOCUMENTS).balance)
+    kept = [one for one in DOCUMENTS if (one.labels != -100).any()]  # TRL drops the others
+    log = sgd_step(expected, weighed + 0.3 * losses(expected, kept).balance)
     assert_trl_run(results, model, tmp_path, ([log], expected.state_dict()))
 
 

@@ -95,7 +95,7 @@ def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ran
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_stopped_run_goes_on_with_another_mesh_and_the_same_global_batch(ranks, tmp_path, recipe, streams):
-    recipe = partial(recipe, *["data.stream=true", "train.max_steps=6"] * streams)
+    recipe = partial(recipe, *["data.streaming=true", "train.max_steps=6"] * streams)
     assert train(ranks(), recipe("sp=1", f"output_dir={tmp_path}/unbroken")) is None
     assert train(ranks(sp=2), recipe(), "fsdp2", prepare=stop_late) == "stopped"
     assert "accumulation steps) was 2, and is now 4" in train(ranks(2, 2), recipe())

@@ -151,7 +151,7 @@ def evaluate(mesh, model, folder):
 @pytest.mark.parametrize(("sp", "dp"), [(2, 2), (1, 4), (3, 1)])
 def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
     model = tiny()
-    model.load_state_dict(one_process(model, IN_ORDER * 3, 11)[1])  # so that it gets some tokens right
+    model.load_state_dict(one_process(model, IN_ORDER, 11)[1])  # so that it gets some tokens right
     loss, accuracy = mean_loss(model, DOCUMENTS).item(), token_accuracy(model, DOCUMENTS)
     assert 0.1 < accuracy < 0.9
     for metrics in ranks(sp, dp).run(evaluate, model, tmp_path):

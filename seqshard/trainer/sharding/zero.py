@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from seqshard.patches.apply import transformers_model
 from seqshard.trainer.sharding.weights import Slot, Span, Weights
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -109,6 +110,11 @@ class ZeROWeights(Weights):
             vars(self._engine.optimizer.loss_scaler).update(state)
 
     def gathered(self) -> dict[str, Tensor]:
+        # Saving undoes the renamings of loading. Under ZeRO-3 transformers notes all that it knows, used or not,
+        # and would save names that no model has.
+        inner = transformers_model(self.model)
+        if conversions := getattr(inner, "_weight_conversions", None):
+            inner._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
         return self._gather()
 
     @contextmanager
