@@ -1,6 +1,7 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: one replica of eight ranks.
 # It has not run on a GPU or on these weights.
-# By arithmetic, a rank holds 66 GB of weights, gradients and optimizer state: see docs/recipes.md.
+# Launch it with accelerate/fsdp2.yaml or zero3.yaml.
+# By arithmetic, a rank then holds 61 GB of weights, gradients and optimizer state: see docs/recipes.md.
 version: 1
 sp: 8
 output_dir: outputs/qwen3-30b-a3b
@@ -16,7 +17,6 @@ data:
 
 moe:
   balance_coefficient: 0.001
-  freeze_experts: true  # training them too takes 168 GB on each rank
 
 train:
   epochs: 1

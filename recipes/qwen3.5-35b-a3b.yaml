@@ -1,6 +1,7 @@
 # Rows of 65,536 tokens of text on eight 141 GB GPUs: two replicas of four ranks.
 # It has not run on a GPU or on these weights. For speed, install the flash-linear-attention extra.
-# By arithmetic, a rank holds 79 GB of weights, gradients and optimizer state: see docs/recipes.md.
+# Launch it with accelerate/fsdp2.yaml or zero3.yaml.
+# By arithmetic, a rank then holds 70 GB of weights, gradients and optimizer state: see docs/recipes.md.
 version: 1
 sp: 4
 output_dir: outputs/qwen3.5-35b-a3b
@@ -19,7 +20,6 @@ vision:
 
 moe:
   balance_coefficient: 0.001
-  freeze_experts: true  # training them too takes 192 GB on each rank
 
 train:
   epochs: 1

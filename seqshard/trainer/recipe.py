@@ -140,6 +140,7 @@ class TrainSection(_Section):
     max_grad_norm: Amount = 1
     mixed_precision: Literal["auto", "none", "bf16", "fp16"] = "auto"
     logging_steps: Count = 1
+    report_to: Names | None = None
     eval_steps: Count | None = None
     save_steps: CountOrZero = 500
     keep_checkpoints: Count = 2

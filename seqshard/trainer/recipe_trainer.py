@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.trainer.base import Trainer
@@ -42,6 +43,12 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
             precision = "bf16"
     os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    available = ["none", *get_available_reporting_integrations()]
+    if absent := [name for name in train.report_to or () if name not in available]:
+        raise RecipeError(
+            f"train.report_to has {absent[0]}, which is not installed or not known to transformers. Install it, or "
+            f"choose from: {', '.join(available)}."
+        )
     known = {field.name for field in fields(TrainingArguments)}
     checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
     arguments = TrainingArguments(
@@ -59,6 +66,7 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         weight_decay=train.weight_decay,
         max_grad_norm=train.max_grad_norm,
         logging_steps=train.logging_steps,
+        report_to=train.report_to or "none",
         logging_nan_inf_filter=False,
         eval_strategy="steps" if train.eval_steps else "no",
         eval_steps=train.eval_steps,

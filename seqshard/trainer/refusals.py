@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from seqshard.parallel.mesh import Mesh, check_alone
 from seqshard.trainer.trl import is_sft_trainer
 
-_OWN_LOSS = "Override compute_loss, as docs/api.md shows."
+_OWN_LOSS = "Override compute_loss, as docs/trainer.md shows."
 # These treat each element of a weight alone, so it does not matter where a shard ends.
 _ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
 _ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights")

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -185,3 +186,17 @@ def test_a_saved_model_replaces_the_old_ones_shards(ranks, tmp_path):
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").exists()
     assert not torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight, tiny().lm_head.weight)
+
+
+def stored_model():
+    return tiny(
+        vocab_size=67, hidden_size=8, intermediate_size=4, num_attention_heads=2, head_dim=4, num_hidden_layers=1
+    )
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(ranks, tmp_path):
+    """Two FSDP2 ranks wrote it, in the second step of `run`."""
+    model, stored = stored_model(), Path(__file__).parent / "stored/format-1"
+    ranks().run(run, {}, model, tmp_path / "unbroken", save_strategy="no")
+    ranks().run(run, {}, model, tmp_path, stored, save_strategy="no")
+    assert_same_gradients(changes(model, tmp_path), changes(model, tmp_path / "unbroken"))

@@ -30,7 +30,13 @@ def start_and_end(folder, model_type, dtype):
 @pytest.mark.parametrize(("in_config", "key", "expected"), [(False, 0.3, 0.3), (True, 0, 0.0), (True, "null", 0.7)])
 def test_a_step_has_the_coefficient_asked_for_and_saves_the_stock_config(ranks, tmp_path, in_config, key, expected):
     save_tiny(tmp_path, "qwen3_moe", output_router_logits=in_config)
-    settings = "model.dtype=float32", "train.optimizer=sgd", "train.max_grad_norm=0", "train.learning_rate=1"
+    settings = (
+        "moe.freeze_experts=true",
+        "model.dtype=float32",
+        "train.optimizer=sgd",
+        "train.max_grad_norm=0",
+        "train.learning_rate=1",
+    )
     recipe = recipe_in(tmp_path, RECIPE, "sp=2", *settings, f"moe.balance_coefficient={key}")
     inputs = Inputs(recipe, False, print)
     assert len(inputs.train_rows) == 1, "so the second replica is empty"
@@ -54,7 +60,7 @@ def test_a_step_has_the_coefficient_asked_for_and_saves_the_stock_config(ranks, 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4v_moe", "qwen3_next"])
 def test_bf16_experts_train_and_come_back_from_a_stock_checkpoint(ranks, tmp_path, model_type):
     save_tiny(tmp_path, model_type)
-    keys = "sp=2", "moe.freeze_experts=false", "moe.balance_coefficient=null"
+    keys = "sp=2", "moe.balance_coefficient=null"
     recipe = recipe_in(tmp_path, RECIPE, *keys, *["vision.freeze_tower=true"] * (model_type in ALL_VISION_TYPES))
     assert ranks(sp=2).run(fine_tune, [recipe]) == [None] * 2
     start, end = start_and_end(tmp_path, model_type, torch.bfloat16)

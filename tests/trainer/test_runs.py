@@ -195,13 +195,32 @@ def test_lora_on_bf16_weights_leaves_a_frozen_tower_and_the_routers_alone(ranks,
 
 
 @pytest.mark.extras
-def test_a_lora_target_that_matches_nothing_is_refused(recipe):
-    with launched({}), pytest.raises(RecipeError, match=r"has qproj, but no trained module.* q_proj"):
-        FineTuning(recipe("sp=1", "lora.rank=4", "lora.target_modules=v_proj,qproj"), init_mesh())
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["lora.rank=4", "lora.target_modules=v_proj,qproj"], r"has qproj, but no trained module.* q_proj"),
+        (["lora.rank=4", "lora.target_modules=mlp"], "PEFT refuses the lora keys"),
+        (["lora.merge=true"], "lora.merge is set, but LoRA is off"),
+        (["train.report_to=tensorbord"], "has tensorbord, which is not installed"),
+    ],
+)
+def test_a_key_that_cannot_work_is_refused_before_training(recipe, keys, message):
+    with launched({}), pytest.raises(RecipeError, match=message):
+        FineTuning(recipe("sp=1", *keys), init_mesh())
 
 
-def test_the_log_tells_how_full_the_rows_were(ranks, tmp_path, recipe):
-    recipe = recipe("train.max_steps=1", "train.accumulation_steps=3")
+@pytest.mark.extras
+def test_the_shipped_lora_recipe_trains_a_step(ranks, tmp_path):
+    save_tiny(tmp_path, "qwen2")
+    assert train(ranks(sp=4), recipe_in(tmp_path, "qwen2.5-72b-lora", "sp=4"), "fsdp2") is None
+    assert all(weight.any() for weight in load_file(tmp_path / "out/adapter_model.safetensors").values())
+
+
+def test_the_log_tells_how_full_the_rows_were_and_what_was_dropped(ranks, tmp_path, recipe):
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write("\n" + chat("Count on", "1" * 64))
+    recipe = recipe("train.max_steps=1", "train.accumulation_steps=3", "data.overlong=drop")
     assert train(ranks(2, 2), recipe) is None
-    tokens = sum(map(len, Inputs(recipe, False, print).documents()))
-    assert history(tmp_path / "out")[0]["packing_efficiency"] == pytest.approx(tokens / (6 * 64), abs=1e-4)
+    tokens, log = sum(map(len, Inputs(recipe, False, print).documents())), history(tmp_path / "out")[0]
+    assert log["packing_efficiency"] == pytest.approx(tokens / (6 * 64), abs=1e-4)
+    assert log["samples_dropped"] == 1
