@@ -12,3 +12,4 @@ deepspeed_config:
   offload_optimizer_device: none  # or cpu
   offload_param_device: none  # or cpu
   zero3_init_flag: true
+  zero3_save_16bit_model: true  # for accelerator.get_state_dict, in a plain loop

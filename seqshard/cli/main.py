@@ -9,7 +9,8 @@ import typer
 from seqshard.cli.inspect import inspect_data
 from seqshard.cli.launch import launch
 from seqshard.cli.train import report, train_on_this_rank
-from seqshard.trainer.recipe import RecipeError, load_recipe
+from seqshard.trainer.recipe import RecipeError
+from seqshard.trainer.recipe_files import load_recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from seqshard.errors import BatchError, CheckpointError, UnsupportedModelError
-from seqshard.trainer.recipe import RecipeError, load_recipe
+from seqshard.trainer.recipe import RecipeError
+from seqshard.trainer.recipe_files import load_recipe
 
 BAD_INPUT = 2
 

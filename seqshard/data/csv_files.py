@@ -45,7 +45,8 @@ def find_header(lines: list[str], is_sample: Callable[[tuple[str, ...]], bool], 
     ]
     for header in headers:
         is_first = header.lines_above == headers[0].lines_above
-        is_bare = is_first and all(_NAME.fullmatch(name) for name in header.names)
+        is_title = len(header.names) == 1 and not "".join(lines[header.lines_above + 1 :][:1]).strip()
+        is_bare = is_first and not is_title and all(_NAME.fullmatch(name) for name in header.names)
         if is_sample(header.names) and (is_table or is_bare or _heads_rows(header, lines)):
             return header
     for header in headers:

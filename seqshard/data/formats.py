@@ -1,6 +1,7 @@
 """Tell a sample's format from its keys, and read it."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,6 +74,11 @@ class Schema:
         if name == "alpaca":
             turns = _alpaca_turns(fields, PartReader(fields, vision))
             return name, read_conversation(turns, fields, vision, record.folder)
+        if name == "completion" and (unused := [key for key in ("context", "input", "history") if fields.get(key)]):
+            raise SampleError(
+                f'"{unused[0]}" has no place in a prompt and completion (data.columns can rename "prompt" to '
+                f'"instruction", which reads it, or "{unused[0]}" to another name, which leaves it out)'
+            )
         if name == "completion" and (sides := _completion_turns(fields)):
             return name, read_conversation([*sides[0], *sides[1]], fields, vision, record.folder, len(sides[0]))
         if PartReader(fields, vision).missing_tags("") or (name == "completion" and fields.get("system")):
@@ -92,17 +98,22 @@ class Schema:
             }
             taken = new_names.keys() | new_names.values()
             given = {key: value for key, value in given.items() if key.strip().lower() not in taken} | renamed
-        fields = present_fields(given, _KEYS)
+        # Python writes a value that pandas lacks as NaN.
+        fields = {key: value for key, value in present_fields(given, _KEYS).items() if not _is_nan(value)}
         for key, others in _OTHER_NAMES.items():
             for other in others:
-                if other in fields:
-                    fields.setdefault(key, fields[other])
+                if other in fields and fields.get(key, "") == "":
+                    fields[key] = fields[other]
+        if {"input", "output"} <= fields.keys() and not fields.keys() & {"prompt", "messages", "conversations"}:
+            fields.setdefault("instruction", "")  # to a CSV file, an empty cell is an absent key
         return fields
 
     def _format(self, fields: dict[str, Any]) -> str:
         chosen = "text" if self.format == "files" else self.format
         formats = FORMATS if chosen == "auto" else {chosen: FORMATS[chosen]}
         found = [name for name, keys in formats.items() if all(key in fields for key in keys)]
+        if chosen == "auto" and found == ["text"] and "instruction" in fields:
+            found = []  # an Alpaca row without its output, whose text is only a prompt
         if not found:
             for keys in formats.values():
                 if len(missing := [key for key in keys if key not in fields]) == 1 and keys[0] not in missing:
@@ -115,6 +126,10 @@ class Schema:
         if len(found) > 1:
             raise SampleError(f"it could be read as {' or as '.join(found)}, and data.format must say which")
         return found[0]
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _text(fields: dict[str, Any], key: str) -> str:

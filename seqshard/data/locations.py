@@ -22,7 +22,6 @@ _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|gz|bz2|xz|zst)$", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 
 class Location(Protocol):
@@ -119,10 +118,13 @@ def _several(name: Path, paths: Sequence[Path], schema: Schema, check_splits: bo
             f"{name} holds both plain text ({prose[0]}) and samples ({tables[0]}). Choose some with a pattern such "
             f"as '*{tables[0].suffix}', or set data.format: files to read every file as one text."
         )
-    names = [os.path.relpath(path, _path(name)) for path in tables] if check_splits else []
-    if (held_out := next(filter(_HELD_OUT.search, names), None)) and any(map(_TRAINING.search, names)):
+    names = [path.relative_to(_path(name)) for path in prose or tables] if check_splits else []
+    # A text may be about a test, so there only a whole name counts.
+    marks = _HELD_OUT.fullmatch if prose else _HELD_OUT.search
+    held_out = [path for path in names if any(marks(part.partition(".")[0] if prose else part) for part in path.parts)]
+    if 0 < len(held_out) < len(names):
         raise DataError(
-            f"{name} holds both training data and {held_out}. Choose some with a pattern such as '{name}/train*', "
+            f"{name} holds both training data and {held_out[0]}. Choose some with a pattern such as '{name}/train*', "
             "or set data.train_split or data.eval_split."
         )
     return Files(files, len(paths) - len(files))

@@ -79,10 +79,16 @@ def training_accelerator() -> torch.device | None:
     return None if backend == "gloo" or (dist.is_initialized() and dist.get_backend() == "gloo") else accelerator
 
 
-def check_alone() -> None:
-    """Refuse to run beside accelerate's own ways to split a sequence or a layer."""
-    state = sys.modules.get("accelerate.state")
-    other = state and state.AcceleratorState._shared_state.get("parallelism_config")
+def check_accelerate() -> None:
+    """Refuse an `Accelerator` that does not see all ranks, or that splits a sequence or a layer by itself."""
+    module = sys.modules.get("accelerate.state")
+    state = module.AcceleratorState._shared_state if module else {}
+    if (seen := state.get("num_processes", dist.get_world_size())) != dist.get_world_size():
+        raise ValueError(
+            f"The mesh has {dist.get_world_size()} ranks, but accelerate sees {seen}, so gradients would not be "
+            "averaged. On a CPU, set ACCELERATE_USE_CPU=1."
+        )
+    other = state.get("parallelism_config")
     if other and (other.sp_enabled or other.cp_enabled or other.tp_enabled):
         raise ValueError(
             "accelerate's own sequence, context or tensor parallelism is on as well. "

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.normalisation import balance_share, global_mean, loss_divisor
-from seqshard.parallel.mesh import check_alone
+from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
@@ -49,7 +49,7 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
         structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
         if patch.checked != structure:
-            check_alone()
+            check_accelerate()
             check_modules(model, patch.family)
             check_head(model, _compute_device(model))
             patch.checked = structure

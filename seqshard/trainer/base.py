@@ -1,37 +1,31 @@
 """`transformers.Trainer`, with an SP group in the place of a rank."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-import transformers
 from accelerate import DistributedType
 from torch import Tensor, nn
-from transformers.trainer_utils import EvalLoopOutput, has_length, seed_worker
-from transformers.utils import is_datasets_available
+from transformers.trainer_utils import EvalLoopOutput, has_length
 
-from seqshard.errors import BatchError
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
-from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import parallelize, transformers_model
-from seqshard.patches.arguments import LABELS, MARKERS, Request
-from seqshard.patches.batch import cut_shard
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
+from seqshard.trainer.batches import BatchingTrainer
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
-from seqshard.trainer.loader import Dealer, dealt_loader, empty_batch, sample_count
+from seqshard.trainer.loader import empty_batch
 from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
 from seqshard.trainer.refusals import check_bases, check_settings
 from seqshard.trainer.sharding.launch import deepspeed_allowed, switch_fsdp_on, wants_fsdp, weights_of
 from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 
 
-class Trainer(CheckpointingTrainer):
+class Trainer(BatchingTrainer, CheckpointingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with, and else to `init_mesh()`.
@@ -47,7 +41,7 @@ class Trainer(CheckpointingTrainer):
         inner = transformers_model(self.model)
         patch = patch_of(inner) if is_patched(inner) else None
         self.mesh = mesh or (patch.mesh if patch else init_mesh())
-        check_settings(self, self.mesh)
+        check_settings(self)
         if patch is not None and patch.mesh is not self.mesh:
             raise ValueError(
                 f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
@@ -73,6 +67,7 @@ class Trainer(CheckpointingTrainer):
             self.is_fsdp_enabled = True
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        self._weights.place()
         optimizer = super().create_optimizer(*args, **kwargs)
         # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the way of sharding.
         if self.lr_scheduler is None:
@@ -84,72 +79,6 @@ class Trainer(CheckpointingTrainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
         return self._weights.clip_gradients(math.inf) if grad_norm is None else grad_norm
-
-    def _prepare_input(self, data: Any) -> Any:
-        """Under DeepSpeed, Trainer would round a video's times to bf16."""
-        return data.to(self.args.device) if isinstance(data, Tensor) else super()._prepare_input(data)
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
-        self._signature_columns.extend(name for name in (*MARKERS, *LABELS) if name not in self._signature_columns)
-
-    def _get_dataloader(
-        self,
-        dataset: Any,
-        description: str,
-        batch_size: int,
-        sampler_fn: Callable[[Any], Any] | None = None,
-        is_training: bool = False,
-        dataloader_key: str | None = None,
-    ) -> Any:
-        args, collator = self.args, self.data_collator
-        if _is_arrow_dataset(dataset):
-            dataset = self._remove_unused_columns(dataset, description=description)
-        else:
-            collator = self._get_collator_with_removed_columns(collator, description=description)
-        is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
-        return dealt_loader(
-            dataset,
-            collator,
-            Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
-            sampler=None if is_stream or sampler_fn is None else sampler_fn(dataset),
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            # With no `device`, a step's batches wait on the host until their turn. Their pixels can be gigabytes.
-            num_workers=args.dataloader_num_workers,
-            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-            persistent_workers=args.dataloader_persistent_workers,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=self.mesh.dp_rank),
-        )
-
-    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
-        return self._train_batch_size * args.gradient_accumulation_steps * self.mesh.dp_size
-
-    def num_examples(self, dataloader: Any) -> int:
-        return sample_count(dataloader)
-
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        return super().floating_point_ops(inputs) // self.mesh.sp_size
-
-    def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int, int]]:
-        """Each batch, its room for tokens, and the real tokens and targets of all replicas, as forward counts them."""
-        while True:
-            with RollCall(self.mesh, all_replicas=True) as roll:
-                # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
-                batches = list(islice(source, 1))
-                for batch in batches:
-                    room = self._take_room(batch)
-                    cut_shard(self._backbone, _labelled_arguments(batch), roll)
-            if not batches:
-                return
-            yield batches[0], room, roll.counts.total, roll.targets
-
-    def _take_room(self, batch: Any) -> int:
-        """How many tokens the batch would hold if it were packed without a gap."""
-        tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
-        return math.prod(tokens.shape[:2]) if isinstance(tokens, Tensor) else 0
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -260,21 +189,3 @@ class Trainer(CheckpointingTrainer):
             "predict() returns logits, which seqshard never builds. Call evaluate() for the loss, or "
             "model(..., output_log_probs=True) for each token's log-probability."
         )
-
-
-def _labelled_arguments(batch: Any) -> dict[str, Any]:
-    arguments = {name: value for name, value in batch.items() if value is not None}
-    if not Request.of(arguments).loss:
-        raise BatchError(
-            f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
-            "a copy of input_ids, with -100 where a token is not to be learned."
-        )
-    return arguments
-
-
-def _is_arrow_dataset(dataset: Any) -> bool:
-    if not is_datasets_available():
-        return False
-    import datasets
-
-    return isinstance(dataset, datasets.Dataset)

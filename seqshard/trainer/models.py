@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.integrations import deepspeed
 
+from seqshard.data.digests import files_digest
 from seqshard.patches.state import patch_of
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
@@ -31,6 +32,13 @@ def load_model(auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: 
         model = auto_class.from_config(config, dtype=dtype)
     model.tie_weights()
     return model
+
+
+def model_fingerprint(recipe: Recipe, config: PreTrainedConfig) -> str:
+    """Of the ends of a folder's weight files, wherever that folder is, or else a hub name and its commit."""
+    if not (folder := Path(recipe.model.name)).is_dir():
+        return f"{recipe.model.name}@{getattr(config, '_commit_hash', None)}"
+    return files_digest(sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]), whole=False)
 
 
 def match_first_rank(model: PreTrainedModel) -> None:

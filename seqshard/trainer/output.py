@@ -16,8 +16,8 @@ class OutputFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = folder = recipe.output_dir
-        self._has_adapter, self._merges = recipe.lora.rank is not None, recipe.lora.merge
-        self.is_finished = folders.holds_model(folder)
+        self._has_adapter = recipe.lora.rank is not None
+        self.is_finished = folders.holds_model(folder) or folders.holds_model(folder / MERGED)
         if self.is_finished and not recipe.overwrite:
             raise RecipeError(f"{folder} already holds a model. Choose another output_dir, or set overwrite=true.")
         if folder.resolve() == Path(recipe.model.name).resolve():
@@ -41,14 +41,13 @@ class OutputFolder:
 
     def clear_checkpoints(self) -> None:
         """Before a new run. The model that it replaces stays until the new one is saved."""
-        for path in folders.checkpoint_folders(self.path):
-            if (path / folders.MANIFEST).exists():
-                shutil.rmtree(path)
+        for checkpoint in folders.whole_checkpoints(self.path):
+            shutil.rmtree(checkpoint.path)
 
     def finish(self) -> None:
         """After the model is saved. transformers would load a model and an adapter from one folder together."""
         folders.remove_model(self.path, "config.json" if self._has_adapter else "adapter_config.json")
-        if not self._merges and folders.holds_model(self.path / MERGED):
+        if folders.holds_model(self.path / MERGED):
             shutil.rmtree(self.path / MERGED)
         for checkpoint in folders.whole_checkpoints(self.path):
             (checkpoint.path / _FINISHED).touch()

@@ -5,6 +5,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
@@ -13,6 +14,7 @@ from seqshard.trainer.base import Trainer
 from seqshard.trainer.experts import Collator
 from seqshard.trainer.inputs import Inputs
 from seqshard.trainer.master_weights import MasterWeights
+from seqshard.trainer.models import model_fingerprint
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
@@ -27,6 +29,7 @@ _FIXED_KEYS = (
     "train.learning_rate",
     "train.optimizer",
     "train.schedule",
+    "train.warmup_steps",
     "train.weight_decay",
 )
 
@@ -96,6 +99,12 @@ class RecipeTrainer(Trainer):
             processing_class=inputs.processor,
             **options,
         )
+        self._fingerprints = {
+            "the fingerprint of model.name": model_fingerprint(recipe, self.model.config),
+            "the training data's fingerprint": inputs.fingerprint(),
+        }
+        if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
+            self._weights.save_as(torch.float32)
         if self._weights.is_sharded:
             return
         if any(weight.element_size() < 4 for weight in self._weights.trained().values()):
@@ -122,7 +131,11 @@ class RecipeTrainer(Trainer):
     def _run_identity(self) -> dict[str, Any]:
         settings = self._recipe.model_dump()
         keys = {key: settings[key.partition(".")[0]][key.partition(".")[2]] for key in _FIXED_KEYS}
-        return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super()._run_identity()
+        return keys | self._fingerprints | super()._run_identity()
+
+    def _stream_identity(self) -> dict[str, Any]:
+        """Our own streams give the same steps to any number of workers."""
+        return {}
 
     def _identity_remedy(self) -> str:
         return "Restore it, or start anew with resume=false overwrite=true or in another output_dir."

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from torch.distributed.tensor import DTensor
 
-from seqshard.parallel.mesh import Mesh, check_alone
+from seqshard.parallel.mesh import check_accelerate
 from seqshard.trainer.trl import is_sft_trainer
 
 _OWN_LOSS = "Override compute_loss, as docs/trainer.md shows."
@@ -27,9 +27,9 @@ def check_bases(cls: type, ours: type) -> None:
             )
 
 
-def check_settings(trainer: Any, mesh: Mesh) -> None:
+def check_settings(trainer: Any) -> None:
     args, accelerator = trainer.args, trainer.accelerator
-    check_alone()
+    check_accelerate()
     refusals = [
         (
             trainer.compute_loss_func,
@@ -82,11 +82,6 @@ def check_settings(trainer: Any, mesh: Mesh) -> None:
             args.n_gpu > 1,
             f"One process sees {args.n_gpu} GPUs, so Trainer would use DataParallel. "
             "Launch one process for each GPU, or show this one a single GPU.",
-        ),
-        (
-            accelerator.num_processes != mesh.world_size,
-            f"The mesh has {mesh.world_size} ranks, but accelerate sees {accelerator.num_processes}, so gradients "
-            "would not be averaged. On CPU, pass TrainingArguments(use_cpu=True).",
         ),
     ]
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:

@@ -1,10 +1,9 @@
 """Supervised fine-tuning from a recipe."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
-from transformers.trainer import TRAINER_STATE_NAME
 
 from seqshard.errors import CheckpointError
 from seqshard.loss.rows import select_backend
@@ -14,6 +13,7 @@ from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
+from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.inputs import Inputs, load_pretrained
 from seqshard.trainer.models import add_adapter, load_model, match_first_rank, save_merged
@@ -103,21 +103,27 @@ class FineTuning:
         trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
         with together(CheckpointError):
             checkpoint = self._output.checkpoint_to_resume(warn=self._is_first_rank)
-        with together(CheckpointError):
-            if checkpoint is None and self._is_first_rank:
-                self._output.clear_checkpoints()
+        if checkpoint is None:
+            self._on_first_rank(self._output.clear_checkpoints)
         self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, sp={mesh.sp_size}, with {trainer._weights}")
         if checkpoint is not None:
             self._say(f"Resuming from {checkpoint}")
         trainer.args.eval_on_start = evaluates and checkpoint is None
         trainer.train(checkpoint)
+        # First, so that a failure in what follows loses no training.
+        trainer.save_model()
+        self._on_first_rank(self._output.finish, trainer.save_state)
+        self._say(f"Checkpoint: {self._output.path.resolve()}")
         if evaluates:
             self._evaluate()
-        trainer._save_model_with(self._output.path, self._add_to_model)
+            self._on_first_rank(trainer.save_state)
+        if self.recipe.lora.merge:
+            self._on_first_rank(self._merge)
+
+    def _on_first_rank(self, *jobs: Callable[[], None]) -> None:
         with together(CheckpointError):
-            if self._is_first_rank:
-                self._output.finish()
-        self._say(f"Checkpoint: {self._output.path.resolve()}")
+            for job in jobs if self._is_first_rank else ():
+                job()
 
     def _evaluate(self) -> None:
         state = self.trainer.state
@@ -126,11 +132,13 @@ class FineTuning:
         before = f"{losses[0]:.4f} before, " if 0 in losses else ""
         self._say(f"Held-out loss: {before}{after:.4f} after")
 
-    def _add_to_model(self, staging: Path) -> None:
-        self.trainer.state.save_to_json(str(staging / TRAINER_STATE_NAME))
-        if self.recipe.lora.merge:
-            save_merged(self._auto_class, self.recipe, staging, staging / MERGED)
-            self.inputs.processor.save_pretrained(staging / MERGED)
+    def _merge(self) -> None:
+        merged = self._output.path / MERGED
+        folders.make_empty(staging := merged / f"model{folders.UNFINISHED}")
+        save_merged(self._auto_class, self.recipe, self._output.path, staging)
+        self.inputs.processor.save_pretrained(staging)
+        folders.commit_model(staging, merged)
+        self._say(f"Merged: {merged.resolve()}")
 
     def _say(self, message: str) -> None:
         if self._is_first_rank:

@@ -187,3 +187,17 @@ def test_a_folder_or_pattern_of_shards_is_read_in_the_order_of_their_names(save)
     folder = save(gzip.compress(json.dumps(ROWS[:2]).encode()), "shards/1.json.gz").parent
     assert read(folder) == read(folder / "*") == ROWS
     assert read(folder / "*.csv") == ROWS[2:]
+
+
+@pytest.mark.parametrize("names", [("train.txt", "test.txt"), ("data.jsonl", "test.jsonl")])
+def test_a_folder_with_held_out_files_is_refused(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text(chat("q", "a") if name.endswith("jsonl") else "Some prose.")
+    with pytest.raises(DataError, match=f"both training data and {names[1]}"):
+        read(tmp_path)
+
+
+def test_prose_whose_title_is_a_key_or_names_a_test_stays_prose(tmp_path):
+    for name in ("a.txt", "the test.txt"):
+        (tmp_path / name).write_text("Text\n\nOne line.\nAnother.")
+    assert read(tmp_path) == [{"text": "Text\n\nOne line.\nAnother."}] * 2

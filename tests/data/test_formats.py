@@ -203,3 +203,28 @@ def test_images_and_videos_are_the_same_in_every_format_that_can_carry_them(load
         assert batch.keys() == expected.keys() and all(torch.equal(batch[name], expected[name]) for name in batch)
     with pytest.raises(DataError, match=r"row 1: .*text only"):
         load({"instruction": "q", "output": "a", "image": inline["image"]}, parquet=True)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "q", "input": "", "context": "i", "output": "4"},
+        {"instruction": "q\n\ni", "input": float("nan"), "output": "4"},
+        {"input": "q\n\ni", "output": "4"},
+    ],
+)
+def test_an_empty_part_of_an_alpaca_row_hides_no_other(load, row):
+    assert load(row).tokens == load({"messages": MESSAGES}).tokens
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "context": "i", "response": "a"}, '"context" has no place'),
+        ({"prompt": "q", "history": [["a", "b"]], "completion": "a"}, '"history" has no place'),
+        ({"instruction": "q", "text": "### q ###"}, 'its "output" is missing'),
+    ],
+)
+def test_a_row_that_would_lose_its_passage_or_teach_its_prompt_is_refused(load, row, message):
+    with pytest.raises(DataError, match=message):
+        load(row)

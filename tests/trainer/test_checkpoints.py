@@ -104,6 +104,8 @@ def test_a_stream_resumes_in_its_second_pass(ranks, tmp_path, step):
     logs = ranks().run(run, {}, tiny(), tmp_path, **options)
     assert ranks().run(run, {}, tiny(), tmp_path / "resumed", tmp_path / f"checkpoint-{step}", **options) == logs
     assert weights_in(tmp_path / "resumed") == weights_in(tmp_path)
+    (error,) = ranks().run(refusal, model=tiny(), folder=tmp_path, resume=True, dataloader_num_workers=2, **options)
+    assert "workers was 1, and is now 2" in error
 
 
 def test_a_run_that_had_ended_takes_no_further_step(ranks, tmp_path):

@@ -198,9 +198,20 @@ def beside_accelerates_own(mesh, folder):
         trainer = make_trainer(mesh, model, folder)
         # accelerate takes this setting only together with FSDP2 on GPUs.
         AcceleratorState().parallelism_config = ParallelismConfig(cp_size=2)
-        return raised_by(model, **to_device(packed(DOCUMENTS), mesh.device)), raised_by(check_settings, trainer, mesh)
+        return raised_by(model, **to_device(packed(DOCUMENTS), mesh.device)), raised_by(check_settings, trainer)
 
 
 def test_accelerates_own_context_parallelism_is_refused_in_a_plain_loop_and_by_trainer(ranks, tmp_path):
     for errors in ranks(sp=2).run(beside_accelerates_own, tmp_path):
         assert all("Remove it from parallelism_config" in error for error in errors)
+
+
+def beside_a_blind_accelerator(mesh):
+    with launched({"LOCAL_RANK": "-1"}):
+        Accelerator()
+        model = seqshard.parallelize(tiny().to(mesh.device), mesh)
+        return raised_by(model, **to_device(packed(DOCUMENTS), mesh.device))
+
+
+def test_an_accelerator_that_would_not_average_the_gradients_is_refused(ranks):
+    assert all("accelerate sees 1" in error for error in ranks(sp=2).run(beside_a_blind_accelerator))

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from seqshard.trainer.recipe import RecipeError, load_recipe, recipe_keys
+from seqshard.trainer.recipe import RecipeError, recipe_keys
+from seqshard.trainer.recipe_files import load_recipe
 from tests.support.commands import ROOT
 
 MINIMAL = "output_dir: out\nmodel: {name: m}\ndata: {train: t.jsonl}\n"

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,6 +114,8 @@ def test_nothing_in_the_output_folder_is_lost_unasked(ranks, tmp_path, recipe):
     (tmp_path / "train.jsonl").write_text(text.replace("Count", "Tally"))
     assert "fingerprint was" in train(ranks(), recipe())
     (tmp_path / "train.jsonl").write_text(text)
+    save_tiny(tmp_path / "other", "llama", tie_word_embeddings=True, hidden_size=24)
+    assert "fingerprint of model.name was" in train(ranks(), recipe(f"model.name={tmp_path}/other/model"))
     assert train(ranks(), recipe()) is None
     finished = model.read_bytes()
     assert "already holds a model" in train(ranks(), recipe())
@@ -125,6 +128,32 @@ def test_nothing_in_the_output_folder_is_lost_unasked(ranks, tmp_path, recipe):
     assert train(ranks(), again) is None
     assert model.read_bytes() != finished and history(tmp_path / "out")[:4] == stopped
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+def test_a_checkpoint_that_is_passed_over_is_kept(ranks, tmp_path, recipe):
+    recipe = recipe("sp=1", "train.save_steps=4")
+    assert train(ranks(), recipe, prepare=stop_late) == "stopped"
+    (tmp_path / "out/checkpoint-4/tokenizer_config.json").unlink()
+    assert train(ranks(), recipe) is None
+    assert len(list(tmp_path.glob("out/passed-over-checkpoint-4-*/state-00000.safetensors"))) == 1
+
+
+def block_merging(trainer):
+    (Path(trainer.args.output_dir) / "merged").touch()
+
+
+@pytest.mark.extras
+def test_the_adapter_outlives_a_merge_that_fails(ranks, tmp_path, recipe):
+    with pytest.raises(AssertionError, match="NotADirectoryError"):
+        train(ranks(), recipe("sp=1", "lora.rank=2", "lora.merge=true"), prepare=block_merging)
+    assert folders.holds_model(tmp_path / "out")
+
+
+@pytest.mark.extras
+def test_zero3_in_bf16_saves_the_recipes_dtype(ranks, tmp_path, recipe):
+    assert ranks(sp=2).run(fine_tune, [recipe("train.max_steps=1")], launcher("zero3", precision="bf16")) == [None] * 2
+    weights = load_file(tmp_path / "out/model.safetensors").values()
+    assert all(weight.dtype == torch.float32 and (weight != weight.bfloat16()).any() for weight in weights)
 
 
 def elements_held_after_loading(mesh, recipe, environment):

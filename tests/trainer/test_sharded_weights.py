@@ -192,3 +192,23 @@ def zero(**keys):
 )
 def test_sharding_that_cannot_be_exact_is_refused(ranks, tmp_path, environment, arguments, message):
     assert all(message in error for error in ranks(2, 2).run(refusal, environment, tmp_path, arguments))
+
+
+def out_of_order(mesh, environment, folder):
+    with launched(environment):
+        trainer = make_trainer(mesh, tiny(), folder, max_steps=1)
+        if trainer.is_fsdp_enabled:
+            trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+            error, trainer.optimizer = raised_by(trainer.train), None
+            trainer.create_optimizer_and_scheduler(1)
+        trainer.train()
+        error = error if trainer.is_fsdp_enabled else raised_by(trainer.train)
+        trainer.save_model()
+    return error
+
+
+@pytest.mark.parametrize("name", [FSDP2, ZERO2, ZERO3])
+def test_an_early_optimizer_or_a_second_training_is_refused_and_loses_nothing(ranks, tmp_path, name):
+    message = "make it in create_optimizer" if name == "fsdp2" else "has trained this model already"
+    assert all(message in error for error in ranks(sp=2).run(out_of_order, launcher(name), tmp_path))
+    assert not torch.equal(saved_in(tmp_path).lm_head.weight, tiny().lm_head.weight)

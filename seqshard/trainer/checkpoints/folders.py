@@ -84,9 +84,20 @@ def commit_checkpoint(staging: Path, target: Path, manifest: dict[str, Any]) -> 
     header = {"version": FORMAT_VERSION, "saved_at": time.time(), "files": files}
     (staging / MANIFEST).write_text(json.dumps({**header, **manifest}, indent=1))
     flush(*_files(staging), staging)
-    shutil.rmtree(target, ignore_errors=True)
+    if target.exists():
+        _make_way(target)
     staging.rename(target)
     flush(target.parent)
+
+
+def _make_way(target: Path) -> None:
+    """What was passed over may still be worth mending, so only a whole checkpoint is replaced."""
+    try:
+        Checkpoint.open(target)
+    except CheckpointError:
+        target.rename(target.with_name(f"passed-over-{target.name}-{time.time_ns()}"))
+    else:
+        shutil.rmtree(target)
 
 
 def prune(run: Path, keep: int | None, best: str | None) -> None:

@@ -1,6 +1,5 @@
 """The part of `Trainer` that saves and resumes."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
@@ -38,26 +38,29 @@ class CheckpointingTrainer(transformers.Trainer):
             "the global batch (dp × batch size × accumulation steps)": self.get_total_train_batch_size(args),
             "the data's seed": args.seed if args.data_seed is None else args.data_seed,
             "the length of the training data": _length(self.train_dataset),
+            **(self._stream_identity() if isinstance(self.train_dataset, IterableDataset) else {}),
         }
+
+    def _stream_identity(self) -> dict[str, Any]:
+        """Workers each read a part of a stream, and take turns to fill a forward."""
+        workers = max(self.args.dataloader_num_workers, 1)
+        forward = {"a stream's dp × batch size": self.mesh.dp_size * self._train_batch_size} if workers > 1 else {}
+        return {"the number of a stream's workers": workers, **forward}
 
     def _identity_remedy(self) -> str:
         return "Restore it, or set ignore_data_skip=True to go on in another data order."
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A stock model or PEFT adapter, with the processor. Every rank must make this call."""
-        self._save_model_with(Path(output_dir or self.args.output_dir), lambda staging: None)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_model_with(self, folder: Path, add_files: Callable[[Path], None]) -> None:
+        folder = Path(output_dir or self.args.output_dir)
         staging, state = folder / f"model{UNFINISHED}", self._weights.gathered()
         with together(CheckpointError):
             if self.args.should_save:
                 folders.make_empty(staging)
                 self._write_model(staging, state)
-                del state
-                add_files(staging)
                 folders.commit_model(staging, folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _write_model(self, folder: Path, state: dict[str, torch.Tensor] | None) -> None:
         dtype = state and next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
@@ -127,6 +130,7 @@ class CheckpointingTrainer(transformers.Trainer):
         return {name: self._weights.shape(weight) for name, weight in self._weights.trained().items()}
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._weights.check_can_train(self.optimizer)
         self._resumed = self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
         return super().train(self._resumed and str(self._resumed.path), *args, **kwargs)
 

@@ -5,7 +5,7 @@ other dropout masks, and first cast the whole model to fp32 on one host.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from seqshard.patches.apply import transformers_model
 from seqshard.trainer.sharding.weights import Slot, Span, Weights
@@ -30,6 +31,13 @@ class FSDPWeights(Weights):
 
     def __str__(self) -> str:
         return "FSDP2"
+
+    def check_can_train(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None and not isinstance(self.model, FSDPModule):
+            raise ValueError(
+                "This optimizer holds the whole weights, which FSDP2 replaces by shards. Pass "
+                "optimizer_cls_and_kwargs, or make it in create_optimizer, from the model's parameters at that time."
+            )
 
     def place(self) -> None:
         if not isinstance(self.model, FSDPModule):
@@ -77,9 +85,11 @@ class FSDPWeights(Weights):
             start, length = _flat_range(weight)
             weight.to_local().view(-1).copy_(whole.view(-1)[start : start + length])
 
-    def evaluating(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         self.place()
-        return nullcontext()
+        yield
+        self.place()
 
     @torch.no_grad()
     def clip_gradients(self, max_norm: float) -> Tensor:

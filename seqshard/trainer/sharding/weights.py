@@ -48,6 +48,12 @@ class Weights:
     def __str__(self) -> str:
         return "whole weights on each rank"
 
+    def save_as(self, dtype: torch.dtype) -> None:
+        self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}
+
+    def check_can_train(self, optimizer: Optimizer | None) -> None:
+        """Before Trainer drops what an earlier `train` left. `optimizer` is one that the script has given it."""
+
     def place(self) -> None:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
 

@@ -29,6 +29,15 @@ class ZeROWeights(Weights):
         """None until training starts."""
         return getattr(self.accelerator.deepspeed_engine_wrapped, "engine", None)
 
+    def check_can_train(self, optimizer: Optimizer | None) -> None:
+        if any(
+            hasattr(weight, "_hp_mapping") or hasattr(weight, "_z3_optimizer") for weight in self.model.parameters()
+        ):
+            raise ValueError(
+                "DeepSpeed has trained this model already, and its hooks stay on the weights. Call save_model, load "
+                "the model again, and give it to a new Trainer."
+            )
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         if self._engine is not None:
