@@ -1,9 +1,11 @@
 """Pools of real ranks that stay alive across tests: on NCCL where there is a GPU, else on gloo."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import time
 import traceback
@@ -35,7 +37,13 @@ def _serve(rank, size, store_path, gpus, connection):
         world_size=size,
         timeout=timedelta(seconds=TIMEOUT_SECONDS),
     )
+    modules = 0
     while True:
+        # accelerate and DeepSpeed collect garbage in every run, and would spend half of it walking the libraries.
+        if len(sys.modules) > modules + 100:
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         try:
             sp, function, args, kwargs = pickle.loads(connection.recv_bytes())
             reply = pickle.dumps((True, function(seqshard.init_mesh(sp=sp), *args, **kwargs)))
