@@ -20,6 +20,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.matrix import left_out  # noqa: E402
 from tests.support.ranks import Pools  # noqa: E402
 
 
@@ -34,6 +35,16 @@ def ranks():
 @pytest.fixture(scope="session")
 def device():
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the tests marked matrix")
+
+
+def pytest_collection_modifyitems(config, items):
+    spare = set() if config.getoption("--exhaustive") else set(left_out(items))
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 def pytest_runtest_setup(item):

@@ -45,15 +45,6 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
 
 
 @pytest.mark.slow
-def test_mixed_precision_stays_near_full_precision(project):
-    losses = []
-    for precision in ("none", "bf16"):
-        output = python(project, *TRAIN, "--ranks", 2, f"train.mixed_precision={precision}", "overwrite=true").stdout
-        losses.append(float(re.findall(r"(\S+) after", output)[0]))
-    assert 0 < abs(losses[0] - losses[1]) < 0.05
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -33,6 +33,7 @@ def test_every_registered_family_is_exact(ranks, model_type):
 @both_backends
 @every_mesh
 @pytest.mark.parametrize("model_type", MAIN_TYPES)
+@pytest.mark.matrix(2)
 def test_main_families_are_exact_on_every_mesh(ranks, model_type, sp, dp, backend):
     assert_matches_reference(ranks(sp, dp), tiny(model_type), *replicas(dp), backend=backend)
 

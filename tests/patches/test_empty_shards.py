@@ -39,6 +39,7 @@ def test_an_idle_replica_of_a_model_with_a_tower_experts_and_state_is_exact(rank
 @pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.matrix(1)
 def test_every_kind_of_idle_replica_is_exact_in_every_family(ranks, model_type, backend):
     for index, case in enumerate(IDLE_REPLICAS):
         assert_idle_replicas_are_exact(ranks(2, 2), model_type, [case, None][:: (-1) ** index], backend)

@@ -61,6 +61,7 @@ def test_two_replicas_of_two_shards_are_exact(ranks, model_type):
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(("sp", "dp"), ALL_MESHES)
 @every_family
+@pytest.mark.matrix(2)
 def test_every_mesh_is_exact_packed_and_padded(ranks, model_type, sp, dp, padded, backend):
     side = "left_padded" if backend == "torch" else "right_padded"
     assert_exact(ranks(sp, dp), model_type, form=side if padded else "packed", backend=backend)
@@ -69,6 +70,7 @@ def test_every_mesh_is_exact_packed_and_padded(ranks, model_type, sp, dp, padded
 @pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [True, False])
 @every_family
+@pytest.mark.matrix(1)
 def test_both_kinds_of_checkpointing_are_exact(ranks, model_type, reentrant):
     for mesh in [(1, 1), (3, 1), (2, 2)]:
         assert_exact(ranks(*mesh), model_type, prepare=partial(checkpointed, reentrant=reentrant))
@@ -117,6 +119,7 @@ def test_an_expert_may_get_no_token_on_one_rank_or_on_all(ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", SHARDINGS.values())
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.matrix(1)
 def test_sharded_weights_are_exact(ranks, model_type, steps):
     documents = documents_of(model_type)
     deals = [dealt(documents, 2), [[], documents], [documents[::-1], []]]

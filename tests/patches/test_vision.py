@@ -112,6 +112,7 @@ def test_images_videos_and_text_in_one_packed_row_are_exact(ranks, model_type):
 @pytest.mark.parametrize(("sp", "dp"), MESHES[1:])
 @pytest.mark.parametrize("case", CASES)
 @every_family
+@pytest.mark.matrix(2)
 def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, backend, checkpointing):
     # Each kind of checkpointing meets each case, family and mesh, under one of the backends.
     reentrant = backend == "torch" if checkpointing else None

@@ -253,3 +253,12 @@ def test_the_log_tells_how_full_the_rows_were_and_what_was_dropped(ranks, tmp_pa
     tokens, log = sum(map(len, Inputs(recipe, False, print).documents())), history(tmp_path / "out")[0]
     assert log["packing_efficiency"] == pytest.approx(tokens / (6 * 64), abs=1e-4)
     assert log["samples_dropped"] == 1
+
+
+def test_mixed_precision_stays_near_full_precision(ranks, tmp_path, recipe):
+    losses = []
+    for precision in ("none", "bf16"):
+        keys = f"train.mixed_precision={precision}", f"data.eval={tmp_path}/train.jsonl", "overwrite=true"
+        assert train(ranks(sp=2), recipe(*keys)) is None
+        losses.append(history(tmp_path / "out")[-1]["eval_loss"])
+    assert 0 < abs(losses[0] - losses[1]) < 0.05
