@@ -28,6 +28,7 @@ RUN = {
     "per_device_train_batch_size": 1,
     "save_strategy": "steps",
     "save_steps": 1,
+    "ddp_find_unused_parameters": False,  # only then does DDP regroup its gradients
 }
 
 
