@@ -42,7 +42,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
     if not (failure := first_failure(mistake)):
         try:
             job = FineTuning(recipe, init_mesh(sp=recipe.sp))
-        except (RecipeError, CheckpointError, DataError, UnsupportedModelError) as error:
+        except (RecipeError, DataError, UnsupportedModelError) as error:
             mistake = error
         failure = first_failure(mistake)
 

@@ -17,7 +17,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import cut_shard
-from seqshard.trainer.loader import Dealer, dealt_loader, sample_count
+from seqshard.trainer.loader import Dealer, data_seed, dealt_loader, sample_count
 
 
 class BatchingTrainer(transformers.Trainer):
@@ -53,7 +53,7 @@ class BatchingTrainer(transformers.Trainer):
             collator,
             Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
             sampler=None if is_stream or sampler_fn is None else sampler_fn(dataset),
-            seed=args.seed if args.data_seed is None else args.data_seed,
+            seed=data_seed(args),
             # With no `device`, a step's batches wait on the host until their turn. Their pixels can be gigabytes.
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",

@@ -106,6 +106,11 @@ def empty_batch() -> dict[str, Tensor]:
     return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
 
 
+def data_seed(args: Any) -> int:
+    """The seed that these `TrainingArguments` give the data's order."""
+    return args.seed if args.data_seed is None else args.data_seed
+
+
 def dealt_loader(
     dataset: Any,
     collate: Callable[[list[Any]], Any],

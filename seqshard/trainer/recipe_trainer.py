@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -114,8 +115,7 @@ class RecipeTrainer(Trainer):
         self.accelerator.ddp_handler.gradient_as_bucket_view = True
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        order = self._inputs.train_order(self.get_total_train_batch_size(self.args))
-        return super()._get_train_sampler(train_dataset) if order is None else order
+        return self._inputs.train_order(self.get_total_train_batch_size(self.args))
 
     def _take_room(self, batch: Any) -> int:
         return batch.pop(_ROOM, 0)
@@ -129,8 +129,7 @@ class RecipeTrainer(Trainer):
             super()._save_checkpoint(model, trial)
 
     def _run_identity(self) -> dict[str, Any]:
-        settings = self._recipe.model_dump()
-        keys = {key: settings[key.partition(".")[0]][key.partition(".")[2]] for key in _FIXED_KEYS}
+        keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
         return keys | self._fingerprints | super()._run_identity()
 
     def _stream_identity(self) -> dict[str, Any]:

@@ -134,10 +134,9 @@ class FineTuning:
 
     def _merge(self) -> None:
         merged = self._output.path / MERGED
-        folders.make_empty(staging := merged / f"model{folders.UNFINISHED}")
-        save_merged(self._auto_class, self.recipe, self._output.path, staging)
-        self.inputs.processor.save_pretrained(staging)
-        folders.commit_model(staging, merged)
+        with folders.new_model(merged) as staging:
+            save_merged(self._auto_class, self.recipe, self._output.path, staging)
+            self.inputs.processor.save_pretrained(staging)
         self._say(f"Merged: {merged.resolve()}")
 
     def _say(self, message: str) -> None:

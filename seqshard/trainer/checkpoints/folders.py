@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,8 +124,14 @@ def remove_model(folder: Path, mark: str) -> None:
             path.unlink()
 
 
-def commit_model(staging: Path, folder: Path) -> None:
-    """The config goes first and arrives last, so a folder that has one has the weights that belong to it."""
+@contextmanager
+def new_model(folder: Path) -> Iterator[Path]:
+    """Gives a place to write a model, whose files then move into `folder`.
+
+    The config goes first and arrives last, so a folder that has one has the weights that belong to it.
+    """
+    make_empty(staging := folder / f"model{UNFINISHED}")
+    yield staging
     files = _files(staging)
     flush(*files)
     for path in files:

@@ -19,7 +19,7 @@ from seqshard.parallel.roll_call import together
 from seqshard.trainer.checkpoints import folders, progress
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
 from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file
-from seqshard.trainer.loader import empty_batch
+from seqshard.trainer.loader import data_seed, empty_batch
 from seqshard.trainer.sharding.weights import Weights
 
 
@@ -36,7 +36,7 @@ class CheckpointingTrainer(transformers.Trainer):
             return {}
         return {
             "the global batch (dp × batch size × accumulation steps)": self.get_total_train_batch_size(args),
-            "the data's seed": args.seed if args.data_seed is None else args.data_seed,
+            "the data's seed": data_seed(args),
             "the length of the training data": _length(self.train_dataset),
             **(self._stream_identity() if isinstance(self.train_dataset, IterableDataset) else {}),
         }
@@ -52,13 +52,11 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A stock model or PEFT adapter, with the processor. Every rank must make this call."""
-        folder = Path(output_dir or self.args.output_dir)
-        staging, state = folder / f"model{UNFINISHED}", self._weights.gathered()
+        state = self._weights.gathered()
         with together(CheckpointError):
             if self.args.should_save:
-                folders.make_empty(staging)
-                self._write_model(staging, state)
-                folders.commit_model(staging, folder)
+                with folders.new_model(Path(output_dir or self.args.output_dir)) as staging:
+                    self._write_model(staging, state)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
