@@ -9,5 +9,9 @@ class BatchError(ValueError):
     """A batch or forward argument is malformed, on this rank or on another."""
 
 
+class RewardError(ValueError):
+    """A reward raised an error or gave no usable number, on this rank or on another."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint or model cannot be saved, or a run cannot resume from one."""

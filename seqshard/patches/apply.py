@@ -12,7 +12,8 @@ from seqshard.loss.rows import check_backend_name
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
-from seqshard.patches.inspection import family_of, is_attention
+from seqshard.patches.classifier import classifier_forward
+from seqshard.patches.inspection import family_of, is_attention, is_classifier
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
@@ -64,7 +65,7 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
     entries: dict[nn.Module, Callable[..., Any]] = {
-        inner: forward.model_forward,
+        inner: classifier_forward if is_classifier(inner) else forward.model_forward,
         family.backbone(inner): forward.inner_forward,
     }
     entries[decoder] = forward.inner_forward

@@ -51,12 +51,22 @@ def family_of(model: PreTrainedModel) -> Family:
     return family
 
 
+def is_classifier(model: PreTrainedModel) -> bool:
+    """Whether the model's forward is transformers' own for scoring a sequence by its last token."""
+    names = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    return hasattr(model, "score") and any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def head_of(model: PreTrainedModel) -> nn.Module:
+    return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
 def check_modules(model: PreTrainedModel, family: Family) -> None:
     decoder = family.decoder(model)
-    if model.get_output_embeddings() is None or decoder is model or model.config.is_encoder_decoder:
+    if head_of(model) is None or decoder is model or model.config.is_encoder_decoder:
         raise UnsupportedModelError(
-            f"{type(model).__name__} is not a decoder with a language-model head. "
-            "Load the model with AutoModelForCausalLM or AutoModelForImageTextToText."
+            f"{type(model).__name__} is not a decoder with a language-model head, nor a sequence classifier. Load the "
+            "model with AutoModelForCausalLM, AutoModelForImageTextToText or AutoModelForSequenceClassification."
         )
     # The model's own file is trusted as transformers' files are: whoever registered the family vouched for it.
     home = ("transformers.", _forward_owner(decoder).__module__)

@@ -1,14 +1,18 @@
 """The recipe format: its keys, and how settings and `key=value` overrides become a checked recipe."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError
+
+from seqshard.trainer.keys import Amount, Count, CountOrZero, DataNames, Names, Positive, Renames, Section, broken_rule
+from seqshard.trainer.methods.settings import DPOSettings, GRPOSettings, OnlineSettings, PPOSettings, RewardSettings
 
 FORMAT_VERSION = 1
+_SECTION_METHODS = {"dpo": ["dpo"], "reward": ["reward"], "rl": ["grpo", "ppo"], "grpo": ["grpo"], "ppo": ["ppo"]}
 _EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
@@ -16,70 +20,14 @@ class RecipeError(ValueError):
     """A recipe cannot be run. The message is one line."""
 
 
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _split_at_commas(value: Any) -> Any:
-    return re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value
-
-
-def _one_or_several(value: Any) -> Any:
-    """An override gives a list as `[a, b]`."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = [name.strip(" '\"") for name in value[1:-1].split(",")]
-    names = value if isinstance(value, list | tuple) else [value]
-    if not names or not all(isinstance(name, str | Path) and name and "\0" not in str(name) for name in names):
-        raise ValueError("should be a path or a hub name, or a list of them")
-    return tuple(map(Path, names)) if len(names) > 1 else Path(names[0])
-
-
-def _pairs(value: Any) -> Any:
-    """An override gives a mapping as `a:b,c:d`."""
-    if not isinstance(value, str):
-        return value
-    pairs = [[name.strip(" '\"") for name in pair.split(":")] for pair in value.strip("{}").split(",")]
-    if any(len(pair) != 2 or not all(pair) for pair in pairs):
-        raise ValueError("should be pairs of names, as in question:instruction,answer:output")
-    return dict(map(tuple, pairs))  # type: ignore[arg-type]
-
-
-DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
-Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
-CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
-Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_own_spelling(cls, keys: Any) -> Any:
-        """A keyword may be in any case, and a section may be left with no keys under it."""
-        if not isinstance(keys, dict):
-            return keys
-        keys = dict(keys)
-        for key in keys.keys() & cls.model_fields.keys():
-            kind = cls.model_fields[key].annotation
-            if get_origin(kind) is Literal and isinstance(keys[key], str):
-                keys[key] = {str(word): word for word in get_args(kind)}.get(keys[key].strip().lower(), keys[key])
-            elif keys[key] is None and isinstance(kind, type) and issubclass(kind, _Section):
-                keys[key] = {}
-        return keys
-
-
-class ModelSection(_Section):
+class ModelSection(Section):
     name: str
     dtype: Literal["float32", "bfloat16"] = "float32"
     loss_backend: Literal["auto", "torch", "triton"] = "auto"
     activation_checkpointing: bool = False
 
 
-class DataSection(_Section):
+class DataSection(Section):
     train: DataNames
     eval: DataNames | None = None
     train_split: str | None = None
@@ -87,7 +35,7 @@ class DataSection(_Section):
     subset: str | None = None
     revision: str | None = None
     format: Literal["auto", "messages", "sharegpt", "alpaca", "completion", "text", "tokens", "files"] = "auto"
-    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] | None = None
+    columns: Renames | None = None
     max_length: Annotated[Count, Field(ge=2)] = 4096
     packing: bool = True
     overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
@@ -99,32 +47,37 @@ class DataSection(_Section):
     workers: CountOrZero = 0
 
 
-class VisionSection(_Section):
+class VisionSection(Section):
     freeze_tower: bool = False
     allow_urls: bool = False
     max_source_pixels: Count = 64_000_000
     image_pixels: Count | None = None
     frame_pixels: Count | None = None
-    video_fps: Annotated[Amount, Field(gt=0)] | None = None
+    video_fps: Positive | None = None
     max_frames: Annotated[Count, Field(multiple_of=2)] | None = None
 
 
-class MoESection(_Section):
+class MoESection(Section):
     balance_coefficient: Amount | None = None
     freeze_experts: bool = False
 
 
-class LoRASection(_Section):
+class LoRASection(Section):
     rank: Count | None = None
-    alpha: Annotated[Amount, Field(gt=0)] | None = None
+    alpha: Positive | None = None
     dropout: Annotated[Amount, Field(lt=1)] = 0
     target_modules: Names | None = None
     modules_to_save: Names | None = None
     merge: bool = False
 
 
-class TrainSection(_Section):
-    epochs: Annotated[Amount, Field(gt=0)] = 1
+class RLSection(OnlineSettings):
+    reward_functions: Names | None = None
+    reward_models: Names | None = None
+
+
+class TrainSection(Section):
+    epochs: Positive = 1
     max_steps: Count | None = None
     batch_size: Count = 1
     accumulation_steps: Count = 1
@@ -143,8 +96,9 @@ class TrainSection(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
 
 
-class Recipe(_Section):
+class Recipe(Section):
     version: Literal[1] = 1
+    method: Literal["sft", "dpo", "reward", "ppo", "grpo"] = "sft"
     sp: Count = 1
     output_dir: Path
     overwrite: bool = False
@@ -154,7 +108,22 @@ class Recipe(_Section):
     vision: VisionSection = VisionSection()
     moe: MoESection = MoESection()
     lora: LoRASection = LoRASection()
+    dpo: DPOSettings = DPOSettings()
+    reward: RewardSettings = RewardSettings()
+    rl: RLSection = RLSection()
+    grpo: GRPOSettings = GRPOSettings()
+    ppo: PPOSettings = PPOSettings()
     train: TrainSection = TrainSection()
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the model learns from its own responses."""
+        return self.method in _SECTION_METHODS["rl"]
+
+    @property
+    def sample_length(self) -> int:
+        """The most tokens that a document or a prompt of the data may have."""
+        return self.data.max_length - (self.rl.max_new_tokens if self.is_online else 0)
 
     def check_world_size(self, world_size: int) -> None:
         if world_size % self.sp:
@@ -191,7 +160,33 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
         raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
     if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
         raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
+    if mistake := next(_method_mistakes(recipe), None):
+        raise RecipeError(f"{path}: {mistake}")
     return recipe
+
+
+def _method_mistakes(recipe: Recipe) -> Iterator[str]:
+    method, data, rl = recipe.method, recipe.data, recipe.rl
+    for section, methods in _SECTION_METHODS.items():
+        if method not in methods and (given := getattr(recipe, section).model_dump(exclude_defaults=True)):
+            key = f"{section}.{next(iter(given))}"
+            yield f"{key} is set, but method is {method}. Set method to {' or '.join(methods)}, or remove it."
+    if method == "sft":
+        return
+    unit = "prompts" if recipe.is_online else "pairs"
+    if data.packing and "packing" in data.model_fields_set:
+        yield f"data.packing is for sft. With {method}, train.batch_size counts {unit}, never padded. Remove it."
+    if data.overlong == "split" or (data.overlong == "truncate" and recipe.is_online):
+        yield f"data.overlong is {data.overlong}, which would change what {unit} mean. Set it to drop."
+    if method == "reward" and recipe.moe.balance_coefficient:
+        yield "moe.balance_coefficient is set, but a reward model has no balance loss. Remove it."
+    if not recipe.is_online:
+        return
+    if recipe.sample_length < 1:
+        yield f"data.max_length must hold a prompt and rl.max_new_tokens ({rl.max_new_tokens:,}). Raise it."
+    if not (rewards := [*(rl.reward_functions or ()), *(rl.reward_models or ())]):
+        yield f"{method} needs a reward. Set rl.reward_functions, as in my_rewards:accuracy, or rl.reward_models."
+    yield from (f"rl.{mistake}" for mistake in rl.mistakes(len(rewards), in_groups=method == "grpo"))
 
 
 def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:
@@ -246,5 +241,4 @@ def _explain(error: Any) -> str:
     if inside:
         return f"{key} is a section. Give it keys, such as {inside[0]}."
     shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)
-    rule = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key} is {shown}, but {rule}."
+    return f"{key} is {shown}, but {broken_rule(error)}."

@@ -6,6 +6,7 @@ other dropout masks, and first cast the whole model to fp32 on one host.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.inspection import head_of
 from seqshard.trainer.sharding.weights import Slot, Span, Weights
 
 _COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,10 +44,7 @@ class FSDPWeights(Weights):
     def place(self) -> None:
         if not isinstance(self.model, FSDPModule):
             self._shard()
-        # A forward without a backward leaves the root's weights whole.
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        _reshard(self.model)
 
     def _shard(self) -> None:
         model, plugin = self.model, self.accelerator.state.fsdp_plugin
@@ -62,7 +61,7 @@ class FSDPWeights(Weights):
             "mesh": DeviceMesh.from_group(dist.group.WORLD, self.mesh.device.type),  # type: ignore[arg-type]
             "offload_policy": CPUOffloadPolicy(pin_memory=pins) if offloads else OffloadPolicy(),
         }
-        head = transformers_model(model).get_output_embeddings()
+        head = head_of(transformers_model(model))
         for unit in _units(model, plugin):
             policy = replace(precision, cast_forward_inputs=unit is head)
             # The head's backward comes next, and would gather its weight again at once.
@@ -70,7 +69,7 @@ class FSDPWeights(Weights):
             fully_shard(unit, mp_policy=policy, reshard_after_forward=reshards, **options)
         fully_shard(model, mp_policy=precision, reshard_after_forward=False, **options)
         self._fill(values, torch.device("cpu") if offloads else self.mesh.device)
-        if plugin.activation_checkpointing:
+        if plugin.activation_checkpointing and any(weight.requires_grad for weight in model.parameters()):
             transformers_model(model).gradient_checkpointing_enable({"use_reentrant": False})
 
     @torch.no_grad()
@@ -90,6 +89,10 @@ class FSDPWeights(Weights):
         self.place()
         yield
         self.place()
+
+    def hold_frozen(self, model: nn.Module) -> None:
+        FSDPWeights(model, self.mesh, self.accelerator).place()
+        model.register_forward_hook(_reshard)
 
     @torch.no_grad()
     def clip_gradients(self, max_norm: float) -> Tensor:
@@ -125,12 +128,20 @@ class FSDPWeights(Weights):
         yield moved.full_tensor() if isinstance(moved, DTensor) else moved
 
 
+def _reshard(model: nn.Module, *hook_arguments: Any) -> None:
+    """A forward without a backward leaves the root's weights whole."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
     """The modules that are gathered by themselves, inner ones first. A tied head stays with the root."""
+    plugin = copy(plugin)  # it would keep this model's layer classes for the next
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     inner = transformers_model(model)
-    ends = inner.get_input_embeddings(), inner.get_output_embeddings()
+    ends = inner.get_input_embeddings(), head_of(inner)
     tied = set(ends[0].parameters()) & set(ends[1].parameters())
     # PEFT calls the model's forward directly, past any hook on it, and nothing calls a list of modules.
     never = {model, inner, *(module for end in ends for module in end.modules())}

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from seqshard.parallel.dealing import deal_by_cost
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.inspection import head_of
 from seqshard.trainer.master_weights import MasterWeights
 
 
@@ -60,6 +62,10 @@ class Weights:
     def evaluating(self) -> AbstractContextManager[Any]:
         """Within this the model can run, also before any training."""
         return self.accelerator.autocast()
+
+    def hold_frozen(self, model: nn.Module) -> None:
+        """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
+        model.to(self.mesh.device)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
         """Gives the norm of the whole gradient, before clipping."""
@@ -126,11 +132,8 @@ def _worth_saving(model: Any) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     if not (adapters := set(getattr(model, "peft_config", ()))):
         return state
-    ends = {
-        id(weight)
-        for end in (model.get_input_embeddings(), model.get_output_embeddings())
-        for weight in end.parameters()
-    }
+    inner = transformers_model(model)
+    ends = {id(weight) for end in (inner.get_input_embeddings(), head_of(inner)) for weight in end.parameters()}
     return {
         name: tensor
         for name, tensor in state.items()

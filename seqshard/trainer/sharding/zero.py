@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.patches.apply import transformers_model
@@ -46,22 +46,26 @@ class ZeROWeights(Weights):
             self.model.to(self.mesh.device)
             yield
         else:
-            engine = self._engine_without_optimizer()
+            engine = self._engine_without_optimizer(self.model)
             try:
                 yield
             finally:
                 engine.destroy()
 
-    def _engine_without_optimizer(self) -> Any:
+    def hold_frozen(self, model: nn.Module) -> None:
+        # An engine removes its hooks when it is collected.
+        vars(model)["_seqshard_engine"] = self._engine_without_optimizer(model)
+
+    def _engine_without_optimizer(self, model: nn.Module) -> Any:
         """Stage 3 gathers weights in hooks, which only an engine installs."""
         import deepspeed
 
         given = self._plugin.deepspeed_config
-        zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+        zero = {"stage": 3 if self._plugin.zero_stage == 3 else 0, "stage3_param_persistence_threshold": 0}
         zero |= {key: value for key, value in given["zero_optimization"].items() if key == "offload_param"}
         precision = {name: {"enabled": self.accelerator.mixed_precision == name} for name in ("bf16", "fp16")}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precision}
-        return deepspeed.initialize(model=self.model, config=config)[0]
+        return deepspeed.initialize(model=model, config=config)[0]
 
     def shape(self, weight: Tensor) -> list[int]:
         return list(getattr(weight, "ds_shape", weight.shape))

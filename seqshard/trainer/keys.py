@@ -1,0 +1,73 @@
+"""The kinds of value that a setting may have, and the base of a section of settings."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _split_at_commas(value: Any) -> Any:
+    return re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value
+
+
+def _one_or_several(value: Any) -> Any:
+    """An override gives a list as `[a, b]`."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = [name.strip(" '\"") for name in value[1:-1].split(",")]
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str | Path) and name and "\0" not in str(name) for name in names):
+        raise ValueError("should be a path or a hub name, or a list of them")
+    return tuple(map(Path, names)) if len(names) > 1 else Path(names[0])
+
+
+def _pairs(value: Any) -> Any:
+    """An override gives a mapping as `a:b,c:d`."""
+    if not isinstance(value, str):
+        return value
+    pairs = [[name.strip(" '\"") for name in pair.split(":")] for pair in value.strip("{}").split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise ValueError("should be pairs of names, as in question:instruction,answer:output")
+    return dict(map(tuple, pairs))  # type: ignore[arg-type]
+
+
+DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
+Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
+Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[Amount, Field(gt=0)]
+Fraction = Annotated[Amount, Field(le=1)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
+Numbers = Annotated[list[Number], BeforeValidator(_split_at_commas)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_own_spelling(cls, keys: Any) -> Any:
+        """A keyword may be in any case, and a section may be left with no keys under it."""
+        if not isinstance(keys, dict):
+            return keys
+        keys = dict(keys)
+        for key in keys.keys() & cls.model_fields.keys():
+            kind = cls.model_fields[key].annotation
+            if get_origin(kind) is Literal and isinstance(keys[key], str):
+                keys[key] = {str(word): word for word in get_args(kind)}.get(keys[key].strip().lower(), keys[key])
+            elif keys[key] is None and isinstance(kind, type) and issubclass(kind, Section):
+                keys[key] = {}
+        return keys
+
+
+def broken_rule(error: Any) -> str:
+    """One of pydantic's errors, as the end of a sentence: "should be a number"."""
+    return error["msg"].removeprefix("Value error, ").removeprefix("Input ")

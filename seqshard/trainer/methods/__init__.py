@@ -1,0 +1,3 @@
+"""Training from preferences and rewards, on the loop of `seqshard.Trainer`."""
+
+__all__: list[str] = []
