@@ -6,8 +6,11 @@ from torch import Tensor
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import IGNORE_INDEX, count_targets
+from seqshard.loss.local_objective import LocalObjective
 from seqshard.loss.normalisation import loss_divisor
+from seqshard.loss.objectives import Objective, checked
 from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.loss.sequences import Sequences, item_count, objective_divisor
 
 
 def linear_cross_entropy(
@@ -56,6 +59,51 @@ def linear_log_probs(
     transform = LogitTransform(logit_scale, softcap, temperature)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, entropy, chunk_rows)
     return token_statistics(Projection([Term(hidden, weight)], bias), targets.long(), settings)
+
+
+def linear_objective(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    objective: Objective,
+    *,
+    sequence_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+    backend: str = "auto",
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    chunk_rows: int | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The objective's aggregate over the targets, and the sums of its metrics. It talks to no other rank.
+
+    The objective's tensors are [tokens]. So is `sequence_ids`, which is equal for the tokens of one sequence, and
+    needed for a mean or a ratio over sequences. The other arguments are those of `linear_cross_entropy`.
+    """
+    _check(hidden, weight, targets, bias, chunk_rows)
+    objective = checked(objective, targets.shape)
+    sequences = Sequences(_documents(sequence_ids, objective, len(targets)), (targets != IGNORE_INDEX).cpu())
+    tensors = {name: sequences.at_targets(name, values.cpu()) for name, values in objective.tensors.items()}
+    local = LocalObjective(objective, tensors, sequences, slice(None), targets.long())
+    transform = LogitTransform(logit_scale, softcap, temperature)
+    settings = HeadSettings(select_backend(backend, hidden.device), transform, objective.with_entropy, chunk_rows)
+    count = count_targets(targets)
+    total, sums = local.fused_sum(settings, Projection([Term(hidden, weight)], bias)), local.close()
+    if local.error is not None:
+        raise local.error
+    metrics = {"targets": sums.new_full((), count), **dict(zip(objective.metrics, sums, strict=True))}
+    return total / objective_divisor(objective, item_count(objective, count, sequences.count), None), metrics
+
+
+def _documents(sequence_ids: Tensor | None, objective: Objective, tokens: int) -> Tensor:
+    if sequence_ids is None and not objective.is_mean_of_sequences and not objective.has_sequence_ratio:
+        return torch.zeros(tokens, dtype=torch.long, device="cpu")
+    if not isinstance(sequence_ids, Tensor) or sequence_ids.shape != (tokens,):
+        raise ValueError(
+            f"sequence_ids must tell the objective which sequence each token is in. Pass {tokens} integers, "
+            "equal for the tokens of one sequence."
+        )
+    return sequence_ids.cpu().unique(return_inverse=True)[1]
 
 
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, chunk_rows: int | None) -> None:

@@ -14,12 +14,13 @@ from seqshard.loss.rows import Backend, LogitTransform, RowGradients, RowStatist
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.precision import accumulator_dtype, product_dtype
 
-Objective = Callable[[Tensor, Tensor | None, Tensor], Tensor]
-"""(log-probs, entropy or None, token indices) of a chunk -> its per-token losses. Each is [rows]."""
+TokenLosses = Callable[[RowStatistics, Tensor, bool], tuple[Tensor, RowGradients | None]]
+"""(statistics, token indices, whether gradients are wanted) of a chunk -> its [rows] losses, and their gradients."""
 
 
-def cross_entropy(log_probs: Tensor, entropy: Tensor | None, rows: Tensor) -> Tensor:
-    return -log_probs
+def cross_entropy(statistics: RowStatistics, rows: Tensor, with_gradients: bool) -> tuple[Tensor, RowGradients | None]:
+    log_probs = statistics.log_probs
+    return -log_probs, RowGradients(torch.full_like(log_probs, -1), None) if with_gradients else None
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class HeadSettings:
 
 
 def summed_loss(
-    projection: Projection, targets: Tensor, settings: HeadSettings, objective: Objective = cross_entropy
+    projection: Projection, targets: Tensor, settings: HeadSettings, objective: TokenLosses = cross_entropy
 ) -> Tensor:
     """The objective's sum over the tokens that have a target."""
     return _SummedLoss.apply(_Call.of(projection, targets, settings), objective, *projection.operands)
@@ -81,7 +82,7 @@ class _SummedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, and leaves backward only the scaling."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, objective: Objective, *operands: Tensor | None) -> Tensor:
+    def forward(ctx: Any, call: _Call, objective: TokenLosses, *operands: Tensor | None) -> Tensor:
         # `needs_input_grad` is true under `no_grad` too.
         wanted = [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]]
         total, ctx.gradients = _sum_and_gradients(call, objective, operands, wanted)
@@ -100,7 +101,7 @@ class _SummedLoss(torch.autograd.Function):
 
 
 def _sum_and_gradients(
-    call: _Call, objective: Objective, operands: Sequence[Tensor | None], wanted: Sequence[bool]
+    call: _Call, objective: TokenLosses, operands: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
     backend, transform = call.settings.backend, call.settings.transform
     loop = call.loop(operands, wanted)
@@ -108,23 +109,11 @@ def _sum_and_gradients(
     with call.without_autocast():
         for chunk in loop:
             statistics = call.statistics(chunk)
-            if any(wanted):
-                losses[chunk.rows], upstream = _differentiate(objective, statistics, chunk.rows)
+            losses[chunk.rows], upstream = objective(statistics, chunk.rows, any(wanted))
+            if upstream is not None:
                 backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
                 loop.accumulate(chunk)
-            else:
-                losses[chunk.rows] = objective(statistics.log_probs, statistics.entropy, chunk.rows)
     return losses.sum(), loop.gradients
-
-
-def _differentiate(objective: Objective, statistics: RowStatistics, rows: Tensor) -> tuple[Tensor, RowGradients]:
-    log_probs = statistics.log_probs.detach().requires_grad_()
-    entropy = None if statistics.entropy is None else statistics.entropy.detach().requires_grad_()
-    with torch.enable_grad():
-        losses = objective(log_probs, entropy, rows)
-        leaves = [log_probs] if entropy is None else [log_probs, entropy]
-        gradients = torch.autograd.grad(losses.sum(), leaves, materialize_grads=True)
-    return losses.detach(), RowGradients(gradients[0], None if entropy is None else gradients[1])
 
 
 class _TokenStatistics(torch.autograd.Function):

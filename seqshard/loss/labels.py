@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 
 IGNORE_INDEX = -100
@@ -36,11 +37,22 @@ def compute_rolled_labels(
         rolled[..., -1:] = IGNORE_INDEX
         return rolled
 
-    documents = layout.documents
-    continues = torch.zeros(documents.shape, dtype=torch.bool)
-    continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
+    continues = _continues(layout.documents)
     rolled = rolled.to(layout.slots.device)
     return layout.shard(rolled.masked_fill_(~continues.to(rolled.device), IGNORE_INDEX), filler=IGNORE_INDEX)
+
+
+def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
+    """[real tokens] of the whole batch, on the host."""
+    rolled = compute_rolled_labels(None, labels, "fused", shift_labels=shift_labels)
+    return documents.real(_continues(documents)) & documents.real(rolled != IGNORE_INDEX)
+
+
+def _continues(documents: Documents) -> Tensor:
+    """[batch, length]: whether a position and the next are real tokens of one document."""
+    continues = torch.zeros(documents.shape, dtype=torch.bool)
+    continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
+    return continues
 
 
 def count_targets(targets: Tensor) -> int:

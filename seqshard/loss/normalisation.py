@@ -1,33 +1,24 @@
-"""From one rank's summed loss to the mean over all targets."""
-
-from torch import Tensor
+"""What the ranks' summed loss is divided by."""
 
 from seqshard.errors import BatchError
-from seqshard.parallel.collectives import sum_over_ranks
-from seqshard.parallel.mesh import Mesh
 
 
-def loss_divisor(global_target_count: int, num_items_in_batch: float | None) -> float:
+def loss_divisor(global_count: int, num_items_in_batch: float | None, items: str = "targets") -> float:
     """With no target anywhere the summed loss is 0, and dividing by 1 keeps it and its gradients 0."""
-    if num_items_in_batch is None or not global_target_count:
-        return max(global_target_count, 1)
+    if num_items_in_batch is None or not global_count:
+        return max(global_count, 1)
     if not num_items_in_batch > 0:
         raise BatchError(
-            f"num_items_in_batch is {num_items_in_batch:g}, but this forward alone has {global_target_count} "
-            "targets. Pass the count over all replicas and accumulation steps."
+            f"num_items_in_batch is {num_items_in_batch:g}, but this forward alone has {global_count} {items}. "
+            "Pass the count over all replicas and accumulation steps."
         )
     return num_items_in_batch
 
 
-def balance_share(global_target_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
-    """This forward's part in its step's mean balance loss. Without a count of forwards, their targets weigh them."""
+def balance_share(global_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
+    """This forward's part in its step's mean balance loss. Without a count of forwards, their items weigh them."""
     if accumulation_steps is not None:
         return 1 / accumulation_steps
     if num_items_in_batch is None:
         return 1.0
-    return global_target_count / loss_divisor(global_target_count, num_items_in_batch)
-
-
-def global_mean(local_sum: Tensor, divisor: float, mesh: Mesh) -> Tensor:
-    """Equal on every rank. A mean of the ranks' means would overweight those with few targets."""
-    return sum_over_ranks(local_sum, mesh) / divisor
+    return global_count / loss_divisor(global_count, num_items_in_batch)

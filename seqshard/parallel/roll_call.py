@@ -16,16 +16,16 @@ class RollCall:
     """A block that prepares a batch. On leaving it the ranks meet: all of them, or this SP group's.
 
     Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
-    ranks differ in `scaling`, a checksum of what divides the loss.
-    Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` turns into their sum, and
-    `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
+    ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
+    Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
+    and `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
     """
 
     def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
         self._mesh = mesh
         self.size = mesh.world_size if all_replicas else mesh.sp_size
         self.group = None if all_replicas else mesh.sp_group
-        self.checksum = self.scaling = self.local_tokens = self.targets = 0
+        self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
         self.balanced = False
         self.counts = TokenCounts(())
 
@@ -38,16 +38,22 @@ class RollCall:
         self.counts = TokenCounts((self.local_tokens,))
         if self.size == 1 or not isinstance(error, Exception | None):
             return
-        fields = [error is not None, self.checksum, self.scaling, self.local_tokens, self.targets, self.balanced]
+        fields = [error is not None, self.checksum, self.scaling, self.objective]
+        fields += [self.local_tokens, self.targets, self.sequences, self.balanced]
         answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
         answers = answer.new_empty(self.size, len(answer))
         dist.all_gather(list(answers), answer, group=self.group)
-        failed, checksums, scalings, tokens, targets, balanced = answers.cpu().unbind(1)
+        failed, checksums, scalings, objectives, tokens, targets, sequences, balanced = answers.cpu().unbind(1)
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:
                 raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
             return
+        if (objectives != objectives[0]).any():
+            raise BatchError(
+                "The ranks were given objectives that differ in their aggregation, settings or metrics, or some were "
+                "given none, but the loss covers them all. Pass the same kind on every rank, also with an empty batch."
+            )
         by_replica = checksums.view(-1, self._mesh.sp_size)
         if (by_replica != by_replica[:, :1]).any():
             raise BatchError(
@@ -66,7 +72,7 @@ class RollCall:
                 "covers them all. Pass the same value on every rank."
             )
         self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
-        self.balanced = bool(wishes.any())
+        self.sequences, self.balanced = int(sequences.sum()), bool(wishes.any())
 
 
 def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:

@@ -22,8 +22,9 @@ _ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 DECODER_ARGUMENTS = frozenset(
     (*MARKERS, *PER_TOKEN_INPUTS, *_ECHOES, "output_hidden_states", "return_dict", "use_cache")
 )
-_HEAD_ARGUMENTS = ("output_log_probs", "output_entropy", "temperature", "num_items_in_batch", "accumulation_steps")
-MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_HEAD_ARGUMENTS, "logits_to_keep"}
+_OUTPUT_FLAGS = ("output_log_probs", "output_entropy", "output_values")
+_LOSS_ARGUMENTS = ("objective", "temperature", "num_items_in_batch", "accumulation_steps")
+MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_OUTPUT_FLAGS, *_LOSS_ARGUMENTS, "logits_to_keep"}
 
 _HARMLESS_VALUES = {
     "ignore_index": IGNORE_INDEX,
@@ -40,13 +41,15 @@ class Request:
     loss: bool
     log_probs: bool
     entropy: bool
+    values: bool
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
         return cls(
-            loss=any(name in arguments for name in LABELS),
+            loss=any(name in arguments for name in (*LABELS, "objective")),
             log_probs=bool(arguments.get("output_log_probs")),
             entropy=bool(arguments.get("output_entropy")),
+            values=bool(arguments.get("output_values")),
         )
 
     @property
@@ -91,6 +94,10 @@ def check_arguments(arguments: dict[str, Any], known: frozenset[str]) -> None:
         )
 
     request = Request.of(arguments)
+    if "objective" in arguments and not any(name in arguments for name in LABELS):
+        raise BatchError("An objective covers the targets of labels. Pass labels, with -100 outside the responses.")
+    if request.values and not request.fused:
+        raise BatchError("output_values does not go with logits. Pass an objective, or output_log_probs=True.")
     kept = arguments.get("logits_to_keep", 0)
     if request.fused and (isinstance(kept, Tensor) or kept != 0):
         raise BatchError(

@@ -48,7 +48,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
         media = find_media(vision, module.config, arguments, documents)
         layout = Layout.cut(with_multimodal_positions(documents, media, module), patch.mesh, tokens.device)
         tower_share = TowerShare.deal(media, vision, module.config.vision_config, layout)
-        roll.checksum = _checksum(_media_marks(media), roll.checksum)
+        roll.checksum = checksum_of(_media_marks(media), roll.checksum)
     else:
         layout = Layout.cut(documents, patch.mesh, tokens.device)
 
@@ -75,7 +75,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
         roll.targets = len(counted)
     roll.local_tokens = layout.local_count
     roll.balanced = wants_balance(module, arguments)
-    roll.checksum = _checksum(_text_marks(layout.documents, arguments), roll.checksum)
+    roll.checksum = checksum_of(_text_marks(layout.documents, arguments), roll.checksum)
     return Shard(layout, inputs, targets, tower_share)
 
 
@@ -159,7 +159,7 @@ def _media_marks(media: Media) -> list[Tensor]:
     return [media.kinds, sizes, torch.cat(samples).float().cpu()]
 
 
-def _checksum(marks: list[Tensor], checksum: int) -> int:
+def checksum_of(marks: list[Tensor], checksum: int) -> int:
     for values in marks:
         checksum = zlib.crc32(values.contiguous().numpy().data, checksum)
     return checksum

@@ -12,14 +12,17 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
-from seqshard.loss.normalisation import balance_share, global_mean, loss_divisor
+from seqshard.loss.normalisation import balance_share, loss_divisor
+from seqshard.loss.sequences import item_count, objective_divisor
+from seqshard.parallel.collectives import sum_over_ranks
 from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
-from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.head import head_settings, local_values, run_in_head, value_head_of
 from seqshard.patches.inspection import check_modules, check_still_patched
+from seqshard.patches.objective import cut_objective, global_sums
 from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
@@ -40,6 +43,10 @@ class FusedOutput(CausalLMOutputWithPast):
     """[routed layers, experts]: the real tokens that each expert was given."""
     router_logits: None = None
     """Like `logits`, never gathered here."""
+    metrics: dict[str, Tensor] | None = None
+    """An objective's sums over the targets of all replicas."""
+    token_values: Tensor | None = None
+    """The value head's [batch, length]. An output is a dict too, and DDP and FSDP2 call its `values()`."""
 
 
 def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
@@ -55,14 +62,21 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
             patch.checked = structure
         check_still_patched(backbone)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
-        temperature = float(arguments.get("temperature", 1))
-        settings = head_settings(model, _compute_device(model), temperature, request.entropy)
-        settings = replace(settings, scores=patch.scores)
-        num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
-        steps = accumulation_steps(arguments)
-        roll.scaling = zlib.crc32(repr((num_items, steps)).encode())
+        value_head = value_head_of(model) if request.values else None
         shard = cut_shard(backbone, arguments, roll)
-    divisor = loss_divisor(roll.targets, num_items)
+        local_objective = cut_objective(arguments, shard, roll)
+        objective = None if local_objective is None else local_objective.objective
+        temperature = float(arguments.get("temperature", 1))
+        with_entropy = request.entropy or (objective is not None and objective.with_entropy)
+        settings = replace(head_settings(model, _compute_device(model), temperature, with_entropy), scores=patch.scores)
+        num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
+        steps = accumulation_steps(
+            arguments, loss_is_sum=objective is not None and objective.aggregation == "token-sum"
+        )
+        roll.scaling = zlib.crc32(repr((num_items, steps)).encode())
+        roll.checksum = zlib.crc32(repr(request).encode(), roll.checksum)
+    items = item_count(objective, roll.targets, roll.sequences)
+    divisor = loss_divisor(items, num_items) if objective is None else objective_divisor(objective, items, num_items)
     layout, targets = shard.layout, shard.targets
     assert targets is not None
 
@@ -73,19 +87,31 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         hidden = local.last_hidden_state.squeeze(0)
         if tally is not None:
             hidden, fields["aux_loss"], fields["expert_load"] = tally.close(hidden)
+        if value_head is not None:
+            fields["token_values"] = layout.gather(local_values(value_head, hidden))
         if request.per_token:
             per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
-            local_sum = -per_token[:, 0].sum()
+            if local_objective is None:
+                local_sum = -per_token[:, 0].sum()
+            else:
+                local_sum = local_objective.sum_of(per_token[:, 0], per_token[:, 1] if with_entropy else None)
             whole = layout.gather(per_token)
             fields["log_probs"] = whole[..., 0].contiguous() if request.log_probs else None
             fields["entropy"] = whole[..., 1].contiguous() if request.entropy else None
-        else:
+        elif local_objective is None:
             local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
+        else:
+            local_sum = run_in_head(head, hidden, partial(local_objective.fused_sum, settings))
     if request.loss:
-        fields["loss"] = global_mean(local_sum, divisor, patch.mesh)
+        if local_objective is None:
+            total = sum_over_ranks(local_sum, patch.mesh)
+        else:
+            total, fields["metrics"] = global_sums(local_objective, local_sum, roll.targets, patch.mesh)
+        # A mean of the ranks' means would overweight those with few targets.
+        fields["loss"] = total / divisor
         fields["language_loss"] = fields["loss"] if patch.has_routers else None
         if roll.balanced:
-            weight = patch.family.balance_coefficient(model) * balance_share(roll.targets, num_items, steps)
+            weight = patch.family.balance_coefficient(model) * balance_share(items, num_items, steps)
             fields["loss"] = fields["loss"] + weight * fields["aux_loss"]
     return FusedOutput(**fields, hidden_states=gather_layers(local.hidden_states, layout))
 

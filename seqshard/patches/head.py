@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.fused import HeadSettings
 from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.parallel.precision import accumulator_dtype
 from seqshard.patches.state import patch_of, shadowed
 
 Compute = Callable[[Projection], Tensor]
@@ -23,6 +24,24 @@ def head_settings(
     patch = patch_of(model)
     transform = LogitTransform(patch.family.logit_scale(model), patch.family.logit_softcap(model), temperature)
     return HeadSettings(select_backend(patch.loss_backend, device), transform, with_entropy)
+
+
+def value_head_of(model: PreTrainedModel) -> nn.Module:
+    if not isinstance(head := getattr(model, "value_head", None), nn.Module):
+        raise BatchError(
+            f"output_values needs a value head, but this {type(model).__name__} has none. "
+            "Set model.value_head = nn.Linear(hidden_size, 1) before the model is wrapped."
+        )
+    return head
+
+
+def local_values(value_head: nn.Module, hidden: Tensor) -> Tensor:
+    """[local tokens], in at least fp32."""
+    # A trained head may be kept wider than a frozen model. FSDP2's shards do not show the dtype that it computes in.
+    if not isinstance(value_head, FSDPModule):
+        hidden = hidden.to([*value_head.parameters()][-1].dtype)
+    values = value_head(hidden).squeeze(1)
+    return values.to(accumulator_dtype(values.dtype))
 
 
 def run_in_head(head: nn.Module, hidden: Tensor, compute: Compute) -> Tensor:

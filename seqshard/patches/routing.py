@@ -125,13 +125,13 @@ def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:
     return bool(arguments.get(ROUTER_FLAG, default))
 
 
-def accumulation_steps(arguments: dict[str, Any]) -> int | None:
+def accumulation_steps(arguments: dict[str, Any], *, loss_is_sum: bool = False) -> int | None:
     steps = arguments.get("accumulation_steps")
     if steps is None:
         return None
     if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
         raise BatchError(f"accumulation_steps must be a whole number of at least 1, not {steps!r}.")
-    if "num_items_in_batch" not in arguments:
+    if "num_items_in_batch" not in arguments and not loss_is_sum:
         raise BatchError(
             "accumulation_steps divides only the balance loss, so without num_items_in_batch the two losses would "
             "be out of proportion. Pass both, or neither."

@@ -6,9 +6,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from seqshard.loss import linear_cross_entropy, linear_log_probs
-from seqshard.loss.chunks import Projection, Term
-from seqshard.loss.fused import HeadSettings, summed_loss
-from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.loss.rows import select_backend
 from tests.support.commands import run_python
 from tests.support.reference import relative_error
 from tests.support.steps import both_backends
@@ -87,21 +85,6 @@ def test_a_vocabulary_of_several_tiles_with_forbidden_tokens_is_exact(device, ba
     results = linear_log_probs(*leaves[:2], targets, bias=leaves[2], entropy=True, backend=backend)
     allowed = (leaves[0], leaves[1][forbidden:], leaves[2][forbidden:])
     assert_same(results, whole_logits(*allowed, torch.where(targets < 0, targets, targets - forbidden)), leaves)
-
-
-@both_backends
-def test_any_objective_over_tokens_is_exact(device, backend):
-    leaves, targets = make_head(device)
-    advantages = torch.linspace(-1, 2, len(targets), device=device)
-
-    def objective(log_probs, entropy, rows):
-        return -advantages[rows] * log_probs.exp() - 0.1 * entropy
-
-    settings = HeadSettings(select_backend(backend, device), LogitTransform(), with_entropy=True, chunk_rows=4)
-    loss = summed_loss(Projection([Term(*leaves[:2])], leaves[2]), targets, settings, objective)
-    rows = (targets != -100).nonzero()[:, 0]
-    expected = objective(*(part[rows] for part in whole_logits(*leaves, targets)), rows).sum()
-    assert_same([loss], [expected], leaves)
 
 
 @both_backends
