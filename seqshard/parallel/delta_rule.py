@@ -5,6 +5,8 @@ Each value head has a state S of [key dim, value dim], which starts every docume
     S ← decay · S;   S ← S + rate · k (v − Sᵀk)ᵀ;   output = Sᵀq / √(key dim)
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,12 +28,36 @@ def gated_delta_rule(
     if runs_fla(value) and key.shape[2] <= _FLA_MAX_DIM:
         return fla_delta_rule(query, key, value, log_decay, rate, crossings)
     with torch.autocast(value.device.type, enabled=False):
-        return _torch_delta_rule(query, key, value, log_decay, rate, crossings).to(value.dtype)
+        return _torch_delta_rule(query, key, value, log_decay, rate, crossings)[0].to(value.dtype)
+
+
+def delta_rule_with_states(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings, after: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Also the state after each of the local tokens `after`: [those, value heads, key dim, value dim], in fp32."""
+    with torch.autocast(value.device.type, enabled=False):
+        output, states_after = _torch_delta_rule(query, key, value, log_decay, rate, crossings)
+        return output.to(value.dtype), states_after(after)
+
+
+def delta_rule_step_(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor
+) -> Tensor:
+    """One token of each of several sequences. Their `state`, [sequences, value heads, key dim, value dim], moves on."""
+    with torch.autocast(value.device.type, enabled=False):
+        query, key = (
+            states.to(state.dtype).repeat_interleave(value.shape[1] // key.shape[1], 1)[:, :, None]
+            for states in (query, key)
+        )
+        key = key * _inverse_norm(key)
+        state *= log_decay.exp()[..., None, None]
+        state.addcmul_(key.mT, (value[:, :, None] - key @ state) * rate[..., None, None])
+        return (query @ state * (_inverse_norm(query) * key.shape[3] ** -0.5)).squeeze(2).to(value.dtype)
 
 
 def _torch_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
-) -> Tensor:
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Solves all chunks at once in terms of their first states, and leaves only those states to a loop."""
     tokens, key_heads, dim = key.shape
     dtype = accumulator_dtype(value.dtype)
@@ -59,7 +85,13 @@ def _torch_delta_rule(
         crossings=crossings,
     )
     output = ((query @ key.mT) * between) @ written + from_start * (query @ states)
-    return (output * query_scale).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2)[:tokens]
+
+    def states_after(places: Tensor) -> Tensor:
+        chunks, rows = places // CHUNK, places % CHUNK
+        writes = key[chunks] * between[chunks, :, :, rows, :, None]
+        return (from_start[chunks, :, :, rows, :, None] * states[chunks] + writes.mT @ written[chunks]).flatten(1, 2)
+
+    return (output * query_scale).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2)[:tokens], states_after
 
 
 def _chunked(states: Tensor, key_heads: int) -> Tensor:

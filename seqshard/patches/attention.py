@@ -10,6 +10,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.ulysses import ulysses_attention
+from seqshard.patches.memory import Memory
 from seqshard.patches.state import Patch
 
 ATTENTION_NAME = "seqshard"
@@ -55,6 +56,7 @@ def sharded_attention(
     attention_mask: Tensor | None,
     *,
     seqshard_layout: Layout | None = None,
+    seqshard_memory: Memory | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -86,6 +88,8 @@ def sharded_attention(
         dropout=dropout,
     )
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if seqshard_memory is not None:
+        return seqshard_memory.attend(query, key, value, scoring).contiguous()[None], None
     return ulysses_attention(query, key, value, seqshard_layout, scoring).contiguous()[None], None
 
 

@@ -12,6 +12,7 @@ from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.delta_rule import gated_delta_rule
 from seqshard.parallel.layout import Layout
 from seqshard.patches.family import Family
+from seqshard.patches.memory import MEMORY_ARGUMENT
 from seqshard.patches.state import patch_of
 
 CROSSINGS_ARGUMENT = "seqshard_crossings"
@@ -39,14 +40,14 @@ class DeltaNetFamily(Family):
                 f"{type(module).__name__} has hidden_act={module.activation!r} after its convolution, but "
                 "seqshard's kernels for it have only silu. Train it without seqshard."
             )
-        return _delta_net_forward
+        return delta_net_forward
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
         return {CROSSINGS_ARGUMENT: Crossings(layout, reach=config.linear_conv_kernel_dim - 1)}
 
 
-def _delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """[1, local tokens, hidden] -> the same. It reads no cache, so a shard has no state that could be missing."""
+def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """[1, local tokens, hidden] -> the same. It reads no stock cache, so a shard has none that could be missing."""
     patch = patch_of(mixer)
     if (crossings := kwargs.get(CROSSINGS_ARGUMENT)) is None:
         if patch.runs_stock:
@@ -57,12 +58,14 @@ def _delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwarg
         )
     assert isinstance(patch.family, DeltaNetFamily)
     mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
+    memory = kwargs.get(MEMORY_ARGUMENT)
+    convolve, delta_rule = (memory.convolve, memory.delta_rule) if memory else (silu_convolution, gated_delta_rule)
 
-    mixed = silu_convolution(mixed, mixer.conv1d.weight.squeeze(1), crossings)
+    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), crossings)
     widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
     query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
     log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
-    heads = gated_delta_rule(query, key, value, log_decay, rate.sigmoid(), crossings)
+    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), crossings)
 
     gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
     return mixer.out_proj(gated.view(1, -1, mixer.value_dim))

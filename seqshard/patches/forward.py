@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.patches.arguments import CACHES, DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request, named_arguments
+from seqshard.patches.arguments import CACHES, DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request, named_arguments, takes
 from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig
 from seqshard.patches.batch import has_packed_rows
 from seqshard.patches.fused_forward import fused_forward
+from seqshard.patches.memory import WORK_ARGUMENT
 from seqshard.patches.positions import whole_batch_frequencies
 from seqshard.patches.sharded_call import whole_output
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
@@ -21,6 +22,8 @@ from seqshard.patches.vision import VisionFamily
 
 
 def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    if WORK_ARGUMENT in kwargs:
+        return kwargs[WORK_ARGUMENT]()
     patch = patch_of(model)
     if patch.runs_stock or _is_decoding(model, arguments := named_arguments(model, args, kwargs)):
         return _stock_call(model, "forward", *args, **kwargs)
@@ -47,10 +50,12 @@ def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _shard_forward(module: nn.Module, /, **inputs: Any) -> Any:
-    if (share := inputs.pop(SHARE_ARGUMENT, None)) is not None:
-        family = patch_of(module).family
-        assert isinstance(family, VisionFamily)
-        return family.decoder(module)(**embed_with_features(module, family, share, inputs))
+    family = patch_of(module).family
+    if isinstance(family, VisionFamily) and takes(module, "pixel_values"):
+        # Only a rollout's decoding steps have no share: they pass the tower by on every rank.
+        if (share := inputs.pop(SHARE_ARGUMENT, None)) is not None:
+            inputs = embed_with_features(module, family, share, inputs)
+        return family.decoder(module)(**inputs)
     with whole_batch_frequencies(module, inputs[LAYOUT_ARGUMENT].documents.largest_position):
         return type(module).forward(module, **inputs)
 

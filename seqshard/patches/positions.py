@@ -50,6 +50,36 @@ def whole_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterat
     patch.rotary_states = {name: _frequency_state(rotary) for name, rotary in rotaries.items()}
 
 
+def frequency_limits(decoder: Any) -> set[tuple[str, int]]:
+    """Each rope type whose frequencies follow the length, with the length up to which they are the original ones."""
+    limits = set()
+    for rotary in map(decoder.get_submodule, patch_of(decoder).length_dependent_rotaries):
+        settings = rotary.config.rope_parameters
+        for parameters in [settings] if isinstance(rotary.rope_type, str) else map(settings.get, rotary.rope_type):
+            if parameters["rope_type"] == "longrope":
+                limits.add(("longrope", parameters["original_max_position_embeddings"]))
+            elif "dynamic" in parameters["rope_type"]:
+                limits.add(("dynamic", rotary.original_max_seq_len))
+    return limits
+
+
+@contextmanager
+def kept_frequencies(decoder: nn.Module) -> Iterator[None]:
+    """Dynamic frequencies remember the longest batch so far. Forwards within this leave no trace in them."""
+    patch = patch_of(decoder)
+    states, rotaries = patch.rotary_states, map(decoder.get_submodule, patch.length_dependent_rotaries)
+    before = [(rotary, dict(vars(rotary)), _frequency_state(rotary)) for rotary in rotaries]
+    try:
+        yield
+    finally:
+        patch.rotary_states = states
+        for rotary, attributes, state in before:
+            vars(rotary).clear()
+            vars(rotary).update(attributes)
+            for key, value in state.items():
+                setattr(rotary, key, value)
+
+
 def _frequency_state(rotary: nn.Module) -> dict[str, Any]:
     """The buffers, and the numbers that say which length they are for."""
     numbers = {key: value for key, value in vars(rotary).items() if type(value) in (int, float)}

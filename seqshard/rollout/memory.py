@@ -1,0 +1,81 @@
+"""All layers' memories of the samples that one rank decodes together."""
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.scoring import Scoring
+from seqshard.rollout.attention import AttentionMemory
+from seqshard.rollout.recurrence import RecurrentMemory
+from seqshard.rollout.rows import Grid, Step, blocks_of
+from seqshard.rollout.state import LayerState, State
+
+
+class DecodingMemory:
+    """A `Memory` whose rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend."""
+
+    def __init__(self, states: list[State], lengths: list[int], owners: list[int], device: torch.device) -> None:
+        # Each layer takes its part out of these, which frees a state that no one else holds once it is stacked.
+        self._states = [state[::-1] for state in states]
+        self._lengths, self._owners, self._device = lengths, owners, device
+        self._blocks = blocks_of(lengths)
+        self._grids = self._arrange()
+        self._layers: list[AttentionMemory | RecurrentMemory] = []
+        self._current = -1
+
+    @classmethod
+    def blank(cls, device: torch.device) -> "DecodingMemory":
+        """One row without a prompt, ready for one token."""
+        return cls([[]], [0], [0], device).advance([0], 1)
+
+    def advance(self, fed: list[int], width: int) -> "DecodingMemory":
+        """Before each forward. What a row fed beyond its count in `fed` is forgotten."""
+        self._step, self._current = Step(fed, width, self._grids, self._device), -1
+        return self
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop the other rows, and the prompts that only they read."""
+        self._owners = [self._owners[row] for row in rows]
+        owners, index = set(self._owners), torch.tensor(rows, dtype=torch.long, device=self._device)
+        places = [[place for place, prompt in enumerate(block) if prompt in owners] for block in self._blocks]
+        for layer in self._layers:
+            layer.keep(index, places)
+        self._blocks = [kept for block in self._blocks if (kept := [prompt for prompt in block if prompt in owners])]
+        self._grids = self._arrange()
+
+    def state(self) -> State:
+        """Of a lone row, after all that it has fed."""
+        return [layer.state(self._step.most + self._step.width) for layer in self._layers]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if (starts := self._next_layer()) is not None:
+            blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
+            self._layers.append(AttentionMemory(blocks, scoring.window))
+        layer = self._layers[self._current]
+        assert isinstance(layer, AttentionMemory)
+        return layer.attend(query, key, value, scoring, self._step)
+
+    def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+        if (starts := self._next_layer()) is not None:
+            self._layers.append(RecurrentMemory([starts.get(prompt) for prompt in self._owners], weight.shape[1]))
+        return self._recurrent().convolve(states, weight)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+    ) -> Tensor:
+        return self._recurrent().delta_rule(query, key, value, log_decay, rate)
+
+    def _next_layer(self) -> dict[int, LayerState] | None:
+        """In the first step, that layer's state for each prompt that has one."""
+        self._current += 1
+        if self._current < len(self._layers):
+            return None
+        return {prompt: self._states[prompt].pop() for block in self._blocks for prompt in block}
+
+    def _recurrent(self) -> RecurrentMemory:
+        layer = self._layers[self._current]
+        assert isinstance(layer, RecurrentMemory)
+        return layer
+
+    def _arrange(self) -> list[Grid]:
+        return [Grid.of(block, self._owners, self._lengths, self._device) for block in self._blocks]

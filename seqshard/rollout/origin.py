@@ -1,0 +1,120 @@
+"""Whose state a handoff holds, and whether a decoder may take it."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from seqshard.errors import BatchError
+from seqshard.patches.vision import TEXT
+from seqshard.rollout.handoff import Handoff, Rejection, describe, pack, unpack
+from seqshard.rollout.prompts import Prompt
+from seqshard.rollout.runner import Runner
+from seqshard.rollout.state import State, tokens_kept
+
+# Config entries that change no state, and that differ between a trainer's copy of a model and a server's.
+_IRRELEVANT = ("architectures", "dtype", "return_dict", "router_aux_loss_coef", "tie_word_embeddings", "use_cache")
+_IRRELEVANT_PARTS = ("_token_id", "_version", "drop", "label", "output_")
+
+
+class Origin:
+    """A model with one version of its weights."""
+
+    def __init__(self, runner: Runner, model_name: Any, weights_version: Any) -> None:
+        if isinstance(weights_version, bool) or not isinstance(weights_version, str | int):
+            raise BatchError(
+                f"weights_version is {weights_version!r}, but a state is right only for the weights that made it. "
+                "Pass a string or a whole number that changes whenever they do, such as the optimizer's step."
+            )
+        if not isinstance(model_name, str | None):
+            raise BatchError(f"model_name must be a string or None, not {model_name!r}.")
+        # The text decoder's, so that a vision-language model and the same one without its tower agree.
+        config = runner.model.config.get_text_config()
+        self._settings = {
+            name: value
+            for name, value in json.loads(config.to_json_string(use_diff=False)).items()
+            if not (name in _IRRELEVANT or name.startswith("_") or any(part in name for part in _IRRELEVANT_PARTS))
+        }
+        self._name = runner.model.config.name_or_path if model_name is None else model_name
+        self._weights_version = str(weights_version)
+
+    def seal(self, prompt: Prompt, state: State) -> Handoff:
+        fields = {
+            "model": {"name": self._name, "settings": self._settings},
+            "weights_version": self._weights_version,
+            "prompt": {
+                "tokens": prompt.tokens,
+                "media_digest": prompt.media_digest,
+                "position_offset": _position_offset(prompt),
+                "long_frequencies": list(prompt.long_frequencies),
+            },
+        }
+        return pack(fields, state)
+
+    def open(self, handoff: Handoff, prompt: Prompt, template: State, reuse_prefix: bool) -> tuple[State, int]:
+        """The state, and how many of the prompt's tokens it covers. `template` is this model's state of any prompt."""
+        header = handoff.header
+        try:
+            self._check_model(header)
+            covered = len(header["prompt"]["tokens"]) - 1
+            length = _usable_length(header["prompt"], prompt, reuse_prefix)
+            _check_layers(header["layers"], template if covered else [], covered)
+            state = unpack(handoff, header)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise Rejection("damaged", f"its header is malformed ({error!r})") from None
+        return _cut_back(state, covered, length), length
+
+    def _check_model(self, header: dict[str, Any]) -> None:
+        name, settings, version = header["model"]["name"], header["model"]["settings"], header["weights_version"]
+        if name != self._name:
+            raise Rejection(
+                "model", f"it is from {name!r}, not {self._name!r} (if they are one model, pass one model_name to both)"
+            )
+        # Another release of transformers may know more settings, or fewer.
+        for key in sorted(settings.keys() & self._settings.keys()):
+            if settings[key] != self._settings[key]:
+                raise Rejection("model", f"its model has {key}={settings[key]!r}, not {self._settings[key]!r}")
+        if version != self._weights_version:
+            raise Rejection("weights", f"it is from weights {version!r}, not {self._weights_version!r}")
+
+
+def _position_offset(prompt: Prompt) -> int:
+    """What images add to the position of the text that follows them."""
+    return prompt.last_position - (len(prompt.tokens) - 1)
+
+
+def _usable_length(theirs: dict[str, Any], prompt: Prompt, reuse_prefix: bool) -> int:
+    if (theirs["media_digest"], theirs["position_offset"]) != (prompt.media_digest, _position_offset(prompt)):
+        raise Rejection("prompt", "it was made with other images or videos")
+    if theirs["tokens"] == prompt.tokens:
+        return len(prompt.tokens) - 1
+    if not reuse_prefix:
+        raise Rejection("prompt", "it was made for another prompt")
+    pairs = list(zip(theirs["tokens"][:-1], prompt.tokens[:-1], strict=False))
+    length = next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))
+    if not length:
+        raise Rejection("prompt", "its state covers no part of the prompt")
+    if prompt.media is not None and (prompt.media.kinds[length:] != TEXT).any():
+        raise Rejection("prompt", "its prompt differs before the last image or video")
+    if theirs["long_frequencies"] != list(prompt.long_frequencies):
+        raise Rejection("prompt", "its prompt's length gave it other rotary frequencies")
+    return length
+
+
+def _check_layers(theirs: list[Any], template: State, tokens: int) -> None:
+    if len(theirs) != len(template):
+        raise Rejection("layers", f"it has {len(theirs)} layers, not {len(template)}")
+    for number, (layer, ours) in enumerate(zip(theirs, describe(template), strict=True)):
+        for entry in ours["tensors"].values():
+            if "token" in entry["axes"]:
+                entry["shape"][entry["axes"].index("token")] = tokens_kept(tokens, ours["window"])
+        if layer != ours:
+            raise Rejection("layers", f"its layer {number} is {layer}, but this model needs {ours}")
+
+
+def _cut_back(state: State, covered: int, length: int) -> State:
+    """Only attention layers come here with fewer tokens than they cover."""
+    if length == covered:
+        return state
+    if any(tokens_kept(covered, layer.window) < covered for layer in state):
+        raise Rejection("prompt", "its sliding windows have moved past the point where the prompts differ")
+    return [replace(layer, tensors={name: part[:, :length] for name, part in layer.tensors.items()}) for layer in state]

@@ -1,0 +1,128 @@
+"""Prefill prompts across the SP group, and send each layer's state to the ranks that will decode them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.convolution import silu_convolution
+from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.delta_rule import delta_rule_with_states
+from seqshard.parallel.documents import Documents
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.scoring import Scoring
+from seqshard.parallel.ulysses import ulysses_attention
+from seqshard.patches.media import Media
+from seqshard.patches.tower import TowerShare
+from seqshard.rollout.counters import Counters
+from seqshard.rollout.prompts import Prompt
+from seqshard.rollout.runner import Runner
+from seqshard.rollout.state import ATTENTION, DELTA_NET, LayerState, State, tokens_kept
+
+
+def prefill_states(
+    runner: Runner, prompts: list[Prompt], wanted: Sequence[Sequence[Prompt]], counters: Counters
+) -> dict[Prompt, State]:
+    """The state before the last token, of those `prompts` that are in this rank's entry of `wanted`.
+
+    The prompts share one forward, each as a document. A prompt of one token has no state, and gets no entry.
+    """
+    prompts = [prompt for prompt in prompts if len(prompt.tokens) > 1]
+    if not runner.anyone(bool(prompts)):
+        return {}
+    ids = torch.tensor([token for prompt in prompts for token in prompt.tokens[:-1]], dtype=torch.long)
+    layout = Layout.cut(_documents(prompts, multimodal=bool(runner.vision)), runner.mesh, runner.device)
+    tower_share = None
+    if runner.vision:
+        media = [prompt.media for prompt in prompts if prompt.media]
+        kinds = torch.cat([ids[:0], *(part.kinds[:-1] for part in media)])
+        joined = Media(kinds, [frame for part in media for frame in part.frames], {})
+        tower_share = TowerShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
+
+    numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
+    recorder = _Recorder(layout, numbers, counters)
+    runner.prefill(ids, layout, tower_share, recorder)
+    counters.prefilled_tokens += len(ids)
+    return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], recorder.states, strict=True)}
+
+
+def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
+    none = torch.zeros((0, 3) if multimodal else (0,), dtype=torch.long)
+    positions = torch.cat([none, *(prompt.positions[:-1] for prompt in prompts)])
+    starts = torch.zeros(len(positions), dtype=torch.bool)
+    starts[[0, *accumulate(len(prompt.tokens) - 1 for prompt in prompts)][:-1]] = True
+    # With the last token, which may be the one that decides between LongRoPE's frequencies.
+    largest = max((prompt.largest_position for prompt in prompts), default=0)
+    return Documents((1, len(positions)), torch.arange(len(positions)), starts, positions, largest)
+
+
+class _Route:
+    """The one all-to-all that brings each document's last tokens to the ranks that want it."""
+
+    def __init__(self, layout: Layout, wanted: list[list[int]], window: int | None) -> None:
+        self.mesh = layout.mesh
+        rank = self.mesh.sp_rank
+        edges = pairwise([0, *accumulate(layout.documents.lengths)])
+        kept = [range(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
+        shards = list(pairwise([0, *accumulate(layout.counts.real)]))
+
+        def held(document: int, by: int) -> range:
+            start, stop = shards[by]
+            return range(max(kept[document].start, start) - start, min(kept[document].stop, stop) - start)
+
+        parts = [held(document, rank) for documents in wanted for document in documents]
+        rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
+        self.rows = rows.to(layout.slots.device)
+        """The local tokens to send, in order."""
+        self.sent = [sum(len(held(document, rank)) for document in documents) for documents in wanted]
+        self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
+        self.lengths = [len(kept[document]) for document in wanted[rank]]
+
+    def __call__(self, rows: Tensor, counters: Counters) -> Sequence[Tensor]:
+        """Shards and documents both ascend, so what arrives is in token order."""
+        if self.mesh.sp_size > 1:
+            rows = all_to_all(rows, self.sent, self.received, self.mesh)
+            counters.received_bytes += rows[self.received[self.mesh.sp_rank] :].nbytes
+        return rows.split(self.lengths)
+
+
+class _Recorder:
+    """A `Memory` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
+
+    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters) -> None:
+        self._layout, self._wanted, self._counters = layout, wanted, counters
+        self._routes: dict[int | None, _Route] = {}
+        self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
+
+    def _route(self, window: int | None) -> _Route:
+        if window not in self._routes:
+            self._routes[window] = _Route(self._layout, self._wanted, window)
+        return self._routes[window]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        dtype, route = product_dtype(query, key, value), self._route(scoring.window)
+        arrived = route(torch.cat([key.to(dtype)[route.rows], value.to(dtype)[route.rows]], 2), self._counters)
+        for state, both in zip(self.states, arrived, strict=True):
+            keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
+            tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
+            state.append(LayerState(ATTENTION, scoring.window, tensors))
+        return ulysses_attention(query, key, value, self._layout, scoring)
+
+    def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+        route = self._route(weight.shape[1])
+        for state, inputs in zip(self.states, route(states[route.rows], self._counters), strict=True):
+            state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}))
+        return silu_convolution(states, weight, crossings)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+    ) -> Tensor:
+        # The state belongs to a document's last token, and so travels as a window of one earlier token does.
+        route = self._route(2)
+        output, last = delta_rule_with_states(query, key, value, log_decay, rate, crossings, route.rows)
+        for state, recurrent in zip(self.states, route(last, self._counters), strict=True):
+            state[-1].tensors["recurrent"] = recurrent[0]
+        return output

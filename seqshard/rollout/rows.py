@@ -1,0 +1,106 @@
+"""The samples that one rank decodes together: which prompt each continues, and how far it has got."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from seqshard.rollout.state import tokens_kept
+
+# A prompt joins a block if padding it to the block's longest adds at most this share, plus this many tokens.
+_PADDING_SHARE, _PADDING_TOKENS = 0.25, 64
+
+
+def blocks_of(lengths: list[int]) -> list[list[int]]:
+    """Group the numbers of prompts whose states, of these descending lengths, are worth stacking."""
+    blocks: list[list[int]] = []
+    for number, length in enumerate(lengths):
+        if not length:
+            break
+        if not blocks or lengths[blocks[-1][0]] > length * (1 + _PADDING_SHARE) + _PADDING_TOKENS:
+            blocks.append([])
+        blocks[-1].append(number)
+    return blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A block's rows as [prompts, samples], so that one product serves all the samples of each prompt."""
+
+    rows: slice
+    lengths: list[int]
+    """Of the prompts' states."""
+    spread: Tensor | None
+    """If the prompts have unequal numbers of rows: the row in each cell, with repeats to fill the grid."""
+    cells: Tensor | None
+    """And each row's cell."""
+
+    @classmethod
+    def of(cls, block: list[int], owners: list[int], lengths: list[int], device: torch.device) -> "Grid":
+        counts = list(map(Counter(owners).__getitem__, block))
+        start, most = owners.index(block[0]), max(counts)
+        spread = cells = None
+        if min(counts) < most:
+            firsts = [0, *accumulate(counts)]
+            spread = [firsts[at] + min(cell, count - 1) for at, count in enumerate(counts) for cell in range(most)]
+            cells = [at * most + cell for at, count in enumerate(counts) for cell in range(count)]
+        indices = (None if index is None else torch.tensor(index, device=device) for index in (spread, cells))
+        return cls(slice(start, start + sum(counts)), [lengths[prompt] for prompt in block], *indices)
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """[all rows, ...] -> [prompts, samples, ...]."""
+        values = values[self.rows] if self.spread is None else values[self.rows][self.spread]
+        return values.unflatten(0, (len(self.lengths), -1))
+
+    def collect(self, values: Tensor) -> Tensor:
+        """[prompts, samples, ...] -> [the block's rows, ...]."""
+        return values.flatten(0, 1) if self.cells is None else values.flatten(0, 1)[self.cells]
+
+
+class Step:
+    """One forward, in which each row feeds `width` tokens after its `fed` earlier ones. Layers share its masks.
+
+    A mask is True where a key is hidden, and None if none is.
+    """
+
+    def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:
+        self.rows, self.width, self.grids = len(fed), width, grids
+        self.fewest, self.most = min(fed), max(fed)
+        self.places = (torch.tensor(fed)[:, None] + torch.arange(width)).to(device)
+        """[rows, width]: each token's number among those that its row has fed."""
+        self._masks: dict[tuple[Grid | None, int | None], Tensor | None] = {}
+
+    @property
+    def is_plain(self) -> bool:
+        return self.width == 1 and self.fewest == self.most
+
+    def own_keys(self, window: int | None) -> range:
+        """The fed tokens that any query reads."""
+        return range(self.fewest - tokens_kept(self.fewest, window), self.most + self.width)
+
+    def own_mask(self, window: int | None) -> Tensor | None:
+        """[rows, width, keys]."""
+        if not self.is_plain and (None, window) not in self._masks:
+            keys = self.own_keys(window)
+            distances = self.places[..., None] - torch.arange(keys.start, keys.stop, device=self.places.device)
+            self._masks[None, window] = distances < 0 if window is None else (distances < 0) | (distances >= window)
+        return self._masks.get((None, window))
+
+    def prompt_keys(self, grid: Grid, window: int | None) -> int:
+        """How many of the block's last tokens any query reads."""
+        return max(tokens_kept(grid.lengths[0] + self.fewest, window) - self.fewest, 0)
+
+    def prompt_mask(self, grid: Grid, window: int | None) -> Tensor | None:
+        """[prompts, samples × width or 1, keys]."""
+        if (grid, window) not in self._masks:
+            count, device, mask = self.prompt_keys(grid, window), self.places.device, None
+            slides = window is not None and not self.is_plain
+            if slides or grid.lengths[-1] < count:
+                back = torch.arange(count, 0, -1, device=device)
+                mask = back > torch.tensor(grid.lengths, device=device)[:, None, None]
+                if window is not None and slides:
+                    mask = mask | (grid.arrange(self.places).flatten(1)[..., None] + back >= window)
+            self._masks[grid, window] = mask
+        return self._masks[grid, window]
