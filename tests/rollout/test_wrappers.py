@@ -1,0 +1,227 @@
+"""Rollouts in the middle of training: under DDP, FSDP2, ZeRO, LoRA and autocast."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+from accelerate.utils import convert_outputs_to_fp32
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from seqshard.rollout import prefill
+from tests.rollout.common import (
+    arguments_of,
+    assert_same_samples,
+    assert_stock_log_probs,
+    continued,
+    log_probs_of,
+    mixed_prompts,
+    parallel,
+    placeholders,
+    roll,
+    roll_on_ranks,
+    tokens_of,
+)
+from tests.support.batches import collate, make_documents, to_device
+from tests.support.models import randomise, tiny, with_lora
+from tests.support.reference import document_statistics, reference_step
+from tests.support.steps import assert_same_step, checkpointed, raised_by
+
+_DEEPSPEED = [pytest.mark.extras, pytest.mark.slow]
+WRAPPERS = ["ddp", "fsdp2", pytest.param("zero2", marks=_DEEPSPEED), pytest.param("zero3", marks=_DEEPSPEED)]
+SHARDED = [WRAPPERS[1], WRAPPERS[3]]
+
+
+@contextmanager
+def _wrapped(mesh, model, wrapper):
+    """The outermost module, and a function that runs a loss's backward and gives the whole gradients."""
+
+    def trained():
+        return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def plain_backward(loss):
+        loss.backward()
+        whole = {name: getattr(w.grad, "full_tensor", w.grad.clone)().cpu() for name, w in trained().items()}
+        model.zero_grad()
+        return whole
+
+    if wrapper == "ddp":
+        yield DistributedDataParallel(model), plain_backward
+    elif wrapper == "fsdp2":
+        everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
+        units = [
+            module for module in model.modules() if type(module).__name__.endswith(("DecoderLayer", "VisionBlock"))
+        ]
+        for module in (*units, model):
+            fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
+        yield model, plain_backward
+    else:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        zero = {"stage": int(wrapper[-1]), "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=torch.optim.SGD(trained().values(), lr=0), config=config
+        )
+
+        def zero_backward(loss):
+            engine.backward(loss)
+            whole = {name: deepspeed.utils.safe_get_full_grad(w).cpu().clone() for name, w in trained().items()}
+            engine.step()
+            return whole
+
+        try:
+            yield engine, zero_backward
+        finally:
+            engine.destroy()
+
+
+def _train_and_roll(mesh, model, wrapper, calls, batches, options):
+    model = checkpointed(parallel(mesh, model), reentrant=False)
+    rollouts, steps = [], []
+    with _wrapped(mesh, model, wrapper) as (outer, backward):
+        # Trainer gives the model within the wrapper, and a script may give the wrapper.
+        for replicas, given in zip(calls, (model, outer), strict=True):
+            rollouts.append(roll(given, replicas[mesh.dp_rank], **options)[0])
+            assert all(module.training for module in model.modules())
+            assert wrapper != "fsdp2" or all(isinstance(weight, DTensor) for weight in model.parameters())
+            loss = outer(**to_device(batches[mesh.dp_rank], mesh.device)).loss
+            steps.append((loss.item(), backward(loss)))
+    return rollouts, steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("model_type", ["lora", "qwen3_5_moe"])
+def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type, wrapper):
+    is_lora = model_type == "lora"
+    model = with_lora(tiny(), target_modules=["q_proj", "v_proj", "lm_head"]) if is_lora else tiny(model_type)
+    documents = mixed_prompts(model_type)
+    # One replica has images and the other none, then no prompt. Both make several rounds, and stop unevenly.
+    calls = [(documents[:2] + documents[3:4], documents[2:3]), ([], documents[3:5])]
+    options = {"num_samples": 2, "max_batch_size": 2, "max_new_tokens": 3, "stop_tokens": range(0, 66, 3)}
+    options["suppress_tokens"] = placeholders(model)
+    trained = [documents[:2], documents[3:5]]
+    batches = [collate(part)[0] for part in trained]
+
+    results = ranks(sp=2, dp=2).run(_train_and_roll, model, wrapper, calls, batches, options)
+    expected = reference_step(model, trained[0] + trained[1])
+    for step in results[0][1]:
+        assert_same_step(step, expected)
+    for replica in range(2):
+        for replicas, samples in zip(calls, results[2 * replica][0], strict=True):
+            assert_stock_log_probs(model, replicas[replica], samples)
+            assert_same_samples(samples, ranks().run(roll_on_ranks, model, replicas[replica], **options)[0][0])
+    assert len({len(tokens) for group in tokens_of(results[0][0][0]) for tokens in group}) > 1
+
+
+def _one_replica_differs(mesh, model, wrapper, documents, longer):
+    model, is_first = parallel(mesh, model), mesh.dp_rank == 0
+    with _wrapped(mesh, model, wrapper):
+        error = raised_by(roll, model, documents, max_new_tokens=2 if is_first else 0)
+        handoffs = prefill(model, **arguments_of(documents if is_first else []), weights_version=0)
+        options = {"handoffs": handoffs, "weights_version": 0, "reuse_prefix": True} if is_first else {}
+        return error, *roll(model, longer, max_new_tokens=2, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", SHARDED)
+def test_sharded_weights_keep_step_when_one_replica_has_a_bad_argument_or_a_handoff(ranks, wrapper):
+    model, documents = tiny(), make_documents([7])
+    longer = [continued(documents[0], [5, 6, 7])]
+    results = ranks(dp=2).run(_one_replica_differs, model, wrapper, documents, longer)
+    for error, samples, _ in results:
+        assert error.startswith("BatchError") and "max_new_tokens must be" in error
+        assert_stock_log_probs(model, longer, samples)
+    assert [counters.reused_tokens for _, _, counters in results] == [6, 0]
+
+
+def _only_the_first_replica(mesh, model, documents):
+    model = DistributedDataParallel(parallel(mesh, model))
+    return roll(model, documents)[0] if mesh.dp_rank == 0 else None
+
+
+def test_with_whole_weights_a_replica_needs_no_other(ranks):
+    model, documents = tiny(), make_documents([7])
+    assert_stock_log_probs(model, documents, ranks(dp=2).run(_only_the_first_replica, model, documents)[0])
+
+
+def _with_dropout(mesh, model, documents):
+    model = parallel(mesh, model)
+    model.get_input_embeddings().eval()
+    modes, random_state = [module.training for module in model.modules()], torch.get_rng_state()
+    samples, _ = roll(model, documents)
+    raised_by(roll, model, documents, top_k=0)
+    assert modes == [module.training for module in model.modules()]
+    assert torch.equal(torch.get_rng_state(), random_state)
+    return samples
+
+
+def test_a_rollout_has_no_dropout_and_leaves_modes_and_random_state_alone(ranks):
+    model, documents = tiny("gpt2", attn_pdrop=0.5, resid_pdrop=0.5), make_documents([7, 1])
+    assert_stock_log_probs(model, documents, ranks(sp=2).run(_with_dropout, model, documents)[0])
+
+
+def _adapter_on_and_off(mesh, model, documents):
+    with parallel(mesh, model).disable_adapter():
+        without = roll(model, documents)[0]
+    return roll(model, documents)[0], without
+
+
+@pytest.mark.slow
+def test_lora_and_saved_layers_of_a_hybrid_can_be_on_or_off(ranks):
+    base, documents = tiny("qwen3_5_text"), make_documents([11, 1])
+    targets = ["in_proj_qkv", "q_proj", "lm_head"]
+    model = with_lora(copy.deepcopy(base), target_modules=targets, modules_to_save=["layers.2.linear_attn.norm"])
+    randomise(model, only="modules_to_save")
+    adapted, without = ranks(sp=2).run(_adapter_on_and_off, model, documents)[0]
+    assert_stock_log_probs(model, documents, adapted)
+    assert_stock_log_probs(base, documents, without)
+
+
+def _in_bf16(mesh, model, documents, precision):
+    model, dtypes = parallel(mesh, model), set()
+    if precision == "weights":
+        model.bfloat16()
+    else:  # as accelerate's prepare does it
+        autocast = torch.autocast(mesh.device.type, torch.bfloat16)
+        model.forward = convert_outputs_to_fp32(autocast(model.forward.__func__)).__get__(model)
+    with model.get_decoder().layers[1].self_attn.q_proj.register_forward_hook(lambda *call: dtypes.add(call[2].dtype)):
+        samples, _ = roll(model, documents, num_samples=8)
+    assert dtypes == {torch.bfloat16}
+    return samples
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["weights", "autocast"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+@torch.no_grad()
+def test_bf16_errs_no_more_than_the_stock_model(ranks, model_type, precision):
+    model, documents = tiny(model_type), make_documents([30, 9, 2])
+    samples = ranks(sp=2).run(_in_bf16, model, documents, precision)[0]
+
+    def stock(model):
+        pairs = [(document, one) for document, group in zip(documents, samples, strict=True) for one in group]
+        return torch.cat([document_statistics(model, continued(d, one.tokens))[0][len(d) - 1 : -1] for d, one in pairs])
+
+    exact = stock(model)
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+        rounded = stock(model.bfloat16() if precision == "weights" else model)
+    assert (torch.tensor(log_probs_of(samples)) - exact).norm() <= 1.5 * (rounded - exact).norm()
+
+
+def _step_within_autocast(mesh, model, documents):
+    model = parallel(mesh, model)
+    with torch.autocast(mesh.device.type, torch.bfloat16):
+        roll(model, documents)
+        loss = model(**to_device(collate(documents)[0], mesh.device)).loss
+    loss.backward()
+    return [name for name, weight in model.named_parameters() if weight.grad is None]
+
+
+def test_a_step_within_the_same_autocast_reaches_every_weight(ranks):
+    assert ranks().run(_step_within_autocast, tiny(), make_documents([7])) == [[]]
