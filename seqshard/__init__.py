@@ -3,21 +3,29 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqshard.errors import BatchError, CheckpointError, UnsupportedModelError
+from seqshard.errors import BatchError, CheckpointError, RewardError, UnsupportedModelError
 
 if TYPE_CHECKING:
-    from seqshard import loss
+    from seqshard import loss, rollout
     from seqshard.loss import compute_rolled_labels
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
     from seqshard.trainer.base import Trainer
     from seqshard.trainer.loader import replica_loader
+    from seqshard.trainer.methods.grpo import GRPOTrainer
+    from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
+    from seqshard.trainer.methods.ppo import PPOTrainer
 
 __all__ = [
     "BatchError",
     "CheckpointError",
+    "DPOTrainer",
     "Family",
+    "GRPOTrainer",
     "Mesh",
+    "PPOTrainer",
+    "RewardError",
+    "RewardTrainer",
     "Trainer",
     "UnsupportedModelError",
     "compute_rolled_labels",
@@ -26,14 +34,19 @@ __all__ = [
     "parallelize",
     "register",
     "replica_loader",
+    "rollout",
     "unparallelize",
 ]
 
 # Loaded on first use: transformers' Trainer imports every optional package that it finds, and the
 # command line should reject a bad recipe without waiting for torch.
 _HOMES = {
+    "DPOTrainer": "seqshard.trainer.methods.pairs",
     "Family": "seqshard.patches",
+    "GRPOTrainer": "seqshard.trainer.methods.grpo",
     "Mesh": "seqshard.parallel.mesh",
+    "PPOTrainer": "seqshard.trainer.methods.ppo",
+    "RewardTrainer": "seqshard.trainer.methods.pairs",
     "Trainer": "seqshard.trainer.base",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
@@ -45,8 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "loss":
-        return import_module("seqshard.loss")
+    if name in ("loss", "rollout"):
+        return import_module(f"seqshard.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'seqshard' has no attribute {name!r}")

@@ -31,7 +31,7 @@ def train(
         int | None, typer.Option(min=1, help="Start this many ranks here. Leave it out under a launcher.")
     ] = None,
 ) -> None:
-    """Fine-tune a model on chats or text."""
+    """Fine-tune a model on chats, text, preferences or rewards."""
     overrides = overrides or []
     if "WORLD_SIZE" not in os.environ:
         # Each rank reads the recipe too, but only after the seconds that importing torch takes.

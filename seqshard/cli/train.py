@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from seqshard.errors import BatchError, CheckpointError, UnsupportedModelError
+from seqshard.errors import BatchError, CheckpointError, RewardError, UnsupportedModelError
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
 
@@ -27,7 +27,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
     from seqshard.data.errors import DataError
     from seqshard.parallel.mesh import init_mesh
     from seqshard.parallel.roll_call import first_failure
-    from seqshard.trainer.sft import FineTuning
+    from seqshard.trainer.job import FineTuning
 
     # The ranks join before anything is read, so that a mistake is printed once and stops them all.
     world_size = init_mesh().world_size
@@ -49,7 +49,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
     if failure is None:
         try:
             job.run()
-        except (DataError, BatchError, CheckpointError) as error:  # the trainer raises one on every rank
+        except (DataError, BatchError, CheckpointError, RewardError) as error:  # the trainer raises one on every rank
             failure = dist.get_rank(), _WORKER_TRACEBACK.sub("", str(error))
     if failure and os.environ.get("LOCAL_RANK", "0") == "0":
         report(failure[1])

@@ -11,9 +11,11 @@ from accelerate import DistributedType
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
+from seqshard.errors import UnsupportedModelError
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.inspection import is_classifier
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
@@ -32,6 +34,8 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
+    _trains_classifier = False
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_bases(cls, Trainer)
@@ -42,6 +46,11 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         patch = patch_of(inner) if is_patched(inner) else None
         self.mesh = mesh or (patch.mesh if patch else init_mesh())
         check_settings(self)
+        if is_classifier(inner) and not self._trains_classifier:
+            raise UnsupportedModelError(
+                f"{type(inner).__name__} predicts no tokens, so {type(self).__name__} cannot train it. Load it with "
+                "AutoModelForCausalLM, or train it on pairs with seqshard.RewardTrainer."
+            )
         if patch is not None and patch.mesh is not self.mesh:
             raise ValueError(
                 f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
@@ -164,25 +173,40 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        total, targets = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
-        with self._weights.evaluating(), self._patch.scoring(scores):
-            for batch, _, _, count in self._draw(iter(dataloader)):
-                inputs = {**self._prepare_inputs(batch), **({} if self._router_log is None else {ROUTER_FLAG: False})}
-                total += count * self.compute_loss(model, inputs, num_items_in_batch=count)
-                targets += count
-                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
-        if not targets:
-            raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
+        with self._weights.evaluating():
+            metrics = {
+                f"{metric_key_prefix}_{name}": value for name, value in self._evaluate_batches(dataloader).items()
+            }
         # The length of a stream is not known, and Trainer only reports speeds from this.
         samples = self.num_examples(dataloader) if has_length(dataloader) else 0
-        # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
-        metrics = {"loss": self.accelerator.reduce(total, "mean").item() / targets}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
+
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+        scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
+        with self._patch.scoring(scores):
+            metrics = {"loss": self._mean_loss(dataloader)}
         if means := mean_scores(scores):
             metrics["perplexity"] = torch.tensor(means["nll"], dtype=torch.float64).exp().item()
             metrics |= {"token_accuracy": means["accuracy"], **(self._sft.logs(means) if self._sft else {})}
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
+        return metrics
+
+    def _mean_loss(self, dataloader: Any) -> float:
+        total, items = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
+        for batch, _, _, count in self._draw(iter(dataloader)):
+            inputs = self._without_balance(self._prepare_inputs(batch))
+            total += count * self.compute_loss(self.model, inputs, num_items_in_batch=count)
+            items += count
+            self._count_prediction_step()
+        if not items:
+            raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
+        # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
+        return self.accelerator.reduce(total, "mean").item() / items
+
+    def _without_balance(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs if self._router_log is None else {**inputs, ROUTER_FLAG: False}
+
+    def _count_prediction_step(self) -> None:
+        self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(

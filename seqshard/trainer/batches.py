@@ -80,10 +80,14 @@ class BatchingTrainer(transformers.Trainer):
                 batches = list(islice(source, 1))
                 for batch in batches:
                     room = self._take_room(batch)
-                    cut_shard(self._backbone, _labelled_arguments(batch), roll)
+                    self._count_items(batch, roll)
             if not batches:
                 return
             yield batches[0], room, roll.counts.total, roll.targets
+
+    def _count_items(self, batch: Any, roll: RollCall) -> None:
+        """Leaves in `roll.targets` this rank's part of what the loss is a mean over."""
+        cut_shard(self._backbone, _labelled_arguments(batch), roll)
 
     def _take_room(self, batch: Any) -> int:
         """How many tokens the batch would hold if it were packed without a gap."""

@@ -1,4 +1,4 @@
-"""What a recipe trains on: the model's tokenizer or processor, the packed rows, and their collator."""
+"""What a recipe trains on: the model's tokenizer or processor, the rows, and their collator."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +21,8 @@ from seqshard.data.loading import CHANGES, Rules, Tally
 from seqshard.data.locations import locate_all
 from seqshard.data.ordering import RowOrder, Steps
 from seqshard.data.packing import Row, collate_rows, pack
+from seqshard.data.pairs import PairSchema
+from seqshard.data.prompts import PromptSchema
 from seqshard.data.reading import Reading
 from seqshard.data.sources import Sources
 from seqshard.data.store import StoredRows
@@ -28,16 +30,18 @@ from seqshard.data.stream import RowStream, Window
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
+_SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
 
 
-def load_pretrained(auto_class: Any, recipe: Recipe, **options: Any) -> Any:
-    name = recipe.model.name
+def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
+    """From `model.name`, or from one of the names in `rl.reward_models`."""
+    key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise RecipeError(
-            f"model.name {name!r} cannot be loaded ({reason}). Give a hub name, or a folder with a "
+            f"{key} {name!r} cannot be loaded ({reason}). Give a hub name, or a folder with a "
             "transformers model and its tokenizer or processor."
         ) from None
 
@@ -60,15 +64,20 @@ def readings(recipe: Recipe, vision: bool) -> list[Reading]:
         budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
         media = MediaReader(processor, budget, keys.max_source_pixels)
 
-    rules = Rules(data.max_length, data.overlong, data.skip_invalid, Schema(data.format, data.columns or {}))
-    sources = Sources(Path(), recipe.output_dir / ".seqshard-media", keys.allow_urls)
+    schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
+    rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
+    sources = Sources(Path(), _media_store(recipe), keys.allow_urls)
     choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
     wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
     lists = [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
     return [
         Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
-        for (names, _), locations in zip(lists, locate_all(lists, rules.schema), strict=True)
+        for (names, _), locations in zip(lists, locate_all(lists, schema), strict=True)
     ]
+
+
+def _media_store(recipe: Recipe) -> Path:
+    return recipe.output_dir / ".seqshard-media"
 
 
 def _shown(names: tuple[Path, ...]) -> str:
@@ -76,7 +85,10 @@ def _shown(names: tuple[Path, ...]) -> str:
 
 
 class Inputs:
-    """Construction talks to no other rank. `processor` is the tokenizer of a model without `vision`."""
+    """Construction talks to no other rank. `processor` is the tokenizer of a model without `vision`.
+
+    A row is packed documents, `[chosen, rejected]` or `[prompt]`, as the recipe's method needs.
+    """
 
     def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None]) -> None:
         self._recipe, self._say = recipe, say
@@ -87,7 +99,9 @@ class Inputs:
             from seqshard.data.vision import VisionCollator
 
             self.collator = VisionCollator(self._train.media)
-        self._limits = _ModelLimits()
+        size = self._train.rules.schema.row_size
+        self._packs, self._row_size = recipe.data.packing and size is None, size or 1
+        self._limits = _ModelLimits(response=recipe.data.max_length - recipe.sample_length)
         self._entries: list[Entry] = []
         self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
         # Held-out data is read many times, and each sample must count once, so it is never streamed.
@@ -96,10 +110,12 @@ class Inputs:
     def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data
         entry = reading.cached(data.cache_dir.expanduser() if data.cache_dir else default_folder())
-        rows = StoredRows(entry.documents, pack(entry.documents.lengths, data.max_length if data.packing else None))
+        packing = pack(entry.documents.lengths, data.max_length if self._packs else None, self._row_size)
+        rows = StoredRows(entry.documents, packing)
         self._entries.append(entry)
-        fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if data.packing else ""
-        self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} rows{fill}")
+        fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if self._packs else ""
+        unit = reading.rules.schema.kind if reading.rules.schema.row_size else "rows"
+        self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} {unit}{fill}")
         for note in entry.tally.notes():
             self._say(note)
         return rows
@@ -110,7 +126,7 @@ class Inputs:
         self._say(f"{reading.name}: streamed from {reading.describe()}")
         replicas = max(dist.get_world_size() // self._recipe.sp, 1) if dist.is_initialized() else 1
         steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
-        window = Window(data.buffer_tokens, data.max_length, data.packing)
+        window = Window(data.buffer_tokens, data.max_length, self._packs, self._row_size)
         return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed)
 
     def documents(self) -> Iterator[Document]:
@@ -147,7 +163,7 @@ class Inputs:
         """Equal for equal training rows, on any rank, machine and mesh. Of a stream, only file ends are read."""
         data = self._recipe.data
         if isinstance(self.train_rows, RowStream):
-            return digest_of(self._train.identity(), data.packing, data.buffer_tokens)
+            return digest_of(self._train.identity(), self._packs, data.buffer_tokens)
         packing = self.train_rows.packing
         return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
 
@@ -163,13 +179,15 @@ class Inputs:
 
     def remove_stored_media(self) -> None:
         """Downloads are kept after a failure, for the next try, but are no part of a checkpoint."""
-        shutil.rmtree(self._train.sources.store, ignore_errors=True)
+        shutil.rmtree(_media_store(self._recipe), ignore_errors=True)
 
 
 @dataclass
 class _ModelLimits:
     vocabulary: int | None = None
     positions: int | None = None
+    response: int = 0
+    """The tokens that a rollout may add to a document."""
 
     def fault(self, largest_id: int, length: int) -> str | None:
         if self.vocabulary is not None and largest_id >= self.vocabulary:
@@ -177,9 +195,10 @@ class _ModelLimits:
                 f"The tokenizer gives the id {largest_id}, but the model's vocabulary has {self.vocabulary} tokens. "
                 "Resize the model's embeddings, or save it with its own tokenizer."
             )
-        if self.positions is not None and length > self.positions:
+        if self.positions is not None and length + self.response > self.positions:
+            more = f", and its response up to {self.response:,}" if self.response else ""
             return (
-                f"A sample has {length:,} tokens, but the model has learned only {self.positions:,} positions. "
+                f"A sample has {length:,} tokens{more}, but the model has learned only {self.positions:,} positions. "
                 f"Set data.max_length to {self.positions} or less."
             )
         return None

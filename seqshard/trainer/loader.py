@@ -94,6 +94,22 @@ class _DealtStream(IterableDataset[list[Any]]):
         return self.dealer.batch_count(len(self.dataset))
 
 
+class _RepeatedSteps(IterableDataset[Any]):
+    def __init__(self, loader: DataLoaderShard, step_batches: int, repeats: int) -> None:
+        self.loader, self.step_batches, self.repeats = loader, step_batches, repeats
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        source = iter(self.loader)
+        while step := list(islice(source, self.step_batches)):
+            yield from [*step, *(empty_batch() for _ in range(self.step_batches - len(step)))] * self.repeats
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self.step_batches) * self.step_batches * self.repeats
+
+
 @dataclass(frozen=True)
 class _Collator:
     collate: Callable[[list[Any]], Any]
@@ -155,6 +171,16 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
     return dealt
 
 
+def repeated_steps(loader: DataLoaderShard, step_batches: int, repeats: int) -> DataLoaderShard:
+    """`loader`'s batches, with each step's given `repeats` times over. A short last step is filled with empty ones."""
+    if repeats == 1:
+        return loader
+    steps = _RepeatedSteps(loader, step_batches, repeats)
+    return DataLoaderShard(steps, batch_size=None, collate_fn=dict, generator=torch.Generator())
+
+
 def sample_count(loader: DataLoaderShard) -> int:
     """The samples of all replicas."""
+    if isinstance(loader.dataset, _RepeatedSteps):
+        return sample_count(loader.dataset.loader)
     return len(loader.dataset.dataset if isinstance(loader.dataset, _DealtStream) else loader.dataset)

@@ -25,7 +25,7 @@ class Throughput:
         self._started: float | None = None
 
     def start(self) -> None:
-        self._started = time.perf_counter()
+        self._started = self._started or time.perf_counter()
 
     def stop(self) -> None:
         if self._started is not None:

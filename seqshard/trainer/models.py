@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +11,45 @@ import torch
 import torch.distributed as dist
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.integrations import deepspeed
 
 from seqshard.data.digests import files_digest
+from seqshard.patches.inspection import head_of, is_classifier
 from seqshard.patches.state import patch_of
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.sharding.launch import prepare_deepspeed, wants_fsdp
 
 
-def load_model(auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments) -> PreTrainedModel:
+def load_model(
+    auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
+) -> PreTrainedModel:
     dtype = getattr(torch, recipe.model.dtype)
+    load = partial(load_pretrained, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
     prepare_deepspeed(args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
-        return load_pretrained(auto_class, recipe, dtype=dtype)
+        return load()
     if not wants_fsdp(args):  # each rank needs all weights, but not on the host
-        return load_pretrained(auto_class, recipe, dtype=dtype, device_map=args.device)
+        return load(device_map=args.device)
     if dist.get_rank() == 0:  # Trainer sends the others their shards
-        return load_pretrained(auto_class, recipe, dtype=dtype)
+        return load()
     with init_empty_weights(include_buffers=False):
-        model = auto_class.from_config(config, dtype=dtype)
+        model = auto_class.from_config(deepcopy(config), dtype=dtype)
     model.tie_weights()
     return model
+
+
+def _head_options(auto_class: Any) -> dict[str, Any]:
+    return {"num_labels": 1} if auto_class is AutoModelForSequenceClassification else {}
+
+
+def is_reward_model(config: PreTrainedConfig) -> bool:
+    return is_saved_classifier(config) and config.num_labels == 1
+
+
+def is_saved_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def model_fingerprint(recipe: Recipe, config: PreTrainedConfig) -> str:
@@ -43,7 +61,7 @@ def model_fingerprint(recipe: Recipe, config: PreTrainedConfig) -> str:
 
 def match_first_rank(model: PreTrainedModel) -> None:
     """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
-    head = model.get_output_embeddings()
+    head: Any = head_of(model)
     first: list[Any] = [
         {name: tensor.dtype for name, tensor in model.state_dict().items()},
         head.weight is model.get_input_embeddings().weight,
@@ -59,7 +77,7 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
     """Only what would train without LoRA gets adapters, so a frozen tower or frozen experts have none."""
     from peft import LoraConfig, get_peft_model
 
-    keys, head = recipe.lora, model.get_output_embeddings()
+    keys, head = recipe.lora, head_of(model)
     assert keys.rank is not None
     modules = dict(model.named_modules())
     trained = [name for name, module in modules.items() if any(one.requires_grad for one in module.parameters())]
@@ -72,7 +90,7 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
     else:
         targets = _matches(keys.target_modules or [], trained, "lora.target_modules")
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
         r=keys.rank,
         lora_alpha=keys.alpha or 2 * keys.rank,
         lora_dropout=keys.dropout,
@@ -100,10 +118,12 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path) ->
     from peft import PeftModel
 
     with _whole_models():
-        model = load_pretrained(auto_class, recipe, dtype=getattr(torch, recipe.model.dtype))
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        model = load_pretrained(
+            auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **_head_options(auto_class)
+        )
+        ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), model.get_output_embeddings()):
+        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), head_of(model)):
             # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
             ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
             for config in (model.config, model.config.get_text_config()):

@@ -1,7 +1,7 @@
 """`Trainer`, set up by a recipe."""
 
 import os
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -15,6 +15,10 @@ from seqshard.trainer.base import Trainer
 from seqshard.trainer.experts import Collator
 from seqshard.trainer.inputs import Inputs
 from seqshard.trainer.master_weights import MasterWeights
+from seqshard.trainer.methods.grpo import GRPOTrainer
+from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
+from seqshard.trainer.methods.ppo import PPOTrainer
+from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.models import model_fingerprint
 from seqshard.trainer.recipe import Recipe, RecipeError
 
@@ -23,6 +27,7 @@ _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with
 _ROOM = "seqshard_room"
 # A checkpoint brings its own values of some of these, and the others would make it another run.
 _FIXED_KEYS = (
+    "method",
     "data.max_length",
     "data.packing",
     "lora.alpha",
@@ -90,13 +95,24 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
     return arguments
 
 
+def recipe_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, **options: Any) -> "RecipeTrainer":
+    """`options` are the model, its arguments, and any reference model and rewards."""
+    if recipe.method == "sft":
+        collator = partial(_with_room, collator, recipe.data.max_length)
+        return RecipeTrainer(recipe, inputs, data_collator=collator, **options)
+    options |= getattr(recipe, recipe.method).model_dump()
+    if recipe.is_online:
+        options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
+    rows = _Rows(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
+    return _TRAINERS[recipe.method](recipe, inputs, _examples=rows, **options)
+
+
 class RecipeTrainer(Trainer):
-    def __init__(self, recipe: Recipe, inputs: Inputs, collator: Collator, **options: Any) -> None:
+    def __init__(self, recipe: Recipe, inputs: Inputs, **options: Any) -> None:
         self._recipe, self._inputs = recipe, inputs
         super().__init__(
             train_dataset=inputs.train_rows,
             eval_dataset=inputs.eval_rows,
-            data_collator=partial(_with_room, collator, recipe.data.max_length),
             processing_class=inputs.processor,
             **options,
         )
@@ -138,6 +154,30 @@ class RecipeTrainer(Trainer):
 
     def _identity_remedy(self) -> str:
         return "Restore it, or start anew with resume=false overwrite=true or in another output_dir."
+
+
+class _DPO(RecipeTrainer, DPOTrainer): ...
+
+
+class _Reward(RecipeTrainer, RewardTrainer): ...
+
+
+class _PPO(RecipeTrainer, PPOTrainer): ...
+
+
+class _GRPO(RecipeTrainer, GRPOTrainer): ...
+
+
+_TRAINERS: dict[str, type[RecipeTrainer]] = {"dpo": _DPO, "reward": _Reward, "ppo": _PPO, "grpo": _GRPO}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A recipe's datasets hold rows, not records."""
+
+    tokenizer: Any
+    collate: Collator
+    row = list
 
 
 def _with_room(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch
 
 from seqshard import init_mesh
 from seqshard.trainer.inputs import Inputs
+from seqshard.trainer.job import FineTuning
 from seqshard.trainer.recipe import RecipeError
-from seqshard.trainer.sft import FineTuning
 from tests.support.batches import Document
 from tests.support.models import auto_class, tiny_config
 from tests.support.recipes import fine_tune, recipe_in, save_tiny

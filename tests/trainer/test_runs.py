@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from seqshard import init_mesh
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.inputs import Inputs
+from seqshard.trainer.job import FineTuning
 from seqshard.trainer.recipe import RecipeError
-from seqshard.trainer.sft import FineTuning
 from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.recipes import fine_tune, recipe_in, save_tiny

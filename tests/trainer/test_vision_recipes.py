@@ -6,9 +6,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from seqshard import init_mesh
 from seqshard.data.errors import DataError
+from seqshard.trainer.job import FineTuning
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
-from seqshard.trainer.sft import FineTuning
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image

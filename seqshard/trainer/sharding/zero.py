@@ -54,7 +54,8 @@ class ZeROWeights(Weights):
 
     def hold_frozen(self, model: nn.Module) -> None:
         # An engine removes its hooks when it is collected.
-        vars(model)["_seqshard_engine"] = self._engine_without_optimizer(model)
+        if "_seqshard_engine" not in vars(model):
+            vars(model)["_seqshard_engine"] = self._engine_without_optimizer(model)
 
     def _engine_without_optimizer(self, model: nn.Module) -> Any:
         """Stage 3 gathers weights in hooks, which only an engine installs."""

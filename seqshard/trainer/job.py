@@ -1,9 +1,16 @@
-"""Supervised fine-tuning from a recipe."""
+"""A recipe's run, from loading to the saved model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
 
 from seqshard.errors import CheckpointError
 from seqshard.loss.rows import select_backend
@@ -11,15 +18,24 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES
+from seqshard.patches.inspection import head_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.companions import Companions
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.inputs import Inputs, load_pretrained
-from seqshard.trainer.models import add_adapter, load_model, match_first_rank, save_merged
+from seqshard.trainer.models import (
+    add_adapter,
+    is_reward_model,
+    is_saved_classifier,
+    load_model,
+    match_first_rank,
+    save_merged,
+)
 from seqshard.trainer.output import MERGED, OutputFolder
 from seqshard.trainer.recipe import Recipe, RecipeError
-from seqshard.trainer.recipe_trainer import RecipeTrainer, training_arguments
+from seqshard.trainer.recipe_trainer import recipe_trainer, training_arguments
 from seqshard.trainer.sharding.launch import wants_fsdp
 
 
@@ -34,15 +50,17 @@ class FineTuning:
         with together(RecipeError):
             self._output = OutputFolder(recipe)
             config, vision = self._read_config()
-            self._auto_class = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+            self._auto_class = self._choose_class(config, vision)
+            companions = Companions(recipe)
             self.inputs = Inputs(recipe, vision, self._say)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
         with together(RecipeError):
             args = training_arguments(recipe, mesh, config)
             transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
             model = load_model(self._auto_class, recipe, config, args)
-        if wants_fsdp(args):
-            match_first_rank(model)
+            options = companions.load(self._auto_class, config, args)
+        for loaded in (model, *companions.models) if wants_fsdp(args) else ():
+            match_first_rank(loaded)
         with together(RecipeError):
             parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
             self.inputs.check_tokens(config.get_text_config().vocab_size, patch_of(model).position_limit)
@@ -51,7 +69,7 @@ class FineTuning:
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
             self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
             try:
-                self.trainer = RecipeTrainer(recipe, self.inputs, collator, model=self.model, args=args)
+                self.trainer = recipe_trainer(recipe, self.inputs, collator, model=self.model, args=args, **options)
             except ValueError as error:  # settings that the launcher or this machine rule out
                 raise RecipeError(str(error)) from None
 
@@ -76,6 +94,23 @@ class FineTuning:
             )
         return config, vision
 
+    def _choose_class(self, config: transformers.PreTrainedConfig, vision: bool) -> Any:
+        name, method = self.recipe.model.name, self.recipe.method
+        if is_saved_classifier(config) and not (method == "reward" and is_reward_model(config)):
+            raise RecipeError(
+                f"model.name {name!r} is a classifier with {config.num_labels} label(s), which method {method} would "
+                "train with a random head. Name a language model."
+            )
+        if method != "reward":
+            return AutoModelForImageTextToText if vision else AutoModelForCausalLM
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise RecipeError(
+                f"transformers has no sequence classifier for {config.model_type} models, so {name!r} cannot become a "
+                "reward model. Choose a model of another family."
+            )
+        config.num_labels = 1
+        return AutoModelForSequenceClassification
+
     def _freeze(self, model: PreTrainedModel) -> None:
         family = patch_of(model).family
         if isinstance(family, VisionFamily):
@@ -84,7 +119,7 @@ class FineTuning:
             return
         # Text never reaches this model's vision tower, if it has one, and DDP would wait for its gradients.
         model.requires_grad_(False)
-        for module in (family.decoder(model), model.get_output_embeddings()):
+        for module in (family.decoder(model), head_of(model)):
             module.requires_grad_(True)
 
     def run(self) -> None:
@@ -126,11 +161,12 @@ class FineTuning:
                 job()
 
     def _evaluate(self) -> None:
-        state = self.trainer.state
-        losses = {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}
-        after = losses[state.global_step] if state.global_step in losses else self.trainer.evaluate()["eval_loss"]
-        before = f"{losses[0]:.4f} before, " if 0 in losses else ""
-        self._say(f"Held-out loss: {before}{after:.4f} after")
+        state, name = self.trainer.state, "reward" if self.recipe.is_online else "loss"
+        key = f"eval_{name}"
+        values = {entry["step"]: entry[key] for entry in state.log_history if key in entry}
+        after = values[state.global_step] if state.global_step in values else self.trainer.evaluate()[key]
+        before = f"{values[0]:.4f} before, " if 0 in values else ""
+        self._say(f"Held-out {name}: {before}{after:.4f} after")
 
     def _merge(self) -> None:
         merged = self._output.path / MERGED

@@ -1,0 +1,121 @@
+"""What the trainers for preferences and rewards share: their examples, their companions and their logs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from seqshard.data.examples import Examples
+from seqshard.data.packing import Row
+from seqshard.trainer.base import Trainer
+
+
+class ExampleSource(Protocol):
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def row(self) -> Callable[[Any], Row]: ...
+
+    @property
+    def collate(self) -> Callable[[Sequence[Row]], dict[str, Any]]: ...
+
+
+class MethodTrainer(Trainer):
+    """Its datasets hold records, in the formats of docs/data.md, and `processing_class` tokenizes them."""
+
+    _kind: ClassVar[Literal["pairs", "prompts"]]
+
+    def __init__(
+        self, model: nn.Module, args: Any = None, *, _examples: ExampleSource | None = None, **options: Any
+    ) -> None:
+        if options.pop("data_collator", None) is not None:
+            raise ValueError(f"{type(self).__name__} forms its own batches. Leave data_collator out.")
+        if options.get("processing_class") is None:
+            raise ValueError(f"{type(self).__name__} tokenizes its records. Pass the tokenizer as processing_class.")
+        self._examples: ExampleSource = _examples or Examples(options["processing_class"], self._kind)
+        super().__init__(model, args, _Batcher(self._examples.row, self._join_rows()), **options)
+        self._means = Means(self.mesh.device)
+
+    def _join_rows(self) -> Callable[[Sequence[Row]], Any]:
+        """What the data loader makes of a batch's rows."""
+        return self._examples.collate
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator
+
+    def _read_meters(self) -> dict[str, float]:
+        logs = super()._read_meters()
+        # Batches are never padded, and the loss is not the language model's.
+        return {name: logs[name] for name in logs if name not in _SFT_LOGS} | self._means.read()
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        in_training, self._means = self._means, Means(self.mesh.device)
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self._means = in_training
+
+
+_SFT_LOGS = ("packing_efficiency", "language_loss")
+
+
+@dataclass(frozen=True)
+class _Batcher:
+    row: Callable[[Any], Row]
+    join: Callable[[Sequence[Row]], Any]
+
+    def __call__(self, records: Sequence[Any]) -> Any:
+        return self.join([self.row(record) for record in records])
+
+
+class Means:
+    """Means over all ranks, to which every rank adds under the same names. Copies on other ranks cancel out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, **values: Tensor) -> None:
+        for name, some in values.items():
+            self.add_sum(name, some.detach().sum(dtype=torch.float64), some.numel())
+
+    def add_sum(self, name: str, total: Tensor, count: Tensor | int) -> None:
+        sums = self._sums.setdefault(name, torch.zeros(2, dtype=torch.float64, device=self._device))
+        sums[0] += total.to(self._device)
+        sums[1] += count
+
+    def read(self) -> dict[str, float]:
+        """Since the last reading. Every rank must make this call."""
+        named, self._sums = self._sums, {}
+        if not named:
+            return {}
+        dist.all_reduce(sums := torch.stack(list(named.values())))
+        return {name: total / count for name, (total, count) in zip(named, sums.tolist(), strict=True) if count}
+
+
+def document_numbers(batch: dict[str, Any]) -> Tensor:
+    """[tokens]: the document of each token of a collated batch, which is one row."""
+    positions = batch.get("position_ids", batch["input_ids"])[0]  # an empty batch has no positions
+    return (positions == 0).cumsum(0) - 1
+
+
+def document_count(batch: dict[str, Any]) -> int:
+    return len(document_numbers(batch).unique_consecutive())
+
+
+def document_sums(values: Tensor, numbers: Tensor) -> Tensor:
+    """[1, tokens] -> [documents]. In fp64, because a document may have a million tokens."""
+    count = int(numbers[-1]) + 1 if len(numbers) else 0
+    return values.new_zeros(count, dtype=torch.float64).index_add(0, numbers, values[0].double())
+
+
+def target_mask(batch: dict[str, Any]) -> Tensor:
+    """[1, tokens], aligned with `log_probs`. The collator never labels a document's first token."""
+    return (batch["labels"] != -100).roll(-1, 1)

@@ -1,0 +1,95 @@
+"""The models that a trainer runs but never trains: the reference, and reward models."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.inspection import head_of, is_classifier
+from seqshard.trainer.base import Trainer
+from seqshard.trainer.methods.value_head import is_value_head
+
+
+class Runner(Protocol):
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        """A forward without gradients or dropout. Every rank must make this call."""
+
+
+class FrozenModel:
+    def __init__(self, model: nn.Module, trainer: Trainer) -> None:
+        if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
+            raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
+        self.model = parallelize(model.requires_grad_(False), trainer.mesh, loss_backend=trainer._patch.loss_backend)
+        self._weights, self._accelerator, self._is_placed = trainer._weights, trainer.accelerator, False
+
+    @torch.no_grad()
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        # Not earlier, because placing talks to other ranks, and one of them may yet refuse its settings.
+        if not self._is_placed:
+            self._weights.hold_frozen(self.model)
+            self._is_placed = True
+        with self._accelerator.autocast():
+            return self.model.eval()(**inputs, return_dict=True)
+
+
+class TrainedModel:
+    """The trained model as it is now, or with `adapter=False` as it was before it got its adapter."""
+
+    def __init__(self, model: Any, adapter: bool = True) -> None:
+        self._model, self._adapter = model, adapter
+
+    @torch.no_grad()
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        modes = {module: module.training for module in self._model.modules()}
+        try:
+            with nullcontext() if self._adapter else _adapter_off(self._model):
+                return self._model.eval()(**inputs, return_dict=True)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
+    """`given`, or else the model with its adapter off, or else a copy of the model as it is now."""
+    model = trainer.model
+    if given is not None:
+        inner, policy = transformers_model(given), transformers_model(model)
+        if is_classifier(inner) or head_of(inner).out_features != head_of(policy).out_features:
+            raise ValueError("reference_model does not predict the model's tokens. Pass one with its vocabulary.")
+        return FrozenModel(given, trainer)
+    if adapters := set(getattr(model, "peft_config", ())):
+        trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+        if other := next((n for n in trained if adapters.isdisjoint(n.split(".")) and not is_value_head(n)), None):
+            raise ValueError(
+                f"{other} is trained outside the adapter, so the model with its adapter off would drift and be no "
+                "reference. Freeze it, name it in modules_to_save, or pass reference_model."
+            )
+        if hasattr(model, "disable_adapter"):
+            return TrainedModel(model, adapter=False)
+        raise ValueError(
+            "This model's adapter cannot be turned off. Add it with get_peft_model, or pass reference_model."
+        )
+    if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise ValueError("ZeRO-3 has cut this model up, so it cannot be copied. Load it again as reference_model.")
+    return FrozenModel(deepcopy(model), trainer)
+
+
+@contextmanager
+def _adapter_off(model: Any) -> Iterator[None]:
+    """PEFT also freezes the adapter meanwhile and thaws all of it after. FSDP2 would remember the first."""
+    trained = {weight: weight.requires_grad for weight in model.parameters()}
+
+    def restore() -> None:
+        for weight, flag in trained.items():
+            weight.requires_grad_(flag)
+
+    try:
+        with model.disable_adapter():
+            restore()
+            yield
+    finally:
+        restore()

@@ -1,0 +1,44 @@
+"""Group relative policy optimisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqshard.trainer.methods.advantages import group_advantages
+from seqshard.trainer.methods.base import document_numbers
+from seqshard.trainer.methods.online import Experience, OnlineTrainer
+from seqshard.trainer.methods.settings import GRPOSettings, take_settings
+
+
+class GRPOTrainer(OnlineTrainer):
+    """Takes `Trainer`'s arguments, `rewards`, and the settings in docs/rl.md. A batch size counts prompts."""
+
+    _in_groups = True
+
+    def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
+        self._settings = take_settings(GRPOSettings, options)
+        super().__init__(model, args, **options)
+
+    def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
+        groups = torch.cat(rewards).view(-1, self._online.num_samples)
+        advantages = group_advantages(groups, self._settings.scale_rewards, self.mesh).flatten().float()
+        known = []
+        for batch, own in zip(batches, advantages.split([len(some) for some in rewards]), strict=True):
+            known.append(Experience(own[document_numbers(batch)][None]))
+            # Not the sampler's: in bf16 its rounding alone would leave a narrow clip range.
+            if self._online.updates > 1:
+                known[-1].old_log_probs = self._run(self._policy, batch).log_probs.cpu()
+            if self._reference is not None:
+                known[-1].reference_log_probs = self._run(self._reference, batch).log_probs.cpu()
+        return known
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        outputs = self._policy_outputs(model, inputs, num_items_in_batch)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss

@@ -1,0 +1,227 @@
+"""Training on the model's own responses: sample, score, then take one or more steps on the same experience."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqshard.data.document import Document
+from seqshard.data.errors import DataError
+from seqshard.data.packing import Row
+from seqshard.errors import RewardError
+from seqshard.loss import PolicyObjective
+from seqshard.parallel.roll_call import RollCall, together
+from seqshard.trainer.loader import empty_batch, repeated_steps
+from seqshard.trainer.methods.base import MethodTrainer, document_count
+from seqshard.trainer.methods.frozen import TrainedModel, reference_for
+from seqshard.trainer.methods.rewards import Rewards, as_list
+from seqshard.trainer.methods.sampling import Response, Sampler
+from seqshard.trainer.methods.settings import OnlineSettings, take_settings
+
+EXPERIENCE, _FORWARDS = "seqshard_experience", "seqshard_forwards"
+
+
+@dataclass
+class Experience:
+    """What is known of one forward's responses. The tensors are on the host, [1, tokens], aligned with `log_probs`."""
+
+    advantages: Tensor
+    old_log_probs: Tensor | None = None
+    reference_log_probs: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+
+class OnlineTrainer(MethodTrainer):
+    """A batch is of prompts. Their responses are trained on in forwards of `samples_per_forward`."""
+
+    _kind = "prompts"
+    _in_groups = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any = None,
+        *,
+        rewards: Any,
+        reference_model: nn.Module | None = None,
+        **options: Any,
+    ) -> None:
+        self._online = settings = take_settings(OnlineSettings, options)
+        if not (rewards := as_list(rewards)):
+            raise ValueError("rewards is empty. Pass a function, its import path, or (reward model, tokenizer).")
+        for mistake in settings.mistakes(len(rewards), self._in_groups):
+            raise ValueError(mistake)
+        if reference_model is not None and not settings.kl_coefficient:
+            raise ValueError("reference_model serves only the KL penalty. Set kl_coefficient, or leave it out.")
+        super().__init__(model, args, **options)
+        self._sampler = Sampler(self.model, self._examples, settings)
+        self._rewards = Rewards(rewards, settings.reward_weights, self)
+        self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
+        self._policy = TrainedModel(self.model)
+        self._forwards: list[dict[str, Any]] | None = None
+        self._has_unsaved_steps = self._put_off_save = self._put_off_evaluation = False
+
+    def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
+        """For each forward of a step, from the rewards of its responses. Every rank must make this call."""
+        raise NotImplementedError
+
+    def _join_rows(self) -> Callable[[Sequence[Row]], Any]:
+        return _prompt_batch
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        return repeated_steps(loader, self.args.gradient_accumulation_steps, self._online.updates)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], int]:
+        self._meter.start()
+        if not (drawn := _draw_prompts(epoch_iterator, num_batches)):
+            return [], 0
+        if self._forwards is None or self.state.global_step % self._online.updates == 0:
+            self._forwards = None  # their pixels may be large
+            drawn += [[]] * (num_batches - len(drawn))
+            self._forwards = self._collect(drawn)
+        self._has_unsaved_steps = True
+        forwards, items = super().get_batch_samples(iter(self._forwards), len(self._forwards), device)
+        size = len(forwards) // num_batches
+        return [{_FORWARDS: forwards[start : start + size]} for start in range(0, len(forwards), size)], items
+
+    def _collect(self, drawn: list[list[Document]]) -> list[dict[str, Any]]:
+        try:
+            with self._weights.evaluating():
+                forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1)
+                with together(DataError):
+                    batches = [self._collated(responses) for responses in forwards]
+                known = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
+        except RewardError:
+            if self._has_unsaved_steps and self.args.save_strategy != "no":
+                self._save_checkpoint(self.model_wrapped, None)
+            raise
+        return [{**batch, EXPERIENCE: one} for batch, one in zip(batches, known, strict=True)]
+
+    def _respond(self, drawn: list[list[Document]], batch_size: int, step: int) -> tuple[list[list[Response]], Tensor]:
+        """The responses to these batches of prompts, in as many forwards on every replica, and their rewards."""
+        samples = self._online.num_samples
+        prompts = [prompt for batch in drawn for prompt in batch]
+        responses = iter(self._sampler(prompts, seed=self.args.seed + 2**32 * step))
+        size = self._online.samples_per_forward or batch_size * samples
+        forwards = []
+        for batch in drawn:
+            own = list(islice(responses, len(batch) * samples))
+            forwards += [own[start : start + size] for start in range(0, batch_size * samples, size)]
+        rewards, by_name = self._rewards(forwards)
+        every = [response for some in forwards for response in some]
+        groups = rewards.view(-1, samples)
+        self._means.add(
+            reward=rewards,
+            **({f"reward_{name}": values for name, values in by_name.items()} if len(by_name) > 1 else {}),
+            **({"equal_rewards": (groups == groups[:, :1]).all(1)} if samples > 1 else {}),
+            response_length=torch.tensor([len(response.tokens) for response in every]),
+            stopped=torch.tensor([response.stopped for response in every]),
+        )
+        return forwards, rewards
+
+    def _collated(self, responses: list[Response]) -> dict[str, Any]:
+        if not responses:
+            return empty_batch()
+        return self._examples.collate([[response.prompt.continued(response.tokens) for response in responses]])
+
+    def _run(self, runner: Callable[[dict[str, Any]], Any], batch: dict[str, Any], **wanted: bool) -> Any:
+        options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
+        return runner(self._without_balance(self._prepare_inputs(batch)) | options)
+
+    def _count_items(self, batch: Any, roll: RollCall) -> None:
+        super()._count_items(batch, roll)
+        if self._online.aggregation.startswith("seq-mean"):
+            roll.targets = document_count(batch) if self.mesh.sp_rank == 0 else 0
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        *earlier, last = inputs.get(_FORWARDS, [inputs])
+        step, state = super().training_step, self.accelerator.gradient_state
+        ends_step, losses = state.sync_gradients, []
+        # As between batches: DeepSpeed steps on this flag, and DDP need not sum the gradients yet.
+        state._set_sync_gradients(False)
+        for forward in earlier:
+            with nullcontext() if self._weights.is_sharded else self.accelerator.no_sync(model):
+                losses.append(step(model, forward, *args, **kwargs))
+        state._set_sync_gradients(ends_step)
+        return sum(losses, step(model, last, *args, **kwargs))
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return sum(map(super().floating_point_ops, inputs[_FORWARDS]))
+
+    def _policy_outputs(
+        self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None, **wanted: bool
+    ) -> Any:
+        """`out.loss` is the clipped objective, with the balance loss of a mixture of experts."""
+        settings, inputs = self._online, dict(inputs)
+        known = inputs.pop(EXPERIENCE, None) or Experience(torch.zeros(1, 0))
+        objective = PolicyObjective(
+            known.advantages,
+            known.old_log_probs,
+            known.reference_log_probs,
+            **settings.model_dump(include={"clip_low", "clip_high", "entropy_coefficient", "ratio", "aggregation"}),
+            kl_coefficient=0 if known.reference_log_probs is None else settings.kl_coefficient,
+            length_norm=settings.max_new_tokens if settings.aggregation.endswith("-norm") else None,
+            log_entropy=True,
+        )
+        outputs = model(
+            **inputs,
+            **wanted,
+            objective=objective,
+            temperature=settings.temperature,
+            num_items_in_batch=None if settings.aggregation == "token-sum" else items,
+            accumulation_steps=self._forwards_with_tokens,
+            return_dict=True,
+        )
+        if self._router_log is not None:
+            self._router_log.add(outputs, self._forwards_with_tokens)
+        for name in sorted(outputs.metrics.keys() - {"targets"}):
+            self._means.add_sum(name, outputs.metrics[name], outputs.metrics["targets"])
+        return outputs
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint holds no responses, so it waits for their last update. So does the evaluation that ranks it."""
+        control = self.control
+        save, evaluate = control.should_save or self._put_off_save, control.should_evaluate or self._put_off_evaluation
+        waits = self.state.global_step % self._online.updates != 0 and not control.should_training_stop
+        self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
+        control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        self._has_unsaved_steps = False
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._forwards, self._has_unsaved_steps = None, False
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def _run_identity(self) -> dict[str, Any]:
+        identity = super()._run_identity()
+        return identity and {**identity, "the number of updates on each batch of responses": self._online.updates}
+
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+        """Sampled as in training, always with the same seed."""
+        source = iter(dataloader)
+        while drawn := _draw_prompts(source, 1):
+            self._respond(drawn, self.args.per_device_eval_batch_size, step=0)
+            self._count_prediction_step()
+        if not (metrics := self._means.read()):
+            raise ValueError("The evaluation data has no prompt. Give it some.")
+        return metrics
+
+
+def _prompt_batch(rows: Sequence[Row]) -> dict[str, list[Document]]:
+    return {"prompts": [prompt for (prompt,) in rows]}
+
+
+def _draw_prompts(source: Iterator[Any], batch_count: int) -> list[list[Document]]:
+    with together(DataError):
+        return [batch.get("prompts", []) for batch in islice(source, batch_count)]

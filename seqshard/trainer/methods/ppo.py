@@ -1,0 +1,93 @@
+"""Proximal policy optimisation, with a value head on the policy."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqshard.trainer.methods.advantages import generalized_advantages, moments
+from seqshard.trainer.methods.base import target_mask
+from seqshard.trainer.methods.online import EXPERIENCE, Experience, OnlineTrainer
+from seqshard.trainer.methods.settings import PPOSettings, take_settings
+from seqshard.trainer.methods.value_head import attach_value_head, is_value_head, save_apart
+
+
+class PPOTrainer(OnlineTrainer):
+    """Takes `Trainer`'s arguments, `rewards`, and the settings in docs/rl.md. A batch size counts prompts."""
+
+    def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
+        self._settings = take_settings(PPOSettings, options)
+        attach_value_head(model, self._settings.value_head)
+        super().__init__(model, args, **options)
+        self._target_count = 0
+        plugin = self.accelerator.state.deepspeed_plugin
+        is_given = self.optimizer is not None or (plugin is not None and "optimizer" in plugin.deepspeed_config)
+        if is_given and self._settings.value_learning_rate is not None:
+            raise ValueError(
+                "value_learning_rate cannot change an optimizer that is passed in or named in a DeepSpeed config. "
+                "Leave one of them out."
+            )
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and (rate := self._settings.value_learning_rate) is not None:
+            head = [weight for name, weight in self._weights.trained().items() if is_value_head(name)]
+            for group in optimizer.param_groups:
+                group["params"] = [weight for weight in group["params"] if all(weight is not own for own in head)]
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+            optimizer.add_param_group({"params": head, "lr": rate, "weight_decay": 0.0})
+        return optimizer
+
+    def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
+        known = [self._estimate(*both) for both in zip(batches, rewards, strict=True)]
+        every = torch.cat([one.advantages[target_mask(batch)] for one, batch in zip(known, batches, strict=True)])
+        self._target_count, mean, variance = moments(every, self.mesh)
+        for one in known:
+            one.advantages = ((one.advantages - mean) / (variance + 1e-8) ** 0.5).float()
+        return known
+
+    def _estimate(self, batch: dict[str, Any], scores: Tensor) -> Experience:
+        """A response's score comes with its last token, and each token pays for its distance from the reference."""
+        outputs, targets = self._run(self._policy, batch, output_values=True), target_mask(batch)
+        log_probs, values = outputs.log_probs.cpu(), outputs.token_values.cpu()
+        is_last = (targets & ~targets.roll(-1, 1))[targets]
+        rewards = torch.zeros(len(is_last), dtype=torch.float64).masked_scatter(is_last, scores)
+        if self._reference is not None:
+            distances = (log_probs - self._run(self._reference, batch).log_probs.cpu())[targets]
+            rewards -= self._online.kl_coefficient * distances
+            self._means.add(kl=distances)
+        advantages = torch.zeros(targets.shape, dtype=torch.float64)
+        advantages[targets] = generalized_advantages(
+            rewards, values[targets].double(), is_last, self._settings.gamma, self._settings.gae_lambda
+        )
+        old_log_probs = log_probs if self._online.updates > 1 else None
+        return Experience(advantages, old_log_probs, old_values=values, returns=(advantages + values).float())
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        outputs, targets = (
+            self._policy_outputs(model, inputs, num_items_in_batch, output_values=True),
+            target_mask(inputs),
+        )
+        values = outputs.token_values[targets]
+        errors = values  # none, in the empty batch that has no experience
+        if (known := inputs.get(EXPERIENCE)) is not None:
+            old, returns = (part.to(values.device)[targets] for part in (known.old_values, known.returns))
+            errors = (values - returns).square() / 2
+            if (clip := self._settings.value_clip) is not None:
+                errors = errors.maximum((values.clamp(old - clip, old + clip) - returns).square() / 2)
+        self._means.add(value_loss=errors)
+        # The values are this replica's, and the replicas are averaged.
+        share = self.mesh.dp_size / max(self._target_count, 1)
+        loss = outputs.loss + self._settings.value_coefficient * share * errors.sum()
+        return (loss, outputs) if return_outputs else loss
+
+    def _write_model(self, folder: Path, state: dict[str, Tensor] | None) -> None:
+        super()._write_model(folder, save_apart(self.model.state_dict() if state is None else state, folder))

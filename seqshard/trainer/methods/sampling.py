@@ -1,0 +1,74 @@
+"""From prompts of the data to the model's responses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from seqshard.data.document import Document
+from seqshard.data.errors import DataError
+from seqshard.parallel.roll_call import together
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.media import media_arguments
+from seqshard.patches.state import patch_of
+from seqshard.patches.vision import VisionFamily
+from seqshard.rollout import generate
+from seqshard.trainer.methods.base import ExampleSource
+from seqshard.trainer.methods.settings import OnlineSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    prompt: Document
+    tokens: list[int]
+    """As they were sampled. Tokenizing `text` again could give others."""
+    text: str
+    stopped: bool
+
+    def completion(self) -> Any:
+        """Text for a prompt that is text, and else a list of one message."""
+        is_text = isinstance(self.prompt.fields["prompt"], str)
+        return self.text if is_text else [{"role": "assistant", "content": self.text}]
+
+    def __str__(self) -> str:
+        return f"the response {shortened(self.text)} to {shortened(self.prompt.fields['prompt'])}"
+
+
+def shortened(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:30]} ... {text[-45:]}"
+
+
+class Sampler:
+    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings) -> None:
+        inner = transformers_model(model)
+        family, ends = patch_of(inner).family, inner.generation_config.eos_token_id
+        ends = {examples.tokenizer.eos_token_id, *(ends if isinstance(ends, list | tuple) else [ends])}
+        is_vision = isinstance(family, VisionFamily)
+        self._model, self._examples = model, examples
+        self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
+        self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
+        self._options["stop_tokens"] = sorted(ends - {None})
+        # A sampled placeholder would have no pixels, and the forward would refuse the batch.
+        self._options["suppress_tokens"] = (
+            [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
+        )
+
+    def __call__(self, prompts: list[Document], seed: int) -> list[Response]:
+        """Each prompt's responses, one after another. Every rank must make this call."""
+        with together(DataError):
+            media = [self._media(prompt) if prompt.media else None for prompt in prompts]
+        ids = [prompt.ids.tolist() for prompt in prompts]
+        groups = generate(self._model, ids, seed=seed, media=media if any(media) else None, **self._options)
+        return [
+            Response(
+                prompt, one.tokens, self._examples.tokenizer.decode(one.tokens, skip_special_tokens=True), one.stopped
+            )
+            for prompt, samples in zip(prompts, groups, strict=True)
+            for one in samples
+        ]
+
+    def _media(self, prompt: Document) -> dict[str, Any]:
+        return {
+            name: values for name, values in self._examples.collate([[prompt]]).items() if name in self._media_names
+        }

@@ -1,0 +1,50 @@
+"""PPO's value head, which reads the policy's last hidden states, and the file that keeps it beside a stock model."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from seqshard.patches.apply import transformers_model
+
+NAME = "value_head"
+FILE = f"{NAME}.safetensors"
+FORMAT_VERSION = 1
+
+
+def is_value_head(weight_name: str) -> bool:
+    return weight_name.split(".")[-2:-1] == [NAME]
+
+
+def attach_value_head(model: nn.Module, saved: Path | None) -> None:
+    """A new head gives 0 everywhere. As a child of the model, it is sharded and checkpointed with the rest."""
+    inner = transformers_model(model)
+    if hasattr(inner, NAME) and saved is None:
+        return
+    like, width = next(inner.get_input_embeddings().parameters()), inner.get_output_embeddings().in_features
+    state = {"weight": torch.zeros(1, width), "bias": torch.zeros(1)} if saved is None else _read(saved, width)
+    head = nn.Linear(width, 1, device="meta")
+    head.load_state_dict({name: values.to(like.device, like.dtype) for name, values in state.items()}, assign=True)
+    setattr(inner, NAME, head)
+
+
+def _read(path: Path, width: int) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            version, state = int((file.metadata() or {})["version"]), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, KeyError, ValueError):
+        raise ValueError(f"value_head {path} is not a saved value head. Name the {FILE} of a PPO run.") from None
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} is in value head format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard.")
+    if {name: list(values.shape) for name, values in state.items()} != {"weight": [1, width], "bias": [1]}:
+        raise ValueError(f"value_head {path} does not fit hidden states of width {width}. Name this model's own.")
+    return state
+
+
+def save_apart(state: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """Writes the value head's weights, and gives the others."""
+    own = {name.rpartition(".")[2]: values.cpu() for name, values in state.items() if is_value_head(name)}
+    save_file(own, folder / FILE, {"version": str(FORMAT_VERSION)})
+    return {name: values for name, values in state.items() if not is_value_head(name)}
