@@ -13,6 +13,7 @@ from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
 
 _NO_LIMIT = 2**31
 _NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
+_OTHER_KEYS = ("method", "rl.max_new_tokens")
 
 
 def inspect_data(name: str, model: str, overrides: list[str], samples: int, width: int) -> int:
@@ -29,20 +30,24 @@ def inspect_data(name: str, model: str, overrides: list[str], samples: int, widt
 
 
 def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recipe:
+    given = {key.lower(): value for key, _, value in (override.partition("=") for override in overrides)}
     for override in overrides:
-        section, _, key = override.partition("=")[0].lower().partition(".")
-        if "=" not in override or section not in ("data", "vision") or key in _NO_EFFECT:
+        section, _, key = (whole_key := override.partition("=")[0].lower()).partition(".")
+        has_effect = whole_key in _OTHER_KEYS or (section in ("data", "vision") and key not in _NO_EFFECT)
+        if "=" not in override or not has_effect:
             raise RecipeError(
                 f"{override!r} does not change how data is read. Give one file, folder or quoted pattern, and then "
-                "keys such as data.max_length=4096."
+                "keys such as method=dpo or data.max_length=4096."
             )
     data = {"train": name, "max_length": _NO_LIMIT}
     settings = {"output_dir": scratch, "model": {"name": model}, "data": data, "train": {"max_steps": 1}}
+    if given.get("method", "").strip().lower() in ("ppo", "grpo"):
+        settings["rl"] = {"reward_functions": ["never:called"]}  # a recipe must name one
     return make_recipe(settings, overrides, "inspect")
 
 
 def _summary(recipe: Recipe, samples: int, width: int) -> str:
-    from seqshard.cli.inspect_text import counts, histogram, marked, printable
+    from seqshard.cli.inspect_text import counts, histogram, printable, shown_row
     from seqshard.data.loading import Tally
     from seqshard.data.reading import with_progress
     from seqshard.trainer.inputs import readings
@@ -50,16 +55,17 @@ def _summary(recipe: Recipe, samples: int, width: int) -> str:
     (reading,) = readings(recipe, _takes_media(recipe))
     _note(printable(f"{reading.name}: {reading.describe()}"))
     started, tally, lengths, shown = time.perf_counter(), Tally(), array("q"), []
-    for number, document in enumerate(with_progress(reading.documents(tally)), 1):
-        lengths.append(len(document))
+    schema, documents = reading.rules.schema, iter(with_progress(reading.documents(tally)))
+    for number, row in enumerate(zip(*[documents] * (schema.row_size or 1), strict=True), 1):
+        lengths.append(max(map(len, row)))
         if number <= samples:
-            shown.append(marked(number, document, reading.tokenizer, width))
+            shown.append(shown_row(schema.kind, number, row, reading.tokenizer, width))
 
     formats = ", ".join(f"{count:,} {name}" for name, count in tally.formats.items())
     _note(f"Samples read in {time.perf_counter() - started:.1f} s: {formats}")
     for note in tally.notes():
         _note(printable(note))
-    return "\n\n".join([counts(tally), histogram(lengths), *shown])
+    return "\n\n".join([counts(schema.kind, tally), histogram(lengths), *shown])
 
 
 def _takes_media(recipe: Recipe) -> bool:

@@ -1,5 +1,6 @@
 """What `seqshard inspect` prints. It depends on the documents alone: not on their file, and not on the terminal."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from seqshard.data.document import Document
+from seqshard.data.formats import SIDES
 from seqshard.data.loading import CHANGES, Tally
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -21,12 +23,14 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def counts(tally: Tally) -> str:
-    rows = {"Documents": tally.documents, "Tokens": tally.tokens, "Targets": tally.targets}
+def counts(kind: str, tally: Tally) -> str:
+    name, size = {"pairs": ("Pairs", 2), "prompts": ("Prompts", 1)}.get(kind, ("Documents", 1))
+    rows = {name: tally.documents // size, "Tokens": tally.tokens, "Targets": tally.targets}
     others = {"Images": tally.images, "Videos": tally.videos}
     others |= {f"Samples {what}": getattr(tally, key) for key, what in CHANGES.items()}
     lines = [f"{name}: {count:,}" for name, count in (rows | others).items() if count]
-    lines[2] += f" ({tally.targets / tally.tokens:.1%} of the tokens)"
+    if tally.targets:
+        lines[2] += f" ({tally.targets / tally.tokens:.1%} of the tokens)"
     return "\n".join(lines)
 
 
@@ -44,7 +48,30 @@ def histogram(lengths: Sequence[int]) -> str:
     return "\n".join(lines)
 
 
-def marked(number: int, document: Document, tokenizer: Any, width: int) -> str:
+def shown_row(kind: str, number: int, row: Sequence[Document], tokenizer: Any, width: int) -> str:
+    if kind == "prompts":
+        (prompt,) = row
+        columns = [
+            f"  {_shortened(name, width)}: {_shortened(json.dumps(value, ensure_ascii=False), width)}"
+            for name, value in sorted(prompt.fields.items())
+            if name != "prompt"
+        ]
+        lines = [f"Prompt {number}: {len(prompt):,} tokens", _marked(prompt, tokenizer, width)]
+        return "\n".join([*lines, "For the reward functions:", *map(printable, columns)] if columns else lines)
+    titles = [f"Pair {number}, {side}" for side in SIDES] if kind == "pairs" else [f"Document {number}"]
+    return "\n".join(
+        f"{title}: {len(one):,} tokens, {one.target_count:,} targets, in {OPEN} {CLOSE}\n"
+        + _marked(one, tokenizer, width)
+        for title, one in zip(titles, row, strict=True)
+    )
+
+
+def _shortened(text: str, width: int) -> str:
+    kept, left_out = width - width // 2, len(text) - width
+    return f"{text[:kept]}[... {left_out:,} characters ...]{text[kept + left_out :]}" if 0 < width < len(text) else text
+
+
+def _marked(document: Document, tokenizer: Any, width: int) -> str:
     """The tokens as text, so that it shows what the tokenizer made of the sample."""
     media = {placed.start: placed for placed in document.media}
     changes = (np.flatnonzero(np.diff(document.trained)) + 1).tolist()
@@ -55,9 +82,6 @@ def marked(number: int, document: Document, tokenizer: Any, width: int) -> str:
             runs.append(f"[{media[start].medium.kind}: {end - start:,} tokens]")
             continue
         text = tokenizer.decode(document.ids[start:end].tolist(), clean_up_tokenization_spaces=False)
-        if width and len(text) > width:
-            kept, left_out = width - width // 2, len(text) - width
-            text = f"{text[:kept]}[... {left_out:,} characters ...]{text[kept + left_out :]}"
-        runs.append(OPEN + printable(text) + CLOSE if document.trained[start] else printable(text))
-    title = f"Document {number}: {len(document):,} tokens, {document.target_count:,} targets, in {OPEN} {CLOSE}"
-    return "\n".join([title, *(f"  {line}" for line in "".join(runs).removesuffix("\n").split("\n"))])
+        text = printable(_shortened(text, width))
+        runs.append(OPEN + text + CLOSE if document.trained[start] else text)
+    return "\n".join(f"  {line}" for line in "".join(runs).removesuffix("\n").split("\n"))

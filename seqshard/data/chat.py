@@ -64,6 +64,8 @@ class ChatRenderer:
             raise SampleError(f'"chat_template_kwargs" has "{taken[0]}", which is not a variable of the template')
         if any("tool_calls" in message for message in conversation.messages) and self._takes_arguments_as_text:
             conversation = replace(conversation, messages=list(map(_with_text_arguments, conversation.messages)))
+        if conversation.is_prompt:
+            return self._render(conversation, add_generation_prompt=True), []
         messages = conversation.messages
         text = whole = self._render(conversation)
         if messages[-1]["role"] == "assistant" and not self._is_closed(text.rstrip(), messages[-1]):

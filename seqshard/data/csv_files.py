@@ -67,7 +67,7 @@ def _heads_rows(header: Header, lines: list[str]) -> bool:
     return len(header.names) > 1 and widths.count(len(header.names)) >= max(1, 0.8 * len(widths))
 
 
-def read_csv(path: Path, header: Header) -> Iterator[Record]:
+def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
     above, folder = header.lines_above + 1, path.parent
     named = [name for name in header.names if name]
     if twice := next((name for name in named if named.count(name) > 1), None):
@@ -87,10 +87,10 @@ def read_csv(path: Path, header: Header) -> Iterator[Record]:
                 return
             # Files that were joined have a header each.
             if any(map(str.strip, cells)) and tuple(cell.strip("\ufeff ") for cell in cells) != header.names:
-                yield Record(_fields(header, cells), origin, "row", folder)
+                yield Record(_fields(header, cells, keep_empty), origin, "row", folder)
 
 
-def _fields(header: Header, cells: list[str]) -> dict[str, str] | SampleError:
+def _fields(header: Header, cells: list[str], keep_empty: bool) -> dict[str, str] | SampleError:
     width = max(at for at, name in enumerate(header.names, 1) if name)
     if len(cells) < width or any(map(str.strip, cells[width:])):
         if len(cells) == 1 and (remark := is_remark(cells[0])):
@@ -104,4 +104,4 @@ def _fields(header: Header, cells: list[str]) -> dict[str, str] | SampleError:
             check_decoded(cell)
     except SampleError as error:
         return error
-    return {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
+    return {name: cell for name, cell in zip(header.names, cells, strict=False) if name and (cell or keep_empty)}

@@ -1,8 +1,8 @@
 """One sample, as the model will see it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,8 @@ class Document:
     media: tuple[Placed, ...] = ()
     origin: str = ""
     """The file and line, for an error in reading `media` again."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Of a prompt, for the reward functions: "prompt", and the other columns of its record."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -37,6 +39,11 @@ class Document:
     @property
     def target_count(self) -> int:
         return int(np.count_nonzero(self.trained[1:]))
+
+    def continued(self, tokens: Sequence[int]) -> "Document":
+        """This prompt, and then these tokens, which alone are trained."""
+        ids = np.concatenate([self.ids, np.asarray(tokens, dtype=np.int32)])
+        return replace(self, ids=ids, trained=np.arange(len(ids)) >= len(self))
 
     def truncated(self, length: int) -> "Document":
         """At most `length` tokens. An image or video that would be cut is left out."""

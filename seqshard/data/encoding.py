@@ -22,6 +22,7 @@ class Draft:
     text: str
     learned: list[Span]
     is_chat: bool
+    is_prompt: bool = False
 
 
 class Encoder:
@@ -51,6 +52,8 @@ class Encoder:
         return draft
 
     def _draft_text(self, sample: Text) -> Draft:
+        if sample.learned is None:
+            return Draft(sample.prompt, [], is_chat=False, is_prompt=True)
         if self._eos is None:
             raise DataError(
                 f"The tokenizer of {self._tokenizer.name_or_path} has no EOS token to end a text with. Give it one."
@@ -69,7 +72,7 @@ class Encoder:
         if not draft.is_chat:  # a chat template writes its own BOS and EOS
             opening = self._tokenize.opening
             before = [] if ids[: len(opening)].tolist() == opening else opening
-            after = [] if ids[-1:].tolist() == [self._eos_id] else [self._eos_id]
+            after = [] if draft.is_prompt or ids[-1:].tolist() == [self._eos_id] else [self._eos_id]
             ids = np.concatenate([before, ids, after]).astype(np.int32)
             trained = np.concatenate([np.zeros(len(before), dtype=bool), trained, np.ones(len(after), dtype=bool)])
         trained[:1] = False

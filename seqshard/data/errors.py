@@ -8,6 +8,11 @@ class DataError(ValueError):
 class SampleError(ValueError):
     """One sample cannot be used. Whoever knows the file and line adds them."""
 
+    def __init__(self, fault: str, recipe_hint: str = "") -> None:
+        super().__init__(f"{fault} ({recipe_hint})" if recipe_hint else fault)
+        self.fault = fault
+        """The message for a user who has no recipe."""
+
 
 def reason(error: Exception) -> str:
     """Another library's error, as a few words on one line."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from seqshard.data import records
 from seqshard.data.csv_files import HEADER_LINES, SEPARATORS, find_header, read_csv
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.formats import EXPECTED, Schema
+from seqshard.data.formats import Schema
 from seqshard.data.json_files import read_json, read_json_lines
 from seqshard.data.records import Record
 from seqshard.data.text_files import check_decoded, is_remark, open_bytes, open_text
@@ -64,12 +64,12 @@ def identify(path: Path, schema: Schema) -> DataFile:
         return DataFile(path, layout, encoding, partial(_unwrapped, read, schema))
     if header := find_header(lines, schema.is_sample, is_table):
         details = f"{encoding}, {SEPARATORS[header.separator]}, header on line {header.lines_above + 1}"
-        return DataFile(path, "CSV", details, partial(read_csv, header=header))
+        return DataFile(path, "CSV", details, partial(read_csv, header=header, keep_empty=schema.keeps_empty_cells))
     if head.count("\0") > len(head) / 100 + 1:
         raise DataError(f"{path} is not text, Parquet or Arrow. docs/data.md lists the files that can be read.")
     if is_table and head.strip():
         raise DataError(
-            f"{path}: none of its first {HEADER_LINES} lines is a header with {EXPECTED}. Add one, or give its "
+            f"{path}: none of its first {HEADER_LINES} lines is a header with {schema.expected}. Add one, or give its "
             "names in data.columns."
         )
     if suffixes & {".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".yaml", ".yml"} or not head.strip():

@@ -1,5 +1,6 @@
 """Decode an image file as a viewer would show it."""
 
+import io
 import warnings
 
 import numpy as np
@@ -28,7 +29,7 @@ def check_size(name: str, width: int, height: int, max_pixels: int) -> None:
 def read_image(file: File, max_pixels: int) -> Pixels:
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with Image.open(file.path, formats=formats) as image:
+        with file.open() as handle, Image.open(handle, formats=formats) as image:
             check_size(file.name, *image.size, max_pixels)
             ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
@@ -40,6 +41,16 @@ def read_image(file: File, max_pixels: int) -> Pixels:
         raise SampleError(f"{file.name} has more pixels than Pillow will decode") from None
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise SampleError(f"{file.name} cannot be decoded ({reason(error)})") from None
+
+
+def image_bytes(image: Image.Image) -> bytes:
+    """A file, made without compression, from which `read_image` gives what it would give for the image's own."""
+    try:
+        pixels = _to_rgb(ImageOps.exif_transpose(image))
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PPM")
+    except Exception as error:  # an image that was only opened is decoded here
+        raise SampleError(f"a PIL image cannot be decoded ({reason(error)})") from None
+    return file.getvalue()
 
 
 def _to_rgb(image: Image.Image) -> Pixels:

@@ -1,7 +1,7 @@
 """From records to documents, with a rule for samples that are invalid or too long."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -28,6 +28,16 @@ class Rules:
     overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
     skip_invalid: bool = False
     schema: Schema = field(default_factory=Schema)
+
+    def __post_init__(self) -> None:
+        if self.overlong not in (rules := ("refuse", *self.schema.overlong_rules)):
+            raise DataError(
+                f"data.overlong: {self.overlong} cannot apply to {self.schema.kind}. Set it to {_or(rules)}."
+            )
+
+
+def _or(words: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 @dataclass
@@ -56,7 +66,8 @@ class Tally:
     def summary(self) -> str:
         media = "".join(f", {count:,} {kind}" for kind in ("images", "videos") if (count := getattr(self, kind)))
         notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
-        return f"{self.documents:,} documents, {self.tokens:,} tokens, {self.targets:,} targets{media}{notes}"
+        targets = "" if self.tokens and not self.targets else f", {self.targets:,} targets"  # prompts have none
+        return f"{self.documents:,} documents, {self.tokens:,} tokens{targets}{media}{notes}"
 
     def notes(self) -> list[str]:
         notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
@@ -72,22 +83,23 @@ class Tally:
 class _Step(NamedTuple):
     origin: str
     unit: str
-    format: str
-    result: Draft | Document | SampleError
+    finish: Callable[[list[Document]], list[Document]] | SampleError
+    format: str = ""
+    drafts: Sequence[Draft | Document] = ()
     oddities: Sequence[str] = ()
 
 
 def read_documents(
     records: Iterable[Record], encoder: Encoder, rules: Rules, tally: Tally, threads: int = 0
 ) -> Iterator[Document]:
-    """In the order of `records`, of which only a few are held at a time."""
+    """In the order of `records`, of which only a few are held at a time. A pair's documents follow each other."""
     for batch in _batches(_drafts(records, encoder, rules.schema, threads)):
-        finished = iter(encoder.finish([step.result for step in batch if not isinstance(step.result, SampleError)]))
+        finished = iter(encoder.finish([draft for step in batch for draft in step.drafts]))
         for step in batch:
             try:
-                if isinstance(step.result, SampleError):
-                    raise step.result
-                documents = _fitted(next(finished), step.origin, rules, tally)
+                if isinstance(step.finish, SampleError):
+                    raise step.finish
+                documents = _fitted(step.finish([next(finished) for _ in step.drafts]), step.origin, rules, tally)
             except SampleError as error:
                 if not rules.skip_invalid:
                     raise DataError(
@@ -104,23 +116,26 @@ def read_documents(
                 yield replace(document, origin=step.origin) if document.media else document
 
 
-def _fitted(document: Document, origin: str, rules: Rules, tally: Tally) -> list[Document]:
-    if not document.target_count:
-        raise SampleError("it has no token to predict, so it would teach nothing")
-    if len(document) <= rules.max_length:
-        return [document]
+def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
+    """The documents of one record share one fate."""
+    if (length := max(map(len, documents))) <= rules.max_length:
+        return documents
     if rules.overlong == "refuse":
         raise DataError(
-            f"{origin}: it has {len(document):,} tokens, and data.max_length is {rules.max_length:,}. Raise that, "
-            "or set data.overlong to truncate, split or drop."
+            f"{origin}: {rules.schema.too_long.format(length=length, limit=rules.max_length)}. Raise that, "
+            f"or set data.overlong to {_or(rules.schema.overlong_rules)}."
         )
     if rules.overlong == "split":
+        (document,) = documents
         pieces = [piece for piece in document.split(rules.max_length) if piece.target_count]
         tally.split += 1
         return pieces
-    if rules.overlong == "truncate" and (start := document.truncated(rules.max_length)).target_count:
-        tally.truncated += 1
-        return [start]
+    if rules.overlong == "truncate":
+        starts = [document.truncated(rules.max_length) for document in documents]
+        are_distinct = len({start.ids.tobytes() for start in starts}) == len(starts)
+        if are_distinct and all(start.target_count for start in starts):
+            tally.truncated += 1
+            return starts
     tally.dropped += 1
     return []
 
@@ -130,7 +145,7 @@ def _batches(steps: Iterator[_Step]) -> Iterator[list[_Step]]:
     for step in steps:
         batch.append(step)
         # Only text gains from waiting for more.
-        size += len(step.result.text) if isinstance(step.result, Draft) else _BATCH_CHARACTERS
+        size += sum(len(draft.text) for draft in step.drafts if isinstance(draft, Draft)) or _BATCH_CHARACTERS
         if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
             yield batch
             batch, size = [], 0
@@ -142,12 +157,12 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
 
     def draft(record: Record) -> _Step:
         try:
-            name, sample = schema.read(record, encoder.vision)
-            result = encoder.draft(sample)
-            text = result.text if isinstance(result, Draft) else ""
-            return _Step(record.origin, record.unit, name, result, oddities(record.fields, text))
+            name, samples, finish = schema.example(record, encoder.vision)
+            drafts = [encoder.draft(sample) for sample in samples]
+            text = "".join(one.text for one in drafts if isinstance(one, Draft))
+            return _Step(record.origin, record.unit, finish, name, drafts, oddities(record.fields, text))
         except SampleError as error:
-            return _Step(record.origin, record.unit, "", error)
+            return _Step(record.origin, record.unit, error)
 
     if threads < 2 or not encoder.vision:
         yield from map(draft, records)

@@ -46,6 +46,10 @@ class Medium:
         return cls(kind, files, tuple(grid), Footage(*footage) if footage else None, tuple(indices))
 
 
+MAX_SOURCE_PIXELS = 64_000_000
+"""Where no recipe says."""
+
+
 class MediaReader:
     def __init__(self, processor: Any, budget: Budget, max_source_pixels: int) -> None:
         self.processor = processor
@@ -78,6 +82,10 @@ class MediaReader:
             except (ValueError, RuntimeError) as error:
                 raise SampleError(f"the model's processor rejects {files[0].name} ({reason(error)})") from None
         return self._known[key]
+
+    def forget(self) -> None:
+        """What `inspect` remembers would keep files that are only in memory from being freed."""
+        self._known.clear()
 
     def _image(self, files: tuple[File, ...], fps: float | None) -> Medium:
         height, width, _ = read_image(files[0], self._max_pixels).shape

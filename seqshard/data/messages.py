@@ -34,6 +34,14 @@ class Conversation:
     """For the chat template."""
     folder: Path = Path()
     """Where the relative paths of `media` start."""
+    is_prompt: bool = False
+    """Whether the model is to write the next turn. Then none is learned."""
+
+    def check_learned(self) -> None:
+        if sum(message["role"] == "assistant" for message in self.messages) == len(self.unlearned):
+            raise SampleError(
+                f"it has no assistant turn{' to learn' * bool(self.unlearned)}, so it would teach nothing"
+            )
 
 
 def read_conversation(
@@ -59,12 +67,35 @@ def read_conversation(
             unlearned.add(len(messages))
         messages.append(message)
     parts.check_all_used()
-    if sum(message["role"] == "assistant" for message in messages) == len(unlearned):
-        raise SampleError(f"it has no assistant turn{' to learn' * bool(unlearned)}, so it would teach nothing")
     variables = decoded(sample.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise SampleError('"chat_template_kwargs" is not an object')
     return Conversation(messages, tools, tuple(parts.media), frozenset(unlearned), variables, folder)
+
+
+def role_of(turn: Any) -> str | None:
+    """Of a message that has not been read yet."""
+    keys = present_fields(turn, _KEYS) if isinstance(turn, dict) else {}
+    return _ROLE_OF.get(str(keys.get("role", keys.get("from"))).strip().lower())
+
+
+def content_of(turn: Any) -> Any:
+    """Of a message that has not been read yet."""
+    keys = present_fields(turn, _KEYS) if isinstance(turn, dict) else {}
+    return keys.get("content", keys.get("value"))
+
+
+def with_listed_media(turns: list[Any], parts: PartReader) -> list[Any]:
+    """Images and videos that a sample lists, and gives no place, come before the text of the user's first turn."""
+    turns = [present_fields(turn, _KEYS) if isinstance(turn, dict) else {} for turn in turns]
+    questions = [turn for turn in turns if role_of(turn) != "assistant"]
+    contents = list(map(content_of, questions))
+    if not any(map(_has_media_parts, contents)):
+        first = next((turn for turn in questions if role_of(turn) == "user"), {})
+        key = "content" if "content" in first else "value"
+        if isinstance(first.get(key), str):
+            first[key] = parts.missing_tags(str(contents)) + first[key]
+    return turns
 
 
 def _has_media_parts(content: Any) -> bool:

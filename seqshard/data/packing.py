@@ -39,13 +39,13 @@ class Packing:
         return np.add.reduceat(self.lengths[self.members] ** 2, self.edges[:-1])
 
 
-def pack(lengths: Integers, max_length: int | None) -> Packing:
+def pack(lengths: Integers, max_length: int | None, row_size: int = 1) -> Packing:
     """Best fit, longest first: each document goes whole into the fullest row that has room for it.
 
-    Without `max_length`, each gets a row of its own.
+    Without `max_length`, each run of `row_size` documents gets a row of its own.
     """
     if max_length is None:
-        return Packing(lengths, np.arange(len(lengths)), np.arange(len(lengths) + 1))
+        return Packing(lengths, np.arange(len(lengths)), np.arange(0, len(lengths) + 1, row_size))
     order = np.argsort(-lengths, kind="stable")
     row_of, row_count = np.empty_like(order), 0
     # Rows are kept by their free room, so the work for a document does not grow with their number.

@@ -13,6 +13,7 @@ from seqshard.data.digests import digest_of
 from seqshard.data.document import Document
 from seqshard.data.encoding import Encoder
 from seqshard.data.errors import DataError
+from seqshard.data.formats import Schema
 from seqshard.data.loading import Rules, Tally, read_documents
 from seqshard.data.locations import Files, Location
 from seqshard.data.sources import Sources
@@ -65,10 +66,15 @@ class Reading:
 
     def identity(self) -> str:
         """Of the settings, the tokenizer or processor, and what is cheap to read of the data, but of no path."""
-        return digest_of(self._content(whole=False), asdict(self.rules), self._processor_settings())
+        return digest_of(self._content(whole=False), self._rule_settings(), self._processor_settings())
 
     def _content(self, whole: bool) -> list[str]:
         return [location.identity(whole) for location in self.locations]
+
+    def _rule_settings(self) -> dict[str, Any]:
+        """Checkpoints hold the digest of this, so a key that is added for all kinds would keep them from resuming."""
+        kind = self.rules.schema.kind
+        return asdict(self.rules) | ({} if kind == Schema.kind else {"kind": kind})
 
     def _processor_settings(self) -> list[Any]:
         tokenizer = self.tokenizer
@@ -81,7 +87,7 @@ class Reading:
         from seqshard.data.cache import cached
 
         content = self._content(whole=True)
-        key = digest_of(content, asdict(self.rules), self._processor_settings(), self._stored_paths())
+        key = digest_of(content, self._rule_settings(), self._processor_settings(), self._stored_paths())
         return cached(root, key, partial(self._prepare, root, content))
 
     def _stored_paths(self) -> list[Any]:

@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import http.client
+import io
 import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 from urllib import request
 from urllib.parse import quote, unquote, unquote_to_bytes
 
@@ -25,9 +27,14 @@ class File:
     """As an error should show it."""
     path: Path
     digest: bytes
+    held: bytes | None = field(default=None, compare=False, repr=False)
+    """The content of a file that is only in memory, and has no path."""
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb") if self.held is None else io.BytesIO(self.held)
 
     def check_unchanged(self) -> None:
-        if _digest(self.path, self.name) != self.digest:
+        if self.held is None and _digest(self.path, self.name) != self.digest:
             raise SampleError(f"{self.name} has changed since the data was loaded")
 
 
@@ -35,8 +42,11 @@ class File:
 class Sources:
     folder: Path
     """Where relative paths start."""
-    store: Path
-    """Holds what is downloaded or inline, so that neither stays in memory. Ranks may share it."""
+    store: Path | None
+    """Holds what is downloaded or inline, so that neither stays in memory. Ranks may share it.
+
+    With None, nothing is downloaded or written.
+    """
     allow_urls: bool = False
     max_bytes: int = 2**30
     silent_seconds: float = 30
@@ -48,14 +58,15 @@ class Sources:
 
     def find(self, reference: str | bytes, what: str) -> File:
         if isinstance(reference, bytes):
-            name = f"{what} of {len(reference):,} bytes"
-            path = self._keep_inline(reference)
-        elif (scheme := reference[:8].lower()).startswith("data:"):
+            return self._inline_file(reference, f"{what} of {len(reference):,} bytes")
+        if (scheme := reference[:8].lower()).startswith("data:"):
             name = f"{what} {json.dumps(reference[:32] + '...')}"
-            path = self._keep_inline(_inline(reference, name))
-        elif scheme.startswith(("http://", "https://")):
+            return self._inline_file(_inline(reference, name), name)
+        if scheme.startswith(("http://", "https://")):
             # The query of a signed URL is a secret.
             name = f"{what} {json.dumps(reference.partition('?')[0][:200])}"
+            if self.store is None:
+                raise SampleError(f"{name} is a URL, and must be downloaded and given as a path or as bytes")
             if not self.allow_urls:
                 raise SampleError(f"{name} is a URL, and those are fetched only with vision.allow_urls: true")
             path = self.store.absolute() / hashlib.sha256(reference.encode()).hexdigest()
@@ -65,6 +76,9 @@ class Sources:
             path = self._local(reference, what)
             name = f"{what} {_shown(str(path))}"
             self.seen.setdefault(path := path.absolute(), _UNREADABLE)
+        return self._file(path, name)
+
+    def _file(self, path: Path, name: str) -> File:
         if self.seen.get(path, _UNKNOWN) in (_UNKNOWN, _UNREADABLE):
             self.seen[path] = _digest(path, name).hex()
         return File(name, path, bytes.fromhex(self.seen[path]))
@@ -83,12 +97,14 @@ class Sources:
         self.seen.setdefault((self.folder / reference).absolute(), _UNREADABLE)
         return self.folder / respelled
 
-    def _keep_inline(self, data: bytes) -> Path:
+    def _inline_file(self, data: bytes, name: str) -> File:
         digest = hashlib.sha256(data).hexdigest()
+        if self.store is None:
+            return File(name, Path(), bytes.fromhex(digest), data)
         path = (self.inline_store or self.store).absolute() / digest
         if path not in self.seen:
             _keep(path, [data], lambda: state(path) == digest)
-        return path
+        return self._file(path, name)
 
     def _download(self, url: str, name: str) -> Iterator[bytes]:
         deadline, size = time.monotonic() + self.total_seconds, 0

@@ -13,38 +13,49 @@ import xxhash
 from seqshard.data.document import Document, Placed
 from seqshard.data.packing import Packing, Row
 
-_SCHEMA = pa.schema({"ids": pa.large_list(pa.int32()), "trained": pa.large_list(pa.bool_()), "media": pa.string()})
+_SCHEMA = pa.schema(
+    {
+        "ids": pa.large_list(pa.int32()),
+        "trained": pa.large_list(pa.bool_()),
+        "media": pa.string(),
+        "fields": pa.large_string(),
+    }
+)
 _BATCH_TOKENS = 2**20
 
 
 def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int]:
-    """Gives a digest of what the model will see, in which no path has a part, and the largest token id."""
+    """Gives a digest of what the model and rewards will see, wherever the files are, and the largest token id."""
     digest, largest = xxhash.xxh3_128(), 0
     with path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        for batch in _batches(documents):
+        for batch, fields in _batches(documents):
             edges = np.cumsum([0, *map(len, batch)])
             ids, trained = (np.concatenate([getattr(one, name) for one in batch]) for name in ("ids", "trained"))
             lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
-            writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch))], schema=_SCHEMA))
+            writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch)), fields], schema=_SCHEMA))
             media = [placed.medium for one in batch for placed in one.media]
             shown = [
                 (one.grid, one.indices, str(one.footage), [file.digest.hex() for file in one.files]) for one in media
             ]
             for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
                 digest.update(part)
+            for text in filter(None, fields):
+                digest.update(text.encode())
             largest = max(largest, int(ids.max()))
     return digest.hexdigest(), largest
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch, size = [], 0
+def _batches(documents: Iterable[Document]) -> Iterator[tuple[list[Document], list[str | None]]]:
+    """With each document's fields as JSON. A prompt's test cases may be far longer than it is."""
+    batch, fields, size = [], [], 0
     for document in documents:
         batch.append(document)
-        if (size := size + len(document)) >= _BATCH_TOKENS:
-            yield batch
-            batch, size = [], 0
+        fields.append(text := json.dumps(document.fields) if document.fields else None)
+        if (size := size + len(document) + len(text or "")) >= _BATCH_TOKENS:
+            yield batch, fields
+            batch, fields, size = [], [], 0
     if batch:
-        yield batch
+        yield batch, fields
 
 
 def _media_text(document: Document) -> str | None:
@@ -65,12 +76,14 @@ class StoredDocuments:
         ids, trained = (
             row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
         )
+        fields = json.loads(text) if (text := row["fields"][0].as_py()) else {}
         if (text := row["media"][0].as_py()) is None:
-            return Document(ids, trained)
+            return Document(ids, trained, fields=fields)
         from seqshard.data.media import Medium  # which needs the vision extra
 
         origin, media = json.loads(text)
-        return Document(ids, trained, tuple(Placed(Medium.from_json(one), *span) for one, *span in media), origin)
+        placed = tuple(Placed(Medium.from_json(one), *span) for one, *span in media)
+        return Document(ids, trained, placed, origin, fields)
 
 
 @dataclass(frozen=True)

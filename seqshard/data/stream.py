@@ -23,6 +23,8 @@ class Window:
     tokens: int
     max_length: int
     packing: bool
+    row_size: int = 1
+    """Without packing, so many documents in a run make up a row."""
 
 
 def stream_rows(
@@ -31,11 +33,11 @@ def stream_rows(
     """Whole steps from each window. Its emptiest rows wait for the next, whose documents may fill them."""
     least_rows = max(_LEAST_ROWS, _LEAST_STEPS * steps.rows)
     least_tokens = max(window.tokens, least_rows * window.max_length if window.packing else 0)
-    source, is_last = iter(documents), False
+    source, is_last, size = iter(documents), False, window.row_size
     held: list[Document] = []
     while not is_last:
         tokens = sum(map(len, held))
-        while tokens < least_tokens or len(held) < least_rows:
+        while tokens < least_tokens or len(held) < least_rows * size or len(held) % size:
             if (document := next(source, None)) is None:
                 is_last = True
                 break
@@ -43,8 +45,8 @@ def stream_rows(
             tokens += len(document)
         if not held:
             return
-        held = [held[index] for index in random.permutation(len(held))]
-        packing = pack(np.array([len(one) for one in held]), window.max_length if window.packing else None)
+        held = [held[run * size + at] for run in random.permutation(len(held) // size) for at in range(size)]
+        packing = pack(np.array([len(one) for one in held]), window.max_length if window.packing else None, size)
         rows, count = np.arange(len(packing)), len(packing)
         if not is_last:
             if window.packing:

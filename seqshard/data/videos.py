@@ -63,7 +63,7 @@ def read_frames(file: File, indices: Sequence[int]) -> Iterator[Pixels]:
 def _open(file: File) -> Iterator[av.VideoStream]:
     try:
         with (
-            file.path.open("rb") as handle,
+            file.open() as handle,
             av.open(handle, "r", container_options=_CLOSED, metadata_errors="ignore") as container,
         ):
             stream = container.streams.best("video")

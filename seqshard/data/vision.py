@@ -15,7 +15,7 @@ from seqshard.data.document import Document, Placed
 from seqshard.data.encoding import Draft, Encoder
 from seqshard.data.errors import DataError, SampleError
 from seqshard.data.formats import Sample
-from seqshard.data.media import MediaReader
+from seqshard.data.media import MediaReader, Medium
 from seqshard.data.messages import Conversation
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.parts import KINDS
@@ -98,7 +98,7 @@ class VisionEncoder(Encoder):
 
 @dataclass(frozen=True)
 class VisionCollator:
-    """`collate_rows`, plus the pixels of each document's images and videos, which are read here."""
+    """`collate_rows`, plus the pixels of each document's images and videos, which are read here, once each."""
 
     reader: MediaReader
 
@@ -108,12 +108,14 @@ class VisionCollator:
             self.reader.processor.create_mm_token_type_ids(batch["input_ids"].tolist())
         )
         columns: dict[str, list[Any]] = defaultdict(list)
+        features: dict[Medium, dict[str, Tensor]] = {}
         for document in (document for row in rows for document in row):
             for placed in document.media:
                 try:
-                    features = self.reader.features(placed.medium)
+                    if placed.medium not in features:
+                        features[placed.medium] = self.reader.features(placed.medium)
                 except SampleError as error:
                     raise DataError(f"{document.origin}: {error}. Leave the files as they are during a run.") from None
-                for name, values in features.items():
+                for name, values in features[placed.medium].items():
                     columns[name].append(values)
         return batch | {name: torch.cat(values) for name, values in columns.items()}

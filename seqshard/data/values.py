@@ -1,0 +1,61 @@
+"""Read the values of a record as text or as turns, alike in samples, pairs and prompts."""
+
+import json
+from typing import Any
+
+from seqshard.data.errors import SampleError
+from seqshard.data.json_text import decoded, decoded_items
+from seqshard.data.parts import PartReader
+
+
+def shown_keys(fields: dict[str, Any]) -> str:
+    return ", ".join(json.dumps(key[:40]) for key in list(fields)[:8]) or "no value"
+
+
+def text_of(fields: dict[str, Any], key: str) -> str:
+    """Exports turn the answer "4" into a number. Of any other number, the spelling is lost."""
+    if type(value := fields.get(key, "")) not in (str, int):
+        raise SampleError(f'"{key}" is not text')
+    return str(value)
+
+
+def turns_of(fields: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(turns := decoded_items(fields[key], key), list):
+        raise SampleError(f'"{key}" is not a list of {{"role": ..., "content": ...}} or {{"from": ..., "value": ...}}')
+    return turns
+
+
+def alpaca_prompt(fields: dict[str, Any], parts: PartReader) -> list[dict[str, Any]]:
+    history = decoded(fields.get("history"), "history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise SampleError('"history" is not a list of [question, answer] pairs')
+    question = "\n\n".join(text for key in ("instruction", "input") if (text := text_of(fields, key)).strip())
+    if not question:
+        raise SampleError('its "instruction" is missing or empty')
+    texts = [*(text for pair in history for text in pair), parts.missing_tags(f"{history}{question}") + question]
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def as_messages(fields: dict[str, Any], key: str) -> list[Any] | None:
+    """Text is a list of messages only if it is the JSON of one: a model may be taught to write other JSON."""
+    if not isinstance(value := fields[key], str):
+        return turns_of(fields, key) if isinstance(value, list | dict) else None
+    if not (start := value[:64].lstrip()).startswith("[") or not start[1:].lstrip().startswith("{"):
+        return None
+    try:
+        turns = decoded(value, key)
+    except SampleError:
+        if "role" in start.lower():
+            raise
+        return None
+    is_chat = all(isinstance(turn, dict) and "role" in map(str.lower, turn) for turn in turns)
+    return turns if is_chat and any("content" in map(str.lower, turn) for turn in turns) else None
+
+
+def check_prompt_is_whole(fields: dict[str, Any], what: str) -> None:
+    if unused := [key for key in ("context", "input", "history") if fields.get(key)]:
+        raise SampleError(
+            f'"{unused[0]}" has no place in {what}',
+            f'data.columns can rename "prompt" to "instruction", which reads it, or "{unused[0]}" to another name, '
+            "which leaves it out",
+        )
