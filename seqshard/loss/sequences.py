@@ -25,7 +25,8 @@ class Sequences:
     @cached_property
     def lengths(self) -> Tensor:
         """[documents]: the targets of each."""
-        return self.documents[self.has_target].bincount(minlength=len(self.documents.unique()))
+        count = int(self.documents.max()) + 1 if len(self.documents) else 0
+        return self.documents[self.has_target].bincount(minlength=count)
 
     @property
     def count(self) -> int:

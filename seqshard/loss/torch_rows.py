@@ -3,6 +3,7 @@
 It calls torch's own softmax, so its rounding is the stock model's. On a CPU that is also faster than `exp`.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +15,7 @@ from seqshard.parallel.precision import accumulator_dtype
 # A chunk is worked through in strips, so that its fp32 temporaries stay small: on a CPU, within the cache.
 _CPU_STRIP_ELEMENTS = 2**18
 _ACCELERATOR_STRIP_ELEMENTS = 2**25
+_LOG_OF_ZERO = -1000.0
 
 
 def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStatistics:
@@ -23,7 +25,7 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
         all_log_probs = _transformed(logits[rows], transform).log_softmax(1)
         log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
         if entropy is not None:
-            entropy[rows] = -(all_log_probs.exp() * _finite(all_log_probs)).sum(1)
+            entropy[rows] = -_probabilities_(all_log_probs).mul_(all_log_probs).sum(1)
     return RowStatistics(log_probs, entropy, None)
 
 
@@ -38,11 +40,15 @@ def gradient_(
     for rows in _strips(logits):
         scores = _transformed(logits[rows], transform)
         # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
-        weights = -target_weights[rows]
-        if upstream.entropy is not None and statistics.entropy is not None:
-            centred = _finite(scores.log_softmax(1)).add_(statistics.entropy[rows, None])
-            weights = centred.mul_(-transform.slope * upstream.entropy[rows, None]).add_(weights)
-        gradient = scores.softmax(1).mul_(weights).scatter_add_(1, targets[rows, None], target_weights[rows])
+        if upstream.entropy is None or statistics.entropy is None:
+            gradient = scores.softmax(1).mul_(-target_weights[rows])
+        else:
+            all_log_probs = scores.log_softmax(1)
+            probabilities = _probabilities_(all_log_probs)
+            weights = all_log_probs.add_(statistics.entropy[rows, None])
+            weights.mul_(-transform.slope * upstream.entropy[rows, None]).sub_(target_weights[rows])
+            gradient = probabilities.mul_(weights)
+        gradient.scatter_add_(1, targets[rows, None], target_weights[rows])
         if transform.cap is not None:
             gradient *= 1 - (scores / transform.cap).square_()
         logits[rows] = gradient
@@ -62,6 +68,7 @@ def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     return scores if transform.slope == 1 else scores * transform.slope
 
 
-def _finite(log_probs: Tensor) -> Tensor:
-    """A token that a bias of -inf forbids adds 0 × log 0 = 0 to the entropy."""
-    return log_probs.masked_fill(log_probs.isneginf(), 0)
+def _probabilities_(log_probs: Tensor) -> Tensor:
+    """It also makes `log_probs` finite: a token that a bias of -inf forbids adds 0 × log 0 = 0 to the entropy."""
+    # On a CPU `exp2` takes a third of the time of `exp`, and `clamp` a tenth of that of a mask.
+    return (log_probs.clamp_(min=_LOG_OF_ZERO) * math.log2(math.e)).exp2_()

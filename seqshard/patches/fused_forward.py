@@ -88,7 +88,8 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         if tally is not None:
             hidden, fields["aux_loss"], fields["expert_load"] = tally.close(hidden)
         if value_head is not None:
-            fields["token_values"] = layout.gather(local_values(value_head, hidden))
+            # FSDP2 hangs its hooks on the outputs, and a view loses those if it is changed in place.
+            fields["token_values"] = layout.gather(local_values(value_head, hidden)).clone()
         if request.per_token:
             per_token = run_in_head(head, hidden, partial(_stacked_statistics, targets, settings))
             if local_objective is None:
@@ -96,8 +97,8 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
             else:
                 local_sum = local_objective.sum_of(per_token[:, 0], per_token[:, 1] if with_entropy else None)
             whole = layout.gather(per_token)
-            fields["log_probs"] = whole[..., 0].contiguous() if request.log_probs else None
-            fields["entropy"] = whole[..., 1].contiguous() if request.entropy else None
+            fields["log_probs"] = whole[..., 0].clone() if request.log_probs else None
+            fields["entropy"] = whole[..., 1].clone() if request.entropy else None
         elif local_objective is None:
             local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
         else:
