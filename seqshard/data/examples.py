@@ -16,7 +16,7 @@ from seqshard.data.errors import DataError, SampleError
 from seqshard.data.formats import KEYS
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.pairs import PairSchema
-from seqshard.data.parts import present_fields
+from seqshard.data.parts import KINDS, present_fields
 from seqshard.data.prompts import PromptSchema, holds_prompt
 from seqshard.data.records import MAX_NESTING, Record
 from seqshard.data.sources import Sources
@@ -45,7 +45,9 @@ class Examples:
             raise ValueError(f'kind is {kind!r}, but must be "pairs" or "prompts".')
         self._schema, self._reader = _SCHEMAS[kind](), None
         self.collate: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
-        if isinstance(processor, ProcessorMixin):
+        is_processor = isinstance(processor, ProcessorMixin)
+        self.tokenizer = processor.tokenizer if is_processor else processor
+        if is_processor and _cuts_into_patches(processor):
             # These need the vision extra.
             from seqshard.data.media import MAX_SOURCE_PIXELS, MediaReader
             from seqshard.data.sizing import Budget
@@ -53,9 +55,9 @@ class Examples:
 
             self._reader = MediaReader(processor, Budget(), MAX_SOURCE_PIXELS)
             self._encoder: Encoder = VisionEncoder(self._reader, Sources(Path(), store=None))
-            self.tokenizer, self.collate = processor.tokenizer, VisionCollator(self._reader)  # type: ignore[attr-defined]
+            self.collate = VisionCollator(self._reader)
         else:
-            self.tokenizer, self._encoder = processor, Encoder(processor)
+            self._encoder = Encoder(self.tokenizer, None if self.tokenizer.chat_template else processor)
 
     def row(self, record: Mapping[str, Any]) -> Row:
         """`[chosen, rejected]` or `[prompt]`."""
@@ -82,6 +84,11 @@ class Examples:
         if isinstance(self._schema, PromptSchema):
             documents[0].fields.update({name: value for name, value in record.items() if not holds_prompt(name, key)})
         return [replace(document, origin="A record") for document in documents]
+
+
+def _cuts_into_patches(processor: Any) -> bool:
+    """As those of the vision-language families do. Others, such as Gemma 3's, are for text only, as in a recipe."""
+    return all(hasattr(getattr(processor, f"{kind}_processor", None), "merge_size") for kind in KINDS)
 
 
 def _as_in_a_file(value: Any, depth: int = 0) -> Any:

@@ -91,7 +91,7 @@ def with_listed_media(turns: list[Any], parts: PartReader) -> list[Any]:
     questions = [turn for turn in turns if role_of(turn) != "assistant"]
     contents = list(map(content_of, questions))
     if not any(map(_has_media_parts, contents)):
-        first = next((turn for turn in questions if role_of(turn) == "user"), {})
+        first: dict[str, Any] = next((turn for turn in questions if role_of(turn) == "user"), {})
         key = "content" if "content" in first else "value"
         if isinstance(first.get(key), str):
             first[key] = parts.missing_tags(str(contents)) + first[key]

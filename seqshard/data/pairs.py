@@ -14,7 +14,7 @@ from seqshard.data.formats import SIDES, Example, Sample, Text, with_targets
 from seqshard.data.messages import Conversation, content_of, role_of
 from seqshard.data.prompts import AS_CHAT, PROMPT_KEYS, PromptedSchema, check_asks, check_plain_prompt, read_chat
 from seqshard.data.records import Record
-from seqshard.data.values import as_messages, check_prompt_is_whole, text_of
+from seqshard.data.values import check_prompt_is_whole, text_of, text_or_turns
 
 _SAME = '"chosen" and "rejected" are the same, so it would teach nothing'
 _LIKELY_PROMPTS = ("question", "query", "problem", "context", "input")
@@ -63,12 +63,9 @@ class PairSchema(PromptedSchema):
 
 
 def _response(fields: dict[str, Any], key: str) -> str | list[Any]:
-    """ShareGPT gives a response as one message."""
-    if isinstance(fields[key], dict) and role_of(fields[key]):
-        return [fields[key]]
-    if (turns := as_messages(fields, key)) == []:
+    if (response := text_or_turns(fields, key)) == []:
         raise SampleError(f'"{key}" has no message')
-    return text_of(fields, key) if turns is None else turns
+    return response
 
 
 def _as_turns(value: str | list[Any] | None, role: str) -> list[Any]:

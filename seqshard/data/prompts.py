@@ -13,7 +13,7 @@ from seqshard.data.formats import RENAMING, SIDES, Example, Schema, Text
 from seqshard.data.messages import Conversation, read_conversation, with_listed_media
 from seqshard.data.parts import KINDS, PartReader
 from seqshard.data.records import Record
-from seqshard.data.values import alpaca_prompt, as_messages, shown_keys, text_of, turns_of
+from seqshard.data.values import alpaca_prompt, shown_keys, text_or_turns, turns_of
 
 PROMPT_KEYS = {"completion": "prompt", "messages": "messages", "sharegpt": "conversations", "alpaca": "instruction"}
 """Where each format has its prompt. Of several in one record, the first counts."""
@@ -41,7 +41,7 @@ class PromptedSchema(Schema):
             return alpaca_prompt(fields, PartReader(fields, vision))
         if key != "prompt":
             return turns_of(fields, key)
-        return text_of(fields, key) if (turns := as_messages(fields, key)) is None else turns
+        return text_or_turns(fields, key)
 
     def _misfit(self, fields: dict[str, Any], needs: str) -> SampleError:
         if Schema().is_sample(fields):

@@ -1,11 +1,15 @@
 """Read the values of a record as text or as turns, alike in samples, pairs and prompts."""
 
 import json
+import re
 from typing import Any
 
 from seqshard.data.errors import SampleError
 from seqshard.data.json_text import decoded, decoded_items
+from seqshard.data.messages import content_of, role_of
 from seqshard.data.parts import PartReader
+
+_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2""", re.IGNORECASE)
 
 
 def shown_keys(fields: dict[str, Any]) -> str:
@@ -50,6 +54,24 @@ def as_messages(fields: dict[str, Any], key: str) -> list[Any] | None:
         return None
     is_chat = all(isinstance(turn, dict) and "role" in map(str.lower, turn) for turn in turns)
     return turns if is_chat and any("content" in map(str.lower, turn) for turn in turns) else None
+
+
+def text_or_turns(fields: dict[str, Any], key: str) -> str | list[Any]:
+    """Of a prompt or a response, which ShareGPT gives as one message. A cell may hold either as JSON text."""
+    value = fields[key]
+    if isinstance(value, str) and _LIKE_MESSAGES.match(value):
+        try:
+            value = decoded(value, key)
+        except SampleError:
+            # pandas writes messages as Python would print them. A response may also be some other broken JSON.
+            if re.search(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", value):
+                raise
+    turns = value if isinstance(value, list) else [value]
+    if turns and all(role_of(turn) and content_of(turn) is not None for turn in turns):
+        return turns
+    if isinstance(fields[key], dict) and role_of(value):
+        return turns  # a tool call needs no content
+    return text_of(fields, key) if (messages := as_messages(fields, key)) is None else messages
 
 
 def check_prompt_is_whole(fields: dict[str, Any], what: str) -> None:

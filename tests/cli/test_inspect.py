@@ -109,3 +109,26 @@ def test_a_vision_language_model_counts_images_and_videos(inspect, tmp_path):
         ROOT / "recipes/data/vision/sample.jsonl", "vision.image_pixels=256", model=tmp_path / "vision"
     ).stdout
     assert "Images: 4\nVideos: 3\n" in output and re.search(r"\[image: [3-6] tokens\]What is in the picture", output)
+
+
+def test_a_pair_is_counted_once_and_shown_with_both_responses(inspect):
+    pair = json.dumps({"prompt": "Sky:", "chosen": " blue", "rejected": "?"})
+    lines = inspect([pair] * 2, "method=dpo", "--samples", "1").stdout.splitlines()
+    assert lines[:3] == ["Pairs: 2", "Tokens: 36", "Targets: 16 (44.4% of the tokens)"] and "least 11," in lines[4]
+    assert lines[7:] == [
+        "Pair 1, chosen: 11 tokens, 6 targets, in ⟦ ⟧",
+        "  <s>Sky:⟦ blue<|end|>⟧",
+        "Pair 1, rejected: 7 tokens, 2 targets, in ⟦ ⟧",
+        "  <s>Sky:⟦?<|end|>⟧",
+    ]
+    assert "method: dpo" in inspect([pair], status=2).stderr
+    assert "Pairs: 4\n" in inspect(SAMPLES / "pairs.jsonl", "method=reward").stdout
+
+
+def test_a_prompt_is_shown_with_what_the_rewards_get(inspect):
+    lines = [json.dumps({"prompt": text, "answer\x1b": {"is": "é"}}) for text in ("2+2=", "a" * 9)]
+    rules = "method=GRPO", "data.max_length=15", "rl.max_new_tokens=10", "data.overlong=drop"
+    output = inspect(lines, *rules).stdout
+    assert output.startswith("Prompts: 1\nTokens: 5\nSamples dropped as too long: 1\n")
+    assert output.endswith('Prompt 1: 5 tokens\n  <s>2+2=\nFor the reward functions:\n  answer\\x1b: {"is": "é"}\n')
+    assert "Prompts: 4\n" in inspect(SAMPLES / "prompts.jsonl", "method=ppo").stdout

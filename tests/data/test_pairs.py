@@ -54,6 +54,11 @@ SPELLINGS = {
         "conversations": [{"from": a, "value": b} for a, b in [("human", "Hi"), ("gpt", "Hello"), ("human", "2+2?")]],
         **{side: {"from": "gpt", "value": text} for side, text in TEXTS.items()},
     },
+    "ShareGPT in cells": {
+        "prompt": PROMPT,
+        "chosen": json.dumps({"from": "gpt", "value": "4"}),
+        "rejected": json.dumps([{"from": "gpt", "value": "Five"}]),
+    },
     "Alpaca": {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": "2+2?", "input": "", **TEXTS},
 }
 
@@ -70,6 +75,10 @@ def test_only_the_last_response_is_trained_in_every_spelling(spelling):
         ({"prompt": "Sky:", "chosen": " blue", "rejected": " black"}, ["Sky:[ blue<|end|>]", "Sky:[ black<|end|>]"]),
         ({"chosen": "Sky: blue", "rejected": "Sky: red"}, ["Sky:[ blue<|end|>]", "Sky:[ red<|end|>]"]),
         ({"chosen": "Sky", "rejected": "Sky!<|end|>"}, ["Sky[<|end|>]", "Sky[!<|end|>]"]),
+        (
+            {"prompt": "a", "chosen": '{"from": 1}', "rejected": '{"from"'},
+            ['a[{"from": 1}<|end|>]', 'a[{"from"<|end|>]'],
+        ),
         ({"prompt": "Sky", "chosen": "", "rejected": 7}, ["Sky[<|end|>]", "Sky[7<|end|>]"]),
     ],
 )
@@ -103,6 +112,7 @@ def test_a_response_may_be_empty_or_call_tools():
         ({"prompt": "a", "chosen": "b", "rejected": None}, '"rejected" is missing'),
         ({"prompt": "a", "chosen": [], "rejected": "b"}, '"chosen" has no message'),
         ({"prompt": "a", "chosen": 0.5, "rejected": "b"}, '"chosen" is not text'),
+        ({"prompt": "a", "chosen": str([{"content": "b" * 99, "role": "assistant"}]), "rejected": "c"}, "not JSON"),
         ({"prompt": "Another question", **WHOLE}, 'do not hold its "prompt"'),
         ({"prompt": PROMPT, **WHOLE, "chosen": says("4")}, "the other only a response"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "b")}, "different prompts"),
