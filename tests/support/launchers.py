@@ -61,9 +61,12 @@ def scale_down(trainer):
         trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"].update(sizes)
 
 
-def assert_sharded(trainer):
-    """After training: this rank holds about its share of what the environment's way of sharding splits."""
-    weights, ranks = list(trainer.model.parameters()), dist.get_world_size()
+def assert_sharded(trainer, frozen=None):
+    """After training: this rank holds about its share of what the environment's way of sharding splits.
+
+    That is of the trained model, or of a `frozen` one beside it, which only FSDP2 and ZeRO-3 split.
+    """
+    weights, ranks = list((frozen or trainer.model).parameters()), dist.get_world_size()
     if os.environ.get("ACCELERATE_USE_FSDP"):
         assert all(isinstance(weight, DTensor) and weight.device_mesh.size() == ranks for weight in weights)
         held, whole = (sum(weight.numel() for weight in part) for part in (map(DTensor.to_local, weights), weights))
@@ -72,6 +75,8 @@ def assert_sharded(trainer):
         if stage == "3":
             held, whole = sum(one.ds_tensor.numel() for one in weights), sum(one.ds_numel for one in weights)
             assert any(weight.numel() == 0 for weight in weights)
+        elif frozen:
+            return
         else:
             assert zero.partition_gradients == (stage == "2")
             held = sum(flat.numel() for flat in zero.single_partition_of_fp32_groups)

@@ -152,8 +152,10 @@ def train_method(mesh, environment, kind, model, folder, options, resume=None, *
         trainer = make_trainer(mesh, model, folder, options, getattr(seqshard, kind), **arguments)
         trainer.train(resume)
         trainer.save_model()
-        if environment:
-            assert_sharded(trainer)
+        judges = [one[0] for one in options.get("rewards", ()) if isinstance(one, tuple)]
+        reference = getattr(getattr(trainer, "_reference", None), "model", None)
+        for frozen in (None, reference, *judges) if environment else ():
+            assert_sharded(trainer, frozen)
     return trainer.state.log_history, next((one.calls for one in options.get("rewards", ()) if type(one) is Judge), [])
 
 

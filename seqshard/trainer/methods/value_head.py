@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.inspection import is_classifier
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"
@@ -21,7 +22,7 @@ def is_value_head(weight_name: str) -> bool:
 def attach_value_head(model: nn.Module, saved: Path | None) -> None:
     """A new head gives 0 everywhere. As a child of the model, it is sharded and checkpointed with the rest."""
     inner = transformers_model(model)
-    if hasattr(inner, NAME) and saved is None:
+    if is_classifier(inner) or (hasattr(inner, NAME) and saved is None):  # Trainer refuses the first
         return
     like, width = next(inner.get_input_embeddings().parameters()), inner.get_output_embeddings().in_features
     state = {"weight": torch.zeros(1, width), "bias": torch.zeros(1)} if saved is None else _read(saved, width)

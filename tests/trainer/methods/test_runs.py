@@ -1,0 +1,211 @@
+"""Whole runs of GRPO and PPO: they learn, resume, and stop on every rank when a reward fails."""
+
+import math
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import seqshard
+from tests.support.chats import byte_tokenizer
+from tests.support.launchers import FSDP2, ZERO3, launched, launcher
+from tests.support.methods import Judge, classifier, pairs, policy, prompts, sampled, steps_of, train_method
+from tests.support.models import tiny, with_lora
+from tests.support.steps import raised_by
+from tests.support.training import make_trainer
+
+pytestmark = pytest.mark.slow
+
+
+def options_for(*rewards, **more):
+    sampling = {"num_samples": 3, "max_new_tokens": 5, "rewards": list(rewards) or [Judge()]}
+    return {"train_dataset": prompts(), "processing_class": byte_tokenizer(), **sampling, **more}
+
+
+def in_the_named_half(completion_ids, low):
+    return [
+        sum((token < 130) == want for token in ids) / len(ids) for ids, want in zip(completion_ids, low, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "PPO"])
+def test_a_reward_that_depends_on_the_prompt_rises(ranks, tmp_path, kind):
+    """A policy that ignores the prompt gets 0.5."""
+    records = [
+        {"prompt": f"{number} {'low' if number % 2 else 'high'}", "low": bool(number % 2)} for number in range(8)
+    ]
+    data = {"train_dataset": records[:4], "eval_dataset": records[4:]}
+    options = options_for(in_the_named_half, **data, num_samples=16, max_new_tokens=2)
+    steps = {"optim": "adamw_torch", "learning_rate": 0.01, "num_train_epochs": 40}
+    evaluations = {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": 40}
+    model = tiny(vocab_size=259)
+    (history, _), _ = ranks(sp=2).run(
+        train_method, {}, f"{kind}Trainer", model, tmp_path, options, **steps, **evaluations
+    )
+    before, after = (entry["eval_reward"] for entry in history if "eval_reward" in entry)
+    print(f"{kind}: the held-out reward rose from {before:.2f} to {after:.2f}")
+    assert before < 0.65
+    assert after > 0.85
+
+
+def test_the_responses_do_not_depend_on_the_mesh_but_on_the_step(ranks, tmp_path):
+    def responses(sp, dp, **arguments):
+        arguments |= {"per_device_train_batch_size": 4 // dp, "learning_rate": 0}
+        return ranks(sp, dp).run(train_method, {}, "GRPOTrainer", policy(), tmp_path, options_for(), **arguments)
+
+    assert sampled(responses(1, 1)) == sampled(responses(2, 2))
+    ((_, (first, _, again, _)),) = responses(1, 1, num_train_epochs=2)
+    assert [number for number, _ in first] == [number for number, _ in again]
+    assert sum(one != other for one, other in zip(first, again, strict=True)) > 18
+
+
+def weights_in(folder):
+    return {name: values for path in folder.glob("*.safetensors") for name, values in load_file(path).items()}
+
+
+def assert_same_end(folder, other):
+    torch.testing.assert_close(weights_in(folder), weights_in(other), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "updates", "saved"),
+    [
+        ("ddp", "PPO", 2, 6),
+        ("ddp", "GRPO", 1, 5),
+        ("fsdp2", "PPO", 2, 6),
+        pytest.param("zero3", "GRPO", 2, 6, marks=ZERO3.marks),
+    ],
+)
+def test_a_resumed_run_ends_bit_for_bit_the_same(ranks, tmp_path, name, kind, updates, saved):
+    """With two updates, the checkpoint that is due at step 5 waits for the second."""
+    own = {"value_learning_rate": 0.03} if kind == "PPO" else {}
+    options = options_for(updates=updates, kl_coefficient=0.1, **own)
+    steps = {"optim": "adamw_torch", "learning_rate": 0.01, "train_sampling_strategy": "random", "max_steps": 8}
+    run = (train_method, launcher(name), f"{kind}Trainer", policy())
+    whole = ranks(2, 2).run(*run, tmp_path / "whole", options, save_strategy="steps", save_steps=5, **steps)
+    resumed = ranks(2, 2).run(*run, tmp_path / "resumed", options, str(tmp_path / f"whole/checkpoint-{saved}"), **steps)
+    assert_same_end(tmp_path / "whole", tmp_path / "resumed")
+    assert resumed[0][1] == whole[0][1][saved // updates :]
+
+
+def test_the_value_head_has_its_own_rate_and_starts_another_run(ranks, tmp_path):
+    def head_after_a_step(folder, **options):
+        ranks().run(train_method, {}, "PPOTrainer", policy(), tmp_path / folder, options_for(**options), max_steps=1)
+        return load_file(tmp_path / folder / "value_head.safetensors")
+
+    usual, slower = head_after_a_step("usual"), head_after_a_step("slower", value_learning_rate=0.05)
+    assert usual["weight"].abs().min() > 0
+    torch.testing.assert_close({name: 10 * values for name, values in slower.items()}, usual)
+    kept = head_after_a_step("kept", value_learning_rate=0, value_head=tmp_path / "usual/value_head.safetensors")
+    torch.testing.assert_close(kept, usual)
+
+
+class Failing(Judge):
+    """Fails on the last prompt, which the first replica gets in the second step."""
+
+    def __init__(self, fault):
+        self.calls, self.fault = [], fault
+
+    def __call__(self, prompts, completions, completion_ids, number):
+        rewards = super().__call__(prompts, completions, completion_ids, number)
+        if 8 not in number:
+            return rewards
+        if self.fault == "raises":
+            raise KeyError("answer")
+        return rewards[1:] if self.fault == "short" else [*rewards[1:], self.fault]
+
+
+def failure(mesh, *args, **kwargs):
+    return raised_by(train_method, mesh, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raises", r"Failing raised KeyError: 'answer', at \S+test_runs.py:\d+"),
+        (math.nan, "Failing gave nan for the response .* to .*last one"),
+        (-math.inf, "gave -inf"),
+        ("1.0", "gave '1.0'"),
+        ("short", "for 3 responses"),
+        (None, "Every reward function gave None for the response"),
+    ],
+)
+def test_a_failing_reward_stops_every_rank(ranks, tmp_path, fault, message):
+    for error in ranks(2, 2).run(failure, {}, "GRPOTrainer", policy(), tmp_path, options_for(Failing(fault))):
+        assert re.match(f"RewardError: .*{message}", error)
+
+
+@pytest.mark.parametrize("name", ["ddp", FSDP2])
+def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
+    run, saving = (launcher(name), "PPOTrainer", policy()), {"save_strategy": "steps", "save_steps": 100}
+    errors = ranks(2, 2).run(failure, *run, tmp_path / "mended", options_for(Failing("raises")), **saving)
+    assert all(error.startswith("RewardError") for error in errors)
+    (_, calls), *_ = ranks(2, 2).run(train_method, *run, tmp_path / "mended", options_for(), True, **saving)
+    assert len(calls) == 1
+    ranks(2, 2).run(train_method, *run, tmp_path / "whole", options_for())
+    assert_same_end(tmp_path / "mended", tmp_path / "whole")
+
+
+async def only_for_odd(number, **others):
+    assert others.keys() == {"prompts", "completions", "completion_ids"}
+    assert [messages[0]["role"] for messages in (others["prompts"][0], others["completions"][0])] == [
+        "user",
+        "assistant",
+    ]
+    return [4 if one % 2 else None for one in number]
+
+
+def numbers(number):
+    return torch.tensor(number)
+
+
+def test_rewards_add_up_by_their_weights_where_they_apply(ranks, tmp_path):
+    options = options_for(f"{__name__}:only_for_odd", numbers, reward_weights=[0.5, -1])
+    (history, _), *_ = ranks(2, 2).run(train_method, {}, "GRPOTrainer", policy(), tmp_path, options)
+    log = steps_of(history)[0]
+    assert [log[name] for name in ("reward", "reward_only_for_odd", "reward_numbers")] == [1 - 3.5, 4, 3.5]
+    assert (log["equal_rewards"], log["loss"], log["grad_norm"]) == (1, 0, 0)
+
+
+def refusal(mesh, folder, kind, model, options):
+    with launched({}):
+        return raised_by(make_trainer, mesh, model, folder, {"data_collator": None, **options}, getattr(seqshard, kind))
+
+
+PAIRS = {"train_dataset": pairs(), "processing_class": byte_tokenizer()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "options", "message"),
+    [
+        ("GRPOTrainer", policy, options_for(num_samples=1), "GRPO compares the responses"),
+        ("GRPOTrainer", policy, options_for(temperature=0), "temperature is 0, but should be greater than 0"),
+        ("GRPOTrainer", policy, options_for(reward_weights=[1, 2]), "2 numbers for 1 rewards"),
+        ("GRPOTrainer", policy, options_for(rewards=[]), "rewards is empty"),
+        ("GRPOTrainer", policy, options_for(gamma=0.9), "unexpected keyword argument 'gamma'"),
+        ("GRPOTrainer", policy, options_for("json:no_such"), "cannot be imported"),
+        ("GRPOTrainer", policy, options_for("print('x')"), "is no import path"),
+        ("GRPOTrainer", policy, options_for(classifier()), "as (model, tokenizer)"),
+        ("GRPOTrainer", policy, options_for((policy(), byte_tokenizer())), "does not give one score"),
+        ("GRPOTrainer", policy, options_for(reference_model=policy()), "Set kl_coefficient"),
+        ("PPOTrainer", policy, options_for(value_head=__file__), "is not a saved value head"),
+        ("PPOTrainer", classifier, options_for(), "predicts no tokens"),
+        ("DPOTrainer", policy, {**PAIRS, "processing_class": None}, "Pass the tokenizer"),
+        ("DPOTrainer", policy, {**PAIRS, "data_collator": list}, "forms its own batches"),
+        ("DPOTrainer", policy, {**PAIRS, "reference_model": tiny()}, "Pass one with its vocabulary"),
+        ("DPOTrainer", lambda: with_lora(policy("qwen2"), bias="all"), PAIRS, "is trained outside the adapter"),
+        ("RewardTrainer", policy, PAIRS, "AutoModelForSequenceClassification and num_labels=1"),
+        ("Trainer", classifier, {}, "seqshard.RewardTrainer"),
+    ],
+)
+def test_a_mistake_is_named(ranks, tmp_path, kind, model, options, message):
+    (error,) = ranks().run(refusal, tmp_path, kind, model(), options)
+    assert message in error
+
+
+@pytest.mark.parametrize(("kind", "options"), [("DPOTrainer", PAIRS), ("GRPOTrainer", options_for())])
+def test_a_bad_record_on_one_replica_stops_every_rank(ranks, tmp_path, kind, options):
+    records = [*options["train_dataset"][:3], {"question": "?"}]
+    for error in ranks(2, 2).run(failure, {}, kind, policy(), tmp_path, {**options, "train_dataset": records}):
+        assert 'it has "question", but needs' in error
