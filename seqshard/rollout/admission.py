@@ -1,7 +1,7 @@
 """Decide, alike on the ranks of an SP group, which handoffs are used."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -18,6 +18,14 @@ from seqshard.rollout.state import State
 
 class HandoffWarning(UserWarning):
     """A handoff was damaged or did not fit, so its prompt was computed again."""
+
+
+class _Verdict(NamedTuple):
+    """One rank's. Without a reason, the handoff is good for `length` tokens."""
+
+    reason: str = ""
+    message: str = ""
+    length: int = 0
 
 
 def read_handoffs(given: Any, count: int) -> list[Handoff | None]:
@@ -44,36 +52,40 @@ def admit(
     # Only a forward shows what the layers hold, and in which dtype.
     template = filler_step(runner).state()
 
-    opened, verdicts = {}, {}
-    for index, (prompt, handoff) in enumerate(offers):
-        if origin is not None and handoff is not None:
-            try:
-                opened[index] = origin.open(handoff, prompt, template, reuse_prefix)
-                verdicts[index] = ("", str(opened[index][1]))
-            except Rejection as rejection:
-                verdicts[index] = (rejection.reason, str(rejection))
+    opened: dict[int, tuple[State, int]] = {}
+    verdicts = {}
+    with runner.meeting():
+        for index, (prompt, handoff) in enumerate(offers):
+            if origin is not None and handoff is not None:
+                try:
+                    opened[index] = origin.open(handoff, prompt, template, reuse_prefix)
+                    verdicts[index] = _Verdict(length=opened[index][1])
+                except Rejection as rejection:
+                    verdicts[index] = _Verdict(rejection.reason, str(rejection))
 
     handed: dict[Prompt, tuple[State, int]] = {}
-    # One rank's copy may be damaged, and a prefill needs them all.
     by_rank = gather_from_group(verdicts, runner.mesh)
-    for index in verdicts:
-        found = sorted({verdict[index] for verdict in by_rank})
-        reason, message = found[-1]
-        if not reason and len(found) > 1:
-            reason, message = "prompt", "the ranks of the SP group were given different ones"
-        if reason:
-            counters.rejections[reason] += 1
-            warnings.warn(
-                f"The handoff of prompt {index} is not used, because {message}. The prompt is computed here instead.",
-                HandoffWarning,
-                stacklevel=3,
-            )
-        else:
-            handed.setdefault(offers[index][0], opened[index])
+    with runner.meeting():  # a filter may turn the warning into an error
+        for index in verdicts:
+            verdict = _common({own[index] for own in by_rank})
+            if not verdict.reason:
+                handed.setdefault(offers[index][0], opened[index])
+                continue
+            counters.rejections[verdict.reason] += 1
+            message = f"The handoff of prompt {index} is not used, because {verdict.message}."
+            warnings.warn(f"{message} The prompt is computed here instead.", HandoffWarning, stacklevel=3)
     for prompt, (_, length) in handed.items():
         counters.reused_tokens += length
         counters.prefilled_tokens += len(prompt.tokens) - 1 - length
     return handed
+
+
+def _common(verdicts: set[_Verdict]) -> _Verdict:
+    """One rank's copy may be damaged, and a prefill needs them all."""
+    worst = max(verdicts)
+    if worst.reason or len(verdicts) == 1:
+        return worst
+    return _Verdict("prompt", "the ranks of the SP group were given different ones")
 
 
 def gather_from_group(value: Any, mesh: Mesh) -> list[Any]:

@@ -11,6 +11,7 @@ from seqshard.parallel.scoring import Scoring
 from seqshard.rollout.rows import Step
 from seqshard.rollout.state import ATTENTION, LayerState, tokens_kept
 
+_NAMES = ("keys", "values")
 _LEAST_ROOM = 32
 
 
@@ -83,9 +84,6 @@ class AttentionMemory:
             else:
                 target.scatter_(2, (step.places - self._dropped)[:, None, :, None].expand_as(states), states)
         return [states.narrow(2, read.start - self._dropped, len(read)) for states in self._own]
-
-
-_NAMES = ("keys", "values")
 
 
 def _stack(states: list[Tensor]) -> Tensor:

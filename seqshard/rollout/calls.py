@@ -96,7 +96,7 @@ def prefill(
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
             rounds = _enrol(roll, runner, requests, len(requests), max_prefill_tokens, str(weights_version))
-        handoffs = {}
+        handoffs: dict[Prompt, Handoff] = {}
         for part in _as_many_as_anyone(rounds, roll):
             states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters)
             handoffs |= {prompt: origin.seal(prompt, states.pop(prompt, [])) for prompt in part}

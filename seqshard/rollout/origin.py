@@ -1,6 +1,7 @@
 """Whose state a handoff holds, and whether a decoder may take it."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,10 @@ from seqshard.rollout.runner import Runner
 from seqshard.rollout.state import State, tokens_kept
 
 # Config entries that change no state, and that differ between a trainer's copy of a model and a server's.
-_IRRELEVANT = ("architectures", "dtype", "return_dict", "router_aux_loss_coef", "tie_word_embeddings", "use_cache")
-_IRRELEVANT_PARTS = ("_token_id", "_version", "drop", "label", "output_")
+_IRRELEVANT = re.compile(
+    r"_.*|output_.*|.*_token_id|.*drop.*|architectures|dtype|id2label|initializer_range|label2id|problem_type"
+    r"|return_dict|router_aux_loss_coef|tie_word_embeddings|transformers_version|use_cache"
+)
 
 
 class Origin:
@@ -28,12 +31,8 @@ class Origin:
         if not isinstance(model_name, str | None):
             raise BatchError(f"model_name must be a string or None, not {model_name!r}.")
         # The text decoder's, so that a vision-language model and the same one without its tower agree.
-        config = runner.model.config.get_text_config()
-        self._settings = {
-            name: value
-            for name, value in json.loads(config.to_json_string(use_diff=False)).items()
-            if not (name in _IRRELEVANT or name.startswith("_") or any(part in name for part in _IRRELEVANT_PARTS))
-        }
+        config = json.loads(runner.model.config.get_text_config().to_json_string(use_diff=False))
+        self._settings = {name: value for name, value in config.items() if not _IRRELEVANT.fullmatch(name)}
         self._name = runner.model.config.name_or_path if model_name is None else model_name
         self._weights_version = str(weights_version)
 

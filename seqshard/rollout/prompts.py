@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -29,15 +30,15 @@ class Prompt:
     long_frequencies: tuple[int, ...]
     """The LongRoPE limits that it is beyond. Only prompts that agree in these can share a forward."""
 
-    @property
+    @cached_property
     def last_position(self) -> int:
         return int(self.positions[-1].max())
 
-    @property
+    @cached_property
     def largest_position(self) -> int:
         return int(self.positions.max())
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(repr((self.tokens, self.media_digest)).encode())
 

@@ -29,7 +29,8 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("speculative_tokens", self.speculative_tokens, least=0)
-        check_count("seed", self.seed, least=0)
+        if not _is_number(self.seed) or not isinstance(self.seed, Integral):
+            raise BatchError(f"seed must be a whole number, not {self.seed!r}.")
         if self.top_k is not None:
             check_count("top_k", self.top_k, remedy=" None turns it off.")
         if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:

@@ -30,7 +30,8 @@ def arguments_of(documents):
 
 
 def placeholders(model):
-    return [getattr(model.config, name) for name in ("image_token_id", "video_token_id") if hasattr(model.config, name)]
+    config = model.config
+    return [config.image_token_id, config.video_token_id] if config.model_type in ALL_VISION_TYPES else []
 
 
 def parallel(mesh, model):

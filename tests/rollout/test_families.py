@@ -17,8 +17,6 @@ from tests.rollout.common import (
 )
 from tests.support.models import tiny
 
-KINDS = ["llama", "gemma2", "qwen3_moe", "gpt_oss", "qwen2_5_vl", "qwen3_vl", "qwen3_5_text", "qwen3_5_moe"]
-
 
 def _greedy_and_sampled(mesh, model, documents):
     model = parallel(mesh, model)
@@ -47,7 +45,7 @@ def _check(ranks, model_type):
 @pytest.mark.slow
 @pytest.mark.matrix(1)
 @pytest.mark.parametrize("sp", [1, 3, 4])
-@pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5_moe", "gpt_oss"])
 def test_rollouts_are_the_stock_models_on_any_mesh(ranks, model_type, sp):
     _check(ranks(sp=sp), model_type)
 

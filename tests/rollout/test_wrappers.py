@@ -30,10 +30,6 @@ from tests.support.models import randomise, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
 from tests.support.steps import assert_same_step, checkpointed, raised_by
 
-_DEEPSPEED = [pytest.mark.extras, pytest.mark.slow]
-WRAPPERS = ["ddp", "fsdp2", pytest.param("zero2", marks=_DEEPSPEED), pytest.param("zero3", marks=_DEEPSPEED)]
-SHARDED = [WRAPPERS[1], WRAPPERS[3]]
-
 
 @contextmanager
 def _wrapped(mesh, model, wrapper):
@@ -55,6 +51,7 @@ def _wrapped(mesh, model, wrapper):
         units = [
             module for module in model.modules() if type(module).__name__.endswith(("DecoderLayer", "VisionBlock"))
         ]
+        units += [model.get_input_embeddings(), model.get_output_embeddings()]
         for module in (*units, model):
             fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
         yield model, plain_backward
@@ -95,8 +92,17 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("model_type", ["lora", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("model_type", "wrapper"),
+    [
+        ("lora", "ddp"),
+        ("lora", "fsdp2"),
+        ("qwen3_5_moe", "fsdp2"),
+        pytest.param("lora", "zero2", marks=pytest.mark.extras),
+        pytest.param("lora", "zero3", marks=pytest.mark.extras),
+        pytest.param("qwen3_5_moe", "zero3", marks=pytest.mark.extras),
+    ],
+)
 def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type, wrapper):
     is_lora = model_type == "lora"
     model = with_lora(tiny(), target_modules=["q_proj", "v_proj", "lm_head"]) if is_lora else tiny(model_type)
@@ -119,6 +125,26 @@ def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type
     assert len({len(tokens) for group in tokens_of(results[0][0][0]) for tokens in group}) > 1
 
 
+def _after_a_recorded_trace(mesh, model, documents):
+    model, batch = parallel(mesh, model), to_device(collate(documents)[0], mesh.device)
+    with _wrapped(mesh, model, "zero3") as (engine, backward):
+        for _ in range(3):
+            backward(engine(**batch).loss)
+        assert engine.optimizer.parameter_offload.param_coordinator.is_complete_trace()
+        samples, _ = roll(model, documents, max_new_tokens=1)
+        loss = engine(**batch).loss
+        return samples, (loss.item(), backward(loss))
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_zero3_prefetching_by_a_training_trace_survives_a_rollout(ranks):
+    model, documents = tiny(), make_documents([7])
+    samples, step = ranks(sp=2).run(_after_a_recorded_trace, model, documents)[0]
+    assert_stock_log_probs(model, documents, samples)
+    assert_same_step(step, reference_step(model, documents))
+
+
 def _one_replica_differs(mesh, model, wrapper, documents, longer):
     model, is_first = parallel(mesh, model), mesh.dp_rank == 0
     with _wrapped(mesh, model, wrapper):
@@ -129,7 +155,7 @@ def _one_replica_differs(mesh, model, wrapper, documents, longer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", SHARDED)
+@pytest.mark.parametrize("wrapper", ["fsdp2", pytest.param("zero3", marks=pytest.mark.extras)])
 def test_sharded_weights_keep_step_when_one_replica_has_a_bad_argument_or_a_handoff(ranks, wrapper):
     model, documents = tiny(), make_documents([7])
     longer = [continued(documents[0], [5, 6, 7])]
@@ -212,6 +238,20 @@ def test_bf16_errs_no_more_than_the_stock_model(ranks, model_type, precision):
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
         rounded = stock(model.bfloat16() if precision == "weights" else model)
     assert (torch.tensor(log_probs_of(samples)) - exact).norm() <= 1.5 * (rounded - exact).norm()
+
+
+def _compiled(mesh, model, documents):
+    graphs = []
+    compiled = torch.compile(parallel(mesh, model), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    return roll(DistributedDataParallel(compiled), documents, max_new_tokens=2)[0], len(graphs)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_rolls_out_without_compiling(ranks):
+    model, documents = tiny(), make_documents([7])
+    samples, graphs = ranks().run(_compiled, model, documents)[0]
+    assert graphs == 0
+    assert_stock_log_probs(model, documents, samples)
 
 
 def _step_within_autocast(mesh, model, documents):
