@@ -142,6 +142,8 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
             )
         if response[-1]["role"] != "assistant":
             raise SampleError(f'"{side}" does not end with the assistant\'s turn')
+        if max(chat.unlearned, default=-1) >= count:
+            raise SampleError(f'"{side}" has a turn that is marked as not learned, but responses are compared whole')
     check_asks(prompt)
     earlier = {at for at, message in enumerate(prompt) if message["role"] == "assistant"}
     return [replace(chat, unlearned=chat.unlearned | earlier) for chat in chats]
