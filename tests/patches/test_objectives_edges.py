@@ -55,13 +55,17 @@ def error_between_steps(mesh, model, good, bad, wrapper):
     batch = to_device(BATCH, mesh.device)
 
     def step():
+        model.zero_grad()
         model(**batch, **good).loss.backward()
         gradients = [weight.grad if wrapper == "ddp" else weight.grad.full_tensor() for weight in model.parameters()]
-        model.zero_grad()
-        return gradients
+        return [gradient.clone() for gradient in gradients]
 
     before = step()
+    if not (can_reset := hasattr(model, "reset_iter_state")):
+        model.zero_grad()  # after an error, FSDP2 would hide the shards from it
     error = raised_by(model, **{**batch, **(bad if mesh.dp_rank else good)})
+    if can_reset:
+        model.reset_iter_state()
     assert_close(step(), before)
     return error
 
