@@ -109,7 +109,8 @@ def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type
     documents = mixed_prompts(model_type)
     # One replica has images and the other none, then no prompt. Both make several rounds, and stop unevenly.
     calls = [(documents[:2] + documents[3:4], documents[2:3]), ([], documents[3:5])]
-    options = {"num_samples": 2, "max_batch_size": 2, "max_new_tokens": 3, "stop_tokens": range(0, 66, 3)}
+    options = {"num_samples": 2, "max_batch_size": 2, "max_new_tokens": 3}
+    options["stop_tokens"] = range(0, model.config.get_text_config().vocab_size, 2)
     options["suppress_tokens"] = placeholders(model)
     trained = [documents[:2], documents[3:5]]
     batches = [collate(part)[0] for part in trained]
@@ -128,7 +129,7 @@ def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type
 def _after_a_recorded_trace(mesh, model, documents):
     model, batch = parallel(mesh, model), to_device(collate(documents)[0], mesh.device)
     with _wrapped(mesh, model, "zero3") as (engine, backward):
-        for _ in range(3):
+        for _ in range(4):
             backward(engine(**batch).loss)
         assert engine.optimizer.parameter_offload.param_coordinator.is_complete_trace()
         samples, _ = roll(model, documents, max_new_tokens=1)
