@@ -50,7 +50,7 @@ def inspect(
     model: Annotated[str, typer.Option(metavar="NAME", help="The model whose tokenizer and chat template to use.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="A recipe's data and vision keys, as in data.max_length=4096."),
+        typer.Argument(metavar="[KEY=VALUE]...", help="A recipe's method, data and vision keys, as in method=dpo."),
     ] = None,
     samples: Annotated[int, typer.Option(min=0, help="Show this many documents.")] = 3,
     width: Annotated[

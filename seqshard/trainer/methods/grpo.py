@@ -18,6 +18,8 @@ class GRPOTrainer(OnlineTrainer):
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
         self._settings = take_settings(GRPOSettings, options)
+        if self._settings.weighted_kl and not options.get("kl_coefficient"):
+            raise ValueError("weighted_kl changes the KL penalty, which is off. Set kl_coefficient, or leave it out.")
         super().__init__(model, args, **options)
 
     def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
@@ -40,5 +42,5 @@ class GRPOTrainer(OnlineTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        outputs = self._policy_outputs(model, inputs, num_items_in_batch)
+        outputs = self._policy_outputs(model, inputs, num_items_in_batch, self._settings.weighted_kl)
         return (outputs.loss, outputs) if return_outputs else outputs.loss

@@ -157,7 +157,7 @@ class OnlineTrainer(MethodTrainer):
         return sum(map(super().floating_point_ops, inputs[_FORWARDS]))
 
     def _policy_outputs(
-        self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None, **wanted: bool
+        self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None, weighted_kl: bool = False
     ) -> Any:
         """`out.loss` is the clipped objective, with the balance loss of a mixture of experts."""
         settings, inputs = self._online, dict(inputs)
@@ -169,11 +169,11 @@ class OnlineTrainer(MethodTrainer):
             **settings.model_dump(include={"clip_low", "clip_high", "entropy_coefficient", "ratio", "aggregation"}),
             kl_coefficient=0 if known.reference_log_probs is None else settings.kl_coefficient,
             length_norm=settings.max_new_tokens if settings.aggregation.endswith("-norm") else None,
+            weighted_kl=weighted_kl and known.reference_log_probs is not None,
             log_entropy=True,
         )
         outputs = model(
             **inputs,
-            **wanted,
             objective=objective,
             temperature=settings.temperature,
             num_items_in_batch=None if settings.aggregation == "token-sum" else items,

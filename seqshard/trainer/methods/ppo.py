@@ -72,10 +72,8 @@ class PPOTrainer(OnlineTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        outputs, targets = (
-            self._policy_outputs(model, inputs, num_items_in_batch, output_values=True),
-            target_mask(inputs),
-        )
+        outputs = self._policy_outputs(model, {**inputs, "output_values": True}, num_items_in_batch)
+        targets = target_mask(inputs)
         values = outputs.token_values[targets]
         errors = values  # none, in the empty batch that has no experience
         if (known := inputs.get(EXPERIENCE)) is not None:

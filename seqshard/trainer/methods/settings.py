@@ -48,6 +48,7 @@ class OnlineSettings(Section):
 
 class GRPOSettings(Section):
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    weighted_kl: bool = False
 
 
 class PPOSettings(Section):

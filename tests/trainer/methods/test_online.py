@@ -151,7 +151,7 @@ def grpo_by_trl(mesh, model, folder, responses, settings):
         batches = {"per_device_train_batch_size": 24, "num_train_epochs": 1, "shuffle_dataset": False}
         options = {"use_cpu": mesh.device.type == "cpu", "bf16": False, "max_grad_norm": MAX_NORM, "disable_tqdm": True}
         own = {"num_generations": 3, "max_completion_length": 6, "num_iterations": 2, "beta": 0.2, "temperature": 0.8}
-        own |= {"epsilon_high": 0.3, "use_bias_correction_kl": False, "save_strategy": "no"}
+        own |= {"epsilon_high": 0.3, "use_bias_correction_kl": settings["loss_type"] == "dapo", "save_strategy": "no"}
         model.save_pretrained(folder)  # TRL loads the reference from here
         args = trl.GRPOConfig(str(folder), **steps, **batches, **options, **own, **settings)
         data = Dataset.from_list(records)
@@ -165,7 +165,7 @@ def grpo_by_trl(mesh, model, folder, responses, settings):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        ({}, {"loss_type": "dapo"}),
+        ({"weighted_kl": True}, {"loss_type": "dapo"}),
         (
             {"aggregation": "seq-mean-token-sum-norm", "scale_rewards": "none"},
             {"loss_type": "dr_grpo", "scale_rewards": "none"},

@@ -27,9 +27,8 @@ def recipe_for(folder, method, *overrides):
 def release_at_once(trainer):
     """After an evaluation, ZeRO-3 would keep a tiny model whole for the backward that it expects."""
     if trainer.is_deepspeed_enabled:
-        trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"][
-            "stage3_max_reuse_distance"
-        ] = 0
+        zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
+        zero.update(stage3_max_reuse_distance=0, stage3_prefetch_bucket_size=0)
 
 
 def run(ranks, recipe, name=None):
