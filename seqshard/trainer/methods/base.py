@@ -40,6 +40,20 @@ class MethodTrainer(Trainer):
         super().__init__(model, args, _Batcher(self._examples.row, self._join_rows()), **options)
         self._means = Means(self.mesh.device)
 
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+        """A forward's part of the step's loss, which is a mean over `items`, and the model's outputs."""
+        raise NotImplementedError
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        loss, outputs = self._loss(model, inputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
     def _join_rows(self) -> Callable[[Sequence[Row]], Any]:
         """What the data loader makes of a batch's rows."""
         return self._examples.collate

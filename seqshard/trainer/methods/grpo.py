@@ -35,12 +35,6 @@ class GRPOTrainer(OnlineTrainer):
                 known[-1].reference_log_probs = self._run(self._reference, batch).log_probs.cpu()
         return known
 
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Any:
-        outputs = self._policy_outputs(model, inputs, num_items_in_batch, self._settings.weighted_kl)
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+        outputs = self._policy_outputs(model, inputs, items, self._settings.weighted_kl)
+        return outputs.loss, outputs

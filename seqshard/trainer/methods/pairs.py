@@ -45,13 +45,7 @@ class DPOTrainer(PairTrainer):
         super().__init__(model, args, **options)
         self._reference = reference_for(self, reference_model)
 
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Any:
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
         inputs, beta = {**inputs, "output_log_probs": True}, self._settings.beta
         reference = self._reference(self._without_balance(inputs)).log_probs
         outputs = model(**inputs, return_dict=True)
@@ -65,13 +59,13 @@ class DPOTrainer(PairTrainer):
         else:
             per_token = log_ratios / document_sums(target_mask(inputs), numbers).view(-1, 2)
             losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)).square()
-        loss = self._mean(losses, beta * log_ratios, num_items_in_batch)
+        loss = self._mean(losses, beta * log_ratios, items)
         if self._router_log is not None and self.model.training:
             self._router_log.add(outputs, self._forwards_with_tokens)
         if outputs.aux_loss is not None:
             coefficient = self._patch.family.balance_coefficient(transformers_model(self.model))
             loss = loss + coefficient * outputs.aux_loss / self._forwards_with_tokens
-        return (loss, outputs) if return_outputs else loss
+        return loss, outputs
 
 
 class RewardTrainer(PairTrainer):
@@ -85,16 +79,10 @@ class RewardTrainer(PairTrainer):
         check_one_score(self.model)
         self._router_log = None
 
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Any:
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
         outputs = model(**classifier_inputs(inputs), return_dict=True)
         rewards = outputs.logits.float().view(-1, 2)
         losses = -F.logsigmoid(rewards[:, 0] - rewards[:, 1])
         losses = losses + self._settings.center_coefficient * rewards.sum(1).square()
-        loss = self._mean(losses, rewards, num_items_in_batch)
-        return (loss, outputs) if return_outputs else loss
+        loss = self._mean(losses, rewards, items)
+        return loss, outputs

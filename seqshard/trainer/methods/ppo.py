@@ -65,14 +65,8 @@ class PPOTrainer(OnlineTrainer):
         old_log_probs = log_probs if self._online.updates > 1 else None
         return Experience(advantages, old_log_probs, old_values=values, returns=(advantages + values).float())
 
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Any:
-        outputs = self._policy_outputs(model, {**inputs, "output_values": True}, num_items_in_batch)
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+        outputs = self._policy_outputs(model, {**inputs, "output_values": True}, items)
         targets = target_mask(inputs)
         values = outputs.token_values[targets]
         errors = values  # none, in the empty batch that has no experience
@@ -85,7 +79,7 @@ class PPOTrainer(OnlineTrainer):
         # The values are this replica's, and the replicas are averaged.
         share = self.mesh.dp_size / max(self._target_count, 1)
         loss = outputs.loss + self._settings.value_coefficient * share * errors.sum()
-        return (loss, outputs) if return_outputs else loss
+        return loss, outputs
 
     def _write_model(self, folder: Path, state: dict[str, Tensor] | None) -> None:
         super()._write_model(folder, save_apart(self.model.state_dict() if state is None else state, folder))
