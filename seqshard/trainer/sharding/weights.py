@@ -65,7 +65,9 @@ class Weights:
 
     def hold_frozen(self, model: nn.Module) -> None:
         """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
-        model.to(self.mesh.device)
+        # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
+        for weight in model.to(self.mesh.device).parameters():
+            dist.broadcast(weight.detach(), 0)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
         """Gives the norm of the whole gradient, before clipping."""

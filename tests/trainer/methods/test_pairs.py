@@ -86,6 +86,17 @@ def test_dpo_logs_and_evaluates_means_over_all_pairs(ranks, tmp_path):
                 assert history[place][prefix + name] == pytest.approx(values.double().mean().item(), abs=LOSS_TOLERANCE)
 
 
+def train_from_unequal_weights(mesh, folder):
+    model = policy()
+    model.lm_head.weight.data[3] += mesh.sp_rank
+    options = {"train_dataset": pairs(), "processing_class": processor_of("llama")}
+    return train_method(mesh, {}, "DPOTrainer", model, folder, options, max_steps=1)[0][0]
+
+
+def test_the_reference_is_the_first_ranks_model_as_the_trained_one_is(ranks, tmp_path):
+    assert [log["chosen_reward"] for log in ranks(2).run(train_from_unequal_weights, tmp_path)] == [0, 0]
+
+
 def dpo_by_trl(mesh, model, folder, loss):
     import trl
     from datasets import Dataset
