@@ -115,7 +115,7 @@ def test_several_updates_with_a_reference_and_a_reward_model(ranks, tmp_path, na
 
 
 @pytest.mark.parametrize(
-    ("aggregation", "scale"), zip(AGGREGATIONS[1:], ["none", "batch", "none", "group"], strict=True)
+    ("aggregation", "scale"), [*zip(AGGREGATIONS[1:], ["none", "batch", "none", "group"], strict=True)]
 )
 def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, scale):
     settings = {"ratio": "sequence", "updates": 2} if scale == "group" else {}
