@@ -92,8 +92,6 @@ class Runner:
             finally:
                 for module in training:
                     module.training = True
-                # Within a caller's autocast, the weights' casts would serve the next step, without gradients.
-                torch.clear_autocast_cache()
             # A forward without a backward leaves FSDP2's root whole.
             for module in self._root.modules():
                 if isinstance(module, FSDPModule):

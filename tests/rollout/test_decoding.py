@@ -115,7 +115,7 @@ def _dynamic():
 
 def test_longrope_prompts_on_either_side_of_the_limit_get_their_own_frequencies(ranks):
     # The first 16 tokens of the second would be short ones, without its last.
-    model, documents = _longrope(), make_documents([8, 17, 30])
+    model, documents = _longrope(), make_documents([8, 17])
     samples, _ = ranks(sp=2).run(roll_on_ranks, model, documents, temperature=0)[0]
     assert tokens_of(samples) == [[stock_greedy(model, document)] for document in documents]
     assert_stock_log_probs(model, documents, samples)

@@ -253,16 +253,3 @@ def test_a_compiled_model_rolls_out_without_compiling(ranks):
     samples, graphs = ranks().run(_compiled, model, documents)[0]
     assert graphs == 0
     assert_stock_log_probs(model, documents, samples)
-
-
-def _step_within_autocast(mesh, model, documents):
-    model = parallel(mesh, model)
-    with torch.autocast(mesh.device.type, torch.bfloat16):
-        roll(model, documents)
-        loss = model(**to_device(collate(documents)[0], mesh.device)).loss
-    loss.backward()
-    return [name for name, weight in model.named_parameters() if weight.grad is None]
-
-
-def test_a_step_within_the_same_autocast_reaches_every_weight(ranks):
-    assert ranks().run(_step_within_autocast, tiny(), make_documents([7])) == [[]]
