@@ -4,7 +4,7 @@ from inspect import unwrap
 from types import MethodType
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
@@ -55,6 +55,11 @@ def is_classifier(model: PreTrainedModel) -> bool:
     """Whether the model's forward is transformers' own for scoring a sequence by its last token."""
     names = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
     return hasattr(model, "score") and any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def is_saved_classifier(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint that this config came from has a classifier's head."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def head_of(model: PreTrainedModel) -> nn.Module:

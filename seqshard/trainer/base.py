@@ -22,6 +22,7 @@ from seqshard.trainer.batches import BatchingTrainer
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.loader import empty_batch
 from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
+from seqshard.trainer.methods.value_head import ValueHead
 from seqshard.trainer.refusals import check_bases, check_settings
 from seqshard.trainer.sharding.launch import deepspeed_allowed, switch_fsdp_on, wants_fsdp, weights_of
 from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
@@ -34,7 +35,7 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
-    _trains_classifier = False
+    _trains_classifier = _trains_value_head = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -50,6 +51,11 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
             raise UnsupportedModelError(
                 f"{type(inner).__name__} predicts no tokens, so {type(self).__name__} cannot train it. Load it with "
                 "AutoModelForCausalLM, or train it on pairs with seqshard.RewardTrainer."
+            )
+        if isinstance(getattr(inner, "value_head", None), ValueHead) and not self._trains_value_head:
+            raise ValueError(
+                "The model still has PPO's value head, which would be saved with it. Run `del model.value_head`, "
+                "or load the saved model."
             )
         if patch is not None and patch.mesh is not self.mesh:
             raise ValueError(

@@ -18,7 +18,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES
-from seqshard.patches.inspection import head_of
+from seqshard.patches.inspection import head_of, is_saved_classifier
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
@@ -28,7 +28,6 @@ from seqshard.trainer.inputs import Inputs, load_pretrained
 from seqshard.trainer.models import (
     add_adapter,
     is_reward_model,
-    is_saved_classifier,
     load_model,
     match_first_rank,
     save_merged,

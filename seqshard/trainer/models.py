@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from transformers.integrations import deepspeed
 
 from seqshard.data.digests import files_digest
-from seqshard.patches.inspection import head_of, is_classifier
+from seqshard.patches.inspection import head_of, is_classifier, is_saved_classifier
 from seqshard.patches.state import patch_of
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
@@ -46,10 +46,6 @@ def _head_options(auto_class: Any) -> dict[str, Any]:
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
     return is_saved_classifier(config) and config.num_labels == 1
-
-
-def is_saved_classifier(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def model_fingerprint(recipe: Recipe, config: PreTrainedConfig) -> str:

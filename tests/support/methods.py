@@ -144,19 +144,22 @@ class Judge:
         return 0.1 if number == 3 else sum(token < 120 for token in tokens) - 0.3 * len(tokens)
 
 
-def train_method(mesh, environment, kind, model, folder, options, resume=None, **arguments):
+def train_method(mesh, environment, kind, model, folder, options, resume=None, evaluates=False, **arguments):
     """Gives the logs, and what a `Judge` among the rewards was shown on this rank."""
     with launched(environment):
         options = {"data_collator": None, **options}
         arguments = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, **arguments}
         trainer = make_trainer(mesh, model, folder, options, getattr(seqshard, kind), **arguments)
+        before = [trainer.evaluate(options["train_dataset"])] if evaluates else []
         trainer.train(resume)
         trainer.save_model()
         judges = [one[0] for one in options.get("rewards", ()) if isinstance(one, tuple)]
         reference = getattr(getattr(trainer, "_reference", None), "model", None)
         for frozen in (None, reference, *judges) if environment else ():
             assert_sharded(trainer, frozen)
-    return trainer.state.log_history, next((one.calls for one in options.get("rewards", ()) if type(one) is Judge), [])
+    return before + trainer.state.log_history, next(
+        (one.calls for one in options.get("rewards", ()) if type(one) is Judge), []
+    )
 
 
 def steps_of(history):

@@ -12,6 +12,8 @@ from seqshard.data.examples import Examples
 from seqshard.data.packing import Row
 from seqshard.trainer.base import Trainer
 
+_SFT_LOGS = ("packing_efficiency", "language_loss")
+
 
 class ExampleSource(Protocol):
     @property
@@ -34,6 +36,7 @@ class MethodTrainer(Trainer):
     ) -> None:
         if options.pop("data_collator", None) is not None:
             raise ValueError(f"{type(self).__name__} forms its own batches. Leave data_collator out.")
+        check_model_and_arguments(type(self), model, args)
         if options.get("processing_class") is None:
             raise ValueError(f"{type(self).__name__} tokenizes its records. Pass the tokenizer as processing_class.")
         self._examples: ExampleSource = _examples or Examples(options["processing_class"], self._kind)
@@ -77,7 +80,15 @@ class MethodTrainer(Trainer):
             self._means = in_training
 
 
-_SFT_LOGS = ("packing_efficiency", "language_loss")
+def check_model_and_arguments(trainer: type, model: Any, args: Any) -> None:
+    """For what TRL's trainers of the same names take."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}. Load it with from_pretrained, and pass the result.")
+    if any(cls.__module__.partition(".")[0] == "trl" for cls in type(args).__mro__):
+        raise ValueError(
+            f"{trainer.__name__} would ignore the settings in TRL's {type(args).__name__}. Pass transformers' "
+            "TrainingArguments, and the method's settings as keyword arguments: docs/rl.md."
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from seqshard.patches.inspection import head_of, is_classifier
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.methods.value_head import is_value_head
 
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "eva", "gaussian", "orthogonal")
+
 
 class Runner(Protocol):
     def __call__(self, inputs: dict[str, Any]) -> Any:
@@ -67,6 +69,12 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
             raise ValueError(
                 f"{other} is trained outside the adapter, so the model with its adapter off would drift and be no "
                 "reference. Freeze it, name it in modules_to_save, or pass reference_model."
+            )
+        starts = (getattr(config, "init_lora_weights", True) for config in model.peft_config.values())
+        if start := next((one for one in starts if one not in _STARTS_THAT_KEEP_THE_BASE), None):
+            raise ValueError(
+                f"init_lora_weights={start!r} rewrites the base weights, so the model with its adapter off is no "
+                "reference. Pass reference_model."
             )
         if hasattr(model, "disable_adapter"):
             return TrainedModel(model, adapter=False)

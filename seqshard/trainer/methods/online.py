@@ -15,6 +15,7 @@ from seqshard.data.packing import Row
 from seqshard.errors import RewardError
 from seqshard.loss import PolicyObjective
 from seqshard.parallel.roll_call import RollCall, together
+from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.loader import empty_batch, repeated_steps
 from seqshard.trainer.methods.base import MethodTrainer, document_count
 from seqshard.trainer.methods.frozen import TrainedModel, reference_for
@@ -59,6 +60,8 @@ class OnlineTrainer(MethodTrainer):
         if reference_model is not None and not settings.kl_coefficient:
             raise ValueError("reference_model serves only the KL penalty. Set kl_coefficient, or leave it out.")
         super().__init__(model, args, **options)
+        if self.args.metric_for_best_model in ("loss", "eval_loss"):
+            raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
         self._sampler = Sampler(self.model, self._examples, settings)
         self._rewards = Rewards(rewards, settings.reward_weights, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
@@ -93,16 +96,11 @@ class OnlineTrainer(MethodTrainer):
         return [{_FORWARDS: forwards[start : start + size]} for start in range(0, len(forwards), size)], items
 
     def _collect(self, drawn: list[list[Document]]) -> list[dict[str, Any]]:
-        try:
-            with self._weights.evaluating():
-                forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1)
-                with together(DataError):
-                    batches = [self._collated(responses) for responses in forwards]
-                known = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
-        except RewardError:
-            if self._has_unsaved_steps and self.args.save_strategy != "no":
-                self._save_checkpoint(self.model_wrapped, None)
-            raise
+        with self._weights.evaluating():
+            forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1)
+            with together(DataError):
+                batches = [self._collated(responses) for responses in forwards]
+            known = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
         return [{**batch, EXPERIENCE: one} for batch, one in zip(batches, known, strict=True)]
 
     def _respond(self, drawn: list[list[Document]], batch_size: int, step: int) -> tuple[list[list[Response]], Tensor]:
@@ -194,6 +192,15 @@ class OnlineTrainer(MethodTrainer):
         self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
         control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        try:
+            super()._run_epoch(**arguments)
+        except RewardError:
+            if self._has_unsaved_steps and self.args.save_strategy != "no":
+                # Past a recipe's own method, which leaves the last step to the saved model.
+                CheckpointingTrainer._save_checkpoint(self, self.model_wrapped, None)
+            raise
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         super()._save_checkpoint(model, trial)

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.trainer_utils import align_special_tokens
 
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.inspection import head_of, is_saved_classifier
 from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.reward_models import check_one_score, classifier_inputs
@@ -77,6 +79,15 @@ class RewardTrainer(PairTrainer):
         self._settings = take_settings(RewardSettings, options)
         super().__init__(model, args, **options)
         check_one_score(self.model)
+        inner = transformers_model(self.model)
+        is_kept = is_saved_classifier(inner.config) or hasattr(head_of(inner), "modules_to_save")
+        if hasattr(self.model, "peft_config") and not is_kept:
+            raise ValueError(
+                "The model's score head is new and random, but the adapter would be saved without it. "
+                'Pass task_type="SEQ_CLS" in the LoraConfig.'
+            )
+        # train() does this too. The pad token decides where a document is scored, also in an evaluation before it.
+        align_special_tokens(self.model, self.processing_class)
         self._router_log = None
 
     def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:

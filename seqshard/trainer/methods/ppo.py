@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.trainer.methods.advantages import generalized_advantages, moments
-from seqshard.trainer.methods.base import target_mask
+from seqshard.trainer.methods.base import check_model_and_arguments, target_mask
 from seqshard.trainer.methods.online import EXPERIENCE, Experience, OnlineTrainer
 from seqshard.trainer.methods.settings import PPOSettings, take_settings
 from seqshard.trainer.methods.value_head import attach_value_head, is_value_head, save_apart
@@ -16,8 +16,11 @@ from seqshard.trainer.methods.value_head import attach_value_head, is_value_head
 class PPOTrainer(OnlineTrainer):
     """Takes `Trainer`'s arguments, `rewards`, and the settings in docs/rl.md. A batch size counts prompts."""
 
+    _trains_value_head = True
+
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
         self._settings = take_settings(PPOSettings, options)
+        check_model_and_arguments(type(self), model, args)
         attach_value_head(model, self._settings.value_head)
         super().__init__(model, args, **options)
         self._target_count = 0

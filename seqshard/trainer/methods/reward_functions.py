@@ -2,12 +2,15 @@
 
 import asyncio
 import inspect
+import logging
 import math
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from copy import deepcopy
+from functools import cache
 from importlib import import_module
 from numbers import Real
 from operator import attrgetter
@@ -25,6 +28,8 @@ from seqshard.trainer.methods.sampling import Response, shortened
 
 # Its square must still fit in fp32.
 _LARGEST = 1e18
+
+logger = logging.getLogger("seqshard")
 
 
 def import_reward(path: str) -> Callable[..., Any]:
@@ -46,6 +51,18 @@ def import_reward(path: str) -> Callable[..., Any]:
     return function
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a function's semaphores and clients stay bound to it. A notebook has its own running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop()).result()
+
+
 class RewardFunction:
     """Runs on an SP group's first rank alone, so it may be slow, random or have side effects."""
 
@@ -57,6 +74,7 @@ class RewardFunction:
                 "own tokenizer, as (model, tokenizer)."
             )
         self._function, self._mesh = import_reward(reward) if isinstance(reward, str) else reward, mesh
+        self._known: set[str] = set()
         self.name = getattr(getattr(self._function, "func", self._function), "__name__", type(self._function).__name__)
 
     def __call__(self, forwards: list[list[Response]]) -> Tensor:
@@ -72,7 +90,7 @@ class RewardFunction:
     def _score(self, responses: list[Response]) -> list[float]:
         try:
             results = self._function(**self._arguments(responses))
-            results = asyncio.run(results) if inspect.iscoroutine(results) else results
+            results = _awaited(results) if inspect.iscoroutine(results) else results
         except (Exception, SystemExit) as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = "" if place.filename == __file__ else f", at {place.filename}:{place.lineno}"
@@ -97,6 +115,12 @@ class RewardFunction:
             "completion_ids": [list(one.tokens) for one in responses],
         }
         parameters = inspect.signature(self._function).parameters
+        # The column may be in other records, of another step or replica.
+        absent = [name for name, one in parameters.items() if _is_required(one) and name not in arguments]
+        for name in set(absent) - self._known:
+            logger.warning("The reward function %s gets None for %s, which no prompt has had so far.", self.name, name)
+        arguments |= {name: [None] * len(responses) for name in absent}
+        self._known.update(arguments)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {name: values for name, values in arguments.items() if takes_any or name in parameters}
 
@@ -111,3 +135,8 @@ class RewardFunction:
                 "Return a finite number, or None where only other rewards apply."
             )
         return float(value)
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    return is_named and parameter.default is parameter.empty

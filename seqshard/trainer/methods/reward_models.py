@@ -12,11 +12,13 @@ from seqshard.data.encoding import Encoder
 from seqshard.data.formats import Text
 from seqshard.data.json_text import decoded_items
 from seqshard.data.packing import collate_rows
-from seqshard.errors import RewardError
-from seqshard.parallel.roll_call import together
+from seqshard.errors import BatchError, RewardError
+from seqshard.parallel.roll_call import RollCall, together
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.batch import cut_shard
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.routing import ROUTER_FLAG
+from seqshard.patches.state import patch_of
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.loader import empty_batch
 from seqshard.trainer.methods.frozen import FrozenModel
@@ -38,6 +40,7 @@ class RewardModel:
     def __call__(self, forwards: list[list[Response]]) -> Tensor:
         with together(RewardError):
             batches = [collate_rows([[*map(self._document, some)]]) if some else empty_batch() for some in forwards]
+        self._check(batches)
         scores = []
         for batch in batches:
             inputs = {name: values.to(self._device) for name, values in classifier_inputs(batch).items()}
@@ -46,6 +49,17 @@ class RewardModel:
             if not torch.cat(scores).isfinite().all():
                 raise RewardError("A reward model gave a score that is not finite. Check its weights and their dtype.")
         return torch.cat(scores)
+
+    def _check(self, batches: list[dict[str, Tensor]]) -> None:
+        """On all ranks at once. A classifier's forward would raise only within one SP group."""
+        inner = transformers_model(self._model.model)
+        patch = patch_of(inner)
+        try:
+            with RollCall(patch.mesh, all_replicas=True) as roll:
+                for batch in batches:
+                    cut_shard(patch.family.backbone(inner), classifier_inputs(batch), roll)
+        except BatchError as error:
+            raise RewardError(f"A reward model cannot read a prompt with its response. {error}") from None
 
     def _document(self, response: Response) -> Document:
         """The tokens that the model would have been trained on, had this been one side of a pair."""

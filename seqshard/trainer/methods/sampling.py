@@ -7,6 +7,7 @@ from torch import nn
 
 from seqshard.data.document import Document
 from seqshard.data.errors import DataError
+from seqshard.errors import BatchError
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.media import media_arguments
@@ -42,13 +43,11 @@ def shortened(value: Any) -> str:
 class Sampler:
     def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings) -> None:
         inner = transformers_model(model)
-        family, ends = patch_of(inner).family, inner.generation_config.eos_token_id
-        ends = {examples.tokenizer.eos_token_id, *(ends if isinstance(ends, list | tuple) else [ends])}
+        family = patch_of(inner).family
         is_vision = isinstance(family, VisionFamily)
         self._model, self._examples = model, examples
         self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        self._options["stop_tokens"] = sorted(ends - {None})
         # A sampled placeholder would have no pixels, and the forward would refuse the batch.
         self._options["suppress_tokens"] = (
             [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
@@ -59,7 +58,9 @@ class Sampler:
         with together(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
         ids = [prompt.ids.tolist() for prompt in prompts]
-        groups = generate(self._model, ids, seed=seed, media=media if any(media) else None, **self._options)
+        options = {**self._options, "stop_tokens": self._stop_tokens(), "media": media if any(media) else None}
+        with together(BatchError):  # with whole weights, a rollout raises only within its SP group
+            groups = generate(self._model, ids, seed=seed, **options)
         return [
             Response(
                 prompt, one.tokens, self._examples.tokenizer.decode(one.tokens, skip_special_tokens=True), one.stopped
@@ -67,6 +68,11 @@ class Sampler:
             for prompt, samples in zip(prompts, groups, strict=True)
             for one in samples
         ]
+
+    def _stop_tokens(self) -> list[int]:
+        ends = transformers_model(self._model).generation_config.eos_token_id
+        ends = ends if isinstance(ends, list | tuple) else [ends]
+        return sorted({self._examples.tokenizer.eos_token_id, *ends} - {None})
 
     def _media(self, prompt: Document) -> dict[str, Any]:
         return {

@@ -15,6 +15,10 @@ FILE = f"{NAME}.safetensors"
 FORMAT_VERSION = 1
 
 
+class ValueHead(nn.Linear):
+    """A class of its own, so that other trainers can tell it from a user's module."""
+
+
 def is_value_head(weight_name: str) -> bool:
     return weight_name.split(".")[-2:-1] == [NAME]
 
@@ -24,9 +28,11 @@ def attach_value_head(model: nn.Module, saved: Path | None) -> None:
     inner = transformers_model(model)
     if is_classifier(inner) or (hasattr(inner, NAME) and saved is None):  # Trainer refuses the first
         return
-    like, width = next(inner.get_input_embeddings().parameters()), inner.get_output_embeddings().in_features
+    # Beside fp32 adapters on a bf16 model, a bf16 head would round its steps away.
+    like = max(inner.parameters(), key=lambda weight: (weight.requires_grad, weight.element_size()))
+    width = inner.get_output_embeddings().in_features
     state = {"weight": torch.zeros(1, width), "bias": torch.zeros(1)} if saved is None else _read(saved, width)
-    head = nn.Linear(width, 1, device="meta")
+    head = ValueHead(width, 1, device="meta")
     head.load_state_dict({name: values.to(like.device, like.dtype) for name, values in state.items()}, assign=True)
     setattr(inner, NAME, head)
 

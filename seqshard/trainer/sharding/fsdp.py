@@ -43,16 +43,17 @@ class FSDPWeights(Weights):
 
     def place(self) -> None:
         if not isinstance(self.model, FSDPModule):
-            self._shard()
+            self._shard(self.accelerator.state.fsdp_plugin)
         _reshard(self.model)
 
-    def _shard(self) -> None:
-        model, plugin = self.model, self.accelerator.state.fsdp_plugin
+    def _shard(self, plugin: Any) -> None:
+        model = self.model
         compute_dtype = _COMPUTE_DTYPES.get(self.accelerator.mixed_precision)
         values = {name: weight.detach() for name, weight in model.named_parameters()}
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
         pins = offloads and self.mesh.device.type != "cpu"
         _share_buffers(model, self.mesh.device)
+        _share_generation_config(transformers_model(model))
         _empty_weights(model, trained_dtype=torch.float32 if compute_dtype else None)
 
         # Casting a unit's inputs would round what the stock model keeps in fp32: rotary tables, a video's times.
@@ -69,7 +70,7 @@ class FSDPWeights(Weights):
             fully_shard(unit, mp_policy=policy, reshard_after_forward=reshards, **options)
         fully_shard(model, mp_policy=precision, reshard_after_forward=False, **options)
         self._fill(values, torch.device("cpu") if offloads else self.mesh.device)
-        if plugin.activation_checkpointing and any(weight.requires_grad for weight in model.parameters()):
+        if plugin.activation_checkpointing:
             transformers_model(model).gradient_checkpointing_enable({"use_reentrant": False})
 
     @torch.no_grad()
@@ -91,7 +92,12 @@ class FSDPWeights(Weights):
         self.place()
 
     def hold_frozen(self, model: nn.Module) -> None:
-        FSDPWeights(model, self.mesh, self.accelerator).place()
+        if isinstance(model, FSDPModule):
+            return
+        plugin = copy(self.accelerator.state.fsdp_plugin)
+        # The plugin names the trained model's layers, and this model may have others.
+        plugin.transformer_cls_names_to_wrap, plugin.activation_checkpointing = None, False
+        FSDPWeights(model, self.mesh, self.accelerator)._shard(plugin)
         model.register_forward_hook(_reshard)
 
     @torch.no_grad()
@@ -137,7 +143,6 @@ def _reshard(model: nn.Module, *hook_arguments: Any) -> None:
 
 def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
     """The modules that are gathered by themselves, inner ones first. A tied head stays with the root."""
-    plugin = copy(plugin)  # it would keep this model's layer classes for the next
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     inner = transformers_model(model)
@@ -173,6 +178,13 @@ def _empty_weights(model: nn.Module, trained_dtype: torch.dtype | None) -> None:
 def _share_buffers(model: nn.Module, device: torch.device) -> None:
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         _set(model, name, _from_first_rank(buffer, device))
+
+
+def _share_generation_config(model: Any) -> None:
+    """A model that was built from its config lacks the saved one, and so some of its stop tokens."""
+    if model.can_generate():
+        dist.broadcast_object_list(first := [model.generation_config], 0)
+        (model.generation_config,) = first
 
 
 def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:

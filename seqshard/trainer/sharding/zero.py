@@ -51,6 +51,10 @@ class ZeROWeights(Weights):
                 yield
             finally:
                 engine.destroy()
+                # The next engine would keep these, and its backward would go through this one.
+                for module in self.model.modules():
+                    for name in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+                        vars(module).pop(name, None)
 
     def hold_frozen(self, model: nn.Module) -> None:
         # An engine removes its hooks when it is collected.

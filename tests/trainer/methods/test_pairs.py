@@ -47,7 +47,8 @@ def dpo_in_one_process(model, documents, reference=None, **settings):
 def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settings):
     processor = processor_of(model.config.model_type)
     options = {"train_dataset": records, "processing_class": processor, "reference_model": reference, **settings}
-    results = ranks(2, 2).run(train_method, launcher(name), "DPOTrainer", model, folder, options, num_train_epochs=2)
+    more = {"num_train_epochs": 2, "gradient_checkpointing": True, "evaluates": True}
+    results = ranks(2, 2).run(train_method, launcher(name), "DPOTrainer", model, folder, options, **more)
     saved = saved_state(folder, model, auto_class(model.config.model_type))
     expected = dpo_in_one_process(model, pair_documents(processor, records), reference, **settings)
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
@@ -84,6 +85,14 @@ def test_dpo_logs_and_evaluates_means_over_all_pairs(ranks, tmp_path):
         for history, _ in results:
             for name, values in {"loss": loss, **means}.items():
                 assert history[place][prefix + name] == pytest.approx(values.double().mean().item(), abs=LOSS_TOLERANCE)
+
+
+def test_a_reward_model_is_scored_at_the_same_token_before_and_in_training(ranks, tmp_path):
+    model = classifier()
+    model.config.pad_token_id = None
+    options = {"train_dataset": pairs(chat=False)[:4], "processing_class": processor_of("llama")}
+    ((history, _),) = ranks().run(train_method, {}, "RewardTrainer", model, tmp_path, options, evaluates=True)
+    assert history[0]["eval_loss"] == pytest.approx(steps_of(history)[0]["loss"], abs=LOSS_TOLERANCE)
 
 
 def train_from_unequal_weights(mesh, folder):

@@ -1,13 +1,17 @@
 """Whole runs of GRPO and PPO: they learn, resume, and stop on every rank when a reward fails."""
 
+import asyncio
+import importlib
 import math
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TrainingArguments
 
 import seqshard
+from seqshard.trainer.methods.value_head import attach_value_head
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.methods import Judge, classifier, pairs, policy, prompts, sampled, steps_of, train_method
@@ -16,6 +20,8 @@ from tests.support.steps import raised_by
 from tests.support.training import make_trainer
 
 pytestmark = pytest.mark.slow
+
+LOOPS = {}
 
 
 def options_for(*rewards, **more):
@@ -148,7 +154,8 @@ def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
 
 
 async def only_for_odd(number, **others):
-    assert others.keys() == {"prompts", "completions", "completion_ids"}
+    assert LOOPS.setdefault("first", asyncio.get_running_loop()) is asyncio.get_running_loop()
+    assert others.keys() - {"bonus"} == {"prompts", "completions", "completion_ids"}
     assert [messages[0]["role"] for messages in (others["prompts"][0], others["completions"][0])] == [
         "user",
         "assistant",
@@ -156,21 +163,33 @@ async def only_for_odd(number, **others):
     return [4 if one % 2 else None for one in number]
 
 
-def numbers(number):
-    return torch.tensor(number)
+def numbers(number, bonus):
+    return torch.tensor(number) + torch.tensor([one or 0 for one in bonus])
 
 
 def test_rewards_add_up_by_their_weights_where_they_apply(ranks, tmp_path):
     options = options_for(f"{__name__}:only_for_odd", numbers, reward_weights=[0.5, -1])
+    options["train_dataset"][0]["bonus"] = 8  # a column that the second replica never sees
     (history, _), *_ = ranks(2, 2).run(train_method, {}, "GRPOTrainer", policy(), tmp_path, options)
     log = steps_of(history)[0]
-    assert [log[name] for name in ("reward", "reward_only_for_odd", "reward_numbers")] == [1 - 3.5, 4, 3.5]
+    assert [log[name] for name in ("reward", "reward_only_for_odd", "reward_numbers")] == [1 - 4.5, 4, 4.5]
     assert (log["equal_rewards"], log["loss"], log["grad_norm"]) == (1, 0, 0)
 
 
 def refusal(mesh, folder, kind, model, options):
     with launched({}):
         return raised_by(make_trainer, mesh, model, folder, {"data_collator": None, **options}, getattr(seqshard, kind))
+
+
+def after_ppo():
+    attach_value_head(model := policy(), None)
+    return model
+
+
+def with_plain_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig())
 
 
 PAIRS = {"train_dataset": pairs(), "processing_class": byte_tokenizer()}
@@ -197,6 +216,10 @@ PAIRS = {"train_dataset": pairs(), "processing_class": byte_tokenizer()}
         ("DPOTrainer", lambda: with_lora(policy("qwen2"), bias="all"), PAIRS, "is trained outside the adapter"),
         ("RewardTrainer", policy, PAIRS, "AutoModelForSequenceClassification and num_labels=1"),
         ("Trainer", classifier, {}, "seqshard.RewardTrainer"),
+        ("Trainer", after_ppo, {}, "del model.value_head"),
+        ("PPOTrainer", lambda: "a/name", options_for(), "Load it with from_pretrained"),
+        ("DPOTrainer", lambda: with_lora(policy(), init_lora_weights="pissa"), PAIRS, "rewrites the base weights"),
+        ("RewardTrainer", lambda: with_plain_lora(classifier()), PAIRS, 'task_type="SEQ_CLS"'),
     ],
 )
 def test_a_mistake_is_named(ranks, tmp_path, kind, model, options, message):
@@ -209,3 +232,55 @@ def test_a_bad_record_on_one_replica_stops_every_rank(ranks, tmp_path, kind, opt
     records = [*options["train_dataset"][:3], {"question": "?"}]
     for error in ranks(2, 2).run(failure, {}, kind, policy(), tmp_path, {**options, "train_dataset": records}):
         assert 'it has "question", but needs' in error
+
+
+@pytest.mark.parametrize("name", ["ddp", FSDP2])
+@pytest.mark.parametrize("limited", ["policy", "judge"])
+def test_a_prompt_that_is_too_long_for_a_model_on_one_replica_stops_every_rank(ranks, tmp_path, name, limited):
+    rewards = [(classifier("gpt2"), byte_tokenizer())] if limited == "judge" else []
+    options = options_for(*rewards, train_dataset=[*prompts()[:3], {"prompt": "long " * 30, "number": 3}])
+    model = policy("gpt2" if limited == "policy" else "llama")
+    for error in ranks(2, 2).run(failure, launcher(name), "GRPOTrainer", model, tmp_path, options):
+        assert "has learned only 128" in error
+
+
+def test_a_reward_that_fails_in_an_evaluation_loses_no_step(ranks, tmp_path):
+    options = options_for(Failing("raises"), train_dataset=prompts()[:8], eval_dataset=prompts()[8:])
+    steps = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 100}
+    errors = ranks(2).run(failure, {}, "GRPOTrainer", policy(), tmp_path, options, **steps)
+    assert all(error.startswith("RewardError") for error in errors)
+    assert (tmp_path / "checkpoint-2/seqshard_checkpoint.json").exists()
+
+
+def with_the_first_ranks_generation_config(mesh, folder):
+    model = policy()
+    if mesh.dp_rank or mesh.sp_rank:  # as in a model that was built on the meta device
+        model.generation_config.eos_token_id = 2
+    environment = launcher("fsdp2", "--fsdp_transformer_layer_cls_to_wrap=LlamaDecoderLayer")
+    options = options_for(Judge(), (classifier("qwen2"), byte_tokenizer()))
+    return train_method(mesh, environment, "GRPOTrainer", model, folder, options, learning_rate=0)
+
+
+def test_under_fsdp2_all_ranks_stop_as_the_first_does_and_a_judge_may_have_other_layers(ranks, tmp_path):
+    expected = ranks(2, 2).run(train_method, {}, "GRPOTrainer", policy(), tmp_path, options_for(), learning_rate=0)
+    assert sampled(ranks(2, 2).run(with_the_first_ranks_generation_config, tmp_path)) == sampled(expected)
+
+
+def test_beside_fp32_adapters_the_value_head_is_in_fp32():
+    attach_value_head(model := with_lora(policy().bfloat16()), None)
+    assert model.value_head.weight.dtype == torch.float32
+
+
+def arguments_refusal(mesh, folder, by_trl):
+    with launched({}):
+        kind = importlib.import_module("trl").GRPOConfig if by_trl else TrainingArguments
+        args = kind(str(folder), use_cpu=mesh.device.type == "cpu", bf16=False, metric_for_best_model="loss")
+        return raised_by(seqshard.GRPOTrainer, policy(), args, **options_for())
+
+
+@pytest.mark.parametrize(
+    ("by_trl", "message"),
+    [(False, 'metric_for_best_model="reward"'), pytest.param(True, "TRL's GRPOConfig", marks=pytest.mark.extras)],
+)
+def test_arguments_that_would_mislead_are_refused(ranks, tmp_path, by_trl, message):
+    assert message in ranks().run(arguments_refusal, tmp_path, by_trl)[0]
