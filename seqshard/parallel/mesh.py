@@ -110,6 +110,8 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     """Cached, because every new mesh opens communicators that live as long as `world`."""
     dp = world.size() // (sp * pp)
     device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
+    # A new NCCL group would give up after ten minutes, and a rank may wait longer for its neighbours to decode.
+    device_mesh.get_group("sp").set_timeout(world._get_backend(device).options._timeout)
     return Mesh(
         device_mesh=device_mesh,
         device=device,

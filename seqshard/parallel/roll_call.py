@@ -84,7 +84,7 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
 
 @contextmanager
 def together(kind: type[Exception]) -> Iterator[None]:
-    """A block in which no rank is left waiting, after which all meet. If it raised on one, the others raise a `kind`."""
+    """A block that leaves no rank waiting, after which all meet. If it raised on one, the others raise a `kind`."""
     try:
         yield
     except Exception as error:

@@ -14,9 +14,9 @@ from seqshard.rollout.decoding import Row, Sample
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.origin import Origin
 from seqshard.rollout.prefilling import prefill_states
-from seqshard.rollout.prompts import Prompt, read_prompts, token_ids
+from seqshard.rollout.prompts import Prompt, read_prompts, token_ids, with_seeds
 from seqshard.rollout.rounds import plan_rounds, run_round
-from seqshard.rollout.runner import Runner
+from seqshard.rollout.runner import Runner, running
 from seqshard.rollout.sampling import Sampling, check_count
 
 _BATCH_SIZE, _PREFILL_TOKENS = 64, 32_768
@@ -29,7 +29,7 @@ def generate(
     max_new_tokens: int,
     num_samples: int = 1,
     temperature: float = 1.0,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     top_k: int | None = None,
     top_p: float | None = None,
     stop_tokens: Iterable[int] | None = None,
@@ -49,22 +49,23 @@ def generate(
     The ranks of an SP group pass the same arguments, and all get all the samples. With sharded weights every
     replica must call this, if need be with no prompts. docs/rollouts.md describes each argument.
     """
-    runner = Runner(model)
-    with runner.sampling():
+    with running(model) as runner:
         with runner.meeting() as roll:
             runner.check()
             counters = _counters(counters)
             check_count("num_samples", num_samples)
             check_count("max_batch_size", max_batch_size)
             stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
-            sampling = Sampling(max_new_tokens, temperature, seed, top_k, top_p, stops, suppressed, speculative_tokens)
+            sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens)
             _check_rewinding(runner, speculative_tokens=speculative_tokens, reuse_prefix=reuse_prefix)
-            requests = _merge_equal(read_prompts(runner, prompts, media, max_new_tokens))
+            requests = _merge_equal(with_seeds(read_prompts(runner, prompts, media, max_new_tokens), seed))
             offered = read_handoffs(handoffs, len(requests))
             origin = None if handoffs is None else Origin(runner, model_name, weights_version)
             most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
             settings = (sampling, num_samples, reuse_prefix, [handoff is None for handoff in offered])
             rounds = _enrol(roll, runner, requests, most_prompts, max_prefill_tokens, settings)
+            roll.sequences = 1
+        _check_same_call(roll)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix, counters)
         rows = [
             row
@@ -88,17 +89,17 @@ def prefill(
 
     Ranks call it as they call `generate`, and each gets all the handoffs, on the host.
     """
-    runner = Runner(model)
-    with runner.sampling():
+    with running(model) as runner:
         with runner.meeting() as roll:
             runner.check()
             counters = _counters(counters)
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
             rounds = _enrol(roll, runner, requests, len(requests), max_prefill_tokens, str(weights_version))
+        _check_same_call(roll)
         handoffs: dict[Prompt, Handoff] = {}
         for part in _as_many_as_anyone(rounds, roll):
-            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters)
+            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters, "cpu")
             handoffs |= {prompt: origin.seal(prompt, states.pop(prompt, [])) for prompt in part}
     return [handoffs[prompt] for prompt in requests]
 
@@ -131,9 +132,9 @@ def _check_rewinding(runner: Runner, **settings: Any) -> None:
 
 
 def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
-    """Equal prompts have equal samples, so they become one object, and are computed once."""
+    """Equal prompts with one seed have equal samples, so they become one object, and are computed once."""
     firsts: dict[bytes, Prompt] = {}
-    return [firsts.setdefault(prompt.digest, prompt) for prompt in prompts]
+    return [firsts.setdefault(prompt.stream, prompt) for prompt in prompts]
 
 
 def _enrol(
@@ -142,9 +143,18 @@ def _enrol(
     """Plan the rounds, and tell `roll` how many they are, and what the ranks of an SP group must agree on."""
     check_count("max_prefill_tokens", local_tokens)
     rounds = plan_rounds(list(dict.fromkeys(requests)), most_prompts, local_tokens * runner.mesh.sp_size)
-    agreed = ([prompt.digest for prompt in requests], list(map(len, rounds)), settings)
+    agreed = ([prompt.stream for prompt in requests], list(map(len, rounds)), settings)
     roll.checksum, roll.local_tokens = zlib.crc32(repr(agreed).encode()), len(rounds)
     return rounds
+
+
+def _check_same_call(roll: RollCall) -> None:
+    """Each rank that is in `generate` has counted itself as one sequence."""
+    if 0 < roll.sequences < roll.size:
+        raise BatchError(
+            "Some ranks called generate and others prefill, but they share weights or an SP group, and would wait for "
+            "each other. Make the same call on all, if need be with no prompts."
+        )
 
 
 def _as_many_as_anyone(rounds: list[list[Prompt]], roll: RollCall) -> list[list[Prompt]]:

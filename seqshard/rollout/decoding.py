@@ -14,6 +14,7 @@ from seqshard.rollout.state import State
 
 _LOOKUP_LENGTHS = (3, 2)
 _EXTENSION_TOKENS = 256
+_EXTENSION_SCORES = 2**22  # for each head, in a step
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Row:
 
     def __init__(self, prompt: Prompt, number: int, sampling: Sampling) -> None:
         self.prompt, self.number, self._sampling = prompt, number, sampling
-        self.stream = sampling.stream(prompt.digest, number)
+        self.stream = prompt.stream + f"{number},".encode()
         self.first_position = prompt.last_position
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
@@ -101,8 +102,9 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     if not len(rest):
         return state
     memory = DecodingMemory([state], [length], [0], runner.device)
-    for fed in range(0, len(rest), _EXTENSION_TOKENS):
-        ids = rest[fed : fed + _EXTENSION_TOKENS]
+    width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
+    for fed in range(0, len(rest), width):
+        ids = rest[fed : fed + width]
         positions = torch.arange(len(ids)) + prompt.last_position - len(rest) + fed
         runner.anyone(True)
         runner.step(ids, positions, prompt.largest_position, memory.advance([fed], len(ids)), scored=slice(1))

@@ -17,6 +17,7 @@ _IRRELEVANT = re.compile(
     r"_.*|output_.*|.*_token_id|.*drop.*|architectures|dtype|id2label|initializer_range|label2id|problem_type"
     r"|return_dict|router_aux_loss_coef|tie_word_embeddings|transformers_version|use_cache"
 )
+_ALWAYS_EXTENDED = 512
 
 
 class Origin:
@@ -35,10 +36,11 @@ class Origin:
         self._settings = {name: value for name, value in config.items() if not _IRRELEVANT.fullmatch(name)}
         self._name = runner.model.config.name_or_path if model_name is None else model_name
         self._weights_version = str(weights_version)
+        self._variant = {"adapters": _active_adapters(runner.model), "quantization": _quantization(runner.model.config)}
 
     def seal(self, prompt: Prompt, state: State) -> Handoff:
         fields = {
-            "model": {"name": self._name, "settings": self._settings},
+            "model": {"name": self._name, "settings": self._settings, **self._variant},
             "weights_version": self._weights_version,
             "prompt": {
                 "tokens": prompt.tokens,
@@ -72,8 +74,22 @@ class Origin:
         for key in sorted(settings.keys() & self._settings.keys()):
             if settings[key] != self._settings[key]:
                 raise Rejection("model", f"its model has {key}={settings[key]!r}, not {self._settings[key]!r}")
+        for key, ours in self._variant.items():
+            if (theirs := header["model"][key]) != ours:
+                raise Rejection("model", f"its model has {key}={theirs!r}, not {ours!r}")
         if version != self._weights_version:
             raise Rejection("weights", f"it is from weights {version!r}, not {self._weights_version!r}")
+
+
+def _active_adapters(model: Any) -> list[str]:
+    """PEFT's layers have `disable_adapters` as a flag, and transformers' models as a method."""
+    layers = (module for module in model.modules() if getattr(module, "disable_adapters", None) is False)
+    return sorted({name for layer in layers for name in layer.active_adapters})
+
+
+def _quantization(config: Any) -> Any:
+    """A vision-language model has it in its outer config."""
+    return json.loads(config.to_json_string(use_diff=False)).get("quantization_config")
 
 
 def _position_offset(prompt: Prompt) -> int:
@@ -92,6 +108,8 @@ def _usable_length(theirs: dict[str, Any], prompt: Prompt, reuse_prefix: bool) -
     length = next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))
     if not length:
         raise Rejection("prompt", "its state covers no part of the prompt")
+    if len(prompt.tokens) - 1 - length > max(length, _ALWAYS_EXTENDED):
+        raise Rejection("prompt", "its state covers so little of the prompt that a sharded prefill is faster")
     if prompt.media is not None and (prompt.media.kinds[length:] != TEXT).any():
         raise Rejection("prompt", "its prompt differs before the last image or video")
     if theirs["long_frequencies"] != list(prompt.long_frequencies):

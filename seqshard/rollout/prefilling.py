@@ -24,11 +24,16 @@ from seqshard.rollout.state import ATTENTION, DELTA_NET, LayerState, State, toke
 
 
 def prefill_states(
-    runner: Runner, prompts: list[Prompt], wanted: Sequence[Sequence[Prompt]], counters: Counters
+    runner: Runner,
+    prompts: list[Prompt],
+    wanted: Sequence[Sequence[Prompt]],
+    counters: Counters,
+    home: torch.device | str,
 ) -> dict[Prompt, State]:
     """The state before the last token, of those `prompts` that are in this rank's entry of `wanted`.
 
     The prompts share one forward, each as a document. A prompt of one token has no state, and gets no entry.
+    Each layer's state moves to `home` as soon as it has arrived.
     """
     prompts = [prompt for prompt in prompts if len(prompt.tokens) > 1]
     if not runner.anyone(bool(prompts)):
@@ -43,7 +48,7 @@ def prefill_states(
         tower_share = TowerShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
-    recorder = _Recorder(layout, numbers, counters)
+    recorder = _Recorder(layout, numbers, counters, home)
     runner.prefill(ids, layout, tower_share, recorder)
     counters.prefilled_tokens += len(ids)
     return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], recorder.states, strict=True)}
@@ -92,8 +97,8 @@ class _Route:
 class _Recorder:
     """A `Memory` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters) -> None:
-        self._layout, self._wanted, self._counters = layout, wanted, counters
+    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, home: torch.device | str) -> None:
+        self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, home
         self._routes: dict[int | None, _Route] = {}
         self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
 
@@ -108,13 +113,13 @@ class _Recorder:
         for state, both in zip(self.states, arrived, strict=True):
             keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
             tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
-            state.append(LayerState(ATTENTION, scoring.window, tensors))
+            state.append(LayerState(ATTENTION, scoring.window, tensors).to(self._home))
         return ulysses_attention(query, key, value, self._layout, scoring)
 
     def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
         route = self._route(weight.shape[1])
         for state, inputs in zip(self.states, route(states[route.rows], self._counters), strict=True):
-            state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}))
+            state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}).to(self._home))
         return silu_convolution(states, weight, crossings)
 
     def delta_rule(
@@ -124,5 +129,5 @@ class _Recorder:
         route = self._route(2)
         output, last = delta_rule_with_states(query, key, value, log_decay, rate, crossings, route.rows)
         for state, recurrent in zip(self.states, route(last, self._counters), strict=True):
-            state[-1].tensors["recurrent"] = recurrent[0]
+            state[-1].tensors["recurrent"] = recurrent[0].to(self._home)
         return output

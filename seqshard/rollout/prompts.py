@@ -1,7 +1,7 @@
 """Check a rollout's prompts and their images, and work out their positions."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -29,6 +29,7 @@ class Prompt:
     """Of the images and videos, their places and their positions."""
     long_frequencies: tuple[int, ...]
     """The LongRoPE limits that it is beyond. Only prompts that agree in these can share a forward."""
+    seed: int = 0
 
     @cached_property
     def last_position(self) -> int:
@@ -41,6 +42,19 @@ class Prompt:
     @cached_property
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(repr((self.tokens, self.media_digest)).encode())
+
+    @property
+    def stream(self) -> bytes:
+        """What its samples' noise is drawn from."""
+        return self.digest + f"{self.seed},".encode()
+
+
+def with_seeds(prompts: list[Prompt], seed: Any) -> list[Prompt]:
+    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(len(prompts), 1)
+    is_whole = all(isinstance(one, Integral) and not isinstance(one, bool) for one in seeds)
+    if not is_whole or (seeds is seed and len(seeds) != len(prompts)):
+        raise BatchError(f"seed must be a whole number, or a list with one for each prompt, not {seed!r}.")
+    return [replace(prompt, seed=int(one)) for prompt, one in zip(prompts, seeds, strict=False)]
 
 
 def read_prompts(runner: Runner, prompts: Any, media: Any, new_tokens: int) -> list[Prompt]:

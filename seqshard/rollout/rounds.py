@@ -44,19 +44,21 @@ def run_round(
     wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
     own = wanted[runner.mesh.sp_rank]
 
-    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters)
-    for prompt in filter(handed.__contains__, own):
-        state, length = handed[prompt]
-        states[prompt] = extend(runner, prompt, [layer.to(runner.device) for layer in state], length)
-
+    states = prefill_states(
+        runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters, runner.device
+    )
     rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
-    for start in range(0, len(rows), max_batch_size):
-        batch = rows[start : start + max_batch_size]
-        memory = _memory(runner, batch, states)
-        if start + max_batch_size >= len(rows):
-            states.clear()  # so that the memory alone holds them, and can free them
-        decode(runner, batch, memory, sampling, counters)
-        del memory
+    with runner.on_its_own():
+        for prompt in filter(handed.__contains__, own):
+            state, length = handed[prompt]
+            states[prompt] = extend(runner, prompt, [layer.to(runner.device) for layer in state], length)
+        for start in range(0, len(rows), max_batch_size):
+            batch = rows[start : start + max_batch_size]
+            memory = _memory(runner, batch, states)
+            if start + max_batch_size >= len(rows):
+                states.clear()  # so that the memory alone holds them, and can free them
+            decode(runner, batch, memory, sampling, counters)
+            del memory
     wait_for_others(runner)
     return rows
 

@@ -1,9 +1,10 @@
 """Run a parallelized model for a rollout, through whatever wraps it, and in step with the ranks that share it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from threading import RLock
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.documents import Documents
@@ -20,7 +20,7 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.batch import Shard
 from seqshard.patches.delta_net import delta_net_forward
-from seqshard.patches.inspection import check_modules, check_still_patched
+from seqshard.patches.inspection import check_modules, check_still_patched, is_classifier
 from seqshard.patches.memory import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
 from seqshard.patches.positions import kept_frequencies
 from seqshard.patches.sharded_call import run_on_shard
@@ -47,7 +47,7 @@ class Runner:
         self.decoder = self.family.decoder(self.model)
         self.vision = self.family if isinstance(self.family, VisionFamily) else None
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
-        self._root = _without_needless_wrappers(model)
+        self._root = _outermost_needed(model, self.model)
         self.in_lockstep = any(isinstance(module, FSDPModule) for module in model.modules()) or any(
             hasattr(weight, "ds_id") for weight in model.parameters()
         )
@@ -55,6 +55,10 @@ class Runner:
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
 
     def check(self) -> None:
+        if is_classifier(self.model):
+            raise UnsupportedModelError(
+                f"{type(self.model).__name__} predicts no tokens. Load the model with AutoModelForCausalLM."
+            )
         check_modules(self.model, self.family)
         check_still_patched(self.backbone)
         for name, module in self.decoder.named_modules():
@@ -81,18 +85,25 @@ class Runner:
         return bool(flag)
 
     @contextmanager
-    def sampling(self) -> Iterator[None]:
-        """No gradients and no dropout within this, and no trace afterwards."""
-        with _TURN, torch.no_grad(), kept_frequencies(self.decoder):
-            training = [module for module in self._root.modules() if module.training]
-            for module in training:
-                module.training = False
-            try:
+    def on_its_own(self) -> Iterator[None]:
+        """Around decoding. With whole weights that has no collective, so an error in it can reach the SP group."""
+        with nullcontext() if self.in_lockstep else self.meeting():
+            yield
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        training = [module for module in self._root.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with kept_frequencies(self.decoder):
                 yield
-            finally:
-                for module in training:
-                    module.training = True
-            # A forward without a backward leaves FSDP2's root whole.
+        finally:
+            for module in training:
+                module.training = True
+            # Within a caller's autocast, the weights' casts would serve the next step, without gradients.
+            torch.clear_autocast_cache()
+            # A forward without a backward leaves FSDP2's root whole, and so it would miss the next optimizer step.
             for module in self._root.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
@@ -133,9 +144,31 @@ class Runner:
         return results[0]
 
 
-def _without_needless_wrappers(model: nn.Module) -> nn.Module:
-    """DDP would broadcast buffers between replicas that are not in step, and torch.compile trace each new shape."""
-    if isinstance(model, DistributedDataParallel):
-        return _without_needless_wrappers(model.module)
-    compiled = model._modules.get("_orig_mod")
-    return model if compiled is None else _without_needless_wrappers(compiled)
+@contextmanager
+def running(model: nn.Module) -> Iterator[Runner]:
+    """No gradients, dropout or compiling within this, and no trace afterwards."""
+    # Buffers that were made in inference mode could not be written to by the next training step.
+    with _TURN, torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        runner = Runner(model)
+        # A new thread starts on the first GPU, and collectives of objects use the current one.
+        with torch.accelerator.device_index(runner.mesh.device.index), runner._without_trace():
+            yield runner
+
+
+def _outermost_needed(model: nn.Module, inner: nn.Module) -> nn.Module:
+    """DDP would broadcast buffers between replicas that are not in step, and a user's module has its own forward."""
+    names = next(name for name, module in model.named_modules() if module is inner).split(".")
+    path = list(accumulate(filter(None, names), nn.Module.get_submodule, initial=model))
+    others = [module for module in path[:-1] if not _passes_arguments_on(module)]
+    if not others:
+        return model
+    if any(isinstance(module, FSDPModule) for module in path[: path.index(others[-1]) + 1]):
+        raise UnsupportedModelError(
+            f"FSDP2 gathers weights in the forward of {type(others[-1]).__name__}, which a rollout cannot call. "
+            "Apply fully_shard to the transformers model within it, and pass that."
+        )
+    return path[path.index(others[-1]) + 1]
+
+
+def _passes_arguments_on(wrapper: nn.Module) -> bool:
+    return any(cls.__module__.startswith(("deepspeed.", "peft.", "torch._dynamo.")) for cls in type(wrapper).__mro__)

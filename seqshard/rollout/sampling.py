@@ -19,7 +19,6 @@ from seqshard.parallel.precision import accumulator_dtype
 class Sampling:
     max_new_tokens: int
     temperature: float
-    seed: int
     top_k: int | None
     top_p: float | None
     stop_tokens: frozenset[int]
@@ -29,17 +28,14 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("speculative_tokens", self.speculative_tokens, least=0)
-        if not _is_number(self.seed) or not isinstance(self.seed, Integral):
-            raise BatchError(f"seed must be a whole number, not {self.seed!r}.")
         if self.top_k is not None:
             check_count("top_k", self.top_k, remedy=" None turns it off.")
-        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
-            raise BatchError(f"temperature must be a finite number above 0, or 0 for greedy, not {self.temperature!r}.")
+        if not _is_number(self.temperature) or not (self.temperature == 0 or 1e-20 < self.temperature < math.inf):
+            raise BatchError(
+                f"temperature must be a finite number above 1e-20, or 0 for greedy, not {self.temperature!r}."
+            )
         if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
             raise BatchError(f"top_p must be above 0 and at most 1, not {self.top_p!r}. None turns it off.")
-
-    def stream(self, prompt_digest: bytes, sample: int) -> bytes:
-        return prompt_digest + f"{int(self.seed)},{sample},".encode()
 
     def choose(self, logits: Tensor, draws: list[tuple[bytes, int]]) -> tuple[list[int], list[float]]:
         """Each row's token and its log-probability. A draw is a sample's stream, and which of its tokens this is."""

@@ -21,7 +21,7 @@ from tests.rollout.common import (
 )
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import REAL_MODEL, tiny
-from tests.support.reference import document_statistics
+from tests.support.reference import LOSS_TOLERANCE, document_statistics, mean_loss
 from tests.support.samples import Video, sample
 from tests.support.steps import raised_by
 
@@ -119,6 +119,18 @@ def test_longrope_prompts_on_either_side_of_the_limit_get_their_own_frequencies(
     samples, _ = ranks(sp=2).run(roll_on_ranks, model, documents, temperature=0)[0]
     assert tokens_of(samples) == [[stock_greedy(model, document)] for document in documents]
     assert_stock_log_probs(model, documents, samples)
+
+
+def _train_after_inference_mode(mesh, model, documents):
+    with torch.inference_mode():
+        roll(parallel(mesh, model), documents)
+    return model(**to_device(collate(documents)[0], mesh.device)).loss.item()
+
+
+def test_a_rollout_in_inference_mode_leaves_longrope_fit_for_training(ranks):
+    model, documents = _longrope(), make_documents([8])
+    expected = pytest.approx(mean_loss(model, documents).item(), abs=LOSS_TOLERANCE)
+    assert ranks().run(_train_after_inference_mode, model, documents) == [expected]
 
 
 def _between_long_batches(mesh, model, before, documents, after):

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,7 +28,7 @@ from tests.rollout.common import (
     tokens_of,
 )
 from tests.support.batches import Document, make_documents
-from tests.support.models import tiny
+from tests.support.models import tiny, with_lora
 from tests.support.samples import Image, sample
 
 STORED = Path(__file__).parent / "stored"
@@ -82,15 +84,22 @@ def _serve(mesh, model, documents, folder):
     def answer(number):
         return roll(model, [documents[number]], handoffs=[handoffs[number]], **options)
 
+    def answer_later(number):
+        """While another request is in the head, where the model is least like itself."""
+        is_in_head.wait(0 if number == 0 else 10)
+        return answer(number)
+
+    is_in_head = threading.Event()
+    model.lm_head.register_forward_pre_hook(lambda *_: is_in_head.set() or time.sleep(0.01))
     with ThreadPoolExecutor(4) as threads:
-        answers = list(threads.map(answer, [*range(len(documents))] * 2))
+        answers = list(threads.map(answer_later, [*range(len(documents))] * 2))
     assert model.training
     return answers, roll(model, documents, handoffs=handoffs, **options)
 
 
 @pytest.mark.slow
 def test_one_process_prefills_and_another_serves_concurrent_requests(ranks, tmp_path):
-    model, documents = tiny("qwen3_5_text"), make_documents([70, 2, 1, 9])
+    model, documents = tiny("qwen3_5"), make_documents([70, 2, 1, 9])
     ranks(sp=2).run(_save, model, documents, tmp_path)
     assert len(list(tmp_path.iterdir())) == 4
     answers, (batched, batch_counters) = ranks().run(_serve, model, documents, tmp_path)[0]
@@ -183,6 +192,8 @@ REJECTIONS = {
     "name": ("model", "is from 'other'", {"options": {"model_name": "other"}}),
     "type": ("model", "model_type='granite'", {"model": lambda: tiny("granite")}),
     "setting": ("model", "rms_norm_eps=0.1", {"model": lambda: tiny(rms_norm_eps=0.1)}),
+    "adapter": ("model", "adapters=['default'], not []", {"model": lambda: with_lora(tiny())}),
+    "quantised": ("model", "quantization={'bits': 4}", {"model": lambda: tiny(quantization_config={"bits": 4})}),
     "weights": ("weights", "weights '0', not 'step-1'", {"options": {"weights_version": 0}}),
     "prompt": ("prompt", "another prompt", {"documents": make_documents([3], seed=1)}),
     "dtype": ("layers", "'bfloat16'", {"model": lambda: tiny().bfloat16()}),
@@ -221,6 +232,16 @@ def test_a_handoff_that_does_not_fit_is_counted_and_its_prompt_recomputed(ranks,
     assert (counters.rejections, counters.prefilled_tokens, counters.reused_tokens) == ({reason: 1}, 2, 5)
     assert len(warned) == 1 and "handoff of prompt 0" in warned[0] and message in warned[0]
     assert_stock_log_probs(model, documents, samples)
+
+
+def _decode_without_adapter(mesh, model, documents):
+    handoffs = _prefill(mesh, model, documents)
+    with model.disable_adapter():
+        return _decode(mesh, model, documents, handoffs)[1].rejections
+
+
+def test_the_state_of_a_policy_does_not_serve_its_reference(ranks):
+    assert ranks().run(_decode_without_adapter, with_lora(tiny()), make_documents([5])) == [{"model": 1}]
 
 
 def _own_copy(mesh, model, documents, by_rank):
@@ -272,6 +293,7 @@ def test_qwen3_5_hands_text_to_the_same_checkpoint_loaded_without_its_tower(rank
     ("model_type", "shared", "added", "reused"),
     [
         ("llama", 12, 300, 11),
+        ("llama", 12, 600, 0),
         ("llama", 7, 5, 7),
         ("llama", 7, 0, 6),
         ("llama", 0, 5, 0),

@@ -90,6 +90,7 @@ def _bad_on_the_last_rank(mesh, model, good, bad):
         ({"temperature": float("nan")}, "temperature must be"),
         ({"temperature": -1}, "temperature must be"),
         ({"seed": None}, "seed must be"),
+        ({"seed": [1, 2, 3, 4, 5, 6, 7]}, "one for each prompt"),
         ({"top_k": 0}, "top_k must be"),
         ({"top_p": 0}, "top_p must be"),
         ({"stop_tokens": 2}, "stop_tokens is not a list"),
@@ -172,3 +173,11 @@ def _with_another_family(mesh, model):
 def test_a_mixer_whose_state_is_unknown_is_refused(ranks):
     (error,) = ranks().run(_with_another_family, tiny())
     assert error.startswith("UnsupportedModelError: layers.0.mlp (LlamaMLP)")
+
+
+def test_each_prompt_may_have_a_seed_of_its_own(ranks):
+    model, documents = tiny(), make_documents([5])
+    together = tokens_of(ranks(sp=2).run(roll_on_ranks, model, documents * 3, seed=[4, 9, 4])[0][0])
+    alone = [tokens_of(ranks().run(roll_on_ranks, model, documents, seed=seed)[0][0])[0] for seed in (4, 9, 4)]
+    assert together == alone
+    assert together[0] != together[1]

@@ -26,6 +26,7 @@ from tests.rollout.common import (
     tokens_of,
 )
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.methods import classifier
 from tests.support.models import randomise, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
 from tests.support.steps import assert_same_step, checkpointed, raised_by
@@ -241,15 +242,80 @@ def test_bf16_errs_no_more_than_the_stock_model(ranks, model_type, precision):
     assert (torch.tensor(log_probs_of(samples)) - exact).norm() <= 1.5 * (rounded - exact).norm()
 
 
-def _compiled(mesh, model, documents):
-    graphs = []
-    compiled = torch.compile(parallel(mesh, model), backend=lambda graph, inputs: graphs.append(graph) or graph)
-    return roll(DistributedDataParallel(compiled), documents, max_new_tokens=2)[0], len(graphs)
+class _Own(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch):
+        return self.model(**batch).loss
+
+
+def _in_a_wrapper(mesh, model, documents, wrapper):
+    graphs, model = [], parallel(mesh, model)
+    options = {"backend": lambda graph, inputs: graphs.append(graph) or graph}
+    if wrapper == "compiled layers":
+        for layer in model.model.layers:
+            layer.compile(**options)
+    else:
+        model = _Own(model) if wrapper == "own" else torch.compile(model, **options)
+    everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
+    model = fully_shard(model, mesh=everyone) if wrapper == "sharded" else DistributedDataParallel(model)
+    return roll(model, documents, max_new_tokens=2)[0], len(graphs)
 
 
 @pytest.mark.slow
-def test_a_compiled_model_rolls_out_without_compiling(ranks):
+@pytest.mark.parametrize("wrapper", ["compiled", "compiled layers", "sharded", "own"])
+def test_a_compiled_or_wrapped_model_rolls_out_without_compiling(ranks, wrapper):
     model, documents = tiny(), make_documents([7])
-    samples, graphs = ranks().run(_compiled, model, documents)[0]
+    samples, graphs = ranks().run(_in_a_wrapper, model, documents, wrapper)[0]
     assert graphs == 0
     assert_stock_log_probs(model, documents, samples)
+
+
+def _fails_in_the_head(mesh, model, documents, wrapper):
+    """With whole weights one rank runs out of memory. With shards, the logits are not finite."""
+
+    def spoil(head, inputs, logits):
+        if wrapper == "ddp" and mesh.sp_rank == 0:
+            raise torch.OutOfMemoryError("out of memory")
+        return logits * torch.nan if wrapper == "fsdp2" else logits
+
+    with _wrapped(mesh, parallel(mesh, model), wrapper):
+        with model.lm_head.register_forward_hook(spoil):
+            error = raised_by(roll, model, documents, num_samples=2)
+        return error, {type(weight).__name__ for weight in model.parameters()}, roll(model, documents)[0]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message", "kind"), [("ddp", "out of memory", "Parameter"), ("fsdp2", "not finite", "DTensor")]
+)
+def test_an_error_in_decoding_reaches_the_group_and_leaves_no_weight_gathered(ranks, wrapper, message, kind):
+    model, documents = tiny(), make_documents([7])
+    for error, kinds, samples in ranks(sp=2).run(_fails_in_the_head, model, documents, wrapper):
+        assert message in error
+        assert kinds == {kind}
+        assert_stock_log_probs(model, documents, samples)
+
+
+def _different_calls(mesh, model, documents):
+    with _wrapped(mesh, parallel(mesh, model), "fsdp2"):
+        if mesh.dp_rank:
+            return raised_by(roll, model, documents)
+        return raised_by(prefill, model, **arguments_of(documents), weights_version=0)
+
+
+def test_replicas_that_share_weights_must_make_the_same_call(ranks):
+    for error in ranks(dp=2).run(_different_calls, tiny(), make_documents([7])):
+        assert "called generate and others prefill" in error
+
+
+def _refusals(mesh, documents):
+    sharded = fully_shard(_Own(parallel(mesh, tiny())), mesh=init_device_mesh(mesh.device.type, (1,)))
+    return raised_by(roll, sharded, documents), raised_by(roll, parallel(mesh, classifier()), documents)
+
+
+def test_a_model_that_cannot_be_called_for_tokens_is_refused(ranks):
+    ((own_root, no_tokens),) = ranks().run(_refusals, make_documents([7]))
+    assert "Apply fully_shard to the transformers model" in own_root
+    assert "predicts no tokens" in no_tokens

@@ -2,9 +2,9 @@
 
 from seqshard import CheckpointError
 from seqshard.data.errors import DataError
+from seqshard.trainer.job import FineTuning
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
-from seqshard.trainer.job import FineTuning
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.launchers import assert_sharded, launched, scale_down

@@ -1,5 +1,6 @@
 """Training on the model's own responses: sample, score, then take one or more steps on the same experience."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -97,17 +98,18 @@ class OnlineTrainer(MethodTrainer):
 
     def _collect(self, drawn: list[list[Document]]) -> list[dict[str, Any]]:
         with self._weights.evaluating():
-            forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1)
+            forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1, Counter())
             with together(DataError):
                 batches = [self._collated(responses) for responses in forwards]
             known = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
         return [{**batch, EXPERIENCE: one} for batch, one in zip(batches, known, strict=True)]
 
-    def _respond(self, drawn: list[list[Document]], batch_size: int, step: int) -> tuple[list[list[Response]], Tensor]:
+    def _respond(
+        self, drawn: list[list[Document]], batch_size: int, step: int, seen: Counter[str]
+    ) -> tuple[list[list[Response]], Tensor]:
         """The responses to these batches of prompts, in as many forwards on every replica, and their rewards."""
         samples = self._online.num_samples
-        prompts = [prompt for batch in drawn for prompt in batch]
-        responses = iter(self._sampler(prompts, seed=self.args.seed + 2**32 * step))
+        responses = iter(self._sampler(drawn, self.args.seed + 2**32 * step, seen))
         size = self._online.samples_per_forward or batch_size * samples
         forwards = []
         for batch in drawn:
@@ -216,9 +218,9 @@ class OnlineTrainer(MethodTrainer):
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
         """Sampled as in training, always with the same seed."""
-        source = iter(dataloader)
+        source, seen = iter(dataloader), Counter[str]()
         while drawn := _draw_prompts(source, 1):
-            self._respond(drawn, self.args.per_device_eval_batch_size, step=0)
+            self._respond(drawn, self.args.per_device_eval_batch_size, 0, seen)
             self._count_prediction_step()
         if not (metrics := self._means.read()):
             raise ValueError("The evaluation data has no prompt. Give it some.")

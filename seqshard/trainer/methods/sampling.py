@@ -1,13 +1,17 @@
 """From prompts of the data to the model's responses."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
+from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.errors import DataError
 from seqshard.errors import BatchError
+from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.media import media_arguments
@@ -45,7 +49,7 @@ class Sampler:
         inner = transformers_model(model)
         family = patch_of(inner).family
         is_vision = isinstance(family, VisionFamily)
-        self._model, self._examples = model, examples
+        self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
         self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
         # A sampled placeholder would have no pixels, and the forward would refuse the batch.
@@ -53,14 +57,20 @@ class Sampler:
             [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
         )
 
-    def __call__(self, prompts: list[Document], seed: int) -> list[Response]:
-        """Each prompt's responses, one after another. Every rank must make this call."""
+    def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:
+        """Each prompt's responses, one after another. Every rank must make this call, with as many batches.
+
+        `seen` counts the prompts that have been answered under this `seed`, which is below 2**64.
+        """
+        prompts = [prompt for batch in batches for prompt in batch]
+        # Under one seed, equal prompts would get equal responses.
+        seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
         with together(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
         ids = [prompt.ids.tolist() for prompt in prompts]
         options = {**self._options, "stop_tokens": self._stop_tokens(), "media": media if any(media) else None}
         with together(BatchError):  # with whole weights, a rollout raises only within its SP group
-            groups = generate(self._model, ids, seed=seed, **options)
+            groups = generate(self._model, ids, seed=seeds, **options)
         return [
             Response(
                 prompt, one.tokens, self._examples.tokenizer.decode(one.tokens, skip_special_tokens=True), one.stopped
@@ -78,3 +88,21 @@ class Sampler:
         return {
             name: values for name, values in self._examples.collate([[prompt]]).items() if name in self._media_names
         }
+
+
+def _earlier_copies(batches: list[list[Document]], seen: Counter[str], mesh: Mesh) -> list[int]:
+    """For each of this replica's prompts, how many equal ones come before it in the order of all replicas' data."""
+    everyone: list[Any] = [None] * mesh.world_size
+    dist.all_gather_object(everyone, [list(map(_identity, batch)) for batch in batches])
+    counts = []
+    for side_by_side in zip(*everyone[:: mesh.sp_size], strict=True):
+        for replica, identities in enumerate(side_by_side):
+            for identity in identities:
+                counts += [seen[identity]] if replica == mesh.dp_rank else []
+                seen[identity] += 1
+    return counts
+
+
+def _identity(prompt: Document) -> str:
+    files = [file.digest.hex() for placed in prompt.media for file in placed.medium.files]
+    return digest_of(array_digest(prompt.ids), files)

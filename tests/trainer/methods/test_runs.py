@@ -66,6 +66,16 @@ def test_the_responses_do_not_depend_on_the_mesh_but_on_the_step(ranks, tmp_path
     assert sum(one != other for one, other in zip(first, again, strict=True)) > 18
 
 
+def test_equal_prompts_get_responses_of_their_own_on_any_mesh(ranks, tmp_path):
+    options = options_for(train_dataset=[{"prompt": "Tell a story", "number": n} for n in range(8)], num_samples=1)
+    alone, spread = (
+        sampled(mesh.run(train_method, {}, "PPOTrainer", policy(), tmp_path, options, per_device_train_batch_size=size))
+        for mesh, size in ((ranks(), 4), (ranks(2, 2), 2))
+    )
+    assert alone == spread
+    assert len({tuple(tokens) for _, tokens in alone[0]}) == 8
+
+
 def weights_in(folder):
     return {name: values for path in folder.glob("*.safetensors") for name, values in load_file(path).items()}
 
