@@ -100,9 +100,9 @@ def test_the_defaults_with_equal_rewards_empty_responses_and_an_empty_replica(ra
     assert log["stopped"] == pytest.approx(sum(tokens[-1] in (2, *range(200, 243)) for _, tokens in first) / 24)
 
 
-@pytest.mark.matrix(2)
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("kind", ["GRPO", "PPO"])
+@pytest.mark.matrix(1)
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("kind", ["PPO", "GRPO"])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
 def test_several_updates_with_a_reference_and_a_reward_model(ranks, tmp_path, name, kind, lora):
     model = with_lora(policy(), target_modules=["q_proj", "up_proj"]) if lora else policy(tie_word_embeddings=True)

@@ -54,7 +54,8 @@ def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settin
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.matrix(1)
+@pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
 def test_dpo_with_a_copy_or_the_adapter_off_as_its_reference(ranks, tmp_path, name, lora):
     model = policy(tie_word_embeddings=not lora)

@@ -31,8 +31,8 @@ def release_at_once(trainer):
         zero.update(stage3_max_reuse_distance=0, stage3_prefetch_bucket_size=0)
 
 
-def run(ranks, recipe, name=None):
-    assert ranks(2, 2).run(fine_tune, [recipe] * 2, name and launcher(name), release_at_once) == [None] * 4
+def run(ranks, recipe, name=None, dp=1):
+    assert ranks(2, dp).run(fine_tune, [recipe] * dp, name and launcher(name), release_at_once) == [None] * 2 * dp
     return json.loads((recipe.output_dir / "trainer_state.json").read_text())["log_history"]
 
 
@@ -89,7 +89,7 @@ def test_images_come_from_files_and_a_stream(ranks, tmp_path, method):
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     online = ["rl.updates=2", "rl.max_new_tokens=40", "rl.entropy_coefficient=0.1"] if method == "grpo" else []
     keys = [f"data.train={tmp_path}/data.jsonl", "data.streaming=true", "lora.rank=2", "train.max_steps=4", *online]
-    assert len(steps_of(run(ranks, recipe_for(tmp_path, method, *keys)))) == 4
+    assert len(steps_of(run(ranks, recipe_for(tmp_path, method, *keys), dp=2))) == 4
     adapter = load_file(tmp_path / "out/adapter_model.safetensors")
     assert all(values.any() for name, values in adapter.items() if "visual" in name and "lora_B" in name)
     assert any("visual" in name for name in adapter)

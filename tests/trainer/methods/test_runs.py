@@ -99,8 +99,10 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(ranks, tmp_path, name, kind, up
     options = options_for(updates=updates, kl_coefficient=0.1, **own)
     steps = {"optim": "adamw_torch", "learning_rate": 0.01, "train_sampling_strategy": "random", "max_steps": 8}
     run = (train_method, launcher(name), f"{kind}Trainer", policy())
-    whole = ranks(2, 2).run(*run, tmp_path / "whole", options, save_strategy="steps", save_steps=5, **steps)
-    resumed = ranks(2, 2).run(*run, tmp_path / "resumed", options, str(tmp_path / f"whole/checkpoint-{saved}"), **steps)
+    # An epoch has two batches of responses, so the checkpoint is in the middle of a later one.
+    mesh, steps["per_device_train_batch_size"] = ranks(2), 4
+    whole = mesh.run(*run, tmp_path / "whole", options, save_strategy="steps", save_steps=5, **steps)
+    resumed = mesh.run(*run, tmp_path / "resumed", options, str(tmp_path / f"whole/checkpoint-{saved}"), **steps)
     assert_same_end(tmp_path / "whole", tmp_path / "resumed")
     assert resumed[0][1] == whole[0][1][saved // updates :]
 
