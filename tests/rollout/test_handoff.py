@@ -54,10 +54,8 @@ def _assert_greedy(model, documents, samples):
     assert_stock_log_probs(model, documents, samples)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "deepseek_v3", "qwen3_5"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3", "qwen3_5"])
 def test_another_group_decodes_from_the_state_without_computing_the_prompts(ranks, model_type):
     model, documents = tiny(model_type), mixed_prompts(model_type)
     handoffs, *others = ranks(sp=3).run(_prefill, model, documents)

@@ -19,6 +19,7 @@ from tests.support.steps import raised_by
     "options", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 12, "top_p": 0.7, "suppress_tokens": range(0, 67, 2)}]
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_tokens_follow_the_distribution_that_transformers_samples_from(ranks, options):
     model, documents, count = tiny(), make_documents([5]), 4000
     settings = {"max_new_tokens": 1, "num_samples": count, "max_batch_size": count, "temperature": 1.5}
