@@ -8,7 +8,7 @@ import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from multiprocessing.pool import ThreadPool
@@ -150,6 +150,14 @@ def extra_memory(head: Head, rows: int, width: int, vocabulary: int) -> float:
     return (peak - before - sum(gradient.nbytes for gradient in gradients)) / MIB
 
 
+def compare_memory(heads: Mapping[str, Callable[..., Tensor]], sizes: tuple[int, int, int]) -> None:
+    print("MiB beyond the gradients")
+    for name, head in heads.items():
+        # A process keeps the pages that it once touched, so on a CPU each head needs a new one.
+        with multiprocessing.get_context("spawn").Pool(1) if ON_CPU else ThreadPool(1) as pool:
+            print(f"  {name:24}{pool.apply(extra_memory, (head, *sizes)):9.0f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2048)
@@ -168,11 +176,8 @@ def main() -> None:
     for masked in (0.0, 0.7):
         print(f"\n{masked:.0%} of the tokens masked; medians of {options.rounds} rounds")
         compare_speed(contenders, make_inputs(*sizes, masked), options.rounds)
-    print("\nMiB beyond the gradients")
-    for name, head in contenders.items():
-        # A process keeps the pages that it once touched, so on a CPU each head needs a new one.
-        with multiprocessing.get_context("spawn").Pool(1) if ON_CPU else ThreadPool(1) as pool:
-            print(f"  {name:24}{pool.apply(extra_memory, (head, *sizes)):9.0f}")
+    print()
+    compare_memory(contenders, sizes)
 
 
 if __name__ == "__main__":

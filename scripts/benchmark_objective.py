@@ -4,16 +4,14 @@ Run it with .venv/bin/python after `scripts/setup.sh dev`. It uses a GPU if ther
 """
 
 import argparse
-import multiprocessing
 import statistics
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from multiprocessing.pool import ThreadPool
 
 import torch
 import torch.nn.functional as F
-from benchmark_head import DEVICE, DTYPE, ON_CPU, bare_products, extra_memory, make_inputs, seconds, step
+from benchmark_head import DEVICE, DTYPE, ON_CPU, bare_products, compare_memory, make_inputs, seconds, step
 from torch import Tensor
 
 from seqshard.loss import PolicyObjective, linear_log_probs, linear_objective
@@ -108,11 +106,7 @@ def main() -> None:
         print(f"Medians of {options.rounds} rounds")
         compare_speed(ways, make_inputs(*sizes, 0), options.rounds)
         return
-    print("MiB beyond the gradients")
-    for name, way in ways.items():
-        # A process keeps the pages that it once touched, so on a CPU each way needs a new one.
-        with multiprocessing.get_context("spawn").Pool(1) if ON_CPU else ThreadPool(1) as pool:
-            print(f"  {name:24}{pool.apply(extra_memory, (partial(with_blank_rollout, way), *sizes)):9.0f}")
+    compare_memory({name: partial(with_blank_rollout, way) for name, way in ways.items()}, sizes)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,11 @@ def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     return {name: value for name, value in arguments.items() if value is not None}
 
 
+def as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
+    """`output`, or its tuple if `return_dict` is off."""
+    return output if arguments.get("return_dict", module.config.return_dict) else output.to_tuple()
+
+
 def takes(module: nn.Module, name: str) -> bool:
     """Whether the stock forward names this argument. It swallows any other in its **kwargs."""
     parameter = _signature(type(module).forward).parameters.get(name)

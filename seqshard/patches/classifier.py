@@ -11,7 +11,7 @@ from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
-from seqshard.patches.arguments import DECODER_ARGUMENTS, check_arguments, named_arguments
+from seqshard.patches.arguments import DECODER_ARGUMENTS, as_asked, check_arguments, named_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.inspection import check_modules, check_still_patched, head_of
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
@@ -41,7 +41,7 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
     output = SequenceClassifierOutputWithPast(
         logits=scores.flatten(0, 1)[pooled.to(scores.device)], hidden_states=gather_layers(local.hidden_states, layout)
     )
-    return output if arguments.get("return_dict", model.config.return_dict) else output.to_tuple()
+    return as_asked(output, model, arguments)
 
 
 def _pooled_slots(documents: Documents, ids: Tensor | None, pad_id: int | None) -> Tensor:

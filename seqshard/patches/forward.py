@@ -8,7 +8,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.patches.arguments import CACHES, DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request, named_arguments, takes
+from seqshard.patches.arguments import (
+    CACHES,
+    DECODER_ARGUMENTS,
+    MODEL_ARGUMENTS,
+    Request,
+    as_asked,
+    named_arguments,
+    takes,
+)
 from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig
 from seqshard.patches.batch import has_packed_rows
 from seqshard.patches.fused_forward import fused_forward
@@ -28,7 +36,7 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     if patch.runs_stock or _is_decoding(model, arguments := named_arguments(model, args, kwargs)):
         return _stock_call(model, "forward", *args, **kwargs)
     if Request.of(arguments).fused:
-        return _as_asked(fused_forward(model, arguments), model, arguments)
+        return as_asked(fused_forward(model, arguments), model, arguments)
 
     backbone = patch.family.backbone(model)
     whole, balance_loss = whole_output(backbone, backbone, arguments, MODEL_ARGUMENTS)
@@ -36,7 +44,7 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     output = stock_head_output(model, whole.last_hidden_state, hidden_states=whole.hidden_states, **options)
     if balance_loss is not None:
         output = _with_fields(output, aux_loss=balance_loss, router_logits=whole.get("router_logits"))
-    return _as_asked(output, model, arguments)
+    return as_asked(output, model, arguments)
 
 
 def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +54,7 @@ def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if patch_of(module).runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
         return _stock_call(module, "forward", *args, **kwargs)
     whole, _ = whole_output(module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS)
-    return _as_asked(whole, module, arguments)
+    return as_asked(whole, module, arguments)
 
 
 def _shard_forward(module: nn.Module, /, **inputs: Any) -> Any:
@@ -87,10 +95,6 @@ def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if not wants_cache or trains or Request.of(arguments).fused:
         return False
     return not has_packed_rows(module, arguments)
-
-
-def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
-    return output if arguments.get("return_dict", module.config.return_dict) else output.to_tuple()
 
 
 def _with_fields(output: Any, **values: Any) -> Any:

@@ -20,6 +20,7 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.batch import Shard
 from seqshard.patches.delta_net import delta_net_forward
+from seqshard.patches.inference import in_eval_mode, reshard
 from seqshard.patches.inspection import check_modules, check_still_patched, is_classifier
 from seqshard.patches.memory import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
 from seqshard.patches.positions import kept_frequencies
@@ -92,21 +93,13 @@ class Runner:
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
-        training = [module for module in self._root.modules() if module.training]
-        for module in training:
-            module.training = False
         try:
-            with kept_frequencies(self.decoder):
+            with in_eval_mode(self._root), kept_frequencies(self.decoder):
                 yield
         finally:
-            for module in training:
-                module.training = True
             # Within a caller's autocast, the weights' casts would serve the next step, without gradients.
             torch.clear_autocast_cache()
-            # A forward without a backward leaves FSDP2's root whole, and so it would miss the next optimizer step.
-            for module in self._root.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
+            reshard(self._root)
 
     def prefill(self, ids: Tensor, layout: Layout, tower_share: TowerShare | None, memory: Memory) -> None:
         """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `memory`."""

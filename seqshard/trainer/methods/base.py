@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from seqshard.data.examples import Examples
 from seqshard.data.packing import Row
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
 from seqshard.trainer.base import Trainer
 
 _SFT_LOGS = ("packing_efficiency", "language_loss")
@@ -143,4 +144,4 @@ def document_sums(values: Tensor, numbers: Tensor) -> Tensor:
 
 def target_mask(batch: dict[str, Any]) -> Tensor:
     """[1, tokens], aligned with `log_probs`. The collator never labels a document's first token."""
-    return (batch["labels"] != -100).roll(-1, 1)
+    return compute_rolled_labels(None, batch["labels"], "torch") != IGNORE_INDEX

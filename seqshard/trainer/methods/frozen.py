@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.inference import in_eval_mode
 from seqshard.patches.inspection import head_of, is_classifier
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.methods.value_head import is_value_head
@@ -46,13 +47,8 @@ class TrainedModel:
 
     @torch.no_grad()
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        modes = {module: module.training for module in self._model.modules()}
-        try:
-            with nullcontext() if self._adapter else _adapter_off(self._model):
-                return self._model.eval()(**inputs, return_dict=True)
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        with in_eval_mode(self._model), nullcontext() if self._adapter else _adapter_off(self._model):
+            return self._model(**inputs, return_dict=True)
 
 
 def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.inference import reshard
 from seqshard.patches.inspection import head_of
 from seqshard.trainer.sharding.weights import Slot, Span, Weights
 
@@ -44,7 +45,7 @@ class FSDPWeights(Weights):
     def place(self) -> None:
         if not isinstance(self.model, FSDPModule):
             self._shard(self.accelerator.state.fsdp_plugin)
-        _reshard(self.model)
+        reshard(self.model)
 
     def _shard(self, plugin: Any) -> None:
         model = self.model
@@ -98,7 +99,7 @@ class FSDPWeights(Weights):
         # The plugin names the trained model's layers, and this model may have others.
         plugin.transformer_cls_names_to_wrap, plugin.activation_checkpointing = None, False
         FSDPWeights(model, self.mesh, self.accelerator)._shard(plugin)
-        model.register_forward_hook(_reshard)
+        model.register_forward_hook(reshard)
 
     @torch.no_grad()
     def clip_gradients(self, max_norm: float) -> Tensor:
@@ -132,13 +133,6 @@ class FSDPWeights(Weights):
     def _whole(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
         moved = tensor.to(self.mesh.device, dtype)
         yield moved.full_tensor() if isinstance(moved, DTensor) else moved
-
-
-def _reshard(model: nn.Module, *hook_arguments: Any) -> None:
-    """A forward without a backward leaves the root's weights whole."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
