@@ -136,11 +136,20 @@ def register_gated(mesh):
     seqshard.register("gated_llama")(Gated)
 
 
+def forget_gated(mesh):
+    del FAMILIES["gated_llama"]
+
+
 def test_users_can_register_a_family(ranks):
     model = tiny()
     model.config.model_type, model.model.layers[0].mlp.act_fn = "gated_llama", Gate()
-    ranks(sp=2).run(register_gated)
-    assert_matches_reference(ranks(sp=2), model, make_documents([9, 7]))
+    pool = ranks(sp=2)
+    pool.run(register_gated)
+    try:
+        assert_matches_reference(pool, model, make_documents([9, 7]))
+    finally:
+        if pool.pool.processes:  # the ranks outlive this test, unless one of them failed
+            pool.run(forget_gated)
 
 
 def with_last(values, value):
