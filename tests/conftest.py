@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -7,6 +8,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # seqshard's token cache is in here too. The ranks and commands that tests start inherit it.
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="seqshard-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
+# Until the tests are collected, as in `seqshard.cli.imports`.
+gc.disable()
 import torch  # noqa: E402
 
 # Triton reads this when it is first imported, which importing transformers does.
@@ -45,6 +48,11 @@ def pytest_collection_modifyitems(config, items):
     spare = set() if config.getoption("--exhaustive") else set(left_out(items))
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -6,17 +6,19 @@ import socket
 import sys
 import uuid
 
+from seqshard.cli.imports import quick_imports
 from seqshard.cli.train import BAD_INPUT, report
 
 
 def launch(arguments: list[str], ranks: int) -> int:
     """Run `python -m seqshard *arguments` on each rank, and give the exit status."""
-    import torch
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+    with quick_imports():
+        import torch
+        from torch.distributed.elastic.multiprocessing.api import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    from seqshard.parallel.mesh import training_accelerator
+        from seqshard.parallel.mesh import training_accelerator
 
     if training_accelerator() is not None and ranks > (devices := torch.accelerator.device_count()):
         return report(

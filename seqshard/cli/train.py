@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from seqshard.cli.imports import quick_imports
 from seqshard.errors import BatchError, CheckpointError, RewardError, UnsupportedModelError
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
@@ -22,12 +23,13 @@ def report(message: str) -> int:
 
 
 def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> int:
-    import torch.distributed as dist
+    with quick_imports():
+        import torch.distributed as dist
 
-    from seqshard.data.errors import DataError
-    from seqshard.parallel.mesh import init_mesh
-    from seqshard.parallel.roll_call import first_failure
-    from seqshard.trainer.job import FineTuning
+        from seqshard.data.errors import DataError
+        from seqshard.parallel.mesh import init_mesh
+        from seqshard.parallel.roll_call import first_failure
+        from seqshard.trainer.job import FineTuning
 
     # The ranks join before anything is read, so that a mistake is printed once and stops them all.
     world_size = init_mesh().world_size

@@ -60,7 +60,7 @@ class Pool:
         # Forking from a server that has imported transformers saves most of a rank's start-up, but CUDA
         # does not survive a fork.
         context = multiprocessing.get_context("spawn" if gpus else "forkserver")
-        context.set_forkserver_preload(["seqshard.trainer.base", "transformers.models.llama.modeling_llama"])
+        context.set_forkserver_preload(["tests.support.preload"])
         self.folder = tempfile.mkdtemp()
         self.connections, self.processes = [], []
         for rank in range(size):
