@@ -33,7 +33,7 @@ def test_every_registered_family_is_exact(ranks, model_type):
 @both_backends
 @every_mesh
 @pytest.mark.parametrize("model_type", MAIN_TYPES)
-@pytest.mark.matrix(2)
+@pytest.mark.matrix(1)
 def test_main_families_are_exact_on_every_mesh(ranks, model_type, sp, dp, backend):
     assert_matches_reference(ranks(sp, dp), tiny(model_type), *replicas(dp), backend=backend)
 
@@ -41,6 +41,7 @@ def test_main_families_are_exact_on_every_mesh(ranks, model_type, sp, dp, backen
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("model_type", MAIN_TYPES)
+@pytest.mark.matrix(1)
 def test_main_families_are_exact_for_every_batch_form(ranks, model_type, form):
     assert_matches_reference(ranks(sp=3), tiny(model_type), *replicas(1), form=form)
 
@@ -48,6 +49,7 @@ def test_main_families_are_exact_for_every_batch_form(ranks, model_type, form):
 @pytest.mark.slow
 @every_mesh
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.matrix(1)
 def test_batch_forms_are_exact_on_every_mesh(ranks, form, sp, dp):
     # GPT-2's learned positions show a wrong position that rotary ones would forgive.
     assert_matches_reference(ranks(sp, dp), tiny("gpt2"), *replicas(dp), form=form)

@@ -61,7 +61,7 @@ def test_two_replicas_of_two_shards_are_exact(ranks, model_type):
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(("sp", "dp"), ALL_MESHES)
 @every_family
-@pytest.mark.matrix(2)
+@pytest.mark.matrix(1)
 def test_every_mesh_is_exact_packed_and_padded(ranks, model_type, sp, dp, padded, backend):
     side = "left_padded" if backend == "torch" else "right_padded"
     assert_exact(ranks(sp, dp), model_type, form=side if padded else "packed", backend=backend)

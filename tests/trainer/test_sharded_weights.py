@@ -108,6 +108,7 @@ def train_adapted_after(mesh, environment, model, folder, settings):
 @pytest.mark.extras
 @pytest.mark.parametrize("kind", ADAPTERS)
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
+@pytest.mark.matrix(1)
 def test_lora_steps_as_in_one_process_and_its_saved_adapter_merges(ranks, tmp_path, name, kind):
     from peft import PeftModel
 
