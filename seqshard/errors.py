@@ -9,6 +9,10 @@ class BatchError(ValueError):
     """A batch or forward argument is malformed, on this rank or on another."""
 
 
+class BoundaryError(RuntimeError):
+    """What one stage handed to the next is missing, stale or of the wrong shape."""
+
+
 class RewardError(ValueError):
     """A reward raised an error or gave no usable number, on this rank or on another."""
 

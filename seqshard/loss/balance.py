@@ -36,6 +36,10 @@ class RouterTally:
         self._is_open = True
         self.slopes: dict[Hashable, Tensor] = {}
         """For each layer that this backward has yet to pass, the gradient of each expert's summed probability."""
+        self.earlier: Tensor | None = None
+        """What `hand_on` gave on the stage before this one."""
+        self.slope: Tensor | None = None
+        """That gradient, once backward has begun, for the stage before."""
 
     def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
@@ -60,10 +64,20 @@ class RouterTally:
             sums[2] = _probabilities(logits).sum(0)
         return sums
 
+    def hand_on(self) -> Tensor | None:
+        """Ends the count. Gives this rank's [routed layers so far, 3, experts], if there are any."""
+        self._is_open = False
+        layers = [*(() if self.earlier is None else self.earlier), *self._sums.values()]
+        return torch.stack(layers) if layers else None
+
+    def charge(self, slope: Tensor) -> None:
+        """Before backward reaches this rank's layers."""
+        self.slope, self.slopes = slope, dict.fromkeys(self._sums, slope)
+
     def close(self, hidden: Tensor) -> Routing:
         """One collective, over those ranks."""
-        self._is_open = False
-        sums = torch.stack(list(self._sums.values()))
+        sums = self.hand_on()
+        assert sums is not None
         ranks = self._roll.size
         if ranks > 1:
             dist.all_reduce(sums, group=self._roll.group)
@@ -74,7 +88,7 @@ class RouterTally:
         slope = counts * (len(counts) / max(len(sums) * self._roll.counts.total, 1) ** 2)
         value = (slope @ probabilities).to(accumulator_dtype(hidden.dtype))
         # The ranks' gradients are averaged, but their parts of the sum must add up.
-        hidden, value = _Release.apply(hidden, value, dict.fromkeys(self._sums, slope * ranks), self)
+        hidden, value = _Release.apply(hidden, value, slope * ranks, self)
         return Routing(hidden, value, load)
 
 
@@ -92,16 +106,14 @@ class _Release(torch.autograd.Function):
     """Ties the loss to the decoder's output, so that backward learns the loss's weight before it reaches a layer."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, value: Tensor, slopes: dict[Hashable, Tensor], tally: RouterTally
-    ) -> tuple[Tensor, Tensor]:
-        ctx.slopes, ctx.tally = slopes, tally
+    def forward(ctx: Any, hidden: Tensor, value: Tensor, slope: Tensor, tally: RouterTally) -> tuple[Tensor, Tensor]:
+        ctx.slope, ctx.tally = slope, tally
         return hidden.detach(), value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, hidden_gradient: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tally.slopes = {layer: slope * weight for layer, slope in ctx.slopes.items()}
+        ctx.tally.charge(ctx.slope * weight)
         return hidden_gradient, None, None, None
 
 

@@ -30,18 +30,18 @@ class _AllToAll(torch.autograd.Function):
 
 def sum_over_ranks(local: Tensor, mesh: Mesh) -> Tensor:
     """The sum over all SP and DP ranks, with a gradient that is right once those ranks are averaged."""
-    return _SumOverRanks.apply(local, mesh) if mesh.world_size > 1 else local
+    return _SumOverRanks.apply(local, mesh) if mesh.stage_size > 1 else local
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, mesh: Mesh) -> Tensor:
-        ctx.world_size = mesh.world_size
+        ctx.ranks = mesh.stage_size
         total = local.clone()
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=mesh.stage_group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # DDP, FSDP2 and ZeRO average over all ranks, but the parts of a sum must add up.
-        return gradient * ctx.world_size, None
+        return gradient * ctx.ranks, None

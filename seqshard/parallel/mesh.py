@@ -27,14 +27,32 @@ class Mesh:
     dp_size: int
     pp_rank: int
     pp_size: int
+    stage_group: dist.ProcessGroup | None = None
+    """The ranks that hold this rank's layers, and average their gradients. None stands for all ranks."""
 
     @property
     def sp_group(self) -> dist.ProcessGroup:
         return self.device_mesh.get_group("sp")
 
     @property
+    def pp_group(self) -> dist.ProcessGroup:
+        return self.device_mesh.get_group("pp")
+
+    @property
+    def stage_size(self) -> int:
+        return self.sp_size * self.dp_size
+
+    @property
+    def stage_ranks(self) -> range:
+        return range(self.pp_rank * self.stage_size, (self.pp_rank + 1) * self.stage_size)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.pp_size - 1
+
+    @property
     def world_size(self) -> int:
-        return self.sp_size * self.dp_size * self.pp_size
+        return self.stage_size * self.pp_size
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
         return self
@@ -47,6 +65,7 @@ class Mesh:
 def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
     """Join or start the default process group, and arrange its ranks with `sp` neighbours to a sequence.
 
+    The first `1 / pp` of the ranks hold the first range of layers, and so on.
     Every rank must make this call. It also works in one plain process.
     """
     for name, size in (("sp", sp), ("pp", pp)):
@@ -57,7 +76,7 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
         wanted = f"sp={sp}" if pp == 1 else f"sp={sp} times pp={pp}"
         raise ValueError(
             f"The world size is {world_size}, which {wanted} does not divide. "
-            f"Launch a multiple of {sp * pp} ranks, or change sp."
+            f"Launch a multiple of {sp * pp} ranks, or change {'sp' if pp == 1 else 'sp or pp'}."
         )
     device = _select_device()
     if not dist.is_initialized():
@@ -111,7 +130,11 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     dp = world.size() // (sp * pp)
     device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
     # A new NCCL group would give up after ten minutes, and a rank may wait longer for its neighbours to decode.
-    device_mesh.get_group("sp").set_timeout(world._get_backend(device).options._timeout)
+    timeout, stage_group = world._get_backend(device).options._timeout, None
+    device_mesh.get_group("sp").set_timeout(timeout)
+    if pp > 1:
+        device_mesh.get_group("pp").set_timeout(timeout)
+        stage_group, _ = dist.new_subgroups(dp * sp, timeout=timeout)
     return Mesh(
         device_mesh=device_mesh,
         device=device,
@@ -121,4 +144,5 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
         dp_size=dp,
         pp_rank=device_mesh.get_local_rank("pp"),
         pp_size=pp,
+        stage_group=stage_group,
     )

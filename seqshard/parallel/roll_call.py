@@ -13,20 +13,22 @@ from seqshard.parallel.mesh import Mesh
 
 
 class RollCall:
-    """A block that prepares a batch. On leaving it the ranks meet: all of them, or this SP group's.
+    """A block that prepares a batch. On leaving it the ranks meet: this SP group's, this stage's, or all.
 
     Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
     ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
     Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
     and `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
+
+    With `all_stages`, the stages must also agree on `checksum` and on `plan`, and the counts are one stage's.
     """
 
-    def __init__(self, mesh: Mesh, *, all_replicas: bool) -> None:
-        self._mesh = mesh
-        self.size = mesh.world_size if all_replicas else mesh.sp_size
-        self.group = None if all_replicas else mesh.sp_group
+    def __init__(self, mesh: Mesh, *, all_replicas: bool, all_stages: bool = False) -> None:
+        self._mesh, self._stages = mesh, mesh.pp_size if all_stages else 1
+        self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
+        self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
-        self.balanced = False
+        self.plan, self.balanced = 0, False
         self.counts = TokenCounts(())
 
     def __enter__(self) -> "RollCall":
@@ -38,12 +40,14 @@ class RollCall:
         self.counts = TokenCounts((self.local_tokens,))
         if self.size == 1 or not isinstance(error, Exception | None):
             return
-        fields = [error is not None, self.checksum, self.scaling, self.objective]
+        fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
         fields += [self.local_tokens, self.targets, self.sequences, self.balanced]
         answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
         answers = answer.new_empty(self.size, len(answer))
         dist.all_gather(list(answers), answer, group=self.group)
-        failed, checksums, scalings, objectives, tokens, targets, sequences, balanced = answers.cpu().unbind(1)
+        answers = answers.cpu()
+        failed, plans, checksums, scalings, objectives = answers[:, :5].unbind(1)
+        tokens, targets, sequences, balanced = answers[: self.size // self._stages, 5:].unbind(1)
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:
@@ -59,6 +63,17 @@ class RollCall:
             raise BatchError(
                 "The ranks of one SP group were given different batches, so their shards are not one sequence. "
                 "Split the data by mesh.dp_rank and mesh.dp_size, not by rank, or use seqshard.Trainer."
+            )
+        if (plans != plans[0]).any():
+            raise BatchError(
+                "The ranks differ in their layer ranges, dtype, autocast or number of micro-batches, so the stages "
+                "would not fit together. Load and call the model in the same way on every rank."
+            )
+        by_stage = checksums.view(self._stages, -1)
+        if (by_stage != by_stage[0]).any():
+            raise BatchError(
+                "The stages of one replica were given different batches, but each needs the same documents and "
+                "labels. Split the data by mesh.dp_rank and mesh.dp_size, and seed every rank alike."
             )
         if (scalings != scalings[0]).any():
             raise BatchError(

@@ -1,6 +1,6 @@
 """Put seqshard on one model instance, and take it off again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from seqshard.patches.classifier import classifier_forward
 from seqshard.patches.inspection import family_of, is_attention, is_classifier
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
+from seqshard.patches.splitting import plan_split
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,32 +37,40 @@ class _StockTrainerGuard:
         return True
 
 
-def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Model:
+def parallelize(
+    model: Model, mesh: Mesh, *, loss_backend: str = "auto", layer_ranges: Sequence[Sequence[int]] | None = None
+) -> Model:
     """Patch this instance in place so that each SP rank computes a shard of every batch, and return it.
 
     No weight is read or renamed. On a model that is already patched, this changes the mesh and backend.
+    At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
     """
     check_backend_name(loss_backend)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
-    if mesh.pp_size > 1:
-        raise ValueError("seqshard cannot split a model's layers across ranks. Make the mesh with pp=1.")
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise UnsupportedModelError(
             "PEFT's prompt learning drops position_ids and adds tokens to each row, so documents would merge "
             "and targets be miscounted. Use LoRA."
         )
     inner = transformers_model(model)
-    if is_patched(inner):
-        patch = patch_of(inner)
-        patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
-        return model
+    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges)
+    split = plan_split(inner, patch.family, mesh, layer_ranges)
+    patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
+    _freeze_unreached(inner, patch)
+    if split is not None:
+        patch.stage = split.apply()
+    return model
 
+
+def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any) -> Patch:
+    """Whatever refuses the model does so before anything is put on it."""
     # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
     had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
     if had_kernels:
         inner.reset_kernels()
     family = family_of(inner)
+    plan_split(inner, family, mesh, layer_ranges)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
     entries: dict[nn.Module, Callable[..., Any]] = {
@@ -90,13 +99,27 @@ def parallelize(model: Model, mesh: Mesh, *, loss_backend: str = "auto") -> Mode
     vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
     if hasattr(type(inner), "generate"):
         override(inner, "generate", forward.generate)
-    return model
+    return patch
+
+
+def _freeze_unreached(inner: PreTrainedModel, patch: Patch) -> None:
+    for prefix, module in inner.named_modules():
+        for name, weight in module.named_parameters(prefix) if patch.family.takes_no_gradient(module) else ():
+            if weight.requires_grad:
+                weight.requires_grad_(False)
+                patch.frozen.add(name)
 
 
 def unparallelize(model: Model) -> Model:
     """Make this instance the stock model again, and return it. A stock model is left as it is."""
     inner = transformers_model(model)
+    if is_patched(inner) and (stage := patch_of(inner).stage):
+        raise stage.refusal("unparallelize")
     had_kernels = is_patched(inner) and patch_of(inner).had_kernels
+    # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
+    for name, weight in inner.named_parameters() if is_patched(inner) else ():
+        if name in patch_of(inner).frozen:
+            weight.requires_grad_(True)
     for module in inner.modules():
         attributes = vars(module)
         if isinstance(attributes.get("config"), AttentionConfig):

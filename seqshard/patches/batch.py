@@ -38,6 +38,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     """
     patch = patch_of(module)
     tokens = _tokens(arguments)
+    patch.family.check_inputs(module.config.get_text_config(), arguments)
     for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
         if name in arguments:
             _check_ids(name, arguments[name], tokens)

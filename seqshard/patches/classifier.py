@@ -15,11 +15,14 @@ from seqshard.patches.arguments import DECODER_ARGUMENTS, as_asked, check_argume
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.inspection import check_modules, check_still_patched, head_of
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
+from seqshard.patches.stage_pass import call_through_stages
 from seqshard.patches.state import patch_of
 
 
 def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     patch, arguments = patch_of(model), named_arguments(model, args, kwargs)
+    if patch.is_between_passes:
+        return call_through_stages(model, classifier_forward, arguments)
     backbone = patch.family.backbone(model)
     with RollCall(patch.mesh, all_replicas=False) as roll:
         if "labels" in arguments:

@@ -37,6 +37,8 @@ from seqshard.patches.family import Family, register
 class Dense(Family):
     """The head's output is the logits."""
 
+    before_layers = ("project_in",)  # OPT's
+
 
 @register("gemma2", "gemma3_text", "vaultgemma")
 class Gemma(Family):

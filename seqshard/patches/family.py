@@ -24,6 +24,8 @@ class Family:
     """
     multimodal_positions = False
     """Whether `position_ids` may have three axes for each token."""
+    before_layers: tuple[str, ...] = ()
+    """The decoder's children with weights, embeddings aside, that run before its layers and so on the first stage."""
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The module that turns token ids into the hidden states that the head reads."""
@@ -49,6 +51,21 @@ class Family:
         if hasattr(model, "router_aux_loss_coef"):
             return model.router_aux_loss_coef
         return model.config.get_text_config().router_aux_loss_coef
+
+    def takes_no_gradient(self, module: nn.Module) -> bool:
+        """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""
+        return False
+
+    def streams(self, config: Any) -> tuple[int, ...]:
+        """The shape of one token's state between two layers, from the decoder's `config`."""
+        return (config.hidden_size,)
+
+    def first_stage_layers(self, config: Any) -> int:
+        """How many layers read something, beside their state, that only the first stage has."""
+        return 0
+
+    def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
+        """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
 
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         """The forward to give this module, if it mixes tokens other than by attention."""

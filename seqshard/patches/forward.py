@@ -23,6 +23,7 @@ from seqshard.patches.fused_forward import fused_forward
 from seqshard.patches.memory import WORK_ARGUMENT
 from seqshard.patches.positions import whole_batch_frequencies
 from seqshard.patches.sharded_call import whole_output
+from seqshard.patches.stage_pass import call_through_stages
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.stock_head import stock_head_output
 from seqshard.patches.tower import SHARE_ARGUMENT, embed_with_features
@@ -35,6 +36,8 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     patch = patch_of(model)
     if patch.runs_stock or _is_decoding(model, arguments := named_arguments(model, args, kwargs)):
         return _stock_call(model, "forward", *args, **kwargs)
+    if patch.is_between_passes:
+        return call_through_stages(model, model_forward, arguments)
     if Request.of(arguments).fused:
         return as_asked(fused_forward(model, arguments), model, arguments)
 
@@ -60,7 +63,7 @@ def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _shard_forward(module: nn.Module, /, **inputs: Any) -> Any:
     family = patch_of(module).family
     if isinstance(family, VisionFamily) and takes(module, "pixel_values"):
-        # Only a rollout's decoding steps have no share: they pass the tower by on every rank.
+        # A rollout's decoding steps and the later stages have no share: they pass the tower by on every rank.
         if (share := inputs.pop(SHARE_ARGUMENT, None)) is not None:
             inputs = embed_with_features(module, family, share, inputs)
         return family.decoder(module)(**inputs)

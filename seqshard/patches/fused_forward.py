@@ -58,7 +58,8 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         if patch.checked != structure:
             check_accelerate()
             check_modules(model, patch.family)
-            check_head(model, _compute_device(model))
+            if patch.mesh.is_last_stage:
+                check_head(model, _compute_device(model))
             patch.checked = structure
         check_still_patched(backbone)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))

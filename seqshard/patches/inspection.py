@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
 from seqshard.patches.routing import routed_layers
+from seqshard.patches.stage import StandIn
 from seqshard.patches.state import is_patched
 from seqshard.patches.vision import VisionFamily
 
@@ -17,6 +18,7 @@ _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
 # `nn.Module` stands for containers, which have no forward.
 _TOKEN_WISE_CLASSES = (
     *(nn.Module, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout),
+    StandIn,
     *(nn.GELU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh),
 )
 _TOKEN_WISE_PACKAGES = (

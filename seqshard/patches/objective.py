@@ -41,7 +41,7 @@ def global_sums(local: LocalObjective, local_sum: Tensor, targets: int, mesh: Me
     metrics = local.close()
     failed = metrics.new_full((1,), local.error is not None)
     sums = sum_over_ranks(torch.cat([local_sum.double()[None], failed, metrics]), mesh)
-    failure = first_failure(local.error) if mesh.world_size > 1 and sums[1] else None
+    failure = first_failure(local.error, mesh.stage_group) if mesh.stage_size > 1 and sums[1] else None
     if local.error is not None:
         raise local.error
     if failure is not None:

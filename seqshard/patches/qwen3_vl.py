@@ -15,6 +15,9 @@ class Qwen3VL(VisionFamily):
     router = "TopKRouter"
     text_between_frames = True
 
+    def first_stage_layers(self, config: Any) -> int:
+        return len(config.vision_config.deepstack_visual_indexes)
+
     def features(self, tower_output: Any) -> list[Tensor]:
         return [tower_output.pooler_output, *tower_output.deepstack_features]
 

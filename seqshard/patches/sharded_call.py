@@ -44,14 +44,16 @@ def whole_output(
 def run_on_shard(
     module: Any, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any], tally: RouterTally | None
 ) -> Any:
-    options = {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
+    options = attention_arguments(shard.layout)
+    options |= {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
     options |= patch_of(module).family.mixer_arguments(module.config.get_text_config(), shard.layout)
     if patch_of(module).has_routers:
         # The tally stands in for transformers' own record of the routers.
         options |= {ROUTER_FLAG: False, TALLY_ARGUMENT: tally}
-    if shard.tower_share is not None:
+    stage = patch_of(module).stage
+    if shard.tower_share is not None and (stage is None or stage.index == 0):
         options[SHARE_ARGUMENT] = shard.tower_share
-    return call(**shard.inputs, **attention_arguments(shard.layout), **options, return_dict=True)
+    return call(**(shard.inputs if stage is None else stage.begin(shard.inputs, tally)), **options, return_dict=True)
 
 
 def gather_layers(layers: tuple[Tensor | None, ...] | None, layout: Layout) -> tuple[Tensor | None, ...] | None:

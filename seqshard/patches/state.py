@@ -12,6 +12,7 @@ from torch import nn
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.family import Family
+from seqshard.patches.stage import Stage
 
 PATCH_ATTRIBUTE = "_seqshard"
 
@@ -30,6 +31,10 @@ class Patch:
     has_routers: bool
     had_kernels: bool = False
     """Whether the stock model used kernels from the Hub."""
+    frozen: set[str] = field(default_factory=set)
+    """Names of the weights that were frozen because they take no gradient."""
+    stage: Stage | None = None
+    """Once the layers have been split over ranks."""
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of those held after this rank's last sharded forward."""
     checked: object = None
@@ -42,9 +47,16 @@ class Patch:
     def runs_stock(self) -> bool:
         return bool(self._stock_calls)
 
+    @property
+    def is_between_passes(self) -> bool:
+        """Whether a forward would have to start a pass through the stages."""
+        return self.stage is not None and self.stage.visit is None
+
     @contextmanager
     def as_stock(self) -> Iterator[None]:
         """Within this, the model is the stock one. Calls may nest, or overlap in several threads."""
+        if self.stage is not None:
+            raise self.stage.refusal("Decoding")
         self._stock_calls.append(None)
         try:
             yield

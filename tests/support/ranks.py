@@ -45,8 +45,8 @@ def _serve(rank, size, store_path, gpus, connection):
             gc.collect()
             gc.freeze()
         try:
-            sp, function, args, kwargs = pickle.loads(connection.recv_bytes())
-            reply = pickle.dumps((True, function(seqshard.init_mesh(sp=sp), *args, **kwargs)))
+            (sp, pp), function, args, kwargs = pickle.loads(connection.recv_bytes())
+            reply = pickle.dumps((True, function(seqshard.init_mesh(sp=sp, pp=pp), *args, **kwargs)))
         except EOFError:
             return
         except BaseException:
@@ -71,8 +71,8 @@ class Pool:
             theirs.close()
             self.connections.append(ours)
 
-    def run(self, sp, function, args, kwargs):
-        task = pickle.dumps((sp, function, args, kwargs))
+    def run(self, sp, function, args, kwargs, pp=1):
+        task = pickle.dumps(((sp, pp), function, args, kwargs))
         for connection in self.connections:
             connection.send_bytes(task)
         replies, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
@@ -106,20 +106,22 @@ class Ranks:
     pool: Pool
     sp: int
     dp: int
+    pp: int = 1
 
     def run(self, function, *args, **kwargs):
         """Each rank's result of `function(mesh, *args, **kwargs)`."""
-        return self.pool.run(self.sp, function, args, kwargs)
+        return self.pool.run(self.sp, function, args, kwargs, self.pp)
 
 
 class Pools:
     def __init__(self):
         self.pools = {}
 
-    def get(self, sp=1, dp=1):
-        if sp * dp not in self.pools or not self.pools[sp * dp].processes:
-            self.pools[sp * dp] = Pool(sp * dp)
-        return Ranks(self.pools[sp * dp], sp, dp)
+    def get(self, sp=1, dp=1, pp=1):
+        size = sp * dp * pp
+        if size not in self.pools or not self.pools[size].processes:
+            self.pools[size] = Pool(size)
+        return Ranks(self.pools[size], sp, dp, pp)
 
     def close(self):
         for pool in self.pools.values():

@@ -1,0 +1,162 @@
+"""Run micro-batches through the stages, on the schedules of `torch.distributed.pipelining`.
+
+torch's own stage fixes one shape for all micro-batches, and keeps a buffer for each of them. This one takes the
+same calls from a schedule, with a buffer of each micro-batch's own shape that lives only while it is needed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqshard.errors import BatchError, BoundaryError, UnsupportedModelError
+from seqshard.parallel.boundary import Boundary, Channel
+from seqshard.parallel.mesh import Mesh
+
+# A forward raises these on all ranks of a stage. After any other error, a rank's peers may be within a collective.
+_SHARED_ERRORS = (BatchError, BoundaryError, UnsupportedModelError)
+
+
+class Link(NamedTuple):
+    """The two channels between neighbours."""
+
+    forward: Channel
+    backward: Channel
+
+
+class MicroBatch(Protocol):
+    """The first stage has no link `before` and is given no state, and the last has none `after` and gives none."""
+
+    before: Link | None
+    after: Link | None
+
+    def forward(self, state: Boundary | None) -> Boundary | None: ...
+
+    def backward(self, gradient: Boundary | None) -> Boundary | None: ...
+
+
+def run_stages(mesh: Mesh, micro_batches: Sequence[MicroBatch], *, with_backward: bool) -> None:
+    """Every rank must make this call. After an error the schedule runs on with empty messages, and all ranks raise."""
+    from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
+
+    stage: Any = _Stage(mesh, micro_batches, with_backward)
+    # 1F1B holds the activations of at most pp micro-batches, and needs at least as many.
+    schedule = Schedule1F1B if len(micro_batches) >= mesh.pp_size else ScheduleGPipe
+    schedule(stage, len(micro_batches), scale_grads=False).step(return_outputs=False)
+    stage.raise_anywhere()
+
+
+class _Stage:
+    def __init__(self, mesh: Mesh, micro_batches: Sequence[MicroBatch], with_backward: bool) -> None:
+        self.stage_index, self.num_stages, self.device = mesh.pp_rank, mesh.pp_size, mesh.device
+        self.is_first, self.is_last = mesh.pp_rank == 0, mesh.is_last_stage
+        self._mesh, self._batches, self._with_backward = mesh, micro_batches, with_backward
+        self._arriving: dict[Channel, list[Tensor]] = {}
+        self._leaving: Boundary | None = None
+        self._error: Exception | None = None
+        self._is_cause = self._is_halted = False
+
+    def get_fwd_recv_ops(self, index: int) -> list[dist.P2POp]:
+        link = self._batches[index].before
+        return self._receive(link.forward, -1) if link else []
+
+    def forward_one_chunk(self, index: int, *args: Any, **kwargs: Any) -> None:
+        batch = self._batches[index]
+        self._work(batch.forward, batch.before.forward if batch.before else None)
+
+    def get_fwd_send_ops(self, index: int) -> list[dist.P2POp]:
+        link = self._batches[index].after
+        return self._send(link.forward, 1) if link else []
+
+    def get_bwd_recv_ops(self, index: int) -> list[dist.P2POp]:
+        link = self._batches[index].after
+        return self._receive(link.backward, 1) if link and self._with_backward else []
+
+    def backward_one_chunk(self, index: int, *args: Any, **kwargs: Any) -> None:
+        batch = self._batches[index]
+        if self._with_backward:
+            self._work(batch.backward, batch.after.backward if batch.after else None)
+
+    def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
+        link = self._batches[index].before
+        return self._send(link.backward, -1) if link and self._with_backward else []
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """NCCL needs all ranks of a group in its first batch of sends."""
+        sides = [side for side in (-1, 1) if 0 <= self.stage_index + side < self.num_stages]
+        pairs = [(kind, side) for side in sides for kind in (dist.isend, dist.irecv)]
+        return [op for kind, side in pairs for op in self._ops(kind, [torch.zeros(1, device=self.device)], side)]
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        """Buffers are made as they are needed, and the caller reduces the gradients."""
+
+    _prepare_forward_infra = _prepare_backward_infra = clear_runtime_states = perform_reduce_grad = _nothing
+
+    def _receive(self, channel: Channel, side: int) -> list[dist.P2POp]:
+        self._arriving[channel] = channel.buffers(self.device)
+        return self._ops(dist.irecv, self._arriving[channel], side)
+
+    def _send(self, channel: Channel, side: int) -> list[dist.P2POp]:
+        state, self._leaving = self._leaving, None
+        return self._ops(dist.isend, channel.pack(state, self.device), side)
+
+    def _ops(self, kind: Callable[..., Any], tensors: list[Tensor], side: int) -> list[dist.P2POp]:
+        group = self._mesh.pp_group
+        return [dist.P2POp(kind, tensor, group=group, group_peer=self.stage_index + side) for tensor in tensors]
+
+    def _work(self, compute: Callable[[Boundary | None], Boundary | None], channel: Channel | None) -> None:
+        parts = self._arriving.pop(channel) if channel else []
+        if self._is_halted:
+            return
+        try:
+            arrived = channel.unpack(parts) if channel else None
+        except BoundaryError as error:
+            # A neighbour that has failed sends nothing, and its own error says more.
+            self._error, self._is_cause = error, bool(parts[0].any())
+        # The ranks of a stage share collectives, so they must all go on or all halt.
+        self._is_halted = self._anyone(self._error is not None, self._mesh.stage_group) if channel else False
+        if self._is_halted:
+            return
+        del parts
+        try:
+            self._leaving = compute(arrived)
+        except Exception as error:
+            if self._mesh.stage_size > 1 and not isinstance(error, _SHARED_ERRORS):
+                raise
+            self._error, self._is_cause, self._is_halted = error, True, True
+
+    def _anyone(self, flag: bool, group: dist.ProcessGroup | None) -> bool:
+        if dist.get_world_size(group) == 1:
+            return flag
+        dist.all_reduce(count := torch.tensor([int(flag)], device=self.device), group=group)
+        return bool(count)
+
+    def raise_anywhere(self) -> None:
+        if not self._anyone(self._error is not None, None):
+            return
+        kind = next((kind for kind in _SHARED_ERRORS if isinstance(self._error, kind)), RuntimeError)
+        reports: list[Any] = [None] * self._mesh.world_size
+        dist.all_gather_object(reports, self._error and (not self._is_cause, dist.get_rank(), kind, str(self._error)))
+        _, rank, kind, message = min(filter(None, reports))
+        if self._error is not None and (self._is_cause or rank == dist.get_rank()):
+            raise self._error
+        raise kind(f"Rank {rank}, in stage {rank // self._mesh.stage_size}, failed: {message}")
+
+
+def from_last_stage(value: Any, mesh: Mesh) -> Any:
+    """The value of this rank's counterpart in the last stage. Its tensors should be on the host."""
+    if mesh.pp_size == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, group=mesh.pp_group, group_src=mesh.pp_size - 1)
+    return box[0]
+
+
+def from_all_stages(value: Any, mesh: Mesh) -> list[Any]:
+    """The values of this rank's counterparts, in the stages' order."""
+    values = [value] * mesh.pp_size
+    if mesh.pp_size > 1:
+        dist.all_gather_object(values, value, group=mesh.pp_group)
+    return values

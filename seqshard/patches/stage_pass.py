@@ -1,0 +1,142 @@
+"""Take batches through a model whose layers are split over stages."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from seqshard.errors import BatchError
+from seqshard.parallel.boundary import Boundary, Channel, Tag
+from seqshard.parallel.pipeline import Link, from_last_stage, run_stages
+from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.arguments import Request
+from seqshard.patches.batch import cut_shard
+from seqshard.patches.routing import ROUTER_FLAG, wants_balance
+from seqshard.patches.splitting import embedding_dtype
+from seqshard.patches.stage import Stage, StageEnd, Visit
+from seqshard.patches.state import patch_of
+
+
+def pass_through_stages(
+    model: PreTrainedModel,
+    batches: Sequence[Mapping[str, Any]],
+    compute: Callable[[int], Any],
+    backward: Callable[[Tensor], None] | None = None,
+    *,
+    autocasts: bool,
+) -> list[Any]:
+    """On the last stage, the result of `compute` for each batch's index. On the others, None for each.
+
+    `compute` calls the model once, with that batch's tokens, and only on the last stage does that call return. With
+    `backward`, its result is a loss. Every rank must make this call.
+    """
+    patch = patch_of(model)
+    stage, mesh, backbone = patch.stage, patch.mesh, patch.family.backbone(model)
+    assert stage is not None
+    # Under autocast a layer may give fp32, whatever the weights are.
+    dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
+    stage.steps += 1
+    with RollCall(mesh, all_replicas=True, all_stages=True) as roll:
+        roll.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), backward is None)).encode())
+        arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
+        for one in arguments:
+            _check_outputs(backbone, one)
+        inputs = [cut_shard(backbone, one, roll).inputs for one in arguments]
+    streams = patch.family.streams(model.config.get_text_config())
+    micro_batches = [
+        _MicroBatch(stage, index, own, streams, dtype, partial(compute, index), backward)
+        for index, own in enumerate(inputs)
+    ]
+    run_stages(mesh, micro_batches, with_backward=backward is not None)
+    return [one.result for one in micro_batches]
+
+
+def call_through_stages(model: PreTrainedModel, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A script's own call of the model. Every stage gets the last one's output."""
+    mesh = patch_of(model).mesh
+    if torch.is_grad_enabled():
+        raise BatchError(
+            f"At pp={mesh.pp_size} a backward has to pass through the other stages, so training goes through "
+            "seqshard.Trainer. To score a batch, call the model on every rank under torch.no_grad()."
+        )
+    compute = partial(forward, model, **arguments)
+    autocasts = torch.is_autocast_enabled(mesh.device.type)
+    (output,) = pass_through_stages(model, [arguments], lambda _: compute(), autocasts=autocasts)
+    output = from_last_stage(tree_map_only(Tensor, Tensor.cpu, output), mesh)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(mesh.device), output)
+
+
+def _check_outputs(backbone: Any, arguments: dict[str, Any]) -> None:
+    """Of each layer's own outputs, the last stage has only its share."""
+    unmet = (
+        "output_hidden_states" if arguments.get("output_hidden_states", backbone.config.output_hidden_states) else ""
+    )
+    if wants_balance(backbone, arguments) and not Request.of(arguments).fused:
+        unmet = ROUTER_FLAG
+    if unmet:
+        raise BatchError(f"{unmet} asks for a tensor from every layer, but the layers are split. Set it to False.")
+
+
+class _MicroBatch:
+    def __init__(
+        self,
+        stage: Stage,
+        index: int,
+        inputs: dict[str, Tensor],
+        streams: tuple[int, ...],
+        dtype: torch.dtype,
+        compute: Callable[[], Any],
+        backward: Callable[[Tensor], None] | None,
+    ) -> None:
+        self._stage, self._compute, self._backward = stage, compute, backward
+        self._visit: Visit | None = None
+        self.result: Any = None
+
+        def link(layer: int) -> Link:
+            routed, shape = sum(stage.routed[:layer]), (1, inputs["position_ids"].shape[-1], *streams)
+            plain = Channel(Tag(stage.steps, index, layer), shape, dtype)
+            return Link(
+                replace(
+                    plain, ids=inputs.get("input_ids"), routing_shape=(routed, 3, stage.experts) if routed else None
+                ),
+                replace(plain, routing_shape=(stage.experts,) if routed else None),
+            )
+
+        self.before = link(stage.layers.start) if stage.index else None
+        self.after = None if stage.is_last else link(stage.layers.stop)
+
+    def forward(self, state: Boundary | None) -> Boundary | None:
+        if state is not None and self._backward is not None:
+            state.streams.requires_grad_()
+        visit = self._stage.visit = Visit(state)
+        try:
+            self.result = self._compute()
+        except StageEnd:
+            pass
+        finally:
+            self._stage.visit = None
+        self._visit = None if self._backward is None else visit
+        if self.after is None or visit.streams is None:
+            return None
+        routing = None if visit.tally is None else visit.tally.hand_on()
+        return Boundary(self.after.forward.tag, visit.streams, visit.ids, routing)
+
+    def backward(self, gradient: Boundary | None) -> Boundary | None:
+        visit, self._visit = self._visit, None
+        assert visit is not None and self._backward is not None
+        if gradient is None:
+            self._backward(self.result)
+            self.result = self.result.detach()
+        elif visit.streams is not None and visit.streams.requires_grad:  # a first stage may be frozen whole
+            if visit.tally is not None and gradient.routing is not None:
+                visit.tally.charge(gradient.routing)
+            visit.streams.backward(gradient.streams)
+        if self.before is None or visit.arrived is None or (streams := visit.arrived.streams.grad) is None:
+            return None
+        return Boundary(self.before.backward.tag, streams, routing=None if visit.tally is None else visit.tally.slope)
