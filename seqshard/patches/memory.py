@@ -4,6 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from seqshard.parallel.blocks import BlockPlan
+from seqshard.parallel.compression import Compression
 from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.scoring import Scoring
 
@@ -28,3 +30,8 @@ class Memory(Protocol):
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
     ) -> Tensor:
         """As `gated_delta_rule`."""
+
+    def attend_compressed(
+        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
+    ) -> Tensor:
+        """As `compressed_attention`, for its output alone."""

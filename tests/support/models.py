@@ -67,6 +67,7 @@ _THREE_AXES = {
 }
 MOE_TYPES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_vl_moe", "glm4v_moe")
 HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen3_5", "qwen3_5_moe")
+SLIDING, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _BY_TYPE = {
     "deepseek_v3": {
         **_GROUPED_EXPERTS,
@@ -76,6 +77,27 @@ _BY_TYPE = {
         "qk_nope_head_dim": 6,
         "qk_rope_head_dim": 8,
         "v_head_dim": 10,
+    },
+    "deepseek_v4": {
+        **_ROUTING,
+        "num_hidden_layers": 4,
+        "layer_types": [SLIDING, SPARSE, HEAVY, SPARSE],
+        "mlp_layer_types": ["hash_moe", "moe", "hash_moe", "moe"],
+        "compress_rates": {SPARSE: 2, HEAVY: 6},
+        "n_routed_experts": 6,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.5,
+        "rope_theta": 20.0,
+        "compress_rope_theta": 50.0,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 12,
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 3,
+        "index_topk": 2,
+        "index_head_dim": 8,
+        # With few heads, ReLU would leave blocks tied at 0, among which the stock model chooses arbitrarily.
+        "index_n_heads": 16,
     },
     "glm4v_moe": _GROUPED_EXPERTS,
     "gpt_oss": {**_ROUTING, "num_local_experts": 6, "max_position_embeddings": 131072},
@@ -153,4 +175,7 @@ def randomise(model, only=""):
     for name, buffer in model.named_buffers():
         if only in name and name.endswith("e_score_correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15)
+        if only in name and name.endswith("tid2eid"):
+            experts = model.get_submodule(name.removesuffix(".tid2eid")).num_experts
+            buffer.copy_(torch.rand(len(buffer), experts, generator=generator).topk(buffer.shape[1]).indices)
     return model

@@ -109,6 +109,9 @@ def relative_error(actual, expected):
 
 
 def assert_same_gradients(actual, expected):
+    # parallelize freezes DeepSeek-V4's indexer, to which the stock model gives no gradient.
+    frozen = {name for name in expected.keys() - actual.keys() if ".indexer." in name and not expected[name].any()}
+    expected = {name: gradient for name, gradient in expected.items() if name not in frozen}
     assert actual.keys() == expected.keys()
     largest = max(gradient.norm() for gradient in expected.values())
     tolerance = DELTA_NET_TOLERANCE if any("linear_attn" in name for name in expected) else GRADIENT_TOLERANCE
