@@ -68,7 +68,7 @@ class RouterTally:
         """Ends the count. Gives this rank's [routed layers so far, 3, experts], if there are any."""
         self._is_open = False
         layers = [*(() if self.earlier is None else self.earlier), *self._sums.values()]
-        return torch.stack(layers) if layers else None
+        return torch.stack([sums.to(layers[-1].device) for sums in layers]) if layers else None
 
     def charge(self, slope: Tensor) -> None:
         """Before backward reaches this rank's layers."""
@@ -78,6 +78,7 @@ class RouterTally:
         """One collective, over those ranks."""
         sums = self.hand_on()
         assert sums is not None
+        sums = sums.to(hidden.device)
         ranks = self._roll.size
         if ranks > 1:
             dist.all_reduce(sums, group=self._roll.group)
@@ -134,7 +135,7 @@ class _Charge(torch.autograd.Function):
             return output_gradient, None, None, None
         probabilities = _probabilities(*ctx.saved_tensors)
         # Softmax ignores a constant. With even counts that is nearly all of the slope, and would cost precision.
-        weighted = probabilities * (slope - slope.mean()).to(probabilities.dtype)
+        weighted = probabilities * (slope - slope.mean()).to(probabilities)
         gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
         gradient[ctx.tally.local_tokens :] = 0
         return output_gradient, gradient, None, None

@@ -1,6 +1,7 @@
 """The fused head's chunk loop: the matrix products, around a backend's step over rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
+from seqshard.parallel.scratch import scratch
 
 _CPU_CHUNK_ROWS = 256
 _CPU_TILE_COLUMNS = 1024
@@ -44,7 +46,7 @@ class Chunk(NamedTuple):
     """The tokens that this chunk covers."""
     features: list[Tensor]
     logits: Tensor
-    """[rows, vocabulary], in a buffer that the next chunk overwrites."""
+    """[rows, vocabulary], in scratch memory that the next chunk overwrites."""
 
 
 class ChunkLoop:
@@ -70,9 +72,15 @@ class ChunkLoop:
             for operand, is_wanted in zip(projection.operands, wanted, strict=True)
         ]
 
-    def __iter__(self) -> Iterator[Chunk]:
+    @contextmanager
+    def chunks(self) -> Iterator[Iterator[Chunk]]:
+        """A block, because a traceback would keep a generator alive, and with it the device's scratch slot."""
         weight = self._weights[0]
-        buffer = weight.new_empty(min(self._chunk_rows, len(self._rows)), len(weight))
+        with scratch(weight, min(self._chunk_rows, len(self._rows)), len(weight)) as buffer:
+            yield self._chunks_in(buffer)
+
+    def _chunks_in(self, buffer: Tensor) -> Iterator[Chunk]:
+        weight = self._weights[0]
         for start in range(0, len(self._rows), self._chunk_rows):
             rows = self._rows[start : start + self._chunk_rows]
             features = [source.index_select(0, rows).to(weight.dtype) for source in self._features]

@@ -106,8 +106,8 @@ def _sum_and_gradients(
     backend, transform = call.settings.backend, call.settings.transform
     loop = call.loop(operands, wanted)
     losses = call.token_zeros()
-    with call.without_autocast():
-        for chunk in loop:
+    with call.without_autocast(), loop.chunks() as chunks:
+        for chunk in chunks:
             statistics = call.statistics(chunk)
             losses[chunk.rows], upstream = objective(statistics, chunk.rows, any(wanted))
             if upstream is not None:
@@ -124,8 +124,8 @@ class _TokenStatistics(torch.autograd.Function):
         log_probs = call.token_zeros()
         entropy = call.token_zeros() if call.settings.with_entropy else None
         ctx.statistics = []
-        with call.without_autocast():
-            for chunk in call.loop(operands, [False] * len(operands)):
+        with call.without_autocast(), call.loop(operands, [False] * len(operands)).chunks() as chunks:
+            for chunk in chunks:
                 statistics = call.statistics(chunk)
                 ctx.statistics.append(statistics)
                 log_probs[chunk.rows] = statistics.log_probs
@@ -141,8 +141,8 @@ class _TokenStatistics(torch.autograd.Function):
         call: _Call = ctx.call
         backend, transform = call.settings.backend, call.settings.transform
         loop = call.loop(ctx.saved_tensors, ctx.needs_input_grad[1:])
-        with call.without_autocast():
-            for chunk, statistics in zip(loop, ctx.statistics, strict=True):
+        with call.without_autocast(), loop.chunks() as chunks:
+            for chunk, statistics in zip(chunks, ctx.statistics, strict=True):
                 upstream = RowGradients(log_probs[chunk.rows], None if entropy is None else entropy[chunk.rows])
                 backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
                 loop.accumulate(chunk)

@@ -16,8 +16,10 @@ class TokenScores:
 
     def add(self, logits: Tensor, targets: Tensor, statistics: RowStatistics) -> None:
         """Scales, caps and temperatures keep the order of `logits`, so these need not have had them."""
-        self.sums[0] -= statistics.log_probs.sum(dtype=torch.float64)
-        self.sums[1] += (logits.argmax(1) == targets).sum()
+        sums = torch.zeros_like(self.sums, device=logits.device)
+        sums[0] -= statistics.log_probs.sum(dtype=torch.float64)
+        sums[1] += (logits.argmax(1) == targets).sum()
         if statistics.entropy is not None:
-            self.sums[2] += statistics.entropy.sum(dtype=torch.float64)
-        self.sums[3] += len(targets)
+            sums[2] += statistics.entropy.sum(dtype=torch.float64)
+        sums[3] += len(targets)
+        self.sums += sums.to(self.sums.device)

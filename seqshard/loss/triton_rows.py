@@ -3,7 +3,6 @@
 One program takes one row. The row count is only the grid's size, so a new token count compiles nothing.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqshard.loss.rows import LogitTransform, RowGradients, RowStatistics
+from seqshard.parallel.devices import on_device
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # A GPU rounds to bf16, but the interpreter cuts the bits off, so there half of the last place is added first.
@@ -130,7 +130,7 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
         raise ValueError("The triton loss backend computes in fp32. Choose the torch backend for fp64.")
     log_probs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
     normaliser = log_probs.new_empty(len(logits), 2)
-    with _on_device(logits):
+    with on_device(logits.device):
         statistics_kernel[(len(logits),)](
             logits, targets, log_probs, entropy, normaliser, **_settings(logits, transform, with_entropy)
         )
@@ -144,7 +144,7 @@ def gradient_(
     statistics: RowStatistics,
     upstream: RowGradients,
 ) -> None:
-    with _on_device(logits):
+    with on_device(logits.device):
         gradient_kernel[(len(logits),)](
             logits,
             targets,
@@ -166,8 +166,3 @@ def _settings(logits: Tensor, transform: LogitTransform, with_entropy: bool) -> 
         "BLOCK": min(BLOCK, triton.next_power_of_2(logits.shape[1])),
         "num_warps": WARPS,
     }
-
-
-def _on_device(logits: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever its tensors are."""
-    return nullcontext() if logits.is_cpu else torch.accelerator.device_index(logits.device.index)

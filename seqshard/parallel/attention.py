@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from seqshard.parallel.blockwise import blockwise_attention
+from seqshard.parallel.devices import on_device
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
 from seqshard.parallel.scoring import Scoring
@@ -35,7 +36,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
         states if states.shape[2] == dim else F.pad(states, (0, dim - states.shape[2]))
         for states in (query, key, value)
     )
-    output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
+    # On ROCm, flash-attn may be Triton kernels.
+    with on_device(query.device):
+        output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
     return output if dim == value_dim else output[..., :value_dim]
 
 

@@ -1,16 +1,18 @@
 """The documents that cross this shard's edges, and the two exchanges that a recurrent layer needs for them."""
 
 from bisect import bisect_right
+from copy import copy
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.devices import Movable
 from seqshard.parallel.layout import Layout, Spans
 
 
-class Crossings:
+class Crossings(Movable):
     """Made once for a forward. A piece is the part of a document that one rank holds.
 
     `reach` is how many earlier tokens a convolution reads.
@@ -18,7 +20,7 @@ class Crossings:
 
     def __init__(self, layout: Layout, reach: int) -> None:
         self.mesh, self.reach = layout.mesh, reach
-        rank, device = self.mesh.sp_rank, layout.slots.device
+        rank, device = self.mesh.sp_rank, layout.device
         offsets, edges = layout.spans.host_offsets.tolist(), [0, *accumulate(layout.counts.held)]
         start, stop = edges[rank], edges[rank + 1]
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, stop - 1) - 1
@@ -35,6 +37,16 @@ class Crossings:
         self._lead_rows = [_overlap(lead, (start, stop)) for lead in leads]
         self._lead_counts = [len(_overlap(leads[rank], shard)) for shard in pairwise(edges)]
         self.pieces_with_lead = Spans.of([lengths[0] + sum(self._lead_counts), *lengths[1:]], device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pieces.offsets.device
+
+    def _copy_to(self, device: torch.device) -> "Crossings":
+        moved = copy(self)
+        moved.pieces, moved.pieces_with_lead = self.pieces.to(device), self.pieces_with_lead.to(device)
+        del moved._copies
+        return moved
 
     def lead(self, local: Tensor) -> Tensor:
         """[local tokens, ...] -> the first document's last `reach` rows before this shard, or as many as it has."""

@@ -9,6 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.devices import on_device
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
 
@@ -37,9 +38,10 @@ def has_fla() -> bool:
 def fla_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
-    output, _ = causal_conv1d(
-        states[None], weight, activation="silu", cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets
-    )
+    with on_device(states.device):
+        output, _ = causal_conv1d(
+            states[None], weight, activation="silu", cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets
+        )
     return output.squeeze(0)
 
 
@@ -62,5 +64,6 @@ def fla_delta_rule(
             **pieces,
         )
     rows = (states[None] for states in (query, key, value, log_decay, rate))
-    output, _ = chunk_gated_delta_rule(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
+    with on_device(query.device):
+        output, _ = chunk_gated_delta_rule(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
     return output.squeeze(0)

@@ -1,6 +1,6 @@
 """Which rank holds which token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.counts import TokenCounts
+from seqshard.parallel.devices import Movable
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 
@@ -27,9 +28,12 @@ class Spans:
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         return cls(lengths, max(lengths), offsets.to(device), offsets)
 
+    def to(self, device: torch.device) -> "Spans":
+        return replace(self, offsets=self.host_offsets.to(device))
+
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Layout(Movable):
     """One forward's batch, cut into contiguous shards that differ by at most one token.
 
     A rank with no real token holds one filler token. Fillers are one-token documents at the end of the
@@ -57,6 +61,13 @@ class Layout:
         )
 
     @property
+    def device(self) -> torch.device:
+        return self.slots.device
+
+    def _copy_to(self, device: torch.device) -> "Layout":
+        return replace(self, spans=self.spans.to(device), slots=self.documents.slots.to(device))
+
+    @property
     def local_range(self) -> slice:
         """This rank's part of the real tokens."""
         start = sum(self.counts.real[: self.mesh.sp_rank])
@@ -69,11 +80,11 @@ class Layout:
 
     @property
     def local_positions(self) -> Tensor:
-        return _fill(self.documents.positions[self.local_range], 0).to(self.slots.device)
+        return _fill(self.documents.positions[self.local_range], 0).to(self.device)
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
-        return _fill(values.flatten(0, 1)[self.slots[self.local_range]], filler)
+        return _fill(values.flatten(0, 1)[self.to(values.device).slots[self.local_range]], filler)
 
     def gather(self, local: Tensor) -> Tensor:
         """[local tokens, ...] -> [batch, length, ...], whole on each SP rank, with 0 at padding.
@@ -85,7 +96,8 @@ class Layout:
             local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.counts.held, self.mesh)
         rows, length = self.documents.shape
         whole = local.new_zeros(rows * length, *local.shape[1:])
-        return whole.index_copy(0, self.slots, local[: len(self.slots)]).view(rows, length, *local.shape[1:])
+        slots = self.to(local.device).slots
+        return whole.index_copy(0, slots, local[: len(slots)]).view(rows, length, *local.shape[1:])
 
 
 def even_split(total: int, parts: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Dropout masks that differ from rank to rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,8 +10,8 @@ from seqshard.parallel.mesh import Mesh
 
 
 @contextmanager
-def rank_randomness(mesh: Mesh) -> Iterator[None]:
-    """Give this rank a random stream of its own, seeded from the global one.
+def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Give this rank a random stream of its own, seeded from the global one, on the mesh's device and on `devices`.
 
     Ranks are usually seeded alike so that they draw the same batches, and every shard would then get the
     same dropout mask. The global stream advances by one draw if the block used randomness, else not at all.
@@ -20,8 +20,9 @@ def rank_randomness(mesh: Mesh) -> Iterator[None]:
         yield
         return
     generators = [torch.default_generator]
-    if mesh.device.type != "cpu":
-        generators.append(torch.get_device_module(mesh.device).default_generators[mesh.device.index])
+    for device in {mesh.device, *devices}:
+        if device.type != "cpu":
+            generators.append(torch.get_device_module(device).default_generators[device.index])
 
     outside = [generator.get_state() for generator in generators]
     seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank()

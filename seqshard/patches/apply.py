@@ -14,6 +14,13 @@ from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.classifier import classifier_forward
 from seqshard.patches.inspection import family_of, is_attention, is_classifier
+from seqshard.patches.placement import (
+    check_placement,
+    forward_attribute,
+    restore_forward,
+    select_devices,
+    unselect_devices,
+)
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
 from seqshard.patches.splitting import plan_split
@@ -54,10 +61,12 @@ def parallelize(
             "and targets be miscounted. Use LoRA."
         )
     inner = transformers_model(model)
+    check_placement(inner, mesh)
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges)
     split = plan_split(inner, patch.family, mesh, layer_ranges)
     patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
     _freeze_unreached(inner, patch)
+    select_devices(inner)
     if split is not None:
         patch.stage = split.apply()
     return model
@@ -82,11 +91,10 @@ def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: 
     entries |= dict.fromkeys(layers, layer_forward)
     entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
     for module in entries:
-        if getattr(module.forward, "__func__", None) is not type(module).forward:
+        if getattr(getattr(module, forward_attribute(module)), "__func__", None) is not type(module).forward:
             raise UnsupportedModelError(
                 f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
-                "the replacement. Call parallelize before accelerate's prepare or any other patch, on a model "
-                "that is on one device."
+                "the replacement. Call parallelize before accelerate's prepare or any other patch."
             )
     patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers))
     patch.had_kernels = had_kernels
@@ -95,7 +103,7 @@ def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: 
         vars(module)["config"] = AttentionConfig(module.config, patch)
     for module, function in entries.items():
         vars(module)[PATCH_ATTRIBUTE] = patch
-        override(module, "forward", function)
+        override(module, "forward", function, attribute=forward_attribute(module))
     vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
     if hasattr(type(inner), "generate"):
         override(inner, "generate", forward.generate)
@@ -125,9 +133,10 @@ def unparallelize(model: Model) -> Model:
         if isinstance(attributes.get("config"), AttentionConfig):
             attributes["config"] = attributes["config"].shared_config
         if is_patched(module):
-            # `_original_forward` is where accelerate keeps our forward while its autocast wraps it.
-            for name in (PATCH_ATTRIBUTE, "forward", "generate", "accepts_loss_kwargs", "_original_forward"):
+            restore_forward(module)
+            for name in (PATCH_ATTRIBUTE, "generate", "accepts_loss_kwargs"):
                 attributes.pop(name, None)
+    unselect_devices(inner)
     if had_kernels:
         inner.use_kernels = True
     return model

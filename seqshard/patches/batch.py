@@ -14,6 +14,7 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.patches.placement import entry_device
 from seqshard.patches.routing import wants_balance
 from seqshard.patches.state import patch_of
 from seqshard.patches.tower import TowerShare
@@ -45,15 +46,16 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     documents = _documents(module, tokens, arguments)
     _check_positions(documents, patch.position_limit)
     tower_share = None
+    device = entry_device(patch.family.decoder(module) if _vision_family(module) else module) or tokens.device
     if vision := _vision_family(module):
         media = find_media(vision, module.config, arguments, documents)
-        layout = Layout.cut(with_multimodal_positions(documents, media, module), patch.mesh, tokens.device)
+        layout = Layout.cut(with_multimodal_positions(documents, media, module), patch.mesh, device)
         tower_share = TowerShare.deal(media, vision, module.config.vision_config, layout)
         roll.checksum = checksum_of(_media_marks(media), roll.checksum)
     else:
-        layout = Layout.cut(documents, patch.mesh, tokens.device)
+        layout = Layout.cut(documents, patch.mesh, device)
 
-    whole = {name: arguments[name] for name in PER_TOKEN_INPUTS if name in arguments}
+    whole = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
     if "token_type_ids" in whole and not takes(module, "token_type_ids") and whole.pop("token_type_ids").any():
         raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
     inputs = patch.family.shard_inputs(whole, layout)

@@ -14,6 +14,7 @@ from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import DECODER_ARGUMENTS, as_asked, check_arguments, named_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.inspection import check_modules, check_still_patched, head_of
+from seqshard.patches.placement import devices_of, select_devices, to_module
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.stage_pass import call_through_stages
 from seqshard.patches.state import patch_of
@@ -34,12 +35,14 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
             check_modules(model, patch.family)
             patch.checked = structure
         check_still_patched(backbone)
+        select_devices(model)
         check_arguments(arguments, DECODER_ARGUMENTS | vision_arguments(backbone))
         shard = cut_shard(backbone, arguments, roll)
     layout = shard.layout
-    with rank_randomness(patch.mesh):
+    with rank_randomness(patch.mesh, devices_of(model)):
         local = run_on_shard(backbone, backbone, shard, arguments, None)
-        scores = layout.gather(head_of(model)(local.last_hidden_state.squeeze(0)))
+        head = head_of(model)
+        scores = layout.gather(head(to_module(local.last_hidden_state.squeeze(0), head)))
     pooled = _pooled_slots(layout.documents, arguments.get("input_ids"), model.config.get_text_config().pad_token_id)
     output = SequenceClassifierOutputWithPast(
         logits=scores.flatten(0, 1)[pooled.to(scores.device)], hidden_states=gather_layers(local.hidden_states, layout)

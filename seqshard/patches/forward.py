@@ -21,6 +21,7 @@ from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig
 from seqshard.patches.batch import has_packed_rows
 from seqshard.patches.fused_forward import fused_forward
 from seqshard.patches.memory import WORK_ARGUMENT
+from seqshard.patches.placement import select_devices
 from seqshard.patches.positions import whole_batch_frequencies
 from seqshard.patches.sharded_call import whole_output
 from seqshard.patches.stage_pass import call_through_stages
@@ -31,23 +32,27 @@ from seqshard.patches.vision import VisionFamily
 
 
 def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-    if WORK_ARGUMENT in kwargs:
-        return kwargs[WORK_ARGUMENT]()
     patch = patch_of(model)
+    if WORK_ARGUMENT in kwargs:
+        with patch.turn:
+            return kwargs[WORK_ARGUMENT]()
     if patch.runs_stock or _is_decoding(model, arguments := named_arguments(model, args, kwargs)):
         return _stock_call(model, "forward", *args, **kwargs)
     if patch.is_between_passes:
         return call_through_stages(model, model_forward, arguments)
-    if Request.of(arguments).fused:
-        return as_asked(fused_forward(model, arguments), model, arguments)
+    with patch.turn:
+        output = fused_forward(model, arguments) if Request.of(arguments).fused else _with_logits(model, arguments)
+    return as_asked(output, model, arguments)
 
-    backbone = patch.family.backbone(model)
+
+def _with_logits(model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
+    backbone = patch_of(model).family.backbone(model)
     whole, balance_loss = whole_output(backbone, backbone, arguments, MODEL_ARGUMENTS)
     options = {name: arguments[name] for name in ("logits_to_keep",) if name in arguments}
     output = stock_head_output(model, whole.last_hidden_state, hidden_states=whole.hidden_states, **options)
     if balance_loss is not None:
         output = _with_fields(output, aux_loss=balance_loss, router_logits=whole.get("router_logits"))
-    return as_asked(output, model, arguments)
+    return output
 
 
 def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +83,7 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 def _stock_call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     if not patch_of(module).runs_stock:
         _adopt_copies(module)
+        select_devices(module)
     with patch_of(module).as_stock():
         return getattr(type(module), method)(module, *args, **kwargs)
 

@@ -23,6 +23,7 @@ from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.head import head_settings, local_values, run_in_head, value_head_of
 from seqshard.patches.inspection import check_modules, check_still_patched
 from seqshard.patches.objective import cut_objective, global_sums
+from seqshard.patches.placement import devices_of, select_devices, to_module
 from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
@@ -54,22 +55,26 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
     backbone = patch.family.backbone(model)
     with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
-        structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()))
+        device = _compute_device(model)
+        structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()), device, patch.loss_backend)
+        select_devices(model)
         if patch.checked != structure:
             check_accelerate()
             check_modules(model, patch.family)
             if patch.mesh.is_last_stage:
-                check_head(model, _compute_device(model))
+                check_head(model, device)
             patch.checked = structure
         check_still_patched(backbone)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         value_head = value_head_of(model) if request.values else None
         shard = cut_shard(backbone, arguments, roll)
-        local_objective = cut_objective(arguments, shard, roll)
+        assert shard.targets is not None
+        layout, targets = shard.layout, to_module(shard.targets, head)
+        local_objective = cut_objective(arguments, replace(shard, targets=targets), roll)
         objective = None if local_objective is None else local_objective.objective
         temperature = float(arguments.get("temperature", 1))
         with_entropy = request.entropy or (objective is not None and objective.with_entropy)
-        settings = replace(head_settings(model, _compute_device(model), temperature, with_entropy), scores=patch.scores)
+        settings = replace(head_settings(model, device, temperature, with_entropy), scores=patch.scores)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         steps = accumulation_steps(
             arguments, loss_is_sum=objective is not None and objective.aggregation == "token-sum"
@@ -78,14 +83,12 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         roll.checksum = zlib.crc32(repr(request).encode(), roll.checksum)
     items = item_count(objective, roll.targets, roll.sequences)
     divisor = loss_divisor(items, num_items) if objective is None else objective_divisor(objective, items, num_items)
-    layout, targets = shard.layout, shard.targets
-    assert targets is not None
 
     fields: dict[str, Any] = {}
-    with rank_randomness(patch.mesh):
+    with rank_randomness(patch.mesh, devices_of(model)):
         tally = start_tally(roll, with_load=request.loss and patch.has_routers)
         local = run_on_shard(backbone, backbone, shard, arguments, tally)
-        hidden = local.last_hidden_state.squeeze(0)
+        hidden = to_module(local.last_hidden_state.squeeze(0), head)
         if tally is not None:
             hidden, fields["aux_loss"], fields["expert_load"] = tally.close(hidden)
         if value_head is not None:

@@ -12,6 +12,7 @@ from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.fused import HeadSettings
 from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.parallel.devices import on_device
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.patches.state import patch_of, shadowed
 
@@ -39,8 +40,11 @@ def local_values(value_head: nn.Module, hidden: Tensor) -> Tensor:
     """[local tokens], in at least fp32."""
     # A trained head may be kept wider than a frozen model. FSDP2's shards do not show the dtype that it computes in.
     if not isinstance(value_head, FSDPModule):
-        hidden = hidden.to([*value_head.parameters()][-1].dtype)
-    values = value_head(hidden).squeeze(1)
+        weight = [*value_head.parameters()][-1]
+        # No device_map names this head, so no hook brings it its input. ZeRO-3's weights are empty between calls.
+        hidden = hidden.to(weight.device if weight.numel() else hidden.device, weight.dtype)
+    with on_device(hidden.device):
+        values = value_head(hidden).squeeze(1)
     return values.to(accumulator_dtype(values.dtype))
 
 
@@ -56,7 +60,7 @@ def run_in_head(head: nn.Module, hidden: Tensor, compute: Compute) -> Tensor:
         computed.append(_project(head, compute, hidden))
         return computed[-1]
 
-    with shadowed(head, "forward", forward):
+    with shadowed(head, "forward", forward), on_device(hidden.device):
         returned = head(hidden)
     # FSDP2's `output_dtype` is meant for logits, and would round a loss. Its hooks are on what it was given.
     is_rounded = isinstance(head, FSDPModule) and returned.dtype != computed[-1].dtype

@@ -8,9 +8,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
+from seqshard.patches.placement import check_placement, forward_attribute
 from seqshard.patches.routing import routed_layers
 from seqshard.patches.stage import StandIn
-from seqshard.patches.state import is_patched
+from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.vision import VisionFamily
 
 _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
@@ -94,6 +95,8 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
         )
 
     _check_whole_layers(model)
+    if is_patched(model):
+        check_placement(model, patch_of(model).mesh)
     backbone = family.backbone(model)
     tower = set(family.tower(model).modules()) if isinstance(family, VisionFamily) else set()
     # A mixer's own forward reads its convolution's weight, and never calls it.
@@ -112,9 +115,10 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
 
 def check_still_patched(root: nn.Module) -> None:
     """A recurrent layer that has lost its forward runs on its shard alone, and raises nothing."""
+    check_placement(root, patch_of(root).mesh)  # a device_map may come after parallelize
     for name, module in root.named_modules():
         is_layer = is_patched(module) and not isinstance(module, PreTrainedModel)
-        if is_layer and isinstance(vars(module).get("forward"), MethodType | None):
+        if is_layer and isinstance(vars(module).get(forward_attribute(module)), MethodType | None):
             raise UnsupportedModelError(
                 f"The forward of {name} ({type(module).__name__}) was replaced after parallelize, so it would see "
                 "only its own shard. Leave use_kernels off, and undo any other patch of that layer."
@@ -148,7 +152,9 @@ def _check_whole_layers(model: PreTrainedModel) -> None:
 
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_tower: bool) -> str | None:
     owner = _forward_owner(module)
-    if (replacement := vars(module).get("forward")) and owner.__name__ not in family.token_wise:
+    replacement = vars(module).get(forward_attribute(module))
+    is_own = getattr(replacement, "__func__", None) is type(module).forward
+    if replacement and not is_own and owner.__name__ not in family.token_wise:
         function = getattr(replacement, "func", replacement)  # of a partial
         if not getattr(function, "__module__", "").startswith((*home, *_FORWARD_WRAPPERS)):
             return "has had its forward replaced by one that may mix tokens, so a shard could give wrong results"

@@ -14,11 +14,11 @@ from seqshard.loss.balance import RouterTally
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.family import Family
+from seqshard.patches.placement import CHECKPOINT
 from seqshard.patches.state import patch_of, shadowed
 
 TALLY_ARGUMENT = "seqshard_tally"
 ROUTER_FLAG = "output_router_logits"
-_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 class _RouterCall(NamedTuple):
@@ -53,14 +53,14 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
     # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
     # function within it.
-    checkpoint, told = getattr(layer, _CHECKPOINT, None), []
+    checkpoint, told = getattr(layer, CHECKPOINT, None), []
 
     def checkpoint_with_tally(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         told.append(True)
         return checkpoint(partial(_tallied, layer, tally, function), *inputs)
 
-    with shadowed(layer, _CHECKPOINT, checkpoint_with_tally), _router_calls(layer) as calls:
+    with shadowed(layer, CHECKPOINT, checkpoint_with_tally), _router_calls(layer) as calls:
         output = stock(*args)
     return output if told else _record(layer, tally, output, calls)
 
@@ -114,7 +114,7 @@ def start_tally(roll: RollCall, *, with_load: bool, keeps_logits: bool = False) 
 
 def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:
     """For each layer, [local tokens, experts] -> [batch × length, experts], as the stock model gives them."""
-    return layout.gather(torch.stack(local, 1)).flatten(0, 1).unbind(1)
+    return layout.gather(torch.stack([logits.to(local[-1].device) for logits in local], 1)).flatten(0, 1).unbind(1)
 
 
 def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from seqshard.patches.arguments import check_arguments
 from seqshard.patches.attention import attention_arguments
 from seqshard.patches.batch import Shard, cut_shard, vision_arguments
 from seqshard.patches.inspection import check_still_patched
+from seqshard.patches.placement import devices_of, select_devices
 from seqshard.patches.routing import ROUTER_FLAG, TALLY_ARGUMENT, gather_router_logits, routing_arguments, start_tally
 from seqshard.patches.state import patch_of
 from seqshard.patches.tower import SHARE_ARGUMENT
@@ -24,10 +25,11 @@ def whole_output(
     """The module's stock output, and this replica's balance loss if router logits were asked for."""
     with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
         check_still_patched(module)
+        select_devices(module)
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
     layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)
-    with rank_randomness(layout.mesh):
+    with rank_randomness(layout.mesh, devices_of(module)):
         local = run_on_shard(module, call, shard, arguments, tally)
     hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
     if tally is not None:

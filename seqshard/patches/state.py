@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Signature, signature
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -15,6 +17,8 @@ from seqshard.patches.family import Family
 from seqshard.patches.stage import Stage
 
 PATCH_ATTRIBUTE = "_seqshard"
+# Beside the patches, because a lock cannot be copied or pickled.
+_TURNS: "WeakKeyDictionary[Patch, RLock]" = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -42,6 +46,11 @@ class Patch:
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
     _stock_calls: list[None] = field(default_factory=list)
+
+    @property
+    def turn(self) -> RLock:
+        """A forward shadows the head and others for a while, so threads that share the model must take turns."""
+        return _TURNS.setdefault(self, RLock())
 
     @property
     def runs_stock(self) -> bool:
@@ -94,14 +103,14 @@ class _Override:
         return self.function(*args, **kwargs)
 
 
-def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+def override(module: nn.Module, name: str, function: Callable[..., Any], attribute: str | None = None) -> None:
     """Make `function(module, ...)` this one instance's method, in a way that survives deepcopy and pickle."""
     # A closure would go on calling the original after a deepcopy, and a bound method would unpickle as the
     # class's own. With `__func__`, accelerate's autocast wrapper is a bound method and not such a closure.
     unbound = _Override(function, type(module), name)
     method = partial(unbound, module)
     vars(method).update(__func__=unbound, __self__=module, __name__=name)
-    setattr(module, name, method)
+    setattr(module, attribute or name, method)
 
 
 @contextmanager

@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.fused import token_statistics
+from seqshard.parallel.devices import on_device
 from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.placement import to_module
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import patch_of, shadowed
 
@@ -20,11 +22,12 @@ _PROBE_SCALES = (1.0, 1.0, 16.0, 16.0, 256.0, 256.0)
 
 def stock_head_output(model: PreTrainedModel, hidden: Tensor, **arguments: Any) -> Any:
     """The stock forward's output for these final hidden states, without running the decoder."""
+    hidden = to_module(hidden, model.get_output_embeddings())
     output = _DecoderOutput(last_hidden_state=hidden, hidden_states=arguments.pop("hidden_states", None))
     stand_in = _DecoderStandIn(model.base_model, patch_of(model).family.decoder(model), output)
     if patch_of(model).has_routers:
         arguments[ROUTER_FLAG] = False
-    with shadowed(model, model.base_model_prefix, stand_in):
+    with shadowed(model, model.base_model_prefix, stand_in), on_device(hidden.device):
         return type(model).forward(model, inputs_embeds=hidden, return_dict=True, **arguments)
 
 

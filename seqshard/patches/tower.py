@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from seqshard.parallel.dealing import Delivery, deal_by_cost
 from seqshard.parallel.layout import Layout
 from seqshard.patches.media import Frame, Media, values_in_patch
+from seqshard.patches.placement import devices_of
 from seqshard.patches.vision import TEXT, VisionFamily
 
 SHARE_ARGUMENT = "seqshard_tower_share"
@@ -45,7 +46,8 @@ def embed_with_features(
     if embeds is None:
         embeds = backbone.get_input_embeddings()(inputs.pop("input_ids"))
 
-    made = [rows.to(embeds.dtype) for rows in _encode(family.tower(backbone), family, share, embeds.device)]
+    tower = family.tower(backbone)
+    made = [rows.to(embeds) for rows in _encode(tower, family, share, next(devices_of(tower), embeds.device))]
     # Images, videos and all kinds of features travel together, so every rank runs this one collective.
     arrived = share.delivery(torch.stack(made, 1) if made[1:] else made[0][:, None])
     first, *others = arrived.unbind(1)

@@ -99,7 +99,7 @@ def prefill(
         _check_same_call(roll)
         handoffs: dict[Prompt, Handoff] = {}
         for part in _as_many_as_anyone(rounds, roll):
-            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters, "cpu")
+            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters, to_host=True)
             handoffs |= {prompt: origin.seal(prompt, states.pop(prompt, [])) for prompt in part}
     return [handoffs[prompt] for prompt in requests]
 

@@ -101,7 +101,7 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     rest = torch.tensor(prompt.tokens[length:-1], dtype=torch.long)
     if not len(rest):
         return state
-    memory = DecodingMemory([state], [length], [0], runner.device)
+    memory = DecodingMemory([state], [length], [0])
     width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
     for fed in range(0, len(rest), width):
         ids = rest[fed : fed + width]
@@ -113,7 +113,7 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
 
 def filler_step(runner: Runner) -> DecodingMemory:
     """A step on one token that belongs to no sample."""
-    memory, zero = DecodingMemory.blank(runner.device), torch.zeros(1, dtype=torch.long)
+    memory, zero = DecodingMemory.blank(), torch.zeros(1, dtype=torch.long)
     runner.step(zero, zero, 0, memory)
     return memory
 

@@ -12,51 +12,57 @@ from seqshard.rollout.state import LayerState, State
 
 
 class DecodingMemory:
-    """A `Memory` whose rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend."""
+    """A `Memory` whose rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend.
 
-    def __init__(self, states: list[State], lengths: list[int], owners: list[int], device: torch.device) -> None:
+    It has no device of its own. `states` may be anywhere, and each layer takes its part to where that layer runs.
+    """
+
+    def __init__(self, states: list[State], lengths: list[int], owners: list[int]) -> None:
         # Each layer takes its part out of these, which frees a state that no one else holds once it is stacked.
         self._states = [state[::-1] for state in states]
-        self._lengths, self._owners, self._device = lengths, owners, device
+        self._lengths, self._owners = lengths, owners
         self._blocks = blocks_of(lengths)
         self._grids = self._arrange()
         self._layers: list[AttentionMemory | RecurrentMemory] = []
+        self._devices: list[torch.device] = []
+        self._steps: dict[torch.device, Step] = {}
         self._current = -1
 
     @classmethod
-    def blank(cls, device: torch.device) -> "DecodingMemory":
+    def blank(cls) -> "DecodingMemory":
         """One row without a prompt, ready for one token."""
-        return cls([[]], [0], [0], device).advance([0], 1)
+        return cls([[]], [0], [0]).advance([0], 1)
 
     def advance(self, fed: list[int], width: int) -> "DecodingMemory":
         """Before each forward. What a row fed beyond its count in `fed` is forgotten."""
-        self._step, self._current = Step(fed, width, self._grids, self._device), -1
+        self._fed, self._width, self._steps, self._current = fed, width, {}, -1
         return self
 
     def keep(self, rows: list[int]) -> None:
         """Drop the other rows, and the prompts that only they read."""
         self._owners = [self._owners[row] for row in rows]
-        owners, index = set(self._owners), torch.tensor(rows, dtype=torch.long, device=self._device)
+        owners = set(self._owners)
+        indices = {device: torch.tensor(rows, dtype=torch.long, device=device) for device in set(self._devices)}
         places = [[place for place, prompt in enumerate(block) if prompt in owners] for block in self._blocks]
-        for layer in self._layers:
-            layer.keep(index, places)
+        for layer, device in zip(self._layers, self._devices, strict=True):
+            layer.keep(indices[device], places)
         self._blocks = [kept for block in self._blocks if (kept := [prompt for prompt in block if prompt in owners])]
         self._grids = self._arrange()
 
     def state(self) -> State:
         """Of a lone row, after all that it has fed."""
-        return [layer.state(self._step.most + self._step.width) for layer in self._layers]
+        return [layer.state(max(self._fed) + self._width) for layer in self._layers]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if (starts := self._next_layer()) is not None:
+        if (starts := self._next_layer(query.device)) is not None:
             blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
             self._layers.append(AttentionMemory(blocks, scoring.window))
         layer = self._layers[self._current]
         assert isinstance(layer, AttentionMemory)
-        return layer.attend(query, key, value, scoring, self._step)
+        return layer.attend(query, key, value, scoring, self._step(query.device))
 
     def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
-        if (starts := self._next_layer()) is not None:
+        if (starts := self._next_layer(states.device)) is not None:
             self._layers.append(RecurrentMemory([starts.get(prompt) for prompt in self._owners], weight.shape[1]))
         return self._recurrent().convolve(states, weight)
 
@@ -65,12 +71,18 @@ class DecodingMemory:
     ) -> Tensor:
         return self._recurrent().delta_rule(query, key, value, log_decay, rate)
 
-    def _next_layer(self) -> dict[int, LayerState] | None:
-        """In the first step, that layer's state for each prompt that has one."""
+    def _step(self, device: torch.device) -> Step:
+        if device not in self._steps:
+            self._steps[device] = Step(self._fed, self._width, self._grids, device)
+        return self._steps[device]
+
+    def _next_layer(self, device: torch.device) -> dict[int, LayerState] | None:
+        """In the first step, that layer's state for each prompt that has one, on the layer's `device`."""
         self._current += 1
         if self._current < len(self._layers):
             return None
-        return {prompt: self._states[prompt].pop() for block in self._blocks for prompt in block}
+        self._devices.append(device)
+        return {prompt: self._states[prompt].pop().to(device) for block in self._blocks for prompt in block}
 
     def _recurrent(self) -> RecurrentMemory:
         layer = self._layers[self._current]
@@ -78,4 +90,4 @@ class DecodingMemory:
         return layer
 
     def _arrange(self) -> list[Grid]:
-        return [Grid.of(block, self._owners, self._lengths, self._device) for block in self._blocks]
+        return [Grid.of(block, self._owners, self._lengths) for block in self._blocks]

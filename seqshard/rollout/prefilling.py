@@ -28,12 +28,13 @@ def prefill_states(
     prompts: list[Prompt],
     wanted: Sequence[Sequence[Prompt]],
     counters: Counters,
-    home: torch.device | str,
+    *,
+    to_host: bool = False,
 ) -> dict[Prompt, State]:
     """The state before the last token, of those `prompts` that are in this rank's entry of `wanted`.
 
     The prompts share one forward, each as a document. A prompt of one token has no state, and gets no entry.
-    Each layer's state moves to `home` as soon as it has arrived.
+    Each layer's state stays on that layer's device, or with `to_host` leaves it as soon as it has arrived.
     """
     prompts = [prompt for prompt in prompts if len(prompt.tokens) > 1]
     if not runner.anyone(bool(prompts)):
@@ -48,7 +49,7 @@ def prefill_states(
         tower_share = TowerShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
-    recorder = _Recorder(layout, numbers, counters, home)
+    recorder = _Recorder(layout, numbers, counters, to_host)
     runner.prefill(ids, layout, tower_share, recorder)
     counters.prefilled_tokens += len(ids)
     return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], recorder.states, strict=True)}
@@ -67,7 +68,7 @@ def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
 class _Route:
     """The one all-to-all that brings each document's last tokens to the ranks that want it."""
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], window: int | None) -> None:
+    def __init__(self, layout: Layout, wanted: list[list[int]], window: int | None, device: torch.device) -> None:
         self.mesh = layout.mesh
         rank = self.mesh.sp_rank
         edges = pairwise([0, *accumulate(layout.documents.lengths)])
@@ -80,7 +81,7 @@ class _Route:
 
         parts = [held(document, rank) for documents in wanted for document in documents]
         rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
-        self.rows = rows.to(layout.slots.device)
+        self.rows = rows.to(device)
         """The local tokens to send, in order."""
         self.sent = [sum(len(held(document, rank)) for document in documents) for documents in wanted]
         self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
@@ -97,27 +98,27 @@ class _Route:
 class _Recorder:
     """A `Memory` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, home: torch.device | str) -> None:
-        self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, home
-        self._routes: dict[int | None, _Route] = {}
+    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, to_host: bool) -> None:
+        self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, "cpu" if to_host else None
+        self._routes: dict[tuple[int | None, torch.device], _Route] = {}
         self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
 
-    def _route(self, window: int | None) -> _Route:
-        if window not in self._routes:
-            self._routes[window] = _Route(self._layout, self._wanted, window)
-        return self._routes[window]
+    def _route(self, window: int | None, device: torch.device) -> _Route:
+        if (window, device) not in self._routes:
+            self._routes[window, device] = _Route(self._layout, self._wanted, window, device)
+        return self._routes[window, device]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        dtype, route = product_dtype(query, key, value), self._route(scoring.window)
+        dtype, route = product_dtype(query, key, value), self._route(scoring.window, query.device)
         arrived = route(torch.cat([key.to(dtype)[route.rows], value.to(dtype)[route.rows]], 2), self._counters)
         for state, both in zip(self.states, arrived, strict=True):
             keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
             tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
             state.append(LayerState(ATTENTION, scoring.window, tensors).to(self._home))
-        return ulysses_attention(query, key, value, self._layout, scoring)
+        return ulysses_attention(query, key, value, self._layout.to(query.device), scoring)
 
     def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
-        route = self._route(weight.shape[1])
+        route = self._route(weight.shape[1], states.device)
         for state, inputs in zip(self.states, route(states[route.rows], self._counters), strict=True):
             state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}).to(self._home))
         return silu_convolution(states, weight, crossings)
@@ -126,8 +127,8 @@ class _Recorder:
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
     ) -> Tensor:
         # The state belongs to a document's last token, and so travels as a window of one earlier token does.
-        route = self._route(2)
+        route = self._route(2, query.device)
         output, last = delta_rule_with_states(query, key, value, log_decay, rate, crossings, route.rows)
         for state, recurrent in zip(self.states, route(last, self._counters), strict=True):
-            state[-1].tensors["recurrent"] = recurrent[0].to(self._home)
+            state[-1].tensors["recurrent"] = recurrent[0].to(device=self._home)
         return output

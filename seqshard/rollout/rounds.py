@@ -44,14 +44,11 @@ def run_round(
     wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
     own = wanted[runner.mesh.sp_rank]
 
-    states = prefill_states(
-        runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters, runner.device
-    )
+    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters)
     rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
     with runner.on_its_own():
         for prompt in filter(handed.__contains__, own):
-            state, length = handed[prompt]
-            states[prompt] = extend(runner, prompt, [layer.to(runner.device) for layer in state], length)
+            states[prompt] = extend(runner, prompt, *handed[prompt])
         for start in range(0, len(rows), max_batch_size):
             batch = rows[start : start + max_batch_size]
             memory = _memory(runner, batch, states)
@@ -69,5 +66,4 @@ def _memory(runner: Runner, rows: list[Row], states: dict[Prompt, State]) -> Dec
         states=[states.get(prompt, []) for prompt in numbers],
         lengths=[len(prompt.tokens) - 1 for prompt in numbers],
         owners=[numbers[row.prompt] for row in rows],
-        device=runner.device,
     )

@@ -1,12 +1,13 @@
 """The samples that one rank decodes together: which prompt each continues, and how far it has got."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from seqshard.parallel.devices import Movable
 from seqshard.rollout.state import tokens_kept
 
 # A prompt joins a block if padding it to the block's longest adds at most this share, plus this many tokens.
@@ -26,7 +27,7 @@ def blocks_of(lengths: list[int]) -> list[list[int]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Grid(Movable):
     """A block's rows as [prompts, samples], so that one product serves all the samples of each prompt."""
 
     rows: slice
@@ -38,7 +39,7 @@ class Grid:
     """And each row's cell."""
 
     @classmethod
-    def of(cls, block: list[int], owners: list[int], lengths: list[int], device: torch.device) -> "Grid":
+    def of(cls, block: list[int], owners: list[int], lengths: list[int]) -> "Grid":
         counts = list(map(Counter(owners).__getitem__, block))
         start, most = owners.index(block[0]), max(counts)
         spread = cells = None
@@ -46,8 +47,16 @@ class Grid:
             firsts = [0, *accumulate(counts)]
             spread = [firsts[at] + min(cell, count - 1) for at, count in enumerate(counts) for cell in range(most)]
             cells = [at * most + cell for at, count in enumerate(counts) for cell in range(count)]
-        indices = (None if index is None else torch.tensor(index, device=device) for index in (spread, cells))
+        indices = (None if index is None else torch.tensor(index) for index in (spread, cells))
         return cls(slice(start, start + sum(counts)), [lengths[prompt] for prompt in block], *indices)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.spread is None else self.spread.device
+
+    def _copy_to(self, device: torch.device) -> "Grid":
+        spread, cells = (None if index is None else index.to(device) for index in (self.spread, self.cells))
+        return replace(self, spread=spread, cells=cells)
 
     def arrange(self, values: Tensor) -> Tensor:
         """[all rows, ...] -> [prompts, samples, ...]."""
@@ -60,13 +69,13 @@ class Grid:
 
 
 class Step:
-    """One forward, in which each row feeds `width` tokens after its `fed` earlier ones. Layers share its masks.
+    """One forward, in which each row feeds `width` tokens after its `fed` earlier ones.
 
-    A mask is True where a key is hidden, and None if none is.
+    The layers on `device` share its masks. A mask is True where a key is hidden, and None if none is.
     """
 
     def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:
-        self.rows, self.width, self.grids = len(fed), width, grids
+        self.rows, self.width, self.grids = len(fed), width, [grid.to(device) for grid in grids]
         self.fewest, self.most = min(fed), max(fed)
         self.places = (torch.tensor(fed)[:, None] + torch.arange(width)).to(device)
         """[rows, width]: each token's number among those that its row has fed."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
@@ -23,6 +24,7 @@ from seqshard.patches.delta_net import delta_net_forward
 from seqshard.patches.inference import in_eval_mode, reshard
 from seqshard.patches.inspection import check_modules, check_still_patched, is_classifier
 from seqshard.patches.memory import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
+from seqshard.patches.placement import select_devices
 from seqshard.patches.positions import kept_frequencies
 from seqshard.patches.sharded_call import run_on_shard
 from seqshard.patches.state import is_patched, patch_of
@@ -54,6 +56,7 @@ class Runner:
         )
         """Whether weights are sharded. Then each call of a module is a collective of all replicas."""
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
+        """Where tokens enter. With a `device_map`, later layers are elsewhere."""
 
     def check(self) -> None:
         if is_classifier(self.model):
@@ -62,6 +65,7 @@ class Runner:
             )
         check_modules(self.model, self.family)
         check_still_patched(self.backbone)
+        select_devices(self.model)
         for name, module in self.decoder.named_modules():
             if self.family.mixer_forward(module) not in (None, delta_net_forward):
                 raise UnsupportedModelError(
@@ -144,7 +148,7 @@ def running(model: nn.Module) -> Iterator[Runner]:
     with _TURN, torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         runner = Runner(model)
         # A new thread starts on the first GPU, and collectives of objects use the current one.
-        with torch.accelerator.device_index(runner.mesh.device.index), runner._without_trace():
+        with on_device(runner.mesh.device), runner._without_trace():
             yield runner
 
 

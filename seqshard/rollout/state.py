@@ -25,8 +25,9 @@ class LayerState:
     tensors: dict[str, Tensor]
     """Laid out as `AXES` says. A token axis ends with the latest token, and has only those that are still read."""
 
-    def to(self, device: torch.device | str) -> "LayerState":
-        return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+    def to(self, device: torch.device | str | None) -> "LayerState":
+        """None leaves it where it is."""
+        return replace(self, tensors={name: tensor.to(device=device) for name, tensor in self.tensors.items()})
 
 
 State = list[LayerState]

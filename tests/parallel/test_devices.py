@@ -1,0 +1,135 @@
+"""Scratch memory, copies for each device, and that the logical devices would show a mistake."""
+
+import os
+import threading
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from seqshard.parallel import scratch as module
+from seqshard.parallel.devices import on_device
+from seqshard.parallel.scratch import scratch
+from tests.support.devices import (
+    LOGICAL,
+    PATIENCE,
+    current_index,
+    in_threads,
+    logical_devices,
+    products_as_launches,
+    two_devices,  # noqa: F401
+)
+
+
+@pytest.fixture(autouse=True)
+def no_slots_yet():
+    module._slots.clear()
+
+
+def borrowed(device, *shape, dtype=torch.float32):
+    """The result stays referenced, so that equal addresses mean one allocation."""
+    with scratch(torch.empty(0, dtype=dtype, device=device), *shape) as buffer:
+        assert (buffer.shape, buffer.dtype, buffer.device) == (shape, dtype, torch.device(device))
+        assert buffer.is_contiguous()
+        return buffer.fill_(1)
+
+
+def test_logical_devices_refuse_what_gpus_refuse():
+    with logical_devices():
+        first, second = (torch.tensor([[1.0, 2.0]], device=device) for device in LOGICAL)
+        assert (first + second.to(first.device)).tolist() == [[2, 4]]
+        for other in (second, second.sum(), first.cpu()):
+            with pytest.raises(RuntimeError, match="all tensors on one device"):
+                first + other
+        with products_as_launches(), pytest.raises(RuntimeError, match="while device 0 was current"):
+            second @ second.T
+
+
+def test_a_device_is_current_only_in_its_block_and_thread(devices):
+    with pytest.raises(KeyError), on_device(devices[1]):
+        assert current_index(devices[1]) == 1
+        assert in_threads(partial(current_index, devices[1])) == [0]
+        raise KeyError
+    assert current_index(devices[1]) == 0
+
+
+def test_scratch_asked_for_small_large_and_small_again(devices):
+    small, large, again = (borrowed(devices[1], *shape) for shape in ((2, 3), (50, 7), (2, 3)))
+    assert small.data_ptr() != large.data_ptr() == again.data_ptr()
+    assert borrowed(devices[1], 7, 100, dtype=torch.bfloat16).data_ptr() == large.data_ptr()
+    assert borrowed(devices[1], 50, 7, dtype=torch.float64).data_ptr() != large.data_ptr()
+    borrowed(devices[1], 0, 7)
+
+
+def test_scratch_on_device_0_device_1_and_device_0(devices):
+    first, second, third = borrowed(devices[0], 4), borrowed(devices[1], 9), borrowed(devices[0], 4)
+    assert first.data_ptr() == third.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("indices", [(0, 0), (0, 1), (0, 1, 0, 1)], ids=str)
+def test_threads_create_and_use_slots_at_the_same_moment(devices, indices, monkeypatch):
+    barrier, slot_class = threading.Barrier(len(indices), timeout=PATIENCE), module._Slot
+
+    def new_slot():
+        barrier.wait()  # each has found no slot, and none has stored one
+        return slot_class()
+
+    def use(number, device):
+        kept = []
+        for _ in range(2):
+            with scratch(torch.empty(0, device=device), 5) as buffer:
+                for turn in range(len(indices)):
+                    if turn == number:
+                        buffer.fill_(number)
+                    barrier.wait()
+                kept.append((buffer, buffer.tolist()))
+                barrier.wait()
+            barrier.wait()
+        return kept
+
+    monkeypatch.setattr(module, "_Slot", new_slot)
+    results = in_threads(*(partial(use, number, devices[index]) for number, index in enumerate(indices)))
+    for number, (index, kept) in enumerate(zip(indices, results, strict=True)):
+        assert [(buffer.device, values) for buffer, values in kept] == [(devices[index], [number] * 5)] * 2
+    # In each round one thread of each device had that device's slot: no lock is shared, and no slot was lost.
+    slots = sorted(module._slots[devices[index]].memory.data_ptr() for index in set(indices))
+    for buffers in zip(*results, strict=True):
+        assert sorted(buffer.data_ptr() for buffer, _ in buffers if buffer.data_ptr() in slots) == slots
+
+
+def test_large_scratch_is_let_go_after_use(monkeypatch):
+    monkeypatch.setattr(module, "KEPT_BYTES", 40)
+    at_limit = weakref.ref(borrowed("cpu", 10).untyped_storage())
+    assert at_limit() is not None
+    larger = weakref.ref(borrowed("cpu", 11).untyped_storage())
+    assert at_limit() is larger() is None
+
+
+def test_scratch_from_inference_mode_serves_training():
+    with torch.inference_mode():
+        first = borrowed("cpu", 4)
+    assert borrowed("cpu", 4).data_ptr() == first.data_ptr()
+
+
+def test_tensors_without_data_get_no_slot():
+    borrowed("meta", 4)
+    with FakeTensorMode():
+        borrowed("cpu", 4)
+    assert not module._slots
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_no_slot_that_is_locked():
+    with scratch(torch.empty(0), 4):
+        if not (child := os.fork()):
+            os._exit(len(module._slots))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.gpu
+def test_another_stream_gets_other_scratch():
+    first = borrowed("cuda:0", 4)
+    with torch.cuda.stream(torch.cuda.Stream(0)):
+        assert borrowed("cuda:0", 4).data_ptr() != first.data_ptr()
