@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from seqshard.loss import compute_rolled_labels
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
+    from seqshard.patches.stage_loading import load_stage
     from seqshard.trainer.base import Trainer
     from seqshard.trainer.loader import replica_loader
     from seqshard.trainer.methods.grpo import GRPOTrainer
@@ -30,6 +31,7 @@ __all__ = [
     "UnsupportedModelError",
     "compute_rolled_labels",
     "init_mesh",
+    "load_stage",
     "loss",
     "parallelize",
     "register",
@@ -50,6 +52,7 @@ _HOMES = {
     "Trainer": "seqshard.trainer.base",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
+    "load_stage": "seqshard.patches.stage_loading",
     "parallelize": "seqshard.patches",
     "register": "seqshard.patches",
     "replica_loader": "seqshard.trainer.loader",

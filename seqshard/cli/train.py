@@ -43,7 +43,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
         mistake = error
     if not (failure := first_failure(mistake)):
         try:
-            job = FineTuning(recipe, init_mesh(sp=recipe.sp))
+            job = FineTuning(recipe, init_mesh(sp=recipe.sp, pp=recipe.pp))
         except (RecipeError, DataError, UnsupportedModelError) as error:
             mistake = error
         failure = first_failure(mistake)

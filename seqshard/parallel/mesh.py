@@ -54,6 +54,9 @@ class Mesh:
     def world_size(self) -> int:
         return self.stage_size * self.pp_size
 
+    def __str__(self) -> str:
+        return f"sp={self.sp_size}" + (f", pp={self.pp_size}" if self.pp_size > 1 else "")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
         return self
 

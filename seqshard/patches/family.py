@@ -87,6 +87,11 @@ FamilyClass = TypeVar("FamilyClass", bound=type[Family])
 FAMILIES: dict[str, type[Family]] = {}
 
 
+def registered_family(model: PreTrainedModel) -> Family:
+    """The plain one for an unknown model, which `parallelize` refuses."""
+    return FAMILIES.get(model.config.model_type, Family)()
+
+
 def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
     """Make the decorated `Family` the one for these values of `config.model_type`."""
     if not model_types or not all(isinstance(model_type, str) for model_type in model_types):

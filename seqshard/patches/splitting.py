@@ -14,7 +14,10 @@ from seqshard.parallel.layer_ranges import balanced_ranges, given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.family import Family
 from seqshard.patches.stage import Role, Stage, StandIn
-from seqshard.patches.state import is_patched, patch_of
+from seqshard.patches.state import is_patched, override, patch_of
+
+LOADED_RANGES = "_seqshard_layer_ranges"
+"""The attribute in which `load_stage` notes the ranges that it has loaded for."""
 
 
 class Part(NamedTuple):
@@ -33,6 +36,13 @@ def plan_split(model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges:
         if (mesh.pp_size, mesh.pp_rank, wanted) != (len(stage.ranges), stage.index, stage.ranges):
             raise stage.refusal("Another split of the layers")
         return None
+    if (loaded := vars(model).get(LOADED_RANGES)) is not None:
+        if len(loaded) != mesh.pp_size or (layer_ranges and given_ranges(layer_ranges, mesh.pp_size) != loaded):
+            raise ValueError(
+                f"load_stage has read this model's weights for the layer ranges {[(r.start, r.stop) for r in loaded]}. "
+                "Pass the same mesh, and leave layer_ranges out."
+            )
+        layer_ranges = loaded
     if mesh.pp_size > 1:
         return Split(model, family, mesh, layer_ranges)
     if layer_ranges is not None:
@@ -123,7 +133,23 @@ class Split:
         absent = [part for part in self.parts if part.stage not in (None, stage.index)]
         for part, skeleton in zip(absent, deepcopy([part.module for part in absent], memo), strict=True):
             model.set_submodule(part.name, StandIn(skeleton, part.role, stage, config.hidden_size, like))
+        guard_saving(model)
         return stage
+
+
+def guard_saving(model: nn.Module) -> None:
+    """`save_pretrained` would write one stage's weights as if they were all. Within `whole_structure` it works."""
+    if hasattr(type(model), "save_pretrained"):
+        override(model, "save_pretrained", _save_whole)
+
+
+def _save_whole(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(module, StandIn) for module in model.modules()):
+        raise UnsupportedModelError(
+            "save_pretrained needs the whole model, but at pp > 1 this rank holds only its own layers. "
+            "Call the Trainer's save_model on every rank."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def embedding_dtype(model: PreTrainedModel) -> torch.dtype:

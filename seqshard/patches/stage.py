@@ -112,7 +112,8 @@ class StandIn(nn.Module):
                 "family's before_layers: docs/families.md."
             )
         if self.role == "earlier layer":
-            return visit.arrived.streams
+            # Autocast would take a leaf for a weight, share one cast of it, and so add up its gradients in bf16.
+            return visit.arrived.streams.view_as(visit.arrived.streams)
         if self.role == "before":
             return given
         # The decoder needs only their shape and dtype. If it used their values, the loss would show it.

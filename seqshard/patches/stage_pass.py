@@ -1,7 +1,7 @@
 """Take batches through a model whose layers are split over stages."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,16 +25,16 @@ from seqshard.patches.state import patch_of
 
 def pass_through_stages(
     model: PreTrainedModel,
-    batches: Sequence[Mapping[str, Any]],
-    compute: Callable[[int], Any],
-    backward: Callable[[Tensor], None] | None = None,
+    batches: Sequence[dict[str, Any]],
+    compute: Callable[[dict[str, Any]], Any],
     *,
+    trains: bool,
     autocasts: bool,
 ) -> list[Any]:
-    """On the last stage, the result of `compute` for each batch's index. On the others, None for each.
+    """On the last stage, the result of `compute` for each batch. On the others, None for each.
 
-    `compute` calls the model once, with that batch's tokens, and only on the last stage does that call return. With
-    `backward`, its result is a loss. Every rank must make this call.
+    `compute` calls the model once, with that batch's tokens, and only on the last stage does that call return. If it
+    `trains`, it then also calls backward. Every rank must make this call.
     """
     patch = patch_of(model)
     stage, mesh, backbone = patch.stage, patch.mesh, patch.family.backbone(model)
@@ -43,17 +43,17 @@ def pass_through_stages(
     dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
     stage.steps += 1
     with RollCall(mesh, all_replicas=True, all_stages=True) as roll:
-        roll.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), backward is None)).encode())
+        roll.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains)).encode())
         arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
         for one in arguments:
             _check_outputs(backbone, one)
         inputs = [cut_shard(backbone, one, roll).inputs for one in arguments]
     streams = patch.family.streams(model.config.get_text_config())
     micro_batches = [
-        _MicroBatch(stage, index, own, streams, dtype, partial(compute, index), backward)
-        for index, own in enumerate(inputs)
+        _MicroBatch(stage, index, own, streams, dtype, partial(compute, batch), trains)
+        for index, (batch, own) in enumerate(zip(batches, inputs, strict=True))
     ]
-    run_stages(mesh, micro_batches, with_backward=backward is not None)
+    run_stages(mesh, micro_batches, with_backward=trains)
     return [one.result for one in micro_batches]
 
 
@@ -65,9 +65,10 @@ def call_through_stages(model: PreTrainedModel, forward: Callable[..., Any], arg
             f"At pp={mesh.pp_size} a backward has to pass through the other stages, so training goes through "
             "seqshard.Trainer. To score a batch, call the model on every rank under torch.no_grad()."
         )
-    compute = partial(forward, model, **arguments)
     autocasts = torch.is_autocast_enabled(mesh.device.type)
-    (output,) = pass_through_stages(model, [arguments], lambda _: compute(), autocasts=autocasts)
+    (output,) = pass_through_stages(
+        model, [arguments], lambda batch: forward(model, **batch), trains=False, autocasts=autocasts
+    )
     output = from_last_stage(tree_map_only(Tensor, Tensor.cpu, output), mesh)
     return tree_map_only(Tensor, lambda tensor: tensor.to(mesh.device), output)
 
@@ -92,9 +93,9 @@ class _MicroBatch:
         streams: tuple[int, ...],
         dtype: torch.dtype,
         compute: Callable[[], Any],
-        backward: Callable[[Tensor], None] | None,
+        trains: bool,
     ) -> None:
-        self._stage, self._compute, self._backward = stage, compute, backward
+        self._stage, self._compute, self._trains = stage, compute, trains
         self._visit: Visit | None = None
         self.result: Any = None
 
@@ -112,7 +113,7 @@ class _MicroBatch:
         self.after = None if stage.is_last else link(stage.layers.stop)
 
     def forward(self, state: Boundary | None) -> Boundary | None:
-        if state is not None and self._backward is not None:
+        if state is not None and self._trains:
             state.streams.requires_grad_()
         visit = self._stage.visit = Visit(state)
         try:
@@ -121,7 +122,7 @@ class _MicroBatch:
             pass
         finally:
             self._stage.visit = None
-        self._visit = None if self._backward is None else visit
+        self._visit = visit if self._trains else None
         if self.after is None or visit.streams is None:
             return None
         routing = None if visit.tally is None else visit.tally.hand_on()
@@ -129,11 +130,9 @@ class _MicroBatch:
 
     def backward(self, gradient: Boundary | None) -> Boundary | None:
         visit, self._visit = self._visit, None
-        assert visit is not None and self._backward is not None
-        if gradient is None:
-            self._backward(self.result)
-            self.result = self.result.detach()
-        elif visit.streams is not None and visit.streams.requires_grad:  # a first stage may be frozen whole
+        assert visit is not None
+        # The last stage has run its backward already, and the first may be frozen whole.
+        if gradient is not None and visit.streams is not None and visit.streams.requires_grad:
             if visit.tally is not None and gradient.routing is not None:
                 visit.tally.charge(gradient.routing)
             visit.streams.backward(gradient.streams)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
+from functools import partial
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput, has_length
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
+from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.routing import ROUTER_FLAG
@@ -25,10 +27,11 @@ from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
 from seqshard.trainer.methods.value_head import ValueHead
 from seqshard.trainer.refusals import check_bases, check_settings
 from seqshard.trainer.sharding.launch import deepspeed_allowed, switch_fsdp_on, wants_fsdp, weights_of
+from seqshard.trainer.stages import StagingTrainer
 from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 
 
-class Trainer(BatchingTrainer, CheckpointingTrainer):
+class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with, and else to `init_mesh()`.
@@ -42,6 +45,7 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         check_bases(cls, Trainer)
 
     def __init__(self, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> None:
+        self._will_split = mesh is not None and mesh.pp_size > 1
         super().__init__(*args, **kwargs)
         inner = transformers_model(self.model)
         patch = patch_of(inner) if is_patched(inner) else None
@@ -59,8 +63,8 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
             )
         if patch is not None and patch.mesh is not self.mesh:
             raise ValueError(
-                f"The model was parallelized at sp={patch.mesh.sp_size}, but the Trainer's mesh has "
-                f"sp={self.mesh.sp_size}. Pass the same mesh to both, or to one only."
+                f"The model was parallelized at {patch.mesh}, but the Trainer's mesh has {self.mesh}. "
+                "Pass the same mesh to both, or to one only."
             )
         if is_sft := any(map(is_sft_trainer, type(self).__mro__)):
             remove_fused_head(inner)
@@ -86,7 +90,11 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         optimizer = super().create_optimizer(*args, **kwargs)
         # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the way of sharding.
         if self.lr_scheduler is None:
-            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+            sizes = zip(
+                *from_all_stages([len(one["params"]) for one in optimizer.param_groups], self.mesh), strict=True
+            )
+            optimizer.param_groups[:] = compress(optimizer.param_groups, map(any, sizes))
+        self._weights.adopt(optimizer)
         return optimizer
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
@@ -99,6 +107,7 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         self._meter.start()
+        self._waiting = []
         drawn = list(islice(self._draw(epoch_iterator), num_batches))
         if not drawn:
             return [], 0
@@ -150,7 +159,9 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _read_meters(self) -> dict[str, float]:
-        logs = self._meter.read() | ({} if self._router_log is None else self._router_log.read())
+        logs = self._meter.read()
+        if self._router_log is not None:
+            logs |= from_last_stage(self._router_log.read(), self.mesh)
         if self._sft:
             logs |= self._sft.logs(mean_scores(self._sft.scores)) | {"num_tokens": self.state.num_input_tokens_seen}
         return logs
@@ -198,15 +209,21 @@ class Trainer(BatchingTrainer, CheckpointingTrainer):
 
     def _mean_loss(self, dataloader: Any) -> float:
         total, items = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        for batch, _, _, count in self._draw(iter(dataloader)):
-            inputs = self._without_balance(self._prepare_inputs(batch))
-            total += count * self.compute_loss(self.model, inputs, num_items_in_batch=count)
-            items += count
-            self._count_prediction_step()
+        drawn = self._draw(iter(dataloader))
+        while some := list(islice(drawn, self._batches_at_once)):
+            batches, counts = [self._without_balance(batch) for batch, *_ in some], [count for *_, count in some]
+            losses = self._evaluate_each(batches, partial(self._batch_loss, iter(counts)))
+            for count, loss in zip(counts, losses, strict=True):
+                total += 0 if loss is None else count * loss
+                items += count
+                self._count_prediction_step()
         if not items:
             raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
         # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
-        return self.accelerator.reduce(total, "mean").item() / items
+        return self.accelerator.reduce(total, "sum").item() / self.mesh.stage_size / items
+
+    def _batch_loss(self, counts: Iterator[int], batch: dict[str, Any]) -> Tensor:
+        return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=next(counts))
 
     def _without_balance(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs if self._router_log is None else {**inputs, ROUTER_FLAG: False}

@@ -75,7 +75,7 @@ class BatchingTrainer(transformers.Trainer):
     def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int, int]]:
         """Each batch, its room for tokens, and the real tokens and targets of all replicas, as forward counts them."""
         while True:
-            with RollCall(self.mesh, all_replicas=True) as roll:
+            with RollCall(self.mesh, all_replicas=True, all_stages=True) as roll:
                 # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
                 batches = list(islice(source, 1))
                 for batch in batches:

@@ -124,7 +124,7 @@ class Inputs:
         data, train = self._recipe.data, self._recipe.train
         next(reading.documents(Tally()))  # data that is wrong throughout fails before the model is loaded
         self._say(f"{reading.name}: streamed from {reading.describe()}")
-        replicas = max(dist.get_world_size() // self._recipe.sp, 1) if dist.is_initialized() else 1
+        replicas = max(dist.get_world_size() // (self._recipe.sp * self._recipe.pp), 1) if dist.is_initialized() else 1
         steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
         window = Window(data.buffer_tokens, data.max_length, self._packs, self._row_size)
         return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed)

@@ -12,14 +12,14 @@ from transformers import (
     PreTrainedModel,
 )
 
-from seqshard.errors import CheckpointError
+from seqshard.errors import CheckpointError, UnsupportedModelError
 from seqshard.loss.rows import select_backend
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
-from seqshard.patches.family import FAMILIES
+from seqshard.patches.family import FAMILIES, registered_family
 from seqshard.patches.inspection import head_of, is_saved_classifier
-from seqshard.patches.state import patch_of
+from seqshard.patches.positions import position_limit
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.companions import Companions
@@ -43,7 +43,7 @@ class FineTuning:
 
     def __init__(self, recipe: Recipe, mesh: Mesh) -> None:
         self.recipe, self.mesh = recipe, mesh
-        self._is_first_rank = mesh.dp_rank == mesh.sp_rank == 0
+        self._is_first_rank = mesh.dp_rank == mesh.sp_rank == mesh.pp_rank == 0
         if not self._is_first_rank:
             transformers.logging.disable_progress_bar()
         with together(RecipeError):
@@ -61,14 +61,18 @@ class FineTuning:
         for loaded in (model, *companions.models) if wants_fsdp(args) else ():
             match_first_rank(loaded)
         with together(RecipeError):
-            parallelize(model, mesh, loss_backend=recipe.model.loss_backend)
-            self.inputs.check_tokens(config.get_text_config().vocab_size, patch_of(model).position_limit)
+            decoder = registered_family(model).decoder(model)
+            self.inputs.check_tokens(config.get_text_config().vocab_size, position_limit(decoder))
             self._freeze(model)
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
             self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
             try:
+                # After the adapter, which must know of all layers.
+                parallelize(self.model, mesh, loss_backend=recipe.model.loss_backend, layer_ranges=recipe.layer_ranges)
                 self.trainer = recipe_trainer(recipe, self.inputs, collator, model=self.model, args=args, **options)
+            except UnsupportedModelError:
+                raise
             except ValueError as error:  # settings that the launcher or this machine rule out
                 raise RecipeError(str(error)) from None
 
@@ -111,7 +115,7 @@ class FineTuning:
         return AutoModelForSequenceClassification
 
     def _freeze(self, model: PreTrainedModel) -> None:
-        family = patch_of(model).family
+        family = registered_family(model)
         if isinstance(family, VisionFamily):
             if self.recipe.vision.freeze_tower:
                 family.tower(model).requires_grad_(False)
@@ -120,6 +124,8 @@ class FineTuning:
         model.requires_grad_(False)
         for module in (family.decoder(model), head_of(model)):
             module.requires_grad_(True)
+        for module in filter(family.takes_no_gradient, model.modules()):  # so that it gets no adapter
+            module.requires_grad_(False)
 
     def run(self) -> None:
         self.inputs.check_same_on_all_ranks()
@@ -139,7 +145,7 @@ class FineTuning:
             checkpoint = self._output.checkpoint_to_resume(warn=self._is_first_rank)
         if checkpoint is None:
             self._on_first_rank(self._output.clear_checkpoints)
-        self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, sp={mesh.sp_size}, with {trainer._weights}")
+        self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, {mesh}, with {trainer._weights}")
         if checkpoint is not None:
             self._say(f"Resuming from {checkpoint}")
         trainer.args.eval_on_start = evaluates and checkpoint is None

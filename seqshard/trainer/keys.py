@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+_RANGE = r"([0-9]{1,9})\s*[:,]\s*([0-9]{1,9})"
+
 
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
@@ -37,11 +39,21 @@ def _pairs(value: Any) -> Any:
     return dict(map(tuple, pairs))  # type: ignore[arg-type]
 
 
+def _ranges(value: Any) -> Any:
+    """An override gives them as `[[0, 22], [22, 43]]`, `[0, 22), [22, 43)` or `0:22,22:43`."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(rf"[\s\[(]*{_RANGE}([\s\])]*,[\s\[(]*{_RANGE})*[\s\])]*", value):
+        raise ValueError("should be a start and a stop for each stage, as in 0:22,22:43")
+    return re.findall(_RANGE, value)
+
+
 DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Ranges = Annotated[list[tuple[CountOrZero, CountOrZero]], BeforeValidator(_ranges)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]

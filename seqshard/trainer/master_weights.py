@@ -16,15 +16,20 @@ class MasterWeights(Optimizer):
     """Steps an `inner` optimizer on fp32 copies of the weights, each of which one rank keeps with its state.
 
     A step of 1e-5 would leave most bf16 weights as they were: they have 8 bits. The gradients must be the same
-    on all ranks, as DDP leaves them. Checkpoints read `inner` and `masters`; `state_dict` holds neither.
+    on all `ranks`, as DDP leaves them. Checkpoints read `inner` and `masters`; `state_dict` holds neither.
     """
 
-    def __init__(self, params: Any, inner: type[Optimizer], **options: Any) -> None:
+    def __init__(
+        self, params: Any, inner: type[Optimizer], ranks: dist.ProcessGroup | None = None, **options: Any
+    ) -> None:
         super().__init__(params, options)
-        self._make_inner = inner
+        self._make_inner, self._ranks = inner, ranks
+
+    @cached_property
+    def _owners(self) -> dict[Tensor, int]:
         weights = [weight for group in self.param_groups for weight in group["params"]]
-        ranks = deal_by_cost([weight.numel() for weight in weights], dist.get_world_size())
-        self._owners = dict(zip(weights, ranks, strict=True))
+        ranks = deal_by_cost([weight.numel() for weight in weights], dist.get_world_size(self._ranks))
+        return dict(zip(weights, ranks, strict=True))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
@@ -46,12 +51,12 @@ class MasterWeights(Optimizer):
         for weight, master in self.masters.items():
             weight.copy_(master)
         for weight, owner in self._owners.items():
-            dist.broadcast(weight.detach(), owner)
+            dist.broadcast(weight.detach(), group=self._ranks, group_src=owner)
 
     @cached_property
     def masters(self) -> dict[Tensor, Tensor]:
         """This rank's. Made on first use, by which the weights are on their device and equal on all ranks."""
-        mine = (weight for weight, owner in self._owners.items() if owner == dist.get_rank())
+        mine = (weight for weight, owner in self._owners.items() if owner == dist.get_rank(self._ranks))
         return {weight: weight.detach().to(torch.float32, copy=True) for weight in mine}
 
     @cached_property

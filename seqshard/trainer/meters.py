@@ -37,7 +37,10 @@ class Throughput:
         mine = torch.tensor([self.room, _peak_bytes(self._mesh.device)], device=self._mesh.device)
         everyone = mine.new_empty(self._mesh.world_size, 2)
         dist.all_gather(list(everyone), mine)
-        room, peak = everyone[:, 0].sum().item() / self._mesh.sp_size, everyone[:, 1].max().item()
+        room, peak = (
+            everyone[:, 0].sum().item() / (self._mesh.sp_size * self._mesh.pp_size),
+            everyone[:, 1].max().item(),
+        )
         logs = {
             "tokens_per_second": round(self.tokens / self._seconds, 1) if self._seconds else 0.0,
             "packing_efficiency": round(self.tokens / room, 4) if room else 0.0,

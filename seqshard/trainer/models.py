@@ -1,6 +1,6 @@
 """A recipe's model: loaded with the least memory that its way of sharding allows, and given its adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -15,10 +15,13 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from transformers.integrations import deepspeed
 
 from seqshard.data.digests import files_digest
+from seqshard.parallel.mesh import init_mesh
+from seqshard.patches.family import registered_family
 from seqshard.patches.inspection import head_of, is_classifier, is_saved_classifier
-from seqshard.patches.state import patch_of
+from seqshard.patches.stage_loading import load_stage
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
+from seqshard.trainer.refusals import SHARDED_STAGES
 from seqshard.trainer.sharding.launch import prepare_deepspeed, wants_fsdp
 
 
@@ -27,6 +30,8 @@ def load_model(
 ) -> PreTrainedModel:
     dtype = getattr(torch, recipe.model.dtype)
     load = partial(load_pretrained, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
+    if recipe.pp > 1:
+        return _load_stage(load, recipe, args)
     prepare_deepspeed(args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
         return load()
@@ -38,6 +43,15 @@ def load_model(
         model = auto_class.from_config(deepcopy(config), dtype=dtype)
     model.tie_weights()
     return model
+
+
+def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: TrainingArguments) -> PreTrainedModel:
+    if wants_fsdp(args) or args.deepspeed_plugin is not None:
+        raise RecipeError(SHARDED_STAGES)
+    try:
+        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp), layer_ranges=recipe.layer_ranges)
+    except ValueError as error:
+        raise RecipeError(str(error)) from None
 
 
 def _head_options(auto_class: Any) -> dict[str, Any]:
@@ -79,7 +93,7 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
     trained = [name for name, module in modules.items() if any(one.requires_grad for one in module.parameters())]
     saved = _matches(keys.modules_to_save or [], trained, "lora.modules_to_save")
     if keys.target_modules in (None, ["all-linear"]):
-        is_router = patch_of(model).family.is_router
+        is_router = registered_family(model).is_router
         linear = [name for name in trained if type(modules[name]).__name__ in ("Linear", "Conv1D")]
         whole = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
         targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(whole)]

@@ -8,7 +8,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seqshard.trainer.keys import Amount, Count, CountOrZero, DataNames, Names, Positive, Renames, Section, broken_rule
+from seqshard.parallel.layer_ranges import given_ranges
+from seqshard.trainer.keys import (
+    Amount,
+    Count,
+    CountOrZero,
+    DataNames,
+    Names,
+    Positive,
+    Ranges,
+    Renames,
+    Section,
+    broken_rule,
+)
 from seqshard.trainer.methods.settings import DPOSettings, GRPOSettings, OnlineSettings, PPOSettings, RewardSettings
 
 FORMAT_VERSION = 1
@@ -100,6 +112,8 @@ class Recipe(Section):
     version: Literal[1] = 1
     method: Literal["sft", "dpo", "reward", "ppo", "grpo"] = "sft"
     sp: Count = 1
+    pp: Count = 1
+    layer_ranges: Ranges | None = None
     output_dir: Path
     overwrite: bool = False
     resume: bool = True
@@ -126,10 +140,11 @@ class Recipe(Section):
         return self.data.max_length - (self.rl.max_new_tokens if self.is_online else 0)
 
     def check_world_size(self, world_size: int) -> None:
-        if world_size % self.sp:
+        if world_size % (ranks := self.sp * self.pp):
+            wanted, keys = (f"sp={self.sp}", "sp") if self.pp == 1 else (f"sp={self.sp} times pp={self.pp}", "sp or pp")
             raise RecipeError(
-                f"The world size is {world_size}, which sp={self.sp} does not divide. Launch a multiple of "
-                f"{self.sp} ranks (seqshard train RECIPE --ranks {self.sp}), or change sp."
+                f"The world size is {world_size}, which {wanted} does not divide. Launch a multiple of "
+                f"{ranks} ranks (seqshard train RECIPE --ranks {ranks}), or change {keys}."
             )
 
 
@@ -160,6 +175,11 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
         raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
     if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
         raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
+    if recipe.layer_ranges is not None:
+        try:
+            given_ranges(recipe.layer_ranges, recipe.pp)
+        except ValueError as error:
+            raise RecipeError(f"{path}: {error}") from None
     if mistake := next(_method_mistakes(recipe), None):
         raise RecipeError(f"{path}: {mistake}")
     return recipe
@@ -182,6 +202,8 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
         yield "moe.balance_coefficient is set, but a reward model has no balance loss. Remove it."
     if not recipe.is_online:
         return
+    if recipe.pp > 1:
+        yield f"{method} samples responses, which needs all layers in one process. Set pp to 1."
     if recipe.sample_length < 1:
         yield f"data.max_length must hold a prompt and rl.max_new_tokens ({rl.max_new_tokens:,}). Raise it."
     if not (rewards := [*(rl.reward_functions or ()), *(rl.reward_models or ())]):

@@ -126,7 +126,7 @@ class RecipeTrainer(Trainer):
             return
         if any(weight.element_size() < 4 for weight in self._weights.trained().values()):
             inner, settings = self.get_optimizer_cls_and_kwargs(self.args)
-            self.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, **settings}
+            self.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, "ranks": self.mesh.stage_group, **settings}
         # DDP would otherwise hold a second copy of all gradients.
         self.accelerator.ddp_handler.gradient_as_bucket_view = True
 

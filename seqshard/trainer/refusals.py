@@ -6,11 +6,18 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 from seqshard.parallel.mesh import check_accelerate
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.trl import is_sft_trainer
 
+SHARDED_STAGES = (
+    "FSDP2 and ZeRO shard each weight over all ranks, but at pp > 1 a weight belongs to one stage. "
+    "Launch with plain DDP, or use pp=1."
+)
 _OWN_LOSS = "Override compute_loss, as docs/trainer.md shows."
 # These treat each element of a weight alone, so it does not matter where a shard ends.
 _ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
+_OPTIMIZERS_OUT_OF_STEP = ("layerwise", "lomo", "schedule_free")
 _ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights")
 
 
@@ -84,12 +91,59 @@ def check_settings(trainer: Any) -> None:
             "Launch one process for each GPU, or show this one a single GPU.",
         ),
     ]
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+    if trainer.mesh.pp_size > 1:
+        refusals += _stage_refusals(trainer)
+    elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         refusals += _sharding_refusals(args)
         refusals += _fsdp_refusals(accelerator) if trainer.is_fsdp_enabled else _deepspeed_refusals(accelerator)
     for applies, message in refusals:
         if applies:
             raise ValueError(message)
+
+
+def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
+    args, inner = trainer.args, transformers_model(trainer.model)
+    stage = patch_of(inner).stage if is_patched(inner) else None
+    return [
+        (
+            not trainer._splits_layers,
+            f"{type(trainer).__name__} samples responses, which needs all layers in one process. Use pp=1, and shard "
+            "the weights with FSDP2 or ZeRO-3.",
+        ),
+        (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled, SHARDED_STAGES),
+        (
+            not trainer.compute_loss.__module__.startswith("seqshard."),
+            "At pp > 1 only the last stage gets the model's output, so a compute_loss of your own could leave ranks "
+            "waiting for each other. Remove it, or use pp=1.",
+        ),
+        (
+            trainer.accelerator.mixed_precision not in ("no", "bf16"),
+            f"Each stage would scale {trainer.accelerator.mixed_precision} on its own. At pp > 1, use bf16.",
+        ),
+        (
+            args.torch_compile or trainer.accelerator.state.dynamo_plugin.backend != "NO",
+            "A compiled model cannot stop at its stage's last layer. Turn torch_compile off, or use pp=1.",
+        ),
+        (
+            getattr(args, "activation_offloading", False),
+            "activation_offloading needs each backward before the next forward. Turn it off, or use pp=1.",
+        ),
+        (
+            any(kind in args.optim for kind in _OPTIMIZERS_OUT_OF_STEP) or _swaps_weights(trainer.optimizer),
+            "This optimizer changes weights outside its step, where the other stages would not follow. "
+            "Choose another, such as AdamW, or use pp=1.",
+        ),
+        (
+            stage is not None and stage.adapters != set(getattr(inner, "peft_config", ())),
+            "An adapter was added after the layers were split, so its config knows only this stage's modules. "
+            "At pp > 1, apply PEFT before parallelize.",
+        ),
+    ]
+
+
+def _swaps_weights(optimizer: Any) -> bool:
+    """Schedule-free optimizers keep other weights for evaluation."""
+    return hasattr(getattr(optimizer, "optimizer", optimizer), "eval")
 
 
 def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:

@@ -69,9 +69,9 @@ def train(mesh, model, folder, trainer=None, resume=None, **arguments):
     return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
 
 
-def sgd_step(model, loss):
+def sgd_step(model, loss, rate=LEARNING_RATE):
     """One process's step, with the settings of `make_trainer`. Gives the loss and the gradient norm."""
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
     optimizer.step()
@@ -104,4 +104,4 @@ def assert_same_run(results, model, expected):
         assert [entry["loss"] for entry in history] == pytest.approx([loss for loss, _ in logs], abs=LOSS_TOLERANCE)
         assert [entry["grad_norm"] for entry in history] == pytest.approx([norm for _, norm in logs], rel=5e-5)
         # The change, because the weights themselves would hide an error in it.
-        assert_same_gradients(*({name: end[name] - start[name] for name in start} for end in (trained, weights)))
+        assert_same_gradients(*({name: (end[name] - start[name]).double() for name in start} for end in (trained, weights)))

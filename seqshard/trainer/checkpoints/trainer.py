@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from seqshard.errors import CheckpointError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
+from seqshard.patches.stage import whole_structure
 from seqshard.trainer.checkpoints import folders, progress
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
 from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file
@@ -62,7 +63,8 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def _write_model(self, folder: Path, state: dict[str, torch.Tensor] | None) -> None:
         dtype = state and next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
-        self._save(str(folder), state_dict=state)
+        with whole_structure(self.model):
+            self._save(str(folder), state_dict=state)
         if dtype and (folder / "config.json").exists():
             # save_pretrained has noted the dtype of the shards.
             self.model.config.dtype = dtype
@@ -74,7 +76,7 @@ class CheckpointingTrainer(transformers.Trainer):
         staging = target.with_name(target.name + UNFINISHED)
         has_pieces = not args.save_only_model or args.load_best_model_at_end
         self.store_flos()
-        state = self._weights.gathered()
+        state, shapes = self._weights.gathered(), self._weights.shapes()
         with together(CheckpointError):
             if args.should_save:
                 folders.make_empty(staging)
@@ -89,7 +91,7 @@ class CheckpointingTrainer(transformers.Trainer):
                 self.state.best_model_checkpoint = str(best)
             if args.should_save:
                 self._write_trainer_state(staging)
-                folders.commit_checkpoint(staging, target, self._manifest())
+                folders.commit_checkpoint(staging, target, self._manifest(shapes))
                 folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
         if args.push_to_hub:
             self._push_from_checkpoint(str(target))
@@ -112,8 +114,8 @@ class CheckpointingTrainer(transformers.Trainer):
         self.state.stateful_callbacks = {name: both if both[1:] else both[0] for name, both in states.items()}
         self.state.save_to_json(str(staging / TRAINER_STATE_NAME))
 
-    def _manifest(self) -> dict[str, Any]:
-        manifest = {"ranks": self.mesh.world_size, "run": self._run_identity(), "shapes": self._shapes()}
+    def _manifest(self, shapes: dict[str, list[int]]) -> dict[str, Any]:
+        manifest = {"ranks": self.mesh.world_size, "run": self._run_identity(), "shapes": shapes}
         if self.args.save_only_model:
             return manifest
         return manifest | {
@@ -123,9 +125,6 @@ class CheckpointingTrainer(transformers.Trainer):
             "schedule": progress.schedule_state(self.optimizer, self.lr_scheduler),
             "loss_scale": self._weights.loss_scale(),
         }
-
-    def _shapes(self) -> dict[str, list[int]]:
-        return {name: self._weights.shape(weight) for name, weight in self._weights.trained().items()}
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._weights.check_can_train(self.optimizer)
@@ -198,8 +197,8 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def _load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         manifest, weights = checkpoint.manifest, self._weights
+        saved, ours = manifest["shapes"], weights.shapes()
         with together(CheckpointError):
-            saved, ours = manifest["shapes"], self._shapes()
             if differing := sorted(name for name in saved | ours if saved.get(name) != ours.get(name)):
                 raise CheckpointError(
                     f"{checkpoint.path} trained other weights than this run does, such as {differing[0]}. "

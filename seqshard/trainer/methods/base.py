@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from seqshard.data.examples import Examples
 from seqshard.data.packing import Row
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.pipeline import from_last_stage
 from seqshard.trainer.base import Trainer
 
 _SFT_LOGS = ("packing_efficiency", "language_loss")
@@ -42,7 +44,7 @@ class MethodTrainer(Trainer):
             raise ValueError(f"{type(self).__name__} tokenizes its records. Pass the tokenizer as processing_class.")
         self._examples: ExampleSource = _examples or Examples(options["processing_class"], self._kind)
         super().__init__(model, args, _Batcher(self._examples.row, self._join_rows()), **options)
-        self._means = Means(self.mesh.device)
+        self._means = Means(self.mesh)
 
     def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
         """A forward's part of the step's loss, which is a mean over `items`, and the model's outputs."""
@@ -74,7 +76,7 @@ class MethodTrainer(Trainer):
         return {name: logs[name] for name in logs if name not in _SFT_LOGS} | self._means.read()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        in_training, self._means = self._means, Means(self.mesh.device)
+        in_training, self._means = self._means, Means(self.mesh)
         try:
             return super().evaluation_loop(*args, **kwargs)
         finally:
@@ -102,10 +104,10 @@ class _Batcher:
 
 
 class Means:
-    """Means over all ranks, to which every rank adds under the same names. Copies on other ranks cancel out."""
+    """Means over the last stage's ranks, which all add under the same names. Copies on other ranks cancel out."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._device = mesh, mesh.device
         self._sums: dict[str, Tensor] = {}
 
     def add(self, **values: Tensor) -> None:
@@ -119,10 +121,13 @@ class Means:
 
     def read(self) -> dict[str, float]:
         """Since the last reading. Every rank must make this call."""
+        return from_last_stage(self._read_stage(), self._mesh)
+
+    def _read_stage(self) -> dict[str, float]:
         named, self._sums = self._sums, {}
         if not named:
             return {}
-        dist.all_reduce(sums := torch.stack(list(named.values())))
+        dist.all_reduce(sums := torch.stack(list(named.values())), group=self._mesh.stage_group)
         return {name: total / count for name, (total, count) in zip(named, sums.tolist(), strict=True) if count}
 
 

@@ -18,6 +18,9 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "eva", "gaussian", "orthogonal")
 
 
 class Runner(Protocol):
+    @property
+    def model(self) -> nn.Module: ...
+
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """A forward without gradients or dropout. Every rank must make this call."""
 
@@ -43,12 +46,12 @@ class TrainedModel:
     """The trained model as it is now, or with `adapter=False` as it was before it got its adapter."""
 
     def __init__(self, model: Any, adapter: bool = True) -> None:
-        self._model, self._adapter = model, adapter
+        self.model, self._adapter = model, adapter
 
     @torch.no_grad()
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        with in_eval_mode(self._model), nullcontext() if self._adapter else _adapter_off(self._model):
-            return self._model(**inputs, return_dict=True)
+        with in_eval_mode(self.model), nullcontext() if self._adapter else _adapter_off(self.model):
+            return self.model(**inputs, return_dict=True)
 
 
 def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:

@@ -42,7 +42,7 @@ class OnlineTrainer(MethodTrainer):
     """A batch is of prompts. Their responses are trained on in forwards of `samples_per_forward`."""
 
     _kind = "prompts"
-    _in_groups = False
+    _in_groups = _splits_layers = False
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Training on pairs of a chosen and a rejected response: DPO, and reward models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from seqshard.trainer.methods.base import MethodTrainer, document_count, documen
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.reward_models import check_one_score, classifier_inputs
 from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings
+
+_REFERENCE = "seqshard_reference"
 
 
 class PairTrainer(MethodTrainer):
@@ -47,9 +50,17 @@ class DPOTrainer(PairTrainer):
         super().__init__(model, args, **options)
         self._reference = reference_for(self, reference_model)
 
+    def _reference_log_probs(self, batch: dict[str, Any]) -> Tensor:
+        inputs = self._without_balance(self._prepare_inputs(batch))
+        return self._reference({**inputs, "output_log_probs": True}).log_probs
+
+    def _before_stages(self, batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+        found = self._through_stages(self._reference.model, batches, self._reference_log_probs)
+        return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
+
     def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
         inputs, beta = {**inputs, "output_log_probs": True}, self._settings.beta
-        reference = self._reference(self._without_balance(inputs)).log_probs
+        reference = inputs.pop(_REFERENCE) if _REFERENCE in inputs else self._reference_log_probs(inputs)
         outputs = model(**inputs, return_dict=True)
         numbers = document_numbers(inputs)
         log_ratios = document_sums(outputs.log_probs - reference, numbers).view(-1, 2)

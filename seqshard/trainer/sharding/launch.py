@@ -10,6 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from torch import nn
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.trainer.sharding.stages import StageWeights
 from seqshard.trainer.sharding.weights import Weights
 
 
@@ -53,6 +54,8 @@ def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = N
 
 def weights_of(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> Weights:
     """Also sets what the way of sharding needs in order to take one process's steps."""
+    if mesh.pp_size > 1:
+        return StageWeights(model, mesh, accelerator)
     if accelerator.distributed_type == DistributedType.FSDP:
         from seqshard.trainer.sharding.fsdp import FSDPWeights
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from seqshard.parallel.dealing import deal_by_cost
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.inspection import head_of
 from seqshard.trainer.master_weights import MasterWeights
@@ -59,6 +60,12 @@ class Weights:
     def place(self) -> None:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
 
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Before the optimizer's first step. It may be called again."""
+
+    def reduce_gradients(self) -> None:
+        """After a step's last backward, unless a wrapper has done so within it."""
+
     def evaluating(self) -> AbstractContextManager[Any]:
         """Within this the model can run, also before any training."""
         return self.accelerator.autocast()
@@ -67,7 +74,7 @@ class Weights:
         """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
         # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
         for weight in model.to(self.mesh.device).parameters():
-            dist.broadcast(weight.detach(), 0)
+            dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
         """Gives the norm of the whole gradient, before clipping."""
@@ -79,15 +86,20 @@ class Weights:
     def shape(self, weight: Tensor) -> list[int]:
         return list(weight.shape)
 
+    def shapes(self) -> dict[str, list[int]]:
+        """Of the whole model's trained weights. Every rank must make this call."""
+        own = {name: self.shape(weight) for name, weight in self.trained().items()}
+        return {name: shape for shapes in from_all_stages(own, self.mesh) for name, shape in shapes.items()}
+
     def slots(self, optimizer: Any) -> list[Slot]:
         optimizer, trained = optimizer.optimizer, self.trained()
         if isinstance(optimizer, MasterWeights):
             inner, masters = optimizer.inner, optimizer.masters
             mine = {name: masters[weight] for name, weight in trained.items() if weight in masters}
             return [Slot(inner, master, [Span(name, 0, 0, master.numel())]) for name, master in mine.items()]
-        writers = deal_by_cost([weight.numel() for weight in trained.values()], self.mesh.world_size)
+        writers = deal_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
         return [
-            Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank())
+            Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank(self.mesh.stage_group))
             for (name, weight), writer in zip(trained.items(), writers, strict=True)
         ]
 
@@ -115,7 +127,7 @@ class Weights:
         """One tensor at a time, so that no other rank holds more than that."""
         gathered: dict[str, Tensor] = {}
         first_names: dict[int, str] = {}
-        for name, tensor in _worth_saving(self.model).items():
+        for name, tensor in worth_saving(self.model).items():
             if (first := first_names.setdefault(id(tensor), name)) != name:
                 gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
                 continue
@@ -129,7 +141,7 @@ class Weights:
         yield tensor
 
 
-def _worth_saving(model: Any) -> dict[str, Tensor]:
+def worth_saving(model: Any) -> dict[str, Tensor]:
     """With adapters, the frozen weights are left out. PEFT may still want the embeddings and the head."""
     state = model.state_dict(keep_vars=True)
     if not (adapters := set(getattr(model, "peft_config", ()))):

@@ -1,0 +1,27 @@
+# LoRA on rows of 65,536 tokens, on sixteen 141 GB GPUs: eight stages of two ranks.
+# It has not run on a GPU or on these weights. Launch it with accelerate/ddp.yaml.
+# The published weights are quantised, so model.name is a folder with a bf16 copy: see docs/deepseek-v4.md.
+# By arithmetic, a rank holds at most 6 of the 43 layers, which is 79 GB of weights: see docs/parallelism.md.
+version: 1
+sp: 2
+pp: 8
+output_dir: outputs/deepseek-v4-flash-lora
+
+model:
+  name: models/DeepSeek-V4-Flash-bf16
+  dtype: bfloat16
+  activation_checkpointing: true
+
+data:
+  train: recipes/data/sample.jsonl
+  max_length: 65536
+
+lora:
+  rank: 32
+
+train:
+  epochs: 1
+  # The stages wait for (pp - 1) / (accumulation_steps + pp - 1) of a step.
+  accumulation_steps: 32
+  learning_rate: 1e-4
+  warmup_steps: 10
