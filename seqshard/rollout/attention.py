@@ -6,7 +6,8 @@ A query attends to its prompt and to its sample's own tokens apart, and the two 
 import torch
 from torch import Tensor
 
-from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype, product_dtype
+from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.products import wide_product
 from seqshard.parallel.scoring import Scoring
 from seqshard.rollout.rows import Step
 from seqshard.rollout.state import ATTENTION, LayerState, tokens_kept
@@ -20,7 +21,9 @@ class AttentionMemory:
 
     def __init__(self, blocks: list[list[LayerState]], window: int | None) -> None:
         self._window = window
-        self._prompts = [[_stack([state.tensors[name] for state in block]) for name in _NAMES] for block in blocks]
+        self._prompts = [
+            [stack_padded([state.tensors[name] for state in block]) for name in _NAMES] for block in blocks
+        ]
         self._own: list[Tensor] = []
         self._dropped = 0
         """The rows' own tokens that have left the window, and no longer have a slot."""
@@ -50,14 +53,14 @@ class AttentionMemory:
         # [rows, key heads, width, heads of each, dim]
         query = query.to(dtype).unflatten(0, shape).unflatten(2, (key_heads, -1)).transpose(1, 2)
         with torch.autocast(query.device.type, enabled=False):
-            output, normaliser = _softmax_part(query, own, step.own_mask(self._window), scoring)
+            output, normaliser = softmax_part(query, own, step.own_mask(self._window), scoring)
             for grid, pair in zip(step.grids, self._prompts, strict=True):
                 if count := step.prompt_keys(grid, self._window):
                     queries = grid.arrange(query).transpose(1, 2).flatten(2, 3)
                     mask = step.prompt_mask(grid, self._window)
                     part, part_normaliser = (
                         grid.collect(result.unflatten(2, (-1, step.width)).transpose(1, 2))
-                        for result in _softmax_part(queries, [states[:, :, -count:] for states in pair], mask, scoring)
+                        for result in softmax_part(queries, [states[:, :, -count:] for states in pair], mask, scoring)
                     )
                     output[grid.rows].lerp_(part, (part_normaliser - normaliser[grid.rows]).sigmoid_())
                     if scoring.sinks is not None:
@@ -86,7 +89,7 @@ class AttentionMemory:
         return [states.narrow(2, read.start - self._dropped, len(read)) for states in self._own]
 
 
-def _stack(states: list[Tensor]) -> Tensor:
+def stack_padded(states: list[Tensor]) -> Tensor:
     """Longest first. Padding goes in front, so that a window is one slice of them all."""
     if len(states) == 1:
         return states[0][None]
@@ -96,13 +99,13 @@ def _stack(states: list[Tensor]) -> Tensor:
     return stacked
 
 
-def _softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """Attention over these keys alone, and the log of its softmax's sum.
 
     `query` and both results are [batch, key heads, queries, heads of each, ...], and `mask` [batch, queries, keys].
     """
     keys, values = (states.flatten(0, 1) for states in pair)
-    scores = _product(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
+    scores = wide_product(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
     if scoring.softcap:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
     if mask is not None:
@@ -110,13 +113,5 @@ def _softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scorin
         scores.view(*query.shape[:4], -1).masked_fill_(mask[:, None, :, None], torch.finfo(scores.dtype).min / 2)
     peak = scores.amax(2, keepdim=True)
     total = scores.sub_(peak).exp_().sum(2, keepdim=True)
-    output = _product(scores, values).div_(total)
+    output = wide_product(scores, values).div_(total)
     return output.view(*query.shape[:4], -1), total.log_().add_(peak).view(*query.shape[:4], 1)
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """Its result is not rounded to half precision, as the scores within training's fused kernels are not."""
-    if right.is_cuda and right.dtype in HALF_DTYPES:
-        return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
-    dtype = accumulator_dtype(right.dtype)
-    return torch.bmm(left.to(dtype), right.to(dtype))

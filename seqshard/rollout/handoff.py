@@ -11,6 +11,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
+from seqshard.parallel.blocks import Blocking
 from seqshard.rollout.prompts import raw_bytes
 from seqshard.rollout.state import AXES, LayerState, State
 
@@ -99,7 +100,12 @@ def unpack(handoff: Handoff, header: dict[str, Any]) -> State:
     try:
         tensors = safetensors.torch.load(bytes(handoff))
         state = [
-            LayerState(layer["kind"], layer["window"], {name: tensors[f"{at}.{name}"] for name in layer["tensors"]})
+            LayerState(
+                layer["kind"],
+                layer["window"],
+                {name: tensors[f"{at}.{name}"] for name in layer["tensors"]},
+                Blocking(**layer["blocking"]) if "blocking" in layer else None,
+            )
             for at, layer in enumerate(header["layers"])
         ]
     except (SafetensorError, KeyError) as error:
@@ -117,6 +123,7 @@ def describe(state: State) -> list[dict[str, Any]]:
         {
             "kind": layer.kind,
             "window": layer.window,
+            **({"blocking": layer.blocking._asdict()} if layer.blocking else {}),
             "tensors": {name: entry(name, tensor) for name, tensor in layer.tensors.items()},
         }
         for layer in state

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+from seqshard.parallel.blocks import Blocking, BlockPlan
+from seqshard.parallel.compression import Compression
 from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.scoring import Scoring
 from seqshard.rollout.attention import AttentionMemory
+from seqshard.rollout.block_step import BlockStep
+from seqshard.rollout.compressed import CompressedMemory
 from seqshard.rollout.recurrence import RecurrentMemory
 from seqshard.rollout.rows import Grid, Step, blocks_of
 from seqshard.rollout.state import LayerState, State
@@ -23,10 +27,11 @@ class DecodingMemory:
         self._lengths, self._owners = lengths, owners
         self._blocks = blocks_of(lengths)
         self._grids = self._arrange()
-        self._layers: list[AttentionMemory | RecurrentMemory] = []
+        self._layers: list[AttentionMemory | CompressedMemory | RecurrentMemory] = []
         self._devices: list[torch.device] = []
         self._steps: dict[torch.device, Step] = {}
-        self._current = -1
+        self._block_steps: dict[tuple[torch.device, int, Blocking | None], BlockStep] = {}
+        self._fed, self._current = [0] * len(owners), -1
 
     @classmethod
     def blank(cls) -> "DecodingMemory":
@@ -35,12 +40,13 @@ class DecodingMemory:
 
     def advance(self, fed: list[int], width: int) -> "DecodingMemory":
         """Before each forward. What a row fed beyond its count in `fed` is forgotten."""
-        self._fed, self._width, self._steps, self._current = fed, width, {}, -1
+        self._taken = [now - before for now, before in zip(fed, self._fed, strict=True)]
+        self._fed, self._width, self._steps, self._block_steps, self._current = fed, width, {}, {}, -1
         return self
 
     def keep(self, rows: list[int]) -> None:
         """Drop the other rows, and the prompts that only they read."""
-        self._owners = [self._owners[row] for row in rows]
+        self._owners, self._fed = [self._owners[row] for row in rows], [self._fed[row] for row in rows]
         owners = set(self._owners)
         indices = {device: torch.tensor(rows, dtype=torch.long, device=device) for device in set(self._devices)}
         places = [[place for place, prompt in enumerate(block) if prompt in owners] for block in self._blocks]
@@ -60,6 +66,21 @@ class DecodingMemory:
         layer = self._layers[self._current]
         assert isinstance(layer, AttentionMemory)
         return layer.attend(query, key, value, scoring, self._step(query.device))
+
+    def attend_compressed(
+        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
+    ) -> Tensor:
+        assert scoring.window is not None
+        kind = (scoring.window, compression.blocking if compression else None)
+        if (starts := self._next_layer(query.device)) is not None:
+            blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
+            self._layers.append(CompressedMemory([starts.get(prompt) for prompt in self._owners], blocks, *kind))
+        if (query.device, *kind) not in self._block_steps:
+            lengths = [self._lengths[prompt] for prompt in self._owners]
+            self._block_steps[query.device, *kind] = BlockStep(self._step(query.device), lengths, self._taken, *kind)
+        layer = self._layers[self._current]
+        assert isinstance(layer, CompressedMemory)
+        return layer.attend(query, key, compression, scoring, self._block_steps[query.device, *kind])
 
     def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
         if (starts := self._next_layer(states.device)) is not None:

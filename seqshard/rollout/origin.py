@@ -5,12 +5,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from seqshard.errors import BatchError
 from seqshard.patches.vision import TEXT
 from seqshard.rollout.handoff import Handoff, Rejection, describe, pack, unpack
 from seqshard.rollout.prompts import Prompt
 from seqshard.rollout.runner import Runner
-from seqshard.rollout.state import State, tokens_kept
+from seqshard.rollout.state import AXES, LayerState, State
 
 # Config entries that change no state, and that differ between a trainer's copy of a model and a server's.
 _IRRELEVANT = re.compile(
@@ -120,18 +122,21 @@ def _usable_length(theirs: dict[str, Any], prompt: Prompt, reuse_prefix: bool) -
 def _check_layers(theirs: list[Any], template: State, tokens: int) -> None:
     if len(theirs) != len(template):
         raise Rejection("layers", f"it has {len(theirs)} layers, not {len(template)}")
-    for number, (layer, ours) in enumerate(zip(theirs, describe(template), strict=True)):
+    for number, (layer, own, ours) in enumerate(zip(theirs, template, describe(template), strict=True)):
         for entry in ours["tensors"].values():
-            if "token" in entry["axes"]:
-                entry["shape"][entry["axes"].index("token")] = tokens_kept(tokens, ours["window"])
+            entry["shape"] = list(map(own.lengths(tokens).get, entry["axes"], entry["shape"]))
         if layer != ours:
             raise Rejection("layers", f"its layer {number} is {layer}, but this model needs {ours}")
 
 
 def _cut_back(state: State, covered: int, length: int) -> State:
-    """Only attention layers come here with fewer tokens than they cover."""
+    """Recurrent layers never come here with fewer tokens than they cover."""
     if length == covered:
         return state
-    if any(tokens_kept(covered, layer.window) < covered for layer in state):
+    if any(size < covered for layer in state for axis, size in layer.lengths(covered).items() if axis != "block"):
         raise Rejection("prompt", "its sliding windows have moved past the point where the prompts differ")
-    return [replace(layer, tensors={name: part[:, :length] for name, part in layer.tensors.items()}) for layer in state]
+
+    def cut(layer: LayerState, name: str) -> Tensor:
+        return layer.tensors[name][tuple(slice(layer.lengths(length).get(axis)) for axis in AXES[name])]
+
+    return [replace(layer, tensors={name: cut(layer, name) for name in layer.tensors}) for layer in state]

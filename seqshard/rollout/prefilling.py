@@ -6,7 +6,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from seqshard.parallel.blocks import BlockPlan
 from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.compression import Compression, compressed_attention
 from seqshard.parallel.convolution import silu_convolution
 from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.delta_rule import delta_rule_with_states
@@ -20,7 +22,7 @@ from seqshard.patches.tower import TowerShare
 from seqshard.rollout.counters import Counters
 from seqshard.rollout.prompts import Prompt
 from seqshard.rollout.runner import Runner
-from seqshard.rollout.state import ATTENTION, DELTA_NET, LayerState, State, tokens_kept
+from seqshard.rollout.state import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
 
 
 def prefill_states(
@@ -66,14 +68,24 @@ def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
 
 
 class _Route:
-    """The one all-to-all that brings each document's last tokens to the ranks that want it."""
+    """The one all-to-all that brings each document's last tokens to the ranks that want it.
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], window: int | None, device: torch.device) -> None:
+    With a `rate` above 1 it brings blocks of that many tokens, each from the rank that holds its last.
+    """
+
+    def __init__(
+        self, layout: Layout, wanted: list[list[int]], window: int | None, device: torch.device, rate: int
+    ) -> None:
         self.mesh = layout.mesh
         rank = self.mesh.sp_rank
-        edges = pairwise([0, *accumulate(layout.documents.lengths)])
+        documents = list(pairwise([0, *accumulate(layout.documents.lengths)]))
+        edges = pairwise([0, *accumulate((stop - start) // rate for start, stop in documents)])
         kept = [range(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
-        shards = list(pairwise([0, *accumulate(layout.counts.real)]))
+        before = [
+            sum((min(edge, stop) - start) // rate for start, stop in documents if start < edge)
+            for edge in accumulate(layout.counts.real)
+        ]
+        shards = list(pairwise([0, *before]))
 
         def held(document: int, by: int) -> range:
             start, stop = shards[by]
@@ -100,13 +112,13 @@ class _Recorder:
 
     def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, to_host: bool) -> None:
         self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, "cpu" if to_host else None
-        self._routes: dict[tuple[int | None, torch.device], _Route] = {}
+        self._routes: dict[tuple[int | None, torch.device, int], _Route] = {}
         self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
 
-    def _route(self, window: int | None, device: torch.device) -> _Route:
-        if (window, device) not in self._routes:
-            self._routes[window, device] = _Route(self._layout, self._wanted, window, device)
-        return self._routes[window, device]
+    def _route(self, window: int | None, device: torch.device, rate: int = 1) -> _Route:
+        if (key := (window, device, rate)) not in self._routes:
+            self._routes[key] = _Route(self._layout, self._wanted, *key)
+        return self._routes[key]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         dtype, route = product_dtype(query, key, value), self._route(scoring.window, query.device)
@@ -116,6 +128,21 @@ class _Recorder:
             tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
             state.append(LayerState(ATTENTION, scoring.window, tensors).to(self._home))
         return ulysses_attention(query, key, value, self._layout.to(query.device), scoring)
+
+    def attend_compressed(
+        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
+    ) -> Tensor:
+        output, own_blocks = compressed_attention(query, key, compression, plan, scoring)
+        blocking = compression.blocking if compression else None
+        parts = {"window": (key.to(output.dtype), self._route(scoring.window, query.device))}
+        if compression is not None:
+            parts["pending"] = (compression.rows, self._route(compression.blocking.span, query.device))
+            parts["blocks"] = (own_blocks, self._route(None, query.device, compression.rate))
+        arrived = [route(rows[route.rows], self._counters) for rows, route in parts.values()]
+        for state, *tensors in zip(self.states, *arrived, strict=True):
+            layer = LayerState(COMPRESSED, scoring.window, dict(zip(parts, tensors, strict=True)), blocking)
+            state.append(layer.to(self._home))
+        return output
 
     def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
         route = self._route(weight.shape[1], states.device)

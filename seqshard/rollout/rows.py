@@ -76,7 +76,7 @@ class Step:
 
     def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:
         self.rows, self.width, self.grids = len(fed), width, [grid.to(device) for grid in grids]
-        self.fewest, self.most = min(fed), max(fed)
+        self.fed, self.fewest, self.most = fed, min(fed), max(fed)
         self.places = (torch.tensor(fed)[:, None] + torch.arange(width)).to(device)
         """[rows, width]: each token's number among those that its row has fed."""
         self._masks: dict[tuple[Grid | None, int | None], Tensor | None] = {}

@@ -20,6 +20,7 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.batch import Shard
+from seqshard.patches.compressed_attention import attention_forward, compressor_forward
 from seqshard.patches.delta_net import delta_net_forward
 from seqshard.patches.inference import in_eval_mode, reshard
 from seqshard.patches.inspection import check_modules, check_still_patched, is_classifier
@@ -67,7 +68,12 @@ class Runner:
         check_still_patched(self.backbone)
         select_devices(self.model)
         for name, module in self.decoder.named_modules():
-            if self.family.mixer_forward(module) not in (None, delta_net_forward):
+            if self.family.mixer_forward(module) not in (
+                None,
+                delta_net_forward,
+                attention_forward,
+                compressor_forward,
+            ):
                 raise UnsupportedModelError(
                     f"{name} ({type(module).__name__}) mixes tokens in a way whose state seqshard cannot hand from "
                     "prefill to decode. Use the model's own generate()."
@@ -75,7 +81,7 @@ class Runner:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(map(self.family.mixer_forward, self.decoder.modules()))
+        return delta_net_forward in map(self.family.mixer_forward, self.decoder.modules())
 
     def meeting(self) -> RollCall:
         """Of all the ranks that could wait for this one."""

@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-ATTENTION, DELTA_NET = "attention", "gated_delta_net"
+from seqshard.parallel.blocks import Blocking
+
+ATTENTION, DELTA_NET, COMPRESSED = "attention", "gated_delta_net", "compressed_attention"
 
 AXES = {
     "keys": ("head", "token", "key_dim"),
     "values": ("head", "token", "value_dim"),
     "convolution": ("token", "channel"),
     "recurrent": ("head", "key_dim", "value_dim"),
+    "window": ("token", "key_dim"),
+    "pending": ("pending_token", "series", "channel"),
+    "blocks": ("block", "channel"),
 }
 
 
@@ -24,6 +29,15 @@ class LayerState:
     """How many tokens the attention or the convolution reads, the newest included. None means all."""
     tensors: dict[str, Tensor]
     """Laid out as `AXES` says. A token axis ends with the latest token, and has only those that are still read."""
+    blocking: Blocking | None = None
+    """Of a layer that compresses its keys."""
+
+    def lengths(self, tokens: int) -> dict[str, int]:
+        """Of the axes that depend on how many `tokens` the state covers."""
+        lengths = {"token": tokens_kept(tokens, self.window)}
+        if self.blocking is not None:
+            lengths |= {"pending_token": tokens_kept(tokens, self.blocking.span), "block": tokens // self.blocking.rate}
+        return lengths
 
     def to(self, device: torch.device | str | None) -> "LayerState":
         """None leaves it where it is."""

@@ -27,7 +27,7 @@ from tests.support.steps import raised_by
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_next", "deepseek_v4"])
 def test_samples_do_not_depend_on_the_mesh_the_batch_or_its_bounds(ranks, model_type):
     # Lengths that make several blocks of prompts, and states that end in different chunks of the delta rule.
     model, documents = tiny(model_type), make_documents([200, 66, 65, 2, 1])
@@ -57,7 +57,7 @@ def test_the_bounds_limit_each_forward(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gpt_oss", "gpt2", "qwen2_vl"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gpt2", "qwen2_vl", "deepseek_v4"])
 def test_speculation_saves_steps_and_changes_no_sample(ranks, model_type):
     model, documents = tiny(model_type), mixed_prompts(model_type)[:3]
     # Three tokens repeat often, and 45 outgrow both the sliding window and the first room for a sample's keys.

@@ -25,7 +25,7 @@ def rolled(model, documents, **options):
         return roll(model, documents, **options)
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_moe_text", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_moe_text", "qwen3_vl", "deepseek_v4"])
 def test_successive_requests_of_different_lengths_match_the_unsplit_model(devices, model_type):
     stock = tiny(model_type)
     model, whole = spread(stock, devices), unsplit(stock)
@@ -36,15 +36,16 @@ def test_successive_requests_of_different_lengths_match_the_unsplit_model(device
         assert_stock_log_probs(stock, documents, samples)
 
 
-def test_rows_that_stop_early_and_drafts(devices):
-    stock, documents = tiny("gemma2"), make_documents([12, 10])
+@pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v4"])
+def test_rows_that_stop_early_and_drafts(devices, model_type):
+    stock, documents = tiny(model_type), make_documents([12, 10])
     options = {"num_samples": 3, "max_new_tokens": 6, "stop_tokens": range(0, 67, 4), "speculative_tokens": 2}
     samples, _ = rolled(spread(stock, devices), documents, **options)
     assert len({len(one.tokens) for group in samples for one in group}) > 2
     assert_same_samples(samples, rolled(unsplit(stock), documents, **options)[0])
 
 
-@pytest.mark.parametrize(("model_type", "more"), [("llama", 3), ("qwen3_5_text", 0)])
+@pytest.mark.parametrize(("model_type", "more"), [("llama", 3), ("qwen3_5_text", 0), ("deepseek_v4", 3)])
 def test_a_handoff_from_a_file_serves_another_map(devices, tmp_path, model_type, more):
     stock, (document,) = tiny(model_type), make_documents([9 + more])
     start = Document(document.ids[:9], document.labels[:9])

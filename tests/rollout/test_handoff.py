@@ -55,7 +55,7 @@ def _assert_greedy(model, documents, samples):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3", "qwen3_5", "deepseek_v4"])
 def test_another_group_decodes_from_the_state_without_computing_the_prompts(ranks, model_type):
     model, documents = tiny(model_type), mixed_prompts(model_type)
     handoffs, *others = ranks(sp=3).run(_prefill, model, documents)
@@ -298,6 +298,8 @@ def test_qwen3_5_hands_text_to_the_same_checkpoint_loaded_without_its_tower(rank
         ("gemma2", 12, 300, 11),
         ("gemma2", 12, 2, 11),
         ("gemma2", 7, 5, 0),
+        pytest.param("deepseek_v4", 12, 300, 11, marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", 7, 5, 0, marks=pytest.mark.slow),
     ],
 )
 def test_attention_models_reuse_the_part_of_a_prefix_that_they_still_hold(ranks, model_type, shared, added, reused):

@@ -27,7 +27,7 @@ from tests.rollout.common import (
 )
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.methods import classifier
-from tests.support.models import randomise, tiny, with_lora
+from tests.support.models import V4_WITHOUT_CHOICES, randomise, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
 from tests.support.steps import assert_same_step, checkpointed, raised_by
 
@@ -99,6 +99,7 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
         ("lora", "ddp"),
         ("lora", "fsdp2"),
         ("qwen3_5_moe", "fsdp2"),
+        pytest.param("deepseek_v4", "zero3", marks=pytest.mark.extras),
         pytest.param("lora", "zero2", marks=pytest.mark.extras),
         pytest.param("lora", "zero3", marks=pytest.mark.extras),
         pytest.param("qwen3_5_moe", "zero3", marks=pytest.mark.extras),
@@ -218,7 +219,8 @@ def _in_bf16(mesh, model, documents, precision):
     else:  # as accelerate's prepare does it
         autocast = torch.autocast(mesh.device.type, torch.bfloat16)
         model.forward = convert_outputs_to_fp32(autocast(model.forward.__func__)).__get__(model)
-    with model.get_decoder().layers[1].self_attn.q_proj.register_forward_hook(lambda *call: dtypes.add(call[2].dtype)):
+    projection = next(model.get_decoder().layers[1].self_attn.children())
+    with projection.register_forward_hook(lambda *call: dtypes.add(call[2].dtype)):
         samples, _ = roll(model, documents, num_samples=8)
     assert dtypes == {torch.bfloat16}
     return samples
@@ -226,10 +228,11 @@ def _in_bf16(mesh, model, documents, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["weights", "autocast"])
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "deepseek_v4"])
 @torch.no_grad()
 def test_bf16_errs_no_more_than_the_stock_model(ranks, model_type, precision):
-    model, documents = tiny(model_type), make_documents([30, 9, 2])
+    model = tiny(model_type, **(V4_WITHOUT_CHOICES if model_type == "deepseek_v4" else {}))
+    documents = make_documents([30, 9, 2])
     samples = ranks(sp=2).run(_in_bf16, model, documents, precision)[0]
 
     def stock(model):

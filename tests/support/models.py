@@ -68,6 +68,8 @@ _THREE_AXES = {
 MOE_TYPES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_vl_moe", "glm4v_moe")
 HYBRID_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 SLIDING, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+# With every expert and block chosen, rounding flips no choice. A flip is a far larger error, in either model by chance.
+V4_WITHOUT_CHOICES = {"num_hidden_layers": 2, "layer_types": [HEAVY, SPARSE], "n_routed_experts": 2, "index_topk": 64}
 _BY_TYPE = {
     "deepseek_v3": {
         **_GROUPED_EXPERTS,
