@@ -24,7 +24,7 @@ def step(model: nn.Module, batch: Batch) -> tuple[float, float]:
 def checked_step(stock: nn.Module, ours: nn.Module, batch: Batch, tolerance: float, loss_tolerance: float) -> float:
     """Exits unless the two agree, and gives the error of the worst gradient. It also warms both up."""
     expected, actual = (step(model, batch)[0] for model in (stock, ours))
-    pairs = zip(stock.parameters(), ours.parameters(), strict=True)
+    pairs = (pair for pair in zip(stock.parameters(), ours.parameters(), strict=True) if pair[0].requires_grad)
     errors = [(mine.grad - theirs.grad).float().norm() / theirs.grad.float().norm() for theirs, mine in pairs]
     worst = torch.stack(errors).max().item()
     if not (abs(actual - expected) <= loss_tolerance and worst <= tolerance):

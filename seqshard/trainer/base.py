@@ -18,6 +18,7 @@ from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.inspection import is_classifier
+from seqshard.patches.placement import devices_of, is_mapped
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
@@ -75,7 +76,8 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
         self._sft = SFTSettings(self, inner) if is_sft else None
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._meter, self._forwards_with_tokens, self._step_logs = Throughput(self.mesh), 1, dict[str, float]()
+        self._meter = Throughput(self.mesh, set(devices_of(inner)))
+        self._forwards_with_tokens, self._step_logs = 1, dict[str, float]()
         self._router_log = RouterLog() if self._patch.has_routers else None
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -186,7 +188,8 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
         """
         model = self.model.eval()
         if not self.is_in_train and (self.args.bf16_full_eval or self.args.fp16_full_eval):
-            model.to(self.args.device, torch.bfloat16 if self.args.bf16_full_eval else torch.float16)
+            device = None if is_mapped(model) else self.args.device
+            model.to(device, torch.bfloat16 if self.args.bf16_full_eval else torch.float16)
         if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader

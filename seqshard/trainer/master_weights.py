@@ -50,7 +50,8 @@ class MasterWeights(Optimizer):
         """Round the masters into every rank's weights."""
         for weight, master in self.masters.items():
             weight.copy_(master)
-        for weight, owner in self._owners.items():
+        # One rank has no one to tell, and with a device_map NCCL would start on each of its devices.
+        for weight, owner in self._owners.items() if dist.get_world_size(self._ranks) > 1 else ():
             dist.broadcast(weight.detach(), group=self._ranks, group_src=owner)
 
     @cached_property

@@ -16,8 +16,9 @@ from seqshard.parallel.mesh import Mesh
 class Throughput:
     """The training steps' speed, packing and memory, without the time spent evaluating and saving."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._seconds = mesh, 0.0
+    def __init__(self, mesh: Mesh, devices: set[torch.device]) -> None:
+        """`devices` are those of a `device_map`. The fullest one's memory is reported."""
+        self._mesh, self._devices, self._seconds = mesh, devices or {mesh.device}, 0.0
         self.tokens = 0
         """The real ones of all replicas."""
         self.room = 0
@@ -34,7 +35,7 @@ class Throughput:
 
     def read(self) -> dict[str, float]:
         """Since the last reading. Every rank must make this call."""
-        mine = torch.tensor([self.room, _peak_bytes(self._mesh.device)], device=self._mesh.device)
+        mine = torch.tensor([self.room, max(map(_peak_bytes, self._devices))], device=self._mesh.device)
         everyone = mine.new_empty(self._mesh.world_size, 2)
         dist.all_gather(list(everyone), mine)
         room, peak = (

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from seqshard.parallel.mesh import check_accelerate
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.placement import is_mapped
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.trl import is_sft_trainer
 
@@ -86,9 +87,15 @@ def check_settings(trainer: Any) -> None:
             "The model is sharded already. Pass it whole, and choose FSDP2 in the accelerate config.",
         ),
         (
+            is_mapped(trainer.model)
+            and (trainer.mesh.world_size > 1 or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
+            "A device_map has placed the model, and Trainer can train that only in one plain process. Launch one "
+            "without FSDP2 or ZeRO, or load the model without a device_map and split its layers with pp.",
+        ),
+        (
             args.n_gpu > 1,
             f"One process sees {args.n_gpu} GPUs, so Trainer would use DataParallel. "
-            "Launch one process for each GPU, or show this one a single GPU.",
+            "Launch one process for each GPU, show this one a single GPU, or load the model with a device_map.",
         ),
     ]
     if trainer.mesh.pp_size > 1:

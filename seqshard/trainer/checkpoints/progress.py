@@ -1,6 +1,7 @@
 """The rest of a run's state, as JSON and plain tensors: its schedule, and each rank's random streams."""
 
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,13 @@ from torch import Tensor
 from seqshard.errors import CheckpointError
 
 
-def random_state(device: torch.device) -> dict[str, Tensor]:
+def _accelerators(own: torch.device, mapped: Iterable[torch.device]) -> dict[str, torch.device]:
+    """By their keys. A `device_map`'s have their index, and a rank's own has none, as it may resume on another."""
+    named = {own.type: own} | {str(device): device for device in mapped if device != own}
+    return {name: device for name, device in named.items() if device.type != "cpu"}
+
+
+def random_state(own: torch.device, mapped: Iterable[torch.device]) -> dict[str, Tensor]:
     _, python, _ = random.getstate()
     _, words, place, _, _ = np.random.get_state()
     state = {
@@ -18,18 +25,19 @@ def random_state(device: torch.device) -> dict[str, Tensor]:
         "numpy": torch.tensor([*np.asarray(words).tolist(), place]),
         "cpu": torch.get_rng_state(),
     }
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    for name, device in _accelerators(own, mapped).items():
+        state[name] = torch.get_device_module(device).get_rng_state(device)
     return {f"random|{name}": value for name, value in state.items()}
 
 
-def set_random_state(file: Any, device: torch.device) -> None:
+def set_random_state(file: Any, own: torch.device, mapped: Iterable[torch.device]) -> None:
     random.setstate((3, tuple(file.get_tensor("random|python").tolist()), None))
     *words, place = file.get_tensor("random|numpy").tolist()
     np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), place, 0, 0.0))
     torch.set_rng_state(file.get_tensor("random|cpu").clone())
-    if device.type != "cpu" and (key := f"random|{device.type}") in file.keys():  # noqa: SIM118 (not a dict)
-        torch.get_device_module(device).set_rng_state(file.get_tensor(key).clone(), device)
+    for name, device in _accelerators(own, mapped).items():
+        if (key := f"random|{name}") in file.keys():  # noqa: SIM118 (not a dict)
+            torch.get_device_module(device).set_rng_state(file.get_tensor(key).clone(), device)
 
 
 def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from seqshard.errors import CheckpointError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
+from seqshard.patches.placement import devices_of
 from seqshard.patches.stage import whole_structure
 from seqshard.trainer.checkpoints import folders, progress
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
@@ -103,7 +104,8 @@ class CheckpointingTrainer(transformers.Trainer):
                 "checkpoint, so put output_dir on a file system that all machines share."
             )
         pieces = pieces_of(self._weights.slots(self.optimizer), with_state=not self.args.save_only_model)
-        save_file(pieces | progress.random_state(self.mesh.device), path := state_file(staging, dist.get_rank()))
+        streams = progress.random_state(self.mesh.device, devices_of(self.model))
+        save_file(pieces | streams, path := state_file(staging, dist.get_rank()))
         folders.flush(path)
 
     def _write_trainer_state(self, staging: Path) -> None:
@@ -223,7 +225,7 @@ class CheckpointingTrainer(transformers.Trainer):
             # On another mesh the ranks of a new SP group must still agree, so all take rank 0's.
             rank = dist.get_rank() if manifest["ranks"] == self.mesh.world_size else 0
             with safe_open(state_file(self._resumed.path, rank), "pt") as file:
-                progress.set_random_state(file, self.mesh.device)
+                progress.set_random_state(file, self.mesh.device, devices_of(self.model))
 
     def _load_best_model(self) -> None:
         with together(CheckpointError):

@@ -15,6 +15,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.inspection import head_of
+from seqshard.patches.placement import is_mapped
 from seqshard.trainer.master_weights import MasterWeights
 
 
@@ -72,6 +73,8 @@ class Weights:
 
     def hold_frozen(self, model: nn.Module) -> None:
         """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
+        if is_mapped(model) and self.mesh.world_size == 1:
+            return
         # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
         for weight in model.to(self.mesh.device).parameters():
             dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
