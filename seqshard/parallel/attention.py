@@ -36,9 +36,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
         states if states.shape[2] == dim else F.pad(states, (0, dim - states.shape[2]))
         for states in (query, key, value)
     )
-    # On ROCm, flash-attn may be Triton kernels.
-    with on_device(query.device):
-        output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
+    output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
     return output if dim == value_dim else output[..., :value_dim]
 
 
@@ -67,20 +65,21 @@ def _has_flash_attn() -> bool:
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    return flash_attn_varlen_func(
-        query,
-        key,
-        value,
-        cu_seqlens_q=spans.offsets,
-        cu_seqlens_k=spans.offsets,
-        max_seqlen_q=spans.longest,
-        max_seqlen_k=spans.longest,
-        dropout_p=scoring.dropout,
-        softmax_scale=scoring.scale,
-        causal=True,
-        window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
-        softcap=scoring.softcap or 0.0,
-    )
+    with on_device(query.device):  # on ROCm it may launch Triton kernels
+        return flash_attn_varlen_func(
+            query,
+            key,
+            value,
+            cu_seqlens_q=spans.offsets,
+            cu_seqlens_k=spans.offsets,
+            max_seqlen_q=spans.longest,
+            max_seqlen_k=spans.longest,
+            dropout_p=scoring.dropout,
+            softmax_scale=scoring.scale,
+            causal=True,
+            window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
+            softcap=scoring.softcap or 0.0,
+        )
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:

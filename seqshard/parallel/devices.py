@@ -1,6 +1,6 @@
 """Several devices in one process: which one is current, and copies of a forward's tensors on each."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
     Triton launches on the current device, wherever its tensors are, and a new thread starts on the first one.
     """
-    return torch.accelerator.device_index(device.index)
+    return nullcontext() if device.index is None else torch.accelerator.device_index(device.index)
 
 
 def resolved(device: DeviceLike) -> torch.device:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from seqshard.loss import Objective, linear_cross_entropy, linear_log_probs, linear_objective
 from seqshard.parallel import scratch
-from tests.support.devices import PATIENCE, in_threads, two_devices  # noqa: F401
+from tests.support.devices import PATIENCE, in_threads, runnable, two_devices  # noqa: F401
 from tests.support.reference import GRADIENT_TOLERANCE, LOSS_TOLERANCE, relative_error
 
 
@@ -48,7 +48,7 @@ def assert_exact(loss_of, device, tokens=6, vocabulary=11, before_backward=None,
 def test_small_large_and_small_again_on_device_0_1_and_0_in_a_worker_thread(devices, loss_of, backend):
     def work():
         for index, tokens, vocabulary in ((0, 2, 5), (1, 3, 7), (0, 5, 33), (0, 2, 5)):
-            assert_exact(loss_of, devices[index], tokens, vocabulary, backend=backend)
+            assert_exact(loss_of, devices[index], tokens, vocabulary, backend=runnable(backend, devices))
 
     scratch._slots.clear()
     in_threads(work)

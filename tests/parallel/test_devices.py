@@ -70,11 +70,12 @@ def test_scratch_on_device_0_device_1_and_device_0(devices):
 
 @pytest.mark.parametrize("indices", [(0, 0), (0, 1), (0, 1, 0, 1)], ids=str)
 def test_threads_create_and_use_slots_at_the_same_moment(devices, indices, monkeypatch):
-    barrier, slot_class = threading.Barrier(len(indices), timeout=PATIENCE), module._Slot
+    barrier, slot_class, made = threading.Barrier(len(indices), timeout=PATIENCE), module._Slot, []
 
     def new_slot():
         barrier.wait()  # each has found no slot, and none has stored one
-        return slot_class()
+        made.append(slot := slot_class())
+        return slot
 
     def use(number, device):
         kept = []
@@ -93,8 +94,9 @@ def test_threads_create_and_use_slots_at_the_same_moment(devices, indices, monke
     results = in_threads(*(partial(use, number, devices[index]) for number, index in enumerate(indices)))
     for number, (index, kept) in enumerate(zip(indices, results, strict=True)):
         assert [(buffer.device, values) for buffer, values in kept] == [(devices[index], [number] * 5)] * 2
-    # In each round one thread of each device had that device's slot: no lock is shared, and no slot was lost.
-    slots = sorted(module._slots[devices[index]].memory.data_ptr() for index in set(indices))
+    # One slot served each device, and in each round one of its threads had it: the devices share no lock.
+    slots = sorted(slot.memory.data_ptr() for slot in made if slot.memory is not None)
+    assert len(slots) == len(set(indices))
     for buffers in zip(*results, strict=True):
         assert sorted(buffer.data_ptr() for buffer, _ in buffers if buffer.data_ptr() in slots) == slots
 
@@ -111,6 +113,16 @@ def test_scratch_from_inference_mode_serves_training():
     with torch.inference_mode():
         first = borrowed("cpu", 4)
     assert borrowed("cpu", 4).data_ptr() == first.data_ptr()
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_takes_no_slot(device):
+    def doubled(values):
+        with on_device(values.device), scratch(values, 3) as buffer:
+            return buffer.copy_(values) * 2
+
+    assert torch.compile(doubled, backend="eager")(torch.ones(3, device=device)).tolist() == [2, 2, 2]
+    assert not module._slots
 
 
 def test_tensors_without_data_get_no_slot():

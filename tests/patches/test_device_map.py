@@ -2,11 +2,12 @@
 
 import copy
 import threading
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from accelerate import dispatch_model
+from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.hooks import remove_hook_from_module
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
@@ -20,7 +21,14 @@ from seqshard.parallel.layout import Layout
 from tests.patches.test_classifier import classifier
 from tests.support.batches import collate, make_documents
 from tests.support.device_maps import device_map, dispatched, documents_for, spread, step_of
-from tests.support.devices import LOGICAL, in_threads, logical_devices, products_as_launches, two_devices  # noqa: F401
+from tests.support.devices import (
+    LOGICAL,
+    in_threads,
+    logical_devices,
+    products_as_launches,
+    runnable,
+    two_devices,  # noqa: F401
+)
 from tests.support.models import model_of, tiny, with_lora
 from tests.support.reference import document_statistics, losses, reference_step
 from tests.support.steps import assert_close, assert_same_step, checkpointed, raised_by
@@ -29,16 +37,19 @@ DOCUMENTS = documents_for("llama")
 TYPES = ["llama", "opt", "gemma2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text", "qwen3_vl", "qwen2_5_vl", "deepseek_v4"]
 
 
+def expected_step(stock, documents):
+    """DeepSeek-V4's indexer takes no gradient, and is frozen."""
+    loss, gradients = reference_step(stock, documents)
+    return loss, {name: gradient for name, gradient in gradients.items() if ".indexer." not in name}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", TYPES)
 def test_loss_and_gradients_in_a_worker_thread(devices, model_type):
     stock, documents = model_of(model_type), documents_for(model_type)
     model = spread(stock, devices)
     assert {weight.device for weight in model.parameters()} == set(devices)
-    ((loss, gradients),) = in_threads(partial(step_of, model, documents))
-    expected_loss, expected = reference_step(stock, documents)
-    expected = {name: gradient for name, gradient in expected.items() if ".indexer." not in name}  # frozen
-    assert_same_step((loss, gradients), (expected_loss, expected))
+    assert_same_step(*in_threads(partial(step_of, model, documents)), expected_step(stock, documents))
 
 
 @pytest.mark.slow
@@ -56,10 +67,23 @@ def test_successive_batches_of_different_lengths(devices, unnamed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_on_the_layers_device(devices, reentrant):
-    stock = model_of("qwen3_5_moe_text")
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "deepseek_v4"])
+def test_checkpointing_recomputes_on_the_layers_device(devices, model_type, reentrant):
+    stock = model_of(model_type)
     model = checkpointed(spread(stock, devices), reentrant)
-    assert_same_step(step_of(model, DOCUMENTS), reference_step(stock, DOCUMENTS))
+    assert_same_step(step_of(model, DOCUMENTS), expected_step(stock, DOCUMENTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_5", "deepseek_v4"])
+def test_an_automatic_map(devices, model_type):
+    stock, documents = tiny(model_type), documents_for(model_type)
+    share = sum(weight.nbytes for weight in stock.parameters())
+    numbers = infer_auto_device_map(stock, {0: share * 2 // 3, 1: 2 * share}, list(stock._no_split_modules))
+    assert set(numbers.values()) == {0, 1}
+    model = dispatch_model(copy.deepcopy(stock), {name: str(devices[number]) for name, number in numbers.items()})
+    seqshard.parallelize(model, seqshard.init_mesh())
+    assert_same_step(step_of(model, documents), expected_step(stock, documents))
 
 
 def test_a_checkpoint_is_given_its_inputs_on_the_layers_device(devices):
@@ -76,7 +100,7 @@ def test_from_pretrained_with_triton_on_the_second_device(devices, tmp_path):
     stock = model_of()
     stock.save_pretrained(tmp_path / "before")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "before", device_map=device_map(stock, *devices))
-    seqshard.parallelize(model, seqshard.init_mesh(), loss_backend="triton")
+    seqshard.parallelize(model, seqshard.init_mesh(), loss_backend=runnable("triton", devices))
     assert model.lm_head.weight.device == devices[1]
     assert_same_step(step_of(model, DOCUMENTS, "left_padded"), reference_step(stock, DOCUMENTS))
     model.save_pretrained(tmp_path / "after")
@@ -218,6 +242,20 @@ def test_a_forward_replaced_around_or_beneath_a_hook_is_refused(devices, attribu
         setattr(model.get_submodule(name), attribute, lambda states: states.cumsum(1))
         with pytest.raises(UnsupportedModelError, match="replaced"):
             seqshard.parallelize(model, seqshard.init_mesh())
+
+
+def _replica_step(mesh, model, replicas):
+    with logical_devices() if mesh.device.type == "cpu" else nullcontext():
+        devices = LOGICAL if mesh.device.type == "cpu" else (mesh.device,) * 2
+        return step_of(seqshard.parallelize(dispatched(model, devices), mesh), replicas[mesh.dp_rank])
+
+
+@pytest.mark.slow
+def test_replicas_with_maps_of_their_own(ranks):
+    stock = model_of("qwen3_moe")
+    (loss, first), (_, second) = ranks(dp=2).run(_replica_step, stock, [DOCUMENTS[:1], DOCUMENTS[1:]])
+    averaged = {name: (first[name] + second[name]) / 2 for name in first}
+    assert_same_step((loss, averaged), reference_step(stock, DOCUMENTS))
 
 
 def _refusal(mesh, model):

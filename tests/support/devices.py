@@ -49,6 +49,11 @@ def current_index(device):
     return _thread.index if device in LOGICAL else torch.cuda.current_device()
 
 
+def runnable(backend, devices):
+    """On a machine with a GPU, Triton compiles its kernels and cannot run them on logical devices."""
+    return "torch" if devices == LOGICAL and torch.accelerator.is_available() else backend
+
+
 def in_threads(*functions):
     """Their results. Each runs in a new thread, which has the caller's kind of devices."""
     is_logical = any(isinstance(mode, _Logical) for mode in _get_current_dispatch_mode_stack())
