@@ -135,7 +135,8 @@ class CompressedMemory:
         scores = own.new_zeros(*step.hidden_candidates.shape, dtype=accumulator_dtype(own.dtype))
         scores[..., edge:] = index_scores(queries, weights, own[:, :-1, dim:])
         for grid, blocks, start in shared:
-            part = index_scores(*(grid.arrange(one).flatten(1, 2) for one in (queries, weights)), blocks[..., dim:])
+            grid_queries, grid_weights = (grid.arrange(one).flatten(1, 2) for one in (queries, weights))
+            part = index_scores(grid_queries, grid_weights, blocks[..., dim:])
             scores[grid.rows, :, start:edge] = grid.collect(part.unflatten(1, (-1, step.width)))
         chosen = best_blocks(scores, step.hidden_candidates, index.budget)
 
