@@ -43,10 +43,6 @@ class Mesh:
         return self.sp_size * self.dp_size
 
     @property
-    def stage_ranks(self) -> range:
-        return range(self.pp_rank * self.stage_size, (self.pp_rank + 1) * self.stage_size)
-
-    @property
     def is_last_stage(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 

@@ -15,6 +15,7 @@ def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterato
 
     Ranks are usually seeded alike so that they draw the same batches, and every shard would then get the
     same dropout mask. The global stream advances by one draw if the block used randomness, else not at all.
+    At pp > 1 it always advances, because only some stages may have dropout.
     """
     if mesh.world_size == 1:
         yield
@@ -31,7 +32,7 @@ def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterato
     try:
         yield
     finally:
-        if any(not torch.equal(g.get_state(), state) for g, state in zip(generators, inside, strict=True)):
+        if mesh.pp_size > 1 or not all(map(torch.equal, (one.get_state() for one in generators), inside)):
             outside[0] = advanced
         for generator, state in zip(generators, outside, strict=True):
             generator.set_state(state)

@@ -23,7 +23,7 @@ from seqshard.patches.placement import (
 )
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
-from seqshard.patches.splitting import plan_split
+from seqshard.patches.splitting import guard_saving, plan_split
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,6 +69,8 @@ def parallelize(
     select_devices(inner)
     if split is not None:
         patch.stage = split.apply()
+    if patch.stage is not None:
+        guard_saving(model)
     return model
 
 

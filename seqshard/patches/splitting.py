@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,14 @@ from seqshard.patches.family import Family
 from seqshard.patches.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
 
-LOADED_RANGES = "_seqshard_layer_ranges"
-"""The attribute in which `load_stage` notes the ranges that it has loaded for."""
+LOADED_FOR = "_seqshard_loaded_for"
+
+
+class LoadedFor(NamedTuple):
+    """What `load_stage` notes on a model, under the attribute `LOADED_FOR`."""
+
+    mesh: Mesh
+    ranges: list[range]
 
 
 class Part(NamedTuple):
@@ -29,6 +35,12 @@ class Part(NamedTuple):
     """Of its stand-in."""
 
 
+def mesh_of(model: PreTrainedModel) -> Mesh | None:
+    """The one that the model was parallelized with, or else loaded for."""
+    note = patch_of(model) if is_patched(model) else vars(model).get(LOADED_FOR)
+    return None if note is None else note.mesh
+
+
 def plan_split(model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges: Any) -> "Split | None":
     """None if there is nothing to split: at pp=1, or because the model is split in this way already."""
     if (stage := patch_of(model).stage if is_patched(model) else None) is not None:
@@ -36,7 +48,8 @@ def plan_split(model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges:
         if (mesh.pp_size, mesh.pp_rank, wanted) != (len(stage.ranges), stage.index, stage.ranges):
             raise stage.refusal("Another split of the layers")
         return None
-    if (loaded := vars(model).get(LOADED_RANGES)) is not None:
+    if LOADED_FOR in vars(model):
+        loaded = vars(model)[LOADED_FOR].ranges
         if len(loaded) != mesh.pp_size or (layer_ranges and given_ranges(layer_ranges, mesh.pp_size) != loaded):
             raise ValueError(
                 f"load_stage has read this model's weights for the layer ranges {[(r.start, r.stop) for r in loaded]}. "
@@ -106,9 +119,17 @@ class Split:
 
     def _find_ties(self) -> list[tuple[str, str]]:
         holders: dict[Tensor, dict[int | None, str]] = {}
+        first_views: dict[tuple[Any, int], Tensor] = {}
         for part in self.parts:
             for name, weight in part.module.named_parameters(part.name):
                 holders.setdefault(weight, {}).setdefault(part.stage, name)
+                first = first_views.setdefault((weight.untyped_storage(), int(weight.storage_offset())), weight)
+                if first is not weight and part.stage not in holders[first]:
+                    raise UnsupportedModelError(
+                        f"{next(iter(holders[first].values()))} and {name} are two parameters on one memory, as "
+                        "PEFT's ensure_weight_tying makes them, and would drift apart on two stages. Untie them, or "
+                        "use pp=1."
+                    )
         last, shared = self._mesh.pp_size - 1, [names for names in holders.values() if len(names) > 1]
         if other := next((names for names in shared if names.keys() != {0, last}), None):
             raise UnsupportedModelError(
@@ -133,14 +154,21 @@ class Split:
         absent = [part for part in self.parts if part.stage not in (None, stage.index)]
         for part, skeleton in zip(absent, deepcopy([part.module for part in absent], memo), strict=True):
             model.set_submodule(part.name, StandIn(skeleton, part.role, stage, config.hidden_size, like))
-        guard_saving(model)
+        override(model, "resize_token_embeddings", _refuse_resizing)
         return stage
 
 
 def guard_saving(model: nn.Module) -> None:
     """`save_pretrained` would write one stage's weights as if they were all. Within `whole_structure` it works."""
-    if hasattr(type(model), "save_pretrained"):
-        override(model, "save_pretrained", _save_whole)
+    for module in model.modules():  # PEFT's wrapper has a method of its own
+        if hasattr(type(module), "save_pretrained"):
+            override(module, "save_pretrained", _save_whole)
+
+
+def _refuse_resizing(model: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedModelError(
+        "resize_token_embeddings needs both ends of the model, but its layers are split. Call it before parallelize."
+    )
 
 
 def _save_whole(model: Any, /, *args: Any, **kwargs: Any) -> Any:

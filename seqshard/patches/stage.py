@@ -123,7 +123,7 @@ class StandIn(nn.Module):
 
 @contextmanager
 def whole_structure(model: nn.Module) -> Iterator[None]:
-    """Within this the other stages' modules are back, on the meta device, for code that walks a model to save it."""
+    """Within this the other stages' modules are back, on the meta device, for code that saves or checks a model."""
     places = [
         (parent._modules, name, child)
         for parent in model.modules()

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import registered_family
-from seqshard.patches.splitting import LOADED_RANGES, Split, plan_split
+from seqshard.patches.splitting import LOADED_FOR, LoadedFor, Split, plan_split
 
 
 def load_stage(
@@ -33,9 +33,11 @@ def load_stage(
         return model
     options["use_kernels"] = False  # they do not know the meta device, and `parallelize` would turn them off
     skeleton = load(*args, device_map={"": torch.device("meta")}, **options)
+    # If the checkpoint has a tied weight under both names, transformers ties them only once it has compared them.
+    skeleton.tie_weights()
     parallelize(skeleton, replace(mesh, pp_rank=0, pp_size=1))  # to refuse a model before its weights are read
     split = Split(skeleton, registered_family(skeleton), mesh, layer_ranges)
-    # A checkpoint has a tied weight under only one of its names, and either end of the model needs it.
+    # A checkpoint may have a tied weight under only one of its names, and either end of the model needs it.
     ends = [f"{name}." for pair in split.tied for name in pair] if mesh.pp_rank in (0, mesh.pp_size - 1) else []
     places = {
         part.name: mesh.device
@@ -50,5 +52,5 @@ def load_stage(
         if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
             del module.forward
     vars(model).pop("hf_device_map", None)
-    vars(model)[LOADED_RANGES] = split.ranges
+    vars(model)[LOADED_FOR] = LoadedFor(mesh, split.ranges)
     return model

@@ -46,6 +46,8 @@ class Runner:
                 "seqshard.parallelize(model, seqshard.init_mesh()) first, which also works in one process."
             )
         self.patch = patch_of(self.model)
+        if self.patch.stage is not None:
+            raise self.patch.stage.refusal("A rollout")
         self.mesh, self.family = self.patch.mesh, self.patch.family
         self.backbone: Any = self.family.backbone(self.model)
         self.decoder = self.family.decoder(self.model)

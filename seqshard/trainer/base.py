@@ -20,6 +20,7 @@ from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.placement import devices_of, is_mapped
 from seqshard.patches.routing import ROUTER_FLAG
+from seqshard.patches.splitting import mesh_of
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
@@ -35,7 +36,7 @@ from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
-    `mesh` defaults to the one that the model was parallelized with, and else to `init_mesh()`.
+    `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
@@ -46,11 +47,11 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
         check_bases(cls, Trainer)
 
     def __init__(self, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> None:
-        self._will_split = mesh is not None and mesh.pp_size > 1
+        self._given_mesh = mesh
         super().__init__(*args, **kwargs)
         inner = transformers_model(self.model)
         patch = patch_of(inner) if is_patched(inner) else None
-        self.mesh = mesh or (patch.mesh if patch else init_mesh())
+        self.mesh = mesh or mesh_of(inner) or init_mesh()
         check_settings(self)
         if is_classifier(inner) and not self._trains_classifier:
             raise UnsupportedModelError(

@@ -142,8 +142,8 @@ def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
         ),
         (
             stage is not None and stage.adapters != set(getattr(inner, "peft_config", ())),
-            "An adapter was added after the layers were split, so its config knows only this stage's modules. "
-            "At pp > 1, apply PEFT before parallelize.",
+            "An adapter was added or merged after the layers were split, so PEFT saw only this stage's modules. "
+            "At pp > 1, apply PEFT before parallelize, and merge a saved adapter at pp=1.",
         ),
     ]
 

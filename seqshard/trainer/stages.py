@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
 from seqshard.patches.apply import transformers_model
+from seqshard.patches.splitting import mesh_of
 from seqshard.patches.stage_pass import pass_through_stages
 from seqshard.trainer.sharding.weights import Weights
 
@@ -22,13 +23,14 @@ class StagingTrainer(transformers.Trainer):
     _weights: Weights
     _splits_layers = True
     """Whether this kind of trainer works at pp > 1."""
-    _will_split = False
+    _given_mesh: Mesh | None = None
     _waiting: list[Batch]
     """This step's batches so far."""
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The whole model may not fit, so a stage is moved once it has been cut out."""
-        if not self._will_split:
+        mesh = self._given_mesh or mesh_of(transformers_model(model))
+        if mesh is None or mesh.pp_size == 1:
             super()._move_model_to_device(model, device)
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:

@@ -12,7 +12,7 @@ import seqshard
 from seqshard.patches.family import FAMILIES
 from seqshard.patches.state import patch_of
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.models import auto_class, tiny
+from tests.support.models import auto_class, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, mean_loss
 from tests.support.steps import assert_close, raised_by
 
@@ -99,6 +99,29 @@ def test_load_stage_reads_only_this_ranks_weights(ranks, tmp_path, model_type, t
         assert loss == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
 
 
+@pytest.mark.parametrize("change", [0, 0.1])
+def test_load_stage_ties_a_weight_that_is_stored_twice_only_if_both_are_equal(ranks, tmp_path, change):
+    model = tiny(num_hidden_layers=3)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data * (1 + change)
+    model.save_pretrained(tmp_path)
+    tiny(num_hidden_layers=3, tie_word_embeddings=True).config.save_pretrained(tmp_path)
+    for _, loss in ranks(pp=3).run(load_and_score, tmp_path, "llama"):
+        assert loss == pytest.approx(mean_loss(model, DOCUMENTS).item(), abs=LOSS_TOLERANCE)
+
+
+@torch.no_grad()
+def draw_after_a_forward(mesh, model):
+    torch.manual_seed(0)
+    score(mesh, model.train(), [[BATCH]])
+    return torch.rand(()).item()
+
+
+def test_dropout_in_one_stage_leaves_all_ranks_the_same_random_stream(ranks):
+    model = tiny()
+    model.model.layers[0].self_attn.attention_dropout = 0.5
+    assert len(set(ranks(pp=2).run(draw_after_a_forward, model))) == 1
+
+
 def collapse(module, inputs, streams):
     return streams.mean(2)
 
@@ -150,6 +173,7 @@ def misuse(mesh, model, folder):
     errors["Another split"] = raised_by(seqshard.parallelize, model, mesh, layer_ranges=[(0, 2), (2, 3)])
     errors["Another split of"] = raised_by(seqshard.parallelize, model, seqshard.init_mesh(sp=2))
     errors["save_pretrained needs"] = raised_by(model.save_pretrained, folder)
+    errors["resize_token_embeddings needs"] = raised_by(model.resize_token_embeddings, 999)
     return errors
 
 
@@ -168,3 +192,15 @@ def test_a_split_that_cannot_be_exact_is_refused(ranks):
     assert "are one weight" in ranks(pp=3).run(split, shared)[0]
     assert "pp=3 needs at least 3 layers, but the model has 2" in ranks(pp=3).run(split, tiny())[0]
     assert "adds image features" in ranks(pp=2).run(split, tiny("qwen3_vl", num_hidden_layers=3), [(0, 1), (1, 3)])[0]
+
+
+def misuse_adapters(mesh, folder):
+    tied = with_lora(tiny(tie_word_embeddings=True), target_modules=["embed_tokens"], ensure_weight_tying=True)
+    plain = seqshard.parallelize(with_lora(tiny(), target_modules=["q_proj"]), mesh)
+    return split(mesh, tied), raised_by(plain.save_pretrained, folder)
+
+
+@pytest.mark.extras
+def test_an_adapter_that_would_be_untied_or_saved_in_part_is_refused(ranks, tmp_path):
+    for untied, saved in ranks(pp=2).run(misuse_adapters, tmp_path):
+        assert "two parameters on one memory" in untied and "save_pretrained needs" in saved

@@ -156,10 +156,10 @@ def tiny(model_type="llama", **overrides):
 model_of = cache(tiny)
 
 
-def with_lora(model, **settings):
+def with_lora(model, task_type="CAUSAL_LM", **settings):
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=12, **settings)
+    config = LoraConfig(task_type=task_type, r=4, lora_alpha=12, **settings)
     return randomise(get_peft_model(model, config), only="lora_")
 
 

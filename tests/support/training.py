@@ -104,4 +104,6 @@ def assert_same_run(results, model, expected):
         assert [entry["loss"] for entry in history] == pytest.approx([loss for loss, _ in logs], abs=LOSS_TOLERANCE)
         assert [entry["grad_norm"] for entry in history] == pytest.approx([norm for _, norm in logs], rel=5e-5)
         # The change, because the weights themselves would hide an error in it.
-        assert_same_gradients(*({name: (end[name] - start[name]).double() for name in start} for end in (trained, weights)))
+        assert_same_gradients(
+            *({name: (end[name] - start[name]).double() for name in start} for end in (trained, weights))
+        )

@@ -49,11 +49,14 @@ def test_a_checkpoint_moves_between_splits(ranks, tmp_path):
         assert_same_gradients(changes(model, tmp_path / end), changes(model, tmp_path))
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.extras)])
-def test_dpo_takes_one_process_steps(ranks, tmp_path, lora):
+@pytest.mark.parametrize("reference", ["copy", "given", pytest.param("adapter off", marks=pytest.mark.extras)])
+def test_dpo_takes_one_process_steps(ranks, tmp_path, reference):
+    lora = reference == "adapter off"
     model, processor = policy("llama" if lora else "mixtral", tie_word_embeddings=not lora), processor_of("llama")
     model = with_lora(model, target_modules=["q_proj", "lm_head"]) if lora else model
     options = {"train_dataset": pairs(), "processing_class": processor}
+    if reference == "given":
+        options["reference_model"] = copy.deepcopy(model)
     results = ranks(dp=2, pp=2).run(
         train_method, {}, "DPOTrainer", model, tmp_path, options, num_train_epochs=2, evaluates=True
     )
@@ -63,8 +66,10 @@ def test_dpo_takes_one_process_steps(ranks, tmp_path, lora):
     assert len({(history[0]["eval_margin"], steps_of(history)[-1]["margin"]) for history, _ in results}) == 1
 
 
-def test_a_reward_model_takes_one_process_steps(ranks, tmp_path):
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.extras)])
+def test_a_reward_model_takes_one_process_steps(ranks, tmp_path, lora):
     model, processor = classifier(), processor_of("llama")
+    model = with_lora(model, task_type="SEQ_CLS") if lora else model
     options = {"train_dataset": pairs(), "processing_class": processor}
     results = ranks(dp=2, pp=2).run(train_method, {}, "RewardTrainer", model, tmp_path, options)
     saved, trained = saved_state(tmp_path, model, AutoModelForSequenceClassification), copy.deepcopy(model)

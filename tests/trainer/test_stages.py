@@ -166,6 +166,48 @@ def test_sharded_weights_are_refused(ranks, tmp_path, name):
         assert "a weight belongs to one stage" in error
 
 
+def save_merged(mesh, model, folder, environment):
+    with launched(environment):
+        trainer = staged_trainer(mesh, model, folder)
+        trainer.model = model.merge_and_unload()
+        return raised_by(trainer.save_model)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("pp", [1, 2])
+def test_a_model_that_replaced_the_trained_one_is_not_saved_in_part(ranks, tmp_path, pp):
+    model, environment = with_lora(tiny(), target_modules=["q_proj"]), launcher("fsdp2") if pp == 1 else {}
+    for error in ranks(2 // pp, pp=pp).run(save_merged, model, tmp_path, environment):
+        assert error.startswith("CheckpointError: trainer.model was replaced")
+
+
+def freeze_late(mesh, model, folder):
+    trainer = staged_trainer(mesh, model, folder)
+    model.get_input_embeddings().requires_grad_(False)
+    return raised_by(trainer.train)
+
+
+def test_freezing_one_end_of_a_tied_weight_raises_on_every_rank(ranks, tmp_path):
+    for error in ranks(pp=3).run(freeze_late, tiny(num_hidden_layers=3, tie_word_embeddings=True), tmp_path):
+        assert "model.embed_tokens.weight is tied to the head, but only one" in error
+
+
+def load_and_train(mesh, folder):
+    model = seqshard.load_stage(auto_class("llama").from_pretrained, folder / "start", mesh=mesh)
+    model.resize_token_embeddings(model.config.vocab_size - 1)
+    train_in_stages(mesh, model, folder, trainer={"mesh": None})
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_trainer_takes_its_mesh_from_a_loaded_stage(ranks, tmp_path, tied):
+    model = tiny(num_hidden_layers=3, tie_word_embeddings=tied, vocab_size=tiny().config.vocab_size + 1)
+    model.save_pretrained(tmp_path / "start")
+    ranks(pp=3).run(load_and_train, tmp_path)
+    model.resize_token_embeddings(model.config.vocab_size - 1)
+    saved, (_, expected) = saved_state(tmp_path, model), steps_in_one_process(model, 2)
+    assert max(relative_error(saved[name], weight) for name, weight in expected.items()) < 1e-5
+
+
 def train_on_own_order(mesh, model, folder):
     order = list(range(len(DOCUMENTS)))[:: -1 if mesh.pp_rank else 1]
     return raised_by(staged_trainer(mesh, model, folder, trainer={"train_dataset": order}).train)

@@ -54,6 +54,12 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A stock model or PEFT adapter, with the processor. Every rank must make this call."""
+        current = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if self._weights.is_spread and current is not self._weights.model:
+            raise CheckpointError(
+                f"trainer.model was replaced, as by merge_and_unload, but the weights are held as {self._weights}, and "
+                "only the trained model's can be collected. Save that, then load it in one process and merge it there."
+            )
         state = self._weights.gathered()
         with together(CheckpointError):
             if self.args.should_save:

@@ -11,6 +11,7 @@ from torch import nn
 from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.inference import in_eval_mode
 from seqshard.patches.inspection import head_of, is_classifier
+from seqshard.patches.stage import whole_structure
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.methods.value_head import is_value_head
 
@@ -59,11 +60,14 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
     model = trainer.model
     if given is not None:
         inner, policy = transformers_model(given), transformers_model(model)
-        if is_classifier(inner) or head_of(inner).out_features != head_of(policy).out_features:
+        with whole_structure(inner), whole_structure(policy):
+            differs = is_classifier(inner) or head_of(inner).out_features != head_of(policy).out_features
+        if differs:
             raise ValueError("reference_model does not predict the model's tokens. Pass one with its vocabulary.")
         return FrozenModel(given, trainer)
     if adapters := set(getattr(model, "peft_config", ())):
-        trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+        with whole_structure(model):  # so that all stages agree
+            trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
         if other := next((n for n in trained if adapters.isdisjoint(n.split(".")) and not is_value_head(n)), None):
             raise ValueError(
                 f"{other} is trained outside the adapter, so the model with its adapter off would drift and be no "

@@ -10,6 +10,7 @@ from transformers.trainer_utils import align_special_tokens
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.inspection import head_of, is_saved_classifier
+from seqshard.patches.stage import whole_structure
 from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.reward_models import check_one_score, classifier_inputs
@@ -91,7 +92,8 @@ class RewardTrainer(PairTrainer):
         super().__init__(model, args, **options)
         check_one_score(self.model)
         inner = transformers_model(self.model)
-        is_kept = is_saved_classifier(inner.config) or hasattr(head_of(inner), "modules_to_save")
+        with whole_structure(inner):
+            is_kept = is_saved_classifier(inner.config) or hasattr(head_of(inner), "modules_to_save")
         if hasattr(self.model, "peft_config") and not is_kept:
             raise ValueError(
                 "The model's score head is new and random, but the adapter would be saved without it. "

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.apply import transformers_model
-from seqshard.patches.splitting import guard_saving
 from seqshard.patches.state import patch_of
 from seqshard.trainer.sharding.weights import Weights, worth_saving
 
@@ -37,7 +36,6 @@ class StageWeights(Weights):
         """Each with its name on the first stage."""
         self._copies = self._tied if mesh.is_last_stage else {}
         self._hook: Any = None
-        guard_saving(model)  # PEFT's wrapper has a method of its own
 
     def __str__(self) -> str:
         return "layers " + ", ".join(f"[{layers.start}, {layers.stop})" for layers in self._ranges)
@@ -48,7 +46,7 @@ class StageWeights(Weights):
         self._is_placed = True
         # As DDP does: a new adapter may have been drawn by each rank.
         self.hold_frozen(self.model)
-        self._share_tied()
+        self._share_tied(frozen_too=True)
         # This gives it accelerate's autocast, and keeps `prepare` from wrapping it later.
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
@@ -66,9 +64,19 @@ class StageWeights(Weights):
         stepper = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper, from an earlier `train`
         self._hook = stepper.register_step_post_hook(lambda *_: self._share_tied())
 
-    def _share_tied(self) -> None:
+    def _share_tied(self, frozen_too: bool = False) -> None:
         for weight in self._tied:
-            self._pass_between_ends(weight.detach(), from_first=True)
+            if frozen_too or weight.requires_grad:
+                self._pass_between_ends(weight.detach(), from_first=True)
+
+    def _check_ends_agree(self) -> None:
+        """Freezing the embeddings of a split model does not reach the head's copy, and the ends would wait in vain."""
+        first, *_, last = from_all_stages({name: one.requires_grad for one, name in self._tied.items()}, self.mesh)
+        if name := next((name for name in first if first[name] != last[name]), None):
+            raise ValueError(
+                f"{name} is tied to the head, but only one of the two is frozen. At pp > 1, freeze or thaw it before "
+                "parallelize or Trainer splits the model."
+            )
 
     def _pass_between_ends(self, tensor: Tensor, *, from_first: bool) -> None:
         group, other = self.mesh.pp_group, self.mesh.pp_size - 1 - self.mesh.pp_rank
@@ -79,6 +87,7 @@ class StageWeights(Weights):
 
     @torch.no_grad()
     def reduce_gradients(self) -> None:
+        self._check_ends_agree()
         for weight in (weight for weight in self._tied if weight.requires_grad):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
             if weight in self._copies:
@@ -120,7 +129,7 @@ class StageWeights(Weights):
 
     def slots_changed(self, optimizer: Any) -> None:
         super().slots_changed(optimizer)
-        self._share_tied()
+        self._share_tied(frozen_too=True)
 
     @torch.no_grad()
     def gathered(self) -> dict[str, Tensor]:

@@ -52,6 +52,11 @@ class Weights:
     def __str__(self) -> str:
         return "whole weights on each rank"
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether no rank has all of them."""
+        return self.is_sharded or self.mesh.pp_size > 1
+
     def save_as(self, dtype: torch.dtype) -> None:
         self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}
 
