@@ -40,7 +40,9 @@ def _pairs(value: Any) -> Any:
 
 
 def _ranges(value: Any) -> Any:
-    """An override gives them as `[[0, 22], [22, 43]]`, `[0, 22), [22, 43)` or `0:22,22:43`."""
+    """As text they are `[[0, 22], [22, 43]]`, `[0, 22), [22, 43)` or `0:22,22:43`, or a list of such parts."""
+    if isinstance(value, list) and value and all(isinstance(part, str) for part in value):
+        value = ",".join(value)
     if not isinstance(value, str):
         return value
     if not re.fullmatch(rf"[\s\[(]*{_RANGE}([\s\])]*,[\s\[(]*{_RANGE})*[\s\])]*", value):

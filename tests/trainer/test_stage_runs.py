@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from seqshard.trainer.recipe import RecipeError
+from seqshard.trainer.recipe_files import load_recipe
 from tests.support.launchers import launcher
 from tests.support.methods import (
     classifier,
@@ -130,6 +131,13 @@ def test_a_recipes_mistake_stops_every_rank(ranks, tmp_path, keys, name, message
 @pytest.mark.parametrize("text", ["0:22,22:43", "[0, 22), [22, 43)", "[[0,22],[22,43]]", " (0, 22) , (22, 43) "])
 def test_an_override_gives_ranges_as_people_write_them(tmp_path, text):
     assert recipe_in(tmp_path, RECIPE, "pp=2", f"layer_ranges={text}").layer_ranges == [(0, 22), (22, 43)]
+
+
+@pytest.mark.parametrize("text", ["[[0, 22], [22, 43]]", "0:22,22:43", "\n- 0:22\n- 22:43", '["[0, 22)", "[22, 43)"]'])
+def test_so_does_a_recipe(tmp_path, text):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(f"version: 1\noutput_dir: a\nmodel: {{name: b}}\ndata: {{train: c}}\npp: 2\nlayer_ranges: {text}\n")
+    assert load_recipe(path).layer_ranges == [(0, 22), (22, 43)]
 
 
 @pytest.mark.parametrize(
