@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.models import deepseek_v4
 
-from seqshard.errors import BatchError
+from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.parallel.blocks import BlockPlan
 from seqshard.parallel.layout import Layout
 from seqshard.patches.compressed_attention import PLAN_ARGUMENT, attention_forward, compressor_forward
@@ -23,6 +23,7 @@ class DeepSeekV4(Family):
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         name = type(module).__name__
         if name.endswith("DeepseekV4Attention"):
+            _check_grouped_projection(module)
             return attention_forward
         return compressor_forward if "DeepseekV4" in name and name.endswith(("Compressor", "Indexer")) else None
 
@@ -48,3 +49,15 @@ class DeepSeekV4(Family):
 
     def streams(self, config: Any) -> tuple[int, ...]:
         return (config.hc_mult, config.hidden_size)
+
+
+def _check_grouped_projection(attention: Any) -> None:
+    """PEFT takes it for the `nn.Linear` that it derives from, and the shapes then clash in the middle of a forward."""
+    layer = attention.o_a_proj
+    # A wrapper of the weight itself has a `parameter_name`.
+    if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name") and attention.config.o_groups > 1:
+        raise UnsupportedModelError(
+            "self_attn.o_a_proj has a LoRA adapter for a plain linear layer, but it projects each group of heads "
+            'apart. Leave it out of target_modules, as exclude_modules=["o_a_proj"] does for "all-linear", or adapt '
+            'it with target_parameters=["o_a_proj.weight"].'
+        )

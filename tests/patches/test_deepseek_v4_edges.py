@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.models import HEAVY, SLIDING, SPARSE, model_of, tiny
+from tests.support.models import HEAVY, SLIDING, SPARSE, model_of, tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.steps import assert_close, assert_matches_reference, assert_same_step, raised_by
 
@@ -120,6 +120,25 @@ def test_without_hash_routing_inputs_embeds_are_exact(ranks):
     model, (batch, _) = tiny(V4, mlp_layer_types=["moe"] * 4), collate(DOCUMENTS)
     batch["inputs_embeds"] = model.get_input_embeddings().requires_grad_(False)(batch.pop("input_ids"))
     assert_matches_reference(ranks(sp=2), model, DOCUMENTS, batches=[batch])
+
+
+def step_with_adapters_everywhere(mesh, model, batch):
+    model = with_lora(seqshard.parallelize(model.to(mesh.device), mesh), target_modules="all-linear")
+    return raised_by(model, **to_device(batch, mesh.device))
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_a_plain_adapter_on_the_grouped_projection_is_refused_and_the_remedies_are_exact(ranks):
+    with pytest.raises(seqshard.UnsupportedModelError, match="o_a_proj has a LoRA adapter"):
+        seqshard.parallelize(with_lora(tiny(V4), target_modules=["o_a_proj"]), seqshard.init_mesh())
+    for error in ranks(sp=2).run(step_with_adapters_everywhere, model_of(V4), collate(DOCUMENTS)[0]):
+        assert "UnsupportedModelError: self_attn.o_a_proj" in error
+    for remedy in (
+        {"target_modules": "all-linear", "exclude_modules": ["o_a_proj"]},
+        {"target_modules": ["q_a_proj"], "target_parameters": ["o_a_proj.weight"]},
+    ):
+        assert_matches_reference(ranks(sp=2), with_lora(tiny(V4), **remedy), DOCUMENTS)
 
 
 @pytest.mark.parametrize("path", ["", "compressor", "compressor.indexer"])
