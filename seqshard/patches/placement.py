@@ -6,6 +6,7 @@ hook, and the choice of the current device around it. Devices are read from the 
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -89,7 +90,10 @@ def select_devices(root: nn.Module) -> None:
         _forget_wrapped(module)
         attributes = vars(module)
         # The outermost hook only brings the inputs in and the outputs back.
-        if _own_device(module) is None or attributes[_HOOK].io_same_device:
+        if attributes[_HOOK].io_same_device:
+            _drop_move_warnings(module)
+            continue
+        if _own_device(module) is None:
             continue
         if attributes["forward"] is hooked:
             attributes["forward"] = _OnOwnDevice(module, hooked)
@@ -150,3 +154,10 @@ def _forget_wrapped(module: nn.Module) -> None:
     """A hook that came after `parallelize` has copied our forward's `__func__`, by which autocast would pass it by."""
     if hooked := _hooked_forward(module):
         vars(hooked).pop("__func__", None)
+
+
+def _drop_move_warnings(model: nn.Module) -> None:
+    """accelerate's `to` and `cuda` are closures, so a copy's would change the original. `check_placement` stands in."""
+    for name, value in list(vars(model).items()):
+        if isinstance(value, FunctionType) and value.__globals__.get("__name__") == "accelerate.big_modeling":
+            del vars(model)[name]

@@ -1,5 +1,6 @@
 """The fused head on several devices and threads, and what it does with its scratch memory."""
 
+import math
 import threading
 from functools import partial
 
@@ -8,6 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from seqshard.loss import Objective, linear_cross_entropy, linear_log_probs, linear_objective
+from seqshard.loss.chunks import Projection, Term
+from seqshard.loss.fused import HeadSettings, summed_loss
+from seqshard.loss.rows import LogitTransform, select_backend
+from seqshard.loss.scores import TokenScores
 from seqshard.parallel import scratch
 from tests.support.devices import PATIENCE, in_threads, runnable, two_devices  # noqa: F401
 from tests.support.reference import GRADIENT_TOLERANCE, LOSS_TOLERANCE, relative_error
@@ -73,6 +78,14 @@ def test_two_threads_are_in_the_head_at_once(devices, indices):
         assert_exact(linear_cross_entropy, device, tokens=9)  # neither thread will grow a slot
     meet = partial(by_objective, threading.Barrier(2, timeout=PATIENCE).wait)
     in_threads(*(partial(assert_exact, meet, devices[index], 5 + at) for at, index in enumerate(indices)))
+
+
+def test_scores_are_summed_away_from_the_heads_device(devices):
+    scores, (hidden, weight) = TokenScores(devices[0]), torch.zeros(2, 4, 8, device=devices[1])
+    settings = HeadSettings(select_backend("torch", devices[1]), LogitTransform(), scores=scores)
+    summed_loss(Projection([Term(hidden, weight)]), torch.tensor([0, 1, -100, 2], device=devices[1]), settings)
+    assert scores.sums.device == devices[0]
+    assert scores.sums.tolist() == pytest.approx([3 * math.log(4), 1, 0, 3])
 
 
 def test_an_objective_may_call_the_head(devices):

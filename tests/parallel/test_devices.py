@@ -1,16 +1,25 @@
 """Scratch memory, copies for each device, and that the logical devices would show a mistake."""
 
 import os
+import sys
 import threading
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from seqshard.parallel import scratch as module
+from seqshard.parallel.attention import flash_attention
+from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.devices import on_device
+from seqshard.parallel.documents import find_documents
+from seqshard.parallel.fla_kernels import fla_convolution, fla_delta_rule
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.mesh import init_mesh
+from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.scratch import scratch
 from tests.support.devices import (
     LOGICAL,
@@ -112,7 +121,33 @@ def test_large_scratch_is_let_go_after_use(monkeypatch):
 def test_scratch_from_inference_mode_serves_training():
     with torch.inference_mode():
         first = borrowed("cpu", 4)
+    assert not module._slots[first.device].memory.is_inference()
     assert borrowed("cpu", 4).data_ptr() == first.data_ptr()
+
+
+def test_a_slot_serves_one_stream_after_another(monkeypatch):
+    slot, streams = module._Slot(), iter(["default", "default", "side", "side"])
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: next(streams))
+    first, second, third, fourth = (slot.grown_to(4, torch.device("meta")) for _ in range(4))
+    assert first is second is not third is fourth
+
+
+def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, monkeypatch):
+    """Also without a map, when no layer has selected it."""
+    seen, states = [], torch.zeros(3, 1, 8, device=devices[1])
+
+    def kernel(first, *args, **kwargs):
+        seen.append(current_index(first.device))
+        return first, None
+
+    names = ("flash_attn_varlen_func", "causal_conv1d", "chunk_gated_delta_rule", "FLACPContext")
+    for library in ("flash_attn", "fla.modules.causal_conv1d", "fla.ops.cp", "fla.ops.gated_delta_rule"):
+        monkeypatch.setitem(sys.modules, library, SimpleNamespace(**dict.fromkeys(names, kernel)))
+    crossings = Crossings(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
+    flash_attention(states, states, states, crossings.pieces, Scoring(1.0))
+    fla_convolution(states, states, crossings.pieces)
+    fla_delta_rule(*[states] * 5, crossings)
+    assert seen == [1, 1, 1]
 
 
 @pytest.mark.slow

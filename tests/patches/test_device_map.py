@@ -30,7 +30,7 @@ from tests.support.devices import (
     two_devices,  # noqa: F401
 )
 from tests.support.models import model_of, tiny, with_lora
-from tests.support.reference import document_statistics, losses, reference_step
+from tests.support.reference import LOSS_TOLERANCE, document_statistics, losses, reference_step
 from tests.support.steps import assert_close, assert_same_step, checkpointed, raised_by
 
 DOCUMENTS = documents_for("llama")
@@ -93,6 +93,9 @@ def test_a_checkpoint_is_given_its_inputs_on_the_layers_device(devices):
         layer._gradient_checkpointing_func = lambda function, states: seen.append(states.device) or function(states)
     step_of(model, DOCUMENTS)
     assert seen == list(devices)
+    # Older transformers calls it before the layer's hook.
+    layer._gradient_checkpointing_func(lambda states: None, torch.zeros(1, device=devices[0]))
+    assert seen[2:] == [devices[1]]
 
 
 @pytest.mark.slow
@@ -172,6 +175,24 @@ def test_a_copy_has_its_own_weights_and_devices(devices):
 
 
 @pytest.mark.slow
+def test_casting_a_copy_leaves_the_original(devices):
+    model = spread(model_of(), devices)
+    twin = copy.deepcopy(model)
+    assert twin.to(torch.bfloat16) is twin
+    assert (model.dtype, twin.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "deepseek_v4"])
+def test_a_training_step_after_inference_mode(devices, model_type):
+    stock = model_of(model_type)
+    model, expected = spread(stock, devices), expected_step(stock, DOCUMENTS)
+    with torch.inference_mode():
+        assert model(**collate(DOCUMENTS)[0]).loss.item() == pytest.approx(expected[0], abs=LOSS_TOLERANCE)
+    assert_same_step(step_of(model, DOCUMENTS), expected)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("map_first", [True, False])
 def test_unparallelize_leaves_the_map(devices, map_first):
     stock, (document,) = tiny("qwen3_moe", output_router_logits=False), make_documents([9])
@@ -245,8 +266,10 @@ def test_a_forward_replaced_around_or_beneath_a_hook_is_refused(devices, attribu
 
 
 def _replica_step(mesh, model, replicas):
-    with logical_devices() if mesh.device.type == "cpu" else nullcontext():
-        devices = LOGICAL if mesh.device.type == "cpu" else (mesh.device,) * 2
+    devices = LOGICAL
+    if mesh.device.type != "cpu":
+        devices = mesh.device, torch.device("cuda", (mesh.device.index + 1) % torch.cuda.device_count())
+    with logical_devices() if devices is LOGICAL else nullcontext():
         return step_of(seqshard.parallelize(dispatched(model, devices), mesh), replicas[mesh.dp_rank])
 
 

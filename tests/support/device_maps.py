@@ -33,7 +33,8 @@ def dispatched(model, devices, unnamed=None):
     model = copy.deepcopy(model)
     skipped = model._skip_keys_device_placement
     places = {name: place for name, place in device_map(model, *devices).items() if name != unnamed}
-    return dispatch_model(model, places, main_device=str(devices[1]), skip_keys=skipped)
+    # Where the two are one GPU, accelerate would leave its hooks out.
+    return dispatch_model(model, places, main_device=str(devices[1]), skip_keys=skipped, force_hooks=True)
 
 
 def spread(model, devices, unnamed=None):

@@ -23,6 +23,7 @@ PATIENCE = 60
 aten = torch.ops.aten
 _TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class _Thread(threading.local):
@@ -120,6 +121,10 @@ def _checked(launch):
 class _Logical(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket
+        if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            # Elsewhere these come in parts. Whole, a `to` that copies would pass for a view.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if name is aten.set_ and isinstance(args[1], torch.UntypedStorage):
             return func(args[0], _storage_on(args[1], args[0].device), *args[2:], **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:

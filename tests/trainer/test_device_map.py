@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 import seqshard
 from tests.support.device_maps import dispatched
@@ -36,7 +36,7 @@ def test_steps_resuming_and_the_saved_model_match_one_process(devices, tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["DPOTrainer", "PPOTrainer"])
-def test_methods_with_a_reference_take_the_unsplit_models_step(devices, tmp_path, kind):
+def test_methods_with_a_reference_take_the_unsplit_models_step(devices, tmp_path, kind, monkeypatch):
     online = {"train_dataset": prompts()[:2], "rewards": [Judge()], "num_samples": 2, "max_new_tokens": 4}
     options = {"train_dataset": pairs()[:2]} if kind == "DPOTrainer" else online | {"kl_coefficient": 0.2}
     options["processing_class"] = processor_of("llama")
@@ -44,11 +44,14 @@ def test_methods_with_a_reference_take_the_unsplit_models_step(devices, tmp_path
     for model in (dispatched(stock, devices), policy()):
         train_method(seqshard.init_mesh(), {}, kind, model, tmp_path, options, max_steps=1)
         changes.append({name: model.state_dict()[name].cpu() - start for name, start in stock.state_dict().items()})
+        # A model without a map is refused in a process that sees several GPUs.
+        monkeypatch.setattr(TrainingArguments, "n_gpu", int(torch.cuda.is_available()))
     assert_same_gradients(*changes)
 
 
-def test_mixed_precision_and_evaluation_in_bf16_keep_the_map(devices, tmp_path):
-    model = dispatched(tiny(), devices)
+@pytest.mark.parametrize("map_first", [True, False])
+def test_mixed_precision_and_evaluation_in_bf16_keep_the_map(devices, tmp_path, map_first):
+    model = dispatched(tiny() if map_first else seqshard.parallelize(tiny(), seqshard.init_mesh()), devices)
     trainer = make_trainer(seqshard.init_mesh(), model, tmp_path, max_steps=1, bf16=True, bf16_full_eval=True)
     trainer.train()
     trainer.evaluate(SAMPLES[:2])
