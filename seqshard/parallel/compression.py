@@ -33,6 +33,8 @@ class Compression:
         return Blocking(self.rate, self.rows.shape[1])
 
 
+# The tables and the loops over tiles differ with each batch's documents, so no graph of them could be used twice.
+@torch.compiler.disable
 def compressed_attention(
     query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:

@@ -8,13 +8,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqshard
-from seqshard.parallel import blocks, selection
+from seqshard.parallel import blocks, products, selection, shared_keys
 from seqshard.parallel.blocks import Blocking, BlockPlan
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.selection import Index, choose_blocks
 from seqshard.parallel.shared_keys import shared_key_attention
+from tests.support.reference import relative_error
 
 
 def plan_of(lengths, mesh):
@@ -107,6 +108,37 @@ def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, devi
     ]
     results = [(output, torch.autograd.grad(output.sin().sum(), inputs)) for output in (actual, torch.cat(expected))]
     torch.testing.assert_close(*results)
+
+
+@pytest.fixture
+def half_operands(monkeypatch, device):
+    """On a CPU too, products take half precision and give fp32, as cuBLAS's do."""
+    bmm = torch.bmm
+
+    def like_cublas(left, right, out_dtype=None):
+        assert left.dtype == right.dtype
+        return bmm(left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype))
+
+    if device.type == "cpu":
+        monkeypatch.setattr(torch, "bmm", like_cublas)
+        for module in (products, selection, shared_keys):
+            monkeypatch.setattr(module, "as_operand", lambda states: states)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_operands_change_no_choice_and_cost_only_their_rounding(small_tiles, half_operands, device, dtype):
+    sight, inputs, index, keys = make_inputs([29, 1, 14], device)
+    rounded = [part.detach().to(dtype) for part in (*inputs, index.queries, index.weights, keys)]
+
+    def run(parts):
+        *inputs, queries, weights, keys = parts
+        query, tokens, compressed, sinks = (part.requires_grad_() for part in inputs)
+        chosen = choose_blocks(Index(queries, weights, index.budget), keys, sight)
+        output = shared_key_attention(query, tokens, compressed, chosen, sight, Scoring(0.3, sinks=sinks))
+        return output, *torch.autograd.grad(output, inputs, query.detach())
+
+    for expected, actual in zip(run([part.double() for part in rounded]), run(rounded), strict=True):
+        assert actual.dtype == dtype and relative_error(actual, expected) < torch.finfo(dtype).eps
 
 
 def test_dropout_keeps_the_mean_and_backward_drops_what_forward_dropped(small_tiles, device):

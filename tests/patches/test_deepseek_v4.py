@@ -121,6 +121,23 @@ def test_attention_dropout_drops_the_same_scores_when_a_layer_is_recomputed(rank
     assert_same_step(run(prepare=partial(checkpointed, reentrant=False))[0], plain)
 
 
+def test_evaluation_drops_no_scores(ranks):
+    assert_matches_reference(ranks(sp=2), tiny(V4, attention_dropout=0.3).eval(), DOCUMENTS, expected=expected_step())
+
+
+def _with_compiled_attention(model):
+    def backend(graph, inputs):
+        assert not any(name in graph.print_readable(print_output=False) for name in ("cumsum", "topk"))
+        return graph.forward
+
+    model.get_decoder().layers[1].self_attn.compile(backend=backend)
+    return model
+
+
+def test_compiled_attention_is_exact_and_traces_no_tables_or_choices(ranks):
+    assert_exact(ranks(sp=2), prepare=_with_compiled_attention)
+
+
 @pytest.mark.parametrize("steps", [SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")])
 def test_sharded_weights_are_exact(ranks, steps):
     deals = [dealt(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
