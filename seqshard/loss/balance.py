@@ -78,10 +78,11 @@ class RouterTally:
         """One collective, over those ranks."""
         sums = self.hand_on()
         assert sums is not None
-        sums = sums.to(hidden.device)
         ranks = self._roll.size
         if ranks > 1:
+            sums = sums.to(self._roll.mesh.device)
             dist.all_reduce(sums, group=self._roll.group)
+        sums = sums.to(hidden.device)
         load = sums[:, 0].long()
         if not self.balanced:
             return Routing(hidden, None, load)

@@ -37,9 +37,10 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, mesh: Mesh) -> Tensor:
         ctx.ranks = mesh.stage_size
-        total = local.clone()
+        # With a device_map `local` may be elsewhere, and NCCL has a communicator for each device.
+        total = local.to(mesh.device, copy=True)
         dist.all_reduce(total, group=mesh.stage_group)
-        return total
+        return total.to(local.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

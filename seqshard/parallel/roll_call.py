@@ -24,7 +24,7 @@ class RollCall:
     """
 
     def __init__(self, mesh: Mesh, *, all_replicas: bool, all_stages: bool = False) -> None:
-        self._mesh, self._stages = mesh, mesh.pp_size if all_stages else 1
+        self.mesh, self._stages = mesh, mesh.pp_size if all_stages else 1
         self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
         self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
@@ -42,7 +42,7 @@ class RollCall:
             return
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
         fields += [self.local_tokens, self.targets, self.sequences, self.balanced]
-        answer = torch.tensor(fields, dtype=torch.int64, device=self._mesh.device)
+        answer = torch.tensor(fields, dtype=torch.int64, device=self.mesh.device)
         answers = answer.new_empty(self.size, len(answer))
         dist.all_gather(list(answers), answer, group=self.group)
         answers = answers.cpu()
@@ -58,7 +58,7 @@ class RollCall:
                 "The ranks were given objectives that differ in their aggregation, settings or metrics, or some were "
                 "given none, but the loss covers them all. Pass the same kind on every rank, also with an empty batch."
             )
-        by_replica = checksums.view(-1, self._mesh.sp_size)
+        by_replica = checksums.view(-1, self.mesh.sp_size)
         if (by_replica != by_replica[:, :1]).any():
             raise BatchError(
                 "The ranks of one SP group were given different batches, so their shards are not one sequence. "

@@ -39,7 +39,7 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
         check_arguments(arguments, DECODER_ARGUMENTS | vision_arguments(backbone))
         shard = cut_shard(backbone, arguments, roll)
     layout = shard.layout
-    with rank_randomness(patch.mesh, devices_of(model)):
+    with patch.turn, rank_randomness(patch.mesh, devices_of(model)):
         local = run_on_shard(backbone, backbone, shard, arguments, None)
         head = head_of(model)
         scores = layout.gather(head(to_module(local.last_hidden_state.squeeze(0), head)))

@@ -61,7 +61,8 @@ def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _shard_forward(module, **kwargs)
     if patch_of(module).runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
         return _stock_call(module, "forward", *args, **kwargs)
-    whole, _ = whole_output(module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS)
+    with patch_of(module).turn:
+        whole, _ = whole_output(module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS)
     return as_asked(whole, module, arguments)
 
 

@@ -23,6 +23,8 @@ _PROBE_SCALES = (1.0, 1.0, 16.0, 16.0, 256.0, 256.0)
 def stock_head_output(model: PreTrainedModel, hidden: Tensor, **arguments: Any) -> Any:
     """The stock forward's output for these final hidden states, without running the decoder."""
     hidden = to_module(hidden, model.get_output_embeddings())
+    if isinstance(kept := arguments.get("logits_to_keep"), Tensor):
+        arguments["logits_to_keep"] = kept.to(hidden.device)
     output = _DecoderOutput(last_hidden_state=hidden, hidden_states=arguments.pop("hidden_states", None))
     stand_in = _DecoderStandIn(model.base_model, patch_of(model).family.decoder(model), output)
     if patch_of(model).has_routers:

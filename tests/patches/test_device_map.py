@@ -4,6 +4,7 @@ import copy
 import threading
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -134,6 +135,8 @@ def test_every_output(devices, tied):
     assert_close((per_token.log_probs[0], per_token.entropy[0]), (log_probs, entropy))
     assert_close((per_token.hidden_states, whole.hidden_states), (expected.hidden_states,) * 2)
     assert_close((whole.logits, whole.router_logits), (expected.logits, expected.router_logits))
+    kept = torch.tensor([1, 3])
+    assert_close(model(document.ids[None], logits_to_keep=kept).logits, expected.logits[:, kept])
     assert_close(inner.last_hidden_state.cpu(), expected.hidden_states[-1])
 
 
@@ -225,6 +228,19 @@ def test_threads_that_share_a_model_take_turns(devices):
     assert actual == pytest.approx([reference_step(model_of(), documents)[0] for documents in batches], abs=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["", "model"], ids=["classifier", "decoder"])
+def test_threads_that_share_a_classifier_or_a_decoder_take_turns(devices, part):
+    model, barrier = spread(classifier("llama"), devices), threading.Barrier(2)
+
+    def meet(*_):
+        with pytest.raises(threading.BrokenBarrierError):
+            barrier.wait(0.2)
+
+    model.model.norm.register_forward_pre_hook(meet)
+    in_threads(*[partial(model.get_submodule(part), DOCUMENTS[0].ids[None])] * 2)
+
+
 def test_a_layout_has_one_copy_for_each_device(devices):
     layout = Layout.cut(find_documents((2, 3)), seqshard.init_mesh(), devices[0])
     for shared in (layout, Crossings(layout, 3)):
@@ -269,8 +285,12 @@ def _replica_step(mesh, model, replicas):
     devices = LOGICAL
     if mesh.device.type != "cpu":
         devices = mesh.device, torch.device("cuda", (mesh.device.index + 1) % torch.cuda.device_count())
-    with logical_devices() if devices is LOGICAL else nullcontext():
-        return step_of(seqshard.parallelize(dispatched(model, devices), mesh), replicas[mesh.dp_rank])
+    spy = patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce)
+    with logical_devices() if devices is LOGICAL else nullcontext(), spy as all_reduce:
+        step = step_of(seqshard.parallelize(dispatched(model, devices), mesh), replicas[mesh.dp_rank])
+    # On another device NCCL would open a communicator, which a replica with another map might not join.
+    assert [call.args[0].device for call in all_reduce.call_args_list] == [mesh.device] * 2
+    return step
 
 
 @pytest.mark.slow
