@@ -153,8 +153,6 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
             return super().training_step(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self.args.device.type != "cpu":
-            torch.accelerator.synchronize()
         self._meter.stop()
         # Here and not in `log`, which a script may call on one rank.
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:

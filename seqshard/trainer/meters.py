@@ -29,6 +29,9 @@ class Throughput:
         self._started = self._started or time.perf_counter()
 
     def stop(self) -> None:
+        for device in self._devices:
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
         if self._started is not None:
             self._seconds += time.perf_counter() - self._started
         self._started = None

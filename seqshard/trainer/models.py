@@ -24,17 +24,20 @@ from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.refusals import SHARDED_STAGES
 from seqshard.trainer.sharding.launch import prepare_deepspeed, wants_fsdp
 
+# Under ZeRO-3, transformers takes a saved DeepSeek-V4's last norm for a compressor's, and then misses it.
+_ZERO3_KEYS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
+
 
 def load_model(
     auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
 ) -> PreTrainedModel:
     dtype = getattr(torch, recipe.model.dtype)
-    load = partial(load_pretrained, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
+    load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
     if recipe.pp > 1:
         return _load_stage(load, recipe, args)
     prepare_deepspeed(args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
-        return load()
+        return load(key_mapping=_ZERO3_KEYS.get(config.model_type))
     if not wants_fsdp(args):  # each rank needs all weights, but not on the host
         return load(device_map=args.device)
     if dist.get_rank() == 0:  # Trainer sends the others their shards
@@ -42,6 +45,18 @@ def load_model(
     with init_empty_weights(include_buffers=False):
         model = auto_class.from_config(deepcopy(config), dtype=dtype)
     model.tie_weights()
+    return model
+
+
+def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
+    """transformers gives a weight that it does not find new values, and only warns. A score head is meant to be new."""
+    model, report = load_pretrained(auto_class, recipe, reward_model, output_loading_info=True, **options)
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise RecipeError(
+            f"{reward_model or recipe.model.name} lacks the weight {missing[0]}{others}, which would start untrained. "
+            "Give a whole checkpoint, or if you mean that, load this one with transformers and save it again."
+        )
     return model
 
 

@@ -56,7 +56,9 @@ def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
         "disable_tqdm": True,
     }
     options = {"train_dataset": SAMPLES, "data_collator": Collator("packed"), "mesh": mesh, **(trainer or {})}
-    made = (kind or seqshard.Trainer)(model, TrainingArguments(str(folder), **{**defaults, **arguments}), **options)
+    args = TrainingArguments(str(folder), **{**defaults, **arguments})
+    args._n_gpu = min(args.n_gpu, 1)  # a test in one process uses one GPU, however many it sees
+    made = (kind or seqshard.Trainer)(model, args, **options)
     scale_down(made)
     return made
 

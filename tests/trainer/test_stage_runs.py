@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from seqshard.trainer.recipe import RecipeError
@@ -126,6 +127,17 @@ def test_a_recipes_mistake_stops_every_rank(ranks, tmp_path, keys, name, message
     save_tiny(tmp_path, "llama")
     recipe = recipe_in(tmp_path, RECIPE, "sp=1", "pp=2", *keys)
     assert all(message in error for error in ranks(pp=2).run(fine_tune, [recipe], name and launcher(name)))
+
+
+@pytest.mark.parametrize(("pp", "name"), [(2, None), (1, None), (1, "fsdp2")])
+def test_a_checkpoint_that_lacks_a_weight_stops_every_rank(ranks, tmp_path, pp, name):
+    save_tiny(tmp_path, "llama")
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, path, {"format": "pt"})
+    recipe = recipe_in(tmp_path, RECIPE, f"sp={2 // pp}", f"pp={pp}")
+    for error in ranks(2 // pp, pp=pp).run(fine_tune, [recipe], name and launcher(name)):
+        assert "lacks the weight model.norm.weight, which would start untrained" in error
 
 
 @pytest.mark.parametrize("text", ["0:22,22:43", "[0, 22), [22, 43)", "[[0,22],[22,43]]", " (0, 22) , (22, 43) "])
