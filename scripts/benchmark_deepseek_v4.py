@@ -6,15 +6,13 @@ All ranks form one SP group. Each also runs the stock eager model, at once, so b
 """
 
 import argparse
-import copy
 import os
 from itertools import accumulate
 
 import torch
 import torch.distributed as dist
-from steps import Batch, checked_step, speed_up, step, take_turns
+from steps import Batch, speed_up, step, three_ways
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -75,15 +73,8 @@ def compare(tokens: int, mesh: seqshard.Mesh, unsharded: seqshard.Mesh, options:
     stock = make_model(options.index_topk).to(mesh.device, torch.float32 if on_cpu else torch.bfloat16)
     ids = torch.randint(VOCABULARY, (1, tokens)).to(mesh.device)
     batch = {"input_ids": ids, "labels": ids}
-    whole, ours = (seqshard.parallelize(copy.deepcopy(stock), ranks) for ranks in (unsharded, mesh))
-    peaks = torch.tensor([peak_bytes(model, batch) for model in (stock, whole, ours)], device=mesh.device)
-    dist.all_reduce(peaks, dist.ReduceOp.MAX)
-
-    # The sharded step pays for averaging its gradients; the others have nothing to average.
-    ours = DistributedDataParallel(ours, gradient_as_bucket_view=True)
     limits = (5e-4, 1e-5) if on_cpu else (2e-1, 1e-2)
-    worst = max(checked_step(stock, model, batch, *limits) for model in (whole, ours))
-    seconds = take_turns((stock, whole, ours), batch, options.rounds)
+    seconds, peaks, worst = three_ways(stock, batch, (unsharded, mesh), peak_bytes, limits, options.rounds)
     columns = "".join(f"{speed_up(seconds[0], seconds[at]):>24}{peaks[at] / peaks[0]:>8.3f}" for at in (1, 2))
     return f"{tokens:8}{columns}{worst:>16.1e}" + ("" if on_cpu else f"{1e3 * seconds[2].median():>10.1f} ms")
 

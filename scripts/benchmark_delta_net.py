@@ -6,13 +6,11 @@ All ranks form one SP group. Each also times the stock model, at once, so both a
 """
 
 import argparse
-import copy
 
 import torch
 import torch.distributed as dist
-from steps import Batch, checked_step, speed_up, take_turns
+from steps import Batch, speed_up, three_ways
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
@@ -65,15 +63,8 @@ def compare(name: str, mesh: seqshard.Mesh, unsharded: seqshard.Mesh, options: a
     stock = make_model(MODELS[name], options.hidden).to(mesh.device, torch.float32 if on_cpu else torch.bfloat16)
     ids = torch.randint(VOCABULARY, (1, options.tokens)).to(mesh.device)
     batch = {"input_ids": ids, "labels": ids}
-    whole, ours = (seqshard.parallelize(copy.deepcopy(stock), ranks) for ranks in (unsharded, mesh))
-    saved = torch.tensor([saved_bytes(model, batch) for model in (stock, whole, ours)], device=mesh.device)
-    dist.all_reduce(saved, dist.ReduceOp.MAX)
-
-    # The sharded step pays for averaging its gradients; the others have nothing to average.
-    ours = DistributedDataParallel(ours, gradient_as_bucket_view=True)
     limits = (5e-4, 1e-5) if on_cpu else (5e-2, 1e-3)
-    worst = max(checked_step(stock, model, batch, *limits) for model in (whole, ours))
-    seconds = take_turns((stock, whole, ours), batch, options.rounds)
+    seconds, saved, worst = three_ways(stock, batch, (unsharded, mesh), saved_bytes, limits, options.rounds)
     columns = "".join(f"{speed_up(seconds[base], seconds[2]):>22}{saved[2] / saved[base]:>7.3f}" for base in (0, 1))
     return f"{name:16}{columns}{worst:>16.1e}" + ("" if on_cpu else f"{1e3 * seconds[2].median():>10.1f} ms")
 

@@ -1,12 +1,16 @@
 """Training steps that the multi-rank benchmarks check and time."""
 
+import copy
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import seqshard
 
 Batch = dict[str, Tensor]
 
@@ -39,6 +43,25 @@ def take_turns(models: Sequence[nn.Module], batch: Batch, rounds: int) -> Tensor
     everyone = [torch.empty_like(seconds) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, seconds)
     return torch.stack(everyone).permute(2, 1, 0).cpu()
+
+
+def three_ways(
+    stock: nn.Module,
+    batch: Batch,
+    meshes: Sequence[seqshard.Mesh],
+    memory: Callable[[nn.Module, Batch], int],
+    limits: tuple[float, float],
+    rounds: int,
+) -> tuple[Tensor, Tensor, float]:
+    """Of the stock model, an unsharded copy and a sharded one: the seconds, the most bytes, and the worst gradient."""
+    whole, ours = (seqshard.parallelize(copy.deepcopy(stock), mesh) for mesh in meshes)
+    held = torch.tensor([memory(model, batch) for model in (stock, whole, ours)], device=meshes[0].device)
+    dist.all_reduce(held, dist.ReduceOp.MAX)
+
+    # The sharded step pays for averaging its gradients; the others have nothing to average.
+    ours = DistributedDataParallel(ours, gradient_as_bucket_view=True)
+    worst = max(checked_step(stock, model, batch, *limits) for model in (whole, ours))
+    return take_turns((stock, whole, ours), batch, rounds), held, worst
 
 
 def speed_up(whole: Tensor, sharded: Tensor) -> str:

@@ -41,6 +41,8 @@ class RouterTally:
         self.slope: Tensor | None = None
         """That gradient, once backward has begun, for the stage before."""
 
+    # A compiler would trace backward now, when the slopes are not yet known.
+    @torch.compiler.disable
     def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
         if self._is_open:  # checkpointing runs a layer again
@@ -74,6 +76,7 @@ class RouterTally:
         """Before backward reaches this rank's layers."""
         self.slope, self.slopes = slope, dict.fromkeys(self._sums, slope)
 
+    @torch.compiler.disable
     def close(self, hidden: Tensor) -> Routing:
         """One collective, over those ranks."""
         sums = self.hand_on()

@@ -1,4 +1,8 @@
-"""Collectives with gradients."""
+"""Collectives with gradients.
+
+They, and the mixers around them, stay out of `torch.compile`'s graphs. Those differ with each rank's documents, and a
+graph drops an exchange whose result it does not use, while the other ranks wait in theirs.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +14,7 @@ from torch import Tensor
 from seqshard.parallel.mesh import Mesh
 
 
+@torch.compiler.disable
 def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], mesh: Mesh) -> Tensor:
     """Send `sent[r]` rows to SP rank `r`, and take `received[r]` from it. Sizes may be uneven or zero."""
     return _AllToAll.apply(rows, list(sent), list(received), mesh)
@@ -28,6 +33,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
 
 
+@torch.compiler.disable
 def sum_over_ranks(local: Tensor, mesh: Mesh) -> Tensor:
     """The sum over all SP and DP ranks, with a gradient that is right once those ranks are averaged."""
     return _SumOverRanks.apply(local, mesh) if mesh.stage_size > 1 else local

@@ -9,6 +9,7 @@ from seqshard.parallel.fla_kernels import fla_convolution, runs_fla
 from seqshard.parallel.layout import Spans
 
 
+@torch.compiler.disable
 def silu_convolution(states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
     """[local tokens, channels] -> the same. `weight` is [channels, reach + 1], with the token's own tap last."""
     lead = crossings.lead(states)

@@ -21,6 +21,7 @@ _NORM_EPSILON = 1e-6
 _FLA_MAX_DIM = 256
 
 
+@torch.compiler.disable
 def gated_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
 ) -> Tensor:

@@ -34,6 +34,7 @@ class RollCall:
     def __enter__(self) -> "RollCall":
         return self
 
+    @torch.compiler.disable
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:

@@ -14,6 +14,7 @@ from seqshard.parallel.precision import product_dtype
 from seqshard.parallel.scoring import Scoring
 
 
+@torch.compiler.disable
 def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """Causal attention over the whole sequence. Takes and gives [local tokens, all heads, dim]."""
     dtype = product_dtype(query, key, value)

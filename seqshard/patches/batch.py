@@ -32,6 +32,7 @@ class Shard:
     """Whenever there is a vision tower, also for a batch of text alone."""
 
 
+@torch.compiler.disable
 def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     """This rank's shard for a backbone or a decoder.
 

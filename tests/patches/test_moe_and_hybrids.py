@@ -221,3 +221,19 @@ def test_a_recurrent_layer_that_lost_its_forward_is_refused(labelled):
     del model.model.layers[0].linear_attn.forward
     with pytest.raises(seqshard.UnsupportedModelError, match=r"layers\.0\.linear_attn .* replaced after parallelize"):
         model(ids, labels=ids if labelled else None)
+
+
+def _with_compiled_layers(model):
+    def backend(graph, inputs):
+        assert "c10d" not in graph.print_readable(print_output=False)
+        return graph.forward
+
+    for layer in model.get_decoder().layers:
+        layer.compile(backend=backend)
+    return model
+
+
+@pytest.mark.slow
+def test_compiled_layers_keep_the_balance_gradient_and_trace_no_exchange(ranks):
+    model = tiny("qwen3_5_moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    assert_matches_reference(ranks(sp=2), model, make_documents([29]), prepare=_with_compiled_layers)
