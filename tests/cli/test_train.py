@@ -74,7 +74,7 @@ def test_under_accelerate_a_mistake_is_printed_once(project):
 
 @pytest.mark.slow
 @pytest.mark.extras
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_outside_the_checkout_trains(project, source):
     copy, environment = project / "source", project / "environment"
     shutil.copytree(ROOT / "seqshard", copy / "seqshard", ignore=shutil.ignore_patterns("__pycache__"))

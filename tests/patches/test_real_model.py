@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.batches import Document, collate
 from tests.support.models import REAL_MODEL
 from tests.support.reference import reference_step
-from tests.support.steps import assert_same_step, both_backends, sharded_step
+from tests.support.steps import assert_same_step, sharded_step
 
 
 def load():
@@ -21,7 +21,7 @@ def step(mesh, batch, backend):
 
 @pytest.mark.slow
 @pytest.mark.hub
-@both_backends
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.exhaustive)])
 def test_smollm2_with_its_nine_heads_is_exact_on_packed_text(ranks, backend):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     texts = [inspect.getdoc(function) for function in (textwrap.wrap, textwrap.dedent, textwrap.indent)]

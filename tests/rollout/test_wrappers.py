@@ -99,7 +99,7 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
         ("lora", "ddp"),
         ("lora", "fsdp2"),
         ("qwen3_5_moe", "fsdp2"),
-        pytest.param("deepseek_v4", "zero3", marks=pytest.mark.extras),
+        pytest.param("deepseek_v4", "zero3", marks=[pytest.mark.extras, pytest.mark.exhaustive]),
         pytest.param("lora", "zero2", marks=pytest.mark.extras),
         pytest.param("lora", "zero3", marks=pytest.mark.extras),
         pytest.param("qwen3_5_moe", "zero3", marks=pytest.mark.extras),

@@ -5,12 +5,13 @@ from itertools import combinations
 
 
 def left_out(items):
-    """Of each test marked `matrix(n)`, the cases beyond those in which any `n` parameters meet in all their values."""
+    """Those marked `exhaustive`, and the cases that `matrix(n)` spares once any `n` parameters meet in all values."""
     tests = defaultdict(list)
     for item in items:
         if item.get_closest_marker("matrix"):
             tests[item.path, item.originalname].append(item)
-    return [item for cases in tests.values() for item in _redundant(cases)]
+    long = [item for item in items if item.get_closest_marker("exhaustive")]
+    return long + [item for cases in tests.values() for item in _redundant(cases)]
 
 
 def _redundant(cases):

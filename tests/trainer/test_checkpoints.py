@@ -56,7 +56,7 @@ def changes(model, folder):
     ("name", "precision"),
     [
         ("ddp", "no"),
-        ("fsdp2", "no"),
+        pytest.param("fsdp2", "no", marks=pytest.mark.exhaustive),
         ("fsdp2", "bf16"),
         *(pytest.param(*pair, marks=ZERO1.marks) for pair in [("zero1", "no"), ("zero2", "bf16"), ("zero3", "bf16")]),
     ],

@@ -51,6 +51,7 @@ def saved_in(folder, model_type="llama"):
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO1, ZERO2, ZERO3])
+@pytest.mark.matrix(1)
 def test_a_dense_model_steps_and_evaluates_as_in_one_process(ranks, tmp_path, name, tied):
     model = tiny(tie_word_embeddings=tied)
     results = ranks(2, 2).run(train_sharded, launcher(name), model, tmp_path, evaluates=True)
@@ -126,6 +127,7 @@ def test_lora_steps_as_in_one_process_and_its_saved_adapter_merges(ranks, tmp_pa
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.matrix(1)
 def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks, tmp_path, name, model_type):
     images, text, both, videos = mixed_samples(model_type)
     model, documents = tiny(model_type), [images, both, text, text, videos, images, text, text, both]
@@ -139,6 +141,7 @@ def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+@pytest.mark.matrix(1)
 def test_experts_step_as_in_one_process_with_an_empty_replica(ranks, tmp_path, name, model_type):
     model, logs = tiny(model_type), []
     expected = copy.deepcopy(model)
