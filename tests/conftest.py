@@ -41,7 +41,7 @@ def device():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run what the marks matrix and exhaustive leave out")
+    parser.addoption("--exhaustive", action="store_true", help="run every case marked matrix or exhaustive")
 
 
 def pytest_collection_modifyitems(config, items):
