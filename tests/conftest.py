@@ -28,11 +28,17 @@ from tests.support.ranks import Pools  # noqa: E402
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(sp=2, dp=2).run(function, *args)` calls `function(mesh, *args)` on real ranks."""
+def pools():
     pools = Pools()
-    yield pools.get
+    yield pools
     pools.close()
+
+
+@pytest.fixture(scope="module")
+def ranks(pools):
+    """`ranks(sp=2, dp=2).run(function, *args)` calls `function(mesh, *args)` on real ranks."""
+    yield pools.get
+    pools.close_grown()
 
 
 @pytest.fixture(scope="session")

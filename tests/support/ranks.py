@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -20,6 +21,7 @@ import seqshard
 
 TIMEOUT_SECONDS = 240
 GRACE_SECONDS = 3
+LARGEST_RANK_BYTES = 1100 * 2**20
 
 
 def _serve(rank, size, store_path, gpus, connection):
@@ -122,6 +124,14 @@ class Pools:
         if size not in self.pools or not self.pools[size].processes:
             self.pools[size] = Pool(size)
         return Ranks(self.pools[size], sp, dp, pp)
+
+    def close_grown(self):
+        """Ranks keep the memory of their largest test, and all pools together would fill the machine."""
+        if torch.accelerator.is_available():  # its libraries alone are over the limit
+            return
+        for pool in self.pools.values():
+            if any(psutil.Process(rank.pid).memory_info().rss > LARGEST_RANK_BYTES for rank in pool.processes):
+                pool.close()
 
     def close(self):
         for pool in self.pools.values():
