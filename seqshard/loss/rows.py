@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol, cast
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
-BACKEND_NAMES = ("auto", "torch", "triton")
+BACKEND_NAMES = ("auto", "torch", "triton", "liger")
+_OLDEST_LIGER = "0.8.7"
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,9 @@ def check_backend_name(name: str) -> None:
 def select_backend(name: str, device: torch.device) -> Backend:
     """`auto` takes Triton on a GPU that has it."""
     check_backend_name(name)
+    if name == "liger":
+        check_liger(device)
+        return cast(Backend, import_module("seqshard.loss.liger_rows"))
     if name == "torch" or (name == "auto" and (device.type != "cuda" or not find_spec("triton"))):
         return cast(Backend, import_module("seqshard.loss.torch_rows"))
     if not find_spec("triton"):
@@ -89,3 +95,14 @@ def select_backend(name: str, device: torch.device) -> Backend:
             "or set TRITON_INTERPRET=1 before Python starts to run the kernels slowly for a test."
         )
     return cast(Backend, backend)
+
+
+@cache
+def check_liger(device: torch.device) -> None:
+    if not find_spec("liger_kernel") or Version(metadata.version("liger-kernel")) < Version(_OLDEST_LIGER):
+        raise ValueError(
+            f"Liger's kernels need liger-kernel {_OLDEST_LIGER} or later. Run `pip install -U liger-kernel`, or train "
+            "without Liger."
+        )
+    if device.type == "cpu" and not import_module("triton").knobs.runtime.interpret:
+        raise ValueError("Liger's kernels need a GPU, but the tensors are on the CPU. Train without Liger.")

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.family import FAMILIES, Family
+from seqshard.patches.liger import TOKEN_WISE_MODULES, check_not_called_by_liger
 from seqshard.patches.placement import check_placement, forward_attribute
 from seqshard.patches.routing import routed_layers
 from seqshard.patches.stage import StandIn
@@ -24,7 +25,7 @@ _TOKEN_WISE_CLASSES = (
 )
 _TOKEN_WISE_PACKAGES = (
     "bitsandbytes.nn",
-    "liger_kernel.transformers",
+    *TOKEN_WISE_MODULES,
     "peft.tuners.lora",
     "peft.tuners.trainable_tokens",
     "peft.utils.other",
@@ -33,7 +34,7 @@ _TOKEN_WISE_PACKAGES = (
     "transformers.pytorch_utils",
 )
 # These set an instance's forward to move its inputs, or to run the same operation faster.
-_FORWARD_WRAPPERS = ("accelerate.", "liger_kernel.", "seqshard.", "torch.")
+_FORWARD_WRAPPERS = ("accelerate.", "seqshard.", "torch.", *TOKEN_WISE_MODULES)
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
 _TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm", "NormGated")
 _EXPERT_ROLES = ("Experts", "MoE")
@@ -115,6 +116,7 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
 
 def check_still_patched(root: nn.Module) -> None:
     """A recurrent layer that has lost its forward runs on its shard alone, and raises nothing."""
+    check_not_called_by_liger()
     check_placement(root, patch_of(root).mesh)  # a device_map may come after parallelize
     for name, module in root.named_modules():
         is_layer = is_patched(module) and not isinstance(module, PreTrainedModel)
