@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from seqshard.loss import compute_rolled_labels
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
+    from seqshard.patches.compiling import compile_layers
     from seqshard.patches.stage_loading import load_stage
     from seqshard.trainer.base import Trainer
     from seqshard.trainer.loader import replica_loader
@@ -29,6 +30,7 @@ __all__ = [
     "RewardTrainer",
     "Trainer",
     "UnsupportedModelError",
+    "compile_layers",
     "compute_rolled_labels",
     "init_mesh",
     "load_stage",
@@ -50,6 +52,7 @@ _HOMES = {
     "PPOTrainer": "seqshard.trainer.methods.ppo",
     "RewardTrainer": "seqshard.trainer.methods.pairs",
     "Trainer": "seqshard.trainer.base",
+    "compile_layers": "seqshard.patches.compiling",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
     "load_stage": "seqshard.patches.stage_loading",
