@@ -1,7 +1,7 @@
 """Put seqshard on one model instance, and take it off again."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,8 +12,12 @@ from seqshard.loss.rows import check_backend_name
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
+from seqshard.patches.checkpointing import drop_host_memory
 from seqshard.patches.classifier import classifier_forward
+from seqshard.patches.family import Family
 from seqshard.patches.inspection import family_of, is_attention, is_classifier
+from seqshard.patches.levers import Levers
+from seqshard.patches.liger import drop_liger_forward
 from seqshard.patches.placement import (
     check_placement,
     forward_attribute,
@@ -25,6 +29,7 @@ from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
 from seqshard.patches.splitting import guard_saving, plan_split
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
+from seqshard.patches.tiling import check_tiling, set_tiles
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,13 +50,25 @@ class _StockTrainerGuard:
 
 
 def parallelize(
-    model: Model, mesh: Mesh, *, loss_backend: str = "auto", layer_ranges: Sequence[Sequence[int]] | None = None
+    model: Model,
+    mesh: Mesh,
+    *,
+    loss_backend: str = "auto",
+    layer_ranges: Sequence[Sequence[int]] | None = None,
+    tile_tokens: int | None = None,
+    offload_activations: bool | float = False,
+    keep_attention: bool = False,
 ) -> Model:
     """Patch this instance in place so that each SP rank computes a shard of every batch, and return it.
 
-    No weight is read or renamed. On a model that is already patched, this changes the mesh and backend.
+    No weight is read or renamed. On a model that is already patched, this sets the mesh and all options anew.
     At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
+
+    Three exact options save memory or time. With `tile_tokens`, MLPs and norms run on that many tokens at a time and
+    keep only their input. Under activation checkpointing, `offload_activations` keeps the layers' inputs (or those of
+    that share of the layers) on the host, and with `keep_attention` backward does not run attention again.
     """
+    levers = Levers(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
@@ -62,9 +79,13 @@ def parallelize(
         )
     inner = transformers_model(model)
     check_placement(inner, mesh)
-    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges)
+    if drop_liger_forward(inner) and is_patched(inner):
+        override(inner, "forward", classifier_forward if is_classifier(inner) else forward.model_forward)
+    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, levers)
+    _check_levers(inner, patch.family, levers)
     split = plan_split(inner, patch.family, mesh, layer_ranges)
     patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
+    _set_levers(inner, levers)
     _freeze_unreached(inner, patch)
     select_devices(inner)
     if split is not None:
@@ -74,7 +95,34 @@ def parallelize(
     return model
 
 
-def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any) -> Patch:
+def options_of(model: nn.Module) -> dict[str, Any]:
+    """What `parallelize` must be given again to leave this model's options as they are. For a stock model, nothing."""
+    if not is_patched(inner := transformers_model(model)):
+        return {}
+    return {"loss_backend": patch_of(inner).loss_backend, **asdict(patch_of(inner).levers)}
+
+
+def _set_levers(inner: PreTrainedModel, levers: Levers) -> None:
+    patch = patch_of(inner)
+    if levers != patch.levers:
+        drop_host_memory(patch)
+    patch.levers = levers
+    set_tiles(inner)
+
+
+def _check_levers(inner: PreTrainedModel, family: Family, levers: Levers) -> None:
+    decoder = family.decoder(inner)
+    if levers.tile_tokens is not None:
+        check_tiling(decoder, family)
+    for module in filter(is_attention, decoder.modules()) if levers.keep_attention else ():
+        if family.mixer_forward(module):
+            raise UnsupportedModelError(
+                f"{type(module).__name__} runs layers with weights between its exchanges, so its result cannot be "
+                "kept apart from the layer's checkpoint. Leave keep_attention out."
+            )
+
+
+def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, levers: Levers) -> Patch:
     """Whatever refuses the model does so before anything is put on it."""
     # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
     had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
@@ -82,6 +130,7 @@ def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: 
         inner.reset_kernels()
     family = family_of(inner)
     plan_split(inner, family, mesh, layer_ranges)
+    _check_levers(inner, family, levers)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
     entries: dict[nn.Module, Callable[..., Any]] = {
@@ -126,6 +175,8 @@ def unparallelize(model: Model) -> Model:
     if is_patched(inner) and (stage := patch_of(inner).stage):
         raise stage.refusal("unparallelize")
     had_kernels = is_patched(inner) and patch_of(inner).had_kernels
+    if is_patched(inner):
+        _set_levers(inner, Levers())
     # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
     for name, weight in inner.named_parameters() if is_patched(inner) else ():
         if name in patch_of(inner).frozen:

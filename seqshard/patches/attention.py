@@ -9,7 +9,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.ulysses import ulysses_attention
+from seqshard.patches.checkpointed import attend_once
 from seqshard.patches.memory import Memory
 from seqshard.patches.state import Patch
 
@@ -48,6 +48,7 @@ def attention_arguments(layout: Layout) -> dict[str, Any]:
     }
 
 
+@torch.compiler.disable
 def sharded_attention(
     module: nn.Module,
     query: Tensor,
@@ -90,7 +91,7 @@ def sharded_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if seqshard_memory is not None:
         return seqshard_memory.attend(query, key, value, scoring).contiguous()[None], None
-    return ulysses_attention(query, key, value, seqshard_layout, scoring).contiguous()[None], None
+    return attend_once(query, key, value, seqshard_layout, scoring)[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, sharded_attention)

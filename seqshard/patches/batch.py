@@ -1,14 +1,14 @@
 """From a forward's arguments to this rank's checked shard."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqshard.errors import BatchError
-from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
@@ -16,9 +16,11 @@ from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Reques
 from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.placement import entry_device
 from seqshard.patches.routing import wants_balance
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import Patch, patch_of
 from seqshard.patches.tower import TowerShare
 from seqshard.patches.vision import VisionFamily
+
+_IDS = ("input_ids", "token_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,31 +41,21 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts.
     """
     patch = patch_of(module)
-    tokens = _tokens(arguments)
-    patch.family.check_inputs(module.config.get_text_config(), arguments)
-    for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
-        if name in arguments:
-            _check_ids(name, arguments[name], tokens)
-    documents = _documents(module, tokens, arguments)
-    _check_positions(documents, patch.position_limit)
+    documents, media = _read_batch(module, arguments, roll)
+    device = entry_device(patch.family.decoder(module) if _vision_family(module) else module)
+    device = device or _tokens(arguments).device
     tower_share = None
-    device = entry_device(patch.family.decoder(module) if _vision_family(module) else module) or tokens.device
-    if vision := _vision_family(module):
-        media = find_media(vision, module.config, arguments, documents)
-        layout = Layout.cut(with_multimodal_positions(documents, media, module), patch.mesh, device)
+    if media is not None:
+        documents = with_multimodal_positions(documents, media, module)
+    layout = _layout_of(documents, patch, device)
+    if media is not None and (vision := _vision_family(module)):
         tower_share = TowerShare.deal(media, vision, module.config.vision_config, layout)
-        roll.checksum = checksum_of(_media_marks(media), roll.checksum)
-    else:
-        layout = Layout.cut(documents, patch.mesh, device)
 
     whole = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
-    if "token_type_ids" in whole and not takes(module, "token_type_ids") and whole.pop("token_type_ids").any():
-        raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
+    if "token_type_ids" in whole and not takes(module, "token_type_ids"):
+        del whole["token_type_ids"]
     inputs = patch.family.shard_inputs(whole, layout)
-    for name in ("input_ids", "token_type_ids"):
-        if name in inputs:
-            inputs[name] = inputs[name].long()
-            _check_vocabulary(name, inputs[name], module)
+    inputs |= {name: inputs[name].long() for name in _IDS if name in inputs}
 
     targets = None
     if Request.of(arguments).fused:
@@ -78,9 +70,59 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
         _check_vocabulary("labels", counted, module)
         roll.targets = len(counted)
     roll.local_tokens = layout.local_count
-    roll.balanced = wants_balance(module, arguments)
-    roll.checksum = checksum_of(_text_marks(layout.documents, arguments), roll.checksum)
     return Shard(layout, inputs, targets, tower_share)
+
+
+def count_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> None:
+    """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `roll` are its."""
+    documents, _ = _read_batch(module, arguments, roll)
+    counts = roll.mesh.sp_rank == 0
+    roll.local_tokens = len(documents.slots) if counts else 0
+    if any(name in arguments for name in LABELS):
+        labels, shifted = map(arguments.get, LABELS)
+        rolled = compute_rolled_labels(None, labels, patch_of(module).loss_backend, shift_labels=shifted)
+        targets = documents.real(rolled)[has_target(documents, labels, shifted)]
+        _check_vocabulary("labels", targets, module)
+        roll.targets = len(targets) if counts else 0
+
+
+def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple[Documents, Media | None]:
+    """The whole batch, checked on the host. There is `Media` whenever there is a vision tower."""
+    patch = patch_of(module)
+    tokens = _tokens(arguments)
+    patch.family.check_inputs(module.config.get_text_config(), arguments)
+    for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
+        if name in arguments:
+            _check_ids(name, arguments[name], tokens)
+    documents = _documents(module, tokens, arguments)
+    _check_positions(documents, patch.position_limit)
+    media = None
+    if vision := _vision_family(module):
+        media = find_media(vision, module.config, arguments, documents)
+        roll.checksum = checksum_of(_media_marks(media), roll.checksum)
+    if "token_type_ids" in arguments and not takes(module, "token_type_ids") and arguments["token_type_ids"].any():
+        raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
+    ids = {name: documents.real(arguments[name]) for name in (*_IDS, *LABELS) if name in arguments}
+    for name in _IDS:
+        if name in ids:
+            _check_vocabulary(name, ids[name].long(), module)
+    ids.pop("token_type_ids", None)
+    marks = [torch.tensor(documents.shape), documents.slots, documents.starts, documents.positions, *ids.values()]
+    roll.balanced, roll.checksum = wants_balance(module, arguments), checksum_of(marks, roll.checksum)
+    return documents, media
+
+
+def _layout_of(documents: Documents, patch: Patch, device: torch.device) -> Layout:
+    """A pass through the stages has cut its batches already, though a subclass's loss may have changed one since."""
+    visit = patch.stage.visit if patch.stage else None
+    if visit is not None and _are_same(visit.layout.documents, documents):
+        return visit.layout.to(device)
+    return Layout.cut(documents, patch.mesh, device)
+
+
+def _are_same(first: Documents, second: Documents) -> bool:
+    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(Documents))
+    return all(torch.equal(one, other) if isinstance(one, Tensor) else one == other for one, other in pairs)
 
 
 def vision_arguments(module: nn.Module) -> frozenset[str]:
@@ -146,11 +188,6 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
             f"A document reaches position {int(documents.positions.max())}, but the model has learned only "
             f"{limit} positions. Shorten the document."
         )
-
-
-def _text_marks(documents: Documents, arguments: dict[str, Any]) -> list[Tensor]:
-    ids = [documents.real(arguments[name]) for name in ("input_ids", *LABELS) if name in arguments]
-    return [torch.tensor(documents.shape), documents.slots, documents.starts, documents.positions, *ids]
 
 
 def _media_marks(media: Media) -> list[Tensor]:

@@ -9,15 +9,15 @@ from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents
-from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import DECODER_ARGUMENTS, as_asked, check_arguments, named_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
-from seqshard.patches.inspection import check_modules, check_still_patched, head_of
-from seqshard.patches.placement import devices_of, select_devices, to_module
+from seqshard.patches.inspection import check_modules, head_of
+from seqshard.patches.placement import to_module
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.stage_pass import call_through_stages
 from seqshard.patches.state import patch_of
+from seqshard.patches.survey import Survey
 
 
 def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,15 +31,14 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
                 "A parallelized classifier takes no labels. Build the loss from its logits, which have a row for "
                 "each document, or train it on pairs with seqshard.RewardTrainer."
             )
-        if patch.checked != (structure := sum(1 for _ in model.modules())):
+        if patch.checked != (survey := Survey(model)).size:
             check_modules(model, patch.family)
-            patch.checked = structure
-        check_still_patched(backbone)
-        select_devices(model)
+            patch.checked = survey.size
+        survey.prepare()
         check_arguments(arguments, DECODER_ARGUMENTS | vision_arguments(backbone))
         shard = cut_shard(backbone, arguments, roll)
     layout = shard.layout
-    with patch.turn, rank_randomness(patch.mesh, devices_of(model)):
+    with patch.turn, survey.running():
         local = run_on_shard(backbone, backbone, shard, arguments, None)
         head = head_of(model)
         scores = layout.gather(head(to_module(local.last_hidden_state.squeeze(0), head)))

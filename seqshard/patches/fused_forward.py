@@ -16,18 +16,18 @@ from seqshard.loss.normalisation import balance_share, loss_divisor
 from seqshard.loss.sequences import item_count, objective_divisor
 from seqshard.parallel.collectives import sum_over_ranks
 from seqshard.parallel.mesh import check_accelerate
-from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.head import head_settings, local_values, run_in_head, value_head_of
-from seqshard.patches.inspection import check_modules, check_still_patched
+from seqshard.patches.inspection import check_modules
 from seqshard.patches.objective import cut_objective, global_sums
-from seqshard.patches.placement import devices_of, select_devices, to_module
+from seqshard.patches.placement import to_module
 from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
 from seqshard.patches.stock_head import check_head
+from seqshard.patches.survey import Survey
 
 
 @dataclass
@@ -55,16 +55,15 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
     backbone = patch.family.backbone(model)
     with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
-        device = _compute_device(model)
-        structure = (type(head), len(head._forward_hooks), sum(1 for _ in model.modules()), device, patch.loss_backend)
-        select_devices(model)
+        device, survey = _compute_device(model), Survey(model)
+        structure = (type(head), len(head._forward_hooks), survey.size, device, patch.loss_backend)
         if patch.checked != structure:
             check_accelerate()
             check_modules(model, patch.family)
             if patch.mesh.is_last_stage:
                 check_head(model, device)
             patch.checked = structure
-        check_still_patched(backbone)
+        survey.prepare()
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         value_head = value_head_of(model) if request.values else None
         shard = cut_shard(backbone, arguments, roll)
@@ -85,7 +84,7 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
     divisor = loss_divisor(items, num_items) if objective is None else objective_divisor(objective, items, num_items)
 
     fields: dict[str, Any] = {}
-    with rank_randomness(patch.mesh, devices_of(model)):
+    with survey.running():
         tally = start_tally(roll, with_load=request.loss and patch.has_routers)
         local = run_on_shard(backbone, backbone, shard, arguments, tally)
         hidden = to_module(local.last_hidden_state.squeeze(0), head)

@@ -114,11 +114,12 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
         )
 
 
-def check_still_patched(root: nn.Module) -> None:
+def check_still_patched(root: nn.Module, modules: dict[str, nn.Module] | None = None) -> None:
     """A recurrent layer that has lost its forward runs on its shard alone, and raises nothing."""
     check_not_called_by_liger()
-    check_placement(root, patch_of(root).mesh)  # a device_map may come after parallelize
-    for name, module in root.named_modules():
+    modules = modules or dict(root.named_modules())
+    check_placement(root, patch_of(root).mesh, modules)  # a device_map may come after parallelize
+    for name, module in modules.items():
         is_layer = is_patched(module) and not isinstance(module, PreTrainedModel)
         if is_layer and isinstance(vars(module).get(forward_attribute(module)), MethodType | None):
             raise UnsupportedModelError(

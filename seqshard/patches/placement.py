@@ -4,7 +4,7 @@ accelerate has put a hook around its modules' forwards, which moves their argume
 hook, and the choice of the current device around it. Devices are read from the hooks on each call, and kept nowhere.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -27,6 +27,10 @@ def devices_of(root: nn.Module) -> Iterator[torch.device]:
     for module in root.modules():
         if (device := _own_device(module)) is not None:
             yield device
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return _HOOK in vars(module)
 
 
 def is_mapped(root: nn.Module) -> bool:
@@ -59,8 +63,10 @@ def restore_forward(module: nn.Module) -> None:
         _forget_wrapped(module)
 
 
-def check_placement(root: nn.Module, mesh: Mesh) -> None:
-    hooked = [(name, module) for name, module in root.named_modules() if _hooks(module)]
+def check_placement(root: nn.Module, mesh: Mesh, modules: Mapping[str, nn.Module] | None = None) -> None:
+    """`modules` are the root's, by name, if the caller has walked them already."""
+    modules = modules or dict(root.named_modules())
+    hooked = [(name, module) for name, module in modules.items() if is_hooked(module) and _hooks(module)]
     if hooked and mesh.sp_size * mesh.pp_size > 1:
         raise UnsupportedModelError(
             f"A device_map has placed this model's layers, but at sp={mesh.sp_size} and pp={mesh.pp_size} each rank "

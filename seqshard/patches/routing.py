@@ -54,33 +54,36 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
     # function within it.
     checkpoint, told = getattr(layer, CHECKPOINT, None), []
+    # Looked up on each call, because PEFT may have put a copy of the router beside it.
+    routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
 
     def checkpoint_with_tally(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         told.append(True)
-        return checkpoint(partial(_tallied, layer, tally, function), *inputs)
+        return checkpoint(partial(_tallied, layer, routers, tally, function), *inputs)
 
-    with shadowed(layer, CHECKPOINT, checkpoint_with_tally), _router_calls(layer) as calls:
+    with shadowed(layer, CHECKPOINT, checkpoint_with_tally), _router_calls(routers) as calls:
         output = stock(*args)
     return output if told else _record(layer, tally, output, calls)
 
 
-def _tallied(layer: nn.Module, tally: RouterTally, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    with _router_calls(layer) as calls:
+def _tallied(
+    layer: nn.Module, routers: list[nn.Module], tally: RouterTally, function: Callable[..., Tensor], *inputs: Any
+) -> Tensor:
+    with _router_calls(routers) as calls:
         output = function(*inputs)
     return _record(layer, tally, output, calls)
 
 
 @contextmanager
-def _router_calls(layer: nn.Module) -> Iterator[list[_RouterCall]]:
+def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
     calls: list[_RouterCall] = []
 
     def note(router: nn.Module, inputs: Any, result: tuple[Tensor, Tensor, Tensor]) -> None:
         calls.append(_RouterCall(result[0], result[2], torch.is_grad_enabled()))
 
     with ExitStack() as stack:
-        # Looked up on each call, because PEFT may have put a copy of the router beside it.
-        for router in filter(patch_of(layer).family.is_router, layer.modules()):
+        for router in routers:
             stack.enter_context(router.register_forward_hook(note))
         yield calls
 

@@ -7,15 +7,13 @@ from torch import Tensor, nn
 
 from seqshard.loss.balance import RouterTally
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.randomness import rank_randomness
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import check_arguments
 from seqshard.patches.attention import attention_arguments
 from seqshard.patches.batch import Shard, cut_shard, vision_arguments
-from seqshard.patches.inspection import check_still_patched
-from seqshard.patches.placement import devices_of, select_devices
 from seqshard.patches.routing import ROUTER_FLAG, TALLY_ARGUMENT, gather_router_logits, routing_arguments, start_tally
 from seqshard.patches.state import patch_of
+from seqshard.patches.survey import Survey
 from seqshard.patches.tower import SHARE_ARGUMENT
 
 
@@ -24,12 +22,12 @@ def whole_output(
 ) -> tuple[Any, Tensor | None]:
     """The module's stock output, and this replica's balance loss if router logits were asked for."""
     with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
-        check_still_patched(module)
-        select_devices(module)
+        survey = Survey(module)
+        survey.prepare()
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
     layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)
-    with rank_randomness(layout.mesh, devices_of(module)):
+    with survey.running():
         local = run_on_shard(module, call, shard, arguments, tally)
     hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
     if tally is not None:
@@ -46,16 +44,18 @@ def whole_output(
 def run_on_shard(
     module: Any, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any], tally: RouterTally | None
 ) -> Any:
+    patch = patch_of(module)
     options = attention_arguments(shard.layout)
     options |= {name: arguments[name] for name in ("output_hidden_states",) if name in arguments}
-    options |= patch_of(module).family.mixer_arguments(module.config.get_text_config(), shard.layout)
-    if patch_of(module).has_routers:
+    options |= patch.family.mixer_arguments(module.config.get_text_config(), shard.layout)
+    if patch.has_routers:
         # The tally stands in for transformers' own record of the routers.
         options |= {ROUTER_FLAG: False, TALLY_ARGUMENT: tally}
-    stage = patch_of(module).stage
+    stage = patch.stage
     if shard.tower_share is not None and (stage is None or stage.index == 0):
         options[SHARE_ARGUMENT] = shard.tower_share
-    return call(**(shard.inputs if stage is None else stage.begin(shard.inputs, tally)), **options, return_dict=True)
+    inputs = shard.inputs if stage is None else stage.begin(shard.inputs, tally)
+    return call(**inputs, **options, return_dict=True)
 
 
 def gather_layers(layers: tuple[Tensor | None, ...] | None, layout: Layout) -> tuple[Tensor | None, ...] | None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from seqshard.errors import BoundaryError, UnsupportedModelError
 from seqshard.loss.balance import RouterTally
 from seqshard.parallel.boundary import Boundary
+from seqshard.parallel.layout import Layout
 
 Role = Literal["token embeddings", "position embeddings", "before", "earlier layer", "later layer", "after"]
 
@@ -28,6 +29,7 @@ class Visit:
     """One micro-batch's forward on this stage."""
 
     arrived: Boundary | None
+    layout: Layout
     has_begun: bool = False
     ids: Tensor | None = None
     tally: RouterTally | None = None

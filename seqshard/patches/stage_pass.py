@@ -16,7 +16,7 @@ from seqshard.parallel.boundary import Boundary, Channel, Tag
 from seqshard.parallel.pipeline import Link, from_last_stage, run_stages
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import Request
-from seqshard.patches.batch import cut_shard
+from seqshard.patches.batch import Shard, cut_shard
 from seqshard.patches.routing import ROUTER_FLAG, wants_balance
 from seqshard.patches.splitting import embedding_dtype
 from seqshard.patches.stage import Stage, StageEnd, Visit
@@ -47,11 +47,11 @@ def pass_through_stages(
         arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
         for one in arguments:
             _check_outputs(backbone, one)
-        inputs = [cut_shard(backbone, one, roll).inputs for one in arguments]
+        shards = [cut_shard(backbone, one, roll) for one in arguments]
     streams = patch.family.streams(model.config.get_text_config())
     micro_batches = [
         _MicroBatch(stage, index, own, streams, dtype, partial(compute, batch), trains)
-        for index, (batch, own) in enumerate(zip(batches, inputs, strict=True))
+        for index, (batch, own) in enumerate(zip(batches, shards, strict=True))
     ]
     run_stages(mesh, micro_batches, with_backward=trains)
     return [one.result for one in micro_batches]
@@ -89,13 +89,14 @@ class _MicroBatch:
         self,
         stage: Stage,
         index: int,
-        inputs: dict[str, Tensor],
+        shard: Shard,
         streams: tuple[int, ...],
         dtype: torch.dtype,
         compute: Callable[[], Any],
         trains: bool,
     ) -> None:
         self._stage, self._compute, self._trains = stage, compute, trains
+        self._layout, inputs = shard.layout, shard.inputs
         self._visit: Visit | None = None
         self.result: Any = None
 
@@ -115,7 +116,7 @@ class _MicroBatch:
     def forward(self, state: Boundary | None) -> Boundary | None:
         if state is not None and self._trains:
             state.streams.requires_grad_()
-        visit = self._stage.visit = Visit(state)
+        visit = self._stage.visit = Visit(state, self._layout)
         try:
             self.result = self._compute()
         except StageEnd:

@@ -14,6 +14,7 @@ from torch import nn
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.family import Family
+from seqshard.patches.levers import Levers
 from seqshard.patches.stage import Stage
 
 PATCH_ATTRIBUTE = "_seqshard"
@@ -33,6 +34,7 @@ class Patch:
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
     has_routers: bool
+    levers: Levers = field(default_factory=Levers)
     had_kernels: bool = False
     """Whether the stock model used kernels from the Hub."""
     frozen: set[str] = field(default_factory=set)
@@ -43,6 +45,8 @@ class Patch:
     """What each of those held after this rank's last sharded forward."""
     checked: object = None
     """What the model's structure was when it was last checked. PEFT and hooks may change it later."""
+    tiled: tuple[int, int] | None = None
+    """How many modules there were, and how many of them had tiles, when a forward last looked."""
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
     _stock_calls: list[None] = field(default_factory=list)

@@ -16,7 +16,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
-from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.apply import options_of, parallelize, transformers_model
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.placement import devices_of, is_mapped
 from seqshard.patches.routing import ROUTER_FLAG
@@ -24,6 +24,7 @@ from seqshard.patches.splitting import mesh_of
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.kernels import apply_kernels
 from seqshard.trainer.loader import empty_batch
 from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
 from seqshard.trainer.methods.value_head import ValueHead
@@ -70,7 +71,8 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
             )
         if is_sft := any(map(is_sft_trainer, type(self).__mro__)):
             remove_fused_head(inner)
-        parallelize(self.model, self.mesh, loss_backend=patch.loss_backend if patch else "auto")
+        apply_kernels(self, inner)
+        parallelize(self.model, self.mesh, **options_of(inner))
         self._patch = patch_of(inner)
         self._backbone = self._patch.family.backbone(inner)
         self._weights = weights_of(self.model, self.mesh, self.accelerator, self.args)

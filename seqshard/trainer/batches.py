@@ -16,7 +16,7 @@ from seqshard.errors import BatchError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, Request
-from seqshard.patches.batch import cut_shard
+from seqshard.patches.batch import count_batch
 from seqshard.trainer.loader import Dealer, data_seed, dealt_loader, sample_count
 
 
@@ -87,7 +87,7 @@ class BatchingTrainer(transformers.Trainer):
 
     def _count_items(self, batch: Any, roll: RollCall) -> None:
         """Leaves in `roll.targets` this rank's part of what the loss is a mean over."""
-        cut_shard(self._backbone, _labelled_arguments(batch), roll)
+        count_batch(self._backbone, _labelled_arguments(batch), roll)
 
     def _take_room(self, batch: Any) -> int:
         """How many tokens the batch would hold if it were packed without a gap."""

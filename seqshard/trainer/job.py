@@ -37,6 +37,8 @@ from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.recipe_trainer import recipe_trainer, training_arguments
 from seqshard.trainer.sharding.launch import wants_fsdp
 
+_PARALLELIZE_KEYS = {"loss_backend", "tile_tokens", "offload_activations", "keep_attention"}
+
 
 class FineTuning:
     """Construction does all that a user's mistake can make fail, and then raises on every rank."""
@@ -67,9 +69,10 @@ class FineTuning:
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
             self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
+            settings = recipe.model.model_dump(include=_PARALLELIZE_KEYS)
             try:
                 # After the adapter, which must know of all layers.
-                parallelize(self.model, mesh, loss_backend=recipe.model.loss_backend, layer_ranges=recipe.layer_ranges)
+                parallelize(self.model, mesh, layer_ranges=recipe.layer_ranges, **settings)
                 self.trainer = recipe_trainer(recipe, self.inputs, collator, model=self.model, args=args, **options)
             except UnsupportedModelError:
                 raise

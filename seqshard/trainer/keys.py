@@ -1,11 +1,13 @@
 """The kinds of value that a setting may have, and the base of a section of settings."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RANGE = r"([0-9]{1,9})\s*[:,]\s*([0-9]{1,9})"
 
 
@@ -13,6 +15,17 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _switch_or_share(value: Any) -> Any:
+    """As text, `1` is a share and `true` a switch, which leaves the last layer out."""
+    word = str(value).strip().lower()
+    if word in _SWITCHES:
+        return _SWITCHES[word]
+    with suppress(ValueError):
+        if 0 <= float(word) <= 1:
+            return float(word)
+    raise ValueError("should be true, false or a share from 0 to 1")
 
 
 def _split_at_commas(value: Any) -> Any:
@@ -59,6 +72,7 @@ Ranges = Annotated[list[tuple[CountOrZero, CountOrZero]], BeforeValidator(_range
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
+SwitchOrShare = Annotated[bool | float, BeforeValidator(_switch_or_share)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 Numbers = Annotated[list[Number], BeforeValidator(_split_at_commas)]
 

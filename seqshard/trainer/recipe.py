@@ -19,6 +19,7 @@ from seqshard.trainer.keys import (
     Ranges,
     Renames,
     Section,
+    SwitchOrShare,
     broken_rule,
 )
 from seqshard.trainer.methods.settings import DPOSettings, GRPOSettings, OnlineSettings, PPOSettings, RewardSettings
@@ -37,6 +38,9 @@ class ModelSection(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     loss_backend: Literal["auto", "torch", "triton"] = "auto"
     activation_checkpointing: bool = False
+    tile_tokens: Count | None = None
+    offload_activations: SwitchOrShare = False
+    keep_attention: bool = False
 
 
 class DataSection(Section):
@@ -175,6 +179,9 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
         raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
     if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
         raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
+    for key in ("offload_activations", "keep_attention"):
+        if getattr(recipe.model, key) and not recipe.model.activation_checkpointing:
+            raise RecipeError(f"{path}: model.{key} works on checkpoints. Set model.activation_checkpointing to true.")
     if recipe.layer_ranges is not None:
         try:
             given_ranges(recipe.layer_ranges, recipe.pp)

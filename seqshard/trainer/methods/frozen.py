@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.apply import options_of, parallelize, transformers_model
 from seqshard.patches.inference import in_eval_mode
 from seqshard.patches.inspection import head_of, is_classifier
 from seqshard.patches.stage import whole_structure
@@ -30,7 +30,11 @@ class FrozenModel:
     def __init__(self, model: nn.Module, trainer: Trainer) -> None:
         if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
             raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
-        self.model = parallelize(model.requires_grad_(False), trainer.mesh, loss_backend=trainer._patch.loss_backend)
+        # A copy of the trained model sees as many tokens at once, and so needs its tiles.
+        is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
+        options = options_of(model) or {"tile_tokens": trainer._patch.levers.tile_tokens if is_alike else None}
+        options["loss_backend"] = trainer._patch.loss_backend
+        self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
         self._weights, self._accelerator, self._is_placed = trainer._weights, trainer.accelerator, False
 
     @torch.no_grad()

@@ -15,7 +15,7 @@ from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError
 from seqshard.parallel.roll_call import RollCall, together
 from seqshard.patches.apply import transformers_model
-from seqshard.patches.batch import cut_shard
+from seqshard.patches.batch import count_batch
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import patch_of
@@ -57,7 +57,7 @@ class RewardModel:
         try:
             with RollCall(patch.mesh, all_replicas=True) as roll:
                 for batch in batches:
-                    cut_shard(patch.family.backbone(inner), classifier_inputs(batch), roll)
+                    count_batch(patch.family.backbone(inner), classifier_inputs(batch), roll)
         except BatchError as error:
             raise RewardError(f"A reward model cannot read a prompt with its response. {error}") from None
 
