@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import partial
 from inspect import signature
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from seqshard.parallel.blockwise import blockwise_attention
-from seqshard.parallel.devices import on_device
+from seqshard.parallel.cpu_attention import cpu_attention
+from seqshard.parallel.flash_attn import flash_kernel
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
 from seqshard.parallel.scoring import Scoring
@@ -27,7 +27,7 @@ _VARLEN_GROUPS_HEADS = "enable_gqa" in signature(varlen_attn).parameters
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     """All tensors are [tokens, heads, dim]. Key heads may be fewer, and value heads of another size."""
-    if scoring.window is not None and scoring.window >= spans.longest:
+    if scoring.window is not None and scoring.window >= spans.longest_keys:
         scoring = replace(scoring, window=None)
     # Fused kernels want one aligned head size. Zeros change no score, and are cut from the output.
     value_dim = value.shape[2]
@@ -36,50 +36,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
         states if states.shape[2] == dim else F.pad(states, (0, dim - states.shape[2]))
         for states in (query, key, value)
     )
-    output = choose_kernel(query, scoring)(query, key, value, spans, scoring)
+    output = choose_kernel(query, spans, scoring)(query, key, value, spans, scoring)
     return output if dim == value_dim else output[..., :value_dim]
 
 
-def choose_kernel(query: Tensor, scoring: Scoring) -> Kernel:
+def choose_kernel(query: Tensor, spans: Spans, scoring: Scoring) -> Kernel:
+    if installed := flash_kernel(query, query.shape[2], scoring):
+        return installed
     runs_flash = query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and is_ampere_or_later(query.device)
-    if scoring.sinks is not None:
-        plain = not scoring.softcap and not scoring.dropout
-        return flash_attention_with_sinks if runs_flash and plain else blockwise_attention
-    if runs_flash:
-        if _has_flash_attn() and not (scoring.softcap and scoring.dropout):
-            return flash_attention
-        if not scoring.softcap and not scoring.dropout:
-            return varlen_attention
-    # With dropout on a CPU, sdpa builds the length × length scores.
-    if scoring.softcap or scoring.window or (scoring.dropout and query.device.type == "cpu"):
+    if runs_flash and not scoring.softcap and not scoring.dropout:
+        return varlen_attention if scoring.sinks is None else flash_attention_with_sinks
+    if scoring.softcap or scoring.window or scoring.sinks is not None:
         return blockwise_attention
-    return sdpa_attention
-
-
-@cache
-def _has_flash_attn() -> bool:
-    # Later generations of flash-attn install into the same package, without this interface.
-    return bool(find_spec("flash_attn") and find_spec("flash_attn.flash_attn_interface"))
-
-
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    with on_device(query.device):  # on ROCm it may launch Triton kernels
-        return flash_attn_varlen_func(
-            query,
-            key,
-            value,
-            cu_seqlens_q=spans.offsets,
-            cu_seqlens_k=spans.offsets,
-            max_seqlen_q=spans.longest,
-            max_seqlen_k=spans.longest,
-            dropout_p=scoring.dropout,
-            softmax_scale=scoring.scale,
-            causal=True,
-            window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
-            softcap=scoring.softcap or 0.0,
-        )
+    if query.device.type == "cpu":  # where, with dropout, sdpa builds the length × length scores
+        return blockwise_attention if scoring.dropout else cpu_attention
+    return blockwise_attention if spans.lead else sdpa_attention
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
@@ -93,9 +64,9 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sc
         key,
         value,
         spans.offsets,
-        spans.offsets,
+        spans.key_offsets,
         spans.longest,
-        spans.longest,
+        spans.longest_keys,
         scale=scoring.scale,
         window_size=(scoring.window - 1 if scoring.window else -1, 0),
         **grouping,  # type: ignore[arg-type]
@@ -105,11 +76,9 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sc
 
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    if query.device.type != "cpu":
-        # The one fused kernel that takes fp32 on a GPU cannot group heads, and sdpa would build the scores.
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    grouped = key.shape[1] != query.shape[1]
-    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scoring.scale, enable_gqa=grouped)
+    # The one fused kernel that takes fp32 on a GPU cannot group heads, and sdpa would build the scores.
+    key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scoring.scale)
     outputs = []
     for document in zip(*(states.split(spans.lengths) for states in (query, key, value)), strict=True):
         queries, keys, values = (states[None].transpose(1, 2) for states in document)

@@ -26,27 +26,30 @@ class _Tiles:
     """Cuts one call into tiles, and gives the same scores and dropout in forward and backward.
 
     A block of queries is [key heads, queries × group, dim], so one product serves a key head's whole group.
+    Slices of queries count from the first query, and slices of keys from the first key.
     """
 
     def __init__(self, query: Tensor, key: Tensor, spans: Spans, scoring: Scoring, seed: int) -> None:
         self.scoring = scoring
-        self.tokens, self.key_heads = key.shape[:2]
+        self.tokens, self.key_heads, self.lead = len(query), key.shape[1], spans.lead
         self.group_size = query.shape[1] // self.key_heads
         self.dtype = accumulator_dtype(query.dtype)
         self.block = CPU_BLOCK if query.device.type == "cpu" else ACCELERATOR_BLOCK
         self.generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
 
-        self.index = torch.arange(self.tokens, device=query.device)
-        offsets = spans.offsets.long()
-        self.first_keys = offsets[torch.bucketize(self.index, offsets, right=True) - 1]
+        self.index = torch.arange(len(key), device=query.device)
+        self.last_keys = self.index[self.lead :]
+        offsets = spans.key_offsets.long()
+        self.first_keys = offsets[torch.bucketize(self.last_keys, offsets, right=True) - 1]
         if scoring.window:
-            self.first_keys = torch.maximum(self.first_keys, self.index - scoring.window + 1)
+            self.first_keys = torch.maximum(self.first_keys, self.last_keys - scoring.window + 1)
         self.host_offsets = spans.host_offsets.tolist()
 
     def _first_key(self, token: int) -> int:
         """`first_keys[token]`, without waiting for the device. It never falls as `token` rises."""
         start = self.host_offsets[bisect_right(self.host_offsets, token) - 1]
-        return max(start, token - self.scoring.window + 1) if self.scoring.window else start
+        start = start + self.lead if start else 0
+        return max(start, token + self.lead - self.scoring.window + 1) if self.scoring.window else start
 
     def query_blocks(self) -> Iterator[slice]:
         for start in range(0, self.tokens, self.block):
@@ -54,9 +57,9 @@ class _Tiles:
 
     def key_blocks(self, queries: slice) -> Iterator[slice]:
         """The diagonal block comes first, so every row has a finite score from then on."""
-        yield queries
+        yield slice(queries.start + self.lead, queries.stop + self.lead)
         first = self._first_key(queries.start)
-        for stop in range(queries.start, first, -self.block):
+        for stop in range(queries.start + self.lead, first, -self.block):
             yield slice(max(stop - self.block, first), stop)
 
     def grouped(self, states: Tensor) -> Tensor:
@@ -76,9 +79,9 @@ class _Tiles:
         return scores.div_(cap).tanh_().mul_(cap) if cap else scores
 
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
-        if keys == queries or keys.start < self._first_key(queries.stop - 1):
+        if keys.start == queries.start + self.lead or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
-            hidden = (columns > self.index[queries, None]) | (columns < self.first_keys[queries, None])
+            hidden = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(hidden[:, None], -torch.inf)
         return scores
 

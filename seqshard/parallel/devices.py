@@ -22,6 +22,13 @@ def resolved(device: DeviceLike) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def send_ahead(values: torch.Tensor, device: DeviceLike) -> torch.Tensor:
+    """A host tensor on `device`. From memory that is not pinned, the host would wait for all the work queued there."""
+    if torch.device(device).type != "cuda":
+        return values.to(device)
+    return values.pin_memory().to(device, non_blocking=True)
+
+
 class Movable:
     """Tensors that the layers of one forward share, and that never change. accelerate's hooks call `to`."""
 

@@ -1,35 +1,53 @@
 """Which rank holds which token."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.counts import TokenCounts
-from seqshard.parallel.devices import Movable
+from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """The documents of a run of tokens, in the forms that attention kernels take."""
+    """The documents of a run of tokens, in the forms that attention kernels take.
+
+    A run may begin inside a document. Attention's keys then begin `lead` tokens before its queries.
+    """
 
     lengths: list[int]
     longest: int
     offsets: Tensor
     """[documents + 1], int32, on the device."""
     host_offsets: Tensor
+    lead: int
+    key_offsets: Tensor
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device) -> "Spans":
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-        return cls(lengths, max(lengths), offsets.to(device), offsets)
+    def of(cls, lengths: list[int], device: torch.device, lead: int = 0) -> "Spans":
+        host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        offsets = send_ahead(host_offsets, device)
+        key_offsets = torch.cat([offsets[:1], offsets[1:] + lead]) if lead else offsets
+        return cls(lengths, max(lengths), offsets, host_offsets, lead, key_offsets)
+
+    @property
+    def longest_keys(self) -> int:
+        return max(self.longest, self.lead + self.lengths[0])
 
     def to(self, device: torch.device) -> "Spans":
-        return replace(self, offsets=self.host_offsets.to(device))
+        return self.of(self.lengths, device, self.lead)
+
+    def part(self, queries: range, keys: range) -> "Spans":
+        """The documents as cut off at both ends of `queries`. `keys` end with them."""
+        edges = self.host_offsets.clamp(queries.start, queries.stop).unique_consecutive()
+        return self.of(edges.diff().tolist(), self.offsets.device, queries.start - keys.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +84,11 @@ class Layout(Movable):
 
     def _copy_to(self, device: torch.device) -> "Layout":
         return replace(self, spans=self.spans.to(device), slots=self.documents.slots.to(device))
+
+    @cached_property
+    def plans(self) -> dict[Any, Any]:
+        """What the first layer of a kind has worked out from this layout, for the layers after it."""
+        return {}
 
     @property
     def local_range(self) -> slice:

@@ -21,9 +21,9 @@ def flash_attention_with_sinks(query: Tensor, key: Tensor, value: Tensor, spans:
 def _settings(spans: Spans, scoring: Scoring) -> dict[str, Any]:
     return {
         "cum_seq_q": spans.offsets,
-        "cum_seq_k": spans.offsets,
+        "cum_seq_k": spans.key_offsets,
         "max_q": spans.longest,
-        "max_k": spans.longest,
+        "max_k": spans.longest_keys,
         "dropout_p": 0.0,
         "is_causal": True,
         "scale": scoring.scale,

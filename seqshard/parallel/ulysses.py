@@ -1,17 +1,19 @@
-"""Ulysses attention: trade token shards for head shards, attend within each document, and trade back."""
+"""Ulysses attention: trade token shards for shares of the heads, attend within each document, and trade back."""
 
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from seqshard.parallel.attention import attend
-from seqshard.parallel.collectives import all_to_all
-from seqshard.parallel.layout import Layout, even_split
+from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.relay import Collect, Deal, GiveBack, Relay, Take
+from seqshard.parallel.routes import NOTHING, Route
 from seqshard.parallel.scoring import Scoring
+from seqshard.parallel.shares import Block, Piece, share_attention
 
 
 @torch.compiler.disable
@@ -19,112 +21,68 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     """Causal attention over the whole sequence. Takes and gives [local tokens, all heads, dim]."""
     dtype = product_dtype(query, key, value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    rank, size = layout.mesh.sp_rank, layout.mesh.sp_size
-    if size == 1:
+    if layout.mesh.sp_size == 1:
         return attend(query, key, value, layout.spans, scoring)
 
-    group_size = query.shape[1] // key.shape[1]
-    query_heads = [range(*edges) for edges in pairwise([0, *accumulate(even_split(query.shape[1], size))])]
-    key_heads = [_key_heads_for(heads, group_size) for heads in query_heads]
-    deals = (
-        _Deal(query_heads, query.shape[2]),
-        _Deal(key_heads, key.shape[2]),
-        _Deal(key_heads, value.shape[2]),
-    )
-    query, key, value = _TokensToHeads.apply(layout, deals, query, key, value)
+    kind = (query.shape[1], key.shape[1], scoring.window)
+    if (_Plan, kind) not in layout.plans:
+        layout.plans[_Plan, kind] = _Plan(layout, *kind)
+    plan: _Plan = layout.plans[_Plan, kind]
+    there, back = Relay(plan.queries, plan.keys, plan.keys), Relay(plan.queries)
 
-    heads = query_heads[rank]
-    if scoring.sinks is not None:
-        scoring = replace(scoring, sinks=scoring.sinks[heads.start : heads.stop])
-    if heads:
-        key, value = (_align(states, heads, group_size) for states in (key, value))
-        output = attend(query, key, value, layout.spans, scoring)
-    else:
-        # A rank without heads keeps its empty states in the graph, to take part in backward's exchanges.
-        output = value + (query * key).sum() + (0 if scoring.sinks is None else scoring.sinks.sum().to(dtype))
-    (output,) = _HeadsToTokens.apply(layout, (_Deal(query_heads, value.shape[2]),), output)
-    return output
-
-
-def _key_heads_for(query_heads: range, group_size: int) -> range:
-    if not query_heads:
-        return range(0)
-    return range(query_heads[0] // group_size, query_heads[-1] // group_size + 1)
+    baton = Deal.apply(there, query, key, value)
+    if scoring.sinks is not None:  # they get a gradient on a rank without a piece too
+        baton = baton + scoring.sinks[:0].to(dtype)
+    held: dict[range, tuple[range, Tensor, Tensor]] = {}
+    for index, block in enumerate(plan.keys.blocks):
+        baton, queries, keys, values = Take.apply(there, index, baton)
+        held[block.heads] = (block.tokens, keys, values)
+        if index < len(plan.pieces):
+            piece = plan.pieces[index]
+            output = attend(queries, *_keys_of(piece, *held[piece.keys.heads]), plan.spans[index], _for(piece, scoring))
+        else:
+            output = value.new_empty(0, 0, value.shape[2])
+        baton = GiveBack.apply(back, index, baton, output)
+    return Collect.apply(back, baton)[0]
 
 
-def _align(states: Tensor, query_heads: range, group_size: int) -> Tensor:
-    """Kernels want as many query heads for each key head; repeat the key heads where the cut broke that."""
-    owners = [head // group_size - query_heads[0] // group_size for head in query_heads]
-    if len({owners.count(owner) for owner in owners}) == 1:
-        return states
-    by_head = states.unbind(1)
-    return torch.stack([by_head[owner] for owner in owners], dim=1)
+class _Plan:
+    """Round `i` brings each rank the queries of its piece `i`, and those of its keys that the rank lacks."""
+
+    def __init__(self, layout: Layout, heads: int, key_heads: int, window: int | None) -> None:
+        shares = share_attention(layout.spans.lengths, heads, key_heads, window, layout.mesh.sp_size)
+        self.pieces = shares[layout.mesh.sp_rank]
+        everything = range(sum(layout.counts.held))
+        self.spans = [
+            layout.spans if queries == everything else layout.spans.part(queries, keys)
+            for queries, keys in ((piece.queries.tokens, piece.keys.tokens) for piece in self.pieces)
+        ]
+        self.queries = Route(_rounds([[piece.queries for piece in share] for share in shares]), heads, layout)
+        self.keys = Route(_rounds([_keys_once(share) for share in shares]), key_heads, layout)
 
 
-@dataclass(frozen=True)
-class _Deal:
-    """The heads of one tensor that each SP rank gets. Ranks may share a key head."""
-
-    heads: list[range]
-    dim: int
-
-    def width(self, rank: int) -> int:
-        return len(self.heads[rank]) * self.dim
+def _rounds(blocks_by_rank: list[list[Block]]) -> list[Sequence[Block]]:
+    return list(zip_longest(*blocks_by_rank, fillvalue=NOTHING))
 
 
-def _message_sizes(layout: Layout, deals: tuple[_Deal, ...]) -> tuple[list[int], list[int]]:
-    """The elements exchanged with each rank, on the side of token shards and on the side of head shards."""
-    rank = layout.mesh.sp_rank
-    widths = [sum(deal.width(other) for deal in deals) for other in range(layout.mesh.sp_size)]
-    return (
-        [layout.counts.held[rank] * width for width in widths],
-        [count * widths[rank] for count in layout.counts.held],
-    )
+def _keys_once(pieces: list[Piece]) -> list[Block]:
+    """A key head comes with the first piece that needs it, and with all the tokens that later pieces need."""
+    blocks: list[Block] = []
+    for piece in pieces:
+        heads = piece.keys.heads
+        needed = [other.keys.tokens for other in pieces if other.keys.heads == heads]
+        tokens = range(min(run.start for run in needed), max(run.stop for run in needed))
+        blocks.append(NOTHING if Block(heads, tokens) in blocks else Block(heads, tokens))
+    return blocks
 
 
-def _views(message: Tensor, tokens: int, deals: tuple[_Deal, ...], rank: int) -> tuple[Tensor, ...]:
-    """A flat message of `rank`'s heads -> one [tokens, heads, dim] view for each tensor in it."""
-    widths = [deal.width(rank) for deal in deals]
-    parts = message.view(tokens, sum(widths)).split(widths, dim=1)
-    return tuple(part.view(tokens, len(deal.heads[rank]), deal.dim) for part, deal in zip(parts, deals, strict=True))
+def _keys_of(piece: Piece, tokens: range, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    if piece.keys.tokens == tokens:  # a slice's backward would copy
+        return keys, values
+    wanted = slice(piece.keys.tokens.start - tokens.start, piece.keys.tokens.stop - tokens.start)
+    return keys[wanted], values[wanted]
 
 
-class _TokensToHeads(torch.autograd.Function):
-    """Several [local tokens, all heads, dim] -> [all tokens, local heads, dim], in one all-to-all."""
-
-    @staticmethod
-    def forward(ctx: Any, layout: Layout, deals: tuple[_Deal, ...], *states: Tensor) -> tuple[Tensor, ...]:
-        ctx.plan = (layout, deals)
-        token_side, head_side = _message_sizes(layout, deals)
-        sent = states[0].new_empty(sum(token_side))
-        for rank, message in enumerate(sent.split(token_side)):
-            views = _views(message, len(states[0]), deals, rank)
-            for view, source, deal in zip(views, states, deals, strict=True):
-                view.copy_(source[:, deal.heads[rank].start : deal.heads[rank].stop])
-        received = all_to_all(sent, token_side, head_side, layout.mesh)
-        return _views(received, sum(layout.counts.held), deals, layout.mesh.sp_rank)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_HeadsToTokens.apply(*ctx.plan, *gradients)
-
-
-class _HeadsToTokens(torch.autograd.Function):
-    """The adjoint of `_TokensToHeads`: what several ranks hold of one head is summed."""
-
-    @staticmethod
-    def forward(ctx: Any, layout: Layout, deals: tuple[_Deal, ...], *states: Tensor) -> tuple[Tensor, ...]:
-        ctx.plan = (layout, deals)
-        token_side, head_side = _message_sizes(layout, deals)
-        sent = torch.cat([part.flatten(1) for part in states], dim=1) if len(states) > 1 else states[0]
-        received = all_to_all(sent.reshape(-1), head_side, token_side, layout.mesh)
-        tokens = layout.counts.held[layout.mesh.sp_rank]
-        results = tuple(received.new_zeros(tokens, max(heads.stop for heads in deal.heads), deal.dim) for deal in deals)
-        for rank, message in enumerate(received.split(token_side)):
-            for view, result, deal in zip(_views(message, tokens, deals, rank), results, deals, strict=True):
-                result[:, deal.heads[rank].start : deal.heads[rank].stop].add_(view)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_TokensToHeads.apply(*ctx.plan, *gradients)
+def _for(piece: Piece, scoring: Scoring) -> Scoring:
+    heads = piece.queries.heads
+    return scoring if scoring.sinks is None else replace(scoring, sinks=scoring.sinks[heads.start : heads.stop])

@@ -1,19 +1,15 @@
-"""Attention kernels and the Ulysses exchange, against attention written out with a dense mask."""
+"""Attention kernels, against attention written out with a dense mask."""
 
 import random
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from seqshard.parallel import attention, blockwise
-from seqshard.parallel.documents import find_documents
-from seqshard.parallel.layout import Layout, Spans
+from seqshard.parallel import attention, blockwise, flash_attn
+from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.ulysses import ulysses_attention
 from tests.support.reference import relative_error
 from tests.support.steps import assert_close
 
@@ -56,25 +52,21 @@ def test_attention_equals_dense_attention(device, monkeypatch):
         assert_close(torch.autograd.grad(actual, leaves, upstream), torch.autograd.grad(expected, leaves, upstream))
 
 
-def exchange_drawn_cases(mesh):
-    for seed in range(40):
-        states, lengths, scoring, leaves, upstream = draw_case(seed, mesh.device)
-        offsets = Spans.of(lengths, mesh.device).offsets
-        layout = Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device)
-        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
-            local = ulysses_attention(*(layout.shard(whole[None]) for whole in states), layout, scoring)
-            gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]))
-        assert exchanges.call_count == 4, "query, key and value travel together, and so do their gradients"
-        for gradient in gradients:
-            dist.all_reduce(gradient)
-        expected = dense_attention(*states, lengths, scoring)
-        assert_close(layout.gather(local)[0], expected)
-        assert_close(gradients, torch.autograd.grad(expected, leaves, upstream))
-
-
-@pytest.mark.parametrize("sp", [2, 3, 4])
-def test_ulysses_equals_dense_attention_for_any_heads_and_lengths(ranks, sp):
-    ranks(sp).run(exchange_drawn_cases)
+def test_queries_may_begin_inside_a_document(device, monkeypatch):
+    monkeypatch.setattr(blockwise, "CPU_BLOCK", 5)
+    monkeypatch.setattr(blockwise, "ACCELERATOR_BLOCK", 5)
+    for seed in range(80):
+        (query, key, value), lengths, scoring, leaves, upstream = draw_case(seed, device)
+        lead = random.Random(seed).randrange(lengths[0])
+        spans = Spans.of([lengths[0] - lead, *lengths[1:]], device, lead)
+        results = [
+            (output, *torch.autograd.grad(output, leaves, upstream[lead:]))
+            for output in (
+                attention.attend(query[lead:], key, value, spans, scoring),
+                dense_attention(query, key, value, lengths, scoring)[lead:],
+            )
+        ]
+        assert_close(*results)
 
 
 def test_dropout_keeps_its_mask_for_backward_and_the_mean_weight(monkeypatch):
@@ -124,28 +116,26 @@ def test_the_call_to_torchs_varlen_kernel_has_the_right_shapes(window):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("installed", ["as it is", "without flash-attn"])
 @pytest.mark.parametrize("options", [{}, {"window": 1}, {"window": 50}, {"softcap": 2.0}], ids=str)
 @pytest.mark.parametrize("with_sinks", [False, True])
-def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, installed, options, with_sinks):
-    if installed == "without flash-attn":
-        monkeypatch.setattr(attention, "_has_flash_attn", lambda: False)
+@pytest.mark.parametrize("lead", [0, 131])
+def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, options, with_sinks, lead):
+    monkeypatch.setattr(flash_attn, "installed_generations", dict)  # test_flash_attn.py has those
     lengths, scoring = [300, 1, 77], replace(Scoring(0.125), **options)
+    spans = Spans.of([300 - lead, 1, 77], device, lead)
     torch.manual_seed(0)
     half = [torch.randn(378, heads, 64, device=device).bfloat16().requires_grad_() for heads in (6, 2, 2)]
-    upstream = torch.randn_like(half[0])
+    upstream = torch.randn_like(half[0][lead:])
     sinks = [(2 + torch.randn(6, device=device)).requires_grad_()] if with_sinks else []
     scoring = replace(scoring, sinks=sinks[0] if sinks else None)
     if not scoring.softcap:
-        plain = (attention.flash_attention, attention.varlen_attention)
-        fused = (attention.flash_attention_with_sinks,) if with_sinks else plain
-        assert attention.choose_kernel(half[0], scoring) in fused
+        assert attention.choose_kernel(half[0], spans, scoring) is not blockwise.blockwise_attention
 
-    def results(function, states, documents):
-        output = function(*states, documents, scoring)
-        gradients = torch.autograd.grad(output, [*states, *sinks], upstream.to(output.dtype))
+    def results(output):
+        gradients = torch.autograd.grad(output, [*half, *sinks], upstream.to(output.dtype))
         return torch.cat([part.flatten() for part in (output, *gradients)])
 
-    exact = results(dense_attention, [states.float() for states in half], lengths)
-    ours = results(attention.attend, half, Spans.of(lengths, device))
-    assert relative_error(ours, exact) <= 1.5 * relative_error(results(dense_attention, half, lengths), exact)
+    exact = results(dense_attention(*(states.float() for states in half), lengths, scoring)[lead:])
+    ours = results(attention.attend(half[0][lead:], *half[1:], spans, scoring))
+    stock = results(dense_attention(*half, lengths, scoring)[lead:])
+    assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
