@@ -28,6 +28,7 @@ from seqshard.patches.placement import (
 from seqshard.patches.positions import length_dependent_rotaries, position_limit
 from seqshard.patches.routing import layer_forward, routed_layers
 from seqshard.patches.splitting import guard_saving, plan_split
+from seqshard.patches.stage import whole_structure
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 from seqshard.patches.tiling import check_tiling, set_tiles
 
@@ -114,12 +115,17 @@ def _check_levers(inner: PreTrainedModel, family: Family, levers: Levers) -> Non
     decoder = family.decoder(inner)
     if levers.tile_tokens is not None:
         check_tiling(decoder, family)
-    for module in filter(is_attention, decoder.modules()) if levers.keep_attention else ():
-        if family.mixer_forward(module):
-            raise UnsupportedModelError(
-                f"{type(module).__name__} runs layers with weights between its exchanges, so its result cannot be "
-                "kept apart from the layer's checkpoint. Leave keep_attention out."
-            )
+    if not levers.keep_attention:
+        return
+    with whole_structure(inner):  # so that all stages judge alike
+        attentions = list(filter(is_attention, decoder.modules()))
+    if not attentions:
+        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave keep_attention out.")
+    if own := next(filter(family.mixer_forward, attentions), None):
+        raise UnsupportedModelError(
+            f"{type(own).__name__} runs layers with weights between its exchanges, so its result cannot be kept "
+            "apart from the layer's checkpoint. Leave keep_attention out."
+        )
 
 
 def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, levers: Levers) -> Patch:

@@ -28,13 +28,13 @@ def _run(mesh, model, wrapped, steps, gradient_of, backward=torch.Tensor.backwar
     return results
 
 
-def ddp_steps(mesh, model, steps):
-    wrapped = DistributedDataParallel(seqshard.parallelize(model.to(mesh.device), mesh))
+def ddp_steps(mesh, model, steps, **options):
+    wrapped = DistributedDataParallel(seqshard.parallelize(model.to(mesh.device), mesh, **options))
     return _run(mesh, model, wrapped, steps, lambda weight: weight.grad)
 
 
-def fsdp_steps(mesh, model, steps):
-    seqshard.parallelize(model.to(mesh.device), mesh)
+def fsdp_steps(mesh, model, steps, **options):
+    seqshard.parallelize(model.to(mesh.device), mesh, **options)
     everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
     units = [*model.get_decoder().layers, *([] if model.config.tie_word_embeddings else [model.lm_head])]
     if tower := getattr(model.model, "visual", None):
@@ -45,7 +45,7 @@ def fsdp_steps(mesh, model, steps):
     return _run(mesh, model, model, steps, lambda weight: weight.grad.full_tensor())
 
 
-def zero_steps(mesh, model, steps, stage):
+def zero_steps(mesh, model, steps, stage, **options):
     import deepspeed
     from deepspeed.utils import safe_get_full_grad
 
@@ -56,7 +56,8 @@ def zero_steps(mesh, model, steps, stage):
         "zero_allow_untested_optimizer": True,
     }
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0)
-    engine, *_ = deepspeed.initialize(model=seqshard.parallelize(model, mesh), optimizer=optimizer, config=config)
+    seqshard.parallelize(model, mesh, **options)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     assert (model.lm_head.weight.numel() == 0) == (stage == 3)
     results = _run(mesh, model, engine, steps, safe_get_full_grad, engine.backward, engine.step)
     engine.destroy()
