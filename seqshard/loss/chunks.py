@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     """The tokens that this chunk covers."""
     features: list[Tensor]
     logits: Tensor
-    """[rows, vocabulary], in scratch memory that the next chunk overwrites."""
+    """[rows, vocabulary], as a rule in scratch memory that the next chunk overwrites."""
 
 
 class ChunkLoop:
@@ -65,12 +65,22 @@ class ChunkLoop:
         self._bias = None if projection.bias is None else projection.bias.to(dtype)
         self._rows = rows
         self._chunk_rows = chunk_rows or _default_chunk_rows(self._weights[0])
-        self.gradients = [
-            operand.new_zeros(operand.shape, dtype=accumulator_dtype(dtype))
-            if operand is not None and is_wanted
-            else None
-            for operand, is_wanted in zip(projection.operands, wanted, strict=True)
-        ]
+        self._operands, self._wanted = projection.operands, wanted
+        self._totals: list[Tensor | None] = [None] * len(wanted)
+
+    @property
+    def logits_are_smaller_than_gradient(self) -> bool:
+        """Whether there is one chunk, which takes less memory than the weight's gradient would in fp32."""
+        weight = self._weights[0]
+        return self._wanted[2] and 0 < len(self._rows) <= min(self._chunk_rows, weight.shape[1] * 4 // weight.itemsize)
+
+    def only_chunk(self, logits: Tensor | None = None) -> Chunk:
+        """With the logits of an earlier call, or else with new ones, which the caller may keep."""
+        if logits is not None:
+            return Chunk(self._rows, self._features_of(self._rows), logits)
+        weight = self._weights[0]
+        (chunk,) = self._chunks_in(weight.new_empty(len(self._rows), len(weight)))
+        return chunk
 
     @contextmanager
     def chunks(self) -> Iterator[Iterator[Chunk]]:
@@ -83,25 +93,58 @@ class ChunkLoop:
         weight = self._weights[0]
         for start in range(0, len(self._rows), self._chunk_rows):
             rows = self._rows[start : start + self._chunk_rows]
-            features = [source.index_select(0, rows).to(weight.dtype) for source in self._features]
+            features = self._features_of(rows)
             logits = buffer[: len(rows)]
             _write_logits_(logits, features[0], weight, self._bias)
             for more_features, more_weight in zip(features[1:], self._weights[1:], strict=True):
                 logits.addmm_(more_features, more_weight.T)
             yield Chunk(rows, features, logits)
 
-    def accumulate(self, chunk: Chunk) -> None:
-        """Take in a chunk whose logits a backend has overwritten with their gradient."""
-        gradient = chunk.logits
-        if (bias_total := self.gradients[0]) is not None:
-            bias_total += gradient.sum(0, dtype=bias_total.dtype)
-        for features, weight, features_total, weight_total in zip(
-            chunk.features, self._weights, self.gradients[1::2], self.gradients[2::2], strict=True
-        ):
-            if features_total is not None:
-                features_total.index_copy_(0, chunk.rows, (gradient @ weight).to(features_total.dtype))
-            if weight_total is not None:
-                _add_product_(weight_total, gradient.T, features)
+    def _features_of(self, rows: Tensor) -> list[Tensor]:
+        parts = (whole if len(whole) == len(rows) else whole.index_select(0, rows) for whole in self._features)
+        return [part.to(self._weights[0].dtype) for part in parts]
+
+    def accumulate(self, chunk: Chunk, is_final: bool = False) -> None:
+        """Take in a chunk whose logits a backend has overwritten with their gradient.
+
+        With `is_final`, nothing will be added to the products or scale them, so they need not be wide.
+        """
+        gradient, totals = chunk.logits, self._totals
+        wide = accumulator_dtype(gradient.dtype)
+        if self._wanted[0]:
+            bias_gradient = gradient.sum(0, dtype=wide)
+            totals[0] = bias_gradient if totals[0] is None else totals[0].add_(bias_gradient)
+        for term, (features, weight) in enumerate(zip(chunk.features, self._weights, strict=True)):
+            of_features, of_weight = 1 + 2 * term, 2 + 2 * term
+            if self._wanted[of_features]:
+                # On a CPU the product sums in fp32 as it is, and widening would copy the weight for every chunk.
+                product = (gradient @ weight).to(wide) if weight.is_cpu else _wide_product(gradient, weight)
+                if len(chunk.rows) == len(self._features[term]):
+                    totals[of_features] = product
+                else:
+                    totals[of_features] = self._total(of_features).index_copy_(0, chunk.rows, product)
+            if self._wanted[of_weight]:
+                if totals[of_weight] is not None:
+                    _add_product_(self._total(of_weight), gradient.T, features)
+                elif is_final and self._operand(of_weight).dtype == gradient.dtype:
+                    totals[of_weight] = gradient.T @ features
+                else:
+                    totals[of_weight] = _wide_product(gradient.T, features)
+
+    def gradients(self) -> list[Tensor | None]:
+        """One for each operand, and None where it is not wanted."""
+        return [self._total(index) if is_wanted else None for index, is_wanted in enumerate(self._wanted)]
+
+    def _operand(self, index: int) -> Tensor:
+        operand = self._operands[index]
+        assert operand is not None
+        return operand
+
+    def _total(self, index: int) -> Tensor:
+        if (total := self._totals[index]) is not None:
+            return total
+        operand = self._operand(index)
+        return operand.new_zeros(operand.shape, dtype=accumulator_dtype(self._weights[0].dtype))
 
 
 def _default_chunk_rows(weight: Tensor) -> int:
@@ -120,6 +163,14 @@ def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tenso
             torch.mm(features, weight[tile].T, out=logits[:, tile])
         else:
             torch.addmm(bias[tile], features, weight[tile].T, out=logits[:, tile])
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """With a wide result, cuBLAS does not round the partial sums of a long product to half precision either."""
+    dtype = accumulator_dtype(left.dtype)
+    if left.dtype in HALF_DTYPES and left.is_cuda:
+        return torch.mm(left, right, out_dtype=dtype)
+    return left.to(dtype) @ right.to(dtype)
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:

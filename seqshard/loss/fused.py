@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +71,10 @@ class _Call:
             scores.add(chunk.logits, targets, statistics)
         return statistics if settings.with_entropy else statistics._replace(entropy=None)
 
+    def gradient_(self, chunk: Chunk, statistics: RowStatistics, slopes: RowGradients) -> None:
+        settings = self.settings
+        settings.backend.gradient_(chunk.logits, self.targets[chunk.rows], settings.transform, statistics, slopes)
+
     def token_zeros(self) -> Tensor:
         return self.targets.new_zeros(len(self.targets), dtype=accumulator_dtype(self.dtype))
 
@@ -78,42 +82,82 @@ class _Call:
         return torch.autocast(self.targets.device.type, enabled=False)
 
 
+class _KeptChunk(NamedTuple):
+    logits: Tensor
+    statistics: RowStatistics
+    slopes: RowGradients
+
+
 class _SummedLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits exist, and leaves backward only the scaling."""
+    """Takes each chunk's gradient while its logits exist, and leaves backward only the scaling.
+
+    A lone bf16 chunk is kept for backward instead. There the scale is known, so the weight's gradient is written
+    once, in its own dtype. fp16 has too little range to take the scale in before the products.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: _Call, objective: TokenLosses, *operands: Tensor | None) -> Tensor:
         # `needs_input_grad` is true under `no_grad` too.
-        wanted = [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]]
-        total, ctx.gradients = _sum_and_gradients(call, objective, operands, wanted)
+        loop = call.loop(operands, wanted := [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]])
+        if call.dtype == torch.bfloat16 and loop.logits_are_smaller_than_gradient:
+            total, ctx.prepared = _sum_and_chunk(call, objective, loop)
+        else:
+            total, ctx.prepared = _sum_and_gradients(call, objective, loop, any(wanted))
         ctx.call, ctx.objective = replace(call, settings=replace(call.settings, scores=None)), objective
+        ctx.dtypes = [None if operand is None else operand.dtype for operand in operands]
         ctx.save_for_backward(*operands)
         return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaling in place and letting go saves a copy of the weight's gradient.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:  # a second backward through a retained graph
-            _, gradients = _sum_and_gradients(ctx.call, ctx.objective, ctx.saved_tensors, ctx.needs_input_grad[2:])
-        return None, None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
+        # Working in place and letting go saves a copy of the weight's gradient.
+        call, wanted, prepared, ctx.prepared = ctx.call, ctx.needs_input_grad[2:], ctx.prepared, None
+        if isinstance(prepared, _KeptChunk):
+            return None, None, *_chunk_gradients(call, call.loop(ctx.saved_tensors, wanted), prepared, upstream)
+        if prepared is None:  # a second backward through a retained graph
+            _, prepared = _sum_and_gradients(call, ctx.objective, call.loop(ctx.saved_tensors, wanted), True)
+        return None, None, *(_scaled_(*pair, upstream) for pair in zip(prepared, ctx.dtypes, strict=True))
 
 
 def _sum_and_gradients(
-    call: _Call, objective: TokenLosses, operands: Sequence[Tensor | None], wanted: Sequence[bool]
+    call: _Call, objective: TokenLosses, loop: ChunkLoop, with_gradients: bool
 ) -> tuple[Tensor, list[Tensor | None]]:
-    backend, transform = call.settings.backend, call.settings.transform
-    loop = call.loop(operands, wanted)
     losses = call.token_zeros()
     with call.without_autocast(), loop.chunks() as chunks:
         for chunk in chunks:
             statistics = call.statistics(chunk)
-            losses[chunk.rows], upstream = objective(statistics, chunk.rows, any(wanted))
-            if upstream is not None:
-                backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
+            losses[chunk.rows], slopes = objective(statistics, chunk.rows, with_gradients)
+            if slopes is not None:
+                call.gradient_(chunk, statistics, slopes)
                 loop.accumulate(chunk)
-    return losses.sum(), loop.gradients
+    return losses.sum(), loop.gradients()
+
+
+def _sum_and_chunk(call: _Call, objective: TokenLosses, loop: ChunkLoop) -> tuple[Tensor, _KeptChunk]:
+    with call.without_autocast():
+        chunk = loop.only_chunk()
+        statistics = call.statistics(chunk)
+        losses, slopes = objective(statistics, chunk.rows, True)
+    assert slopes is not None
+    return losses.sum(), _KeptChunk(chunk.logits, statistics, slopes)
+
+
+def _chunk_gradients(call: _Call, loop: ChunkLoop, kept: _KeptChunk, scale: Tensor) -> list[Tensor | None]:
+    chunk, (of_log_probs, of_entropy) = loop.only_chunk(kept.logits), kept.slopes
+    slopes = RowGradients(of_log_probs * scale, None if of_entropy is None else of_entropy * scale)
+    with call.without_autocast():
+        call.gradient_(chunk, kept.statistics, slopes)
+        loop.accumulate(chunk, is_final=True)
+    return loop.gradients()
+
+
+def _scaled_(gradient: Tensor | None, dtype: torch.dtype, scale: Tensor) -> Tensor | None:
+    """One pass both scales and rounds."""
+    if gradient is None:
+        return None
+    result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    return torch.mul(gradient, scale, out=result)
 
 
 class _TokenStatistics(torch.autograd.Function):
@@ -139,11 +183,10 @@ class _TokenStatistics(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, log_probs: Tensor, entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        backend, transform = call.settings.backend, call.settings.transform
         loop = call.loop(ctx.saved_tensors, ctx.needs_input_grad[1:])
         with call.without_autocast(), loop.chunks() as chunks:
             for chunk, statistics in zip(chunks, ctx.statistics, strict=True):
                 upstream = RowGradients(log_probs[chunk.rows], None if entropy is None else entropy[chunk.rows])
-                backend.gradient_(chunk.logits, call.targets[chunk.rows], transform, statistics, upstream)
+                call.gradient_(chunk, statistics, upstream)
                 loop.accumulate(chunk)
-        return None, *loop.gradients
+        return None, *loop.gradients()

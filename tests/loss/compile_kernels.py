@@ -2,7 +2,9 @@
 
 import itertools
 import re
+import subprocess
 import sys
+import tempfile
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,7 +26,18 @@ def compile_kernel(kernel, target, dtype, capped, entropy):
         constants |= {"entropies": None, "entropy_gradients": None}
     types = {"logits": f"*{dtype}", "targets": "*i64", "slope": "fp32", "cap": "fp32"}
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
-    return triton.compile(ASTSource(kernel, signature, constants), target, {"num_warps": triton_rows.WARPS})
+    # As at a launch: knowing that pointers are aligned, the compiler loads vectors, and needs other registers.
+    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
+    return triton.compile(ASTSource(kernel, signature, constants, aligned), target, {"num_warps": triton_rows.WARPS})
+
+
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    stack, local = re.findall(r"(?:STACK|LOCAL):(\d+)", usage)
+    return int(stack) + int(local)
 
 
 def main(name):
@@ -35,6 +48,7 @@ def main(name):
     ):
         assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy).asm
         assert assembly["hsaco" if name == "gfx942" else "cubin"]
+        assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), "registers spill"
         assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"
         print("compiled", kernel.__name__, dtype, capped, entropy)
 

@@ -45,6 +45,17 @@ def whole_loss(*arguments, **options):
     return -whole_logits(*arguments, **options)[0].sum() / (arguments[3] != -100).sum()
 
 
+def count_products():
+    """torch's own formulas miss `addmm_`, and fail on a product with a wide result."""
+
+    def flops(*arguments, **_):
+        left, right = [shape for shape in arguments if isinstance(shape, torch.Size)][-2:]
+        return 2 * left.numel() * right[1]
+
+    aten = torch.ops.aten
+    return FlopCounterMode(display=False, custom_mapping=dict.fromkeys((aten.mm, aten.addmm, aten.addmm_), flops))
+
+
 def assert_same(actual, expected, leaves):
     """The values, and their gradients under an upstream gradient that is not 1."""
     upstream = [torch.linspace(-2, 3, part.numel()).view(part.shape).to(part) for part in actual]
@@ -109,10 +120,11 @@ def test_a_retained_graph_gives_the_same_gradients_again(device):
 @both_backends
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, autocast):
-    leaves, targets = make_head(device, tokens=60, dtype=torch.float32 if autocast else dtype)
+@pytest.mark.parametrize("chunk_rows", [2, None])
+def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, autocast, chunk_rows):
+    leaves, targets = make_head(device, tokens=45, dtype=torch.float32 if autocast else dtype)
     with torch.autocast(device.type, dtype, enabled=autocast):
-        loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend=backend, chunk_rows=2)
+        loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend=backend, chunk_rows=chunk_rows)
     assert loss.dtype == torch.float32
     wide = [leaf.double() for leaf in leaves]
     exact, stock = whole_loss(*wide, targets), whole_loss(*leaves, targets, dtype=dtype)
@@ -122,6 +134,21 @@ def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, a
         strict=True,
     ):
         assert relative_error(ours, wanted) <= 1.5 * relative_error(theirs, wanted)
+
+
+@pytest.mark.parametrize(("tokens", "in_forward"), [(32, 1), (33, 3)])
+def test_a_lone_bf16_chunk_waits_for_backward_only_if_that_saves_memory(device, tokens, in_forward):
+    (hidden, weight, _), targets = make_head(device, tokens, dtype=torch.bfloat16)
+    product = 2 * tokens * weight.numel()
+    with count_products() as counter:
+        loss = -3 * linear_cross_entropy(hidden, weight, targets.clamp(min=0))
+        assert counter.get_total_flops() == in_forward * product
+        first = torch.autograd.grad(loss, (hidden, weight), retain_graph=True)
+        assert counter.get_total_flops() == 3 * product
+    exact = -3 * F.cross_entropy(hidden.double() @ weight.double().T, targets.clamp(min=0))
+    wanted = torch.autograd.grad(exact, (hidden, weight))
+    for gradients in (first, torch.autograd.grad(loss, (hidden, weight))):
+        assert max(map(relative_error, gradients, wanted)) < 2**-6
 
 
 @both_backends
@@ -139,11 +166,7 @@ def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, a
 def test_the_products_are_as_few_as_designed_and_cover_only_target_rows(device, backend, function, trains, products):
     (hidden, weight, _), targets = make_head(device)
     weight.requires_grad_(trains != "hidden")
-    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
-    with (
-        FlopCounterMode(display=False, custom_mapping=in_place) as counter,
-        torch.set_grad_enabled(trains != "nothing"),
-    ):
+    with count_products() as counter, torch.set_grad_enabled(trains != "nothing"):
         result = function(hidden, weight, targets, backend=backend, chunk_rows=4)
         if trains != "nothing":
             (result[0] if isinstance(result, tuple) else result).sum().backward()
@@ -195,3 +218,16 @@ def test_a_chunk_of_more_than_two_billion_logits_is_exact(device):
         results.append((log_probs, torch.autograd.grad(log_probs.sum(), hidden)[0]))
     for whole, chunked in zip(*results, strict=True):
         assert relative_error(whole[-50:], chunked[-50:]) < 1e-2
+
+
+@pytest.mark.gpu
+def test_a_new_token_count_compiles_no_kernel(device, monkeypatch):
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
+    for tokens in (2, 1, 16, 17, 48, 333):
+        (hidden, weight, _), targets = make_head(device, tokens, vocabulary=977, dtype=torch.bfloat16)
+        linear_cross_entropy(hidden, weight, targets, chunk_rows=7).backward()
+        sum(linear_log_probs(hidden, weight, targets, entropy=True, chunk_rows=7)).sum().backward()
+        assert len(compiled) == 4  # statistics and gradient, with and without entropy
