@@ -1,0 +1,1 @@
+"""The cases of `scripts/benchmark.py`, and what they share."""

@@ -1,0 +1,192 @@
+"""The cases and their presets. The command line is made from this table, without torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    summary: str
+    module: str
+    """Its `run(settings, report)` is called on every rank."""
+    ranks: Literal["all", "one", "none"]
+    """A case with none gets a process to itself, without a process group."""
+    cpu: Settings
+    gpu: Settings = field(default_factory=dict)
+    """What differs on a GPU."""
+    choices: dict[str, list[str]] = field(default_factory=dict)
+    """Of a list of names, where the preset does not hold them all."""
+    targets_on: Literal["cpu", "cuda"] = "cpu"
+    free: tuple[str, ...] = ("rounds", "against", "masked")
+    """The settings on which its targets do not depend."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    settings: Settings
+    device: str
+    ranks: int
+    as_targeted: bool
+    """Whether the device, ranks and sizes are those that the case's targets were set for."""
+
+
+def _llama(layers: int, hidden: int, heads: int, key_heads: int, head_size: int, mlp: int, vocabulary: int) -> Settings:
+    return dict(locals())
+
+
+SMALL = _llama(2, 512, 8, 2, 64, 1536, 8192)
+SMOLLM2 = _llama(30, 576, 8, 2, 64, 1536, 49152)
+LLAMA_1B = _llama(4, 2048, 16, 4, 128, 8192, 128256)
+LLAMA_8B = _llama(4, 4096, 32, 8, 128, 14336, 128256)
+HEAD = {"tokens": 2048, "hidden": 576, "vocabulary": 49152, "rounds": 7}
+PEERS = {"against": ["deepspeed", "liger"]}
+HOST = {"offload": None, "host_gib": None, "keep_attention": False}
+SMOLLM2_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+CASES = {
+    "head": Case(
+        "cross-entropy from hidden states, forward and backward",
+        "head",
+        "one",
+        HEAD | {"masked": [0.0, 0.7], "against": ["stock", "torch", "trl", "liger"]},
+        {"tokens": 4096, "hidden": 4096, "vocabulary": 128256, "rounds": 11, "masked": [0.0]},
+        targets_on="cuda",
+    ),
+    "objective": Case(
+        "log-probs, entropy and a PPO objective, forward and backward",
+        "objective",
+        "one",
+        HEAD | {"against": ["recomputing", "stock", "trl", "liger"]},
+        {"tokens": 16384, "hidden": 4096, "vocabulary": 131072, "rounds": 5},
+        targets_on="cuda",
+    ),
+    "packed": Case(
+        "documents packed into one row, at sp=1",
+        "packed",
+        "one",
+        SMALL | {"tokens": 8192, "documents": 16, "rounds": 3},
+        LLAMA_1B | {"tokens": 32768, "vocabulary": 32768},
+    ),
+    "scaling": Case(
+        "ten times the tokens in ten times the documents",
+        "scaling",
+        "all",
+        SMALL | {"tokens": 2048, "documents": 4, "rounds": 3},
+        LLAMA_1B | {"tokens": 8192},
+    ),
+    "overhead": Case(
+        "seqshard's own time in a step, at sp=1",
+        "overhead",
+        "one",
+        SMALL | {"tokens": 4096, "rounds": 5},
+        LLAMA_8B | {"tokens": 16384},
+    ),
+    "step": Case(
+        "a Llama step against a perfect split",
+        "step",
+        "all",
+        SMALL | PEERS | {"tokens": 4096, "rounds": 7},
+        LLAMA_8B | {"tokens": 16384, "rounds": 3},
+    ),
+    "uneven": Case(
+        "the same with 9 heads and 3 key heads",
+        "step",
+        "all",
+        SMALL | PEERS | {"hidden": 576, "heads": 9, "key_heads": 3, "tokens": 4096, "rounds": 7},
+        {"layers": 4, "hidden": 1152, "head_size": 128, "mlp": 3072, "vocabulary": 32768, "tokens": 32768},
+    ),
+    "memory": Case(
+        "a rank's peak memory for each added token, with checkpointing",
+        "memory",
+        "all",
+        SMOLLM2 | PEERS | {"lengths": [1024, 2048], "tile_tokens": 256},
+        {"lengths": [16384, 32768], "tile_tokens": 2048},
+    ),
+    "lengths": Case(
+        "time and peak memory against length, with checkpointing",
+        "lengths",
+        "all",
+        SMALL | PEERS | {"lengths": [1024, 2048, 4096, 8192], "tile_tokens": 256, "rounds": 1},
+        _llama(4, 1024, 8, 2, 128, 4096, 128256) | {"lengths": [8192, 16384, 32768, 65536], "tile_tokens": 8192},
+    ),
+}
+DEFAULT_CASES = list(CASES)
+CASES |= {
+    "longest": Case(
+        "one step on a very long row, with tiles and offloading; Llama-8B's shapes on a GPU",
+        "longest",
+        "all",
+        SMALL | {"tokens": 16384, "documents": 1, "tile_tokens": 256} | HOST,
+        LLAMA_8B | {"layers": 32, "tokens": 507904, "tile_tokens": 8192},
+        targets_on="cuda",
+        free=("offload", "host_gib", "keep_attention", "tile_tokens", "tokens"),
+    ),
+}
+OPTIONS = {name: value for case in CASES.values() for name, value in case.cpu.items()} | {
+    "offload": 1.0,
+    "host_gib": 1.0,
+}
+"""Every setting, with a value of its type."""
+HELP = {
+    "against": "the peers",
+    "masked": "shares of the tokens that are no targets",
+    "offload": "the share of the layers, by default as many as the host has room for",
+    "host_gib": "the host's memory to fill, by default 90%% of what is free",
+}
+_SHARES = ("masked", "offload")
+
+
+def plan(names: list[str], given: Settings, gpus: int, ranks: int | None) -> list[Job]:
+    """Raises ValueError for whatever would be ignored, or could not run."""
+    if unknown := [name for name in names if name not in CASES]:
+        raise ValueError(f"There is no case called {unknown[0]}. Choose from {', '.join(CASES)}.")
+    for option, value in given.items():
+        _check(option, value, [CASES[name] for name in names if option in CASES[name].cpu])
+    if ranks is not None and not any(CASES[name].ranks == "all" for name in names):
+        raise ValueError("No chosen case shards, so --ranks would be ignored. Leave it out.")
+    if ranks is not None and not 1 <= ranks <= (gpus or ranks):
+        raise ValueError("--ranks must be at least 1, and with GPUs at most their number.")
+    if {"offload", "host_gib"} <= given.keys():
+        raise ValueError("--offload sets the share that --host-gib would derive. Give only one of them.")
+
+    jobs, device = [], "cuda" if gpus else "cpu"
+    for name in names:
+        case = CASES[name]
+        preset = case.cpu | (case.gpu if gpus else {})
+        settings = preset | {option: value for option, value in given.items() if option in preset}
+        _check_together(name, settings)
+        count = {"all": ranks or gpus or 2, "one": 1, "none": 0}[case.ranks]
+        resized = any(settings[option] != preset[option] for option in preset if option not in case.free)
+        as_targeted = device == case.targets_on and not resized and (case.ranks != "all" or count == (1 if gpus else 2))
+        jobs.append(Job(name, settings, device, count, as_targeted))
+    return jobs
+
+
+def _check_together(name: str, settings: Settings) -> None:
+    if settings.get("heads", 1) % settings.get("key_heads", 1):
+        raise ValueError(f"In {name}, {settings['key_heads']} key heads do not divide the heads. Set --key-heads.")
+    if settings.get("hidden", 0) % settings.get("heads", 1):
+        raise ValueError(f"In {name}, Llama needs a width that its {settings['heads']} heads divide. Set --hidden.")
+    if min(settings.get("lengths") or [settings.get("tokens", 2)]) < 2 * settings.get("documents", 1):
+        raise ValueError(f"In {name}, a document would have no target. Give at least two tokens for each.")
+    if name == "memory" and len(set(settings["lengths"])) != 2:
+        raise ValueError("memory compares two lengths. Give --lengths two different ones.")
+
+
+def _check(option: str, value: Any, takers: list[Case]) -> None:
+    flag = f"--{option.replace('_', '-')}"
+    if not takers:
+        raise ValueError(f"No chosen case has {flag}, so it would be ignored. --help lists the cases that do.")
+    for one in value if isinstance(value, list) else [value]:
+        if isinstance(value, list) and isinstance(one, str):
+            known = dict.fromkeys(name for case in takers for name in case.choices.get(option, case.cpu[option]))
+            if one not in known:
+                raise ValueError(f"{flag} has no {one} in the chosen cases. Choose from {', '.join(known)}.")
+        elif option in _SHARES:
+            if not 0 <= one <= 1:
+                raise ValueError(f"{flag} is a share, from 0 to 1, and cannot be {one}.")
+        elif not isinstance(one, str | bool) and one < 1:
+            raise ValueError(f"{flag} must be at least 1, not {one}.")
