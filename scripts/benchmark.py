@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, plan
+from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, plan
 from benchmarks.launch import launch
 
 
@@ -37,7 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
             kind = {"type": type(example[0]), "nargs": "+", "metavar": "X"}
         else:
             kind = {"type": type(example), "metavar": "X"}
-        sizes.add_argument(f"--{name.replace('_', '-')}", help=f"{HELP.get(name, '')} ({takers})".strip(), **kind)
+        sizes.add_argument(flag_of(name), help=f"{HELP.get(name, '')} ({takers})".strip(), **kind)
     return parser
 
 
@@ -68,6 +68,8 @@ def check_files(output: Path | None, plot: Path | None, names: list[str]) -> Non
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        parser.error("Under torchrun each process would start all ranks again. Run it with python, and give --ranks.")
     given = {name: value for name in OPTIONS if (value := getattr(options, name)) is not None}
     names = list(dict.fromkeys(options.cases)) or ([] if options.plot else DEFAULT_CASES)
     if options.cpu:

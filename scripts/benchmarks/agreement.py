@@ -61,7 +61,7 @@ def attempt(report: Report, name: str, work: Callable[[], Value], at: str | None
     if not problems:
         return value
     reason, is_ours = problems[0]
-    report.unmeasured(name if at is None else f"{name}, at {at}", reason)
+    report.unmeasured(name, reason if at is None else f"At {at}: {reason}")
     if is_ours:
         report.fail(f"{name} could not run.")
     ranks.release_memory()

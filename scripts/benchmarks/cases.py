@@ -17,7 +17,7 @@ class Case:
     gpu: Settings = field(default_factory=dict)
     """What differs on a GPU."""
     choices: dict[str, list[str]] = field(default_factory=dict)
-    """Of a list of names, where the preset does not hold them all."""
+    """The names that a setting takes. For a list they are by default the preset's."""
     targets_on: Literal["cpu", "cuda"] = "cpu"
     free: tuple[str, ...] = ("rounds", "against", "masked")
     """The settings on which its targets do not depend."""
@@ -110,7 +110,8 @@ CASES = {
         "lengths",
         "all",
         SMALL | PEERS | {"lengths": [1024, 2048, 4096, 8192], "tile_tokens": 256, "rounds": 1},
-        _llama(4, 1024, 8, 2, 128, 4096, 128256) | {"lengths": [8192, 16384, 32768, 65536], "tile_tokens": 8192},
+        _llama(4, 1024, 8, 2, 128, 4096, 128256)
+        | {"lengths": [8192, 16384, 32768, 65536], "tile_tokens": 8192, "rounds": 3},
     ),
 }
 DEFAULT_CASES = list(CASES)
@@ -124,6 +125,51 @@ CASES |= {
         targets_on="cuda",
         free=("offload", "host_gib", "keep_attention", "tile_tokens", "tokens"),
     ),
+    "delta-net": Case(
+        "a step of Gated DeltaNet models, and the activations that a rank saves",
+        "delta_net",
+        "all",
+        {"mixers": ["alone", "hybrid"], "tokens": 4096, "hidden": 512, "rounds": 5},
+    ),
+    "deepseek-v4": Case(
+        "a step of a small DeepSeek-V4 against the stock eager model, and a rank's peak memory",
+        "deepseek_v4",
+        "all",
+        {"lengths": [1024, 2048], "index_topk": 64, "rounds": 3},
+    ),
+    "vision": Case(
+        "a vision-language step on equal images, and a rank's share of the tower's work",
+        "vision",
+        "all",
+        {"towers": ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"], "images": 8, "pixels": 448, "rounds": 5},
+    ),
+    "stages": Case(
+        "a step of several micro-batches under pp, sp and dp, beside torch's own pipeline stage",
+        "stages",
+        "all",
+        {"tokens": 512, "micro_batches": 8, "hidden": 384, "rounds": 5},
+    ),
+    "rollout": Case(
+        "several samples of one long prompt, beside the stock generate",
+        "rollout",
+        "all",
+        {"model": SMOLLM2_NAME, "dtype": "float32", "prompt_tokens": 2048, "samples": 8, "new_tokens": 16}
+        | {"against": ["stock"], "rounds": 3},
+        {"dtype": "bfloat16"},
+        choices={"against": ["stock", "split", "cached"], "dtype": ["float32", "bfloat16"]},
+    ),
+    "preparation": Case(
+        "time and memory to tokenize and pack chats, beside TRL's",
+        "preparation",
+        "none",
+        {"model": SMOLLM2_NAME, "chats": [10_000, 100_000]},
+    ),
+    "packing": Case(
+        "how full the rows are, and how even the replicas' work, beside TRL's",
+        "packing",
+        "none",
+        {"samples": 100_000},
+    ),
 }
 OPTIONS = {name: value for case in CASES.values() for name, value in case.cpu.items()} | {
     "offload": 1.0,
@@ -132,11 +178,17 @@ OPTIONS = {name: value for case in CASES.values() for name, value in case.cpu.it
 """Every setting, with a value of its type."""
 HELP = {
     "against": "the peers",
+    "mixers": "DeltaNet alone, or Qwen3.5's hybrid with attention",
+    "pixels": "an image's side",
     "masked": "shares of the tokens that are no targets",
     "offload": "the share of the layers, by default as many as the host has room for",
     "host_gib": "the host's memory to fill, by default 90%% of what is free",
 }
 _SHARES = ("masked", "offload")
+
+
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
 
 
 def plan(names: list[str], given: Settings, gpus: int, ranks: int | None) -> list[Job]:
@@ -157,15 +209,26 @@ def plan(names: list[str], given: Settings, gpus: int, ranks: int | None) -> lis
         case = CASES[name]
         preset = case.cpu | (case.gpu if gpus else {})
         settings = preset | {option: value for option, value in given.items() if option in preset}
-        _check_together(name, settings)
         count = {"all": ranks or gpus or 2, "one": 1, "none": 0}[case.ranks]
+        _check_together(name, settings, count)
         resized = any(settings[option] != preset[option] for option in preset if option not in case.free)
         as_targeted = device == case.targets_on and not resized and (case.ranks != "all" or count == (1 if gpus else 2))
         jobs.append(Job(name, settings, device, count, as_targeted))
     return jobs
 
 
-def _check_together(name: str, settings: Settings) -> None:
+def _check_together(name: str, settings: Settings, ranks: int) -> None:
+    factors = {
+        "delta-net": {"hidden": 256},
+        "vision": {"pixels": 28},
+        "stages": {"hidden": 128, "micro_batches": ranks},
+        "rollout": {"samples": ranks},
+    }
+    for option, factor in factors.get(name, {}).items():
+        if settings[option] % factor:
+            raise ValueError(f"In {name}, {flag_of(option)} must be a multiple of {factor}, not {settings[option]}.")
+    if name == "stages" and ranks == 1:
+        raise ValueError("stages needs two ranks or more. Raise --ranks, or with one GPU add --cpu.")
     if settings.get("heads", 1) % settings.get("key_heads", 1):
         raise ValueError(f"In {name}, {settings['key_heads']} key heads do not divide the heads. Set --key-heads.")
     if settings.get("hidden", 0) % settings.get("heads", 1):
@@ -177,11 +240,11 @@ def _check_together(name: str, settings: Settings) -> None:
 
 
 def _check(option: str, value: Any, takers: list[Case]) -> None:
-    flag = f"--{option.replace('_', '-')}"
+    flag = flag_of(option)
     if not takers:
         raise ValueError(f"No chosen case has {flag}, so it would be ignored. --help lists the cases that do.")
     for one in value if isinstance(value, list) else [value]:
-        if isinstance(value, list) and isinstance(one, str):
+        if isinstance(one, str) and (isinstance(value, list) or option in takers[0].choices):
             known = dict.fromkeys(name for case in takers for name in case.choices.get(option, case.cpu[option]))
             if one not in known:
                 raise ValueError(f"{flag} has no {one} in the chosen cases. Choose from {', '.join(known)}.")

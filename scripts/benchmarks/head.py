@@ -31,21 +31,20 @@ def trl(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def liger(chunks: int | None, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """With the weight's gradient summed in fp32, as ours is. By default a chunk is as large as the hidden states."""
+    """By default a chunk is as large as the hidden states. It sums the weight's gradient in bf16, and ours in fp32."""
     require_gpu()
     from liger_kernel.ops import LigerFusedLinearCrossEntropyFunction as function
 
     budget = 1 if chunks is None else math.ceil(len(weight) / hidden.shape[1] / chunks)
-    sum_dtype = None if chunks == 1 else torch.float32
-    plain = (None, None, -100, 0.0, 0.0, "mean", None, False, sum_dtype, False, False, False, None, None)
+    plain = (None, None, -100, 0.0, 0.0, "mean", None, False, None, False, False, False, None, None)
     return function.apply(hidden, weight, targets, *plain, budget)[0]
 
 
 def liger_hopper(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     require_gpu()
-    from liger_kernel.ops.cutedsl.ops import fused_linear_cross_entropy_sm90 as module
+    from liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90 import liger_fused_linear_cross_entropy_sm90
 
-    return module.LigerFusedLinearCrossEntropySM90Function.apply(hidden, weight, targets)[0]
+    return liger_fused_linear_cross_entropy_sm90(hidden, weight, targets)
 
 
 def on_target_rows(head: Head, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -78,6 +77,6 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         heads = {name: head for name, head in heads.items() if name not in report.record["unmeasured"]}
         errors = admit(report, steps_of(heads, inputs), step(stock, inputs), LIMITS)
         rows = measure(heads, errors, inputs, settings.rounds)
-        report.table(f"{masked:.0%} masked", rows)
+        report.comparison(f"{masked:.0%} masked", rows)
         if ranks.ON_GPU and not masked:
             report.target("the time in ms (the target is an H200's)", rows[OURS]["ms"], "at most", 17.3)

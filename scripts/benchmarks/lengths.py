@@ -42,7 +42,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     for tokens in sorted(set(settings.lengths)):
         if not (rows := measure(report, contenders, settings, tokens)):
             break
-        report.table(f"{tokens} tokens", rows)
+        report.comparison(f"{tokens} tokens", rows)
         if STOCK not in rows:
             report.note(f"At {tokens:,} tokens the gradients are compared with those of {next(iter(rows))}.")
         contenders = {name: contenders[name] for name in rows}

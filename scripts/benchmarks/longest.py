@@ -1,7 +1,5 @@
 """Forward and backward on one very long row, with checkpointing, tiles and offloading. There is no optimizer."""
 
-import resource
-import sys
 import time
 from types import SimpleNamespace
 from typing import Any
@@ -28,11 +26,6 @@ def offloaded_share(settings: SimpleNamespace) -> float:
     return min(int(room // layer_bytes), settings.layers - 1) / settings.layers
 
 
-def host_peak_bytes() -> int:
-    """This process's resident memory, of which pinned memory is a part."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def announce_layers(model: Any, report: Report) -> None:
     """Every eighth, since a step may take many minutes."""
     seen = set()
@@ -40,7 +33,7 @@ def announce_layers(model: Any, report: Report) -> None:
     def say(text: str) -> None:
         ranks.synchronize()
         device = f"device {torch.cuda.max_memory_allocated() / GIB:.1f} GiB, " if ranks.ON_GPU else ""
-        report.progress(f"{text}; peaks: {device}host {host_peak_bytes() / GIB:.1f} GiB")
+        report.progress(f"{text}; peaks: {device}host {machine.host_peak_bytes() / GIB:.1f} GiB")
 
     def after_forward(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         if (number := [*model.model.layers].index(layer) + 1) not in seen:
@@ -89,7 +82,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     row = {"tokens": settings.tokens, "documents": settings.documents, "offloaded share": share, "seconds": took}
     row["device GiB in forward"] = max(ranks.gather(weights + forward.peak)) / GIB
     row["device GiB in backward"] = max(ranks.gather(weights + backward.peak)) / GIB
-    row["host GiB"] = sum(ranks.gather(host_peak_bytes())) / GIB
+    row["host GiB"] = sum(ranks.gather(machine.host_peak_bytes())) / GIB
     report.table("One step", {OURS: row | {"loss": losses[0].item(), "worst gradient, short row": error}})
     report.note(
         "The device's peaks include the weights and gradients, and the host's is the ranks' resident memory. "

@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import resource
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -47,3 +49,8 @@ def free_host_bytes() -> int:
     limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
     texts = [limit.read_text().strip() for limit in limits if limit.exists()]
     return min([free, *(int(text) for text in texts if text.isdigit())])
+
+
+def host_peak_bytes() -> int:
+    """This process's resident memory, of which pinned memory is a part."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

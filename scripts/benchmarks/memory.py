@@ -46,7 +46,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         is_known = name in rows and other in rows and rows[other][STEEPEST] > 0
         return rows[name][STEEPEST] / rows[other][STEEPEST] if is_known else None
 
-    report.table(
+    report.comparison(
         "KiB for each added token", {name: row | {"over stock's": ratio(name, STOCK)} for name, row in rows.items()}
     )
     for name in (OURS, OURS_TILED):

@@ -104,6 +104,6 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     heads = {name: partial(way, rollout) for name, way in ways.items()}
     errors = admit(report, steps_of(heads, inputs), reference_outcome(rollout, inputs), LIMITS)
     rows = measure(heads, errors, inputs, settings.rounds)
-    report.table("PPO", rows)
+    report.comparison("PPO", rows)
     if ranks.ON_GPU:
         report.target("the time in ms (the target is an H100's)", rows[OURS]["ms"], "at most", 85)

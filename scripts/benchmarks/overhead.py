@@ -120,7 +120,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         name: {"time / seqshard's": Spread.of(own / turns[OURS]), **milliseconds(own), "worst gradient": errors[name]}
         for name, own in turns.items()
     }
-    report.table("Whole steps", rows)
+    report.comparison("Whole steps", rows)
 
     ours, clock = contenders[OURS], OwnClock()
     with clocked(ours.model, clock):

@@ -26,5 +26,5 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         }
         for name, times in turns.items()
     }
-    report.table("The packed row", rows)
+    report.comparison("The packed row", rows)
     report.target("stock's time over seqshard's", rows.get(STOCK, {}).get("time / seqshard's"), "at least", 2)

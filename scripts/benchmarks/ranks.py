@@ -2,6 +2,8 @@
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -46,7 +48,20 @@ def own_core() -> list[int]:
 def keep_to(cores: list[int]) -> None:
     """All of this process's threads, those of the exchanges too."""
     for thread in os.listdir("/proc/self/task") if cores else ():
-        os.sched_setaffinity(int(thread), cores)
+        with suppress(ProcessLookupError):  # it has ended since
+            os.sched_setaffinity(int(thread), cores)
+
+
+@contextmanager
+def all_cores() -> Iterator[None]:
+    """On a CPU, this rank has a thread and a core for each rank."""
+    with ExitStack() as stack:
+        if not ON_GPU:
+            stack.callback(keep_to, own_core())
+            stack.callback(torch.set_num_threads, 1)
+            keep_to(CORES[:SIZE])
+            torch.set_num_threads(SIZE)
+        yield
 
 
 def gather(value: Value) -> list[Value]:

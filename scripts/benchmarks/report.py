@@ -2,6 +2,7 @@
 
 import operator
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ class Report:
         self.job, self._files, self._started = job, files, time.perf_counter()
         self.record: dict[str, Any] = {"status": "running", "settings": job.settings, "machine": machine.describe()}
         self.record |= {"tables": {}, "targets": [], "notes": [], "unmeasured": {}, "failures": []}
+        self.record["machine"]["dtype"] = job.settings.get("dtype", self.record["machine"]["dtype"])
         self._say(f"\n## {job.name}: {CASES[job.name].summary}\n")
         self._say("{ranks} × {name}, {dtype}; ".format(**self.record["machine"]) + _listed(job.settings))
 
@@ -39,12 +41,17 @@ class Report:
         self.record["failures"].append(text)
         self._say(f"FAILED: {text}")
 
-    def table(self, title: str, rows: Rows) -> None:
+    def comparison(self, title: str, rows: Rows) -> None:
+        """A table of contenders, in which those that could not run have a line too."""
+        self.table(title, rows, [name for name in self.record["unmeasured"] if name not in rows])
+
+    def table(self, title: str, rows: Rows, absent: Sequence[str] = ()) -> None:
         self.record["tables"][title] = {
             name: {column: _plain(value) for column, value in row.items()} for name, row in rows.items()
         }
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         lines = [[title, *columns], *([name, *(_text(row.get(at)) for at in columns)] for name, row in rows.items())]
+        lines += [[name, "not measured", *[""] * (len(columns) - 1)] for name in absent if columns]
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
         self._say("\n" + "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines))

@@ -39,7 +39,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         row |= {kind: size * ranks.SIZE / sizes[STOCK][kind] for kind, size in sizes[name].items()}
         row |= {"time / seqshard's": Spread.of(times[name] / times[OURS]), **milliseconds(times[name])}
         rows[name] = row | {"worst gradient": errors[name]}
-    report.table("Over a perfect split", rows)
+    report.comparison("Over a perfect split", rows)
     if ranks.SIZE > 1:
         report.note(
             "All ranks time the stock model at once. No timed step averages its gradients; `with averaging` adds the "

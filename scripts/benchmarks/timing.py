@@ -49,10 +49,6 @@ def step_seconds(times: Tensor, sharded: bool) -> Tensor:
     return times.amax(1) if sharded else times.mean(1)
 
 
-def speed_up(whole: Tensor, sharded: Tensor) -> Spread:
-    return Spread.of(step_seconds(whole, False) / step_seconds(sharded, True))
-
-
 def milliseconds(times: Tensor) -> dict[str, Spread]:
     """A column for GPUs only: a CPU's times say more about the machine than about the code."""
     return {"ms": Spread.of(1e3 * times)} if ranks.ON_GPU else {}

@@ -1,28 +1,28 @@
-"""Time one step of several micro-batches under each way to use the ranks, beside torch's own pipeline stage.
+"""One step of several micro-batches under each way to use the ranks, beside torch's own pipeline stage."""
 
-    ACCELERATE_USE_CPU=1 .venv/bin/torchrun --nproc-per-node 2 scripts/benchmark_stages.py
-
-Each rank also times the stock model by itself, at once, so all are timed with every core busy.
-"""
-
-import argparse
 import copy
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from steps import speed_up
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback, TrainingArguments
 
 import seqshard
+from benchmarks import ranks
+from benchmarks.llama import STOCK
+from benchmarks.report import Report, Rows
+from benchmarks.timing import Spread, milliseconds, step_seconds, take_turns
 
+PEER = "torch's PipelineStage"
+NORM_LIMIT = 2e-2 if ranks.ON_GPU else 5e-5
 # The vocabulary is small, so that the figures owe little to the fused head.
 VOCABULARY = 1024
 Step = Callable[[], tuple[float, float]]
@@ -38,10 +38,9 @@ class Clock(TrainerCallback):
 
 
 def now(together: bool = True) -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
+    ranks.synchronize()
     if together:
-        dist.barrier()
+        ranks.barrier()
     return time.perf_counter()
 
 
@@ -122,55 +121,37 @@ def torch_step(model: nn.Module, rows: list[Tensor], mesh: seqshard.Mesh) -> Ste
     return step
 
 
-def compare(lengths: list[int], options: argparse.Namespace, folder: str) -> list[str]:
-    plain, hidden = seqshard.init_mesh(), options.hidden
-    size, on_cpu = plain.world_size, plain.device.type == "cpu"
+def compare(report: Report, lengths: list[int], settings: SimpleNamespace, folder: str) -> Rows:
+    size, hidden = ranks.SIZE, settings.hidden
     torch.manual_seed(0)
     sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_attention_heads": hidden // 64}
     config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, num_hidden_layers=4 * size, **sizes)
-    stock = AutoModelForCausalLM.from_config(config).to(plain.device, torch.float32 if on_cpu else torch.bfloat16)
-    rows = [torch.randint(VOCABULARY, (length,)).to(plain.device) for length in lengths]
+    stock = AutoModelForCausalLM.from_config(config).to(ranks.DEVICE, ranks.DTYPE)
+    rows = [torch.randint(VOCABULARY, (length,)).to(ranks.DEVICE) for length in lengths]
     stages = seqshard.init_mesh(pp=size)
-    meshes = {f"pp={size}": stages, f"sp={size}": seqshard.init_mesh(sp=size), f"dp={size}": plain}
-    steps = {"stock": partial(stock_step, stock, rows)}
-    steps["torch's PipelineStage"] = torch_step(copy.deepcopy(stock), rows, stages)
+    meshes = {f"pp={size}": stages, f"sp={size}": seqshard.init_mesh(sp=size), f"dp={size}": seqshard.init_mesh()}
+    steps = {STOCK: partial(stock_step, stock, rows), PEER: torch_step(copy.deepcopy(stock), rows, stages)}
     steps |= {name: our_step(copy.deepcopy(stock), rows, mesh, folder) for name, mesh in meshes.items()}
 
     norms = {name: step()[0] for name, step in steps.items()}
-    if any(abs(norm / norms["stock"] - 1) > (5e-5 if on_cpu else 2e-2) for norm in norms.values()):
-        raise SystemExit(f"The gradients' norms differ: {norms}")
-    mine = torch.tensor([[step()[1] for step in steps.values()] for _ in range(options.rounds)], device=plain.device)
-    dist.all_gather(everyone := [torch.empty_like(mine) for _ in range(size)], mine)
-    whole, peer, *_ = seconds = torch.stack(everyone).permute(2, 1, 0).cpu()
-    return [
-        f"  {name:24}{speed_up(whole, own):>22}{speed_up(peer.amax(1, keepdim=True), own):>24}"
-        for name, own in list(zip(steps, seconds, strict=True))[1:]
-    ]
+    if not all(ranks.gather(all(abs(norm / norms[STOCK] - 1) <= NORM_LIMIT for norm in norms.values()))):
+        report.fail(f"The gradients' norms disagree: {norms}")
+    turns = take_turns(steps, settings.rounds, clock=lambda step: step()[1])
+    times = {name: step_seconds(own, sharded=name != STOCK) for name, own in turns.items()}
+    return {
+        name: {
+            "stock's time / this": Spread.of(times[STOCK] / own),
+            "PipelineStage's time / this": Spread.of(times[PEER] / own),
+            **milliseconds(own),
+        }
+        for name, own in times.items()
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=512, help="of the longest micro-batch")
-    parser.add_argument("--micro-batches", type=int, default=8, help="a multiple of the ranks")
-    parser.add_argument("--hidden", type=int, default=384, help="a multiple of 128")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    seqshard.init_mesh()
-    count, generator = options.micro_batches, torch.Generator().manual_seed(0)
-    mixed = torch.linspace(options.tokens // 4, options.tokens, count)[torch.randperm(count, generator=generator)]
-    for name, lengths in (("equal", [options.tokens] * count), ("mixed", mixed.long().tolist())):
+def run(settings: SimpleNamespace, report: Report) -> None:
+    count, longest = settings.micro_batches, settings.tokens
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    mixed = torch.linspace(max(longest // 4, 2), longest, count)[order].long().tolist()
+    for title, lengths in (("Equal lengths", [longest] * count), ("Mixed lengths", mixed)):
         with tempfile.TemporaryDirectory() as folder:
-            lines = compare(lengths, options, folder)
-        if dist.get_rank() == 0:
-            print(
-                f"{name + ' lengths':26}{'against stock':>22}{'against PipelineStage':>24}",
-                *lines,
-                sep="\n",
-                flush=True,
-            )
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+            report.table(title, compare(report, lengths, settings, folder))
