@@ -20,6 +20,8 @@ from seqshard.parallel.sinks import flash_attention_with_sinks
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Spans, Scoring], Tensor]
 
+# Of a mean document, as length² × heads × head size: 23,000 tokens of 32 heads of 128.
+CUDNN_WORK = 2**41
 _FLASH_MAX_DIM = 256
 _DIM_ALIGNMENT = 8
 _VARLEN_GROUPS_HEADS = "enable_gqa" in signature(varlen_attn).parameters
@@ -43,14 +45,27 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
 def choose_kernel(query: Tensor, spans: Spans, scoring: Scoring) -> Kernel:
     if installed := flash_kernel(query, query.shape[2], scoring):
         return installed
-    runs_flash = query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and is_ampere_or_later(query.device)
-    if runs_flash and not scoring.softcap and not scoring.dropout:
-        return varlen_attention if scoring.sinks is None else flash_attention_with_sinks
+    if _runs_flash(query) and not scoring.softcap and not scoring.dropout:
+        if scoring.sinks is not None:
+            return flash_attention_with_sinks
+        return sdpa_attention if _cudnn_pays(query, spans, scoring) else varlen_attention
     if scoring.softcap or scoring.window or scoring.sinks is not None:
         return blockwise_attention
     if query.device.type == "cpu":  # where, with dropout, sdpa builds the length × length scores
         return blockwise_attention if scoring.dropout else cpu_attention
     return blockwise_attention if spans.lead else sdpa_attention
+
+
+def _runs_flash(query: Tensor) -> bool:
+    return query.dtype in HALF_DTYPES and query.shape[2] <= _FLASH_MAX_DIM and is_ampere_or_later(query.device)
+
+
+def _cudnn_pays(query: Tensor, spans: Spans, scoring: Scoring) -> bool:
+    """From Hopper on, sdpa has cuDNN's kernel, which is faster than varlen's, but is planned anew for each length."""
+    if scoring.window or spans.lead or torch.version.hip or torch.cuda.get_device_capability(query.device) < (9, 0):
+        return False
+    work = sum(length**2 for length in spans.lengths) * query.shape[1] * query.shape[2]
+    return work >= CUDNN_WORK * len(spans.lengths)
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
@@ -76,11 +91,14 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sc
 
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    # The one fused kernel that takes fp32 on a GPU cannot group heads, and sdpa would build the scores.
-    key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scoring.scale)
+    if not _runs_flash(query):  # the one fused kernel that is left cannot group heads, and sdpa would build the scores
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    grouped = key.shape[1] != query.shape[1]
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scoring.scale, enable_gqa=grouped)
     outputs = []
-    for document in zip(*(states.split(spans.lengths) for states in (query, key, value)), strict=True):
+    # The backward of a split copies, even that of a split into one.
+    parts = (states.split(spans.lengths) if len(spans.lengths) > 1 else [states] for states in (query, key, value))
+    for document in zip(*parts, strict=True):
         queries, keys, values = (states[None].transpose(1, 2) for states in document)
         outputs.append(sdpa(queries, keys, values, dropout_p=scoring.dropout).squeeze(0).transpose(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

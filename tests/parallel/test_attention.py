@@ -115,11 +115,35 @@ def test_the_call_to_torchs_varlen_kernel_has_the_right_shapes(window):
     assert output.shape == query.shape
 
 
+@pytest.mark.parametrize(
+    ("capability", "lengths", "lead", "window", "kernel"),
+    [
+        ((9, 0), [30_000], 0, None, "sdpa_attention"),
+        ((10, 0), [50_000, 7], 0, None, "sdpa_attention"),
+        ((9, 0), [30_000] + [500] * 9, 0, None, "varlen_attention"),
+        ((9, 0), [30_000], 5, None, "varlen_attention"),
+        ((9, 0), [30_000], 0, 4096, "varlen_attention"),
+        ((8, 0), [30_000], 0, None, "varlen_attention"),
+    ],
+)
+def test_only_long_documents_on_a_recent_gpu_go_to_sdpa(monkeypatch, capability, lengths, lead, window, kernel):
+    monkeypatch.setattr(attention, "is_ampere_or_later", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    query = torch.empty(sum(lengths), 32, 128, device="meta", dtype=torch.bfloat16)
+    assert (
+        attention.choose_kernel(query, Spans.of(lengths, query.device, lead), Scoring(0.1, window)).__name__ == kernel
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"window": 1}, {"window": 50}, {"softcap": 2.0}], ids=str)
 @pytest.mark.parametrize("with_sinks", [False, True])
-@pytest.mark.parametrize("lead", [0, 131])
-def test_half_precision_kernels_are_as_accurate_as_dense_attention(device, monkeypatch, options, with_sinks, lead):
+@pytest.mark.parametrize(("lead", "are_long"), [(0, False), (131, False), (0, True), (131, True)])
+def test_half_precision_kernels_are_as_accurate_as_dense_attention(
+    device, monkeypatch, options, with_sinks, lead, are_long
+):
+    if are_long:
+        monkeypatch.setattr(attention, "CUDNN_WORK", 1)
     monkeypatch.setattr(flash_attn, "installed_generations", dict)  # test_flash_attn.py has those
     lengths, scoring = [300, 1, 77], replace(Scoring(0.125), **options)
     spans = Spans.of([300 - lead, 1, 77], device, lead)
