@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.rows import check_liger
+from seqshard.patches.family import registered_family
 from seqshard.patches.placement import is_mapped
 
 TOKEN_WISE_MODULES = tuple(
@@ -23,7 +24,7 @@ TOKEN_WISE_MODULES = tuple(
 
 _MODEL_FORWARDS = "liger_kernel.transformers.model."
 _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
-_ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": ("gelu_pytorch_tanh", "gelu_new")}
+_ACTIVATIONS = {"swiglu": nn.SiLU(), "geglu": nn.GELU("tanh")}
 
 
 def apply_liger_layers(
@@ -53,29 +54,70 @@ def apply_liger_layers(
             'call parallelize with loss_backend="liger" to run its kernel there.'
         )
     options |= {name: False for name in _LOSSES if name in defaults}
-    config = model.config.get_text_config()
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
-    for name, activations in _ACTIVATIONS.items():
-        if (defaults | options).get(name) and activation not in activations:
-            raise ValueError(
-                f"Liger's {name} would compute {activations[0]} where this model has {activation}. "
-                f"Train it without Liger, or set {name} to False in liger_kernel_config."
-            )
-    with _classes_kept(model):
+    if "swiglu" in defaults and registered_family(model).router is not None:
+        # It would also bring Liger's fused experts, whose products round fp32 to TF32.
+        options.setdefault("swiglu", False)
+    repair = Repairs(model)
+    with _undone_on_error(*map(vars, model.modules()), *_files_of(model)):
         apply(model=model, **options)
+        _check_activations(model)
+    repair()
     return options
 
 
+class Repairs:
+    """Made before Liger's patch is applied, and called after it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._classes = [
+            (names, {name: value for name, value in names.items() if isinstance(value, type)})
+            for names in _files_of(model)
+        ]
+
+    def __call__(self) -> None:
+        # Liger also swaps classes in transformers, and a model that was loaded later would lose its MLPs' biases.
+        for names, classes in self._classes:
+            names.update(classes)
+        # Its norms would overwrite their output's gradient, which in GLM-4V is also the residual's.
+        for module in self._model.modules():
+            if _liger_file(module) == "rms_norm":
+                vars(module)["in_place"] = False
+
+
+def _liger_file(module: nn.Module) -> str:
+    return getattr(vars(module).get("forward"), "__module__", "").removeprefix("liger_kernel.transformers.")
+
+
+def _files_of(model: nn.Module) -> list[dict[str, Any]]:
+    files = {type(module).__module__ for module in model.modules()}
+    return [vars(sys.modules[name]) for name in files if name.startswith("transformers.models.")]
+
+
 @contextmanager
-def _classes_kept(model: nn.Module) -> Iterator[None]:
-    """Liger also swaps classes in transformers, and a model that was loaded later would lose its MLPs' biases."""
-    files = [vars(sys.modules[name]) for name in {type(module).__module__ for module in model.modules()}]
-    classes = [{name: value for name, value in names.items() if isinstance(value, type)} for names in files]
+def _undone_on_error(*namespaces: dict[str, Any]) -> Iterator[None]:
+    copies = [dict(names) for names in namespaces]
     try:
         yield
-    finally:
-        for names, stock in zip(files, classes, strict=True):
-            names.update(stock)
+    except Exception:
+        for names, before in zip(namespaces, copies, strict=True):
+            for added in names.keys() - before.keys():
+                del names[added]
+            names.update(before)
+        raise
+
+
+def _check_activations(model: nn.Module) -> None:
+    """Liger gives an MLP its own activation, whichever the config names."""
+    probe = torch.linspace(-3, 3, 13, device="cpu")
+    for name, module in model.named_modules():
+        option = _liger_file(module)
+        own = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
+        if option in _ACTIVATIONS and own and not torch.allclose(own(probe), _ACTIVATIONS[option](probe), atol=1e-6):
+            raise ValueError(
+                f"Liger's {option} would replace the activation of {name} ({type(own).__name__}) with another. "
+                f"Train this model without Liger, or set {option} to False in liger_kernel_config."
+            )
 
 
 def drop_liger_forward(model: nn.Module) -> bool:

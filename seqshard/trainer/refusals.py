@@ -58,10 +58,6 @@ def check_settings(trainer: Any) -> None:
             "Leave neftune_noise_alpha unset.",
         ),
         (
-            args.use_liger_kernel,
-            "use_liger_kernel replaces the forward that seqshard has patched. Set it to False.",
-        ),
-        (
             args.auto_find_batch_size,
             "auto_find_batch_size lets one rank restart alone, and the others would hang. Set the batch size.",
         ),
@@ -130,6 +126,11 @@ def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
         (
             args.torch_compile or trainer.accelerator.state.dynamo_plugin.backend != "NO",
             "A compiled model cannot stop at its stage's last layer. Turn torch_compile off, or use pp=1.",
+        ),
+        (
+            args.use_liger_kernel,
+            "use_liger_kernel looks for all layers when training starts, and a stage has only its own. Turn it off, "
+            "and apply Liger to the model before it is split.",
         ),
         (
             getattr(args, "activation_offloading", False),
