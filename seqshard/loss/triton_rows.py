@@ -21,6 +21,12 @@ WARPS = 8
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    # `tl.exp` is the same instruction, with three more around it for results under 1e-38.
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     # libdevice's tanh does not run in the interpreter. Near 0 the quotient cancels, so a series serves there.
     square = x * x
@@ -67,7 +73,7 @@ def statistics_kernel(
         scores = tl.where(inside, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         decay = tl.exp(peak - new_peak)
-        weights = tl.exp(scores - new_peak)
+        weights = _exp(scores - new_peak)
         if ENTROPY:
             moment = decay * (moment + total * (peak - new_peak))
             moment += tl.sum(weights * tl.where(weights > 0, scores - new_peak, 0.0), 0)
@@ -113,7 +119,7 @@ def gradient_kernel(
         inside = columns < VOCABULARY
         scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), slope, cap, CAPPED)
         log_probs = tl.where(inside, scores - peak - log_total, 0.0)
-        probs = tl.exp(log_probs)
+        probs = _exp(log_probs)
         gradient = log_prob_weight * (tl.where(columns == target, 1.0, 0.0) - probs)
         if ENTROPY:
             gradient -= entropy_weight * probs * (tl.where(probs > 0, log_probs, 0.0) + entropy)
