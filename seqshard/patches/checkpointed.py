@@ -14,7 +14,9 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.ulysses import ulysses_attention
+from seqshard.patches.head_groups import attend_in_groups
 from seqshard.patches.host_memory import Parked, ParkedView, Shelf
+from seqshard.patches.levers import Levers
 from seqshard.patches.replay import RandomState
 
 # Set within the function that is checkpointed, so the second run has it too, on whichever thread.
@@ -32,10 +34,10 @@ class LayerCall:
     """Only the checkpoint holds it, so it ends with the layer's backward."""
 
     def __init__(
-        self, shelf_of: Callable[[torch.device], Shelf] | None, keeps_attention: bool, earlier: list[ref[Parked]]
+        self, shelf_of: Callable[[torch.device], Shelf] | None, levers: Levers, earlier: list[ref[Parked]]
     ) -> None:
         """Without `shelf_of`, nothing is offloaded. `earlier` is what the layer before has offloaded."""
-        self._shelf_of, self._keeps_attention, self._earlier = shelf_of, keeps_attention, earlier
+        self._shelf_of, self._levers, self._earlier = shelf_of, levers, earlier
         self._parked: dict[tuple[int, torch.dtype], Parked] = {}
         self._kept: list[_Kept] = []
         self._replays: list[_Kept] | None = None
@@ -77,8 +79,10 @@ class LayerCall:
             self._parked, self._shelf_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-        if not self._keeps_attention:
-            return _attend(query, key, value, layout, scoring)
+        if not self._levers.keep_attention:
+            # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
+            attend = _attend if self._levers.tile_tokens is None else attend_in_groups
+            return attend(query, key, value, layout, scoring).contiguous()
         if self._replays is not None:
             kept = self._replays.pop(0)
             if kept.random is not None:

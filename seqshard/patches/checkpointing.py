@@ -82,14 +82,14 @@ def drop_host_memory(patch: Patch) -> None:
 
 class _Forward:
     def __init__(self, patch: Patch) -> None:
-        self._pools, self._keeps_attention = _POOLS.setdefault(patch, {}), patch.levers.keep_attention
+        self._pools, self._levers = _POOLS.setdefault(patch, {}), patch.levers
         self._shelves: dict[torch.device, Shelf] = {}
         self._leaving: list[Parked] = []
 
     @torch.compiler.disable
     def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
         earlier = [ref(parked) for parked in self._leaving]
-        call = LayerCall(self._shelf_of if offloads else None, self._keeps_attention, earlier)
+        call = LayerCall(self._shelf_of if offloads else None, self._levers, earlier)
         output, leaving = call.checkpoint(stock, *args, **options)
         # A layer late, so that each copy has a whole layer's work to hide behind.
         self.release()

@@ -1,8 +1,9 @@
-"""`tile_tokens`, `offload_activations` and `keep_attention` change no result, and refuse where they would do nothing."""
+"""Tiles, offloading and kept attention change no result, and are refused where they would do nothing."""
 
 import copy
 import pickle
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqshard
+from seqshard.patches import head_groups
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.levers import ALL_LEVERS, LEVERS, with_levers
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny, with_lora
@@ -146,6 +148,21 @@ def test_an_adapter_may_come_after_the_tiles(mesh, device, family, targets):
     expected = reference_step(with_lora(tiny(family), **targets), DOCUMENTS)
     model = with_lora(with_levers(tiny(family), mesh, **ALL_LEVERS), **targets)
     assert_same_step(own_step(model, device), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "key_heads", "expected"),
+    [("llama", 12, 6, [4, 4, 2, 2]), ("gpt_oss", 6, 2, [3, 3]), ("llama", 6, 1, [6])],
+)
+def test_one_rank_attends_to_a_long_sequence_in_groups_of_heads(mesh, device, family, heads, key_heads, expected):
+    make = partial(tiny, family, num_attention_heads=heads, num_key_value_heads=key_heads)
+    with (
+        patch.object(head_groups, "GROUP_QUERIES", 1),
+        patch.object(head_groups, "ulysses_attention", wraps=head_groups.ulysses_attention) as calls,
+    ):
+        step = own_step(with_levers(make(), mesh, tile_tokens=5, offload_activations=True), device)
+    assert_same_step(step, reference_step(make(), DOCUMENTS))
+    assert [call.args[0].shape[1] for call in calls.call_args_list] == expected * 4  # two layers, each run twice
 
 
 def test_a_weights_hook_sees_one_gradient(mesh, device):

@@ -23,8 +23,9 @@ def with_levers(model, mesh, reentrant=False, **levers):
 class LiveBytes(TorchDispatchMode):
     """The memory of the tensors that were made within this, less the host's blocks and what kernels use inside."""
 
-    def __init__(self):
+    def __init__(self, smallest):
         super().__init__()
+        self._smallest = smallest
         self.now = self.peak = 0
         self._known = weakref.WeakSet()
 
@@ -32,7 +33,7 @@ class LiveBytes(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         self._known.update(_storages((args, kwargs)))
         for storage in _storages(result):
-            if storage not in self._known and storage.nbytes() != host_memory.BLOCK_BYTES:
+            if storage not in self._known and self._smallest <= storage.nbytes() != host_memory.BLOCK_BYTES:
                 self._known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
