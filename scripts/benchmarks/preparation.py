@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -69,6 +71,9 @@ def with_seqshard(model: str, path: Path, cache: str) -> Callable[[], int]:
 def with_trl(model: str, path: Path, cache: str) -> Callable[[], int]:
     from trl import SFTConfig, SFTTrainer
 
+    # Or accelerate would import it within the timed part.
+    if find_spec("deepspeed"):
+        import_module("deepspeed")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     network = LlamaForCausalLM(LlamaConfig(**sizes))
     settings = SFTConfig(cache, max_length=MAX_LENGTH, packing=True, assistant_only_loss=True, use_cpu=True, bf16=False)

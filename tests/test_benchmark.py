@@ -1,0 +1,117 @@
+"""`scripts/benchmark.py` as a user runs it, at sizes that say nothing of speed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "benchmark.py"
+HEAD = "--tokens 32 --hidden 16 --vocabulary 64 --rounds 1"
+LLAMA = "--layers 2 --hidden 24 --heads 3 --key-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --tokens 64 --rounds 1"
+# Its values are right, and its gradient for the weight is 1% too large.
+WRONG_TRL = """
+class ChunkedLogProbFunction:
+    def apply(hidden, weight, bias, targets, *rest):
+        log_probs = (hidden @ (weight + 0.01 * (weight - weight.detach())).T).log_softmax(1)
+        return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(1)
+"""
+
+
+def benchmark(folder, arguments, **variables):
+    """The ended process, and the cases' records."""
+    output = folder / "figures.json"
+    command = [sys.executable, SCRIPT, *arguments.split(), "--cpu", "--output", output]
+    run = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    return run, json.loads(output.read_text())["cases"] if output.exists() else {}
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_two_ranks_agree_with_stock_and_give_targets_figures_and_a_plot(tmp_path):
+    sizes = f"{LLAMA} --lengths 32 64 --tile-tokens 8"
+    run, cases = benchmark(tmp_path, f"uneven lengths {sizes} --against liger --plot lengths.svg")
+
+    assert run.returncode == 0, run.stderr
+    assert {(case["status"], case["machine"]["ranks"]) for case in cases.values()} == {("passed", 2)}
+    rows = cases["uneven"]["tables"]["Over a perfect split"]
+    assert rows["stock"]["saved"] == rows["stock"]["time"]["median"] == 2
+    assert 0.5 < rows["seqshard"]["saved"] < 1.5
+    assert 0 < rows["seqshard"]["worst gradient"] < 5e-5
+    targets = cases["uneven"]["targets"]
+    assert [(one["limit"], one["as_targeted"]) for one in targets] == [(1, False), (0.85, False), (1.1, False)]
+    assert run.stdout.count("Target: ") == 3
+    short, long = (rows["seqshard, tiled"]["MiB"] for rows in cases["lengths"]["tables"].values())
+    assert 0 < short < long
+    assert "seqshard, tiled" in (tmp_path / "lengths.svg").read_text()
+
+
+@pytest.mark.slow
+def test_a_peer_that_disagrees_fails_the_command_and_one_that_raises_is_listed(tmp_path):
+    files = {
+        "trl/__init__.py": "",
+        "trl/kernels.py": WRONG_TRL,
+        "trl/trainer/utils.py": "_CHUNKED_LOGPROB_CHUNK_SIZE = 1",
+        "liger_kernel/__init__.py": "raise RuntimeError('a broken install')",
+    }
+    for name, text in files.items():
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+
+    run, cases = benchmark(tmp_path, f"objective {HEAD}", PYTHONPATH=paths)
+
+    assert run.returncode == 1
+    (failure,) = cases["objective"]["failures"]
+    assert failure.startswith("TRL disagrees")
+    assert "worst gradient by 1.0e-02" in failure
+    assert "a broken install" in cases["objective"]["unmeasured"]["Liger, chunked torch path"]
+    assert "| Liger, chunked torch path | not measured" in run.stdout
+    assert {"seqshard", "stock"} < cases["objective"]["tables"]["PPO"].keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("heads", "no case called heads"),
+        ("head --layers 2", "No chosen case has --layers"),
+        ("head --ranks 2", "--ranks would be ignored"),
+        ("step --against trl", "--against has no trl"),
+        ("rollout --samples 3", "--samples must be a multiple of 2"),
+        ("head --plot lengths.gif", "cannot tell the format"),
+    ],
+)
+def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_path, arguments, message):
+    run, cases = benchmark(tmp_path, arguments)
+
+    assert (run.returncode, cases) == (2, {})
+    assert message in run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"head objective {HEAD}",
+        f"packed overhead scaling step memory longest {LLAMA} --heads 4 --key-heads 2 --lengths 32 64 --tile-tokens 8",
+        "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1",
+        "deepseek-v4 vision --lengths 1024 --towers qwen3_vl --images 2 --pixels 56 --rounds 1",
+        pytest.param(
+            "preparation packing rollout --chats 20 --samples 8 --prompt-tokens 8 --new-tokens 2 --rounds 1 "
+            "--against stock split cached",
+            marks=pytest.mark.hub,
+        ),
+    ],
+    ids=lambda arguments: arguments.split()[0],
+)
+def test_every_other_case_passes_with_all_peers_that_need_no_gpu(tmp_path, arguments):
+    run, cases = benchmark(tmp_path, arguments)
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert cases.keys() == set(arguments.partition(" --")[0].split())
+    assert all(case["tables"] for case in cases.values())
+    assert {reason for case in cases.values() for reason in case["unmeasured"].values()} <= {"Its kernels need a GPU."}
