@@ -1,9 +1,11 @@
 """`torch.compile` for the token-wise work of a decoder's layers."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqshard.errors import UnsupportedModelError
@@ -32,7 +34,14 @@ def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any)
     for layer in layers:
         for module in _parts(layer, family):
             module.compile(dynamic=dynamic, **options)
+            module._compiled_call_impl = partial(_without_duck_sizes, module._compiled_call_impl)
     return model
+
+
+def _without_duck_sizes(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would tie sizes that are equal by chance, such as a shard's length and start, and then recompile."""
+    with shape_config.patch(use_duck_shape=False):
+        return compiled(*args, **kwargs)
 
 
 def _parts(parent: nn.Module, family: Family) -> Iterator[nn.Module]:
