@@ -124,10 +124,6 @@ def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
             f"Each stage would scale {trainer.accelerator.mixed_precision} on its own. At pp > 1, use bf16.",
         ),
         (
-            args.torch_compile or trainer.accelerator.state.dynamo_plugin.backend != "NO",
-            "A compiled model cannot stop at its stage's last layer. Turn torch_compile off, or use pp=1.",
-        ),
-        (
             args.use_liger_kernel,
             "use_liger_kernel looks for all layers when training starts, and a stage has only its own. Turn it off, "
             "and apply Liger to the model before it is split.",

@@ -149,7 +149,6 @@ def refusal(mesh, model, folder, environment=None, late_adapter=False, **options
     ("options", "message"),
     [
         ({"kind": OwnLoss}, "a compute_loss of your own"),
-        ({"torch_compile": True}, "Turn torch_compile off"),
         ({"optim": "lomo"}, "changes weights outside its step"),
         ({"fp16": True}, "use bf16"),
         pytest.param({"late_adapter": True}, "apply PEFT before parallelize", marks=pytest.mark.extras),
