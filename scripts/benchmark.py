@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks import results
 from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, plan
@@ -31,6 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     sizes = parser.add_argument_group("settings", "Each replaces the preset of every chosen case that has it.")
     for name, example in OPTIONS.items():
         takers = ", ".join(case for case in CASES if name in CASES[case].cpu)
+        kind: dict[str, Any]
         if isinstance(example, bool):
             kind = {"action": "store_const", "const": True}
         elif isinstance(example, list):

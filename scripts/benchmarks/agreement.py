@@ -1,6 +1,6 @@
 """Try each contender once, and compare its loss and gradients with the reference's. That also warms it up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -84,7 +84,7 @@ def compare(report: Report, name: str, actual: Outcome, expected: Outcome, limit
 
 
 def admit(
-    report: Report, steps: dict[str, Callable[[], Outcome]], expected: Outcome, limits: Limits
+    report: Report, steps: Mapping[str, Callable[[], Outcome]], expected: Outcome, limits: Limits
 ) -> dict[str, float]:
     """The worst gradient of each one that runs."""
     errors = {}

@@ -245,7 +245,7 @@ def _check(option: str, value: Any, takers: list[Case]) -> None:
         raise ValueError(f"No chosen case has {flag}, so it would be ignored. --help lists the cases that do.")
     for one in value if isinstance(value, list) else [value]:
         if isinstance(one, str) and (isinstance(value, list) or option in takers[0].choices):
-            known = dict.fromkeys(name for case in takers for name in case.choices.get(option, case.cpu[option]))
+            known = dict.fromkeys(name for case in takers for name in (case.cpu | case.choices)[option])
             if one not in known:
                 raise ValueError(f"{flag} has no {one} in the chosen cases. Choose from {', '.join(known)}.")
         elif option in _SHARES:

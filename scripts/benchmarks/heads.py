@@ -1,6 +1,6 @@
 """What the cases on the head share: inputs, the bare products, and the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -39,7 +39,7 @@ def step(head: Head, inputs: Inputs) -> Outcome:
     return Outcome(loss.detach(), list(torch.autograd.grad(loss, inputs[:2])))
 
 
-def steps_of(heads: dict[str, Head], inputs: Inputs) -> dict[str, Callable[[], Outcome]]:
+def steps_of(heads: Mapping[str, Head], inputs: Inputs) -> dict[str, Callable[[], Outcome]]:
     return {name: partial(step, head, inputs) for name, head in heads.items()}
 
 
@@ -62,7 +62,7 @@ def bare_products(inputs: Inputs) -> Callable[[], object]:
     )
 
 
-def measure(heads: dict[str, Head], errors: dict[str, float], inputs: Inputs, rounds: int) -> Rows:
+def measure(heads: Mapping[str, Head], errors: dict[str, float], inputs: Inputs, rounds: int) -> Rows:
     """Of the heads that have run, and so have an error."""
     work = steps_of({name: heads[name] for name in errors}, inputs)
     gradients = inputs.hidden.nbytes + inputs.weight.nbytes

@@ -14,7 +14,8 @@ from benchmarks.timing import Spread, step_seconds, take_turns
 
 def measure(report: Report, contenders: dict[str, Contender], settings: SimpleNamespace, tokens: int) -> Rows:
     """Of those that fit. Where stock does not, the first that does is the reference."""
-    batch, expected, rows = llama.make_batch(settings.vocabulary, tokens), None, {}
+    batch, expected = llama.make_batch(settings.vocabulary, tokens), None
+    rows: Rows = {}
     for name, contender in contenders.items():
         result = attempt(report, name, partial(contender.peak_outcome, batch), at=f"{tokens:,} tokens")
         if result is not None:

@@ -50,7 +50,8 @@ def check_on_a_short_row(report: Report, stock: Any, settings: SimpleNamespace, 
     tokens = min(CHECKED_TOKENS, settings.tokens)
     batch = llama.make_batch(settings.vocabulary, tokens)
     expected = Contender(stock).outcome(batch)
-    actual = llama.ours(stock, **levers | {"tile_tokens": max(tokens // 4 // ranks.SIZE, 1)}).outcome(batch)
+    levers = levers | {"tile_tokens": max(tokens // 4 // ranks.SIZE, 1)}
+    actual = llama.ours(stock, **levers).outcome(batch)
     error = compare(report, OURS, actual, expected, LIMITS)
     report.progress(f"on {tokens:,} tokens, the worst gradient is within {error:.1e} of stock's")
     return error

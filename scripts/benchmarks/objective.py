@@ -46,7 +46,9 @@ def fused(rollout: Rollout, hidden: Tensor, weight: Tensor, targets: Tensor) -> 
 
 
 def recomputing(rollout: Rollout, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return ppo(rollout, *linear_log_probs(hidden, weight, targets, entropy=True))
+    log_probs, entropy = linear_log_probs(hidden, weight, targets, entropy=True)
+    assert entropy is not None
+    return ppo(rollout, log_probs, entropy)
 
 
 def trl(rollout: Rollout, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ class OwnClock(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seconds, self.nodes = 0.0, set()
+        self.seconds = 0.0
+        self.nodes: set[int] = set()
         self._started: tuple[float, int] | None = None
 
     def start(self, *_: Any) -> None:

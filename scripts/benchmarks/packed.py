@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from benchmarks import llama
 from benchmarks.agreement import OURS, admit
 from benchmarks.llama import STOCK
-from benchmarks.report import Report
+from benchmarks.report import Report, Rows
 from benchmarks.steps import LIMITS, Contender
 from benchmarks.timing import Spread, milliseconds, take_turns
 
@@ -18,7 +18,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     steps = {name: partial(contender.outcome, batch) for name, contender in contenders.items()}
     errors = admit(report, steps, llama.each_document_alone(stock, batch, settings.documents), LIMITS)
     turns = take_turns({name: partial(contenders[name].step, batch) for name in errors}, settings.rounds)
-    rows = {
+    rows: Rows = {
         name: {
             "time / seqshard's": Spread.of(times / turns[OURS]),
             **milliseconds(times),

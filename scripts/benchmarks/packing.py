@@ -1,5 +1,6 @@
 """How full the packed rows are, and how even the replicas' attention work, beside TRL's `pack_dataset`."""
 
+from collections.abc import Sized
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from seqshard.data.stream import Window, stream_rows
 from seqshard.trainer.recipe import DataSection
 
 # A row's length, and the share, median and spread of each log-normal kind of sample. Longer ones are truncated.
-MIXES = {
+MIXES: dict[str, tuple[int, list[tuple[float, int, float]]]] = {
     "chat": (4096, [(1, 400, 0.9)]),
     "reasoning": (16_384, [(0.5, 600, 0.8), (0.5, 4000, 0.7)]),
     "long context": (131_072, [(0.9, 700, 1.0), (0.1, 20_000, 0.9)]),
@@ -68,7 +69,9 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         tokens = int(lengths.sum())
         if {int(cached.lengths.sum()), *(sum(map(sum, rows)) for rows in (*streams, theirs) if rows)} != {tokens}:
             report.fail(f"In {mix}, the rows of one packing do not hold the samples' {tokens:,} tokens.")
-        packings = {"cached": cached, "streamed": max(streams, key=len)} | ({"TRL": theirs} if theirs else {})
+        packings: dict[str, Sized] = {"cached": cached, "streamed": max(streams, key=len)}
+        if theirs:
+            packings["TRL"] = theirs
         fills[f"{mix}, rows of {max_length:,}"] = {
             name: f"{tokens / max_length / len(rows):.2%}" for name, rows in packings.items()
         }

@@ -65,7 +65,12 @@ def write_chats(folder: Path, count: int) -> tuple[Path, Path]:
 def with_seqshard(model: str, path: Path, cache: str) -> Callable[[], int]:
     data = {"train": path, "cache_dir": cache, "max_length": MAX_LENGTH, "overlong": "truncate"}
     recipe = make_recipe({"output_dir": cache, "model": {"name": model}, "data": data}, [], "benchmark")
-    return lambda: int(Inputs(recipe, False, lambda _: None).train_rows.packing.lengths.sum())
+
+    def prepare() -> int:
+        rows: Any = Inputs(recipe, False, lambda _: None).train_rows
+        return int(rows.packing.lengths.sum())
+
+    return prepare
 
 
 def with_trl(model: str, path: Path, cache: str) -> Callable[[], int]:

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import seqshard
 from benchmarks import ranks
 from benchmarks.agreement import OURS
-from benchmarks.report import Report
+from benchmarks.report import Report, Rows
 from benchmarks.timing import Spread, milliseconds, seconds, take_turns
 from seqshard.rollout import Sample, generate
 
@@ -86,7 +86,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         seconds(peer)
 
     times = {name: own.amax(1) for name, own in take_turns({OURS: roll} | peers(prompt), settings.rounds).items()}
-    rows = {
+    rows: Rows = {
         name: {"time / seqshard's": Spread.of(own / times[OURS]), **milliseconds(own)} for name, own in times.items()
     }
     rows[OURS] |= {"worst log-prob": error}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from benchmarks import llama, ranks
 from benchmarks.agreement import OURS, compare
 from benchmarks.allocation import MIB
-from benchmarks.report import Report
+from benchmarks.report import Report, Rows
 from benchmarks.steps import LIMITS
 from benchmarks.timing import Spread, milliseconds, step_seconds, take_turns
 
@@ -15,7 +15,8 @@ FACTOR, ALLOWED = 10, 11
 
 def run(settings: SimpleNamespace, report: Report) -> None:
     stock = llama.make_model(settings)
-    ours, work, rows = llama.ours(stock), {}, {}
+    ours, work = llama.ours(stock), {}
+    rows: Rows = {}
     for factor in (1, FACTOR):
         tokens, documents = factor * settings.tokens, factor * settings.documents
         batch, name = llama.make_batch(settings.vocabulary, tokens, documents), f"{tokens:,} tokens in {documents}"

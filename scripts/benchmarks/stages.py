@@ -44,7 +44,7 @@ def now(together: bool = True) -> float:
     return time.perf_counter()
 
 
-def gradient_norm(model: nn.Module) -> Tensor:
+def gradient_norm(model: Any) -> Tensor:
     return nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).float()
 
 
@@ -130,7 +130,8 @@ def compare(report: Report, lengths: list[int], settings: SimpleNamespace, folde
     rows = [torch.randint(VOCABULARY, (length,)).to(ranks.DEVICE) for length in lengths]
     stages = seqshard.init_mesh(pp=size)
     meshes = {f"pp={size}": stages, f"sp={size}": seqshard.init_mesh(sp=size), f"dp={size}": seqshard.init_mesh()}
-    steps = {STOCK: partial(stock_step, stock, rows), PEER: torch_step(copy.deepcopy(stock), rows, stages)}
+    steps: dict[str, Step] = {STOCK: partial(stock_step, stock, rows)}
+    steps[PEER] = torch_step(copy.deepcopy(stock), rows, stages)
     steps |= {name: our_step(copy.deepcopy(stock), rows, mesh, folder) for name, mesh in meshes.items()}
 
     norms = {name: step()[0] for name, step in steps.items()}

@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -32,7 +33,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     sizes = {name: bytes_of(contender, batch) for name, contender in contenders.items()}
     rows = {}
     for name, contender in contenders.items():
-        row = {"time": Spread.of(times[name] / perfect)}
+        row: dict[str, Any] = {"time": Spread.of(times[name] / perfect)}
         if ranks.SIZE > 1:
             averaged = Spread.of((times[name] + turns[AVERAGING].amax(1)) / perfect)
             row["with averaging"] = averaged if contender.sharded else None

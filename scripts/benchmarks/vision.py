@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +29,7 @@ TEXT = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10]},
 }
 _TOWER = {"hidden_size": 256, "intermediate_size": 768, "out_hidden_size": 512}
-TOWERS = {
+TOWERS: dict[str, dict[str, Any]] = {
     "qwen2_vl": {"embed_dim": 256, "hidden_size": 512},
     "qwen2_5_vl": {**_TOWER, "fullatt_block_indexes": [5]},
     "qwen3_vl": {**_TOWER, "deepstack_visual_indexes": [1, 3]},
