@@ -91,6 +91,22 @@ def test_lora_and_a_rank_without_a_token_are_exact(ranks):
     assert_matches_reference(ranks(3), model, make_documents([2], masked=0), step=liger_step)
 
 
+def greedy_tokens(mesh, model, uses_liger):
+    with liger_allowed(model), liger_calls() as calls:
+        if uses_liger:
+            apply_liger_layers(model, mesh.device)
+        seqshard.parallelize(model.to(mesh.device), mesh)
+        prompts = [document.ids.tolist() for document in DOCUMENTS]
+        results = seqshard.rollout.generate(model, prompts, max_new_tokens=3, temperature=0)
+    assert bool(calls) == uses_liger
+    return [list(samples[0].tokens) for samples in results]
+
+
+@pytest.mark.exhaustive
+def test_a_rollout_gives_the_same_tokens(ranks):
+    assert ranks(2).run(greedy_tokens, tiny(), True) == ranks(2).run(greedy_tokens, tiny(), False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["before loading", "before parallelize", "after parallelize"])
 def test_ligers_own_patch_never_runs_its_loss_in_the_place_of_ours(device, when):
