@@ -102,7 +102,7 @@ class _Tiled:
         def call(*tiles: Tensor) -> Tensor:
             values = others | dict(zip(keys, tiles, strict=True))
             positional = [values.pop(index) for index in range(count)]
-            return forward(*positional, **values)  # type: ignore[misc]
+            return forward(*positional, **values)  # type: ignore[arg-type]
 
         inputs = list(tensors.values())
         return run_in_tiles(Tiling(self.module, call, self._token_axis(inputs[0]), self.rows), *inputs)

@@ -36,7 +36,7 @@ class RecipeError(ValueError):
 class ModelSection(Section):
     name: str
     dtype: Literal["float32", "bfloat16"] = "float32"
-    loss_backend: Literal["auto", "torch", "triton"] = "auto"
+    loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
     activation_checkpointing: bool = False
     tile_tokens: Count | None = None
     offload_activations: SwitchOrShare = False

@@ -47,8 +47,8 @@ def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
 @pytest.mark.parametrize(
     ("levers", "growth"),
     [
-        (TILED, 2),
-        (OFFLOADED, 0),
+        pytest.param(TILED, 2, marks=pytest.mark.exhaustive),
+        pytest.param(OFFLOADED, 0, marks=pytest.mark.exhaustive),
         ({**TILED, "offload_activations": 0.5}, 1),
         ({**OFFLOADED, "keep_attention": True}, 0),
     ],

@@ -65,7 +65,7 @@ def test_levers_alone_and_together_match_the_reference(ranks, levers, reentrant)
 
 
 _DEFAULT_FAMILIES = ("gemma2", "gpt2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text")
-_OTHERS = ("cohere", "gemma3", "gpt_neox", "olmo2", "phi", "phi3", "qwen3", "apertus", *MOE_TYPES, *HYBRID_TYPES)
+_OTHERS = ("cohere", "gemma3_text", "gpt_neox", "olmo2", "phi", "phi3", "qwen3", "apertus", *MOE_TYPES, *HYBRID_TYPES)
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_reentrant_checkpoints_of_experts_match_the_reference(ranks, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lengths", [[1], []])
+@pytest.mark.parametrize("lengths", [[1], exhaustive([])])
 def test_a_rank_without_tokens_keeps_step(ranks, lengths):
     replicas = make_documents(lengths), DOCUMENTS
     assert_matches_reference(ranks(sp=2, dp=2), model_of("qwen3_moe"), *replicas, step=levered_step, **ALL_LEVERS)

@@ -1,5 +1,6 @@
 """Trainer and recipes keep `parallelize`'s memory options, and take the same steps with them."""
 
+import json
 from unittest.mock import patch
 
 import pytest
@@ -15,9 +16,10 @@ from tests.support.launchers import FSDP2, ZERO3, launcher
 from tests.support.levers import ALL_LEVERS
 from tests.support.models import tiny
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
-from tests.support.reference import assert_same_gradients
+from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
 from tests.support.stages import steps_in_one_process, train_in_stages
 from tests.support.training import assert_same_run
+from tests.trainer.methods.test_recipes import recipe_for
 
 CHECKPOINTS = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 KEYS = [f"model.{name}={value}" for name, value in {**ALL_LEVERS, "activation_checkpointing": True}.items()]
@@ -88,6 +90,24 @@ def test_a_recipes_keys_change_the_work_and_not_the_weights(ranks, tmp_path, nam
     assert counts["attentions"] == plain["attentions"]
     assert counts["tiles"] > plain["tiles"] == 0
     assert counts["fetches"] > plain["fetches"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["dpo", "reward", "grpo", "ppo"])
+def test_other_methods_log_the_same_steps(ranks, tmp_path, method):
+    save_tiny(tmp_path, "llama")
+
+    def run(folder, *keys):
+        recipe = recipe_for(tmp_path, method, f"output_dir={tmp_path / folder}", "train.optimizer=sgd", *keys)
+        message, counts = ranks(sp=2).run(counted, fine_tune, [recipe])[0]
+        assert message is None
+        history = json.loads((recipe.output_dir / "trainer_state.json").read_text())["log_history"]
+        return [entry[key] for entry in history if "grad_norm" in entry for key in ("loss", "grad_norm")], counts
+
+    (expected, _), (actual, counts) = run("plain"), run("levers", *KEYS, "model.tile_tokens=50")
+    assert any(expected) and counts["tiles"] > 0 and counts["fetches"] > 0
+    assert actual == pytest.approx(expected, rel=5e-5, abs=LOSS_TOLERANCE)
 
 
 @pytest.mark.parametrize(("text", "value"), [("true", True), ("false", False), ("1", 1.0), ("0.25", 0.25)])
