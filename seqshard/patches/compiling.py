@@ -40,7 +40,7 @@ def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any)
 
 def _without_duck_sizes(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo would tie sizes that are equal by chance, such as a shard's length and start, and then recompile."""
-    with shape_config.patch(use_duck_shape=False):
+    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         return compiled(*args, **kwargs)
 
 

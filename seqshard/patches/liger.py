@@ -58,7 +58,7 @@ def apply_liger_layers(
         # It would also bring Liger's fused experts, whose products round fp32 to TF32.
         options.setdefault("swiglu", False)
     repair = Repairs(model)
-    with _undone_on_error(*map(vars, model.modules()), *_files_of(model)):
+    with _undone_on_error(*(vars(module) for module in model.modules()), *_files_of(model)):
         apply(model=model, **options)
         _check_activations(model)
     repair()
