@@ -41,6 +41,8 @@ class ModelSection(Section):
     tile_tokens: Count | None = None
     offload_activations: SwitchOrShare = False
     keep_attention: bool = False
+    liger_layers: bool = False
+    compile_layers: bool = False
 
 
 class DataSection(Section):

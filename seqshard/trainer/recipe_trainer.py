@@ -86,6 +86,9 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         remove_unused_columns=False,
         dataloader_num_workers=recipe.data.workers,
         ddp_find_unused_parameters=False,
+        use_liger_kernel=recipe.model.liger_layers,
+        torch_compile=recipe.model.compile_layers,
+        tf32=False if recipe.model.compile_layers else None,  # torch_compile would turn it on
         # Trainer writes this into the config that it saves. No training forward builds a cache.
         use_cache=getattr(config, "use_cache", True),
         **{checkpointing: recipe.model.activation_checkpointing},

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from seqshard.trainer.recipe_trainer import training_arguments
 from tests.support.launchers import assert_sharded, launched, launcher
 from tests.support.liger import liger_allowed, liger_calls
 from tests.support.models import tiny
+from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.steps import raised_by
 from tests.support.training import SAMPLES, assert_same_run, make_trainer, one_process
 
@@ -72,6 +74,34 @@ def test_stages_compile_their_layers(ranks, tmp_path):
 @exhaustive
 def test_an_accelerate_config_compiles_the_layers_too(ranks, tmp_path):
     assert_trains_exactly(ranks(2), tmp_path, {"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"})
+
+
+def recipe_arguments(mesh, recipe):
+    with launched({}):
+        args = training_arguments(recipe, mesh, tiny().config)
+    return args.use_liger_kernel, args.torch_compile
+
+
+@slow
+@pytest.mark.parametrize(("key", "expected"), [("liger_layers", (True, False)), ("compile_layers", (False, True))])
+def test_a_recipes_keys_set_the_arguments(ranks, tmp_path, key, expected):
+    recipe = recipe_in(tmp_path, "smollm2-135m", f"model.{key}=true")
+    assert ranks(2).run(recipe_arguments, recipe) == [expected] * 2
+
+
+def fine_tune_with_liger(mesh, recipe):
+    with liger_allowed(tiny()), liger_calls() as calls:
+        return fine_tune(mesh, [recipe]), len(calls)
+
+
+@extras
+@exhaustive
+def test_a_recipe_trains_with_ligers_layers_and_loss(ranks, tmp_path):
+    save_tiny(tmp_path, "llama", num_hidden_layers=1)
+    (tmp_path / "rows.jsonl").write_text('{"text": "A short line."}\n')
+    keys = "model.liger_layers=true", "model.loss_backend=liger", "data.eval=null", "train.max_steps=1"
+    recipe = recipe_in(tmp_path, "smollm2-135m", "sp=2", f"data.train={tmp_path}/rows.jsonl", *keys)
+    assert ranks(2).run(fine_tune_with_liger, recipe) == [(None, 3)] * 2
 
 
 def refusal(mesh, folder, **arguments):
