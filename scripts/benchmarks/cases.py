@@ -88,14 +88,14 @@ CASES = {
         "a Llama step against a perfect split",
         "step",
         "all",
-        SMALL | PEERS | {"tokens": 4096, "rounds": 7},
+        SMALL | PEERS | {"tokens": 4096, "rounds": 15},
         LLAMA_8B | {"tokens": 16384, "rounds": 3},
     ),
     "uneven": Case(
         "the same with 9 heads and 3 key heads",
         "step",
         "all",
-        SMALL | PEERS | {"hidden": 576, "heads": 9, "key_heads": 3, "tokens": 4096, "rounds": 7},
+        SMALL | PEERS | {"hidden": 576, "heads": 9, "key_heads": 3, "tokens": 4096, "rounds": 15},
         {"layers": 4, "hidden": 1152, "head_size": 128, "mlp": 3072, "vocabulary": 32768, "tokens": 32768},
     ),
     "memory": Case(

@@ -96,6 +96,8 @@ def makers(stock: Any, settings: SimpleNamespace) -> Makers:
             if ranks.SIZE > 1:
                 found["DeepSpeed"] = lambda: deepspeed(twin(stock), tiled_loss=False, tiled_mlp=False)
             found["DeepSpeed, tiled loss"] = lambda: deepspeed(twin(stock), tiled_loss=True, tiled_mlp=False)
+            rows = 2048 if ranks.ON_GPU else 256
+            found[f"DeepSpeed, loss in tiles of {rows}"] = lambda: deepspeed(twin(stock), True, False, loss_rows=rows)
         tile = settings.tile_tokens if saves_memory else None
         found[DEEPSPEED_TILED] = lambda: deepspeed(twin(stock), tiled_loss=True, tiled_mlp=True, tile_tokens=tile)
     return found

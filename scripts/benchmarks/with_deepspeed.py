@@ -17,17 +17,20 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from benchmarks import ranks
 from benchmarks.agreement import Unavailable
 from benchmarks.steps import Batch, Contender
-
-# As many rows of logits as seqshard holds at a time.
-LOSS_TILE_ROWS = 2048 if ranks.ON_GPU else 256
+from seqshard.loss.chunks import default_chunk_rows
 
 
-def deepspeed(model: Any, tiled_loss: bool, tiled_mlp: bool, tile_tokens: int | None = None) -> Contender:
-    """On one rank there is no exchange, and only the tiles are left. By default a tile is a square."""
+def deepspeed(
+    model: Any, tiled_loss: bool, tiled_mlp: bool, tile_tokens: int | None = None, loss_rows: int | None = None
+) -> Contender:
+    """On one rank there is no exchange, and only the tiles are left.
+
+    By default an MLP's tile is a square, and the loss's has as many rows as seqshard's chunk.
+    """
     library = _library()
     for layer in model.model.layers if tiled_mlp else ():
         layer.mlp.forward = partial(_tiled_mlp, layer.mlp, tile_tokens or model.config.hidden_size)
-    contender = Contender(model, sharded=True, loss=partial(_loss, tiled_loss))
+    contender = Contender(model, sharded=True, loss=partial(_loss, tiled_loss, loss_rows))
     if ranks.SIZE > 1:
         contender.patches = partial(_as_sdpa, _ulysses_attention(library, model))
     return contender
@@ -77,7 +80,7 @@ def _tiled_mlp(mlp: nn.Module, tile_tokens: int, hidden: Tensor) -> Tensor:
     return _library().TiledMLP.apply(type(mlp).forward, mlp, hidden, tiles, list(mlp.parameters()))
 
 
-def _loss(tiled: bool, model: Any, batch: Batch) -> Tensor:
+def _loss(tiled: bool, loss_rows: int | None, model: Any, batch: Batch) -> Tensor:
     """Of one document whose tokens are all targets. It is cut as DeepSpeed's data loader cuts it."""
     tokens = batch["input_ids"].shape[1]
     if tokens % ranks.SIZE:
@@ -95,7 +98,8 @@ def _loss(tiled: bool, model: Any, batch: Batch) -> Tensor:
         return F.cross_entropy(logits, targets.flatten(), reduction="sum") * (ranks.SIZE / (tokens - 1))
 
     if tiled:
-        tiles, weights = math.ceil(ids.shape[1] / LOSS_TILE_ROWS), [model.lm_head.weight]
+        weights = [model.lm_head.weight]
+        tiles = math.ceil(ids.shape[1] / (loss_rows or default_chunk_rows(*weights)))
         local = _library().TiledFusedLogitsLoss.apply(share, model, hidden, targets, None, tiles, weights, "sum")
     else:
         local = share(model, hidden, targets)

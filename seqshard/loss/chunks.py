@@ -11,10 +11,10 @@ from torch import Tensor
 from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
 from seqshard.parallel.scratch import scratch
 
-_CPU_CHUNK_ROWS = 256
+# A chunk has the most of these rows that fit these bytes, or else the fewest.
+_CPU_CHUNKS = (1024, 512, 256), 2**25
+_ACCELERATOR_CHUNKS = (4096, 2048), 5 * 2**28
 _CPU_TILE_COLUMNS = 1024
-_ACCELERATOR_CHUNK_ROWS = (4096, 2048)
-_ACCELERATOR_CHUNK_BYTES = 5 * 2**28
 
 
 class Term(NamedTuple):
@@ -64,7 +64,7 @@ class ChunkLoop:
         self._weights = [term.weight.to(dtype) for term in projection.terms]
         self._bias = None if projection.bias is None else projection.bias.to(dtype)
         self._rows = rows
-        self._chunk_rows = chunk_rows or _default_chunk_rows(self._weights[0])
+        self._chunk_rows = chunk_rows or default_chunk_rows(self._weights[0])
         self._operands, self._wanted = projection.operands, wanted
         self._totals: list[Tensor | None] = [None] * len(wanted)
 
@@ -147,16 +147,16 @@ class ChunkLoop:
         return operand.new_zeros(operand.shape, dtype=accumulator_dtype(self._weights[0].dtype))
 
 
-def _default_chunk_rows(weight: Tensor) -> int:
-    if weight.is_cpu:
-        return _CPU_CHUNK_ROWS
-    large, small = _ACCELERATOR_CHUNK_ROWS
-    return large if large * len(weight) * weight.element_size() <= _ACCELERATOR_CHUNK_BYTES else small
+def default_chunk_rows(weight: Tensor) -> int:
+    choices, most_bytes = _CPU_CHUNKS if weight.is_cpu else _ACCELERATOR_CHUNKS
+    return next((rows for rows in choices if rows * len(weight) * weight.itemsize <= most_bytes), choices[-1])
 
 
 def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     # A CPU's BLAS is faster on tiles of the vocabulary that stay in its cache than on one very wide product.
-    width = _CPU_TILE_COLUMNS * torch.get_num_threads() if weight.is_cpu else len(weight)
+    # Each tile packs the features anew, so a taller chunk takes wider ones.
+    columns = max(_CPU_TILE_COLUMNS, 4 * len(logits))
+    width = columns * torch.get_num_threads() if weight.is_cpu else len(weight)
     for start in range(0, len(weight), width):
         tile = slice(start, start + width)
         if bias is None:

@@ -21,8 +21,11 @@ _LOG_OF_ZERO = -1000.0
 def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStatistics:
     log_probs = logits.new_empty(len(logits), dtype=accumulator_dtype(logits.dtype))
     entropy = torch.empty_like(log_probs) if with_entropy else None
+    spare = None  # one for all strips, because a CPU pays for each fresh page
     for rows in _strips(logits):
-        all_log_probs = _transformed(logits[rows], transform).log_softmax(1)
+        scores = _transformed(logits[rows], transform)
+        spare = torch.empty_like(scores) if spare is None else spare[: len(scores)]
+        all_log_probs = torch.log_softmax(scores, 1, out=spare)
         log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
         if entropy is not None:
             entropy[rows] = -_probabilities_(all_log_probs).mul_(all_log_probs).sum(1)
@@ -39,19 +42,20 @@ def gradient_(
     target_weights = (upstream.log_probs * transform.slope)[:, None]
     for rows in _strips(logits):
         scores = _transformed(logits[rows], transform)
+        capped_slopes = None if transform.cap is None else 1 - (scores / transform.cap).square_()
         # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
         if upstream.entropy is None or statistics.entropy is None:
-            gradient = scores.softmax(1).mul_(-target_weights[rows])
+            gradient = torch.softmax(scores, 1, out=scores).mul_(-target_weights[rows])
         else:
-            all_log_probs = scores.log_softmax(1)
+            all_log_probs = torch.log_softmax(scores, 1, out=scores)
             probabilities = _probabilities_(all_log_probs)
             weights = all_log_probs.add_(statistics.entropy[rows, None])
             weights.mul_(-transform.slope * upstream.entropy[rows, None]).sub_(target_weights[rows])
             gradient = probabilities.mul_(weights)
         gradient.scatter_add_(1, targets[rows, None], target_weights[rows])
-        if transform.cap is not None:
-            gradient *= 1 - (scores / transform.cap).square_()
-        logits[rows] = gradient
+        if capped_slopes is not None:
+            gradient *= capped_slopes
+        logits[rows] = gradient  # nothing to copy where all of it was done in place
 
 
 def _strips(logits: Tensor) -> Iterator[slice]:

@@ -81,7 +81,7 @@ def hard_step(mesh, model, batches, backend, reentrant):
     """With the `rope_deltas` that decoding leaves, and in chunks so small that ranks differ in their number."""
     model.model.rope_deltas = torch.tensor([[-7]])
     prepare = None if reentrant is None else partial(checkpointed, reentrant=reentrant)
-    with mock.patch("seqshard.loss.chunks._CPU_CHUNK_ROWS", 8):
+    with mock.patch("seqshard.loss.chunks._CPU_CHUNKS", ((8,), 0)):
         return sharded_step(mesh, model, batches, backend, prepare)
 
 
