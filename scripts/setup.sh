@@ -18,8 +18,10 @@ if [[ ! -x .venv/bin/pip ]]; then
     "$python" -m venv .venv
 fi
 echo "Installing into .venv; the first time takes a few minutes." >&2
-if ! .venv/bin/python -m pip install --editable ".${extra:+[$extra]}" > .venv/install.log 2>&1; then
+if ! .venv/bin/python -m pip install --no-compile --editable ".${extra:+[$extra]}" > .venv/install.log 2>&1; then
     tail -n 40 .venv/install.log >&2
     exit 1
 fi
+# pip would compile on one core, and the packages' own tests too. Some ship templates that are not valid Python.
+.venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 echo "$wanted" > "$stamp"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.crossings import Crossings
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
 
 # Of queries. A larger tile means fewer launches, but scores more keys that are outside each query's window.
@@ -103,11 +104,11 @@ class BlockTables:
             # A rank without a block compresses a filler, so that every rank calls the same modules.
             numbers = offsets[local][ends[local]] // blocking.rate if own else torch.zeros(1, dtype=torch.long)
             members = blocking.members(tokens[ends[local]], numbers) if own else numbers.repeat(1, blocking.span)
-            self.numbers, self.members = (table.to(device, non_blocking=True) for table in (numbers, members))
+            self.numbers, self.members = (send_ahead(table, device) for table in (numbers, members))
 
         bounds = torch.stack([tokens - offsets[local].clamp(max=window - 1), tokens + 1, firsts, stops])
         tiles = _tiles(bounds, CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE)
-        self.sight = Sight(tiles, bounds[..., None].to(device, non_blocking=True))
+        self.sight = Sight(tiles, send_ahead(bounds[..., None], device))
 
     def fetch(self, own: Tensor) -> Tensor:
         """[own blocks, ...] -> the blocks that this rank's queries see. Those of other documents are not sent."""

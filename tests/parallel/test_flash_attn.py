@@ -90,6 +90,8 @@ def test_each_installed_generation_is_as_accurate_as_attention_written_out(devic
     able = [name for name, off in installed_generations().items() if choose_generation({name: off}, workload, scoring)]
     chosen = flash_kernel(half[0], shapes[2][2], scoring)
     assert chosen.generation in able if able else chosen is None
+    if not able:
+        pytest.skip("no installed flash-attn has these features")
     for generation in able:
         for ours, stock, expected in zip(results(FlashKernel(generation), half), rounded, exact, strict=True):
             assert relative_error(ours, expected) <= max(1.5 * relative_error(stock, expected), 2**-7)
