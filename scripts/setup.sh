@@ -23,5 +23,5 @@ if ! .venv/bin/python -m pip install --no-compile --editable ".${extra:+[$extra]
     exit 1
 fi
 # pip would compile on one core, and the packages' own tests too. Some ship templates that are not valid Python.
-.venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
+.venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib seqshard || true
 echo "$wanted" > "$stamp"

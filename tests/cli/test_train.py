@@ -53,7 +53,7 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
         ([], "--ranks 2"),
         (["--ranks", 2, "data.train=recipe.yaml"], "recipe.yaml, line 2: this is not one JSON object"),
         (["sp=1", "output_dir=model"], "model already holds a model"),
-        (["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
+        pytest.param(["sp=1", "output_dir=train.jsonl/out"], "cannot be written", marks=pytest.mark.exhaustive),
         (["sp=1", "model.name=./absent"], "cannot be loaded"),
     ],
 )

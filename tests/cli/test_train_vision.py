@@ -61,6 +61,7 @@ def vision_project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.exhaustive
 def test_a_model_learns_to_name_the_colour_of_pictures_that_it_has_not_seen(vision_project):
     assert "dp=1, sp=2" in python(vision_project, *TRAIN, "--ranks", 2).stdout
     assert not list(vision_project.glob("out/.*"))

@@ -40,12 +40,9 @@ def spilled_bytes(cubin):
     return int(stack) + int(local)
 
 
-def main(name):
-    for kernel, dtype, capped, entropy in itertools.product(
-        (triton_rows.statistics_kernel, triton_rows.gradient_kernel),
-        ("bf16", "fp16", "fp32"),
-        *[(False, True)] * 2,
-    ):
+def main(name, dtype):
+    kernels = (triton_rows.statistics_kernel, triton_rows.gradient_kernel)
+    for kernel, capped, entropy in itertools.product(kernels, (False, True), (False, True)):
         assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy).asm
         assert assembly["hsaco" if name == "gfx942" else "cubin"]
         assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), "registers spill"
@@ -54,4 +51,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

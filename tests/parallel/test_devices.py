@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from seqshard.parallel import flash_attn
 from seqshard.parallel import scratch as module
-from seqshard.parallel.attention import flash_attention
 from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import find_documents
@@ -144,7 +144,8 @@ def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, m
     for library in ("flash_attn", "fla.modules.causal_conv1d", "fla.ops.cp", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, library, SimpleNamespace(**dict.fromkeys(names, kernel)))
     crossings = Crossings(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
-    flash_attention(states, states, states, crossings.pieces, Scoring(1.0))
+    monkeypatch.setattr(flash_attn, "_varlen_function", flash_attn._varlen_function.__wrapped__)  # or it keeps ours
+    flash_attn.FlashKernel(2)(states, states, states, crossings.pieces, Scoring(1.0))
     fla_convolution(states, states, crossings.pieces)
     fla_delta_rule(*[states] * 5, crossings)
     assert seen == [1, 1, 1]

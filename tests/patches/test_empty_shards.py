@@ -103,17 +103,18 @@ def long_run(mesh, model, steps):
 
 
 @pytest.mark.slow
-def test_two_hundred_steps_with_idle_replicas_stay_finite_and_start_as_one_process(ranks):
+@pytest.mark.parametrize("taken", [20, pytest.param(STEPS, marks=pytest.mark.exhaustive)])
+def test_many_steps_with_idle_replicas_stay_finite_and_start_as_one_process(ranks, taken):
     model, steps = tiny("qwen3_5_moe"), drawn_steps()
     idle = [[any(replica is case for case in IDLE_REPLICAS.values()) for replica in step] for step in steps]
     assert sum(map(sum, idle)) == pytest.approx(2 * STEPS / 3, rel=0.1)
-    assert any(map(all, idle)) and any(map(any, idle[:COMPARED_STEPS]))
+    assert any(map(all, idle[:taken])) and any(map(any, idle[:COMPARED_STEPS]))
 
-    results = ranks(2, 2).run(long_run, model, [[collate(*replica)[0] for replica in step] for step in steps])
+    results = ranks(2, 2).run(long_run, model, [[collate(*replica)[0] for replica in step] for step in steps[:taken]])
     history, change = results[0]
     assert all(rank_history == history for rank_history, _ in results)
-    assert len(history) == STEPS and torch.tensor(history).isfinite().all()
-    assert sum(history[-40:]) < 0.8 * sum(history[:40])
+    assert len(history) == taken and torch.tensor(history).isfinite().all()
+    assert taken < STEPS or sum(history[-40:]) < 0.8 * sum(history[:40])
 
     expected = sgd_run(model, (mean_loss(model, first + second) for (first, _), (second, _) in steps[:COMPARED_STEPS]))
     assert history[:COMPARED_STEPS] == pytest.approx(expected[0], abs=LOSS_TOLERANCE)

@@ -22,8 +22,10 @@ ALL = ("advantages", "old_log_probs", "reference_log_probs")
 
 
 def cispo(log_probs, entropy, advantages, old_log_probs):
-    ratios = (log_probs - old_log_probs).exp().detach()
-    return -ratios.clamp(max=1.3) * advantages * log_probs + 0.1 * entropy.sqrt(), {"ratio": ratios}
+    # CISPO's gradient. With the log-prob itself as the factor, a token-sum would have five times the ratios' rounding.
+    log_ratios = log_probs - old_log_probs
+    ratios = log_ratios.exp().detach()
+    return -ratios.clamp(max=1.3) * advantages * log_ratios + 0.1 * entropy.sqrt(), {"ratio": ratios}
 
 
 class Kind(NamedTuple):

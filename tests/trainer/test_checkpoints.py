@@ -79,7 +79,9 @@ def unbroken(ranks, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO1, ZERO2, ZERO3])
+@pytest.mark.parametrize(
+    "name", ["ddp", FSDP2, pytest.param("zero1", marks=[*ZERO1.marks, pytest.mark.exhaustive]), ZERO2, ZERO3]
+)
 def test_a_checkpoint_moves_between_meshes_and_ways_of_sharding(ranks, tmp_path, unbroken, name):
     model, folder = unbroken
     ranks(2, 2).run(run, launcher(name), model, tmp_path, folder / "checkpoint-2")

@@ -35,7 +35,7 @@ def in_the_named_half(completion_ids, low):
     ]
 
 
-@pytest.mark.parametrize("kind", ["GRPO", "PPO"])
+@pytest.mark.parametrize("kind", ["GRPO", pytest.param("PPO", marks=pytest.mark.exhaustive)])
 def test_a_reward_that_depends_on_the_prompt_rises(ranks, tmp_path, kind):
     """A policy that ignores the prompt gets 0.5."""
     records = [
