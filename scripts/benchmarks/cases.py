@@ -109,7 +109,7 @@ CASES = {
         "time and peak memory against length, with checkpointing",
         "lengths",
         "all",
-        SMALL | PEERS | {"lengths": [1024, 2048, 4096, 8192], "tile_tokens": 256, "rounds": 1},
+        SMALL | PEERS | {"lengths": [1024, 2048, 4096, 8192], "tile_tokens": 256, "rounds": 3},
         _llama(4, 1024, 8, 2, 128, 4096, 128256)
         | {"lengths": [8192, 16384, 32768, 65536], "tile_tokens": 8192, "rounds": 3},
     ),

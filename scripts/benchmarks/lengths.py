@@ -37,7 +37,9 @@ def measure(report: Report, contenders: dict[str, Contender], settings: SimpleNa
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
-    contenders = llama.build(report, llama.makers(llama.make_model(settings, checkpointed=True), settings))
+    stock = llama.make_model(settings, checkpointed=True)
+    kept = {f"{OURS}, attention kept": partial(llama.ours, stock, keep_attention=True)}
+    contenders = llama.build(report, llama.makers(stock, settings) | kept)
     # A GPU's libraries choose and compile their kernels by size.
     contenders = llama.warm_up(report, contenders, settings, min(settings.lengths) if ranks.ON_GPU else None)
     for tokens in sorted(set(settings.lengths)):

@@ -22,14 +22,19 @@ def draw(record: dict[str, Any], path: Path) -> None:
         raise ValueError("lengths ended before it had any figures, so there is nothing to draw. Run it again.")
     figure = Figure((10, 4.4), layout="constrained")
     memory, time = figure.subplots(1, 2)
-    for name in next(iter(tables.values())):
+    shortest = tables[min(tables)]
+    # A CPU's times say more about the machine than about the code.
+    on_cpu = record["machine"]["device"] == "cpu"
+    unit = min(row["ms"]["median"] for row in shortest.values()) if on_cpu else 1
+    for name in shortest:
         points = {tokens: rows[name] for tokens, rows in tables.items() if name in rows}
         is_ours, stops = name.startswith("seqshard"), len(points) < len(tables)
         style = {"linestyle": "-" if is_ours else "--", "marker": "o" if is_ours else "s", "markersize": 4}
         label = f"{name} (runs no longer row)" if stops else name
         memory.plot([*points], [row["MiB"] for row in points.values()], label=label, **style)
-        time.plot([*points], [row["ms"]["median"] for row in points.values()], **style)
-    for axes, title in ((memory, "A rank's peak beyond weights and gradients, MiB"), (time, "Time of a step, ms")):
+        time.plot([*points], [row["ms"]["median"] / unit for row in points.values()], **style)
+    timed = "Time of a step, over the fastest at the shortest length" if on_cpu else "Time of a step, ms"
+    for axes, title in ((memory, "A rank's peak beyond weights and gradients, MiB"), (time, timed)):
         axes.set(xscale="log", yscale="log", xlabel="Tokens in one document")
         axes.set_title(title, fontsize="medium")
         axes.set_xticks([*tables], [f"{tokens:,}" for tokens in tables])

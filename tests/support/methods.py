@@ -31,10 +31,6 @@ def policy(model_type="llama", **overrides):
     """A sixth of its tokens end a response, so that some end at once and some never."""
     model = tiny(model_type, **overrides, **({} if model_type in ALL_VISION_TYPES else {"vocab_size": 259}))
     model.generation_config.eos_token_id = [END, *range(200, 243)]
-    for name, weight in model.named_parameters():
-        # Near 1, fp32 would round a gain's small change by more than the limit.
-        if "visual" in name and "norm" in name:
-            weight.data *= 0.5
     return model
 
 

@@ -129,8 +129,11 @@ def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, s
     [("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5"), pytest.param("zero3", "qwen2_5_vl", marks=ZERO3.marks)],
 )
 def test_grpo_with_experts_and_with_images(ranks, tmp_path, name, model_type):
-    records = prompts(images=model_type != "qwen3_moe")
-    assert_online_run(ranks, tmp_path, name, "GRPO", policy(model_type), records, kl_coefficient=0.1)
+    model, records = policy(model_type), prompts(images=model_type != "qwen3_moe")
+    if model_type == "qwen2_5_vl":  # near 1, fp32 would round its gains' small change by more than the limit
+        for weight_name, weight in model.named_parameters():
+            weight.data *= 0.5 if "visual" in weight_name and "norm" in weight_name else 1
+    assert_online_run(ranks, tmp_path, name, "GRPO", model, records, kl_coefficient=0.1)
 
 
 def grpo_by_trl(mesh, model, folder, responses, settings):
