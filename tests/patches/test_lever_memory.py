@@ -1,5 +1,7 @@
 """What the levers save, and the streams and pinned memory of offloading."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -31,7 +33,8 @@ def peak_in_hidden_states(layers, **levers):
     """Of the tensors as large as a layer's keys. The smaller are weights' gradients, tiles and positions."""
     model = with_levers(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **levers)
     batch, size = collate(make_documents([TOKENS]))[0], TOKENS * HIDDEN * 4
-    with LiveBytes(smallest=size // 4) as live:
+    # The head's chunk does not grow with the length, and is here to be as small as a tile.
+    with patch("seqshard.loss.chunks._CPU_CHUNKS", ((128,), 0)), LiveBytes(smallest=size // 4) as live:
         model(**batch).loss.backward()
     return live.peak / size
 
