@@ -199,6 +199,7 @@ def test_auto_takes_triton_on_a_gpu_and_torch_on_a_cpu():
     assert select_backend("auto", torch.device("cpu")).__name__.endswith("torch_rows")
 
 
+@pytest.mark.slow
 def test_triton_on_a_cpu_is_refused_unless_it_is_interpreted():
     source = """
         import pytest, torch, seqshard

@@ -89,6 +89,7 @@ def convolve_drawn_cases(mesh):
 
 
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
     ranks(sp).run(convolve_drawn_cases)
 
@@ -107,6 +108,7 @@ def scan_drawn_cases(mesh):
 
 
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_the_delta_rule_equals_each_document_alone_for_any_lengths_and_chunks(ranks, sp):
     ranks(sp).run(scan_drawn_cases)
 

@@ -67,6 +67,7 @@ def exchange_drawn_cases(mesh):
 
 
 @pytest.mark.parametrize("sp", [2, 3, 4])
+@pytest.mark.slow
 def test_ulysses_equals_dense_attention_for_any_heads_and_lengths(ranks, sp):
     ranks(sp).run(exchange_drawn_cases)
 

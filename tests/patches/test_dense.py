@@ -22,6 +22,7 @@ def replicas(dp):
 
 
 @pytest.mark.parametrize("model_type", sorted(FAMILIES))
+@pytest.mark.slow
 def test_every_registered_family_is_exact(ranks, model_type):
     model = tiny(model_type)
     for name, parameter in model.named_parameters():

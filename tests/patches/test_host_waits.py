@@ -81,6 +81,7 @@ def step_without_waits(mesh, model, batch):
 
 @pytest.mark.parametrize("sp", [1, 2])
 @pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.slow
 def test_no_layer_waits_for_the_device(ranks, model_type, sp):
     model = tiny(model_type, **MODELS[model_type])
     ranks(sp=sp).run(step_without_waits, model, collate(make_documents([5, 19, 3]))[0])

@@ -41,6 +41,7 @@ def per_token_step(mesh, model, replicas, backend):
 
 @both_backends
 @every_mesh
+@pytest.mark.slow
 def test_an_objective_built_from_log_probs_and_entropy_is_exact(ranks, sp, dp, backend):
     model, replicas = tiny("gemma2"), [make_documents([9, 1, 13]), make_documents([3], masked=0)][:dp]
     results = ranks(sp, dp).run(per_token_step, model, replicas, backend)

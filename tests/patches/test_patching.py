@@ -23,6 +23,7 @@ DOCUMENTS = make_documents([13, 1, 9])
 @both_backends
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
+@pytest.mark.slow
 def test_activation_checkpointing_is_exact(ranks, model_type, reentrant, backend):
     prepare = partial(checkpointed, reentrant=reentrant)
     assert_matches_reference(ranks(2, 2), tiny(model_type), DOCUMENTS, [], prepare=prepare, backend=backend)

@@ -102,6 +102,7 @@ def assert_case_is_exact(ranks, model_type, case, backend="torch", reentrant=Non
 
 
 @every_family
+@pytest.mark.slow
 def test_images_videos_and_text_in_one_packed_row_are_exact(ranks, model_type):
     assert_case_is_exact(ranks(sp=2), model_type, CASES[0])
 

@@ -49,6 +49,7 @@ def edge_case(model_type):
 
 @both_backends
 @pytest.mark.parametrize("model_type", VISION_TYPES)
+@pytest.mark.slow
 def test_targets_across_shard_edges_are_kept(ranks, model_type, backend):
     model, document = edge_case(model_type)
     actual = ranks(sp=SP).run(sharded_step, model, [collate([document])[0]], backend)[0]

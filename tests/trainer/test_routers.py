@@ -55,6 +55,7 @@ def assert_same_routed_run(results, model, forward_size, coefficient=0.7):
     ("model_type", "sp", "dp", "reentrant"),
     [("qwen3_moe", 2, 2, True), ("qwen3_next", 2, 2, False), ("gpt_oss", 1, 4, False), ("mixtral", 1, 1, True)],
 )
+@pytest.mark.slow
 def test_steps_and_logs_equal_one_process_to_an_epochs_uneven_end(ranks, tmp_path, model_type, sp, dp, reentrant):
     model = tiny(model_type)
     options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
