@@ -7,7 +7,7 @@ import pytest
 from seqshard.patches.family import FAMILIES
 from tests.support.batches import FORMS, make_documents
 from tests.support.commands import ROOT
-from tests.support.models import tiny
+from tests.support.models import CORE_TYPES, tiny
 from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, both_backends, every_mesh
 
 MAIN_TYPES = [
@@ -21,7 +21,7 @@ def replicas(dp):
     return [make_documents(lengths, seed=seed) for seed, lengths in enumerate(LENGTHS[:dp])]
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES))
+@pytest.mark.parametrize("model_type", CORE_TYPES)
 @pytest.mark.slow
 def test_every_registered_family_is_exact(ranks, model_type):
     model = tiny(model_type)

@@ -10,6 +10,15 @@ from tests.support.vision import ALL_VISION_TYPES, tiny_vision_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 67
+# The model types that `tiny` builds. The others are shrunk and checked by `seqshard verify`.
+CORE_TYPES = (
+    *("apertus", "arcee", "cohere", "cohere2", "cwm", "deepseek_v3", "deepseek_v4", "ernie4_5", "exaone4", "gemma"),
+    *("gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "glm4v_moe", "gpt2", "gpt_bigcode", "gpt_neox"),
+    *("gpt_oss", "granite", "helium", "llama", "ministral", "ministral3", "mistral", "mixtral", "olmo", "olmo2"),
+    *("olmo3", "opt", "phi", "phi3", "qwen2", "qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe"),
+    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "seed_oss"),
+    *("smollm3", "starcoder2", "vaultgemma"),
+)
 
 _SIZES = {
     "vocab_size": VOCABULARY,
