@@ -1,6 +1,11 @@
 """The errors that seqshard raises in place of a wrong result."""
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, to quote within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 class UnsupportedModelError(ValueError):
     """The model cannot be split along the sequence with exact results."""
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from transformers.integrations import deepspeed
 
 from seqshard.data.digests import files_digest
+from seqshard.errors import first_line
 from seqshard.parallel.mesh import init_mesh
 from seqshard.patches.family import registered_family
 from seqshard.patches.inspection import head_of, is_classifier, is_saved_classifier
@@ -43,7 +44,7 @@ def load_model(
     if dist.get_rank() == 0:  # Trainer sends the others their shards
         return load()
     with init_empty_weights(include_buffers=False):
-        model = auto_class.from_config(deepcopy(config), dtype=dtype)
+        model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
     model.tie_weights()
     return model
 
@@ -125,8 +126,7 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
     try:
         return get_peft_model(model, config)
     except (TypeError, ValueError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise RecipeError(f"PEFT refuses the lora keys ({reason}). Name other modules.") from None
+        raise RecipeError(f"PEFT refuses the lora keys ({first_line(error)}). Name other modules.") from None
 
 
 def _matches(endings: list[str], names: list[str], key: str) -> list[str]:

@@ -35,6 +35,7 @@ class RecipeError(ValueError):
 
 class ModelSection(Section):
     name: str
+    trust_remote_code: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
     activation_checkpointing: bool = False

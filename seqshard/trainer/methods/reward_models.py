@@ -12,7 +12,7 @@ from seqshard.data.encoding import Encoder
 from seqshard.data.formats import Text
 from seqshard.data.json_text import decoded_items
 from seqshard.data.packing import collate_rows
-from seqshard.errors import BatchError, RewardError
+from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.roll_call import RollCall, together
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.batch import count_batch
@@ -73,10 +73,9 @@ class RewardModel:
             tools = decoded_items(fields["tools"], "tools") if fields.get("tools") else None
             text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except (TemplateError, TypeError, ValueError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
             raise RewardError(
-                f"The reward model's tokenizer cannot write {response} as a chat ({reason}). Save it with the chat "
-                "template that it was trained with."
+                f"The reward model's tokenizer cannot write {response} as a chat ({first_line(error)}). Save it with "
+                "the chat template that it was trained with."
             ) from None
         ids = np.array(tokenizer(text, add_special_tokens=False)["input_ids"], dtype=np.int32)
         return Document(ids, np.zeros(len(ids), dtype=bool))
