@@ -1,10 +1,15 @@
 import atexit
+import contextlib
 import gc
 import os
 import shutil
 import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# gloo's polling thread spins while the thread that it interrupted holds a lock. Where ranks outnumber the cores, a
+# collective is four times as fast if waking a thread interrupts no other. Every process that a test starts inherits it.
+with contextlib.suppress(AttributeError, OSError):  # only Linux has the policy
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # seqshard's token cache is in here too. The ranks and commands that tests start inherit it.
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="seqshard-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
