@@ -29,7 +29,7 @@ import pytest  # noqa: E402
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.matrix import left_out  # noqa: E402
-from tests.support.ranks import Pools  # noqa: E402
+from tests.support.ranks import PRELOADED, Pools  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +61,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in spare]
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("extras") and item.get_closest_marker("slow") for item in session.items):
+        PRELOADED.append("tests.support.preload_deepspeed")
     gc.freeze()
     gc.enable()
 

@@ -21,7 +21,9 @@ import seqshard
 
 TIMEOUT_SECONDS = 240
 GRACE_SECONDS = 3
-LARGEST_RANK_BYTES = 1100 * 2**20
+LARGEST_RANK_BYTES = 600 * 2**20
+"""Of its own: a rank shares the libraries with the server that forked it."""
+PRELOADED = ["tests.support.preload"]
 
 
 def _serve(rank, size, store_path, gpus, connection):
@@ -62,7 +64,7 @@ class Pool:
         # Forking from a server that has imported transformers saves most of a rank's start-up, but CUDA
         # does not survive a fork.
         context = multiprocessing.get_context("spawn" if gpus else "forkserver")
-        context.set_forkserver_preload(["tests.support.preload"])
+        context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.mkdtemp()
         self.connections, self.processes = [], []
         for rank in range(size):
@@ -130,7 +132,7 @@ class Pools:
         if torch.accelerator.is_available():  # its libraries alone are over the limit
             return
         for pool in self.pools.values():
-            if any(psutil.Process(rank.pid).memory_info().rss > LARGEST_RANK_BYTES for rank in pool.processes):
+            if any(psutil.Process(rank.pid).memory_full_info().uss > LARGEST_RANK_BYTES for rank in pool.processes):
                 pool.close()
 
     def close(self):
