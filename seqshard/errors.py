@@ -1,9 +1,12 @@
 """The errors that seqshard raises in place of a wrong result."""
 
+BAD_INPUT = 2
+"""The command line's exit status for what the user can mend in a recipe, the data or the output folder."""
+
 
 def first_line(error: BaseException) -> str:
     """Another library's error, to quote within a sentence."""
-    return str(error).strip().partition("\n")[0].rstrip(".")
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 class UnsupportedModelError(ValueError):
@@ -24,3 +27,11 @@ class RewardError(ValueError):
 
 class CheckpointError(ValueError):
     """A checkpoint or model cannot be saved, or a run cannot resume from one."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A step's loss or gradient is NaN or infinite. It is raised on all ranks, before the weights change."""
+
+
+class RankError(RuntimeError):
+    """Another rank has failed, died or hung, so a collective could not end."""

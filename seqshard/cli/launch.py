@@ -2,12 +2,18 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 import uuid
 
 from seqshard.cli.imports import quick_imports
-from seqshard.cli.train import BAD_INPUT, report
+from seqshard.cli.train import report
+from seqshard.errors import BAD_INPUT
+
+# From SIGTERM to SIGKILL. torch's 30 seconds may not cover a step and a save.
+_SECONDS_TO_SAVE = 300
+_STATUSES = (BAD_INPUT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
 def launch(arguments: list[str], ranks: int) -> int:
@@ -29,6 +35,7 @@ def launch(arguments: list[str], ranks: int) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
     if "lo" in (name for _, name in socket.if_nameindex()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     # The ranks have said what went wrong, and the launcher's account would bury it.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
 
@@ -45,12 +52,13 @@ def launch(arguments: list[str], ranks: int) -> int:
     try:
         elastic_launch(config, sys.executable)("-u", "-m", "seqshard", *arguments)
     except ChildFailedError as error:
-        if any(failure.exitcode == BAD_INPUT for failure in error.failures.values()):
-            return BAD_INPUT
-        rank, failure = error.get_first_failure()
-        cause = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
-        report(f"Rank {rank} stopped with {cause}, so the others were stopped too.")
-        return 1
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        # SIGTERM is how the launcher itself stops the others, and no rank can tell what killed another.
+        for rank, status in statuses.items():
+            if status < 0 and status != -signal.SIGTERM:
+                report(f"Rank {rank} was killed by {error.failures[rank].signal_name()}.")
+        return next((status for status in _STATUSES if status in statuses.values()), 1)
     except SignalException as error:
+        report(f"All ranks have stopped, on {error.sigval.name}.")
         return 128 + error.sigval
     return 0

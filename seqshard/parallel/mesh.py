@@ -1,6 +1,8 @@
 """The PP × DP × SP arrangement of ranks."""
 
+import logging
 import os
+import socket
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,8 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+TIMEOUT_VARIABLE = "SEQSHARD_TIMEOUT_SECONDS"
 # As in transformers' Trainer. NCCL's ten minutes may not cover rank 0 loading or saving a large model.
 _TIMEOUT = timedelta(minutes=30)
+
+logger = logging.getLogger("seqshard")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +82,22 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
             f"The world size is {world_size}, which {wanted} does not divide. "
             f"Launch a multiple of {sp * pp} ranks, or change {'sp' if pp == 1 else 'sp or pp'}."
         )
-    device = _select_device()
+    device, timeout = _select_device(), _chosen_timeout()
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend, timeout=_TIMEOUT)
+            dist.init_process_group(backend, timeout=timeout or _TIMEOUT)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return _arrange(dist.group.WORLD, device, sp, pp)
+
+
+def _chosen_timeout() -> timedelta | None:
+    if not (given := os.environ.get(TIMEOUT_VARIABLE)):
+        return None
+    if not (given.isascii() and given.isdigit() and 0 < int(given) < 10**9):
+        raise ValueError(f"{TIMEOUT_VARIABLE} is {given!r}. Set it to a whole number of seconds above 0, or unset it.")
+    return timedelta(seconds=int(given))
 
 
 def training_accelerator() -> torch.device | None:
@@ -129,11 +142,14 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     dp = world.size() // (sp * pp)
     device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
     # A new NCCL group would give up after ten minutes, and a rank may wait longer for its neighbours to decode.
-    timeout, stage_group = world._get_backend(device).options._timeout, None
+    timeout, stage_group = _chosen_timeout() or world._get_backend(device).options._timeout, None
+    world.set_timeout(timeout)  # a script or its TrainingArguments may have started it
     device_mesh.get_group("sp").set_timeout(timeout)
     if pp > 1:
         device_mesh.get_group("pp").set_timeout(timeout)
         stage_group, _ = dist.new_subgroups(dp * sp, timeout=timeout)
+    if sp > 1:
+        _warn_if_groups_span_machines(sp)
     return Mesh(
         device_mesh=device_mesh,
         device=device,
@@ -145,3 +161,16 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
         pp_size=pp,
         stage_group=stage_group,
     )
+
+
+def _warn_if_groups_span_machines(sp: int) -> None:
+    machines: list[Any] = [None] * dist.get_world_size()
+    # Containers may share a host name, and GROUP_RANK numbers the launchers.
+    dist.all_gather_object(machines, (socket.gethostname(), os.environ.get("GROUP_RANK")))
+    spans = {first: len(set(machines[first : first + sp])) for first in range(0, len(machines), sp)}
+    if dist.get_rank() == 0 and (first := next((first for first in spans if spans[first] > 1), None)) is not None:
+        logger.warning(
+            "seqshard: The SP group of ranks %d to %d spans %d machines, so each layer's exchanges cross the network. "
+            "The result is the same, but slower. If memory allows, choose an sp that divides a machine's ranks (%d).",
+            *(first, first + sp - 1, spans[first], machines.count(machines[first])),
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,12 @@ class RollCall:
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
         self.plan, self.balanced = 0, False
         self.counts = TokenCounts(())
+        self._parts: dict[str, int] = {}
+
+    def compare(self, name: str, checksum: int) -> None:
+        """Adds a part of the batch to `checksum`, so that an error can name the first one that differs."""
+        self._parts[name] = checksum = hash((self._parts.get(name, 0), checksum))
+        self.checksum = hash((self.checksum, checksum)) % 2**32
 
     def __enter__(self) -> "RollCall":
         return self
@@ -62,8 +69,9 @@ class RollCall:
         by_replica = checksums.view(-1, self.mesh.sp_size)
         if (by_replica != by_replica[:, :1]).any():
             raise BatchError(
-                "The ranks of one SP group were given different batches, so their shards are not one sequence. "
-                "Split the data by mesh.dp_rank and mesh.dp_size, not by rank, or use seqshard.Trainer."
+                "The ranks of one SP group were given different batches, so their shards are not one sequence: "
+                f"{self._difference(checksums)}. Split the data by mesh.dp_rank and mesh.dp_size, not by rank, as "
+                "seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
             )
         if (plans != plans[0]).any():
             raise BatchError(
@@ -90,12 +98,25 @@ class RollCall:
         self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
         self.sequences, self.balanced = int(sequences.sum()), bool(wishes.any())
 
+    def _difference(self, checksums: torch.Tensor) -> str:
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, (dist.get_rank(), self._parts), group=self.group)
+        firsts = checksums[:: self.mesh.sp_size].repeat_interleave(self.mesh.sp_size)
+        place = int((checksums != firsts).nonzero()[0])
+        (first, ours), (other, theirs) = everyone[place - place % self.mesh.sp_size], everyone[place]
+        part = next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), "other arguments")
+        return f"ranks {first} and {other} differ in their {part}"
+
 
 def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:
     """The lowest rank of `group` that has an `error`, and its message, on every rank."""
     reports: list[tuple[int, str] | None] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, None if error is None else (dist.get_rank(), str(error)), group=group)
+    dist.all_gather_object(reports, None if error is None else (dist.get_rank(), _text(error)), group=group)
     return next((report for report in reports if report is not None), None)
+
+
+def _text(error: Exception) -> str:
+    return str(error) or type(error).__name__
 
 
 @contextmanager

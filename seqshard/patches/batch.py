@@ -21,6 +21,7 @@ from seqshard.patches.tower import TowerShare
 from seqshard.patches.vision import VisionFamily
 
 _IDS = ("input_ids", "token_type_ids")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +67,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
             layout=layout,
             shift_labels=arguments.get("shift_labels"),
         )
-        counted = targets[targets != IGNORE_INDEX]
-        _check_vocabulary("labels", counted, module)
-        roll.targets = len(counted)
+        roll.targets = int((targets != IGNORE_INDEX).sum())
     roll.local_tokens = layout.local_count
     return Shard(layout, inputs, targets, tower_share)
 
@@ -79,11 +78,7 @@ def count_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> None:
     counts = roll.mesh.sp_rank == 0
     roll.local_tokens = len(documents.slots) if counts else 0
     if any(name in arguments for name in LABELS):
-        labels, shifted = map(arguments.get, LABELS)
-        rolled = compute_rolled_labels(None, labels, patch_of(module).loss_backend, shift_labels=shifted)
-        targets = documents.real(rolled)[has_target(documents, labels, shifted)]
-        _check_vocabulary("labels", targets, module)
-        roll.targets = len(targets) if counts else 0
+        roll.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
 
 
 def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple[Documents, Media | None]:
@@ -99,17 +94,32 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple
     media = None
     if vision := _vision_family(module):
         media = find_media(vision, module.config, arguments, documents)
-        roll.checksum = checksum_of(_media_marks(media), roll.checksum)
     if "token_type_ids" in arguments and not takes(module, "token_type_ids") and arguments["token_type_ids"].any():
         raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
-    ids = {name: documents.real(arguments[name]) for name in (*_IDS, *LABELS) if name in arguments}
+    ids = {name: documents.real(arguments[name]).long() for name in (*_IDS, *LABELS) if name in arguments}
     for name in _IDS:
         if name in ids:
-            _check_vocabulary(name, ids[name].long(), module)
-    ids.pop("token_type_ids", None)
-    marks = [torch.tensor(documents.shape), documents.slots, documents.starts, documents.positions, *ids.values()]
-    roll.balanced, roll.checksum = wants_balance(module, arguments), checksum_of(marks, roll.checksum)
+            _check_vocabulary(name, ids[name], documents.slots, documents.shape, module)
+    _check_labels(arguments, ids, documents, module)
+    roll.balanced = wants_balance(module, arguments)
+    if roll.mesh.sp_size > 1 or roll.mesh.pp_size > 1:
+        for name, marks in _marks(arguments, ids, documents, media, roll).items():
+            roll.compare(name, checksum_of(marks, 0))
     return documents, media
+
+
+def _marks(
+    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, roll: RollCall
+) -> dict[str, list[Tensor]]:
+    """What the ranks that share a batch must agree on, by the names that the user knows."""
+    marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots]}
+    marks |= {name: [values] for name, values in ids.items()}
+    marks["documents or position_ids"] = [documents.starts, documents.positions]
+    if "inputs_embeds" in arguments and roll.mesh.pp_size == 1:  # a later stage reads only their shape
+        marks["inputs_embeds"] = [documents.real(_row_sums(arguments["inputs_embeds"]))]
+    if media is not None:
+        marks["images or videos"] = _media_marks(media)
+    return marks
 
 
 def _layout_of(documents: Documents, patch: Patch, device: torch.device) -> Layout:
@@ -131,13 +141,18 @@ def vision_arguments(module: nn.Module) -> frozenset[str]:
 
 
 def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
-    """For a call that wants a cache, whose mask may also cover the cached tokens, or be ready-made."""
-    tokens = _tokens(arguments)
-    if (mask := arguments.get("attention_mask")) is not None:
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
-            return False
+    """For a call that wants a cache, whose mask may also cover the cached tokens, or be ready-made.
+
+    If it has none, it goes to the stock forward, so this is where its ids are checked.
+    """
+    tokens, mask = _tokens(arguments), arguments.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
         arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
-    return _documents(module, tokens, arguments).packed
+    is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+    packed = not is_ready_made and _documents(module, tokens, arguments).packed
+    if not packed and "input_ids" in arguments:
+        check_stock_ids(module, tokens)
+    return packed
 
 
 def _vision_family(module: nn.Module) -> VisionFamily | None:
@@ -172,14 +187,27 @@ def _check_ids(name: str, ids: Any, tokens: Tensor) -> None:
         raise BatchError(f"{name} is {ids.dtype}. Pass token ids as integers.")
 
 
-def _check_vocabulary(name: str, ids: Tensor, module: Any) -> None:
+def _check_labels(arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, module: Any) -> None:
+    """Only those that become targets."""
+    if (name := "shift_labels" if "shift_labels" in ids else "labels") in ids:
+        counts = has_target(documents, *map(arguments.get, LABELS)).roll(int(name == "labels"))
+        _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, module)
+
+
+def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, ...], module: Any) -> None:
+    """`ids` are on the host, from these `slots` of the flattened batch."""
     size = module.config.get_text_config().vocab_size
-    outside = ids[(ids < 0) | (ids >= size)]
-    if len(outside):
+    if len(outside := ((ids < 0) | (ids >= size)).nonzero()):
+        row, place = divmod(int(slots[outside[0]]), shape[1])
         raise BatchError(
-            f"{name} holds {int(outside[0])}, which is outside the model's vocabulary of {size}. Check that the "
-            "tokenizer is the model's, or call resize_token_embeddings."
+            f"{name} holds {int(ids[outside[0]])} at row {row}, position {place}, which is outside the model's "
+            f"vocabulary of {size}. Check that the tokenizer is the model's, or call resize_token_embeddings."
         )
+
+
+def check_stock_ids(module: nn.Module, ids: Tensor) -> None:
+    """Before the stock forward, which also embeds padding."""
+    _check_vocabulary("input_ids", ids.cpu().flatten().long(), torch.arange(ids.numel()), ids.shape, module)
 
 
 def _check_positions(documents: Documents, limit: int | None) -> None:
@@ -191,13 +219,20 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
 
 
 def _media_marks(media: Media) -> list[Tensor]:
-    """A few values of each frame tell pictures of one size apart. Reading all would cost more than the rest."""
+    """Each patch's sum shows a change in any pixel, and a few values a change in their order, as of the channels."""
     if not media.frames:
         return []
     # An odd stride moves through the rows, the columns and the channels alike.
     samples = [frame.patches.detach().flatten()[:: frame.patches.numel() // 64 | 1] for frame in media.frames]
     sizes = torch.tensor([(frame.height, frame.width) for frame in media.frames])
-    return [media.kinds, sizes, torch.cat(samples).float().cpu()]
+    sums = torch.cat([_row_sums(frame.patches) for frame in media.frames])
+    return [media.kinds, sizes, torch.cat(samples).float().cpu(), sums.cpu()]
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    """Of their bits, as integers that wrap around: exact in any order, and made on their device without a copy."""
+    bits = values.detach().view(_INTEGERS[values.element_size()])
+    return bits.sum(-1, dtype=bits.dtype)
 
 
 def checksum_of(marks: list[Tensor], checksum: int) -> int:

@@ -1,6 +1,5 @@
 """`transformers.Trainer`, with an SP group in the place of a rank."""
 
-import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -23,7 +22,7 @@ from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.splitting import mesh_of
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
-from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.faults.trainer import WatchingTrainer
 from seqshard.trainer.kernels import apply_kernels
 from seqshard.trainer.loader import empty_batch
 from seqshard.trainer.meters import RouterLog, Throughput, mean_scores
@@ -34,7 +33,7 @@ from seqshard.trainer.stages import StagingTrainer
 from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 
 
-class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
+class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
@@ -104,9 +103,6 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
         return self._weights.clip_gradients(self.args.max_grad_norm)
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
-        return self._weights.clip_gradients(math.inf) if grad_norm is None else grad_norm
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -231,9 +227,6 @@ class Trainer(StagingTrainer, BatchingTrainer, CheckpointingTrainer):
 
     def _without_balance(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs if self._router_log is None else {**inputs, ROUTER_FLAG: False}
-
-    def _count_prediction_step(self) -> None:
-        self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(

@@ -17,12 +17,15 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import count_batch
+from seqshard.trainer.faults.signals import serve_only_the_rank
 from seqshard.trainer.loader import Dealer, data_seed, dealt_loader, sample_count
 
 
 class BatchingTrainer(transformers.Trainer):
     mesh: Mesh
     _backbone: nn.Module
+    _longest_batch = 0
+    """The most real tokens that a replica has had in one forward."""
 
     def _prepare_input(self, data: Any) -> Any:
         """Under DeepSpeed, Trainer would round a video's times to bf16."""
@@ -60,7 +63,7 @@ class BatchingTrainer(transformers.Trainer):
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
             prefetch_factor=args.dataloader_prefetch_factor,
-            worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=self.mesh.dp_rank),
+            worker_init_fn=partial(_start_worker, args.dataloader_num_workers, self.mesh.dp_rank),
         )
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
@@ -83,6 +86,7 @@ class BatchingTrainer(transformers.Trainer):
                     self._count_items(batch, roll)
             if not batches:
                 return
+            self._longest_batch = max(self._longest_batch, *roll.counts.real)
             yield batches[0], room, roll.counts.total, roll.targets
 
     def _count_items(self, batch: Any, roll: RollCall) -> None:
@@ -93,6 +97,11 @@ class BatchingTrainer(transformers.Trainer):
         """How many tokens the batch would hold if it were packed without a gap."""
         tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
         return math.prod(tokens.shape[:2]) if isinstance(tokens, Tensor) else 0
+
+
+def _start_worker(workers: int, dp_rank: int, worker: int) -> None:
+    serve_only_the_rank()
+    seed_worker(worker, num_workers=workers, rank=dp_rank)
 
 
 def _labelled_arguments(batch: Any) -> dict[str, Any]:

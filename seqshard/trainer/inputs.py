@@ -28,6 +28,7 @@ from seqshard.data.sources import Sources
 from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
 from seqshard.errors import first_line
+from seqshard.trainer.faults.memory import is_out_of_memory
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -40,6 +41,8 @@ def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = 
     try:
         return auto_class.from_pretrained(name, trust_remote_code=recipe.model.trust_remote_code, **options)
     except (OSError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         if "trust_remote_code=True" in str(error):
             raise RecipeError(
                 f"{key} {name!r} needs its own Python code to load, which was not run. Read that code, and if you "

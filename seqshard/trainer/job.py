@@ -24,6 +24,8 @@ from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.companions import Companions
 from seqshard.trainer.experts import configure_experts
+from seqshard.trainer.faults.signals import sigterm_held
+from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.inputs import Inputs, load_pretrained
 from seqshard.trainer.models import (
     add_adapter,
@@ -55,7 +57,7 @@ class FineTuning:
             companions = Companions(recipe)
             self.inputs = Inputs(recipe, vision, self._say)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
-        with together(RecipeError):
+        with together(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)
             transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
             model = load_model(self._auto_class, recipe, config, args)
@@ -152,11 +154,12 @@ class FineTuning:
         if checkpoint is not None:
             self._say(f"Resuming from {checkpoint}")
         trainer.args.eval_on_start = evaluates and checkpoint is None
-        trainer.train(checkpoint)
-        # First, so that a failure in what follows loses no training.
-        trainer.save_model()
-        self._on_first_rank(self._output.finish, trainer.save_state)
-        self._say(f"Checkpoint: {self._output.path.resolve()}")
+        with sigterm_held():
+            trainer.train(checkpoint)
+            # First, so that a failure in what follows loses no training.
+            trainer.save_model()
+            self._on_first_rank(self._output.finish, trainer.save_state)
+            self._say(f"Checkpoint: {self._output.path.resolve()}")
         if evaluates:
             self._evaluate()
             self._on_first_rank(trainer.save_state)
@@ -164,7 +167,7 @@ class FineTuning:
             self._on_first_rank(self._merge)
 
     def _on_first_rank(self, *jobs: Callable[[], None]) -> None:
-        with together(CheckpointError):
+        with together(CheckpointError), folders.writing(self._output.path):
             for job in jobs if self._is_first_rank else ():
                 job()
 

@@ -21,6 +21,7 @@ from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.models import model_fingerprint
 from seqshard.trainer.recipe import Recipe, RecipeError
+from seqshard.trainer.sharding.launch import launcher_shards_weights
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
@@ -49,7 +50,7 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         if precision == "fp16":
             raise RecipeError("The accelerate config's fp16 scales fp32 gradients. Set model.dtype to float32.")
         # That is how FSDP2 and ZeRO keep fp32 shards for the optimizer, and compute in bf16.
-        if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+        if launcher_shards_weights():
             precision = "bf16"
     os.environ["ACCELERATE_MIXED_PRECISION"] = precision
     available = ["none", *get_available_reporting_integrations()]
@@ -76,7 +77,7 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         max_grad_norm=train.max_grad_norm,
         logging_steps=train.logging_steps,
         report_to=train.report_to or "none",
-        logging_nan_inf_filter=False,
+        logging_nan_inf_filter=False,  # it would wait for each batch's loss
         eval_strategy="steps" if train.eval_steps else "no",
         eval_steps=train.eval_steps,
         save_strategy="steps" if train.save_steps else "no",

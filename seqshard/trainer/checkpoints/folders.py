@@ -1,5 +1,6 @@
 """Checkpoints and saved models as folders: written aside, then moved into place."""
 
+import errno
 import json
 import logging
 import os
@@ -23,6 +24,9 @@ MODEL_MARKS = {
     "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
 }
 _NAME = re.compile(rf"checkpoint-\d+({re.escape(UNFINISHED)})?")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+# safetensors and tokenizers give the number in their own errors' text. torch's writer gives none.
+_WRITERS_ERROR = re.compile(r"\(os error (\d+)\)|inline_container\.cc")
 
 logger = logging.getLogger("seqshard")
 
@@ -35,6 +39,11 @@ class IncompleteCheckpointError(CheckpointError):
 class Checkpoint:
     path: Path
     manifest: dict[str, Any]
+
+    @property
+    def is_resumable(self) -> bool:
+        """Not if it was saved with `save_only_model`."""
+        return "schedule" in self.manifest
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -74,6 +83,38 @@ def whole_checkpoints(run: Path, warn: bool = False) -> list[Checkpoint]:
             if warn:
                 logger.warning("%s It is passed over.", error)
     return sorted(found, key=lambda checkpoint: checkpoint.manifest["saved_at"])
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Within this, a full or failing disk raises a `CheckpointError`, whichever library was writing."""
+    try:
+        yield
+    except Exception as error:
+        if (number := _error_number(error)) not in _DISK_ERRORS:
+            raise
+        existing = next(folder for folder in (target, *target.resolve().parents) if folder.exists())
+        raise CheckpointError(
+            f"{target} could not be written ({os.strerror(number)}; {shutil.disk_usage(existing).free / 2**20:,.0f} "
+            "MiB are free). Make room there, or move output_dir to a disk that has it, and launch again."
+        ) from error
+
+
+def _error_number(error: Exception) -> int:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    found = _WRITERS_ERROR.search(str(error))
+    return int(found[1] or errno.EIO) if found else 0
+
+
+@contextmanager
+def removed_on_error(staging: Path) -> Iterator[None]:
+    """What a failed save has written is of no use, and would keep the disk full."""
+    try:
+        yield
+    except Exception:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
 
 
 def make_empty(folder: Path) -> None:
@@ -130,10 +171,17 @@ def new_model(folder: Path) -> Iterator[Path]:
 
     The config goes first and arrives last, so a folder that has one has the weights that belong to it.
     """
-    make_empty(staging := folder / f"model{UNFINISHED}")
-    yield staging
+    staging = folder / f"model{UNFINISHED}"
+    with writing(folder):
+        with removed_on_error(staging):
+            make_empty(staging)
+            yield staging
+            flush(*_files(staging))
+        _move_model(staging, folder)
+
+
+def _move_model(staging: Path, folder: Path) -> None:
     files = _files(staging)
-    flush(*files)
     for path in files:
         if path.name in MODEL_MARKS and (home := (folder / path.relative_to(staging)).parent).is_dir():
             remove_model(home, path.name)

@@ -1,5 +1,6 @@
 """The part of `Trainer` that saves and resumes."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ class CheckpointingTrainer(transformers.Trainer):
     mesh: Mesh
     _weights: Weights
     _resumed: Checkpoint | None = None
-    _epoch = _steps_before_epoch = 0
+    _epoch = _steps_before_epoch = _saved_step = 0
 
     def _run_identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that was saved, by the names that the user knows."""
@@ -60,13 +61,23 @@ class CheckpointingTrainer(transformers.Trainer):
                 f"trainer.model was replaced, as by merge_and_unload, but the weights are held as {self._weights}, and "
                 "only the trained model's can be collected. Save that, then load it in one process and merge it there."
             )
-        state = self._weights.gathered()
+        state, shapes = self._weights.gathered(), self._weights.shapes()
         with together(CheckpointError):
             if self.args.should_save:
+                self._check_finite(state, shapes)
                 with folders.new_model(Path(output_dir or self.args.output_dir)) as staging:
                     self._write_model(staging, state)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _check_finite(self, state: dict[str, torch.Tensor] | None, trained: dict[str, list[int]]) -> None:
+        """A step may overflow a weight although its gradient was finite. A bias may be -inf on purpose."""
+        for name, weight in (self._weights.trained() if state is None else state).items():
+            if name in trained and weight.numel() and not weight.detach().max() < torch.inf:
+                raise CheckpointError(
+                    f"{name} is not finite after step {self.state.global_step}, so the model was not saved. "
+                    "Lower the learning rate."
+                )
 
     def _write_model(self, folder: Path, state: dict[str, torch.Tensor] | None) -> None:
         dtype = state and next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
@@ -84,24 +95,35 @@ class CheckpointingTrainer(transformers.Trainer):
         has_pieces = not args.save_only_model or args.load_best_model_at_end
         self.store_flos()
         state, shapes = self._weights.gathered(), self._weights.shapes()
-        with together(CheckpointError):
-            if args.should_save:
-                folders.make_empty(staging)
-        with together(CheckpointError):
-            if has_pieces:
-                self._write_state(staging)
-            if args.should_save:
-                self._write_model(staging, state)
-        with together(CheckpointError):
-            best = run / f"checkpoint-{self.state.best_global_step}"
-            if best == target or best.is_dir():
-                self.state.best_model_checkpoint = str(best)
-            if args.should_save:
-                self._write_trainer_state(staging)
-                folders.commit_checkpoint(staging, target, self._manifest(shapes))
-                folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
+        with folders.removed_on_error(staging) if args.should_save else nullcontext():
+            with together(CheckpointError), folders.writing(target):
+                if args.should_save:
+                    self._check_finite(state, shapes)
+                    folders.make_empty(staging)
+            with together(CheckpointError), folders.writing(target):
+                if has_pieces:
+                    self._write_state(staging)
+                if args.should_save:
+                    self._write_model(staging, state)
+            with together(CheckpointError), folders.writing(target):
+                best = run / f"checkpoint-{self.state.best_global_step}"
+                if best == target or best.is_dir():
+                    self.state.best_model_checkpoint = str(best)
+                if args.should_save:
+                    self._write_trainer_state(staging)
+                    folders.commit_checkpoint(staging, target, self._manifest(shapes))
+                    folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
+        self._saved_step = self.state.global_step
         if args.push_to_hub:
             self._push_from_checkpoint(str(target))
+
+    def _save_unsaved_steps(self) -> None:
+        """Before a run ends early, between two steps. Every rank must make this call."""
+        if self.state.global_step > self._saved_step:
+            # Past a recipe's own method, which leaves the last step to the saved model.
+            CheckpointingTrainer._save_checkpoint(self, self.model_wrapped, None)
+            with together(CheckpointError):
+                self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _write_state(self, staging: Path) -> None:
         if not staging.is_dir():
@@ -152,7 +174,7 @@ class CheckpointingTrainer(transformers.Trainer):
 
     def _check_same_run(self, checkpoint: Checkpoint) -> None:
         path, manifest = checkpoint.path, checkpoint.manifest
-        if "schedule" not in manifest:
+        if not checkpoint.is_resumable:
             raise CheckpointError(
                 f"{path} was saved with save_only_model, so it has no optimizer state. Load it with from_pretrained, "
                 "and start a new run."
@@ -191,6 +213,7 @@ class CheckpointingTrainer(transformers.Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         self._weights.place()
         model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
+        self._saved_step = self.state.global_step
         if self._resumed is not None:
             if isinstance(model, DistributedDataParallel):
                 self._settle_buckets(model)

@@ -16,7 +16,6 @@ from seqshard.data.packing import Row
 from seqshard.errors import RewardError
 from seqshard.loss import PolicyObjective
 from seqshard.parallel.roll_call import RollCall, together
-from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.loader import empty_batch, repeated_steps
 from seqshard.trainer.methods.base import MethodTrainer, document_count
 from seqshard.trainer.methods.frozen import TrainedModel, reference_for
@@ -68,7 +67,7 @@ class OnlineTrainer(MethodTrainer):
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._forwards: list[dict[str, Any]] | None = None
-        self._has_unsaved_steps = self._put_off_save = self._put_off_evaluation = False
+        self._put_off_save = self._put_off_evaluation = False
 
     def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
         """For each forward of a step, from the rewards of its responses. Every rank must make this call."""
@@ -91,7 +90,6 @@ class OnlineTrainer(MethodTrainer):
             self._forwards = None  # their pixels may be large
             drawn += [[]] * (num_batches - len(drawn))
             self._forwards = self._collect(drawn)
-        self._has_unsaved_steps = True
         forwards, items = super().get_batch_samples(iter(self._forwards), len(self._forwards), device)
         size = len(forwards) // num_batches
         return [{_FORWARDS: forwards[start : start + size]} for start in range(0, len(forwards), size)], items
@@ -190,26 +188,24 @@ class OnlineTrainer(MethodTrainer):
         """A checkpoint holds no responses, so it waits for their last update. So does the evaluation that ranks it."""
         control = self.control
         save, evaluate = control.should_save or self._put_off_save, control.should_evaluate or self._put_off_evaluation
-        waits = self.state.global_step % self._online.updates != 0 and not control.should_training_stop
+        waits = not self._can_save_now()
         self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
         control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _can_save_now(self) -> bool:
+        return self.state.global_step % self._online.updates == 0 or self.control.should_training_stop
 
     def _run_epoch(self, **arguments: Any) -> None:
         try:
             super()._run_epoch(**arguments)
         except RewardError:
-            if self._has_unsaved_steps and self.args.save_strategy != "no":
-                # Past a recipe's own method, which leaves the last step to the saved model.
-                CheckpointingTrainer._save_checkpoint(self, self.model_wrapped, None)
+            if self.args.save_strategy != "no":
+                self._save_unsaved_steps()
             raise
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        super()._save_checkpoint(model, trial)
-        self._has_unsaved_steps = False
-
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._forwards, self._has_unsaved_steps = None, False
+        self._forwards = None
         return super()._prepare_for_training(*args, **kwargs)
 
     def _run_identity(self) -> dict[str, Any]:

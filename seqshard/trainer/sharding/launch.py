@@ -14,8 +14,17 @@ from seqshard.trainer.sharding.stages import StageWeights
 from seqshard.trainer.sharding.weights import Weights
 
 
+def _launcher_uses(plugin: str) -> bool:
+    return parse_flag_from_env(f"ACCELERATE_USE_{plugin}")
+
+
+def launcher_shards_weights() -> bool:
+    """Known before there are any `TrainingArguments`."""
+    return _launcher_uses("FSDP") or _launcher_uses("DEEPSPEED")
+
+
 def wants_fsdp(args: Any) -> bool:
-    return args.fsdp_plugin_args is not None or parse_flag_from_env("ACCELERATE_USE_FSDP")
+    return args.fsdp_plugin_args is not None or _launcher_uses("FSDP")
 
 
 def prepare_deepspeed(args: Any) -> None:

@@ -1,0 +1,29 @@
+"""Recognise an out-of-memory error, and name the command that finds settings that fit."""
+
+import re
+import shlex
+
+import torch
+import torch.distributed as dist
+
+from seqshard.errors import first_line
+
+# By its words, because each allocator raises another class, and one rank's error reaches the others as text.
+_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|_ALLOC_FAILED|^MemoryError$", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def explain_memory(error: BaseException, plan: str) -> str:
+    return f"{first_line(error)}. The run is out of memory. To find settings that fit, run `{plan}`."
+
+
+def plan_command(device: torch.device, model: str | None = None, length: int | None = None) -> str:
+    """Capitals stand for what is not known yet. On a CPU, the plan is for GPUs of 80 GB."""
+    ranks, memory = dist.get_world_size() if dist.is_initialized() else 1, "80GB"
+    if device.type != "cpu":
+        memory = f"{torch.get_device_module(device).get_device_properties(device).total_memory // 2**30}GiB"
+    options = f"--length {length or 'LENGTH'} --gpus {ranks} --gpu-memory {memory}"
+    return f"seqshard plan {shlex.quote(model or 'MODEL')} {options}"

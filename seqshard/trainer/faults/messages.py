@@ -1,0 +1,96 @@
+"""What to tell the user of an error that ends a run, and the exit status that goes with it."""
+
+import re
+import signal
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from seqshard.data.errors import DataError
+from seqshard.errors import (
+    BAD_INPUT,
+    BatchError,
+    CheckpointError,
+    NonFiniteError,
+    RankError,
+    RewardError,
+    UnsupportedModelError,
+    first_line,
+)
+from seqshard.parallel.mesh import TIMEOUT_VARIABLE
+from seqshard.trainer.checkpoints.folders import whole_checkpoints
+from seqshard.trainer.faults.memory import explain_memory, is_out_of_memory
+from seqshard.trainer.faults.signals import Terminated
+from seqshard.trainer.recipe import RecipeError
+
+_MISTAKES = (BatchError, CheckpointError, DataError, RecipeError, RewardError, UnsupportedModelError)
+# torch puts this before the message of an error that a DataLoader worker raised.
+_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
+# gloo raises plain RuntimeErrors, which name its source file.
+_GLOO = re.compile(r"gloo/transport")
+_TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
+
+
+def lost_contact(error: BaseException) -> bool:
+    """Whether a collective failed, which is only the echo of a fault on another rank."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and bool(_GLOO.search(str(error))))
+
+
+def timed_out(error: BaseException) -> bool:
+    return bool(_TIMED_OUT.search(str(error)))
+
+
+def needs_traceback(error: BaseException) -> bool:
+    explained = (*_MISTAKES, NonFiniteError, RankError, Terminated, KeyboardInterrupt)
+    return not (isinstance(error, explained) or is_out_of_memory(error) or lost_contact(error))
+
+
+def status_of(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt | Terminated):
+        return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    return BAD_INPUT if isinstance(error, _MISTAKES) and not is_out_of_memory(error) else 1
+
+
+def explain(error: BaseException, plan: str) -> str:
+    """`plan` is the command that sizes this run."""
+    rank = dist.get_rank()
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. Ctrl-C does not save; SIGTERM does."
+    if isinstance(error, Terminated):
+        return error.message
+    if is_out_of_memory(error):
+        return explain_memory(error, plan)
+    if found := lost_contact(error) and _TIMED_OUT.search(str(error)):
+        return (
+            f"Rank {rank} waited {int(found[1]) / 1000:g} s for another rank, which hangs or is much slower. Look for "
+            f"work that only some ranks do, or if that is meant, raise {TIMEOUT_VARIABLE}."
+        )
+    if lost_contact(error):
+        return (
+            f"Rank {rank} lost contact with another rank ({first_line(error)}). Look for the cause in the other "
+            "machines' logs, and check the network."
+        )
+    if not needs_traceback(error):
+        return _WORKER_TRACEBACK.sub("", str(error))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"Rank {rank} raised {type(error).__name__} ({first_line(error)}) at {place.filename}:{place.lineno}, so all "
+        "ranks stop. Mend that, and launch again."
+    )
+
+
+def explain_death(rank: int, pid: int, plan: str) -> str:
+    return (
+        f"Rank {rank} (process {pid}) died without an error, so all ranks stop. It crashed or was killed; the system's "
+        f"log tells if the host ran out of memory, and `{plan}` what the run needs."
+    )
+
+
+def what_is_kept(output_dir: Path) -> str:
+    with suppress(OSError, CheckpointError):
+        if checkpoints := whole_checkpoints(output_dir):
+            last = checkpoints[-1]
+            return f"{'The run can resume from' if last.is_resumable else 'The last saved model is in'} {last.path}."
+    return f"{output_dir} has no checkpoint to resume from."

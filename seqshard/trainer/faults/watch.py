@@ -1,0 +1,222 @@
+"""One rank's fault ends all ranks, also those that wait in a collective.
+
+No collective can carry the news, as the others may be in any one. So it is left in the process group's store, which a
+thread of each rank reads. That thread also sees the machine's other ranks die. It never guesses from silence.
+"""
+
+import json
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import psutil  # type: ignore[import-untyped,unused-ignore]
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from seqshard.errors import RankError
+from seqshard.trainer.faults import messages
+from seqshard.trainer.faults.memory import is_out_of_memory
+from seqshard.trainer.faults.signals import Terminated, sigterm_held
+
+GRACE_SECONDS = 10
+"""How long a rank may take to raise an error of its own, before its process is ended."""
+_POLL_SECONDS = 0.5
+
+
+class Fault(NamedTuple):
+    status: int
+    message: str
+
+
+class Watch:
+    """Made by `watched`."""
+
+    current: ClassVar["Watch | None"] = None
+
+    def __init__(self, plan: Callable[[], str]) -> None:
+        self.plan = plan
+        self.output_dir: Path | None = None
+        """Once set, a message also names the checkpoint to resume from."""
+        self._fault: Fault | None = None
+        self._store: Any = None
+        self._neighbours: dict[int, psutil.Process] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if dist.get_world_size() == 1:
+            yield
+            return
+        self._meet()
+        with _signal_pipe() as (signals, wake):
+            thread = threading.Thread(target=self._watch, args=[signals], name="seqshard watch", daemon=True)
+            thread.start()
+            try:
+                yield
+                self._ask("set", f"left/{dist.get_rank()}", "1")
+            finally:
+                self._closed.set()
+                os.write(wake, b"\0")
+                thread.join()
+
+    def _meet(self) -> None:
+        mine = uuid.uuid4().hex, socket.gethostname(), os.getpid(), psutil.Process().create_time()
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, mine)
+        self._store = dist.PrefixStore(f"seqshard/{everyone[0][0]}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        for rank, (_, host, pid, born) in enumerate(everyone):
+            # In another container of this host, the number is another process's or none's.
+            with suppress(psutil.Error):
+                if (
+                    host == mine[1]
+                    and pid != mine[2]
+                    and abs((process := psutil.Process(pid)).create_time() - born) < 2
+                ):
+                    self._neighbours[rank] = process
+
+    def report(self, error: BaseException) -> Fault:
+        """Gives the run's first fault, which may be another rank's."""
+        if messages.lost_contact(error) and not messages.timed_out(error):
+            _wait_briefly(lambda: self._look(has_lost_contact=True))
+        fault = self._post(Fault(messages.status_of(error), messages.explain(error, self.plan())))
+        # The store ends with rank 0 or with its launcher.
+        _wait_briefly(lambda: self._ask("add", "heard", 0) in (dist.get_world_size(), None))
+        return fault
+
+    def _post(self, fault: Fault) -> Fault:
+        """The first to be posted stands, and each machine prints it once."""
+        with self._lock:
+            if self._fault is None:
+                first = self._ask("compare_set", "fault", "", json.dumps(fault))
+                self._fault = Fault(*json.loads(first)) if first else fault
+                if self._ask("add", f"said/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", 1) in (1, None):
+                    _say(self._fault.message, *([messages.what_is_kept(self.output_dir)] if self.output_dir else []))
+                self._ask("add", "heard", 1)
+            return self._fault
+
+    def _look(self, has_lost_contact: bool = False) -> Fault | None:
+        if self._ask("check", ["fault"]) and (posted := self._ask("get", "fault")):
+            return self._post(Fault(*json.loads(posted)))
+        for rank, process in self._neighbours.items():
+            # Without the store there is no telling whether it had finished, unless it was missed.
+            if _has_ended(process) and (has_lost_contact or self._ask("check", [f"left/{rank}"]) is False):
+                return self._post(Fault(1, messages.explain_death(rank, process.pid, self.plan())))
+        return self._fault
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """None if there is no store, or its process is gone."""
+        try:
+            return None if (store := self._store) is None else getattr(store, method)(*arguments)
+        except RuntimeError:
+            self._store = None
+            return None
+
+    def _watch(self, signals: int) -> None:
+        has_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        while True:
+            came = os.read(signals, 4096) if select.select([signals], [], [], _POLL_SECONDS)[0] else b""
+            if self._closed.is_set():
+                return
+            if signal.SIGINT in came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self.report(KeyboardInterrupt())
+            if fault := self._look():
+                break
+            if has_launcher and self._store is None:
+                _say(f"Rank {dist.get_rank()} has lost the first machine's launcher, and stops as on SIGTERM.")
+                os.kill(os.getpid(), signal.SIGTERM)
+                has_launcher = False
+        if not self._closed.wait(GRACE_SECONDS):
+            _end_process(fault.status)
+
+
+@contextmanager
+def watched(plan: Callable[[], str]) -> Iterator[Watch]:
+    """Every rank must enter this block. Within another, it only gives the outer one's watch.
+
+    `plan` gives the command that sizes the run.
+    """
+    if Watch.current is not None:
+        yield Watch.current
+        return
+    watch = Watch.current = Watch(plan)
+    try:
+        with watch.running():
+            try:
+                yield watch
+            except BaseException as error:
+                with suppress(Terminated), sigterm_held():  # which a launcher sends once one rank has ended
+                    fault = watch.report(error)
+                if is_out_of_memory(error):
+                    raise torch.OutOfMemoryError(messages.explain(error, watch.plan())) from error
+                if messages.lost_contact(error):
+                    raise RankError(fault.message) from error
+                raise
+    finally:
+        Watch.current = None
+
+
+@contextmanager
+def reported_at_once() -> Iterator[None]:
+    """For work with collectives inside `together`, where a rank that failed alone would wait before it could tell."""
+    try:
+        yield
+    except Exception as error:
+        if Watch.current is not None:
+            Watch.current.report(error)
+        raise
+
+
+@contextmanager
+def _signal_pipe() -> Iterator[tuple[int, int]]:
+    """Python runs no handler while the main thread is in a collective, but writes the signal's number here."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False) if is_main else -1
+    if previous != -1:  # an event loop's
+        signal.set_wakeup_fd(previous)
+    try:
+        yield reader, writer
+    finally:
+        if is_main and previous == -1:
+            signal.set_wakeup_fd(-1)
+        os.close(reader)
+        os.close(writer)
+
+
+def _wait_briefly(condition: Callable[[], Any]) -> None:
+    deadline = time.monotonic() + 4 * _POLL_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _say(*sentences: str) -> None:
+    with suppress(OSError):  # the log may be on the disk that is full
+        tqdm.write(" ".join(["seqshard:", *" ".join(sentences).splitlines()]), sys.stderr, nolock=True)
+        sys.stderr.flush()
+
+
+def _end_process(status: int) -> None:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    _say(f"Rank {dist.get_rank()} was still at {frame.f_code.co_filename}:{frame.f_lineno}, and is ended.")
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)

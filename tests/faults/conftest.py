@@ -1,0 +1,1 @@
+from tests.cli.conftest import project  # noqa: F401
