@@ -29,6 +29,7 @@ def benchmark(folder, arguments, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.extras
 def test_two_ranks_agree_with_stock_and_give_targets_figures_and_a_plot(tmp_path):
     sizes = f"{LLAMA} --lengths 32 64 --tile-tokens 8"

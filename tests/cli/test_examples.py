@@ -10,15 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.batches import Document
 from tests.support.commands import ROOT, free_port, run
-from tests.support.launchers import launched
+from tests.support.launchers import launched, launcher
 from tests.support.reference import mean_loss
 
 pytestmark = [pytest.mark.slow, pytest.mark.extras]
 
 
-def run_example(mesh, name, project):
+def run_example(mesh, name, project, environment=None):
     arguments = [str(project / part) for part in ("model", "train.jsonl", "out")]
-    environment = {"ACCELERATE_USE_CPU": "1"} if mesh.device.type == "cpu" else {}
+    environment = (environment or {}) | ({"ACCELERATE_USE_CPU": "1"} if mesh.device.type == "cpu" else {})
     with launched(environment), patch.object(sys, "argv", [name, *arguments]):
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
@@ -39,7 +39,13 @@ def test_an_example_trains_on_two_replicas(ranks, project, name):
     assert_learned(project)
 
 
-def test_the_trainer_example_runs_unchanged_under_the_fsdp2_config(project):
+def test_the_trainer_example_runs_unchanged_under_the_fsdp2_config(ranks, project):
+    ranks(sp=2).run(run_example, "with_trainer.py", project, launcher("fsdp2"))
+    assert_learned(project)
+
+
+@pytest.mark.exhaustive
+def test_accelerate_launches_the_trainer_example(project):
     config = f"--config_file={ROOT}/recipes/accelerate/fsdp2.yaml", f"--main_process_port={free_port()}"
     script = ROOT / "examples/with_trainer.py", "model", "train.jsonl", "out"
     launch = sys.executable, "-m", "accelerate.commands.launch", *config, "--num_processes=2"

@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for one GPU, without having it. A program, because the tests interpret them."""
+"""Compile the Triton kernels for several GPUs, without having them. A program, because the tests interpret them."""
 
 import itertools
 import re
@@ -40,14 +40,14 @@ def spilled_bytes(cubin):
     return int(stack) + int(local)
 
 
-def main(name, dtype):
+def main(dtype):
     kernels = (triton_rows.statistics_kernel, triton_rows.gradient_kernel)
-    for kernel, capped, entropy in itertools.product(kernels, (False, True), (False, True)):
+    for name, kernel, capped, entropy in itertools.product(TARGETS, kernels, (False, True), (False, True)):
         assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy).asm
         assert assembly["hsaco" if name == "gfx942" else "cubin"]
-        assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), "registers spill"
+        assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), f"registers spill on {name}"
         assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"
-        print("compiled", kernel.__name__, dtype, capped, entropy)
+        print("compiled", name, kernel.__name__, dtype, capped, entropy)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ def check_seeds(mesh, seeds):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(sp=[1, 3])
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
 def test_each_query_sees_its_window_and_its_documents_finished_blocks(ranks, sp):
     ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60))

@@ -88,6 +88,7 @@ def convolve_drawn_cases(mesh):
         )
 
 
+@pytest.mark.sample(sp=[1, 3])
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
 @pytest.mark.slow
 def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
@@ -107,6 +108,7 @@ def scan_drawn_cases(mesh):
         torch.testing.assert_close(actual, looped(looped_delta_rule, inputs, lengths, upstream))
 
 
+@pytest.mark.sample(sp=[1, 3])
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
 @pytest.mark.slow
 def test_the_delta_rule_equals_each_document_alone_for_any_lengths_and_chunks(ranks, sp):

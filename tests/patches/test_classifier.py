@@ -7,15 +7,14 @@ import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForSequenceClassification
 
 import seqshard
-from seqshard.patches.family import FAMILIES
 from tests.support.batches import Document, collate, make_documents, to_device
-from tests.support.models import randomise, tiny_config
+from tests.support.models import CORE_TYPES, randomise, tiny_config
 from tests.support.reference import assert_same_gradients, gradients_of
 from tests.support.steps import raised_by
 
 # Id 0 is the pad token, which the stock model passes over at a document's end.
 DOCUMENTS = [*make_documents([9, 1, 14]), *(Document(ids, ids) for ids in map(torch.tensor, ([5, 0, 7, 0, 0], [0, 0])))]
-TYPES = [name for name in FAMILIES if type(AutoConfig.for_model(name)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING]
+TYPES = [name for name in CORE_TYPES if type(AutoConfig.for_model(name)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING]
 
 
 def classifier(model_type, **overrides):
@@ -44,6 +43,7 @@ def assert_as_stock(ranks, model, form):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["llama", "gemma2", "gpt2", "opt", "qwen3_moe", "qwen3_next"])
 @pytest.mark.parametrize("model_type", TYPES)
 def test_every_family_that_has_a_classifier(ranks, model_type):
     assert_as_stock(ranks, classifier(model_type), "packed")

@@ -38,16 +38,23 @@ def test_an_idle_replica_of_a_model_with_a_tower_experts_and_state_is_exact(rank
 
 @pytest.mark.slow
 @both_backends
+@pytest.mark.parametrize(
+    ("sp", "idle"),
+    [
+        *((2, [case, None][:: (-1) ** index]) for index, case in enumerate(IDLE_REPLICAS)),
+        (1, ["no row", None]),
+        (1, ["no token", "one token", None, "no target"]),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("model_type", TYPES)
 @pytest.mark.matrix(1)
-def test_every_kind_of_idle_replica_is_exact_in_every_family(ranks, model_type, backend):
-    for index, case in enumerate(IDLE_REPLICAS):
-        assert_idle_replicas_are_exact(ranks(2, 2), model_type, [case, None][:: (-1) ** index], backend)
-    assert_idle_replicas_are_exact(ranks(1, 2), model_type, ["no row", None], backend)
-    assert_idle_replicas_are_exact(ranks(1, 4), model_type, ["no token", "one token", None, "no target"], backend)
+def test_every_kind_of_idle_replica_is_exact_in_every_family(ranks, model_type, sp, idle, backend):
+    assert_idle_replicas_are_exact(ranks(sp, len(idle)), model_type, idle, backend)
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["llama", "qwen3_vl", "gpt_oss", "qwen3_5_moe"])
 @pytest.mark.parametrize("model_type", TYPES)
 def test_with_no_token_anywhere_the_loss_and_gradients_are_zero(ranks, model_type):
     for sp, dp in [(1, 1), (2, 2)]:

@@ -34,6 +34,7 @@ LORA_SETTINGS = [
 
 
 @pytest.mark.slow
+@pytest.mark.matrix(1)
 @pytest.mark.extras
 @both_backends
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])

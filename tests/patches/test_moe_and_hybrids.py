@@ -51,6 +51,7 @@ def assert_exact(ranks, model_type, **options):
     assert_matches_with_routing(ranks, model_of(model_type), *replicas, expected=expected_step(model_type), **options)
 
 
+@pytest.mark.slow
 @every_family
 def test_two_replicas_of_two_shards_are_exact(ranks, model_type):
     assert_exact(ranks(2, 2), model_type)
@@ -68,6 +69,7 @@ def test_every_mesh_is_exact_packed_and_padded(ranks, model_type, sp, dp, padded
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_moe"])
 @pytest.mark.parametrize("reentrant", [True, False])
 @every_family
 @pytest.mark.matrix(1)
@@ -83,6 +85,7 @@ def test_every_batch_form_is_exact(ranks, form):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix(1)
 @pytest.mark.parametrize(
     "lengths",
     [[15, 17], [16, 16], [17, 15], [6, 1, 1, 1, 2, 2, 1, 18], [3, 24, 2], [6], [3], [2, 2, 1], [70, 500, 30]],
@@ -143,6 +146,7 @@ def test_lora_is_exact(ranks, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["qwen3_5_text"])
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "gpt_oss"])
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type):
     # With every expert chosen, rounding flips no choice. A flip is a far larger error, in either model by chance.

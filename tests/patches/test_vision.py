@@ -113,7 +113,7 @@ def test_images_videos_and_text_in_one_packed_row_are_exact(ranks, model_type):
 @pytest.mark.parametrize(("sp", "dp"), MESHES[1:])
 @pytest.mark.parametrize("case", CASES)
 @every_family
-@pytest.mark.matrix(2)
+@pytest.mark.matrix(1)
 def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, backend, checkpointing):
     # Each kind of checkpointing meets each case, family and mesh, under one of the backends.
     reentrant = backend == "torch" if checkpointing else None
@@ -121,6 +121,7 @@ def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, back
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["qwen3_vl"])
 @every_family
 def test_every_case_is_exact_on_one_rank(ranks, model_type):
     for case in CASES:
@@ -161,6 +162,7 @@ def with_embeddings(model, documents):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix(1)
 @pytest.mark.parametrize("make_batch", [without_token_kinds, with_three_axes, with_one_axis, with_embeddings])
 @every_family
 def test_other_ways_to_give_a_batch_are_exact(ranks, model_type, make_batch):
@@ -217,6 +219,7 @@ def test_windows_and_dynamic_frequencies_are_exact_with_images(ranks, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix(1)
 @pytest.mark.extras
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])
 @every_family
@@ -231,6 +234,7 @@ def test_lora_is_exact_also_in_the_tower(ranks, model_type, order):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["qwen3_vl"])
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type):
     parts = ("ab", Image(3, 3), "cd", Video(4, 2, 2), "the answer")

@@ -16,6 +16,7 @@ V4 = "deepseek_v4"
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sample(seed=range(3))
 @pytest.mark.parametrize("seed", range(8))
 def test_any_window_rates_prompts_and_drafts_give_the_stock_log_probs(ranks, seed):
     draw = random.Random(seed)

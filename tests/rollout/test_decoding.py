@@ -27,6 +27,7 @@ from tests.support.steps import raised_by
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["gemma2", "qwen3_next"])
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_next", "deepseek_v4"])
 def test_samples_do_not_depend_on_the_mesh_the_batch_or_its_bounds(ranks, model_type):
     # Lengths that make several blocks of prompts, and states that end in different chunks of the delta rule.
@@ -182,6 +183,7 @@ def _pretrained(mesh, documents):
         assert_stock_log_probs(stock, documents, samples)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.slow
 def test_a_pretrained_model_rolls_out_as_stock(ranks):

@@ -25,6 +25,7 @@ def rolled(model, documents, **options):
         return roll(model, documents, **options)
 
 
+@pytest.mark.sample(model_type=["qwen3_vl", "deepseek_v4"])
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_moe_text", "qwen3_vl", "deepseek_v4"])
 def test_successive_requests_of_different_lengths_match_the_unsplit_model(devices, model_type):
     stock = tiny(model_type)
@@ -36,6 +37,7 @@ def test_successive_requests_of_different_lengths_match_the_unsplit_model(device
         assert_stock_log_probs(stock, documents, samples)
 
 
+@pytest.mark.sample(model_type=["gemma2"])
 @pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v4"])
 def test_rows_that_stop_early_and_drafts(devices, model_type):
     stock, documents = tiny(model_type), make_documents([12, 10])

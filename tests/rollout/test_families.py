@@ -2,7 +2,6 @@
 
 import pytest
 
-from seqshard.patches.family import FAMILIES
 from tests.rollout.common import (
     TOLERANCE,
     assert_stock_log_probs,
@@ -15,7 +14,7 @@ from tests.rollout.common import (
     tokens_of,
     training_log_probs,
 )
-from tests.support.models import tiny
+from tests.support.models import CORE_TYPES, tiny
 
 
 def _greedy_and_sampled(mesh, model, documents):
@@ -50,8 +49,11 @@ def test_rollouts_are_the_stock_models_on_any_mesh(ranks, model_type, sp):
     _check(ranks(sp=sp), model_type)
 
 
+@pytest.mark.sample(
+    model_type=["llama", "gemma2", "gpt2", "qwen2_5_vl", "glm4v", "deepseek_v3", "qwen3_next", "deepseek_v4"]
+)
 @pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in sorted(FAMILIES)]
+    "model_type", [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in CORE_TYPES]
 )
 def test_rollouts_are_the_stock_models_in_every_family(ranks, model_type):
     _check(ranks(sp=2), model_type)

@@ -102,7 +102,7 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
         pytest.param("deepseek_v4", "zero3", marks=[pytest.mark.extras, pytest.mark.exhaustive]),
         pytest.param("lora", "zero2", marks=pytest.mark.extras),
         pytest.param("lora", "zero3", marks=pytest.mark.extras),
-        pytest.param("qwen3_5_moe", "zero3", marks=pytest.mark.extras),
+        pytest.param("qwen3_5_moe", "zero3", marks=[pytest.mark.extras, pytest.mark.exhaustive]),
     ],
 )
 def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type, wrapper):
@@ -227,6 +227,7 @@ def _in_bf16(mesh, model, documents, precision):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix(1)
 @pytest.mark.parametrize("precision", ["weights", "autocast"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "deepseek_v4"])
 @torch.no_grad()

@@ -1,20 +1,28 @@
-"""Choose, of a test's cases, few that still cover its parameters' values."""
+"""Choose, of a test's cases, those that run without --exhaustive."""
 
 from collections import defaultdict
 from itertools import combinations
 
 
 def left_out(items):
-    """Those marked `exhaustive`, and the cases that `matrix(n)` spares once any `n` parameters meet in all values."""
-    tests = defaultdict(list)
+    """Those marked `exhaustive`, those outside a `sample`, and of the rest the ones that `matrix(n)` spares."""
+    spare, tests = [], defaultdict(list)
     for item in items:
-        if item.get_closest_marker("matrix"):
+        if item.get_closest_marker("exhaustive") or not _is_sampled(item):
+            spare.append(item)
+        elif item.get_closest_marker("matrix"):
             tests[item.path, item.originalname].append(item)
-    long = [item for item in items if item.get_closest_marker("exhaustive")]
-    return long + [item for cases in tests.values() for item in _redundant(cases)]
+    return spare + [item for cases in tests.values() for item in _redundant(cases)]
+
+
+def _is_sampled(case):
+    """`sample(name=[...])` lists, for some of the parameters, the values that run."""
+    mark = case.get_closest_marker("sample")
+    return not mark or all(case.callspec.params[name] in values for name, values in mark.kwargs.items())
 
 
 def _redundant(cases):
+    """The cases that are left over once any `n` parameters have met in all their values."""
     (strength,) = cases[0].get_closest_marker("matrix").args
     spare = {case: set(combinations(_values(case), strength)) for case in cases}
     missing = set().union(*spare.values())

@@ -57,6 +57,7 @@ def test_a_step_has_the_coefficient_asked_for_and_saves_the_stock_config(ranks, 
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["mixtral", "gpt_oss", "glm4v_moe"])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4v_moe", "qwen3_next"])
 def test_bf16_experts_train_and_come_back_from_a_stock_checkpoint(ranks, tmp_path, model_type):
     save_tiny(tmp_path, model_type)

@@ -104,6 +104,7 @@ def logs_of_several_steps(mesh, model, folder):
     return metrics["eval_loss"], next(entry for entry in trainer.state.log_history if "loss" in entry)
 
 
+@pytest.mark.slow
 def test_a_log_averages_its_steps_and_evaluation_leaves_the_balance_loss_out(ranks, tmp_path):
     model = tiny("mixtral")
     eval_loss, entry = ranks(2, 2).run(logs_of_several_steps, model, tmp_path)[0]

@@ -186,6 +186,7 @@ def test_a_recipe_that_loads_in_shards_trains_the_model_of_one_process(ranks, tm
     assert len(ours) == 2 and ours == pytest.approx(expected, abs=LOSS_TOLERANCE)
 
 
+@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("name", "keys"),
@@ -211,6 +212,7 @@ def test_a_lora_recipe_saves_the_adapter_of_one_process_and_a_merged_model(ranks
     assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template
 
 
+@pytest.mark.sample(name=["zero3"])
 @pytest.mark.extras
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 def test_lora_on_bf16_weights_leaves_a_frozen_tower_and_the_routers_alone(ranks, tmp_path, recipe, name):

@@ -63,6 +63,7 @@ def test_a_dense_model_steps_and_evaluates_as_in_one_process(ranks, tmp_path, na
     assert all([metrics["eval_loss"] for metrics in both] == expected for _, both in results)
 
 
+@pytest.mark.sample(name=["fsdp2", "zero3"])
 @pytest.mark.parametrize("name", [FSDP2, ZERO2, ZERO3])
 def test_offloading_to_the_host_keeps_the_steps_and_the_optimizer(ranks, tmp_path, name):
     model = tiny(tie_word_embeddings=True)
@@ -70,6 +71,7 @@ def test_offloading_to_the_host_keeps_the_steps_and_the_optimizer(ranks, tmp_pat
     assert_saved_run(results, model, saved_in(tmp_path), one_process(model, SHUFFLED, 8))
 
 
+@pytest.mark.sample(name=["fsdp2", "zero3"])
 @pytest.mark.parametrize("name", [FSDP2, ZERO2, ZERO3])
 def test_mixed_precision_is_as_near_to_fp32_as_a_stock_bf16_step(ranks, tmp_path, name):
     # DeepSpeed makes its fp32 copies from the bf16 weights, so these start as a published checkpoint's do.
@@ -106,6 +108,7 @@ def train_adapted_after(mesh, environment, model, folder, settings):
     return train_sharded(mesh, environment, with_lora(seqshard.parallelize(model, mesh), **settings), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 @pytest.mark.parametrize("kind", ADAPTERS)
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])

@@ -51,6 +51,7 @@ def test_a_checkpoint_moves_between_splits(ranks, tmp_path):
         assert_same_gradients(changes(model, tmp_path / end), changes(model, tmp_path))
 
 
+@pytest.mark.sample(reference=["given", "adapter off"])
 @pytest.mark.parametrize("reference", ["copy", "given", pytest.param("adapter off", marks=pytest.mark.extras)])
 def test_dpo_takes_one_process_steps(ranks, tmp_path, reference):
     lora = reference == "adapter off"
@@ -96,6 +97,7 @@ def losses_in(folder):
     return [entry["loss"] for entry in steps_of(json.loads((folder / "trainer_state.json").read_text())["log_history"])]
 
 
+@pytest.mark.sample(model_type=["deepseek_v4"])
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("model_type", "keys"),

@@ -35,6 +35,7 @@ def test_weights_after_sgd_steps_are_one_process(ranks, tmp_path, model_type, sp
         assert model_type != "llama" or "lm_head.weight" not in file.keys()  # noqa: SIM118 (not a dict)
 
 
+@pytest.mark.sample(forwards=[3, 4, 5])
 @pytest.mark.parametrize(
     ("model_type", "sp", "pp", "forwards", "reentrant"),
     [

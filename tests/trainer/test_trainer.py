@@ -32,6 +32,7 @@ from tests.support.training import (
 from tests.support.vision import VISION_TYPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sp", "dp", "form"),
     [
@@ -92,6 +93,7 @@ def train_in_fp64(mesh, model, *args, **arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(model_type=["qwen2_vl", "glm4v"])
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
     images, text, both, videos = mixed_samples(model_type)

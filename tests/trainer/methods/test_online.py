@@ -100,6 +100,7 @@ def test_the_defaults_with_equal_rewards_empty_responses_and_an_empty_replica(ra
     assert log["stopped"] == pytest.approx(sum(tokens[-1] in (2, *range(200, 243)) for _, tokens in first) / 24)
 
 
+@pytest.mark.sample(name=["fsdp2", "zero3"])
 @pytest.mark.matrix(1)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", ["PPO", "GRPO"])
@@ -114,6 +115,7 @@ def test_several_updates_with_a_reference_and_a_reward_model(ranks, tmp_path, na
     assert any(log["clipped"] for log in steps_of(results[0][0]))
 
 
+@pytest.mark.sample(scale=["batch", "group"])
 @pytest.mark.parametrize(
     ("aggregation", "scale"), [*zip(AGGREGATIONS[1:], ["none", "batch", "none", "group"], strict=True)]
 )
@@ -124,6 +126,7 @@ def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, s
     )
 
 
+@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.parametrize(
     ("name", "model_type"),
     [("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5"), pytest.param("zero3", "qwen2_5_vl", marks=ZERO3.marks)],

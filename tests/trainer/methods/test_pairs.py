@@ -54,6 +54,7 @@ def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settin
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
 
+@pytest.mark.sample(name=["fsdp2", "zero3"])
 @pytest.mark.matrix(1)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
@@ -122,6 +123,7 @@ def dpo_by_trl(mesh, model, folder, loss):
     return [(one["loss"], one["grad_norm"]) for one in steps_of(trainer.state.log_history)], model.cpu().state_dict()
 
 
+@pytest.mark.sample(loss=["sigmoid"])
 @pytest.mark.extras
 @pytest.mark.parametrize("loss", ["sigmoid", "hinge", "ipo"])
 def test_dpo_takes_the_steps_of_trl(ranks, tmp_path, loss):
@@ -133,6 +135,7 @@ def test_dpo_takes_the_steps_of_trl(ranks, tmp_path, loss):
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
 
+@pytest.mark.sample(variant=["llama", "qwen3_moe", "lora"])
 @pytest.mark.parametrize(
     ("name", "variant"),
     [

@@ -37,6 +37,7 @@ def run(ranks, recipe, name=None, dp=1):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(name=["fsdp2"])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
 def test_a_reward_model_from_one_recipe_judges_the_next(ranks, tmp_path, name):
     save_tiny(tmp_path, "llama", tie_word_embeddings=True)
@@ -66,6 +67,7 @@ def test_a_reward_model_from_one_recipe_judges_the_next(ranks, tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(name=["zero3"])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
 def test_in_bf16_the_reference_starts_equal_to_the_model(ranks, tmp_path, name):
     save_tiny(tmp_path, "llama")
@@ -77,6 +79,7 @@ def test_in_bf16_the_reference_starts_equal_to_the_model(ranks, tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(method=["grpo"])
 @pytest.mark.parametrize("method", ["dpo", "grpo"])
 def test_images_come_from_files_and_a_stream(ranks, tmp_path, method):
     save_tiny(tmp_path, "qwen2_5_vl")

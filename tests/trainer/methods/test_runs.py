@@ -84,10 +84,11 @@ def assert_same_end(folder, other):
     torch.testing.assert_close(weights_in(folder), weights_in(other), rtol=0, atol=0)
 
 
+@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.parametrize(
     ("name", "kind", "updates", "saved"),
     [
-        ("ddp", "PPO", 2, 6),
+        pytest.param("ddp", "PPO", 2, 6, marks=pytest.mark.exhaustive),
         ("ddp", "GRPO", 1, 5),
         ("fsdp2", "PPO", 2, 6),
         pytest.param("zero3", "GRPO", 2, 6, marks=ZERO3.marks),
@@ -154,6 +155,7 @@ def test_a_failing_reward_stops_every_rank(ranks, tmp_path, fault, message):
         assert re.match(f"RewardError: .*{message}", error)
 
 
+@pytest.mark.sample(name=["ddp"])
 @pytest.mark.parametrize("name", ["ddp", FSDP2])
 def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
     run, saving = (launcher(name), "PPOTrainer", policy()), {"save_strategy": "steps", "save_steps": 100}
