@@ -125,6 +125,14 @@ CASES |= {
         targets_on="cuda",
         free=("offload", "host_gib", "keep_attention", "tile_tokens", "tokens"),
     ),
+    "plan": Case(
+        "a step's peak memory beside what `seqshard plan` predicts, with all ranks and half of them in an SP group",
+        "planned",
+        "all",
+        {"models": ["dense", "moe", "hybrid"], "levers": ["plain", "checkpointed", "kept", "tiled", "offloaded"]}
+        | {"layers": 8, "hidden": 128, "vocabulary": 1024, "lengths": [1024, 2048, 4096], "tile_tokens": 256},
+        {"hidden": 1024, "vocabulary": 32768, "lengths": [8192, 16384, 32768], "tile_tokens": 2048},
+    ),
     "delta-net": Case(
         "a step of Gated DeltaNet models, and the activations that a rank saves",
         "delta_net",
@@ -179,6 +187,7 @@ OPTIONS = {name: value for case in CASES.values() for name, value in case.cpu.it
 HELP = {
     "against": "the peers",
     "mixers": "DeltaNet alone, or Qwen3.5's hybrid with attention",
+    "levers": "tiled is also checkpointed, and offloaded is also tiled",
     "pixels": "an image's side",
     "masked": "shares of the tokens that are no targets",
     "offload": "the share of the layers, by default as many as the host has room for",
@@ -219,6 +228,7 @@ def plan(names: list[str], given: Settings, gpus: int, ranks: int | None) -> lis
 
 def _check_together(name: str, settings: Settings, ranks: int) -> None:
     factors = {
+        "plan": {"hidden": 32, "layers": 4},
         "delta-net": {"hidden": 256},
         "vision": {"pixels": 28},
         "stages": {"hidden": 128, "micro_batches": ranks},

@@ -1,0 +1,91 @@
+"""The memory of a step as `seqshard plan` predicts it from a config, beside the allocator's peak on real ranks."""
+
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import seqshard
+from benchmarks import ranks
+from benchmarks.allocation import MIB, peak_bytes
+from benchmarks.report import Report
+from seqshard.plan.activations import step_memory
+from seqshard.plan.blueprint import Blueprint
+from seqshard.plan.dry_run import DryRuns, set_checkpointing
+from seqshard.plan.settings import Choice
+from seqshard.trainer.recipe import make_recipe
+
+LIMIT = 0.1
+PLAIN, CHECKPOINTED = Choice(), Choice(checkpointing=True)
+
+
+def make_config(name: str, hidden: int, layers: int, vocabulary: int) -> Any:
+    """The proportions of Llama-8B, Qwen3-30B-A3B with fewer experts, and Qwen3.5-9B."""
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocabulary, "tie_word_embeddings": False}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
+    if name == "dense":
+        return AutoConfig.for_model("llama", intermediate_size=7 * hidden // 2, **sizes, **heads)
+    if name == "moe":
+        experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 3 * hidden // 8}
+        return AutoConfig.for_model(
+            "qwen3_moe", head_dim=hidden // 4, output_router_logits=True, **sizes, **heads, **experts
+        )
+    mixer = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    mixer |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), hidden // 4)
+    return AutoConfig.for_model("qwen3_5_text", intermediate_size=3 * hidden, head_dim=64, **sizes, **heads, **mixer)
+
+
+def dry_runs(config: Any, dtype: torch.dtype, on_gpu: bool) -> DryRuns:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        keys = [
+            f"model.name={folder}",
+            f"model.dtype={str(dtype).removeprefix('torch.')}",
+            "train.mixed_precision=none",
+        ]
+        return DryRuns(Blueprint(make_recipe({"output_dir": "-", "data": {"train": "-"}}, keys, "plan")), on_gpu)
+
+
+def measured_peak(model: Any, tokens: int, choice: Choice) -> int:
+    """Of the rank that has most, beyond the weights and their gradients."""
+    levers = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
+    seqshard.parallelize(model, seqshard.init_mesh(sp=choice.sp), offload_activations=choice.offload, **levers)
+    set_checkpointing(model, choice.checkpointing)
+    ids = torch.randint(model.config.vocab_size, (1, tokens), generator=torch.Generator().manual_seed(0))
+    ids = ids.to(ranks.DEVICE)
+
+    def step(ids: torch.Tensor) -> None:
+        model(input_ids=ids, labels=ids).loss.backward()
+
+    # The first step makes the gradients. On a CPU the host's blocks are the same allocator's, and must be made too.
+    step(ids if choice.offload else ids[:, :16])
+    return max(ranks.gather(peak_bytes(lambda: step(ids))))
+
+
+def run(settings: SimpleNamespace, report: Report) -> None:
+    tiled = replace(CHECKPOINTED, tile_tokens=settings.tile_tokens)
+    known = {"plain": PLAIN, "checkpointed": CHECKPOINTED, "kept": replace(CHECKPOINTED, keep_attention=True)}
+    known |= {"tiled": tiled, "offloaded": replace(tiled, offload=True)}
+    errors = []
+    for name in settings.models:
+        config = make_config(name, settings.hidden, settings.layers, settings.vocabulary)
+        runs, rows = dry_runs(config, ranks.DTYPE, ranks.ON_GPU), {}
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=ranks.DTYPE).to(ranks.DEVICE).train()
+        for sp in sorted({max(dist.get_world_size() // 2, 1), dist.get_world_size()}):
+            for tokens in settings.lengths:
+                row = rows[f"sp={sp}, {tokens:,} tokens"] = {}
+                for levers in settings.levers:
+                    choice = replace(known[levers], sp=sp)
+                    measured, planned = measured_peak(model, tokens, choice), step_memory(runs, tokens, choice).peak
+                    row |= {f"{levers}, MiB": measured / MIB, f"{levers}, plan over that": planned / measured}
+                    errors.append(abs(planned / measured - 1))
+                    if errors[-1] > LIMIT:
+                        report.fail(f"{name}, {levers}, sp={sp}, {tokens:,} tokens: {planned:,} for {measured:,} bytes")
+                report.progress(f"{name}, sp={sp}, {tokens:,} tokens")
+        report.table(name, rows)
+    report.target("the plan's largest error", max(errors), "at most", LIMIT)

@@ -1,0 +1,137 @@
+"""`seqshard plan`. Like the rest of the command line, it imports torch only once it must."""
+
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from seqshard.cli.imports import quick_imports
+from seqshard.cli.train import report
+from seqshard.errors import UnsupportedModelError
+from seqshard.plan.settings import KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
+from seqshard.plan.writing import check_target, launch_command, write_recipe
+from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
+from seqshard.trainer.recipe_files import load_recipe
+
+DOES_NOT_FIT = 1
+
+
+def plan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a YAML recipe.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, as in method=dpo. The plan keeps what they set."),
+    ] = None,
+    length: Annotated[
+        str | None, typer.Option(metavar="TOKENS", help="Of a row, as in 32768 or 32K. Without it, the longest.")
+    ] = None,
+    gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
+    gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
+    gpus_per_node: Annotated[int, typer.Option(help="Those that share a host and its fast links.")] = 8,
+    host_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="What a node can offload to. By default, as much as its GPUs have."),
+    ] = None,
+    reserve: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What to leave free on a GPU. By default, 2GB and 5%.")
+    ] = None,
+    sp: Annotated[int | None, typer.Option(help="Keep to this many ranks for a row.")] = None,
+    pp: Annotated[int | None, typer.Option(help="Keep to this many stages.")] = None,
+    sharding: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Keep to one of {', '.join(SHARDINGS)}.")
+    ] = None,
+    lora_rank: Annotated[int | None, typer.Option(help="Train a LoRA adapter of this rank.")] = None,
+    as_written: Annotated[
+        bool, typer.Option("--as-written", help="Keep a recipe's sp, pp and memory options.")
+    ] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a new recipe.")] = None,
+) -> None:
+    """Find the cheapest settings that fit a model and a length on your GPUs, from its config alone."""
+    options = {"sp": sp, "pp": pp, "lora.rank": lora_rank, "model.trust_remote_code": trust_remote_code or None}
+    keys = [*(overrides or ()), *(f"{key}={value}" for key, value in options.items() if value is not None)]
+    try:
+        cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve)
+        given = dict(key.lower().partition("=")[::2] for key in keys)
+        recipe = _recipe(model, keys, given, as_written, write)
+        pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
+        length = given.get("data.max_length") if length is None else length
+        tokens = None if length is None else read_length(length)
+        if write is not None:
+            check_target(write)
+        status = _answer(Question(recipe, cluster, pinned), tokens, write)
+    except (PlanError, RecipeError) as error:
+        status = report(str(error))
+    except UnsupportedModelError as error:
+        status = report(f"This model is refused, so there is no plan. {error}")
+    raise typer.Exit(status)
+
+
+def _recipe(model: str, keys: list[str], given: dict[str, str], as_written: bool, write: Path | None) -> Recipe:
+    if model.lower().endswith((".yaml", ".yml")):
+        return load_recipe(Path(model), keys)
+    if as_written:
+        raise PlanError(f"--as-written keeps a recipe's settings, but {model!r} is no .yaml file. Leave it out.")
+    if write is not None and "data.train" not in given:
+        raise PlanError("--write makes a recipe, which needs its data. Add data.train=FILE.")
+    settings = {
+        "output_dir": f"outputs/{write.stem if write else 'plan'}",
+        "model": {"name": model, "dtype": "bfloat16"},
+        "data": {"train": "never read"},
+    }
+    return make_recipe(settings, keys, "plan")
+
+
+def _pinned(recipe: Recipe, given: dict[str, str], as_written: bool) -> dict[str, Any]:
+    """A recipe's accumulation is its batch size, and so is never the plan's to change."""
+    kept = {*given, *(KEYS.values() if as_written else ())}
+    if "accumulation_steps" in recipe.train.model_fields_set:
+        kept.add(KEYS["micro_batches"])
+    return {name: attrgetter(key)(recipe) for name, key in KEYS.items() if key in kept}
+
+
+def _answer(question: Question, length: int | None, write: Path | None) -> int:
+    with quick_imports():
+        import transformers
+
+        from seqshard.plan import text
+        from seqshard.plan.search import SHORTEST, Planner
+
+    transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
+    planner, cluster = Planner(question), question.cluster
+    if length is not None and length > planner.limit:
+        cause = "the model has learned no more positions" if planner.limit == planner.blueprint.position_limit else None
+        raise PlanError(
+            f"--length may be {planner.limit:,} at most: {cause or 'a batch may have 16M tokens'}. Lower it."
+        )
+    asked = None if length is None else planner.cheapest(length)
+    found = asked or planner.longest()
+    lines = [text.heading(planner.blueprint, cluster), ""]
+    if asked is None and (length is not None or found is None):
+        nearest = planner.smallest(length or min(SHORTEST, planner.limit))
+        host = f", and {text.amount(nearest.memory.host)} on a host" if nearest.memory.host else ""
+        lines += [
+            f"Rows of {nearest.length:,} tokens do not fit. With {text.settings(nearest.choice)}, a rank would need "
+            f"{text.amount(nearest.memory.total)}{host}.",
+            "",
+        ]
+    if found is None:
+        lines += ["No length fits. Use more or larger GPUs, train an adapter with --lora-rank, or pin less."]
+        lines += [text.tables(nearest, planner.blueprint, cluster)]
+    else:
+        what = "Rows of {:,} tokens fit." if asked else "The longest rows that fit have {:,} tokens."
+        lines += [f"{what.format(found.length)} The cheapest way:", text.tables(found, planner.blueprint, cluster)]
+    print("\n".join(lines), flush=True)
+
+    if found is None or (length is not None and asked is None):
+        if write is not None:
+            report(f"{write} was not written, because the length does not fit.")
+        return DOES_NOT_FIT
+    if write is not None:
+        write_recipe(write, question.recipe, cluster, found.length, found.choice)
+        where = " on each node, with its number as NODE_RANK and the first one's address as MAIN_HOST" * (
+            cluster.nodes > 1
+        )
+        print(f"\nWrote {write}. Launch it{where}:\n  {launch_command(write, cluster, found.choice)}")
+    return 0

@@ -1,0 +1,275 @@
+"""One rank's forward and backward at the real length, on hollow tensors and with one layer of each kind.
+
+It runs the model's own code and seqshard's, so it knows of no architecture.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.parallel.documents import Documents
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.roll_call import RollCall
+from seqshard.parallel.shares import share_attention
+from seqshard.patches.apply import parallelize
+from seqshard.patches.batch import Shard
+from seqshard.patches.checkpointing import checkpointed_layers, levered_checkpoints
+from seqshard.patches.inspection import head_of
+from seqshard.patches.levers import Levers
+from seqshard.patches.routing import ROUTER_FLAG, start_tally, wants_balance
+from seqshard.patches.sharded_call import run_on_shard
+from seqshard.patches.state import patch_of
+from seqshard.plan.blueprint import Blueprint, lone_mesh
+from seqshard.plan.hollow import Ledger, hollow
+from seqshard.plan.settings import Choice, PlanError, rows_of
+from seqshard.plan.stand_ins import FusedHead, Meter, standing_in
+
+Part = int | str
+"""A layer's number, or one of these."""
+EMBEDDINGS, LAST_NORM, HEAD = "embeddings", "last norm", "head"
+
+
+class Stretch(NamedTuple):
+    """One part's forward or backward. Its bytes count from those that were alive when it began."""
+
+    peak: int = 0
+    kept: int = 0
+    product_flops: int = 0
+    attention_flops: int = 0
+    attention_bytes: int = 0
+    """What the kernels save."""
+    sent: Any = 0
+    """Bytes, to each rank of the SP group."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    sp_rank: int
+    tokens: int
+    """This rank's."""
+    forward: dict[Part, Stretch] = field(default_factory=dict)
+    backward: dict[Part, Stretch] = field(default_factory=dict)
+
+
+class _Run(NamedTuple):
+    """All that a trace depends on."""
+
+    length: int
+    sp: int
+    checkpointing: bool
+    levers: Levers
+    all_in_half: bool
+
+
+class DryRuns:
+    def __init__(self, blueprint: Blueprint, on_gpu: bool = True) -> None:
+        """Off a GPU, the head's chunks and the kernels' workspace are a CPU's."""
+        self.blueprint, self.on_gpu = blueprint, on_gpu
+        self._cached = cache(self._trace)
+
+    def autocasts(self) -> bool:
+        """The accelerate configs ask for bf16. fp16 takes the same room."""
+        return self.blueprint.recipe.train.mixed_precision != "none"
+
+    def computes_in_half(self, choice: Choice) -> bool:
+        """Whether FSDP2 or ZeRO hands the layers all their weights in half precision."""
+        return choice.sharding != "ddp" and (self.autocasts() or self.blueprint.recipe.model.dtype == "bfloat16")
+
+    def trace(self, length: int, choice: Choice) -> Trace:
+        # Beside moving what is kept, which `memory` accounts for, offloading only lets a lone rank group its heads.
+        groups_heads = (
+            bool(choice.offload) and choice.sp == 1 and bool(choice.tile_tokens) and not choice.keep_attention
+        )
+        levers = _NothingLeaves(choice.tile_tokens, groups_heads, choice.keep_attention)
+        casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.blueprint.weights)
+        return self._cached(_Run(length, choice.sp, choice.checkpointing, levers, casts))
+
+    def check(self, choice: Choice) -> None:
+        """Raises `UnsupportedModelError` if the model cannot have these levers."""
+        model = self.blueprint.model
+        parallelize(model, lone_mesh(), tile_tokens=choice.tile_tokens, keep_attention=choice.keep_attention)
+        parallelize(model, lone_mesh())
+        set_checkpointing(model, choice.checkpointing)
+
+    def _trace(self, run: _Run) -> Trace:
+        blueprint, rows = self.blueprint, rows_of(self.blueprint.recipe)
+        meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), blueprint.model
+        with standing_in(meter, self.on_gpu):
+            mesh = lone_mesh(run.sp, _fullest_rank(blueprint.decoder.config, [run.length] * rows, run.sp))
+            layout = Layout.cut(_documents(rows, run.length), mesh, mesh.device)
+            recorder = _Recorder(Trace(mesh.sp_rank, max(layout.local_count, 1)), meter)
+            with _one_of_each_kind(blueprint, recorder), _hollowed(model, run.all_in_half):
+                parallelize(model, mesh, tile_tokens=run.levers.tile_tokens, keep_attention=run.levers.keep_attention)
+                patch_of(model).levers = run.levers
+                set_checkpointing(model, run.checkpointing)
+                try:
+                    self._step(layout, recorder, autocasts=self.autocasts() or run.all_in_half)
+                except UnsupportedModelError:
+                    raise
+                except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+                    raise PlanError(
+                        f"A {model.config.model_type} model cannot be run without its weights' values "
+                        f"({first_line(error)}), so its activations cannot be planned. Try a few steps on a GPU."
+                    ) from error
+        return recorder.trace
+
+    def _step(self, layout: Layout, recorder: "_Recorder", autocasts: bool) -> None:
+        """As `fused_forward`, less the checks of the batch and the talk with other ranks."""
+        model, family, moe = self.blueprint.model, self.blueprint.family, self.blueprint.recipe.moe
+        patch, backbone = patch_of(model), family.backbone(model)
+        ids = torch.zeros(1, dtype=torch.long).expand(1, len(layout.slots))
+        shard = Shard(layout, family.shard_inputs({"input_ids": ids}, layout), None, None)
+        flag = {} if moe.balance_coefficient is None else {ROUTER_FLAG: moe.balance_coefficient > 0}
+        roll = RollCall(lone_mesh(), all_replicas=False)
+        roll.local_tokens, roll.balanced = layout.local_count, wants_balance(backbone, flag)
+        # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
+        weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
+        scratch: list[Tensor] = []
+        with torch.enable_grad(), recorder.ledger:
+            # Autocast's cache holds all layers' copies at once, so `memory` counts it.
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocasts, cache_enabled=False):
+                with levered_checkpoints(patch, checkpointed_layers(model, dict(model.named_modules()))):
+                    tally = start_tally(roll, with_load=patch.has_routers)
+                    hidden = run_on_shard(backbone, backbone, shard, {}, tally).last_hidden_state.squeeze(0)
+                if tally is not None:
+                    hidden = tally.close(hidden).hidden
+                recorder.begin(HEAD)
+                recorder.in_backward(hidden, LAST_NORM)
+                loss = FusedHead.apply(hidden, weight, self.on_gpu, scratch)
+                del hidden
+            recorder.begin(HEAD, backward=True)
+            loss.backward()
+            recorder.begin("end")
+
+
+class _NothingLeaves(Levers):
+    def offloaded_layers(self, layers: int, *, backward_follows: bool) -> int:
+        return 0
+
+
+class _Recorder:
+    """Cuts the ledger's course into stretches."""
+
+    def __init__(self, trace: Trace, meter: Meter) -> None:
+        self.trace, self.ledger, self._meter = trace, Ledger(), meter
+        self._stretches, self._start = trace.forward, 0
+        self._part: Part = EMBEDDINGS
+
+    def begin(self, part: Part, backward: bool = False) -> None:
+        ledger, meter = self.ledger, self._meter
+        meter.sent[self.trace.sp_rank] = 0
+        work = ledger.flops, meter.attention_flops, meter.attention_bytes, meter.sent
+        self._stretches[self._part] = Stretch(ledger.peak - self._start, ledger.live - self._start, *work)
+        self._stretches, self._part = self.trace.backward if backward else self.trace.forward, part
+        self._start = ledger.peak = ledger.live
+        ledger.flops = meter.attention_flops = meter.attention_bytes = 0
+        ledger.before_next, meter.sent = None, np.zeros_like(meter.sent)
+
+    def in_backward(self, output: Tensor, part: Part) -> None:
+        """`part` has made this `output`."""
+        if output.requires_grad:
+            output.register_hook(lambda _: self.begin(part, backward=True))
+
+
+class _Watched(nn.Module):
+    """Stands in a layer's place, and runs it only if it is the first of its kind."""
+
+    def __init__(self, layer: nn.Module, index: int, runs: bool, recorder: _Recorder, extras: list[Any]) -> None:
+        """`extras` is shared: what the last layer that ran has returned beside the hidden states, if anything."""
+        super().__init__()
+        vars(self).update(_layer=layer, _index=index, _recorder=recorder, _extras=extras)
+        self.running = layer if runs else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "gradient_checkpointing":  # by which transformers finds what to checkpoint
+            raise AttributeError(name)
+        return super().__getattr__(name) if name == "running" else getattr(vars(self)["_layer"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        hidden, recorder = args[0] if args else kwargs["hidden_states"], self._recorder
+        if self.running is None:
+            return (hidden, *self._extras[0]) if self._extras else hidden
+        recorder.begin(self._index)
+        if self._index == 0:
+            recorder.in_backward(hidden, EMBEDDINGS)
+        output = self.running(*args, **kwargs)
+        self._extras[:] = [] if isinstance(output, Tensor) else [output[1:]]
+        recorder.in_backward(output[0] if self._extras else output, self._index)
+        # Not yet, because the decoder has still to let go of this layer's input.
+        recorder.ledger.before_next = lambda: recorder.begin(LAST_NORM)
+        return output
+
+
+@contextmanager
+def _one_of_each_kind(blueprint: Blueprint, recorder: _Recorder) -> Iterator[None]:
+    layers, extras = list(blueprint.layers), list[Any]()
+    try:
+        for index, (layer, kind) in enumerate(zip(layers, blueprint.kinds, strict=True)):
+            blueprint.layers[index] = _Watched(layer, index, kind == index, recorder, extras)
+        yield
+    finally:
+        for index, layer in enumerate(layers):
+            blueprint.layers[index] = layer
+
+
+@contextmanager
+def _hollowed(model: nn.Module, all_in_half: bool) -> Iterator[None]:
+    """Each trained weight has a gradient already, so the ledger sees a new one only until it has been added."""
+    places = [
+        (store, name, tensor)
+        for module in model.modules()
+        for store in (module._parameters, module._buffers)
+        for name, tensor in store.items()
+        if tensor is not None
+    ]
+    stand_ins: dict[Tensor, Any] = {one: hollow(one.shape, one.dtype) for one in model.buffers()}
+    for weight in model.parameters():
+        dtype = torch.bfloat16 if all_in_half and weight.is_floating_point() else weight.dtype
+        stand_ins[weight] = nn.Parameter(hollow(weight.shape, dtype), weight.requires_grad)
+        stand_ins[weight].grad = hollow(weight.shape, dtype) if weight.requires_grad else None
+    try:
+        for store, name, tensor in places:
+            store[name] = stand_ins[tensor]
+        yield
+    finally:
+        for store, name, tensor in places:
+            store[name] = tensor  # type: ignore[assignment]
+
+
+def set_checkpointing(model: Any, is_on: bool) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # the oldest transformers has only these names
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_disable()
+            model.disable_input_require_grads()
+        elif is_on:
+            raise UnsupportedModelError(f"{type(model).__name__} has no activation checkpointing. Leave it off.")
+        if is_on:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def _documents(rows: int, length: int) -> Documents:
+    """Each row is one document, which is the worst case for a rank's share of attention."""
+    slots, starts = torch.arange(rows * length), torch.zeros(rows * length, dtype=torch.bool)
+    starts[::length] = True
+    return Documents((rows, length), slots, starts, slots if rows == 1 else slots % length, length - 1)
+
+
+def _fullest_rank(config: Any, lengths: list[int], sp: int) -> int:
+    """The one whose share of attention has the most queries and keys. Of equals the last, which has the most past."""
+    heads = getattr(config, "num_attention_heads", None)
+    if sum(lengths) < sp or not isinstance(heads, int):
+        return 0
+    key_heads = getattr(config, "num_key_value_heads", None)
+    shares = share_attention(lengths, heads, key_heads if isinstance(key_heads, int) else heads, None, sp)
+    blocks = [[*(piece.queries for piece in share), *{piece.keys for piece in share}] for share in shares]
+    sizes = [sum(len(block.heads) * len(block.tokens) for block in own) for own in blocks]
+    return max(range(sp), key=lambda rank: (sizes[rank], rank))

@@ -1,0 +1,140 @@
+"""Tensors without values, and a ledger of the bytes that they would take.
+
+They claim to be on the CPU, where meta tensors would not do: autocast ignores those, and the batch's layout must keep
+its values beside them.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_META = torch.device("meta")
+# The place of each product's left operand.
+_PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+
+
+class Hollow(Tensor):
+    meta: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, meta: Tensor) -> "Hollow":
+        hollow = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
+        )
+        hollow.meta = meta
+        return hollow
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Hollow({list(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _Call(function)(args, kwargs or {})
+
+
+def hollow(shape: Any, dtype: torch.dtype) -> Tensor:
+    return Hollow(torch.empty(shape, dtype=dtype, device=_META))
+
+
+class Ledger(TorchDispatchMode):
+    """Counts the hollow tensors that are made within it, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = self.flops = 0
+        self.before_next: Callable[[], None] | None = None
+        """Called once, before the next operation."""
+        self.results: dict[Any, tuple[Any, Any, torch.dtype]] = {}
+        """The shape, strides and dtype that a call has given, which torch takes long to work out."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (call := self.before_next) is not None:
+            self.before_next = None
+            call()
+        kwargs = kwargs or {}
+        if not types and not _makes_states(function, args, kwargs):
+            return function(*args, **kwargs)
+        result = _Call(function, self)(args, kwargs)
+        if function in _PRODUCTS or function is aten._grouped_mm.default:
+            self.flops += 2 * result.numel() * args[_PRODUCTS.get(function, 0)].shape[-1]
+        return result
+
+    def enter(self, storage: torch.UntypedStorage) -> None:
+        self._add(storage.nbytes())
+        weakref.finalize(storage, self._add, -storage.nbytes())
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _makes_states(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """As `torch.zeros(tokens, width)` does. Indices and scalars keep their values."""
+    is_factory = "device" in kwargs and bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1
+    return is_factory and (kwargs.get("dtype") or torch.float32).is_floating_point
+
+
+class _Call:
+    """One operation, on the meta tensors. Closures that call themselves would keep its tensors alive in a cycle."""
+
+    def __init__(self, function: Any, ledger: Ledger | None = None) -> None:
+        self._function, self._ledger, self._results = function, ledger, ledger.results if ledger else {}
+        self._signature: list[Any] = []
+        self._given: dict[int, Tensor] = {}
+        self._storages: set[torch.UntypedStorage] = set()
+
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = _grouped_product if self._function is aten._grouped_mm.default else self._function
+        args, kwargs = self._unwrap(args), {name: self._unwrap(one) for name, one in kwargs.items()}
+        key = (call, *kwargs, *self._signature)
+        if (known := self._results.get(key)) is not None:
+            return self._wrap(torch.empty_strided(*known[:2], dtype=known[2], device=_META))
+        result = call(*args, **kwargs)
+        is_new = isinstance(result, Tensor) and result.untyped_storage() not in self._storages
+        if is_new and result.untyped_storage().nbytes() == result.nbytes:
+            self._results[key] = result.shape, result.stride(), result.dtype
+        return self._wrap(result)
+
+    def _unwrap(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            meta = value.meta if isinstance(value, Hollow) else torch.empty_like(value, device=_META)
+            self._given[id(meta)] = value
+            self._storages.add(meta.untyped_storage())
+            self._signature.append((meta.shape, meta.stride(), meta.dtype))
+            return meta
+        if isinstance(value, list | tuple):
+            self._signature.append((list, len(value)))
+            return [self._unwrap(one) for one in value]
+        self._signature.append((type(value), value))
+        return _META if isinstance(value, torch.device) else value
+
+    def _wrap(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._wrap, value))
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in self._given and self._function._schema.is_mutable:
+            return _reshaped(self._given[id(value)], value)
+        if self._ledger is not None and (storage := value.untyped_storage()) not in self._storages:
+            self._storages.add(storage)
+            self._ledger.enter(storage)
+        return Hollow(value)
+
+
+def _reshaped(tensor: Tensor, meta: Tensor) -> Tensor:
+    """After an operation in place, such as `squeeze_`."""
+    if isinstance(tensor, Hollow) and (tensor.shape, tensor.stride()) != (meta.shape, meta.stride()):
+        with torch._C._DisableTorchDispatch():
+            aten.as_strided_(tensor, meta.shape, meta.stride(), meta.storage_offset())
+    return tensor
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """The experts' product. torch's own rule for its shape takes only what the GPU's fastest kernel does."""
+    groups = () if left.ndim != right.ndim else (len(left if offsets is None else offsets),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])

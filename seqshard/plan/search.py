@@ -1,0 +1,201 @@
+"""The cheapest choice that fits, and the longest length at which one does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Any
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.plan.blueprint import Blueprint
+from seqshard.plan.cost import seconds_for_a_token
+from seqshard.plan.dry_run import DryRuns
+from seqshard.plan.memory import Memory, least_memory, rank_memory
+from seqshard.plan.settings import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
+from seqshard.plan.traffic import Traffic, step_traffic
+
+TILE_TOKENS = 4096
+SHORTEST = 256
+_MICRO_BATCHES_FOR_A_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    length: int
+    choice: Choice
+    memory: Memory
+    traffic: Traffic
+
+
+class Planner:
+    def __init__(self, question: Question, on_gpu: bool = True) -> None:
+        self.question, self.blueprint = question, Blueprint(question.recipe)
+        self.runs = DryRuns(self.blueprint, on_gpu)
+        self.limit = min(self.blueprint.position_limit or MOST_TOKENS, MOST_TOKENS // rows_of(question.recipe))
+        """The longest length that the model, or else the plan, can take."""
+        self._allows = cache(self._try_lever)
+        self._least = cache(lambda layout: least_memory(self.runs, question.cluster, layout))
+        self._layouts = list(self._accepted_layouts())
+
+    def cheapest(self, length: int) -> Plan | None:
+        if length > self.limit:
+            return None
+        best: tuple[float, Choice] | None = None
+        per_node = self.question.cluster.gpus_per_node
+        for sp in sorted({layout.sp for layout in self._roomy_layouts()}, key=lambda sp: (per_node % sp > 0, sp)):
+            # A group spans nodes only if no other fits.
+            if best is not None and per_node % sp and not per_node % best[1].sp:
+                break
+            layouts = [layout for layout in self._roomy_layouts() if layout.sp == sp]
+            trace = self.runs.trace(length, self._plainest(layouts[0]))
+            choices = [choice for layout in layouts for choice in self._with_levers(layout, length)]
+            costs = {one: seconds_for_a_token(self.blueprint, self.question, length, one, trace) for one in choices}
+            # A larger group only exchanges more.
+            if best is not None and min(costs.values()) >= best[0]:
+                break
+            hopeful = cache(lambda layout: self._load(length, layout)[0] <= 1)
+            for choice in sorted(choices, key=costs.__getitem__):
+                if best is not None and costs[choice] >= best[0]:
+                    break
+                if hopeful(_layout_of(choice)) and self.load(length, choice := self._within_host(length, choice)) <= 1:
+                    best = seconds_for_a_token(self.blueprint, self.question, length, choice, trace), choice
+        return None if best is None else self.plan(length, best[1])
+
+    def longest(self) -> Plan | None:
+        """To within 2% and `SHORTEST` tokens."""
+        layouts = self._roomy_layouts()
+        # Of those that hold the same weights, the largest group has the fewest tokens on a rank.
+        widest = {(layout.pp, layout.sharding): layout for layout in sorted(layouts, key=lambda layout: layout.sp)}
+        fits, found = 0, None
+        for layout in sorted(widest.values(), key=lambda layout: (layout.pp, self._least(layout))):
+            if (length := self._longest_with(layout, fits)) > fits:
+                fits, found = length, layout
+        if found is None:
+            return None
+        # Smaller groups would only be tried in vain.
+        with_all, self._layouts = self._layouts, [layout for layout in self._layouts if layout.sp == found.sp]
+        try:
+            return self.cheapest(fits)
+        finally:
+            self._layouts = with_all
+
+    def smallest(self, length: int) -> Plan:
+        """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
+        layout = min(self._layouts, key=lambda layout: (self._least(layout), -layout.sp))
+        return self.plan(length, self._load(length, layout)[1])
+
+    def plan(self, length: int, choice: Choice) -> Plan:
+        cluster, trace = self.question.cluster, self.runs.trace(length, choice)
+        memory = rank_memory(self.runs, cluster, length, choice)
+        return Plan(length, choice, memory, step_traffic(self.blueprint, trace, cluster, choice))
+
+    def load(self, length: int, choice: Choice) -> float:
+        """The fuller of a GPU and a host, as a share of its memory."""
+        cluster = self.question.cluster
+        memory = rank_memory(self.runs, cluster, length, choice)
+        overflows = memory.host > cluster.host_memory
+        return max(memory.total / cluster.gpu_memory, memory.host / max(cluster.host_memory, 1) if overflows else 0)
+
+    def _load(self, length: int, layout: Choice) -> tuple[float, Choice]:
+        """Of the most frugal levers, or of the first that fit. Tiles may cost more than they save, in fp32 sums."""
+        frugal = {choice.tile_tokens: choice for choice in self._with_levers(layout, length)}
+        least = float("inf"), layout
+        for choice in frugal.values():
+            choice = self._within_host(length, choice)
+            least = min(least, (self.load(length, choice), choice), key=lambda pair: pair[0])
+            if least[0] <= 1:
+                break
+        return least
+
+    def _longest_with(self, layout: Choice, known: int) -> int:
+        """Or `known`, if this layout does not beat it."""
+        low = min(_next_length(known), self.limit)
+        if low <= known or self._load(low, layout)[0] > 1:
+            return known
+        high = None
+        while low < self.limit and (high is None or _next_length(low) < high):
+            middle = max(_round_length(16 * low if high is None else (low * high) ** 0.5), _next_length(low))
+            if self._load(middle := min(middle, self.limit), layout)[0] <= 1:
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def _within_host(self, length: int, choice: Choice) -> Choice:
+        """With as large a share of the layers offloaded as the host has room for."""
+        cluster, layers = self.question.cluster, len(self.blueprint.layers)
+        while choice.offload and "offload" not in self.question.pinned:
+            host = rank_memory(self.runs, cluster, length, choice).host
+            if host <= cluster.host_memory:
+                break
+            share = min(choice.offload * cluster.host_memory / host, choice.offload - 1 / layers)
+            choice = replace(choice, offload=max(int(100 * share), 0) / 100 or False)
+        return choice
+
+    def _roomy_layouts(self) -> list[Choice]:
+        return [layout for layout in self._layouts if self._least(layout) < self.question.cluster.gpu_memory]
+
+    def _accepted_layouts(self) -> Iterator[Choice]:
+        """Choices without levers."""
+        gpus, recipe, pinned = self.question.cluster.gpus, self.question.recipe, self.question.pinned
+        sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
+        may_split = not recipe.is_online and recipe.train.mixed_precision != "fp16"
+        for pp in self._options("pp", sizes if may_split else [1]):
+            shardings = self._options("sharding", SHARDINGS if gpus > 1 else ["ddp"])
+            shardings = [sharding for sharding in shardings if pp == 1 or sharding == "ddp"]
+            groups = [sp for sp in self._options("sp", sizes) if gpus % (sp * pp) == 0]
+            try:
+                if shardings and groups:
+                    self.blueprint.stages(pp)
+            except ValueError as error:
+                if "pp" in pinned:
+                    raise PlanError(str(error)) from None
+                continue
+            micro_batches = pinned.get("micro_batches", 1 if pp == 1 else _MICRO_BATCHES_FOR_A_STAGE * pp)
+            for sp, sharding in product(groups, shardings):
+                yield Choice(gpus // (sp * pp), sp, pp, sharding, micro_batches=micro_batches)
+
+    def _with_levers(self, layout: Choice, length: int) -> Iterator[Choice]:
+        """For each size of tile, the most frugal comes last."""
+        has_tiles = length * rows_of(self.question.recipe) > TILE_TOKENS * layout.sp
+        for tile_tokens, checkpointing, keep_attention, offload in product(
+            self._lever("tile_tokens", [None, TILE_TOKENS] if has_tiles else [None]),
+            self._lever("checkpointing", [False, True]),
+            self._lever("keep_attention", [True, False]),
+            self._options("offload", [False, True]),
+        ):
+            if checkpointing or not (keep_attention or offload):
+                levers = {"tile_tokens": tile_tokens, "keep_attention": keep_attention, "offload": offload}
+                yield replace(layout, checkpointing=checkpointing, **levers)
+
+    def _plainest(self, layout: Choice) -> Choice:
+        """Without tiles, and otherwise as `_load` will first want it."""
+        return replace(layout, checkpointing=self._lever("checkpointing", [False, True])[-1])
+
+    def _options(self, name: str, values: Any) -> list[Any]:
+        return [self.question.pinned[name]] if name in self.question.pinned else list(values)
+
+    def _lever(self, name: str, values: list[Any]) -> list[Any]:
+        """A pinned one is not tried first, so that its refusal reaches the user."""
+        return self._options(name, (value for value in values if not value or self._allows(name, value)))
+
+    def _try_lever(self, name: str, value: Any) -> bool:
+        try:
+            self.runs.check(replace(Choice(checkpointing=name == "keep_attention"), **{name: value}))
+        except UnsupportedModelError:
+            return False
+        return True
+
+
+def _layout_of(choice: Choice) -> Choice:
+    return Choice(choice.dp, choice.sp, choice.pp, choice.sharding, micro_batches=choice.micro_batches)
+
+
+def _round_length(tokens: float) -> int:
+    """Down, to a multiple of `SHORTEST` with seven binary digits."""
+    step = max(2 ** (int(tokens).bit_length() - 7), SHORTEST)
+    return int(tokens // step * step)
+
+
+def _next_length(tokens: int) -> int:
+    return _round_length(tokens + max(2 ** (tokens.bit_length() - 7), SHORTEST))

@@ -1,0 +1,92 @@
+"""What `seqshard plan` prints."""
+
+from collections.abc import Iterator
+
+from seqshard.plan.blueprint import Blueprint, elements, size
+from seqshard.plan.search import Plan
+from seqshard.plan.settings import GB, Choice, Cluster, rows_of
+
+
+def amount(count: float) -> str:
+    """Of bytes."""
+    return f"{count / GB:,.1f} GB" if not 0 < abs(count) < GB / 10 else f"{count / 1e6:,.1f} MB"
+
+
+def heading(blueprint: Blueprint, cluster: Cluster) -> str:
+    recipe, weights = blueprint.recipe, blueprint.weights
+    lora = "" if recipe.lora.rank is None else f", LoRA of rank {recipe.lora.rank}"
+    nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
+    return (
+        f"{recipe.model.name}: {blueprint.model.config.model_type}, {len(blueprint.layers)} layers, "
+        f"{_count(elements(weights))} weights in {recipe.model.dtype}, {_count(elements(weights, True))} trained\n"
+        f"Method {recipe.method}{lora}, {recipe.train.optimizer}, on {cluster.gpus:,} × {amount(cluster.gpu_memory)} "
+        f"in {nodes}"
+    )
+
+
+def settings(choice: Choice) -> str:
+    levers = {
+        "activation_checkpointing": choice.checkpointing,
+        "tile_tokens": choice.tile_tokens,
+        "offload_activations": choice.offload,
+        "keep_attention": choice.keep_attention,
+    }
+    chosen = [name if value is True else f"{name}={value}" for name, value in levers.items() if value]
+    return (
+        f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {choice.sharding}, {', '.join(chosen) or 'no memory options'}"
+    )
+
+
+def tables(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> str:
+    memory, choice, rows = plan.memory, plan.choice, rows_of(blueprint.recipe)
+    parts = ("weights", "gradients", "optimizer", "activations", "head")
+    held = {name: getattr(memory, name) for name in parts} | {"less what is not held at once": -memory.not_at_once}
+    held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.total}
+    stage = f", in stage {memory.stage}" if choice.pp > 1 else ""
+    lines = [
+        f"  {settings(choice)}",
+        f"  A step has {choice.dp} replica(s) × {choice.micro_batches} micro-batch(es) × {rows} row(s): "
+        f"{choice.dp * choice.micro_batches * rows * plan.length:,} tokens",
+        "",
+        f"Memory of the fullest rank{stage}",
+        *(f"  {name:<30}{amount(count):>12}" for name, count in held.items()),
+    ]
+    lines[-1] += f" of {amount(cluster.gpu_memory)}"
+    if memory.host:
+        lines.append(f"  {'offloaded, in a node':<30}{amount(memory.host):>12} of {amount(cluster.host_memory)}")
+    lines += ["", f"{'Sent by a rank in a step':<26}{'within its node':>18}{'to other nodes':>18}"]
+    names = ("sp: heads and tokens", "dp: gradients, weights", "pp: hidden states")
+    for name, sent in zip(names, plan.traffic, strict=True):
+        lines.append(f"  {name:<24}{amount(sent.within):>18}{amount(sent.between):>18}")
+    return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, blueprint, cluster))])
+
+
+def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
+    recipe, choice, config = blueprint.recipe, plan.choice, blueprint.decoder.config
+    if plan.length > (trained := getattr(config, "max_position_embeddings", None) or plan.length):
+        yield f"The model was made for {trained:,} positions. A longer row should pack several documents."
+    if plan.traffic.sp.between:
+        yield "An SP group spans nodes, so every attention layer waits for the network."
+    if choice.sharding.startswith("zero"):
+        yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
+    if blueprint.has_tower:
+        yield "The rows are text. The pixels and the vision tower's activations come on top."
+    if recipe.is_online:
+        yield "This is the training step. What sampling caches is not counted."
+    if recipe.model.liger_layers or recipe.model.compile_layers:
+        yield "The layers are counted as they are without Liger or compiling."
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        yield "Gated DeltaNet is counted in plain torch, not with flash-linear-attention's kernels."
+    if cluster.gpus > 1 and recipe.lora.rank is None:
+        yield f"To save the model, rank 0 needs {amount(size(blueprint.weights))} of host memory."
+    yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/plan.md."
+
+
+def _count(weights: int) -> str:
+    return (
+        f"{weights / 1e9:,.1f}B"
+        if weights >= 10**9
+        else f"{weights / 1e6:,.1f}M"
+        if weights >= 10**6
+        else f"{weights:,}"
+    )

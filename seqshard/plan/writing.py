@@ -1,0 +1,47 @@
+"""A plan as a recipe, and the command that launches it."""
+
+import shlex
+from pathlib import Path
+
+import yaml
+
+from seqshard.plan.settings import KEYS, Choice, Cluster, PlanError
+from seqshard.trainer.recipe import FORMAT_VERSION, Recipe, make_recipe
+
+
+def check_target(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise PlanError(f"{path} exists, and --write replaces no file. Name another, or remove that one.")
+    if not path.parent.is_dir():
+        raise PlanError(f"--write {path} is in no folder that exists. Make {path.parent} first.")
+
+
+def write_recipe(path: Path, recipe: Recipe, cluster: Cluster, length: int, choice: Choice) -> None:
+    """With the keys that the user has set, and the plan's."""
+    settings = {"version": FORMAT_VERSION, "sp": 1, "pp": 1} | recipe.model_dump(mode="json", exclude_unset=True)
+    if choice.pp != recipe.pp:
+        settings.pop("layer_ranges", None)
+    for key, value in {"data.max_length": length, **{KEYS[name]: getattr(choice, name) for name in KEYS}}.items():
+        section, _, name = key.rpartition(".")
+        (settings.setdefault(section, {}) if section else settings)[name] = value
+    make_recipe(settings, (), str(path))
+    comment = f"# Planned for {cluster.gpus} GPU(s), as dp={choice.dp} with {choice.sharding}.\n"
+    text = comment + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise PlanError(f"{path} cannot be written ({error.strerror}). Name another file for --write.") from None
+
+
+def launch_command(path: Path, cluster: Cluster, choice: Choice) -> str:
+    """On several nodes each runs it, with its own NODE_RANK and the first one's address as MAIN_HOST."""
+    command = (
+        f"accelerate launch --config_file recipes/accelerate/{choice.sharding}.yaml --num_processes {cluster.gpus}"
+    )
+    if cluster.nodes > 1:
+        command += f' --num_machines {cluster.nodes} --machine_rank "$NODE_RANK" --main_process_ip "$MAIN_HOST"'
+        command += " --main_process_port 29500"
+        command += " --deepspeed_multinode_launcher standard" * choice.sharding.startswith("zero")
+    recipe = str(path)
+    return f"{command} -m seqshard train {shlex.quote(f'./{recipe}' if recipe.startswith('-') else recipe)}"
