@@ -10,10 +10,11 @@ from pathlib import Path
 from seqshard.cli.train import report
 from seqshard.data.errors import DataError
 from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
+from seqshard.wording import one_line
 
 _NO_LIMIT = 2**31
 _NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
-_OTHER_KEYS = ("method", "rl.max_new_tokens")
+_OTHER_KEYS = ("method", "rl.max_new_tokens", "model.trust_remote_code")
 
 
 def inspect_data(name: str, model: str, overrides: list[str], samples: int, width: int) -> int:
@@ -22,7 +23,7 @@ def inspect_data(name: str, model: str, overrides: list[str], samples: int, widt
         try:
             text = _summary(_recipe(name, model, overrides, Path(scratch)), samples, width)
         except (RecipeError, DataError) as error:
-            return report(str(error))
+            return report(one_line(str(error)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # the same bytes in every locale
     print(text)

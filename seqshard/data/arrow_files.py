@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from seqshard.data.errors import DataError, SampleError, reason
-from seqshard.data.json_text import parse_json
-from seqshard.data.records import Record
+from seqshard.data.json_text import as_object, parse_json
+from seqshard.data.records import Record, check_distinct_columns
 
 BATCH_ROWS = 64
 Restore = Callable[[Any], Any]
@@ -17,8 +17,15 @@ Restore = Callable[[Any], Any]
 
 def read_parquet(path: Path) -> Iterator[Record]:
     def batches() -> Iterator[pa.RecordBatch]:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+        # Mapped, because a buffer would grow to whatever size a damaged page claims.
+        with pq.ParquetFile(path, memory_map=True, pre_buffer=False, page_checksum_verification=True) as file:
+            rows = 0
+            for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+                rows += len(batch)
+                yield batch
+            # Arrow passes over a page whose header it does not know.
+            if rows != file.metadata.num_rows:
+                raise ValueError(f"{rows:,} of its {file.metadata.num_rows:,} rows can be read")
 
     return _read(path, batches())
 
@@ -37,6 +44,8 @@ def read_arrow(path: Path) -> Iterator[Record]:
 def _read(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     try:
         yield from batch_records(batches, str(path), path.parent)
+    except DataError:
+        raise
     except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise DataError(f"{path} is damaged or cut short ({reason(error)}). Export or download it again.") from None
 
@@ -44,6 +53,7 @@ def _read(path: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
 def batch_records(batches: Iterable[pa.RecordBatch | pa.Table], name: str, folder: Path) -> Iterator[Record]:
     number = 0
     for batch in batches:
+        check_distinct_columns(batch.schema.names, name)
         restore = _restorer(pa.struct(list(batch.schema)))
         assert restore is not None
         for row in batch.to_pylist():
@@ -67,7 +77,7 @@ def _restorer(kind: pa.DataType) -> Restore | None:
         return lambda row: {key: _apply(inner[key], value) for key, value in row.items() if value is not None}
     if pa.types.is_map(kind):
         values = _restorer(kind.item_type)
-        return lambda pairs: {key: _apply(values, value) for key, value in pairs}
+        return lambda pairs: as_object([(str(key), _apply(values, value)) for key, value in pairs])
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and (each := _restorer(kind.value_type)):
         return lambda items: [_apply(each, item) for item in items]
     return None

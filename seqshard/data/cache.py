@@ -55,9 +55,8 @@ def cached(root: Path, key: str, prepare: Prepare) -> Entry:
             # What another rank found meanwhile holds for this one. Otherwise each would read it all in its turn.
             if (newer := _read(folder / _FAILURE)) != failure:
                 raise DataError(newer.decode(errors="replace").partition(" ")[2])
-            entry = (
-                _open(folder, newer, check_media=False) if (newer := _read(folder / _MANIFEST)) != manifest else None
-            )
+            newer = _read(folder / _MANIFEST)
+            entry = _open(folder, newer, check_media=False) if newer != manifest else None
             return entry or _build(folder, prepare)
     except OSError as error:
         raise DataError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.records import MAX_RECORD_CHARACTERS, Record
+from seqshard.data.records import MAX_RECORD_CHARACTERS, Record, check_distinct_columns
 from seqshard.data.text_files import bounded_lines, check_decoded, is_remark, open_text
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -69,9 +69,11 @@ def _heads_rows(header: Header, lines: list[str]) -> bool:
 
 def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
     above, folder = header.lines_above + 1, path.parent
-    named = [name for name in header.names if name]
-    if twice := next((name for name in named if named.count(name) > 1), None):
-        raise DataError(f"{path}, line {above}: two columns are called {twice!r}. Rename one.")
+    check_distinct_columns(header.names, f"{path}, line {above}")
+    try:
+        check_decoded("".join(header.names))
+    except SampleError as error:
+        raise DataError(f"{path}, line {above}: {error}. Mend the header.") from None
     with open_text(path) as file:
         rows = header.rows(islice(bounded_lines(file, path), above, None), strict=True)
         while True:

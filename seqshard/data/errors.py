@@ -1,8 +1,13 @@
 """What can be wrong with a data file."""
 
+from seqshard.wording import one_line
+
 
 class DataError(ValueError):
     """A data file cannot be used. The message is one line, and names the file."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
 
 
 class SampleError(ValueError):

@@ -8,10 +8,18 @@ from typing import Any, ClassVar, NamedTuple
 from seqshard.data.document import Document
 from seqshard.data.errors import SampleError
 from seqshard.data.messages import Conversation, read_conversation
-from seqshard.data.parts import KINDS, PartReader, present_fields
+from seqshard.data.parts import MEDIA_KEYS, PartReader, present_fields
 from seqshard.data.records import Record
 from seqshard.data.token_ids import TOKEN_KEYS, read_token_ids
-from seqshard.data.values import alpaca_prompt, as_messages, check_prompt_is_whole, shown_keys, text_of, turns_of
+from seqshard.data.values import (
+    alpaca_prompt,
+    as_messages,
+    check_prompt_is_whole,
+    needs_template,
+    shown_keys,
+    text_of,
+    turns_of,
+)
 
 FORMATS = {
     "messages": ("messages",),
@@ -25,6 +33,7 @@ FORMATS = {
 EXPECTED = "messages, conversations, instruction and output, prompt and completion, text, or input_ids"
 SIDES = ("chosen", "rejected")
 RENAMING = "data.columns renames keys"
+NO_TEMPLATE = "goes through no chat template, so its tools, images, videos or system prompt have no place"
 _IS_PAIR = 'it is a pair of "chosen" and "rejected"', "pairs are for method: dpo or reward"
 _OTHER_NAMES = {
     "conversations": ("conversation",),
@@ -36,7 +45,7 @@ _OTHER_NAMES = {
 KEYS = frozenset(
     [
         *(key for keys in (*FORMATS.values(), _OTHER_NAMES, *_OTHER_NAMES.values()) for key in keys),
-        *(kind + ending for kind in KINDS for ending in ("", "s")),
+        *MEDIA_KEYS,
         *("history", "tools", "functions", "chat_template_kwargs", *SIDES, *TOKEN_KEYS),
     ]
 )
@@ -80,7 +89,7 @@ class Schema:
     """From a key of the data to the key that it stands for."""
 
     def is_sample(self, names: Iterable[str]) -> bool:
-        fields = self._fields({name.strip().lower(): "" for name in names})
+        fields = self._blank(names)
         return any(all(key in fields for key in keys) for keys in FORMATS.values())
 
     def example(self, record: Record, vision: bool) -> Example:
@@ -115,14 +124,18 @@ class Schema:
             check_prompt_is_whole(fields, "a prompt and completion")
         if name == "completion" and (sides := _completion_turns(fields)):
             return name, read_conversation([*sides[0], *sides[1]], fields, vision, record.folder, len(sides[0]))
-        if PartReader(fields, vision).missing_tags("") or (name == "completion" and fields.get("system")):
-            raise SampleError("it goes through no chat template, so its images, videos or system prompt have no place")
+        if PartReader(fields, vision).missing_tags("") or (name == "completion" and needs_template(fields)):
+            raise SampleError(f"it {NO_TEMPLATE}")
         if name == "tokens":
             return name, read_token_ids(fields)
         prompt, learned = "" if name == "text" else text_of(fields, "prompt"), text_of(fields, FORMATS[name][-1])
         if not learned.strip():
             raise SampleError(f'"{FORMATS[name][-1]}" is empty, so it would teach nothing')
         return name, Text(prompt, learned)
+
+    def _blank(self, names: Iterable[str]) -> dict[str, Any]:
+        """The fields of a record with these columns, and empty cells."""
+        return self._fields({name.strip().lower(): "" for name in names})
 
     def _fields_of(self, record: Record) -> dict[str, Any]:
         if isinstance(record.fields, SampleError):

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from seqshard.data import records
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.json_text import TOO_DEEP, check_parsed, parse_json, syntax_fault
+from seqshard.data.json_text import DECODER, TOO_DEEP, check_parsed, parse_json, syntax_fault
 from seqshard.data.records import Record
 from seqshard.data.text_files import bounded_lines, open_text, too_long
 
@@ -44,7 +44,6 @@ class _Scanner:
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
         self._text, self._at, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder()
 
     def items(self) -> Iterator[tuple[int, Any]]:
         while first := self._peek():
@@ -70,9 +69,13 @@ class _Scanner:
         return found[0]
 
     def _value(self) -> Any:
+        decoder, fault = DECODER, None
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = decoder.raw_decode(self._text, self._at)
+            except SampleError as error:
+                decoder, fault = json.JSONDecoder(), error  # which finds the sample's end, so that it can be skipped
+                continue
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if may_go_on and self._read_more():
@@ -85,9 +88,9 @@ class _Scanner:
         try:
             check_parsed(value, self._text[self._at : end])
         except SampleError as error:
-            value = error
+            fault = error
         self._move(end)
-        return value
+        return fault or value
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

@@ -5,18 +5,30 @@ import re
 from typing import Any
 
 from seqshard.data.errors import SampleError
-from seqshard.data.records import MAX_NESTING
+from seqshard.data.records import MAX_NESTING, repeated
 from seqshard.data.text_files import check_decoded, is_remark
 
 TOO_DEEP = f"this JSON is nested too deeply (the limit is {MAX_NESTING} levels), or holds too long a number"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
+def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Two messages or samples that have lost the braces between them would be read as the second alone."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise SampleError(f"it has the key {json.dumps(repeated(key for key, _ in pairs))} twice in one object")
+    return fields
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=as_object)
+
+
 def parse_json(text: str, complaint: str = "this is not one JSON object") -> Any:
     try:
-        value = json.loads(text)
+        value = DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise SampleError(f"{complaint} ({syntax_fault(error, f' at column {error.pos + 1}')})") from None
+    except SampleError:
+        raise
     except (RecursionError, ValueError):
         raise SampleError(TOO_DEEP) from None
     check_parsed(value, text)

@@ -48,7 +48,7 @@ def read_conversation(
     turns: list[Any], sample: dict[str, Any], vision: bool, folder: Path, context: int = 0
 ) -> Conversation:
     """`sample` has the keys that go with the turns. The first `context` turns are not learned."""
-    turns = [present_fields(turn, _KEYS) if isinstance(turn, dict) else {} for turn in turns]
+    turns = list(map(_keys_of, turns))
     has_parts = any(_has_media_parts(turn.get("content")) for turn in turns)
     parts, tools = PartReader(sample, vision, tagged=not has_parts), _tools(sample)
     messages, unlearned = [], set()
@@ -75,19 +75,19 @@ def read_conversation(
 
 def role_of(turn: Any) -> str | None:
     """Of a message that has not been read yet."""
-    keys = present_fields(turn, _KEYS) if isinstance(turn, dict) else {}
+    keys = _keys_of(turn)
     return _ROLE_OF.get(str(keys.get("role", keys.get("from"))).strip().lower())
 
 
 def content_of(turn: Any) -> Any:
     """Of a message that has not been read yet."""
-    keys = present_fields(turn, _KEYS) if isinstance(turn, dict) else {}
+    keys = _keys_of(turn)
     return keys.get("content", keys.get("value"))
 
 
 def with_listed_media(turns: list[Any], parts: PartReader) -> list[Any]:
     """Images and videos that a sample lists, and gives no place, come before the text of the user's first turn."""
-    turns = [present_fields(turn, _KEYS) if isinstance(turn, dict) else {} for turn in turns]
+    turns = list(map(_keys_of, turns))
     questions = [turn for turn in turns if role_of(turn) != "assistant"]
     contents = list(map(content_of, questions))
     if not any(map(_has_media_parts, contents)):
@@ -96,6 +96,10 @@ def with_listed_media(turns: list[Any], parts: PartReader) -> list[Any]:
         if isinstance(first.get(key), str):
             first[key] = parts.missing_tags(str(contents)) + first[key]
     return turns
+
+
+def _keys_of(turn: Any) -> dict[str, Any]:
+    return present_fields(turn, _KEYS) if isinstance(turn, dict) else {}
 
 
 def _has_media_parts(content: Any) -> bool:
@@ -165,9 +169,8 @@ def _parameters(tools: list[Any] | None, name: str) -> Any:
     for tool in tools or ():
         if isinstance(function := tool.get("function", tool), dict) and function.get("name") == name:
             schema = function.get("parameters", {})
-            return (
-                names if isinstance(schema, dict) and isinstance(names := schema.get("properties", {}), dict) else None
-            )
+            names = schema.get("properties", {}) if isinstance(schema, dict) else None
+            return names if isinstance(names, dict) else None
     return None
 
 

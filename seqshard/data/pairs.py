@@ -30,7 +30,7 @@ class PairSchema(PromptedSchema):
     overlong_rules: ClassVar[tuple[str, ...]] = ("truncate", "drop")
 
     def is_sample(self, names: Iterable[str]) -> bool:
-        return self._fields({name.strip().lower(): "" for name in names}).keys() >= set(SIDES)
+        return self._blank(names).keys() >= set(SIDES)
 
     def example(self, record: Record, vision: bool) -> Example:
         fields = self._fields_of(record)

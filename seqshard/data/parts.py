@@ -12,6 +12,7 @@ from seqshard.data.json_text import decoded
 
 Kind = Literal["image", "video"]
 KINDS: tuple[Kind, ...] = ("image", "video")
+MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
 Source = str | bytes
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 _PART_KEYS = frozenset(["type", "text", "image", "image_url", "video", "video_url", "path", "url", "fps", "index"])

@@ -9,16 +9,15 @@ from typing import Any, ClassVar
 
 from seqshard.data.document import Document
 from seqshard.data.errors import DataError, SampleError
-from seqshard.data.formats import RENAMING, SIDES, Example, Schema, Text
+from seqshard.data.formats import NO_TEMPLATE, RENAMING, SIDES, Example, Schema, Text
 from seqshard.data.messages import Conversation, read_conversation, with_listed_media
-from seqshard.data.parts import KINDS, PartReader
+from seqshard.data.parts import MEDIA_KEYS, PartReader
 from seqshard.data.records import Record
-from seqshard.data.values import alpaca_prompt, shown_keys, text_or_turns, turns_of
+from seqshard.data.values import alpaca_prompt, needs_template, shown_keys, text_or_turns, turns_of
 
 PROMPT_KEYS = {"completion": "prompt", "messages": "messages", "sharegpt": "conversations", "alpaca": "instruction"}
 """Where each format has its prompt. Of several in one record, the first counts."""
 AS_CHAT = 'data.columns can rename "{}" to "instruction", which makes it the user\'s turn of a chat'
-_MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class PromptSchema(PromptedSchema):
     overlong_rules: ClassVar[tuple[str, ...]] = ("drop",)
 
     def is_sample(self, names: Iterable[str]) -> bool:
-        return self._prompt_key(self._fields({name.strip().lower(): "" for name in names})) is not None
+        return self._prompt_key(self._blank(names)) is not None
 
     def example(self, record: Record, vision: bool) -> Example:
         fields = self._fields_of(record)
@@ -86,7 +85,7 @@ class PromptSchema(PromptedSchema):
     def _other_columns(self, given: dict[str, Any], prompt_key: str) -> dict[str, Any]:
         """As JSON values, which a stream and the cache give alike."""
         return {
-            name: _plain(value, is_media=name.strip().lower() in _MEDIA_KEYS)
+            name: _plain(value, is_media=name.strip().lower() in MEDIA_KEYS)
             for name, value in self._renamed(given).items()
             if not holds_prompt(name, prompt_key)
         }
@@ -112,11 +111,8 @@ def check_asks(prompt: list[dict[str, Any]]) -> None:
 def check_plain_prompt(prompt: str, fields: dict[str, Any], vision: bool) -> None:
     if not prompt.strip():
         raise SampleError('its "prompt" is empty')
-    if PartReader(fields, vision).missing_tags("") or fields.get("system"):
-        raise SampleError(
-            "it is plain text and goes through no chat template, so its images, videos or system prompt have no place",
-            AS_CHAT.format("prompt"),
-        )
+    if PartReader(fields, vision).missing_tags("") or needs_template(fields):
+        raise SampleError(f"it is plain text and {NO_TEMPLATE}", AS_CHAT.format("prompt"))
 
 
 def _with_fields(columns: dict[str, Any], documents: list[Document]) -> list[Document]:

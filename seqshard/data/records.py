@@ -1,7 +1,11 @@
 """One entry of a data file, before its format is known, and the limits on its size."""
 
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from seqshard.data.errors import DataError
 
 MAX_RECORD_CHARACTERS = 2**28
 """A line, an item of a JSON array or a CSV cell. It has room for a video in base64."""
@@ -18,3 +22,12 @@ class Record(NamedTuple):
     unit: str = "line"
     folder: Path = Path()
     """Where its relative paths start."""
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def check_distinct_columns(names: Iterable[str], origin: str) -> None:
+    if twice := repeated(filter(None, names)):
+        raise DataError(f"{origin}: two columns are called {twice!r}. Rename one.")

@@ -9,6 +9,7 @@ from seqshard.data.json_text import decoded, decoded_items
 from seqshard.data.messages import content_of, role_of
 from seqshard.data.parts import PartReader
 
+_LIKE_OBJECTS = re.compile(r"\s*\[\s*\{")
 _LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2""", re.IGNORECASE)
 
 
@@ -44,7 +45,7 @@ def as_messages(fields: dict[str, Any], key: str) -> list[Any] | None:
     """Text is a list of messages only if it is the JSON of one: a model may be taught to write other JSON."""
     if not isinstance(value := fields[key], str):
         return turns_of(fields, key) if isinstance(value, list | dict) else None
-    if not (start := value[:64].lstrip()).startswith("[") or not start[1:].lstrip().startswith("{"):
+    if not _LIKE_OBJECTS.match(start := value[:64]):
         return None
     try:
         turns = decoded(value, key)
@@ -52,8 +53,14 @@ def as_messages(fields: dict[str, Any], key: str) -> list[Any] | None:
         if "role" in start.lower():
             raise
         return None
+    if any(map(_is_message, turns)):
+        return turns  # of which one that is damaged is then named
     is_chat = all(isinstance(turn, dict) and "role" in map(str.lower, turn) for turn in turns)
     return turns if is_chat and any("content" in map(str.lower, turn) for turn in turns) else None
+
+
+def _is_message(turn: Any) -> bool:
+    return role_of(turn) is not None and content_of(turn) is not None
 
 
 def text_or_turns(fields: dict[str, Any], key: str) -> str | list[Any]:
@@ -67,11 +74,18 @@ def text_or_turns(fields: dict[str, Any], key: str) -> str | list[Any]:
             if re.search(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", value):
                 raise
     turns = value if isinstance(value, list) else [value]
-    if turns and all(role_of(turn) and content_of(turn) is not None for turn in turns):
+    if turns and all(map(_is_message, turns)):
         return turns
     if isinstance(fields[key], dict) and role_of(value):
         return turns  # a tool call needs no content
     return text_of(fields, key) if (messages := as_messages(fields, key)) is None else messages
+
+
+def needs_template(fields: dict[str, Any]) -> bool:
+    """Whether it has a system prompt or tools. Unless "tools" holds objects, it is a column like any other."""
+    if isinstance(tools := fields.get("tools"), list):
+        return bool(fields.get("system")) or any(isinstance(tool, dict) for tool in tools)
+    return bool(fields.get("system") or (isinstance(tools, str) and _LIKE_OBJECTS.match(tools)))
 
 
 def check_prompt_is_whole(fields: dict[str, Any], what: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from seqshard.parallel.blocks import Blocking
 from seqshard.rollout.prompts import raw_bytes
 from seqshard.rollout.state import AXES, LayerState, State
+from seqshard.wording import one_line
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "seqshard_handoff"
@@ -24,7 +25,7 @@ class Rejection(ValueError):
     """Why a handoff cannot be used. `reason` is its key in `Counters.rejections`."""
 
     def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
+        super().__init__(one_line(message))
         self.reason = reason
 
 
@@ -72,12 +73,12 @@ class Handoff:
             length = int.from_bytes(self._data[:_LENGTH_BYTES], "little")
             table = json.loads(self._data[_LENGTH_BYTES : _LENGTH_BYTES + length])
             header = json.loads(table["__metadata__"][_METADATA_KEY])
-            version = header["format"]
+            version, digest = header["format"], _header_digest(header)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise Rejection("damaged", "it has no readable handoff header") from None
         if version != FORMAT_VERSION:
             raise Rejection("format", f"it has format {version!r}, and this seqshard reads format {FORMAT_VERSION}")
-        if header.get("header_digest") != _header_digest(header):
+        if header.get("header_digest") != digest:
             raise Rejection("damaged", "its header does not match the header's digest")
         return header
 
@@ -92,7 +93,7 @@ def pack(fields: dict[str, Any], state: State) -> Handoff:
     }
     header = {"format": FORMAT_VERSION, **fields, "layers": describe(state), "state_digest": _state_digest(tensors)}
     header["header_digest"] = _header_digest(header)
-    return Handoff(safetensors.torch.save(tensors, {_METADATA_KEY: _canonical(header)}))
+    return Handoff(safetensors.torch.save(tensors, {_METADATA_KEY: canonical(header)}))
 
 
 def unpack(handoff: Handoff, header: dict[str, Any]) -> State:
@@ -130,13 +131,13 @@ def describe(state: State) -> list[dict[str, Any]]:
     ]
 
 
-def _canonical(header: dict[str, Any]) -> str:
+def canonical(header: dict[str, Any]) -> str:
     return json.dumps(header, sort_keys=True, separators=(",", ":"))
 
 
 def _header_digest(header: dict[str, Any]) -> str:
     rest = {name: value for name, value in header.items() if name != "header_digest"}
-    return xxhash.xxh3_128_hexdigest(_canonical(rest).encode())
+    return xxhash.xxh3_128_hexdigest(canonical(rest).encode())
 
 
 def _state_digest(tensors: dict[str, Tensor]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqshard.errors import BatchError
 from seqshard.patches.vision import TEXT
-from seqshard.rollout.handoff import Handoff, Rejection, describe, pack, unpack
+from seqshard.rollout.handoff import Handoff, Rejection, canonical, describe, pack, unpack
 from seqshard.rollout.prompts import Prompt
 from seqshard.rollout.runner import Runner
 from seqshard.rollout.state import AXES, LayerState, State
@@ -125,7 +125,8 @@ def _check_layers(theirs: list[Any], template: State, tokens: int) -> None:
     for number, (layer, own, ours) in enumerate(zip(theirs, template, describe(template), strict=True)):
         for entry in ours["tensors"].values():
             entry["shape"] = list(map(own.lengths(tokens).get, entry["axes"], entry["shape"]))
-        if layer != ours:
+        # As text, because to Python a window of 5.0 is one of 5, until it is used as an index.
+        if canonical(layer) != canonical(ours):
             raise Rejection("layers", f"its layer {number} is {layer}, but this model needs {ours}")
 
 

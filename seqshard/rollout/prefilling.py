@@ -91,11 +91,11 @@ class _Route:
             start, stop = shards[by]
             return range(max(kept[document].start, start) - start, min(kept[document].stop, stop) - start)
 
-        parts = [held(document, rank) for documents in wanted for document in documents]
+        parts = [held(document, rank) for own in wanted for document in own]
         rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
         self.rows = rows.to(device)
         """The local tokens to send, in order."""
-        self.sent = [sum(len(held(document, rank)) for document in documents) for documents in wanted]
+        self.sent = [sum(len(held(document, rank)) for document in own) for own in wanted]
         self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
         self.lengths = [len(kept[document]) for document in wanted[rank]]
 

@@ -35,6 +35,7 @@ from seqshard.patches.vision import VisionFamily
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
 _TURN = RLock()
+_MIXERS_WITH_STATE = (delta_net_forward, attention_forward, compressor_forward)
 
 
 class Runner:
@@ -70,12 +71,7 @@ class Runner:
         check_still_patched(self.backbone)
         select_devices(self.model)
         for name, module in self.decoder.named_modules():
-            if self.family.mixer_forward(module) not in (
-                None,
-                delta_net_forward,
-                attention_forward,
-                compressor_forward,
-            ):
+            if self.family.mixer_forward(module) not in (None, *_MIXERS_WITH_STATE):
                 raise UnsupportedModelError(
                     f"{name} ({type(module).__name__}) mixes tokens in a way whose state seqshard cannot hand from "
                     "prefill to decode. Use the model's own generate()."

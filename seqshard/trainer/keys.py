@@ -5,10 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_RULES = {"path_type": "should be a path", "int_parsing_size": "should be a smaller number"}
+"""Where pydantic's own words give no rule."""
 _RANGE = r"([0-9]{1,9})\s*[:,]\s*([0-9]{1,9})"
+# The surrogates above these stand for the bytes of a file name that is not UTF-8.
+_IN_NO_NAME = re.compile("[\x00-\x1f\ud800-\udc7f\udd00-\udfff]")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -37,7 +41,7 @@ def _one_or_several(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         value = [name.strip(" '\"") for name in value[1:-1].split(",")]
     names = value if isinstance(value, list | tuple) else [value]
-    if not names or not all(isinstance(name, str | Path) and name and "\0" not in str(name) for name in names):
+    if not names or not all(isinstance(name, str | Path) and name for name in names):
         raise ValueError("should be a path or a hub name, or a list of them")
     return tuple(map(Path, names)) if len(names) > 1 else Path(names[0])
 
@@ -49,6 +53,8 @@ def _pairs(value: Any) -> Any:
     pairs = [[name.strip(" '\"") for name in pair.split(":")] for pair in value.strip("{}").split(",")]
     if any(len(pair) != 2 or not all(pair) for pair in pairs):
         raise ValueError("should be pairs of names, as in question:instruction,answer:output")
+    if len({old for old, _ in pairs}) < len(pairs):
+        raise ValueError("should give each column one new name")
     return dict(map(tuple, pairs))  # type: ignore[arg-type]
 
 
@@ -66,8 +72,8 @@ def _ranges(value: Any) -> Any:
 DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
-CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**63)]
+CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
 Ranges = Annotated[list[tuple[CountOrZero, CountOrZero]], BeforeValidator(_ranges)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Amount, Field(gt=0)]
@@ -83,19 +89,30 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _in_own_spelling(cls, keys: Any) -> Any:
-        """A keyword may be in any case, and a section may be left with no keys under it."""
+        """A keyword may be in any case, a section may have no keys under it, and an empty text is null."""
         if not isinstance(keys, dict):
             return keys
         keys = dict(keys)
         for key in keys.keys() & cls.model_fields.keys():
             kind = cls.model_fields[key].annotation
-            if get_origin(kind) is Literal and isinstance(keys[key], str):
-                keys[key] = {str(word): word for word in get_args(kind)}.get(keys[key].strip().lower(), keys[key])
+            if isinstance(keys[key], str) and not keys[key]:
+                keys[key] = None  # as a path, it would be the working directory
+            if get_origin(kind) is Literal and isinstance(keys[key], str | bool):  # or true would pass for 1
+                given = str(keys[key])
+                keys[key] = {str(word): word for word in get_args(kind)}.get(given.strip().lower(), given)
             elif keys[key] is None and isinstance(kind, type) and issubclass(kind, Section):
                 keys[key] = {}
         return keys
 
+    @field_validator("*")
+    @classmethod
+    def _names_something(cls, value: Any) -> Any:
+        for name in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(name, str | Path) and (not str(name).strip() or _IN_NO_NAME.search(str(name))):
+                raise ValueError("should have no blank name, line break or other control character")
+        return value
+
 
 def broken_rule(error: Any) -> str:
     """One of pydantic's errors, as the end of a sentence: "should be a number"."""
-    return error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return _RULES.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -9,12 +9,16 @@ from typing import Any
 import yaml
 
 from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
+from seqshard.wording import one_line
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    return make_recipe(_read(path), overrides, str(path))
+    try:
+        return make_recipe(_read(path), overrides, str(path))
+    except RecipeError as error:
+        raise RecipeError(one_line(str(error))) from None
 
 
 class _Loader(yaml.SafeLoader):

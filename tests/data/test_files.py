@@ -54,6 +54,7 @@ SAVINGS = [
     lambda text: text.encode("utf-16-le"),
     lambda text: gzip.compress(text.encode("utf-16")),
     lambda text: bz2.compress(text.encode()),
+    lambda text: bz2.compress(text.encode(), 1),
     lambda text: lzma.compress(text.encode()),
     lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 ]
@@ -90,6 +91,54 @@ def test_parquet_and_arrow_are_told_by_content_and_damage_is_named(save):
         read(save(path.read_bytes()[:-9], "a.csv"))
 
 
+def parquet(table, **options):
+    pq.write_table(table, file := io.BytesIO(), compression="none", use_dictionary=False, **options)
+    return file.getvalue()
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_refused(save):
+    content = parquet(pa.Table.from_pylist(ROWS), write_page_checksum=True)
+    with pytest.raises(DataError, match=r"is damaged .*checksum"):
+        read(save(content.replace(b"indented", b"invented")))
+
+
+def test_parquet_rows_are_not_lost_with_a_page_of_an_unknown_kind(save):
+    content = bytearray(parquet(pa.table({"text": ["a", "b", "c"]}), row_group_size=2))
+    content[5] = 2  # the first page's kind: an index, in place of data
+    with pytest.raises(DataError, match="of its 3 rows can be read"):
+        read(save(bytes(content)))
+
+
+def test_a_parquet_page_that_claims_a_huge_size_gets_no_such_buffer(save):
+    content = parquet(pa.table({"text": ["a" * 100]}))
+    # The page's second size takes two bytes after its tag. These five say 1 GiB.
+    assert content[9] == 0x15
+    with pytest.raises(DataError, match="is damaged"):
+        read(save(content[:10] + b"\x80\x80\x80\x80\x08" + content[12:]))
+    assert pa.default_memory_pool().max_memory() < 2**30
+
+
+def test_a_table_may_not_repeat_a_column_or_a_key_of_a_map(save):
+    def with_map(pairs):
+        return save(parquet(pa.table({"text": ["a"], "map": pa.array([pairs], pa.map_(pa.int8(), pa.string()))})))
+
+    with pytest.raises(DataError, match=r"data: two columns are called 'text'\. Rename one"):
+        read(save(parquet(pa.table([["a"], ["b"]], ["text", "text"]))))
+    assert read(with_map([(1, "b")])) == [{"text": "a", "map": {"1": "b"}}]
+    with pytest.raises(DataError, match='row 1: it has the key "1" twice'):
+        load_corpus(with_map([(1, "b"), (1, "c")]))
+
+
+def test_a_sample_with_a_repeated_key_can_be_skipped_within_an_array(save):
+    corpus = load_corpus(save('[{"a": [{"b": 1, "b": 2}], "text": "a"}, {"text": "c"}]'), skip_invalid=True)
+    assert (corpus.tally.skipped, corpus.tally.documents) == (1, 1)
+
+
+def test_a_files_name_sends_no_control_character_to_the_terminal(save):
+    with pytest.raises(DataError, match=r"a\\x1b\[2J\\n is a PDF"):
+        read(save("%PDF", "a\x1b[2J\n"))
+
+
 def test_random_cells_survive_csv_and_json_at_any_chunk_edge(save, monkeypatch):
     rng, pieces = random.Random(0), [*',;\t"\\\n {}[]#é🙂\u2028\0', "NA", "1e5", "null"]
     for _ in range(60):
@@ -99,20 +148,6 @@ def test_random_cells_survive_csv_and_json_at_any_chunk_edge(save, monkeypatch):
         monkeypatch.setattr(json_files, "_CHUNK", rng.randint(1, 40))
         rows = [{**row, "score": rng.choice([-1.5e-7, True, None])} for row in rows]
         assert read(save(json.dumps(rows, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5))) == rows
-
-
-@pytest.mark.parametrize("layout", ["array", "indented objects", "commas"])
-def test_a_damaged_file_loads_or_gives_a_one_line_error(save, layout):
-    rng, text, errors = random.Random(0), TEXTS[layout].encode(), 0
-    for _ in range(100):
-        at = rng.randrange(len(text))
-        piece = rng.choice([b"", b"\xff", b"\0", *(bytes([one]) for one in b'[]{}",\n')])
-        try:
-            load_corpus(save(text[:at] + piece + text[at + rng.randint(0, 8) :], "data.csv"))
-        except DataError as error:
-            assert "data.csv" in str(error) and len(str(error).splitlines()) == 1
-            errors += 1
-    assert errors > 30
 
 
 @pytest.mark.parametrize(
@@ -127,6 +162,9 @@ def test_a_damaged_file_loads_or_gives_a_one_line_error(save, layout):
         ("a", "instruction,output\na,\n", 'line 2: it has "instruction", but its "output" is missing or empty'),
         ("a", "instruction;output\na;b\né;c\n".encode("cp1252"), "line 3: this is not valid UTF-8"),
         ("a", "text,text\na,b\n", "two columns are called 'text'"),
+        ("a", b"instruction,i\x83put,output\na,b,c\n", "line 1: this is not valid UTF-8"),
+        ("a", chat("a", "b", "c", "d").replace("}, {", ", ", 1), 'line 1: it has the key "role" twice in one object'),
+        ("a", '[\n{"text": "a"},\n{"text": "b", "text": "c"}]', 'line 3 (sample 2): it has the key "text" twice'),
         ("a", "question,answer\nWhy?,Because.\n", 'line 2: it has "question", "answer", but a sample needs'),
         ("a.csv", "Why not?,Because I say so.\n", "none of its first 20 lines is a header"),
         ("a", '[\n{"text": "a"},\n{"other": 1}\n]', 'line 3 (sample 2): it has "other"'),

@@ -203,6 +203,7 @@ REJECTIONS = {
     ),
     "layer count": ("layers", "has 1 layers, not 2", _edit(lambda header, _: header["layers"].pop())),
     "format": ("format", "has format 2", _edit(lambda header, _: header.update(format=2))),
+    "control character": ("damaged", "`\\n`", {"spoil": lambda one: Handoff(bytes(one).replace(b'"F32"', b'"\\n" '))}),
     "no field": ("damaged", "malformed", _edit(lambda header, _: header.pop("prompt"))),
     "no tensor": ("damaged", "cannot be read", _edit(lambda _, tensors: tensors.pop("1.values"))),
     "reshaped": ("damaged", "not those", _edit(lambda _, all_: all_.update({"0.keys": all_["0.keys"].view(4, 8)}))),
@@ -230,6 +231,13 @@ def test_a_handoff_that_does_not_fit_is_counted_and_its_prompt_recomputed(ranks,
     assert (counters.rejections, counters.prefilled_tokens, counters.reused_tokens) == ({reason: 1}, 2, 5)
     assert len(warned) == 1 and "handoff of prompt 0" in warned[0] and message in warned[0]
     assert_stock_log_probs(model, documents, samples)
+
+
+def test_a_window_that_is_written_as_a_fraction_is_rejected(ranks):
+    model, documents = tiny("gemma2"), make_documents([9])
+    (handoff,) = ranks().run(_prefill, model, documents)[0]
+    handoff = _rewritten(handoff, lambda header, _: header["layers"][0].update(window=5.0))
+    assert ranks().run(_decode, model, documents, [handoff], max_new_tokens=1)[0][1].rejections == {"layers": 1}
 
 
 def _decode_without_adapter(mesh, model, documents):

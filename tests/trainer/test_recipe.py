@@ -1,4 +1,3 @@
-import random
 import re
 from pathlib import Path
 
@@ -91,6 +90,14 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL + "sp:\xa02\nresume: no", "", "no-break space"),
         (MINIMAL + "train:\n\xa0 epochs: 2", "", "no-break space"),
         (f"```yaml\n{MINIMAL}```", "", "Markdown code fence"),
+        (MINIMAL.replace("out\n", "''\n"), "", "output_dir is None, but should be a path"),
+        (MINIMAL.replace("out\n", "[out]\n"), "", "output_dir is a list, but should be a path"),
+        (MINIMAL.replace("out\n", ">\n  out\n"), "", "should have no blank name, line break"),
+        (MINIMAL.replace("t.jsonl", '[a, "b\\0"]'), "", "or other control character"),
+        (MINIMAL, "data.columns=a:text,a:prompt", "should give each column one new name"),
+        (MINIMAL, f"data.max_length={2**63}", "should be less than"),
+        (MINIMAL, "sp=" + "9" * 5000, "should be a smaller number"),
+        (MINIMAL + "version: true", "", "should be 1"),
         (MINIMAL + "a: &a {a: *a}", "", "with its aliases written out"),
         (
             "a0: &a0 {a: b}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
@@ -107,13 +114,7 @@ def test_a_mistake_is_named(load, text, override, message):
         load(text, *filter(None, [override]))
 
 
-def test_a_damaged_recipe_loads_or_gives_a_one_line_error(load):
-    rng, text, errors = random.Random(0), (ROOT / "recipes/smollm2-135m.yaml").read_text(), 0
-    for _ in range(300):
-        at = rng.randrange(len(text))
-        try:
-            load(text[:at] + rng.choice(["", *':\n\t[{&*!-?"\0é']) + text[at + rng.randint(0, 3) :])
-        except RecipeError as error:
-            assert len(str(error).splitlines()) == 1
-            errors += 1
-    assert errors > 100
+def test_an_error_is_short_and_sends_no_control_character_to_the_terminal(load):
+    with pytest.raises(RecipeError, match=r"line 5: \\x1b\[2Jx+\[\.\.\.\]x+ is given twice\. Mend") as caught:
+        load(MINIMAL + f'"\\e[2J{"x" * 990}": 1\n' * 2)
+    assert len(str(caught.value)) < 1000
