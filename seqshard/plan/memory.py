@@ -36,8 +36,8 @@ class Memory(NamedTuple):
 def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> Memory:
     blueprint, stages = runs.blueprint, []
     batches = _BATCH_BYTES * length * rows_of(blueprint.recipe) * choice.micro_batches
-    # A message on its way in, and one on its way out.
-    messages = 2 * state_size(blueprint, runs.trace(length, choice)) if choice.pp > 1 else 0
+    # States and their gradients, each on its way in and on its way out.
+    messages = 4 * state_size(blueprint, runs.trace(length, choice)) if choice.pp > 1 else 0
     for index, stage in enumerate(blueprint.stages(choice.pp)):
         state, step = rank_state(blueprint, stage, choice), step_memory(runs, length, choice, index)
         buffers = batches + max(state.buffers + messages, state.updating - step.peak)

@@ -103,5 +103,5 @@ def _zero(blueprint: Blueprint, held: Weights, choice: Choice, moments: int) -> 
         gradients=itemsize * (trained if level == 1 else shard),
         optimizer=(4 + moments) * shard,
         buffers=itemsize * buffers,
-        updating=4 * min(shard, _ZERO3_GROUP + largest) if level == 3 else (4 + itemsize * (level == 1)) * shard,
+        updating=4 * min(shard, _ZERO3_GROUP + largest) if level == 3 else (4 + itemsize) * shard,
     )

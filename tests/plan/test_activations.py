@@ -1,0 +1,97 @@
+"""The plan's peak of a step, from a config, against the tensors that real ranks make."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import seqshard
+from seqshard.plan.activations import step_memory
+from seqshard.plan.blueprint import Blueprint
+from seqshard.plan.dry_run import DryRuns, set_checkpointing
+from seqshard.plan.settings import Choice
+from seqshard.trainer.models import add_adapter
+from seqshard.trainer.recipe import make_recipe
+from tests.support.levers import LiveBytes
+from tests.support.models import auto_class, tiny_config
+
+LINEAR, FULL = "linear_attention", "full_attention"
+# More layers than kinds, so that the plan has to repeat some.
+MODELS = {
+    "dense": ("llama", {"num_hidden_layers": 4}),
+    "moe": ("qwen3_moe", {"num_hidden_layers": 5, "use_sliding_window": False}),
+    "hybrid": ("qwen3_5_text", {"num_hidden_layers": 5, "layer_types": [LINEAR, LINEAR, FULL, LINEAR, FULL]}),
+}
+CHECKPOINTED = Choice(checkpointing=True)
+LEVERS = {
+    "plain": Choice(),
+    "checkpointed": CHECKPOINTED,
+    "kept": replace(CHECKPOINTED, keep_attention=True),
+    "tiled": replace(CHECKPOINTED, tile_tokens=96),
+    "offloaded": replace(CHECKPOINTED, offload=True),
+    "all": replace(CHECKPOINTED, tile_tokens=96, offload=0.5, keep_attention=True),
+}
+
+
+def live_peak(mesh, config, recipe, length, choice):
+    model = auto_class(config.model_type).from_config(config, dtype=getattr(torch, recipe.model.dtype)).train()
+    wrapped = model if recipe.lora.rank is None else add_adapter(model, recipe)
+    levers = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
+    seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **levers)
+    set_checkpointing(model, choice.checkpointing)
+    ids = torch.arange(length, device=mesh.device)[None] % config.vocab_size
+
+    def step(ids):
+        with torch.autocast(mesh.device.type, torch.bfloat16, enabled=recipe.train.mixed_precision == "bf16"):
+            loss = wrapped(input_ids=ids, labels=ids).loss
+        loss.backward()
+
+    step(ids[:, :8])  # the gradients are counted apart
+    with LiveBytes(smallest=0) as live:
+        step(ids)
+    return live.peak
+
+
+def assert_planned(ranks, folder, config, length, choice, *keys):
+    config.save_pretrained(folder)
+    settings = {"output_dir": "-", "model": {"name": str(folder)}, "data": {"train": "-"}}
+    recipe = make_recipe(settings, ["train.mixed_precision=none", *keys], "test")
+
+    planned = step_memory(DryRuns(Blueprint(recipe), on_gpu=torch.cuda.is_available()), length, choice).peak
+    measured = max(ranks(sp=choice.sp).run(live_peak, config, recipe, length, choice))
+
+    assert planned == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.matrix(1)
+@pytest.mark.parametrize("levers", LEVERS)
+@pytest.mark.parametrize("sp", [1, 2])
+@pytest.mark.parametrize("length", [512, 1024, 1536])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, model, length, sp, levers):
+    model_type, sizes = MODELS[model]
+    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(LEVERS[levers], sp=sp))
+
+
+WIDE = {"hidden_size": 192, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 6}
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "sp", "keys"),
+    [
+        pytest.param("llama", {"vocab_size": 9000, "tie_word_embeddings": True}, 1, [], id="the head is the peak"),
+        pytest.param("llama", {"num_attention_heads": 3, "num_key_value_heads": 1}, 2, [], id="uneven heads"),
+        pytest.param("llama", WIDE, 1, ["train.mixed_precision=bf16"], id="autocast", marks=EXHAUSTIVE),
+        pytest.param("llama", WIDE, 2, ["model.dtype=bfloat16"], id="bf16", marks=EXHAUSTIVE),
+        pytest.param("llama", WIDE, 2, ["lora.rank=8"], id="lora", marks=[EXHAUSTIVE, pytest.mark.extras]),
+        pytest.param("llama", {"num_attention_heads": 2, "num_key_value_heads": 1}, 4, [], id="few", marks=EXHAUSTIVE),
+        pytest.param("deepseek_v3", {}, 2, [], id="deepseek_v3", marks=EXHAUSTIVE),
+        pytest.param("deepseek_v4", {}, 2, [], id="deepseek_v4", marks=EXHAUSTIVE),
+        pytest.param("qwen3_next", {}, 3, [], id="qwen3_next", marks=EXHAUSTIVE),
+    ],
+)
+def test_other_shapes_and_precisions_are_planned_as_well(ranks, tmp_path, model_type, sizes, sp, keys):
+    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), 1024, replace(CHECKPOINTED, sp=sp), *keys)

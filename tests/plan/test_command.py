@@ -1,0 +1,149 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from seqshard.plan.settings import read_length, read_size
+from seqshard.trainer.recipe_files import load_recipe
+from tests.plan.configs import saved_config
+from tests.support.commands import ROOT, run_python
+from tests.support.models import tiny_config
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A folder called `model`, with a config and nothing else."""
+    tiny_config("llama").save_pretrained(tmp_path / "model")
+
+
+def assert_refused(result, message):
+    assert (result.exit_code, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert message in line
+
+
+def test_sizes_and_lengths_are_read_as_people_write_them():
+    sizes = [read_size("", text) for text in ("80GB", "80", " 80 gb ", "80GiB", "0.5TB", "81,559MiB")]
+    assert sizes == [80 * 10**9] * 3 + [80 * 2**30, 500 * 10**9, 81559 * 2**20]
+    assert [read_length(text) for text in ("32768", "32,768", "32_768", "32K", "0.5m")] == [32768] * 4 + [2**19]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model --gpu-memory lots", "--gpu-memory is 'lots', which is no size. Write one such as 80GB"),
+        ("model --gpu-memory 1,5TB", "which is no size"),
+        ("model --gpu-memory nan", "which is no size"),
+        ("model --gpu-memory=-80", "which is no size"),
+        ("model --gpu-memory 0", "leaves nothing beside the reserve"),
+        ("model --host-memory ''", "--host-memory is '', which is no size"),
+        ("model --length 0", "--length is '0'. Give a whole number"),
+        ("model --length 10.5", "Give a whole number"),
+        ("model --length 17M", "from 2 to 16M"),
+        ("model --gpus 0", "--gpus is 0. Give a number from 1 to 1,024."),
+        ("model --gpus 2048", "from 1 to 1,024"),
+        ("model --gpus 12", "12 GPUs do not fill nodes of 8"),
+        ("model --gpus-per-node 0", "at least 1"),
+        ("model --sp 3", "sp=3 does not divide 8 GPUs"),
+        ("model --sp 0", "sp is '0'"),
+        ("model --sharding zero4", "Choose one of ddp, fsdp2"),
+        ("model --pp 2 --sharding fsdp2", "which pp=2 rules out"),
+        ("model --pp 2 model.dtype=float32 train.mixed_precision=fp16", "would scale fp16 on its own"),
+        ("model --pp 2 method=grpo rl.reward_functions=a:b", "Set pp to 1"),
+        ("model --pp 4", "pp=4 needs at least 4 layers"),
+        ("model lora.rnak=4", "Did you mean lora.rank?"),
+        ("model moe.freeze_experts=true", "has no experts"),
+        ("model --as-written", "is no .yaml file"),
+        ("model --write new.yaml", "Add data.train=FILE"),
+        ("model --write absent/new.yaml data.train=a.jsonl", "Make absent first"),
+        ("absent.yaml", "No such file"),
+        ("./absent", "'./absent' cannot be loaded"),
+    ],
+)
+def test_bad_input_gets_one_line(plan, model, arguments, message):
+    assert_refused(plan(arguments), message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        (lambda: AutoConfig.for_model("mamba", num_hidden_layers=1), "", "This model is refused, so there is no plan."),
+        (lambda: AutoConfig.for_model("vit"), "", "cannot build a vit model"),
+        (lambda: tiny_config("llama", quantization_config={"quant_method": "fp8"}), "", "is quantised"),
+        (lambda: tiny_config("gpt2"), "--length 129", "--length may be 128 at most"),
+        (lambda: tiny_config("opt"), "--length 64 model.tile_tokens=8", "Leave tile_tokens out"),
+    ],
+)
+def test_what_training_refuses_gets_no_plan(plan, tmp_path, config, arguments, message):
+    config().save_pretrained(tmp_path / "model")
+    assert_refused(plan(f"model {arguments}"), message)
+
+
+def test_remote_code_does_not_run_unasked(plan, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    (tmp_path / "model/config.json").write_text(
+        json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}})
+    )
+
+    assert_refused(plan("model"), "model.trust_remote_code")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_is_never_replaced(plan, model):
+    Path("mine.yaml").write_text("mine")
+    assert_refused(plan("model --length 64 --write mine.yaml data.train=a.jsonl"), "mine.yaml exists")
+    assert Path("mine.yaml").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_bad_input_is_answered_before_torch_is_imported():
+    source = """
+        import sys
+        from seqshard.cli.main import app
+        status = app(["plan", "model", "--gpu-memory", "lots"], standalone_mode=False)
+        assert status == 2 and "torch" not in sys.modules
+    """
+    run_python(source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe", ["smollm2-135m", "smollm2-135m-dpo", "smollm2-135m-reward", "smollm2-135m-grpo", "smollm2-135m-ppo"]
+)
+def test_a_written_recipe_keeps_all_that_the_plan_does_not_choose(plan, model, recipe):
+    path = ROOT / f"recipes/{recipe}.yaml"
+    result = plan(f"'{path}' model.name=model --length 512 --gpus 16 --sp 4 --sharding zero2 --write 'my plan.yaml'")
+
+    assert result.exit_code == 0, result.stderr
+    chosen = {"sp": True, "data": {"max_length"}, "model": {"name", "activation_checkpointing"}}
+    written = load_recipe(Path("my plan.yaml"))
+    assert written.model_dump(exclude=chosen) == load_recipe(path).model_dump(exclude=chosen)
+    assert (written.sp, written.data.max_length) == (4, 512)
+    assert "zero2.yaml --num_processes 16 --num_machines 2 " in result.stdout
+    assert result.stdout.endswith(" -m seqshard train 'my plan.yaml'\n")
+
+
+@pytest.mark.slow
+def test_a_length_that_does_not_fit_is_answered_with_one_that_does(plan, tmp_path):
+    saved_config("llama-8b", tmp_path)
+    options = "llama-8b --gpus 2 --sp 2 --pp 1 --sharding fsdp2 train.optimizer=sgd data.train=a.jsonl --write new.yaml"
+    result = plan(f"{options} --length 4M")
+
+    assert result.exit_code == 1 and "Rows of 4,194,304 tokens do not fit" in result.stdout
+    assert not Path("new.yaml").exists()
+    longest = re.search(r"The longest rows that fit have ([0-9,]+) tokens", result.stdout)[1]
+    assert plan(f"{options} --length {longest}").exit_code == 0
+
+
+@pytest.mark.slow
+def test_weights_that_fit_nowhere_are_said_to(plan, tmp_path):
+    saved_config("llama-8b", tmp_path)
+    result = plan("llama-8b --gpus 1 --gpu-memory 24GB")
+
+    assert result.exit_code == 1 and "No length fits" in result.stdout
+    # 8,030,261,248 weights at 2, 2 and 12 bytes.
+    assert re.search(r"weights +16.1 GB\n +gradients +16.1 GB\n +optimizer +96.4 GB", result.stdout)

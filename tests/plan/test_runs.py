@@ -1,0 +1,55 @@
+"""A written recipe trains with the printed config, and its ranks hold and send what was planned."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from seqshard.plan.search import Planner
+from seqshard.plan.settings import Choice, Cluster, Question
+from seqshard.trainer.recipe_files import load_recipe
+from tests.plan.real_runs import held_and_sent
+from tests.support.launchers import EXTRAS, launcher
+from tests.support.recipes import save_tiny
+
+LENGTH = 256
+SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
+CHECKPOINTED = "model.activation_checkpointing=true"
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", f"--sp 2 --sharding ddp {CHECKPOINTED} model.keep_attention=false"),
+        ("llama", "--sp 2 --sharding fsdp2"),
+        pytest.param("llama", "--pp 2", marks=EXHAUSTIVE),
+        pytest.param("llama", "--sp 1 --pp 1 --sharding ddp model.dtype=float32", marks=EXHAUSTIVE),
+        pytest.param("llama", f"--sp 2 --sharding ddp --lora-rank 32 {CHECKPOINTED}", marks=EXHAUSTIVE),
+        pytest.param("mixtral", "--sp 2 --sharding fsdp2 train.accumulation_steps=2", marks=EXHAUSTIVE),
+        pytest.param("llama", "--sp 2 --sharding zero1", marks=[EXHAUSTIVE, *EXTRAS]),
+        pytest.param("llama", "--sp 2 --sharding zero2 train.accumulation_steps=2", marks=[EXHAUSTIVE, *EXTRAS]),
+        pytest.param("llama", "--sp 2 --sharding zero3", marks=[EXHAUSTIVE, *EXTRAS]),
+    ],
+)
+def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type, options):
+    save_tiny(tmp_path, model_type, **SIZES)
+    Path("text.jsonl").write_text(json.dumps({"text": "x" * (32 * LENGTH - 1)}))  # and the end: all rows are full
+    places = f"'data.train={tmp_path}/text.jsonl' 'output_dir={tmp_path}/out' data.overlong=split train.max_steps=2"
+    result = plan(f"'{tmp_path}/model' --length {LENGTH} --gpus 2 --write new.yaml {places} {options}")
+    recipe, sharding = load_recipe(Path("new.yaml")), re.search(r"accelerate/(\w+)\.yaml", result.stdout)[1]
+
+    mesh = {"dp": 2 // (recipe.sp * recipe.pp), "sp": recipe.sp, "pp": recipe.pp}
+    results = ranks(**mesh).run(held_and_sent, recipe, launcher(sharding, precision="bf16"))
+
+    levers = {"checkpointing": recipe.model.activation_checkpointing, "keep_attention": recipe.model.keep_attention}
+    choice = Choice(**mesh, **levers, sharding=sharding, micro_batches=recipe.train.accumulation_steps)
+    planned = Planner(Question(recipe, Cluster.of(2, "80GB"))).plan(LENGTH, choice)
+    # DeepSpeed has used up the gradients before a callback can see them.
+    for part in ("weights", "optimizer") if sharding.startswith("zero") else ("weights", "gradients", "optimizer"):
+        assert getattr(planned.memory, part) == pytest.approx(max(held[part] for held, _ in results), rel=0.02)
+    for axis, sent in planned.traffic._asdict().items():
+        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in results), rel=0.03)
+    assert any((tmp_path / "out").glob("*.safetensors"))

@@ -1,0 +1,105 @@
+"""Choices for models of published sizes."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from seqshard.parallel import shares
+from seqshard.plan import stand_ins
+from seqshard.plan.activations import step_memory
+from seqshard.plan.blueprint import elements
+from seqshard.plan.cost import seconds_for_a_token
+from seqshard.plan.search import TILE_TOKENS, Planner
+from seqshard.plan.settings import GB, SHARDINGS, Choice, Cluster, Question
+from seqshard.trainer.recipe import make_recipe
+from tests.plan.configs import saved_config
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def planner(tmp_path):
+    def make(name, cluster, *keys, **pinned):
+        model = {"name": str(saved_config(name, tmp_path)), "dtype": "bfloat16"}
+        recipe = make_recipe({"output_dir": "-", "model": model, "data": {"train": "-"}}, keys, "test")
+        return Planner(Question(recipe, cluster, pinned))
+
+    return make
+
+
+def test_the_search_finds_what_trying_everything_finds(planner):
+    planner, length = planner("llama-8b", Cluster.of(4, "64GB", host="4TB"), pp=1), 65536
+    costs = {}
+    for sp, sharding, tile, levers in product(
+        [1, 2, 4], SHARDINGS, [None, TILE_TOKENS], product([False, True], repeat=3)
+    ):
+        choice = Choice(4 // sp, sp, 1, sharding, levers[0], tile, *levers[1:])
+        if (levers[0] or not any(levers)) and planner.load(length, choice) <= 1:
+            trace = planner.runs.trace(length, Choice(sp=sp))
+            costs[choice] = seconds_for_a_token(planner.blueprint, planner.question, length, choice, trace)
+
+    assert 1 < len(costs) < 150
+    assert costs[planner.cheapest(length).choice] == min(costs.values())
+
+
+def test_a_little_more_than_the_longest_length_does_not_fit(planner):
+    planner = planner("llama-8b", Cluster.of(2, "80GB", host="40GB"), "train.optimizer=sgd", sharding="zero3")
+    plan = planner.longest()
+
+    assert plan.memory.total <= 80 * GB and 0 < plan.memory.host <= 40 * GB and 0 < plan.choice.offload < 1
+    assert planner.cheapest(int(1.02 * plan.length)) is None
+
+
+def test_a_group_spans_nodes_only_if_it_must(planner):
+    planner = planner("llama-8b", Cluster.of(8, "80GB", gpus_per_node=2, host="0"), pp=1, sharding="fsdp2")
+    short, long = planner.cheapest(2**17), planner.cheapest(2**19)
+
+    assert short.choice.sp <= 2 and short.traffic.sp.between == 0
+    assert long.choice.sp > 2 and not long.choice.offload
+    # Of a rank's sp - 1 partners, one shares its node.
+    assert long.traffic.sp.between == (long.choice.sp - 2) * long.traffic.sp.within
+
+
+def test_a_method_brings_its_rows_and_its_reference_model(planner):
+    cluster, choice = Cluster.of(8, "80GB"), Choice(8, checkpointing=True)
+    sft, dpo = (planner("llama-8b", cluster, f"method={method}") for method in ("sft", "dpo"))
+    one, pair = sft.plan(8192, choice).memory, dpo.plan(4096, choice).memory
+
+    assert (pair.weights, pair.optimizer, pair.activations) == (2 * one.weights, one.optimizer, one.activations)
+
+
+def test_fsdp2_pads_experts_to_the_ranks(planner):
+    planner = planner("qwen3-30b-a3b", Cluster.of(1024, "80GB"), pp=1)
+    fsdp, zero = (planner.plan(1024, Choice(1024, sharding=name)).memory for name in ("fsdp2", "zero3"))
+
+    # 128 experts are nearly all of the weights, and each rank has room for a whole one.
+    assert 7 < fsdp.gradients / 4 / (zero.gradients / 2) < 8
+
+
+def test_earlier_stages_hold_more_micro_batches(planner):
+    runs = planner("llama-8b", Cluster.of(4, "80GB"), "pp=4", "layer_ranges=0:8,8:16,16:24,24:32", pp=4).runs
+    choice = Choice(pp=4, checkpointing=True, micro_batches=16)
+    second, third = (step_memory(runs, 8192, choice, stage).peak for stage in (1, 2))
+
+    assert second - third == pytest.approx(9 * 8192 * 4096 * 2, rel=0.01)  # eight layers' inputs, and the output
+    assert step_memory(runs, 8192, replace(choice, micro_batches=3), 2).peak == second
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "billions", "gpus"),
+    [("llama-70b", 70.6, 64), ("qwen3-30b-a3b", 30.5, 16), ("qwen3.5-9b", 9.0, 8), ("deepseek-v3", 671.0, 1024)],
+)
+def test_large_models_have_their_published_size_and_a_plan(planner, name, billions, gpus):
+    planner = planner(name, Cluster.of(gpus, "80GB"))
+    plan = planner.cheapest(2**17)
+
+    assert round(elements(planner.blueprint.weights) / 1e9, 1) == billions
+    assert plan.choice.dp * plan.choice.sp * plan.choice.pp == gpus and plan.memory.total <= 80 * GB
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([1000], None), ([300, 1, 77], None), ([500, 500], 16)])
+def test_bisection_cuts_a_head_where_training_does(lengths, window):
+    work = shares._Work(lengths, window)
+    assert all(stand_ins._token_at(work, part, 7) == work.token_at(part, 7) for part in range(7))
