@@ -8,6 +8,7 @@ from pathlib import Path
 
 from seqshard.cli.imports import quick_imports
 from seqshard.errors import BAD_INPUT
+from seqshard.plan.settings import KEYS
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
 
@@ -44,7 +45,9 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
                     raise RecipeError(f"--ranks is {ranks}, but the launcher started {size}. Leave --ranks out.")
                 recipe = load_recipe(path, overrides)
                 recipe.check_world_size(size)
-            watch.plan = partial(plan_command, world.device, str(path), recipe.data.max_length)
+            # The plan would keep any of its own choices that it is given.
+            keys = [key for key in overrides if key.partition("=")[0].lower() not in (*KEYS.values(), "layer_ranges")]
+            watch.plan = partial(plan_command, world.device, str(path), recipe.data.max_length, *keys)
             FineTuning(recipe, init_mesh(sp=recipe.sp, pp=recipe.pp)).run()
             dist.barrier()
     except BaseException as error:  # `watched` has told its cause

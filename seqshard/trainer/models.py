@@ -13,6 +13,7 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.integrations import deepspeed
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from seqshard.data.digests import files_digest
 from seqshard.errors import first_line
@@ -52,6 +53,12 @@ def load_model(
 def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
     """transformers gives a weight that it does not find new values, and only warns. A score head is meant to be new."""
     model, report = load_pretrained(auto_class, recipe, reward_model, output_loading_info=True, **options)
+    if type(model).__module__.startswith("transformers_modules.") and model.config.model_type in CONFIG_MAPPING_NAMES:
+        raise RecipeError(
+            f"{reward_model or recipe.model.name} brings its own {type(model).__name__}, but the family for "
+            f"{model.config.model_type!r} is known to be exact only for transformers' class. Set "
+            "model.trust_remote_code to false, or give it a model type and a family of its own: docs/families.md."
+        )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise RecipeError(

@@ -28,6 +28,7 @@ from seqshard.errors import RankError
 from seqshard.trainer.faults import messages
 from seqshard.trainer.faults.memory import is_out_of_memory
 from seqshard.trainer.faults.signals import Terminated, sigterm_held
+from seqshard.wording import one_line
 
 GRACE_SECONDS = 10
 """How long a rank may take to raise an error of its own, before its process is ended."""
@@ -210,7 +211,7 @@ def _has_ended(process: psutil.Process) -> bool:
 
 def _say(*sentences: str) -> None:
     with suppress(OSError):  # the log may be on the disk that is full
-        tqdm.write(" ".join(["seqshard:", *" ".join(sentences).splitlines()]), sys.stderr, nolock=True)
+        tqdm.write(" ".join(["seqshard:", *(one_line(" ".join(one.splitlines())) for one in sentences)]), sys.stderr, nolock=True)
         sys.stderr.flush()
 
 

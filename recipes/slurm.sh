@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Train a recipe on several machines. Ten minutes before the time limit the run saves, and the job is queued again.
+#
+#   sbatch --nodes=4 --time=12:00:00 recipes/slurm.sh RECIPE [KEY=VALUE]...
+#
+# Submit it with seqshard's environment active, from a folder that all machines share. See docs/nodes.md.
+#SBATCH --job-name=seqshard
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+: "${1:?Name a recipe: sbatch recipes/slurm.sh RECIPE}"
+config=${ACCELERATE_CONFIG:-recipes/accelerate/nodes.yaml}
+ranks_per_node=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:?This job has no GPU. Ask for some, or set RANKS_PER_NODE.}}
+hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# How long a launcher leaves its ranks between SIGTERM and SIGKILL. Keep it under the 600 seconds of --signal.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}
+
+# Through scancel, because srun answers a SIGTERM of its own by killing the tasks.
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
+
+# The single quotes leave SLURM_NODEID for each machine to fill in.
+srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' accelerate \
+  --config_file "$config" \
+  --num_machines "$SLURM_JOB_NUM_NODES" \
+  --num_processes $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
+  --main_process_ip "${hosts%%$'\n'*}" \
+  --main_process_port "${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
+  -m seqshard train "$@" &
+step=$!
+
+# The trap cuts a wait short. The last wait only reads the status.
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+status=0
+wait "$step" || status=$?
+
+if $out_of_time && ((status != 0)); then
+  echo "The time limit is near, so job $SLURM_JOB_ID is queued again, to go on from its last checkpoint."
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,65 @@
+"""A long run whose lengths keep changing holds no more at its end than after its first steps."""
+
+import gc
+import random
+
+import psutil
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.support.batches import make_documents
+from tests.support.launchers import launched
+from tests.support.models import tiny
+from tests.support.training import make_trainer
+
+pytestmark = pytest.mark.slow
+
+LONGEST, WARM_UP = 330, 30
+LIMITS = {"tensor bytes": 0, "tensors": 0, "objects": 100, "resident bytes": 8 * 2**20}
+
+
+class Readings(TrainerCallback):
+    def __init__(self, steps):
+        self.steps, self.values = steps, []
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in self.steps:
+            gc.collect()
+            objects = gc.get_objects()
+            tensors = [one for one in objects if issubclass(type(one), torch.Tensor)]
+            storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
+            counts = sum(storages.values()), len(tensors), len(objects), psutil.Process().memory_info().rss
+            self.values.append(dict(zip(LIMITS, counts, strict=True)))
+
+
+def growth(mesh, model, folder, steps, leaks=False):
+    """Each step has a new length, but for the two that are compared, which hold the same batch."""
+    lengths = [LONGEST, *random.Random(0).sample(range(20, LONGEST), steps - 1)]
+    lengths[WARM_UP - 1] = lengths[-1]
+    documents = [one for length in lengths for one in make_documents([length // 3, length - length // 3])]
+    samples = [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in documents]
+    kept, readings = {}, Readings((WARM_UP, steps))
+    if leaks:  # a cache by length
+        model.model.norm.register_forward_hook(lambda _, __, out: kept.update({out.shape: out.new_ones(2**17)}))
+    options = {"train_dataset": samples, "callbacks": [readings]}
+    run = {"optim": "adamw_torch", "learning_rate": 1e-3, "gradient_accumulation_steps": 1, "logging_steps": 10}
+    with launched({}):
+        make_trainer(mesh, model, folder, options, max_steps=steps, train_sampling_strategy="sequential", **run).train()
+    before, after = readings.values
+    return {name: after[name] - before[name] for name in LIMITS}
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("qwen3_5_moe_text", "deepseek_v4"))],
+)
+def test_memory_stays_flat_over_300_steps(ranks, tmp_path, model_type):
+    for grown in ranks(sp=2).run(growth, tiny(model_type), tmp_path, 300):
+        print(grown)
+        assert all(grown[name] <= limit for name, limit in LIMITS.items()), grown
+
+
+def test_a_cache_by_length_would_be_seen(ranks, tmp_path):
+    for grown in ranks(sp=2).run(growth, tiny(), tmp_path, 60, leaks=True):
+        assert grown["tensor bytes"] > 20 * 2**19 and grown["tensors"] > 20, grown

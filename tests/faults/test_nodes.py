@@ -1,0 +1,124 @@
+"""Several machines, played by launchers on loopback, and the Slurm script with stand-ins for Slurm's commands."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import seqshard
+from tests.cli.test_train import weight_changes
+from tests.support.commands import ROOT, free_port
+from tests.support.processes import Run, seqshard_command
+from tests.support.reference import assert_same_gradients
+
+pytestmark = pytest.mark.slow
+
+CONFIG = ROOT / "recipes/accelerate/nodes.yaml"
+KEYS = "recipe.yaml", "train.mixed_precision=none", "data.eval=null"
+
+
+def machines(*keys):
+    launch = sys.executable, "-m", "accelerate.commands.launch", "--config_file", CONFIG, "--num_processes", 2
+    address = "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
+    return [(*launch, *address, "--machine_rank", rank, "-m", "seqshard", "train", *KEYS, *keys) for rank in (0, 1)]
+
+
+def assert_as_on_one_machine(project, *keys):
+    with Run.forked(project, seqshard_command, "train", *KEYS, *keys, "output_dir=one") as run:
+        assert run.end() == [0, 0] and not run.messages
+    assert_same_gradients(weight_changes(project, "out"), weight_changes(project, "one"))
+
+
+def test_two_machines_train_the_model_of_one_and_are_warned_once(project):
+    with Run.commands(project, *machines()) as run:
+        assert run.end() == [0, 0], run.stderr
+    assert "dp=1, sp=2, with FSDP2" in run.stdout
+    (warning,) = run.messages
+    assert warning.startswith("The SP group of ranks 0 to 1 spans 2 machines")
+    assert_as_on_one_machine(project)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_dies_ends_the_other_machine_too(project):
+    with Run.commands(project, *machines("train.max_steps=100000", "train.save_steps=5")) as run:
+        run.wait_for("out/checkpoint-5")
+        run.rank(1).kill()
+        assert run.end(15) == [1, 1]
+    assert "The run can resume from" in run.messages[1]
+
+
+def meshes_on_two_machines():
+    os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
+    for sp in (1, 2, 4, 4):
+        seqshard.init_mesh(sp=sp)
+
+
+def test_only_a_group_that_spans_machines_is_warned_of(tmp_path):
+    with Run.forked(tmp_path, meshes_on_two_machines, ranks=4) as run:
+        assert not any(run.end())
+    (warning,) = run.messages
+    assert "ranks 0 to 3 spans 2 machines" in warning and warning.endswith("divides a machine's ranks (2).")
+
+
+SLURM = {
+    "srun": """
+        shift
+        for node in 0 1; do SLURM_NODEID=$node "$@" & echo $! >> tasks; done
+        status=0; for task in $(cat tasks); do wait $task || status=$?; done
+        rm tasks; exit $status""",
+    "scancel": '[ "$*" = "--signal=TERM 7" ] && kill -TERM $(cat tasks)',
+    "scontrol": 'if [ "$1" = show ]; then printf "127.0.0.1\\nsecond\\n"; else echo "$*" >> asked; fi',
+}
+# It takes a while to save, which the script must wait for.
+ACCELERATE = """
+    echo "$*" > "launched-$SLURM_NODEID"
+    trap 'sleep 0.3; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > "saved-$SLURM_NODEID"; exit 143' TERM
+    touch "ready-$SLURM_NODEID"
+    while [ ! -s end ]; do sleep 0.05; done
+    exit "$(cat end)"
+"""
+
+
+def submit(folder, *arguments, programs=SLURM, **environment):
+    (folder / "bin").mkdir(exist_ok=True)
+    for name, text in programs.items():
+        (folder / "bin" / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+        (folder / "bin" / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "nodes", "SLURM_JOB_NUM_NODES": 2, "SLURM_GPUS_ON_NODE": 8}
+    path = os.pathsep.join(map(str, (folder / "bin", Path(sys.executable).parent, os.environ["PATH"])))
+    return Run.commands(folder, (ROOT / "recipes/slurm.sh", *arguments), PATH=path, **job, **environment)
+
+
+@pytest.mark.parametrize("status", [0, 2, 143])
+def test_the_slurm_script_requeues_a_job_only_when_its_time_is_up(tmp_path, status):
+    with submit(tmp_path, "my recipe.yaml", "sp=8", programs={**SLURM, "accelerate": ACCELERATE}) as run:
+        run.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        if status == 143:
+            run.processes[0].send_signal(signal.SIGUSR1)
+        else:
+            (tmp_path / "end").write_text(str(status))
+        assert run.end(15) == [status], run.stderr
+    for node in (0, 1):
+        assert (tmp_path / f"launched-{node}").read_text().strip() == (
+            f"launch --machine_rank {node} --config_file recipes/accelerate/nodes.yaml --num_machines 2 "
+            "--num_processes 16 --main_process_ip 127.0.0.1 --main_process_port 20007 "
+            "-m seqshard train my recipe.yaml sp=8"
+        )
+    files = {path.name: path.read_text() for path in (*tmp_path.glob("saved-*"), *tmp_path.glob("asked"))}
+    assert files == ({"saved-0": "540\n", "saved-1": "540\n", "asked": "requeue 7\n"} if status == 143 else {})
+
+
+@pytest.mark.exhaustive
+def test_a_requeued_job_ends_as_an_unbroken_run(project):
+    keys = "train.max_steps=40", "train.save_steps=0", "train.learning_rate=0.01"
+    options = {"ACCELERATE_CONFIG": CONFIG, "RANKS_PER_NODE": 1}
+    with submit(project, *KEYS, *keys, MASTER_PORT=free_port(), **options) as run:
+        run.wait_until(lambda: "'loss'" in run.stdout or run.statuses != [None])
+        run.processes[0].send_signal(signal.SIGUSR1)
+        assert run.end(15) == [143], run.stderr
+    assert (project / "asked").read_text() == "requeue 7\n"
+    with submit(project, *KEYS, *keys, MASTER_PORT=free_port(), **options) as run:
+        assert run.end() == [0] and "Resuming from" in run.stdout
+    assert_as_on_one_machine(project, *keys)
