@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from seqshard.trainer.methods.grpo import GRPOTrainer
     from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
     from seqshard.trainer.methods.ppo import PPOTrainer
+    from seqshard.verification.entry import verify
 
 __all__ = [
     "BatchError",
@@ -40,6 +41,7 @@ __all__ = [
     "replica_loader",
     "rollout",
     "unparallelize",
+    "verify",
 ]
 
 # Loaded on first use: transformers' Trainer imports every optional package that it finds, and the
@@ -60,6 +62,7 @@ _HOMES = {
     "register": "seqshard.patches",
     "replica_loader": "seqshard.trainer.loader",
     "unparallelize": "seqshard.patches",
+    "verify": "seqshard.verification.entry",
 }
 
 

@@ -8,7 +8,9 @@ import typer
 
 from seqshard.cli.inspect import inspect_data
 from seqshard.cli.launch import launch
+from seqshard.cli.plan import plan
 from seqshard.cli.train import report, train_on_this_rank
+from seqshard.cli.verify import verify
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
 
@@ -59,3 +61,7 @@ def inspect(
 ) -> None:
     """Count the documents, tokens and targets in data, and show what would be learned."""
     raise typer.Exit(inspect_data(file, model, overrides or [], samples, width))
+
+
+app.command()(verify)
+app.command()(plan)

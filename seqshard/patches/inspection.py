@@ -2,12 +2,14 @@
 
 from inspect import unwrap
 from types import MethodType
+from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.patches.family import FAMILIES, Family
+from seqshard.patches.family import FAMILIES, Family, registered_family
 from seqshard.patches.liger import TOKEN_WISE_MODULES, check_not_called_by_liger
 from seqshard.patches.placement import check_placement, forward_attribute
 from seqshard.patches.routing import routed_layers
@@ -37,7 +39,7 @@ _TOKEN_WISE_PACKAGES = (
 _FORWARD_WRAPPERS = ("accelerate.", "seqshard.", "torch.", *TOKEN_WISE_MODULES)
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
 _TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm", "NormGated")
-_EXPERT_ROLES = ("Experts", "MoE")
+_EXPERT_ROLES = ("Experts", "MoE", "Moe")
 _EXPERT_PARALLEL_PACKAGES = ("deepspeed.moe", "deepspeed.module_inject.auto_ep")
 
 
@@ -68,6 +70,23 @@ def is_saved_classifier(config: PreTrainedConfig) -> bool:
 
 def head_of(model: PreTrainedModel) -> nn.Module:
     return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
+def auto_class_of(config: PreTrainedConfig) -> Any:
+    """The one that loads a whole checkpoint, with its tower if it has one."""
+    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
+def freeze_unreached(model: PreTrainedModel) -> None:
+    """Leave trainable only what a loss reaches. DDP would wait for the rest, such as a tower that text passes by."""
+    family = registered_family(model)
+    if not isinstance(family, VisionFamily):
+        model.requires_grad_(False)
+        for module in (family.decoder(model), head_of(model)):
+            module.requires_grad_(True)
+    for module in filter(family.takes_no_gradient, model.modules()):
+        module.requires_grad_(False)
 
 
 def check_modules(model: PreTrainedModel, family: Family) -> None:

@@ -1,0 +1,34 @@
+"""`seqshard verify`."""
+
+from typing import Annotated
+
+import typer
+
+from seqshard.cli.imports import quick_imports
+from seqshard.cli.train import report
+
+
+def verify(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder or a YAML recipe.")],
+    sp: Annotated[int | None, typer.Option(min=1, help="The ranks to start. By default the recipe's, or 2.")] = None,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Shrink the architecture from its config, and read no weights.")
+    ] = False,
+    length: Annotated[int | None, typer.Option(min=1, help="The tokens in the packed batch. By default 48.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
+) -> None:
+    """Compare a model's loss and gradients under sequence parallelism with one process's."""
+    with quick_imports():
+        import transformers
+
+        from seqshard.verification.entry import verify as run
+
+    transformers.logging.set_verbosity_error()
+    try:
+        verdict = run(model, sp, tiny=tiny, length=length, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        raise typer.Exit(report(str(error))) from None
+    print(verdict)
+    raise typer.Exit(0 if verdict.passed else 1)

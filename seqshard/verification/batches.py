@@ -1,0 +1,115 @@
+"""The batches of a check: each as the model is given it, and as the documents that it holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig
+
+from seqshard.patches.media import values_in_patch
+
+NO_LABEL = -100
+Inputs = dict[str, Tensor]
+"""A forward's arguments."""
+_PER_TOKEN = ("input_ids", "labels", "mm_token_type_ids")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: Inputs
+    documents: list[Inputs]
+
+    @property
+    def tokens(self) -> int:
+        return sum(document["input_ids"].numel() for document in self.documents)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Case":
+        def moved(inputs: Inputs) -> Inputs:
+            return {name: one.to(device, dtype if one.is_floating_point() else None) for name, one in inputs.items()}
+
+        return Case(self.name, moved(self.batch), list(map(moved, self.documents)))
+
+
+def cases(config: PreTrainedConfig, sp: int, length: int, with_images: bool) -> Iterator[Case]:
+    """`length` is that of the packed row, and at least 8 for each rank."""
+    writer, shard = _Writer(config), length // sp
+    # One token, a document that crosses every shard's edge, and a short one.
+    packed = [writer.text(3), writer.text(1), writer.text(length - 9, prompt=2), writer.text(5)]
+    yield Case("packed", _packed(packed), packed)
+    # Documents that end on a shard's edge, and one token to either side of it.
+    edges = [writer.text(size) for size in (shard - 1, 1, 1, shard * sp - shard - 1 or shard)]
+    yield Case("packed at an edge", _packed(edges), edges)
+    padded = [writer.text(length // 2 + 1, prompt=3), writer.text(length // 4), writer.text(length // 8)]
+    yield Case("padded", _padded(padded), padded)
+    prompted = [writer.text(2 * sp + 2, prompt=2 * sp)]
+    yield Case("shard without targets", _packed(prompted), prompted)
+    short = [writer.text(max(sp - 1, 1))]
+    yield Case("empty shard", _packed(short), short)
+    if with_images:
+        pictured = [writer.pictured(2, 3), writer.text(4), writer.pictured(4, 2)]
+        yield Case("images", _packed(pictured), pictured)
+
+
+class _Writer:
+    """Makes the same documents on every rank."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self._config, self._generator = config, torch.Generator().manual_seed(0)
+        text = config.get_text_config()
+        named = (value for part in (config, text) for key, value in vars(part).items() if "token_i" in key)
+        special = {token for value in named for token in (value if isinstance(value, list) else [value])}
+        self._plain = torch.tensor([token for token in range(text.vocab_size) if token not in special])
+
+    def text(self, length: int, prompt: int = 0) -> Inputs:
+        ids = self._plain[torch.randint(len(self._plain), (1, length), generator=self._generator)]
+        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(length) < prompt, NO_LABEL)}
+
+    def pictured(self, rows: int, columns: int) -> Inputs:
+        """Text around an image of that many tokens."""
+        tower, places = self._config.vision_config, slice(2, 2 + rows * columns)
+        document, side = self.text(rows * columns + 7, prompt=places.stop), tower.spatial_merge_size
+        document["input_ids"][0, places] = self._config.image_token_id
+        return document | {
+            "mm_token_type_ids": (document["input_ids"] == self._config.image_token_id).long(),
+            "pixel_values": torch.randn(rows * columns * side**2, values_in_patch(tower), generator=self._generator),
+            "image_grid_thw": torch.tensor([[1, rows * side, columns * side]]),
+        }
+
+
+def _packed(documents: Sequence[Inputs]) -> Inputs:
+    ids = [document["input_ids"] for document in documents]
+    batch = {name: torch.cat(values, 1) for name, values in _per_token(documents).items()}
+    return batch | _pixels(documents) | {"position_ids": torch.cat([torch.arange(one.shape[1]) for one in ids])[None]}
+
+
+def right_padded(documents: Sequence[Inputs]) -> Inputs:
+    """A row for each document."""
+    columns = _per_token(documents)
+    columns["attention_mask"] = [torch.ones_like(ids) for ids in columns["input_ids"]]
+    return _pixels(documents) | {
+        name: pad_sequence([one[0] for one in values], True, NO_LABEL if name == "labels" else 0)
+        for name, values in columns.items()
+    }
+
+
+def _padded(documents: Sequence[Inputs]) -> Inputs:
+    """The second row is padded on the left, and one more is all padding."""
+    batch = right_padded([*documents, {name: values[:, :0] for name, values in documents[0].items()}])
+    shift = int((batch["attention_mask"][1] == 0).sum())
+    for values in batch.values():
+        values[1] = values[1].roll(shift)
+    return batch
+
+
+def _per_token(documents: Sequence[Inputs]) -> dict[str, list[Any]]:
+    names = [name for name in _PER_TOKEN if any(name in document for document in documents)]
+    return {name: [one.get(name, torch.zeros_like(one["input_ids"])) for one in documents] for name in names}
+
+
+def _pixels(documents: Sequence[Inputs]) -> Inputs:
+    names = {name for document in documents for name in document if name not in _PER_TOKEN}
+    return {name: torch.cat([document[name] for document in documents if name in document]) for name in names}

@@ -1,0 +1,135 @@
+"""Run one check on the ranks of a mesh."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.roll_call import together
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.patches.vision import VisionFamily
+from seqshard.verification.batches import Case, cases
+from seqshard.verification.reference import gradients_of, stock_step
+from seqshard.verification.subject import Subject
+from seqshard.verification.verdict import Comparison, Verdict
+from seqshard.verification.widening import Widening
+
+_GRADIENT_LIMIT, _DELTA_NET_LIMIT = 5e-5, 5e-4
+# Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
+_NEGLIGIBLE = 1e-6
+# Up to here, an error may be fp32's rounding in a sum that nearly cancels. The same batch in fp64 then tells.
+_MOST_ROUNDING = 5e-3
+
+
+class StockError(Exception):
+    """The stock model fails, with no part of seqshard on it."""
+
+
+@contextmanager
+def as_stock_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StockError(f"{what} ({summary(error)}).") from error
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
+
+
+def compare(mesh: Mesh, subject: Subject) -> Verdict:
+    """The same on every rank."""
+    try:
+        comparisons = tuple(_comparisons(mesh, subject))
+    except UnsupportedModelError as error:
+        return Verdict("refused", str(error))
+    except StockError as error:
+        return Verdict("not checkable", str(error))
+    if failed := [comparison.batch for comparison in comparisons if not comparison.passed]:
+        reason = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
+        return Verdict("mismatch", reason, comparisons)
+    return Verdict("exact", "the loss and every gradient are one process's, within the limits.", comparisons)
+
+
+def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
+    pair = _Pair(mesh, subject)
+    for case in cases(subject.config, mesh.sp_size, subject.length, isinstance(pair.patch.family, VisionFamily)):
+        comparison = pair.compare(case)
+        if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
+            wide = _Pair(mesh, subject.without_kernels(), torch.float64)
+            with Widening():
+                comparison = replace(comparison, in_fp64=wide.compare(case))
+        yield comparison
+
+
+class _Pair:
+    """The parallelized model, and on rank 0 the stock one with the same weights."""
+
+    def __init__(self, mesh: Mesh, subject: Subject, dtype: torch.dtype = torch.float32) -> None:
+        with together(StockError), as_stock_error("The stock model cannot be built"):
+            model = subject.stock_model(mesh.device, dtype)
+            self._stock = deepcopy(model) if dist.get_rank() == 0 else None
+        self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
+        self.patch = patch_of(transformers_model(model))
+        has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
+        self._limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
+
+    def compare(self, case: Case) -> Comparison:
+        case, expected = case.to(self._device, self._dtype), None
+        with together(StockError), as_stock_error(f"The stock model fails on the documents of the {case.name} batch"):
+            if self._stock is not None:
+                expected = stock_step(self._stock, case.documents, self.patch.has_routers)
+        losses, gradients = self._sharded_step(case)
+        found: list[Comparison | None] = [None]
+        if expected is not None:
+            errors = _errors(gradients, expected.gradients, self._limit)
+            worst, error = max(errors.items(), key=lambda item: item[1])
+            loss_error = max(_or_infinite(abs(loss - expected.loss)) for loss in losses)
+            found[0] = Comparison(
+                case.name, case.tokens, losses[0], loss_error, worst if error else "", error, self._limit
+            )
+        dist.broadcast_object_list(found, 0)
+        assert found[0] is not None
+        return found[0]
+
+    def _sharded_step(self, case: Case) -> tuple[list[float], dict[str, Tensor]]:
+        """Each rank's loss, and on rank 0 the gradients, averaged as DDP would."""
+        self._model.zero_grad()
+        loss = self._model(**case.batch, **({"output_router_logits": True} if self.patch.has_routers else {})).loss
+        loss.backward()
+        gradients = gradients_of(self._model)
+        reports: list = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, (loss.item(), set(gradients)))
+        losses, reached = zip(*reports, strict=True)
+        if uneven := set.union(*reached) - set.intersection(*reached):
+            raise RuntimeError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
+        for work in [dist.reduce(gradient.div_(len(losses)), 0, async_op=True) for gradient in gradients.values()]:
+            work.wait()
+        return list(losses), gradients
+
+
+def _errors(actual: dict[str, Tensor], expected: dict[str, Tensor], limit: float) -> dict[str, float]:
+    """Relative, in the L2 norm. A gradient that should be negligible is at its `limit` when it stops being so."""
+    norms = {name: gradient.norm().item() for name, gradient in expected.items()}
+    floor, errors = _NEGLIGIBLE * max(norms.values(), default=0), {}
+    for name in actual | expected:
+        ours = actual.get(name, torch.zeros(()))
+        if norms.get(name, 0) <= floor:
+            error = limit * ours.norm().item() / floor if floor else (math.inf if ours.any() else 0.0)
+        else:
+            error = (ours - expected[name]).norm().item() / norms[name]
+        errors[name] = _or_infinite(error)
+    return errors
+
+
+def _or_infinite(error: float) -> float:
+    """No comparison with NaN is true, so `max` could pass over one."""
+    return math.inf if math.isnan(error) else error

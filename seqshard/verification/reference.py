@@ -1,0 +1,58 @@
+"""The reference: the stock model in one process, on each document alone. It uses nothing of `parallelize`."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqshard.verification.batches import NO_LABEL, Inputs, right_padded
+
+
+class Step(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+def stock_step(model: nn.Module, documents: list[Inputs], balanced: bool) -> Step:
+    """The stock model's own loss, so that any term that it adds is in it."""
+    model.zero_grad()
+    counts = [int((document["labels"][0, 1:] != NO_LABEL).sum()) for document in documents]
+    longest, total = max(document["input_ids"].shape[1] for document in documents), 0.0
+    options = {"use_cache": False} | ({"output_router_logits": False} if balanced else {})
+    for document, count in zip(documents, counts, strict=True):
+        if count:
+            inputs = _lengthened(document, longest) if _follows_length(model) else document
+            share = model(**inputs, **options).loss * (count / sum(counts))
+            share.backward()
+            total += share.item()
+    if balanced:
+        total += _add_balance_loss(model, documents)
+    return Step(total, gradients_of(model))
+
+
+def gradients_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.grad.contiguous() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def _add_balance_loss(model: nn.Module, documents: list[Inputs]) -> float:
+    """It covers all documents together, so they share a batch, each in a row of its own."""
+    output = model(**right_padded(documents), use_cache=False, output_router_logits=True)
+    balance = getattr(output, "aux_loss", None)
+    if not isinstance(balance, Tensor) or not balance.requires_grad:
+        return 0.0
+    (coefficient,) = torch.autograd.grad(output.loss, balance, retain_graph=True, materialize_grads=True)
+    (share := coefficient * balance).backward()
+    return share.item()
+
+
+def _follows_length(model: nn.Module) -> bool:
+    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def _lengthened(document: Inputs, length: int) -> Inputs:
+    """Such frequencies follow the batch's longest document. Tokens without labels at the end change nothing else."""
+    extra = (0, length - document["input_ids"].shape[1])
+    fills = {"input_ids": 0, "mm_token_type_ids": 0, "labels": NO_LABEL}
+    return {name: F.pad(one, extra, value=fills[name]) if name in fills else one for name, one in document.items()}

@@ -1,0 +1,80 @@
+"""What is to be checked, and how each rank builds it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.apply import parallelize, transformers_model
+from seqshard.patches.compiling import compile_layers
+from seqshard.patches.inspection import auto_class_of, freeze_unreached
+from seqshard.patches.liger import apply_liger_layers
+from seqshard.trainer.models import add_adapter
+from seqshard.trainer.recipe import ModelSection, Recipe
+from seqshard.verification.shrinking import random_model, randomise
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: PreTrainedConfig
+    options: ModelSection
+    length: int
+    has_weights: bool = False
+    recipe: Recipe | None = None
+
+    def stock_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        """In training mode, and the same on every rank."""
+        model = self._loaded() if self.has_weights else random_model(self.config)
+        if dtype == torch.float64:
+            model.set_experts_implementation("eager")  # the grouped product has no fp64
+        if self.recipe is not None and self.recipe.lora.rank is not None:
+            freeze_unreached(model)
+            # A new adapter's second matrix is 0, and so would be the first one's gradient.
+            model = randomise(add_adapter(model, self.recipe), only="lora_")
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0
+        return model.to(device, dtype).train()
+
+    def without_kernels(self) -> "Subject":
+        """They have no fp64."""
+        plain = {"loss_backend": "torch", "liger_layers": False, "compile_layers": False}
+        return replace(self, options=self.options.model_copy(update=plain))
+
+    def _loaded(self) -> Any:
+        torch.manual_seed(0)  # for any weight that the checkpoint lacks
+        return auto_class_of(self.config).from_pretrained(
+            self.options.name,
+            config=self.config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=self.options.trust_remote_code,
+        )
+
+    def parallelized(self, model: nn.Module, mesh: Mesh) -> nn.Module:
+        options, inner = self.options, transformers_model(model)
+        keys = {"loss_backend", "tile_tokens", "offload_activations", "keep_attention"}
+        settings = options.model_dump(include=keys)
+        if options.tile_tokens:  # a shard must hold several
+            settings["tile_tokens"] = min(options.tile_tokens, self.length // mesh.sp_size // 2)
+        parallelize(model, mesh, **settings)
+        if options.activation_checkpointing:
+            inner.gradient_checkpointing_enable({"use_reentrant": False})
+        if options.liger_layers:
+            apply_liger_layers(inner, mesh.device, None)
+        if options.compile_layers:
+            compile_layers(inner)
+        return model
+
+
+def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Turns dropout and jitter off in place: each rank draws its own, so no two runs could be compared."""
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            without_noise(value)
+        elif isinstance(value, float) and name != "layerdrop" and ("drop" in name or "jitter" in name):
+            setattr(config, name, 0.0)
+    return config
