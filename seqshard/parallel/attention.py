@@ -43,7 +43,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
 
 
 def choose_kernel(query: Tensor, spans: Spans, scoring: Scoring) -> Kernel:
-    if installed := flash_kernel(query, query.shape[2], scoring):
+    if installed := flash_kernel(query, scoring):
         return installed
     if _runs_flash(query) and not scoring.softcap and not scoring.dropout:
         if scoring.sinks is not None:
@@ -64,8 +64,7 @@ def _cudnn_pays(query: Tensor, spans: Spans, scoring: Scoring) -> bool:
     """From Hopper on, sdpa has cuDNN's kernel, which is faster than varlen's, but is planned anew for each length."""
     if scoring.window or spans.lead or torch.version.hip or torch.cuda.get_device_capability(query.device) < (9, 0):
         return False
-    work = sum(length**2 for length in spans.lengths) * query.shape[1] * query.shape[2]
-    return work >= CUDNN_WORK * len(spans.lengths)
+    return spans.squared_lengths * query.shape[1] * query.shape[2] >= CUDNN_WORK * len(spans.lengths)
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:

@@ -5,7 +5,7 @@ its last token.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.devices import send_ahead
-from seqshard.parallel.layout import Layout
+from seqshard.parallel.layout import Layout, overlap
 
 # Of queries. A larger tile means fewer launches, but scores more keys that are outside each query's window.
 CPU_TILE = 64
@@ -79,7 +79,7 @@ class BlockTables:
         layout, self._mesh = plan.layout, plan.layout.mesh
         reach = max(window, blocking.span if blocking else 1) - 1
         self.crossings = Crossings(layout, reach)
-        edges = [0, *accumulate(layout.counts.held)]
+        edges = layout.counts.edges
         local = slice(edges[self._mesh.sp_rank], edges[self._mesh.sp_rank + 1])
         lengths = torch.tensor(layout.spans.lengths)
         offsets = torch.arange(edges[-1]) - layout.spans.host_offsets[:-1].repeat_interleave(lengths)
@@ -96,8 +96,8 @@ class BlockTables:
             owned = [range(*pair) for pair in pairwise([0, *(int(finished[edge - 1]) for edge in edges[1:])])]
             wanted = [range(int(firsts[start]), int(stops[start:stop].max())) for start, stop in pairwise(edges)]
             own, fetched = owned[self._mesh.sp_rank], wanted[self._mesh.sp_rank]
-            self._sent = [_overlap(blocks, own) for blocks in wanted]
-            self._received = [len(_overlap(fetched, blocks)) for blocks in owned]
+            self._sent = [overlap(blocks, own) for blocks in wanted]
+            self._received = [len(overlap(fetched, blocks)) for blocks in owned]
             firsts, stops = firsts[local] - fetched.start, stops[local] - fetched.start
 
             self.own_blocks = len(own)
@@ -133,12 +133,6 @@ class BlockPlan:
         if (key := (window, blocking, device)) not in self._tables:
             self._tables[key] = BlockTables(self, *key)
         return self._tables[key]
-
-
-def _overlap(wanted: range, owned: range) -> range:
-    """The blocks in both, counted from the first that is owned."""
-    start = max(wanted.start, owned.start)
-    return range(start - owned.start, max(min(wanted.stop, owned.stop), start) - owned.start)
 
 
 def _tiles(bounds: Tensor, size: int) -> list[Tile]:

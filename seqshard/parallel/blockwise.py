@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.randomness import draw_seed, dropout_factors
 from seqshard.parallel.scoring import Scoring
 
 # A CPU wants a tile in its cache; an accelerator wants few, large launches.
@@ -85,10 +86,6 @@ class _Tiles:
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(hidden[:, None], -torch.inf)
         return scores
 
-    def dropout_factors(self, like: Tensor) -> Tensor:
-        keep = 1 - self.scoring.dropout
-        return torch.empty_like(like).bernoulli_(keep, generator=self.generator).div_(keep or 1)
-
 
 class _Blockwise(torch.autograd.Function):
     @staticmethod
@@ -101,8 +98,7 @@ class _Blockwise(torch.autograd.Function):
         spans: Spans,
         scoring: Scoring,
     ) -> Tensor:
-        # Activation checkpointing restores the global generator, so it draws this seed again.
-        seed = int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else 0
+        seed = draw_seed() if scoring.dropout else 0
         tiles = _Tiles(query, key, spans, scoring, seed)
         output = query.new_empty(*query.shape[:2], value.shape[2])
         log_sum_exp = query.new_full((*query.shape[:2], 1), -torch.inf, dtype=tiles.dtype)
@@ -122,7 +118,7 @@ class _Blockwise(torch.autograd.Function):
                     weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
                     peak, total = new_peak, total * decay + weights.sum(2, keepdim=True)
                     if scoring.dropout:
-                        weights *= tiles.dropout_factors(weights)
+                        weights *= dropout_factors(weights, scoring.dropout, tiles.generator)
                     weighted.mul_(decay).baddbmm_(weights, tiles.by_head(value[keys]))
                 output[queries] = tiles.ungrouped(weighted / total)
                 log_sum_exp[queries] = tiles.ungrouped(peak + total.log())
@@ -156,7 +152,7 @@ class _Blockwise(torch.autograd.Function):
                     weights = tiles.mask_(scores, queries, keys).sub_(normaliser).exp_()
                     kept, gradient = weights, upstream @ tiles.by_head(value[keys]).mT
                     if scoring.dropout:
-                        factors = tiles.dropout_factors(weights)
+                        factors = dropout_factors(weights, scoring.dropout, tiles.generator)
                         kept, gradient = weights * factors, gradient.mul_(factors)
                     gradient.sub_(mean).mul_(weights)
                     if slope is not None:

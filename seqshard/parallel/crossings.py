@@ -2,14 +2,14 @@
 
 from bisect import bisect_right
 from copy import copy
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import Movable
-from seqshard.parallel.layout import Layout, Spans
+from seqshard.parallel.layout import Layout, Spans, overlap
 
 
 class Crossings(Movable):
@@ -21,7 +21,7 @@ class Crossings(Movable):
     def __init__(self, layout: Layout, reach: int) -> None:
         self.mesh, self.reach = layout.mesh, reach
         rank, device = self.mesh.sp_rank, layout.device
-        offsets, edges = layout.spans.host_offsets.tolist(), [0, *accumulate(layout.counts.held)]
+        offsets, edges = layout.spans.host_offsets.tolist(), layout.counts.edges
         start, stop = edges[rank], edges[rank + 1]
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, stop - 1) - 1
 
@@ -33,9 +33,9 @@ class Crossings(Movable):
         """The later ranks that hold a piece of its last."""
 
         # A rank's lead is what the convolution reads before its shard. Short shards make it span several ranks.
-        leads = [(max(edge - reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
-        self._lead_rows = [_overlap(lead, (start, stop)) for lead in leads]
-        self._lead_counts = [len(_overlap(leads[rank], shard)) for shard in pairwise(edges)]
+        leads = [range(max(edge - reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
+        self._lead_rows = [overlap(lead, range(start, stop)) for lead in leads]
+        self._lead_counts = [len(overlap(leads[rank], range(*shard))) for shard in pairwise(edges)]
         self.pieces_with_lead = Spans.of([lengths[0] + sum(self._lead_counts), *lengths[1:]], device)
 
     @property
@@ -69,8 +69,3 @@ class Crossings(Movable):
         sent, received = (earlier, later) if backward else (later, earlier)
         messages = all_to_all(message.expand(sum(sent), *message.shape), sent, received, self.mesh)
         return messages.flip(0) if backward else messages
-
-
-def _overlap(wanted: tuple[int, int], shard: tuple[int, int]) -> range:
-    """The tokens in both, counted from the shard's start."""
-    return range(max(wanted[0], shard[0]) - shard[0], min(wanted[1], shard[1]) - shard[0])

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from packaging.version import Version
 from torch import Tensor
 
@@ -21,7 +20,6 @@ _MODULES = {2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}
 # Before 2.6.2, backward ignores the soft cap. Early betas of 4 leave sinks without a gradient.
 _OLDEST = {2: ("flash-attn", "2.6.2"), 4: ("flash-attn-4", "4.0.0b43")}
 _MAX_DIM = 256
-_DIM_ALIGNMENT = 8
 _HOPPER = 9
 _BLACKWELL = (10, 11)
 # Each generation is slower than the one made for the device. On Hopper, 4 also has to compile at its first call.
@@ -30,22 +28,14 @@ _PREFERENCE = (3, 4, 2)
 
 @dataclass(frozen=True)
 class FlashKernel:
-    """Takes [tokens, heads, dim]. A document with more keys than queries has its queries at the end."""
+    """Takes [tokens, heads, dim], of one aligned dim. A document with more keys than queries ends with its queries."""
 
     generation: int
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-        value_dim = value.shape[2]
-        dim = _common_dim(query.shape[2], value_dim)
-        query, key, value = (
-            states if states.shape[2] == dim else F.pad(states, (0, dim - states.shape[2]))
-            for states in (query, key, value)
-        )
         with on_device(query.device):
             output = _varlen_function(self.generation)(query, key, value, **self.arguments(spans, scoring))
-        if isinstance(output, tuple):  # 4, and early builds of 3, add the log-sum-exp
-            output = output[0]
-        return output if dim == value_dim else output[..., :value_dim]
+        return output[0] if isinstance(output, tuple) else output  # 4, and early builds of 3, add the log-sum-exp
 
     def arguments(self, spans: Spans, scoring: Scoring) -> dict[str, Any]:
         """By name, as each generation has an order of its own."""
@@ -79,14 +69,14 @@ class Workload:
     deterministic: bool = False
 
 
-def flash_kernel(query: Tensor, value_dim: int, scoring: Scoring) -> FlashKernel | None:
+def flash_kernel(query: Tensor, scoring: Scoring) -> FlashKernel | None:
     """The best installed generation that does all of `scoring` on this device, forward and backward."""
     if query.device.type != "cuda" or not (installed := installed_generations()):
         return None
     workload = Workload(
         torch.cuda.get_device_capability(query.device),
         query.dtype,
-        _common_dim(query.shape[2], value_dim),
+        query.shape[2],
         rocm=bool(torch.version.hip),
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
@@ -161,8 +151,3 @@ def _varlen_function(generation: int) -> Callable[..., Any]:
             f"flash-attn {generation} is installed but cannot be imported ({error}). Most often it was built for "
             "another version of torch. Reinstall it, or uninstall it to use torch's own kernels."
         ) from error
-
-
-def _common_dim(dim: int, value_dim: int) -> int:
-    """The one aligned head size that every generation takes. Zeros change no score."""
-    return -(-max(dim, value_dim) // _DIM_ALIGNMENT) * _DIM_ALIGNMENT

@@ -41,6 +41,11 @@ class Spans:
     def longest_keys(self) -> int:
         return max(self.longest, self.lead + self.lengths[0])
 
+    @cached_property
+    def squared_lengths(self) -> int:
+        """Their sum."""
+        return sum(length**2 for length in self.lengths)
+
     def to(self, device: torch.device) -> "Spans":
         return self.of(self.lengths, device, self.lead)
 
@@ -127,6 +132,12 @@ def even_split(total: int, parts: int) -> tuple[int, ...]:
     """Sizes that add up to `total` and differ by at most one, the larger ones first."""
     share, extra = divmod(total, parts)
     return tuple(share + (part < extra) for part in range(parts))
+
+
+def overlap(wanted: range, held: range) -> range:
+    """What is in both, counted from the start of `held`."""
+    start = max(wanted.start, held.start)
+    return range(start - held.start, max(min(wanted.stop, held.stop), start) - held.start)
 
 
 def _fill(local: Tensor, filler: float) -> Tensor:

@@ -1,12 +1,23 @@
-"""Dropout masks that differ from rank to rank."""
+"""Dropout masks that differ from rank to rank, and that backward can draw again."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from seqshard.parallel.mesh import Mesh
+
+
+def draw_seed() -> int:
+    """From the global generator. Activation checkpointing restores that, and so draws the same seed again."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def dropout_factors(like: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
+    keep = 1 - rate
+    return torch.empty_like(like).bernoulli_(keep, generator=generator).div_(keep or 1)
 
 
 @contextmanager
@@ -26,7 +37,7 @@ def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterato
             generators.append(torch.get_device_module(device).default_generators[device.index])
 
     outside = [generator.get_state() for generator in generators]
-    seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank()
+    seed = draw_seed() + dist.get_rank()
     advanced = torch.default_generator.get_state()
     inside = [generator.manual_seed(seed).get_state() for generator in generators]
     try:

@@ -1,13 +1,13 @@
 """How one tensor travels between token shards and the ranks that attend, in rounds that do not block."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from seqshard.parallel.layout import Layout
+from seqshard.parallel.layout import Layout, overlap
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.shares import Block
 
@@ -36,7 +36,7 @@ class Route:
 
     def __init__(self, rounds: Sequence[Sequence[Block]], heads: int, layout: Layout) -> None:
         self._group, rank = layout.mesh.sp_group, layout.mesh.sp_rank
-        shards = [range(*edges) for edges in pairwise([0, *accumulate(layout.counts.held)])]
+        shards = [range(*edges) for edges in pairwise(layout.counts.edges)]
         self._shape = (len(shards[rank]), heads)
         self.blocks = [blocks[rank] for blocks in rounds]
         self._is_used = [any(block.heads for block in blocks) for blocks in rounds]
@@ -90,8 +90,7 @@ class Route:
 
 def _part_in(shard: range, block: Block) -> Block:
     """With tokens counted from the shard's start."""
-    start, stop = max(shard.start, block.tokens.start), min(shard.stop, block.tokens.stop)
-    return Block(block.heads, range(start - shard.start, stop - shard.start))
+    return Block(block.heads, overlap(block.tokens, shard))
 
 
 def _size(block: Block) -> int:

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from seqshard.parallel.blocks import Sight, Tile
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.products import as_operand, wide_product
+from seqshard.parallel.randomness import draw_seed, dropout_factors
 from seqshard.parallel.scoring import Scoring
 
 # Up to this many times the chosen blocks, scoring all and masking costs less than a copy of each query's own.
@@ -87,11 +88,6 @@ def _times(states: Tensor, part: Tensor) -> Tensor:
     return wide_product(states.reshape(len(part), -1, states.shape[2]), part).view(*states.shape[:2], -1)
 
 
-def _dropout_factors(like: Tensor, scoring: Scoring, generator: torch.Generator) -> Tensor:
-    keep = 1 - scoring.dropout
-    return torch.empty_like(like).bernoulli_(keep, generator=generator).div_(keep or 1)
-
-
 class _SharedKeys(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -104,8 +100,7 @@ class _SharedKeys(torch.autograd.Function):
         sight: Sight,
         scoring: Scoring,
     ) -> Tensor:
-        # Activation checkpointing restores the global generator, so it draws this seed again.
-        seed = int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else 0
+        seed = draw_seed() if scoring.dropout else 0
         generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
         ctx.save_for_backward(query, tokens, blocks, sinks, chosen)
         ctx.settings = (sight, scoring, seed)
@@ -115,7 +110,7 @@ class _SharedKeys(torch.autograd.Function):
                 keys = _Keys(tokens, blocks, chosen, sight, tile)
                 weights = keys.softmax(as_operand(query[tile.queries]), sinks, scoring.scale)
                 if generator is not None:
-                    weights *= _dropout_factors(weights, scoring, generator)
+                    weights *= dropout_factors(weights, scoring.dropout, generator)
                 output[tile.queries] = keys.weigh(weights)
         return output
 
@@ -133,7 +128,7 @@ class _SharedKeys(torch.autograd.Function):
                 keys = _Keys(tokens, blocks, chosen, sight, tile)
                 queries, upstream = as_operand(query[tile.queries]), as_operand(output_gradient[tile.queries])
                 weights = keys.softmax(queries, sinks, scoring.scale)
-                kept = weights if generator is None else weights * _dropout_factors(weights, scoring, generator)
+                kept = weights if generator is None else weights * dropout_factors(weights, scoring.dropout, generator)
                 gradient = keys.dot(upstream).mul_(kept)
                 gradient.addcmul_(weights, gradient.sum(2, keepdim=True), value=-1)
                 sink_gradient += gradient[..., -1].sum(0)

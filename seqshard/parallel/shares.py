@@ -49,6 +49,11 @@ def share_attention(
     return shares
 
 
+def group_sizes(units: int, queries: int) -> tuple[int, ...]:
+    """How many of `units` runs of heads go into each group, if all of them together have this many queries."""
+    return even_split(units, max(min(queries // GROUP_QUERIES, units, _MOST_GROUPS), 1))
+
+
 class _Work:
     """One head's queries, and what they cost."""
 
@@ -103,9 +108,8 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
     edges = [heads.start]
     for start, stop in pairwise((heads.start, inner_start, inner_stop, heads.stop)):
         unit = group_size if stop - start > group_size else 1
-        units = (stop - start) // unit
-        parts = max(min((stop - start) * tokens // GROUP_QUERIES, units, _MOST_GROUPS), 1)
-        edges += [start + unit * count for count in accumulate(even_split(units, parts))]
+        sizes = group_sizes((stop - start) // unit, (stop - start) * tokens)
+        edges += [start + unit * count for count in accumulate(sizes)]
     return [range(*pair) for pair in pairwise(edges)]
 
 

@@ -82,7 +82,7 @@ class LayerCall:
         if not self._levers.keep_attention:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
             attend = _attend if self._levers.tile_tokens is None else attend_in_groups
-            return attend(query, key, value, layout, scoring).contiguous()
+            return attend(query, key, value, layout, scoring)
         if self._replays is not None:
             kept = self._replays.pop(0)
             if kept.random is not None:

@@ -9,23 +9,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from seqshard.parallel.layout import Layout, even_split
+from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.shares import GROUP_QUERIES
+from seqshard.parallel.shares import group_sizes
 from seqshard.parallel.ulysses import ulysses_attention
-
-_MOST_GROUPS = 4
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    """As `ulysses_attention`."""
+    """As `ulysses_attention`, and contiguous."""
     (tokens, heads, _), key_heads = query.shape, key.shape[1]
-    groups = min(tokens * heads // GROUP_QUERIES, key_heads, _MOST_GROUPS)
-    if groups < 2 or layout.mesh.sp_size > 1:
-        return ulysses_attention(query, key, value, layout, scoring)
-    key_sizes = even_split(key_heads, groups)
+    key_sizes = group_sizes(key_heads, tokens * heads)
+    if len(key_sizes) == 1 or layout.mesh.sp_size > 1:
+        return ulysses_attention(query, key, value, layout, scoring).contiguous()
     sizes = [size * heads // key_heads for size in key_sizes]
-    sinks = [None] * groups if scoring.sinks is None else scoring.sinks.split(sizes)
+    sinks = [None] * len(sizes) if scoring.sinks is None else scoring.sinks.split(sizes)
     parts = zip(query.split(sizes, 1), key.split(key_sizes, 1), value.split(key_sizes, 1), sinks, strict=True)
     outputs = [
         ulysses_attention(queries, keys, values, layout, replace(scoring, sinks=own))

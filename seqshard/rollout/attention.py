@@ -9,7 +9,7 @@ from torch import Tensor
 from seqshard.parallel.precision import product_dtype
 from seqshard.parallel.products import wide_product
 from seqshard.parallel.scoring import Scoring
-from seqshard.rollout.rows import Step
+from seqshard.rollout.rows import Grid, Step
 from seqshard.rollout.state import ATTENTION, LayerState, tokens_kept
 
 _NAMES = ("keys", "values")
@@ -56,12 +56,8 @@ class AttentionMemory:
             output, normaliser = softmax_part(query, own, step.own_mask(self._window), scoring)
             for grid, pair in zip(step.grids, self._prompts, strict=True):
                 if count := step.prompt_keys(grid, self._window):
-                    queries = grid.arrange(query).transpose(1, 2).flatten(2, 3)
-                    mask = step.prompt_mask(grid, self._window)
-                    part, part_normaliser = (
-                        grid.collect(result.unflatten(2, (-1, step.width)).transpose(1, 2))
-                        for result in softmax_part(queries, [states[:, :, -count:] for states in pair], mask, scoring)
-                    )
+                    read, mask = [states[:, :, -count:] for states in pair], step.prompt_mask(grid, self._window)
+                    part, part_normaliser = prompt_part(query, grid, read, mask, scoring)
                     output[grid.rows].lerp_(part, (part_normaliser - normaliser[grid.rows]).sigmoid_())
                     if scoring.sinks is not None:
                         normaliser[grid.rows] = torch.logaddexp(normaliser[grid.rows], part_normaliser)
@@ -97,6 +93,15 @@ def stack_padded(states: list[Tensor]) -> Tensor:
     for target, source in zip(stacked, states, strict=True):
         target[:, target.shape[1] - source.shape[1] :] = source
     return stacked
+
+
+def prompt_part(
+    query: Tensor, grid: Grid, pair: list[Tensor], mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """`softmax_part` of the grid's rows over their prompts' keys, which all the samples of a prompt read at once."""
+    results = softmax_part(grid.arrange(query).transpose(1, 2).flatten(2, 3), pair, mask, scoring)
+    part, normaliser = (grid.collect(one.unflatten(2, (-1, query.shape[2])).transpose(1, 2)) for one in results)
+    return part, normaliser
 
 
 def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from seqshard.parallel.compression import Compression
 from seqshard.parallel.precision import accumulator_dtype, product_dtype
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.selection import Index, best_blocks, index_scores
-from seqshard.rollout.attention import softmax_part, stack_padded
+from seqshard.rollout.attention import prompt_part, softmax_part, stack_padded
 from seqshard.rollout.block_step import BlockStep
 from seqshard.rollout.state import COMPRESSED, LayerState
 
@@ -116,10 +116,8 @@ class CompressedMemory:
             yield slice(None), *softmax_part(query, [own] * 2, step.hidden_own_blocks, scoring)
         for grid, blocks in zip(step.grids, self._prompts, strict=False):
             if count := step.prompt_blocks(grid):
-                queries = grid.arrange(query).transpose(1, 2).flatten(2, 3)
-                results = softmax_part(queries, [blocks[:, :, -count:, :dim]] * 2, step.padding(grid), scoring)
-                part, normaliser = (grid.collect(one.unflatten(2, (-1, step.width)).transpose(1, 2)) for one in results)
-                yield grid.rows, part, normaliser
+                read = [blocks[:, :, -count:, :dim]] * 2
+                yield grid.rows, *prompt_part(query, grid, read, step.padding(grid), scoring)
 
     def _chosen_part(self, query: Tensor, index: Index, scoring: Scoring) -> Part:
         """A row's candidates are its prompt's blocks, padded in front to the longest prompt's, and then its own."""

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqshard.parallel import attention, blockwise, flash_attn
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
+from tests.support.levers import LargestTensor
 from tests.support.reference import relative_error
 from tests.support.steps import assert_close
 
@@ -85,16 +85,6 @@ def test_dropout_keeps_its_mask_for_backward_and_the_mean_weight(monkeypatch):
     first = attention.attend(ones, ones, ones, Spans.of([1] * 4000, ones.device), scoring)[:, 0, 0]
     assert first.unique().tolist() == pytest.approx([0, 1 / 0.6])
     assert first.mean().item() == pytest.approx(1, abs=0.05)
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            self.elements = max(self.elements, tensor.numel() if torch.is_tensor(tensor) else 0)
-        return result
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 import seqshard
 from seqshard.parallel import blocks, products, selection, shared_keys
 from seqshard.parallel.blocks import Blocking, BlockPlan
-from seqshard.parallel.documents import find_documents
-from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.selection import Index, choose_blocks
 from seqshard.parallel.shared_keys import shared_key_attention
+from tests.parallel.common import layout_of
 from tests.support.reference import relative_error
 
 
 def plan_of(lengths, mesh):
-    offsets = torch.tensor([0, *accumulate(lengths)])
-    return BlockPlan(Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device))
+    return BlockPlan(layout_of(lengths, mesh))
 
 
 def check_tables(mesh, seed):

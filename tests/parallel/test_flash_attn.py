@@ -1,10 +1,12 @@
 """The choice among flash-attn's generations, and each installed one against attention written out."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from seqshard.parallel import attention
 from seqshard.parallel.flash_attn import FlashKernel, Workload, choose_generation, flash_kernel, installed_generations
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
@@ -48,7 +50,7 @@ def test_the_best_generation_that_has_every_feature_is_chosen(installed, workloa
 
 
 def test_no_generation_runs_on_the_host():
-    assert flash_kernel(torch.zeros(3, 2, 64, dtype=torch.bfloat16), 64, Scoring(1.0)) is None
+    assert flash_kernel(torch.zeros(3, 2, 64, dtype=torch.bfloat16), Scoring(1.0)) is None
 
 
 def written_out(query, key, value, spans, scoring):
@@ -88,10 +90,12 @@ def test_each_installed_generation_is_as_accurate_as_attention_written_out(devic
     exact, rounded = results(written_out, [states.float() for states in half]), results(written_out, half)
     workload = Workload(torch.cuda.get_device_capability(device), torch.bfloat16, 64, bool(torch.version.hip))
     able = [name for name, off in installed_generations().items() if choose_generation({name: off}, workload, scoring)]
-    chosen = flash_kernel(half[0], shapes[2][2], scoring)
+    chosen = flash_kernel(half[0], scoring)
     assert chosen.generation in able if able else chosen is None
     if not able:
         pytest.skip("no installed flash-attn has these features")
     for generation in able:
-        for ours, stock, expected in zip(results(FlashKernel(generation), half), rounded, exact, strict=True):
+        with patch.object(attention, "flash_kernel", return_value=FlashKernel(generation)):
+            actual = results(attention.attend, half)
+        for ours, stock, expected in zip(actual, rounded, exact, strict=True):
             assert relative_error(ours, expected) <= max(1.5 * relative_error(stock, expected), 2**-7)

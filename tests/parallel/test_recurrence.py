@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 from seqshard.parallel import convolution, delta_rule, fla_kernels, scan
 from seqshard.parallel.crossings import Crossings
-from seqshard.parallel.documents import find_documents
-from seqshard.parallel.layout import Layout, Spans
+from seqshard.parallel.layout import Spans
+from tests.parallel.common import layout_of
 from tests.support.commands import run_python
 from tests.support.reference import relative_error
 
@@ -38,11 +38,6 @@ def looped_delta_rule(query, key, value, log_decay, rate, lengths):
         state = state + k[..., None] * (b[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
         outputs.append((q[..., None] * state).sum(1) / q.shape[1] ** 0.5)
     return torch.stack(outputs)
-
-
-def layout_of(lengths, mesh):
-    offsets = Spans.of(lengths, mesh.device).offsets
-    return Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device)
 
 
 def draw_lengths(rng):

@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 
 from seqshard.parallel import shares, ulysses
-from seqshard.parallel.documents import find_documents
-from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.shares import share_attention
 from seqshard.parallel.ulysses import ulysses_attention
+from tests.parallel.common import layout_of
 from tests.parallel.test_attention import dense_attention, draw_case
 from tests.support.steps import assert_close
 
@@ -45,11 +44,6 @@ def test_shares_cover_each_query_once_and_have_equal_work(monkeypatch):
             assert sum(map(len, key_runs)) == len(set().union(*key_runs))
         assert len(covered) == covered.total() == key_heads * group * sum(lengths)
         assert max(covered) == (key_heads * group - 1, sum(lengths) - 1)
-
-
-def layout_of(lengths, mesh):
-    offsets = Spans.of(lengths, mesh.device).offsets
-    return Layout.cut(find_documents((1, sum(lengths)), cu_seq_lens_q=offsets), mesh, mesh.device)
 
 
 def exchange_drawn_cases(mesh):

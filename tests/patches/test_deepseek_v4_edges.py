@@ -8,11 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.levers import LargestTensor
 from tests.support.models import HEAVY, SLIDING, SPARSE, model_of, tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.steps import assert_close, assert_matches_reference, assert_same_step, raised_by
@@ -73,22 +72,13 @@ def test_compressors_and_indexers_may_be_fsdp2_units(ranks):
     assert_same_step(actual, reference_step(model_of(V4), DOCUMENTS))
 
 
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.size = max(self.size, *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)), 0)
-        return result
-
-
 def costs(mesh, model, batch):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
     with LargestTensor() as largest, patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         loss = model(**to_device(batch, mesh.device)).loss
         sent = [len(call.args[1]) for call in spy.call_args_list]
         loss.backward()
-    return largest.size, sent, spy.call_count
+    return largest.elements, sent, spy.call_count
 
 
 @pytest.mark.slow

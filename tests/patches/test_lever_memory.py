@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import seqshard
-from seqshard.patches import head_groups, host_memory
+from seqshard.parallel import shares
+from seqshard.patches import host_memory
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.levers import ALL_LEVERS, LiveBytes, with_levers
 from tests.support.models import tiny, tiny_config
@@ -41,7 +42,7 @@ def peak_in_hidden_states(layers, **levers):
 
 @pytest.mark.slow
 def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
-    monkeypatch.setattr(head_groups, "GROUP_QUERIES", 1)
+    monkeypatch.setattr(shares, "GROUP_QUERIES", 1)
     assert peak_in_hidden_states(3, **OFFLOADED) <= 10.5
     assert peak_in_hidden_states(3) > 25
 

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqshard
+from seqshard.parallel import shares
 from seqshard.patches import head_groups
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.levers import ALL_LEVERS, LEVERS, with_levers
@@ -157,7 +158,7 @@ def test_an_adapter_may_come_after_the_tiles(mesh, device, family, targets):
 def test_one_rank_attends_to_a_long_sequence_in_groups_of_heads(mesh, device, family, heads, key_heads, expected):
     make = partial(tiny, family, num_attention_heads=heads, num_key_value_heads=key_heads)
     with (
-        patch.object(head_groups, "GROUP_QUERIES", 1),
+        patch.object(shares, "GROUP_QUERIES", 1),
         patch.object(head_groups, "ulysses_attention", wraps=head_groups.ulysses_attention) as calls,
     ):
         step = own_step(with_levers(make(), mesh, tile_tokens=5, offload_activations=True), device)

@@ -1,4 +1,4 @@
-"""`parallelize`'s options that save memory."""
+"""`parallelize`'s options that save memory, and measures of memory."""
 
 import weakref
 
@@ -42,6 +42,15 @@ class LiveBytes(TorchDispatchMode):
     def _add(self, size):
         self.now += size
         self.peak = max(self.peak, self.now)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.elements = max([self.elements, *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))])
+        return result
 
 
 def _storages(values):

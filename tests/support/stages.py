@@ -48,13 +48,13 @@ def steps_in_one_process(model, forward_size, forwards=2, documents=DOCUMENTS, r
     return logs, model.state_dict()
 
 
-def saved_state(folder, model):
+def saved_state(folder, model, auto=None):
     """As stock transformers and PEFT load it."""
     if hasattr(model, "peft_config"):
         from peft import PeftModel
 
         return PeftModel.from_pretrained(copy.deepcopy(model).unload(), folder).state_dict()
-    loaded, report = auto_class(model.config.model_type).from_pretrained(folder, output_loading_info=True)
+    loaded, report = (auto or auto_class(model.config.model_type)).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return loaded.state_dict()
 

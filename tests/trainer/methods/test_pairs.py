@@ -20,19 +20,12 @@ from tests.support.methods import (
     train_method,
     without_adapter,
 )
-from tests.support.models import auto_class, randomise, with_lora
+from tests.support.models import randomise, with_lora
 from tests.support.reference import LOSS_TOLERANCE
+from tests.support.stages import saved_state
 from tests.support.training import LEARNING_RATE, MAX_NORM, assert_same_run, sgd_step
 
 pytestmark = pytest.mark.slow
-
-
-def saved_state(folder, model, auto):
-    if not hasattr(model, "peft_config"):
-        return auto.from_pretrained(folder).state_dict()
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(without_adapter(model), folder).state_dict()
 
 
 def dpo_in_one_process(model, documents, reference=None, **settings):
@@ -49,7 +42,7 @@ def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settin
     options = {"train_dataset": records, "processing_class": processor, "reference_model": reference, **settings}
     more = {"num_train_epochs": 2, "gradient_checkpointing": True, "evaluates": True}
     results = ranks(2, 2).run(train_method, launcher(name), "DPOTrainer", model, folder, options, **more)
-    saved = saved_state(folder, model, auto_class(model.config.model_type))
+    saved = saved_state(folder, model)
     expected = dpo_in_one_process(model, pair_documents(processor, records), reference, **settings)
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
@@ -130,7 +123,7 @@ def test_dpo_takes_the_steps_of_trl(ranks, tmp_path, loss):
     model = policy()
     options = {"train_dataset": pairs(chat=False), "processing_class": processor_of("llama"), "loss": loss, "beta": 0.3}
     results = ranks(2, 2).run(train_method, {}, "DPOTrainer", model, tmp_path, options, num_train_epochs=2)
-    saved = saved_state(tmp_path, model, auto_class("llama"))
+    saved = saved_state(tmp_path, model)
     (expected,) = ranks().run(dpo_by_trl, model, tmp_path / "trl", loss)
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
