@@ -28,7 +28,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.matrix import left_out  # noqa: E402
+from tests.support.matrix import check_sample, left_out  # noqa: E402
 from tests.support.ranks import PRELOADED, Pools  # noqa: E402
 
 
@@ -53,6 +53,15 @@ def device():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case marked matrix or exhaustive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Here a test still has all its cases, whichever the command line names."""
+    made = yield
+    if made and isinstance(made, list):
+        check_sample(made)
+    return made
 
 
 def pytest_collection_modifyitems(config, items):
