@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.commands import ROOT, free_port, run
+from tests.support.processes import Run, seqshard_command
 from tests.support.reference import assert_same_gradients
 
 TRAIN = ("-m", "seqshard", "train", "recipe.yaml")
@@ -16,6 +17,13 @@ TRAIN = ("-m", "seqshard", "train", "recipe.yaml")
 
 def python(project, *arguments, **options):
     return run(sys.executable, *arguments, cwd=project, ACCELERATE_USE_CPU=1, PYTHONPATH=ROOT, **options)
+
+
+def forked(project, *arguments, ranks=1):
+    """The command, in processes that need not import torch again."""
+    with Run.forked(project, seqshard_command, *TRAIN[2:], *arguments, ranks=ranks) as ended:
+        ended.end()
+    return ended
 
 
 def accelerate_launch():
@@ -30,10 +38,12 @@ def weight_changes(project, folder):
 
 @pytest.mark.slow
 def test_every_way_to_launch_trains_the_same_stock_model(project):
-    python(project, *TRAIN, "sp=1", "output_dir=one", "train.batch_size=2")
-    ours = python(project, *TRAIN, "--ranks", 4, "output_dir=ranks", "model.activation_checkpointing=true")
+    """`--ranks` is in the test of an install."""
+    forked(project, "sp=1", "output_dir=one", "train.batch_size=2")
+    ours = forked(project, "output_dir=ranks", "model.activation_checkpointing=true", ranks=4)
     theirs = python(project, *accelerate_launch(), *TRAIN, "output_dir=accelerate", "train.batch_size=2")
 
+    assert not any(ours.statuses), ours.stderr
     assert "dp=2, sp=2" in ours.stdout and "dp=1, sp=2" in theirs.stdout
     assert "tokens_per_second" in ours.stdout and "100%|" in ours.stderr
     ((before, after),) = re.findall(r"Held-out loss: (\S+) before, (\S+) after", ours.stdout)
@@ -51,21 +61,33 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
         (["--ranks", 2, "train.learnig_rate=1"], "'train.learnig_rate' is no recipe key"),
         (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
         ([], "--ranks 2"),
-        (["--ranks", 2, "data.train=recipe.yaml"], "recipe.yaml, line 2: this is not one JSON object"),
+        pytest.param(["--ranks", 2, "data.train=recipe.yaml"], "line 2: this is not one", marks=pytest.mark.exhaustive),
         (["sp=1", "output_dir=model"], "model already holds a model"),
-        pytest.param(["sp=1", "output_dir=train.jsonl/out"], "cannot be written", marks=pytest.mark.exhaustive),
+        (["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
         (["sp=1", "model.name=./absent"], "cannot be loaded"),
     ],
 )
 def test_a_mistake_gets_one_line_before_training(project, arguments, message):
-    result = python(project, *TRAIN, *arguments, check=False)
-    assert result.returncode == 2
+    result = forked(project, *arguments)
+    assert result.statuses == [2]
     (line,) = result.stderr.splitlines()
     assert message in line
     assert not (project / "out").exists()
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("data.train=recipe.yaml", "recipe.yaml, line 2: this is not one JSON object"), ("sp=3", "The world size is 2")],
+)
+def test_several_ranks_print_a_mistake_once(project, key, message):
+    result = forked(project, key, ranks=2)
+    (line,) = result.stderr.splitlines()
+    assert result.statuses == [2, 2] and message in line
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_accelerate_a_mistake_is_printed_once(project):
     result = python(project, *accelerate_launch(), *TRAIN, "sp=3", check=False)
     assert result.returncode != 0
@@ -97,4 +119,5 @@ def test_an_install_outside_the_checkout_trains(project, source):
     options = {"cwd": project, "PYTHONPATH": None, "ACCELERATE_USE_CPU": 1}
     assert str(packages) in run(environment / "bin/python", "-c", "import seqshard; print(seqshard)", **options).stdout
     run(environment / "bin/seqshard", "train", "recipe.yaml", "--ranks", 2, **options)
-    assert all(change.any() for change in weight_changes(project, "out").values())
+    forked(project, "sp=1", "output_dir=one")
+    assert_same_gradients(weight_changes(project, "out"), weight_changes(project, "one"))

@@ -7,13 +7,14 @@ import torch.distributed as dist
 import seqshard
 from tests.support.batches import collate, to_device
 from tests.support.chats import byte_tokenizer
-from tests.support.launchers import FSDP2, ZERO2, ZERO3, launched, launcher
+from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.methods import Judge, pairs, policy, prompts
 from tests.support.models import VOCABULARY, tiny
 from tests.support.samples import Image, sample
 from tests.support.steps import raised_by
 from tests.support.training import make_trainer
 
+EXHAUSTIVE = pytest.mark.exhaustive
 IDS = torch.arange(1, 13).view(2, 6)
 
 
@@ -115,12 +116,19 @@ def assert_no_step(errors, name, model, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
-@pytest.mark.parametrize(("kind", "what"), [(None, "gradient's norm"), (InfiniteOnOneReplica, "loss")])
-@pytest.mark.matrix(1)
-def test_what_is_not_finite_on_one_rank_stops_all_before_the_step(ranks, tmp_path, name, kind, what):
-    errors = ranks(2, 2).run(first_step, launcher(name), model := tiny(), tmp_path, kind)
-    assert_no_step(errors, what, model, tmp_path)
+@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3, pytest.param("zero1", marks=[*ZERO1.marks, EXHAUSTIVE])])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("no", marks=EXHAUSTIVE)])
+def test_a_gradient_that_is_not_finite_on_one_rank_stops_all_before_the_step(ranks, tmp_path, name, precision):
+    model = tiny().bfloat16().float()  # ZeRO rounds the weights
+    errors = ranks(sp=2).run(first_step, launcher(name, precision=precision), model, tmp_path)
+    assert_no_step(errors, "gradient's norm", model, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, pytest.param("zero3", marks=[*ZERO3.marks, EXHAUSTIVE])])
+def test_so_does_one_replicas_loss(ranks, tmp_path, name):
+    errors = ranks(dp=2).run(first_step, launcher(name), model := tiny(), tmp_path, InfiniteOnOneReplica)
+    assert_no_step(errors, "loss", model, tmp_path)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from transformers import TrainerCallback
 import seqshard
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.faults import watch
+from tests.support.chats import byte_tokenizer
 from tests.support.launchers import ZERO3, launcher
+from tests.support.methods import Judge, policy, prompts, train_method
 from tests.support.models import tiny
 from tests.support.processes import Run
 from tests.support.training import SAMPLES, Collator, make_trainer
@@ -36,10 +39,14 @@ STATED_SECONDS = 15
 RESUME = "The run can resume from out/checkpoint-2."
 
 
-def script(fault=None, culprits=(1,), sp=2, pp=1, resume=None, grace=None, trainer=None, **arguments):
-    """The culprits call `fault` in a forward of the third step, between two collectives."""
-    watch.GRACE_SECONDS = grace or watch.GRACE_SECONDS
+def script(fault=None, culprits=(1,), sp=2, pp=1, resume=None, impatient=(), trainer=None, **arguments):
+    """The culprits call `fault` in a forward of the third step, between two collectives.
+
+    The `impatient` ranks are those that will be stuck. They are ended sooner than a user's, to save time.
+    """
     mesh, model = seqshard.init_mesh(sp=sp, pp=pp), tiny(attention_dropout=0.2)
+    if dist.get_rank() in impatient:
+        watch.GRACE_SECONDS = 1
     model.config.name_or_path = "my model"
     made = make_trainer(mesh, model, "out", trainer, **{**RUN, **arguments})
 
@@ -102,6 +109,14 @@ def test_a_killed_rank_is_named_and_takes_its_workers_along(tmp_path, unbroken, 
     assert finished(tmp_path, resume=True) == unbroken
 
 
+def divide_or_wait_in_the_store(_):
+    """As a rank does while a new group connects. It holds the lock of the store's client meanwhile."""
+    if dist.get_rank() == 0:
+        dist.group.WORLD.get_group_store().wait(["never"])
+    time.sleep(0.5)
+    divide(_)
+
+
 def stays_after_its_error(*args, **kwargs):
     """Its connections stay open, so the others learn nothing from them, as under NCCL."""
     try:
@@ -116,14 +131,14 @@ def stays_after_its_error(*args, **kwargs):
     ("name", "sp", "pp"),
     [
         ("fsdp2", 1, 1),
-        ("ddp", 2, 2),
+        pytest.param("ddp", 2, 2, marks=pytest.mark.exhaustive),
         pytest.param("ddp", 2, 1, marks=pytest.mark.exhaustive),
         pytest.param("zero3", 2, 1, marks=[*ZERO3.marks, pytest.mark.exhaustive]),
     ],
 )
 def test_a_rank_that_raises_ends_those_that_wait_for_it(tmp_path, name, sp, pp):
     options = {"sp": sp, "pp": pp, "ranks": 2 * pp, "environment": launcher(name)}
-    options["grace"] = None if (sp, pp) == (2, 1) else 1  # the long cases wait as long as a user would
+    options["impatient"] = [] if (sp, pp) == (2, 1) else [0, 2, 3]  # the long cases wait as long as a user would
     with Run.forked(tmp_path, stays_after_its_error, divide, **options) as run:
         run.wait_for("struck")
         run.wait_until(lambda: run.statuses.count(None) == 1, STATED_SECONDS)
@@ -134,11 +149,40 @@ def test_a_rank_that_raises_ends_those_that_wait_for_it(tmp_path, name, sp, pp):
     assert " was still at " in end
 
 
+def test_so_it_ends_one_that_waits_in_the_store(tmp_path):
+    with Run.forked(tmp_path, stays_after_its_error, divide_or_wait_in_the_store, [0, 1], impatient=[0]) as run:
+        run.wait_for("struck")
+        run.wait_until(lambda: run.statuses == [1, None], STATED_SECONDS)
+    assert run.messages[0].startswith("Rank 1 raised ZeroDivisionError")
+
+
+def hang_or_give_up(trainer):
+    """The timeout is short only from here on, or a busy machine would reach it earlier."""
+    if dist.get_rank() == 1:
+        hang(trainer)
+    while not Path("struck").exists():
+        time.sleep(0.05)
+    for group in (dist.group.WORLD, trainer.mesh.sp_group):
+        group.set_timeout(timedelta(seconds=1))
+
+
 def test_a_hung_rank_ends_by_the_timeout_and_says_where_it_was(tmp_path):
-    statuses, run = ending(tmp_path, hang, grace=1, environment={"SEQSHARD_TIMEOUT_SECONDS": 6})
+    statuses, run = ending(tmp_path, hang_or_give_up, culprits=[0, 1], impatient=[1])
     cause, end = run.messages
-    assert statuses == [1, 1] and cause.startswith("Rank 0 waited 6 s for another rank") and RESUME in cause
+    assert statuses == [1, 1] and cause.startswith("Rank 0 waited 1 s for another rank") and RESUME in cause
     assert end == f"Rank 1 was still at {__file__}:{hang.__code__.co_firstlineno + 1}, and is ended."
+
+
+def timeouts():
+    dist.init_process_group("gloo")  # as TrainingArguments may, with a timeout of its own
+    for mesh in (seqshard.init_mesh(sp=2), seqshard.init_mesh(pp=2)):
+        for group in (dist.group.WORLD, mesh.sp_group if mesh.pp_size == 1 else mesh.pp_group, mesh.stage_group):
+            assert (group or dist.group.WORLD)._get_backend(mesh.device).options._timeout == timedelta(seconds=77)
+
+
+def test_the_timeout_can_be_chosen(tmp_path):
+    with Run.forked(tmp_path, timeouts, environment={"SEQSHARD_TIMEOUT_SECONDS": 77}) as run:
+        assert run.end() == [0, 0], run.stderr
 
 
 def with_own_handler(*args, **kwargs):
@@ -166,6 +210,49 @@ def test_sigterm_cuts_an_evaluation_short_under_any_sharding(tmp_path, name, sp,
     assert finished(tmp_path, resume=True, **options) == finished(tmp_path / "unbroken", **options)
 
 
+class TerminateInStep3(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2 and dist.get_rank() == 1:
+            terminate(None)
+
+
+def grpo(folder, resume=None, callbacks=None):
+    options = {"train_dataset": prompts(), "processing_class": byte_tokenizer(), "callbacks": callbacks}
+    options |= {"num_samples": 2, "max_new_tokens": 3, "rewards": [Judge()], "updates": 2}
+    steps = {"max_steps": 6, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    train_method(seqshard.init_mesh(sp=2), {}, "GRPOTrainer", policy(), folder, options, resume, **steps)
+
+
+def resumed_and_unbroken():
+    grpo("out", resume=True)
+    grpo("unbroken")
+
+
+@pytest.mark.exhaustive
+def test_sigterm_waits_for_the_last_update_on_the_responses_at_hand(tmp_path):
+    with Run.forked(tmp_path, grpo, "out", callbacks=[TerminateInStep3()]) as run:
+        assert run.end() == [143, 143] and "after step 4." in run.messages[0]
+    with Run.forked(tmp_path, resumed_and_unbroken) as run:
+        assert run.end() == [0, 0], run.stderr
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "unbroken")}) == 1
+
+
+def terminated_in_saving():
+    mesh, model = seqshard.init_mesh(sp=2), tiny()
+    model.register_state_dict_pre_hook(lambda *_: Path("trained").exists() and terminate(None))
+    trainer = make_trainer(mesh, model, "out", **{**RUN, "max_steps": 2})
+    trainer.train()
+    Path("trained").touch()
+    trainer.save_model()
+
+
+def test_sigterm_lets_the_model_be_saved_and_says_that_it_is(tmp_path):
+    with Run.forked(tmp_path, terminated_in_saving, ranks=1) as run:
+        assert run.end() == [143]
+    assert run.messages == ["Stopped by SIGTERM, once the work at hand was done. The model is saved in out."]
+    assert folders.holds_model(tmp_path / "out")
+
+
 def test_sigterm_to_every_process_spares_the_workers_until_the_save(tmp_path):
     endless = {"max_steps": 10**6, "trainer": {"train_dataset": SAMPLES * 1000}}
     with Run.forked(tmp_path, script, save_steps=3, dataloader_num_workers=2, **endless) as run:
@@ -174,13 +261,13 @@ def test_sigterm_to_every_process_spares_the_workers_until_the_save(tmp_path):
         assert len(everyone) == 6
         for process in everyone:
             process.terminate()
-        assert run.end(STATED_SECONDS) == [143, 143]
+        assert run.end() == [143, 143]
     assert run.messages[0].startswith("Stopped by SIGTERM after step")
 
 
 def test_ctrl_c_ends_a_rank_that_is_waiting_in_a_collective(tmp_path):
     """Only rank 0 is interrupted, and it runs no Python until its collective ends."""
-    with Run.forked(tmp_path, script, hang, grace=1, dataloader_num_workers=1) as run:
+    with Run.forked(tmp_path, script, hang, impatient=[0, 1], dataloader_num_workers=1) as run:
         run.wait_for("struck")
         time.sleep(0.5)
         os.killpg(run.processes[0].pid, signal.SIGINT)
@@ -250,9 +337,18 @@ def test_running_out_of_memory_points_to_the_plan(tmp_path):
     assert any("OutOfMemoryError: " in line and line.endswith(advice) for line in run.stderr.splitlines())
 
 
+def quote(_):
+    raise seqshard.RewardError("A reward gave None for the response 'CUDA out of memory'.")
+
+
+def test_a_sample_that_speaks_of_memory_is_not_taken_for_that(tmp_path):
+    _, run = ending(tmp_path, quote, culprits=[0], ranks=1, sp=1)
+    assert run.messages == [f"A reward gave None for the response 'CUDA out of memory'. {RESUME}"]
+
+
 class SlowEnd(TrainerCallback):
     def on_train_end(self, args, state, control, **_):
-        time.sleep(3 * (dist.get_rank() == 0))
+        time.sleep(2 * (dist.get_rank() == 0))
 
 
 def without_saving():

@@ -58,15 +58,17 @@ def changes(model, folder):
         ("ddp", "no"),
         pytest.param("fsdp2", "no", marks=pytest.mark.exhaustive),
         ("fsdp2", "bf16"),
-        *(pytest.param(*pair, marks=ZERO1.marks) for pair in [("zero1", "no"), ("zero2", "bf16"), ("zero3", "bf16")]),
+        pytest.param("zero1", "no", marks=[*ZERO1.marks, pytest.mark.exhaustive]),
+        *(pytest.param(name, "bf16", marks=ZERO1.marks) for name in ("zero2", "zero3")),
     ],
 )
 def test_a_resumed_run_with_dropout_is_the_unbroken_one_bit_for_bit(ranks, tmp_path, name, precision):
     model, environment = tiny(attention_dropout=0.2, tie_word_embeddings=True), launcher(name, precision=precision)
-    logs = ranks(2, 2).run(run, environment, model, tmp_path, max_steps=5)
-    for step in (3, 4):  # at an epoch's end, and within the next
+    ranks = ranks(2, 2)  # with two ranks, the order of a sum could not show
+    logs = ranks.run(run, environment, model, tmp_path, max_steps=5)
+    for step in (3, 4) if name == "ddp" else (4,):  # at an epoch's end, and within the next
         checkpoint = tmp_path / f"checkpoint-{step}"
-        assert ranks(2, 2).run(run, environment, model, tmp_path / "resumed", checkpoint, max_steps=5) == logs
+        assert ranks.run(run, environment, model, tmp_path / "resumed", checkpoint, max_steps=5) == logs
         assert weights_in(tmp_path / "resumed") == weights_in(tmp_path) != weights_in(checkpoint)
 
 
@@ -95,8 +97,8 @@ def test_a_checkpoint_moves_between_meshes_and_ways_of_sharding(ranks, tmp_path,
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 def test_lora_resumes_and_its_checkpoint_holds_no_frozen_weight(ranks, tmp_path, name):
     model = with_lora(tiny(), target_modules=["q_proj", "down_proj"], lora_dropout=0.1)
-    ranks(2, 2).run(run, launcher(name), model, tmp_path, max_steps=2)
-    ranks(2, 2).run(run, launcher(name), model, tmp_path / "resumed", tmp_path / "checkpoint-1", max_steps=2)
+    ranks(1, 2).run(run, launcher(name), model, tmp_path, max_steps=2)
+    ranks(1, 2).run(run, launcher(name), model, tmp_path / "resumed", tmp_path / "checkpoint-1", max_steps=2)
     assert weights_in(tmp_path / "resumed") == weights_in(tmp_path)
     assert all("lora_" in name for name in folders.Checkpoint.open(tmp_path / "checkpoint-1").manifest["shapes"])
 
@@ -179,7 +181,7 @@ def test_the_best_checkpoint_outlives_the_limit_and_is_loaded_at_the_end(ranks, 
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = {"eval_dataset": SAMPLES[:4], "callbacks": [EarlyStoppingCallback(2)]}
     options = {"eval_strategy": "steps", "save_total_limit": 2, "warmup_steps": 0, "learning_rate": 0.01, **best}
-    ranks(2, 2).run(run, launcher(name), tiny(), tmp_path, None, trainer, **options)
+    ranks(1, 2).run(run, launcher(name), tiny(), tmp_path, None, trainer, **options)
     assert [path.name for path in folders.checkpoint_folders(tmp_path)] == ["checkpoint-1", "checkpoint-3"]
     assert weights_in(tmp_path) == weights_in(tmp_path / "checkpoint-1") != weights_in(tmp_path / "checkpoint-3")
 

@@ -196,6 +196,16 @@ def _signal_pipe() -> Iterator[tuple[int, int]]:
         os.close(writer)
 
 
+def _forget_in_child() -> None:
+    """Or a forked process's signals would pass for the rank's."""
+    if Watch.current is not None:
+        Watch.current = None
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
 def _wait_briefly(condition: Callable[[], Any]) -> None:
     deadline = time.monotonic() + 4 * _POLL_SECONDS
     while not condition() and time.monotonic() < deadline:
