@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import results
-from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, plan
+from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, make_jobs
 from benchmarks.launch import launch
 
 
@@ -77,7 +77,7 @@ def main() -> int:
     if options.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
-        jobs = plan(names, given, 0 if options.cpu or not names else count_gpus(), options.ranks)
+        jobs = make_jobs(names, given, 0 if options.cpu or not names else count_gpus(), options.ranks)
         check_files(options.output, options.plot, names)
     except ValueError as error:
         parser.error(str(error))

@@ -130,8 +130,9 @@ CASES |= {
         "planned",
         "all",
         {"models": ["dense", "moe", "hybrid"], "levers": ["plain", "checkpointed", "kept", "tiled", "offloaded"]}
-        | {"layers": 8, "hidden": 128, "vocabulary": 1024, "lengths": [1024, 2048, 4096], "tile_tokens": 256},
+        | {"layers": 8, "hidden": 128, "vocabulary": 1024, "lengths": [512, 1024, 2048], "tile_tokens": 256},
         {"hidden": 1024, "vocabulary": 32768, "lengths": [8192, 16384, 32768], "tile_tokens": 2048},
+        free=("models", "levers"),
     ),
     "delta-net": Case(
         "a step of Gated DeltaNet models, and the activations that a rank saves",
@@ -200,7 +201,7 @@ def flag_of(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def plan(names: list[str], given: Settings, gpus: int, ranks: int | None) -> list[Job]:
+def make_jobs(names: list[str], given: Settings, gpus: int, ranks: int | None) -> list[Job]:
     """Raises ValueError for whatever would be ignored, or could not run."""
     if unknown := [name for name in names if name not in CASES]:
         raise ValueError(f"There is no case called {unknown[0]}. Choose from {', '.join(CASES)}.")

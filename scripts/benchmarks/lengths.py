@@ -4,26 +4,21 @@ from functools import partial
 from types import SimpleNamespace
 
 from benchmarks import llama, ranks
-from benchmarks.agreement import OURS, attempt, compare
+from benchmarks.agreement import OURS
 from benchmarks.allocation import MIB
 from benchmarks.llama import STOCK
 from benchmarks.report import Report, Rows
-from benchmarks.steps import LIMITS, Contender
+from benchmarks.steps import Contender
 from benchmarks.timing import Spread, step_seconds, take_turns
 
 
 def measure(report: Report, contenders: dict[str, Contender], settings: SimpleNamespace, tokens: int) -> Rows:
     """Of those that fit. Where stock does not, the first that does is the reference."""
-    batch, expected = llama.make_batch(settings.vocabulary, tokens), None
-    rows: Rows = {}
-    for name, contender in contenders.items():
-        result = attempt(report, name, partial(contender.peak_outcome, batch), at=f"{tokens:,} tokens")
-        if result is not None:
-            (outcome, peak), expected = result, expected or result[0]
-            rows[name] = {"MiB": max(ranks.gather(peak)) / MIB}
-            rows[name]["worst gradient"] = compare(report, name, outcome, expected, LIMITS)
-            del outcome, result
-    del expected
+    batch = llama.make_batch(settings.vocabulary, tokens)
+    rows: Rows = {
+        name: {"MiB": max(ranks.gather(peak)) / MIB, "worst gradient": error}
+        for name, peak, error in llama.measure_each(report, contenders, batch, Contender.peak_outcome)
+    }
     if not rows:
         return rows
     turns = take_turns({name: partial(contenders[name].step, batch) for name in rows}, settings.rounds)

@@ -1,18 +1,20 @@
 """A random Llama, its batches, and the contenders that train it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import seqshard
 from benchmarks import ranks
-from benchmarks.agreement import OURS, Outcome, attempt
-from benchmarks.report import Report
-from benchmarks.steps import Batch, Contender, twin
+from benchmarks.agreement import OURS, Outcome, Value, admit, attempt, compare
+from benchmarks.report import Report, Rows
+from benchmarks.steps import LIMITS, Batch, Contender, twin
+from benchmarks.timing import Spread, milliseconds, take_turns
 from benchmarks.with_deepspeed import deepspeed
 from benchmarks.with_liger import liger, liger_layers
 
@@ -115,3 +117,33 @@ def warm_up(
     batch = make_batch(settings.vocabulary, tokens or 16 * ranks.SIZE)
     losses = {name: attempt(report, name, partial(one.step, batch)) for name, one in contenders.items()}
     return {name: contenders[name] for name, loss in losses.items() if loss is not None}
+
+
+def time_lone_steps(
+    report: Report, title: str, contenders: dict[str, Contender], batch: Batch, expected: Outcome, rounds: int
+) -> dict[str, Tensor]:
+    """Checks, times and tabulates the steps of one rank, and gives their seconds."""
+    errors = admit(report, {name: partial(one.outcome, batch) for name, one in contenders.items()}, expected, LIMITS)
+    turns = take_turns({name: partial(contenders[name].step, batch) for name in errors}, rounds)
+    rows: Rows = {
+        name: {"time / seqshard's": Spread.of(own / turns[OURS]), **milliseconds(own), "worst gradient": errors[name]}
+        for name, own in turns.items()
+    }
+    report.comparison(title, rows)
+    return turns
+
+
+def measure_each(
+    report: Report,
+    contenders: dict[str, Contender],
+    batch: Batch,
+    way: Callable[[Contender, Batch], tuple[Outcome, Value]],
+) -> Iterator[tuple[str, Value, float]]:
+    """The name, figure and worst gradient of each one that fits. The first of them is the reference."""
+    expected, at = None, f"{batch['input_ids'].numel():,} tokens"
+    for name, contender in contenders.items():
+        if (result := attempt(report, name, partial(way, contender, batch), at)) is not None:
+            (outcome, figure), expected = result, expected or result[0]
+            error = compare(report, name, outcome, expected, LIMITS)
+            del outcome, result
+            yield name, figure, error

@@ -4,29 +4,23 @@ At a length that a CPU can run, the peak may lie in a stage whose memory hardly 
 So each stage of the step is measured. The steepest one holds the peak of any long row, and the targets go by it.
 """
 
-from functools import partial
 from types import SimpleNamespace
 
 from benchmarks import llama, ranks
-from benchmarks.agreement import OURS, attempt, compare
+from benchmarks.agreement import OURS
 from benchmarks.llama import DEEPSPEED_TILED, OURS_TILED, STOCK
 from benchmarks.report import Report
-from benchmarks.steps import LIMITS, STAGES, Contender
+from benchmarks.steps import STAGES, Contender
 
 STEEPEST = "steepest stage"
 
 
 def stage_peaks(report: Report, contenders: dict[str, Contender], vocabulary: int, tokens: int) -> dict[str, list[int]]:
     """Each on the rank that has most. Stock comes first, and is the reference."""
-    batch, expected, peaks = llama.make_batch(vocabulary, tokens), None, {}
-    for name, contender in contenders.items():
-        result = attempt(report, name, partial(contender.staged_outcome, batch), at=f"{tokens:,} tokens")
-        if result is not None:
-            (outcome, stages), expected = result, expected or result[0]
-            error = compare(report, name, outcome, expected, LIMITS)
-            peaks[name] = [max(ranks.gather(stage.peak)) for stage in stages]
-            report.progress(f"{name}, {tokens:,} tokens: {max(peaks[name]) >> 20:,} MiB, worst gradient {error:.1e}")
-            del outcome, result
+    batch, peaks = llama.make_batch(vocabulary, tokens), {}
+    for name, stages, error in llama.measure_each(report, contenders, batch, Contender.staged_outcome):
+        peaks[name] = [max(ranks.gather(stage.peak)) for stage in stages]
+        report.progress(f"{name}, {tokens:,} tokens: {max(peaks[name]) >> 20:,} MiB, worst gradient {error:.1e}")
     return peaks
 
 

@@ -19,12 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from benchmarks import llama, ranks
-from benchmarks.agreement import OURS, admit
+from benchmarks.agreement import OURS
 from benchmarks.attention_work import is_attention_kernel
 from benchmarks.llama import STOCK
 from benchmarks.report import Report
-from benchmarks.steps import LIMITS, Batch, Contender, twin
-from benchmarks.timing import Spread, milliseconds, take_turns
+from benchmarks.steps import Batch, Contender, twin
+from benchmarks.timing import Spread
 from seqshard.loss import linear_cross_entropy
 from seqshard.patches.attention import ATTENTION_NAME
 
@@ -114,14 +114,9 @@ def bare_loss(model: Any, batch: Batch) -> Tensor:
 def run(settings: SimpleNamespace, report: Report) -> None:
     stock, batch = llama.make_model(settings), llama.make_batch(settings.vocabulary, settings.tokens)
     contenders = {OURS: llama.ours(stock), BARE: Contender(twin(stock), loss=bare_loss), STOCK: Contender(stock)}
-    steps = {name: partial(contender.outcome, batch) for name, contender in contenders.items()}
-    errors = admit(report, steps, steps[STOCK](), LIMITS)
-    turns = take_turns({name: partial(contenders[name].step, batch) for name in errors}, settings.rounds)
-    rows = {
-        name: {"time / seqshard's": Spread.of(own / turns[OURS]), **milliseconds(own), "worst gradient": errors[name]}
-        for name, own in turns.items()
-    }
-    report.comparison("Whole steps", rows)
+    turns = llama.time_lone_steps(
+        report, "Whole steps", contenders, batch, contenders[STOCK].outcome(batch), settings.rounds
+    )
 
     ours, clock = contenders[OURS], OwnClock()
     with clocked(ours.model, clock):

@@ -6,21 +6,21 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
-from benchmarks import ranks
-from benchmarks.allocation import MIB, peak_bytes
+from benchmarks import llama, ranks
+from benchmarks.allocation import MIB
 from benchmarks.report import Report
+from benchmarks.steps import Contender, twin
 from seqshard.plan.activations import step_memory
 from seqshard.plan.blueprint import Blueprint
-from seqshard.plan.dry_run import DryRuns, set_checkpointing
+from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.settings import Choice
 from seqshard.trainer.recipe import make_recipe
 
 LIMIT = 0.1
-PLAIN, CHECKPOINTED = Choice(), Choice(checkpointing=True)
+CHECKPOINTED = Choice(checkpointing=True)
 
 
 def make_config(name: str, hidden: int, layers: int, vocabulary: int) -> Any:
@@ -39,44 +39,36 @@ def make_config(name: str, hidden: int, layers: int, vocabulary: int) -> Any:
     return AutoConfig.for_model("qwen3_5_text", intermediate_size=3 * hidden, head_dim=64, **sizes, **heads, **mixer)
 
 
-def dry_runs(config: Any, dtype: torch.dtype, on_gpu: bool) -> DryRuns:
+def dry_runs(config: Any) -> DryRuns:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        keys = [
-            f"model.name={folder}",
-            f"model.dtype={str(dtype).removeprefix('torch.')}",
-            "train.mixed_precision=none",
-        ]
-        return DryRuns(Blueprint(make_recipe({"output_dir": "-", "data": {"train": "-"}}, keys, "plan")), on_gpu)
+        model = {"name": folder, "dtype": str(ranks.DTYPE).removeprefix("torch.")}
+        settings = {"output_dir": "-", "model": model, "data": {"train": "-"}, "train": {"mixed_precision": "none"}}
+        return DryRuns(Blueprint(make_recipe(settings, (), "plan")), ranks.ON_GPU)
 
 
-def measured_peak(model: Any, tokens: int, choice: Choice) -> int:
-    """Of the rank that has most, beyond the weights and their gradients."""
+def measured_peak(stock: Any, tokens: int, choice: Choice) -> int:
+    """Of the rank that has most, beyond the weights and their gradients. No code of the plan's has a part in it."""
+    model = llama.with_checkpointing(twin(stock)) if choice.checkpointing else twin(stock)
     levers = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(model, seqshard.init_mesh(sp=choice.sp), offload_activations=choice.offload, **levers)
-    set_checkpointing(model, choice.checkpointing)
-    ids = torch.randint(model.config.vocab_size, (1, tokens), generator=torch.Generator().manual_seed(0))
-    ids = ids.to(ranks.DEVICE)
-
-    def step(ids: torch.Tensor) -> None:
-        model(input_ids=ids, labels=ids).loss.backward()
-
-    # The first step makes the gradients. On a CPU the host's blocks are the same allocator's, and must be made too.
-    step(ids if choice.offload else ids[:, :16])
-    return max(ranks.gather(peak_bytes(lambda: step(ids))))
+    contender, batch = Contender(model), llama.make_batch(model.config.vocab_size, tokens)
+    if choice.offload:  # on a CPU the host's blocks come from the same allocator, so a first step makes them
+        contender.step(batch)
+    return max(ranks.gather(contender.peak_outcome(batch)[1]))
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
     tiled = replace(CHECKPOINTED, tile_tokens=settings.tile_tokens)
-    known = {"plain": PLAIN, "checkpointed": CHECKPOINTED, "kept": replace(CHECKPOINTED, keep_attention=True)}
+    known = {"plain": Choice(), "checkpointed": CHECKPOINTED, "kept": replace(CHECKPOINTED, keep_attention=True)}
     known |= {"tiled": tiled, "offloaded": replace(tiled, offload=True)}
     errors = []
     for name in settings.models:
         config = make_config(name, settings.hidden, settings.layers, settings.vocabulary)
-        runs, rows = dry_runs(config, ranks.DTYPE, ranks.ON_GPU), {}
+        runs, rows = dry_runs(config), {}
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=ranks.DTYPE).to(ranks.DEVICE).train()
-        for sp in sorted({max(dist.get_world_size() // 2, 1), dist.get_world_size()}):
+        for sp in sorted({max(ranks.SIZE // 2, 1), ranks.SIZE}):
             for tokens in settings.lengths:
                 row = rows[f"sp={sp}, {tokens:,} tokens"] = {}
                 for levers in settings.levers:

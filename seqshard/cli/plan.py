@@ -10,7 +10,7 @@ from seqshard.cli.imports import quick_imports
 from seqshard.cli.train import report
 from seqshard.errors import UnsupportedModelError
 from seqshard.plan.settings import KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
-from seqshard.plan.writing import check_target, launch_command, write_recipe
+from seqshard.plan.writing import check_target, how_to_launch, write_recipe
 from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
 from seqshard.trainer.recipe_files import load_recipe
 
@@ -24,7 +24,8 @@ def plan(
         typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys, as in method=dpo. The plan keeps what they set."),
     ] = None,
     length: Annotated[
-        str | None, typer.Option(metavar="TOKENS", help="Of a row, as in 32768 or 32K. Without it, the longest.")
+        str | None,
+        typer.Option(metavar="TOKENS", help="Of a row, as in 32768 or 32K, or max. By default the recipe's, or max."),
     ] = None,
     gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
     gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
@@ -53,11 +54,13 @@ def plan(
     keys = [*(overrides or ()), *(f"{key}={value}" for key, value in options.items() if value is not None)]
     try:
         cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve)
-        given = dict(key.lower().partition("=")[::2] for key in keys)
+        given = {key.partition("=")[0].lower() for key in keys}
         recipe = _recipe(model, keys, given, as_written, write)
         pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
-        length = given.get("data.max_length") if length is None else length
-        tokens = None if length is None else read_length(length)
+        if length is None:
+            tokens = recipe.data.max_length if "max_length" in recipe.data.model_fields_set else None
+        else:
+            tokens = read_length(length)
         if write is not None:
             check_target(write)
         status = _answer(Question(recipe, cluster, pinned), tokens, write)
@@ -68,7 +71,7 @@ def plan(
     raise typer.Exit(status)
 
 
-def _recipe(model: str, keys: list[str], given: dict[str, str], as_written: bool, write: Path | None) -> Recipe:
+def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, write: Path | None) -> Recipe:
     if model.lower().endswith((".yaml", ".yml")):
         return load_recipe(Path(model), keys)
     if as_written:
@@ -83,7 +86,7 @@ def _recipe(model: str, keys: list[str], given: dict[str, str], as_written: bool
     return make_recipe(settings, keys, "plan")
 
 
-def _pinned(recipe: Recipe, given: dict[str, str], as_written: bool) -> dict[str, Any]:
+def _pinned(recipe: Recipe, given: set[str], as_written: bool) -> dict[str, Any]:
     """A recipe's accumulation is its batch size, and so is never the plan's to change."""
     kept = {*given, *(KEYS.values() if as_written else ())}
     if "accumulation_steps" in recipe.train.model_fields_set:
@@ -95,43 +98,18 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
     with quick_imports():
         import transformers
 
-        from seqshard.plan import text
-        from seqshard.plan.search import SHORTEST, Planner
+        from seqshard.plan.search import Planner
+        from seqshard.plan.text import describe
 
     transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
     planner, cluster = Planner(question), question.cluster
-    if length is not None and length > planner.limit:
-        cause = "the model has learned no more positions" if planner.limit == planner.blueprint.position_limit else None
-        raise PlanError(
-            f"--length may be {planner.limit:,} at most: {cause or 'a batch may have 16M tokens'}. Lower it."
-        )
-    asked = None if length is None else planner.cheapest(length)
-    found = asked or planner.longest()
-    lines = [text.heading(planner.blueprint, cluster), ""]
-    if asked is None and (length is not None or found is None):
-        nearest = planner.smallest(length or min(SHORTEST, planner.limit))
-        host = f", and {text.amount(nearest.memory.host)} on a host" if nearest.memory.host else ""
-        lines += [
-            f"Rows of {nearest.length:,} tokens do not fit. With {text.settings(nearest.choice)}, a rank would need "
-            f"{text.amount(nearest.memory.total)}{host}.",
-            "",
-        ]
-    if found is None:
-        lines += ["No length fits. Use more or larger GPUs, train an adapter with --lora-rank, or pin less."]
-        lines += [text.tables(nearest, planner.blueprint, cluster)]
-    else:
-        what = "Rows of {:,} tokens fit." if asked else "The longest rows that fit have {:,} tokens."
-        lines += [f"{what.format(found.length)} The cheapest way:", text.tables(found, planner.blueprint, cluster)]
-    print("\n".join(lines), flush=True)
-
-    if found is None or (length is not None and asked is None):
+    answer = planner.answer(length)
+    print(describe(answer, planner.blueprint, cluster), flush=True)
+    if answer.missed is not None or answer.found is None:
         if write is not None:
             report(f"{write} was not written, because the length does not fit.")
         return DOES_NOT_FIT
     if write is not None:
-        write_recipe(write, question.recipe, cluster, found.length, found.choice)
-        where = " on each node, with its number as NODE_RANK and the first one's address as MAIN_HOST" * (
-            cluster.nodes > 1
-        )
-        print(f"\nWrote {write}. Launch it{where}:\n  {launch_command(write, cluster, found.choice)}")
+        write_recipe(write, question.recipe, cluster, answer.found.length, answer.found.choice)
+        print(f"\nWrote {write}. {how_to_launch(write, cluster, answer.found.choice)}")
     return 0

@@ -66,7 +66,7 @@ class Blueprint:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, set_up = recipe, _SetUp(recipe)
         config, self.has_tower = set_up._read_config()
-        self.model = model = self._build(set_up._choose_class(config, self.has_tower), config)
+        self.model = model = self._build(set_up._choose_class(config), config)
         self.family = family_of(model)
         set_up._freeze(model)
         configure_experts(model, recipe.moe, dict)

@@ -27,6 +27,15 @@ class Plan:
     traffic: Traffic
 
 
+@dataclass(frozen=True)
+class Answer:
+    found: Plan | None
+    """At the length that was asked for, or else at the longest that fits."""
+    missed: Plan | None
+    """If what was asked for does not fit, the choice that comes nearest."""
+    is_longest: bool
+
+
 class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
         self.question, self.blueprint = question, Blueprint(question.recipe)
@@ -37,9 +46,19 @@ class Planner:
         self._least = cache(lambda layout: least_memory(self.runs, question.cluster, layout))
         self._layouts = list(self._accepted_layouts())
 
+    def answer(self, length: int | None) -> Answer:
+        """For rows of this length, or of the longest."""
+        if length is not None and length > self.limit:
+            is_learned = self.limit == self.blueprint.position_limit
+            cause = "the model has learned no more positions" if is_learned else "a batch may have 16M tokens"
+            raise PlanError(f"--length may be {self.limit:,} at most: {cause}. Lower it.")
+        if length is not None and (found := self.cheapest(length)):
+            return Answer(found, None, is_longest=False)
+        found = self.longest()
+        missed = None if found and length is None else self._nearest(length or min(SHORTEST, self.limit))
+        return Answer(found, missed, is_longest=True)
+
     def cheapest(self, length: int) -> Plan | None:
-        if length > self.limit:
-            return None
         best: tuple[float, Choice] | None = None
         per_node = self.question.cluster.gpus_per_node
         for sp in sorted({layout.sp for layout in self._roomy_layouts()}, key=lambda sp: (per_node % sp > 0, sp)):
@@ -79,11 +98,6 @@ class Planner:
         finally:
             self._layouts = with_all
 
-    def smallest(self, length: int) -> Plan:
-        """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
-        layout = min(self._layouts, key=lambda layout: (self._least(layout), -layout.sp))
-        return self.plan(length, self._load(length, layout)[1])
-
     def plan(self, length: int, choice: Choice) -> Plan:
         cluster, trace = self.question.cluster, self.runs.trace(length, choice)
         memory = rank_memory(self.runs, cluster, length, choice)
@@ -95,6 +109,11 @@ class Planner:
         memory = rank_memory(self.runs, cluster, length, choice)
         overflows = memory.host > cluster.host_memory
         return max(memory.total / cluster.gpu_memory, memory.host / max(cluster.host_memory, 1) if overflows else 0)
+
+    def _nearest(self, length: int) -> Plan:
+        """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
+        layout = min(self._layouts, key=lambda layout: (self._least(layout), -layout.sp))
+        return self.plan(length, self._load(length, layout)[1])
 
     def _load(self, length: int, layout: Choice) -> tuple[float, Choice]:
         """Of the most frugal levers, or of the first that fit. Tiles may cost more than they save, in fp32 sums."""

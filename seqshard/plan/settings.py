@@ -120,10 +120,13 @@ def read_size(option: str, text: str) -> int:
     return int(size)
 
 
-def read_length(text: str) -> int:
+def read_length(text: str) -> int | None:
+    """None asks for the longest."""
+    if text.strip().lower() == "max":
+        return None
     tokens = _number(text, _TOKENS)
     if tokens is None or tokens % 1 or not 2 <= tokens <= MOST_TOKENS:
-        raise PlanError(f"--length is {text!r}. Give a whole number of tokens from 2 to 16M, such as 32768 or 32K.")
+        raise PlanError(f"--length is {text!r}. Give a whole number of tokens from 2 to 16M, such as 32K, or max.")
     return int(tokens)
 
 

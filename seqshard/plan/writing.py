@@ -1,4 +1,4 @@
-"""A plan as a recipe, and the command that launches it."""
+"""A plan as a recipe, and how to launch it."""
 
 import shlex
 from pathlib import Path
@@ -7,6 +7,7 @@ import yaml
 
 from seqshard.plan.settings import KEYS, Choice, Cluster, PlanError
 from seqshard.trainer.recipe import FORMAT_VERSION, Recipe, make_recipe
+from seqshard.wording import one_line
 
 
 def check_target(path: Path) -> None:
@@ -25,7 +26,7 @@ def write_recipe(path: Path, recipe: Recipe, cluster: Cluster, length: int, choi
         section, _, name = key.rpartition(".")
         (settings.setdefault(section, {}) if section else settings)[name] = value
     make_recipe(settings, (), str(path))
-    comment = f"# Planned for {cluster.gpus} GPU(s), as dp={choice.dp} with {choice.sharding}.\n"
+    comment = "".join(f"# {one_line(line)}\n" for line in how_to_launch(path, cluster, choice).splitlines())
     text = comment + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     try:
         with path.open("x", encoding="utf-8") as file:
@@ -34,14 +35,16 @@ def write_recipe(path: Path, recipe: Recipe, cluster: Cluster, length: int, choi
         raise PlanError(f"{path} cannot be written ({error.strerror}). Name another file for --write.") from None
 
 
-def launch_command(path: Path, cluster: Cluster, choice: Choice) -> str:
-    """On several nodes each runs it, with its own NODE_RANK and the first one's address as MAIN_HOST."""
+def how_to_launch(path: Path, cluster: Cluster, choice: Choice) -> str:
+    """No key of a recipe holds the number of ranks or the way of sharding."""
+    where = ""
     command = (
         f"accelerate launch --config_file recipes/accelerate/{choice.sharding}.yaml --num_processes {cluster.gpus}"
     )
     if cluster.nodes > 1:
+        where = " on each node, with its number as NODE_RANK and the first one's address as MAIN_HOST"
         command += f' --num_machines {cluster.nodes} --machine_rank "$NODE_RANK" --main_process_ip "$MAIN_HOST"'
         command += " --main_process_port 29500"
         command += " --deepspeed_multinode_launcher standard" * choice.sharding.startswith("zero")
-    recipe = str(path)
-    return f"{command} -m seqshard train {shlex.quote(f'./{recipe}' if recipe.startswith('-') else recipe)}"
+    recipe = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return f"Launch it{where}:\n  {command} -m seqshard train {recipe}"
