@@ -1,27 +1,35 @@
-"""A config for each causal and image-text architecture of the installed transformers."""
+"""A config for each causal and image-text architecture of the installed transformers, and its check."""
 
+import re
 from copy import deepcopy
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
+from seqshard.trainer.recipe import ModelSection
+from seqshard.verification.comparing import summary
+from seqshard.verification.entry import check
+from seqshard.verification.ranks import Ranks
 from seqshard.verification.shrinking import on_meta
+from seqshard.verification.subject import Subject
+from seqshard.verification.verdict import Verdict
 
 MODEL_TYPES = sorted(
     {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 )
 
-
 _HEAD = {"head_dim": 128}
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _HALF_ROTATED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_INDEXED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "indexed_attention"]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
 # Checkpoints always set these, and the class's defaults build no model that runs.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": _SIGLIP},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
@@ -30,10 +38,37 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "hunyuan_vl": {"text_config": _HEAD},
     "lfm2": {"full_attn_idxs": [1]},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_vl": {"text_config": {"model_type": "lfm2", "full_attn_idxs": [1]}},
+    "minimax_m3_vl": {"text_config": _INDEXED},
+    "minimax_m3_vl_text": _INDEXED,
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 8},
     "reformer": {"is_decoder": True},
 }
+_SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
+_SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
+_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "gemma4_text": {
+        **_SHARED_KEYS,
+        "experts": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+    },
+    "gemma4_unified_text": _SHARED_KEYS,
+}
+
+
+def verdicts_of(model_type: str, ranks: Ranks) -> dict[str, Verdict]:
+    """By variant. The first, "", is for the class's defaults, and others follow only if that is exact."""
+
+    def verdict(config: PreTrainedConfig) -> Verdict:
+        return check(Subject(config, ModelSection(name=model_type), length=48), ranks)
+
+    try:
+        config = default_config(model_type)
+    except Exception as error:
+        return {"": Verdict("not checkable", f"The stock model cannot be built from this config ({summary(error)}).")}
+    first = verdict(config)
+    return {"": first} | {name: verdict(one) for name, one in (variants(config) if first else {}).items()}
 
 
 def default_config(model_type: str) -> PreTrainedConfig:
@@ -49,15 +84,31 @@ def default_config(model_type: str) -> PreTrainedConfig:
     return config
 
 
-def with_options_on(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """With the window and the soft caps that the class has, if its defaults leave any of them off."""
-    text = (config := deepcopy(config)).get_text_config()
-    before = text.to_dict()
-    for name, value in {"sliding_window": 5, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 3.0}.items():
-        if name in before and not before[name]:
-            setattr(text, name, value)
-    if "use_sliding_window" in before:
-        text.use_sliding_window = True
-    if "sliding_window" in before and set(before.get("layer_types") or ()) == {"full_attention"}:
-        text.layer_types = ["sliding_attention", *text.layer_types[1:]]
-    return None if text.to_dict() == before else config
+def variants(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+    """By name, the same architecture with what its class has and its defaults leave off."""
+    settings = config.get_text_config().to_dict()
+    changes = {
+        "a window": _window(settings),
+        "scales and caps": {name: 1.3 for name, value in settings.items() if _SCALE.search(name) and _is_one(value)}
+        | {name: 3.0 for name, value in settings.items() if name.endswith("softcapping") and not value},
+        **_VARIANTS.get(config.get_text_config().model_type, {}),
+    }
+    return {name: _changed(config, change) for name, change in changes.items() if change}
+
+
+def _is_one(value: Any) -> bool:
+    return value == 1 and not isinstance(value, bool)
+
+
+def _window(settings: dict[str, Any]) -> dict[str, Any]:
+    if "sliding_window" not in settings:
+        return {}
+    change = {"sliding_window": settings["sliding_window"] or 5, "use_sliding_window": True}
+    if set(kinds := settings.get("layer_types") or ()) == {"full_attention"}:
+        change["layer_types"] = ["sliding_attention", *kinds[1:]]
+    return {name: value for name, value in change.items() if settings.get(name, value) != value}
+
+
+def _changed(config: PreTrainedConfig, change: dict[str, Any]) -> PreTrainedConfig:
+    (config := deepcopy(config)).get_text_config().update(change)
+    return config

@@ -6,55 +6,35 @@ from seqshard.patches.family import Family, register
 
 
 @register(
-    "apertus",
-    "arcee",
-    "cwm",
-    "ernie4_5",
-    "exaone4",
-    "gemma",
-    "glm",
-    "glm4",
-    "gpt2",
-    "gpt_bigcode",
-    "gpt_neox",
-    "helium",
-    "llama",
-    "ministral",
-    "ministral3",
-    "mistral",
-    "olmo",
-    "olmo2",
-    "olmo3",
-    "opt",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "seed_oss",
-    "smollm3",
-    "starcoder2",
+    *("apertus", "apertus1p5_text", "arcee", "biogpt", "bitnet", "codegen", "ctrl", "cwm", "diffllama", "ernie4_5"),
+    *("exaone", "exaone4", "gemma", "glm", "glm4", "gpt-sw3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "helium"),
+    *("hunyuan_v1_dense", "internlm3", "iquestcoder", "jais2", "llama", "ministral", "ministral3", "mistral"),
+    *("moshi", "nemotron", "olmo", "olmo2", "olmo3", "opt", "persimmon", "phi", "phi3", "qwen2", "qwen3", "seed_oss"),
+    *("smollm3", "starcoder2"),
 )
 class Dense(Family):
     """The head's output is the logits."""
 
+    token_wise = ("NemotronLayerNorm1P",)
     before_layers = ("project_in",)  # OPT's
 
 
-@register("gemma2", "gemma3_text", "vaultgemma")
-class Gemma(Family):
+@register("gemma2", "gemma3_text", "nanochat", "vaultgemma")
+class SoftCapped(Family):
     def logit_softcap(self, model: PreTrainedModel) -> float | None:
-        return model.config.final_logit_softcapping
+        return model.config.get_text_config().final_logit_softcapping
 
 
-@register("gemma3")
-class Gemma3WithVision(Family):
-    """Gemma 3 from 4B up, on text alone. Unlike the text-only class, it never caps its logits."""
-
-
-@register("granite")
+@register("granite", "granite_swa", "minicpm3")
 class Granite(Family):
     def logit_scale(self, model: PreTrainedModel) -> float:
-        return 1 / model.config.logits_scaling
+        return 1 / model.config.get_text_config().logits_scaling
+
+
+@register("hyperclovax")
+class HyperClovaX(Family):
+    def logit_scale(self, model: PreTrainedModel) -> float:
+        return model.config.get_text_config().logits_scaling
 
 
 @register("cohere", "cohere2")

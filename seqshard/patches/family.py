@@ -64,6 +64,10 @@ class Family:
         """How many layers read something, beside their state, that only the first stage has."""
         return 0
 
+    def split_obstacle(self, config: Any) -> str | None:
+        """Why the layers cannot be split into stages, from the decoder's `config`, if they cannot."""
+        return None
+
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
         """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
 

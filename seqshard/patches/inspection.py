@@ -49,12 +49,22 @@ def family_of(model: PreTrainedModel) -> Family:
     family = FAMILIES.get(model_type, Family)()
     check_modules(model, family)
     # Modules alone do not show everything: a model may define its window only in a mask, for one.
-    if model_type not in FAMILIES:
+    decoder = family.decoder(model)
+    known = {model: model_type in FAMILIES, decoder: _is_known_decoder(decoder, model)}
+    if unknown := next((part for part, is_known in known.items() if not is_known), None):
         raise UnsupportedModelError(
-            f"{type(model).__name__} (model type {model_type!r}) belongs to no registered family, so it is not "
-            f"known to be exact on a shard. {_REMEDY}"
+            f"{type(unknown).__name__} (model type {unknown.config.model_type!r}) belongs to no registered family, so "
+            f"it is not known to be exact on a shard. {_REMEDY}"
         )
     return family
+
+
+def _is_known_decoder(decoder: Any, model: PreTrainedModel) -> bool:
+    """A model such as LLaVA takes whichever decoder its config names."""
+    if _forward_owner(decoder).__module__ == type(model).__module__:
+        return True
+    model_type = decoder.config.model_type
+    return model_type in FAMILIES or model_type.removesuffix("_text") in FAMILIES
 
 
 def is_classifier(model: PreTrainedModel) -> bool:

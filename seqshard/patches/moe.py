@@ -2,19 +2,45 @@
 
 from transformers import PreTrainedModel
 
+from seqshard.patches.dense import Cohere, Granite, SoftCapped
 from seqshard.patches.family import Family, register
 
 
-@register("gpt_oss", "mixtral", "qwen3_moe")
+@register(
+    *("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "olmoe"),
+    *("phimoe", "qwen2_moe", "qwen3_moe"),
+)
 class MoE(Family):
-    router = "TopKRouter"
+    router = "Router"
+    token_wise = ("Ernie4_5_MoeStatics",)
 
 
-@register("deepseek_v3")
-class DeepSeekV3(Family):
-    """It balances its experts by a bias outside the gradient, and the stock loss has no term for it."""
-
-    router = "TopkRouter"
+@register(
+    *("afmoe", "aria_text", "axk1", "deepseek_v2", "deepseek_v3", "dots1", "exaone_moe", "glm4_moe", "glm4_moe_lite"),
+    *("hy_v3", "kolibri1", "longcat_flash", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "solar_open"),
+)
+class UnbalancedMoE(MoE):
+    """The stock loss has no balance term. Most of these balance their experts by a bias outside the gradient."""
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         return 0.0
+
+
+@register("granitemoe", "granitemoe_swa", "granitemoeshared")
+class GraniteMoE(Granite, MoE):
+    pass
+
+
+@register("cohere2_moe")
+class CohereMoE(Cohere, UnbalancedMoE):
+    pass
+
+
+@register("beam")
+class SoftCappedMoE(SoftCapped, UnbalancedMoE):
+    pass
+
+
+@register("hunyuan_v1_moe")
+class HunYuanMoE(UnbalancedMoE):
+    router = "MoEV1Gate"

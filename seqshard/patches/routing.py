@@ -80,6 +80,11 @@ def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
     calls: list[_RouterCall] = []
 
     def note(router: nn.Module, inputs: Any, result: tuple[Tensor, Tensor, Tensor]) -> None:
+        if not isinstance(result, tuple) or len(result) < 3 or result[2].is_floating_point():
+            raise UnsupportedModelError(
+                f"{type(router).__name__} does not return its logits, the chosen experts' weights and those experts, "
+                "so seqshard cannot count its choices. Upgrade transformers, or train it without seqshard."
+            )
         calls.append(_RouterCall(result[0], result[2], torch.is_grad_enabled()))
 
     with ExitStack() as stack:

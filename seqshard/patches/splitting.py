@@ -69,6 +69,11 @@ class Split:
     def __init__(self, model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges: Any = None) -> None:
         self._model, self._family, self._mesh = model, family, mesh
         self._decoder: Any = family.decoder(model)
+        if obstacle := family.split_obstacle(self._decoder.config):
+            raise UnsupportedModelError(
+                f"The layers of this {type(model).__name__} cannot be split. {obstacle}, and only one state passes "
+                "from stage to stage. Use pp=1."
+            )
         self._layers = _layer_list(self._decoder)
         others = list(self._outside_layers(model, ""))
         least_first = max(family.first_stage_layers(model.config), 1)

@@ -4,13 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
 from seqshard.errors import CheckpointError, UnsupportedModelError
 from seqshard.loss.rows import select_backend
@@ -18,7 +12,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES, registered_family
-from seqshard.patches.inspection import head_of, is_saved_classifier
+from seqshard.patches.inspection import auto_class_of, freeze_unreached, is_saved_classifier
 from seqshard.patches.positions import position_limit
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
@@ -53,7 +47,7 @@ class FineTuning:
         with together(RecipeError):
             self._output = OutputFolder(recipe)
             config, vision = self._read_config()
-            self._auto_class = self._choose_class(config, vision)
+            self._auto_class = self._choose_class(config)
             companions = Companions(recipe)
             self.inputs = Inputs(recipe, vision, self._say)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
@@ -102,7 +96,7 @@ class FineTuning:
             )
         return config, vision
 
-    def _choose_class(self, config: transformers.PreTrainedConfig, vision: bool) -> Any:
+    def _choose_class(self, config: transformers.PreTrainedConfig) -> Any:
         name, method = self.recipe.model.name, self.recipe.method
         if is_saved_classifier(config) and not (method == "reward" and is_reward_model(config)):
             raise RecipeError(
@@ -110,7 +104,7 @@ class FineTuning:
                 "train with a random head. Name a language model."
             )
         if method != "reward":
-            return AutoModelForImageTextToText if vision else AutoModelForCausalLM
+            return auto_class_of(config)
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise RecipeError(
                 f"transformers has no sequence classifier for {config.model_type} models, so {name!r} cannot become a "
@@ -121,16 +115,9 @@ class FineTuning:
 
     def _freeze(self, model: PreTrainedModel) -> None:
         family = registered_family(model)
-        if isinstance(family, VisionFamily):
-            if self.recipe.vision.freeze_tower:
-                family.tower(model).requires_grad_(False)
-            return
-        # Text never reaches this model's vision tower, if it has one, and DDP would wait for its gradients.
-        model.requires_grad_(False)
-        for module in (family.decoder(model), head_of(model)):
-            module.requires_grad_(True)
-        for module in filter(family.takes_no_gradient, model.modules()):  # so that it gets no adapter
-            module.requires_grad_(False)
+        if isinstance(family, VisionFamily) and self.recipe.vision.freeze_tower:
+            family.tower(model).requires_grad_(False)
+        freeze_unreached(model)  # before the adapter, which must not go there
 
     def run(self) -> None:
         self.inputs.check_same_on_all_ranks()

@@ -1,0 +1,16 @@
+"""Gemma 4, on text alone."""
+
+from typing import Any
+
+from seqshard.patches.family import register
+from seqshard.patches.moe import SoftCappedMoE
+
+
+@register("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+class Gemma4(SoftCappedMoE):
+    def split_obstacle(self, config: Any) -> str | None:
+        if getattr(config, "num_kv_shared_layers", 0):
+            return "Its last layers use the keys and values of earlier ones"
+        if getattr(config, "hidden_size_per_layer_input", 0):
+            return "Each of its layers reads embeddings of its own"
+        return None
