@@ -18,6 +18,7 @@ from seqshard.verification.verdict import Verdict
 MODEL_TYPES = sorted(
     {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 )
+SP = 3
 
 _HEAD = {"head_dim": 128}
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
@@ -71,10 +72,15 @@ def verdicts_of(model_type: str, ranks: Ranks) -> dict[str, Verdict]:
     return {"": first} | {name: verdict(one) for name, one in (variants(config) if first else {}).items()}
 
 
+def status_of(verdicts: dict[str, Verdict]) -> str:
+    return "mismatch" if any(one.status == "mismatch" for one in verdicts.values()) else verdicts[""].status
+
+
 def default_config(model_type: str) -> PreTrainedConfig:
     config = AutoConfig.for_model(model_type, **deepcopy(_COMPLETIONS.get(model_type, {})))
     rope = vars(config.get_text_config()).get("rope_parameters")
-    if config.get_text_config() is config and "qwen3" not in model_type or rope is None or "mrope_section" in rope:
+    may_have_axes = config.get_text_config() is not config or "qwen3" in model_type
+    if not may_have_axes or rope is None or "mrope_section" in rope:
         return config
     # Checkpoints also say how many frequencies each axis of a multimodal position has.
     for module in on_meta(config).get_decoder().modules():

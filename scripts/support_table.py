@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from architectures import MODEL_TYPES, verdicts_of
+from architectures import MODEL_TYPES, SP, status_of, verdicts_of
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seqshard.patches.family import FAMILIES
@@ -22,7 +22,6 @@ from seqshard.verification.verdict import Verdict
 
 PAGE = Path(__file__).parent.parent / "docs/support.md"
 MARK = "<!-- scripts/support_table.py writes all that follows. -->"
-SP = 3
 STATUSES = ("mismatch", "exact", "refused", "not checkable")
 # The page explains these once.
 _SHORT_FORMS = {
@@ -32,10 +31,6 @@ _SHORT_FORMS = {
     r"^\w+ \(model type '([\w-]+)'\) belongs to no registered family.*": r"No family is registered for `\1`.",
     r"(\(\w+: .{60}\S*) .*\)\.$": r"\1 ...).",
 }
-
-
-def status_of(verdicts: dict[str, Verdict]) -> str:
-    return "mismatch" if any(one.status == "mismatch" for one in verdicts.values()) else verdicts[""].status
 
 
 def note_of(model_type: str, verdicts: dict[str, Verdict]) -> str:

@@ -16,7 +16,8 @@ _WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|w
 _TOKEN = re.compile(r"_token_(id|ids|index)$")
 # The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
 _CEILINGS = {
-    r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim|moe_hidden_size|share_expert_dim|base_channels)$": 32,
+    r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
+    r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
     r"lora_rank$|^hidden_size_per_layer_input$": 16,
     r"vocab_size(_per_layer_input)?$": _VOCABULARY,
     r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,

@@ -1,12 +1,8 @@
 """Every dense family gives the reference's loss and gradients."""
 
-import re
-
 import pytest
 
-from seqshard.patches.family import FAMILIES
 from tests.support.batches import FORMS, make_documents
-from tests.support.commands import ROOT
 from tests.support.models import CORE_TYPES, tiny
 from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, both_backends, every_mesh
 
@@ -23,7 +19,7 @@ def replicas(dp):
 
 @pytest.mark.parametrize("model_type", CORE_TYPES)
 @pytest.mark.slow
-def test_every_registered_family_is_exact(ranks, model_type):
+def test_every_core_family_is_exact(ranks, model_type):
     model = tiny(model_type)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("vision_tower" not in name and "multi_modal" not in name)
@@ -70,8 +66,3 @@ def test_any_head_count_is_exact(ranks, sp, heads, key_heads):
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type, backend):
     batches = [make_documents([31, 20, 14], seed=seed) for seed in range(16)]
     assert_within_bf16_limit(ranks(sp=2), tiny(model_type), batches, backend)
-
-
-def test_the_manual_lists_exactly_the_registered_families():
-    table = (ROOT / "docs/families.md").read_text().partition("|---|---|\n")[2].partition("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == set(FAMILIES)

@@ -3,7 +3,14 @@
 import pytest
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+    LlamaForCausalLM,
+)
 
 import seqshard
 from seqshard.patches.family import FAMILIES
@@ -30,7 +37,7 @@ def refusal_of_type(mesh, model_type):
         ("mamba", "(MambaMixer)"),
         ("olmo_hybrid", "(OlmoHybridGatedDeltaNet)"),
         ("bloom", "(BloomAttention)"),
-        ("olmoe", "(OlmoeTopKRouter)"),
+        ("jetmoe", "(JetMoeMoA)"),
         ("doge", "model type 'doge'"),
     ],
 )
@@ -91,6 +98,29 @@ def test_a_known_family_is_refused_once_it_is_altered(ranks, make, message):
     assert message in ranks().run(refusal_of_model, make())[0]
 
 
+def test_a_known_model_around_an_unknown_decoder_is_refused(ranks):
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model("llava", text_config={"model_type": "doge"})
+        )
+    assert "DogeModel (model type 'doge') belongs to no" in ranks().run(refusal_of_model, model)[0]
+
+
+class LogitsOnlyRouter(nn.Linear):
+    pass
+
+
+def test_a_router_that_does_not_return_its_choices_is_refused(ranks):
+    model = tiny("mixtral")
+    model.model.layers[0].mlp.gate = LogitsOnlyRouter(48, 4)
+    for error in ranks(sp=2).run(error_of_a_step, model):
+        assert "LogitsOnlyRouter does not return" in error
+
+
+def error_of_a_step(mesh, model):
+    return raised_by(sharded_step, mesh, model, [BATCH])
+
+
 def refusal_of_a_late_mixer(mesh, model):
     model, batch = seqshard.parallelize(model.to(mesh.device), mesh), to_device(BATCH, mesh.device)
     model(**batch)
@@ -113,7 +143,7 @@ def test_prompt_tuning_is_refused(ranks):
 def refusal_once_registered(mesh, model):
     seqshard.register(model.config.model_type)(seqshard.Family)
     try:
-        return raised_by(sharded_step, mesh, model, [BATCH])
+        return error_of_a_step(mesh, model)
     finally:
         del FAMILIES[model.config.model_type]
 

@@ -29,7 +29,7 @@ BATCH = collate(DOCUMENTS)[0]
 NAMES = [name for name in MODEL_TYPES if name in FAMILIES and name not in CORE_TYPES]
 NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
 SAMPLE = ["gemma4_text, shared keys", "gemma4_text, experts", "glm4_moe", "llava"]
-NO_STAGES = set()
+NO_STAGES = {"gemma4", "gemma4_text", "gemma4_text, shared keys"}
 NO_TILES = set()
 
 

@@ -1,0 +1,43 @@
+"""The support table says what `seqshard verify` finds. scripts/support_table.py checks every row, and this a sample."""
+
+import re
+
+import pytest
+
+from scripts.architectures import SP, status_of, verdicts_of
+from seqshard.patches.family import FAMILIES
+from seqshard.verification.ranks import Ranks
+from tests.support.commands import ROOT
+
+SECTIONS = (ROOT / "docs/support.md").read_text(encoding="utf-8").split("\n## ")[1:]
+TABLE = {
+    model_type: section.partition("\n")[0].lower()
+    for section in SECTIONS
+    for model_type in re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)
+}
+# One of each family that no other test builds, and one for each way of not being exact.
+SAMPLE = [
+    *("aya_vision", "beam", "cohere2_moe", "gemma4_text", "granite_docling", "granitemoe", "hunyuan_v1_moe"),
+    *("hyperclovax_vision_v2", "llava", "minicpmv4_6", "muse_glimmer", "olmoe"),
+    *("bert", "doge", "jamba", "whisper", "gemma3n"),
+]
+
+
+def test_the_table_calls_exactly_the_registered_families_exact():
+    assert {name for name, status in TABLE.items() if status == "exact"} == set(FAMILIES)
+    assert "mismatch" not in TABLE.values()
+
+
+@pytest.fixture(scope="module")
+def own_ranks(ranks):
+    ranks()  # starts the fork server as the other tests need it
+    with Ranks(SP) as started:
+        yield started
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_row_is_what_verify_finds(own_ranks, model_type):
+    verdicts = verdicts_of(model_type, own_ranks)
+    assert status_of(verdicts) == TABLE[model_type], "\n".join(map(str, verdicts.values()))
