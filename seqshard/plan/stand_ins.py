@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.loss.chunks import default_chunk_rows
-from seqshard.parallel import attention, blocks, scan, scratch, selection, shares
+from seqshard.parallel import attention, blocks, blockwise, scan, scratch, selection, shares
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import product_dtype
 from seqshard.parallel.scoring import Scoring
@@ -33,7 +35,9 @@ class Meter:
 @contextmanager
 def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
     """For the whole process, so nothing else may train meanwhile."""
-    all_tiles, all_query_tiles = Tiling.tiles, blocks._tiles
+    all_tiles, all_query_tiles, choose_kernel = Tiling.tiles, blocks._tiles, attention.choose_kernel
+    query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
+    device = torch.device("cuda" if on_gpu else "cpu")
 
     def exchange(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
         meter.sent += np.array(sizes) * (sent.nbytes // max(len(sent), 1))
@@ -42,7 +46,12 @@ def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
         mean_keys = min(spans.lead + spans.longest // 2, scoring.window or spans.longest_keys)
         meter.attention_flops += 4 * query.numel() * mean_keys
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
-        return _Attention.apply(query, key, value, on_gpu)
+        on_device: Any = SimpleNamespace(shape=query.shape, dtype=query.dtype, device=device)
+        if (chosen := choose_kernel(on_device, spans, scoring)) is blockwise.blockwise_attention:
+            return chosen(query, key, value, spans, scoring)
+        if on_gpu and not attention._runs_flash(on_device):
+            key, value = attention._repeat_heads(key, query), attention._repeat_heads(value, query)
+        return _FusedAttention.apply(query, key, value, on_gpu)
 
     def last_query_tile(bounds: Tensor, size: int) -> list[blocks.Tile]:
         """It sees the most keys."""
@@ -51,8 +60,15 @@ def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
     replacements = [
         (dist, "all_to_all_single", exchange),
         (attention, "choose_kernel", lambda *_: kernel),
+        # A GPU from Ampere on, with torch's own kernels. flash-attn would spare some layers the blockwise one.
+        (attention, "is_ampere_or_later", lambda _: on_gpu),
+        (attention, "flash_kernel", lambda *_: None),
+        (attention, "_cudnn_pays", lambda *_: False),
+        (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
         # From the second tile on, a loop holds the same.
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
+        (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),
+        (blockwise._Tiles, "key_blocks", lambda tiles, queries: islice(key_blocks(tiles, queries), 2)),
         (scan._Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
         (scan._Recurrence, "trace", _states_of_chunks),
         (blocks, "_tiles", last_query_tile),
@@ -65,8 +81,8 @@ def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
         yield
 
 
-class _Attention(torch.autograd.Function):
-    """Every kernel saves its inputs, its output and a log-sum-exp."""
+class _FusedAttention(torch.autograd.Function):
+    """Every such kernel saves its inputs, its output and a log-sum-exp."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, on_gpu: bool) -> Tensor:

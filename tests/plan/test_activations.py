@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import seqshard
+from seqshard.parallel import scratch
 from seqshard.plan.activations import step_memory
 from seqshard.plan.blueprint import Blueprint
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
@@ -47,6 +48,7 @@ def live_peak(mesh, config, recipe, length, choice):
         loss.backward()
 
     step(ids[:, :8])  # the gradients are counted apart
+    scratch._slots.clear()  # or the head's chunk would count only if no earlier test had a larger one
     with LiveBytes(smallest=0) as live:
         step(ids)
     return live.peak
@@ -84,6 +86,9 @@ EXHAUSTIVE = pytest.mark.exhaustive
     [
         pytest.param("llama", {"vocab_size": 9000, "tie_word_embeddings": True}, 1, [], id="the head is the peak"),
         pytest.param("llama", {"num_attention_heads": 3, "num_key_value_heads": 1}, 2, [], id="uneven heads"),
+        pytest.param("gemma2", {}, 2, [], id="no fused kernel"),
+        pytest.param("gpt_oss", {}, 1, [], id="sinks", marks=EXHAUSTIVE),
+        pytest.param("llama", {"attention_dropout": 0.1}, 1, [], id="dropout", marks=EXHAUSTIVE),
         pytest.param("llama", WIDE, 1, ["train.mixed_precision=bf16"], id="autocast", marks=EXHAUSTIVE),
         pytest.param("llama", WIDE, 2, ["model.dtype=bfloat16"], id="bf16", marks=EXHAUSTIVE),
         pytest.param("llama", WIDE, 2, ["lora.rank=8"], id="lora", marks=[EXHAUSTIVE, pytest.mark.extras]),
