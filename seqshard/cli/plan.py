@@ -57,10 +57,7 @@ def plan(
         given = {key.partition("=")[0].lower() for key in keys}
         recipe = _recipe(model, keys, given, as_written, write)
         pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
-        if length is None:
-            tokens = recipe.data.max_length if "max_length" in recipe.data.model_fields_set else None
-        else:
-            tokens = read_length(length)
+        tokens = _length(length, recipe, given)
         if write is not None:
             check_target(write)
         status = _answer(Question(recipe, cluster, pinned), tokens, write)
@@ -86,11 +83,21 @@ def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, writ
     return make_recipe(settings, keys, "plan")
 
 
+def _length(option: str | None, recipe: Recipe, given: set[str]) -> int | None:
+    if option is None:
+        return recipe.data.max_length if "max_length" in recipe.data.model_fields_set else None
+    if "data.max_length" in given:
+        raise PlanError("--length and data.max_length both set the length of a row. Leave one out.")
+    return read_length(option)
+
+
 def _pinned(recipe: Recipe, given: set[str], as_written: bool) -> dict[str, Any]:
     """A recipe's accumulation is its batch size, and so is never the plan's to change."""
     kept = {*given, *(KEYS.values() if as_written else ())}
     if "accumulation_steps" in recipe.train.model_fields_set:
         kept.add(KEYS["micro_batches"])
+    if "layer_ranges" in given:
+        kept.add(KEYS["pp"])
     return {name: attrgetter(key)(recipe) for name, key in KEYS.items() if key in kept}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.apply import parallelize
 from seqshard.patches.inspection import family_of, head_of
@@ -95,15 +96,7 @@ class Blueprint:
                 return auto_class.from_config(
                     config, dtype=getattr(torch, settings.dtype), trust_remote_code=settings.trust_remote_code
                 )
-        except (
-            ArithmeticError,
-            AttributeError,
-            ImportError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except Exception as error:  # a model's constructor raises whatever a wrong config leads it to
             raise PlanError(
                 f"{auto_class.__name__} cannot build a {config.model_type} model from the config of {settings.name!r} "
                 f"({first_line(error)}). Name a language model that transformers can load."
@@ -127,9 +120,10 @@ class Blueprint:
 
     def _stages(self, pp: int) -> list[Stage]:
         """Raises `ValueError` where the layers cannot be split so."""
-        if pp == 1:
-            return [Stage(range(len(self.layers)), self.weights, Weights())]
         ranges = self.recipe.layer_ranges if pp == self.recipe.pp else None
+        if pp == 1:
+            (layers,) = given_ranges(ranges or [range(len(self.layers))], 1, len(self.layers))
+            return [Stage(layers, self.weights, Weights())]
         split = Split(self.model, self.family, lone_mesh(pp=pp), ranges)
         held: list[set[Tensor]] = [set() for _ in split.ranges]
         for part in split.parts:

@@ -9,6 +9,8 @@ from seqshard.plan.traffic import Sent, dp_bytes, pp_bytes, sp_bytes
 FLOPS = 400e12
 WITHIN_NODE, BETWEEN_NODES, TO_HOST = 200 * GB, 25 * GB, 25 * GB
 """Bytes a second, for each GPU."""
+ZERO_HANDICAP = 1.05
+"""ZeRO needs an extra, so it must win by more than such rates can tell."""
 
 
 def seconds_for_a_token(blueprint: Blueprint, question: Question, length: int, choice: Choice, trace: Trace) -> float:
@@ -32,6 +34,7 @@ def seconds_for_a_token(blueprint: Blueprint, question: Question, length: int, c
         moved = len(forwards) * trace.tokens * blueprint.decoder.config.hidden_size * compute_itemsize(blueprint)
         moved += choice.keep_attention * sum(one.attention_bytes for one in forwards)
         slowest = max(slowest, seconds + 2 * moved * choice.offload / TO_HOST)
+    slowest *= ZERO_HANDICAP if choice.needs_deepspeed else 1
     return slowest * (count + choice.pp - 1) / count * choice.sp * choice.pp / (length * rows_of(recipe))
 
 

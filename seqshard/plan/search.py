@@ -34,6 +34,8 @@ class Answer:
     missed: Plan | None
     """If what was asked for does not fit, the choice that comes nearest."""
     is_longest: bool
+    limit: str | None = None
+    """What other than memory keeps the rows from being longer."""
 
 
 class Planner:
@@ -48,15 +50,15 @@ class Planner:
 
     def answer(self, length: int | None) -> Answer:
         """For rows of this length, or of the longest."""
+        is_learned = self.limit == self.blueprint.position_limit
+        cause = "the model has learned no more positions" if is_learned else "a planned batch may have 16M tokens"
         if length is not None and length > self.limit:
-            is_learned = self.limit == self.blueprint.position_limit
-            cause = "the model has learned no more positions" if is_learned else "a batch may have 16M tokens"
             raise PlanError(f"--length may be {self.limit:,} at most: {cause}. Lower it.")
         if length is not None and (found := self.cheapest(length)):
             return Answer(found, None, is_longest=False)
         found = self.longest()
         missed = None if found and length is None else self._nearest(length or min(SHORTEST, self.limit))
-        return Answer(found, missed, is_longest=True)
+        return Answer(found, missed, is_longest=True, limit=cause if found and found.length == self.limit else None)
 
     def cheapest(self, length: int) -> Plan | None:
         best: tuple[float, Choice] | None = None
@@ -167,7 +169,7 @@ class Planner:
                 if shardings and groups:
                     self.blueprint.stages(pp)
             except ValueError as error:
-                if "pp" in pinned:
+                if "pp" in pinned or pp == 1:
                     raise PlanError(str(error)) from None
                 continue
             micro_batches = pinned.get("micro_batches", 1 if pp == 1 else _MICRO_BATCHES_FOR_A_STAGE * pp)

@@ -84,6 +84,10 @@ class Choice:
     def stage_size(self) -> int:
         return self.dp * self.sp
 
+    @property
+    def needs_deepspeed(self) -> bool:
+        return self.sharding.startswith("zero")
+
 
 @dataclass(frozen=True)
 class Question:

@@ -16,7 +16,9 @@ def describe(answer: Answer, blueprint: Blueprint, cluster: Cluster) -> str:
             f"{_amount(missed.memory.total)}{host}."
         )
     if found is None:
-        verdict = "No length fits. Use more or larger GPUs, train an adapter with --lora-rank, or fix fewer settings."
+        verdict = "No length fits. Use more or larger GPUs, an adapter (--lora-rank), or fewer settings of your own."
+    elif answer.limit:
+        verdict = f"Rows of {found.length:,} tokens fit, and {answer.limit}. The cheapest way:"
     elif answer.is_longest:
         verdict = f"The longest rows that fit have {found.length:,} tokens. The cheapest way:"
     else:
@@ -86,7 +88,7 @@ def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
         yield f"The model was made for {trained:,} positions. A longer row should pack several documents."
     if plan.traffic.sp.between:
         yield "An SP group spans nodes, so every attention layer waits for the network."
-    if choice.sharding.startswith("zero"):
+    if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
     if blueprint.has_tower:
         yield "The rows are text. The pixels and the vision tower's activations come on top."

@@ -45,6 +45,6 @@ def how_to_launch(path: Path, cluster: Cluster, choice: Choice) -> str:
         where = " on each node, with its number as NODE_RANK and the first one's address as MAIN_HOST"
         command += f' --num_machines {cluster.nodes} --machine_rank "$NODE_RANK" --main_process_ip "$MAIN_HOST"'
         command += " --main_process_port 29500"
-        command += " --deepspeed_multinode_launcher standard" * choice.sharding.startswith("zero")
+        command += " --deepspeed_multinode_launcher standard" * choice.needs_deepspeed
     recipe = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
     return f"Launch it{where}:\n  {command} -m seqshard train {recipe}"

@@ -42,6 +42,7 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --length 0", "--length is '0'. Give a whole number"),
         ("model --length 10.5", "Give a whole number"),
         ("model --length 17M", "from 2 to 16M"),
+        ("model --length 64 data.max_length=32", "both set the length"),
         ("model --gpus 0", "--gpus is 0. Give a number from 1 to 1,024."),
         ("model --gpus 2048", "from 1 to 1,024"),
         ("model --gpus 12", "12 GPUs do not fill nodes of 8"),
@@ -53,6 +54,7 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --pp 2 model.dtype=float32 train.mixed_precision=fp16", "would scale fp16 on its own"),
         ("model --pp 2 method=grpo rl.reward_functions=a:b", "Set pp to 1"),
         ("model --pp 4", "pp=4 needs at least 4 layers"),
+        ("model layer_ranges=0:1", "it stops at 1, but the model has 2 layers"),
         ("model lora.rnak=4", "Did you mean lora.rank?"),
         ("model moe.freeze_experts=true", "has no experts"),
         ("model --as-written", "is no .yaml file"),
@@ -80,6 +82,12 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
 def test_what_training_refuses_gets_no_plan(plan, tmp_path, config, arguments, message):
     config().save_pretrained(tmp_path / "model")
     assert_refused(plan(f"model {arguments}"), message)
+
+
+@pytest.mark.slow
+def test_the_longest_length_says_when_memory_is_not_what_ends_it(plan, tmp_path):
+    tiny_config("gpt2").save_pretrained(tmp_path / "model")
+    assert "Rows of 128 tokens fit, and the model has learned no more positions." in plan("model --gpus 1").stdout
 
 
 def test_remote_code_does_not_run_unasked(plan, tmp_path):
