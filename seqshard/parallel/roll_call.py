@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from seqshard.errors import BatchError
+from seqshard.errors import BatchError, is_out_of_memory
 from seqshard.parallel.counts import TokenCounts
 from seqshard.parallel.mesh import Mesh
 
@@ -109,14 +109,18 @@ class RollCall:
 
 
 def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:
-    """The lowest rank of `group` that has an `error`, and its message, on every rank."""
-    reports: list[tuple[int, str] | None] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, None if error is None else (dist.get_rank(), _text(error)), group=group)
-    return next((report for report in reports if report is not None), None)
+    """The lowest rank of `group` that has an `error`, and its message, on every rank.
 
-
-def _text(error: Exception) -> str:
-    return str(error) or type(error).__name__
+    If that rank is out of memory, the ranks without an error raise that, as no input is to blame.
+    """
+    reports: list[Any] = [None] * dist.get_world_size(group)
+    own = None if error is None else (dist.get_rank(), str(error) or type(error).__name__, is_out_of_memory(error))
+    dist.all_gather_object(reports, own, group=group)
+    for rank, message, is_full in filter(None, reports):
+        if is_full and error is None:
+            raise torch.OutOfMemoryError(f"Rank {rank}: {message}")
+        return rank, message
+    return None
 
 
 @contextmanager

@@ -27,8 +27,7 @@ from seqshard.data.reading import Reading
 from seqshard.data.sources import Sources
 from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
-from seqshard.errors import first_line
-from seqshard.trainer.faults.memory import is_out_of_memory
+from seqshard.errors import first_line, is_out_of_memory
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import seqshard
+from seqshard.parallel.roll_call import together
 from tests.support.batches import collate, to_device
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher
@@ -80,6 +81,24 @@ def test_pictures_that_differ_in_one_value_are_told_apart(ranks):
     other = {**batch, "pixel_values": changed(batch["pixel_values"], 0.123, (0, 1))}
     for (error,) in ranks(sp=2).run(errors_of, tiny("qwen2_vl"), [(batch, other)]):
         assert "differ in their images or videos" in error
+
+
+def shared_errors(mesh, errors):
+    def fail(error):
+        with together(seqshard.CheckpointError):
+            if dist.get_rank() == 1:
+                raise error
+
+    return [raised_by(fail, error) for error in errors]
+
+
+def test_a_rank_that_is_out_of_memory_is_so_to_the_others_too(ranks):
+    errors = MemoryError(), RuntimeError("can't allocate memory"), ValueError("the sample 'out of memory'")
+    assert ranks(sp=2).run(shared_errors, errors)[0] == [
+        "OutOfMemoryError: Rank 1: MemoryError",
+        "OutOfMemoryError: Rank 1: can't allocate memory",
+        "CheckpointError: the sample 'out of memory'",
+    ]
 
 
 class InfiniteOnOneReplica(seqshard.Trainer):

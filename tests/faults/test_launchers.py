@@ -73,7 +73,9 @@ def short_of_memory_in_loading(*arguments):
 def test_running_out_of_memory_in_loading_points_to_the_plan(project):
     with Run.forked(project, short_of_memory_in_loading, *TRAIN[:3], "sp=2") as run:
         assert run.end() == [1, 1]
-    assert run.messages[0].endswith("`seqshard plan recipe.yaml data.eval=null --length 128 --gpus 2 --gpu-memory 80GB`.")
+    assert run.messages[0].endswith(
+        "`seqshard plan recipe.yaml data.eval=null --length 128 --gpus 2 --gpu-memory 80GB`."
+    )
 
 
 def test_a_loss_that_is_not_finite_gets_one_line(project):

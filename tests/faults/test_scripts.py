@@ -178,6 +178,7 @@ def timeouts():
     for mesh in (seqshard.init_mesh(sp=2), seqshard.init_mesh(pp=2)):
         for group in (dist.group.WORLD, mesh.sp_group if mesh.pp_size == 1 else mesh.pp_group, mesh.stage_group):
             assert (group or dist.group.WORLD)._get_backend(mesh.device).options._timeout == timedelta(seconds=77)
+    dist.barrier()  # the store ends with rank 0, and the other may still be connecting
 
 
 def test_the_timeout_can_be_chosen(tmp_path):
@@ -186,12 +187,16 @@ def test_the_timeout_can_be_chosen(tmp_path):
 
 
 def with_own_handler(*args, **kwargs):
-    signal.signal(signal.SIGTERM, lambda *_: Path("handled").write_text(str(sorted(os.listdir("out")))))
+    def handle(*_):
+        time.sleep(2.5)  # longer than an impatient rank has after a fault
+        Path("handled").write_text(str(sorted(os.listdir("out"))))
+
+    signal.signal(signal.SIGTERM, handle)
     script(*args, **kwargs)
 
 
 def test_sigterm_on_one_rank_saves_on_all_and_the_run_goes_on_exactly(tmp_path, unbroken):
-    with Run.forked(tmp_path, with_own_handler, terminate, save_strategy="no") as run:
+    with Run.forked(tmp_path, with_own_handler, terminate, impatient=[1], save_strategy="no") as run:
         assert run.end() == [143, 143]
     assert run.messages == ["Stopped by SIGTERM after step 3. The run can resume from out/checkpoint-3."]
     assert "Traceback" not in run.stderr and (tmp_path / "handled").read_text() == "['checkpoint-3']"
@@ -238,7 +243,7 @@ def test_sigterm_waits_for_the_last_update_on_the_responses_at_hand(tmp_path):
 
 
 def terminated_in_saving():
-    mesh, model = seqshard.init_mesh(sp=2), tiny()
+    mesh, model = seqshard.init_mesh(), tiny()
     model.register_state_dict_pre_hook(lambda *_: Path("trained").exists() and terminate(None))
     trainer = make_trainer(mesh, model, "out", **{**RUN, "max_steps": 2})
     trainer.train()

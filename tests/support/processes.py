@@ -106,7 +106,9 @@ class Run:
     def wait_until(self, condition, seconds=240):
         deadline = time.monotonic() + seconds
         while not condition():
-            assert time.monotonic() < deadline, f"Not within {seconds} s.\n{self.stdout[-1000:]}\n{self.messages}\n{self.stderr[-3000:]}"
+            assert time.monotonic() < deadline, (
+                f"Not within {seconds} s.\n{self.stdout[-1000:]}\n{self.messages}\n{self.stderr[-3000:]}"
+            )
             time.sleep(0.05)
 
     def wait_for(self, pattern):

@@ -3,7 +3,9 @@
 import json
 import logging
 import shutil
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -139,6 +141,34 @@ def test_a_half_written_checkpoint_is_passed_over_with_a_warning(tmp_path, unbro
     with caplog.at_level(logging.WARNING, "seqshard"):
         assert folders.whole_checkpoints(tmp_path, warn=True)[-1].path.name == "checkpoint-5"
     assert cause in caplog.text and "passed over" in caplog.text
+
+
+def commit(folder, step, text=""):
+    folders.make_empty(staging := folder / f"checkpoint-{step}{folders.UNFINISHED}")
+    (staging / "state").write_text(text)
+    folders.commit_checkpoint(staging, folder / f"checkpoint-{step}", {})
+
+
+def test_the_newest_checkpoint_is_kept_although_an_earlier_machines_clock_was_ahead(tmp_path):
+    with patch("time.time", return_value=time.time() + 3600):
+        commit(tmp_path, 1)
+    commit(tmp_path, 2)
+    folders.prune(tmp_path, 1, None)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]
+
+
+def test_a_run_killed_in_replacing_a_checkpoint_keeps_one(tmp_path):
+    def killed(path, ignore_errors=False):
+        if not ignore_errors:
+            (path / "state").unlink()
+            raise KeyboardInterrupt
+
+    commit(tmp_path, 1, "first")
+    commit(tmp_path, 1, "second")
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+    with patch("shutil.rmtree", killed), pytest.raises(KeyboardInterrupt):
+        commit(tmp_path, 1, "third")
+    assert [(one.path / "state").read_text() for one in folders.whole_checkpoints(tmp_path)] == ["third"]
 
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path, unbroken):

@@ -124,23 +124,30 @@ def make_empty(folder: Path) -> None:
 
 def commit_checkpoint(staging: Path, target: Path, manifest: dict[str, Any]) -> None:
     files = {path.relative_to(staging).as_posix(): path.stat().st_size for path in _files(staging)}
-    header = {"version": FORMAT_VERSION, "saved_at": time.time(), "files": files}
+    header = {"version": FORMAT_VERSION, "saved_at": _latest_time(target.parent), "files": files}
     (staging / MANIFEST).write_text(json.dumps({**header, **manifest}, indent=1))
     flush(*_files(staging), staging)
+    # One of this name goes only once the new one is in place, and stays if it is damaged: it may be worth mending.
+    aside, replaces = target.with_name(f"passed-over-{target.name}-{time.time_ns()}"), _opened(target) is not None
     if target.exists():
-        _make_way(target)
+        target.rename(aside)
     staging.rename(target)
     flush(target.parent)
+    if replaces:
+        shutil.rmtree(aside)
 
 
-def _make_way(target: Path) -> None:
-    """What was passed over may still be worth mending, so only a whole checkpoint is replaced."""
+def _latest_time(run: Path) -> float:
+    """Now, unless an earlier machine's clock was ahead. The new checkpoint would then be pruned as the oldest."""
+    earlier = filter(None, map(_opened, checkpoint_folders(run)))
+    return max([time.time(), *(checkpoint.manifest["saved_at"] + 1e-3 for checkpoint in earlier)])
+
+
+def _opened(path: Path) -> Checkpoint | None:
     try:
-        Checkpoint.open(target)
+        return Checkpoint.open(path)
     except CheckpointError:
-        target.rename(target.with_name(f"passed-over-{target.name}-{time.time_ns()}"))
-    else:
-        shutil.rmtree(target)
+        return None
 
 
 def prune(run: Path, keep: int | None, best: str | None) -> None:

@@ -1,19 +1,11 @@
-"""Recognise an out-of-memory error, and name the command that finds settings that fit."""
+"""Name the command that finds settings that fit, for a run that is out of memory."""
 
-import re
 import shlex
 
 import torch
 import torch.distributed as dist
 
 from seqshard.errors import first_line
-
-# By its words, because each allocator raises another class, and one rank's error reaches the others as text.
-_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|_ALLOC_FAILED|^MemoryError$", re.IGNORECASE)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def explain_memory(error: BaseException, plan: str) -> str:

@@ -18,10 +18,11 @@ from seqshard.errors import (
     RewardError,
     UnsupportedModelError,
     first_line,
+    is_out_of_memory,
 )
 from seqshard.parallel.mesh import TIMEOUT_VARIABLE
 from seqshard.trainer.checkpoints.folders import whole_checkpoints
-from seqshard.trainer.faults.memory import explain_memory, is_out_of_memory
+from seqshard.trainer.faults.memory import explain_memory
 from seqshard.trainer.faults.signals import Terminated
 from seqshard.trainer.recipe import RecipeError
 
@@ -50,7 +51,7 @@ def needs_traceback(error: BaseException) -> bool:
 def status_of(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt | Terminated):
         return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
-    return BAD_INPUT if isinstance(error, _MISTAKES) and not is_out_of_memory(error) else 1
+    return BAD_INPUT if isinstance(error, _MISTAKES) else 1
 
 
 def explain(error: BaseException, plan: str) -> str:

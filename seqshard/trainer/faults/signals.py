@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,10 @@ class _Hold:
     def __call__(self, *_: Any) -> None:
         self.came = True
 
+    def raise_if_came(self) -> None:
+        if self.came:
+            raise Terminated("Stopped by SIGTERM, once the work at hand was done.")
+
 
 def sigterm_came() -> bool:
     """On this rank, within `sigterm_held`."""
@@ -33,22 +37,24 @@ def sigterm_came() -> bool:
 
 
 @contextmanager
-def sigterm_held() -> Iterator[None]:
-    """A signal that came within the outermost block reaches the script's own handler at its end, and ends the run."""
+def sigterm_held() -> Iterator[Callable[[], None]]:
+    """A signal that came within the outermost block reaches the script's own handler at its end, and ends the run.
+
+    Gives a function that raises at once what the end of this block would.
+    """
     previous = signal.getsignal(signal.SIGTERM)
     is_ours_to_take = previous not in (None, signal.SIG_IGN) and threading.current_thread() is threading.main_thread()
     if isinstance(previous, _Hold) or not is_ours_to_take:
-        yield
+        yield lambda: None
         return
     signal.signal(signal.SIGTERM, hold := _Hold(previous))
     try:
-        yield
+        yield hold.raise_if_came
     finally:
         signal.signal(signal.SIGTERM, previous)
         if hold.came and callable(previous):
             previous(signal.SIGTERM, None)
-    if hold.came:
-        raise Terminated("Stopped by SIGTERM, once the work at hand was done.")
+    hold.raise_if_came()
 
 
 def _release_in_child() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.faults.finite import FiniteCheck
 from seqshard.trainer.faults.memory import explain_memory, plan_command
+from seqshard.trainer.faults.messages import what_is_kept
 from seqshard.trainer.faults.signals import Terminated, sigterm_came, sigterm_held
-from seqshard.trainer.faults.watch import watched
+from seqshard.trainer.faults.watch import Watch, watched
 
 
 class _Stop(BaseException):
@@ -36,16 +38,18 @@ class WatchingTrainer(CheckpointingTrainer):
             raise torch.OutOfMemoryError(explain_memory(error, plan)) from error
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        with watched(self._plan_command) as watch:
-            watch.output_dir = Path(self.args.output_dir)
-            yield
+    def _watched(self) -> Iterator[Watch]:
+        # The script's own handler runs once the watch has ended, which would give it only a few seconds.
+        with sigterm_held() as raise_if_signalled, watched(self._plan_command) as watch:
+            watch.what_is_kept = partial(what_is_kept, Path(self.args.output_dir))
+            yield watch
+            raise_if_signalled()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._finite = FiniteCheck(self._weights, lambda: self.state.global_step + 1)
         self.accelerator.backward = self._finite
         try:
-            with self._watched(), sigterm_held():
+            with self._watched():
                 with suppress(_Stop):
                     return super().train(*args, **kwargs)
                 self.is_in_train = False
@@ -58,9 +62,11 @@ class WatchingTrainer(CheckpointingTrainer):
         with watched(self._plan_command):
             return super().evaluate(*args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self._watched(), sigterm_held():
-            super().save_model(*args, **kwargs)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with self._watched() as watch:
+            super().save_model(output_dir, _internal_call)
+            if not self.is_in_train:
+                watch.what_is_kept = lambda: f"The model is saved in {output_dir or self.args.output_dir}."
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
         """Trainer asks just before the optimizer's step."""

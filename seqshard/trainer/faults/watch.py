@@ -16,7 +16,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
@@ -24,9 +23,8 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from seqshard.errors import RankError
+from seqshard.errors import RankError, is_out_of_memory
 from seqshard.trainer.faults import messages
-from seqshard.trainer.faults.memory import is_out_of_memory
 from seqshard.trainer.faults.signals import Terminated, sigterm_held
 from seqshard.wording import one_line
 
@@ -47,8 +45,8 @@ class Watch:
 
     def __init__(self, plan: Callable[[], str]) -> None:
         self.plan = plan
-        self.output_dir: Path | None = None
-        """Once set, a message also names the checkpoint to resume from."""
+        self.what_is_kept: Callable[[], str] | None = None
+        """Once set, a message ends with this sentence."""
         self._fault: Fault | None = None
         self._store: Any = None
         self._neighbours: dict[int, psutil.Process] = {}
@@ -65,7 +63,7 @@ class Watch:
             thread.start()
             try:
                 yield
-                self._ask("set", f"left/{dist.get_rank()}", "1")
+                self._ask("add", f"left/{dist.get_rank()}", 1)  # `set` would not wait until it has arrived
             finally:
                 self._closed.set()
                 os.write(wake, b"\0")
@@ -76,6 +74,10 @@ class Watch:
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
         self._store = dist.PrefixStore(f"seqshard/{everyone[0][0]}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        # A client of its own, as the rank locks the shared one while a new group connects. To connect to a store that
+        # is gone would take the whole timeout, so that is found out first.
+        self._ask("check", ["fault"])
+        self._store = self._ask("clone")
         for rank, (_, host, pid, born) in enumerate(everyone):
             # In another container of this host, the number is another process's or none's.
             with suppress(psutil.Error):
@@ -102,7 +104,7 @@ class Watch:
                 first = self._ask("compare_set", "fault", "", json.dumps(fault))
                 self._fault = Fault(*json.loads(first)) if first else fault
                 if self._ask("add", f"said/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", 1) in (1, None):
-                    _say(self._fault.message, *([messages.what_is_kept(self.output_dir)] if self.output_dir else []))
+                    _say(self._fault.message, *([self.what_is_kept()] if self.what_is_kept else []))
                 self._ask("add", "heard", 1)
             return self._fault
 
@@ -158,7 +160,7 @@ def watched(plan: Callable[[], str]) -> Iterator[Watch]:
             except BaseException as error:
                 with suppress(Terminated), sigterm_held():  # which a launcher sends once one rank has ended
                     fault = watch.report(error)
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) and not isinstance(error, MemoryError):  # a script may catch that
                     raise torch.OutOfMemoryError(messages.explain(error, watch.plan())) from error
                 if messages.lost_contact(error):
                     raise RankError(fault.message) from error
@@ -220,8 +222,9 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 def _say(*sentences: str) -> None:
+    line = " ".join(one_line(" ".join(sentence.splitlines())) for sentence in sentences)
     with suppress(OSError):  # the log may be on the disk that is full
-        tqdm.write(" ".join(["seqshard:", *(one_line(" ".join(one.splitlines())) for one in sentences)]), sys.stderr, nolock=True)
+        tqdm.write(f"seqshard: {line}", sys.stderr, nolock=True)
         sys.stderr.flush()
 
 
