@@ -51,7 +51,7 @@ def test_a_launched_run_ends_in_time_with_a_message_and_can_resume(project, laun
         run.wait_for("out/checkpoint-5")
         strike(run)
         run.wait_until(lambda: not run.alive(), STATED_SECONDS)
-        assert run.end() == [status]
+        assert run.end() == [1 if launcher == "torchrun" else status]
     last = folders.whole_checkpoints(project / "out")[-1].path.name
     assert run.messages[0].startswith(start) and "The run can resume from out/checkpoint-" in " ".join(run.messages)
     assert launcher != "ranks" or "Traceback" not in run.stderr

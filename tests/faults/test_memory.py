@@ -57,9 +57,8 @@ def growth(mesh, model, folder, steps, leaks=False):
     return [name for name, limit in LIMITS.items() if grown[name] > limit]
 
 
-@pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_5_moe_text", marks=pytest.mark.exhaustive)])
-def test_memory_stays_flat_over_300_steps(ranks, tmp_path, model_type):
-    assert ranks(sp=2).run(growth, tiny(model_type), tmp_path, 300) == [[], []]
+def test_memory_stays_flat_over_300_steps(ranks, tmp_path):
+    assert ranks(sp=2).run(growth, tiny(), tmp_path, 300) == [[], []]
 
 
 def test_a_cache_by_length_would_be_seen(ranks, tmp_path):

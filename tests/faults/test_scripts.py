@@ -51,12 +51,13 @@ def script(fault=None, culprits=(1,), sp=2, pp=1, resume=None, impatient=(), tra
     made = make_trainer(mesh, model, "out", trainer, **{**RUN, **arguments})
 
     def strike(*_):
-        if fault and dist.get_rank() in culprits and made.state.global_step == 2 and not Path("struck").exists():
+        if fault and dist.get_rank() in culprits and made.state.global_step == 2:
+            hook.remove()
             if dist.get_rank() == culprits[-1]:
                 Path("struck").touch()
             fault(made)
 
-    model.model.layers[-1 if mesh.is_last_stage else 0].mlp.register_forward_hook(strike)
+    hook = model.model.layers[-1 if mesh.is_last_stage else 0].mlp.register_forward_hook(strike)
     made.train(resume)
     made.save_model()
 

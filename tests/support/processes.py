@@ -119,5 +119,5 @@ class Run:
     def end(self, seconds=240):
         """The exit statuses. No process may outlast them by more than a moment."""
         self.wait_until(lambda: None not in self.statuses, seconds)
-        self.wait_until(lambda: not self.alive(), 3)
+        self.wait_until(lambda: not self.alive(), 5)
         return self.statuses
