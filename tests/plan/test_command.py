@@ -139,9 +139,10 @@ def test_a_written_recipe_keeps_all_that_the_plan_does_not_choose(plan, model, r
 def test_a_length_that_does_not_fit_is_answered_with_one_that_does(plan, tmp_path):
     saved_config("llama-8b", tmp_path)
     options = "llama-8b --gpus 2 --sp 2 --pp 1 --sharding fsdp2 train.optimizer=sgd data.train=a.jsonl --write new.yaml"
-    result = plan(f"{options} --length 4M")
+    options += " model.tile_tokens=null model.keep_attention=false"  # which spares dry runs
+    result = plan(f"{options} --length 1M")
 
-    assert result.exit_code == 1 and "Rows of 4,194,304 tokens do not fit" in result.stdout
+    assert result.exit_code == 1 and "Rows of 1,048,576 tokens do not fit" in result.stdout
     assert not Path("new.yaml").exists()
     longest = re.search(r"The longest rows that fit have ([0-9,]+) tokens", result.stdout)[1]
     assert plan(f"{options} --length {longest}").exit_code == 0

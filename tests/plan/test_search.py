@@ -16,6 +16,7 @@ from seqshard.trainer.recipe import make_recipe
 from tests.plan.configs import saved_config
 
 pytestmark = pytest.mark.slow
+FEW_DRY_RUNS = {"checkpointing": True, "tile_tokens": None, "keep_attention": False}
 
 
 @pytest.fixture
@@ -44,7 +45,8 @@ def test_the_search_finds_what_trying_everything_finds(planner):
 
 
 def test_a_little_more_than_the_longest_length_does_not_fit(planner):
-    planner = planner("llama-8b", Cluster.of(2, "80GB", host="40GB"), "train.optimizer=sgd", sharding="zero3")
+    cluster = Cluster.of(2, "80GB", host="40GB")
+    planner = planner("llama-8b", cluster, "train.optimizer=sgd", sharding="zero3", **FEW_DRY_RUNS)
     plan = planner.longest()
 
     assert plan.memory.total <= 80 * GB and 0 < plan.memory.host <= 40 * GB and 0 < plan.choice.offload < 1
@@ -52,7 +54,8 @@ def test_a_little_more_than_the_longest_length_does_not_fit(planner):
 
 
 def test_a_group_spans_nodes_only_if_it_must(planner):
-    planner = planner("llama-8b", Cluster.of(8, "80GB", gpus_per_node=2, host="0"), pp=1, sharding="fsdp2")
+    cluster = Cluster.of(8, "80GB", gpus_per_node=2, host="0")
+    planner = planner("llama-8b", cluster, sharding="fsdp2", **FEW_DRY_RUNS)
     short, long = planner.cheapest(2**17), planner.cheapest(2**19)
 
     assert short.choice.sp <= 2 and short.traffic.sp.between == 0
