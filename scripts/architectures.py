@@ -2,6 +2,7 @@
 
 import re
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -19,10 +20,10 @@ MODEL_TYPES = sorted(
     {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 )
 SP = 3
+PAGE = Path(__file__).parent.parent / "docs/support.md"
 
 _HEAD = {"head_dim": 128}
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
-_HALF_ROTATED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
 _INDEXED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "indexed_attention"]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
 # Checkpoints always set these, and the class's defaults build no model that runs.
@@ -44,10 +45,13 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl_text": _INDEXED,
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 8},
+    "ovis2": {"hidden_size": 4096},
     "reformer": {"is_decoder": True},
 }
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
 _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 4096}
+_LONG_ROPE |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "gemma4_text": {
         **_SHARED_KEYS,
@@ -55,6 +59,7 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
     },
     "gemma4_unified_text": _SHARED_KEYS,
+    "phimoe": {"LongRoPE": {"rope_parameters": _LONG_ROPE | {"short_mscale": 1.1, "long_mscale": 1.4}}},
 }
 
 
@@ -74,6 +79,15 @@ def verdicts_of(model_type: str, ranks: Ranks) -> dict[str, Verdict]:
 
 def status_of(verdicts: dict[str, Verdict]) -> str:
     return "mismatch" if any(one.status == "mismatch" for one in verdicts.values()) else verdicts[""].status
+
+
+def listed_rows() -> dict[str, tuple[str, str]]:
+    """By model type, its status and its row in the support table."""
+    return {
+        row[1]: (section.partition("\n")[0].lower(), row[0])
+        for section in PAGE.read_text(encoding="utf-8").split("\n## ")[1:]
+        for row in re.finditer(r"^\| `([\w.-]+)` \|.*", section, re.MULTILINE)
+    }
 
 
 def default_config(model_type: str) -> PreTrainedConfig:

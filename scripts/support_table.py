@@ -1,6 +1,6 @@
 """Run `seqshard verify --tiny` on every causal and image-text architecture, and write the tables of docs/support.md.
 
-With model types as arguments, it checks only those, prints their rows and writes nothing.
+With model types as arguments, it checks only those. Their rows are rewritten if the page is of the same versions.
 It exits with 1 if any architecture is a mismatch.
 """
 
@@ -9,26 +9,24 @@ import re
 import sys
 import warnings
 from collections import Counter
-from pathlib import Path
 
 import torch
 import transformers
-from architectures import MODEL_TYPES, SP, status_of, verdicts_of
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from architectures import MODEL_TYPES, PAGE, SP, listed_rows, status_of, verdicts_of
 
 from seqshard.patches.family import FAMILIES
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.verdict import Verdict
 
-PAGE = Path(__file__).parent.parent / "docs/support.md"
 MARK = "<!-- scripts/support_table.py writes all that follows. -->"
+VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
 STATUSES = ("mismatch", "exact", "refused", "not checkable")
 # The page explains these once.
 _SHORT_FORMS = {
     r"^\S+ \((\w+)\) may mix tokens.*": r"`\1` may mix tokens.",
     r"^\S+ \((\w+)\) is not causal self-attention.*": r"`\1` is not causal self-attention.",
     r"^(\w+) is not a decoder with a language-model head.*": r"`\1` is not a decoder with a head.",
-    r"^\w+ \(model type '([\w-]+)'\) belongs to no registered family.*": r"No family is registered for `\1`.",
+    r"^\w+ \(model type '([\w.-]+)'\) belongs to no registered family.*": r"No family is registered for `\1`.",
     r"(\(\w+: .{60}\S*) .*\)\.$": r"\1 ...).",
 }
 
@@ -37,7 +35,7 @@ def note_of(model_type: str, verdicts: dict[str, Verdict]) -> str:
     if not (first := verdicts[""]):
         return _shortened(first.reason)
     notes = []
-    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    if "text_config" in transformers.CONFIG_MAPPING[model_type].sub_configs:
         notes.append("With images." if any(one.batch == "images" for one in first.comparisons) else "Text only.")
     if passed := [name for name, one in verdicts.items() if name and one]:
         notes.append(f"Also with {'; '.join(passed)}.")
@@ -58,17 +56,16 @@ def row_of(model_type: str, verdicts: dict[str, Verdict]) -> str:
     return f"| `{model_type}` |{family} {note_of(model_type, verdicts)} |"
 
 
-def tables(results: dict[str, dict[str, Verdict]]) -> str:
-    counts = Counter(map(status_of, results.values()))
-    versions = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
+def tables(rows: dict[str, tuple[str, str]]) -> str:
+    counts = Counter(status for status, _ in rows.values())
     lines = [
-        f"Of {len(results)} architectures in {versions}, at sp={SP}: **{counts['exact']} exact**, "
+        f"Of {len(rows)} architectures in {VERSIONS}, at sp={SP}: **{counts['exact']} exact**, "
         f"{counts['refused']} refused, {counts['not checkable']} not checkable, {counts['mismatch']} mismatched."
     ]
     for status in filter(counts.get, STATUSES):
         columns = ["Model type", *(["Family", "Notes"] if status == "exact" else ["Reason"])]
         lines += ["", f"## {status.capitalize()}", "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
-        lines += [row_of(name, verdicts) for name, verdicts in results.items() if status_of(verdicts) == status]
+        lines += [row for _, (found, row) in sorted(rows.items()) if found == status]
     return "\n".join(lines)
 
 
@@ -80,17 +77,19 @@ def main() -> int:
         parser.error(f"transformers {transformers.__version__} has no causal or image-text model {min(unknown)!r}.")
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")  # many classes warn of their own defaults
-    results = {}
+    rows = {}
     with Ranks(SP) as ranks:
         for name in chosen or MODEL_TYPES:
-            results[name] = verdicts = verdicts_of(name, ranks)
+            verdicts = verdicts_of(name, ranks)
+            rows[name] = status_of(verdicts), row_of(name, verdicts)
             print(f"{name}: {status_of(verdicts)}. {note_of(name, verdicts)}", flush=True)
             for verdict in verdicts.values():
                 if verdict.status == "mismatch":
                     print(verdict, flush=True)
-    if not chosen:
-        PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n\n{tables(results)}\n")
-    return int("mismatch" in map(status_of, results.values()))
+    introduction, _, written = PAGE.read_text(encoding="utf-8").partition(MARK)
+    if not chosen or f"{VERSIONS}," in written:
+        PAGE.write_text(f"{introduction}{MARK}\n\n{tables(listed_rows() | rows if chosen else rows)}\n", "utf-8")
+    return int(any(status == "mismatch" for status, _ in rows.values()))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
@@ -50,7 +50,7 @@ def attention_arguments(layout: Layout) -> dict[str, Any]:
 
 @torch.compiler.disable
 def sharded_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -83,7 +83,7 @@ def sharded_attention(
         )
     scoring = Scoring(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        window=sliding_window,
+        window=sliding_window or module.config.patch.family.mask_window(module),
         softcap=softcap,
         sinks=getattr(module, "sinks", None) if s_aux is None else s_aux,
         dropout=dropout,

@@ -9,13 +9,12 @@ from seqshard.patches.family import Family, register
     *("apertus", "apertus1p5_text", "arcee", "biogpt", "bitnet", "codegen", "ctrl", "cwm", "diffllama", "ernie4_5"),
     *("exaone", "exaone4", "gemma", "glm", "glm4", "gpt-sw3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "helium"),
     *("hunyuan_v1_dense", "internlm3", "iquestcoder", "jais2", "llama", "ministral", "ministral3", "mistral"),
-    *("moshi", "nemotron", "olmo", "olmo2", "olmo3", "opt", "persimmon", "phi", "phi3", "qwen2", "qwen3", "seed_oss"),
-    *("smollm3", "starcoder2"),
+    *("moshi", "olmo", "olmo2", "olmo3", "opt", "persimmon", "phi", "phi3", "qwen2", "qwen3", "seed_oss"),
+    *("smollm3", "starcoder2", "youtu"),
 )
 class Dense(Family):
     """The head's output is the logits."""
 
-    token_wise = ("NemotronLayerNorm1P",)
     before_layers = ("project_in",)  # OPT's
 
 

@@ -43,6 +43,10 @@ class Family:
         """The `cap` of `cap * tanh(logits / cap)`, applied after the scale."""
         return None
 
+    def mask_window(self, attention: Any) -> int | None:
+        """This module's sliding window, if the model puts it in a mask and does not tell the attention function."""
+        return None
+
     def is_router(self, module: nn.Module) -> bool:
         return self.router is not None and type(module).__name__.endswith(self.router)
 

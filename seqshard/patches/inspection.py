@@ -47,24 +47,42 @@ def family_of(model: PreTrainedModel) -> Family:
     """The model's family, once the model is known to be exact under it."""
     model_type = model.config.model_type
     family = FAMILIES.get(model_type, Family)()
+    decoder = family.decoder(model)
+    if model_type not in FAMILIES and not _is_bare_decoder(decoder) and not model.config.is_encoder_decoder:
+        raise _unregistered(model)  # transformers guessed its decoder wrong, so no module of that is to blame
     check_modules(model, family)
     # Modules alone do not show everything: a model may define its window only in a mask, for one.
-    decoder = family.decoder(model)
-    known = {model: model_type in FAMILIES, decoder: _is_known_decoder(decoder, model)}
-    if unknown := next((part for part, is_known in known.items() if not is_known), None):
-        raise UnsupportedModelError(
-            f"{type(unknown).__name__} (model type {unknown.config.model_type!r}) belongs to no registered family, so "
-            f"it is not known to be exact on a shard. {_REMEDY}"
-        )
+    if model_type not in FAMILIES:
+        raise _unregistered(model)
+    _check_borrowed_decoder(decoder, model, family)
     return family
 
 
-def _is_known_decoder(decoder: Any, model: PreTrainedModel) -> bool:
+def _unregistered(model: Any) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{type(model).__name__} (model type {model.config.model_type!r}) belongs to no registered family, so it is "
+        f"not known to be exact on a shard. {_REMEDY}"
+    )
+
+
+def _is_bare_decoder(decoder: nn.Module) -> bool:
+    has_head = isinstance(decoder, PreTrainedModel) and decoder.get_output_embeddings() is not None
+    return hasattr(decoder, "config") and not has_head
+
+
+def _check_borrowed_decoder(decoder: Any, model: PreTrainedModel, family: Family) -> None:
     """A model such as LLaVA takes whichever decoder its config names."""
     if _forward_owner(decoder).__module__ == type(model).__module__:
-        return True
+        return
     model_type = decoder.config.model_type
-    return model_type in FAMILIES or model_type.removesuffix("_text") in FAMILIES
+    if (inner := FAMILIES.get(model_type) or FAMILIES.get(model_type.removesuffix("_text"))) is None:
+        raise _unregistered(decoder)
+    for member in ("mask_window", "split_obstacle"):  # what no module of the decoder shows
+        if getattr(inner, member) not in (getattr(Family, member), getattr(type(family), member)):
+            raise UnsupportedModelError(
+                f"{type(model).__name__} holds a {type(decoder).__name__}, and its family lacks what {inner.__name__} "
+                f"knows about that decoder. Register one that derives from both: docs/families.md."
+            )
 
 
 def is_classifier(model: PreTrainedModel) -> bool:
@@ -105,6 +123,11 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
         raise UnsupportedModelError(
             f"{type(model).__name__} is not a decoder with a language-model head, nor a sequence classifier. Load the "
             "model with AutoModelForCausalLM, AutoModelForImageTextToText or AutoModelForSequenceClassification."
+        )
+    if not hasattr(decoder, "config"):
+        raise UnsupportedModelError(
+            f"The decoder of {type(model).__name__} was taken to be a {type(decoder).__name__}, which has no config. "
+            "Override decoder in its family: docs/families.md."
         )
     # The model's own file is trusted as transformers' files are: whoever registered the family vouched for it.
     home = ("transformers.", _forward_owner(decoder).__module__)

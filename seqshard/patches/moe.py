@@ -1,5 +1,7 @@
 """Mixtures of experts. Each token is routed alone, so only the balance loss needs other ranks."""
 
+from typing import Any
+
 from transformers import PreTrainedModel
 
 from seqshard.patches.dense import Cohere, Granite, SoftCapped
@@ -8,7 +10,7 @@ from seqshard.patches.family import Family, register
 
 @register(
     *("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "olmoe"),
-    *("phimoe", "qwen2_moe", "qwen3_moe"),
+    "qwen3_moe",
 )
 class MoE(Family):
     router = "Router"
@@ -17,13 +19,26 @@ class MoE(Family):
 
 @register(
     *("afmoe", "aria_text", "axk1", "deepseek_v2", "deepseek_v3", "dots1", "exaone_moe", "glm4_moe", "glm4_moe_lite"),
-    *("hy_v3", "kolibri1", "longcat_flash", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "solar_open"),
+    *("hy_v3", "kolibri1", "longcat_flash", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "sarvam_mla"),
+    *("sarvam_moe", "solar_open"),
 )
 class UnbalancedMoE(MoE):
     """The stock loss has no balance term. Most of these balance their experts by a bias outside the gradient."""
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         return 0.0
+
+
+@register("qwen2_moe")
+class Qwen2MoE(MoE):
+    def mask_window(self, attention: Any) -> int | None:
+        return getattr(attention, "sliding_window", None)
+
+
+@register("phimoe")
+class PhiMoE(MoE):
+    def mask_window(self, attention: Any) -> int | None:
+        return attention.config.sliding_window
 
 
 @register("granitemoe", "granitemoe_swa", "granitemoeshared")

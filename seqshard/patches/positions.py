@@ -32,6 +32,11 @@ def length_dependent_rotaries(decoder: nn.Module) -> list[str]:
                     "a layer, where it sees only a shard. Choose a static rope_type, such as yarn."
                 )
             names.append(name)
+        elif rope_types not in ("", "default") and "long_mscale" in str(getattr(module, "config", "")):  # PhiMoE's
+            raise UnsupportedModelError(
+                f"{name} ({type(module).__name__}) chooses long_mscale by the largest position, which seqshard "
+                f"follows only with the rope_type longrope, not {rope_types}. Choose that one."
+            )
     return names
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.patches.inspection import family_of
 from seqshard.trainer.recipe import ModelSection, Recipe
 from seqshard.trainer.recipe_files import load_recipe
@@ -64,10 +64,9 @@ def _read(
     try:
         return AutoConfig.from_pretrained(options.name, trust_remote_code=options.trust_remote_code), options
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
-            f"{options.name!r} cannot be loaded ({reason}). Give a hub name, a folder with a transformers model, or "
-            "a recipe that ends in .yaml. A model with code of its own needs --trust-remote-code."
+            f"{options.name!r} cannot be loaded ({first_line(error)}). Give a hub name, a folder with a transformers "
+            "model, or a recipe that ends in .yaml. A model with code of its own needs --trust-remote-code."
         ) from None
 
 

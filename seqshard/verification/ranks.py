@@ -5,6 +5,7 @@ import os
 import signal
 import tempfile
 import threading
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from types import TracebackType
 from typing import Any
@@ -96,6 +97,9 @@ def _serve(rank: int, count: int, device: str, threads: int, store: str, connect
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(threads)
+    # Where ranks outnumber the cores, gloo's threads spin for less time if waking one interrupts no other.
+    with suppress(AttributeError, OSError):  # only Linux has the policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # TF32 is far from the limits.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     transformers.logging.set_verbosity_error()

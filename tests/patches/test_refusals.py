@@ -37,8 +37,10 @@ def refusal_of_type(mesh, model_type):
         ("mamba", "(MambaMixer)"),
         ("olmo_hybrid", "(OlmoHybridGatedDeltaNet)"),
         ("bloom", "(BloomAttention)"),
-        ("jetmoe", "(JetMoeMoA)"),
+        ("jetmoe", "(JetMoeMoE)"),
         ("doge", "model type 'doge'"),
+        ("llama4_text", "model type 'llama4_text'"),
+        ("modernbert-decoder", "model type 'modernbert-decoder'"),
     ],
 )
 def test_an_unknown_token_mixer_or_family_is_refused_by_name(ranks, model_type, message):
@@ -98,12 +100,21 @@ def test_a_known_family_is_refused_once_it_is_altered(ranks, make, message):
     assert message in ranks().run(refusal_of_model, make())[0]
 
 
-def test_a_known_model_around_an_unknown_decoder_is_refused(ranks):
+@pytest.mark.parametrize(
+    ("decoder", "message"),
+    [("doge", "DogeModel (model type 'doge') belongs to no"), ("qwen2_moe", "lacks what Qwen2MoE knows")],
+)
+def test_a_known_model_around_a_decoder_that_its_family_does_not_know_is_refused(ranks, decoder, message):
+    config = AutoConfig.for_model("llava", text_config={"model_type": decoder})
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(
-            AutoConfig.for_model("llava", text_config={"model_type": "doge"})
-        )
-    assert "DogeModel (model type 'doge') belongs to no" in ranks().run(refusal_of_model, model)[0]
+        model = AutoModelForImageTextToText.from_config(config)
+    assert message in ranks().run(refusal_of_model, model)[0]
+
+
+def test_a_rotary_scale_that_follows_the_length_outside_longrope_is_refused(ranks):
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 8}
+    model = tiny("phimoe", rope_parameters=rope | {"short_mscale": 1.0, "long_mscale": 1.2})
+    assert "chooses long_mscale" in ranks().run(refusal_of_model, model)[0]
 
 
 class LogitsOnlyRouter(nn.Linear):

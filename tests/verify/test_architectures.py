@@ -1,24 +1,16 @@
 """The support table says what `seqshard verify` finds. scripts/support_table.py checks every row, and this a sample."""
 
-import re
-
 import pytest
 
-from scripts.architectures import SP, status_of, verdicts_of
+from scripts.architectures import SP, listed_rows, status_of, verdicts_of
 from seqshard.patches.family import FAMILIES
 from seqshard.verification.ranks import Ranks
-from tests.support.commands import ROOT
 
-SECTIONS = (ROOT / "docs/support.md").read_text(encoding="utf-8").split("\n## ")[1:]
-TABLE = {
-    model_type: section.partition("\n")[0].lower()
-    for section in SECTIONS
-    for model_type in re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)
-}
+TABLE = {model_type: status for model_type, (status, _) in listed_rows().items()}
 # One of each family that no other test builds, and one for each way of not being exact.
 SAMPLE = [
     *("aya_vision", "beam", "cohere2_moe", "gemma4_text", "granite_docling", "granitemoe", "hunyuan_v1_moe"),
-    *("hyperclovax_vision_v2", "llava", "minicpmv4_6", "muse_glimmer", "olmoe"),
+    *("hyperclovax_vision_v2", "llava", "minicpmv4_6", "muse_glimmer", "phimoe", "qwen2_moe"),
     *("bert", "doge", "jamba", "whisper", "gemma3n"),
 ]
 
