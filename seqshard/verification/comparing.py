@@ -111,8 +111,8 @@ class _Pair:
         losses, reached = zip(*reports, strict=True)
         if uneven := set.union(*reached) - set.intersection(*reached):
             raise RuntimeError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
-        for work in [dist.reduce(gradient.div_(len(losses)), 0, async_op=True) for gradient in gradients.values()]:
-            work.wait()
+        for gradient in gradients.values():
+            dist.reduce(gradient.div_(len(losses)), 0)
         return list(losses), gradients
 
 

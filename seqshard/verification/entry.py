@@ -34,7 +34,7 @@ def verify(
     `model` is a hub name, a folder, a recipe or a config. With `tiny`, or for a config, no weight is read: the
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
     """
-    recipe = load_recipe(Path(model), []) if _is_recipe(model) else None  # type: ignore[arg-type]
+    recipe = load_recipe(Path(model), []) if _is_recipe(model) else None
     sp = (recipe.sp if recipe else 2) if sp is None else sp
     if type(sp) is not int or sp < 1:
         raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")

@@ -50,7 +50,7 @@ def _follow(settings: Settings, path: list[str]) -> Settings:
 def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any]:
     """Two layers are of one kind if they have the same modules, shapes and switches, and the same settings."""
     lists = (module for module in on_meta(config).get_decoder().modules() if isinstance(module, nn.ModuleList))
-    layers = next((found for found in lists if len(found) == text[key]), [])
+    layers: Any = next((found for found in lists if len(found) == text[key]), [])
     by_layer = [value for value in text.values() if isinstance(value, list) and len(value) == text[key]]
     return [
         (
