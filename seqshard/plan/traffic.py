@@ -11,6 +11,9 @@ from seqshard.plan.dry_run import Part, Stretch, Trace
 from seqshard.plan.settings import Choice, Cluster
 from seqshard.plan.state import compute_itemsize, fsdp_units, has_masters, padded
 
+# In elements. The last weights stay whole for backward, as far as there and back is within `stage3_max_reuse_distance`.
+_ZERO3_KEPT = 10**9 // 2
+
 
 class Sent(NamedTuple):
     within: float
@@ -73,7 +76,8 @@ def dp_bytes(blueprint: Blueprint, stage: Stage, cluster: Cluster, choice: Choic
         gathered = elements(whole) + sum(map(elements, again))
         volume = micro_batches * (itemsize * gathered + 4 * elements(whole, trained=True))
     elif choice.sharding == "zero3":
-        volume = micro_batches * itemsize * (2 * elements(weights) + elements(companions) + trained)
+        gathered = elements(weights + companions) + max(elements(weights) - _ZERO3_KEPT, 0)
+        volume = micro_batches * itemsize * (gathered + trained)
     else:  # DeepSpeed all-reduces its buckets, and gathers the new weights
         volume = itemsize * trained * (2 * (micro_batches if choice.sharding == "zero2" else 1) + 1)
     per_node = cluster.gpus_per_node

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -19,7 +20,8 @@ def check_target(path: Path) -> None:
 
 def write_recipe(path: Path, recipe: Recipe, cluster: Cluster, length: int, choice: Choice) -> None:
     """With the keys that the user has set, and the plan's."""
-    settings = {"version": FORMAT_VERSION, "sp": 1, "pp": 1} | recipe.model_dump(mode="json", exclude_unset=True)
+    settings: dict[str, Any] = {"version": FORMAT_VERSION, "sp": 1, "pp": 1}
+    settings |= recipe.model_dump(mode="json", exclude_unset=True)
     if choice.pp != recipe.pp:
         settings.pop("layer_ranges", None)
     for key, value in {"data.max_length": length, **{KEYS[name]: getattr(choice, name) for name in KEYS}}.items():

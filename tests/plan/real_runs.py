@@ -45,12 +45,12 @@ def _size(tensors):
     return sum(getattr(one, "_local_tensor", one).nbytes for one in tree_leaves(tensors) if torch.is_tensor(one))
 
 
-class _SecondStep(TrainerCallback):
+class _LastStep(TrainerCallback):
     def __init__(self, mesh):
         self.counter, self.held = SentBytes(mesh), {}
 
     def on_step_begin(self, args, state, control, **_):
-        if state.global_step == 1:
+        if state.global_step == state.max_steps - 1:
             self.counter.__enter__()
 
     def on_optimizer_step(self, args, state, control, model, optimizer, **_):
@@ -64,16 +64,16 @@ class _SecondStep(TrainerCallback):
         self.held["optimizer"] = _size([masters, list(inner.state.values())])
 
     def on_step_end(self, args, state, control, **_):
-        if state.global_step == 2:
+        if state.global_step == state.max_steps:
             self.counter.__exit__(None, None, None)
 
 
 def held_and_sent(mesh, recipe, launcher):
-    """In the second step, in bytes."""
+    """In the last step, in bytes."""
     with launched(launcher):
         job = FineTuning(recipe, mesh)
         scale_down(job.trainer)
-        job.trainer.add_callback(step := _SecondStep(mesh))
+        job.trainer.add_callback(step := _LastStep(mesh))
         job.run()
         dist.barrier()
     return step.held, dict(step.counter.sent)

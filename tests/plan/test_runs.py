@@ -31,7 +31,8 @@ EXHAUSTIVE = pytest.mark.exhaustive
         pytest.param("mixtral", "--sp 2 --sharding fsdp2 train.accumulation_steps=2", marks=EXHAUSTIVE),
         pytest.param("llama", "--sp 2 --sharding zero1", marks=[EXHAUSTIVE, *EXTRAS]),
         pytest.param("llama", "--sp 2 --sharding zero2 train.accumulation_steps=2", marks=[EXHAUSTIVE, *EXTRAS]),
-        pytest.param("llama", "--sp 2 --sharding zero3", marks=[EXHAUSTIVE, *EXTRAS]),
+        # The first forward probes the head, so ZeRO-3 has learned the order of the modules only by the fourth step.
+        pytest.param("llama", "--sp 2 --sharding zero3 train.max_steps=4", marks=[EXHAUSTIVE, *EXTRAS]),
     ],
 )
 def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type, options):
