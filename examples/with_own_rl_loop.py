@@ -47,6 +47,8 @@ for line in lines[mesh.dp_rank :: mesh.dp_size][: len(lines) // mesh.dp_size]:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        if torch.distributed.get_rank() == 0:
+            print(f"loss {loss.item():.4f}")
 
 if torch.distributed.get_rank() == 0:
     model.save_pretrained(output)

@@ -1,9 +1,11 @@
-"""The manual's links."""
+"""The manual's links and names."""
 
 import re
 from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import seqshard
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("docs", "examples", "recipes", "scripts", "seqshard", "tests")
@@ -42,3 +44,8 @@ def test_the_readme_lists_every_page():
     rows = "\n".join(line for line in manual.splitlines() if line.startswith("|"))
     listed = {ROOT / link.path for link in relative_links(rows)}
     assert sorted(set((ROOT / "docs").rglob("*.md")) - listed) == []
+
+
+def test_the_errors_that_the_api_lists_are_those_that_seqshard_offers():
+    listed = re.findall(r"^\| `(\w+Error)`", prose(ROOT / "docs/api.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(name for name in seqshard.__all__ if name.endswith("Error"))

@@ -65,7 +65,7 @@ class PartReader:
             pieces = enumerate(self._tags.split(content))
             content = [{"type": one} if at % 2 else {"type": "text", "text": one} for at, one in pieces if one]
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-            raise SampleError(f'message {number} needs a "content" that is text, or a list of parts')
+            raise SampleError(f'message {number} needs a "content" or "value" that is text, or a list of parts')
         parts = [self._part(present_fields(part, _PART_KEYS), role, f"message {number}") for part in content]
         return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
 

@@ -81,6 +81,10 @@ def test_every_layout_and_way_of_saving_gives_the_same_rows_whatever_the_name(sa
             assert read(save(saved(TEXTS[layout]), name)) == ROWS
 
 
+def test_a_row_that_repeats_a_header_of_one_column_is_passed_over(save):
+    assert read(save("text\nOne\ntext\nTwo\nText\n", "a.csv")) == [{"text": one} for one in ("One", "Two", "Text")]
+
+
 def test_parquet_and_arrow_are_told_by_content_and_damage_is_named(save):
     rows = pa.Table.from_pylist(ROWS)
     pq.write_table(rows, path := save("", "a.csv"))

@@ -83,6 +83,8 @@ class Fuzzer:
         def check(fields, rows):
             if suffix == "csv" and not any(str(one).strip() for one in records[at].values() if one is not None):
                 return  # a blank line
+            if suffix == "csv" and all(key == value for key, value in records[at].items()):
+                return  # the header again, as in files that were joined
             assert len(fields) == len(records), f"{len(fields)} records of {records!r:.300}"
             if suffix.startswith("json"):
                 assert json.dumps(fields) == json.dumps(records)
