@@ -106,6 +106,14 @@ def auto_class_of(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
+def switches_of(layer: nn.Module) -> tuple[Any, ...]:
+    """Each module's class, and the settings that may choose its path. Layers that run alike have equal ones."""
+    return tuple(
+        (name, type(module), *(pair for pair in vars(module).items() if isinstance(pair[1], bool | str | None)))
+        for name, module in layer.named_modules()
+    )
+
+
 def freeze_unreached(model: PreTrainedModel) -> None:
     """Leave trainable only what a loss reaches. DDP would wait for the rest, such as a tower that text passes by."""
     family = registered_family(model)

@@ -15,7 +15,7 @@ from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.apply import parallelize
-from seqshard.patches.inspection import family_of, head_of
+from seqshard.patches.inspection import family_of, head_of, switches_of
 from seqshard.patches.splitting import Split
 from seqshard.patches.state import patch_of
 from seqshard.plan.settings import PlanError
@@ -163,10 +163,6 @@ def _first_of_kind(layers: nn.ModuleList, config: Any) -> list[int]:
     firsts: dict[Any, int] = {}
     kinds = [0]
     for index, layer in list(enumerate(layers))[1:]:
-        switches = [
-            (type(module), *(pair for pair in vars(module).items() if isinstance(pair[1], bool | str | None)))
-            for module in layer.modules()
-        ]
         shapes = [(name, one.shape, one.requires_grad) for name, one in layer.named_parameters()]
-        kinds.append(firsts.setdefault((*types[index : index + 1], *switches, *shapes), index))
+        kinds.append(firsts.setdefault((*types[index : index + 1], *switches_of(layer), *shapes), index))
     return kinds

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqshard.patches.inspection import auto_class_of
+from seqshard.patches.inspection import auto_class_of, switches_of
 from seqshard.verification.narrowing import Settings, narrowed
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
@@ -54,16 +54,12 @@ def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any
     by_layer = [value for value in text.values() if isinstance(value, list) and len(value) == text[key]]
     return [
         (
-            [(name, type(module), _switches(module)) for name, module in layer.named_modules()],
+            switches_of(layer),
             [weight.shape for weight in layer.parameters()],
             [bool(values[index]) if isinstance(values[index], float) else values[index] for values in by_layer],
         )
         for index, layer in enumerate(layers)
     ]
-
-
-def _switches(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, bool | str | None)}
 
 
 def _keep_first_layers(text: Settings, key: str, count: int) -> None:
