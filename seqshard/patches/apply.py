@@ -15,7 +15,7 @@ from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checkpointing import drop_host_memory
 from seqshard.patches.classifier import classifier_forward
 from seqshard.patches.family import Family
-from seqshard.patches.inspection import family_of, is_attention, is_classifier
+from seqshard.patches.inspection import family_of, is_attention, is_classifier, weights_without_gradient
 from seqshard.patches.levers import Levers
 from seqshard.patches.liger import drop_liger_forward
 from seqshard.patches.placement import (
@@ -168,11 +168,10 @@ def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: 
 
 
 def _freeze_unreached(inner: PreTrainedModel, patch: Patch) -> None:
-    for prefix, module in inner.named_modules():
-        for name, weight in module.named_parameters(prefix) if patch.family.takes_no_gradient(module) else ():
-            if weight.requires_grad:
-                weight.requires_grad_(False)
-                patch.frozen.add(name)
+    for name, weight in weights_without_gradient(inner, patch.family).items():
+        if weight.requires_grad:
+            weight.requires_grad_(False)
+            patch.frozen.add(name)
 
 
 def unparallelize(model: Model) -> Model:

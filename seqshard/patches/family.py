@@ -22,6 +22,8 @@ class Family:
 
     A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
     """
+    routing_biases: tuple[str, ...] = ()
+    """Names of weights that only choose experts. `from_pretrained` thaws them, so they are frozen again."""
     multimodal_positions = False
     """Whether `position_ids` may have three axes for each token."""
     before_layers: tuple[str, ...] = ()

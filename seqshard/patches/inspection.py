@@ -114,15 +114,25 @@ def switches_of(layer: nn.Module) -> tuple[Any, ...]:
     )
 
 
+def weights_without_gradient(model: PreTrainedModel, family: Family) -> dict[str, nn.Parameter]:
+    """Those that a forward uses, but that the stock loss never reaches."""
+    whole = {weight for module in filter(family.takes_no_gradient, model.modules()) for weight in module.parameters()}
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight in whole or name.rpartition(".")[2] in family.routing_biases
+    }
+
+
 def freeze_unreached(model: PreTrainedModel) -> None:
-    """Leave trainable only what a loss reaches. DDP would wait for the rest, such as a tower that text passes by."""
+    """Freeze what no loss reaches, such as a tower that text passes by. DDP would wait for its gradient."""
     family = registered_family(model)
-    if not isinstance(family, VisionFamily):
-        model.requires_grad_(False)
-        for module in (family.decoder(model), head_of(model)):
-            module.requires_grad_(True)
-    for module in filter(family.takes_no_gradient, model.modules()):
-        module.requires_grad_(False)
+    unreached = set(weights_without_gradient(model, family).values())
+    # Without a head, `parallelize` will refuse the model.
+    if not isinstance(family, VisionFamily) and (head := head_of(model)) is not None:
+        unreached |= set(model.parameters()) - {*family.decoder(model).parameters(), *head.parameters()}
+    for weight in unreached:
+        weight.requires_grad_(False)
 
 
 def check_modules(model: PreTrainedModel, family: Family) -> None:

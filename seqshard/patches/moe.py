@@ -14,6 +14,7 @@ from seqshard.patches.family import Family, register
 )
 class MoE(Family):
     router = "Router"
+    routing_biases = ("e_score_correction_bias", "expert_bias")
     token_wise = ("Ernie4_5_MoeStatics",)
 
 

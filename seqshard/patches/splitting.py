@@ -146,7 +146,8 @@ class Split:
     def apply(self) -> Stage:
         model, family, config = self._model, self._family, self._decoder.config
         routers = [next(filter(family.is_router, layer.modules()), None) for layer in self._layers]
-        experts = next((len(next(router.parameters())) for router in routers if router is not None), 0)
+        # A router's matrix has a row for each expert.
+        experts = next((len(one) for router in routers if router for one in router.parameters() if one.ndim == 2), 0)
         adapters = frozenset(getattr(model, "peft_config", ()))
         stage = Stage(
             self.ranges, self._mesh.pp_rank, self.tied, [one is not None for one in routers], experts, adapters

@@ -3,6 +3,7 @@
 A mixture's router runs on the whole shard, so its logits and the balance loss are untouched. Its experts are tiled.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -16,12 +17,14 @@ from seqshard.patches.placement import forward_attribute
 from seqshard.patches.state import patch_of
 from seqshard.patches.tiles import Tiling, run_in_tiles
 
-_FEED_FORWARD, _NORM = ("MLP", "Experts"), "Norm"
+_FEED_FORWARD = ("MLP", "Experts")
+_NORM = re.compile("Norm(?![a-z])")  # but not a NormedEmbedding
 
 
 def check_tiling(decoder: nn.Module, family: Family) -> None:
-    for layer in decoder.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and all(_is_norm(one) for one, _ in _chosen(layer, family)):
+    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers or [decoder]:
+        if all(_is_norm(one) for one, _ in _chosen(layer, family)):
             raise UnsupportedModelError(
                 f"{type(layer).__name__} has no MLP module, whose forward could be run on tiles. Leave tile_tokens out."
             )
@@ -76,7 +79,7 @@ def _class_name(module: Any) -> str:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    return _NORM in _class_name(module)
+    return _NORM.search(_class_name(module)) is not None
 
 
 class _Tiled:

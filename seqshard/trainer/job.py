@@ -61,6 +61,7 @@ class FineTuning:
         with together(RecipeError):
             decoder = registered_family(model).decoder(model)
             self.inputs.check_tokens(config.get_text_config().vocab_size, position_limit(decoder))
+            self._check_checkpointing(model)
             self._freeze(model)
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
@@ -112,6 +113,13 @@ class FineTuning:
             )
         config.num_labels = 1
         return AutoModelForSequenceClassification
+
+    def _check_checkpointing(self, model: PreTrainedModel) -> None:
+        if self.recipe.model.activation_checkpointing and not model.supports_gradient_checkpointing:
+            raise RecipeError(
+                f"transformers cannot checkpoint the layers of a {type(model).__name__}. "
+                "Set model.activation_checkpointing: false."
+            )
 
     def _freeze(self, model: PreTrainedModel) -> None:
         family = registered_family(model)

@@ -5,11 +5,13 @@ from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
 from seqshard.parallel.layout import Layout
 from seqshard.patches import checkpointed, tiling
 from seqshard.patches.host_memory import Parked
+from seqshard.trainer.job import FineTuning
 from seqshard.trainer.recipe import RecipeError
 from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launcher
@@ -128,3 +130,13 @@ def test_a_recipe_tells_a_switch_from_a_share(tmp_path, text, value):
 def test_a_recipe_refuses_a_key_that_cannot_work(tmp_path, key, message):
     with pytest.raises(RecipeError, match=message):
         recipe_in(tmp_path, "smollm2-135m", "model.activation_checkpointing=false", f"model.{key}")
+
+
+@pytest.mark.slow
+def test_a_recipe_refuses_checkpointing_where_transformers_has_none(tmp_path):
+    save_tiny(tmp_path, "llama")  # for its tokenizer
+    config = AutoConfig.for_model("ctrl", vocab_size=512, n_embd=32, dff=32, n_layer=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    recipe = recipe_in(tmp_path, "smollm2-135m", "sp=1", "model.activation_checkpointing=true")
+    with pytest.raises(RecipeError, match=r"Set model\.activation_checkpointing: false"):
+        FineTuning(recipe, seqshard.init_mesh())

@@ -17,7 +17,7 @@ from tests.rollout.common import assert_stock_log_probs, roll_on_ranks
 from tests.support.batches import Document, collate, to_device
 from tests.support.levers import with_levers
 from tests.support.models import CORE_TYPES
-from tests.support.reference import assert_same_gradients, gradients_of, reference_step
+from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
 from tests.support.stages import staged_trainer
 from tests.support.steps import assert_close, assert_same_step, averaged_gradients
 
@@ -29,8 +29,12 @@ BATCH = collate(DOCUMENTS)[0]
 NAMES = [name for name in MODEL_TYPES if name in FAMILIES and name not in CORE_TYPES]
 NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
 SAMPLE = ["gemma4_text, shared keys", "gemma4_text, experts", "glm4_moe", "llava"]
-NO_STAGES = {"gemma4", "gemma4_text", "gemma4_text, shared keys"}
-NO_TILES = set()
+NO_STAGES = {
+    *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
+    *("llava_onevision", "longcat_flash", "unlimited_ocr"),
+}
+NO_TILES = {"biogpt", "ctrl"}
+NO_CHECKPOINTING = NO_CLASSIFIER = {"ctrl"}
 
 
 @cache
@@ -43,7 +47,7 @@ def config_of(name):
 def widened(model):
     """In fp32, rounding alone takes a few of these models' gradients beyond the limit."""
     model.double().set_experts_implementation("eager")
-    freeze_unreached(model)
+    freeze_unreached(model.requires_grad_(True))  # as from_pretrained leaves it
     return model.train()
 
 
@@ -58,6 +62,15 @@ def or_refusal(mesh, function, *arguments):
         return str(error)
 
 
+@pytest.mark.sample(name=[*SAMPLE, "afmoe"])
+@pytest.mark.parametrize("name", NAMES)
+def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
+    model = model_of(name)
+    frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
+    mean_loss(model.requires_grad_(True), DOCUMENTS).backward()
+    assert frozen == {key for key, weight in model.named_parameters() if weight.grad is None}
+
+
 def step_with_levers(mesh, model, tile_tokens):
     model = model.to(mesh.device)
     model = with_levers(model, mesh, tile_tokens=tile_tokens, offload_activations=True, keep_attention=True)
@@ -65,13 +78,15 @@ def step_with_levers(mesh, model, tile_tokens):
     return loss.item(), averaged_gradients(model)
 
 
-@pytest.mark.sample(name=SAMPLE)
+@pytest.mark.sample(name=[*SAMPLE, "ctrl", "muse_glimmer"])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
     step = ranks(sp=2).run(or_refusal, step_with_levers, model, 5)[0]
     if name in NO_TILES:
         assert "Leave tile_tokens out" in step
+        if name in NO_CHECKPOINTING:
+            return
         step = ranks(sp=2).run(step_with_levers, model, None)[0]
     assert not isinstance(step, str), step
     assert_same_step(step, reference_step(model, DOCUMENTS))
@@ -79,7 +94,8 @@ def test_the_memory_options_are_exact(ranks, name):
 
 class Gradients(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **others):
-        self.held = {name: one.grad.cpu().clone() for name, one in model.named_parameters() if one.requires_grad}
+        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        self.held = {name: one.cpu().clone() for name, one in gradients.items() if one is not None}
 
 
 def step_in_stages(mesh, model, folder):
@@ -97,9 +113,7 @@ def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
         assert "pp=1" in first and first == last
         return
     assert not isinstance(first, str), first
-    expected = reference_step(model, DOCUMENTS)
-    # The last stage has a tied weight under another name.
-    assert_same_step((last[0], {key: one for key, one in (first[1] | last[1]).items() if key in expected[1]}), expected)
+    assert_same_step((last[0], first[1] | last[1]), reference_step(model, DOCUMENTS))
 
 
 @pytest.mark.sample(name=SAMPLE)
@@ -125,6 +139,8 @@ def test_whole_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name)
     if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         classifier = AutoModelForSequenceClassification.from_config(copy.deepcopy(config), attn_implementation="eager")
         models.append(widened(randomise(classifier)))
+    if name in NO_CLASSIFIER:
+        assert "is not a decoder with" in ranks(sp=2).run(or_refusal, logits_and_gradients, models.pop())[0]
     for model in models:
         logits, gradients = ranks(sp=2).run(logits_and_gradients, model)[0]
         alone = [model(input_ids=one.ids[None], use_cache=False).logits for one in DOCUMENTS]
