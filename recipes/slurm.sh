@@ -21,6 +21,11 @@ ranks_per_node=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:?This job has no GPU. Ask 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # How long a launcher leaves its ranks between SIGTERM and SIGKILL. Keep it under the 600 seconds of --signal.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}
+# Whatever the recipe says, a job that was queued again goes on from its checkpoint.
+((${SLURM_RESTART_COUNT:-0} == 0)) || set -- "$@" resume=true
+# It gets the line that a run prints once its model is saved. Such a run must not start again.
+finished=$(mktemp)
+trap 'rm -f "$finished"' EXIT
 
 # Through scancel, because srun answers a SIGTERM of its own by killing the tasks.
 out_of_time=false
@@ -33,7 +38,8 @@ srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM
   --num_processes $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
   --main_process_ip "${hosts%%$'\n'*}" \
   --main_process_port "${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
-  -m seqshard train "$@" &
+  --deepspeed_multinode_launcher standard \
+  -m seqshard train "$@" > >(sed -u "/^Checkpoint: /w $finished") &
 step=$!
 
 # The trap cuts a wait short. The last wait only reads the status.
@@ -41,7 +47,7 @@ while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
 
-if $out_of_time && ((status != 0)); then
+if $out_of_time && ((status != 0)) && [[ ! -s $finished ]]; then
   echo "The time limit is near, so job $SLURM_JOB_ID is queued again, to go on from its last checkpoint."
   scontrol requeue "$SLURM_JOB_ID"
 fi

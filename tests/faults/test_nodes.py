@@ -75,6 +75,7 @@ SLURM = {
 ACCELERATE = """
     echo "$*" > "launched-$SLURM_NODEID"
     trap 'sleep 0.3; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > "saved-$SLURM_NODEID"; exit 143' TERM
+    cat said 2> /dev/null
     touch "ready-$SLURM_NODEID"
     while [ ! -s end ]; do sleep 0.05; done
     exit "$(cat end)"
@@ -104,21 +105,35 @@ def test_the_slurm_script_requeues_a_job_only_when_its_time_is_up(tmp_path, stat
         assert (tmp_path / f"launched-{node}").read_text().strip() == (
             f"launch --machine_rank {node} --config_file recipes/accelerate/nodes.yaml --num_machines 2 "
             "--num_processes 16 --main_process_ip 127.0.0.1 --main_process_port 20007 "
-            "-m seqshard train my recipe.yaml sp=8"
+            "--deepspeed_multinode_launcher standard -m seqshard train my recipe.yaml sp=8"
         )
     files = {path.name: path.read_text() for path in (*tmp_path.glob("saved-*"), *tmp_path.glob("asked"))}
     assert files == ({"saved-0": "540\n", "saved-1": "540\n", "asked": "requeue 7\n"} if status == 143 else {})
 
 
+def test_a_job_that_starts_again_resumes_and_is_not_requeued_once_its_model_is_saved(tmp_path):
+    (tmp_path / "said").write_text("Checkpoint: out\n")
+    programs = {**SLURM, "accelerate": ACCELERATE}
+    with submit(tmp_path, "a.yaml", "resume=false", programs=programs, SLURM_RESTART_COUNT=1) as run:
+        run.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        run.processes[0].send_signal(signal.SIGUSR1)
+        assert run.end(15) == [143], run.stderr
+    assert (tmp_path / "launched-0").read_text().endswith("a.yaml resume=false resume=true\n")
+    assert "Checkpoint: out" in run.stdout and not (tmp_path / "asked").exists()
+
+
 @pytest.mark.exhaustive
-def test_a_requeued_job_ends_as_an_unbroken_run(project):
+@pytest.mark.parametrize("config", [CONFIG, pytest.param(CONFIG.with_name("zero3.yaml"), marks=pytest.mark.extras)])
+def test_a_requeued_job_ends_as_an_unbroken_run(project, config):
     keys = "train.max_steps=40", "train.save_steps=0", "train.learning_rate=0.01"
-    options = {"ACCELERATE_CONFIG": CONFIG, "RANKS_PER_NODE": 1}
+    options = {"ACCELERATE_CONFIG": config, "RANKS_PER_NODE": 1}
     with submit(project, *KEYS, *keys, MASTER_PORT=free_port(), **options) as run:
         run.wait_until(lambda: "'loss'" in run.stdout or run.statuses != [None])
         run.processes[0].send_signal(signal.SIGUSR1)
         assert run.end(15) == [143], run.stderr
     assert (project / "asked").read_text() == "requeue 7\n"
-    with submit(project, *KEYS, *keys, MASTER_PORT=free_port(), **options) as run:
+    with submit(
+        project, *KEYS, *keys, "resume=false", MASTER_PORT=free_port(), SLURM_RESTART_COUNT=1, **options
+    ) as run:
         assert run.end() == [0] and "Resuming from" in run.stdout
     assert_as_on_one_machine(project, *keys)
