@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqshard.errors import BatchError, CheckpointError, RewardError, UnsupportedModelError
+from seqshard.errors import BatchError, CheckpointError, NonFiniteError, RankError, RewardError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from seqshard import loss, rollout
@@ -26,7 +26,9 @@ __all__ = [
     "Family",
     "GRPOTrainer",
     "Mesh",
+    "NonFiniteError",
     "PPOTrainer",
+    "RankError",
     "RewardError",
     "RewardTrainer",
     "Trainer",

@@ -9,10 +9,10 @@ import typer
 from seqshard.cli.imports import quick_imports
 from seqshard.cli.train import report
 from seqshard.errors import UnsupportedModelError
-from seqshard.plan.settings import KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
+from seqshard.plan.settings import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
 from seqshard.plan.writing import check_target, how_to_launch, write_recipe
 from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.trainer.recipe_files import is_recipe, load_recipe
 
 DOES_NOT_FIT = 1
 
@@ -29,7 +29,7 @@ def plan(
     ] = None,
     gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
     gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
-    gpus_per_node: Annotated[int, typer.Option(help="Those that share a host and its fast links.")] = 8,
+    gpus_per_node: Annotated[int, typer.Option(help="Those that share a host and its fast links.")] = GPUS_PER_NODE,
     host_memory: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="What a node can offload to. By default, as much as its GPUs have."),
@@ -69,7 +69,7 @@ def plan(
 
 
 def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, write: Path | None) -> Recipe:
-    if model.lower().endswith((".yaml", ".yml")):
+    if is_recipe(model):
         return load_recipe(Path(model), keys)
     if as_written:
         raise PlanError(f"--as-written keeps a recipe's settings, but {model!r} is no .yaml file. Leave it out.")

@@ -46,7 +46,8 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
                 recipe = load_recipe(path, overrides)
                 recipe.check_world_size(size)
             # The plan would keep any of its own choices that it is given.
-            keys = [key for key in overrides if key.partition("=")[0].lower() not in (*KEYS.values(), "layer_ranges")]
+            its_own = *KEYS.values(), "layer_ranges", "data.max_length"
+            keys = [key for key in overrides if key.partition("=")[0].lower() not in its_own]
             watch.plan = partial(plan_command, world.device, str(path), recipe.data.max_length, *keys)
             FineTuning(recipe, init_mesh(sp=recipe.sp, pp=recipe.pp)).run()
             dist.barrier()

@@ -13,6 +13,7 @@ from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
+from seqshard.patches.inspection import output_vocabulary
 from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.placement import entry_device
 from seqshard.patches.routing import wants_balance
@@ -99,7 +100,7 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple
     ids = {name: documents.real(arguments[name]).long() for name in (*_IDS, *LABELS) if name in arguments}
     for name in _IDS:
         if name in ids:
-            _check_vocabulary(name, ids[name], documents.slots, documents.shape, module)
+            _check_vocabulary(name, ids[name], documents.slots, documents.shape, _input_vocabulary(module))
     _check_labels(arguments, ids, documents, module)
     roll.balanced = wants_balance(module, arguments)
     if roll.mesh.sp_size > 1 or roll.mesh.pp_size > 1:
@@ -188,15 +189,22 @@ def _check_ids(name: str, ids: Any, tokens: Tensor) -> None:
 
 
 def _check_labels(arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, module: Any) -> None:
-    """Only those that become targets."""
-    if (name := "shift_labels" if "shift_labels" in ids else "labels") in ids:
-        counts = has_target(documents, *map(arguments.get, LABELS)).roll(int(name == "labels"))
-        _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, module)
+    """Only those that become targets. Without labels, the ids are."""
+    given = [name for name in ("shift_labels", "labels") if name in ids]
+    if not given and not ("input_ids" in ids and Request.of(arguments).fused):
+        return
+    name, size = next(iter(given), "input_ids"), output_vocabulary(module.config)
+    labels = arguments.get("labels", arguments.get("input_ids"))
+    counts = has_target(documents, labels, arguments.get("shift_labels")).roll(int(name != "shift_labels"))
+    _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, size)
 
 
-def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, ...], module: Any) -> None:
+def _input_vocabulary(module: Any) -> int:
+    return module.config.get_text_config().vocab_size
+
+
+def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, ...], size: int) -> None:
     """`ids` are on the host, from these `slots` of the flattened batch."""
-    size = module.config.get_text_config().vocab_size
     if len(outside := ((ids < 0) | (ids >= size)).nonzero()):
         row, place = divmod(int(slots[outside[0]]), shape[1])
         raise BatchError(
@@ -207,7 +215,8 @@ def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, .
 
 def check_stock_ids(module: nn.Module, ids: Tensor) -> None:
     """Before the stock forward, which also embeds padding."""
-    _check_vocabulary("input_ids", ids.cpu().flatten().long(), torch.arange(ids.numel()), ids.shape, module)
+    slots = torch.arange(ids.numel())
+    _check_vocabulary("input_ids", ids.cpu().flatten().long(), slots, ids.shape, _input_vocabulary(module))
 
 
 def _check_positions(documents: Documents, limit: int | None) -> None:

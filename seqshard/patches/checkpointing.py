@@ -3,7 +3,7 @@
 Nothing stays on the model, so it does not matter when or by whom checkpointing was turned on.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import unwrap
@@ -52,6 +52,19 @@ def checkpointed_layers(root: Any, modules: Mapping[str, nn.Module]) -> list[nn.
     if patch.levers.keep_attention and any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
         raise UnsupportedModelError(REENTRANT)
     return layers
+
+
+def check_shared_keys(root: Any, modules: Iterable[nn.Module]) -> None:
+    """A reentrant checkpoint's forward builds no graph, so keys that leave it sideways would lose their gradient."""
+    family = patch_of(root).family
+    if not torch.is_grad_enabled() or not family.layers_share_keys(root.config.get_text_config()):
+        return
+    layers = (one for one in modules if isinstance(one, GradientCheckpointingLayer) and one.training)
+    if any(layer.gradient_checkpointing and _is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
+        raise UnsupportedModelError(
+            "This model's last layers use the keys and values of earlier ones, whose gradient reentrant checkpointing "
+            'loses. Call model.gradient_checkpointing_enable({"use_reentrant": False}).'
+        )
 
 
 def _is_reentrant(function: Any) -> bool:

@@ -70,6 +70,14 @@ class Family:
         """How many layers read something, beside their state, that only the first stage has."""
         return 0
 
+    def objection(self, config: Any) -> str | None:
+        """Why a decoder with this `config` would not be exact, and the remedy, if it would not."""
+        return None
+
+    def layers_share_keys(self, config: Any) -> bool:
+        """Whether a layer uses an earlier one's keys and values, from the decoder's `config`."""
+        return False
+
     def split_obstacle(self, config: Any) -> str | None:
         """Why the layers cannot be split into stages, from the decoder's `config`, if they cannot."""
         return None

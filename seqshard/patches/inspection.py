@@ -46,7 +46,7 @@ _EXPERT_PARALLEL_PACKAGES = ("deepspeed.moe", "deepspeed.module_inject.auto_ep")
 def family_of(model: PreTrainedModel) -> Family:
     """The model's family, once the model is known to be exact under it."""
     model_type = model.config.model_type
-    family = FAMILIES.get(model_type, Family)()
+    family = registered_family(model)
     decoder = family.decoder(model)
     if model_type not in FAMILIES and not _is_bare_decoder(decoder) and not model.config.is_encoder_decoder:
         raise _unregistered(model)  # transformers guessed its decoder wrong, so no module of that is to blame
@@ -77,7 +77,7 @@ def _check_borrowed_decoder(decoder: Any, model: PreTrainedModel, family: Family
     model_type = decoder.config.model_type
     if (inner := FAMILIES.get(model_type) or FAMILIES.get(model_type.removesuffix("_text"))) is None:
         raise _unregistered(decoder)
-    for member in ("mask_window", "split_obstacle"):  # what no module of the decoder shows
+    for member in ("mask_window", "objection", "split_obstacle"):  # what no module of the decoder shows
         if getattr(inner, member) not in (getattr(Family, member), getattr(type(family), member)):
             raise UnsupportedModelError(
                 f"{type(model).__name__} holds a {type(decoder).__name__}, and its family lacks what {inner.__name__} "
@@ -98,6 +98,21 @@ def is_saved_classifier(config: PreTrainedConfig) -> bool:
 
 def head_of(model: PreTrainedModel) -> nn.Module:
     return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
+def output_vocabulary(config: PreTrainedConfig) -> int:
+    """The tokens that can be a target. Apertus 1.5 predicts fewer than it reads."""
+    text = config.get_text_config()
+    return getattr(text, "output_vocab_size", None) or text.vocab_size
+
+
+def is_quantised(config: PreTrainedConfig) -> bool:
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
+def is_remote(instance: object) -> bool:
+    """Whether its class came with a model, and not with transformers."""
+    return type(instance).__module__.startswith("transformers_modules.")
 
 
 def auto_class_of(config: PreTrainedConfig) -> Any:
@@ -159,7 +174,15 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "model.loss_function was replaced, but the fused head builds no logits to give it. "
             "Build your loss from output_log_probs=True."
         )
+    rows = getattr(head_of(model), "out_features", None)
+    if not is_classifier(model) and rows is not None and rows < output_vocabulary(model.config):
+        raise UnsupportedModelError(
+            f"The head predicts {rows} tokens, but the config's vocabulary has {output_vocabulary(model.config)}, so a "
+            "target could lie beyond it. Change the vocabulary with resize_token_embeddings."
+        )
 
+    if objection := family.objection(decoder.config):
+        raise UnsupportedModelError(objection)
     if getattr(decoder.config, "layerdrop", 0):
         raise UnsupportedModelError(
             "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."

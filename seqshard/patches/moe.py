@@ -8,10 +8,7 @@ from seqshard.patches.dense import Cohere, Granite, SoftCapped
 from seqshard.patches.family import Family, register
 
 
-@register(
-    *("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "olmoe"),
-    "qwen3_moe",
-)
+@register("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "qwen3_moe")
 class MoE(Family):
     router = "Router"
     routing_biases = ("e_score_correction_bias", "expert_bias")
@@ -28,6 +25,14 @@ class UnbalancedMoE(MoE):
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         return 0.0
+
+
+@register("olmoe")
+class OLMoE(MoE):
+    def objection(self, config: Any) -> str | None:
+        if getattr(config, "sliding_window", None):
+            return "OLMoE applies config.sliding_window with flash attention only, and has no window. Set it to None."
+        return None
 
 
 @register("qwen2_moe")

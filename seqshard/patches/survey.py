@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from seqshard.parallel.randomness import rank_randomness
-from seqshard.patches.checkpointing import checkpointed_layers, levered_checkpoints
+from seqshard.patches.checkpointing import check_shared_keys, checkpointed_layers, levered_checkpoints
 from seqshard.patches.inspection import check_still_patched
 from seqshard.patches.placement import devices_of, is_hooked, select_devices
 from seqshard.patches.state import patch_of
@@ -36,6 +36,7 @@ class Survey:
     def prepare(self) -> None:
         """Raises if the model has been changed so that it would not be exact, or so that a lever would do nothing."""
         check_still_patched(self._root, self._modules)
+        check_shared_keys(self._root, self._modules.values())
         self._checkpointed = checkpointed_layers(self._root, self._modules)
         renew_tiles(self._root, self._modules.values())
 

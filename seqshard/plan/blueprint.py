@@ -112,8 +112,8 @@ class Blueprint:
 
     def companions(self, stage: Stage) -> Weights:
         """The frozen models that the method holds beside the trained one."""
-        recipe, reference = self.recipe, Weights()
-        if recipe.lora.rank is None and (recipe.method == "dpo" or recipe.rl.kl_coefficient):
+        reference = Weights()
+        if self.recipe.needs_reference_model:
             for weight, count in stage.weights.items():
                 reference[weight._replace(is_trained=False)] += count
         return reference + self.reward_models

@@ -57,7 +57,7 @@ class Ledger(TorchDispatchMode):
             self.before_next = None
             call()
         kwargs = kwargs or {}
-        if not types and not _makes_states(function, args, kwargs):
+        if not types and not _makes_states(args, kwargs):
             return function(*args, **kwargs)
         result = _Call(function, self)(args, kwargs)
         if function in _PRODUCTS or function is aten._grouped_mm.default:
@@ -73,7 +73,7 @@ class Ledger(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-def _makes_states(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _makes_states(args: Any, kwargs: dict[str, Any]) -> bool:
     """As `torch.zeros(tokens, width)` does. Indices and scalars keep their values."""
     is_factory = "device" in kwargs and bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1
     return is_factory and (kwargs.get("dtype") or torch.float32).is_floating_point

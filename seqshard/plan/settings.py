@@ -9,6 +9,7 @@ from seqshard.trainer.recipe import Recipe
 
 # Of two that cost the same, the earlier wins.
 SHARDINGS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
+GPUS_PER_NODE = 8
 MOST_GPUS, MOST_TOKENS = 1024, 2**24
 GB = 10**9
 KEYS = {
@@ -42,7 +43,12 @@ class Cluster:
 
     @classmethod
     def of(
-        cls, gpus: int, gpu_memory: str, gpus_per_node: int = 8, host: str | None = None, reserve: str | None = None
+        cls,
+        gpus: int,
+        gpu_memory: str,
+        gpus_per_node: int = GPUS_PER_NODE,
+        host: str | None = None,
+        reserve: str | None = None,
     ) -> "Cluster":
         """From the command's options."""
         if not 1 <= gpus <= MOST_GPUS:

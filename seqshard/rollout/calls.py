@@ -8,6 +8,7 @@ from torch import nn
 
 from seqshard.errors import BatchError
 from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.inspection import output_vocabulary
 from seqshard.rollout.admission import admit, gather_from_group, read_handoffs
 from seqshard.rollout.counters import Counters
 from seqshard.rollout.decoding import Row, Sample
@@ -116,8 +117,9 @@ def _special_tokens(runner: Runner, stop: Any, suppress: Any) -> tuple[frozenset
         stops = [] if ends is None else [ends] if isinstance(ends, int) else ends
     else:
         stops = token_ids("stop_tokens", stop, runner.vocabulary)
-    suppressed = set(token_ids("suppress_tokens", suppress, runner.vocabulary))
-    if len(suppressed) == runner.vocabulary:
+    predicted = output_vocabulary(runner.model.config)
+    suppressed = set(token_ids("suppress_tokens", suppress, predicted))
+    if len(suppressed) == predicted:
         raise BatchError("suppress_tokens holds the whole vocabulary, so nothing could be sampled. Leave a token out.")
     return frozenset(sorted(stops)), tuple(sorted(suppressed))
 

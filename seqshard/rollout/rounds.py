@@ -51,7 +51,7 @@ def run_round(
             states[prompt] = extend(runner, prompt, *handed[prompt])
         for start in range(0, len(rows), max_batch_size):
             batch = rows[start : start + max_batch_size]
-            memory = _memory(runner, batch, states)
+            memory = _memory(batch, states)
             if start + max_batch_size >= len(rows):
                 states.clear()  # so that the memory alone holds them, and can free them
             decode(runner, batch, memory, sampling, counters)
@@ -60,7 +60,7 @@ def run_round(
     return rows
 
 
-def _memory(runner: Runner, rows: list[Row], states: dict[Prompt, State]) -> DecodingMemory:
+def _memory(rows: list[Row], states: dict[Prompt, State]) -> DecodingMemory:
     numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
     return DecodingMemory(
         states=[states.get(prompt, []) for prompt in numbers],

@@ -52,7 +52,7 @@ class Companions:
         if recipe.is_online:
             tokenizers = [tokenizer for _, _, tokenizer in self._judges]
             options["rewards"] = [*self._functions, *zip(self.models, tokenizers, strict=True)]
-        if recipe.lora.rank is None and (recipe.method == "dpo" or recipe.rl.kl_coefficient):
+        if recipe.needs_reference_model:
             set_seed(recipe.train.seed)  # as for the trained model, in case the checkpoint lacks a weight
             options["reference_model"] = load_model(auto_class, recipe, config, args)
             self.models.append(options["reference_model"])

@@ -12,7 +12,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import parallelize
 from seqshard.patches.family import FAMILIES, registered_family
-from seqshard.patches.inspection import auto_class_of, freeze_unreached, is_saved_classifier
+from seqshard.patches.inspection import auto_class_of, freeze_unreached, is_quantised, is_saved_classifier
 from seqshard.patches.positions import position_limit
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
@@ -32,8 +32,6 @@ from seqshard.trainer.output import MERGED, OutputFolder
 from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.recipe_trainer import recipe_trainer, training_arguments
 from seqshard.trainer.sharding.launch import wants_fsdp
-
-_PARALLELIZE_KEYS = {"loss_backend", "tile_tokens", "offload_activations", "keep_attention"}
 
 
 class FineTuning:
@@ -66,7 +64,7 @@ class FineTuning:
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
             self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
-            settings = recipe.model.model_dump(include=_PARALLELIZE_KEYS)
+            settings = recipe.model.parallelize_options()
             try:
                 # After the adapter, which must know of all layers.
                 parallelize(self.model, mesh, layer_ranges=recipe.layer_ranges, **settings)
@@ -84,7 +82,7 @@ class FineTuning:
         except ValueError as error:
             raise RecipeError(f"model.loss_backend: {error}") from None
         config = load_pretrained(AutoConfig, recipe)
-        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        if is_quantised(config):
             raise RecipeError(
                 f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
                 "unquantised form, or load it with dequantize=True in its quantization config and save that."
@@ -154,12 +152,12 @@ class FineTuning:
             # First, so that a failure in what follows loses no training.
             trainer.save_model()
             self._on_first_rank(self._output.finish, trainer.save_state)
-            self._say(f"Checkpoint: {self._output.path.resolve()}")
+            self._say(f"Checkpoint: {self._output.path.resolve()}")  # recipes/slurm.sh reads this line
+            if self.recipe.lora.merge:  # a finished run is not started again
+                self._on_first_rank(self._merge)
         if evaluates:
             self._evaluate()
             self._on_first_rank(trainer.save_state)
-        if self.recipe.lora.merge:
-            self._on_first_rank(self._merge)
 
     def _on_first_rank(self, *jobs: Callable[[], None]) -> None:
         with together(CheckpointError), folders.writing(self._output.path):

@@ -19,7 +19,7 @@ from seqshard.data.digests import files_digest
 from seqshard.errors import first_line
 from seqshard.parallel.mesh import init_mesh
 from seqshard.patches.family import registered_family
-from seqshard.patches.inspection import head_of, is_classifier, is_saved_classifier
+from seqshard.patches.inspection import head_of, is_classifier, is_remote, is_saved_classifier
 from seqshard.patches.stage_loading import load_stage
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
@@ -53,7 +53,7 @@ def load_model(
 def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
     """transformers gives a weight that it does not find new values, and only warns. A score head is meant to be new."""
     model, report = load_pretrained(auto_class, recipe, reward_model, output_loading_info=True, **options)
-    if type(model).__module__.startswith("transformers_modules.") and model.config.model_type in CONFIG_MAPPING_NAMES:
+    if is_remote(model) and model.config.model_type in CONFIG_MAPPING_NAMES:
         raise RecipeError(
             f"{reward_model or recipe.model.name} brings its own {type(model).__name__}, but the family for "
             f"{model.config.model_type!r} is known to be exact only for transformers' class. Set "

@@ -45,6 +45,9 @@ class ModelSection(Section):
     liger_layers: bool = False
     compile_layers: bool = False
 
+    def parallelize_options(self) -> dict[str, Any]:
+        return self.model_dump(include={"loss_backend", "tile_tokens", "offload_activations", "keep_attention"})
+
 
 class DataSection(Section):
     train: DataNames
@@ -135,6 +138,11 @@ class Recipe(Section):
     grpo: GRPOSettings = GRPOSettings()
     ppo: PPOSettings = PPOSettings()
     train: TrainSection = TrainSection()
+
+    @property
+    def needs_reference_model(self) -> bool:
+        """With LoRA, the model without its adapter serves."""
+        return self.lora.rank is None and (self.method == "dpo" or bool(self.rl.kl_coefficient))
 
     @property
     def is_online(self) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
 from seqshard.wording import one_line
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
+
+
+def is_recipe(name: str | os.PathLike[str]) -> bool:
+    """For a command that takes either a model or a recipe."""
+    return Path(name).suffix.lower() in (".yaml", ".yml")
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:

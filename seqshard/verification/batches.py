@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
+from seqshard.patches.inspection import output_vocabulary
 from seqshard.patches.media import values_in_patch
 
 NO_LABEL = -100
@@ -41,7 +42,7 @@ def cases(config: PreTrainedConfig, sp: int, length: int, with_images: bool) -> 
     packed = [writer.text(3), writer.text(1), writer.text(length - 9, prompt=2), writer.text(5)]
     yield Case("packed", _packed(packed), packed)
     # Documents that end on a shard's edge, and one token to either side of it.
-    edges = [writer.text(size) for size in (shard - 1, 1, 1, shard * sp - shard - 1 or shard)]
+    edges = [writer.text(size) for size in (shard - 1, 1, 1, max(shard * (sp - 1) - 1, 2))]
     yield Case("packed at an edge", _packed(edges), edges)
     padded = [writer.text(length // 2 + 1, prompt=3), writer.text(length // 4), writer.text(length // 8)]
     yield Case("padded", _padded(padded), padded)
@@ -62,7 +63,7 @@ class _Writer:
         text = config.get_text_config()
         named = (value for part in (config, text) for key, value in vars(part).items() if "token_i" in key)
         special = {token for value in named for token in (value if isinstance(value, list) else [value])}
-        self._plain = torch.tensor([token for token in range(text.vocab_size) if token not in special])
+        self._plain = torch.tensor([token for token in range(output_vocabulary(config)) if token not in special])
 
     def text(self, length: int, prompt: int = 0) -> Inputs:
         ids = self._plain[torch.randint(len(self._plain), (1, length), generator=self._generator)]

@@ -1,10 +1,12 @@
 """Run one check on the ranks of a mesh."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,9 +19,10 @@ from seqshard.patches.apply import transformers_model
 from seqshard.patches.state import patch_of
 from seqshard.patches.vision import VisionFamily
 from seqshard.verification.batches import Case, cases
-from seqshard.verification.reference import gradients_of, stock_step
+from seqshard.verification.reference import Step, gradients_of, stock_step
+from seqshard.verification.room import lack_of_room
 from seqshard.verification.subject import Subject
-from seqshard.verification.verdict import Comparison, Verdict
+from seqshard.verification.verdict import LOSS_LIMIT, Comparison, Verdict
 from seqshard.verification.widening import Widening
 
 _GRADIENT_LIMIT, _DELTA_NET_LIMIT = 5e-5, 5e-4
@@ -27,6 +30,10 @@ _GRADIENT_LIMIT, _DELTA_NET_LIMIT = 5e-5, 5e-4
 _NEGLIGIBLE = 1e-6
 # Up to here, an error may be fp32's rounding in a sum that nearly cancels. The same batch in fp64 then tells.
 _MOST_ROUNDING = 5e-3
+# That run has none of the kernels. So in fp32, seqshard may be only this many times as far from it as the stock model.
+_MOST_OVER_STOCK = 10
+
+Result = TypeVar("Result")
 
 
 class StockError(Exception):
@@ -61,13 +68,29 @@ def compare(mesh: Mesh, subject: Subject) -> Verdict:
 
 def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     pair = _Pair(mesh, subject)
+    wide = cache(lambda: _widened(pair, mesh, subject))
     for case in cases(subject.config, mesh.sp_size, subject.length, isinstance(pair.patch.family, VisionFamily)):
         comparison = pair.compare(case)
         if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
-            wide = _Pair(mesh, subject.without_kernels(), torch.float64)
+            in_fp64 = wide()
             with Widening():
-                comparison = replace(comparison, in_fp64=wide.compare(case))
+                again = in_fp64.compare(case)
+            if not again.passed or _from_first_rank(pair.rounds_like_stock, in_fp64):
+                comparison = replace(comparison, in_fp64=again)
         yield comparison
+
+
+def _widened(pair: "_Pair", mesh: Mesh, subject: Subject) -> "_Pair":
+    with together(StockError):
+        if lack := lack_of_room(pair.weights, torch.float64, mesh.world_size, mesh.device.type):
+            raise StockError(f"An error may be rounding, which only a run in fp64 can tell. {lack} {subject.smaller}")
+    return _Pair(mesh, subject.without_kernels(), torch.float64)
+
+
+def _from_first_rank(function: Callable[..., Result], *arguments: Any) -> Result:
+    found: list[Any] = [function(*arguments) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(found, 0)
+    return found[0]
 
 
 class _Pair:
@@ -79,26 +102,37 @@ class _Pair:
             self._stock = deepcopy(model) if dist.get_rank() == 0 else None
         self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
         self.patch = patch_of(transformers_model(model))
+        self.weights = sum(weight.numel() for weight in model.parameters())
+        self._expected = self._actual = Step(0.0, {})
+        """The latest batch's, on rank 0."""
         has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
         self._limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
 
     def compare(self, case: Case) -> Comparison:
-        case, expected = case.to(self._device, self._dtype), None
+        case = case.to(self._device, self._dtype)
+        self._expected = self._actual = Step(0.0, {})
         with together(StockError), as_stock_error(f"The stock model fails on the documents of the {case.name} batch"):
             if self._stock is not None:
-                expected = stock_step(self._stock, case.documents, self.patch.has_routers)
+                self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
         losses, gradients = self._sharded_step(case)
-        found: list[Comparison | None] = [None]
-        if expected is not None:
-            errors = _errors(gradients, expected.gradients, self._limit)
-            worst, error = max(errors.items(), key=lambda item: item[1])
-            loss_error = max(_or_infinite(abs(loss - expected.loss)) for loss in losses)
-            found[0] = Comparison(
-                case.name, case.tokens, losses[0], loss_error, worst if error else "", error, self._limit
-            )
-        dist.broadcast_object_list(found, 0)
-        assert found[0] is not None
-        return found[0]
+        self._actual = Step(losses[0], gradients)
+        return _from_first_rank(self._comparison, case, losses)
+
+    def _comparison(self, case: Case, losses: list[float]) -> Comparison:
+        errors = _errors(self._actual.gradients, self._expected.gradients, self._limit)
+        worst, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+        loss_error = max(_or_infinite(abs(loss - self._expected.loss)) for loss in losses)
+        return Comparison(case.name, case.tokens, losses[0], loss_error, worst if error else "", error, self._limit)
+
+    def rounds_like_stock(self, wide: "_Pair") -> bool:
+        """On the latest batch, measured from the stock model in fp64."""
+        exact = wide._expected
+
+        def distances(step: Step) -> tuple[float, float]:
+            return abs(step.loss - exact.loss), max(_errors(step.gradients, exact.gradients, self._limit).values())
+
+        each = zip(distances(self._actual), distances(self._expected), (LOSS_LIMIT, self._limit), strict=True)
+        return all(ours <= max(limit, _MOST_OVER_STOCK * stock) for ours, stock, limit in each)
 
     def _sharded_step(self, case: Case) -> tuple[list[float], dict[str, Tensor]]:
         """Each rank's loss, and on rank 0 the gradients, averaged as DDP would."""

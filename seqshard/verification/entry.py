@@ -5,14 +5,16 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError, first_line
-from seqshard.patches.inspection import family_of
+from seqshard.patches.inspection import family_of, is_quantised
 from seqshard.trainer.recipe import ModelSection, Recipe
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.trainer.recipe_files import is_recipe, load_recipe
 from seqshard.verification.comparing import StockError, as_stock_error
 from seqshard.verification.ranks import Ranks
+from seqshard.verification.room import lack_of_room
 from seqshard.verification.shrinking import on_meta, shrink
 from seqshard.verification.subject import Subject, without_noise
 from seqshard.verification.verdict import Verdict
@@ -34,7 +36,7 @@ def verify(
     `model` is a hub name, a folder, a recipe or a config. With `tiny`, or for a config, no weight is read: the
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
     """
-    recipe = load_recipe(Path(model), []) if _is_recipe(model) else None
+    recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
     sp = (recipe.sp if recipe else 2) if sp is None else sp
     if type(sp) is not int or sp < 1:
         raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")
@@ -46,10 +48,6 @@ def verify(
     subject = Subject(config, options, length, not tiny and not isinstance(model, PreTrainedConfig), recipe)
     with Ranks(sp) as ranks:
         return check(subject, ranks)
-
-
-def _is_recipe(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".yaml", ".yml")
 
 
 def _read(
@@ -81,10 +79,11 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
         if not subject.has_weights:
             with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
                 outline = on_meta(config := _unquantised(shrink(config)))
-        elif getattr(config, "quantization_config", None):
+        elif is_quantised(config):
             raise StockError("Its weights are quantised, and take no gradient. Check its architecture with --tiny.")
         parameters = sum(weight.numel() for weight in outline.parameters())
-        _check_room(parameters, ranks, subject.has_weights)
+        if lack := lack_of_room(parameters, torch.float32, ranks.count, ranks.device):
+            raise StockError(f"{lack} {subject.smaller}")
     except UnsupportedModelError as error:
         return Verdict("refused", str(error), subject=title)
     except StockError as error:
@@ -95,15 +94,6 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
 
 
 def _unquantised(config: PreTrainedConfig) -> PreTrainedConfig:
-    vars(config).pop("quantization_config", None)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     return config
-
-
-def _check_room(parameters: int, ranks: Ranks, has_weights: bool) -> None:
-    """Each rank holds fp32 weights and gradients, and rank 0 also the reference's. A full host may freeze."""
-    needed = 4 * parameters * (2 * ranks.count + 2 if ranks.device == "cpu" else ranks.count + 1)
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise StockError(
-            f"Its {parameters:,} weights need {needed / 2**30:,.0f} GiB on {ranks.count} ranks, and this machine has "
-            f"{memory / 2**30:,.0f}. " + ("Check its architecture with --tiny." if has_weights else "Lower sp.")
-        )

@@ -8,6 +8,7 @@ Settings = dict[str, Any]
 
 _VOCABULARY = 320
 _FREE_WIDTH = 64
+_ROPE_THRESHOLD = 16
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
 _HEAD_WIDTH = re.compile(r"head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
@@ -27,7 +28,7 @@ _CEILINGS = {
     r"^(sliding_window(_size)?|keep_window_size|attention_window_size)$": 5,
     r"^(attention_chunk_size|floor_scale|compress_rates|local_attention)$": 6,
     r"^index_topk$": 3,
-    r"^original_max_position_embeddings$": 16,
+    r"^original_max_position_embeddings$": _ROPE_THRESHOLD,
     r"softcapping$": 3.0,
 }
 
@@ -81,6 +82,8 @@ def _narrow_part(part: Settings) -> dict[int, int]:
     for rope in _ropes(part):
         _lower(rope)
         _narrow_frequencies(rope, divisor)
+        if rope.get("rope_type") == "dynamic":  # its threshold
+            part["max_position_embeddings"] = _ROPE_THRESHOLD
     return widths
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from seqshard.errors import is_out_of_memory
 from seqshard.parallel.mesh import init_mesh, training_accelerator
 from seqshard.patches.family import FAMILIES, Family
 from seqshard.verification.comparing import compare, summary
@@ -114,10 +115,12 @@ def _serve(rank: int, count: int, device: str, threads: int, store: str, connect
             connection.send((compare(init_mesh(sp=count), subject), True))
         except EOFError:
             return
-        except torch.OutOfMemoryError:
-            connection.send((Verdict("not checkable", f"Rank {rank} ran out of memory. Check a tiny model."), False))
         except Exception as error:
-            connection.send((Verdict("mismatch", f"rank {rank} failed ({summary(error)})."), False))
+            if is_out_of_memory(error):
+                verdict = Verdict("not checkable", f"Rank {rank} ran out of memory. Check a tiny model.")
+            else:
+                verdict = Verdict("mismatch", f"rank {rank} failed ({summary(error)}).")
+            connection.send((verdict, False))
 
 
 def _end_with_parent() -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqshard.patches.inspection import auto_class_of, switches_of
+from seqshard.patches.inspection import auto_class_of, is_remote, switches_of
 from seqshard.verification.narrowing import Settings, narrowed
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
@@ -75,14 +75,10 @@ def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def _from_config(config: PreTrainedConfig) -> PreTrainedModel:
-    # Only eager attention applies every setting of a model, such as a soft cap.
-    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": _is_remote(config)}
+    # Only eager attention applies every setting of a model, such as a soft cap. A remote config exists only
+    # where its code was allowed to run.
+    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": is_remote(config)}
     return auto_class_of(config).from_config(deepcopy(config), **options)
-
-
-def _is_remote(config: PreTrainedConfig) -> bool:
-    """Such a config exists only where its code was allowed to run."""
-    return type(config).__module__.startswith("transformers_modules.")
 
 
 def random_model(config: PreTrainedConfig) -> PreTrainedModel:

@@ -25,6 +25,11 @@ class Subject:
     has_weights: bool = False
     recipe: Recipe | None = None
 
+    @property
+    def smaller(self) -> str:
+        """The remedy for too little memory."""
+        return "Check its architecture with --tiny." if self.has_weights else "Lower sp."
+
     def stock_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """In training mode, and the same on every rank."""
         model = self._loaded() if self.has_weights else random_model(self.config)
@@ -56,8 +61,7 @@ class Subject:
 
     def parallelized(self, model: nn.Module, mesh: Mesh) -> nn.Module:
         options, inner = self.options, transformers_model(model)
-        keys = {"loss_backend", "tile_tokens", "offload_activations", "keep_attention"}
-        settings = options.model_dump(include=keys)
+        settings = options.parallelize_options()
         if options.tile_tokens:  # a shard must hold several
             settings["tile_tokens"] = min(options.tile_tokens, self.length // mesh.sp_size // 2)
         parallelize(model, mesh, **settings)

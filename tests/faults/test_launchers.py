@@ -67,14 +67,15 @@ def short_of_memory_in_loading(*arguments):
     else:  # ZeRO-3 loads in collectives, and here the others never come to the ranks' meeting
         LlamaForCausalLM.post_init = lambda _: dist.recv(torch.zeros(1), 1)
     watch.GRACE_SECONDS = 1
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
     seqshard_command(*arguments)
 
 
 def test_running_out_of_memory_in_loading_points_to_the_plan(project):
-    with Run.forked(project, short_of_memory_in_loading, *TRAIN[:3], "sp=2") as run:
+    with Run.forked(project, short_of_memory_in_loading, *TRAIN[:3], "sp=2", "data.max_length=64") as run:
         assert run.end() == [1, 1]
     assert run.messages[0].endswith(
-        "`seqshard plan recipe.yaml data.eval=null --length 128 --gpus 2 --gpu-memory 80GB`."
+        "`seqshard plan recipe.yaml data.eval=null --length 64 --gpus 2 --gpu-memory 80GB --gpus-per-node 1`."
     )
 
 

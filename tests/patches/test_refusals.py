@@ -247,3 +247,19 @@ def log_probs_of_embeddings(mesh, model):
 def test_log_probs_without_any_token_ids_name_the_backend(ranks):
     for error in ranks(sp=2).run(log_probs_of_embeddings, tiny()):
         assert error.startswith("RuntimeError: The triton backend")
+
+
+def test_a_window_that_only_one_attention_kernel_applies_is_refused(ranks):
+    (error,) = ranks().run(refusal_of_forward, tiny("olmoe", sliding_window=4), BATCH)
+    assert error.startswith("UnsupportedModelError: OLMoE applies config.sliding_window")
+
+
+def refusal_of_forward(mesh, model, batch):
+    return raised_by(lambda: seqshard.parallelize(model.to(mesh.device), mesh)(**to_device(batch, mesh.device)))
+
+
+def test_a_head_narrower_than_the_vocabulary_is_refused(ranks):
+    model = tiny()
+    model.lm_head = nn.Linear(model.config.hidden_size, 10)
+    (error,) = ranks().run(refusal_of_forward, model, BATCH)
+    assert error.startswith("UnsupportedModelError: The head predicts 10 tokens")

@@ -96,12 +96,12 @@ def objective_loss(responses, token_losses=policy_losses, aggregation="token-mea
 
 
 @torch.no_grad()
-def rollout_tensors(model, documents, temperature=1.0, seed=0):
+def rollout_tensors(model, documents, temperature=1.0):
     """For each document, advantages and the log-probs of two nearby policies, with NaN where there is no target.
 
     Whole sequences drift too, so that ratios of tokens and of sequences alike fall on either side of the clip.
     """
-    generator, tensors = torch.Generator().manual_seed(seed), []
+    generator, tensors = torch.Generator().manual_seed(0), []
     for index, document in enumerate(documents):
         log_probs = document_statistics(model, document, temperature)[0].float()
         noise = torch.randn(3, len(document), generator=generator)

@@ -42,5 +42,5 @@ def dealt(documents, dp):
     return [documents[replica::dp] for replica in range(dp)]
 
 
-def batches_of(replicas, form="packed"):
-    return [collate(documents, form)[0] for documents in replicas]
+def batches_of(replicas):
+    return [collate(documents)[0] for documents in replicas]

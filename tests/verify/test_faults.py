@@ -10,6 +10,7 @@ from seqshard.patches import batch, fused_forward
 from seqshard.patches.family import Family
 from seqshard.trainer.recipe import ModelSection
 from seqshard.verification.comparing import compare
+from seqshard.verification.shrinking import shrink
 from seqshard.verification.subject import Subject
 from tests.support.models import tiny_config
 
@@ -55,6 +56,16 @@ def gradients_off_by_as_little_as_rounding(patch):
     scale_gradients(patch, 1.001)
 
 
+def a_small_fault_in_a_kernel(patch):
+    """The run in fp64 uses the torch backend, and does not have it."""
+    total = fused_forward.sum_over_ranks
+
+    def scaled(local, mesh):
+        return total(local + (local.dtype != torch.float64) * 1e-3 * (local - local.detach()), mesh)
+
+    patch.setattr(fused_forward, "sum_over_ranks", scaled)
+
+
 def no_balance_loss(patch):
     patch.setattr(Family, "balance_coefficient", lambda self, model: 0.0)
 
@@ -83,6 +94,17 @@ def test_without_a_fault_every_batch_passes(ranks, model_type):
     assert {one.batch for one in first.comparisons} == WITH_TARGETS | {"empty shard"} | images
 
 
+def test_one_rank_can_be_checked(ranks):
+    assert ranks().run(verdict_with, None, "llama")[0].status == "exact"
+
+
+def test_dynamic_rope_acts_in_a_tiny_model(ranks):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = shrink(tiny_config("llama", rope_parameters=rope, max_position_embeddings=4096))
+    assert config.max_position_embeddings == 16
+    assert ranks(sp=2).run(compare, Subject(config, ModelSection(name="llama"), 48))[0].status == "exact"
+
+
 @pytest.mark.parametrize(
     ("fault", "model_type", "failing"),
     [
@@ -91,6 +113,7 @@ def test_without_a_fault_every_batch_passes(ranks, model_type):
         (one_target_too_many, "llama", WITH_TARGETS),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
         (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),
+        (a_small_fault_in_a_kernel, "llama", WITH_TARGETS),
         (no_balance_loss, "mixtral", WITH_TARGETS | {"empty shard"}),
         (nan_without_a_target, "llama", {"shard without targets", "empty shard"}),
     ],

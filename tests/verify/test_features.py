@@ -19,7 +19,7 @@ from tests.support.levers import with_levers
 from tests.support.models import CORE_TYPES
 from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
 from tests.support.stages import staged_trainer
-from tests.support.steps import assert_close, assert_same_step, averaged_gradients
+from tests.support.steps import assert_close, assert_same_step, averaged_gradients, checkpointed, raised_by
 
 pytestmark = pytest.mark.slow
 
@@ -147,3 +147,25 @@ def test_whole_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name)
         (expected := torch.cat(alone, -2)).sin().sum().backward()
         assert_close(logits, expected)
         assert_same_gradients(gradients, gradients_of(model))
+
+
+def refusal_of_forward(mesh, model, batch):
+    return raised_by(seqshard.parallelize(model.to(mesh.device), mesh), **to_device(batch, mesh.device))
+
+
+def refusal_when_reentrant(mesh, model):
+    return refusal_of_forward(mesh, checkpointed(model, reentrant=True), BATCH)
+
+
+def test_shared_keys_refuse_reentrant_checkpointing(ranks):
+    errors = ranks(sp=2).run(refusal_when_reentrant, model_of("gemma4_text, shared keys"))
+    assert all("reentrant checkpointing loses" in error for error in errors)
+
+
+@pytest.mark.parametrize("name", ["labels", "input_ids"])
+def test_a_target_beyond_a_narrow_head_is_named(ranks, name):
+    (config := copy.deepcopy(config_of("apertus1p5_text"))).output_vocab_size = 100
+    ids = torch.tensor([[200, 20, 150, 30]])  # the first is no target
+    batch = {"input_ids": ids} | ({"labels": ids} if name == "labels" else {"output_log_probs": True})
+    for error in ranks(sp=2).run(refusal_of_forward, random_model(config), batch):
+        assert f"{name} holds 150 at row 0, position 2, which is outside the model's vocabulary of 100" in error

@@ -1,11 +1,13 @@
 """Name the command that finds settings that fit, for a run that is out of memory."""
 
+import os
 import shlex
 
 import torch
 import torch.distributed as dist
 
 from seqshard.errors import first_line
+from seqshard.plan.settings import GPUS_PER_NODE
 
 
 def explain_memory(error: BaseException, plan: str) -> str:
@@ -18,4 +20,6 @@ def plan_command(device: torch.device, model: str | None = None, length: int | N
     if device.type != "cpu":
         memory = f"{torch.get_device_module(device).get_device_properties(device).total_memory // 2**30}GiB"
     options = f"--length {length or 'LENGTH'} --gpus {ranks} --gpu-memory {memory}"
+    if (per_node := int(os.environ.get("LOCAL_WORLD_SIZE", ranks))) != min(ranks, GPUS_PER_NODE):
+        options += f" --gpus-per-node {per_node}"
     return f"seqshard plan {shlex.join([model or 'MODEL', *keys])} {options}"

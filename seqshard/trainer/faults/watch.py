@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, NamedTuple
 
-import psutil  # type: ignore[import-untyped,unused-ignore]
+import psutil
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
