@@ -88,8 +88,8 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
         return Verdict("refused", str(error), subject=title)
     except StockError as error:
         return Verdict("not checkable", str(error), subject=title)
-    weights = "its own" if subject.has_weights else "random"
-    title += f": {type(outline).__name__} with {parameters:,} {weights} weights, in fp32 on the {ranks.device.upper()}"
+    weights = "weights of its own" if subject.has_weights else "random weights"
+    title += f": {type(outline).__name__} with {parameters:,} {weights}, in fp32 on the {ranks.device.upper()}"
     return replace(ranks.compare(replace(subject, config=config)), subject=title)
 
 

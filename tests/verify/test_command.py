@@ -34,7 +34,7 @@ def test_a_folders_own_weights_are_checked_and_no_rank_is_left(tmp_path):
     before = set(psutil.Process().children(recursive=True))
     status, output = verify(tmp_path, "--sp", 3)
     assert status == 0, output
-    for words in ("at sp=3", "its own weights", "Worst parameter", "packed 48", "padded", "empty shard 2", "Exact:"):
+    for words in ("at sp=3", "weights of its own", "Worst parameter", "packed 48", "padded", "empty shard 2", "Exact:"):
         assert words in output
     assert set(psutil.Process().children(recursive=True)) <= before
 
