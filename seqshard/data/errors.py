@@ -1,13 +1,13 @@
 """What can be wrong with a data file."""
 
-from seqshard.wording import one_line
+from seqshard.wording import one_line, without_worker_traceback
 
 
 class DataError(ValueError):
     """A data file cannot be used. The message is one line, and names the file."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(one_line(message))
+        super().__init__(one_line(without_worker_traceback(message)))
 
 
 class SampleError(ValueError):

@@ -82,8 +82,8 @@ def test_a_mistake_gets_one_line_before_training(project, arguments, message):
 )
 def test_several_ranks_print_a_mistake_once(project, key, message):
     result = forked(project, key, ranks=2)
-    (line,) = result.stderr.splitlines()
-    assert result.statuses == [2, 2] and message in line
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.statuses == [2, 2] and message in result.stderr
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -22,8 +23,14 @@ def seqshard_command(*arguments):
     app(list(map(str, arguments)), prog_name="seqshard")
 
 
+def _heed_ctrl_c():
+    """A shell's background job, as the tests may be, ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def _as_rank(folder, log, environment, function, args, kwargs):
     os.setsid()
+    _heed_ctrl_c()
     os.chdir(folder)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
@@ -67,6 +74,7 @@ class Run:
         run, variables = cls(folder), {**os.environ, **ON_CPU, **{key: str(one) for key, one in environment.items()}}
         with run._log.with_suffix(".out").open("a") as out, run._log.with_suffix(".err").open("a") as err:
             options = {"cwd": folder, "env": variables, "stdout": out, "stderr": err, "start_new_session": True}
+            options["preexec_fn"] = _heed_ctrl_c
             run.processes += [subprocess.Popen(list(map(str, command)), **options) for command in commands]
         return run
 

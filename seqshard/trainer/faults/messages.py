@@ -25,10 +25,9 @@ from seqshard.trainer.checkpoints.folders import whole_checkpoints
 from seqshard.trainer.faults.memory import explain_memory
 from seqshard.trainer.faults.signals import Terminated
 from seqshard.trainer.recipe import RecipeError
+from seqshard.wording import without_worker_traceback
 
 _MISTAKES = (BatchError, CheckpointError, DataError, RecipeError, RewardError, UnsupportedModelError)
-# torch puts this before the message of an error that a DataLoader worker raised.
-_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
 # gloo raises plain RuntimeErrors, which name its source file.
 _GLOO = re.compile(r"gloo/transport")
 _TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
@@ -74,7 +73,7 @@ def explain(error: BaseException, plan: str) -> str:
             "machines' logs, and check the network."
         )
     if not needs_traceback(error):
-        return _WORKER_TRACEBACK.sub("", str(error))
+        return without_worker_traceback(str(error))
     place = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"Rank {rank} raised {type(error).__name__} ({first_line(error)}) at {place.filename}:{place.lineno}, so all "

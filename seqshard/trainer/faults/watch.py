@@ -93,9 +93,17 @@ class Watch:
         if messages.lost_contact(error) and not messages.timed_out(error):
             _wait_briefly(lambda: self._look(has_lost_contact=True))
         fault = self._post(Fault(messages.status_of(error), messages.explain(error, self.plan())))
-        # The store ends with rank 0 or with its launcher.
-        _wait_briefly(lambda: self._ask("add", "heard", 0) in (dist.get_world_size(), None))
+        self._let_go_of_store()
         return fault
+
+    def _let_go_of_store(self) -> None:
+        """It ends with rank 0 or its launcher. All must have heard by then, and torch logs a trace for a late call."""
+        with self._lock:
+            _wait_briefly(lambda: self._ask("add", "heard", 0) in (dist.get_world_size(), None))
+            self._ask("add", "gone", 1)
+            if dist.get_rank() == 0:
+                _wait_briefly(lambda: self._ask("add", "gone", 0) == self._ask("add", "heard", 0))
+            self._store = None
 
     def _post(self, fault: Fault) -> Fault:
         """The first to be posted stands, and each machine prints it once."""
@@ -109,6 +117,8 @@ class Watch:
             return self._fault
 
     def _look(self, has_lost_contact: bool = False) -> Fault | None:
+        if self._fault is not None:
+            return self._fault
         if self._ask("check", ["fault"]) and (posted := self._ask("get", "fault")):
             return self._post(Fault(*json.loads(posted)))
         for rank, process in self._neighbours.items():
@@ -139,7 +149,9 @@ class Watch:
                 _say(f"Rank {dist.get_rank()} has lost the first machine's launcher, and stops as on SIGTERM.")
                 os.kill(os.getpid(), signal.SIGTERM)
                 has_launcher = False
-        if not self._closed.wait(GRACE_SECONDS):
+        deadline = time.monotonic() + GRACE_SECONDS
+        self._let_go_of_store()
+        if not self._closed.wait(deadline - time.monotonic()):
             _end_process(fault.status)
 
 
