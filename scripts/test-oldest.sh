@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the core tests on the oldest dependencies that pyproject.toml admits: scripts/test-oldest.sh [PYTEST ARGUMENTS]
+# Run the tests on the oldest dependencies that pyproject.toml admits: scripts/test-oldest.sh [PYTEST ARGUMENTS]
 # They go into .venv-oldest. Some have no wheels for a Python after 3.11; PYTHON chooses the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -16,6 +16,4 @@ END
 # shellcheck disable=SC2086  # one word for each requirement
 VENV=.venv-oldest scripts/setup.sh vision $oldest "pytest>=8" pytest-xdist
 
-# pytest reads testpaths only when the arguments name no tests.
-PATH="$PWD/.venv-oldest/bin:$PATH" exec python -m pytest \
-    -o "testpaths=tests/parallel tests/loss tests/patches tests/cli/test_arguments.py" -m "not extras and not hub" "$@"
+PATH="$PWD/.venv-oldest/bin:$PATH" exec python -m pytest -m "not extras and not hub and not recent" "$@"

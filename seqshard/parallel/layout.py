@@ -55,7 +55,8 @@ class Spans:
         return self.of(edges.diff().tolist(), self.offsets.device, queries.start - keys.start)
 
 
-@dataclass(frozen=True, eq=False)
+# Not frozen: torch 2.11's Dynamo reads all of a frozen dataclass, and would compile anew for each count of documents.
+@dataclass(eq=False)
 class Layout(Movable):
     """One forward's batch, cut into contiguous shards that differ by at most one token.
 

@@ -99,6 +99,7 @@ WITHOUT_THE_EXTRA = (
 )
 
 
+@pytest.mark.exhaustive
 def test_only_a_vision_model_needs_the_vision_extra(project):
     python(project, "-c", WITHOUT_THE_EXTRA, "train", "recipe.yaml", "sp=1", "train.max_steps=1")
     tiny_vision_config("qwen3_vl").save_pretrained(project / "model")

@@ -89,6 +89,7 @@ def tool_rows(name, arguments):
     )
 
 
+@pytest.mark.recent  # pyarrow 21 sorts the keys that the test writes
 def test_tools_are_the_same_as_sharegpt_and_after_arrow_has_filled_in_nulls(load, tmp_path):
     messages, sharegpt = zip(tool_rows("add", {"x": 1}), tool_rows("sleep", {"hours": 2}), strict=True)
     expected = load(*messages, encoder=WITH_TOOLS)

@@ -76,6 +76,7 @@ def test_a_videos_frames_are_counted_and_picked(tmp_path, name, codec):
     assert [round(frame[16:].mean() / 4) for frame in read_frames(file, [0, 11, 29, 29])] == [0, 11, 29, 29]
 
 
+@pytest.mark.recent  # PyAV 15 cannot write a rotation
 def test_a_sideways_video_is_turned_and_a_variable_rate_is_measured(tmp_path):
     frames = np.rot90(ramp(5), 1, (1, 2)).copy()
     write_video(tmp_path / "a.mkv", frames, fps=30, rotation=-90, times=[0, 1, 2, 30, 60])

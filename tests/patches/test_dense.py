@@ -62,7 +62,7 @@ def test_any_head_count_is_exact(ranks, sp, heads, key_heads):
 @pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-@pytest.mark.matrix(1)
+@pytest.mark.sample(model_type=["llama"])
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type, backend):
     batches = [make_documents([31, 20, 14], seed=seed) for seed in range(16)]
     assert_within_bf16_limit(ranks(sp=2), tiny(model_type), batches, backend)

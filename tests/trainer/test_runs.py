@@ -75,6 +75,7 @@ def stop_late(trainer):
 
 
 @pytest.mark.parametrize(("name", "kill"), [("fsdp2", die_in_a_save), ("ddp", die_in_a_step)])
+@pytest.mark.sample(name=["fsdp2"])
 def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ranks, tmp_path, recipe, name, kill):
     # bf16 weights, whose fp32 copies only the checkpoint holds.
     recipe = partial(recipe, "train.optimizer=adamw", "train.learning_rate=1e-3", "model.dtype=bfloat16")

@@ -55,6 +55,7 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bf16_weights_move_as_far_as_fp32_ones_in_steps_too_small_for_them(ranks, tmp_path):
     tiny("qwen2_5_vl").bfloat16().save_pretrained(tmp_path / "model")
     tiny_processor("qwen2_5_vl").save_pretrained(tmp_path / "model")

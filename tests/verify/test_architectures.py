@@ -7,11 +7,10 @@ from seqshard.patches.family import FAMILIES
 from seqshard.verification.ranks import Ranks
 
 TABLE = {model_type: status for model_type, (status, _) in listed_rows().items()}
-# One of each family that no other test builds, and one for each way of not being exact.
+# Families that no other test builds, and one for each way of not being exact.
 SAMPLE = [
-    *("aya_vision", "beam", "cohere2_moe", "granite_docling", "granitemoe", "hunyuan_v1_moe"),
-    *("hyperclovax_vision_v2", "llava", "minicpmv4_6", "muse_glimmer", "phimoe", "qwen2_moe"),
-    *("bert", "doge", "jamba", "whisper", "gemma3n"),
+    *("aya_vision", "cohere2_moe", "granite_docling", "hunyuan_v1_moe", "hyperclovax_vision_v2", "llava", "phimoe"),
+    *("qwen2_moe", "bert", "doge", "jamba", "whisper", "gemma3n"),
 ]
 
 

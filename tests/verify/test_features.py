@@ -28,7 +28,7 @@ DOCUMENTS = [Document(ids, ids) for ids in _IDS.split([23, 1, 13])]
 BATCH = collate(DOCUMENTS)[0]
 NAMES = [name for name in MODEL_TYPES if name in FAMILIES and name not in CORE_TYPES]
 NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
-SAMPLE = ["gemma4_text, shared keys", "gemma4_text, experts", "glm4_moe", "llava"]
+SAMPLE = ["gemma4_text, shared keys", "glm4_moe", "llava"]
 NO_STAGES = {
     *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
     *("llava_onevision", "longcat_flash", "unlimited_ocr"),
@@ -104,7 +104,7 @@ def step_in_stages(mesh, model, folder):
     return trainer.train().training_loss, seen.held
 
 
-@pytest.mark.sample(name=SAMPLE)
+@pytest.mark.sample(name=[*SAMPLE, "gemma4_text, experts"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
     model = model_of(name)
@@ -163,6 +163,7 @@ def test_shared_keys_refuse_reentrant_checkpointing(ranks):
 
 
 @pytest.mark.parametrize("name", ["labels", "input_ids"])
+@pytest.mark.recent  # transformers 5.17 has no Apertus 1.5
 def test_a_target_beyond_a_narrow_head_is_named(ranks, name):
     (config := copy.deepcopy(config_of("apertus1p5_text"))).output_vocab_size = 100
     ids = torch.tensor([[200, 20, 150, 30]])  # the first is no target

@@ -126,7 +126,7 @@ def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, s
     )
 
 
-@pytest.mark.sample(name=["ddp", "fsdp2"])
+@pytest.mark.sample(name=["fsdp2"])
 @pytest.mark.parametrize(
     ("name", "model_type"),
     [("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5"), pytest.param("zero3", "qwen2_5_vl", marks=ZERO3.marks)],

@@ -63,6 +63,7 @@ def test_other_losses_and_another_reference(ranks, tmp_path, settings):
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("ddp", "qwen3_moe"), ("fsdp2", "qwen2_5_vl")])
+@pytest.mark.sample(name=["fsdp2"])
 def test_dpo_with_experts_and_with_images(ranks, tmp_path, name, model_type):
     assert_dpo_run(ranks, tmp_path, name, policy(model_type), pairs(images="vl" in model_type))
 
