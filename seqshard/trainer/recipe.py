@@ -115,7 +115,7 @@ class TrainSection(Section):
     eval_steps: Count | None = None
     save_steps: CountOrZero = 500
     keep_checkpoints: Count = 2
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    seed: Annotated[CountOrZero, Field(lt=2**32)] = 42
 
 
 class Recipe(Section):

@@ -130,7 +130,7 @@ def _words(value):
     words = []
     for word in re.findall(r"[^\s,:/\[\](){}'\"]+", str(value)):
         try:
-            words.append(repr(float(word)))
+            words.append(repr(float(word) + 0.0))  # -0 is 0
         except ValueError:
             words += [word] * (word != ".")
     return words

@@ -68,6 +68,9 @@ def test_steps_are_exact_and_new_lengths_compile_nothing(ranks, backend, sp, set
 )
 def test_other_kinds_of_layer_are_exact(ranks, model_type):
     batches = [mixed_samples(model_type)[:2], *BATCHES[1:3]] if model_type in ALL_VISION_TYPES else BATCHES[:3]
+    if model_type == "deepseek_v4":
+        # On the first, hc_scale's gradient nearly cancels, and the stock model's own in fp32 is beyond the limit.
+        batches = BATCHES[1:4]
     assert_exact_without_recompiling(ranks(2), tiny(model_type), "aot_eager", "checkpointed", batches)
 
 

@@ -118,3 +118,9 @@ def test_an_error_is_short_and_sends_no_control_character_to_the_terminal(load):
     with pytest.raises(RecipeError, match=r"line 5: \\x1b\[2Jx+\[\.\.\.\]x+ is given twice\. Mend") as caught:
         load(MINIMAL + f'"\\e[2J{"x" * 990}": 1\n' * 2)
     assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize("seed", ["false", "-1", "4294967296"])
+def test_a_seed_is_a_number_of_32_bits(load, seed):
+    with pytest.raises(RecipeError, match=r"train\.seed"):
+        load(MINIMAL + f"train: {{seed: {seed}}}")
