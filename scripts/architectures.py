@@ -45,7 +45,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl_text": _INDEXED,
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 8},
-    "ovis2": {"hidden_size": 4096},
+    "ovis2": {"hidden_size": 4096, "vocab_size": 151936},
     "reformer": {"is_decoder": True},
 }
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")

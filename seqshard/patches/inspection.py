@@ -174,12 +174,6 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "model.loss_function was replaced, but the fused head builds no logits to give it. "
             "Build your loss from output_log_probs=True."
         )
-    rows = getattr(head_of(model), "out_features", None)
-    if not is_classifier(model) and rows is not None and rows < output_vocabulary(model.config):
-        raise UnsupportedModelError(
-            f"The head predicts {rows} tokens, but the config's vocabulary has {output_vocabulary(model.config)}, so a "
-            "target could lie beyond it. Change the vocabulary with resize_token_embeddings."
-        )
 
     if objection := family.objection(decoder.config):
         raise UnsupportedModelError(objection)
@@ -204,6 +198,12 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
         raise UnsupportedModelError(
             "A recurrent or routed layer was added after parallelize, so it would see only its own shard. "
             "Call unparallelize, then parallelize again."
+        )
+    rows = getattr(head_of(model), "out_features", None)
+    if not is_classifier(model) and rows is not None and rows < output_vocabulary(model.config):
+        raise UnsupportedModelError(
+            f"The head predicts {rows} tokens, but the config's vocabulary has {output_vocabulary(model.config)}, so a "
+            "target could lie beyond it. Change the vocabulary with resize_token_embeddings."
         )
 
 
