@@ -112,7 +112,9 @@ class Watch:
                 first = self._ask("compare_set", "fault", "", json.dumps(fault))
                 self._fault = Fault(*json.loads(first)) if first else fault
                 if self._ask("add", f"said/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", 1) in (1, None):
-                    _say(self._fault.message, *([self.what_is_kept()] if self.what_is_kept else []))
+                    kept = [self.what_is_kept()] if self.what_is_kept else []
+                    # In training, rank 0 has a progress bar open, which no other process can clear.
+                    _say(self._fault.message, *kept, on_new_line=bool(kept) and dist.get_rank() != 0)
                 self._ask("add", "heard", 1)
             return self._fault
 
@@ -233,10 +235,10 @@ def _has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def _say(*sentences: str) -> None:
+def _say(*sentences: str, on_new_line: bool = False) -> None:
     line = " ".join(one_line(" ".join(sentence.splitlines())) for sentence in sentences)
     with suppress(OSError):  # the log may be on the disk that is full
-        tqdm.write(f"seqshard: {line}", sys.stderr, nolock=True)
+        tqdm.write("\n" * on_new_line + f"seqshard: {line}", sys.stderr, nolock=True)
         sys.stderr.flush()
 
 
