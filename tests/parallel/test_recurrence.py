@@ -134,6 +134,7 @@ def test_ranks_work_out_their_maps_before_one_exchange_and_so_form_no_chain(rank
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_old_flash_linear_attention_is_refused(tmp_path):
     (tmp_path / "fla.py").write_text("__version__ = '0.4.1'")
     source = """

@@ -164,6 +164,7 @@ def half_batches():
     return [make_documents([45], seed=seed) for seed in range(16)]
 
 
+@pytest.mark.exhaustive
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks):
     assert_within_bf16_limit(ranks(sp=2), tiny(V4, **V4_WITHOUT_CHOICES), half_batches())
 

@@ -238,6 +238,7 @@ def _with_compiled_layers(model):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_layers_keep_the_balance_gradient_and_trace_no_exchange(ranks):
     model = tiny("qwen3_5_moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     assert_matches_reference(ranks(sp=2), model, make_documents([29]), prepare=_with_compiled_layers)

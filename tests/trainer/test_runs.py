@@ -173,6 +173,7 @@ def test_loading_does_not_put_the_whole_model_on_every_rank(ranks, tmp_path, rec
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_moe"])
 @pytest.mark.matrix(1)
+@pytest.mark.sample(name=["zero3"], model_type=["qwen3_5_moe"])
 def test_a_recipe_that_loads_in_shards_trains_the_model_of_one_process(ranks, tmp_path, recipe, name, model_type):
     """Their checkpoints hold each expert apart, and DeepSeek's a buffer that steers the routing."""
     save_tiny(tmp_path, model_type)

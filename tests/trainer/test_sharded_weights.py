@@ -145,6 +145,7 @@ def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
 @pytest.mark.matrix(1)
+@pytest.mark.sample(name=["fsdp2"])
 def test_experts_step_as_in_one_process_with_an_empty_replica(ranks, tmp_path, name, model_type):
     model, logs = tiny(model_type), []
     expected = copy.deepcopy(model)

@@ -100,7 +100,7 @@ def test_the_defaults_with_equal_rewards_empty_responses_and_an_empty_replica(ra
     assert log["stopped"] == pytest.approx(sum(tokens[-1] in (2, *range(200, 243)) for _, tokens in first) / 24)
 
 
-@pytest.mark.sample(name=["fsdp2", "zero3"])
+@pytest.mark.sample(name=["zero3"], kind=["PPO"], lora=[False])
 @pytest.mark.matrix(1)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", ["PPO", "GRPO"])

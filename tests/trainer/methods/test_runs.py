@@ -35,7 +35,8 @@ def in_the_named_half(completion_ids, low):
     ]
 
 
-@pytest.mark.parametrize("kind", ["GRPO", pytest.param("PPO", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["GRPO", "PPO"])
 def test_a_reward_that_depends_on_the_prompt_rises(ranks, tmp_path, kind):
     """A policy that ignores the prompt gets 0.5."""
     records = [
