@@ -29,7 +29,9 @@ class Readings(TrainerCallback):
             gc.collect()
             objects = gc.get_objects()
             tensors = [one for one in objects if issubclass(type(one), torch.Tensor)]
-            storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
+            # Earlier tests on these ranks may have left tensors without memory, as torch.compile does.
+            plain = [one for one in tensors if type(one) in (torch.Tensor, torch.nn.Parameter)]
+            storages = {one.untyped_storage(): one.untyped_storage().nbytes() for one in plain}
             counts = sum(storages.values()), len(tensors), len(objects), psutil.Process().memory_info().rss
             self.kinds.append(Counter([type(one).__name__ for one in objects]))
             self.values.append(dict(zip(LIMITS, counts, strict=True)))
