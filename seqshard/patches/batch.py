@@ -191,9 +191,10 @@ def _check_ids(name: str, ids: Any, tokens: Tensor) -> None:
 def _check_labels(arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, module: Any) -> None:
     """Only those that become targets. Without labels, the ids are."""
     given = [name for name in ("shift_labels", "labels") if name in ids]
-    if not given and not ("input_ids" in ids and Request.of(arguments).fused):
-        return
     name, size = next(iter(given), "input_ids"), output_vocabulary(module.config)
+    # The ids have been checked against the embeddings, so only a narrower head needs another look.
+    if not given and not (name in ids and size < _input_vocabulary(module) and Request.of(arguments).fused):
+        return
     labels = arguments.get("labels", arguments.get("input_ids"))
     counts = has_target(documents, labels, arguments.get("shift_labels")).roll(int(name != "shift_labels"))
     _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, size)

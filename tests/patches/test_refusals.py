@@ -16,7 +16,7 @@ import seqshard
 from seqshard.patches.family import FAMILIES
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import VOCABULARY, tiny, tiny_config
-from tests.support.steps import assert_matches_reference, raised_by, sharded_step
+from tests.support.steps import assert_matches_reference, raised_by, refusal_of_forward, sharded_step
 
 BATCH = collate(make_documents([9, 7]))[0]
 
@@ -252,10 +252,6 @@ def test_log_probs_without_any_token_ids_name_the_backend(ranks):
 def test_a_window_that_only_one_attention_kernel_applies_is_refused(ranks):
     (error,) = ranks().run(refusal_of_forward, tiny("olmoe", sliding_window=4), BATCH)
     assert error.startswith("UnsupportedModelError: OLMoE applies config.sliding_window")
-
-
-def refusal_of_forward(mesh, model, batch):
-    return raised_by(lambda: seqshard.parallelize(model.to(mesh.device), mesh)(**to_device(batch, mesh.device)))
 
 
 def test_a_head_narrower_than_the_vocabulary_is_refused(ranks):

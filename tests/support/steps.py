@@ -90,5 +90,9 @@ def raised_by(function, *args, **kwargs):
     return f"{caught.typename}: {caught.value}"
 
 
+def refusal_of_forward(mesh, model, batch):
+    return raised_by(lambda: seqshard.parallelize(model.to(mesh.device), mesh)(**to_device(batch, mesh.device)))
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-5)

@@ -83,7 +83,8 @@ def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ran
     with pytest.raises(AssertionError, match="the process died"):
         train(ranks(sp=2), recipe(), name, prepare=kill)
     left = [path.name for path in folders.checkpoint_folders(tmp_path / "out")]
-    assert left in (["checkpoint-2"], ["checkpoint-2", "checkpoint-4.unfinished"])  # the other rank may clear it away
+    # The other rank may clear away what a save left.
+    assert left == ["checkpoint-2"] or (kill is die_in_a_save and left == ["checkpoint-2", "checkpoint-4.unfinished"])
     assert not folders.holds_model(tmp_path / "out")
 
     assert train(ranks(sp=2), recipe(), name) is None

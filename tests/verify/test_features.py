@@ -19,7 +19,7 @@ from tests.support.levers import with_levers
 from tests.support.models import CORE_TYPES
 from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
 from tests.support.stages import staged_trainer
-from tests.support.steps import assert_close, assert_same_step, averaged_gradients, checkpointed, raised_by
+from tests.support.steps import assert_close, assert_same_step, averaged_gradients, checkpointed, refusal_of_forward
 
 pytestmark = pytest.mark.slow
 
@@ -147,10 +147,6 @@ def test_whole_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name)
         (expected := torch.cat(alone, -2)).sin().sum().backward()
         assert_close(logits, expected)
         assert_same_gradients(gradients, gradients_of(model))
-
-
-def refusal_of_forward(mesh, model, batch):
-    return raised_by(seqshard.parallelize(model.to(mesh.device), mesh), **to_device(batch, mesh.device))
 
 
 def refusal_when_reentrant(mesh, model):
