@@ -13,7 +13,7 @@ import seqshard
 name, chats, output = sys.argv[1:]
 accelerator = Accelerator()
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").train()
+model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False).train()
 encoded = (tokenizer.apply_chat_template(sample["messages"])["input_ids"] for sample in Dataset.from_json(chats))
 samples = [{"input_ids": ids, "labels": ids} for ids in encoded]
 loader = DataLoader(samples, batch_size=2, shuffle=True, collate_fn=DataCollatorForSeq2Seq(tokenizer))

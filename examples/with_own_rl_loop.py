@@ -16,7 +16,7 @@ import seqshard
 name, chats, output = sys.argv[1:]
 mesh = seqshard.init_mesh(sp=2)  # two ranks share each batch
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").to(mesh.device)
+model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False).to(mesh.device)
 policy = DistributedDataParallel(seqshard.parallelize(model, mesh))
 optimizer = torch.optim.AdamW(policy.parameters(), lr=5e-5)
 

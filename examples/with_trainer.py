@@ -11,7 +11,7 @@ name, chats, output = sys.argv[1:]
 # Before the model, which ZeRO-3 then shards as it loads.
 args = TrainingArguments(output, per_device_train_batch_size=2, num_train_epochs=2, logging_steps=1)
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False)
 
 
 def tokenize(sample: dict) -> dict:

@@ -62,7 +62,9 @@ def log_prob_error(stock: Any, prompt: Tensor, sample: Sample) -> float:
 
 @torch.no_grad()
 def run(settings: SimpleNamespace, report: Report) -> None:
-    stock = AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.dtype).to(ranks.DEVICE)
+    stock = AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.dtype, use_kernels=False).to(
+        ranks.DEVICE
+    )
     ours = seqshard.parallelize(copy.deepcopy(stock), seqshard.init_mesh(sp=ranks.SIZE))
     ids = AutoTokenizer.from_pretrained(settings.model)(inspect.getsource(statistics), verbose=False).input_ids
     ids = (ids * (settings.prompt_tokens // len(ids) + 1))[: settings.prompt_tokens]

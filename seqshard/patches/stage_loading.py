@@ -27,11 +27,11 @@ def load_stage(
     """
     if "device_map" in options:
         raise ValueError("load_stage puts the weights on the mesh's device. Leave device_map out.")
+    options["use_kernels"] = False  # they come from the Hub, do not know the meta device, and `parallelize` undoes them
     if mesh.pp_size == 1:
         model = load(*args, device_map=mesh.device, **options)
         plan_split(model, registered_family(model), mesh, layer_ranges)
         return model
-    options["use_kernels"] = False  # they do not know the meta device, and `parallelize` would turn them off
     skeleton = load(*args, device_map={"": torch.device("meta")}, **options)
     # If the checkpoint has a tied weight under both names, transformers ties them only once it has compared them.
     skeleton.tie_weights()

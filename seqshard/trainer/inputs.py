@@ -27,7 +27,7 @@ from seqshard.data.reading import Reading
 from seqshard.data.sources import Sources
 from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
-from seqshard.errors import first_line, is_out_of_memory
+from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -38,19 +38,16 @@ def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = 
     """From `model.name`, or from one of the names in `rl.reward_models`."""
     key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=recipe.model.trust_remote_code, **options)
-    except (OSError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        if "trust_remote_code=True" in str(error):
-            raise RecipeError(
-                f"{key} {name!r} needs its own Python code to load, which was not run. Read that code, and if you "
-                "trust it, set model.trust_remote_code to true."
-            ) from None
-        raise RecipeError(
-            f"{key} {name!r} cannot be loaded ({first_line(error)}). Give a hub name, or a folder with a "
-            "transformers model and its tokenizer or processor."
-        ) from None
+        return from_pretrained(
+            auto_class,
+            name,
+            trust_remote_code=recipe.model.trust_remote_code,
+            how_to_trust="set model.trust_remote_code to true",
+            expected="a hub name, or a folder with a transformers model and its tokenizer or processor",
+            **options,
+        )
+    except LoadError as error:
+        raise RecipeError(f"{key} {error}") from None
 
 
 def readings(recipe: Recipe, vision: bool) -> list[Reading]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.errors import UnsupportedModelError
 from seqshard.patches.inspection import family_of, is_quantised
 from seqshard.trainer.recipe import ModelSection, Recipe
 from seqshard.trainer.recipe_files import is_recipe, load_recipe
@@ -16,7 +16,7 @@ from seqshard.verification.comparing import StockError, as_stock_error
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.room import lack_of_room
 from seqshard.verification.shrinking import on_meta, shrink
-from seqshard.verification.subject import Subject, without_noise
+from seqshard.verification.subject import Subject, load_named, without_noise
 from seqshard.verification.verdict import Verdict
 
 _LEAST_SHARD = 8
@@ -59,13 +59,7 @@ def _read(
         raise TypeError(f"model is a {type(model).__name__}. Pass a name, a folder, a recipe or model.config.")
     options = recipe.model if recipe else ModelSection(name=os.fspath(model))
     options = options.model_copy(update={"trust_remote_code": options.trust_remote_code or trust_remote_code})
-    try:
-        return AutoConfig.from_pretrained(options.name, trust_remote_code=options.trust_remote_code), options
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{options.name!r} cannot be loaded ({first_line(error)}). Give a hub name, a folder with a transformers "
-            "model, or a recipe that ends in .yaml. A model with code of its own needs --trust-remote-code."
-        ) from None
+    return load_named(AutoConfig, options), options
 
 
 def check(subject: Subject, ranks: Ranks) -> Verdict:

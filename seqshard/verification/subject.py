@@ -12,6 +12,7 @@ from seqshard.patches.apply import parallelize, transformers_model
 from seqshard.patches.compiling import compile_layers
 from seqshard.patches.inspection import auto_class_of, freeze_unreached
 from seqshard.patches.liger import apply_liger_layers
+from seqshard.pretrained import from_pretrained
 from seqshard.trainer.models import add_adapter
 from seqshard.trainer.recipe import ModelSection, Recipe
 from seqshard.verification.shrinking import random_model, randomise
@@ -51,12 +52,9 @@ class Subject:
 
     def _loaded(self) -> Any:
         torch.manual_seed(0)  # for any weight that the checkpoint lacks
-        return auto_class_of(self.config).from_pretrained(
-            self.options.name,
-            config=self.config,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            trust_remote_code=self.options.trust_remote_code,
+        auto_class = auto_class_of(self.config)
+        return load_named(
+            auto_class, self.options, config=self.config, dtype=torch.float32, attn_implementation="eager"
         )
 
     def parallelized(self, model: nn.Module, mesh: Mesh) -> nn.Module:
@@ -72,6 +70,17 @@ class Subject:
         if options.compile_layers:
             compile_layers(inner)
         return model
+
+
+def load_named(auto_class: Any, model: ModelSection, **options: Any) -> Any:
+    return from_pretrained(
+        auto_class,
+        model.name,
+        trust_remote_code=model.trust_remote_code,
+        how_to_trust="pass --trust-remote-code",
+        expected="a hub name, a folder with a transformers model, or a recipe that ends in .yaml",
+        **options,
+    )
 
 
 def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:

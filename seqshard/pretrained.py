@@ -1,0 +1,73 @@
+"""The one call of `from_pretrained`: a local model needs no network, and a failure is given its true cause."""
+
+import os
+from typing import Any
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError
+from transformers import AutoConfig, PreTrainedModel
+
+from seqshard.errors import first_line, is_out_of_memory
+from seqshard.hub_errors import hub_failure
+from seqshard.notices import say_once
+
+# Other errors name `trust_remote_code=True` too, such as that of a Hub kernel whose publisher cannot be looked up.
+_NEEDS_OWN_CODE = "to allow custom code to be run"
+
+
+class LoadError(ValueError):
+    """A model, config, tokenizer or processor cannot be loaded. The message starts with its name."""
+
+
+def from_pretrained(
+    auto_class: Any, name: str, *, trust_remote_code: bool, how_to_trust: str, expected: str, **options: Any
+) -> Any:
+    """`how_to_trust` and `expected` end the remedies: the caller's word for that flag, and what `name` may be."""
+    is_model = hasattr(auto_class, "from_config")
+    if is_model:
+        options["use_kernels"] = False  # on a GPU they are fetched from the Hub, and `parallelize` turns them off
+    if is_model or auto_class is AutoConfig:
+        # If config.json asks for flash attention and that is not installed, a Hub kernel is fetched in its place.
+        options.setdefault("attn_implementation", None)
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+    except Exception as error:  # the HTTP client's errors have no base class in common with the others
+        if is_out_of_memory(error):
+            raise
+        if _NEEDS_OWN_CODE in str(error):
+            raise LoadError(
+                f"{name!r} needs its own Python code to load, which was not run. Read that code, and if you "
+                f"trust it, {how_to_trust}."
+            ) from None
+        if not os.path.isdir(name) and (failure := hub_failure(error)):
+            raise LoadError(f"{name!r} cannot be loaded: {failure}") from None
+        if isinstance(error, SafetensorError):
+            raise LoadError(
+                f"{name!r} cannot be loaded: a file of its weights is damaged ({first_line(error)}). Copy or "
+                "download it again."
+            ) from None
+        if not isinstance(error, OSError | ValueError):
+            raise
+        cause = first_line(error) if os.path.exists(name) or _is_hub_name(name) else "there is no such folder"
+        raise LoadError(f"{name!r} cannot be loaded ({cause}). Give {expected}.") from None
+
+
+def _is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
+
+
+def restore_hub_kernels(model: PreTrainedModel) -> None:
+    """On a GPU this fetches them. A trained model that is about to be saved must not be lost to that."""
+    try:
+        model.use_kernels = True
+    except Exception as error:  # the network's and the `kernels` package's have no base class in common
+        model.reset_kernels()
+        say_once(
+            f"The Hub kernels that this model was loaded with cannot be fetched ({first_line(error)}), so it keeps "
+            "its PyTorch layers. Load it with use_kernels=False to do without them."
+        )
