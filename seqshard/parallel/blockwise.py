@@ -1,4 +1,4 @@
-"""Attention one tile of scores at a time, for soft caps, sinks and windows that no fused kernel has."""
+"""Attention one tile of scores at a time, for the soft caps, windows and dropout that no fused kernel has."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -41,7 +41,10 @@ class _Tiles:
         self.index = torch.arange(len(key), device=query.device)
         self.last_keys = self.index[self.lead :]
         offsets = spans.key_offsets.long()
-        self.first_keys = offsets[torch.bucketize(self.last_keys, offsets, right=True) - 1]
+        documents = torch.bucketize(self.last_keys, offsets, right=True) - 1
+        self.first_keys = offsets[documents]
+        if not scoring.causal:
+            self.last_keys = offsets[documents + 1] - 1
         if scoring.window:
             self.first_keys = torch.maximum(self.first_keys, self.last_keys - scoring.window + 1)
         self.host_offsets = spans.host_offsets.tolist()
@@ -62,6 +65,10 @@ class _Tiles:
         first = self._first_key(queries.start)
         for stop in range(queries.start + self.lead, first, -self.block):
             yield slice(max(stop - self.block, first), stop)
+        if not self.scoring.causal:
+            end = self.host_offsets[bisect_right(self.host_offsets, queries.stop - 1)] + self.lead
+            for start in range(queries.stop + self.lead, end, self.block):
+                yield slice(start, min(start + self.block, end))
 
     def grouped(self, states: Tensor) -> Tensor:
         """[queries, heads, dim] -> [key heads, queries × group, dim]."""
@@ -80,7 +87,7 @@ class _Tiles:
         return scores.div_(cap).tanh_().mul_(cap) if cap else scores
 
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
-        if keys.start == queries.start + self.lead or keys.start < self._first_key(queries.stop - 1):
+        if keys.start >= queries.start + self.lead or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
             hidden = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(hidden[:, None], -torch.inf)

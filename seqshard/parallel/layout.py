@@ -42,9 +42,16 @@ class Spans:
         return max(self.longest, self.lead + self.lengths[0])
 
     @cached_property
-    def squared_lengths(self) -> int:
-        """Their sum."""
-        return sum(length**2 for length in self.lengths)
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's document, and how far into it the token is. On the device."""
+        tokens = torch.arange(sum(self.lengths), device=self.offsets.device)
+        documents = torch.bucketize(tokens, self.offsets, right=True) - 1
+        return documents, tokens - self.offsets[documents]
+
+    @cached_property
+    def calls(self) -> dict[Any, Any]:
+        """The kernel calls that the first layer of a kind has planned, for the layers after it."""
+        return {}
 
     def to(self, device: torch.device) -> "Spans":
         return self.of(self.lengths, device, self.lead)

@@ -1,8 +1,14 @@
-"""What a layer does to its attention scores."""
+"""What a layer does to its attention scores, and which kernel its user asks for."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
 
-from torch import Tensor
+if TYPE_CHECKING:  # a recipe is checked before torch is imported
+    from torch import Tensor
+
+KernelName = Literal[
+    "auto", "flash_attn_3", "flash_attn_4", "cudnn", "flash", "flash_attn_2", "efficient", "cpu", "blockwise"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -11,6 +17,14 @@ class Scoring:
     window: int | None = None
     """How many tokens a query sees, itself included."""
     softcap: float | None = None
-    sinks: Tensor | None = None
+    sinks: "Tensor | None" = None
     """[heads]: one more score in each softmax, which has no value."""
     dropout: float = 0.0
+    causal: bool = True
+    """If not, a query sees all of its document, as in an encoder. There is then no window."""
+    kernel: str = "auto"
+
+
+def check_kernel_name(name: str) -> None:
+    if name not in get_args(KernelName):
+        raise ValueError(f"There is no attention kernel {name!r}. Choose one of {', '.join(get_args(KernelName))}.")

@@ -4,18 +4,23 @@ The heads' tokens are laid end to end, each query costing the keys that it sees,
 So a rank has whole heads, and at most a part of one more head at either end.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
+from seqshard.parallel.kernel_choice import CUDNN_KEYS
 from seqshard.parallel.layout import even_split
 
 # Heads travel in groups, so that one group's exchange hides behind another's attention. A group of fewer queries than
 # this leaves a GPU's last wave of thread blocks too empty.
 GROUP_QUERIES = 2**17
 _MOST_GROUPS = 4
+# A document this long is cut where cuDNN can take the keys before the cut. That moves at most 0.2% of its work.
+_LONG_DOCUMENT = 2**16
 
 
 @dataclass(frozen=True)
@@ -63,23 +68,26 @@ class _Work:
         self._starts = self._lengths.cumsum() - self._lengths
         self._window = min(window or self.tokens, self.tokens)
 
-    def _cost(self, queries: np.ndarray) -> np.ndarray:
-        """The scores of a document's first `queries`."""
-        rising = np.minimum(queries, self._window)
-        return rising * (rising + 1) // 2 + (queries - rising) * self._window
+    def _cost(self, queries: Any) -> Any:
+        """The scores of a document's first `queries`, for one count or an array of them."""
+        beyond = (queries > self._window) * (queries - self._window)
+        return (queries * (queries + 1) - beyond * (beyond + 1)) // 2
 
     @cached_property
     def _cost_before(self) -> np.ndarray:
         return np.concatenate([[0], self._cost(self._lengths).cumsum()])
 
     def token_at(self, part: int, parts: int) -> int:
-        """The first token that has at least `part / parts` of the cost before it."""
+        """The first token that has at least `part / parts` of the cost before it, or one near it."""
         if not part:
             return 0
         wanted = -(-int(self._cost_before[-1]) * part // parts)
         document = int(np.searchsorted(self._cost_before, wanted)) - 1
-        within = self._cost(np.arange(self._lengths[document] + 1))
-        return int(self._starts[document] + np.searchsorted(within, wanted - self._cost_before[document]))
+        length = int(self._lengths[document])
+        within = bisect_left(range(length + 1), wanted - int(self._cost_before[document]), key=self._cost)
+        if length >= _LONG_DOCUMENT:
+            within = min(round(within / CUDNN_KEYS) * CUDNN_KEYS, length)
+        return int(self._starts[document]) + within
 
     def first_key(self, token: int) -> int:
         start = self._starts[np.searchsorted(self._starts, token, side="right") - 1]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.attention import attend
+from seqshard.parallel.kernel_choice import Workload, choose_kernel
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import product_dtype
 from seqshard.parallel.relay import Collect, Deal, GiveBack, Relay, Take
@@ -21,6 +22,8 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     """Causal attention over the whole sequence. Takes and gives [local tokens, all heads, dim]."""
     dtype = product_dtype(query, key, value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
+        choose_kernel(Workload.of(query, value), scoring)
     if layout.mesh.sp_size == 1:
         return attend(query, key, value, layout.spans, scoring)
 
@@ -39,7 +42,8 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
         held[block.heads] = (block.tokens, keys, values)
         if index < len(plan.pieces):
             piece = plan.pieces[index]
-            output = attend(queries, *_keys_of(piece, *held[piece.keys.heads]), plan.spans[index], _for(piece, scoring))
+            keys, values = _keys_of(piece, *held[piece.keys.heads])
+            output = attend(queries, keys, values, plan.spans[index], _for(piece, scoring), plan.repeats[index])
         else:
             output = value.new_empty(0, 0, value.shape[2])
         baton = GiveBack.apply(back, index, baton, output)
@@ -57,6 +61,8 @@ class _Plan:
             layout.spans if queries == everything else layout.spans.part(queries, keys)
             for queries, keys in ((piece.queries.tokens, piece.keys.tokens) for piece in self.pieces)
         ]
+        shapes = [(len(piece.queries.heads), len(piece.keys.heads), piece.queries.tokens) for piece in self.pieces]
+        self.repeats = [shapes.count(shape) for shape in shapes]
         self.queries = Route(_rounds([[piece.queries for piece in share] for share in shares]), heads, layout)
         self.keys = Route(_rounds([_keys_once(share) for share in shares]), key_heads, layout)
 

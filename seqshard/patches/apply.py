@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.rows import check_backend_name
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.scoring import check_kernel_name
 from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checkpointing import drop_host_memory
@@ -55,6 +57,7 @@ def parallelize(
     mesh: Mesh,
     *,
     loss_backend: str = "auto",
+    attention_kernel: str = "auto",
     layer_ranges: Sequence[Sequence[int]] | None = None,
     tile_tokens: int | None = None,
     offload_activations: bool | float = False,
@@ -71,6 +74,7 @@ def parallelize(
     """
     levers = Levers(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
+    check_kernel_name(attention_kernel)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
@@ -82,10 +86,12 @@ def parallelize(
     check_placement(inner, mesh)
     if drop_liger_forward(inner) and is_patched(inner):
         override(inner, "forward", classifier_forward if is_classifier(inner) else forward.model_forward)
-    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, levers)
-    _check_levers(inner, patch.family, levers)
+    check_options = partial(_check_options, inner, levers, attention_kernel)
+    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, check_options)
+    check_options(patch.family)
     split = plan_split(inner, patch.family, mesh, layer_ranges)
     patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
+    patch.attention_kernel = attention_kernel
     _set_levers(inner, levers)
     _freeze_unreached(inner, patch)
     select_devices(inner)
@@ -100,7 +106,8 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     """What `parallelize` must be given again to leave this model's options as they are. For a stock model, nothing."""
     if not is_patched(inner := transformers_model(model)):
         return {}
-    return {"loss_backend": patch_of(inner).loss_backend, **asdict(patch_of(inner).levers)}
+    patch = patch_of(inner)
+    return {"loss_backend": patch.loss_backend, "attention_kernel": patch.attention_kernel, **asdict(patch.levers)}
 
 
 def _set_levers(inner: PreTrainedModel, levers: Levers) -> None:
@@ -111,24 +118,30 @@ def _set_levers(inner: PreTrainedModel, levers: Levers) -> None:
     set_tiles(inner)
 
 
-def _check_levers(inner: PreTrainedModel, family: Family, levers: Levers) -> None:
+def _check_options(inner: PreTrainedModel, levers: Levers, attention_kernel: str, family: Family) -> None:
     decoder = family.decoder(inner)
     if levers.tile_tokens is not None:
         check_tiling(decoder, family)
-    if not levers.keep_attention:
+    if not levers.keep_attention and attention_kernel == "auto":
         return
+    option = "keep_attention" if levers.keep_attention else "attention_kernel"
     with whole_structure(inner):  # so that all stages judge alike
         attentions = list(filter(is_attention, decoder.modules()))
     if not attentions:
-        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave keep_attention out.")
+        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
     if own := next(filter(family.mixer_forward, attentions), None):
-        raise UnsupportedModelError(
-            f"{type(own).__name__} runs layers with weights between its exchanges, so its result cannot be kept "
-            "apart from the layer's checkpoint. Leave keep_attention out."
+        reason = (
+            "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
+            "checkpoint"
+            if levers.keep_attention
+            else "has a kernel of its own"
         )
+        raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
 
 
-def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, levers: Levers) -> Patch:
+def _patch(
+    inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, check_options: Callable[[Family], None]
+) -> Patch:
     """Whatever refuses the model does so before anything is put on it."""
     # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
     had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
@@ -136,7 +149,7 @@ def _patch(inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: 
         inner.reset_kernels()
     family = family_of(inner)
     plan_split(inner, family, mesh, layer_ranges)
-    _check_levers(inner, family, levers)
+    check_options(family)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
     entries: dict[nn.Module, Callable[..., Any]] = {

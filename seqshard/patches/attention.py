@@ -87,6 +87,7 @@ def sharded_attention(
         softcap=softcap,
         sinks=getattr(module, "sinks", None) if s_aux is None else s_aux,
         dropout=dropout,
+        kernel=module.config.patch.attention_kernel,
     )
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if seqshard_memory is not None:

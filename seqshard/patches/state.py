@@ -34,6 +34,7 @@ class Patch:
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
     has_routers: bool
+    attention_kernel: str = "auto"
     levers: Levers = field(default_factory=Levers)
     had_kernels: bool = False
     """Whether the stock model used kernels from the Hub."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from seqshard.parallel.layer_ranges import given_ranges
+from seqshard.parallel.scoring import KernelName
 from seqshard.trainer.keys import (
     Amount,
     Count,
@@ -38,6 +39,7 @@ class ModelSection(Section):
     trust_remote_code: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
+    attention_kernel: KernelName = "auto"
     activation_checkpointing: bool = False
     tile_tokens: Count | None = None
     offload_activations: SwitchOrShare = False
@@ -46,7 +48,8 @@ class ModelSection(Section):
     compile_layers: bool = False
 
     def parallelize_options(self) -> dict[str, Any]:
-        return self.model_dump(include={"loss_backend", "tile_tokens", "offload_activations", "keep_attention"})
+        names = {"loss_backend", "attention_kernel", "tile_tokens", "offload_activations", "keep_attention"}
+        return self.model_dump(include=names)
 
 
 class DataSection(Section):

@@ -47,7 +47,7 @@ class Subject:
 
     def without_kernels(self) -> "Subject":
         """They have no fp64."""
-        plain = {"loss_backend": "torch", "liger_layers": False, "compile_layers": False}
+        plain = {"loss_backend": "torch", "attention_kernel": "auto", "liger_layers": False, "compile_layers": False}
         return replace(self, options=self.options.model_copy(update=plain))
 
     def _loaded(self) -> Any:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seqshard.parallel import attention, blockwise, flash_attn
+from seqshard.parallel import attention, blockwise
+from seqshard.parallel.kernel_choice import Workload, obstacle
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
 from tests.support.levers import LargestTensor
@@ -21,7 +22,11 @@ def dense_attention(query, key, value, lengths, scoring):
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
-    seen = (document[:, None] == document) & (distance >= 0) & (distance < (scoring.window or len(query)))
+    seen = (
+        (document[:, None] == document)
+        & ((distance >= 0) | (not scoring.causal))
+        & (distance < (scoring.window or len(query)))
+    )
     scores = scores.masked_fill(~seen.to(query.device), -torch.inf)
     if scoring.sinks is not None:
         scores = torch.cat([scores, scoring.sinks.to(scores.dtype)[:, None, None].expand(-1, len(query), 1)], 2)
@@ -50,6 +55,20 @@ def test_attention_equals_dense_attention(device, monkeypatch):
         expected = dense_attention(*states, lengths, scoring)
         assert_close(actual, expected)
         assert_close(torch.autograd.grad(actual, leaves, upstream), torch.autograd.grad(expected, leaves, upstream))
+
+
+@pytest.mark.parametrize("kernel", ["auto", "blockwise"])
+def test_an_encoders_queries_see_all_of_their_document(device, monkeypatch, kernel):
+    monkeypatch.setattr(blockwise, "CPU_BLOCK", 5)
+    monkeypatch.setattr(blockwise, "ACCELERATOR_BLOCK", 5)
+    for seed in range(20):
+        states, lengths, scoring, leaves, upstream = draw_case(seed, device)
+        scoring = replace(scoring, window=None, causal=False, kernel=kernel)
+        outputs = (
+            attention.attend(*states, Spans.of(lengths, device), scoring),
+            dense_attention(*states, lengths, scoring),
+        )
+        assert_close(*((output, *torch.autograd.grad(output, leaves, upstream)) for output in outputs))
 
 
 def test_queries_may_begin_inside_a_document(device, monkeypatch):
@@ -98,58 +117,56 @@ def test_no_length_by_length_tensor_is_built(options):
     assert 1500 <= largest.elements < 1500**2 / 8
 
 
-@pytest.mark.parametrize("window", [None, 4])
-def test_the_call_to_torchs_varlen_kernel_has_the_right_shapes(window):
-    query, key = (torch.empty(12, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
-    output = attention.varlen_attention(query, key, key, Spans.of([5, 7], query.device), Scoring(0.3, window))
-    assert output.shape == query.shape
+GPU_KERNELS = ["cudnn", "flash", "efficient", "blockwise", "flash_attn_2", "flash_attn_3", "flash_attn_4"]
+GPU_LAYERS = {
+    "plain": {},
+    "encoder": {"causal": False},
+    "window of one": {"window": 1},
+    "window": {"window": 50},
+    "soft cap": {"softcap": 2.0},
+    "sinks": {"sinks": True},
+    "sinks and window": {"sinks": True, "window": 50},
+    "narrow values": {"dims": (192, 128)},
+    "odd heads": {"dims": (20, 36)},
+    "wide heads": {"dims": (512, 512)},
+    "fp32": {"dtype": torch.float32},
+}
 
 
-@pytest.mark.parametrize(
-    ("capability", "lengths", "lead", "window", "kernel"),
-    [
-        ((9, 0), [30_000], 0, None, "sdpa_attention"),
-        ((10, 0), [50_000, 7], 0, None, "sdpa_attention"),
-        ((9, 0), [30_000] + [500] * 9, 0, None, "varlen_attention"),
-        ((9, 0), [30_000], 5, None, "varlen_attention"),
-        ((9, 0), [30_000], 0, 4096, "varlen_attention"),
-        ((8, 0), [30_000], 0, None, "varlen_attention"),
-    ],
-)
-def test_only_long_documents_on_a_recent_gpu_go_to_sdpa(monkeypatch, capability, lengths, lead, window, kernel):
-    monkeypatch.setattr(attention, "is_ampere_or_later", lambda _: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    query = torch.empty(sum(lengths), 32, 128, device="meta", dtype=torch.bfloat16)
-    assert (
-        attention.choose_kernel(query, Spans.of(lengths, query.device, lead), Scoring(0.1, window)).__name__ == kernel
-    )
+def compare_gpu_kernels(device, layer, lead):
+    """Each kernel that serves the layer is as accurate as dense attention in the same dtype. Gives their names."""
+    options, lengths = dict(GPU_LAYERS[layer]), [384, 1, 1, 200, 1, 77]
+    (dim, value_dim), dtype = options.pop("dims", (64, 64)), options.pop("dtype", torch.bfloat16)
+    lead *= options.get("causal", True)
+    torch.manual_seed(0)
+    shapes = [(6, dim), (2, dim), (2, value_dim), (6, value_dim)]
+    # The queries have the layout that a partial rotation leaves.
+    query, key, value, upstream = (torch.randn(sum(lengths), *shape).to(device, dtype) for shape in shapes)
+    leaves = [query.transpose(0, 1).contiguous().transpose(0, 1), key, value]
+    if options.get("sinks"):
+        options["sinks"] = (2 + torch.randn(6)).to(device)
+        leaves.append(options["sinks"])
+    query, key, value, *_ = (leaf.requires_grad_() for leaf in leaves)
+    scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - lead, *lengths[1:]], device, lead)
+
+    def results(output):
+        return [output, *torch.autograd.grad(output, leaves, upstream[lead:].to(output.dtype))]
+
+    exact = results(dense_attention(query.double(), key.double(), value.double(), lengths, scoring)[lead:])
+    rounded = results(dense_attention(query, key, value, lengths, scoring)[lead:])
+    able = [name for name in GPU_KERNELS if not obstacle(name, Workload.of(query, value), scoring)]
+    for name in able:
+        ours = results(attention.attend(query[lead:], key, value, spans, replace(scoring, kernel=name)))
+        # With a window of one, the gradients of the queries and keys are 0 but for rounding.
+        compared = [0, 3] if scoring.window == 1 else range(len(exact))
+        for part in compared:
+            limit = 5e-6 if dtype == torch.float32 else 1.5 * relative_error(rounded[part], exact[part])
+            assert relative_error(ours[part], exact[part]) <= limit, (name, part)
+    return able
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"window": 1}, {"window": 50}, {"softcap": 2.0}], ids=str)
-@pytest.mark.parametrize("with_sinks", [False, True])
-@pytest.mark.parametrize(("lead", "are_long"), [(0, False), (131, False), (0, True), (131, True)])
-def test_half_precision_kernels_are_as_accurate_as_dense_attention(
-    device, monkeypatch, options, with_sinks, lead, are_long
-):
-    if are_long:
-        monkeypatch.setattr(attention, "CUDNN_WORK", 1)
-    monkeypatch.setattr(flash_attn, "installed_generations", dict)  # test_flash_attn.py has those
-    lengths, scoring = [300, 1, 77], replace(Scoring(0.125), **options)
-    spans = Spans.of([300 - lead, 1, 77], device, lead)
-    torch.manual_seed(0)
-    half = [torch.randn(378, heads, 64, device=device).bfloat16().requires_grad_() for heads in (6, 2, 2)]
-    upstream = torch.randn_like(half[0][lead:])
-    sinks = [(2 + torch.randn(6, device=device)).requires_grad_()] if with_sinks else []
-    scoring = replace(scoring, sinks=sinks[0] if sinks else None)
-    if not scoring.softcap:
-        assert attention.choose_kernel(half[0], spans, scoring) is not blockwise.blockwise_attention
-
-    def results(output):
-        gradients = torch.autograd.grad(output, [*half, *sinks], upstream.to(output.dtype))
-        return torch.cat([part.flatten() for part in (output, *gradients)])
-
-    exact = results(dense_attention(*(states.float() for states in half), lengths, scoring)[lead:])
-    ours = results(attention.attend(half[0][lead:], *half[1:], spans, scoring))
-    stock = results(dense_attention(*half, lengths, scoring)[lead:])
-    assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
+@pytest.mark.parametrize("lead", [0, 128, 131])
+@pytest.mark.parametrize("layer", GPU_LAYERS)
+def test_each_gpu_kernel_is_as_accurate_as_dense_attention(device, layer, lead):
+    assert compare_gpu_kernels(device, layer, lead)

@@ -30,9 +30,10 @@ class FrozenModel:
     def __init__(self, model: nn.Module, trainer: Trainer) -> None:
         if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
             raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
-        # A copy of the trained model sees as many tokens at once, and so needs its tiles.
+        # A copy of the trained model sees as many tokens at once, and so needs its tiles and its kernel.
         is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
-        options = options_of(model) or {"tile_tokens": trainer._patch.levers.tile_tokens if is_alike else None}
+        shared = {name: options_of(trainer.model)[name] for name in ("tile_tokens", "attention_kernel") if is_alike}
+        options = options_of(model) or shared
         options["loss_backend"] = trainer._patch.loss_backend
         self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
         self._weights, self._accelerator, self._is_placed = trainer._weights, trainer.accelerator, False
