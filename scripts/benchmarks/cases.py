@@ -116,6 +116,19 @@ CASES = {
 }
 DEFAULT_CASES = list(CASES)
 CASES |= {
+    "attention": Case(
+        "each attention kernel, forward and backward, on short, long and mixed documents",
+        "attention",
+        "one",
+        {"heads": 8, "key_heads": 2, "head_size": 64, "lengths": [256, 2048], "rounds": 5},
+        {"heads": 32, "key_heads": 8, "head_size": 128, "lengths": [2048, 16384, 65536], "rounds": 3},
+    ),
+    "planning": Case(
+        "a rank's work on the host before a forward's first layer",
+        "planning",
+        "one",
+        {"tokens": 2**22, "sp": 256, "heads": 32, "key_heads": 8, "rounds": 7},
+    ),
     "longest": Case(
         "one step on a very long row, with tiles and offloading; Llama-8B's shapes on a GPU",
         "longest",

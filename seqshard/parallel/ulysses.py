@@ -28,9 +28,9 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
         return attend(query, key, value, layout.spans, scoring)
 
     kind = (query.shape[1], key.shape[1], scoring.window)
-    if (_Plan, kind) not in layout.plans:
-        layout.plans[_Plan, kind] = _Plan(layout, *kind)
-    plan: _Plan = layout.plans[_Plan, kind]
+    if (ExchangePlan, kind) not in layout.plans:
+        layout.plans[ExchangePlan, kind] = ExchangePlan(layout, *kind)
+    plan: ExchangePlan = layout.plans[ExchangePlan, kind]
     there, back = Relay(plan.queries, plan.keys, plan.keys), Relay(plan.queries)
 
     baton = Deal.apply(there, query, key, value)
@@ -50,7 +50,7 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     return Collect.apply(back, baton)[0]
 
 
-class _Plan:
+class ExchangePlan:
     """Round `i` brings each rank the queries of its piece `i`, and those of its keys that the rank lacks."""
 
     def __init__(self, layout: Layout, heads: int, key_heads: int, window: int | None) -> None:
