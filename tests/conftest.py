@@ -46,6 +46,13 @@ def ranks(pools):
     pools.close_grown()
 
 
+@pytest.fixture(scope="module")
+def cuda_ranks(pools):
+    """As `ranks`, on the simulated CUDA device. It also takes the fields of a `simulated_cuda.Machine`."""
+    yield pools.get_simulated
+    pools.close_grown()
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,4 +1,7 @@
-"""Pools of real ranks that stay alive across tests: on NCCL where there is a GPU, else on gloo."""
+"""Pools of real ranks that stay alive across tests: on NCCL where there is a GPU, else on gloo.
+
+A pool can also have the simulated CUDA device, whatever the machine has.
+"""
 
 import gc
 import multiprocessing
@@ -12,12 +15,14 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import psutil
 import torch
 import torch.distributed as dist
 
 import seqshard
+from tests.support import simulated_cuda
 
 TIMEOUT_SECONDS = 240
 GRACE_SECONDS = 3
@@ -26,14 +31,16 @@ LARGEST_RANK_BYTES = 600 * 2**20
 PRELOADED = ["tests.support.preload"]
 
 
-def _serve(rank, size, store_path, gpus, connection):
+def _serve(rank, size, store_path, gpus, simulated, connection):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # as in conftest.py
-    if 0 < gpus < size:
+    if simulated:
+        simulated_cuda.install(simulated)
+    elif 0 < gpus < size:
         # NCCL refuses two ranks on one GPU of a host. As hosts of their own, they talk over loopback.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    device = torch.accelerator.current_accelerator() if gpus else "cpu"
+    device = torch.accelerator.current_accelerator() if gpus or simulated else "cpu"
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=dist.FileStore(store_path, size),
@@ -59,7 +66,7 @@ def _serve(rank, size, store_path, gpus, connection):
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, simulated=None):
         gpus = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
         # Forking from a server that has imported transformers saves most of a rank's start-up, but CUDA
         # does not survive a fork.
@@ -69,9 +76,10 @@ class Pool:
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, f"{self.folder}/store", gpus, theirs)
+            arguments = (rank, size, f"{self.folder}/store", gpus, simulated, theirs)
             self.processes.append(context.Process(target=_serve, args=arguments))
-            self.processes[-1].start()
+            with patch.dict(os.environ, simulated_cuda.INTERPRETER if simulated else {}):
+                self.processes[-1].start()
             theirs.close()
             self.connections.append(ours)
 
@@ -121,11 +129,15 @@ class Pools:
     def __init__(self):
         self.pools = {}
 
-    def get(self, sp=1, dp=1, pp=1):
-        size = sp * dp * pp
-        if size not in self.pools or not self.pools[size].processes:
-            self.pools[size] = Pool(size)
-        return Ranks(self.pools[size], sp, dp, pp)
+    def get(self, sp=1, dp=1, pp=1, simulated=None):
+        key = sp * dp * pp, simulated
+        if key not in self.pools or not self.pools[key].processes:
+            self.pools[key] = Pool(*key)
+        return Ranks(self.pools[key], sp, dp, pp)
+
+    def get_simulated(self, sp=1, dp=1, pp=1, **machine):
+        """Unless `machine` says otherwise, each rank has an H100."""
+        return self.get(sp, dp, pp, simulated_cuda.Machine(**{"devices": sp * dp * pp, **machine}))
 
     def close_grown(self):
         """Ranks keep the memory of their largest test, and all pools together would fill the machine."""
