@@ -29,7 +29,7 @@ class Machine:
         return _NAMES.get(self.capability, "Simulated GPU")
 
     def environment(self, counts=None):
-        """With these variables, every Python process has this machine. Each leaves its counts in the folder `counts`."""
+        """Every Python process with these variables has this machine, and leaves its counts in the folder `counts`."""
         paths = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {**INTERPRETER, VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
         return variables | ({COUNTS_VARIABLE: str(Path(counts).resolve())} if counts else {})

@@ -1,9 +1,8 @@
 """The operators that have a kernel only on CUDA, or take more there, as functions of host tensors."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import torch
+
+from tests.support import cuda_attention
 
 aten = torch.ops.aten
 
@@ -28,6 +27,5 @@ CUDA_OPERATORS = {
     aten.addmm.dtype: _wide_addmm,
     aten.addmm.dtype_out: _wide_addmm,
     aten.histc.default: _histc,
+    **cuda_attention.OPERATORS,
 }
-if find_spec("tests.support.cuda_attention"):
-    CUDA_OPERATORS |= import_module("tests.support.cuda_attention").OPERATORS

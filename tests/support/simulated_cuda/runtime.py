@@ -5,15 +5,19 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch._dynamo  # as it is imported, it wants the real classes of streams and events
 
+from tests.support import cuda_attention
 from tests.support.placement import is_device
 from tests.support.simulated_cuda import counts
 
 _MEMORY_BYTES = 80 * 2**30
+_CUDNN_VERSION = 92400
 _HostGenerator = torch.Generator
 
 
@@ -137,6 +141,11 @@ def default_generator(device=None):
     return torch.cuda.default_generators[index_of(device)]
 
 
+def with_capability(capability):
+    """Within the block, the devices are of another generation."""
+    return patch.object(_state, "machine", replace(_state.machine, capability=capability))
+
+
 def _set_device(device):
     if not (isinstance(device, int) and device < 0):
         _thread.index = index_of(device)
@@ -229,6 +238,8 @@ def install(machine):
     vars(torch.cuda.random).update(random, device_count=shared["device_count"])
     torch.cuda.memory.memory_stats_as_nested_dict = cuda["memory_stats_as_nested_dict"]
     torch.Event, torch.Stream, torch.Generator = Event, Stream, Generator
+    torch.backends.cudnn.version = lambda: _CUDNN_VERSION
+    torch.backends.cuda.can_use_cudnn_attention = cuda_attention.can_use_cudnn_attention
     _forget_that_there_was_no_gpu()
 
 

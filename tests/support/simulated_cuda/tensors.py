@@ -12,7 +12,7 @@ from tests.support.simulated_cuda import counts
 from tests.support.simulated_cuda.runtime import from_place, is_cuda, to_place
 
 _Base = torch._C.TensorBase
-_resize_storage = torch.UntypedStorage.resize_
+_resize_storage, _host_repr = torch.UntypedStorage.resize_, Tensor.__repr__
 
 
 def is_pinned(tensor, device=None):
@@ -50,6 +50,13 @@ def _numpy(tensor, *, force=False):
     if tensor.is_cuda and not force:
         counts.refuse(f"can't convert {tensor.device} device type tensor to numpy")
     return _Base.numpy(tensor.cpu() if tensor.is_cuda else tensor, force=force)
+
+
+def _repr(tensor, **options):
+    """torch turns dispatch modes off while it prints."""
+    if not tensor.is_cuda:
+        return _host_repr(tensor, **options)
+    return f"{_host_repr(tensor.detach().cpu(), **options).removesuffix(')')}, device='{tensor.device}')"
 
 
 def _from_data(make):
@@ -110,7 +117,7 @@ def install():
     Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")
     Tensor.is_cpu = property(lambda tensor: tensor.device.type == "cpu")
     Tensor.to, Tensor.cuda, Tensor.new_tensor = _to, _cuda, _new_tensor
-    Tensor.tolist, Tensor.numpy = _tolist, _numpy
+    Tensor.tolist, Tensor.numpy, Tensor.__repr__ = _tolist, _numpy, _repr
     Tensor.pin_memory, Tensor.is_pinned = _pin_memory, is_pinned
     Tensor.record_stream = lambda tensor, stream: None
     Tensor._make_wrapper_subclass = staticmethod(_make_wrapper_subclass)
