@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -13,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-TIMEOUT_VARIABLE = "SEQSHARD_TIMEOUT_SECONDS"
-# As in transformers' Trainer. NCCL's ten minutes may not cover rank 0 loading or saving a large model.
-_TIMEOUT = timedelta(minutes=30)
+from seqshard.parallel.allocator import use_expandable_segments
+from seqshard.parallel.timeouts import extend_heartbeat, run_timeout, share_timeout
 
 logger = logging.getLogger("seqshard")
 
@@ -82,22 +80,18 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
             f"The world size is {world_size}, which {wanted} does not divide. "
             f"Launch a multiple of {sp * pp} ranks, or change {'sp' if pp == 1 else 'sp or pp'}."
         )
-    device, timeout = _select_device(), _chosen_timeout()
+    device, timeout = _select_device(), run_timeout(stages=pp)
+    if device.type == "cuda":
+        use_expandable_segments(device)
+        extend_heartbeat(timeout)
+    share_timeout(timeout)
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend, timeout=timeout or _TIMEOUT)
+            dist.init_process_group(backend, timeout=timeout)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return _arrange(dist.group.WORLD, device, sp, pp)
-
-
-def _chosen_timeout() -> timedelta | None:
-    if not (given := os.environ.get(TIMEOUT_VARIABLE)):
-        return None
-    if not (given.isascii() and given.isdigit() and 0 < int(given) < 10**9):
-        raise ValueError(f"{TIMEOUT_VARIABLE} is {given!r}. Set it to a whole number of seconds above 0, or unset it.")
-    return timedelta(seconds=int(given))
 
 
 def training_accelerator() -> torch.device | None:
@@ -132,8 +126,20 @@ def _select_device() -> torch.device:
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         # Schedulers that show each rank only its own device still number the local ranks.
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        local_rank = int(os.environ["LOCAL_RANK"])
+        torch.accelerator.set_device_index(index := local_rank % torch.accelerator.device_count())
+        if index != local_rank:
+            _set_local_rank(index)
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def _set_local_rank(index: int) -> None:
+    """accelerate's DDP and barriers, DeepSpeed and transformers' loading all take the local rank for a device index."""
+    os.environ["LOCAL_RANK"] = str(index)
+    if module := sys.modules.get("accelerate.state"):  # TrainingArguments or an Accelerator may have read it already
+        for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
+            if state:
+                state["local_process_index"] = index
 
 
 @cache
@@ -141,13 +147,7 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     """Cached, because every new mesh opens communicators that live as long as `world`."""
     dp = world.size() // (sp * pp)
     device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
-    # A new NCCL group would give up after ten minutes, and a rank may wait longer for its neighbours to decode.
-    timeout, stage_group = _chosen_timeout() or world._get_backend(device).options._timeout, None
-    world.set_timeout(timeout)  # a script or its TrainingArguments may have started it
-    device_mesh.get_group("sp").set_timeout(timeout)
-    if pp > 1:
-        device_mesh.get_group("pp").set_timeout(timeout)
-        stage_group, _ = dist.new_subgroups(dp * sp, timeout=timeout)
+    stage_group = dist.new_subgroups(dp * sp)[0] if pp > 1 else None
     if sp > 1:
         _warn_if_groups_span_machines(sp)
     return Mesh(

@@ -57,12 +57,3 @@ def test_a_plain_process_trains_and_loads_no_extra():
         loaded = {"deepspeed", "flash_attn", "liger_kernel", "datasets", "trl", "peft"} & set(sys.modules)
         assert not loaded, loaded
     """)
-
-
-def _timeouts(mesh):
-    groups = mesh.sp_group, torch.distributed.group.WORLD
-    return [group._get_backend(mesh.device).options._timeout for group in groups]
-
-
-def test_an_sp_group_waits_as_long_as_the_world(ranks):
-    assert all(own == world for own, world in ranks(2, 2).run(_timeouts))

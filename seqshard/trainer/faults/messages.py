@@ -20,7 +20,7 @@ from seqshard.errors import (
     first_line,
     is_out_of_memory,
 )
-from seqshard.parallel.mesh import TIMEOUT_VARIABLE
+from seqshard.parallel.timeouts import TIMEOUT_VARIABLE
 from seqshard.trainer.checkpoints.folders import whole_checkpoints
 from seqshard.trainer.faults.memory import explain_memory
 from seqshard.trainer.faults.signals import Terminated
