@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Train a recipe on several machines. Ten minutes before the time limit the run saves, and the job is queued again.
+# Train a recipe on several machines. Ten minutes before the time limit the run is told to save and stop. If the job
+# has saved a checkpoint, then or earlier, it is queued again.
 #
 #   sbatch --nodes=4 --time=12:00:00 recipes/slurm.sh RECIPE [KEY=VALUE]...
 #
@@ -9,6 +10,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@600
 #SBATCH --requeue
@@ -23,9 +25,9 @@ hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}
 # Whatever the recipe says, a job that was queued again goes on from its checkpoint.
 ((${SLURM_RESTART_COUNT:-0} == 0)) || set -- "$@" resume=true
-# It gets the line that a run prints once its model is saved. Such a run must not start again.
-finished=$(mktemp)
-trap 'rm -f "$finished"' EXIT
+# These get the lines that a run prints when it has saved a checkpoint, and when it has saved its final model.
+progress=$(mktemp) finished=$(mktemp)
+trap 'rm -f "$progress" "$finished"' EXIT
 
 # Through scancel, because srun answers a SIGTERM of its own by killing the tasks.
 out_of_time=false
@@ -39,7 +41,7 @@ srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM
   --main_process_ip "${hosts%%$'\n'*}" \
   --main_process_port "${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
   --deepspeed_multinode_launcher standard \
-  -m seqshard train "$@" > >(sed -u "/^Checkpoint: /w $finished") &
+  -m seqshard train "$@" > >(sed -u -e "/^Saved .*checkpoint-/w $progress" -e "/^Checkpoint: /w $finished") &
 step=$!
 
 # The trap cuts a wait short. The last wait only reads the status.
@@ -48,7 +50,12 @@ status=0
 wait "$step" || status=$?
 
 if $out_of_time && ((status != 0)) && [[ ! -s $finished ]]; then
-  echo "The time limit is near, so job $SLURM_JOB_ID is queued again, to go on from its last checkpoint."
-  scontrol requeue "$SLURM_JOB_ID"
+  if [[ -s $progress ]]; then
+    echo "The time limit is near, so job $SLURM_JOB_ID is queued again, to go on from its last checkpoint."
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "The time limit is near, but job $SLURM_JOB_ID has saved no checkpoint and would only repeat its work, so it" \
+      "is not queued again. Raise --time, or lower train.save_minutes." >&2
+  fi
 fi
 exit "$status"

@@ -11,8 +11,8 @@ from seqshard.cli.imports import quick_imports
 from seqshard.cli.train import report
 from seqshard.errors import BAD_INPUT
 
-# From SIGTERM to SIGKILL. torch's 30 seconds may not cover a step and a save.
-_SECONDS_TO_SAVE = 300
+# From SIGTERM to SIGKILL. torch's 30 seconds would not cover a long step and a save.
+_SECONDS_TO_SAVE = 3600
 _STATUSES = (BAD_INPUT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from accelerate import DistributedType
 from torch import Tensor, nn
+from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
+from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.apply import options_of, parallelize, transformers_model
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.placement import devices_of, is_mapped
@@ -37,6 +39,7 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
+    `save_minutes` also saves a checkpoint once that long has passed since the last one.
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
@@ -46,13 +49,17 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
         super().__init_subclass__(**kwargs)
         check_bases(cls, Trainer)
 
-    def __init__(self, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> None:
-        self._given_mesh = mesh
+    def __init__(self, *args: Any, mesh: Mesh | None = None, save_minutes: float = 0, **kwargs: Any) -> None:
+        if isinstance(save_minutes, bool) or not isinstance(save_minutes, int | float) or not save_minutes >= 0:
+            raise ValueError(f"save_minutes is {save_minutes!r}. Pass a number of minutes, or 0 to turn it off.")
+        self._given_mesh, self._save_minutes = mesh, save_minutes
         super().__init__(*args, **kwargs)
         inner = transformers_model(self.model)
         patch = patch_of(inner) if is_patched(inner) else None
         self.mesh = mesh or mesh_of(inner) or init_mesh()
         check_settings(self)
+        if self.args.ddp_timeout != TrainingArguments.ddp_timeout:  # the mesh may have started the default group first
+            share_timeout(run_timeout(asked=self.args.ddp_timeout_delta))
         if is_classifier(inner) and not self._trains_classifier:
             raise UnsupportedModelError(
                 f"{type(inner).__name__} predicts no tokens, so {type(self).__name__} cannot train it. Load it with "

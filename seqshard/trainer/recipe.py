@@ -117,8 +117,14 @@ class TrainSection(Section):
     report_to: Names | None = None
     eval_steps: Count | None = None
     save_steps: CountOrZero = 500
+    save_minutes: Amount = 30
     keep_checkpoints: Count = 2
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 42
+
+    @property
+    def minutes_between_saves(self) -> float:
+        """`save_steps: 0` by itself asks for no checkpoints, and the default must not fill that user's disk."""
+        return self.save_minutes if self.save_steps or "save_minutes" in self.model_fields_set else 0
 
 
 class Recipe(Section):

@@ -1,12 +1,15 @@
 """`Trainer`, set up by a recipe."""
 
 import os
+import sys
 from dataclasses import dataclass, fields
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
@@ -80,7 +83,7 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         logging_nan_inf_filter=False,  # it would wait for each batch's loss
         eval_strategy="steps" if train.eval_steps else "no",
         eval_steps=train.eval_steps,
-        save_strategy="steps" if train.save_steps else "no",
+        save_strategy="steps" if train.save_steps or train.minutes_between_saves else "no",
         save_steps=train.save_steps,
         save_total_limit=train.keep_checkpoints,
         seed=train.seed,
@@ -118,6 +121,7 @@ class RecipeTrainer(Trainer):
             train_dataset=inputs.train_rows,
             eval_dataset=inputs.eval_rows,
             processing_class=inputs.processor,
+            save_minutes=recipe.train.minutes_between_saves,
             **options,
         )
         self._fingerprints = {
@@ -147,6 +151,18 @@ class RecipeTrainer(Trainer):
         # Trainer also asks for one at the last step, just before the model itself is saved.
         if self.state.global_step < self.state.max_steps:
             super()._save_checkpoint(model, trial)
+
+    def _commit(self, target: Path) -> None:
+        super()._commit(target)
+        if self.args.should_save:
+            tqdm.write(f"Saved {target}")  # recipes/slurm.sh reads this line
+            sys.stdout.flush()
+
+    def _init_training_state(self, max_steps: int, *args: Any) -> tuple[int, int]:
+        start = super()._init_training_state(max_steps, *args)
+        # Trainer would go on logging, evaluating and saving as often as the checkpoint's run did.
+        self.state.compute_steps(self.args, max_steps)
+        return start
 
     def _run_identity(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}

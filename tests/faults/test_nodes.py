@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ SLURM = {
 # It takes a while to save, which the script must wait for.
 ACCELERATE = """
     echo "$*" > "launched-$SLURM_NODEID"
-    trap 'sleep 0.3; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > "saved-$SLURM_NODEID"; exit 143' TERM
+    trap 'sleep 0.3; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > "saved-$SLURM_NODEID"; cat said-last; exit 143' TERM
     cat said 2> /dev/null
     touch "ready-$SLURM_NODEID"
     while [ ! -s end ]; do sleep 0.05; done
@@ -94,6 +95,7 @@ def submit(folder, *arguments, programs=SLURM, **environment):
 
 @pytest.mark.parametrize("status", [0, 2, 143])
 def test_the_slurm_script_requeues_a_job_only_when_its_time_is_up(tmp_path, status):
+    (tmp_path / ("said-last" if status == 143 else "said")).write_text("Saved out/checkpoint-3\n")
     with submit(tmp_path, "my recipe.yaml", "sp=8", programs={**SLURM, "accelerate": ACCELERATE}) as run:
         run.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
         if status == 143:
@@ -111,15 +113,34 @@ def test_the_slurm_script_requeues_a_job_only_when_its_time_is_up(tmp_path, stat
     assert files == ({"saved-0": "540\n", "saved-1": "540\n", "asked": "requeue 7\n"} if status == 143 else {})
 
 
-def test_a_job_that_starts_again_resumes_and_is_not_requeued_once_its_model_is_saved(tmp_path):
-    (tmp_path / "said").write_text("Checkpoint: out\n")
+def out_of_time(folder, said):
+    """A job that has started again, and whose last step outlasts the time that is left."""
+    (folder / "said").write_text(said)
     programs = {**SLURM, "accelerate": ACCELERATE}
-    with submit(tmp_path, "a.yaml", "resume=false", programs=programs, SLURM_RESTART_COUNT=1) as run:
-        run.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+    with submit(folder, "a.yaml", "resume=false", programs=programs, SLURM_RESTART_COUNT=1) as run:
+        run.wait_until(lambda: len(list(folder.glob("ready-*"))) == 2)
         run.processes[0].send_signal(signal.SIGUSR1)
         assert run.end(15) == [143], run.stderr
+    return run
+
+
+def test_a_job_that_starts_again_resumes_and_is_not_requeued_once_its_model_is_saved(tmp_path):
+    run = out_of_time(tmp_path, "Saved out/checkpoint-3\nCheckpoint: out\n")
     assert (tmp_path / "launched-0").read_text().endswith("a.yaml resume=false resume=true\n")
     assert "Checkpoint: out" in run.stdout and not (tmp_path / "asked").exists()
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_job_is_requeued_only_with_a_newer_checkpoint_than_it_started_from(tmp_path, has_saved):
+    run = out_of_time(tmp_path, "Resuming from out/checkpoint-2\n" + "Saved out/checkpoint-3\n" * has_saved)
+    assert (tmp_path / "asked").exists() == has_saved
+    assert ("has saved no checkpoint" in run.stderr) != has_saved
+
+
+def test_the_slurm_script_asks_for_all_of_a_machines_memory():
+    """sbatch reads its options only up to the first command."""
+    header = takewhile(lambda line: line.startswith("#"), (ROOT / "recipes/slurm.sh").read_text().splitlines())
+    assert "#SBATCH --mem=0" in header
 
 
 @pytest.mark.exhaustive

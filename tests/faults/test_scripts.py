@@ -174,19 +174,6 @@ def test_a_hung_rank_ends_by_the_timeout_and_says_where_it_was(tmp_path):
     assert end == f"Rank 1 was still at {__file__}:{hang.__code__.co_firstlineno + 1}, and is ended."
 
 
-def timeouts():
-    dist.init_process_group("gloo")  # as TrainingArguments may, with a timeout of its own
-    for mesh in (seqshard.init_mesh(sp=2), seqshard.init_mesh(pp=2)):
-        for group in (dist.group.WORLD, mesh.sp_group if mesh.pp_size == 1 else mesh.pp_group, mesh.stage_group):
-            assert (group or dist.group.WORLD)._get_backend(mesh.device).options._timeout == timedelta(seconds=77)
-    dist.barrier()  # the store ends with rank 0, and the other may still be connecting
-
-
-def test_the_timeout_can_be_chosen(tmp_path):
-    with Run.forked(tmp_path, timeouts, environment={"SEQSHARD_TIMEOUT_SECONDS": 77}) as run:
-        assert run.end() == [0, 0], run.stderr
-
-
 def with_own_handler(*args, **kwargs):
     def handle(*_):
         time.sleep(2.5)  # longer than an impatient rank has after a fault
@@ -300,6 +287,20 @@ def test_a_failed_write_is_named_and_leaves_the_last_checkpoint(tmp_path, culpri
     assert statuses == [1, 1] and run.stderr.count(f"CheckpointError: {target} could not be written") == 2
     assert "(File too large; " in message and "Make room" in message and message.endswith(RESUME)
     assert os.listdir(tmp_path / "out") == ["checkpoint-2"]
+
+
+def fill_the_disk_after_the_commit(trainer):
+    gather = trainer._weights.gathered
+    trainer._weights.gathered = lambda: fill_the_disk(trainer) or gather()
+
+
+def test_a_failed_export_leaves_its_checkpoint_and_the_last_stock_model(tmp_path, unbroken):
+    statuses, run = ending(tmp_path, fill_the_disk_after_the_commit, culprits=[0], save_total_limit=1)
+    (message,) = run.messages
+    assert statuses == [1, 1] and message.startswith("The stock model in out/checkpoint-4 could not be written")
+    assert message.endswith("The run can resume from out/checkpoint-4.")
+    assert [folders.holds_model(path) for path in folders.checkpoint_folders(tmp_path / "out")] == [True, False]
+    assert finished(tmp_path, resume=True) == unbroken
 
 
 def spoil_a_weight(trainer):

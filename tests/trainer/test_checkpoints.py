@@ -129,7 +129,7 @@ def cut_short(path):
 
 DAMAGE = {
     "state-00000.safetensors does not have the size": lambda folder: cut_short(folder / "state-00000.safetensors"),
-    "model.safetensors is missing": lambda folder: (folder / "model.safetensors").unlink(),
+    "trainer_state.json is missing": lambda folder: (folder / "trainer_state.json").unlink(),
     "seqshard_checkpoint.json is missing": lambda folder: (folder / folders.MANIFEST).unlink(),
     "seqshard_checkpoint.json cannot be read": lambda folder: cut_short(folder / folders.MANIFEST),
     "its saving was cut short": lambda folder: folder.rename(f"{folder}.unfinished"),

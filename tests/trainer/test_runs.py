@@ -64,6 +64,19 @@ def die_in_a_save(trainer):
     trainer._write_state = lambda staging: die() if trainer.state.global_step == 4 else write(staging)
 
 
+def die_in_an_export(trainer):
+    """Once half of the files are written."""
+    write = trainer._write_model
+
+    def write_and_die(folder, state):
+        write(folder, state)
+        if trainer.state.global_step == 4:
+            os.truncate(folder / "model.safetensors", 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer._write_model = write_and_die
+
+
 class Stop(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == 5:
@@ -94,6 +107,25 @@ def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ran
     # The times of the first two steps are the killed run's.
     assert history(tmp_path / "out")[:2] == history(tmp_path / "out/checkpoint-2")
     assert [path.name for path in folders.checkpoint_folders(tmp_path / "out")] == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_run_killed_in_exporting_the_model_resumes_from_that_checkpoint(ranks, tmp_path, recipe):
+    recipe = partial(recipe, "train.optimizer=adamw", "train.learning_rate=1e-3", "train.keep_checkpoints=1")
+    assert train(ranks(sp=2), recipe(f"output_dir={tmp_path}/unbroken"), "fsdp2") is None
+    with pytest.raises(AssertionError, match="the process died"):
+        train(ranks(sp=2), recipe(), "fsdp2", prepare=die_in_an_export)
+    earlier, last = (checkpoint.path for checkpoint in folders.whole_checkpoints(tmp_path / "out"))
+    assert last.name == "checkpoint-4" and not folders.holds_model(last) and not list(last.glob("model*.safetensors"))
+    AutoModelForCausalLM.from_pretrained(earlier)
+    with pytest.raises((OSError, ValueError)):
+        AutoModelForCausalLM.from_pretrained(last)
+
+    killed = history(last)
+    assert train(ranks(sp=2), recipe("train.save_steps=5", "train.keep_checkpoints=2"), "fsdp2") is None
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "unbroken")}) == 1
+    assert history(tmp_path / "out")[:4] == killed
+    assert [path.name for path in folders.checkpoint_folders(tmp_path / "out")] == ["checkpoint-4", "checkpoint-5"]
+    assert not list(tmp_path.glob("out/**/*.unfinished"))
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -135,7 +167,7 @@ def test_nothing_in_the_output_folder_is_lost_unasked(ranks, tmp_path, recipe):
 def test_a_checkpoint_that_is_passed_over_is_kept(ranks, tmp_path, recipe):
     recipe = recipe("sp=1", "train.save_steps=4")
     assert train(ranks(), recipe, prepare=stop_late) == "stopped"
-    (tmp_path / "out/checkpoint-4/tokenizer_config.json").unlink()
+    (tmp_path / "out/checkpoint-4/trainer_state.json").unlink()
     assert train(ranks(), recipe) is None
     assert len(list(tmp_path.glob("out/passed-over-checkpoint-4-*/state-00000.safetensors"))) == 1
 

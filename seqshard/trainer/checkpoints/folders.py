@@ -23,6 +23,7 @@ MODEL_MARKS = {
     "config.json": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
     "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
 }
+_UNFINISHED_MODEL = f"model{UNFINISHED}"
 _NAME = re.compile(rf"checkpoint-\d+({re.escape(UNFINISHED)})?")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 # safetensors and tokenizers give the number in their own errors' text. torch's writer gives none.
@@ -86,17 +87,21 @@ def whole_checkpoints(run: Path, warn: bool = False) -> list[Checkpoint]:
 
 
 @contextmanager
-def writing(target: Path) -> Iterator[None]:
-    """Within this, a full or failing disk raises a `CheckpointError`, whichever library was writing."""
+def writing(target: Path, name: str | None = None) -> Iterator[None]:
+    """Within this, a full or failing disk raises a `CheckpointError`, whichever library was writing.
+
+    Its message calls `target` by `name`, if there is one.
+    """
     try:
         yield
     except Exception as error:
         if (number := _error_number(error)) not in _DISK_ERRORS:
             raise
         existing = next(folder for folder in (target, *target.resolve().parents) if folder.exists())
+        free = shutil.disk_usage(existing).free / 2**20
         raise CheckpointError(
-            f"{target} could not be written ({os.strerror(number)}; {shutil.disk_usage(existing).free / 2**20:,.0f} "
-            "MiB are free). Make room there, or move output_dir to a disk that has it, and launch again."
+            f"{name or target} could not be written ({os.strerror(number)}; {free:,.0f} MiB are free). "
+            "Make room there, or move output_dir to a disk that has it, and launch again."
         ) from error
 
 
@@ -152,7 +157,7 @@ def _opened(path: Path) -> Checkpoint | None:
 
 def prune(run: Path, keep: int | None, best: str | None) -> None:
     """Remove what earlier saves left unfinished, and all but the newest `keep` checkpoints, the best among them."""
-    stale = [path for path in checkpoint_folders(run) if path.name.endswith(UNFINISHED)]
+    stale = [path if path.name.endswith(UNFINISHED) else path / _UNFINISHED_MODEL for path in checkpoint_folders(run)]
     if keep:
         *others, _ = (checkpoint.path for checkpoint in whole_checkpoints(run))
         spare = [path for path in others if best is None or path.name != Path(best).name]
@@ -173,13 +178,13 @@ def remove_model(folder: Path, mark: str) -> None:
 
 
 @contextmanager
-def new_model(folder: Path) -> Iterator[Path]:
+def new_model(folder: Path, name: str | None = None) -> Iterator[Path]:
     """Gives a place to write a model, whose files then move into `folder`.
 
     The config goes first and arrives last, so a folder that has one has the weights that belong to it.
     """
-    staging = folder / f"model{UNFINISHED}"
-    with writing(folder):
+    staging = folder / _UNFINISHED_MODEL
+    with writing(folder, name):
         with removed_on_error(staging):
             make_empty(staging)
             yield staging

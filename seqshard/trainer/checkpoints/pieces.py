@@ -39,6 +39,14 @@ def pieces_of(slots: Iterable[Slot], with_state: bool) -> dict[str, Tensor]:
     return pieces
 
 
+def weights_among(pieces: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each range of a weight, with that weight's name."""
+    for key, piece in pieces.items():
+        name, field, _ = key.split("|")
+        if field == WEIGHT:
+            yield name, piece
+
+
 def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]:
     key = f"{span.name}|{field}|"
     if isinstance(value, int | float):

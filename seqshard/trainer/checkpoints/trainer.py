@@ -1,5 +1,7 @@
 """The part of `Trainer` that saves and resumes."""
 
+import time
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from seqshard.patches.placement import devices_of
 from seqshard.patches.stage import whole_structure
 from seqshard.trainer.checkpoints import folders, progress
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
-from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file
+from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file, weights_among
 from seqshard.trainer.loader import data_seed, empty_batch
 from seqshard.trainer.sharding.weights import Weights
 
@@ -31,6 +33,7 @@ class CheckpointingTrainer(transformers.Trainer):
     _weights: Weights
     _resumed: Checkpoint | None = None
     _epoch = _steps_before_epoch = _saved_step = 0
+    _save_minutes = _saved_at = 0.0
 
     def _run_identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that was saved, by the names that the user knows."""
@@ -61,19 +64,24 @@ class CheckpointingTrainer(transformers.Trainer):
                 f"trainer.model was replaced, as by merge_and_unload, but the weights are held as {self._weights}, and "
                 "only the trained model's can be collected. Save that, then load it in one process and merge it there."
             )
-        state, shapes = self._weights.gathered(), self._weights.shapes()
-        with together(CheckpointError):
-            if self.args.should_save:
-                self._check_finite(state, shapes)
-                with folders.new_model(Path(output_dir or self.args.output_dir)) as staging:
-                    self._write_model(staging, state)
+        self._export(Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _check_finite(self, state: dict[str, torch.Tensor] | None, trained: dict[str, list[int]]) -> None:
+    def _export(self, folder: Path, name: str | None = None) -> None:
+        """Gather the full model on rank 0, which writes it. `name` is what an error calls it."""
+        state, trained = self._weights.gathered(), self._weights.shapes()
+        with together(CheckpointError):
+            if self.args.should_save:
+                weights = self._weights.trained() if state is None else state
+                self._check_finite(entry for entry in weights.items() if entry[0] in trained)
+                with folders.new_model(folder, name) as staging:
+                    self._write_model(staging, state)
+
+    def _check_finite(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A step may overflow a weight although its gradient was finite. A bias may be -inf on purpose."""
-        for name, weight in (self._weights.trained() if state is None else state).items():
-            if name in trained and weight.numel() and not weight.detach().max() < torch.inf:
+        for name, weight in weights:
+            if weight.numel() and not weight.detach().max() < torch.inf:
                 raise CheckpointError(
                     f"{name} is not finite after step {self.state.global_step}, so the model was not saved. "
                     "Lower the learning rate."
@@ -89,36 +97,47 @@ class CheckpointingTrainer(transformers.Trainer):
             self.model.config.save_pretrained(folder)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """All ranks write their shards at once, but one exports the model, so that comes after the commit."""
         args, run = self.args, Path(self._get_output_dir(trial=trial))
         target = run / f"checkpoint-{self.state.global_step}"
-        staging = target.with_name(target.name + UNFINISHED)
-        has_pieces = not args.save_only_model or args.load_best_model_at_end
         self.store_flos()
-        state, shapes = self._weights.gathered(), self._weights.shapes()
+        self._commit(target)
+        self._saved_step = self.state.global_step
+        if not args.save_only_model:
+            self._export(target, f"The stock model in {target}")
+        with together(CheckpointError), folders.writing(target):
+            if args.should_save:
+                folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(target))
+        self._saved_at = time.monotonic()
+
+    def _commit(self, target: Path) -> None:
+        """Write all that a resumed run reads, and move it into place."""
+        args, staging, shapes = self.args, target.with_name(target.name + UNFINISHED), self._weights.shapes()
         with folders.removed_on_error(staging) if args.should_save else nullcontext():
             with together(CheckpointError), folders.writing(target):
                 if args.should_save:
-                    self._check_finite(state, shapes)
                     folders.make_empty(staging)
             with together(CheckpointError), folders.writing(target):
-                if has_pieces:
+                if not args.save_only_model or args.load_best_model_at_end:
                     self._write_state(staging)
-                if args.should_save:
-                    self._write_model(staging, state)
+            if args.save_only_model:  # the model is all that such a checkpoint is for
+                self._export(staging, str(target))
             with together(CheckpointError), folders.writing(target):
-                best = run / f"checkpoint-{self.state.best_global_step}"
+                best = target.with_name(f"checkpoint-{self.state.best_global_step}")
                 if best == target or best.is_dir():
                     self.state.best_model_checkpoint = str(best)
                 if args.should_save:
                     self._write_trainer_state(staging)
                     folders.commit_checkpoint(staging, target, self._manifest(shapes))
-                    folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
-        self._saved_step = self.state.global_step
-        if args.push_to_hub:
-            self._push_from_checkpoint(str(target))
+
+    def _is_time_to_save(self) -> bool:
+        """By this rank's clock. It starts when a save ends, so that slow saves still leave time to train."""
+        return 0 < 60 * self._save_minutes <= time.monotonic() - self._saved_at
 
     def _save_unsaved_steps(self) -> None:
-        """Before a run ends early, between two steps. Every rank must make this call."""
+        """Between two steps. Every rank must make this call."""
         if self.state.global_step > self._saved_step:
             # Past a recipe's own method, which leaves the last step to the saved model.
             CheckpointingTrainer._save_checkpoint(self, self.model_wrapped, None)
@@ -132,6 +151,7 @@ class CheckpointingTrainer(transformers.Trainer):
                 "checkpoint, so put output_dir on a file system that all machines share."
             )
         pieces = pieces_of(self._weights.slots(self.optimizer), with_state=not self.args.save_only_model)
+        self._check_finite(weights_among(pieces))
         streams = progress.random_state(self.mesh.device, devices_of(self.model))
         save_file(pieces | streams, path := state_file(staging, dist.get_rank()))
         folders.flush(path)
@@ -218,6 +238,7 @@ class CheckpointingTrainer(transformers.Trainer):
             if isinstance(model, DistributedDataParallel):
                 self._settle_buckets(model)
             self._load(self._resumed, with_state=True)
+        self._saved_at = time.monotonic()
         return model, train_dataloader
 
     def _settle_buckets(self, model: DistributedDataParallel) -> None:

@@ -77,7 +77,9 @@ class WatchingTrainer(CheckpointingTrainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
         if self._can_save_now():
-            self._stop_on_sigterm()
+            is_due = self._is_time_to_save() and not self.control.should_training_stop
+            if self._stop_on_sigterm(wants_save=is_due):
+                self._save_unsaved_steps()
 
     def _can_save_now(self) -> bool:
         """Between two steps: whether a checkpoint would hold all that the next one needs."""
@@ -97,8 +99,13 @@ class WatchingTrainer(CheckpointingTrainer):
         if self._may_leave_evaluation:
             self._stop_on_sigterm()
 
-    def _stop_on_sigterm(self) -> None:
-        """Every rank must make this call, and all stop if one has had the signal."""
-        dist.all_reduce(signalled := torch.tensor(int(sigterm_came()), device=self.mesh.device))
+    def _stop_on_sigterm(self, wants_save: bool = False) -> bool:
+        """Every rank must make this call, and all stop if one has had the signal.
+
+        Gives whether any rank `wants_save`, which travels with the signal because the ranks' clocks differ.
+        """
+        dist.all_reduce(votes := torch.tensor([int(sigterm_came()), int(wants_save)], device=self.mesh.device))
+        signalled, wanted = votes.tolist()
         if signalled:
             raise _Stop
+        return wanted > 0
