@@ -23,6 +23,9 @@ class AttentionConfig:
     The shared config keeps its stock name, so masks, vision towers, other models and saved files do too.
     """
 
+    last_call: tuple[int, int | None] | None = None
+    """For counting FLOPs: heads × (query dim + value dim), and the window, as the module last attended with them."""
+
     def __init__(self, shared: PreTrainedConfig, patch: Patch) -> None:
         self.shared_config, self.patch = shared, patch
 
@@ -89,6 +92,7 @@ def sharded_attention(
         dropout=dropout,
         kernel=module.config.patch.attention_kernel,
     )
+    module.config.last_call = query.shape[1] * (query.shape[3] + value.shape[3]), scoring.window
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if seqshard_memory is not None:
         return seqshard_memory.attend(query, key, value, scoring).contiguous()[None], None

@@ -90,7 +90,7 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple
     for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
         if name in arguments:
             _check_ids(name, arguments[name], tokens)
-    documents = _documents(module, tokens, arguments)
+    documents = documents_of(module, arguments)
     _check_positions(documents, patch.position_limit)
     media = None
     if vision := _vision_family(module):
@@ -150,7 +150,7 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if isinstance(mask, Tensor) and mask.ndim == 2:
         arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
-    packed = not is_ready_made and _documents(module, tokens, arguments).packed
+    packed = not is_ready_made and documents_of(module, arguments).packed
     if not packed and "input_ids" in arguments:
         check_stock_ids(module, tokens)
     return packed
@@ -162,8 +162,8 @@ def _vision_family(module: nn.Module) -> VisionFamily | None:
     return family if isinstance(family, VisionFamily) and takes(module, "pixel_values") else None
 
 
-def _documents(module: nn.Module, tokens: Tensor, arguments: dict[str, Any]) -> Documents:
-    multimodal = patch_of(module).family.multimodal_positions
+def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
+    tokens, multimodal = _tokens(arguments), patch_of(module).family.multimodal_positions
     return find_documents((len(tokens), tokens.shape[1]), *map(arguments.get, MARKERS), multimodal=multimodal)
 
 

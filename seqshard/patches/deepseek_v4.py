@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import nn
 from transformers.models import deepseek_v4
 
@@ -11,6 +12,7 @@ from seqshard.parallel.blocks import BlockPlan
 from seqshard.parallel.layout import Layout
 from seqshard.patches.compressed_attention import PLAN_ARGUMENT, attention_forward, compressor_forward
 from seqshard.patches.family import Family, register
+from seqshard.patches.flops import attended_pairs
 
 
 @register("deepseek_v4")
@@ -26,6 +28,17 @@ class DeepSeekV4(Family):
             _check_grouped_projection(module)
             return attention_forward
         return compressor_forward if "DeepseekV4" in name and name.endswith(("Compressor", "Indexer")) else None
+
+    def mixer_flops(self, module: Any, lengths: np.ndarray) -> float:
+        if self.takes_no_gradient(module):  # an indexer scores every block so far
+            return 2 * module.num_heads * module.head_dim * attended_pairs(lengths, block=module.compress_rate)
+        if not type(module).__name__.endswith("DeepseekV4Attention"):
+            return 0
+        pairs = attended_pairs(lengths, module.sliding_window)
+        if (compressor := module.compressor) is not None:
+            indexer = getattr(compressor, "indexer", None)
+            pairs += attended_pairs(lengths, indexer and indexer.index_topk, compressor.compress_rate)
+        return 4 * module.config.num_attention_heads * module.head_dim * pairs
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
         # Before it had this mask, transformers told by the position ids which blocks are past.

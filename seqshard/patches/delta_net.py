@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -41,6 +42,12 @@ class DeltaNetFamily(Family):
                 "seqshard's kernels for it have only silu. Train it without seqshard."
             )
         return delta_net_forward
+
+    def mixer_flops(self, module: Any, lengths: np.ndarray) -> float:
+        """A token reads each head's state with its key, updates it, and reads it with its query."""
+        if self.mixer_forward(module) is None:
+            return 0
+        return 3 * 2 * module.head_k_dim * module.value_dim * float(lengths.sum())
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
         return {CROSSINGS_ARGUMENT: Crossings(layout, reach=config.linear_conv_kernel_dim - 1)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -88,6 +89,10 @@ class Family:
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         """The forward to give this module, if it mixes tokens other than by attention."""
         return None
+
+    def mixer_flops(self, module: nn.Module, lengths: np.ndarray) -> float:
+        """For MFU: such a module's forward FLOPs on documents of these lengths, without those of its weights."""
+        return 0
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
         """What those forwards need, as keyword arguments of the decoder, whose `config` this is."""

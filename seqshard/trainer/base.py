@@ -18,6 +18,7 @@ from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.apply import options_of, parallelize, transformers_model
+from seqshard.patches.flops import model_flops
 from seqshard.patches.inspection import is_classifier
 from seqshard.patches.placement import devices_of, is_mapped
 from seqshard.patches.routing import ROUTER_FLAG
@@ -129,6 +130,8 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
             self._router_log.start_step()
         self._meter.tokens += tokens
         self._meter.room += sum(rooms)
+        for batch in batches[: len(drawn)] if self.mesh.sp_rank == 0 else ():
+            self._meter.work.add(self._backbone, batch)
         if self.args.include_num_input_tokens_seen != "no" or self._sft:
             self.state.num_input_tokens_seen += tokens
         return batches, targets
@@ -165,7 +168,9 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _read_meters(self) -> dict[str, float]:
-        logs = self._meter.read()
+        model, work = transformers_model(self.model), self._meter.work
+        flops = model_flops(model, work, self._weights.shape) if work.lengths else 0
+        logs = self._meter.read(flops, self._weights.compute_dtype)
         if self._router_log is not None:
             logs |= from_last_stage(self._router_log.read(), self.mesh)
         if self._sft:

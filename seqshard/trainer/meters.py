@@ -1,5 +1,6 @@
 """What Trainer adds to its training logs, gathered between one log and the next."""
 
+import math
 import resource
 import sys
 import time
@@ -10,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.loss.scores import TokenScores
+from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.flops import Workload
+from seqshard.trainer.peak_flops import peak_flops
 
 
 class Throughput:
@@ -23,6 +27,8 @@ class Throughput:
         """The real ones of all replicas."""
         self.room = 0
         """How many this replica's batches had room for."""
+        self.work = Workload()
+        """This replica's, on the first rank of its SP group."""
         self._started: float | None = None
 
     def start(self) -> None:
@@ -36,22 +42,34 @@ class Throughput:
             self._seconds += time.perf_counter() - self._started
         self._started = None
 
-    def read(self) -> dict[str, float]:
-        """Since the last reading. Every rank must make this call."""
-        mine = torch.tensor([self.room, max(map(_peak_bytes, self._devices))], device=self._mesh.device)
-        everyone = mine.new_empty(self._mesh.world_size, 2)
+    def read(self, flops: float, dtype: torch.dtype) -> dict[str, float]:
+        """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
+        mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
+        peak = sum(_peak_flops(device, dtype) for device in devices)
+        own = [max(map(_peak_bytes, devices)), self.room, flops, peak, len(devices)]
+        mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
+        everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
-        room, peak = (
-            everyone[:, 0].sum().item() / (self._mesh.sp_size * self._mesh.pp_size),
-            everyone[:, 1].max().item(),
-        )
+        memory, *others = zip(*everyone.tolist(), strict=True)
+        room, flops, peak, device_count = map(sum, others)
+        rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
         logs = {
-            "tokens_per_second": round(self.tokens / self._seconds, 1) if self._seconds else 0.0,
-            "packing_efficiency": round(self.tokens / room, 4) if room else 0.0,
-            "peak_memory_gib": round(peak / 2**30, 3),
+            "tokens_per_second": round(self.tokens / seconds, 1),
+            **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
+            "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / room, 4) if room else 0.0,
+            "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
-        self.tokens, self.room, self._seconds = 0, 0, 0.0
+        self.tokens, self.room, self.work, self._seconds = 0, 0, Workload(), 0.0
         return logs
+
+
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """NaN if it is not known, which a sum over ranks keeps."""
+    if device.type != "cuda":
+        return math.nan
+    if (peak := peak_flops(name := torch.cuda.get_device_name(device), dtype)) is None:
+        say_once(f"The peak FLOP/s of {name} in {dtype} is not known, so the logs have tflops_per_device and no mfu.")
+    return peak or math.nan
 
 
 def _peak_bytes(device: torch.device) -> int:

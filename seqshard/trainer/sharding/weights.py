@@ -1,5 +1,6 @@
 """What Trainer asks of any way to hold weights, and the answers when each rank holds them all."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from seqshard.patches.apply import transformers_model
 from seqshard.patches.inspection import head_of
 from seqshard.patches.placement import is_mapped
 from seqshard.trainer.master_weights import MasterWeights
+
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""By accelerate's names for mixed precision."""
 
 
 class Span(NamedTuple):
@@ -56,6 +60,13 @@ class Weights:
     def is_spread(self) -> bool:
         """Whether no rank has all of them."""
         return self.is_sharded or self.mesh.pp_size > 1
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the matmuls: mixed precision's, or else the largest weight's."""
+        if dtype := HALF_DTYPES.get(self.accelerator.mixed_precision):
+            return dtype
+        return max(self.model.parameters(), key=lambda weight: math.prod(self.shape(weight))).dtype
 
     def save_as(self, dtype: torch.dtype) -> None:
         self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}

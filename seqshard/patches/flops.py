@@ -1,0 +1,154 @@
+"""Model FLOPs: the matmuls that a forward and backward need, whatever is recomputed, padded or exchanged."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from math import prod
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from seqshard.loss.labels import has_target
+from seqshard.notices import say_once
+from seqshard.patches.arguments import LABELS
+from seqshard.patches.attention import AttentionConfig
+from seqshard.patches.batch import documents_of
+from seqshard.patches.inspection import head_of, is_classifier
+from seqshard.patches.stage import whole_structure
+from seqshard.patches.state import patch_of
+from seqshard.patches.vision import VisionFamily, block_cost
+
+# Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
+_NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
+
+
+@dataclass
+class Workload:
+    """What the FLOPs of some batches depend on."""
+
+    lengths: list[int] = field(default_factory=list)
+    """Of the documents."""
+    targets: int = 0
+    frames: Counter[int] = field(default_factory=Counter)
+    """How many images and video frames have each number of patches."""
+
+    def add(self, backbone: nn.Module, batch: dict[str, Any]) -> None:
+        """A batch that has been checked, and is still on the host."""
+        arguments = {name: value for name, value in batch.items() if value is not None}
+        documents = documents_of(backbone, arguments)
+        self.lengths += documents.lengths
+        labels, shift_labels = map(arguments.get, LABELS)
+        if labels is None and shift_labels is None:
+            labels = arguments["input_ids"]
+        self.targets += int(has_target(documents, labels, shift_labels).sum())
+        for name in arguments.keys() & {"image_grid_thw", "video_grid_thw"}:
+            for frames, height, width in arguments[name].tolist():
+                self.frames[height * width] += frames
+
+
+def attended_pairs(lengths: np.ndarray, most: int | None = None, block: int = 1) -> float:
+    """Query-key pairs in these documents. A query sees one key for each `block` tokens so far, up to `most`."""
+    keys = np.minimum(lengths // block, most or np.inf)
+    return float((keys * (lengths + 1) - block * keys * (keys + 1) / 2).sum())
+
+
+def model_flops(model: PreTrainedModel, work: Workload, shape: Callable[[Tensor], Sequence[int]]) -> float:
+    """Of the layers that this rank holds, over all of `work`. `shape` gives a weight's, which may be sharded.
+
+    The model must have run, because attention's sizes are noted as it does.
+    """
+    family, held = patch_of(model).family, set(model.modules())
+    lengths = np.array(work.lengths, dtype=np.float64)
+    tokens = float(lengths.sum())
+    with whole_structure(model):
+        decoder, head = family.decoder(model), head_of(model)
+        count = _Count(held, shape, model.config.get_text_config())
+        inputs_train = any(_trains(module) for module in _embeddings(decoder, model))
+        if isinstance(family, VisionFamily) and work.frames:
+            count.add_encoder(family, family.tower(model), work.frames)
+            inputs_train |= _trains(family.tower(model))
+        forward_only = _without_backward(decoder, inputs_train)
+        forward_only.update(*(module.modules() for module in filter(family.takes_no_gradient, decoder.modules())))
+        count.add_weights(decoder, tokens, forward_only)
+        for module in filter(held.__contains__, decoder.modules()):
+            forward = family.mixer_flops(module, lengths)
+            if isinstance(config := vars(module).get("config"), AttentionConfig) and config.last_call:
+                width, window = config.last_call
+                forward += 2 * width * attended_pairs(lengths, window)
+            count.total += forward * (1 if module in forward_only else 3)
+        forward_only = set() if inputs_train or _trains(decoder) else set(head.modules())
+        count.add_weights(head, tokens if is_classifier(model) else work.targets, forward_only)
+    return count.total
+
+
+@dataclass
+class _Count:
+    held: set[nn.Module]
+    shape: Callable[[Tensor], Sequence[int]]
+    config: Any
+    total: float = 0
+
+    def add_weights(self, module: nn.Module, rows: float, forward_only: set[nn.Module]) -> None:
+        """A matrix costs one matmul forward, one for its input's gradient, and one for its own."""
+        if isinstance(module, nn.Embedding):
+            return
+        for name, weight in module.named_parameters(recurse=False) if module in self.held else ():
+            if len(shape := self.shape(weight)) > 1 and _is_multiplied(name):
+                self.total += 2 * rows * prod(shape) * (1 + (module not in forward_only) + weight.requires_grad)
+        for name, child in module.named_children():
+            if _is_multiplied(name):
+                self.add_weights(child, rows * self._active_share(module) if name == "experts" else rows, forward_only)
+
+    def _active_share(self, block: nn.Module) -> float:
+        """Of the routed experts, for each token. LongCat's router also counts those that have no weights."""
+        owners = *block.modules(), self.config
+
+        def first(*names: str) -> Any:
+            return next((value for name in names for one in owners if (value := getattr(one, name, None))), np.nan)
+
+        active = first("top_k", "top_k_experts", "num_experts_per_tok")
+        if np.isnan(share := active / first("n_routed_experts", "num_experts", "num_local_experts")):
+            say_once(f"{type(block).__name__} has no top_k or no num_experts, so the logs have no FLOPs and no mfu.")
+        return share
+
+    def add_encoder(self, family: VisionFamily, encoder: Any, frames: Counter[int]) -> None:
+        config, patches = encoder.config, sum(size * count for size, count in frames.items())
+        forward_only = _without_backward(encoder, _trains(encoder.patch_embed)) | set(encoder.patch_embed.modules())
+        for part in encoder.children():
+            is_merged = part not in (encoder.patch_embed, encoder.blocks)
+            self.add_weights(part, patches / config.spatial_merge_size**2 if is_merged else patches, forward_only)
+        width = getattr(config, "embed_dim", config.hidden_size)
+        # What a frame costs beyond its matrices is the pairs of patches that attend to each other.
+        pairs = sum(
+            count * (family.frame_cost(config, size) - block_cost(size, width, keys=0))
+            for size, count in frames.items()
+        )
+        for block in filter(self.held.__contains__, encoder.blocks):
+            self.total += 4 * width * pairs * (1 if block in forward_only else 3)
+
+
+def _is_multiplied(name: str) -> bool:
+    return not any(word in name for word in _NOT_MULTIPLIED)
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def _embeddings(decoder: nn.Module, model: PreTrainedModel) -> Iterator[nn.Module]:
+    yield model.get_input_embeddings()  # with any adapter around it
+    yield from (module for module in decoder.modules() if isinstance(module, nn.Embedding))
+
+
+def _without_backward(stack: nn.Module, inputs_train: bool) -> set[nn.Module]:
+    """The modules of the layers below the first that is trained."""
+    if inputs_train:
+        return set()
+    if not _trains(stack):
+        return set(stack.modules())
+    layers = (module for module in stack.modules() if isinstance(module, GradientCheckpointingLayer))
+    return {module for layer in takewhile(lambda layer: not _trains(layer), layers) for module in layer.modules()}
