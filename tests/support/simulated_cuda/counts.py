@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from tests.support import placement
 
 _ROOT = str(Path(__file__).parents[3])
-_PLUMBING = (str(Path(__file__).parent), placement.__file__, os.path.join(torch.__path__[0], ""), "<")
+_PLUMBING = (str(Path(__file__).parent), placement.__file__, "<")
+_LIBRARIES = ("torch/", "triton/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -112,7 +111,7 @@ def refuse(message):
 
 
 def source_line():
-    """The innermost that is not torch's, Python's or the device's own."""
+    """The innermost that is not torch's, Triton's, Python's or the device's own."""
     frame = sys._getframe()
     while frame.f_back and _is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
@@ -121,4 +120,6 @@ def source_line():
 
 
 def _is_plumbing(path):
-    return path.startswith(_PLUMBING) or (path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path)
+    if "site-packages/" in path:
+        return path.rpartition("site-packages/")[2].startswith(_LIBRARIES)
+    return path.startswith((*_PLUMBING, _STANDARD_LIBRARY))

@@ -4,6 +4,7 @@ import threading
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch._library.custom_ops import OPDEFS
 
 from tests.support.placement import COPIES, HOST, INDEXING, Placement, is_device, location, run_on_host, tensors_in
 from tests.support.simulated_cuda import counts, nccl, runtime
@@ -27,6 +28,9 @@ class SimulatedCUDA(Placement):
     def dispatch(self, func, args, kwargs):
         if func.namespace in nccl.NAMESPACES:
             return nccl.collective(func, args, kwargs)
+        if func.name() in OPDEFS and any(is_device(location(tensor)) for tensor in tensors_in(args)):
+            with self:  # a library's operator in Python, whose own launches and syncs count
+                return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
         if "device" in kwargs:
             kwargs["device"] = runtime.to_place(kwargs["device"])
         if kwargs.get("pin_memory"):
@@ -63,10 +67,16 @@ def _count(func, args, kwargs, device):
             _count_copy(source, location(target), target.dtype, is_queued)
     elif operator in INDEXING:
         _count_indices(tensors_in(args[1]), tensors_in(args[2:]), device)
-    elif operator in _SYNCING or (operator is aten.repeat_interleave and kwargs.get("output_size") is None):
+    elif _waits(operator, args, kwargs):
         counts.sync("item" if operator is aten._local_scalar_dense else operator.__name__)
     if operator not in _NO_KERNEL:
         counts.launch(operator.__name__)
+
+
+def _waits(operator, args, kwargs):
+    if operator is aten._grouped_mm:  # without a kernel of its own, torch reads the offsets and loops over the groups
+        return args[0].dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] not in (9, 10)
+    return operator in _SYNCING or (operator is aten.repeat_interleave and kwargs.get("output_size") is None)
 
 
 def _count_copy(source, target, dtype, is_queued):
@@ -91,7 +101,7 @@ def _count_indices(indices, values, device):
 def _drawing_on(device, func, arguments):
     """A CPU kernel draws from the host's default generator, which gets the state of the device's for a while."""
     if given := [value for value in arguments if isinstance(value, torch.Generator)]:
-        if given[0].device.type != "cuda":
+        if not runtime.is_device_generator(given[0]):
             counts.refuse(f"{func} expected a 'cuda' device type for generator but found 'cpu'")
         yield
         return

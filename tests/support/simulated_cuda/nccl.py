@@ -17,14 +17,15 @@ _ON_DEVICE_TENSORS = ("allreduce_", "_wrap_tensor_autograd")
 def collective(func, args, kwargs):
     name, tensors = func.overloadpacket.__name__, tensors_in(args)
     places = set(map(location, tensors))
-    if (group := _group_in(func, args)) is not None and "nccl" in _backend_of(group):
-        _check(name, tensors, places, func.namespace, _backend_of(group))
+    if (group := _group_in(func, args)) is not None and "nccl" in (backend := _backend_of(group)):
+        if name == "barrier":  # its tensor is torch's own, made for gloo
+            counts.sync(name)
+        else:
+            _check(name, tensors, places, func.namespace, backend)
     if not any(map(is_device, places)):
         return func(*args, **kwargs)
     if group is not None:
         counts.collective(name)
-    if name == "barrier":
-        counts.sync("barrier")
     return func(*args, **kwargs) if name in _ON_DEVICE_TENSORS else run_on_host(func, func, args, kwargs, places.pop())
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 import torch
 import torch._dynamo  # as it is imported, it wants the real classes of streams and events
@@ -17,6 +18,14 @@ from tests.support.placement import is_device
 from tests.support.simulated_cuda import counts
 
 _MEMORY_BYTES = 80 * 2**30
+# An H100's, whatever the capability.
+_SIZES = {
+    "total_memory": _MEMORY_BYTES,
+    "multi_processor_count": 132,
+    "warp_size": 32,
+    "memory_clock_rate": 2_619_000,
+    "memory_bus_width": 5120,
+}
 _CUDNN_VERSION = 92400
 _HostGenerator = torch.Generator
 
@@ -27,6 +36,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_device_generators = WeakValueDictionary()
 _state = SimpleNamespace(machine=None, default_streams=(), user=None)
 
 
@@ -127,6 +137,7 @@ class _GeneratorType(type):
             return _HostGenerator(device)
         generator = _DeviceGenerator()
         generator.device = torch.device("cuda", index_of(device))
+        _device_generators[generator._cdata] = generator
         return generator
 
     def __instancecheck__(cls, instance):
@@ -135,6 +146,11 @@ class _GeneratorType(type):
 
 class Generator(metaclass=_GeneratorType):
     """Stands as `torch.Generator`."""
+
+
+def is_device_generator(generator):
+    """An operator is handed another Python object than its caller had."""
+    return generator._cdata in _device_generators
 
 
 def default_generator(device=None):
@@ -176,8 +192,7 @@ def _set_stream(stream):
 def _properties(device=None):
     index_of(device)
     major, minor = _state.machine.capability
-    sizes = {"total_memory": _MEMORY_BYTES, "multi_processor_count": 132, "warp_size": 32}
-    return SimpleNamespace(name=_state.machine.device_name, major=major, minor=minor, **sizes)
+    return SimpleNamespace(name=_state.machine.device_name, major=major, minor=minor, **_SIZES)
 
 
 def _seed_all(seed):
