@@ -51,7 +51,10 @@ def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor
 def _continues(documents: Documents) -> Tensor:
     """[batch, length]: whether a position and the next are real tokens of one document."""
     continues = torch.zeros(documents.shape, dtype=torch.bool)
-    continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
+    if len(documents.slots) == continues.numel():  # without padding, no slot need be looked up
+        continues.view(-1)[:-1] = ~documents.starts[1:]
+    else:
+        continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
     return continues
 
 

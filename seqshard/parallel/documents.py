@@ -33,8 +33,8 @@ class Documents:
         return _offsets(self.starts)
 
     def real(self, values: Tensor) -> Tensor:
-        """[batch, length] -> [real tokens], on the host."""
-        return values.cpu().flatten()[self.slots]
+        """[batch, length] -> [real tokens], on the host. It may be a view."""
+        return _at(values.cpu().flatten(), self.slots)
 
     @property
     def packed(self) -> bool:
@@ -57,21 +57,22 @@ def find_documents(
     With `multimodal`, `position_ids` may also be [3, batch, length], or [4, batch, length] with the text's first.
     """
     rows, length = shape
-    slots = torch.arange(rows * length)
     numberings = []
-    if attention_mask is not None:
+    if attention_mask is None:
+        slots = torch.arange(rows * length)
+    else:
         # Some collators number the documents here (1, 1, 2, 2, 0).
         mask = _flatten("attention_mask", attention_mask, shape)
         slots = mask.nonzero()[:, 0]
-        numberings.append(mask[slots])
+        numberings.append(_at(mask, slots))
     if seq_idx is not None:
         numberings.append(_flatten("seq_idx", seq_idx, shape, slots))
-    numberings.append(slots // max(length, 1))
 
     starts = torch.zeros(len(slots), dtype=torch.bool)
-    starts[:1] = True
+    first_of_rows = torch.searchsorted(slots, torch.arange(rows) * length)
+    starts[first_of_rows[first_of_rows < len(slots)]] = True
     for numbering in numberings:
-        starts[1:] |= numbering.diff() != 0
+        starts[1:] |= numbering[1:] != numbering[:-1]
     if cu_seq_lens_q is not None:
         starts |= _starts_from_offsets(cu_seq_lens_q, slots, rows * length)
 
@@ -90,8 +91,14 @@ def find_documents(
 
 
 def _offsets(starts: Tensor) -> Tensor:
-    index = torch.arange(len(starts))
-    return index - index[starts][starts.cumsum(0) - 1]
+    steps, firsts = torch.ones(len(starts), dtype=torch.long), starts.nonzero()[:, 0]
+    steps[firsts] = 1 - firsts.diff(prepend=torch.tensor([-1]))  # back to 0
+    return steps.cumsum_(0)
+
+
+def _at(values: Tensor, slots: Tensor) -> Tensor:
+    """At millions of tokens each copy counts, and a batch without padding needs none."""
+    return values if len(slots) == len(values) else values[slots]
 
 
 def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None) -> Tensor:
@@ -104,9 +111,9 @@ def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | 
         )
     values = marker.cpu().expand(shape).flatten()
     if slots is not None:
-        values = values[slots]
+        values = _at(values, slots)
     whole = values.long()
-    if (whole < 0).any() or (whole != values).any():
+    if (len(whole) and whole.min() < 0) or (values.is_floating_point() and (whole != values).any()):
         raise BatchError(f"{name} holds negative or fractional values. Pass whole numbers of at least 0.")
     return whole
 
@@ -120,5 +127,7 @@ def _starts_from_offsets(cu_seq_lens_q: Tensor, slots: Tensor, slot_count: int) 
             f"cu_seq_lens_q must rise from 0 to the batch's {len(slots)} tokens. "
             "Pass the running sum of the document lengths, with a 0 in front."
         )
-    counted = torch.arange(len(slots)) if offsets[-1] == len(slots) else slots
-    return torch.bucketize(counted, offsets, right=True).diff(prepend=torch.tensor([0])) != 0
+    firsts = offsets if offsets[-1] == len(slots) else torch.searchsorted(slots, offsets)
+    starts = torch.zeros(len(slots), dtype=torch.bool)
+    starts[firsts[firsts < len(slots)]] = True
+    return starts

@@ -116,7 +116,7 @@ class Layout(Movable):
 
     @property
     def local_positions(self) -> Tensor:
-        return _fill(self.documents.positions[self.local_range], 0).to(self.device)
+        return _fill(self.documents.positions[self.local_range], 0).to(self.device, copy=True)
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""

@@ -85,7 +85,7 @@ class _Work:
         document = int(np.searchsorted(self._cost_before, wanted)) - 1
         length = int(self._lengths[document])
         within = bisect_left(range(length + 1), wanted - int(self._cost_before[document]), key=self._cost)
-        if length >= _LONG_DOCUMENT:
+        if _LONG_DOCUMENT <= length <= self._window:
             within = min(round(within / CUDNN_KEYS) * CUDNN_KEYS, length)
         return int(self._starts[document]) + within
 

@@ -1,10 +1,10 @@
 """From a forward's arguments to this rank's checked shard."""
 
-import zlib
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from seqshard.errors import BatchError
@@ -195,6 +195,8 @@ def _check_labels(arguments: dict[str, Any], ids: dict[str, Tensor], documents: 
     # The ids have been checked against the embeddings, so only a narrower head needs another look.
     if not given and not (name in ids and size < _input_vocabulary(module) and Request.of(arguments).fused):
         return
+    if given and not (_outside(ids[name], size) & (ids[name] != IGNORE_INDEX)).any():
+        return  # whichever of them are targets
     labels = arguments.get("labels", arguments.get("input_ids"))
     counts = has_target(documents, labels, arguments.get("shift_labels")).roll(int(name != "shift_labels"))
     _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, size)
@@ -206,12 +208,16 @@ def _input_vocabulary(module: Any) -> int:
 
 def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, ...], size: int) -> None:
     """`ids` are on the host, from these `slots` of the flattened batch."""
-    if len(outside := ((ids < 0) | (ids >= size)).nonzero()):
+    if len(outside := _outside(ids, size).nonzero()):
         row, place = divmod(int(slots[outside[0]]), shape[1])
         raise BatchError(
             f"{name} holds {int(ids[outside[0]])} at row {row}, position {place}, which is outside the model's "
             f"vocabulary of {size}. Check that the tokenizer is the model's, or call resize_token_embeddings."
         )
+
+
+def _outside(ids: Tensor, size: int) -> Tensor:
+    return (ids < 0) | (ids >= size)
 
 
 def check_stock_ids(module: nn.Module, ids: Tensor) -> None:
@@ -247,5 +253,5 @@ def _row_sums(values: Tensor) -> Tensor:
 
 def checksum_of(marks: list[Tensor], checksum: int) -> int:
     for values in marks:
-        checksum = zlib.crc32(values.contiguous().numpy().data, checksum)
+        checksum = xxhash.xxh3_64_intdigest(values.contiguous().numpy().data, checksum) % 2**32
     return checksum

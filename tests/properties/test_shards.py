@@ -65,6 +65,8 @@ def check_shares(lengths, key_heads, group, window, ranks):
         document = bisect_right(starts, token) - 1
         return earlier[document] + scores(token - starts[document])
 
+    # Within one query of the mean, or of cuDNN's tile of keys where a long document is cut at one.
+    queries_off = 129 if reach >= 2**16 else 1
     runs = defaultdict(list)
     shares = share_attention(lengths, key_heads * group, key_heads, window, ranks)
     assert len(shares) == ranks
@@ -79,7 +81,7 @@ def check_shares(lengths, key_heads, group, window, ranks):
             assert [head // group for head in heads] == [key for key in piece.keys.heads for _ in range(each)]
             for head in heads:
                 runs[head].append((tokens.start, tokens.stop))
-        assert abs(work * ranks - key_heads * group * earlier[-1]) <= reach * ranks, "within one query of the mean"
+        assert abs(work * ranks - key_heads * group * earlier[-1]) <= queries_off * reach * ranks
     assert sorted(runs) == list(range(key_heads * group))
     for parts in map(sorted, runs.values()):
         assert parts == list(pairwise([0, *(stop for _, stop in parts)])) and parts[-1][1] == starts[-1]
