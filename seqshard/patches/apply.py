@@ -33,6 +33,7 @@ from seqshard.patches.splitting import guard_saving, plan_split
 from seqshard.patches.stage import whole_structure
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 from seqshard.patches.tiling import check_tiling, set_tiles
+from seqshard.pretrained import restore_hub_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -209,7 +210,7 @@ def unparallelize(model: Model) -> Model:
                 attributes.pop(name, None)
     unselect_devices(inner)
     if had_kernels:
-        inner.use_kernels = True
+        restore_hub_kernels(inner)
     return model
 
 

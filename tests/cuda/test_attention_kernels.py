@@ -1,0 +1,165 @@
+"""Attention's GPU routes, on the simulated device's kernels."""
+
+import copy
+import logging
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import seqshard
+from seqshard import notices
+from seqshard.parallel import attention, flash_attn, kernel_choice
+from seqshard.parallel.layout import Spans
+from seqshard.parallel.scoring import Scoring
+from tests.parallel.test_attention import GPU_LAYERS, compare_gpu_kernels
+from tests.support.batches import collate, make_documents, to_device
+from tests.support.models import tiny
+from tests.support.reference import relative_error
+from tests.support.simulated_cuda import counted
+from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, raised_by
+
+pytestmark = pytest.mark.slow
+CUDNN, FLASH = "_scaled_dot_product_cudnn_attention", "_flash_attention_forward"
+EFFICIENT = "_efficient_attention_forward"
+THREE_HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}
+
+
+def compare_kernels(mesh, layer, lead):
+    return compare_gpu_kernels(mesh.device, layer, lead)
+
+
+@pytest.mark.parametrize("lead", [0, 128, 131])
+@pytest.mark.parametrize("layer", GPU_LAYERS)
+@pytest.mark.matrix(1)
+def test_each_kernel_is_as_accurate_as_dense_attention(cuda_ranks, layer, lead):
+    (able,) = cuda_ranks().run(compare_kernels, layer, lead)
+    assert len(able) > 1 or layer == "soft cap"
+
+
+def attention_launches(mesh, lengths, lead, dim, dtype):
+    states = [torch.zeros(sum(lengths) + more, 1, dim, device=mesh.device, dtype=dtype) for more in (0, lead, lead)]
+    spans = Spans.of(lengths, mesh.device, lead)
+    with patch.object(kernel_choice, "CUDNN_WORK", 256**2 * dim), counted() as counts:
+        attention.attend(*states, spans, Scoring(1.0))
+    assert not counts.syncs
+    return {name: count for name, count in counts.launches.items() if "attention" in name}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "lead", "dim", "dtype", "expected"),
+    [
+        ([300] + [9] * 100, 0, 8, torch.bfloat16, {CUDNN: 1, FLASH: 1}),
+        ([200, 9], 256, 8, torch.bfloat16, {CUDNN: 2, FLASH: 1}),
+        ([200, 9], 256, 160, torch.bfloat16, {FLASH: 1}),
+        ([200] + [9] * 100, 77, 8, torch.float32, {EFFICIENT: 3}),
+        ([200], 77, 512, torch.bfloat16, {EFFICIENT: 2}),
+    ],
+)
+def test_every_document_and_share_gets_a_fused_kernel(cuda_ranks, lengths, lead, dim, dtype, expected):
+    assert cuda_ranks().run(attention_launches, lengths, lead, dim, dtype) == [expected]
+
+
+def check_dropout(mesh, kernel, dtype):
+    """The output is linear in the values, so if backward drops what forward did, these two are equal."""
+    query, key, value = (torch.randn(size, 2, 8).to(mesh.device, dtype) for size in (40, 70, 70))
+    scoring, spans = Scoring(0.3, dropout=0.4, kernel=kernel), Spans.of([30, 6, 4], mesh.device, 30)
+    output = attention.attend(query, key, value.requires_grad_(), spans, scoring)
+    (gradient,) = torch.autograd.grad(output, value, output.detach())
+    assert (gradient.float() * value).sum().item() == pytest.approx(output.float().square().sum().item(), rel=2e-3)
+    assert relative_error(output, attention.attend(query, key, value, spans, Scoring(0.3))) > 0.3
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.float16), ("efficient", torch.float32)])
+def test_dropout_keeps_its_mask_for_backward(cuda_ranks, kernel, dtype):
+    cuda_ranks().run(check_dropout, kernel, dtype)
+
+
+class VarlenFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, query, key, value, named):
+        left, right = named["window_size"] if named["window_size"][1] == 0 else (None, None)
+        ctx.named = {"scale": named["softmax_scale"], "window_size_left": left, "window_size_right": right}
+        ctx.lengths = [named[name] for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+        ctx.lengths += [0.0, named["causal"]]
+        output, lse, *ctx.seeds, _ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *ctx.lengths, False, **ctx.named
+        )
+        ctx.save_for_backward(query, key, value, output, lse)
+        return output
+
+    @staticmethod
+    def backward(ctx, upstream):
+        arguments = (upstream, *ctx.saved_tensors, *ctx.lengths, *ctx.seeds)
+        return *torch.ops.aten._flash_attention_backward(*arguments, **ctx.named), None
+
+
+def compare_with_packages(mesh, layer):
+    with (
+        patch.object(flash_attn, "installed_generations", lambda: dict.fromkeys([2, 3, 4], frozenset())),
+        patch.object(flash_attn, "_varlen_function", lambda _: lambda *s, **named: VarlenFunction.apply(*s, named)),
+    ):
+        return compare_gpu_kernels(mesh.device, layer, 131)
+
+
+@pytest.mark.parametrize("layer", ["encoder", "window", "odd heads"])
+def test_flash_attns_packages_are_given_the_documents_the_mask_and_one_head_size(cuda_ranks, layer):
+    assert {"flash_attn_2", "flash_attn_3", "flash_attn_4"} < set(*cuda_ranks().run(compare_with_packages, layer))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_a_share_that_starts_inside_a_document_is_exact_in_fp32(cuda_ranks, model_type):
+    assert_matches_reference(cuda_ranks(sp=2), tiny(model_type, **THREE_HEADS), make_documents([5, 40, 1, 3]))
+
+
+def test_a_step_in_bf16_is_within_the_limit(cuda_ranks):
+    batches = [make_documents([5, 40, 1, 3], seed=seed) for seed in range(16)]
+    assert_within_bf16_limit(cuda_ranks(sp=2), tiny("llama", **THREE_HEADS), batches)
+
+
+def steps_with_kernel(mesh, model, batch, kernel):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend="torch", attention_kernel=kernel)
+    model = copy.deepcopy(model)
+    notices.say_once.cache_clear()
+    with patch.object(notices.logger, "handle") as handle, counted() as counts:
+        for _ in range(2):
+            model(**to_device(batch, mesh.device)).loss.backward()
+    said = [call.args[0].getMessage() for call in handle.call_args_list if call.args[0].levelno >= logging.WARNING]
+    return {name for name in (CUDNN, FLASH, EFFICIENT) if counts.launches[name]}, said
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected", "notice"),
+    [
+        ("auto", {FLASH}, "runs on cudnn for long documents, and on flash for the others"),
+        ("cudnn", {CUDNN}, "runs on cudnn, and"),
+        ("efficient", {EFFICIENT}, "runs on efficient."),
+    ],
+)
+def test_attention_kernel_chooses_and_the_first_rank_says_so_once(cuda_ranks, kernel, expected, notice):
+    batch = collate(make_documents([130]))[0]
+    (first, (said,)), second = cuda_ranks(sp=2).run(steps_with_kernel, tiny("llama").bfloat16(), batch, kernel)
+    assert (first, second) == (expected, (expected, []))
+    assert notice in said
+
+
+def refusal_of_kernel(mesh, model, batch, kernel):
+    return raised_by(steps_with_kernel, mesh, model, batch, kernel)
+
+
+def test_a_kernel_that_lacks_a_layers_window_is_refused_on_all_ranks_even_for_a_shorter_batch(cuda_ranks):
+    model, batch = tiny("mistral", sliding_window=64).bfloat16(), collate(make_documents([1]))[0]
+    first, second = cuda_ranks(sp=2).run(refusal_of_kernel, model, batch, "cudnn")
+    assert first == second
+    assert first.startswith("UnsupportedModelError: attention_kernel is cudnn, which has no sliding window.")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kernel", "message"),
+    [
+        ("llama", "flash_attention_2", "There is no attention kernel 'flash_attention_2'. Choose one of auto,"),
+        ("deepseek_v4", "flash", "has a kernel of its own. Leave attention_kernel out."),
+    ],
+)
+def test_a_kernel_that_would_be_ignored_is_refused(cuda_ranks, model_type, kernel, message):
+    assert message in cuda_ranks().run(refusal_of_kernel, tiny(model_type), {}, kernel)[0]
