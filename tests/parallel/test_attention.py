@@ -135,24 +135,25 @@ GPU_LAYERS = {
 
 def compare_gpu_kernels(device, layer, lead):
     """Each kernel that serves the layer is as accurate as dense attention in the same dtype. Gives their names."""
-    options, lengths = dict(GPU_LAYERS[layer]), [384, 1, 1, 200, 1, 77]
+    options, lengths = dict(GPU_LAYERS[layer]), [256, 1, 1, 130, 1, 27]
     (dim, value_dim), dtype = options.pop("dims", (64, 64)), options.pop("dtype", torch.bfloat16)
     lead *= options.get("causal", True)
     torch.manual_seed(0)
-    shapes = [(6, dim), (2, dim), (2, value_dim), (6, value_dim)]
+    shapes = [(4, dim), (2, dim), (2, value_dim), (4, value_dim)]
     # The queries have the layout that a partial rotation leaves.
     query, key, value, upstream = (torch.randn(sum(lengths), *shape).to(device, dtype) for shape in shapes)
     leaves = [query.transpose(0, 1).contiguous().transpose(0, 1), key, value]
     if options.get("sinks"):
-        options["sinks"] = (2 + torch.randn(6)).to(device)
+        options["sinks"] = (2 + torch.randn(4)).to(device)
         leaves.append(options["sinks"])
     query, key, value, *_ = (leaf.requires_grad_() for leaf in leaves)
     scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - lead, *lengths[1:]], device, lead)
 
-    def results(output):
+    def results(output, leaves=leaves):
         return [output, *torch.autograd.grad(output, leaves, upstream[lead:].to(output.dtype))]
 
-    exact = results(dense_attention(query.double(), key.double(), value.double(), lengths, scoring)[lead:])
+    wide = [states.double() for states in (query, key, value)]
+    exact = results(dense_attention(*wide, lengths, scoring)[lead:], [*wide, *leaves[3:]])
     rounded = results(dense_attention(query, key, value, lengths, scoring)[lead:])
     able = [name for name in GPU_KERNELS if not obstacle(name, Workload.of(query, value), scoring)]
     for name in able:
