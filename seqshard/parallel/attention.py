@@ -10,7 +10,7 @@ from seqshard.notices import say_once
 from seqshard.parallel.blockwise import blockwise_attention
 from seqshard.parallel.flash_attn import GENERATIONS, flash_attention
 from seqshard.parallel.fused_attention import fused_attention, one_head_size
-from seqshard.parallel.kernel_choice import Workload, aligned, choose_kernel, describe, plan_calls
+from seqshard.parallel.kernel_choice import ALIGNMENT, Workload, aligned, choose_kernel, describe, plan_calls
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
 
@@ -45,6 +45,6 @@ def _aligned(states: Tensor) -> Tensor:
     """Each head is dense and starts on a multiple of 8 values, which a slice of a fused projection may not."""
     if padding := aligned(states.shape[2]) - states.shape[2]:
         states = F.pad(states, (0, padding))
-    if states.stride(2) != 1 or any(step != aligned(step) for step in (*states.stride()[:2], states.storage_offset())):
+    if states.stride(2) != 1 or any(step % ALIGNMENT for step in (*states.stride()[:2], states.storage_offset())):
         return states.clone(memory_format=torch.contiguous_format)
     return states

@@ -15,6 +15,8 @@ from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES
 from seqshard.parallel.scoring import Scoring
 
+ALIGNMENT = 8
+"""Fused kernels read this many values at a time."""
 CUDNN_WORK = 2**41
 """cuDNN compiles a plan for each shape. This much work should repay that: 23,000 tokens of 32 heads of 128."""
 CUDNN_KEYS = 128
@@ -65,8 +67,7 @@ class Workload:
 
 
 def aligned(dim: int) -> int:
-    """Fused kernels read 8 values at a time."""
-    return -(-dim // 8) * 8
+    return -(-dim // ALIGNMENT) * ALIGNMENT
 
 
 @cache

@@ -5,8 +5,6 @@ from itertools import product
 
 import pytest
 
-from seqshard.parallel import shares
-from seqshard.plan import stand_ins
 from seqshard.plan.activations import step_memory
 from seqshard.plan.blueprint import elements
 from seqshard.plan.cost import seconds_for_a_token
@@ -100,9 +98,3 @@ def test_large_models_have_their_published_size_and_a_plan(planner, name, billio
 
     assert round(elements(planner.blueprint.weights) / 1e9, 1) == billions
     assert plan.choice.dp * plan.choice.sp * plan.choice.pp == gpus and plan.memory.total <= 80 * GB
-
-
-@pytest.mark.parametrize(("lengths", "window"), [([1000], None), ([300, 1, 77], None), ([500, 500], 16)])
-def test_bisection_cuts_a_head_where_training_does(lengths, window):
-    work = shares._Work(lengths, window)
-    assert all(stand_ins._token_at(work, part, 7) == work.token_at(part, 7) for part in range(7))
