@@ -33,9 +33,10 @@ def assert_as_on_one_machine(project, *keys):
 
 
 def test_two_machines_train_the_model_of_one_and_are_warned_once(project):
-    with Run.commands(project, *machines()) as run:
+    with Run.commands(project, *machines("train.save_steps=1")) as run:
         assert run.end() == [0, 0], run.stderr
     assert "dp=1, sp=2, with FSDP2" in run.stdout
+    assert run.stdout.splitlines().count("Saved out/checkpoint-1") == 1  # slurm.sh's sign of progress
     (warning,) = run.messages
     assert warning.startswith("The SP group of ranks 0 to 1 spans 2 machines")
     assert_as_on_one_machine(project)

@@ -25,7 +25,8 @@ def assert_all_wait(seconds, at_least):
     assert len(groups) >= at_least and set(found) == {timedelta(seconds=seconds)}, (len(groups), found)
     # What torch would give an NCCL group that names none, as DeepSpeed's do.
     assert dist.distributed_c10d._get_default_timeout("nccl") == timedelta(seconds=seconds)
-    dist.barrier()  # the store ends with rank 0, and another may still be connecting
+    # The store ends with rank 0, and another may still be connecting.
+    dist.all_gather_object([None] * dist.get_world_size(), None)
 
 
 def run_well(folder, function, *args, **options):
