@@ -11,6 +11,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from seqshard.notices import say_once
+from seqshard.parallel.triton_check import check_triton
+
 BACKEND_NAMES = ("auto", "torch", "triton", "liger")
 _OLDEST_LIGER = "0.8.7"
 
@@ -84,7 +87,13 @@ def select_backend(name: str, device: torch.device) -> Backend:
     if name == "liger":
         check_liger(device)
         return cast(Backend, import_module("seqshard.loss.liger_rows"))
-    if name == "torch" or (name == "auto" and (device.type != "cuda" or not find_spec("triton"))):
+    if name == "auto" and device.type == "cuda" and not find_spec("triton"):
+        name = "torch"
+        say_once(
+            "The loss runs in plain torch, which reads each chunk's logits several times, as Triton is not "
+            "installed. Install the version of triton that this torch asks for."
+        )
+    if name == "torch" or (name == "auto" and device.type != "cuda"):
         return cast(Backend, import_module("seqshard.loss.torch_rows"))
     if not find_spec("triton"):
         raise ValueError("The triton loss backend needs Triton. Install it, or choose the torch backend.")
@@ -94,6 +103,7 @@ def select_backend(name: str, device: torch.device) -> Backend:
             "The triton loss backend needs a GPU, but the tensors are on the CPU. Choose the torch backend, "
             "or set TRITON_INTERPRET=1 before Python starts to run the kernels slowly for a test."
         )
+    check_triton(device, otherwise="choose the torch loss backend, which is slower")
     return cast(Backend, backend)
 
 
@@ -106,3 +116,4 @@ def check_liger(device: torch.device) -> None:
         )
     if device.type == "cpu" and not import_module("triton").knobs.runtime.interpret:
         raise ValueError("Liger's kernels need a GPU, but the tensors are on the CPU. Train without Liger.")
+    check_triton(device, otherwise="train without Liger")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from seqshard.notices import say_once
 from seqshard.parallel.blocks import Blocking, BlockPlan
 from seqshard.parallel.precision import product_dtype
 from seqshard.parallel.scoring import Scoring
@@ -40,6 +41,11 @@ def compressed_attention(
 ) -> tuple[Tensor, Tensor]:
     """[local tokens, heads, dim] and [local tokens, dim] -> the output, and the blocks that this rank compressed."""
     assert scoring.window is not None
+    if query.is_cuda:
+        say_once(
+            "Compressed attention runs in plain torch, a tile of queries at a time, which is slower than a fused "
+            "kernel. seqshard has none for it, so there is nothing to install."
+        )
     tables = plan.tables(scoring.window, compression.blocking if compression else None, query.device)
     dtype, dim = product_dtype(query, key), key.shape[1]
     states = key if compression is None else torch.cat([key, compression.rows.flatten(1)], 1)

@@ -6,19 +6,22 @@ Each value head has a state S of [key dim, value dim], which starts every docume
 """
 
 from collections.abc import Callable
+from math import isqrt
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqshard.notices import say_once
 from seqshard.parallel.crossings import Crossings
-from seqshard.parallel.fla_kernels import fla_delta_rule, runs_fla
+from seqshard.parallel.fla_kernels import fla_delta_rule, fla_delta_rule_with_states, fla_obstacle
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.scan import scan_across_ranks
 
 CHUNK = 64
 _NORM_EPSILON = 1e-6
 _FLA_MAX_DIM = 256
+_FEWEST_CHUNKS_IN_SEGMENTS = 16
 
 
 @torch.compiler.disable
@@ -26,7 +29,7 @@ def gated_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
 ) -> Tensor:
     """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. Key heads may be fewer."""
-    if runs_fla(value) and key.shape[2] <= _FLA_MAX_DIM:
+    if _takes_fla(key, value):
         return fla_delta_rule(query, key, value, log_decay, rate, crossings)
     with torch.autocast(value.device.type, enabled=False):
         return _torch_delta_rule(query, key, value, log_decay, rate, crossings)[0].to(value.dtype)
@@ -35,7 +38,11 @@ def gated_delta_rule(
 def delta_rule_with_states(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings, after: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Also the state after each of the local tokens `after`: [those, value heads, key dim, value dim], in fp32."""
+    """Without gradients. Also the state after each of the local tokens `after`, which end documents:
+    [those, value heads, key dim, value dim], in fp32."""
+    if _takes_fla(key, value):
+        output, last = fla_delta_rule_with_states(query, key, value, log_decay, rate, crossings)
+        return output, last[torch.bucketize(after, crossings.pieces.offsets[1:].long(), right=True)]
     with torch.autocast(value.device.type, enabled=False):
         output, states_after = _torch_delta_rule(query, key, value, log_decay, rate, crossings)
         return output.to(value.dtype), states_after(after)
@@ -56,16 +63,32 @@ def delta_rule_step_(
         return (query @ state * (_inverse_norm(query) * key.shape[3] ** -0.5)).squeeze(2).to(value.dtype)
 
 
+def _takes_fla(key: Tensor, value: Tensor) -> bool:
+    obstacle = fla_obstacle(value)
+    if key.shape[2] > _FLA_MAX_DIM:
+        obstacle = f"flash-linear-attention takes key heads up to {_FLA_MAX_DIM} wide, and these are {key.shape[2]}."
+    if obstacle and value.is_cuda:
+        say_once(f"Gated DeltaNet runs in plain torch, which is slower and takes more memory: {obstacle}")
+    return obstacle is None
+
+
+def _segments(states: Tensor) -> int:
+    """With √chunks of them, a loop has √chunks steps. Their maps cost matmuls, and a CPU has no launches to save."""
+    chunks = -(-len(states) // CHUNK)
+    return 1 if states.is_cpu or chunks < _FEWEST_CHUNKS_IN_SEGMENTS else isqrt(chunks)
+
+
 def _torch_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Solves all chunks at once in terms of their first states, and leaves only those states to a loop."""
     tokens, key_heads, dim = key.shape
-    dtype = accumulator_dtype(value.dtype)
+    dtype, segments = accumulator_dtype(value.dtype), _segments(value)
     # A decay of 0 is a new document, so chunks need not line up with documents.
     log_decay = log_decay.index_fill(0, crossings.pieces.offsets[1:-1].long(), -torch.inf)
     query, key, value, log_decay, rate = (
-        _chunked(states.to(dtype), key_heads) for states in (query, key, value, log_decay[..., None], rate[..., None])
+        _chunked(states.to(dtype), key_heads, segments)
+        for states in (query, key, value, log_decay[..., None], rate[..., None])
     )
     key = key * _inverse_norm(key)
     query_scale = _inverse_norm(query) * dim**-0.5
@@ -84,22 +107,29 @@ def _torch_delta_rule(
         writes=key * to_end,
         decays=from_start[..., -1:, :],
         crossings=crossings,
+        segments=segments,
     )
     output = ((query @ key.mT) * between) @ written + from_start * (query @ states)
 
     def states_after(places: Tensor) -> Tensor:
-        chunks, rows = places // CHUNK, places % CHUNK
+        numbers, rows, per_segment = places // CHUNK, places % CHUNK, len(key) // segments
+        chunks = numbers % per_segment * segments + numbers // per_segment
         writes = key[chunks] * between[chunks, :, :, rows, :, None]
         return (from_start[chunks, :, :, rows, :, None] * states[chunks] + writes.mT @ written[chunks]).flatten(1, 2)
 
-    return (output * query_scale).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2)[:tokens], states_after
+    output = (output * query_scale).unflatten(0, (-1, segments)).permute(1, 0, 4, 2, 3, 5)
+    return output.flatten(0, 2).flatten(1, 2)[:tokens], states_after
 
 
-def _chunked(states: Tensor, key_heads: int) -> Tensor:
-    """[tokens, heads, dim] -> [chunks, key heads, heads of each, CHUNK, dim]. Tokens of zeros leave a state alone."""
-    if missing := -len(states) % CHUNK:
+def _chunked(states: Tensor, key_heads: int, segments: int) -> Tensor:
+    """[tokens, heads, dim] -> [chunks, key heads, heads of each, CHUNK, dim], with the chunks in the scan's order.
+
+    Tokens of zeros leave a state alone.
+    """
+    if missing := -len(states) % (segments * CHUNK):
         states = F.pad(states, (0, 0, 0, 0, 0, missing))
-    return states.unflatten(1, (key_heads, -1)).unflatten(0, (-1, CHUNK)).permute(0, 2, 3, 1, 4).contiguous()
+    states = states.unflatten(1, (key_heads, -1)).unflatten(0, (segments, -1, CHUNK))
+    return states.permute(1, 0, 3, 4, 2, 5).contiguous().flatten(0, 1)
 
 
 def _inverse_norm(states: Tensor) -> Tensor:

@@ -12,13 +12,30 @@ from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
+from seqshard.parallel.scan import compose_across_ranks, lies_within_document
 
 OLDEST_VERSION = "0.6"
 
 
 def runs_fla(states: Tensor) -> bool:
-    """In fp32 its products would be TF32, and its exchange between ranks is written for NVIDIA alone."""
-    return states.dtype in HALF_DTYPES and is_ampere_or_later(states.device) and not torch.version.hip and has_fla()
+    return fla_obstacle(states) is None
+
+
+def fla_obstacle(states: Tensor) -> str | None:
+    """Why its kernels cannot take these states, and any remedy."""
+    if not has_fla_device(states.device):
+        return "flash-linear-attention passes state between ranks only on NVIDIA GPUs from Ampere (sm_80) on."
+    install = "`pip install flash-linear-attention`"
+    if states.dtype not in HALF_DTYPES:
+        return (
+            f"flash-linear-attention would round {states.dtype} to TF32. Train in bf16 (in a recipe, "
+            f"train.mixed_precision: bf16){'' if find_spec('fla') else f', and run {install}'}."
+        )
+    return None if has_fla() else f"flash-linear-attention is not installed. Run {install}."
+
+
+def has_fla_device(device: torch.device) -> bool:
+    return is_ampere_or_later(device) and not torch.version.hip
 
 
 @cache
@@ -67,3 +84,33 @@ def fla_delta_rule(
     with on_device(query.device):
         output, _ = chunk_gated_delta_rule(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
     return output.squeeze(0)
+
+
+@torch.no_grad()
+def fla_delta_rule_with_states(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+) -> tuple[Tensor, Tensor]:
+    """Also the state after each piece, in fp32. Its context parallelism gives no final state, so here its kernel
+    first works out the shard's affine map, and then starts from the state that the earlier ranks' maps give."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    def run(value: Tensor, first: Tensor | None, start: int = 0, **pieces: Tensor) -> tuple[Tensor, Tensor]:
+        rows = (states[None, start:] for states in (query, key, value, log_decay, rate))
+        with on_device(query.device):
+            output, last = chunk_gated_delta_rule(
+                *rows, initial_state=first, output_final_state=True, use_qk_l2norm_in_kernel=True, **pieces
+            )
+        return output.squeeze(0), last
+
+    pieces, first = crossings.pieces, None
+    (tokens, heads, value_dim), key_dim = value.shape, key.shape[2]
+    if crossings.mesh.sp_size > 1:
+        first = value.new_zeros(len(pieces.lengths), heads, key_dim, value_dim, dtype=torch.float32)
+        offset = run(value, None, tokens - pieces.lengths[-1])[1][0] if crossings.ranks_after else first[0]
+        transition = None
+        if lies_within_document(crossings):  # with values of 0, the map takes the identity to its transition
+            identity = torch.eye(key_dim, dtype=first.dtype, device=first.device).expand(1, heads, -1, -1)
+            transition = run(value.new_zeros(tokens, heads, key_dim), identity)[1][0]
+        with torch.autocast(value.device.type, enabled=False):
+            first[0] = compose_across_ranks(transition, offset, crossings, backward=False)
+    return run(value, first, cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets)

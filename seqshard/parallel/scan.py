@@ -3,6 +3,9 @@
 A chunk takes the state S to `decay · S + writesᵀ (values + reads · S)`. That is affine in S, so a whole shard is too:
 `transition · S + offset`. All ranks work out their maps at once, exchange them, and compose those before their own.
 The gradient obeys the same recurrence from the other end, with reads and writes swapped.
+
+The same serves within a shard, where a GPU would wait for each chunk's launches. The shard is cut into segments of
+equally many chunks, which run side by side: once for their maps, and once from the states that those give.
 """
 
 from collections.abc import Sequence
@@ -17,15 +20,32 @@ from seqshard.parallel.crossings import Crossings
 
 
 def scan_across_ranks(
-    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings
+    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
 ) -> tuple[Tensor, Tensor]:
     """Each chunk's first state, and its `values + reads · S`. All are [chunks, heads..., rows, columns].
 
+    The first chunks of all `segments` come first, then their second ones, and so on.
     A chunk in which a document starts must have a decay of 0, and no reads after or writes before that token.
     """
-    operands = (operand.flatten(1, -3) for operand in (reads, values, writes, decays))
-    states, written = _Scan.apply(*operands, crossings)
-    return states.unflatten(1, values.shape[1:-2]), written.view_as(values)
+    operands = (operand.unflatten(0, (-1, segments)).flatten(1, -3) for operand in (reads, values, writes, decays))
+    states, written = _Scan.apply(*operands, crossings, segments)
+    return states.view(*values.shape[:-2], *states.shape[2:]), written.view_as(values)
+
+
+def compose_across_ranks(transition: Tensor | None, offset: Tensor, crossings: Crossings, backward: bool) -> Tensor:
+    """The state that meets this shard, [heads, key dim, value dim], given the map of the piece that other ranks go on
+    from. Only a shard within a document needs a `transition`: any other starts the piece from 0."""
+    heads, key_dim, _ = offset.shape
+    if transition is None:
+        transition = offset.new_zeros(heads, key_dim, key_dim)
+    state = torch.zeros_like(offset)
+    for other_map in crossings.relay(torch.cat([transition, offset], 2), backward=backward):
+        state = torch.baddbmm(other_map[..., key_dim:], other_map[..., :key_dim], state)
+    return state
+
+
+def lies_within_document(crossings: Crossings) -> bool:
+    return bool(crossings.ranks_before and crossings.ranks_after) and len(crossings.pieces.lengths) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,53 +83,72 @@ class _Recurrence:
         return states, written
 
 
-def _incoming_state(
-    recurrence: _Recurrence, outgoing: Sequence[int], transition: Tensor | None, crossings: Crossings, backward: bool
+def _first_states(
+    recurrence: _Recurrence, transitions: Tensor | None, crossings: Crossings, segments: int, backward: bool
 ) -> Tensor:
-    """`outgoing` are the chunks of the piece that other ranks go on from. Only a shard within a document needs a
-    `transition`: any other starts the piece from 0."""
+    """The state that meets each segment: [segments × heads, key dim, value dim]."""
     assert recurrence.values is not None
-    (_, heads, _, key_dim), value_dim = recurrence.reads.shape, recurrence.values.shape[3]
-    state = recurrence.reads.new_zeros(heads, key_dim, value_dim)
+    (count, heads, size, key_dim), lengths = recurrence.reads.shape, crossings.pieces.lengths
+    state = recurrence.reads.new_zeros(heads, key_dim, recurrence.values.shape[3])
+    if segments > 1:
+        assert transitions is not None
+        offsets = recurrence.last_state(state, range(count)[:: -1 if backward else 1])
+        return _across_segments(transitions.chunk(segments), offsets.chunk(segments), crossings, backward)
     if crossings.mesh.sp_size == 1:
         return state
-    if transition is None:
-        transition = state.new_zeros(heads, key_dim, key_dim)
-    own_map = torch.cat([transition, recurrence.last_state(state, outgoing)], 2)
-    for other_map in crossings.relay(own_map, backward=backward):
-        state = torch.baddbmm(other_map[..., key_dim:], other_map[..., :key_dim], state)
-    return state
+    # Only the chunks of the piece that other ranks go on from.
+    if backward:
+        outgoing = range((lengths[0] - 1) // size, -1, -1) if crossings.ranks_before else ()
+    else:
+        outgoing = range(sum(lengths[:-1]) // size, count) if crossings.ranks_after else ()
+    return compose_across_ranks(transitions, recurrence.last_state(state, outgoing), crossings, backward)
+
+
+def _across_segments(
+    transitions: Sequence[Tensor], offsets: Sequence[Tensor], crossings: Crossings, backward: bool
+) -> Tensor:
+    order = -1 if backward else 1
+    maps = list(zip(transitions, offsets, strict=True))[::order]
+    states = [torch.zeros_like(offsets[0])]
+    if crossings.mesh.sp_size > 1:
+        shard_transition, shard_offset = maps[0]
+        for transition, offset in maps[1:]:
+            shard_transition = transition @ shard_transition
+            shard_offset = torch.baddbmm(offset, transition, shard_offset)
+        states = [compose_across_ranks(shard_transition, shard_offset, crossings, backward)]
+    for transition, offset in maps[:-1]:
+        states.append(torch.baddbmm(offset, transition, states[-1]))
+    return torch.cat(states[::order])
 
 
 class _Scan(torch.autograd.Function):
+    """The operands are [chunks of a segment, segments × heads, rows, columns]."""
+
     @staticmethod
     def forward(
-        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings
+        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
     ) -> tuple[Tensor, Tensor]:
-        count, heads, size, key_dim = reads.shape
-        chunks, lengths = range(count), crossings.pieces.lengths
-        transition = None
-        if crossings.ranks_before and crossings.ranks_after and len(lengths) == 1:
+        count, heads, _, key_dim = reads.shape
+        transitions = None
+        if segments > 1 or lies_within_document(crossings):
             identity = torch.eye(key_dim, dtype=reads.dtype, device=reads.device).expand(heads, -1, -1)
-            transition = _Recurrence(reads, writes, decays).last_state(identity, chunks)
+            transitions = _Recurrence(reads, writes, decays).last_state(identity, range(count))
         recurrence = _Recurrence(reads, writes, decays, values)
-        outgoing = chunks[sum(lengths[:-1]) // size :] if crossings.ranks_after else ()
-        states, written = recurrence.trace(_incoming_state(recurrence, outgoing, transition, crossings, False), chunks)
-        ctx.save_for_backward(reads, writes, decays, transition, states, written)
-        ctx.crossings = crossings
+        first = _first_states(recurrence, transitions, crossings, segments, False)
+        states, written = recurrence.trace(first, range(count))
+        ctx.save_for_backward(reads, writes, decays, transitions, states, written)
+        ctx.crossings, ctx.segments = crossings, segments
         return states, written
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, state_gradients: Tensor, written_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        reads, writes, decays, transition, states, written = ctx.saved_tensors
-        crossings, (count, _, size, _) = ctx.crossings, reads.shape
+        reads, writes, decays, transitions, states, written = ctx.saved_tensors
         recurrence = _Recurrence(writes, reads, decays, written_gradients, state_gradients)
-        outgoing = range((crossings.pieces.lengths[0] - 1) // size, -1, -1) if crossings.ranks_before else ()
         with torch.autocast(reads.device.type, enabled=False):
-            transposed = None if transition is None else transition.mT
-            last = _incoming_state(recurrence, outgoing, transposed, crossings, True)
+            transposed = None if transitions is None else transitions.mT
+            last = _first_states(recurrence, transposed, ctx.crossings, ctx.segments, True)
             # `after` is the gradient of the state that each chunk leaves.
-            after, value_gradients = recurrence.trace(last, range(count)[::-1])
+            after, value_gradients = recurrence.trace(last, range(len(reads))[::-1])
             decay_gradients = (after * states).sum((2, 3), keepdim=True)
-            return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients, None
+            return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients, None, None

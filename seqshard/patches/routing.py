@@ -13,6 +13,7 @@ from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.loss.balance import RouterTally
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
+from seqshard.patches.expert_kernels import announce_expert_loop
 from seqshard.patches.family import Family
 from seqshard.patches.placement import CHECKPOINT
 from seqshard.patches.state import patch_of, shadowed
@@ -46,6 +47,8 @@ def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
 
 def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The stock layer, with its router's results handed to the forward's tally."""
+    if (device := patch_of(layer).mesh.device).type == "cuda":
+        announce_expert_loop(layer, device)
     tally: RouterTally | None = kwargs.pop(TALLY_ARGUMENT, None)
     stock = partial(type(layer).forward, layer, **kwargs)
     if tally is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from seqshard.notices import say_once
 from seqshard.rollout.counters import Counters
 from seqshard.rollout.memory import DecodingMemory
 from seqshard.rollout.prompts import Prompt
@@ -73,6 +74,11 @@ class Row:
 
 def decode(runner: Runner, rows: list[Row], memory: DecodingMemory, sampling: Sampling, counters: Counters) -> None:
     """Until all `rows` are done. A row leaves the batch as soon as it is."""
+    if runner.device.type == "cuda":
+        say_once(
+            "Rollouts decode in plain torch, without CUDA graphs or a fused attention kernel, so a step launches as "
+            "many kernels for one sample as for many. There is nothing to install; larger batches share that cost."
+        )
     largest = max(row.prompt.largest_position for row in rows)
     while rows:
         inputs, fed = [row.inputs() for row in rows], [len(row.tokens) for row in rows]

@@ -17,11 +17,13 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from seqshard.data.digests import files_digest
 from seqshard.errors import first_line
+from seqshard.loss.rows import check_liger
 from seqshard.parallel.mesh import init_mesh
 from seqshard.patches.family import registered_family
 from seqshard.patches.inspection import head_of, is_classifier, is_remote, is_saved_classifier
 from seqshard.patches.stage_loading import load_stage
 from seqshard.trainer.inputs import load_pretrained
+from seqshard.trainer.kernels import check_layer_kernels
 from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.refusals import SHARDED_STAGES
 from seqshard.trainer.sharding.launch import prepare_deepspeed, wants_fsdp
@@ -33,6 +35,7 @@ _ZERO3_KEYS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
 def load_model(
     auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
 ) -> PreTrainedModel:
+    _check_kernels(recipe, config, args.device)
     dtype = getattr(torch, recipe.model.dtype)
     load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
     if recipe.pp > 1:
@@ -48,6 +51,16 @@ def load_model(
         model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
     model.tie_weights()
     return model
+
+
+def _check_kernels(recipe: Recipe, config: PreTrainedConfig, device: torch.device) -> None:
+    """`Trainer` does so too, but only after minutes of loading."""
+    try:
+        if recipe.model.liger_layers:
+            check_liger(device)
+        check_layer_kernels(config, device, runs_inductor=recipe.model.compile_layers)
+    except ValueError as error:
+        raise RecipeError(str(error)) from None
 
 
 def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:

@@ -1,7 +1,9 @@
 """The convolution and the gated delta rule on shards, against a token-by-token loop over each document."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
+from itertools import accumulate
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.layout import Spans
 from tests.parallel.common import layout_of
 from tests.support.commands import run_python
+from tests.support.fla_stand_in import fla_installed
 from tests.support.reference import relative_error
 
 
@@ -23,7 +26,8 @@ def looped_convolution(states, weight, lengths):
     return F.silu((torch.cat(windows) * weight).sum(2))
 
 
-def looped_delta_rule(query, key, value, log_decay, rate, lengths):
+def looped_delta_rule(query, key, value, log_decay, rate, lengths, states=None):
+    """The state after each token is added to `states`."""
     query, key = (
         (states / (states.square().sum(2, keepdim=True) + 1e-6).sqrt()).repeat_interleave(
             value.shape[1] // key.shape[1], 1
@@ -37,6 +41,8 @@ def looped_delta_rule(query, key, value, log_decay, rate, lengths):
         state = state * g.exp()[:, None, None]
         state = state + k[..., None] * (b[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
         outputs.append((q[..., None] * state).sum(1) / q.shape[1] ** 0.5)
+        if states is not None:
+            states.append(state)
     return torch.stack(outputs)
 
 
@@ -98,7 +104,8 @@ def scan_drawn_cases(mesh):
         inputs = draw_rule_inputs(sum(lengths), key_heads, key_heads * rng.randint(1, 3), 6, 4, mesh.device)
         upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
         function = partial(delta_rule.gated_delta_rule, crossings=Crossings(layout, 0))
-        with mock.patch.object(delta_rule, "CHUNK", rng.choice([1, 4, 4, 64])):
+        chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
+        with mock.patch.multiple(delta_rule, CHUNK=chunk, _segments=mock.Mock(return_value=segments)):
             actual = sharded(function, layout, inputs, upstream=upstream)
         torch.testing.assert_close(actual, looped(looped_delta_rule, inputs, lengths, upstream))
 
@@ -106,8 +113,44 @@ def scan_drawn_cases(mesh):
 @pytest.mark.sample(sp=[1, 3])
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
 @pytest.mark.slow
-def test_the_delta_rule_equals_each_document_alone_for_any_lengths_and_chunks(ranks, sp):
+def test_the_delta_rule_equals_each_document_alone_for_any_lengths_chunks_and_segments(ranks, sp):
     ranks(sp).run(scan_drawn_cases)
+
+
+def prefill_errors(mesh, lengths, inputs):
+    """Of this rank's outputs, and of the states after the documents that end here."""
+    layout, states = layout_of(lengths, mesh), []
+    expected = looped_delta_rule(*(part.double() for part in inputs), lengths, states)
+    start, count = sum(layout.counts.real[: mesh.sp_rank]), layout.counts.real[mesh.sp_rank]
+    # In another order than the tokens', and each twice, as when two ranks want it.
+    ends = [end - 1 for end in accumulate(lengths) if start < end <= start + count][::-1] * 2
+    after = torch.tensor(ends, dtype=torch.long, device=mesh.device) - start
+    local = (layout.shard(part[None]) for part in inputs)
+    output, last = delta_rule.delta_rule_with_states(*local, Crossings(layout, 0), after)
+    errors = [relative_error(layout.gather(output)[0], expected)]
+    return errors + [relative_error(state, states[end]) for state, end in zip(last, ends, strict=True)]
+
+
+def prefill_drawn_cases(mesh, kernel):
+    for seed in range(25):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths = draw_lengths(rng)
+        inputs = [part.float() for part in draw_rule_inputs(sum(lengths), 2, 4, 6, 4, mesh.device)]
+        with (
+            fla_installed(takes_fp32=True) if kernel == "fla" else nullcontext() as spy,
+            mock.patch.multiple(delta_rule, CHUNK=4, _segments=mock.Mock(return_value=rng.randint(1, 3))),
+        ):
+            assert max(prefill_errors(mesh, lengths, inputs)) < 1e-5
+        assert kernel != "fla" or 1 <= spy.call_count <= 3
+
+
+@pytest.mark.sample(sp=[3])
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("kernel", ["torch", "fla"])
+@pytest.mark.slow
+def test_a_prefill_gives_the_state_after_each_document(ranks, sp, kernel):
+    ranks(sp).run(prefill_drawn_cases, kernel)
 
 
 def order_of_work(mesh):
@@ -179,3 +222,21 @@ def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device
     (whole,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
     assert max(whole) < 0.03
     assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, whole, strict=True)), (shards, whole)
+
+
+def prefill_errors_of_fla(mesh):
+    errors = []
+    for seed, lengths in enumerate(FLA_CASES):
+        torch.manual_seed(seed)
+        inputs = [part.bfloat16() for part in draw_rule_inputs(sum(lengths), 2, 4, 128, 128, mesh.device)]
+        inputs[3] = inputs[3].float()
+        assert fla_kernels.runs_fla(inputs[2])
+        errors += prefill_errors(mesh, lengths, inputs)
+    return max(errors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_flash_linear_attention_gives_a_prefill_its_states(ranks, sp):
+    pytest.importorskip("fla")
+    assert max(ranks(sp).run(prefill_errors_of_fla)) < 0.03
