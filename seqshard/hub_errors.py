@@ -1,18 +1,45 @@
 """Why a request to the Hub failed. transformers and `datasets` give one message for several of these causes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
-from huggingface_hub import constants, errors
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from seqshard.errors import first_line
 
+OFFLINE = (
+    "it is neither a local path nor in the cache, and offline mode is on. Check the name, or unset HF_HUB_OFFLINE "
+    "to download it."
+)
 _FROM_CACHE = "If it has been downloaded before, HF_HUB_OFFLINE=1 takes it from the cache"
 
 
-def hub_failure(error: BaseException) -> str | None:
-    """The cause and its remedy, to follow a colon. None if no request is behind `error`."""
+def hub_failure(error: BaseException, name: str, repo_type: str, revision: str | None = None) -> str | None:
+    """The cause and its remedy, to follow a colon. None if the Hub is not to blame for `error`."""
+    # Both libraries may drop a failed request's error, and then say that a file or the repository is missing.
+    return _explain_causes(error) or (ask_hub(name, repo_type, revision) if isinstance(error, OSError) else None)
+
+
+def ask_hub(name: str, repo_type: str, revision: str | None = None) -> str | None:
+    """What keeps this repository from being read now. Files and the API have rate limits of their own."""
+    if constants.is_offline_mode():
+        return None
+    # A gated repository refuses this file whether or not it has one.
+    requests: list[Callable[[], object]] = [
+        lambda: get_hf_file_metadata(hf_hub_url(name, "config.json", repo_type=repo_type, revision=revision)),
+        lambda: HfApi().repo_info(name, repo_type=repo_type, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT),
+    ]
+    for request in requests:
+        try:
+            request()
+        except Exception as error:  # the HTTP client's errors have no base class in common with the Hub's
+            if failure := _explain_causes(error):
+                return failure
+    return None
+
+
+def _explain_causes(error: BaseException) -> str | None:
     return next(filter(None, map(_explain, _causes(error))), None)
 
 
@@ -28,10 +55,7 @@ def _explain(error: BaseException) -> str | None:
     if isinstance(error, errors.HfHubHTTPError):
         return _explain_response(error)
     if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError) and constants.is_offline_mode():
-        return (
-            "it is neither a local path nor in the cache, and HF_HUB_OFFLINE is set. Check the name, or unset "
-            "HF_HUB_OFFLINE to download it."
-        )
+        return OFFLINE
     # By name, as huggingface_hub's versions use different HTTP clients.
     if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
         return (

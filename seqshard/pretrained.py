@@ -40,7 +40,8 @@ def from_pretrained(
                 f"{name!r} needs its own Python code to load, which was not run. Read that code, and if you "
                 f"trust it, {how_to_trust}."
             ) from None
-        if not os.path.isdir(name) and (failure := hub_failure(error)):
+        is_local = os.path.exists(name)
+        if not is_local and _is_hub_name(name) and (failure := hub_failure(error, name, "model")):
             raise LoadError(f"{name!r} cannot be loaded: {failure}") from None
         if isinstance(error, SafetensorError):
             raise LoadError(
@@ -49,7 +50,7 @@ def from_pretrained(
             ) from None
         if not isinstance(error, OSError | ValueError):
             raise
-        cause = first_line(error) if os.path.exists(name) or _is_hub_name(name) else "there is no such folder"
+        cause = first_line(error) if is_local or _is_hub_name(name) else "there is no such folder"
         raise LoadError(f"{name!r} cannot be loaded ({cause}). Give {expected}.") from None
 
 

@@ -10,7 +10,7 @@ import seqshard
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe import RecipeError
 from seqshard.verification.subject import Subject
-from tests.data.hub_stand_in import environment_for, serve
+from tests.data.hub_stand_in import CAUSES, environment_for, serve
 from tests.support.commands import free_port, run_python
 from tests.support.recipes import recipe_in, save_tiny
 
@@ -71,20 +71,13 @@ _SHOW = """
 
 @pytest.mark.slow
 def test_the_hubs_refusals_are_told_apart(recipe, tmp_path):
-    expected = {
-        "limited": "rate limit was reached (HTTP 429)",
-        "broken": "server error (HTTP 500)",
-        "gated": "it is gated",
-        "private": "does not exist or is private",
-        "expired": "refuses access (HTTP 401: Invalid credentials",
-    }
     source = f"""{_SHOW}
-    for name in {list(expected)}:
+    for name in {list(CAUSES)}:
         show(f"someone/{{name}}")
     """
     with serve(tmp_path / "model") as endpoint:
         messages = run_python(source, **environment_for(endpoint, tmp_path)).stdout.splitlines()
-    for message, cause in zip(messages, expected.values(), strict=True):
+    for message, cause in zip(messages, CAUSES.values(), strict=True):
         assert cause in message
 
 
@@ -102,4 +95,4 @@ def test_without_a_network_a_local_model_loads_and_a_hub_name_is_told_why_not(re
     endpoint = f"http://127.0.0.1:{free_port()}"
     unreachable, offline = run_python(source, **environment_for(endpoint, tmp_path)).stdout.splitlines()
     assert f"the Hub at {endpoint} cannot be reached" in unreachable
-    assert "HF_HUB_OFFLINE is set" in offline
+    assert "offline mode is on" in offline

@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,7 +38,30 @@ def is_dataset_folder(folder: Path) -> bool:
     return _is_saved(folder) or (text.startswith(b"---") and b"\nconfigs:" in text)
 
 
+class _Download:
+    """A builder that prepares its files in the cache of whichever machine it has been sent to."""
+
+    def __init__(self, builder: Any) -> None:
+        from datasets import config
+
+        self._builder = builder
+        self._place_in_cache = os.path.relpath(builder.cache_dir, config.HF_DATASETS_CACHE)
+
+    def split(self, name: str) -> Any:
+        from datasets import DownloadConfig, config
+
+        options = DownloadConfig(cache_dir=config.DOWNLOADED_DATASETS_PATH, use_etag=False)
+        folder = os.path.join(config.HF_DATASETS_CACHE, self._place_in_cache)
+        self._builder.download_and_prepare(folder, download_config=options)
+        return self._builder.as_dataset(name)
+
+
 class HubDataset:
+    """Only construction asks the hub's API. A pickled copy reads the same commit without that, also on another machine.
+
+    Nothing is downloaded until records are wanted, which a rank that finds them in the token cache never does.
+    """
+
     def __init__(self, name: str, choice: Choice) -> None:
         self.name, self._choice, self._is_local = name, choice, os.path.isdir(name)
         self.files: list[Path] = []
@@ -45,6 +69,9 @@ class HubDataset:
         self.has_plain_files = False
         """Whether seqshard's own readers take `files`. They name the line of a fault, and keep each cell as it is."""
         self._version = ""
+        self._download: _Download | None = None
+        self._file_system: Any = None
+        """The shared instance through which `datasets` reads the hub. It remembers the API's answers."""
         with self._reading():
             self._dataset = self._open_saved() if _is_saved(Path(name)) else self._open_built()
 
@@ -60,6 +87,7 @@ class HubDataset:
 
     def _open_built(self) -> Any:
         import datasets
+        from huggingface_hub import HfFileSystem
 
         choice = self._choice
         open_builder = partial(datasets.load_dataset_builder, self.name, choice.subset, revision=choice.revision)
@@ -69,6 +97,9 @@ class HubDataset:
             self.files = list(map(Path, builder.config.data_files[self._split]))
             self.has_plain_files = builder.name in ("json", "csv") and not getattr(builder.config, "field", None)
             return None if self.has_plain_files else builder.as_streaming_dataset(self._split)
+        if builder.name == "cache" and not datasets.config.HF_HUB_OFFLINE:
+            self._say_why_cached()
+        self._file_system = HfFileSystem(endpoint=datasets.config.HF_ENDPOINT, token=builder.token)
         self._version = f"{builder.hash} {builder.config.name}"  # the hash is the commit's
         if builder.name == "csv":
             # pandas would read "NA" as a null and "007" as a number.
@@ -77,8 +108,16 @@ class HubDataset:
             builder = open_builder(features=cells, keep_default_na=False, na_values=[""])
         if choice.streaming:
             return builder.as_streaming_dataset(self._split)
-        builder.download_and_prepare()
-        return builder.as_dataset(self._split)
+        self._download = _Download(builder)
+        return None
+
+    def _say_why_cached(self) -> None:
+        """`datasets` warns that it could not be found, whatever happened."""
+        from seqshard.hub_errors import ask_hub
+        from seqshard.notices import say_once
+
+        if failure := ask_hub(self.name, "dataset", self._choice.revision):
+            say_once(f"{self.name} is taken from the cache, which may hold another commit, because {failure}")
 
     def _choose(self, splits: list[str]) -> str:
         choice = self._choice
@@ -101,19 +140,33 @@ class HubDataset:
         except DataError:
             raise
         except Exception as error:  # the network, the hub and every reader have their own kinds
+            if not self._is_local and (failure := self._hub_failure(error)):
+                raise DataError(f"{self.name} cannot be loaded: {failure}") from None
             cause = reason(error.__cause__ if isinstance(error.__cause__, ValueError) else error)[:300]
-            what = "cannot be read as a dataset" if self._is_local else "is no file or folder, and the hub fails for it"
+            what = "a dataset" if self._is_local else "a dataset on the hub"
             raise DataError(
-                f"{self.name} {what} ({cause}). Check the name, data.subset, and for a private dataset, HF_TOKEN."
+                f"{self.name} cannot be read as {what} ({cause}). Check its files and data.subset."
             ) from None
+
+    def _hub_failure(self, error: Exception) -> str | None:
+        import datasets
+
+        from seqshard.hub_errors import OFFLINE, hub_failure
+
+        if datasets.config.HF_HUB_OFFLINE:  # which HF_DATASETS_OFFLINE sets too
+            return OFFLINE if isinstance(error, ConnectionError) else None
+        return hub_failure(error, self.name, "dataset", self._choice.revision)
 
     def records(self, seed: int | None) -> Iterator[Record]:
         from seqshard.data.arrow_files import BATCH_ROWS, batch_records
 
         with self._reading():
-            count = getattr(self._dataset, "num_shards", 1)
+            # A fork, such as a DataLoader's worker, gets a new shared instance. Copying ours gives it the answers.
+            copy(self._file_system)
+            dataset = self._download.split(self._split) if self._download else self._dataset
+            count = getattr(dataset, "num_shards", 1)
             for index in range(count) if seed is None else random.Random(seed).sample(range(count), count):
-                shard = self._dataset.shard(count, index) if count > 1 else self._dataset
+                shard = dataset.shard(count, index) if count > 1 else dataset
                 name = f"{self.name}, split {self._split}" + (f", shard {index + 1}" if count > 1 else "")
                 folder = Path(self.name) if self._is_local else Path()
                 yield from batch_records(shard.with_format("arrow").iter(BATCH_ROWS), name, folder)

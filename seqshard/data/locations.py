@@ -6,7 +6,7 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -53,7 +53,16 @@ class Files:
         return found + (f"; {self.passed_over:,} README, licence or media file(s) left out" if self.passed_over else "")
 
 
-def locate_all(lists: Sequence[tuple[Sequence[Path], Choice]], schema: Schema) -> list[list[Location]]:
+NameLists = Sequence[tuple[Sequence[Path], Choice]]
+Opened = Mapping[tuple[Path, Choice], HubDataset]
+
+
+def open_hub_datasets(lists: NameLists) -> Opened:
+    wanted = dict.fromkeys((name, choice) for names, choice in lists for name in names if _is_on_hub(name))
+    return {(name, choice): HubDataset(name.as_posix(), choice) for name, choice in wanted}
+
+
+def locate_all(lists: NameLists, schema: Schema, opened: Opened | None = None) -> list[list[Location]]:
     """A split applies to the datasets in its list, and a subset or revision to those in all. One must take it."""
     everything = [name for names, _ in lists for name in names]
     for names, choice in lists:
@@ -64,7 +73,8 @@ def locate_all(lists: Sequence[tuple[Sequence[Path], Choice]], schema: Schema) -
             raise DataError(f"data.subset is set, but {names[0]} is no dataset with subsets. Remove the key.")
         if choice.revision and not any(map(_is_on_hub, everything)):
             raise DataError(f"data.revision is set, but {names[0]} is not on the hub. Remove the key.")
-    return [[locate(name, schema, choice) for name in names] for names, choice in lists]
+    opened = opened or {}
+    return [[opened.get((name, choice)) or locate(name, schema, choice) for name in names] for names, choice in lists]
 
 
 def _path(name: Path) -> Path:

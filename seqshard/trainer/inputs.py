@@ -1,5 +1,6 @@
 """What a recipe trains on: the model's tokenizer or processor, the rows, and their collator."""
 
+import pickle
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from seqshard.data.errors import DataError
 from seqshard.data.formats import Schema
 from seqshard.data.hub import Choice
 from seqshard.data.loading import CHANGES, Rules, Tally
-from seqshard.data.locations import locate_all
+from seqshard.data.locations import NameLists, Opened, locate_all, open_hub_datasets
 from seqshard.data.ordering import RowOrder, Steps
 from seqshard.data.packing import Row, collate_rows, pack
 from seqshard.data.pairs import PairSchema
@@ -27,6 +28,7 @@ from seqshard.data.reading import Reading
 from seqshard.data.sources import Sources
 from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
+from seqshard.parallel.roll_call import together
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.trainer.recipe import Recipe, RecipeError
 
@@ -50,7 +52,26 @@ def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = 
         raise RecipeError(f"{key} {error}") from None
 
 
-def readings(recipe: Recipe, vision: bool) -> list[Reading]:
+def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
+    """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
+    answer = [b""]
+    with together(DataError):
+        if dist.get_rank() == 0:
+            answer[0] = pickle.dumps(open_hub_datasets(_name_lists(recipe)))
+    dist.broadcast_object_list(answer, 0)
+    with together(DataError):
+        opened: Opened = pickle.loads(answer[0])
+    return opened
+
+
+def _name_lists(recipe: Recipe) -> NameLists:
+    data = recipe.data
+    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
+    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
+    return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+
+
+def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
     """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
     data, keys = recipe.data, recipe.vision
     processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
@@ -70,13 +91,10 @@ def readings(recipe: Recipe, vision: bool) -> list[Reading]:
 
     schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
     rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
-    sources = Sources(Path(), _media_store(recipe), keys.allow_urls)
-    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
-    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
-    lists = [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+    sources, lists = Sources(Path(), _media_store(recipe), keys.allow_urls), _name_lists(recipe)
     return [
         Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
-        for (names, _), locations in zip(lists, locate_all(lists, schema), strict=True)
+        for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
     ]
 
 
@@ -84,7 +102,7 @@ def _media_store(recipe: Recipe) -> Path:
     return recipe.output_dir / ".seqshard-media"
 
 
-def _shown(names: tuple[Path, ...]) -> str:
+def _shown(names: Sequence[Path]) -> str:
     return str(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
 
 
@@ -94,9 +112,9 @@ class Inputs:
     A row is packed documents, `[chosen, rejected]` or `[prompt]`, as the recipe's method needs.
     """
 
-    def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None]) -> None:
+    def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None], opened: Opened | None = None) -> None:
         self._recipe, self._say = recipe, say
-        self._train, *held_out = readings(recipe, vision)
+        self._train, *held_out = readings(recipe, vision, opened)
         self.processor = self._train.processor
         self.collator: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
         if self._train.media is not None:

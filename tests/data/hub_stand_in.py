@@ -15,6 +15,14 @@ REFUSALS = {
     "someone/private": (401, {"X-Error-Code": "RepoNotFound"}),
     "someone/expired": (401, {"X-Error-Message": "Invalid credentials in Authorization header"}),
 }
+CAUSES = {
+    "limited": "rate limit was reached (HTTP 429)",
+    "broken": "server error (HTTP 500)",
+    "gated": "it is gated",
+    "private": "does not exist or is private",
+    "expired": "refuses access (HTTP 401: Invalid credentials",
+}
+"""What a user should be told of each."""
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -12,9 +12,9 @@ from seqshard.data.errors import DataError
 from seqshard.data.formats import Schema
 from seqshard.data.hub import Choice
 from seqshard.data.locations import locate, locate_all
-from tests.data.hub_stand_in import serve
+from tests.data.hub_stand_in import CAUSES, environment_for, serve
 from tests.support.chats import turns
-from tests.support.commands import run_python
+from tests.support.commands import free_port, run_python
 
 CARD = """---
 configs:
@@ -102,12 +102,37 @@ def test_a_hub_name_is_downloaded_or_streamed_and_a_new_commit_is_seen(repositor
         show(), show(streaming=True)
     """
     with serve(repository) as endpoint:
-        quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
-        own = {"HF_HOME": tmp_path, "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": None, "HF_TOKEN": None}
-        output = run_python(source, HF_ENDPOINT=endpoint, **own, **quiet).stdout
+        output = run_python(source, **environment_for(endpoint, tmp_path)).stdout
     cached, streamed, shuffled, held_out, absent, *tables = map(json.loads, output.splitlines())
     assert cached == streamed == [cached[0], CHATS[:3]]
     assert (shuffled[1], held_out[1]) == ([CHATS[2], *CHATS[:2]], CHATS[3:])
-    assert absent[1].startswith("someone/absent is no file or folder, and the hub")
+    assert absent[1].startswith("someone/absent cannot be loaded: it is no local path, and on the Hub it does not")
     assert [table[1] for table in tables] == [[{"instruction": "NA", "output": "007"}]] * 2
     assert len({cached[0], held_out[0], tables[0][0]}) == 3
+
+
+@pytest.mark.slow
+def test_the_hubs_refusals_are_told_apart_and_a_cached_copy_says_why_it_is_taken(repository, tmp_path):
+    source = """
+        import time
+        import datasets
+        from seqshard.data.errors import DataError
+        from seqshard.data.hub import Choice, HubDataset
+
+        datasets.config.USE_PARQUET_EXPORT = False  # that is another host's
+        time.sleep = lambda seconds: None  # between the tries of a request
+        for name in {}:
+            try:
+                print(len(list(HubDataset(f"someone/{{name}}", Choice()).records(None))))
+            except DataError as error:
+                print(error)
+    """
+    with serve(repository) as endpoint:
+        served = run_python(source.format([*CAUSES, "chats"]), **environment_for(endpoint, tmp_path))
+    for message, cause in zip(served.stdout.splitlines(), [*CAUSES.values(), "3"], strict=True):
+        assert cause in message
+    endpoint = f"http://127.0.0.1:{free_port()}"
+    cut_off = run_python(source.format(["other", "chats"]), **environment_for(endpoint, tmp_path))
+    unknown, cached = cut_off.stdout.splitlines()
+    assert f"the Hub at {endpoint} cannot be reached" in unknown and cached == "3"
+    assert "is taken from the cache, which may hold another commit, because" in cut_off.stderr
