@@ -20,7 +20,7 @@ from seqshard.trainer.companions import Companions
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.faults.signals import sigterm_held
 from seqshard.trainer.faults.watch import reported_at_once
-from seqshard.trainer.inputs import Inputs, load_pretrained
+from seqshard.trainer.inputs import Inputs, hub_datasets_of_first_rank, load_pretrained
 from seqshard.trainer.models import (
     add_adapter,
     is_reward_model,
@@ -47,7 +47,9 @@ class FineTuning:
             config, vision = self._read_config()
             self._auto_class = self._choose_class(config)
             companions = Companions(recipe)
-            self.inputs = Inputs(recipe, vision, self._say)
+        opened = hub_datasets_of_first_rank(recipe)
+        with together(RecipeError):
+            self.inputs = Inputs(recipe, vision, self._say, opened)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
         with together(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)

@@ -1,6 +1,7 @@
 """Datasets on the hub, and folders in the layouts of the `datasets` library."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -12,9 +13,10 @@ from seqshard.data.errors import DataError
 from seqshard.data.formats import Schema
 from seqshard.data.hub import Choice
 from seqshard.data.locations import locate, locate_all
-from tests.data.hub_stand_in import CAUSES, environment_for, serve
+from tests.data.hub_stand_in import CAUSES, NAME, environment_for, serve
 from tests.support.chats import turns
 from tests.support.commands import free_port, run_python
+from tests.support.recipes import save_tiny
 
 CARD = """---
 configs:
@@ -136,3 +138,26 @@ def test_the_hubs_refusals_are_told_apart_and_a_cached_copy_says_why_it_is_taken
     unknown, cached = cut_off.stdout.splitlines()
     assert f"the Hub at {endpoint} cannot be reached" in unknown and cached == "3"
     assert "is taken from the cache, which may hold another commit, because" in cut_off.stderr
+
+
+@pytest.mark.slow
+def test_only_one_rank_asks_the_hubs_api_and_its_error_reaches_all(repository, tmp_path):
+    save_tiny(tmp_path, "llama")
+    streamed = [f"data.train={NAME}", "data.streaming=true", "train.max_steps=1"]
+    downloaded = [f"data.train={NAME}", f"data.eval={NAME}"]
+    runs = [(1, downloaded), (3, downloaded), (1, streamed), (3, streamed), (3, ["data.train=someone/limited"])]
+    source = f"""
+        from tests.data.hub_runs import start_each
+        start_each({str(tmp_path)!r}, {runs})
+    """
+    with serve(repository, requests := []) as endpoint:
+        output = run_python(source, **environment_for(endpoint, tmp_path)).stdout
+    results = [json.loads(line.removeprefix("result ")) for line in output.splitlines() if line.startswith("result ")]
+    by_run = [part.splitlines() for part in "\n".join(requests).split("GET /next-run")[1:]]
+    api = [Counter(request for request in part if " /api/" in request) for part in by_run]
+    assert api[0] and api[0] == api[1] and api[2] and api[2] == api[3]
+    assert results[0] * 3 == results[1] and results[2] * 3 == results[3]
+    assert results[0][0]["documents"] == results[2][0]["documents"] == 3
+    # Once by each of the two machines.
+    assert by_run[1].count(next(one for one in by_run[1] if one.startswith("GET") and "part-0" in one)) == 2
+    assert ["rate limit was reached" in message for message in results[4]] == [True] * 3
