@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 
@@ -37,9 +38,8 @@ def compute_rolled_labels(
         rolled[..., -1:] = IGNORE_INDEX
         return rolled
 
-    continues = _continues(layout.documents)
-    rolled = rolled.to(layout.slots.device)
-    return layout.shard(rolled.masked_fill_(~continues.to(rolled.device), IGNORE_INDEX), filler=IGNORE_INDEX)
+    ends = send_ahead(~_continues(layout.documents), layout.device)
+    return layout.shard(rolled.to(layout.device).masked_fill_(ends, IGNORE_INDEX), filler=IGNORE_INDEX)
 
 
 def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:

@@ -78,6 +78,8 @@ def find_documents(
 
     if position_ids is None:
         return Documents(shape, slots, starts, _offsets(starts), max(length - 1, 0))
+    if isinstance(position_ids, Tensor):
+        position_ids = position_ids.cpu()  # once, as each read from a device waits for it
     axis_count = len(position_ids) if multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3 else 0
     if axis_count in (3, 4):
         axes = torch.stack([_flatten("position_ids", axis, shape, slots) for axis in position_ids], 1)

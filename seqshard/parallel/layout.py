@@ -88,7 +88,7 @@ class Layout(Movable):
             documents=documents,
             counts=counts,
             spans=Spans.of(documents.lengths + [1] * counts.fillers, device),
-            slots=documents.slots.to(device),
+            slots=send_ahead(documents.slots, device),
         )
 
     @property
@@ -96,7 +96,7 @@ class Layout(Movable):
         return self.slots.device
 
     def _copy_to(self, device: torch.device) -> "Layout":
-        return replace(self, spans=self.spans.to(device), slots=self.documents.slots.to(device))
+        return replace(self, spans=self.spans.to(device), slots=send_ahead(self.documents.slots, device))
 
     @cached_property
     def plans(self) -> dict[Any, Any]:
@@ -116,7 +116,8 @@ class Layout(Movable):
 
     @property
     def local_positions(self) -> Tensor:
-        return _fill(self.documents.positions[self.local_range], 0).to(self.device, copy=True)
+        # A copy, as the positions may be a view of the caller's.
+        return send_ahead(_fill(self.documents.positions[self.local_range], 0).clone(), self.device)
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
