@@ -13,6 +13,7 @@ from benchmarks.agreement import OURS, Unavailable, admit, require_gpu
 from benchmarks.heads import LIMITS, Head, make_inputs, measure, step, steps_of, trl_statistics
 from benchmarks.report import Report
 from seqshard.loss import linear_cross_entropy
+from seqshard.loss.rows import check_liger
 
 
 def stock(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -47,6 +48,14 @@ def liger_hopper(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return liger_fused_linear_cross_entropy_sm90(hidden, weight, targets)
 
 
+def with_liger_backend(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    try:
+        check_liger(hidden.device)
+    except ValueError as error:  # which would otherwise count as a fault of seqshard's
+        raise Unavailable(str(error)) from None
+    return linear_cross_entropy(hidden, weight, targets, backend="liger")
+
+
 def on_target_rows(head: Head, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     rows = (targets != -100).nonzero()[:, 0]
     return head(hidden[rows], weight, targets[rows])
@@ -65,7 +74,7 @@ def choose_heads(against: list[str], masked: bool) -> dict[str, Head]:
     if "liger" in against and ranks.ON_GPU:
         peers |= {"Liger, two chunks": partial(liger, 2), "Liger, one chunk": partial(liger, 1)}
         peers["Liger, Hopper kernel"] = liger_hopper
-        ours[f"{OURS}, Liger backend"] = partial(linear_cross_entropy, backend="liger")
+        ours[f"{OURS}, Liger backend"] = with_liger_backend
     return ours | {name: partial(on_target_rows, head) if masked else head for name, head in peers.items()}
 
 

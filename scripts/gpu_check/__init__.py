@@ -1,0 +1,5 @@
+"""What `scripts/gpu_check.sh` runs. See docs/gpu-check.md."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]

@@ -1,0 +1,1 @@
+"""A module for each stage, with its `run(work)`."""
