@@ -28,6 +28,7 @@ STAGES = {
 """Most telling first, each with the seconds that it is estimated to take on an H100."""
 _MACHINE = 30, "the hardware and the libraries"
 _SECONDS_TO_CLEAN_UP = 15
+_SIMULATED = sys.executable, "-m", "tests.support.simulated_cuda"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,11 +64,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def prepare_environment(folder: Path, site: Path, rehearsal: str | None) -> None:
-    """What the stages inherit. All that they write, but for compiled kernels, goes to `folder`."""
+    """What the stages inherit. All that they write, but for Triton's cache, goes to `folder`."""
     sys.path.insert(0, str(site))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
     os.environ.update(TMPDIR=str(folder), HF_DATASETS_CACHE=str(folder / "datasets"), HF_HUB_OFFLINE="1")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", PYTHONUNBUFFERED="1")
+    # Ranks that share a GPU pose as hosts of their own. NCCL must not look for a fabric between them.
+    os.environ.update(NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(PYTHONUNBUFFERED="1")
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # uv installs without bytecode. If the folder is also read-only, every process would compile torch and transformers.
@@ -89,7 +92,8 @@ def main() -> int:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
     def stage(name: str, estimate: int, summary: str) -> Stage:
-        return Stage(name, summary, estimate, [sys.executable, "-m", "gpu_check.work", name, options.rehearse or "gpu"])
+        command = [sys.executable, "-m", "gpu_check.work", name, options.rehearse or "gpu"]
+        return Stage(name, summary, estimate, [*_SIMULATED, *command] if options.rehearse == "simulated" else command)
 
     machine = stage("machine", *_MACHINE)
     stages = [stage(name, *STAGES[name]) for name in dict.fromkeys(options.stages or STAGES)]
@@ -111,8 +115,9 @@ def main() -> int:
                 return 2
             run_stages(stages, folder, deadline, report)
         finally:
-            print(f"\n{report}\nThis report is in {options.report}.", flush=True)
-    return 0 if report.has_passed else 1
+            verdict = f"Not passed: {', '.join(report.not_passed)}" if report.not_passed else "All passed"
+            print(f"\n{report}\n{verdict}. This report is in {options.report}.", flush=True)
+    return 1 if report.not_passed else 0
 
 
 if __name__ == "__main__":

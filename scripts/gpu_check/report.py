@@ -20,8 +20,8 @@ class Report:
             file.write_text("")
 
     @property
-    def has_passed(self) -> bool:
-        return all(row["Status"] == "passed" for row in self._rows.values())
+    def not_passed(self) -> list[str]:
+        return [name for name, row in self._rows.items() if row["Status"] != "passed"]
 
     def start(self, name: str, limit: float) -> None:
         self._rows[name] |= {"Status": "running", "Limit": f"{limit:.0f}"}

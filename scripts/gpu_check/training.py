@@ -103,7 +103,7 @@ def _as_machines(ranks: int) -> list[dict[str, str]]:
     """NCCL refuses two ranks on one GPU of a host. As hosts of their own, they talk over loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
-    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_IB_DISABLE": "1"}
+    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return [shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in range(ranks)]
 
 

@@ -26,7 +26,7 @@ def run(work: Work) -> None:
         f"Absent: {', '.join(name for name, package in installed.items() if not package) or 'none'}. "
         f"Commit: {_output('git', 'describe', '--always', '--dirty')}."
     )
-    if work.is_rehearsal:
+    if work.device == "cpu":
         return
     if not torch.cuda.is_available():
         work.fail(

@@ -6,7 +6,7 @@ from gpu_check.training import Run, check_agreement, check_learning, library_sou
 from gpu_check.work import Work
 
 # Small, because the exchanges go through the host, and the ranks take turns on the GPU.
-_FULL = llama(2, 1024, 8, 8192), 16384, 1e-4
+_FULL = llama(2, 1024, 8, 8192), 16384, 3e-4
 _TINY = llama(2, 64, 8, 512), 128, 5e-3
 _STEPS, _SAVED_STEP = 6, 3
 
