@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def count_gpus() -> int:
     """From NVIDIA's driver, which answers seconds sooner than torch is imported."""
-    if Path("/dev/kfd").exists():  # AMD's
+    if Path("/dev/kfd").exists() or "torch" in sys.modules:  # AMD's, or the tests' simulated device
         import torch
 
         return torch.cuda.device_count()

@@ -28,7 +28,7 @@ STAGES = {
 """Most telling first, each with the seconds that it is estimated to take on an H100."""
 _MACHINE = 30, "the hardware and the libraries"
 _SECONDS_TO_CLEAN_UP = 15
-_SIMULATED = sys.executable, "-m", "tests.support.simulated_cuda"
+_SIMULATED = sys.executable, "-m", "tests.support.simulated_cuda", "--devices=1"
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -50,7 +50,7 @@ def table(title: str, rows: dict[str, dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     lines = [[title, *columns], ["---"] * (1 + len(columns))]
     lines += [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 
 def fenced(text: str) -> str:
@@ -65,7 +65,7 @@ def telling_end(log: str, count: int = _TAIL_LINES) -> str:
         # The oldest thread comes last.
         frames = re.findall(r"  File .*", threads.rpartition("(most recent call first)")[2])
         stacks += [f"{cause} in (innermost first):", *frames[:_INNERMOST_FRAMES]]
-    noise = re.compile(r"^(\[rank\d+\]:)?[\s^~]*$|\d+%\|.*\]\s*$|^frame #\d+")
+    noise = re.compile(r"^(\[rank\d+\]:)?[\s^~]*$|\d+%\|.*\](\x1b\[A|\s)*$|^\x1b\[A$|^frame #\d+")
     lines = [line for line in re.sub(dump, "", log).splitlines() if not noise.search(line)]
     return "\n".join(line[:_LINE_WIDTH] for line in [*lines[-count:], *stacks[:count]])
 

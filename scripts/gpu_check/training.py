@@ -82,21 +82,23 @@ class Run:
 
     def finish(self) -> Logs:
         """Reports what seqshard told its user. A rank ends by itself if another fails."""
-        statuses = [process.wait() for process in self._processes.values()]
-        logs = [self._work.folder / f"{label}.log" for label in self._processes]
+        work, statuses = self._work, [process.wait() for process in self._processes.values()]
+        logs = [work.folder / f"{label}.log" for label in self._processes]
         self.printed = logs[0].read_text("utf-8", errors="replace")
-        if any(statuses):
-            raise ChildProcessError(f"The ranks of the run `{self._name}` ended with the statuses {statuses}.")
-        for log in logs:
-            log.rename(f"{log}.passed")
-        told = "".join(
-            f"\n- {line}" for line in re.findall(r"(?:seqshard: |Training on |Resuming from ).*", self.printed)
-        )
-        self._work.say(f"The run `{self._name}` was over within {time.monotonic() - self._started:.0f} s.\n{told}")
-        if f"Training on {self._work.device} " not in self.printed:
-            self._work.fail(f"The run `{self._name}` did not train on {self._work.device}.")
-        history = json.loads((self.output / "trainer_state.json").read_text())["log_history"]
-        return [entry for entry in history if "loss" in entry]
+        told = re.findall(r"(?:seqshard: |Training on |Resuming from ).*", self.printed)
+        work.say(f"The run `{self._name}` was over within {time.monotonic() - self._started:.0f} s.")
+        work.say("\n".join(f"- {line}" for line in told))
+        state, failure = self.output / "trainer_state.json", f"Its ranks ended with the statuses {statuses}."
+        if not state.exists():
+            raise ChildProcessError(failure)
+        if any(statuses):  # after training, whose figures still count
+            work.fail(failure)
+        elif f"Training on {work.device} " not in self.printed:
+            work.fail(f"It did not train on {work.device}.")
+        else:
+            for log in logs:
+                log.rename(f"{log}.passed")
+        return [entry for entry in json.loads(state.read_text())["log_history"] if "loss" in entry]
 
 
 def _as_machines(ranks: int) -> list[dict[str, str]]:

@@ -25,7 +25,7 @@ class Work:
     def say(self, paragraph: str) -> None:
         """In the report, also if the stage is killed later."""
         with self.figures.open("a", encoding="utf-8") as file:
-            file.write(f"\n{paragraph}\n")
+            file.write(paragraph and f"\n{paragraph}\n")
 
     def fail(self, reason: str) -> None:
         self.has_failed = True

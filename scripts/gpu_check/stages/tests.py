@@ -12,6 +12,8 @@ from gpu_check.work import Work
 
 _WORKERS = 6
 _FAILURES_SHOWN = 4
+# Most others need a real compiler or real memory, or take minutes in Triton's interpreter.
+_WHEN_SIMULATED = "another_stream or no_lever_makes_the_host_wait"
 
 
 class Recorder:
@@ -73,10 +75,11 @@ def run(work: Work) -> None:
     workers = 1 if work.is_rehearsal else _WORKERS
     arguments = f"-m gpu -p xdist.plugin -p no:cacheprovider --numprocesses {workers} --maxschedchunk 1"
     arguments += " --continue-on-collection-errors --tb short --no-summary --quiet"
-    status = pytest.main(arguments.split(), [recorder := Recorder(work)])
+    chosen = ["-k", _WHEN_SIMULATED] if work.mode == "simulated" else []
+    status = pytest.main([*arguments.split(), *chosen], [recorder := Recorder(work)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         work.fail(f"pytest ended with status {status}.")
     elif recorder.failed:
         work.fail(f"{len(recorder.failed)} of the tests.")
-    elif not recorder.passed and not work.is_rehearsal:
+    elif not recorder.passed and work.device == "cuda":
         work.fail("No test ran.")
