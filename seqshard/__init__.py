@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
     from seqshard.patches.compiling import compile_layers
+    from seqshard.patches.pixels import to_device
     from seqshard.patches.stage_loading import load_stage
     from seqshard.trainer.base import Trainer
     from seqshard.trainer.loader import replica_loader
@@ -42,6 +43,7 @@ __all__ = [
     "register",
     "replica_loader",
     "rollout",
+    "to_device",
     "unparallelize",
     "verify",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "parallelize": "seqshard.patches",
     "register": "seqshard.patches",
     "replica_loader": "seqshard.trainer.loader",
+    "to_device": "seqshard.patches.pixels",
     "unparallelize": "seqshard.patches",
     "verify": "seqshard.verification.entry",
 }

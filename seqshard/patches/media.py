@@ -12,11 +12,11 @@ from torch import Tensor
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.precision import HALF_DTYPES
+from seqshard.patches.pixels import PIXEL_ARGUMENTS, source_of
 from seqshard.patches.vision import IMAGE, TEXT, VIDEO, VisionFamily
 
 KINDS_ARGUMENT = "mm_token_type_ids"
 _NOUNS = {IMAGE: "image", VIDEO: "video"}
-_PIXEL_ARGUMENTS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
 _GRID_ARGUMENTS = {IMAGE: "image_grid_thw", VIDEO: "video_grid_thw"}
 _REMEDY = (
     "Pass what the processor gave for each sample, joined in the samples' order, and never truncate within "
@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 def media_arguments(family: VisionFamily) -> frozenset[str]:
-    return frozenset((KINDS_ARGUMENT, *_PIXEL_ARGUMENTS.values(), *_GRID_ARGUMENTS.values(), *family.video_settings))
+    return frozenset((KINDS_ARGUMENT, *PIXEL_ARGUMENTS.values(), *_GRID_ARGUMENTS.values(), *family.video_settings))
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,9 @@ class Frame:
     height: int
     width: int
     patches: Tensor
-    """[height × width, values of a patch]: a view of the batch's pixels."""
+    """[height × width, values of a patch]: a view of the batch's pixels, which may be on the host."""
+    dtype: torch.dtype
+    """What they are to be cast to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +67,7 @@ def values_in_patch(tower_config: Any) -> int:
 
 
 def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], documents: Documents) -> Media:
-    has_pixels = any(name in arguments for name in _PIXEL_ARGUMENTS.values())
+    has_pixels = any(name in arguments for name in PIXEL_ARGUMENTS.values())
     if "inputs_embeds" in arguments and not has_pixels and documents.positions.ndim == 2:
         # The caller has put in the features, and computed the positions.
         return Media(torch.full_like(documents.slots, TEXT), [], {})
@@ -82,7 +84,7 @@ def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], doc
         row, column = divmod(int(documents.slots[start]), documents.shape[1])
         place = f"{length} {_NOUNS[kind]} placeholders at row {row}, column {column}"
         if not awaited[kind]:
-            raise BatchError(f"There are {place}, but {_PIXEL_ARGUMENTS[kind]} has nothing left for them. {_REMEDY}")
+            raise BatchError(f"There are {place}, but {PIXEL_ARGUMENTS[kind]} has nothing left for them. {_REMEDY}")
         item, part = awaited[kind].pop()
         if length != (wanted := sum(len(frame.patches) for frame in part) // merged):
             raise BatchError(f"There are {place}, but {item.name} gives {wanted} features there. {_REMEDY}")
@@ -150,7 +152,7 @@ def _runs_of(items: list[_Item], family: VisionFamily, kind: int) -> list[tuple[
 
 
 def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: int) -> list[_Item]:
-    grid_name, pixel_name = _GRID_ARGUMENTS[kind], _PIXEL_ARGUMENTS[kind]
+    grid_name, pixel_name = _GRID_ARGUMENTS[kind], PIXEL_ARGUMENTS[kind]
     grids = _grids(grid_name, arguments.get(grid_name), config.vision_config.spatial_merge_size)
     counts, size = [t * h * w for t, h, w in grids], values_in_patch(config.vision_config)
     pixels = arguments.get(pixel_name, torch.empty(0))
@@ -167,13 +169,14 @@ def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: i
     for name in family.video_settings if kind == VIDEO else ():
         if name in arguments:
             settings[name] = _one_for_each_video(name, arguments[name], len(grids))
+    parts = source_of(pixels).reshape(-1, size).split(counts)
     return [
         _Item(
             name=f"{_NOUNS[kind]} {index} of {grid_name}",
-            frames=[Frame(h, w, part) for part in patches.split(h * w)],
+            frames=[Frame(h, w, part, pixels.dtype) for part in patches.split(h * w)],
             settings={name: values[index] for name, values in settings.items()},
         )
-        for index, ((_, h, w), patches) in enumerate(zip(grids, pixels.reshape(-1, size).split(counts), strict=True))
+        for index, ((_, h, w), patches) in enumerate(zip(grids, parts, strict=True))
     ]
 
 

@@ -1,7 +1,7 @@
 """Split the vision tower's work over an SP group, and put its features into this rank's embeddings."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -62,16 +62,27 @@ def embed_with_features(
 def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.device) -> list[Tensor]:
     """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
     side = tower.config.spatial_merge_size
+    blank = torch.zeros(side**2, values_in_patch(tower.config), device=device)
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
-    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(tower.config), device=device))]
+    frames = share.frames or [Frame(side, side, blank, blank.dtype)]
     grid = torch.tensor([[1, frame.height, frame.width] for frame in frames], device=device)
-    patches = torch.cat([frame.patches.to(device, non_blocking=True) for frame in frames])
+    patches = _joined_patches(frames, device)
     if share.pixels_need_gradient:
         patches.requires_grad_()  # every rank must take part in backward's exchange
     blocks_train = any(parameter.requires_grad for parameter in tower.blocks.parameters())
     with tower.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)):
         features = family.features(tower(patches, grid_thw=grid, return_dict=True))
     return features if share.frames else [rows[:0] for rows in features]
+
+
+def _joined_patches(frames: list[Frame], device: torch.device) -> Tensor:
+    """On `device`. From the host, by one copy that the host does not wait for."""
+    parts = [frame.patches.to(frame.dtype) for frame in frames]
+    if device.type != "cuda" or any(part.requires_grad or not part.is_cpu for part in parts):
+        return torch.cat([part.to(device) for part in parts])
+    dtype = reduce(torch.promote_types, {part.dtype for part in parts})
+    pinned = torch.empty(sum(map(len, parts)), parts[0].shape[1], dtype=dtype, device="cpu", pin_memory=True)
+    return torch.cat(parts, out=pinned).to(device, non_blocking=True)
 
 
 def _require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import count_batch
+from seqshard.patches.pixels import defer_pixels, splits_pixels
 from seqshard.trainer.faults.signals import serve_only_the_rank
 from seqshard.trainer.loader import Dealer, data_seed, dealt_loader, sample_count
 
@@ -29,7 +30,10 @@ class BatchingTrainer(transformers.Trainer):
 
     def _prepare_input(self, data: Any) -> Any:
         """Under DeepSpeed, Trainer would round a video's times to bf16."""
-        return data.to(self.args.device) if isinstance(data, Tensor) else super()._prepare_input(data)
+        if isinstance(data, Tensor):
+            return data.to(self.args.device)
+        # Not every batch comes from the loader: those of sampled responses are collated later.
+        return super()._prepare_input(defer_pixels(data) if splits_pixels(self.mesh) else data)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -57,6 +61,7 @@ class BatchingTrainer(transformers.Trainer):
             Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
             sampler=None if is_stream or sampler_fn is None else sampler_fn(dataset),
             seed=data_seed(args),
+            defers_pixels=splits_pixels(self.mesh),
             # With no `device`, a step's batches wait on the host until their turn. Their pixels can be gigabytes.
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",

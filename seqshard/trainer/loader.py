@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.pixels import defer_pixels, splits_pixels
 
 _WORKER_OPTIONS = (
     "multiprocessing_context",
@@ -113,9 +114,11 @@ class _RepeatedSteps(IterableDataset[Any]):
 @dataclass(frozen=True)
 class _Collator:
     collate: Callable[[list[Any]], Any]
+    defers_pixels: bool
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self.collate(list(samples)) if samples else empty_batch()
+        batch = self.collate(list(samples)) if samples else empty_batch()
+        return defer_pixels(batch) if self.defers_pixels else batch
 
 
 def empty_batch() -> dict[str, Tensor]:
@@ -133,11 +136,13 @@ def dealt_loader(
     dealer: Dealer,
     sampler: Iterable[int] | None,
     seed: int,
+    defers_pixels: bool,
     **options: Any,
 ) -> DataLoaderShard:
     """Every replica gets equally many batches. `options` are `DataLoader`'s."""
+    options["collate_fn"] = _Collator(collate, defers_pixels)
     # A loader would otherwise draw from the global random stream, at other times in a resumed run.
-    options |= {"collate_fn": _Collator(collate), "generator": torch.Generator().manual_seed(seed + dealer.dp_rank)}
+    options["generator"] = torch.Generator().manual_seed(seed + dealer.dp_rank)
     if isinstance(dataset, IterableDataset):
         return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
@@ -163,6 +168,7 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
         Dealer.on(mesh, loader.batch_size, loader.drop_last),
         loader.sampler,
         seed,
+        splits_pixels(mesh),
         device=mesh.device,
         **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
     )
