@@ -16,6 +16,7 @@ from seqshard.patches import forward
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checkpointing import drop_host_memory
 from seqshard.patches.classifier import classifier_forward
+from seqshard.patches.encoder_attention import EncoderAttentionConfig
 from seqshard.patches.family import Family
 from seqshard.patches.inspection import family_of, is_attention, is_classifier, weights_without_gradient
 from seqshard.patches.levers import Levers
@@ -33,6 +34,7 @@ from seqshard.patches.splitting import guard_saving, plan_split
 from seqshard.patches.stage import whole_structure
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 from seqshard.patches.tiling import check_tiling, set_tiles
+from seqshard.patches.vision import VisionFamily
 from seqshard.pretrained import restore_hub_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -172,6 +174,8 @@ def _patch(
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
+    for module in filter(is_attention, family.tower(inner).modules()) if isinstance(family, VisionFamily) else ():
+        vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
     for module, function in entries.items():
         vars(module)[PATCH_ATTRIBUTE] = patch
         override(module, "forward", function, attribute=forward_attribute(module))

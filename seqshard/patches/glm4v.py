@@ -1,7 +1,10 @@
 """GLM-4V, dense and MoE."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from seqshard.patches.family import register
@@ -20,3 +23,15 @@ class GLM4V(VisionFamily):
         edges = opens | (ids == config.video_end_token_id) | starts
         latest_edge = edges.nonzero()[:, 0][edges.cumsum(0) - 1]
         return (ids == config.image_token_id) * torch.where(opens[latest_edge], VIDEO, IMAGE)
+
+    def encoding(self, tower: Any) -> AbstractContextManager[Any]:
+        return tower.embeddings.register_forward_pre_hook(_lengths_of_rows)
+
+
+def _lengths_of_rows(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The position embedding finds a patch's row of the grid by a [lengths, patches] comparison.
+
+    Stock gives it a length and a row for each frame, which makes that gigabytes for a long video.
+    """
+    embeddings, _, grid, *coordinates = args
+    return embeddings, grid.prod(1), grid, *coordinates

@@ -1,6 +1,8 @@
 """Qwen2-VL and Qwen2.5-VL."""
 
+from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.vision_utils import get_vision_window_index
 
 from seqshard.patches.family import register
 from seqshard.patches.vision import VisionFamily, block_cost
@@ -24,3 +26,8 @@ class Qwen25VL(VisionFamily):
         window = min((tower_config.window_size // tower_config.patch_size) ** 2, patches)
         full_share = len(tower_config.fullatt_block_indexes) / tower_config.depth
         return block_cost(patches, tower_config.hidden_size, keys=window + full_share * (patches - window))
+
+    def encoder_tables(self, tower_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
+        sizes = tower_config.spatial_merge_size, tower_config.window_size, tower_config.patch_size
+        order, offsets = get_vision_window_index(grid, *sizes)
+        return {**super().encoder_tables(tower_config, grid), "window_index": order, "cu_window_seqlens": offsets}

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqshard.parallel.dealing import Delivery, deal_by_cost
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
+from seqshard.patches.encoder_attention import encoder_arguments
 from seqshard.patches.media import Frame, Media, values_in_patch
 from seqshard.patches.placement import devices_of
 from seqshard.patches.vision import TEXT, VisionFamily
@@ -65,13 +68,16 @@ def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.d
     blank = torch.zeros(side**2, values_in_patch(tower.config), device=device)
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
     frames = share.frames or [Frame(side, side, blank, blank.dtype)]
-    grid = torch.tensor([[1, frame.height, frame.width] for frame in frames], device=device)
+    # transformers loops over the grid's rows, so frames of one size share a row, as those of a video do.
+    runs = groupby((frame.height, frame.width) for frame in frames)
+    grid = torch.tensor([[len(list(run)), *size] for size, run in runs], device="cpu")
+    arguments = encoder_arguments(family.encoder_tables(tower.config, grid), device)
     patches = _joined_patches(frames, device)
     if share.pixels_need_gradient:
         patches.requires_grad_()  # every rank must take part in backward's exchange
     blocks_train = any(parameter.requires_grad for parameter in tower.blocks.parameters())
-    with tower.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)):
-        features = family.features(tower(patches, grid_thw=grid, return_dict=True))
+    with tower.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)), family.encoding(tower):
+        features = family.features(tower(patches, grid_thw=send_ahead(grid, device), **arguments, return_dict=True))
     return features if share.frames else [rows[:0] for rows in features]
 
 

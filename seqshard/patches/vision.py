@@ -1,9 +1,11 @@
 """What a vision-language family may say about itself."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
 from seqshard.patches.family import Family
 
@@ -36,6 +38,17 @@ class VisionFamily(Family):
     def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
         """In proportion to the tower's work on one frame."""
         return block_cost(patches, tower_config.hidden_size, keys=patches)
+
+    def encoder_tables(self, tower_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
+        """What the encoder would work out on its device, row by row of `grid`, by its keyword arguments' names."""
+        return {
+            "position_ids": get_vision_position_ids(grid, tower_config.spatial_merge_size),
+            "cu_seqlens": get_vision_cu_seqlens(grid),
+        }
+
+    def encoding(self, tower: Any) -> AbstractContextManager[Any]:
+        """Around the encoder's call, in which a row of `grid_thw` stands for a run of frames of one size."""
+        return nullcontext()
 
     def features(self, tower_output: Any) -> list[Tensor]:
         """Each [placeholders, hidden]. The first replaces the embeddings, and the others go to `decoder_inputs`."""
