@@ -36,8 +36,6 @@ class Frame:
     width: int
     patches: Tensor
     """[height × width, values of a patch]: a view of the batch's pixels, which may be on the host."""
-    dtype: torch.dtype
-    """What they are to be cast to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +153,7 @@ def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: i
     grid_name, pixel_name = _GRID_ARGUMENTS[kind], PIXEL_ARGUMENTS[kind]
     grids = _grids(grid_name, arguments.get(grid_name), config.vision_config.spatial_merge_size)
     counts, size = [t * h * w for t, h, w in grids], values_in_patch(config.vision_config)
-    pixels = arguments.get(pixel_name, torch.empty(0))
+    pixels = source_of(arguments.get(pixel_name, torch.empty(0)))
     if not isinstance(pixels, Tensor) or not pixels.is_floating_point():
         raise BatchError(f'{pixel_name} is not a floating-point tensor. Call the processor with return_tensors="pt".')
     if pixels.numel() != sum(counts) * size or (grids and pixels.shape[-1] != size):
@@ -169,14 +167,13 @@ def _items(family: VisionFamily, config: Any, arguments: dict[str, Any], kind: i
     for name in family.video_settings if kind == VIDEO else ():
         if name in arguments:
             settings[name] = _one_for_each_video(name, arguments[name], len(grids))
-    parts = source_of(pixels).reshape(-1, size).split(counts)
     return [
         _Item(
             name=f"{_NOUNS[kind]} {index} of {grid_name}",
-            frames=[Frame(h, w, part, pixels.dtype) for part in patches.split(h * w)],
+            frames=[Frame(h, w, part) for part in patches.split(h * w)],
             settings={name: values[index] for name, values in settings.items()},
         )
-        for index, ((_, h, w), patches) in enumerate(zip(grids, parts, strict=True))
+        for index, ((_, h, w), patches) in enumerate(zip(grids, pixels.reshape(-1, size).split(counts), strict=True))
     ]
 
 

@@ -18,7 +18,7 @@ PIXEL_ARGUMENTS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
 # What the host's tensor answers as the moved one would. FSDP2 reads `requires_grad` of every input.
 _READS_NO_VALUE = frozenset(
     (
-        *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "layout", "requires_grad")),
+        *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "requires_grad")),
         *(getattr(Tensor, name) for name in ("size", "dim", "numel", "__len__", "is_floating_point")),
         torch.is_floating_point,
     )
@@ -42,8 +42,11 @@ def defer_pixels(batch: Any) -> Any:
     """`batch`, with pixels that are neither pinned nor copied when it is."""
     if not isinstance(batch, Mapping):
         return batch
-    found = ((name, batch.get(name)) for name in PIXEL_ARGUMENTS.values())
-    deferred = {name: DeferredPixels(pixels) for name, pixels in found if type(pixels) is Tensor and pixels.is_cpu}
+    deferred = {
+        name: DeferredPixels(pixels, pixels.device)
+        for name in PIXEL_ARGUMENTS.values()
+        if type(pixels := batch.get(name)) is Tensor and pixels.is_cpu
+    }
     if not deferred:
         return batch
     batch = copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
@@ -52,44 +55,34 @@ def defer_pixels(batch: Any) -> Any:
 
 
 def source_of(pixels: Tensor) -> Tensor:
-    """The tensor that holds the values, perhaps on another device and in another dtype than `pixels` reports."""
+    """The tensor that holds the values, perhaps on the host though `pixels` reports a GPU."""
     return pixels.source if isinstance(pixels, DeferredPixels) else pixels
 
 
 class DeferredPixels(Tensor):
-    """The result of `source.to(device, dtype)`, before anything is copied.
+    """The result of `source.to(device)`, before anything is copied.
 
     Trainer, DDP and FSDP2 move every input, and have no option to leave one out. Code that reads a value, such as a
     user's augmentation or a stock teacher, turns this very object into the plain tensor that it stands for.
     """
 
     source: Tensor
-    _target: tuple[torch.device, torch.dtype]
+    _device: torch.device
 
-    def __new__(
-        cls, source: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> "DeferredPixels":
-        # Detached, or FSDP2 would swap it for an autograd node's output. The gradient goes to `source`.
+    def __new__(cls, source: Tensor, device: torch.device) -> "DeferredPixels":
+        # Outside the graph, or FSDP2 would swap it for an autograd node's output. The gradient goes to `source`.
         pixels = Tensor._make_subclass(cls, source.data)
-        pixels.source, pixels._target = source, (device or source.device, dtype or source.dtype)
+        pixels.source, pixels._device = source, device
         return pixels
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._target[0]
-
-    @property
-    def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._target[1]
+        return self._device
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         before = torch.empty(0, device=self.device, dtype=self.dtype)
-        if (after := before.to(*args, **kwargs)) is before:
-            return self
-        rounds_twice = self.source.dtype != self.dtype != after.dtype
-        if rounds_twice or not after.is_floating_point():
-            return self._materialize().to(*args, **kwargs)
-        return DeferredPixels(self.source, after.device, after.dtype)
+        after = before.to(*args, **kwargs)
+        return self if after is before else DeferredPixels(self.source.to(after.dtype), after.device)
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
         """A `DataLoader` would lock all of every batch that it has prefetched in RAM."""
@@ -97,7 +90,7 @@ class DeferredPixels(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A loader's worker then sends `source` through shared memory."""
-        return DeferredPixels, (self.source, *self._target)
+        return DeferredPixels, (self.source, self._device)
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,16 +102,16 @@ class DeferredPixels(Tensor):
                 leaf._materialize()
         return function(*args, **kwargs or {})
 
-    def _materialize(self) -> Tensor:
+    def _materialize(self) -> None:
         """In place, so that whoever holds this object sees later writes to it, and its gradient."""
-        source, (device, dtype) = self.source, self._target
+        source, device = self.source, self._device
         if device.type != "cpu":
             say_once(
                 "Code outside seqshard's forward has read a batch's pixels on the device, so each rank copies all of "
                 "them there and not only its share. To avoid that, change pixels in the collator."
             )
-        del self.source, self._target
+        del self.source, self._device
         self.__class__ = Tensor  # type: ignore[assignment]
         with torch.inference_mode(source.is_inference()), torch.enable_grad():
-            self.data = torch.empty(source.shape, device=device, dtype=dtype)
-            return self.copy_(source)
+            self.data = torch.empty(source.shape, device=device, dtype=source.dtype)
+            self.copy_(source)

@@ -65,9 +65,8 @@ def embed_with_features(
 def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.device) -> list[Tensor]:
     """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
     side = tower.config.spatial_merge_size
-    blank = torch.zeros(side**2, values_in_patch(tower.config), device=device)
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
-    frames = share.frames or [Frame(side, side, blank, blank.dtype)]
+    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(tower.config), device=device))]
     # transformers loops over the grid's rows, so frames of one size share a row, as those of a video do.
     runs = groupby((frame.height, frame.width) for frame in frames)
     grid = torch.tensor([[len(list(run)), *size] for size, run in runs], device="cpu")
@@ -83,7 +82,7 @@ def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.d
 
 def _joined_patches(frames: list[Frame], device: torch.device) -> Tensor:
     """On `device`. From the host, by one copy that the host does not wait for."""
-    parts = [frame.patches.to(frame.dtype) for frame in frames]
+    parts = [frame.patches for frame in frames]
     if device.type != "cuda" or any(part.requires_grad or not part.is_cpu for part in parts):
         return torch.cat([part.to(device) for part in parts])
     dtype = reduce(torch.promote_types, {part.dtype for part in parts})
