@@ -79,6 +79,14 @@ class DeferredPixels(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self._device
 
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self._device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self._device.type == "cuda"
+
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         before = torch.empty(0, device=self.device, dtype=self.dtype)
         after = before.to(*args, **kwargs)

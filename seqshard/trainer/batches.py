@@ -31,7 +31,7 @@ class BatchingTrainer(transformers.Trainer):
     def _prepare_input(self, data: Any) -> Any:
         """Under DeepSpeed, Trainer would round a video's times to bf16."""
         if isinstance(data, Tensor):
-            return data.to(self.args.device)
+            return data.to(self.args.device, non_blocking=data.is_cpu)
         # Not every batch comes from the loader: those of sampled responses are collated later.
         return super()._prepare_input(defer_pixels(data) if splits_pixels(self.mesh) else data)
 

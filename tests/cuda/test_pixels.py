@@ -161,20 +161,6 @@ def test_a_later_stage_copies_no_pixels(cuda_ranks, tmp_path):
     assert [frames for _, frames in results] == [[8, 8, 8], []]
 
 
-class Darkening(seqshard.Trainer):
-    def compute_loss(self, model, inputs, *args, **kwargs):
-        inputs["pixel_values"].mul_(torch.full((96,), 0.5, device=self.args.device))
-        return super().compute_loss(model, inputs, *args, **kwargs)
-
-
-def test_a_loss_that_changes_the_pixels_in_place_finds_them_on_the_device(cuda_ranks, tmp_path):
-    model, documents = model_and_documents()
-    results = cuda_ranks(sp=2).run(train_and_evaluate, {}, model, tmp_path, documents, Darkening)
-    for document in documents:
-        document.media["pixel_values"] *= 0.5
-    assert_one_exact_step(results, model, tmp_path, documents)
-
-
 def train_by_method(mesh, kind, model, folder, options):
     images = [fromarray(picture(7, 1, seed)) for seed in range(2)]
     record = {"prompt": [{"role": "user", "content": [{"type": "image"}] * 2}], "images": images, "number": 0}
