@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpu_check.work import FIGURES
 
-_TAIL_LINES, _LINE_WIDTH, _INNERMOST_FRAMES = 30, 400, 10
+_TAIL_LINES, _LINE_WIDTH, _INNERMOST_FRAMES = 30, 400, 8
 
 
 class Report:
@@ -59,15 +59,16 @@ def fenced(text: str) -> str:
 
 def telling_end(log: str, count: int = _TAIL_LINES) -> str:
     """The last lines without progress bars and C++ frames, and of each aborted process where its main thread was."""
-    stacks = []
     dump = r"Fatal Python error: (.*)\n((?:(?:Current thread|Thread|Stack|  |Extension modules).*\n|\n)*)"
-    for cause, threads in re.findall(dump, log):
-        # The oldest thread comes last.
-        frames = re.findall(r"  File .*", threads.rpartition("(most recent call first)")[2])
-        stacks += [f"{cause} in (innermost first):", *frames[:_INNERMOST_FRAMES]]
+    dumps = []
+    # The youngest process comes first, since its parents only wait. In a dump, the oldest thread comes last.
+    for cause, threads in reversed(re.findall(dump, log)):
+        frames = re.findall(r'  File "[^<].*', threads.rpartition("(most recent call first)")[2])
+        dumps.append((f"{cause} in (innermost first):", *frames[:_INNERMOST_FRAMES]))
+    stacks = [line for lines in dict.fromkeys(dumps) if lines[1:] for line in lines]
     noise = re.compile(r"^(\[rank\d+\]:)?[\s^~]*$|\d+%\|.*\](\x1b\[A|\s)*$|^\x1b\[A$|^frame #\d+")
     lines = [line for line in re.sub(dump, "", log).splitlines() if not noise.search(line)]
-    return "\n".join(line[:_LINE_WIDTH] for line in [*lines[-count:], *stacks[:count]])
+    return "\n".join(line[:_LINE_WIDTH] for line in [*lines[-count:], *stacks[: 2 * count]])
 
 
 def _read(path: Path) -> str:

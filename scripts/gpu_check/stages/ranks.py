@@ -7,7 +7,7 @@ from gpu_check.work import Work
 
 # Small, because the exchanges go through the host, and the ranks take turns on the GPU.
 _FULL = llama(2, 1024, 8, 8192), 16384, 3e-4
-_TINY = llama(2, 64, 8, 4096), 64, 3e-3
+_TINY = llama(2, 256, 8, 4096), 64, 1e-3
 _STEPS, _SAVED_STEP = 6, 3
 
 

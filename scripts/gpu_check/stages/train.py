@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 # Llama-3.2-1B with heads of 128. A long step is 1.9 PFLOP with recomputation, or about 4 s on an H100.
 # The stock model's logits take 30 GiB at the short length, and would take 120 at the long one.
 _FULL = Sizes(llama(16, 2048, 16, 128256), long=65536, short=16384, steps=6, learning_rate=5e-5)
-_TINY = Sizes(llama(2, 64, 4, 4096), long=64, short=32, steps=6, learning_rate=3e-3)
+_TINY = Sizes(llama(2, 256, 4, 4096), long=64, short=32, steps=6, learning_rate=1e-3)
 _CHARACTERS_PER_TOKEN = 10  # twice what it takes
 _WARM_UP_STEPS = 2
 
