@@ -10,7 +10,7 @@ from transformers.models import deepseek_v4
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.compression import Compression, compressed_attention
-from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.precision import accumulator_dtype, product_dtype
 from seqshard.parallel.scoring import Scoring
 from seqshard.parallel.selection import Index
 from seqshard.patches.memory import MEMORY_ARGUMENT
@@ -25,6 +25,7 @@ def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kw
     """[1, local tokens, hidden] -> the same."""
     if (plan := kwargs.get(PLAN_ARGUMENT)) is None:
         return _stock_forward(attention, hidden_states, *args, **kwargs)
+    _check_dtype(hidden_states, attention.q_a_proj.weight)
     cos, sin = rotation = kwargs["position_embeddings"][attention.rope_layer_type]
     latent = attention.q_a_norm(attention.q_a_proj(hidden_states))
     query = _rotated(attention.q_b_norm(attention.q_b_proj(latent).unflatten(2, (-1, attention.head_dim))), rotation)
@@ -57,6 +58,15 @@ def compressor_forward(
     if seqshard_stage is None:
         return _stock_forward(compressor, *args, **kwargs)
     return seqshard_stage(compressor, *args)
+
+
+def _check_dtype(hidden_states: Tensor, weight: Tensor) -> None:
+    if weight.is_floating_point() and product_dtype(hidden_states) != product_dtype(weight):
+        raise UnsupportedModelError(
+            f"DeepSeek-V4's norms give {hidden_states.dtype}, but its projections are {weight.dtype}, so the stock "
+            "model cannot run either. transformers 5.17 loads it so. Upgrade transformers, or use autocast "
+            "(train.mixed_precision: bf16)."
+        )
 
 
 def _stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

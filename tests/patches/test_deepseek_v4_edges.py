@@ -142,3 +142,15 @@ def test_frequencies_that_follow_the_length_are_refused():
     model = tiny(V4, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     with pytest.raises(seqshard.UnsupportedModelError, match=r"compressor\.rotary_emb .* static rope_type"):
         seqshard.parallelize(model, seqshard.init_mesh())
+
+
+def test_norms_that_widen_their_output_need_autocast():
+    """transformers 5.17's do, in a model that was loaded in bf16."""
+    mesh = seqshard.init_mesh()
+    model, batch = tiny(V4).to(mesh.device, torch.bfloat16), to_device(collate(DOCUMENTS)[0], mesh.device)
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, output: output.float())
+    seqshard.parallelize(model, mesh)
+    with pytest.raises(seqshard.UnsupportedModelError, match="Upgrade transformers, or use autocast"):
+        model(**batch)
+    with torch.autocast(mesh.device.type, torch.bfloat16):
+        assert model(**batch).loss.isfinite()
