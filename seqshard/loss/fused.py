@@ -30,6 +30,8 @@ class HeadSettings:
     with_entropy: bool = False
     chunk_rows: int | None = None
     scores: TokenScores | None = None
+    target_count: int | None = None
+    """If the caller knows it. Otherwise the host waits for all that the device has queued, to learn it."""
 
 
 def summed_loss(
@@ -56,7 +58,8 @@ class _Call:
 
     @classmethod
     def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "_Call":
-        rows = (targets != IGNORE_INDEX).nonzero()[:, 0]
+        is_target, count = targets != IGNORE_INDEX, settings.target_count
+        rows = (is_target.nonzero() if count is None else is_target.nonzero_static(size=count))[:, 0]
         return cls(settings, targets, rows, product_dtype(*projection.terms[0]), torch.is_grad_enabled())
 
     def loop(self, operands: Sequence[Any], wanted: Sequence[bool]) -> ChunkLoop:

@@ -14,6 +14,7 @@ from seqshard.loss.objectives import Objective
 from seqshard.loss.policy import PolicyLoss
 from seqshard.loss.rows import RowGradients, RowStatistics
 from seqshard.loss.sequences import Sequences
+from seqshard.parallel.devices import send_ahead
 
 
 class LocalObjective:
@@ -33,13 +34,13 @@ class LocalObjective:
     ) -> None:
         """`tensors` and `sequences` cover a replica's tokens. This rank has the `local` ones, and their `targets`."""
         self.objective, self._targets, self._sp_group = objective, targets, sp_group
-        self._tensors = {name: values[local].to(targets.device) for name, values in tensors.items()}
-        self._documents = sequences.documents[local].to(targets.device)
-        self._lengths = sequences.lengths.to(targets.device)
+        self._tensors = {name: send_ahead(values[local], targets.device) for name, values in tensors.items()}
+        self._documents = send_ahead(sequences.documents[local], targets.device)
+        self._lengths = send_ahead(sequences.lengths, targets.device)
         self._weights, self._scale = None, 1.0
         if objective.aggregation == "seq-mean-token-mean":
             weights, self._scale = sequences.token_mean_weights()
-            self._weights = weights[local].to(targets.device)
+            self._weights = send_ahead(weights[local], targets.device)
         self._metrics = targets.new_zeros(len(objective.metrics), len(targets), dtype=torch.float64)
         self._is_trusted = isinstance(objective.function, PolicyLoss)
         self._is_closed = False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqshard.errors import BoundaryError
+from seqshard.parallel.devices import send_ahead
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MOST_AXES = 6
@@ -65,7 +66,7 @@ class Channel:
             return [header, streams, *others]
         shape = state.streams.shape[:_MOST_AXES]
         fields = [1, *state.tag, _DTYPES.index(state.streams.dtype), len(shape), *shape]
-        header[: len(fields)] = torch.tensor(fields)
+        header[: len(fields)] = send_ahead(torch.tensor(fields), device)
         if state.streams.shape == self.shape:
             streams = state.streams.detach().to(device, self.dtype).contiguous()
             if self.ids is not None and state.ids is not None:
@@ -94,6 +95,6 @@ class Channel:
                 "Load the embeddings in the dtype that the layers give."
             )
         ids = None if self.ids is None else others[0]
-        if self.ids is not None and not torch.equal(others[0], self.ids.to(others[0].device)):
+        if self.ids is not None and not torch.equal(others[0], send_ahead(self.ids, others[0].device)):
             raise BoundaryError(f"The boundary state of {tag} is stale: it has another batch's token ids. {_REMEDY}")
         return Boundary(tag, streams.to(dtype), ids, None if self.routing_shape is None else others[-1])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
 
@@ -44,8 +45,8 @@ class Delivery:
             mesh=layout.mesh,
             sent=holders[makers == rank].bincount(minlength=size).tolist(),
             received=senders.bincount(minlength=size).tolist(),
-            order=senders.argsort(stable=True).argsort().to(device),
-            places=(tokens[holders == rank] - layout.local_range.start).to(device),
+            order=send_ahead(senders.argsort(stable=True).argsort(), device),
+            places=send_ahead(tokens[holders == rank] - layout.local_range.start, device),
         )
 
     def __call__(self, made: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def resolved(device: DeviceLike) -> torch.device:
 
 def send_ahead(values: torch.Tensor, device: DeviceLike) -> torch.Tensor:
     """A host tensor on `device`. From memory that is not pinned, the host would wait for all the work queued there."""
-    if torch.device(device).type != "cuda":
+    if torch.device(device).type != "cuda" or not values.is_cpu:
         return values.to(device)
     return values.pin_memory().to(device, non_blocking=True)
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from seqshard.errors import BatchError, is_out_of_memory
 from seqshard.parallel.counts import TokenCounts
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.mesh import Mesh
 
 
@@ -50,7 +51,7 @@ class RollCall:
             return
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
         fields += [self.local_tokens, self.targets, self.sequences, self.balanced]
-        answer = torch.tensor(fields, dtype=torch.int64, device=self.mesh.device)
+        answer = send_ahead(torch.tensor(fields, dtype=torch.int64), self.mesh.device)
         answers = answer.new_empty(self.size, len(answer))
         dist.all_gather(list(answers), answer, group=self.group)
         answers = answers.cpu()

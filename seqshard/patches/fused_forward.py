@@ -73,7 +73,9 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         objective = None if local_objective is None else local_objective.objective
         temperature = float(arguments.get("temperature", 1))
         with_entropy = request.entropy or (objective is not None and objective.with_entropy)
-        settings = replace(head_settings(model, device, temperature, with_entropy), scores=patch.scores)
+        settings = head_settings(model, device, temperature, with_entropy)
+        # Until the ranks have met, `roll` holds this rank's own count.
+        settings = replace(settings, scores=patch.scores, target_count=roll.targets)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         steps = accumulation_steps(
             arguments, loss_is_sum=objective is not None and objective.aggregation == "token-sum"

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from seqshard.parallel.devices import Movable
+from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.rollout.state import tokens_kept
 
 # A prompt joins a block if padding it to the block's longest adds at most this share, plus this many tokens.
@@ -77,7 +77,7 @@ class Step:
     def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:
         self.rows, self.width, self.grids = len(fed), width, [grid.to(device) for grid in grids]
         self.fed, self.fewest, self.most = fed, min(fed), max(fed)
-        self.places = (torch.tensor(fed)[:, None] + torch.arange(width)).to(device)
+        self.places = send_ahead(torch.tensor(fed)[:, None] + torch.arange(width), device)
         """[rows, width]: each token's number among those that its row has fed."""
         self._masks: dict[tuple[Grid | None, int | None], Tensor | None] = {}
 
@@ -108,7 +108,7 @@ class Step:
             slides = window is not None and not self.is_plain
             if slides or grid.lengths[-1] < count:
                 back = torch.arange(count, 0, -1, device=device)
-                mask = back > torch.tensor(grid.lengths, device=device)[:, None, None]
+                mask = back > send_ahead(torch.tensor(grid.lengths), device)[:, None, None]
                 if window is not None and slides:
                     mask = mask | (grid.arrange(self.places).flatten(1)[..., None] + back >= window)
             self._masks[grid, window] = mask

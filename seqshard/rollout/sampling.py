@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.errors import BatchError
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import accumulator_dtype
 
 
@@ -42,7 +43,7 @@ class Sampling:
         log_probs = (logits.to(accumulator_dtype(logits.dtype)) / (self.temperature or 1)).log_softmax(1)
         scores = log_probs
         if self.suppress_tokens:
-            scores = scores.index_fill(1, torch.tensor(self.suppress_tokens, device=scores.device), -torch.inf)
+            scores = scores.index_fill(1, send_ahead(torch.tensor(self.suppress_tokens), scores.device), -torch.inf)
         tokens = _race(self._truncated(scores), draws) if self.temperature else scores.argmax(1)
         return tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist()
 
@@ -78,7 +79,7 @@ def _race(scores: Tensor, draws: list[tuple[bytes, int]]) -> Tensor:
     rows, vocabulary = scores.shape
     side = math.isqrt(vocabulary - 1) + 1
     runs = F.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
-    noise = _gumbel(draws, 2 * side).to(scores).view(rows, 2, side)
+    noise = send_ahead(_gumbel(draws, 2 * side).to(scores.dtype), scores.device).view(rows, 2, side)
     run = (runs.logsumexp(2) + noise[:, 0]).argmax(1)
     within = (runs[torch.arange(rows, device=run.device), run] + noise[:, 1]).argmax(1)
     # Only logits that are not finite can choose the padding, and their log-probs show it.
