@@ -40,6 +40,8 @@ ALLOWED = {
     "torch.cat([on_device] * 2, out=on_device.new_empty(0))": 0,
     "on_device.clone().resize_(50).zero_()": 0,
     "on_device.repeat_interleave(2, 0)": 0,
+    "on_device.bernoulli_(0.5, generator=torch.Generator('cuda'))": 0,
+    "on_device.nonzero_static(size=7)": 0,
     "on_host.cuda()": 1,
     "torch.tensor([1, 2], device='cuda')": 1,
     "on_device.new_tensor(on_device.tolist())": 2,
@@ -173,6 +175,7 @@ def test_each_rank_has_its_own_device_and_a_new_thread_starts_on_the_first(cuda_
 
 def over_gloo(mesh):
     values = torch.ones(1)
+    dist.barrier()
     dist.all_reduce(values, group=dist.new_group(backend="gloo"))
     return values.item(), str(mesh.device), torch.cuda.get_device_capability()
 

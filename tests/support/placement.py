@@ -53,6 +53,8 @@ class Placement(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs["device"] = self.place_of(kwargs["device"])
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         if any(map(is_traceable_wrapper_subclass_type, types)):
@@ -81,6 +83,9 @@ class Placement(TorchDispatchMode):
     def launch(self, func, args, kwargs, device):
         """`device` is where the results belong."""
         return run_on_host(func, func, args, kwargs, device)
+
+    def place_of(self, device):
+        return device
 
     def name_of(self, place):
         return str(place)

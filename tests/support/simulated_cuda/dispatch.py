@@ -31,8 +31,6 @@ class SimulatedCUDA(Placement):
         if func.name() in OPDEFS and any(is_device(location(tensor)) for tensor in tensors_in(args)):
             with self:  # a library's operator in Python, whose own launches and syncs count
                 return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
-        if "device" in kwargs:
-            kwargs["device"] = runtime.to_place(kwargs["device"])
         if kwargs.get("pin_memory"):
             if is_device(kwargs.get("device")):
                 self.refuse("Only dense CPU tensors can be pinned")
@@ -49,6 +47,9 @@ class SimulatedCUDA(Placement):
             result = run_on_host(func, CUDA_OPERATORS.get(func, func), args, kwargs, device)
         is_staged = operator is aten._to_copy and device == HOST and kwargs.get("non_blocking")
         return mark_pinned(result) if is_staged else result
+
+    def place_of(self, device):
+        return runtime.to_place(device)
 
     def name_of(self, place):
         return str(runtime.from_place(place))

@@ -1,0 +1,106 @@
+"""A rise in a step's host syncs or in a layer's kernel launches fails.
+
+A failure lists what was counted. If the rise is meant, or a count has fallen, write the new number here.
+"""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+import seqshard
+from tests.cuda.common import MESHES, SHIPPED, small_recipe
+from tests.support.batches import collate, make_documents, to_device
+from tests.support.launchers import launcher
+from tests.support.models import tiny
+from tests.support.recipes import fine_tune, save_tiny
+from tests.support.simulated_cuda import counted
+
+# Of the rank with the most, in a step of two micro-batches that also logs.
+STEP_SYNCS = {
+    ("qwen3-1.7b", "ddp"): 28,
+    ("qwen3-1.7b", "fsdp2"): 28,
+    ("qwen3-1.7b", "pp"): 45,
+    ("qwen3-30b-a3b", "ddp"): 33,
+    ("qwen2.5-vl-7b-sp2", "ddp"): 87,
+    ("smollm2-135m-dpo", "ddp"): 41,
+    ("smollm2-135m-grpo", "ddp"): 150,
+}
+# Forward and backward, in bf16 at sp=2.
+LAYER_LAUNCHES = {
+    "llama": 125,
+    "qwen3": 173,
+    "qwen3_moe": 225,
+    "gpt_oss": 232,
+    "qwen3_5_text": 362,
+    "deepseek_v4": 893,
+}
+if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
+    LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 921}
+
+
+def assert_within(counter, budget):
+    lines = "".join(f"\n{count:5} {name}" for name, count in counter.most_common())
+    assert counter.total() <= budget, f"{counter.total()} are over the budget of {budget}:{lines}"
+
+
+class ThirdStep(transformers.TrainerCallback):
+    """Counts from the end of one step to the end of the next. The first two also set things up, as DDP's buckets."""
+
+    def __init__(self):
+        self._counting = ExitStack()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            self.counts = self._counting.enter_context(counted())
+        else:
+            self._counting.close()
+
+
+def syncs_of_a_step(mesh, recipe, environment):
+    step = ThirdStep()
+    assert fine_tune(mesh, [recipe], environment, lambda trainer: trainer.add_callback(step)) is None
+    return step.counts.syncs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "way"), STEP_SYNCS)
+def test_a_step_keeps_to_its_host_syncs(cuda_ranks, tmp_path, name, way):
+    save_tiny(tmp_path, SHIPPED[name])
+    recipe = small_recipe(tmp_path, name, way, "train.max_steps=3", "model.loss_backend=torch")
+    syncs = cuda_ranks(**MESHES[way]).run(syncs_of_a_step, recipe, None if way == "pp" else launcher(way))
+    assert_within(max(syncs, key=lambda counter: counter.total()), STEP_SYNCS[name, way])
+
+
+def launches_of_a_step(mesh, model, batch):
+    model = seqshard.parallelize(model.to(mesh.device, torch.bfloat16), mesh, loss_backend="torch")
+    for _ in range(2):  # the first forward checks the head
+        model.zero_grad()
+        with counted() as counts:
+            model(**to_device(batch, mesh.device)).loss.backward()
+    return counts.launches
+
+
+LAYERS = {
+    "gpt_oss": lambda count: {"layer_types": ["sliding_attention"] * count},
+    "qwen3": lambda count: {"layer_types": ["full_attention"] * count},
+    "qwen3_moe": lambda count: {"mlp_only_layers": []},
+    "qwen3_5_text": lambda count: {"layer_types": ["full_attention"] + ["linear_attention"] * (count - 1)},
+    "deepseek_v4": lambda count: {
+        "layer_types": ["compressed_sparse_attention"] * count,
+        "mlp_layer_types": ["moe"] * count,
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", LAYER_LAUNCHES)
+def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
+    batch, steps = collate(make_documents([5, 150, 3]))[0], []
+    for count in (2, 3):
+        model = tiny(model_type, num_hidden_layers=count, **LAYERS.get(model_type, lambda _: {})(count))
+        steps.append(cuda_ranks(sp=2).run(launches_of_a_step, model, batch))
+    layers = [more - fewer for fewer, more in zip(*steps, strict=True)]
+    assert_within(max(layers, key=lambda counter: counter.total()), LAYER_LAUNCHES[model_type])
