@@ -1,6 +1,7 @@
 """From a forward's arguments to this rank's checked shard."""
 
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -241,8 +242,13 @@ def _media_marks(media: Media) -> list[Tensor]:
     # An odd stride moves through the rows, the columns and the channels alike.
     samples = [frame.patches.detach().flatten()[:: frame.patches.numel() // 64 | 1] for frame in media.frames]
     sizes = torch.tensor([(frame.height, frame.width) for frame in media.frames])
-    sums = torch.cat([_row_sums(frame.patches) for frame in media.frames])
-    return [media.kinds, sizes, torch.cat(samples).float().cpu(), sums.cpu()]
+    sums = [_row_sums(frame.patches) for frame in media.frames]
+    return [media.kinds, sizes, _joined_on_host(samples).float(), _joined_on_host(sums)]
+
+
+def _joined_on_host(parts: list[Tensor]) -> Tensor:
+    """The images may be on the device while the videos are on the host."""
+    return torch.cat([torch.cat(list(run)).cpu() for _, run in groupby(parts, lambda part: part.device)])
 
 
 def _row_sums(values: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def losses_in_bf16(mesh, model, batch):
 def test_the_cast_of_fsdp2s_root_leaves_the_pixels_on_the_host(cuda_ranks):
     for loss, with_all, frames in cuda_ranks(sp=2).run(losses_in_bf16, tiny("qwen2_5_vl"), packed([eight_frames()])):
         assert loss == with_all
-        assert frames == [4 / 2, 2, 6], "the share at half the bytes, then the images and the video of a plain batch"
+        assert (frames[0], sum(frames[1:])) == (4 / 2, 8), "the share at half the bytes, then all of a plain batch"
 
 
 def accelerate_loop(mesh, model, documents):
@@ -159,6 +159,20 @@ def test_a_later_stage_copies_no_pixels(cuda_ranks, tmp_path):
     results = cuda_ranks(pp=2).run(train_and_evaluate, {}, model, tmp_path, documents)
     assert_one_exact_step(results, model, tmp_path, documents)
     assert [frames for _, frames in results] == [[8, 8, 8], []]
+
+
+class Darkening(seqshard.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        inputs["pixel_values"].mul_(torch.full((96,), 0.5, device=self.args.device))
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def test_a_loss_that_changes_the_pixels_in_place_finds_them_on_the_device(cuda_ranks, tmp_path):
+    model, documents = model_and_documents()
+    results = cuda_ranks(sp=2).run(train_and_evaluate, {}, model, tmp_path, documents, Darkening)
+    for document in documents:
+        document.media["pixel_values"] *= 0.5
+    assert_one_exact_step(results, model, tmp_path, documents)
 
 
 def train_by_method(mesh, kind, model, folder, options):
