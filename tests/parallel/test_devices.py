@@ -145,7 +145,7 @@ def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, m
         monkeypatch.setitem(sys.modules, library, SimpleNamespace(**dict.fromkeys(names, kernel)))
     crossings = Crossings(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
     monkeypatch.setattr(flash_attn, "_varlen_function", flash_attn._varlen_function.__wrapped__)  # or it keeps ours
-    flash_attn.FlashKernel(2)(states, states, states, crossings.pieces, Scoring(1.0))
+    flash_attn.flash_attention(2, states, states, states, spans=crossings.pieces, scoring=Scoring(1.0))
     fla_convolution(states, states, crossings.pieces)
     fla_delta_rule(*[states] * 5, crossings)
     assert seen == [1, 1, 1]
