@@ -50,6 +50,7 @@ def ranks(pools):
 def cuda_ranks(pools):
     """As `ranks`, on the simulated CUDA device. It also takes the fields of a `simulated_cuda.Machine`."""
     yield pools.get_simulated
+    pools.close_unusual()
     pools.close_grown()
 
 

@@ -1,8 +1,10 @@
 """A rise in a step's host syncs or in a layer's kernel launches fails.
 
-A failure lists what was counted. If the rise is meant, or a count has fallen, write the new number here.
+Each test prints what it counted, which `-rP` also shows when it passes. If a rise is meant, or a count has fallen,
+write the new number here.
 """
 
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -14,19 +16,19 @@ import seqshard
 from tests.cuda.common import MESHES, SHIPPED, small_recipe
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import launcher
-from tests.support.models import tiny
+from tests.support.models import SLIDING, SPARSE, tiny
 from tests.support.recipes import fine_tune, save_tiny
 from tests.support.simulated_cuda import counted
 
-# Of the rank with the most, in a step of two micro-batches that also logs.
+# In a step of two micro-batches that also logs.
 STEP_SYNCS = {
-    ("qwen3-1.7b", "ddp"): 28,
-    ("qwen3-1.7b", "fsdp2"): 28,
-    ("qwen3-1.7b", "pp"): 45,
-    ("qwen3-30b-a3b", "ddp"): 33,
-    ("qwen2.5-vl-7b-sp2", "ddp"): 87,
-    ("smollm2-135m-dpo", "ddp"): 41,
-    ("smollm2-135m-grpo", "ddp"): 150,
+    ("qwen3-1.7b", "ddp"): 22,
+    ("qwen3-1.7b", "fsdp2"): 22,
+    ("qwen3-1.7b", "pp"): 39,
+    ("qwen3-30b-a3b", "ddp"): 27,
+    ("qwen2.5-vl-7b-sp2", "ddp"): 31,
+    ("smollm2-135m-dpo", "ddp"): 35,
+    ("smollm2-135m-grpo", "ddp"): 138,
 }
 # Forward and backward, in bf16 at sp=2.
 LAYER_LAUNCHES = {
@@ -41,9 +43,12 @@ if Version(transformers.__version__) < Version("5.27"):  # the stock experts' ow
     LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 921}
 
 
-def assert_within(counter, budget):
-    lines = "".join(f"\n{count:5} {name}" for name, count in counter.most_common())
-    assert counter.total() <= budget, f"{counter.total()} are over the budget of {budget}:{lines}"
+def assert_within(counters, budget):
+    """Of the rank with the most."""
+    counter = max(counters, key=Counter.total)
+    total = counter.total()
+    print(f"Counted {total}:", *(f"{count:5} {name}" for name, count in counter.most_common()), sep="\n")
+    assert 0 < total <= budget
 
 
 class ThirdStep(transformers.TrainerCallback):
@@ -71,7 +76,7 @@ def test_a_step_keeps_to_its_host_syncs(cuda_ranks, tmp_path, name, way):
     save_tiny(tmp_path, SHIPPED[name])
     recipe = small_recipe(tmp_path, name, way, "train.max_steps=3", "model.loss_backend=torch")
     syncs = cuda_ranks(**MESHES[way]).run(syncs_of_a_step, recipe, None if way == "pp" else launcher(way))
-    assert_within(max(syncs, key=lambda counter: counter.total()), STEP_SYNCS[name, way])
+    assert_within(syncs, STEP_SYNCS[name, way])
 
 
 def launches_of_a_step(mesh, model, batch):
@@ -83,24 +88,21 @@ def launches_of_a_step(mesh, model, batch):
     return counts.launches
 
 
-LAYERS = {
-    "gpt_oss": lambda count: {"layer_types": ["sliding_attention"] * count},
-    "qwen3": lambda count: {"layer_types": ["full_attention"] * count},
-    "qwen3_moe": lambda count: {"mlp_only_layers": []},
-    "qwen3_5_text": lambda count: {"layer_types": ["full_attention"] + ["linear_attention"] * (count - 1)},
-    "deepseek_v4": lambda count: {
-        "layer_types": ["compressed_sparse_attention"] * count,
-        "mlp_layer_types": ["moe"] * count,
-    },
-}
+def with_layers(model_type, count):
+    """The last is of the kind whose launches are counted."""
+    kinds = {
+        "gpt_oss": {"layer_types": [SLIDING] * count},
+        "qwen3": {"layer_types": ["full_attention"] * count},
+        "qwen3_moe": {"mlp_only_layers": []},
+        "qwen3_5_text": {"layer_types": ["full_attention"] + ["linear_attention"] * (count - 1)},
+        "deepseek_v4": {"layer_types": [SPARSE] * count, "mlp_layer_types": ["moe"] * count},
+    }
+    return tiny(model_type, num_hidden_layers=count, **kinds.get(model_type, {}))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", LAYER_LAUNCHES)
 def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
-    batch, steps = collate(make_documents([5, 150, 3]))[0], []
-    for count in (2, 3):
-        model = tiny(model_type, num_hidden_layers=count, **LAYERS.get(model_type, lambda _: {})(count))
-        steps.append(cuda_ranks(sp=2).run(launches_of_a_step, model, batch))
-    layers = [more - fewer for fewer, more in zip(*steps, strict=True)]
-    assert_within(max(layers, key=lambda counter: counter.total()), LAYER_LAUNCHES[model_type])
+    batch = collate(make_documents([5, 150, 3]))[0]
+    steps = [cuda_ranks(sp=2).run(launches_of_a_step, with_layers(model_type, count), batch) for count in (2, 3)]
+    assert_within([more - fewer for fewer, more in zip(*steps, strict=True)], LAYER_LAUNCHES[model_type])

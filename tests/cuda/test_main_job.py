@@ -23,7 +23,7 @@ RECIPE = f"""
 sp: 2
 output_dir: out
 model: {{name: model, dtype: bfloat16, activation_checkpointing: true}}
-data: {{train: text, format: files, max_length: 128, overlong: split}}
+data: {{train: text, format: files, max_length: 128, overlong: split, workers: 1}}
 train: {{max_steps: {STEPS}, learning_rate: 0.01, save_steps: {STEPS - 2}}}
 """
 

@@ -49,7 +49,10 @@ def map_tensors(function, value):
 
 
 class Placement(TorchDispatchMode):
-    """Checks where each operator's tensors are, runs it on the host, and places its results."""
+    """Checks where each operator's tensors are, runs it on the host, and places its results.
+
+    A subclass may give the devices other names, by `place_of` and `name_of`, and do more in `dispatch` or `launch`.
+    """
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

@@ -147,6 +147,12 @@ class Pools:
             if any(psutil.Process(rank.pid).memory_full_info().uss > LARGEST_RANK_BYTES for rank in pool.processes):
                 pool.close()
 
+    def close_unusual(self):
+        """Few tests want another simulated machine than the default."""
+        for (size, simulated), pool in self.pools.items():
+            if simulated not in (None, simulated_cuda.Machine(devices=size)):
+                pool.close()
+
     def close(self):
         for pool in self.pools.values():
             pool.close()
