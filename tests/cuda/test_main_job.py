@@ -2,7 +2,6 @@
 
 import argparse
 import shutil
-import socket
 import sys
 from unittest.mock import patch
 
@@ -11,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.cuda.common import logged, saved_weights, small_recipe
+from tests.data.hub_stand_in import environment_for, serve
 from tests.support.batches import make_documents
 from tests.support.commands import run
 from tests.support.models import tiny
@@ -33,28 +33,28 @@ def test_a_step_matches_the_stock_model_on_a_cpu(cuda_ranks):
 
 
 @pytest.fixture
-def hub():
-    """A port that answers nobody, and shows whether anybody came."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        server.setblocking(False)
-        yield server
+def offline(tmp_path):
+    """The variables of a process whose only Hub has nothing. The test fails if it is asked at all."""
+    (tmp_path / "hub").mkdir()
+    with serve(tmp_path / "hub", requests := []) as endpoint:
+        yield environment_for(endpoint, tmp_path / "home")
+    assert requests == []
 
 
-def train(folder, hub, counts, *overrides):
-    offline = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": None, "HF_HOME": "home"}
+def train(folder, offline, counts, *overrides):
     command = sys.executable, "-m", "seqshard", "train", "recipe.yaml", "--ranks", 2, *overrides
     result = run(*command, cwd=folder, **offline, **Machine(devices=2).environment(folder / counts))
     return result.stdout, [Counts.load(folder / counts, rank).launches for rank in range(2)]
 
 
 @pytest.mark.slow
-def test_the_command_trains_saves_and_resumes_with_the_hub_out_of_reach(tmp_path, hub):
+def test_the_command_trains_saves_and_resumes_with_the_hub_out_of_reach(tmp_path, offline):
     save_tiny(tmp_path, "qwen3")
     (tmp_path / "text").mkdir()
     shutil.copy(argparse.__file__, tmp_path / "text/source.txt")
     (tmp_path / "recipe.yaml").write_text(RECIPE)
 
-    output, launches = train(tmp_path, hub, "unbroken")
+    output, launches = train(tmp_path, offline, "unbroken")
     assert "Training on cuda at dp=1, sp=2" in output
     for rank in launches:
         assert rank["gradient_kernel"] == STEPS and rank["statistics_kernel"] >= STEPS
@@ -65,12 +65,10 @@ def test_the_command_trains_saves_and_resumes_with_the_hub_out_of_reach(tmp_path
 
     checkpoint = f"checkpoint-{STEPS - 2}"
     shutil.copytree(tmp_path / "out" / checkpoint, tmp_path / "resumed" / checkpoint)
-    output, launches = train(tmp_path, hub, "after", "output_dir=resumed")
+    output, launches = train(tmp_path, offline, "after", "output_dir=resumed")
     assert "Resuming from" in output and [rank["gradient_kernel"] for rank in launches] == [2, 2]
     assert logged(tmp_path / "resumed") == losses
     torch.testing.assert_close(saved_weights(tmp_path / "resumed"), saved_weights(tmp_path / "out"), rtol=0, atol=0)
-    with pytest.raises(BlockingIOError):
-        hub.accept()
 
 
 def positions_on_host(layout):
