@@ -1,6 +1,7 @@
 """Attention within each document, by the fastest kernel that has what the layer needs."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from seqshard.notices import say_once
 from seqshard.parallel.blockwise import blockwise_attention
 from seqshard.parallel.flash_attn import GENERATIONS, flash_attention
-from seqshard.parallel.fused_attention import fused_attention, one_head_size
+from seqshard.parallel.fused_attention import fused_attention
 from seqshard.parallel.kernel_choice import ALIGNMENT, Workload, aligned, choose_kernel, describe, plan_calls
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
@@ -22,7 +23,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
     """
     if scoring.window is not None and scoring.window >= spans.longest_keys:
         scoring = replace(scoring, window=None)
-    workload = Workload.of(query, value)
+    workload = Workload.of(query, value, spans.longest)
     kernel = choose_kernel(workload, scoring)
     if query.device.type != "cpu":
         say_once(describe(kernel, workload, scoring))
@@ -31,13 +32,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
 
     value_dim = value.shape[2]
     query, key, value = map(_aligned, (query, key, value))
-    if kernel in GENERATIONS:
-        output = flash_attention(GENERATIONS[kernel], *one_head_size(query, key, value), spans=spans, scoring=scoring)
-    else:
-        width = repeats * query.shape[1] * workload.dim
-        if (kind := (kernel, scoring.kernel, scoring.causal, width)) not in spans.calls:
-            spans.calls[kind] = plan_calls(kernel, spans, scoring, width)
-        output = fused_attention(query, key, value, spans.calls[kind], scoring)
+    width = repeats * query.shape[1] * workload.dim
+    if (kind := (kernel, scoring.kernel, scoring.causal, width)) not in spans.calls:
+        spans.calls[kind] = plan_calls(kernel, spans, scoring, width)
+    run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
+    output = run(query, key, value, spans.calls[kind], scoring)
     return output if output.shape[2] == value_dim else output[..., :value_dim]
 
 

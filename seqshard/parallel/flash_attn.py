@@ -1,6 +1,6 @@
 """flash-attn's kernels: what each installed generation lacks, and how each is called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from seqshard.parallel.devices import on_device
-from seqshard.parallel.layout import Spans
+from seqshard.parallel.fused_attention import Call, States, one_head_size
 from seqshard.parallel.scoring import Scoring
 
 if TYPE_CHECKING:
@@ -25,8 +25,22 @@ _HOPPER = 9
 _BLACKWELL = (10, 11)
 
 
-def flash_attention(generation: int, *states: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    """Takes [tokens, heads, dim], of one aligned dim. A document with more keys than queries ends with its queries."""
+def flash_attention(
+    generation: int, query: Tensor, key: Tensor, value: Tensor, calls: Sequence[Call], scoring: Scoring
+) -> Tensor:
+    """Takes [tokens, heads, dim]. A document with more keys than queries ends with its queries."""
+    query, key, value = one_head_size(query, key, value)
+    if len(calls) == 1:  # the backward of a split copies, even that of a split into one
+        return _run(generation, (query, key, value), calls[0], scoring)
+    queries = [call.queries.stop - call.queries.start for call in calls]
+    keys = [call.keys.stop - call.keys.start for call in calls]
+    parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+    return torch.cat([_run(generation, states, call, scoring) for states, call in zip(parts, calls, strict=True)])
+
+
+def _run(generation: int, states: States, call: Call, scoring: Scoring) -> Tensor:
+    spans = call.documents
+    assert spans is not None
     unbounded = None if generation == 4 else -1
     # By name, as each generation has an order of its own.
     arguments = {

@@ -19,13 +19,15 @@ from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
 
 aten = torch.ops.aten
+EFFICIENT_ELEMENTS = 2**31 - 1
+"""The most in one tensor of a call of the efficient kernel, whose offsets have 32 bits."""
 States = tuple[Tensor, Tensor, Tensor]
 """Queries, keys and values, or their gradients. Each is [tokens, heads, dim]."""
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """No two calls share a key. Two that share their queries are neighbours."""
+    """No two calls share a key. Those that share their queries are neighbours."""
 
     kernel: str
     queries: slice
@@ -157,36 +159,50 @@ class _Efficient:
     """The memory-efficient kernel: the one with fp32, large heads and old GPUs. In torch 2.11 it has no GQA."""
 
     def forward(self, states: States, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor, Any]:
-        output, lse, seed, offset, *_ = aten._efficient_attention_forward(
-            *self._inputs(states), None, compute_log_sumexp=True, **self._settings(states, call, scoring)
-        )
-        return output[0], _by_token(lse, call), (seed, offset, lse.shape[2])
+        outputs, lses, kept = [], [], []
+        for heads in self._head_runs(states):
+            output, lse, seed, offset, *_ = aten._efficient_attention_forward(
+                *self._inputs(states, heads), None, compute_log_sumexp=True, **self._settings(states, call, scoring)
+            )
+            outputs.append(output[0])
+            lses.append(_by_token(lse, call))
+            kept.append((heads, seed, offset, lse.shape[2]))
+        return _joined(outputs, 1), _joined(lses), kept
 
     def backward(
         self, states: States, call: Call, scoring: Scoring, output: Tensor, lse: Tensor, kept: Any, upstream: Tensor
     ) -> States:
-        seed, offset, width = kept
-        of_query, *repeated, _ = aten._efficient_attention_backward(
-            upstream[None],
-            *self._inputs(states),
-            None,
-            output.contiguous()[None],
-            logsumexp=_by_document(lse, call, width),
-            philox_seed=seed,
-            philox_offset=offset,
-            bias_requires_grad=False,
-            **self._settings(states, call, scoring),
-        )
-        of_key, of_value = (one[0].unflatten(1, (states[1].shape[1], -1)) for one in repeated)
+        parts = [
+            aten._efficient_attention_backward(
+                upstream[None, :, heads],
+                *self._inputs(states, heads),
+                None,
+                output[None, :, heads].contiguous(),
+                logsumexp=_by_document(lse[heads], call, width),
+                philox_seed=seed,
+                philox_offset=offset,
+                bias_requires_grad=False,
+                **self._settings(states, call, scoring),
+            )[:3]
+            for heads, seed, offset, width in kept
+        ]
+        of_query, *repeated = (_joined(list(runs), 2)[0] for runs in zip(*parts, strict=True))
+        of_key, of_value = (one.unflatten(1, (states[1].shape[1], -1)) for one in repeated)
         if of_key.shape[2] == 1:
-            return of_query[0], of_key[:, :, 0], of_value[:, :, 0]
-        return of_query[0], of_key.sum(2), of_value.sum(2)
+            return of_query, of_key[:, :, 0], of_value[:, :, 0]
+        return of_query, of_key.sum(2), of_value.sum(2)
 
-    def _inputs(self, states: States) -> list[Tensor]:
+    def _head_runs(self, states: States) -> list[slice]:
+        heads, size = states[0].shape[1], max(map(len, states)) * max(one.shape[2] for one in states)
+        step = max(EFFICIENT_ELEMENTS // size, 1)
+        return [slice(first, min(first + step, heads)) for first in range(0, heads, step)]
+
+    def _inputs(self, states: States, heads: slice) -> list[Tensor]:
         query, *others = states
         if (group_size := query.shape[1] // others[0].shape[1]) > 1:
-            others = [one[:, :, None].expand(-1, -1, group_size, -1).contiguous().flatten(1, 2) for one in others]
-        return [one[None] for one in (query, *others)]
+            key_heads = torch.arange(heads.start, heads.stop, device=query.device) // group_size
+            return [query[None, :, heads].contiguous(), *(one.index_select(1, key_heads)[None] for one in others)]
+        return [one[None, :, heads].contiguous() for one in states]
 
     def _settings(self, states: States, call: Call, scoring: Scoring) -> dict[str, Any]:
         documents = call.documents

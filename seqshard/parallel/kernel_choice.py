@@ -24,13 +24,17 @@ CUDNN_KEYS = 128
 # Before this version it is wrong at lengths that are no multiple of 128, and torch does not prefer it either.
 _OLDEST_CUDNN = 91501
 _HOPPER_AND_BLACKWELL = (9, 10)
-# A varlen call of the efficient kernel has a grid row, and a workspace of the longest's size, for each document.
-_MOST_DOCUMENTS, _MOST_PADDED_TOKENS = 2**15, 2**16
+MOST_DOCUMENTS = 2048
+"""In a varlen call. Each takes one of the launch grid's 65,535 rows, and 128 more rows of backward's workspace."""
+# The efficient kernel's workspace has the longest document's size for each.
+_MOST_PADDED_TOKENS = 2**16
+EFFICIENT_KEYS = 2**21 - 128
+"""With more, its backward's 16-bit count of key blocks wraps, and one thread block does a whole head."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the choice depends on, apart from the scoring and the documents."""
+    """What the choice depends on, apart from the scoring."""
 
     device_type: str
     dtype: torch.dtype
@@ -43,9 +47,12 @@ class Workload:
     """For this dtype and these head sizes."""
     installed: Mapping[int, frozenset[str]] = field(default_factory=dict)
     """flash-attn's generations, with what each one's build leaves out."""
+    has_efficient_dropout: bool = torch.__version__ >= "2.14"
+    longest: int = 0
+    """The most queries of one document."""
 
     @classmethod
-    def of(cls, query: Tensor, value: Tensor) -> "Workload":
+    def of(cls, query: Tensor, value: Tensor, longest: int = 0) -> "Workload":
         device, dims = query.device, (aligned(query.shape[2]), aligned(value.shape[2]))
         if device.type != "cuda":
             return cls(device.type, query.dtype, max(dims))
@@ -60,6 +67,7 @@ class Workload:
             deterministic=deterministic,
             has_cudnn=may_use_cudnn and _cudnn_takes(device, query.dtype, *dims),
             installed=flash_attn.installed_generations(),
+            longest=longest,
         )
 
     def __str__(self) -> str:
@@ -122,6 +130,11 @@ def _obstacles(name: str, workload: Workload, scoring: Scoring) -> Iterator[tupl
         yield workload.dtype == torch.float64, "has no float64"
         yield workload.dtype == torch.bfloat16 and workload.capability < (8, 0), "has no bfloat16 before Ampere"
         yield workload.rocm and workload.dim > 256, "takes heads up to size 256 on ROCm"
+        yield (
+            scoring.dropout and not workload.has_efficient_dropout,
+            "has wrong gradients with dropout before torch 2.14",
+        )
+        yield workload.longest > EFFICIENT_KEYS, f"takes up to {EFFICIENT_KEYS:,} queries of a document"
     elif name != "cpu":
         yield workload.capability < (8, 0), "needs an Ampere GPU or a later one"
         yield workload.dtype not in HALF_DTYPES, "needs bfloat16 or float16"
@@ -141,15 +154,15 @@ def _obstacles(name: str, workload: Workload, scoring: Scoring) -> Iterator[tupl
 
 
 def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[Call]:
-    """For one of torch's kernels. `width` is heads × head size, of all the layer's calls that have these documents."""
+    """flash-attn's packages get the calls of `flash`. `width` is heads × head size, of all the layer's calls alike."""
     count = len(spans.lengths)
-    if kernel == "cudnn":
-        long = _long_documents(spans, scoring, width)
-        edges = sorted({0, count, *long, *(index + 1 for index in long)})
-        runs = [("cudnn" if first in long else "flash", first, stop) for first, stop in pairwise(edges)]
-    else:
-        edges = {"flash": [0, count], "cpu": list(range(count + 1))}.get(kernel) or _efficient_edges(spans)
+    if kernel in ("cpu", "efficient"):
+        edges = list(range(count + 1)) if kernel == "cpu" else _efficient_edges(spans)
         runs = [(kernel, first, stop) for first, stop in pairwise(edges)]
+    else:
+        long = _long_documents(spans, scoring, width) if kernel == "cudnn" else set()
+        edges = sorted({*range(0, count, MOST_DOCUMENTS), count, *long, *(index + 1 for index in long)})
+        runs = [("cudnn" if first in long else "flash", first, stop) for first, stop in pairwise(edges)]
 
     calls, offsets, device = [], spans.host_offsets.tolist(), spans.offsets.device
     for name, first, stop in runs:
@@ -161,7 +174,8 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
             documents = replace(spans) if len(runs) == 1 else Spans.of(spans.lengths[first:stop], device, lead)
             keys = slice(keys.start - lead, keys.stop)
         elif lead:  # the others' causal mask starts at the first key
-            calls.append(Call(name, queries, slice(0, lead), causal=False))
+            cuts = [*range(0, lead, EFFICIENT_KEYS if name == "efficient" else lead), lead]
+            calls += [Call(name, queries, slice(*pair), causal=False) for pair in pairwise(cuts)]
         calls.append(Call(name, queries, keys, scoring.causal, documents))
     return calls
 
@@ -183,7 +197,7 @@ def _efficient_edges(spans: Spans) -> list[int]:
     edges, longest = [0], 0
     for index, length in enumerate(spans.lengths):
         count, longest = index + 1 - edges[-1], max(longest, length)
-        too_large = count > _MOST_DOCUMENTS or count * longest > _MOST_PADDED_TOKENS
+        too_large = count > MOST_DOCUMENTS or count * longest > _MOST_PADDED_TOKENS
         if count > 1 and (too_large or torch.version.hip or (index == 1 and spans.lead)):
             edges.append(index)
             longest = length

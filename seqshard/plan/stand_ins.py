@@ -47,10 +47,12 @@ def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
         return attention.attend(query, key, value, spans, scoring, *more)
 
-    def workload(query: Tensor, value: Tensor) -> Workload:
+    def workload(query: Tensor, value: Tensor, longest: int = 0) -> Workload:
         """An Ampere GPU, with torch's own kernels. flash-attn would spare some layers the blockwise one."""
         dim = aligned(max(query.shape[2], value.shape[2]))
-        return Workload("cuda", query.dtype, dim, (8, 0)) if on_gpu else Workload("cpu", query.dtype, dim)
+        return (
+            Workload("cuda", query.dtype, dim, (8, 0), longest=longest) if on_gpu else Workload("cpu", query.dtype, dim)
+        )
 
     def last_query_tile(bounds: Tensor, size: int) -> list[blocks.Tile]:
         """It sees the most keys."""

@@ -9,7 +9,7 @@ import torch
 
 import seqshard
 from seqshard import notices
-from seqshard.parallel import attention, flash_attn, kernel_choice
+from seqshard.parallel import attention, flash_attn, fused_attention, kernel_choice
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.scoring import Scoring
 from tests.parallel.test_attention import GPU_LAYERS, compare_gpu_kernels
@@ -70,7 +70,9 @@ def check_dropout(mesh, kernel, dtype):
     assert relative_error(output, attention.attend(query, key, value, spans, Scoring(0.3))) > 0.3
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.float16), ("efficient", torch.float32)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("flash", torch.float16), pytest.param("efficient", torch.float32, marks=pytest.mark.recent)]
+)
 def test_dropout_keeps_its_mask_for_backward(cuda_ranks, kernel, dtype):
     cuda_ranks().run(check_dropout, kernel, dtype)
 
@@ -105,6 +107,22 @@ def compare_with_packages(mesh, layer):
 @pytest.mark.parametrize("layer", ["encoder", "window", "odd heads"])
 def test_flash_attns_packages_are_given_the_documents_the_mask_and_one_head_size(cuda_ranks, layer):
     assert {"flash_attn_2", "flash_attn_3", "flash_attn_4"} < set(*cuda_ranks().run(compare_with_packages, layer))
+
+
+def compare_past_the_limits(mesh, layer):
+    """flash makes three calls. efficient makes six, as it cuts the earlier keys too, and halves four by heads."""
+    with (
+        patch.object(fused_attention, "EFFICIENT_ELEMENTS", 3 * 130 * 64),
+        patch.multiple(kernel_choice, EFFICIENT_KEYS=130, MOST_DOCUMENTS=2),
+        counted() as counts,
+    ):
+        compare_with_packages(mesh, layer)
+    return counts.launches[EFFICIENT], counts.launches[FLASH]
+
+
+@pytest.mark.parametrize(("layer", "expected"), [("plain", (10, 15)), ("fp32", (10, 0))])
+def test_what_is_too_large_for_one_call_is_split(cuda_ranks, layer, expected):
+    assert cuda_ranks().run(compare_past_the_limits, layer) == [expected]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])

@@ -17,6 +17,7 @@ from seqshard.parallel.crossings import Crossings
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.fla_kernels import fla_convolution, fla_delta_rule
+from seqshard.parallel.kernel_choice import plan_calls
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import init_mesh
 from seqshard.parallel.scoring import Scoring
@@ -145,7 +146,7 @@ def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, m
         monkeypatch.setitem(sys.modules, library, SimpleNamespace(**dict.fromkeys(names, kernel)))
     crossings = Crossings(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
     monkeypatch.setattr(flash_attn, "_varlen_function", flash_attn._varlen_function.__wrapped__)  # or it keeps ours
-    flash_attn.flash_attention(2, states, states, states, spans=crossings.pieces, scoring=Scoring(1.0))
+    flash_attn.flash_attention(2, *[states] * 3, plan_calls("flash", crossings.pieces, Scoring(1.0), 8), Scoring(1.0))
     fla_convolution(states, states, crossings.pieces)
     fla_delta_rule(*[states] * 5, crossings)
     assert seen == [1, 1, 1]

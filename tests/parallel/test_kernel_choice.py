@@ -33,7 +33,9 @@ SINKS = torch.zeros(4)
 
 def workload_of(gpu, installed="", **changes):
     generations = {int(digit): frozenset() for digit in installed.strip("-")}
-    return replace(Workload("cuda", torch.bfloat16, 128, installed=generations), **GPUS[gpu] | changes)
+    return replace(
+        Workload("cuda", torch.bfloat16, 128, installed=generations, has_efficient_dropout=True), **GPUS[gpu] | changes
+    )
 
 
 def kernels(workload, scoring, lengths, lead=0, heads=32):
@@ -91,6 +93,8 @@ def test_the_kernels_of_each_gpu_package_and_batch(row):
         ("H100", "234", {"dtype": torch.float32}, {}, "efficient"),
         ("H100", "234", {"dtype": torch.float32}, {"sinks": SINKS, "dropout": 0.1}, "efficient"),
         ("H100", "234", {"dtype": torch.float32}, {"window": 8}, "blockwise"),
+        ("H100", "234", {"dtype": torch.float32, "has_efficient_dropout": False}, {"dropout": 0.1}, "blockwise"),
+        ("H100", "234", {"dtype": torch.float32, "longest": 2**21}, {}, "blockwise"),
         ("H100", "234", {"dtype": torch.float64}, {}, "blockwise"),
         ("H100", "234", {"dim": 512}, {}, "efficient"),
         ("H100", "", {"installed": {3: frozenset({"SOFTCAP"})}}, {"window": 8}, "flash_attn_3"),
@@ -131,6 +135,12 @@ def test_cudnn_takes_each_document_that_repays_its_plan_and_whose_unmasked_keys_
     lengths, lead, options, expected
 ):
     assert kernels(workload_of("H100"), Scoring(1.0, **options), lengths, lead) == expected
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "flash", "flash_attn_2", "efficient"])
+def test_no_call_has_more_documents_than_a_launch_grid_and_a_small_workspace_allow(kernel):
+    calls = plan_calls(kernel, Spans.of([4] * 70_000, torch.device("cpu")), Scoring(1.0), 128)
+    assert [len(call.documents.lengths) for call in calls] == [2048] * 34 + [368]
 
 
 def test_every_share_of_a_long_document_runs_on_cudnn():

@@ -79,6 +79,7 @@ def _check_states(dtypes, query, key, value):
 
 def _edges(offsets, tokens, longest):
     assert offsets.dtype == torch.int32 and offsets.ndim == 1 and offsets.is_contiguous()
+    assert len(offsets) <= 2**16, "a launch grid has 65,535 rows"
     edges = offsets.tolist()
     assert edges[0] == 0 and edges[-1] == tokens and all(0 < b - a <= longest for a, b in pairwise(edges))
     return edges
@@ -117,9 +118,11 @@ def _efficient(query, key, value, bias, offsets, key_offsets, max_q, max_k, drop
     query, key, value = query[0], key[0], value[0]
     _check_states((*HALF, torch.float32), query, key, value)
     assert query.shape[1] == key.shape[1], "torch 2.11 wants a KV head for each query head"
+    assert all(len(states) * states.stride(0) < 2**31 for states in (query, key, value)), "offsets have 32 bits"
+    assert not dropout or torch.__version__ >= "2.14", "backward would draw another mask"
     edges = [0, len(query)], [0, len(key)]
     if offsets is not None:
-        assert max_q <= len(query) and max_k <= len(key) and len(offsets) <= 2**16
+        assert max_q <= len(query) and max_k <= len(key)
         edges = _edges(offsets, len(query), max_q), _edges(key_offsets, len(key), max_k)
     return _Problem(query, key, value, *edges, scale, mask_type > 0, mask_type == 2, None, dropout, int(seed))
 
