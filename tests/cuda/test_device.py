@@ -3,6 +3,7 @@
 import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -155,6 +156,24 @@ def test_launches_syncs_and_bytes_are_counted(cuda_ranks):
     assert [re.sub(r":\d+", "", sync) for sync in counts.syncs] == [
         f"{cause} at tests/cuda/test_device.py" for cause in ("copy to device", "tolist")
     ]
+
+
+def counts_of_custom_operators(mesh):
+    def doubled(values: torch.Tensor) -> torch.Tensor:
+        return values * int(values.max())
+
+    define = partial(torch.library.custom_op, mutates_args=())
+    operators = [define(f"tests::on_{kind}", doubled, device_types=kind) for kind in (None, "cuda", "cpu")]
+    values = torch.full((3,), 2.0, device="cuda")
+    with pytest.raises(RuntimeError, match="no kernel for CUDA"):
+        operators.pop()(values)
+    with counted() as counts:
+        results = [operator(values) for operator in operators]
+    return [result.tolist() for result in results], counts.launches, counts.syncs.total()
+
+
+def test_the_work_within_a_python_operator_is_counted(cuda_ranks):
+    assert cuda_ranks().run(counts_of_custom_operators) == [([[4] * 3] * 2, {"max": 2, "mul": 2}, 2)]
 
 
 def placements(mesh):

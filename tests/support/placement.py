@@ -62,8 +62,8 @@ class Placement(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor, say, which comes back with its local tensors
-        if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
-            # Elsewhere these come in parts. Whole, a `to` that copies would pass for a view.
+        if _is_composite(func):
+            # These come whole only where autograd is off altogether. Then a `to` that copies would pass for a view.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.overloadpacket is aten.set_ and len(args) > 1 and isinstance(args[1], torch.UntypedStorage):
@@ -132,6 +132,12 @@ def alias(tensor, device):
         return tensor
     storage = _storage_on(tensor.untyped_storage(), device)
     return _empty(device, tensor.dtype).data.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@cache
+def _is_composite(func):
+    has_kernel = func.has_kernel_for_dispatch_key
+    return func.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
 
 
 @cache

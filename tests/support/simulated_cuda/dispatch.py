@@ -29,8 +29,13 @@ class SimulatedCUDA(Placement):
         if func.namespace in nccl.NAMESPACES:
             return nccl.collective(func, args, kwargs)
         if func.name() in OPDEFS and any(is_device(location(tensor)) for tensor in tensors_in(args)):
-            with self:  # a library's operator in Python, whose own launches and syncs count
-                return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
+            # A library's operator in Python, whose own launches and syncs count. It is for CUDA, or for any device.
+            keys = torch._C.DispatchKey
+            key = keys.CUDA if func.has_kernel_for_dispatch_key(keys.CUDA) else keys.CompositeExplicitAutograd
+            if not func.has_kernel_for_dispatch_key(key):
+                self.refuse(f"{func} has no kernel for CUDA")
+            with self:
+                return func._op_dk(key, *args, **kwargs)
         if kwargs.get("pin_memory"):
             if is_device(kwargs.get("device")):
                 self.refuse("Only dense CPU tensors can be pinned")
