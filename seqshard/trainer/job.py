@@ -80,7 +80,8 @@ class FineTuning:
         """The model's config, and whether it is trained with its vision tower."""
         recipe = self.recipe
         try:
-            select_backend(recipe.model.loss_backend, self.mesh.device)
+            if recipe.method != "reward":  # a classifier has no fused head
+                select_backend(recipe.model.loss_backend, self.mesh.device)
         except ValueError as error:
             raise RecipeError(f"model.loss_backend: {error}") from None
         config = load_pretrained(AutoConfig, recipe)

@@ -82,6 +82,13 @@ def test_a_recipe_stops_on_all_ranks_if_one_has_no_compiler(cuda_ranks, tmp_path
     assert results[1][1] == 0
 
 
+def test_a_reward_model_has_no_fused_head_and_so_needs_no_compiler(cuda_ranks, tmp_path):
+    save_tiny(tmp_path, "llama")
+    recipe = recipe_in(tmp_path, "smollm2-135m-reward", "data.eval=null", "train.max_steps=1", "train.batch_size=1")
+    assert cuda_ranks(sp=2).run(start_recipe, recipe) == [(None, 1)] * 2
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
 def start_trainer(mesh, folder):
     with without_compiler(), pytest.raises(ValueError, match="it finds no C compiler"):
         seqshard.Trainer(model=tiny("llama"), args=transformers.TrainingArguments(folder), mesh=mesh)
