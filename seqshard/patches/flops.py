@@ -30,8 +30,8 @@ _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
 class Workload:
     """What the FLOPs of some batches depend on."""
 
-    lengths: list[int] = field(default_factory=list)
-    """Of the documents."""
+    lengths: Counter[int] = field(default_factory=Counter)
+    """How many documents have each. A list would grow without end in a run that never logs."""
     targets: int = 0
     frames: Counter[int] = field(default_factory=Counter)
     """How many images and video frames have each number of patches."""
@@ -40,7 +40,7 @@ class Workload:
         """A batch that has been checked, and is still on the host."""
         arguments = {name: value for name, value in batch.items() if value is not None}
         documents = documents_of(backbone, arguments)
-        self.lengths += documents.lengths
+        self.lengths.update(documents.lengths)
         labels, shift_labels = map(arguments.get, LABELS)
         if labels is None and shift_labels is None:
             labels = arguments["input_ids"]
@@ -62,7 +62,7 @@ def model_flops(model: PreTrainedModel, work: Workload, shape: Callable[[Tensor]
     The model must have run, because attention's sizes are noted as it does.
     """
     family, held = patch_of(model).family, set(model.modules())
-    lengths = np.array(work.lengths, dtype=np.float64)
+    lengths = np.fromiter(work.lengths.elements(), dtype=np.float64)
     tokens = float(lengths.sum())
     with whole_structure(model):
         decoder, head = family.decoder(model), head_of(model)

@@ -92,6 +92,13 @@ def test_the_vision_encoder(model_type, frozen):
     assert our_flops(model, documents) == stock_flops(model, documents, head_width=24)
 
 
+def test_a_run_that_never_logs_keeps_one_count_for_each_length():
+    model, work = seqshard.parallelize(tiny(), seqshard.init_mesh()), Workload()
+    for _ in range(5):
+        work.add(model.model, collate(SOME, "packed")[0])
+    assert work.lengths == {13: 5, 3: 5, 22: 5}
+
+
 def mixer_flops(model, length):
     family, lengths = registered_family(model), np.array([float(length)])
     return {name: flops for name, module in model.named_modules() if (flops := family.mixer_flops(module, lengths))}
