@@ -93,9 +93,6 @@ def unpack(folder: Path, site: Path) -> list[str]:
     for wheel in used.values():
         _check_tags(wheel)
         shutil.unpack_archive(wheel, site, "zip")
-    # The working tree is not installed, and the token cache asks for seqshard's version.
-    (about := site / f"seqshard-{_PROJECT['version']}.dist-info").mkdir()
-    (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: seqshard\nVersion: {_PROJECT['version']}\n")
     notes = [f"From wheels: {', '.join(f'{name} {installed[name].version}' for name in sorted(used))}."] * bool(used)
     return notes + [f"**Unmet, and no wheel in {folder} meets it:** {'; '.join(sorted(set(unmet)))}."] * bool(unmet)
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from uuid import uuid4
 
@@ -39,7 +39,7 @@ class Entry:
 def default_folder() -> Path:
     from datasets import config
 
-    return Path(config.HF_DATASETS_CACHE) / "seqshard"
+    return Path(config.HF_DATASETS_CACHE).expanduser() / "seqshard"
 
 
 def cached(root: Path, key: str, prepare: Prepare) -> Entry:
@@ -67,7 +67,15 @@ def cached(root: Path, key: str, prepare: Prepare) -> Entry:
 @cache
 def _code_digest() -> str:
     own = files_digest(sorted(Path(__file__).parent.glob("*.py")), whole=True)
-    return digest_of(own, [version(name) for name in ("seqshard", "transformers", "tokenizers")])
+    return digest_of(own, [_own_version(), version("transformers"), version("tokenizers")])
+
+
+def _own_version() -> str | None:
+    """None in a working tree that is not installed."""
+    try:
+        return version("seqshard")
+    except PackageNotFoundError:
+        return None
 
 
 def _read(path: Path) -> bytes:

@@ -45,13 +45,13 @@ class _Download:
         from datasets import config
 
         self._builder = builder
-        self._place_in_cache = os.path.relpath(builder.cache_dir, config.HF_DATASETS_CACHE)
+        self._place_in_cache = os.path.relpath(builder.cache_dir, os.path.expanduser(config.HF_DATASETS_CACHE))
 
     def split(self, name: str) -> Any:
         from datasets import DownloadConfig, config
 
-        options = DownloadConfig(cache_dir=config.DOWNLOADED_DATASETS_PATH, use_etag=False)
-        folder = os.path.join(config.HF_DATASETS_CACHE, self._place_in_cache)
+        options = DownloadConfig(cache_dir=os.path.expanduser(config.DOWNLOADED_DATASETS_PATH), use_etag=False)
+        folder = os.path.join(os.path.expanduser(config.HF_DATASETS_CACHE), self._place_in_cache)
         self._builder.download_and_prepare(folder, download_config=options)
         return self._builder.as_dataset(name)
 

@@ -141,6 +141,26 @@ def test_the_hubs_refusals_are_told_apart_and_a_cached_copy_says_why_it_is_taken
 
 
 @pytest.mark.slow
+def test_a_cache_folder_may_start_with_a_tilde_that_no_shell_has_expanded(repository, tmp_path):
+    (project := tmp_path / "users/ada/project").mkdir(parents=True)
+    source = f"""
+        import os
+        import datasets
+        from seqshard.data.cache import default_folder
+        from seqshard.data.hub import Choice, HubDataset
+
+        datasets.config.USE_PARQUET_EXPORT = False  # that is another host's
+        os.chdir({str(project)!r})
+        print(len(list(HubDataset({NAME!r}, Choice()).records(None))), default_folder())
+    """
+    home = {"HOME": project.parent, "HF_DATASETS_CACHE": "~/cache"}
+    with serve(repository) as endpoint:
+        output = run_python(source, **environment_for(endpoint, tmp_path), **home).stdout
+    assert output == f"3 {project.parent}/cache/seqshard\n" and not any(project.iterdir())
+    assert {path.is_relative_to(project.parent / "cache") for path in tmp_path.rglob("*.arrow")} == {True}
+
+
+@pytest.mark.slow
 def test_only_one_rank_asks_the_hubs_api_and_its_error_reaches_all(repository, tmp_path):
     save_tiny(tmp_path, "llama")
     streamed = [f"data.train={NAME}", "data.streaming=true", "train.max_steps=1"]

@@ -6,11 +6,13 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from seqshard.data import cache
 from seqshard.data.cache import cached
 from seqshard.data.errors import DataError
 from seqshard.trainer.inputs import Inputs, readings
@@ -125,6 +127,13 @@ def test_one_caller_prepares_and_the_others_share_its_failure_or_its_result(proj
     with ThreadPoolExecutor(3) as pool:
         assert (list(pool.map(ask, range(3))), len(calls)) == (["A bad line."] * 3, 1)
         assert (list(pool.map(ask, range(3))), len(calls)) == ([200] * 3, 2)
+
+
+def test_a_working_tree_that_is_not_installed_has_a_cache(project, monkeypatch):
+    installed = metadata.Distribution.from_name
+    monkeypatch.setattr(metadata.Distribution, "from_name", lambda name: installed(name.replace("seqshard", "absent")))
+    monkeypatch.setattr(cache, "_code_digest", cache._code_digest.__wrapped__)
+    assert project.entry().is_new and not project.entry().is_new
 
 
 def test_a_cache_that_cannot_be_written_is_named(project):
