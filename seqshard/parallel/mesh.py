@@ -135,11 +135,14 @@ def _select_device() -> torch.device:
 
 def _set_local_rank(index: int) -> None:
     """accelerate's DDP and barriers, DeepSpeed and transformers' loading all take the local rank for a device index."""
+    from accelerate.state import AcceleratorState, PartialState
+
     os.environ["LOCAL_RANK"] = str(index)
-    if module := sys.modules.get("accelerate.state"):  # TrainingArguments or an Accelerator may have read it already
-        for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
-            if state:
-                state["local_process_index"] = index
+    for state in (PartialState._shared_state, AcceleratorState._shared_state):
+        if state:  # TrainingArguments or an Accelerator has read the variable already
+            state["local_process_index"] = index
+    # The first local rank never comes here. With an index of 0, this one too would go first in `main_process_first`.
+    PartialState.is_local_main_process = False
 
 
 @cache

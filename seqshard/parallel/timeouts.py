@@ -13,6 +13,7 @@ _DEFAULT = timedelta(hours=2)
 _FOR_EACH_STAGE = timedelta(hours=1)
 # What NCCL, gloo, accelerate, DeepSpeed, transformers and seqshard give a group when nobody chooses.
 _UNCHOSEN = (timedelta(minutes=10), timedelta(minutes=30), _DEFAULT)
+_TORCHS_HEARTBEAT_SECONDS = 480
 _LONGEST_HEARTBEAT_SECONDS = 10**6  # torch counts its milliseconds in 32 bits
 
 
@@ -47,7 +48,7 @@ def extend_heartbeat(timeout: timedelta) -> None:
 
     Each NCCL group reads this variable when it is made.
     """
-    seconds = min(int(timeout.total_seconds()), _LONGEST_HEARTBEAT_SECONDS)
+    seconds = min(max(int(timeout.total_seconds()), _TORCHS_HEARTBEAT_SECONDS), _LONGEST_HEARTBEAT_SECONDS)
     os.environ.setdefault("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", str(seconds))
 
 

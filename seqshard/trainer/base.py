@@ -97,6 +97,10 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
             switch_fsdp_on(self.accelerator, self.args.fsdp_plugin_args)
             self.is_fsdp_enabled = True
 
+    def is_local_process_zero(self) -> bool:
+        """Trainer goes by the local index, which is 0 on every rank that sees only its own GPU."""
+        return self.accelerator.is_local_main_process
+
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         self._weights.place()
         optimizer = super().create_optimizer(*args, **kwargs)

@@ -1,6 +1,7 @@
 """What a run sets up and logs only on a GPU: its device, the allocator, NCCL's limits, and MFU."""
 
 import os
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -61,6 +62,24 @@ def test_so_it_does_when_accelerate_has_read_the_local_rank_first(tmp_path):
     run_well(tmp_path, arguments_before_the_mesh, environment=ON_GPU)
 
 
+def one_rank_goes_first(makes_arguments_first):
+    start_with_one_gpu()
+    args = TrainingArguments("out") if makes_arguments_first else None
+    mesh = seqshard.init_mesh(sp=2)
+    args, is_first = args or TrainingArguments("out"), mesh.sp_rank == 0
+    assert Accelerator().is_local_main_process == is_first
+    with args.main_process_first():
+        assert Path("prepared").exists() != is_first
+        Path("prepared").touch()
+    trainer = seqshard.Trainer(torch_head(mesh), args, Collator("packed"), SAMPLES)
+    assert trainer.is_local_process_zero() == is_first  # which decides who prints the logs
+
+
+@pytest.mark.parametrize("makes_arguments_first", [False, True])
+def test_a_machine_still_has_one_main_process(tmp_path, makes_arguments_first):
+    run_well(tmp_path, one_rank_goes_first, makes_arguments_first, environment=ON_GPU)
+
+
 def sets_the_allocator(variables, reserved, expected):
     start_with_one_gpu(**variables)
     setter = torch._C._accelerator_setAllocatorSettings  # the real one, which refuses a setting that it does not know
@@ -84,6 +103,16 @@ def sets_the_allocator(variables, reserved, expected):
 )
 def test_expandable_segments_and_a_long_heartbeat_give_way_to_the_users_choice(tmp_path, variables, reserved, expected):
     run_well(tmp_path, sets_the_allocator, variables, reserved, expected, ranks=1, environment=ON_GPU)
+
+
+def keeps_torchs_heartbeat():
+    start_with_one_gpu(SEQSHARD_TIMEOUT_SECONDS="60")
+    seqshard.init_mesh()
+    assert os.environ[HEARTBEAT] == "480"
+
+
+def test_a_short_timeout_does_not_shorten_the_heartbeat(tmp_path):
+    run_well(tmp_path, keeps_torchs_heartbeat, ranks=1, environment=ON_GPU)
 
 
 def logs_on(mesh, capabilities, folder, **arguments):
