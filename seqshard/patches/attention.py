@@ -20,7 +20,7 @@ LAYOUT_ARGUMENT = "seqshard_layout"
 class AttentionConfig:
     """One attention module's view of the shared config, which differs only in the attention function.
 
-    The shared config keeps its stock name, so masks, vision towers, other models and saved files do too.
+    The shared config keeps its stock name, so masks, other models and saved files do too.
     """
 
     last_call: tuple[int, int | None] | None = None
