@@ -104,6 +104,9 @@ def test_trl_steps_and_logs_equal_one_process(ranks, tmp_path, name, settings):
 @pytest.mark.extras
 def test_trls_dft_loss_and_balance_coefficient_are_honoured(ranks, tmp_path):
     model = tiny_for_trl("qwen3_moe", output_router_logits=False)
+    # This loss moves these gains by so little that, near 1, fp32's last place alone would be over the limit.
+    for name, weight in model.named_parameters():
+        weight.data *= 0.25 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1
     settings = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
     results = ranks(2, 2).run(
         train_with_trl, {}, model, tmp_path, loss_type="dft", router_aux_loss_coef=0.3, **settings
