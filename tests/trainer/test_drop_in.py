@@ -104,10 +104,9 @@ def test_trl_steps_and_logs_equal_one_process(ranks, tmp_path, name, settings):
 @pytest.mark.extras
 def test_trls_dft_loss_and_balance_coefficient_are_honoured(ranks, tmp_path):
     model = tiny_for_trl("qwen3_moe", output_router_logits=False)
-    # This loss moves these gains by so little that, near 1, fp32's last place alone would be over the limit.
-    for name, weight in model.named_parameters():
-        weight.data *= 0.25 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1
     settings = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
+    # This loss has so small a gradient that, at the usual rate, fp32 would round the weights' change by the limit.
+    settings["learning_rate"] = 16 * LEARNING_RATE
     results = ranks(2, 2).run(
         train_with_trl, {}, model, tmp_path, loss_type="dft", router_aux_loss_coef=0.3, **settings
     )
@@ -115,7 +114,7 @@ def test_trls_dft_loss_and_balance_coefficient_are_honoured(ranks, tmp_path):
     log_probs, _, targets = zip(*(document_statistics(expected, one) for one in DOCUMENTS), strict=True)
     weighed = -(torch.cat(log_probs) * torch.cat(log_probs).detach().exp()).sum() / sum(targets)
     kept = [one for one in DOCUMENTS if (one.labels != -100).any()]  # TRL drops the others
-    log = sgd_step(expected, weighed + 0.3 * losses(expected, kept).balance)
+    log = sgd_step(expected, weighed + 0.3 * losses(expected, kept).balance, settings["learning_rate"])
     assert_trl_run(results, model, tmp_path, ([log], expected.state_dict()))
 
 
