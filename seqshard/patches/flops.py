@@ -27,7 +27,7 @@ _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
 
 
 @dataclass
-class Workload:
+class BatchCounts:
     """What the FLOPs of some batches depend on."""
 
     lengths: Counter[int] = field(default_factory=Counter)
@@ -56,7 +56,7 @@ def attended_pairs(lengths: np.ndarray, most: int | None = None, block: int = 1)
     return float((keys * (lengths + 1) - block * keys * (keys + 1) / 2).sum())
 
 
-def model_flops(model: PreTrainedModel, work: Workload, shape: Callable[[Tensor], Sequence[int]]) -> float:
+def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tensor], Sequence[int]]) -> float:
     """Of the layers that this rank holds, over all of `work`. `shape` gives a weight's, which may be sharded.
 
     The model must have run, because attention's sizes are noted as it does.

@@ -13,7 +13,7 @@ from torch import Tensor
 from seqshard.loss.scores import TokenScores
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.flops import Workload
+from seqshard.patches.flops import BatchCounts
 from seqshard.trainer.peak_flops import peak_flops
 
 
@@ -27,7 +27,7 @@ class Throughput:
         """The real ones of all replicas."""
         self.room = 0
         """How many this replica's batches had room for."""
-        self.work = Workload()
+        self.work = BatchCounts()
         """This replica's, on the first rank of its SP group."""
         self._started: float | None = None
 
@@ -59,7 +59,7 @@ class Throughput:
             "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / room, 4) if room else 0.0,
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
-        self.tokens, self.room, self.work, self._seconds = 0, 0, Workload(), 0.0
+        self.tokens, self.room, self.work, self._seconds = 0, 0, BatchCounts(), 0.0
         return logs
 
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import seqshard
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.family import registered_family
-from seqshard.patches.flops import Workload, model_flops
+from seqshard.patches.flops import BatchCounts, model_flops
 from seqshard.trainer.peak_flops import peak_flops
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
@@ -45,7 +45,7 @@ def stock_flops(model, documents, head_width=16):
 def our_flops(model, documents, form="packed"):
     mesh = seqshard.init_mesh()
     model = seqshard.parallelize(copy.deepcopy(model).to(mesh.device), mesh)
-    inner, work, batch = transformers_model(model), Workload(), collate(documents, form)[0]
+    inner, work, batch = transformers_model(model), BatchCounts(), collate(documents, form)[0]
     model(**to_device(batch, mesh.device))
     work.add(registered_family(inner).backbone(inner), batch)
     return model_flops(inner, work, torch.Tensor.size)
@@ -93,7 +93,7 @@ def test_the_vision_encoder(model_type, frozen):
 
 
 def test_a_run_that_never_logs_keeps_one_count_for_each_length():
-    model, work = seqshard.parallelize(tiny(), seqshard.init_mesh()), Workload()
+    model, work = seqshard.parallelize(tiny(), seqshard.init_mesh()), BatchCounts()
     for _ in range(5):
         work.add(model.model, collate(SOME, "packed")[0])
     assert work.lengths == {13: 5, 3: 5, 22: 5}

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.inference import reshard
 from seqshard.patches.inspection import head_of
-from seqshard.trainer.sharding.weights import HALF_DTYPES, Slot, Span, Weights
+from seqshard.trainer.sharding.weights import MIXED_PRECISION_DTYPES, Slot, Span, Weights
 
 
 class FSDPWeights(Weights):
@@ -47,7 +47,7 @@ class FSDPWeights(Weights):
 
     def _shard(self, plugin: Any) -> None:
         model = self.model
-        compute_dtype = HALF_DTYPES.get(self.accelerator.mixed_precision)
+        compute_dtype = MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision)
         values = {name: weight.detach() for name, weight in model.named_parameters()}
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
         pins = offloads and self.mesh.device.type != "cpu"

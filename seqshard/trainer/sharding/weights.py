@@ -19,7 +19,7 @@ from seqshard.patches.inspection import head_of
 from seqshard.patches.placement import is_mapped
 from seqshard.trainer.master_weights import MasterWeights
 
-HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
 
 
@@ -64,7 +64,7 @@ class Weights:
     @property
     def compute_dtype(self) -> torch.dtype:
         """That of the matmuls: mixed precision's, or else the largest weight's."""
-        if dtype := HALF_DTYPES.get(self.accelerator.mixed_precision):
+        if dtype := MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision):
             return dtype
         return max(self.model.parameters(), key=lambda weight: math.prod(self.shape(weight))).dtype
 
