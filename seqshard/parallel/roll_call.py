@@ -1,17 +1,23 @@
 """The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from seqshard.errors import BatchError, is_out_of_memory
+from seqshard.errors import BatchError, UnsupportedModelError, is_out_of_memory
+from seqshard.parallel import drift
 from seqshard.parallel.counts import TokenCounts
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.mesh import Mesh
+
+# How often each group has met, which its ranks agree on.
+_MEETINGS: Counter[dist.ProcessGroup | None] = Counter()
 
 
 class RollCall:
@@ -21,6 +27,7 @@ class RollCall:
     ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
     Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
     and `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
+    `has_hooks` turns into whether any of them has a user's hook to watch.
 
     With `all_stages`, the stages must also agree on `checksum` and on `plan`, and the counts are one stage's.
     """
@@ -30,14 +37,23 @@ class RollCall:
         self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
         self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
-        self.plan, self.balanced = 0, False
+        self.plan, self.balanced, self.has_hooks = 0, False, False
         self.counts = TokenCounts(())
         self._parts: dict[str, int] = {}
+        self._weights = drift.WeightSample({}, [])
 
     def compare(self, name: str, checksum: int) -> None:
         """Adds a part of the batch to `checksum`, so that an error can name the first one that differs."""
         self._parts[name] = checksum = hash((self._parts.get(name, 0), checksum))
         self.checksum = hash((self.checksum, checksum)) % 2**32
+
+    def compare_weights(self, modules: Mapping[str, nn.Module]) -> None:
+        """Every rank raises if the ranks' trained weights have drifted apart.
+
+        Only in training: an evaluation may come before DDP has sent round the first rank's new adapter.
+        """
+        if self.size > 1 and torch.is_grad_enabled():
+            self._weights = drift.WeightSample.of(modules, _MEETINGS[self.group])
 
     def __enter__(self) -> "RollCall":
         return self
@@ -50,18 +66,25 @@ class RollCall:
         if self.size == 1 or not isinstance(error, Exception | None):
             return
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
-        fields += [self.local_tokens, self.targets, self.sequences, self.balanced]
-        answer = send_ahead(torch.tensor(fields, dtype=torch.int64), self.mesh.device)
+        fields += [self.local_tokens, self.targets, self.sequences, self.balanced, self.has_hooks]
+        keys = list(self._weights.names)
+        answer = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
+        answer = send_ahead(answer, self.mesh.device)
+        self._weights.write(answer[len(fields) :])
+        _MEETINGS[self.group] += 1
         answers = answer.new_empty(self.size, len(answer))
         dist.all_gather(list(answers), answer, group=self.group)
         answers = answers.cpu()
         failed, plans, checksums, scalings, objectives = answers[:, :5].unbind(1)
-        tokens, targets, sequences, balanced = answers[: self.size // self._stages, 5:].unbind(1)
+        tokens, targets, sequences, balanced = answers[: self.size // self._stages, 5:9].unbind(1)
+        self.has_hooks = bool(answers[:, 9].any())
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:
                 raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
             return
+        if drifted := drift.first_drift(answers[:, len(fields) :]):
+            raise UnsupportedModelError(self._drift(*drifted))
         if (objectives != objectives[0]).any():
             raise BatchError(
                 "The ranks were given objectives that differ in their aggregation, settings or metrics, or some were "
@@ -98,6 +121,16 @@ class RollCall:
             )
         self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
         self.sequences, self.balanced = int(sequences.sum()), bool(wishes.any())
+
+    def _drift(self, first: int, other: int, key: int) -> str:
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        name = self._weights.names.get(key, "a weight")
+        return (
+            f"Ranks {ranks[first]} and {ranks[other]} hold different values of {name}, so they do not train one model. "
+            "Gradients must be averaged over all ranks before each optimizer step: once the model has all its adapters "
+            "and heads, wrap it in DistributedDataParallel, fully_shard or accelerate's prepare, and call the wrapper. "
+            "If you average them yourself, seed every rank alike."
+        )
 
     def _difference(self, checksums: torch.Tensor) -> str:
         everyone: list[Any] = [None] * self.size
