@@ -11,7 +11,7 @@ import pyarrow as pa
 from benchmarks.agreement import attempt
 from benchmarks.report import Report, Rows
 from seqshard.data.document import Document
-from seqshard.data.ordering import RowOrder, Steps
+from seqshard.data.ordering import Steps, shuffled_steps
 from seqshard.data.packing import pack
 from seqshard.data.stream import Window, stream_rows
 from seqshard.trainer.recipe import DataSection
@@ -76,7 +76,8 @@ def run(settings: SimpleNamespace, report: Report) -> None:
             name: f"{tokens / max_length / len(rows):.2%}" for name, rows in packings.items()
         }
         for steps, stream in zip(MESHES, streams, strict=True):
-            costs = {"cached": cached.costs()[list(RowOrder(cached.costs(), steps, 0))], "streamed": squares(stream)}
+            order = shuffled_steps(cached, np.arange(len(cached)), steps, np.random.default_rng(0))
+            costs = {"cached": squares([lengths[row].tolist() for row in order]), "streamed": squares(stream)}
             if theirs:
                 costs["TRL"] = np.random.default_rng(0).permutation(squares(theirs))
             mesh = f"{steps.replicas} × {steps.batch_size} × {steps.rows // steps.replicas // steps.batch_size}"

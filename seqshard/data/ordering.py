@@ -1,15 +1,15 @@
-"""Put rows into steps at random, but so that the replicas of one forward have about equal work."""
+"""A plain shuffle decides which rows make up a step. Only within it are they arranged to balance the replicas."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from seqshard.data.packing import Integers
+from seqshard.data.packing import Integers, Packing
 
-_POOL_STEPS = 64
-"""Rows of like cost are sought among so many steps. More would balance better, and mix less."""
+ORDER_VERSION = 2
+"""Of the rules by which a seed packs and orders the data. A checkpoint's place in the data holds only under its own."""
 
 
 @dataclass(frozen=True)
@@ -21,19 +21,19 @@ class Steps:
     batch_size: int = 1
 
 
-def balanced_order(costs: Integers, steps: Steps, random: np.random.Generator) -> list[int]:
-    """Which rows make up a step depends on `steps.rows` alone, so a run can resume on another mesh."""
-    shuffled = random.permutation(len(costs))
-    count = len(costs) // steps.rows
-    whole, rest = np.split(shuffled, [count * steps.rows])
-    # With one pool, every epoch would have the same steps.
-    pool = max(min(_POOL_STEPS, (count + 1) // 2), 1) * steps.rows
-    by_cost = whole[np.lexsort((costs[whole], np.arange(len(whole)) // pool))]
-    groups = [*random.permutation(by_cost.reshape(count, steps.rows)), rest]
-    return [row for group in groups for row in _dealt(group, costs, steps)]
+def shuffled_steps(packing: Packing, rows: Integers, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
+    """The documents of each of `rows`. Steps depend on `steps.rows` alone, so a run can resume on another mesh."""
+    shuffled = random.permutation(rows)
+    return balanced(packing, (shuffled[at : at + steps.rows] for at in range(0, len(rows), steps.rows)), steps)
 
 
-def _dealt(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:
+def balanced(packing: Packing, groups: Iterable[Integers], steps: Steps) -> Iterator[list[int]]:
+    """The documents of each row. Each of `groups` has the rows of one step."""
+    costs = packing.costs()
+    return (packing[row] for step in groups for row in _balance_step(step, costs, steps))
+
+
+def _balance_step(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:
     """Rows of like cost share a forward. In it, the dearest row that is left goes to the least loaded replica."""
     rows, size = step[np.argsort(-costs[step], kind="stable")].tolist(), steps.replicas * steps.batch_size
     if steps.replicas == 1 or steps.batch_size == 1:
@@ -51,17 +51,29 @@ def _dealt(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:
         yield from (row for hand in hands for row in hand)
 
 
-class RowOrder:
-    """A sampler, with another order for each epoch."""
+@dataclass
+class RowSampler:
+    """A sampler that gives the documents of each row, and arranges them anew for each epoch."""
 
-    def __init__(self, costs: Integers, steps: Steps, seed: int) -> None:
-        self._costs, self._steps, self._seed, self._epoch = costs, steps, seed, 0
+    arrange: Callable[[np.random.Generator], Iterator[list[int]]]
+    rows: int
+    seed: int
+    epoch: int = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._costs)
+        return self.rows
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(balanced_order(self._costs, self._steps, np.random.default_rng([self._seed, self._epoch])))
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.arrange(np.random.default_rng([self.seed, self.epoch]))
+
+
+class RowOrder(RowSampler):
+    def __init__(self, costs: Integers, steps: Steps, seed: int) -> None:
+        def arrange(random: np.random.Generator) -> Iterator[list[int]]:
+            groups = np.split(random.permutation(len(costs)), range(steps.rows, len(costs), steps.rows))
+            return (row for step in groups for row in _balance_step(step, costs, steps))  # type: ignore[misc]
+
+        super().__init__(arrange, len(costs), seed)

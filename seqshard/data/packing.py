@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from seqshard.data.document import Document
 Row = list[Document]
 Integers = NDArray[np.int64]
 
+_REPACKING_TRIES = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Packing:
@@ -24,6 +26,8 @@ class Packing:
     """Indices of documents, row after row."""
     edges: Integers
     """Where each row starts in `members`, and where the last one ends."""
+    max_length: int | None = None
+    """None if documents are not packed."""
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -39,14 +43,35 @@ class Packing:
         return np.add.reduceat(self.lengths[self.members] ** 2, self.edges[:-1])
 
 
-def pack(lengths: Integers, max_length: int | None, row_size: int = 1) -> Packing:
-    """Best fit, longest first: each document goes whole into the fullest row that has room for it.
+def pack(
+    lengths: Integers, max_length: int | None, row_size: int = 1, random: np.random.Generator | None = None
+) -> Packing:
+    """Best fit in a shuffled order. Longest first would fill a row with documents of like length, so of one task.
 
-    Without `max_length`, each run of `row_size` documents gets a row of its own.
+    Without `max_length`, each run of `row_size` documents gets a row of its own. Without `random`, the seed is 0.
     """
     if max_length is None:
         return Packing(lengths, np.arange(len(lengths)), np.arange(0, len(lengths) + 1, row_size))
-    order = np.argsort(-lengths, kind="stable")
+    order = (random or np.random.default_rng(0)).permutation(len(lengths))
+    # Those that take over half a row cannot share one with each other. They go first, so that others fill their gaps.
+    return best_fit(lengths, max_length, order[np.argsort(2 * lengths[order] <= max_length, kind="stable")])
+
+
+def repack(packing: Packing, random: np.random.Generator) -> Packing:
+    """The same documents in other rows, but in as many, because every epoch has the same number of steps.
+
+    If no shuffle fits into so few, the rows stay as they are.
+    """
+    for _ in range(_REPACKING_TRIES if packing.max_length else 0):
+        other = pack(packing.lengths, packing.max_length, random=random)
+        if (spare := len(packing) - len(other)) >= 0:
+            cuts = random.choice(np.setdiff1d(np.arange(len(other.members)), other.edges), spare, replace=False)
+            return replace(other, edges=np.union1d(other.edges, cuts))
+    return packing
+
+
+def best_fit(lengths: Integers, max_length: int, order: Integers) -> Packing:
+    """In this order, each document goes whole into the fullest row that has room for it."""
     row_of, row_count = np.empty_like(order), 0
     # Rows are kept by their free room, so the work for a document does not grow with their number.
     rooms: list[int] = []
@@ -65,7 +90,7 @@ def pack(lengths: Integers, max_length: int | None, row_size: int = 1) -> Packin
                 insort(rooms, room)
             rows_with.setdefault(room, []).append(row)
     edges = np.concatenate([[0], np.bincount(row_of).cumsum()])
-    return Packing(lengths, order[np.argsort(row_of, kind="stable")], edges)
+    return Packing(lengths, order[np.argsort(row_of, kind="stable")], edges, max_length)
 
 
 def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,8 @@ import pyarrow.compute as pc
 import xxhash
 
 from seqshard.data.document import Document, Placed
-from seqshard.data.packing import Packing, Row
+from seqshard.data.ordering import ORDER_VERSION, RowSampler, Steps, shuffled_steps
+from seqshard.data.packing import Packing, Row, repack
 
 _SCHEMA = pa.schema(
     {
@@ -92,12 +95,21 @@ class StoredRows:
 
     documents: StoredDocuments
     packing: Packing
+    order_version: ClassVar[int] = ORDER_VERSION
 
     def __len__(self) -> int:
         return len(self.packing)
 
-    def __getitem__(self, row: int) -> Row:
-        return [self.documents[index] for index in self.packing[range(len(self))[row]]]
+    def __getitem__(self, row: int | list[int]) -> Row:
+        """By its number in `packing`, or by its documents, as `order` gives them."""
+        members = row if isinstance(row, list) else self.packing[range(len(self))[row]]
+        return [self.documents[index] for index in members]
 
     def __iter__(self) -> Iterator[Row]:
         return (self[row] for row in range(len(self)))
+
+    def order(self, steps: Steps, seed: int) -> RowSampler:
+        return RowSampler(partial(self._arrange, steps), len(self), seed)
+
+    def _arrange(self, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
+        return shuffled_steps(repack(self.packing, random), np.arange(len(self)), steps, random)

@@ -9,11 +9,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from seqshard.data.document import Document
 from seqshard.data.loading import CHANGES, Tally
-from seqshard.data.ordering import Steps, balanced_order
-from seqshard.data.packing import Row, pack
+from seqshard.data.ordering import ORDER_VERSION, Steps, shuffled_steps
+from seqshard.data.packing import Integers, Row, pack
 
 _LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99
+_WAITING_SHARE = 1 / 16
+"""At most this share of a window's rows wait for being too empty. They may all be of one task, and be missed."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,34 @@ class Window:
     """Without packing, so many documents in a run make up a row."""
 
 
+Arrangement = tuple[Iterable[list[int]], list[int]]
+"""The documents of each row that is due, and those that wait for the next window."""
+
+
+def arrange_window(
+    lengths: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
+) -> Arrangement:
+    """Whole steps. The emptiest rows wait, as the next window's documents may fill them, and so do some at random."""
+    packing = pack(lengths, window.max_length if window.packing else None, window.row_size, random)
+    rows, count = random.permutation(len(packing)), len(packing)
+    if not is_last:
+        if window.packing:
+            sizes = packing.sizes()[rows]
+            emptiest = np.argsort(sizes, kind="stable")[: int(_WAITING_SHARE * count)]
+            emptiest = emptiest[sizes[emptiest] < _WELL_FILLED * window.max_length]
+            rows, count = np.concatenate([np.delete(rows, emptiest), rows[emptiest]]), count - len(emptiest)
+        count -= count % steps.rows
+    waiting = [index for row in rows[count:] for index in packing[row]]
+    return shuffled_steps(packing, rows[:count], steps, random), waiting
+
+
 def stream_rows(
-    documents: Iterable[Document], window: Window, steps: Steps, random: np.random.Generator
+    documents: Iterable[Document],
+    window: Window,
+    steps: Steps,
+    random: np.random.Generator,
+    arrange: Callable[[Integers, Window, Steps, bool, np.random.Generator], Arrangement] = arrange_window,
 ) -> Iterator[Row]:
-    """Whole steps from each window. Its emptiest rows wait for the next, whose documents may fill them."""
     least_rows = max(_LEAST_ROWS, _LEAST_STEPS * steps.rows)
     least_tokens = max(window.tokens, least_rows * window.max_length if window.packing else 0)
     source, is_last, size = iter(documents), False, window.row_size
@@ -46,17 +72,10 @@ def stream_rows(
         if not held:
             return
         held = [held[run * size + at] for run in random.permutation(len(held) // size) for at in range(size)]
-        packing = pack(np.array([len(one) for one in held]), window.max_length if window.packing else None, size)
-        rows, count = np.arange(len(packing)), len(packing)
-        if not is_last:
-            if window.packing:
-                sizes = packing.sizes()
-                rows = np.argsort(-sizes, kind="stable")
-                count = max(int(np.count_nonzero(sizes >= _WELL_FILLED * window.max_length)), count // 2)
-            count -= count % steps.rows
-        for at in balanced_order(packing.costs()[rows[:count]], steps, random):
-            yield [held[index] for index in packing[rows[at]]]
-        held = [held[index] for row in rows[count:] for index in packing[row]]
+        rows, waiting = arrange(np.array([len(one) for one in held]), window, steps, is_last, random)
+        for row in rows:
+            yield [held[index] for index in row]
+        held = [held[index] for index in waiting]
 
 
 class RowStream(IterableDataset[Row]):
@@ -67,6 +86,7 @@ class RowStream(IterableDataset[Row]):
     ) -> None:
         """`read` is given a seed for the order of the files."""
         self._read, self._window, self._steps, self._seed = read, window, steps, seed
+        self.arrange, self.order_version = arrange_window, ORDER_VERSION
         # A worker has its own copy of all else.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._changes = torch.zeros(len(CHANGES), dtype=torch.int64).share_memory_()
@@ -78,9 +98,14 @@ class RowStream(IterableDataset[Row]):
         """Of the samples read so far. Another pass over them does not count them again."""
         return dict(zip(CHANGES, self._changes.tolist(), strict=True))
 
+    def documents(self) -> Iterator[Document]:
+        """A pass that fills no window, and counts nothing."""
+        return iter(self._read(self._seed, Tally()))
+
     def __iter__(self) -> Iterator[Row]:
         random, tally = np.random.default_rng([self._seed, int(self._epoch)]), Tally()
-        rows = stream_rows(self._read(int(random.integers(2**32)), tally), self._window, self._steps, random)
+        documents = self._read(int(random.integers(2**32)), tally)
+        rows = stream_rows(documents, self._window, self._steps, random, self.arrange)
         worker, forward_rows = get_worker_info(), self._steps.replicas * self._steps.batch_size
         for at, row in enumerate(rows):
             if worker is None or worker.id == 0:

@@ -7,18 +7,20 @@ import pytest
 
 from seqshard.data.document import Document, Placed
 from seqshard.data.errors import SampleError
-from seqshard.data.ordering import RowOrder, Steps
-from seqshard.data.packing import collate_rows, pack
+from seqshard.data.ordering import Steps
+from seqshard.data.packing import best_fit, collate_rows, pack, repack
+from seqshard.data.store import StoredRows
 from seqshard.data.stream import Window, stream_rows
 
 LIMIT = 4096
 LENGTHS = np.random.default_rng(0).lognormal(6, 0.9, 6000).astype(np.int64).clip(2, LIMIT)
-COSTS = pack(LENGTHS, LIMIT).costs()
+# Two tasks, of short and of long samples, one after the other as in two files.
+TASKS = np.concatenate([np.random.default_rng(0).integers(low, 2 * low, 1500) for low in (40, 300)])
 
 
 def best_fit_sizes(lengths, limit):
     sizes = []
-    for length in sorted(lengths, reverse=True):
+    for length in lengths:
         fullest = max((size for size in sizes if size + length <= limit), default=0)
         if fullest:
             sizes.remove(fullest)
@@ -31,72 +33,115 @@ def test_packing_is_best_fit_and_keeps_every_document_once():
     for _ in range(200):
         limit = rng.randint(1, 40)
         lengths = [rng.randint(1, limit) for _ in range(rng.randint(1, 30))]
-        packing = pack(np.array(lengths), limit)
+        packing = best_fit(np.array(lengths), limit, np.arange(len(lengths)))
         rows = [packing[row] for row in range(len(packing))]
         assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
         assert sorted(sum(lengths[index] for index in row) for row in rows) == best_fit_sizes(lengths, limit)
         assert packing.costs().tolist() == [sum(lengths[index] ** 2 for index in row) for row in rows]
 
 
-def streamed(steps, packing=True):
+def test_another_packing_has_as_many_rows_and_keeps_every_document_once():
+    rng, changed = np.random.default_rng(0), 0
+    for _ in range(300):
+        first = pack(rng.integers(1, 30, rng.integers(1, 40)), 40)
+        other = repack(first, rng)
+        assert len(other) == len(first) and sorted(other.members) == list(range(len(first.lengths)))
+        assert np.diff(other.edges).min() > 0 and other.sizes().max() <= 40
+        changed += other is not first
+    assert changed > 280
+
+
+def stored(steps, packing=True, lengths=LENGTHS, seed=0, epoch=0):
     """Rows of the numbers of their documents."""
+    order = StoredRows(None, pack(lengths, LIMIT if packing else None)).order(steps, seed)
+    order.set_epoch(epoch)
+    rows = list(map(tuple, order))
+    assert len(rows) == len(order)
+    return rows
+
+
+def streamed(steps, packing=True, lengths=LENGTHS, seed=0, epoch=0):
+    """A stream mixes only within its buffer, so its file is shuffled."""
     documents = (
-        Document(np.broadcast_to(index, length), np.broadcast_to(True, length)) for index, length in enumerate(LENGTHS)
+        Document(np.broadcast_to(index, lengths[index]), np.broadcast_to(True, lengths[index]))
+        for index in np.random.default_rng(0).permutation(len(lengths))
     )
-    rows = stream_rows(documents, Window(150 * LIMIT, LIMIT, packing), steps, np.random.default_rng(0))
+    rows = stream_rows(documents, Window(150 * LIMIT, LIMIT, packing), steps, np.random.default_rng([seed, epoch]))
     return [tuple(int(one.ids[0]) for one in row) for row in rows]
 
 
-def test_rows_are_at_least_98_percent_full_cached_or_streamed():
-    stream = streamed(Steps(8, 8))
-    assert sorted(index for row in stream for index in row) == list(range(len(LENGTHS)))
-    assert max(LENGTHS[list(row)].sum() for row in stream) <= LIMIT
-    assert LENGTHS.sum() / (LIMIT * max(len(stream), len(COSTS))) > 0.98
+SOURCES = pytest.mark.parametrize("source", [stored, streamed])
 
 
-def imbalance(costs, steps):
-    size = steps.replicas * steps.batch_size
-    loads = np.reshape(costs[: len(costs) // size * size], (-1, steps.replicas, steps.batch_size)).sum(2)
-    return loads.max(1).sum() / loads.mean(1).sum()
+@SOURCES
+def test_rows_are_at_least_99_percent_full(source):
+    rows = source(Steps(8, 8))
+    assert sorted(index for row in rows for index in row) == list(range(len(LENGTHS)))
+    assert max(LENGTHS[list(row)].sum() for row in rows) <= LIMIT
+    assert LENGTHS.sum() / (LIMIT * len(rows)) > 0.99
 
 
-@pytest.mark.parametrize("steps", [Steps(4, 4), Steps(24, 4, 3), Steps(128, 2, 4)], ids=str)
-def test_replicas_get_about_equal_work_and_an_epoch_is_not_sorted(steps):
-    costs = COSTS[list(RowOrder(COSTS, steps, 0))]
-    assert imbalance(costs, steps) < 1.04 and imbalance(np.random.default_rng(0).permutation(COSTS), steps) > 1.15
-    assert imbalance([(LENGTHS[list(row)] ** 2).sum() for row in streamed(steps)], steps) < 1.1
-    if steps.rows < 100:
-        assert abs(np.corrcoef(costs, np.arange(len(costs)))[0, 1]) < 0.3
-
-
-def test_the_rows_of_one_forward_are_dealt_by_cost():
-    costs = np.array([9, 8, 7, 3, 2, 1, 1, 1])
-    assert costs[list(RowOrder(costs, Steps(8, 2, 4), 0))].reshape(2, 4).sum(1).tolist() in (
-        [14, 18],
-        [15, 17],
-        [16, 16],
-    )
+def test_documents_of_over_half_a_row_cost_no_fill():
+    lengths = np.random.default_rng(0).integers(2, LIMIT, 300)
+    assert len(pack(lengths, LIMIT)) == len(best_fit(lengths, LIMIT, np.argsort(-lengths)))
 
 
 def in_steps(rows, size):
     return [sorted(rows[at : at + size]) for at in range(0, len(rows), size)]
 
 
-def test_a_steps_rows_depend_on_seed_and_epoch_and_not_on_the_mesh():
-    meshes = [Steps(12, 1, 1), Steps(12, 2, 3), Steps(12, 3, 2), Steps(12, 12)]
-    for count in (1, 11, 12, 13, 100):
-        orders = [list(RowOrder(COSTS[:count], steps, 0)) for steps in meshes]
-        assert all(sorted(order) == list(range(count)) for order in orders)
-        assert all(in_steps(order, 12) == in_steps(orders[0], 12) for order in orders)
-    for packing in (True, False):
-        assert in_steps(streamed(meshes[0], packing), 12) == in_steps(streamed(meshes[1], packing), 12)
+@SOURCES
+@pytest.mark.parametrize(("packing", "rows"), [(False, 16), (True, 1), (True, 2)])
+def test_the_tasks_shares_of_a_step_vary_about_as_by_chance(source, packing, rows):
+    steps = [np.concatenate(step) for step in in_steps(source(Steps(rows), packing, TASKS), rows)]
+    errors = [((step < 1500).mean() - 0.5) * 2 * len(step) ** 0.5 for step in steps]  # in a fair coin's deviations
+    assert np.std(errors) < (1.4 if packing else 1.15)  # only short samples fill a row's last gap
+    assert np.mean([len(set(step < 1500)) == 1 for step in steps]) < 0.02
 
-    order, other_seed = RowOrder(COSTS[:96], meshes[0], 0), RowOrder(COSTS[:96], meshes[0], 1)
-    first = list(order)
-    order.set_epoch(1)
-    assert len({str(sorted(in_steps(rows, 12))) for rows in (first, list(order), list(other_seed))}) == 3
-    order.set_epoch(0)
-    assert list(order) == first
+
+def test_a_stream_does_not_hold_back_the_task_that_packs_badly():
+    lengths = np.tile([int(0.7 * LIMIT), LIMIT // 3], 1500)
+    first = np.concatenate(streamed(Steps(4), lengths=lengths)[:100])
+    assert 0.4 < (first % 2).mean() < 0.6
+
+
+@SOURCES
+def test_each_epoch_and_seed_packs_other_rows(source):
+    first, again, *others = (
+        set(map(frozenset, source(Steps(4), **draw))) for draw in ({}, {}, {"epoch": 1}, {"seed": 1})
+    )
+    assert first == again
+    assert all(len(first & other) < 0.1 * len(first) for other in others)
+
+
+def imbalance(rows, steps):
+    size, costs = steps.replicas * steps.batch_size, [(LENGTHS[list(row)] ** 2).sum() for row in rows]
+    loads = np.reshape(costs[: len(costs) // size * size], (-1, steps.replicas, steps.batch_size)).sum(2)
+    return loads.max(1).sum() / loads.mean(1).sum()
+
+
+@SOURCES
+@pytest.mark.parametrize("steps", [Steps(24, 4, 3), Steps(32, 4), Steps(128, 2, 4)], ids=str)
+def test_within_a_step_replicas_get_about_equal_work(source, steps):
+    rows = source(steps)
+    shuffled = random.Random(0).sample(rows, len(rows))
+    assert imbalance(rows, steps) - 1 < (imbalance(shuffled, steps) - 1) / 3
+
+
+def test_the_rows_of_one_forward_are_dealt_by_cost():
+    lengths = np.array([5, 4, 3, 3, 2, 2, 1, 1])
+    rows = stored(Steps(8, 2, 4), False, lengths)
+    assert sorted((lengths[np.concatenate(rows)] ** 2).reshape(2, 4).sum(1)) == [33, 36]  # in turn: 30 and 39
+
+
+@SOURCES
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_steps_rows_do_not_depend_on_the_mesh(source, packing):
+    meshes = [Steps(12, 1, 1), Steps(12, 2, 3), Steps(12, 3, 2), Steps(12, 12)]
+    for count in (1, 11, 12, 13, 100, 3000):
+        orders = [source(steps, packing, LENGTHS[:count]) for steps in meshes]
+        assert all(sorted(np.concatenate(order)) == list(range(count)) for order in orders)
+        assert all(in_steps(order, 12) == in_steps(orders[0], 12) for order in orders)
 
 
 def test_splitting_keeps_each_target_once_and_each_image_whole():
