@@ -12,12 +12,25 @@ from seqshard.errors import BatchError
 from seqshard.loss.objectives import Objective
 
 RATIOS = ("token", "sequence")
+# verl's bounds. Beyond them a token has no gradient, so one outlier can neither overflow nor outweigh all others.
+_MAX_LOG_RATIO, _MAX_SEQUENCE_LOG_RATIO, _MAX_K3 = 20.0, 10.0, 10.0
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
 KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
     # Each is a function of the reference's log-prob less the policy's.
     "k1": lambda gap: -gap,
     "k2": lambda gap: gap.square() / 2,
-    "k3": lambda gap: gap.expm1() - gap,
+    "k3": lambda gap: (_bounded(gap).expm1() - _bounded(gap)).clamp(max=_MAX_K3),
 }
+
+
+def default_aggregation(ratio: str) -> str:
+    """GSPO weighs every sequence alike, whatever its length."""
+    return "seq-mean-token-mean" if ratio == "sequence" else "token-mean"
 
 
 class PolicyObjective(Objective):
@@ -43,7 +56,7 @@ class PolicyObjective(Objective):
         weighted_kl: bool = False,
         entropy_coefficient: float = 0.0,
         log_entropy: bool = False,
-        aggregation: str = "token-mean",
+        aggregation: str | None = None,
         length_norm: float | None = None,
     ) -> None:
         ceiling = math.inf if max_ratio is None else max_ratio
@@ -53,7 +66,7 @@ class PolicyObjective(Objective):
             PolicyLoss(clip_low, clip_high, ceiling, kl_coefficient, entropy_coefficient, kl_estimator, weighted_kl),
             {"advantages": advantages} | {name: values for name, values in optional.items() if values is not None},
             with_entropy=with_entropy,
-            aggregation=aggregation,
+            aggregation=default_aggregation(ratio) if aggregation is None else aggregation,
             length_norm=length_norm,
             metrics=["clipped", *["kl"] * (reference_log_probs is not None), *["entropy"] * bool(with_entropy)],
         )
@@ -105,13 +118,12 @@ class PolicyLoss:
         reference_log_probs: Tensor | None = None,
         sequence_log_ratio: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        token_log_ratio = log_probs - (log_probs.detach() if old_log_probs is None else old_log_probs)
+        token_log_ratio = _bounded(log_probs - (log_probs.detach() if old_log_probs is None else old_log_probs))
         log_ratio = token_log_ratio
         if sequence_log_ratio is not None:
             # GSPO-token: the sequence's value and the token's gradient. With one advantage a sequence, that is GSPO.
-            log_ratio = sequence_log_ratio + (log_probs - log_probs.detach())
+            log_ratio = (sequence_log_ratio + (log_probs - log_probs.detach())).clamp(max=_MAX_SEQUENCE_LOG_RATIO)
 
-        # Clipping before `exp` keeps a ratio that would overflow from turning its zero gradient into NaN.
         free = log_ratio.detach()
         floor = math.log1p(-self.clip_low) if self.clip_low < 1 else -math.inf
         bounded = torch.where(

@@ -62,7 +62,7 @@ def policy_losses(
         kl = {
             "k1": log_probs - reference,
             "k2": 0.5 * (log_probs - reference) ** 2,
-            "k3": (reference - log_probs).exp() - (reference - log_probs) - 1,
+            "k3": ((reference - log_probs).exp() - (reference - log_probs) - 1).clamp(max=10),
         }[kl_estimator]
         metrics["kl"] = kl * log_ratios.exp() if weighted_kl else kl
         losses = losses + kl_coefficient * metrics["kl"]
@@ -85,8 +85,9 @@ def aggregate(losses, aggregation="token-mean", length_norm=None):
     }[aggregation]()
 
 
-def objective_loss(responses, token_losses=policy_losses, aggregation="token-mean", length_norm=None, **settings):
+def objective_loss(responses, token_losses=policy_losses, aggregation=None, length_norm=None, **settings):
     """The loss, and the sums of the metrics."""
+    aggregation = aggregation or ("seq-mean-token-mean" if settings.get("ratio") == "sequence" else "token-mean")
     results = [token_losses(response, **settings) for response in responses]
     sums = {"targets": sum(len(response.log_probs) for response in responses)}
     for _, metrics in results:

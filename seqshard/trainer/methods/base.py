@@ -1,19 +1,24 @@
 """What the trainers for preferences and rewards share: their examples, their companions and their logs."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from seqshard.data.examples import Examples
 from seqshard.data.packing import Row
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
+from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
 from seqshard.trainer.base import Trainer
+from seqshard.trainer.methods.dropout import Disabled, Dropout
+from seqshard.trainer.methods.settings import default_learning_rate
 
 _SFT_LOGS = ("packing_efficiency", "language_loss")
 
@@ -33,18 +38,49 @@ class MethodTrainer(Trainer):
     """Its datasets hold records, in the formats of docs/data.md, and `processing_class` tokenizes them."""
 
     _kind: ClassVar[Literal["pairs", "prompts"]]
+    _method: ClassVar[str]
 
     def __init__(
-        self, model: nn.Module, args: Any = None, *, _examples: ExampleSource | None = None, **options: Any
+        self,
+        model: nn.Module,
+        args: Any = None,
+        *,
+        disable_dropout: Disabled = True,
+        _examples: ExampleSource | None = None,
+        **options: Any,
     ) -> None:
+        if disable_dropout not in (True, False, "model", "lora"):
+            raise ValueError(f'disable_dropout is {disable_dropout!r}. Pass True, False, "model" or "lora".')
         if options.pop("data_collator", None) is not None:
             raise ValueError(f"{type(self).__name__} forms its own batches. Leave data_collator out.")
         check_model_and_arguments(type(self), model, args)
         if options.get("processing_class") is None:
             raise ValueError(f"{type(self).__name__} tokenizes its records. Pass the tokenizer as processing_class.")
         self._examples: ExampleSource = _examples or Examples(options["processing_class"], self._kind)
+        # The same arguments may go on to another method's trainer.
+        args = copy(args) if args is not None and _is_unset(args.learning_rate) else args
         super().__init__(model, args, _Batcher(self._examples.row, self._join_rows()), **options)
         self._means = Means(self.mesh)
+        self._disabled_dropout, self._dropout = disable_dropout, Dropout(self.model, disable_dropout)
+        if _is_unset(self.args.learning_rate) and self.optimizer is None:
+            self._set_learning_rate(default_learning_rate(self._method, hasattr(self.model, "peft_config")))
+
+    def _set_learning_rate(self, rate: float) -> None:
+        self.args.learning_rate = rate
+        plugin = self.accelerator.state.deepspeed_plugin
+        for section in ("optimizer", "scheduler") if plugin is not None else ():
+            settings = plugin.deepspeed_config.get(section, {}).get("params", {})
+            settings |= {name: rate for name, value in settings.items() if _is_unset(value)}  # those that were "auto"
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._dropout = Dropout(self.model, self._disabled_dropout)
+        if self._dropout:
+            say_once(f"{self._method} trains without this model's dropout, which would add noise to what it compares.")
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._dropout.off():
+            return super().training_step(*args, **kwargs)
 
     def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
         """A forward's part of the step's loss, which is a mean over `items`, and the model's outputs."""
@@ -81,6 +117,11 @@ class MethodTrainer(Trainer):
             return super().evaluation_loop(*args, **kwargs)
         finally:
             self._means = in_training
+
+
+def _is_unset(rate: Any) -> bool:
+    """Only the default is that very object. A rate that the user gives is another, even if it is equal."""
+    return rate is TrainingArguments.learning_rate
 
 
 def check_model_and_arguments(trainer: type, model: Any, args: Any) -> None:

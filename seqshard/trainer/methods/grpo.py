@@ -14,6 +14,7 @@ from seqshard.trainer.methods.settings import GRPOSettings, take_settings
 class GRPOTrainer(OnlineTrainer):
     """Takes `Trainer`'s arguments, `rewards`, and the settings in docs/rl.md. A batch size counts prompts."""
 
+    _method = "grpo"
     _in_groups = True
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:

@@ -15,6 +15,7 @@ from seqshard.data.errors import DataError
 from seqshard.data.packing import Row
 from seqshard.errors import RewardError
 from seqshard.loss import PolicyObjective
+from seqshard.loss.policy import default_aggregation
 from seqshard.parallel.roll_call import RollCall, together
 from seqshard.trainer.loader import empty_batch, repeated_steps
 from seqshard.trainer.methods.base import MethodTrainer, document_count
@@ -53,6 +54,7 @@ class OnlineTrainer(MethodTrainer):
         **options: Any,
     ) -> None:
         self._online = settings = take_settings(OnlineSettings, options)
+        self._aggregation = settings.aggregation or default_aggregation(settings.ratio)
         if not (rewards := as_list(rewards)):
             raise ValueError("rewards is empty. Pass a function, its import path, or (reward model, tokenizer).")
         for mistake in settings.mistakes(len(rewards), self._in_groups):
@@ -136,7 +138,7 @@ class OnlineTrainer(MethodTrainer):
 
     def _count_items(self, batch: Any, roll: RollCall) -> None:
         super()._count_items(batch, roll)
-        if self._online.aggregation.startswith("seq-mean"):
+        if self._aggregation.startswith("seq-mean"):
             roll.targets = document_count(batch) if self.mesh.sp_rank == 0 else 0
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
@@ -164,9 +166,10 @@ class OnlineTrainer(MethodTrainer):
             known.advantages,
             known.old_log_probs,
             known.reference_log_probs,
-            **settings.model_dump(include={"clip_low", "clip_high", "entropy_coefficient", "ratio", "aggregation"}),
+            **settings.model_dump(include={"clip_low", "clip_high", "entropy_coefficient", "ratio"}),
+            aggregation=self._aggregation,
             kl_coefficient=0 if known.reference_log_probs is None else settings.kl_coefficient,
-            length_norm=settings.max_new_tokens if settings.aggregation.endswith("-norm") else None,
+            length_norm=settings.max_new_tokens if self._aggregation.endswith("-norm") else None,
             weighted_kl=weighted_kl and known.reference_log_probs is not None,
             log_entropy=True,
         )
@@ -174,7 +177,7 @@ class OnlineTrainer(MethodTrainer):
             **inputs,
             objective=objective,
             temperature=settings.temperature,
-            num_items_in_batch=None if settings.aggregation == "token-sum" else items,
+            num_items_in_batch=None if self._aggregation == "token-sum" else items,
             accumulation_steps=self._forwards_with_tokens,
             return_dict=True,
         )

@@ -44,6 +44,8 @@ class PairTrainer(MethodTrainer):
 class DPOTrainer(PairTrainer):
     """Direct preference optimisation. Takes `Trainer`'s arguments, and the settings in docs/rl.md."""
 
+    _method = "dpo"
+
     def __init__(
         self, model: nn.Module, args: Any = None, *, reference_model: nn.Module | None = None, **options: Any
     ) -> None:
@@ -85,6 +87,7 @@ class DPOTrainer(PairTrainer):
 class RewardTrainer(PairTrainer):
     """Trains a sequence classifier with one label by the Bradley-Terry loss. See docs/rl.md."""
 
+    _method = "reward"
     _trains_classifier = True
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:

@@ -16,6 +16,7 @@ from seqshard.trainer.methods.value_head import attach_value_head, is_value_head
 class PPOTrainer(OnlineTrainer):
     """Takes `Trainer`'s arguments, `rewards`, and the settings in docs/rl.md. A batch size counts prompts."""
 
+    _method = "ppo"
     _trains_value_head = True
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:

@@ -9,6 +9,20 @@ from pydantic import Field, ValidationError
 from seqshard.trainer.keys import Amount, Count, Fraction, Numbers, Positive, Section, broken_rule
 
 Settings = TypeVar("Settings", bound=Section)
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"]
+
+# In full and with an adapter. The first are TRL's defaults, and both TRL and verl advise ten times that for LoRA.
+_LEARNING_RATES = {
+    "sft": (2e-5, 2e-5),
+    "reward": (1e-4, 1e-4),
+    "dpo": (1e-6, 1e-5),
+    "grpo": (1e-6, 1e-5),
+    "ppo": (3e-6, 3e-5),
+}
+
+
+def default_learning_rate(method: str, has_adapter: bool) -> float:
+    return _LEARNING_RATES[method][has_adapter]
 
 
 class DPOSettings(Section):
@@ -33,9 +47,7 @@ class OnlineSettings(Section):
     kl_coefficient: Amount = 0
     entropy_coefficient: Amount = 0
     ratio: Literal["token", "sequence"] = "token"
-    aggregation: Literal[
-        "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"
-    ] = "token-mean"
+    aggregation: Aggregation | None = None
     reward_weights: Numbers | None = None
 
     def mistakes(self, reward_count: int, in_groups: bool) -> Iterator[str]:

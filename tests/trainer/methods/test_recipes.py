@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from seqshard.loss.objectives import AGGREGATIONS
-from seqshard.trainer.methods.settings import OnlineSettings
+from seqshard.trainer.methods.settings import Aggregation
 from seqshard.trainer.recipe import RecipeError
 from seqshard.trainer.recipe_files import load_recipe
 from tests.support.commands import ROOT
@@ -139,4 +139,4 @@ def test_a_mistaken_key_is_named(method, overrides, message):
 
 
 def test_a_recipe_offers_every_aggregation():
-    assert get_args(OnlineSettings.model_fields["aggregation"].annotation) == AGGREGATIONS
+    assert get_args(Aggregation) == AGGREGATIONS
