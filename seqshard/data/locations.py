@@ -20,7 +20,9 @@ from seqshard.data.records import Record
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|gz|bz2|xz|zst)$", re.IGNORECASE)
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success", re.I)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success|_seqshard\.\w+", re.IGNORECASE
+)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 

@@ -15,6 +15,8 @@ from transformers.integrations import get_available_reporting_integrations
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.trainer.base import Trainer
+from seqshard.trainer.checkpoints.folders import Checkpoint
+from seqshard.trainer.checkpoints.model_identity import source_fingerprints
 from seqshard.trainer.experts import Collator
 from seqshard.trainer.inputs import Inputs
 from seqshard.trainer.master_weights import MasterWeights
@@ -22,13 +24,13 @@ from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.settings import OnlineSettings
-from seqshard.trainer.models import model_fingerprint
 from seqshard.trainer.recipe import Recipe, RecipeError
 from seqshard.trainer.sharding.launch import launcher_shards_weights
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 _ROOM = "seqshard_room"
+_SOURCE = "the fingerprint of model.name"
 # A checkpoint brings its own values of some of these, and the others would make it another run.
 _FIXED_KEYS = (
     "method",
@@ -36,6 +38,7 @@ _FIXED_KEYS = (
     "data.packing",
     "lora.alpha",
     "lora.rank",
+    "moe.balance_coefficient",
     "train.learning_rate",
     "train.optimizer",
     "train.schedule",
@@ -124,10 +127,8 @@ class RecipeTrainer(Trainer):
             save_minutes=recipe.train.minutes_between_saves,
             **options,
         )
-        self._fingerprints = {
-            "the fingerprint of model.name": model_fingerprint(recipe, self.model.config),
-            "the training data's fingerprint": inputs.fingerprint(),
-        }
+        self._sources = source_fingerprints(recipe.model.name)
+        self._fingerprints = {_SOURCE: self._sources[0], "the training data's fingerprint": inputs.fingerprint()}
         if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
             self._weights.save_as(torch.float32)
         if self._weights.is_sharded:
@@ -172,8 +173,22 @@ class RecipeTrainer(Trainer):
         """Our own streams give the same steps to any number of workers."""
         return {}
 
-    def _identity_remedy(self) -> str:
-        return "Restore it, or start anew with resume=false overwrite=true or in another output_dir."
+    def _run_settings(self) -> dict[str, Any]:
+        settings = super()._run_settings()
+        return {name: settings[name] for name in self._method_settings() if name in settings}
+
+    def _data_identity(self) -> None:
+        """Its fingerprint covers all of it."""
+
+    def _is_same(self, name: str, saved: Any, now: Any) -> bool:
+        return saved in self._sources if name == _SOURCE else super()._is_same(name, saved, now)
+
+    def _identity_remedy(self, checkpoint: Checkpoint, is_data: bool) -> str:
+        saved, restore = checkpoint.manifest["run"].get(_SOURCE, ""), "Restore it"
+        name, _, commit = saved.partition("@")
+        if name == self._recipe.model.name and saved not in self._sources:
+            restore = f"Set model.name to the folder that `hf download {name} --revision {commit}` prints"
+        return f"{restore}, or start anew with resume=false overwrite=true or in another output_dir."
 
 
 class _DPO(RecipeTrainer, DPOTrainer): ...

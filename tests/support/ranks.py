@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 import seqshard
+from seqshard.trainer.checkpoints.lock import FolderLock
 from tests.support import simulated_cuda
 
 TIMEOUT_SECONDS = 240
@@ -62,6 +63,7 @@ def _serve(rank, size, store_path, gpus, simulated, connection):
             return
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
+        FolderLock.release_all()  # as at the end of a script
         connection.send_bytes(reply)
 
 
@@ -84,6 +86,7 @@ class Pool:
             self.connections.append(ours)
 
     def run(self, sp, function, args, kwargs, pp=1):
+        FolderLock.release_all()  # those of a trainer that the test has run in this process
         task = pickle.dumps(((sp, pp), function, args, kwargs))
         for connection in self.connections:
             connection.send_bytes(task)

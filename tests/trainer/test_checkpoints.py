@@ -175,9 +175,14 @@ def test_a_run_killed_in_replacing_a_checkpoint_keeps_one(tmp_path):
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path, unbroken):
     shutil.copytree(unbroken[1], tmp_path, dirs_exist_ok=True)
-    (tmp_path / "checkpoint-6" / folders.MANIFEST).write_text(json.dumps({"version": 2}))
-    with pytest.raises(CheckpointError, match=r"format 2.*Upgrade seqshard"):
+    (tmp_path / "checkpoint-6" / folders.MANIFEST).write_text(json.dumps({"version": 3}))
+    with pytest.raises(CheckpointError, match=r"format 3.*Upgrade seqshard"):
         folders.whole_checkpoints(tmp_path)
+
+
+def with_frozen_head(model):
+    model.lm_head.requires_grad_(False)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -187,7 +192,9 @@ def test_a_later_format_is_refused_and_not_passed_over(tmp_path, unbroken):
         ({"seed": 1}, "seed was 42, and is now 1"),
         ({"trainer": {"train_dataset": SAMPLES[:5]}}, "training data was 11, and is now 5"),
         ({"optim": "sgd"}, "holds the state of AdamW, but this run uses SGD"),
-        ({"model": tiny("qwen2")}, "trained other weights"),
+        ({"model": tiny("qwen2")}, "the model's intermediate_size was 5, and is now 40"),
+        ({"model": with_frozen_head(tiny("qwen2", intermediate_size=5))}, "trained other weights"),
+        ({"learning_rate": 0.01}, "learning_rate was 0.02, and is now 0.01"),
         ({"resume": True}, "has no whole checkpoint"),
     ],
 )

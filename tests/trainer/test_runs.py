@@ -165,7 +165,7 @@ def test_nothing_in_the_output_folder_is_lost_unasked(ranks, tmp_path, recipe):
 
 
 def test_a_checkpoint_that_is_passed_over_is_kept(ranks, tmp_path, recipe):
-    recipe = recipe("sp=1", "train.save_steps=4")
+    recipe = recipe("sp=1")
     assert train(ranks(), recipe, prepare=stop_late) == "stopped"
     (tmp_path / "out/checkpoint-4/trainer_state.json").unlink()
     assert train(ranks(), recipe) is None

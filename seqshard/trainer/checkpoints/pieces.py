@@ -6,8 +6,9 @@ range's first element, or "whole" for state that has another shape than its weig
 torch.distributed.checkpoint would do for FSDP2, but it cannot describe ZeRO's slices, and it unpickles its index.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,15 @@ def weights_among(pieces: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         name, field, _ = key.split("|")
         if field == WEIGHT:
             yield name, piece
+
+
+def unknown_key(keys: Iterable[str], weights: Container[str]) -> str | None:
+    """The first that no rank would have written for these trained weights."""
+    for key in keys:
+        piece = re.fullmatch(r"(.+)\|\w+\|(\d+|whole|number)", key)
+        if not (piece[1] in weights if piece else re.fullmatch(r"random\|[a-z]+(:\d+)?", key)):
+            return key
+    return None
 
 
 def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]:

@@ -1,7 +1,13 @@
 """The part of `Trainer` that saves checkpoints and resumes from them."""
 
+import json
+import shutil
 import time
+import uuid
+from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +20,32 @@ from torch.utils.data import IterableDataset
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from seqshard.data.digests import file_digest, files_digest
 from seqshard.errors import CheckpointError
+from seqshard.notices import say_once
 from seqshard.parallel.roll_call import together
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.inspection import is_classifier
 from seqshard.patches.placement import devices_of
-from seqshard.trainer.checkpoints import folders, progress
-from seqshard.trainer.checkpoints.export import ExportingTrainer
+from seqshard.trainer.checkpoints import folders, integrity, progress
+from seqshard.trainer.checkpoints.data_identity import DataIdentity
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
+from seqshard.trainer.checkpoints.model_identity import MODEL, ModelIdentity
+from seqshard.trainer.checkpoints.own_inputs import model_folder, weight_files
+from seqshard.trainer.checkpoints.ownership import OwningTrainer
 from seqshard.trainer.checkpoints.pieces import PieceReader, pieces_of, state_file, weights_among
 from seqshard.trainer.loader import data_seed, empty_batch
 
+# How much a forward holds, and where a value head starts, whose trained weights a checkpoint has.
+_FREE_SETTINGS = ("samples_per_forward", "value_head")
 
-class CheckpointingTrainer(ExportingTrainer):
+
+class CheckpointingTrainer(OwningTrainer):
     _resumed: Checkpoint | None = None
+    _run_id: str | None = None
+    """Of the run that this trainer began or resumed last."""
+    _identity: dict[str, Any]
+    """What that run's manifests say of its models, settings and data."""
     _epoch = _steps_before_epoch = _saved_step = 0
     _save_minutes = _saved_at = 0.0
 
@@ -47,8 +67,38 @@ class CheckpointingTrainer(ExportingTrainer):
         forward = {"a stream's dp × batch size": self.mesh.dp_size * self._train_batch_size} if workers > 1 else {}
         return {"the number of a stream's workers": workers, **forward}
 
-    def _identity_remedy(self) -> str:
-        return "Restore it, or set ignore_data_skip=True to go on in another data order."
+    def _method_settings(self) -> dict[str, Any]:
+        """Those that define a method's loss, by their keyword arguments."""
+        return {}
+
+    def _run_settings(self) -> dict[str, Any]:
+        """As `_run_identity`, for what has nothing to do with the data's order."""
+        # The checkpoint's values of the first two would silently take the place of new ones.
+        settings = {"learning_rate": self.args.learning_rate, "weight_decay": self.args.weight_decay}
+        settings |= self._source_identity() | self._method_settings()
+        return json.loads(json.dumps({name: settings[name] for name in settings if name not in _FREE_SETTINGS}))
+
+    def _source_identity(self) -> dict[str, str]:
+        """A script may also load what the run has saved, or a local copy of a Hub model, so only like meets like."""
+        name = str(transformers_model(self.model).config.name_or_path)
+        if not (source := Path(name)).is_dir():
+            return {"the model's name on the Hub": name} if model_folder(name) else {}
+        is_own = (source / folders.MANIFEST).exists() or source.resolve().is_relative_to(
+            Path(self.args.output_dir).resolve()
+        )
+        weights = [] if is_own or not name else weight_files(source)
+        return {"the fingerprint of the model's files": files_digest(weights, whole=False)} if weights else {}
+
+    def _data_identity(self) -> DataIdentity | None:
+        return None if self.args.ignore_data_skip else DataIdentity.of(self.train_dataset)
+
+    def _is_same(self, name: str, saved: Any, now: Any) -> bool:
+        return bool(saved == now)
+
+    def _identity_remedy(self, checkpoint: Checkpoint, is_data: bool) -> str:
+        if is_data:
+            return "Restore it, or set ignore_data_skip=True to go on in another data order."
+        return "Restore it, or load the checkpoint as a model and start a new run in another output_dir."
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """All ranks write their shards at once, but one exports the model, so that comes after the commit."""
@@ -59,16 +109,49 @@ class CheckpointingTrainer(ExportingTrainer):
         self._saved_step = self.state.global_step
         if not args.save_only_model:
             self._export(target, f"The stock model in {target}")
-        with together(CheckpointError), folders.writing(target):
-            if args.should_save:
-                folders.prune(run, args.save_total_limit, self.state.best_model_checkpoint)
+        self._prune(run, target)
         if args.push_to_hub:
             self._push_from_checkpoint(str(target))
         self._saved_at = time.monotonic()
 
+    def _prune(self, run: Path, newest: Path) -> None:
+        keep, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        damaged = (
+            integrity.changed_since_saved(partial(folders.whole_checkpoints, run, run_id=self._run_id)) if keep else []
+        )
+        with together(CheckpointError), folders.writing(newest):
+            if self.args.should_save:
+                self._set_aside(damaged)
+                folders.prune(run, keep, best, self._run_id, self._inputs_in(run))
+
+    def _set_aside(self, damaged: Iterable[Path]) -> None:
+        """Or pruning would keep them in the place of good ones."""
+        for path in damaged:
+            if path.name not in self._inputs_in(path.parent):
+                folders.set_aside(path)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """With a limit of 1 Trainer ends by removing all checkpoints but the best, also other runs' and inputs."""
+        if self.args.save_total_limit != 1 or (best := self.state.best_model_checkpoint) is None:
+            return super()._finalize_training(*args, **kwargs)
+        self.args.save_total_limit = None
+        try:
+            output = super()._finalize_training(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = 1
+        with together(CheckpointError):
+            if self.args.should_save and (kept := folders.find_own(Path(best), str(self._run_id))):
+                spared = self._inputs_in(run := Path(self.args.output_dir))
+                for checkpoint in folders.whole_checkpoints(run, run_id=self._run_id):
+                    if checkpoint.path.name not in spared and not checkpoint.path.samefile(kept.path):
+                        shutil.rmtree(checkpoint.path, ignore_errors=True)
+        return output
+
     def _commit(self, target: Path) -> None:
         """Write all that a resumed run reads, and move it into place."""
         args, staging, shapes = self.args, target.with_name(target.name + UNFINISHED), self._weights.shapes()
+        step, checksums = self.state.global_step, {}
+        integrity.on_first_rank(partial(self._check_names_are_free, range(step, step + 1)))
         with folders.removed_on_error(staging) if args.should_save else nullcontext():
             with together(CheckpointError), folders.writing(target):
                 if args.should_save:
@@ -76,15 +159,20 @@ class CheckpointingTrainer(ExportingTrainer):
             with together(CheckpointError), folders.writing(target):
                 if not args.save_only_model or args.load_best_model_at_end:
                     self._write_state(staging)
+                    path = state_file(staging, dist.get_rank())
+                    checksums[path.name] = file_digest(path)
+            checksums = {name: value for own in integrity.from_all_ranks(checksums) for name, value in own.items()}
             if args.save_only_model:  # the model is all that such a checkpoint is for
                 self._export(staging, str(target))
             with together(CheckpointError), folders.writing(target):
                 best = target.with_name(f"checkpoint-{self.state.best_global_step}")
-                if best == target or best.is_dir():
+                if best == target:
                     self.state.best_model_checkpoint = str(best)
+                elif found := folders.find_own(best, str(self._run_id)):
+                    self.state.best_model_checkpoint = str(found.path)
                 if args.should_save:
                     self._write_trainer_state(staging)
-                    folders.commit_checkpoint(staging, target, self._manifest(shapes))
+                    folders.commit_checkpoint(staging, target, self._manifest(shapes), checksums)
 
     def _is_time_to_save(self) -> bool:
         """By this rank's clock. It starts when a save ends, so that slow saves still leave time to train."""
@@ -120,6 +208,7 @@ class CheckpointingTrainer(ExportingTrainer):
 
     def _manifest(self, shapes: dict[str, list[int]]) -> dict[str, Any]:
         manifest = {"ranks": self.mesh.world_size, "run": self._run_identity(), "shapes": shapes}
+        manifest |= {"run_id": self._run_id, **self._identity}
         if self.args.save_only_model:
             return manifest
         return manifest | {
@@ -132,32 +221,67 @@ class CheckpointingTrainer(ExportingTrainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._weights.check_can_train(self.optimizer)
-        self._resumed = self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
-        return super().train(self._resumed and str(self._resumed.path), *args, **kwargs)
+        with self._owning_folder():
+            self._begin_run(self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None)
+            return super().train(self._resumed and str(self._resumed.path), *args, **kwargs)
 
     def _find_checkpoint(self, wanted: Any) -> Checkpoint:
-        with together(CheckpointError):
-            if wanted is not True:
-                checkpoint = Checkpoint.open(Path(wanted))
-            elif found := folders.whole_checkpoints(Path(self.args.output_dir), warn=self.args.should_save):
-                checkpoint = found[-1]
-            else:
-                raise CheckpointError(f"{self.args.output_dir} has no whole checkpoint. Train without resuming.")
-            self._check_same_run(checkpoint)
+        if isinstance(wanted, Checkpoint):  # a recipe has verified it
+            return wanted
+        if wanted is not True:
+            return integrity.verified(integrity.on_first_rank(partial(Checkpoint.open, Path(wanted))))
+        found = integrity.on_first_rank(partial(folders.whole_checkpoints, Path(self.args.output_dir), warn=True))
+        own = [checkpoint for checkpoint in found if checkpoint.run_id == self._run_id]
+        if (checkpoint := integrity.newest_good(own or found)) is None:
+            raise CheckpointError(f"{self.args.output_dir} has no whole checkpoint. Train without resuming.")
         return checkpoint
 
-    def _check_same_run(self, checkpoint: Checkpoint) -> None:
+    def _begin_run(self, checkpoint: Checkpoint | None) -> None:
+        models, data = ModelIdentity.of(self._labelled_models(), self.mesh), self._data_identity()
+
+        def begin() -> str:
+            self._identity = {
+                "models": models.record(),
+                "settings": self._run_settings(),
+                "data": data and data.record(),
+            }
+            if checkpoint is None:
+                return uuid.uuid4().hex[:12]  # whatever the seed
+            self._check_same_run(checkpoint, models, data)
+            return checkpoint.run_id
+
+        self._run_id, self._resumed = integrity.on_first_rank(begin), checkpoint
+
+    def _labelled_models(self) -> dict[str, Any]:
+        models, numbers = {MODEL: self.model}, count(1)
+        for model in self._frozen_models:
+            is_judge = is_classifier(transformers_model(model))
+            models[f"reward model {next(numbers)}" if is_judge else "the reference model"] = model
+        return models
+
+    def _check_same_run(self, checkpoint: Checkpoint, models: ModelIdentity, data: DataIdentity | None) -> None:
         path, manifest = checkpoint.path, checkpoint.manifest
         if not checkpoint.is_resumable:
             raise CheckpointError(
                 f"{path} was saved with save_only_model, so it has no optimizer state. Load it with from_pretrained, "
                 "and start a new run."
             )
-        for name, value in self._run_identity().items():
-            if (saved := manifest["run"].get(name, value)) != value:
-                raise CheckpointError(
-                    f"{path} cannot be resumed: {name} was {saved}, and is now {value}. {self._identity_remedy()}"
-                )
+        order = self._difference(manifest["run"], self._run_identity())
+        if order is None and data is not None and manifest.get("data") and data.differs(manifest["data"]):
+            order = "the training data has the length that it had, but other samples or another order"
+        cause = order or self._difference(manifest.get("settings", {}), self._identity["settings"])
+        if cause := cause or models.difference(checkpoint):
+            others = [one for one in folders.whole_checkpoints(path.parent) if one.run_id != checkpoint.run_id]
+            hint = f" The folder also has another run's {others[-1].path}, which you can name." if others else ""
+            remedy = self._identity_remedy(checkpoint, is_data=order is not None)
+            raise CheckpointError(f"{path} cannot be resumed: {cause}. {remedy}{hint}")
+        if data is not None and not (data.first or data.stored):
+            say_once("The training data cannot be read ahead, so its samples are not compared with the checkpoint's.")
+
+    def _difference(self, saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+        """What a checkpoint does not name is not compared."""
+        changed = (name for name in ours if name in saved and not self._is_same(name, saved[name], ours[name]))
+        return next((f"{name} was {saved[name]}, and is now {ours[name]}" for name in changed), None)
 
     def _init_training_state(self, max_steps: int, steps_in_epoch: int, *args: Any) -> tuple[int, int]:
         """Trainer divides the step by an epoch's steps, which it does not know of a stream."""
@@ -192,6 +316,11 @@ class CheckpointingTrainer(ExportingTrainer):
             if isinstance(model, DistributedDataParallel):
                 self._settle_buckets(model)
             self._load(self._resumed, with_state=True)
+        with together(CheckpointError):
+            if self.args.should_save:
+                if self.args.save_strategy != "no" or self._save_minutes:
+                    self._check_names_are_free(range(self.state.global_step + 1, max_steps + 1))
+                self._set_aside(self._resumed.passed_over if self._resumed else ())
         self._saved_at = time.monotonic()
         return model, train_dataloader
 
@@ -232,8 +361,14 @@ class CheckpointingTrainer(ExportingTrainer):
                 progress.set_random_state(file, self.mesh.device, devices_of(self.model))
 
     def _load_best_model(self) -> None:
-        with together(CheckpointError):
-            checkpoint = Checkpoint.open(Path(self.state.best_model_checkpoint))
+        def find() -> Checkpoint:
+            path = Path(self.state.best_model_checkpoint)
+            checkpoint = folders.find_own(path, str(self._run_id)) or Checkpoint.open(path)
+            if checkpoint.run_id != self._run_id:
+                raise CheckpointError(f"This run's best checkpoint is gone, and {path} is now another run's.")
+            return checkpoint
+
+        checkpoint = integrity.verified(integrity.on_first_rank(find))
         self._load(checkpoint, with_state=False)
 
 
