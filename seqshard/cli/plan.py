@@ -117,6 +117,8 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
             report(f"{write} was not written, because the length does not fit.")
         return DOES_NOT_FIT
     if write is not None:
-        write_recipe(write, question.recipe, cluster, answer.found.length, answer.found.choice)
-        print(f"\nWrote {write}. {how_to_launch(write, cluster, answer.found.choice)}")
+        found = answer.found
+        keys = planner.blueprint.context_keys(found.length)
+        write_recipe(write, question.recipe, cluster, found.length, found.choice, keys)
+        print(f"\nWrote {write}. {how_to_launch(write, cluster, found.choice)}")
     return 0

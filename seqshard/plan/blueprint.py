@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import cache, cached_property
 from math import prod
 from types import SimpleNamespace
@@ -19,9 +20,11 @@ from seqshard.patches.inspection import family_of, head_of, switches_of
 from seqshard.patches.splitting import Split
 from seqshard.patches.state import patch_of
 from seqshard.plan.settings import PlanError
+from seqshard.trainer.context_length import context_length
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.job import FineTuning
+from seqshard.trainer.model_config import extension_keys, with_scaling
 from seqshard.trainer.models import add_adapter
 from seqshard.trainer.recipe import Recipe
 
@@ -56,8 +59,9 @@ class _SetUp(FineTuning):
     """Its steps that choose the class and what trains, without the ranks, the data and the weights."""
 
     def __init__(self, recipe: Recipe) -> None:
-        # The backend is for the machine that trains to refuse.
-        self.recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"loss_backend": "auto"})})
+        # The backend is for the machine that trains to refuse, and the scaling waits for the plan's length.
+        model = recipe.model.model_copy(update={"loss_backend": "auto", "rope_scaling": None})
+        self.recipe = recipe.model_copy(update={"model": model})
         self.mesh = lone_mesh()
 
 
@@ -67,7 +71,9 @@ class Blueprint:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, set_up = recipe, _SetUp(recipe)
         config, self.has_tower = set_up._read_config()
-        self.model = model = self._build(set_up._choose_class(config), config)
+        set_up._check_config(auto_class := set_up._choose_class(config), config)
+        self._config = deepcopy(config)
+        self.model = model = self._build(auto_class, config)
         self.family = family_of(model)
         set_up._freeze(model)
         configure_experts(model, recipe.moe, dict)
@@ -87,7 +93,19 @@ class Blueprint:
         self.kinds = _first_of_kind(self.layers, self.decoder.config)
         """For each layer, the one that a dry run takes for it."""
         self.position_limit = patch_of(model).position_limit
+        self.context_length = context_length(config) if self.position_limit is None else None
+        """Of rotary positions, which a recipe can extend."""
         self.stages = cache(self._stages)
+
+    def context_keys(self, length: int) -> dict[str, Any]:
+        """The recipe keys that documents of this length need. A scaling that the user has chosen is kept."""
+        kind = self.recipe.model.rope_scaling
+        if self.context_length is None or length <= self.context_length:
+            return {}
+        if kind is None:
+            return extension_keys(self._config, length)
+        with_scaling(self._config, kind, length)  # to raise if the model does not take it
+        return {"model.rope_scaling": kind}
 
     def _build(self, auto_class: Any, config: Any) -> Any:
         settings = self.recipe.model

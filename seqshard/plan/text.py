@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from seqshard.plan.blueprint import Blueprint, elements, size
 from seqshard.plan.search import Answer, Plan
 from seqshard.plan.settings import GB, Choice, Cluster, rows_of
+from seqshard.trainer.model_config import spelled
 
 
 def describe(answer: Answer, blueprint: Blueprint, cluster: Cluster) -> str:
@@ -84,8 +85,13 @@ def _tables(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> str:
 
 def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
     recipe, choice, config = blueprint.recipe, plan.choice, blueprint.decoder.config
-    if plan.length > (trained := getattr(config, "max_position_embeddings", None) or plan.length):
-        yield f"The model was made for {trained:,} positions. A longer row should pack several documents."
+    if keys := blueprint.context_keys(plan.length):
+        yield (
+            f"The model's context is {blueprint.context_length:,} tokens, so documents of this length need "
+            f"{spelled(keys)}. Rows that only pack shorter documents do not."
+        )
+    elif recipe.model.rope_scaling:
+        yield "The model takes this length as it is, so training would refuse model.rope_scaling. Leave it out."
     if plan.traffic.sp.between:
         yield "An SP group spans nodes, so every attention layer waits for the network."
     if choice.needs_deepspeed:

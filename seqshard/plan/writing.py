@@ -10,6 +10,8 @@ from seqshard.plan.settings import KEYS, Choice, Cluster, PlanError
 from seqshard.trainer.recipe import FORMAT_VERSION, Recipe, make_recipe
 from seqshard.wording import one_line
 
+_CONFIG = "model.config."
+
 
 def check_target(path: Path) -> None:
     if path.exists() or path.is_symlink():
@@ -18,13 +20,20 @@ def check_target(path: Path) -> None:
         raise PlanError(f"--write {path} is in no folder that exists. Make {path.parent} first.")
 
 
-def write_recipe(path: Path, recipe: Recipe, cluster: Cluster, length: int, choice: Choice) -> None:
-    """With the keys that the user has set, and the plan's."""
+def write_recipe(
+    path: Path, recipe: Recipe, cluster: Cluster, length: int, choice: Choice, context_keys: dict[str, Any]
+) -> None:
+    """With the keys that the user has set, the plan's, and those that extend the model's context to `length`."""
     settings: dict[str, Any] = {"version": FORMAT_VERSION, "sp": 1, "pp": 1}
     settings |= recipe.model_dump(mode="json", exclude_unset=True)
     if choice.pp != recipe.pp:
         settings.pop("layer_ranges", None)
-    for key, value in {"data.max_length": length, **{KEYS[name]: getattr(choice, name) for name in KEYS}}.items():
+    settings["model"].pop("rope_scaling", None)
+    chosen = {KEYS[name]: getattr(choice, name) for name in KEYS}
+    for key, value in {"data.max_length": length, **chosen, **context_keys}.items():
+        if key.startswith(_CONFIG):
+            settings["model"]["config"] = (settings["model"].get("config") or {}) | {key.removeprefix(_CONFIG): value}
+            continue
         section, _, name = key.rpartition(".")
         (settings.setdefault(section, {}) if section else settings)[name] = value
     make_recipe(settings, (), str(path))

@@ -25,6 +25,7 @@ from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.splitting import mesh_of
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
+from seqshard.trainer.checkpoints.configs import ConfiguringTrainer
 from seqshard.trainer.faults.trainer import WatchingTrainer
 from seqshard.trainer.kernels import apply_kernels
 from seqshard.trainer.loader import empty_batch
@@ -36,7 +37,7 @@ from seqshard.trainer.stages import StagingTrainer
 from seqshard.trainer.trl import SFTSettings, is_sft_trainer, remove_fused_head
 
 
-class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
+class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
@@ -136,6 +137,7 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer):
         self._meter.room += sum(rooms)
         for batch in batches[: len(drawn)] if self.mesh.sp_rank == 0 else ():
             self._meter.work.add(self._backbone, batch)
+            self._note_batch(batch, max(self._meter.work.lengths, default=0))
         if self.args.include_num_input_tokens_seen != "no" or self._sft:
             self.state.num_input_tokens_seen += tokens
         return batches, targets

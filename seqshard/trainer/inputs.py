@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
 
 from seqshard.data.cache import Entry, default_folder
 from seqshard.data.digests import array_digest, digest_of
@@ -30,6 +30,8 @@ from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
 from seqshard.parallel.roll_call import together
 from seqshard.pretrained import LoadError, from_pretrained
+from seqshard.trainer.context_length import context_length
+from seqshard.trainer.model_config import configured, extension_keys, spelled
 from seqshard.trainer.recipe import Recipe, RecipeError
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -37,7 +39,18 @@ _SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": Promp
 
 
 def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
-    """From `model.name`, or from one of the names in `rl.reward_models`."""
+    """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
+    if reward_model is None and recipe.model.changes_config:
+        if auto_class is AutoConfig:
+            return configured(load_unchanged(AutoConfig, recipe, **options), recipe)
+        if hasattr(auto_class, "from_config"):
+            # Beside a config, from_pretrained would hand its keys to the model.
+            labels = {name: options.pop(name) for name in options.keys() & {"num_labels"}}
+            options["config"] = load_pretrained(AutoConfig, recipe, **labels)
+    return load_unchanged(auto_class, recipe, reward_model, **options)
+
+
+def load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
     key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
     try:
         return from_pretrained(
@@ -157,6 +170,15 @@ class Inputs:
     def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
         """A stream's documents are checked as they come."""
         self._limits.vocabulary, self._limits.positions = vocabulary, position_limit
+        self._check_stored()
+
+    def check_context(self, config: PreTrainedConfig) -> None:
+        """For a model with rotary positions, which would train on any length without a word."""
+        if (limit := context_length(config)) is not None and limit < (length := self._recipe.data.max_length):
+            self._limits.positions, self._limits.extension = limit, spelled(extension_keys(config, length))
+            self._check_stored()
+
+    def _check_stored(self) -> None:
         for entry in self._entries:
             if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
                 raise RecipeError(fault)
@@ -210,6 +232,8 @@ class _ModelLimits:
     positions: int | None = None
     response: int = 0
     """The tokens that a rollout may add to a document."""
+    extension: str | None = None
+    """The keys that would give the model more positions."""
 
     def fault(self, largest_id: int, length: int) -> str | None:
         if self.vocabulary is not None and largest_id >= self.vocabulary:
@@ -219,6 +243,12 @@ class _ModelLimits:
             )
         if self.positions is not None and length + self.response > self.positions:
             more = f", and its response up to {self.response:,}" if self.response else ""
+            if self.extension is not None:
+                return (
+                    f"A sample has {length:,} tokens{more}, but the model's context is {self.positions:,} tokens. Set "
+                    f"{self.extension} to extend it to data.max_length. Or set data.max_length to {self.positions}, "
+                    "and data.overlong for the samples that are longer."
+                )
             return (
                 f"A sample has {length:,} tokens{more}, but the model has learned only {self.positions:,} positions. "
                 f"Set data.max_length to {self.positions} or less."

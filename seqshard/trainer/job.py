@@ -1,8 +1,11 @@
 """A recipe's run, from loading to the saved model."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
@@ -16,11 +19,13 @@ from seqshard.patches.inspection import auto_class_of, freeze_unreached, is_quan
 from seqshard.patches.positions import position_limit
 from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.checkpoints.configs import TrainedOn
 from seqshard.trainer.companions import Companions
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.faults.signals import sigterm_held
 from seqshard.trainer.faults.watch import reported_at_once
-from seqshard.trainer.inputs import Inputs, hub_datasets_of_first_rank, load_pretrained
+from seqshard.trainer.inputs import Inputs, hub_datasets_of_first_rank, load_pretrained, load_unchanged
+from seqshard.trainer.model_config import check_architecture
 from seqshard.trainer.models import (
     add_adapter,
     is_reward_model,
@@ -46,6 +51,7 @@ class FineTuning:
             self._output = OutputFolder(recipe)
             config, vision = self._read_config()
             self._auto_class = self._choose_class(config)
+            self._check_config(self._auto_class, config)
             companions = Companions(recipe)
         opened = hub_datasets_of_first_rank(recipe)
         with together(RecipeError):
@@ -58,9 +64,13 @@ class FineTuning:
             options = companions.load(self._auto_class, config, args)
         for loaded in (model, *companions.models) if wants_fsdp(args) else ():
             match_first_rank(loaded)
+        if wants_fsdp(args) and model.can_generate():  # the other ranks have read only config.json
+            dist.broadcast_object_list(first := [model.generation_config], 0)
+            model.generation_config = first[0]
         with together(RecipeError):
             decoder = registered_family(model).decoder(model)
-            self.inputs.check_tokens(config.get_text_config().vocab_size, position_limit(decoder))
+            self.inputs.check_tokens(config.get_text_config().vocab_size, learned := position_limit(decoder))
+            self._config, self._is_rotary = config, learned is None
             self._check_checkpointing(model)
             self._freeze(model)
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
@@ -75,6 +85,8 @@ class FineTuning:
                 raise
             except ValueError as error:  # settings that the launcher or this machine rule out
                 raise RecipeError(str(error)) from None
+        if recipe.model.changes_config and recipe.lora.rank is not None:
+            self.trainer.adapter_base_config = load_pretrained(AutoConfig, recipe)
 
     def _read_config(self) -> tuple[transformers.PreTrainedConfig, bool]:
         """The model's config, and whether it is trained with its vision tower."""
@@ -115,6 +127,22 @@ class FineTuning:
         config.num_labels = 1
         return AutoModelForSequenceClassification
 
+    def _check_config(self, auto_class: Any, config: transformers.PreTrainedConfig) -> None:
+        if self.recipe.model.changes_config:
+            source = load_unchanged(AutoConfig, self.recipe, num_labels=config.num_labels)
+            check_architecture(auto_class, self.recipe, source, config)
+
+    def _check_context(self, checkpoint: Path | None) -> None:
+        """A run that began without this check goes on without it, and its saved config gets the longer limit."""
+        if checkpoint is None or TrainedOn.of(json.loads((checkpoint / folders.MANIFEST).read_bytes())).knows_limit:
+            if self._is_rotary:
+                self.inputs.check_context(self._config)
+        elif self.recipe.model.changes_config:
+            raise RecipeError(
+                f"{checkpoint} was trained without model.rope_scaling and model.config. Remove them to resume it, or "
+                "start anew in another output_dir."
+            )
+
     def _check_checkpointing(self, model: PreTrainedModel) -> None:
         if self.recipe.model.activation_checkpointing and not model.supports_gradient_checkpointing:
             raise RecipeError(
@@ -144,6 +172,8 @@ class FineTuning:
         trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
         with together(CheckpointError):
             checkpoint = self._output.checkpoint_to_resume(warn=self._is_first_rank)
+        with together(RecipeError):
+            self._check_context(checkpoint)
         if checkpoint is None:
             self._on_first_rank(self._output.clear_checkpoints)
         self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, {mesh}, with {trainer._weights}")
@@ -180,6 +210,7 @@ class FineTuning:
         with folders.new_model(merged) as staging:
             save_merged(self._auto_class, self.recipe, self._output.path, staging)
             self.inputs.processor.save_pretrained(staging)
+            self.trainer.complete_configs(staging)
         self._say(f"Merged: {merged.resolve()}")
 
     def _say(self, message: str) -> None:

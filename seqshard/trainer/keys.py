@@ -69,6 +69,23 @@ def _ranges(value: Any) -> Any:
     return re.findall(_RANGE, value)
 
 
+def _in_lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _by_path(value: Any) -> Any:
+    """`{a: {b: 1}}` and `{a.b: 1}` are the same."""
+    if not isinstance(value, dict):
+        raise ValueError("should have keys under it, which an override names as in model.config.KEY=VALUE")
+    paths = {}
+    for key, inner in value.items():
+        is_section = isinstance(inner, dict) and inner
+        paths |= {f"{key}.{path}": one for path, one in _by_path(inner).items()} if is_section else {str(key): inner}
+    return paths
+
+
+RopeScaling = Annotated[Literal["yarn", "linear", "dynamic"], BeforeValidator(_in_lower_case)]
+ConfigKeys = Annotated[dict[str, Any], BeforeValidator(_by_path)]
 DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]

@@ -12,6 +12,7 @@ from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.scoring import KernelName
 from seqshard.trainer.keys import (
     Amount,
+    ConfigKeys,
     Count,
     CountOrZero,
     DataNames,
@@ -19,6 +20,7 @@ from seqshard.trainer.keys import (
     Positive,
     Ranges,
     Renames,
+    RopeScaling,
     Section,
     SwitchOrShare,
     broken_rule,
@@ -27,6 +29,7 @@ from seqshard.trainer.methods.settings import DPOSettings, GRPOSettings, OnlineS
 
 FORMAT_VERSION = 1
 _SECTION_METHODS = {"dpo": ["dpo"], "reward": ["reward"], "rl": ["grpo", "ppo"], "grpo": ["grpo"], "ppo": ["ppo"]}
+_BALANCE_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 _EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
@@ -38,6 +41,8 @@ class ModelSection(Section):
     name: str
     trust_remote_code: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
+    rope_scaling: RopeScaling | None = None
+    config: ConfigKeys | None = None
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
     attention_kernel: KernelName = "auto"
     activation_checkpointing: bool = False
@@ -46,6 +51,10 @@ class ModelSection(Section):
     keep_attention: bool = False
     liger_layers: bool = False
     compile_layers: bool = False
+
+    @property
+    def changes_config(self) -> bool:
+        return bool(self.rope_scaling or self.config)
 
     def parallelize_options(self) -> dict[str, Any]:
         names = {"loss_backend", "attention_kernel", "tile_tokens", "offload_activations", "keep_attention"}
@@ -202,6 +211,9 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
     for key in ("offload_activations", "keep_attention"):
         if getattr(recipe.model, key) and not recipe.model.activation_checkpointing:
             raise RecipeError(f"{path}: model.{key} works on checkpoints. Set model.activation_checkpointing to true.")
+    overridden = {key.lower().rpartition(".")[2] for key in recipe.model.config or ()}
+    if recipe.moe.balance_coefficient is not None and (clashing := sorted(overridden & _BALANCE_KEYS)):
+        raise RecipeError(f"{path}: moe.balance_coefficient takes the place of model.config's {clashing[0]}. Keep one.")
     if recipe.layer_ranges is not None:
         try:
             given_ranges(recipe.layer_ranges, recipe.pp)
@@ -227,8 +239,12 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
         yield f"data.overlong is {data.overlong}, which would change what {unit} mean. Set it to drop."
     if method == "reward" and recipe.moe.balance_coefficient:
         yield "moe.balance_coefficient is set, but a reward model has no balance loss. Remove it."
+    if method == "reward" and recipe.model.loss_backend not in ("auto", "torch"):
+        yield f"model.loss_backend is {recipe.model.loss_backend}, but a reward model's head runs in torch. Remove it."
     if not recipe.is_online:
         return
+    if recipe.model.rope_scaling == "dynamic":
+        yield f"model.rope_scaling is dynamic, whose frequencies would change while {method} samples. Set it to yarn."
     if recipe.pp > 1:
         yield f"{method} samples responses, which needs all layers in one process. Set pp to 1."
     if recipe.sample_length < 1:

@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.inspection import family_of, is_quantised
+from seqshard.trainer.model_config import configured
 from seqshard.trainer.recipe import ModelSection, Recipe
 from seqshard.trainer.recipe_files import is_recipe, load_recipe
 from seqshard.verification.comparing import StockError, as_stock_error
@@ -59,7 +60,8 @@ def _read(
         raise TypeError(f"model is a {type(model).__name__}. Pass a name, a folder, a recipe or model.config.")
     options = recipe.model if recipe else ModelSection(name=os.fspath(model))
     options = options.model_copy(update={"trust_remote_code": options.trust_remote_code or trust_remote_code})
-    return load_named(AutoConfig, options), options
+    config = load_named(AutoConfig, options)
+    return configured(config, recipe) if recipe else config, options
 
 
 def check(subject: Subject, ranks: Ranks) -> Verdict:

@@ -18,6 +18,7 @@ SHIPPED = {
     "qwen2.5-vl-7b-sp4": "qwen2_5_vl",
     "qwen3-1.7b": "qwen3",
     "qwen3-30b-a3b": "qwen3_moe",
+    "qwen3-8b-128k": "qwen3",
     "qwen3-vl-2b": "qwen3_vl",
     "qwen3.5-35b-a3b": "qwen3_5_moe",
     "qwen3.5-9b": "qwen3_5",

@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from seqshard.plan.settings import read_length, read_size
+from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.recipe_files import load_recipe
 from tests.plan.configs import saved_config
 from tests.support.commands import ROOT, run_python
@@ -15,7 +16,7 @@ from tests.support.models import tiny_config
 @pytest.fixture
 def model(tmp_path):
     """A folder called `model`, with a config and nothing else."""
-    tiny_config("llama").save_pretrained(tmp_path / "model")
+    tiny_config("llama", max_position_embeddings=512).save_pretrained(tmp_path / "model")
 
 
 def assert_refused(result, message):
@@ -133,6 +134,36 @@ def test_a_written_recipe_keeps_all_that_the_plan_does_not_choose(plan, model, r
     assert (written.sp, written.data.max_length) == (4, 512)
     assert "zero2.yaml --num_processes 16 --num_machines 2 " in result.stdout
     assert result.stdout.endswith(" -m seqshard train 'my plan.yaml'\n")
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rope", "arguments", "scaling", "overrides"),
+    [
+        (None, "--length 512", "yarn", None),
+        (None, "--length 512 model.rope_scaling=linear", "linear", None),
+        (None, "--length 128 model.rope_scaling=linear", None, None),
+        (None, "--length 512 model.config.max_position_embeddings=512", None, {"max_position_embeddings": "512"}),
+        (
+            LLAMA3 | {"factor": 2.0, "original_max_position_embeddings": 64},
+            "--length 512",
+            None,
+            {"max_position_embeddings": "512", "rope_parameters.factor": "8.0"},
+        ),
+    ],
+)
+def test_a_written_recipe_extends_the_context_if_the_length_needs_it(plan, rope, arguments, scaling, overrides):
+    tiny_config("llama", rope_parameters=rope).save_pretrained("model")
+    result = plan(f"model {arguments} --gpus 1 data.train=a.jsonl --write new.yaml")
+
+    assert result.exit_code == 0, result.stderr
+    recipe = load_recipe(Path("new.yaml"))
+    assert (recipe.model.rope_scaling, recipe.model.config) == (scaling, overrides)
+    assert load_pretrained(AutoConfig, recipe).max_position_embeddings == recipe.data.max_length
+    assert ("documents of this length need model." in result.stdout) == bool(scaling or rope)
 
 
 @pytest.mark.slow

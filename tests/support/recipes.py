@@ -13,6 +13,8 @@ from tests.support.vision import ALL_VISION_TYPES, tiny_processor
 
 
 def save_tiny(folder, model_type, **overrides):
+    if model_type not in ("gpt2", "gpt_bigcode", "gpt_oss", "opt"):  # room for the samples, at a token for each byte
+        overrides.setdefault("max_position_embeddings", 4096)
     if model_type in ALL_VISION_TYPES:
         processor = tiny_processor(model_type)
     else:

@@ -10,6 +10,7 @@ from torch import nn
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.errors import DataError
+from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.errors import BatchError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
@@ -45,13 +46,16 @@ def shortened(value: Any) -> str:
 
 
 class Sampler:
-    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings) -> None:
+    def __init__(
+        self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any = None
+    ) -> None:
         inner = transformers_model(model)
         family = patch_of(inner).family
         is_vision = isinstance(family, VisionFamily)
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
         self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
+        self._turn_ends = set(end_of_turn_ids(processor or examples.tokenizer))
         # A sampled placeholder would have no pixels, and the forward would refuse the batch.
         self._options["suppress_tokens"] = (
             [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
@@ -67,22 +71,45 @@ class Sampler:
         seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
         with together(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
-        ids = [prompt.ids.tolist() for prompt in prompts]
-        options = {**self._options, "stop_tokens": self._stop_tokens(), "media": media if any(media) else None}
-        with together(BatchError):  # with whole weights, a rollout raises only within its SP group
-            groups = generate(self._model, ids, seed=seeds, **options)
+        groups = {}
+        for stops, places in self._by_stop_tokens(prompts):
+            ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
+            own_media = [media[at] for at in places]
+            options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
+            with together(BatchError):  # with whole weights, a rollout raises only within its SP group
+                groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
-            Response(
-                prompt, one.tokens, self._examples.tokenizer.decode(one.tokens, skip_special_tokens=True), one.stopped
-            )
-            for prompt, samples in zip(prompts, groups, strict=True)
-            for one in samples
+            Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped)
+            for at, prompt in enumerate(prompts)
+            for one in groups[at]
         ]
 
-    def _stop_tokens(self) -> list[int]:
-        ends = transformers_model(self._model).generation_config.eos_token_id
-        ends = ends if isinstance(ends, list | tuple) else [ends]
-        return sorted({self._examples.tokenizer.eos_token_id, *ends} - {None})
+    def _text(self, tokens: list[int], stopped: bool) -> str:
+        """A tokenizer need not count the template's end of turn among its special tokens."""
+        is_closed = stopped and tokens[-1] in self._turn_ends
+        return self._examples.tokenizer.decode(tokens[:-1] if is_closed else tokens, skip_special_tokens=True)
+
+    def _by_stop_tokens(self, prompts: list[Document]) -> list[tuple[list[int], list[int]]]:
+        """Each rollout's stop tokens, and the places of its prompts. Every rank gets as many rollouts."""
+        configured = token_list(transformers_model(self._model).generation_config.eos_token_id)
+        stops = {*configured, *token_list(self._examples.tokenizer.eos_token_id)}
+        if self._turn_ends <= stops:
+            return [(sorted(stops), list(range(len(prompts))))]
+        kinds = [self._is_chat(prompt, self._turn_ends - stops) for prompt in prompts]
+        everyone: list[Any] = [None] * self._mesh.world_size
+        dist.all_gather_object(everyone, set(kinds))
+        return [
+            (
+                sorted(stops | self._turn_ends if is_chat else stops),
+                [at for at, one in enumerate(kinds) if one == is_chat],
+            )
+            for is_chat in sorted(set().union(*everyone))
+        ]
+
+    @staticmethod
+    def _is_chat(prompt: Document, turn_ends: set[int]) -> bool:
+        """A text may have been written with the template beforehand."""
+        return not isinstance(prompt.fields["prompt"], str) or any(token in prompt.ids for token in turn_ends)
 
     def _media(self, prompt: Document) -> dict[str, Any]:
         return {

@@ -1,0 +1,165 @@
+"""The part of `Trainer` that makes the saved configs say what was trained: the stop tokens and the context length."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from seqshard.data.stop_tokens import end_of_turn_ids, token_list
+from seqshard.notices import say_once
+from seqshard.patches.apply import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.trainer.checkpoints import adapter_base
+from seqshard.trainer.checkpoints.folders import UNFINISHED
+from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.context_length import context_length, raise_limit, scalings
+
+_KEY = "trained_on"
+
+
+@dataclass
+class TrainedOn:
+    """What the batches of a run have held so far, also before it was resumed."""
+
+    turn_ends: list[int] = field(default_factory=list)
+    longest_document: int = 0
+    knows_limit: bool = True
+    """Not if the run began before recipes kept to the model's context length."""
+
+    @classmethod
+    def of(cls, manifest: dict[str, Any]) -> "TrainedOn":
+        return cls(**manifest.get(_KEY, {"knows_limit": False}))
+
+
+class ConfiguringTrainer(CheckpointingTrainer):
+    """Only the files get the new context length, so that the model in memory can still resume its checkpoints."""
+
+    adapter_base_config: PreTrainedConfig | None = None
+    """The source's config with a recipe's changes, if it has any."""
+    _turn_ends: tuple[int, ...] = ()
+    _is_pushing = False
+
+    @cached_property
+    def _trained_on(self) -> TrainedOn:
+        """A second call of `train` goes on with the same weights, and so with this."""
+        return TrainedOn()
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self._resumed is not None:
+            self._trained_on = TrainedOn.of(self._resumed.manifest)
+        self._turn_ends = tuple(end_of_turn_ids(self._text_processor))
+        result = super()._inner_training_loop(*args, **kwargs)
+        self._gather_trained_on()
+        if (settings := getattr(transformers_model(self.model), "generation_config", None)) is not None:
+            settings.eos_token_id = _with_tokens(settings.eos_token_id, self._learned_stops())
+        return result
+
+    @property
+    def _text_processor(self) -> Any:
+        """The one that Trainer saves."""
+        own = self.processing_class
+        return getattr(self.data_collator, "tokenizer", None) if own is None else own
+
+    def _note_batch(self, batch: Any, longest_document: int) -> None:
+        """For a training batch that is still on the host. A script's data is tokens, so only they show a chat."""
+        seen = self._trained_on
+        seen.longest_document = max(seen.longest_document, longest_document)
+        unseen = [token for token in self._turn_ends if token not in seen.turn_ends]
+        if unseen and isinstance(ids := batch.get("input_ids"), Tensor) and not self._has_seen_chats():
+            if isinstance(mask := batch.get("attention_mask"), Tensor) and mask.shape == ids.shape:
+                ids = ids[mask.bool()]
+            seen.turn_ends += [token for token in unseen if (ids == token).any()]
+
+    def _has_seen_chats(self) -> bool:
+        """Plain text also ends in the tokenizer's EOS."""
+        processor = self._text_processor
+        eos = getattr(getattr(processor, "tokenizer", processor), "eos_token_id", None)
+        return any(token != eos for token in self._trained_on.turn_ends)
+
+    def _learned_stops(self) -> list[int]:
+        seen = self._trained_on.turn_ends
+        return list(dict.fromkeys([*self._turn_ends, *seen])) if self._has_seen_chats() else seen
+
+    def _gather_trained_on(self) -> None:
+        """Every rank must make this call."""
+        everyone: list[Any] = [None] * self.mesh.world_size
+        dist.all_gather_object(everyone, seen := self._trained_on)
+        seen.turn_ends = sorted({token for theirs in everyone for token in theirs.turn_ends})
+        seen.longest_document = max(theirs.longest_document for theirs in everyone)
+
+    def _commit(self, target: Path) -> None:
+        self._gather_trained_on()
+        super()._commit(target)
+
+    def _manifest(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return super()._manifest(*args, **kwargs) | {_KEY: asdict(self._trained_on)}
+
+    def _write_model(self, folder: Path, *args: Any, **kwargs: Any) -> None:
+        super()._write_model(folder, *args, **kwargs)
+        if (folder / CONFIG_NAME).exists():
+            self.complete_configs(folder)
+        destination = Path(str(folder.parent).removesuffix(UNFINISHED))
+        for adapter in adapter_base.adapters_in(folder):
+            self._give_base(adapter, destination / adapter.relative_to(folder))
+
+    def complete_configs(self, folder: Path) -> None:
+        """For a folder with a full model, such as the merged one."""
+        if (path := folder / GENERATION_CONFIG_NAME).exists():
+            settings = json.loads(path.read_bytes())
+            if (ids := _with_tokens(old := settings.get("eos_token_id"), self._stop_tokens())) != old:
+                path.write_text(json.dumps(settings | {"eos_token_id": ids}, indent=2, sort_keys=True) + "\n")
+        model, longest = transformers_model(self.model), self._trained_on.longest_document
+        limit = context_length(model.config) if patch_of(model).position_limit is None else None
+        if limit is not None and longest > limit and "dynamic" not in scalings(model.config):
+            raise_limit(config := type(model.config).from_pretrained(folder), longest)
+            config.save_pretrained(folder)
+            say_once(
+                f"The model was made for {limit:,} tokens and has been trained on longer documents, so the saved "
+                "max_position_embeddings is the longest one's length. Its RoPE is as it was in training."
+            )
+
+    def _stop_tokens(self) -> list[int]:
+        """transformers' Trainer has put the tokenizer's EOS into the generation config."""
+        settings = getattr(transformers_model(self.model), "generation_config", None)
+        return [*token_list(settings and settings.eos_token_id), *self._learned_stops()]
+
+    def _give_base(self, adapter: Path, destination: Path) -> None:
+        """An adapter is loaded with its base's configs, so it gets a base of its own if the source's would be wrong."""
+        model = transformers_model(self.model)
+        if (source := adapter_base.source_of(adapter)) is None:
+            return
+        config = self.adapter_base_config or adapter_base.with_positions_of(model.config, source)
+        lacks_stops = model.can_generate() and not set(self._learned_stops()) <= adapter_base.stop_tokens(source)
+        if config is None and not lacks_stops:
+            return
+        lacking = "stop tokens" if config is None else "config"
+        if self.args.push_to_hub or self._is_pushing:
+            say_once(
+                f"An adapter on the Hub is loaded with its base's {lacking}, and not with those of this run. Merge it "
+                "with merge_and_unload(), and push that model."
+            )
+            return
+        self.complete_configs(adapter_base.write(adapter, destination, source, config))
+        say_once(
+            f"The adapter needs this run's {lacking}, so it names {adapter_base.NAME}/ in its own folder as its base "
+            "model, which links to the source's weights. To use it elsewhere, merge it: docs/recipes.md."
+        )
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_pushing = True
+        try:
+            return super().push_to_hub(*args, **kwargs)
+        finally:
+            self._is_pushing = False
+
+
+def _with_tokens(ids: Any, tokens: list[int]) -> Any:
+    """A config's `eos_token_id`, which stays as it is if it has them all."""
+    more = [token for token in dict.fromkeys(tokens) if token not in token_list(ids)]
+    return [*token_list(ids), *more] if more else ids
