@@ -20,7 +20,7 @@ from seqshard.data.formats import Schema
 from seqshard.data.hub import Choice
 from seqshard.data.loading import CHANGES, Rules, Tally
 from seqshard.data.locations import NameLists, Opened, locate_all, open_hub_datasets
-from seqshard.data.ordering import RowOrder, Steps
+from seqshard.data.ordering import RowSampler, Steps
 from seqshard.data.packing import Row, collate_rows, pack
 from seqshard.data.pairs import PairSchema
 from seqshard.data.prompts import PromptSchema
@@ -183,13 +183,13 @@ class Inputs:
             if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
                 raise RecipeError(fault)
 
-    def train_order(self, step_rows: int) -> RowOrder | None:
+    def train_order(self, step_rows: int) -> RowSampler | None:
         """A sampler over `train_rows` for steps of so many rows, or None for a stream, which orders itself."""
         if isinstance(self.train_rows, RowStream):
             return None
         train = self._recipe.train
         replicas = max(step_rows // (train.batch_size * train.accumulation_steps), 1)
-        return RowOrder(self.train_rows.packing.costs(), Steps(step_rows, replicas, train.batch_size), train.seed)
+        return self.train_rows.order(Steps(step_rows, replicas, train.batch_size), train.seed)
 
     def sample_logs(self) -> dict[str, int]:
         """What has been done to training samples that were invalid or too long, under each rule that is on."""

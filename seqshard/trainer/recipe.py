@@ -25,7 +25,14 @@ from seqshard.trainer.keys import (
     SwitchOrShare,
     broken_rule,
 )
-from seqshard.trainer.methods.settings import DPOSettings, GRPOSettings, OnlineSettings, PPOSettings, RewardSettings
+from seqshard.trainer.methods.settings import (
+    DPOSettings,
+    GRPOSettings,
+    OnlineSettings,
+    PPOSettings,
+    RewardSettings,
+    default_learning_rate,
+)
 
 FORMAT_VERSION = 1
 _SECTION_METHODS = {"dpo": ["dpo"], "reward": ["reward"], "rl": ["grpo", "ppo"], "grpo": ["grpo"], "ppo": ["ppo"]}
@@ -116,7 +123,7 @@ class TrainSection(Section):
     batch_size: Count = 1
     accumulation_steps: Count = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: Amount = 2e-5
+    learning_rate: Amount = default_learning_rate("sft", has_adapter=False)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: CountOrZero = 0
     weight_decay: Amount = 0
@@ -172,6 +179,13 @@ class Recipe(Section):
         """The most tokens that a document or a prompt of the data may have."""
         return self.data.max_length - (self.rl.max_new_tokens if self.is_online else 0)
 
+    def with_default_rate(self, rate: float) -> "Recipe":
+        """Unless `train.learning_rate` is set. It still counts as unset afterwards."""
+        if "learning_rate" in (given := self.train.model_fields_set):
+            return self
+        train = TrainSection.model_construct(given, **{**dict(self.train), "learning_rate": rate})
+        return self.model_copy(update={"train": train})
+
     def check_world_size(self, world_size: int) -> None:
         if world_size % (ranks := self.sp * self.pp):
             wanted, keys = (f"sp={self.sp}", "sp") if self.pp == 1 else (f"sp={self.sp} times pp={self.pp}", "sp or pp")
@@ -221,7 +235,7 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
             raise RecipeError(f"{path}: {error}") from None
     if mistake := next(_method_mistakes(recipe), None):
         raise RecipeError(f"{path}: {mistake}")
-    return recipe
+    return recipe.with_default_rate(default_learning_rate(recipe.method, recipe.lora.rank is not None))
 
 
 def _method_mistakes(recipe: Recipe) -> Iterator[str]:
