@@ -54,14 +54,14 @@ class MediaReader:
     def __init__(self, processor: Any, budget: Budget, max_source_pixels: int) -> None:
         self.processor = processor
         self._sizing = Sizing(processor, budget)
-        self._budget, self._max_pixels = budget, max_source_pixels
+        self.budget, self._max_pixels = budget, max_source_pixels
         self._known: dict[tuple[Any, ...], Medium] = {}
 
     def settings(self) -> list[Any]:
         """All that decides how many tokens a file becomes."""
         parts = self.processor.image_processor, self.processor.video_processor
         configs = [(type(part).__name__, part.to_json_string()) for part in parts]
-        return [type(self.processor).__name__, configs, astuple(self._budget), self._max_pixels]
+        return [type(self.processor).__name__, configs, astuple(self.budget), self._max_pixels]
 
     def inspect(self, part: MediaPart, sources: Sources) -> Medium:
         """Decodes all of it, once however many samples show it."""

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from seqshard.data.errors import DataError
+from seqshard.notices import say_once
 
 DEFAULT_FPS = 2
 """For Qwen2-VL's processor, which has no rate of its own and would take every frame."""
@@ -77,6 +79,49 @@ class Sizing:
             frame_count += -frame_count % self._videos.temporal_patch_size
         options = _size_options(self._videos, pixels, frame_count) | video_options(self._videos, own_cap=not pixels)
         return _grid(self._videos, (frame_count, 3, height, width), "video_grid_thw", options)
+
+
+def sized_processor(processor: Any, budget: Budget, has_videos: bool) -> Any:
+    """A copy to save with the model, which by default samples and scales as `Sizing` does. It shares the tokenizer."""
+    sized = copy.copy(processor)
+    sized.image_processor = images = copy.copy(processor.image_processor)
+    sized.video_processor = videos = copy.copy(processor.video_processor)
+    _set_size(images, budget.image_pixels, images.temporal_patch_size)
+    fps, most, pixels = Sizing(processor, budget).fps, budget.max_frames, budget.frame_pixels
+    if has_videos or most or budget.video_fps:
+        videos.do_sample_frames = True
+        if most or budget.video_fps:
+            videos.num_frames = None
+        if budget.video_fps or not videos.num_frames:
+            videos.fps = fps
+    if most:
+        videos.max_frames, videos.max_duration = most, (most + 0.5) / fps
+    if pixels:
+        frames = getattr(videos, "max_frames", None) or int(videos.max_duration * fps)
+        _set_size(videos, pixels, frames + -frames % videos.temporal_patch_size)
+        _limit_each_frame(videos, pixels, frames)
+    return sized
+
+
+def _set_size(part: Any, pixels: int | None, frame_count: int) -> None:
+    if options := _size_options(part, pixels, frame_count):
+        part.do_resize, part.size = True, SizeDict(**options["size"])
+
+
+def _limit_each_frame(videos: Any, pixels: int, most_frames: int) -> None:
+    """Where `size` bounds all frames together, a shorter video would get larger frames."""
+    covers_all = _SIZE_COVERS_ALL_FRAMES[type(videos).__name__]
+    if hasattr(videos, "cap_pixels_per_frame"):
+        videos.cap_pixels_per_frame = covers_all
+        if covers_all:
+            videos.max_video_tokens = pixels // (videos.patch_size * videos.merge_size) ** 2
+            # The cap is never below 1.05 times this.
+            videos.size.shortest_edge = min(videos.size.shortest_edge, int(pixels / 1.05))
+    elif covers_all:
+        say_once(
+            f"A {type(videos).__name__} has no limit for one frame, so the saved processor applies vision.frame_pixels "
+            f"to a video of {most_frames} frames, and gives a shorter one larger frames than training does."
+        )
 
 
 def video_options(video_processor: Any, own_cap: bool = False) -> dict[str, Any]:

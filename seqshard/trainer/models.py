@@ -22,6 +22,9 @@ from seqshard.parallel.mesh import init_mesh
 from seqshard.patches.family import registered_family
 from seqshard.patches.inspection import head_of, is_classifier, is_remote, is_saved_classifier
 from seqshard.patches.stage_loading import load_stage
+from seqshard.trainer.checkpoints.export import generation_config_as_is
+from seqshard.trainer.checkpoints.extra_weights import add_extra_weights
+from seqshard.trainer.checkpoints.source import add_source_files, source_folder
 from seqshard.trainer.inputs import load_pretrained
 from seqshard.trainer.kernels import check_layer_kernels
 from seqshard.trainer.recipe import Recipe, RecipeError
@@ -158,7 +161,7 @@ def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
     return [name for matches in found.values() for name in matches]
 
 
-def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path) -> None:
+def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
     """On one rank's host, from the files, so that it works however the weights were sharded."""
     from peft import PeftModel
 
@@ -173,7 +176,14 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path) ->
             ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
             for config in (model.config, model.config.get_text_config()):
                 config.tie_word_embeddings = False
-        adapted.merge_and_unload().save_pretrained(target)
+        merged = adapted.merge_and_unload()
+        with generation_config_as_is(merged, target):
+            merged.save_pretrained(target)
+        if processor is not None:
+            processor.save_pretrained(target)
+        if (source := source_folder(merged.config)) is not None:
+            add_extra_weights(source, target, merged)
+            add_source_files(source, target, processor)
 
 
 @contextmanager

@@ -88,6 +88,13 @@ def explain_death(rank: int, pid: int, plan: str) -> str:
     )
 
 
+def explain_stop(rank: int, pid: int) -> str:
+    return (
+        f"Rank {rank} (process {pid}) is stopped, as by SIGSTOP or a debugger, and the others have waited for it "
+        f"until the timeout. End it with `kill -9 {pid}`, and launch again."
+    )
+
+
 def what_is_kept(output_dir: Path) -> str:
     with suppress(OSError, CheckpointError):
         if checkpoints := whole_checkpoints(output_dir):

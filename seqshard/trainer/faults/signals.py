@@ -4,10 +4,15 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakMethod
+
+REPRIEVE_SECONDS = 10
+"""How long a script may take from SIGTERM to `save_model`. Launchers send SIGKILL after 30 s."""
 
 
 class Terminated(SystemExit):
@@ -20,20 +25,71 @@ class Terminated(SystemExit):
 
 @dataclass
 class _Hold:
+    """SIGTERM's handler within `sigterm_held`, and after it for as long as there is something to `rescue`."""
+
     previous: Any
     came: bool = False
+    is_in_block: bool = False
+    rescue: WeakMethod[Callable[[], None]] | None = None
+    timer: threading.Timer | None = None
+    is_due: bool = False
 
     def __call__(self, *_: Any) -> None:
         self.came = True
+        if self.is_in_block:
+            return
+        if (rescue := self.rescue and self.rescue()) and not self.is_due:
+            self.start_timer()
+            return
+        self.is_in_block = True  # a further signal must not cut the rescue short
+        try:
+            if rescue:
+                rescue()
+        finally:
+            signal.signal(signal.SIGTERM, self.previous)
+            signal.raise_signal(signal.SIGTERM)
+
+    def start_timer(self) -> None:
+        """It is no daemon, so a script that ends meanwhile, as by another rank's end, still gets its rescue."""
+        if self.timer is None:
+            self.timer = threading.Timer(REPRIEVE_SECONDS, self._signal_again)
+            self.timer.start()
+
+    def _signal_again(self) -> None:
+        self.is_due = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(0.1)  # or an ending interpreter may be past running handlers
+
+    def stop_timer(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+        self.timer, self.is_due = None, False
 
     def raise_if_came(self) -> None:
-        if self.came:
+        if self.came and self.rescue is None:
             raise Terminated("Stopped by SIGTERM, once the work at hand was done.")
 
 
+def _hold() -> _Hold | None:
+    return hold if isinstance(hold := signal.getsignal(signal.SIGTERM), _Hold) else None
+
+
 def sigterm_came() -> bool:
-    """On this rank, within `sigterm_held`."""
-    return isinstance(hold := signal.getsignal(signal.SIGTERM), _Hold) and hold.came
+    """On this rank, and it has been put off."""
+    return (hold := _hold()) is not None and hold.came
+
+
+def sigterm_is_held() -> bool:
+    return (hold := _hold()) is not None and hold.is_in_block
+
+
+def rescue_on_sigterm(rescue: Callable[[], None] | None) -> None:
+    """Within `sigterm_held`. Until this is called with None, the signal stays put off after the block, for a while.
+
+    If no other such block has begun by then, the method `rescue` runs before the signal takes its course.
+    """
+    if (hold := _hold()) is not None:
+        hold.rescue = None if rescue is None else WeakMethod(rescue)
 
 
 @contextmanager
@@ -44,22 +100,30 @@ def sigterm_held() -> Iterator[Callable[[], None]]:
     """
     previous = signal.getsignal(signal.SIGTERM)
     is_ours_to_take = previous not in (None, signal.SIG_IGN) and threading.current_thread() is threading.main_thread()
-    if isinstance(previous, _Hold) or not is_ours_to_take:
+    if sigterm_is_held() or not is_ours_to_take:
         yield lambda: None
         return
-    signal.signal(signal.SIGTERM, hold := _Hold(previous))
+    hold = _hold() or _Hold(previous)
+    hold.is_in_block = True
+    hold.stop_timer()
+    signal.signal(signal.SIGTERM, hold)
     try:
         yield hold.raise_if_came
     finally:
-        signal.signal(signal.SIGTERM, previous)
-        if hold.came and callable(previous):
-            previous(signal.SIGTERM, None)
+        if hold.rescue is not None:
+            hold.is_in_block = False
+            if hold.came:
+                hold.start_timer()
+        else:
+            signal.signal(signal.SIGTERM, hold.previous)
+            if hold.came and callable(hold.previous):
+                hold.previous(signal.SIGTERM, None)
     hold.raise_if_came()
 
 
 def _release_in_child() -> None:
     """Or a reward function's pool could no longer terminate its processes."""
-    if isinstance(hold := signal.getsignal(signal.SIGTERM), _Hold):
+    if (hold := _hold()) is not None:
         signal.signal(signal.SIGTERM, hold.previous)
 
 

@@ -1,21 +1,25 @@
 """The part of `Trainer` that watches for faults, and saves on SIGTERM."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from seqshard.errors import CheckpointError, first_line
+from seqshard.parallel.pipeline import from_all_stages
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.faults.callers import SaveCall
 from seqshard.trainer.faults.finite import FiniteCheck
 from seqshard.trainer.faults.memory import explain_memory, plan_command
 from seqshard.trainer.faults.messages import what_is_kept
-from seqshard.trainer.faults.signals import Terminated, sigterm_came, sigterm_held
-from seqshard.trainer.faults.watch import Watch, watched
+from seqshard.trainer.faults.signals import Terminated, rescue_on_sigterm, sigterm_came, sigterm_held, sigterm_is_held
+from seqshard.trainer.faults.watch import Watch, say, watched
 
 
 class _Stop(BaseException):
@@ -26,6 +30,10 @@ class WatchingTrainer(CheckpointingTrainer):
     _longest_batch: int
     _may_leave_evaluation = False
     _finite: FiniteCheck
+    _has_unsaved_steps = False
+    """Between a `train` whose last step has no checkpoint, and a `save_model` on all ranks."""
+    _last_weights: dict[str, Tensor] | None = None
+    """On rank 0 during that time, if it holds only a part of the model: all of it, on the host."""
 
     def _plan_command(self) -> str:
         return plan_command(self.mesh.device, self.model.config.name_or_path, self._longest_batch)
@@ -38,9 +46,9 @@ class WatchingTrainer(CheckpointingTrainer):
             raise torch.OutOfMemoryError(explain_memory(error, plan)) from error
 
     @contextmanager
-    def _watched(self) -> Iterator[Watch]:
+    def _watched(self, is_alone: bool = False) -> Iterator[Watch]:
         # The script's own handler runs once the watch has ended, which would give it only a few seconds.
-        with sigterm_held() as raise_if_signalled, watched(self._plan_command) as watch:
+        with sigterm_held() as raise_if_signalled, watched(self._plan_command, is_alone) as watch:
             watch.what_is_kept = partial(what_is_kept, Path(self.args.output_dir))
             yield watch
             raise_if_signalled()
@@ -48,25 +56,109 @@ class WatchingTrainer(CheckpointingTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._finite = FiniteCheck(self._weights, lambda: self.state.global_step + 1)
         self.accelerator.backward = self._finite
+        is_saved_by_caller = sigterm_is_held()  # a recipe
         try:
             with self._watched():
+                self._stop_guarding()
                 with suppress(_Stop):
-                    return super().train(*args, **kwargs)
+                    output = super().train(*args, **kwargs)
+                    if self.state.global_step > self._saved_step and not is_saved_by_caller:
+                        self._guard_unsaved_steps()
+                    return output
                 self.is_in_train = False
                 self._save_unsaved_steps()
                 raise Terminated(f"Stopped by SIGTERM after step {self.state.global_step}.")
         finally:
             del self.accelerator.backward
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with watched(self._plan_command):
-            return super().evaluate(*args, **kwargs)
+    def _guard_unsaved_steps(self) -> None:
+        """From here until `save_model` the ranks are in the script's hands, so rank 0 must be able to save alone."""
+        if not self._weights.is_on_each_rank:
+            size = sum(from_all_stages(self._weights.saved_bytes(), self.mesh))
+            dist.broadcast_object_list(fits := [2 * size < psutil.virtual_memory().available], 0)
+            state = self._weights.gathered() if fits[0] else None
+            self._last_weights = state if self.args.should_save else None
+        self._has_unsaved_steps = True
+        rescue_on_sigterm(self._rescue)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self._watched() as watch:
-            super().save_model(output_dir, _internal_call)
-            if not self.is_in_train:
-                watch.what_is_kept = lambda: f"The model is saved in {output_dir or self.args.output_dir}."
+    def _stop_guarding(self) -> None:
+        self._has_unsaved_steps, self._last_weights = False, None
+        rescue_on_sigterm(None)
+
+    def _rescue_folder(self) -> Path:
+        """Not `output_dir`, where the script may have saved a model by other means."""
+        return Path(self.args.output_dir) / f"rescued-step-{self.state.global_step}"
+
+    def _rescue(self) -> None:
+        """Talks to no other rank."""
+        if self.args.should_save and (self._weights.is_on_each_rank or self._last_weights is not None):
+            self._export_alone(folder := self._rescue_folder(), self._last_weights)
+            say(f"The run ends before save_model, so the model of step {self.state.global_step} is saved in {folder}.")
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_unsaved_steps:
+            with watched(self._plan_command):
+                return super().evaluate(*args, **kwargs)
+        self._may_leave_evaluation = True
+        try:
+            with self._watched() as watch:
+                with suppress(_Stop):
+                    return super().evaluate(*args, **kwargs)
+                self._save_together(self._rescue_folder(), watch)
+                raise Terminated(f"Stopped by SIGTERM after step {self.state.global_step}.")
+        finally:
+            self._may_leave_evaluation = False
+
+    def _save_final(self, folder: Path) -> None:
+        if not dist.is_initialized():  # the script has closed the process group
+            if self.args.should_save:
+                self._save_alone(folder)
+            return
+        call = SaveCall(self.state.global_step, folder)
+        if not self.args.should_save and not call.join():
+            return
+        with sigterm_held() as raise_if_signalled:
+            is_alone = self.args.should_save and not call.all_come(needs_all=self._weights.saves_together)
+            with self._watched(is_alone) as watch:
+                with call.alone() if is_alone else nullcontext():
+                    (self._save_alone if is_alone else self._save_together)(folder, watch)
+                raise_if_signalled()
+
+    def _save_together(self, folder: Path, watch: Watch) -> None:
+        self._last_weights = None  # the script may have changed them since, and they are gathered again
+        super()._save_final(folder)
+        if not self.is_in_train:
+            watch.what_is_kept = lambda: f"The model is saved in {folder}."
+            self._stop_guarding()
+
+    def _place_model(self, folder: Path, state: dict[str, Tensor] | None, name: str | None) -> None:
+        try:
+            super()._place_model(folder, state, name)
+        except (OSError, CheckpointError) as error:
+            spare = self._rescue_folder()
+            is_same_disk = isinstance(error, CheckpointError) and folder.is_relative_to(spare.parent)
+            if not self._has_unsaved_steps or folder == spare or is_same_disk:
+                raise
+            super()._place_model(spare, state, name)
+            raise CheckpointError(
+                f"The model cannot be saved in {folder} ({first_line(error)}), so it is saved in {spare}."
+            ) from error
+
+    def _save_alone(self, folder: Path, watch: Watch | None = None) -> None:
+        is_saved = self._weights.is_on_each_rank or self._last_weights is not None
+        if is_saved:
+            self._export_alone(folder, self._last_weights)
+        if is_saved and not self.is_in_train:
+            # The other ranks do not know of this save, and all must agree on `_has_unsaved_steps`.
+            rescue_on_sigterm(None)
+            if watch is not None:
+                as_left = "" if self._weights.is_on_each_rank else ", as train() left it,"
+                watch.what_is_kept = lambda: f"The model{as_left} is saved in {folder}."
+        if not self._weights.is_on_each_rank:
+            raise CheckpointError(
+                "save_model was called on rank 0, and the other ranks did not call it, but the weights are held as "
+                f"{self._weights}, so all must help to collect them. Call it on every rank: only rank 0 writes."
+            )
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
         """Trainer asks just before the optimizer's step."""

@@ -24,8 +24,10 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from seqshard.errors import RankError, is_out_of_memory
+from seqshard.parallel.timeouts import run_timeout
 from seqshard.trainer.faults import messages
 from seqshard.trainer.faults.signals import Terminated, sigterm_held
+from seqshard.trainer.faults.store import Store, wait_until
 from seqshard.wording import one_line
 
 GRACE_SECONDS = 10
@@ -48,13 +50,13 @@ class Watch:
         self.what_is_kept: Callable[[], str] | None = None
         """Once set, a message ends with this sentence."""
         self._fault: Fault | None = None
-        self._store: Any = None
+        self._store = Store()
         self._neighbours: dict[int, psutil.Process] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        if dist.get_world_size() == 1:
+    def running(self, is_alone: bool) -> Iterator[None]:
+        if is_alone or dist.get_world_size() == 1:
             yield
             return
         self._meet()
@@ -63,7 +65,8 @@ class Watch:
             thread.start()
             try:
                 yield
-                self._ask("add", f"left/{dist.get_rank()}", 1)  # `set` would not wait until it has arrived
+                # `set` would not wait until it has arrived.
+                self._store.ask("add", f"left/{dist.get_rank()}", 1, seconds=run_timeout().total_seconds())
             finally:
                 self._closed.set()
                 os.write(wake, b"\0")
@@ -73,11 +76,8 @@ class Watch:
         mine = uuid.uuid4().hex, socket.gethostname(), os.getpid(), psutil.Process().create_time()
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
-        self._store = dist.PrefixStore(f"seqshard/{everyone[0][0]}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        # A client of its own, as the rank locks the shared one while a new group connects. To connect to a store that
-        # is gone would take the whole timeout, so that is found out first.
-        self._ask("check", ["fault"])
-        self._store = self._ask("clone")
+        self._store = Store(f"seqshard/{everyone[0][0]}")
+        self._store.connect_apart()
         for rank, (_, host, pid, born) in enumerate(everyone):
             # In another container of this host, the number is another process's or none's.
             with suppress(psutil.Error):
@@ -92,50 +92,55 @@ class Watch:
         """Gives the run's first fault, which may be another rank's."""
         if messages.lost_contact(error) and not messages.timed_out(error):
             _wait_briefly(lambda: self._look(has_lost_contact=True))
-        fault = self._post(Fault(messages.status_of(error), messages.explain(error, self.plan())))
+        message = messages.explain(error, self.plan())
+        if messages.timed_out(error) and (stopped := self._stopped_neighbour()):
+            message = messages.explain_stop(*stopped)
+        fault = self._post(Fault(messages.status_of(error), message))
         self._let_go_of_store()
         return fault
+
+    def _stopped_neighbour(self) -> tuple[int, int] | None:
+        for rank, process in self._neighbours.items():
+            with suppress(psutil.Error):
+                if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    return rank, process.pid
+        return None
 
     def _let_go_of_store(self) -> None:
         """It ends with rank 0 or its launcher. All must have heard by then, and torch logs a trace for a late call."""
         with self._lock:
-            _wait_briefly(lambda: self._ask("add", "heard", 0) in (dist.get_world_size(), None))
-            self._ask("add", "gone", 1)
+            _wait_briefly(lambda: self._store.ask("add", "heard", 0) in (dist.get_world_size(), None))
+            self._store.ask("add", "gone", 1)
             if dist.get_rank() == 0:
-                _wait_briefly(lambda: self._ask("add", "gone", 0) == self._ask("add", "heard", 0))
-            self._store = None
+                _wait_briefly(lambda: self._store.ask("add", "gone", 0) == self._store.ask("add", "heard", 0))
+            self._store.close()
 
     def _post(self, fault: Fault) -> Fault:
         """The first to be posted stands, and each machine prints it once."""
         with self._lock:
             if self._fault is None:
-                first = self._ask("compare_set", "fault", "", json.dumps(fault))
+                first = self._store.ask("compare_set", "fault", "", json.dumps(fault))
                 self._fault = Fault(*json.loads(first)) if first else fault
-                if self._ask("add", f"said/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", 1) in (1, None):
+                if self._store.ask("add", f"said/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", 1) in (
+                    1,
+                    None,
+                ):
                     kept = [self.what_is_kept()] if self.what_is_kept else []
                     # In training, rank 0 has a progress bar open, which no other process can clear.
-                    _say(self._fault.message, *kept, on_new_line=bool(kept) and dist.get_rank() != 0)
-                self._ask("add", "heard", 1)
+                    say(self._fault.message, *kept, on_new_line=bool(kept) and dist.get_rank() != 0)
+                self._store.ask("add", "heard", 1)
             return self._fault
 
     def _look(self, has_lost_contact: bool = False) -> Fault | None:
         if self._fault is not None:
             return self._fault
-        if self._ask("check", ["fault"]) and (posted := self._ask("get", "fault")):
+        if posted := self._store.read("fault"):
             return self._post(Fault(*json.loads(posted)))
         for rank, process in self._neighbours.items():
             # Without the store there is no telling whether it had finished, unless it was missed.
-            if _has_ended(process) and (has_lost_contact or self._ask("check", [f"left/{rank}"]) is False):
+            if _has_ended(process) and (has_lost_contact or self._store.ask("check", [f"left/{rank}"]) is False):
                 return self._post(Fault(1, messages.explain_death(rank, process.pid, self.plan())))
         return self._fault
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        """None if there is no store, or its process is gone."""
-        try:
-            return None if (store := self._store) is None else getattr(store, method)(*arguments)
-        except RuntimeError:
-            self._store = None
-            return None
 
     def _watch(self, signals: int) -> None:
         has_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -147,8 +152,8 @@ class Watch:
                 self.report(KeyboardInterrupt())
             if fault := self._look():
                 break
-            if has_launcher and self._store is None:
-                _say(f"Rank {dist.get_rank()} has lost the first machine's launcher, and stops as on SIGTERM.")
+            if has_launcher and self._store.is_gone:
+                say(f"Rank {dist.get_rank()} has lost the first machine's launcher, and stops as on SIGTERM.")
                 os.kill(os.getpid(), signal.SIGTERM)
                 has_launcher = False
         deadline = time.monotonic() + GRACE_SECONDS
@@ -158,8 +163,8 @@ class Watch:
 
 
 @contextmanager
-def watched(plan: Callable[[], str]) -> Iterator[Watch]:
-    """Every rank must enter this block. Within another, it only gives the outer one's watch.
+def watched(plan: Callable[[], str], is_alone: bool = False) -> Iterator[Watch]:
+    """Every rank must enter this block, unless one `is_alone`. Within another, it only gives the outer one's watch.
 
     `plan` gives the command that sizes the run.
     """
@@ -168,7 +173,7 @@ def watched(plan: Callable[[], str]) -> Iterator[Watch]:
         return
     watch = Watch.current = Watch(plan)
     try:
-        with watch.running():
+        with watch.running(is_alone):
             try:
                 yield watch
             except BaseException as error:
@@ -223,9 +228,7 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def _wait_briefly(condition: Callable[[], Any]) -> None:
-    deadline = time.monotonic() + 4 * _POLL_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
+    wait_until(condition, 4 * _POLL_SECONDS)
 
 
 def _has_ended(process: psutil.Process) -> bool:
@@ -235,7 +238,7 @@ def _has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def _say(*sentences: str, on_new_line: bool = False) -> None:
+def say(*sentences: str, on_new_line: bool = False) -> None:
     line = " ".join(one_line(" ".join(sentence.splitlines())) for sentence in sentences)
     with suppress(OSError):  # the log may be on the disk that is full
         tqdm.write("\n" * on_new_line + f"seqshard: {line}", sys.stderr, nolock=True)
@@ -244,7 +247,7 @@ def _say(*sentences: str, on_new_line: bool = False) -> None:
 
 def _end_process(status: int) -> None:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
-    _say(f"Rank {dist.get_rank()} was still at {frame.f_code.co_filename}:{frame.f_lineno}, and is ended.")
+    say(f"Rank {dist.get_rank()} was still at {frame.f_code.co_filename}:{frame.f_lineno}, and is ended.")
     for child in multiprocessing.active_children():
         child.kill()
     os._exit(status)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,6 +60,16 @@ class Weights:
     def is_spread(self) -> bool:
         """Whether no rank has all of them."""
         return self.is_sharded or self.mesh.pp_size > 1
+
+    @property
+    def is_on_each_rank(self) -> bool:
+        """Whether each rank has a full model, though perhaps not its fp32 master weights."""
+        return not self.is_spread
+
+    @property
+    def saves_together(self) -> bool:
+        """Whether `gathered` gives more than `own_state` can."""
+        return not self.is_on_each_rank
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -142,17 +152,27 @@ class Weights:
         """The state dict to save, on the host of rank 0. None means that the model's own will do."""
         return None
 
-    def _gather(self) -> dict[str, Tensor]:
+    def own_state(self) -> dict[str, Tensor] | None:
+        """As `gathered`, but with no collective, for weights that are on each rank."""
+        return None
+
+    def saved_bytes(self) -> int:
+        """Of this stage's part of what `gathered` gives."""
+        state = worth_saving(self.model).items()
+        return sum(math.prod(self.shape(one)) * self._dtypes.get(name, one.dtype).itemsize for name, one in state)
+
+    def _gather(self, is_alone: bool = False) -> dict[str, Tensor]:
         """One tensor at a time, so that no other rank holds more than that."""
         gathered: dict[str, Tensor] = {}
         first_names: dict[int, str] = {}
+        home = "cpu" if is_alone or dist.get_rank() == 0 else "meta"
         for name, tensor in worth_saving(self.model).items():
             if (first := first_names.setdefault(id(tensor), name)) != name:
                 gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
                 continue
             dtype = self._dtypes.get(name, tensor.dtype)
-            with torch.no_grad(), self._whole(tensor, dtype) as whole:
-                gathered[name] = whole.to("cpu" if dist.get_rank() == 0 else "meta", dtype, copy=True)
+            with torch.no_grad(), nullcontext(tensor) if is_alone else self._whole(tensor, dtype) as whole:
+                gathered[name] = whole.to(home, dtype, copy=True)
         return gathered
 
     @contextmanager

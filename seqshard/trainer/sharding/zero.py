@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from seqshard.notices import say_once
 from seqshard.patches.apply import transformers_model
 from seqshard.trainer.sharding.weights import Slot, Span, Weights
 
@@ -28,6 +29,18 @@ class ZeROWeights(Weights):
     def _engine(self) -> Any:
         """None until training starts."""
         return getattr(self.accelerator.deepspeed_engine_wrapped, "engine", None)
+
+    @property
+    def is_on_each_rank(self) -> bool:
+        return self._plugin.zero_stage < 3
+
+    @property
+    def saves_together(self) -> bool:
+        return not self.is_on_each_rank or self._is_rounded()
+
+    def _is_rounded(self) -> bool:
+        """Whether the model is saved from the master weights, of which each rank has a slice."""
+        return any(self._dtypes.get(name, weight.dtype) != weight.dtype for name, weight in self.trained().items())
 
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         if any(
@@ -134,6 +147,14 @@ class ZeROWeights(Weights):
         if conversions := getattr(inner, "_weight_conversions", None):
             inner._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
         return self._gather()
+
+    def own_state(self) -> dict[str, Tensor]:
+        if self._is_rounded():
+            say_once(
+                f"Rank 0 saves alone, so the weights are rounded to {self.accelerator.mixed_precision}, as "
+                "transformers' Trainer saves them. Call save_model on every rank to keep the fp32 master weights."
+            )
+        return self._gather(is_alone=True)
 
     @contextmanager
     def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:

@@ -1,0 +1,115 @@
+"""Weights of the source that transformers does not load, such as multi-token prediction layers. Servers use them."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+
+from seqshard.notices import say_once
+from seqshard.patches.inspection import is_classifier
+from seqshard.trainer.checkpoints.source import read_json, text_config, write_json
+
+# Tables that old versions of transformers saved, and heads that read hidden states which training has changed.
+_OBSOLETE = re.compile(
+    r"(inv_freq|position_ids|masked_bias|causal_mask|\.(attn|attention)\.bias)$|^(lm_head|score|v_head|value_head)\."
+)
+_LAYER = re.compile(r"(?<!mtp)\.(layers|h)\.\d+\.")
+
+
+def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> None:
+    """Copies them, as they are, into further shards of the model in `staging`."""
+    # Only `from_pretrained` notes conversions. A model that was made from a config has no weights from its source.
+    if is_classifier(model) or getattr(model, "_weight_conversions", None) is None:
+        return
+    saved, theirs = _weight_files(staging), _weight_files(source)
+    if not (staging / "config.json").exists() or theirs.keys() <= saved.keys():
+        return
+    if not (extra := _not_loaded(source, model, theirs.keys()) - saved.keys()):
+        return
+    old, new = (read_json(folder / "config.json") for folder in (source, staging))
+    if text_config(source).get("num_hidden_layers") not in (None, text_config(staging).get("num_hidden_layers")):
+        extra = {name for name in extra if not _LAYER.search(name) or "mtp." in name}  # their numbers no longer fit
+    is_text_part = "text_config" in old and "text_config" not in new
+    if old.get("quantization_config") and not new.get("quantization_config"):
+        _say_left_out(source, extra, "are quantised, and the saved model is not")
+    elif is_text_part and not all(name in theirs or "lm_head" in name for name in saved):
+        _say_left_out(source, extra, f"have no place in a {type(model).__name__}. Load the full model to keep them")
+    elif extra:
+        _add_shards(staging, saved, {name: theirs[name] for name in sorted(extra)})
+        if is_text_part:  # with its encoders back, it is the source's kind of model again
+            shared = {key: new[key] for key in ("dtype", "tie_word_embeddings", "transformers_version") if key in new}
+            old.pop("torch_dtype", None)
+            new.pop("architectures", None)
+            write_json(staging / "config.json", {**old, **shared, "text_config": new})
+
+
+def _say_left_out(source: Path, names: set[str], cause: str) -> None:
+    if names := {name for name in names if "scale" not in name.rpartition(".")[2]}:
+        say_once(f"{len(names):,} unused weights of {source}, such as {min(names)}, are not saved: they {cause}.")
+
+
+def _weight_files(folder: Path) -> dict[str, Path]:
+    """By the name of each weight, from the files that transformers would choose."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if (path := folder / single).is_file():
+            return dict.fromkeys(_read(path, None), path)
+        if (folder / index).is_file():
+            return {name: folder / file for name, file in read_json(folder / index)["weight_map"].items()}
+    return {}
+
+
+def _read(path: Path, names: Collection[str] | None) -> dict[str, Any]:
+    """Without `names`, only the keys are read."""
+    if path.suffix != ".safetensors":
+        state = torch.load(path, "meta" if names is None else "cpu", weights_only=True, mmap=names is not None)
+        return state if names is None else {name: state[name].clone().contiguous() for name in names}
+    with safe_open(path, "pt") as file:
+        return dict.fromkeys(file.keys()) if names is None else {name: file.get_tensor(name) for name in names}
+
+
+def _not_loaded(source: Path, model: PreTrainedModel, names: Collection[str]) -> set[str]:
+    """Judged by a new model from the source's config, so that what the run has tied, renamed or cut stays gone."""
+    kind = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+    config = type(model.config).from_pretrained(source, attn_implementation="eager")
+    with torch.device("meta"):
+        fresh = kind(config)
+    state, conversions = fresh.state_dict(), get_model_conversion_mapping(fresh)
+    rules = [[one for one in conversions if isinstance(one, rule)] for rule in (WeightRenaming, WeightConverter)]
+
+    def is_loaded(name: str) -> bool:
+        tries = (rename_source_key(name, *some, fresh.base_model_prefix, state)[0] for some in (rules, ([], [])))
+        return any(target in state for target in tries)
+
+    return {name for name in names if not is_loaded(name) and not _OBSOLETE.search(name)}
+
+
+def _add_shards(staging: Path, saved: dict[str, Path], extra: dict[str, Path]) -> None:
+    """One for each of the source's files, so that memory never holds more than a part of one."""
+    ours, theirs = sorted(set(saved.values())), sorted(set(extra.values()))
+    count = len(ours) + len(theirs)
+    files = {path: f"model-{place:05}-of-{count:05}.safetensors" for place, path in enumerate([*ours, *theirs], 1)}
+    for path in theirs:
+        names = [name for name, home in extra.items() if home == path]
+        save_file(_read(path, names), staging / f"{files[path]}.part", {"format": "pt"})
+    # Only now, so that a failure above leaves the trained model as it was.
+    for path, file in files.items():
+        (path if path in ours else staging / f"{file}.part").rename(staging / file)
+    index = {
+        "metadata": {"total_size": sum(_tensor_bytes(staging / file) for file in files.values())},
+        "weight_map": {name: files[path] for name, path in (saved | extra).items()},
+    }
+    write_json(staging / SAFE_WEIGHTS_INDEX_NAME, index)
+
+
+def _tensor_bytes(path: Path) -> int:
+    """A safetensors file is the length of its header, the header, and the tensors."""
+    with path.open("rb") as file:
+        return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
