@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.accelerate_loop import MEASURED_LOADERS
 from seqshard.patches.pixels import defer_pixels, splits_pixels
 
 _WORKER_OPTIONS = (
@@ -121,6 +122,14 @@ class _Collator:
         return defer_pixels(batch) if self.defers_pixels else batch
 
 
+class _ReplicaLoader(DataLoaderShard):
+    """Notes that a schedule may have been sized by its length, which accelerate would take for the plain loader's."""
+
+    def __len__(self) -> int:
+        MEASURED_LOADERS.add(self)
+        return super().__len__()
+
+
 def empty_batch() -> dict[str, Tensor]:
     return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
 
@@ -137,6 +146,7 @@ def dealt_loader(
     sampler: Iterable[int] | None,
     seed: int,
     defers_pixels: bool,
+    kind: type[DataLoaderShard] = DataLoaderShard,
     **options: Any,
 ) -> DataLoaderShard:
     """Every replica gets equally many batches. `options` are `DataLoader`'s."""
@@ -144,9 +154,9 @@ def dealt_loader(
     # A loader would otherwise draw from the global random stream, at other times in a resumed run.
     options["generator"] = torch.Generator().manual_seed(seed + dealer.dp_rank)
     if isinstance(dataset, IterableDataset):
-        return DataLoaderShard(_DealtStream(dataset, dealer), batch_size=None, **options)
+        return kind(_DealtStream(dataset, dealer), batch_size=None, **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
-    return DataLoaderShard(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
+    return kind(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
 
 
 def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> DataLoader[Any]:
@@ -169,6 +179,7 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
         loader.sampler,
         seed,
         splits_pixels(mesh),
+        _ReplicaLoader,
         device=mesh.device,
         **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
     )
