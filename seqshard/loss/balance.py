@@ -30,7 +30,7 @@ class RouterTally:
 
     def __init__(self, roll: RollCall, *, keeps_logits: bool) -> None:
         """It covers the real tokens of the ranks that have met in `roll`."""
-        self._roll, self.local_tokens, self.balanced = roll, roll.local_tokens, roll.balanced
+        self._roll, self.balanced = roll, roll.balanced
         self._sums: dict[Hashable, Tensor] = {}
         self._logits: list[Tensor] | None = [] if keeps_logits else None
         self._is_open = True
@@ -46,10 +46,16 @@ class RouterTally:
     def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
         if self._is_open:  # checkpointing runs a layer again
-            self._sums[layer] = self._count(logits.detach()[: self.local_tokens], chosen[: self.local_tokens])
+            rows = self.counted_rows(logits.device)
+            self._sums[layer] = self._count(logits.detach()[rows], chosen[rows])
             if self._logits is not None:
                 self._logits.append(logits)
         return _Charge.apply(output, logits, self, layer) if self.balanced and logits.requires_grad else output
+
+    def counted_rows(self, device: torch.device) -> Tensor | slice:
+        """Neither a filler nor a hole in the mask counts."""
+        rows = self._roll.local_rows
+        return slice(self._roll.local_tokens) if rows is None else rows.to(device)
 
     def take_logits(self) -> list[Tensor]:
         """The graph holds the tally, so the tally must not go on holding a part of the graph."""
@@ -141,5 +147,8 @@ class _Charge(torch.autograd.Function):
         # Softmax ignores a constant. With even counts that is nearly all of the slope, and would cost precision.
         weighted = probabilities * (slope - slope.mean()).to(probabilities)
         gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
-        gradient[ctx.tally.local_tokens :] = 0
+        if isinstance(rows := ctx.tally.counted_rows(gradient.device), slice):
+            gradient[rows.stop :] = 0
+        else:
+            gradient = torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
         return output_gradient, gradient, None, None

@@ -54,7 +54,7 @@ def _continues(documents: Documents) -> Tensor:
     if len(documents.slots) == continues.numel():  # without padding, no slot need be looked up
         continues.view(-1)[:-1] = ~documents.starts[1:]
     else:
-        continues.view(-1)[documents.slots[:-1]] = (documents.slots.diff() == 1) & ~documents.starts[1:]
+        continues.view(-1)[documents.slots[:-1]] = ~documents.starts[1:]
     return continues
 
 

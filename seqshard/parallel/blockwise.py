@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from seqshard.parallel.holes import HOLE_SCORE, holes_among
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.randomness import draw_seed, dropout_factors
@@ -48,6 +49,7 @@ class _Tiles:
         if scoring.window:
             self.first_keys = torch.maximum(self.first_keys, self.last_keys - scoring.window + 1)
         self.host_offsets = spans.host_offsets.tolist()
+        self.capped_holes = holes_among(key) if scoring.has_holes and scoring.softcap else None
 
     def _first_key(self, token: int) -> int:
         """`first_keys[token]`, without waiting for the device. It never falls as `token` rises."""
@@ -87,6 +89,8 @@ class _Tiles:
         return scores.div_(cap).tanh_().mul_(cap) if cap else scores
 
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
+        if self.capped_holes is not None:
+            scores.masked_fill_(self.capped_holes[keys], HOLE_SCORE)
         if keys.start >= queries.start + self.lead or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
             hidden = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])

@@ -20,6 +20,7 @@ class Crossings(Movable):
 
     def __init__(self, layout: Layout, reach: int) -> None:
         self.mesh, self.reach = layout.mesh, reach
+        self.holes = layout.local_holes
         rank, device = self.mesh.sp_rank, layout.device
         offsets, edges = layout.spans.host_offsets.tolist(), layout.counts.edges
         start, stop = edges[rank], edges[rank + 1]
@@ -45,6 +46,7 @@ class Crossings(Movable):
     def _copy_to(self, device: torch.device) -> "Crossings":
         moved = copy(self)
         moved.pieces, moved.pieces_with_lead = self.pieces.to(device), self.pieces_with_lead.to(device)
+        moved.holes = None if self.holes is None else self.holes.to(device)
         del moved._copies
         return moved
 

@@ -1,6 +1,6 @@
 """Find the real tokens and the documents of a batch, from whichever markers it carries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,11 @@ from seqshard.errors import BatchError
 
 @dataclass(frozen=True, eq=False)
 class Documents:
-    """A batch with its padding dropped and its rows joined into one run of tokens. Held on the host."""
+    """A batch with its padding dropped and its rows joined into one run of tokens. Held on the host.
+
+    Masked tokens within a document are not padding but holes, and count among the real tokens. As in the stock model,
+    nothing attends to them, but they take up room and may have targets.
+    """
 
     shape: tuple[int, int]
     """The batch's rows and length."""
@@ -22,15 +26,21 @@ class Documents:
     """[real tokens]: each token's position id. Multimodal ones are [real tokens, 3]: time, height and width."""
     largest_position: int
     """The largest position id that the stock model would see in this batch, padding included."""
+    holes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long, device="cpu"))
+    """Which of the real tokens are holes, as indices."""
 
     @property
     def lengths(self) -> list[int]:
         return self.starts.nonzero()[:, 0].diff(append=torch.tensor([len(self.slots)])).tolist()
 
     @property
-    def offsets(self) -> Tensor:
-        """[real tokens]: how far into its document each token is."""
-        return _offsets(self.starts)
+    def is_hole(self) -> Tensor:
+        return torch.zeros_like(self.starts).index_fill_(0, self.holes, True)
+
+    def offsets(self, at_holes: int) -> Tensor:
+        """[real tokens]: how many tokens of its document come before each one, without the holes."""
+        kept = ~self.is_hole
+        return torch.full_like(self.slots, at_holes).masked_scatter_(kept, _offsets(self.starts[kept]))
 
     def real(self, values: Tensor) -> Tensor:
         """[batch, length] -> [real tokens], on the host. It may be a view."""
@@ -51,10 +61,13 @@ def find_documents(
     seq_idx: Tensor | None = None,
     *,
     multimodal: bool = False,
+    hole_position: int | None = None,
+    has_cache: bool = False,
 ) -> Documents:
     """A document starts with each row, and wherever any of the markers says so.
 
     With `multimodal`, `position_ids` may also be [3, batch, length], or [4, batch, length] with the text's first.
+    Without `position_ids`, a document's holes are numbered like its tokens, or else are all at `hole_position`.
     """
     rows, length = shape
     numberings = []
@@ -77,19 +90,53 @@ def find_documents(
         starts |= _starts_from_offsets(cu_seq_lens_q, slots, rows * length)
 
     if position_ids is None:
-        return Documents(shape, slots, starts, _offsets(starts), max(length - 1, 0))
+        slots, starts, holes = _with_holes(slots, starts, rows * length)
+        documents = Documents(shape, slots, starts, _offsets(starts), max(length - 1, 0), holes)
+        if len(holes) and hole_position is not None:
+            return replace(documents, positions=documents.offsets(hole_position))
+        return documents
+
     if isinstance(position_ids, Tensor):
         position_ids = position_ids.cpu()  # once, as each read from a device waits for it
-    axis_count = len(position_ids) if multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3 else 0
-    if axis_count in (3, 4):
-        axes = torch.stack([_flatten("position_ids", axis, shape, slots) for axis in position_ids], 1)
-        # Without a text row, only a document's first token is at 0 on every axis.
-        restarts = axes[:, 0] == 0 if axis_count == 4 else (axes == 0).all(1)
-        positions, position_ids = axes[:, -3:], position_ids[-3:]
+    has_axes = multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3
+    given = list(position_ids) if has_axes and len(position_ids) in (1, 3, 4) else [position_ids]
+    axes = [_flatten("position_ids", axis, shape, slots) for axis in given]
+    if len(axes) == 3:
+        starts |= _multimodal_restarts(torch.stack(axes, 1), starts)
     else:
-        positions = _flatten("position_ids", position_ids[0] if axis_count == 1 else position_ids, shape, slots)
-        restarts = positions == 0
-    return Documents(shape, slots, starts | restarts, positions, int(position_ids.max()) if len(slots) else 0)
+        later, earlier = axes[0][1:], axes[0][:-1]
+        # transformers starts a document at a jump forward too, but only where nothing else tells it of the documents.
+        is_only_marker = attention_mask is None and cu_seq_lens_q is None and seq_idx is None and not has_cache
+        starts[1:] |= later - earlier != 1 if is_only_marker else later <= earlier
+
+    slots, starts, holes = _with_holes(slots, starts, rows * length)
+    if len(holes):
+        axes = [axis.expand(shape).flatten()[slots].long() for axis in given]
+    positions = axes[0] if len(axes) == 1 else torch.stack(axes[-3:], 1)
+    largest = max(int(axis.max()) for axis in given[-3:]) if len(slots) else 0
+    return Documents(shape, slots, starts, positions, largest, holes)
+
+
+def _multimodal_restarts(axes: Tensor, starts: Tensor) -> Tensor:
+    """From [tokens, 3]. Within an image or a video, and after one, some axes fall, but never all."""
+    lowest, highest = axes.aminmax(dim=1)
+    before, first = lowest.roll(1), lowest[starts][starts.cumsum(0) - 1]
+    # Two frames may share a time, so a tie counts only at the position where documents begin.
+    return (highest < before) | ((highest == before) & (highest <= first))
+
+
+def _with_holes(slots: Tensor, starts: Tensor, slot_count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds the slots between two tokens of one document. Also gives which of the new slots those are."""
+    none = slots.new_zeros(0)
+    if len(slots) in (0, slot_count):
+        return slots, starts, none
+    skipped = (slots.diff(prepend=slots[:1]) - 1).masked_fill_(starts, 0)
+    if not skipped.any():
+        return slots, starts, none
+    # Each token comes with the holes before it.
+    owners = torch.repeat_interleave(skipped + 1)
+    distances = ((skipped + 1).cumsum(0) - 1)[owners] - torch.arange(len(owners))
+    return slots[owners] - distances, starts[owners], distances.nonzero()[:, 0]
 
 
 def _offsets(starts: Tensor) -> Tensor:
@@ -109,7 +156,7 @@ def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | 
         found = f"has shape {list(marker.shape)}" if isinstance(marker, Tensor) else "is not a tensor"
         raise BatchError(
             f"{name} {found}, but the batch is {list(shape)}. Pass one value for each token: "
-            "0 in attention_mask marks padding, and 0 in position_ids starts a document."
+            "0 in attention_mask marks padding, and a position id that does not rise starts a document."
         )
     values = marker.cpu().expand(shape).flatten()
     if slots is not None:

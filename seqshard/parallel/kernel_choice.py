@@ -121,6 +121,7 @@ def obstacle(name: str, workload: Workload, scoring: Scoring) -> str | None:
 def _obstacles(name: str, workload: Workload, scoring: Scoring) -> Iterator[tuple[object, str]]:
     if name == "blockwise":
         return
+    yield scoring.softcap and scoring.has_holes, "has no soft cap together with holes in attention_mask"
     if name == "cpu":
         yield workload.device_type != "cpu", "runs only on a CPU"
         yield scoring.dropout, "has no dropout"

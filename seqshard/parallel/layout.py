@@ -119,6 +119,13 @@ class Layout(Movable):
         # A copy, as the positions may be a view of the caller's.
         return send_ahead(_fill(self.documents.positions[self.local_range], 0).clone(), self.device)
 
+    @cached_property
+    def local_holes(self) -> Tensor | None:
+        """[local tokens]: whether each is a hole in the mask. None on all ranks if the batch has none."""
+        if not len(self.documents.holes):
+            return None
+        return send_ahead(_fill(self.documents.is_hole[self.local_range], False), self.device)
+
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
         return _fill(values.flatten(0, 1)[self.to(values.device).slots[self.local_range]], filler)

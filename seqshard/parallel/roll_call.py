@@ -38,6 +38,8 @@ class RollCall:
         self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
         self.plan, self.balanced, self.has_hooks = 0, False, False
+        self.local_rows: torch.Tensor | None = None
+        """Which of this rank's rows its `local_tokens` are, unless they are the first ones. A hole is none of them."""
         self.counts = TokenCounts(())
         self._parts: dict[str, int] = {}
         self._weights = drift.WeightSample({}, [])

@@ -23,6 +23,8 @@ class Scoring:
     causal: bool = True
     """If not, a query sees all of its document, as in an encoder. There is then no window."""
     kernel: str = "auto"
+    has_holes: bool = False
+    """Whether `hide_holes` has marked some keys, in a channel that a soft cap must not weaken."""
 
 
 def check_kernel_name(name: str) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.holes import hide_holes
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.scoring import Scoring
 from seqshard.patches.checkpointed import attend_once
@@ -84,6 +85,7 @@ def sharded_attention(
             f"{type(module).__name__} attends with {' and '.join(unknown)}, which seqshard cannot apply across "
             "shards. Train it without seqshard."
         )
+    holes = seqshard_layout.local_holes
     scoring = Scoring(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         window=sliding_window or module.config.patch.family.mask_window(module),
@@ -91,9 +93,12 @@ def sharded_attention(
         sinks=getattr(module, "sinks", None) if s_aux is None else s_aux,
         dropout=dropout,
         kernel=module.config.patch.attention_kernel,
+        has_holes=holes is not None,
     )
     module.config.last_call = query.shape[1] * (query.shape[3] + value.shape[3]), scoring.window
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if holes is not None:
+        query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
     if seqshard_memory is not None:
         return seqshard_memory.attend(query, key, value, scoring).contiguous()[None], None
     return attend_once(query, key, value, seqshard_layout, scoring)[None], None

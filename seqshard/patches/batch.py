@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from seqshard.errors import BatchError
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
@@ -71,6 +72,9 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
         )
         roll.targets = int((targets != IGNORE_INDEX).sum())
     roll.local_tokens = layout.local_count
+    if len(documents.holes):
+        rows = (~documents.is_hole[layout.local_range]).nonzero()[:, 0]
+        roll.local_tokens, roll.local_rows = len(rows), send_ahead(rows, device)
     return Shard(layout, inputs, targets, tower_share)
 
 
@@ -78,7 +82,7 @@ def count_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> None:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `roll` are its."""
     documents, _ = _read_batch(module, arguments, roll)
     counts = roll.mesh.sp_rank == 0
-    roll.local_tokens = len(documents.slots) if counts else 0
+    roll.local_tokens = len(documents.slots) - len(documents.holes) if counts else 0
     if any(name in arguments for name in LABELS):
         roll.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
 
@@ -93,6 +97,7 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple
             _check_ids(name, arguments[name], tokens)
     documents = documents_of(module, arguments)
     _check_positions(documents, patch.position_limit)
+    _check_holes(documents, module, arguments)
     media = None
     if vision := _vision_family(module):
         media = find_media(vision, module.config, arguments, documents)
@@ -114,7 +119,7 @@ def _marks(
     arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, roll: RollCall
 ) -> dict[str, list[Tensor]]:
     """What the ranks that share a batch must agree on, by the names that the user knows."""
-    marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots]}
+    marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots, documents.holes]}
     marks |= {name: [values] for name, values in ids.items()}
     marks["documents or position_ids"] = [documents.starts, documents.positions]
     if "inputs_embeds" in arguments and roll.mesh.pp_size == 1:  # a later stage reads only their shape
@@ -151,7 +156,7 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if isinstance(mask, Tensor) and mask.ndim == 2:
         arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
-    packed = not is_ready_made and documents_of(module, arguments).packed
+    packed = not is_ready_made and documents_of(module, arguments, has_cache=True).packed
     if not packed and "input_ids" in arguments:
         check_stock_ids(module, tokens)
     return packed
@@ -163,9 +168,15 @@ def _vision_family(module: nn.Module) -> VisionFamily | None:
     return family if isinstance(family, VisionFamily) and takes(module, "pixel_values") else None
 
 
-def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
-    tokens, multimodal = _tokens(arguments), patch_of(module).family.multimodal_positions
-    return find_documents((len(tokens), tokens.shape[1]), *map(arguments.get, MARKERS), multimodal=multimodal)
+def documents_of(module: nn.Module, arguments: dict[str, Any], has_cache: bool = False) -> Documents:
+    tokens, family = _tokens(arguments), patch_of(module).family
+    return find_documents(
+        (len(tokens), tokens.shape[1]),
+        *map(arguments.get, MARKERS),
+        multimodal=family.multimodal_positions,
+        hole_position=family.hole_position(arguments),
+        has_cache=has_cache,
+    )
 
 
 def _tokens(arguments: dict[str, Any]) -> Tensor:
@@ -232,6 +243,25 @@ def _check_positions(documents: Documents, limit: int | None) -> None:
         raise BatchError(
             f"A document reaches position {int(documents.positions.max())}, but the model has learned only "
             f"{limit} positions. Shorten the document."
+        )
+
+
+def _check_holes(documents: Documents, module: Any, arguments: dict[str, Any]) -> None:
+    if not len(documents.holes):
+        return
+    patch = patch_of(module)
+    row, column = divmod(int(documents.slots[documents.holes[0]]), documents.shape[1])
+    if not patch.family.takes_holes():
+        raise BatchError(
+            f"attention_mask has a 0 within a document, at row {row}, position {column}, and seqshard cannot mask "
+            f"tokens in the mixers of a {module.config.model_type} model. Remove the masked tokens from the row, and "
+            "pad only at its ends."
+        )
+    lowest = patch.family.hole_position(arguments) or 0
+    if patch.position_limit is not None and documents.positions.min() < lowest:
+        raise BatchError(
+            "position_ids is negative where attention_mask has a 0 within a document, and the model has learned no "
+            "such position. Put 0 there."
         )
 
 

@@ -33,6 +33,9 @@ class DeltaNetFamily(Family):
     def project(self, mixer: Any, hidden: Tensor) -> Projections:
         raise NotImplementedError
 
+    def takes_holes(self) -> bool:
+        return True
+
     def mixer_forward(self, module: Any) -> Callable[..., Any] | None:
         if not type(module).__name__.endswith("GatedDeltaNet"):
             return None
@@ -64,6 +67,8 @@ def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs
             "Call the model or its decoder, not a layer."
         )
     assert isinstance(patch.family, DeltaNetFamily)
+    if crossings.holes is not None:  # the stock mixer runs through them, on zeros
+        hidden_states = hidden_states.masked_fill(crossings.holes[:, None], 0)
     mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
     memory = kwargs.get(MEMORY_ARGUMENT)
     convolve, delta_rule = (memory.convolve, memory.delta_rule) if memory else (silu_convolution, gated_delta_rule)

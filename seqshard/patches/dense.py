@@ -1,5 +1,7 @@
 """Dense decoders. They differ only in what they do to their logits."""
 
+from typing import Any
+
 from transformers import PreTrainedModel
 
 from seqshard.patches.family import Family, register
@@ -9,13 +11,19 @@ from seqshard.patches.family import Family, register
     *("apertus", "apertus1p5_text", "arcee", "biogpt", "bitnet", "codegen", "ctrl", "cwm", "diffllama", "ernie4_5"),
     *("exaone", "exaone4", "gemma", "glm", "glm4", "gpt-sw3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "helium"),
     *("hunyuan_v1_dense", "internlm3", "iquestcoder", "jais2", "llama", "ministral", "ministral3", "mistral"),
-    *("moshi", "olmo", "olmo2", "olmo3", "opt", "persimmon", "phi", "phi3", "qwen2", "qwen3", "seed_oss"),
+    *("moshi", "olmo", "olmo2", "olmo3", "persimmon", "phi", "phi3", "qwen2", "qwen3", "seed_oss"),
     *("smollm3", "starcoder2", "youtu"),
 )
 class Dense(Family):
     """The head's output is the logits."""
 
-    before_layers = ("project_in",)  # OPT's
+
+@register("opt")
+class OPT(Family):
+    before_layers = ("project_in",)
+
+    def hole_position(self, arguments: dict[str, Any]) -> int:
+        return -1
 
 
 @register("gemma2", "gemma3_text", "nanochat", "vaultgemma")

@@ -86,6 +86,14 @@ class Family:
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
         """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
 
+    def hole_position(self, arguments: dict[str, Any]) -> int | None:
+        """The position of a hole in the mask, if the stock model then numbers the other tokens without the holes."""
+        return None
+
+    def takes_holes(self) -> bool:
+        """Whether its mixers treat `layout.local_holes` as the stock ones treat masked tokens. Attention does."""
+        return type(self).mixer_forward is Family.mixer_forward
+
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         """The forward to give this module, if it mixes tokens other than by attention."""
         return None

@@ -72,6 +72,8 @@ def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], doc
     if has_pixels and "input_ids" not in arguments and KINDS_ARGUMENT not in arguments:
         raise BatchError(f"inputs_embeds does not show where the images go. Pass the processor's {KINDS_ARGUMENT}.")
     kinds = _token_kinds(family, config, arguments, documents)
+    if (kinds[documents.holes] != TEXT).any():
+        raise BatchError("attention_mask hides some of an image's or a video's placeholders. Set it to 1 for them.")
     merged = config.vision_config.spatial_merge_size**2
     # What each run of placeholders should stand for, with the next one last.
     awaited = {kind: _runs_of(_items(family, config, arguments, kind), family, kind)[::-1] for kind in _NOUNS}
@@ -100,18 +102,24 @@ def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], doc
 
 
 def with_multimodal_positions(documents: Documents, media: Media, backbone: Any) -> Documents:
-    """Each document gets the positions that the stock model would give it alone, unless the batch brought its own."""
+    """Each document gets the positions that the stock model would give it alone, unless the batch brought its own.
+
+    Position ids with a single axis only shift those.
+    """
     if documents.positions.ndim == 2:
         return documents
-    positions = documents.offsets[:, None].repeat(1, 3)
+    positions, attended = documents.positions[:, None].repeat(1, 3), ~documents.is_hole
+    offsets = documents.offsets(at_holes=0)
     edges = [0, *accumulate(documents.lengths)]
     for document, settings in media.by_document.items():
         span = slice(edges[document], edges[document + 1])
         kinds = media.kinds[None, span]
         grids = {name: torch.tensor(settings[name]) for name in _GRID_ARGUMENTS.values() if name in settings}
         # This reads only the shape of its token ids, and unlike the stock forward it keeps no `rope_deltas`.
-        axes, _ = backbone.get_rope_index(input_ids=kinds, mm_token_type_ids=kinds, **{**settings, **grids})
-        positions[span] = axes[:, 0].T
+        axes, _ = backbone.get_rope_index(
+            input_ids=kinds, mm_token_type_ids=kinds, attention_mask=attended[None, span], **{**settings, **grids}
+        )
+        positions[span] += axes[:, 0].T - offsets[span, None]
     largest = int(positions.max()) if media.frames else documents.largest_position
     return replace(documents, positions=positions, largest_position=largest)
 

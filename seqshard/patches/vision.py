@@ -31,6 +31,10 @@ class VisionFamily(Family):
     def tower(self, model: PreTrainedModel) -> nn.Module:
         return model.base_model.visual
 
+    def hole_position(self, arguments: dict[str, Any]) -> int | None:
+        """`get_rope_index` passes over masked tokens, but the stock model calls it only for a batch with media."""
+        return 0 if arguments.keys() & {"image_grid_thw", "video_grid_thw"} else None
+
     def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:
         """`TEXT`, `IMAGE` or `VIDEO` for each of the real tokens. `starts` marks those that open a document."""
         return IMAGE * (ids == config.image_token_id) + VIDEO * (ids == config.video_token_id)

@@ -1,6 +1,7 @@
 """Layouts and targets on drawn batches, against a token-by-token reading of the rules."""
 
 import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,18 @@ def test_shards_hold_each_real_token_once_with_its_position_and_target(marker):
         }[marker]
         documents = find_documents((rows, length), **{"attention_mask": numbers > 0, **markers})
 
+        # Padding between two tokens of one document is a hole, which is held like a token.
+        for index, ((row, before), (_, after)) in enumerate(pairwise(real), 1):
+            if index not in opens:
+                numbers[row, before:after] = numbers[row, after]
+        unmasked, firsts = real, [real[index] for index in opens]
+        real = [tuple(slot) for slot in numbers.nonzero().tolist()]
+        opens = list(map(real.index, firsts))
+        assert documents.holes.tolist() == [index for index, slot in enumerate(real) if slot not in unmasked]
+        if marker != "position_ids":
+            for index, slot in enumerate(real):
+                positions[slot] = index - max(first for first in opens if first <= index)
+
         sp, held = rng.randint(1, 5), []
         for rank in range(sp):
             layout = Layout.cut(documents, SimpleNamespace(sp_rank=rank, sp_size=sp), ids.device)
@@ -65,6 +78,34 @@ def test_shards_hold_each_real_token_once_with_its_position_and_target(marker):
         fillers = max(sp - len(real), 0)
         assert held == [[ids[slot], positions[slot], target(*slot)] for slot in real] + [[0, 0, -100]] * fillers
         assert layout.spans.offsets.tolist() == [*opens, *range(len(real), len(held) + 1)]
+
+
+@pytest.mark.parametrize(
+    ("positions", "markers", "lengths"),
+    [
+        ([2, 3, 4, 2, 3, 2], {}, [3, 2, 1]),
+        ([1, 1, 2, 3, 3, 4], {"attention_mask": torch.ones(1, 6)}, [1, 3, 2]),
+        ([7, 8, 0, 1, 2, 1], {"cu_seq_lens_q": torch.tensor([0, 6])}, [2, 3, 1]),
+        ([0, 1, 2, 9, 10, 11], {}, [3, 3]),
+        ([0, 1, 2, 9, 10, 11], {"attention_mask": torch.ones(1, 6)}, [6]),
+        ([0, 1, 2, 9, 10, 11], {"cu_seq_lens_q": torch.tensor([0, 5, 6])}, [5, 1]),
+        ([0, 1, 2, 9, 10, 11], {"has_cache": True}, [6]),
+    ],
+)
+def test_a_position_that_does_not_rise_starts_a_document_and_so_may_a_jump(positions, markers, lengths):
+    positions = torch.tensor([positions])
+    assert find_documents((1, 6), position_ids=positions, **markers).lengths == lengths
+    with_text_row = torch.stack([positions, *[torch.arange(6)[None]] * 3])
+    assert find_documents((1, 6), position_ids=with_text_row, multimodal=True, **markers).lengths == lengths
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_three_axes_restart_at_a_document_and_not_within_a_video(start):
+    frame = [(1, 1), (1, 2), (2, 1), (2, 2)]
+    video = [(time, *place) for time in (1, 1, 9) for place in frame]
+    document = [(0, 0, 0), *video, (3, 3, 3), (4, 4, 4)]
+    axes = torch.tensor([*document, (0, 0, 0), *document]).T[:, None] + start
+    assert find_documents((1, 31), position_ids=axes, multimodal=True).lengths == [15, 1, 15]
 
 
 def test_one_row_of_position_ids_serves_every_row():

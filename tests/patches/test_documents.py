@@ -7,7 +7,7 @@ from transformers import DataCollatorWithFlattening
 import seqshard
 from tests.support.batches import IDLE_REPLICAS, Document, collate, make_documents, to_device
 from tests.support.models import tiny
-from tests.support.reference import reference_step
+from tests.support.reference import reference_step, stock_step
 from tests.support.steps import (
     assert_matches_reference,
     assert_same_step,
@@ -47,6 +47,29 @@ def test_the_flattening_collator_of_transformers_is_understood(ranks, only_offse
     batch = collator([{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in documents])
     actual = ranks(sp=2).run(sharded_step, model, [batch])[0]
     assert_same_step(actual, reference_step(model, documents))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_5_text", "qwen2_vl"])
+def test_a_collator_may_start_the_positions_at_2(ranks, model_type):
+    model, documents = tiny(model_type), make_documents([9, 1, 4, 8])
+    samples = [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in documents]
+    actual = ranks(sp=2).run(sharded_step, model, [DataCollatorWithFlattening(position_ids_start=2)(samples)])[0]
+    for one in documents:
+        one.media = {"position_ids": torch.arange(len(one))[None] + 2}
+    assert_same_step(actual, reference_step(model, documents))
+
+
+@pytest.mark.parametrize("has_mask", [False, True], ids=["starts a document", "with a mask, only moves the tokens"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_vl"])
+def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, model_type, has_mask):
+    model, (document,) = tiny(model_type), make_documents([20], masked=0)
+    document.labels[8] = -100
+    positions = torch.cat([torch.arange(8), torch.arange(50, 62)])[None]
+    batch = {"input_ids": document.ids[None], "labels": document.labels[None], "position_ids": positions}
+    batch |= {"attention_mask": torch.ones_like(positions)} if has_mask else {}
+    # The stock vision-language model looks for documents only in a fourth axis.
+    stock = {**batch, "position_ids": positions.expand(4, 1, -1)} if model_type == "qwen2_vl" else batch
+    assert_same_step(ranks(sp=2).run(sharded_step, model, [batch])[0], stock_step(model, stock))
 
 
 @both_backends

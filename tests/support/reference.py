@@ -96,6 +96,14 @@ def reference_step(model, documents):
     return loss.item(), gradients_of(model)
 
 
+def stock_step(model, batch):
+    """The stock model's own loss, for a batch whose meaning is whatever the stock model makes of it."""
+    model = copy.deepcopy(model)
+    loss = model(**batch, use_cache=False).loss
+    loss.backward()
+    return loss.item(), gradients_of(model)
+
+
 def gradients_of(model):
     return {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
