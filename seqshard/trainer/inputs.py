@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
@@ -26,6 +27,7 @@ from seqshard.data.pairs import PairSchema
 from seqshard.data.prompts import PromptSchema
 from seqshard.data.reading import Reading
 from seqshard.data.sources import Sources
+from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.store import StoredRows
 from seqshard.data.stream import RowStream, Window
 from seqshard.parallel.roll_call import together
@@ -169,7 +171,9 @@ class Inputs:
 
     def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
         """A stream's documents are checked as they come."""
-        self._limits.vocabulary, self._limits.positions = vocabulary, position_limit
+        self._limits.vocabulary = vocabulary
+        if position_limit is not None:
+            self._limits.positions, self._limits.extension = position_limit, None
         self._check_stored()
 
     def check_context(self, config: PreTrainedConfig) -> None:
@@ -177,6 +181,25 @@ class Inputs:
         if (limit := context_length(config)) is not None and limit < (length := self._recipe.data.max_length):
             self._limits.positions, self._limits.extension = limit, spelled(extension_keys(config, length))
             self._check_stored()
+
+    def check_can_stop(self) -> None:
+        """A model learns to end its answers as the template does, and `generate` stops only at a token."""
+        tokenizer = self._train.tokenizer
+        if self._recipe.method not in ("sft", "dpo") or not self.processor.chat_template:
+            return
+        if end_of_turn_ids(self.processor):
+            return
+        # The tokens tell plain text from a chat, unless they are the user's own or have been cut short.
+        first = next(self._train.documents(tally := Tally()))
+        specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        is_whole = not (tally.truncated or tally.split or tally.formats.get("tokens"))
+        is_chat = tally.formats.keys() & {"messages", "sharegpt", "alpaca"}
+        if (is_chat or is_whole) and not np.isin(first.ids[first.trained], specials).any():
+            raise RecipeError(
+                "The chat template ends an answer with no special token of the tokenizer, so the trained model would "
+                "never stop. Give data.chat_template a template that ends answers with {{ eos_token }}, or add this "
+                "one's marker to the model and its tokenizer."
+            )
 
     def _check_stored(self) -> None:
         for entry in self._entries:

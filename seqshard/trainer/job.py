@@ -1,8 +1,6 @@
 """A recipe's run, from loading to the saved model."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +19,7 @@ from seqshard.patches.vision import VisionFamily
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.configs import TrainedOn
 from seqshard.trainer.companions import Companions
+from seqshard.trainer.context_length import has_rope
 from seqshard.trainer.experts import configure_experts
 from seqshard.trainer.faults.signals import sigterm_held
 from seqshard.trainer.faults.watch import reported_at_once
@@ -47,8 +46,12 @@ class FineTuning:
         self._is_first_rank = mesh.dp_rank == mesh.sp_rank == mesh.pp_rank == 0
         if not self._is_first_rank:
             transformers.logging.disable_progress_bar()
+        self._output = OutputFolder(recipe)
+        with self._output.released_on_error():
+            self._set_up(recipe, mesh)
+
+    def _set_up(self, recipe: Recipe, mesh: Mesh) -> None:
         with together(RecipeError):
-            self._output = OutputFolder(recipe)
             config, vision = self._read_config()
             self._auto_class = self._choose_class(config)
             self._check_config(self._auto_class, config)
@@ -56,6 +59,10 @@ class FineTuning:
         opened = hub_datasets_of_first_rank(recipe)
         with together(RecipeError):
             self.inputs = Inputs(recipe, vision, self._say, opened)
+            if checks_data := self._checks_data():
+                self.inputs.check_can_stop()
+                if has_rope(config):  # known before the minutes of loading
+                    self.inputs.check_context(config)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
         with together(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)
@@ -70,7 +77,8 @@ class FineTuning:
         with together(RecipeError):
             decoder = registered_family(model).decoder(model)
             self.inputs.check_tokens(config.get_text_config().vocab_size, learned := position_limit(decoder))
-            self._config, self._is_rotary = config, learned is None
+            if checks_data and learned is None and not has_rope(config):
+                self.inputs.check_context(config)
             self._check_checkpointing(model)
             self._freeze(model)
             collator = configure_experts(model, recipe.moe, self.inputs.collator)
@@ -132,16 +140,17 @@ class FineTuning:
             source = load_unchanged(AutoConfig, self.recipe, num_labels=config.num_labels)
             check_architecture(auto_class, self.recipe, source, config)
 
-    def _check_context(self, checkpoint: Path | None) -> None:
-        """A run that began without this check goes on without it, and its saved config gets the longer limit."""
-        if checkpoint is None or TrainedOn.of(json.loads((checkpoint / folders.MANIFEST).read_bytes())).knows_limit:
-            if self._is_rotary:
-                self.inputs.check_context(self._config)
-        elif self.recipe.model.changes_config:
+    def _checks_data(self) -> bool:
+        """For its length and its stop tokens. A run that began before those checks must still resume."""
+        checkpoint = self._output.checkpoint
+        if checkpoint is None or TrainedOn.of(checkpoint.manifest).was_checked:
+            return True
+        if self.recipe.model.changes_config:
             raise RecipeError(
-                f"{checkpoint} was trained without model.rope_scaling and model.config. Remove them to resume it, or "
-                "start anew in another output_dir."
+                f"{checkpoint.path} was trained without model.rope_scaling and model.config. Remove them to resume "
+                "it, or start anew in another output_dir."
             )
+        return False
 
     def _check_checkpointing(self, model: PreTrainedModel) -> None:
         if self.recipe.model.activation_checkpointing and not model.supports_gradient_checkpointing:
@@ -157,28 +166,25 @@ class FineTuning:
         freeze_unreached(model)  # before the adapter, which must not go there
 
     def run(self) -> None:
-        self.inputs.check_same_on_all_ranks()
         try:
+            self.inputs.check_same_on_all_ranks()
             self._train()
+            self.inputs.remove_stored_media()
         finally:
+            self._output.release()
             # After an error a progress bar is still open, and the message would join its line.
             for callback in self.trainer.callback_handler.callbacks:
                 for name in ("prediction_bar", "training_bar"):
                     if (bar := getattr(callback, name, None)) is not None:
                         bar.close()
-        self.inputs.remove_stored_media()
 
     def _train(self) -> None:
         trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
-        with together(CheckpointError):
-            checkpoint = self._output.checkpoint_to_resume(warn=self._is_first_rank)
-        with together(RecipeError):
-            self._check_context(checkpoint)
-        if checkpoint is None:
+        if (checkpoint := self._output.checkpoint) is None:
             self._on_first_rank(self._output.clear_checkpoints)
         self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, {mesh}, with {trainer._weights}")
         if checkpoint is not None:
-            self._say(f"Resuming from {checkpoint}")
+            self._say(f"Resuming from {checkpoint.path}")
         trainer.args.eval_on_start = evaluates and checkpoint is None
         with sigterm_held():
             trainer.train(checkpoint)

@@ -255,7 +255,7 @@ def test_a_key_that_the_rest_of_the_recipe_rules_out_is_refused(tmp_path, name, 
 def as_before_the_check(mesh, recipe):
     """Neither the refusal nor a record of the documents."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FineTuning, "_check_context", lambda *_: None)
+        patch.setattr(FineTuning, "_checks_data", lambda _: False)
         patch.setattr(ConfiguringTrainer, "_manifest", CheckpointingTrainer._manifest)
         return fine_tune(mesh, [recipe])
 

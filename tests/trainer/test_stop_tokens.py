@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import seqshard
-from tests.support.chats import byte_tokenizer, chat, turns
+from tests.support.chats import CHATML, byte_tokenizer, chat, turns
 from tests.support.launchers import FSDP2, launcher
 from tests.support.models import tiny, with_lora
 from tests.support.recipes import fine_tune, recipe_in
@@ -104,6 +104,15 @@ def test_a_run_on_plain_text_changes_nothing(ranks, tmp_path, keys):
     recipe = recipe_in(tmp_path, "smollm2-135m", *data(tmp_path, [{"text": "Plain text"}]), *keys)
     assert ranks(2).run(fine_tune, [recipe]) == [None] * 2
     assert stops(tmp_path / "out") == OLD_STOPS and not (tmp_path / "out/_base").exists()
+
+
+@pytest.mark.parametrize(("line", "is_refused"), [(chat("Hi", "ok"), True), ({"text": "Plain text"}, False)])
+def test_a_template_whose_end_of_turn_is_no_token_is_refused(ranks, tmp_path, line, is_refused):
+    save_base(tmp_path, base_model())
+    (tmp_path / "chatml.jinja").write_text(CHATML.replace("<|start|>", "<|im_start|>").replace("<|end|>", "<|im_end|>"))
+    recipe = recipe_in(tmp_path, "smollm2-135m", *data(tmp_path, [line]), f"data.chat_template={tmp_path}/chatml.jinja")
+    for message in ranks(2).run(fine_tune, [recipe]):
+        assert "so the trained model would never stop" in message if is_refused else message is None
 
 
 def test_dpo_saves_the_stop_token(ranks, tmp_path):

@@ -29,12 +29,12 @@ class TrainedOn:
 
     turn_ends: list[int] = field(default_factory=list)
     longest_document: int = 0
-    knows_limit: bool = True
-    """Not if the run began before recipes kept to the model's context length."""
+    was_checked: bool = True
+    """Not if the run began before recipes checked the documents' length and stop tokens."""
 
     @classmethod
     def of(cls, manifest: dict[str, Any]) -> "TrainedOn":
-        return cls(**manifest.get(_KEY, {"knows_limit": False}))
+        return cls(**manifest.get(_KEY, {"was_checked": False}))
 
 
 class ConfiguringTrainer(CheckpointingTrainer):
