@@ -13,13 +13,17 @@ from tqdm import tqdm
 from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from seqshard.data.errors import DataError
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.roll_call import together
 from seqshard.trainer.base import Trainer
 from seqshard.trainer.checkpoints.folders import Checkpoint
+from seqshard.trainer.checkpoints.migration import ORDER, migrate
 from seqshard.trainer.checkpoints.model_identity import source_fingerprints
 from seqshard.trainer.experts import Collator
 from seqshard.trainer.inputs import Inputs
 from seqshard.trainer.master_weights import MasterWeights
+from seqshard.trainer.methods.dropout import all_but_named
 from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
@@ -111,6 +115,7 @@ def recipe_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, **options
         collator = partial(_with_room, collator, recipe.data.max_length)
         return RecipeTrainer(recipe, inputs, data_collator=collator, **options)
     options |= getattr(recipe, recipe.method).model_dump()
+    options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
     if recipe.is_online:
         options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
     rows = _Rows(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
@@ -128,7 +133,6 @@ class RecipeTrainer(Trainer):
             **options,
         )
         self._sources = source_fingerprints(recipe.model.name)
-        self._fingerprints = {_SOURCE: self._sources[0], "the training data's fingerprint": inputs.fingerprint()}
         if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
             self._weights.save_as(torch.float32)
         if self._weights.is_sharded:
@@ -165,9 +169,18 @@ class RecipeTrainer(Trainer):
         self.state.compute_steps(self.args, max_steps)
         return start
 
+    def _begin_run(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None:
+            self._recipe = migrate(checkpoint.manifest["run"], self._recipe, self._inputs)
+            self.train_dataset, self.args.learning_rate = self._inputs.train_rows, self._recipe.train.learning_rate
+        with together(DataError):
+            self._data_fingerprint = self._inputs.fingerprint()
+        super()._begin_run(checkpoint)
+
     def _run_identity(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
-        return keys | self._fingerprints | super()._run_identity()
+        keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
+        return keys | {"the training data's fingerprint": self._data_fingerprint} | super()._run_identity()
 
     def _stream_identity(self) -> dict[str, Any]:
         """Our own streams give the same steps to any number of workers."""

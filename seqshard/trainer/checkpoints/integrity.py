@@ -19,7 +19,7 @@ from seqshard.parallel.dealing import deal_by_cost
 from seqshard.parallel.roll_call import together
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.folders import Checkpoint, IncompleteCheckpointError
-from seqshard.trainer.checkpoints.pieces import unknown_key
+from seqshard.trainer.checkpoints.pieces import header_fault
 
 Result = TypeVar("Result")
 
@@ -106,8 +106,8 @@ def _format_1_fault(path: Path, manifest: dict[str, Any]) -> str | None:
             TrainerState.load_from_json(str(path))
         elif path.match("state-*.safetensors"):
             with safe_open(path, "pt") as file:
-                if key := unknown_key(file.keys(), manifest["shapes"]):
-                    return f"{path.name} has a damaged header (it names {key!r})"
+                if fault := header_fault(file.keys(), manifest["shapes"]):
+                    return f"{path.name} has a damaged header ({fault})"
     except (SafetensorError, TypeError, ValueError) as error:
         return f"{path.name} cannot be read ({first_line(error)})"
     return None

@@ -8,7 +8,7 @@ torch.distributed.checkpoint would do for FSDP2, but it cannot describe ZeRO's s
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,15 @@ def weights_among(pieces: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             yield name, piece
 
 
-def unknown_key(keys: Iterable[str], weights: Container[str]) -> str | None:
-    """The first that no rank would have written for these trained weights."""
+def header_fault(keys: Collection[str], weights: Collection[str]) -> str | None:
+    """What shows that no rank wrote a file with these keys for these trained weights."""
     for key in keys:
         piece = re.fullmatch(r"(.+)\|\w+\|(\d+|whole|number)", key)
         if not (piece[1] in weights if piece else re.fullmatch(r"random\|[a-z]+(:\d+)?", key)):
-            return key
-    return None
+            return f"it names {key!r}"
+    return next(
+        (f"it lacks {key!r}" for key in ("random|python", "random|numpy", "random|cpu") if key not in keys), None
+    )
 
 
 def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]:
