@@ -15,7 +15,6 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from transformers.integrations import deepspeed
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from seqshard.data.digests import files_digest
 from seqshard.errors import first_line
 from seqshard.loss.rows import check_liger
 from seqshard.parallel.mesh import init_mesh
@@ -99,13 +98,6 @@ def _head_options(auto_class: Any) -> dict[str, Any]:
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
     return is_saved_classifier(config) and config.num_labels == 1
-
-
-def model_fingerprint(recipe: Recipe, config: PreTrainedConfig) -> str:
-    """Of the ends of a folder's weight files, wherever that folder is, or else a hub name and its commit."""
-    if not (folder := Path(recipe.model.name)).is_dir():
-        return f"{recipe.model.name}@{getattr(config, '_commit_hash', None)}"
-    return files_digest(sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]), whole=False)
 
 
 def match_first_rank(model: PreTrainedModel) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -201,6 +202,22 @@ def test_sigterm_after_the_last_step_loses_no_step(tmp_path, name, then, callbac
         assert run.end(50) == [status] * 2, run.stderr
     assert_trained(tmp_path / folder)
     assert run.messages[-1].endswith(f"is saved in {folder}.") and not (tmp_path / "went-on").exists()
+
+
+def waits_for_a_signalled_rank(trainer):
+    if dist.get_rank() == 1:
+        signalled_in_other_work(trainer)
+    try:
+        dist.barrier()
+    except RuntimeError:
+        sys.excepthook(*sys.exc_info())  # as Python does in a script, but not in multiprocessing's child
+        raise
+
+
+def test_nor_does_the_error_that_another_ranks_end_raises(tmp_path):
+    with Run.forked(tmp_path, trains_then, waits_for_a_signalled_rank) as run:
+        assert run.end(50) == [1, -signal.SIGTERM], run.stderr
+    assert_trained(tmp_path / "out/rescued-step-2")
 
 
 def signalled_after_the_save(trainer):

@@ -1,7 +1,7 @@
 """The part of `Trainer` that writes the trained model as a stock one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from seqshard.parallel.roll_call import together
 from seqshard.patches.apply import transformers_model
 from seqshard.patches.stage import whole_structure
 from seqshard.trainer.checkpoints import folders
-from seqshard.trainer.checkpoints.extra_weights import add_extra_weights
+from seqshard.trainer.checkpoints.extra_weights import add_extra_weights, was_loaded
 from seqshard.trainer.checkpoints.source import add_source_files, fetch_source, write_json
 from seqshard.trainer.sharding.weights import Weights
 
@@ -54,7 +54,13 @@ class ExportingTrainer(transformers.Trainer):
 
     @cached_property
     def _source(self) -> Path | None:
-        return fetch_source(transformers_model(self.model).config)
+        model = transformers_model(self.model)
+        if (source := fetch_source(model.config)) is None and was_loaded(model):
+            say_once(
+                f"{model.name_or_path} is neither a folder nor in the Hub's default cache, so the saved model will "
+                "lack any files and unused weights that only its source has. Set HF_HUB_CACHE, not cache_dir."
+            )
+        return source
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.should_save:
@@ -110,8 +116,11 @@ class ExportingTrainer(transformers.Trainer):
             say_once(message.replace(str(folder), "each checkpoint", 1))  # no reason to stop training
 
     def _place_model(self, folder: Path, state: dict[str, torch.Tensor] | None, name: str | None) -> None:
-        with folders.new_model(folder, name) as staging:
+        with self._new_model(folder, name) as staging:
             self._write_model(staging, state)
+
+    def _new_model(self, folder: Path, name: str | None = None) -> AbstractContextManager[Path]:
+        return folders.new_model(folder, name)
 
     def _check_finite(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A step may overflow a weight although its gradient was finite. A bias may be -inf on purpose."""

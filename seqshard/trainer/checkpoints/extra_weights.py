@@ -24,10 +24,14 @@ _OBSOLETE = re.compile(
 _LAYER = re.compile(r"(?<!mtp)\.(layers|h)\.\d+\.")
 
 
+def was_loaded(model: PreTrainedModel) -> bool:
+    """Or made from a config. Only `from_pretrained` notes conversions."""
+    return getattr(model, "_weight_conversions", None) is not None
+
+
 def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> None:
     """Copies them, as they are, into further shards of the model in `staging`."""
-    # Only `from_pretrained` notes conversions. A model that was made from a config has no weights from its source.
-    if is_classifier(model) or getattr(model, "_weight_conversions", None) is None:
+    if is_classifier(model) or not was_loaded(model):
         return
     saved, theirs = _weight_files(staging), _weight_files(source)
     if not (staging / "config.json").exists() or theirs.keys() <= saved.keys():
@@ -79,7 +83,7 @@ def _not_loaded(source: Path, model: PreTrainedModel, names: Collection[str]) ->
     """Judged by a new model from the source's config, so that what the run has tied, renamed or cut stays gone."""
     kind = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
     config = type(model.config).from_pretrained(source, attn_implementation="eager")
-    with torch.device("meta"):
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
         fresh = kind(config)
     state, conversions = fresh.state_dict(), get_model_conversion_mapping(fresh)
     rules = [[one for one in conversions if isinstance(one, rule)] for rule in (WeightRenaming, WeightConverter)]

@@ -14,6 +14,7 @@ SAVED_FILE = re.compile(
     r"(\w+_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|value_head\.safetensors"
     r"|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab|trainer_state)\.json|merges\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates|training_args\.bin|README\.md|model\.unfinished|_base"
+    r"|LICEN[CS]E.*|NOTICE.*|USE_POLICY.*|spiece\.model|vocab\.txt|tekken\.json|custom_generate"
 )
 
 

@@ -3,13 +3,11 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import constants, snapshot_download
 from transformers import AutoTokenizer, PreTrainedConfig, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
 
@@ -34,18 +32,29 @@ def source_folder(config: PreTrainedConfig) -> Path | None:
         return None
     if (Path(name) / "config.json").is_file():
         return Path(name).resolve()
-    with suppress(HFValidationError):
-        # Newer versions of transformers note no commit, and then the main branch's is taken.
-        cached = try_to_load_from_cache(name, "config.json", revision=getattr(config, "_commit_hash", None))
-        if isinstance(cached, str):
-            return Path(cached).parent
-    return None
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    commit = getattr(config, "_commit_hash", None)  # newer versions of transformers note none
+    if commit is None and (main := repository / "refs/main").is_file():
+        commit = main.read_text().strip()
+    snapshots = [path.parent for path in repository.glob("snapshots/*/config.json")]
+    return max(snapshots, key=lambda one: (_has_weights(one), one.name == commit, one.stat().st_mtime), default=None)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def fetch_source(config: PreTrainedConfig) -> Path | None:
     """`source_folder`, with the small files that loading has left on the Hub, such as the processor's."""
     folder, name = source_folder(config), str(config.name_or_path)
-    if folder is None or Path(name).is_dir() or constants.is_offline_mode():
+    if folder is None or Path(name).is_dir():
+        return folder
+    if getattr(config, "_commit_hash", None) is None and sum(map(_has_weights, folder.parent.iterdir())) > 1:
+        say_once(
+            f"The cache has several commits of {name}. The saved model takes its other files and unused weights from "
+            f"{folder.name}. If you train another commit, load it from its snapshot's folder."
+        )
+    if constants.is_offline_mode():
         return folder
     patterns = [*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE, *_OTHERS, "*.py"]
     try:

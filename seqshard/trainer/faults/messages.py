@@ -95,9 +95,9 @@ def explain_stop(rank: int, pid: int) -> str:
     )
 
 
-def what_is_kept(output_dir: Path) -> str:
+def what_is_kept(output_dir: Path, run_id: str) -> str:
     with suppress(OSError, CheckpointError):
-        if checkpoints := whole_checkpoints(output_dir):
+        if checkpoints := whole_checkpoints(output_dir, run_id=run_id):
             last = checkpoints[-1]
             return f"{'The run can resume from' if last.is_resumable else 'The last saved model is in'} {last.path}."
     return f"{output_dir} has no checkpoint to resume from."

@@ -3,10 +3,11 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakMethod
@@ -119,6 +120,24 @@ def sigterm_held() -> Iterator[Callable[[], None]]:
             if hold.came and callable(hold.previous):
                 hold.previous(signal.SIGTERM, None)
     hold.raise_if_came()
+
+
+@dataclass
+class _ErrorHook:
+    previous: Callable[..., Any]
+    rescue: WeakMethod[Callable[[], None]]
+
+    def __call__(self, kind: type[BaseException], *details: Any) -> None:
+        self.previous(kind, *details)
+        if issubclass(kind, Exception) and (rescue := self.rescue()):
+            with suppress(Terminated), sigterm_held():  # which a launcher sends once another rank has ended
+                rescue()
+
+
+def rescue_on_error(rescue: Callable[[], None]) -> None:
+    """The method runs if an error ends the script. So a rank learns that SIGTERM has ended another."""
+    hook = sys.excepthook
+    sys.excepthook = _ErrorHook(hook.previous if isinstance(hook, _ErrorHook) else hook, WeakMethod(rescue))
 
 
 def _release_in_child() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,14 @@ from seqshard.trainer.faults.callers import SaveCall
 from seqshard.trainer.faults.finite import FiniteCheck
 from seqshard.trainer.faults.memory import explain_memory, plan_command
 from seqshard.trainer.faults.messages import what_is_kept
-from seqshard.trainer.faults.signals import Terminated, rescue_on_sigterm, sigterm_came, sigterm_held, sigterm_is_held
+from seqshard.trainer.faults.signals import (
+    Terminated,
+    rescue_on_error,
+    rescue_on_sigterm,
+    sigterm_came,
+    sigterm_held,
+    sigterm_is_held,
+)
 from seqshard.trainer.faults.watch import Watch, say, watched
 
 
@@ -32,6 +38,8 @@ class WatchingTrainer(CheckpointingTrainer):
     _finite: FiniteCheck
     _has_unsaved_steps = False
     """Between a `train` whose last step has no checkpoint, and a `save_model` on all ranks."""
+    _needs_rescue = False
+    """On rank 0 during that time, until it has written a model."""
     _last_weights: dict[str, Tensor] | None = None
     """On rank 0 during that time, if it holds only a part of the model: all of it, on the host."""
 
@@ -49,7 +57,7 @@ class WatchingTrainer(CheckpointingTrainer):
     def _watched(self, is_alone: bool = False) -> Iterator[Watch]:
         # The script's own handler runs once the watch has ended, which would give it only a few seconds.
         with sigterm_held() as raise_if_signalled, watched(self._plan_command, is_alone) as watch:
-            watch.what_is_kept = partial(what_is_kept, Path(self.args.output_dir))
+            watch.what_is_kept = lambda: what_is_kept(Path(self.args.output_dir), self._run_id) if self._run_id else ""
             yield watch
             raise_if_signalled()
 
@@ -78,21 +86,18 @@ class WatchingTrainer(CheckpointingTrainer):
             dist.broadcast_object_list(fits := [2 * size < psutil.virtual_memory().available], 0)
             state = self._weights.gathered() if fits[0] else None
             self._last_weights = state if self.args.should_save else None
-        self._has_unsaved_steps = True
+        self._has_unsaved_steps, self._needs_rescue = True, self.args.should_save
         rescue_on_sigterm(self._rescue)
+        rescue_on_error(self._rescue)
 
     def _stop_guarding(self) -> None:
-        self._has_unsaved_steps, self._last_weights = False, None
+        self._has_unsaved_steps, self._needs_rescue, self._last_weights = False, False, None
         rescue_on_sigterm(None)
 
-    def _rescue_folder(self) -> Path:
-        """Not `output_dir`, where the script may have saved a model by other means."""
-        return Path(self.args.output_dir) / f"rescued-step-{self.state.global_step}"
-
     def _rescue(self) -> None:
-        """Talks to no other rank."""
-        if self.args.should_save and (self._weights.is_on_each_rank or self._last_weights is not None):
-            self._export_alone(folder := self._rescue_folder(), self._last_weights)
+        """Talks to no other rank. The script may have saved in `output_dir` itself, by other means."""
+        if self._needs_rescue and (self._weights.is_on_each_rank or self._last_weights is not None):
+            self._export_alone(folder := self._unused_folder(), self._last_weights)
             say(f"The run ends before save_model, so the model of step {self.state.global_step} is saved in {folder}.")
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +109,8 @@ class WatchingTrainer(CheckpointingTrainer):
             with self._watched() as watch:
                 with suppress(_Stop):
                     return super().evaluate(*args, **kwargs)
-                self._save_together(self._rescue_folder(), watch)
+                dist.broadcast_object_list(folder := [self._unused_folder()], 0)
+                self._save_together(folder[0], watch)
                 raise Terminated(f"Stopped by SIGTERM after step {self.state.global_step}.")
         finally:
             self._may_leave_evaluation = False
@@ -132,14 +138,14 @@ class WatchingTrainer(CheckpointingTrainer):
             self._stop_guarding()
 
     def _place_model(self, folder: Path, state: dict[str, Tensor] | None, name: str | None) -> None:
+        self._needs_rescue = False
         try:
             super()._place_model(folder, state, name)
         except (OSError, CheckpointError) as error:
-            spare = self._rescue_folder()
-            is_same_disk = isinstance(error, CheckpointError) and folder.is_relative_to(spare.parent)
-            if not self._has_unsaved_steps or folder == spare or is_same_disk:
+            is_other_disk = error.__cause__ is not None and not folder.is_relative_to(self.args.output_dir)
+            if not self._has_unsaved_steps or not (isinstance(error, OSError) or is_other_disk):
                 raise
-            super()._place_model(spare, state, name)
+            super()._place_model(spare := self._unused_folder(), state, name)
             raise CheckpointError(
                 f"The model cannot be saved in {folder} ({first_line(error)}), so it is saved in {spare}."
             ) from error

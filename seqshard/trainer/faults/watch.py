@@ -125,7 +125,7 @@ class Watch:
                     1,
                     None,
                 ):
-                    kept = [self.what_is_kept()] if self.what_is_kept else []
+                    kept = [sentence] if self.what_is_kept and (sentence := self.what_is_kept()) else []
                     # In training, rank 0 has a progress bar open, which no other process can clear.
                     say(self._fault.message, *kept, on_new_line=bool(kept) and dist.get_rank() != 0)
                 self._store.ask("add", "heard", 1)
