@@ -143,6 +143,12 @@ class Inputs:
         self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
         # Held-out data is read many times, and each sample must count once, so it is never streamed.
         self.eval_rows = self._stored(held_out[0]) if held_out else None
+        if self._train.media is not None:
+            from seqshard.data.sizing import sized_processor
+
+            # The saved one scales as the run did. The reader keeps the original, so caches and fingerprints stay.
+            has_videos = recipe.data.streaming or self._entries[0].tally.videos > 0
+            self.processor = sized_processor(self.processor, self._train.media.budget, has_videos)
 
     def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data

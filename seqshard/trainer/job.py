@@ -1,6 +1,7 @@
 """A recipe's run, from loading to the saved model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from seqshard.patches.family import FAMILIES, registered_family
 from seqshard.patches.inspection import auto_class_of, freeze_unreached, is_quantised, is_saved_classifier
 from seqshard.patches.positions import position_limit
 from seqshard.patches.vision import VisionFamily
-from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.checkpoints import adapter_base, folders
 from seqshard.trainer.checkpoints.configs import TrainedOn
 from seqshard.trainer.companions import Companions
 from seqshard.trainer.context_length import has_rope
@@ -190,7 +191,9 @@ class FineTuning:
             trainer.train(checkpoint)
             # First, so that a failure in what follows loses no training.
             trainer.save_model()
-            self._on_first_rank(self._output.finish, trainer.save_state)
+            self._on_first_rank(
+                self._output.finish, trainer.save_state, partial(adapter_base.remove_unused, self._output.path)
+            )
             self._say(f"Checkpoint: {self._output.path.resolve()}")  # recipes/slurm.sh reads this line
             if self.recipe.lora.merge:  # a finished run is not started again
                 self._on_first_rank(self._merge)
@@ -214,8 +217,7 @@ class FineTuning:
     def _merge(self) -> None:
         merged = self._output.path / MERGED
         with folders.new_model(merged) as staging:
-            save_merged(self._auto_class, self.recipe, self._output.path, staging)
-            self.inputs.processor.save_pretrained(staging)
+            save_merged(self._auto_class, self.recipe, self._output.path, staging, self.inputs.processor)
             self.trainer.complete_configs(staging)
         self._say(f"Merged: {merged.resolve()}")
 

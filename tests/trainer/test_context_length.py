@@ -158,6 +158,10 @@ def test_an_adapter_is_loaded_with_the_scaling_however_it_is_loaded(ranks, tmp_p
     for loader, folder in loads:
         torch.testing.assert_close(loader.from_pretrained(folder)(IDS).logits, expected, rtol=0, atol=1e-4)
 
+    write(tmp_path, {"text": "Short"})
+    assert run(ranks(2), recipe("lora.rank=2", "overwrite=true")) is None
+    assert not (out / "_base").exists() and (tmp_path / "model/model.safetensors").exists()
+
 
 def changed_config(folder, config, *keys):
     config.save_pretrained(folder / "model")

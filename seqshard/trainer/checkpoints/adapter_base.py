@@ -4,15 +4,16 @@
 adapter's folder.
 """
 
-import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from seqshard.data.stop_tokens import token_list
+from seqshard.trainer.checkpoints.source import read_json, write_json
 
 NAME = "_base"  # Trainer pushes nothing to the Hub that starts with an underscore
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
@@ -24,34 +25,42 @@ def adapters_in(folder: Path) -> list[Path]:
     return [path.parent for pattern in ("", "*/") for path in folder.glob(pattern + ADAPTER_CONFIG_NAME)]
 
 
-def source_of(adapter: Path) -> Path | None:
-    """The folder or hub snapshot of the base. None if that was built from a config, or is gone."""
-    settings = json.loads((adapter / ADAPTER_CONFIG_NAME).read_bytes())
-    if not (name := settings.get("base_model_name_or_path")):
-        return None
-    try:
-        found = cached_file(name, CONFIG_NAME, revision=settings.get("revision"), local_files_only=True)
-    except (OSError, ValueError):
-        return None
-    return Path(found).parent if found else None
+def can_link(adapter: Path, source: Path) -> bool:
+    """Not to the snapshot of another revision than the one that was trained on."""
+    return bool(_weight_files(source)) and read_json(adapter / ADAPTER_CONFIG_NAME).get("revision") in (
+        None,
+        source.name,
+    )
 
 
-def _generation_config(source: Path) -> dict[str, object]:
+def _weight_files(source: Path) -> set[Path]:
+    return {path for pattern in _WEIGHTS for path in source.glob(pattern)}
+
+
+def config_in(folder: Path, trained: PreTrainedConfig) -> PreTrainedConfig:
+    """A vision-language model may have been trained through its text-only class, and keeps its full config."""
+    is_own = read_json(folder / CONFIG_NAME).get("model_type") == trained.model_type
+    return (
+        type(trained).from_pretrained(folder) if is_own else AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    )
+
+
+def _generation_config(source: Path) -> dict[str, Any]:
     """As `from_pretrained` finds it."""
     if (path := source / GENERATION_CONFIG_NAME).exists():
-        return json.loads(path.read_bytes())
-    return GenerationConfig.from_model_config(json.loads((source / CONFIG_NAME).read_bytes())).to_diff_dict()
+        return read_json(path)
+    return GenerationConfig.from_model_config(read_json(source / CONFIG_NAME)).to_diff_dict()
 
 
 def stop_tokens(source: Path) -> set[int]:
-    return set(token_list(_generation_config(source).get("eos_token_id")))  # type: ignore[arg-type]
+    return set(token_list(_generation_config(source).get("eos_token_id")))
 
 
 def with_positions_of(trained: PreTrainedConfig, source: Path) -> PreTrainedConfig | None:
     """The source's config with the RoPE settings that a script has loaded it with, or None if it has them."""
     if not getattr(ours := trained.get_text_config(), "rope_parameters", None):
         return None
-    config = type(trained).from_pretrained(source)
+    config = config_in(source, trained)
     text = config.get_text_config()
     names = ("rope_parameters", "max_position_embeddings")
     changes = {name: getattr(ours, name) for name in names if getattr(ours, name, None) != getattr(text, name, None)}
@@ -63,7 +72,7 @@ def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConf
     """Gives the new folder. `destination` is where `adapter` will be moved to."""
     (base := adapter / NAME).mkdir()
     home = (destination / NAME).resolve()
-    weights = {path for pattern in _WEIGHTS for path in source.glob(pattern)}
+    weights = _weight_files(source)
     for path in weights:
         target = path.resolve()
         # A symbolic link would lead nowhere once the new files have replaced those of the folder itself.
@@ -73,10 +82,17 @@ def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConf
     for path in [*source.glob("*.py"), *(adapter if has_tokenizer else source).iterdir(), source / CONFIG_NAME]:
         if path.suffix in _SMALL_FILES and path not in weights and path.name != ADAPTER_CONFIG_NAME:
             shutil.copyfile(path, base / path.name)
-    (base / GENERATION_CONFIG_NAME).write_text(json.dumps(_generation_config(source), indent=2) + "\n")
+    write_json(base / GENERATION_CONFIG_NAME, _generation_config(source))
     if config is not None:
         config.save_pretrained(base)
-    settings = json.loads((path := adapter / ADAPTER_CONFIG_NAME).read_bytes())
-    settings |= {"base_model_name_or_path": str(home), "revision": None}
-    path.write_text(json.dumps(settings, indent=2, sort_keys=True))
+    path = adapter / ADAPTER_CONFIG_NAME
+    write_json(path, read_json(path) | {"base_model_name_or_path": str(home), "revision": None})
     return base
+
+
+def remove_unused(folder: Path) -> None:
+    """That of an adapter which has been replaced. A folder with weights of its own is the user's."""
+    base, named = folder / NAME, read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path")
+    weights = _weight_files(base)
+    if weights and all(map(Path.is_symlink, weights)) and Path(named or folder).resolve() != base.resolve():
+        shutil.rmtree(base)

@@ -1,8 +1,7 @@
 """The part of `Trainer` that makes the saved configs say what was trained: the stop tokens and the context length."""
 
-import json
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from seqshard.patches.apply import transformers_model
 from seqshard.patches.state import patch_of
 from seqshard.trainer.checkpoints import adapter_base
 from seqshard.trainer.checkpoints.folders import UNFINISHED
+from seqshard.trainer.checkpoints.source import read_json, write_json
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.context_length import context_length, raise_limit, scalings
 
@@ -103,21 +103,21 @@ class ConfiguringTrainer(CheckpointingTrainer):
     def _write_model(self, folder: Path, *args: Any, **kwargs: Any) -> None:
         super()._write_model(folder, *args, **kwargs)
         if (folder / CONFIG_NAME).exists():
-            self.complete_configs(folder)
+            self._attempt(folder, partial(self.complete_configs, folder))
         destination = Path(str(folder.parent).removesuffix(UNFINISHED))
         for adapter in adapter_base.adapters_in(folder):
-            self._give_base(adapter, destination / adapter.relative_to(folder))
+            self._attempt(folder, partial(self._give_base, adapter, destination / adapter.relative_to(folder)))
 
     def complete_configs(self, folder: Path) -> None:
         """For a folder with a full model, such as the merged one."""
         if (path := folder / GENERATION_CONFIG_NAME).exists():
-            settings = json.loads(path.read_bytes())
+            settings = read_json(path)
             if (ids := _with_tokens(old := settings.get("eos_token_id"), self._stop_tokens())) != old:
-                path.write_text(json.dumps(settings | {"eos_token_id": ids}, indent=2, sort_keys=True) + "\n")
+                write_json(path, settings | {"eos_token_id": ids})
         model, longest = transformers_model(self.model), self._trained_on.longest_document
         limit = context_length(model.config) if patch_of(model).position_limit is None else None
         if limit is not None and longest > limit and "dynamic" not in scalings(model.config):
-            raise_limit(config := type(model.config).from_pretrained(folder), longest)
+            raise_limit(config := adapter_base.config_in(folder, model.config), longest)
             config.save_pretrained(folder)
             say_once(
                 f"The model was made for {limit:,} tokens and has been trained on longer documents, so the saved "
@@ -132,17 +132,17 @@ class ConfiguringTrainer(CheckpointingTrainer):
     def _give_base(self, adapter: Path, destination: Path) -> None:
         """An adapter is loaded with its base's configs, so it gets a base of its own if the source's would be wrong."""
         model = transformers_model(self.model)
-        if (source := adapter_base.source_of(adapter)) is None:
+        if (source := self._source) is None or not source.is_dir():
             return
         config = self.adapter_base_config or adapter_base.with_positions_of(model.config, source)
         lacks_stops = model.can_generate() and not set(self._learned_stops()) <= adapter_base.stop_tokens(source)
         if config is None and not lacks_stops:
             return
         lacking = "stop tokens" if config is None else "config"
-        if self.args.push_to_hub or self._is_pushing:
+        if self.args.push_to_hub or self._is_pushing or not adapter_base.can_link(adapter, source):
             say_once(
-                f"An adapter on the Hub is loaded with its base's {lacking}, and not with those of this run. Merge it "
-                "with merge_and_unload(), and push that model."
+                f"This adapter will be loaded with its base model's {lacking}, which this run has changed. Merge it "
+                "with merge_and_unload(), and save or push that model."
             )
             return
         self.complete_configs(adapter_base.write(adapter, destination, source, config))
