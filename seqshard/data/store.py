@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +73,10 @@ class StoredDocuments:
 
         self._table = MemoryMappedTable.from_file(str(path))
         self.lengths = pc.list_value_length(self._table.column("ids")).to_numpy()
+
+    def fields(self) -> Iterator[dict[str, Any]]:
+        """Each document's, without reading its tokens."""
+        return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
 
     def __getitem__(self, index: int) -> Document:
         row = self._table.fast_slice(index, 1)

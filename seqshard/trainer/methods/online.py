@@ -79,8 +79,17 @@ class OnlineTrainer(MethodTrainer):
         return _prompt_batch
 
     def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
+        loader, held_out = super().get_train_dataloader(), self.eval_dataset
+        several = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
+        self._rewards.check_data(self.train_dataset, [one for one in several if one is not None])
         return repeated_steps(loader, self.args.gradient_accumulation_steps, self._online.updates)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        loader = super().get_eval_dataloader(eval_dataset)
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        self._rewards.check_data(self.train_dataset, [dataset])
+        return loader
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -107,15 +116,19 @@ class OnlineTrainer(MethodTrainer):
     def _respond(
         self, drawn: list[list[Document]], batch_size: int, step: int, seen: Counter[str]
     ) -> tuple[list[list[Response]], Tensor]:
-        """The responses to these batches of prompts, in as many forwards on every replica, and their rewards."""
-        samples = self._online.num_samples
+        """The responses to these batches of prompts, in as many forwards on every replica, and their rewards.
+
+        `step` is 0 in an evaluation.
+        """
+        samples, is_training = self._online.num_samples, step > 0
+        self._rewards.check_prompts([prompt for batch in drawn for prompt in batch], is_training)
         responses = iter(self._sampler(drawn, self.args.seed + 2**32 * step, seen))
         size = self._online.samples_per_forward or batch_size * samples
         forwards = []
         for batch in drawn:
             own = list(islice(responses, len(batch) * samples))
             forwards += [own[start : start + size] for start in range(0, batch_size * samples, size)]
-        rewards, by_name = self._rewards(forwards)
+        rewards, by_name = self._rewards(forwards, is_training)
         every = [response for some in forwards for response in some]
         groups = rewards.view(-1, samples)
         self._means.add(

@@ -2,13 +2,12 @@
 
 import asyncio
 import inspect
-import logging
 import math
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from copy import deepcopy
 from functools import cache
 from importlib import import_module
@@ -24,12 +23,11 @@ from transformers import PreTrainedModel
 from seqshard.errors import RewardError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.roll_call import together
+from seqshard.trainer.methods.columns import required_columns
 from seqshard.trainer.methods.sampling import Response, shortened
 
 # Its square must still fit in fp32.
 _LARGEST = 1e18
-
-logger = logging.getLogger("seqshard")
 
 
 def import_reward(path: str) -> Callable[..., Any]:
@@ -74,29 +72,33 @@ class RewardFunction:
                 "own tokenizer, as (model, tokenizer)."
             )
         self._function, self._mesh = import_reward(reward) if isinstance(reward, str) else reward, mesh
-        self._known: set[str] = set()
+        self.parameters = inspect.signature(self._function).parameters
+        self.required = required_columns(self.parameters)
         self.name = getattr(getattr(self._function, "func", self._function), "__name__", type(self._function).__name__)
 
-    def __call__(self, forwards: list[list[Response]]) -> Tensor:
+    def __call__(self, forwards: list[list[Response]], columns: Iterable[str]) -> Tensor:
+        """`columns` are the dataset's, which these prompts need not all have."""
         responses = [response for forward in forwards for response in forward]
         values = torch.zeros(len(responses), dtype=torch.float64, device=self._mesh.device)
         with together(RewardError):
             if responses and self._mesh.sp_rank == 0:
-                values.copy_(torch.tensor(self._score(responses), dtype=torch.float64))
+                values.copy_(torch.tensor(self._score(responses, columns), dtype=torch.float64))
         if responses and self._mesh.sp_size > 1:
             dist.broadcast(values, group=self._mesh.sp_group, group_src=0)
         return values.cpu()
 
-    def _score(self, responses: list[Response]) -> list[float]:
+    def _score(self, responses: list[Response], columns: Iterable[str]) -> list[float]:
+        arguments = self._arguments(responses, columns)
         try:
-            results = self._function(**self._arguments(responses))
+            results = self._function(**arguments)
             results = _awaited(results) if inspect.iscoroutine(results) else results
         except (Exception, SystemExit) as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = "" if place.filename == __file__ else f", at {place.filename}:{place.lineno}"
+            given = f" Its arguments were: {', '.join(arguments)}." if isinstance(error, KeyError) else ""
             raise RewardError(
-                f"The reward function {self.name} raised {type(error).__name__}: {error}{where}. Mend it, or have it "
-                "catch that and give a low reward."
+                f"The reward function {self.name} raised {type(error).__name__}: {error}{where}.{given} Mend it, or "
+                "have it catch that and give a low reward."
             ) from error
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(responses):
@@ -106,23 +108,17 @@ class RewardFunction:
             )
         return [self._number(*pair) for pair in zip(results, responses, strict=True)]
 
-    def _arguments(self, responses: list[Response]) -> dict[str, list[Any]]:
+    def _arguments(self, responses: list[Response], columns: Iterable[str]) -> dict[str, list[Any]]:
         """As TRL gives them, less those that the function does not take."""
-        columns = dict.fromkeys(key for one in responses for key in one.prompt.fields if key != "prompt")
-        arguments = {key: [one.prompt.fields.get(key) for one in responses] for key in columns} | {
+        own = (key for one in responses for key in one.prompt.fields if key != "prompt")
+        keys = dict.fromkeys([*columns, *self.required, *own])
+        arguments = {key: [one.prompt.fields.get(key) for one in responses] for key in keys} | {
             "prompts": [deepcopy(one.prompt.fields["prompt"]) for one in responses],
             "completions": [one.completion() for one in responses],
             "completion_ids": [list(one.tokens) for one in responses],
         }
-        parameters = inspect.signature(self._function).parameters
-        # The column may be in other records, of another step or replica.
-        absent = [name for name, one in parameters.items() if _is_required(one) and name not in arguments]
-        for name in set(absent) - self._known:
-            logger.warning("The reward function %s gets None for %s, which no prompt has had so far.", self.name, name)
-        arguments |= {name: [None] * len(responses) for name in absent}
-        self._known.update(arguments)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: values for name, values in arguments.items() if takes_any or name in parameters}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        return {name: values for name, values in arguments.items() if takes_any or name in self.parameters}
 
     def _number(self, value: Any, response: Response) -> float:
         """NaN stands for None, by which a function says that it does not apply."""
@@ -134,9 +130,10 @@ class RewardFunction:
                 f"The reward function {self.name} gave {shortened(value)} for {response}. "
                 "Return a finite number, or None where only other rewards apply."
             )
+        if float(value) > 0 and self.required and response.prompt.fields.keys().isdisjoint(self.required):
+            raise RewardError(
+                f"The reward function {self.name} gave {shortened(value)} for {response}, although that prompt has no "
+                f"{' or '.join(self.required)} to judge it by. Give it that column, or return None for such prompts. "
+                f"If they are meant to be rewarded, write {self.required[0]}=None in the function's arguments."
+            )
         return float(value)
-
-
-def _is_required(parameter: inspect.Parameter) -> bool:
-    is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    return is_named and parameter.default is parameter.empty
