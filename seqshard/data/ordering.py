@@ -68,12 +68,3 @@ class RowSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.arrange(np.random.default_rng([self.seed, self.epoch]))
-
-
-class RowOrder(RowSampler):
-    def __init__(self, costs: Integers, steps: Steps, seed: int) -> None:
-        def arrange(random: np.random.Generator) -> Iterator[list[int]]:
-            groups = np.split(random.permutation(len(costs)), range(steps.rows, len(costs), steps.rows))
-            return (row for step in groups for row in _balance_step(step, costs, steps))  # type: ignore[misc]
-
-        super().__init__(arrange, len(costs), seed)

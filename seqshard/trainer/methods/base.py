@@ -39,6 +39,7 @@ class MethodTrainer(Trainer):
 
     _kind: ClassVar[Literal["pairs", "prompts"]]
     _method: ClassVar[str]
+    _settings: Any
 
     def __init__(
         self,
@@ -95,6 +96,9 @@ class MethodTrainer(Trainer):
     ) -> Any:
         loss, outputs = self._loss(model, inputs, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
+
+    def _method_settings(self) -> dict[str, Any]:
+        return self._settings.model_dump(mode="json")
 
     def _join_rows(self) -> Callable[[Sequence[Row]], Any]:
         """What the data loader makes of a batch's rows."""

@@ -36,6 +36,7 @@ class FrozenModel:
         options = options_of(model) or shared
         options["loss_backend"] = trainer._patch.loss_backend
         self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
+        trainer._frozen_models += (self.model,)
         self._weights, self._accelerator, self._is_placed = trainer._weights, trainer.accelerator, False
 
     @torch.no_grad()

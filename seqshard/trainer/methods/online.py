@@ -64,7 +64,7 @@ class OnlineTrainer(MethodTrainer):
         super().__init__(model, args, **options)
         if self.args.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
-        self._sampler = Sampler(self.model, self._examples, settings)
+        self._sampler = Sampler(self.model, self._examples, settings, self.processing_class)
         self._rewards = Rewards(rewards, settings.reward_weights, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
@@ -223,6 +223,9 @@ class OnlineTrainer(MethodTrainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._forwards = None
         return super()._prepare_for_training(*args, **kwargs)
+
+    def _method_settings(self) -> dict[str, Any]:
+        return super()._method_settings() | self._online.model_dump(mode="json") | {"aggregation": self._aggregation}
 
     def _run_identity(self) -> dict[str, Any]:
         identity = super()._run_identity()
