@@ -1,10 +1,11 @@
 """Train without dropout, where a loss compares the model's outputs with those of a forward that has none."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 from transformers import PreTrainedConfig
 
 Disabled = bool | Literal["model", "lora"]
@@ -18,35 +19,48 @@ class Dropout:
     """
 
     def __init__(self, model: nn.Module, disabled: Disabled) -> None:
-        self._changes: list[tuple[dict[str, Any], str, Any]] = []
-        """The attributes of a module or config, the name of one, and its value without dropout."""
-        owners: dict[int, dict[str, Any]] = {}
-        for name, module in model.named_modules():
-            if disabled not in (True, "lora" if ".lora_dropout." in name else "model"):
-                continue
-            attributes = vars(module)
-            # A router's jitter has no value that is off: PhiMoE then still samples its experts, and weighs them anew.
-            if (isinstance(module, nn.modules.dropout._DropoutNd) and module.p) or _rates(attributes, "jitter"):
-                self._changes.append((attributes, "training", False))
-            owners[id(module)] = attributes
-            if isinstance(config := attributes.get("config"), PreTrainedConfig):
-                owners[id(config)] = vars(config)
-        self._changes += [(one, name, 0.0) for one in owners.values() for name in _rates(one, "drop")]
+        named = model.named_modules()
+        modules = [one for name, one in named if disabled in (True, "lora" if ".lora_dropout." in name else "model")]
+        configs = [config for one in modules if isinstance(config := vars(one).get("config"), PreTrainedConfig)]
+        owners = {id(owner): vars(owner) for owner in (*modules, *configs)}.values()
+        self._rates = [(attributes, name) for attributes in owners for name in _rates(attributes, "drop")]
+        """The attributes of a module or a config, and the name of a rate among them."""
+        self._rates += [(vars(one), "p") for one in modules if isinstance(one, _DropoutNd) and one.p]
+        # No value turns every jitter off: at 0, PhiMoE still samples its experts, and weighs them otherwise.
+        self._routers = [one for one in modules if _rates(vars(one), "jitter")]
 
     def __bool__(self) -> bool:
-        return bool(self._changes)
+        return bool(self._rates or self._routers)
 
     @contextmanager
     def off(self) -> Iterator[None]:
         """It must cover backward, which runs checkpointed layers again. Afterwards the model is as it was."""
-        before = [(attributes, name, attributes[name]) for attributes, name, _ in self._changes]
-        for attributes, name, value in self._changes:
-            attributes[name] = value
-        try:
+        with ExitStack() as stack:
+            for attributes, name in self._rates:
+                stack.callback(attributes.__setitem__, name, attributes[name])
+                attributes[name] = 0.0
+            for router in self._routers:
+                stack.enter_context(_held_in_eval_mode(router))
             yield
-        finally:
-            for attributes, name, value in before:
-                attributes[name] = value
+
+
+@contextmanager
+def _held_in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """This module but not its children, even though `Trainer` calls `train()` before each forward."""
+    asked, module.training = module.training, False
+
+    def train(mode: bool = True) -> nn.Module:
+        nonlocal asked
+        type(module).train(module, mode)
+        asked, module.training = mode, False
+        return module
+
+    vars(module)["train"] = train
+    try:
+        yield
+    finally:
+        del vars(module)["train"]
+        module.training = asked
 
 
 def all_but_named(lora_dropout: float, config_overrides: Mapping[str, Any]) -> Disabled:

@@ -83,7 +83,9 @@ def test_so_does_an_optimizer_of_deepspeed_whose_rate_is_auto(ranks, tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
     config = {"optimizer": optimizer, "zero_optimization": {"stage": 1}, "train_micro_batch_size_per_gpu": "auto"}
     (tmp_path / "zero.json").write_text(json.dumps(config))
-    results = ranks(2).run(first_rate, tmp_path, "DPO", policy(), deepspeed=str(tmp_path / "zero.json"))
+    results = ranks(2).run(
+        first_rate, tmp_path, "DPO", policy(), deepspeed=str(tmp_path / "zero.json"), lr_scheduler_type="constant"
+    )
     assert [rate for rate, _ in results] == [1e-6] * 2
 
 

@@ -129,5 +129,5 @@ def test_other_kinds_of_noise_give_way_to_the_forward_of_evaluation(model_type, 
     model, ids = policy(model_type, **rates), torch.arange(24)[None]
     noisy, expected = model.train()(ids).logits, model.eval()(ids).logits
     with Dropout(model.train(), True).off():
-        torch.testing.assert_close(model(ids).logits, expected)
+        torch.testing.assert_close(model.train()(ids).logits, expected)
     assert not torch.allclose(noisy, expected, atol=1e-3)
