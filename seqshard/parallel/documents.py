@@ -62,7 +62,7 @@ def find_documents(
     *,
     multimodal: bool = False,
     hole_position: int | None = None,
-    has_cache: bool = False,
+    splits_at_jumps: bool = True,
 ) -> Documents:
     """A document starts with each row, and wherever any of the markers says so.
 
@@ -106,8 +106,8 @@ def find_documents(
     else:
         later, earlier = axes[0][1:], axes[0][:-1]
         # transformers starts a document at a jump forward too, but only where nothing else tells it of the documents.
-        is_only_marker = attention_mask is None and cu_seq_lens_q is None and seq_idx is None and not has_cache
-        starts[1:] |= later - earlier != 1 if is_only_marker else later <= earlier
+        is_only_marker = attention_mask is None and cu_seq_lens_q is None and seq_idx is None
+        starts[1:] |= later - earlier != 1 if is_only_marker and splits_at_jumps else later <= earlier
 
     slots, starts, holes = _with_holes(slots, starts, rows * length)
     if len(holes):

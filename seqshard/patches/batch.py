@@ -170,12 +170,13 @@ def _vision_family(module: nn.Module) -> VisionFamily | None:
 
 def documents_of(module: nn.Module, arguments: dict[str, Any], has_cache: bool = False) -> Documents:
     tokens, family = _tokens(arguments), patch_of(module).family
+    has_axes = getattr(arguments.get("position_ids"), "ndim", 2) == 3
     return find_documents(
         (len(tokens), tokens.shape[1]),
         *map(arguments.get, MARKERS),
         multimodal=family.multimodal_positions,
         hole_position=family.hole_position(arguments),
-        has_cache=has_cache,
+        splits_at_jumps=not has_cache and (family.splits_at_jumps or has_axes),
     )
 
 

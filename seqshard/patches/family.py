@@ -27,6 +27,8 @@ class Family:
     """Names of weights that only choose experts. `from_pretrained` thaws them, so they are frozen again."""
     multimodal_positions = False
     """Whether `position_ids` may have three axes for each token."""
+    splits_at_jumps = True
+    """Whether the stock model starts a document where `position_ids` with a single axis jump forward."""
     before_layers: tuple[str, ...] = ()
     """The decoder's children with weights, embeddings aside, that run before its layers and so on the first stage."""
 

@@ -17,6 +17,7 @@ class GLM4V(VisionFamily):
 
     router = "TopkRouter"
     text_between_frames = True
+    splits_at_jumps = False
 
     def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:
         opens = ids == config.video_start_token_id

@@ -12,6 +12,8 @@ from seqshard.patches.vision import VisionFamily, block_cost
 class Qwen2VL(VisionFamily):
     """Its tower's `hidden_size` is the width of its output, and `embed_dim` that of its blocks."""
 
+    splits_at_jumps = False
+
     def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
         return block_cost(patches, tower_config.embed_dim, keys=patches)
 
@@ -21,6 +23,7 @@ class Qwen25VL(VisionFamily):
     """A video's positions follow its frame rate, and most of the tower's blocks attend within windows."""
 
     video_settings = ("second_per_grid_ts",)
+    splits_at_jumps = False
 
     def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
         window = min((tower_config.window_size // tower_config.patch_size) ** 2, patches)

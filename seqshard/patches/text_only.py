@@ -9,14 +9,19 @@ from seqshard.patches.qwen3_5 import Qwen35
 
 
 @register(
-    *("aria", "cohere2_vision", "cosmos3_edge", "cosmos3_omni", "deepseek_vl", "deepseek_vl_hybrid", "exaone4_5"),
-    *("fuyu", "gemma3", "glm46v", "glm_ocr", "glmga", "got_ocr2", "idefics2", "idefics3", "internvl", "janus"),
+    *("aria", "cohere2_vision", "cosmos3_omni", "deepseek_vl", "deepseek_vl_hybrid", "exaone4_5"),
+    *("fuyu", "gemma3", "got_ocr2", "idefics2", "idefics3", "internvl", "janus"),
     *("kimi_k25", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision", "llava_onevision1_5"),
-    *("mistral3", "moss_transcribe_diarize", "ovis2", "ovis2_5", "paddleocr_vl", "pp_chart2table"),
+    *("mistral3", "moss_transcribe_diarize", "ovis2", "ovis2_5", "pp_chart2table"),
     *("qianfan_ocr", "smolvlm", "unlimited_ocr", "video_llama_3", "video_llava", "vipllava"),
 )
 class TextOnly(UnbalancedMoE):
     """These have a head of their own, and so none of their decoder's transforms of the logits, nor its balance loss."""
+
+
+@register("cosmos3_edge", "glm46v", "glm_ocr", "glmga", "paddleocr_vl")
+class LikeQwen2VL(TextOnly):
+    splits_at_jumps = False
 
 
 @register("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")

@@ -89,7 +89,7 @@ def test_shards_hold_each_real_token_once_with_its_position_and_target(marker):
         ([0, 1, 2, 9, 10, 11], {}, [3, 3]),
         ([0, 1, 2, 9, 10, 11], {"attention_mask": torch.ones(1, 6)}, [6]),
         ([0, 1, 2, 9, 10, 11], {"cu_seq_lens_q": torch.tensor([0, 5, 6])}, [5, 1]),
-        ([0, 1, 2, 9, 10, 11], {"has_cache": True}, [6]),
+        ([0, 1, 2, 9, 10, 11], {"splits_at_jumps": False}, [6]),
     ],
 )
 def test_a_position_that_does_not_rise_starts_a_document_and_so_may_a_jump(positions, markers, lengths):

@@ -59,17 +59,15 @@ def test_a_collator_may_start_the_positions_at_2(ranks, model_type):
     assert_same_step(actual, reference_step(model, documents))
 
 
-@pytest.mark.parametrize("has_mask", [False, True], ids=["starts a document", "with a mask, only moves the tokens"])
-@pytest.mark.parametrize("model_type", ["llama", "qwen2_vl"])
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"])
 def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, model_type, has_mask):
     model, (document,) = tiny(model_type), make_documents([20], masked=0)
     document.labels[8] = -100
     positions = torch.cat([torch.arange(8), torch.arange(50, 62)])[None]
     batch = {"input_ids": document.ids[None], "labels": document.labels[None], "position_ids": positions}
     batch |= {"attention_mask": torch.ones_like(positions)} if has_mask else {}
-    # The stock vision-language model looks for documents only in a fourth axis.
-    stock = {**batch, "position_ids": positions.expand(4, 1, -1)} if model_type == "qwen2_vl" else batch
-    assert_same_step(ranks(sp=2).run(sharded_step, model, [batch])[0], stock_step(model, stock))
+    assert_same_step(ranks(sp=2).run(sharded_step, model, [batch])[0], stock_step(model, batch))
 
 
 @both_backends
