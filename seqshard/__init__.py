@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from seqshard.loss import compute_rolled_labels
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches import Family, parallelize, register, unparallelize
+    from seqshard.patches.authors import token_wise
     from seqshard.patches.compiling import compile_layers
     from seqshard.patches.pixels import to_device
     from seqshard.patches.stage_loading import load_stage
@@ -44,6 +45,7 @@ __all__ = [
     "replica_loader",
     "rollout",
     "to_device",
+    "token_wise",
     "unparallelize",
     "verify",
 ]
@@ -66,6 +68,7 @@ _HOMES = {
     "register": "seqshard.patches",
     "replica_loader": "seqshard.trainer.loader",
     "to_device": "seqshard.patches.pixels",
+    "token_wise": "seqshard.patches.authors",
     "unparallelize": "seqshard.patches",
     "verify": "seqshard.verification.entry",
 }

@@ -37,15 +37,20 @@ class MicroBatch(Protocol):
     def backward(self, gradient: Boundary | None) -> Boundary | None: ...
 
 
-def run_stages(mesh: Mesh, micro_batches: Sequence[MicroBatch], *, with_backward: bool) -> None:
-    """Every rank must make this call. After an error the schedule runs on with empty messages, and all ranks raise."""
+def run_stages(
+    mesh: Mesh, micro_batches: Sequence[MicroBatch], *, with_backward: bool, objection: Callable[[], Exception | None]
+) -> None:
+    """Every rank must make this call. After an error the schedule runs on with empty messages, and all ranks raise.
+
+    They also raise what `objection` gives on any of them at the end.
+    """
     from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
     stage: Any = _Stage(mesh, micro_batches, with_backward)
     # 1F1B holds the activations of at most pp micro-batches, and needs at least as many.
     schedule = Schedule1F1B if len(micro_batches) >= mesh.pp_size else ScheduleGPipe
     schedule(stage, len(micro_batches), scale_grads=False).step(return_outputs=False)
-    stage.raise_anywhere()
+    stage.raise_anywhere(objection())
 
 
 class _Stage:
@@ -133,7 +138,9 @@ class _Stage:
         dist.all_reduce(count := torch.tensor([int(flag)], device=self.device), group=group)
         return bool(count)
 
-    def raise_anywhere(self) -> None:
+    def raise_anywhere(self, objection: Exception | None) -> None:
+        if objection is not None and not self._is_cause:
+            self._error, self._is_cause = objection, True
         if not self._anyone(self._error is not None, None):
             return
         kind = next((kind for kind in _SHARED_ERRORS if isinstance(self._error, kind)), RuntimeError)

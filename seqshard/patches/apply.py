@@ -18,7 +18,7 @@ from seqshard.patches.checkpointing import drop_host_memory
 from seqshard.patches.classifier import classifier_forward
 from seqshard.patches.encoder_attention import EncoderAttentionConfig
 from seqshard.patches.family import Family
-from seqshard.patches.inspection import family_of, is_attention, is_classifier, weights_without_gradient
+from seqshard.patches.inspection import check_wrapper, family_of, is_attention, is_classifier, weights_without_gradient
 from seqshard.patches.levers import Levers
 from seqshard.patches.liger import drop_liger_forward
 from seqshard.patches.placement import (
@@ -80,11 +80,7 @@ def parallelize(
     check_kernel_name(attention_kernel)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
-    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
-        raise UnsupportedModelError(
-            "PEFT's prompt learning drops position_ids and adds tokens to each row, so documents would merge "
-            "and targets be miscounted. Use LoRA."
-        )
+    check_wrapper(model)
     inner = transformers_model(model)
     check_placement(inner, mesh)
     if drop_liger_forward(inner) and is_patched(inner):
@@ -93,8 +89,8 @@ def parallelize(
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, check_options)
     check_options(patch.family)
     split = plan_split(inner, patch.family, mesh, layer_ranges)
-    patch.mesh, patch.loss_backend, patch.checked = mesh, loss_backend, None
-    patch.attention_kernel = attention_kernel
+    patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
+    patch.checked.clear()
     _set_levers(inner, levers)
     _freeze_unreached(inner, patch)
     select_devices(inner)

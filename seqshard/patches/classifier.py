@@ -12,7 +12,7 @@ from seqshard.parallel.documents import Documents
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import DECODER_ARGUMENTS, as_asked, check_arguments, named_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
-from seqshard.patches.inspection import check_modules, head_of
+from seqshard.patches.inspection import head_of
 from seqshard.patches.placement import to_module
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.stage_pass import call_through_stages
@@ -31,10 +31,7 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
                 "A parallelized classifier takes no labels. Build the loss from its logits, which have a row for "
                 "each document, or train it on pairs with seqshard.RewardTrainer."
             )
-        if patch.checked != (survey := Survey(model)).size:
-            check_modules(model, patch.family)
-            patch.checked = survey.size
-        survey.prepare()
+        survey = Survey(model, roll, shards_head=True)
         check_arguments(arguments, DECODER_ARGUMENTS | vision_arguments(backbone))
         shard = cut_shard(backbone, arguments, roll)
     layout = shard.layout
@@ -42,6 +39,7 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
         local = run_on_shard(backbone, backbone, shard, arguments, None)
         head = head_of(model)
         scores = layout.gather(head(to_module(local.last_hidden_state.squeeze(0), head)))
+    survey.watch.follow(local, scores)
     pooled = _pooled_slots(layout.documents, arguments.get("input_ids"), model.config.get_text_config().pad_token_id)
     output = SequenceClassifierOutputWithPast(
         logits=scores.flatten(0, 1)[pooled.to(scores.device)], hidden_states=gather_layers(local.hidden_states, layout)

@@ -47,7 +47,7 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 
 def _with_logits(model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     backbone = patch_of(model).family.backbone(model)
-    whole, balance_loss = whole_output(backbone, backbone, arguments, MODEL_ARGUMENTS)
+    whole, balance_loss = whole_output(model, backbone, backbone, arguments, MODEL_ARGUMENTS)
     options = {name: arguments[name] for name in ("logits_to_keep",) if name in arguments}
     output = stock_head_output(model, whole.last_hidden_state, hidden_states=whole.hidden_states, **options)
     if balance_loss is not None:
@@ -62,7 +62,7 @@ def inner_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if patch_of(module).runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
         return _stock_call(module, "forward", *args, **kwargs)
     with patch_of(module).turn:
-        whole, _ = whole_output(module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS)
+        whole, _ = whole_output(module, module, partial(_shard_forward, module), arguments, DECODER_ARGUMENTS)
     return as_asked(whole, module, arguments)
 
 

@@ -15,18 +15,16 @@ from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.normalisation import balance_share, loss_divisor
 from seqshard.loss.sequences import item_count, objective_divisor
 from seqshard.parallel.collectives import sum_over_ranks
-from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import MODEL_ARGUMENTS, Request, check_arguments
 from seqshard.patches.batch import cut_shard, vision_arguments
 from seqshard.patches.head import head_settings, local_values, run_in_head, value_head_of
-from seqshard.patches.inspection import check_modules
+from seqshard.patches.inspection import check_loss
 from seqshard.patches.objective import cut_objective, global_sums
 from seqshard.patches.placement import to_module
 from seqshard.patches.routing import accumulation_steps, routing_arguments, start_tally
 from seqshard.patches.sharded_call import gather_layers, run_on_shard
 from seqshard.patches.state import patch_of
-from seqshard.patches.stock_head import check_head
 from seqshard.patches.survey import Survey
 
 
@@ -55,15 +53,10 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
     backbone = patch.family.backbone(model)
     with RollCall(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
-        device, survey = _compute_device(model), Survey(model)
-        structure = (type(head), len(head._forward_hooks), survey.size, device, patch.loss_backend)
-        if patch.checked != structure:
-            check_accelerate()
-            check_modules(model, patch.family)
-            if patch.mesh.is_last_stage:
-                check_head(model, device)
-            patch.checked = structure
-        survey.prepare()
+        device, survey = _compute_device(model), Survey(model, roll, shards_head=True)
+        survey.check_fused_head(device)
+        if request.loss and "objective" not in arguments:
+            check_loss(model)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         value_head = value_head_of(model) if request.values else None
         shard = cut_shard(backbone, arguments, roll)
@@ -108,6 +101,7 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
             local_sum = run_in_head(head, hidden, lambda projection: summed_loss(projection, targets, settings))
         else:
             local_sum = run_in_head(head, hidden, partial(local_objective.fused_sum, settings))
+    survey.watch.follow(local, fields, local_sum)
     if request.loss:
         if local_objective is None:
             total = sum_over_ranks(local_sum, patch.mesh)

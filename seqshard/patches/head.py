@@ -76,18 +76,36 @@ def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
         return run_in_head(saved[0] if saved else head.original_module, hidden, compute)
     if "peft.tuners.lora.layer.Linear" in kind:
         return _run_in_all(_lora_parts(head, hidden), compute)
+    if "peft.utils.other.TrainableTokensWrapper" in kind:
+        return run_in_head(head.token_adapter, hidden, compute)
+    if "peft.tuners.trainable_tokens.layer.TrainableTokensLayer" in kind:
+        return _with_trained_tokens(head, compute, hidden)
+    return compute(Projection([Term(hidden, _plain_weight(head))], head.bias))
+
+
+def _plain_weight(head: Any) -> Tensor:
     if type(head).forward is not nn.Linear.forward or not _is_plain(head.weight):
         raise UnsupportedModelError(
             f"The head ({type(head).__name__}) is not a linear layer with a whole floating-point weight, so the "
             "fused head cannot use it. Leave the head out of quantisation and tensor parallelism, and train it "
-            "whole, by modules_to_save or by plain LoRA."
+            "whole, by modules_to_save, by trainable_token_indices or by plain LoRA."
         )
-    return compute(Projection([Term(hidden, head.weight)], head.bias))
+    return head.weight
 
 
 def _is_plain(weight: Tensor) -> bool:
     # Quantised weights and DTensors take over their own operations.
     return weight.is_floating_point() and weight.element_size() > 1 and type(weight) in (Tensor, nn.Parameter)
+
+
+def _with_trained_tokens(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
+    """The base layer's weight, with the rows that PEFT trains in the place of its own."""
+    if head.disable_adapters and head.merged:
+        head.unmerge()
+    if head.disable_adapters or head.merged:
+        return run_in_head(head.base_layer, hidden, compute)
+    _plain_weight(head.base_layer)
+    return compute(Projection([Term(hidden, head.get_merged_weights(head.active_adapters))], head.base_layer.bias))
 
 
 def _lora_parts(head: Any, hidden: Tensor) -> list[tuple[nn.Module, Tensor]]:

@@ -1,20 +1,27 @@
 """Refuse, by name, any part of a model that is not known to be exact on a shard. Reads no weight."""
 
-from inspect import unwrap
-from types import MethodType
+import sys
+from collections.abc import Container, Iterable, Mapping
+from inspect import currentframe, unwrap
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.loss import loss_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.patches.arguments import takes
+from seqshard.patches.attention import AttentionConfig
+from seqshard.patches.authors import is_from, name_of
 from seqshard.patches.family import FAMILIES, Family, registered_family
-from seqshard.patches.liger import TOKEN_WISE_MODULES, check_not_called_by_liger
+from seqshard.patches.liger import MODEL_FORWARDS, TOKEN_WISE_MODULES
 from seqshard.patches.placement import check_placement, forward_attribute
 from seqshard.patches.routing import routed_layers
 from seqshard.patches.stage import StandIn
-from seqshard.patches.state import is_patched, patch_of
+from seqshard.patches.state import is_overridden, is_patched, patch_of
 from seqshard.patches.vision import VisionFamily
 
 _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
@@ -35,8 +42,8 @@ _TOKEN_WISE_PACKAGES = (
     "transformers.activations",
     "transformers.pytorch_utils",
 )
-# These set an instance's forward to move its inputs, or to run the same operation faster.
-_FORWARD_WRAPPERS = ("accelerate.", "seqshard.", "torch.", *TOKEN_WISE_MODULES)
+# These wrap or replace a forward to move its inputs, to record its outputs, or to run the same operation faster.
+_FORWARD_WRAPPERS = ("accelerate", "contextlib", "kernels", "seqshard", "torch", "transformers", *TOKEN_WISE_MODULES)
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
 _TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm", "NormGated")
 _EXPERT_ROLES = ("Experts", "MoE", "Moe")
@@ -51,6 +58,8 @@ def family_of(model: PreTrainedModel) -> Family:
     if model_type not in FAMILIES and not _is_bare_decoder(decoder) and not model.config.is_encoder_decoder:
         raise _unregistered(model)  # transformers guessed its decoder wrong, so no module of that is to blame
     check_modules(model, family)
+    if "_loss_function" in vars(model):
+        check_loss(model)
     # Modules alone do not show everything: a model may define its window only in a mask, for one.
     if model_type not in FAMILIES:
         raise _unregistered(model)
@@ -98,6 +107,14 @@ def is_saved_classifier(config: PreTrainedConfig) -> bool:
 
 def head_of(model: PreTrainedModel) -> nn.Module:
     return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
+def head_features(model: PreTrainedModel) -> tuple[int, int | None]:
+    """The head's width, and its rows if it states them."""
+    head = head_of(model)
+    # With `ensure_weight_tying`, the copy that PEFT trains states the two the wrong way round.
+    head = getattr(head, "original_module", head)
+    return getattr(head, "in_features", model.config.get_text_config().hidden_size), getattr(head, "out_features", None)
 
 
 def output_vocabulary(config: PreTrainedConfig) -> int:
@@ -162,62 +179,160 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             f"The decoder of {type(model).__name__} was taken to be a {type(decoder).__name__}, which has no config. "
             "Override decoder in its family: docs/families.md."
         )
-    # The model's own file is trusted as transformers' files are: whoever registered the family vouched for it.
-    home = ("transformers.", _forward_owner(decoder).__module__)
-    if not _forward_owner(model).__module__.startswith(home):
+    is_stock_class = _forward_owner(model).__module__.startswith(_home(decoder))
+    if not is_stock_class or not _is_as_written(model, type(model).forward, MODEL_FORWARDS):
         raise UnsupportedModelError(
             f"{type(model).__name__} has a forward of its own, which the fused head would pass over. "
             "Parallelize the stock class, and build your loss from output_log_probs=True."
         )
-    if "_loss_function" in vars(model):
-        raise UnsupportedModelError(
-            "model.loss_function was replaced, but the fused head builds no logits to give it. "
-            "Build your loss from output_log_probs=True."
-        )
-
-    if objection := family.objection(decoder.config):
-        raise UnsupportedModelError(objection)
-    if getattr(decoder.config, "layerdrop", 0):
-        raise UnsupportedModelError(
-            "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."
-        )
-
     _check_whole_layers(model)
     if is_patched(model):
         check_placement(model, patch_of(model).mesh)
     backbone = family.backbone(model)
-    tower = set(family.tower(model).modules()) if isinstance(family, VisionFamily) else set()
-    # A mixer's own forward reads its convolution's weight, and never calls it.
-    mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
-    convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
-    prefix = next(name for name, module in model.named_modules() if module is backbone)
-    for name, module in backbone.named_modules(prefix=prefix):
-        if module not in convolutions and (reason := _objection(module, family, home, module in tower)):
-            raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
-    if is_patched(model) and not all(map(is_patched, (*mixers, *routed_layers(decoder, family)))):
-        raise UnsupportedModelError(
-            "A recurrent or routed layer was added after parallelize, so it would see only its own shard. "
-            "Call unparallelize, then parallelize again."
-        )
-    rows = getattr(head_of(model), "out_features", None)
-    if not is_classifier(model) and rows is not None and rows < output_vocabulary(model.config):
+    if is_patched(model) and not (is_patched(backbone) and is_patched(decoder)):
+        raise _added_late(f"The {type(backbone).__name__}")
+    check_backbone(backbone, family, next(name for name, module in model.named_modules() if module is backbone))
+    if is_classifier(model):  # its head runs on a shard, too
+        _check_token_wise(model.score.named_modules(prefix="score"), family, _home(decoder))
+    elif (rows := head_features(model)[1]) is not None and rows < output_vocabulary(model.config):
         raise UnsupportedModelError(
             f"The head predicts {rows} tokens, but the config's vocabulary has {output_vocabulary(model.config)}, so a "
             "target could lie beyond it. Change the vocabulary with resize_token_embeddings."
         )
 
 
-def check_still_patched(root: nn.Module, modules: dict[str, nn.Module] | None = None) -> None:
-    """A recurrent layer that has lost its forward runs on its shard alone, and raises nothing."""
-    check_not_called_by_liger()
-    modules = modules or dict(root.named_modules())
-    check_placement(root, patch_of(root).mesh, modules)  # a device_map may come after parallelize
-    for name, module in modules.items():
-        is_layer = is_patched(module) and not isinstance(module, PreTrainedModel)
-        if is_layer and isinstance(vars(module).get(forward_attribute(module)), MethodType | None):
+def decoder_within(backbone: Any, family: Family) -> Any:
+    """`backbone` may also be the decoder itself."""
+    holds_encoder = isinstance(family, VisionFamily) and takes(backbone, "pixel_values")
+    return family.decoder(backbone) if holds_encoder else backbone
+
+
+def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
+    """Of all that a call of the backbone, or of the decoder, runs on a shard."""
+    decoder, modules = decoder_within(backbone, family), dict(backbone.named_modules(prefix=prefix))
+    attentions = list(filter(is_attention, modules.values()))
+    check_settings(decoder, family, attentions)
+    has_tower = isinstance(family, VisionFamily) and backbone is not decoder
+    tower = set(family.tower(backbone).modules()) if has_tower else set()  # type: ignore[attr-defined]
+    # A mixer's own forward reads its convolution's weight, and never calls it.
+    mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
+    convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
+    if is_patched(backbone):
+        _check_still_patched(modules, {backbone, decoder, *mixers, *routed_layers(decoder, family)}, set(attentions))
+    called = ((name, module) for name, module in modules.items() if module not in convolutions)
+    _check_token_wise(called, family, _home(decoder), tower)
+
+
+def _home(decoder: nn.Module) -> tuple[str, ...]:
+    """The model's own file is trusted as transformers' files are: whoever registered the family vouched for it."""
+    return "transformers.", _forward_owner(decoder).__module__
+
+
+def _check_token_wise(
+    modules: Iterable[tuple[str, nn.Module]], family: Family, home: tuple[str, ...], tower: Container[nn.Module] = ()
+) -> None:
+    for name, module in modules:
+        if _has_foreign_forward(module, family, home):
             raise UnsupportedModelError(
-                f"The forward of {name} ({type(module).__name__}) was replaced after parallelize, so it would see "
-                "only its own shard. Leave use_kernels off, and undo any other patch of that layer."
+                f"{name or 'The decoder'} ({type(module).__name__}) has had its forward replaced by one that may mix "
+                "tokens, so a shard could give wrong results. If it treats each token alone, wrap it in "
+                "seqshard.token_wise. Otherwise undo the replacement."
+            )
+        if reason := _objection(module, family, home, module in tower):
+            raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
+
+
+def _check_still_patched(
+    modules: Mapping[str, nn.Module], entries: Container[nn.Module], attentions: Container[nn.Module]
+) -> None:
+    """A token mixer without our forward or our attention function runs on its shard alone, and raises nothing."""
+    for name, module in modules.items():
+        described = f"{name or 'the decoder'} ({type(module).__name__})"
+        lacks_attention = module in attentions and not isinstance(module.config, AttentionConfig)
+        if lacks_attention or (module in entries and not is_patched(module)):
+            raise _added_late(described)
+        if is_patched(module) and not is_overridden(vars(module).get(forward_attribute(module))):
+            raise UnsupportedModelError(
+                f"The forward of {described} was replaced after parallelize, so it would see only its own shard. "
+                "Leave use_kernels off, and undo any other patch of that layer."
+            )
+
+
+def _added_late(described: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{described} was added after parallelize, so it would see only its own shard. "
+        "Call unparallelize, then parallelize again."
+    )
+
+
+def check_settings(decoder: Any, family: Family, attentions: Iterable[nn.Module]) -> None:
+    """What a config or one of transformers' registries may change without a trace on any module."""
+    if objection := family.objection(decoder.config):
+        raise UnsupportedModelError(objection)
+    if getattr(decoder.config, "layerdrop", 0):
+        raise UnsupportedModelError(
+            "layerdrop would have the ranks skip different layers, and wait for each other. Set it to 0."
+        )
+    for module in attentions:
+        _check_attention_function(module)
+
+
+def _check_attention_function(module: Any) -> None:
+    """Ours takes the place of the function that the config names, and of its mask, so those must be the stock ones."""
+    name = getattr(module.config, "shared_config", module.config)._attn_implementation
+    file = unwrap(type(module).forward).__globals__
+    functions = {
+        "attention": file.get("ALL_ATTENTION_FUNCTIONS", {}).get(name, file.get("eager_attention_forward")),
+        "mask": ALL_MASK_ATTENTION_FUNCTIONS.get(name),
+    }
+    for role, function in functions.items():
+        if function is not None and not _is_stock(function, _package_of(module)):
+            raise UnsupportedModelError(
+                f"{type(module).__name__} uses a custom {role} function ({name_of(function)}, as {name!r}), but "
+                "seqshard attends across shards with its own, and would never call it. Load the model with an "
+                "attn_implementation that is transformers' own, or train it without seqshard."
+            )
+
+
+def check_loss(model: PreTrainedModel) -> None:
+    """The fused head computes the stock cross-entropy, and never calls `loss_function`."""
+    is_unset = getattr(model, "loss_type", None) is None and not hasattr(model, "_loss_function")
+    # The property would warn, as it does for GPT-2, of a loss_type that nobody set.
+    is_default = is_unset and type(model).loss_function is PreTrainedModel.loss_function
+    function = loss_utils.LOSS_MAPPING["ForCausalLM"] if is_default else model.loss_function
+    if not _is_stock(function) or function.__name__ != "ForCausalLMLoss":
+        raise UnsupportedModelError(
+            f"model.loss_function was replaced by {name_of(function)}, directly or through loss_type or LOSS_MAPPING, "
+            "but the fused head builds no logits to give it. Undo that, and build your loss from output_log_probs=True."
+        )
+
+
+def _is_stock(function: Any, *packages: str) -> bool:
+    """A partial of a stock function has other settings."""
+    return isinstance(function, FunctionType) and is_from(function, ("contextlib", "torch", "transformers", *packages))
+
+
+def check_wrapper(wrapper: Any) -> None:
+    """`wrapper` is the model, or PEFT's around it."""
+    if any(config.is_prompt_learning for config in getattr(wrapper, "peft_config", {}).values()):
+        raise UnsupportedModelError(
+            "PEFT's prompt learning drops position_ids and adds tokens to each row, so documents would merge "
+            "and targets be miscounted. Use LoRA."
+        )
+
+
+def check_callers() -> None:
+    """A model does not know what wraps it, nor a decoder its model, so only the stack shows these."""
+    frame = currentframe() if "peft" in sys.modules or MODEL_FORWARDS in sys.modules else None
+    while frame := frame and frame.f_back:
+        file = frame.f_globals.get("__name__", "")
+        if file == "peft.peft_model":
+            check_wrapper(frame.f_locals.get("self"))
+        elif file.startswith(MODEL_FORWARDS):
+            raise UnsupportedModelError(
+                "Liger has replaced the forward of this parallelized model, so each rank would run the whole head, "
+                "and predict across documents. Call parallelize again, or apply Liger with "
+                "fused_linear_cross_entropy=False."
             )
 
 
@@ -246,14 +361,23 @@ def _check_whole_layers(model: PreTrainedModel) -> None:
         )
 
 
+def _has_foreign_forward(module: nn.Module, family: Family, home: tuple[str, ...]) -> bool:
+    """On the instance, or on its class."""
+    forwards = type(module).forward, vars(module).get(forward_attribute(module))
+    is_vouched_for = _forward_owner(module).__name__ in family.token_wise
+    return not is_vouched_for and not all(_is_as_written(module, forward, *home) for forward in forwards)
+
+
+def _is_as_written(module: nn.Module, forward: Any, *others: str) -> bool:
+    return is_from(forward, (_package_of(module), *_FORWARD_WRAPPERS, *others))
+
+
+def _package_of(module: nn.Module) -> str:
+    return _forward_owner(module).__module__.partition(".")[0]
+
+
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_tower: bool) -> str | None:
     owner = _forward_owner(module)
-    replacement = vars(module).get(forward_attribute(module))
-    is_own = getattr(replacement, "__func__", None) is type(module).forward
-    if replacement and not is_own and owner.__name__ not in family.token_wise:
-        function = getattr(replacement, "func", replacement)  # of a partial
-        if not getattr(function, "__module__", "").startswith((*home, *_FORWARD_WRAPPERS)):
-            return "has had its forward replaced by one that may mix tokens, so a shard could give wrong results"
     # A rank's tower gets whole frames, so it may mix their patches, as long as it keeps the frames apart.
     if in_tower and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
         return None

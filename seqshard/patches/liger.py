@@ -4,15 +4,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
-from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.errors import UnsupportedModelError
 from seqshard.loss.rows import check_liger
+from seqshard.patches.authors import authors
 from seqshard.patches.family import registered_family
 from seqshard.patches.placement import is_mapped
 
@@ -22,7 +21,7 @@ TOKEN_WISE_MODULES = tuple(
 )
 """Its other layers, such as its group norm, its attention and its parallel experts, mix tokens."""
 
-_MODEL_FORWARDS = "liger_kernel.transformers.model."
+MODEL_FORWARDS = "liger_kernel.transformers.model"
 _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
 _ACTIVATIONS = {"swiglu": nn.SiLU(), "geglu": nn.GELU("tanh")}
 
@@ -69,7 +68,6 @@ class Repairs:
     """Made before Liger's patch is applied, and called after it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
         self._classes = [
             (names, {name: value for name, value in names.items() if isinstance(value, type)})
             for names in _files_of(model)
@@ -79,10 +77,12 @@ class Repairs:
         # Liger also swaps classes in transformers, and a model that was loaded later would lose its MLPs' biases.
         for names, classes in self._classes:
             names.update(classes)
-        # Its norms would overwrite their output's gradient, which in GLM-4V is also the residual's.
-        for module in self._model.modules():
-            if _liger_file(module) == "rms_norm":
-                vars(module)["in_place"] = False
+
+
+def in_place_layers(model: nn.Module) -> list[nn.Module]:
+    """Liger's norms, which by default overwrite their output's gradient. In GLM-4V that is also the residual's."""
+    able = (module for module in model.modules() if "in_place" in vars(module))
+    return [module for module in able if any(name in TOKEN_WISE_MODULES for name in authors(module.forward))]
 
 
 def _liger_file(module: nn.Module) -> str:
@@ -122,18 +122,7 @@ def _check_activations(model: nn.Module) -> None:
 
 def drop_liger_forward(model: nn.Module) -> bool:
     """Whether this instance had Liger's forward. One that Liger has put on the class lies beneath ours anyway."""
-    is_ligers = getattr(vars(model).get("forward"), "__module__", "").startswith(_MODEL_FORWARDS)
+    is_ligers = getattr(vars(model).get("forward"), "__module__", "").startswith(MODEL_FORWARDS)
     if is_ligers:
         del model.forward
     return is_ligers
-
-
-@torch.compiler.disable
-def check_not_called_by_liger() -> None:
-    """A decoder does not know its model, so only the stack shows that the model's forward has been replaced."""
-    frames = walk_stack(None) if "liger_kernel.transformers.model" in sys.modules else ()
-    if any(frame.f_globals.get("__name__", "").startswith(_MODEL_FORWARDS) for frame, _ in frames):
-        raise UnsupportedModelError(
-            "Liger has replaced the forward of this parallelized model, so each rank would run the whole head, and "
-            "predict across documents. Call parallelize again, or apply Liger with fused_linear_cross_entropy=False."
-        )

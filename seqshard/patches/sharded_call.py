@@ -18,17 +18,20 @@ from seqshard.patches.tower import SHARE_ARGUMENT
 
 
 def whole_output(
-    module: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
+    root: nn.Module, module: nn.Module, call: Callable[..., Any], arguments: dict[str, Any], known: frozenset[str]
 ) -> tuple[Any, Tensor | None]:
-    """The module's stock output, and this replica's balance loss if router logits were asked for."""
+    """The module's stock output, and this replica's balance loss if router logits were asked for.
+
+    `root` is what the user has called: that module, or the model around it.
+    """
     with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
-        survey = Survey(module)
-        survey.prepare()
+        survey = Survey(root, roll, is_backbone=root is module)
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
     layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)
     with survey.running():
         local = run_on_shard(module, call, shard, arguments, tally)
+    survey.watch.follow(local)
     hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
     if tally is not None:
         router_logits = gather_router_logits(tally.take_logits(), layout)

@@ -51,6 +51,8 @@ class Stage:
     """Those that the model had when it was split."""
     steps: int = 0
     visit: Visit | None = None
+    objection: Exception | None = None
+    """What this rank has found during a pass, for all ranks to raise at its end."""
 
     @property
     def layers(self) -> range:
@@ -59,6 +61,10 @@ class Stage:
     @property
     def is_last(self) -> bool:
         return self.index == len(self.ranges) - 1
+
+    def take_objection(self) -> Exception | None:
+        objection, self.objection = self.objection, None
+        return objection
 
     def refusal(self, what: str) -> UnsupportedModelError:
         return UnsupportedModelError(

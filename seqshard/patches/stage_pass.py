@@ -53,7 +53,7 @@ def pass_through_stages(
         _MicroBatch(stage, index, own, streams, dtype, partial(compute, batch), trains)
         for index, (batch, own) in enumerate(zip(batches, shards, strict=True))
     ]
-    run_stages(mesh, micro_batches, with_backward=trains)
+    run_stages(mesh, micro_batches, with_backward=trains, objection=stage.take_objection)
     return [one.result for one in micro_batches]
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from seqshard.loss.scores import TokenScores
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.authors import authors
 from seqshard.patches.family import Family
 from seqshard.patches.levers import Levers
 from seqshard.patches.stage import Stage
@@ -22,9 +23,14 @@ PATCH_ATTRIBUTE = "_seqshard"
 _TURNS: "WeakKeyDictionary[Patch, RLock]" = WeakKeyDictionary()
 
 
+class _Uncopied(dict[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Uncopied, ()
+
+
 @dataclass(eq=False)
 class Patch:
-    """One instance's settings, shared by all the modules that were patched. It holds no module."""
+    """One instance's settings, shared by all the modules that were patched. A copy of it takes no module along."""
 
     mesh: Mesh
     family: Family
@@ -44,10 +50,8 @@ class Patch:
     """Once the layers have been split over ranks."""
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of those held after this rank's last sharded forward."""
-    checked: object = None
-    """What the model's structure was when it was last checked. PEFT and hooks may change it later."""
-    tiled: tuple[int, int] | None = None
-    """How many modules there were, and how many of them had tiles, when a forward last looked."""
+    checked: dict[Any, Any] = field(default_factory=_Uncopied)
+    """What `Survey` found when it last checked the model, its backbone and its head."""
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
     _stock_calls: list[None] = field(default_factory=list)
@@ -116,6 +120,11 @@ def override(module: nn.Module, name: str, function: Callable[..., Any], attribu
     method = partial(unbound, module)
     vars(method).update(__func__=unbound, __self__=module, __name__=name)
     setattr(module, attribute or name, method)
+
+
+def is_overridden(method: Any) -> bool:
+    """Whether `override` made this method, or one that it wraps."""
+    return _Override.__module__ in authors(method)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.loss.fused import token_statistics
 from seqshard.parallel.devices import on_device
 from seqshard.patches.head import head_settings, run_in_head
+from seqshard.patches.inspection import head_features
 from seqshard.patches.placement import to_module
 from seqshard.patches.routing import ROUTER_FLAG
 from seqshard.patches.state import patch_of, shadowed
@@ -62,7 +63,7 @@ class _DecoderStandIn:
 def check_head(model: PreTrainedModel, device: torch.device) -> None:
     """Refuse a model that does more between its decoder and its logits than its family says."""
     head = model.get_output_embeddings()
-    width = getattr(head, "in_features", model.config.get_text_config().hidden_size)
+    width, _ = head_features(model)
     dtype = next((weight.dtype for weight in head.parameters() if weight.is_floating_point()), model.dtype)
     generator = torch.Generator().manual_seed(0)
     rows = torch.stack([scale * torch.randn(width, generator=generator, device="cpu") for scale in _PROBE_SCALES])

@@ -1,46 +1,145 @@
-"""What a forward must know of a model's modules, from one walk over them.
+"""The one check of the model that every forward and every rollout goes through.
 
-Nothing is remembered between forwards, because PEFT, a `device_map` or checkpointing may come at any time.
+PEFT, a `device_map`, a hook or a patch may come at any time. So each call takes a fingerprint of what the checks
+depend on, and they run again when that has changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain, repeat
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.randomness import rank_randomness
+from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.checkpointing import check_shared_keys, checkpointed_layers, levered_checkpoints
-from seqshard.patches.inspection import check_still_patched
-from seqshard.patches.placement import devices_of, is_hooked, select_devices
+from seqshard.patches.hooks import HookIndex, HookWatch
+from seqshard.patches.inspection import (
+    check_backbone,
+    check_callers,
+    check_modules,
+    check_settings,
+    decoder_within,
+    head_of,
+    is_attention,
+    is_classifier,
+)
+from seqshard.patches.liger import in_place_layers
+from seqshard.patches.placement import check_placement, devices_of, forward_attribute, is_hooked, select_devices
 from seqshard.patches.state import patch_of
-from seqshard.patches.tiling import renew_tiles
+from seqshard.patches.stock_head import check_head
+from seqshard.patches.tiling import set_tiles
 
 
 class Survey:
-    """Made, and then `prepare`d, within a forward's roll call."""
+    """Raises if `root` would not be exact as it now is, or if a memory option would do nothing.
 
-    def __init__(self, root: nn.Module) -> None:
+    It is made within the call's `roll`. `root` is the model, or with `is_backbone` its backbone or decoder. With
+    `shards_head`, the model's heads also run on a shard.
+    """
+
+    @torch.compiler.disable
+    def __init__(self, root: Any, roll: RollCall, *, is_backbone: bool = False, shards_head: bool = False) -> None:
         self._root, self._patch = root, patch_of(root)
-        self._modules = dict(root.named_modules())
-        self._devices: set[torch.device] = set()
-        self._checkpointed: list[nn.Module] = []
-        if any(map(is_hooked, self._modules.values())):
-            select_devices(root)
-            self._devices = set(devices_of(root))
+        check_accelerate()
+        check_callers()
+        with self._patch.turn:
+            census = self._patch.checked.get(root)
+            if census is None or census.has_changed():
+                census = self._patch.checked[root] = _Census(root, is_backbone)
+            hooks = census.hooks.current()
+            self._devices: set[torch.device] = set()
+            if census.placed:
+                check_placement(root, self._patch.mesh, census.placed)
+                select_devices(root)  # checkpointing may have been turned on since
+                self._devices = set(devices_of(root))
+        roll.compare_weights(census.modules)
+        check_settings(census.decoder, self._patch.family, census.kinds_of_attention)
+        check_shared_keys(root, census.layers.values())
+        self._checkpointed = checkpointed_layers(root, census.layers)
+        for layer in census.in_place:
+            vars(layer)["in_place"] = False
+        names, fused = (census.names, census.fused) if shards_head else (census.backbone_names, ())
+        self.watch = HookWatch(hooks, names, fused, roll, self._patch.stage)
 
-    @property
-    def size(self) -> int:
-        return len(self._modules)
-
-    def prepare(self) -> None:
-        """Raises if the model has been changed so that it would not be exact, or so that a lever would do nothing."""
-        check_still_patched(self._root, self._modules)
-        check_shared_keys(self._root, self._modules.values())
-        self._checkpointed = checkpointed_layers(self._root, self._modules)
-        renew_tiles(self._root, self._modules.values())
+    def check_fused_head(self, device: torch.device) -> None:
+        """With sharded weights this is a collective, so a change elsewhere, perhaps on one rank, must not repeat it."""
+        model, patch = self._root, self._patch
+        head = head_of(model)
+        state = (device, patch.loss_backend, type(model).forward, list(head._forward_hooks))
+        key = (*state, _Fingerprint(list(head.modules())).take())
+        if patch.mesh.is_last_stage and patch.checked.get("head") != key:
+            check_head(model, device)
+            patch.checked["head"] = key
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with rank_randomness(self._patch.mesh, self._devices), levered_checkpoints(self._patch, self._checkpointed):
+        with (
+            self.watch.forward(),
+            rank_randomness(self._patch.mesh, self._devices),
+            levered_checkpoints(self._patch, self._checkpointed),
+        ):
             yield
+
+
+class _Fingerprint:
+    """Of these modules' classes, forwards and children, and of their attention's settings."""
+
+    def __init__(self, modules: Collection[nn.Module]) -> None:
+        self._modules, self._attributes = modules, list(map(vars, modules))
+        self._classes = set(map(type, modules))
+        self._placed = list(filter(is_hooked, modules))
+        self.attentions = list(filter(is_attention, modules))
+
+    def take(self) -> tuple[list[Any], ...]:
+        """What runs for every module is a loop in C, as a large model with LoRA has thousands."""
+        tables = filter(None, map(itemgetter("_modules"), self._attributes))
+        return (
+            list(map(type, self._modules)),
+            list(chain.from_iterable(map(dict.values, tables))),
+            list(map(dict.get, self._attributes, repeat("forward"))),
+            [cls.forward for cls in self._classes],
+            [vars(module).get(forward_attribute(module)) for module in self._placed],
+            [(vars(module).get("config"), vars(module).get("is_causal")) for module in self.attentions],
+        )
+
+
+class _Census:
+    """Checks every module, brings tiles and devices up to date, and keeps what each forward needs of the modules."""
+
+    def __init__(self, root: Any, is_backbone: bool) -> None:
+        patch = patch_of(root)
+        (check_backbone if is_backbone else check_modules)(root, patch.family)
+        select_devices(root)
+        if patch.levers.tile_tokens is not None:
+            set_tiles(root)
+        self.modules = modules = dict(root.named_modules())
+        self._fingerprint = _Fingerprint(list(modules.values()))
+        self._taken = self._fingerprint.take()
+
+        backbone = root if is_backbone else patch.family.backbone(root)
+        self.decoder = decoder_within(backbone, patch.family)
+        inside = set(backbone.modules())
+        # The root's own hooks are given the full batch.
+        self.names = {module: name for name, module in modules.items() if module is not root}
+        self.backbone_names = {module: name for module, name in self.names.items() if module in inside}
+        self.fused = set() if is_backbone or is_classifier(root) else set(head_of(root).modules())
+        self.hooks = HookIndex(self.names, self.fused)
+        self.placed = {name: module for name, module in modules.items() if is_hooked(module)}
+        self.layers = {
+            name: module
+            for name, module in modules.items()
+            if module is self.decoder or isinstance(module, GradientCheckpointingLayer | ActivationWrapper)
+        }
+        self.in_place = in_place_layers(root)
+        attentions = [module for module in self._fingerprint.attentions if module in inside]
+        self.kinds_of_attention = list({(type(one), id(one.config.shared_config)): one for one in attentions}.values())
+
+    def has_changed(self) -> bool:
+        return self._fingerprint.take() != self._taken

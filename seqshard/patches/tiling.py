@@ -4,7 +4,7 @@ A mixture's router runs on the whole shard, so its logits and the balance loss a
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,18 +28,6 @@ def check_tiling(decoder: nn.Module, family: Family) -> None:
             raise UnsupportedModelError(
                 f"{type(layer).__name__} has no MLP module, whose forward could be run on tiles. Leave tile_tokens out."
             )
-
-
-def renew_tiles(root: nn.Module, modules: Collection[nn.Module]) -> None:
-    """Since the last forward, PEFT may have wrapped one of the root's `modules`, or Liger have replaced its forward."""
-    patch = patch_of(root)
-    if patch.levers.tile_tokens is not None and patch.tiled != _census(modules):
-        set_tiles(root)
-        patch.tiled = _census(modules)
-
-
-def _census(modules: Collection[nn.Module]) -> tuple[int, int]:
-    return len(modules), sum(isinstance(vars(one).get(forward_attribute(one)), _Tiled) for one in modules)
 
 
 def set_tiles(root: Any) -> None:

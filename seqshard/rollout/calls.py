@@ -52,7 +52,7 @@ def generate(
     """
     with running(model) as runner:
         with runner.meeting() as roll:
-            runner.check()
+            runner.check(roll)
             counters = _counters(counters)
             check_count("num_samples", num_samples)
             check_count("max_batch_size", max_batch_size)
@@ -92,7 +92,7 @@ def prefill(
     """
     with running(model) as runner:
         with runner.meeting() as roll:
-            runner.check()
+            runner.check(roll)
             counters = _counters(counters)
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))

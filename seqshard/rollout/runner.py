@@ -1,7 +1,7 @@
 """Run a parallelized model for a rollout, through whatever wraps it, and in step with the ranks that share it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -23,13 +23,13 @@ from seqshard.patches.batch import Shard
 from seqshard.patches.compressed_attention import attention_forward, compressor_forward
 from seqshard.patches.delta_net import delta_net_forward
 from seqshard.patches.inference import in_eval_mode, reshard
-from seqshard.patches.inspection import check_modules, check_still_patched, is_classifier
+from seqshard.patches.inspection import check_wrapper, is_classifier
 from seqshard.patches.memory import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
-from seqshard.patches.placement import select_devices
 from seqshard.patches.positions import kept_frequencies
 from seqshard.patches.sharded_call import run_on_shard
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.stock_head import stock_head_output
+from seqshard.patches.survey import Survey
 from seqshard.patches.tower import TowerShare
 from seqshard.patches.vision import VisionFamily
 
@@ -54,7 +54,7 @@ class Runner:
         self.decoder = self.family.decoder(self.model)
         self.vision = self.family if isinstance(self.family, VisionFamily) else None
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
-        self._root = _outermost_needed(model, self.model)
+        self._root, self._exits = _outermost_needed(model, self.model), ExitStack()
         self.in_lockstep = any(isinstance(module, FSDPModule) for module in model.modules()) or any(
             hasattr(weight, "ds_id") for weight in model.parameters()
         )
@@ -62,14 +62,14 @@ class Runner:
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
         """Where tokens enter. With a `device_map`, later layers are elsewhere."""
 
-    def check(self) -> None:
+    def check(self, roll: RollCall) -> None:
+        """Within the rollout's first meeting. From here to its end, the hooks are watched."""
         if is_classifier(self.model):
             raise UnsupportedModelError(
                 f"{type(self.model).__name__} predicts no tokens. Load the model with AutoModelForCausalLM."
             )
-        check_modules(self.model, self.family)
-        check_still_patched(self.backbone)
-        select_devices(self.model)
+        check_wrapper(self._root)
+        self._exits.enter_context(Survey(self.model, roll).watch.forward())
         for name, module in self.decoder.named_modules():
             if self.family.mixer_forward(module) not in (None, *_MIXERS_WITH_STATE):
                 raise UnsupportedModelError(
@@ -102,7 +102,7 @@ class Runner:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         try:
-            with in_eval_mode(self._root), kept_frequencies(self.decoder):
+            with in_eval_mode(self._root), kept_frequencies(self.decoder), self._exits:
                 yield
         finally:
             # Within a caller's autocast, the weights' casts would serve the next step, without gradients.

@@ -113,7 +113,7 @@ def spoil_the_gradient(mesh, model):
         if output.requires_grad and dist.get_rank() == mesh.world_size - 1:
             output.register_hook(lambda gradient: gradient * torch.nan)
 
-    model.model.norm.register_forward_hook(hook)
+    model.model.norm.register_forward_hook(seqshard.token_wise(hook))
 
 
 def first_step(mesh, environment, model, folder, kind=None, trainer=None, **arguments):

@@ -148,7 +148,9 @@ def test_norms_that_widen_their_output_need_autocast():
     """transformers 5.17's do, in a model that was loaded in bf16."""
     mesh = seqshard.init_mesh()
     model, batch = tiny(V4).to(mesh.device, torch.bfloat16), to_device(collate(DOCUMENTS)[0], mesh.device)
-    model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, output: output.float())
+    model.model.layers[0].input_layernorm.register_forward_hook(
+        seqshard.token_wise(lambda _, __, output: output.float())
+    )
     seqshard.parallelize(model, mesh)
     with pytest.raises(seqshard.UnsupportedModelError, match="Upgrade transformers, or use autocast"):
         model(**batch)

@@ -25,6 +25,7 @@ def step_without_waits(mesh, model, batch):
     batch, backwards = to_device(batch, mesh.device), []
     model(**batch).loss.backward()  # libraries set themselves up at their first call
 
+    @seqshard.token_wise
     def enter(_, arguments):
         torch.cuda.set_sync_debug_mode("error")
         with pytest.raises(RuntimeError, match="synchronizing"):

@@ -116,7 +116,7 @@ def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentr
         monkeypatch.setattr(host_memory.HostPool, "copy", late_copy)
     else:
         for layer in model.model.layers:
-            layer.mlp.register_forward_pre_hook(lambda *_: torch.cuda._sleep(SLEEP_CYCLES))
+            layer.mlp.register_forward_pre_hook(seqshard.token_wise(lambda *_: torch.cuda._sleep(SLEEP_CYCLES)))
     assert_steps_match(model, tiny(num_hidden_layers=4), device, [[30, 13]] * 3)
     assert blocks
 
@@ -130,7 +130,7 @@ def test_no_lever_makes_the_host_wait(device):
             torch.cuda.set_sync_debug_mode(forward)
             output.register_hook(lambda _: torch.cuda.set_sync_debug_mode(backward))
 
-        module.register_forward_hook(hook)
+        module.register_forward_hook(seqshard.token_wise(hook))
 
     watch(model.model.layers[0], "error", "default")
     watch(model.model.norm, "default", "error")

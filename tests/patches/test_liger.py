@@ -15,7 +15,13 @@ from tests.support.liger import liger_allowed, liger_calls
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.samples import mixed_samples
-from tests.support.steps import assert_matches_reference, assert_same_step, assert_within_bf16_limit, sharded_step
+from tests.support.steps import (
+    assert_matches_reference,
+    assert_same_step,
+    assert_within_bf16_limit,
+    averaged_gradients,
+    sharded_step,
+)
 from tests.support.vision import ALL_VISION_TYPES
 
 pytestmark = pytest.mark.extras
@@ -70,6 +76,29 @@ def test_each_family_that_liger_knows_is_exact(ranks, model_type):
 def test_a_norm_does_not_overwrite_the_gradient_of_the_residual(ranks):
     documents = mixed_samples("glm4v")[:1]
     assert_matches_reference(ranks(2), tiny("glm4v"), documents, step=liger_step, used={"LigerRMSNormFunction"})
+
+
+def step_with_liger_by_hand(mesh, model, batches, after_a_forward):
+    from liger_kernel.transformers import apply_liger_kernel_to_glm4v
+
+    with liger_allowed(model), liger_calls() as calls:
+        if after_a_forward:
+            seqshard.parallelize(model.to(mesh.device), mesh)(**to_device(batches[0], mesh.device))
+        apply_liger_kernel_to_glm4v(model=model, fused_linear_cross_entropy=False, swiglu=False)
+        if not after_a_forward:
+            seqshard.parallelize(model.to(mesh.device), mesh)
+        loss = model(**to_device(batches[0], mesh.device)).loss
+        loss.backward()
+    assert "LigerRMSNormFunction" in calls
+    return loss.item(), averaged_gradients(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("after_a_forward", [False, True])
+def test_nor_does_a_norm_that_a_script_has_applied(ranks, after_a_forward):
+    model, documents = tiny("glm4v"), mixed_samples("glm4v")[:1]
+    step = ranks(2).run(step_with_liger_by_hand, model, [collate(documents)[0]], after_a_forward)[0]
+    assert_same_step(step, reference_step(model, documents))
 
 
 @pytest.mark.slow

@@ -123,6 +123,7 @@ def test_dropout_in_one_stage_leaves_all_ranks_the_same_random_stream(ranks):
     assert len(set(ranks(pp=2).run(draw_after_a_forward, model))) == 1
 
 
+@seqshard.token_wise
 def collapse(module, inputs, streams):
     return streams.mean(2)
 
