@@ -111,9 +111,12 @@ def head_of(model: PreTrainedModel) -> nn.Module:
 
 def head_features(model: PreTrainedModel) -> tuple[int, int | None]:
     """The head's width, and its rows if it states them."""
-    head = head_of(model)
-    # With `ensure_weight_tying`, the copy that PEFT trains states the two the wrong way round.
-    head = getattr(head, "original_module", head)
+    head: Any = head_of(model)
+    head = getattr(head, "original_module", head)  # within PEFT's wrappers
+    if type(head).forward is nn.Linear.forward:
+        # The copy that `ensure_weight_tying` makes, and that a merge leaves, states the two the wrong way round.
+        shape = getattr(head.weight, "ds_shape", head.weight.shape)
+        return shape[-1], shape[0]
     return getattr(head, "in_features", model.config.get_text_config().hidden_size), getattr(head, "out_features", None)
 
 

@@ -1,7 +1,5 @@
 """PEFT's ways to train a head that is tied to the embeddings: as in the stock model, and through the fused head."""
 
-import copy
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,10 +9,11 @@ import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import launched, launcher
 from tests.support.models import VOCABULARY, randomise, tiny, with_lora
-from tests.support.reference import LOSS_TOLERANCE, reference_step
+from tests.support.reference import LOSS_TOLERANCE, mean_loss, reference_step
 from tests.support.sharding import SHARDINGS
-from tests.support.stages import staged_trainer, steps_in_one_process
+from tests.support.stages import staged_trainer
 from tests.support.steps import assert_close, assert_same_step
+from tests.support.training import sgd_step
 
 pytestmark = pytest.mark.extras
 DOCUMENTS = make_documents([13, 8, 5, 11])
@@ -23,6 +22,7 @@ TOKENS = DOCUMENTS[0].ids.unique()[:5].tolist()
 SETTINGS = {
     "tied copies": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "tied copies, by the head's name": {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    "tied LoRA": {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
     "trainable tokens": {"trainable_token_indices": TOKENS},
     "trainable tokens, tied": {"trainable_token_indices": TOKENS, "ensure_weight_tying": True},
     "other tokens in the head": {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}},
@@ -35,7 +35,7 @@ def base(model_type="llama"):
 
 
 def adapted(kind, model_type="llama"):
-    model = with_lora(base(model_type), target_modules=["q_proj"], **SETTINGS[kind])
+    model = with_lora(base(model_type), **{"target_modules": ["q_proj"], **SETTINGS[kind]})
     return randomise(randomise(model, only="modules_to_save"), only="trainable_tokens_delta")
 
 
@@ -91,8 +91,9 @@ def test_the_adapter_can_be_disabled_and_merged(ranks, kind):
     assert losses == pytest.approx((without, with_it, with_it), abs=LOSS_TOLERANCE)
 
 
-def train_and_save(mesh, model, folder, way):
-    with launched(None if way == "pp" else launcher(way)):
+def train_and_save(mesh, kind, folder, way):
+    model = adapted(kind)  # a copy would lose the ties of LoRA's matrices
+    with launched({} if way == "pp" else launcher(way)):
         trainer = staged_trainer(mesh, model, folder, DOCUMENTS, gradient_accumulation_steps=1)
         trainer.train()
         trainer.save_model()
@@ -100,13 +101,14 @@ def train_and_save(mesh, model, folder, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "fsdp2", "zero3", "pp"])
-@pytest.mark.parametrize("kind", MAIN_KINDS)
+@pytest.mark.parametrize("kind", [*MAIN_KINDS, "tied LoRA"])
 def test_a_trainer_saves_an_adapter_with_the_logits_of_one_process(ranks, tmp_path, kind, way):
     from peft import PeftModel
 
     model, ids = adapted(kind), DOCUMENTS[0].ids[None]
-    (ranks(pp=2) if way == "pp" else ranks(sp=2)).run(train_and_save, model, tmp_path, way)
-    expected = copy.deepcopy(model)
-    expected.load_state_dict(steps_in_one_process(model, 2, 1, DOCUMENTS)[-1])
+    (ranks(pp=2) if way == "pp" else ranks(sp=2)).run(train_and_save, kind, tmp_path, way)
+    expected = adapted(kind)
+    for documents in (DOCUMENTS[:2], DOCUMENTS[2:]):
+        sgd_step(expected, mean_loss(expected, documents))
     assert not torch.allclose(expected(ids).logits, model(ids).logits, atol=1e-3)
     assert_close(PeftModel.from_pretrained(base(), tmp_path)(ids).logits, expected(ids).logits)
