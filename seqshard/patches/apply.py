@@ -13,6 +13,7 @@ from seqshard.loss.rows import check_backend_name
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.scoring import check_kernel_name
 from seqshard.patches import forward
+from seqshard.patches.accelerate_loop import serve_accelerate
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checkpointing import drop_host_memory
 from seqshard.patches.classifier import classifier_forward
@@ -98,6 +99,7 @@ def parallelize(
         patch.stage = split.apply()
     if patch.stage is not None:
         guard_saving(model)
+    serve_accelerate()
     return model
 
 

@@ -34,6 +34,7 @@ from seqshard.patches.liger import in_place_layers
 from seqshard.patches.placement import check_placement, devices_of, forward_attribute, is_hooked, select_devices
 from seqshard.patches.state import patch_of
 from seqshard.patches.stock_head import check_head
+from seqshard.patches.tied_lora import tie_again
 from seqshard.patches.tiling import set_tiles
 
 
@@ -63,6 +64,8 @@ class Survey:
         check_settings(census.decoder, self._patch.family, census.kinds_of_attention)
         check_shared_keys(root, census.layers.values())
         self._checkpointed = checkpointed_layers(root, census.layers)
+        if census.fused:
+            tie_again(root)
         for layer in census.in_place:
             vars(layer)["in_place"] = False
         names, fused = (census.names, census.fused) if shards_head else (census.backbone_names, ())

@@ -1,5 +1,7 @@
 """PEFT's ways to train a head that is tied to the embeddings: as in the stock model, and through the fused head."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,10 +11,10 @@ import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import launched, launcher
 from tests.support.models import VOCABULARY, randomise, tiny, with_lora
-from tests.support.reference import LOSS_TOLERANCE, mean_loss, reference_step
-from tests.support.sharding import SHARDINGS
+from tests.support.reference import LOSS_TOLERANCE, gradients_of, mean_loss, reference_step
+from tests.support.sharding import ddp_steps, fsdp_steps
 from tests.support.stages import staged_trainer
-from tests.support.steps import assert_close, assert_same_step
+from tests.support.steps import assert_close, assert_same_step, raised_by
 from tests.support.training import sgd_step
 
 pytestmark = pytest.mark.extras
@@ -28,6 +30,7 @@ SETTINGS = {
     "other tokens in the head": {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}},
 }
 MAIN_KINDS = ["tied copies", "trainable tokens"]
+SPREAD = ["fsdp2", "zero3", "pp"]
 
 
 def base(model_type="llama"):
@@ -42,19 +45,20 @@ def adapted(kind, model_type="llama"):
 @pytest.mark.parametrize(
     ("kind", "model_type", "steps"),
     [
-        *((kind, "llama", "ddp") for kind in SETTINGS),
-        *((kind, "phi", "ddp") for kind in MAIN_KINDS),
-        *((kind, "llama", "fsdp2") for kind in MAIN_KINDS),
+        *((kind, "llama", ddp_steps) for kind in SETTINGS),
+        *((kind, "phi", ddp_steps) for kind in MAIN_KINDS),
+        *((kind, "llama", fsdp_steps) for kind in MAIN_KINDS),
     ],
 )
 def test_loss_and_gradients_are_the_stock_models(ranks, kind, model_type, steps):
-    model = adapted(kind, model_type)
-    actual = ranks(sp=2).run(run_steps, model, SHARDINGS[steps].values[0])[0]
-    assert_same_step(actual, reference_step(model, DOCUMENTS))
+    stock = adapted(kind, model_type)
+    (loss := mean_loss(stock, DOCUMENTS)).backward()
+    assert_same_step(ranks(sp=2).run(last_step, kind, model_type, steps)[0], (loss.item(), gradients_of(stock)))
 
 
-def run_steps(mesh, model, steps):
-    return steps(mesh, model, [[BATCH]] * 2)[-1]
+def last_step(mesh, kind, model_type, steps):
+    """Each rank makes its own model, because tied LoRA cannot be copied."""
+    return steps(mesh, adapted(kind, model_type), [[BATCH]] * 2)[-1]
 
 
 class TallestLogits(TorchDispatchMode):
@@ -92,7 +96,7 @@ def test_the_adapter_can_be_disabled_and_merged(ranks, kind):
 
 
 def train_and_save(mesh, kind, folder, way):
-    model = adapted(kind)  # a copy would lose the ties of LoRA's matrices
+    model = adapted(kind)
     with launched({} if way == "pp" else launcher(way)):
         trainer = staged_trainer(mesh, model, folder, DOCUMENTS, gradient_accumulation_steps=1)
         trainer.train()
@@ -100,8 +104,7 @@ def train_and_save(mesh, kind, folder, way):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["ddp", "fsdp2", "zero3", "pp"])
-@pytest.mark.parametrize("kind", [*MAIN_KINDS, "tied LoRA"])
+@pytest.mark.parametrize(("kind", "way"), [*product(MAIN_KINDS, ["ddp", *SPREAD]), ("tied LoRA", "ddp")])
 def test_a_trainer_saves_an_adapter_with_the_logits_of_one_process(ranks, tmp_path, kind, way):
     from peft import PeftModel
 
@@ -112,3 +115,14 @@ def test_a_trainer_saves_an_adapter_with_the_logits_of_one_process(ranks, tmp_pa
         sgd_step(expected, mean_loss(expected, documents))
     assert not torch.allclose(expected(ids).logits, model(ids).logits, atol=1e-3)
     assert_close(PeftModel.from_pretrained(base(), tmp_path)(ids).logits, expected(ids).logits)
+
+
+def refusal_of_tied_lora(mesh, folder, way):
+    return raised_by(train_and_save, mesh, "tied LoRA", folder, way)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", SPREAD)
+def test_tied_lora_is_refused_where_its_matrices_cannot_share_memory(ranks, tmp_path, way):
+    for error in (ranks(pp=2) if way == "pp" else ranks(sp=2)).run(refusal_of_tied_lora, tmp_path, way):
+        assert error.startswith("UnsupportedModelError") and "ensure_weight_tying" in error

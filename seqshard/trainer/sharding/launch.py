@@ -10,6 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from torch import nn
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.tied_lora import check_unsharded
 from seqshard.trainer.sharding.stages import StageWeights
 from seqshard.trainer.sharding.weights import Weights
 
@@ -65,6 +66,8 @@ def weights_of(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> Wei
     """Also sets what the way of sharding needs in order to take one process's steps."""
     if mesh.pp_size > 1:
         return StageWeights(model, mesh, accelerator)
+    if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
+        check_unsharded(model)
     if accelerator.distributed_type == DistributedType.FSDP:
         from seqshard.trainer.sharding.fsdp import FSDPWeights
 
