@@ -51,9 +51,6 @@ class OutputFolder:
             self.release()
             raise
 
-    def checkpoint_to_resume(self, warn: bool) -> Path | None:
-        return self.checkpoint and self.checkpoint.path
-
     @contextmanager
     def _must_be_writable(self) -> Iterator[None]:
         try:

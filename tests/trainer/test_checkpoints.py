@@ -240,9 +240,10 @@ def stored_model():
     )
 
 
-def test_a_stored_checkpoint_of_format_1_resumes(ranks, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_resumes(ranks, tmp_path, version):
     """Two FSDP2 ranks wrote it, in the second step of `run`."""
-    model, stored = stored_model(), Path(__file__).parent / "stored/format-1"
+    model, stored = stored_model(), Path(__file__).parent / f"stored/format-{version}"
     ranks().run(run, {}, model, tmp_path / "unbroken", save_strategy="no")
     ranks().run(run, {}, model, tmp_path, stored, save_strategy="no")
     assert_same_gradients(changes(model, tmp_path), changes(model, tmp_path / "unbroken"))

@@ -9,12 +9,12 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-# What transformers, PEFT and Trainer write beside a model's weights, and those weights.
+# What saving a model may write or remove: its weights and configs, a tokenizer, and what is kept of its source.
 SAVED_FILE = re.compile(
     r"(\w+_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|value_head\.safetensors"
-    r"|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab|trainer_state)\.json|merges\.txt"
-    r"|chat_template\.(jinja|json)|additional_chat_templates|training_args\.bin|README\.md|model\.unfinished|_base"
-    r"|LICEN[CS]E.*|NOTICE.*|USE_POLICY.*|spiece\.model|vocab\.txt|tekken\.json|custom_generate"
+    r"|tokenizer\.(json|model.*)|(special_tokens_map|added_tokens|vocab|tekken|trainer_state)\.json|spiece\.model"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json)|additional_chat_templates|custom_generate"
+    r"|training_args\.bin|README\.md|model\.unfinished|_base"
 )
 
 
