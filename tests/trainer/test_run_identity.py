@@ -63,13 +63,15 @@ def test_a_checkpoint_of_format_1_refuses_a_changed_config(ranks, tmp_path):
 
 def after_an_upgrade(mesh, folder):
     (model := tiny()).config.added_by_the_upgrade = "its default"
+    model.config.filled_in_by_the_upgrade = "a name"
     del model.config.pretraining_tp
     with patch("seqshard.trainer.checkpoints.model_identity.version", return_value="99"):
         return script(mesh, model, folder, True)
 
 
 def test_a_release_of_transformers_may_add_and_drop_keys(ranks, tmp_path):
-    assert outcome(ranks(sp=2), tiny(), tmp_path, max_steps=1) is None
+    (model := tiny()).config.filled_in_by_the_upgrade = ""  # as the model type of some vision configs
+    assert outcome(ranks(sp=2), model, tmp_path, max_steps=1) is None
     assert ranks(sp=2).run(after_an_upgrade, tmp_path) == [None] * 2
 
 

@@ -116,14 +116,14 @@ def _libraries() -> dict[str, str]:
 
 
 def _flattened(settings: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-    """As JSON gives them back. None counts as absent, and so does what JSON cannot hold."""
+    """As JSON gives them back. None and empty text count as absent, and so does what JSON cannot hold."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key in _IGNORED or str(key).startswith("_"):
             continue
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{prefix}{key}.")
-        elif (plain := json.loads(json.dumps(value, default=lambda _: None), parse_constant=str)) is not None:
+        elif (plain := json.loads(json.dumps(value, default=lambda _: None), parse_constant=str)) not in (None, ""):
             flat[f"{prefix}{key}"] = plain
     return flat
 
