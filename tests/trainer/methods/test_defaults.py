@@ -15,7 +15,7 @@ from tests.support.chats import byte_tokenizer
 from tests.support.launchers import launched
 from tests.support.methods import Judge, classifier, pairs, policy, prompts, steps_of
 from tests.support.models import tiny, with_lora
-from tests.support.objectives import laid_out, responses_of, rollout_tensors
+from tests.support.objectives import laid_out, responses_of, rollout_tensors, target_mask
 from tests.support.recipes import save_tiny
 from tests.support.reference import assert_same_gradients, gradients_of
 from tests.support.seen import numbered_recipe, run_steps
@@ -131,7 +131,7 @@ def objective_step(mesh, model, batch, backend):
 def test_one_token_that_is_far_off_has_the_gradient_that_verl_gives_it(ranks, backend, ratio, recomputes, name, nats):
     model, documents = tiny(), make_documents([9, 14])
     tensors = rollout_tensors(model, documents)
-    tensors[1][name][-3] += nats
+    tensors[1][name][target_mask(documents[1]).nonzero()[0]] += nats
     tensors[1]["advantages"] = 0 * tensors[1]["advantages"] - (1e-8 if name == "old_log_probs" else 1)
     batch, places = collate(documents)
     whole = laid_out(tensors, places, batch["input_ids"].shape, list(tensors[0]))
