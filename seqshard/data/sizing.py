@@ -114,7 +114,12 @@ def _limit_each_frame(videos: Any, pixels: int, most_frames: int) -> None:
     if hasattr(videos, "cap_pixels_per_frame"):
         videos.cap_pixels_per_frame = covers_all
         if covers_all:
-            videos.max_video_tokens = pixels // (videos.patch_size * videos.merge_size) ** 2
+            videos.max_video_tokens, rest = divmod(pixels, token := (videos.patch_size * videos.merge_size) ** 2)
+            if rest:
+                say_once(
+                    f"The saved processor limits a frame in tokens, so it may scale to {pixels - rest} pixels where "
+                    f"training takes {pixels}. Make vision.frame_pixels a multiple of {token} to have the same."
+                )
             # The cap is never below 1.05 times this.
             videos.size.shortest_edge = min(videos.size.shortest_edge, int(pixels / 1.05))
     elif covers_all:

@@ -21,6 +21,7 @@ from seqshard.trainer.checkpoints.source import read_json, text_config, write_js
 _OBSOLETE = re.compile(
     r"(inv_freq|position_ids|masked_bias|causal_mask|\.(attn|attention)\.bias)$|^(lm_head|score|v_head|value_head)\."
 )
+_SHARED_KEYS = ("dtype", "tie_word_embeddings", "transformers_version")
 _LAYER = re.compile(r"(?<!mtp)\.(layers|h)\.\d+\.")
 
 
@@ -49,10 +50,10 @@ def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> No
     elif extra:
         _add_shards(staging, saved, {name: theirs[name] for name in sorted(extra)})
         if is_text_part:  # with its encoders back, it is the source's kind of model again
-            shared = {key: new[key] for key in ("dtype", "tie_word_embeddings", "transformers_version") if key in new}
+            shared = {key: value for key, value in new.items() if key in _SHARED_KEYS}
             old.pop("torch_dtype", None)
             new.pop("architectures", None)
-            write_json(staging / "config.json", {**old, **shared, "text_config": new})
+            write_json(staging / "config.json", old | shared | {"text_config": new})
 
 
 def _say_left_out(source: Path, names: set[str], cause: str) -> None:
@@ -86,11 +87,12 @@ def _not_loaded(source: Path, model: PreTrainedModel, names: Collection[str]) ->
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         fresh = kind(config)
     state, conversions = fresh.state_dict(), get_model_conversion_mapping(fresh)
-    rules = [[one for one in conversions if isinstance(one, rule)] for rule in (WeightRenaming, WeightConverter)]
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    converters = [one for one in conversions if isinstance(one, WeightConverter)]
 
     def is_loaded(name: str) -> bool:
-        tries = (rename_source_key(name, *some, fresh.base_model_prefix, state)[0] for some in (rules, ([], [])))
-        return any(target in state for target in tries)
+        converted, _ = rename_source_key(name, renamings, converters, fresh.base_model_prefix, state)
+        return converted in state or rename_source_key(name, [], [], fresh.base_model_prefix, state)[0] in state
 
     return {name for name in names if not is_loaded(name) and not _OBSOLETE.search(name)}
 

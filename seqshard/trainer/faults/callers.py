@@ -37,14 +37,14 @@ class SaveCall:
         self._label = {"step": step, "folder": str(folder), "lines": lines}
         self._folder, self._number = folder, -1
 
-    def all_come(self, needs_all: bool) -> bool:
+    def all_come(self, is_sharded: bool, can_save_alone: bool) -> bool:
         """On rank 0."""
         self._number = self._ask("add", "calls", 1) or 0
         self._ask("set", self._key("label"), json.dumps(self._label))
         wait_until(lambda: self._count("came") == self._others, PATIENCE_SECONDS)
-        if needs_all:
+        if is_sharded:
             rest = SHARDED_PATIENCE_SECONDS - PATIENCE_SECONDS
-            wait_until(lambda: self._count("came") == self._others or sigterm_came(), rest)
+            wait_until(lambda: self._count("came") == self._others or (can_save_alone and sigterm_came()), rest)
         all_came = self._count("came") == self._others
         self._ask("set", self._key("callers"), _ALL if all_came else _ALONE)
         return all_came

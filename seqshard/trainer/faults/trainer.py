@@ -36,6 +36,8 @@ class WatchingTrainer(CheckpointingTrainer):
     _longest_batch: int
     _may_leave_evaluation = False
     _finite: FiniteCheck
+    _is_saved_by_caller = False
+    """A recipe holds SIGTERM itself, and calls `save_model` on all ranks right after `train`."""
     _has_unsaved_steps = False
     """Between a `train` whose last step has no checkpoint, and a `save_model` on all ranks."""
     _needs_rescue = False
@@ -64,13 +66,13 @@ class WatchingTrainer(CheckpointingTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._finite = FiniteCheck(self._weights, lambda: self.state.global_step + 1)
         self.accelerator.backward = self._finite
-        is_saved_by_caller = sigterm_is_held()  # a recipe
+        self._is_saved_by_caller = sigterm_is_held()
         try:
             with self._watched():
                 self._stop_guarding()
                 with suppress(_Stop):
                     output = super().train(*args, **kwargs)
-                    if self.state.global_step > self._saved_step and not is_saved_by_caller:
+                    if self.state.global_step > self._saved_step and not self._is_saved_by_caller:
                         self._guard_unsaved_steps()
                     return output
                 self.is_in_train = False
@@ -94,9 +96,12 @@ class WatchingTrainer(CheckpointingTrainer):
         self._has_unsaved_steps, self._needs_rescue, self._last_weights = False, False, None
         rescue_on_sigterm(None)
 
+    def _can_save_alone(self) -> bool:
+        return self._weights.is_on_each_rank or self._last_weights is not None
+
     def _rescue(self) -> None:
         """Talks to no other rank. The script may have saved in `output_dir` itself, by other means."""
-        if self._needs_rescue and (self._weights.is_on_each_rank or self._last_weights is not None):
+        if self._needs_rescue and self._can_save_alone():
             self._export_alone(folder := self._unused_folder(), self._last_weights)
             say(f"The run ends before save_model, so the model of step {self.state.global_step} is saved in {folder}.")
 
@@ -120,11 +125,15 @@ class WatchingTrainer(CheckpointingTrainer):
             if self.args.should_save:
                 self._save_alone(folder)
             return
+        if self._is_saved_by_caller:
+            with self._watched() as watch:
+                self._save_together(folder, watch)
+            return
         call = SaveCall(self.state.global_step, folder)
         if not self.args.should_save and not call.join():
             return
         with sigterm_held() as raise_if_signalled:
-            is_alone = self.args.should_save and not call.all_come(needs_all=self._weights.saves_together)
+            is_alone = self.args.should_save and not call.all_come(self._weights.saves_together, self._can_save_alone())
             with self._watched(is_alone) as watch:
                 with call.alone() if is_alone else nullcontext():
                     (self._save_alone if is_alone else self._save_together)(folder, watch)
@@ -151,8 +160,7 @@ class WatchingTrainer(CheckpointingTrainer):
             ) from error
 
     def _save_alone(self, folder: Path, watch: Watch | None = None) -> None:
-        is_saved = self._weights.is_on_each_rank or self._last_weights is not None
-        if is_saved:
+        if is_saved := self._can_save_alone():
             self._export_alone(folder, self._last_weights)
         if is_saved and not self.is_in_train:
             # The other ranks do not know of this save, and all must agree on `_has_unsaved_steps`.
