@@ -100,6 +100,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
         f"head objective {HEAD}",
         "attention planning --lengths 8 32 --tokens 64 --sp 4 --rounds 1",
         f"packed overhead scaling step memory longest {LLAMA} --heads 4 --key-heads 2 --lengths 32 64 --tile-tokens 8",
+        f"checks {LLAMA}",
         "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1",
         "deepseek-v4 vision --lengths 1024 --towers qwen3_vl --images 2 --pixels 56 --rounds 1",
         pytest.param(

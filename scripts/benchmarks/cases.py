@@ -129,6 +129,13 @@ CASES |= {
         "one",
         {"tokens": 2**22, "sp": 256, "heads": 32, "key_heads": 8, "rounds": 7},
     ),
+    "checks": Case(
+        "the share of a step that the checks of the model, its hooks and its weights take",
+        "checks",
+        "all",
+        SMOLLM2 | {"tokens": 1024, "rounds": 5},
+        LLAMA_1B | {"layers": 16, "tokens": 16384},
+    ),
     "longest": Case(
         "one step on a very long row, with tiles and offloading; Llama-8B's shapes on a GPU",
         "longest",
