@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import DummyScheduler
+from accelerate.utils.deepspeed import DummyScheduler
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 

@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments, get_linear_schedule_with_warmup
 
