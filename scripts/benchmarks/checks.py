@@ -13,13 +13,13 @@ from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, get_peft_model
-from seqshard.patches.hooks import HookWatch
 
 from benchmarks import llama, ranks
 from benchmarks.report import Report, Rows
 from benchmarks.steps import Batch, Contender
 from benchmarks.timing import Spread, seconds
 from seqshard.parallel import drift
+from seqshard.patches.hooks import HookWatch
 from seqshard.patches.survey import Survey
 
 # A survey also picks the weights that are compared. None of these runs within another.

@@ -156,7 +156,7 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if isinstance(mask, Tensor) and mask.ndim == 2:
         arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
-    packed = not is_ready_made and documents_of(module, arguments, has_cache=True).packed
+    packed = not is_ready_made and documents_of(module, {**arguments, "use_cache": True}).packed
     if not packed and "input_ids" in arguments:
         check_stock_ids(module, tokens)
     return packed
@@ -168,16 +168,25 @@ def _vision_family(module: nn.Module) -> VisionFamily | None:
     return family if isinstance(family, VisionFamily) and takes(module, "pixel_values") else None
 
 
-def documents_of(module: nn.Module, arguments: dict[str, Any], has_cache: bool = False) -> Documents:
+def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
     tokens, family = _tokens(arguments), patch_of(module).family
-    has_axes = getattr(arguments.get("position_ids"), "ndim", 2) == 3
     return find_documents(
         (len(tokens), tokens.shape[1]),
         *map(arguments.get, MARKERS),
         multimodal=family.multimodal_positions,
         hole_position=family.hole_position(arguments),
-        splits_at_jumps=not has_cache and (family.splits_at_jumps or has_axes),
+        splits_at_jumps=_splits_at_jumps(module, arguments),
     )
+
+
+def _splits_at_jumps(module: Any, arguments: dict[str, Any]) -> bool:
+    """The stock model does so only where it builds no KV cache."""
+    family = patch_of(module).family
+    decoder: Any = family.decoder(module) if _vision_family(module) else module
+    is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
+    if arguments.get("use_cache", getattr(decoder.config, "use_cache", False)) and not is_checkpointed:
+        return False
+    return family.splits_at_jumps or getattr(arguments.get("position_ids"), "ndim", 2) == 3
 
 
 def _tokens(arguments: dict[str, Any]) -> Tensor:

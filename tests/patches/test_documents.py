@@ -1,5 +1,7 @@
 """Documents stay apart, and the loss has the right scale, wherever the shard edges fall."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening
@@ -13,6 +15,7 @@ from tests.support.steps import (
     assert_same_step,
     averaged_gradients,
     both_backends,
+    checkpointed,
     every_mesh,
     sharded_step,
 )
@@ -59,15 +62,18 @@ def test_a_collator_may_start_the_positions_at_2(ranks, model_type):
     assert_same_step(actual, reference_step(model, documents))
 
 
-@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("call", ["default", "no cache", "no cache, a mask", "checkpointed"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"])
-def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, model_type, has_mask):
+def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, model_type, call):
     model, (document,) = tiny(model_type), make_documents([20], masked=0)
     document.labels[8] = -100
     positions = torch.cat([torch.arange(8), torch.arange(50, 62)])[None]
     batch = {"input_ids": document.ids[None], "labels": document.labels[None], "position_ids": positions}
-    batch |= {"attention_mask": torch.ones_like(positions)} if has_mask else {}
-    assert_same_step(ranks(sp=2).run(sharded_step, model, [batch])[0], stock_step(model, batch))
+    batch |= {"attention_mask": torch.ones_like(positions)} if "mask" in call else {}
+    batch |= {"use_cache": False} if "no cache" in call else {}
+    prepare = partial(checkpointed, reentrant=False) if call == "checkpointed" else None
+    actual = ranks(sp=2).run(sharded_step, model, [batch], prepare=prepare)[0]
+    assert_same_step(actual, stock_step(prepare(model) if prepare else model, batch))
 
 
 @both_backends

@@ -99,7 +99,7 @@ def reference_step(model, documents):
 def stock_step(model, batch):
     """The stock model's own loss, for a batch whose meaning is whatever the stock model makes of it."""
     model = copy.deepcopy(model)
-    loss = model(**batch, use_cache=False).loss
+    loss = model(**batch).loss
     loss.backward()
     return loss.item(), gradients_of(model)
 
