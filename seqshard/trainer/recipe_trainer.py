@@ -187,8 +187,8 @@ class RecipeTrainer(Trainer):
         return {}
 
     def _run_settings(self) -> dict[str, Any]:
-        settings = super()._run_settings()
-        return {name: settings[name] for name in self._method_settings() if name in settings}
+        """`_run_identity` has them, by their keys."""
+        return {}
 
     def _data_identity(self) -> None:
         """Its fingerprint covers all of it."""

@@ -122,6 +122,18 @@ def test_a_stream_that_can_be_read_only_once_loses_no_sample(make, repeats):
     assert sum(1 for _ in stream) == len(ROWS) * repeats
 
 
+class Shuffling(Streamed):
+    def __iter__(self):
+        np.random.shuffle(self.source)
+        yield from self.source
+
+
+@pytest.mark.parametrize("length", [10, 2**18])
+def test_a_stream_that_shuffles_in_place_keeps_its_order(length):
+    DataIdentity.of(stream := Shuffling(np.arange(length)))
+    assert (stream.source == np.arange(length)).all()
+
+
 def test_no_random_stream_moves():
     def draws(looks):
         random.seed(5), np.random.seed(5), torch.manual_seed(5)

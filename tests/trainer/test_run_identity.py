@@ -106,6 +106,15 @@ def test_an_adapter_resumes_only_on_its_base_and_with_its_settings(ranks, tmp_pa
     assert outcome(ranks(sp=1, pp=2), with_lora(tiny().bfloat16().float()), tmp_path, True) is None
 
 
+@pytest.mark.extras
+def test_frozen_weights_that_were_loaded_in_shards_and_rounded_are_the_same(ranks, tmp_path):
+    recipe = small_recipe(tmp_path)("lora.rank=2")
+    zero3 = launcher("zero3", precision="bf16")
+    assert ranks(sp=2).run(fine_tune, [recipe], zero3, stop_after_three) == ["stopped"] * 2
+    assert json.loads((tmp_path / "out/checkpoint-3/seqshard_checkpoint.json").read_text())["models"]["frozen"]
+    assert ranks(sp=2).run(fine_tune, [recipe], launcher("fsdp2")) == [None] * 2
+
+
 def method(ranks, kind, folder, resume, **options):
     options = {"data_collator": None, "processing_class": byte_tokenizer(), **options}
     return outcome(ranks(sp=2), policy(), folder, resume, options, kind, max_steps=1 + bool(resume))

@@ -139,7 +139,7 @@ def _private_copy(dataset: Any) -> Any:
     Raises if it holds what can be read only once, such as a running generator or an open file.
     """
     shared: list[Any] = []
-    bulky = (np.ndarray, pa.Table, datasets.Dataset, torch.nn.Module, PreTrainedTokenizerBase, ProcessorMixin)
+    bulky = (pa.Table, datasets.Dataset, torch.nn.Module, PreTrainedTokenizerBase, ProcessorMixin)
 
     class Writer(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
@@ -149,6 +149,8 @@ def _private_copy(dataset: Any) -> Any:
                 shared.append(type(value)(value))  # a stream may shuffle or empty it
             elif isinstance(value, (*bulky, type, FunctionType, ModuleType)):
                 shared.append(value)
+            elif isinstance(value, np.ndarray):  # it may be a file's map, or indices that are shuffled in place
+                shared.append(value.copy() if value.nbytes <= 2**20 else _read_only(value))
             elif isinstance(value, torch.Tensor):  # `datasets` keeps a stream's epoch in a small one
                 shared.append(value if value.numel() > 2**16 else value.clone())
             else:
@@ -163,6 +165,11 @@ def _private_copy(dataset: Any) -> Any:
         _check_no_iterator(method)
     Writer(buffer := io.BytesIO()).dump(dataset)
     return Reader(io.BytesIO(buffer.getvalue())).load()
+
+
+def _read_only(array: Any) -> Any:
+    (view := array.view()).flags.writeable = False
+    return view
 
 
 def _check_no_iterator(function: FunctionType) -> None:

@@ -7,6 +7,7 @@ as a data loader's workers, which may outlive a rank that was killed.
 import errno
 import os
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -72,13 +73,13 @@ def _made(folder: Path) -> ExitStack:
     folder.mkdir(parents=True, exist_ok=True)
     undo = ExitStack()
     for path in reversed(missing):
-        undo.callback(_remove_if_empty, path)
+        undo.callback(_attempt, path.rmdir)  # which leaves one that is not empty
     return undo
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _attempt(removal: Callable[[], None]) -> None:
     with suppress(OSError):
-        folder.rmdir()
+        removal()
 
 
 def _locked(folder: Path) -> ExitStack:
@@ -96,7 +97,7 @@ def _locked(folder: Path) -> ExitStack:
         undo.enter_context(SoftFileLease(folder / _LEASE_FILE, **options))
         return undo
     # While it is still held. filelock does not accept a lock on a file that has been removed.
-    undo.callback(path.unlink, missing_ok=True)
+    undo.callback(_attempt, path.unlink)
     with suppress(OSError):  # a full disk is for the first save to report
         path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
     return undo

@@ -1,6 +1,7 @@
 """Which of a run's inputs lie where it writes, also by way of symbolic links."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,7 +21,7 @@ SAVED_FILE = re.compile(
 
 def model_folder(name: str) -> Path | None:
     """`name` itself, or a Hub model's newest snapshot in the cache. It needs no network."""
-    if name and Path(name).is_dir():
+    if os.path.isdir(name):
         return Path(name)
     for mark in ("config.json", "adapter_config.json"):
         with suppress(HFValidationError):
@@ -47,7 +48,7 @@ def entries_used(folder: Path, inputs: Iterable[Path]) -> set[str]:
     """The names in `folder` that one of `inputs` is, lies in, or is reached through."""
     if not folder.is_dir():
         return set()
-    steps = {step for path in inputs if path.exists() for step in _steps(path.absolute())}
+    steps = {step for path in inputs if os.path.exists(path) for step in _steps(path.absolute())}
     home = {parent for parent in {step.parent for step in steps} if parent.samefile(folder)}
     # A run also writes through a link to a folder.
     linked = {path.name for path in folder.iterdir() if path.is_symlink() and path.is_dir() and path.resolve() in steps}

@@ -1,6 +1,5 @@
 """The part of `Trainer` that saves checkpoints and resumes from them."""
 
-import json
 import shutil
 import time
 import uuid
@@ -45,7 +44,7 @@ class CheckpointingTrainer(OwningTrainer):
     _run_id: str | None = None
     """Of the run that this trainer began or resumed last."""
     _identity: dict[str, Any]
-    """What that run's manifests say of its models, settings and data."""
+    """On rank 0: what that run's manifests say of its models, settings and data."""
     _epoch = _steps_before_epoch = _saved_step = 0
     _save_minutes = _saved_at = 0.0
 
@@ -68,15 +67,14 @@ class CheckpointingTrainer(OwningTrainer):
         return {"the number of a stream's workers": workers, **forward}
 
     def _method_settings(self) -> dict[str, Any]:
-        """Those that define a method's loss, by their keyword arguments."""
+        """By their keyword arguments, and as JSON would give them back."""
         return {}
 
     def _run_settings(self) -> dict[str, Any]:
         """As `_run_identity`, for what has nothing to do with the data's order."""
-        # The checkpoint's values of the first two would silently take the place of new ones.
-        settings = {"learning_rate": self.args.learning_rate, "weight_decay": self.args.weight_decay}
-        settings |= self._source_identity() | self._method_settings()
-        return json.loads(json.dumps({name: settings[name] for name in settings if name not in _FREE_SETTINGS}))
+        # The checkpoint's values of these would silently take the place of new ones.
+        settings = {"learning_rate": float(self.args.learning_rate), "weight_decay": float(self.args.weight_decay)}
+        return settings | self._source_identity()
 
     def _source_identity(self) -> dict[str, str]:
         """A script may also load what the run has saved, or a local copy of a Hub model, so only like meets like."""
@@ -240,11 +238,9 @@ class CheckpointingTrainer(OwningTrainer):
         models, data = ModelIdentity.of(self._labelled_models(), self.mesh), self._data_identity()
 
         def begin() -> str:
-            self._identity = {
-                "models": models.record(),
-                "settings": self._run_settings(),
-                "data": data and data.record(),
-            }
+            method = {name: value for name, value in self._method_settings().items() if name not in _FREE_SETTINGS}
+            settings = self._run_settings() | method
+            self._identity = {"models": models.record(), "settings": settings, "data": data and data.record()}
             if checkpoint is None:
                 return uuid.uuid4().hex[:12]  # whatever the seed
             self._check_same_run(checkpoint, models, data)
