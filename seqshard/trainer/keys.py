@@ -77,7 +77,7 @@ def _by_path(value: Any) -> Any:
     """`{a: {b: 1}}` and `{a.b: 1}` are the same."""
     if not isinstance(value, dict):
         raise ValueError("should have keys under it, which an override names as in model.config.KEY=VALUE")
-    paths = {}
+    paths: dict[str, Any] = {}
     for key, inner in value.items():
         is_section = isinstance(inner, dict) and inner
         paths |= {f"{key}.{path}": one for path, one in _by_path(inner).items()} if is_section else {str(key): inner}

@@ -83,7 +83,7 @@ def check_architecture(auto_class: Any, recipe: Recipe, source: PreTrainedConfig
     """The changed `config` must fit the weights that were saved with `source`. This reads none of them."""
     keys = recipe.model
 
-    def meta_model(config: PreTrainedConfig) -> torch.nn.Module:
+    def meta_model(config: PreTrainedConfig) -> Any:
         with torch.device("meta"):
             return auto_class.from_config(deepcopy(config), trust_remote_code=keys.trust_remote_code)
 
@@ -179,14 +179,12 @@ def _typed(given: Any, old: Any, kind: Any) -> Any:
         kind = float if type(old) is int and type(value) is float else type(old)  # the config's class may want an int
     if kind is None:
         return value
+    if value is None:
+        raise ValueError("should have a value")
     try:
-        return TypeAdapter(kind).validate_python(value, strict=True) if value is not None else _missing()
+        return TypeAdapter(kind).validate_python(value, strict=True)
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
-
-
-def _missing() -> None:
-    raise ValueError("should have a value")
 
 
 def _parsed(value: Any) -> Any:

@@ -256,6 +256,15 @@ def test_a_key_that_the_rest_of_the_recipe_rules_out_is_refused(tmp_path, name, 
         recipe_in(tmp_path, name, f"model.{key}")
 
 
+@pytest.mark.slow
+def test_verify_checks_the_model_that_the_recipe_trains(tmp_path):
+    tiny_config("deepseek_v4").save_pretrained(tmp_path / "model")
+    text = "{output_dir: out, data: {train: a}, model: {name: %s/model, rope_scaling: dynamic}}"
+    (tmp_path / "recipe.yaml").write_text(text % tmp_path)
+    verdict = seqshard.verify(tmp_path / "recipe.yaml", sp=1, tiny=True)
+    assert not verdict.passed and "Choose a static rope_type" in str(verdict)
+
+
 def as_before_the_check(mesh, recipe):
     """Neither the refusal nor a record of the documents."""
     with pytest.MonkeyPatch.context() as patch:

@@ -46,16 +46,14 @@ def shortened(value: Any) -> str:
 
 
 class Sampler:
-    def __init__(
-        self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any = None
-    ) -> None:
+    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
         inner = transformers_model(model)
         family = patch_of(inner).family
         is_vision = isinstance(family, VisionFamily)
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
         self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        self._turn_ends = set(end_of_turn_ids(processor or examples.tokenizer))
+        self._turn_ends = set(end_of_turn_ids(processor))
         # A sampled placeholder would have no pixels, and the forward would refuse the batch.
         self._options["suppress_tokens"] = (
             [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
@@ -71,7 +69,7 @@ class Sampler:
         seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
         with together(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
-        groups = {}
+        groups: dict[int, Any] = {}
         for stops, places in self._by_stop_tokens(prompts):
             ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
             own_media = [media[at] for at in places]
