@@ -27,10 +27,8 @@ def adapters_in(folder: Path) -> list[Path]:
 
 def can_link(adapter: Path, source: Path) -> bool:
     """Not to the snapshot of another revision than the one that was trained on."""
-    return bool(_weight_files(source)) and read_json(adapter / ADAPTER_CONFIG_NAME).get("revision") in (
-        None,
-        source.name,
-    )
+    revision = read_json(adapter / ADAPTER_CONFIG_NAME).get("revision")
+    return revision in (None, source.name) and bool(_weight_files(source))
 
 
 def _weight_files(source: Path) -> set[Path]:
@@ -39,10 +37,9 @@ def _weight_files(source: Path) -> set[Path]:
 
 def config_in(folder: Path, trained: PreTrainedConfig) -> PreTrainedConfig:
     """A vision-language model may have been trained through its text-only class, and keeps its full config."""
-    is_own = read_json(folder / CONFIG_NAME).get("model_type") == trained.model_type
-    return (
-        type(trained).from_pretrained(folder) if is_own else AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    )
+    if read_json(folder / CONFIG_NAME).get("model_type") == trained.model_type:
+        return type(trained).from_pretrained(folder)
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _generation_config(source: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.notices import say_once
 from seqshard.patches.apply import transformers_model
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import Patch
 from seqshard.trainer.checkpoints import adapter_base
 from seqshard.trainer.checkpoints.folders import UNFINISHED
 from seqshard.trainer.checkpoints.source import read_json, write_json
@@ -42,6 +42,7 @@ class ConfiguringTrainer(CheckpointingTrainer):
 
     adapter_base_config: PreTrainedConfig | None = None
     """The source's config with a recipe's changes, if it has any."""
+    _patch: Patch
     _turn_ends: tuple[int, ...] = ()
     _is_pushing = False
 
@@ -115,7 +116,7 @@ class ConfiguringTrainer(CheckpointingTrainer):
             if (ids := _with_tokens(old := settings.get("eos_token_id"), self._stop_tokens())) != old:
                 write_json(path, settings | {"eos_token_id": ids})
         model, longest = transformers_model(self.model), self._trained_on.longest_document
-        limit = context_length(model.config) if patch_of(model).position_limit is None else None
+        limit = context_length(model.config) if self._patch.position_limit is None else None
         if limit is not None and longest > limit and "dynamic" not in scalings(model.config):
             raise_limit(config := adapter_base.config_in(folder, model.config), longest)
             config.save_pretrained(folder)
