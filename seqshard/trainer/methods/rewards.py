@@ -34,7 +34,7 @@ class Rewards:
         """Of the training data under True, and of the held-out data. None until a stream's first prompts have come."""
 
     def check_data(self, training: Any, held_out: Sequence[Any]) -> None:
-        """Refuses a function whose arguments match no column. Every rank must make this call.
+        """Refuses a function whose arguments match no column. All ranks read the same records, and so agree.
 
         The training data is read only if it is new. The last of `held_out` is the one that may be evaluated next.
         """
@@ -43,12 +43,11 @@ class Rewards:
         def read(dataset: Any) -> Columns | None:
             return columns_of(dataset, sought) if self._functions else Columns(True)
 
-        with together(RewardError):
-            if training is not None and training is not self._training:
-                self._adopt(read(training), is_training=True)
-                self._training = training
-            for dataset in held_out:
-                self._adopt(read(dataset), is_training=False)
+        if training is not None and training is not self._training:
+            self._adopt(read(training), is_training=True)
+            self._training = training
+        for dataset in held_out:
+            self._adopt(read(dataset), is_training=False)
 
     def check_prompts(self, prompts: list[Document], is_training: bool) -> None:
         """Where the data could not be read ahead, its first prompts stand for it. Every rank must make this call."""
