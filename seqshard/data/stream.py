@@ -15,7 +15,7 @@ from seqshard.data.packing import Integers, Row, pack
 _LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99
 _WAITING_SHARE = 1 / 16
-"""At most this share of a window's rows wait for being too empty. They may all be of one task, which steps then lack."""
+"""At most this share of a window's rows wait for being too empty. They may be of one task, which steps then lack."""
 
 
 @dataclass(frozen=True)

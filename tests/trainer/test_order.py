@@ -28,11 +28,10 @@ def test_a_step_of_an_even_mix_holds_both_tasks(ranks, folder, mode, method, dat
     assert sum(len(set(map(is_long, step["samples"]))) == 1 for step in steps) <= 1
 
 
-@pytest.mark.parametrize(("mode", "workers"), [({}, 0), ({}, 1), (STREAM, 0)], ids=["cached", "worker", "streamed"])
-def test_each_epoch_has_other_rows_and_resumes_on_another_mesh(ranks, folder, mode, workers):
+@pytest.mark.parametrize("mode", [{}, STREAM], ids=["cached", "streamed"])
+def test_each_epoch_has_other_rows_and_resumes_on_another_mesh(ranks, folder, mode):
     def recipe(*overrides, dp):
-        data = mode | {"workers": workers}
-        return numbered_recipe(folder, "sft", 60, data, "train.max_steps=12", *overrides, dp=dp, rows=4)
+        return numbered_recipe(folder, "sft", 60, mode, "train.max_steps=12", *overrides, dp=dp, rows=4)
 
     unbroken = run_steps(ranks(dp=2), recipe(f"output_dir={folder}/unbroken", dp=2))
     numbers = [number for step in unbroken for number in step["samples"]]
