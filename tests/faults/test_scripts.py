@@ -286,7 +286,8 @@ def test_a_failed_write_is_named_and_leaves_the_last_checkpoint(tmp_path, culpri
     (message,) = run.messages
     assert statuses == [1, 1] and run.stderr.count(f"CheckpointError: {target} could not be written") == 2
     assert "(File too large; " in message and "Make room" in message and message.endswith(RESUME)
-    assert os.listdir(tmp_path / "out") == ["checkpoint-2"]
+    # A trainer keeps the lock until its model is saved, and these processes end without running exit handlers.
+    assert set(os.listdir(tmp_path / "out")) - {"_seqshard.lock"} == {"checkpoint-2"}
 
 
 def fill_the_disk_after_the_commit(trainer):
