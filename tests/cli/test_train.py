@@ -62,7 +62,7 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
         (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
         ([], "--ranks 2"),
         pytest.param(["--ranks", 2, "data.train=recipe.yaml"], "line 2: this is not one", marks=pytest.mark.exhaustive),
-        (["sp=1", "output_dir=model"], "model already holds a model"),
+        (["sp=1", "output_dir=model"], "output_dir is model, where the model is read from"),
         (["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
         (["sp=1", "model.name=./absent"], "cannot be loaded"),
     ],

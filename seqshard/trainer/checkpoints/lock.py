@@ -93,8 +93,8 @@ def _locked(folder: Path) -> ExitStack:
             raise
         # As on Lustre without its flock option. The holder renews a lease, and a killed one's runs out within the wait.
         path.unlink(missing_ok=True)
-        options = {"lease_duration": LEASE_SECONDS, "timeout": 1.5 * LEASE_SECONDS, "thread_local": False}
-        undo.enter_context(SoftFileLease(folder / _LEASE_FILE, **options))
+        marker, wait = folder / _LEASE_FILE, 1.5 * LEASE_SECONDS
+        undo.enter_context(SoftFileLease(marker, lease_duration=LEASE_SECONDS, timeout=wait, thread_local=False))
         return undo
     # While it is still held. filelock does not accept a lock on a file that has been removed.
     undo.callback(_attempt, path.unlink)
