@@ -25,6 +25,7 @@ from benchmarks.llama import STOCK
 from benchmarks.report import Report
 from benchmarks.steps import Batch, Contender, twin
 from benchmarks.timing import Spread
+from seqshard import token_wise
 from seqshard.loss import linear_cross_entropy
 from seqshard.patches.attention import ATTENTION_NAME
 
@@ -80,8 +81,8 @@ def clocked(model: Any, clock: OwnClock) -> Iterator[None]:
     decoder = model.model
     with ExitStack() as stack:
         for module in (decoder.embed_tokens, decoder.rotary_emb, *decoder.layers, decoder.norm, model.lm_head):
-            stack.enter_context(module.register_forward_pre_hook(clock.stop))
-            stack.enter_context(module.register_forward_hook(clock.start))
+            stack.enter_context(module.register_forward_pre_hook(token_wise(clock.stop)))
+            stack.enter_context(module.register_forward_hook(token_wise(clock.start)))
         ALL_ATTENTION_FUNCTIONS[ATTENTION_NAME] = partial(attention, ALL_ATTENTION_FUNCTIONS[ATTENTION_NAME])
         stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, ATTENTION_NAME)
         yield

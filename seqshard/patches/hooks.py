@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.errors import UnsupportedModelError, first_line, is_out_of_memory
 from seqshard.parallel.devices import on_device, send_ahead
 from seqshard.parallel.roll_call import RollCall, first_failure
 from seqshard.patches.authors import authors, is_declared, is_from, name_of
@@ -76,9 +76,7 @@ class HookIndex:
 
 
 def _is_suspect(hook: Callable[..., Any], may_be_declared: bool) -> bool:
-    if is_declared(hook):
-        return not may_be_declared
-    return _NEFTUNE in authors(hook) or not is_from(hook, _LIBRARIES)
+    return not is_from(hook, _LIBRARIES) or _NEFTUNE in authors(hook) or (not may_be_declared and is_declared(hook))
 
 
 class HookWatch:
@@ -162,7 +160,8 @@ class HookWatch:
         """The hook's result, or None if it is refused: that might have a shape with which this rank cannot go on."""
         own = _unwatched(hook)
         lead = () if kind is _TENSOR_HOOK else (module,)
-        if module not in self._names or (is_declared(own) and not (kind.is_on_output and module in self._fused)):
+        gets_loss = kind.is_on_output and module in self._fused
+        if module not in self._names or not _is_suspect(own, may_be_declared=not gets_loss):
             return hook(*lead, *given)
         given = tuple(dict(value) if type(value) is dict else value for value in given)
         before, replaced = tree_leaves(given), tree_leaves(given[kind.replaces])
@@ -172,7 +171,9 @@ class HookWatch:
             with _Writes(tensors) as writes:
                 result = hook(*lead, *given)
         except (IndexError, RuntimeError) as error:
-            if not isinstance(error, IndexError) and not _WRONG_SIZE.search(first_line(error)):
+            # An index or a size that fits the full sequence may fit some shards, whose ranks would wait for this one.
+            is_misfit = isinstance(error, IndexError) or _WRONG_SIZE.search(first_line(error))
+            if not is_misfit or is_out_of_memory(error):
                 raise
             self._refuse(own, kind, module, f"raised {type(error).__name__} ({first_line(error)})", error)
             return None
@@ -209,11 +210,12 @@ class _Watched:
     """Stands in a hook's place. A tensor's hook is not given the `module` that the tensor came from."""
 
     def __init__(self, hook: Any, kind: _Kind, watch: HookWatch, module: nn.Module | None = None) -> None:
-        self.hook, self._kind, self._watch, self._lead = hook, kind, watch, () if module is None else (module,)
+        self.hook, self._kind, self._watch = hook, kind, watch
+        self._lead = [] if module is None else [module]
 
     @torch.compiler.disable
     def __call__(self, *arguments: Any) -> Any:
-        module, *given = (*self._lead, *arguments)
+        module, *given = self._lead + list(arguments)
         return self._watch.call(self.hook, self._kind, module, tuple(given))
 
     def __reduce__(self) -> tuple[Any, ...]:

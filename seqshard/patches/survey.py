@@ -96,9 +96,9 @@ class _Fingerprint:
 
     def __init__(self, modules: Collection[nn.Module]) -> None:
         self._modules, self._attributes = modules, list(map(vars, modules))
-        self._classes = set(map(type, modules))
+        self._classes = {type(module) for module in modules}
         self._placed = list(filter(is_hooked, modules))
-        self.attentions = list(filter(is_attention, modules))
+        self.attentions: list[Any] = list(filter(is_attention, modules))
 
     def take(self) -> tuple[list[Any], ...]:
         """What runs for every module is a loop in C, as a large model with LoRA has thousands."""

@@ -166,6 +166,14 @@ def test_so_is_one_whose_position_only_the_longer_shard_has(ranks, hook):
     assert_refused(ranks(sp=2).run(refusal_of_hook, tiny(), MLP, hook), f"{hook.__name__} on {MLP} (LlamaMLP)")
 
 
+def run_out_of_memory(module, args, output):
+    raise torch.OutOfMemoryError("CUDA out of memory. Try setting max_split_size_mb.")
+
+
+def test_any_other_error_of_a_hook_stays_its_own(ranks):
+    assert ranks().run(refusal_of_hook, tiny(), MLP, run_out_of_memory)[0].startswith("OutOfMemoryError")
+
+
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_every_way_into_the_model_refuses_it(ranks, entry):
     model = classifier() if entry == "classifier" else tiny()
