@@ -19,6 +19,7 @@ from benchmarks.report import Report, Rows
 from benchmarks.steps import Batch, Contender
 from benchmarks.timing import Spread, seconds
 from seqshard.parallel import drift
+from seqshard.patches import fused_forward
 from seqshard.patches.hooks import HookWatch
 from seqshard.patches.survey import Survey
 
@@ -28,6 +29,7 @@ CHECKS = (
     *((HookWatch, name) for name in ("_start", "_stop", "_settle", "follow")),
     (drift.WeightSample, "write"),
     (drift, "first_drift"),
+    (fused_forward, "check_loss"),
 )
 
 
