@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
+from transformers.utils.generic import is_flash_attention_requested
 
 from seqshard.errors import BatchError
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
@@ -180,9 +181,11 @@ def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
 
 
 def _splits_at_jumps(module: Any, arguments: dict[str, Any]) -> bool:
-    """The stock model does so only where it builds no KV cache."""
+    """The stock model does so only in the mask that it builds without a KV cache. FlashAttention takes no such mask."""
     family = patch_of(module).family
     decoder: Any = family.decoder(module) if _vision_family(module) else module
+    if is_flash_attention_requested(decoder.config):
+        return False
     is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
     if arguments.get("use_cache", getattr(decoder.config, "use_cache", False)) and not is_checkpointed:
         return False

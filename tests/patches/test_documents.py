@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening
+from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 
 import seqshard
 from tests.support.batches import IDLE_REPLICAS, Document, collate, make_documents, to_device
@@ -74,6 +75,16 @@ def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, m
     prepare = partial(checkpointed, reentrant=False) if call == "checkpointed" else None
     actual = ranks(sp=2).run(sharded_step, model, [batch], prepare=prepare)[0]
     assert_same_step(actual, stock_step(prepare(model) if prepare else model, batch))
+
+
+def test_under_flash_attention_a_jump_starts_no_document(ranks):
+    model, (document,) = tiny(use_cache=False), make_documents([20], masked=0)
+    positions = torch.cat([torch.arange(8), torch.arange(50, 62)])[None]
+    assert prepare_fa_kwargs_from_position_ids(positions)[0][0].tolist() == [0, 20]
+    batch = {"input_ids": document.ids[None], "labels": document.labels[None], "position_ids": positions}
+    expected = stock_step(model, batch | {"attention_mask": torch.ones_like(positions)})
+    model.config._attn_implementation = "flash_attention_2"
+    assert_same_step(ranks(sp=2).run(sharded_step, model, [batch])[0], expected)
 
 
 @both_backends
