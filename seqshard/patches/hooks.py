@@ -93,7 +93,7 @@ class HookWatch:
         roll: RollCall,
         stage: Stage | None,
     ) -> None:
-        self._hooks, self._names, self._fused, self._roll, self._stage = hooks, names, fused, roll, stage
+        self.hooks, self._names, self._fused, self._roll, self._stage = hooks, names, fused, roll, stage
         self._refusal: UnsupportedModelError | None = None
         self._is_in_backward = False
         roll.has_hooks = bool(hooks)
@@ -132,12 +132,12 @@ class HookWatch:
         self._settle()
 
     def _start(self) -> None:
-        for table, key, kind in self._hooks:
+        for table, key, kind in self.hooks:
             if key in table:
                 table[key] = _Watched(table[key], kind, self)
 
     def _stop(self) -> None:
-        for table, key, _ in self._hooks:
+        for table, key, _ in self.hooks:
             if key in table:
                 table[key] = _unwatched(table[key])
 
@@ -208,6 +208,9 @@ class HookWatch:
 
 class _Watched:
     """Stands in a hook's place. A tensor's hook is not given the `module` that the tensor came from."""
+
+    # For `register_backward_hook`, torch copies a hook's `__dict__` over its own wrapper's, which also has a `hook`.
+    __slots__ = ("_kind", "_lead", "_watch", "hook")
 
     def __init__(self, hook: Any, kind: _Kind, watch: HookWatch, module: nn.Module | None = None) -> None:
         self.hook, self._kind, self._watch = hook, kind, watch

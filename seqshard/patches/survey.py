@@ -75,7 +75,8 @@ class Survey:
         """With sharded weights this is a collective, so a change elsewhere, perhaps on one rank, must not repeat it."""
         model, patch = self._root, self._patch
         head = head_of(model)
-        state = (device, patch.loss_backend, type(model).forward, list(head._forward_hooks))
+        unwatched = head._forward_hooks.keys() - {hook.key for hook in self.watch.hooks}
+        state = (device, patch.loss_backend, type(model).forward, unwatched)
         key = (*state, _Fingerprint(list(head.modules())).take())
         if patch.mesh.is_last_stage and patch.checked.get("head") != key:
             check_head(model, device)

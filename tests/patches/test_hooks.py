@@ -100,6 +100,8 @@ def add_hook(model, how):
             return model.lm_head.register_forward_pre_hook(lambda _, args: without_first(args[0]))
         case "backward":
             return mlp.register_full_backward_hook(lambda _, inputs, __: (without_first(inputs[0]),))
+        case "legacy backward":
+            return mlp.act_fn.register_backward_hook(lambda _, inputs, __: (without_first(inputs[0]),))
         case "before backward":
             return mlp.register_full_backward_pre_hook(lambda _, outputs: (without_first(outputs[0]),))
         case "tensor's gradient":
@@ -108,7 +110,7 @@ def add_hook(model, how):
 
 IN_FORWARD = ["output", "shape", "in place", "through data", "new data", "input", "keywords", "output with keywords"]
 IN_FORWARD += ["global", "global input", "head's input"]
-IN_BACKWARD = ["backward", "before backward", "tensor's gradient"]
+IN_BACKWARD = ["backward", "legacy backward", "before backward", "tensor's gradient"]
 
 
 def step(model, batch):
@@ -347,6 +349,18 @@ def observed_steps(mesh, model, steps):
 @pytest.mark.parametrize("steps", [SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")])
 def test_hooks_that_observe_are_free_even_on_one_rank(ranks, steps):
     assert_same_step(ranks(sp=2).run(observed_steps, tiny(), steps)[0], reference_step(tiny(), DOCUMENTS))
+
+
+def steps_with_a_passing_observer(mesh, model):
+    """As `wandb.watch` traces a graph: on one rank, with hooks that remove themselves."""
+    if mesh.sp_rank:
+        handle = model.lm_head.register_forward_hook(lambda *_: handle.remove())
+    return fsdp_steps(mesh, model, [[BATCH]] * 2)[-1]
+
+
+def test_so_is_one_that_leaves_the_sharded_head_of_one_rank(ranks):
+    model = tiny(tie_word_embeddings=False)
+    assert_same_step(ranks(sp=2).run(steps_with_a_passing_observer, model)[0], reference_step(model, DOCUMENTS))
 
 
 def compiled_refusal(mesh, model):
