@@ -7,7 +7,8 @@ changes nothing for an `Accelerator` without a parallelized model.
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import cache, partial, wraps
+from functools import cache, wraps
+from types import MethodType
 from typing import Any
 from weakref import WeakSet
 
@@ -28,6 +29,15 @@ MEASURED_LOADERS: WeakSet[Any] = WeakSet()
 def serve_accelerate() -> None:
     for name in ("prepare", "prepare_scheduler"):
         setattr(Accelerator, name, _extended(getattr(Accelerator, name)))
+    clip = Accelerator.clip_grad_norm_
+
+    @wraps(clip)
+    def clip_grad_norm_(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+        # Found through the engine's wrapper, so that `free_memory` lets go of it.
+        deferred = getattr(vars(accelerator).get("deepspeed_engine_wrapped"), "clip_grad_norm_", None)
+        return deferred(*args, **kwargs) if deferred else clip(accelerator, *args, **kwargs)
+
+    Accelerator.clip_grad_norm_ = clip_grad_norm_
 
 
 def _extended(prepare: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +97,7 @@ class _ReplicaScheduler(AcceleratedScheduler):
     def step(self, *args: Any, **kwargs: Any) -> None:
         for _ in range(self.replicas if self.gradient_state.sync_gradients else 1):
             # OneCycleLR raises past its end, which a short last batch may reach.
-            if self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", float("inf")):
+            if not hasattr(self.scheduler, "total_steps") or self.scheduler.last_epoch < self.scheduler.total_steps:
                 super().step(*args, **kwargs)
 
 
@@ -99,8 +109,9 @@ class _DeferredStep:
         self._engine, self._is_due = self._wrapper.engine, False
         self._configured_limit = self._engine.gradient_clipping()
         self._wrapper.backward = self._backward
-        accelerator._optimizers[-1].step = partial(self._step, 0.0)
-        accelerator.clip_grad_norm_ = self._clip_grad_norm
+        self._wrapper.clip_grad_norm_ = self._clip_grad_norm
+        optimizer = accelerator._optimizers[-1]
+        optimizer.step = MethodType(lambda _: self._step(0.0), optimizer)  # a scheduler wraps its `__func__`
 
     def _backward(self, loss: Tensor, sync_gradients: bool = True, **kwargs: Any) -> None:
         if self._is_due:

@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from torch.optim.lr_scheduler import ChainedScheduler, ExponentialLR
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments, get_linear_schedule_with_warmup
 
@@ -34,7 +36,7 @@ def accelerator_on(mesh, environment, accumulation=1, **deepspeed_config):
     return accelerator
 
 
-def loop(mesh, environment, model, limit=None, accumulation=1, apart=False, **deepspeed_config):
+def loop(mesh, environment, model, limit=None, accumulation=1, apart=False, late=False, **deepspeed_config):
     """As accelerate's own examples have it: the schedule is sized by the plain loader."""
     with launched(environment):
         accelerator = accelerator_on(mesh, environment, accumulation, **deepspeed_config)
@@ -45,6 +47,9 @@ def loop(mesh, environment, model, limit=None, accumulation=1, apart=False, **de
         if apart:
             model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
             scheduler = accelerator.prepare_scheduler(scheduler)
+        elif late:
+            model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+            scheduler = get_linear_schedule_with_warmup(optimizer, 0, len(loader))
         else:
             model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
         rates, norms = [], []
@@ -96,6 +101,43 @@ def test_deepspeed_clips_at_the_limit_that_it_is_given_and_else_not(ranks, name,
 def test_a_limit_in_deepspeeds_config_still_holds(ranks, name):
     result, _ = ranks(sp=2).run(loop, launcher(name), tiny(), 100.0, gradient_clipping=0.3)
     assert_steps_as_one_process(result, tiny(), 1, 0.3)
+
+
+@pytest.mark.parametrize("name", [ZERO2])
+def test_a_scheduler_may_be_made_from_the_prepared_optimizer(ranks, name):
+    result, _ = ranks(sp=2).run(loop, launcher(name), tiny(), late=True)
+    assert_steps_as_one_process(result, tiny(), 1, None)
+
+
+def engine_outlives_free_memory(mesh, environment):
+    with launched(environment):
+        accelerator, model = accelerator_on(mesh, environment, train_micro_batch_size_per_gpu=1), tiny()
+        optimizer = torch.optim.SGD(seqshard.parallelize(model, mesh).parameters(), LEARNING_RATE)
+        engine = weakref.ref(accelerator.prepare(model, optimizer)[0])
+        del model, optimizer
+        accelerator.free_memory()
+        gc.collect()
+        return engine() is not None
+
+
+@pytest.mark.parametrize("name", [ZERO2])
+def test_free_memory_lets_go_of_deepspeeds_engine(ranks, name):
+    assert ranks(sp=2).run(engine_outlives_free_memory, launcher(name)) == [False, False]
+
+
+def chained_rate(mesh, environment):
+    with launched(environment):
+        accelerator, model = accelerator_on(mesh, environment), seqshard.parallelize(tiny(), mesh)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        scheduler = ChainedScheduler([ExponentialLR(optimizer, 0.5)])
+        _, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        optimizer.step()
+        scheduler.step()
+        return scheduler.get_last_lr()
+
+
+def test_a_scheduler_need_not_count_its_steps(ranks):
+    assert ranks(sp=2).run(chained_rate, launcher("ddp")) == [[0.5], [0.5]]
 
 
 def misuse_deepspeed(mesh, environment):
