@@ -2,6 +2,7 @@
 
 Commit 91a020c wrote those in stored/order-1, from these recipes, on two ranks at `dp=2`. Beside each, steps.json has
 the samples and the rate of every step of that commit's unbroken run.
+training_args.bin, which no resume reads, is left out.
 """
 
 import json

@@ -51,7 +51,8 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(
     assert unchanged == {name for name in start for part in frozen if frozen[part] and part in name}
     saved, stock = AutoProcessor.from_pretrained(tmp_path / "out"), tiny_processor(SHIPPED[name])
     assert (type(saved), saved.chat_template) == (type(stock), stock.chat_template)
-    assert saved.video_processor.size == stock.video_processor.size
+    assert (saved.image_processor.size == stock.image_processor.size) == (recipe.vision.image_pixels is None)
+    assert (saved.video_processor.size == stock.video_processor.size) == (recipe.vision.frame_pixels is None)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """GRPO and PPO take the steps that one process takes on the same responses."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -33,12 +34,10 @@ SAMPLING = {"num_samples": 3, "max_new_tokens": 6}
 EVERYTHING = {"updates": 2, "kl_coefficient": 0.2, "entropy_coefficient": 0.03, "temperature": 0.8, "clip_high": 0.3}
 
 
-def train_online(ranks, folder, name, kind, model, records, settings, rewards=(), **arguments):
+def train_online(ranks, folder, name, kind, model, records, settings, rewards=(), train=train_method, **arguments):
     processor = processor_of(model.config.model_type)
     options = {"train_dataset": records, "processing_class": processor, "rewards": [Judge(), *rewards], **settings}
-    return ranks.run(
-        train_method, launcher(name) if name else {}, f"{kind}Trainer", model, folder, options, **arguments
-    )
+    return ranks.run(train, launcher(name) if name else {}, f"{kind}Trainer", model, folder, options, **arguments)
 
 
 def saved_state(folder, model):
@@ -167,6 +166,12 @@ def grpo_by_trl(mesh, model, folder, responses, settings):
     return logs, trainer.model.cpu().state_dict()
 
 
+def train_with_unbounded_k3(*args, **kwargs):
+    """TRL lacks verl's bound, which these large steps reach."""
+    with patch("seqshard.loss.policy._MAX_K3", torch.inf):
+        return train_method(*args, **kwargs)
+
+
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("ours", "theirs"),
@@ -188,6 +193,7 @@ def grpo_by_trl(mesh, model, folder, responses, settings):
 )
 def test_grpo_takes_the_steps_of_trl_on_the_same_responses(ranks, tmp_path, ours, theirs):
     model, settings = policy(), {**SAMPLING, **EVERYTHING, "entropy_coefficient": 0, **ours}
-    results = train_online(ranks(2, 2), tmp_path, None, "GRPO", model, prompts(chat=False)[:8], settings)
+    records = prompts(chat=False)[:8]
+    results = train_online(ranks(2, 2), tmp_path, None, "GRPO", model, records, settings, train=train_with_unbounded_k3)
     (expected,) = ranks().run(grpo_by_trl, model, tmp_path / "trl", sampled(results)[0], theirs)
     assert_same_run([(steps_of(history), saved_state(tmp_path, model)) for history, _ in results], model, expected)
