@@ -160,7 +160,7 @@ def test_an_adapter_is_loaded_with_the_scaling_however_it_is_loaded(ranks, tmp_p
 
     write(tmp_path, {"text": "Short"})
     assert run(ranks(2), recipe("lora.rank=2", "overwrite=true")) is None
-    assert not (out / "_base").exists() and (tmp_path / "model/model.safetensors").exists()
+    assert not list(out.glob("_base*")) and (tmp_path / "model/model.safetensors").exists()
 
 
 def changed_config(folder, config, *keys):

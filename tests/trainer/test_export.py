@@ -1,6 +1,7 @@
 """The saved model has all that its source had, and nothing but the disk keeps its weights from being saved."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -260,6 +261,28 @@ def test_a_script_without_a_tokenizer_gets_the_sources_with_its_templates_and_co
     assert AutoTokenizer.from_pretrained(out).chat_template == templates
     assert {path.name for path in out.glob("*.py")} == {"modeling_own.py", "layers.py"}
     assert AutoModelForCausalLM.from_pretrained(out).config.use_cache
+
+
+def test_a_tokenizer_that_was_put_in_the_folder_beforehand_stays(ranks, tmp_path):
+    save_tiny(tmp_path, "llama")
+    for path in byte_tokenizer("mine " + CHATML).save_pretrained(out := tmp_path / "out"):
+        os.utime(path, (0, 0))
+    assert ranks(sp=2).run(run_script, tmp_path / "model", out, has_tokenizer=False) == [None] * 2
+    assert AutoTokenizer.from_pretrained(out).chat_template == "mine " + CHATML
+
+
+def test_no_legacy_template_overrides_a_processor_that_the_script_saves_afterwards(ranks, tmp_path):
+    """The first save leaves one, as its processor and its tokenizer have different templates."""
+    source, out = tmp_path / "model", tmp_path / "out"
+    save_gemma3(source)
+    assert ranks(sp=2).run(run_script, source, out) == [None] * 2
+    update_json(source / "chat_template.json", {"chat_template": CHATML})
+    assert ranks(sp=2).run(run_script, source, out) == [None] * 2
+    processor = AutoProcessor.from_pretrained(out)
+    assert processor.chat_template == CHATML
+    processor.chat_template = "mine " + CHATML
+    processor.save_pretrained(out)
+    assert AutoProcessor.from_pretrained(out).chat_template == "mine " + CHATML
 
 
 def set_a_temperature(trainer):

@@ -38,7 +38,7 @@ def test_a_recipe_does_not_delete_the_model_that_it_trains_from(ranks, tmp_path,
 def used_folder(tmp_path, recipe, monkeypatch):
     """`out` as an earlier run and its user have left it, and ways into it from outside."""
     monkeypatch.chdir(tmp_path)
-    for name in ("out", "out/merged", "out/base", "out/_base"):
+    for name in ("out", "out/merged", "out/base", "out/_base-0a"):
         shutil.copytree("model", name)
     for name in ("out/checkpoint-3", "adapter", "linked-files", "data"):
         Path(name).mkdir()
@@ -69,7 +69,7 @@ ONLINE = "method=ppo data.packing=false rl.max_new_tokens=4 rl.reward_functions=
         ("model.name=same-out/merged", "merged"),
         ("model.name=by-way-of", "merged"),
         ("model.name=linked-files", "model.safetensors"),
-        ("model.name=out/_base", "_base"),
+        ("model.name=out/_base-0a", "_base-0a"),
         ("model.name=adapter", "merged"),
         ("data.train=out/checkpoint-3/train.jsonl", "checkpoint-3"),
         ("data.train=out/*/train.jsonl", "checkpoint-3"),

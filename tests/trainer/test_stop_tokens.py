@@ -95,7 +95,7 @@ def test_an_adapter_and_the_merged_model_stop(ranks, tmp_path):
     generator = pipeline("text-generation", str(out), device="cpu")
     (result,) = generator(QUESTION, max_new_tokens=8, do_sample=False, return_tensors=True)
     assert result["generated_token_ids"].count(END_OF_TURN) == 2, "the question's and the answer's"
-    assert (out / "_base/model.safetensors").samefile(tmp_path / "model/model.safetensors")
+    assert next(out.glob("_base-*/model.safetensors")).samefile(tmp_path / "model/model.safetensors")
 
 
 @pytest.mark.parametrize("keys", [(), pytest.param(("lora.rank=2",), marks=pytest.mark.extras)])
@@ -103,7 +103,7 @@ def test_a_run_on_plain_text_changes_nothing(ranks, tmp_path, keys):
     save_base(tmp_path, base_model())
     recipe = recipe_in(tmp_path, "smollm2-135m", *data(tmp_path, [{"text": "Plain text"}]), *keys)
     assert ranks(2).run(fine_tune, [recipe]) == [None] * 2
-    assert stops(tmp_path / "out") == OLD_STOPS and not (tmp_path / "out/_base").exists()
+    assert stops(tmp_path / "out") == OLD_STOPS and not list(tmp_path.glob("out/_base*"))
 
 
 @pytest.mark.parametrize(("line", "is_refused"), [(chat("Hi", "ok"), True), ({"text": "Plain text"}, False)])

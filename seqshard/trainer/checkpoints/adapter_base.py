@@ -4,7 +4,6 @@
 adapter's folder.
 """
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,11 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from seqshard.data.digests import digest_of
 from seqshard.data.stop_tokens import token_list
 from seqshard.trainer.checkpoints.source import read_json, write_json
 
-NAME = "_base"  # Trainer pushes nothing to the Hub that starts with an underscore
+PREFIX = "_base-"  # Trainer pushes nothing to the Hub that starts with an underscore
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _SMALL_FILES = (".jinja", ".json", ".model", ".py", ".tiktoken", ".txt")
 
@@ -66,14 +66,16 @@ def with_positions_of(trained: PreTrainedConfig, source: Path) -> PreTrainedConf
 
 
 def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConfig | None) -> Path:
-    """Gives the new folder. `destination` is where `adapter` will be moved to."""
-    (base := adapter / NAME).mkdir()
-    home = (destination / NAME).resolve()
-    weights = _weight_files(source)
-    for path in weights:
-        target = path.resolve()
-        # A symbolic link would lead nowhere once the new files have replaced those of the folder itself.
-        (os.link if target.parent == home else os.symlink)(target, base / path.name)
+    """Gives the new folder. `destination` is where `adapter` will be moved to.
+
+    Another base has another name, or an adapter that was copied or renamed would load the next run's without a word.
+    """
+    weights = {path: path.resolve() for path in _weight_files(source)}
+    settings = read_json(source / CONFIG_NAME) if config is None else config.to_json_string()
+    (base := adapter / (PREFIX + digest_of(sorted(weights.values()), settings)[:8])).mkdir()
+    home = destination.resolve() / base.name
+    for path, target in weights.items():
+        (base / path.name).symlink_to(target)
     # `pipeline` takes the tokenizer from the base too.
     has_tokenizer = (adapter / "tokenizer_config.json").exists()
     for path in [*source.glob("*.py"), *(adapter if has_tokenizer else source).iterdir(), source / CONFIG_NAME]:
@@ -88,8 +90,8 @@ def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConf
 
 
 def remove_unused(folder: Path) -> None:
-    """That of an adapter which has been replaced. A folder with weights of its own is the user's."""
-    base, named = folder / NAME, read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path")
-    weights = _weight_files(base)
-    if weights and all(map(Path.is_symlink, weights)) and Path(named or folder).resolve() != base.resolve():
-        shutil.rmtree(base)
+    """Those of adapters which have been replaced. A folder with weights of its own is the user's."""
+    named = Path(read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path") or "").name
+    for base in folder.glob(f"{PREFIX}*"):
+        if base.name != named and (weights := _weight_files(base)) and all(map(Path.is_symlink, weights)):
+            shutil.rmtree(base)

@@ -137,9 +137,10 @@ class ConfiguringTrainer(CheckpointingTrainer):
             return
         config = self.adapter_base_config or adapter_base.with_positions_of(model.config, source)
         lacks_stops = model.can_generate() and not set(self._learned_stops()) <= adapter_base.stop_tokens(source)
-        if config is None and not lacks_stops:
+        is_borrowed = source.name.startswith(adapter_base.PREFIX)  # it would go when the adapter that has it does
+        if config is None and not lacks_stops and not is_borrowed:
             return
-        lacking = "stop tokens" if config is None else "config"
+        lacking = "stop tokens" if config is None and lacks_stops else "config"
         if self.args.push_to_hub or self._is_pushing or not adapter_base.can_link(adapter, source):
             say_once(
                 f"This adapter will be loaded with its base model's {lacking}, which this run has changed. Merge it "
@@ -148,8 +149,8 @@ class ConfiguringTrainer(CheckpointingTrainer):
             return
         self.complete_configs(adapter_base.write(adapter, destination, source, config))
         say_once(
-            f"The adapter needs this run's {lacking}, so it names {adapter_base.NAME}/ in its own folder as its base "
-            "model, which links to the source's weights. To use it elsewhere, merge it: docs/recipes.md."
+            f"The adapter needs this run's {lacking}, so it names {adapter_base.PREFIX}*/ in its own folder as its "
+            "base model, which links to the source's weights. To use it elsewhere, merge it: docs/recipes.md."
         )
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:

@@ -161,7 +161,7 @@ def commit_checkpoint(
     staging: Path, target: Path, manifest: dict[str, Any], checksums: Mapping[str, str] | None = None
 ) -> None:
     """`checksums` are of the files that the ranks have summed already, by name."""
-    paths, known = {path.relative_to(staging).as_posix(): path for path in _files(staging)}, checksums or {}
+    paths, known = {path.relative_to(staging).as_posix(): path for path in _own_files(staging)}, checksums or {}
     header = {
         "version": FORMAT_VERSION,
         "saved_at": _latest_time(target.parent),
@@ -170,7 +170,7 @@ def commit_checkpoint(
     }
     manifest = json.loads(json.dumps(header | manifest))  # as it will be read
     (staging / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1))
-    flush(*_files(staging), staging)
+    flush(*_own_files(staging), staging)
     replaced = _make_way(target, Checkpoint(target, manifest).run_id)
     staging.rename(target)
     flush(target.parent)
@@ -262,7 +262,7 @@ def new_model(folder: Path, name: str | None = None) -> Iterator[Path]:
         with removed_on_error(staging):
             make_empty(staging)
             yield staging
-            flush(*_files(staging))
+            flush(*_own_files(staging))
         _move_model(staging, folder)
 
 
@@ -271,9 +271,11 @@ def _move_model(staging: Path, folder: Path) -> None:
     for path in files:
         if path.name in MODEL_MARKS and (home := (folder / path.relative_to(staging)).parent).is_dir():
             remove_model(home, path.name)
+    if (staging / "chat_template.jinja").exists():  # a processor would prefer an earlier save's legacy file
+        (folder / "chat_template.json").unlink(missing_ok=True)
     for path in sorted(files, key=lambda path: (path.name in MODEL_MARKS, path.parent == staging)):
         target = folder / path.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
     flush(folder)
     shutil.rmtree(staging)
@@ -291,3 +293,8 @@ def flush(*paths: Path) -> None:
 
 def _files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """Without the links to the weights of an adapter's source."""
+    return [path for path in _files(folder) if not path.is_symlink()]

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from seqshard.errors import first_line
 from seqshard.notices import say_once
+from seqshard.trainer.checkpoints.folders import holds_model
 
 _PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _PROCESSOR = (*_PARTS.values(), "processor_config.json", "audio_tokenizer_config.json")
@@ -114,6 +115,10 @@ def _add_processor(source: Path, staging: Path) -> None:
         for path in (staging / "processor_config.json", staging / _PROCESSOR_TEMPLATE):
             if "chat_template" in (settings := read_json(path)):
                 write_json(path, settings | {"chat_template": template})
+    # The legacy file would override a processor that the script saves afterwards, so it stays only if it is needed.
+    legacy = staging / _PROCESSOR_TEMPLATE
+    if (staging / "chat_template.jinja").exists() and read_json(legacy) == {"chat_template": template}:
+        legacy.unlink()
 
 
 def _chat_template(folder: Path) -> Any:
@@ -134,8 +139,8 @@ def _is_from(source: Path, tokenizer: Any) -> bool:
 
 
 def _is_scripts_own(path: Path) -> bool:
-    """Whether it was written since this process began, and not by an earlier run in the same folder."""
-    return path.exists() and path.stat().st_mtime >= psutil.Process().create_time()
+    """Whether it is there, and is not what an earlier process saved with its model."""
+    return path.exists() and (not holds_model(path.parent) or path.stat().st_mtime >= psutil.Process().create_time())
 
 
 def _code_files(source: Path, staging: Path) -> Iterator[str]:
