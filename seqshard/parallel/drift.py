@@ -15,8 +15,8 @@ from seqshard.parallel.devices import send_ahead
 WEIGHTS = 8
 """Sampled in one forward. The next forward takes others."""
 _VALUES = 8
-WORDS = WEIGHTS + WEIGHTS * _VALUES // 2
-"""A sample's size in int64: each weight's key, then the values in fp32."""
+WORDS = WEIGHTS + WEIGHTS * _VALUES
+"""A sample's size in int64: each weight's key, then the values in fp64."""
 TOLERANCE = 1e-5
 """Relative. An optimizer whose kernels round differently on each rank stays below it."""
 # Primes, so that a walk reaches every module, and each forward's walk starts elsewhere.
@@ -43,7 +43,7 @@ class WeightSample:
         """Fills in the values, on the device, so that the host does not wait for them."""
         if self.values:
             values = torch.cat([send_ahead(part, words.device) for part in self.values])
-            words[WEIGHTS:].view(torch.float32)[: len(values)] = values
+            words[WEIGHTS:].view(torch.float64)[: len(values)] = values
 
 
 def _trained_weights(modules: Mapping[str, nn.Module], turn: int) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
@@ -69,7 +69,7 @@ def first_drift(samples: Tensor) -> tuple[int, int, int] | None:
     """From all ranks' [ranks, WORDS] on the host: two ranks that differ in a weight, and its key."""
     words = samples.numpy()
     keys = words[:, :WEIGHTS].flatten()
-    values = words[:, WEIGHTS:].copy().view(np.float32).reshape(len(keys), _VALUES).astype(np.float64)
+    values = words[:, WEIGHTS:].copy().view(np.float64).reshape(len(keys), _VALUES)
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     firsts = firsts[groups]
     with np.errstate(invalid="ignore"):  # a bias may be -inf

@@ -121,6 +121,7 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         self._meter.start()
+        self.model.train()  # as in the forward, for what a jump in position_ids means depends on it
         self._waiting = []
         drawn = list(islice(self._draw(epoch_iterator), num_batches))
         if not drawn:

@@ -52,7 +52,7 @@ def bad_batches(model):
         "6 image placeholders at row 0, column 3, but image 0 of image_grid_thw gives 2": {
             "image_grid_thw": grids.flip(0)
         },
-        "2 image placeholders at row 0, column 3": {"position_ids": (batch["position_ids"] - 5).abs()},
+        "2 image placeholders at row 0, column 3": {"position_ids": batch["position_ids"] % 5},
         "pixel_values is missing": {"pixel_values": None},
         "image_grid_thw describes 0 patches": {"image_grid_thw": None},
         "pixel_values has shape [31, 96]": {"pixel_values": pixels[1:]},

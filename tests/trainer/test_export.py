@@ -129,6 +129,15 @@ def test_a_recipe_keeps_unused_weights_generation_settings_and_the_licence(ranks
         assert not (out / "all_results.json").exists()
 
 
+def test_a_licence_in_the_output_folder_stays(ranks, tmp_path):
+    save_tiny(tmp_path, "llama")
+    for name in ("model", "out"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "LICENSE").write_text(name)
+    run_recipe(ranks, tmp_path)
+    assert (tmp_path / "out/LICENSE").read_text() == "out"
+
+
 def test_renamed_and_fused_weights_do_not_come_back(ranks, tmp_path):
     """transformers fuses the experts, and adds the prefix that this checkpoint lacks."""
     save_tiny(tmp_path, "qwen3_moe")

@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import seqshard
-from tests.support.batches import collate
+from tests.support.batches import Document, collate, make_documents
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, mean_loss, token_accuracy
 from tests.support.samples import mixed_samples
@@ -203,3 +203,25 @@ def without_labels(samples):
 )
 def test_what_cannot_be_exact_is_refused_on_every_rank(ranks, tmp_path, settings, message):
     assert all(message in error for error in ranks(2, 2).run(refusal, tmp_path, settings))
+
+
+def with_a_jump(samples):
+    batch = packed(make_documents([21], masked=0))
+    return batch | {"position_ids": batch["position_ids"] + 30 * (batch["position_ids"] >= 8)}
+
+
+def first_loss_with_a_jump(mesh, model, folder):
+    trainer = {"data_collator": with_a_jump}
+    trainer = make_trainer(
+        mesh, model.eval(), folder, trainer, max_steps=1, use_cache=True, gradient_checkpointing=True
+    )
+    trainer.train()
+    return trainer.state.log_history[0]["loss"]
+
+
+def test_a_step_counts_its_targets_as_its_forward_will(ranks, tmp_path):
+    """The stock model splits at the jump only in training mode, where checkpointing turns its cache off."""
+    (whole,) = make_documents([21], masked=0)
+    parts = [Document(whole.ids[span], whole.labels[span]) for span in (slice(8), slice(8, None))]
+    loss, _ = ranks(sp=2).run(first_loss_with_a_jump, tiny(), tmp_path)
+    assert loss == pytest.approx(mean_loss(tiny(), parts).item(), abs=LOSS_TOLERANCE)

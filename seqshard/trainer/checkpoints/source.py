@@ -24,7 +24,8 @@ _TOKENIZER = (
 )
 _PROCESSOR_TEMPLATE = "chat_template.json"
 # By name, because a folder may also hold data, logs and scripts, which must not be published with the model.
-_OTHERS = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*", "*_parser.py", "custom_generate/*")
+_LICENCES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
+_OTHERS = ("*_parser.py", "custom_generate/*")
 
 
 def source_folder(config: PreTrainedConfig) -> Path | None:
@@ -57,7 +58,7 @@ def fetch_source(config: PreTrainedConfig) -> Path | None:
         )
     if constants.is_offline_mode():
         return folder
-    patterns = [*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE, *_OTHERS, "*.py"]
+    patterns = [*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE, *_LICENCES, *_OTHERS, "*.py"]
     try:
         snapshot_download(name, revision=folder.name, allow_patterns=patterns)
     except Exception as error:  # the HTTP client's errors have no base class in common with the Hub's
@@ -90,7 +91,8 @@ def add_source_files(source: Path, staging: Path, processor: Any) -> None:
                 part.save_pretrained(staging)
     elif not any(_is_scripts_own(staging.parent / name) for name in _PROCESSOR):
         _add_processor(source, staging)
-    _copy(source, staging, *_OTHERS, *_code_files(source, staging))
+    licences = [pattern for pattern in _LICENCES if not any(staging.parent.glob(pattern))]  # the user's own stay
+    _copy(source, staging, *licences, *_OTHERS, *_code_files(source, staging))
 
 
 def _add_tokenizer(source: Path, staging: Path) -> None:
