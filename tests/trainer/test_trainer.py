@@ -210,18 +210,17 @@ def with_a_jump(samples):
     return batch | {"position_ids": batch["position_ids"] + 30 * (batch["position_ids"] >= 8)}
 
 
-def first_loss_with_a_jump(mesh, model, folder):
+def first_loss_with_a_jump(mesh, model, folder, arguments):
     trainer = {"data_collator": with_a_jump}
-    trainer = make_trainer(
-        mesh, model.eval(), folder, trainer, max_steps=1, use_cache=True, gradient_checkpointing=True
-    )
+    trainer = make_trainer(mesh, model.eval(), folder, trainer, max_steps=1, **arguments)
     trainer.train()
     return trainer.state.log_history[0]["loss"]
 
 
-def test_a_step_counts_its_targets_as_its_forward_will(ranks, tmp_path):
-    """The stock model splits at the jump only in training mode, where checkpointing turns its cache off."""
+@pytest.mark.parametrize("arguments", [{}, {"use_cache": True, "gradient_checkpointing": True}])
+def test_a_jump_starts_a_document_in_the_count_and_in_the_forward(ranks, tmp_path, arguments):
+    """As under the stock Trainer, which turns the cache off. Checkpointing does so only in training mode."""
     (whole,) = make_documents([21], masked=0)
     parts = [Document(whole.ids[span], whole.labels[span]) for span in (slice(8), slice(8, None))]
-    loss, _ = ranks(sp=2).run(first_loss_with_a_jump, tiny(), tmp_path)
+    loss, _ = ranks(sp=2).run(first_loss_with_a_jump, tiny(), tmp_path, arguments)
     assert loss == pytest.approx(mean_loss(tiny(), parts).item(), abs=LOSS_TOLERANCE)

@@ -46,11 +46,8 @@ class ExportingTrainer(transformers.Trainer):
     """Of the save at hand, in the parts that the weights do not depend on."""
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
-        use_cache = getattr(getattr(model, "config", None), "use_cache", True)
+        self._used_cache = getattr(getattr(model, "config", None), "use_cache", True)
         super().__init__(model, *args, **kwargs)
-        # Trainer turns it off, and the saved model would generate without a KV cache. No training forward builds one.
-        if (config := getattr(self.model, "config", None)) is not None:
-            config.use_cache = self.args.use_cache or use_cache
 
     @cached_property
     def _source(self) -> Path | None:
@@ -116,8 +113,15 @@ class ExportingTrainer(transformers.Trainer):
             say_once(message.replace(str(folder), "each checkpoint", 1))  # no reason to stop training
 
     def _place_model(self, folder: Path, state: dict[str, torch.Tensor] | None, name: str | None) -> None:
-        with self._new_model(folder, name) as staging:
-            self._write_model(staging, state)
+        # Trainer turns use_cache off for training, and the saved model would generate without a KV cache.
+        config = transformers_model(self.model).config
+        in_training = getattr(config, "use_cache", False)
+        config.use_cache = in_training or self._used_cache
+        try:
+            with self._new_model(folder, name) as staging:
+                self._write_model(staging, state)
+        finally:
+            config.use_cache = in_training
 
     def _new_model(self, folder: Path, name: str | None = None) -> AbstractContextManager[Path]:
         return folders.new_model(folder, name)
