@@ -20,11 +20,16 @@ def _bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
 
+def _k3(gap: Tensor) -> Tensor:
+    gap = _bounded(gap)
+    return (gap.expm1() - gap).clamp(max=_MAX_K3)
+
+
 KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
     # Each is a function of the reference's log-prob less the policy's.
     "k1": lambda gap: -gap,
     "k2": lambda gap: gap.square() / 2,
-    "k3": lambda gap: (_bounded(gap).expm1() - _bounded(gap)).clamp(max=_MAX_K3),
+    "k3": _k3,
 }
 
 

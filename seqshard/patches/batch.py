@@ -16,7 +16,7 @@ from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.roll_call import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
-from seqshard.patches.inspection import output_vocabulary
+from seqshard.patches.inspection import decoder_within, output_vocabulary
 from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.placement import entry_device
 from seqshard.patches.routing import wants_balance
@@ -47,7 +47,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     """
     patch = patch_of(module)
     documents, media = _read_batch(module, arguments, roll)
-    device = entry_device(patch.family.decoder(module) if _vision_family(module) else module)
+    device = entry_device(decoder_within(module, patch.family))
     device = device or _tokens(arguments).device
     tower_share = None
     if media is not None:
@@ -183,7 +183,7 @@ def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
 def _splits_at_jumps(module: Any, arguments: dict[str, Any]) -> bool:
     """The stock model does so only in the mask that it builds without a KV cache. FlashAttention takes no such mask."""
     family = patch_of(module).family
-    decoder: Any = family.decoder(module) if _vision_family(module) else module
+    decoder = decoder_within(module, family)
     if is_flash_attention_requested(decoder.config):
         return False
     is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()

@@ -42,14 +42,17 @@ def small_recipe(folder):
     return partial(recipe_in, folder, "smollm2-135m", "sp=2", *data, *steps)
 
 
-class _StopAfterThree(TrainerCallback):
+class StopAfter(TrainerCallback):
+    def __init__(self, step):
+        self._step = step
+
     def on_step_begin(self, args, state, control, **_):
-        if state.global_step == 3:
+        if state.global_step == self._step:
             raise RecipeError("stopped")
 
 
 def stop_after_three(trainer):
-    trainer.add_callback(_StopAfterThree)
+    trainer.add_callback(StopAfter(3))
 
 
 def launch(ranks, recipe, stops=False):

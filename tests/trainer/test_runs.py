@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from seqshard import init_mesh
 from seqshard.trainer.checkpoints import folders
@@ -21,6 +21,7 @@ from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
+from tests.support.runs import StopAfter
 from tests.support.training import DOCUMENTS
 
 pytestmark = pytest.mark.slow
@@ -77,14 +78,8 @@ def die_in_an_export(trainer):
     trainer._write_model = write_and_die
 
 
-class Stop(TrainerCallback):
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == 5:
-            raise RecipeError("stopped")
-
-
 def stop_late(trainer):
-    trainer.add_callback(Stop)
+    trainer.add_callback(StopAfter(5))
 
 
 @pytest.mark.parametrize(("name", "kill"), [("fsdp2", die_in_a_save), ("ddp", die_in_a_step)])

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
@@ -16,6 +15,7 @@ from seqshard.patches.apply import transformers_model
 from seqshard.patches.state import Patch
 from seqshard.trainer.checkpoints import adapter_base
 from seqshard.trainer.checkpoints.folders import UNFINISHED
+from seqshard.trainer.checkpoints.integrity import from_all_ranks
 from seqshard.trainer.checkpoints.source import read_json, write_json
 from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.context_length import context_length, raise_limit, scalings
@@ -89,8 +89,7 @@ class ConfiguringTrainer(CheckpointingTrainer):
 
     def _gather_trained_on(self) -> None:
         """Every rank must make this call."""
-        everyone: list[Any] = [None] * self.mesh.world_size
-        dist.all_gather_object(everyone, seen := self._trained_on)
+        everyone = from_all_ranks(seen := self._trained_on)
         seen.turn_ends = sorted({token for theirs in everyone for token in theirs.turn_ends})
         seen.longest_document = max(theirs.longest_document for theirs in everyone)
 

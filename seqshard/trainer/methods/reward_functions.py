@@ -97,7 +97,7 @@ class RewardFunction:
             where = "" if place.filename == __file__ else f", at {place.filename}:{place.lineno}"
             given = f" Its arguments were: {', '.join(arguments)}." if isinstance(error, KeyError) else ""
             raise RewardError(
-                f"The reward function {self.name} raised {type(error).__name__}: {error}{where}.{given} Mend it, or "
+                f"The reward function {self.name} raised {type(error).__name__}: {error}{where}.{given} Fix it, or "
                 "have it catch that and give a low reward."
             ) from error
         results = results.tolist() if hasattr(results, "tolist") else results
