@@ -8,13 +8,13 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
-from seqshard.trainer.recipe import ModelSection
-from seqshard.verification.comparing import summary
-from seqshard.verification.entry import check
+from seqshard.recipe.schema import ModelSection
+from seqshard.verification.compare import summary
 from seqshard.verification.ranks import Ranks
-from seqshard.verification.shrinking import on_meta
 from seqshard.verification.subject import Subject
+from seqshard.verification.tiny import on_meta
 from seqshard.verification.verdict import Verdict
+from seqshard.verification.verify import check
 
 MODEL_TYPES = sorted(
     {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}

@@ -14,7 +14,7 @@ import torch
 import transformers
 from architectures import MODEL_TYPES, PAGE, SP, listed_rows, status_of, verdicts_of
 
-from seqshard.patches.family import FAMILIES
+from seqshard.patches.families.base import FAMILIES
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.verdict import Verdict
 

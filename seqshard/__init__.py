@@ -9,17 +9,16 @@ if TYPE_CHECKING:
     from seqshard import loss, rollout
     from seqshard.loss import compute_rolled_labels
     from seqshard.parallel.mesh import Mesh, init_mesh
-    from seqshard.patches import Family, parallelize, register, unparallelize
-    from seqshard.patches.authors import token_wise
-    from seqshard.patches.compiling import compile_layers
-    from seqshard.patches.pixels import to_device
-    from seqshard.patches.stage_loading import load_stage
-    from seqshard.trainer.base import Trainer
-    from seqshard.trainer.loader import replica_loader
+    from seqshard.patches.checks.authors import token_wise
+    from seqshard.patches.families.base import Family, register
+    from seqshard.patches.parallelize import compile_layers, load_stage, parallelize, unparallelize
+    from seqshard.patches.vision.pixels import to_device
+    from seqshard.trainer.dataloader import replica_loader
     from seqshard.trainer.methods.grpo import GRPOTrainer
-    from seqshard.trainer.methods.pairs import DPOTrainer, RewardTrainer
     from seqshard.trainer.methods.ppo import PPOTrainer
-    from seqshard.verification.entry import verify
+    from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
+    from seqshard.trainer.trainer import Trainer
+    from seqshard.verification.verify import verify
 
 __all__ = [
     "BatchError",
@@ -53,24 +52,24 @@ __all__ = [
 # Loaded on first use: transformers' Trainer imports every optional package that it finds, and the
 # command line should reject a bad recipe without waiting for torch.
 _HOMES = {
-    "DPOTrainer": "seqshard.trainer.methods.pairs",
-    "Family": "seqshard.patches",
+    "DPOTrainer": "seqshard.trainer.methods.preference",
+    "Family": "seqshard.patches.families.base",
     "GRPOTrainer": "seqshard.trainer.methods.grpo",
     "Mesh": "seqshard.parallel.mesh",
     "PPOTrainer": "seqshard.trainer.methods.ppo",
-    "RewardTrainer": "seqshard.trainer.methods.pairs",
-    "Trainer": "seqshard.trainer.base",
-    "compile_layers": "seqshard.patches.compiling",
+    "RewardTrainer": "seqshard.trainer.methods.preference",
+    "Trainer": "seqshard.trainer.trainer",
+    "compile_layers": "seqshard.patches.parallelize",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
-    "load_stage": "seqshard.patches.stage_loading",
-    "parallelize": "seqshard.patches",
-    "register": "seqshard.patches",
-    "replica_loader": "seqshard.trainer.loader",
-    "to_device": "seqshard.patches.pixels",
-    "token_wise": "seqshard.patches.authors",
-    "unparallelize": "seqshard.patches",
-    "verify": "seqshard.verification.entry",
+    "load_stage": "seqshard.patches.parallelize",
+    "parallelize": "seqshard.patches.parallelize",
+    "register": "seqshard.patches.families.base",
+    "replica_loader": "seqshard.trainer.dataloader",
+    "to_device": "seqshard.patches.vision.pixels",
+    "token_wise": "seqshard.patches.checks.authors",
+    "unparallelize": "seqshard.patches.parallelize",
+    "verify": "seqshard.verification.verify",
 }
 
 

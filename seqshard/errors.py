@@ -34,6 +34,10 @@ class RewardError(ValueError):
     """A reward raised an error or gave no usable number, on this rank or on another."""
 
 
+class RecipeError(ValueError):
+    """A recipe cannot be run. The message is one line."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint or model cannot be saved, or a run cannot resume from one."""
 
@@ -44,3 +48,48 @@ class NonFiniteError(FloatingPointError):
 
 class RankError(RuntimeError):
     """Another rank has failed, died or hung, so a collective could not end."""
+
+
+# Make a message safe to print, whatever a file or another library put into it.
+
+
+_START, _END = 600, 300
+_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
+
+
+def without_worker_traceback(message: str) -> str:
+    """torch raises a DataLoader worker's error anew, with the worker's traceback before its message."""
+    return _WORKER_TRACEBACK.sub("", message).rstrip("\n")
+
+
+def one_line(message: str) -> str:
+    """Control characters are escaped. Of a long message, the start has the place and the end the remedy."""
+    return _shortened("".join(one if one.isprintable() else ascii(one)[1:-1] for one in _shortened(message)))
+
+
+def _shortened(text: str) -> str:
+    return f"{text[:_START]}[...]{text[-_END:]}" if len(text) > _START + _END + len("[...]") else text
+
+
+# What can be wrong with a data file.
+
+
+class DataError(ValueError):
+    """A data file cannot be used. The message is one line, and names the file."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(without_worker_traceback(message)))
+
+
+class SampleError(ValueError):
+    """One sample cannot be used. Whoever knows the file and line adds them."""
+
+    def __init__(self, fault: str, recipe_hint: str = "") -> None:
+        super().__init__(f"{fault} ({recipe_hint})" if recipe_hint else fault)
+        self.fault = fault
+        """The message for a user who has no recipe."""
+
+
+def reason(error: Exception) -> str:
+    """Another library's error, as a few words on one line."""
+    return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split()).rstrip(".")

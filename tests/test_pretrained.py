@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
-from seqshard.trainer.inputs import load_pretrained
-from seqshard.trainer.recipe import RecipeError
+from seqshard.errors import RecipeError
+from seqshard.recipe.data import load_pretrained
 from seqshard.verification.subject import Subject
-from tests.data.hub_stand_in import CAUSES, environment_for, serve
+from tests.data.files.hub_stand_in import CAUSES, environment_for, serve
 from tests.support.commands import free_port, run_python
 from tests.support.recipes import recipe_in, save_tiny
 

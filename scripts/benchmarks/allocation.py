@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from benchmarks import ranks
-from seqshard.parallel import scratch
+from seqshard.parallel import devices
 
 MIB = 2**20
 _MARK = "end of a stage"
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
 def stages_of(work: Callable[[Mark], object]) -> list[Stage]:
     """`work` ends a stage by calling its argument, and the last one by returning."""
     # What seqshard keeps from call to call is part of its cost.
-    scratch._slots.clear()
+    devices._slots.clear()
     return _on_gpu(work) if ranks.ON_GPU else _on_cpu(work)
 
 

@@ -14,10 +14,9 @@ from benchmarks import ranks
 from benchmarks.agreement import OURS, Limits, Outcome, attempt, compare
 from benchmarks.report import Report, Rows
 from benchmarks.timing import Spread, milliseconds, seconds, take_turns
-from seqshard.parallel.attention import attend
-from seqshard.parallel.kernel_choice import Workload, obstacle
+from seqshard.mixers.attention.kernels import Workload, attend, obstacle
+from seqshard.mixers.attention.options import KernelName, Scoring
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.scoring import KernelName, Scoring
 
 LIMITS = Limits(1e-2, 2e-2) if ranks.ON_GPU else Limits(1e-5, 5e-5)
 SDPA = "sdpa on each document"

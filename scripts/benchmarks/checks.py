@@ -19,9 +19,9 @@ from benchmarks.report import Report, Rows
 from benchmarks.steps import Batch, Contender
 from benchmarks.timing import Spread, seconds
 from seqshard.parallel import drift
-from seqshard.patches import fused_forward
-from seqshard.patches.hooks import HookWatch
-from seqshard.patches.survey import Survey
+from seqshard.patches import forward
+from seqshard.patches.checks.hooks import HookWatch
+from seqshard.patches.checks.survey import Survey
 
 # A survey also picks the weights that are compared. None of these runs within another.
 CHECKS = (
@@ -29,7 +29,7 @@ CHECKS = (
     *((HookWatch, name) for name in ("_start", "_stop", "_settle", "follow")),
     (drift.WeightSample, "write"),
     (drift, "first_drift"),
-    (fused_forward, "check_loss"),
+    (forward, "check_loss"),
 )
 
 

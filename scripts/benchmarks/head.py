@@ -13,7 +13,7 @@ from benchmarks.agreement import OURS, Unavailable, admit, require_gpu
 from benchmarks.heads import LIMITS, Head, make_inputs, measure, step, steps_of, trl_statistics
 from benchmarks.report import Report
 from seqshard.loss import linear_cross_entropy
-from seqshard.loss.rows import check_liger
+from seqshard.loss.backends.select import check_liger
 
 
 def stock(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -11,10 +11,9 @@ import pyarrow as pa
 from benchmarks.agreement import attempt
 from benchmarks.report import Report, Rows
 from seqshard.data.document import Document
-from seqshard.data.ordering import Steps, shuffled_steps
-from seqshard.data.packing import pack
+from seqshard.data.packing import Steps, pack, shuffled_steps
 from seqshard.data.stream import Window, stream_rows
-from seqshard.trainer.recipe import DataSection
+from seqshard.recipe.schema import DataSection
 
 # A row's length, and the share, median and spread of each log-normal kind of sample. Longer ones are truncated.
 MIXES: dict[str, tuple[int, list[tuple[float, int, float]]]] = {

@@ -13,11 +13,11 @@ from benchmarks import llama, ranks
 from benchmarks.allocation import MIB
 from benchmarks.report import Report
 from benchmarks.steps import Contender, twin
-from seqshard.plan.activations import step_memory
-from seqshard.plan.blueprint import Blueprint
+from seqshard.plan.choices import Choice
 from seqshard.plan.dry_run import DryRuns
-from seqshard.plan.settings import Choice
-from seqshard.trainer.recipe import make_recipe
+from seqshard.plan.memory import step_memory
+from seqshard.plan.meta_model import Blueprint
+from seqshard.recipe.schema import make_recipe
 
 LIMIT = 0.1
 CHECKPOINTED = Choice(checkpointing=True)

@@ -10,13 +10,13 @@ from benchmarks import llama, ranks
 from benchmarks.report import Report, Rows
 from benchmarks.timing import Spread, take_turns
 from seqshard import parallelize
-from seqshard.parallel.kernel_choice import plan_calls
+from seqshard.mixers.attention.kernels import plan_calls
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.ulysses import ExchangePlan
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.roll_call import RollCall
-from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.ulysses import ExchangePlan
+from seqshard.parallel.sync import RollCall
 from seqshard.patches.batch import cut_shard
-from seqshard.plan.blueprint import lone_mesh
+from seqshard.plan.meta_model import lone_mesh
 
 # The weights' sizes play no part.
 MODEL = SimpleNamespace(layers=1, hidden=8, heads=1, key_heads=1, head_size=8, mlp=8, vocabulary=1024)

@@ -25,8 +25,8 @@ from benchmarks.agreement import OURS, attempt
 from benchmarks.allocation import MIB
 from benchmarks.machine import host_peak_bytes
 from benchmarks.report import Report
-from seqshard.trainer.inputs import Inputs
-from seqshard.trainer.recipe import make_recipe
+from seqshard.recipe.data import Inputs
+from seqshard.recipe.schema import make_recipe
 
 MAX_LENGTH = 4096
 # In this order, so that the second finds the first one's cache.

@@ -8,9 +8,8 @@ from array import array
 from pathlib import Path
 
 from seqshard.cli.train import report
-from seqshard.data.errors import DataError
-from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
-from seqshard.wording import one_line
+from seqshard.errors import DataError, RecipeError, one_line
+from seqshard.recipe.schema import Recipe, make_recipe
 
 _NO_LIMIT = 2**31
 _NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
@@ -49,9 +48,9 @@ def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recip
 
 def _summary(recipe: Recipe, samples: int, width: int) -> str:
     from seqshard.cli.inspect_text import counts, histogram, printable, shown_row
-    from seqshard.data.loading import Tally
-    from seqshard.data.reading import with_progress
-    from seqshard.trainer.inputs import readings
+    from seqshard.data.dataset import with_progress
+    from seqshard.data.prepare import Tally
+    from seqshard.recipe.data import readings
 
     (reading,) = readings(recipe, _takes_media(recipe))
     _note(printable(f"{reading.name}: {reading.describe()}"))
@@ -72,9 +71,8 @@ def _summary(recipe: Recipe, samples: int, width: int) -> str:
 def _takes_media(recipe: Recipe) -> bool:
     from transformers import AutoConfig
 
-    from seqshard.patches.family import FAMILIES
-    from seqshard.patches.vision import VisionFamily
-    from seqshard.trainer.inputs import load_pretrained
+    from seqshard.patches.families.base import FAMILIES, VisionFamily
+    from seqshard.recipe.data import load_pretrained
 
     folder = Path(recipe.model.name)
     is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from seqshard.data.document import Document
-from seqshard.data.formats import SIDES
-from seqshard.data.loading import CHANGES, Tally
+from seqshard.data.formats.sft import SIDES
+from seqshard.data.prepare import CHANGES, Tally
 
 OPEN, CLOSE = "⟦", "⟧"
 _BAR = 40

@@ -11,8 +11,8 @@ from seqshard.cli.launch import launch
 from seqshard.cli.plan import plan
 from seqshard.cli.train import report, train_on_this_rank
 from seqshard.cli.verify import verify
-from seqshard.trainer.recipe import RecipeError
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.errors import RecipeError
+from seqshard.recipe.schema import load_recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

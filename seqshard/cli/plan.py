@@ -8,11 +8,10 @@ import typer
 
 from seqshard.cli.imports import quick_imports
 from seqshard.cli.train import report
-from seqshard.errors import UnsupportedModelError
-from seqshard.plan.settings import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
+from seqshard.errors import RecipeError, UnsupportedModelError
+from seqshard.plan.choices import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
 from seqshard.plan.writing import check_target, how_to_launch, write_recipe
-from seqshard.trainer.recipe import Recipe, RecipeError, make_recipe
-from seqshard.trainer.recipe_files import is_recipe, load_recipe
+from seqshard.recipe.schema import Recipe, is_recipe, load_recipe, make_recipe
 
 DOES_NOT_FIT = 1
 
@@ -105,8 +104,8 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
     with quick_imports():
         import transformers
 
+        from seqshard.plan.report import describe
         from seqshard.plan.search import Planner
-        from seqshard.plan.text import describe
 
     transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
     planner, cluster = Planner(question), question.cluster

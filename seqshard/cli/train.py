@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from seqshard.cli.imports import quick_imports
-from seqshard.errors import BAD_INPUT
-from seqshard.plan.settings import KEYS
-from seqshard.trainer.recipe import RecipeError
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.errors import BAD_INPUT, RecipeError
+from seqshard.plan.choices import KEYS
+from seqshard.recipe.schema import load_recipe
 
 _SECONDS_TO_EXIT = 20
 
@@ -26,11 +25,10 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
         import torch.distributed as dist
 
         from seqshard.parallel.mesh import init_mesh
-        from seqshard.parallel.roll_call import together
-        from seqshard.trainer.faults.memory import plan_command
-        from seqshard.trainer.faults.messages import needs_traceback, status_of
+        from seqshard.parallel.sync import together
+        from seqshard.recipe.run import FineTuning
+        from seqshard.trainer.faults.reporting import needs_traceback, plan_command, status_of
         from seqshard.trainer.faults.watch import watched
-        from seqshard.trainer.job import FineTuning
 
     # The ranks join before anything is read, so that a mistake is printed once and stops them all.
     try:

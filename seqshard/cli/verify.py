@@ -23,7 +23,7 @@ def verify(
     with quick_imports():
         import transformers
 
-        from seqshard.verification.entry import verify as run
+        from seqshard.verification.verify import verify as run
 
     transformers.logging.set_verbosity_error()
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from seqshard.data.errors import DataError, reason
+from seqshard.errors import DataError, reason
 
 
 def digest_of(*values: Any) -> str:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqshard.data.errors import SampleError
+from seqshard.errors import SampleError
 
 if TYPE_CHECKING:
-    from seqshard.data.media import Medium
+    from seqshard.data.vision.media import Medium
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from seqshard.data.document import Document
-from seqshard.data.loading import CHANGES, Tally
-from seqshard.data.ordering import ORDER_VERSION, Steps, shuffled_steps
-from seqshard.data.packing import Integers, Row, pack
+from seqshard.data.packing import ORDER_VERSION, Integers, Row, Steps, pack, shuffled_steps
+from seqshard.data.prepare import CHANGES, Tally
 
 _LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99

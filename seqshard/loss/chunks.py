@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqshard.parallel.devices import scratch
 from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
-from seqshard.parallel.scratch import scratch
 
 # A chunk has the most of these rows that fit these bytes, or else the fewest.
 _CPU_CHUNKS = (1024, 512, 256), 2**25

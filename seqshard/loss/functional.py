@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from seqshard.loss.aggregation import Sequences, item_count, loss_divisor, objective_divisor
+from seqshard.loss.backends.base import LogitTransform
+from seqshard.loss.backends.select import select_backend
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import IGNORE_INDEX, count_targets
 from seqshard.loss.local_objective import LocalObjective
-from seqshard.loss.normalisation import loss_divisor
 from seqshard.loss.objectives import Objective, checked
-from seqshard.loss.rows import LogitTransform, select_backend
-from seqshard.loss.sequences import Sequences, item_count, objective_divisor
 
 
 def linear_cross_entropy(

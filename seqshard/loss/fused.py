@@ -8,11 +8,32 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from seqshard.loss.backends.base import Backend, LogitTransform, RowGradients, RowStatistics
 from seqshard.loss.chunks import Chunk, ChunkLoop, Projection
 from seqshard.loss.labels import IGNORE_INDEX
-from seqshard.loss.rows import Backend, LogitTransform, RowGradients, RowStatistics
-from seqshard.loss.scores import TokenScores
 from seqshard.parallel.precision import accumulator_dtype, product_dtype
+
+# How well a model predicts its targets, noted by the fused head while each chunk's logits exist.
+
+
+class TokenScores:
+    """This rank's sums over the targets that it has seen."""
+
+    def __init__(self, device: torch.device, with_entropy: bool = False) -> None:
+        self.with_entropy = with_entropy
+        self.sums = torch.zeros(4, dtype=torch.float64, device=device)
+        """Negative log-probabilities, targets that had the largest logit, entropies, and the count of targets."""
+
+    def add(self, logits: Tensor, targets: Tensor, statistics: RowStatistics) -> None:
+        """Scales, caps and temperatures keep the order of `logits`, so these need not have had them."""
+        sums = torch.zeros_like(self.sums, device=logits.device)
+        sums[0] -= statistics.log_probs.sum(dtype=torch.float64)
+        sums[1] += (logits.argmax(1) == targets).sum()
+        if statistics.entropy is not None:
+            sums[2] += statistics.entropy.sum(dtype=torch.float64)
+        sums[3] += len(targets)
+        self.sums += sums.to(self.sums.device)
+
 
 TokenLosses = Callable[[RowStatistics, Tensor, bool], tuple[Tensor, RowGradients | None]]
 """(statistics, token indices, whether gradients are wanted) of a chunk -> its [rows] losses, and their gradients."""

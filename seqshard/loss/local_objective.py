@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.errors import BatchError
+from seqshard.loss.aggregation import Sequences
+from seqshard.loss.backends.base import RowGradients, RowStatistics
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.loss.objectives import Objective
 from seqshard.loss.policy import PolicyLoss
-from seqshard.loss.rows import RowGradients, RowStatistics
-from seqshard.loss.sequences import Sequences
 from seqshard.parallel.devices import send_ahead
 
 

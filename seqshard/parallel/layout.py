@@ -9,10 +9,37 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
-from seqshard.parallel.counts import TokenCounts
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
+
+# The two token counts of a rank, which every rank derives by the same rule.
+
+
+@dataclass(frozen=True)
+class TokenCounts:
+    """One entry for each rank of an SP group, or of all replicas."""
+
+    real: tuple[int, ...]
+    """What each rank counts in a loss or a statistic, perhaps nothing."""
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """The rows that each rank computes and sends: a filler keeps one without a token in the collectives."""
+        return tuple(max(count, 1) for count in self.real)
+
+    @property
+    def edges(self) -> list[int]:
+        """Where each rank's held rows start, and where the last one's end."""
+        return [0, *accumulate(self.held)]
+
+    @property
+    def total(self) -> int:
+        return sum(self.real)
+
+    @property
+    def fillers(self) -> int:
+        return sum(self.held) - self.total
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from seqshard.parallel.allocator import use_expandable_segments
+from seqshard.parallel.devices import use_expandable_segments
 from seqshard.parallel.timeouts import extend_heartbeat, run_timeout, share_timeout
 
 logger = logging.getLogger("seqshard")

@@ -1,6 +1,6 @@
-"""`parallelize`, and the model families that it knows."""
+"""`parallelize`, the forward that it gives a model, and the model families that it knows."""
 
-from seqshard.patches import (  # noqa: F401 (they register)
+from seqshard.patches.families import (  # noqa: F401 (they register)
     deepseek_v4,
     dense,
     gemma4,
@@ -11,7 +11,3 @@ from seqshard.patches import (  # noqa: F401 (they register)
     qwen3_vl,
     text_only,
 )
-from seqshard.patches.apply import parallelize, unparallelize
-from seqshard.patches.family import Family, register
-
-__all__ = ["Family", "parallelize", "register", "unparallelize"]

@@ -7,11 +7,11 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.parallel.holes import hide_holes
+from seqshard.mixers.attention.holes import hide_holes
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.base import Memory
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.scoring import Scoring
-from seqshard.patches.checkpointed import attend_once
-from seqshard.patches.memory import Memory
+from seqshard.patches.activations.recompute import attend_once
 from seqshard.patches.state import Patch
 
 ATTENTION_NAME = "seqshard"

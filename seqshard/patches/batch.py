@@ -14,15 +14,15 @@ from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.roll_call import RollCall
+from seqshard.parallel.sync import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
-from seqshard.patches.inspection import decoder_within, output_vocabulary
-from seqshard.patches.media import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
-from seqshard.patches.placement import entry_device
-from seqshard.patches.routing import wants_balance
+from seqshard.patches.checks.modules import decoder_within, output_vocabulary
+from seqshard.patches.device_map import entry_device
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.routers import wants_balance
 from seqshard.patches.state import Patch, patch_of
-from seqshard.patches.tower import TowerShare
-from seqshard.patches.vision import VisionFamily
+from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.patches.vision.sharded_encoder import TowerShare
 
 _IDS = ("input_ids", "token_type_ids")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -17,10 +17,10 @@ from seqshard.notices import say_once
 from seqshard.patches.arguments import LABELS
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import documents_of
-from seqshard.patches.inspection import head_of, is_classifier
-from seqshard.patches.stage import whole_structure
+from seqshard.patches.checks.modules import head_of, is_classifier
+from seqshard.patches.families.base import VisionFamily, block_cost
+from seqshard.patches.pipeline.stage import whole_structure
 from seqshard.patches.state import patch_of
-from seqshard.patches.vision import VisionFamily, block_cost
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
 _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.loss.rows import check_liger
-from seqshard.patches.authors import authors
-from seqshard.patches.family import registered_family
-from seqshard.patches.placement import is_mapped
+from seqshard.loss.backends.select import check_liger
+from seqshard.patches.checks.authors import authors
+from seqshard.patches.device_map import is_mapped
+from seqshard.patches.families.base import registered_family
 
 TOKEN_WISE_MODULES = tuple(
     f"liger_kernel.transformers.{name}"

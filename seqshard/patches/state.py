@@ -10,13 +10,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
-from seqshard.loss.scores import TokenScores
+from seqshard.loss.fused import TokenScores
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.authors import authors
-from seqshard.patches.family import Family
-from seqshard.patches.levers import Levers
-from seqshard.patches.stage import Stage
+from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.checks.authors import authors
+from seqshard.patches.families.base import Family
+from seqshard.patches.pipeline.stage import Stage
 
 PATCH_ATTRIBUTE = "_seqshard"
 # Beside the patches, because a lock cannot be copied or pickled.
@@ -138,3 +139,26 @@ def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(previous)
+
+
+# Run a model in the middle of its training, and leave it as it was.
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, where `train()` would give them all the same."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def reshard(model: nn.Module, *hook_arguments: Any) -> None:
+    """A forward without a backward leaves FSDP2's root whole, and so it would miss the next optimizer step."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

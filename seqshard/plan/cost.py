@@ -1,10 +1,106 @@
 """What a choice costs, to rank it among others. The rates are round figures for an H100 node, and measure nothing."""
 
-from seqshard.plan.blueprint import Blueprint, elements
-from seqshard.plan.dry_run import Trace
-from seqshard.plan.settings import GB, Choice, Question, rows_of
-from seqshard.plan.state import compute_itemsize
-from seqshard.plan.traffic import Sent, dp_bytes, pp_bytes, sp_bytes
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from seqshard.plan.choices import GB, Choice, Cluster, Question, rows_of
+from seqshard.plan.dry_run import Part, Stretch, Trace
+from seqshard.plan.memory import compute_itemsize, fsdp_units, has_masters, padded, state_size
+from seqshard.plan.meta_model import Blueprint, Stage, elements, size
+
+# The bytes that a rank sends in one optimizer step.
+
+
+# In elements. The last weights stay whole for backward, as far as there and back is within `stage3_max_reuse_distance`.
+_ZERO3_KEPT = 10**9 // 2
+
+
+class Sent(NamedTuple):
+    within: float
+    """To ranks of the same node."""
+    between: float
+
+    def times(self, count: float) -> "Sent":
+        return Sent(self.within * count, self.between * count)
+
+
+class Traffic(NamedTuple):
+    """Each for the stage that sends most of it."""
+
+    sp: Sent
+    dp: Sent
+    pp: Sent
+
+
+def step_traffic(blueprint: Blueprint, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:
+    stages, passes = blueprint.stages(choice.pp), (trace.forward, trace.backward)
+    by_stage = [
+        (
+            sp_bytes(blueprint, stage, trace, passes, cluster, choice).times(choice.micro_batches),
+            dp_bytes(blueprint, stage, cluster, choice, choice.micro_batches),
+            pp_bytes(blueprint, stage, trace, cluster, choice, choice.micro_batches),
+        )
+        for stage in stages
+    ]
+    return Traffic(*(max(kind, key=sum) for kind in zip(*by_stage, strict=True)))
+
+
+def sp_bytes(
+    blueprint: Blueprint,
+    stage: Stage,
+    trace: Trace,
+    passes: Iterable[dict[Part, Stretch]],
+    cluster: Cluster,
+    choice: Choice,
+) -> Sent:
+    """In these passes of one micro-batch, and in the SP group that lies worst across the nodes."""
+    sent, per_node = np.zeros(choice.sp, dtype=np.int64), cluster.gpus_per_node
+    for stretches in passes:
+        sent += sum(stretches.get(blueprint.kinds[layer], Stretch()).sent for layer in stage.layers)
+    starts = {first % per_node for first in range(0, cluster.gpus, choice.sp)}
+    nodes_by_start = ((start + np.arange(choice.sp)) // per_node for start in starts)
+    between = max(int(sent[nodes != nodes[trace.sp_rank]].sum()) for nodes in nodes_by_start)
+    return Sent(int(sent.sum()) - between, between)
+
+
+def dp_bytes(blueprint: Blueprint, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
+    """Weights and gradients, as a ring sends them: one link in each node leaves it. It is the mean over the ranks."""
+    ranks, itemsize, weights = choice.stage_size, compute_itemsize(blueprint), stage.weights
+    trained, companions = elements(weights, trained=True), blueprint.companions(stage)
+    if choice.sharding == "ddp":
+        # An all-reduce goes round twice, and the masters' broadcast once.
+        volume = size(weights if stage.layers.start == 0 else weights - stage.tied, True) * (2 + has_masters(weights))
+    elif choice.sharding == "fsdp2":
+        units, _ = fsdp_units(blueprint, ranks)
+        whole, again = padded(weights + companions, ranks), units if blueprint.is_tied else units[:-1]
+        gathered = elements(whole) + sum(map(elements, again))
+        volume = micro_batches * (itemsize * gathered + 4 * elements(whole, trained=True))
+    elif choice.sharding == "zero3":
+        gathered = elements(weights + companions) + max(elements(weights) - _ZERO3_KEPT, 0)
+        volume = micro_batches * itemsize * (gathered + trained)
+    else:  # DeepSpeed all-reduces its buckets, and gathers the new weights
+        volume = itemsize * trained * (2 * (micro_batches if choice.sharding == "zero2" else 1) + 1)
+    per_node = cluster.gpus_per_node
+    nodes = max((first % per_node + ranks - 1) // per_node + 1 for first in range(0, cluster.gpus, ranks))
+    leaving = nodes / ranks if nodes > 1 else 0
+    return Sent(1 - leaving, leaving).times(volume * (ranks - 1) / ranks)
+
+
+def pp_bytes(
+    blueprint: Blueprint, stage: Stage, trace: Trace, cluster: Cluster, choice: Choice, micro_batches: int
+) -> Sent:
+    """States go on and their gradients back, and the two ends pass a tied weight and its gradient."""
+    index, last = blueprint.stages(choice.pp).index(stage), choice.pp - 1
+    state = micro_batches * state_size(blueprint, trace)
+    messages = [(other, state) for other in (index - 1, index + 1) if 0 <= other <= last]
+    sent = [0, 0]
+    for other, volume in [*messages, (last - index, size(stage.tied, trained=True))]:
+        lowest, highest = min(index, other) * choice.stage_size, (max(index, other) + 1) * choice.stage_size - 1
+        sent[lowest // cluster.gpus_per_node != highest // cluster.gpus_per_node] += volume
+    return Sent(*sent)
+
 
 FLOPS = 400e12
 WITHIN_NODE, BETWEEN_NODES, TO_HOST = 200 * GB, 25 * GB, 25 * GB

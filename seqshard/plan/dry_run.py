@@ -15,22 +15,22 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.mixers.attention.partition import share_attention
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.roll_call import RollCall
-from seqshard.parallel.shares import share_attention
-from seqshard.patches.apply import parallelize
+from seqshard.parallel.sync import RollCall
+from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.activations.recompute import checkpointed_layers, levered_checkpoints
 from seqshard.patches.batch import Shard
-from seqshard.patches.checkpointing import checkpointed_layers, levered_checkpoints
-from seqshard.patches.inspection import head_of
-from seqshard.patches.levers import Levers
-from seqshard.patches.routing import ROUTER_FLAG, start_tally, wants_balance
-from seqshard.patches.sharded_call import run_on_shard
+from seqshard.patches.checks.modules import head_of
+from seqshard.patches.forward import run_on_shard
+from seqshard.patches.parallelize import parallelize
+from seqshard.patches.routers import ROUTER_FLAG, start_tally, wants_balance
 from seqshard.patches.state import patch_of
-from seqshard.plan.blueprint import Blueprint, lone_mesh
-from seqshard.plan.hollow import Ledger, hollow
-from seqshard.plan.settings import Choice, PlanError, rows_of
-from seqshard.plan.stand_ins import FusedHead, Meter, standing_in
+from seqshard.plan.choices import Choice, PlanError, rows_of
+from seqshard.plan.fake_kernels import FusedHead, Meter, standing_in
+from seqshard.plan.fake_tensor import Ledger, hollow
+from seqshard.plan.meta_model import Blueprint, lone_mesh
 
 Part = int | str
 """A layer's number, or one of these."""

@@ -7,12 +7,11 @@ from itertools import product
 from typing import Any
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.plan.blueprint import Blueprint
-from seqshard.plan.cost import seconds_for_a_token
+from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
+from seqshard.plan.cost import Traffic, seconds_for_a_token, step_traffic
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import Memory, least_memory, rank_memory
-from seqshard.plan.settings import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
-from seqshard.plan.traffic import Traffic, step_traffic
+from seqshard.plan.meta_model import Blueprint
 
 TILE_TOKENS = 4096
 SHORTEST = 256

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from seqshard.plan.settings import KEYS, Choice, Cluster, PlanError
-from seqshard.trainer.recipe import FORMAT_VERSION, Recipe, make_recipe
-from seqshard.wording import one_line
+from seqshard.errors import one_line
+from seqshard.plan.choices import KEYS, Choice, Cluster, PlanError
+from seqshard.recipe.schema import FORMAT_VERSION, Recipe, make_recipe
 
 _CONFIG = "model.config."
 

@@ -11,10 +11,10 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from seqshard.parallel.blocks import Blocking
-from seqshard.rollout.prompts import raw_bytes
-from seqshard.rollout.state import AXES, LayerState, State
-from seqshard.wording import one_line
+from seqshard.errors import one_line
+from seqshard.mixers.base import AXES, LayerState, State
+from seqshard.mixers.sparse.blocks import Blocking
+from seqshard.rollout.inputs import raw_bytes
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "seqshard_handoff"

@@ -6,23 +6,23 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from seqshard.parallel.blocks import BlockPlan
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.ulysses import ulysses_attention
+from seqshard.mixers.base import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
+from seqshard.mixers.recurrent.conv import silu_convolution
+from seqshard.mixers.recurrent.delta_rule import delta_rule_with_states
+from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.sparse.blocks import BlockPlan
+from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.parallel.collectives import all_to_all
-from seqshard.parallel.compression import Compression, compressed_attention
-from seqshard.parallel.convolution import silu_convolution
-from seqshard.parallel.crossings import Crossings
-from seqshard.parallel.delta_rule import delta_rule_with_states
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import product_dtype
-from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.ulysses import ulysses_attention
-from seqshard.patches.media import Media
-from seqshard.patches.tower import TowerShare
-from seqshard.rollout.counters import Counters
-from seqshard.rollout.prompts import Prompt
+from seqshard.patches.vision.grid import Media
+from seqshard.patches.vision.sharded_encoder import TowerShare
+from seqshard.rollout.decoding import Counters
+from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
-from seqshard.rollout.state import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
 
 
 def prefill_states(

@@ -14,24 +14,23 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.mixers.base import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.roll_call import RollCall
-from seqshard.patches.apply import transformers_model
+from seqshard.parallel.sync import RollCall
 from seqshard.patches.batch import Shard
-from seqshard.patches.compressed_attention import attention_forward, compressor_forward
-from seqshard.patches.delta_net import delta_net_forward
-from seqshard.patches.inference import in_eval_mode, reshard
-from seqshard.patches.inspection import check_wrapper, is_classifier
-from seqshard.patches.memory import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
-from seqshard.patches.positions import kept_frequencies
-from seqshard.patches.sharded_call import run_on_shard
-from seqshard.patches.state import is_patched, patch_of
-from seqshard.patches.stock_head import stock_head_output
-from seqshard.patches.survey import Survey
-from seqshard.patches.tower import TowerShare
-from seqshard.patches.vision import VisionFamily
+from seqshard.patches.checks.modules import check_wrapper, is_classifier
+from seqshard.patches.checks.survey import Survey
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.families.deepseek_v4 import attention_forward, compressor_forward
+from seqshard.patches.families.qwen3_5 import delta_net_forward
+from seqshard.patches.forward import run_on_shard
+from seqshard.patches.head import stock_head_output
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.rope import kept_frequencies
+from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
+from seqshard.patches.vision.sharded_encoder import TowerShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
 _TURN = RLock()

@@ -14,12 +14,12 @@ from transformers.utils import is_datasets_available
 
 from seqshard.errors import BatchError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.roll_call import RollCall
+from seqshard.parallel.sync import RollCall
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import count_batch
-from seqshard.patches.pixels import defer_pixels, splits_pixels
+from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+from seqshard.trainer.dataloader import Dealer, data_seed, dealt_loader, sample_count
 from seqshard.trainer.faults.signals import serve_only_the_rank
-from seqshard.trainer.loader import Dealer, data_seed, dealt_loader, sample_count
 
 
 class BatchingTrainer(transformers.Trainer):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
-from seqshard.patches.apply import transformers_model
-from seqshard.patches.splitting import mesh_of
-from seqshard.patches.stage_pass import pass_through_stages
-from seqshard.trainer.sharding.weights import Weights
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.pipeline.micro_batches import pass_through_stages
+from seqshard.patches.pipeline.split import mesh_of
+from seqshard.trainer.sharding.base import Weights
 
 Batch = dict[str, Any]
 

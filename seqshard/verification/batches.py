@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
-from seqshard.patches.inspection import output_vocabulary
-from seqshard.patches.media import values_in_patch
+from seqshard.patches.checks.modules import output_vocabulary
+from seqshard.patches.vision.grid import values_in_patch
 
 NO_LABEL = -100
 Inputs = dict[str, Tensor]

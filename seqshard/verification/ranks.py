@@ -16,8 +16,8 @@ import transformers
 
 from seqshard.errors import is_out_of_memory
 from seqshard.parallel.mesh import init_mesh, training_accelerator
-from seqshard.patches.family import FAMILIES, Family
-from seqshard.verification.comparing import compare, summary
+from seqshard.patches.families.base import FAMILIES, Family
+from seqshard.verification.compare import compare, summary
 from seqshard.verification.subject import Subject
 from seqshard.verification.verdict import Verdict
 

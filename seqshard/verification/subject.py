@@ -8,14 +8,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.apply import parallelize, transformers_model
-from seqshard.patches.compiling import compile_layers
-from seqshard.patches.inspection import auto_class_of, freeze_unreached
+from seqshard.patches.checks.modules import auto_class_of, freeze_unreached
 from seqshard.patches.liger import apply_liger_layers
+from seqshard.patches.parallelize import compile_layers, parallelize, transformers_model
 from seqshard.pretrained import from_pretrained
-from seqshard.trainer.models import add_adapter
-from seqshard.trainer.recipe import ModelSection, Recipe
-from seqshard.verification.shrinking import random_model, randomise
+from seqshard.recipe.model import add_adapter
+from seqshard.recipe.schema import ModelSection, Recipe
+from seqshard.verification.tiny import random_model, randomise
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import seqshard
 from seqshard.cli.main import app
-from seqshard.verification.entry import _read
 from seqshard.verification.subject import Subject
+from seqshard.verification.verify import _read
 from tests.support.recipes import fine_tune, recipe_in
 
 _SHORT = ["sp=1", "train.max_steps=1", "data.eval=null", "model.loss_backend=torch", "train.batch_size=1"]

@@ -9,10 +9,10 @@ import torch
 
 import seqshard
 from seqshard import notices
-from seqshard.parallel import attention, flash_attn, fused_attention, kernel_choice
+from seqshard.mixers.attention import flash_attn, fused_sdpa, kernels
+from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.scoring import Scoring
-from tests.parallel.test_attention import GPU_LAYERS, compare_gpu_kernels
+from tests.mixers.test_attention import GPU_LAYERS, compare_gpu_kernels
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import tiny
 from tests.support.reference import relative_error
@@ -40,8 +40,8 @@ def test_each_kernel_is_as_accurate_as_dense_attention(cuda_ranks, layer, lead):
 def attention_launches(mesh, lengths, lead, dim, dtype):
     states = [torch.zeros(sum(lengths) + more, 1, dim, device=mesh.device, dtype=dtype) for more in (0, lead, lead)]
     spans = Spans.of(lengths, mesh.device, lead)
-    with patch.object(kernel_choice, "CUDNN_WORK", 256**2 * dim), counted() as counts:
-        attention.attend(*states, spans, Scoring(1.0))
+    with patch.object(kernels, "CUDNN_WORK", 256**2 * dim), counted() as counts:
+        kernels.attend(*states, spans, Scoring(1.0))
     assert not counts.syncs
     return {name: count for name, count in counts.launches.items() if "attention" in name}
 
@@ -64,10 +64,10 @@ def check_dropout(mesh, kernel, dtype):
     """The output is linear in the values, so if backward drops what forward did, these two are equal."""
     query, key, value = (torch.randn(size, 2, 8).to(mesh.device, dtype) for size in (40, 70, 70))
     scoring, spans = Scoring(0.3, dropout=0.4, kernel=kernel), Spans.of([30, 6, 4], mesh.device, 30)
-    output = attention.attend(query, key, value.requires_grad_(), spans, scoring)
+    output = kernels.attend(query, key, value.requires_grad_(), spans, scoring)
     (gradient,) = torch.autograd.grad(output, value, output.detach())
     assert (gradient.float() * value).sum().item() == pytest.approx(output.float().square().sum().item(), rel=2e-3)
-    assert relative_error(output, attention.attend(query, key, value, spans, Scoring(0.3))) > 0.3
+    assert relative_error(output, kernels.attend(query, key, value, spans, Scoring(0.3))) > 0.3
 
 
 @pytest.mark.parametrize(
@@ -112,8 +112,8 @@ def test_flash_attns_packages_are_given_the_documents_the_mask_and_one_head_size
 def compare_past_the_limits(mesh, layer):
     """flash makes three calls. efficient makes six, as it cuts the earlier keys too, and halves four by heads."""
     with (
-        patch.object(fused_attention, "EFFICIENT_ELEMENTS", 3 * 130 * 64),
-        patch.multiple(kernel_choice, EFFICIENT_KEYS=130, MOST_DOCUMENTS=2),
+        patch.object(fused_sdpa, "EFFICIENT_ELEMENTS", 3 * 130 * 64),
+        patch.multiple(kernels, EFFICIENT_KEYS=130, MOST_DOCUMENTS=2),
         counted() as counts,
     ):
         compare_with_packages(mesh, layer)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import seqshard
-from seqshard.patches.tower import embed_with_features
+from seqshard.patches.vision.sharded_encoder import embed_with_features
 from tests.support.batches import to_device
 from tests.support.models import auto_class, randomise, tiny, tiny_config
 from tests.support.samples import Image, Video, mixed_samples, sample

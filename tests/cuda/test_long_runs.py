@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from transformers import TrainingArguments
 
 import seqshard
-from seqshard.parallel.allocator import ALLOCATOR_VARIABLES
+from seqshard.parallel.devices import ALLOCATOR_VARIABLES
 from tests.parallel.test_timeouts import assert_all_wait, run_well
 from tests.support import simulated_cuda
 from tests.support.models import tiny

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.cuda.common import logged, saved_weights, small_recipe
-from tests.data.hub_stand_in import environment_for, serve
+from tests.data.files.hub_stand_in import environment_for, serve
 from tests.support.batches import make_documents
 from tests.support.commands import run
 from tests.support.models import tiny
@@ -94,17 +94,17 @@ FAULTS = {
     "offsets in attention": (
         "seqshard.parallel.layout.send_ahead",
         offsets_on_host,
-        r"_flash_attention_forward.default expected all tensors on one device, .* at seqshard/parallel/",
+        r"_flash_attention_forward.default expected all tensors on one device, .* at seqshard/mixers/attention/",
     ),
     "counts in a collective": (
-        "seqshard.parallel.roll_call.send_ahead",
+        "seqshard.parallel.sync.send_ahead",
         lambda values, device: values,
-        r"NCCL: allgather_ got a host tensor.* at seqshard/parallel/roll_call.py:\d+",
+        r"NCCL: allgather_ got a host tensor.* at seqshard/parallel/sync.py:\d+",
     ),
     "targets in Triton": (
         "seqshard.loss.fused._Call.statistics",
         targets_on_host,
-        r"Pointer argument targets of statistics_kernel cannot be accessed .* at seqshard/loss/triton_rows.py:\d+",
+        r"Pointer argument targets of statistics_kernel cannot be accessed .* at seqshard/loss/backends/triton.py:\d+",
     ),
 }
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.hub_stand_in import environment_for, serve
+from tests.data.files.hub_stand_in import environment_for, serve
 from tests.support.commands import run_python
 from tests.support.recipes import save_tiny
 from tests.support.simulated_cuda import Machine

@@ -9,13 +9,13 @@ import torch
 
 import seqshard
 from seqshard import notices
-from seqshard.parallel import delta_rule
-from seqshard.parallel.crossings import Crossings
+from seqshard.mixers.recurrent import delta_rule
+from seqshard.mixers.recurrent.halo import Crossings
 from seqshard.parallel.precision import is_ampere_or_later
-from seqshard.plan.blueprint import lone_mesh
+from seqshard.plan.meta_model import lone_mesh
 from seqshard.rollout import generate
+from tests.mixers.test_recurrence import draw_rule_inputs
 from tests.parallel.common import layout_of
-from tests.parallel.test_recurrence import draw_rule_inputs
 from tests.support.fla_stand_in import fla_installed, modules_replaced
 from tests.support.models import tiny
 from tests.support.simulated_cuda import counted
@@ -45,7 +45,7 @@ def notices_of_two_steps(mesh, model, dtype=torch.bfloat16, capability=(9, 0), h
         stack.enter_context(mock.patch.object(torch.version, "hip", hip))
         stack.enter_context(fla_installed() if fla else modules_replaced({"fla": None}))
         if not triton:
-            stack.enter_context(mock.patch("seqshard.loss.rows.find_spec", return_value=None))
+            stack.enter_context(mock.patch("seqshard.loss.backends.select.find_spec", return_value=None))
         messages = stack.enter_context(heard())
         model = seqshard.parallelize(model.to(mesh.device, dtype), mesh)
         ids = torch.tensor([[3, 4, 5]], device=mesh.device)

@@ -7,7 +7,7 @@ import transformers
 
 import seqshard
 from seqshard.parallel import triton_check, triton_probe
-from seqshard.trainer import models
+from seqshard.recipe import model
 from tests.support.commands import run_python
 from tests.support.fla_stand_in import fla_installed
 from tests.support.models import tiny
@@ -62,7 +62,7 @@ def without_compiler(failing=True):
 
 def start_recipe(mesh, recipe):
     """The message, and how many models this rank loaded."""
-    spy = mock.patch.object(models, "load_pretrained", wraps=models.load_pretrained)
+    spy = mock.patch.object(model, "load_pretrained", wraps=model.load_pretrained)
     with without_compiler(mesh.sp_rank == 1), fla_installed(), spy as load:
         return fine_tune(mesh, [recipe]), load.call_count
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from seqshard.data.errors import DataError
-from tests.data.test_inputs import STREAM, Project
-from tests.data.test_prompts import GRPO
+from seqshard.errors import DataError
+from tests.data.formats.test_prompts import GRPO
+from tests.recipe.test_data import STREAM, Project
 from tests.support.chats import turns
 
 MODES = pytest.mark.parametrize("mode", [(), STREAM], ids=["cached", "streamed"])

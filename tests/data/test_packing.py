@@ -5,12 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from seqshard.data.dataset import StoredRows
 from seqshard.data.document import Document, Placed
-from seqshard.data.errors import SampleError
-from seqshard.data.ordering import Steps
-from seqshard.data.packing import best_fit, collate_rows, pack, repack
-from seqshard.data.store import StoredRows
+from seqshard.data.packing import Steps, best_fit, collate_rows, pack, repack
 from seqshard.data.stream import Window, stream_rows
+from seqshard.errors import SampleError
 
 LIMIT = 4096
 LENGTHS = np.random.default_rng(0).lognormal(6, 0.9, 6000).astype(np.int64).clip(2, LIMIT)

@@ -6,9 +6,9 @@ import pytest
 from datasets import Dataset
 from transformers import AutoTokenizer
 
-from seqshard.data.examples import Examples
-from tests.data.test_chat import published_tokenizer
-from tests.data.test_pairs import PROMPT, SPELLINGS, WHOLE, says
+from seqshard.data.in_memory import Examples
+from tests.data.formats.test_pairs import PROMPT, SPELLINGS, WHOLE, says
+from tests.data.test_chat_template import published_tokenizer
 from tests.support.models import REAL_MODEL
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]

@@ -5,18 +5,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from seqshard.cli.inspect_text import shown_row
-from seqshard.data.encoding import Encoder
-from seqshard.data.errors import DataError
-from seqshard.data.files import identify
-from seqshard.data.formats import Schema
-from seqshard.data.loading import Rules, Tally, read_documents
-from seqshard.data.media import MediaReader
-from seqshard.data.pairs import PairSchema
-from seqshard.data.prompts import PromptSchema
-from seqshard.data.sizing import Budget
-from seqshard.data.sources import Sources
-from seqshard.data.store import write_documents
-from seqshard.data.vision import VisionEncoder
+from seqshard.data.dataset import write_documents
+from seqshard.data.encoder import Encoder
+from seqshard.data.files.readers import identify
+from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.prompts import PromptSchema
+from seqshard.data.formats.sft import Schema
+from seqshard.data.prepare import Rules, Tally, read_documents
+from seqshard.data.vision.collate import VisionEncoder
+from seqshard.data.vision.media import Budget, MediaReader
+from seqshard.data.vision.media_files import Sources
+from seqshard.errors import DataError
 from tests.fuzz import layouts, samples
 from tests.fuzz.harness import READ, refusal
 from tests.fuzz.mutations import mutate_bytes, mutate_value

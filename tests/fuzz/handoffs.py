@@ -10,8 +10,8 @@ import seqshard
 from seqshard.rollout import Handoff, prefill
 from seqshard.rollout.decoding import filler_step
 from seqshard.rollout.handoff import Rejection
-from seqshard.rollout.origin import Origin
-from seqshard.rollout.prompts import read_prompts
+from seqshard.rollout.handoff_checks import Origin
+from seqshard.rollout.inputs import read_prompts
 from seqshard.rollout.runner import running
 from tests.fuzz.harness import MESSAGE_CHARACTERS, READ, REFUSED
 from tests.fuzz.mutations import mutate_bytes, mutate_value

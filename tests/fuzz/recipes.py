@@ -7,8 +7,8 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
-from seqshard.trainer.recipe import RecipeError, recipe_keys
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.errors import RecipeError
+from seqshard.recipe.schema import load_recipe, recipe_keys
 from tests.fuzz.harness import READ, refusal
 from tests.fuzz.mutations import VALUES, mutate_bytes, mutate_value
 

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from seqshard.loss import triton_rows
+from seqshard.loss.backends import triton as triton_rows
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from seqshard.loss import Objective, linear_cross_entropy, linear_log_probs, linear_objective
+from seqshard.loss.backends.base import LogitTransform
+from seqshard.loss.backends.select import select_backend
 from seqshard.loss.chunks import Projection, Term
-from seqshard.loss.fused import HeadSettings, summed_loss
-from seqshard.loss.rows import LogitTransform, select_backend
-from seqshard.loss.scores import TokenScores
-from seqshard.parallel import scratch
+from seqshard.loss.fused import HeadSettings, TokenScores, summed_loss
+from seqshard.parallel import devices as scratch
 from tests.support.devices import PATIENCE, in_threads, runnable, two_devices  # noqa: F401
 from tests.support.reference import GRADIENT_TOLERANCE, LOSS_TOLERANCE, relative_error
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from seqshard.loss import linear_cross_entropy, linear_log_probs
-from seqshard.loss.rows import select_backend
+from seqshard.loss.backends.select import select_backend
 from tests.support.commands import run_python
 from tests.support.reference import relative_error
 from tests.support.steps import both_backends

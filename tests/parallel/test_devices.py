@@ -11,17 +11,16 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from seqshard.parallel import flash_attn
-from seqshard.parallel import scratch as module
-from seqshard.parallel.crossings import Crossings
-from seqshard.parallel.devices import on_device
+from seqshard.mixers.attention import flash_attn
+from seqshard.mixers.attention.kernels import plan_calls
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.recurrent.fla import fla_convolution, fla_delta_rule
+from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.parallel import devices as module
+from seqshard.parallel.devices import on_device, scratch
 from seqshard.parallel.documents import find_documents
-from seqshard.parallel.fla_kernels import fla_convolution, fla_delta_rule
-from seqshard.parallel.kernel_choice import plan_calls
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import init_mesh
-from seqshard.parallel.scoring import Scoring
-from seqshard.parallel.scratch import scratch
 from tests.support.devices import (
     LOGICAL,
     PATIENCE,

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.levers import ALL_LEVERS, with_levers
+from tests.support.memory_options import ALL_LEVERS, with_levers
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.samples import mixed_samples

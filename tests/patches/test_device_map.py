@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import seqshard
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss import Objective
-from seqshard.parallel.crossings import Crossings
+from seqshard.mixers.recurrent.halo import Crossings
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from tests.patches.test_classifier import classifier

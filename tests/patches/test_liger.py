@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 import seqshard
-from seqshard.patches.apply import transformers_model
 from seqshard.patches.liger import apply_liger_layers
+from seqshard.patches.parallelize import transformers_model
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.levers import ALL_LEVERS, with_levers
 from tests.support.liger import liger_allowed, liger_calls
+from tests.support.memory_options import ALL_LEVERS, with_levers
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.samples import mixed_samples

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
-from seqshard.trainer.job import FineTuning
+from seqshard.recipe.run import FineTuning
 from tests.support.launchers import launched, scale_down
 
 # The argument that is whole, and how often a ring passes it round.

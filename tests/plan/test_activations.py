@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import seqshard
-from seqshard.parallel import scratch
-from seqshard.plan.activations import step_memory
-from seqshard.plan.blueprint import Blueprint
+from seqshard.parallel import devices
+from seqshard.plan.choices import Choice
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
-from seqshard.plan.settings import Choice
-from seqshard.trainer.models import add_adapter
-from seqshard.trainer.recipe import make_recipe
-from tests.support.levers import LiveBytes
+from seqshard.plan.memory import step_memory
+from seqshard.plan.meta_model import Blueprint
+from seqshard.recipe.model import add_adapter
+from seqshard.recipe.schema import make_recipe
+from tests.support.memory_options import LiveBytes
 from tests.support.models import auto_class, tiny_config
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -48,7 +48,7 @@ def live_peak(mesh, config, recipe, length, choice):
         loss.backward()
 
     step(ids[:, :8])  # the gradients are counted apart
-    scratch._slots.clear()  # or the head's chunk would count only if no earlier test had a larger one
+    devices._slots.clear()  # or the head's chunk would count only if no earlier test had a larger one
     with LiveBytes(smallest=0) as live:
         step(ids)
     return live.peak

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from seqshard.plan.settings import read_length, read_size
-from seqshard.trainer.inputs import load_pretrained
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.plan.choices import read_length, read_size
+from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.schema import load_recipe
 from tests.plan.configs import saved_config
 from tests.support.commands import ROOT, run_python
 from tests.support.models import tiny_config

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from seqshard.plan.choices import Choice, Cluster, Question
 from seqshard.plan.search import Planner
-from seqshard.plan.settings import Choice, Cluster, Question
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.recipe.schema import load_recipe
 from tests.plan.real_runs import held_and_sent
 from tests.support.launchers import EXTRAS, launcher
 from tests.support.recipes import save_tiny

@@ -5,12 +5,12 @@ from itertools import product
 
 import pytest
 
-from seqshard.plan.activations import step_memory
-from seqshard.plan.blueprint import elements
+from seqshard.plan.choices import GB, SHARDINGS, Choice, Cluster, Question
 from seqshard.plan.cost import seconds_for_a_token
+from seqshard.plan.memory import step_memory
+from seqshard.plan.meta_model import elements
 from seqshard.plan.search import TILE_TOKENS, Planner
-from seqshard.plan.settings import GB, SHARDINGS, Choice, Cluster, Question
-from seqshard.trainer.recipe import make_recipe
+from seqshard.recipe.schema import make_recipe
 from tests.plan.configs import saved_config
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ import torch
 
 from seqshard import compute_rolled_labels
 from seqshard.loss.labels import has_target
+from seqshard.mixers.attention.partition import share_attention
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.shares import share_attention
 from tests.properties.draws import draw_replica, naming, seeds
 
 

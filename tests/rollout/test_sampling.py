@@ -167,7 +167,7 @@ class _WithOwnMixer(seqshard.Family):
 
 def _with_another_family(mesh, model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(seqshard.patches.family.FAMILIES, "llama", _WithOwnMixer)
+        patch.setitem(seqshard.patches.families.base.FAMILIES, "llama", _WithOwnMixer)
         return _failure(mesh, model, make_documents([4]))
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from seqshard.data.encoding import Encoder
-from seqshard.data.formats import Schema
-from seqshard.data.hub import Choice
-from seqshard.data.loading import Rules, Tally, read_documents
-from seqshard.data.locations import locate
-from seqshard.data.records import Record
+from seqshard.data.encoder import Encoder
+from seqshard.data.files.hub import Choice
+from seqshard.data.files.locations import locate
+from seqshard.data.files.records import Record
+from seqshard.data.formats.sft import Schema
+from seqshard.data.prepare import Rules, Tally, read_documents
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"

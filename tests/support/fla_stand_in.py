@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from seqshard.parallel import fla_kernels
+from seqshard.mixers.recurrent import fla
 
 
 def _documents(rows, cu_seqlens, cu_seqlens_cpu):
@@ -77,8 +77,8 @@ def fla_installed(*, takes_fp32=False):
     with ExitStack() as stack:
         stack.enter_context(modules_replaced(modules))
         if takes_fp32:
-            stack.enter_context(mock.patch.object(fla_kernels, "HALF_DTYPES", [torch.float32]))
-            stack.enter_context(mock.patch.object(fla_kernels, "has_fla_device", lambda device: True))
+            stack.enter_context(mock.patch.object(fla, "HALF_DTYPES", [torch.float32]))
+            stack.enter_context(mock.patch.object(fla, "has_fla_device", lambda device: True))
         yield spy
 
 
@@ -87,11 +87,11 @@ def modules_replaced(modules):
     """None makes one absent. `mock.patch.dict` would also forget all that is imported meanwhile."""
     before = {name: sys.modules.pop(name) for name in modules if name in sys.modules}
     sys.modules.update(modules)
-    fla_kernels.has_fla.cache_clear()
+    fla.has_fla.cache_clear()
     try:
         yield
     finally:
         for name in modules:
             del sys.modules[name]
         sys.modules.update(before)
-        fla_kernels.has_fla.cache_clear()
+        fla.has_fla.cache_clear()

@@ -5,10 +5,9 @@ import json
 import av
 from PIL import Image
 
-from seqshard.data.media import MediaReader
-from seqshard.data.sizing import Budget
-from seqshard.data.sources import Sources
-from seqshard.data.vision import VisionCollator, VisionEncoder
+from seqshard.data.vision.collate import VisionCollator, VisionEncoder
+from seqshard.data.vision.media import Budget, MediaReader
+from seqshard.data.vision.media_files import Sources
 from tests.support.chats import load_corpus, turns
 
 

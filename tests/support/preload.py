@@ -5,4 +5,4 @@ from seqshard.cli.imports import quick_imports
 with quick_imports():
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import seqshard.trainer.base  # noqa: F401
+    import seqshard.trainer.trainer  # noqa: F401

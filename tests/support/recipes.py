@@ -1,10 +1,9 @@
 """The shipped recipes, with a tiny model in the place of the named one."""
 
 from seqshard import CheckpointError
-from seqshard.data.errors import DataError
-from seqshard.trainer.job import FineTuning
-from seqshard.trainer.recipe import RecipeError
-from seqshard.trainer.recipe_files import load_recipe
+from seqshard.errors import DataError, RecipeError
+from seqshard.recipe.run import FineTuning
+from seqshard.recipe.schema import load_recipe
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.launchers import assert_sharded, launched, scale_down

@@ -5,7 +5,7 @@ from functools import partial
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from seqshard import CheckpointError
-from seqshard.trainer.recipe import RecipeError
+from seqshard.errors import RecipeError
 from tests.support.chats import chat
 from tests.support.launchers import launched
 from tests.support.recipes import fine_tune, recipe_in, save_tiny

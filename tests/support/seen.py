@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from transformers import TrainerCallback
 
-from seqshard.trainer.job import FineTuning
-from seqshard.trainer.recipe import make_recipe
+from seqshard.recipe.run import FineTuning
+from seqshard.recipe.schema import make_recipe
 from tests.support.launchers import launched
 
 STREAM = {"streaming": True, "buffer_tokens": 1}

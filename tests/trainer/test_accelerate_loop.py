@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments, get_linear_schedule_with_warmup
 
 import seqshard
-from seqshard.trainer.sharding.launch import deepspeed_allowed
+from seqshard.trainer.sharding.select import deepspeed_allowed
 from tests.support.launchers import ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.models import tiny
 from tests.support.reference import assert_same_gradients, mean_loss

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import seqshard
-from seqshard.trainer.refusals import check_settings
-from seqshard.trainer.sharding.launch import switch_fsdp_on
+from seqshard.trainer.checks import check_settings
+from seqshard.trainer.sharding.select import switch_fsdp_on
 from tests.support.batches import to_device
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import FSDP2, assert_sharded, launched, launcher, scale_down

@@ -11,10 +11,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqshard
-from seqshard.patches.apply import transformers_model
-from seqshard.patches.family import registered_family
+from seqshard.patches.families.base import registered_family
 from seqshard.patches.flops import BatchCounts, model_flops
-from seqshard.trainer.peak_flops import peak_flops
+from seqshard.patches.parallelize import transformers_model
+from seqshard.trainer.metrics import peak_flops
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.models import tiny, with_lora
@@ -123,7 +123,7 @@ def test_a_recurrent_layer_costs_three_passes_over_its_state_for_each_token():
 
 def logs_of_steps_of_a_second(mesh, environment, model, folder, **arguments):
     clock = SimpleNamespace(perf_counter=count(1).__next__)
-    with launched(environment), patch("seqshard.trainer.meters.time", clock):
+    with launched(environment), patch("seqshard.trainer.metrics.time", clock):
         settings = {"gradient_accumulation_steps": 4 // mesh.dp_size, "per_device_train_batch_size": 1, **arguments}
         trainer = make_trainer(mesh, model, folder, train_sampling_strategy="sequential", max_steps=3, **settings)
         trainer.train()

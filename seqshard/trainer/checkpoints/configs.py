@@ -11,13 +11,13 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.notices import say_once
-from seqshard.patches.apply import transformers_model
+from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import Patch
 from seqshard.trainer.checkpoints import adapter_base
+from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer
 from seqshard.trainer.checkpoints.folders import UNFINISHED
 from seqshard.trainer.checkpoints.integrity import from_all_ranks
 from seqshard.trainer.checkpoints.source import read_json, write_json
-from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
 from seqshard.trainer.context_length import context_length, raise_limit, scalings
 
 _KEY = "trained_on"

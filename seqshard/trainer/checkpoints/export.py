@@ -15,13 +15,13 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from seqshard.errors import CheckpointError, first_line
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.roll_call import together
-from seqshard.patches.apply import transformers_model
-from seqshard.patches.stage import whole_structure
+from seqshard.parallel.sync import together
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.pipeline.stage import whole_structure
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.extra_weights import add_extra_weights, was_loaded
 from seqshard.trainer.checkpoints.source import add_source_files, fetch_source, write_json
-from seqshard.trainer.sharding.weights import Weights
+from seqshard.trainer.sharding.base import Weights
 
 
 @contextmanager

@@ -15,11 +15,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from seqshard.data.digests import file_digest
 from seqshard.errors import CheckpointError, first_line
-from seqshard.parallel.dealing import deal_by_cost
-from seqshard.parallel.roll_call import together
+from seqshard.parallel.balance import deal_by_cost
+from seqshard.parallel.sync import together
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.folders import Checkpoint, IncompleteCheckpointError
-from seqshard.trainer.checkpoints.pieces import header_fault
+from seqshard.trainer.checkpoints.training_state import header_fault
 
 Result = TypeVar("Result")
 

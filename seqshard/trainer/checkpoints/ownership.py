@@ -12,8 +12,8 @@ from torch import nn
 
 from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
-from seqshard.parallel.roll_call import together
-from seqshard.patches.apply import transformers_model
+from seqshard.parallel.sync import together
+from seqshard.patches.parallelize import transformers_model
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.export import ExportingTrainer
 from seqshard.trainer.checkpoints.lock import FolderInUseError, FolderLock

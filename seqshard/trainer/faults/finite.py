@@ -9,7 +9,7 @@ from accelerate import DistributedType
 from torch import Tensor
 
 from seqshard.errors import NonFiniteError
-from seqshard.trainer.sharding.weights import Weights
+from seqshard.trainer.sharding.base import Weights
 
 
 class FiniteCheck:

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from seqshard.errors import CheckpointError, first_line
 from seqshard.parallel.pipeline import from_all_stages
-from seqshard.trainer.checkpoints.trainer import CheckpointingTrainer
+from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer
 from seqshard.trainer.faults.callers import SaveCall
 from seqshard.trainer.faults.finite import FiniteCheck
-from seqshard.trainer.faults.memory import explain_memory, plan_command
-from seqshard.trainer.faults.messages import what_is_kept
+from seqshard.trainer.faults.reporting import explain_memory, plan_command, what_is_kept
 from seqshard.trainer.faults.signals import (
     Terminated,
     rescue_on_error,

@@ -23,12 +23,11 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from seqshard.errors import RankError, is_out_of_memory
+from seqshard.errors import RankError, is_out_of_memory, one_line
 from seqshard.parallel.timeouts import run_timeout
-from seqshard.trainer.faults import messages
+from seqshard.trainer.faults import reporting
 from seqshard.trainer.faults.signals import Terminated, sigterm_held
 from seqshard.trainer.faults.store import Store, wait_until
-from seqshard.wording import one_line
 
 GRACE_SECONDS = 10
 """How long a rank may take to raise an error of its own, before its process is ended."""
@@ -90,12 +89,12 @@ class Watch:
 
     def report(self, error: BaseException) -> Fault:
         """Gives the run's first fault, which may be another rank's."""
-        if messages.lost_contact(error) and not messages.timed_out(error):
+        if reporting.lost_contact(error) and not reporting.timed_out(error):
             _wait_briefly(lambda: self._look(has_lost_contact=True))
-        message = messages.explain(error, self.plan())
-        if messages.timed_out(error) and (stopped := self._stopped_neighbour()):
-            message = messages.explain_stop(*stopped)
-        fault = self._post(Fault(messages.status_of(error), message))
+        message = reporting.explain(error, self.plan())
+        if reporting.timed_out(error) and (stopped := self._stopped_neighbour()):
+            message = reporting.explain_stop(*stopped)
+        fault = self._post(Fault(reporting.status_of(error), message))
         self._let_go_of_store()
         return fault
 
@@ -139,7 +138,7 @@ class Watch:
         for rank, process in self._neighbours.items():
             # Without the store there is no telling whether it had finished, unless it was missed.
             if _has_ended(process) and (has_lost_contact or self._store.ask("check", [f"left/{rank}"]) is False):
-                return self._post(Fault(1, messages.explain_death(rank, process.pid, self.plan())))
+                return self._post(Fault(1, reporting.explain_death(rank, process.pid, self.plan())))
         return self._fault
 
     def _watch(self, signals: int) -> None:
@@ -180,8 +179,8 @@ def watched(plan: Callable[[], str], is_alone: bool = False) -> Iterator[Watch]:
                 with suppress(Terminated), sigterm_held():  # which a launcher sends once one rank has ended
                     fault = watch.report(error)
                 if is_out_of_memory(error) and not isinstance(error, MemoryError):  # a script may catch that
-                    raise torch.OutOfMemoryError(messages.explain(error, watch.plan())) from error
-                if messages.lost_contact(error):
+                    raise torch.OutOfMemoryError(reporting.explain(error, watch.plan())) from error
+                if reporting.lost_contact(error):
                     raise RankError(fault.message) from error
                 raise
     finally:

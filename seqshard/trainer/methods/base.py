@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from seqshard.data.examples import Examples
+from seqshard.data.in_memory import Examples
 from seqshard.data.packing import Row
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
-from seqshard.trainer.base import Trainer
 from seqshard.trainer.methods.dropout import Disabled, Dropout
 from seqshard.trainer.methods.settings import default_learning_rate
+from seqshard.trainer.trainer import Trainer
 
 _SFT_LOGS = ("packing_efficiency", "language_loss")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from seqshard.data.prompts import PROMPT_KEYS, holds_prompt
-from seqshard.data.store import StoredRows
+from seqshard.data.dataset import StoredRows
+from seqshard.data.formats.prompts import PROMPT_KEYS, holds_prompt
 from seqshard.data.stream import RowStream
 from seqshard.errors import RewardError
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from seqshard.patches.apply import options_of, parallelize, transformers_model
-from seqshard.patches.inference import in_eval_mode
-from seqshard.patches.inspection import head_of, is_classifier
-from seqshard.patches.stage import whole_structure
-from seqshard.trainer.base import Trainer
+from seqshard.patches.checks.modules import head_of, is_classifier
+from seqshard.patches.parallelize import options_of, parallelize, transformers_model
+from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.state import in_eval_mode
 from seqshard.trainer.methods.value_head import is_value_head
+from seqshard.trainer.trainer import Trainer
 
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "eva", "gaussian", "orthogonal")
 

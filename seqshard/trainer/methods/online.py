@@ -11,17 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.data.document import Document
-from seqshard.data.errors import DataError
 from seqshard.data.packing import Row
-from seqshard.errors import RewardError
+from seqshard.errors import DataError, RewardError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
-from seqshard.parallel.roll_call import RollCall, together
-from seqshard.trainer.loader import empty_batch, repeated_steps
+from seqshard.parallel.sync import RollCall, together
+from seqshard.trainer.dataloader import empty_batch, repeated_steps
 from seqshard.trainer.methods.base import MethodTrainer, document_count
 from seqshard.trainer.methods.frozen import TrainedModel, reference_for
+from seqshard.trainer.methods.responses import Response, Sampler
 from seqshard.trainer.methods.rewards import Rewards, as_list
-from seqshard.trainer.methods.sampling import Response, Sampler
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
 
 EXPERIENCE, _FORWARDS = "seqshard_experience", "seqshard_forwards"

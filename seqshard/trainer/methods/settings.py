@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from seqshard.trainer.keys import Amount, Count, Fraction, Numbers, Positive, Section, broken_rule
+from seqshard.trainer.fields import Amount, Count, Fraction, Numbers, Positive, Section, broken_rule
 
 Settings = TypeVar("Settings", bound=Section)
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"]

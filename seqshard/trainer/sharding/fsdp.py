@@ -19,10 +19,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from seqshard.patches.apply import transformers_model
-from seqshard.patches.inference import reshard
-from seqshard.patches.inspection import head_of
-from seqshard.trainer.sharding.weights import MIXED_PRECISION_DTYPES, Slot, Span, Weights
+from seqshard.patches.checks.modules import head_of
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import reshard
+from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, Slot, Span, Weights
 
 
 class FSDPWeights(Weights):

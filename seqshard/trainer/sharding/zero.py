@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.notices import say_once
-from seqshard.patches.apply import transformers_model
-from seqshard.trainer.sharding.weights import Slot, Span, Weights
+from seqshard.patches.parallelize import transformers_model
+from seqshard.trainer.sharding.base import Slot, Span, Weights
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

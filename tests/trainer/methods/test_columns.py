@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 
 import seqshard
-from seqshard.trainer.job import FineTuning
+from seqshard.recipe.run import FineTuning
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import launched
 from tests.support.methods import policy, steps_of

@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 
 import seqshard
 from seqshard.loss import PolicyObjective
-from seqshard.trainer.recipe import make_recipe
+from seqshard.recipe.schema import make_recipe
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import launched

@@ -1,0 +1,1 @@
+"""From a path or a dataset name to records."""

@@ -1,0 +1,142 @@
+"""Find the data that a name stands for: a file, a folder, a pattern, or a dataset of the `datasets` library."""
+
+import glob
+import mimetypes
+import os
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from seqshard.data.digests import digest_of, files_digest
+from seqshard.data.files.hub import Choice, HubDataset, is_dataset_folder
+from seqshard.data.files.readers import PLAIN_TEXT, DataFile, identify
+from seqshard.data.files.records import Record
+from seqshard.data.formats.sft import Schema
+from seqshard.errors import DataError
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|gz|bz2|xz|zst)$", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success|_seqshard\.\w+", re.IGNORECASE
+)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
+
+
+class Location(Protocol):
+    def records(self, seed: int | None) -> Iterator[Record]:
+        """With a seed, the files or shards come in an order that it decides."""
+
+    def identity(self, whole: bool) -> str:
+        """Changes with the content. Unless `whole`, only what is cheap to read is looked at."""
+
+    def describe(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Files:
+    files: tuple[DataFile, ...]
+    passed_over: int = 0
+
+    def records(self, seed: int | None) -> Iterator[Record]:
+        for file in self.files if seed is None else random.Random(seed).sample(self.files, len(self.files)):
+            yield from file.records()
+
+    def identity(self, whole: bool) -> str:
+        content = files_digest((file.path for file in self.files), whole)
+        return digest_of(content, [file.layout for file in self.files])
+
+    def describe(self) -> str:
+        kinds = Counter(f"{file.layout} ({file.details})" if file.details else file.layout for file in self.files)
+        found = ", ".join(kind if len(self.files) == 1 else f"{n:,} file(s) of {kind}" for kind, n in kinds.items())
+        return found + (f"; {self.passed_over:,} README, licence or media file(s) left out" if self.passed_over else "")
+
+
+NameLists = Sequence[tuple[Sequence[Path], Choice]]
+Opened = Mapping[tuple[Path, Choice], HubDataset]
+
+
+def open_hub_datasets(lists: NameLists) -> Opened:
+    wanted = dict.fromkeys((name, choice) for names, choice in lists for name in names if _is_on_hub(name))
+    return {(name, choice): HubDataset(name.as_posix(), choice) for name, choice in wanted}
+
+
+def locate_all(lists: NameLists, schema: Schema, opened: Opened | None = None) -> list[list[Location]]:
+    """A split applies to the datasets in its list, and a subset or revision to those in all. One must take it."""
+    everything = [name for names, _ in lists for name in names]
+    for names, choice in lists:
+        if choice.split and not any(map(_may_have_splits, names)):
+            key = "eval_split" if choice.held_out else "train_split"
+            raise DataError(f"data.{key} is set, but {names[0]} is no dataset with splits. Remove the key.")
+        if choice.subset and not any(_is_on_hub(name) or is_dataset_folder(_path(name)) for name in everything):
+            raise DataError(f"data.subset is set, but {names[0]} is no dataset with subsets. Remove the key.")
+        if choice.revision and not any(map(_is_on_hub, everything)):
+            raise DataError(f"data.revision is set, but {names[0]} is not on the hub. Remove the key.")
+    opened = opened or {}
+    return [[opened.get((name, choice)) or locate(name, schema, choice) for name in names] for names, choice in lists]
+
+
+def _path(name: Path) -> Path:
+    return Path(os.path.expanduser(name))
+
+
+def _may_have_splits(name: Path) -> bool:
+    return _is_on_hub(name) or os.path.isdir(_path(name))
+
+
+def _is_on_hub(name: Path) -> bool:
+    """A misspelt file name is not sent to the hub."""
+    is_local = os.path.exists(name) or _FILE_NAME.search(name.name) or (name.parts[1:] and os.path.isdir(name.parent))
+    return bool(_HUB_NAME.fullmatch(name.as_posix())) and not is_local
+
+
+def locate(name: Path, schema: Schema, choice: Choice) -> Location:
+    if _is_on_hub(name):
+        return HubDataset(name.as_posix(), choice)
+    path = _path(name)
+    if os.path.isdir(path):
+        if choice.split or is_dataset_folder(path):
+            dataset = HubDataset(str(path), choice)
+            return _several(name, dataset.files, schema, check_splits=False) if dataset.has_plain_files else dataset
+        files = [file for file in sorted(path.rglob("*")) if not _is_hidden(file.relative_to(path))]
+        return _several(name, files, schema, check_splits=True)
+    if not os.path.exists(path) and (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):
+        return _several(name, matches, schema, check_splits=False)
+    return Files((identify(path, schema),))
+
+
+def _is_hidden(relative: Path) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in relative.parts)
+
+
+def _is_beside_data(path: Path) -> bool:
+    kind = mimetypes.guess_type(path.name)[0] or ""
+    is_medium = kind.startswith(("image/", "video/")) or path.suffix.lower() in (".webp", ".mkv")
+    return (is_medium and path.suffix != ".ts") or bool(_NOT_DATA.fullmatch(path.name))
+
+
+def _several(name: Path, paths: Sequence[Path], schema: Schema, check_splits: bool) -> Files:
+    paths = [path for path in paths if not path.is_dir()]
+    files = tuple(identify(path, schema) for path in paths if not _is_beside_data(path))
+    if not files:
+        raise DataError(f"{name} holds no data file. Give a folder of JSON, CSV, Parquet or text files.")
+    prose = [file.path for file in files if file.layout == PLAIN_TEXT]
+    tables = [file.path for file in files if file.layout != PLAIN_TEXT and file.path.stat().st_size]
+    if prose and tables:
+        raise DataError(
+            f"{name} holds both plain text ({prose[0]}) and samples ({tables[0]}). Choose some with a pattern such "
+            f"as '*{tables[0].suffix}', or set data.format: files to read every file as one text."
+        )
+    names = [path.relative_to(_path(name)) for path in prose or tables] if check_splits else []
+    # A text may be about a test, so there only a whole name counts.
+    marks = _HELD_OUT.fullmatch if prose else _HELD_OUT.search
+    held_out = [path for path in names if any(marks(part.partition(".")[0] if prose else part) for part in path.parts)]
+    if 0 < len(held_out) < len(names):
+        raise DataError(
+            f"{name} holds both training data and {held_out[0]}. Choose some with a pattern such as '{name}/train*', "
+            "or set data.train_split or data.eval_split."
+        )
+    return Files(files, len(paths) - len(files))

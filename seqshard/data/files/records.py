@@ -1,0 +1,33 @@
+"""One entry of a data file, before its format is known, and the limits on its size."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seqshard.errors import DataError
+
+MAX_RECORD_CHARACTERS = 2**28
+"""A line, an item of a JSON array or a CSV cell. It has room for a video in base64."""
+MAX_TEXT_CHARACTERS = 2**25
+"""What is tokenized at once: about eight million tokens of English."""
+MAX_NESTING = 100
+
+
+class Record(NamedTuple):
+    fields: Any
+    """A SampleError stands for an entry that could not be read."""
+    origin: str
+    """The file and line, as an error should show them."""
+    unit: str = "line"
+    folder: Path = Path()
+    """Where its relative paths start."""
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def check_distinct_columns(names: Iterable[str], origin: str) -> None:
+    if twice := repeated(filter(None, names)):
+        raise DataError(f"{origin}: two columns are called {twice!r}. Rename one.")

@@ -1,0 +1,176 @@
+"""Read preference pairs: a chosen and a rejected response to one prompt."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seqshard.data.document import Document
+from seqshard.data.files.records import Record
+from seqshard.data.formats.messages import Conversation, content_of, role_of
+from seqshard.data.formats.prompts import (
+    AS_CHAT,
+    PROMPT_KEYS,
+    PromptedSchema,
+    check_asks,
+    check_plain_prompt,
+    read_chat,
+)
+from seqshard.data.formats.sft import SIDES, Example, Sample, Text, with_targets
+from seqshard.data.formats.values import check_prompt_is_whole, text_of, text_or_turns
+from seqshard.errors import SampleError
+
+_SAME = '"chosen" and "rejected" are the same, so it would teach nothing'
+_LIKELY_PROMPTS = ("question", "query", "problem", "context", "input")
+_OPENERS = ("system", "developer", "user")
+
+
+@dataclass(frozen=True)
+class PairSchema(PromptedSchema):
+    kind: ClassVar[str] = "pairs"
+    expected: ClassVar[str] = "chosen and rejected"
+    row_size: ClassVar[int | None] = 2
+    too_long: ClassVar[str] = "its prompt and longer response have {length:,} tokens, and data.max_length is {limit:,}"
+    overlong_rules: ClassVar[tuple[str, ...]] = ("truncate", "drop")
+
+    def is_sample(self, names: Iterable[str]) -> bool:
+        return self._blank(names).keys() >= set(SIDES)
+
+    def example(self, record: Record, vision: bool) -> Example:
+        fields = self._fields_of(record)
+        if missing := [side for side in SIDES if side not in fields]:
+            raise self._misfit(fields, self.expected) if missing[1:] else SampleError(f'its "{missing[0]}" is missing')
+        if (key := self._prompt_key(fields)) is None and self.format != "auto":
+            raise SampleError(
+                f'it has no "{PROMPT_KEYS[self.format]}", where data.format: {self.format} has the prompt'
+            )
+        prompt = None if key is None else self._prompt(fields, key, vision)
+        sides = [_response(fields, side) for side in SIDES]
+        are_whole = [isinstance(side, list) and role_of(side[0]) in _OPENERS for side in sides]
+        if key == "prompt" and not all(are_whole):
+            check_prompt_is_whole(fields, "a pair")
+        name = key or "implicit prompt"
+        if not any(isinstance(value, list) for value in (prompt, *sides)):
+            return Example(name, _texts(fields, key, vision), partial(_finished, is_text=True))
+        if are_whole[0] != are_whole[1]:
+            raise SampleError('one of "chosen" and "rejected" is a whole conversation, and the other only a response')
+        turns = [_as_turns(side, "assistant") for side in sides]
+        before = _as_turns(prompt, "user")
+        if not are_whole[0] and prompt is None:
+            raise _no_prompt(fields)
+        # Whole conversations hold the prompt already, unless that is only the system's.
+        repeats = are_whole[0] and (role_of(turns[0][0]) != "user" or "user" in map(role_of, before))
+        chats = [read_chat(side if repeats else [*before, *side], fields, vision, record) for side in turns]
+        if repeats and key is not None:
+            _check_repeated(before, key, chats)
+        return Example(name, _responses_only(chats), partial(_finished, is_text=False))
+
+
+def _response(fields: dict[str, Any], key: str) -> str | list[Any]:
+    if (response := text_or_turns(fields, key)) == []:
+        raise SampleError(f'"{key}" has no message')
+    return response
+
+
+def _as_turns(value: str | list[Any] | None, role: str) -> list[Any]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value or []
+
+
+def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of their common start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _no_prompt(fields: dict[str, Any]) -> SampleError:
+    if likely := _likely_prompt(fields):
+        return SampleError(f'it has no "prompt", and its "{likely}" would be left out', AS_CHAT.format(likely))
+    return SampleError('its prompt is empty: it has no "prompt", and "chosen" and "rejected" do not start with one')
+
+
+def _likely_prompt(fields: dict[str, Any]) -> str | None:
+    names = {name.strip().lower() for name, value in fields.items() if isinstance(value, str | list) and value}
+    return next((name for name in _LIKELY_PROMPTS if name in names), None)
+
+
+def _texts(fields: dict[str, Any], prompt_key: str | None, vision: bool) -> list[Sample]:
+    responses = [text_of(fields, side) for side in SIDES]
+    if responses[0] == responses[1]:
+        raise SampleError(_SAME)
+    if prompt_key is None:
+        # Two answers may start alike by chance, which must not pass for their prompt.
+        prompt = responses[0][: _shared(*responses)].removesuffix(" ")
+        if not prompt.strip() or _likely_prompt(fields):
+            raise _no_prompt(fields)
+        responses = [response[len(prompt) :] for response in responses]
+    else:
+        prompt = text_of(fields, prompt_key)
+    check_plain_prompt(prompt, fields, vision)
+    return [Text(prompt, response) for response in responses]
+
+
+def _check_repeated(prompt: list[Any], key: str, chats: list[Conversation]) -> None:
+    """A prompt beside whole conversations is not read, so it must say nothing that they do not."""
+    written = [_words(message) for chat in chats for message in chat.messages]
+    if not all(any(_words(message) in text for text in written) for message in prompt):
+        raise SampleError(
+            f'"chosen" and "rejected" are whole conversations, but do not hold its "{key}"',
+            f'data.columns can rename "{key}" to another name, which leaves it out',
+        )
+
+
+def _words(turn: Any) -> str:
+    """Its text, without white space and the tags of images and videos."""
+    content = content_of(turn)
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    return re.sub(r"\s|<image>|<video>", "", str(content or ""))
+
+
+def _responses_only(chats: list[Conversation]) -> list[Sample]:
+    """The prompt is the messages that the two share."""
+    count = _shared(*(chat.messages for chat in chats))
+    prompt = chats[0].messages[:count]
+    shown = sum(part["type"] != "text" for one in prompt if isinstance(one["content"], list) for part in one["content"])
+    if chats[0].media[:shown] != chats[1].media[:shown]:
+        raise SampleError('"chosen" and "rejected" show different images or videos, so they answer different prompts')
+    if all(len(chat.messages) == count for chat in chats):
+        raise SampleError(_SAME)
+    for side, chat in zip(SIDES, chats, strict=True):
+        if not (response := chat.messages[count:]):
+            raise SampleError(f'"{side}" has no response after the messages that the two share')
+        if response[0]["role"] != "assistant":
+            raise SampleError(
+                f'"chosen" and "rejected" first differ in a {response[0]["role"]} message, so they answer different '
+                "prompts"
+            )
+        if response[-1]["role"] != "assistant":
+            raise SampleError(f'"{side}" does not end with the assistant\'s turn')
+        if max(chat.unlearned, default=-1) >= count:
+            raise SampleError(f'"{side}" has a turn that is marked as not learned, but responses are compared whole')
+    check_asks(prompt)
+    earlier = {at for at, message in enumerate(prompt) if message["role"] == "assistant"}
+    return [replace(chat, unlearned=chat.unlearned | earlier) for chat in chats]
+
+
+def _finished(documents: list[Document], is_text: bool) -> list[Document]:
+    """Both responses start at one token, so that their probabilities are conditional on the same ones.
+
+    A token may hold the prompt's end together with the start of one response, and not of the other.
+    """
+    chosen, rejected = with_targets(documents)
+    length = min(len(chosen), len(rejected))
+    fork = int(np.append(chosen.ids[:length] != rejected.ids[:length], True).argmax())
+    if fork == len(chosen) == len(rejected):
+        raise SampleError('"chosen" and "rejected" give the same tokens, so it would teach nothing')
+    starts = [int(document.trained.argmax()) for document in documents]
+    if not is_text and fork < min(starts):
+        raise SampleError("the chat template writes the prompt differently before the two responses")
+    if fork == 0:
+        raise SampleError("its prompt has no token of its own, so the responses' first tokens cannot be predicted")
+    for document, start in zip(documents, starts, strict=True):
+        document.trained[min(fork, *starts) : start] = True
+    return documents

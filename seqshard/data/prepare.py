@@ -1,0 +1,191 @@
+"""From records to documents, with a rule for samples that are invalid or too long."""
+
+import unicodedata
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from seqshard.data.document import Document
+from seqshard.data.encoder import Draft, Encoder
+from seqshard.data.files.records import Record
+from seqshard.data.formats.sft import Schema
+from seqshard.errors import DataError, SampleError
+
+CHANGES = {
+    "truncated": "truncated",
+    "split": "split",
+    "dropped": "dropped as too long",
+    "skipped": "skipped as invalid",
+}
+_BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 2**18
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_length: int
+    overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
+    skip_invalid: bool = False
+    schema: Schema = field(default_factory=Schema)
+
+    def __post_init__(self) -> None:
+        if self.overlong not in (rules := ("refuse", *self.schema.overlong_rules)):
+            raise DataError(
+                f"data.overlong: {self.overlong} cannot apply to {self.schema.kind}. Set it to {_or(rules)}."
+            )
+
+
+def _or(words: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+@dataclass
+class Tally:
+    documents: int = 0
+    tokens: int = 0
+    targets: int = 0
+    images: int = 0
+    videos: int = 0
+    truncated: int = 0
+    split: int = 0
+    dropped: int = 0
+    skipped: int = 0
+    first_skipped: str = ""
+    oddities: dict[str, int] = field(default_factory=Counter)
+    formats: dict[str, int] = field(default_factory=Counter)
+
+    def add(self, document: Document) -> None:
+        self.documents += 1
+        self.tokens += len(document)
+        self.targets += document.target_count
+        for placed in document.media:
+            self.images += placed.medium.kind == "image"
+            self.videos += placed.medium.kind == "video"
+
+    def summary(self) -> str:
+        media = "".join(f", {count:,} {kind}" for kind in ("images", "videos") if (count := getattr(self, kind)))
+        notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
+        targets = "" if self.tokens and not self.targets else f", {self.targets:,} targets"  # prompts have none
+        return f"{self.documents:,} documents, {self.tokens:,} tokens{targets}{media}{notes}"
+
+    def notes(self) -> list[str]:
+        notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
+        ending = "That is kept as it is, and gives other tokens than the plain form."
+        return notes + [f"{count:,} sample(s) have {name}. {ending}" for name, count in self.oddities.items()]
+
+    def check_not_empty(self, name: str) -> None:
+        if not self.documents:
+            first = f" (first, {self.first_skipped})" if self.skipped else ""
+            raise DataError(f"{name}: {self.summary()}{first}. Give a file with at least one usable sample.")
+
+
+class _Step(NamedTuple):
+    origin: str
+    unit: str
+    finish: Callable[[list[Document]], list[Document]] | SampleError
+    format: str = ""
+    drafts: Sequence[Draft | Document] = ()
+    oddities: Sequence[str] = ()
+
+
+def read_documents(
+    records: Iterable[Record], encoder: Encoder, rules: Rules, tally: Tally, threads: int = 0
+) -> Iterator[Document]:
+    """In the order of `records`, of which only a few are held at a time. A pair's documents follow each other."""
+    for batch in _batches(_drafts(records, encoder, rules.schema, threads)):
+        finished = iter(encoder.finish([draft for step in batch for draft in step.drafts]))
+        for step in batch:
+            try:
+                if isinstance(step.finish, SampleError):
+                    raise step.finish
+                documents = _fitted(step.finish([next(finished) for _ in step.drafts]), step.origin, rules, tally)
+            except SampleError as error:
+                if not rules.skip_invalid:
+                    raise DataError(
+                        f"{step.origin}: {error}. Mend or remove the {step.unit}, or set data.skip_invalid: true."
+                    ) from None
+                tally.skipped += 1
+                tally.first_skipped = tally.first_skipped or f"{step.origin}: {error}"
+                continue
+            tally.formats[step.format] += 1
+            for name in step.oddities:
+                tally.oddities[name] += 1
+            for document in documents:
+                tally.add(document)
+                yield replace(document, origin=step.origin) if document.media else document
+
+
+def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
+    """The documents of one record share one fate."""
+    if (length := max(map(len, documents))) <= rules.max_length:
+        return documents
+    if rules.overlong == "refuse":
+        raise DataError(
+            f"{origin}: {rules.schema.too_long.format(length=length, limit=rules.max_length)}. Raise that, "
+            f"or set data.overlong to {_or(rules.schema.overlong_rules)}."
+        )
+    if rules.overlong == "split":
+        (document,) = documents
+        pieces = [piece for piece in document.split(rules.max_length) if piece.target_count]
+        tally.split += 1
+        return pieces
+    if rules.overlong == "truncate":
+        starts = [document.truncated(rules.max_length) for document in documents]
+        are_distinct = len({start.ids.tobytes() for start in starts}) == len(starts)
+        if are_distinct and all(start.target_count for start in starts):
+            tally.truncated += 1
+            return starts
+    tally.dropped += 1
+    return []
+
+
+def _batches(steps: Iterator[_Step]) -> Iterator[list[_Step]]:
+    batch, size = [], 0
+    for step in steps:
+        batch.append(step)
+        # Only text gains from waiting for more.
+        size += sum(len(draft.text) for draft in step.drafts if isinstance(draft, Draft)) or _BATCH_CHARACTERS
+        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads: int) -> Iterator[_Step]:
+    """Decoders release the GIL, so threads help with images and videos."""
+
+    def draft(record: Record) -> _Step:
+        try:
+            name, samples, finish = schema.example(record, encoder.vision)
+            drafts = [encoder.draft(sample) for sample in samples]
+            text = "".join(one.text for one in drafts if isinstance(one, Draft))
+            return _Step(record.origin, record.unit, finish, name, drafts, oddities(record.fields, text))
+        except SampleError as error:
+            return _Step(record.origin, record.unit, error)
+
+    if threads < 2 or not encoder.vision:
+        yield from map(draft, records)
+        return
+    # `Executor.map` would read the whole file first, and work through it after an error.
+    pending: deque[Future[_Step]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for record in records:
+            pending.append(pool.submit(draft, record))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+# What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant.
+
+
+def oddities(fields: dict[str, Any], text: str) -> list[str]:
+    values = [value for value in fields.values() if isinstance(value, str)]
+    found = {
+        "accents or other characters that are not in Unicode's form NFC": not unicodedata.is_normalized("NFC", text),
+        "no-break spaces": "\xa0" in text,
+        "spaces around a value": any(value[:1] == value[-1:] == " " for value in values),
+        "spaces at the end of a line": any(" \n" in value for value in values),
+    }
+    return [name for name, is_there in found.items() if is_there]

@@ -1,0 +1,192 @@
+"""Turn a path, a URL, a data URI or bytes into a local file. No decoder is ever given a URL."""
+
+import base64
+import hashlib
+import http.client
+import io
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+from urllib import request
+from urllib.parse import quote, unquote, unquote_to_bytes
+
+from filelock import FileLock
+
+from seqshard.errors import DataError, SampleError, reason
+
+_UNREADABLE, _UNKNOWN = "unreadable", "unknown"
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    """As an error should show it."""
+    path: Path
+    digest: bytes
+    held: bytes | None = field(default=None, compare=False, repr=False)
+    """The content of a file that is only in memory, and has no path."""
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb") if self.held is None else io.BytesIO(self.held)
+
+    def check_unchanged(self) -> None:
+        if self.held is None and _digest(self.path, self.name) != self.digest:
+            raise SampleError(f"{self.name} has changed since the data was loaded")
+
+
+@dataclass(frozen=True)
+class Sources:
+    folder: Path
+    """Where relative paths start."""
+    store: Path | None
+    """Holds what is downloaded or inline, so that neither stays in memory. Ranks may share it.
+
+    With None, nothing is downloaded or written.
+    """
+    allow_urls: bool = False
+    max_bytes: int = 2**30
+    silent_seconds: float = 30
+    total_seconds: float = 600
+    inline_store: Path | None = None
+    """Takes the place of `store` for what is inline, if that is to outlast the run."""
+    seen: dict[Path, str] = field(default_factory=dict)
+    """The `state` of each file that was looked for. Many samples may ask about one long video."""
+
+    def find(self, reference: str | bytes, what: str) -> File:
+        if isinstance(reference, bytes):
+            return self._inline_file(reference, f"{what} of {len(reference):,} bytes")
+        if (scheme := reference[:8].lower()).startswith("data:"):
+            name = f"{what} {json.dumps(reference[:32] + '...')}"
+            return self._inline_file(_inline(reference, name), name)
+        if scheme.startswith(("http://", "https://")):
+            # The query of a signed URL is a secret.
+            name = f"{what} {json.dumps(reference.partition('?')[0][:200])}"
+            if self.store is None:
+                raise SampleError(f"{name} is a URL, and must be downloaded and given as a path or as bytes")
+            if not self.allow_urls:
+                raise SampleError(f"{name} is a URL, and those are fetched only with vision.allow_urls: true")
+            path = self.store.absolute() / hashlib.sha256(reference.encode()).hexdigest()
+            self.seen.setdefault(path, _UNKNOWN)  # a failed download is worth another try at the next launch
+            _keep(path, self._download(reference, name), path.exists)
+        else:
+            path = self._local(reference, what)
+            name = f"{what} {_shown(str(path))}"
+            self.seen.setdefault(path := path.absolute(), _UNREADABLE)
+        return self._file(path, name)
+
+    def _file(self, path: Path, name: str) -> File:
+        if self.seen.get(path, _UNKNOWN) in (_UNKNOWN, _UNREADABLE):
+            self.seen[path] = _digest(path, name).hex()
+        return File(name, path, bytes.fromhex(self.seen[path]))
+
+    def _local(self, reference: str, what: str) -> Path:
+        if reference.startswith("file://"):
+            reference = reference.removeprefix("file://")
+            respelled = unquote(reference)
+        elif "://" in reference:
+            raise SampleError(f"{what} {_shown(reference.partition('?')[0])} is neither a path nor an http(s) URL")
+        else:
+            respelled = reference.replace("\\", "/")
+        # Unlike Path.exists, this takes a name that is too long.
+        if os.path.exists(self.folder / reference):
+            return self.folder / reference
+        self.seen.setdefault((self.folder / reference).absolute(), _UNREADABLE)
+        return self.folder / respelled
+
+    def _inline_file(self, data: bytes, name: str) -> File:
+        digest = hashlib.sha256(data).hexdigest()
+        if self.store is None:
+            return File(name, Path(), bytes.fromhex(digest), data)
+        path = (self.inline_store or self.store).absolute() / digest
+        if path not in self.seen:
+            _keep(path, [data], lambda: state(path) == digest)
+        return self._file(path, name)
+
+    def _download(self, url: str, name: str) -> Iterator[bytes]:
+        deadline, size = time.monotonic() + self.total_seconds, 0
+        try:
+            with _web_opener().open(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=self.silent_seconds) as response:
+                while chunk := response.read1(2**20):
+                    size += len(chunk)
+                    if size + (response.length or 0) > self.max_bytes:
+                        raise ValueError(f"it has more than {self.max_bytes:,} bytes")
+                    if time.monotonic() > deadline:
+                        raise ValueError(f"it takes more than {self.total_seconds:g} seconds")
+                    yield chunk
+                if response.length:
+                    raise ValueError("the connection closed early")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise SampleError(f"{name} cannot be fetched ({reason(error)})") from None
+
+
+def state(path: Path) -> str:
+    """What `Sources.seen` would hold for this file now."""
+    try:
+        return _digest(path, "").hex()
+    except SampleError:
+        return _UNREADABLE
+
+
+def _keep(path: Path, chunks: Iterable[bytes], is_kept: Callable[[], bool]) -> None:
+    """`chunks` is read only by the first rank to ask, so all ranks see the same bytes."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not is_kept():
+                try:
+                    with partial.open("wb") as file:
+                        file.writelines(chunks)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"{path.parent} cannot be written ({reason(error)}). Choose another output_dir or data.cache_dir."
+        ) from None
+
+
+def _web_opener() -> request.OpenerDirector:
+    """urllib's own would follow a redirect to FTP."""
+    opener = request.OpenerDirector()
+    opener.addheaders = [("User-Agent", "seqshard")]
+    for handler in (
+        request.ProxyHandler,
+        request.HTTPHandler,
+        request.HTTPSHandler,
+        request.HTTPRedirectHandler,
+        request.HTTPErrorProcessor,
+        request.HTTPDefaultErrorHandler,
+        request.UnknownHandler,
+    ):
+        opener.add_handler(handler())
+    return opener
+
+
+def _inline(uri: str, name: str) -> bytes:
+    header, _, payload = uri.partition(",")
+    data = unquote_to_bytes(payload)
+    try:
+        # Encoders differ in their alphabet, their padding and their line breaks.
+        return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith(";base64") else data
+    except ValueError:
+        raise SampleError(f"{name} is not valid base64") from None
+
+
+def _digest(path: Path, name: str) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is not a file")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except (OSError, ValueError) as error:
+        raise SampleError(f"{name} cannot be read ({reason(error)})") from None
+
+
+def _shown(text: str) -> str:
+    text = text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
+    return json.dumps(text, ensure_ascii=not text.isprintable())

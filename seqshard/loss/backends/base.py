@@ -1,0 +1,65 @@
+"""What a backend of the fused head supplies: the step over a chunk's rows of logits."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """Logits are scaled, then soft-capped, then divided by the temperature."""
+
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
+
+    @property
+    def slope(self) -> float:
+        """The transform's derivative at 0, and everywhere if there is no cap."""
+        return self.logit_scale / self.temperature
+
+    @property
+    def cap(self) -> float | None:
+        """With a cap, the whole transform is `cap * tanh(slope * logits / cap)`."""
+        return None if self.softcap is None else self.softcap / self.temperature
+
+
+class RowStatistics(NamedTuple):
+    """One entry for each row, in at least fp32."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    normaliser: Tensor | None
+    """The log-sum-exp, in whatever form the backend's own gradient step reads it."""
+
+
+class RowGradients(NamedTuple):
+    """The loss's gradient with respect to each row's statistics."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+
+
+class Backend(Protocol):
+    """`logits` are [rows, vocabulary], contiguous and not yet transformed. Every row has a target."""
+
+    def statistics(
+        self, logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool
+    ) -> RowStatistics: ...
+
+    def gradient_(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        transform: LogitTransform,
+        statistics: RowStatistics,
+        upstream: RowGradients,
+    ) -> None:
+        """Overwrite `logits` with the loss's gradient with respect to them."""

@@ -1,0 +1,154 @@
+"""The routers' balance loss and the experts' load, over the real tokens of many ranks.
+
+The loss is `experts · Σₑ countₑ · probₑ / rows²`, with both sums over all routed layers and tokens, as in transformers.
+Its gradient cannot follow the graph from the logits, as reentrant checkpointing builds none in forward. Instead each
+layer adds it as backward passes through, when the counts of all ranks have long been known.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.sync import RollCall
+
+
+class Routing(NamedTuple):
+    hidden: Tensor
+    """The decoder's output. Whatever is computed from that must be computed from this."""
+    balance_loss: Tensor | None
+    expert_load: Tensor
+    """[routed layers, experts]: the real tokens that each expert was given."""
+
+
+class RouterTally:
+    """Collects what the routers of one forward do on this rank. Not a dataclass, which FSDP2 would copy."""
+
+    def __init__(self, roll: RollCall, *, keeps_logits: bool) -> None:
+        """It covers the real tokens of the ranks that have met in `roll`."""
+        self._roll, self.balanced = roll, roll.balanced
+        self._sums: dict[Hashable, Tensor] = {}
+        self._logits: list[Tensor] | None = [] if keeps_logits else None
+        self._is_open = True
+        self.slopes: dict[Hashable, Tensor] = {}
+        """For each layer that this backward has yet to pass, the gradient of each expert's summed probability."""
+        self.earlier: Tensor | None = None
+        """What `hand_on` gave on the stage before this one."""
+        self.slope: Tensor | None = None
+        """That gradient, once backward has begun, for the stage before."""
+
+    # A compiler would trace backward now, when the slopes are not yet known.
+    @torch.compiler.disable
+    def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
+        """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
+        if self._is_open:  # checkpointing runs a layer again
+            rows = self.counted_rows(logits.device)
+            self._sums[layer] = self._count(logits.detach()[rows], chosen[rows])
+            if self._logits is not None:
+                self._logits.append(logits)
+        return _Charge.apply(output, logits, self, layer) if self.balanced and logits.requires_grad else output
+
+    def counted_rows(self, device: torch.device) -> Tensor | slice:
+        """Neither a filler nor a hole in the mask counts."""
+        rows = self._roll.local_rows
+        return slice(self._roll.local_tokens) if rows is None else rows.to(device)
+
+    def take_logits(self) -> list[Tensor]:
+        """The graph holds the tally, so the tally must not go on holding a part of the graph."""
+        logits, self._logits = self._logits or [], None
+        return logits
+
+    def _count(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        """The load, then the balance loss's counts and probabilities. fp64 keeps the counts whole."""
+        sums = logits.new_zeros(3, logits.shape[1], dtype=torch.float64)
+        sums[0] = _histogram(chosen, logits.shape[1])
+        if self.balanced:
+            # A router with a bias or with groups may choose otherwise, but transformers counts the largest logits.
+            sums[1] = _histogram(logits.topk(chosen.shape[1], sorted=False).indices, logits.shape[1])
+            sums[2] = _probabilities(logits).sum(0)
+        return sums
+
+    def hand_on(self) -> Tensor | None:
+        """Ends the count. Gives this rank's [routed layers so far, 3, experts], if there are any."""
+        self._is_open = False
+        layers = [*(() if self.earlier is None else self.earlier), *self._sums.values()]
+        return torch.stack([sums.to(layers[-1].device) for sums in layers]) if layers else None
+
+    def charge(self, slope: Tensor) -> None:
+        """Before backward reaches this rank's layers."""
+        self.slope, self.slopes = slope, dict.fromkeys(self._sums, slope)
+
+    @torch.compiler.disable
+    def close(self, hidden: Tensor) -> Routing:
+        """One collective, over those ranks."""
+        sums = self.hand_on()
+        assert sums is not None
+        ranks = self._roll.size
+        if ranks > 1:
+            sums = sums.to(self._roll.mesh.device)
+            dist.all_reduce(sums, group=self._roll.group)
+        sums = sums.to(hidden.device)
+        load = sums[:, 0].long()
+        if not self.balanced:
+            return Routing(hidden, None, load)
+        _, counts, probabilities = sums.sum(0)
+        slope = counts * (len(counts) / max(len(sums) * self._roll.counts.total, 1) ** 2)
+        value = (slope @ probabilities).to(accumulator_dtype(hidden.dtype))
+        # The ranks' gradients are averaged, but their parts of the sum must add up.
+        hidden, value = _Release.apply(hidden, value, slope * ranks, self)
+        return Routing(hidden, value, load)
+
+
+def _histogram(indices: Tensor, size: int) -> Tensor:
+    # `bincount` would make the host wait for the device.
+    flat = indices.flatten().long()
+    return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    return logits.softmax(1, dtype=accumulator_dtype(logits.dtype))
+
+
+class _Release(torch.autograd.Function):
+    """Ties the loss to the decoder's output, so that backward learns the loss's weight before it reaches a layer."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, value: Tensor, slope: Tensor, tally: RouterTally) -> tuple[Tensor, Tensor]:
+        ctx.slope, ctx.tally = slope, tally
+        return hidden.detach(), value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, hidden_gradient: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.tally.charge(ctx.slope * weight)
+        return hidden_gradient, None, None, None
+
+
+class _Charge(torch.autograd.Function):
+    """Passes a layer's output on, and in backward gives its router's logits the balance loss's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, logits: Tensor, tally: RouterTally, layer: Hashable) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.tally, ctx.layer = tally, layer
+        return output.detach()  # `output` itself would come back as a view, which may not be changed in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # A backward from an earlier layer's hidden states never passed the loss.
+        if (slope := ctx.tally.slopes.pop(ctx.layer, None)) is None:
+            return output_gradient, None, None, None
+        probabilities = _probabilities(*ctx.saved_tensors)
+        # Softmax ignores a constant. With even counts that is nearly all of the slope, and would cost precision.
+        weighted = probabilities * (slope - slope.mean()).to(probabilities)
+        gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
+        if isinstance(rows := ctx.tally.counted_rows(gradient.device), slice):
+            gradient[rows.stop :] = 0
+        else:
+            gradient = torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
+        return output_gradient, gradient, None, None

@@ -1,0 +1,120 @@
+"""Attention while decoding. A prompt's keys and values are held once, however many samples read them.
+
+A query attends to its prompt and to its sample's own tokens apart, and the two softmaxes are then merged.
+"""
+
+import torch
+from torch import Tensor
+
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.base import ATTENTION, Grid, LayerState, Step, tokens_kept
+from seqshard.parallel.precision import product_dtype, wide_product
+
+_NAMES = ("keys", "values")
+_LEAST_ROOM = 32
+
+
+class AttentionMemory:
+    """One layer's. Each pair is keys and values, [prompts or rows, key heads, tokens, dim]."""
+
+    def __init__(self, blocks: list[list[LayerState]], window: int | None) -> None:
+        self._window = window
+        self._prompts = [
+            [stack_padded([state.tensors[name] for state in block]) for name in _NAMES] for block in blocks
+        ]
+        self._own: list[Tensor] = []
+        self._dropped = 0
+        """The rows' own tokens that have left the window, and no longer have a slot."""
+
+    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
+        """Of each block, only these prompts have rows left."""
+        self._own = [states[rows] for states in self._own]
+        self._prompts = [
+            pair if len(kept) == len(pair[0]) else [states[kept] for states in pair]
+            for pair, kept in zip(self._prompts, prompts, strict=True)
+            if kept
+        ]
+
+    def state(self, fed: int) -> LayerState:
+        """Of a lone row, with its prompt."""
+        tensors = {}
+        for part, name in enumerate(_NAMES):
+            own = self._own[part][0, :, : fed - self._dropped]
+            joined = torch.cat([*(pair[part][0] for pair in self._prompts), own], 1)
+            tensors[name] = joined[:, joined.shape[1] - tokens_kept(joined.shape[1], self._window) :].contiguous()
+        return LayerState(ATTENTION, self._window, tensors)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, step: Step) -> Tensor:
+        """[rows × width, heads, dim] -> the same."""
+        dtype, key_heads, shape = product_dtype(query, key, value), key.shape[1], (step.rows, step.width)
+        own = self._append([states.to(dtype).unflatten(0, shape) for states in (key, value)], step)
+        # [rows, key heads, width, heads of each, dim]
+        query = query.to(dtype).unflatten(0, shape).unflatten(2, (key_heads, -1)).transpose(1, 2)
+        with torch.autocast(query.device.type, enabled=False):
+            output, normaliser = softmax_part(query, own, step.own_mask(self._window), scoring)
+            for grid, pair in zip(step.grids, self._prompts, strict=True):
+                if count := step.prompt_keys(grid, self._window):
+                    read, mask = [states[:, :, -count:] for states in pair], step.prompt_mask(grid, self._window)
+                    part, part_normaliser = prompt_part(query, grid, read, mask, scoring)
+                    output[grid.rows].lerp_(part, (part_normaliser - normaliser[grid.rows]).sigmoid_())
+                    if scoring.sinks is not None:
+                        normaliser[grid.rows] = torch.logaddexp(normaliser[grid.rows], part_normaliser)
+            if scoring.sinks is not None:
+                output *= (normaliser - scoring.sinks.view(key_heads, 1, -1, 1)).sigmoid_()
+        return output.transpose(1, 2).flatten(2, 3).flatten(0, 1).to(dtype)
+
+    def _append(self, new: list[Tensor], step: Step) -> list[Tensor]:
+        """Store [rows, width, key heads, dim], over any rejected drafts, and give all that the step reads."""
+        read = step.own_keys(self._window)
+        if not self._own or read.stop - self._dropped > self._own[0].shape[2]:
+            slots = len(read) + max(len(read) // 4, _LEAST_ROOM)
+            # Zeros, because a masked slot is still multiplied.
+            larger = [states.new_zeros(step.rows, states.shape[2], slots, states.shape[3]) for states in new]
+            for target, source in zip(larger, self._own, strict=False):
+                still_read = source[:, :, read.start - self._dropped : step.most - self._dropped]
+                target[:, :, : still_read.shape[2]] = still_read
+            self._own, self._dropped = larger, read.start
+        for target, states in zip(self._own, new, strict=True):
+            states = states.transpose(1, 2)
+            if step.fewest == step.most:
+                target.narrow(2, step.most - self._dropped, step.width).copy_(states)
+            else:
+                target.scatter_(2, (step.places - self._dropped)[:, None, :, None].expand_as(states), states)
+        return [states.narrow(2, read.start - self._dropped, len(read)) for states in self._own]
+
+
+def stack_padded(states: list[Tensor]) -> Tensor:
+    """Longest first. Padding goes in front, so that a window is one slice of them all."""
+    if len(states) == 1:
+        return states[0][None]
+    stacked = states[0].new_zeros(len(states), *states[0].shape)
+    for target, source in zip(stacked, states, strict=True):
+        target[:, target.shape[1] - source.shape[1] :] = source
+    return stacked
+
+
+def prompt_part(
+    query: Tensor, grid: Grid, pair: list[Tensor], mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """`softmax_part` of the grid's rows over their prompts' keys, which all the samples of a prompt read at once."""
+    results = softmax_part(grid.arrange(query).transpose(1, 2).flatten(2, 3), pair, mask, scoring)
+    part, normaliser = (grid.collect(one.unflatten(2, (-1, query.shape[2])).transpose(1, 2)) for one in results)
+    return part, normaliser
+
+
+def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """Attention over these keys alone, and the log of its softmax's sum.
+
+    `query` and both results are [batch, key heads, queries, heads of each, ...], and `mask` [batch, queries, keys].
+    """
+    keys, values = (states.flatten(0, 1) for states in pair)
+    scores = wide_product(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
+    if scoring.softcap:
+        scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    if mask is not None:
+        # Finite, so that a query that sees none of these keys gives them a share of 0, and not NaN.
+        scores.view(*query.shape[:4], -1).masked_fill_(mask[:, None, :, None], torch.finfo(scores.dtype).min / 2)
+    peak = scores.amax(2, keepdim=True)
+    total = scores.sub_(peak).exp_().sum(2, keepdim=True)
+    output = wide_product(scores, values).div_(total)
+    return output.view(*query.shape[:4], -1), total.log_().add_(peak).view(*query.shape[:4], 1)

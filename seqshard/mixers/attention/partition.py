@@ -1,0 +1,126 @@
+"""Which rank attends for which heads and tokens, so that all have the same work for any head count.
+
+The heads' tokens are laid end to end, each query costing the keys that it sees, and each rank takes an equal stretch.
+So a rank has whole heads, and at most a part of one more head at either end.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from seqshard.mixers.attention.kernels import CUDNN_KEYS
+from seqshard.parallel.layout import even_split
+
+# Heads travel in groups, so that one group's exchange hides behind another's attention. A group of fewer queries than
+# this leaves a GPU's last wave of thread blocks too empty.
+GROUP_QUERIES = 2**17
+_MOST_GROUPS = 4
+# A document this long is cut where cuDNN can take the keys before the cut. That moves at most 0.2% of its work.
+_LONG_DOCUMENT = 2**16
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some heads of some tokens. Tokens count from the start of the whole sequence."""
+
+    heads: range
+    tokens: range
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One call of an attention kernel. Each of its key heads serves equally many of its query heads."""
+
+    queries: Block
+    keys: Block
+
+
+def share_attention(
+    lengths: list[int], heads: int, key_heads: int, window: int | None, ranks: int
+) -> list[list[Piece]]:
+    """Each rank's pieces, the largest first. Two pieces of a rank have the same key heads, or none in common."""
+    work = _Work(lengths, window)
+    cuts = [(rank * heads // ranks, work.token_at(rank * heads % ranks, ranks)) for rank in range(ranks + 1)]
+    group_size = heads // key_heads
+    shares = []
+    for start, stop in pairwise(cuts):
+        blocks = _blocks_between(start, stop, work.tokens, group_size)
+        blocks.sort(key=lambda block: -len(block.heads) * len(block.tokens))
+        shares.append([Piece(block, _keys_for(block, group_size, work)) for block in blocks])
+    return shares
+
+
+def group_sizes(units: int, queries: int) -> tuple[int, ...]:
+    """How many of `units` runs of heads go into each group, if all of them together have this many queries."""
+    return even_split(units, max(min(queries // GROUP_QUERIES, units, _MOST_GROUPS), 1))
+
+
+class _Work:
+    """One head's queries, and what they cost."""
+
+    def __init__(self, lengths: list[int], window: int | None) -> None:
+        self.tokens = sum(lengths)
+        self._lengths = np.array(lengths, dtype=np.int64)
+        self._starts = self._lengths.cumsum() - self._lengths
+        self._window = min(window or self.tokens, self.tokens)
+
+    def _cost(self, queries: Any) -> Any:
+        """The scores of a document's first `queries`, for one count or an array of them."""
+        beyond = (queries > self._window) * (queries - self._window)
+        return (queries * (queries + 1) - beyond * (beyond + 1)) // 2
+
+    @cached_property
+    def _cost_before(self) -> np.ndarray:
+        return np.concatenate([[0], self._cost(self._lengths).cumsum()])
+
+    def token_at(self, part: int, parts: int) -> int:
+        """The first token that has at least `part / parts` of the cost before it, or one near it."""
+        if not part:
+            return 0
+        wanted = -(-int(self._cost_before[-1]) * part // parts)
+        document = int(np.searchsorted(self._cost_before, wanted)) - 1
+        length = int(self._lengths[document])
+        within = bisect_left(range(length + 1), wanted - int(self._cost_before[document]), key=self._cost)
+        if _LONG_DOCUMENT <= length <= self._window:
+            within = min(round(within / CUDNN_KEYS) * CUDNN_KEYS, length)
+        return int(self._starts[document]) + within
+
+    def first_key(self, token: int) -> int:
+        start = self._starts[np.searchsorted(self._starts, token, side="right") - 1]
+        return max(int(start), token - self._window + 1)
+
+
+def _blocks_between(start: tuple[int, int], stop: tuple[int, int], tokens: int, group_size: int) -> list[Block]:
+    """`start` and `stop` are each a head and a token of it."""
+    (first, first_token), (last, last_token) = start, stop
+    if first == last:
+        blocks = [Block(range(first, first + 1), range(first_token, last_token))]
+    else:
+        whole = range(first + bool(first_token), last)
+        blocks = [
+            Block(range(first, whole.start), range(first_token, tokens)),
+            *(Block(heads, range(tokens)) for heads in _head_groups(whole, tokens, group_size)),
+            Block(range(last, last + 1), range(last_token)),
+        ]
+    return [block for block in blocks if block.heads and block.tokens]
+
+
+def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
+    """A key head that has only some of its query heads here is a run of its own, so that no key is repeated."""
+    inner_start = min(-(-heads.start // group_size) * group_size, heads.stop)
+    inner_stop = max(heads.stop // group_size * group_size, inner_start)
+    edges = [heads.start]
+    for start, stop in pairwise((heads.start, inner_start, inner_stop, heads.stop)):
+        unit = group_size if stop - start > group_size else 1
+        sizes = group_sizes((stop - start) // unit, (stop - start) * tokens)
+        edges += [start + unit * count for count in accumulate(sizes)]
+    return [range(*pair) for pair in pairwise(edges)]
+
+
+def _keys_for(queries: Block, group_size: int, work: _Work) -> Block:
+    heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
+    return Block(heads, range(work.first_key(queries.tokens.start), queries.tokens.stop))

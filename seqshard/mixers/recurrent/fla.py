@@ -1,0 +1,116 @@
+"""flash-linear-attention's kernels for Gated DeltaNet, on this rank's pieces."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.scan import compose_across_ranks, lies_within_document
+from seqshard.parallel.devices import on_device
+from seqshard.parallel.layout import Spans
+from seqshard.parallel.precision import HALF_DTYPES, is_ampere_or_later
+
+OLDEST_VERSION = "0.6"
+
+
+def runs_fla(states: Tensor) -> bool:
+    return fla_obstacle(states) is None
+
+
+def fla_obstacle(states: Tensor) -> str | None:
+    """Why its kernels cannot take these states, and any remedy."""
+    if not has_fla_device(states.device):
+        return "flash-linear-attention passes state between ranks only on NVIDIA GPUs from Ampere (sm_80) on."
+    install = "`pip install flash-linear-attention`"
+    if states.dtype not in HALF_DTYPES:
+        return (
+            f"flash-linear-attention would round {states.dtype} to TF32. Train in bf16 (in a recipe, "
+            f"train.mixed_precision: bf16){'' if find_spec('fla') else f', and run {install}'}."
+        )
+    return None if has_fla() else f"flash-linear-attention is not installed. Run {install}."
+
+
+def has_fla_device(device: torch.device) -> bool:
+    return is_ampere_or_later(device) and not torch.version.hip
+
+
+@cache
+def has_fla() -> bool:
+    if not find_spec("fla"):
+        return False
+    version = import_module("fla").__version__
+    # Its functions swallow arguments that they do not know, so an old one could drop the state at a shard's edge.
+    if Version(version) < Version(OLDEST_VERSION):
+        raise ImportError(
+            f"flash-linear-attention {version} is installed, but seqshard needs {OLDEST_VERSION} or later to pass "
+            "state between shards. Upgrade it, or uninstall it to use the slower kernels in plain torch."
+        )
+    return True
+
+
+def fla_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    with on_device(states.device):
+        output, _ = causal_conv1d(
+            states[None], weight, activation="silu", cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets
+        )
+    return output.squeeze(0)
+
+
+def fla_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+) -> Tensor:
+    """Its context parallelism also combines affine maps. Only its builder needs equal shards, so that is passed by."""
+    from fla.ops.cp import FLACPContext
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    pieces = {"cu_seqlens": crossings.pieces.offsets, "cu_seqlens_cpu": crossings.pieces.host_offsets}
+    context = None
+    if crossings.mesh.sp_size > 1:
+        context = FLACPContext(
+            group=crossings.mesh.sp_group,
+            is_first_rank=not crossings.ranks_before,
+            pre_num_ranks=crossings.ranks_before,
+            is_last_rank=not crossings.ranks_after,
+            post_num_ranks=crossings.ranks_after,
+            **pieces,
+        )
+    rows = (states[None] for states in (query, key, value, log_decay, rate))
+    with on_device(query.device):
+        output, _ = chunk_gated_delta_rule(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
+    return output.squeeze(0)
+
+
+@torch.no_grad()
+def fla_delta_rule_with_states(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+) -> tuple[Tensor, Tensor]:
+    """Also the state after each piece, in fp32. Its context parallelism gives no final state, so here its kernel
+    first works out the shard's affine map, and then starts from the state that the earlier ranks' maps give."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    def run(value: Tensor, first: Tensor | None, start: int = 0, **pieces: Tensor) -> tuple[Tensor, Tensor]:
+        rows = (states[None, start:] for states in (query, key, value, log_decay, rate))
+        with on_device(query.device):
+            output, last = chunk_gated_delta_rule(
+                *rows, initial_state=first, output_final_state=True, use_qk_l2norm_in_kernel=True, **pieces
+            )
+        return output.squeeze(0), last
+
+    pieces, first = crossings.pieces, None
+    (tokens, heads, value_dim), key_dim = value.shape, key.shape[2]
+    if crossings.mesh.sp_size > 1:
+        first = value.new_zeros(len(pieces.lengths), heads, key_dim, value_dim, dtype=torch.float32)
+        offset = run(value, None, tokens - pieces.lengths[-1])[1][0] if crossings.ranks_after else first[0]
+        transition = None
+        if lies_within_document(crossings):  # with values of 0, the map takes the identity to its transition
+            identity = torch.eye(key_dim, dtype=first.dtype, device=first.device).expand(1, heads, -1, -1)
+            transition = run(value.new_zeros(tokens, heads, key_dim), identity)[1][0]
+        with torch.autocast(value.device.type, enabled=False):
+            first[0] = compose_across_ranks(transition, offset, crossings, backward=False)
+    return run(value, first, cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets)

@@ -1,0 +1,154 @@
+"""A state carried from chunk to chunk, and from shard to shard without the ranks waiting in a chain.
+
+A chunk takes the state S to `decay · S + writesᵀ (values + reads · S)`. That is affine in S, so a whole shard is too:
+`transition · S + offset`. All ranks work out their maps at once, exchange them, and compose those before their own.
+The gradient obeys the same recurrence from the other end, with reads and writes swapped.
+
+The same serves within a shard, where a GPU would wait for each chunk's launches. The shard is cut into segments of
+equally many chunks, which run side by side: once for their maps, and once from the states that those give.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqshard.mixers.recurrent.halo import Crossings
+
+
+def scan_across_ranks(
+    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
+) -> tuple[Tensor, Tensor]:
+    """Each chunk's first state, and its `values + reads · S`. All are [chunks, heads..., rows, columns].
+
+    The first chunks of all `segments` come first, then their second ones, and so on.
+    A chunk in which a document starts must have a decay of 0, and no reads after or writes before that token.
+    """
+    operands = (operand.unflatten(0, (-1, segments)).flatten(1, -3) for operand in (reads, values, writes, decays))
+    states, written = _Scan.apply(*operands, crossings, segments)
+    return states.view(*values.shape[:-2], *states.shape[2:]), written.view_as(values)
+
+
+def compose_across_ranks(transition: Tensor | None, offset: Tensor, crossings: Crossings, backward: bool) -> Tensor:
+    """The state that meets this shard, [heads, key dim, value dim], given the map of the piece that other ranks go on
+    from. Only a shard within a document needs a `transition`: any other starts the piece from 0."""
+    heads, key_dim, _ = offset.shape
+    if transition is None:
+        transition = offset.new_zeros(heads, key_dim, key_dim)
+    state = torch.zeros_like(offset)
+    for other_map in crossings.relay(torch.cat([transition, offset], 2), backward=backward):
+        state = torch.baddbmm(other_map[..., key_dim:], other_map[..., :key_dim], state)
+    return state
+
+
+def lies_within_document(crossings: Crossings) -> bool:
+    return bool(crossings.ranks_before and crossings.ranks_after) and len(crossings.pieces.lengths) == 1
+
+
+@dataclass(frozen=True, eq=False)
+class _Recurrence:
+    reads: Tensor
+    writes: Tensor
+    decays: Tensor
+    values: Tensor | None = None
+    additions: Tensor | None = None
+    """Added to the state after each chunk."""
+
+    def step(self, chunk: int, state: Tensor, written: Tensor | None = None, result: Tensor | None = None) -> Tensor:
+        if self.values is None:
+            written = torch.bmm(self.reads[chunk], state, out=written)
+        else:
+            written = torch.baddbmm(self.values[chunk], self.reads[chunk], state, out=written)
+        if self.additions is None:
+            result = torch.mul(state, self.decays[chunk], out=result)
+        else:
+            result = torch.addcmul(self.additions[chunk], state, self.decays[chunk], out=result)
+        return result.baddbmm_(self.writes[chunk].mT, written)
+
+    def last_state(self, state: Tensor, chunks: Sequence[int]) -> Tensor:
+        for chunk in chunks:
+            state = self.step(chunk, state)
+        return state
+
+    def trace(self, state: Tensor, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The state that each chunk meets, and what it writes."""
+        states = state.new_empty(len(chunks), *state.shape)
+        written = state.new_empty(*self.reads.shape[:3], state.shape[2])
+        states[chunks[0]] = state
+        for chunk, following in zip(chunks, [*chunks[1:], None], strict=True):
+            self.step(chunk, states[chunk], written[chunk], None if following is None else states[following])
+        return states, written
+
+
+def _first_states(
+    recurrence: _Recurrence, transitions: Tensor | None, crossings: Crossings, segments: int, backward: bool
+) -> Tensor:
+    """The state that meets each segment: [segments × heads, key dim, value dim]."""
+    assert recurrence.values is not None
+    (count, heads, size, key_dim), lengths = recurrence.reads.shape, crossings.pieces.lengths
+    state = recurrence.reads.new_zeros(heads, key_dim, recurrence.values.shape[3])
+    if segments > 1:
+        assert transitions is not None
+        offsets = recurrence.last_state(state, range(count)[:: -1 if backward else 1])
+        return _across_segments(transitions.chunk(segments), offsets.chunk(segments), crossings, backward)
+    if crossings.mesh.sp_size == 1:
+        return state
+    # Only the chunks of the piece that other ranks go on from.
+    if backward:
+        outgoing = range((lengths[0] - 1) // size, -1, -1) if crossings.ranks_before else ()
+    else:
+        outgoing = range(sum(lengths[:-1]) // size, count) if crossings.ranks_after else ()
+    return compose_across_ranks(transitions, recurrence.last_state(state, outgoing), crossings, backward)
+
+
+def _across_segments(
+    transitions: Sequence[Tensor], offsets: Sequence[Tensor], crossings: Crossings, backward: bool
+) -> Tensor:
+    order = -1 if backward else 1
+    maps = list(zip(transitions, offsets, strict=True))[::order]
+    states = [torch.zeros_like(offsets[0])]
+    if crossings.mesh.sp_size > 1:
+        shard_transition, shard_offset = maps[0]
+        for transition, offset in maps[1:]:
+            shard_transition = transition @ shard_transition
+            shard_offset = torch.baddbmm(offset, transition, shard_offset)
+        states = [compose_across_ranks(shard_transition, shard_offset, crossings, backward)]
+    for transition, offset in maps[:-1]:
+        states.append(torch.baddbmm(offset, transition, states[-1]))
+    return torch.cat(states[::order])
+
+
+class _Scan(torch.autograd.Function):
+    """The operands are [chunks of a segment, segments × heads, rows, columns]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
+    ) -> tuple[Tensor, Tensor]:
+        count, heads, _, key_dim = reads.shape
+        transitions = None
+        if segments > 1 or lies_within_document(crossings):
+            identity = torch.eye(key_dim, dtype=reads.dtype, device=reads.device).expand(heads, -1, -1)
+            transitions = _Recurrence(reads, writes, decays).last_state(identity, range(count))
+        recurrence = _Recurrence(reads, writes, decays, values)
+        first = _first_states(recurrence, transitions, crossings, segments, False)
+        states, written = recurrence.trace(first, range(count))
+        ctx.save_for_backward(reads, writes, decays, transitions, states, written)
+        ctx.crossings, ctx.segments = crossings, segments
+        return states, written
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, state_gradients: Tensor, written_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        reads, writes, decays, transitions, states, written = ctx.saved_tensors
+        recurrence = _Recurrence(writes, reads, decays, written_gradients, state_gradients)
+        with torch.autocast(reads.device.type, enabled=False):
+            transposed = None if transitions is None else transitions.mT
+            last = _first_states(recurrence, transposed, ctx.crossings, ctx.segments, True)
+            # `after` is the gradient of the state that each chunk leaves.
+            after, value_gradients = recurrence.trace(last, range(len(reads))[::-1])
+            decay_gradients = (after * states).sum((2, 3), keepdim=True)
+            return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients, None, None

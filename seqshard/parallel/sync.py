@@ -1,0 +1,171 @@
+"""The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from seqshard.errors import BatchError, UnsupportedModelError, is_out_of_memory
+from seqshard.parallel import drift
+from seqshard.parallel.devices import send_ahead
+from seqshard.parallel.layout import TokenCounts
+from seqshard.parallel.mesh import Mesh
+
+# How often each group has met, which its ranks agree on.
+_MEETINGS: Counter[dist.ProcessGroup | None] = Counter()
+
+
+class RollCall:
+    """A block that prepares a batch. On leaving it the ranks meet: this SP group's, this stage's, or all.
+
+    Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
+    ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
+    Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
+    and `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
+    `has_hooks` turns into whether any of them has a user's hook to watch.
+
+    With `all_stages`, the stages must also agree on `checksum` and on `plan`, and the counts are one stage's.
+    """
+
+    def __init__(self, mesh: Mesh, *, all_replicas: bool, all_stages: bool = False) -> None:
+        self.mesh, self._stages = mesh, mesh.pp_size if all_stages else 1
+        self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
+        self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
+        self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
+        self.plan, self.balanced, self.has_hooks = 0, False, False
+        self.local_rows: torch.Tensor | None = None
+        """Which of this rank's rows its `local_tokens` are, unless they are the first ones. A hole is none of them."""
+        self.counts = TokenCounts(())
+        self._parts: dict[str, int] = {}
+        self._weights = drift.WeightSample({}, [])
+
+    def compare(self, name: str, checksum: int) -> None:
+        """Adds a part of the batch to `checksum`, so that an error can name the first one that differs."""
+        self._parts[name] = checksum = hash((self._parts.get(name, 0), checksum))
+        self.checksum = hash((self.checksum, checksum)) % 2**32
+
+    def compare_weights(self, modules: Mapping[str, nn.Module]) -> None:
+        """Every rank raises if the ranks' trained weights have drifted apart.
+
+        Only in training: an evaluation may come before DDP has sent round the first rank's new adapter.
+        """
+        if self.size > 1 and torch.is_grad_enabled():
+            self._weights = drift.WeightSample.of(modules, _MEETINGS[self.group])
+
+    def __enter__(self) -> "RollCall":
+        return self
+
+    @torch.compiler.disable
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.counts = TokenCounts((self.local_tokens,))
+        if self.size == 1 or not isinstance(error, Exception | None):
+            return
+        fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
+        fields += [self.local_tokens, self.targets, self.sequences, self.balanced, self.has_hooks]
+        keys = list(self._weights.names)
+        answer = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
+        answer = send_ahead(answer, self.mesh.device)
+        self._weights.write(answer[len(fields) :])
+        _MEETINGS[self.group] += 1
+        answers = answer.new_empty(self.size, len(answer))
+        dist.all_gather(list(answers), answer, group=self.group)
+        answers = answers.cpu()
+        failed, plans, checksums, scalings, objectives = answers[:, :5].unbind(1)
+        tokens, targets, sequences, balanced = answers[: self.size // self._stages, 5:9].unbind(1)
+        self.has_hooks = bool(answers[:, 9].any())
+
+        if failed.any() and (failure := first_failure(error, self.group)):
+            if error is None:
+                raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
+            return
+        if drifted := drift.first_drift(answers[:, len(fields) :]):
+            raise UnsupportedModelError(self._drift(*drifted))
+        if (objectives != objectives[0]).any():
+            raise BatchError(
+                "The ranks were given objectives that differ in their aggregation, settings or metrics, or some were "
+                "given none, but the loss covers them all. Pass the same kind on every rank, also with an empty batch."
+            )
+        by_replica = checksums.view(-1, self.mesh.sp_size)
+        if (by_replica != by_replica[:, :1]).any():
+            raise BatchError(
+                "The ranks of one SP group were given different batches, so their shards are not one sequence: "
+                f"{self._difference(checksums)}. Split the data by mesh.dp_rank and mesh.dp_size, not by rank, as "
+                "seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
+            )
+        if (plans != plans[0]).any():
+            raise BatchError(
+                "The ranks differ in their layer ranges, dtype, autocast or number of micro-batches, so the stages "
+                "would not fit together. Load and call the model in the same way on every rank."
+            )
+        by_stage = checksums.view(self._stages, -1)
+        if (by_stage != by_stage[0]).any():
+            raise BatchError(
+                "The stages of one replica were given different batches, but each needs the same documents and "
+                "labels. Split the data by mesh.dp_rank and mesh.dp_size, and seed every rank alike."
+            )
+        if (scalings != scalings[0]).any():
+            raise BatchError(
+                "The ranks were given different values of num_items_in_batch or accumulation_steps, so their "
+                "losses would differ. Count over all replicas, and pass the same values on every rank."
+            )
+        wishes = balanced[tokens > 0] if tokens.any() else balanced
+        if tokens.any() and wishes.any() != wishes.all():
+            raise BatchError(
+                "Some replicas were given output_router_logits=True and others were not, but the balance loss "
+                "covers them all. Pass the same value on every rank."
+            )
+        self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
+        self.sequences, self.balanced = int(sequences.sum()), bool(wishes.any())
+
+    def _drift(self, first: int, other: int, key: int) -> str:
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        name = self._weights.names.get(key, "a weight")
+        return (
+            f"Ranks {ranks[first]} and {ranks[other]} hold different values of {name}, so they do not train one model. "
+            "Gradients must be averaged over all ranks before each optimizer step: once the model has all its adapters "
+            "and heads, wrap it in DistributedDataParallel, fully_shard or accelerate's prepare, and call the wrapper. "
+            "If you average them yourself, seed every rank alike."
+        )
+
+    def _difference(self, checksums: torch.Tensor) -> str:
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, (dist.get_rank(), self._parts), group=self.group)
+        firsts = checksums[:: self.mesh.sp_size].repeat_interleave(self.mesh.sp_size)
+        place = int((checksums != firsts).nonzero()[0])
+        (first, ours), (other, theirs) = everyone[place - place % self.mesh.sp_size], everyone[place]
+        part = next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), "other arguments")
+        return f"ranks {first} and {other} differ in their {part}"
+
+
+def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:
+    """The lowest rank of `group` that has an `error`, and its message, on every rank.
+
+    If that rank is out of memory, the ranks without an error raise that, as no input is to blame.
+    """
+    reports: list[Any] = [None] * dist.get_world_size(group)
+    own = None if error is None else (dist.get_rank(), str(error) or type(error).__name__, is_out_of_memory(error))
+    dist.all_gather_object(reports, own, group=group)
+    for rank, message, is_full in filter(None, reports):
+        if is_full and error is None:
+            raise torch.OutOfMemoryError(f"Rank {rank}: {message}")
+        return rank, message
+    return None
+
+
+@contextmanager
+def together(kind: type[Exception]) -> Iterator[None]:
+    """A block that leaves no rank waiting, after which all meet. If it raised on one, the others raise a `kind`."""
+    try:
+        yield
+    except Exception as error:
+        first_failure(error)
+        raise
+    if failure := first_failure(None):
+        raise kind(failure[1])

@@ -1,0 +1,1 @@
+"""The memory options: activation checkpointing, activation offloading and tiled MLPs."""

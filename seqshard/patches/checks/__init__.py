@@ -1,0 +1,1 @@
+"""Refuse a model that would not be exact on a shard."""

@@ -1,0 +1,1 @@
+"""What is special about each model family. Start at `base`."""

@@ -1,0 +1,201 @@
+"""What a model family may say about itself, and the registry of families."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
+
+from seqshard.parallel.layout import Layout
+
+
+class Family:
+    """A decoder whose only token mixer is causal attention, through transformers' attention interface.
+
+    A subclass overrides what its models do differently, and is named in `register`.
+    """
+
+    token_wise: tuple[str, ...] = ()
+    """Names of further module classes that work on each token alone."""
+    router: str | None = None
+    """How the class name of a mixture of experts' router ends.
+
+    A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
+    """
+    routing_biases: tuple[str, ...] = ()
+    """Names of weights that only choose experts. `from_pretrained` thaws them, so they are frozen again."""
+    multimodal_positions = False
+    """Whether `position_ids` may have three axes for each token."""
+    splits_at_jumps = True
+    """Whether the stock model starts a document where `position_ids` with a single axis jump forward."""
+    before_layers: tuple[str, ...] = ()
+    """The decoder's children with weights, embeddings aside, that run before its layers and so on the first stage."""
+
+    def decoder(self, model: PreTrainedModel) -> nn.Module:
+        """The module that turns token ids into the hidden states that the head reads."""
+        return model.get_decoder()
+
+    def backbone(self, model: PreTrainedModel) -> nn.Module:
+        """The module that takes the batch: the decoder, or one around it that also holds a vision tower."""
+        return self.decoder(model)
+
+    def logit_scale(self, model: PreTrainedModel) -> float:
+        """The factor that the model applies to its head's output."""
+        return 1.0
+
+    def logit_softcap(self, model: PreTrainedModel) -> float | None:
+        """The `cap` of `cap * tanh(logits / cap)`, applied after the scale."""
+        return None
+
+    def mask_window(self, attention: Any) -> int | None:
+        """This module's sliding window, if the model puts it in a mask and does not tell the attention function."""
+        return None
+
+    def is_router(self, module: nn.Module) -> bool:
+        return self.router is not None and type(module).__name__.endswith(self.router)
+
+    def balance_coefficient(self, model: PreTrainedModel) -> float:
+        """The balance loss's weight in the stock loss. Text models copy it from their config when they are built."""
+        if hasattr(model, "router_aux_loss_coef"):
+            return model.router_aux_loss_coef
+        return model.config.get_text_config().router_aux_loss_coef
+
+    def takes_no_gradient(self, module: nn.Module) -> bool:
+        """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""
+        return False
+
+    def streams(self, config: Any) -> tuple[int, ...]:
+        """The shape of one token's state between two layers, from the decoder's `config`."""
+        return (config.hidden_size,)
+
+    def first_stage_layers(self, config: Any) -> int:
+        """How many layers read something, beside their state, that only the first stage has."""
+        return 0
+
+    def objection(self, config: Any) -> str | None:
+        """Why a decoder with this `config` would not be exact, and the remedy, if it would not."""
+        return None
+
+    def layers_share_keys(self, config: Any) -> bool:
+        """Whether a layer uses an earlier one's keys and values, from the decoder's `config`."""
+        return False
+
+    def split_obstacle(self, config: Any) -> str | None:
+        """Why the layers cannot be split into stages, from the decoder's `config`, if they cannot."""
+        return None
+
+    def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
+        """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
+
+    def hole_position(self, arguments: dict[str, Any]) -> int | None:
+        """The position of a hole in the mask, if the stock model then numbers the other tokens without the holes."""
+        return None
+
+    def takes_holes(self) -> bool:
+        """Whether its mixers treat `layout.local_holes` as the stock ones treat masked tokens. Attention does."""
+        return type(self).mixer_forward is Family.mixer_forward
+
+    def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
+        """The forward to give this module, if it mixes tokens other than by attention."""
+        return None
+
+    def mixer_flops(self, module: nn.Module, lengths: np.ndarray) -> float:
+        """For MFU: such a module's forward FLOPs on documents of these lengths, without those of its weights."""
+        return 0
+
+    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
+        """What those forwards need, as keyword arguments of the decoder, whose `config` this is."""
+        return {}
+
+    def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+        """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""
+        shards = {name: layout.shard(values)[None] for name, values in inputs.items()}
+        # Multimodal positions have their axes in front: [3, 1, local tokens].
+        return {**shards, "position_ids": layout.local_positions.t().unsqueeze(-2)}
+
+
+FamilyClass = TypeVar("FamilyClass", bound=type[Family])
+
+FAMILIES: dict[str, type[Family]] = {}
+
+
+def registered_family(model: PreTrainedModel) -> Family:
+    """The plain one for an unknown model, which `parallelize` refuses."""
+    return FAMILIES.get(model.config.model_type, Family)()
+
+
+def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
+    """Make the decorated `Family` the one for these values of `config.model_type`."""
+    if not model_types or not all(isinstance(model_type, str) for model_type in model_types):
+        raise TypeError('register takes model types, as in @register("my_model").')
+
+    def decorate(family: FamilyClass) -> FamilyClass:
+        FAMILIES.update(dict.fromkeys(model_types, family))
+        return family
+
+    return decorate
+
+
+# What a vision-language family may say about itself.
+
+
+# The values of transformers' `mm_token_type_ids`.
+TEXT, IMAGE, VIDEO = 0, 1, 2
+
+
+class VisionFamily(Family):
+    """A text decoder with three-axis rotary positions, and a tower whose features replace placeholder tokens.
+
+    The tower takes flat patches and their `grid_thw`, and treats each frame alone. An image is one frame.
+    """
+
+    multimodal_positions = True
+    text_between_frames = False
+    """Whether each frame of a video is its own run of placeholders, with a timestamp between the runs."""
+    video_settings: tuple[str, ...] = ()
+    """Further arguments of the forward that hold one number for each video, and that `get_rope_index` takes."""
+
+    def backbone(self, model: PreTrainedModel) -> nn.Module:
+        return model.base_model
+
+    def tower(self, model: PreTrainedModel) -> nn.Module:
+        return model.base_model.visual
+
+    def hole_position(self, arguments: dict[str, Any]) -> int | None:
+        """`get_rope_index` passes over masked tokens, but the stock model calls it only for a batch with media."""
+        return 0 if arguments.keys() & {"image_grid_thw", "video_grid_thw"} else None
+
+    def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:
+        """`TEXT`, `IMAGE` or `VIDEO` for each of the real tokens. `starts` marks those that open a document."""
+        return IMAGE * (ids == config.image_token_id) + VIDEO * (ids == config.video_token_id)
+
+    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
+        """In proportion to the tower's work on one frame."""
+        return block_cost(patches, tower_config.hidden_size, keys=patches)
+
+    def encoder_tables(self, tower_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
+        """What the encoder would work out on its device, row by row of `grid`, by its keyword arguments' names."""
+        return {
+            "position_ids": get_vision_position_ids(grid, tower_config.spatial_merge_size),
+            "cu_seqlens": get_vision_cu_seqlens(grid),
+        }
+
+    def encoding(self, tower: Any) -> AbstractContextManager[Any]:
+        """Around the encoder's call, in which a row of `grid_thw` stands for a run of frames of one size."""
+        return nullcontext()
+
+    def features(self, tower_output: Any) -> list[Tensor]:
+        """Each [placeholders, hidden]. The first replaces the embeddings, and the others go to `decoder_inputs`."""
+        return [tower_output.pooler_output]
+
+    def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
+        """The decoder's arguments for those other features, whose rows belong to the local tokens at `places`."""
+        return {}
+
+
+def block_cost(patches: int, width: int, keys: float) -> float:
+    """A transformer block's FLOPs over 4 × width: 12 square matrices, then attention to `keys` patches."""
+    return patches * (6 * width + keys)

@@ -1,0 +1,19 @@
+"""Gemma 4, on text alone."""
+
+from typing import Any
+
+from seqshard.patches.families.base import register
+from seqshard.patches.families.moe import SoftCappedMoE
+
+
+@register("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+class Gemma4(SoftCappedMoE):
+    def layers_share_keys(self, config: Any) -> bool:
+        return bool(getattr(config, "num_kv_shared_layers", 0))
+
+    def split_obstacle(self, config: Any) -> str | None:
+        if self.layers_share_keys(config):
+            return "Its last layers use the keys and values of earlier ones"
+        if getattr(config, "hidden_size_per_layer_input", 0):
+            return "Each of its layers reads embeddings of its own"
+        return None

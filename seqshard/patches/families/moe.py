@@ -1,0 +1,67 @@
+"""Mixtures of experts. Each token is routed alone, so only the balance loss needs other ranks."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from seqshard.patches.families.base import Family, register
+from seqshard.patches.families.dense import Cohere, Granite, SoftCapped
+
+
+@register("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "qwen3_moe")
+class MoE(Family):
+    router = "Router"
+    routing_biases = ("e_score_correction_bias", "expert_bias")
+    token_wise = ("Ernie4_5_MoeStatics",)
+
+
+@register(
+    *("afmoe", "aria_text", "axk1", "deepseek_v2", "deepseek_v3", "dots1", "exaone_moe", "glm4_moe", "glm4_moe_lite"),
+    *("hy_v3", "kolibri1", "longcat_flash", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "sarvam_mla"),
+    *("sarvam_moe", "solar_open"),
+)
+class UnbalancedMoE(MoE):
+    """The stock loss has no balance term. Most of these balance their experts by a bias outside the gradient."""
+
+    def balance_coefficient(self, model: PreTrainedModel) -> float:
+        return 0.0
+
+
+@register("olmoe")
+class OLMoE(MoE):
+    def objection(self, config: Any) -> str | None:
+        if getattr(config, "sliding_window", None):
+            return "OLMoE applies config.sliding_window with flash attention only, and has no window. Set it to None."
+        return None
+
+
+@register("qwen2_moe")
+class Qwen2MoE(MoE):
+    def mask_window(self, attention: Any) -> int | None:
+        return getattr(attention, "sliding_window", None)
+
+
+@register("phimoe")
+class PhiMoE(MoE):
+    def mask_window(self, attention: Any) -> int | None:
+        return attention.config.sliding_window
+
+
+@register("granitemoe", "granitemoe_swa", "granitemoeshared")
+class GraniteMoE(Granite, MoE):
+    pass
+
+
+@register("cohere2_moe")
+class CohereMoE(Cohere, UnbalancedMoE):
+    pass
+
+
+@register("beam")
+class SoftCappedMoE(SoftCapped, UnbalancedMoE):
+    pass
+
+
+@register("hunyuan_v1_moe")
+class HunYuanMoE(UnbalancedMoE):
+    router = "MoEV1Gate"

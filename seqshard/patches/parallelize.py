@@ -1,0 +1,323 @@
+"""Put seqshard on one model instance, and take it off again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.loss.backends.select import check_backend_name
+from seqshard.mixers.attention.options import check_kernel_name
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches import forward
+from seqshard.patches.accelerate_loop import serve_accelerate
+from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.activations.recompute import drop_host_memory
+from seqshard.patches.activations.tiled_mlp import check_tiling, set_tiles
+from seqshard.patches.attention import AttentionConfig
+from seqshard.patches.checks.modules import (
+    check_wrapper,
+    family_of,
+    is_attention,
+    is_classifier,
+    weights_without_gradient,
+)
+from seqshard.patches.device_map import (
+    check_placement,
+    forward_attribute,
+    restore_forward,
+    select_devices,
+    unselect_devices,
+)
+from seqshard.patches.families.base import Family, VisionFamily, registered_family
+from seqshard.patches.forward import classifier_forward
+from seqshard.patches.liger import drop_liger_forward
+from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, guard_saving, plan_split
+from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.rope import length_dependent_rotaries, position_limit
+from seqshard.patches.routers import layer_forward, routed_layers
+from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
+from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
+from seqshard.pretrained import restore_hub_kernels
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class _StockTrainerGuard:
+    """Stands as `accepts_loss_kwargs`, which transformers' Trainer tests before its first step and ours does not."""
+
+    patch: Patch
+
+    def __bool__(self) -> bool:
+        if self.patch.mesh.world_size > 1:
+            raise ValueError(
+                "transformers' Trainer would multiply a parallelized model's loss by the world size, and give the "
+                "ranks of an SP group different batches. Use seqshard.Trainer, or call unparallelize first."
+            )
+        return True
+
+
+def parallelize(
+    model: Model,
+    mesh: Mesh,
+    *,
+    loss_backend: str = "auto",
+    attention_kernel: str = "auto",
+    layer_ranges: Sequence[Sequence[int]] | None = None,
+    tile_tokens: int | None = None,
+    offload_activations: bool | float = False,
+    keep_attention: bool = False,
+) -> Model:
+    """Patch this instance in place so that each SP rank computes a shard of every batch, and return it.
+
+    No weight is read or renamed. On a model that is already patched, this sets the mesh and all options anew.
+    At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
+
+    Three exact options save memory or time. With `tile_tokens`, MLPs and norms run on that many tokens at a time and
+    keep only their input. Under activation checkpointing, `offload_activations` keeps the layers' inputs (or those of
+    that share of the layers) on the host, and with `keep_attention` backward does not run attention again.
+    """
+    levers = Levers(tile_tokens, offload_activations, keep_attention)
+    check_backend_name(loss_backend)
+    check_kernel_name(attention_kernel)
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
+    check_wrapper(model)
+    inner = transformers_model(model)
+    check_placement(inner, mesh)
+    if drop_liger_forward(inner) and is_patched(inner):
+        override(inner, "forward", classifier_forward if is_classifier(inner) else forward.model_forward)
+    check_options = partial(_check_options, inner, levers, attention_kernel)
+    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, check_options)
+    check_options(patch.family)
+    split = plan_split(inner, patch.family, mesh, layer_ranges)
+    patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
+    patch.checked.clear()
+    _set_levers(inner, levers)
+    _freeze_unreached(inner, patch)
+    select_devices(inner)
+    if split is not None:
+        patch.stage = split.apply()
+    if patch.stage is not None:
+        guard_saving(model)
+    serve_accelerate()
+    return model
+
+
+def options_of(model: nn.Module) -> dict[str, Any]:
+    """What `parallelize` must be given again to leave this model's options as they are. For a stock model, nothing."""
+    if not is_patched(inner := transformers_model(model)):
+        return {}
+    patch = patch_of(inner)
+    return {"loss_backend": patch.loss_backend, "attention_kernel": patch.attention_kernel, **asdict(patch.levers)}
+
+
+def _set_levers(inner: PreTrainedModel, levers: Levers) -> None:
+    patch = patch_of(inner)
+    if levers != patch.levers:
+        drop_host_memory(patch)
+    patch.levers = levers
+    set_tiles(inner)
+
+
+def _check_options(inner: PreTrainedModel, levers: Levers, attention_kernel: str, family: Family) -> None:
+    decoder = family.decoder(inner)
+    if levers.tile_tokens is not None:
+        check_tiling(decoder, family)
+    if not levers.keep_attention and attention_kernel == "auto":
+        return
+    option = "keep_attention" if levers.keep_attention else "attention_kernel"
+    with whole_structure(inner):  # so that all stages judge alike
+        attentions = list(filter(is_attention, decoder.modules()))
+    if not attentions:
+        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
+    if own := next(filter(family.mixer_forward, attentions), None):
+        reason = (
+            "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
+            "checkpoint"
+            if levers.keep_attention
+            else "has a kernel of its own"
+        )
+        raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
+
+
+def _patch(
+    inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, check_options: Callable[[Family], None]
+) -> Patch:
+    """Whatever refuses the model does so before anything is put on it."""
+    # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
+    had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
+    if had_kernels:
+        inner.reset_kernels()
+    family = family_of(inner)
+    plan_split(inner, family, mesh, layer_ranges)
+    check_options(family)
+    decoder = family.decoder(inner)
+    # Callers may enter at any of these. In a text model the backbone is the decoder.
+    entries: dict[nn.Module, Callable[..., Any]] = {
+        inner: classifier_forward if is_classifier(inner) else forward.model_forward,
+        family.backbone(inner): forward.inner_forward,
+    }
+    entries[decoder] = forward.inner_forward
+    layers = routed_layers(decoder, family)
+    entries |= dict.fromkeys(layers, layer_forward)
+    entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
+    for module in entries:
+        if getattr(getattr(module, forward_attribute(module)), "__func__", None) is not type(module).forward:
+            raise UnsupportedModelError(
+                f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
+                "the replacement. Call parallelize before accelerate's prepare or any other patch."
+            )
+    patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers))
+    patch.had_kernels = had_kernels
+
+    for module in filter(is_attention, decoder.modules()):
+        vars(module)["config"] = AttentionConfig(module.config, patch)
+    for module in filter(is_attention, family.tower(inner).modules()) if isinstance(family, VisionFamily) else ():
+        vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
+    for module, function in entries.items():
+        vars(module)[PATCH_ATTRIBUTE] = patch
+        override(module, "forward", function, attribute=forward_attribute(module))
+    vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
+    if hasattr(type(inner), "generate"):
+        override(inner, "generate", forward.generate)
+    return patch
+
+
+def _freeze_unreached(inner: PreTrainedModel, patch: Patch) -> None:
+    for name, weight in weights_without_gradient(inner, patch.family).items():
+        if weight.requires_grad:
+            weight.requires_grad_(False)
+            patch.frozen.add(name)
+
+
+def unparallelize(model: Model) -> Model:
+    """Make this instance the stock model again, and return it. A stock model is left as it is."""
+    inner = transformers_model(model)
+    if is_patched(inner) and (stage := patch_of(inner).stage):
+        raise stage.refusal("unparallelize")
+    had_kernels = is_patched(inner) and patch_of(inner).had_kernels
+    if is_patched(inner):
+        _set_levers(inner, Levers())
+    # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
+    for name, weight in inner.named_parameters() if is_patched(inner) else ():
+        if name in patch_of(inner).frozen:
+            weight.requires_grad_(True)
+    for module in inner.modules():
+        attributes = vars(module)
+        if isinstance(attributes.get("config"), AttentionConfig):
+            attributes["config"] = attributes["config"].shared_config
+        if is_patched(module):
+            restore_forward(module)
+            for name in (PATCH_ATTRIBUTE, "generate", "accepts_loss_kwargs"):
+                attributes.pop(name, None)
+    unselect_devices(inner)
+    if had_kernels:
+        restore_hub_kernels(inner)
+    return model
+
+
+def transformers_model(model: nn.Module) -> PreTrainedModel:
+    """The model itself, or the one inside a wrapper such as PEFT's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedModelError(
+        f"{type(model).__name__} is not a transformers model, and holds none. Load the model with AutoModelForCausalLM."
+    )
+
+
+# Load only the weights that this rank's stage will keep.
+
+
+def load_stage(
+    load: Callable[..., PreTrainedModel],
+    *args: Any,
+    mesh: Mesh,
+    layer_ranges: Sequence[Sequence[int]] | None = None,
+    **options: Any,
+) -> PreTrainedModel:
+    """`load(*args, **options)`, a `from_pretrained`, with this stage's weights on the rank's device and no others read.
+
+    The result is still the stock model, so that PEFT can be applied before `parallelize` or `Trainer` splits it.
+    """
+    if "device_map" in options:
+        raise ValueError("load_stage puts the weights on the mesh's device. Leave device_map out.")
+    options["use_kernels"] = False  # they come from the Hub, do not know the meta device, and `parallelize` undoes them
+    if mesh.pp_size == 1:
+        model = load(*args, device_map=mesh.device, **options)
+        plan_split(model, registered_family(model), mesh, layer_ranges)
+        return model
+    skeleton = load(*args, device_map={"": torch.device("meta")}, **options)
+    # If the checkpoint has a tied weight under both names, transformers ties them only once it has compared them.
+    skeleton.tie_weights()
+    parallelize(skeleton, replace(mesh, pp_rank=0, pp_size=1))  # to refuse a model before its weights are read
+    split = Split(skeleton, registered_family(skeleton), mesh, layer_ranges)
+    # A checkpoint may have a tied weight under only one of its names, and either end of the model needs it.
+    ends = [f"{name}." for pair in split.tied for name in pair] if mesh.pp_rank in (0, mesh.pp_size - 1) else []
+    places = {
+        part.name: mesh.device
+        if part.stage in (None, mesh.pp_rank) or any(name.startswith(f"{part.name}.") for name in ends)
+        else torch.device("meta")
+        for part in split.parts
+    }
+    model = load(*args, device_map=places, **options)
+    # transformers took this for one process with two devices.
+    remove_hook_from_module(model, recurse=True)
+    for module in model.modules():
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
+    vars(model).pop("hf_device_map", None)
+    vars(model)[LOADED_FOR] = LoadedFor(mesh, split.ranges)
+    return model
+
+
+# `torch.compile` for the token-wise work of a decoder's layers.
+
+
+def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any) -> Model:
+    """Compile the attention modules, MLPs and norms of the decoder's layers in place, and return the model.
+
+    The layers share their graphs, which serve any length and any documents. `options` are those of `torch.compile`.
+    """
+    if options.get("fullgraph"):
+        raise ValueError("Attention and its exchange run between two graphs, so fullgraph cannot hold. Leave it out.")
+    inner = transformers_model(model)
+    family = registered_family(inner)
+    layers = [one for one in family.decoder(inner).modules() if isinstance(one, GradientCheckpointingLayer)]
+    if not layers:
+        raise UnsupportedModelError(
+            f"{type(inner).__name__} has no GradientCheckpointingLayer, by which seqshard knows a decoder layer. "
+            "Call compile(dynamic=True) on the modules that you want compiled."
+        )
+    # Not the layer itself: Dynamo gives up all of a checkpointed function that has a graph break in it.
+    for layer in layers:
+        for module in _parts(layer, family):
+            module.compile(dynamic=dynamic, **options)
+            module._compiled_call_impl = partial(_without_duck_sizes, module._compiled_call_impl)
+    return model
+
+
+def _without_duck_sizes(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would tie sizes that are equal by chance, such as a shard's length and start, and then recompile."""
+    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        return compiled(*args, **kwargs)
+
+
+def _parts(parent: nn.Module, family: Family) -> Iterator[nn.Module]:
+    """A router gets a new hook in each forward, and the experts' and other mixers' shapes follow the data."""
+    for module in parent.children():
+        if family.is_router(module) or type(module).__name__.endswith("Experts") or family.mixer_forward(module):
+            continue
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) or any(map(family.is_router, module.modules())):
+            yield from _parts(module, family)
+        else:
+            yield module

@@ -1,0 +1,187 @@
+"""Watch the routers of a mixture of experts, and read what a forward asks of them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from packaging.version import Version
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.loss.router_aux import RouterTally
+from seqshard.notices import say_once
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.sync import RollCall
+from seqshard.patches.device_map import CHECKPOINT
+from seqshard.patches.families.base import Family
+from seqshard.patches.state import patch_of, shadowed
+
+TALLY_ARGUMENT = "seqshard_tally"
+ROUTER_FLAG = "output_router_logits"
+
+
+class _RouterCall(NamedTuple):
+    logits: Tensor
+    chosen: Tensor
+    had_gradients: bool
+
+
+def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
+    """The decoder layers that hold a router. They are the last modules on the way to it that get keyword arguments."""
+    layers = [
+        module
+        for module in decoder.modules()
+        if isinstance(module, GradientCheckpointingLayer) and any(map(family.is_router, module.modules()))
+    ]
+    watched = {module for layer in layers for module in layer.modules()}
+    for name, module in decoder.named_modules():
+        if family.is_router(module) and module not in watched:
+            raise UnsupportedModelError(
+                f"{name} ({type(module).__name__}) is a router outside any GradientCheckpointingLayer, where "
+                "seqshard cannot count its choices. Derive the decoder layer from that class."
+            )
+    return layers
+
+
+def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The stock layer, with its router's results handed to the forward's tally."""
+    if (device := patch_of(layer).mesh.device).type == "cuda":
+        announce_expert_loop(layer, device)
+    tally: RouterTally | None = kwargs.pop(TALLY_ARGUMENT, None)
+    stock = partial(type(layer).forward, layer, **kwargs)
+    if tally is None:
+        return stock(*args)
+
+    # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
+    # function within it.
+    checkpoint, told = getattr(layer, CHECKPOINT, None), []
+    # Looked up on each call, because PEFT may have put a copy of the router beside it.
+    routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
+
+    def checkpoint_with_tally(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        assert checkpoint is not None
+        told.append(True)
+        return checkpoint(partial(_tallied, layer, routers, tally, function), *inputs)
+
+    with shadowed(layer, CHECKPOINT, checkpoint_with_tally), _router_calls(routers) as calls:
+        output = stock(*args)
+    return output if told else _record(layer, tally, output, calls)
+
+
+def _tallied(
+    layer: nn.Module, routers: list[nn.Module], tally: RouterTally, function: Callable[..., Tensor], *inputs: Any
+) -> Tensor:
+    with _router_calls(routers) as calls:
+        output = function(*inputs)
+    return _record(layer, tally, output, calls)
+
+
+@contextmanager
+def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
+    calls: list[_RouterCall] = []
+
+    def note(router: nn.Module, inputs: Any, result: tuple[Tensor, Tensor, Tensor]) -> None:
+        if not isinstance(result, tuple) or len(result) < 3 or result[2].is_floating_point():
+            raise UnsupportedModelError(
+                f"{type(router).__name__} does not return its logits, the chosen experts' weights and those experts, "
+                "so seqshard cannot count its choices. Upgrade transformers, or train it without seqshard."
+            )
+        calls.append(_RouterCall(result[0], result[2], torch.is_grad_enabled()))
+
+    with ExitStack() as stack:
+        for router in routers:
+            stack.enter_context(router.register_forward_hook(note))
+        yield calls
+
+
+def _record(layer: nn.Module, tally: RouterTally, output: Tensor, calls: list[_RouterCall]) -> Tensor:
+    if len(calls) != 1:
+        raise UnsupportedModelError(
+            f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
+            "choices. Load the model without kernels or quantisation that replace the whole block of experts."
+        )
+    (call,) = calls
+    if tally.balanced and torch.is_grad_enabled() and not call.had_gradients:
+        raise UnsupportedModelError(
+            f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
+            "Checkpoint whole layers, or set use_reentrant=False."
+        )
+    return tally.record(layer, output, call.logits, call.chosen)
+
+
+def routing_arguments(module: nn.Module) -> frozenset[str]:
+    """Without routers, the flag may only be off."""
+    return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
+
+
+def start_tally(roll: RollCall, *, with_load: bool, keeps_logits: bool = False) -> RouterTally | None:
+    """For a forward whose ranks have met in `roll`, unless nothing is wanted of its routers."""
+    if not with_load and not roll.balanced:
+        return None
+    return RouterTally(roll, keeps_logits=keeps_logits)
+
+
+def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:
+    """For each layer, [local tokens, experts] -> [batch × length, experts], as the stock model gives them."""
+    return layout.gather(torch.stack([logits.to(local[-1].device) for logits in local], 1)).flatten(0, 1).unbind(1)
+
+
+def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:
+    """The argument, or else the config's setting, as in the stock model."""
+    if not patch_of(module).has_routers:
+        return False
+    default = getattr(module.config.get_text_config(), ROUTER_FLAG, False) or getattr(module.config, ROUTER_FLAG, False)
+    return bool(arguments.get(ROUTER_FLAG, default))
+
+
+def accumulation_steps(arguments: dict[str, Any], *, loss_is_sum: bool = False) -> int | None:
+    steps = arguments.get("accumulation_steps")
+    if steps is None:
+        return None
+    if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
+        raise BatchError(f"accumulation_steps must be a whole number of at least 1, not {steps!r}.")
+    if "num_items_in_batch" not in arguments and not loss_is_sum:
+        raise BatchError(
+            "accumulation_steps divides only the balance loss, so without num_items_in_batch the two losses would "
+            "be out of proportion. Pass both, or neither."
+        )
+    return steps
+
+
+# Whether a layer's experts run as one grouped GEMM on a GPU. transformers and torch fall back to a loop in silence.
+
+
+_GROUPED_GENERATIONS = (9, 10)  # Hopper, and Blackwell for data centres
+_CUDA_WITH_GROUPED_FP16 = Version("13.3")
+
+
+@torch.compiler.disable
+def announce_expert_loop(layer: nn.Module, device: torch.device) -> None:
+    """Within the layer's call, where FSDP2's weights have the dtype that they compute in."""
+    if obstacle := _obstacle(layer, device):
+        say_once(f"The experts run one after another, with a host sync, and not as one grouped GEMM: {obstacle}")
+
+
+def _obstacle(layer: nn.Module, device: torch.device) -> str | None:
+    # transformers' `use_experts_implementation` gives a module this attribute.
+    experts = next((module for module in layer.modules() if hasattr(module, "is_transposed")), None)
+    if experts is None:
+        return f"transformers has only a Python loop for those of a {type(layer).__name__}."
+    implementation = getattr(experts.config, "_experts_implementation", None) or "eager"
+    if implementation not in ("eager", "grouped_mm", "auto"):
+        return None
+    if torch.version.hip or torch.cuda.get_device_capability(device)[0] not in _GROUPED_GENERATIONS:
+        return "torch has that kernel only for sm_90 and sm_100 GPUs, such as the H100 and the B200."
+    if implementation == "eager":
+        return 'the model has experts_implementation="eager". Call model.set_experts_implementation("grouped_mm").'
+    dtype = next(experts.parameters()).dtype
+    has_fp16 = Version(torch.version.cuda or "0") >= _CUDA_WITH_GROUPED_FP16
+    if dtype == torch.bfloat16 or (dtype == torch.float16 and has_fp16):
+        return None
+    return (
+        f"that kernel needs bf16 weights, and autocast leaves these in {dtype}. Load the model in bf16 (in a recipe, "
+        "model.dtype: bfloat16), or train in bf16 under FSDP2 or ZeRO."
+    )

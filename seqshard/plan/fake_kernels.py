@@ -1,0 +1,134 @@
+"""What a dry run puts in the place of kernels, long loops and exchanges. Each allocates as the real one does."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqshard.loss.chunks import default_chunk_rows
+from seqshard.mixers.attention import blockwise, kernels, ulysses
+from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head_size
+from seqshard.mixers.attention.kernels import Workload, aligned
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.recurrent import scan
+from seqshard.mixers.sparse import blocks, indexer
+from seqshard.parallel import devices
+from seqshard.parallel.layout import Spans
+from seqshard.parallel.precision import product_dtype
+from seqshard.patches.activations.tiled_mlp import Tiling
+
+
+@dataclass
+class Meter:
+    """The work that the stand-ins have left undone."""
+
+    sent: np.ndarray
+    """Bytes, to each rank of the SP group."""
+    attention_flops: int = 0
+    attention_bytes: int = 0
+
+
+@contextmanager
+def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
+    """For the whole process, so nothing else may train meanwhile."""
+    all_tiles, all_query_tiles = Tiling.tiles, blocks._tiles
+    query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
+
+    def exchange(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
+        meter.sent += np.array(sizes) * (sent.nbytes // max(len(sent), 1))
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
+        mean_keys = min(spans.lead + spans.longest // 2, scoring.window or spans.longest_keys)
+        meter.attention_flops += 4 * query.numel() * mean_keys
+        meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
+        return kernels.attend(query, key, value, spans, scoring, *more)
+
+    def workload(query: Tensor, value: Tensor, longest: int = 0) -> Workload:
+        """An Ampere GPU, with torch's own kernels. flash-attn would spare some layers the blockwise one."""
+        dim = aligned(max(query.shape[2], value.shape[2]))
+        return (
+            Workload("cuda", query.dtype, dim, (8, 0), longest=longest) if on_gpu else Workload("cpu", query.dtype, dim)
+        )
+
+    def last_query_tile(bounds: Tensor, size: int) -> list[blocks.Tile]:
+        """It sees the most keys."""
+        return all_query_tiles(bounds, blocks.ACCELERATOR_TILE if on_gpu else size)[-1:]
+
+    replacements = [
+        (dist, "all_to_all_single", exchange),
+        (ulysses, "attend", attend),
+        (Workload, "of", workload),
+        (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
+        # From the second tile on, a loop holds the same.
+        (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
+        (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),
+        (blockwise._Tiles, "key_blocks", lambda tiles, queries: islice(key_blocks(tiles, queries), 2)),
+        (scan._Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
+        (scan._Recurrence, "trace", _states_of_chunks),
+        (blocks, "_tiles", last_query_tile),
+        (indexer, "CPU_SCORES", indexer.ACCELERATOR_SCORES if on_gpu else indexer.CPU_SCORES),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(patch.object(owner, name, replacement))
+        stack.enter_context(patch.dict(KERNELS, dict.fromkeys(KERNELS, _FusedKernel())))
+        yield
+
+
+class _FusedKernel:
+    def forward(self, states: States, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor, None]:
+        query, *_padded = one_head_size(*states)
+        lse = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        return query.new_empty(query.shape)[..., : states[2].shape[2]], lse, None
+
+    def backward(self, states: States, call: Call, *_: Any) -> States:
+        query, key, _value = one_head_size(*states)
+        of_query, of_key, of_value = (one.new_empty(one.shape) for one in states)
+        if call.kernel != "cpu":
+            # A GPU's kernel sums the queries' gradient in fp32, and takes the keys' and values' for each query head.
+            workspace = [query.new_empty(query.shape, dtype=torch.float32)]
+            if key.shape[1] != query.shape[1]:
+                workspace.append(key.new_empty(4 if call.kernel == "efficient" else 2, len(key), *query.shape[1:]))
+        return of_query, of_key, of_value
+
+
+def _states_of_chunks(recurrence: Any, state: Tensor, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return state.new_empty(len(chunks), *state.shape), state.new_empty(*recurrence.reads.shape[:3], state.shape[2])
+
+
+class FusedHead(torch.autograd.Function):
+    """The loss of [tokens, hidden], all with a target. The chunk loop's own products would be a CPU's."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, on_gpu: bool, kept: list[Tensor]) -> Tensor:
+        """`kept` gets the scratch memory that outlives the call."""
+        (tokens, width), dtype = hidden.shape, product_dtype(hidden, weight)
+        most = default_chunk_rows(torch.empty(len(weight), 0, dtype=dtype, device="meta" if on_gpu else "cpu"))
+        operand, logits = weight.to(dtype), hidden.new_empty(min(tokens, most), len(weight), dtype=dtype)
+        ctx.save_for_backward(hidden, weight)
+        if dtype == torch.bfloat16 and weight.requires_grad and tokens <= min(most, 2 * width):
+            ctx.chunk, ctx.sums = logits, [None, None]
+            return hidden.new_empty((), dtype=torch.float32)
+        ctx.sums = [
+            one.new_empty(one.shape, dtype=torch.float32) if one.requires_grad else None for one in (hidden, weight)
+        ]
+        features_and_gradient = hidden.new_empty(len(logits), width * (dtype.itemsize + 4), dtype=torch.uint8)
+        kept += [logits] if logits.nbytes <= devices.KEPT_BYTES else []
+        del operand, features_and_gradient
+        return hidden.new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [
+            None if not one.requires_grad else one.new_empty(one.shape) if total is None else total.to(one.dtype)
+            for one, total in zip(ctx.saved_tensors, ctx.sums, strict=True)
+        ]
+        ctx.chunk = ctx.sums = None
+        return *gradients, None, None

@@ -1,0 +1,185 @@
+"""A recipe's model as training would set it up, but without values: its weights, layer by layer."""
+
+from collections import Counter
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import cache, cached_property
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.parallel.layer_ranges import given_ranges
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.checks.modules import family_of, head_of, switches_of
+from seqshard.patches.parallelize import parallelize
+from seqshard.patches.pipeline.split import Split
+from seqshard.patches.state import patch_of
+from seqshard.plan.choices import PlanError
+from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.model import add_adapter, configure_experts
+from seqshard.recipe.model_config import extension_keys, with_scaling
+from seqshard.recipe.run import FineTuning
+from seqshard.recipe.schema import Recipe
+from seqshard.trainer.context_length import context_length
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    itemsize: int
+    is_trained: bool
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+
+Weights = Counter[Weight]
+
+
+class Stage(NamedTuple):
+    layers: range
+    weights: Weights
+    tied: Weights
+    """Those that the other end of the pipeline has too."""
+
+
+def lone_mesh(sp: int = 1, sp_rank: int = 0, pp: int = 1) -> Mesh:
+    """A place among ranks that do not exist."""
+    groups: Any = SimpleNamespace(get_group=lambda name: None)
+    return Mesh(groups, torch.device("cpu"), sp_rank, sp, dp_rank=0, dp_size=1, pp_rank=0, pp_size=pp)
+
+
+class _SetUp(FineTuning):
+    """Its steps that choose the class and what trains, without the ranks, the data and the weights."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        # The backend is for the machine that trains to refuse, and the scaling waits for the plan's length.
+        model = recipe.model.model_copy(update={"loss_backend": "auto", "rope_scaling": None})
+        self.recipe = recipe.model_copy(update={"model": model})
+        self.mesh = lone_mesh()
+
+
+class Blueprint:
+    """It raises what `seqshard train` would raise for this model and these keys."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, set_up = recipe, _SetUp(recipe)
+        config, self.has_tower = set_up._read_config()
+        set_up._check_config(auto_class := set_up._choose_class(config), config)
+        self._config = deepcopy(config)
+        self.model = model = self._build(auto_class, config)
+        self.family = family_of(model)
+        set_up._freeze(model)
+        configure_experts(model, recipe.moe, dict)
+        if recipe.lora.rank is not None:
+            with torch.device("meta"):
+                add_adapter(model, recipe)
+        parallelize(model, lone_mesh())
+        model.train()
+        self.decoder: Any = self.family.decoder(model)
+        self.layers = _layers_of(self.decoder)
+        self.weights = weights_of(model.parameters())
+        self.layer_weights = [weights_of(layer.parameters()) for layer in self.layers]
+        self.largest_module = max(elements(weights_of(one.parameters(recurse=False))) for one in model.modules())
+        ends = model.get_input_embeddings(), head_of(model)
+        self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
+        self.is_tied = not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
+        self.kinds = _first_of_kind(self.layers, self.decoder.config)
+        """For each layer, the one that a dry run takes for it."""
+        self.position_limit = patch_of(model).position_limit
+        self.context_length = context_length(config) if self.position_limit is None else None
+        """Of rotary positions, which a recipe can extend."""
+        self.stages = cache(self._stages)
+
+    def context_keys(self, length: int) -> dict[str, Any]:
+        """The recipe keys that documents of this length need. A scaling that the user has chosen is kept."""
+        kind = self.recipe.model.rope_scaling
+        if self.context_length is None or length <= self.context_length:
+            return {}
+        if kind is None:
+            return extension_keys(self._config, length)
+        with_scaling(self._config, kind, length)  # to raise if the model does not take it
+        return {"model.rope_scaling": kind}
+
+    def _build(self, auto_class: Any, config: Any) -> Any:
+        settings = self.recipe.model
+        try:
+            with torch.device("meta"):
+                return auto_class.from_config(
+                    config, dtype=getattr(torch, settings.dtype), trust_remote_code=settings.trust_remote_code
+                )
+        except Exception as error:  # a model's constructor raises whatever a wrong config leads it to
+            raise PlanError(
+                f"{auto_class.__name__} cannot build a {config.model_type} model from the config of {settings.name!r} "
+                f"({first_line(error)}). Name a language model that transformers can load."
+            ) from None
+
+    @cached_property
+    def reward_models(self) -> Weights:
+        found = Weights()
+        for name in self.recipe.rl.reward_models or ():
+            model = self._build(AutoModelForSequenceClassification, load_pretrained(AutoConfig, self.recipe, name))
+            found += weights_of(model.requires_grad_(False).parameters())
+        return found
+
+    def companions(self, stage: Stage) -> Weights:
+        """The frozen models that the method holds beside the trained one."""
+        reference = Weights()
+        if self.recipe.needs_reference_model:
+            for weight, count in stage.weights.items():
+                reference[weight._replace(is_trained=False)] += count
+        return reference + self.reward_models
+
+    def _stages(self, pp: int) -> list[Stage]:
+        """Raises `ValueError` where the layers cannot be split so."""
+        ranges = self.recipe.layer_ranges if pp == self.recipe.pp else None
+        if pp == 1:
+            (layers,) = given_ranges(ranges or [range(len(self.layers))], 1, len(self.layers))
+            return [Stage(layers, self.weights, Weights())]
+        split = Split(self.model, self.family, lone_mesh(pp=pp), ranges)
+        held: list[set[Tensor]] = [set() for _ in split.ranges]
+        for part in split.parts:
+            if part.stage is not None:
+                held[part.stage].update(part.module.parameters())
+        tied = held[0] & held[-1]
+        return [
+            Stage(layers, weights_of(own), weights_of(own & tied))
+            for layers, own in zip(split.ranges, held, strict=True)
+        ]
+
+
+def weights_of(tensors: Iterable[Tensor]) -> Weights:
+    return Counter(Weight(tuple(one.shape), one.itemsize, one.requires_grad) for one in tensors)
+
+
+def elements(weights: Weights, trained: bool | None = None) -> int:
+    return sum(one.elements * count for one, count in weights.items() if trained in (None, one.is_trained))
+
+
+def size(weights: Weights, trained: bool | None = None) -> int:
+    """In bytes, as they are loaded."""
+    chosen = ((one, count) for one, count in weights.items() if trained in (None, one.is_trained))
+    return sum(one.elements * one.itemsize * count for one, count in chosen)
+
+
+def _layers_of(decoder: nn.Module) -> nn.ModuleList:
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise UnsupportedModelError(f"{type(decoder).__name__} has no list of layers, so it cannot be planned.")
+    return cast(nn.ModuleList, max(lists, key=lambda layers: sum(one.numel() for one in layers.parameters())))
+
+
+def _first_of_kind(layers: nn.ModuleList, config: Any) -> list[int]:
+    """The first layer is a kind of its own, because the decoder also holds its input."""
+    types = getattr(config, "layer_types", None) or ()
+    firsts: dict[Any, int] = {}
+    kinds = [0]
+    for index, layer in list(enumerate(layers))[1:]:
+        shapes = [(name, one.shape, one.requires_grad) for name, one in layer.named_parameters()]
+        kinds.append(firsts.setdefault((*types[index : index + 1], *switches_of(layer), *shapes), index))
+    return kinds

@@ -1,0 +1,116 @@
+"""What `seqshard plan` prints."""
+
+from collections.abc import Iterator
+
+from seqshard.plan.choices import GB, Choice, Cluster, rows_of
+from seqshard.plan.meta_model import Blueprint, elements, size
+from seqshard.plan.search import Answer, Plan
+from seqshard.recipe.model_config import spelled
+
+
+def describe(answer: Answer, blueprint: Blueprint, cluster: Cluster) -> str:
+    found, missed, parts = answer.found, answer.missed, [_heading(blueprint, cluster)]
+    if missed is not None:
+        host = f", and {_amount(missed.memory.host)} on a host" if missed.memory.host else ""
+        parts.append(
+            f"Rows of {missed.length:,} tokens do not fit. With {_settings(missed.choice)}, a rank would need "
+            f"{_amount(missed.memory.total)}{host}."
+        )
+    if found is None:
+        verdict = "No length fits. Use more or larger GPUs, an adapter (--lora-rank), or fewer settings of your own."
+    elif answer.limit:
+        verdict = f"Rows of {found.length:,} tokens fit, and {answer.limit}. The cheapest way:"
+    elif answer.is_longest:
+        verdict = f"The longest rows that fit have {found.length:,} tokens. The cheapest way:"
+    else:
+        verdict = f"Rows of {found.length:,} tokens fit. The cheapest way:"
+    shown = found or missed
+    assert shown is not None
+    return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, blueprint, cluster)}"])
+
+
+def _amount(count: float) -> str:
+    """Of bytes."""
+    return f"{count / GB:,.1f} GB" if not 0 < abs(count) < GB / 10 else f"{count / 1e6:,.1f} MB"
+
+
+def _heading(blueprint: Blueprint, cluster: Cluster) -> str:
+    recipe, weights = blueprint.recipe, blueprint.weights
+    lora = "" if recipe.lora.rank is None else f", LoRA of rank {recipe.lora.rank}"
+    nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
+    return (
+        f"{recipe.model.name}: {blueprint.model.config.model_type}, {len(blueprint.layers)} layers, "
+        f"{_count(elements(weights))} weights in {recipe.model.dtype}, {_count(elements(weights, True))} trained\n"
+        f"Method {recipe.method}{lora}, {recipe.train.optimizer}, on {cluster.gpus:,} × {_amount(cluster.gpu_memory)} "
+        f"in {nodes}"
+    )
+
+
+def _settings(choice: Choice) -> str:
+    levers = {
+        "activation_checkpointing": choice.checkpointing,
+        "tile_tokens": choice.tile_tokens,
+        "offload_activations": choice.offload,
+        "keep_attention": choice.keep_attention,
+    }
+    chosen = [name if value is True else f"{name}={value}" for name, value in levers.items() if value]
+    return (
+        f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {choice.sharding}, {', '.join(chosen) or 'no memory options'}"
+    )
+
+
+def _tables(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> str:
+    memory, choice, rows = plan.memory, plan.choice, rows_of(blueprint.recipe)
+    parts = ("weights", "gradients", "optimizer", "activations", "head")
+    held = {name: getattr(memory, name) for name in parts} | {"less what is not held at once": -memory.not_at_once}
+    held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.total}
+    stage = f", in stage {memory.stage}" if choice.pp > 1 else ""
+    lines = [
+        f"  {_settings(choice)}",
+        f"  A step has {choice.dp * choice.micro_batches * rows * plan.length:,} tokens: "
+        f"replicas × micro-batches × rows = {choice.dp} × {choice.micro_batches} × {rows}",
+        "",
+        f"Memory of the fullest rank{stage}",
+        *(f"  {name:<30}{_amount(count):>12}" for name, count in held.items()),
+    ]
+    lines[-1] += f" of {_amount(cluster.gpu_memory)}"
+    if memory.host:
+        lines.append(f"  {'offloaded, in a node':<30}{_amount(memory.host):>12} of {_amount(cluster.host_memory)}")
+    lines += ["", f"{'Sent by a rank in a step':<26}{'within its node':>18}{'to other nodes':>18}"]
+    names = ("sp: heads and tokens", "dp: gradients, weights", "pp: hidden states")
+    for name, sent in zip(names, plan.traffic, strict=True):
+        lines.append(f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}")
+    return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, blueprint, cluster))])
+
+
+def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
+    recipe, choice, config = blueprint.recipe, plan.choice, blueprint.decoder.config
+    if keys := blueprint.context_keys(plan.length):
+        yield (
+            f"The model's context is {blueprint.context_length:,} tokens, so documents of this length need "
+            f"{spelled(keys)}. Rows that only pack shorter documents do not."
+        )
+    elif recipe.model.rope_scaling:
+        yield "The model takes this length as it is, so training would refuse model.rope_scaling. Leave it out."
+    if plan.traffic.sp.between:
+        yield "An SP group spans nodes, so every attention layer waits for the network."
+    if choice.needs_deepspeed:
+        yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
+    if blueprint.has_tower:
+        yield "The rows are text. The pixels and the vision tower's activations come on top."
+    if recipe.is_online:
+        yield "This is the training step. What sampling caches is not counted."
+    if recipe.model.liger_layers or recipe.model.compile_layers:
+        yield "The layers are counted as they are without Liger or compiling."
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        yield "Gated DeltaNet is counted in plain torch, not with flash-linear-attention's kernels."
+    if cluster.gpus > 1 and recipe.lora.rank is None:
+        yield f"To save the model, rank 0 needs {_amount(size(blueprint.weights))} of host memory."
+    yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/plan.md."
+
+
+def _count(weights: int) -> str:
+    for unit, letter in ((10**9, "B"), (10**6, "M")):
+        if weights >= unit:
+            return f"{weights / unit:,.1f}{letter}"
+    return f"{weights:,}"

@@ -1,0 +1,1 @@
+"""From a YAML recipe to a trainer, and through to the saved model. `schema` needs no torch."""

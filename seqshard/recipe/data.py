@@ -1,0 +1,305 @@
+"""What a recipe trains on: the model's tokenizer or processor, the rows, and their collator."""
+
+import pickle
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
+
+from seqshard.data.dataset import Entry, Reading, StoredRows, default_folder
+from seqshard.data.digests import array_digest, digest_of
+from seqshard.data.document import Document
+from seqshard.data.files.hub import Choice
+from seqshard.data.files.locations import NameLists, Opened, locate_all, open_hub_datasets
+from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.prompts import PromptSchema
+from seqshard.data.formats.sft import Schema
+from seqshard.data.packing import Row, RowSampler, Steps, collate_rows, pack
+from seqshard.data.prepare import CHANGES, Rules, Tally
+from seqshard.data.stop_tokens import end_of_turn_ids
+from seqshard.data.stream import RowStream, Window
+from seqshard.data.vision.media_files import Sources
+from seqshard.errors import DataError, RecipeError
+from seqshard.parallel.sync import together
+from seqshard.pretrained import LoadError, from_pretrained
+from seqshard.recipe.model_config import configured, extension_keys, spelled
+from seqshard.recipe.schema import Recipe
+from seqshard.trainer.context_length import context_length
+
+_VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
+_SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
+
+
+def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
+    """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
+    if reward_model is None and recipe.model.changes_config:
+        if auto_class is AutoConfig:
+            return configured(load_unchanged(AutoConfig, recipe, **options), recipe)
+        if hasattr(auto_class, "from_config"):
+            # Beside a config, from_pretrained would hand its keys to the model.
+            labels = {name: options.pop(name) for name in options.keys() & {"num_labels"}}
+            options["config"] = load_pretrained(AutoConfig, recipe, **labels)
+    return load_unchanged(auto_class, recipe, reward_model, **options)
+
+
+def load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
+    key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
+    try:
+        return from_pretrained(
+            auto_class,
+            name,
+            trust_remote_code=recipe.model.trust_remote_code,
+            how_to_trust="set model.trust_remote_code to true",
+            expected="a hub name, or a folder with a transformers model and its tokenizer or processor",
+            **options,
+        )
+    except LoadError as error:
+        raise RecipeError(f"{key} {error}") from None
+
+
+def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
+    """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
+    answer = [b""]
+    with together(DataError):
+        if dist.get_rank() == 0:
+            answer[0] = pickle.dumps(open_hub_datasets(_name_lists(recipe)))
+    dist.broadcast_object_list(answer, 0)
+    with together(DataError):
+        opened: Opened = pickle.loads(answer[0])
+    return opened
+
+
+def _name_lists(recipe: Recipe) -> NameLists:
+    data = recipe.data
+    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
+    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
+    return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+
+
+def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
+    """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
+    data, keys = recipe.data, recipe.vision
+    processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
+    if data.chat_template is not None:
+        try:
+            processor.chat_template = data.chat_template.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
+    media = None
+    if vision:
+        # These need the vision extra.
+        from seqshard.data.vision.media import Budget, MediaReader
+
+        budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
+        media = MediaReader(processor, budget, keys.max_source_pixels)
+
+    schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
+    rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
+    sources, lists = Sources(Path(), _media_store(recipe), keys.allow_urls), _name_lists(recipe)
+    return [
+        Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
+        for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
+    ]
+
+
+def _media_store(recipe: Recipe) -> Path:
+    return recipe.output_dir / ".seqshard-media"
+
+
+def _shown(names: Sequence[Path]) -> str:
+    return str(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
+
+
+class Inputs:
+    """Construction talks to no other rank. `processor` is the tokenizer of a model without `vision`.
+
+    A row is packed documents, `[chosen, rejected]` or `[prompt]`, as the recipe's method needs.
+    """
+
+    def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None], opened: Opened | None = None) -> None:
+        self._recipe, self._say = recipe, say
+        self._train, *held_out = readings(recipe, vision, opened)
+        self.processor = self._train.processor
+        self.collator: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
+        if self._train.media is not None:
+            from seqshard.data.vision.collate import VisionCollator
+
+            self.collator = VisionCollator(self._train.media)
+        size = self._train.rules.schema.row_size
+        self._packs, self._row_size = recipe.data.packing and size is None, size or 1
+        self._limits = _ModelLimits(response=recipe.data.max_length - recipe.sample_length)
+        self._entries: list[Entry] = []
+        self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
+        # Held-out data is read many times, and each sample must count once, so it is never streamed.
+        self.eval_rows = self._stored(held_out[0]) if held_out else None
+        if self._train.media is not None:
+            from seqshard.data.vision.media import sized_processor
+
+            # The saved one scales as the run did. The reader keeps the original, so caches and fingerprints stay.
+            has_videos = recipe.data.streaming or self._entries[0].tally.videos > 0
+            self.processor = sized_processor(self.processor, self._train.media.budget, has_videos)
+
+    def _stored(self, reading: Reading) -> StoredRows:
+        data = self._recipe.data
+        entry = reading.cached(data.cache_dir.expanduser() if data.cache_dir else default_folder())
+        packing = pack(entry.documents.lengths, data.max_length if self._packs else None, self._row_size)
+        rows = StoredRows(entry.documents, packing)
+        self._entries.append(entry)
+        fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if self._packs else ""
+        unit = reading.rules.schema.kind if reading.rules.schema.row_size else "rows"
+        self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} {unit}{fill}")
+        for note in entry.tally.notes():
+            self._say(note)
+        return rows
+
+    def _stream(self, reading: Reading) -> RowStream:
+        data, train = self._recipe.data, self._recipe.train
+        next(reading.documents(Tally()))  # data that is wrong throughout fails before the model is loaded
+        self._say(f"{reading.name}: streamed from {reading.describe()}")
+        replicas = max(dist.get_world_size() // (self._recipe.sp * self._recipe.pp), 1) if dist.is_initialized() else 1
+        steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
+        window = Window(data.buffer_tokens, data.max_length, self._packs, self._row_size)
+        return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed)
+
+    def documents(self) -> Iterator[Document]:
+        return (document for rows in (self.train_rows, self.eval_rows or ()) for row in rows for document in row)
+
+    def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
+        """A stream's documents are checked as they come."""
+        self._limits.vocabulary = vocabulary
+        if position_limit is not None:
+            self._limits.positions, self._limits.extension = position_limit, None
+        self._check_stored()
+
+    def check_context(self, config: PreTrainedConfig) -> None:
+        """For a model with rotary positions, which would train on any length without a word."""
+        if (limit := context_length(config)) is not None and limit < (length := self._recipe.data.max_length):
+            self._limits.positions, self._limits.extension = limit, spelled(extension_keys(config, length))
+            self._check_stored()
+
+    def check_can_stop(self) -> None:
+        """A model learns to end its answers as the template does, and `generate` stops only at a token."""
+        tokenizer = self._train.tokenizer
+        if self._recipe.method not in ("sft", "dpo") or not self.processor.chat_template:
+            return
+        if end_of_turn_ids(self.processor):
+            return
+        # The tokens tell plain text from a chat, unless they are the user's own or have been cut short.
+        first = next(self._train.documents(tally := Tally()))
+        specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        is_whole = not (tally.truncated or tally.split or tally.formats.get("tokens"))
+        is_chat = tally.formats.keys() & {"messages", "sharegpt", "alpaca"}
+        if (is_chat or is_whole) and not np.isin(first.ids[first.trained], specials).any():
+            raise RecipeError(
+                "The chat template ends an answer with no special token of the tokenizer, so the trained model would "
+                "never stop. Give data.chat_template a template that ends answers with {{ eos_token }}, or add this "
+                "one's marker to the model and its tokenizer."
+            )
+
+    def _check_stored(self) -> None:
+        for entry in self._entries:
+            if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
+                raise RecipeError(fault)
+
+    def train_order(self, step_rows: int) -> RowSampler | None:
+        """A sampler over `train_rows` for steps of so many rows, or None for a stream, which orders itself."""
+        if isinstance(self.train_rows, RowStream):
+            return None
+        train = self._recipe.train
+        replicas = max(step_rows // (train.batch_size * train.accumulation_steps), 1)
+        return self.train_rows.order(Steps(step_rows, replicas, train.batch_size), train.seed)
+
+    def sample_logs(self) -> dict[str, int]:
+        """What has been done to training samples that were invalid or too long, under each rule that is on."""
+        data, rows = self._recipe.data, self.train_rows
+        counts = rows.changes() if isinstance(rows, RowStream) else vars(self._entries[0].tally)
+        possible = {
+            "truncated": data.overlong == "truncate",
+            "split": data.overlong == "split",
+            "dropped": data.overlong in ("truncate", "drop"),
+            "skipped": data.skip_invalid,
+        }
+        return {f"samples_{key}": counts[key] for key in CHANGES if possible[key]}
+
+    def fingerprint(self) -> str:
+        """Equal for equal training rows, on any rank, machine and mesh. Of a stream, only file ends are read."""
+        data = self._recipe.data
+        if isinstance(self.train_rows, RowStream):
+            return digest_of(self._train.identity(), self._packs, data.buffer_tokens)
+        packing = self.train_rows.packing
+        return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
+
+    def check_same_on_all_ranks(self) -> None:
+        """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
+        checksums: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(checksums, digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
+        if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
+            raise DataError(
+                f"Ranks 0 and {others[0]} loaded different samples from {self._train.name} or data.eval. Give "
+                "every machine the same files, and set data.skip_invalid: false to see any that one cannot read."
+            )
+
+    def remove_stored_media(self) -> None:
+        """Downloads are kept after a failure, for the next try, but are no part of a checkpoint."""
+        shutil.rmtree(_media_store(self._recipe), ignore_errors=True)
+
+
+@dataclass
+class _ModelLimits:
+    vocabulary: int | None = None
+    positions: int | None = None
+    response: int = 0
+    """The tokens that a rollout may add to a document."""
+    extension: str | None = None
+    """The keys that would give the model more positions."""
+
+    def fault(self, largest_id: int, length: int) -> str | None:
+        if self.vocabulary is not None and largest_id >= self.vocabulary:
+            return (
+                f"The tokenizer gives the id {largest_id}, but the model's vocabulary has {self.vocabulary} tokens. "
+                "Resize the model's embeddings, or save it with its own tokenizer."
+            )
+        if self.positions is not None and length + self.response > self.positions:
+            more = f", and its response up to {self.response:,}" if self.response else ""
+            if self.extension is not None:
+                return (
+                    f"A sample has {length:,} tokens{more}, but the model's context is {self.positions:,} tokens. Set "
+                    f"{self.extension} to extend it to data.max_length. Or set data.max_length to {self.positions}, "
+                    "and data.overlong for the samples that are longer."
+                )
+            return (
+                f"A sample has {length:,} tokens{more}, but the model has learned only {self.positions:,} positions. "
+                f"Set data.max_length to {self.positions} or less."
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class _CheckedPass:
+    reading: Reading
+    limits: _ModelLimits
+
+    def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
+        for document in self.reading.documents(tally, seed):
+            if fault := self.limits.fault(int(document.ids.max()), len(document)):
+                raise DataError(fault)
+            yield document
+
+
+def _load_processor(recipe: Recipe) -> Any:
+    if missing := [package for module, package in _VISION_PACKAGES.items() if find_spec(module) is None]:
+        raise RecipeError(
+            f"{recipe.model.name} is a vision-language model, which needs {' and '.join(missing)}. Install "
+            "seqshard's vision extra (in a checkout: pip install '.[vision]')."
+        )
+    processor = load_pretrained(AutoProcessor, recipe)
+    if not isinstance(processor, ProcessorMixin):
+        raise RecipeError(f"{recipe.model.name} has no image processor. Save the model's processor in that folder.")
+    return processor

@@ -1,0 +1,276 @@
+"""A recipe's model: loaded with the least memory that its way of sharding allows, and given its adapter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainingArguments,
+    set_seed,
+)
+from transformers.integrations import deepspeed
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from seqshard.errors import RecipeError, first_line
+from seqshard.loss.backends.select import check_liger
+from seqshard.parallel.mesh import init_mesh
+from seqshard.patches.checks.modules import head_of, is_classifier, is_remote, is_saved_classifier
+from seqshard.patches.families.base import registered_family
+from seqshard.patches.parallelize import load_stage
+from seqshard.patches.routers import ROUTER_FLAG
+from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.schema import MoESection, Recipe
+from seqshard.trainer.checkpoints.export import generation_config_as_is
+from seqshard.trainer.checkpoints.extra_weights import add_extra_weights
+from seqshard.trainer.checkpoints.source import add_source_files, source_folder
+from seqshard.trainer.checks import SHARDED_STAGES
+from seqshard.trainer.integrations import check_layer_kernels
+from seqshard.trainer.methods.rewards import import_reward
+from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp
+
+# Under ZeRO-3, transformers takes a saved DeepSeek-V4's last norm for a compressor's, and then misses it.
+_ZERO3_KEYS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
+
+
+def load_model(
+    auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
+) -> PreTrainedModel:
+    _check_kernels(recipe, config, args.device)
+    dtype = getattr(torch, recipe.model.dtype)
+    load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **_head_options(auto_class))
+    if recipe.pp > 1:
+        return _load_stage(load, recipe, args)
+    prepare_deepspeed(args)
+    if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
+        return load(key_mapping=_ZERO3_KEYS.get(config.model_type))
+    if not wants_fsdp(args):  # each rank needs all weights, but not on the host
+        return load(device_map=args.device)
+    if dist.get_rank() == 0:  # Trainer sends the others their shards
+        return load()
+    with init_empty_weights(include_buffers=False):
+        model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
+    model.tie_weights()
+    return model
+
+
+def _check_kernels(recipe: Recipe, config: PreTrainedConfig, device: torch.device) -> None:
+    """`Trainer` does so too, but only after minutes of loading."""
+    try:
+        if recipe.model.liger_layers:
+            check_liger(device)
+        check_layer_kernels(config, device, runs_inductor=recipe.model.compile_layers)
+    except ValueError as error:
+        raise RecipeError(str(error)) from None
+
+
+def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
+    """transformers gives a weight that it does not find new values, and only warns. A score head is meant to be new."""
+    model, report = load_pretrained(auto_class, recipe, reward_model, output_loading_info=True, **options)
+    if is_remote(model) and model.config.model_type in CONFIG_MAPPING_NAMES:
+        raise RecipeError(
+            f"{reward_model or recipe.model.name} brings its own {type(model).__name__}, but the family for "
+            f"{model.config.model_type!r} is known to be exact only for transformers' class. Set "
+            "model.trust_remote_code to false, or give it a model type and a family of its own: docs/families.md."
+        )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise RecipeError(
+            f"{reward_model or recipe.model.name} lacks the weight {missing[0]}{others}, which would start untrained. "
+            "Give a whole checkpoint, or if you mean that, load this one with transformers and save it again."
+        )
+    return model
+
+
+def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: TrainingArguments) -> PreTrainedModel:
+    if wants_fsdp(args) or args.deepspeed_plugin is not None:
+        raise RecipeError(SHARDED_STAGES)
+    try:
+        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp), layer_ranges=recipe.layer_ranges)
+    except ValueError as error:
+        raise RecipeError(str(error)) from None
+
+
+def _head_options(auto_class: Any) -> dict[str, Any]:
+    return {"num_labels": 1} if auto_class is AutoModelForSequenceClassification else {}
+
+
+def is_reward_model(config: PreTrainedConfig) -> bool:
+    return is_saved_classifier(config) and config.num_labels == 1
+
+
+def match_first_rank(model: PreTrainedModel) -> None:
+    """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
+    head: Any = head_of(model)
+    first: list[Any] = [
+        {name: tensor.dtype for name, tensor in model.state_dict().items()},
+        head.weight is model.get_input_embeddings().weight,
+    ]
+    dist.broadcast_object_list(first, 0)
+    if not first[1] and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data.to(first[0][name])
+
+
+def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
+    """Only what would train without LoRA gets adapters, so a frozen tower or frozen experts have none."""
+    from peft import LoraConfig, get_peft_model
+
+    keys, head = recipe.lora, head_of(model)
+    assert keys.rank is not None
+    modules = dict(model.named_modules())
+    trained = [name for name, module in modules.items() if any(one.requires_grad for one in module.parameters())]
+    saved = _matches(keys.modules_to_save or [], trained, "lora.modules_to_save")
+    if keys.target_modules in (None, ["all-linear"]):
+        is_router = registered_family(model).is_router
+        linear = [name for name in trained if type(modules[name]).__name__ in ("Linear", "Conv1D")]
+        whole = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
+        targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(whole)]
+    else:
+        targets = _matches(keys.target_modules or [], trained, "lora.target_modules")
+    config = LoraConfig(
+        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
+        r=keys.rank,
+        lora_alpha=keys.alpha or 2 * keys.rank,
+        lora_dropout=keys.dropout,
+        target_modules=targets,
+        modules_to_save=saved or None,
+    )
+    try:
+        return get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"PEFT refuses the lora keys ({first_line(error)}). Name other modules.") from None
+
+
+def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
+    """PEFT passes over a name that matches nothing, as long as another does."""
+    found = {ending: [name for name in names if f".{name}".endswith(f".{ending}")] for ending in endings}
+    if absent := [ending for ending, matches in found.items() if not matches]:
+        known = ", ".join(sorted({last for name in names if (last := name.rpartition(".")[2]).isidentifier()}))
+        raise RecipeError(f"{key} has {absent[0]}, but no trained module has that name. There are: {known}.")
+    return [name for matches in found.values() for name in matches]
+
+
+def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
+    """On one rank's host, from the files, so that it works however the weights were sharded."""
+    from peft import PeftModel
+
+    with _whole_models():
+        model = load_pretrained(
+            auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **_head_options(auto_class)
+        )
+        ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
+        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), head_of(model)):
+            # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
+            ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+        merged = adapted.merge_and_unload()
+        with generation_config_as_is(merged, target):
+            merged.save_pretrained(target)
+        if processor is not None:
+            processor.save_pretrained(target)
+        if (source := source_folder(merged.config)) is not None:
+            add_extra_weights(source, target, merged)
+            add_source_files(source, target, processor)
+
+
+@contextmanager
+def _whole_models() -> Iterator[None]:
+    """Under ZeRO-3, transformers would shard any model that it loads."""
+    reference = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = reference
+
+
+# A recipe's `moe` keys, applied to a model without a change to the config that is saved.
+
+
+Collator = Callable[[Any], dict[str, Any]]
+
+
+def configure_experts(model: PreTrainedModel, keys: MoESection, collator: Collator) -> Collator:
+    """Gives the collator to train with, whose batches say whether the balance loss is on."""
+    family, model_type = registered_family(model), model.config.model_type
+    given = keys.model_dump(exclude_unset=True, exclude_none=True)
+    if given and not any(map(family.is_router, model.modules())):
+        raise RecipeError(f"moe.{next(iter(given))} is set, but this {model_type} model has no experts. Remove it.")
+    if keys.freeze_experts:
+        _freeze_experts(model)
+    if (coefficient := keys.balance_coefficient) is None:
+        return collator
+    model.router_aux_loss_coef = coefficient
+    if family.balance_coefficient(model) != coefficient:
+        raise RecipeError(f"moe.balance_coefficient is set, but a {model_type} model has no balance loss. Remove it.")
+    return partial(_with_flag, collator, coefficient > 0)
+
+
+def _freeze_experts(model: PreTrainedModel) -> None:
+    routed = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    if not routed:
+        raise RecipeError("moe.freeze_experts is set, but the model has no module named experts. Remove it.")
+    for module in routed:
+        module.requires_grad_(False)
+
+
+def _with_flag(collator: Collator, balanced: bool, rows: Any) -> dict[str, Any]:
+    return {**collator(rows), ROUTER_FLAG: balanced}
+
+
+# What a recipe's method needs beside the trained model: a reference model, and rewards.
+
+
+class Companions:
+    """Construction finds all that is quick to find, so that a wrong name fails before any model is loaded."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        try:
+            self._functions = [import_reward(path) for path in recipe.rl.reward_functions or ()]
+        except ValueError as error:
+            raise RecipeError(f"rl.reward_functions: {error}") from None
+        self._judges = [self._describe(name) for name in recipe.rl.reward_models or ()]
+        self.models: list[PreTrainedModel] = []
+
+    def _describe(self, name: str) -> tuple[str, PreTrainedConfig, Any]:
+        if (Path(name) / "adapter_config.json").is_file():
+            raise RecipeError(
+                f"rl.reward_models {name!r} is an adapter. Train it with lora.merge, and name the merged model."
+            )
+        config = load_pretrained(AutoConfig, self._recipe, name)
+        if not is_reward_model(config):
+            raise RecipeError(
+                f"rl.reward_models {name!r} is not a sequence classifier with one label, so its scores would be "
+                "random. Train it with method: reward first."
+            )
+        return name, config, load_pretrained(AutoTokenizer, self._recipe, name)
+
+    def load(self, auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> dict[str, Any]:
+        """The trainer's keyword arguments. `auto_class` and `config` are the trained model's."""
+        recipe, options = self._recipe, dict[str, Any]()
+        for name, own, _ in self._judges:
+            self.models.append(load_model(AutoModelForSequenceClassification, recipe, own, args, name))
+        if recipe.is_online:
+            tokenizers = [tokenizer for _, _, tokenizer in self._judges]
+            options["rewards"] = [*self._functions, *zip(self.models, tokenizers, strict=True)]
+        if recipe.needs_reference_model:
+            set_seed(recipe.train.seed)  # as for the trained model, in case the checkpoint lacks a weight
+            options["reference_model"] = load_model(auto_class, recipe, config, args)
+            self.models.append(options["reference_model"])
+        return options

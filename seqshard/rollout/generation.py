@@ -1,0 +1,236 @@
+"""`generate` and `prefill`."""
+
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import nn
+
+from seqshard.errors import BatchError
+from seqshard.mixers.base import State
+from seqshard.parallel.layout import even_split
+from seqshard.parallel.sync import RollCall
+from seqshard.patches.checks.modules import output_vocabulary
+from seqshard.rollout.decoding import Counters, DecodingMemory, Row, Sample, decode, extend, wait_for_others
+from seqshard.rollout.handoff import Handoff
+from seqshard.rollout.handoff_checks import Origin, admit, gather_from_group, read_handoffs
+from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
+from seqshard.rollout.prefilling import prefill_states
+from seqshard.rollout.runner import Runner, running
+from seqshard.rollout.sampling import Sampling, check_count
+
+_BATCH_SIZE, _PREFILL_TOKENS = 64, 32_768
+
+
+def generate(
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    num_samples: int = 1,
+    temperature: float = 1.0,
+    seed: int | Sequence[int] = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Iterable[int] | None = None,
+    suppress_tokens: Iterable[int] = (),
+    media: Sequence[Mapping[str, Any] | None] | None = None,
+    speculative_tokens: int = 0,
+    handoffs: Sequence[Handoff | None] | None = None,
+    weights_version: str | int | None = None,
+    model_name: str | None = None,
+    reuse_prefix: bool = False,
+    max_batch_size: int = _BATCH_SIZE,
+    max_prefill_tokens: int = _PREFILL_TOKENS,
+    counters: Counters | None = None,
+) -> list[list[Sample]]:
+    """`num_samples` continuations of each prompt, with the log-probs that a training forward computes for them.
+
+    The ranks of an SP group pass the same arguments, and all get all the samples. With sharded weights every
+    replica must call this, if need be with no prompts. docs/rollouts.md describes each argument.
+    """
+    with running(model) as runner:
+        with runner.meeting() as roll:
+            runner.check(roll)
+            counters = _counters(counters)
+            check_count("num_samples", num_samples)
+            check_count("max_batch_size", max_batch_size)
+            stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
+            sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens)
+            _check_rewinding(runner, speculative_tokens=speculative_tokens, reuse_prefix=reuse_prefix)
+            requests = _merge_equal(with_seeds(read_prompts(runner, prompts, media, max_new_tokens), seed))
+            offered = read_handoffs(handoffs, len(requests))
+            origin = None if handoffs is None else Origin(runner, model_name, weights_version)
+            most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
+            settings = (sampling, num_samples, reuse_prefix, [handoff is None for handoff in offered])
+            rounds = _enrol(roll, runner, requests, most_prompts, max_prefill_tokens, settings)
+            roll.sequences = 1
+        _check_same_call(roll)
+        handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix, counters)
+        rows = [
+            row
+            for part in _as_many_as_anyone(rounds, roll)
+            for row in run_round(runner, part, handed, sampling, num_samples, max_batch_size, counters)
+        ]
+        return _collect(runner, requests, rows, num_samples)
+
+
+def prefill(
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    *,
+    weights_version: str | int,
+    model_name: str | None = None,
+    media: Sequence[Mapping[str, Any] | None] | None = None,
+    max_prefill_tokens: int = _PREFILL_TOKENS,
+    counters: Counters | None = None,
+) -> list[Handoff]:
+    """Each prompt's state before its last token, for `generate(..., handoffs=)` in this process or another.
+
+    Ranks call it as they call `generate`, and each gets all the handoffs, on the host.
+    """
+    with running(model) as runner:
+        with runner.meeting() as roll:
+            runner.check(roll)
+            counters = _counters(counters)
+            origin = Origin(runner, model_name, weights_version)
+            requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
+            rounds = _enrol(roll, runner, requests, len(requests), max_prefill_tokens, str(weights_version))
+        _check_same_call(roll)
+        handoffs: dict[Prompt, Handoff] = {}
+        for part in _as_many_as_anyone(rounds, roll):
+            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters, to_host=True)
+            handoffs |= {prompt: origin.seal(prompt, states.pop(prompt, [])) for prompt in part}
+    return [handoffs[prompt] for prompt in requests]
+
+
+def _counters(given: Any) -> Counters:
+    if not isinstance(given, Counters | None):
+        raise BatchError(f"counters is a {type(given).__name__}. Pass a seqshard.rollout.Counters, or None.")
+    return given or Counters()
+
+
+def _special_tokens(runner: Runner, stop: Any, suppress: Any) -> tuple[frozenset[int], tuple[int, ...]]:
+    if stop is None:
+        ends = getattr(runner.model.generation_config, "eos_token_id", None)
+        stops = [] if ends is None else [ends] if isinstance(ends, int) else ends
+    else:
+        stops = token_ids("stop_tokens", stop, runner.vocabulary)
+    predicted = output_vocabulary(runner.model.config)
+    suppressed = set(token_ids("suppress_tokens", suppress, predicted))
+    if len(suppressed) == predicted:
+        raise BatchError("suppress_tokens holds the whole vocabulary, so nothing could be sampled. Leave a token out.")
+    return frozenset(sorted(stops)), tuple(sorted(suppressed))
+
+
+def _check_rewinding(runner: Runner, **settings: Any) -> None:
+    meanings = {"speculative_tokens": "speculative decoding", "reuse_prefix": "reuse of part of a prefix"}
+    if (used := [f"{name} ({meanings[name]})" for name, value in settings.items() if value]) and runner.is_recurrent:
+        raise BatchError(
+            f"{' and '.join(used)} cannot be used with {type(runner.model).__name__}, because its recurrent state "
+            "cannot be taken back to an earlier token. Leave that out."
+        )
+
+
+def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
+    """Equal prompts with one seed have equal samples, so they become one object, and are computed once."""
+    firsts: dict[bytes, Prompt] = {}
+    return [firsts.setdefault(prompt.stream, prompt) for prompt in prompts]
+
+
+def _enrol(
+    roll: RollCall, runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int, settings: Any
+) -> list[list[Prompt]]:
+    """Plan the rounds, and tell `roll` how many they are, and what the ranks of an SP group must agree on."""
+    check_count("max_prefill_tokens", local_tokens)
+    rounds = plan_rounds(list(dict.fromkeys(requests)), most_prompts, local_tokens * runner.mesh.sp_size)
+    agreed = ([prompt.stream for prompt in requests], list(map(len, rounds)), settings)
+    roll.checksum, roll.local_tokens = zlib.crc32(repr(agreed).encode()), len(rounds)
+    return rounds
+
+
+def _check_same_call(roll: RollCall) -> None:
+    """Each rank that is in `generate` has counted itself as one sequence."""
+    if 0 < roll.sequences < roll.size:
+        raise BatchError(
+            "Some ranks called generate and others prefill, but they share weights or an SP group, and would wait for "
+            "each other. Make the same call on all, if need be with no prompts."
+        )
+
+
+def _as_many_as_anyone(rounds: list[list[Prompt]], roll: RollCall) -> list[list[Prompt]]:
+    return rounds + [[] for _ in range(max(roll.counts.real) - len(rounds))]
+
+
+def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_samples: int) -> list[list[Sample]]:
+    places = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
+    with runner.meeting():
+        if failed := next((row for row in rows if row.failed), None):
+            raise BatchError(
+                f"Prompt {places[failed.prompt]}: the logits of new token {len(failed.tokens) - 1} are not finite, so "
+                "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
+            )
+    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped) for row in rows}
+    found = {key: value for part in gather_from_group(own, runner.mesh) for key, value in part.items()}
+    by_prompt = ([found[places[prompt], number] for number in range(num_samples)] for prompt in requests)
+    return [[Sample(list(ids), list(log_probs), stopped) for ids, log_probs, stopped in part] for part in by_prompt]
+
+
+# Cut a rollout into rounds of one prefill each, and spread a round's samples over the SP group.
+
+
+def plan_rounds(prompts: list[Prompt], most_prompts: int, most_tokens: int) -> list[list[Prompt]]:
+    """Each round has at least one prompt, and its prompts are longest first."""
+    rounds: list[list[Prompt]] = []
+    tokens = 0
+    for prompt in sorted(prompts, key=lambda prompt: (prompt.long_frequencies, len(prompt.tokens)), reverse=True):
+        tokens += len(prompt.tokens)
+        is_full = not rounds or len(rounds[-1]) >= most_prompts or tokens > most_tokens
+        if is_full or rounds[-1][0].long_frequencies != prompt.long_frequencies:
+            rounds.append([])
+            tokens = len(prompt.tokens)
+        rounds[-1].append(prompt)
+    return rounds
+
+
+def run_round(
+    runner: Runner,
+    prompts: list[Prompt],
+    handed: dict[Prompt, tuple[State, int]],
+    sampling: Sampling,
+    num_samples: int,
+    max_batch_size: int,
+    counters: Counters,
+) -> list[Row]:
+    """This rank's finished samples. `handed` has the states that need no prefill, each with the tokens it covers."""
+    # A rank gets a run of neighbours, so that few ranks need each prompt's state.
+    samples = [(prompt, number) for prompt in prompts for number in range(num_samples)]
+    edges = pairwise([0, *accumulate(even_split(len(samples), runner.mesh.sp_size))])
+    shares = [samples[start:stop] for start, stop in edges]
+    wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
+    own = wanted[runner.mesh.sp_rank]
+
+    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters)
+    rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
+    with runner.on_its_own():
+        for prompt in filter(handed.__contains__, own):
+            states[prompt] = extend(runner, prompt, *handed[prompt])
+        for start in range(0, len(rows), max_batch_size):
+            batch = rows[start : start + max_batch_size]
+            memory = _memory(batch, states)
+            if start + max_batch_size >= len(rows):
+                states.clear()  # so that the memory alone holds them, and can free them
+            decode(runner, batch, memory, sampling, counters)
+            del memory
+    wait_for_others(runner)
+    return rows
+
+
+def _memory(rows: list[Row], states: dict[Prompt, State]) -> DecodingMemory:
+    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
+    return DecodingMemory(
+        states=[states.get(prompt, []) for prompt in numbers],
+        lengths=[len(prompt.tokens) - 1 for prompt in numbers],
+        owners=[numbers[row.prompt] for row in rows],
+    )

@@ -1,0 +1,159 @@
+"""Check a rollout's prompts and their images, and work out their positions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from seqshard.errors import BatchError
+from seqshard.parallel.documents import find_documents
+from seqshard.patches.families.base import TEXT
+from seqshard.patches.rope import frequency_limits
+from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.rollout.runner import Runner
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    tokens: list[int]
+    positions: Tensor
+    """[tokens], or [tokens, 3] in a vision-language model."""
+    media: Media | None
+    """Whenever the model has a tower, also for text alone."""
+    media_digest: str | None
+    """Of the images and videos, their places and their positions."""
+    long_frequencies: tuple[int, ...]
+    """The LongRoPE limits that it is beyond. Only prompts that agree in these can share a forward."""
+    seed: int = 0
+
+    @cached_property
+    def last_position(self) -> int:
+        return int(self.positions[-1].max())
+
+    @cached_property
+    def largest_position(self) -> int:
+        return int(self.positions.max())
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(repr((self.tokens, self.media_digest)).encode())
+
+    @property
+    def stream(self) -> bytes:
+        """What its samples' noise is drawn from."""
+        return self.digest + f"{self.seed},".encode()
+
+
+def with_seeds(prompts: list[Prompt], seed: Any) -> list[Prompt]:
+    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(len(prompts), 1)
+    is_whole = all(isinstance(one, Integral) and not isinstance(one, bool) for one in seeds)
+    if not is_whole or (seeds is seed and len(seeds) != len(prompts)):
+        raise BatchError(f"seed must be a whole number, or a list with one for each prompt, not {seed!r}.")
+    return [replace(prompt, seed=int(one)) for prompt, one in zip(prompts, seeds, strict=False)]
+
+
+def read_prompts(runner: Runner, prompts: Any, media: Any, new_tokens: int) -> list[Prompt]:
+    """Each must have room for `new_tokens`."""
+    if not isinstance(prompts, Sequence) or isinstance(prompts, str | bytes):
+        raise BatchError(f"prompts is a {type(prompts).__name__}. Pass a list of prompts, each a list of token ids.")
+    limits, read = frequency_limits(runner.decoder), []
+    for index, (tokens, extras) in enumerate(zip(prompts, one_for_each("media", media, len(prompts)), strict=True)):
+        try:
+            read.append(_read(runner, tokens, extras, limits))
+            _check_room(read[-1], new_tokens, runner.patch.position_limit, limits)
+        except BatchError as error:
+            raise BatchError(f"Prompt {index}: {error}") from None
+    return read
+
+
+def one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if given is None:
+        return [None] * count
+    if not isinstance(given, list | tuple) or len(given) != count:
+        raise BatchError(f"{name} must be a list with one entry, perhaps None, for each of the {count} prompts.")
+    return given
+
+
+def token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else None
+    if ids is None or not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids))):
+        raise BatchError(f"{name} is not a list of token ids. Pass whole numbers, as the tokenizer gives them.")
+    if outside := [token for token in ids if not 0 <= token < vocabulary]:
+        raise BatchError(
+            f"{name} holds {outside[0]}, which is outside the model's vocabulary of {vocabulary}. Check that the "
+            "tokenizer is the model's."
+        )
+    return list(map(int, ids))
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def _read(runner: Runner, given: Any, extras: Any, limits: set[tuple[str, int]]) -> Prompt:
+    tokens = token_ids("It", given, runner.vocabulary)
+    if not tokens:
+        raise BatchError("It is empty, so there is nothing to go on from. Give it at least a start token.")
+    if not isinstance(extras, Mapping | None):
+        raise BatchError(f"Its media is a {type(extras).__name__}. Pass None, or a dict of the processor's tensors.")
+    arguments = {name: value for name, value in (extras or {}).items() if value is not None}
+    known = media_arguments(runner.vision) if runner.vision else frozenset()
+    if unknown := sorted(arguments.keys() - known):
+        takes = f"only {', '.join(sorted(known))}" if known else "no images or videos in a rollout"
+        raise BatchError(f"Its media holds {unknown[0]}, but {type(runner.model).__name__} takes {takes}.")
+
+    positions, media, digest = torch.arange(len(tokens)), None, None
+    if runner.vision:
+        media, positions = _find_media(runner, tokens, arguments)
+        digest = _media_digest(media, positions) if media.frames else None
+    passed = sorted(limit for kind, limit in limits if kind == "longrope" and positions.max() >= limit)
+    return Prompt(tokens, positions, media, digest, tuple(passed))
+
+
+def _find_media(runner: Runner, tokens: list[int], arguments: dict[str, Any]) -> tuple[Media, Tensor]:
+    assert runner.vision is not None
+    arguments = {**arguments, "input_ids": torch.tensor([tokens])}
+    if KINDS_ARGUMENT in arguments:
+        arguments[KINDS_ARGUMENT] = torch.as_tensor(arguments[KINDS_ARGUMENT]).reshape(1, -1)
+        if (count := arguments[KINDS_ARGUMENT].numel()) != len(tokens):
+            raise BatchError(f"{KINDS_ARGUMENT} has {count} values for {len(tokens)} tokens. Leave it out.")
+    documents = find_documents((1, len(tokens)))
+    media = find_media(runner.vision, runner.backbone.config, arguments, documents)
+    if media.kinds[-1] != TEXT:
+        raise BatchError(
+            "It ends with a placeholder, but the last token is computed where no image is. Keep the token with "
+            "which the chat template closes an image or video."
+        )
+    return media, with_multimodal_positions(documents, media, runner.backbone).positions
+
+
+def _media_digest(media: Media, positions: Tensor) -> str:
+    """Text after the last placeholder does not count, so a longer conversation has the same digest."""
+    places = (media.kinds != TEXT).nonzero()[:, 0]
+    digest = xxhash.xxh3_128()
+    for values in (places, positions[places], *(frame.patches for frame in media.frames)):
+        digest.update(raw_bytes(values))
+    return digest.hexdigest()
+
+
+def _check_room(prompt: Prompt, new_tokens: int, learned: int | None, limits: set[tuple[str, int]]) -> None:
+    length = max(prompt.last_position + new_tokens, prompt.largest_position) + 1
+    # The last new token is never fed to the model.
+    if learned is not None and length - 1 > learned:
+        raise BatchError(
+            f"With {new_tokens} new tokens it needs {length - 1} positions, but the model has learned only "
+            f"{learned}. Shorten the prompt, or lower max_new_tokens."
+        )
+    for kind, limit in sorted(limits):
+        if length > limit and limit not in prompt.long_frequencies:
+            raise BatchError(
+                f"With {new_tokens} new tokens it reaches {length} positions, and beyond {limit} the model's {kind} "
+                "rotary frequencies change, so training would not compute the log-probs that were sampled from. "
+                "Lower max_new_tokens, shorten the prompt, or choose a static rope_type, such as yarn."
+            )

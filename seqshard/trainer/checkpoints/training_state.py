@@ -1,0 +1,207 @@
+"""Trained weights and optimizer state, as ranges of flattened tensors in one safetensors file for each rank.
+
+A tensor's key is `name|field|place`. The field is "weight" or a key of the optimizer's state. The place is the
+range's first element, or "whole" for state that has another shape than its weight, or "number".
+
+torch.distributed.checkpoint would do for FSDP2, but it cannot describe ZeRO's slices, and it unpickles its index.
+"""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from seqshard.errors import CheckpointError
+from seqshard.trainer.sharding.base import Slot, Span
+
+WEIGHT = "weight"
+
+
+def state_file(folder: Path, rank: int) -> Path:
+    return folder / f"state-{rank:05d}.safetensors"
+
+
+def pieces_of(slots: Iterable[Slot], with_state: bool) -> dict[str, Tensor]:
+    pieces: dict[str, Tensor] = {}
+    for slot in slots:
+        if not slot.is_saved_here:
+            continue
+        state = slot.optimizer.state.get(slot.tensor, {}) if with_state else {}
+        for field, value in {WEIGHT: slot.tensor, **state}.items():
+            if value is not None:
+                pieces |= dict(_piece(slot, span, field, value) for span in slot.spans)
+    return pieces
+
+
+def weights_among(pieces: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each range of a weight, with that weight's name."""
+    for key, piece in pieces.items():
+        name, field, _ = key.split("|")
+        if field == WEIGHT:
+            yield name, piece
+
+
+def header_fault(keys: Collection[str], weights: Collection[str]) -> str | None:
+    """What shows that no rank wrote a file with these keys for these trained weights."""
+    for key in keys:
+        piece = re.fullmatch(r"(.+)\|\w+\|(\d+|whole|number)", key)
+        if not (piece[1] in weights if piece else re.fullmatch(r"random\|[a-z]+(:\d+)?", key)):
+            return f"it names {key!r}"
+    return next(
+        (f"it lacks {key!r}" for key in ("random|python", "random|numpy", "random|cpu") if key not in keys), None
+    )
+
+
+def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]:
+    key = f"{span.name}|{field}|"
+    if isinstance(value, int | float):
+        return key + "number", torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    if type(value) in (Tensor, DTensor) or value is slot.tensor:
+        if value.shape == slot.tensor.shape and field != "step":
+            # Empty ranges share their start with another rank's, and still tell that the field exists.
+            return key + str(span.start), _flat(value)[span.offset : span.offset + span.length].cpu()
+        if not isinstance(value, DTensor):
+            return key + "whole", value.detach().to("cpu", copy=True).contiguous()
+    raise CheckpointError(
+        f"{type(slot.optimizer).__name__} keeps its {field!r} as a {type(value).__name__}, which a checkpoint cannot "
+        "hold. Choose another optimizer, or set save_only_model=True."
+    )
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
+
+
+class PieceReader:
+    """Reads only the ranges that this rank holds now, from the files of whichever ranks held them then."""
+
+    def __init__(self, files: list[Any]) -> None:
+        self._places: dict[str, dict[str, list[tuple[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+        for file in files:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if key.count("|") == 2:
+                    name, field, place = key.split("|")
+                    self._places[name][field].append((place, file))
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path, ranks: int) -> Iterator["PieceReader"]:
+        with ExitStack() as stack:
+            yield cls([stack.enter_context(safe_open(state_file(folder, rank), "pt")) for rank in range(ranks)])
+
+    @torch.no_grad()
+    def fill(self, slot: Slot, with_state: bool) -> None:
+        state: dict[str, Any] = {}
+        for span in slot.spans:
+            self._copy(span, WEIGHT, slot.tensor)
+            for field, [(place, file), *_] in self._places[span.name].items() if with_state else ():
+                key = f"{span.name}|{field}|{place}"
+                if field == WEIGHT:
+                    continue
+                if not place.isdigit():
+                    state[field] = _whole_value(slot, place, file.get_tensor(key))
+                    continue
+                if field not in state:
+                    saved = file.get_slice(key)[:0].dtype
+                    state[field] = torch.zeros_like(slot.tensor, dtype=None if saved.is_floating_point else saved)
+                self._copy(span, field, state[field])
+        if state:
+            slot.optimizer.state[slot.tensor] = state
+
+    def _copy(self, span: Span, field: str, target: Tensor) -> None:
+        flat, copied = _flat(target)[span.offset : span.offset + span.length], 0
+        for place, file in self._places[span.name][field]:
+            piece, first = file.get_slice(f"{span.name}|{field}|{place}"), int(place)
+            start, end = max(first, span.start), min(first + piece.get_shape()[0], span.start + span.length)
+            if start < end:
+                flat[start - span.start : end - span.start] = piece[start - first : end - first]
+                copied += end - start
+        if copied != span.length:
+            raise CheckpointError(f"The checkpoint lacks part of the {field} of {span.name}. Resume from another.")
+
+
+def _whole_value(slot: Slot, place: str, value: Tensor) -> Any:
+    if place == "number":
+        return value.item()
+    # torch counts steps on the host, except in fused and capturable optimizers.
+    stays = value.ndim == 0 and not any(slot.optimizer.defaults.get(name) for name in ("fused", "capturable"))
+    return value.to("cpu" if stays else slot.tensor.device, copy=True)
+
+
+# The rest of a run's state, as JSON and plain tensors: its schedule, and each rank's random streams.
+
+
+def _accelerators(own: torch.device, mapped: Iterable[torch.device]) -> dict[str, torch.device]:
+    """By their keys. A `device_map`'s have their index, and a rank's own has none, as it may resume on another."""
+    named = {own.type: own} | {str(device): device for device in mapped if device != own}
+    return {name: device for name, device in named.items() if device.type != "cpu"}
+
+
+def random_state(own: torch.device, mapped: Iterable[torch.device]) -> dict[str, Tensor]:
+    _, python, _ = random.getstate()
+    _, words, place, _, _ = np.random.get_state()
+    state = {
+        "python": torch.tensor(python),
+        "numpy": torch.tensor([*np.asarray(words).tolist(), place]),
+        "cpu": torch.get_rng_state(),
+    }
+    for name, device in _accelerators(own, mapped).items():
+        state[name] = torch.get_device_module(device).get_rng_state(device)
+    return {f"random|{name}": value for name, value in state.items()}
+
+
+def set_random_state(file: Any, own: torch.device, mapped: Iterable[torch.device]) -> None:
+    random.setstate((3, tuple(file.get_tensor("random|python").tolist()), None))
+    *words, place = file.get_tensor("random|numpy").tolist()
+    np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), place, 0, 0.0))
+    torch.set_rng_state(file.get_tensor("random|cpu").clone())
+    for name, device in _accelerators(own, mapped).items():
+        if (key := f"random|{name}") in file.keys():  # noqa: SIM118 (not a dict)
+            torch.get_device_module(device).set_rng_state(file.get_tensor(key).clone(), device)
+
+
+def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
+    """Of the optimizer's groups only the numbers, which a schedule or a step may have changed."""
+    groups = [
+        {name: value for name, value in group.items() if type(value) in (int, float)}
+        for group in optimizer.param_groups
+    ]
+    return {"groups": groups, "scheduler": _plain(scheduler.state_dict())}
+
+
+def set_schedule_state(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
+    if len(state["groups"]) != len(optimizer.param_groups):
+        raise CheckpointError(
+            f"The checkpoint's optimizer had {len(state['groups'])} groups of weights, and this one has "
+            f"{len(optimizer.param_groups)}. Resume with the optimizer that the run began with."
+        )
+    for group, numbers in zip(optimizer.param_groups, state["groups"], strict=True):
+        group.update(numbers)
+    scheduler.load_state_dict(_merged(scheduler.state_dict(), state["scheduler"]))
+
+
+def _plain(value: Any) -> Any:
+    """None stands for what JSON cannot hold. That is a scheduler's settings, such as a function, not its progress."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    return value if isinstance(value, bool | int | float | str) else None
+
+
+def _merged(fresh: Any, saved: Any) -> Any:
+    if isinstance(fresh, dict) and isinstance(saved, dict):
+        return {**fresh, **{key: _merged(fresh.get(key), value) for key, value in saved.items()}}
+    if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
+        return [_merged(*pair) for pair in zip(fresh, saved, strict=True)]
+    return fresh if saved is None else saved

@@ -1,0 +1,206 @@
+"""Trainer settings under which a sharded step would not equal one process's."""
+
+from typing import Any
+
+import transformers
+from torch.distributed.tensor import DTensor
+
+from seqshard.parallel.mesh import check_accelerate
+from seqshard.patches.device_map import is_mapped
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import is_patched, patch_of
+from seqshard.trainer.integrations import is_sft_trainer
+
+SHARDED_STAGES = (
+    "FSDP2 and ZeRO shard each weight over all ranks, but at pp > 1 a weight belongs to one stage. "
+    "Launch with plain DDP, or use pp=1."
+)
+_OWN_LOSS = "Override compute_loss, as docs/trainer.md shows."
+# These treat each element of a weight alone, so it does not matter where a shard ends.
+_ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
+_OPTIMIZERS_OUT_OF_STEP = ("layerwise", "lomo", "schedule_free")
+_ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights")
+
+
+def check_bases(cls: type, ours: type) -> None:
+    """A class that mixes `ours` in must not lose another trainer's loss to it, or put TRL's before it."""
+    place = cls.__mro__.index(ours)
+    if any(map(is_sft_trainer, cls.__mro__[:place])):
+        raise TypeError(f"{cls.__name__} must name seqshard.Trainer before SFTTrainer among its bases.")
+    for base in cls.__mro__[place + 1 :]:
+        if "compute_loss" in vars(base) and base is not transformers.Trainer and not is_sft_trainer(base):
+            raise TypeError(
+                f"{base.__name__} has a loss of its own, which seqshard.Trainer would replace in {cls.__name__}. "
+                f"Inherit from seqshard.Trainer alone or with TRL's SFTTrainer. {_OWN_LOSS}"
+            )
+
+
+def check_settings(trainer: Any) -> None:
+    args, accelerator = trainer.args, trainer.accelerator
+    check_accelerate()
+    refusals = [
+        (
+            trainer.compute_loss_func,
+            f"compute_loss_func needs logits, which seqshard never builds. {_OWN_LOSS}",
+        ),
+        (
+            args.label_smoothing_factor,
+            "label_smoothing_factor needs logits, which seqshard never builds. Set it to 0.",
+        ),
+        (
+            trainer.compute_metrics,
+            "compute_metrics needs logits, which seqshard never builds. Leave it out; evaluate() gives the loss.",
+        ),
+        (trainer.model_init, "model_init would replace the parallelized model. Pass model= instead."),
+        (
+            args.neftune_noise_alpha,
+            "NEFTune scales its noise by the sequence's length, which a shard does not see. "
+            "Leave neftune_noise_alpha unset.",
+        ),
+        (
+            args.auto_find_batch_size,
+            "auto_find_batch_size lets one rank restart alone, and the others would hang. Set the batch size.",
+        ),
+        (
+            args.train_sampling_strategy == "batch_rebalance",
+            "batch_rebalance gives the ranks of an SP group different batches. Choose another sampling strategy.",
+        ),
+        (
+            not args.dataloader_in_order,
+            "dataloader_in_order=False gives the ranks of an SP group different batches. Set it to True.",
+        ),
+        (
+            accelerator.split_batches or accelerator.dispatch_batches,
+            "split_batches and dispatch_batches cut a batch by rank, but an SP group needs it whole. Turn them off.",
+        ),
+        (
+            args.save_on_each_node,
+            "save_on_each_node cannot give each machine a whole checkpoint, as each rank saves its own part. "
+            "Put output_dir on a file system that all machines share.",
+        ),
+        (
+            any(isinstance(weight, DTensor) for weight in trainer.model.parameters()),
+            "The model is sharded already. Pass it whole, and choose FSDP2 in the accelerate config.",
+        ),
+        (
+            is_mapped(trainer.model)
+            and (trainer.mesh.world_size > 1 or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
+            "A device_map has placed the model, and Trainer can train that only in one plain process. Launch one "
+            "without FSDP2 or ZeRO, or load the model without a device_map and split its layers with pp.",
+        ),
+        (
+            args.n_gpu > 1,
+            f"One process sees {args.n_gpu} GPUs, so Trainer would use DataParallel. "
+            "Launch one process for each GPU, show this one a single GPU, or load the model with a device_map.",
+        ),
+    ]
+    if trainer.mesh.pp_size > 1:
+        refusals += _stage_refusals(trainer)
+    elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        refusals += _sharding_refusals(args)
+        refusals += _fsdp_refusals(accelerator) if trainer.is_fsdp_enabled else _deepspeed_refusals(accelerator)
+    for applies, message in refusals:
+        if applies:
+            raise ValueError(message)
+
+
+def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
+    args, inner = trainer.args, transformers_model(trainer.model)
+    stage = patch_of(inner).stage if is_patched(inner) else None
+    return [
+        (
+            not trainer._splits_layers,
+            f"{type(trainer).__name__} samples responses, which needs all layers in one process. Use pp=1, and shard "
+            "the weights with FSDP2 or ZeRO-3.",
+        ),
+        (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled, SHARDED_STAGES),
+        (
+            not trainer.compute_loss.__module__.startswith("seqshard."),
+            "At pp > 1 only the last stage gets the model's output, so a compute_loss of your own could leave ranks "
+            "waiting for each other. Remove it, or use pp=1.",
+        ),
+        (
+            trainer.accelerator.mixed_precision not in ("no", "bf16"),
+            f"Each stage would scale {trainer.accelerator.mixed_precision} on its own. At pp > 1, use bf16.",
+        ),
+        (
+            args.use_liger_kernel,
+            "use_liger_kernel looks for all layers when training starts, and a stage has only its own. Turn it off, "
+            "and apply Liger to the model before it is split.",
+        ),
+        (
+            getattr(args, "activation_offloading", False),
+            "activation_offloading needs each backward before the next forward. Turn it off, or use pp=1.",
+        ),
+        (
+            any(kind in args.optim for kind in _OPTIMIZERS_OUT_OF_STEP) or _swaps_weights(trainer.optimizer),
+            "This optimizer changes weights outside its step, where the other stages would not follow. "
+            "Choose another, such as AdamW, or use pp=1.",
+        ),
+        (
+            stage is not None and stage.adapters != set(getattr(inner, "peft_config", ())),
+            "An adapter was added or merged after the layers were split, so PEFT saw only this stage's modules. "
+            "At pp > 1, apply PEFT before parallelize, and merge a saved adapter at pp=1.",
+        ),
+    ]
+
+
+def _swaps_weights(optimizer: Any) -> bool:
+    """Schedule-free optimizers keep other weights for evaluation."""
+    return hasattr(getattr(optimizer, "optimizer", optimizer), "eval")
+
+
+def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:
+    return [
+        (
+            args.optim not in _ELEMENTWISE_OPTIMIZERS,
+            f"optim={args.optim.value} would take other steps on a shard than on the whole weight. With FSDP2 or "
+            f"ZeRO, choose one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}.",
+        ),
+        (
+            args.bf16_full_eval or args.fp16_full_eval,
+            "bf16_full_eval and fp16_full_eval cannot cast sharded weights. Turn them off, and use mixed precision.",
+        ),
+    ]
+
+
+def _fsdp_refusals(accelerator: Any) -> list[tuple[Any, str]]:
+    plugin, other = accelerator.state.fsdp_plugin, accelerator.parallelism_config
+    return [
+        (plugin.fsdp_version != 2, "The accelerate config asks for FSDP1. Set fsdp_version: 2 in its fsdp_config."),
+        (
+            other is not None and other.dp_replicate_enabled,
+            "seqshard shards the weights over all ranks. Remove dp_replicate_size from parallelism_config.",
+        ),
+        (plugin.ignored_modules, "FSDP2 would not average the gradients of its ignored modules. Name none."),
+        (
+            getattr(plugin, "activation_checkpointing_offload", False),
+            "seqshard does not offload FSDP2's checkpointed activations. Turn that off in the accelerate config.",
+        ),
+    ]
+
+
+def _deepspeed_refusals(accelerator: Any) -> list[tuple[Any, str]]:
+    plugin = accelerator.state.deepspeed_plugin
+    value, mismatches = plugin.get_value, getattr(plugin.hf_ds_config, "mismatches", [])
+    rounding = [key for key in _ROUNDING_ZERO_KEYS if value(f"zero_optimization.{key}")]
+    devices = [value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")]
+    optimizer = value("optimizer.type", "Adam")
+    return [
+        (plugin.zero_stage not in (1, 2, 3), "ZeRO stage 0 shards nothing. Choose stage 1, 2 or 3, or use DDP."),
+        (
+            value("tensor_parallel.autotp_size", 1) > 1 or value("sequence_parallel_size", 1) > 1,
+            "DeepSpeed's own sequence or tensor parallelism is on as well. Remove it; the mesh alone sets sp.",
+        ),
+        (rounding, f"ZeRO's {', '.join(rounding)} would change the gradients. Turn that off."),
+        ("nvme" in devices, "A checkpoint cannot hold what ZeRO has offloaded to NVMe. Offload to cpu."),
+        (
+            optimizer.lower() not in ("adagrad", "adam", "adamw", "lion", "rmsprop", "sgd"),
+            f"DeepSpeed's {optimizer} would take other steps on a shard than on the whole weight. Choose AdamW.",
+        ),
+        (
+            mismatches,
+            f"The DeepSpeed config differs from the training settings ({'; '.join(map(str.strip, mismatches))}). "
+            "Set those keys to auto in it, or leave them out.",
+        ),
+    ]

@@ -1,0 +1,203 @@
+"""Data loaders that deal batches to replicas, so that the ranks of an SP group get the same ones."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.accelerate_loop import MEASURED_LOADERS
+from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+
+_WORKER_OPTIONS = (
+    "multiprocessing_context",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+)
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Of each `dp_size` batches in a row, keeps this replica's.
+
+    At the end of the data that batch may be short or empty. Repeating samples to fill it would weigh them twice.
+    """
+
+    batch_size: int
+    dp_rank: int
+    dp_size: int
+    drop_last: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh, batch_size: int, drop_last: bool) -> "Dealer":
+        return cls(batch_size, mesh.dp_rank, mesh.dp_size, drop_last)
+
+    def batches(self, items: Iterable[Any]) -> Iterator[list[Any]]:
+        source, size = iter(items), self.batch_size * self.dp_size
+        while (group := list(islice(source, size))) and (len(group) == size or not self.drop_last):
+            yield group[self.dp_rank * self.batch_size : (self.dp_rank + 1) * self.batch_size]
+
+    def batch_count(self, item_count: int) -> int:
+        whole, rest = divmod(item_count, self.batch_size * self.dp_size)
+        return whole + bool(rest and not self.drop_last)
+
+
+class _EpochOrder:
+    """A sampler's order as a function of seed and epoch alone, so that all ranks and a resumed run agree."""
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self.sampler, self.seed, self.epoch = sampler, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[int]:
+        if hasattr(self.sampler, "generator"):
+            self.sampler.generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        return iter(self.sampler)
+
+
+class _DealtIndices(Sampler[list[int]]):
+    def __init__(self, order: _EpochOrder, dealer: Dealer) -> None:
+        # accelerate looks for `sampler.set_epoch`, also beneath its wrapper that skips batches on resuming.
+        self.sampler, self.dealer = order, dealer
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.dealer.batches(self.sampler)
+
+    def __len__(self) -> int:
+        return self.dealer.batch_count(len(self.sampler.sampler))
+
+
+class _DealtStream(IterableDataset[list[Any]]):
+    def __init__(self, dataset: Any, dealer: Dealer) -> None:
+        self.dataset, self.dealer = dataset, dealer
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.dealer.batches(self.dataset)
+
+    def __len__(self) -> int:
+        # A stream with no length raises the TypeError that Trainer expects.
+        return self.dealer.batch_count(len(self.dataset))
+
+
+class _RepeatedSteps(IterableDataset[Any]):
+    def __init__(self, loader: DataLoaderShard, step_batches: int, repeats: int) -> None:
+        self.loader, self.step_batches, self.repeats = loader, step_batches, repeats
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        source = iter(self.loader)
+        while step := list(islice(source, self.step_batches)):
+            yield from [*step, *(empty_batch() for _ in range(self.step_batches - len(step)))] * self.repeats
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self.step_batches) * self.step_batches * self.repeats
+
+
+@dataclass(frozen=True)
+class _Collator:
+    collate: Callable[[list[Any]], Any]
+    defers_pixels: bool
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        batch = self.collate(list(samples)) if samples else empty_batch()
+        return defer_pixels(batch) if self.defers_pixels else batch
+
+
+class _ReplicaLoader(DataLoaderShard):
+    """Notes that a schedule may have been sized by its length, which accelerate would take for the plain loader's."""
+
+    def __len__(self) -> int:
+        MEASURED_LOADERS.add(self)
+        return super().__len__()
+
+
+def empty_batch() -> dict[str, Tensor]:
+    return {name: torch.zeros(1, 0, dtype=torch.long) for name in ("input_ids", "labels")}
+
+
+def data_seed(args: Any) -> int:
+    """The seed that these `TrainingArguments` give the data's order."""
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def dealt_loader(
+    dataset: Any,
+    collate: Callable[[list[Any]], Any],
+    dealer: Dealer,
+    sampler: Iterable[int] | None,
+    seed: int,
+    defers_pixels: bool,
+    kind: type[DataLoaderShard] = DataLoaderShard,
+    **options: Any,
+) -> DataLoaderShard:
+    """Every replica gets equally many batches. `options` are `DataLoader`'s."""
+    options["collate_fn"] = _Collator(collate, defers_pixels)
+    # A loader would otherwise draw from the global random stream, at other times in a resumed run.
+    options["generator"] = torch.Generator().manual_seed(seed + dealer.dp_rank)
+    if isinstance(dataset, IterableDataset):
+        return kind(_DealtStream(dataset, dealer), batch_size=None, **options)
+    order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
+    return kind(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
+
+
+def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> DataLoader[Any]:
+    """`loader`'s samples, dealt out to the replicas. The ranks of an SP group get the same batch, on their device.
+
+    The batch size is per replica. At an epoch's uneven end a replica's batch is short or empty. Each epoch is
+    shuffled anew, from `seed`, if `loader` shuffles. accelerate's `prepare` leaves the result as it is.
+    """
+    if getattr(loader, "_is_accelerate_prepared", False) or isinstance(loader.sampler, DistributedSampler):
+        raise ValueError(
+            "This loader already splits its data by rank, so an SP group would not get one batch. Pass a plain "
+            "DataLoader, before accelerate's prepare and without a DistributedSampler."
+        )
+    if loader.batch_size is None:
+        raise ValueError("replica_loader forms the batches itself. Give the DataLoader a batch_size, and a sampler.")
+    dealt = dealt_loader(
+        loader.dataset,
+        loader.collate_fn,
+        Dealer.on(mesh, loader.batch_size, loader.drop_last),
+        loader.sampler,
+        seed,
+        splits_pixels(mesh),
+        _ReplicaLoader,
+        device=mesh.device,
+        **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
+    )
+    # accelerate takes DeepSpeed's batch size from here.
+    dealt.batch_size, dealt._is_accelerate_prepared = loader.batch_size, True
+    return dealt
+
+
+def repeated_steps(loader: DataLoaderShard, step_batches: int, repeats: int) -> DataLoaderShard:
+    """`loader`'s batches, with each step's given `repeats` times over. A short last step is filled with empty ones."""
+    if repeats == 1:
+        return loader
+    steps = _RepeatedSteps(loader, step_batches, repeats)
+    return DataLoaderShard(steps, batch_size=None, collate_fn=dict, generator=torch.Generator())
+
+
+def sample_count(loader: DataLoaderShard) -> int:
+    """The samples of all replicas."""
+    if isinstance(loader.dataset, _RepeatedSteps):
+        return sample_count(loader.dataset.loader)
+    return len(loader.dataset.dataset if isinstance(loader.dataset, _DealtStream) else loader.dataset)

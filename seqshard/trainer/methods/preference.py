@@ -1,0 +1,115 @@
+"""Training on pairs of a chosen and a rejected response: DPO, and reward models."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.trainer_utils import align_special_tokens
+
+from seqshard.parallel.sync import RollCall
+from seqshard.patches.checks.modules import head_of, is_saved_classifier
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
+from seqshard.trainer.methods.frozen import reference_for
+from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
+from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings
+
+_REFERENCE = "seqshard_reference"
+
+
+class PairTrainer(MethodTrainer):
+    """In a batch, each chosen document is followed by its rejected one. The loss is the mean over a step's pairs."""
+
+    _kind = "pairs"
+
+    def _count_items(self, batch: Any, roll: RollCall) -> None:
+        super()._count_items(batch, roll)
+        roll.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
+
+    def _mean(self, losses: Tensor, rewards: Tensor, pair_count: Tensor | int | None) -> Tensor:
+        """This replica's part, such that the mean over replicas is the step's. `rewards` is [pairs, 2]."""
+        chosen, rejected = rewards.unbind(1)
+        self._means.add(
+            accuracy=chosen > rejected, margin=chosen - rejected, chosen_reward=chosen, rejected_reward=rejected
+        )
+        scale = 1 / max(len(losses), 1) if pair_count is None else self.mesh.dp_size / max(int(pair_count), 1)
+        return (losses.sum() * scale).float()
+
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+        return {"loss": self._mean_loss(dataloader), **self._means.read()}
+
+
+class DPOTrainer(PairTrainer):
+    """Direct preference optimisation. Takes `Trainer`'s arguments, and the settings in docs/rl.md."""
+
+    _method = "dpo"
+
+    def __init__(
+        self, model: nn.Module, args: Any = None, *, reference_model: nn.Module | None = None, **options: Any
+    ) -> None:
+        self._settings = take_settings(DPOSettings, options)
+        super().__init__(model, args, **options)
+        self._reference = reference_for(self, reference_model)
+
+    def _reference_log_probs(self, batch: dict[str, Any]) -> Tensor:
+        inputs = self._without_balance(self._prepare_inputs(batch))
+        return self._reference({**inputs, "output_log_probs": True}).log_probs
+
+    def _before_stages(self, batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+        found = self._through_stages(self._reference.model, batches, self._reference_log_probs)
+        return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
+
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+        inputs, beta = {**inputs, "output_log_probs": True}, self._settings.beta
+        reference = inputs.pop(_REFERENCE) if _REFERENCE in inputs else self._reference_log_probs(inputs)
+        outputs = model(**inputs, return_dict=True)
+        numbers = document_numbers(inputs)
+        log_ratios = document_sums(outputs.log_probs - reference, numbers).view(-1, 2)
+        margins = log_ratios[:, 0] - log_ratios[:, 1]
+        if self._settings.loss == "sigmoid":
+            losses = -F.logsigmoid(beta * margins)
+        elif self._settings.loss == "hinge":
+            losses = F.relu(1 - beta * margins)
+        else:
+            per_token = log_ratios / document_sums(target_mask(inputs), numbers).view(-1, 2)
+            losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)).square()
+        loss = self._mean(losses, beta * log_ratios, items)
+        if self._router_log is not None and self.model.training:
+            self._router_log.add(outputs, self._forwards_with_tokens)
+        if outputs.aux_loss is not None:
+            coefficient = self._patch.family.balance_coefficient(transformers_model(self.model))
+            loss = loss + coefficient * outputs.aux_loss / self._forwards_with_tokens
+        return loss, outputs
+
+
+class RewardTrainer(PairTrainer):
+    """Trains a sequence classifier with one label by the Bradley-Terry loss. See docs/rl.md."""
+
+    _method = "reward"
+    _trains_classifier = True
+
+    def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
+        self._settings = take_settings(RewardSettings, options)
+        super().__init__(model, args, **options)
+        check_one_score(self.model)
+        inner = transformers_model(self.model)
+        with whole_structure(inner):
+            is_kept = is_saved_classifier(inner.config) or hasattr(head_of(inner), "modules_to_save")
+        if hasattr(self.model, "peft_config") and not is_kept:
+            raise ValueError(
+                "The model's score head is new and random, but the adapter would be saved without it. "
+                'Pass task_type="SEQ_CLS" in the LoraConfig.'
+            )
+        # train() does this too. The pad token decides where a document is scored, also in an evaluation before it.
+        align_special_tokens(self.model, self.processing_class)
+        self._router_log = None
+
+    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+        outputs = model(**classifier_inputs(inputs), return_dict=True)
+        rewards = outputs.logits.float().view(-1, 2)
+        losses = -F.logsigmoid(rewards[:, 0] - rewards[:, 1])
+        losses = losses + self._settings.center_coefficient * rewards.sum(1).square()
+        loss = self._mean(losses, rewards, items)
+        return loss, outputs

@@ -1,0 +1,132 @@
+"""From prompts of the data to the model's responses."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from seqshard.data.digests import array_digest, digest_of
+from seqshard.data.document import Document
+from seqshard.data.stop_tokens import end_of_turn_ids, token_list
+from seqshard.errors import BatchError, DataError
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.sync import together
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.patches.vision.grid import media_arguments
+from seqshard.rollout import generate
+from seqshard.trainer.methods.base import ExampleSource
+from seqshard.trainer.methods.settings import OnlineSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    prompt: Document
+    tokens: list[int]
+    """As they were sampled. Tokenizing `text` again could give others."""
+    text: str
+    stopped: bool
+
+    def completion(self) -> Any:
+        """Text for a prompt that is text, and else a list of one message."""
+        is_text = isinstance(self.prompt.fields["prompt"], str)
+        return self.text if is_text else [{"role": "assistant", "content": self.text}]
+
+    def __str__(self) -> str:
+        return f"the response {shortened(self.text)} to {shortened(self.prompt.fields['prompt'])}"
+
+
+def shortened(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:30]} ... {text[-45:]}"
+
+
+class Sampler:
+    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
+        inner = transformers_model(model)
+        family = patch_of(inner).family
+        is_vision = isinstance(family, VisionFamily)
+        self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
+        self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
+        self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
+        self._turn_ends = set(end_of_turn_ids(processor))
+        # A sampled placeholder would have no pixels, and the forward would refuse the batch.
+        self._options["suppress_tokens"] = (
+            [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
+        )
+
+    def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:
+        """Each prompt's responses, one after another. Every rank must make this call, with as many batches.
+
+        `seen` counts the prompts that have been answered under this `seed`, which is below 2**64.
+        """
+        prompts = [prompt for batch in batches for prompt in batch]
+        # Under one seed, equal prompts would get equal responses.
+        seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
+        with together(DataError):
+            media = [self._media(prompt) if prompt.media else None for prompt in prompts]
+        groups: dict[int, Any] = {}
+        for stops, places in self._by_stop_tokens(prompts):
+            ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
+            own_media = [media[at] for at in places]
+            options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
+            with together(BatchError):  # with whole weights, a rollout raises only within its SP group
+                groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
+        return [
+            Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped)
+            for at, prompt in enumerate(prompts)
+            for one in groups[at]
+        ]
+
+    def _text(self, tokens: list[int], stopped: bool) -> str:
+        """A tokenizer need not count the template's end of turn among its special tokens."""
+        is_closed = stopped and tokens[-1] in self._turn_ends
+        return self._examples.tokenizer.decode(tokens[:-1] if is_closed else tokens, skip_special_tokens=True)
+
+    def _by_stop_tokens(self, prompts: list[Document]) -> list[tuple[list[int], list[int]]]:
+        """Each rollout's stop tokens, and the places of its prompts. Every rank gets as many rollouts."""
+        configured = token_list(transformers_model(self._model).generation_config.eos_token_id)
+        stops = {*configured, *token_list(self._examples.tokenizer.eos_token_id)}
+        if self._turn_ends <= stops:
+            return [(sorted(stops), list(range(len(prompts))))]
+        kinds = [self._is_chat(prompt, self._turn_ends - stops) for prompt in prompts]
+        everyone: list[Any] = [None] * self._mesh.world_size
+        dist.all_gather_object(everyone, set(kinds))
+        return [
+            (
+                sorted(stops | self._turn_ends if is_chat else stops),
+                [at for at, one in enumerate(kinds) if one == is_chat],
+            )
+            for is_chat in sorted(set().union(*everyone))
+        ]
+
+    @staticmethod
+    def _is_chat(prompt: Document, turn_ends: set[int]) -> bool:
+        """A text may have been written with the template beforehand."""
+        return not isinstance(prompt.fields["prompt"], str) or any(token in prompt.ids for token in turn_ends)
+
+    def _media(self, prompt: Document) -> dict[str, Any]:
+        return {
+            name: values for name, values in self._examples.collate([[prompt]]).items() if name in self._media_names
+        }
+
+
+def _earlier_copies(batches: list[list[Document]], seen: Counter[str], mesh: Mesh) -> list[int]:
+    """For each of this replica's prompts, how many equal ones come before it in the order of all replicas' data."""
+    everyone: list[Any] = [None] * mesh.world_size
+    dist.all_gather_object(everyone, [list(map(_identity, batch)) for batch in batches])
+    counts = []
+    for side_by_side in zip(*everyone[:: mesh.sp_size], strict=True):
+        for replica, identities in enumerate(side_by_side):
+            for identity in identities:
+                counts += [seen[identity]] if replica == mesh.dp_rank else []
+                seen[identity] += 1
+    return counts
+
+
+def _identity(prompt: Document) -> str:
+    files = [file.digest.hex() for placed in prompt.media for file in placed.medium.files]
+    return digest_of(array_digest(prompt.ids), files)

@@ -1,0 +1,153 @@
+"""What Trainer adds to its training logs, gathered between one log and the next."""
+
+import math
+import re
+import resource
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqshard.loss.fused import TokenScores
+from seqshard.notices import say_once
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.flops import BatchCounts
+
+
+class Throughput:
+    """The training steps' speed, packing and memory, without the time spent evaluating and saving."""
+
+    def __init__(self, mesh: Mesh, devices: set[torch.device]) -> None:
+        """`devices` are those of a `device_map`. The fullest one's memory is reported."""
+        self._mesh, self._devices, self._seconds = mesh, devices or {mesh.device}, 0.0
+        self.tokens = 0
+        """The real ones of all replicas."""
+        self.room = 0
+        """How many this replica's batches had room for."""
+        self.work = BatchCounts()
+        """This replica's, on the first rank of its SP group."""
+        self._started: float | None = None
+
+    def start(self) -> None:
+        self._started = self._started or time.perf_counter()
+
+    def stop(self) -> None:
+        for device in self._devices:
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+        if self._started is not None:
+            self._seconds += time.perf_counter() - self._started
+        self._started = None
+
+    def read(self, flops: float, dtype: torch.dtype) -> dict[str, float]:
+        """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
+        mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
+        peak = sum(_peak_flops(device, dtype) for device in devices)
+        own = [max(map(_peak_bytes, devices)), self.room, flops, peak, len(devices)]
+        mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
+        everyone = mine.new_empty(mesh.world_size, len(own))
+        dist.all_gather(list(everyone), mine)
+        memory, *others = zip(*everyone.tolist(), strict=True)
+        room, flops, peak, device_count = map(sum, others)
+        rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
+        logs = {
+            "tokens_per_second": round(self.tokens / seconds, 1),
+            **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
+            "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / room, 4) if room else 0.0,
+            "peak_memory_gib": round(max(memory) / 2**30, 3),
+        }
+        self.tokens, self.room, self.work, self._seconds = 0, 0, BatchCounts(), 0.0
+        return logs
+
+
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """NaN if it is not known, which a sum over ranks keeps."""
+    if device.type != "cuda":
+        return math.nan
+    if (peak := peak_flops(name := torch.cuda.get_device_name(device), dtype)) is None:
+        say_once(f"The peak FLOP/s of {name} in {dtype} is not known, so the logs have tflops_per_device and no mfu.")
+    return peak or math.nan
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def mean_scores(scores: TokenScores) -> dict[str, float]:
+    """Over the targets of all ranks, since the last reading. Every rank must make this call."""
+    dist.all_reduce(scores.sums)
+    *sums, targets = scores.sums.tolist()
+    scores.sums.zero_()
+    means = dict(zip(("nll", "accuracy", "entropy"), (total / max(targets, 1) for total in sums), strict=True))
+    return means if targets else {}
+
+
+class RouterLog:
+    """A mixture of experts' two losses, each a mean over steps, and how evenly its experts were used."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self._steps = 0
+
+    def add(self, output: Any, accumulation_steps: int) -> None:
+        """One forward's output, which already covers all ranks."""
+        parts = {"load": output.expert_load, "language_loss": output.language_loss.detach()}
+        if output.aux_loss is not None:
+            parts["balance_loss"] = output.aux_loss.detach() / accumulation_steps
+        for name, part in parts.items():
+            self._sums[name] = self._sums.get(name, 0) + part
+
+    def start_step(self) -> None:
+        self._steps += 1
+
+    def read(self) -> dict[str, float]:
+        """A load is an expert's tokens over the mean of its layer, so 1 is even."""
+        sums, steps, self._sums, self._steps = self._sums, max(self._steps, 1), {}, 0
+        load = sums.pop("load", None)
+        logs = {name: total.item() / steps for name, total in sums.items()}
+        if load is not None and load.any():
+            relative = load / load.double().mean(1, keepdim=True)
+            logs |= {"expert_load_max": relative.max().item(), "expert_load_min": relative.min().item()}
+        return logs
+
+
+# The most FLOPs that a GPU's maker says it can do in a second, which MFU is a share of.
+
+
+class _Peaks(NamedTuple):
+    """Dense TFLOP/s. The makers' headline figures are for sparse matrices, and twice these."""
+
+    half: float
+    tf32: float
+    fp32: float
+
+
+# By the words in a device's name. The first that matches counts.
+_PEAKS = {
+    r"A[18]00": _Peaks(312, 156, 19.5),
+    r"A10": _Peaks(125, 62.5, 31.2),
+    r"A40": _Peaks(149.7, 74.8, 37.4),
+    r"L4": _Peaks(121, 60, 30.3),
+    r"L40S": _Peaks(362, 183, 91.6),
+    r"H[18]00 PCIe": _Peaks(756, 378, 51),
+    r"H[128]00 NVL": _Peaks(835, 417, 60),
+    r"H[128]00|GH200": _Peaks(989, 494, 67),
+    r"B[23]00": _Peaks(2250, 1125, 75),
+    r"GB[23]00": _Peaks(2500, 1250, 80),
+    r"MI3(00|25)X": _Peaks(1307, 654, 163),
+}
+
+
+def peak_flops(name: str, dtype: torch.dtype) -> float | None:
+    """For matmuls in `dtype`. None for a GPU that is not listed, or for a slice of one."""
+    peaks = next((peaks for words, peaks in _PEAKS.items() if re.search(rf"\b({words})\b", name)), None)
+    if peaks is None or "MIG" in name or dtype.itemsize > 4:
+        return None
+    if dtype != torch.float32:
+        return 1e12 * peaks.half
+    return 1e12 * (peaks.tf32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else peaks.fp32)

@@ -1,0 +1,194 @@
+"""What Trainer asks of any way to hold weights, and the answers when each rank holds them all."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from seqshard.parallel.balance import deal_by_cost
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.pipeline import from_all_stages
+from seqshard.patches.checks.modules import head_of
+from seqshard.patches.device_map import is_mapped
+from seqshard.patches.parallelize import transformers_model
+from seqshard.trainer.sharding.master_weights import MasterWeights
+
+MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""By accelerate's names for mixed precision."""
+
+
+class Span(NamedTuple):
+    """Elements `start` to `start + length` of a flattened weight lie at `offset` in this rank's flat storage."""
+
+    name: str
+    start: int
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A tensor that `optimizer` steps: a weight, a shard of one, or ZeRO's run of several."""
+
+    optimizer: Optimizer
+    tensor: Tensor
+    spans: list[Span]
+    is_saved_here: bool = True
+    """Of the ranks that hold the same values, one saves them."""
+
+
+class Weights:
+    """DDP, or one process. `optimizer` arguments are what accelerate's `prepare` returned."""
+
+    is_sharded = False
+
+    def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
+        self.model, self.mesh, self.accelerator = model, mesh, accelerator
+        # Mixed precision changes these, and the saved model has them again.
+        self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+
+    def __str__(self) -> str:
+        return "whole weights on each rank"
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether no rank has all of them."""
+        return self.is_sharded or self.mesh.pp_size > 1
+
+    @property
+    def is_on_each_rank(self) -> bool:
+        """Whether each rank has a full model, though perhaps not its fp32 master weights."""
+        return not self.is_spread
+
+    @property
+    def saves_together(self) -> bool:
+        """Whether `gathered` gives more than `own_state` can."""
+        return not self.is_on_each_rank
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the matmuls: mixed precision's, or else the largest weight's."""
+        if dtype := MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision):
+            return dtype
+        return max(self.model.parameters(), key=lambda weight: math.prod(self.shape(weight))).dtype
+
+    def save_as(self, dtype: torch.dtype) -> None:
+        self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}
+
+    def check_can_train(self, optimizer: Optimizer | None) -> None:
+        """Before Trainer drops what an earlier `train` left. `optimizer` is one that the script has given it."""
+
+    def place(self) -> None:
+        """Make the model ready for accelerate's `prepare`. It may be called again."""
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Before the optimizer's first step. It may be called again."""
+
+    def reduce_gradients(self) -> None:
+        """After a step's last backward, unless a wrapper has done so within it."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Within this the model can run, also before any training."""
+        return self.accelerator.autocast()
+
+    def hold_frozen(self, model: nn.Module) -> None:
+        """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
+        if is_mapped(model) and self.mesh.world_size == 1:
+            return
+        # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
+        for weight in model.to(self.mesh.device).parameters():
+            dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
+
+    def clip_gradients(self, max_norm: float) -> Tensor | float:
+        """Gives the norm of the whole gradient, before clipping."""
+        return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def shape(self, weight: Tensor) -> list[int]:
+        return list(weight.shape)
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Of the whole model's trained weights. Every rank must make this call."""
+        own = {name: self.shape(weight) for name, weight in self.trained().items()}
+        return {name: shape for shapes in from_all_stages(own, self.mesh) for name, shape in shapes.items()}
+
+    def slots(self, optimizer: Any) -> list[Slot]:
+        optimizer, trained = optimizer.optimizer, self.trained()
+        if isinstance(optimizer, MasterWeights):
+            inner, masters = optimizer.inner, optimizer.masters
+            mine = {name: masters[weight] for name, weight in trained.items() if weight in masters}
+            return [Slot(inner, master, [Span(name, 0, 0, master.numel())]) for name, master in mine.items()]
+        writers = deal_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
+        return [
+            Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank(self.mesh.stage_group))
+            for (name, weight), writer in zip(trained.items(), writers, strict=True)
+        ]
+
+    def stepper(self, optimizer: Any) -> Optimizer:
+        """The innermost optimizer, whose class decides what its state means."""
+        return optimizer.optimizer.inner if isinstance(optimizer.optimizer, MasterWeights) else optimizer.optimizer
+
+    def slots_changed(self, optimizer: Any) -> None:
+        """Bring what the model computes with up to date, after values were written into the slots."""
+        if isinstance(optimizer.optimizer, MasterWeights):
+            optimizer.optimizer.publish()
+
+    def loss_scale(self) -> dict[str, Any]:
+        return {} if self.accelerator.scaler is None else self.accelerator.scaler.state_dict()
+
+    def set_loss_scale(self, state: dict[str, Any]) -> None:
+        if self.accelerator.scaler is not None and state.keys() == self.loss_scale().keys():
+            self.accelerator.scaler.load_state_dict(state)
+
+    def gathered(self) -> dict[str, Tensor] | None:
+        """The state dict to save, on the host of rank 0. None means that the model's own will do."""
+        return None
+
+    def own_state(self) -> dict[str, Tensor] | None:
+        """As `gathered`, but with no collective, for weights that are on each rank."""
+        return None
+
+    def saved_bytes(self) -> int:
+        """Of this stage's part of what `gathered` gives."""
+        state = worth_saving(self.model).items()
+        return sum(math.prod(self.shape(one)) * self._dtypes.get(name, one.dtype).itemsize for name, one in state)
+
+    def _gather(self, is_alone: bool = False) -> dict[str, Tensor]:
+        """One tensor at a time, so that no other rank holds more than that."""
+        gathered: dict[str, Tensor] = {}
+        first_names: dict[int, str] = {}
+        home = "cpu" if is_alone or dist.get_rank() == 0 else "meta"
+        for name, tensor in worth_saving(self.model).items():
+            if (first := first_names.setdefault(id(tensor), name)) != name:
+                gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
+                continue
+            dtype = self._dtypes.get(name, tensor.dtype)
+            with torch.no_grad(), nullcontext(tensor) if is_alone else self._whole(tensor, dtype) as whole:
+                gathered[name] = whole.to(home, dtype, copy=True)
+        return gathered
+
+    @contextmanager
+    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+        yield tensor
+
+
+def worth_saving(model: Any) -> dict[str, Tensor]:
+    """With adapters, the frozen weights are left out. PEFT may still want the embeddings and the head."""
+    state = model.state_dict(keep_vars=True)
+    if not (adapters := set(getattr(model, "peft_config", ()))):
+        return state
+    inner = transformers_model(model)
+    ends = {id(weight) for end in (inner.get_input_embeddings(), head_of(inner)) for weight in end.parameters()}
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if tensor.requires_grad or id(tensor) in ends or adapters & set(name.split(".")) or name.endswith("bias")
+    }

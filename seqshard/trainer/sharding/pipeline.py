@@ -1,0 +1,173 @@
+"""Weights that are split by layer. The ranks of a stage hold the same ones, and average their gradients.
+
+DDP cannot do that here: it expects each forward's backward before the next forward.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.pipeline import from_all_stages
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.trainer.sharding.base import Weights, worth_saving
+
+_BUCKET_ELEMENTS = 2**23
+
+
+class StageWeights(Weights):
+    """The first stage owns a tied weight. The last has a copy, which sends its gradient there and takes no step."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
+        super().__init__(model, mesh, accelerator)
+        inner = transformers_model(model)
+        stage = patch_of(inner).stage
+        assert stage is not None
+        self._ranges, self._is_placed = stage.ranges, False
+        prefix = next(f"{name}." if name else "" for name, module in model.named_modules() if module is inner)
+        end = {0: 0, mesh.pp_size - 1: 1}.get(mesh.pp_rank)
+        self._tied = {} if end is None else {inner.get_parameter(pair[end]): prefix + pair[0] for pair in stage.tied}
+        """Each with its name on the first stage."""
+        self._copies = self._tied if mesh.is_last_stage else {}
+        self._hook: Any = None
+
+    def __str__(self) -> str:
+        return "layers " + ", ".join(f"[{layers.start}, {layers.stop})" for layers in self._ranges)
+
+    def place(self) -> None:
+        if self._is_placed:
+            return
+        self._is_placed = True
+        # As DDP does: a new adapter may have been drawn by each rank.
+        self.hold_frozen(self.model)
+        self._share_tied(frozen_too=True)
+        # This gives it accelerate's autocast, and keeps `prepare` from wrapping it later.
+        self.accelerator.prepare_model(self.model, evaluation_mode=True)
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        self.place()
+        return super().evaluating()
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """One that the script made may also hold the other stages' weights."""
+        own = set(self.model.parameters()) - set(self._copies)
+        for group in optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight in own]
+        if self._hook is not None:
+            self._hook.remove()
+        stepper = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper, from an earlier `train`
+        self._hook = stepper.register_step_post_hook(lambda *_: self._share_tied())
+
+    def _share_tied(self, frozen_too: bool = False) -> None:
+        for weight in self._tied:
+            if frozen_too or weight.requires_grad:
+                self._pass_between_ends(weight.detach(), from_first=True)
+
+    def _check_ends_agree(self) -> None:
+        """Freezing the embeddings of a split model does not reach the head's copy, and the ends would wait in vain."""
+        first, *_, last = from_all_stages({name: one.requires_grad for one, name in self._tied.items()}, self.mesh)
+        if name := next((name for name in first if first[name] != last[name]), None):
+            raise ValueError(
+                f"{name} is tied to the head, but only one of the two is frozen. At pp > 1, freeze or thaw it before "
+                "parallelize or Trainer splits the model."
+            )
+
+    def _pass_between_ends(self, tensor: Tensor, *, from_first: bool) -> None:
+        group, other = self.mesh.pp_group, self.mesh.pp_size - 1 - self.mesh.pp_rank
+        if from_first == (self.mesh.pp_rank == 0):
+            dist.send(tensor, group=group, group_dst=other)
+        else:
+            dist.recv(tensor, group=group, group_src=other)
+
+    @torch.no_grad()
+    def reduce_gradients(self) -> None:
+        self._check_ends_agree()
+        for weight in (weight for weight in self._tied if weight.requires_grad):
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            if weight in self._copies:
+                self._pass_between_ends(gradient, from_first=False)
+                weight.grad = None
+            else:
+                self._pass_between_ends(from_head := torch.empty_like(gradient), from_first=False)
+                weight.grad = gradient.add_(from_head)
+        if self.mesh.stage_size > 1 and (weights := list(self.trained().values())):
+            self._average(weights)
+
+    def _average(self, weights: list[Tensor]) -> None:
+        group = self.mesh.stage_group
+        # A weight that no rank has used keeps no gradient, so that weight decay passes it by, as in one process.
+        users = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32).to(self.mesh.device)
+        dist.all_reduce(users, group=group)
+        gradients = []
+        for weight in (weight for weight, count in zip(weights, users.tolist(), strict=True) if count):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            gradients.append(weight.grad.view(-1))
+        for bucket in _buckets(gradients):
+            flat = torch.cat(bucket) if bucket[1:] else bucket[0]
+            dist.all_reduce(flat.div_(self.mesh.stage_size), group=group)
+            if bucket[1:]:
+                torch._foreach_copy_(bucket, flat.split([len(gradient) for gradient in bucket]))
+
+    def clip_gradients(self, max_norm: float) -> Tensor:
+        weights = list(self.model.parameters())
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        square = nn.utils.get_total_norm(gradients).to(self.mesh.device).double().square()
+        dist.all_reduce(square, group=self.mesh.pp_group)
+        norm = square.sqrt().float()
+        if max_norm < torch.inf:
+            nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+        return norm
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in super().trained().items() if weight not in self._copies}
+
+    def slots_changed(self, optimizer: Any) -> None:
+        super().slots_changed(optimizer)
+        self._share_tied(frozen_too=True)
+
+    @torch.no_grad()
+    def gathered(self) -> dict[str, Tensor]:
+        """The first rank of each stage sends one tensor at a time."""
+        mesh, state = self.mesh, worth_saving(self.model)
+        if mesh.dp_rank or mesh.sp_rank:
+            return {}
+        first_names: dict[Tensor, str] = dict(self._copies)
+        entries = [
+            (name, first_names.setdefault(tensor, name), tensor.shape, self._dtypes.get(name, tensor.dtype))
+            for name, tensor in state.items()
+        ]
+        gathered: dict[str, Tensor] = {}
+        for stage, theirs in enumerate(from_all_stages(entries, mesh)):
+            for name, first, shape, dtype in theirs if mesh.pp_rank in (0, stage) else ():
+                if first != name:
+                    if mesh.pp_rank == 0:
+                        gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
+                elif stage == 0:
+                    gathered[name] = state[name].to("cpu", dtype, copy=True)
+                elif mesh.pp_rank == 0:
+                    arriving = torch.empty(shape, dtype=dtype, device=mesh.device)
+                    dist.recv(arriving, group=mesh.pp_group, group_src=stage)
+                    gathered[name] = arriving.cpu()
+                else:
+                    dist.send(state[name].to(mesh.device, dtype).contiguous(), group=mesh.pp_group, group_dst=0)
+        return gathered
+
+
+def _buckets(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Small ones of one dtype share a collective. A large one goes alone, and so is not copied."""
+    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
+        bucket: list[Tensor] = []
+        size = 0
+        for gradient in (gradient for gradient in gradients if gradient.dtype == dtype):
+            if bucket and size + len(gradient) > _BUCKET_ELEMENTS:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(gradient)
+            size += len(gradient)
+        yield bucket

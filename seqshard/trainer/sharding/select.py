@@ -1,0 +1,86 @@
+"""From the launcher's and the user's settings to the way of sharding that they ask for, on any device."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import parse_flag_from_env
+from torch import nn
+
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.tied_lora import check_unsharded
+from seqshard.trainer.sharding.base import Weights
+from seqshard.trainer.sharding.pipeline import StageWeights
+
+
+def _launcher_uses(plugin: str) -> bool:
+    return parse_flag_from_env(f"ACCELERATE_USE_{plugin}")
+
+
+def launcher_shards_weights() -> bool:
+    """Known before there are any `TrainingArguments`."""
+    return _launcher_uses("FSDP") or _launcher_uses("DEEPSPEED")
+
+
+def wants_fsdp(args: Any) -> bool:
+    return args.fsdp_plugin_args is not None or _launcher_uses("FSDP")
+
+
+def prepare_deepspeed(args: Any) -> None:
+    """Call before DeepSpeed is first used, which may be while the model loads."""
+    if args.deepspeed_plugin is None or args.device.type != "cpu":
+        return
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    import deepspeed
+
+    # It serves inference only, and takes half a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def deepspeed_allowed(args: Any) -> Iterator[None]:
+    """Make the `Accelerator` within this. ACCELERATE_USE_CPU has chosen the device, and would turn DeepSpeed off."""
+    prepare_deepspeed(args)
+    if args.deepspeed_plugin is None:
+        yield
+        return
+    # The precision of an accelerate config reaches DeepSpeed's but not these, and Trainer calls that a mismatch.
+    args.bf16, args.fp16 = (args.mixed_precision == name for name in ("bf16", "fp16"))
+    hidden = os.environ.pop("ACCELERATE_USE_CPU", None)
+    try:
+        yield
+    finally:
+        os.environ.update({} if hidden is None else {"ACCELERATE_USE_CPU": hidden})
+
+
+def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = None) -> None:
+    """accelerate does so only on GPUs, and else runs DDP without a word."""
+    state = accelerator.state
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(**(plugin_arguments or {}))
+    state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+
+def weights_of(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> Weights:
+    """Also sets what the way of sharding needs in order to take one process's steps."""
+    if mesh.pp_size > 1:
+        return StageWeights(model, mesh, accelerator)
+    if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
+        check_unsharded(model)
+    if accelerator.distributed_type == DistributedType.FSDP:
+        from seqshard.trainer.sharding.fsdp import FSDPWeights
+
+        # Between syncs FSDP2 would keep the whole gradient on every rank.
+        accelerator.gradient_state.plugin_kwargs.setdefault("sync_each_batch", True)
+        return FSDPWeights(model, mesh, accelerator)
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        from seqshard.trainer.sharding.zero import ZeROWeights
+
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        config.setdefault("gradient_clipping", args.max_grad_norm)
+        # With offloading, accelerate replaces any optimizer by DeepSpeed's CPU Adam, even SGD.
+        if not args.optim.startswith("adamw_torch") and "optimizer" not in config:
+            config["zero_force_ds_cpu_optimizer"] = False
+        return ZeROWeights(model, mesh, accelerator)
+    return Weights(model, mesh, accelerator)

@@ -1,0 +1,203 @@
+"""Run one check on the ranks of a mesh."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.sync import together
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.verification.batches import Case, cases
+from seqshard.verification.reference import Step, gradients_of, stock_step
+from seqshard.verification.subject import Subject
+from seqshard.verification.verdict import LOSS_LIMIT, Comparison, Verdict
+
+_GRADIENT_LIMIT, _DELTA_NET_LIMIT = 5e-5, 5e-4
+# Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
+_NEGLIGIBLE = 1e-6
+# Up to here, an error may be fp32's rounding in a sum that nearly cancels. The same batch in fp64 then tells.
+_MOST_ROUNDING = 5e-3
+# That run has none of the kernels. So in fp32, seqshard may be only this many times as far from it as the stock model.
+_MOST_OVER_STOCK = 10
+
+Result = TypeVar("Result")
+
+
+class StockError(Exception):
+    """The stock model fails, with no part of seqshard on it."""
+
+
+@contextmanager
+def as_stock_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StockError(f"{what} ({summary(error)}).") from error
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
+
+
+def compare(mesh: Mesh, subject: Subject) -> Verdict:
+    """The same on every rank."""
+    try:
+        comparisons = tuple(_comparisons(mesh, subject))
+    except UnsupportedModelError as error:
+        return Verdict("refused", str(error))
+    except StockError as error:
+        return Verdict("not checkable", str(error))
+    if failed := [comparison.batch for comparison in comparisons if not comparison.passed]:
+        reason = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
+        return Verdict("mismatch", reason, comparisons)
+    return Verdict("exact", "the loss and every gradient are one process's, within the limits.", comparisons)
+
+
+def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
+    pair = _Pair(mesh, subject)
+    wide = cache(lambda: _widened(pair, mesh, subject))
+    for case in cases(subject.config, mesh.sp_size, subject.length, isinstance(pair.patch.family, VisionFamily)):
+        comparison = pair.compare(case)
+        if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
+            in_fp64 = wide()
+            with Widening():
+                again = in_fp64.compare(case)
+            if not again.passed or _from_first_rank(pair.rounds_like_stock, in_fp64):
+                comparison = replace(comparison, in_fp64=again)
+        yield comparison
+
+
+def _widened(pair: "_Pair", mesh: Mesh, subject: Subject) -> "_Pair":
+    with together(StockError):
+        if lack := lack_of_room(pair.weights, torch.float64, mesh.world_size, mesh.device.type):
+            raise StockError(f"An error may be rounding, which only a run in fp64 can tell. {lack} {subject.smaller}")
+    return _Pair(mesh, subject.without_kernels(), torch.float64)
+
+
+def _from_first_rank(function: Callable[..., Result], *arguments: Any) -> Result:
+    found: list[Any] = [function(*arguments) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(found, 0)
+    return found[0]
+
+
+class _Pair:
+    """The parallelized model, and on rank 0 the stock one with the same weights."""
+
+    def __init__(self, mesh: Mesh, subject: Subject, dtype: torch.dtype = torch.float32) -> None:
+        with together(StockError), as_stock_error("The stock model cannot be built"):
+            model = subject.stock_model(mesh.device, dtype)
+            self._stock = deepcopy(model) if dist.get_rank() == 0 else None
+        self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
+        self.patch = patch_of(transformers_model(model))
+        self.weights = sum(weight.numel() for weight in model.parameters())
+        self._expected = self._actual = Step(0.0, {})
+        """The latest batch's, on rank 0."""
+        has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
+        self._limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
+
+    def compare(self, case: Case) -> Comparison:
+        case = case.to(self._device, self._dtype)
+        self._expected = self._actual = Step(0.0, {})
+        with together(StockError), as_stock_error(f"The stock model fails on the documents of the {case.name} batch"):
+            if self._stock is not None:
+                self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
+        losses, gradients = self._sharded_step(case)
+        self._actual = Step(losses[0], gradients)
+        return _from_first_rank(self._comparison, case, losses)
+
+    def _comparison(self, case: Case, losses: list[float]) -> Comparison:
+        errors = _errors(self._actual.gradients, self._expected.gradients, self._limit)
+        worst, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+        loss_error = max(_or_infinite(abs(loss - self._expected.loss)) for loss in losses)
+        return Comparison(case.name, case.tokens, losses[0], loss_error, worst if error else "", error, self._limit)
+
+    def rounds_like_stock(self, wide: "_Pair") -> bool:
+        """On the latest batch, measured from the stock model in fp64."""
+        exact = wide._expected
+
+        def distances(step: Step) -> tuple[float, float]:
+            return abs(step.loss - exact.loss), max(_errors(step.gradients, exact.gradients, self._limit).values())
+
+        each = zip(distances(self._actual), distances(self._expected), (LOSS_LIMIT, self._limit), strict=True)
+        return all(ours <= max(limit, _MOST_OVER_STOCK * stock) for ours, stock, limit in each)
+
+    def _sharded_step(self, case: Case) -> tuple[list[float], dict[str, Tensor]]:
+        """Each rank's loss, and on rank 0 the gradients, averaged as DDP would."""
+        self._model.zero_grad()
+        loss = self._model(**case.batch, **({"output_router_logits": True} if self.patch.has_routers else {})).loss
+        loss.backward()
+        gradients = gradients_of(self._model)
+        reports: list = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, (loss.item(), set(gradients)))
+        losses, reached = zip(*reports, strict=True)
+        if uneven := set.union(*reached) - set.intersection(*reached):
+            raise RuntimeError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
+        for gradient in gradients.values():
+            dist.reduce(gradient.div_(len(losses)), 0)
+        return list(losses), gradients
+
+
+def _errors(actual: dict[str, Tensor], expected: dict[str, Tensor], limit: float) -> dict[str, float]:
+    """Relative, in the L2 norm. A gradient that should be negligible is at its `limit` when it stops being so."""
+    norms = {name: gradient.norm().item() for name, gradient in expected.items()}
+    floor, errors = _NEGLIGIBLE * max(norms.values(), default=0), {}
+    for name in actual | expected:
+        ours = actual.get(name, torch.zeros(()))
+        if norms.get(name, 0) <= floor:
+            error = limit * ours.norm().item() / floor if floor else (math.inf if ours.any() else 0.0)
+        else:
+            error = (ours - expected[name]).norm().item() / norms[name]
+        errors[name] = _or_infinite(error)
+    return errors
+
+
+def _or_infinite(error: float) -> float:
+    """No comparison with NaN is true, so `max` could pass over one."""
+    return math.inf if math.isnan(error) else error
+
+
+# Whether a check fits this machine's memory. A host that runs out of it may freeze.
+
+
+def lack_of_room(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
+    """Each rank holds weights and gradients, and rank 0 also the reference's. Those in fp64 join the fp32 ones."""
+    size = 4 if dtype == torch.float32 else 4 + dtype.itemsize
+    needed = size * weights * (2 * ranks + 2 if device == "cpu" else ranks + 1)
+    if needed <= (memory := psutil.virtual_memory().total):
+        return None
+    return (
+        f"Its {weights:,} weights need {needed / 2**30:,.0f} GiB on {ranks} ranks, and this machine has "
+        f"{memory / 2**30:,.0f}."
+    )
+
+
+# Keep a model in fp64 throughout.
+
+
+class Widening(TorchFunctionMode):
+    """transformers casts to fp32 for norms, softmax and the loss, meaning more precision. Here that is fp64."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(
+            *map(_fp64_for_fp32, args), **{name: _fp64_for_fp32(value) for name, value in (kwargs or {}).items()}
+        )
+
+
+def _fp64_for_fp32(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value

@@ -1,0 +1,268 @@
+"""A tiny model of the same architecture, from a config alone."""
+
+import math
+import re
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from seqshard.patches.checks.modules import auto_class_of, is_remote, switches_of
+
+Settings = dict[str, Any]
+
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+_NOISE = 0.15
+
+
+def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Narrow, with the same head counts, and with only as many of the first layers as show every kind."""
+    settings = config.to_dict()
+    path = _text_path(config)
+    narrowed(settings, _follow(settings, path))
+    text = _follow(settings, path)
+    if text.get("router_aux_loss_coef"):
+        text["router_aux_loss_coef"] = 0.5  # or a wrong balance loss would hide under the limit
+    narrow = type(config).from_dict(deepcopy(settings))
+    if (key := next((name for name in _LAYER_COUNTS if type(text.get(name)) is int), None)) is None:
+        return narrow
+    kinds = _layer_kinds(narrow, text, key)
+    count = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    if not kinds or count >= len(kinds):
+        return narrow
+    _keep_first_layers(text, key, count)
+    # Some models count a kind from their last layer, and so cannot be cut short.
+    try:
+        short = type(config).from_dict(deepcopy(settings))
+        return short if _layer_kinds(short, text, key) == kinds[:count] else narrow
+    except Exception:
+        return narrow
+
+
+def _text_path(config: PreTrainedConfig) -> list[str]:
+    text = config.get_text_config()
+    return [name for name, value in vars(config).items() if value is text][:1]
+
+
+def _follow(settings: Settings, path: list[str]) -> Settings:
+    return settings[path[0]] if path else settings
+
+
+def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any]:
+    """Two layers are of one kind if they have the same modules, shapes and switches, and the same settings."""
+    lists = (module for module in on_meta(config).get_decoder().modules() if isinstance(module, nn.ModuleList))
+    layers: Any = next((found for found in lists if len(found) == text[key]), [])
+    by_layer = [value for value in text.values() if isinstance(value, list) and len(value) == text[key]]
+    return [
+        (
+            switches_of(layer),
+            [weight.shape for weight in layer.parameters()],
+            [bool(values[index]) if isinstance(values[index], float) else values[index] for values in by_layer],
+        )
+        for index, layer in enumerate(layers)
+    ]
+
+
+def _keep_first_layers(text: Settings, key: str, count: int) -> None:
+    text |= {name: value[:count] for name, value in text.items() if isinstance(value, list) and len(value) == text[key]}
+    if text.get("per_layer_config"):
+        text["per_layer_config"] = {at: own for at, own in text["per_layer_config"].items() if int(at) < count}
+    text[key] = count
+
+
+def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return _from_config(config)
+
+
+def _from_config(config: PreTrainedConfig) -> PreTrainedModel:
+    # Only eager attention applies every setting of a model, such as a soft cap. A remote config exists only
+    # where its code was allowed to run.
+    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": is_remote(config)}
+    return auto_class_of(config).from_config(deepcopy(config), **options)
+
+
+def random_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """The same on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return randomise(_from_config(config))
+
+
+@torch.no_grad()
+def randomise(model: Any, only: str = "") -> Any:
+    """Weights that keep the states' size. With transformers' small ones, a leak would hide under the limits."""
+    generator = torch.Generator().manual_seed(0)
+    width = model.get_input_embeddings().weight.shape[1]
+    for name, weight in model.named_parameters():
+        if only not in name:
+            continue
+        noise = torch.randn(weight.shape, generator=generator).to(weight)
+        if name.endswith("A_log"):
+            # Some heads must remember for long, or a state lost at a shard's edge would not show.
+            weight.copy_(torch.linspace(-6, 1, weight.numel()).view_as(weight))
+        elif weight.ndim < 2 or (weight == 1).all():
+            weight += _NOISE * noise
+        else:
+            weight.copy_(noise * width**-0.5)
+    for name, buffer in model.named_buffers() if not only else ():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(_NOISE * torch.randn(buffer.shape, generator=generator))
+        if name.endswith(".tid2eid"):  # DeepSeek-V4's experts for each token id
+            experts = model.get_submodule(name.removesuffix(".tid2eid")).num_experts
+            buffer.copy_(torch.rand(len(buffer), experts, generator=generator).topk(buffer.shape[1]).indices)
+    return model
+
+
+# Make a config's widths small, by the names that transformers' configs give them. Head counts stay.
+
+
+_VOCABULARY = 320
+_FREE_WIDTH = 64
+_ROPE_THRESHOLD = 16
+_HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_HEAD_WIDTH = re.compile(r"head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
+_DEPTH = re.compile(r"^(depth|num_hidden_layers|encoder_layers|num_layers)$")
+_WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width)(_size|_dim)?$")
+_TOKEN = re.compile(r"_token_(id|ids|index)$")
+# The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
+_CEILINGS = {
+    r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
+    r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
+    r"lora_rank$|^hidden_size_per_layer_input$": 16,
+    r"vocab_size(_per_layer_input)?$": _VOCABULARY,
+    r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,
+    r"^(num_experts_per_tok|num_experts_per_token|top_k_experts|moe_topk|moe_top_k|moe_k|zero_expert_num)$": 2,
+    r"^(n_group|num_expert_group)$": 2,
+    r"^topk_group$": 1,
+    r"^(sliding_window(_size)?|keep_window_size|attention_window_size)$": 5,
+    r"^(attention_chunk_size|floor_scale|compress_rates|local_attention)$": 6,
+    r"^index_topk$": 3,
+    r"^original_max_position_embeddings$": _ROPE_THRESHOLD,
+    r"softcapping$": 3.0,
+}
+
+
+def narrowed(settings: Settings, text: Settings) -> None:
+    """Changes a whole config's `settings` in place. `text` is its decoder's part, or itself."""
+    widths = _narrow_part(text)
+    others = [part for part in _parts(settings) if part is not text]
+    for part in others:
+        # Qwen2-VL's tower calls its own width embed_dim.
+        outputs = {"out_hidden_size", "text_hidden_size", *(["hidden_size"] if "embed_dim" in part else [])} & {*part}
+        part |= dict.fromkeys(outputs)
+        widths = (_narrow_part(part) if _first(part, _HEADS) else {}) | widths
+        part |= dict.fromkeys(outputs, _first(text, _HIDDEN))
+        _lower(part)
+        _shorten_tower(part)
+    for part in others:  # a projector between two parts names the width of each
+        _replace_widths(part, widths)
+    _renumber_tokens(settings, text.get("vocab_size", _VOCABULARY))
+
+
+def _parts(settings: Settings) -> list[Settings]:
+    inner = (value for key, value in settings.items() if key.endswith("_config") and isinstance(value, dict))
+    return [settings, *(part for value in inner for part in _parts(value))]
+
+
+def _first(part: Settings, names: tuple[str, ...]) -> Any:
+    return next((part[name] for name in names if type(part.get(name)) is int), None)
+
+
+def _replace_widths(part: Settings, widths: dict[int, int]) -> None:
+    named = {key: size for key, size in part.items() if type(size) is int and (key in _HIDDEN or _WIDTH.search(key))}
+    part |= {key: widths[size] for key, size in named.items() if size in widths}
+
+
+def _narrow_part(part: Settings) -> dict[int, int]:
+    """Gives the part's old width with its new one."""
+    hidden, heads = _first(part, _HIDDEN), _first(part, _HEADS) or 1
+    if hidden is None:
+        return {}
+    named = {key: size for key, size in part.items() if _HEAD_WIDTH.search(key) and type(size) is int and size}
+    # Then the heads' width follows from the hidden size, or the model may count on their being in proportion.
+    is_shared_out = heads > 1 and part.get("head_dim") in (None, hidden / heads) and "v_head_dim" not in named
+    sizes = [*named.values(), *([hidden // heads] if is_shared_out else [])]
+    divisor = _head_divisor(sizes, part.get("head_dim") or hidden // heads, part)
+    widths = {hidden: hidden // divisor if is_shared_out else min(hidden, math.lcm(heads, _FREE_WIDTH))}
+    _replace_widths(part, widths)
+    for settings in (part, *(part.get("per_layer_config") or {}).values()):
+        settings |= {key: size // divisor for key, size in settings.items() if key in named and size}
+        _lower(settings)
+    for rope in _ropes(part):
+        _lower(rope)
+        _narrow_frequencies(rope, divisor)
+        if rope.get("rope_type") == "dynamic":  # its threshold
+            part["max_position_embeddings"] = _ROPE_THRESHOLD
+    return widths
+
+
+def _head_divisor(sizes: list[int], rotary_width: int, part: Settings) -> int:
+    """One for all the heads' widths, so that sums of them still add up. What is rotated must stay even."""
+    shares = {settings.get("partial_rotary_factor") or 1 for settings in (part, *_ropes(part))}
+    least = 6 if any("mrope_section" in rope for rope in _ropes(part)) else 2
+    for divisor in range(64, 1, -1):
+        rotated = [int(rotary_width // divisor * share) for share in shares]
+        fits = all(size % (4 * divisor) == 0 and size >= 8 * divisor for size in sizes)
+        if fits and all(size % 2 == 0 and size >= least for size in rotated):
+            return divisor
+    return 1
+
+
+def _ropes(part: Settings) -> list[Settings]:
+    """There may be one for each kind of layer."""
+    rope = part.get("rope_parameters") or {}
+    return [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
+
+
+def _narrow_frequencies(rope: Settings, divisor: int) -> None:
+    for key in ("short_factor", "long_factor"):
+        if rope.get(key):
+            rope[key] = rope[key][::divisor][: len(rope[key]) // divisor]
+    if sections := rope.get("mrope_section"):
+        share, rest = divmod(sum(sections) // divisor, len(sections))
+        # The last sections are the picture's two axes, which some models want equal.
+        rope["mrope_section"] = [share + rest, *[share] * (len(sections) - 1)]
+
+
+def _lower(settings: Settings) -> None:
+    for key, value in settings.items():
+        for pattern, ceiling in _CEILINGS.items():
+            if re.search(pattern, key):
+                settings[key] = _at_most(value, ceiling)
+
+
+def _at_most(value: Any, ceiling: float) -> Any:
+    if isinstance(value, dict):
+        return {key: _at_most(inner, ceiling) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_at_most(inner, ceiling) for inner in value]
+    return min(value, ceiling) if type(value) in (int, float) else value
+
+
+def _shorten_tower(part: Settings) -> None:
+    """Two blocks: one of each kind, where some are marked."""
+    for key, depth in part.items():
+        if _DEPTH.match(key) and type(depth) is int and depth > 2:
+            lists = {name: value for name, value in part.items() if isinstance(value, list) and value}
+            part |= {name: value[:2] for name, value in lists.items() if len(value) == depth}
+            part |= {name: [1] for name in lists if name.endswith("_indexes")}
+            part[key] = 2
+
+
+def _renumber_tokens(settings: Settings, vocabulary: int) -> None:
+    """Special tokens beyond the new vocabulary move to its end, and stay distinct."""
+    moved: dict[int, int] = {}
+
+    def renumbered(token: Any) -> Any:
+        if isinstance(token, list | tuple):
+            return [renumbered(one) for one in token]
+        if type(token) is not int or token < vocabulary // 2:
+            return token
+        return moved.setdefault(token, vocabulary - 1 - len(moved))
+
+    for part in _parts(settings):
+        part |= {key: renumbered(token) for key, token in part.items() if _TOKEN.search(key)}

@@ -1,0 +1,93 @@
+"""`seqshard.verify`."""
+
+import os
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.patches.checks.modules import family_of, is_quantised
+from seqshard.recipe.model_config import configured
+from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
+from seqshard.verification.compare import StockError, as_stock_error, lack_of_room
+from seqshard.verification.ranks import Ranks
+from seqshard.verification.subject import Subject, load_named, without_noise
+from seqshard.verification.tiny import on_meta, shrink
+from seqshard.verification.verdict import Verdict
+
+_LEAST_SHARD = 8
+_SHORTEST = 48
+
+
+def verify(
+    model: str | os.PathLike[str] | PreTrainedConfig,
+    sp: int | None = None,
+    *,
+    tiny: bool = False,
+    length: int | None = None,
+    trust_remote_code: bool = False,
+) -> Verdict:
+    """Compare a model's loss and gradients on `sp` new ranks with the stock model's in one process.
+
+    `model` is a hub name, a folder, a recipe or a config. With `tiny`, or for a config, no weight is read: the
+    architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
+    """
+    recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
+    sp = (recipe.sp if recipe else 2) if sp is None else sp
+    if type(sp) is not int or sp < 1:
+        raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")
+    shortest = max(_LEAST_SHARD * sp, 2 * _LEAST_SHARD)
+    length = max(shortest, _SHORTEST) if length is None else length
+    if type(length) is not int or length < shortest:
+        raise ValueError(f"length must be a whole number of at least {shortest} at sp={sp}, not {length!r}.")
+    config, options = _read(model, recipe, trust_remote_code)
+    subject = Subject(config, options, length, not tiny and not isinstance(model, PreTrainedConfig), recipe)
+    with Ranks(sp) as ranks:
+        return check(subject, ranks)
+
+
+def _read(
+    model: str | os.PathLike[str] | PreTrainedConfig, recipe: Recipe | None, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, ModelSection]:
+    if isinstance(model, PreTrainedConfig):
+        return model, ModelSection(name=model.model_type)
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a name, a folder, a recipe or model.config.")
+    options = recipe.model if recipe else ModelSection(name=os.fspath(model))
+    options = options.model_copy(update={"trust_remote_code": options.trust_remote_code or trust_remote_code})
+    config = load_named(AutoConfig, options)
+    return configured(config, recipe) if recipe else config, options
+
+
+def check(subject: Subject, ranks: Ranks) -> Verdict:
+    """A refusal comes from the whole architecture, and before any weight is fetched."""
+    config = without_noise(deepcopy(subject.config))
+    title = f"{subject.options.name} at sp={ranks.count}"
+    try:
+        with as_stock_error("The stock model cannot be built from this config"):
+            outline = on_meta(config)
+        family_of(outline)
+        if not subject.has_weights:
+            with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
+                outline = on_meta(config := _unquantised(shrink(config)))
+        elif is_quantised(config):
+            raise StockError("Its weights are quantised, and take no gradient. Check its architecture with --tiny.")
+        parameters = sum(weight.numel() for weight in outline.parameters())
+        if lack := lack_of_room(parameters, torch.float32, ranks.count, ranks.device):
+            raise StockError(f"{lack} {subject.smaller}")
+    except UnsupportedModelError as error:
+        return Verdict("refused", str(error), subject=title)
+    except StockError as error:
+        return Verdict("not checkable", str(error), subject=title)
+    weights = "weights of its own" if subject.has_weights else "random weights"
+    title += f": {type(outline).__name__} with {parameters:,} {weights}, in fp32 on the {ranks.device.upper()}"
+    return replace(ranks.compare(replace(subject, config=config)), subject=title)
+
+
+def _unquantised(config: PreTrainedConfig) -> PreTrainedConfig:
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config

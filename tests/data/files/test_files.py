@@ -1,0 +1,245 @@
+"""A file's layout is told from its content, and the way that it was saved changes nothing."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import random
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from seqshard.data.files import json_files, records
+from seqshard.data.files.hub import Choice
+from seqshard.data.files.locations import locate
+from seqshard.data.formats.sft import Schema
+from seqshard.errors import DataError
+from tests.support.chats import chat, load_corpus
+
+ROWS = [
+    {"instruction": 'Où, "ça"; là?', "output": "NA"},
+    {"instruction": "Two\nlines", "output": "007"},
+    {"instruction": "Go on:", "output": "  indented\t1e-5"},
+]
+
+
+def table(rows=ROWS, **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n", **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+TEXTS = {
+    "lines": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS),
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped": json.dumps({"version": 1, "data": ROWS}),
+    "commas": table(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "a title": "Export of May, draft\nsep=;\n\n" + table(delimiter=";", quoting=csv.QUOTE_ALL) + ";\n \n",
+    "spaced": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined tables": table(ROWS[:1]) + table(ROWS[1:]),
+}
+SAVINGS = [
+    lambda text: text.encode(),
+    lambda text: ("\n" + text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    lambda text: text.replace("\n", "\r").encode("utf-16"),
+    lambda text: text.encode("utf-16-le"),
+    lambda text: gzip.compress(text.encode("utf-16")),
+    lambda text: bz2.compress(text.encode()),
+    lambda text: bz2.compress(text.encode(), 1),
+    lambda text: lzma.compress(text.encode()),
+    lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
+]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="data"):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def read(path, format="auto"):
+    return [record.fields for record in locate(path, Schema(format), Choice()).records(None)]
+
+
+@pytest.mark.parametrize("layout", TEXTS)
+def test_every_layout_and_way_of_saving_gives_the_same_rows_whatever_the_name(save, layout):
+    for saved in SAVINGS:
+        for name in ("data", "data.txt", "data.CSV", "data.jsonl"):
+            assert read(save(saved(TEXTS[layout]), name)) == ROWS
+
+
+def test_a_row_that_repeats_a_header_of_one_column_is_passed_over(save):
+    assert read(save("text\nOne\ntext\nTwo\nText\n", "a.csv")) == [{"text": one} for one in ("One", "Two", "Text")]
+
+
+def test_parquet_and_arrow_are_told_by_content_and_damage_is_named(save):
+    rows = pa.Table.from_pylist(ROWS)
+    pq.write_table(rows, path := save("", "a.csv"))
+    with pa.ipc.new_file(other := save("", "b"), rows.schema) as writer:
+        writer.write_table(rows)
+    assert read(path) == read(other) == ROWS
+    with pytest.raises(DataError, match=r"a\.csv is damaged or cut short"):
+        read(save(path.read_bytes()[:-9], "a.csv"))
+
+
+def parquet(table, **options):
+    pq.write_table(table, file := io.BytesIO(), compression="none", use_dictionary=False, **options)
+    return file.getvalue()
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_refused(save):
+    content = parquet(pa.Table.from_pylist(ROWS), write_page_checksum=True)
+    with pytest.raises(DataError, match=r"is damaged .*checksum"):
+        read(save(content.replace(b"indented", b"invented")))
+
+
+def test_parquet_rows_are_not_lost_with_a_page_of_an_unknown_kind(save):
+    content = bytearray(parquet(pa.table({"text": ["a", "b", "c"]}), row_group_size=2))
+    content[5] = 2  # the first page's kind: an index, in place of data
+    with pytest.raises(DataError, match="of its 3 rows can be read"):
+        read(save(bytes(content)))
+
+
+def test_a_parquet_page_that_claims_a_huge_size_gets_no_such_buffer(save):
+    content = parquet(pa.table({"text": ["a" * 100]}))
+    # The page's second size takes two bytes after its tag. These five say 1 GiB.
+    assert content[9] == 0x15
+    with pytest.raises(DataError, match="is damaged"):
+        read(save(content[:10] + b"\x80\x80\x80\x80\x08" + content[12:]))
+    assert pa.default_memory_pool().max_memory() < 2**30
+
+
+def test_a_table_may_not_repeat_a_column_or_a_key_of_a_map(save):
+    def with_map(pairs):
+        return save(parquet(pa.table({"text": ["a"], "map": pa.array([pairs], pa.map_(pa.int8(), pa.string()))})))
+
+    with pytest.raises(DataError, match=r"data: two columns are called 'text'\. Rename one"):
+        read(save(parquet(pa.table([["a"], ["b"]], ["text", "text"]))))
+    assert read(with_map([(1, "b")])) == [{"text": "a", "map": {"1": "b"}}]
+    with pytest.raises(DataError, match='row 1: it has the key "1" twice'):
+        load_corpus(with_map([(1, "b"), (1, "c")]))
+
+
+def test_a_sample_with_a_repeated_key_can_be_skipped_within_an_array(save):
+    corpus = load_corpus(save('[{"a": [{"b": 1, "b": 2}], "text": "a"}, {"text": "c"}]'), skip_invalid=True)
+    assert (corpus.tally.skipped, corpus.tally.documents) == (1, 1)
+
+
+def test_a_files_name_sends_no_control_character_to_the_terminal(save):
+    with pytest.raises(DataError, match=r"a\\x1b\[2J\\n is a PDF"):
+        read(save("%PDF", "a\x1b[2J\n"))
+
+
+def test_random_cells_survive_csv_and_json_at_any_chunk_edge(save, monkeypatch):
+    rng, pieces = random.Random(0), [*',;\t"\\\n {}[]#é🙂\u2028\0', "NA", "1e5", "null"]
+    for _ in range(60):
+        cells = ("".join(rng.choices(pieces, k=rng.randint(0, 12))) + "x" for _ in range(99))
+        rows = [{"prompt": next(cells), "completion": next(cells)} for _ in range(rng.randint(1, 9))]
+        assert read(save(table(rows, delimiter=rng.choice(",;\t")))) == rows
+        monkeypatch.setattr(json_files, "_CHUNK", rng.randint(1, 40))
+        rows = [{**row, "score": rng.choice([-1.5e-7, True, None])} for row in rows]
+        assert read(save(json.dumps(rows, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a",
+            'Title\ninstruction,output\n"a\nb",c\nd,e,f\n' + "g,h\n" * 5,
+            "line 5: it has 3 cell(s) and the header 2",
+        ),
+        ("a", 'instruction,output\na,b\n"c,d\ne,f\n', "line 3: this row is not valid CSV"),
+        ("a", "instruction,output\na,\n", 'line 2: it has "instruction", but its "output" is missing or empty'),
+        ("a", "instruction;output\na;b\né;c\n".encode("cp1252"), "line 3: this is not valid UTF-8"),
+        ("a", "text,text\na,b\n", "two columns are called 'text'"),
+        ("a", b"instruction,i\x83put,output\na,b,c\n", "line 1: this is not valid UTF-8"),
+        ("a", chat("a", "b", "c", "d").replace("}, {", ", ", 1), 'line 1: it has the key "role" twice in one object'),
+        ("a", '[\n{"text": "a"},\n{"text": "b", "text": "c"}]', 'line 3 (sample 2): it has the key "text" twice'),
+        ("a", "question,answer\nWhy?,Because.\n", 'line 2: it has "question", "answer", but a sample needs'),
+        ("a.csv", "Why not?,Because I say so.\n", "none of its first 20 lines is a header"),
+        ("a", '[\n{"text": "a"},\n{"other": 1}\n]', 'line 3 (sample 2): it has "other"'),
+        ("a", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: this is not valid JSON (a comma is missing)"),
+        ("a", '[\n{"text": "a"},\n{"text": "b"}', "the file ends inside the array"),
+        ("a", '```json\n[{"text": "a"}]\n```', "line 1: this is not valid JSON (it has a Markdown code fence)"),
+        ("a", json.dumps({"train": ROWS, "test": ROWS}), 'line 1: it has "train", "test", but a sample needs'),
+        ("a", "My chats\n" + chat("a", "b"), "line 1: this is not one JSON object"),
+        ("a", "{'text': 'a'}", "line 1: this is not one JSON object (Expecting property name enclosed in double"),
+        ("a", b"Fine\ncaf\xe9", "line 2: this is not valid UTF-8"),
+        ("a", gzip.compress(TEXTS["lines"].encode())[:-12], "ended before the end-of-stream"),
+        ("a", b"PK\x03\x04", "Excel workbook"),
+        ("a", "version https://git-lfs.github.com/spec/v1\n", "Run git lfs pull"),
+        ("a", b"\x7fELF" + bytes(60), "is not text"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_fault_is_named_with_its_line(save, name, content, message):
+    with pytest.raises(DataError, match=re.escape(message)):
+        load_corpus(save(content, name))
+
+
+@pytest.mark.parametrize("form", ['{"text": "%s"}', '[{"text": "%s"}]', "text\n%s"])
+def test_a_long_line_is_read_up_to_the_limit(save, monkeypatch, form):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 2**19)
+    assert read(save(form % ("a" * 500_000))) == [{"text": "a" * 500_000}]
+    with pytest.raises(DataError, match=r"line \d: it is longer than the limit of 524,288 characters"):
+        read(save(form % ("a" * 2**20)))
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_nesting_is_limited(save, form):
+    def nested(levels):
+        return save(form.format('{"text": "a", "schema": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"))
+
+    assert load_corpus(nested(100)).documents
+    for levels in (101, 100_000):
+        with pytest.raises(DataError, match=r"line 1.*nested too deeply \(the limit is 100 levels\)"):
+            load_corpus(nested(levels))
+
+
+def test_a_folder_of_texts_gives_a_sample_for_each_file(save):
+    texts = ["[Chapter 1]\nWe sent images, text, and video.\nText\nIt rained", "Dear Sir,\nit rained,\nso,", "{braces}"]
+    for name, text in zip(["a.txt", "b/c.md", "d"], texts, strict=True):
+        save((text + "\n\n").replace("\n", "\r\n").encode("utf-16"), name)
+    for name in ("README.md", ".hidden", "cover.png"):
+        save("not data", name)
+    folder = save("", "empty.txt").parent
+    assert read(folder) == [{"text": text} for text in texts]
+    save('{"name": "package"}', "e.json")
+    with pytest.raises(DataError, match=r"holds both plain text .* data\.format: files"):
+        read(folder)
+    assert read(folder, "files")[-1] == {"text": '{"name": "package"}'}
+
+
+def test_a_folder_or_pattern_of_shards_is_read_in_the_order_of_their_names(save):
+    save(table(ROWS[2:]), "shards/2.csv")
+    folder = save(gzip.compress(json.dumps(ROWS[:2]).encode()), "shards/1.json.gz").parent
+    assert read(folder) == read(folder / "*") == ROWS
+    assert read(folder / "*.csv") == ROWS[2:]
+
+
+@pytest.mark.parametrize("names", [("train.txt", "test.txt"), ("data.jsonl", "test.jsonl")])
+def test_a_folder_with_held_out_files_is_refused(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text(chat("q", "a") if name.endswith("jsonl") else "Some prose.")
+    with pytest.raises(DataError, match=f"both training data and {names[1]}"):
+        read(tmp_path)
+
+
+def test_prose_whose_title_is_a_key_or_names_a_test_stays_prose(tmp_path):
+    for name in ("a.txt", "the test.txt"):
+        (tmp_path / name).write_text("Text\n\nOne line.\nAnother.")
+    assert read(tmp_path) == [{"text": "Text\n\nOne line.\nAnother."}] * 2

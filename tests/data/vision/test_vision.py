@@ -1,0 +1,223 @@
+"""Samples with images and videos give what the model's own processor gives."""
+
+import json
+import random
+from functools import cache
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import Glm46VVideoProcessor
+from transformers.video_utils import VideoMetadata, load_video
+
+from seqshard import init_mesh, parallelize
+from seqshard.errors import DataError
+from tests.support.chats import turns
+from tests.support.media import Loader, image, line, video, write_image, write_video
+from tests.support.models import tiny
+from tests.support.reference import LOSS_TOLERANCE
+from tests.support.vision import TOKEN, VISION_TYPES, clip, picture, placeholder, tiny_processor
+
+processor_of = cache(tiny_processor)
+FRAMES = [f"frame{index}.png" for index in range(5)]
+MIXED = (["Look:", image("a.png"), video("clip.mp4"), "and"], "One.", [video(FRAMES, fps=0.5), image("b.png")], "Two.")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """No side is a multiple of a token, so everything is scaled."""
+    folder = tmp_path_factory.mktemp("media")
+    write_image(folder / "a.png", picture(3, 4)[:-3, :-5])
+    write_image(folder / "b.png", picture(2, 1)[:, :3])
+    write_image(folder / "large.png", picture(12, 12))
+    write_video(folder / "clip.mp4", clip(37, 2, 3)[:, :-2, :-2])
+    write_video(folder / "large.mp4", clip(60, 12, 12) // 64)
+    for name, frame in zip(FRAMES, clip(5, 2, 2), strict=True):
+        write_image(folder / name, frame[1:])
+    return folder
+
+
+def stock_inputs(processor, folder, contents):
+    """Through transformers alone, which also decodes and samples."""
+    messages = turns(*contents)
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    images = [Image.open(folder / part["image"]) for part in parts if "image" in part]
+    videos, metadata = [], []
+    for part in (part for part in parts if "video" in part):
+        if isinstance(part["video"], list):
+            frames = np.stack([Image.open(folder / name) for name in part["video"]])
+            about = VideoMetadata(len(frames), part["fps"], frames_indices=list(range(len(frames))))
+        else:
+            frames, about = load_video(str(folder / part["video"]), backend="pyav")
+            about.frames_indices = processor.video_processor.sample_frames(about, fps=2).tolist()
+            frames = frames[about.frames_indices]
+        videos.append(frames)
+        metadata.append(about)
+    inputs = processor(
+        text=processor.apply_chat_template(messages),
+        images=images or None,
+        **({"videos": videos, "video_metadata": metadata, "do_sample_frames": False} if videos else {}),
+        add_special_tokens=False,
+        return_tensors="pt",
+    )
+    del inputs["attention_mask"]
+    return dict(inputs)
+
+
+def assert_same_as_stock(batch, stock):
+    assert batch.keys() - {"labels", "position_ids"} == stock.keys()
+    for name, values in stock.items():
+        assert torch.equal(batch[name], values), name
+
+
+def targets(processor, batch):
+    runs = groupby(batch["labels"][0].tolist(), key=lambda label: label != -100)
+    return [processor.decode(list(run)) for trained, run in runs if trained]
+
+
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_tokens_pixels_and_timestamps_are_the_processors_and_only_answers_are_targets(folder, model_type):
+    processor = processor_of(model_type)
+    batch = Loader(folder, processor).batch(line(*MIXED))
+    assert_same_as_stock(batch, stock_inputs(processor, folder, MIXED))
+    assert targets(processor, batch) == ["One.<|end|>", "Two.<|end|>"]
+    if model_type == "qwen2_5_vl":
+        assert batch["second_per_grid_ts"].tolist() == pytest.approx([3.7 / 3, 4])
+    if model_type == "qwen3_vl":
+        assert "<5.0 seconds>" in processor.decode(batch["input_ids"][0])
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+def test_qwens_own_templates_are_masked_right(folder, model_type):
+    processor = tiny_processor(model_type)
+    processor.tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    processor.chat_template = (Path(find_spec("trl").origin).parent / f"chat_templates/{model_type}.jinja").read_text()
+    batch = Loader(folder, processor).batch(line(*MIXED))
+    assert_same_as_stock(batch, stock_inputs(processor, folder, MIXED))
+    assert targets(processor, batch) == ["One.<|im_end|>", "Two.<|im_end|>"]
+
+
+def test_a_token_that_spans_the_text_and_a_timestamp_is_kept_whole(folder):
+    processor = tiny_processor("qwen3_vl")
+    processor.tokenizer.add_tokens([":<"])
+    contents = (["Watch:", video("clip.mp4")], "Seen.")
+    assert_same_as_stock(Loader(folder, processor).batch(line(*contents)), stock_inputs(processor, folder, contents))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_a_packed_batch_has_the_loss_of_the_stock_model_on_each_sample(folder, model_type):
+    # Stock GLM-4V takes no image and video together.
+    samples = [
+        ([image("a.png"), image("b.png"), "?"], "Two pictures."),
+        ("No picture?", "None."),
+        ([video("clip.mp4"), "?", video(FRAMES, fps=0.5)], "Two clips."),
+    ]
+    processor, model, losses = processor_of(model_type), tiny(model_type), []
+    for contents in samples:
+        inputs = stock_inputs(processor, folder, contents)
+        each = torch.nn.functional.cross_entropy(
+            model(**inputs).logits[0, :-1], inputs["input_ids"][0, 1:], reduction="none"
+        )
+        losses.append(each[-len(contents[1]) - 2 : -1])  # the answer's bytes and its end token, but no last newline
+    batch = Loader(folder, processor).batch(*(line(*contents) for contents in samples))
+    loss = parallelize(model, init_mesh())(**batch).loss
+    assert loss.item() == pytest.approx(torch.cat(losses).mean().item(), abs=LOSS_TOLERANCE)
+
+
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_truncation_keeps_as_much_as_it_can_without_cutting_an_image_or_video(folder, model_type):
+    processor, rng = processor_of(model_type), random.Random(0)
+    loader = Loader(folder, processor)
+    parts = [image("a.png"), image("b.png"), video(FRAMES, fps=1), "some text"]
+    for _ in range(3):
+        content = rng.choices(parts, k=4)
+        (whole,) = loader.corpus(line("a", "b", content, "c")).documents
+        # Where each part ends, from the length of the sample that stops after it.
+        prefixes = loader.corpus(*(line("a", "b", content[:count], "c") for count in range(5))).documents
+        tail = len(processor.tokenizer.encode("<|end|>\n<|start|>assistant\nc<|end|>\n", add_special_tokens=False))
+        edges = [len(prefix) - tail for prefix in prefixes]
+        spans = [edges[at : at + 2] for at, part in enumerate(content) if not isinstance(part, str)]
+        for limit in range(2, len(whole)):
+            cut = whole.truncated(limit)
+            assert len(cut) == next((start for start, end in spans if start < limit < end), limit)
+            assert len(cut.media) == sum(end <= limit for _, end in spans)
+        batch = loader.batch(line("a", "b", content, "c"), max_length=spans[-1][1] - 1, overlong="truncate")
+        patches = sum(len(batch.get(name, ())) for name in ("pixel_values", "pixel_values_videos"))
+        assert batch["input_ids"].shape[1] == spans[-1][0]
+        assert patches == 4 * batch["mm_token_type_ids"].count_nonzero()
+
+
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_the_budget_means_the_same_in_every_family(folder, model_type):
+    def grids(**budget):
+        parts = [image("large.png"), video("large.mp4"), video(["large.png"] * 5), video("large.mp4", fps=1)]
+        (document,) = Loader(folder, processor_of(model_type), **budget).corpus(line(parts, "a")).documents
+        return [(frames, rows // 2, columns // 2) for frames, rows, columns in (p.medium.grid for p in document.media)]
+
+    assert grids() == [(1, 12, 12), (6, 12, 12), (3, 12, 12), (3, 12, 12)]
+    pixels = {"image_pixels": 36 * TOKEN**2, "frame_pixels": 9 * TOKEN**2}
+    assert grids(video_fps=5, **pixels) == [(1, 6, 6), (15, 3, 3), (3, 3, 3), (3, 3, 3)]
+    assert grids(max_frames=4)[1:] == [(2, 12, 12)] * 3
+
+
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+def test_few_frames_still_span_the_video(folder, model_type):
+    loader = Loader(folder, processor_of(model_type), max_frames=4)
+    (document,) = loader.corpus(line([video("large.mp4"), video(FRAMES)], "a")).documents
+    assert document.media[0].medium.indices[-1] >= 45
+    assert document.media[1].medium.indices == (0, 1, 3, 4)
+
+
+def test_a_budget_that_is_a_side_and_not_an_area_is_refused(folder):
+    with pytest.raises(DataError, match=r"vision\.image_pixels is 32, but one token takes 8 × 8 pixels"):
+        Loader(folder, processor_of("qwen2_vl"), image_pixels=32)
+
+
+def test_a_budget_is_refused_for_a_processor_whose_rules_are_not_known(folder):
+    processor = tiny_processor("glm4v")
+    processor.video_processor = Glm46VVideoProcessor()
+    with pytest.raises(DataError, match=r"cannot apply vision\.video_fps to a Glm46VVideoProcessor"):
+        Loader(folder, processor, video_fps=1)
+
+
+IMAGE = placeholder("qwen2_vl", "image")
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "message"),
+    [
+        ("<|image_pad|>", "", "", r"its text holds <\|image_pad\|>"),
+        (IMAGE, IMAGE, "", r"its text holds <\|vision_start\|>"),
+        ("a", IMAGE, "", "1 image part.*writes 0 placeholder"),
+        ("a", IMAGE, IMAGE * 2, "1 image part.*writes 2 placeholder"),
+        ("a", IMAGE, "<|image_pad|>", "outside a marked"),
+        ("a", "part in m.content", "part in m.content | reverse", "changes the order"),
+    ],
+)
+def test_placeholders_that_do_not_match_the_parts_are_a_bad_line(folder, text, old, new, message):
+    processor = tiny_processor("qwen2_vl")
+    processor.chat_template = processor.chat_template.replace(old, new)
+    with pytest.raises(DataError, match=rf"train\.jsonl, line 2: .*{message}"):
+        Loader(folder, processor).corpus(line("a", "b"), line([image("a.png"), text, video(FRAMES)], "b"))
+
+
+def test_an_image_that_the_template_moves_into_an_answer_is_never_a_target(folder):
+    processor = tiny_processor("qwen2_vl")
+    processor.chat_template = processor.chat_template.replace(IMAGE, "").replace("{{ m.content }}", IMAGE + "b")
+    with pytest.raises(DataError, match=r'a\.png" inside an assistant turn'):
+        Loader(folder, processor).corpus(line([image("a.png")], "b"))
+
+
+def test_threads_keep_the_order_and_the_line_numbers(folder):
+    lines = [line([image(name)], str(index)) for index, name in enumerate(["large.png", "a.png", "b.png"] * 4)]
+    alone, shared = (Loader(folder, processor_of("glm4v")).corpus(*lines, threads=count) for count in (0, 3))
+    assert [one.ids.tolist() for one in shared.documents] == [one.ids.tolist() for one in alone.documents]
+    assert "12 images" in shared.tally.summary()
+    with pytest.raises(DataError, match="line 13: "):
+        Loader(folder, processor_of("glm4v")).corpus(*lines, json.dumps([]), *lines, threads=3)

@@ -1,0 +1,242 @@
+"""The convolution and the gated delta rule on shards, against a token-by-token loop over each document."""
+
+import random
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from seqshard.mixers.recurrent import conv, delta_rule, fla, scan
+from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.parallel.layout import Spans
+from tests.parallel.common import layout_of
+from tests.support.commands import run_python
+from tests.support.fla_stand_in import fla_installed
+from tests.support.reference import relative_error
+
+
+def looped_convolution(states, weight, lengths):
+    reach = weight.shape[1] - 1
+    windows = [F.pad(document, (0, 0, reach, 0)).unfold(0, reach + 1, 1) for document in states.split(lengths)]
+    return F.silu((torch.cat(windows) * weight).sum(2))
+
+
+def looped_delta_rule(query, key, value, log_decay, rate, lengths, states=None):
+    """The state after each token is added to `states`."""
+    query, key = (
+        (states / (states.square().sum(2, keepdim=True) + 1e-6).sqrt()).repeat_interleave(
+            value.shape[1] // key.shape[1], 1
+        )
+        for states in (query, key)
+    )
+    starts, outputs = set(Spans.of(lengths, "cpu").offsets.tolist()), []
+    for token, (q, k, v, g, b) in enumerate(zip(query, key, value, log_decay, rate, strict=True)):
+        if token in starts:
+            state = v.new_zeros(len(v), k.shape[1], v.shape[1])
+        state = state * g.exp()[:, None, None]
+        state = state + k[..., None] * (b[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
+        outputs.append((q[..., None] * state).sum(1) / q.shape[1] ** 0.5)
+        if states is not None:
+            states.append(state)
+    return torch.stack(outputs)
+
+
+def draw_lengths(rng):
+    return [rng.choice([1, 1, 2, 3, 4, 8, 13, 30]) for _ in range(rng.randint(1, 4))]
+
+
+def draw_rule_inputs(tokens, key_heads, heads, key_dim, value_dim, device):
+    shapes = [(key_heads, key_dim), (key_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
+    *states, decay, rate = (torch.randn(tokens, *shape, dtype=torch.float64).to(device) for shape in shapes)
+    # From a head that barely forgets to one that forgets at once.
+    speeds = torch.logspace(-3, 1.5, heads, device=device)
+    return [*states, -F.softplus(decay) * speeds, rate.sigmoid()]
+
+
+def sharded(function, layout, per_token, *shared, upstream):
+    """The whole output, and the gradients summed over the ranks."""
+    leaves = [leaf.detach().requires_grad_() for leaf in (*per_token, *shared)]
+    local = function(*(layout.shard(leaf[None]) for leaf in leaves[: len(per_token)]), *leaves[len(per_token) :])
+    gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]).to(local.dtype))
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    return [layout.gather(local.detach())[0], *gradients]
+
+
+def looped(function, inputs, lengths, upstream):
+    leaves = [leaf.detach().double().requires_grad_() for leaf in inputs]
+    output = function(*leaves, lengths)
+    return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+
+
+def convolve_drawn_cases(mesh):
+    for seed in range(60):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths, width = draw_lengths(rng), rng.choice([1, 2, 4, 4, 7])
+        shapes = [(sum(lengths), 5), (sum(lengths), 5), (5, width)]
+        states, upstream, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
+        layout = layout_of(lengths, mesh)
+        function = partial(conv.silu_convolution, crossings=Crossings(layout, width - 1))
+        torch.testing.assert_close(
+            sharded(function, layout, [states], weight, upstream=upstream),
+            looped(looped_convolution, [states, weight], lengths, upstream),
+        )
+
+
+@pytest.mark.sample(sp=[1, 3])
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.slow
+def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
+    ranks(sp).run(convolve_drawn_cases)
+
+
+def scan_drawn_cases(mesh):
+    for seed in range(40):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths, key_heads = draw_lengths(rng), rng.randint(1, 2)
+        inputs = draw_rule_inputs(sum(lengths), key_heads, key_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
+        function = partial(delta_rule.gated_delta_rule, crossings=Crossings(layout, 0))
+        chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
+        with mock.patch.multiple(delta_rule, CHUNK=chunk, _segments=mock.Mock(return_value=segments)):
+            actual = sharded(function, layout, inputs, upstream=upstream)
+        torch.testing.assert_close(actual, looped(looped_delta_rule, inputs, lengths, upstream))
+
+
+@pytest.mark.sample(sp=[1, 3])
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.slow
+def test_the_delta_rule_equals_each_document_alone_for_any_lengths_chunks_and_segments(ranks, sp):
+    ranks(sp).run(scan_drawn_cases)
+
+
+def prefill_errors(mesh, lengths, inputs):
+    """Of this rank's outputs, and of the states after the documents that end here."""
+    layout, states = layout_of(lengths, mesh), []
+    expected = looped_delta_rule(*(part.double() for part in inputs), lengths, states)
+    start, count = sum(layout.counts.real[: mesh.sp_rank]), layout.counts.real[mesh.sp_rank]
+    # In another order than the tokens', and each twice, as when two ranks want it.
+    ends = [end - 1 for end in accumulate(lengths) if start < end <= start + count][::-1] * 2
+    after = torch.tensor(ends, dtype=torch.long, device=mesh.device) - start
+    local = (layout.shard(part[None]) for part in inputs)
+    output, last = delta_rule.delta_rule_with_states(*local, Crossings(layout, 0), after)
+    errors = [relative_error(layout.gather(output)[0], expected)]
+    return errors + [relative_error(state, states[end]) for state, end in zip(last, ends, strict=True)]
+
+
+def prefill_drawn_cases(mesh, kernel):
+    for seed in range(25):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        lengths = draw_lengths(rng)
+        inputs = [part.float() for part in draw_rule_inputs(sum(lengths), 2, 4, 6, 4, mesh.device)]
+        with (
+            fla_installed(takes_fp32=True) if kernel == "fla" else nullcontext() as spy,
+            mock.patch.multiple(delta_rule, CHUNK=4, _segments=mock.Mock(return_value=rng.randint(1, 3))),
+        ):
+            assert max(prefill_errors(mesh, lengths, inputs)) < 1e-5
+        assert kernel != "fla" or 1 <= spy.call_count <= 3
+
+
+@pytest.mark.sample(sp=[3])
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("kernel", ["torch", "fla"])
+@pytest.mark.slow
+def test_a_prefill_gives_the_state_after_each_document(ranks, sp, kernel):
+    ranks(sp).run(prefill_drawn_cases, kernel)
+
+
+def order_of_work(mesh):
+    events = []
+
+    def noting(event, function):
+        return lambda *args, **kwargs: events.append(event) or function(*args, **kwargs)
+
+    layout = layout_of([64 * mesh.sp_size], mesh)
+    inputs = [leaf.requires_grad_() for leaf in draw_rule_inputs(64, 1, 2, 6, 4, mesh.device)]
+    with (
+        mock.patch.object(dist, "all_to_all_single", noting("exchange", dist.all_to_all_single)),
+        mock.patch.object(scan._Recurrence, "step", noting("chunk", scan._Recurrence.step)),
+    ):
+        delta_rule.gated_delta_rule(*inputs, Crossings(layout, 0)).sum().backward()
+    return " ".join(events)
+
+
+def test_ranks_work_out_their_maps_before_one_exchange_and_so_form_no_chain(ranks):
+    first, *middle, last = ranks(sp=4).run(order_of_work)
+    assert first == "chunk exchange chunk exchange chunk"
+    assert middle == ["chunk chunk exchange chunk chunk exchange chunk"] * 2
+    assert last == "exchange chunk chunk exchange chunk"
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_an_old_flash_linear_attention_is_refused(tmp_path):
+    (tmp_path / "fla.py").write_text("__version__ = '0.4.1'")
+    source = """
+        import pytest
+        from seqshard.mixers.recurrent.fla import has_fla
+        with pytest.raises(ImportError, match="0.4.1 is installed, but seqshard needs 0.6"):
+            has_fla()
+    """
+    run_python(source, PYTHONPATH=str(tmp_path))
+
+
+FLA_CASES = [[500], [3, 290, 1, 1, 70], [130, 130], [2, 1], [1], [5]]
+
+
+def errors_of_fla(mesh):
+    """The error of each output and gradient, in each case."""
+    errors = []
+    for seed, lengths in enumerate(FLA_CASES):
+        torch.manual_seed(seed)
+        layout, tokens = layout_of(lengths, mesh), sum(lengths)
+        crossings = Crossings(layout, 3)
+        inputs = [part.bfloat16() for part in draw_rule_inputs(tokens, 2, 4, 128, 128, mesh.device)]
+        inputs[3] = inputs[3].float()
+        states, weight = (torch.randn(shape).to(mesh.device).bfloat16() for shape in [(tokens, 1024), (1024, 4)])
+        assert fla.runs_fla(states)
+        for function, oracle, per_token, shared, like in [
+            (delta_rule.gated_delta_rule, looped_delta_rule, inputs, [], inputs[2]),
+            (conv.silu_convolution, looped_convolution, [states], [weight], states),
+        ]:
+            upstream = torch.randn(like.shape).to(like).double()
+            actual = sharded(partial(function, crossings=crossings), layout, per_token, *shared, upstream=upstream)
+            expected = looped(oracle, [*per_token, *shared], lengths, upstream)
+            # A document's first decay has a gradient of 0, which is all there is for one token.
+            errors += [relative_error(ours, exact) for ours, exact in zip(actual, expected, strict=True) if exact.any()]
+    return errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device(ranks, sp):
+    pytest.importorskip("fla")
+    (whole,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
+    assert max(whole) < 0.03
+    assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, whole, strict=True)), (shards, whole)
+
+
+def prefill_errors_of_fla(mesh):
+    errors = []
+    for seed, lengths in enumerate(FLA_CASES):
+        torch.manual_seed(seed)
+        inputs = [part.bfloat16() for part in draw_rule_inputs(sum(lengths), 2, 4, 128, 128, mesh.device)]
+        inputs[3] = inputs[3].float()
+        assert fla.runs_fla(inputs[2])
+        errors += prefill_errors(mesh, lengths, inputs)
+    return max(errors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_flash_linear_attention_gives_a_prefill_its_states(ranks, sp):
+    pytest.importorskip("fla")
+    assert max(ranks(sp).run(prefill_errors_of_fla)) < 0.03

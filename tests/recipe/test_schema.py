@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from seqshard.errors import RecipeError
+from seqshard.recipe.schema import load_recipe, recipe_keys
+from tests.support.commands import ROOT
+
+MINIMAL = "output_dir: out\nmodel: {name: m}\ndata: {train: t.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8"):
+        (tmp_path / "recipe.yaml").write_text(text, encoding)
+        return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_recipes_load(path):
+    assert (ROOT / load_recipe(path).data.train).is_file()
+
+
+def test_the_manual_lists_exactly_the_keys():
+    manual = (ROOT / "docs/recipes.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `([\w.]+)`", manual, re.MULTILINE) == recipe_keys()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_are_read_as_people_write_them(load, encoding):
+    recipe = load(MINIMAL.replace("\n", "\r\n") + "train:\n  learning_rate: 1e-5\n", encoding=encoding)
+    assert recipe.train.learning_rate == 1e-5
+
+
+def test_case_and_yamls_own_guesses_at_types_change_nothing(load):
+    text = "Version: '1'\nOUTPUT_DIR: 2026-01-31\nModel: {Name: 007}\ndata: {train: a, Overlong: Split}\nmoe:\n"
+    recipe = load(text + "train: {seed: 010, max_steps: 1_000}", "Train.Schedule=LINEAR", encoding="utf-16-le")
+    assert (recipe.output_dir, recipe.model.name, recipe.data.overlong) == (Path("2026-01-31"), "007", "split")
+    assert (recipe.train.seed, recipe.train.max_steps, recipe.train.schedule) == (10, 1000, "linear")
+
+
+def test_lists_mappings_and_aliases_may_be_in_the_file_or_in_overrides(load):
+    recipe = load(MINIMAL.replace("t.jsonl", "&files [a, b], eval: *files, columns: {Q: prompt}"))
+    assert (recipe.data.eval, recipe.data.columns) == ((Path("a"), Path("b")), {"Q": "prompt"})
+    assert recipe == load(MINIMAL, "data.train=[a, b]", "data.eval=[a,b]", "data.columns=Q:prompt")
+
+
+def test_overrides_take_the_type_of_their_key(load):
+    recipe = load(MINIMAL, "sp=4", "output_dir=007", "model.name=a=b", "data.packing=false", "train.max_steps=null")
+    assert (recipe.sp, recipe.output_dir, recipe.model.name) == (4, Path("007"), "a=b")
+    assert (recipe.data.packing, recipe.train.max_steps) == (False, None)
+    assert load(MINIMAL, "train.warmup_steps=0", "data.workers=0") == load(MINIMAL)
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (MINIMAL + "train: {learnig_rate: 1}", "", "Did you mean train.learning_rate?"),
+        (MINIMAL, "max_steps=3", "Did you mean train.max_steps?"),
+        (MINIMAL, "trian.epochs=3", "'trian.epochs' is no recipe key. Did you mean train.epochs?"),
+        (MINIMAL, "ep=2", "ep asks for expert parallelism"),
+        (MINIMAL + "moe: {expert_parallel_size: 2}", "", "moe.expert_parallel_size asks for expert parallelism"),
+        (MINIMAL, "moe.balance_coefficient=-1", "greater than or equal to 0"),
+        (MINIMAL, "sp=two", "sp is 'two', but should be a valid integer"),
+        (MINIMAL + "sp: yes", "", "sp is True"),
+        (MINIMAL, "sp", "Write key=value"),
+        (MINIMAL, "model=gpt2", "model is a section. Give it keys, such as model.name"),
+        (MINIMAL, "output_dir.x=1", "output_dir is not a section"),
+        (MINIMAL, "vision.max_frames=5", "should be a multiple of 2"),
+        (MINIMAL, "vision.video_fps=0", "should be greater than 0"),
+        (MINIMAL, "data.max_length=1", "greater than or equal to 2"),
+        (MINIMAL, "train.eval_steps=2", "Set data.eval"),
+        (MINIMAL + "sp: 1\nsp: 2", "", "line 5: sp is given twice"),
+        (MINIMAL + "version: 2", "", "Upgrade seqshard"),
+        (MINIMAL + "sp: !!python/object/apply:len [[1]]", "", "line 4"),
+        ("output_dir: out\nmodel: {name: m}", "", "data.train is missing"),
+        (MINIMAL + "train: {mixed_precision: fp16}", "model.dtype=bfloat16", "Set model.dtype to float32"),
+        ("", "", "holds no keys"),
+        (MINIMAL, "data.streaming=true", "Set train.max_steps"),
+        (MINIMAL, "data.buffer_tokens=9", "only for a stream"),
+        (MINIMAL, "data.eval_split=test", "Set data.eval"),
+        (MINIMAL, "data.columns=a", "should be pairs of names"),
+        (MINIMAL, "data.columns=a:text,b:text", "the same name"),
+        (MINIMAL.replace("t.jsonl", "[]"), "", "data.train is a list, but should be a path"),
+        (MINIMAL + "sp: 1\nSP: 2", "", "'sp' is given twice"),
+        (MINIMAL + "train:\n\tepochs: 2", "", "line 5: it has a tab"),
+        (MINIMAL + "sp:\xa02\nresume: no", "", "no-break space"),
+        (MINIMAL + "train:\n\xa0 epochs: 2", "", "no-break space"),
+        (f"```yaml\n{MINIMAL}```", "", "Markdown code fence"),
+        (MINIMAL.replace("out\n", "''\n"), "", "output_dir is None, but should be a path"),
+        (MINIMAL.replace("out\n", "[out]\n"), "", "output_dir is a list, but should be a path"),
+        (MINIMAL.replace("out\n", ">\n  out\n"), "", "should have no blank name, line break"),
+        (MINIMAL.replace("t.jsonl", '[a, "b\\0"]'), "", "or other control character"),
+        (MINIMAL, "data.columns=a:text,a:prompt", "should give each column one new name"),
+        (MINIMAL, f"data.max_length={2**63}", "should be less than"),
+        (MINIMAL, "sp=" + "9" * 5000, "should be a smaller number"),
+        (MINIMAL + "version: true", "", "should be 1"),
+        (MINIMAL + "a: &a {a: *a}", "", "with its aliases written out"),
+        (
+            "a0: &a0 {a: b}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "",
+            "aliases",
+        ),
+        ("a: " + "[" * 100_000, "", "20 levels"),
+        ("#" * 2**21, "", "more than 1,048,576 bytes"),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_a_mistake_is_named(load, text, override, message):
+    with pytest.raises(RecipeError, match=re.escape(message)):
+        load(text, *filter(None, [override]))
+
+
+def test_an_error_is_short_and_sends_no_control_character_to_the_terminal(load):
+    with pytest.raises(RecipeError, match=r"line 5: \\x1b\[2Jx+\[\.\.\.\]x+ is given twice\. Mend") as caught:
+        load(MINIMAL + f'"\\e[2J{"x" * 990}": 1\n' * 2)
+    assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize("seed", ["false", "-1", "4294967296"])
+def test_a_seed_is_a_number_of_32_bits(load, seed):
+    with pytest.raises(RecipeError, match=r"train\.seed"):
+        load(MINIMAL + f"train: {{seed: {seed}}}")

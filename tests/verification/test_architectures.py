@@ -1,0 +1,34 @@
+"""The support table says what `seqshard verify` finds. scripts/support_table.py checks every row, and this a sample."""
+
+import pytest
+
+from scripts.architectures import SP, listed_rows, status_of, verdicts_of
+from seqshard.patches.families.base import FAMILIES
+from seqshard.verification.ranks import Ranks
+
+TABLE = {model_type: status for model_type, (status, _) in listed_rows().items()}
+# Families that no other test builds, and one for each way of not being exact.
+SAMPLE = [
+    *("aya_vision", "cohere2_moe", "granite_docling", "hunyuan_v1_moe", "hyperclovax_vision_v2", "llava", "phimoe"),
+    *("qwen2_moe", "bert", "doge", "jamba", "whisper", "gemma3n"),
+]
+
+
+def test_the_table_calls_exactly_the_registered_families_exact():
+    assert {name for name, status in TABLE.items() if status == "exact"} == set(FAMILIES)
+    assert "mismatch" not in TABLE.values()
+
+
+@pytest.fixture(scope="module")
+def own_ranks(ranks):
+    ranks()  # starts the fork server as the other tests need it
+    with Ranks(SP) as started:
+        yield started
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_row_is_what_verify_finds(own_ranks, model_type):
+    verdicts = verdicts_of(model_type, own_ranks)
+    assert status_of(verdicts) == TABLE[model_type], "\n".join(map(str, verdicts.values()))

@@ -1,0 +1,168 @@
+"""What `seqshard verify` does not run is exact too, or refused, in the families that `tiny` cannot build."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification, TrainerCallback
+
+import seqshard
+from scripts.architectures import MODEL_TYPES, default_config, variants
+from seqshard.patches.checks.modules import freeze_unreached
+from seqshard.patches.families.base import FAMILIES
+from seqshard.verification.subject import without_noise
+from seqshard.verification.tiny import random_model, randomise, shrink
+from tests.rollout.common import assert_stock_log_probs, roll_on_ranks
+from tests.support.batches import Document, collate, to_device
+from tests.support.memory_options import with_levers
+from tests.support.models import CORE_TYPES
+from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
+from tests.support.stages import staged_trainer
+from tests.support.steps import assert_close, assert_same_step, averaged_gradients, checkpointed, refusal_of_forward
+
+pytestmark = pytest.mark.slow
+
+_IDS = torch.randint(12, 60, (37,), generator=torch.Generator().manual_seed(0))  # no model's special tokens
+DOCUMENTS = [Document(ids, ids) for ids in _IDS.split([23, 1, 13])]
+BATCH = collate(DOCUMENTS)[0]
+NAMES = [name for name in MODEL_TYPES if name in FAMILIES and name not in CORE_TYPES]
+NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
+SAMPLE = ["gemma4_text, shared keys", "glm4_moe", "llava"]
+NO_STAGES = {
+    *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
+    *("llava_onevision", "longcat_flash", "unlimited_ocr"),
+}
+NO_TILES = {"biogpt", "ctrl"}
+NO_CHECKPOINTING = NO_CLASSIFIER = {"ctrl"}
+
+
+@cache
+def config_of(name):
+    model_type, _, variant = name.partition(", ")
+    config = default_config(model_type)
+    return shrink(without_noise(variants(config)[variant] if variant else config))
+
+
+def widened(model):
+    """In fp32, rounding alone takes a few of these models' gradients beyond the limit."""
+    model.double().set_experts_implementation("eager")
+    freeze_unreached(model.requires_grad_(True))  # as from_pretrained leaves it
+    return model.train()
+
+
+def model_of(name):
+    return widened(random_model(config_of(name)))
+
+
+def or_refusal(mesh, function, *arguments):
+    try:
+        return function(mesh, *arguments)
+    except seqshard.UnsupportedModelError as error:
+        return str(error)
+
+
+@pytest.mark.sample(name=[*SAMPLE, "afmoe"])
+@pytest.mark.parametrize("name", NAMES)
+def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
+    model = model_of(name)
+    frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
+    mean_loss(model.requires_grad_(True), DOCUMENTS).backward()
+    assert frozen == {key for key, weight in model.named_parameters() if weight.grad is None}
+
+
+def step_with_levers(mesh, model, tile_tokens):
+    model = model.to(mesh.device)
+    model = with_levers(model, mesh, tile_tokens=tile_tokens, offload_activations=True, keep_attention=True)
+    (loss := model(**to_device(BATCH, mesh.device)).loss).backward()
+    return loss.item(), averaged_gradients(model)
+
+
+@pytest.mark.sample(name=[*SAMPLE, "ctrl", "muse_glimmer"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_memory_options_are_exact(ranks, name):
+    model = model_of(name)
+    step = ranks(sp=2).run(or_refusal, step_with_levers, model, 5)[0]
+    if name in NO_TILES:
+        assert "Leave tile_tokens out" in step
+        if name in NO_CHECKPOINTING:
+            return
+        step = ranks(sp=2).run(step_with_levers, model, None)[0]
+    assert not isinstance(step, str), step
+    assert_same_step(step, reference_step(model, DOCUMENTS))
+
+
+class Gradients(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **others):
+        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        self.held = {name: one.cpu().clone() for name, one in gradients.items() if one is not None}
+
+
+def step_in_stages(mesh, model, folder):
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1, "max_grad_norm": 0}
+    trainer = staged_trainer(mesh, model, folder, DOCUMENTS, trainer={"callbacks": [seen := Gradients()]}, **options)
+    return trainer.train().training_loss, seen.held
+
+
+@pytest.mark.sample(name=[*SAMPLE, "gemma4_text, experts"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
+    model = model_of(name)
+    first, last = ranks(pp=2).run(or_refusal, step_in_stages, model, tmp_path)
+    if name in NO_STAGES:
+        assert "pp=1" in first and first == last
+        return
+    assert not isinstance(first, str), first
+    assert_same_step((last[0], first[1] | last[1]), reference_step(model, DOCUMENTS))
+
+
+@pytest.mark.sample(name=SAMPLE)
+@pytest.mark.parametrize("name", NAMES)
+def test_rollouts_have_the_stock_models_log_probs(ranks, name):
+    model = model_of(name)
+    options = {"num_samples": 2, "max_new_tokens": 4, "suppress_tokens": [*range(12), *range(60, 320)]}
+    samples, _ = ranks(sp=2).run(roll_on_ranks, model, DOCUMENTS, **options)[0]
+    assert_stock_log_probs(model, DOCUMENTS, samples)
+
+
+def logits_and_gradients(mesh, model):
+    model = seqshard.parallelize(model.to(mesh.device), mesh)
+    logits = model(**to_device({**BATCH, "labels": None}, mesh.device)).logits
+    logits.sin().sum().backward()
+    return logits.detach().cpu(), averaged_gradients(model)
+
+
+@pytest.mark.sample(name=SAMPLE)
+@pytest.mark.parametrize("name", NAMES)
+def test_whole_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
+    models, config = [model_of(name)], config_of(name)
+    if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        classifier = AutoModelForSequenceClassification.from_config(copy.deepcopy(config), attn_implementation="eager")
+        models.append(widened(randomise(classifier)))
+    if name in NO_CLASSIFIER:
+        assert "is not a decoder with" in ranks(sp=2).run(or_refusal, logits_and_gradients, models.pop())[0]
+    for model in models:
+        logits, gradients = ranks(sp=2).run(logits_and_gradients, model)[0]
+        alone = [model(input_ids=one.ids[None], use_cache=False).logits for one in DOCUMENTS]
+        (expected := torch.cat(alone, -2)).sin().sum().backward()
+        assert_close(logits, expected)
+        assert_same_gradients(gradients, gradients_of(model))
+
+
+def refusal_when_reentrant(mesh, model):
+    return refusal_of_forward(mesh, checkpointed(model, reentrant=True), BATCH)
+
+
+def test_shared_keys_refuse_reentrant_checkpointing(ranks):
+    errors = ranks(sp=2).run(refusal_when_reentrant, model_of("gemma4_text, shared keys"))
+    assert all("reentrant checkpointing loses" in error for error in errors)
+
+
+@pytest.mark.parametrize("name", ["labels", "input_ids"])
+@pytest.mark.recent  # transformers 5.17 has no Apertus 1.5
+def test_a_target_beyond_a_narrow_head_is_named(ranks, name):
+    (config := copy.deepcopy(config_of("apertus1p5_text"))).output_vocab_size = 100
+    ids = torch.tensor([[200, 20, 150, 30]])  # the first is no target
+    batch = {"input_ids": ids} | ({"labels": ids} if name == "labels" else {"output_log_probs": True})
+    for error in ranks(sp=2).run(refusal_of_forward, random_model(config), batch):
+        assert f"{name} holds 150 at row 0, position 2, which is outside the model's vocabulary of 100" in error
