@@ -87,8 +87,8 @@ def makers(stock: Any, settings: SimpleNamespace) -> Makers:
         found[OURS_TILED] = partial(ours, stock, tile_tokens=settings.tile_tokens)
         # A CPU has nowhere to offload to.
         if ranks.ON_GPU:
-            levers = {"tile_tokens": settings.tile_tokens, "offload_activations": True}
-            found[f"{OURS}, tiled and offloaded"] = partial(ours, stock, **levers)
+            memory_options = {"tile_tokens": settings.tile_tokens, "offload_activations": True}
+            found[f"{OURS}, tiled and offloaded"] = partial(ours, stock, **memory_options)
     if "liger" in settings.against:
         found[f"{OURS}, Liger's layers"] = partial(ours, stock, with_liger=True)
         found["Liger"] = lambda: liger(twin(stock))

@@ -45,13 +45,15 @@ def announce_layers(model: Any, report: Report) -> None:
         layer.register_forward_hook(after_forward)
 
 
-def check_on_a_short_row(report: Report, stock: Any, settings: SimpleNamespace, levers: dict[str, Any]) -> float:
+def check_on_a_short_row(
+    report: Report, stock: Any, settings: SimpleNamespace, memory_options: dict[str, Any]
+) -> float:
     """With tiles small enough that it has several."""
     tokens = min(CHECKED_TOKENS, settings.tokens)
     batch = llama.make_batch(settings.vocabulary, tokens)
     expected = Contender(stock).outcome(batch)
-    levers = levers | {"tile_tokens": max(tokens // 4 // ranks.SIZE, 1)}
-    actual = llama.ours(stock, **levers).outcome(batch)
+    memory_options = memory_options | {"tile_tokens": max(tokens // 4 // ranks.SIZE, 1)}
+    actual = llama.ours(stock, **memory_options).outcome(batch)
     error = compare(report, OURS, actual, expected, LIMITS)
     report.progress(f"on {tokens:,} tokens, the worst gradient is within {error:.1e} of stock's")
     return error
@@ -63,12 +65,12 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         f"{share * settings.layers:.3g} of {settings.layers} layers are offloaded, "
         f"and the host has {machine.free_host_bytes() / GIB:.0f} GiB free."
     )
-    levers = {"tile_tokens": settings.tile_tokens, "offload_activations": share}
-    levers["keep_attention"] = settings.keep_attention
-    error = check_on_a_short_row(report, stock, settings, levers)
+    memory_options = {"tile_tokens": settings.tile_tokens, "offload_activations": share}
+    memory_options["keep_attention"] = settings.keep_attention
+    error = check_on_a_short_row(report, stock, settings, memory_options)
     ranks.release_memory()
 
-    ours, losses = llama.ours(stock, **levers), []
+    ours, losses = llama.ours(stock, **memory_options), []
     batch = llama.make_batch(settings.vocabulary, settings.tokens, settings.documents)
     announce_layers(ours.model, report)
     started = time.perf_counter()

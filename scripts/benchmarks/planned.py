@@ -16,7 +16,7 @@ from benchmarks.steps import Contender, twin
 from seqshard.plan.choices import Choice
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import step_memory
-from seqshard.plan.meta_model import Blueprint
+from seqshard.plan.meta_model import MetaModel
 from seqshard.recipe.schema import make_recipe
 
 LIMIT = 0.1
@@ -44,7 +44,7 @@ def dry_runs(config: Any) -> DryRuns:
         config.save_pretrained(folder)
         model = {"name": folder, "dtype": str(ranks.DTYPE).removeprefix("torch.")}
         settings = {"output_dir": "-", "model": model, "data": {"train": "-"}, "train": {"mixed_precision": "none"}}
-        return DryRuns(Blueprint(make_recipe(settings, (), "plan")), ranks.ON_GPU)
+        return DryRuns(MetaModel(make_recipe(settings, (), "plan")), ranks.ON_GPU)
 
 
 def measured_peak(stock: Any, tokens: int, choice: Choice) -> int:

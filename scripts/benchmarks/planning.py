@@ -14,7 +14,7 @@ from seqshard.mixers.attention.kernels import plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.ulysses import ExchangePlan
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import cut_shard
 from seqshard.plan.meta_model import lone_mesh
 
@@ -30,7 +30,7 @@ def make_batch(lengths: list[int]) -> dict[str, Any]:
 
 
 def shard(model: Any, mesh: Any, batch: dict[str, Any]) -> Layout:
-    return cut_shard(model.model, batch, RollCall(mesh, all_replicas=True)).layout
+    return cut_shard(model.model, batch, BatchSync(mesh, all_replicas=True)).layout
 
 
 def plan_attention(layout: Layout, settings: SimpleNamespace) -> None:

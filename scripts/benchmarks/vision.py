@@ -38,9 +38,9 @@ TOWERS: dict[str, dict[str, Any]] = {
 
 
 def make_model(model_type: str) -> nn.Module:
-    tower = {"depth": 6, "num_heads": 4, "patch_size": PATCH, **TOWERS[model_type]}
+    encoder = {"depth": 6, "num_heads": 4, "patch_size": PATCH, **TOWERS[model_type]}
     config = AutoConfig.for_model(
-        model_type, text_config=copy.deepcopy(TEXT), vision_config=tower, image_token_id=IMAGE_TOKEN
+        model_type, text_config=copy.deepcopy(TEXT), vision_config=encoder, image_token_id=IMAGE_TOKEN
     )
     return AutoModelForImageTextToText.from_config(config, dtype=torch.float32).train()
 
@@ -64,10 +64,10 @@ def tower_flops(contender: Contender, batch: Batch) -> int:
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     unlisted = {attention: lambda query, key, value, *_, **__: flop_counter.sdpa_flop_count(query, key, value)}
     with torch.no_grad(), flop_counter.FlopCounterMode(display=False, custom_mapping=unlisted) as counter:
-        marks, tower = [], contender.model.model.visual
+        marks, encoder = [], contender.model.model.visual
         with (
-            tower.register_forward_pre_hook(lambda *_: marks.append(counter.get_total_flops())),
-            tower.register_forward_hook(lambda *_: marks.append(counter.get_total_flops())),
+            encoder.register_forward_pre_hook(lambda *_: marks.append(counter.get_total_flops())),
+            encoder.register_forward_hook(lambda *_: marks.append(counter.get_total_flops())),
         ):
             contender.forward(batch)
     before, after = marks

@@ -110,14 +110,14 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
     transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
     planner, cluster = Planner(question), question.cluster
     answer = planner.answer(length)
-    print(describe(answer, planner.blueprint, cluster), flush=True)
+    print(describe(answer, planner.meta_model, cluster), flush=True)
     if answer.missed is not None or answer.found is None:
         if write is not None:
             report(f"{write} was not written, because the length does not fit.")
         return DOES_NOT_FIT
     if write is not None:
         found = answer.found
-        keys = planner.blueprint.context_keys(found.length)
+        keys = planner.meta_model.context_keys(found.length)
         write_recipe(write, question.recipe, cluster, found.length, found.choice, keys)
         print(f"\nWrote {write}. {how_to_launch(write, cluster, found.choice)}")
     return 0

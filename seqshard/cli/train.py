@@ -25,7 +25,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
         import torch.distributed as dist
 
         from seqshard.parallel.mesh import init_mesh
-        from seqshard.parallel.sync import together
+        from seqshard.parallel.sync import raise_on_all_ranks
         from seqshard.recipe.run import FineTuning
         from seqshard.trainer.faults.reporting import needs_traceback, plan_command, status_of
         from seqshard.trainer.faults.watch import watched
@@ -38,7 +38,7 @@ def train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> i
     status = 0
     try:
         with watched(partial(plan_command, world.device)) as watch:
-            with together(RecipeError):
+            with raise_on_all_ranks(RecipeError):
                 if ranks not in (None, size := world.world_size):
                     raise RecipeError(f"--ranks is {ranks}, but the launcher started {size}. Leave --ranks out.")
                 recipe = load_recipe(path, overrides)

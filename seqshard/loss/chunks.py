@@ -118,7 +118,7 @@ class ChunkLoop:
             of_features, of_weight = 1 + 2 * term, 2 + 2 * term
             if self._wanted[of_features]:
                 # On a CPU the product sums in fp32 as it is, and widening would copy the weight for every chunk.
-                product = (gradient @ weight).to(wide) if weight.is_cpu else _wide_product(gradient, weight)
+                product = (gradient @ weight).to(wide) if weight.is_cpu else _wide_matmul(gradient, weight)
                 if len(chunk.rows) == len(self._features[term]):
                     totals[of_features] = product
                 else:
@@ -129,7 +129,7 @@ class ChunkLoop:
                 elif is_final and self._operand(of_weight).dtype == gradient.dtype:
                     totals[of_weight] = gradient.T @ features
                 else:
-                    totals[of_weight] = _wide_product(gradient.T, features)
+                    totals[of_weight] = _wide_matmul(gradient.T, features)
 
     def gradients(self) -> list[Tensor | None]:
         """One for each operand, and None where it is not wanted."""
@@ -165,7 +165,7 @@ def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tenso
             torch.addmm(bias[tile], features, weight[tile].T, out=logits[:, tile])
 
 
-def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+def _wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     """With a wide result, cuBLAS does not round the partial sums of a long product to half precision either."""
     dtype = accumulator_dtype(left.dtype)
     if left.dtype in HALF_DTYPES and left.is_cuda:

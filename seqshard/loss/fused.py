@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from seqshard.loss.backends.base import Backend, LogitTransform, RowGradients, RowStatistics
 from seqshard.loss.chunks import Chunk, ChunkLoop, Projection
 from seqshard.loss.labels import IGNORE_INDEX
-from seqshard.parallel.precision import accumulator_dtype, product_dtype
+from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
 # How well a model predicts its targets, noted by the fused head while each chunk's logits exist.
 
@@ -81,7 +81,7 @@ class _Call:
     def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "_Call":
         is_target, count = targets != IGNORE_INDEX, settings.target_count
         rows = (is_target.nonzero() if count is None else is_target.nonzero_static(size=count))[:, 0]
-        return cls(settings, targets, rows, product_dtype(*projection.terms[0]), torch.is_grad_enabled())
+        return cls(settings, targets, rows, matmul_dtype(*projection.terms[0]), torch.is_grad_enabled())
 
     def loop(self, operands: Sequence[Any], wanted: Sequence[bool]) -> ChunkLoop:
         projection = Projection.from_operands(*operands)

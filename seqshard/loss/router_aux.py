@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqshard.parallel.precision import accumulator_dtype
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 
 
 class Routing(NamedTuple):
@@ -25,10 +25,10 @@ class Routing(NamedTuple):
     """[routed layers, experts]: the real tokens that each expert was given."""
 
 
-class RouterTally:
+class RouterStats:
     """Collects what the routers of one forward do on this rank. Not a dataclass, which FSDP2 would copy."""
 
-    def __init__(self, roll: RollCall, *, keeps_logits: bool) -> None:
+    def __init__(self, roll: BatchSync, *, keeps_logits: bool) -> None:
         """It covers the real tokens of the ranks that have met in `roll`."""
         self._roll, self.balanced = roll, roll.balanced
         self._sums: dict[Hashable, Tensor] = {}
@@ -117,14 +117,16 @@ class _Release(torch.autograd.Function):
     """Ties the loss to the decoder's output, so that backward learns the loss's weight before it reaches a layer."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, value: Tensor, slope: Tensor, tally: RouterTally) -> tuple[Tensor, Tensor]:
-        ctx.slope, ctx.tally = slope, tally
+    def forward(
+        ctx: Any, hidden: Tensor, value: Tensor, slope: Tensor, router_stats: RouterStats
+    ) -> tuple[Tensor, Tensor]:
+        ctx.slope, ctx.router_stats = slope, router_stats
         return hidden.detach(), value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, hidden_gradient: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tally.charge(ctx.slope * weight)
+        ctx.router_stats.charge(ctx.slope * weight)
         return hidden_gradient, None, None, None
 
 
@@ -132,22 +134,22 @@ class _Charge(torch.autograd.Function):
     """Passes a layer's output on, and in backward gives its router's logits the balance loss's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, logits: Tensor, tally: RouterTally, layer: Hashable) -> Tensor:
+    def forward(ctx: Any, output: Tensor, logits: Tensor, router_stats: RouterStats, layer: Hashable) -> Tensor:
         ctx.save_for_backward(logits)
-        ctx.tally, ctx.layer = tally, layer
+        ctx.router_stats, ctx.layer = router_stats, layer
         return output.detach()  # `output` itself would come back as a view, which may not be changed in place
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         # A backward from an earlier layer's hidden states never passed the loss.
-        if (slope := ctx.tally.slopes.pop(ctx.layer, None)) is None:
+        if (slope := ctx.router_stats.slopes.pop(ctx.layer, None)) is None:
             return output_gradient, None, None, None
         probabilities = _probabilities(*ctx.saved_tensors)
         # Softmax ignores a constant. With even counts that is nearly all of the slope, and would cost precision.
         weighted = probabilities * (slope - slope.mean()).to(probabilities)
         gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
-        if isinstance(rows := ctx.tally.counted_rows(gradient.device), slice):
+        if isinstance(rows := ctx.router_stats.counted_rows(gradient.device), slice):
             gradient[rows.stop :] = 0
         else:
             gradient = torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])

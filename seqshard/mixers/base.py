@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.parallel.devices import Movable, send_ahead
 
-MEMORY_ARGUMENT = "seqshard_memory"
+CACHE_ARGUMENT = "seqshard_cache"
 WORK_ARGUMENT = "seqshard_work"
 """A function to run in place of the model's forward, and so within its wrappers' hooks and autocast."""
 
 
-class Memory(Protocol):
+class MixerCache(Protocol):
     """Mixes tokens in the training kernels' place, and keeps state. Layers call it in their order.
 
     It must not be a dataclass, which FSDP2 would copy on the way into each layer.
@@ -28,11 +28,11 @@ class Memory(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """As `ulysses_attention`."""
 
-    def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
         """As `silu_convolution`. The same layer's `delta_rule` comes next."""
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
     ) -> Tensor:
         """As `gated_delta_rule`."""
 

@@ -13,7 +13,7 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
 
 
-def deal_by_cost(costs: Sequence[float], ranks: int) -> list[int]:
+def distribute_by_cost(costs: Sequence[float], ranks: int) -> list[int]:
     """The rank of each job: the costliest first, each to the rank with the least so far."""
     loads = [(0.0, rank) for rank in range(ranks)]
     dealt = [0] * len(costs)

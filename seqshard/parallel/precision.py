@@ -8,7 +8,7 @@ from torch import Tensor
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def product_dtype(*operands: Tensor) -> torch.dtype:
+def matmul_dtype(*operands: Tensor) -> torch.dtype:
     """Autocast's dtype while it is on, else the widest of the operands'."""
     dtype = reduce(torch.promote_types, (operand.dtype for operand in operands))
     device_type = operands[0].device.type
@@ -36,7 +36,7 @@ def as_operand(states: Tensor) -> Tensor:
     return states if states.is_cuda else states.to(accumulator_dtype(states.dtype))
 
 
-def wide_product(left: Tensor, right: Tensor) -> Tensor:
+def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left` is cast to what `right` is as an operand. Autocast must be off."""
     right = as_operand(right)
     if right.dtype in HALF_DTYPES:

@@ -20,7 +20,7 @@ from seqshard.parallel.mesh import Mesh
 _MEETINGS: Counter[dist.ProcessGroup | None] = Counter()
 
 
-class RollCall:
+class BatchSync:
     """A block that prepares a batch. On leaving it the ranks meet: this SP group's, this stage's, or all.
 
     Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
@@ -57,7 +57,7 @@ class RollCall:
         if self.size > 1 and torch.is_grad_enabled():
             self._weights = drift.WeightSample.of(modules, _MEETINGS[self.group])
 
-    def __enter__(self) -> "RollCall":
+    def __enter__(self) -> "BatchSync":
         return self
 
     @torch.compiler.disable
@@ -160,7 +160,7 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
 
 
 @contextmanager
-def together(kind: type[Exception]) -> Iterator[None]:
+def raise_on_all_ranks(kind: type[Exception]) -> Iterator[None]:
     """A block that leaves no rank waiting, after which all meet. If it raised on one, the others raise a `kind`."""
     try:
         yield

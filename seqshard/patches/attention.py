@@ -9,7 +9,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention.holes import hide_holes
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Memory
+from seqshard.mixers.base import MixerCache
 from seqshard.parallel.layout import Layout
 from seqshard.patches.activations.recompute import attend_once
 from seqshard.patches.state import Patch
@@ -61,7 +61,7 @@ def sharded_attention(
     attention_mask: Tensor | None,
     *,
     seqshard_layout: Layout | None = None,
-    seqshard_memory: Memory | None = None,
+    seqshard_cache: MixerCache | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -99,8 +99,8 @@ def sharded_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if holes is not None:
         query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
-    if seqshard_memory is not None:
-        return seqshard_memory.attend(query, key, value, scoring).contiguous()[None], None
+    if seqshard_cache is not None:
+        return seqshard_cache.attend(query, key, value, scoring).contiguous()[None], None
     return attend_once(query, key, value, seqshard_layout, scoring)[None], None
 
 

@@ -14,7 +14,7 @@ from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.checks.modules import decoder_within, output_vocabulary
 from seqshard.patches.device_map import entry_device
@@ -22,7 +22,7 @@ from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.routers import wants_balance
 from seqshard.patches.state import Patch, patch_of
 from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
-from seqshard.patches.vision.sharded_encoder import TowerShare
+from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,12 +35,12 @@ class Shard:
     """The decoder's per-token arguments, each [1, local tokens, ...]."""
     targets: Tensor | None
     """[local tokens], when the fused head is to run."""
-    tower_share: TowerShare | None
+    encoder_share: EncoderShare | None
     """Whenever there is a vision tower, also for a batch of text alone."""
 
 
 @torch.compiler.disable
-def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
+def cut_shard(module: Any, arguments: dict[str, Any], roll: BatchSync) -> Shard:
     """This rank's shard for a backbone or a decoder.
 
     Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts.
@@ -49,12 +49,12 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     documents, media = _read_batch(module, arguments, roll)
     device = entry_device(decoder_within(module, patch.family))
     device = device or _tokens(arguments).device
-    tower_share = None
+    encoder_share = None
     if media is not None:
         documents = with_multimodal_positions(documents, media, module)
     layout = _layout_of(documents, patch, device)
     if media is not None and (vision := _vision_family(module)):
-        tower_share = TowerShare.deal(media, vision, module.config.vision_config, layout)
+        encoder_share = EncoderShare.deal(media, vision, module.config.vision_config, layout)
 
     whole = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
     if "token_type_ids" in whole and not takes(module, "token_type_ids"):
@@ -76,10 +76,10 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: RollCall) -> Shard:
     if len(documents.holes):
         rows = (~documents.is_hole[layout.local_range]).nonzero()[:, 0]
         roll.local_tokens, roll.local_rows = len(rows), send_ahead(rows, device)
-    return Shard(layout, inputs, targets, tower_share)
+    return Shard(layout, inputs, targets, encoder_share)
 
 
-def count_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> None:
+def count_batch(module: Any, arguments: dict[str, Any], roll: BatchSync) -> None:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `roll` are its."""
     documents, _ = _read_batch(module, arguments, roll)
     counts = roll.mesh.sp_rank == 0
@@ -88,7 +88,7 @@ def count_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> None:
         roll.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
 
 
-def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple[Documents, Media | None]:
+def _read_batch(module: Any, arguments: dict[str, Any], roll: BatchSync) -> tuple[Documents, Media | None]:
     """The whole batch, checked on the host. There is `Media` whenever there is a vision tower."""
     patch = patch_of(module)
     tokens = _tokens(arguments)
@@ -117,7 +117,7 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: RollCall) -> tuple
 
 
 def _marks(
-    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, roll: RollCall
+    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, roll: BatchSync
 ) -> dict[str, list[Tensor]]:
     """What the ranks that share a batch must agree on, by the names that the user knows."""
     marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots, documents.holes]}

@@ -19,7 +19,7 @@ from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import documents_of
 from seqshard.patches.checks.modules import head_of, is_classifier
 from seqshard.patches.families.base import VisionFamily, block_cost
-from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
@@ -64,13 +64,13 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
     family, held = patch_of(model).family, set(model.modules())
     lengths = np.fromiter(work.lengths.elements(), dtype=np.float64)
     tokens = float(lengths.sum())
-    with whole_structure(model):
+    with full_structure(model):
         decoder, head = family.decoder(model), head_of(model)
         count = _Count(held, shape, model.config.get_text_config())
         inputs_train = any(_trains(module) for module in _embeddings(decoder, model))
         if isinstance(family, VisionFamily) and work.frames:
-            count.add_encoder(family, family.tower(model), work.frames)
-            inputs_train |= _trains(family.tower(model))
+            count.add_encoder(family, family.encoder(model), work.frames)
+            inputs_train |= _trains(family.encoder(model))
         forward_only = _without_backward(decoder, inputs_train)
         forward_only.update(*(module.modules() for module in filter(family.takes_no_gradient, decoder.modules())))
         count.add_weights(decoder, tokens, forward_only)

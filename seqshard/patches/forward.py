@@ -18,13 +18,13 @@ from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import has_target
 from seqshard.loss.local_objective import LocalObjective
 from seqshard.loss.objectives import checked
-from seqshard.loss.router_aux import RouterTally
+from seqshard.loss.router_aux import RouterStats
 from seqshard.mixers.base import WORK_ARGUMENT
 from seqshard.parallel.collectives import sum_over_ranks
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import RollCall, first_failure
+from seqshard.parallel.sync import BatchSync, first_failure
 from seqshard.patches.arguments import (
     CACHES,
     DECODER_ARGUMENTS,
@@ -46,11 +46,11 @@ from seqshard.patches.pipeline.micro_batches import call_through_stages
 from seqshard.patches.rope import whole_batch_frequencies
 from seqshard.patches.routers import (
     ROUTER_FLAG,
-    TALLY_ARGUMENT,
+    ROUTER_STATS_ARGUMENT,
     accumulation_steps,
     gather_router_logits,
     routing_arguments,
-    start_tally,
+    start_router_stats,
 )
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.vision.sharded_encoder import SHARE_ARGUMENT, embed_with_features
@@ -147,18 +147,18 @@ def whole_output(
 
     `root` is what the user has called: that module, or the model around it.
     """
-    with RollCall(patch_of(module).mesh, all_replicas=False) as roll:
+    with BatchSync(patch_of(module).mesh, all_replicas=False) as roll:
         survey = Survey(root, roll, is_backbone=root is module)
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
         shard = cut_shard(module, arguments, roll)
-    layout, tally = shard.layout, start_tally(roll, with_load=False, keeps_logits=True)
+    layout, router_stats = shard.layout, start_router_stats(roll, with_load=False, keeps_logits=True)
     with survey.running():
-        local = run_on_shard(module, call, shard, arguments, tally)
+        local = run_on_shard(module, call, shard, arguments, router_stats)
     survey.watch.follow(local)
     hidden, balance_loss, router_logits = local.last_hidden_state.squeeze(0), None, None
-    if tally is not None:
-        router_logits = gather_router_logits(tally.take_logits(), layout)
-        hidden, balance_loss, _ = tally.close(hidden)
+    if router_stats is not None:
+        router_logits = gather_router_logits(router_stats.take_logits(), layout)
+        hidden, balance_loss, _ = router_stats.close(hidden)
     whole = type(local)(
         last_hidden_state=layout.gather(hidden), hidden_states=gather_layers(local.hidden_states, layout)
     )
@@ -168,7 +168,7 @@ def whole_output(
 
 
 def run_on_shard(
-    module: Any, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any], tally: RouterTally | None
+    module: Any, call: Callable[..., Any], shard: Shard, arguments: dict[str, Any], router_stats: RouterStats | None
 ) -> Any:
     patch = patch_of(module)
     options = attention_arguments(shard.layout)
@@ -176,11 +176,11 @@ def run_on_shard(
     options |= patch.family.mixer_arguments(module.config.get_text_config(), shard.layout)
     if patch.has_routers:
         # The tally stands in for transformers' own record of the routers.
-        options |= {ROUTER_FLAG: False, TALLY_ARGUMENT: tally}
+        options |= {ROUTER_FLAG: False, ROUTER_STATS_ARGUMENT: router_stats}
     stage = patch.stage
-    if shard.tower_share is not None and (stage is None or stage.index == 0):
-        options[SHARE_ARGUMENT] = shard.tower_share
-    inputs = shard.inputs if stage is None else stage.begin(shard.inputs, tally)
+    if shard.encoder_share is not None and (stage is None or stage.index == 0):
+        options[SHARE_ARGUMENT] = shard.encoder_share
+    inputs = shard.inputs if stage is None else stage.begin(shard.inputs, router_stats)
     return call(**inputs, **options, return_dict=True)
 
 
@@ -216,7 +216,7 @@ class FusedOutput(CausalLMOutputWithPast):
 def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
     patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
     backbone = patch.family.backbone(model)
-    with RollCall(patch.mesh, all_replicas=request.loss) as roll:
+    with BatchSync(patch.mesh, all_replicas=request.loss) as roll:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
         device, survey = _compute_device(model), Survey(model, roll, shards_head=True)
         survey.check_fused_head(device)
@@ -245,11 +245,11 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
 
     fields: dict[str, Any] = {}
     with survey.running():
-        tally = start_tally(roll, with_load=request.loss and patch.has_routers)
-        local = run_on_shard(backbone, backbone, shard, arguments, tally)
+        router_stats = start_router_stats(roll, with_load=request.loss and patch.has_routers)
+        local = run_on_shard(backbone, backbone, shard, arguments, router_stats)
         hidden = to_module(local.last_hidden_state.squeeze(0), head)
-        if tally is not None:
-            hidden, fields["aux_loss"], fields["expert_load"] = tally.close(hidden)
+        if router_stats is not None:
+            hidden, fields["aux_loss"], fields["expert_load"] = router_stats.close(hidden)
         if value_head is not None:
             # FSDP2 hangs its hooks on the outputs, and a view loses those if it is changed in place.
             fields["token_values"] = layout.gather(local_values(value_head, hidden)).clone()
@@ -295,7 +295,7 @@ def _compute_device(model: PreTrainedModel) -> torch.device:
 # A forward's `objective`: checked and cut within the roll call, and summed over the ranks after the head.
 
 
-def cut_objective(arguments: dict[str, Any], shard: Shard, roll: RollCall) -> LocalObjective | None:
+def cut_objective(arguments: dict[str, Any], shard: Shard, roll: BatchSync) -> LocalObjective | None:
     if "objective" not in arguments:
         return None
     layout, documents, mesh = shard.layout, shard.layout.documents, shard.layout.mesh
@@ -336,7 +336,7 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
     if patch.is_between_passes:
         return call_through_stages(model, classifier_forward, arguments)
     backbone = patch.family.backbone(model)
-    with RollCall(patch.mesh, all_replicas=False) as roll:
+    with BatchSync(patch.mesh, all_replicas=False) as roll:
         if "labels" in arguments:
             raise BatchError(
                 "A parallelized classifier takes no labels. Build the loss from its logits, which have a row for "

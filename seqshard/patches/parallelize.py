@@ -18,7 +18,7 @@ from seqshard.mixers.attention.options import check_kernel_name
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches import forward
 from seqshard.patches.accelerate_loop import serve_accelerate
-from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.recompute import drop_host_memory
 from seqshard.patches.activations.tiled_mlp import check_tiling, set_tiles
 from seqshard.patches.attention import AttentionConfig
@@ -40,7 +40,7 @@ from seqshard.patches.families.base import Family, VisionFamily, registered_fami
 from seqshard.patches.forward import classifier_forward
 from seqshard.patches.liger import drop_liger_forward
 from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, guard_saving, plan_split
-from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
@@ -85,7 +85,7 @@ def parallelize(
     keep only their input. Under activation checkpointing, `offload_activations` keeps the layers' inputs (or those of
     that share of the layers) on the host, and with `keep_attention` backward does not run attention again.
     """
-    levers = Levers(tile_tokens, offload_activations, keep_attention)
+    memory_options = MemoryOptions(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
     check_kernel_name(attention_kernel)
     if not isinstance(mesh, Mesh):
@@ -95,13 +95,13 @@ def parallelize(
     check_placement(inner, mesh)
     if drop_liger_forward(inner) and is_patched(inner):
         override(inner, "forward", classifier_forward if is_classifier(inner) else forward.model_forward)
-    check_options = partial(_check_options, inner, levers, attention_kernel)
+    check_options = partial(_check_options, inner, memory_options, attention_kernel)
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, check_options)
     check_options(patch.family)
     split = plan_split(inner, patch.family, mesh, layer_ranges)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
     patch.checked.clear()
-    _set_levers(inner, levers)
+    _set_levers(inner, memory_options)
     _freeze_unreached(inner, patch)
     select_devices(inner)
     if split is not None:
@@ -117,25 +117,31 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     if not is_patched(inner := transformers_model(model)):
         return {}
     patch = patch_of(inner)
-    return {"loss_backend": patch.loss_backend, "attention_kernel": patch.attention_kernel, **asdict(patch.levers)}
+    return {
+        "loss_backend": patch.loss_backend,
+        "attention_kernel": patch.attention_kernel,
+        **asdict(patch.memory_options),
+    }
 
 
-def _set_levers(inner: PreTrainedModel, levers: Levers) -> None:
+def _set_levers(inner: PreTrainedModel, memory_options: MemoryOptions) -> None:
     patch = patch_of(inner)
-    if levers != patch.levers:
+    if memory_options != patch.memory_options:
         drop_host_memory(patch)
-    patch.levers = levers
+    patch.memory_options = memory_options
     set_tiles(inner)
 
 
-def _check_options(inner: PreTrainedModel, levers: Levers, attention_kernel: str, family: Family) -> None:
+def _check_options(
+    inner: PreTrainedModel, memory_options: MemoryOptions, attention_kernel: str, family: Family
+) -> None:
     decoder = family.decoder(inner)
-    if levers.tile_tokens is not None:
+    if memory_options.tile_tokens is not None:
         check_tiling(decoder, family)
-    if not levers.keep_attention and attention_kernel == "auto":
+    if not memory_options.keep_attention and attention_kernel == "auto":
         return
-    option = "keep_attention" if levers.keep_attention else "attention_kernel"
-    with whole_structure(inner):  # so that all stages judge alike
+    option = "keep_attention" if memory_options.keep_attention else "attention_kernel"
+    with full_structure(inner):  # so that all stages judge alike
         attentions = list(filter(is_attention, decoder.modules()))
     if not attentions:
         raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
@@ -143,7 +149,7 @@ def _check_options(inner: PreTrainedModel, levers: Levers, attention_kernel: str
         reason = (
             "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
             "checkpoint"
-            if levers.keep_attention
+            if memory_options.keep_attention
             else "has a kernel of its own"
         )
         raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
@@ -181,7 +187,7 @@ def _patch(
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
-    for module in filter(is_attention, family.tower(inner).modules()) if isinstance(family, VisionFamily) else ():
+    for module in filter(is_attention, family.encoder(inner).modules()) if isinstance(family, VisionFamily) else ():
         vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
     for module, function in entries.items():
         vars(module)[PATCH_ATTRIBUTE] = patch
@@ -206,7 +212,7 @@ def unparallelize(model: Model) -> Model:
         raise stage.refusal("unparallelize")
     had_kernels = is_patched(inner) and patch_of(inner).had_kernels
     if is_patched(inner):
-        _set_levers(inner, Levers())
+        _set_levers(inner, MemoryOptions())
     # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
     for name, weight in inner.named_parameters() if is_patched(inner) else ():
         if name in patch_of(inner).frozen:

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqshard.errors import BatchError, UnsupportedModelError
-from seqshard.loss.router_aux import RouterTally
+from seqshard.loss.router_aux import RouterStats
 from seqshard.notices import say_once
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
 
-TALLY_ARGUMENT = "seqshard_tally"
+ROUTER_STATS_ARGUMENT = "seqshard_tally"
 ROUTER_FLAG = "output_router_logits"
 
 
@@ -50,9 +50,9 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The stock layer, with its router's results handed to the forward's tally."""
     if (device := patch_of(layer).mesh.device).type == "cuda":
         announce_expert_loop(layer, device)
-    tally: RouterTally | None = kwargs.pop(TALLY_ARGUMENT, None)
+    router_stats: RouterStats | None = kwargs.pop(ROUTER_STATS_ARGUMENT, None)
     stock = partial(type(layer).forward, layer, **kwargs)
-    if tally is None:
+    if router_stats is None:
         return stock(*args)
 
     # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
@@ -61,22 +61,22 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # Looked up on each call, because PEFT may have put a copy of the router beside it.
     routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
 
-    def checkpoint_with_tally(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    def checkpoint_with_router_stats(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         told.append(True)
-        return checkpoint(partial(_tallied, layer, routers, tally, function), *inputs)
+        return checkpoint(partial(_tallied, layer, routers, router_stats, function), *inputs)
 
-    with shadowed(layer, CHECKPOINT, checkpoint_with_tally), _router_calls(routers) as calls:
+    with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers) as calls:
         output = stock(*args)
-    return output if told else _record(layer, tally, output, calls)
+    return output if told else _record(layer, router_stats, output, calls)
 
 
 def _tallied(
-    layer: nn.Module, routers: list[nn.Module], tally: RouterTally, function: Callable[..., Tensor], *inputs: Any
+    layer: nn.Module, routers: list[nn.Module], router_stats: RouterStats, function: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
     with _router_calls(routers) as calls:
         output = function(*inputs)
-    return _record(layer, tally, output, calls)
+    return _record(layer, router_stats, output, calls)
 
 
 @contextmanager
@@ -97,19 +97,19 @@ def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
         yield calls
 
 
-def _record(layer: nn.Module, tally: RouterTally, output: Tensor, calls: list[_RouterCall]) -> Tensor:
+def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: list[_RouterCall]) -> Tensor:
     if len(calls) != 1:
         raise UnsupportedModelError(
             f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
             "choices. Load the model without kernels or quantisation that replace the whole block of experts."
         )
     (call,) = calls
-    if tally.balanced and torch.is_grad_enabled() and not call.had_gradients:
+    if router_stats.balanced and torch.is_grad_enabled() and not call.had_gradients:
         raise UnsupportedModelError(
             f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
             "Checkpoint whole layers, or set use_reentrant=False."
         )
-    return tally.record(layer, output, call.logits, call.chosen)
+    return router_stats.record(layer, output, call.logits, call.chosen)
 
 
 def routing_arguments(module: nn.Module) -> frozenset[str]:
@@ -117,11 +117,11 @@ def routing_arguments(module: nn.Module) -> frozenset[str]:
     return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
 
 
-def start_tally(roll: RollCall, *, with_load: bool, keeps_logits: bool = False) -> RouterTally | None:
+def start_router_stats(roll: BatchSync, *, with_load: bool, keeps_logits: bool = False) -> RouterStats | None:
     """For a forward whose ranks have met in `roll`, unless nothing is wanted of its routers."""
     if not with_load and not roll.balanced:
         return None
-    return RouterTally(roll, keeps_logits=keeps_logits)
+    return RouterStats(roll, keeps_logits=keeps_logits)
 
 
 def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:

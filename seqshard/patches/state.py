@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from seqshard.loss.fused import TokenScores
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.checks.authors import authors
 from seqshard.patches.families.base import Family
 from seqshard.patches.pipeline.stage import Stage
@@ -42,7 +42,7 @@ class Patch:
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
     has_routers: bool
     attention_kernel: str = "auto"
-    levers: Levers = field(default_factory=Levers)
+    memory_options: MemoryOptions = field(default_factory=MemoryOptions)
     had_kernels: bool = False
     """Whether the stock model used kernels from the Hub."""
     frozen: set[str] = field(default_factory=set)

@@ -8,7 +8,7 @@ import numpy as np
 from seqshard.plan.choices import GB, Choice, Cluster, Question, rows_of
 from seqshard.plan.dry_run import Part, Stretch, Trace
 from seqshard.plan.memory import compute_itemsize, fsdp_units, has_masters, padded, state_size
-from seqshard.plan.meta_model import Blueprint, Stage, elements, size
+from seqshard.plan.meta_model import MetaModel, Stage, elements, size
 
 # The bytes that a rank sends in one optimizer step.
 
@@ -34,13 +34,13 @@ class Traffic(NamedTuple):
     pp: Sent
 
 
-def step_traffic(blueprint: Blueprint, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:
-    stages, passes = blueprint.stages(choice.pp), (trace.forward, trace.backward)
+def step_traffic(meta_model: MetaModel, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:
+    stages, passes = meta_model.stages(choice.pp), (trace.forward, trace.backward)
     by_stage = [
         (
-            sp_bytes(blueprint, stage, trace, passes, cluster, choice).times(choice.micro_batches),
-            dp_bytes(blueprint, stage, cluster, choice, choice.micro_batches),
-            pp_bytes(blueprint, stage, trace, cluster, choice, choice.micro_batches),
+            sp_bytes(meta_model, stage, trace, passes, cluster, choice).times(choice.micro_batches),
+            dp_bytes(meta_model, stage, cluster, choice, choice.micro_batches),
+            pp_bytes(meta_model, stage, trace, cluster, choice, choice.micro_batches),
         )
         for stage in stages
     ]
@@ -48,7 +48,7 @@ def step_traffic(blueprint: Blueprint, trace: Trace, cluster: Cluster, choice: C
 
 
 def sp_bytes(
-    blueprint: Blueprint,
+    meta_model: MetaModel,
     stage: Stage,
     trace: Trace,
     passes: Iterable[dict[Part, Stretch]],
@@ -58,23 +58,23 @@ def sp_bytes(
     """In these passes of one micro-batch, and in the SP group that lies worst across the nodes."""
     sent, per_node = np.zeros(choice.sp, dtype=np.int64), cluster.gpus_per_node
     for stretches in passes:
-        sent += sum(stretches.get(blueprint.kinds[layer], Stretch()).sent for layer in stage.layers)
+        sent += sum(stretches.get(meta_model.kinds[layer], Stretch()).sent for layer in stage.layers)
     starts = {first % per_node for first in range(0, cluster.gpus, choice.sp)}
     nodes_by_start = ((start + np.arange(choice.sp)) // per_node for start in starts)
     between = max(int(sent[nodes != nodes[trace.sp_rank]].sum()) for nodes in nodes_by_start)
     return Sent(int(sent.sum()) - between, between)
 
 
-def dp_bytes(blueprint: Blueprint, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
+def dp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
     """Weights and gradients, as a ring sends them: one link in each node leaves it. It is the mean over the ranks."""
-    ranks, itemsize, weights = choice.stage_size, compute_itemsize(blueprint), stage.weights
-    trained, companions = elements(weights, trained=True), blueprint.companions(stage)
+    ranks, itemsize, weights = choice.stage_size, compute_itemsize(meta_model), stage.weights
+    trained, companions = elements(weights, trained=True), meta_model.companions(stage)
     if choice.sharding == "ddp":
         # An all-reduce goes round twice, and the masters' broadcast once.
         volume = size(weights if stage.layers.start == 0 else weights - stage.tied, True) * (2 + has_masters(weights))
     elif choice.sharding == "fsdp2":
-        units, _ = fsdp_units(blueprint, ranks)
-        whole, again = padded(weights + companions, ranks), units if blueprint.is_tied else units[:-1]
+        units, _ = fsdp_units(meta_model, ranks)
+        whole, again = padded(weights + companions, ranks), units if meta_model.is_tied else units[:-1]
         gathered = elements(whole) + sum(map(elements, again))
         volume = micro_batches * (itemsize * gathered + 4 * elements(whole, trained=True))
     elif choice.sharding == "zero3":
@@ -89,11 +89,11 @@ def dp_bytes(blueprint: Blueprint, stage: Stage, cluster: Cluster, choice: Choic
 
 
 def pp_bytes(
-    blueprint: Blueprint, stage: Stage, trace: Trace, cluster: Cluster, choice: Choice, micro_batches: int
+    meta_model: MetaModel, stage: Stage, trace: Trace, cluster: Cluster, choice: Choice, micro_batches: int
 ) -> Sent:
     """States go on and their gradients back, and the two ends pass a tied weight and its gradient."""
-    index, last = blueprint.stages(choice.pp).index(stage), choice.pp - 1
-    state = micro_batches * state_size(blueprint, trace)
+    index, last = meta_model.stages(choice.pp).index(stage), choice.pp - 1
+    state = micro_batches * state_size(meta_model, trace)
     messages = [(other, state) for other in (index - 1, index + 1) if 0 <= other <= last]
     sent = [0, 0]
     for other, volume in [*messages, (last - index, size(stage.tied, trained=True))]:
@@ -109,7 +109,7 @@ ZERO_HANDICAP = 1.05
 """ZeRO needs an extra, so it must win by more than such rates can tell."""
 
 
-def seconds_for_a_token(blueprint: Blueprint, question: Question, length: int, choice: Choice, trace: Trace) -> float:
+def seconds_for_a_token(meta_model: MetaModel, question: Question, length: int, choice: Choice, trace: Trace) -> float:
     """GPU time, with nothing overlapped. `trace` is any at this length and `sp` that has no tiles."""
     cluster, recipe, count = question.cluster, question.recipe, choice.micro_batches
     # Stages get more micro-batches unasked, and must not win by spreading a step's exchanges over those.
@@ -117,17 +117,17 @@ def seconds_for_a_token(blueprint: Blueprint, question: Question, length: int, c
     attends_again = choice.checkpointing and not choice.keep_attention
     runs_of_products = 2 + (recipe.lora.rank is None) + choice.checkpointing + bool(choice.tile_tokens)
     slowest = 0.0
-    for stage in blueprint.stages(choice.pp):
-        forwards = [trace.forward[blueprint.kinds[layer]] for layer in stage.layers]
-        flops = runs_of_products * sum(one.product_flops for one in forwards)
+    for stage in meta_model.stages(choice.pp):
+        forwards = [trace.forward[meta_model.kinds[layer]] for layer in stage.layers]
+        flops = runs_of_products * sum(one.matmul_flops for one in forwards)
         flops += (3 + attends_again) * sum(one.attention_flops for one in forwards)
-        if stage.layers.stop == len(blueprint.layers):
-            flops += 2 * trace.tokens * (2 * elements(blueprint.head) + elements(blueprint.head, trained=True))
+        if stage.layers.stop == len(meta_model.layers):
+            flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
         seconds = flops / FLOPS
-        seconds += (2 + attends_again) * _seconds(sp_bytes(blueprint, stage, trace, [trace.forward], cluster, choice))
-        seconds += _seconds(dp_bytes(blueprint, stage, cluster, choice, spread)) / spread
-        seconds += _seconds(pp_bytes(blueprint, stage, trace, cluster, choice, spread)) / spread
-        moved = len(forwards) * trace.tokens * blueprint.decoder.config.hidden_size * compute_itemsize(blueprint)
+        seconds += (2 + attends_again) * _seconds(sp_bytes(meta_model, stage, trace, [trace.forward], cluster, choice))
+        seconds += _seconds(dp_bytes(meta_model, stage, cluster, choice, spread)) / spread
+        seconds += _seconds(pp_bytes(meta_model, stage, trace, cluster, choice, spread)) / spread
+        moved = len(forwards) * trace.tokens * meta_model.decoder.config.hidden_size * compute_itemsize(meta_model)
         moved += choice.keep_attention * sum(one.attention_bytes for one in forwards)
         slowest = max(slowest, seconds + 2 * moved * choice.offload / TO_HOST)
     slowest *= ZERO_HANDICAP if choice.needs_deepspeed else 1

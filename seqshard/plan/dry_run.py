@@ -18,19 +18,19 @@ from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.mixers.attention.partition import share_attention
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.sync import RollCall
-from seqshard.patches.activations.memory_options import Levers
+from seqshard.parallel.sync import BatchSync
+from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.recompute import checkpointed_layers, levered_checkpoints
 from seqshard.patches.batch import Shard
 from seqshard.patches.checks.modules import head_of
 from seqshard.patches.forward import run_on_shard
 from seqshard.patches.parallelize import parallelize
-from seqshard.patches.routers import ROUTER_FLAG, start_tally, wants_balance
+from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_balance
 from seqshard.patches.state import patch_of
 from seqshard.plan.choices import Choice, PlanError, rows_of
 from seqshard.plan.fake_kernels import FusedHead, Meter, standing_in
 from seqshard.plan.fake_tensor import Ledger, hollow
-from seqshard.plan.meta_model import Blueprint, lone_mesh
+from seqshard.plan.meta_model import MetaModel, lone_mesh
 
 Part = int | str
 """A layer's number, or one of these."""
@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
 
     peak: int = 0
     kept: int = 0
-    product_flops: int = 0
+    matmul_flops: int = 0
     attention_flops: int = 0
     attention_bytes: int = 0
     """What the kernels save."""
@@ -65,50 +65,55 @@ class _Run(NamedTuple):
     length: int
     sp: int
     checkpointing: bool
-    levers: Levers
+    memory_options: MemoryOptions
     all_in_half: bool
 
 
 class DryRuns:
-    def __init__(self, blueprint: Blueprint, on_gpu: bool = True) -> None:
+    def __init__(self, meta_model: MetaModel, on_gpu: bool = True) -> None:
         """Off a GPU, the head's chunks and the kernels' workspace are a CPU's."""
-        self.blueprint, self.on_gpu = blueprint, on_gpu
+        self.meta_model, self.on_gpu = meta_model, on_gpu
         self._cached = cache(self._trace)
 
     def autocasts(self) -> bool:
         """The accelerate configs ask for bf16. fp16 takes the same room."""
-        return self.blueprint.recipe.train.mixed_precision != "none"
+        return self.meta_model.recipe.train.mixed_precision != "none"
 
     def computes_in_half(self, choice: Choice) -> bool:
         """Whether FSDP2 or ZeRO hands the layers all their weights in half precision."""
-        return choice.sharding != "ddp" and (self.autocasts() or self.blueprint.recipe.model.dtype == "bfloat16")
+        return choice.sharding != "ddp" and (self.autocasts() or self.meta_model.recipe.model.dtype == "bfloat16")
 
     def trace(self, length: int, choice: Choice) -> Trace:
         # Beside moving what is kept, which `memory` accounts for, offloading only lets a lone rank group its heads.
         groups_heads = (
             bool(choice.offload) and choice.sp == 1 and bool(choice.tile_tokens) and not choice.keep_attention
         )
-        levers = _NothingLeaves(choice.tile_tokens, groups_heads, choice.keep_attention)
-        casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.blueprint.weights)
-        return self._cached(_Run(length, choice.sp, choice.checkpointing, levers, casts))
+        memory_options = _NothingLeaves(choice.tile_tokens, groups_heads, choice.keep_attention)
+        casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
+        return self._cached(_Run(length, choice.sp, choice.checkpointing, memory_options, casts))
 
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these levers."""
-        model = self.blueprint.model
+        model = self.meta_model.model
         parallelize(model, lone_mesh(), tile_tokens=choice.tile_tokens, keep_attention=choice.keep_attention)
         parallelize(model, lone_mesh())
         set_checkpointing(model, choice.checkpointing)
 
     def _trace(self, run: _Run) -> Trace:
-        blueprint, rows = self.blueprint, rows_of(self.blueprint.recipe)
-        meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), blueprint.model
+        meta_model, rows = self.meta_model, rows_of(self.meta_model.recipe)
+        meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), meta_model.model
         with standing_in(meter, self.on_gpu):
-            mesh = lone_mesh(run.sp, _fullest_rank(blueprint.decoder.config, [run.length] * rows, run.sp))
+            mesh = lone_mesh(run.sp, _fullest_rank(meta_model.decoder.config, [run.length] * rows, run.sp))
             layout = Layout.cut(_documents(rows, run.length), mesh, mesh.device)
             recorder = _Recorder(Trace(mesh.sp_rank, max(layout.local_count, 1)), meter)
-            with _one_of_each_kind(blueprint, recorder), _hollowed(model, run.all_in_half):
-                parallelize(model, mesh, tile_tokens=run.levers.tile_tokens, keep_attention=run.levers.keep_attention)
-                patch_of(model).levers = run.levers
+            with _one_of_each_kind(meta_model, recorder), _hollowed(model, run.all_in_half):
+                parallelize(
+                    model,
+                    mesh,
+                    tile_tokens=run.memory_options.tile_tokens,
+                    keep_attention=run.memory_options.keep_attention,
+                )
+                patch_of(model).memory_options = run.memory_options
                 set_checkpointing(model, run.checkpointing)
                 try:
                     self._step(layout, recorder, autocasts=self.autocasts() or run.all_in_half)
@@ -123,12 +128,12 @@ class DryRuns:
 
     def _step(self, layout: Layout, recorder: "_Recorder", autocasts: bool) -> None:
         """As `fused_forward`, less the checks of the batch and the talk with other ranks."""
-        model, family, moe = self.blueprint.model, self.blueprint.family, self.blueprint.recipe.moe
+        model, family, moe = self.meta_model.model, self.meta_model.family, self.meta_model.recipe.moe
         patch, backbone = patch_of(model), family.backbone(model)
         ids = torch.zeros(1, dtype=torch.long).expand(1, len(layout.slots))
         shard = Shard(layout, family.shard_inputs({"input_ids": ids}, layout), None, None)
         flag = {} if moe.balance_coefficient is None else {ROUTER_FLAG: moe.balance_coefficient > 0}
-        roll = RollCall(lone_mesh(), all_replicas=False)
+        roll = BatchSync(lone_mesh(), all_replicas=False)
         roll.local_tokens, roll.balanced = layout.local_count, wants_balance(backbone, flag)
         # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
         weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
@@ -137,10 +142,10 @@ class DryRuns:
             # Autocast's cache holds all layers' copies at once, so `memory` counts it.
             with torch.autocast("cpu", torch.bfloat16, enabled=autocasts, cache_enabled=False):
                 with levered_checkpoints(patch, checkpointed_layers(model, dict(model.named_modules()))):
-                    tally = start_tally(roll, with_load=patch.has_routers)
-                    hidden = run_on_shard(backbone, backbone, shard, {}, tally).last_hidden_state.squeeze(0)
-                if tally is not None:
-                    hidden = tally.close(hidden).hidden
+                    router_stats = start_router_stats(roll, with_load=patch.has_routers)
+                    hidden = run_on_shard(backbone, backbone, shard, {}, router_stats).last_hidden_state.squeeze(0)
+                if router_stats is not None:
+                    hidden = router_stats.close(hidden).hidden
                 recorder.begin(HEAD)
                 recorder.in_backward(hidden, LAST_NORM)
                 loss = FusedHead.apply(hidden, weight, self.on_gpu, scratch)
@@ -150,7 +155,7 @@ class DryRuns:
             recorder.begin("end")
 
 
-class _NothingLeaves(Levers):
+class _NothingLeaves(MemoryOptions):
     def offloaded_layers(self, layers: int, *, backward_follows: bool) -> int:
         return 0
 
@@ -209,15 +214,15 @@ class _Watched(nn.Module):
 
 
 @contextmanager
-def _one_of_each_kind(blueprint: Blueprint, recorder: _Recorder) -> Iterator[None]:
-    layers, extras = list(blueprint.layers), list[Any]()
+def _one_of_each_kind(meta_model: MetaModel, recorder: _Recorder) -> Iterator[None]:
+    layers, extras = list(meta_model.layers), list[Any]()
     try:
-        for index, (layer, kind) in enumerate(zip(layers, blueprint.kinds, strict=True)):
-            blueprint.layers[index] = _Watched(layer, index, kind == index, recorder, extras)
+        for index, (layer, kind) in enumerate(zip(layers, meta_model.kinds, strict=True)):
+            meta_model.layers[index] = _Watched(layer, index, kind == index, recorder, extras)
         yield
     finally:
         for index, layer in enumerate(layers):
-            blueprint.layers[index] = layer
+            meta_model.layers[index] = layer
 
 
 @contextmanager

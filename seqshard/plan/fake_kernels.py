@@ -21,7 +21,7 @@ from seqshard.mixers.recurrent import scan
 from seqshard.mixers.sparse import blocks, indexer
 from seqshard.parallel import devices
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.precision import matmul_dtype
 from seqshard.patches.activations.tiled_mlp import Tiling
 
 
@@ -109,7 +109,7 @@ class FusedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, on_gpu: bool, kept: list[Tensor]) -> Tensor:
         """`kept` gets the scratch memory that outlives the call."""
-        (tokens, width), dtype = hidden.shape, product_dtype(hidden, weight)
+        (tokens, width), dtype = hidden.shape, matmul_dtype(hidden, weight)
         most = default_chunk_rows(torch.empty(len(weight), 0, dtype=dtype, device="meta" if on_gpu else "cpu"))
         operand, logits = weight.to(dtype), hidden.new_empty(min(tokens, most), len(weight), dtype=dtype)
         ctx.save_for_backward(hidden, weight)

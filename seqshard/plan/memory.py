@@ -4,11 +4,11 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from seqshard.parallel.balance import deal_by_cost
-from seqshard.patches.activations.memory_options import Levers
+from seqshard.parallel.balance import distribute_by_cost
+from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.plan.choices import Choice, Cluster, rows_of
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Stretch, Trace
-from seqshard.plan.meta_model import Blueprint, Stage, Weights, elements, size
+from seqshard.plan.meta_model import MetaModel, Stage, Weights, elements, size
 
 # What a rank holds of the weights, gradients and optimizer state under each way of sharding, and its buffers.
 
@@ -30,19 +30,19 @@ class State(NamedTuple):
     """What the optimizer's step takes, when the activations and those buffers are gone."""
 
 
-def rank_state(blueprint: Blueprint, stage: Stage, choice: Choice) -> State:
-    held = stage.weights + blueprint.companions(stage)
-    moments = 8 if blueprint.recipe.train.optimizer == "adamw" else 0
+def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
+    held = stage.weights + meta_model.companions(stage)
+    moments = 8 if meta_model.recipe.train.optimizer == "adamw" else 0
     if choice.sharding == "ddp":
-        return _replicated(blueprint, stage, held, choice, moments)
+        return _replicated(meta_model, stage, held, choice, moments)
     if choice.sharding == "fsdp2":
-        return _fsdp(blueprint, held, choice.stage_size, moments)
-    return _zero(blueprint, held, choice, moments)
+        return _fsdp(meta_model, held, choice.stage_size, moments)
+    return _zero(meta_model, held, choice, moments)
 
 
-def compute_itemsize(blueprint: Blueprint) -> int:
+def compute_itemsize(meta_model: MetaModel) -> int:
     """Of the weights that FSDP2 and ZeRO hand to the layers."""
-    recipe = blueprint.recipe
+    recipe = meta_model.recipe
     return 4 if recipe.train.mixed_precision == "none" and recipe.model.dtype == "float32" else 2
 
 
@@ -60,31 +60,31 @@ def padded(weights: Weights, ranks: int) -> Weights:
     return whole
 
 
-def fsdp_units(blueprint: Blueprint, ranks: int) -> tuple[list[Weights], Weights]:
+def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weights]:
     """Those that are gathered in turn, and what stays whole during a step."""
-    layers = [padded(weights, ranks) for weights in blueprint.layer_weights]
-    embeddings, head = padded(blueprint.embeddings, ranks), padded(blueprint.head, ranks)
-    return (layers, embeddings | head) if blueprint.is_tied else ([embeddings, *layers, head], Weights())
+    layers = [padded(weights, ranks) for weights in meta_model.layer_weights]
+    embeddings, head = padded(meta_model.embeddings, ranks), padded(meta_model.head, ranks)
+    return (layers, embeddings | head) if meta_model.is_tied else ([embeddings, *layers, head], Weights())
 
 
-def _replicated(blueprint: Blueprint, stage: Stage, held: Weights, choice: Choice, moments: int) -> State:
+def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice, moments: int) -> State:
     gradients = size(held, trained=True)
     stepped = held if stage.layers.start == 0 else held - stage.tied
     # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
-    accumulates = choice.micro_batches > 1 or blueprint.recipe.is_online
+    accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
     buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
     if not has_masters(stepped):
         return State(size(held), gradients, moments * elements(stepped, trained=True), buffers, size(stage.tied, True))
     counts, loads = [one.elements for one in stepped.elements() if one.is_trained], Counter[int]()
-    for count, owner in zip(counts, deal_by_cost(counts, choice.stage_size), strict=True):
+    for count, owner in zip(counts, distribute_by_cost(counts, choice.stage_size), strict=True):
         loads[owner] += count
     return State(size(held), gradients, (4 + moments) * max(loads.values()), buffers, 4 * max(counts))
 
 
-def _fsdp(blueprint: Blueprint, held: Weights, ranks: int, moments: int) -> State:
-    whole, itemsize = padded(held, ranks), compute_itemsize(blueprint)
+def _fsdp(meta_model: MetaModel, held: Weights, ranks: int, moments: int) -> State:
+    whole, itemsize = padded(held, ranks), compute_itemsize(meta_model)
     shard = elements(whole, trained=True) // ranks
-    units, root = fsdp_units(blueprint, ranks)
+    units, root = fsdp_units(meta_model, ranks)
     totals, trained = ([0, *(elements(unit, which) for unit in units), 0] for which in (None, True))
     # In a unit's backward it is whole, with its gradient, and so is the next. The last one's fp32 gradient is leaving.
     gathered = max(
@@ -95,15 +95,15 @@ def _fsdp(blueprint: Blueprint, held: Weights, ranks: int, moments: int) -> Stat
     return State(weights, 4 * shard, moments * shard, gathered + itemsize * elements(root), 0)
 
 
-def _zero(blueprint: Blueprint, held: Weights, choice: Choice, moments: int) -> State:
-    level, ranks, itemsize = int(choice.sharding[-1]), choice.stage_size, compute_itemsize(blueprint)
+def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
+    level, ranks, itemsize = int(choice.sharding[-1]), choice.stage_size, compute_itemsize(meta_model)
     total, trained = elements(held), elements(held, trained=True)
     shard = -(-trained // ranks)
     largest = max(one.elements for one in held)
     weights = -(-total // ranks) if level == 3 else total
     buffers = _ZERO_BUCKET
     if level == 3:  # it gathers a module at a time, keeps some for backward, and copies a gradient to scatter it
-        buffers += blueprint.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
+        buffers += meta_model.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
     return State(
         weights=itemsize * weights,
         gradients=itemsize * (trained if level == 1 else shard),
@@ -126,10 +126,10 @@ class StepMemory(NamedTuple):
 
 
 def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> StepMemory:
-    blueprint, trace = runs.blueprint, runs.trace(length, choice)
-    layers, is_last = blueprint.stages(choice.pp)[stage].layers, stage == choice.pp - 1
-    kinds = [blueprint.kinds[layer] for layer in layers]
-    offloaded = Levers(offload_activations=choice.offload).offloaded_layers(len(kinds), backward_follows=is_last)
+    meta_model, trace = runs.meta_model, runs.trace(length, choice)
+    layers, is_last = meta_model.stages(choice.pp)[stage].layers, stage == choice.pp - 1
+    kinds = [meta_model.kinds[layer] for layer in layers]
+    offloaded = MemoryOptions(offload_activations=choice.offload).offloaded_layers(len(kinds), backward_follows=is_last)
     # What a layer leaves for its backward is all that goes to the host. The 0 at the end is for the layer before all.
     parked = [trace.forward[kind].kept * (place < offloaded) for place, kind in enumerate(kinds)] + [0]
     copies = [_autocast_copies(runs, choice, layer) for layer in layers]
@@ -151,7 +151,7 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> S
         course.take(trace.backward.get(LAST_NORM, Stretch()))
     else:
         waiting = course.live - sum(copies)
-        course.live = waiting + state_size(blueprint, trace)  # its gradient
+        course.live = waiting + state_size(meta_model, trace)  # its gradient
 
     course.live += parked[-2]
     for place in reversed(range(len(kinds))):
@@ -166,9 +166,9 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> S
     return StepMemory(others + course.peak, head, others + max(course.peak, at_head), in_flight * sum(parked))
 
 
-def state_size(blueprint: Blueprint, trace: Trace) -> int:
+def state_size(meta_model: MetaModel, trace: Trace) -> int:
     """Of what one stage hands to the next. Under autocast it travels in fp32."""
-    recipe, width = blueprint.recipe, prod(blueprint.family.streams(blueprint.decoder.config))
+    recipe, width = meta_model.recipe, prod(meta_model.family.streams(meta_model.decoder.config))
     is_half = recipe.train.mixed_precision == "none" and recipe.model.dtype == "bfloat16"
     return trace.tokens * width * (2 if is_half else 4)
 
@@ -185,7 +185,7 @@ def _autocast_copies(runs: DryRuns, choice: Choice, layer: int) -> int:
     """Autocast keeps its copies of trained fp32 weights until the forward ends. Unless checkpointed, they are saved."""
     if not choice.checkpointing or not runs.autocasts() or runs.computes_in_half(choice):
         return 0
-    weights = runs.blueprint.layer_weights[layer].items()
+    weights = runs.meta_model.layer_weights[layer].items()
     return sum(
         2 * one.elements * count
         for one, count in weights
@@ -197,7 +197,7 @@ def _autocast_copies(runs: DryRuns, choice: Choice, layer: int) -> int:
 _BATCH_BYTES = 32
 
 
-class Memory(NamedTuple):
+class MixerCache(NamedTuple):
     """In bytes."""
 
     weights: int
@@ -219,17 +219,17 @@ class Memory(NamedTuple):
         return held + self.activations + self.head - self.not_at_once
 
 
-def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> Memory:
-    blueprint, stages = runs.blueprint, []
-    batches = _BATCH_BYTES * length * rows_of(blueprint.recipe) * choice.micro_batches
+def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> MixerCache:
+    meta_model, stages = runs.meta_model, []
+    batches = _BATCH_BYTES * length * rows_of(meta_model.recipe) * choice.micro_batches
     # States and their gradients, each on its way in and on its way out.
-    messages = 4 * state_size(blueprint, runs.trace(length, choice)) if choice.pp > 1 else 0
-    for index, stage in enumerate(blueprint.stages(choice.pp)):
-        state, step = rank_state(blueprint, stage, choice), step_memory(runs, length, choice, index)
+    messages = 4 * state_size(meta_model, runs.trace(length, choice)) if choice.pp > 1 else 0
+    for index, stage in enumerate(meta_model.stages(choice.pp)):
+        state, step = rank_state(meta_model, stage, choice), step_memory(runs, length, choice, index)
         buffers = batches + max(state.buffers + messages, state.updating - step.peak)
         apart = step.activations + step.head - step.peak
         stages.append(
-            Memory(*state[:3], step.activations, step.head, buffers, cluster.reserve, apart, step.host, index)
+            MixerCache(*state[:3], step.activations, step.head, buffers, cluster.reserve, apart, step.host, index)
         )
     ranks = [memory.host for memory in stages for _ in range(choice.stage_size)]
     host = max(
@@ -240,5 +240,5 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
 
 def least_memory(runs: DryRuns, cluster: Cluster, choice: Choice) -> int:
     """What the fullest rank needs at any length. It takes no dry run."""
-    states = (rank_state(runs.blueprint, stage, choice) for stage in runs.blueprint.stages(choice.pp))
+    states = (rank_state(runs.meta_model, stage, choice) for stage in runs.meta_model.stages(choice.pp))
     return cluster.reserve + max(sum(state[:3]) + max(state.buffers, state.updating) for state in states)

@@ -64,12 +64,12 @@ class _SetUp(FineTuning):
         self.mesh = lone_mesh()
 
 
-class Blueprint:
+class MetaModel:
     """It raises what `seqshard train` would raise for this model and these keys."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, set_up = recipe, _SetUp(recipe)
-        config, self.has_tower = set_up._read_config()
+        config, self.has_vision_encoder = set_up._read_config()
         set_up._check_config(auto_class := set_up._choose_class(config), config)
         self._config = deepcopy(config)
         self.model = model = self._build(auto_class, config)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from seqshard.plan.choices import GB, Choice, Cluster, rows_of
-from seqshard.plan.meta_model import Blueprint, elements, size
+from seqshard.plan.meta_model import MetaModel, elements, size
 from seqshard.plan.search import Answer, Plan
 from seqshard.recipe.model_config import spelled
 
 
-def describe(answer: Answer, blueprint: Blueprint, cluster: Cluster) -> str:
-    found, missed, parts = answer.found, answer.missed, [_heading(blueprint, cluster)]
+def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster) -> str:
+    found, missed, parts = answer.found, answer.missed, [_heading(meta_model, cluster)]
     if missed is not None:
         host = f", and {_amount(missed.memory.host)} on a host" if missed.memory.host else ""
         parts.append(
@@ -26,7 +26,7 @@ def describe(answer: Answer, blueprint: Blueprint, cluster: Cluster) -> str:
         verdict = f"Rows of {found.length:,} tokens fit. The cheapest way:"
     shown = found or missed
     assert shown is not None
-    return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, blueprint, cluster)}"])
+    return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, meta_model, cluster)}"])
 
 
 def _amount(count: float) -> str:
@@ -34,12 +34,12 @@ def _amount(count: float) -> str:
     return f"{count / GB:,.1f} GB" if not 0 < abs(count) < GB / 10 else f"{count / 1e6:,.1f} MB"
 
 
-def _heading(blueprint: Blueprint, cluster: Cluster) -> str:
-    recipe, weights = blueprint.recipe, blueprint.weights
+def _heading(meta_model: MetaModel, cluster: Cluster) -> str:
+    recipe, weights = meta_model.recipe, meta_model.weights
     lora = "" if recipe.lora.rank is None else f", LoRA of rank {recipe.lora.rank}"
     nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
     return (
-        f"{recipe.model.name}: {blueprint.model.config.model_type}, {len(blueprint.layers)} layers, "
+        f"{recipe.model.name}: {meta_model.model.config.model_type}, {len(meta_model.layers)} layers, "
         f"{_count(elements(weights))} weights in {recipe.model.dtype}, {_count(elements(weights, True))} trained\n"
         f"Method {recipe.method}{lora}, {recipe.train.optimizer}, on {cluster.gpus:,} × {_amount(cluster.gpu_memory)} "
         f"in {nodes}"
@@ -47,20 +47,20 @@ def _heading(blueprint: Blueprint, cluster: Cluster) -> str:
 
 
 def _settings(choice: Choice) -> str:
-    levers = {
+    memory_options = {
         "activation_checkpointing": choice.checkpointing,
         "tile_tokens": choice.tile_tokens,
         "offload_activations": choice.offload,
         "keep_attention": choice.keep_attention,
     }
-    chosen = [name if value is True else f"{name}={value}" for name, value in levers.items() if value]
+    chosen = [name if value is True else f"{name}={value}" for name, value in memory_options.items() if value]
     return (
         f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {choice.sharding}, {', '.join(chosen) or 'no memory options'}"
     )
 
 
-def _tables(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> str:
-    memory, choice, rows = plan.memory, plan.choice, rows_of(blueprint.recipe)
+def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> str:
+    memory, choice, rows = plan.memory, plan.choice, rows_of(meta_model.recipe)
     parts = ("weights", "gradients", "optimizer", "activations", "head")
     held = {name: getattr(memory, name) for name in parts} | {"less what is not held at once": -memory.not_at_once}
     held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.total}
@@ -80,14 +80,14 @@ def _tables(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> str:
     names = ("sp: heads and tokens", "dp: gradients, weights", "pp: hidden states")
     for name, sent in zip(names, plan.traffic, strict=True):
         lines.append(f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}")
-    return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, blueprint, cluster))])
+    return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, meta_model, cluster))])
 
 
-def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
-    recipe, choice, config = blueprint.recipe, plan.choice, blueprint.decoder.config
-    if keys := blueprint.context_keys(plan.length):
+def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]:
+    recipe, choice, config = meta_model.recipe, plan.choice, meta_model.decoder.config
+    if keys := meta_model.context_keys(plan.length):
         yield (
-            f"The model's context is {blueprint.context_length:,} tokens, so documents of this length need "
+            f"The model's context is {meta_model.context_length:,} tokens, so documents of this length need "
             f"{spelled(keys)}. Rows that only pack shorter documents do not."
         )
     elif recipe.model.rope_scaling:
@@ -96,7 +96,7 @@ def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
         yield "An SP group spans nodes, so every attention layer waits for the network."
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
-    if blueprint.has_tower:
+    if meta_model.has_vision_encoder:
         yield "The rows are text. The pixels and the vision tower's activations come on top."
     if recipe.is_online:
         yield "This is the training step. What sampling caches is not counted."
@@ -105,7 +105,7 @@ def _notes(plan: Plan, blueprint: Blueprint, cluster: Cluster) -> Iterator[str]:
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
         yield "Gated DeltaNet is counted in plain torch, not with flash-linear-attention's kernels."
     if cluster.gpus > 1 and recipe.lora.rank is None:
-        yield f"To save the model, rank 0 needs {_amount(size(blueprint.weights))} of host memory."
+        yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/plan.md."
 
 

@@ -10,8 +10,8 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
 from seqshard.plan.cost import Traffic, seconds_for_a_token, step_traffic
 from seqshard.plan.dry_run import DryRuns
-from seqshard.plan.memory import Memory, least_memory, rank_memory
-from seqshard.plan.meta_model import Blueprint
+from seqshard.plan.memory import MixerCache, least_memory, rank_memory
+from seqshard.plan.meta_model import MetaModel
 
 TILE_TOKENS = 4096
 SHORTEST = 256
@@ -22,7 +22,7 @@ _MICRO_BATCHES_FOR_A_STAGE = 4
 class Plan:
     length: int
     choice: Choice
-    memory: Memory
+    memory: MixerCache
     traffic: Traffic
 
 
@@ -39,9 +39,9 @@ class Answer:
 
 class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
-        self.question, self.blueprint = question, Blueprint(question.recipe)
-        self.runs = DryRuns(self.blueprint, on_gpu)
-        self.limit = min(self.blueprint.position_limit or MOST_TOKENS, MOST_TOKENS // rows_of(question.recipe))
+        self.question, self.meta_model = question, MetaModel(question.recipe)
+        self.runs = DryRuns(self.meta_model, on_gpu)
+        self.limit = min(self.meta_model.position_limit or MOST_TOKENS, MOST_TOKENS // rows_of(question.recipe))
         """The longest length that the model, or else the plan, can take."""
         self._allows = cache(self._try_lever)
         self._least = cache(lambda layout: least_memory(self.runs, question.cluster, layout))
@@ -49,7 +49,7 @@ class Planner:
 
     def answer(self, length: int | None) -> Answer:
         """For rows of this length, or of the longest."""
-        is_learned = self.limit == self.blueprint.position_limit
+        is_learned = self.limit == self.meta_model.position_limit
         cause = "the model has learned no more positions" if is_learned else "a planned batch may have 16M tokens"
         if length is not None and length > self.limit:
             raise PlanError(f"--length may be {self.limit:,} at most: {cause}. Lower it.")
@@ -69,7 +69,7 @@ class Planner:
             layouts = [layout for layout in self._roomy_layouts() if layout.sp == sp]
             trace = self.runs.trace(length, self._plainest(layouts[0]))
             choices = [choice for layout in layouts for choice in self._with_levers(layout, length)]
-            costs = {one: seconds_for_a_token(self.blueprint, self.question, length, one, trace) for one in choices}
+            costs = {one: seconds_for_a_token(self.meta_model, self.question, length, one, trace) for one in choices}
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
@@ -78,7 +78,7 @@ class Planner:
                 if best is not None and costs[choice] >= best[0]:
                     break
                 if hopeful(_layout_of(choice)) and self.load(length, choice := self._within_host(length, choice)) <= 1:
-                    best = seconds_for_a_token(self.blueprint, self.question, length, choice, trace), choice
+                    best = seconds_for_a_token(self.meta_model, self.question, length, choice, trace), choice
         return None if best is None else self.plan(length, best[1])
 
     def longest(self) -> Plan | None:
@@ -102,7 +102,7 @@ class Planner:
     def plan(self, length: int, choice: Choice) -> Plan:
         cluster, trace = self.question.cluster, self.runs.trace(length, choice)
         memory = rank_memory(self.runs, cluster, length, choice)
-        return Plan(length, choice, memory, step_traffic(self.blueprint, trace, cluster, choice))
+        return Plan(length, choice, memory, step_traffic(self.meta_model, trace, cluster, choice))
 
     def load(self, length: int, choice: Choice) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""
@@ -143,7 +143,7 @@ class Planner:
 
     def _within_host(self, length: int, choice: Choice) -> Choice:
         """With as large a share of the layers offloaded as the host has room for."""
-        cluster, layers = self.question.cluster, len(self.blueprint.layers)
+        cluster, layers = self.question.cluster, len(self.meta_model.layers)
         while choice.offload and "offload" not in self.question.pinned:
             host = rank_memory(self.runs, cluster, length, choice).host
             if host <= cluster.host_memory:
@@ -166,7 +166,7 @@ class Planner:
             groups = [sp for sp in self._options("sp", sizes) if gpus % (sp * pp) == 0]
             try:
                 if shardings and groups:
-                    self.blueprint.stages(pp)
+                    self.meta_model.stages(pp)
             except ValueError as error:
                 if "pp" in pinned or pp == 1:
                     raise PlanError(str(error)) from None
@@ -185,8 +185,8 @@ class Planner:
             self._options("offload", [False, True]),
         ):
             if checkpointing or not (keep_attention or offload):
-                levers = {"tile_tokens": tile_tokens, "keep_attention": keep_attention, "offload": offload}
-                yield replace(layout, checkpointing=checkpointing, **levers)
+                memory_options = {"tile_tokens": tile_tokens, "keep_attention": keep_attention, "offload": offload}
+                yield replace(layout, checkpointing=checkpointing, **memory_options)
 
     def _plainest(self, layout: Choice) -> Choice:
         """Without tiles, and otherwise as `_load` will first want it."""

@@ -15,7 +15,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from seqshard.errors import DataError, RecipeError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration import ORDER, migrate
 from seqshard.recipe.model import Collator
@@ -173,7 +173,7 @@ class RecipeTrainer(Trainer):
         if checkpoint is not None:
             self._recipe = migrate(checkpoint.manifest["run"], self._recipe, self._inputs)
             self.train_dataset, self.args.learning_rate = self._inputs.train_rows, self._recipe.train.learning_rate
-        with together(DataError):
+        with raise_on_all_ranks(DataError):
             self._data_fingerprint = self._inputs.fingerprint()
         super()._begin_run(checkpoint)
 

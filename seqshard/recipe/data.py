@@ -27,7 +27,7 @@ from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.stream import RowStream, Window
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, RecipeError
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, extension_keys, spelled
 from seqshard.recipe.schema import Recipe
@@ -67,11 +67,11 @@ def load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = N
 def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
     """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
     answer = [b""]
-    with together(DataError):
+    with raise_on_all_ranks(DataError):
         if dist.get_rank() == 0:
             answer[0] = pickle.dumps(open_hub_datasets(_name_lists(recipe)))
     dist.broadcast_object_list(answer, 0)
-    with together(DataError):
+    with raise_on_all_ranks(DataError):
         opened: Opened = pickle.loads(answer[0])
     return opened
 

@@ -236,7 +236,7 @@ def _with_flag(collator: Collator, balanced: bool, rows: Any) -> dict[str, Any]:
 # What a recipe's method needs beside the trained model: a reference model, and rewards.
 
 
-class Companions:
+class FrozenModels:
     """Construction finds all that is quick to find, so that a wrong name fails before any model is loaded."""
 
     def __init__(self, recipe: Recipe) -> None:

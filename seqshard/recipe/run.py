@@ -19,7 +19,7 @@ from seqshard.data.dataset import default_folder
 from seqshard.errors import CheckpointError, RecipeError, UnsupportedModelError
 from seqshard.loss.backends.select import select_backend
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.checks.modules import auto_class_of, freeze_unreached, is_quantised, is_saved_classifier
 from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
 from seqshard.patches.parallelize import parallelize
@@ -27,7 +27,7 @@ from seqshard.patches.rope import position_limit
 from seqshard.recipe.build import recipe_trainer, training_arguments
 from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank, load_pretrained, load_unchanged
 from seqshard.recipe.model import (
-    Companions,
+    FrozenModels,
     add_adapter,
     configure_experts,
     is_reward_model,
@@ -61,20 +61,20 @@ class FineTuning:
             self._set_up(recipe, mesh)
 
     def _set_up(self, recipe: Recipe, mesh: Mesh) -> None:
-        with together(RecipeError):
+        with raise_on_all_ranks(RecipeError):
             config, vision = self._read_config()
             self._auto_class = self._choose_class(config)
             self._check_config(self._auto_class, config)
-            companions = Companions(recipe)
+            companions = FrozenModels(recipe)
         opened = hub_datasets_of_first_rank(recipe)
-        with together(RecipeError):
+        with raise_on_all_ranks(RecipeError):
             self.inputs = Inputs(recipe, vision, self._say, opened)
             if checks_data := self._checks_data():
                 self.inputs.check_can_stop()
                 if has_rope(config):  # known before the minutes of loading
                     self.inputs.check_context(config)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
-        with together(RecipeError), reported_at_once():
+        with raise_on_all_ranks(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)
             transformers.set_seed(recipe.train.seed)  # for any weight that the checkpoint lacks
             model = load_model(self._auto_class, recipe, config, args)
@@ -84,7 +84,7 @@ class FineTuning:
         if wants_fsdp(args) and model.can_generate():  # the other ranks have read only config.json
             dist.broadcast_object_list(first := [model.generation_config], 0)
             model.generation_config = first[0]
-        with together(RecipeError):
+        with raise_on_all_ranks(RecipeError):
             decoder = registered_family(model).decoder(model)
             self.inputs.check_tokens(config.get_text_config().vocab_size, learned := position_limit(decoder))
             if checks_data and learned is None and not has_rope(config):
@@ -172,7 +172,7 @@ class FineTuning:
     def _freeze(self, model: PreTrainedModel) -> None:
         family = registered_family(model)
         if isinstance(family, VisionFamily) and self.recipe.vision.freeze_tower:
-            family.tower(model).requires_grad_(False)
+            family.encoder(model).requires_grad_(False)
         freeze_unreached(model)  # before the adapter, which must not go there
 
     def run(self) -> None:
@@ -211,7 +211,7 @@ class FineTuning:
             self._on_first_rank(trainer.save_state)
 
     def _on_first_rank(self, *jobs: Callable[[], None]) -> None:
-        with together(CheckpointError), folders.writing(self._output.path):
+        with raise_on_all_ranks(CheckpointError), folders.writing(self._output.path):
             for job in jobs if self._is_first_rank else ():
                 job()
 
@@ -252,7 +252,7 @@ class OutputFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.path, self._recipe = recipe.output_dir, recipe
         self._lock: FolderLock | None = None
-        with together(RecipeError), self._must_be_writable():
+        with raise_on_all_ranks(RecipeError), self._must_be_writable():
             existing = next(parent for parent in (self.path, *self.path.resolve().parents) if parent.exists())
             tempfile.TemporaryFile(dir=existing).close()
         with self.released_on_error():

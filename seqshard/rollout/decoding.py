@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from seqshard.mixers.attention.kv_cache import AttentionMemory
+from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import Grid, LayerState, State, Step, blocks_of
-from seqshard.mixers.recurrent.cache import RecurrentMemory
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.cache import RecurrentCache
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
-from seqshard.mixers.sparse.cache import BlockStep, CompressedMemory
+from seqshard.mixers.sparse.cache import BlockStep, CompressedCache
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.notices import say_once
 from seqshard.rollout.inputs import Prompt
@@ -42,8 +42,8 @@ class Counters:
 # All layers' memories of the samples that one rank decodes together.
 
 
-class DecodingMemory:
-    """A `Memory` whose rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend.
+class DecodeCache:
+    """A `MixerCache` whose rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend.
 
     It has no device of its own. `states` may be anywhere, and each layer takes its part to where that layer runs.
     """
@@ -54,18 +54,18 @@ class DecodingMemory:
         self._lengths, self._owners = lengths, owners
         self._blocks = blocks_of(lengths)
         self._grids = self._arrange()
-        self._layers: list[AttentionMemory | CompressedMemory | RecurrentMemory] = []
+        self._layers: list[KVCache | CompressedCache | RecurrentCache] = []
         self._devices: list[torch.device] = []
         self._steps: dict[torch.device, Step] = {}
         self._block_steps: dict[tuple[torch.device, int, Blocking | None], BlockStep] = {}
         self._fed, self._current = [0] * len(owners), -1
 
     @classmethod
-    def blank(cls) -> "DecodingMemory":
+    def blank(cls) -> "DecodeCache":
         """One row without a prompt, ready for one token."""
         return cls([[]], [0], [0]).advance([0], 1)
 
-    def advance(self, fed: list[int], width: int) -> "DecodingMemory":
+    def advance(self, fed: list[int], width: int) -> "DecodeCache":
         """Before each forward. What a row fed beyond its count in `fed` is forgotten."""
         self._taken = [now - before for now, before in zip(fed, self._fed, strict=True)]
         self._fed, self._width, self._steps, self._block_steps, self._current = fed, width, {}, {}, -1
@@ -89,9 +89,9 @@ class DecodingMemory:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if (starts := self._next_layer(query.device)) is not None:
             blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
-            self._layers.append(AttentionMemory(blocks, scoring.window))
+            self._layers.append(KVCache(blocks, scoring.window))
         layer = self._layers[self._current]
-        assert isinstance(layer, AttentionMemory)
+        assert isinstance(layer, KVCache)
         return layer.attend(query, key, value, scoring, self._step(query.device))
 
     def attend_compressed(
@@ -101,21 +101,21 @@ class DecodingMemory:
         kind = (scoring.window, compression.blocking if compression else None)
         if (starts := self._next_layer(query.device)) is not None:
             blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
-            self._layers.append(CompressedMemory([starts.get(prompt) for prompt in self._owners], blocks, *kind))
+            self._layers.append(CompressedCache([starts.get(prompt) for prompt in self._owners], blocks, *kind))
         if (query.device, *kind) not in self._block_steps:
             lengths = [self._lengths[prompt] for prompt in self._owners]
             self._block_steps[query.device, *kind] = BlockStep(self._step(query.device), lengths, self._taken, *kind)
         layer = self._layers[self._current]
-        assert isinstance(layer, CompressedMemory)
+        assert isinstance(layer, CompressedCache)
         return layer.attend(query, key, compression, scoring, self._block_steps[query.device, *kind])
 
-    def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
         if (starts := self._next_layer(states.device)) is not None:
-            self._layers.append(RecurrentMemory([starts.get(prompt) for prompt in self._owners], weight.shape[1]))
+            self._layers.append(RecurrentCache([starts.get(prompt) for prompt in self._owners], weight.shape[1]))
         return self._recurrent().convolve(states, weight)
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
     ) -> Tensor:
         return self._recurrent().delta_rule(query, key, value, log_decay, rate)
 
@@ -132,9 +132,9 @@ class DecodingMemory:
         self._devices.append(device)
         return {prompt: self._states[prompt].pop().to(device) for block in self._blocks for prompt in block}
 
-    def _recurrent(self) -> RecurrentMemory:
+    def _recurrent(self) -> RecurrentCache:
         layer = self._layers[self._current]
-        assert isinstance(layer, RecurrentMemory)
+        assert isinstance(layer, RecurrentCache)
         return layer
 
     def _arrange(self) -> list[Grid]:
@@ -200,7 +200,7 @@ class Row:
                 return
 
 
-def decode(runner: Runner, rows: list[Row], memory: DecodingMemory, sampling: Sampling, counters: Counters) -> None:
+def decode(runner: Runner, rows: list[Row], memory: DecodeCache, sampling: Sampling, counters: Counters) -> None:
     """Until all `rows` are done. A row leaves the batch as soon as it is."""
     if runner.device.type == "cuda":
         say_once(
@@ -235,7 +235,7 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     rest = torch.tensor(prompt.tokens[length:-1], dtype=torch.long)
     if not len(rest):
         return state
-    memory = DecodingMemory([state], [length], [0])
+    memory = DecodeCache([state], [length], [0])
     width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
     for fed in range(0, len(rest), width):
         ids = rest[fed : fed + width]
@@ -245,9 +245,9 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     return memory.state()
 
 
-def filler_step(runner: Runner) -> DecodingMemory:
+def filler_step(runner: Runner) -> DecodeCache:
     """A step on one token that belongs to no sample."""
-    memory, zero = DecodingMemory.blank(), torch.zeros(1, dtype=torch.long)
+    memory, zero = DecodeCache.blank(), torch.zeros(1, dtype=torch.long)
     runner.step(zero, zero, 0, memory)
     return memory
 

@@ -10,9 +10,9 @@ from torch import nn
 from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.checks.modules import output_vocabulary
-from seqshard.rollout.decoding import Counters, DecodingMemory, Row, Sample, decode, extend, wait_for_others
+from seqshard.rollout.decoding import Counters, DecodeCache, Row, Sample, decode, extend, wait_for_others
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, gather_from_group, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
@@ -140,7 +140,7 @@ def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
 
 
 def _enrol(
-    roll: RollCall, runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int, settings: Any
+    roll: BatchSync, runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int, settings: Any
 ) -> list[list[Prompt]]:
     """Plan the rounds, and tell `roll` how many they are, and what the ranks of an SP group must agree on."""
     check_count("max_prefill_tokens", local_tokens)
@@ -150,7 +150,7 @@ def _enrol(
     return rounds
 
 
-def _check_same_call(roll: RollCall) -> None:
+def _check_same_call(roll: BatchSync) -> None:
     """Each rank that is in `generate` has counted itself as one sequence."""
     if 0 < roll.sequences < roll.size:
         raise BatchError(
@@ -159,7 +159,7 @@ def _check_same_call(roll: RollCall) -> None:
         )
 
 
-def _as_many_as_anyone(rounds: list[list[Prompt]], roll: RollCall) -> list[list[Prompt]]:
+def _as_many_as_anyone(rounds: list[list[Prompt]], roll: BatchSync) -> list[list[Prompt]]:
     return rounds + [[] for _ in range(max(roll.counts.real) - len(rounds))]
 
 
@@ -227,9 +227,9 @@ def run_round(
     return rows
 
 
-def _memory(rows: list[Row], states: dict[Prompt, State]) -> DecodingMemory:
+def _memory(rows: list[Row], states: dict[Prompt, State]) -> DecodeCache:
     numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
-    return DecodingMemory(
+    return DecodeCache(
         states=[states.get(prompt, []) for prompt in numbers],
         lengths=[len(prompt.tokens) - 1 for prompt in numbers],
         owners=[numbers[row.prompt] for row in rows],

@@ -11,15 +11,15 @@ from seqshard.mixers.attention.ulysses import ulysses_attention
 from seqshard.mixers.base import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
 from seqshard.mixers.recurrent.conv import silu_convolution
 from seqshard.mixers.recurrent.delta_rule import delta_rule_with_states
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.sparse.blocks import BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.precision import matmul_dtype
 from seqshard.patches.vision.grid import Media
-from seqshard.patches.vision.sharded_encoder import TowerShare
+from seqshard.patches.vision.sharded_encoder import EncoderShare
 from seqshard.rollout.decoding import Counters
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
@@ -43,16 +43,16 @@ def prefill_states(
         return {}
     ids = torch.tensor([token for prompt in prompts for token in prompt.tokens[:-1]], dtype=torch.long)
     layout = Layout.cut(_documents(prompts, multimodal=bool(runner.vision)), runner.mesh, runner.device)
-    tower_share = None
+    encoder_share = None
     if runner.vision:
         media = [prompt.media for prompt in prompts if prompt.media]
         kinds = torch.cat([ids[:0], *(part.kinds[:-1] for part in media)])
         joined = Media(kinds, [frame for part in media for frame in part.frames], {})
-        tower_share = TowerShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
+        encoder_share = EncoderShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
     recorder = _Recorder(layout, numbers, counters, to_host)
-    runner.prefill(ids, layout, tower_share, recorder)
+    runner.prefill(ids, layout, encoder_share, recorder)
     counters.prefilled_tokens += len(ids)
     return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], recorder.states, strict=True)}
 
@@ -108,7 +108,7 @@ class _Route:
 
 
 class _Recorder:
-    """A `Memory` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
+    """A `MixerCache` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
 
     def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, to_host: bool) -> None:
         self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, "cpu" if to_host else None
@@ -121,7 +121,7 @@ class _Recorder:
         return self._routes[key]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        dtype, route = product_dtype(query, key, value), self._route(scoring.window, query.device)
+        dtype, route = matmul_dtype(query, key, value), self._route(scoring.window, query.device)
         arrived = route(torch.cat([key.to(dtype)[route.rows], value.to(dtype)[route.rows]], 2), self._counters)
         for state, both in zip(self.states, arrived, strict=True):
             keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
@@ -144,18 +144,18 @@ class _Recorder:
             state.append(layer.to(self._home))
         return output
 
-    def convolve(self, states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
         route = self._route(weight.shape[1], states.device)
         for state, inputs in zip(self.states, route(states[route.rows], self._counters), strict=True):
             state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}).to(self._home))
-        return silu_convolution(states, weight, crossings)
+        return silu_convolution(states, weight, halo)
 
     def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
     ) -> Tensor:
         # The state belongs to a document's last token, and so travels as a window of one earlier token does.
         route = self._route(2, query.device)
-        output, last = delta_rule_with_states(query, key, value, log_decay, rate, crossings, route.rows)
+        output, last = delta_rule_with_states(query, key, value, log_decay, rate, halo, route.rows)
         for state, recurrent in zip(self.states, route(last, self._counters), strict=True):
             state[-1].tensors["recurrent"] = recurrent[0].to(device=self._home)
         return output

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.mixers.base import MEMORY_ARGUMENT, WORK_ARGUMENT, Memory
+from seqshard.mixers.base import CACHE_ARGUMENT, WORK_ARGUMENT, MixerCache
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import Shard
 from seqshard.patches.checks.modules import check_wrapper, is_classifier
 from seqshard.patches.checks.survey import Survey
@@ -30,7 +30,7 @@ from seqshard.patches.head import stock_head_output
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
-from seqshard.patches.vision.sharded_encoder import TowerShare
+from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
 _TURN = RLock()
@@ -61,7 +61,7 @@ class Runner:
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
         """Where tokens enter. With a `device_map`, later layers are elsewhere."""
 
-    def check(self, roll: RollCall) -> None:
+    def check(self, roll: BatchSync) -> None:
         """Within the rollout's first meeting. From here to its end, the hooks are watched."""
         if is_classifier(self.model):
             raise UnsupportedModelError(
@@ -80,9 +80,9 @@ class Runner:
     def is_recurrent(self) -> bool:
         return delta_net_forward in map(self.family.mixer_forward, self.decoder.modules())
 
-    def meeting(self) -> RollCall:
+    def meeting(self) -> BatchSync:
         """Of all the ranks that could wait for this one."""
-        return RollCall(self.mesh, all_replicas=self.in_lockstep)
+        return BatchSync(self.mesh, all_replicas=self.in_lockstep)
 
     def anyone(self, wishes: bool) -> bool:
         """Whether to run the model: because this rank `wishes` to, or one that needs its shards of the weights."""
@@ -108,12 +108,12 @@ class Runner:
             torch.clear_autocast_cache()
             reshard(self._root)
 
-    def prefill(self, ids: Tensor, layout: Layout, tower_share: TowerShare | None, memory: Memory) -> None:
+    def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, memory: MixerCache) -> None:
         """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `memory`."""
-        self._in_forward(partial(self._hidden, ids, layout, tower_share, memory))
+        self._in_forward(partial(self._hidden, ids, layout, encoder_share, memory))
 
     def step(
-        self, ids: Tensor, positions: Tensor, largest_position: int, memory: Memory, scored: slice = slice(None)
+        self, ids: Tensor, positions: Tensor, largest_position: int, memory: MixerCache, scored: slice = slice(None)
     ) -> Tensor:
         """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
         count = len(ids)
@@ -127,10 +127,10 @@ class Runner:
 
         return self._in_forward(logits)
 
-    def _hidden(self, ids: Tensor, layout: Layout, tower_share: TowerShare | None, memory: Memory) -> Tensor:
+    def _hidden(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, memory: MixerCache) -> Tensor:
         inputs = self.family.shard_inputs({"input_ids": ids[None].to(self.device)}, layout)
-        call = partial(self.backbone, **{MEMORY_ARGUMENT: memory})
-        return run_on_shard(self.backbone, call, Shard(layout, inputs, None, tower_share), {}, None).last_hidden_state
+        call = partial(self.backbone, **{CACHE_ARGUMENT: memory})
+        return run_on_shard(self.backbone, call, Shard(layout, inputs, None, encoder_share), {}, None).last_hidden_state
 
     def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:
         """FSDP2, ZeRO-3 and accelerate's autocast all hang on the outermost call."""

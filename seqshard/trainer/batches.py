@@ -14,11 +14,11 @@ from transformers.utils import is_datasets_available
 
 from seqshard.errors import BatchError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import count_batch
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
-from seqshard.trainer.dataloader import Dealer, data_seed, dealt_loader, sample_count
+from seqshard.trainer.dataloader import Dealer, data_seed, distributed_loader, sample_count
 from seqshard.trainer.faults.signals import serve_only_the_rank
 
 
@@ -55,7 +55,7 @@ class BatchingTrainer(transformers.Trainer):
         else:
             collator = self._get_collator_with_removed_columns(collator, description=description)
         is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
-        return dealt_loader(
+        return distributed_loader(
             dataset,
             collator,
             Dealer.on(self.mesh, batch_size, args.dataloader_drop_last),
@@ -83,7 +83,7 @@ class BatchingTrainer(transformers.Trainer):
     def _draw(self, source: Iterator[Any]) -> Iterator[tuple[Any, int, int, int]]:
         """Each batch, its room for tokens, and the real tokens and targets of all replicas, as forward counts them."""
         while True:
-            with RollCall(self.mesh, all_replicas=True, all_stages=True) as roll:
+            with BatchSync(self.mesh, all_replicas=True, all_stages=True) as roll:
                 # Within the roll call, as a dataset or collator may fail on one replica alone: on a damaged image, say.
                 batches = list(islice(source, 1))
                 for batch in batches:
@@ -94,7 +94,7 @@ class BatchingTrainer(transformers.Trainer):
             self._longest_batch = max(self._longest_batch, *roll.counts.real)
             yield batches[0], room, roll.counts.total, roll.targets
 
-    def _count_items(self, batch: Any, roll: RollCall) -> None:
+    def _count_items(self, batch: Any, roll: BatchSync) -> None:
         """Leaves in `roll.targets` this rank's part of what the loss is a mean over."""
         count_batch(self._backbone, _labelled_arguments(batch), roll)
 

@@ -139,7 +139,7 @@ def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def dealt_loader(
+def distributed_loader(
     dataset: Any,
     collate: Callable[[list[Any]], Any],
     dealer: Dealer,
@@ -172,7 +172,7 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
         )
     if loader.batch_size is None:
         raise ValueError("replica_loader forms the batches itself. Give the DataLoader a batch_size, and a sampler.")
-    dealt = dealt_loader(
+    dealt = distributed_loader(
         loader.dataset,
         loader.collate_fn,
         Dealer.on(mesh, loader.batch_size, loader.drop_last),

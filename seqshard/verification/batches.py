@@ -71,12 +71,12 @@ class _Writer:
 
     def pictured(self, rows: int, columns: int) -> Inputs:
         """Text around an image of that many tokens."""
-        tower, places = self._config.vision_config, slice(2, 2 + rows * columns)
-        document, side = self.text(rows * columns + 7, prompt=places.stop), tower.spatial_merge_size
+        encoder, places = self._config.vision_config, slice(2, 2 + rows * columns)
+        document, side = self.text(rows * columns + 7, prompt=places.stop), encoder.spatial_merge_size
         document["input_ids"][0, places] = self._config.image_token_id
         return document | {
             "mm_token_type_ids": (document["input_ids"] == self._config.image_token_id).long(),
-            "pixel_values": torch.randn(rows * columns * side**2, values_in_patch(tower), generator=self._generator),
+            "pixel_values": torch.randn(rows * columns * side**2, values_in_patch(encoder), generator=self._generator),
             "image_grid_thw": torch.tensor([[1, rows * side, columns * side]]),
         }
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
@@ -81,7 +81,7 @@ def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
 
 
 def _widened(pair: "_Pair", mesh: Mesh, subject: Subject) -> "_Pair":
-    with together(StockError):
+    with raise_on_all_ranks(StockError):
         if lack := lack_of_room(pair.weights, torch.float64, mesh.world_size, mesh.device.type):
             raise StockError(f"An error may be rounding, which only a run in fp64 can tell. {lack} {subject.smaller}")
     return _Pair(mesh, subject.without_kernels(), torch.float64)
@@ -97,7 +97,7 @@ class _Pair:
     """The parallelized model, and on rank 0 the stock one with the same weights."""
 
     def __init__(self, mesh: Mesh, subject: Subject, dtype: torch.dtype = torch.float32) -> None:
-        with together(StockError), as_stock_error("The stock model cannot be built"):
+        with raise_on_all_ranks(StockError), as_stock_error("The stock model cannot be built"):
             model = subject.stock_model(mesh.device, dtype)
             self._stock = deepcopy(model) if dist.get_rank() == 0 else None
         self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
@@ -111,7 +111,10 @@ class _Pair:
     def compare(self, case: Case) -> Comparison:
         case = case.to(self._device, self._dtype)
         self._expected = self._actual = Step(0.0, {})
-        with together(StockError), as_stock_error(f"The stock model fails on the documents of the {case.name} batch"):
+        with (
+            raise_on_all_ranks(StockError),
+            as_stock_error(f"The stock model fails on the documents of the {case.name} batch"),
+        ):
             if self._stock is not None:
                 self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
         losses, gradients = self._sharded_step(case)

@@ -157,7 +157,7 @@ def narrowed(settings: Settings, text: Settings) -> None:
         widths = (_narrow_part(part) if _first(part, _HEADS) else {}) | widths
         part |= dict.fromkeys(outputs, _first(text, _HIDDEN))
         _lower(part)
-        _shorten_tower(part)
+        _shorten_encoder(part)
     for part in others:  # a projector between two parts names the width of each
         _replace_widths(part, widths)
     _renumber_tokens(settings, text.get("vocab_size", _VOCABULARY))
@@ -243,7 +243,7 @@ def _at_most(value: Any, ceiling: float) -> Any:
     return min(value, ceiling) if type(value) in (int, float) else value
 
 
-def _shorten_tower(part: Settings) -> None:
+def _shorten_encoder(part: Settings) -> None:
     """Two blocks: one of each kind, where some are marked."""
     for key, depth in part.items():
         if _DEPTH.match(key) and type(depth) is int and depth > 2:

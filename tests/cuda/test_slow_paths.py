@@ -10,7 +10,7 @@ import torch
 import seqshard
 from seqshard import notices
 from seqshard.mixers.recurrent import delta_rule
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.precision import is_ampere_or_later
 from seqshard.plan.meta_model import lone_mesh
 from seqshard.rollout import generate
@@ -108,9 +108,9 @@ def test_a_prefill_takes_flash_linear_attention_and_decoding_is_announced(cuda_r
 def launches_of_delta_rule(mesh, chunks):
     tokens = chunks * delta_rule.CHUNK
     inputs = [part.float().requires_grad_() for part in draw_rule_inputs(tokens, 1, 1, 4, 4, mesh.device)]
-    crossings = Crossings(layout_of([tokens * mesh.sp_size], mesh), 0)
+    halo = Halo(layout_of([tokens * mesh.sp_size], mesh), 0)
     with counted() as counts:
-        delta_rule.gated_delta_rule(*inputs, crossings).sum().backward()
+        delta_rule.gated_delta_rule(*inputs, halo).sum().backward()
     return counts.launches.total(), counts.syncs.total()
 
 

@@ -196,8 +196,8 @@ def test_bad_arguments_are_refused(function, change, message):
 
 
 def test_auto_takes_triton_on_a_gpu_and_torch_on_a_cpu():
-    assert select_backend("auto", torch.device("cuda")).__name__.endswith("triton_rows")
-    assert select_backend("auto", torch.device("cpu")).__name__.endswith("torch_rows")
+    assert select_backend("auto", torch.device("cuda")).__name__.endswith(".triton")
+    assert select_backend("auto", torch.device("cpu")).__name__.endswith(".torch")
 
 
 @pytest.mark.slow

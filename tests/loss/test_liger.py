@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seqshard.loss import linear_cross_entropy, linear_log_probs
-from seqshard.loss.backends import base
+from seqshard.loss.backends import select
 from tests.loss.test_fused import TRANSFORMS, assert_same, make_head, whole_logits, whole_loss
 from tests.support.reference import relative_error
 
@@ -76,10 +76,10 @@ def test_fp64_is_refused(device):
 
 
 def test_an_old_liger_and_a_cpu_without_the_interpreter_are_refused(monkeypatch):
-    check, cpu = base.check_liger.__wrapped__, torch.device("cpu")
+    check, cpu = select.check_liger.__wrapped__, torch.device("cpu")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match="need a GPU"):
         check(cpu)
-    monkeypatch.setattr(base, "_OLDEST_LIGER", "99")
+    monkeypatch.setattr(select, "_OLDEST_LIGER", "99")
     with pytest.raises(ValueError, match="pip install -U liger-kernel"):
         check(cpu)

@@ -30,7 +30,7 @@ def check_tables(mesh, seed):
     plan = plan_of(lengths, mesh)
     tables = plan.tables(window, Blocking(rate, series), mesh.device)
     local = plan.layout.shard(torch.arange(sum(lengths), device=mesh.device)[None], filler=-1)
-    tokens = torch.cat([tables.crossings.lead(local), local])
+    tokens = torch.cat([tables.halo.lead(local), local])
     rows = (tokens[:, None] * series + torch.arange(series, device=mesh.device)).flatten()
     own = torch.cat([tables.numbers[:, None], rows[tables.members]], 1)[: tables.own_blocks]
     fetched = tables.fetch(own).cpu()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from seqshard.mixers.recurrent import conv, delta_rule, fla, scan
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Spans
 from tests.parallel.common import layout_of
 from tests.support.commands import run_python
@@ -82,7 +82,7 @@ def convolve_drawn_cases(mesh):
         shapes = [(sum(lengths), 5), (sum(lengths), 5), (5, width)]
         states, upstream, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
         layout = layout_of(lengths, mesh)
-        function = partial(conv.silu_convolution, crossings=Crossings(layout, width - 1))
+        function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
         torch.testing.assert_close(
             sharded(function, layout, [states], weight, upstream=upstream),
             looped(looped_convolution, [states, weight], lengths, upstream),
@@ -103,7 +103,7 @@ def scan_drawn_cases(mesh):
         lengths, key_heads = draw_lengths(rng), rng.randint(1, 2)
         inputs = draw_rule_inputs(sum(lengths), key_heads, key_heads * rng.randint(1, 3), 6, 4, mesh.device)
         upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
-        function = partial(delta_rule.gated_delta_rule, crossings=Crossings(layout, 0))
+        function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
         with mock.patch.multiple(delta_rule, CHUNK=chunk, _segments=mock.Mock(return_value=segments)):
             actual = sharded(function, layout, inputs, upstream=upstream)
@@ -126,7 +126,7 @@ def prefill_errors(mesh, lengths, inputs):
     ends = [end - 1 for end in accumulate(lengths) if start < end <= start + count][::-1] * 2
     after = torch.tensor(ends, dtype=torch.long, device=mesh.device) - start
     local = (layout.shard(part[None]) for part in inputs)
-    output, last = delta_rule.delta_rule_with_states(*local, Crossings(layout, 0), after)
+    output, last = delta_rule.delta_rule_with_states(*local, Halo(layout, 0), after)
     errors = [relative_error(layout.gather(output)[0], expected)]
     return errors + [relative_error(state, states[end]) for state, end in zip(last, ends, strict=True)]
 
@@ -165,7 +165,7 @@ def order_of_work(mesh):
         mock.patch.object(dist, "all_to_all_single", noting("exchange", dist.all_to_all_single)),
         mock.patch.object(scan._Recurrence, "step", noting("chunk", scan._Recurrence.step)),
     ):
-        delta_rule.gated_delta_rule(*inputs, Crossings(layout, 0)).sum().backward()
+        delta_rule.gated_delta_rule(*inputs, Halo(layout, 0)).sum().backward()
     return " ".join(events)
 
 
@@ -198,7 +198,7 @@ def errors_of_fla(mesh):
     for seed, lengths in enumerate(FLA_CASES):
         torch.manual_seed(seed)
         layout, tokens = layout_of(lengths, mesh), sum(lengths)
-        crossings = Crossings(layout, 3)
+        halo = Halo(layout, 3)
         inputs = [part.bfloat16() for part in draw_rule_inputs(tokens, 2, 4, 128, 128, mesh.device)]
         inputs[3] = inputs[3].float()
         states, weight = (torch.randn(shape).to(mesh.device).bfloat16() for shape in [(tokens, 1024), (1024, 4)])
@@ -208,7 +208,7 @@ def errors_of_fla(mesh):
             (conv.silu_convolution, looped_convolution, [states], [weight], states),
         ]:
             upstream = torch.randn(like.shape).to(like).double()
-            actual = sharded(partial(function, crossings=crossings), layout, per_token, *shared, upstream=upstream)
+            actual = sharded(partial(function, halo=halo), layout, per_token, *shared, upstream=upstream)
             expected = looped(oracle, [*per_token, *shared], lengths, upstream)
             # A document's first decay has a gradient of 0, which is all there is for one token.
             errors += [relative_error(ours, exact) for ours, exact in zip(actual, expected, strict=True) if exact.any()]

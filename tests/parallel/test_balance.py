@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from seqshard.parallel.balance import Delivery, deal_by_cost
+from seqshard.parallel.balance import Delivery, distribute_by_cost
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 
@@ -14,7 +14,7 @@ def test_no_rank_would_gain_by_giving_a_job_away():
     rng = random.Random(0)
     for _ in range(300):
         size, costs = rng.randint(1, 5), [rng.choice([1, 3, rng.randint(1, 50)]) for _ in range(rng.randint(0, 12))]
-        jobs = list(zip(costs, deal_by_cost(costs, size), strict=True))
+        jobs = list(zip(costs, distribute_by_cost(costs, size), strict=True))
         loads = [sum(cost for cost, dealt in jobs if dealt == rank) for rank in range(size)]
         assert sum(loads) == sum(costs)
         assert all(loads[rank] - cost <= min(loads) for cost, rank in jobs)

@@ -15,7 +15,7 @@ from seqshard.mixers.attention import flash_attn
 from seqshard.mixers.attention.kernels import plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.recurrent.fla import fla_convolution, fla_delta_rule
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel import devices as module
 from seqshard.parallel.devices import on_device, scratch
 from seqshard.parallel.documents import find_documents
@@ -143,11 +143,11 @@ def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, m
     names = ("flash_attn_varlen_func", "causal_conv1d", "chunk_gated_delta_rule", "FLACPContext")
     for library in ("flash_attn", "fla.modules.causal_conv1d", "fla.ops.cp", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, library, SimpleNamespace(**dict.fromkeys(names, kernel)))
-    crossings = Crossings(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
+    halo = Halo(Layout.cut(find_documents((1, 3)), init_mesh(), devices[1]), 3)
     monkeypatch.setattr(flash_attn, "_varlen_function", flash_attn._varlen_function.__wrapped__)  # or it keeps ours
-    flash_attn.flash_attention(2, *[states] * 3, plan_calls("flash", crossings.pieces, Scoring(1.0), 8), Scoring(1.0))
-    fla_convolution(states, states, crossings.pieces)
-    fla_delta_rule(*[states] * 5, crossings)
+    flash_attn.flash_attention(2, *[states] * 3, plan_calls("flash", halo.pieces, Scoring(1.0), 8), Scoring(1.0))
+    fla_convolution(states, states, halo.pieces)
+    fla_delta_rule(*[states] * 5, halo)
     assert seen == [1, 1, 1]
 
 

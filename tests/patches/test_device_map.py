@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import seqshard
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss import Objective
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from tests.patches.test_classifier import classifier
@@ -243,7 +243,7 @@ def test_threads_that_share_a_classifier_or_a_decoder_take_turns(devices, part):
 
 def test_a_layout_has_one_copy_for_each_device(devices):
     layout = Layout.cut(find_documents((2, 3)), seqshard.init_mesh(), devices[0])
-    for shared in (layout, Crossings(layout, 3)):
+    for shared in (layout, Halo(layout, 3)):
         moved = shared.to(devices[1])
         assert shared.to(str(devices[0])) is shared and shared.to(str(devices[1]), non_blocking=True) is moved
         assert (moved.device, moved.to(devices[0]).device) == (devices[1], devices[0])

@@ -10,7 +10,7 @@ from seqshard.parallel import devices
 from seqshard.plan.choices import Choice
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
-from seqshard.plan.meta_model import Blueprint
+from seqshard.plan.meta_model import MetaModel
 from seqshard.recipe.model import add_adapter
 from seqshard.recipe.schema import make_recipe
 from tests.support.memory_options import LiveBytes
@@ -37,8 +37,8 @@ LEVERS = {
 def live_peak(mesh, config, recipe, length, choice):
     model = auto_class(config.model_type).from_config(config, dtype=getattr(torch, recipe.model.dtype)).train()
     wrapped = model if recipe.lora.rank is None else add_adapter(model, recipe)
-    levers = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
-    seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **levers)
+    memory_options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
+    seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **memory_options)
     set_checkpointing(model, choice.checkpointing)
     ids = torch.arange(length, device=mesh.device)[None] % config.vocab_size
 
@@ -59,7 +59,7 @@ def assert_planned(ranks, folder, config, length, choice, *keys):
     settings = {"output_dir": "-", "model": {"name": str(folder)}, "data": {"train": "-"}}
     recipe = make_recipe(settings, ["train.mixed_precision=none", *keys], "test")
 
-    planned = step_memory(DryRuns(Blueprint(recipe), on_gpu=torch.cuda.is_available()), length, choice).peak
+    planned = step_memory(DryRuns(MetaModel(recipe), on_gpu=torch.cuda.is_available()), length, choice).peak
     measured = max(ranks(sp=choice.sp).run(live_peak, config, recipe, length, choice))
 
     assert planned == pytest.approx(measured, rel=0.1)
@@ -67,13 +67,13 @@ def assert_planned(ranks, folder, config, length, choice, *keys):
 
 @pytest.mark.slow
 @pytest.mark.matrix(1)
-@pytest.mark.parametrize("levers", LEVERS)
+@pytest.mark.parametrize("memory_options", LEVERS)
 @pytest.mark.parametrize("sp", [1, 2])
 @pytest.mark.parametrize("length", [512, 1024, 1536])
 @pytest.mark.parametrize("model", MODELS)
-def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, model, length, sp, levers):
+def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, model, length, sp, memory_options):
     model_type, sizes = MODELS[model]
-    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(LEVERS[levers], sp=sp))
+    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(LEVERS[memory_options], sp=sp))
 
 
 WIDE = {"hidden_size": 192, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 6}

@@ -45,8 +45,11 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
     mesh = {"dp": 2 // (recipe.sp * recipe.pp), "sp": recipe.sp, "pp": recipe.pp}
     results = ranks(**mesh).run(held_and_sent, recipe, launcher(sharding, precision="bf16"))
 
-    levers = {"checkpointing": recipe.model.activation_checkpointing, "keep_attention": recipe.model.keep_attention}
-    choice = Choice(**mesh, **levers, sharding=sharding, micro_batches=recipe.train.accumulation_steps)
+    memory_options = {
+        "checkpointing": recipe.model.activation_checkpointing,
+        "keep_attention": recipe.model.keep_attention,
+    }
+    choice = Choice(**mesh, **memory_options, sharding=sharding, micro_batches=recipe.train.accumulation_steps)
     planned = Planner(Question(recipe, Cluster.of(2, "80GB"))).plan(LENGTH, choice)
     # DeepSpeed has used up the gradients before a callback can see them.
     for part in ("weights", "optimizer") if sharding.startswith("zero") else ("weights", "gradients", "optimizer"):

@@ -30,13 +30,13 @@ def planner(tmp_path):
 def test_the_search_finds_what_trying_everything_finds(planner):
     planner, length = planner("llama-8b", Cluster.of(4, "64GB", host="4TB"), pp=1), 65536
     costs = {}
-    for sp, sharding, tile, levers in product(
+    for sp, sharding, tile, memory_options in product(
         [1, 2, 4], SHARDINGS, [None, TILE_TOKENS], product([False, True], repeat=3)
     ):
-        choice = Choice(4 // sp, sp, 1, sharding, levers[0], tile, *levers[1:])
-        if (levers[0] or not any(levers)) and planner.load(length, choice) <= 1:
+        choice = Choice(4 // sp, sp, 1, sharding, memory_options[0], tile, *memory_options[1:])
+        if (memory_options[0] or not any(memory_options)) and planner.load(length, choice) <= 1:
             trace = planner.runs.trace(length, Choice(sp=sp))
-            costs[choice] = seconds_for_a_token(planner.blueprint, planner.question, length, choice, trace)
+            costs[choice] = seconds_for_a_token(planner.meta_model, planner.question, length, choice, trace)
 
     assert 1 < len(costs) < 150
     assert costs[planner.cheapest(length).choice] == min(costs.values())
@@ -96,5 +96,5 @@ def test_large_models_have_their_published_size_and_a_plan(planner, name, billio
     planner = planner(name, Cluster.of(gpus, "80GB"))
     plan = planner.cheapest(2**17)
 
-    assert round(elements(planner.blueprint.weights) / 1e9, 1) == billions
+    assert round(elements(planner.meta_model.weights) / 1e9, 1) == billions
     assert plan.choice.dp * plan.choice.sp * plan.choice.pp == gpus and plan.memory.total <= 80 * GB

@@ -287,10 +287,12 @@ def _loaded(mesh, function, auto_class, folder, *args):
 def test_qwen3_5_hands_text_to_the_same_checkpoint_loaded_without_its_tower(ranks, tmp_path):
     model, documents = tiny("qwen3_5"), make_documents([12, 1, 2])
     model.save_pretrained(tmp_path)
-    has_tower, handoffs = ranks(sp=2).run(_loaded, _prefill, AutoModelForImageTextToText, tmp_path, documents)[0]
+    has_vision_encoder, handoffs = ranks(sp=2).run(_loaded, _prefill, AutoModelForImageTextToText, tmp_path, documents)[
+        0
+    ]
     keeps_tower, decoded = ranks().run(_loaded, _decode, AutoModelForCausalLM, tmp_path, documents, handoffs)[0]
     samples, counters, warned, _ = decoded
-    assert has_tower and not keeps_tower
+    assert has_vision_encoder and not keeps_tower
     assert (warned, counters.reused_tokens, counters.prefilled_tokens) == ([], 12, 0)
     assert_stock_log_probs(model, documents, samples)
 

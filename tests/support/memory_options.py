@@ -14,9 +14,9 @@ LEVERS = {"tiles": {"tile_tokens": 5}, "offload": {"offload_activations": True},
 ALL_LEVERS = {name: value for lever in LEVERS.values() for name, value in lever.items()}
 
 
-def with_levers(model, mesh, reentrant=False, **levers):
+def with_levers(model, mesh, reentrant=False, **memory_options):
     """With `reentrant=None`, no layer is checkpointed."""
-    seqshard.parallelize(model, mesh, **levers)
+    seqshard.parallelize(model, mesh, **memory_options)
     return model if reentrant is None else checkpointed(model, reentrant)
 
 

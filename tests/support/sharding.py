@@ -37,8 +37,8 @@ def fsdp_steps(mesh, model, steps, **options):
     seqshard.parallelize(model.to(mesh.device), mesh, **options)
     everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
     units = [*model.get_decoder().layers, *([] if model.config.tie_word_embeddings else [model.lm_head])]
-    if tower := getattr(model.model, "visual", None):
-        units += [*tower.blocks, tower, model.model]
+    if encoder := getattr(model.model, "visual", None):
+        units += [*encoder.blocks, encoder, model.model]
     for module in (*units, model):
         fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
     assert all(isinstance(weight, DTensor) for weight in model.parameters())

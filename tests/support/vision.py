@@ -71,17 +71,17 @@ def tiny_vision_config(model_type, **text_overrides):
         # A low base makes a wrong position show on each of the three axes.
         "rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 2, 2]},
     }
-    tower = {"depth": 2, "num_heads": 2, "patch_size": PATCH, **_TOWERS[RELATIVES.get(model_type, model_type)]}
+    encoder = {"depth": 2, "num_heads": 2, "patch_size": PATCH, **_TOWERS[RELATIVES.get(model_type, model_type)]}
     if model_type.startswith("qwen3_5"):
-        del tower["deepstack_visual_indexes"]
+        del encoder["deepstack_visual_indexes"]
     if model_type in ("glm4v_moe", "qwen3_5", "qwen3_5_moe"):
         text |= {"head_dim": 24, "partial_rotary_factor": 0.5}
     if model_type != "qwen2_vl":
-        tower |= {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 48}
+        encoder |= {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 48}
     return AutoConfig.for_model(
         model_type,
         text_config=text | text_overrides,
-        vision_config=tower,
+        vision_config=encoder,
         **{f"{name}_token_id": _FIRST_SPECIAL + index for index, name in enumerate(tokens)},
     )
 

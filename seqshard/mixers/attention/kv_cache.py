@@ -8,13 +8,13 @@ from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import ATTENTION, Grid, LayerState, Step, tokens_kept
-from seqshard.parallel.precision import product_dtype, wide_product
+from seqshard.parallel.precision import matmul_dtype, wide_matmul
 
 _NAMES = ("keys", "values")
 _LEAST_ROOM = 32
 
 
-class AttentionMemory:
+class KVCache:
     """One layer's. Each pair is keys and values, [prompts or rows, key heads, tokens, dim]."""
 
     def __init__(self, blocks: list[list[LayerState]], window: int | None) -> None:
@@ -46,7 +46,7 @@ class AttentionMemory:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, step: Step) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        dtype, key_heads, shape = product_dtype(query, key, value), key.shape[1], (step.rows, step.width)
+        dtype, key_heads, shape = matmul_dtype(query, key, value), key.shape[1], (step.rows, step.width)
         own = self._append([states.to(dtype).unflatten(0, shape) for states in (key, value)], step)
         # [rows, key heads, width, heads of each, dim]
         query = query.to(dtype).unflatten(0, shape).unflatten(2, (key_heads, -1)).transpose(1, 2)
@@ -108,7 +108,7 @@ def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring
     `query` and both results are [batch, key heads, queries, heads of each, ...], and `mask` [batch, queries, keys].
     """
     keys, values = (states.flatten(0, 1) for states in pair)
-    scores = wide_product(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
+    scores = wide_matmul(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
     if scoring.softcap:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
     if mask is not None:
@@ -116,5 +116,5 @@ def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring
         scores.view(*query.shape[:4], -1).masked_fill_(mask[:, None, :, None], torch.finfo(scores.dtype).min / 2)
     peak = scores.amax(2, keepdim=True)
     total = scores.sub_(peak).exp_().sum(2, keepdim=True)
-    output = wide_product(scores, values).div_(total)
+    output = wide_matmul(scores, values).div_(total)
     return output.view(*query.shape[:4], -1), total.log_().add_(peak).view(*query.shape[:4], 1)

@@ -12,13 +12,13 @@ from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import Block, Piece, group_sizes, share_attention
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.precision import matmul_dtype
 
 
 @torch.compiler.disable
 def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """Causal attention over the whole sequence. Takes and gives [local tokens, all heads, dim]."""
-    dtype = product_dtype(query, key, value)
+    dtype = matmul_dtype(query, key, value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
         choose_kernel(Workload.of(query, value), scoring)

@@ -9,7 +9,7 @@ from seqshard.mixers.recurrent.delta_rule import delta_rule_step_
 from seqshard.parallel.precision import accumulator_dtype
 
 
-class RecurrentMemory:
+class RecurrentCache:
     """One layer's. Each row feeds one token in a step."""
 
     def __init__(self, starts: list[LayerState | None], window: int) -> None:

@@ -5,18 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.mixers.recurrent.fla import fla_convolution, runs_fla
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Spans
 
 
 @torch.compiler.disable
-def silu_convolution(states: Tensor, weight: Tensor, crossings: Crossings) -> Tensor:
+def silu_convolution(states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
     """[local tokens, channels] -> the same. `weight` is [channels, reach + 1], with the token's own tap last."""
-    lead = crossings.lead(states)
+    lead = halo.lead(states)
     kernel = fla_convolution if runs_fla(states) else _torch_convolution
     # Also an empty lead joins the graph, so that every rank takes part in backward's exchange.
-    joined = torch.cat([lead, states]) if crossings.mesh.sp_size > 1 else states
-    output = kernel(joined, weight, crossings.pieces_with_lead)
+    joined = torch.cat([lead, states]) if halo.mesh.sp_size > 1 else states
+    output = kernel(joined, weight, halo.pieces_with_lead)
     return output[len(lead) :] if len(lead) else output
 
 

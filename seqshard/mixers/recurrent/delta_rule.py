@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.mixers.recurrent.fla import fla_delta_rule, fla_delta_rule_with_states, fla_obstacle
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.recurrent.scan import scan_across_ranks
 from seqshard.notices import say_once
 from seqshard.parallel.precision import accumulator_dtype
@@ -25,26 +25,24 @@ _FEWEST_CHUNKS_IN_SEGMENTS = 16
 
 
 @torch.compiler.disable
-def gated_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
-) -> Tensor:
+def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
     """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. Key heads may be fewer."""
     if _takes_fla(key, value):
-        return fla_delta_rule(query, key, value, log_decay, rate, crossings)
+        return fla_delta_rule(query, key, value, log_decay, rate, halo)
     with torch.autocast(value.device.type, enabled=False):
-        return _torch_delta_rule(query, key, value, log_decay, rate, crossings)[0].to(value.dtype)
+        return _torch_delta_rule(query, key, value, log_decay, rate, halo)[0].to(value.dtype)
 
 
 def delta_rule_with_states(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings, after: Tensor
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo, after: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Without gradients. Also the state after each of the local tokens `after`, which end documents:
     [those, value heads, key dim, value dim], in fp32."""
     if _takes_fla(key, value):
-        output, last = fla_delta_rule_with_states(query, key, value, log_decay, rate, crossings)
-        return output, last[torch.bucketize(after, crossings.pieces.offsets[1:].long(), right=True)]
+        output, last = fla_delta_rule_with_states(query, key, value, log_decay, rate, halo)
+        return output, last[torch.bucketize(after, halo.pieces.offsets[1:].long(), right=True)]
     with torch.autocast(value.device.type, enabled=False):
-        output, states_after = _torch_delta_rule(query, key, value, log_decay, rate, crossings)
+        output, states_after = _torch_delta_rule(query, key, value, log_decay, rate, halo)
         return output.to(value.dtype), states_after(after)
 
 
@@ -79,13 +77,13 @@ def _segments(states: Tensor) -> int:
 
 
 def _torch_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Solves all chunks at once in terms of their first states, and leaves only those states to a loop."""
     tokens, key_heads, dim = key.shape
     dtype, segments = accumulator_dtype(value.dtype), _segments(value)
     # A decay of 0 is a new document, so chunks need not line up with documents.
-    log_decay = log_decay.index_fill(0, crossings.pieces.offsets[1:-1].long(), -torch.inf)
+    log_decay = log_decay.index_fill(0, halo.pieces.offsets[1:-1].long(), -torch.inf)
     query, key, value, log_decay, rate = (
         _chunked(states.to(dtype), key_heads, segments)
         for states in (query, key, value, log_decay[..., None], rate[..., None])
@@ -106,7 +104,7 @@ def _torch_delta_rule(
         values=solver @ value,
         writes=key * to_end,
         decays=from_start[..., -1:, :],
-        crossings=crossings,
+        halo=halo,
         segments=segments,
     )
     output = ((query @ key.mT) * between) @ written + from_start * (query @ states)

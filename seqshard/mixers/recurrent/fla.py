@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.recurrent.scan import compose_across_ranks, lies_within_document
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.layout import Spans
@@ -62,22 +62,20 @@ def fla_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:
     return output.squeeze(0)
 
 
-def fla_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
-) -> Tensor:
+def fla_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
     """Its context parallelism also combines affine maps. Only its builder needs equal shards, so that is passed by."""
     from fla.ops.cp import FLACPContext
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    pieces = {"cu_seqlens": crossings.pieces.offsets, "cu_seqlens_cpu": crossings.pieces.host_offsets}
+    pieces = {"cu_seqlens": halo.pieces.offsets, "cu_seqlens_cpu": halo.pieces.host_offsets}
     context = None
-    if crossings.mesh.sp_size > 1:
+    if halo.mesh.sp_size > 1:
         context = FLACPContext(
-            group=crossings.mesh.sp_group,
-            is_first_rank=not crossings.ranks_before,
-            pre_num_ranks=crossings.ranks_before,
-            is_last_rank=not crossings.ranks_after,
-            post_num_ranks=crossings.ranks_after,
+            group=halo.mesh.sp_group,
+            is_first_rank=not halo.ranks_before,
+            pre_num_ranks=halo.ranks_before,
+            is_last_rank=not halo.ranks_after,
+            post_num_ranks=halo.ranks_after,
             **pieces,
         )
     rows = (states[None] for states in (query, key, value, log_decay, rate))
@@ -88,7 +86,7 @@ def fla_delta_rule(
 
 @torch.no_grad()
 def fla_delta_rule_with_states(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, crossings: Crossings
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
 ) -> tuple[Tensor, Tensor]:
     """Also the state after each piece, in fp32. Its context parallelism gives no final state, so here its kernel
     first works out the shard's affine map, and then starts from the state that the earlier ranks' maps give."""
@@ -102,15 +100,15 @@ def fla_delta_rule_with_states(
             )
         return output.squeeze(0), last
 
-    pieces, first = crossings.pieces, None
+    pieces, first = halo.pieces, None
     (tokens, heads, value_dim), key_dim = value.shape, key.shape[2]
-    if crossings.mesh.sp_size > 1:
+    if halo.mesh.sp_size > 1:
         first = value.new_zeros(len(pieces.lengths), heads, key_dim, value_dim, dtype=torch.float32)
-        offset = run(value, None, tokens - pieces.lengths[-1])[1][0] if crossings.ranks_after else first[0]
+        offset = run(value, None, tokens - pieces.lengths[-1])[1][0] if halo.ranks_after else first[0]
         transition = None
-        if lies_within_document(crossings):  # with values of 0, the map takes the identity to its transition
+        if lies_within_document(halo):  # with values of 0, the map takes the identity to its transition
             identity = torch.eye(key_dim, dtype=first.dtype, device=first.device).expand(1, heads, -1, -1)
             transition = run(value.new_zeros(tokens, heads, key_dim), identity)[1][0]
         with torch.autocast(value.device.type, enabled=False):
-            first[0] = compose_across_ranks(transition, offset, crossings, backward=False)
+            first[0] = compose_across_ranks(transition, offset, halo, backward=False)
     return run(value, first, cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets)

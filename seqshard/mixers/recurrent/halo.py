@@ -12,7 +12,7 @@ from seqshard.parallel.devices import Movable
 from seqshard.parallel.layout import Layout, Spans, overlap
 
 
-class Crossings(Movable):
+class Halo(Movable):
     """Made once for a forward. A piece is the part of a document that one rank holds.
 
     `reach` is how many earlier tokens a convolution reads.
@@ -43,7 +43,7 @@ class Crossings(Movable):
     def device(self) -> torch.device:
         return self.pieces.offsets.device
 
-    def _copy_to(self, device: torch.device) -> "Crossings":
+    def _copy_to(self, device: torch.device) -> "Halo":
         moved = copy(self)
         moved.pieces, moved.pieces_with_lead = self.pieces.to(device), self.pieces_with_lead.to(device)
         moved.holes = None if self.holes is None else self.holes.to(device)

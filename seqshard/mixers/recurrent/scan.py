@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 
 
 def scan_across_ranks(
-    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
+    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, halo: Halo, segments: int
 ) -> tuple[Tensor, Tensor]:
     """Each chunk's first state, and its `values + reads · S`. All are [chunks, heads..., rows, columns].
 
@@ -28,24 +28,24 @@ def scan_across_ranks(
     A chunk in which a document starts must have a decay of 0, and no reads after or writes before that token.
     """
     operands = (operand.unflatten(0, (-1, segments)).flatten(1, -3) for operand in (reads, values, writes, decays))
-    states, written = _Scan.apply(*operands, crossings, segments)
+    states, written = _Scan.apply(*operands, halo, segments)
     return states.view(*values.shape[:-2], *states.shape[2:]), written.view_as(values)
 
 
-def compose_across_ranks(transition: Tensor | None, offset: Tensor, crossings: Crossings, backward: bool) -> Tensor:
+def compose_across_ranks(transition: Tensor | None, offset: Tensor, halo: Halo, backward: bool) -> Tensor:
     """The state that meets this shard, [heads, key dim, value dim], given the map of the piece that other ranks go on
     from. Only a shard within a document needs a `transition`: any other starts the piece from 0."""
     heads, key_dim, _ = offset.shape
     if transition is None:
         transition = offset.new_zeros(heads, key_dim, key_dim)
     state = torch.zeros_like(offset)
-    for other_map in crossings.relay(torch.cat([transition, offset], 2), backward=backward):
+    for other_map in halo.relay(torch.cat([transition, offset], 2), backward=backward):
         state = torch.baddbmm(other_map[..., key_dim:], other_map[..., :key_dim], state)
     return state
 
 
-def lies_within_document(crossings: Crossings) -> bool:
-    return bool(crossings.ranks_before and crossings.ranks_after) and len(crossings.pieces.lengths) == 1
+def lies_within_document(halo: Halo) -> bool:
+    return bool(halo.ranks_before and halo.ranks_after) and len(halo.pieces.lengths) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,38 +84,36 @@ class _Recurrence:
 
 
 def _first_states(
-    recurrence: _Recurrence, transitions: Tensor | None, crossings: Crossings, segments: int, backward: bool
+    recurrence: _Recurrence, transitions: Tensor | None, halo: Halo, segments: int, backward: bool
 ) -> Tensor:
     """The state that meets each segment: [segments × heads, key dim, value dim]."""
     assert recurrence.values is not None
-    (count, heads, size, key_dim), lengths = recurrence.reads.shape, crossings.pieces.lengths
+    (count, heads, size, key_dim), lengths = recurrence.reads.shape, halo.pieces.lengths
     state = recurrence.reads.new_zeros(heads, key_dim, recurrence.values.shape[3])
     if segments > 1:
         assert transitions is not None
         offsets = recurrence.last_state(state, range(count)[:: -1 if backward else 1])
-        return _across_segments(transitions.chunk(segments), offsets.chunk(segments), crossings, backward)
-    if crossings.mesh.sp_size == 1:
+        return _across_segments(transitions.chunk(segments), offsets.chunk(segments), halo, backward)
+    if halo.mesh.sp_size == 1:
         return state
     # Only the chunks of the piece that other ranks go on from.
     if backward:
-        outgoing = range((lengths[0] - 1) // size, -1, -1) if crossings.ranks_before else ()
+        outgoing = range((lengths[0] - 1) // size, -1, -1) if halo.ranks_before else ()
     else:
-        outgoing = range(sum(lengths[:-1]) // size, count) if crossings.ranks_after else ()
-    return compose_across_ranks(transitions, recurrence.last_state(state, outgoing), crossings, backward)
+        outgoing = range(sum(lengths[:-1]) // size, count) if halo.ranks_after else ()
+    return compose_across_ranks(transitions, recurrence.last_state(state, outgoing), halo, backward)
 
 
-def _across_segments(
-    transitions: Sequence[Tensor], offsets: Sequence[Tensor], crossings: Crossings, backward: bool
-) -> Tensor:
+def _across_segments(transitions: Sequence[Tensor], offsets: Sequence[Tensor], halo: Halo, backward: bool) -> Tensor:
     order = -1 if backward else 1
     maps = list(zip(transitions, offsets, strict=True))[::order]
     states = [torch.zeros_like(offsets[0])]
-    if crossings.mesh.sp_size > 1:
+    if halo.mesh.sp_size > 1:
         shard_transition, shard_offset = maps[0]
         for transition, offset in maps[1:]:
             shard_transition = transition @ shard_transition
             shard_offset = torch.baddbmm(offset, transition, shard_offset)
-        states = [compose_across_ranks(shard_transition, shard_offset, crossings, backward)]
+        states = [compose_across_ranks(shard_transition, shard_offset, halo, backward)]
     for transition, offset in maps[:-1]:
         states.append(torch.baddbmm(offset, transition, states[-1]))
     return torch.cat(states[::order])
@@ -126,18 +124,18 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, crossings: Crossings, segments: int
+        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, halo: Halo, segments: int
     ) -> tuple[Tensor, Tensor]:
         count, heads, _, key_dim = reads.shape
         transitions = None
-        if segments > 1 or lies_within_document(crossings):
+        if segments > 1 or lies_within_document(halo):
             identity = torch.eye(key_dim, dtype=reads.dtype, device=reads.device).expand(heads, -1, -1)
             transitions = _Recurrence(reads, writes, decays).last_state(identity, range(count))
         recurrence = _Recurrence(reads, writes, decays, values)
-        first = _first_states(recurrence, transitions, crossings, segments, False)
+        first = _first_states(recurrence, transitions, halo, segments, False)
         states, written = recurrence.trace(first, range(count))
         ctx.save_for_backward(reads, writes, decays, transitions, states, written)
-        ctx.crossings, ctx.segments = crossings, segments
+        ctx.halo, ctx.segments = halo, segments
         return states, written
 
     @staticmethod
@@ -147,7 +145,7 @@ class _Scan(torch.autograd.Function):
         recurrence = _Recurrence(writes, reads, decays, written_gradients, state_gradients)
         with torch.autocast(reads.device.type, enabled=False):
             transposed = None if transitions is None else transitions.mT
-            last = _first_states(recurrence, transposed, ctx.crossings, ctx.segments, True)
+            last = _first_states(recurrence, transposed, ctx.halo, ctx.segments, True)
             # `after` is the gradient of the state that each chunk leaves.
             after, value_gradients = recurrence.trace(last, range(len(reads))[::-1])
             decay_gradients = (after * states).sum((2, 3), keepdim=True)

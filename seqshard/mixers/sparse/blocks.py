@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout, overlap
@@ -78,7 +78,7 @@ class BlockTables:
     def __init__(self, plan: "BlockPlan", window: int, blocking: Blocking | None, device: torch.device) -> None:
         layout, self._mesh = plan.layout, plan.layout.mesh
         reach = max(window, blocking.span if blocking else 1) - 1
-        self.crossings = Crossings(layout, reach)
+        self.halo = Halo(layout, reach)
         edges = layout.counts.edges
         local = slice(edges[self._mesh.sp_rank], edges[self._mesh.sp_rank + 1])
         lengths = torch.tensor(layout.spans.lengths)

@@ -16,7 +16,7 @@ from seqshard.mixers.base import COMPRESSED, Grid, LayerState, Step
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
-from seqshard.parallel.precision import accumulator_dtype, product_dtype
+from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
 # Which blocks a decoding step finishes, and which tokens and blocks each of its queries sees.
 
@@ -102,7 +102,7 @@ Part = tuple[slice, Tensor, Tensor]
 """Rows, their attention over some of their keys, and the log of its softmax's sum."""
 
 
-class CompressedMemory:
+class CompressedCache:
     """One layer's. `starts` has each row's prompt's state, and `prompts` the same states once each, by grid."""
 
     def __init__(
@@ -142,7 +142,7 @@ class CompressedMemory:
         self, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring, step: BlockStep
     ) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        self._step, dtype = step, product_dtype(query, key)
+        self._step, dtype = step, matmul_dtype(query, key)
         window = self._slide("window", key.to(dtype), self._window - 1)[:, None]
         if compression is not None:
             self._compress(compression, dtype)

@@ -14,7 +14,7 @@ from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.indexer import Index, choose_blocks
 from seqshard.mixers.sparse.kernel import shared_key_attention
 from seqshard.notices import say_once
-from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.precision import matmul_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +47,11 @@ def compressed_attention(
             "kernel. seqshard has none for it, so there is nothing to install."
         )
     tables = plan.tables(scoring.window, compression.blocking if compression else None, query.device)
-    dtype, dim = product_dtype(query, key), key.shape[1]
+    dtype, dim = matmul_dtype(query, key), key.shape[1]
     states = key if compression is None else torch.cat([key, compression.rows.flatten(1)], 1)
     if plan.layout.mesh.sp_size > 1:
         # Also an empty lead joins the graph, so that every rank takes part in backward's exchange.
-        states = torch.cat([tables.crossings.lead(states), states])
+        states = torch.cat([tables.halo.lead(states), states])
     # A copy, or backward would keep the compressor's rows alive for the keys' sake.
     tokens = states[:, :dim].to(dtype).contiguous()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqshard.mixers.sparse.blocks import Sight
-from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_product
+from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 
 # Of scores before the sum over heads.
 CPU_SCORES = 2**20
@@ -31,7 +31,7 @@ def index_scores(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     flat = as_operand(queries).flatten(1, 2)
     factors = weights.flatten(0, 1)[:, None].to(accumulator_dtype(keys.dtype))
     parts = [
-        torch.bmm(factors, wide_product(flat, part.mT).relu_().view(len(factors), weights.shape[2], part.shape[1]))
+        torch.bmm(factors, wide_matmul(flat, part.mT).relu_().view(len(factors), weights.shape[2], part.shape[1]))
         for part in keys.split(max(limit // weights.numel(), 1), 1)
     ]
     return torch.cat(parts, 2).view(*weights.shape[:2], keys.shape[1])

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.sparse.blocks import Sight, Tile
-from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_product
+from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 from seqshard.parallel.rng import draw_seed, dropout_factors
 
 # Up to this many times the chosen blocks, scoring all and masking costs less than a copy of each query's own.
@@ -75,8 +75,8 @@ class _Keys:
         """Add `weights`ᵀ · `states` to these gradients. They are [queries, any, keys] and [queries, any, dim]."""
         *own, shared = weights.split(self._widths, 2)
         if self._gathered is not None:
-            blocks.index_add_(0, self._gathered, wide_product(own[0].mT, states).flatten(0, 1))
-        gradient = wide_product(shared.flatten(0, 1).T[None], states.flatten(0, 1)[None])[0]
+            blocks.index_add_(0, self._gathered, wide_matmul(own[0].mT, states).flatten(0, 1))
+        gradient = wide_matmul(shared.flatten(0, 1).T[None], states.flatten(0, 1)[None])[0]
         for target in (tokens[self._window], blocks[self._blocks]):
             target += gradient[: len(target)]
             gradient = gradient[len(target) :]
@@ -84,7 +84,7 @@ class _Keys:
 
 def _times(states: Tensor, part: Tensor) -> Tensor:
     """[queries, heads, n] by [1 or queries, n, m]."""
-    return wide_product(states.reshape(len(part), -1, states.shape[2]), part).view(*states.shape[:2], -1)
+    return wide_matmul(states.reshape(len(part), -1, states.shape[2]), part).view(*states.shape[:2], -1)
 
 
 class _SharedKeys(torch.autograd.Function):

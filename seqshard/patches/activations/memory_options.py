@@ -5,7 +5,7 @@ from math import ceil
 
 
 @dataclass(frozen=True)
-class Levers:
+class MemoryOptions:
     """Its fields are `parallelize`'s keywords."""
 
     tile_tokens: int | None = None

@@ -23,7 +23,7 @@ from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
-from seqshard.patches.activations.memory_options import Levers
+from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.offload import HostPool, Parked, ParkedView, Shelf
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import Patch, patch_of, shadowed
@@ -46,10 +46,13 @@ class LayerCall:
     """Only the checkpoint holds it, so it ends with the layer's backward."""
 
     def __init__(
-        self, shelf_of: Callable[[torch.device], Shelf] | None, levers: Levers, earlier: list[ref[Parked]]
+        self,
+        shelf_of: Callable[[torch.device], Shelf] | None,
+        memory_options: MemoryOptions,
+        earlier: list[ref[Parked]],
     ) -> None:
         """Without `shelf_of`, nothing is offloaded. `earlier` is what the layer before has offloaded."""
-        self._shelf_of, self._levers, self._earlier = shelf_of, levers, earlier
+        self._shelf_of, self._memory_options, self._earlier = shelf_of, memory_options, earlier
         self._parked: dict[tuple[int, torch.dtype], Parked] = {}
         self._kept: list[_Kept] = []
         self._replays: list[_Kept] | None = None
@@ -91,9 +94,9 @@ class LayerCall:
             self._parked, self._shelf_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-        if not self._levers.keep_attention:
+        if not self._memory_options.keep_attention:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
-            attend = _attend if self._levers.tile_tokens is None else attend_in_groups
+            attend = _attend if self._memory_options.tile_tokens is None else attend_in_groups
             return attend(query, key, value, layout, scoring)
         if self._replays is not None:
             kept = self._replays.pop(0)
@@ -159,7 +162,7 @@ _POOLS: "WeakKeyDictionary[Patch, dict[torch.device, HostPool]]" = WeakKeyDictio
 def checkpointed_layers(root: Any, modules: Mapping[str, nn.Module]) -> list[nn.Module]:
     """Those of the root's `modules` that the levers work on now. It raises if they would do nothing for a backward."""
     patch = patch_of(root)
-    names = patch.levers.on_checkpoints
+    names = patch.memory_options.on_checkpoints
     if not names or not torch.is_grad_enabled():
         return []
     decoder = patch.family.decoder(root)
@@ -179,7 +182,7 @@ def checkpointed_layers(root: Any, modules: Mapping[str, nn.Module]) -> list[nn.
             f"{names} would do nothing, because no layer is checkpointed. Call model.gradient_checkpointing_enable() "
             "and model.train(), or run a forward that needs no backward under torch.no_grad()."
         )
-    if patch.levers.keep_attention and any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
+    if patch.memory_options.keep_attention and any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
         raise UnsupportedModelError(REENTRANT)
     return layers
 
@@ -210,7 +213,7 @@ def levered_checkpoints(patch: Patch, layers: list[nn.Module]) -> Iterator[None]
         yield
         return
     forward = _Forward(patch)
-    offloaded = patch.levers.offloaded_layers(len(layers), backward_follows=patch.mesh.is_last_stage)
+    offloaded = patch.memory_options.offloaded_layers(len(layers), backward_follows=patch.mesh.is_last_stage)
     with ExitStack() as stack:
         stack.callback(forward.release)
         for index, layer in enumerate(layers):
@@ -225,14 +228,14 @@ def drop_host_memory(patch: Patch) -> None:
 
 class _Forward:
     def __init__(self, patch: Patch) -> None:
-        self._pools, self._levers = _POOLS.setdefault(patch, {}), patch.levers
+        self._pools, self._memory_options = _POOLS.setdefault(patch, {}), patch.memory_options
         self._shelves: dict[torch.device, Shelf] = {}
         self._leaving: list[Parked] = []
 
     @torch.compiler.disable
     def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
         earlier = [ref(parked) for parked in self._leaving]
-        call = LayerCall(self._shelf_of if offloads else None, self._levers, earlier)
+        call = LayerCall(self._shelf_of if offloads else None, self._memory_options, earlier)
         output, leaving = call.checkpoint(stock, *args, **options)
         # A layer late, so that each copy has a whole layer's work to hide behind.
         self.release()

@@ -41,7 +41,7 @@ def check_tiling(decoder: nn.Module, family: Family) -> None:
 def set_tiles(root: Any) -> None:
     """Makes the modules agree with the patch's `tile_tokens`, which may be None."""
     patch = patch_of(root)
-    decoder, tokens = patch.family.decoder(root), patch.levers.tile_tokens
+    decoder, tokens = patch.family.decoder(root), patch.memory_options.tile_tokens
     rows = {} if tokens is None else {module: tokens * count for module, count in _chosen(decoder, patch.family)}
     for module in decoder.modules():
         attributes, name = vars(module), forward_attribute(module)

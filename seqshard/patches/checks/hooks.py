@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from seqshard.errors import UnsupportedModelError, first_line, is_out_of_memory
 from seqshard.parallel.devices import on_device, send_ahead
-from seqshard.parallel.sync import RollCall, first_failure
+from seqshard.parallel.sync import BatchSync, first_failure
 from seqshard.patches.checks.authors import authors, is_declared, is_from, name_of
 from seqshard.patches.pipeline.stage import Stage, StageEnd
 
@@ -90,7 +90,7 @@ class HookWatch:
         hooks: list[Hook],
         names: Mapping[nn.Module, str],
         fused: Collection[nn.Module],
-        roll: RollCall,
+        roll: BatchSync,
         stage: Stage | None,
     ) -> None:
         self.hooks, self._names, self._fused, self._roll, self._stage = hooks, names, fused, roll, stage

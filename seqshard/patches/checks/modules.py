@@ -214,15 +214,15 @@ def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
     decoder, modules = decoder_within(backbone, family), dict(backbone.named_modules(prefix=prefix))
     attentions = list(filter(is_attention, modules.values()))
     check_settings(decoder, family, attentions)
-    has_tower = isinstance(family, VisionFamily) and backbone is not decoder
-    tower = set(family.tower(backbone).modules()) if has_tower else set()  # type: ignore[attr-defined]
+    has_vision_encoder = isinstance(family, VisionFamily) and backbone is not decoder
+    encoder = set(family.encoder(backbone).modules()) if has_vision_encoder else set()  # type: ignore[attr-defined]
     # A mixer's own forward reads its convolution's weight, and never calls it.
     mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
     convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
     if is_patched(backbone):
         _check_still_patched(modules, {backbone, decoder, *mixers, *routed_layers(decoder, family)}, set(attentions))
     called = ((name, module) for name, module in modules.items() if module not in convolutions)
-    _check_token_wise(called, family, _home(decoder), tower)
+    _check_token_wise(called, family, _home(decoder), encoder)
 
 
 def _home(decoder: nn.Module) -> tuple[str, ...]:
@@ -231,7 +231,7 @@ def _home(decoder: nn.Module) -> tuple[str, ...]:
 
 
 def _check_token_wise(
-    modules: Iterable[tuple[str, nn.Module]], family: Family, home: tuple[str, ...], tower: Container[nn.Module] = ()
+    modules: Iterable[tuple[str, nn.Module]], family: Family, home: tuple[str, ...], encoder: Container[nn.Module] = ()
 ) -> None:
     for name, module in modules:
         if _has_foreign_forward(module, family, home):
@@ -240,7 +240,7 @@ def _check_token_wise(
                 "tokens, so a shard could give wrong results. If it treats each token alone, wrap it in "
                 "seqshard.token_wise. Otherwise undo the replacement."
             )
-        if reason := _objection(module, family, home, module in tower):
+        if reason := _objection(module, family, home, module in encoder):
             raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")
 
 
@@ -378,10 +378,10 @@ def _package_of(module: nn.Module) -> str:
     return _forward_owner(module).__module__.partition(".")[0]
 
 
-def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_tower: bool) -> str | None:
+def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_encoder: bool) -> str | None:
     owner = _forward_owner(module)
     # A rank's tower gets whole frames, so it may mix their patches, as long as it keeps the frames apart.
-    if in_tower and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
+    if in_encoder and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
         return None
     if family.mixer_forward(module) and owner.__module__.startswith(home):
         return None

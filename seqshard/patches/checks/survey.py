@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.rng import rank_randomness
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.recompute import check_shared_keys, checkpointed_layers, levered_checkpoints
 from seqshard.patches.activations.tiled_mlp import set_tiles
 from seqshard.patches.checks.hooks import HookIndex, HookWatch
@@ -46,7 +46,7 @@ class Survey:
     """
 
     @torch.compiler.disable
-    def __init__(self, root: Any, roll: RollCall, *, is_backbone: bool = False, shards_head: bool = False) -> None:
+    def __init__(self, root: Any, roll: BatchSync, *, is_backbone: bool = False, shards_head: bool = False) -> None:
         self._root, self._patch = root, patch_of(root)
         check_accelerate()
         check_callers()
@@ -121,7 +121,7 @@ class _Census:
         patch = patch_of(root)
         (check_backbone if is_backbone else check_modules)(root, patch.family)
         select_devices(root)
-        if patch.levers.tile_tokens is not None:
+        if patch.memory_options.tile_tokens is not None:
             set_tiles(root)
         self.modules = modules = dict(root.named_modules())
         self._fingerprint = _Fingerprint(list(modules.values()))

@@ -161,7 +161,7 @@ class VisionFamily(Family):
     def backbone(self, model: PreTrainedModel) -> nn.Module:
         return model.base_model
 
-    def tower(self, model: PreTrainedModel) -> nn.Module:
+    def encoder(self, model: PreTrainedModel) -> nn.Module:
         return model.base_model.visual
 
     def hole_position(self, arguments: dict[str, Any]) -> int | None:
@@ -172,24 +172,24 @@ class VisionFamily(Family):
         """`TEXT`, `IMAGE` or `VIDEO` for each of the real tokens. `starts` marks those that open a document."""
         return IMAGE * (ids == config.image_token_id) + VIDEO * (ids == config.video_token_id)
 
-    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
+    def frame_cost(self, encoder_config: PreTrainedConfig, patches: int) -> float:
         """In proportion to the tower's work on one frame."""
-        return block_cost(patches, tower_config.hidden_size, keys=patches)
+        return block_cost(patches, encoder_config.hidden_size, keys=patches)
 
-    def encoder_tables(self, tower_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
+    def encoder_tables(self, encoder_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
         """What the encoder would work out on its device, row by row of `grid`, by its keyword arguments' names."""
         return {
-            "position_ids": get_vision_position_ids(grid, tower_config.spatial_merge_size),
+            "position_ids": get_vision_position_ids(grid, encoder_config.spatial_merge_size),
             "cu_seqlens": get_vision_cu_seqlens(grid),
         }
 
-    def encoding(self, tower: Any) -> AbstractContextManager[Any]:
+    def encoding(self, encoder: Any) -> AbstractContextManager[Any]:
         """Around the encoder's call, in which a row of `grid_thw` stands for a run of frames of one size."""
         return nullcontext()
 
-    def features(self, tower_output: Any) -> list[Tensor]:
+    def features(self, encoder_output: Any) -> list[Tensor]:
         """Each [placeholders, hidden]. The first replaces the embeddings, and the others go to `decoder_inputs`."""
-        return [tower_output.pooler_output]
+        return [encoder_output.pooler_output]
 
     def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
         """The decoder's arguments for those other features, whose rows belong to the local tokens at `places`."""

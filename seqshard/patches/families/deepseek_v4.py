@@ -11,12 +11,12 @@ from transformers.models import deepseek_v4
 
 from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import MEMORY_ARGUMENT
+from seqshard.mixers.base import CACHE_ARGUMENT
 from seqshard.mixers.sparse.blocks import BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.indexer import Index
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.precision import accumulator_dtype, product_dtype
+from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 from seqshard.patches.families.base import Family, register
 from seqshard.patches.flops import attended_pairs
 from seqshard.patches.state import patch_of
@@ -47,7 +47,7 @@ def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kw
 
     dropout = attention.attention_dropout if attention.training else 0.0
     scoring = Scoring(attention.scaling, attention.sliding_window, sinks=attention.sinks, dropout=dropout)
-    if (memory := kwargs.get(MEMORY_ARGUMENT)) is not None:
+    if (memory := kwargs.get(CACHE_ARGUMENT)) is not None:
         heads = memory.attend_compressed(query, key, compression, plan, scoring)
     else:
         heads, _ = compressed_attention(query, key, compression, plan, scoring)
@@ -69,7 +69,7 @@ def compressor_forward(
 
 
 def _check_dtype(hidden_states: Tensor, weight: Tensor) -> None:
-    if weight.is_floating_point() and product_dtype(hidden_states) != product_dtype(weight):
+    if weight.is_floating_point() and matmul_dtype(hidden_states) != matmul_dtype(weight):
         raise UnsupportedModelError(
             f"DeepSeek-V4's norms give {hidden_states.dtype}, but its projections are {weight.dtype}, so the stock "
             "model cannot run either. transformers 5.17 loads it so. Upgrade transformers, or use autocast "

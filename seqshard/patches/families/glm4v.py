@@ -24,8 +24,8 @@ class GLM4V(VisionFamily):
         latest_edge = edges.nonzero()[:, 0][edges.cumsum(0) - 1]
         return (ids == config.image_token_id) * torch.where(opens[latest_edge], VIDEO, IMAGE)
 
-    def encoding(self, tower: Any) -> AbstractContextManager[Any]:
-        return tower.embeddings.register_forward_pre_hook(_lengths_of_rows)
+    def encoding(self, encoder: Any) -> AbstractContextManager[Any]:
+        return encoder.embeddings.register_forward_pre_hook(_lengths_of_rows)
 
 
 def _lengths_of_rows(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

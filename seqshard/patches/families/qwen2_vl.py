@@ -13,8 +13,8 @@ class Qwen2VL(VisionFamily):
 
     splits_at_jumps = False
 
-    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
-        return block_cost(patches, tower_config.embed_dim, keys=patches)
+    def frame_cost(self, encoder_config: PreTrainedConfig, patches: int) -> float:
+        return block_cost(patches, encoder_config.embed_dim, keys=patches)
 
 
 @register("qwen2_5_vl")
@@ -24,12 +24,12 @@ class Qwen25VL(VisionFamily):
     video_settings = ("second_per_grid_ts",)
     splits_at_jumps = False
 
-    def frame_cost(self, tower_config: PreTrainedConfig, patches: int) -> float:
-        window = min((tower_config.window_size // tower_config.patch_size) ** 2, patches)
-        full_share = len(tower_config.fullatt_block_indexes) / tower_config.depth
-        return block_cost(patches, tower_config.hidden_size, keys=window + full_share * (patches - window))
+    def frame_cost(self, encoder_config: PreTrainedConfig, patches: int) -> float:
+        window = min((encoder_config.window_size // encoder_config.patch_size) ** 2, patches)
+        full_share = len(encoder_config.fullatt_block_indexes) / encoder_config.depth
+        return block_cost(patches, encoder_config.hidden_size, keys=window + full_share * (patches - window))
 
-    def encoder_tables(self, tower_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
-        sizes = tower_config.spatial_merge_size, tower_config.window_size, tower_config.patch_size
+    def encoder_tables(self, encoder_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
+        sizes = encoder_config.spatial_merge_size, encoder_config.window_size, encoder_config.patch_size
         order, offsets = get_vision_window_index(grid, *sizes)
-        return {**super().encoder_tables(tower_config, grid), "window_index": order, "cu_window_seqlens": offsets}
+        return {**super().encoder_tables(encoder_config, grid), "window_index": order, "cu_window_seqlens": offsets}

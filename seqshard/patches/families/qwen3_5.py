@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.mixers.base import MEMORY_ARGUMENT
+from seqshard.mixers.base import CACHE_ARGUMENT
 from seqshard.mixers.recurrent.conv import silu_convolution
 from seqshard.mixers.recurrent.delta_rule import gated_delta_rule
-from seqshard.mixers.recurrent.halo import Crossings
+from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Layout
 from seqshard.patches.families.base import Family, VisionFamily, register
 from seqshard.patches.state import patch_of
@@ -20,7 +20,7 @@ from seqshard.patches.state import patch_of
 # Hybrids of attention and Gated DeltaNet. The stock mixer has no place to exchange state, so it gets a forward.
 
 
-CROSSINGS_ARGUMENT = "seqshard_crossings"
+HALO_ARGUMENT = "seqshard_crossings"
 
 
 class Projections(NamedTuple):
@@ -57,13 +57,13 @@ class DeltaNetFamily(Family):
         return 3 * 2 * module.head_k_dim * module.value_dim * float(lengths.sum())
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        return {CROSSINGS_ARGUMENT: Crossings(layout, reach=config.linear_conv_kernel_dim - 1)}
+        return {HALO_ARGUMENT: Halo(layout, reach=config.linear_conv_kernel_dim - 1)}
 
 
 def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """[1, local tokens, hidden] -> the same. It reads no stock cache, so a shard has none that could be missing."""
     patch = patch_of(mixer)
-    if (crossings := kwargs.get(CROSSINGS_ARGUMENT)) is None:
+    if (halo := kwargs.get(HALO_ARGUMENT)) is None:
         if patch.runs_stock:
             return type(mixer).forward(mixer, hidden_states, *args, **kwargs)
         raise UnsupportedModelError(
@@ -71,17 +71,17 @@ def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs
             "Call the model or its decoder, not a layer."
         )
     assert isinstance(patch.family, DeltaNetFamily)
-    if crossings.holes is not None:  # the stock mixer runs through them, on zeros
-        hidden_states = hidden_states.masked_fill(crossings.holes[:, None], 0)
+    if halo.holes is not None:  # the stock mixer runs through them, on zeros
+        hidden_states = hidden_states.masked_fill(halo.holes[:, None], 0)
     mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
-    memory = kwargs.get(MEMORY_ARGUMENT)
+    memory = kwargs.get(CACHE_ARGUMENT)
     convolve, delta_rule = (memory.convolve, memory.delta_rule) if memory else (silu_convolution, gated_delta_rule)
 
-    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), crossings)
+    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), halo)
     widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
     query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
     log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
-    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), crossings)
+    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), halo)
 
     gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
     return mixer.out_proj(gated.view(1, -1, mixer.value_dim))

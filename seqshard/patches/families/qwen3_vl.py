@@ -17,8 +17,8 @@ class Qwen3VL(VisionFamily):
     def first_stage_layers(self, config: Any) -> int:
         return len(config.vision_config.deepstack_visual_indexes)
 
-    def features(self, tower_output: Any) -> list[Tensor]:
-        return [tower_output.pooler_output, *tower_output.deepstack_features]
+    def features(self, encoder_output: Any) -> list[Tensor]:
+        return [encoder_output.pooler_output, *encoder_output.deepstack_features]
 
     def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
         mask = places.new_zeros(1, local_tokens).index_fill_(1, places, 1).bool()

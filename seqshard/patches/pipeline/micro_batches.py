@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import BatchError
 from seqshard.parallel.pipeline import Boundary, Channel, Link, Tag, from_last_stage, run_stages
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import Request
 from seqshard.patches.batch import Shard, cut_shard
 from seqshard.patches.pipeline.split import embedding_dtype
@@ -41,7 +41,7 @@ def pass_through_stages(
     # Under autocast a layer may give fp32, whatever the weights are.
     dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
     stage.steps += 1
-    with RollCall(mesh, all_replicas=True, all_stages=True) as roll:
+    with BatchSync(mesh, all_replicas=True, all_stages=True) as roll:
         roll.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains)).encode())
         arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
         for one in arguments:
@@ -125,7 +125,7 @@ class _MicroBatch:
         self._visit = visit if self._trains else None
         if self.after is None or visit.streams is None:
             return None
-        routing = None if visit.tally is None else visit.tally.hand_on()
+        routing = None if visit.router_stats is None else visit.router_stats.hand_on()
         return Boundary(self.after.forward.tag, visit.streams, visit.ids, routing)
 
     def backward(self, gradient: Boundary | None) -> Boundary | None:
@@ -133,9 +133,11 @@ class _MicroBatch:
         assert visit is not None
         # The last stage has run its backward already, and the first may be frozen whole.
         if gradient is not None and visit.streams is not None and visit.streams.requires_grad:
-            if visit.tally is not None and gradient.routing is not None:
-                visit.tally.charge(gradient.routing)
+            if visit.router_stats is not None and gradient.routing is not None:
+                visit.router_stats.charge(gradient.routing)
             visit.streams.backward(gradient.streams)
         if self.before is None or visit.arrived is None or (streams := visit.arrived.streams.grad) is None:
             return None
-        return Boundary(self.before.backward.tag, streams, routing=None if visit.tally is None else visit.tally.slope)
+        return Boundary(
+            self.before.backward.tag, streams, routing=None if visit.router_stats is None else visit.router_stats.slope
+        )

@@ -165,7 +165,7 @@ class Split:
 
 
 def guard_saving(model: nn.Module) -> None:
-    """`save_pretrained` would write one stage's weights as if they were all. Within `whole_structure` it works."""
+    """`save_pretrained` would write one stage's weights as if they were all. Within `full_structure` it works."""
     for module in model.modules():  # PEFT's wrapper has a method of its own
         if hasattr(type(module), "save_pretrained"):
             override(module, "save_pretrained", _save_whole)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import BoundaryError, UnsupportedModelError
-from seqshard.loss.router_aux import RouterTally
+from seqshard.loss.router_aux import RouterStats
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.pipeline import Boundary
 
@@ -32,7 +32,7 @@ class Visit:
     layout: Layout
     has_begun: bool = False
     ids: Tensor | None = None
-    tally: RouterTally | None = None
+    router_stats: RouterStats | None = None
     streams: Tensor | None = None
     """What the stage's last layer gave, unless this is the last stage."""
 
@@ -73,7 +73,7 @@ class Stage:
             "too large for one device."
         )
 
-    def begin(self, inputs: dict[str, Tensor], tally: RouterTally | None) -> dict[str, Tensor]:
+    def begin(self, inputs: dict[str, Tensor], router_stats: RouterStats | None) -> dict[str, Tensor]:
         """Before the decoder runs. Gives its per-token inputs."""
         if (visit := self.visit) is None:
             raise self.refusal("A direct call of the decoder")
@@ -82,9 +82,9 @@ class Stage:
         arrived = visit.arrived
         if arrived is not None and arrived.ids is not None:
             inputs = {**inputs, "input_ids": arrived.ids}
-        if arrived is not None and tally is not None:
-            tally.earlier = arrived.routing
-        visit.has_begun, visit.ids, visit.tally = True, inputs.get("input_ids"), tally
+        if arrived is not None and router_stats is not None:
+            router_stats.earlier = arrived.routing
+        visit.has_begun, visit.ids, visit.router_stats = True, inputs.get("input_ids"), router_stats
         return inputs
 
 
@@ -130,7 +130,7 @@ class StandIn(nn.Module):
 
 
 @contextmanager
-def whole_structure(model: nn.Module) -> Iterator[None]:
+def full_structure(model: nn.Module) -> Iterator[None]:
     """Within this the other stages' modules are back, on the meta device, for code that saves or checks a model."""
     places = [
         (parent._modules, name, child)

@@ -10,7 +10,7 @@ from seqshard.mixers.attention.kernels import attend
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.precision import product_dtype
+from seqshard.parallel.precision import matmul_dtype
 from seqshard.patches.attention import AttentionConfig
 
 # An encoder hands all its frames or windows to one call only if the function's name has "flash" in it.
@@ -77,7 +77,7 @@ def encoder_attention(
         spans = Spans.of(cu_seq_lens_q.diff().tolist(), query.device)
     else:
         spans = seqshard_spans.to(query.device).matching(cu_seq_lens_q)
-    dtype = product_dtype(query, key, value)
+    dtype = matmul_dtype(query, key, value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     return attend(query, key, value, spans, Scoring(scaling, causal=False, dropout=dropout))[None], None
 

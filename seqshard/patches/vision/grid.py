@@ -59,9 +59,9 @@ class _Item:
     settings: dict[str, Any]
 
 
-def values_in_patch(tower_config: Any) -> int:
+def values_in_patch(encoder_config: Any) -> int:
     """The values in one row of `pixel_values`."""
-    return tower_config.in_channels * tower_config.temporal_patch_size * tower_config.patch_size**2
+    return encoder_config.in_channels * encoder_config.temporal_patch_size * encoder_config.patch_size**2
 
 
 def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], documents: Documents) -> Media:

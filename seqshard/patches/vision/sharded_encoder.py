@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqshard.parallel.balance import Delivery, deal_by_cost
+from seqshard.parallel.balance import Delivery, distribute_by_cost
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
 from seqshard.patches.device_map import devices_of
@@ -20,7 +20,7 @@ SHARE_ARGUMENT = "seqshard_tower_share"
 
 
 @dataclass(frozen=True, eq=False)
-class TowerShare:
+class EncoderShare:
     frames: list[Frame]
     """What this rank encodes, perhaps nothing."""
     delivery: Delivery
@@ -28,10 +28,10 @@ class TowerShare:
     """Whether any rank's do."""
 
     @classmethod
-    def deal(cls, media: Media, family: VisionFamily, tower_config: Any, layout: Layout) -> "TowerShare":
+    def deal(cls, media: Media, family: VisionFamily, encoder_config: Any, layout: Layout) -> "EncoderShare":
         sizes = [len(frame.patches) for frame in media.frames]
-        ranks = deal_by_cost([family.frame_cost(tower_config, size) for size in sizes], layout.mesh.sp_size)
-        tokens = torch.tensor(sizes, dtype=torch.long) // tower_config.spatial_merge_size**2
+        ranks = distribute_by_cost([family.frame_cost(encoder_config, size) for size in sizes], layout.mesh.sp_size)
+        tokens = torch.tensor(sizes, dtype=torch.long) // encoder_config.spatial_merge_size**2
         makers = torch.tensor(ranks, dtype=torch.long).repeat_interleave(tokens)
         return cls(
             frames=[frame for frame, rank in zip(media.frames, ranks, strict=True) if rank == layout.mesh.sp_rank],
@@ -41,7 +41,7 @@ class TowerShare:
 
 
 def embed_with_features(
-    backbone: Any, family: VisionFamily, share: TowerShare, inputs: dict[str, Any]
+    backbone: Any, family: VisionFamily, share: EncoderShare, inputs: dict[str, Any]
 ) -> dict[str, Any]:
     """The backbone's arguments for a shard -> the text decoder's."""
     inputs = dict(inputs)
@@ -49,8 +49,8 @@ def embed_with_features(
     if embeds is None:
         embeds = backbone.get_input_embeddings()(inputs.pop("input_ids"))
 
-    tower = family.tower(backbone)
-    made = [rows.to(embeds) for rows in _encode(tower, family, share, next(devices_of(tower), embeds.device))]
+    encoder = family.encoder(backbone)
+    made = [rows.to(embeds) for rows in _encode(encoder, family, share, next(devices_of(encoder), embeds.device))]
     # Images, videos and all kinds of features travel together, so every rank runs this one collective.
     arrived = share.delivery(torch.stack(made, 1) if made[1:] else made[0][:, None])
     first, *others = arrived.unbind(1)
@@ -62,21 +62,21 @@ def embed_with_features(
     }
 
 
-def _encode(tower: Any, family: VisionFamily, share: TowerShare, device: torch.device) -> list[Tensor]:
+def _encode(encoder: Any, family: VisionFamily, share: EncoderShare, device: torch.device) -> list[Tensor]:
     """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
-    side = tower.config.spatial_merge_size
+    side = encoder.config.spatial_merge_size
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
-    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(tower.config), device=device))]
+    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(encoder.config), device=device))]
     # transformers loops over the grid's rows, so frames of one size share a row, as those of a video do.
     runs = groupby((frame.height, frame.width) for frame in frames)
     grid = torch.tensor([[len(list(run)), *size] for size, run in runs], device="cpu")
-    arguments = encoder_arguments(family.encoder_tables(tower.config, grid), device)
+    arguments = encoder_arguments(family.encoder_tables(encoder.config, grid), device)
     patches = _joined_patches(frames, device)
     if share.pixels_need_gradient:
         patches.requires_grad_()  # every rank must take part in backward's exchange
-    blocks_train = any(parameter.requires_grad for parameter in tower.blocks.parameters())
-    with tower.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)), family.encoding(tower):
-        features = family.features(tower(patches, grid_thw=send_ahead(grid, device), **arguments, return_dict=True))
+    blocks_train = any(parameter.requires_grad for parameter in encoder.blocks.parameters())
+    with encoder.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)), family.encoding(encoder):
+        features = family.features(encoder(patches, grid_thw=send_ahead(grid, device), **arguments, return_dict=True))
     return features if share.frames else [rows[:0] for rows in features]
 
 

@@ -22,7 +22,7 @@ from transformers.trainer_callback import ExportableState
 from seqshard.data.digests import file_digest, files_digest
 from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.device_map import devices_of
 from seqshard.patches.parallelize import transformers_model
@@ -116,7 +116,7 @@ class CheckpointingTrainer(OwningTrainer):
         damaged = (
             integrity.changed_since_saved(partial(folders.whole_checkpoints, run, run_id=self._run_id)) if keep else []
         )
-        with together(CheckpointError), folders.writing(newest):
+        with raise_on_all_ranks(CheckpointError), folders.writing(newest):
             if self.args.should_save:
                 self._set_aside(damaged)
                 folders.prune(run, keep, best, self._run_id, self._inputs_in(run))
@@ -136,7 +136,7 @@ class CheckpointingTrainer(OwningTrainer):
             output = super()._finalize_training(*args, **kwargs)
         finally:
             self.args.save_total_limit = 1
-        with together(CheckpointError):
+        with raise_on_all_ranks(CheckpointError):
             if self.args.should_save and (kept := folders.find_own(Path(best), str(self._run_id))):
                 spared = self._inputs_in(run := Path(self.args.output_dir))
                 for checkpoint in folders.whole_checkpoints(run, run_id=self._run_id):
@@ -150,10 +150,10 @@ class CheckpointingTrainer(OwningTrainer):
         step, checksums = self.state.global_step, {}
         integrity.on_first_rank(partial(self._check_names_are_free, range(step, step + 1)))
         with folders.removed_on_error(staging) if args.should_save else nullcontext():
-            with together(CheckpointError), folders.writing(target):
+            with raise_on_all_ranks(CheckpointError), folders.writing(target):
                 if args.should_save:
                     folders.make_empty(staging)
-            with together(CheckpointError), folders.writing(target):
+            with raise_on_all_ranks(CheckpointError), folders.writing(target):
                 if not args.save_only_model or args.load_best_model_at_end:
                     self._write_state(staging)
                     path = state_file(staging, dist.get_rank())
@@ -161,7 +161,7 @@ class CheckpointingTrainer(OwningTrainer):
             checksums = {name: value for own in integrity.from_all_ranks(checksums) for name, value in own.items()}
             if args.save_only_model:  # the model is all that such a checkpoint is for
                 self._export(staging, str(target))
-            with together(CheckpointError), folders.writing(target):
+            with raise_on_all_ranks(CheckpointError), folders.writing(target):
                 best = target.with_name(f"checkpoint-{self.state.best_global_step}")
                 if best == target:
                     self.state.best_model_checkpoint = str(best)
@@ -180,7 +180,7 @@ class CheckpointingTrainer(OwningTrainer):
         if self.state.global_step > self._saved_step:
             # Past a recipe's own method, which leaves the last step to the saved model.
             CheckpointingTrainer._save_checkpoint(self, self.model_wrapped, None)
-            with together(CheckpointError):
+            with raise_on_all_ranks(CheckpointError):
                 self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _write_state(self, staging: Path) -> None:
@@ -311,7 +311,7 @@ class CheckpointingTrainer(OwningTrainer):
             if isinstance(model, DistributedDataParallel):
                 self._settle_buckets(model)
             self._load(self._resumed, with_state=True)
-        with together(CheckpointError):
+        with raise_on_all_ranks(CheckpointError):
             if self.args.should_save:
                 if self.args.save_strategy != "no" or self._save_minutes:
                     self._check_names_are_free(range(self.state.global_step + 1, max_steps + 1))
@@ -328,7 +328,7 @@ class CheckpointingTrainer(OwningTrainer):
     def _load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         manifest, weights = checkpoint.manifest, self._weights
         saved, ours = manifest["shapes"], weights.shapes()
-        with together(CheckpointError):
+        with raise_on_all_ranks(CheckpointError):
             if differing := sorted(name for name in saved | ours if saved.get(name) != ours.get(name)):
                 raise CheckpointError(
                     f"{checkpoint.path} trained other weights than this run does, such as {differing[0]}. "

@@ -15,9 +15,9 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from seqshard.errors import CheckpointError, first_line
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.parallelize import transformers_model
-from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.extra_weights import add_extra_weights, was_loaded
 from seqshard.trainer.checkpoints.source import add_source_files, fetch_source, write_json
@@ -85,7 +85,7 @@ class ExportingTrainer(transformers.Trainer):
     def _export(self, folder: Path, name: str | None = None) -> None:
         """Gather the full model on rank 0, which writes it. `name` is what an error calls a checkpoint's model."""
         state, trained = self._weights.gathered(), self._weights.shapes()
-        with together(CheckpointError):
+        with raise_on_all_ranks(CheckpointError):
             if self.args.should_save:
                 self._write_export(folder, state, trained, name)
 
@@ -143,7 +143,7 @@ class ExportingTrainer(transformers.Trainer):
             with generation_config_as_is(model, folder):
                 self._save(str(folder), state_dict=state and dict(state))
 
-        with whole_structure(self.model):
+        with full_structure(self.model):
             if not self._attempt(folder, save):
                 self._salvage(folder, model, self.model.state_dict() if state is None else state)
         if dtype and (folder / "config.json").exists():

@@ -15,8 +15,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from seqshard.data.digests import file_digest
 from seqshard.errors import CheckpointError, first_line
-from seqshard.parallel.balance import deal_by_cost
-from seqshard.parallel.sync import together
+from seqshard.parallel.balance import distribute_by_cost
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.folders import Checkpoint, IncompleteCheckpointError
 from seqshard.trainer.checkpoints.training_state import header_fault
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 def on_first_rank(job: Callable[[], Result], kind: type[Exception] = CheckpointError) -> Result:
     """Its result or its error, on all ranks. Machines may differ for a while in what a shared folder lists."""
     result: list[Any] = [None]
-    with together(kind):
+    with raise_on_all_ranks(kind):
         if dist.get_rank() == 0:
             result[0] = job()
     dist.broadcast_object_list(result, 0)
@@ -76,9 +76,9 @@ def changed_since_saved(checkpoints: Callable[[], Iterable[Checkpoint]]) -> list
 
 def _damage(checkpoint: Checkpoint, names: Iterable[str]) -> IncompleteCheckpointError | None:
     sizes = {name: checkpoint.manifest["files"][name] for name in sorted(names)}
-    readers = deal_by_cost(list(sizes.values()), dist.get_world_size())
+    readers = distribute_by_cost(list(sizes.values()), dist.get_world_size())
     share = [name for name, reader in zip(sizes, readers, strict=True) if reader == dist.get_rank()]
-    with together(CheckpointError):
+    with raise_on_all_ranks(CheckpointError):
         own = next(filter(None, (_fault(checkpoint, name) for name in share)), None)
     fault = next(filter(None, from_all_ranks(own)), None)
     return None if fault is None else IncompleteCheckpointError.at(checkpoint.path, fault)

@@ -12,7 +12,7 @@ from torch import nn
 
 from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.parallelize import transformers_model
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.export import ExportingTrainer
@@ -51,7 +51,7 @@ class OwningTrainer(ExportingTrainer):
         """Around `train`, on every rank. The lock outlasts it, as a script may evaluate before it saves."""
         folder = Path(self.args.output_dir)
         try:
-            with together(CheckpointError), folders.writing(folder):
+            with raise_on_all_ranks(CheckpointError), folders.writing(folder):
                 if self.args.should_save:
                     self._folder_lock = _lock_if_writable(folder)
                     if self._holds_source(folder):

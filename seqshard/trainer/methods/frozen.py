@@ -10,7 +10,7 @@ from torch import nn
 
 from seqshard.patches.checks.modules import head_of, is_classifier
 from seqshard.patches.parallelize import options_of, parallelize, transformers_model
-from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import in_eval_mode
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.trainer import Trainer
@@ -66,13 +66,13 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
     model = trainer.model
     if given is not None:
         inner, policy = transformers_model(given), transformers_model(model)
-        with whole_structure(inner), whole_structure(policy):
+        with full_structure(inner), full_structure(policy):
             differs = is_classifier(inner) or head_of(inner).out_features != head_of(policy).out_features
         if differs:
             raise ValueError("reference_model does not predict the model's tokens. Pass one with its vocabulary.")
         return FrozenModel(given, trainer)
     if adapters := set(getattr(model, "peft_config", ())):
-        with whole_structure(model):  # so that all stages agree
+        with full_structure(model):  # so that all stages agree
             trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
         if other := next((n for n in trained if adapters.isdisjoint(n.split(".")) and not is_value_head(n)), None):
             raise ValueError(

@@ -15,7 +15,7 @@ from seqshard.data.packing import Row
 from seqshard.errors import DataError, RewardError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
-from seqshard.parallel.sync import RollCall, together
+from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
 from seqshard.trainer.methods.base import MethodTrainer, document_count
 from seqshard.trainer.methods.frozen import TrainedModel, reference_for
@@ -107,7 +107,7 @@ class OnlineTrainer(MethodTrainer):
     def _collect(self, drawn: list[list[Document]]) -> list[dict[str, Any]]:
         with self._weights.evaluating():
             forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1, Counter())
-            with together(DataError):
+            with raise_on_all_ranks(DataError):
                 batches = [self._collated(responses) for responses in forwards]
             known = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
         return [{**batch, EXPERIENCE: one} for batch, one in zip(batches, known, strict=True)]
@@ -148,7 +148,7 @@ class OnlineTrainer(MethodTrainer):
         options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
         return runner(self._without_balance(self._prepare_inputs(batch)) | options)
 
-    def _count_items(self, batch: Any, roll: RollCall) -> None:
+    def _count_items(self, batch: Any, roll: BatchSync) -> None:
         super()._count_items(batch, roll)
         if self._aggregation.startswith("seq-mean"):
             roll.targets = document_count(batch) if self.mesh.sp_rank == 0 else 0
@@ -246,5 +246,5 @@ def _prompt_batch(rows: Sequence[Row]) -> dict[str, list[Document]]:
 
 
 def _draw_prompts(source: Iterator[Any], batch_count: int) -> list[list[Document]]:
-    with together(DataError):
+    with raise_on_all_ranks(DataError):
         return [batch.get("prompts", []) for batch in islice(source, batch_count)]

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.trainer_utils import align_special_tokens
 
-from seqshard.parallel.sync import RollCall
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.checks.modules import head_of, is_saved_classifier
 from seqshard.patches.parallelize import transformers_model
-from seqshard.patches.pipeline.stage import whole_structure
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
@@ -24,7 +24,7 @@ class PairTrainer(MethodTrainer):
 
     _kind = "pairs"
 
-    def _count_items(self, batch: Any, roll: RollCall) -> None:
+    def _count_items(self, batch: Any, roll: BatchSync) -> None:
         super()._count_items(batch, roll)
         roll.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
 
@@ -95,7 +95,7 @@ class RewardTrainer(PairTrainer):
         super().__init__(model, args, **options)
         check_one_score(self.model)
         inner = transformers_model(self.model)
-        with whole_structure(inner):
+        with full_structure(inner):
             is_kept = is_saved_classifier(inner.config) or hasattr(head_of(inner), "modules_to_save")
         if hasattr(self.model, "peft_config") and not is_kept:
             raise ValueError(

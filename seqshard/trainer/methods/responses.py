@@ -12,7 +12,7 @@ from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.errors import BatchError, DataError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
@@ -66,14 +66,14 @@ class Sampler:
         prompts = [prompt for batch in batches for prompt in batch]
         # Under one seed, equal prompts would get equal responses.
         seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
-        with together(DataError):
+        with raise_on_all_ranks(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
         groups: dict[int, Any] = {}
         for stops, places in self._by_stop_tokens(prompts):
             ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
             own_media = [media[at] for at in places]
             options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
-            with together(BatchError):  # with whole weights, a rollout raises only within its SP group
+            with raise_on_all_ranks(BatchError):  # with whole weights, a rollout raises only within its SP group
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
             Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped)

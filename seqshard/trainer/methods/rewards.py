@@ -29,7 +29,7 @@ from seqshard.data.formats.sft import Text
 from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import RollCall, together
+from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
 from seqshard.patches.batch import count_batch
 from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.parallelize import transformers_model
@@ -98,7 +98,7 @@ class RewardFunction:
         """`columns` are the dataset's, which these prompts need not all have."""
         responses = [response for forward in forwards for response in forward]
         values = torch.zeros(len(responses), dtype=torch.float64, device=self._mesh.device)
-        with together(RewardError):
+        with raise_on_all_ranks(RewardError):
             if responses and self._mesh.sp_rank == 0:
                 values.copy_(torch.tensor(self._score(responses, columns), dtype=torch.float64))
         if responses and self._mesh.sp_size > 1:
@@ -173,14 +173,14 @@ class RewardModel:
         self._encoder = Encoder(self._tokenizer)
 
     def __call__(self, forwards: list[list[Response]]) -> Tensor:
-        with together(RewardError):
+        with raise_on_all_ranks(RewardError):
             batches = [collate_rows([[*map(self._document, some)]]) if some else empty_batch() for some in forwards]
         self._check(batches)
         scores = []
         for batch in batches:
             inputs = {name: values.to(self._device) for name, values in classifier_inputs(batch).items()}
             scores.append(self._model(inputs).logits[:, 0].to("cpu", torch.float64))
-        with together(RewardError):
+        with raise_on_all_ranks(RewardError):
             if not torch.cat(scores).isfinite().all():
                 raise RewardError("A reward model gave a score that is not finite. Check its weights and their dtype.")
         return torch.cat(scores)
@@ -190,7 +190,7 @@ class RewardModel:
         inner = transformers_model(self._model.model)
         patch = patch_of(inner)
         try:
-            with RollCall(patch.mesh, all_replicas=True) as roll:
+            with BatchSync(patch.mesh, all_replicas=True) as roll:
                 for batch in batches:
                     count_batch(patch.family.backbone(inner), classifier_inputs(batch), roll)
         except BatchError as error:
@@ -293,7 +293,7 @@ class Rewards:
             for scorer in self._scorers.values()
         ]
         table = torch.stack(scores, 1)
-        with together(RewardError):
+        with raise_on_all_ranks(RewardError):
             for row in table.isnan().all(1).nonzero()[:1, 0].tolist():
                 response = [response for forward in forwards for response in forward][row]
                 raise RewardError(f"Every reward function gave None for {response}. Have one of them give a number.")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from seqshard.parallel.balance import deal_by_cost
+from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.checks.modules import head_of
@@ -126,7 +126,7 @@ class Weights:
             inner, masters = optimizer.inner, optimizer.masters
             mine = {name: masters[weight] for name, weight in trained.items() if weight in masters}
             return [Slot(inner, master, [Span(name, 0, 0, master.numel())]) for name, master in mine.items()]
-        writers = deal_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
+        writers = distribute_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
         return [
             Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank(self.mesh.stage_group))
             for (name, weight), writer in zip(trained.items(), writers, strict=True)

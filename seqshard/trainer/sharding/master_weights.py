@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from seqshard.parallel.balance import deal_by_cost
+from seqshard.parallel.balance import distribute_by_cost
 
 
 class MasterWeights(Optimizer):
@@ -28,7 +28,7 @@ class MasterWeights(Optimizer):
     @cached_property
     def _owners(self) -> dict[Tensor, int]:
         weights = [weight for group in self.param_groups for weight in group["params"]]
-        ranks = deal_by_cost([weight.numel() for weight in weights], dist.get_world_size(self._ranks))
+        ranks = distribute_by_cost([weight.numel() for weight in weights], dist.get_world_size(self._ranks))
         return dict(zip(weights, ranks, strict=True))
 
     @torch.no_grad()

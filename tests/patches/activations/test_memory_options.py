@@ -28,8 +28,8 @@ BATCH = collate(DOCUMENTS)[0]
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
-def levered_step(mesh, model, batches, reentrant=False, **levers):
-    model, held = with_levers(model.to(mesh.device), mesh, reentrant, **levers), []
+def levered_step(mesh, model, batches, reentrant=False, **memory_options):
+    model, held = with_levers(model.to(mesh.device), mesh, reentrant, **memory_options), []
     model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[:2].numel()))
     loss = model(**to_device(batches[mesh.dp_rank], mesh.device)).loss
     loss.backward()
@@ -51,17 +51,19 @@ def mesh():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("levers", "reentrant"),
+    ("memory_options", "reentrant"),
     [
-        *[(levers, False) for levers in LEVERS.values()],
+        *[(memory_options, False) for memory_options in LEVERS.values()],
         (ALL_LEVERS, False),
         ({"tile_tokens": 5}, None),
         ({"tile_tokens": 1, "offload_activations": 0.5}, True),
     ],
     ids=str,
 )
-def test_levers_alone_and_together_match_the_reference(ranks, levers, reentrant):
-    assert_matches_reference(ranks(sp=2), model_of(), DOCUMENTS, step=levered_step, reentrant=reentrant, **levers)
+def test_levers_alone_and_together_match_the_reference(ranks, memory_options, reentrant):
+    assert_matches_reference(
+        ranks(sp=2), model_of(), DOCUMENTS, step=levered_step, reentrant=reentrant, **memory_options
+    )
 
 
 _DEFAULT_FAMILIES = ("gemma2", "gpt2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text")
@@ -85,8 +87,10 @@ def test_images_match_the_reference(ranks, family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v4", exhaustive("qwen3_5_moe_text")])
 def test_reentrant_checkpoints_of_experts_match_the_reference(ranks, family):
-    levers = {"tile_tokens": 5, "offload_activations": True}
-    assert_matches_reference(ranks(sp=2), model_of(family), DOCUMENTS, step=levered_step, reentrant=True, **levers)
+    memory_options = {"tile_tokens": 5, "offload_activations": True}
+    assert_matches_reference(
+        ranks(sp=2), model_of(family), DOCUMENTS, step=levered_step, reentrant=True, **memory_options
+    )
 
 
 @pytest.mark.slow
@@ -96,16 +100,16 @@ def test_a_rank_without_tokens_keeps_step(ranks, lengths):
     assert_matches_reference(ranks(sp=2, dp=2), model_of("qwen3_moe"), *replicas, step=levered_step, **ALL_LEVERS)
 
 
-def fsdp_of_every_linear(mesh, model, steps, **levers):
+def fsdp_of_every_linear(mesh, model, steps, **memory_options):
     model.to(mesh.device)
     for name, module in model.named_modules():
         if name.endswith("_proj"):
             fully_shard(module, mesh=init_device_mesh(mesh.device.type, (mesh.world_size,)))
-    return fsdp_steps(mesh, model, steps, **levers)
+    return fsdp_steps(mesh, model, steps, **memory_options)
 
 
-def _steps_under(mesh, run, model, steps, reentrant, levers):
-    return run(mesh, model if reentrant is None else checkpointed(model, reentrant), steps, **levers)
+def _steps_under(mesh, run, model, steps, reentrant, memory_options):
+    return run(mesh, model if reentrant is None else checkpointed(model, reentrant), steps, **memory_options)
 
 
 _MODELS = {
@@ -128,11 +132,15 @@ _MODELS = {
 @pytest.mark.parametrize("kind", _MODELS)
 @pytest.mark.parametrize("reentrant", [False, True, None])
 def test_replicas_with_different_numbers_of_tiles_share_their_weights(ranks, run, kind, reentrant):
-    levers = {False: ALL_LEVERS, True: {"tile_tokens": 5, "offload_activations": True}, None: {"tile_tokens": 5}}
+    memory_options = {
+        False: ALL_LEVERS,
+        True: {"tile_tokens": 5, "offload_activations": True},
+        None: {"tile_tokens": 5},
+    }
     model, short = _MODELS[kind](), make_documents([4], seed=1)
     steps = [(DOCUMENTS, short), ([], DOCUMENTS), (short, DOCUMENTS[:2])]
     batches = [[collate(documents)[0] for documents in step] for step in steps]
-    results = ranks(dp=2).run(_steps_under, run, model, batches, reentrant, levers[reentrant])
+    results = ranks(dp=2).run(_steps_under, run, model, batches, reentrant, memory_options[reentrant])
     for step, actual in zip(steps, results[0], strict=True):
         assert_same_step(actual, reference_step(model, [*step[0], *step[1]]))
 
@@ -178,8 +186,8 @@ def test_many_tiles_round_no_worse_than_none(mesh, device, autocast):
     """Summed in bf16, 400 tiles' gradients would be several times further off."""
     states, gradient = torch.randn(2, 1, 400, 48, generator=torch.Generator().manual_seed(0)).to(device).bfloat16()
 
-    def gradients(dtype, autocast=False, **levers):
-        mlp = seqshard.parallelize(tiny().bfloat16().to(device, dtype), mesh, **levers).model.layers[0].mlp
+    def gradients(dtype, autocast=False, **memory_options):
+        mlp = seqshard.parallelize(tiny().bfloat16().to(device, dtype), mesh, **memory_options).model.layers[0].mlp
         with torch.autocast(device.type, torch.bfloat16, autocast):
             output = mlp(states.to(dtype))
         output.backward(gradient.to(output.dtype))
@@ -192,8 +200,8 @@ def test_many_tiles_round_no_worse_than_none(mesh, device, autocast):
 
 
 def test_backward_sees_the_dropout_masks_of_forward(mesh, device):
-    def step(**levers):
-        return own_step(with_levers(tiny("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh, **levers), device)
+    def step(**memory_options):
+        return own_step(with_levers(tiny("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh, **memory_options), device)
 
     # Without a checkpoint, and with the same tiles, because a mask follows its tensor's shape.
     assert_same_step(step(**ALL_LEVERS), step(reentrant=None, tile_tokens=ALL_LEVERS["tile_tokens"]))
@@ -228,8 +236,8 @@ class _Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def _backward_operations(mesh, reentrant, **levers):
-    loss = with_levers(tiny().to(mesh.device), mesh, reentrant, **levers)(**to_device(BATCH, mesh.device)).loss
+def _backward_operations(mesh, reentrant, **memory_options):
+    loss = with_levers(tiny().to(mesh.device), mesh, reentrant, **memory_options)(**to_device(BATCH, mesh.device)).loss
     with _Operations() as counted:
         loss.backward()
     return counted.attentions, counted.exchanges
@@ -302,7 +310,7 @@ def test_a_lever_that_cannot_work_is_refused_in_the_forward(mesh, device, lever,
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "levers", "message"),
+    ("family", "overrides", "memory_options", "message"),
     [
         *[("llama", {}, {"tile_tokens": value}, "tile_tokens is") for value in (0, True, 2.0)],
         *[("llama", {}, {"offload_activations": value}, "share of the layers") for value in (2, -0.1, "yes")],
@@ -312,8 +320,8 @@ def test_a_lever_that_cannot_work_is_refused_in_the_forward(mesh, device, lever,
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, {"keep_attention": True}, "no softmax attention"),
     ],
 )
-def test_a_refused_lever_leaves_the_model_stock(mesh, family, overrides, levers, message):
+def test_a_refused_lever_leaves_the_model_stock(mesh, family, overrides, memory_options, message):
     model = tiny(family, **overrides)
     with pytest.raises((ValueError, seqshard.UnsupportedModelError), match=message):
-        seqshard.parallelize(model, mesh, **levers)
+        seqshard.parallelize(model, mesh, **memory_options)
     assert not any("forward" in vars(module) for module in model.modules())

@@ -30,9 +30,9 @@ def llama_shaped(hidden, layers, heads=8):
     return AutoModelForCausalLM.from_config(config).train()
 
 
-def peak_in_hidden_states(layers, **levers):
+def peak_in_hidden_states(layers, **memory_options):
     """Of the tensors as large as a layer's keys. The smaller are weights' gradients, tiles and positions."""
-    model = with_levers(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **levers)
+    model = with_levers(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **memory_options)
     batch, size = collate(make_documents([TOKENS]))[0], TOKENS * HIDDEN * 4
     # The head's chunk does not grow with the length, and is here to be as small as a tile.
     with patch("seqshard.loss.chunks._CPU_CHUNKS", ((128,), 0)), LiveBytes(smallest=size // 4) as live:
@@ -49,7 +49,7 @@ def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("levers", "growth"),
+    ("memory_options", "growth"),
     [
         pytest.param(TILED, 2, marks=pytest.mark.exhaustive),
         pytest.param(OFFLOADED, 0, marks=pytest.mark.exhaustive),
@@ -58,8 +58,8 @@ def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
     ],
     ids=str,
 )
-def test_an_offloaded_layer_leaves_nothing_on_the_device(levers, growth):
-    assert peak_in_hidden_states(6, **levers) - peak_in_hidden_states(4, **levers) == growth
+def test_an_offloaded_layer_leaves_nothing_on_the_device(memory_options, growth):
+    assert peak_in_hidden_states(6, **memory_options) - peak_in_hidden_states(4, **memory_options) == growth
 
 
 @pytest.fixture
@@ -99,11 +99,11 @@ def test_the_host_holds_what_the_longest_step_needs_and_no_more(device, blocks):
 @pytest.mark.gpu
 @pytest.mark.parametrize("late", ["copies", "compute"])
 @pytest.mark.parametrize(
-    ("reentrant", "levers"),
+    ("reentrant", "memory_options"),
     [(False, {"offload_activations": 1.0}), (True, {"offload_activations": True}), (False, ALL_LEVERS)],
     ids=str,
 )
-def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentrant, levers):
+def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentrant, memory_options):
     copy = offload.HostPool.copy
 
     def late_copy(pool, pairs):
@@ -111,7 +111,7 @@ def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentr
             torch.cuda._sleep(SLEEP_CYCLES)
         return copy(pool, pairs)
 
-    model = with_levers(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), reentrant, **levers)
+    model = with_levers(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), reentrant, **memory_options)
     if late == "copies":
         monkeypatch.setattr(offload.HostPool, "copy", late_copy)
     else:

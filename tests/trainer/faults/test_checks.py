@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import seqshard
-from seqshard.parallel.sync import together
+from seqshard.parallel.sync import raise_on_all_ranks
 from tests.support.batches import collate, to_device
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher
@@ -85,7 +85,7 @@ def test_pictures_that_differ_in_one_value_are_told_apart(ranks):
 
 def shared_errors(mesh, errors):
     def fail(error):
-        with together(seqshard.CheckpointError):
+        with raise_on_all_ranks(seqshard.CheckpointError):
             if dist.get_rank() == 1:
                 raise error
 
