@@ -1,21 +1,12 @@
-"""The errors that seqshard raises in place of a wrong result."""
+"""The errors that seqshard raises in place of a wrong result, and what makes their messages short and safe to print."""
 
 import re
 
 BAD_INPUT = 2
-"""The command line's exit status for what the user can mend in a recipe, the data or the output folder."""
+"""The command line's exit status for what the user can fix in a recipe, the data or the output folder."""
+_MESSAGE_WIDTH = 900
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot) allocate memory|_ALLOC_FAILED", re.IGNORECASE)
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's error, to quote within a sentence."""
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """By its words, as most allocators have no class for it. Errors of other kinds may be quoting a sample."""
-    says_so = isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}")
-    return isinstance(error, MemoryError) or bool(says_so)
+_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
 
 
 class UnsupportedModelError(ValueError):
@@ -27,7 +18,7 @@ class BatchError(ValueError):
 
 
 class BoundaryError(RuntimeError):
-    """What one stage handed to the next is missing, stale or of the wrong shape."""
+    """What one pipeline stage sent to the next is missing, stale or of the wrong shape."""
 
 
 class RewardError(ValueError):
@@ -50,30 +41,6 @@ class RankError(RuntimeError):
     """Another rank has failed, died or hung, so a collective could not end."""
 
 
-# Make a message safe to print, whatever a file or another library put into it.
-
-
-_START, _END = 600, 300
-_WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
-
-
-def without_worker_traceback(message: str) -> str:
-    """torch raises a DataLoader worker's error anew, with the worker's traceback before its message."""
-    return _WORKER_TRACEBACK.sub("", message).rstrip("\n")
-
-
-def one_line(message: str) -> str:
-    """Control characters are escaped. Of a long message, the start has the place and the end the remedy."""
-    return _shortened("".join(one if one.isprintable() else ascii(one)[1:-1] for one in _shortened(message)))
-
-
-def _shortened(text: str) -> str:
-    return f"{text[:_START]}[...]{text[-_END:]}" if len(text) > _START + _END + len("[...]") else text
-
-
-# What can be wrong with a data file.
-
-
 class DataError(ValueError):
     """A data file cannot be used. The message is one line, and names the file."""
 
@@ -90,6 +57,34 @@ class SampleError(ValueError):
         """The message for a user who has no recipe."""
 
 
+def shortened(text: str, width: int, mark: str = "[...]") -> str:
+    """Keeps `width` characters, half from each end. A `{}` in `mark` becomes the number that are left out."""
+    start, left_out = width - width // 2, len(text) - width
+    return text[:start] + mark.format(left_out) + text[start + left_out :] if left_out > 0 else text
+
+
+def one_line(message: str) -> str:
+    """Control characters are escaped. Of a long message, the start has the place and the end the remedy."""
+    characters = shortened(message, _MESSAGE_WIDTH)
+    return shortened("".join(one if one.isprintable() else ascii(one)[1:-1] for one in characters), _MESSAGE_WIDTH)
+
+
+def without_worker_traceback(message: str) -> str:
+    """torch raises a DataLoader worker's error anew, with the worker's traceback before its message."""
+    return _WORKER_TRACEBACK.sub("", message).rstrip("\n")
+
+
 def reason(error: Exception) -> str:
     """Another library's error, as a few words on one line."""
     return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split()).rstrip(".")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, to quote within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words, as most allocators have no class for it. Errors of other kinds may be quoting a sample."""
+    says_so = isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}")
+    return isinstance(error, MemoryError) or bool(says_so)

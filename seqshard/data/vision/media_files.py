@@ -16,7 +16,8 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 
 from filelock import FileLock
 
-from seqshard.errors import DataError, SampleError, reason
+from seqshard.atomic import replacing
+from seqshard.errors import DataError, SampleError, reason, shortened
 
 _UNREADABLE, _UNKNOWN = "unreadable", "unknown"
 
@@ -133,17 +134,12 @@ def state(path: Path) -> str:
 
 def _keep(path: Path, chunks: Iterable[bytes], is_kept: Callable[[], bool]) -> None:
     """`chunks` is read only by the first rank to ask, so all ranks see the same bytes."""
-    partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not is_kept():
-                try:
-                    with partial.open("wb") as file:
-                        file.writelines(chunks)
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                with replacing(path, path.with_suffix(".partial")) as partial, partial.open("wb") as file:
+                    file.writelines(chunks)
     except OSError as error:
         raise DataError(
             f"{path.parent} cannot be written ({reason(error)}). Choose another output_dir or data.cache_dir."
@@ -188,5 +184,5 @@ def _digest(path: Path, name: str) -> bytes:
 
 
 def _shown(text: str) -> str:
-    text = text if len(text) <= 200 else f"{text[:100]}...{text[-100:]}"
+    text = shortened(text, 200)
     return json.dumps(text, ensure_ascii=not text.isprintable())
