@@ -26,7 +26,7 @@ def loss_divisor(global_count: int, num_items_in_batch: float | None, items: str
     return num_items_in_batch
 
 
-def balance_share(global_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
+def aux_loss_fraction(global_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
     """This forward's part in its step's mean balance loss. Without a count of forwards, their items weigh them."""
     if accumulation_steps is not None:
         return 1 / accumulation_steps
@@ -88,3 +88,6 @@ def objective_divisor(objective: Objective, items: int, num_items_in_batch: floa
             "token-sum divides by nothing, so num_items_in_batch has no effect. Leave it out, or choose token-mean."
         )
     return 1
+
+
+balance_share = aux_loss_fraction

@@ -24,7 +24,7 @@ def distribute_by_cost(costs: Sequence[float], ranks: int) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Delivery:
+class RowExchange:
     """One all-to-all for rows that each belong to a token, but are made on any rank."""
 
     mesh: Mesh
@@ -36,7 +36,7 @@ class Delivery:
     """Which of this rank's tokens get a row, ascending."""
 
     @classmethod
-    def plan(cls, tokens: Tensor, makers: Tensor, layout: Layout) -> "Delivery":
+    def plan(cls, tokens: Tensor, makers: Tensor, layout: Layout) -> "RowExchange":
         """`tokens` ascend through the real tokens, and SP rank `makers[i]` makes the row of `tokens[i]`."""
         rank, size, device = layout.mesh.sp_rank, layout.mesh.sp_size, layout.slots.device
         holders = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
@@ -54,3 +54,6 @@ class Delivery:
         if self.mesh.sp_size == 1:
             return made
         return all_to_all(made, self.sent, self.received, self.mesh).index_select(0, self.order)
+
+
+Delivery = RowExchange

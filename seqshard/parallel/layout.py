@@ -46,7 +46,7 @@ class TokenCounts:
 class Spans:
     """The documents of a run of tokens, in the forms that attention kernels take.
 
-    A run may begin inside a document. Attention's keys then begin `lead` tokens before its queries.
+    A run may begin inside a document. Attention's keys then begin `past_keys` tokens before its queries.
     """
 
     lengths: list[int]
@@ -54,19 +54,23 @@ class Spans:
     offsets: Tensor
     """[documents + 1], int32, on the device."""
     host_offsets: Tensor
-    lead: int
+    past_keys: int
     key_offsets: Tensor
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device, lead: int = 0) -> "Spans":
+    def of(cls, lengths: list[int], device: torch.device, past_keys: int = 0) -> "Spans":
         host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         offsets = send_ahead(host_offsets, device)
-        key_offsets = torch.cat([offsets[:1], offsets[1:] + lead]) if lead else offsets
-        return cls(lengths, max(lengths), offsets, host_offsets, lead, key_offsets)
+        key_offsets = torch.cat([offsets[:1], offsets[1:] + past_keys]) if past_keys else offsets
+        return cls(lengths, max(lengths), offsets, host_offsets, past_keys, key_offsets)
+
+    @property
+    def lead(self) -> int:
+        return self.past_keys
 
     @property
     def longest_keys(self) -> int:
-        return max(self.longest, self.lead + self.lengths[0])
+        return max(self.longest, self.past_keys + self.lengths[0])
 
     @cached_property
     def places(self) -> tuple[Tensor, Tensor]:
@@ -81,7 +85,7 @@ class Spans:
         return {}
 
     def to(self, device: torch.device) -> "Spans":
-        return self.of(self.lengths, device, self.lead)
+        return self.of(self.lengths, device, self.past_keys)
 
     def part(self, queries: range, keys: range) -> "Spans":
         """The documents as cut off at both ends of `queries`. `keys` end with them."""

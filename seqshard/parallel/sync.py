@@ -1,10 +1,10 @@
 """The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import TokenCounts
 from seqshard.parallel.mesh import Mesh
 
+Value = TypeVar("Value")
+
 # How often each group has met, which its ranks agree on.
 _MEETINGS: Counter[dist.ProcessGroup | None] = Counter()
 
@@ -26,7 +28,7 @@ class BatchSync:
     Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
     ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
     Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
-    and `balanced` into their common wish for a balance loss, in which a replica without tokens has no say.
+    and `with_aux_loss` into their common wish for a balance loss, in which a replica without tokens has no say.
     `has_hooks` turns into whether any of them has a user's hook to watch.
 
     With `all_stages`, the stages must also agree on `checksum` and on `plan`, and the counts are one stage's.
@@ -37,12 +39,20 @@ class BatchSync:
         self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
         self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
         self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
-        self.plan, self.balanced, self.has_hooks = 0, False, False
+        self.plan, self.with_aux_loss, self.has_hooks = 0, False, False
         self.local_rows: torch.Tensor | None = None
         """Which of this rank's rows its `local_tokens` are, unless they are the first ones. A hole is none of them."""
         self.counts = TokenCounts(())
         self._parts: dict[str, int] = {}
         self._weights = drift.WeightSample({}, [])
+
+    @property
+    def balanced(self) -> bool:
+        return self.with_aux_loss
+
+    @balanced.setter
+    def balanced(self, value: bool) -> None:
+        self.with_aux_loss = value
 
     def compare(self, name: str, checksum: int) -> None:
         """Adds a part of the batch to `checksum`, so that an error can name the first one that differs."""
@@ -68,7 +78,7 @@ class BatchSync:
         if self.size == 1 or not isinstance(error, Exception | None):
             return
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
-        fields += [self.local_tokens, self.targets, self.sequences, self.balanced, self.has_hooks]
+        fields += [self.local_tokens, self.targets, self.sequences, self.with_aux_loss, self.has_hooks]
         keys = list(self._weights.names)
         answer = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
         answer = send_ahead(answer, self.mesh.device)
@@ -122,7 +132,7 @@ class BatchSync:
                 "covers them all. Pass the same value on every rank."
             )
         self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
-        self.sequences, self.balanced = int(sequences.sum()), bool(wishes.any())
+        self.sequences, self.with_aux_loss = int(sequences.sum()), bool(wishes.any())
 
     def _drift(self, first: int, other: int, key: int) -> str:
         ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
@@ -135,8 +145,7 @@ class BatchSync:
         )
 
     def _difference(self, checksums: torch.Tensor) -> str:
-        everyone: list[Any] = [None] * self.size
-        dist.all_gather_object(everyone, (dist.get_rank(), self._parts), group=self.group)
+        everyone = from_all_ranks((dist.get_rank(), self._parts), self.group)
         firsts = checksums[:: self.mesh.sp_size].repeat_interleave(self.mesh.sp_size)
         place = int((checksums != firsts).nonzero()[0])
         (first, ours), (other, theirs) = everyone[place - place % self.mesh.sp_size], everyone[place]
@@ -149,10 +158,8 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
 
     If that rank is out of memory, the ranks without an error raise that, as no input is to blame.
     """
-    reports: list[Any] = [None] * dist.get_world_size(group)
     own = None if error is None else (dist.get_rank(), str(error) or type(error).__name__, is_out_of_memory(error))
-    dist.all_gather_object(reports, own, group=group)
-    for rank, message, is_full in filter(None, reports):
+    for rank, message, is_full in filter(None, from_all_ranks(own, group)):
         if is_full and error is None:
             raise torch.OutOfMemoryError(f"Rank {rank}: {message}")
         return rank, message
@@ -169,3 +176,24 @@ def raise_on_all_ranks(kind: type[Exception]) -> Iterator[None]:
         raise
     if failure := first_failure(None):
         raise kind(failure[1])
+
+
+def from_all_ranks(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """The `value` of each rank of `group`, in rank order. It is pickled, so its tensors should be on the host."""
+    values = [value] * dist.get_world_size(group)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def from_first_rank(value: Value) -> Value:
+    """Rank 0's `value`, on all ranks."""
+    dist.broadcast_object_list(values := [value], 0)
+    return values[0]
+
+
+def on_first_rank(job: Callable[[], Value], kind: type[Exception]) -> Value:
+    """Run `job` on rank 0 alone, and give all ranks its result. If it fails, the others raise a `kind`."""
+    with raise_on_all_ranks(kind):
+        result: Any = job() if dist.get_rank() == 0 else None
+    return from_first_rank(result)

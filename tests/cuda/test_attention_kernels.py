@@ -25,21 +25,23 @@ EFFICIENT = "_efficient_attention_forward"
 THREE_HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}
 
 
-def compare_kernels(mesh, layer, lead):
-    return compare_gpu_kernels(mesh.device, layer, lead)
+def compare_kernels(mesh, layer, past_keys):
+    return compare_gpu_kernels(mesh.device, layer, past_keys)
 
 
-@pytest.mark.parametrize("lead", [0, 128, 131])
+@pytest.mark.parametrize("past_keys", [0, 128, 131])
 @pytest.mark.parametrize("layer", GPU_LAYERS)
 @pytest.mark.matrix(1)
-def test_each_kernel_is_as_accurate_as_dense_attention(cuda_ranks, layer, lead):
-    (able,) = cuda_ranks().run(compare_kernels, layer, lead)
+def test_each_kernel_is_as_accurate_as_dense_attention(cuda_ranks, layer, past_keys):
+    (able,) = cuda_ranks().run(compare_kernels, layer, past_keys)
     assert len(able) > 1 or layer == "soft cap"
 
 
-def attention_launches(mesh, lengths, lead, dim, dtype):
-    states = [torch.zeros(sum(lengths) + more, 1, dim, device=mesh.device, dtype=dtype) for more in (0, lead, lead)]
-    spans = Spans.of(lengths, mesh.device, lead)
+def attention_launches(mesh, lengths, past_keys, dim, dtype):
+    states = [
+        torch.zeros(sum(lengths) + more, 1, dim, device=mesh.device, dtype=dtype) for more in (0, past_keys, past_keys)
+    ]
+    spans = Spans.of(lengths, mesh.device, past_keys)
     with patch.object(kernels, "CUDNN_WORK", 256**2 * dim), counted() as counts:
         kernels.attend(*states, spans, Scoring(1.0))
     assert not counts.syncs
@@ -47,7 +49,7 @@ def attention_launches(mesh, lengths, lead, dim, dtype):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "lead", "dim", "dtype", "expected"),
+    ("lengths", "past_keys", "dim", "dtype", "expected"),
     [
         ([300] + [9] * 100, 0, 8, torch.bfloat16, {CUDNN: 1, FLASH: 1}),
         ([200, 9], 256, 8, torch.bfloat16, {CUDNN: 2, FLASH: 1}),
@@ -56,8 +58,8 @@ def attention_launches(mesh, lengths, lead, dim, dtype):
         ([200], 77, 512, torch.bfloat16, {EFFICIENT: 2}),
     ],
 )
-def test_every_document_and_share_gets_a_fused_kernel(cuda_ranks, lengths, lead, dim, dtype, expected):
-    assert cuda_ranks().run(attention_launches, lengths, lead, dim, dtype) == [expected]
+def test_every_document_and_share_gets_a_fused_kernel(cuda_ranks, lengths, past_keys, dim, dtype, expected):
+    assert cuda_ranks().run(attention_launches, lengths, past_keys, dim, dtype) == [expected]
 
 
 def check_dropout(mesh, kernel, dtype):

@@ -36,9 +36,9 @@ def dense_attention(query, key, value, lengths, scoring):
 def draw_case(seed, device):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     lengths = [rng.choice([1, 2, 7, 16, 23]) for _ in range(rng.randint(1, 4))]
-    key_heads = rng.randint(1, 3)
-    heads, dim, value_dim = key_heads * rng.randint(1, 3), rng.choice([6, 8]), rng.choice([4, 8, 12])
-    shapes = [(heads, dim), (key_heads, dim), (key_heads, value_dim), (heads, value_dim)]
+    kv_heads = rng.randint(1, 3)
+    heads, dim, value_dim = kv_heads * rng.randint(1, 3), rng.choice([6, 8]), rng.choice([4, 8, 12])
+    shapes = [(heads, dim), (kv_heads, dim), (kv_heads, value_dim), (heads, value_dim)]
     *states, upstream = (torch.randn(sum(lengths), *shape, generator=generator).to(device) for shape in shapes)
     sinks = torch.randn(heads, generator=generator).to(device) if rng.random() < 0.4 else None
     scoring = Scoring(0.7, rng.choice([None, None, 1, 3, 9, 23]), rng.choice([None, None, 1.5]), sinks)
@@ -76,13 +76,13 @@ def test_queries_may_begin_inside_a_document(device, monkeypatch):
     monkeypatch.setattr(blockwise, "ACCELERATOR_BLOCK", 5)
     for seed in range(80):
         (query, key, value), lengths, scoring, leaves, upstream = draw_case(seed, device)
-        lead = random.Random(seed).randrange(lengths[0])
-        spans = Spans.of([lengths[0] - lead, *lengths[1:]], device, lead)
+        past_keys = random.Random(seed).randrange(lengths[0])
+        spans = Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
         results = [
-            (output, *torch.autograd.grad(output, leaves, upstream[lead:]))
+            (output, *torch.autograd.grad(output, leaves, upstream[past_keys:]))
             for output in (
-                kernels.attend(query[lead:], key, value, spans, scoring),
-                dense_attention(query, key, value, lengths, scoring)[lead:],
+                kernels.attend(query[past_keys:], key, value, spans, scoring),
+                dense_attention(query, key, value, lengths, scoring)[past_keys:],
             )
         ]
         assert_close(*results)
@@ -133,11 +133,11 @@ GPU_LAYERS = {
 }
 
 
-def compare_gpu_kernels(device, layer, lead):
+def compare_gpu_kernels(device, layer, past_keys):
     """Each kernel that serves the layer is as accurate as dense attention in the same dtype. Gives their names."""
     options, lengths = dict(GPU_LAYERS[layer]), [256, 1, 1, 130, 1, 27]
     (dim, value_dim), dtype = options.pop("dims", (64, 64)), options.pop("dtype", torch.bfloat16)
-    lead *= options.get("causal", True)
+    past_keys *= options.get("causal", True)
     torch.manual_seed(0)
     shapes = [(4, dim), (2, dim), (2, value_dim), (4, value_dim)]
     # The queries have the layout that a partial rotation leaves.
@@ -147,17 +147,17 @@ def compare_gpu_kernels(device, layer, lead):
         options["sinks"] = (2 + torch.randn(4)).to(device)
         leaves.append(options["sinks"])
     query, key, value, *_ = (leaf.requires_grad_() for leaf in leaves)
-    scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - lead, *lengths[1:]], device, lead)
+    scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
 
     def results(output, leaves=leaves):
-        return [output, *torch.autograd.grad(output, leaves, upstream[lead:].to(output.dtype))]
+        return [output, *torch.autograd.grad(output, leaves, upstream[past_keys:].to(output.dtype))]
 
     wide = [states.double() for states in (query, key, value)]
-    exact = results(dense_attention(*wide, lengths, scoring)[lead:], [*wide, *leaves[3:]])
-    rounded = results(dense_attention(query, key, value, lengths, scoring)[lead:])
+    exact = results(dense_attention(*wide, lengths, scoring)[past_keys:], [*wide, *leaves[3:]])
+    rounded = results(dense_attention(query, key, value, lengths, scoring)[past_keys:])
     able = [name for name in GPU_KERNELS if not obstacle(name, Workload.of(query, value), scoring)]
     for name in able:
-        ours = results(kernels.attend(query[lead:], key, value, spans, replace(scoring, kernel=name)))
+        ours = results(kernels.attend(query[past_keys:], key, value, spans, replace(scoring, kernel=name)))
         # With a window of one, the gradients of the queries and keys are 0 but for rounding.
         compared = [0, 3] if scoring.window == 1 else range(len(exact))
         for part in compared:
@@ -167,7 +167,7 @@ def compare_gpu_kernels(device, layer, lead):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lead", [0, 128, 131])
+@pytest.mark.parametrize("past_keys", [0, 128, 131])
 @pytest.mark.parametrize("layer", GPU_LAYERS)
-def test_each_gpu_kernel_is_as_accurate_as_dense_attention(device, layer, lead):
-    assert compare_gpu_kernels(device, layer, lead)
+def test_each_gpu_kernel_is_as_accurate_as_dense_attention(device, layer, past_keys):
+    assert compare_gpu_kernels(device, layer, past_keys)

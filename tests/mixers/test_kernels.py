@@ -9,7 +9,7 @@ from seqshard import UnsupportedModelError
 from seqshard.mixers.attention.flash_attn import GENERATIONS
 from seqshard.mixers.attention.kernels import Workload, choose_kernel, describe, plan_calls
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import share_attention
+from seqshard.mixers.attention.partition import partition_attention
 from seqshard.parallel.layout import Spans
 
 GPUS = {
@@ -38,12 +38,12 @@ def workload_of(gpu, installed="", **changes):
     )
 
 
-def kernels(workload, scoring, lengths, lead=0, heads=32):
+def kernels(workload, scoring, lengths, past_keys=0, heads=32):
     """Of the calls, in their order."""
     kernel = choose_kernel(workload, scoring)
     if kernel in GENERATIONS or kernel == "blockwise":
         return kernel
-    calls = plan_calls(kernel, Spans.of(lengths, torch.device("cpu"), lead), scoring, heads * workload.dim)
+    calls = plan_calls(kernel, Spans.of(lengths, torch.device("cpu"), past_keys), scoring, heads * workload.dim)
     return "+".join(call.kernel for call in calls)
 
 
@@ -121,7 +121,7 @@ def test_the_fastest_kernel_that_has_every_feature_is_chosen(gpu, installed, wor
 
 
 @pytest.mark.parametrize(
-    ("lengths", "lead", "options", "expected"),
+    ("lengths", "past_keys", "options", "expected"),
     [
         ([500, 30_000, 9, 1, 40_000], 0, {}, "flash+cudnn+flash+cudnn"),
         ([20_000], 0, {}, "flash"),
@@ -132,9 +132,9 @@ def test_the_fastest_kernel_that_has_every_feature_is_chosen(gpu, installed, wor
     ],
 )
 def test_cudnn_takes_each_document_that_repays_its_plan_and_whose_unmasked_keys_fill_their_tiles(
-    lengths, lead, options, expected
+    lengths, past_keys, options, expected
 ):
-    assert kernels(workload_of("H100"), Scoring(1.0, **options), lengths, lead) == expected
+    assert kernels(workload_of("H100"), Scoring(1.0, **options), lengths, past_keys) == expected
 
 
 @pytest.mark.parametrize("kernel", ["cudnn", "flash", "flash_attn_2", "efficient"])
@@ -145,11 +145,11 @@ def test_no_call_has_more_documents_than_a_launch_grid_and_a_small_workspace_all
 
 def test_every_share_of_a_long_document_runs_on_cudnn():
     spans = Spans.of([333, 3_999_999], torch.device("cpu"))
-    for share in share_attention(spans.lengths, 28, 4, None, 64):
+    for share in partition_attention(spans.lengths, 28, 4, None, 64):
         for piece in share:
             part = spans.part(piece.queries.tokens, piece.keys.tokens)
-            chosen = kernels(workload_of("H100"), Scoring(1.0), part.lengths, part.lead, heads=1)
-            assert chosen == ("cudnn+cudnn" if part.lead else "flash+cudnn")
+            chosen = kernels(workload_of("H100"), Scoring(1.0), part.lengths, part.past_keys, heads=1)
+            assert chosen == ("cudnn+cudnn" if part.past_keys else "flash+cudnn")
 
 
 @pytest.mark.parametrize(

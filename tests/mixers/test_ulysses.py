@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from seqshard.mixers.attention import partition, ulysses
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import share_attention
+from seqshard.mixers.attention.partition import partition_attention
 from seqshard.mixers.attention.ulysses import ulysses_attention
 from tests.mixers.test_attention import dense_attention, draw_case
 from tests.parallel.common import layout_of
@@ -27,12 +27,12 @@ def test_shares_cover_each_query_once_and_have_equal_work(monkeypatch):
         rng = random.Random(seed)
         monkeypatch.setattr(partition, "GROUP_QUERIES", rng.choice([1, 50, 10**6]))
         lengths = [rng.choice([1, 2, 9, 40, 90]) for _ in range(rng.randint(1, 5))]
-        key_heads, group, ranks, window = rng.randint(1, 6), rng.randint(1, 5), rng.randint(1, 9), rng.choice([None, 7])
+        kv_heads, group, ranks, window = rng.randint(1, 6), rng.randint(1, 5), rng.randint(1, 9), rng.choice([None, 7])
         seen = keys_seen(lengths, window)
         covered = Counter()
-        for share in share_attention(lengths, key_heads * group, key_heads, window, ranks):
+        for share in partition_attention(lengths, kv_heads * group, kv_heads, window, ranks):
             work = sum(len(piece.queries.heads) * seen[token] for piece in share for token in piece.queries.tokens)
-            assert abs(work - key_heads * group * sum(seen) / ranks) <= max(seen), "within one query of the mean"
+            assert abs(work - kv_heads * group * sum(seen) / ranks) <= max(seen), "within one query of the mean"
             for piece in share:
                 queries, keys = piece.queries, piece.keys
                 covered.update((head, token) for head in queries.heads for token in queries.tokens)
@@ -42,8 +42,8 @@ def test_shares_cover_each_query_once_and_have_equal_work(monkeypatch):
                 assert list(served) == list(keys.heads) and len(set(served.values())) == 1
             key_runs = {piece.keys.heads for piece in share}
             assert sum(map(len, key_runs)) == len(set().union(*key_runs))
-        assert len(covered) == covered.total() == key_heads * group * sum(lengths)
-        assert max(covered) == (key_heads * group - 1, sum(lengths) - 1)
+        assert len(covered) == covered.total() == kv_heads * group * sum(lengths)
+        assert max(covered) == (kv_heads * group - 1, sum(lengths) - 1)
 
 
 def exchange_drawn_cases(mesh):
@@ -86,10 +86,10 @@ def recorded():
         yield events
 
 
-def record_a_layer(mesh, heads, key_heads, group_queries):
+def record_a_layer(mesh, heads, kv_heads, group_queries):
     """Values are of another size than keys, to tell their messages apart."""
     layout = layout_of([64], mesh)
-    shapes = [(heads, 8), (key_heads, 8), (key_heads, 16 if group_queries is None else 8)]
+    shapes = [(heads, 8), (kv_heads, 8), (kv_heads, 16 if group_queries is None else 8)]
     states = [torch.randn(layout.local_count, *shape, device=mesh.device, requires_grad=True) for shape in shapes]
     with recorded() as events, mock.patch.object(partition, "GROUP_QUERIES", group_queries or 1):
         output = ulysses_attention(*states, layout, Scoring(1.0))

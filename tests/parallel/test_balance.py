@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from seqshard.parallel.balance import Delivery, distribute_by_cost
+from seqshard.parallel.balance import RowExchange, distribute_by_cost
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 
@@ -27,13 +27,13 @@ def deliver_drawn_rows(mesh):
         tokens = torch.tensor([token for token in range(length) if rng.random() < density], dtype=torch.long)
         makers = torch.tensor([rng.randrange(mesh.sp_size) for _ in tokens], dtype=torch.long)
         layout = Layout.cut(find_documents((1, length)), mesh, mesh.device)
-        delivery = Delivery.plan(tokens, makers, layout)
+        exchange = RowExchange.plan(tokens, makers, layout)
 
         made = tokens[makers == mesh.sp_rank].float().to(mesh.device).requires_grad_()
-        arrived = delivery(made)
+        arrived = exchange(made)
         held = range(length)[layout.local_range]
         assert arrived.tolist() == [token for token in held if token in tokens]
-        assert arrived.tolist() == [held[place] for place in delivery.places]
+        assert arrived.tolist() == [held[place] for place in exchange.places]
         arrived.square().sum().backward()
         assert torch.equal(made.grad, 2 * made)
 

@@ -10,7 +10,7 @@ import torch
 
 from seqshard import compute_rolled_labels
 from seqshard.loss.labels import has_target
-from seqshard.mixers.attention.partition import share_attention
+from seqshard.mixers.attention.partition import partition_attention
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from tests.properties.draws import draw_replica, naming, seeds
@@ -50,7 +50,7 @@ def test_any_mix_of_markers_gives_each_token_its_position_and_target(seed):
             check_shards(replica, sp)
 
 
-def check_shares(lengths, key_heads, group, window, ranks):
+def check_shares(lengths, kv_heads, group, window, ranks):
     starts = [0, *accumulate(lengths)]
     reach = min(window or starts[-1], max(lengths))
 
@@ -68,7 +68,7 @@ def check_shares(lengths, key_heads, group, window, ranks):
     # Within one query of the mean, or of cuDNN's tile of keys where a long document is cut at one.
     queries_off = 129 if reach >= 2**16 else 1
     runs = defaultdict(list)
-    shares = share_attention(lengths, key_heads * group, key_heads, window, ranks)
+    shares = partition_attention(lengths, kv_heads * group, kv_heads, window, ranks)
     assert len(shares) == ranks
     for share in shares:
         work = 0
@@ -81,8 +81,8 @@ def check_shares(lengths, key_heads, group, window, ranks):
             assert [head // group for head in heads] == [key for key in piece.keys.heads for _ in range(each)]
             for head in heads:
                 runs[head].append((tokens.start, tokens.stop))
-        assert abs(work * ranks - key_heads * group * earlier[-1]) <= queries_off * reach * ranks
-    assert sorted(runs) == list(range(key_heads * group))
+        assert abs(work * ranks - kv_heads * group * earlier[-1]) <= queries_off * reach * ranks
+    assert sorted(runs) == list(range(kv_heads * group))
     for parts in map(sorted, runs.values()):
         assert parts == list(pairwise([0, *(stop for _, stop in parts)])) and parts[-1][1] == starts[-1]
 
@@ -93,7 +93,7 @@ def test_long_documents_on_many_ranks_are_shared_once_and_evenly(seed):
         rng = random.Random(case)
         drawn = {
             "lengths": [int(2 ** rng.uniform(0, 17)) for _ in range(rng.randint(1, 6))],
-            "key_heads": rng.randint(1, 12),
+            "kv_heads": rng.randint(1, 12),
             "group": rng.randint(1, 16),
             "window": rng.choice([None, int(2 ** rng.uniform(0, 14))]),
             "ranks": int(2 ** rng.uniform(0, 6)),

@@ -33,14 +33,14 @@ class _Tiles:
 
     def __init__(self, query: Tensor, key: Tensor, spans: Spans, scoring: Scoring, seed: int) -> None:
         self.scoring = scoring
-        self.tokens, self.key_heads, self.lead = len(query), key.shape[1], spans.lead
+        self.tokens, self.key_heads, self.past_keys = len(query), key.shape[1], spans.past_keys
         self.group_size = query.shape[1] // self.key_heads
         self.dtype = accumulator_dtype(query.dtype)
         self.block = CPU_BLOCK if query.device.type == "cpu" else ACCELERATOR_BLOCK
         self.generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
 
         self.index = torch.arange(len(key), device=query.device)
-        self.last_keys = self.index[self.lead :]
+        self.last_keys = self.index[self.past_keys :]
         offsets = spans.key_offsets.long()
         documents = torch.bucketize(self.last_keys, offsets, right=True) - 1
         self.first_keys = offsets[documents]
@@ -54,8 +54,8 @@ class _Tiles:
     def _first_key(self, token: int) -> int:
         """`first_keys[token]`, without waiting for the device. It never falls as `token` rises."""
         start = self.host_offsets[bisect_right(self.host_offsets, token) - 1]
-        start = start + self.lead if start else 0
-        return max(start, token + self.lead - self.scoring.window + 1) if self.scoring.window else start
+        start = start + self.past_keys if start else 0
+        return max(start, token + self.past_keys - self.scoring.window + 1) if self.scoring.window else start
 
     def query_blocks(self) -> Iterator[slice]:
         for start in range(0, self.tokens, self.block):
@@ -63,13 +63,13 @@ class _Tiles:
 
     def key_blocks(self, queries: slice) -> Iterator[slice]:
         """The diagonal block comes first, so every row has a finite score from then on."""
-        yield slice(queries.start + self.lead, queries.stop + self.lead)
+        yield slice(queries.start + self.past_keys, queries.stop + self.past_keys)
         first = self._first_key(queries.start)
-        for stop in range(queries.start + self.lead, first, -self.block):
+        for stop in range(queries.start + self.past_keys, first, -self.block):
             yield slice(max(stop - self.block, first), stop)
         if not self.scoring.causal:
-            end = self.host_offsets[bisect_right(self.host_offsets, queries.stop - 1)] + self.lead
-            for start in range(queries.stop + self.lead, end, self.block):
+            end = self.host_offsets[bisect_right(self.host_offsets, queries.stop - 1)] + self.past_keys
+            for start in range(queries.stop + self.past_keys, end, self.block):
                 yield slice(start, min(start + self.block, end))
 
     def grouped(self, states: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class _Tiles:
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
         if self.capped_holes is not None:
             scores.masked_fill_(self.capped_holes[keys], HOLE_SCORE)
-        if keys.start >= queries.start + self.lead or keys.start < self._first_key(queries.stop - 1):
+        if keys.start >= queries.start + self.past_keys or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
             hidden = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(hidden[:, None], -torch.inf)

@@ -175,14 +175,17 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
     calls, offsets, device = [], spans.host_offsets.tolist(), spans.offsets.device
     for name, first, stop in runs:
         queries = slice(offsets[first], offsets[stop])
-        keys, lead = slice(queries.start + spans.lead, queries.stop + spans.lead), 0 if first else spans.lead
+        keys, past_keys = (
+            slice(queries.start + spans.past_keys, queries.stop + spans.past_keys),
+            0 if first else spans.past_keys,
+        )
         documents = None
         if name == "flash" or stop - first > 1:
             # A copy, as `spans` will hold the calls.
-            documents = replace(spans) if len(runs) == 1 else Spans.of(spans.lengths[first:stop], device, lead)
-            keys = slice(keys.start - lead, keys.stop)
-        elif lead:  # the others' causal mask starts at the first key
-            cuts = [*range(0, lead, EFFICIENT_KEYS if name == "efficient" else lead), lead]
+            documents = replace(spans) if len(runs) == 1 else Spans.of(spans.lengths[first:stop], device, past_keys)
+            keys = slice(keys.start - past_keys, keys.stop)
+        elif past_keys:  # the others' causal mask starts at the first key
+            cuts = [*range(0, past_keys, EFFICIENT_KEYS if name == "efficient" else past_keys), past_keys]
             calls += [Call(name, queries, slice(*pair), causal=False) for pair in pairwise(cuts)]
         calls.append(Call(name, queries, keys, scoring.causal, documents))
     return calls
@@ -192,7 +195,7 @@ def _long_documents(spans: Spans, scoring: Scoring, width: int) -> set[int]:
     """Those that cuDNN can take, and that repay its plans unless the user has asked for it."""
     lengths = spans.host_offsets.diff().long()
     leads = torch.zeros_like(lengths)
-    leads[0] = spans.lead
+    leads[0] = spans.past_keys
     unmasked_keys = leads if scoring.causal else lengths
     doubled_scores = lengths * (unmasked_keys * 2 + lengths * scoring.causal)
     fits = (lengths >= CUDNN_KEYS) & (unmasked_keys % CUDNN_KEYS == 0)
@@ -206,7 +209,7 @@ def _efficient_edges(spans: Spans) -> list[int]:
     for index, length in enumerate(spans.lengths):
         count, longest = index + 1 - edges[-1], max(longest, length)
         too_large = count > MOST_DOCUMENTS or count * longest > _MOST_PADDED_TOKENS
-        if count > 1 and (too_large or torch.version.hip or (index == 1 and spans.lead)):
+        if count > 1 and (too_large or torch.version.hip or (index == 1 and spans.past_keys)):
             edges.append(index)
             longest = length
     return [*edges, len(spans.lengths)]

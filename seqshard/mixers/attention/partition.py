@@ -39,7 +39,7 @@ class Piece:
     keys: Block
 
 
-def share_attention(
+def partition_attention(
     lengths: list[int], heads: int, key_heads: int, window: int | None, ranks: int
 ) -> list[list[Piece]]:
     """Each rank's pieces, the largest first. Two pieces of a rank have the same key heads, or none in common."""
@@ -124,3 +124,6 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
 def _keys_for(queries: Block, group_size: int, work: _Work) -> Block:
     heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
     return Block(heads, range(work.first_key(queries.tokens.start), queries.tokens.stop))
+
+
+share_attention = partition_attention

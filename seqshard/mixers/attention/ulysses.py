@@ -10,7 +10,7 @@ from torch import Tensor
 from seqshard.mixers.attention.all_to_all import NOTHING, Collect, Deal, GiveBack, Relay, Route, Take
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import Block, Piece, group_sizes, share_attention
+from seqshard.mixers.attention.partition import Block, Piece, group_sizes, partition_attention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 
@@ -52,7 +52,7 @@ class ExchangePlan:
     """Round `i` brings each rank the queries of its piece `i`, and those of its keys that the rank lacks."""
 
     def __init__(self, layout: Layout, heads: int, key_heads: int, window: int | None) -> None:
-        shares = share_attention(layout.spans.lengths, heads, key_heads, window, layout.mesh.sp_size)
+        shares = partition_attention(layout.spans.lengths, heads, key_heads, window, layout.mesh.sp_size)
         self.pieces = shares[layout.mesh.sp_rank]
         everything = range(sum(layout.counts.held))
         self.spans = [
