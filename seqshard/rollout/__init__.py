@@ -1,8 +1,12 @@
-"""Sampling from a parallelized model: the SP group prefills a prompt once, and hands its state to those that decode."""
+"""Sampling from a parallelized model: the SP group prefills a prompt once, and hands its state to those that decode.
 
-from seqshard.rollout.decoding import Counters, Sample
+Read generation.py first, then prefilling.py and decoding.py. What each kind of layer keeps is in `seqshard.mixers`.
+"""
+
+from seqshard.rollout.decoding import Sample
 from seqshard.rollout.generation import generate, prefill
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import HandoffWarning
+from seqshard.rollout.runner import Counters
 
 __all__ = ["Counters", "Handoff", "HandoffWarning", "Sample", "generate", "prefill"]

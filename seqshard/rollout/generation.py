@@ -1,7 +1,11 @@
-"""`generate` and `prefill`."""
+"""`generate` and `prefill`: check the call on all ranks, cut it into rounds, then prefill and decode each round.
+
+A round has one prefill. The SP group computes its prompts together, and each rank decodes a share of its samples.
+"""
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,14 +14,13 @@ from torch import nn
 from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
-from seqshard.parallel.sync import BatchSync
 from seqshard.patches.checks.modules import output_vocabulary
-from seqshard.rollout.decoding import Counters, DecodeCache, Row, Sample, decode, extend, wait_for_others
+from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, gather_from_group, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
-from seqshard.rollout.prefilling import prefill_states
-from seqshard.rollout.runner import Runner, running
+from seqshard.rollout.prefilling import extend, prefill_states
+from seqshard.rollout.runner import Counters, Runner, running
 from seqshard.rollout.sampling import Sampling, check_count
 
 _BATCH_SIZE, _PREFILL_TOKENS = 64, 32_768
@@ -48,12 +51,11 @@ def generate(
     """`num_samples` continuations of each prompt, with the log-probs that a training forward computes for them.
 
     The ranks of an SP group pass the same arguments, and all get all the samples. With sharded weights every
-    replica must call this, if need be with no prompts. docs/rollouts.md describes each argument.
+    replica must call this, if need be with no prompts. docs/rl.md describes each argument.
     """
     with running(model) as runner:
-        with runner.meeting() as roll:
-            runner.check(roll)
-            counters = _counters(counters)
+        with runner.sync() as sync:
+            runner.begin(sync, counters)
             check_count("num_samples", num_samples)
             check_count("max_batch_size", max_batch_size)
             stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
@@ -64,14 +66,12 @@ def generate(
             origin = None if handoffs is None else Origin(runner, model_name, weights_version)
             most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
             settings = (sampling, num_samples, reuse_prefix, [handoff is None for handoff in offered])
-            rounds = _enrol(roll, runner, requests, most_prompts, max_prefill_tokens, settings)
-            roll.sequences = 1
-        _check_same_call(roll)
-        handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix, counters)
+            rounds = _plan_rounds(runner, requests, most_prompts, max_prefill_tokens)
+            sync.checksum = _checksum(requests, rounds, settings)
+        rounds = _in_step(runner, rounds, decodes=True)
+        handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
         rows = [
-            row
-            for part in _as_many_as_anyone(rounds, roll)
-            for row in run_round(runner, part, handed, sampling, num_samples, max_batch_size, counters)
+            row for part in rounds for row in _run_round(runner, part, handed, sampling, num_samples, max_batch_size)
         ]
         return _collect(runner, requests, rows, num_samples)
 
@@ -91,24 +91,17 @@ def prefill(
     Ranks call it as they call `generate`, and each gets all the handoffs, on the host.
     """
     with running(model) as runner:
-        with runner.meeting() as roll:
-            runner.check(roll)
-            counters = _counters(counters)
+        with runner.sync() as sync:
+            runner.begin(sync, counters)
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
-            rounds = _enrol(roll, runner, requests, len(requests), max_prefill_tokens, str(weights_version))
-        _check_same_call(roll)
+            rounds = _plan_rounds(runner, requests, len(requests), max_prefill_tokens)
+            sync.checksum = _checksum(requests, rounds, str(weights_version))
         handoffs: dict[Prompt, Handoff] = {}
-        for part in _as_many_as_anyone(rounds, roll):
-            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, counters, to_host=True)
+        for part in _in_step(runner, rounds, decodes=False):
+            states = prefill_states(runner, part, [part] * runner.mesh.sp_size, to_host=True)
             handoffs |= {prompt: origin.seal(prompt, states.pop(prompt, [])) for prompt in part}
     return [handoffs[prompt] for prompt in requests]
-
-
-def _counters(given: Any) -> Counters:
-    if not isinstance(given, Counters | None):
-        raise BatchError(f"counters is a {type(given).__name__}. Pass a seqshard.rollout.Counters, or None.")
-    return given or Counters()
 
 
 def _special_tokens(runner: Runner, stop: Any, suppress: Any) -> tuple[frozenset[int], tuple[int, ...]]:
@@ -139,49 +132,10 @@ def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
     return [firsts.setdefault(prompt.stream, prompt) for prompt in prompts]
 
 
-def _enrol(
-    roll: BatchSync, runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int, settings: Any
-) -> list[list[Prompt]]:
-    """Plan the rounds, and tell `roll` how many they are, and what the ranks of an SP group must agree on."""
-    check_count("max_prefill_tokens", local_tokens)
-    rounds = plan_rounds(list(dict.fromkeys(requests)), most_prompts, local_tokens * runner.mesh.sp_size)
-    agreed = ([prompt.stream for prompt in requests], list(map(len, rounds)), settings)
-    roll.checksum, roll.local_tokens = zlib.crc32(repr(agreed).encode()), len(rounds)
-    return rounds
-
-
-def _check_same_call(roll: BatchSync) -> None:
-    """Each rank that is in `generate` has counted itself as one sequence."""
-    if 0 < roll.sequences < roll.size:
-        raise BatchError(
-            "Some ranks called generate and others prefill, but they share weights or an SP group, and would wait for "
-            "each other. Make the same call on all, if need be with no prompts."
-        )
-
-
-def _as_many_as_anyone(rounds: list[list[Prompt]], roll: BatchSync) -> list[list[Prompt]]:
-    return rounds + [[] for _ in range(max(roll.counts.real) - len(rounds))]
-
-
-def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_samples: int) -> list[list[Sample]]:
-    places = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
-    with runner.meeting():
-        if failed := next((row for row in rows if row.failed), None):
-            raise BatchError(
-                f"Prompt {places[failed.prompt]}: the logits of new token {len(failed.tokens) - 1} are not finite, so "
-                "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
-            )
-    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped) for row in rows}
-    found = {key: value for part in gather_from_group(own, runner.mesh) for key, value in part.items()}
-    by_prompt = ([found[places[prompt], number] for number in range(num_samples)] for prompt in requests)
-    return [[Sample(list(ids), list(log_probs), stopped) for ids, log_probs, stopped in part] for part in by_prompt]
-
-
-# Cut a rollout into rounds of one prefill each, and spread a round's samples over the SP group.
-
-
-def plan_rounds(prompts: list[Prompt], most_prompts: int, most_tokens: int) -> list[list[Prompt]]:
+def _plan_rounds(runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int) -> list[list[Prompt]]:
     """Each round has at least one prompt, and its prompts are longest first."""
+    check_count("max_prefill_tokens", local_tokens)
+    prompts, most_tokens = dict.fromkeys(requests), local_tokens * runner.mesh.sp_size
     rounds: list[list[Prompt]] = []
     tokens = 0
     for prompt in sorted(prompts, key=lambda prompt: (prompt.long_frequencies, len(prompt.tokens)), reverse=True):
@@ -194,14 +148,29 @@ def plan_rounds(prompts: list[Prompt], most_prompts: int, most_tokens: int) -> l
     return rounds
 
 
-def run_round(
+def _checksum(requests: list[Prompt], rounds: list[list[Prompt]], settings: Any) -> int:
+    """Of what the ranks of an SP group must agree on."""
+    return zlib.crc32(repr(([prompt.stream for prompt in requests], list(map(len, rounds)), settings)).encode())
+
+
+def _in_step(runner: Runner, rounds: list[list[Prompt]], *, decodes: bool) -> list[list[Prompt]]:
+    """Replicas that share weights make the same call, and add empty rounds until they have equally many."""
+    most_rounds, *calls = runner.largest(len(rounds), decodes, not decodes)
+    if all(calls):
+        raise BatchError(
+            "Some ranks called generate and others prefill, but they share weights, and would wait for each other. "
+            "Make the same call on all, if need be with no prompts."
+        )
+    return rounds + [[] for _ in range(most_rounds - len(rounds))]
+
+
+def _run_round(
     runner: Runner,
     prompts: list[Prompt],
     handed: dict[Prompt, tuple[State, int]],
     sampling: Sampling,
     num_samples: int,
     max_batch_size: int,
-    counters: Counters,
 ) -> list[Row]:
     """This rank's finished samples. `handed` has the states that need no prefill, each with the tokens it covers."""
     # A rank gets a run of neighbours, so that few ranks need each prompt's state.
@@ -211,26 +180,26 @@ def run_round(
     wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
     own = wanted[runner.mesh.sp_rank]
 
-    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, counters)
+    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted)
     rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
-    with runner.on_its_own():
+    # With unsharded weights the rest has no collective, so an error in it can be raised on the whole SP group.
+    with nullcontext() if runner.in_lockstep else runner.sync():
         for prompt in filter(handed.__contains__, own):
             states[prompt] = extend(runner, prompt, *handed[prompt])
-        for start in range(0, len(rows), max_batch_size):
-            batch = rows[start : start + max_batch_size]
-            memory = _memory(batch, states)
-            if start + max_batch_size >= len(rows):
-                states.clear()  # so that the memory alone holds them, and can free them
-            decode(runner, batch, memory, sampling, counters)
-            del memory
+        decode(runner, rows, states, sampling, max_batch_size)
     wait_for_others(runner)
     return rows
 
 
-def _memory(rows: list[Row], states: dict[Prompt, State]) -> DecodeCache:
-    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
-    return DecodeCache(
-        states=[states.get(prompt, []) for prompt in numbers],
-        lengths=[len(prompt.tokens) - 1 for prompt in numbers],
-        owners=[numbers[row.prompt] for row in rows],
-    )
+def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_samples: int) -> list[list[Sample]]:
+    places = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
+    with runner.sync():
+        if failed := next((row for row in rows if row.failed), None):
+            raise BatchError(
+                f"Prompt {places[failed.prompt]}: the logits of new token {len(failed.tokens) - 1} are not finite, so "
+                "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
+            )
+    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped) for row in rows}
+    found = {key: value for part in gather_from_group(own, runner.mesh) for key, value in part.items()}
+    by_prompt = ([found[places[prompt], number] for number in range(num_samples)] for prompt in requests)
+    return [[Sample(list(ids), list(log_probs), stopped) for ids, log_probs, stopped in part] for part in by_prompt]

@@ -24,7 +24,7 @@ class Prompt:
     positions: Tensor
     """[tokens], or [tokens, 3] in a vision-language model."""
     media: Media | None
-    """Whenever the model has a tower, also for text alone."""
+    """Whenever the model has a vision encoder, also for text alone."""
     media_digest: str | None
     """Of the images and videos, their places and their positions."""
     long_frequencies: tuple[int, ...]
@@ -49,14 +49,6 @@ class Prompt:
         return self.digest + f"{self.seed},".encode()
 
 
-def with_seeds(prompts: list[Prompt], seed: Any) -> list[Prompt]:
-    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(len(prompts), 1)
-    is_whole = all(isinstance(one, Integral) and not isinstance(one, bool) for one in seeds)
-    if not is_whole or (seeds is seed and len(seeds) != len(prompts)):
-        raise BatchError(f"seed must be a whole number, or a list with one for each prompt, not {seed!r}.")
-    return [replace(prompt, seed=int(one)) for prompt, one in zip(prompts, seeds, strict=False)]
-
-
 def read_prompts(runner: Runner, prompts: Any, media: Any, new_tokens: int) -> list[Prompt]:
     """Each must have room for `new_tokens`."""
     if not isinstance(prompts, Sequence) or isinstance(prompts, str | bytes):
@@ -69,6 +61,14 @@ def read_prompts(runner: Runner, prompts: Any, media: Any, new_tokens: int) -> l
         except BatchError as error:
             raise BatchError(f"Prompt {index}: {error}") from None
     return read
+
+
+def with_seeds(prompts: list[Prompt], seed: Any) -> list[Prompt]:
+    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(len(prompts), 1)
+    are_integers = all(isinstance(one, Integral) and not isinstance(one, bool) for one in seeds)
+    if not are_integers or (seeds is seed and len(seeds) != len(prompts)):
+        raise BatchError(f"seed must be a whole number, or a list with one for each prompt, not {seed!r}.")
+    return [replace(prompt, seed=int(one)) for prompt, one in zip(prompts, seeds, strict=False)]
 
 
 def one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:

@@ -1,37 +1,26 @@
-"""Prefill prompts across the SP group, and send each layer's state to the ranks that will decode them."""
+"""Compute prompts' states: in one sharded forward of the SP group, or on one rank from the state of a prefix."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
-from torch import Tensor
 
-from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.ulysses import ulysses_attention
-from seqshard.mixers.base import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
-from seqshard.mixers.recurrent.conv import silu_convolution
-from seqshard.mixers.recurrent.delta_rule import delta_rule_with_states
-from seqshard.mixers.recurrent.halo import Halo
-from seqshard.mixers.sparse.blocks import BlockPlan
-from seqshard.mixers.sparse.compressed import Compression, compressed_attention
-from seqshard.parallel.collectives import all_to_all
+from seqshard.mixers.base import State
+from seqshard.mixers.decode import DecodeCache
+from seqshard.mixers.prefill import PrefillCache
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.precision import matmul_dtype
 from seqshard.patches.vision.grid import Media
 from seqshard.patches.vision.sharded_encoder import EncoderShare
-from seqshard.rollout.decoding import Counters
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
 
+_EXTENSION_TOKENS = 256
+_EXTENSION_SCORES = 2**22  # for each head, in a step
+
 
 def prefill_states(
-    runner: Runner,
-    prompts: list[Prompt],
-    wanted: Sequence[Sequence[Prompt]],
-    counters: Counters,
-    *,
-    to_host: bool = False,
+    runner: Runner, prompts: list[Prompt], wanted: Sequence[Sequence[Prompt]], *, to_host: bool = False
 ) -> dict[Prompt, State]:
     """The state before the last token, of those `prompts` that are in this rank's entry of `wanted`.
 
@@ -51,10 +40,11 @@ def prefill_states(
         encoder_share = EncoderShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
-    recorder = _Recorder(layout, numbers, counters, to_host)
-    runner.prefill(ids, layout, encoder_share, recorder)
-    counters.prefilled_tokens += len(ids)
-    return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], recorder.states, strict=True)}
+    cache = PrefillCache(layout, numbers, to_host)
+    runner.prefill(ids, layout, encoder_share, cache)
+    runner.counters.prefilled_tokens += len(ids)
+    runner.counters.received_bytes += cache.received_bytes
+    return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], cache.states, strict=True)}
 
 
 def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
@@ -67,95 +57,16 @@ def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
     return Documents((1, len(positions)), torch.arange(len(positions)), starts, positions, largest)
 
 
-class _Route:
-    """The one all-to-all that brings each document's last tokens to the ranks that want it.
-
-    With a `rate` above 1 it brings blocks of that many tokens, each from the rank that holds its last.
-    """
-
-    def __init__(
-        self, layout: Layout, wanted: list[list[int]], window: int | None, device: torch.device, rate: int
-    ) -> None:
-        self.mesh = layout.mesh
-        rank = self.mesh.sp_rank
-        documents = list(pairwise([0, *accumulate(layout.documents.lengths)]))
-        edges = pairwise([0, *accumulate((stop - start) // rate for start, stop in documents)])
-        kept = [range(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
-        before = [
-            sum((min(edge, stop) - start) // rate for start, stop in documents if start < edge)
-            for edge in accumulate(layout.counts.real)
-        ]
-        shards = list(pairwise([0, *before]))
-
-        def held(document: int, by: int) -> range:
-            start, stop = shards[by]
-            return range(max(kept[document].start, start) - start, min(kept[document].stop, stop) - start)
-
-        parts = [held(document, rank) for own in wanted for document in own]
-        rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
-        self.rows = rows.to(device)
-        """The local tokens to send, in order."""
-        self.sent = [sum(len(held(document, rank)) for document in own) for own in wanted]
-        self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
-        self.lengths = [len(kept[document]) for document in wanted[rank]]
-
-    def __call__(self, rows: Tensor, counters: Counters) -> Sequence[Tensor]:
-        """Shards and documents both ascend, so what arrives is in token order."""
-        if self.mesh.sp_size > 1:
-            rows = all_to_all(rows, self.sent, self.received, self.mesh)
-            counters.received_bytes += rows[self.received[self.mesh.sp_rank] :].nbytes
-        return rows.split(self.lengths)
-
-
-class _Recorder:
-    """A `MixerCache` that mixes tokens as training does, and sends each layer's state off as soon as it exists."""
-
-    def __init__(self, layout: Layout, wanted: list[list[int]], counters: Counters, to_host: bool) -> None:
-        self._layout, self._wanted, self._counters, self._home = layout, wanted, counters, "cpu" if to_host else None
-        self._routes: dict[tuple[int | None, torch.device, int], _Route] = {}
-        self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
-
-    def _route(self, window: int | None, device: torch.device, rate: int = 1) -> _Route:
-        if (key := (window, device, rate)) not in self._routes:
-            self._routes[key] = _Route(self._layout, self._wanted, *key)
-        return self._routes[key]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        dtype, route = matmul_dtype(query, key, value), self._route(scoring.window, query.device)
-        arrived = route(torch.cat([key.to(dtype)[route.rows], value.to(dtype)[route.rows]], 2), self._counters)
-        for state, both in zip(self.states, arrived, strict=True):
-            keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
-            tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
-            state.append(LayerState(ATTENTION, scoring.window, tensors).to(self._home))
-        return ulysses_attention(query, key, value, self._layout.to(query.device), scoring)
-
-    def attend_compressed(
-        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
-    ) -> Tensor:
-        output, own_blocks = compressed_attention(query, key, compression, plan, scoring)
-        blocking = compression.blocking if compression else None
-        parts = {"window": (key.to(output.dtype), self._route(scoring.window, query.device))}
-        if compression is not None:
-            parts["pending"] = (compression.rows, self._route(compression.blocking.span, query.device))
-            parts["blocks"] = (own_blocks, self._route(None, query.device, compression.rate))
-        arrived = [route(rows[route.rows], self._counters) for rows, route in parts.values()]
-        for state, *tensors in zip(self.states, *arrived, strict=True):
-            layer = LayerState(COMPRESSED, scoring.window, dict(zip(parts, tensors, strict=True)), blocking)
-            state.append(layer.to(self._home))
-        return output
-
-    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
-        route = self._route(weight.shape[1], states.device)
-        for state, inputs in zip(self.states, route(states[route.rows], self._counters), strict=True):
-            state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}).to(self._home))
-        return silu_convolution(states, weight, halo)
-
-    def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
-    ) -> Tensor:
-        # The state belongs to a document's last token, and so travels as a window of one earlier token does.
-        route = self._route(2, query.device)
-        output, last = delta_rule_with_states(query, key, value, log_decay, rate, halo, route.rows)
-        for state, recurrent in zip(self.states, route(last, self._counters), strict=True):
-            state[-1].tensors["recurrent"] = recurrent[0].to(device=self._home)
-        return output
+def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
+    """The state of a prompt's first `length` tokens -> that of all but its last. The rest must be text."""
+    rest = torch.tensor(prompt.tokens[length:-1], dtype=torch.long)
+    if not len(rest):
+        return state
+    cache = DecodeCache([state], [length], [0])
+    width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
+    for fed in range(0, len(rest), width):
+        ids = rest[fed : fed + width]
+        positions = torch.arange(len(ids)) + prompt.last_position - len(rest) + fed
+        runner.anyone(True)
+        runner.step(ids, positions, prompt.largest_position, cache.advance([fed], len(ids)), scored=slice(1))
+    return cache.state()

@@ -1,8 +1,9 @@
 """Run a parallelized model for a rollout, through whatever wraps it, and in step with the ranks that share it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from threading import RLock
@@ -10,10 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.mixers.base import CACHE_ARGUMENT, WORK_ARGUMENT, MixerCache
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
@@ -37,12 +39,47 @@ _TURN = RLock()
 _MIXERS_WITH_STATE = (delta_net_forward, attention_forward, compressor_forward)
 
 
+@dataclass(kw_only=True)
+class Counters:
+    """Calls add to the one that they are given. Prompts that are equal within a call count once."""
+
+    prefilled_tokens: int = 0
+    """Prompt tokens that this SP group computed before decoding."""
+    reused_tokens: int = 0
+    """Prompt tokens whose state came from handoffs."""
+    rejections: Counter[str] = field(default_factory=Counter)
+    """The handoffs that were not used, by reason."""
+    received_bytes: int = 0
+    """State that the other ranks of the SP group sent to this one."""
+    decode_steps: int = 0
+    """This rank's forwards that gave tokens."""
+
+
+@contextmanager
+def running(model: nn.Module) -> Iterator["Runner"]:
+    """No gradients, dropout or compiling within this, and no trace afterwards."""
+    # Buffers that were made in inference mode could not be written to by the next training step.
+    with _TURN, torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        runner = Runner(model)
+        # A new thread starts on the first GPU, and collectives of objects use the current one.
+        with on_device(runner.mesh.device):
+            try:
+                with in_eval_mode(runner.root), kept_frequencies(runner.decoder), runner.exits:
+                    yield runner
+            finally:
+                # Within a caller's autocast, the weights' casts would serve the next step, without gradients.
+                torch.clear_autocast_cache()
+                reshard(runner.root)
+
+
 class Runner:
+    """A model for the length of one rollout."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = transformers_model(model)
         if not is_patched(self.model):
             raise ValueError(
-                "This model has not been parallelized, so it has no mesh to roll out on. Call "
+                "This model has not been parallelized, so it has no mesh to sync out on. Call "
                 "seqshard.parallelize(model, seqshard.init_mesh()) first, which also works in one process."
             )
         self.patch = patch_of(self.model)
@@ -53,7 +90,8 @@ class Runner:
         self.decoder = self.family.decoder(self.model)
         self.vision = self.family if isinstance(self.family, VisionFamily) else None
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
-        self._root, self._exits = _outermost_needed(model, self.model), ExitStack()
+        self.root = _outermost_needed(model, self.model)
+        self.counters, self.exits = Counters(), ExitStack()
         self.in_lockstep = any(isinstance(module, FSDPModule) for module in model.modules()) or any(
             hasattr(weight, "ds_id") for weight in model.parameters()
         )
@@ -61,75 +99,65 @@ class Runner:
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
         """Where tokens enter. With a `device_map`, later layers are elsewhere."""
 
-    def check(self, roll: BatchSync) -> None:
-        """Within the rollout's first meeting. From here to its end, the hooks are watched."""
+    def begin(self, sync: BatchSync, counters: Counters | None) -> None:
+        """Checks the model, within the rollout's first `sync`. From here to its end, the hooks are watched."""
         if is_classifier(self.model):
             raise UnsupportedModelError(
                 f"{type(self.model).__name__} predicts no tokens. Load the model with AutoModelForCausalLM."
             )
-        check_wrapper(self._root)
-        self._exits.enter_context(Survey(self.model, roll).watch.forward())
+        check_wrapper(self.root)
+        self.exits.enter_context(Survey(self.model, sync).watch.forward())
         for name, module in self.decoder.named_modules():
             if self.family.mixer_forward(module) not in (None, *_MIXERS_WITH_STATE):
                 raise UnsupportedModelError(
                     f"{name} ({type(module).__name__}) mixes tokens in a way whose state seqshard cannot hand from "
                     "prefill to decode. Use the model's own generate()."
                 )
+        if not isinstance(counters, Counters | None):
+            raise BatchError(f"counters is a {type(counters).__name__}. Pass a seqshard.rollout.Counters, or None.")
+        self.counters = counters or self.counters
 
     @property
     def is_recurrent(self) -> bool:
         return delta_net_forward in map(self.family.mixer_forward, self.decoder.modules())
 
-    def meeting(self) -> BatchSync:
+    def sync(self) -> BatchSync:
         """Of all the ranks that could wait for this one."""
         return BatchSync(self.mesh, all_replicas=self.in_lockstep)
 
+    def largest(self, *numbers: int) -> list[int]:
+        """Of each number, over the replicas that share the weights."""
+        if not self.in_lockstep:
+            return list(numbers)
+        dist.all_reduce(largest := torch.tensor(numbers, device=self.mesh.device), dist.ReduceOp.MAX)
+        return largest.tolist()
+
     def anyone(self, wishes: bool) -> bool:
         """Whether to run the model: because this rank `wishes` to, or one that needs its shards of the weights."""
-        if not self.in_lockstep:
-            return wishes
-        flag = torch.tensor(int(wishes), device=self.mesh.device)
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
-        return bool(flag)
+        return any(self.largest(int(wishes)))
 
-    @contextmanager
-    def on_its_own(self) -> Iterator[None]:
-        """Around decoding. With whole weights that has no collective, so an error in it can reach the SP group."""
-        with nullcontext() if self.in_lockstep else self.meeting():
-            yield
-
-    @contextmanager
-    def _without_trace(self) -> Iterator[None]:
-        try:
-            with in_eval_mode(self._root), kept_frequencies(self.decoder), self._exits:
-                yield
-        finally:
-            # Within a caller's autocast, the weights' casts would serve the next step, without gradients.
-            torch.clear_autocast_cache()
-            reshard(self._root)
-
-    def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, memory: MixerCache) -> None:
-        """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `memory`."""
-        self._in_forward(partial(self._hidden, ids, layout, encoder_share, memory))
+    def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: MixerCache) -> None:
+        """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `cache`."""
+        self._in_forward(partial(self._hidden, ids, layout, encoder_share, cache))
 
     def step(
-        self, ids: Tensor, positions: Tensor, largest_position: int, memory: MixerCache, scored: slice = slice(None)
+        self, ids: Tensor, positions: Tensor, largest_position: int, cache: MixerCache, scored: slice = slice(None)
     ) -> Tensor:
         """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
         count = len(ids)
         positions = positions[:, None].expand(-1, 3) if self.vision else positions
-        # To the layers the tokens are one row, and only the memory knows whose they are.
+        # To the layers the tokens are one row, and only the cache knows whose they are.
         documents = Documents((1, count), torch.arange(count), torch.arange(count) == 0, positions, largest_position)
         layout = Layout.cut(documents, replace(self.mesh, sp_rank=0, sp_size=1), self.device)
 
         def logits() -> Tensor:
-            return stock_head_output(self.model, self._hidden(ids, layout, None, memory)[:, scored]).logits[0]
+            return stock_head_output(self.model, self._hidden(ids, layout, None, cache)[:, scored]).logits[0]
 
         return self._in_forward(logits)
 
-    def _hidden(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, memory: MixerCache) -> Tensor:
+    def _hidden(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: MixerCache) -> Tensor:
         inputs = self.family.shard_inputs({"input_ids": ids[None].to(self.device)}, layout)
-        call = partial(self.backbone, **{CACHE_ARGUMENT: memory})
+        call = partial(self.backbone, **{CACHE_ARGUMENT: cache})
         return run_on_shard(self.backbone, call, Shard(layout, inputs, None, encoder_share), {}, None).last_hidden_state
 
     def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:
@@ -140,19 +168,8 @@ class Runner:
             results.append(work())
             return torch.empty(0, device=self.device)
 
-        self._root(**{WORK_ARGUMENT: run})
+        self.root(**{WORK_ARGUMENT: run})
         return results[0]
-
-
-@contextmanager
-def running(model: nn.Module) -> Iterator[Runner]:
-    """No gradients, dropout or compiling within this, and no trace afterwards."""
-    # Buffers that were made in inference mode could not be written to by the next training step.
-    with _TURN, torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        runner = Runner(model)
-        # A new thread starts on the first GPU, and collectives of objects use the current one.
-        with on_device(runner.mesh.device), runner._without_trace():
-            yield runner
 
 
 def _outermost_needed(model: nn.Module, inner: nn.Module) -> nn.Module:
@@ -171,4 +188,5 @@ def _outermost_needed(model: nn.Module, inner: nn.Module) -> nn.Module:
 
 
 def _passes_arguments_on(wrapper: nn.Module) -> bool:
-    return any(cls.__module__.startswith(("deepspeed.", "peft.", "torch._dynamo.")) for cls in type(wrapper).__mro__)
+    homes = (cls.__module__ for cls in type(wrapper).__mro__)
+    return is_compiled_module(wrapper) or any(home.startswith(("deepspeed.", "peft.")) for home in homes)

@@ -14,7 +14,7 @@ TOLERANCE = 1e-4
 
 
 def mixed_prompts(model_type):
-    """Of 1, 2 and many tokens, one of them twice, and with images and a video where the model has a tower."""
+    """Of 1, 2 and many tokens, one of them twice, and with images and a video where the model has a vision encoder."""
     documents = make_documents([23, 1, 2, 9, 3])
     if model_type in ALL_VISION_TYPES:
         documents[0] = sample(model_type, "ab", Image(3, 5), Image(1, 1), "cde")
@@ -38,15 +38,15 @@ def parallel(mesh, model):
     return seqshard.parallelize(model.to(mesh.device), mesh)
 
 
-def roll(model, documents, **options):
+def roll_out(model, documents, **options):
     """The samples and the counters."""
     counters = Counters()
     options = {"max_new_tokens": 8, "stop_tokens": (), **arguments_of(documents), **options}
     return generate(model, counters=counters, **options), counters
 
 
-def roll_on_ranks(mesh, model, *replicas, **options):
-    return roll(parallel(mesh, model), replicas[mesh.dp_rank], **options)
+def roll_out_on_ranks(mesh, model, *replicas, **options):
+    return roll_out(parallel(mesh, model), replicas[mesh.dp_rank], **options)
 
 
 def continued(document, tokens):
@@ -75,10 +75,10 @@ def assert_stock_log_probs(model, documents, samples, temperature=1.0):
 
 def training_log_probs(mesh, model, documents, samples, temperature=1.0):
     """Of all the samples' tokens, from one forward of a parallelized model on a packed batch."""
-    whole = [
+    full = [
         continued(document, one.tokens) for document, group in zip(documents, samples, strict=True) for one in group
     ]
-    batch = to_device(collate(whole)[0], mesh.device)
+    batch = to_device(collate(full)[0], mesh.device)
     labels = batch["labels"]
     return model(**batch, output_log_probs=True, temperature=temperature).log_probs[labels.roll(-1, 1) != -100].tolist()
 
@@ -94,3 +94,6 @@ def log_probs_of(samples):
 def assert_same_samples(actual, expected):
     assert tokens_of(actual) == tokens_of(expected)
     assert log_probs_of(actual) == pytest.approx(log_probs_of(expected), abs=TOLERANCE)
+
+
+roll_on_ranks = roll_out_on_ranks

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqshard.rollout import Handoff
-from tests.rollout.common import assert_stock_log_probs, roll_on_ranks
+from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.rollout.test_decoding import _largest_tensor
 from tests.rollout.test_handoff import STORED, _assert_greedy, _decode, _prefill, _rewritten
 from tests.support.batches import Document, make_documents
@@ -32,7 +32,7 @@ def test_any_window_rates_prompts_and_drafts_give_the_stock_log_probs(ranks, see
         "suppress_tokens": range(5, VOCABULARY),
         "stop_tokens": draw.choice([(), (4,)]),
     }
-    samples, _ = ranks(sp=seed % 4 + 1).run(roll_on_ranks, model, documents, **options)[0]
+    samples, _ = ranks(sp=seed % 4 + 1).run(roll_out_on_ranks, model, documents, **options)[0]
     assert_stock_log_probs(model, documents, samples)
 
 
@@ -69,7 +69,7 @@ def test_the_decoder_computes_with_each_part_of_the_state(ranks):
         return torch.tensor(samples[0][0].log_probs)
 
     right = log_probs("0.window", slice(None), 1)
-    whole = [(name, slice(None)) for name in ("0.window", "1.window", "2.pending", "2.blocks")]
+    full = [(name, slice(None)) for name in ("0.window", "1.window", "2.pending", "2.blocks")]
     # The compressor's channels, then the indexer's.
     halves = [
         ("1.pending", slice(16)),
@@ -77,7 +77,7 @@ def test_the_decoder_computes_with_each_part_of_the_state(ranks):
         ("1.blocks", slice(8)),
         ("1.blocks", slice(8, 16)),
     ]
-    for part in (*whole, *halves):
+    for part in (*full, *halves):
         assert (log_probs(*part) - right).abs().max() > 1e-3, part
 
 

@@ -14,8 +14,8 @@ from tests.rollout.common import (
     mixed_prompts,
     parallel,
     placeholders,
-    roll,
-    roll_on_ranks,
+    roll_out,
+    roll_out_on_ranks,
     stock_greedy,
     tokens_of,
 )
@@ -33,13 +33,13 @@ def test_samples_do_not_depend_on_the_mesh_the_batch_or_its_bounds(ranks, model_
     # Lengths that make several blocks of prompts, and states that end in different chunks of the delta rule.
     model, documents = tiny(model_type), make_documents([200, 66, 65, 2, 1])
     options = {"num_samples": 3, "max_new_tokens": 6, "stop_tokens": range(8), "seed": 5}
-    expected, _ = ranks().run(roll_on_ranks, model, documents, **options)[0]
+    expected, _ = ranks().run(roll_out_on_ranks, model, documents, **options)[0]
     assert_stock_log_probs(model, documents, expected)
 
-    by_replica = ranks(sp=2, dp=2).run(roll_on_ranks, model, documents[:1], documents[:0:-1], **options)
+    by_replica = ranks(sp=2, dp=2).run(roll_out_on_ranks, model, documents[:1], documents[:0:-1], **options)
     assert_same_samples(by_replica[0][0] + by_replica[2][0][::-1], expected)
     for bound in ({}, {"max_batch_size": 1}, {"max_prefill_tokens": 40}):
-        samples, counters = ranks(sp=2).run(roll_on_ranks, model, documents, **options, **bound)[0]
+        samples, counters = ranks(sp=2).run(roll_out_on_ranks, model, documents, **options, **bound)[0]
         assert_same_samples(samples, expected)
         assert counters.prefilled_tokens == 329
 
@@ -47,7 +47,7 @@ def test_samples_do_not_depend_on_the_mesh_the_batch_or_its_bounds(ranks, model_
 def _under_bounds(mesh, model, documents, **options):
     rows = []
     parallel(mesh, model).get_input_embeddings().register_forward_hook(lambda *call: rows.append(call[2].shape[1]))
-    roll(model, documents, max_new_tokens=1, **options)
+    roll_out(model, documents, max_new_tokens=1, **options)
     return rows
 
 
@@ -64,8 +64,8 @@ def test_speculation_saves_steps_and_changes_no_sample(ranks, model_type):
     # Three tokens repeat often, and 45 outgrow both the sliding window and the first room for a sample's keys.
     vocabulary = model.config.get_text_config().vocab_size
     options = {"max_new_tokens": 45, "num_samples": 2, "suppress_tokens": range(3, vocabulary), "temperature": 0.5}
-    plain, plain_counters = ranks().run(roll_on_ranks, model, documents, **options)[0]
-    drafted, counters = ranks().run(roll_on_ranks, model, documents, speculative_tokens=3, **options)[0]
+    plain, plain_counters = ranks().run(roll_out_on_ranks, model, documents, **options)[0]
+    drafted, counters = ranks().run(roll_out_on_ranks, model, documents, speculative_tokens=3, **options)[0]
     assert_stock_log_probs(model, documents, plain, 0.5)
     assert_same_samples(drafted, plain)
     assert counters.decode_steps < plain_counters.decode_steps == 45
@@ -85,7 +85,7 @@ class _Largest(TorchDispatchMode):
 
 def _largest_tensor(mesh, model, documents, **options):
     with _Largest() as largest:
-        roll(parallel(mesh, model), documents, max_new_tokens=2, **options)
+        roll_out(parallel(mesh, model), documents, max_new_tokens=2, **options)
     return largest.size
 
 
@@ -100,7 +100,7 @@ def test_samples_share_one_copy_of_their_prompts_keys(ranks):
 def test_after_a_slow_video_positions_are_those_of_training(ranks):
     """The video's last time is beyond the position of the text that follows it."""
     model, documents = tiny("qwen2_5_vl"), [sample("qwen2_5_vl", "a", Video(6, 2, 1, fps=0.4), "b")]
-    samples, _ = ranks(sp=2).run(roll_on_ranks, model, documents, suppress_tokens=placeholders(model))[0]
+    samples, _ = ranks(sp=2).run(roll_out_on_ranks, model, documents, suppress_tokens=placeholders(model))[0]
     assert_stock_log_probs(model, documents, samples)
 
 
@@ -117,14 +117,14 @@ def _dynamic():
 def test_longrope_prompts_on_either_side_of_the_limit_get_their_own_frequencies(ranks):
     # The first 16 tokens of the second would be short ones, without its last.
     model, documents = _longrope(), make_documents([8, 17])
-    samples, _ = ranks(sp=2).run(roll_on_ranks, model, documents, temperature=0)[0]
+    samples, _ = ranks(sp=2).run(roll_out_on_ranks, model, documents, temperature=0)[0]
     assert tokens_of(samples) == [[stock_greedy(model, document)] for document in documents]
     assert_stock_log_probs(model, documents, samples)
 
 
 def _train_after_inference_mode(mesh, model, documents):
     with torch.inference_mode():
-        roll(parallel(mesh, model), documents)
+        roll_out(parallel(mesh, model), documents)
     return model(**to_device(collate(documents)[0], mesh.device)).loss.item()
 
 
@@ -140,7 +140,7 @@ def _between_long_batches(mesh, model, before, documents, after):
 
     parallel(mesh, model)
     log_probs(before)
-    return roll(model, documents)[0], log_probs(after)
+    return roll_out(model, documents)[0], log_probs(after)
 
 
 def test_dynamic_frequencies_neither_affect_a_rollout_nor_remember_it(ranks):
@@ -152,7 +152,7 @@ def test_dynamic_frequencies_neither_affect_a_rollout_nor_remember_it(ranks):
 
 
 def _refusal(mesh, model, documents, **options):
-    return raised_by(roll, parallel(mesh, model), documents, **options)
+    return raised_by(roll_out, parallel(mesh, model), documents, **options)
 
 
 @pytest.mark.parametrize(
@@ -170,14 +170,14 @@ def test_a_rollout_that_would_outgrow_its_positions_is_refused(ranks, make, leng
 
 def test_a_rollout_may_use_the_last_learned_position(ranks):
     model, documents = tiny("gpt2"), make_documents([121])
-    samples, _ = ranks().run(roll_on_ranks, model, documents, temperature=0, speculative_tokens=4)[0]
+    samples, _ = ranks().run(roll_out_on_ranks, model, documents, temperature=0, speculative_tokens=4)[0]
     assert tokens_of(samples) == [[stock_greedy(model, documents[0])]]
 
 
 def _pretrained(mesh, documents):
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     stock = copy.deepcopy(model)
-    samples, _ = roll(parallel(mesh, model), documents, temperature=0, max_new_tokens=4)
+    samples, _ = roll_out(parallel(mesh, model), documents, temperature=0, max_new_tokens=4)
     if mesh.sp_rank == 0:
         assert tokens_of(samples) == [[stock_greedy(stock, document, 4)] for document in documents]
         assert_stock_log_probs(stock, documents, samples)

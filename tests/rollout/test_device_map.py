@@ -6,7 +6,7 @@ import pytest
 
 import seqshard
 from seqshard.rollout import Handoff, prefill
-from tests.rollout.common import arguments_of, assert_same_samples, assert_stock_log_probs, placeholders, roll
+from tests.rollout.common import arguments_of, assert_same_samples, assert_stock_log_probs, placeholders, roll_out
 from tests.support.batches import Document, make_documents
 from tests.support.device_maps import documents_for, spread
 from tests.support.devices import in_threads, products_as_launches, two_devices  # noqa: F401
@@ -19,21 +19,21 @@ def unsplit(stock):
     return seqshard.parallelize(tiny(stock.config.model_type), seqshard.init_mesh())
 
 
-def rolled(model, documents, **options):
+def checked_rollout(model, documents, **options):
     options = {"max_new_tokens": 3, "suppress_tokens": placeholders(model), **options}
     with products_as_launches():
-        return roll(model, documents, **options)
+        return roll_out(model, documents, **options)
 
 
 @pytest.mark.sample(model_type=["qwen3_vl", "deepseek_v4"])
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_moe_text", "qwen3_vl", "deepseek_v4"])
 def test_successive_requests_of_different_lengths_match_the_unsplit_model(devices, model_type):
     stock = tiny(model_type)
-    model, whole = spread(stock, devices), unsplit(stock)
+    model, full = spread(stock, devices), unsplit(stock)
     for lengths in ([2], [21, 1, 9], [4]):
         documents = documents_for(model_type, lengths)
-        ((samples, _),) = in_threads(partial(rolled, model, documents))
-        assert_same_samples(samples, rolled(whole, documents)[0])
+        ((samples, _),) = in_threads(partial(checked_rollout, model, documents))
+        assert_same_samples(samples, checked_rollout(full, documents)[0])
         assert_stock_log_probs(stock, documents, samples)
 
 
@@ -42,9 +42,9 @@ def test_successive_requests_of_different_lengths_match_the_unsplit_model(device
 def test_rows_that_stop_early_and_drafts(devices, model_type):
     stock, documents = tiny(model_type), make_documents([12, 10])
     options = {"num_samples": 3, "max_new_tokens": 6, "stop_tokens": range(0, 67, 4), "speculative_tokens": 2}
-    samples, _ = rolled(spread(stock, devices), documents, **options)
+    samples, _ = checked_rollout(spread(stock, devices), documents, **options)
     assert len({len(one.tokens) for group in samples for one in group}) > 2
-    assert_same_samples(samples, rolled(unsplit(stock), documents, **options)[0])
+    assert_same_samples(samples, checked_rollout(unsplit(stock), documents, **options)[0])
 
 
 @pytest.mark.parametrize(("model_type", "more"), [("llama", 3), ("qwen3_5_text", 0), ("deepseek_v4", 3)])
@@ -53,6 +53,6 @@ def test_a_handoff_from_a_file_serves_another_map(devices, tmp_path, model_type,
     start = Document(document.ids[:9], document.labels[:9])
     prefill(spread(stock, devices), **arguments_of([start]), weights_version=1)[0].save(tmp_path / "state")
     options = {"handoffs": [Handoff.load(tmp_path / "state")], "weights_version": 1, "reuse_prefix": bool(more)}
-    samples, counters = rolled(spread(stock, devices[::-1]), [document], **options)
+    samples, counters = checked_rollout(spread(stock, devices[::-1]), [document], **options)
     assert (counters.reused_tokens, counters.prefilled_tokens) == (8, more)
     assert_stock_log_probs(stock, [document], samples)

@@ -9,7 +9,7 @@ from tests.rollout.common import (
     mixed_prompts,
     parallel,
     placeholders,
-    roll,
+    roll_out,
     stock_greedy,
     tokens_of,
     training_log_probs,
@@ -20,8 +20,8 @@ from tests.support.models import CORE_TYPES, tiny
 def _greedy_and_sampled(mesh, model, documents):
     model = parallel(mesh, model)
     options = {"suppress_tokens": placeholders(model)}
-    greedy, counters = roll(model, documents, temperature=0, **options)
-    sampled, _ = roll(model, documents, temperature=0.7, num_samples=3, stop_tokens=range(3, 12), **options)
+    greedy, counters = roll_out(model, documents, temperature=0, **options)
+    sampled, _ = roll_out(model, documents, temperature=0.7, num_samples=3, stop_tokens=range(3, 12), **options)
     return greedy, counters, sampled, training_log_probs(mesh, model, documents, sampled, 0.7)
 
 

@@ -23,7 +23,7 @@ from tests.rollout.common import (
     mixed_prompts,
     parallel,
     placeholders,
-    roll,
+    roll_out,
     stock_greedy,
     tokens_of,
 )
@@ -45,7 +45,7 @@ def _decode(mesh, model, documents, handoffs, **options):
     parallel(mesh, model).get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2].shape[1]))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        samples, counters = roll(model, documents, handoffs=handoffs, **options)
+        samples, counters = roll_out(model, documents, handoffs=handoffs, **options)
     return samples, counters, [str(one.message) for one in caught if one.category is HandoffWarning], embedded
 
 
@@ -80,7 +80,7 @@ def _serve(mesh, model, documents, folder):
     options = {"weights_version": "step-1", "num_samples": 2, "max_new_tokens": 4}
 
     def answer(number):
-        return roll(model, [documents[number]], handoffs=[handoffs[number]], **options)
+        return roll_out(model, [documents[number]], handoffs=[handoffs[number]], **options)
 
     def answer_later(number):
         """While another request is in the head, where the model is least like itself."""
@@ -92,7 +92,7 @@ def _serve(mesh, model, documents, folder):
     with ThreadPoolExecutor(4) as threads:
         answers = list(threads.map(answer_later, [*range(len(documents))] * 2))
     assert model.training
-    return answers, roll(model, documents, handoffs=handoffs, **options)
+    return answers, roll_out(model, documents, handoffs=handoffs, **options)
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_it_is_a_safetensors_file_with_each_states_own_axes_and_dtype(ranks, tmp
 
 
 def _rewritten(handoff, change):
-    """As another program would write it, by the format in docs/rollouts.md."""
+    """As another program would write it, by the format in docs/rl.md."""
     header, tensors = handoff.header, safetensors.torch.load(bytes(handoff))
     change(header, tensors)
     header["state_digest"] = xxhash.xxh3_128_hexdigest(
@@ -284,7 +284,7 @@ def _loaded(mesh, function, auto_class, folder, *args):
 
 
 @pytest.mark.slow
-def test_qwen3_5_hands_text_to_the_same_checkpoint_loaded_without_its_tower(ranks, tmp_path):
+def test_qwen3_5_hands_text_to_the_same_checkpoint_loaded_without_its_vision_encoder(ranks, tmp_path):
     model, documents = tiny("qwen3_5"), make_documents([12, 1, 2])
     model.save_pretrained(tmp_path)
     has_vision_encoder, handoffs = ranks(sp=2).run(_loaded, _prefill, AutoModelForImageTextToText, tmp_path, documents)[

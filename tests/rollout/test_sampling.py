@@ -8,7 +8,7 @@ from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor, Top
 
 import seqshard
 from seqshard.rollout import generate
-from tests.rollout.common import assert_stock_log_probs, parallel, roll, roll_on_ranks, stock_greedy, tokens_of
+from tests.rollout.common import assert_stock_log_probs, parallel, roll_out, roll_out_on_ranks, stock_greedy, tokens_of
 from tests.support.batches import make_documents
 from tests.support.models import VOCABULARY, tiny
 from tests.support.samples import Image, sample
@@ -23,7 +23,7 @@ from tests.support.steps import raised_by
 def test_tokens_follow_the_distribution_that_transformers_samples_from(ranks, options):
     model, documents, count = tiny(), make_documents([5]), 4000
     settings = {"max_new_tokens": 1, "num_samples": count, "max_batch_size": count, "temperature": 1.5}
-    (samples,), _ = ranks().run(roll_on_ranks, model, documents, **settings, **options)[0]
+    (samples,), _ = ranks().run(roll_out_on_ranks, model, documents, **settings, **options)[0]
 
     logits = model(documents[0].ids[None]).logits[:, -1] / 1.5
     kinds = {"suppress_tokens": SuppressTokensLogitsProcessor, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
@@ -33,8 +33,8 @@ def test_tokens_follow_the_distribution_that_transformers_samples_from(ranks, op
     assert torch.equal(seen > 0, expected > 0)
     freedom = (expected > 0).sum() - 1
     assert ((seen - expected) ** 2 / expected)[expected > 0].sum() < freedom + 4 * (2 * freedom) ** 0.5
-    whole = logits.log_softmax(1)[0].tolist()
-    assert [one.log_probs[0] for one in samples] == pytest.approx([whole[one.tokens[0]] for one in samples], abs=1e-5)
+    full = logits.log_softmax(1)[0].tolist()
+    assert [one.log_probs[0] for one in samples] == pytest.approx([full[one.tokens[0]] for one in samples], abs=1e-5)
 
 
 def test_each_seed_prompt_sample_and_step_has_its_own_noise(ranks):
@@ -43,7 +43,7 @@ def test_each_seed_prompt_sample_and_step_has_its_own_noise(ranks):
     model.lm_head.weight.data.zero_()
 
     def tokens(seed):
-        return tokens_of(ranks().run(roll_on_ranks, model, documents, num_samples=2, seed=seed)[0][0])
+        return tokens_of(ranks().run(roll_out_on_ranks, model, documents, num_samples=2, seed=seed)[0][0])
 
     drawn = [tuple(one) for seed in (0, 1) for group in tokens(seed) for one in group]
     assert len(set(drawn)) == 8
@@ -53,20 +53,20 @@ def test_each_seed_prompt_sample_and_step_has_its_own_noise(ranks):
 
 def test_samples_end_at_the_models_stop_tokens_or_the_given_ones(ranks):
     model, documents = tiny(), make_documents([6])
-    whole = stock_greedy(model, documents[0])
-    model.generation_config.eos_token_id = [whole[3], whole[5]]
+    full = stock_greedy(model, documents[0])
+    model.generation_config.eos_token_id = [full[3], full[5]]
 
     def one(**options):
-        found = ranks(sp=2).run(roll_on_ranks, model, documents, temperature=0, **options)[0][0]
+        found = ranks(sp=2).run(roll_out_on_ranks, model, documents, temperature=0, **options)[0][0]
         assert_stock_log_probs(model, documents, found)
         return found[0][0].tokens, found[0][0].stopped
 
-    assert len(set(whole[:4])) == 4
-    assert one(stop_tokens=None) == (whole[:4], True)
-    assert one(stop_tokens=None, max_new_tokens=4) == (whole[:4], True)
-    assert one(stop_tokens=None, max_new_tokens=3) == (whole[:3], False)
-    assert one(stop_tokens=[whole[0]]) == (whole[:1], True)
-    assert one(stop_tokens=()) == (whole, False)
+    assert len(set(full[:4])) == 4
+    assert one(stop_tokens=None) == (full[:4], True)
+    assert one(stop_tokens=None, max_new_tokens=4) == (full[:4], True)
+    assert one(stop_tokens=None, max_new_tokens=3) == (full[:3], False)
+    assert one(stop_tokens=[full[0]]) == (full[:1], True)
+    assert one(stop_tokens=()) == (full, False)
 
 
 def _bad_on_the_last_rank(mesh, model, good, bad):
@@ -130,7 +130,7 @@ def test_images_must_fit_their_prompt_and_be_the_same_on_all_ranks(ranks):
 
 
 def _failure(mesh, model, documents, **options):
-    return raised_by(roll, parallel(mesh, model), documents, **options)
+    return raised_by(roll_out, parallel(mesh, model), documents, **options)
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0.5}, {}])
@@ -148,7 +148,7 @@ def test_only_recurrent_models_refuse_speculation_and_prefix_reuse(ranks):
     assert "speculative_tokens (speculative decoding) cannot" in error and "recurrent state" in error
     (error,) = ranks().run(_failure, hybrid, documents, reuse_prefix=True)
     assert "reuse_prefix (reuse of part of a prefix) cannot" in error
-    ranks().run(roll_on_ranks, tiny(), documents, speculative_tokens=2, reuse_prefix=True)
+    ranks().run(roll_out_on_ranks, tiny(), documents, speculative_tokens=2, reuse_prefix=True)
 
 
 def test_a_stock_model_is_refused():
@@ -178,7 +178,7 @@ def test_a_mixer_whose_state_is_unknown_is_refused(ranks):
 
 def test_each_prompt_may_have_a_seed_of_its_own(ranks):
     model, documents = tiny(), make_documents([5])
-    together = tokens_of(ranks(sp=2).run(roll_on_ranks, model, documents * 3, seed=[4, 9, 4])[0][0])
-    alone = [tokens_of(ranks().run(roll_on_ranks, model, documents, seed=seed)[0][0])[0] for seed in (4, 9, 4)]
+    together = tokens_of(ranks(sp=2).run(roll_out_on_ranks, model, documents * 3, seed=[4, 9, 4])[0][0])
+    alone = [tokens_of(ranks().run(roll_out_on_ranks, model, documents, seed=seed)[0][0])[0] for seed in (4, 9, 4)]
     assert together == alone
     assert together[0] != together[1]

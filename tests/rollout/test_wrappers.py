@@ -21,8 +21,8 @@ from tests.rollout.common import (
     mixed_prompts,
     parallel,
     placeholders,
-    roll,
-    roll_on_ranks,
+    roll_out,
+    roll_out_on_ranks,
     tokens_of,
 )
 from tests.support.batches import collate, make_documents, to_device
@@ -34,16 +34,16 @@ from tests.support.steps import assert_same_step, checkpointed, raised_by
 
 @contextmanager
 def _wrapped(mesh, model, wrapper):
-    """The outermost module, and a function that runs a loss's backward and gives the whole gradients."""
+    """The outermost module, and a function that runs a loss's backward and gives the full gradients."""
 
     def trained():
         return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
     def plain_backward(loss):
         loss.backward()
-        whole = {name: getattr(w.grad, "full_tensor", w.grad.clone)().cpu() for name, w in trained().items()}
+        full = {name: getattr(w.grad, "full_tensor", w.grad.clone)().cpu() for name, w in trained().items()}
         model.zero_grad()
-        return whole
+        return full
 
     if wrapper == "ddp":
         yield DistributedDataParallel(model), plain_backward
@@ -68,9 +68,9 @@ def _wrapped(mesh, model, wrapper):
 
         def zero_backward(loss):
             engine.backward(loss)
-            whole = {name: deepspeed.utils.safe_get_full_grad(w).cpu().clone() for name, w in trained().items()}
+            full = {name: deepspeed.utils.safe_get_full_grad(w).cpu().clone() for name, w in trained().items()}
             engine.step()
-            return whole
+            return full
 
         try:
             yield engine, zero_backward
@@ -84,7 +84,7 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
     with _wrapped(mesh, model, wrapper) as (outer, backward):
         # Trainer gives the model within the wrapper, and a script may give the wrapper.
         for replicas, given in zip(calls, (model, outer), strict=True):
-            rollouts.append(roll(given, replicas[mesh.dp_rank], **options)[0])
+            rollouts.append(roll_out(given, replicas[mesh.dp_rank], **options)[0])
             assert all(module.training for module in model.modules())
             assert wrapper != "fsdp2" or all(isinstance(weight, DTensor) for weight in model.parameters())
             loss = outer(**to_device(batches[mesh.dp_rank], mesh.device)).loss
@@ -125,7 +125,7 @@ def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type
     for replica in range(2):
         for replicas, samples in zip(calls, results[2 * replica][0], strict=True):
             assert_stock_log_probs(model, replicas[replica], samples)
-            assert_same_samples(samples, ranks().run(roll_on_ranks, model, replicas[replica], **options)[0][0])
+            assert_same_samples(samples, ranks().run(roll_out_on_ranks, model, replicas[replica], **options)[0][0])
     assert len({len(tokens) for group in tokens_of(results[0][0][0]) for tokens in group}) > 1
 
 
@@ -135,7 +135,7 @@ def _after_a_recorded_trace(mesh, model, documents):
         for _ in range(4):
             backward(engine(**batch).loss)
         assert engine.optimizer.parameter_offload.param_coordinator.is_complete_trace()
-        samples, _ = roll(model, documents, max_new_tokens=1)
+        samples, _ = roll_out(model, documents, max_new_tokens=1)
         loss = engine(**batch).loss
         return samples, (loss.item(), backward(loss))
 
@@ -152,10 +152,10 @@ def test_zero3_prefetching_by_a_training_trace_survives_a_rollout(ranks):
 def _one_replica_differs(mesh, model, wrapper, documents, longer):
     model, is_first = parallel(mesh, model), mesh.dp_rank == 0
     with _wrapped(mesh, model, wrapper):
-        error = raised_by(roll, model, documents, max_new_tokens=2 if is_first else 0)
+        error = raised_by(roll_out, model, documents, max_new_tokens=2 if is_first else 0)
         handoffs = prefill(model, **arguments_of(documents if is_first else []), weights_version=0)
         options = {"handoffs": handoffs, "weights_version": 0, "reuse_prefix": True} if is_first else {}
-        return error, *roll(model, longer, max_new_tokens=2, **options)
+        return error, *roll_out(model, longer, max_new_tokens=2, **options)
 
 
 @pytest.mark.slow
@@ -172,10 +172,10 @@ def test_sharded_weights_keep_step_when_one_replica_has_a_bad_argument_or_a_hand
 
 def _only_the_first_replica(mesh, model, documents):
     model = DistributedDataParallel(parallel(mesh, model))
-    return roll(model, documents)[0] if mesh.dp_rank == 0 else None
+    return roll_out(model, documents)[0] if mesh.dp_rank == 0 else None
 
 
-def test_with_whole_weights_a_replica_needs_no_other(ranks):
+def test_with_unsharded_weights_a_replica_needs_no_other(ranks):
     model, documents = tiny(), make_documents([7])
     assert_stock_log_probs(model, documents, ranks(dp=2).run(_only_the_first_replica, model, documents)[0])
 
@@ -184,8 +184,8 @@ def _with_dropout(mesh, model, documents):
     model = parallel(mesh, model)
     model.get_input_embeddings().eval()
     modes, random_state = [module.training for module in model.modules()], torch.get_rng_state()
-    samples, _ = roll(model, documents)
-    raised_by(roll, model, documents, top_k=0)
+    samples, _ = roll_out(model, documents)
+    raised_by(roll_out, model, documents, top_k=0)
     assert modes == [module.training for module in model.modules()]
     assert torch.equal(torch.get_rng_state(), random_state)
     return samples
@@ -198,8 +198,8 @@ def test_a_rollout_has_no_dropout_and_leaves_modes_and_random_state_alone(ranks)
 
 def _adapter_on_and_off(mesh, model, documents):
     with parallel(mesh, model).disable_adapter():
-        without = roll(model, documents)[0]
-    return roll(model, documents)[0], without
+        without = roll_out(model, documents)[0]
+    return roll_out(model, documents)[0], without
 
 
 @pytest.mark.slow
@@ -222,7 +222,7 @@ def _in_bf16(mesh, model, documents, precision):
         model.forward = convert_outputs_to_fp32(autocast(model.forward.__func__)).__get__(model)
     projection = next(model.get_decoder().layers[1].self_attn.children())
     with projection.register_forward_hook(lambda *call: dtypes.add(call[2].dtype)):
-        samples, _ = roll(model, documents, num_samples=8)
+        samples, _ = roll_out(model, documents, num_samples=8)
     assert dtypes == {torch.bfloat16}
     return samples
 
@@ -266,7 +266,7 @@ def _in_a_wrapper(mesh, model, documents, wrapper):
         model = _Own(model) if wrapper == "own" else torch.compile(model, **options)
     everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
     model = fully_shard(model, mesh=everyone) if wrapper == "sharded" else DistributedDataParallel(model)
-    return roll(model, documents, max_new_tokens=2)[0], len(graphs)
+    return roll_out(model, documents, max_new_tokens=2)[0], len(graphs)
 
 
 @pytest.mark.slow
@@ -279,7 +279,7 @@ def test_a_compiled_or_wrapped_model_rolls_out_without_compiling(ranks, wrapper)
 
 
 def _fails_in_the_head(mesh, model, documents, wrapper):
-    """With whole weights one rank runs out of memory. With shards, the logits are not finite."""
+    """With unsharded weights one rank runs out of memory. With shards, the logits are not finite."""
 
     def spoil(head, inputs, logits):
         if wrapper == "ddp" and mesh.sp_rank == 0:
@@ -288,8 +288,8 @@ def _fails_in_the_head(mesh, model, documents, wrapper):
 
     with _wrapped(mesh, parallel(mesh, model), wrapper):
         with model.lm_head.register_forward_hook(spoil):
-            error = raised_by(roll, model, documents, num_samples=2)
-        return error, {type(weight).__name__ for weight in model.parameters()}, roll(model, documents)[0]
+            error = raised_by(roll_out, model, documents, num_samples=2)
+        return error, {type(weight).__name__ for weight in model.parameters()}, roll_out(model, documents)[0]
 
 
 @pytest.mark.parametrize(
@@ -306,7 +306,7 @@ def test_an_error_in_decoding_reaches_the_group_and_leaves_no_weight_gathered(ra
 def _different_calls(mesh, model, documents):
     with _wrapped(mesh, parallel(mesh, model), "fsdp2"):
         if mesh.dp_rank:
-            return raised_by(roll, model, documents)
+            return raised_by(roll_out, model, documents)
         return raised_by(prefill, model, **arguments_of(documents), weights_version=0)
 
 
@@ -317,7 +317,7 @@ def test_replicas_that_share_weights_must_make_the_same_call(ranks):
 
 def _refusals(mesh, documents):
     sharded = fully_shard(_Own(parallel(mesh, tiny())), mesh=init_device_mesh(mesh.device.type, (1,)))
-    return raised_by(roll, sharded, documents), raised_by(roll, parallel(mesh, classifier()), documents)
+    return raised_by(roll_out, sharded, documents), raised_by(roll_out, parallel(mesh, classifier()), documents)
 
 
 def test_a_model_that_cannot_be_called_for_tokens_is_refused(ranks):

@@ -103,10 +103,10 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(ranks, tmp_path, name, kind, up
     run = (train_method, launcher(name), f"{kind}Trainer", policy())
     # An epoch has two batches of responses, so the checkpoint is in the middle of a later one.
     mesh, steps["per_device_train_batch_size"] = ranks(2), 4
-    whole = mesh.run(*run, tmp_path / "whole", options, save_strategy="steps", save_steps=5, **steps)
-    resumed = mesh.run(*run, tmp_path / "resumed", options, str(tmp_path / f"whole/checkpoint-{saved}"), **steps)
-    assert_same_end(tmp_path / "whole", tmp_path / "resumed")
-    assert resumed[0][1] == whole[0][1][saved // updates :]
+    full = mesh.run(*run, tmp_path / "full", options, save_strategy="steps", save_steps=5, **steps)
+    resumed = mesh.run(*run, tmp_path / "resumed", options, str(tmp_path / f"full/checkpoint-{saved}"), **steps)
+    assert_same_end(tmp_path / "full", tmp_path / "resumed")
+    assert resumed[0][1] == full[0][1][saved // updates :]
 
 
 def test_the_value_head_has_its_own_rate_and_starts_another_run(ranks, tmp_path):
@@ -160,12 +160,12 @@ def test_a_failing_reward_stops_every_rank(ranks, tmp_path, fault, message):
 @pytest.mark.parametrize("name", ["ddp", FSDP2])
 def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
     run, saving = (launcher(name), "PPOTrainer", policy()), {"save_strategy": "steps", "save_steps": 100}
-    errors = ranks(2, 2).run(failure, *run, tmp_path / "mended", options_for(Failing("raises")), **saving)
+    errors = ranks(2, 2).run(failure, *run, tmp_path / "fixed", options_for(Failing("raises")), **saving)
     assert all(error.startswith("RewardError") for error in errors)
-    (_, calls), *_ = ranks(2, 2).run(train_method, *run, tmp_path / "mended", options_for(), True, **saving)
+    (_, calls), *_ = ranks(2, 2).run(train_method, *run, tmp_path / "fixed", options_for(), True, **saving)
     assert len(calls) == 1
-    ranks(2, 2).run(train_method, *run, tmp_path / "whole", options_for())
-    assert_same_end(tmp_path / "mended", tmp_path / "whole")
+    ranks(2, 2).run(train_method, *run, tmp_path / "full", options_for())
+    assert_same_end(tmp_path / "fixed", tmp_path / "full")
 
 
 async def only_for_odd(number, **others):
