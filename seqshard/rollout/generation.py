@@ -14,10 +14,11 @@ from torch import nn
 from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
+from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.checks.modules import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
 from seqshard.rollout.handoff import Handoff
-from seqshard.rollout.handoff_checks import Origin, admit, gather_from_group, read_handoffs
+from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
 from seqshard.rollout.prefilling import extend, prefill_states
 from seqshard.rollout.runner import Counters, Runner, running
@@ -200,6 +201,6 @@ def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_sample
                 "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
             )
     own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped) for row in rows}
-    found = {key: value for part in gather_from_group(own, runner.mesh) for key, value in part.items()}
+    found = {key: value for part in from_all_ranks(own, runner.mesh.sp_group) for key, value in part.items()}
     by_prompt = ([found[places[prompt], number] for number in range(num_samples)] for prompt in requests)
     return [[Sample(list(ids), list(log_probs), stopped) for ids, log_probs, stopped in part] for part in by_prompt]

@@ -4,13 +4,13 @@ import json
 import os
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import safetensors.torch
 import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
+from seqshard.atomic import replacing
 from seqshard.errors import one_line
 from seqshard.mixers.base import AXES, LayerState, State
 from seqshard.mixers.sparse.blocks import Blocking
@@ -59,12 +59,8 @@ class Handoff:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """A reader of `path` sees all of it or nothing."""
-        staged = Path(path).with_name(f".{uuid4().hex}.partial")
-        try:
-            staged.write_bytes(self._data)
-            staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
+        with replacing(Path(path)) as staging:
+            staging.write_bytes(self._data)
 
     @property
     def header(self) -> dict[str, Any]:

@@ -6,12 +6,11 @@ import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.errors import BatchError
 from seqshard.mixers.base import AXES, LayerState, State
-from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.families.base import TEXT
 from seqshard.rollout.decoding import filler_step
 from seqshard.rollout.handoff import Handoff, Rejection, canonical, describe, pack, unpack
@@ -70,7 +69,7 @@ def admit(
                     verdicts[index] = _Verdict(rejection.reason, str(rejection))
 
     handed: dict[Prompt, tuple[State, int]] = {}
-    by_rank = gather_from_group(verdicts, runner.mesh)
+    by_rank = from_all_ranks(verdicts, runner.mesh.sp_group)
     with runner.sync():  # a filter may turn the warning into an error
         for index in verdicts:
             verdict = _common({own[index] for own in by_rank})
@@ -213,11 +212,3 @@ def _cut_back(state: State, covered: int, length: int) -> State:
         return layer.tensors[name][tuple(slice(layer.lengths(length).get(axis)) for axis in AXES[name])]
 
     return [replace(layer, tensors={name: cut(layer, name) for name in layer.tensors}) for layer in state]
-
-
-def gather_from_group(value: Any, mesh: Mesh) -> list[Any]:
-    """Each SP rank's `value`."""
-    values = [value] * mesh.sp_size
-    if mesh.sp_size > 1:
-        dist.all_gather_object(values, value, group=mesh.sp_group)
-    return values

@@ -4,15 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
-from seqshard.errors import BatchError, DataError
+from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import raise_on_all_ranks
+from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
@@ -36,12 +35,11 @@ class Response:
         return self.text if is_text else [{"role": "assistant", "content": self.text}]
 
     def __str__(self) -> str:
-        return f"the response {shortened(self.text)} to {shortened(self.prompt.fields['prompt'])}"
+        return f"the response {quoted(self.text)} to {quoted(self.prompt.fields['prompt'])}"
 
 
-def shortened(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:30]} ... {text[-45:]}"
+def quoted(value: Any) -> str:
+    return shortened(repr(value), 80)
 
 
 class Sampler:
@@ -73,7 +71,7 @@ class Sampler:
             ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
             own_media = [media[at] for at in places]
             options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
-            with raise_on_all_ranks(BatchError):  # with whole weights, a rollout raises only within its SP group
+            with raise_on_all_ranks(BatchError):  # with unsharded weights, a rollout raises only within its SP group
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
             Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped)
@@ -93,14 +91,12 @@ class Sampler:
         if self._turn_ends <= stops:
             return [(sorted(stops), list(range(len(prompts))))]
         kinds = [self._is_chat(prompt, self._turn_ends - stops) for prompt in prompts]
-        everyone: list[Any] = [None] * self._mesh.world_size
-        dist.all_gather_object(everyone, set(kinds))
         return [
             (
                 sorted(stops | self._turn_ends if is_chat else stops),
                 [at for at, one in enumerate(kinds) if one == is_chat],
             )
-            for is_chat in sorted(set().union(*everyone))
+            for is_chat in sorted(set().union(*from_all_ranks(set(kinds))))
         ]
 
     @staticmethod
@@ -116,8 +112,7 @@ class Sampler:
 
 def _earlier_copies(batches: list[list[Document]], seen: Counter[str], mesh: Mesh) -> list[int]:
     """For each of this replica's prompts, how many equal ones come before it in the order of all replicas' data."""
-    everyone: list[Any] = [None] * mesh.world_size
-    dist.all_gather_object(everyone, [list(map(_identity, batch)) for batch in batches])
+    everyone = from_all_ranks([list(map(_identity, batch)) for batch in batches])
     counts = []
     for side_by_side in zip(*everyone[:: mesh.sp_size], strict=True):
         for replica, identities in enumerate(side_by_side):

@@ -29,7 +29,7 @@ from seqshard.data.formats.sft import Text
 from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
+from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import count_batch
 from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.parallelize import transformers_model
@@ -38,7 +38,7 @@ from seqshard.patches.state import patch_of
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
 from seqshard.trainer.methods.frozen import FrozenModel
-from seqshard.trainer.methods.responses import Response, shortened
+from seqshard.trainer.methods.responses import Response, quoted
 from seqshard.trainer.trainer import Trainer
 
 # Users' reward functions: finding them, calling them as TRL does, and checking what they give.
@@ -121,7 +121,7 @@ class RewardFunction:
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(responses):
             raise RewardError(
-                f"The reward function {self.name} gave {shortened(results)} for {len(responses)} responses. "
+                f"The reward function {self.name} gave {quoted(results)} for {len(responses)} responses. "
                 "Return a list with a number for each."
             )
         return [self._number(*pair) for pair in zip(results, responses, strict=True)]
@@ -145,12 +145,12 @@ class RewardFunction:
             return math.nan
         if not isinstance(value, Real) or not abs(float(value)) <= _LARGEST:
             raise RewardError(
-                f"The reward function {self.name} gave {shortened(value)} for {response}. "
+                f"The reward function {self.name} gave {quoted(value)} for {response}. "
                 "Return a finite number, or None where only other rewards apply."
             )
         if float(value) > 0 and self.required and response.prompt.fields.keys().isdisjoint(self.required):
             raise RewardError(
-                f"The reward function {self.name} gave {shortened(value)} for {response}, although that prompt has no "
+                f"The reward function {self.name} gave {quoted(value)} for {response}, although that prompt has no "
                 f"{' or '.join(self.required)} to judge it by. Give it that column, or return None for such prompts. "
                 f"If they are meant to be rewarded, write {self.required[0]}=None in the function's arguments."
             )
@@ -269,10 +269,9 @@ class Rewards:
     def check_prompts(self, prompts: list[Document], is_training: bool) -> None:
         """Where the data could not be read ahead, its first prompts stand for it. Every rank must make this call."""
         if self._columns[is_training] is None:
-            everyone: list[Any] = [None] * self._mesh.world_size
             # Their values may be large, or not for pickling.
             own = [{name: None if value is None else True for name, value in one.fields.items()} for one in prompts]
-            dist.all_gather_object(everyone, own if self._mesh.sp_rank == 0 else [])
+            everyone = from_all_ranks(own if self._mesh.sp_rank == 0 else [])
             self._adopt(Columns.of((fields for some in everyone for fields in some), False), is_training)
 
     def _adopt(self, columns: Columns | None, is_training: bool) -> None:
