@@ -25,7 +25,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def files_digest(paths: Iterable[Path], whole: bool) -> str:
+def files_digest(paths: Iterable[Path], whole: bool = False) -> str:
     """Unless `whole`, of each file's size and its first and last MiB."""
     try:
         return digest_of([file_digest(path) if whole else _ends(path) for path in paths])
