@@ -1,4 +1,4 @@
-"""Which sequence each target belongs to, and what an objective's aggregation makes of that."""
+"""How token losses are aggregated: which sequence each target is in, and what the ranks' summed loss is divided by."""
 
 import math
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ from torch import Tensor
 from seqshard.errors import BatchError
 from seqshard.loss.objectives import Objective
 from seqshard.parallel.precision import accumulator_dtype
-
-# What the ranks' summed loss is divided by.
 
 
 def loss_divisor(global_count: int, num_items_in_batch: float | None, items: str = "targets") -> float:
@@ -26,8 +24,27 @@ def loss_divisor(global_count: int, num_items_in_batch: float | None, items: str
     return num_items_in_batch
 
 
+def item_count(objective: Objective | None, targets: int, sequences: int) -> int:
+    """The count that the loss is a mean over."""
+    return sequences if objective is not None and objective.is_mean_of_sequences else targets
+
+
+def objective_divisor(objective: Objective, items: int, num_items_in_batch: float | None) -> float:
+    if objective.aggregation != "token-sum":
+        noun = "sequences" if objective.is_mean_of_sequences else "targets"
+        return loss_divisor(items, num_items_in_batch, noun) * float(objective.length_norm or 1)
+    if num_items_in_batch is not None:
+        raise BatchError(
+            "token-sum divides by nothing, so num_items_in_batch has no effect. Leave it out, or choose token-mean."
+        )
+    return 1
+
+
 def aux_loss_fraction(global_count: int, num_items_in_batch: float | None, accumulation_steps: int | None) -> float:
-    """This forward's part in its step's mean balance loss. Without a count of forwards, their items weigh them."""
+    """This forward's weight in its step's mean load-balancing loss.
+
+    Without `accumulation_steps`, the forwards are weighted by their targets or sequences.
+    """
     if accumulation_steps is not None:
         return 1 / accumulation_steps
     if num_items_in_batch is None:
@@ -72,22 +89,6 @@ class Sequences:
         lengths = self.lengths[self.lengths > 0].tolist() or [1]
         scale = math.sqrt(min(lengths) * max(lengths))
         return (scale / self.lengths.clamp(min=1).to(torch.float64))[self.documents], scale
-
-
-def item_count(objective: Objective | None, targets: int, sequences: int) -> int:
-    """How many there are of what the loss is a mean over."""
-    return sequences if objective is not None and objective.is_mean_of_sequences else targets
-
-
-def objective_divisor(objective: Objective, items: int, num_items_in_batch: float | None) -> float:
-    if objective.aggregation != "token-sum":
-        noun = "sequences" if objective.is_mean_of_sequences else "targets"
-        return loss_divisor(items, num_items_in_batch, noun) * float(objective.length_norm or 1)
-    if num_items_in_batch is not None:
-        raise BatchError(
-            "token-sum divides by nothing, so num_items_in_batch has no effect. Leave it out, or choose token-mean."
-        )
-    return 1
 
 
 balance_share = aux_loss_fraction

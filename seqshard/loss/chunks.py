@@ -1,4 +1,4 @@
-"""The fused head's chunk loop: the matrix products, around a backend's step over rows."""
+"""The fused head's chunk loop: the matmuls around a backend's step over rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _CPU_TILE_COLUMNS = 1024
 
 
 class Term(NamedTuple):
-    """One product of a head: features [tokens, width] and weight [vocabulary, width]."""
+    """One matmul of a head: features [tokens, width] and weight [vocabulary, width]."""
 
     features: Tensor
     weight: Tensor
@@ -26,7 +26,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Logits as a bias plus a sum of products. A plain head has one term, and each LoRA adapter adds one."""
+    """Logits as a bias plus a sum of matmuls. A plain head has one term, and each LoRA adapter adds one."""
 
     terms: Sequence[Term]
     bias: Tensor | None = None
@@ -101,13 +101,13 @@ class ChunkLoop:
             yield Chunk(rows, features, logits)
 
     def _features_of(self, rows: Tensor) -> list[Tensor]:
-        parts = (whole if len(whole) == len(rows) else whole.index_select(0, rows) for whole in self._features)
+        parts = (full if len(full) == len(rows) else full.index_select(0, rows) for full in self._features)
         return [part.to(self._weights[0].dtype) for part in parts]
 
     def accumulate(self, chunk: Chunk, is_final: bool = False) -> None:
         """Take in a chunk whose logits a backend has overwritten with their gradient.
 
-        With `is_final`, nothing will be added to the products or scale them, so they need not be wide.
+        With `is_final`, nothing will be added to the gradients or scale them, so they need not be in fp32.
         """
         gradient, totals = chunk.logits, self._totals
         wide = accumulator_dtype(gradient.dtype)
@@ -117,15 +117,15 @@ class ChunkLoop:
         for term, (features, weight) in enumerate(zip(chunk.features, self._weights, strict=True)):
             of_features, of_weight = 1 + 2 * term, 2 + 2 * term
             if self._wanted[of_features]:
-                # On a CPU the product sums in fp32 as it is, and widening would copy the weight for every chunk.
-                product = (gradient @ weight).to(wide) if weight.is_cpu else _wide_matmul(gradient, weight)
+                # On a CPU the matmul sums in fp32 as it is, and widening would copy the weight for every chunk.
+                features_gradient = (gradient @ weight).to(wide) if weight.is_cpu else _wide_matmul(gradient, weight)
                 if len(chunk.rows) == len(self._features[term]):
-                    totals[of_features] = product
+                    totals[of_features] = features_gradient
                 else:
-                    totals[of_features] = self._total(of_features).index_copy_(0, chunk.rows, product)
+                    totals[of_features] = self._total(of_features).index_copy_(0, chunk.rows, features_gradient)
             if self._wanted[of_weight]:
                 if totals[of_weight] is not None:
-                    _add_product_(self._total(of_weight), gradient.T, features)
+                    _add_matmul_(self._total(of_weight), gradient.T, features)
                 elif is_final and self._operand(of_weight).dtype == gradient.dtype:
                     totals[of_weight] = gradient.T @ features
                 else:
@@ -153,7 +153,7 @@ def default_chunk_rows(weight: Tensor) -> int:
 
 
 def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    # A CPU's BLAS is faster on tiles of the vocabulary that stay in its cache than on one very wide product.
+    # A CPU's BLAS is faster on tiles of the vocabulary that stay in its cache than on one very wide matmul.
     # Each tile packs the features anew, so a taller chunk takes wider ones.
     columns = max(_CPU_TILE_COLUMNS, 4 * len(logits))
     width = columns * torch.get_num_threads() if weight.is_cpu else len(weight)
@@ -166,15 +166,15 @@ def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tenso
 
 
 def _wide_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """With a wide result, cuBLAS does not round the partial sums of a long product to half precision either."""
+    """With an fp32 result, cuBLAS does not round the partial sums of a long matmul to half precision either."""
     dtype = accumulator_dtype(left.dtype)
     if left.dtype in HALF_DTYPES and left.is_cuda:
         return torch.mm(left, right, out_dtype=dtype)
     return left.to(dtype) @ right.to(dtype)
 
 
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, without rounding the product to half precision first."""
+def _add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without rounding the matmul to half precision first."""
     if left.dtype in HALF_DTYPES and left.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

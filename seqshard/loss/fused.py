@@ -1,4 +1,8 @@
-"""The fused head's two autograd functions: a sum over tokens in three products, and log-probs in four."""
+"""The fused head: the output projection and its loss, with only one chunk of logits in memory at a time.
+
+`summed_loss` takes three matmuls of tokens × hidden × vocabulary, because each chunk's gradient is known while its
+logits exist. `token_statistics` gives log-probs to any loss, and takes a fourth to recompute the logits in backward.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +17,12 @@ from seqshard.loss.chunks import Chunk, ChunkLoop, Projection
 from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
-# How well a model predicts its targets, noted by the fused head while each chunk's logits exist.
+TokenLosses = Callable[[RowStatistics, Tensor, bool], tuple[Tensor, RowGradients | None]]
+"""(statistics, token indices, whether gradients are wanted) of a chunk -> its [rows] losses, and their gradients."""
 
 
 class TokenScores:
-    """This rank's sums over the targets that it has seen."""
+    """This rank's sums for the logged loss, accuracy and entropy, taken while each chunk's logits exist."""
 
     def __init__(self, device: torch.device, with_entropy: bool = False) -> None:
         self.with_entropy = with_entropy
@@ -35,15 +40,6 @@ class TokenScores:
         self.sums += sums.to(self.sums.device)
 
 
-TokenLosses = Callable[[RowStatistics, Tensor, bool], tuple[Tensor, RowGradients | None]]
-"""(statistics, token indices, whether gradients are wanted) of a chunk -> its [rows] losses, and their gradients."""
-
-
-def cross_entropy(statistics: RowStatistics, rows: Tensor, with_gradients: bool) -> tuple[Tensor, RowGradients | None]:
-    log_probs = statistics.log_probs
-    return -log_probs, RowGradients(torch.full_like(log_probs, -1), None) if with_gradients else None
-
-
 @dataclass(frozen=True)
 class HeadSettings:
     backend: Backend
@@ -53,6 +49,11 @@ class HeadSettings:
     scores: TokenScores | None = None
     target_count: int | None = None
     """If the caller knows it. Otherwise the host waits for all that the device has queued, to learn it."""
+
+
+def cross_entropy(statistics: RowStatistics, rows: Tensor, with_gradients: bool) -> tuple[Tensor, RowGradients | None]:
+    log_probs = statistics.log_probs
+    return -log_probs, RowGradients(torch.full_like(log_probs, -1), None) if with_gradients else None
 
 
 def summed_loss(
@@ -95,9 +96,11 @@ class _Call:
             scores.add(chunk.logits, targets, statistics)
         return statistics if settings.with_entropy else statistics._replace(entropy=None)
 
-    def gradient_(self, chunk: Chunk, statistics: RowStatistics, slopes: RowGradients) -> None:
+    def gradient_(self, chunk: Chunk, statistics: RowStatistics, row_gradients: RowGradients) -> None:
         settings = self.settings
-        settings.backend.gradient_(chunk.logits, self.targets[chunk.rows], settings.transform, statistics, slopes)
+        settings.backend.gradient_(
+            chunk.logits, self.targets[chunk.rows], settings.transform, statistics, row_gradients
+        )
 
     def token_zeros(self) -> Tensor:
         return self.targets.new_zeros(len(self.targets), dtype=accumulator_dtype(self.dtype))
@@ -109,14 +112,14 @@ class _Call:
 class _KeptChunk(NamedTuple):
     logits: Tensor
     statistics: RowStatistics
-    slopes: RowGradients
+    row_gradients: RowGradients
 
 
 class _SummedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, and leaves backward only the scaling.
 
     A lone bf16 chunk is kept for backward instead. There the scale is known, so the weight's gradient is written
-    once, in its own dtype. fp16 has too little range to take the scale in before the products.
+    once, in its own dtype. fp16 has too little range to take the scale in before the matmuls.
     """
 
     @staticmethod
@@ -151,9 +154,9 @@ def _sum_and_gradients(
     with call.without_autocast(), loop.chunks() as chunks:
         for chunk in chunks:
             statistics = call.statistics(chunk)
-            losses[chunk.rows], slopes = objective(statistics, chunk.rows, with_gradients)
-            if slopes is not None:
-                call.gradient_(chunk, statistics, slopes)
+            losses[chunk.rows], row_gradients = objective(statistics, chunk.rows, with_gradients)
+            if row_gradients is not None:
+                call.gradient_(chunk, statistics, row_gradients)
                 loop.accumulate(chunk)
     return losses.sum(), loop.gradients()
 
@@ -162,16 +165,16 @@ def _sum_and_chunk(call: _Call, objective: TokenLosses, loop: ChunkLoop) -> tupl
     with call.without_autocast():
         chunk = loop.only_chunk()
         statistics = call.statistics(chunk)
-        losses, slopes = objective(statistics, chunk.rows, True)
-    assert slopes is not None
-    return losses.sum(), _KeptChunk(chunk.logits, statistics, slopes)
+        losses, row_gradients = objective(statistics, chunk.rows, True)
+    assert row_gradients is not None
+    return losses.sum(), _KeptChunk(chunk.logits, statistics, row_gradients)
 
 
 def _chunk_gradients(call: _Call, loop: ChunkLoop, kept: _KeptChunk, scale: Tensor) -> list[Tensor | None]:
-    chunk, (of_log_probs, of_entropy) = loop.only_chunk(kept.logits), kept.slopes
-    slopes = RowGradients(of_log_probs * scale, None if of_entropy is None else of_entropy * scale)
+    chunk, (of_log_probs, of_entropy) = loop.only_chunk(kept.logits), kept.row_gradients
+    row_gradients = RowGradients(of_log_probs * scale, None if of_entropy is None else of_entropy * scale)
     with call.without_autocast():
-        call.gradient_(chunk, kept.statistics, slopes)
+        call.gradient_(chunk, kept.statistics, row_gradients)
         loop.accumulate(chunk, is_final=True)
     return loop.gradients()
 

@@ -27,7 +27,7 @@ def compute_rolled_labels(
     if shift_labels is not None:
         rolled = shift_labels.to(torch.long, copy=True)
     elif (unshifted := input_ids if labels is None else labels) is not None:
-        # The whole sequence is rolled before it is cut, or each shard would lose its last target.
+        # The full sequence is shifted before it is sharded, or each shard would lose its last target.
         rolled = unshifted.long().roll(-1, dims=-1)
     else:
         raise RuntimeError(

@@ -18,7 +18,7 @@ from seqshard.parallel.devices import send_ahead
 
 
 class LocalObjective:
-    """Gives this rank's summed loss, in three products where it can.
+    """Gives this rank's summed loss, in three matmuls where it can.
 
     If the objective's function fails, the head still runs to its end, with `error` set: other ranks are waiting.
     """
@@ -52,7 +52,7 @@ class LocalObjective:
         return summed_loss(projection, self._targets, settings, self._token_losses) / self._scale
 
     def sum_of(self, log_probs: Tensor, entropy: Tensor | None) -> Tensor:
-        """From [local tokens] that the head has given already, at the price of a fourth product."""
+        """From [local tokens] that the head has given already, at the price of a fourth matmul."""
         rows = (self._targets != IGNORE_INDEX).nonzero()[:, 0]
         log_probs = log_probs[rows]
         entropy = entropy[rows] if entropy is not None and self.objective.with_entropy else None
@@ -60,10 +60,10 @@ class LocalObjective:
             self._tensors["sequence_log_ratio"] = self._sequence_log_ratios(log_probs.detach(), rows)
         if not len(rows):
             return log_probs.sum()
-        losses, slopes = self._token_losses(RowStatistics(log_probs, entropy, None), rows, log_probs.requires_grad)
-        for values, slope in zip((log_probs, entropy), slopes or (None, None), strict=True):
-            if values is not None and slope is not None:
-                losses = losses + slope * (values - values.detach())
+        losses, gradients = self._token_losses(RowStatistics(log_probs, entropy, None), rows, log_probs.requires_grad)
+        for values, gradient in zip((log_probs, entropy), gradients or (None, None), strict=True):
+            if values is not None and gradient is not None:
+                losses = losses + gradient * (values - values.detach())
         return losses.sum() / self._scale
 
     def close(self) -> Tensor:

@@ -1,4 +1,8 @@
-"""Where a rollout steps into a parallelized model: its outermost call, and its token mixers."""
+"""What all mixers share for prefill and decoding.
+
+`MixerCache` is what a layer calls in place of its training kernel during a rollout, and `LayerState` what it keeps of a
+prompt. `Step` and `Grid` describe the rows that one rank decodes: which prompt each continues, and how far it has got.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -17,6 +21,19 @@ from seqshard.parallel.devices import Movable, send_ahead
 CACHE_ARGUMENT = "seqshard_cache"
 WORK_ARGUMENT = "seqshard_work"
 """A function to run in place of the model's forward, and so within its wrappers' hooks and autocast."""
+
+ATTENTION, DELTA_NET, COMPRESSED = "attention", "gated_delta_net", "compressed_attention"
+AXES = {
+    "keys": ("head", "token", "key_dim"),
+    "values": ("head", "token", "value_dim"),
+    "convolution": ("token", "channel"),
+    "recurrent": ("head", "key_dim", "value_dim"),
+    "window": ("token", "key_dim"),
+    "pending": ("pending_token", "series", "channel"),
+    "blocks": ("block", "channel"),
+}
+# A prompt joins a block if padding it to the block's longest adds at most this fraction, plus this many tokens.
+_PADDING_FRACTION, _PADDING_TOKENS = 0.25, 64
 
 
 class MixerCache(Protocol):
@@ -42,25 +59,9 @@ class MixerCache(Protocol):
         """As `compressed_attention`, for its output alone."""
 
 
-# What a layer remembers of a prompt.
-
-
-ATTENTION, DELTA_NET, COMPRESSED = "attention", "gated_delta_net", "compressed_attention"
-
-AXES = {
-    "keys": ("head", "token", "key_dim"),
-    "values": ("head", "token", "value_dim"),
-    "convolution": ("token", "channel"),
-    "recurrent": ("head", "key_dim", "value_dim"),
-    "window": ("token", "key_dim"),
-    "pending": ("pending_token", "series", "channel"),
-    "blocks": ("block", "channel"),
-}
-
-
 @dataclass(frozen=True, eq=False)
 class LayerState:
-    """Never written to, so any number of samples may start from it."""
+    """One layer's KV cache or recurrent state after a prompt. It is never written to, so samples may share it."""
 
     kind: str
     window: int | None
@@ -71,7 +72,7 @@ class LayerState:
     """Of a layer that compresses its keys."""
 
     def lengths(self, tokens: int) -> dict[str, int]:
-        """Of the axes that depend on how many `tokens` the state covers."""
+        """The sizes of the axes that depend on how many `tokens` the state covers."""
         lengths = {"token": tokens_kept(tokens, self.window)}
         if self.blocking is not None:
             lengths |= {"pending_token": tokens_kept(tokens, self.blocking.span), "block": tokens // self.blocking.rate}
@@ -91,20 +92,13 @@ def tokens_kept(tokens: int, window: int | None) -> int:
     return tokens if window is None else min(tokens, window - 1)
 
 
-# The samples that one rank decodes together: which prompt each continues, and how far it has got.
-
-
-# A prompt joins a block if padding it to the block's longest adds at most this share, plus this many tokens.
-_PADDING_SHARE, _PADDING_TOKENS = 0.25, 64
-
-
 def blocks_of(lengths: list[int]) -> list[list[int]]:
-    """Group the numbers of prompts whose states, of these descending lengths, are worth stacking."""
+    """Group the prompts, by index, into blocks whose states are padded and stacked. `lengths` descend."""
     blocks: list[list[int]] = []
     for number, length in enumerate(lengths):
         if not length:
             break
-        if not blocks or lengths[blocks[-1][0]] > length * (1 + _PADDING_SHARE) + _PADDING_TOKENS:
+        if not blocks or lengths[blocks[-1][0]] > length * (1 + _PADDING_FRACTION) + _PADDING_TOKENS:
             blocks.append([])
         blocks[-1].append(number)
     return blocks
@@ -112,7 +106,7 @@ def blocks_of(lengths: list[int]) -> list[list[int]]:
 
 @dataclass(frozen=True, eq=False)
 class Grid(Movable):
-    """A block's rows as [prompts, samples], so that one product serves all the samples of each prompt."""
+    """A block's rows as [prompts, samples], so that one matmul serves all the samples of each prompt."""
 
     rows: slice
     lengths: list[int]
@@ -155,7 +149,7 @@ class Grid(Movable):
 class Step:
     """One forward, in which each row feeds `width` tokens after its `fed` earlier ones.
 
-    The layers on `device` share its masks. A mask is True where a key is hidden, and None if none is.
+    The layers on `device` share its masks. A mask is True where a key is masked out, and None if none is.
     """
 
     def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:

@@ -1,3 +1,3 @@
-"""The mesh, the layout of a batch, and the exchanges between ranks. Knows no model."""
+"""The mesh, the layout of a batch, and the collectives between ranks. Knows no model."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Deal work out to the SP ranks, and bring its results to the ranks that hold their tokens."""
+"""Distribute jobs over ranks by their cost, and send their results to the ranks that hold their tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ from seqshard.parallel.mesh import Mesh
 
 
 def distribute_by_cost(costs: Sequence[float], ranks: int) -> list[int]:
-    """The rank of each job: the costliest first, each to the rank with the least so far."""
+    """The rank of each job. Greedy: the costliest job first, each to the least loaded rank."""
     loads = [(0.0, rank) for rank in range(ranks)]
-    dealt = [0] * len(costs)
+    assigned = [0] * len(costs)
     for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
-        load, dealt[job] = loads[0]
-        heapreplace(loads, (load + costs[job], dealt[job]))
-    return dealt
+        load, assigned[job] = loads[0]
+        heapreplace(loads, (load + costs[job], assigned[job]))
+    return assigned
 
 
 @dataclass(frozen=True, eq=False)
 class RowExchange:
-    """One all-to-all for rows that each belong to a token, but are made on any rank."""
+    """One all-to-all for rows, such as image features, that each belong to a token but are computed on any rank."""
 
     mesh: Mesh
     sent: list[int]
@@ -36,24 +36,24 @@ class RowExchange:
     """Which of this rank's tokens get a row, ascending."""
 
     @classmethod
-    def plan(cls, tokens: Tensor, makers: Tensor, layout: Layout) -> "RowExchange":
-        """`tokens` ascend through the real tokens, and SP rank `makers[i]` makes the row of `tokens[i]`."""
+    def plan(cls, tokens: Tensor, producers: Tensor, layout: Layout) -> "RowExchange":
+        """`tokens` are ascending indices of real tokens. SP rank `producers[i]` computes the row of `tokens[i]`."""
         rank, size, device = layout.mesh.sp_rank, layout.mesh.sp_size, layout.slots.device
-        holders = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
-        senders = makers[holders == rank]
+        owners = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
+        senders = producers[owners == rank]
         return cls(
             mesh=layout.mesh,
-            sent=holders[makers == rank].bincount(minlength=size).tolist(),
+            sent=owners[producers == rank].bincount(minlength=size).tolist(),
             received=senders.bincount(minlength=size).tolist(),
             order=send_ahead(senders.argsort(stable=True).argsort(), device),
-            places=send_ahead(tokens[holders == rank] - layout.local_range.start, device),
+            places=send_ahead(tokens[owners == rank] - layout.local_range.start, device),
         )
 
-    def __call__(self, made: Tensor) -> Tensor:
-        """[rows made here, ...] -> [rows for `places`, ...], both in token order. Either may be empty."""
+    def __call__(self, rows: Tensor) -> Tensor:
+        """[rows computed here, ...] -> [rows for `places`, ...], both in token order. Either may be empty."""
         if self.mesh.sp_size == 1:
-            return made
-        return all_to_all(made, self.sent, self.received, self.mesh).index_select(0, self.order)
+            return rows
+        return all_to_all(rows, self.sent, self.received, self.mesh).index_select(0, self.order)
 
 
 Delivery = RowExchange

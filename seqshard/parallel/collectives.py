@@ -1,7 +1,7 @@
-"""Collectives with gradients.
+"""Differentiable collectives.
 
-They, and the mixers around them, stay out of `torch.compile`'s graphs. Those differ with each rank's documents, and a
-graph drops an exchange whose result it does not use, while the other ranks wait in theirs.
+They, and the mixers around them, stay out of `torch.compile`. Graphs differ with each rank's documents, and a graph
+drops a collective whose result it does not use, which would leave the other ranks waiting in theirs.
 """
 
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], mesh:
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], mesh: Mesh) -> Tensor:
-        ctx.way_back = (received, sent, mesh)
+        ctx.reversed_arguments = (received, sent, mesh)
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group=mesh.sp_group)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+        return _AllToAll.apply(gradient, *ctx.reversed_arguments), None, None, None
 
 
 @torch.compiler.disable

@@ -1,4 +1,7 @@
-"""Several devices in one process: which one is current, and copies of a forward's tensors on each."""
+"""Devices within one process: the current one, copies of a forward's tensors on each, and their memory.
+
+A model with a `device_map` runs its layers on several devices, and may run them from several threads.
+"""
 
 import math
 import os
@@ -12,6 +15,9 @@ import torch
 from torch import Tensor, nn
 
 DeviceLike = torch.device | str | int
+KEPT_BYTES = 2**26
+"""The largest scratch buffer that outlives its use. What stays allocated adds to the peak of the layers' backward."""
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -23,12 +29,12 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def resolved(device: DeviceLike) -> torch.device:
-    """As a tensor there reports it: `0`, `"cuda:0"` and perhaps `"cuda"` are one device."""
+    """The device as its tensors report it: `0`, `"cuda:0"` and perhaps `"cuda"` are one device."""
     return torch.empty(0, device=device).device
 
 
 def send_ahead(values: torch.Tensor, device: DeviceLike) -> torch.Tensor:
-    """A host tensor on `device`. From memory that is not pinned, the host would wait for all the work queued there."""
+    """Copy a host tensor to `device` with no host sync. From unpinned memory, the host would wait for the stream."""
     if torch.device(device).type != "cuda" or not values.is_cpu:
         return values.to(device)
     return values.pin_memory().to(device, non_blocking=True)
@@ -57,42 +63,21 @@ class Movable:
         return self._copies[target]
 
 
-# Memory that is reused from call to call: one slot for each device.
+def use_expandable_segments(device: torch.device) -> None:
+    """Turn on `expandable_segments` in CUDA's caching allocator.
 
-
-# What stays allocated adds to the peak of the layers' backward. More than this goes back to torch's allocator.
-KEPT_BYTES = 2**26
-
-
-class _Slot:
-    """One device's memory, for whoever holds the lock."""
-
-    def __init__(self) -> None:
-        self.lock = Lock()
-        self.memory: Tensor | None = None
-        self._stream: torch.Stream | None = None
-
-    def grown_to(self, size: int, device: torch.device) -> Tensor:
-        """At least `size` bytes."""
-        # The lock orders only the hosts: the last user's kernels may still be queued on another stream.
-        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
-        if self.memory is None or len(self.memory) < size or stream != self._stream:
-            self.memory = None  # first, so that the old and the new are never both held
-            # Memory from inference mode could not be written to by a training step.
-            with torch.inference_mode(False):
-                self.memory, self._stream = torch.empty(size, dtype=torch.uint8, device=device), stream
-        return self.memory
-
-
-_slots: dict[torch.device, _Slot] = {}
-if hasattr(os, "register_at_fork"):
-    # A child has the locks, but not the threads that would release them.
-    os.register_at_fork(after_in_child=_slots.clear)
+    Fixed segments fragment when each batch has other sizes, and a long batch then fails with memory to spare.
+    A user's own settings stand. So does the allocator of a process that has used it already, whose other code may
+    need fixed segments, as for CUDA IPC or a memory pool.
+    """
+    if not any(map(os.environ.get, ALLOCATOR_VARIABLES)) and not torch.accelerator.memory_reserved(device):
+        # torch reads the variables only once, and TrainingArguments may have started CUDA. No public call does this.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 @contextmanager
 def scratch(like: Tensor, *shape: int) -> Iterator[Tensor]:
-    """As `like.new_empty(shape)`, but only for this block. Nothing may keep it, and so autograd must not see it.
+    """As `like.new_empty(shape)`, from a reused buffer. It is valid only in this block, so autograd must not save it.
 
     While the device's slot is in use, the memory is fresh. Waiting could deadlock: the holder may be this thread, or
     may itself be waiting for autograd's thread of that device.
@@ -116,18 +101,27 @@ def _holds_data(like: Tensor) -> bool:
     return not torch.compiler.is_compiling() and type(like) in (Tensor, nn.Parameter) and not like.is_meta
 
 
-# The setting of CUDA's caching allocator that suits batches of changing length.
+class _Slot:
+    """One device's scratch buffer, for whoever holds the lock."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.memory: Tensor | None = None
+        self._stream: torch.Stream | None = None
+
+    def grown_to(self, size: int, device: torch.device) -> Tensor:
+        """At least `size` bytes."""
+        # The lock orders only the hosts: the last user's kernels may still be queued on another stream.
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+        if self.memory is None or len(self.memory) < size or stream != self._stream:
+            self.memory = None  # first, so that the old and the new are never both held
+            # Memory from inference mode could not be written to by a training step.
+            with torch.inference_mode(False):
+                self.memory, self._stream = torch.empty(size, dtype=torch.uint8, device=device), stream
+        return self.memory
 
 
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-
-
-def use_expandable_segments(device: torch.device) -> None:
-    """Fixed segments fragment when each batch has other sizes, and a long batch then fails with memory to spare.
-
-    A user's own settings stand. So does the allocator of a process that has used it already, whose other code may
-    need fixed segments, as for CUDA IPC or a memory pool.
-    """
-    if not any(map(os.environ.get, ALLOCATOR_VARIABLES)) and not torch.accelerator.memory_reserved(device):
-        # torch reads the variables only once, and TrainingArguments may have started CUDA. No public call does this.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+_slots: dict[torch.device, _Slot] = {}
+if hasattr(os, "register_at_fork"):
+    # A child has the locks, but not the threads that would release them.
+    os.register_at_fork(after_in_child=_slots.clear)

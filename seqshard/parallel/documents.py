@@ -1,4 +1,4 @@
-"""Find the real tokens and the documents of a batch, from whichever markers it carries."""
+"""Find a batch's real tokens and document boundaries, from its attention mask, position ids or offsets."""
 
 from dataclasses import dataclass, field, replace
 
@@ -151,7 +151,7 @@ def _at(values: Tensor, slots: Tensor) -> Tensor:
 
 
 def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None) -> Tensor:
-    """A marker's values at `slots` (default: everywhere), which must be whole and not negative."""
+    """A marker's values at `slots` (default: everywhere), which must be integers and not negative."""
     if not isinstance(marker, Tensor) or tuple(marker.shape) not in (shape, (1, shape[1])):
         found = f"has shape {list(marker.shape)}" if isinstance(marker, Tensor) else "is not a tensor"
         raise BatchError(
@@ -161,10 +161,10 @@ def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | 
     values = marker.cpu().expand(shape).flatten()
     if slots is not None:
         values = _at(values, slots)
-    whole = values.long()
-    if (len(whole) and whole.min() < 0) or (values.is_floating_point() and (whole != values).any()):
+    integers = values.long()
+    if (len(integers) and integers.min() < 0) or (values.is_floating_point() and (integers != values).any()):
         raise BatchError(f"{name} holds negative or fractional values. Pass whole numbers of at least 0.")
-    return whole
+    return integers
 
 
 def _starts_from_offsets(cu_seq_lens_q: Tensor, slots: Tensor, slot_count: int) -> Tensor:

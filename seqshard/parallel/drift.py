@@ -1,4 +1,4 @@
-"""Notice that replicated weights differ between ranks, from a few values that travel with a forward's first sync."""
+"""Detect that replicated weights differ between ranks, from a few values that are sent with each batch sync."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -30,12 +30,12 @@ class WeightSample:
     values: list[Tensor]
 
     @classmethod
-    def of(cls, modules: Mapping[str, nn.Module], turn: int) -> "WeightSample":
-        """Of the trained weights. Ranks that agree on `turn` pick the same ones."""
+    def of(cls, modules: Mapping[str, nn.Module], sync_count: int) -> "WeightSample":
+        """Of the trained weights. Ranks that agree on `sync_count` pick the same ones."""
         names, values = {}, []
-        for name, shard, local in islice(_trained_weights(modules, turn), WEIGHTS):
+        for name, shard, local in islice(_trained_weights(modules, sync_count), WEIGHTS):
             names[zlib.crc32(repr((name, shard)).encode()) + 1] = name
-            start = turn * _START_STRIDE % (len(local) - _VALUES + 1)
+            start = sync_count * _START_STRIDE % (len(local) - _VALUES + 1)
             values.append(local[start : start + _VALUES])
         return cls(names, values)
 
@@ -46,11 +46,13 @@ class WeightSample:
             words[WEIGHTS:].view(torch.float64)[: len(values)] = values
 
 
-def _trained_weights(modules: Mapping[str, nn.Module], turn: int) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
+def _trained_weights(
+    modules: Mapping[str, nn.Module], sync_count: int
+) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
     """Each one's name, which of its shards this rank holds, and those values, flat."""
     names = list(modules)
     for step in range(len(names)):
-        prefix = names[(turn * _START_STRIDE + step * _STRIDE) % len(names)]
+        prefix = names[(sync_count * _START_STRIDE + step * _STRIDE) % len(names)]
         for name, weight in modules[prefix]._parameters.items():
             # What ZeRO-3 and FSDP1 leave in a parameter differs by rank, and does not say which part it is.
             if weight is None or not weight.requires_grad or vars(weight).keys() & {"ds_id", "_fsdp_flattened"}:
@@ -69,6 +71,8 @@ def first_drift(samples: Tensor) -> tuple[int, int, int] | None:
     """From all ranks' [ranks, WORDS] on the host: two ranks that differ in a weight, and its key."""
     words = samples.numpy()
     keys = words[:, :WEIGHTS].flatten()
+    if not keys.any():  # no rank has sampled a weight
+        return None
     values = words[:, WEIGHTS:].copy().view(np.float64).reshape(len(keys), _VALUES)
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     firsts = firsts[groups]

@@ -1,4 +1,4 @@
-"""Which stage holds which layers. It imports no torch, so that a recipe can be checked at once."""
+"""Which pipeline stage holds which layers. It imports no torch, so that a recipe can be checked at once."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -42,7 +42,7 @@ def _show(layers: range) -> str:
 
 
 def balanced_ranges(sizes: Sequence[int], stages: int, least_first: int = 1) -> list[range]:
-    """The cut whose largest stage is smallest, then its next largest, and so on. Earlier stages win a tie."""
+    """The split whose largest stage is smallest, then its next largest, and so on. Earlier stages win a tie."""
     if len(sizes) < least_first + stages - 1:
         raise ValueError(
             f"pp={stages} needs at least {least_first + stages - 1} layers, but the model has {len(sizes)}. Lower pp."

@@ -1,4 +1,4 @@
-"""Which rank holds which token."""
+"""Which rank holds which token of a batch, and where its documents start."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,19 +13,17 @@ from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 
-# The two token counts of a rank, which every rank derives by the same rule.
-
 
 @dataclass(frozen=True)
 class TokenCounts:
-    """One entry for each rank of an SP group, or of all replicas."""
+    """The token counts of the ranks of an SP group, or of all replicas. Every rank derives them by the same rule."""
 
     real: tuple[int, ...]
     """What each rank counts in a loss or a statistic, perhaps nothing."""
 
     @property
     def held(self) -> tuple[int, ...]:
-        """The rows that each rank computes and sends: a filler keeps one without a token in the collectives."""
+        """The rows that each rank computes and sends. A rank without a token has a filler, to join the collectives."""
         return tuple(max(count, 1) for count in self.real)
 
     @property
@@ -44,18 +42,19 @@ class TokenCounts:
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """The documents of a run of tokens, in the forms that attention kernels take.
+    """The documents of a run of tokens, in the forms that varlen attention kernels take.
 
-    A run may begin inside a document. Attention's keys then begin `past_keys` tokens before its queries.
+    A run may begin inside a document. Its first queries then also attend to `past_keys` keys that come before it.
     """
 
     lengths: list[int]
     longest: int
     offsets: Tensor
-    """[documents + 1], int32, on the device."""
+    """`cu_seqlens_q`: [documents + 1], int32, on the device."""
     host_offsets: Tensor
     past_keys: int
     key_offsets: Tensor
+    """`cu_seqlens_k`."""
 
     @classmethod
     def of(cls, lengths: list[int], device: torch.device, past_keys: int = 0) -> "Spans":
@@ -162,7 +161,7 @@ class Layout(Movable):
         return _fill(values.flatten(0, 1)[self.to(values.device).slots[self.local_range]], filler)
 
     def gather(self, local: Tensor) -> Tensor:
-        """[local tokens, ...] -> [batch, length, ...], whole on each SP rank, with 0 at padding.
+        """[local tokens, ...] -> [batch, length, ...], replicated on the SP ranks, with 0 at padding.
 
         The ranks' gradients are summed, so once all ranks are averaged an SP group counts as one.
         """
@@ -170,15 +169,15 @@ class Layout(Movable):
         if size > 1:
             local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.counts.held, self.mesh)
         rows, length = self.documents.shape
-        whole = local.new_zeros(rows * length, *local.shape[1:])
+        full = local.new_zeros(rows * length, *local.shape[1:])
         slots = self.to(local.device).slots
-        return whole.index_copy(0, slots, local[: len(slots)]).view(rows, length, *local.shape[1:])
+        return full.index_copy(0, slots, local[: len(slots)]).view(rows, length, *local.shape[1:])
 
 
 def even_split(total: int, parts: int) -> tuple[int, ...]:
     """Sizes that add up to `total` and differ by at most one, the larger ones first."""
-    share, extra = divmod(total, parts)
-    return tuple(share + (part < extra) for part in range(parts))
+    size, extra = divmod(total, parts)
+    return tuple(size + (part < extra) for part in range(parts))
 
 
 def overlap(wanted: range, held: range) -> range:

@@ -1,4 +1,4 @@
-"""The PP × DP × SP arrangement of ranks."""
+"""The mesh of ranks: pipeline (PP) × data (DP) × sequence (SP) parallelism."""
 
 import logging
 import os

@@ -1,7 +1,8 @@
-"""Run micro-batches through the stages, on the schedules of `torch.distributed.pipelining`.
+"""Pipeline parallelism: run micro-batches through the stages, on the schedules of `torch.distributed.pipelining`.
 
 torch's own stage fixes one shape for all micro-batches, and keeps a buffer for each of them. This one takes the
 same calls from a schedule, with a buffer of each micro-batch's own shape that lives only while it is needed.
+Every message has a header, by which the receiver checks that it is the one that it expects.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +16,13 @@ from torch import Tensor
 from seqshard.errors import BatchError, BoundaryError, UnsupportedModelError
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.mesh import Mesh
-
-# What one stage hands to its neighbour, and how the neighbour knows that it is the state it waits for.
-
+from seqshard.parallel.sync import from_all_ranks
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MOST_AXES = 6
 _REMEDY = "Every rank must run the same forwards, on a model that was not changed after parallelize."
+# A forward raises these on all ranks of a stage. After any other error, a rank's peers may be within a collective.
+_SHARED_ERRORS = (BatchError, BoundaryError, UnsupportedModelError)
 
 
 class Tag(NamedTuple):
@@ -37,7 +38,7 @@ class Tag(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Boundary:
-    """The state between two layers, or on the way back its gradient."""
+    """The activations between two stages, or in backward their gradient."""
 
     tag: Tag
     streams: Tensor
@@ -45,17 +46,17 @@ class Boundary:
     ids: Tensor | None = None
     """[1, local tokens], for layers that route by token."""
     routing: Tensor | None = None
-    """What the routers so far have counted, or on the way back the balance loss's slope. fp64."""
+    """fp64. The earlier stages' router statistics, or in backward the load-balancing loss's gradient."""
 
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """One message's form, which both ends work out from the batch: gloo aborts on a size that it did not expect."""
+    """One message's shapes, which both ends work out from the batch: gloo aborts on a size that it did not expect."""
 
     tag: Tag
     shape: tuple[int, ...]
     dtype: torch.dtype
-    """Of the streams on their way. It must hold the one that they have."""
+    """In which the streams are sent. It must be at least as wide as their own."""
     ids: Tensor | None = None
     routing_shape: tuple[int, ...] | None = None
 
@@ -97,7 +98,7 @@ class Channel:
             collapsed = ", so its residual streams were collapsed too early" if len(shape) < len(self.shape) else ""
             raise BoundaryError(
                 f"The boundary state of {tag} has shape {list(shape)}, not {list(self.shape)}{collapsed}. A layer and "
-                "its hooks must hand on the whole state, whose shape the family's streams() gives."
+                "its hooks must hand on the full state, whose shape the family's streams() gives."
             )
         if torch.promote_types(dtype, self.dtype) != self.dtype:
             raise BoundaryError(
@@ -108,10 +109,6 @@ class Channel:
         if self.ids is not None and not torch.equal(others[0], send_ahead(self.ids, others[0].device)):
             raise BoundaryError(f"The boundary state of {tag} is stale: it has another batch's token ids. {_REMEDY}")
         return Boundary(tag, streams.to(dtype), ids, None if self.routing_shape is None else others[-1])
-
-
-# A forward raises these on all ranks of a stage. After any other error, a rank's peers may be within a collective.
-_SHARED_ERRORS = (BatchError, BoundaryError, UnsupportedModelError)
 
 
 class Link(NamedTuple):
@@ -145,10 +142,25 @@ def run_stages(
     # 1F1B holds the activations of at most pp micro-batches, and needs at least as many.
     schedule = Schedule1F1B if len(micro_batches) >= mesh.pp_size else ScheduleGPipe
     schedule(stage, len(micro_batches), scale_grads=False).step(return_outputs=False)
-    stage.raise_anywhere(objection())
+    stage.raise_on_all_ranks(objection())
+
+
+def from_last_stage(value: Any, mesh: Mesh) -> Any:
+    """The value of this rank's counterpart in the last stage. Its tensors should be on the host."""
+    if mesh.pp_size == 1:
+        return value
+    dist.broadcast_object_list(values := [value], group=mesh.pp_group, group_src=mesh.pp_size - 1)
+    return values[0]
+
+
+def from_all_stages(value: Any, mesh: Mesh) -> list[Any]:
+    """The values of this rank's counterparts, in the stages' order."""
+    return from_all_ranks(value, mesh.pp_group) if mesh.pp_size > 1 else [value]
 
 
 class _Stage:
+    """Has the methods of torch's `PipelineStage` that a schedule calls."""
+
     def __init__(self, mesh: Mesh, micro_batches: Sequence[MicroBatch], with_backward: bool) -> None:
         self.stage_index, self.num_stages, self.device = mesh.pp_rank, mesh.pp_size, mesh.device
         self.is_first, self.is_last = mesh.pp_rank == 0, mesh.is_last_stage
@@ -216,7 +228,7 @@ class _Stage:
             # A neighbour that has failed sends nothing, and its own error says more.
             self._error, self._is_cause = error, bool(parts[0].any())
         # The ranks of a stage share collectives, so they must all go on or all halt.
-        self._is_halted = self._anyone(self._error is not None, self._mesh.stage_group) if channel else False
+        self._is_halted = self._on_any_rank(self._error is not None, self._mesh.stage_group) if channel else False
         if self._is_halted:
             return
         del parts
@@ -227,38 +239,20 @@ class _Stage:
                 raise
             self._error, self._is_cause, self._is_halted = error, True, True
 
-    def _anyone(self, flag: bool, group: dist.ProcessGroup | None) -> bool:
+    def _on_any_rank(self, flag: bool, group: dist.ProcessGroup | None) -> bool:
         if dist.get_world_size(group) == 1:
             return flag
         dist.all_reduce(count := torch.tensor([int(flag)], device=self.device), group=group)
         return bool(count)
 
-    def raise_anywhere(self, objection: Exception | None) -> None:
+    def raise_on_all_ranks(self, objection: Exception | None) -> None:
         if objection is not None and not self._is_cause:
             self._error, self._is_cause = objection, True
-        if not self._anyone(self._error is not None, None):
+        if not self._on_any_rank(self._error is not None, None):
             return
         kind = next((kind for kind in _SHARED_ERRORS if isinstance(self._error, kind)), RuntimeError)
-        reports: list[Any] = [None] * self._mesh.world_size
-        dist.all_gather_object(reports, self._error and (not self._is_cause, dist.get_rank(), kind, str(self._error)))
-        _, rank, kind, message = min(filter(None, reports))
+        report = None if self._error is None else (not self._is_cause, dist.get_rank(), kind, str(self._error))
+        _, rank, kind, message = min(filter(None, from_all_ranks(report)))
         if self._error is not None and (self._is_cause or rank == dist.get_rank()):
             raise self._error
         raise kind(f"Rank {rank}, in stage {rank // self._mesh.stage_size}, failed: {message}")
-
-
-def from_last_stage(value: Any, mesh: Mesh) -> Any:
-    """The value of this rank's counterpart in the last stage. Its tensors should be on the host."""
-    if mesh.pp_size == 1:
-        return value
-    box = [value]
-    dist.broadcast_object_list(box, group=mesh.pp_group, group_src=mesh.pp_size - 1)
-    return box[0]
-
-
-def from_all_stages(value: Any, mesh: Mesh) -> list[Any]:
-    """The values of this rank's counterparts, in the stages' order."""
-    values = [value] * mesh.pp_size
-    if mesh.pp_size > 1:
-        dist.all_gather_object(values, value, group=mesh.pp_group)
-    return values

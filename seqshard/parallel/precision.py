@@ -1,4 +1,4 @@
-"""The dtypes that hand-written products use, where autocast cannot choose for them."""
+"""The dtypes of hand-written matmuls and sums, where autocast cannot choose them."""
 
 from functools import cache, reduce
 
@@ -28,16 +28,16 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-# Batched products whose results are not rounded to half precision, as the scores within fused kernels are not.
-
-
 def as_operand(states: Tensor) -> Tensor:
-    """Only cuBLAS takes half precision and gives fp32. Elsewhere, states that are used often are widened once."""
+    """Cast an operand of `wide_matmul` once, ahead of many calls. Only cuBLAS takes half precision and gives fp32."""
     return states if states.is_cuda else states.to(accumulator_dtype(states.dtype))
 
 
 def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left` is cast to what `right` is as an operand. Autocast must be off."""
+    """A batched matmul whose result is not rounded to half precision, like the scores within a fused kernel.
+
+    `left` is cast to the dtype of `as_operand(right)`. Autocast must be off.
+    """
     right = as_operand(right)
     if right.dtype in HALF_DTYPES:
         return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)

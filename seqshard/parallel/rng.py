@@ -1,4 +1,4 @@
-"""Dropout masks that differ from rank to rank, and that backward can draw again."""
+"""Random state: dropout masks that differ from rank to rank, and what a recomputation needs to repeat a forward."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,11 +31,7 @@ def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterato
     if mesh.world_size == 1:
         yield
         return
-    generators = [torch.default_generator]
-    for device in {mesh.device, *devices}:
-        if device.type != "cpu":
-            generators.append(torch.get_device_module(device).default_generators[device.index])
-
+    generators = _generators({mesh.device, *devices})
     outside = [generator.get_state() for generator in generators]
     seed = draw_seed() + dist.get_rank()
     advanced = torch.default_generator.get_state()
@@ -49,16 +45,11 @@ def rank_randomness(mesh: Mesh, devices: Iterable[torch.device] = ()) -> Iterato
             generator.set_state(state)
 
 
-# What a second run of a computation needs, to give the first run's results.
-
-
 class RandomState:
-    """That of the host and of one device, as it is now. Reading it does not wait for the device."""
+    """A snapshot of the host's and one device's generators. Taking it needs no host sync."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._generators = device, [torch.default_generator]
-        if device.type != "cpu":
-            self._generators.append(torch.get_device_module(device).default_generators[device.index])
+        self._device, self._generators = device, _generators([device])
         self._states = [generator.get_state() for generator in self._generators]
 
     def restore(self) -> None:
@@ -76,6 +67,12 @@ class RandomState:
 
 
 def current_autocast(device: torch.device) -> torch.autocast:
-    """Without the cache, where a weight that was cast under no_grad would be found again, with no gradient."""
+    """Autocast as it is now, without its cache: a weight cast under no_grad would be found there with no gradient."""
     kind = device.type
     return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
+
+
+def _generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """The host's first."""
+    own = (torch.get_device_module(one).default_generators[one.index] for one in devices if one.type != "cpu")
+    return [torch.default_generator, *own]

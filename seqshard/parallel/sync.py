@@ -1,4 +1,7 @@
-"""The first collective of a forward, which keeps a bad batch on one rank from hanging the others."""
+"""Keep the ranks in step: an error on one is raised on all, and none is left waiting in a collective.
+
+`BatchSync` is the first collective of every forward. The functions below it exchange Python objects.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -18,28 +21,34 @@ from seqshard.parallel.mesh import Mesh
 
 Value = TypeVar("Value")
 
-# How often each group has met, which its ranks agree on.
-_MEETINGS: Counter[dist.ProcessGroup | None] = Counter()
+# The syncs so far in each group. Its ranks agree on the count, and so sample the same weights.
+_SYNC_COUNTS: Counter[dist.ProcessGroup | None] = Counter()
 
 
 class BatchSync:
-    """A block that prepares a batch. On leaving it the ranks meet: this SP group's, this stage's, or all.
+    """A block in which each rank prepares a batch and fills in these fields. Leaving it is one all-gather.
 
-    Every rank raises if the block raised on one, if the ranks of an SP group differ in `checksum`, or if any
-    ranks differ in `scaling`, a checksum of what divides the loss, or in `objective`, one of its settings.
-    Otherwise `counts` holds the `local_tokens` of each rank that met, `targets` and `sequences` turn into their sums,
-    and `with_aux_loss` into their common wish for a balance loss, in which a replica without tokens has no say.
-    `has_hooks` turns into whether any of them has a user's hook to watch.
-
-    With `all_stages`, the stages must also agree on `checksum` and on `plan`, and the counts are one stage's.
+    Every rank raises if the block raised on any, or if they disagree on a field. Otherwise the fields are reduced.
+    The ranks are those of this SP group, or with `all_replicas` of this stage, or with `all_stages` too of the world.
+    Counts are always those of one stage.
     """
 
     def __init__(self, mesh: Mesh, *, all_replicas: bool, all_stages: bool = False) -> None:
         self.mesh, self._stages = mesh, mesh.pp_size if all_stages else 1
         self.size = self._stages * mesh.stage_size if all_replicas else mesh.sp_size
         self.group = (None if all_stages else mesh.stage_group) if all_replicas else mesh.sp_group
-        self.checksum = self.scaling = self.objective = self.local_tokens = self.targets = self.sequences = 0
-        self.plan, self.with_aux_loss, self.has_hooks = 0, False, False
+        self.checksum = 0
+        """Of the batch. It must be equal within a replica."""
+        self.scaling = self.objective = self.plan = 0
+        """Checksums of what divides the loss, of the objective's settings and of the pipeline. Equal on all ranks."""
+        self.local_tokens = 0
+        """Gathered into `counts`."""
+        self.targets = self.sequences = 0
+        """Summed."""
+        self.with_aux_loss = False
+        """Whether the load-balancing loss is wanted. Equal on all ranks that have tokens; the others adopt it."""
+        self.has_hooks = False
+        """Becomes true on all ranks if any has a user's hook to watch."""
         self.local_rows: torch.Tensor | None = None
         """Which of this rank's rows its `local_tokens` are, unless they are the first ones. A hole is none of them."""
         self.counts = TokenCounts(())
@@ -62,10 +71,10 @@ class BatchSync:
     def compare_weights(self, modules: Mapping[str, nn.Module]) -> None:
         """Every rank raises if the ranks' trained weights have drifted apart.
 
-        Only in training: an evaluation may come before DDP has sent round the first rank's new adapter.
+        Only in training: an evaluation may come before DDP has broadcast the first rank's new adapter.
         """
         if self.size > 1 and torch.is_grad_enabled():
-            self._weights = drift.WeightSample.of(modules, _MEETINGS[self.group])
+            self._weights = drift.WeightSample.of(modules, _SYNC_COUNTS[self.group])
 
     def __enter__(self) -> "BatchSync":
         return self
@@ -77,26 +86,28 @@ class BatchSync:
         self.counts = TokenCounts((self.local_tokens,))
         if self.size == 1 or not isinstance(error, Exception | None):
             return
+        # The message always has room for a weight sample. Unequal sizes abort gloo and hang NCCL, and ranks cannot
+        # agree on a size beforehand: one may have failed, be under no_grad, or be in another kind of call.
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
         fields += [self.local_tokens, self.targets, self.sequences, self.with_aux_loss, self.has_hooks]
         keys = list(self._weights.names)
-        answer = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
-        answer = send_ahead(answer, self.mesh.device)
-        self._weights.write(answer[len(fields) :])
-        _MEETINGS[self.group] += 1
-        answers = answer.new_empty(self.size, len(answer))
-        dist.all_gather(list(answers), answer, group=self.group)
-        answers = answers.cpu()
-        failed, plans, checksums, scalings, objectives = answers[:, :5].unbind(1)
-        tokens, targets, sequences, balanced = answers[: self.size // self._stages, 5:9].unbind(1)
-        self.has_hooks = bool(answers[:, 9].any())
+        message = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
+        message = send_ahead(message, self.mesh.device)
+        self._weights.write(message[len(fields) :])
+        _SYNC_COUNTS[self.group] += 1
+        messages = message.new_empty(self.size, len(message))
+        dist.all_gather(list(messages), message, group=self.group)
+        messages = messages.cpu()
+        failed, plans, checksums, scalings, objectives = messages[:, :5].unbind(1)
+        tokens, targets, sequences, with_aux_loss = messages[: self.size // self._stages, 5:9].unbind(1)
+        self.has_hooks = bool(messages[:, 9].any())
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:
                 raise BatchError("Rank {} was given a bad batch: {}".format(*failure))
             return
-        if drifted := drift.first_drift(answers[:, len(fields) :]):
-            raise UnsupportedModelError(self._drift(*drifted))
+        if drifted := drift.first_drift(messages[:, len(fields) :]):
+            raise UnsupportedModelError(self._drift_message(*drifted))
         if (objectives != objectives[0]).any():
             raise BatchError(
                 "The ranks were given objectives that differ in their aggregation, settings or metrics, or some were "
@@ -106,8 +117,8 @@ class BatchSync:
         if (by_replica != by_replica[:, :1]).any():
             raise BatchError(
                 "The ranks of one SP group were given different batches, so their shards are not one sequence: "
-                f"{self._difference(checksums)}. Split the data by mesh.dp_rank and mesh.dp_size, not by rank, as "
-                "seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
+                f"{self._first_difference(checksums)}. Split the data by mesh.dp_rank and mesh.dp_size, not by rank, "
+                "as seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
             )
         if (plans != plans[0]).any():
             raise BatchError(
@@ -125,16 +136,16 @@ class BatchSync:
                 "The ranks were given different values of num_items_in_batch or accumulation_steps, so their "
                 "losses would differ. Count over all replicas, and pass the same values on every rank."
             )
-        wishes = balanced[tokens > 0] if tokens.any() else balanced
-        if tokens.any() and wishes.any() != wishes.all():
+        flags = with_aux_loss[tokens > 0] if tokens.any() else with_aux_loss
+        if tokens.any() and flags.any() != flags.all():
             raise BatchError(
-                "Some replicas were given output_router_logits=True and others were not, but the balance loss "
-                "covers them all. Pass the same value on every rank."
+                "Some replicas were given output_router_logits=True and others were not, but the load-balancing "
+                "loss covers them all. Pass the same value on every rank."
             )
         self.counts, self.targets = TokenCounts(tuple(tokens.tolist())), int(targets.sum())
-        self.sequences, self.with_aux_loss = int(sequences.sum()), bool(wishes.any())
+        self.sequences, self.with_aux_loss = int(sequences.sum()), bool(flags.any())
 
-    def _drift(self, first: int, other: int, key: int) -> str:
+    def _drift_message(self, first: int, other: int, key: int) -> str:
         ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         name = self._weights.names.get(key, "a weight")
         return (
@@ -144,7 +155,7 @@ class BatchSync:
             "If you average them yourself, seed every rank alike."
         )
 
-    def _difference(self, checksums: torch.Tensor) -> str:
+    def _first_difference(self, checksums: torch.Tensor) -> str:
         everyone = from_all_ranks((dist.get_rank(), self._parts), self.group)
         firsts = checksums[:: self.mesh.sp_size].repeat_interleave(self.mesh.sp_size)
         place = int((checksums != firsts).nonzero()[0])
@@ -159,8 +170,8 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
     If that rank is out of memory, the ranks without an error raise that, as no input is to blame.
     """
     own = None if error is None else (dist.get_rank(), str(error) or type(error).__name__, is_out_of_memory(error))
-    for rank, message, is_full in filter(None, from_all_ranks(own, group)):
-        if is_full and error is None:
+    for rank, message, is_oom in filter(None, from_all_ranks(own, group)):
+        if is_oom and error is None:
             raise torch.OutOfMemoryError(f"Rank {rank}: {message}")
         return rank, message
     return None
@@ -168,7 +179,7 @@ def first_failure(error: Exception | None, group: dist.ProcessGroup | None = Non
 
 @contextmanager
 def raise_on_all_ranks(kind: type[Exception]) -> Iterator[None]:
-    """A block that leaves no rank waiting, after which all meet. If it raised on one, the others raise a `kind`."""
+    """A block that ends in a barrier. If it raised on one rank, the others raise a `kind` with that message."""
     try:
         yield
     except Exception as error:

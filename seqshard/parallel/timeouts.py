@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -25,7 +26,7 @@ def run_timeout(stages: int = 1, asked: timedelta | None = None) -> timedelta:
                 f"{TIMEOUT_VARIABLE} is {given!r}. Set it to a whole number of seconds above 0, or unset it."
             )
         return timedelta(seconds=int(given))
-    own = _timeout_of(c10d._get_default_group()) if dist.is_initialized() else None
+    own = _timeout_of(dist.group.WORLD) if dist.is_initialized() else None
     return asked or (own if own and own not in _UNCHOSEN else max(_DEFAULT, stages * _FOR_EACH_STAGE))
 
 
@@ -35,7 +36,7 @@ def share_timeout(timeout: timedelta) -> None:
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     if not dist.is_initialized():
         return
-    replaced = (*_UNCHOSEN, _timeout_of(c10d._get_default_group()))
+    replaced = (*_UNCHOSEN, _timeout_of(dist.group.WORLD))
     for group in c10d._world.pg_map:
         if (own := _timeout_of(group)) is not None and own in replaced:
             group.set_timeout(timeout)
@@ -52,7 +53,7 @@ def extend_heartbeat(timeout: timedelta) -> None:
     os.environ.setdefault("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", str(seconds))
 
 
-def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+def _timeout_of(group: Any) -> timedelta | None:
     """None for a backend that has no timeout to change."""
     if dist.get_backend(group) in ("mpi", "ucc", "fake"):
         return None

@@ -1,4 +1,7 @@
-"""At its first launch on a GPU, Triton builds a launcher with the machine's C compiler. Many images have none."""
+"""Check that Triton can launch a kernel, and say how to fix it if not.
+
+At its first launch on a GPU, Triton builds a launcher with the machine's C compiler. Many images have none.
+"""
 
 import os
 import subprocess

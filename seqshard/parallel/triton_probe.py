@@ -1,4 +1,4 @@
-"""The least kernel there is. It has a module of its own, as Triton need not be installed."""
+"""The trivial kernel that `check_triton` launches. It has a module of its own, as Triton need not be installed."""
 
 import torch
 import triton

@@ -58,7 +58,7 @@ def attention_launches(mesh, lengths, past_keys, dim, dtype):
         ([200], 77, 512, torch.bfloat16, {EFFICIENT: 2}),
     ],
 )
-def test_every_document_and_share_gets_a_fused_kernel(cuda_ranks, lengths, past_keys, dim, dtype, expected):
+def test_every_document_and_piece_gets_a_fused_kernel(cuda_ranks, lengths, past_keys, dim, dtype, expected):
     assert cuda_ranks().run(attention_launches, lengths, past_keys, dim, dtype) == [expected]
 
 

@@ -24,7 +24,7 @@ def compile_kernel(kernel, target, dtype, capped, entropy):
     constants = {"VOCABULARY": 151_936, "CAPPED": capped, "ENTROPY": entropy, "BLOCK": triton_rows.BLOCK}
     if kernel is triton_rows.gradient_kernel and not entropy:
         constants |= {"entropies": None, "entropy_gradients": None}
-    types = {"logits": f"*{dtype}", "targets": "*i64", "slope": "fp32", "cap": "fp32"}
+    types = {"logits": f"*{dtype}", "targets": "*i64", "factor": "fp32", "cap": "fp32"}
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
     # As at a launch: knowing that pointers are aligned, the compiler loads vectors, and needs other registers.
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}

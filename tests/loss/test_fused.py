@@ -1,4 +1,4 @@
-"""The fused head, against whole logits in fp64."""
+"""The fused head, against full logits in fp64."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def make_head(device, tokens=13, vocabulary=131, dtype=torch.float32):
     return [leaf.requires_grad_() for leaf in (hidden, weight, bias)], targets.to(device)
 
 
-def whole_logits(hidden, weight, bias, targets, logit_scale=1, softcap=None, temperature=1, dtype=torch.float64):
+def full_logits(hidden, weight, bias, targets, logit_scale=1, softcap=None, temperature=1, dtype=torch.float64):
     logits = F.linear(hidden.to(dtype), weight.to(dtype), bias.to(dtype)).double() * logit_scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
@@ -41,12 +41,12 @@ def whole_logits(hidden, weight, bias, targets, logit_scale=1, softcap=None, tem
     return distribution.log_prob(targets.clamp(min=0)) * counted, distribution.entropy() * counted
 
 
-def whole_loss(*arguments, **options):
-    return -whole_logits(*arguments, **options)[0].sum() / (arguments[3] != -100).sum()
+def full_loss(*arguments, **options):
+    return -full_logits(*arguments, **options)[0].sum() / (arguments[3] != -100).sum()
 
 
-def count_products():
-    """torch's own formulas miss `addmm_`, and fail on a product with a wide result."""
+def count_matmuls():
+    """torch's own formulas miss `addmm_`, and fail on a matmul with a wide result."""
 
     def flops(*arguments, **_):
         left, right = [shape for shape in arguments if isinstance(shape, torch.Size)][-2:]
@@ -71,7 +71,7 @@ def assert_same(actual, expected, leaves):
 def test_the_loss_and_its_gradients_are_exact(device, backend, options):
     leaves, targets = make_head(device)
     loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend=backend, chunk_rows=4, **options)
-    assert_same([loss], [whole_loss(*leaves, targets, **options)], leaves)
+    assert_same([loss], [full_loss(*leaves, targets, **options)], leaves)
 
 
 @both_backends
@@ -84,7 +84,7 @@ def test_log_probs_entropy_and_their_gradients_are_exact(device, backend, entrop
     )
     assert (results[1] is not None) == entropy
     assert not results[0][targets == -100].any()
-    assert_same(results[: 1 + entropy], whole_logits(*leaves, targets, **options)[: 1 + entropy], leaves)
+    assert_same(results[: 1 + entropy], full_logits(*leaves, targets, **options)[: 1 + entropy], leaves)
 
 
 @both_backends
@@ -95,7 +95,7 @@ def test_a_vocabulary_of_several_tiles_with_forbidden_tokens_is_exact(device, ba
     targets[(targets >= 0) & (targets < forbidden)] = 7000
     results = linear_log_probs(*leaves[:2], targets, bias=leaves[2], entropy=True, backend=backend)
     allowed = (leaves[0], leaves[1][forbidden:], leaves[2][forbidden:])
-    assert_same(results, whole_logits(*allowed, torch.where(targets < 0, targets, targets - forbidden)), leaves)
+    assert_same(results, full_logits(*allowed, torch.where(targets < 0, targets, targets - forbidden)), leaves)
 
 
 @both_backends
@@ -122,13 +122,13 @@ def test_a_retained_graph_gives_the_same_gradients_again(device):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("chunk_rows", [2, None])
-def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, autocast, chunk_rows):
+def test_half_precision_is_as_accurate_as_full_logits(device, backend, dtype, autocast, chunk_rows):
     leaves, targets = make_head(device, tokens=45, dtype=torch.float32 if autocast else dtype)
     with torch.autocast(device.type, dtype, enabled=autocast):
         loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend=backend, chunk_rows=chunk_rows)
     assert loss.dtype == torch.float32
     wide = [leaf.double() for leaf in leaves]
-    exact, stock = whole_loss(*wide, targets), whole_loss(*leaves, targets, dtype=dtype)
+    exact, stock = full_loss(*wide, targets), full_loss(*leaves, targets, dtype=dtype)
     assert loss.item() == pytest.approx(stock.item(), abs=1e-5)
     for ours, theirs, wanted in zip(
         *(torch.autograd.grad(*pair) for pair in [(loss, leaves), (stock, leaves), (exact, wide)]),
@@ -140,12 +140,12 @@ def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype, a
 @pytest.mark.parametrize(("tokens", "in_forward"), [(32, 1), (33, 3)])
 def test_a_lone_bf16_chunk_waits_for_backward_only_if_that_saves_memory(device, tokens, in_forward):
     (hidden, weight, _), targets = make_head(device, tokens, dtype=torch.bfloat16)
-    product = 2 * tokens * weight.numel()
-    with count_products() as counter:
+    matmul = 2 * tokens * weight.numel()
+    with count_matmuls() as counter:
         loss = -3 * linear_cross_entropy(hidden, weight, targets.clamp(min=0))
-        assert counter.get_total_flops() == in_forward * product
+        assert counter.get_total_flops() == in_forward * matmul
         first = torch.autograd.grad(loss, (hidden, weight), retain_graph=True)
-        assert counter.get_total_flops() == 3 * product
+        assert counter.get_total_flops() == 3 * matmul
     exact = -3 * F.cross_entropy(hidden.double() @ weight.double().T, targets.clamp(min=0))
     wanted = torch.autograd.grad(exact, (hidden, weight))
     for gradients in (first, torch.autograd.grad(loss, (hidden, weight))):
@@ -154,7 +154,7 @@ def test_a_lone_bf16_chunk_waits_for_backward_only_if_that_saves_memory(device, 
 
 @both_backends
 @pytest.mark.parametrize(
-    ("function", "trains", "products"),
+    ("function", "trains", "matmuls"),
     [
         (linear_cross_entropy, "both", 3),
         (linear_log_probs, "both", 4),
@@ -164,14 +164,14 @@ def test_a_lone_bf16_chunk_waits_for_backward_only_if_that_saves_memory(device, 
         (linear_log_probs, "nothing", 1),
     ],
 )
-def test_the_products_are_as_few_as_designed_and_cover_only_target_rows(device, backend, function, trains, products):
+def test_the_matmuls_are_as_few_as_designed_and_cover_only_target_rows(device, backend, function, trains, matmuls):
     (hidden, weight, _), targets = make_head(device)
     weight.requires_grad_(trains != "hidden")
-    with count_products() as counter, torch.set_grad_enabled(trains != "nothing"):
+    with count_matmuls() as counter, torch.set_grad_enabled(trains != "nothing"):
         result = function(hidden, weight, targets, backend=backend, chunk_rows=4)
         if trains != "nothing":
             (result[0] if isinstance(result, tuple) else result).sum().backward()
-    assert counter.get_total_flops() == products * 2 * (targets != -100).sum() * weight.numel()
+    assert counter.get_total_flops() == matmuls * 2 * (targets != -100).sum() * weight.numel()
 
 
 @pytest.mark.parametrize(
@@ -218,8 +218,8 @@ def test_a_chunk_of_more_than_two_billion_logits_is_exact(device):
     for chunk_rows in (14_200, 2048):
         log_probs, _ = linear_log_probs(hidden, weight, targets, backend="triton", chunk_rows=chunk_rows)
         results.append((log_probs, torch.autograd.grad(log_probs.sum(), hidden)[0]))
-    for whole, chunked in zip(*results, strict=True):
-        assert relative_error(whole[-50:], chunked[-50:]) < 1e-2
+    for full, chunked in zip(*results, strict=True):
+        assert relative_error(full[-50:], chunked[-50:]) < 1e-2
 
 
 @pytest.mark.gpu

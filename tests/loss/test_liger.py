@@ -1,11 +1,11 @@
-"""The fused head with Liger's row step, against whole logits in fp64."""
+"""The fused head with Liger's row step, against full logits in fp64."""
 
 import pytest
 import torch
 
 from seqshard.loss import linear_cross_entropy, linear_log_probs
 from seqshard.loss.backends import select
-from tests.loss.test_fused import TRANSFORMS, assert_same, make_head, whole_logits, whole_loss
+from tests.loss.test_fused import TRANSFORMS, assert_same, full_logits, full_loss, make_head
 from tests.support.reference import relative_error
 
 pytestmark = pytest.mark.extras
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.extras
 def test_the_loss_and_its_gradients_are_exact(device, options):
     leaves, targets = make_head(device, tokens=5)
     loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend="liger", chunk_rows=3, **options)
-    assert_same([loss], [whole_loss(*leaves, targets, **options)], leaves)
+    assert_same([loss], [full_loss(*leaves, targets, **options)], leaves)
 
 
 @pytest.mark.parametrize("entropy", [False, True])
@@ -24,19 +24,19 @@ def test_log_probs_entropy_and_their_gradients_are_exact_over_several_strips(dev
     monkeypatch.setattr("seqshard.loss.backends.liger._STRIP_ELEMENTS", 3 * 131)
     leaves, targets = make_head(device, tokens=5)
     results = linear_log_probs(*leaves[:2], targets, bias=leaves[2], entropy=entropy, backend="liger", **options)
-    assert_same(results[: 1 + entropy], whole_logits(*leaves, targets, **options)[: 1 + entropy], leaves)
+    assert_same(results[: 1 + entropy], full_logits(*leaves, targets, **options)[: 1 + entropy], leaves)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entropy", [False, True])
-def test_a_whole_block_of_forbidden_tokens_is_exact(device, entropy):
+def test_a_full_block_of_forbidden_tokens_is_exact(device, entropy):
     forbidden = 33_000
     leaves, targets = make_head(device, tokens=3, vocabulary=forbidden + 99)
     leaves[2].detach()[:forbidden] = -torch.inf
     targets[0] = forbidden
     results = linear_log_probs(*leaves[:2], targets, bias=leaves[2], entropy=entropy, backend="liger")
     allowed = (leaves[0], leaves[1][forbidden:], leaves[2][forbidden:])
-    expected = whole_logits(*allowed, torch.where(targets < 0, targets, targets - forbidden))
+    expected = full_logits(*allowed, torch.where(targets < 0, targets, targets - forbidden))
     assert_same(results[: 1 + entropy], expected[: 1 + entropy], leaves)
 
 
@@ -50,11 +50,11 @@ def test_a_whole_block_of_forbidden_tokens_is_exact(device, entropy):
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0}], ids=str)
-def test_half_precision_is_as_accurate_as_whole_logits(device, dtype, tokens, vocabulary, options):
+def test_half_precision_is_as_accurate_as_full_logits(device, dtype, tokens, vocabulary, options):
     leaves, targets = make_head(device, tokens, vocabulary, dtype)
     loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend="liger", **options)
     wide = [leaf.double() for leaf in leaves]
-    exact, stock = whole_loss(*wide, targets, **options), whole_loss(*leaves, targets, dtype=dtype, **options)
+    exact, stock = full_loss(*wide, targets, **options), full_loss(*leaves, targets, dtype=dtype, **options)
     assert loss.item() == pytest.approx(stock.item(), abs=1e-5)
     gradients = (torch.autograd.grad(*pair) for pair in [(loss, leaves), (stock, leaves), (exact, wide)])
     for ours, theirs, wanted in zip(*gradients, strict=True):
@@ -66,7 +66,7 @@ def test_half_precision_is_as_accurate_as_whole_logits(device, dtype, tokens, vo
 def test_the_compiled_kernel_is_exact_in_fp32(device, options):
     leaves, targets = make_head(device, tokens=60, vocabulary=50_257)
     results = linear_log_probs(*leaves[:2], targets, bias=leaves[2], backend="liger", **options)
-    assert_same(results[:1], whole_logits(*leaves, targets, **options)[:1], leaves)
+    assert_same(results[:1], full_logits(*leaves, targets, **options)[:1], leaves)
 
 
 def test_fp64_is_refused(device):

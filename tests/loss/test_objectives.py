@@ -1,4 +1,4 @@
-"""Objectives on plain tensors, against whole logits in fp64."""
+"""Objectives on plain tensors, against full logits in fp64."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from seqshard import BatchError
 from seqshard.loss import Objective, PolicyObjective, linear_log_probs, linear_objective
 from seqshard.loss.objectives import AGGREGATIONS
-from tests.loss.test_fused import assert_same, make_head, whole_logits
+from tests.loss.test_fused import assert_same, full_logits, make_head
 from tests.support.objectives import Response, objective_loss
 from tests.support.reference import relative_error
 from tests.support.steps import both_backends
@@ -21,7 +21,7 @@ BONUSES = {"kl_coefficient": 0.3, "entropy_coefficient": 0.2}
 
 def make_rollout(leaves, targets, **transform):
     """Host tensors, with NaN where there is no target."""
-    log_probs = whole_logits(*leaves, targets, **transform)[0].detach().float().cpu()
+    log_probs = full_logits(*leaves, targets, **transform)[0].detach().float().cpu()
     noise = torch.randn(3, len(targets), generator=torch.Generator().manual_seed(1))
     noise[:, targets.cpu() == -100] = torch.nan
     return {
@@ -31,8 +31,8 @@ def make_rollout(leaves, targets, **transform):
     }
 
 
-def whole_objective(leaves, targets, tensors, transform=None, **settings):
-    log_probs, entropy = whole_logits(*leaves, targets, **(transform or {}))
+def full_objective(leaves, targets, tensors, transform=None, **settings):
+    log_probs, entropy = full_logits(*leaves, targets, **(transform or {}))
     masks = [(SEQUENCE_IDS.to(targets) == number) & (targets != -100) for number in (2, 7, 9)]
     tensors = {name: values.to(log_probs) for name, values in tensors.items()}
     responses = [Response(log_probs[mask], entropy[mask], {n: tensors[n][mask] for n in tensors}) for mask in masks]
@@ -63,7 +63,7 @@ def test_the_policy_objective_and_its_metrics_are_exact(device, backend, setting
     transform = {"logit_scale": 1.9, "softcap": 3.0, "temperature": 1.4}
     tensors = make_rollout(leaves, targets, **transform)
     loss, metrics = fused(leaves, targets, PolicyObjective(**tensors, **settings), backend=backend, **transform)
-    expected, sums = whole_objective(leaves, targets, tensors, transform, **settings)
+    expected, sums = full_objective(leaves, targets, tensors, transform, **settings)
     assert_same([loss], [expected], leaves)
     assert {name: value.item() for name, value in metrics.items()} == pytest.approx(sums, rel=1e-5)
 
@@ -82,7 +82,7 @@ def test_a_function_of_ones_own_is_exact(device, backend, function):
     leaves, targets = make_head(device, tokens=20)
     tensors = {"weights": torch.arange(20) % 4}
     loss, metrics = fused(leaves, targets, Objective(function, tensors, with_entropy=True), backend=backend)
-    expected, _ = whole_objective(
+    expected, _ = full_objective(
         leaves, targets, tensors, token_losses=lambda one: (function(one.log_probs, one.entropy, **one.tensors), {})
     )
     assert_same([loss], [expected], leaves)
@@ -91,7 +91,7 @@ def test_a_function_of_ones_own_is_exact(device, backend, function):
 
 @both_backends
 @pytest.mark.parametrize(
-    ("kind", "trains", "products"),
+    ("kind", "trains", "matmuls"),
     [
         ("ppo", "both", 3),
         ("own", "both", 3),
@@ -102,7 +102,7 @@ def test_a_function_of_ones_own_is_exact(device, backend, function):
         ("gspo", "nothing", 1),
     ],
 )
-def test_the_products_are_as_few_as_designed_and_cover_only_target_rows(device, backend, kind, trains, products):
+def test_the_matmuls_are_as_few_as_designed_and_cover_only_target_rows(device, backend, kind, trains, matmuls):
     leaves, targets = make_head(device, tokens=20)
     tensors = make_rollout(leaves, targets)
     objective = {
@@ -120,7 +120,7 @@ def test_the_products_are_as_few_as_designed_and_cover_only_target_rows(device, 
         loss, _ = fused(leaves, targets, objective, backend=backend)
         if trains != "nothing":
             loss.backward()
-    assert counter.get_total_flops() == products * 2 * 14 * leaves[1].numel()
+    assert counter.get_total_flops() == matmuls * 2 * 14 * leaves[1].numel()
 
 
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
@@ -161,13 +161,13 @@ def test_the_first_pass_over_a_rollout_has_ratios_of_exactly_one(device, backend
 
 @both_backends
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_as_accurate_as_whole_logits(device, backend, dtype):
+def test_half_precision_is_as_accurate_as_full_logits(device, backend, dtype):
     leaves, targets = make_head(device, tokens=20)
     tensors = make_rollout(leaves, targets)
     with torch.autocast(device.type, dtype):
         loss, _ = fused(leaves, targets, PolicyObjective(**tensors, **BONUSES), backend=backend)
     stock, exact = (
-        whole_objective(leaves, targets, tensors, {"dtype": d}, **BONUSES)[0] for d in (dtype, torch.float64)
+        full_objective(leaves, targets, tensors, {"dtype": d}, **BONUSES)[0] for d in (dtype, torch.float64)
     )
     assert loss.item() == pytest.approx(stock.item(), abs=1e-5)
     for ours, theirs, wanted in zip(*(torch.autograd.grad(one, leaves) for one in (loss, stock, exact)), strict=True):

@@ -30,17 +30,17 @@ def check_tables(mesh, seed):
     plan = plan_of(lengths, mesh)
     tables = plan.tables(window, Blocking(rate, series), mesh.device)
     local = plan.layout.shard(torch.arange(sum(lengths), device=mesh.device)[None], filler=-1)
-    tokens = torch.cat([tables.halo.lead(local), local])
+    tokens = torch.cat([tables.halo.exchange(local), local])
     rows = (tokens[:, None] * series + torch.arange(series, device=mesh.device)).flatten()
     own = torch.cat([tables.numbers[:, None], rows[tables.members]], 1)[: tables.own_blocks]
     fetched = tables.fetch(own).cpu()
 
     starts = [start for start, length in zip(accumulate([0, *lengths]), lengths, strict=False) for _ in range(length)]
     queries, read = iter(local.tolist()), set()
-    for tile in tables.sight.tiles:
-        hidden_tokens, hidden_blocks = tables.sight.hidden_tokens(tile).cpu(), tables.sight.hidden_blocks(tile).cpu()
-        assert tile.most_blocks == (~hidden_blocks).sum(1).max()
-        for tokens_mask, blocks_mask, query in zip(hidden_tokens, hidden_blocks, queries, strict=False):
+    for tile in tables.visibility.tiles:
+        token_masks, block_masks = tables.visibility.token_mask(tile).cpu(), tables.visibility.block_mask(tile).cpu()
+        assert tile.most_blocks == (~block_masks).sum(1).max()
+        for tokens_mask, blocks_mask, query in zip(token_masks, block_masks, queries, strict=False):
             start = starts[query] if query >= 0 else query
             seen = tokens.cpu()[tile.window.start : tile.window.stop][~tokens_mask]
             assert seen.tolist() == list(range(max(start, query - window + 1), query + 1)), seed
@@ -68,11 +68,11 @@ def test_each_query_sees_its_window_and_its_documents_finished_blocks(ranks, sp)
 
 def make_inputs(lengths, device, window=5, budget=3, rate=2):
     torch.manual_seed(0)
-    sight = plan_of(lengths, seqshard.init_mesh()).tables(window, Blocking(rate, 1), device).sight
+    visibility = plan_of(lengths, seqshard.init_mesh()).tables(window, Blocking(rate, 1), device).visibility
     count, block_count = sum(lengths), sum(length // rate for length in lengths)
     shapes = [(count, 3, 4), (count, 4), (block_count, 4), (3,), (count, 20, 6), (count, 20), (block_count, 6)]
     *inputs, queries, weights, keys = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
-    return sight, [part.requires_grad_() for part in inputs], Index(queries, weights, budget), keys
+    return visibility, [part.requires_grad_() for part in inputs], Index(queries, weights, budget), keys
 
 
 def plain_attention(query, tokens, compressed, sinks, index, keys):
@@ -95,10 +95,10 @@ def small_tiles(monkeypatch):
 
 def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, device):
     lengths = [29, 1, 14]
-    sight, inputs, index, keys = make_inputs(lengths, device)
+    visibility, inputs, index, keys = make_inputs(lengths, device)
     query, tokens, compressed, sinks = inputs
-    chosen = choose_blocks(index, keys, sight)
-    actual = shared_key_attention(query, tokens, compressed, chosen, sight, Scoring(0.3, sinks=sinks))
+    chosen = choose_blocks(index, keys, visibility)
+    actual = shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks))
 
     by_token = (part.split(lengths) for part in (query, tokens, index.queries, index.weights))
     by_block = (part.split([length // 2 for length in lengths]) for part in (compressed, keys))
@@ -112,7 +112,7 @@ def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, devi
 
 @pytest.fixture
 def half_operands(monkeypatch, device):
-    """On a CPU too, products take half precision and give fp32, as cuBLAS's do."""
+    """On a CPU too, matmuls take half precision and give fp32, as cuBLAS's do."""
     bmm = torch.bmm
 
     def like_cublas(left, right, out_dtype=None):
@@ -127,14 +127,14 @@ def half_operands(monkeypatch, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_operands_change_no_choice_and_cost_only_their_rounding(small_tiles, half_operands, device, dtype):
-    sight, inputs, index, keys = make_inputs([29, 1, 14], device)
+    visibility, inputs, index, keys = make_inputs([29, 1, 14], device)
     rounded = [part.detach().to(dtype) for part in (*inputs, index.queries, index.weights, keys)]
 
     def run(parts):
         *inputs, queries, weights, keys = parts
         query, tokens, compressed, sinks = (part.requires_grad_() for part in inputs)
-        chosen = choose_blocks(Index(queries, weights, index.budget), keys, sight)
-        output = shared_key_attention(query, tokens, compressed, chosen, sight, Scoring(0.3, sinks=sinks))
+        chosen = choose_blocks(Index(queries, weights, index.budget), keys, visibility)
+        output = shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks))
         return output, *torch.autograd.grad(output, inputs, query.detach())
 
     for expected, actual in zip(run([part.double() for part in rounded]), run(rounded), strict=True):
@@ -142,13 +142,13 @@ def test_half_operands_change_no_choice_and_cost_only_their_rounding(small_tiles
 
 
 def test_dropout_keeps_the_mean_and_backward_drops_what_forward_dropped(small_tiles, device):
-    sight, inputs, index, keys = make_inputs([20], device)
-    chosen = choose_blocks(index, keys, sight)
+    visibility, inputs, index, keys = make_inputs([20], device)
+    chosen = choose_blocks(index, keys, visibility)
 
     def attend(query, tokens, compressed, sinks, seed=0, dropout=0.3):
         torch.manual_seed(seed)
         scoring = Scoring(0.3, sinks=sinks, dropout=dropout)
-        return shared_key_attention(query, tokens, compressed, chosen, sight, scoring)
+        return shared_key_attention(query, tokens, compressed, chosen, visibility, scoring)
 
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True, nondet_tol=1e-12)
     errors = torch.stack([attend(*inputs, seed) for seed in range(100)]) - attend(*inputs, dropout=0.0)
@@ -156,22 +156,24 @@ def test_dropout_keeps_the_mean_and_backward_drops_what_forward_dropped(small_ti
 
 
 def test_of_blocks_that_score_zero_the_earliest_are_chosen(small_tiles, device):
-    sight, _, index, keys = make_inputs([9, 60], device)
+    visibility, _, index, keys = make_inputs([9, 60], device)
     # The second document's blocks are 4 to 33. Only block 20 scores above 0, and block 4 below.
     queries, weights, keys = torch.zeros_like(index.queries), torch.ones_like(index.weights), torch.zeros_like(keys)
     queries[:, 0, 0] = queries[:, 1, 1] = keys[20, 0] = keys[4, 1] = 1e-6
     weights[:, 1] = -1
     for dtype in (torch.float32, torch.bfloat16):
-        chosen = choose_blocks(Index(queries.to(dtype), weights.to(dtype), 3), keys.to(dtype), sight).sort().values
+        chosen = choose_blocks(Index(queries.to(dtype), weights.to(dtype), 3), keys.to(dtype), visibility).sort().values
         assert chosen[20:42].tolist() == [[5, 6, 7]] * 22 and chosen[42:].tolist() == [[5, 6, 20]] * 27
 
 
 def test_sparse_attention_costs_the_same_for_each_token_at_any_length(small_tiles, device):
     def cost(length):
-        sight, (query, tokens, compressed, sinks), index, keys = make_inputs([length], device)
-        chosen = choose_blocks(index, keys, sight)
+        visibility, (query, tokens, compressed, sinks), index, keys = make_inputs([length], device)
+        chosen = choose_blocks(index, keys, visibility)
         with FlopCounterMode(display=False) as counter:
-            shared_key_attention(query, tokens, compressed, chosen, sight, Scoring(0.3, sinks=sinks)).sum().backward()
+            shared_key_attention(
+                query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks)
+            ).sum().backward()
         return counter.get_total_flops()
 
     short, medium, long = map(cost, (30, 60, 90))

@@ -143,10 +143,10 @@ def test_no_call_has_more_documents_than_a_launch_grid_and_a_small_workspace_all
     assert [len(call.documents.lengths) for call in calls] == [2048] * 34 + [368]
 
 
-def test_every_share_of_a_long_document_runs_on_cudnn():
+def test_every_piece_of_a_long_document_runs_on_cudnn():
     spans = Spans.of([333, 3_999_999], torch.device("cpu"))
-    for share in partition_attention(spans.lengths, 28, 4, None, 64):
-        for piece in share:
+    for pieces in partition_attention(spans.lengths, 28, 4, None, 64):
+        for piece in pieces:
             part = spans.part(piece.queries.tokens, piece.keys.tokens)
             chosen = kernels(workload_of("H100"), Scoring(1.0), part.lengths, part.past_keys, heads=1)
             assert chosen == ("cudnn+cudnn" if part.past_keys else "flash+cudnn")

@@ -50,8 +50,8 @@ def draw_lengths(rng):
     return [rng.choice([1, 1, 2, 3, 4, 8, 13, 30]) for _ in range(rng.randint(1, 4))]
 
 
-def draw_rule_inputs(tokens, key_heads, heads, key_dim, value_dim, device):
-    shapes = [(key_heads, key_dim), (key_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
+def draw_rule_inputs(tokens, qk_heads, heads, key_dim, value_dim, device):
+    shapes = [(qk_heads, key_dim), (qk_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
     *states, decay, rate = (torch.randn(tokens, *shape, dtype=torch.float64).to(device) for shape in shapes)
     # From a head that barely forgets to one that forgets at once.
     speeds = torch.logspace(-3, 1.5, heads, device=device)
@@ -59,7 +59,7 @@ def draw_rule_inputs(tokens, key_heads, heads, key_dim, value_dim, device):
 
 
 def sharded(function, layout, per_token, *shared, upstream):
-    """The whole output, and the gradients summed over the ranks."""
+    """The full output, and the gradients summed over the ranks."""
     leaves = [leaf.detach().requires_grad_() for leaf in (*per_token, *shared)]
     local = function(*(layout.shard(leaf[None]) for leaf in leaves[: len(per_token)]), *leaves[len(per_token) :])
     gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]).to(local.dtype))
@@ -100,8 +100,8 @@ def scan_drawn_cases(mesh):
     for seed in range(40):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        lengths, key_heads = draw_lengths(rng), rng.randint(1, 2)
-        inputs = draw_rule_inputs(sum(lengths), key_heads, key_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        lengths, qk_heads = draw_lengths(rng), rng.randint(1, 2)
+        inputs = draw_rule_inputs(sum(lengths), qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
         upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
         function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
@@ -219,9 +219,9 @@ def errors_of_fla(mesh):
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
 def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device(ranks, sp):
     pytest.importorskip("fla")
-    (whole,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
-    assert max(whole) < 0.03
-    assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, whole, strict=True)), (shards, whole)
+    (full,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
+    assert max(full) < 0.03
+    assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, full, strict=True)), (shards, full)
 
 
 def prefill_errors_of_fla(mesh):

@@ -22,7 +22,7 @@ def keys_seen(lengths, window):
     return [min(place + 1, window or length) for length in lengths for place in range(length)]
 
 
-def test_shares_cover_each_query_once_and_have_equal_work(monkeypatch):
+def test_the_ranks_pieces_cover_each_query_once_and_have_equal_work(monkeypatch):
     for seed in range(300):
         rng = random.Random(seed)
         monkeypatch.setattr(partition, "GROUP_QUERIES", rng.choice([1, 50, 10**6]))
@@ -30,17 +30,17 @@ def test_shares_cover_each_query_once_and_have_equal_work(monkeypatch):
         kv_heads, group, ranks, window = rng.randint(1, 6), rng.randint(1, 5), rng.randint(1, 9), rng.choice([None, 7])
         seen = keys_seen(lengths, window)
         covered = Counter()
-        for share in partition_attention(lengths, kv_heads * group, kv_heads, window, ranks):
-            work = sum(len(piece.queries.heads) * seen[token] for piece in share for token in piece.queries.tokens)
+        for pieces in partition_attention(lengths, kv_heads * group, kv_heads, window, ranks):
+            work = sum(len(piece.queries.heads) * seen[token] for piece in pieces for token in piece.queries.tokens)
             assert abs(work - kv_heads * group * sum(seen) / ranks) <= max(seen), "within one query of the mean"
-            for piece in share:
+            for piece in pieces:
                 queries, keys = piece.queries, piece.keys
                 covered.update((head, token) for head in queries.heads for token in queries.tokens)
                 first = queries.tokens.start
                 assert keys.tokens == range(first + 1 - seen[first], queries.tokens.stop)
                 served = Counter(head // group for head in queries.heads)
                 assert list(served) == list(keys.heads) and len(set(served.values())) == 1
-            key_runs = {piece.keys.heads for piece in share}
+            key_runs = {piece.keys.heads for piece in pieces}
             assert sum(map(len, key_runs)) == len(set().union(*key_runs))
         assert len(covered) == covered.total() == kv_heads * group * sum(lengths)
         assert max(covered) == (kv_heads * group - 1, sum(lengths) - 1)
@@ -51,7 +51,7 @@ def exchange_drawn_cases(mesh):
         states, lengths, scoring, leaves, upstream = draw_case(seed, mesh.device)
         layout = layout_of(lengths, mesh)
         with mock.patch.object(partition, "GROUP_QUERIES", [1, 10**6][seed % 2]):
-            local = ulysses_attention(*(layout.shard(whole[None]) for whole in states), layout, scoring)
+            local = ulysses_attention(*(layout.shard(full[None]) for full in states), layout, scoring)
         gradients = torch.autograd.grad(local, leaves, layout.shard(upstream[None]))
         for gradient in gradients:
             dist.all_reduce(gradient)
@@ -104,8 +104,8 @@ def values_received(mesh):
     return sum(len(event[1]) for event in before_attention if event[1].shape[1] == 16)
 
 
-def test_a_key_head_reaches_a_rank_once(ranks):
-    # Each rank has four and a half query heads, in five kernel calls, over two key heads.
+def test_a_kv_head_reaches_a_rank_once(ranks):
+    # Each rank has four and a half query heads, in five kernel calls, over two KV heads.
     assert ranks(2).run(values_received) == [2 * 64] * 2
 
 
@@ -120,5 +120,5 @@ def check_overlap_and_views(mesh):
     assert len(operands) == 8 and operands <= messages
 
 
-def test_groups_of_heads_travel_while_others_attend_and_kernels_work_on_the_messages(ranks):
+def test_groups_of_heads_are_exchanged_while_others_attend_and_kernels_work_on_the_messages(ranks):
     ranks(2).run(check_overlap_and_views)

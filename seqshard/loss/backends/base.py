@@ -21,13 +21,13 @@ class LogitTransform:
                 raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
 
     @property
-    def slope(self) -> float:
-        """The transform's derivative at 0, and everywhere if there is no cap."""
+    def factor(self) -> float:
+        """Without a cap, the transform is `factor * logits`."""
         return self.logit_scale / self.temperature
 
     @property
     def cap(self) -> float | None:
-        """With a cap, the whole transform is `cap * tanh(slope * logits / cap)`."""
+        """With a cap, the transform is `cap * tanh(factor * logits / cap)`."""
         return None if self.softcap is None else self.softcap / self.temperature
 
 

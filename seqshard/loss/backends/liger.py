@@ -9,7 +9,7 @@ import triton
 from liger_kernel.ops.cross_entropy import MAX_FUSED_SIZE, liger_cross_entropy_kernel
 from torch import Tensor
 
-from seqshard.loss.backends import torch as torch_rows
+from seqshard.loss.backends import torch as torch_backend
 from seqshard.loss.backends.base import LogitTransform, RowGradients, RowStatistics
 from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.parallel.devices import on_device
@@ -27,7 +27,7 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
         losses = torch.cat(
             [_cross_entropy(_scores(logits[rows], transform), targets[rows]) for rows in _strips(logits)]
         )
-    entropy = torch_rows.statistics(logits, targets, transform, True).entropy if with_entropy else None
+    entropy = torch_backend.statistics(logits, targets, transform, True).entropy if with_entropy else None
     return RowStatistics(-losses, entropy, None)
 
 
@@ -38,7 +38,7 @@ def gradient_(
     statistics: RowStatistics,
     upstream: RowGradients,
 ) -> None:
-    loss_weights = (upstream.log_probs * -transform.slope)[:, None]
+    loss_weights = (upstream.log_probs * -transform.factor)[:, None]
     if upstream.entropy is None and _needs_no_copy(logits, transform):
         _cross_entropy(logits, targets, leaves_gradient=True)
         logits.mul_(loss_weights)
@@ -54,7 +54,7 @@ def gradient_(
             of_entropy = logits[rows].to(torch.float32, copy=True)
             known = RowStatistics(statistics.log_probs[rows], statistics.entropy[rows], None)
             entropy_alone = RowGradients(torch.zeros_like(known.log_probs), upstream.entropy[rows])
-            torch_rows.gradient_(of_entropy, targets[rows], transform, known, entropy_alone)
+            torch_backend.gradient_(of_entropy, targets[rows], transform, known, entropy_alone)
             gradient += of_entropy
         logits[rows] = gradient
 
@@ -62,7 +62,7 @@ def gradient_(
 def _needs_no_copy(logits: Tensor, transform: LogitTransform) -> bool:
     """In fp16 small probabilities would vanish before a loss scale reaches them. The interpreter cannot round bf16."""
     is_wide = logits.dtype == torch.float32 or (logits.dtype == torch.bfloat16 and not logits.is_cpu)
-    return is_wide and transform.slope == 1 and transform.cap is None
+    return is_wide and transform.factor == 1 and transform.cap is None
 
 
 def _strips(logits: Tensor) -> list[slice]:
@@ -74,8 +74,8 @@ def _scores(logits: Tensor, transform: LogitTransform) -> Tensor:
     """A transformed copy in fp32."""
     scores = logits.to(torch.float32, copy=True)
     if transform.cap is None:
-        return scores.mul_(transform.slope)
-    return scores.mul_(transform.slope / transform.cap).tanh_().mul_(transform.cap)
+        return scores.mul_(transform.factor)
+    return scores.mul_(transform.factor / transform.cap).tanh_().mul_(transform.cap)
 
 
 def _cross_entropy(scores: Tensor, targets: Tensor, leaves_gradient: bool = False) -> Tensor:

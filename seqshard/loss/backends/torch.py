@@ -39,10 +39,10 @@ def gradient_(
     statistics: RowStatistics,
     upstream: RowGradients,
 ) -> None:
-    target_weights = (upstream.log_probs * transform.slope)[:, None]
+    target_weights = (upstream.log_probs * transform.factor)[:, None]
     for rows in _strips(logits):
         scores = _transformed(logits[rows], transform)
-        capped_slopes = None if transform.cap is None else 1 - (scores / transform.cap).square_()
+        cap_derivatives = None if transform.cap is None else 1 - (scores / transform.cap).square_()
         # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
         if upstream.entropy is None or statistics.entropy is None:
             gradient = torch.softmax(scores, 1, out=scores).mul_(-target_weights[rows])
@@ -50,11 +50,11 @@ def gradient_(
             all_log_probs = torch.log_softmax(scores, 1, out=scores)
             probabilities = _probabilities_(all_log_probs)
             weights = all_log_probs.add_(statistics.entropy[rows, None])
-            weights.mul_(-transform.slope * upstream.entropy[rows, None]).sub_(target_weights[rows])
+            weights.mul_(-transform.factor * upstream.entropy[rows, None]).sub_(target_weights[rows])
             gradient = probabilities.mul_(weights)
         gradient.scatter_add_(1, targets[rows, None], target_weights[rows])
-        if capped_slopes is not None:
-            gradient *= capped_slopes
+        if cap_derivatives is not None:
+            gradient *= cap_derivatives
         logits[rows] = gradient  # nothing to copy where all of it was done in place
 
 
@@ -68,8 +68,8 @@ def _strips(logits: Tensor) -> Iterator[slice]:
 def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     scores = logits.to(accumulator_dtype(logits.dtype))
     if transform.cap is not None:
-        return (scores * (transform.slope / transform.cap)).tanh_().mul_(transform.cap)
-    return scores if transform.slope == 1 else scores * transform.slope
+        return (scores * (transform.factor / transform.cap)).tanh_().mul_(transform.cap)
+    return scores if transform.factor == 1 else scores * transform.factor
 
 
 def _probabilities_(log_probs: Tensor) -> Tensor:

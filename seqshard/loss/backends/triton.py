@@ -37,8 +37,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _transformed(logits: tl.tensor, slope: tl.float32, cap: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
-    scores = logits.to(tl.float32) * slope
+def _transformed(logits: tl.tensor, factor: tl.float32, cap: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
+    scores = logits.to(tl.float32) * factor
     if CAPPED:
         scores = cap * _tanh(scores / cap)
     return scores
@@ -51,7 +51,7 @@ def statistics_kernel(
     log_probs: tl.tensor,
     entropies: tl.tensor,
     normalisers: tl.tensor,
-    slope: tl.float32,
+    factor: tl.float32,
     cap: tl.float32,
     VOCABULARY: tl.constexpr,
     CAPPED: tl.constexpr,
@@ -69,7 +69,7 @@ def statistics_kernel(
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCABULARY
-        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), slope, cap, CAPPED)
+        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
         scores = tl.where(inside, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         decay = tl.exp(peak - new_peak)
@@ -81,7 +81,7 @@ def statistics_kernel(
         peak = new_peak
 
     log_total = tl.log(total)
-    target_score = _transformed(tl.load(logits + tl.load(targets + row)), slope, cap, CAPPED)
+    target_score = _transformed(tl.load(logits + tl.load(targets + row)), factor, cap, CAPPED)
     tl.store(log_probs + row, target_score - peak - log_total)
     # The log-sum-exp is kept in its two parts: rounded into one, it would cost large logits their low bits.
     tl.store(normalisers + 2 * row, peak)
@@ -98,7 +98,7 @@ def gradient_kernel(
     normalisers: tl.tensor,
     log_prob_gradients: tl.tensor,
     entropy_gradients: tl.tensor,
-    slope: tl.float32,
+    factor: tl.float32,
     cap: tl.float32,
     VOCABULARY: tl.constexpr,
     CAPPED: tl.constexpr,
@@ -110,14 +110,14 @@ def gradient_kernel(
     target = tl.load(targets + row).to(tl.int32)
     peak = tl.load(normalisers + 2 * row)
     log_total = tl.load(normalisers + 2 * row + 1)
-    log_prob_weight = tl.load(log_prob_gradients + row) * slope
+    log_prob_weight = tl.load(log_prob_gradients + row) * factor
     if ENTROPY:
         entropy = tl.load(entropies + row)
-        entropy_weight = tl.load(entropy_gradients + row) * slope
+        entropy_weight = tl.load(entropy_gradients + row) * factor
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCABULARY
-        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), slope, cap, CAPPED)
+        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
         log_probs = tl.where(inside, scores - peak - log_total, 0.0)
         probs = _exp(log_probs)
         gradient = log_prob_weight * (tl.where(columns == target, 1.0, 0.0) - probs)
@@ -164,7 +164,7 @@ def gradient_(
 
 def _settings(logits: Tensor, transform: LogitTransform, with_entropy: bool) -> dict[str, Any]:
     return {
-        "slope": transform.slope,
+        "factor": transform.factor,
         "cap": transform.cap or 1.0,
         "VOCABULARY": logits.shape[1],
         "CAPPED": transform.cap is not None,

@@ -27,14 +27,14 @@ def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans,
 class _Tiles:
     """Cuts one call into tiles, and gives the same scores and dropout in forward and backward.
 
-    A block of queries is [key heads, queries × group, dim], so one product serves a key head's whole group.
+    A block of queries is [KV heads, queries × group, dim], so one matmul serves a KV head's GQA group.
     Slices of queries count from the first query, and slices of keys from the first key.
     """
 
     def __init__(self, query: Tensor, key: Tensor, spans: Spans, scoring: Scoring, seed: int) -> None:
         self.scoring = scoring
-        self.tokens, self.key_heads, self.past_keys = len(query), key.shape[1], spans.past_keys
-        self.group_size = query.shape[1] // self.key_heads
+        self.tokens, self.kv_heads, self.past_keys = len(query), key.shape[1], spans.past_keys
+        self.group_size = query.shape[1] // self.kv_heads
         self.dtype = accumulator_dtype(query.dtype)
         self.block = CPU_BLOCK if query.device.type == "cpu" else ACCELERATOR_BLOCK
         self.generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
@@ -73,14 +73,14 @@ class _Tiles:
                 yield slice(start, min(start + self.block, end))
 
     def grouped(self, states: Tensor) -> Tensor:
-        """[queries, heads, dim] -> [key heads, queries × group, dim]."""
-        return states.unflatten(1, (self.key_heads, -1)).transpose(0, 1).flatten(1, 2).to(self.dtype)
+        """[queries, heads, dim] -> [KV heads, queries × group, dim]."""
+        return states.unflatten(1, (self.kv_heads, -1)).transpose(0, 1).flatten(1, 2).to(self.dtype)
 
     def ungrouped(self, states: Tensor) -> Tensor:
         return states.unflatten(1, (-1, self.group_size)).transpose(0, 1).flatten(1, 2)
 
     def by_head(self, states: Tensor) -> Tensor:
-        """[keys, key heads, dim] -> [key heads, keys, dim]."""
+        """[keys, KV heads, dim] -> [KV heads, keys, dim]."""
         return states.transpose(0, 1).to(self.dtype)
 
     def scores(self, query_block: Tensor, key_block: Tensor) -> Tensor:
@@ -93,8 +93,8 @@ class _Tiles:
             scores.masked_fill_(self.capped_holes[keys], HOLE_SCORE)
         if keys.start >= queries.start + self.past_keys or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
-            hidden = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
-            scores.unflatten(1, (-1, self.group_size)).masked_fill_(hidden[:, None], -torch.inf)
+            masked = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
+            scores.unflatten(1, (-1, self.group_size)).masked_fill_(masked[:, None], -torch.inf)
         return scores
 
 
@@ -159,15 +159,15 @@ class _Blockwise(torch.autograd.Function):
                 for keys in tiles.key_blocks(queries):
                     key_block = tiles.by_head(key[keys])
                     scores = tiles.scores(query_block, key_block)
-                    slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
+                    cap_derivative = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
                     weights = tiles.mask_(scores, queries, keys).sub_(normaliser).exp_()
                     kept, gradient = weights, upstream @ tiles.by_head(value[keys]).mT
                     if scoring.dropout:
                         factors = dropout_factors(weights, scoring.dropout, tiles.generator)
                         kept, gradient = weights * factors, gradient.mul_(factors)
                     gradient.sub_(mean).mul_(weights)
-                    if slope is not None:
-                        gradient *= slope
+                    if cap_derivative is not None:
+                        gradient *= cap_derivative
                     value_gradient[keys].add_((kept.mT @ upstream).transpose(0, 1))
                     key_gradient[keys].add_((gradient.mT @ query_block).transpose(0, 1), alpha=scoring.scale)
                     block_gradient.baddbmm_(gradient, key_block, alpha=scoring.scale)

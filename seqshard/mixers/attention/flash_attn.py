@@ -1,10 +1,10 @@
-"""flash-attn's kernels: what each installed generation lacks, and how each is called."""
+"""The flash-attn packages (FlashAttention 2, 3 and 4): which are installed, and how each is called."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from packaging.version import Version
@@ -14,15 +14,10 @@ from seqshard.mixers.attention.fused_sdpa import Call, States, one_head_size
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.devices import on_device
 
-if TYPE_CHECKING:
-    from seqshard.mixers.attention.kernels import Workload
-
 GENERATIONS = {f"flash_attn_{generation}": generation for generation in (2, 3, 4)}
 _MODULES = {2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}
 # Before 2.6.2, backward ignores the soft cap. Early betas of 4 leave sinks without a gradient.
 _OLDEST = {2: ("flash-attn", "2.6.2"), 4: ("flash-attn-4", "4.0.0b43")}
-_HOPPER = 9
-_BLACKWELL = (10, 11)
 
 
 def flash_attention(
@@ -63,41 +58,9 @@ def _run(generation: int, states: States, call: Call, scoring: Scoring) -> Tenso
     return output[0] if isinstance(output, tuple) else output  # 4, and early builds of 3, add the log-sum-exp
 
 
-def obstacles(generation: int, workload: "Workload", scoring: Scoring) -> Iterator[tuple[object, str]]:
-    """Each with whether it stands in this layer's way. Those that all flash kernels share are not among them."""
-    yield generation not in workload.installed, "is not installed, or too old"
-    lacking = sorted(workload.installed[generation] & _build_features(workload, scoring))
-    yield lacking, f"was built without {' and '.join(lacking)}"
-    yield scoring.sinks is not None and generation != 4, "has no sinks"
-    if generation == 2:
-        yield scoring.softcap and scoring.dropout, "has no soft cap with dropout"
-        # One of its two backends there drops the soft cap without a word, and the other lacks windows.
-        yield workload.rocm and (scoring.softcap or scoring.window), "has no soft cap or sliding window on ROCm"
-        too_wide = scoring.dropout and workload.dim > 192 and has_little_shared_memory(workload)
-        yield too_wide, "has no backward with dropout for such heads on this GPU"
-        return
-    yield scoring.dropout, "has no dropout"
-    majors = (_HOPPER,) if generation == 3 else (_HOPPER, *_BLACKWELL)
-    yield workload.rocm or workload.capability[0] not in majors, "is not made for this GPU"
-    yield workload.deterministic and (generation == 4 or workload.dim > 192), "is not deterministic for such heads"
-    # Its backward takes larger heads only in some sizes, and not with every grouping or mask.
-    yield generation == 4 and workload.dim > 128, "takes heads up to size 128"
-
-
-def has_little_shared_memory(workload: "Workload") -> bool:
-    """Too little for some of FlashAttention-2's backward kernels, at head sizes over 192."""
-    return not workload.rocm and workload.capability != (8, 0) and workload.capability[0] not in (_HOPPER, *_BLACKWELL)
-
-
-def _build_features(workload: "Workload", scoring: Scoring) -> set[str]:
-    """Named as in the `FLASH_ATTENTION_DISABLE_*` switches of 3's build."""
-    size = next(size for size in (64, 96, 128, 192, 256) if size >= workload.dim)
-    optional = {"LOCAL": scoring.window, "SOFTCAP": scoring.softcap, "FP16": workload.dtype == torch.float16}
-    return {"BACKWARD", "VARLEN", f"HDIM{size}", *(name for name, needed in optional.items() if needed)}
-
-
 @cache
 def installed_generations() -> dict[int, frozenset[str]]:
+    """Each with the features that its build leaves out."""
     # 2 and 4 share a package, and 2 ships an early draft of 4, so only their distributions tell them apart.
     installed = {generation: frozenset[str]() for generation, oldest in _OLDEST.items() if _is_installed(*oldest)}
     if find_spec("flash_attn_3") and find_spec(_MODULES[3]):

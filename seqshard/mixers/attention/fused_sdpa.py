@@ -1,7 +1,7 @@
 """Attention as a few calls of torch's fused kernels, whose results are merged by their log-sum-exp.
 
 These are the operators beneath `scaled_dot_product_attention` and `varlen_attn`, which hide the log-sum-exp or cannot
-be given another. Two things need that: keys that come before a share's first query, which are a call of their own with
+be given another. Two things need that: keys that come before a piece's first query, which are a call of their own with
 no mask, and sinks, which only add to each row's denominator. Given the merged output and log-sum-exp, each call's own
 backward is already right.
 """
@@ -27,7 +27,7 @@ States = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """No two calls share a key. Those that share their queries are neighbours."""
+    """One launch. No two calls share a key. Those that share their queries are neighbours."""
 
     kernel: str
     queries: slice
@@ -65,8 +65,8 @@ class _Merged(torch.autograd.Function):
             output, lse, kept = KERNELS[call.kernel].forward(call.cut(query, key, value), call, scoring)
             ctx.kept.append(kept)
             if (first := call.queries.start) in outputs:
-                share = (lses[first] - lse).sigmoid_().T[..., None]
-                output.copy_(output.to(share.dtype).lerp_(outputs[first].to(share.dtype), share))
+                weight = (lses[first] - lse).sigmoid_().T[..., None]
+                output.copy_(output.to(weight.dtype).lerp_(outputs[first].to(weight.dtype), weight))
                 lse = torch.logaddexp(lse, lses[first])
             outputs[first], lses[first] = output, lse
         output, lse = _joined(list(outputs.values())), _joined(list(lses.values()), 1)
@@ -200,8 +200,8 @@ class _Efficient:
     def _inputs(self, states: States, heads: slice) -> list[Tensor]:
         query, *others = states
         if (group_size := query.shape[1] // others[0].shape[1]) > 1:
-            key_heads = torch.arange(heads.start, heads.stop, device=query.device) // group_size
-            return [query[None, :, heads].contiguous(), *(one.index_select(1, key_heads)[None] for one in others)]
+            kv_heads = torch.arange(heads.start, heads.stop, device=query.device) // group_size
+            return [query[None, :, heads].contiguous(), *(one.index_select(1, kv_heads)[None] for one in others)]
         return [one[None, :, heads].contiguous() for one in states]
 
     def _settings(self, states: States, call: Call, scoring: Scoring) -> dict[str, Any]:

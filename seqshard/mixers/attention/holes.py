@@ -1,4 +1,4 @@
-"""Hide the keys of a mask's holes from attention, in a way that fused kernels take without a dense mask."""
+"""Mask out holes (masked tokens within a document) in a way that fused kernels take, without a dense mask."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ HOLE_SCORE = -(2.0**20)
 
 def hide_holes(query: Tensor, key: Tensor, value: Tensor, holes: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """Each is [tokens, heads, dim]. Queries and keys get one more channel, which gives a hole's key `HOLE_SCORE`."""
-    factor = (-HOLE_SCORE / scale) ** 0.5  # each half of the product fits fp16
+    factor = (-HOLE_SCORE / scale) ** 0.5  # each of the two factors fits fp16
     holes = holes[:, None, None]
     penalty = (holes * -factor).to(key.dtype).expand(-1, key.shape[1], 1)
     key = torch.cat([key.masked_fill(holes, 0), penalty], 2)

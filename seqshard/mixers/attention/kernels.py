@@ -1,4 +1,7 @@
-"""Attention within each document, by the fastest kernel that has what the layer needs."""
+"""Attention on one rank, within each document: choose the fastest kernel that has what the layer needs, and call it.
+
+`choose_kernel` picks one for a layer and a device, and `plan_calls` groups a batch's documents into its calls.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,9 +22,6 @@ from seqshard.notices import say_once
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES
 
-# Which attention kernel serves a layer on a device, and which call serves each document.
-
-
 ALIGNMENT = 8
 """Fused kernels read this many values at a time."""
 CUDNN_WORK = 2**41
@@ -30,18 +30,44 @@ CUDNN_KEYS = 128
 """Without a mask, its backward can give NaN if the keys do not fill their last tile of this many."""
 # Before this version it is wrong at lengths that are no multiple of 128, and torch does not prefer it either.
 _OLDEST_CUDNN = 91501
-_HOPPER_AND_BLACKWELL = (9, 10)
+_HOPPER, _BLACKWELL = 9, (10, 11)
+_CUDNN_IS_FASTEST_ON = (9, 10)
 MOST_DOCUMENTS = 2048
 """In a varlen call. Each takes one of the launch grid's 65,535 rows, and 128 more rows of backward's workspace."""
 # The efficient kernel's workspace has the longest document's size for each.
 _MOST_PADDED_TOKENS = 2**16
 EFFICIENT_KEYS = 2**21 - 128
 """With more, its backward's 16-bit count of key blocks wraps, and one thread block does a whole head."""
+_NOTICES: dict[tuple[object, ...], str] = {}
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, repeats: int = 1) -> Tensor:
+    """All tensors are [tokens, heads, dim]. KV heads may be fewer, and value heads of another size.
+
+    The layer makes `repeats` calls of this shape, which share the cost of compiling a kernel for it.
+    """
+    if scoring.window is not None and scoring.window >= spans.longest_keys:
+        scoring = replace(scoring, window=None)
+    workload = Workload.of(query, value, spans.longest)
+    kernel = choose_kernel(workload, scoring)
+    if query.device.type != "cpu":
+        say_once(_notice(kernel, workload, scoring))
+    if kernel == "blockwise":
+        return blockwise_attention(query, key, value, spans, scoring)
+
+    value_dim = value.shape[2]
+    query, key, value = map(_aligned, (query, key, value))
+    width = repeats * query.shape[1] * workload.dim
+    if (kind := (kernel, scoring.kernel, scoring.causal, width)) not in spans.calls:
+        spans.calls[kind] = plan_calls(kernel, spans, scoring, width)
+    run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
+    output = run(query, key, value, spans.calls[kind], scoring)
+    return output if output.shape[2] == value_dim else output[..., :value_dim]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the choice depends on, apart from the scoring."""
+    """The device, dtype and sizes that the choice of a kernel depends on."""
 
     device_type: str
     dtype: torch.dtype
@@ -52,7 +78,7 @@ class Workload:
     deterministic: bool = False
     has_cudnn: bool = False
     """For this dtype and these head sizes."""
-    installed: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    installed: Mapping[int, frozenset[str]] = field(default_factory=dict, hash=False)
     """flash-attn's generations, with what each one's build leaves out."""
     has_efficient_dropout: bool = torch.__version__ >= "2.14"
     longest: int = 0
@@ -85,6 +111,15 @@ def aligned(dim: int) -> int:
     return -(-dim // ALIGNMENT) * ALIGNMENT
 
 
+def _aligned(states: Tensor) -> Tensor:
+    """Each head is dense and starts on a multiple of 8 values, which a slice of a fused projection may not."""
+    if padding := aligned(states.shape[2]) - states.shape[2]:
+        states = F.pad(states, (0, padding))
+    if states.stride(2) != 1 or any(step % ALIGNMENT for step in (*states.stride()[:2], states.storage_offset())):
+        return states.clone(memory_format=torch.contiguous_format)
+    return states
+
+
 @cache
 def _cudnn_takes(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> bool:
     """The head sizes vary with the GPU and with both libraries' versions, so torch is asked, as for a backward."""
@@ -114,7 +149,7 @@ def choose_kernel(workload: Workload, scoring: Scoring) -> str:
 
 def _fastest_first(workload: Workload) -> list[str]:
     # Each generation of flash-attn is slower than the one made for the device. On Hopper, 4 also has to compile.
-    cudnn = ["cudnn"] if workload.capability[0] in _HOPPER_AND_BLACKWELL else []
+    cudnn = ["cudnn"] if workload.capability[0] in _CUDNN_IS_FASTEST_ON else []
     # On NVIDIA's GPUs these two are one kernel, and the package adds only soft caps. On AMD's it has a faster one.
     second = ["flash_attn_2", "flash"] if workload.rocm else ["flash", "flash_attn_2"]
     return ["flash_attn_3", "flash_attn_4", *cudnn, *second, "efficient", "cpu", "blockwise"]
@@ -122,10 +157,11 @@ def _fastest_first(workload: Workload) -> list[str]:
 
 def obstacle(name: str, workload: Workload, scoring: Scoring) -> str | None:
     """Why this kernel cannot serve the layer, forward and backward. It follows the kernel's name in a sentence."""
-    return next((reason for stands, reason in _obstacles(name, workload, scoring) if stands), None)
+    return next((reason for applies, reason in _obstacles(name, workload, scoring) if applies), None)
 
 
 def _obstacles(name: str, workload: Workload, scoring: Scoring) -> Iterator[tuple[object, str]]:
+    """Each limit of the kernel, after whether it applies to this layer."""
     if name == "blockwise":
         return
     yield scoring.softcap and scoring.has_holes, "has no soft cap together with holes in attention_mask"
@@ -147,18 +183,51 @@ def _obstacles(name: str, workload: Workload, scoring: Scoring) -> Iterator[tupl
         yield workload.capability < (8, 0), "needs an Ampere GPU or a later one"
         yield workload.dtype not in HALF_DTYPES, "needs bfloat16 or float16"
         yield workload.dim > 256, "takes heads up to size 256"
-    if name in flash_attn.GENERATIONS:
-        yield from flash_attn.obstacles(flash_attn.GENERATIONS[name], workload, scoring)
+    if name in GENERATIONS:
+        yield from _flash_attn_obstacles(GENERATIONS[name], workload, scoring)
         return
     yield scoring.softcap, "has no soft cap"
     yield scoring.window and name != "flash", "has no sliding window"
     if name in ("flash", "cudnn"):
         too_wide = workload.dim > 192 and (workload.dim <= 224 or scoring.dropout)
-        yield too_wide and flash_attn.has_little_shared_memory(workload), "has no backward for such heads on this GPU"
+        yield too_wide and _has_little_shared_memory(workload), "has no backward for such heads on this GPU"
     if name == "cudnn":
         yield scoring.dropout, "rounds the dropout rate"
         yield workload.deterministic, "is not deterministic"
         yield not workload.has_cudnn, "is turned off, older than 9.15.1, or without a backward for such heads"
+
+
+def _flash_attn_obstacles(generation: int, workload: Workload, scoring: Scoring) -> Iterator[tuple[object, str]]:
+    """Beyond those that all flash kernels have."""
+    yield generation not in workload.installed, "is not installed, or too old"
+    lacking = sorted(workload.installed[generation] & _build_features(workload, scoring))
+    yield lacking, f"was built without {' and '.join(lacking)}"
+    yield scoring.sinks is not None and generation != 4, "has no sinks"
+    if generation == 2:
+        yield scoring.softcap and scoring.dropout, "has no soft cap with dropout"
+        # One of its two backends there drops the soft cap without a word, and the other lacks windows.
+        yield workload.rocm and (scoring.softcap or scoring.window), "has no soft cap or sliding window on ROCm"
+        too_wide = scoring.dropout and workload.dim > 192 and _has_little_shared_memory(workload)
+        yield too_wide, "has no backward with dropout for such heads on this GPU"
+        return
+    yield scoring.dropout, "has no dropout"
+    majors = (_HOPPER,) if generation == 3 else (_HOPPER, *_BLACKWELL)
+    yield workload.rocm or workload.capability[0] not in majors, "is not made for this GPU"
+    yield workload.deterministic and (generation == 4 or workload.dim > 192), "is not deterministic for such heads"
+    # Its backward takes larger heads only in some sizes, and not with every grouping or mask.
+    yield generation == 4 and workload.dim > 128, "takes heads up to size 128"
+
+
+def _has_little_shared_memory(workload: Workload) -> bool:
+    """Too little for some of FlashAttention-2's backward kernels, at head sizes over 192."""
+    return not workload.rocm and workload.capability != (8, 0) and workload.capability[0] not in (_HOPPER, *_BLACKWELL)
+
+
+def _build_features(workload: Workload, scoring: Scoring) -> set[str]:
+    """Named as in the `FLASH_ATTENTION_DISABLE_*` switches of 3's build."""
+    size = next(size for size in (64, 96, 128, 192, 256) if size >= workload.dim)
+    optional = {"LOCAL": scoring.window, "SOFTCAP": scoring.softcap, "FP16": workload.dtype == torch.float16}
+    return {"BACKWARD", "VARLEN", f"HDIM{size}", *(name for name, needed in optional.items() if needed)}
 
 
 def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[Call]:
@@ -215,6 +284,15 @@ def _efficient_edges(spans: Spans) -> list[int]:
     return [*edges, len(spans.lengths)]
 
 
+def _notice(kernel: str, workload: Workload, scoring: Scoring) -> str:
+    """`describe` goes through all the kernels again, so it runs once for each kind of layer."""
+    features = map(bool, (scoring.window, scoring.softcap, scoring.dropout, scoring.has_holes))
+    kind = (kernel, scoring.kernel, replace(workload, longest=0), scoring.sinks is None, *features)
+    if kind not in _NOTICES:
+        _NOTICES[kind] = describe(kernel, workload, scoring)
+    return _NOTICES[kind]
+
+
 def describe(kernel: str, workload: Workload, scoring: Scoring) -> str:
     """For the user, with what would make a slow choice fast."""
     subject = f"Attention on {workload}{' with a sliding window' if scoring.window else ''}"
@@ -230,40 +308,7 @@ def describe(kernel: str, workload: Workload, scoring: Scoring) -> str:
         text = f"{subject} runs on cudnn for long documents, and on flash for the others."
     else:
         text = f"{subject} runs on {kernel}."
-    everything = replace(workload, installed=dict.fromkeys(flash_attn.GENERATIONS.values(), frozenset()))
+    everything = replace(workload, installed=dict.fromkeys(GENERATIONS.values(), frozenset()))
     if (best := choose_kernel(everything, scoring)) != kernel:
-        text += f" For more speed, install flash-attn {flash_attn.GENERATIONS[best]}."
+        text += f" For more speed, install flash-attn {GENERATIONS[best]}."
     return text
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, repeats: int = 1) -> Tensor:
-    """All tensors are [tokens, heads, dim]. KV heads may be fewer, and value heads of another size.
-
-    The layer makes `repeats` calls of this shape, which share the cost of compiling a kernel for it.
-    """
-    if scoring.window is not None and scoring.window >= spans.longest_keys:
-        scoring = replace(scoring, window=None)
-    workload = Workload.of(query, value, spans.longest)
-    kernel = choose_kernel(workload, scoring)
-    if query.device.type != "cpu":
-        say_once(describe(kernel, workload, scoring))
-    if kernel == "blockwise":
-        return blockwise_attention(query, key, value, spans, scoring)
-
-    value_dim = value.shape[2]
-    query, key, value = map(_aligned, (query, key, value))
-    width = repeats * query.shape[1] * workload.dim
-    if (kind := (kernel, scoring.kernel, scoring.causal, width)) not in spans.calls:
-        spans.calls[kind] = plan_calls(kernel, spans, scoring, width)
-    run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
-    output = run(query, key, value, spans.calls[kind], scoring)
-    return output if output.shape[2] == value_dim else output[..., :value_dim]
-
-
-def _aligned(states: Tensor) -> Tensor:
-    """Each head is dense and starts on a multiple of 8 values, which a slice of a fused projection may not."""
-    if padding := aligned(states.shape[2]) - states.shape[2]:
-        states = F.pad(states, (0, padding))
-    if states.stride(2) != 1 or any(step % ALIGNMENT for step in (*states.stride()[:2], states.storage_offset())):
-        return states.clone(memory_format=torch.contiguous_format)
-    return states

@@ -1,6 +1,6 @@
-"""Attention while decoding. A prompt's keys and values are held once, however many samples read them.
+"""The KV cache for decoding. A prompt's keys and values are held once, however many samples read them.
 
-A query attends to its prompt and to its sample's own tokens apart, and the two softmaxes are then merged.
+A query attends separately to its prompt and to its sample's own tokens, and the two are merged by their log-sum-exp.
 """
 
 import torch
@@ -11,11 +11,11 @@ from seqshard.mixers.base import ATTENTION, Grid, LayerState, Step, tokens_kept
 from seqshard.parallel.precision import matmul_dtype, wide_matmul
 
 _NAMES = ("keys", "values")
-_LEAST_ROOM = 32
+_MIN_SPARE_SLOTS = 32
 
 
 class KVCache:
-    """One layer's. Each pair is keys and values, [prompts or rows, key heads, tokens, dim]."""
+    """One layer's. Each pair is keys and values, [prompts or rows, KV heads, tokens, dim]."""
 
     def __init__(self, blocks: list[list[LayerState]], window: int | None) -> None:
         self._window = window
@@ -46,28 +46,28 @@ class KVCache:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, step: Step) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        dtype, key_heads, shape = matmul_dtype(query, key, value), key.shape[1], (step.rows, step.width)
+        dtype, kv_heads, shape = matmul_dtype(query, key, value), key.shape[1], (step.rows, step.width)
         own = self._append([states.to(dtype).unflatten(0, shape) for states in (key, value)], step)
-        # [rows, key heads, width, heads of each, dim]
-        query = query.to(dtype).unflatten(0, shape).unflatten(2, (key_heads, -1)).transpose(1, 2)
+        # [rows, KV heads, width, GQA group, dim]
+        query = query.to(dtype).unflatten(0, shape).unflatten(2, (kv_heads, -1)).transpose(1, 2)
         with torch.autocast(query.device.type, enabled=False):
-            output, normaliser = softmax_part(query, own, step.own_mask(self._window), scoring)
+            output, lse = softmax_part(query, own, step.own_mask(self._window), scoring)
             for grid, pair in zip(step.grids, self._prompts, strict=True):
                 if count := step.prompt_keys(grid, self._window):
                     read, mask = [states[:, :, -count:] for states in pair], step.prompt_mask(grid, self._window)
-                    part, part_normaliser = prompt_part(query, grid, read, mask, scoring)
-                    output[grid.rows].lerp_(part, (part_normaliser - normaliser[grid.rows]).sigmoid_())
+                    part, part_lse = prompt_part(query, grid, read, mask, scoring)
+                    output[grid.rows].lerp_(part, (part_lse - lse[grid.rows]).sigmoid_())
                     if scoring.sinks is not None:
-                        normaliser[grid.rows] = torch.logaddexp(normaliser[grid.rows], part_normaliser)
+                        lse[grid.rows] = torch.logaddexp(lse[grid.rows], part_lse)
             if scoring.sinks is not None:
-                output *= (normaliser - scoring.sinks.view(key_heads, 1, -1, 1)).sigmoid_()
+                output *= (lse - scoring.sinks.view(kv_heads, 1, -1, 1)).sigmoid_()
         return output.transpose(1, 2).flatten(2, 3).flatten(0, 1).to(dtype)
 
     def _append(self, new: list[Tensor], step: Step) -> list[Tensor]:
-        """Store [rows, width, key heads, dim], over any rejected drafts, and give all that the step reads."""
+        """Store [rows, width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
         read = step.own_keys(self._window)
         if not self._own or read.stop - self._dropped > self._own[0].shape[2]:
-            slots = len(read) + max(len(read) // 4, _LEAST_ROOM)
+            slots = len(read) + max(len(read) // 4, _MIN_SPARE_SLOTS)
             # Zeros, because a masked slot is still multiplied.
             larger = [states.new_zeros(step.rows, states.shape[2], slots, states.shape[3]) for states in new]
             for target, source in zip(larger, self._own, strict=False):
@@ -98,21 +98,21 @@ def prompt_part(
 ) -> tuple[Tensor, Tensor]:
     """`softmax_part` of the grid's rows over their prompts' keys, which all the samples of a prompt read at once."""
     results = softmax_part(grid.arrange(query).transpose(1, 2).flatten(2, 3), pair, mask, scoring)
-    part, normaliser = (grid.collect(one.unflatten(2, (-1, query.shape[2])).transpose(1, 2)) for one in results)
-    return part, normaliser
+    part, lse = (grid.collect(one.unflatten(2, (-1, query.shape[2])).transpose(1, 2)) for one in results)
+    return part, lse
 
 
 def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """Attention over these keys alone, and the log of its softmax's sum.
+    """Attention over these keys alone, and its log-sum-exp.
 
-    `query` and both results are [batch, key heads, queries, heads of each, ...], and `mask` [batch, queries, keys].
+    `query` and both results are [batch, KV heads, queries, GQA group, ...], and `mask` [batch, queries, keys].
     """
     keys, values = (states.flatten(0, 1) for states in pair)
     scores = wide_matmul(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
     if scoring.softcap:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
     if mask is not None:
-        # Finite, so that a query that sees none of these keys gives them a share of 0, and not NaN.
+        # Finite, so that a query that sees none of these keys gives them a weight of 0, and not NaN.
         scores.view(*query.shape[:4], -1).masked_fill_(mask[:, None, :, None], torch.finfo(scores.dtype).min / 2)
     peak = scores.amax(2, keepdim=True)
     total = scores.sub_(peak).exp_().sum(2, keepdim=True)

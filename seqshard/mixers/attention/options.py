@@ -1,4 +1,4 @@
-"""What a layer does to its attention scores, and which kernel its user asks for."""
+"""An attention layer's options: what it does to its scores, and which kernel its user asks for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args

@@ -1,7 +1,8 @@
-"""Which rank attends for which heads and tokens, so that all have the same work for any head count.
+"""Which rank attends for which heads and tokens.
 
-The heads' tokens are laid end to end, each query costing the keys that it sees, and each rank takes an equal stretch.
-So a rank has whole heads, and at most a part of one more head at either end.
+Attention FLOPs are split evenly for any head count. With 9 heads on 2 ranks, each rank gets four full heads and part
+of the ninth head's queries. A query costs as many keys as it attends to, so the cut is not at the middle token.
+A rank has full heads, and at most one partial head at either end of them.
 """
 
 from bisect import bisect_left
@@ -15,17 +16,17 @@ import numpy as np
 from seqshard.mixers.attention.kernels import CUDNN_KEYS
 from seqshard.parallel.layout import even_split
 
-# Heads travel in groups, so that one group's exchange hides behind another's attention. A group of fewer queries than
+# Heads are sent in groups, so that one group's all-to-all overlaps another's attention. A group of fewer queries than
 # this leaves a GPU's last wave of thread blocks too empty.
 GROUP_QUERIES = 2**17
 _MOST_GROUPS = 4
-# A document this long is cut where cuDNN can take the keys before the cut. That moves at most 0.2% of its work.
+# A document this long is cut where cuDNN can take the keys before the cut. That moves at most 0.2% of its FLOPs.
 _LONG_DOCUMENT = 2**16
 
 
 @dataclass(frozen=True)
 class Block:
-    """Some heads of some tokens. Tokens count from the start of the whole sequence."""
+    """Some heads of some tokens. Tokens count from the start of the unsharded sequence."""
 
     heads: range
     tokens: range
@@ -33,34 +34,34 @@ class Block:
 
 @dataclass(frozen=True)
 class Piece:
-    """One call of an attention kernel. Each of its key heads serves equally many of its query heads."""
+    """One call of an attention kernel. Each of its KV heads serves equally many of its query heads."""
 
     queries: Block
     keys: Block
 
 
 def partition_attention(
-    lengths: list[int], heads: int, key_heads: int, window: int | None, ranks: int
+    lengths: list[int], heads: int, kv_heads: int, window: int | None, ranks: int
 ) -> list[list[Piece]]:
-    """Each rank's pieces, the largest first. Two pieces of a rank have the same key heads, or none in common."""
-    work = _Work(lengths, window)
-    cuts = [(rank * heads // ranks, work.token_at(rank * heads % ranks, ranks)) for rank in range(ranks + 1)]
-    group_size = heads // key_heads
-    shares = []
+    """Each rank's pieces, the largest first. Two pieces of a rank have the same KV heads, or none in common."""
+    cost = _HeadCost(lengths, window)
+    cuts = [(rank * heads // ranks, cost.token_at(rank * heads % ranks, ranks)) for rank in range(ranks + 1)]
+    group_size = heads // kv_heads
+    pieces_by_rank = []
     for start, stop in pairwise(cuts):
-        blocks = _blocks_between(start, stop, work.tokens, group_size)
+        blocks = _blocks_between(start, stop, cost.tokens, group_size)
         blocks.sort(key=lambda block: -len(block.heads) * len(block.tokens))
-        shares.append([Piece(block, _keys_for(block, group_size, work)) for block in blocks])
-    return shares
+        pieces_by_rank.append([Piece(block, _keys_for(block, group_size, cost)) for block in blocks])
+    return pieces_by_rank
 
 
 def group_sizes(units: int, queries: int) -> tuple[int, ...]:
-    """How many of `units` runs of heads go into each group, if all of them together have this many queries."""
+    """Split `units` (heads, or GQA groups) into groups to send. `queries` counts those of all their heads."""
     return even_split(units, max(min(queries // GROUP_QUERIES, units, _MOST_GROUPS), 1))
 
 
-class _Work:
-    """One head's queries, and what they cost."""
+class _HeadCost:
+    """What one head's queries cost, counted in attention scores."""
 
     def __init__(self, lengths: list[int], window: int | None) -> None:
         self.tokens = sum(lengths)
@@ -100,17 +101,17 @@ def _blocks_between(start: tuple[int, int], stop: tuple[int, int], tokens: int, 
     if first == last:
         blocks = [Block(range(first, first + 1), range(first_token, last_token))]
     else:
-        whole = range(first + bool(first_token), last)
+        full = range(first + bool(first_token), last)
         blocks = [
-            Block(range(first, whole.start), range(first_token, tokens)),
-            *(Block(heads, range(tokens)) for heads in _head_groups(whole, tokens, group_size)),
+            Block(range(first, full.start), range(first_token, tokens)),
+            *(Block(heads, range(tokens)) for heads in _head_groups(full, tokens, group_size)),
             Block(range(last, last + 1), range(last_token)),
         ]
     return [block for block in blocks if block.heads and block.tokens]
 
 
 def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
-    """A key head that has only some of its query heads here is a run of its own, so that no key is repeated."""
+    """A GQA group that is only partly on this rank is kept apart from the others, so that no KV head is repeated."""
     inner_start = min(-(-heads.start // group_size) * group_size, heads.stop)
     inner_stop = max(heads.stop // group_size * group_size, inner_start)
     edges = [heads.start]
@@ -121,9 +122,9 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
     return [range(*pair) for pair in pairwise(edges)]
 
 
-def _keys_for(queries: Block, group_size: int, work: _Work) -> Block:
+def _keys_for(queries: Block, group_size: int, cost: _HeadCost) -> Block:
     heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
-    return Block(heads, range(work.first_key(queries.tokens.start), queries.tokens.stop))
+    return Block(heads, range(cost.first_key(queries.tokens.start), queries.tokens.stop))
 
 
 share_attention = partition_attention

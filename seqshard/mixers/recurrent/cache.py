@@ -1,4 +1,4 @@
-"""Gated DeltaNet while decoding. Each step overwrites the state, so every sample has its own copy."""
+"""Gated DeltaNet's state for decoding. Each step overwrites it, so every sample has its own copy."""
 
 import torch
 import torch.nn.functional as F

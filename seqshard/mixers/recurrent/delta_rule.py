@@ -1,4 +1,4 @@
-"""The gated delta rule over a whole sequence, from this rank's shard.
+"""The gated delta rule over the full sequence, from this rank's shard.
 
 Each value head has a state S of [key dim, value dim], which starts every document at 0. With unit q and k, a token does
 
@@ -26,7 +26,7 @@ _FEWEST_CHUNKS_IN_SEGMENTS = 16
 
 @torch.compiler.disable
 def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
-    """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. Key heads may be fewer."""
+    """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. QK heads may be fewer."""
     if _takes_fla(key, value):
         return fla_delta_rule(query, key, value, log_decay, rate, halo)
     with torch.autocast(value.device.type, enabled=False):
@@ -36,8 +36,10 @@ def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tenso
 def delta_rule_with_states(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo, after: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Without gradients. Also the state after each of the local tokens `after`, which end documents:
-    [those, value heads, key dim, value dim], in fp32."""
+    """For a prefill, without gradients: the output, and the state after each of the local tokens `after`.
+
+    Those tokens end documents. The states are [tokens, value heads, key dim, value dim], in fp32.
+    """
     if _takes_fla(key, value):
         output, last = fla_delta_rule_with_states(query, key, value, log_decay, rate, halo)
         return output, last[torch.bucketize(after, halo.pieces.offsets[1:].long(), right=True)]
@@ -64,7 +66,7 @@ def delta_rule_step_(
 def _takes_fla(key: Tensor, value: Tensor) -> bool:
     obstacle = fla_obstacle(value)
     if key.shape[2] > _FLA_MAX_DIM:
-        obstacle = f"flash-linear-attention takes key heads up to {_FLA_MAX_DIM} wide, and these are {key.shape[2]}."
+        obstacle = f"flash-linear-attention takes keys up to {_FLA_MAX_DIM} wide, and these are {key.shape[2]}."
     if obstacle and value.is_cuda:
         say_once(f"Gated DeltaNet runs in plain torch, which is slower and takes more memory: {obstacle}")
     return obstacle is None
@@ -80,12 +82,12 @@ def _torch_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Solves all chunks at once in terms of their first states, and leaves only those states to a loop."""
-    tokens, key_heads, dim = key.shape
+    tokens, qk_heads, dim = key.shape
     dtype, segments = accumulator_dtype(value.dtype), _segments(value)
     # A decay of 0 is a new document, so chunks need not line up with documents.
     log_decay = log_decay.index_fill(0, halo.pieces.offsets[1:-1].long(), -torch.inf)
     query, key, value, log_decay, rate = (
-        _chunked(states.to(dtype), key_heads, segments)
+        _chunked(states.to(dtype), qk_heads, segments)
         for states in (query, key, value, log_decay[..., None], rate[..., None])
     )
     key = key * _inverse_norm(key)
@@ -119,14 +121,14 @@ def _torch_delta_rule(
     return output.flatten(0, 2).flatten(1, 2)[:tokens], states_after
 
 
-def _chunked(states: Tensor, key_heads: int, segments: int) -> Tensor:
-    """[tokens, heads, dim] -> [chunks, key heads, heads of each, CHUNK, dim], with the chunks in the scan's order.
+def _chunked(states: Tensor, qk_heads: int, segments: int) -> Tensor:
+    """[tokens, heads, dim] -> [chunks, QK heads, value heads of each, CHUNK, dim], with the chunks in the scan's order.
 
     Tokens of zeros leave a state alone.
     """
     if missing := -len(states) % (segments * CHUNK):
         states = F.pad(states, (0, 0, 0, 0, 0, missing))
-    states = states.unflatten(1, (key_heads, -1)).unflatten(0, (segments, -1, CHUNK))
+    states = states.unflatten(1, (qk_heads, -1)).unflatten(0, (segments, -1, CHUNK))
     return states.permute(1, 0, 3, 4, 2, 5).contiguous().flatten(0, 1)
 
 

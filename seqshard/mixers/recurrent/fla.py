@@ -63,7 +63,7 @@ def fla_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:
 
 
 def fla_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
-    """Its context parallelism also combines affine maps. Only its builder needs equal shards, so that is passed by."""
+    """By fla's own context parallelism. Its context is filled in here, because its builder needs equal shards."""
     from fla.ops.cp import FLACPContext
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -88,8 +88,11 @@ def fla_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor,
 def fla_delta_rule_with_states(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
 ) -> tuple[Tensor, Tensor]:
-    """Also the state after each piece, in fp32. Its context parallelism gives no final state, so here its kernel
-    first works out the shard's affine map, and then starts from the state that the earlier ranks' maps give."""
+    """The output, and the state after each piece in fp32.
+
+    fla's context parallelism gives no final state. So its kernel first computes the shard's affine map, and then runs
+    from the state that the earlier ranks' maps give.
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     def run(value: Tensor, first: Tensor | None, start: int = 0, **pieces: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The documents that cross this shard's edges, and the two exchanges that a recurrent layer needs for them."""
+"""The halo exchange: what a convolution, window or recurrence needs of a document that spans several shards."""
 
 from bisect import bisect_right
 from copy import copy
@@ -13,9 +13,10 @@ from seqshard.parallel.layout import Layout, Spans, overlap
 
 
 class Halo(Movable):
-    """Made once for a forward. A piece is the part of a document that one rank holds.
+    """This rank's neighbours in its first and last documents, worked out once for a forward.
 
-    `reach` is how many earlier tokens a convolution reads.
+    A piece is the part of a document that one rank holds. The halo is the `reach` tokens before the shard, as far as
+    they are in the same document.
     """
 
     def __init__(self, layout: Layout, reach: int) -> None:
@@ -33,11 +34,11 @@ class Halo(Movable):
         self.ranks_after = bisect_right(edges, offsets[last + 1] - 1) - 1 - rank
         """The later ranks that hold a piece of its last."""
 
-        # A rank's lead is what the convolution reads before its shard. Short shards make it span several ranks.
-        leads = [range(max(edge - reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
-        self._lead_rows = [overlap(lead, range(start, stop)) for lead in leads]
-        self._lead_counts = [len(overlap(leads[rank], range(*shard))) for shard in pairwise(edges)]
-        self.pieces_with_lead = Spans.of([lengths[0] + sum(self._lead_counts), *lengths[1:]], device)
+        # With short shards, one rank's halo comes from several others.
+        halos = [range(max(edge - reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
+        self._sent_rows = [overlap(halo, range(start, stop)) for halo in halos]
+        self._received_counts = [len(overlap(halos[rank], range(*shard))) for shard in pairwise(edges)]
+        self.pieces_with_halo = Spans.of([lengths[0] + sum(self._received_counts), *lengths[1:]], device)
 
     @property
     def device(self) -> torch.device:
@@ -45,22 +46,22 @@ class Halo(Movable):
 
     def _copy_to(self, device: torch.device) -> "Halo":
         moved = copy(self)
-        moved.pieces, moved.pieces_with_lead = self.pieces.to(device), self.pieces_with_lead.to(device)
+        moved.pieces, moved.pieces_with_halo = self.pieces.to(device), self.pieces_with_halo.to(device)
         moved.holes = None if self.holes is None else self.holes.to(device)
         del moved._copies
         return moved
 
-    def lead(self, local: Tensor) -> Tensor:
-        """[local tokens, ...] -> the first document's last `reach` rows before this shard, or as many as it has."""
+    def exchange(self, local: Tensor) -> Tensor:
+        """[local tokens, ...] -> [this rank's halo, ...], which has at most `reach` rows and may have none."""
         if self.mesh.sp_size == 1:
             return local[:0]
         # Rows are only ever sent from a shard's end. One slice of it keeps backward to one pass over `local`.
         tail = local[max(len(local) - self.reach, 0) :]
         skipped = len(local) - len(tail)
-        rows = [tail[span.start - skipped : span.stop - skipped] if span else tail[:0] for span in self._lead_rows]
-        return all_to_all(torch.cat(rows), [len(part) for part in rows], self._lead_counts, self.mesh)
+        rows = [tail[span.start - skipped : span.stop - skipped] if span else tail[:0] for span in self._sent_rows]
+        return all_to_all(torch.cat(rows), [len(part) for part in rows], self._received_counts, self.mesh)
 
-    def relay(self, message: Tensor, *, backward: bool) -> Tensor:
+    def send_along_documents(self, message: Tensor, *, backward: bool) -> Tensor:
         """Send `message` to all later ranks of the last document, and stack those from the first one's earlier ranks.
 
         With `backward`, the other way. Either way the farthest rank's message comes first.

@@ -1,11 +1,11 @@
-"""A state carried from chunk to chunk, and from shard to shard without the ranks waiting in a chain.
+"""A parallel scan of a linear recurrence: from chunk to chunk, and across shards with no rank waiting for another's.
 
-A chunk takes the state S to `decay · S + writesᵀ (values + reads · S)`. That is affine in S, so a whole shard is too:
-`transition · S + offset`. All ranks work out their maps at once, exchange them, and compose those before their own.
-The gradient obeys the same recurrence from the other end, with reads and writes swapped.
+A chunk takes the state S to `decay · S + writesᵀ (values + reads · S)`. That is affine in S, so a full shard is too:
+`transition · S + offset`. All ranks compute their affine maps at once, exchange them, and compose those before their
+own. The gradient obeys the same recurrence from the other end, with reads and writes swapped.
 
-The same serves within a shard, where a GPU would wait for each chunk's launches. The shard is cut into segments of
-equally many chunks, which run side by side: once for their maps, and once from the states that those give.
+The same trick saves kernel launches within a shard on a GPU. The shard is cut into segments of equally many chunks,
+which run as one batch: once for their maps, and once from the states that those give.
 """
 
 from collections.abc import Sequence
@@ -33,13 +33,16 @@ def scan_across_ranks(
 
 
 def compose_across_ranks(transition: Tensor | None, offset: Tensor, halo: Halo, backward: bool) -> Tensor:
-    """The state that meets this shard, [heads, key dim, value dim], given the map of the piece that other ranks go on
-    from. Only a shard within a document needs a `transition`: any other starts the piece from 0."""
+    """The state at this shard's start, [heads, key dim, value dim], given the affine map of its last piece.
+
+    With `backward`, the gradient at its end, given the map of its first piece. Only a shard that lies within one
+    document needs a `transition`: in any other, the piece starts from 0.
+    """
     heads, key_dim, _ = offset.shape
     if transition is None:
         transition = offset.new_zeros(heads, key_dim, key_dim)
     state = torch.zeros_like(offset)
-    for other_map in halo.relay(torch.cat([transition, offset], 2), backward=backward):
+    for other_map in halo.send_along_documents(torch.cat([transition, offset], 2), backward=backward):
         state = torch.baddbmm(other_map[..., key_dim:], other_map[..., :key_dim], state)
     return state
 
@@ -74,7 +77,7 @@ class _Recurrence:
         return state
 
     def trace(self, state: Tensor, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The state that each chunk meets, and what it writes."""
+        """The state at the start of each chunk, and what it writes."""
         states = state.new_empty(len(chunks), *state.shape)
         written = state.new_empty(*self.reads.shape[:3], state.shape[2])
         states[chunks[0]] = state
@@ -86,7 +89,7 @@ class _Recurrence:
 def _first_states(
     recurrence: _Recurrence, transitions: Tensor | None, halo: Halo, segments: int, backward: bool
 ) -> Tensor:
-    """The state that meets each segment: [segments × heads, key dim, value dim]."""
+    """The state at the start of each segment: [segments × heads, key dim, value dim]."""
     assert recurrence.values is not None
     (count, heads, size, key_dim), lengths = recurrence.reads.shape, halo.pieces.lengths
     state = recurrence.reads.new_zeros(heads, key_dim, recurrence.values.shape[3])
@@ -96,7 +99,7 @@ def _first_states(
         return _across_segments(transitions.chunk(segments), offsets.chunk(segments), halo, backward)
     if halo.mesh.sp_size == 1:
         return state
-    # Only the chunks of the piece that other ranks go on from.
+    # Only the chunks of the piece that other ranks continue.
     if backward:
         outgoing = range((lengths[0] - 1) // size, -1, -1) if halo.ranks_before else ()
     else:

@@ -35,7 +35,7 @@ class Blocking(NamedTuple):
     def members(self, last_tokens: Tensor, numbers: Tensor) -> Tensor:
         """[blocks] -> [blocks, span]: rows of a flattened [tokens, series]. `numbers` count within the document.
 
-        The block before a document's first is stood in for by the last token, and must be given no weight.
+        A document's first block has none before it. Its last token fills those rows, which must get no weight.
         """
         back = torch.arange(self.span - 1, -1, -1, device=numbers.device)
         tokens = last_tokens[:, None] - back * (back // self.rate <= numbers[:, None])
@@ -49,31 +49,34 @@ class Tile(NamedTuple):
     window: range
     blocks: range
     most_blocks: int
-    """That one query sees."""
+    """The most that one query sees."""
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
-    """What this rank's queries see. Tokens count from the start of its lead, and blocks from the first it fetches."""
+class Visibility:
+    """The keys that this rank's queries attend to. A mask is True where a key is masked out.
+
+    Tokens count from the start of the rank's halo, and blocks from the first one that it fetches.
+    """
 
     tiles: list[Tile]
     bounds: Tensor
     """[4, local tokens, 1]: each query's first token, the one after its last, and the same of its blocks."""
 
-    def hidden_tokens(self, tile: Tile) -> Tensor:
+    def token_mask(self, tile: Tile) -> Tensor:
         """[queries, the tile's window]."""
         tokens = torch.arange(tile.window.start, tile.window.stop, device=self.bounds.device)
         return (tokens < self.bounds[0, tile.queries]) | (tokens >= self.bounds[1, tile.queries])
 
-    def hidden_blocks(self, tile: Tile, blocks: Tensor | None = None) -> Tensor:
-        """[queries, the tile's blocks], or which of these [queries, any] are hidden."""
+    def block_mask(self, tile: Tile, blocks: Tensor | None = None) -> Tensor:
+        """[queries, the tile's blocks], or the mask of these [queries, any] blocks."""
         if blocks is None:
             blocks = torch.arange(tile.blocks.start, tile.blocks.stop, device=self.bounds.device)
         return (blocks < self.bounds[2, tile.queries]) | (blocks >= self.bounds[3, tile.queries])
 
 
 class BlockTables:
-    """For the layers of one kind on one device. All is worked out on the host, so no layer waits for the device."""
+    """Index tables for the layers of one kind on one device. They are built on the host, so no layer syncs."""
 
     def __init__(self, plan: "BlockPlan", window: int, blocking: Blocking | None, device: torch.device) -> None:
         layout, self._mesh = plan.layout, plan.layout.mesh
@@ -108,7 +111,7 @@ class BlockTables:
 
         bounds = torch.stack([tokens - offsets[local].clamp(max=window - 1), tokens + 1, firsts, stops])
         tiles = _tiles(bounds, CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE)
-        self.sight = Sight(tiles, send_ahead(bounds[..., None], device))
+        self.visibility = Visibility(tiles, send_ahead(bounds[..., None], device))
 
     def fetch(self, own: Tensor) -> Tensor:
         """[own blocks, ...] -> the blocks that this rank's queries see. Those of other documents are not sent."""

@@ -1,4 +1,4 @@
-"""Compressed attention while decoding. A prompt's compressed keys are held once, however many samples read them.
+"""The cache of compressed attention for decoding. A prompt's compressed keys are held once for all its samples.
 
 Each sample has its own window, the tokens that its next blocks will pool, and the blocks that it has finished.
 """
@@ -18,13 +18,17 @@ from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
-# Which blocks a decoding step finishes, and which tokens and blocks each of its queries sees.
+_MIN_SPARE_SLOTS = 8
+
+Part = tuple[slice, Tensor, Tensor]
+"""Rows, their attention over some of their keys, and its log-sum-exp."""
 
 
 class BlockStep:
-    """For the layers of one kind on one device. A mask is True where a key is hidden.
+    """Which blocks a decoding step finishes, and which tokens and blocks each of its queries sees.
 
-    For each row, `lengths` has the tokens of its prompt's state, and `taken` those that it keeps of the last step.
+    The layers of one kind on one device share it. A mask is True where a key is masked out. For each row, `lengths`
+    has the tokens of its prompt's state, and `taken` those that it keeps of the last step.
     """
 
     def __init__(
@@ -35,10 +39,10 @@ class BlockStep:
         # [rows, width]: each token's number within its document.
         offsets = (torch.tensor(lengths) + torch.tensor(step.fed))[:, None] + torch.arange(step.width)
         self.longest = int(offsets.max()) + 1
-        self.hidden_tokens = None
+        self.token_mask = None
         if step.width > 1 or offsets.min() < window - 1:
             back = torch.arange(step.width)[:, None] - torch.arange(1 - window, step.width)
-            self.hidden_tokens = ((back < 0) | (back > offsets[..., None].clamp(max=window - 1))).to(self._device)
+            self.token_mask = ((back < 0) | (back > offsets[..., None].clamp(max=window - 1))).to(self._device)
 
         self.own_blocks = 0
         """The most that a row has finished since its prompt's state."""
@@ -46,11 +50,11 @@ class BlockStep:
             self._find_blocks(offsets, torch.tensor(lengths), blocking)
 
     def _find_blocks(self, offsets: Tensor, lengths: Tensor, blocking: Blocking) -> None:
-        self._rate, self._handed = blocking.rate, lengths // blocking.rate
+        self._rate, self._prompt_blocks = blocking.rate, lengths // blocking.rate
         seen = (offsets + 1) // blocking.rate
-        self._own_seen = seen - self._handed[:, None]
+        self._own_seen = seen - self._prompt_blocks[:, None]
         self.own_blocks, self.most_blocks = int(self._own_seen.max()), int(seen.max())
-        self.longest_prompt_blocks = int(self._handed.max())
+        self.longest_prompt_blocks = int(self._prompt_blocks.max())
 
         rows, places = ((offsets + 1) % blocking.rate == 0).nonzero(as_tuple=True)
         # With sharded weights each call of a module is a collective, so a step that finishes no block pools a filler.
@@ -84,22 +88,16 @@ class BlockStep:
         return self._masks.get(grid)
 
     @cached_property
-    def hidden_own_blocks(self) -> Tensor:
+    def own_block_mask(self) -> Tensor:
         """[rows, width, own blocks]."""
         return torch.arange(self.own_blocks, device=self._device) >= self._own_seen.to(self._device)[..., None]
 
     @cached_property
-    def hidden_candidates(self) -> Tensor:
+    def candidate_mask(self) -> Tensor:
         """[rows, width, the longest prompt's blocks and then own blocks]."""
         places = torch.arange(-self.longest_prompt_blocks, self.own_blocks, device=self._device)
-        handed, own_seen = self._handed.to(self._device), self._own_seen.to(self._device)
-        return (places < -handed[:, None, None]) | (places >= own_seen[..., None])
-
-
-_LEAST_ROOM = 8
-
-Part = tuple[slice, Tensor, Tensor]
-"""Rows, their attention over some of their keys, and the log of its softmax's sum."""
+        prompt_blocks, own_seen = self._prompt_blocks.to(self._device), self._own_seen.to(self._device)
+        return (places < -prompt_blocks[:, None, None]) | (places >= own_seen[..., None])
 
 
 class CompressedCache:
@@ -150,16 +148,16 @@ class CompressedCache:
 
         query = query.to(dtype).unflatten(0, (step.rows, 1, step.width))
         with torch.autocast(query.device.type, enabled=False):
-            output, normaliser = softmax_part(query, [window] * 2, step.hidden_tokens, scoring)
+            output, lse = softmax_part(query, [window] * 2, step.token_mask, scoring)
             if compression is not None and compression.index and step.most_blocks > compression.index.budget:
-                parts = iter([self._chosen_part(query, compression.index, scoring)])
+                parts = iter([self._part_of_chosen_blocks(query, compression.index, scoring)])
             else:
-                parts = self._whole_parts(query, scoring)
-            for rows, part, part_normaliser in parts:
-                output[rows].lerp_(part, (part_normaliser - normaliser[rows]).sigmoid_())
-                normaliser[rows] = torch.logaddexp(normaliser[rows], part_normaliser)
+                parts = self._parts_of_all_blocks(query, scoring)
+            for rows, part, part_lse in parts:
+                output[rows].lerp_(part, (part_lse - lse[rows]).sigmoid_())
+                lse[rows] = torch.logaddexp(lse[rows], part_lse)
             assert scoring.sinks is not None
-            output *= (normaliser - scoring.sinks[:, None]).sigmoid_()
+            output *= (lse - scoring.sinks[:, None]).sigmoid_()
         return output.flatten(0, 2).to(dtype)
 
     def _slide(self, name: str, new: Tensor, reach: int) -> Tensor:
@@ -182,22 +180,22 @@ class CompressedCache:
         own = self._own.get("blocks", finished.new_zeros(step.rows, 0, finished.shape[1]))
         if step.own_blocks >= own.shape[1]:
             # Zeros, because a masked slot is still multiplied.
-            own = F.pad(own, (0, 0, 0, step.own_blocks - own.shape[1] + max(step.own_blocks // 4, _LEAST_ROOM)))
+            own = F.pad(own, (0, 0, 0, step.own_blocks - own.shape[1] + max(step.own_blocks // 4, _MIN_SPARE_SLOTS)))
         if step.slots is not None:
             own[step.slots] = finished
         self._own["blocks"] = own
 
-    def _whole_parts(self, query: Tensor, scoring: Scoring) -> Iterator[Part]:
+    def _parts_of_all_blocks(self, query: Tensor, scoring: Scoring) -> Iterator[Part]:
         step, dim = self._step, query.shape[-1]
         if step.own_blocks:
             own = self._own["blocks"][:, None, : step.own_blocks, :dim]
-            yield slice(None), *softmax_part(query, [own] * 2, step.hidden_own_blocks, scoring)
+            yield slice(None), *softmax_part(query, [own] * 2, step.own_block_mask, scoring)
         for grid, blocks in zip(step.grids, self._prompts, strict=False):
             if count := step.prompt_blocks(grid):
                 read = [blocks[:, :, -count:, :dim]] * 2
                 yield grid.rows, *prompt_part(query, grid, read, step.padding(grid), scoring)
 
-    def _chosen_part(self, query: Tensor, index: Index, scoring: Scoring) -> Part:
+    def _part_of_chosen_blocks(self, query: Tensor, index: Index, scoring: Scoring) -> Part:
         """A row's candidates are its prompt's blocks, padded in front to the longest prompt's, and then its own."""
         step, dim = self._step, query.shape[-1]
         queries, weights = (part.unflatten(0, (step.rows, -1)) for part in (index.queries, index.weights))
@@ -208,22 +206,22 @@ class CompressedCache:
             for grid, blocks in zip(step.grids, self._prompts, strict=True)
             if (count := step.prompt_blocks(grid))
         ]
-        scores = own.new_zeros(*step.hidden_candidates.shape, dtype=accumulator_dtype(own.dtype))
+        scores = own.new_zeros(*step.candidate_mask.shape, dtype=accumulator_dtype(own.dtype))
         scores[..., edge:] = index_scores(queries, weights, own[:, :-1, dim:])
         for grid, blocks, start in shared:
             grid_queries, grid_weights = (grid.arrange(one).flatten(1, 2) for one in (queries, weights))
             part = index_scores(grid_queries, grid_weights, blocks[..., dim:])
             scores[grid.rows, :, start:edge] = grid.collect(part.unflatten(1, (-1, step.width)))
-        chosen = best_blocks(scores, step.hidden_candidates, index.budget)
+        chosen = best_blocks(scores, step.candidate_mask, index.budget)
 
         keys = _rows_at(own[..., :dim], chosen - edge)
         for grid, blocks, start in shared:
             part = grid.collect(_rows_at(blocks[..., :dim], grid.arrange(chosen) - start))
             keys[grid.rows] = torch.where(chosen[grid.rows, ..., None] < edge, part, keys[grid.rows])
-        hidden = step.hidden_candidates.gather(2, chosen).flatten(0, 1)[:, None]
-        results = softmax_part(query.flatten(0, 2)[:, None, None], [keys.flatten(0, 1)[:, None]] * 2, hidden, scoring)
-        part, normaliser = (result.view(*query.shape[:4], -1) for result in results)
-        return slice(None), part, normaliser
+        mask = step.candidate_mask.gather(2, chosen).flatten(0, 1)[:, None]
+        results = softmax_part(query.flatten(0, 2)[:, None, None], [keys.flatten(0, 1)[:, None]] * 2, mask, scoring)
+        part, lse = (result.view(*query.shape[:4], -1) for result in results)
+        return slice(None), part, lse
 
 
 def _rows_at(blocks: Tensor, places: Tensor) -> Tensor:

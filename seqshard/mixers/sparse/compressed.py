@@ -1,6 +1,6 @@
 """Attention over a sliding window and compressed keys, across shards.
 
-Queries stay where they are. One exchange brings the tokens before the shard's edge, and one the compressed keys.
+Queries stay on their rank. A halo exchange brings the tokens before the shard, and an all-to-all the compressed keys.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from seqshard.parallel.precision import matmul_dtype
 
 @dataclass(frozen=True, eq=False)
 class Compression:
-    """What a layer's compressor has of each token, and its way from a block's tokens to a key."""
+    """A layer's compressor: its projection of each token, and its function from a block's tokens to a key."""
 
     rate: int
     rows: Tensor
@@ -50,8 +50,8 @@ def compressed_attention(
     dtype, dim = matmul_dtype(query, key), key.shape[1]
     states = key if compression is None else torch.cat([key, compression.rows.flatten(1)], 1)
     if plan.layout.mesh.sp_size > 1:
-        # Also an empty lead joins the graph, so that every rank takes part in backward's exchange.
-        states = torch.cat([tables.halo.lead(states), states])
+        # Even an empty halo joins the graph, so that every rank takes part in backward's exchange.
+        states = torch.cat([tables.halo.exchange(states), states])
     # A copy, or backward would keep the compressor's rows alive for the keys' sake.
     tokens = states[:, :dim].to(dtype).contiguous()
 
@@ -64,8 +64,8 @@ def compressed_attention(
         fetched = tables.fetch(own)
         blocks = fetched[:, :dim].contiguous()
         if (index := compression.index) is not None:
-            chosen = choose_blocks(index, fetched[:, dim:], tables.sight)
+            chosen = choose_blocks(index, fetched[:, dim:], tables.visibility)
             # An adapter in the indexer has no effect on the gradient, but DDP waits for one: it gets zeros.
             for part in (index.queries, index.weights):
                 blocks = blocks + part[:0].sum().to(dtype) if part.requires_grad else blocks
-    return shared_key_attention(query.to(dtype), tokens, blocks, chosen, tables.sight, scoring), own
+    return shared_key_attention(query.to(dtype), tokens, blocks, chosen, tables.visibility, scoring), own

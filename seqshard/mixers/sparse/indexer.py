@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqshard.mixers.sparse.blocks import Sight
+from seqshard.mixers.sparse.blocks import Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 
-# Of scores before the sum over heads.
+# The most scores held at a time, before the sum over heads.
 CPU_SCORES = 2**20
 ACCELERATOR_SCORES = 2**26
 # Rounding loses this in any score but 0, which a block gets if every head's ReLU cuts it off.
@@ -37,16 +37,16 @@ def index_scores(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     return torch.cat(parts, 2).view(*weights.shape[:2], keys.shape[1])
 
 
-def best_blocks(scores: Tensor, hidden: Tensor, budget: int) -> Tensor:
-    """[..., blocks] -> the places of `budget` of them. Hidden ones come last, and of equal zeros the earliest first."""
+def best_blocks(scores: Tensor, mask: Tensor, budget: int) -> Tensor:
+    """[..., blocks] -> the places of `budget` of them. Masked ones come last, and of equal zeros the earliest first."""
     places = torch.arange(scores.shape[-1], device=scores.device, dtype=scores.dtype)
-    return scores.sub_(places, alpha=_TIE_BREAK).masked_fill_(hidden, -torch.inf).topk(budget, sorted=False).indices
+    return scores.sub_(places, alpha=_TIE_BREAK).masked_fill_(mask, -torch.inf).topk(budget, sorted=False).indices
 
 
 @torch.no_grad()
-def choose_blocks(index: Index, keys: Tensor, sight: Sight) -> Tensor | None:
+def choose_blocks(index: Index, keys: Tensor, visibility: Visibility) -> Tensor | None:
     """[local tokens, budget], set only for the tiles in which a query sees more than that. None if there is none."""
-    tiles = [tile for tile in sight.tiles if tile.most_blocks > index.budget]
+    tiles = [tile for tile in visibility.tiles if tile.most_blocks > index.budget]
     if not tiles:
         return None
     chosen = keys.new_zeros(len(index.queries), index.budget, dtype=torch.int32)
@@ -55,5 +55,5 @@ def choose_blocks(index: Index, keys: Tensor, sight: Sight) -> Tensor | None:
         for tile in tiles:
             seen = keys[None, tile.blocks.start : tile.blocks.stop]
             scores = index_scores(index.queries[None, tile.queries], index.weights[None, tile.queries], seen)
-            chosen[tile.queries] = best_blocks(scores[0], sight.hidden_blocks(tile), index.budget) + tile.blocks.start
+            chosen[tile.queries] = best_blocks(scores[0], visibility.block_mask(tile), index.budget) + tile.blocks.start
     return chosen

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.sparse.blocks import Sight, Tile
+from seqshard.mixers.sparse.blocks import Tile, Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 from seqshard.parallel.rng import draw_seed, dropout_factors
 
@@ -20,48 +20,50 @@ _ALIGNMENT = 8
 
 
 def shared_key_attention(
-    query: Tensor, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, sight: Sight, scoring: Scoring
+    query: Tensor, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, visibility: Visibility, scoring: Scoring
 ) -> Tensor:
     """[local tokens, heads, dim] -> the same. The keys are [tokens or blocks, dim]; `chosen` is `choose_blocks`'s."""
-    return _SharedKeys.apply(query, tokens, blocks, scoring.sinks, chosen, sight, scoring)
+    return _SharedKeys.apply(query, tokens, blocks, scoring.sinks, chosen, visibility, scoring)
 
 
 class _Keys:
     """One tile's keys, in parts: [1, keys, dim] that its queries share, and perhaps [queries, keys, dim] of their own.
 
-    The shared part ends with keys of zeros. They align the products, and the last is the sink, which has no value.
+    The shared part ends with keys of zeros. They align the matmuls, and the last is the sink, which has no value.
     """
 
-    def __init__(self, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, sight: Sight, tile: Tile) -> None:
+    def __init__(
+        self, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, visibility: Visibility, tile: Tile
+    ) -> None:
         self._window, self._blocks = (slice(part.start, part.stop) for part in (tile.window, tile.blocks))
         self._gathered = None
         chosen = chosen[tile.queries] if chosen is not None and tile.most_blocks > chosen.shape[1] else None
-        hidden, own = [sight.hidden_tokens(tile)], []
+        masks, own = [visibility.token_mask(tile)], []
         if chosen is not None and len(tile.blocks) > MASKED_UP_TO * chosen.shape[1]:
             self._blocks, self._gathered = slice(0, 0), chosen.flatten()
             own = [
-                (blocks.index_select(0, self._gathered).unflatten(0, chosen.shape), sight.hidden_blocks(tile, chosen))
+                (blocks.index_select(0, self._gathered).unflatten(0, chosen.shape), visibility.block_mask(tile, chosen))
             ]
         elif tile.blocks:
-            hidden.append(sight.hidden_blocks(tile))
+            masks.append(visibility.block_mask(tile))
             if chosen is not None:
-                hidden[1] |= torch.ones_like(hidden[1]).scatter_(1, chosen.long() - tile.blocks.start, False)
+                masks[1] |= torch.ones_like(masks[1]).scatter_(1, chosen.long() - tile.blocks.start, False)
 
         shared = [tokens[self._window], blocks[self._blocks]]
         zeros = _ALIGNMENT - sum(map(len, shared)) % _ALIGNMENT
         shared.append(tokens.new_zeros(zeros, tokens.shape[1]))
-        hidden.append(hidden[0].new_ones(len(hidden[0]), zeros))
-        self._parts, self._hidden = zip(*own, (torch.cat(shared)[None], torch.cat(hidden, 1)), strict=True)
+        masks.append(masks[0].new_ones(len(masks[0]), zeros))
+        self._parts, self._masks = zip(*own, (torch.cat(shared)[None], torch.cat(masks, 1)), strict=True)
         self._widths = [part.shape[1] for part in self._parts]
 
     def dot(self, states: Tensor) -> Tensor:
         """[queries, heads, dim] -> [queries, heads, keys]."""
-        products = [_times(states, part.mT) for part in self._parts]
-        return torch.cat(products, 2) if len(products) > 1 else products[0]
+        scores = [_times(states, part.mT) for part in self._parts]
+        return torch.cat(scores, 2) if len(scores) > 1 else scores[0]
 
     def softmax(self, query: Tensor, sinks: Tensor, scale: float) -> Tensor:
         scores = self.dot(query)
-        bias = torch.where(torch.cat(self._hidden, 1)[:, None], -torch.inf, 0.0)
+        bias = torch.where(torch.cat(self._masks, 1)[:, None], -torch.inf, 0.0)
         torch.add(bias, scores, alpha=scale, out=scores)
         scores[..., -1] = sinks
         return scores.softmax(2)
@@ -96,17 +98,17 @@ class _SharedKeys(torch.autograd.Function):
         blocks: Tensor,
         sinks: Tensor,
         chosen: Tensor | None,
-        sight: Sight,
+        visibility: Visibility,
         scoring: Scoring,
     ) -> Tensor:
         seed = draw_seed() if scoring.dropout else 0
         generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
         ctx.save_for_backward(query, tokens, blocks, sinks, chosen)
-        ctx.settings = (sight, scoring, seed)
+        ctx.settings = (visibility, scoring, seed)
         output, tokens, blocks = torch.empty_like(query), as_operand(tokens), as_operand(blocks)
         with torch.autocast(query.device.type, enabled=False):
-            for tile in sight.tiles:
-                keys = _Keys(tokens, blocks, chosen, sight, tile)
+            for tile in visibility.tiles:
+                keys = _Keys(tokens, blocks, chosen, visibility, tile)
                 weights = keys.softmax(as_operand(query[tile.queries]), sinks, scoring.scale)
                 if generator is not None:
                     weights *= dropout_factors(weights, scoring.dropout, generator)
@@ -117,14 +119,14 @@ class _SharedKeys(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, tokens, blocks, sinks, chosen = ctx.saved_tensors
-        sight, scoring, seed = ctx.settings
+        visibility, scoring, seed = ctx.settings
         generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
         query_gradient, dtype = torch.empty_like(query), accumulator_dtype(query.dtype)
         *key_gradients, sink_gradient = (part.new_zeros(part.shape, dtype=dtype) for part in (tokens, blocks, sinks))
         tokens, blocks = as_operand(tokens), as_operand(blocks)
         with torch.autocast(query.device.type, enabled=False):
-            for tile in sight.tiles:
-                keys = _Keys(tokens, blocks, chosen, sight, tile)
+            for tile in visibility.tiles:
+                keys = _Keys(tokens, blocks, chosen, visibility, tile)
                 queries, upstream = as_operand(query[tile.queries]), as_operand(output_gradient[tile.queries])
                 weights = keys.softmax(queries, sinks, scoring.scale)
                 kept = weights if generator is None else weights * dropout_factors(weights, scoring.dropout, generator)
@@ -132,6 +134,6 @@ class _SharedKeys(torch.autograd.Function):
                 gradient.addcmul_(weights, gradient.sum(2, keepdim=True), value=-1)
                 sink_gradient += gradient[..., -1].sum(0)
                 query_gradient[tile.queries] = keys.weigh(gradient.mul_(scoring.scale))
-                # A key's gradients as a key and as a value come from one product, and so are scattered once.
+                # A key's gradients as a key and as a value come from one matmul, and so are scattered once.
                 keys.add_gradients(torch.cat([gradient, kept], 1), torch.cat([queries, upstream], 1), *key_gradients)
         return query_gradient, *key_gradients, sink_gradient, None, None, None
