@@ -65,7 +65,7 @@ class ChatRenderer:
         if conversation.is_prompt:
             return self._render(conversation, add_generation_prompt=True), []
         messages = conversation.messages
-        text = whole = self._render(conversation)
+        text = rendered = self._render(conversation)
         if messages[-1]["role"] == "assistant" and not self._is_closed(text.rstrip(), messages[-1]):
             # GLM's answers stop at the token that opens the next turn, which the last one must learn too.
             text += self._next_opener(conversation, text)
@@ -74,7 +74,7 @@ class ChatRenderer:
         for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
             is_inner = len(messages) > _SHORT_CHAT and before == index - 2 >= 0 and index + 2 < len(messages)
             if not (turn := pattern.find(messages, index, text, end) if pattern and is_inner else None):
-                turn = self._turn(conversation, index, text, whole)
+                turn = self._turn(conversation, index, text, rendered)
                 pattern = (is_inner and RoundPattern.of(messages, index, text, end, turn)) or pattern
             if end > turn[0]:
                 raise SampleError(f"the chat template does not show where message {before + 1} ends")
@@ -100,12 +100,12 @@ class ChatRenderer:
         longer = self._render(conversation, count)
         return self._special_at_start(longer.removeprefix(text).lstrip()) if longer.startswith(text) else None
 
-    def _turn(self, conversation: Conversation, index: int, text: str, whole: str) -> Span:
-        """The span of `text` that the assistant writes in message `index`. `whole` is as the template gave it."""
+    def _turn(self, conversation: Conversation, index: int, text: str, rendered: str) -> Span:
+        """The span of `text` that the assistant writes in message `index`. `rendered` lacks any added end token."""
         if index == 0:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
         if (start := self._turn_start(conversation, index, text)) is not None:
-            through = self._render(conversation, index + 1) if conversation.messages[index + 1 :] else whole
+            through = self._render(conversation, index + 1) if conversation.messages[index + 1 :] else rendered
             # Some templates rewrite a turn once another follows: they drop its thinking, or close it otherwise.
             rewritten = not text.startswith(through)
             end = self._first_closer(conversation, index, through, text, start) if rewritten else len(through.rstrip())
@@ -158,6 +158,46 @@ class ChatRenderer:
             raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
 
 
+@dataclass(frozen=True)
+class RoundPattern:
+    """What the template wrote around a question and its answer, in a round whose turn was found by rendering.
+
+    A later round that has exactly this text around its own question and answer has its turn in the same place.
+    That finds the turns of a long chat in linear time, where rendering it up to each turn would take quadratic.
+    """
+
+    before_question: str
+    after_question: str
+    before_answer: str
+    after_answer: str
+
+    @classmethod
+    def of(cls, messages: list[dict[str, Any]], index: int, text: str, at: int, turn: Span) -> "RoundPattern | None":
+        """`at` is where the turn before this one ends."""
+        if (texts := _plain_round(messages, index)) is None:
+            return None
+        pieces = [*text[at : turn[0]].split(texts[0]), *text[turn[0] : turn[1]].split(texts[1])]
+        return cls(*pieces) if len(pieces) == 4 and text.count(texts[0], at, turn[0]) == 1 else None
+
+    def find(self, messages: list[dict[str, Any]], index: int, text: str, at: int) -> Span | None:
+        if (texts := _plain_round(messages, index)) is None:
+            return None
+        prompt = self.before_question + texts[0] + self.after_question
+        turn = self.before_answer + texts[1] + self.after_answer
+        return (at + len(prompt), at + len(prompt) + len(turn)) if text.startswith(prompt + turn, at) else None
+
+
+def _plain_round(messages: list[dict[str, Any]], index: int) -> tuple[str, str] | None:
+    """The question and the answer, if they are only text, another question follows, and no markup is at their edges."""
+    question, answer, following = messages[index - 1 : index + 2]
+    if question["role"] != "user" or following["role"] != "user" or len(question) != 2 or len(answer) != 2:
+        return None
+    texts = question["content"], answer["content"]
+    if not all(isinstance(text, str) and text and text == text.strip() for text in texts):
+        return None
+    return None if texts[1][0] in "<[" or texts[1][-1] in ">]" or "think>" in texts[1] else texts
+
+
 def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
     calls = []
     for call in message.get("tool_calls", ()):
@@ -193,45 +233,3 @@ def _check_turn(messages: list[dict[str, Any]], index: int, written: str, rewrit
         own = message["content"] + json.dumps(message, ensure_ascii=False, default=str)
         if following not in own:
             raise SampleError(f"the chat template does not show where message {index + 1} ends")
-
-
-# Find the turns of a long chat in linear time, where rendering it up to each turn would take quadratic.
-
-
-@dataclass(frozen=True)
-class RoundPattern:
-    """What the template wrote around a question and its answer, in a round whose turn was found by rendering.
-
-    A later round that has exactly this text around its own question and answer has its turn in the same place.
-    """
-
-    before_question: str
-    after_question: str
-    before_answer: str
-    after_answer: str
-
-    @classmethod
-    def of(cls, messages: list[dict[str, Any]], index: int, text: str, at: int, turn: Span) -> "RoundPattern | None":
-        """`at` is where the turn before this one ends."""
-        if (texts := _plain_round(messages, index)) is None:
-            return None
-        pieces = [*text[at : turn[0]].split(texts[0]), *text[turn[0] : turn[1]].split(texts[1])]
-        return cls(*pieces) if len(pieces) == 4 and text.count(texts[0], at, turn[0]) == 1 else None
-
-    def find(self, messages: list[dict[str, Any]], index: int, text: str, at: int) -> Span | None:
-        if (texts := _plain_round(messages, index)) is None:
-            return None
-        prompt = self.before_question + texts[0] + self.after_question
-        turn = self.before_answer + texts[1] + self.after_answer
-        return (at + len(prompt), at + len(prompt) + len(turn)) if text.startswith(prompt + turn, at) else None
-
-
-def _plain_round(messages: list[dict[str, Any]], index: int) -> tuple[str, str] | None:
-    """The question and the answer, if they are only text, another question follows, and no markup is at their edges."""
-    question, answer, following = messages[index - 1 : index + 2]
-    if question["role"] != "user" or following["role"] != "user" or len(question) != 2 or len(answer) != 2:
-        return None
-    texts = question["content"], answer["content"]
-    if not all(isinstance(text, str) and text and text == text.strip() for text in texts):
-        return None
-    return None if texts[1][0] in "<[" or texts[1][-1] in ">]" or "think>" in texts[1] else texts

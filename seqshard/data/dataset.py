@@ -1,4 +1,13 @@
-"""A recipe's data and its model's tokenizer or processor, joined into documents that are read anew or cached."""
+"""A recipe's data as tokenized documents: read anew on each pass, or prepared once into the token cache.
+
+The first process to ask prepares a cache entry, and the others wait at a file lock. An entry is a folder with an Arrow
+file and a manifest. The manifest is put in place last, and names the Arrow file by its checksum, so an entry is
+complete or is not there.
+
+pyarrow writes the file, `datasets` maps it, and filelock holds the lock. The cache of `Dataset.map` would not do for
+the rest: it notices neither a damaged file nor a changed image, and after a bad sample each waiting rank would read
+all the data again to find it.
+"""
 
 import json
 import random
@@ -17,6 +26,7 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
+from seqshard.atomic import removed_on_error, replacing
 from seqshard.data.digests import digest_of, file_digest, files_digest
 from seqshard.data.document import Document, Placed
 from seqshard.data.encoder import Encoder
@@ -31,9 +41,8 @@ from seqshard.errors import DataError, reason
 if TYPE_CHECKING:
     from seqshard.data.vision.media import MediaReader
 
-# Documents in an Arrow file, which is mapped into memory and so shared by the ranks of a machine.
-
-
+FORMAT_VERSION = 1
+_MANIFEST, _FAILURE = "manifest.json", "failure.txt"
 _SCHEMA = pa.schema(
     {
         "ids": pa.large_list(pa.int32()),
@@ -43,6 +52,237 @@ _SCHEMA = pa.schema(
     }
 )
 _BATCH_TOKENS = 2**20
+Prepare = Callable[[Tally, dict[Path, str]], Iterable[Document]]
+"""Gives the documents, and meanwhile fills in their tally and the state of each image and video file."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that decides the documents of `data.train` or `data.eval`."""
+
+    name: str
+    """As an error should show it."""
+    locations: Sequence[Location]
+    processor: Any
+    rules: Rules
+    sources: Sources
+    media: "MediaReader | None" = None
+    """None for a model that is trained on text, whose `processor` is its tokenizer."""
+    threads: int = 0
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processor if self.media is None else self.processor.tokenizer
+
+    def documents(self, tally: Tally, seed: int | None = None) -> Iterator[Document]:
+        """One pass. With a seed, the files come in an order that it decides."""
+        records = (record for location in self._ordered(seed) for record in location.records(seed))
+        yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
+        tally.check_not_empty(self.name)
+
+    def _ordered(self, seed: int | None) -> Sequence[Location]:
+        return self.locations if seed is None else random.Random(seed).sample(self.locations, len(self.locations))
+
+    def _encoder(self) -> Encoder:
+        if self.media is None:
+            return Encoder(self.processor)
+        from seqshard.data.vision.collate import MultimodalEncoder  # which needs the vision extra
+
+        return MultimodalEncoder(self.media, self.sources)
+
+    def describe(self) -> str:
+        return "; ".join(dict.fromkeys(location.describe() for location in self.locations))
+
+    def identity(self) -> str:
+        """Of the settings, the tokenizer or processor, and what is cheap to read of the data, but of no path."""
+        return digest_of(self._content(full=False), self._rule_settings(), self._processor_settings())
+
+    def _content(self, full: bool) -> list[str]:
+        return [location.identity(full) for location in self.locations]
+
+    def _rule_settings(self) -> dict[str, Any]:
+        """Checkpoints hold the digest of this, so a key that is added for all kinds would keep them from resuming."""
+        kind = self.rules.schema.kind
+        return asdict(self.rules) | ({} if kind == Schema.kind else {"kind": kind})
+
+    def _processor_settings(self) -> list[Any]:
+        tokenizer = self.tokenizer
+        backend = Tokenizing(tokenizer).definition()
+        settings = [type(tokenizer).__name__, backend, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+        settings += [tokenizer.chat_template, self.processor.chat_template]
+        return settings if self.media is None else [*settings, *self.media.settings(), self.sources.allow_urls]
+
+    def cached(self, root: Path) -> "Entry":
+        content = self._content(full=True)
+        key = digest_of(content, self._rule_settings(), self._processor_settings(), self._stored_paths())
+        return cached(root, key, partial(self._prepare, root, content))
+
+    def _stored_paths(self) -> list[Any]:
+        """An entry names the files that media are found from, that samples were skipped in, and its downloads."""
+        if self.media is None and not self.rules.skip_invalid:
+            return []
+        files = [file.path for one in self.locations if isinstance(one, Files) for file in one.files]
+        return [self.name, Path.cwd(), files, self.sources.allow_urls and self.sources.store]
+
+    def _prepare(self, root: Path, content: list[str], tally: Tally, seen: dict[Path, str]) -> Iterator[Document]:
+        sources = replace(self.sources, inline_store=root / "media", seen=seen)
+        yield from with_progress(replace(self, sources=sources).documents(tally))
+        if self._content(full=True) != content:
+            raise DataError(f"{self.name} changed while it was read. Start again once it is written.")
+
+
+def with_progress(documents: Iterable[Document]) -> Iterable[Document]:
+    """Shown on a terminal, once the wait gets long."""
+    return tqdm(documents, "Tokenizing", unit=" documents", delay=2, leave=False, disable=None)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """A map-style dataset."""
+
+    documents: "StoredDocuments"
+    packing: Packing
+    order_version: ClassVar[int] = ORDER_VERSION
+
+    def __len__(self) -> int:
+        return len(self.packing)
+
+    def __getitem__(self, row: int | list[int]) -> Row:
+        """By its number in `packing`, or by its documents, as `order` gives them."""
+        members = row if isinstance(row, list) else self.packing[range(len(self))[row]]
+        return [self.documents[index] for index in members]
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[row] for row in range(len(self)))
+
+    def order(self, steps: Steps, seed: int) -> RowSampler:
+        return RowSampler(partial(self._arrange, steps), len(self), seed)
+
+    def _arrange(self, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
+        return shuffled_steps(repack(self.packing, random), np.arange(len(self)), steps, random)
+
+
+class StoredDocuments:
+    """An Arrow file that is mapped into memory, and so shared by the ranks of a machine. It is pickled as its path."""
+
+    def __init__(self, path: Path) -> None:
+        from datasets.table import MemoryMappedTable
+
+        self._table = MemoryMappedTable.from_file(str(path))
+        self.lengths = pc.list_value_length(self._table.column("ids")).to_numpy()
+
+    def fields(self) -> Iterator[dict[str, Any]]:
+        """Each document's, without reading its tokens."""
+        return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
+
+    def __getitem__(self, index: int) -> Document:
+        row = self._table.fast_slice(index, 1)
+        ids, trained = (
+            row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
+        )
+        fields = json.loads(text) if (text := row["fields"][0].as_py()) else {}
+        if (text := row["media"][0].as_py()) is None:
+            return Document(ids, trained, fields=fields)
+        from seqshard.data.vision.media import Medium  # which needs the vision extra
+
+        origin, media = json.loads(text)
+        placed = tuple(Placed(Medium.from_json(one), *span) for one, *span in media)
+        return Document(ids, trained, placed, origin, fields)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the token cache holds for one `Reading`."""
+
+    documents: StoredDocuments
+    tally: Tally
+    digest: str
+    largest_id: int
+    is_new: bool
+
+
+def default_folder() -> Path:
+    from datasets import config
+
+    return Path(config.HF_DATASETS_CACHE).expanduser() / "seqshard"
+
+
+def cached(root: Path, key: str, prepare: Prepare) -> Entry:
+    """`key` must change with all that the documents depend on, but for the code and the image and video files."""
+    folder = root / f"v{FORMAT_VERSION}" / digest_of(key, _code_digest())
+    try:
+        manifest, failure = _read(folder / _MANIFEST), _read(folder / _FAILURE)
+        # Outside the lock, so that all ranks check the files at once.
+        if entry := _open(folder, manifest, check_media=True):
+            return entry
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            # What another rank found meanwhile holds for this one. Otherwise each would read it all in its turn.
+            if (newer := _read(folder / _FAILURE)) != failure:
+                raise DataError(newer.decode(errors="replace").partition(" ")[2])
+            newer = _read(folder / _MANIFEST)
+            entry = _open(folder, newer, check_media=False) if newer != manifest else None
+            return entry or _build(folder, prepare)
+    except OSError as error:
+        raise DataError(
+            f"The token cache {root} cannot be written ({reason(error)}). Set data.cache_dir to another folder."
+        ) from None
+
+
+@cache
+def _code_digest() -> str:
+    own = files_digest(sorted(Path(__file__).parent.rglob("*.py")), True)
+    return digest_of(own, [_own_version(), version("transformers"), version("tokenizers")])
+
+
+def _own_version() -> str | None:
+    """None in a working tree that is not installed."""
+    try:
+        return version("seqshard")
+    except PackageNotFoundError:
+        return None
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _open(folder: Path, manifest: bytes, check_media: bool) -> Entry | None:
+    """None if the entry is absent, damaged or stale."""
+    try:
+        checksum, about = json.loads(manifest)
+        if checksum != digest_of(about) or file_digest(path := folder / f"{about['file']}.arrow") != about["file"]:
+            return None
+        if check_media and any(state(Path(name)) != seen for name, seen in about["media"].items()):
+            return None
+        return Entry(StoredDocuments(path), Tally(**about["tally"]), about["digest"], about["largest_id"], False)
+    except (OSError, TypeError, ValueError):
+        return None
+
+
+def _build(folder: Path, prepare: Prepare) -> Entry:
+    staging, tally = folder / "partial", Tally()
+    media: dict[Path, str] = {}
+    try:
+        with removed_on_error(staging):
+            digest, largest_id = write_documents(staging, prepare(tally, media))
+            path = staging.replace(folder / f"{file_digest(staging)}.arrow")
+    except DataError as error:
+        (folder / _FAILURE).write_bytes(f"{uuid4()} {error}".encode(errors="replace"))
+        raise
+    about = {
+        "build": str(uuid4()),
+        "file": path.stem,
+        "digest": digest,
+        "largest_id": largest_id,
+        "tally": vars(tally),
+        "media": {str(name): seen for name, seen in media.items()},
+    }
+    with replacing(folder / _MANIFEST, staging):
+        staging.write_text(json.dumps([digest_of(about), about]))
+    for older in set(folder.glob("*.arrow")) - {path}:
+        older.unlink()
+    return Entry(StoredDocuments(path), tally, digest, largest_id, True)
 
 
 def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int]:
@@ -83,240 +323,3 @@ def _media_text(document: Document) -> str | None:
     if not document.media:
         return None
     return json.dumps([document.origin, [[one.medium.to_json(), one.start, one.end] for one in document.media]])
-
-
-class StoredDocuments:
-    def __init__(self, path: Path) -> None:
-        from datasets.table import MemoryMappedTable
-
-        self._table = MemoryMappedTable.from_file(str(path))
-        self.lengths = pc.list_value_length(self._table.column("ids")).to_numpy()
-
-    def fields(self) -> Iterator[dict[str, Any]]:
-        """Each document's, without reading its tokens."""
-        return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
-
-    def __getitem__(self, index: int) -> Document:
-        row = self._table.fast_slice(index, 1)
-        ids, trained = (
-            row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
-        )
-        fields = json.loads(text) if (text := row["fields"][0].as_py()) else {}
-        if (text := row["media"][0].as_py()) is None:
-            return Document(ids, trained, fields=fields)
-        from seqshard.data.vision.media import Medium  # which needs the vision extra
-
-        origin, media = json.loads(text)
-        placed = tuple(Placed(Medium.from_json(one), *span) for one, *span in media)
-        return Document(ids, trained, placed, origin, fields)
-
-
-@dataclass(frozen=True)
-class StoredRows:
-    """A map-style dataset."""
-
-    documents: StoredDocuments
-    packing: Packing
-    order_version: ClassVar[int] = ORDER_VERSION
-
-    def __len__(self) -> int:
-        return len(self.packing)
-
-    def __getitem__(self, row: int | list[int]) -> Row:
-        """By its number in `packing`, or by its documents, as `order` gives them."""
-        members = row if isinstance(row, list) else self.packing[range(len(self))[row]]
-        return [self.documents[index] for index in members]
-
-    def __iter__(self) -> Iterator[Row]:
-        return (self[row] for row in range(len(self)))
-
-    def order(self, steps: Steps, seed: int) -> RowSampler:
-        return RowSampler(partial(self._arrange, steps), len(self), seed)
-
-    def _arrange(self, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
-        return shuffled_steps(repack(self.packing, random), np.arange(len(self)), steps, random)
-
-
-# Tokenize once: the first process to ask prepares the documents, and the others wait at a file lock.
-#
-# An entry is a folder with an Arrow file and a manifest. The manifest is put in place last, and names the Arrow file
-# by its checksum, so an entry is whole or is not there.
-
-
-FORMAT_VERSION = 1
-_MANIFEST, _FAILURE = "manifest.json", "failure.txt"
-Prepare = Callable[[Tally, dict[Path, str]], Iterable[Document]]
-"""Gives the documents, and meanwhile fills in their tally and the state of each image and video file."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    documents: StoredDocuments
-    tally: Tally
-    digest: str
-    largest_id: int
-    is_new: bool
-
-
-def default_folder() -> Path:
-    from datasets import config
-
-    return Path(config.HF_DATASETS_CACHE).expanduser() / "seqshard"
-
-
-def cached(root: Path, key: str, prepare: Prepare) -> Entry:
-    """`key` must change with all that the documents depend on, but for the code and the image and video files."""
-    folder = root / f"v{FORMAT_VERSION}" / digest_of(key, _code_digest())
-    try:
-        manifest, failure = _read(folder / _MANIFEST), _read(folder / _FAILURE)
-        # Outside the lock, so that all ranks check the files at once.
-        if entry := _open(folder, manifest, check_media=True):
-            return entry
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            # What another rank found meanwhile holds for this one. Otherwise each would read it all in its turn.
-            if (newer := _read(folder / _FAILURE)) != failure:
-                raise DataError(newer.decode(errors="replace").partition(" ")[2])
-            newer = _read(folder / _MANIFEST)
-            entry = _open(folder, newer, check_media=False) if newer != manifest else None
-            return entry or _build(folder, prepare)
-    except OSError as error:
-        raise DataError(
-            f"The token cache {root} cannot be written ({reason(error)}). Set data.cache_dir to another folder."
-        ) from None
-
-
-@cache
-def _code_digest() -> str:
-    own = files_digest(sorted(Path(__file__).parent.rglob("*.py")), whole=True)
-    return digest_of(own, [_own_version(), version("transformers"), version("tokenizers")])
-
-
-def _own_version() -> str | None:
-    """None in a working tree that is not installed."""
-    try:
-        return version("seqshard")
-    except PackageNotFoundError:
-        return None
-
-
-def _read(path: Path) -> bytes:
-    return path.read_bytes() if path.is_file() else b""
-
-
-def _open(folder: Path, manifest: bytes, check_media: bool) -> Entry | None:
-    """None if the entry is absent, damaged or stale."""
-    try:
-        checksum, about = json.loads(manifest)
-        if checksum != digest_of(about) or file_digest(path := folder / f"{about['file']}.arrow") != about["file"]:
-            return None
-        if check_media and any(state(Path(name)) != seen for name, seen in about["media"].items()):
-            return None
-        return Entry(StoredDocuments(path), Tally(**about["tally"]), about["digest"], about["largest_id"], False)
-    except (OSError, TypeError, ValueError):
-        return None
-
-
-def _build(folder: Path, prepare: Prepare) -> Entry:
-    partial, tally = folder / "partial", Tally()
-    media: dict[Path, str] = {}
-    try:
-        digest, largest_id = write_documents(partial, prepare(tally, media))
-        path = partial.replace(folder / f"{file_digest(partial)}.arrow")
-        about = {
-            "build": str(uuid4()),
-            "file": path.stem,
-            "digest": digest,
-            "largest_id": largest_id,
-            "tally": vars(tally),
-            "media": {str(name): seen for name, seen in media.items()},
-        }
-        partial.write_text(json.dumps([digest_of(about), about]))
-        partial.replace(folder / _MANIFEST)
-    except DataError as error:
-        (folder / _FAILURE).write_bytes(f"{uuid4()} {error}".encode(errors="replace"))
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
-    for older in set(folder.glob("*.arrow")) - {path}:
-        older.unlink()
-    return Entry(StoredDocuments(path), tally, digest, largest_id, True)
-
-
-def with_progress(documents: Iterable[Document]) -> Iterable[Document]:
-    """Shown on a terminal, once the wait gets long."""
-    return tqdm(documents, "Tokenizing", unit=" documents", delay=2, leave=False, disable=None)
-
-
-@dataclass(frozen=True)
-class Reading:
-    name: str
-    """As an error should show it."""
-    locations: Sequence[Location]
-    processor: Any
-    rules: Rules
-    sources: Sources
-    media: "MediaReader | None" = None
-    """None for a model that is trained on text, whose `processor` is its tokenizer."""
-    threads: int = 0
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.processor if self.media is None else self.processor.tokenizer
-
-    def documents(self, tally: Tally, seed: int | None = None) -> Iterator[Document]:
-        """One pass. With a seed, the files come in an order that it decides."""
-        records = (record for location in self._ordered(seed) for record in location.records(seed))
-        yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
-        tally.check_not_empty(self.name)
-
-    def _ordered(self, seed: int | None) -> Sequence[Location]:
-        return self.locations if seed is None else random.Random(seed).sample(self.locations, len(self.locations))
-
-    def _encoder(self) -> Encoder:
-        if self.media is None:
-            return Encoder(self.processor)
-        from seqshard.data.vision.collate import VisionEncoder  # which needs the vision extra
-
-        return VisionEncoder(self.media, self.sources)
-
-    def describe(self) -> str:
-        return "; ".join(dict.fromkeys(location.describe() for location in self.locations))
-
-    def identity(self) -> str:
-        """Of the settings, the tokenizer or processor, and what is cheap to read of the data, but of no path."""
-        return digest_of(self._content(whole=False), self._rule_settings(), self._processor_settings())
-
-    def _content(self, whole: bool) -> list[str]:
-        return [location.identity(whole) for location in self.locations]
-
-    def _rule_settings(self) -> dict[str, Any]:
-        """Checkpoints hold the digest of this, so a key that is added for all kinds would keep them from resuming."""
-        kind = self.rules.schema.kind
-        return asdict(self.rules) | ({} if kind == Schema.kind else {"kind": kind})
-
-    def _processor_settings(self) -> list[Any]:
-        tokenizer = self.tokenizer
-        backend = Tokenizing(tokenizer).definition()
-        settings = [type(tokenizer).__name__, backend, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        settings += [tokenizer.chat_template, self.processor.chat_template]
-        return settings if self.media is None else [*settings, *self.media.settings(), self.sources.allow_urls]
-
-    def cached(self, root: Path) -> "Entry":
-
-        content = self._content(whole=True)
-        key = digest_of(content, self._rule_settings(), self._processor_settings(), self._stored_paths())
-        return cached(root, key, partial(self._prepare, root, content))
-
-    def _stored_paths(self) -> list[Any]:
-        """An entry names the files that media are found from, that samples were skipped in, and its downloads."""
-        if self.media is None and not self.rules.skip_invalid:
-            return []
-        files = [file.path for one in self.locations if isinstance(one, Files) for file in one.files]
-        return [self.name, Path.cwd(), files, self.sources.allow_urls and self.sources.store]
-
-    def _prepare(self, root: Path, content: list[str], tally: Tally, seen: dict[Path, str]) -> Iterator[Document]:
-        sources = replace(self.sources, inline_store=root / "media", seen=seen)
-        yield from with_progress(replace(self, sources=sources).documents(tally))
-        if self._content(whole=True) != content:
-            raise DataError(f"{self.name} changed while it was read. Start again once it is written.")

@@ -63,7 +63,7 @@ class Encoder:
         return Draft(text, [(len(sample.prompt), len(text) + 1)], is_chat=False)
 
     def finish(self, drafts: Sequence[Draft | Document]) -> list[Document]:
-        """Each text is tokenized once and whole, which gives the tokens that the model sees when it is used."""
+        """Each text is tokenized in one piece, which gives the tokens that the model sees when it is used."""
         tokens = iter(self._tokenize([draft.text for draft in drafts if isinstance(draft, Draft)]))
         return [self._document(draft, next(tokens)) if isinstance(draft, Draft) else draft for draft in drafts]
 

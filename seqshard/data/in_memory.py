@@ -48,11 +48,11 @@ class Examples:
         self.tokenizer = processor.tokenizer if is_processor else processor
         if is_processor and _cuts_into_patches(processor):
             # These need the vision extra.
-            from seqshard.data.vision.collate import VisionCollator, VisionEncoder
+            from seqshard.data.vision.collate import MultimodalEncoder, VisionCollator
             from seqshard.data.vision.media import MAX_SOURCE_PIXELS, Budget, MediaReader
 
             self._reader = MediaReader(processor, Budget(), MAX_SOURCE_PIXELS)
-            self._encoder: Encoder = VisionEncoder(self._reader, Sources(Path(), store=None))
+            self._encoder: Encoder = MultimodalEncoder(self._reader, Sources(Path(), store=None))
             self.collate = VisionCollator(self._reader)
         else:
             self._encoder = Encoder(self.tokenizer, None if self.tokenizer.chat_template else processor)
@@ -63,7 +63,7 @@ class Examples:
             return self._row(record)
         except SampleError as error:
             raise DataError(
-                f"A record cannot be read as one of the {self._schema.kind}: {error.fault}. Mend it, or filter it out "
+                f"A record cannot be read as one of the {self._schema.kind}: {error.fault}. Fix it, or filter it out "
                 "of the dataset."
             ) from None
         finally:

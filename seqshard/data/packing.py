@@ -1,4 +1,8 @@
-"""Pack documents into rows, and rows into batches."""
+"""Pack documents into rows, order the rows into steps, and collate them into batches.
+
+A plain shuffle decides which rows make up a step. Only within a step are they arranged, to balance the attention FLOPs
+of the data-parallel replicas.
+"""
 
 import heapq
 from bisect import bisect_left, insort
@@ -12,10 +16,11 @@ from torch import Tensor
 
 from seqshard.data.document import Document
 
+ORDER_VERSION = 2
+"""Of the rules by which a seed packs and orders the data. A checkpoint's place in the data holds only under its own."""
+_REPACKING_TRIES = 16
 Row = list[Document]
 Integers = NDArray[np.int64]
-
-_REPACKING_TRIES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +54,7 @@ def pack(
 ) -> Packing:
     """Best fit in a shuffled order. Longest first would fill a row with documents of like length, so of one task.
 
-    Without `max_length`, each run of `row_size` documents gets a row of its own. Without `random`, the seed is 0.
+    Without `max_length`, every `row_size` consecutive documents get a row of its own. Without `random`, the seed is 0.
     """
     if max_length is None:
         return Packing(lengths, np.arange(len(lengths)), np.arange(0, len(lengths) + 1, row_size))
@@ -72,7 +77,7 @@ def repack(packing: Packing, random: np.random.Generator) -> Packing:
 
 
 def best_fit(lengths: Integers, max_length: int, order: Integers) -> Packing:
-    """In this order, each document goes whole into the fullest row that has room for it."""
+    """In this order, each document goes uncut into the fullest row that has room for it."""
     row_of, row_count = np.empty_like(order), 0
     # Rows are kept by their free room, so the work for a document does not grow with their number.
     rooms: list[int] = []
@@ -107,50 +112,13 @@ def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(values).long()[None] for name, values in columns.items()}
 
 
-# A plain shuffle decides which rows make up a step. Only within it are they arranged to balance the replicas.
-
-
-ORDER_VERSION = 2
-"""Of the rules by which a seed packs and orders the data. A checkpoint's place in the data holds only under its own."""
-
-
 @dataclass(frozen=True)
 class Steps:
-    """A step takes the next `rows` rows. Each of its forwards gives `batch_size` in a run to each replica."""
+    """A step takes the next `rows` rows. Each micro-batch gives `batch_size` consecutive rows to each replica."""
 
     rows: int
     replicas: int = 1
     batch_size: int = 1
-
-
-def shuffled_steps(packing: Packing, rows: Integers, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
-    """The documents of each of `rows`. Steps depend on `steps.rows` alone, so a run can resume on another mesh."""
-    shuffled = random.permutation(rows)
-    return balanced(packing, (shuffled[at : at + steps.rows] for at in range(0, len(rows), steps.rows)), steps)
-
-
-def balanced(packing: Packing, groups: Iterable[Integers], steps: Steps) -> Iterator[list[int]]:
-    """The documents of each row. Each of `groups` has the rows of one step."""
-    costs = packing.costs()
-    return (packing[row] for step in groups for row in _balance_step(step, costs, steps))
-
-
-def _balance_step(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:
-    """Rows of like cost share a forward. In it, the dearest row that is left goes to the least loaded replica."""
-    rows, size = step[np.argsort(-costs[step], kind="stable")].tolist(), steps.replicas * steps.batch_size
-    if steps.replicas == 1 or steps.batch_size == 1:
-        yield from rows
-        return
-    for forward in (rows[at : at + size] for at in range(0, len(rows), size)):
-        places = [min(steps.batch_size, len(forward) - at) for at in range(0, len(forward), steps.batch_size)]
-        hands: list[list[int]] = [[] for _ in places]
-        loads = [(0, replica) for replica in range(len(places))]
-        for row in forward:
-            load, replica = heapq.heappop(loads)
-            hands[replica].append(row)
-            if len(hands[replica]) < places[replica]:
-                heapq.heappush(loads, (load + int(costs[row]), replica))
-        yield from (row for hand in hands for row in hand)
 
 
 @dataclass
@@ -170,3 +138,33 @@ class RowSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.arrange(np.random.default_rng([self.seed, self.epoch]))
+
+
+def shuffled_steps(packing: Packing, rows: Integers, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
+    """The documents of each of `rows`. Steps depend on `steps.rows` alone, so a run can resume on another mesh."""
+    shuffled = random.permutation(rows)
+    return balanced(packing, (shuffled[at : at + steps.rows] for at in range(0, len(rows), steps.rows)), steps)
+
+
+def balanced(packing: Packing, groups: Iterable[Integers], steps: Steps) -> Iterator[list[int]]:
+    """The documents of each row. Each of `groups` has the rows of one step."""
+    costs = packing.costs()
+    return (packing[row] for step in groups for row in _balance_step(step, costs, steps))
+
+
+def _balance_step(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:
+    """Rows of like cost share a micro-batch. In it, the costliest row that is left goes to the least loaded replica."""
+    rows, size = step[np.argsort(-costs[step], kind="stable")].tolist(), steps.replicas * steps.batch_size
+    if steps.replicas == 1 or steps.batch_size == 1:
+        yield from rows
+        return
+    for forward in (rows[at : at + size] for at in range(0, len(rows), size)):
+        places = [min(steps.batch_size, len(forward) - at) for at in range(0, len(forward), steps.batch_size)]
+        assigned: list[list[int]] = [[] for _ in places]
+        loads = [(0, replica) for replica in range(len(places))]
+        for row in forward:
+            load, replica = heapq.heappop(loads)
+            assigned[replica].append(row)
+            if len(assigned[replica]) < places[replica]:
+                heapq.heappush(loads, (load + int(costs[row]), replica))
+        yield from (row for share in assigned for row in share)

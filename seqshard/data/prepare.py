@@ -42,6 +42,8 @@ def _or(words: Sequence[str]) -> str:
 
 @dataclass
 class Tally:
+    """The counts of one pass over the data. Its fields are keys in the token cache's manifest."""
+
     documents: int = 0
     tokens: int = 0
     targets: int = 0
@@ -53,6 +55,7 @@ class Tally:
     skipped: int = 0
     first_skipped: str = ""
     oddities: dict[str, int] = field(default_factory=Counter)
+    """The samples with each of the `_invisible_differences`."""
     formats: dict[str, int] = field(default_factory=Counter)
 
     def add(self, document: Document) -> None:
@@ -80,13 +83,15 @@ class Tally:
             raise DataError(f"{name}: {self.summary()}{first}. Give a file with at least one usable sample.")
 
 
-class _Step(NamedTuple):
+class _Pending(NamedTuple):
+    """A record that waits for its texts to be tokenized, or the error that it gave."""
+
     origin: str
     unit: str
     finish: Callable[[list[Document]], list[Document]] | SampleError
     format: str = ""
     drafts: Sequence[Draft | Document] = ()
-    oddities: Sequence[str] = ()
+    invisible: Sequence[str] = ()
 
 
 def read_documents(
@@ -94,26 +99,26 @@ def read_documents(
 ) -> Iterator[Document]:
     """In the order of `records`, of which only a few are held at a time. A pair's documents follow each other."""
     for batch in _batches(_drafts(records, encoder, rules.schema, threads)):
-        finished = iter(encoder.finish([draft for step in batch for draft in step.drafts]))
-        for step in batch:
+        finished = iter(encoder.finish([draft for item in batch for draft in item.drafts]))
+        for item in batch:
             try:
-                if isinstance(step.finish, SampleError):
-                    raise step.finish
-                documents = _fitted(step.finish([next(finished) for _ in step.drafts]), step.origin, rules, tally)
+                if isinstance(item.finish, SampleError):
+                    raise item.finish
+                documents = _fitted(item.finish([next(finished) for _ in item.drafts]), item.origin, rules, tally)
             except SampleError as error:
                 if not rules.skip_invalid:
                     raise DataError(
-                        f"{step.origin}: {error}. Mend or remove the {step.unit}, or set data.skip_invalid: true."
+                        f"{item.origin}: {error}. Fix or remove the {item.unit}, or set data.skip_invalid: true."
                     ) from None
                 tally.skipped += 1
-                tally.first_skipped = tally.first_skipped or f"{step.origin}: {error}"
+                tally.first_skipped = tally.first_skipped or f"{item.origin}: {error}"
                 continue
-            tally.formats[step.format] += 1
-            for name in step.oddities:
+            tally.formats[item.format] += 1
+            for name in item.invisible:
                 tally.oddities[name] += 1
             for document in documents:
                 tally.add(document)
-                yield replace(document, origin=step.origin) if document.media else document
+                yield replace(document, origin=item.origin) if document.media else document
 
 
 def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
@@ -140,35 +145,37 @@ def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) 
     return []
 
 
-def _batches(steps: Iterator[_Step]) -> Iterator[list[_Step]]:
+def _batches(waiting: Iterator[_Pending]) -> Iterator[list[_Pending]]:
     batch, size = [], 0
-    for step in steps:
-        batch.append(step)
+    for item in waiting:
+        batch.append(item)
         # Only text gains from waiting for more.
-        size += sum(len(draft.text) for draft in step.drafts if isinstance(draft, Draft)) or _BATCH_CHARACTERS
+        size += sum(len(draft.text) for draft in item.drafts if isinstance(draft, Draft)) or _BATCH_CHARACTERS
         if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads: int) -> Iterator[_Step]:
+def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads: int) -> Iterator[_Pending]:
     """Decoders release the GIL, so threads help with images and videos."""
 
-    def draft(record: Record) -> _Step:
+    def draft(record: Record) -> _Pending:
         try:
             name, samples, finish = schema.example(record, encoder.vision)
             drafts = [encoder.draft(sample) for sample in samples]
             text = "".join(one.text for one in drafts if isinstance(one, Draft))
-            return _Step(record.origin, record.unit, finish, name, drafts, oddities(record.fields, text))
+            return _Pending(
+                record.origin, record.unit, finish, name, drafts, _invisible_differences(record.fields, text)
+            )
         except SampleError as error:
-            return _Step(record.origin, record.unit, error)
+            return _Pending(record.origin, record.unit, error)
 
     if threads < 2 or not encoder.vision:
         yield from map(draft, records)
         return
-    # `Executor.map` would read the whole file first, and work through it after an error.
-    pending: deque[Future[_Step]] = deque()
+    # `Executor.map` would read the entire file first, and work through it after an error.
+    pending: deque[Future[_Pending]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for record in records:
             pending.append(pool.submit(draft, record))
@@ -177,10 +184,8 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
         yield from (future.result() for future in pending)
 
 
-# What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant.
-
-
-def oddities(fields: dict[str, Any], text: str) -> list[str]:
+def _invisible_differences(fields: dict[str, Any], text: str) -> list[str]:
+    """What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant."""
     values = [value for value in fields.values() if isinstance(value, str)]
     found = {
         "accents or other characters that are not in Unicode's form NFC": not unicodedata.is_normalized("NFC", text),

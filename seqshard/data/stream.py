@@ -25,7 +25,7 @@ class Window:
     max_length: int
     packing: bool
     row_size: int = 1
-    """Without packing, so many documents in a run make up a row."""
+    """Without packing, so many consecutive documents make up a row."""
 
 
 Arrangement = tuple[Iterable[list[int]], list[int]]
@@ -35,7 +35,7 @@ Arrangement = tuple[Iterable[list[int]], list[int]]
 def arrange_window(
     lengths: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
 ) -> Arrangement:
-    """Whole steps. The emptiest rows wait, as the next window's documents may fill them, and so do some at random."""
+    """Only full steps. The emptiest rows wait for the next window, which may fill them, and so do some at random."""
     packing = pack(lengths, window.max_length if window.packing else None, window.row_size, random)
     rows, count = random.permutation(len(packing)), len(packing)
     if not is_last:
@@ -78,7 +78,7 @@ def stream_rows(
 
 
 class RowStream(IterableDataset[Row]):
-    """Every rank and DataLoader worker reads all of it and finds the same rows. A worker then keeps its forwards."""
+    """Every rank and DataLoader worker reads all of it and finds the same rows. A worker then keeps its batches."""
 
     def __init__(
         self, read: Callable[[int, Tally], Iterable[Document]], window: Window, steps: Steps, seed: int

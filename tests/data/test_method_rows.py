@@ -42,7 +42,7 @@ def test_every_pair_is_one_row_with_the_chosen_first(project, mode):
 
 
 @MODES
-def test_a_pair_is_skipped_dropped_or_truncated_whole(project, mode):
+def test_a_pair_is_skipped_dropped_or_truncated_as_one(project, mode):
     write_pairs(
         project,
         ("one side is long", "!", "?" * 20),
@@ -98,7 +98,7 @@ def test_data_for_another_method_names_that_method(project, record, method, reme
         project.inputs(*method)
 
 
-def test_sft_reads_the_whole_conversation_beside_a_pair(project):
+def test_sft_reads_the_full_conversation_beside_a_pair(project):
     project.data.write_text(json.dumps({"messages": turns("a", "b"), "chosen": "c", "rejected": "d"}))
     inputs = project.inputs()
     assert texts(inputs, inputs.train_rows) == [("user\na\nassistant\nb\n",)]

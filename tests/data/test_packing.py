@@ -143,7 +143,7 @@ def test_a_steps_rows_do_not_depend_on_the_mesh(source, packing):
         assert all(in_steps(order, 12) == in_steps(orders[0], 12) for order in orders)
 
 
-def test_splitting_keeps_each_target_once_and_each_image_whole():
+def test_splitting_keeps_each_target_once_and_each_image_uncut():
     rng = random.Random(0)
     for _ in range(500):
         trained, media = [False], []
@@ -151,11 +151,11 @@ def test_splitting_keeps_each_target_once_and_each_image_whole():
             size, kind = rng.randint(2, 5), rng.choice(["prompt", "answer", "image"])
             media += [Placed(len(trained), len(trained), len(trained) + size)] * (kind == "image")
             trained += [kind == "answer"] * size
-        whole, limit = Document(np.arange(len(trained)), np.array(trained), tuple(media)), rng.randint(6, 12)
-        pieces = list(whole.split(limit))
+        full, limit = Document(np.arange(len(trained)), np.array(trained), tuple(media)), rng.randint(6, 12)
+        pieces = list(full.split(limit))
         assert max(map(len, pieces)) <= limit and all((np.diff(piece.ids) == 1).all() for piece in pieces)
         targets = [token for piece in pieces for token in piece.ids[1:][piece.trained[1:]]]
-        assert targets == whole.ids[whole.trained].tolist()
+        assert targets == full.ids[full.trained].tolist()
         shown = [(one.medium, piece.ids[one.start : one.end].tolist()) for piece in pieces for one in piece.media]
         assert shown == [(one.medium, list(range(one.start, one.end))) for one in media]
         image_tokens = {token for _, tokens in shown for token in tokens}

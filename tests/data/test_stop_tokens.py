@@ -21,7 +21,7 @@ PUBLISHED = {
     "llama3": ["<|eot_id|>"],
     "mistral": ["<EOS>"],
     "olmo3_think": ["<EOS>", "<|im_end|>"],
-    "phi3": ["<|end|>"],  # the EOS after it ends only the whole conversation
+    "phi3": ["<|end|>"],  # the EOS after it ends only the full conversation
     "qwen": ["<|im_end|>"],
 }
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from seqshard.data.in_memory import Examples
-from tests.data.formats.test_pairs import PROMPT, SPELLINGS, WHOLE, says
+from tests.data.formats.test_pairs import FULL, PROMPT, SPELLINGS, says
 from tests.data.test_chat_template import published_tokenizer
 from tests.support.models import REAL_MODEL
 
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.extras, pytest.mark.slow]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 PAIRS = [
     SPELLINGS["explicit"],
-    WHOLE,
+    FULL,
     {"prompt": PROMPT, "chosen": says("4"), "rejected": says(""), "tools": TOOLS},
     {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."},
     {"prompt": "The sky is ", "chosen": "blue.", "rejected": "\nGreen."},

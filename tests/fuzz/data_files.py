@@ -12,7 +12,7 @@ from seqshard.data.formats.pairs import PairSchema
 from seqshard.data.formats.prompts import PromptSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.prepare import Rules, Tally, read_documents
-from seqshard.data.vision.collate import VisionEncoder
+from seqshard.data.vision.collate import MultimodalEncoder
 from seqshard.data.vision.media import Budget, MediaReader
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError
@@ -41,7 +41,7 @@ class Fuzzer:
     def __init__(self):
         self.tokenizer = byte_tokenizer("{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML)
         self.plain, self.published = Encoder(self.tokenizer), list(map(published_encoder, PUBLISHED))
-        self.vision = VisionEncoder(MediaReader(tiny_processor("qwen3_vl"), Budget(), 10**4), Sources(Path(), None))
+        self.vision = MultimodalEncoder(MediaReader(tiny_processor("qwen3_vl"), Budget(), 10**4), Sources(Path(), None))
 
     def __call__(self, rng, folder):
         kind = rng.choice(["samples"] * 3 + ["pairs", "prompts"])

@@ -46,8 +46,8 @@ def json_lines(rng, records):
 
 
 def json_array(rng, records):
-    whole = rng.choice([records, records, {"version": 1, "data": records}])
-    return _encoded(rng, json.dumps(whole, indent=rng.choice([None, 1])))
+    full = rng.choice([records, records, {"version": 1, "data": records}])
+    return _encoded(rng, json.dumps(full, indent=rng.choice([None, 1])))
 
 
 def csv_table(rng, records):

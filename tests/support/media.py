@@ -5,7 +5,7 @@ import json
 import av
 from PIL import Image
 
-from seqshard.data.vision.collate import VisionCollator, VisionEncoder
+from seqshard.data.vision.collate import MultimodalEncoder, VisionCollator
 from seqshard.data.vision.media import Budget, MediaReader
 from seqshard.data.vision.media_files import Sources
 from tests.support.chats import load_corpus, turns
@@ -47,7 +47,7 @@ class Loader:
     def __init__(self, folder, processor, max_source_pixels=10**6, sources=None, **budget):
         self.path = folder / "train.jsonl"
         reader = MediaReader(processor, Budget(**budget), max_source_pixels)
-        self.encoder = VisionEncoder(reader, Sources(folder, folder / "store", **sources or {}))
+        self.encoder = MultimodalEncoder(reader, Sources(folder, folder / "store", **sources or {}))
         self.collate = VisionCollator(reader)
 
     def corpus(self, *lines, max_length=10_000, **options):

@@ -73,7 +73,7 @@ def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
     try:
         check_decoded("".join(header.names))
     except SampleError as error:
-        raise DataError(f"{path}, line {above}: {error}. Mend the header.") from None
+        raise DataError(f"{path}, line {above}: {error}. Fix the header.") from None
     with open_text(path) as file:
         rows = header.rows(islice(bounded_lines(file, path), above, None), strict=True)
         while True:

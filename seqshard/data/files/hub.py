@@ -12,7 +12,7 @@ from typing import Any
 
 from seqshard.data.digests import digest_of, files_digest
 from seqshard.data.files.records import Record
-from seqshard.errors import DataError, reason
+from seqshard.errors import DataError, reason, shortened
 
 
 @dataclass(frozen=True)
@@ -142,10 +142,10 @@ class HubDataset:
         except Exception as error:  # the network, the hub and every reader have their own kinds
             if not self._is_local and (failure := self._hub_failure(error)):
                 raise DataError(f"{self.name} cannot be loaded: {failure}") from None
-            cause = reason(error.__cause__ if isinstance(error.__cause__, ValueError) else error)[:300]
+            cause = reason(error.__cause__ if isinstance(error.__cause__, ValueError) else error)
             what = "a dataset" if self._is_local else "a dataset on the hub"
             raise DataError(
-                f"{self.name} cannot be read as {what} ({cause}). Check its files and data.subset."
+                f"{self.name} cannot be read as {what} ({shortened(cause, 300)}). Check its files and data.subset."
             ) from None
 
     def _hub_failure(self, error: Exception) -> str | None:
@@ -171,8 +171,8 @@ class HubDataset:
                 folder = Path(self.name) if self._is_local else Path()
                 yield from batch_records(shard.with_format("arrow").iter(BATCH_ROWS), name, folder)
 
-    def identity(self, whole: bool) -> str:
-        return digest_of(self._version, self._split, files_digest(self.files, whole))
+    def identity(self, full: bool) -> str:
+        return digest_of(self._version, self._split, files_digest(self.files, full))
 
     def describe(self) -> str:
         return f"split {self._split} of a dataset" + ("" if self._is_local else " on the hub")

@@ -106,4 +106,4 @@ class _Scanner:
 
     def _error(self, error: json.JSONDecodeError) -> DataError:
         line = self._line + self._text.count("\n", self._at, error.pos)
-        return DataError(f"{self._path}, line {line}: this is not valid JSON ({syntax_fault(error)}). Mend it there.")
+        return DataError(f"{self._path}, line {line}: this is not valid JSON ({syntax_fault(error)}). Fix it there.")

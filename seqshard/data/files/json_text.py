@@ -67,7 +67,7 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def decoded_items(value: Any, name: str) -> Any:
-    """A list of objects. The whole may be JSON text, or each item, or it may be an object of equally long lists."""
+    """A list of objects. The list may be JSON text, or each item, or it may be an object of equally long lists."""
     value = decoded(value, name)
     columns = list(value.values()) if isinstance(value, dict) else []
     if columns and all(isinstance(one, list) and len(one) == len(columns[0]) for one in columns):

@@ -30,8 +30,8 @@ class Location(Protocol):
     def records(self, seed: int | None) -> Iterator[Record]:
         """With a seed, the files or shards come in an order that it decides."""
 
-    def identity(self, whole: bool) -> str:
-        """Changes with the content. Unless `whole`, only what is cheap to read is looked at."""
+    def identity(self, full: bool) -> str:
+        """Changes with the content. Unless `full`, only what is cheap to read is looked at."""
 
     def describe(self) -> str: ...
 
@@ -45,8 +45,8 @@ class Files:
         for file in self.files if seed is None else random.Random(seed).sample(self.files, len(self.files)):
             yield from file.records()
 
-    def identity(self, whole: bool) -> str:
-        content = files_digest((file.path for file in self.files), whole)
+    def identity(self, full: bool) -> str:
+        content = files_digest((file.path for file in self.files), full)
         return digest_of(content, [file.layout for file in self.files])
 
     def describe(self) -> str:
@@ -131,7 +131,7 @@ def _several(name: Path, paths: Sequence[Path], schema: Schema, check_splits: bo
             f"as '*{tables[0].suffix}', or set data.format: files to read every file as one text."
         )
     names = [path.relative_to(_path(name)) for path in prose or tables] if check_splits else []
-    # A text may be about a test, so there only a whole name counts.
+    # A text may be about a test, so there the mark must be the entire name.
     marks = _HELD_OUT.fullmatch if prose else _HELD_OUT.search
     held_out = [path for path in names if any(marks(part.partition(".")[0] if prose else part) for part in path.parts)]
     if 0 < len(held_out) < len(names):

@@ -1,4 +1,7 @@
-"""Read a conversation, in OpenAI's or ShareGPT's spelling, into what a chat template takes."""
+"""Read a conversation, in OpenAI's or ShareGPT's spelling, into what a chat template takes.
+
+A message's content is text, or a list of text, image and video parts in any of the usual forms.
+"""
 
 import json
 import re
@@ -11,15 +14,23 @@ from typing import Any, Literal
 from seqshard.data.files.json_text import decoded, decoded_items, parse_json
 from seqshard.errors import SampleError
 
-# Read a message's content: text, or a list of text, image and video parts in any of the usual forms.
-
-
 Kind = Literal["image", "video"]
+Source = str | bytes
 KINDS: tuple[Kind, ...] = ("image", "video")
 MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
-Source = str | bytes
-_MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLE_OF = {role: role for role in ROLES} | {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+_SWITCHES = ("weight", "loss", "train")
+_KEYS = frozenset(
+    ["role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", "name", "images", "videos"]
+) | {"reasoning_content", "thinking", *_SWITCHES}
+_CALL_KEYS = frozenset(["id", "type", "function", "name", "arguments"])
 _PART_KEYS = frozenset(["type", "text", "image", "image_url", "video", "video_url", "path", "url", "fps", "index"])
+_MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,8 +42,96 @@ class MediaPart:
     """Frames that the model sees for each second."""
 
 
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    media: tuple[MediaPart, ...] = ()
+    """The image and video parts of `messages`, in order."""
+    unlearned: frozenset[int] = frozenset()
+    """The assistant's messages that are only context."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    folder: Path = Path()
+    """Where the relative paths of `media` start."""
+    is_prompt: bool = False
+    """Whether the model is to write the next turn. Then none is learned."""
+
+    def check_learned(self) -> None:
+        if sum(message["role"] == "assistant" for message in self.messages) == len(self.unlearned):
+            raise SampleError(
+                f"it has no assistant turn{' to learn' * bool(self.unlearned)}, so it would teach nothing"
+            )
+
+
+def read_conversation(
+    turns: list[Any], sample: dict[str, Any], vision: bool, folder: Path, context: int = 0
+) -> Conversation:
+    """`sample` has the keys that go with the turns. The first `context` turns are not learned."""
+    turns = list(map(_keys_of, turns))
+    has_parts = any(_has_media_parts(turn.get("content")) for turn in turns)
+    parts, tools = PartReader(sample, vision, tagged=not has_parts), _tools(sample)
+    messages, unlearned = [], set()
+    if system := sample.get("system"):
+        if not isinstance(system, str):
+            raise SampleError('"system" is not text')
+        messages.append({"role": "system", "content": system})
+    for number, turn in enumerate(turns, 1):
+        is_learned = _is_learned(turn, number) and number > context
+        message = _message(turn, number, parts, tools)
+        if system and number == 1 and message["role"] == "system":
+            if message["content"] != system:
+                raise SampleError('it has both "system" and a system message, and they differ')
+            messages.clear()
+        if message["role"] == "assistant" and not is_learned:
+            unlearned.add(len(messages))
+        messages.append(message)
+    parts.check_all_used()
+    variables = decoded(sample.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise SampleError('"chat_template_kwargs" is not an object')
+    return Conversation(messages, tools, tuple(parts.media), frozenset(unlearned), variables, folder)
+
+
+def role_of(turn: Any) -> str | None:
+    """Of a message that has not been read yet."""
+    keys = _keys_of(turn)
+    return _ROLE_OF.get(str(keys.get("role", keys.get("from"))).strip().lower())
+
+
+def content_of(turn: Any) -> Any:
+    """Of a message that has not been read yet."""
+    keys = _keys_of(turn)
+    return keys.get("content", keys.get("value"))
+
+
 def content_text(content: str | list[dict[str, str]]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def present_fields(fields: dict[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
+    """Exports fill absent keys with null. The `known` keys may be in any case, and have spaces around them."""
+    present = {}
+    for key, value in fields.items():
+        if value is not None:
+            name = key if key in known or (plain := key.strip().lower()) not in known else plain
+            if name in present:
+                raise SampleError(f'it has "{name}" twice, in different spellings')
+            present[name] = value
+    return present
+
+
+def with_listed_media(turns: list[Any], parts: "PartReader") -> list[Any]:
+    """Images and videos that a sample lists, and gives no place, come before the text of the user's first turn."""
+    turns = list(map(_keys_of, turns))
+    questions = [turn for turn in turns if role_of(turn) != "assistant"]
+    contents = list(map(content_of, questions))
+    if not any(map(_has_media_parts, contents)):
+        first: dict[str, Any] = next((turn for turn in questions if role_of(turn) == "user"), {})
+        key = "content" if "content" in first else "value"
+        if isinstance(first.get(key), str):
+            first[key] = parts.missing_tags(str(contents)) + first[key]
+    return turns
 
 
 class PartReader:
@@ -126,18 +225,6 @@ def _is_medium(value: Any) -> bool:
     return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_NAME.search(value[-8:])))
 
 
-def present_fields(fields: dict[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
-    """Exports fill absent keys with null. The `known` keys may be in any case, and have spaces around them."""
-    present = {}
-    for key, value in fields.items():
-        if value is not None:
-            name = key if key in known or (plain := key.strip().lower()) not in known else plain
-            if name in present:
-                raise SampleError(f'it has "{name}" twice, in different spellings')
-            present[name] = value
-    return present
-
-
 def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
     """The value of the one of `keys` that is there, or None."""
     given = [key for key, value in fields.items() if value != "" and (key, value) != ("detail", "auto")]
@@ -157,95 +244,6 @@ def _reference(source: Any, where: str) -> Source:
     if not isinstance(source, str | bytes) or not source:
         raise SampleError(f"{where} needs a path, a URL or a data URI")
     return source
-
-
-ROLES = ("system", "developer", "user", "assistant", "tool")
-_ROLE_OF = {role: role for role in ROLES} | {
-    "human": "user",
-    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
-}
-_SWITCHES = ("weight", "loss", "train")
-_KEYS = frozenset(
-    ["role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", "name", "images", "videos"]
-) | {"reasoning_content", "thinking", *_SWITCHES}
-_CALL_KEYS = frozenset(["id", "type", "function", "name", "arguments"])
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None = None
-    media: tuple[MediaPart, ...] = ()
-    """The image and video parts of `messages`, in order."""
-    unlearned: frozenset[int] = frozenset()
-    """The assistant's messages that are only context."""
-    variables: dict[str, Any] = field(default_factory=dict)
-    """For the chat template."""
-    folder: Path = Path()
-    """Where the relative paths of `media` start."""
-    is_prompt: bool = False
-    """Whether the model is to write the next turn. Then none is learned."""
-
-    def check_learned(self) -> None:
-        if sum(message["role"] == "assistant" for message in self.messages) == len(self.unlearned):
-            raise SampleError(
-                f"it has no assistant turn{' to learn' * bool(self.unlearned)}, so it would teach nothing"
-            )
-
-
-def read_conversation(
-    turns: list[Any], sample: dict[str, Any], vision: bool, folder: Path, context: int = 0
-) -> Conversation:
-    """`sample` has the keys that go with the turns. The first `context` turns are not learned."""
-    turns = list(map(_keys_of, turns))
-    has_parts = any(_has_media_parts(turn.get("content")) for turn in turns)
-    parts, tools = PartReader(sample, vision, tagged=not has_parts), _tools(sample)
-    messages, unlearned = [], set()
-    if system := sample.get("system"):
-        if not isinstance(system, str):
-            raise SampleError('"system" is not text')
-        messages.append({"role": "system", "content": system})
-    for number, turn in enumerate(turns, 1):
-        is_learned = _is_learned(turn, number) and number > context
-        message = _message(turn, number, parts, tools)
-        if system and number == 1 and message["role"] == "system":
-            if message["content"] != system:
-                raise SampleError('it has both "system" and a system message, and they differ')
-            messages.clear()
-        if message["role"] == "assistant" and not is_learned:
-            unlearned.add(len(messages))
-        messages.append(message)
-    parts.check_all_used()
-    variables = decoded(sample.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(variables, dict):
-        raise SampleError('"chat_template_kwargs" is not an object')
-    return Conversation(messages, tools, tuple(parts.media), frozenset(unlearned), variables, folder)
-
-
-def role_of(turn: Any) -> str | None:
-    """Of a message that has not been read yet."""
-    keys = _keys_of(turn)
-    return _ROLE_OF.get(str(keys.get("role", keys.get("from"))).strip().lower())
-
-
-def content_of(turn: Any) -> Any:
-    """Of a message that has not been read yet."""
-    keys = _keys_of(turn)
-    return keys.get("content", keys.get("value"))
-
-
-def with_listed_media(turns: list[Any], parts: PartReader) -> list[Any]:
-    """Images and videos that a sample lists, and gives no place, come before the text of the user's first turn."""
-    turns = list(map(_keys_of, turns))
-    questions = [turn for turn in turns if role_of(turn) != "assistant"]
-    contents = list(map(content_of, questions))
-    if not any(map(_has_media_parts, contents)):
-        first: dict[str, Any] = next((turn for turn in questions if role_of(turn) == "user"), {})
-        key = "content" if "content" in first else "value"
-        if isinstance(first.get(key), str):
-            first[key] = parts.missing_tags(str(contents)) + first[key]
-    return turns
 
 
 def _keys_of(turn: Any) -> dict[str, Any]:

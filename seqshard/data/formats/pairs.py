@@ -20,7 +20,7 @@ from seqshard.data.formats.prompts import (
     read_chat,
 )
 from seqshard.data.formats.sft import SIDES, Example, Sample, Text, with_targets
-from seqshard.data.formats.values import check_prompt_is_whole, text_of, text_or_turns
+from seqshard.data.formats.values import check_no_unread_context, text_of, text_or_turns
 from seqshard.errors import SampleError
 
 _SAME = '"chosen" and "rejected" are the same, so it would teach nothing'
@@ -49,20 +49,20 @@ class PairSchema(PromptedSchema):
             )
         prompt = None if key is None else self._prompt(fields, key, vision)
         sides = [_response(fields, side) for side in SIDES]
-        are_whole = [isinstance(side, list) and role_of(side[0]) in _OPENERS for side in sides]
-        if key == "prompt" and not all(are_whole):
-            check_prompt_is_whole(fields, "a pair")
+        are_full = [isinstance(side, list) and role_of(side[0]) in _OPENERS for side in sides]
+        if key == "prompt" and not all(are_full):
+            check_no_unread_context(fields, "a pair")
         name = key or "implicit prompt"
         if not any(isinstance(value, list) for value in (prompt, *sides)):
             return Example(name, _texts(fields, key, vision), partial(_finished, is_text=True))
-        if are_whole[0] != are_whole[1]:
-            raise SampleError('one of "chosen" and "rejected" is a whole conversation, and the other only a response')
+        if are_full[0] != are_full[1]:
+            raise SampleError('one of "chosen" and "rejected" is a full conversation, and the other only a response')
         turns = [_as_turns(side, "assistant") for side in sides]
         before = _as_turns(prompt, "user")
-        if not are_whole[0] and prompt is None:
+        if not are_full[0] and prompt is None:
             raise _no_prompt(fields)
-        # Whole conversations hold the prompt already, unless that is only the system's.
-        repeats = are_whole[0] and (role_of(turns[0][0]) != "user" or "user" in map(role_of, before))
+        # Full conversations hold the prompt already, unless that is only the system's.
+        repeats = are_full[0] and (role_of(turns[0][0]) != "user" or "user" in map(role_of, before))
         chats = [read_chat(side if repeats else [*before, *side], fields, vision, record) for side in turns]
         if repeats and key is not None:
             _check_repeated(before, key, chats)
@@ -113,11 +113,11 @@ def _texts(fields: dict[str, Any], prompt_key: str | None, vision: bool) -> list
 
 
 def _check_repeated(prompt: list[Any], key: str, chats: list[Conversation]) -> None:
-    """A prompt beside whole conversations is not read, so it must say nothing that they do not."""
+    """A prompt beside full conversations is not read, so it must say nothing that they do not."""
     written = [_words(message) for chat in chats for message in chat.messages]
     if not all(any(_words(message) in text for text in written) for message in prompt):
         raise SampleError(
-            f'"chosen" and "rejected" are whole conversations, but do not hold its "{key}"',
+            f'"chosen" and "rejected" are full conversations, but do not hold its "{key}"',
             f'data.columns can rename "{key}" to another name, which leaves it out',
         )
 
@@ -150,7 +150,7 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
         if response[-1]["role"] != "assistant":
             raise SampleError(f'"{side}" does not end with the assistant\'s turn')
         if max(chat.unlearned, default=-1) >= count:
-            raise SampleError(f'"{side}" has a turn that is marked as not learned, but responses are compared whole')
+            raise SampleError(f'"{side}" has a turn that is marked as not learned, but responses are compared in full')
     check_asks(prompt)
     earlier = {at for at, message in enumerate(prompt) if message["role"] == "assistant"}
     return [replace(chat, unlearned=chat.unlearned | earlier) for chat in chats]

@@ -76,7 +76,7 @@ class PromptSchema(PromptedSchema):
             if prompt[-1]["role"] == "assistant":
                 raise SampleError(
                     f'"{key}" ends with the assistant\'s turn, so nothing is left to answer',
-                    "whole conversations are for method: sft",
+                    "full conversations are for method: sft",
                 )
         columns = {"prompt": _plain(prompt), **self._other_columns(record.fields, key)}
         return Example(key, [sample], partial(_with_fields, columns))

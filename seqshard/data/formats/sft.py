@@ -1,4 +1,4 @@
-"""Tell a sample's format from its keys, and read it."""
+"""Read samples for supervised fine-tuning: chats, completions, text or token ids. The keys tell the format."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from seqshard.data.formats.messages import MEDIA_KEYS, Conversation, PartReader,
 from seqshard.data.formats.values import (
     alpaca_prompt,
     as_messages,
-    check_prompt_is_whole,
+    check_no_unread_context,
     needs_template,
     shown_keys,
     text_of,
@@ -125,7 +125,7 @@ class Schema:
             turns.append({"role": "assistant", "content": answer})
             return name, read_conversation(turns, fields, vision, record.folder)
         if name == "completion":
-            check_prompt_is_whole(fields, "a prompt and completion")
+            check_no_unread_context(fields, "a prompt and completion")
         if name == "completion" and (sides := _completion_turns(fields)):
             return name, read_conversation([*sides[0], *sides[1]], fields, vision, record.folder, len(sides[0]))
         if PartReader(fields, vision).missing_tags("") or (name == "completion" and needs_template(fields)):
@@ -208,10 +208,8 @@ def _completion_turns(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | N
     )
 
 
-# Read a sample that is tokenized already. Its tokens are taken as they are.
-
-
 def read_token_ids(sample: dict[str, Any]) -> Document:
+    """A sample that is tokenized already. Its tokens are taken as they are."""
     ids = _integers(sample, "input_ids")
     trained, real = np.ones(len(ids), dtype=bool), _mask(sample, "attention_mask", len(ids))
     if "labels" in sample:
@@ -248,7 +246,7 @@ def _integers(sample: dict[str, Any], key: str, length: int | None = None) -> ND
             raise OverflowError
         numbers = np.array(values, dtype=np.int64)
     except OverflowError:
-        raise SampleError(f'"{key}" is not a list of whole numbers') from None
+        raise SampleError(f'"{key}" is not a list of integers') from None
     if length not in (None, len(numbers)):
         raise SampleError(f'"{key}" has {len(numbers):,} values, and "input_ids" {length:,}')
     return numbers

@@ -87,7 +87,7 @@ def needs_template(fields: dict[str, Any]) -> bool:
     return bool(fields.get("system") or (isinstance(tools, str) and _LIKE_OBJECTS.match(tools)))
 
 
-def check_prompt_is_whole(fields: dict[str, Any], what: str) -> None:
+def check_no_unread_context(fields: dict[str, Any], what: str) -> None:
     if unused := [key for key in ("context", "input", "history") if fields.get(key)]:
         raise SampleError(
             f'"{unused[0]}" has no place in {what}',

@@ -28,7 +28,7 @@ _MARKERS = (
 )
 
 
-class VisionEncoder(Encoder):
+class MultimodalEncoder(Encoder):
     """Finds the turns in the template's text, and then expands each placeholder as the processor would."""
 
     vision = True

@@ -1,4 +1,9 @@
-"""Decode an image file as a viewer would show it."""
+"""Decode images with Pillow and videos with PyAV, as a viewer would show them.
+
+transformers' `load_image` and `load_video` would not do. They fetch any URL and set no limit on pixels. The first
+drops transparency and clips 16-bit values. The second believes the header's frame count, and holds all the sampled
+frames at their full size.
+"""
 
 import io
 import warnings
@@ -17,25 +22,29 @@ from seqshard.errors import SampleError, reason
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3]"""
-
 # Not all that Pillow knows: for EPS it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+# Containers that hold their own frames. Given a playlist, FFmpeg would open the files and URLs that it names.
+_CLOSED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,gif", "protocol_whitelist": "none"}
 
-# `check_size` decides what is too large.
+# `_check_size` decides what is too large.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 Image.init()
 
 
-def check_size(name: str, width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise SampleError(f"{name} has {width} × {height} pixels, and vision.max_source_pixels is {max_pixels:,}")
+@dataclass(frozen=True)
+class Footage:
+    frame_count: int
+    fps: float
+    height: int
+    width: int
 
 
 def read_image(file: File, max_pixels: int) -> Pixels:
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
         with file.open() as handle, Image.open(handle, formats=formats) as image:
-            check_size(file.name, *image.size, max_pixels)
+            _check_size(file.name, *image.size, max_pixels)
             ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
     except SampleError:
@@ -58,44 +67,17 @@ def image_bytes(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _to_rgb(image: Image.Image) -> Pixels:
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow would clip these at 255, which leaves a white picture.
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
-            raise ValueError("its pixels are not 8-bit or 16-bit unsigned integers")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
-
-
-# Decode a video file, one frame at a time.
-
-
-# Containers that hold their own frames. Given a playlist, FFmpeg would open the files and URLs that it names.
-_CLOSED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,gif", "protocol_whitelist": "none"}
-
-
-@dataclass(frozen=True)
-class Footage:
-    frame_count: int
-    fps: float
-    height: int
-    width: int
-
-
 def scan_video(file: File, max_pixels: int) -> Footage:
     """Decodes every frame and keeps none. A header's frame count is often absent or wrong."""
     times: list[float | None] = []
     shape, end = (0, 0), 0.0
     with _open(file) as stream:
-        check_size(file.name, stream.width, stream.height, max_pixels)
+        _check_size(file.name, stream.width, stream.height, max_pixels)
         for packet in stream.container.demux():  # type: ignore[attr-defined]
             if packet.pts is not None:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             for frame in packet.decode() if packet.stream is stream else ():
-                check_size(file.name, frame.width, frame.height, max_pixels)
+                _check_size(file.name, frame.width, frame.height, max_pixels)
                 if packet.is_corrupt or frame.is_corrupt:
                     raise SampleError(f"{file.name} is corrupt at frame {len(times) + 1}")
                 shape = shape if times else _upright(frame).shape[:2]
@@ -118,6 +100,23 @@ def read_frames(file: File, indices: Sequence[int]) -> Iterator[Pixels]:
         for index, frame in zip(range(indices[-1] + 1), frames, strict=False):
             if index in wanted:
                 yield from [_upright(frame)] * wanted[index]
+
+
+def _check_size(name: str, width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise SampleError(f"{name} has {width} × {height} pixels, and vision.max_source_pixels is {max_pixels:,}")
+
+
+def _to_rgb(image: Image.Image) -> Pixels:
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow would clip these at 255, which leaves a white picture.
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels are not 8-bit or 16-bit unsigned integers")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image.convert("RGB"))
 
 
 @contextmanager

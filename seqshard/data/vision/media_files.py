@@ -1,4 +1,8 @@
-"""Turn a path, a URL, a data URI or bytes into a local file. No decoder is ever given a URL."""
+"""Turn a path, a URL, a data URI or bytes into a local file. No decoder is ever given a URL.
+
+urllib does the download. fsspec would open any scheme that the data names, and neither it nor transformers' loaders
+limit a download's size or total time.
+"""
 
 import base64
 import hashlib
@@ -164,10 +168,10 @@ def _web_opener() -> request.OpenerDirector:
 
 
 def _inline(uri: str, name: str) -> bytes:
+    """Encoders differ in their base64 alphabet and padding, and urllib's `DataHandler` takes only one form."""
     header, _, payload = uri.partition(",")
     data = unquote_to_bytes(payload)
     try:
-        # Encoders differ in their alphabet, their padding and their line breaks.
         return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith(";base64") else data
     except ValueError:
         raise SampleError(f"{name} is not valid base64") from None

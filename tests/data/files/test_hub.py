@@ -49,9 +49,9 @@ def test_a_folder_with_a_dataset_card_has_the_cards_splits(repository):
     assert (rows(repository), rows(repository, held_out=True)) == (CHATS[:3], CHATS[3:])
     with pytest.raises(DataError, match=r"no split called dev\. Set data\.train_split to one of train, test"):
         rows(repository, split="dev")
-    before = locate(repository, Schema(), Choice()).identity(whole=True)
+    before = locate(repository, Schema(), Choice()).identity(full=True)
     pq.write_table(pa.Table.from_pylist(CHATS[:1]), repository / "part-1.parquet")
-    assert locate(repository, Schema(), Choice()).identity(whole=True) != before
+    assert locate(repository, Schema(), Choice()).identity(full=True) != before
 
 
 def test_a_saved_dataset_is_read_in_its_own_order_with_json_cells_decoded(tmp_path):

@@ -163,7 +163,7 @@ def test_a_samples_variables_reach_the_template(load):
         ({"input_ids": [5, 6, 7], "attention_mask": [1, 1, 2]}, "other than 0 and 1"),
         ({"input_ids": [5, 2**32 + 5]}, "no token id"),
         ({"input_ids": [5, 259]}, "the id 259, but the tokenizer has 259 tokens"),
-        ({"input_ids": [5, 6.5]}, "not a list of whole numbers"),
+        ({"input_ids": [5, 6.5]}, "not a list of integers"),
         ({"input_ids": [5]}, "no token to predict"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -34,15 +34,15 @@ def marked(record, examples=PAIRS):
     return list(map(text, examples.row(record)))
 
 
-WHOLE = {"chosen": PROMPT + says("4"), "rejected": PROMPT + says("Five")}
+FULL = {"chosen": PROMPT + says("4"), "rejected": PROMPT + says("Five")}
 TEXTS = {"chosen": "4", "rejected": "Five"}
 SPELLINGS = {
     "explicit": {"prompt": PROMPT, "chosen": says("4"), "rejected": says("Five")},
-    "implicit": WHOLE,
-    "UltraFeedback": {"prompt": "Hi", "messages": WHOLE["chosen"], "score_chosen": 9.0, **WHOLE},
-    "a copy of the chosen": {"messages": WHOLE["chosen"], **WHOLE},
-    "messages beside whole conversations": {"prompt": PROMPT, **WHOLE},
-    "the system's prompt apart": {"prompt": [SYSTEM], **{side: chat[1:] for side, chat in WHOLE.items()}},
+    "implicit": FULL,
+    "UltraFeedback": {"prompt": "Hi", "messages": FULL["chosen"], "score_chosen": 9.0, **FULL},
+    "a copy of the chosen": {"messages": FULL["chosen"], **FULL},
+    "messages beside full conversations": {"prompt": PROMPT, **FULL},
+    "the system's prompt apart": {"prompt": [SYSTEM], **{side: chat[1:] for side, chat in FULL.items()}},
     "responses as text": {"prompt": PROMPT, **TEXTS},
     "JSON in cells, and other capitals": {
         "Prompt": json.dumps(PROMPT),
@@ -113,15 +113,15 @@ def test_a_response_may_be_empty_or_call_tools():
         ({"prompt": "a", "chosen": [], "rejected": "b"}, '"chosen" has no message'),
         ({"prompt": "a", "chosen": 0.5, "rejected": "b"}, '"chosen" is not text'),
         ({"prompt": "a", "chosen": str([{"content": "b" * 99, "role": "assistant"}]), "rejected": "c"}, "not JSON"),
-        ({"prompt": "Another question", **WHOLE}, 'do not hold its "prompt"'),
-        ({"prompt": PROMPT, **WHOLE, "chosen": says("4")}, "the other only a response"),
+        ({"prompt": "Another question", **FULL}, 'do not hold its "prompt"'),
+        ({"prompt": PROMPT, **FULL, "chosen": says("4")}, "the other only a response"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "b")}, "different prompts"),
         ({"chosen": turns("a", "b"), "rejected": turns("a", "b", "c", "d")}, '"chosen" has no response'),
         ({"chosen": turns("a", "b"), "rejected": turns("a", "c", "d")}, '"rejected" does not end with'),
-        ({"prompt": "a", "chosen": [{**says("b")[0], "weight": 0}, *says("d")], "rejected": "c"}, "compared whole"),
+        ({"prompt": "a", "chosen": [{**says("b")[0], "weight": 0}, *says("d")], "rejected": "c"}, "compared in full"),
         ({"prompt": "a<|end|>", "chosen": "", "rejected": "c"}, "no token to predict"),
         ({"prompt": PROMPT, "images": ["a.png"], **TEXTS}, "text only"),
-        ({"messages": turns("a", "b")}, 'it has "messages", but needs chosen and rejected. Mend it'),
+        ({"messages": turns("a", "b")}, 'it has "messages", but needs chosen and rejected. Fix it'),
         (["a"], "it is a list"),
     ],
 )

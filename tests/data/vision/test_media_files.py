@@ -102,8 +102,8 @@ def damaged(tmp_path_factory):
     write_video(folder / "large.mp4", clip(2, 9, 9))
     for name, options in {"cut.mp4": {"movflags": "faststart"}, "cut.mkv": {}}.items():
         write_video(folder / name, clip(60, 2, 2), **options)
-        whole = (folder / name).read_bytes()
-        (folder / name).write_bytes(whole[: len(whole) // 2])
+        full = (folder / name).read_bytes()
+        (folder / name).write_bytes(full[: len(full) // 2])
     return folder
 
 

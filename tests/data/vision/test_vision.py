@@ -102,7 +102,7 @@ def test_qwens_own_templates_are_masked_right(folder, model_type):
     assert targets(processor, batch) == ["One.<|im_end|>", "Two.<|im_end|>"]
 
 
-def test_a_token_that_spans_the_text_and_a_timestamp_is_kept_whole(folder):
+def test_a_token_that_spans_the_text_and_a_timestamp_is_kept_uncut(folder):
     processor = tiny_processor("qwen3_vl")
     processor.tokenizer.add_tokens([":<"])
     contents = (["Watch:", video("clip.mp4")], "Seen.")
@@ -137,14 +137,14 @@ def test_truncation_keeps_as_much_as_it_can_without_cutting_an_image_or_video(fo
     parts = [image("a.png"), image("b.png"), video(FRAMES, fps=1), "some text"]
     for _ in range(3):
         content = rng.choices(parts, k=4)
-        (whole,) = loader.corpus(line("a", "b", content, "c")).documents
+        (full,) = loader.corpus(line("a", "b", content, "c")).documents
         # Where each part ends, from the length of the sample that stops after it.
         prefixes = loader.corpus(*(line("a", "b", content[:count], "c") for count in range(5))).documents
         tail = len(processor.tokenizer.encode("<|end|>\n<|start|>assistant\nc<|end|>\n", add_special_tokens=False))
         edges = [len(prefix) - tail for prefix in prefixes]
         spans = [edges[at : at + 2] for at, part in enumerate(content) if not isinstance(part, str)]
-        for limit in range(2, len(whole)):
-            cut = whole.truncated(limit)
+        for limit in range(2, len(full)):
+            cut = full.truncated(limit)
             assert len(cut) == next((start for start, end in spans if start < limit < end), limit)
             assert len(cut.media) == sum(end <= limit for _, end in spans)
         batch = loader.batch(line("a", "b", content, "c"), max_length=spans[-1][1] - 1, overlong="truncate")
