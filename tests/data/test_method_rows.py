@@ -65,6 +65,7 @@ def test_a_pair_is_skipped_dropped_or_truncated_as_one(project, mode):
 
 
 def test_an_empty_cell_is_an_empty_response_and_no_implicit_prompt(project):
+    project.data = project.data.with_suffix(".csv")
     project.data.write_text("Prompt;Chosen;Rejected\nSky;;?\n;It is blue;It is red\n")
     inputs = project.inputs("method=dpo", "data.skip_invalid=true")
     assert texts(inputs, inputs.train_rows) == [("Sky", "Sky?")]

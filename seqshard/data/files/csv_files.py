@@ -1,81 +1,73 @@
-"""Read a table whose cells all stay text: "NA" and "007" are answers, not a null and a number."""
+"""Read a CSV or TSV file whose cells all stay text: "NA" and "007" are answers, not a null and a number."""
 
 import csv
-import re
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from seqshard.data.files.records import MAX_RECORD_CHARACTERS, Record, check_distinct_columns
 from seqshard.data.files.text_files import bounded_lines, check_decoded, is_remark, open_text
-from seqshard.errors import DataError, SampleError
+from seqshard.data.formats.sft import Schema
+from seqshard.errors import DataError, SampleError, shortened
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-HEADER_LINES = 20
-"""The header is looked for in so many lines."""
-_NAME = re.compile(r"[\w.:/()-]*( [\w.:/()-]+){0,2}")
+_HEADER_LINES = 20
+_FENCE = "```"
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 
 @dataclass(frozen=True)
 class Header:
-    lines_above: int
+    line: int
     separator: str
     spaced: bool
     """Whether a space follows each separator, and so is no part of a cell."""
     names: tuple[str, ...]
 
-    def rows(self, lines: Iterator[str] | list[str], **options: Any) -> Any:
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.spaced, **options)
+    @classmethod
+    def of(cls, line: int, text: str, separator: str) -> "Header":
+        spaced = 0 < text.count(separator) == text.count(separator + " ")
+        names = next(csv.reader([text], delimiter=separator, skipinitialspace=spaced))
+        return cls(line, separator, spaced, tuple(name.strip() for name in names))
 
 
-def find_header(lines: list[str], is_sample: Callable[[tuple[str, ...]], bool], is_table: bool) -> Header | None:
-    """The first line whose names make a sample, or else a first line that heads a table of other names.
+def find_header(path: Path, head: str, usual_separator: str, schema: Schema) -> Header:
+    """The first line, and the separator, that give the columns of a sample. A title may stand above it.
 
-    Prose has commas too, so unless `is_table` is known already, the lines below must have the header's shape.
+    `csv.Sniffer` goes by how often each character occurs, which long cells of prose and code mislead.
     """
-    headers = [
-        _header(at, separator, line)
-        for at, line in enumerate(lines[:HEADER_LINES])
-        for separator in SEPARATORS
-        if line.strip() and (separator in line or separator == ",")
-    ]
-    for header in headers:
-        is_first = header.lines_above == headers[0].lines_above
-        is_title = len(header.names) == 1 and not "".join(lines[header.lines_above + 1 :][:1]).strip()
-        is_bare = is_first and not is_title and all(_NAME.fullmatch(name) for name in header.names)
-        if is_sample(header.names) and (is_table or is_bare or _heads_rows(header, lines)):
-            return header
-    for header in headers:
-        is_plain = not header.spaced and all(map(_NAME.fullmatch, header.names)) and all(header.names[1:])
-        if is_plain and header.lines_above == headers[0].lines_above and _heads_rows(header, lines):
-            return header
-    return None
+    for line, text in enumerate(head.split("\n")[:_HEADER_LINES], 1):
+        for separator in (one for one in SEPARATORS if one in text or one == usual_separator):
+            if schema.is_sample((header := Header.of(line, text, separator)).names):
+                return header
+    first = json.dumps(shortened(head.lstrip().partition("\n")[0], 100), ensure_ascii=False)
+    raise DataError(
+        f"{path}: none of its first {_HEADER_LINES} lines is a header with {schema.expected}. It starts with {first}. "
+        "Add a header, give its names in data.columns, or set the method that the file is for."
+    )
 
 
-def _header(at: int, separator: str, line: str) -> Header:
-    spaced = separator in line and line.count(separator) == line.rstrip("\n").count(separator + " ")
-    names = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced))
-    return Header(at, separator, spaced, tuple(name.strip() for name in names))
-
-
-def _heads_rows(header: Header, lines: list[str]) -> bool:
-    widths = [len(row) for row in islice(filter(None, header.rows(lines[header.lines_above + 1 :])), 10)]
-    return len(header.names) > 1 and widths.count(len(header.names)) >= max(1, 0.8 * len(widths))
+def starts_with_header(head: str, schema: Schema) -> bool:
+    """Beyond doubt: a title is a single name, and prose has a space after its commas."""
+    first = head.lstrip().partition("\n")[0]
+    headers = (Header.of(1, first, separator) for separator in SEPARATORS if f"{separator} " not in first)
+    return any(sum(map(bool, header.names)) > 1 and schema.is_sample(header.names) for header in headers)
 
 
 def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
-    above, folder = header.lines_above + 1, path.parent
+    above, folder = header.line, path.parent
     check_distinct_columns(header.names, f"{path}, line {above}")
     try:
         check_decoded("".join(header.names))
     except SampleError as error:
         raise DataError(f"{path}, line {above}: {error}. Fix the header.") from None
     with open_text(path) as file:
-        rows = header.rows(islice(bounded_lines(file, path), above, None), strict=True)
+        lines = bounded_lines(file, path)
+        opening_fences = [line for line in islice(lines, above) if line.startswith(_FENCE)]
+        rows = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
         while True:
             origin = f"{path}, line {above + rows.line_num + 1}"
             try:
@@ -87,8 +79,10 @@ def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
                 ) from None
             if cells is None:
                 return
+            if opening_fences and cells == [_FENCE]:  # which would pass for a row of one column
+                yield Record(SampleError("this is a Markdown code fence, not a row"), origin, "row", folder)
             # Files that were joined have a header each.
-            if any(map(str.strip, cells)) and tuple(cell.strip("\ufeff ") for cell in cells) != header.names:
+            elif any(map(str.strip, cells)) and tuple(cell.strip("\ufeff ") for cell in cells) != header.names:
                 yield Record(_fields(header, cells, keep_empty), origin, "row", folder)
 
 

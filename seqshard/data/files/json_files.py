@@ -1,25 +1,49 @@
 """Read JSON Lines, or JSON of any layout, one sample at a time.
 
-The readers of `datasets` force one schema on all samples, name no line, and load an array whole.
+The readers of `datasets` force one schema on all samples, name no line, and hold an entire array in memory.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from seqshard.data.files import records
 from seqshard.data.files.json_text import DECODER, TOO_DEEP, check_parsed, parse_json, syntax_fault
 from seqshard.data.files.records import Record
-from seqshard.data.files.text_files import bounded_lines, open_text, too_long
+from seqshard.data.files.text_files import bounded_lines, is_remark, open_text, too_long
 from seqshard.errors import DataError, SampleError
 
 _CHUNK = 2**18
 _CONTENT = re.compile(r"[^\s\ufeff]")
+_ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
 
 
-def read_json_lines(path: Path) -> Iterator[Record]:
+def is_json_lines(head: str) -> bool:
+    """Unless it starts with an array or an indented object. Both layouts are common under both suffixes."""
+    lines = [line for line in head.split("\n") if line.strip() and not is_remark(line)]
+    if len(lines) > 1 and lines[0].lstrip().startswith("{"):
+        return lines[0].rstrip().removesuffix(",").endswith("}") or lines[1].startswith("{")
+    return not _ARRAY.match("".join(lines))
+
+
+def read_json(path: Path, by_line: bool, is_sample: Callable[[Iterable[str]], bool]) -> Iterator[Record]:
+    """Some files are one object, such as {"version": 1, "data": [...]}, that holds all the samples."""
+    source = _lines(path) if by_line else _items(path)
+    for first in islice(source, 1):
+        values = first.fields.values() if isinstance(first.fields, dict) and not is_sample(first.fields) else ()
+        lists = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
+        if len(lists) == 1 and is_sample(lists[0][0]):
+            for number, fields in enumerate(lists[0], 1):
+                yield Record(fields, f"{path}, sample {number}", "sample", path.parent)
+        else:
+            yield first
+    yield from source
+
+
+def _lines(path: Path) -> Iterator[Record]:
     folder = path.parent
     with open_text(path) as file:
         for number, line in enumerate(bounded_lines(file, path), 1):
@@ -32,7 +56,7 @@ def read_json_lines(path: Path) -> Iterator[Record]:
                 yield Record(fields, f"{path}, line {number}", "line", folder)
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def _items(path: Path) -> Iterator[Record]:
     """Arrays of samples, or samples one after another. A fault in the syntax hides where the next one starts."""
     with open_text(path) as file:
         scanner, folder = _Scanner(file, path), path.parent
@@ -41,6 +65,8 @@ def read_json(path: Path) -> Iterator[Record]:
 
 
 class _Scanner:
+    """Feeds `raw_decode` a window of the file, and counts the lines that it has passed."""
+
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
         self._text, self._at, self._line = "", 0, 1

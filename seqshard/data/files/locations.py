@@ -13,13 +13,13 @@ from typing import Protocol
 
 from seqshard.data.digests import digest_of, files_digest
 from seqshard.data.files.hub import Choice, HubDataset, is_dataset_folder
-from seqshard.data.files.readers import PLAIN_TEXT, DataFile, identify
+from seqshard.data.files.readers import KINDS, PLAIN_TEXT, DataFile, identify
 from seqshard.data.files.records import Record
+from seqshard.data.files.text_files import COMPRESSIONS
 from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
-_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|gz|bz2|xz|zst)$", re.IGNORECASE)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success|_seqshard\.\w+", re.IGNORECASE
 )
@@ -47,7 +47,8 @@ class Files:
 
     def identity(self, full: bool) -> str:
         content = files_digest((file.path for file in self.files), full)
-        return digest_of(content, [file.layout for file in self.files])
+        # Checkpoints hold the short form. The token cache must also see a name that has changed the separator.
+        return digest_of(content, [(file.layout, file.details) if full else file.layout for file in self.files])
 
     def describe(self) -> str:
         kinds = Counter(f"{file.layout} ({file.details})" if file.details else file.layout for file in self.files)
@@ -89,7 +90,8 @@ def _may_have_splits(name: Path) -> bool:
 
 def _is_on_hub(name: Path) -> bool:
     """A misspelt file name is not sent to the hub."""
-    is_local = os.path.exists(name) or _FILE_NAME.search(name.name) or (name.parts[1:] and os.path.isdir(name.parent))
+    is_file_name = name.suffix.lower() in KINDS | COMPRESSIONS
+    is_local = os.path.exists(name) or is_file_name or (name.parts[1:] and os.path.isdir(name.parent))
     return bool(_HUB_NAME.fullmatch(name.as_posix())) and not is_local
 
 

@@ -1,31 +1,43 @@
-"""Tell from its content how a file is laid out."""
+"""Choose a file's reader by its name. The content is looked at only to refuse a file that its name misdescribes."""
 
-import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
-from seqshard.data.files import records
-from seqshard.data.files.csv_files import HEADER_LINES, SEPARATORS, find_header, read_csv
-from seqshard.data.files.json_files import read_json, read_json_lines
+from seqshard.data.files import csv_files, json_files
 from seqshard.data.files.records import Record
-from seqshard.data.files.text_files import check_decoded, is_remark, open_bytes, open_text
+from seqshard.data.files.text_files import COMPRESSIONS, open_text, read_plain_text, reading
 from seqshard.data.formats.sft import Schema
-from seqshard.errors import DataError, SampleError
+from seqshard.errors import DataError
 
-PLAIN_TEXT = "plain text"
-_HEAD = 2**16
-_OBJECT = re.compile(r"""\s*\{\s*(["'}]|\Z)""")
-_ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
-_BINARY = {
+# These are part of a stream's fingerprint, which checkpoints hold.
+JSON_LINES, JSON, CSV, PARQUET, ARROW, PLAIN_TEXT = "JSON Lines", "JSON", "CSV", "Parquet", "Arrow", "plain text"
+KINDS = {
+    **dict.fromkeys([".jsonl", ".json", ".ndjson"], JSON),
+    **dict.fromkeys([".csv", ".tsv"], CSV),
+    **dict.fromkeys([".parquet", ".pq"], PARQUET),
+    **dict.fromkeys([".arrow", ".feather"], ARROW),
+    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], PLAIN_TEXT),
+}
+_SIGNATURES = {
+    rb"PAR1\x15": PARQUET,
+    rb"ARROW1\0|\xff{4}": ARROW,
+    rb"\x1f\x8b": "gzip",
+    rb"BZh\d1AY": "bzip2",
+    rb"\xfd7zXZ": "xz",
+    rb"\x28\xb5\x2f\xfd": "zstd",
+}
+_UNREADABLE = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or as text",
     b"%PDF": "a PDF file. Save its text",
     b"version https://git-lfs": "a Git LFS pointer. Run git lfs pull",
 }
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_HEAD_CHARACTERS = 2**16
+_AS_TEXT = "set data.format: files to read it as one text"
 
 
 @dataclass(frozen=True)
@@ -40,79 +52,62 @@ class DataFile:
 
 
 def identify(path: Path, schema: Schema) -> DataFile:
-    with open_bytes(path) as file:
-        start = file.read(32)
-    if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        from seqshard.data.files.arrow_files import read_arrow, read_parquet
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    suffix = Path(path.stem if compression else path).suffix.lower()
+    kind = KINDS.get(suffix)
+    _check_signature(path, kind, compression)
+    if kind in (PARQUET, ARROW):
+        from seqshard.data.files.arrow_files import read_arrow, read_parquet  # which imports pyarrow
 
-        is_parquet = start.startswith(b"PAR1")
-        return DataFile(path, "Parquet" if is_parquet else "Arrow", "", read_parquet if is_parquet else read_arrow)
-    for magic, advice in _BINARY.items():
-        if start.startswith(magic):
-            raise DataError(f"{path} is {advice}.")
-    with open_text(path) as text:
-        head, encoding = text.read(_HEAD), text.encoding.upper().replace("-SIG", " with a byte-order mark")
-    if schema.format == "files":
-        return DataFile(path, PLAIN_TEXT, encoding, _read_whole)
-
-    lines = io.StringIO(head).readlines()
-    # Any text passes for plain text, so a name is believed that far: a broken table must not be trained on as prose.
-    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    is_table = bool(suffixes & {".csv", ".tsv"})
-    if read := _json_reader(lines):
-        layout = "JSON" if read is read_json else "JSON Lines"
-        return DataFile(path, layout, encoding, partial(_unwrapped, read, schema))
-    if header := find_header(lines, schema.is_sample, is_table):
-        details = f"{encoding}, {SEPARATORS[header.separator]}, header on line {header.lines_above + 1}"
-        return DataFile(path, "CSV", details, partial(read_csv, header=header, keep_empty=schema.keeps_empty_cells))
-    if head.count("\0") > len(head) / 100 + 1:
-        raise DataError(f"{path} is not text, Parquet or Arrow. docs/data.md lists the files that can be read.")
-    if is_table and head.strip():
-        raise DataError(
-            f"{path}: none of its first {HEADER_LINES} lines is a header with {schema.expected}. Add one, or give its "
-            "names in data.columns."
-        )
-    if suffixes & {".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".yaml", ".yml"} or not head.strip():
-        return DataFile(path, "JSON Lines", encoding, read_json_lines)
-    return DataFile(path, PLAIN_TEXT, encoding, _read_whole)
-
-
-def _json_reader(lines: list[str]) -> Callable[[Path], Iterator[Record]] | None:
-    lines = [line for line in lines if line.strip() and not is_remark(line)][:HEADER_LINES]
-    if not lines:
-        return None
-    if _ARRAY.match("".join(lines)):
-        return read_json
-    starts = [bool(_OBJECT.match(line)) for line in lines]
-    if starts[0]:
-        is_open = not lines[0].rstrip().removesuffix(",").endswith("}")
-        return read_json if is_open and lines[1:] and not lines[1].startswith("{") else read_json_lines
-    return read_json_lines if 2 * sum(starts) >= len(starts) else None
-
-
-def _unwrapped(read: Callable[[Path], Iterator[Record]], schema: Schema, path: Path) -> Iterator[Record]:
-    """Some files are one object, such as {"version": 1, "data": [...]}, that holds all the samples."""
-    source = read(path)
-    for first in islice(source, 1):
-        values = first.fields.values() if isinstance(first.fields, dict) and not schema.is_sample(first.fields) else ()
-        lists = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
-        if len(lists) == 1 and schema.is_sample(lists[0][0]):
-            for number, fields in enumerate(lists[0], 1):
-                yield Record(fields, f"{path}, sample {number}", "sample", path.parent)
-        else:
-            yield first
-    yield from source
-
-
-def _read_whole(path: Path) -> Iterator[Record]:
-    """Editors differ in what they leave at the end of a file, so that is no part of the text."""
+        return DataFile(path, kind, "", read_parquet if kind == PARQUET else read_arrow)
     with open_text(path) as file:
-        text = file.read(records.MAX_TEXT_CHARACTERS + 1)
-    try:
-        check_decoded(text)
-    except SampleError as error:
-        line = text.count("\n", 0, re.search("[\ud800-\udfff]", text).start()) + 1  # type: ignore[union-attr]
-        yield Record(error, f"{path}, line {line}", "file")
-        return
-    if text.strip():
-        yield Record({"text": text if len(text) > records.MAX_TEXT_CHARACTERS else text.rstrip()}, str(path), "file")
+        head, encoding = file.read(_HEAD_CHARACTERS), file.encoding.upper().replace("-SIG", " with a byte-order mark")
+    if schema.format == "files":
+        return DataFile(path, PLAIN_TEXT, encoding, read_plain_text)
+    _check_text(path, kind, head, schema)
+    if kind == JSON or not head.strip():  # a blank file is JSON Lines without a sample
+        layout = JSON_LINES if json_files.is_json_lines(head) else JSON
+        read = partial(json_files.read_json, by_line=layout == JSON_LINES, is_sample=schema.is_sample)
+        return DataFile(path, layout, encoding, read)
+    if kind == CSV:
+        header = csv_files.find_header(path, head, "\t" if suffix == ".tsv" else ",", schema)
+        details = f"{encoding}, {csv_files.SEPARATORS[header.separator]}, header on line {header.line}"
+        return DataFile(
+            path, CSV, details, partial(csv_files.read_csv, header=header, keep_empty=schema.keeps_empty_cells)
+        )
+    if kind is None:
+        raise DataError(
+            f"{path}: its name does not say what it holds. End it in .jsonl, .json, .csv, .tsv, .parquet, .arrow or "
+            f".txt, leave it out with a pattern, or {_AS_TEXT}."
+        )
+    return DataFile(path, PLAIN_TEXT, encoding, read_plain_text)
+
+
+def _check_signature(path: Path, kind: str | None, compression: str | None) -> None:
+    with reading(path), path.open("rb") as file:
+        start = file.read(32)
+    for signature, advice in _UNREADABLE.items():
+        if start.startswith(signature):
+            raise DataError(f"{path} is {advice}.")
+    found = next((name for signature, name in _SIGNATURES.items() if re.match(signature, start)), None)
+    # A name such as data.parquet.gzip tells of the compression inside the file.
+    if kind in (PARQUET, ARROW) and found in COMPRESSIONS.values():
+        raise DataError(f"{path} is compressed with {found}, and {kind} is read in place. Unpack it.")
+    if found and found not in (kind, compression):
+        raise DataError(f"{_misnamed(path, found)}.")
+    if compression and start and not found and kind not in (PARQUET, ARROW):
+        raise DataError(f"{path} is not compressed with {compression}. Remove {path.suffix} from its name.")
+
+
+def _check_text(path: Path, kind: str | None, head: str, schema: Schema) -> None:
+    """Any text passes for plain text, so samples under such a name would be trained on as prose."""
+    found = JSON if _JSON_OBJECTS.match(head) else CSV if csv_files.starts_with_header(head, schema) else None
+    if found not in (None, kind):
+        raise DataError(f"{_misnamed(path, found)}, or {_AS_TEXT}.")
+    if kind in (None, PLAIN_TEXT) and head.count("\0") > len(head) / 100 + 1:
+        raise DataError(f"{path} is not text, Parquet or Arrow. docs/data.md lists the files that can be read.")
+
+
+def _misnamed(path: Path, found: str | None) -> str:
+    suffix = next(suffix for suffix, name in (KINDS | COMPRESSIONS).items() if name == found)
+    return f"{path} holds {found} data, which its name does not say. End the name in {suffix}"

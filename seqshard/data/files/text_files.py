@@ -1,10 +1,11 @@
-"""Open a file as text, whatever its compression, Unicode encoding and line ends."""
+"""Open a file as text, and read one that is plain text."""
 
 import bz2
 import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,45 +13,55 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from seqshard.data.files import records
+from seqshard.data.files.records import Record
 from seqshard.errors import DataError, SampleError, reason
 
-
-def _open_zstd(path: Path) -> Any:
-    import pyarrow as pa
-
-    return io.BufferedReader(pa.input_stream(str(path), compression="zstd"))
-
-
-_COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": _open_zstd,
-}
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    try:
-        if path.exists() and not path.is_file():
-            raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-        with path.open("rb") as file:
-            opener = next((opener for magic, opener in _COMPRESSIONS.items() if file.peek().startswith(magic)), None)
-            with file if opener is None else opener(path) as unpacked:
-                yield unpacked
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise DataError(f"{path}: {reason(error)}. Give the path of a whole data file that can be read.") from None
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 get through, so that `check_decoded` can name their line."""
-    with open_bytes(path) as file:
-        encoding = json.detect_encoding(file.peek(4)[:4])
-        try:
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
-        except UnicodeError:
-            raise DataError(f"{path} is not valid {encoding.upper()} text. Save it as UTF-8.") from None
+    """In the Unicode encoding of its byte-order mark. Bad bytes get through, for `check_decoded` to name their line."""
+    with reading(path), _open_bytes(path) as file:
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+
+
+def _open_bytes(path: Path) -> io.BufferedReader:
+    """`fsspec.open` would take a name with brackets for a pattern, and needs another package for zstd."""
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    if compression == "zstd":
+        import pyarrow as pa
+
+        return io.BufferedReader(pa.input_stream(str(path), compression))
+    openers: dict[str | None, Callable[..., Any]] = {None: open, "gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+    return openers[compression](path, "rb")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Within this, a file that is missing or damaged raises a `DataError`."""
+    try:
+        if path.exists() and not path.is_file():
+            raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+        yield
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not valid {error.encoding.upper()} text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise DataError(f"{path}: {reason(error)}. Give the path of a complete data file that can be read.") from None
+
+
+def read_plain_text(path: Path) -> Iterator[Record]:
+    """One sample. Editors differ in what they leave at the end of a file, so that is no part of the text."""
+    with open_text(path) as file:
+        text = file.read(records.MAX_TEXT_CHARACTERS + 1)
+    try:
+        check_decoded(text)
+    except SampleError as error:
+        line = re.split("[\ud800-\udfff]", text, maxsplit=1)[0].count("\n") + 1
+        yield Record(error, f"{path}, line {line}", "file")
+        return
+    if text.strip():
+        yield Record({"text": text if len(text) > records.MAX_TEXT_CHARACTERS else text.rstrip()}, str(path), "file")
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:

@@ -23,11 +23,12 @@ WITH_TOOLS = Encoder(byte_tokenizer("{{ tools | tojson }}" + CHATML))
 @pytest.fixture
 def load(tmp_path):
     def load(*rows, encoder=ENCODER, parquet=False, **options):
+        path = tmp_path / ("data.parquet" if parquet else "data.jsonl")
         if parquet:
-            pq.write_table(pa.Table.from_struct_array(pa.array(rows)), tmp_path / "data")
+            pq.write_table(pa.Table.from_struct_array(pa.array(rows)), path)
         else:
-            (tmp_path / "data").write_text("\n".join(map(json.dumps, rows)))
-        return load_corpus(tmp_path / "data", encoder, **options)
+            path.write_text("\n".join(map(json.dumps, rows)))
+        return load_corpus(path, encoder, **options)
 
     return load
 
@@ -96,7 +97,7 @@ def test_tools_are_the_same_as_sharegpt_and_after_arrow_has_filled_in_nulls(load
     assert '"ARGUMENTS": {"X": 1}' in marked(expected) and '"properties": {"x"' in marked(expected)
     assert load(*sharegpt, encoder=WITH_TOOLS).tokens == expected.tokens
     assert load(*messages, encoder=WITH_TOOLS, parquet=True).tokens == expected.tokens
-    exported = pq.read_table(tmp_path / "data").to_pylist()
+    exported = pq.read_table(tmp_path / "data.parquet").to_pylist()
     assert exported[0]["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"x": 1, "hours": None}
     assert load(*exported, encoder=WITH_TOOLS).tokens == expected.tokens
 
@@ -170,7 +171,7 @@ def test_a_samples_variables_reach_the_template(load):
 )
 def test_a_sample_that_would_need_a_guess_is_refused(load, monkeypatch, row, message):
     monkeypatch.setattr(tokenize, "MAX_TEXT_CHARACTERS", 1000)
-    with pytest.raises(DataError, match=rf"data, line 1: .*{re.escape(message)}"):
+    with pytest.raises(DataError, match=rf"data\.jsonl, line 1: .*{re.escape(message)}"):
         load(row)
 
 

@@ -92,6 +92,7 @@ def test_verls_nested_columns_arrive_as_json_values(tmp_path, mode):
     project = Project(tmp_path)
     record = {"prompt": CHAT, "data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "007"}}
     odd = {"day": datetime.date(2020, 1, 2), "cost": decimal.Decimal("1.50"), "gap": float("nan"), "raw": b"\xff"}
+    project.data = tmp_path / "train.parquet"
     pq.write_table(pa.Table.from_pylist([{**record, "extra_info": odd, "old": [2**60, 1]}]), project.data)
     ((prompt,),) = project.inputs(*GRPO, *mode, "data.columns=old:new").train_rows
     plain = {"day": "2020-01-02", "cost": "1.50", "gap": None, "raw": None}

@@ -142,6 +142,7 @@ def test_a_recipe_reads_an_image_column_and_keeps_its_bytes_from_the_rewards(tmp
     project = Project(tmp_path)
     project.see()
     record = {"prompt": turns("<image>What?"), **RESPONSES}
+    project.data = tmp_path / "train.parquet"
     Dataset.from_list([{**record, "images": [PICTURE]}]).to_parquet(project.data)
     pairs = project.inputs("method=dpo", *mode)
     chats = [[*QUESTION, {"role": "assistant", "content": text}] for text in RESPONSES.values()]
@@ -152,4 +153,5 @@ def test_a_recipe_reads_an_image_column_and_keeps_its_bytes_from_the_rewards(tmp
         ((prompt,),) = prompts.train_rows
         assert_as_stock(prompts.collator([[prompt]]), prompts.processor, [QUESTION], add_generation_prompt=True)
         assert prompt.fields == {"prompt": QUESTION, **RESPONSES, **column}
+        project.data = tmp_path / "train.jsonl"
         project.data.write_text(json.dumps({**record, "image": uri}))
