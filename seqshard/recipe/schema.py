@@ -1,18 +1,18 @@
-"""The recipe format: its keys, and how settings and `key=value` overrides become a checked recipe."""
+"""The recipe format: its keys, and how a YAML file and `key=value` overrides become a checked recipe."""
 
-import errno
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
-from seqshard.errors import RecipeError, one_line
+from seqshard.errors import RecipeError, one_line, shortened
 from seqshard.mixers.attention.options import KernelName
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.trainer.fields import (
@@ -40,8 +40,9 @@ from seqshard.trainer.methods.settings import (
 )
 
 FORMAT_VERSION = 1
+MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
 _SECTION_METHODS = {"dpo": ["dpo"], "reward": ["reward"], "rl": ["grpo", "ppo"], "grpo": ["grpo"], "ppo": ["ppo"]}
-_BALANCE_KEYS = {"output_router_logits", "router_aux_loss_coef"}
+_AUX_LOSS_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 _EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
@@ -196,6 +197,13 @@ class Recipe(Section):
             )
 
 
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    try:
+        return make_recipe(_read(path), overrides, str(path))
+    except RecipeError as error:
+        raise RecipeError(one_line(str(error))) from None
+
+
 def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -> Recipe:
     """`path` is what an error calls the settings."""
     settings = _in_lower_case(settings, path)
@@ -209,34 +217,53 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
         # A misspelt key also shows up as a missing one, and the spelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise RecipeError(f"{path}: {_explain(first)}") from None
-    if recipe.train.eval_steps and not recipe.data.eval:
-        raise RecipeError(f"{path}: train.eval_steps has nothing to evaluate. Set data.eval, or remove it.")
-    if recipe.data.eval_split and not recipe.data.eval:
-        raise RecipeError(f"{path}: data.eval_split has no dataset. Set data.eval, perhaps to that of data.train.")
-    if recipe.data.streaming and recipe.train.max_steps is None:
-        raise RecipeError(f"{path}: with data.streaming, the length of an epoch is unknown. Set train.max_steps.")
-    if "buffer_tokens" in recipe.data.model_fields_set and not recipe.data.streaming:
-        raise RecipeError(f"{path}: data.buffer_tokens is only for a stream. Set data.streaming, or remove it.")
-    if len(set(names := list((recipe.data.columns or {}).values()))) < len(names):
-        raise RecipeError(f"{path}: data.columns gives two columns the same name. Keep one of them.")
+    if mistake := next(chain(_clashes(recipe), _method_mistakes(recipe)), None):
+        raise RecipeError(f"{path}: {mistake}")
+    return recipe.with_default_rate(default_learning_rate(recipe.method, recipe.lora.rank is not None))
+
+
+def is_recipe(name: str | os.PathLike[str]) -> bool:
+    """For a command that takes either a model or a recipe."""
+    return Path(name).suffix.lower() in (".yaml", ".yml")
+
+
+def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        is_section = isinstance(inner, type) and issubclass(inner, BaseModel)
+        keys += recipe_keys(inner, f"{name}.") if is_section else [prefix + name]  # type: ignore[arg-type]
+    return keys
+
+
+def _clashes(recipe: Recipe) -> Iterator[str]:
+    """Keys that are each valid, but not beside the others."""
+    model, data, train = recipe.model, recipe.data, recipe.train
+    if train.eval_steps and not data.eval:
+        yield "train.eval_steps has nothing to evaluate. Set data.eval, or remove it."
+    if data.eval_split and not data.eval:
+        yield "data.eval_split has no dataset. Set data.eval, perhaps to that of data.train."
+    if data.streaming and train.max_steps is None:
+        yield "with data.streaming, the length of an epoch is unknown. Set train.max_steps."
+    if "buffer_tokens" in data.model_fields_set and not data.streaming:
+        yield "data.buffer_tokens is only for a stream. Set data.streaming, or remove it."
+    if len(set(names := list((data.columns or {}).values()))) < len(names):
+        yield "data.columns gives two columns the same name. Keep one of them."
     if recipe.lora.rank is None and (given := recipe.lora.model_dump(exclude_defaults=True)):
-        raise RecipeError(f"{path}: lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it.")
-    if recipe.train.mixed_precision == "fp16" and recipe.model.dtype != "float32":
-        raise RecipeError(f"{path}: train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32.")
+        yield f"lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it."
+    if train.mixed_precision == "fp16" and model.dtype != "float32":
+        yield "train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32."
     for key in ("offload_activations", "keep_attention"):
-        if getattr(recipe.model, key) and not recipe.model.activation_checkpointing:
-            raise RecipeError(f"{path}: model.{key} works on checkpoints. Set model.activation_checkpointing to true.")
-    overridden = {key.lower().rpartition(".")[2] for key in recipe.model.config or ()}
-    if recipe.moe.balance_coefficient is not None and (clashing := sorted(overridden & _BALANCE_KEYS)):
-        raise RecipeError(f"{path}: moe.balance_coefficient takes the place of model.config's {clashing[0]}. Keep one.")
+        if getattr(model, key) and not model.activation_checkpointing:
+            yield f"model.{key} works on checkpoints. Set model.activation_checkpointing to true."
+    overridden = {key.lower().rpartition(".")[2] for key in model.config or ()}
+    if recipe.moe.balance_coefficient is not None and (clashing := sorted(overridden & _AUX_LOSS_KEYS)):
+        yield f"moe.balance_coefficient takes the place of model.config's {clashing[0]}. Keep one."
     if recipe.layer_ranges is not None:
         try:
             given_ranges(recipe.layer_ranges, recipe.pp)
         except ValueError as error:
-            raise RecipeError(f"{path}: {error}") from None
-    if mistake := next(_method_mistakes(recipe), None):
-        raise RecipeError(f"{path}: {mistake}")
-    return recipe.with_default_rate(default_learning_rate(recipe.method, recipe.lora.rank is not None))
+            yield str(error)
 
 
 def _method_mistakes(recipe: Recipe) -> Iterator[str]:
@@ -253,7 +280,7 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
     if data.overlong == "split" or (data.overlong == "truncate" and recipe.is_online):
         yield f"data.overlong is {data.overlong}, which would change what {unit} mean. Set it to drop."
     if method == "reward" and recipe.moe.balance_coefficient:
-        yield "moe.balance_coefficient is set, but a reward model has no balance loss. Remove it."
+        yield "moe.balance_coefficient is set, but a reward model has no load-balancing loss. Remove it."
     if method == "reward" and recipe.model.loss_backend not in ("auto", "torch"):
         yield f"model.loss_backend is {recipe.model.loss_backend}, but a reward model's head runs in torch. Remove it."
     if not recipe.is_online:
@@ -295,15 +322,6 @@ def _override(settings: dict[str, Any], override: str) -> None:
     settings[name] = None if value in ("", "null") else value
 
 
-def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in section.model_fields.items():
-        inner = field.annotation
-        is_section = isinstance(inner, type) and issubclass(inner, BaseModel)
-        keys += recipe_keys(inner, f"{name}.") if is_section else [prefix + name]  # type: ignore[arg-type]
-    return keys
-
-
 def _explain(error: Any) -> str:
     key, given = ".".join(map(str, error["loc"])), error["input"]
     if error["type"] == "extra_forbidden":
@@ -324,22 +342,33 @@ def _explain(error: Any) -> str:
     return f"{key} is {shown}, but {broken_rule(error)}."
 
 
-# Read a recipe's YAML, as people save it and within limits.
-
-
-MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
-
-
-def is_recipe(name: str | os.PathLike[str]) -> bool:
-    """For a command that takes either a model or a recipe."""
-    return Path(name).suffix.lower() in (".yaml", ".yml")
-
-
-def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return make_recipe(_read(path), overrides, str(path))
-    except RecipeError as error:
-        raise RecipeError(one_line(str(error))) from None
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
+    if len(content) > MAX_BYTES:
+        raise RecipeError(f"{path}: it has more than {MAX_BYTES:,} bytes. Give the path of a YAML recipe.")
+    try:
+        _check_size(text := content.decode(json.detect_encoding(content)))
+        settings = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise RecipeError(f"{path}, {_where_and_why(error)}. Fix the YAML there.") from None
+    except (yaml.YAMLError, OverflowError, ValueError):
+        raise RecipeError(f"{path} cannot be read as YAML. Save it as plain UTF-8 text.") from None
+    if not isinstance(settings, dict):
+        raise RecipeError(f"{path} holds no keys. docs/recipes.md shows a recipe.")
+    return settings
+
+
+def _where_and_why(error: Any) -> str:
+    """The line where an unreadable token starts is quoted, which shows any tab or no-break space in it."""
+    if not isinstance(error, yaml.scanner.ScannerError):
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    mark: Any = error.context_mark or error.problem_mark
+    line = re.split("[\r\n\0]", mark.buffer[mark.pointer - mark.column :], maxsplit=1)[0]
+    return f"line {mark.line + 1}: {error.problem} in {shortened(line, 80)!r}"
 
 
 class _Loader(yaml.SafeLoader):
@@ -354,16 +383,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _as_text(loader: _Loader, node: Any) -> Any:
-    return loader.construct_scalar(node)
+def _true_false_or_text(loader: _Loader, node: Any) -> bool | str:
+    text = loader.construct_scalar(node)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
-# These stay text, which the key's own type then reads. To YAML, 010 is eight and 2026-01-31 is no folder.
+# Text is left for the key's own type to read. To PyYAML, 010 is eight, and neither no nor 2026-01-31 is a folder.
+_Loader.add_constructor("tag:yaml.org,2002:bool", _true_false_or_text)
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
 
 
-def _check_size(text: bytes) -> None:
+def _check_size(text: str) -> None:
     """Before anything is built: a few lines of aliases can stand for billions of values."""
     count = 0
     sizes: dict[str | None, int] = {}
@@ -379,35 +410,3 @@ def _check_size(text: bytes) -> None:
         if count > MAX_VALUES or len(opened) > MAX_NESTING:
             problem = f"it has more than {MAX_VALUES:,} values with its aliases written out, or {MAX_NESTING} levels"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
-
-
-def _invisible_cause(text: bytes, line: int) -> str | None:
-    """What came along when the recipe was copied, on the line of an error or the one before."""
-    lines = text.decode().splitlines()
-    if any(one.startswith("```") for one in lines):
-        return "it has a Markdown code fence"
-    near = "".join(one.partition("#")[0] for one in lines[max(line - 1, 0) : line + 1])
-    causes = {"\t": "a tab", "\xa0": "a no-break space"}
-    return next((f"it has {name} where YAML needs spaces" for mark, name in causes.items() if mark in near), None)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise OSError(errno.EFBIG, f"it has more than {MAX_BYTES:,} bytes")
-        text = text.decode(json.detect_encoding(text)).encode()
-        _check_size(text)
-        settings = yaml.load(text, _Loader)
-    except OSError as error:
-        raise RecipeError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        problem = _invisible_cause(text, line) or error.problem
-        raise RecipeError(f"{path}, line {line + 1}: {problem}. Mend the YAML there.") from None
-    except (yaml.YAMLError, KeyError, RecursionError, ValueError):
-        raise RecipeError(f"{path} cannot be read as YAML. Save it as plain UTF-8 text.") from None
-    if not isinstance(settings, dict):
-        raise RecipeError(f"{path} holds no keys. docs/recipes.md shows a recipe.")
-    return settings

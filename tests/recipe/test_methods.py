@@ -25,7 +25,7 @@ def recipe_for(folder, method, *overrides):
 
 
 def release_at_once(trainer):
-    """After an evaluation, ZeRO-3 would keep a tiny model whole for the backward that it expects."""
+    """After an evaluation, ZeRO-3 would keep a tiny model gathered for the backward that it expects."""
     if trainer.is_deepspeed_enabled:
         zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
         zero.update(stage3_max_reuse_distance=0, stage3_prefetch_bucket_size=0)
@@ -130,7 +130,7 @@ def test_a_mistake_stops_every_rank_before_training(ranks, tmp_path, method, ove
         ("grpo", "rl.beta=0.1", "Did you mean dpo.beta?"),
         ("dpo", "data.packing=true", "train.batch_size counts pairs"),
         ("dpo", "data.overlong=split", "Set it to drop"),
-        ("reward", "moe.balance_coefficient=0.1", "has no balance loss"),
+        ("reward", "moe.balance_coefficient=0.1", "has no load-balancing loss"),
     ],
 )
 def test_a_mistaken_key_is_named(method, overrides, message):

@@ -42,6 +42,14 @@ def test_case_and_yamls_own_guesses_at_types_change_nothing(load):
     assert (recipe.train.seed, recipe.train.max_steps, recipe.train.schedule) == (10, 1000, "linear")
 
 
+def test_yes_and_no_are_switches_only_where_a_key_wants_one(load):
+    recipe = load(
+        "output_dir: no\nresume: No\noverwrite: on\nmodel: {name: On}\ndata: {train: a, columns: {yes: text}}"
+    )
+    assert (recipe.output_dir, recipe.model.name, recipe.data.columns) == (Path("no"), "On", {"yes": "text"})
+    assert (recipe.resume, recipe.overwrite) == (False, True)
+
+
 def test_lists_mappings_and_aliases_may_be_in_the_file_or_in_overrides(load):
     recipe = load(MINIMAL.replace("t.jsonl", "&files [a, b], eval: *files, columns: {Q: prompt}"))
     assert (recipe.data.eval, recipe.data.columns) == ((Path("a"), Path("b")), {"Q": "prompt"})
@@ -65,7 +73,8 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL + "moe: {expert_parallel_size: 2}", "", "moe.expert_parallel_size asks for expert parallelism"),
         (MINIMAL, "moe.balance_coefficient=-1", "greater than or equal to 0"),
         (MINIMAL, "sp=two", "sp is 'two', but should be a valid integer"),
-        (MINIMAL + "sp: yes", "", "sp is True"),
+        (MINIMAL + "sp: true", "", "sp is True"),
+        (MINIMAL + "sp: yes", "", "sp is 'yes'"),
         (MINIMAL, "sp", "Write key=value"),
         (MINIMAL, "model=gpt2", "model is a section. Give it keys, such as model.name"),
         (MINIMAL, "output_dir.x=1", "output_dir is not a section"),
@@ -86,10 +95,14 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL, "data.columns=a:text,b:text", "the same name"),
         (MINIMAL.replace("t.jsonl", "[]"), "", "data.train is a list, but should be a path"),
         (MINIMAL + "sp: 1\nSP: 2", "", "'sp' is given twice"),
-        (MINIMAL + "train:\n\tepochs: 2", "", "line 5: it has a tab"),
-        (MINIMAL + "sp:\xa02\nresume: no", "", "no-break space"),
+        (
+            MINIMAL + "train:\n\tepochs: 2",
+            "",
+            r"line 5: found character '\t' that cannot start any token in '\tepochs: 2'",
+        ),
+        (MINIMAL + "sp:\xa02\nresume: no", "", r"line 4: could not find expected ':' in 'sp:\xa02'"),
         (MINIMAL + "train:\n\xa0 epochs: 2", "", "no-break space"),
-        (f"```yaml\n{MINIMAL}```", "", "Markdown code fence"),
+        (f"```yaml\n{MINIMAL}```", "", "line 1: found character '`' that cannot start any token in '```yaml'"),
         (MINIMAL.replace("out\n", "''\n"), "", "output_dir is None, but should be a path"),
         (MINIMAL.replace("out\n", "[out]\n"), "", "output_dir is a list, but should be a path"),
         (MINIMAL.replace("out\n", ">\n  out\n"), "", "should have no blank name, line break"),
@@ -115,7 +128,7 @@ def test_a_mistake_is_named(load, text, override, message):
 
 
 def test_an_error_is_short_and_sends_no_control_character_to_the_terminal(load):
-    with pytest.raises(RecipeError, match=r"line 5: \\x1b\[2Jx+\[\.\.\.\]x+ is given twice\. Mend") as caught:
+    with pytest.raises(RecipeError, match=r"line 5: \\x1b\[2Jx+\[\.\.\.\]x+ is given twice\. Fix") as caught:
         load(MINIMAL + f'"\\e[2J{"x" * 990}": 1\n' * 2)
     assert len(str(caught.value)) < 1000
 
