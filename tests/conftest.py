@@ -13,7 +13,7 @@ with contextlib.suppress(AttributeError, OSError):  # only Linux has the policy
 # seqshard's token cache is in here too. The ranks and commands that tests start inherit it.
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="seqshard-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
-# Until the tests are collected, as in `seqshard.cli.imports`.
+# Until the tests are collected, as in `seqshard.cli.common`.
 gc.disable()
 import torch  # noqa: E402
 

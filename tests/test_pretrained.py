@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
 from seqshard.errors import RecipeError
-from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.architecture import load_pretrained
 from seqshard.verification.subject import Subject
 from tests.data.files.hub_stand_in import CAUSES, environment_for, serve
 from tests.support.commands import free_port, run_python

@@ -26,13 +26,13 @@ SLOW_KERNELS = {"blockwise": 16384, "efficient": 65536}
 
 def sdpa(spans: Spans, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The queries that another rank has are zeros here, so with a lead it does more work than the others."""
-    lengths = [spans.lead + spans.lengths[0], *spans.lengths[1:]]
-    parts = (states.split(lengths) for states in (F.pad(query, (0, 0, 0, 0, spans.lead, 0)), key, value))
+    lengths = [spans.past_keys + spans.lengths[0], *spans.lengths[1:]]
+    parts = (states.split(lengths) for states in (F.pad(query, (0, 0, 0, 0, spans.past_keys, 0)), key, value))
     outputs = [
         F.scaled_dot_product_attention(*(one.transpose(0, 1)[None] for one in part), is_causal=True, enable_gqa=True)
         for part in zip(*parts, strict=True)
     ]
-    return torch.cat([output[0].transpose(0, 1) for output in outputs])[spans.lead :]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])[spans.past_keys :]
 
 
 def step(attention: Callable[..., Tensor], states: list[Tensor], upstream: Tensor) -> Outcome:
@@ -53,7 +53,7 @@ def measure(title: str, spans: Spans, settings: SimpleNamespace, report: Report)
     queries, scoring = sum(spans.lengths), Scoring(settings.head_size**-0.5)
     draw = partial(torch.randn, device=ranks.DEVICE, dtype=ranks.DTYPE)
     upstream = draw(queries, settings.heads, settings.head_size)
-    key_shape = (spans.lead + queries, settings.key_heads, settings.head_size)
+    key_shape = (spans.past_keys + queries, settings.key_heads, settings.head_size)
     states = [draw(shape, requires_grad=True) for shape in (upstream.shape, key_shape, key_shape)]
 
     contenders: dict[str, Callable[..., Tensor]] = {OURS: partial(attend, spans=spans, scoring=scoring)}
@@ -71,7 +71,7 @@ def measure(title: str, spans: Spans, settings: SimpleNamespace, report: Report)
     errors = {name: compare(report, f"{name} on {title}", run(), expected, LIMITS) for name, run in work.items()}
     times = {name: turns[:, 0] for name, turns in take_turns(work, settings.rounds).items()}
 
-    scores = spans.lead * spans.lengths[0] + sum(length * (length + 1) // 2 for length in spans.lengths)
+    scores = spans.past_keys * spans.lengths[0] + sum(length * (length + 1) // 2 for length in spans.lengths)
     flops = 14 * scores * settings.heads * settings.head_size  # two matmuls forward, and five backward
     rows: Rows = {}
     for name, own in times.items():

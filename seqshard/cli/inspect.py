@@ -6,8 +6,11 @@ import tempfile
 import time
 from array import array
 from pathlib import Path
+from typing import Annotated
 
-from seqshard.cli.train import report
+import typer
+
+from seqshard.cli.common import report
 from seqshard.errors import DataError, RecipeError, one_line
 from seqshard.recipe.schema import Recipe, make_recipe
 
@@ -16,24 +19,34 @@ _NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
 _OTHER_KEYS = ("method", "rl.max_new_tokens", "model.trust_remote_code")
 
 
-def inspect_data(name: str, model: str, overrides: list[str], samples: int, width: int) -> int:
-    """Gives the exit status."""
+def inspect(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A data file, a folder, a quoted pattern or a hub name.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="The model whose tokenizer and chat template to use.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="A recipe's method, data and vision keys, as in method=dpo."),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Show this many documents.")] = 3,
+    width: Annotated[
+        int, typer.Option(min=0, help="Show this many characters of each prompt and answer. 0 shows all.")
+    ] = 600,
+) -> None:
+    """Count the documents, tokens and targets in data, and show what would be learned."""
     with tempfile.TemporaryDirectory(prefix="seqshard-") as scratch:
         try:
-            text = _summary(_recipe(name, model, overrides, Path(scratch)), samples, width)
+            text = _summary(_recipe(file, model, overrides or [], Path(scratch)), samples, width)
         except (RecipeError, DataError) as error:
-            return report(one_line(str(error)))
+            raise typer.Exit(report(one_line(str(error)))) from None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # the same bytes in every locale
     print(text)
-    return 0
 
 
 def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recipe:
     given = {key.lower(): value for key, _, value in (override.partition("=") for override in overrides)}
     for override in overrides:
-        section, _, key = (whole_key := override.partition("=")[0].lower()).partition(".")
-        has_effect = whole_key in _OTHER_KEYS or (section in ("data", "vision") and key not in _NO_EFFECT)
+        section, _, key = (full_key := override.partition("=")[0].lower()).partition(".")
+        has_effect = full_key in _OTHER_KEYS or (section in ("data", "vision") and key not in _NO_EFFECT)
         if "=" not in override or not has_effect:
             raise RecipeError(
                 f"{override!r} does not change how data is read. Give one file, folder or quoted pattern, and then "
@@ -47,12 +60,18 @@ def _recipe(name: str, model: str, overrides: list[str], scratch: Path) -> Recip
 
 
 def _summary(recipe: Recipe, samples: int, width: int) -> str:
+    from transformers import AutoConfig
+
     from seqshard.cli.inspect_text import counts, histogram, printable, shown_row
     from seqshard.data.dataset import with_progress
     from seqshard.data.prepare import Tally
+    from seqshard.recipe.architecture import load_pretrained, trains_on_media
     from seqshard.recipe.data import readings
 
-    (reading,) = readings(recipe, _takes_media(recipe))
+    folder = Path(recipe.model.name)
+    is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()
+    model_type = None if is_only_a_tokenizer else load_pretrained(AutoConfig, recipe).model_type
+    (reading,) = readings(recipe, trains_on_media(recipe, model_type))
     _note(printable(f"{reading.name}: {reading.describe()}"))
     started, tally, lengths, shown = time.perf_counter(), Tally(), array("q"), []
     schema, documents = reading.rules.schema, iter(with_progress(reading.documents(tally)))
@@ -66,21 +85,6 @@ def _summary(recipe: Recipe, samples: int, width: int) -> str:
     for note in tally.notes():
         _note(printable(note))
     return "\n\n".join([counts(schema.kind, tally), histogram(lengths), *shown])
-
-
-def _takes_media(recipe: Recipe) -> bool:
-    from transformers import AutoConfig
-
-    from seqshard.patches.families.base import FAMILIES, VisionFamily
-    from seqshard.recipe.data import load_pretrained
-
-    folder = Path(recipe.model.name)
-    is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()
-    family = None if is_only_a_tokenizer else FAMILIES.get(load_pretrained(AutoConfig, recipe).model_type)
-    vision = family is not None and issubclass(family, VisionFamily)
-    if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
-        raise RecipeError(f"vision.{next(iter(keys))} is set, but seqshard trains this model on text only. Remove it.")
-    return vision
 
 
 def _note(message: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from seqshard.data.document import Document
 from seqshard.data.formats.sft import SIDES
 from seqshard.data.prepare import CHANGES, Tally
+from seqshard.errors import shortened
 
 OPEN, CLOSE = "⟦", "⟧"
 _BAR = 40
@@ -67,8 +68,7 @@ def shown_row(kind: str, number: int, row: Sequence[Document], tokenizer: Any, w
 
 
 def _shortened(text: str, width: int) -> str:
-    kept, left_out = width - width // 2, len(text) - width
-    return f"{text[:kept]}[... {left_out:,} characters ...]{text[kept + left_out :]}" if 0 < width < len(text) else text
+    return shortened(text, width or len(text), "[... {:,} characters ...]")
 
 
 def _marked(document: Document, tokenizer: Any, width: int) -> str:

@@ -1,4 +1,4 @@
-"""`seqshard plan`. Like the rest of the command line, it imports torch only once it must."""
+"""`seqshard plan`: size a run from a model's config, and write it as a recipe."""
 
 from operator import attrgetter
 from pathlib import Path
@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seqshard.cli.imports import quick_imports
-from seqshard.cli.train import report
+from seqshard.cli.common import quick_imports, report
 from seqshard.errors import RecipeError, UnsupportedModelError
 from seqshard.plan.choices import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
 from seqshard.plan.writing import check_target, how_to_launch, write_recipe

@@ -1,11 +1,10 @@
-"""`seqshard verify`."""
+"""`seqshard verify`: compare a model on several ranks with the stock one."""
 
 from typing import Annotated
 
 import typer
 
-from seqshard.cli.imports import quick_imports
-from seqshard.cli.train import report
+from seqshard.cli.common import quick_imports, report
 
 
 def verify(

@@ -1,4 +1,4 @@
-"""One rank's forward and backward at the real length, on hollow tensors and with one layer of each kind.
+"""One rank's forward and backward at the real length, on fake tensors and with one layer of each kind.
 
 It runs the model's own code and seqshard's, so it knows of no architecture.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import UnsupportedModelError, first_line
-from seqshard.mixers.attention.partition import share_attention
+from seqshard.mixers.attention.partition import partition_attention
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
@@ -28,8 +28,8 @@ from seqshard.patches.parallelize import parallelize
 from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_balance
 from seqshard.patches.state import patch_of
 from seqshard.plan.choices import Choice, PlanError, rows_of
-from seqshard.plan.fake_kernels import FusedHead, Meter, standing_in
-from seqshard.plan.fake_tensor import Ledger, hollow
+from seqshard.plan.fake_kernels import FusedHead, Meter, fake_kernels
+from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
 
 Part = int | str
@@ -37,7 +37,7 @@ Part = int | str
 EMBEDDINGS, LAST_NORM, HEAD = "embeddings", "last norm", "head"
 
 
-class Stretch(NamedTuple):
+class Usage(NamedTuple):
     """One part's forward or backward. Its bytes count from those that were alive when it began."""
 
     peak: int = 0
@@ -55,8 +55,8 @@ class Trace:
     sp_rank: int
     tokens: int
     """This rank's."""
-    forward: dict[Part, Stretch] = field(default_factory=dict)
-    backward: dict[Part, Stretch] = field(default_factory=dict)
+    forward: dict[Part, Usage] = field(default_factory=dict)
+    backward: dict[Part, Usage] = field(default_factory=dict)
 
 
 class _Run(NamedTuple):
@@ -88,12 +88,12 @@ class DryRuns:
         groups_heads = (
             bool(choice.offload) and choice.sp == 1 and bool(choice.tile_tokens) and not choice.keep_attention
         )
-        memory_options = _NothingLeaves(choice.tile_tokens, groups_heads, choice.keep_attention)
+        memory_options = _WithoutOffloading(choice.tile_tokens, groups_heads, choice.keep_attention)
         casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
         return self._cached(_Run(length, choice.sp, choice.checkpointing, memory_options, casts))
 
     def check(self, choice: Choice) -> None:
-        """Raises `UnsupportedModelError` if the model cannot have these levers."""
+        """Raises `UnsupportedModelError` if the model cannot have these memory options."""
         model = self.meta_model.model
         parallelize(model, lone_mesh(), tile_tokens=choice.tile_tokens, keep_attention=choice.keep_attention)
         parallelize(model, lone_mesh())
@@ -102,11 +102,11 @@ class DryRuns:
     def _trace(self, run: _Run) -> Trace:
         meta_model, rows = self.meta_model, rows_of(self.meta_model.recipe)
         meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), meta_model.model
-        with standing_in(meter, self.on_gpu):
+        with fake_kernels(meter, self.on_gpu):
             mesh = lone_mesh(run.sp, _fullest_rank(meta_model.decoder.config, [run.length] * rows, run.sp))
             layout = Layout.cut(_documents(rows, run.length), mesh, mesh.device)
             recorder = _Recorder(Trace(mesh.sp_rank, max(layout.local_count, 1)), meter)
-            with _one_of_each_kind(meta_model, recorder), _hollowed(model, run.all_in_half):
+            with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, run.all_in_half):
                 parallelize(
                     model,
                     mesh,
@@ -127,18 +127,18 @@ class DryRuns:
         return recorder.trace
 
     def _step(self, layout: Layout, recorder: "_Recorder", autocasts: bool) -> None:
-        """As `fused_forward`, less the checks of the batch and the talk with other ranks."""
+        """As `fused_forward`, less the checks of the batch and the collectives."""
         model, family, moe = self.meta_model.model, self.meta_model.family, self.meta_model.recipe.moe
         patch, backbone = patch_of(model), family.backbone(model)
         ids = torch.zeros(1, dtype=torch.long).expand(1, len(layout.slots))
         shard = Shard(layout, family.shard_inputs({"input_ids": ids}, layout), None, None)
         flag = {} if moe.balance_coefficient is None else {ROUTER_FLAG: moe.balance_coefficient > 0}
         roll = BatchSync(lone_mesh(), all_replicas=False)
-        roll.local_tokens, roll.balanced = layout.local_count, wants_balance(backbone, flag)
+        roll.local_tokens, roll.with_aux_loss = layout.local_count, wants_balance(backbone, flag)
         # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
         weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
         scratch: list[Tensor] = []
-        with torch.enable_grad(), recorder.ledger:
+        with torch.enable_grad(), recorder.tracker:
             # Autocast's cache holds all layers' copies at once, so `memory` counts it.
             with torch.autocast("cpu", torch.bfloat16, enabled=autocasts, cache_enabled=False):
                 with levered_checkpoints(patch, checkpointed_layers(model, dict(model.named_modules()))):
@@ -155,28 +155,28 @@ class DryRuns:
             recorder.begin("end")
 
 
-class _NothingLeaves(MemoryOptions):
+class _WithoutOffloading(MemoryOptions):
     def offloaded_layers(self, layers: int, *, backward_follows: bool) -> int:
         return 0
 
 
 class _Recorder:
-    """Cuts the ledger's course into stretches."""
+    """Books what the tracker and the meter count to the part that is running."""
 
     def __init__(self, trace: Trace, meter: Meter) -> None:
-        self.trace, self.ledger, self._meter = trace, Ledger(), meter
-        self._stretches, self._start = trace.forward, 0
+        self.trace, self.tracker, self._meter = trace, MemoryTracker(), meter
+        self._usages, self._start = trace.forward, 0
         self._part: Part = EMBEDDINGS
 
     def begin(self, part: Part, backward: bool = False) -> None:
-        ledger, meter = self.ledger, self._meter
+        tracker, meter = self.tracker, self._meter
         meter.sent[self.trace.sp_rank] = 0
-        work = ledger.flops, meter.attention_flops, meter.attention_bytes, meter.sent
-        self._stretches[self._part] = Stretch(ledger.peak - self._start, ledger.live - self._start, *work)
-        self._stretches, self._part = self.trace.backward if backward else self.trace.forward, part
-        self._start = ledger.peak = ledger.live
-        ledger.flops = meter.attention_flops = meter.attention_bytes = 0
-        ledger.before_next, meter.sent = None, np.zeros_like(meter.sent)
+        work = tracker.flops, meter.attention_flops, meter.attention_bytes, meter.sent
+        self._usages[self._part] = Usage(tracker.peak - self._start, tracker.live - self._start, *work)
+        self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
+        self._start = tracker.peak = tracker.live
+        tracker.flops = meter.attention_flops = meter.attention_bytes = 0
+        tracker.before_next, meter.sent = None, np.zeros_like(meter.sent)
 
     def in_backward(self, output: Tensor, part: Part) -> None:
         """`part` has made this `output`."""
@@ -209,7 +209,7 @@ class _Watched(nn.Module):
         self._extras[:] = [] if isinstance(output, Tensor) else [output[1:]]
         recorder.in_backward(output[0] if self._extras else output, self._index)
         # Not yet, because the decoder has still to let go of this layer's input.
-        recorder.ledger.before_next = lambda: recorder.begin(LAST_NORM)
+        recorder.tracker.before_next = lambda: recorder.begin(LAST_NORM)
         return output
 
 
@@ -226,27 +226,26 @@ def _one_of_each_kind(meta_model: MetaModel, recorder: _Recorder) -> Iterator[No
 
 
 @contextmanager
-def _hollowed(model: nn.Module, all_in_half: bool) -> Iterator[None]:
-    """Each trained weight has a gradient already, so the ledger sees a new one only until it has been added."""
+def _with_fake_weights(model: nn.Module, all_in_half: bool) -> Iterator[None]:
+    """Each trained weight has a gradient already, so the tracker sees a new one only until it has been added."""
     places = [
-        (store, name, tensor)
+        (module, name, tensor)
         for module in model.modules()
-        for store in (module._parameters, module._buffers)
-        for name, tensor in store.items()
-        if tensor is not None
+        for named in (module.named_parameters, module.named_buffers)
+        for name, tensor in named(recurse=False, remove_duplicate=False)
     ]
-    stand_ins: dict[Tensor, Any] = {one: hollow(one.shape, one.dtype) for one in model.buffers()}
+    fakes: dict[Tensor, Any] = {one: fake_tensor(one.shape, one.dtype) for one in model.buffers()}
     for weight in model.parameters():
         dtype = torch.bfloat16 if all_in_half and weight.is_floating_point() else weight.dtype
-        stand_ins[weight] = nn.Parameter(hollow(weight.shape, dtype), weight.requires_grad)
-        stand_ins[weight].grad = hollow(weight.shape, dtype) if weight.requires_grad else None
+        fakes[weight] = nn.Parameter(fake_tensor(weight.shape, dtype), weight.requires_grad)
+        fakes[weight].grad = fake_tensor(weight.shape, dtype) if weight.requires_grad else None
     try:
-        for store, name, tensor in places:
-            store[name] = stand_ins[tensor]
+        for module, name, tensor in places:
+            setattr(module, name, fakes[tensor])
         yield
     finally:
-        for store, name, tensor in places:
-            store[name] = tensor  # type: ignore[assignment]
+        for module, name, tensor in places:
+            setattr(module, name, tensor)
 
 
 def set_checkpointing(model: Any, is_on: bool) -> None:
@@ -273,8 +272,8 @@ def _fullest_rank(config: Any, lengths: list[int], sp: int) -> int:
     heads = getattr(config, "num_attention_heads", None)
     if sum(lengths) < sp or not isinstance(heads, int):
         return 0
-    key_heads = getattr(config, "num_key_value_heads", None)
-    shares = share_attention(lengths, heads, key_heads if isinstance(key_heads, int) else heads, None, sp)
+    kv_heads = getattr(config, "num_key_value_heads", None)
+    shares = partition_attention(lengths, heads, kv_heads if isinstance(kv_heads, int) else heads, None, sp)
     blocks = [[*(piece.queries for piece in share), *{piece.keys for piece in share}] for share in shares]
     sizes = [sum(len(block.heads) * len(block.tokens) for block in own) for own in blocks]
     return max(range(sp), key=lambda rank: (sizes[rank], rank))

@@ -1,4 +1,4 @@
-"""What a dry run puts in the place of kernels, long loops and exchanges. Each allocates as the real one does."""
+"""What a dry run puts in the place of kernels, long loops and collectives. Each allocates as the real one does."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ from seqshard.patches.activations.tiled_mlp import Tiling
 
 @dataclass
 class Meter:
-    """The work that the stand-ins have left undone."""
+    """The work that the real kernels and collectives would have done."""
 
     sent: np.ndarray
     """Bytes, to each rank of the SP group."""
@@ -36,16 +36,16 @@ class Meter:
 
 
 @contextmanager
-def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
+def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
     """For the whole process, so nothing else may train meanwhile."""
     all_tiles, all_query_tiles = Tiling.tiles, blocks._tiles
     query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
 
-    def exchange(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
+    def all_to_all(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
         meter.sent += np.array(sizes) * (sent.nbytes // max(len(sent), 1))
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
-        mean_keys = min(spans.lead + spans.longest // 2, scoring.window or spans.longest_keys)
+        mean_keys = min(spans.past_keys + spans.longest // 2, scoring.window or spans.longest_keys)
         meter.attention_flops += 4 * query.numel() * mean_keys
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
         return kernels.attend(query, key, value, spans, scoring, *more)
@@ -62,7 +62,7 @@ def standing_in(meter: Meter, on_gpu: bool) -> Iterator[None]:
         return all_query_tiles(bounds, blocks.ACCELERATOR_TILE if on_gpu else size)[-1:]
 
     replacements = [
-        (dist, "all_to_all_single", exchange),
+        (dist, "all_to_all_single", all_to_all),
         (ulysses, "attend", attend),
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
@@ -104,7 +104,7 @@ def _states_of_chunks(recurrence: Any, state: Tensor, chunks: Sequence[int]) -> 
 
 
 class FusedHead(torch.autograd.Function):
-    """The loss of [tokens, hidden], all with a target. The chunk loop's own products would be a CPU's."""
+    """The loss of [tokens, hidden], all with a target. The chunk loop's own matmuls would be a CPU's."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, on_gpu: bool, kept: list[Tensor]) -> Tensor:

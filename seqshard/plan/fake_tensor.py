@@ -1,7 +1,7 @@
-"""Tensors without values, and a ledger of the bytes that they would take.
+"""Fake tensors, which have shapes but no values, and a tracker of the bytes that they would take.
 
 They claim to be on the CPU, where meta tensors would not do: autocast ignores those, and the batch's layout must keep
-its values beside them.
+its values beside them. torch's own `FakeTensorMode` is private, and would take the layout's values too.
 """
 
 import weakref
@@ -14,35 +14,35 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 _META = torch.device("meta")
-# The place of each product's left operand.
-_PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+# The place of each matmul's left operand.
+_MATMULS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
 
 
-class Hollow(Tensor):
+class FakeTensor(Tensor):
     meta: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, meta: Tensor) -> "Hollow":
-        hollow = Tensor._make_wrapper_subclass(
+    def __new__(cls, meta: Tensor) -> "FakeTensor":
+        fake = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
-        hollow.meta = meta
-        return hollow
+        fake.meta = meta
+        return fake
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Hollow({list(self.shape)}, {self.dtype})"
+        return f"FakeTensor({list(self.shape)}, {self.dtype})"
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _Call(function)(args, kwargs or {})
 
 
-def hollow(shape: Any, dtype: torch.dtype) -> Tensor:
-    return Hollow(torch.empty(shape, dtype=dtype, device=_META))
+def fake_tensor(shape: Any, dtype: torch.dtype) -> Tensor:
+    return FakeTensor(torch.empty(shape, dtype=dtype, device=_META))
 
 
-class Ledger(TorchDispatchMode):
-    """Counts the hollow tensors that are made within it, for as long as they live."""
+class MemoryTracker(TorchDispatchMode):
+    """Counts the fake tensors that are made within it, for as long as they live."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,8 +60,8 @@ class Ledger(TorchDispatchMode):
         if not types and not _makes_states(args, kwargs):
             return function(*args, **kwargs)
         result = _Call(function, self)(args, kwargs)
-        if function in _PRODUCTS or function is aten._grouped_mm.default:
-            self.flops += 2 * result.numel() * args[_PRODUCTS.get(function, 0)].shape[-1]
+        if function in _MATMULS or function is aten._grouped_mm.default:
+            self.flops += 2 * result.numel() * args[_MATMULS.get(function, 0)].shape[-1]
         return result
 
     def enter(self, storage: torch.UntypedStorage) -> None:
@@ -82,14 +82,14 @@ def _makes_states(args: Any, kwargs: dict[str, Any]) -> bool:
 class _Call:
     """One operation, on the meta tensors. Closures that call themselves would keep its tensors alive in a cycle."""
 
-    def __init__(self, function: Any, ledger: Ledger | None = None) -> None:
-        self._function, self._ledger, self._results = function, ledger, ledger.results if ledger else {}
+    def __init__(self, function: Any, tracker: MemoryTracker | None = None) -> None:
+        self._function, self._tracker, self._results = function, tracker, tracker.results if tracker else {}
         self._signature: list[Any] = []
         self._given: dict[int, Tensor] = {}
         self._storages: set[torch.UntypedStorage] = set()
 
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = _grouped_product if self._function is aten._grouped_mm.default else self._function
+        call = _grouped_matmul if self._function is aten._grouped_mm.default else self._function
         args, kwargs = self._unwrap(args), {name: self._unwrap(one) for name, one in kwargs.items()}
         key = (call, *kwargs, *self._signature)
         if (known := self._results.get(key)) is not None:
@@ -102,7 +102,7 @@ class _Call:
 
     def _unwrap(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            meta = value.meta if isinstance(value, Hollow) else torch.empty_like(value, device=_META)
+            meta = value.meta if isinstance(value, FakeTensor) else torch.empty_like(value, device=_META)
             self._given[id(meta)] = value
             self._storages.add(meta.untyped_storage())
             self._signature.append((meta.shape, meta.stride(), meta.dtype))
@@ -120,21 +120,21 @@ class _Call:
             return value
         if id(value) in self._given and self._function._schema.is_mutable:
             return _reshaped(self._given[id(value)], value)
-        if self._ledger is not None and (storage := value.untyped_storage()) not in self._storages:
+        if self._tracker is not None and (storage := value.untyped_storage()) not in self._storages:
             self._storages.add(storage)
-            self._ledger.enter(storage)
-        return Hollow(value)
+            self._tracker.enter(storage)
+        return FakeTensor(value)
 
 
 def _reshaped(tensor: Tensor, meta: Tensor) -> Tensor:
     """After an operation in place, such as `squeeze_`."""
-    if isinstance(tensor, Hollow) and (tensor.shape, tensor.stride()) != (meta.shape, meta.stride()):
+    if isinstance(tensor, FakeTensor) and (tensor.shape, tensor.stride()) != (meta.shape, meta.stride()):
         with torch._C._DisableTorchDispatch():
             aten.as_strided_(tensor, meta.shape, meta.stride(), meta.storage_offset())
     return tensor
 
 
-def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    """The experts' product. torch's own rule for its shape takes only what the GPU's fastest kernel does."""
+def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """The experts' matmul. torch's own rule for its shape takes only what the GPU's fastest kernel does."""
     groups = () if left.ndim != right.ndim else (len(left if offsets is None else offsets),)
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])

@@ -1,4 +1,7 @@
-"""All that the fullest rank holds."""
+"""What the fullest rank holds: weights, gradients and optimizer state under each sharding strategy, and activations.
+
+The first three follow from the weights' shapes. The activations come from the dry run of one layer of each kind.
+"""
 
 from collections import Counter
 from math import prod
@@ -7,197 +10,17 @@ from typing import NamedTuple
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.plan.choices import Choice, Cluster, rows_of
-from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Stretch, Trace
+from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace, Usage
 from seqshard.plan.meta_model import MetaModel, Stage, Weights, elements, size
-
-# What a rank holds of the weights, gradients and optimizer state under each way of sharding, and its buffers.
-
 
 # In elements. The accelerate configs leave DeepSpeed's `reduce_bucket_size` at the first, and its
 # `stage3_max_live_parameters` and `sub_group_size` at the second.
 _ZERO_BUCKET, _ZERO3_GROUP = 5 * 10**8, 10**9
-
-
-class State(NamedTuple):
-    """In bytes."""
-
-    weights: int
-    gradients: int
-    optimizer: int
-    buffers: int
-    """During forward and backward."""
-    updating: int
-    """What the optimizer's step takes, when the activations and those buffers are gone."""
-
-
-def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
-    held = stage.weights + meta_model.companions(stage)
-    moments = 8 if meta_model.recipe.train.optimizer == "adamw" else 0
-    if choice.sharding == "ddp":
-        return _replicated(meta_model, stage, held, choice, moments)
-    if choice.sharding == "fsdp2":
-        return _fsdp(meta_model, held, choice.stage_size, moments)
-    return _zero(meta_model, held, choice, moments)
-
-
-def compute_itemsize(meta_model: MetaModel) -> int:
-    """Of the weights that FSDP2 and ZeRO hand to the layers."""
-    recipe = meta_model.recipe
-    return 4 if recipe.train.mixed_precision == "none" and recipe.model.dtype == "float32" else 2
-
-
-def has_masters(weights: Weights) -> bool:
-    """Whether a recipe steps these with `MasterWeights`, unless they are sharded."""
-    return any(one.is_trained and one.itemsize < 4 for one in weights)
-
-
-def padded(weights: Weights, ranks: int) -> Weights:
-    """FSDP2 cuts a weight along its first axis into equal shards, even 128 experts for 1,024 ranks."""
-    whole = Weights()
-    for one, count in weights.items():
-        rows, *others = one.shape or (1,)
-        whole[one._replace(shape=(-(-rows // ranks) * ranks, *others))] += count
-    return whole
-
-
-def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weights]:
-    """Those that are gathered in turn, and what stays whole during a step."""
-    layers = [padded(weights, ranks) for weights in meta_model.layer_weights]
-    embeddings, head = padded(meta_model.embeddings, ranks), padded(meta_model.head, ranks)
-    return (layers, embeddings | head) if meta_model.is_tied else ([embeddings, *layers, head], Weights())
-
-
-def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice, moments: int) -> State:
-    gradients = size(held, trained=True)
-    stepped = held if stage.layers.start == 0 else held - stage.tied
-    # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
-    accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
-    buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
-    if not has_masters(stepped):
-        return State(size(held), gradients, moments * elements(stepped, trained=True), buffers, size(stage.tied, True))
-    counts, loads = [one.elements for one in stepped.elements() if one.is_trained], Counter[int]()
-    for count, owner in zip(counts, distribute_by_cost(counts, choice.stage_size), strict=True):
-        loads[owner] += count
-    return State(size(held), gradients, (4 + moments) * max(loads.values()), buffers, 4 * max(counts))
-
-
-def _fsdp(meta_model: MetaModel, held: Weights, ranks: int, moments: int) -> State:
-    whole, itemsize = padded(held, ranks), compute_itemsize(meta_model)
-    shard = elements(whole, trained=True) // ranks
-    units, root = fsdp_units(meta_model, ranks)
-    totals, trained = ([0, *(elements(unit, which) for unit in units), 0] for which in (None, True))
-    # In a unit's backward it is whole, with its gradient, and so is the next. The last one's fp32 gradient is leaving.
-    gathered = max(
-        itemsize * (totals[unit] + trained[unit] + totals[unit - 1]) + 4 * max(trained[unit : unit + 2])
-        for unit in range(1, len(units) + 1)
-    )
-    weights = 4 * shard + size(whole, trained=False) // ranks
-    return State(weights, 4 * shard, moments * shard, gathered + itemsize * elements(root), 0)
-
-
-def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
-    level, ranks, itemsize = int(choice.sharding[-1]), choice.stage_size, compute_itemsize(meta_model)
-    total, trained = elements(held), elements(held, trained=True)
-    shard = -(-trained // ranks)
-    largest = max(one.elements for one in held)
-    weights = -(-total // ranks) if level == 3 else total
-    buffers = _ZERO_BUCKET
-    if level == 3:  # it gathers a module at a time, keeps some for backward, and copies a gradient to scatter it
-        buffers += meta_model.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
-    return State(
-        weights=itemsize * weights,
-        gradients=itemsize * (trained if level == 1 else shard),
-        optimizer=(4 + moments) * shard,
-        buffers=itemsize * buffers,
-        updating=4 * min(shard, _ZERO3_GROUP + largest) if level == 3 else (4 + itemsize) * shard,
-    )
-
-
-# The memory of a step through all of a stage's layers, from the dry run of one of each kind.
-
-
-class StepMemory(NamedTuple):
-    """In bytes. The first two peak at different moments, so `peak` may be less than their sum."""
-
-    activations: int
-    head: int
-    peak: int
-    host: int
-
-
-def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> StepMemory:
-    meta_model, trace = runs.meta_model, runs.trace(length, choice)
-    layers, is_last = meta_model.stages(choice.pp)[stage].layers, stage == choice.pp - 1
-    kinds = [meta_model.kinds[layer] for layer in layers]
-    offloaded = MemoryOptions(offload_activations=choice.offload).offloaded_layers(len(kinds), backward_follows=is_last)
-    # What a layer leaves for its backward is all that goes to the host. The 0 at the end is for the layer before all.
-    parked = [trace.forward[kind].kept * (place < offloaded) for place, kind in enumerate(kinds)] + [0]
-    copies = [_autocast_copies(runs, choice, layer) for layer in layers]
-    course = _Course()
-
-    course.take(trace.forward[EMBEDDINGS])
-    for place, kind in enumerate(kinds):
-        course.live += copies[place]
-        course.take(trace.forward[kind])
-        course.live -= parked[place - 1]  # a layer late
-    course.live -= parked[-2]
-    head = at_head = 0
-    if is_last:
-        course.take(trace.forward[LAST_NORM])
-        forward, backward = trace.forward[HEAD], trace.backward[HEAD]
-        head, waiting = max(forward.peak, forward.kept + backward.peak), course.live + forward.kept - sum(copies)
-        at_head = max(course.live + forward.peak, waiting + backward.peak)
-        course.live = waiting + backward.kept
-        course.take(trace.backward.get(LAST_NORM, Stretch()))
-    else:
-        waiting = course.live - sum(copies)
-        course.live = waiting + state_size(meta_model, trace)  # its gradient
-
-    course.live += parked[-2]
-    for place in reversed(range(len(kinds))):
-        course.live += parked[place - 1]  # a layer ahead
-        course.take(trace.backward.get(kinds[place], Stretch()))
-    if stage == 0:
-        course.take(trace.backward.get(EMBEDDINGS, Stretch()))
-
-    # With fewer micro-batches than stages, all forwards come first. Otherwise a backward follows each.
-    in_flight = choice.micro_batches if choice.micro_batches < choice.pp else choice.pp - stage
-    others = (in_flight - 1) * waiting
-    return StepMemory(others + course.peak, head, others + max(course.peak, at_head), in_flight * sum(parked))
-
-
-def state_size(meta_model: MetaModel, trace: Trace) -> int:
-    """Of what one stage hands to the next. Under autocast it travels in fp32."""
-    recipe, width = meta_model.recipe, prod(meta_model.family.streams(meta_model.decoder.config))
-    is_half = recipe.train.mixed_precision == "none" and recipe.model.dtype == "bfloat16"
-    return trace.tokens * width * (2 if is_half else 4)
-
-
-class _Course:
-    live = peak = 0
-
-    def take(self, stretch: Stretch) -> None:
-        self.peak = max(self.peak, self.live + stretch.peak)
-        self.live += stretch.kept
-
-
-def _autocast_copies(runs: DryRuns, choice: Choice, layer: int) -> int:
-    """Autocast keeps its copies of trained fp32 weights until the forward ends. Unless checkpointed, they are saved."""
-    if not choice.checkpointing or not runs.autocasts() or runs.computes_in_half(choice):
-        return 0
-    weights = runs.meta_model.layer_weights[layer].items()
-    return sum(
-        2 * one.elements * count
-        for one, count in weights
-        if one.is_trained and one.itemsize == 4 and len(one.shape) == 2
-    )
-
-
-# Every rank has the whole batch's ids, labels and positions, and the layout's slots, in int64.
+# Every rank has the full batch's ids, labels and positions, and the layout's slots, in int64.
 _BATCH_BYTES = 32
 
 
-class MixerCache(NamedTuple):
+class RankMemory(NamedTuple):
     """In bytes."""
 
     weights: int
@@ -219,7 +42,7 @@ class MixerCache(NamedTuple):
         return held + self.activations + self.head - self.not_at_once
 
 
-def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> MixerCache:
+def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> RankMemory:
     meta_model, stages = runs.meta_model, []
     batches = _BATCH_BYTES * length * rows_of(meta_model.recipe) * choice.micro_batches
     # States and their gradients, each on its way in and on its way out.
@@ -229,7 +52,7 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
         buffers = batches + max(state.buffers + messages, state.updating - step.peak)
         apart = step.activations + step.head - step.peak
         stages.append(
-            MixerCache(*state[:3], step.activations, step.head, buffers, cluster.reserve, apart, step.host, index)
+            RankMemory(*state[:3], step.activations, step.head, buffers, cluster.reserve, apart, step.host, index)
         )
     ranks = [memory.host for memory in stages for _ in range(choice.stage_size)]
     host = max(
@@ -242,3 +65,178 @@ def least_memory(runs: DryRuns, cluster: Cluster, choice: Choice) -> int:
     """What the fullest rank needs at any length. It takes no dry run."""
     states = (rank_state(runs.meta_model, stage, choice) for stage in runs.meta_model.stages(choice.pp))
     return cluster.reserve + max(sum(state[:3]) + max(state.buffers, state.updating) for state in states)
+
+
+class State(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    buffers: int
+    """During forward and backward."""
+    updating: int
+    """What the optimizer's step takes, when the activations and those buffers are gone."""
+
+
+def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
+    held = stage.weights + meta_model.frozen_weights(stage)
+    moments = 8 if meta_model.recipe.train.optimizer == "adamw" else 0
+    if choice.sharding == "ddp":
+        return _replicated(meta_model, stage, held, choice, moments)
+    if choice.sharding == "fsdp2":
+        return _fsdp(meta_model, held, choice.stage_size, moments)
+    return _zero(meta_model, held, choice, moments)
+
+
+def compute_itemsize(meta_model: MetaModel) -> int:
+    """Of the weights that FSDP2 and ZeRO hand to the layers."""
+    recipe = meta_model.recipe
+    return 4 if recipe.train.mixed_precision == "none" and recipe.model.dtype == "float32" else 2
+
+
+def has_masters(weights: Weights) -> bool:
+    """Whether a recipe steps these with `MasterWeights`, unless they are sharded."""
+    return any(one.is_trained and one.itemsize < 4 for one in weights)
+
+
+def padded(weights: Weights, ranks: int) -> Weights:
+    """FSDP2 cuts a weight along its first axis into equal shards, even 128 experts for 1,024 ranks."""
+    full = Weights()
+    for one, count in weights.items():
+        rows, *others = one.shape or (1,)
+        full[one._replace(shape=(-(-rows // ranks) * ranks, *others))] += count
+    return full
+
+
+def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weights]:
+    """Those that are gathered in turn, and what stays gathered during a step."""
+    layers = [padded(weights, ranks) for weights in meta_model.layer_weights]
+    embeddings, head = padded(meta_model.embeddings, ranks), padded(meta_model.head, ranks)
+    return (layers, embeddings | head) if meta_model.is_tied else ([embeddings, *layers, head], Weights())
+
+
+def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice, moments: int) -> State:
+    gradients = size(held, trained=True)
+    stepped = held if stage.layers.start == 0 else held - stage.tied
+    # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
+    accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
+    buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
+    if not has_masters(stepped):
+        return State(size(held), gradients, moments * elements(stepped, trained=True), buffers, size(stage.tied, True))
+    counts, loads = [one.elements for one in stepped.elements() if one.is_trained], Counter[int]()
+    for count, owner in zip(counts, distribute_by_cost(counts, choice.stage_size), strict=True):
+        loads[owner] += count
+    return State(size(held), gradients, (4 + moments) * max(loads.values()), buffers, 4 * max(counts))
+
+
+def _fsdp(meta_model: MetaModel, held: Weights, ranks: int, moments: int) -> State:
+    full, itemsize = padded(held, ranks), compute_itemsize(meta_model)
+    shard = elements(full, trained=True) // ranks
+    units, root = fsdp_units(meta_model, ranks)
+    totals, trained = ([0, *(elements(unit, which) for unit in units), 0] for which in (None, True))
+    # A unit's backward holds it unsharded with its gradient, and the next unit. The last fp32 gradient is leaving.
+    gathered = max(
+        itemsize * (totals[unit] + trained[unit] + totals[unit - 1]) + 4 * max(trained[unit : unit + 2])
+        for unit in range(1, len(units) + 1)
+    )
+    weights = 4 * shard + size(full, trained=False) // ranks
+    return State(weights, 4 * shard, moments * shard, gathered + itemsize * elements(root), 0)
+
+
+def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
+    level, ranks, itemsize = int(choice.sharding[-1]), choice.stage_size, compute_itemsize(meta_model)
+    total, trained = elements(held), elements(held, trained=True)
+    shard = -(-trained // ranks)
+    largest = max(one.elements for one in held)
+    weights = -(-total // ranks) if level == 3 else total
+    buffers = _ZERO_BUCKET
+    if level == 3:  # it gathers a module at a time, keeps some for backward, and copies a gradient to scatter it
+        buffers += meta_model.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
+    return State(
+        weights=itemsize * weights,
+        gradients=itemsize * (trained if level == 1 else shard),
+        optimizer=(4 + moments) * shard,
+        buffers=itemsize * buffers,
+        updating=4 * min(shard, _ZERO3_GROUP + largest) if level == 3 else (4 + itemsize) * shard,
+    )
+
+
+class StepMemory(NamedTuple):
+    """In bytes. The first two peak at different moments, so `peak` may be less than their sum."""
+
+    activations: int
+    head: int
+    peak: int
+    host: int
+
+
+def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> StepMemory:
+    """Of a step through all of a stage's layers."""
+    meta_model, trace = runs.meta_model, runs.trace(length, choice)
+    layers, is_last = meta_model.stages(choice.pp)[stage].layers, stage == choice.pp - 1
+    kinds = [meta_model.kinds[layer] for layer in layers]
+    offloaded = MemoryOptions(offload_activations=choice.offload).offloaded_layers(len(kinds), backward_follows=is_last)
+    # What a layer leaves for its backward is all that goes to the host. The 0 at the end is for the layer before all.
+    on_host = [trace.forward[kind].kept * (place < offloaded) for place, kind in enumerate(kinds)] + [0]
+    copies = [_autocast_copies(runs, choice, layer) for layer in layers]
+    timeline = _Timeline()
+
+    timeline.take(trace.forward[EMBEDDINGS])
+    for place, kind in enumerate(kinds):
+        timeline.live += copies[place]
+        timeline.take(trace.forward[kind])
+        timeline.live -= on_host[place - 1]  # a layer late
+    timeline.live -= on_host[-2]
+    head = at_head = 0
+    if is_last:
+        timeline.take(trace.forward[LAST_NORM])
+        forward, backward = trace.forward[HEAD], trace.backward[HEAD]
+        head, waiting = max(forward.peak, forward.kept + backward.peak), timeline.live + forward.kept - sum(copies)
+        at_head = max(timeline.live + forward.peak, waiting + backward.peak)
+        timeline.live = waiting + backward.kept
+        timeline.take(trace.backward.get(LAST_NORM, Usage()))
+    else:
+        waiting = timeline.live - sum(copies)
+        timeline.live = waiting + state_size(meta_model, trace)  # its gradient
+
+    timeline.live += on_host[-2]
+    for place in reversed(range(len(kinds))):
+        timeline.live += on_host[place - 1]  # a layer ahead
+        timeline.take(trace.backward.get(kinds[place], Usage()))
+    if stage == 0:
+        timeline.take(trace.backward.get(EMBEDDINGS, Usage()))
+
+    # With fewer micro-batches than stages, all forwards come first. Otherwise a backward follows each.
+    in_flight = choice.micro_batches if choice.micro_batches < choice.pp else choice.pp - stage
+    others = (in_flight - 1) * waiting
+    return StepMemory(others + timeline.peak, head, others + max(timeline.peak, at_head), in_flight * sum(on_host))
+
+
+def state_size(meta_model: MetaModel, trace: Trace) -> int:
+    """Of what one stage hands to the next. Under autocast it travels in fp32."""
+    recipe, width = meta_model.recipe, prod(meta_model.family.streams(meta_model.decoder.config))
+    is_half = recipe.train.mixed_precision == "none" and recipe.model.dtype == "bfloat16"
+    return trace.tokens * width * (2 if is_half else 4)
+
+
+class _Timeline:
+    """The bytes that are alive as the parts run one after another."""
+
+    live = peak = 0
+
+    def take(self, usage: Usage) -> None:
+        self.peak = max(self.peak, self.live + usage.peak)
+        self.live += usage.kept
+
+
+def _autocast_copies(runs: DryRuns, choice: Choice, layer: int) -> int:
+    """Autocast keeps its copies of trained fp32 weights until the forward ends. Unless checkpointed, they are saved."""
+    if not choice.checkpointing or not runs.autocasts() or runs.computes_in_half(choice):
+        return 0
+    weights = runs.meta_model.layer_weights[layer].items()
+    return sum(
+        2 * one.elements * count
+        for one, count in weights
+        if one.is_trained and one.itemsize == 4 and len(one.shape) == 2
+    )

@@ -1,8 +1,7 @@
-"""A recipe's model as training would set it up, but without values: its weights, layer by layer."""
+"""A recipe's model as training would set it up, but on the meta device: its weights, layer by layer."""
 
 from collections import Counter
 from collections.abc import Iterable
-from copy import deepcopy
 from functools import cache, cached_property
 from math import prod
 from types import SimpleNamespace
@@ -20,10 +19,9 @@ from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
 from seqshard.patches.state import patch_of
 from seqshard.plan.choices import PlanError
-from seqshard.recipe.data import load_pretrained
-from seqshard.recipe.model import add_adapter, configure_experts
+from seqshard.recipe.architecture import load_pretrained, on_meta_device, read_architecture
+from seqshard.recipe.model import configure_aux_loss, freeze_and_adapt
 from seqshard.recipe.model_config import extension_keys, with_scaling
-from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import context_length
 
@@ -49,36 +47,24 @@ class Stage(NamedTuple):
 
 
 def lone_mesh(sp: int = 1, sp_rank: int = 0, pp: int = 1) -> Mesh:
-    """A place among ranks that do not exist."""
+    """A mesh with no process group behind it."""
     groups: Any = SimpleNamespace(get_group=lambda name: None)
     return Mesh(groups, torch.device("cpu"), sp_rank, sp, dp_rank=0, dp_size=1, pp_rank=0, pp_size=pp)
-
-
-class _SetUp(FineTuning):
-    """Its steps that choose the class and what trains, without the ranks, the data and the weights."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        # The backend is for the machine that trains to refuse, and the scaling waits for the plan's length.
-        model = recipe.model.model_copy(update={"loss_backend": "auto", "rope_scaling": None})
-        self.recipe = recipe.model_copy(update={"model": model})
-        self.mesh = lone_mesh()
 
 
 class MetaModel:
     """It raises what `seqshard train` would raise for this model and these keys."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, set_up = recipe, _SetUp(recipe)
-        config, self.has_vision_encoder = set_up._read_config()
-        set_up._check_config(auto_class := set_up._choose_class(config), config)
-        self._config = deepcopy(config)
-        self.model = model = self._build(auto_class, config)
+        self.recipe = recipe
+        # The RoPE scaling waits for the plan's length.
+        unscaled = recipe.model_copy(update={"model": recipe.model.model_copy(update={"rope_scaling": None})})
+        auto_class, self._config, self.has_vision_encoder = read_architecture(unscaled)
+        self.model = model = self._build(auto_class, self._config)
         self.family = family_of(model)
-        set_up._freeze(model)
-        configure_experts(model, recipe.moe, dict)
-        if recipe.lora.rank is not None:
-            with torch.device("meta"):
-                add_adapter(model, recipe)
+        configure_aux_loss(model, recipe.moe, dict)
+        with torch.device("meta"):
+            freeze_and_adapt(model, recipe)
         parallelize(model, lone_mesh())
         model.train()
         self.decoder: Any = self.family.decoder(model)
@@ -92,7 +78,7 @@ class MetaModel:
         self.kinds = _first_of_kind(self.layers, self.decoder.config)
         """For each layer, the one that a dry run takes for it."""
         self.position_limit = patch_of(model).position_limit
-        self.context_length = context_length(config) if self.position_limit is None else None
+        self.context_length = context_length(self._config) if self.position_limit is None else None
         """Of rotary positions, which a recipe can extend."""
         self.stages = cache(self._stages)
 
@@ -109,10 +95,8 @@ class MetaModel:
     def _build(self, auto_class: Any, config: Any) -> Any:
         settings = self.recipe.model
         try:
-            with torch.device("meta"):
-                return auto_class.from_config(
-                    config, dtype=getattr(torch, settings.dtype), trust_remote_code=settings.trust_remote_code
-                )
+            dtype = getattr(torch, settings.dtype)
+            return on_meta_device(auto_class, config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
         except Exception as error:  # a model's constructor raises whatever a wrong config leads it to
             raise PlanError(
                 f"{auto_class.__name__} cannot build a {config.model_type} model from the config of {settings.name!r} "
@@ -127,8 +111,8 @@ class MetaModel:
             found += weights_of(model.requires_grad_(False).parameters())
         return found
 
-    def companions(self, stage: Stage) -> Weights:
-        """The frozen models that the method holds beside the trained one."""
+    def frozen_weights(self, stage: Stage) -> Weights:
+        """Of the reference and reward models, which the method holds beside the trained one."""
         reference = Weights()
         if self.recipe.needs_reference_model:
             for weight, count in stage.weights.items():

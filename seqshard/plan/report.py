@@ -97,16 +97,16 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
     if meta_model.has_vision_encoder:
-        yield "The rows are text. The pixels and the vision tower's activations come on top."
+        yield "The rows are text. The pixels and the vision encoder's activations come on top."
     if recipe.is_online:
-        yield "This is the training step. What sampling caches is not counted."
+        yield "This is the training step. The rollouts' KV cache is not counted."
     if recipe.model.liger_layers or recipe.model.compile_layers:
         yield "The layers are counted as they are without Liger or compiling."
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
         yield "Gated DeltaNet is counted in plain torch, not with flash-linear-attention's kernels."
     if cluster.gpus > 1 and recipe.lora.rank is None:
         yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
-    yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/plan.md."
+    yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."
 
 
 def _count(weights: int) -> str:

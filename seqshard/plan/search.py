@@ -10,7 +10,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
 from seqshard.plan.cost import Traffic, seconds_for_a_token, step_traffic
 from seqshard.plan.dry_run import DryRuns
-from seqshard.plan.memory import MixerCache, least_memory, rank_memory
+from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
 
 TILE_TOKENS = 4096
@@ -22,7 +22,7 @@ _MICRO_BATCHES_FOR_A_STAGE = 4
 class Plan:
     length: int
     choice: Choice
-    memory: MixerCache
+    memory: RankMemory
     traffic: Traffic
 
 
@@ -43,9 +43,9 @@ class Planner:
         self.runs = DryRuns(self.meta_model, on_gpu)
         self.limit = min(self.meta_model.position_limit or MOST_TOKENS, MOST_TOKENS // rows_of(question.recipe))
         """The longest length that the model, or else the plan, can take."""
-        self._allows = cache(self._try_lever)
-        self._least = cache(lambda layout: least_memory(self.runs, question.cluster, layout))
-        self._layouts = list(self._accepted_layouts())
+        self._allows = cache(self._model_allows)
+        self._least = cache(lambda strategy: least_memory(self.runs, question.cluster, strategy))
+        self._strategies = list(self._accepted_strategies())
 
     def answer(self, length: int | None) -> Answer:
         """For rows of this length, or of the longest."""
@@ -62,42 +62,53 @@ class Planner:
     def cheapest(self, length: int) -> Plan | None:
         best: tuple[float, Choice] | None = None
         per_node = self.question.cluster.gpus_per_node
-        for sp in sorted({layout.sp for layout in self._roomy_layouts()}, key=lambda sp: (per_node % sp > 0, sp)):
+        for sp in sorted(
+            {strategy.sp for strategy in self._roomy_strategies()}, key=lambda sp: (per_node % sp > 0, sp)
+        ):
             # A group spans nodes only if no other fits.
             if best is not None and per_node % sp and not per_node % best[1].sp:
                 break
-            layouts = [layout for layout in self._roomy_layouts() if layout.sp == sp]
-            trace = self.runs.trace(length, self._plainest(layouts[0]))
-            choices = [choice for layout in layouts for choice in self._with_levers(layout, length)]
+            strategies = [strategy for strategy in self._roomy_strategies() if strategy.sp == sp]
+            trace = self.runs.trace(length, self._plainest(strategies[0]))
+            choices = [choice for strategy in strategies for choice in self._with_memory_options(strategy, length)]
             costs = {one: seconds_for_a_token(self.meta_model, self.question, length, one, trace) for one in choices}
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
-            hopeful = cache(lambda layout: self._load(length, layout)[0] <= 1)
+            hopeful = cache(lambda strategy: self._load(length, strategy)[0] <= 1)
             for choice in sorted(choices, key=costs.__getitem__):
                 if best is not None and costs[choice] >= best[0]:
                     break
-                if hopeful(_layout_of(choice)) and self.load(length, choice := self._within_host(length, choice)) <= 1:
+                if (
+                    hopeful(_strategy_of(choice))
+                    and self.load(length, choice := self._within_host(length, choice)) <= 1
+                ):
                     best = seconds_for_a_token(self.meta_model, self.question, length, choice, trace), choice
         return None if best is None else self.plan(length, best[1])
 
     def longest(self) -> Plan | None:
         """To within 2% and `SHORTEST` tokens."""
-        layouts = self._roomy_layouts()
+        strategies = self._roomy_strategies()
         # Of those that hold the same weights, the largest group has the fewest tokens on a rank.
-        widest = {(layout.pp, layout.sharding): layout for layout in sorted(layouts, key=lambda layout: layout.sp)}
+        widest = {
+            (strategy.pp, strategy.sharding): strategy
+            for strategy in sorted(strategies, key=lambda strategy: strategy.sp)
+        }
         fits, found = 0, None
-        for layout in sorted(widest.values(), key=lambda layout: (layout.pp, self._least(layout))):
-            if (length := self._longest_with(layout, fits)) > fits:
-                fits, found = length, layout
+        for strategy in sorted(widest.values(), key=lambda strategy: (strategy.pp, self._least(strategy))):
+            if (length := self._longest_with(strategy, fits)) > fits:
+                fits, found = length, strategy
         if found is None:
             return None
         # Smaller groups would only be tried in vain.
-        with_all, self._layouts = self._layouts, [layout for layout in self._layouts if layout.sp == found.sp]
+        with_all, self._strategies = (
+            self._strategies,
+            [strategy for strategy in self._strategies if strategy.sp == found.sp],
+        )
         try:
             return self.cheapest(fits)
         finally:
-            self._layouts = with_all
+            self._strategies = with_all
 
     def plan(self, length: int, choice: Choice) -> Plan:
         cluster, trace = self.question.cluster, self.runs.trace(length, choice)
@@ -113,13 +124,13 @@ class Planner:
 
     def _nearest(self, length: int) -> Plan:
         """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
-        layout = min(self._layouts, key=lambda layout: (self._least(layout), -layout.sp))
-        return self.plan(length, self._load(length, layout)[1])
+        strategy = min(self._strategies, key=lambda strategy: (self._least(strategy), -strategy.sp))
+        return self.plan(length, self._load(length, strategy)[1])
 
-    def _load(self, length: int, layout: Choice) -> tuple[float, Choice]:
-        """Of the most frugal levers, or of the first that fit. Tiles may cost more than they save, in fp32 sums."""
-        frugal = {choice.tile_tokens: choice for choice in self._with_levers(layout, length)}
-        least = float("inf"), layout
+    def _load(self, length: int, strategy: Choice) -> tuple[float, Choice]:
+        """Of the leanest memory options, or the first that fit. Tiles may cost more than they save, in fp32 sums."""
+        frugal = {choice.tile_tokens: choice for choice in self._with_memory_options(strategy, length)}
+        least = float("inf"), strategy
         for choice in frugal.values():
             choice = self._within_host(length, choice)
             least = min(least, (self.load(length, choice), choice), key=lambda pair: pair[0])
@@ -127,15 +138,15 @@ class Planner:
                 break
         return least
 
-    def _longest_with(self, layout: Choice, known: int) -> int:
-        """Or `known`, if this layout does not beat it."""
+    def _longest_with(self, strategy: Choice, known: int) -> int:
+        """Or `known`, if this strategy does not beat it."""
         low = min(_next_length(known), self.limit)
-        if low <= known or self._load(low, layout)[0] > 1:
+        if low <= known or self._load(low, strategy)[0] > 1:
             return known
         high = None
         while low < self.limit and (high is None or _next_length(low) < high):
             middle = max(_round_length(16 * low if high is None else (low * high) ** 0.5), _next_length(low))
-            if self._load(middle := min(middle, self.limit), layout)[0] <= 1:
+            if self._load(middle := min(middle, self.limit), strategy)[0] <= 1:
                 low = middle
             else:
                 high = middle
@@ -152,11 +163,11 @@ class Planner:
             choice = replace(choice, offload=max(int(100 * share), 0) / 100 or False)
         return choice
 
-    def _roomy_layouts(self) -> list[Choice]:
-        return [layout for layout in self._layouts if self._least(layout) < self.question.cluster.gpu_memory]
+    def _roomy_strategies(self) -> list[Choice]:
+        return [strategy for strategy in self._strategies if self._least(strategy) < self.question.cluster.gpu_memory]
 
-    def _accepted_layouts(self) -> Iterator[Choice]:
-        """Choices without levers."""
+    def _accepted_strategies(self) -> Iterator[Choice]:
+        """A strategy is a choice without memory options: the mesh, the sharding and the micro-batches."""
         gpus, recipe, pinned = self.question.cluster.gpus, self.question.recipe, self.question.pinned
         sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
         may_split = not recipe.is_online and recipe.train.mixed_precision != "fp16"
@@ -175,31 +186,31 @@ class Planner:
             for sp, sharding in product(groups, shardings):
                 yield Choice(gpus // (sp * pp), sp, pp, sharding, micro_batches=micro_batches)
 
-    def _with_levers(self, layout: Choice, length: int) -> Iterator[Choice]:
+    def _with_memory_options(self, strategy: Choice, length: int) -> Iterator[Choice]:
         """For each size of tile, the most frugal comes last."""
-        has_tiles = length * rows_of(self.question.recipe) > TILE_TOKENS * layout.sp
+        has_tiles = length * rows_of(self.question.recipe) > TILE_TOKENS * strategy.sp
         for tile_tokens, checkpointing, keep_attention, offload in product(
-            self._lever("tile_tokens", [None, TILE_TOKENS] if has_tiles else [None]),
-            self._lever("checkpointing", [False, True]),
-            self._lever("keep_attention", [True, False]),
+            self._allowed_options("tile_tokens", [None, TILE_TOKENS] if has_tiles else [None]),
+            self._allowed_options("checkpointing", [False, True]),
+            self._allowed_options("keep_attention", [True, False]),
             self._options("offload", [False, True]),
         ):
             if checkpointing or not (keep_attention or offload):
                 memory_options = {"tile_tokens": tile_tokens, "keep_attention": keep_attention, "offload": offload}
-                yield replace(layout, checkpointing=checkpointing, **memory_options)
+                yield replace(strategy, checkpointing=checkpointing, **memory_options)
 
-    def _plainest(self, layout: Choice) -> Choice:
+    def _plainest(self, strategy: Choice) -> Choice:
         """Without tiles, and otherwise as `_load` will first want it."""
-        return replace(layout, checkpointing=self._lever("checkpointing", [False, True])[-1])
+        return replace(strategy, checkpointing=self._allowed_options("checkpointing", [False, True])[-1])
 
     def _options(self, name: str, values: Any) -> list[Any]:
         return [self.question.pinned[name]] if name in self.question.pinned else list(values)
 
-    def _lever(self, name: str, values: list[Any]) -> list[Any]:
+    def _allowed_options(self, name: str, values: list[Any]) -> list[Any]:
         """A pinned one is not tried first, so that its refusal reaches the user."""
         return self._options(name, (value for value in values if not value or self._allows(name, value)))
 
-    def _try_lever(self, name: str, value: Any) -> bool:
+    def _model_allows(self, name: str, value: Any) -> bool:
         try:
             self.runs.check(replace(Choice(checkpointing=name == "keep_attention"), **{name: value}))
         except UnsupportedModelError:
@@ -207,7 +218,7 @@ class Planner:
         return True
 
 
-def _layout_of(choice: Choice) -> Choice:
+def _strategy_of(choice: Choice) -> Choice:
     return Choice(choice.dp, choice.sp, choice.pp, choice.sharding, micro_batches=choice.micro_batches)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
 
 from seqshard.data.dataset import Entry, Reading, StoredRows, default_folder
 from seqshard.data.digests import array_digest, digest_of
@@ -27,94 +27,14 @@ from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.stream import RowStream, Window
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, RecipeError
-from seqshard.parallel.sync import raise_on_all_ranks
-from seqshard.pretrained import LoadError, from_pretrained
-from seqshard.recipe.model_config import configured, extension_keys, spelled
+from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
+from seqshard.recipe.architecture import load_pretrained
+from seqshard.recipe.model_config import extension_keys, spelled
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import context_length
 
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
 _SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
-
-
-def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
-    """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
-    if reward_model is None and recipe.model.changes_config:
-        if auto_class is AutoConfig:
-            return configured(load_unchanged(AutoConfig, recipe, **options), recipe)
-        if hasattr(auto_class, "from_config"):
-            # Beside a config, from_pretrained would hand its keys to the model.
-            labels = {name: options.pop(name) for name in options.keys() & {"num_labels"}}
-            options["config"] = load_pretrained(AutoConfig, recipe, **labels)
-    return load_unchanged(auto_class, recipe, reward_model, **options)
-
-
-def load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
-    key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
-    try:
-        return from_pretrained(
-            auto_class,
-            name,
-            trust_remote_code=recipe.model.trust_remote_code,
-            how_to_trust="set model.trust_remote_code to true",
-            expected="a hub name, or a folder with a transformers model and its tokenizer or processor",
-            **options,
-        )
-    except LoadError as error:
-        raise RecipeError(f"{key} {error}") from None
-
-
-def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
-    """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
-    answer = [b""]
-    with raise_on_all_ranks(DataError):
-        if dist.get_rank() == 0:
-            answer[0] = pickle.dumps(open_hub_datasets(_name_lists(recipe)))
-    dist.broadcast_object_list(answer, 0)
-    with raise_on_all_ranks(DataError):
-        opened: Opened = pickle.loads(answer[0])
-    return opened
-
-
-def _name_lists(recipe: Recipe) -> NameLists:
-    data = recipe.data
-    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
-    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
-    return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
-
-
-def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
-    """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
-    data, keys = recipe.data, recipe.vision
-    processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
-    if data.chat_template is not None:
-        try:
-            processor.chat_template = data.chat_template.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
-    media = None
-    if vision:
-        # These need the vision extra.
-        from seqshard.data.vision.media import Budget, MediaReader
-
-        budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
-        media = MediaReader(processor, budget, keys.max_source_pixels)
-
-    schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
-    rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
-    sources, lists = Sources(Path(), _media_store(recipe), keys.allow_urls), _name_lists(recipe)
-    return [
-        Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
-        for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
-    ]
-
-
-def _media_store(recipe: Recipe) -> Path:
-    return recipe.output_dir / ".seqshard-media"
-
-
-def _shown(names: Sequence[Path]) -> str:
-    return str(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
 
 
 class Inputs:
@@ -194,9 +114,9 @@ class Inputs:
         # The tokens tell plain text from a chat, unless they are the user's own or have been cut short.
         first = next(self._train.documents(tally := Tally()))
         specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-        is_whole = not (tally.truncated or tally.split or tally.formats.get("tokens"))
+        is_complete = not (tally.truncated or tally.split or tally.formats.get("tokens"))
         is_chat = tally.formats.keys() & {"messages", "sharegpt", "alpaca"}
-        if (is_chat or is_whole) and not np.isin(first.ids[first.trained], specials).any():
+        if (is_chat or is_complete) and not np.isin(first.ids[first.trained], specials).any():
             raise RecipeError(
                 "The chat template ends an answer with no special token of the tokenizer, so the trained model would "
                 "never stop. Give data.chat_template a template that ends answers with {{ eos_token }}, or add this "
@@ -238,8 +158,7 @@ class Inputs:
 
     def check_same_on_all_ranks(self) -> None:
         """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
-        checksums: list[str | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(checksums, digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
+        checksums = from_all_ranks(digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
             raise DataError(
                 f"Ranks 0 and {others[0]} loaded different samples from {self._train.name} or data.eval. Give "
@@ -249,6 +168,40 @@ class Inputs:
     def remove_stored_media(self) -> None:
         """Downloads are kept after a failure, for the next try, but are no part of a checkpoint."""
         shutil.rmtree(_media_store(self._recipe), ignore_errors=True)
+
+
+def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
+    """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
+    answer = on_first_rank(lambda: pickle.dumps(open_hub_datasets(_name_lists(recipe))), DataError)
+    with raise_on_all_ranks(DataError):
+        opened: Opened = pickle.loads(answer)
+    return opened
+
+
+def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
+    """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
+    data, keys = recipe.data, recipe.vision
+    processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
+    if data.chat_template is not None:
+        try:
+            processor.chat_template = data.chat_template.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise RecipeError(f"data.chat_template cannot be read: {error}.") from None
+    media = None
+    if vision:
+        # These need the vision extra.
+        from seqshard.data.vision.media import Budget, MediaReader
+
+        budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
+        media = MediaReader(processor, budget, keys.max_source_pixels)
+
+    schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
+    rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
+    sources, lists = Sources(Path(), _media_store(recipe), keys.allow_urls), _name_lists(recipe)
+    return [
+        Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
+        for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
+    ]
 
 
 @dataclass
@@ -291,6 +244,21 @@ class _CheckedPass:
             if fault := self.limits.fault(int(document.ids.max()), len(document)):
                 raise DataError(fault)
             yield document
+
+
+def _name_lists(recipe: Recipe) -> NameLists:
+    data = recipe.data
+    choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
+    wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
+    return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+
+
+def _media_store(recipe: Recipe) -> Path:
+    return recipe.output_dir / ".seqshard-media"
+
+
+def _shown(names: Sequence[Path]) -> str:
+    return str(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
 
 
 def _load_processor(recipe: Recipe) -> Any:

@@ -1,4 +1,7 @@
-"""A recipe's model: loaded with the least memory that its way of sharding allows, and given its adapter."""
+"""A recipe's models: the trained one with its adapter, and the frozen reference and reward models.
+
+Each is loaded with the least memory that its sharding strategy allows.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,13 +27,14 @@ from transformers.integrations import deepspeed
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from seqshard.errors import RecipeError, first_line
-from seqshard.loss.backends.select import check_liger
+from seqshard.loss.backends.select import check_liger, select_backend
 from seqshard.parallel.mesh import init_mesh
-from seqshard.patches.checks.modules import head_of, is_classifier, is_remote, is_saved_classifier
-from seqshard.patches.families.base import registered_family
+from seqshard.parallel.sync import from_first_rank
+from seqshard.patches.checks.modules import freeze_unreached, head_of, is_classifier, is_remote
+from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.architecture import is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.trainer.checkpoints.export import generation_config_as_is
 from seqshard.trainer.checkpoints.extra_weights import add_extra_weights
@@ -39,6 +43,8 @@ from seqshard.trainer.checks import SHARDED_STAGES
 from seqshard.trainer.integrations import check_layer_kernels
 from seqshard.trainer.methods.rewards import import_reward
 from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp
+
+Collator = Callable[[Any], dict[str, Any]]
 
 # Under ZeRO-3, transformers takes a saved DeepSeek-V4's last norm for a compressor's, and then misses it.
 _ZERO3_KEYS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
@@ -53,7 +59,7 @@ def load_model(
     if recipe.pp > 1:
         return _load_stage(load, recipe, args)
     prepare_deepspeed(args)
-    if deepspeed.is_deepspeed_zero3_enabled():  # transformers cuts each layer up as it builds it
+    if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
         return load(key_mapping=_ZERO3_KEYS.get(config.model_type))
     if not wants_fsdp(args):  # each rank needs all weights, but not on the host
         return load(device_map=args.device)
@@ -63,6 +69,120 @@ def load_model(
         model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
     model.tie_weights()
     return model
+
+
+def match_first_rank(model: PreTrainedModel) -> None:
+    """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
+    head: Any = head_of(model)
+    dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+    dtypes, is_tied = from_first_rank((dtypes, head.weight is model.get_input_embeddings().weight))
+    if not is_tied and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data.to(dtypes[name])
+
+
+def freeze_and_adapt(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
+    """Freeze what the recipe does not train. With LoRA, gives the PEFT model around the rest."""
+    family = registered_family(model)
+    if isinstance(family, VisionFamily) and recipe.vision.freeze_tower:
+        family.encoder(model).requires_grad_(False)
+    freeze_unreached(model)
+    if recipe.moe.freeze_experts:
+        _freeze_experts(model)
+    return model if recipe.lora.rank is None else _add_adapter(model, recipe)
+
+
+def configure_aux_loss(model: PreTrainedModel, keys: MoESection, collator: Collator) -> Collator:
+    """Gives the collator to train with, whose batches say whether the load-balancing loss is on.
+
+    The config, which is saved, stays as it is.
+    """
+    family, model_type = registered_family(model), model.config.model_type
+    given = keys.model_dump(exclude_unset=True, exclude_none=True)
+    if given and not any(map(family.is_router, model.modules())):
+        raise RecipeError(f"moe.{next(iter(given))} is set, but this {model_type} model has no experts. Remove it.")
+    if (coefficient := keys.balance_coefficient) is None:
+        return collator
+    model.router_aux_loss_coef = coefficient
+    if family.balance_coefficient(model) != coefficient:
+        raise RecipeError(
+            f"moe.balance_coefficient is set, but a {model_type} model has no load-balancing loss. Remove it."
+        )
+    return partial(_with_flag, collator, coefficient > 0)
+
+
+class FrozenModels:
+    """Construction finds all that is quick to find, so that a wrong name fails before any model is loaded."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        try:
+            self._functions = [import_reward(path) for path in recipe.rl.reward_functions or ()]
+        except ValueError as error:
+            raise RecipeError(f"rl.reward_functions: {error}") from None
+        self._reward_models = [self._describe(name) for name in recipe.rl.reward_models or ()]
+        self.models: list[PreTrainedModel] = []
+
+    def _describe(self, name: str) -> tuple[str, PreTrainedConfig, Any]:
+        if (Path(name) / "adapter_config.json").is_file():
+            raise RecipeError(
+                f"rl.reward_models {name!r} is an adapter. Train it with lora.merge, and name the merged model."
+            )
+        config = load_pretrained(AutoConfig, self._recipe, name)
+        if not is_reward_model(config):
+            raise RecipeError(
+                f"rl.reward_models {name!r} is not a sequence classifier with one label, so its scores would be "
+                "random. Train it with method: reward first."
+            )
+        return name, config, load_pretrained(AutoTokenizer, self._recipe, name)
+
+    def load(self, auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> dict[str, Any]:
+        """The trainer's keyword arguments. `auto_class` and `config` are the trained model's."""
+        recipe, options = self._recipe, dict[str, Any]()
+        for name, own, _ in self._reward_models:
+            self.models.append(load_model(AutoModelForSequenceClassification, recipe, own, args, name))
+        if recipe.is_online:
+            tokenizers = [tokenizer for _, _, tokenizer in self._reward_models]
+            options["rewards"] = [*self._functions, *zip(self.models, tokenizers, strict=True)]
+        if recipe.needs_reference_model:
+            set_seed(recipe.train.seed)  # as for the trained model, in case the checkpoint lacks a weight
+            options["reference_model"] = load_model(auto_class, recipe, config, args)
+            self.models.append(options["reference_model"])
+        return options
+
+
+def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
+    """On one rank's host, from the files, so that it works however the weights were sharded."""
+    from peft import PeftModel
+
+    with _unsharded_loading():
+        model = load_pretrained(
+            auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **_head_options(auto_class)
+        )
+        ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
+        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), head_of(model)):
+            # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
+            ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+        merged = adapted.merge_and_unload()
+        with generation_config_as_is(merged, target):
+            merged.save_pretrained(target)
+        if processor is not None:
+            processor.save_pretrained(target)
+        if (source := source_folder(merged.config)) is not None:
+            add_extra_weights(source, target, merged)
+            add_source_files(source, target, processor)
+
+
+def check_loss_backend(recipe: Recipe, device: torch.device) -> None:
+    try:
+        if recipe.method != "reward":  # a classifier has no fused head
+            select_backend(recipe.model.loss_backend, device)
+    except ValueError as error:
+        raise RecipeError(f"model.loss_backend: {error}") from None
 
 
 def _check_kernels(recipe: Recipe, config: PreTrainedConfig, device: torch.device) -> None:
@@ -82,13 +202,13 @@ def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **
         raise RecipeError(
             f"{reward_model or recipe.model.name} brings its own {type(model).__name__}, but the family for "
             f"{model.config.model_type!r} is known to be exact only for transformers' class. Set "
-            "model.trust_remote_code to false, or give it a model type and a family of its own: docs/families.md."
+            "model.trust_remote_code to false, or give it a model type and a family of its own: docs/design.md."
         )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise RecipeError(
             f"{reward_model or recipe.model.name} lacks the weight {missing[0]}{others}, which would start untrained. "
-            "Give a whole checkpoint, or if you mean that, load this one with transformers and save it again."
+            "Give a complete checkpoint, or if you mean that, load this one with transformers and save it again."
         )
     return model
 
@@ -106,26 +226,16 @@ def _head_options(auto_class: Any) -> dict[str, Any]:
     return {"num_labels": 1} if auto_class is AutoModelForSequenceClassification else {}
 
 
-def is_reward_model(config: PreTrainedConfig) -> bool:
-    return is_saved_classifier(config) and config.num_labels == 1
+def _freeze_experts(model: PreTrainedModel) -> None:
+    routed = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    if not routed:
+        raise RecipeError("moe.freeze_experts is set, but the model has no module named experts. Remove it.")
+    for module in routed:
+        module.requires_grad_(False)
 
 
-def match_first_rank(model: PreTrainedModel) -> None:
-    """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
-    head: Any = head_of(model)
-    first: list[Any] = [
-        {name: tensor.dtype for name, tensor in model.state_dict().items()},
-        head.weight is model.get_input_embeddings().weight,
-    ]
-    dist.broadcast_object_list(first, 0)
-    if not first[1] and head.weight is model.get_input_embeddings().weight:
-        head.weight = nn.Parameter(torch.empty_like(head.weight))
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        tensor.data = tensor.data.to(first[0][name])
-
-
-def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
-    """Only what would train without LoRA gets adapters, so a frozen tower or frozen experts have none."""
+def _add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
+    """Only what would train without LoRA gets adapters, so a frozen vision encoder or frozen experts have none."""
     from peft import LoraConfig, get_peft_model
 
     keys, head = recipe.lora, head_of(model)
@@ -136,8 +246,8 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
     if keys.target_modules in (None, ["all-linear"]):
         is_router = registered_family(model).is_router
         linear = [name for name in trained if type(modules[name]).__name__ in ("Linear", "Conv1D")]
-        whole = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
-        targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(whole)]
+        excluded = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
+        targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(excluded)]
     else:
         targets = _matches(keys.target_modules or [], trained, "lora.target_modules")
     config = LoraConfig(
@@ -163,33 +273,12 @@ def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
     return [name for matches in found.values() for name in matches]
 
 
-def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
-    """On one rank's host, from the files, so that it works however the weights were sharded."""
-    from peft import PeftModel
-
-    with _whole_models():
-        model = load_pretrained(
-            auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **_head_options(auto_class)
-        )
-        ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
-        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), head_of(model)):
-            # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
-            ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
-        merged = adapted.merge_and_unload()
-        with generation_config_as_is(merged, target):
-            merged.save_pretrained(target)
-        if processor is not None:
-            processor.save_pretrained(target)
-        if (source := source_folder(merged.config)) is not None:
-            add_extra_weights(source, target, merged)
-            add_source_files(source, target, processor)
+def _with_flag(collator: Collator, with_aux_loss: bool, rows: Any) -> dict[str, Any]:
+    return {**collator(rows), ROUTER_FLAG: with_aux_loss}
 
 
 @contextmanager
-def _whole_models() -> Iterator[None]:
+def _unsharded_loading() -> Iterator[None]:
     """Under ZeRO-3, transformers would shard any model that it loads."""
     reference = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed.unset_hf_deepspeed_config()
@@ -197,80 +286,3 @@ def _whole_models() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = reference
-
-
-# A recipe's `moe` keys, applied to a model without a change to the config that is saved.
-
-
-Collator = Callable[[Any], dict[str, Any]]
-
-
-def configure_experts(model: PreTrainedModel, keys: MoESection, collator: Collator) -> Collator:
-    """Gives the collator to train with, whose batches say whether the balance loss is on."""
-    family, model_type = registered_family(model), model.config.model_type
-    given = keys.model_dump(exclude_unset=True, exclude_none=True)
-    if given and not any(map(family.is_router, model.modules())):
-        raise RecipeError(f"moe.{next(iter(given))} is set, but this {model_type} model has no experts. Remove it.")
-    if keys.freeze_experts:
-        _freeze_experts(model)
-    if (coefficient := keys.balance_coefficient) is None:
-        return collator
-    model.router_aux_loss_coef = coefficient
-    if family.balance_coefficient(model) != coefficient:
-        raise RecipeError(f"moe.balance_coefficient is set, but a {model_type} model has no balance loss. Remove it.")
-    return partial(_with_flag, collator, coefficient > 0)
-
-
-def _freeze_experts(model: PreTrainedModel) -> None:
-    routed = [module for name, module in model.named_modules() if name.endswith(".experts")]
-    if not routed:
-        raise RecipeError("moe.freeze_experts is set, but the model has no module named experts. Remove it.")
-    for module in routed:
-        module.requires_grad_(False)
-
-
-def _with_flag(collator: Collator, balanced: bool, rows: Any) -> dict[str, Any]:
-    return {**collator(rows), ROUTER_FLAG: balanced}
-
-
-# What a recipe's method needs beside the trained model: a reference model, and rewards.
-
-
-class FrozenModels:
-    """Construction finds all that is quick to find, so that a wrong name fails before any model is loaded."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        try:
-            self._functions = [import_reward(path) for path in recipe.rl.reward_functions or ()]
-        except ValueError as error:
-            raise RecipeError(f"rl.reward_functions: {error}") from None
-        self._judges = [self._describe(name) for name in recipe.rl.reward_models or ()]
-        self.models: list[PreTrainedModel] = []
-
-    def _describe(self, name: str) -> tuple[str, PreTrainedConfig, Any]:
-        if (Path(name) / "adapter_config.json").is_file():
-            raise RecipeError(
-                f"rl.reward_models {name!r} is an adapter. Train it with lora.merge, and name the merged model."
-            )
-        config = load_pretrained(AutoConfig, self._recipe, name)
-        if not is_reward_model(config):
-            raise RecipeError(
-                f"rl.reward_models {name!r} is not a sequence classifier with one label, so its scores would be "
-                "random. Train it with method: reward first."
-            )
-        return name, config, load_pretrained(AutoTokenizer, self._recipe, name)
-
-    def load(self, auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> dict[str, Any]:
-        """The trainer's keyword arguments. `auto_class` and `config` are the trained model's."""
-        recipe, options = self._recipe, dict[str, Any]()
-        for name, own, _ in self._judges:
-            self.models.append(load_model(AutoModelForSequenceClassification, recipe, own, args, name))
-        if recipe.is_online:
-            tokenizers = [tokenizer for _, _, tokenizer in self._judges]
-            options["rewards"] = [*self._functions, *zip(self.models, tokenizers, strict=True)]
-        if recipe.needs_reference_model:
-            set_seed(recipe.train.seed)  # as for the trained model, in case the checkpoint lacks a weight
-            options["reference_model"] = load_model(auto_class, recipe, config, args)
-            self.models.append(options["reference_model"])
-        return options

@@ -4,21 +4,20 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any, get_type_hints
 
-import torch
 from pydantic import TypeAdapter, ValidationError
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from seqshard.errors import RecipeError
+from seqshard.errors import RecipeError, reason, shortened
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import Settings, context_length, has_rope, scaled, scalings
 
 _ROPE_TYPES = get_type_hints(RopeParameters)
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SET_ELSEWHERE = {
     "dtype": "Set model.dtype.",
     **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], "It follows the tokenizer."),
@@ -55,15 +54,6 @@ def with_scaling(config: PreTrainedConfig, kind: str, length: int) -> PreTrained
         raise RecipeError(f"{error} In its place, set {spelled(extension_keys(config, length))}.") from None
 
 
-def _scaled_config(config: PreTrainedConfig, kind: str, length: int) -> PreTrainedConfig:
-    if others := sorted(scalings(config) - {kind}):
-        raise RecipeError(
-            f"model.rope_scaling is {kind}, which would discard the {others[0]} scaling that the model has learned."
-        )
-    changes = {_text_prefix(config) + path: value for path, value in scaled(config, kind, length).items()}
-    return _changed(config, changes, f"model.rope_scaling: {kind}", remedy="")
-
-
 def extension_keys(config: PreTrainedConfig, length: int) -> Settings:
     """The recipe keys with which a model with rotary positions takes documents of `length` tokens."""
     kind = min(scalings(config), default="yarn")
@@ -80,31 +70,19 @@ def spelled(keys: Settings) -> str:
     return " and ".join(f"{key}={value}" for key, value in keys.items())
 
 
-def check_architecture(auto_class: Any, recipe: Recipe, source: PreTrainedConfig, config: PreTrainedConfig) -> None:
-    """The changed `config` must fit the weights that were saved with `source`. This reads none of them."""
-    keys = recipe.model
+def root_cause(error: Exception) -> str:
+    """A strict dataclass wraps the error that says what is wrong."""
+    inner = error.__cause__ if isinstance(error.__cause__, Exception) else error
+    return f"{type(inner).__name__}: {shortened(reason(inner), 200)}"
 
-    def meta_model(config: PreTrainedConfig) -> Any:
-        with torch.device("meta"):
-            return auto_class.from_config(deepcopy(config), trust_remote_code=keys.trust_remote_code)
 
-    before = {name: weight.shape for name, weight in meta_model(source).named_parameters()}
-    try:
-        model = meta_model(config)
-    except Exception as error:  # a model's constructor raises whatever a wrong config leads it to
-        key = "model.config" if keys.config else "model.rope_scaling"
-        raise RecipeError(f"transformers cannot build the model with {key} ({_cause(error)}). Change it.") from None
-    after = {name: weight.shape for name, weight in model.named_parameters()}
-    if differing := [name for name in before | after if before.get(name) != after.get(name)]:
+def _scaled_config(config: PreTrainedConfig, kind: str, length: int) -> PreTrainedConfig:
+    if others := sorted(scalings(config) - {kind}):
         raise RecipeError(
-            f"model.config changes which weights the model has, or their shapes, as that of {differing[0]}. "
-            f"Those of {keys.name} would no longer fit, so remove the key that does this."
+            f"model.rope_scaling is {kind}, which would discard the {others[0]} scaling that the model has learned."
         )
-    if keys.rope_scaling and not any(hasattr(module, "rope_type") for module in model.get_decoder().modules()):
-        raise RecipeError(
-            f"model.rope_scaling is {keys.rope_scaling}, but this {config.model_type} model does not use the "
-            "rope_parameters of its config. Remove it."
-        )
+    changes = {_text_prefix(config) + path: value for path, value in scaled(config, kind, length).items()}
+    return _changed(config, changes, f"model.rope_scaling: {kind}", remedy="")
 
 
 def _changed(config: PreTrainedConfig, changes: Settings, key: str, remedy: str = " Change it.") -> PreTrainedConfig:
@@ -116,7 +94,7 @@ def _changed(config: PreTrainedConfig, changes: Settings, key: str, remedy: str 
     try:
         rebuilt = type(config).from_dict(settings)
     except Exception as error:  # the validators' errors have no base class in common
-        raise RecipeError(f"A {config.model_type} config does not take {key} ({_cause(error)}).{remedy}") from None
+        raise RecipeError(f"A {config.model_type} config does not take {key} ({root_cause(error)}).{remedy}") from None
     kept = dict(_entries(rebuilt.to_dict()))
     for path, value in changes.items():
         if kept.get(path) != value:
@@ -201,7 +179,7 @@ def _parsed(value: Any) -> Any:
         with suppress(ValueError, OverflowError):
             if math.isfinite(parsed := number(value)):
                 return parsed
-    return {"true": True, "false": False}.get(value.lower(), value)
+    return _SWITCHES.get(value.lower(), value)
 
 
 def _entries(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -219,9 +197,3 @@ def _section(settings: Settings, names: list[str]) -> Settings:
 def _text_prefix(config: PreTrainedConfig) -> str:
     text = config.get_text_config()
     return next((f"{name}." for name, value in vars(config).items() if value is text), "")
-
-
-def _cause(error: Exception) -> str:
-    """A strict dataclass wraps the error that says what is wrong."""
-    inner = error.__cause__ or error
-    return f"{type(inner).__name__}: {' '.join(str(inner).split())[:200]}"

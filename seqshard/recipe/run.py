@@ -9,33 +9,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 import transformers
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from seqshard.data.dataset import default_folder
 from seqshard.errors import CheckpointError, RecipeError, UnsupportedModelError
-from seqshard.loss.backends.select import select_backend
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import raise_on_all_ranks
-from seqshard.patches.checks.modules import auto_class_of, freeze_unreached, is_quantised, is_saved_classifier
-from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
+from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.rope import position_limit
+from seqshard.recipe.architecture import load_pretrained, read_architecture
 from seqshard.recipe.build import recipe_trainer, training_arguments
-from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank, load_pretrained, load_unchanged
+from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank
 from seqshard.recipe.model import (
     FrozenModels,
-    add_adapter,
-    configure_experts,
-    is_reward_model,
+    check_loss_backend,
+    configure_aux_loss,
+    freeze_and_adapt,
     load_model,
     match_first_rank,
     save_merged,
 )
-from seqshard.recipe.model_config import check_architecture
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints import adapter_base, folders, integrity
 from seqshard.trainer.checkpoints.configs import TrainedOn
@@ -62,9 +59,8 @@ class FineTuning:
 
     def _set_up(self, recipe: Recipe, mesh: Mesh) -> None:
         with raise_on_all_ranks(RecipeError):
-            config, vision = self._read_config()
-            self._auto_class = self._choose_class(config)
-            self._check_config(self._auto_class, config)
+            check_loss_backend(recipe, mesh.device)
+            self._auto_class, config, vision = read_architecture(recipe)
             companions = FrozenModels(recipe)
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
@@ -90,10 +86,9 @@ class FineTuning:
             if checks_data and learned is None and not has_rope(config):
                 self.inputs.check_context(config)
             self._check_checkpointing(model)
-            self._freeze(model)
-            collator = configure_experts(model, recipe.moe, self.inputs.collator)
+            collator = configure_aux_loss(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
-            self.model = model if recipe.lora.rank is None else add_adapter(model, recipe)
+            self.model = freeze_and_adapt(model, recipe)
             settings = recipe.model.parallelize_options()
             try:
                 # After the adapter, which must know of all layers.
@@ -105,50 +100,6 @@ class FineTuning:
                 raise RecipeError(str(error)) from None
         if recipe.model.changes_config and recipe.lora.rank is not None:
             self.trainer.adapter_base_config = load_pretrained(AutoConfig, recipe)
-
-    def _read_config(self) -> tuple[transformers.PreTrainedConfig, bool]:
-        """The model's config, and whether it is trained with its vision tower."""
-        recipe = self.recipe
-        try:
-            if recipe.method != "reward":  # a classifier has no fused head
-                select_backend(recipe.model.loss_backend, self.mesh.device)
-        except ValueError as error:
-            raise RecipeError(f"model.loss_backend: {error}") from None
-        config = load_pretrained(AutoConfig, recipe)
-        if is_quantised(config):
-            raise RecipeError(
-                f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
-                "unquantised form, or load it with dequantize=True in its quantization config and save that."
-            )
-        model_type = config.model_type
-        vision = model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
-        if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
-            raise RecipeError(
-                f"vision.{next(iter(keys))} is set, but seqshard trains a {model_type} model on text only. Remove it."
-            )
-        return config, vision
-
-    def _choose_class(self, config: transformers.PreTrainedConfig) -> Any:
-        name, method = self.recipe.model.name, self.recipe.method
-        if is_saved_classifier(config) and not (method == "reward" and is_reward_model(config)):
-            raise RecipeError(
-                f"model.name {name!r} is a classifier with {config.num_labels} label(s), which method {method} would "
-                "train with a random head. Name a language model."
-            )
-        if method != "reward":
-            return auto_class_of(config)
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            raise RecipeError(
-                f"transformers has no sequence classifier for {config.model_type} models, so {name!r} cannot become a "
-                "reward model. Choose a model of another family."
-            )
-        config.num_labels = 1
-        return AutoModelForSequenceClassification
-
-    def _check_config(self, auto_class: Any, config: transformers.PreTrainedConfig) -> None:
-        if self.recipe.model.changes_config:
-            source = load_unchanged(AutoConfig, self.recipe, num_labels=config.num_labels)
-            check_architecture(auto_class, self.recipe, source, config)
 
     def _checks_data(self) -> bool:
         """For its length and its stop tokens. A run that began before those checks must still resume."""
@@ -168,12 +119,6 @@ class FineTuning:
                 f"transformers cannot checkpoint the layers of a {type(model).__name__}. "
                 "Set model.activation_checkpointing: false."
             )
-
-    def _freeze(self, model: PreTrainedModel) -> None:
-        family = registered_family(model)
-        if isinstance(family, VisionFamily) and self.recipe.vision.freeze_tower:
-            family.encoder(model).requires_grad_(False)
-        freeze_unreached(model)  # before the adapter, which must not go there
 
     def run(self) -> None:
         try:

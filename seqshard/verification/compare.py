@@ -1,4 +1,4 @@
-"""Run one check on the ranks of a mesh."""
+"""Run one check on the ranks of a mesh: in fp32, and again in fp64 where an error may be rounding."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import UnsupportedModelError, reason, shortened
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import raise_on_all_ranks
+from seqshard.parallel.sync import from_all_ranks, from_first_rank, raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
-from seqshard.verification.batches import Case, cases
+from seqshard.verification.cases import Case, cases
 from seqshard.verification.reference import Step, gradients_of, stock_step
 from seqshard.verification.subject import Subject
 from seqshard.verification.verdict import LOSS_LIMIT, Comparison, Verdict
@@ -33,23 +33,9 @@ _MOST_ROUNDING = 5e-3
 # That run has none of the kernels. So in fp32, seqshard may be only this many times as far from it as the stock model.
 _MOST_OVER_STOCK = 10
 
-Result = TypeVar("Result")
-
 
 class StockError(Exception):
     """The stock model fails, with no part of seqshard on it."""
-
-
-@contextmanager
-def as_stock_error(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise StockError(f"{what} ({summary(error)}).") from error
-
-
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
 
 
 def compare(mesh: Mesh, subject: Subject) -> Verdict:
@@ -61,36 +47,57 @@ def compare(mesh: Mesh, subject: Subject) -> Verdict:
     except StockError as error:
         return Verdict("not checkable", str(error))
     if failed := [comparison.batch for comparison in comparisons if not comparison.passed]:
-        reason = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
-        return Verdict("mismatch", reason, comparisons)
+        why = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
+        return Verdict("mismatch", why, comparisons)
     return Verdict("exact", "the loss and every gradient are one process's, within the limits.", comparisons)
+
+
+def lack_of_memory(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
+    """Why a check does not fit this machine's memory, if so. A host that runs out of it may freeze.
+
+    Each rank holds weights and gradients, and rank 0 also the reference's. Those in fp64 join the fp32 ones.
+    """
+    size = 4 if dtype == torch.float32 else 4 + dtype.itemsize
+    needed = size * weights * (2 * ranks + 2 if device == "cpu" else ranks + 1)
+    if needed <= (memory := psutil.virtual_memory().total):
+        return None
+    return (
+        f"Its {weights:,} weights need {needed / 2**30:,.0f} GiB on {ranks} ranks, and this machine has "
+        f"{memory / 2**30:,.0f}."
+    )
+
+
+@contextmanager
+def as_stock_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StockError(f"{what} ({summary(error)}).") from error
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {shortened(reason(error), 200)}"
 
 
 def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     pair = _Pair(mesh, subject)
-    wide = cache(lambda: _widened(pair, mesh, subject))
+    wide = cache(lambda: _in_fp64(pair, mesh, subject))
     for case in cases(subject.config, mesh.sp_size, subject.length, isinstance(pair.patch.family, VisionFamily)):
         comparison = pair.compare(case)
         if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
             in_fp64 = wide()
-            with Widening():
+            with _StayInFp64():
                 again = in_fp64.compare(case)
-            if not again.passed or _from_first_rank(pair.rounds_like_stock, in_fp64):
+            if not again.passed or from_first_rank(dist.get_rank() == 0 and pair.rounds_like_stock(in_fp64)):
                 comparison = replace(comparison, in_fp64=again)
         yield comparison
 
 
-def _widened(pair: "_Pair", mesh: Mesh, subject: Subject) -> "_Pair":
+def _in_fp64(pair: "_Pair", mesh: Mesh, subject: Subject) -> "_Pair":
     with raise_on_all_ranks(StockError):
-        if lack := lack_of_room(pair.weights, torch.float64, mesh.world_size, mesh.device.type):
+        if lack := lack_of_memory(pair.weights, torch.float64, mesh.world_size, mesh.device.type):
             raise StockError(f"An error may be rounding, which only a run in fp64 can tell. {lack} {subject.smaller}")
     return _Pair(mesh, subject.without_kernels(), torch.float64)
-
-
-def _from_first_rank(function: Callable[..., Result], *arguments: Any) -> Result:
-    found: list[Any] = [function(*arguments) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(found, 0)
-    return found[0]
 
 
 class _Pair:
@@ -119,7 +126,8 @@ class _Pair:
                 self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
         losses, gradients = self._sharded_step(case)
         self._actual = Step(losses[0], gradients)
-        return _from_first_rank(self._comparison, case, losses)
+        comparison: Any = self._comparison(case, losses) if dist.get_rank() == 0 else None
+        return from_first_rank(comparison)
 
     def _comparison(self, case: Case, losses: list[float]) -> Comparison:
         errors = _errors(self._actual.gradients, self._expected.gradients, self._limit)
@@ -143,9 +151,7 @@ class _Pair:
         loss = self._model(**case.batch, **({"output_router_logits": True} if self.patch.has_routers else {})).loss
         loss.backward()
         gradients = gradients_of(self._model)
-        reports: list = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (loss.item(), set(gradients)))
-        losses, reached = zip(*reports, strict=True)
+        losses, reached = zip(*from_all_ranks((loss.item(), set(gradients))), strict=True)
         if uneven := set.union(*reached) - set.intersection(*reached):
             raise RuntimeError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
         for gradient in gradients.values():
@@ -172,26 +178,8 @@ def _or_infinite(error: float) -> float:
     return math.inf if math.isnan(error) else error
 
 
-# Whether a check fits this machine's memory. A host that runs out of it may freeze.
-
-
-def lack_of_room(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
-    """Each rank holds weights and gradients, and rank 0 also the reference's. Those in fp64 join the fp32 ones."""
-    size = 4 if dtype == torch.float32 else 4 + dtype.itemsize
-    needed = size * weights * (2 * ranks + 2 if device == "cpu" else ranks + 1)
-    if needed <= (memory := psutil.virtual_memory().total):
-        return None
-    return (
-        f"Its {weights:,} weights need {needed / 2**30:,.0f} GiB on {ranks} ranks, and this machine has "
-        f"{memory / 2**30:,.0f}."
-    )
-
-
-# Keep a model in fp64 throughout.
-
-
-class Widening(TorchFunctionMode):
-    """transformers casts to fp32 for norms, softmax and the loss, meaning more precision. Here that is fp64."""
+class _StayInFp64(TorchFunctionMode):
+    """Keeps a model in fp64 throughout, where transformers casts to fp32 for norms, softmax and the loss."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

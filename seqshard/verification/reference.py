@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqshard.verification.batches import NO_LABEL, Inputs, right_padded
+from seqshard.verification.cases import NO_LABEL, Inputs, right_padded
 
 
 class Step(NamedTuple):
@@ -14,20 +14,20 @@ class Step(NamedTuple):
     gradients: dict[str, Tensor]
 
 
-def stock_step(model: nn.Module, documents: list[Inputs], balanced: bool) -> Step:
+def stock_step(model: nn.Module, documents: list[Inputs], with_aux_loss: bool) -> Step:
     """The stock model's own loss, so that any term that it adds is in it."""
     model.zero_grad()
     counts = [int((document["labels"][0, 1:] != NO_LABEL).sum()) for document in documents]
     longest, total = max(document["input_ids"].shape[1] for document in documents), 0.0
-    options = {"use_cache": False} | ({"output_router_logits": False} if balanced else {})
+    options = {"use_cache": False} | ({"output_router_logits": False} if with_aux_loss else {})
     for document, count in zip(documents, counts, strict=True):
         if count:
             inputs = _lengthened(document, longest) if _follows_length(model) else document
             share = model(**inputs, **options).loss * (count / sum(counts))
             share.backward()
             total += share.item()
-    if balanced:
-        total += _add_balance_loss(model, documents)
+    if with_aux_loss:
+        total += _add_aux_loss(model, documents)
     return Step(total, gradients_of(model))
 
 
@@ -35,14 +35,14 @@ def gradients_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight.grad.contiguous() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
-def _add_balance_loss(model: nn.Module, documents: list[Inputs]) -> float:
-    """It covers all documents together, so they share a batch, each in a row of its own."""
+def _add_aux_loss(model: nn.Module, documents: list[Inputs]) -> float:
+    """The load-balancing loss covers all documents together, so they share a batch, each in a row of its own."""
     output = model(**right_padded(documents), use_cache=False, output_router_logits=True)
-    balance = getattr(output, "aux_loss", None)
-    if not isinstance(balance, Tensor) or not balance.requires_grad:
+    aux_loss = getattr(output, "aux_loss", None)
+    if not isinstance(aux_loss, Tensor) or not aux_loss.requires_grad:
         return 0.0
-    (coefficient,) = torch.autograd.grad(output.loss, balance, retain_graph=True, materialize_grads=True)
-    (share := coefficient * balance).backward()
+    (coefficient,) = torch.autograd.grad(output.loss, aux_loss, retain_graph=True, materialize_grads=True)
+    (share := coefficient * aux_loss).backward()
     return share.item()
 
 

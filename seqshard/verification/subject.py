@@ -8,11 +8,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.checks.modules import auto_class_of, freeze_unreached
+from seqshard.patches.checks.modules import auto_class_of
 from seqshard.patches.liger import apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, parallelize, transformers_model
 from seqshard.pretrained import from_pretrained
-from seqshard.recipe.model import add_adapter
+from seqshard.recipe.model import freeze_and_adapt
 from seqshard.recipe.schema import ModelSection, Recipe
 from seqshard.verification.tiny import random_model, randomise
 
@@ -34,11 +34,10 @@ class Subject:
         """In training mode, and the same on every rank."""
         model = self._loaded() if self.has_weights else random_model(self.config)
         if dtype == torch.float64:
-            model.set_experts_implementation("eager")  # the grouped product has no fp64
+            model.set_experts_implementation("eager")  # the grouped matmul has no fp64
         if self.recipe is not None and self.recipe.lora.rank is not None:
-            freeze_unreached(model)
             # A new adapter's second matrix is 0, and so would be the first one's gradient.
-            model = randomise(add_adapter(model, self.recipe), only="lora_")
+            model = randomise(freeze_and_adapt(model, self.recipe), only="lora_")
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0

@@ -1,4 +1,7 @@
-"""A tiny model of the same architecture, from a config alone."""
+"""A tiny model of the same architecture, from a config alone.
+
+Widths are found by the names that transformers' configs give them, and made small. Head counts stay.
+"""
 
 import math
 import re
@@ -10,21 +13,47 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqshard.patches.checks.modules import auto_class_of, is_remote, switches_of
+from seqshard.recipe.architecture import on_meta_device
 
 Settings = dict[str, Any]
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 _NOISE = 0.15
+_VOCABULARY = 320
+_FREE_WIDTH = 64
+_ROPE_THRESHOLD = 16
+_HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_HEAD_WIDTH = re.compile(r"head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
+_DEPTH = re.compile(r"^(depth|num_hidden_layers|encoder_layers|num_layers)$")
+_WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width)(_size|_dim)?$")
+_TOKEN = re.compile(r"_token_(id|ids|index)$")
+# The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
+_CEILINGS = {
+    r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
+    r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
+    r"lora_rank$|^hidden_size_per_layer_input$": 16,
+    r"vocab_size(_per_layer_input)?$": _VOCABULARY,
+    r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,
+    r"^(num_experts_per_tok|num_experts_per_token|top_k_experts|moe_topk|moe_top_k|moe_k|zero_expert_num)$": 2,
+    r"^(n_group|num_expert_group)$": 2,
+    r"^topk_group$": 1,
+    r"^(sliding_window(_size)?|keep_window_size|attention_window_size)$": 5,
+    r"^(attention_chunk_size|floor_scale|compress_rates|local_attention)$": 6,
+    r"^index_topk$": 3,
+    r"^original_max_position_embeddings$": _ROPE_THRESHOLD,
+    r"softcapping$": 3.0,
+}
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     """Narrow, with the same head counts, and with only as many of the first layers as show every kind."""
     settings = config.to_dict()
     path = _text_path(config)
-    narrowed(settings, _follow(settings, path))
+    _narrow(settings, _follow(settings, path))
     text = _follow(settings, path)
     if text.get("router_aux_loss_coef"):
-        text["router_aux_loss_coef"] = 0.5  # or a wrong balance loss would hide under the limit
+        text["router_aux_loss_coef"] = 0.5  # or a wrong load-balancing loss would hide under the limit
     narrow = type(config).from_dict(deepcopy(settings))
     if (key := next((name for name in _LAYER_COUNTS if type(text.get(name)) is int), None)) is None:
         return narrow
@@ -39,6 +68,48 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
         return short if _layer_kinds(short, text, key) == kinds[:count] else narrow
     except Exception:
         return narrow
+
+
+def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
+    return on_meta_device(auto_class_of(config), config, **_build_options(config))
+
+
+def random_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """The same on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return randomise(auto_class_of(config).from_config(deepcopy(config), **_build_options(config)))
+
+
+@torch.no_grad()
+def randomise(model: Any, only: str = "") -> Any:
+    """Weights that keep the states' size. With transformers' small ones, a leak would hide under the limits."""
+    generator = torch.Generator().manual_seed(0)
+    width = model.get_input_embeddings().weight.shape[1]
+    for name, weight in model.named_parameters():
+        if only not in name:
+            continue
+        noise = torch.randn(weight.shape, generator=generator).to(weight)
+        if name.endswith("A_log"):
+            # Some heads must remember for long, or a state lost at a shard's edge would not show.
+            weight.copy_(torch.linspace(-6, 1, weight.numel()).view_as(weight))
+        elif weight.ndim < 2 or (weight == 1).all():
+            weight += _NOISE * noise
+        else:
+            weight.copy_(noise * width**-0.5)
+    for name, buffer in model.named_buffers() if not only else ():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(_NOISE * torch.randn(buffer.shape, generator=generator))
+        if name.endswith(".tid2eid"):  # DeepSeek-V4's experts for each token id
+            experts = model.get_submodule(name.removesuffix(".tid2eid")).num_experts
+            buffer.copy_(torch.rand(len(buffer), experts, generator=generator).topk(buffer.shape[1]).indices)
+    return model
+
+
+def _build_options(config: PreTrainedConfig) -> Settings:
+    # Only eager attention applies every setting of a model, such as a soft cap. A remote config exists only
+    # where its code was allowed to run.
+    return {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": is_remote(config)}
 
 
 def _text_path(config: PreTrainedConfig) -> list[str]:
@@ -72,86 +143,12 @@ def _keep_first_layers(text: Settings, key: str, count: int) -> None:
     text[key] = count
 
 
-def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
-    with torch.device("meta"):
-        return _from_config(config)
-
-
-def _from_config(config: PreTrainedConfig) -> PreTrainedModel:
-    # Only eager attention applies every setting of a model, such as a soft cap. A remote config exists only
-    # where its code was allowed to run.
-    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": is_remote(config)}
-    return auto_class_of(config).from_config(deepcopy(config), **options)
-
-
-def random_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The same on every rank."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return randomise(_from_config(config))
-
-
-@torch.no_grad()
-def randomise(model: Any, only: str = "") -> Any:
-    """Weights that keep the states' size. With transformers' small ones, a leak would hide under the limits."""
-    generator = torch.Generator().manual_seed(0)
-    width = model.get_input_embeddings().weight.shape[1]
-    for name, weight in model.named_parameters():
-        if only not in name:
-            continue
-        noise = torch.randn(weight.shape, generator=generator).to(weight)
-        if name.endswith("A_log"):
-            # Some heads must remember for long, or a state lost at a shard's edge would not show.
-            weight.copy_(torch.linspace(-6, 1, weight.numel()).view_as(weight))
-        elif weight.ndim < 2 or (weight == 1).all():
-            weight += _NOISE * noise
-        else:
-            weight.copy_(noise * width**-0.5)
-    for name, buffer in model.named_buffers() if not only else ():
-        if name.endswith("e_score_correction_bias"):
-            buffer.copy_(_NOISE * torch.randn(buffer.shape, generator=generator))
-        if name.endswith(".tid2eid"):  # DeepSeek-V4's experts for each token id
-            experts = model.get_submodule(name.removesuffix(".tid2eid")).num_experts
-            buffer.copy_(torch.rand(len(buffer), experts, generator=generator).topk(buffer.shape[1]).indices)
-    return model
-
-
-# Make a config's widths small, by the names that transformers' configs give them. Head counts stay.
-
-
-_VOCABULARY = 320
-_FREE_WIDTH = 64
-_ROPE_THRESHOLD = 16
-_HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-_HEAD_WIDTH = re.compile(r"head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
-_DEPTH = re.compile(r"^(depth|num_hidden_layers|encoder_layers|num_layers)$")
-_WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width)(_size|_dim)?$")
-_TOKEN = re.compile(r"_token_(id|ids|index)$")
-# The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
-_CEILINGS = {
-    r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
-    r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
-    r"lora_rank$|^hidden_size_per_layer_input$": 16,
-    r"vocab_size(_per_layer_input)?$": _VOCABULARY,
-    r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,
-    r"^(num_experts_per_tok|num_experts_per_token|top_k_experts|moe_topk|moe_top_k|moe_k|zero_expert_num)$": 2,
-    r"^(n_group|num_expert_group)$": 2,
-    r"^topk_group$": 1,
-    r"^(sliding_window(_size)?|keep_window_size|attention_window_size)$": 5,
-    r"^(attention_chunk_size|floor_scale|compress_rates|local_attention)$": 6,
-    r"^index_topk$": 3,
-    r"^original_max_position_embeddings$": _ROPE_THRESHOLD,
-    r"softcapping$": 3.0,
-}
-
-
-def narrowed(settings: Settings, text: Settings) -> None:
-    """Changes a whole config's `settings` in place. `text` is its decoder's part, or itself."""
+def _narrow(settings: Settings, text: Settings) -> None:
+    """Changes the top config's `settings` in place. `text` is its decoder's part, or itself."""
     widths = _narrow_part(text)
     others = [part for part in _parts(settings) if part is not text]
     for part in others:
-        # Qwen2-VL's tower calls its own width embed_dim.
+        # Qwen2-VL's vision encoder calls its own width embed_dim.
         outputs = {"out_hidden_size", "text_hidden_size", *(["hidden_size"] if "embed_dim" in part else [])} & {*part}
         part |= dict.fromkeys(outputs)
         widths = (_narrow_part(part) if _first(part, _HEADS) else {}) | widths

@@ -1,4 +1,4 @@
-"""`seqshard.verify`."""
+"""`seqshard.verify`: read the model's config, refuse what can be refused at once, and start the ranks."""
 
 import os
 from copy import deepcopy
@@ -12,7 +12,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.patches.checks.modules import family_of, is_quantised
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
-from seqshard.verification.compare import StockError, as_stock_error, lack_of_room
+from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject, load_named, without_noise
 from seqshard.verification.tiny import on_meta, shrink
@@ -63,27 +63,27 @@ def _read(
 
 
 def check(subject: Subject, ranks: Ranks) -> Verdict:
-    """A refusal comes from the whole architecture, and before any weight is fetched."""
+    """A refusal comes from the full-size architecture, and before any weight is fetched."""
     config = without_noise(deepcopy(subject.config))
     title = f"{subject.options.name} at sp={ranks.count}"
     try:
         with as_stock_error("The stock model cannot be built from this config"):
-            outline = on_meta(config)
-        family_of(outline)
+            meta_model = on_meta(config)
+        family_of(meta_model)
         if not subject.has_weights:
             with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
-                outline = on_meta(config := _unquantised(shrink(config)))
+                meta_model = on_meta(config := _unquantised(shrink(config)))
         elif is_quantised(config):
             raise StockError("Its weights are quantised, and take no gradient. Check its architecture with --tiny.")
-        parameters = sum(weight.numel() for weight in outline.parameters())
-        if lack := lack_of_room(parameters, torch.float32, ranks.count, ranks.device):
+        parameters = sum(weight.numel() for weight in meta_model.parameters())
+        if lack := lack_of_memory(parameters, torch.float32, ranks.count, ranks.device):
             raise StockError(f"{lack} {subject.smaller}")
     except UnsupportedModelError as error:
         return Verdict("refused", str(error), subject=title)
     except StockError as error:
         return Verdict("not checkable", str(error), subject=title)
     weights = "weights of its own" if subject.has_weights else "random weights"
-    title += f": {type(outline).__name__} with {parameters:,} {weights}, in fp32 on the {ranks.device.upper()}"
+    title += f": {type(meta_model).__name__} with {parameters:,} {weights}, in fp32 on the {ranks.device.upper()}"
     return replace(ranks.compare(replace(subject, config=config)), subject=title)
 
 

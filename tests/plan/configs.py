@@ -3,9 +3,9 @@
 from transformers import AutoConfig
 
 
-def _sizes(layers, hidden, heads, key_heads, vocabulary, positions, tied=False, **others):
+def _sizes(layers, hidden, heads, kv_heads, vocabulary, positions, tied=False, **others):
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
-    sizes |= {"num_key_value_heads": key_heads, "vocab_size": vocabulary, "max_position_embeddings": positions}
+    sizes |= {"num_key_value_heads": kv_heads, "vocab_size": vocabulary, "max_position_embeddings": positions}
     return sizes | {"tie_word_embeddings": tied} | others
 
 

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from seqshard.recipe.run import FineTuning
 from tests.support.launchers import launched, scale_down
 
-# The argument that is whole, and how often a ring passes it round.
+# The argument that is unsharded, and how often a ring passes it round.
 _RINGS = {
     "allreduce_": (0, 2),
     "broadcast_": (0, 1),

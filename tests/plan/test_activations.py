@@ -11,7 +11,7 @@ from seqshard.plan.choices import Choice
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
-from seqshard.recipe.model import add_adapter
+from seqshard.recipe.model import freeze_and_adapt
 from seqshard.recipe.schema import make_recipe
 from tests.support.memory_options import LiveBytes
 from tests.support.models import auto_class, tiny_config
@@ -24,7 +24,7 @@ MODELS = {
     "hybrid": ("qwen3_5_text", {"num_hidden_layers": 5, "layer_types": [LINEAR, LINEAR, FULL, LINEAR, FULL]}),
 }
 CHECKPOINTED = Choice(checkpointing=True)
-LEVERS = {
+MEMORY_OPTIONS = {
     "plain": Choice(),
     "checkpointed": CHECKPOINTED,
     "kept": replace(CHECKPOINTED, keep_attention=True),
@@ -36,7 +36,7 @@ LEVERS = {
 
 def live_peak(mesh, config, recipe, length, choice):
     model = auto_class(config.model_type).from_config(config, dtype=getattr(torch, recipe.model.dtype)).train()
-    wrapped = model if recipe.lora.rank is None else add_adapter(model, recipe)
+    wrapped = model if recipe.lora.rank is None else freeze_and_adapt(model, recipe)
     memory_options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **memory_options)
     set_checkpointing(model, choice.checkpointing)
@@ -67,13 +67,15 @@ def assert_planned(ranks, folder, config, length, choice, *keys):
 
 @pytest.mark.slow
 @pytest.mark.matrix(1)
-@pytest.mark.parametrize("memory_options", LEVERS)
+@pytest.mark.parametrize("memory_options", MEMORY_OPTIONS)
 @pytest.mark.parametrize("sp", [1, 2])
 @pytest.mark.parametrize("length", [512, 1024, 1536])
 @pytest.mark.parametrize("model", MODELS)
 def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, model, length, sp, memory_options):
     model_type, sizes = MODELS[model]
-    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(LEVERS[memory_options], sp=sp))
+    assert_planned(
+        ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(MEMORY_OPTIONS[memory_options], sp=sp)
+    )
 
 
 WIDE = {"hidden_size": 192, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 6}

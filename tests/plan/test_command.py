@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from seqshard.plan.choices import read_length, read_size
-from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.schema import load_recipe
 from tests.plan.configs import saved_config
 from tests.support.commands import ROOT, run_python

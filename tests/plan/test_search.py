@@ -74,7 +74,7 @@ def test_fsdp2_pads_experts_to_the_ranks(planner):
     planner = planner("qwen3-30b-a3b", Cluster.of(1024, "80GB"), pp=1)
     fsdp, zero = (planner.plan(1024, Choice(1024, sharding=name)).memory for name in ("fsdp2", "zero3"))
 
-    # 128 experts are nearly all of the weights, and each rank has room for a whole one.
+    # 128 experts are nearly all of the weights, and each rank has room for a full one.
     assert 7 < fsdp.gradients / 4 / (zero.gradients / 2) < 8
 
 

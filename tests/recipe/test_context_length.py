@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import seqshard
 from seqshard.errors import RecipeError
-from seqshard.recipe.data import load_pretrained
+from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import load_recipe
 from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer

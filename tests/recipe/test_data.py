@@ -97,9 +97,9 @@ def test_the_cache_follows_content_tokenizer_template_and_settings(project):
 def test_a_damaged_or_half_written_entry_is_rebuilt(project, pattern):
     expected = tokens(project.inputs().documents())
     (path,) = project.folder.glob(f"cache/*/*/{pattern}")
-    whole = path.read_bytes()
-    changed = whole.replace(b'"documents": 200', b'"documents": 201').replace(b"\1\0\0\0", b"\2\0\0\0")
-    for damaged in (changed, whole[: len(whole) // 2], None):
+    intact = path.read_bytes()
+    changed = intact.replace(b'"documents": 200', b'"documents": 201').replace(b"\1\0\0\0", b"\2\0\0\0")
+    for damaged in (changed, intact[: len(intact) // 2], None):
         path.unlink()
         (path.parent / "partial").write_bytes(b"left by a process that was killed")
         if damaged:

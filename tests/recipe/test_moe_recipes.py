@@ -73,7 +73,8 @@ def test_bf16_experts_train_and_come_back_from_a_stock_checkpoint(ranks, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("model_type", "message"), [("llama", "this llama model has no experts"), ("deepseek_v3", "has no balance loss")]
+    ("model_type", "message"),
+    [("llama", "this llama model has no experts"), ("deepseek_v3", "has no load-balancing loss")],
 )
 def test_a_key_that_would_do_nothing_is_refused(tmp_path, model_type, message):
     save_tiny(tmp_path, model_type)

@@ -192,10 +192,10 @@ def elements_held_after_loading(mesh, recipe, environment):
 
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
-def test_loading_does_not_put_the_whole_model_on_every_rank(ranks, tmp_path, recipe, name):
-    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters()
+def test_loading_does_not_put_the_full_model_on_every_rank(ranks, tmp_path, recipe, name):
+    full = AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters()
     held = ranks(2, 2).run(elements_held_after_loading, recipe(), launcher(name))
-    assert held == ([whole, 0, 0, 0] if name == "fsdp2" else [whole // 4] * 4)
+    assert held == ([full, 0, 0, 0] if name == "fsdp2" else [full // 4] * 4)
 
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
@@ -245,7 +245,7 @@ def test_a_lora_recipe_saves_the_adapter_of_one_process_and_a_merged_model(ranks
 @pytest.mark.sample(name=["zero3"])
 @pytest.mark.extras
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
-def test_lora_on_bf16_weights_leaves_a_frozen_tower_and_the_routers_alone(ranks, tmp_path, recipe, name):
+def test_lora_on_bf16_weights_leaves_a_frozen_encoder_and_the_routers_alone(ranks, tmp_path, recipe, name):
     save_tiny(tmp_path, "qwen3_5_moe")
     keys = "lora.rank=2", "model.dtype=bfloat16", "vision.freeze_tower=true", "train.max_steps=1", "data.max_length=128"
     assert train(ranks(sp=2), recipe(*keys), name) is None

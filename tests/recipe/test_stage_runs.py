@@ -111,11 +111,11 @@ def test_the_shipped_recipe_saves_what_one_stage_would(ranks, tmp_path, model_ty
     save_tiny(tmp_path, model_type)
     common = ("data.max_length=512", "data.overlong=truncate", "train.max_steps=2", "train.accumulation_steps=3")
     common += ("train.max_grad_norm=0", *keys)
-    whole = recipe_in(tmp_path, RECIPE, *common, "pp=1", "layer_ranges=null", f"output_dir={tmp_path}/whole")
-    assert ranks(2).run(fine_tune, [whole]) == [None] * 2
+    unsplit = recipe_in(tmp_path, RECIPE, *common, "pp=1", "layer_ranges=null", f"output_dir={tmp_path}/unsplit")
+    assert ranks(2).run(fine_tune, [unsplit]) == [None] * 2
     assert ranks(2, pp=2).run(fine_tune, [recipe_in(tmp_path, RECIPE, *common, "pp=2")]) == [None] * 4
-    assert losses_in(tmp_path / "out") == pytest.approx(losses_in(tmp_path / "whole"), abs=LOSS_TOLERANCE)
-    assert weights_in(tmp_path / "out") == weights_in(tmp_path / "whole")
+    assert losses_in(tmp_path / "out") == pytest.approx(losses_in(tmp_path / "unsplit"), abs=LOSS_TOLERANCE)
+    assert weights_in(tmp_path / "out") == weights_in(tmp_path / "unsplit")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_every_shipped_vision_recipe_is_tried_here():
 @pytest.mark.slow
 @pytest.mark.sample(name=["glm-4.1v-9b", "qwen2.5-vl-7b-sp4", "qwen3.5-35b-a3b"])
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_shipped_recipe_trains_a_step_and_moves_the_tower_unless_it_is_frozen(ranks, tmp_path, name):
+def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_is_frozen(ranks, tmp_path, name):
     save_tiny(tmp_path, SHIPPED[name])
     recipe = recipe_in(tmp_path, name, "data.workers=0")
     recipe = recipe.model_copy(update={"sp": min(recipe.sp, 4)})

@@ -13,7 +13,7 @@ from seqshard.patches.checks.modules import freeze_unreached
 from seqshard.patches.families.base import FAMILIES
 from seqshard.verification.subject import without_noise
 from seqshard.verification.tiny import random_model, randomise, shrink
-from tests.rollout.common import assert_stock_log_probs, roll_on_ranks
+from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.support.batches import Document, collate, to_device
 from tests.support.memory_options import with_levers
 from tests.support.models import CORE_TYPES
@@ -121,7 +121,7 @@ def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
 def test_rollouts_have_the_stock_models_log_probs(ranks, name):
     model = model_of(name)
     options = {"num_samples": 2, "max_new_tokens": 4, "suppress_tokens": [*range(12), *range(60, 320)]}
-    samples, _ = ranks(sp=2).run(roll_on_ranks, model, DOCUMENTS, **options)[0]
+    samples, _ = ranks(sp=2).run(roll_out_on_ranks, model, DOCUMENTS, **options)[0]
     assert_stock_log_probs(model, DOCUMENTS, samples)
 
 
@@ -134,7 +134,7 @@ def logits_and_gradients(mesh, model):
 
 @pytest.mark.sample(name=SAMPLE)
 @pytest.mark.parametrize("name", NAMES)
-def test_whole_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
+def test_full_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
     models, config = [model_of(name)], config_of(name)
     if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         classifier = AutoModelForSequenceClassification.from_config(copy.deepcopy(config), attn_implementation="eager")

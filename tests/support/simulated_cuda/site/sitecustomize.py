@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[4]))
 try:
-    from seqshard.cli.imports import quick_imports
+    from seqshard.cli.common import quick_imports
 
     with quick_imports():
         from tests.support.simulated_cuda import Machine, counts, install, machine

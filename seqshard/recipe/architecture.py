@@ -1,0 +1,127 @@
+"""What a recipe's model is, from its config alone: its class, and whether it takes images. No weight is read.
+
+`train`, `plan` and `inspect` all start here, so they refuse the same recipes with the same words.
+"""
+
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
+
+from seqshard.errors import RecipeError
+from seqshard.patches.checks.modules import auto_class_of, is_quantised, is_saved_classifier
+from seqshard.patches.families.base import FAMILIES, VisionFamily
+from seqshard.pretrained import LoadError, from_pretrained
+from seqshard.recipe.model_config import configured, root_cause
+from seqshard.recipe.schema import Recipe
+
+
+class Architecture(NamedTuple):
+    auto_class: Any
+    config: PreTrainedConfig
+    """With the recipe's changes."""
+    trains_on_media: bool
+
+
+def read_architecture(recipe: Recipe) -> Architecture:
+    config = load_pretrained(AutoConfig, recipe)
+    if is_quantised(config):
+        raise RecipeError(
+            f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
+            "unquantised form, or load it with dequantize=True in its quantization config and save that."
+        )
+    vision, auto_class = trains_on_media(recipe, config.model_type), _choose_class(recipe, config)
+    if recipe.model.changes_config:
+        _check_fits_weights(auto_class, recipe, config)
+    return Architecture(auto_class, config, vision)
+
+
+def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
+    """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
+    if reward_model is None and recipe.model.changes_config:
+        if auto_class is AutoConfig:
+            return configured(_load_unchanged(AutoConfig, recipe, **options), recipe)
+        if hasattr(auto_class, "from_config"):
+            # Beside a config, from_pretrained would hand its keys to the model.
+            labels = {name: options.pop(name) for name in options.keys() & {"num_labels"}}
+            options["config"] = load_pretrained(AutoConfig, recipe, **labels)
+    return _load_unchanged(auto_class, recipe, reward_model, **options)
+
+
+def on_meta_device(auto_class: Any, config: PreTrainedConfig, **options: Any) -> Any:
+    """The model, with shapes but no values. `config` stays as it is."""
+    with torch.device("meta"):
+        return auto_class.from_config(deepcopy(config), **options)
+
+
+def trains_on_media(recipe: Recipe, model_type: str | None) -> bool:
+    """Whether the model's vision encoder takes part. `model_type` is None for a tokenizer without a model."""
+    vision = model_type is not None and model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
+    if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
+        model = f"a {model_type} model" if model_type else "this model"
+        raise RecipeError(f"vision.{next(iter(keys))} is set, but seqshard trains {model} on text only. Remove it.")
+    return vision
+
+
+def is_reward_model(config: PreTrainedConfig) -> bool:
+    return is_saved_classifier(config) and config.num_labels == 1
+
+
+def _load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
+    key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
+    try:
+        return from_pretrained(
+            auto_class,
+            name,
+            trust_remote_code=recipe.model.trust_remote_code,
+            how_to_trust="set model.trust_remote_code to true",
+            expected="a hub name, or a folder with a transformers model and its tokenizer or processor",
+            **options,
+        )
+    except LoadError as error:
+        raise RecipeError(f"{key} {error}") from None
+
+
+def _choose_class(recipe: Recipe, config: PreTrainedConfig) -> Any:
+    """For a reward model, `config` gets one label."""
+    name, method = recipe.model.name, recipe.method
+    if is_saved_classifier(config) and not (method == "reward" and is_reward_model(config)):
+        raise RecipeError(
+            f"model.name {name!r} is a classifier with {config.num_labels} label(s), which method {method} would "
+            "train with a random head. Name a language model."
+        )
+    if method != "reward":
+        return auto_class_of(config)
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise RecipeError(
+            f"transformers has no sequence classifier for {config.model_type} models, so {name!r} cannot become a "
+            "reward model. Choose a model of another family."
+        )
+    config.num_labels = 1
+    return AutoModelForSequenceClassification
+
+
+def _check_fits_weights(auto_class: Any, recipe: Recipe, config: PreTrainedConfig) -> None:
+    """The changed `config` must fit the weights that were saved with the original one. This reads none of them."""
+    keys, source = recipe.model, _load_unchanged(AutoConfig, recipe, num_labels=config.num_labels)
+    build = partial(on_meta_device, auto_class, trust_remote_code=keys.trust_remote_code)
+    before = {name: weight.shape for name, weight in build(source).named_parameters()}
+    try:
+        model = build(config)
+    except Exception as error:  # a model's constructor raises whatever a wrong config leads it to
+        key = "model.config" if keys.config else "model.rope_scaling"
+        raise RecipeError(f"transformers cannot build the model with {key} ({root_cause(error)}). Change it.") from None
+    after = {name: weight.shape for name, weight in model.named_parameters()}
+    if differing := [name for name in before | after if before.get(name) != after.get(name)]:
+        raise RecipeError(
+            f"model.config changes which weights the model has, or their shapes, as that of {differing[0]}. "
+            f"Those of {keys.name} would no longer fit, so remove the key that does this."
+        )
+    if keys.rope_scaling and not any(hasattr(module, "rope_type") for module in model.get_decoder().modules()):
+        raise RecipeError(
+            f"model.rope_scaling is {keys.rope_scaling}, but this {config.model_type} model does not use the "
+            "rope_parameters of its config. Remove it."
+        )
