@@ -165,9 +165,8 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
             name, samples, finish = schema.example(record, encoder.vision)
             drafts = [encoder.draft(sample) for sample in samples]
             text = "".join(one.text for one in drafts if isinstance(one, Draft))
-            return _Pending(
-                record.origin, record.unit, finish, name, drafts, _invisible_differences(record.fields, text)
-            )
+            invisible = _invisible_differences(record.fields, text)
+            return _Pending(record.origin, record.unit, finish, name, drafts, invisible)
         except SampleError as error:
             return _Pending(record.origin, record.unit, error)
 
