@@ -20,7 +20,7 @@ from seqshard.parallel.sync import BatchSync
 class Routing(NamedTuple):
     hidden: Tensor
     """The decoder's output. Whatever is computed from that must be computed from this."""
-    balance_loss: Tensor | None
+    aux_loss: Tensor | None
     expert_load: Tensor
     """[routed layers, experts]: the real tokens that each expert was given."""
 
@@ -28,20 +28,20 @@ class Routing(NamedTuple):
 class RouterStats:
     """Collects what the routers of one forward do on this rank. Not a dataclass, which FSDP2 would copy."""
 
-    def __init__(self, roll: BatchSync, *, keeps_logits: bool) -> None:
-        """It covers the real tokens of the ranks that have met in `roll`."""
-        self._roll, self.balanced = roll, roll.balanced
+    def __init__(self, sync: BatchSync, *, keeps_logits: bool) -> None:
+        """It covers the real tokens of the ranks that have met in `sync`."""
+        self._sync, self.with_aux_loss = sync, sync.with_aux_loss
         self._sums: dict[Hashable, Tensor] = {}
         self._logits: list[Tensor] | None = [] if keeps_logits else None
         self._is_open = True
-        self.slopes: dict[Hashable, Tensor] = {}
+        self.pending: dict[Hashable, Tensor] = {}
         """For each layer that this backward has yet to pass, the gradient of each expert's summed probability."""
         self.earlier: Tensor | None = None
         """What `hand_on` gave on the stage before this one."""
-        self.slope: Tensor | None = None
+        self.sums_gradient: Tensor | None = None
         """That gradient, once backward has begun, for the stage before."""
 
-    # A compiler would trace backward now, when the slopes are not yet known.
+    # A compiler would trace backward now, when the gradients are not yet known.
     @torch.compiler.disable
     def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
@@ -50,12 +50,16 @@ class RouterStats:
             self._sums[layer] = self._count(logits.detach()[rows], chosen[rows])
             if self._logits is not None:
                 self._logits.append(logits)
-        return _Charge.apply(output, logits, self, layer) if self.balanced and logits.requires_grad else output
+        return (
+            _AddRouterGradient.apply(output, logits, self, layer)
+            if self.with_aux_loss and logits.requires_grad
+            else output
+        )
 
     def counted_rows(self, device: torch.device) -> Tensor | slice:
         """Neither a filler nor a hole in the mask counts."""
-        rows = self._roll.local_rows
-        return slice(self._roll.local_tokens) if rows is None else rows.to(device)
+        rows = self._sync.local_rows
+        return slice(self._sync.local_tokens) if rows is None else rows.to(device)
 
     def take_logits(self) -> list[Tensor]:
         """The graph holds the tally, so the tally must not go on holding a part of the graph."""
@@ -66,7 +70,7 @@ class RouterStats:
         """The load, then the balance loss's counts and probabilities. fp64 keeps the counts whole."""
         sums = logits.new_zeros(3, logits.shape[1], dtype=torch.float64)
         sums[0] = _histogram(chosen, logits.shape[1])
-        if self.balanced:
+        if self.with_aux_loss:
             # A router with a bias or with groups may choose otherwise, but transformers counts the largest logits.
             sums[1] = _histogram(logits.topk(chosen.shape[1], sorted=False).indices, logits.shape[1])
             sums[2] = _probabilities(logits).sum(0)
@@ -78,28 +82,28 @@ class RouterStats:
         layers = [*(() if self.earlier is None else self.earlier), *self._sums.values()]
         return torch.stack([sums.to(layers[-1].device) for sums in layers]) if layers else None
 
-    def charge(self, slope: Tensor) -> None:
+    def set_gradient(self, sums_gradient: Tensor) -> None:
         """Before backward reaches this rank's layers."""
-        self.slope, self.slopes = slope, dict.fromkeys(self._sums, slope)
+        self.sums_gradient, self.pending = sums_gradient, dict.fromkeys(self._sums, sums_gradient)
 
     @torch.compiler.disable
     def close(self, hidden: Tensor) -> Routing:
         """One collective, over those ranks."""
         sums = self.hand_on()
         assert sums is not None
-        ranks = self._roll.size
+        ranks = self._sync.size
         if ranks > 1:
-            sums = sums.to(self._roll.mesh.device)
-            dist.all_reduce(sums, group=self._roll.group)
+            sums = sums.to(self._sync.mesh.device)
+            dist.all_reduce(sums, group=self._sync.group)
         sums = sums.to(hidden.device)
         load = sums[:, 0].long()
-        if not self.balanced:
+        if not self.with_aux_loss:
             return Routing(hidden, None, load)
         _, counts, probabilities = sums.sum(0)
-        slope = counts * (len(counts) / max(len(sums) * self._roll.counts.total, 1) ** 2)
-        value = (slope @ probabilities).to(accumulator_dtype(hidden.dtype))
+        sums_gradient = counts * (len(counts) / max(len(sums) * self._sync.counts.total, 1) ** 2)
+        value = (sums_gradient @ probabilities).to(accumulator_dtype(hidden.dtype))
         # The ranks' gradients are averaged, but their parts of the sum must add up.
-        hidden, value = _Release.apply(hidden, value, slope * ranks, self)
+        hidden, value = _AttachLoss.apply(hidden, value, sums_gradient * ranks, self)
         return Routing(hidden, value, load)
 
 
@@ -113,24 +117,24 @@ def _probabilities(logits: Tensor) -> Tensor:
     return logits.softmax(1, dtype=accumulator_dtype(logits.dtype))
 
 
-class _Release(torch.autograd.Function):
+class _AttachLoss(torch.autograd.Function):
     """Ties the loss to the decoder's output, so that backward learns the loss's weight before it reaches a layer."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, value: Tensor, slope: Tensor, router_stats: RouterStats
+        ctx: Any, hidden: Tensor, value: Tensor, sums_gradient: Tensor, router_stats: RouterStats
     ) -> tuple[Tensor, Tensor]:
-        ctx.slope, ctx.router_stats = slope, router_stats
+        ctx.sums_gradient, ctx.router_stats = sums_gradient, router_stats
         return hidden.detach(), value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, hidden_gradient: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.router_stats.charge(ctx.slope * weight)
+        ctx.router_stats.set_gradient(ctx.sums_gradient * weight)
         return hidden_gradient, None, None, None
 
 
-class _Charge(torch.autograd.Function):
+class _AddRouterGradient(torch.autograd.Function):
     """Passes a layer's output on, and in backward gives its router's logits the balance loss's gradient."""
 
     @staticmethod
@@ -143,11 +147,11 @@ class _Charge(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         # A backward from an earlier layer's hidden states never passed the loss.
-        if (slope := ctx.router_stats.slopes.pop(ctx.layer, None)) is None:
+        if (sums_gradient := ctx.router_stats.pending.pop(ctx.layer, None)) is None:
             return output_gradient, None, None, None
         probabilities = _probabilities(*ctx.saved_tensors)
-        # Softmax ignores a constant. With even counts that is nearly all of the slope, and would cost precision.
-        weighted = probabilities * (slope - slope.mean()).to(probabilities)
+        # Softmax ignores a constant. With even counts that is nearly all of the gradient, and would cost precision.
+        weighted = probabilities * (sums_gradient - sums_gradient.mean()).to(probabilities)
         gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
         if isinstance(rows := ctx.router_stats.counted_rows(gradient.device), slice):
             gradient[rows.stop :] = 0

@@ -40,13 +40,13 @@ class Shard:
 
 
 @torch.compiler.disable
-def cut_shard(module: Any, arguments: dict[str, Any], roll: BatchSync) -> Shard:
+def cut_shard(module: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
     """This rank's shard for a backbone or a decoder.
 
-    Whatever could fail on this rank alone fails here, within `roll`, which also gets the shard's counts.
+    Whatever could fail on this rank alone fails here, within `sync`, which also gets the shard's counts.
     """
     patch = patch_of(module)
-    documents, media = _read_batch(module, arguments, roll)
+    documents, media = _read_batch(module, arguments, sync)
     device = entry_device(decoder_within(module, patch.family))
     device = device or _tokens(arguments).device
     encoder_share = None
@@ -71,24 +71,24 @@ def cut_shard(module: Any, arguments: dict[str, Any], roll: BatchSync) -> Shard:
             layout=layout,
             shift_labels=arguments.get("shift_labels"),
         )
-        roll.targets = int((targets != IGNORE_INDEX).sum())
-    roll.local_tokens = layout.local_count
+        sync.targets = int((targets != IGNORE_INDEX).sum())
+    sync.local_tokens = layout.local_count
     if len(documents.holes):
         rows = (~documents.is_hole[layout.local_range]).nonzero()[:, 0]
-        roll.local_tokens, roll.local_rows = len(rows), send_ahead(rows, device)
+        sync.local_tokens, sync.local_rows = len(rows), send_ahead(rows, device)
     return Shard(layout, inputs, targets, encoder_share)
 
 
-def count_batch(module: Any, arguments: dict[str, Any], roll: BatchSync) -> None:
-    """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `roll` are its."""
-    documents, _ = _read_batch(module, arguments, roll)
-    counts = roll.mesh.sp_rank == 0
-    roll.local_tokens = len(documents.slots) - len(documents.holes) if counts else 0
+def count_batch(module: Any, arguments: dict[str, Any], sync: BatchSync) -> None:
+    """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `sync` are its."""
+    documents, _ = _read_batch(module, arguments, sync)
+    counts = sync.mesh.sp_rank == 0
+    sync.local_tokens = len(documents.slots) - len(documents.holes) if counts else 0
     if any(name in arguments for name in LABELS):
-        roll.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
+        sync.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
 
 
-def _read_batch(module: Any, arguments: dict[str, Any], roll: BatchSync) -> tuple[Documents, Media | None]:
+def _read_batch(module: Any, arguments: dict[str, Any], sync: BatchSync) -> tuple[Documents, Media | None]:
     """The whole batch, checked on the host. There is `Media` whenever there is a vision tower."""
     patch = patch_of(module)
     tokens = _tokens(arguments)
@@ -109,21 +109,21 @@ def _read_batch(module: Any, arguments: dict[str, Any], roll: BatchSync) -> tupl
         if name in ids:
             _check_vocabulary(name, ids[name], documents.slots, documents.shape, _input_vocabulary(module))
     _check_labels(arguments, ids, documents, module)
-    roll.balanced = wants_balance(module, arguments)
-    if roll.mesh.sp_size > 1 or roll.mesh.pp_size > 1:
-        for name, marks in _marks(arguments, ids, documents, media, roll).items():
-            roll.compare(name, checksum_of(marks, 0))
+    sync.with_aux_loss = wants_balance(module, arguments)
+    if sync.mesh.sp_size > 1 or sync.mesh.pp_size > 1:
+        for name, marks in _marks(arguments, ids, documents, media, sync).items():
+            sync.compare(name, checksum_of(marks, 0))
     return documents, media
 
 
 def _marks(
-    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, roll: BatchSync
+    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, sync: BatchSync
 ) -> dict[str, list[Tensor]]:
     """What the ranks that share a batch must agree on, by the names that the user knows."""
     marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots, documents.holes]}
     marks |= {name: [values] for name, values in ids.items()}
     marks["documents or position_ids"] = [documents.starts, documents.positions]
-    if "inputs_embeds" in arguments and roll.mesh.pp_size == 1:  # a later stage reads only their shape
+    if "inputs_embeds" in arguments and sync.mesh.pp_size == 1:  # a later stage reads only their shape
         marks["inputs_embeds"] = [documents.real(_row_sums(arguments["inputs_embeds"]))]
     if media is not None:
         marks["images or videos"] = _media_marks(media)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutputWithPast
 
 from seqshard.errors import BatchError
-from seqshard.loss.aggregation import Sequences, balance_share, item_count, loss_divisor, objective_divisor
+from seqshard.loss.aggregation import Sequences, aux_loss_fraction, item_count, loss_divisor, objective_divisor
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import has_target
@@ -43,7 +43,7 @@ from seqshard.patches.device_map import select_devices, to_module
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.head import head_settings, local_values, run_in_head, stock_head_output, value_head_of
 from seqshard.patches.pipeline.micro_batches import call_through_stages
-from seqshard.patches.rope import whole_batch_frequencies
+from seqshard.patches.rope import full_batch_frequencies
 from seqshard.patches.routers import (
     ROUTER_FLAG,
     ROUTER_STATS_ARGUMENT,
@@ -98,7 +98,7 @@ def _shard_forward(module: nn.Module, /, **inputs: Any) -> Any:
         if (share := inputs.pop(SHARE_ARGUMENT, None)) is not None:
             inputs = embed_with_features(module, family, share, inputs)
         return family.decoder(module)(**inputs)
-    with whole_batch_frequencies(module, inputs[LAYOUT_ARGUMENT].documents.largest_position):
+    with full_batch_frequencies(module, inputs[LAYOUT_ARGUMENT].documents.largest_position):
         return type(module).forward(module, **inputs)
 
 
@@ -147,11 +147,11 @@ def whole_output(
 
     `root` is what the user has called: that module, or the model around it.
     """
-    with BatchSync(patch_of(module).mesh, all_replicas=False) as roll:
-        survey = Survey(root, roll, is_backbone=root is module)
+    with BatchSync(patch_of(module).mesh, all_replicas=False) as sync:
+        survey = Survey(root, sync, is_backbone=root is module)
         check_arguments(arguments, known | vision_arguments(module) | routing_arguments(module))
-        shard = cut_shard(module, arguments, roll)
-    layout, router_stats = shard.layout, start_router_stats(roll, with_load=False, keeps_logits=True)
+        shard = cut_shard(module, arguments, sync)
+    layout, router_stats = shard.layout, start_router_stats(sync, with_load=False, keeps_logits=True)
     with survey.running():
         local = run_on_shard(module, call, shard, arguments, router_stats)
     survey.watch.follow(local)
@@ -216,36 +216,36 @@ class FusedOutput(CausalLMOutputWithPast):
 def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOutput:
     patch, request, head = patch_of(model), Request.of(arguments), model.get_output_embeddings()
     backbone = patch.family.backbone(model)
-    with BatchSync(patch.mesh, all_replicas=request.loss) as roll:
+    with BatchSync(patch.mesh, all_replicas=request.loss) as sync:
         # First, because with sharded weights the check talks to ranks whose batches may be fine.
-        device, survey = _compute_device(model), Survey(model, roll, shards_head=True)
+        device, survey = _compute_device(model), Survey(model, sync, shards_head=True)
         survey.check_fused_head(device)
         if request.loss and "objective" not in arguments:
             check_loss(model)
         check_arguments(arguments, MODEL_ARGUMENTS | vision_arguments(backbone) | routing_arguments(backbone))
         value_head = value_head_of(model) if request.values else None
-        shard = cut_shard(backbone, arguments, roll)
+        shard = cut_shard(backbone, arguments, sync)
         assert shard.targets is not None
         layout, targets = shard.layout, to_module(shard.targets, head)
-        local_objective = cut_objective(arguments, replace(shard, targets=targets), roll)
+        local_objective = cut_objective(arguments, replace(shard, targets=targets), sync)
         objective = None if local_objective is None else local_objective.objective
         temperature = float(arguments.get("temperature", 1))
         with_entropy = request.entropy or (objective is not None and objective.with_entropy)
         settings = head_settings(model, device, temperature, with_entropy)
-        # Until the ranks have met, `roll` holds this rank's own count.
-        settings = replace(settings, scores=patch.scores, target_count=roll.targets)
+        # Until the ranks have met, `sync` holds this rank's own count.
+        settings = replace(settings, scores=patch.scores, target_count=sync.targets)
         num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         steps = accumulation_steps(
             arguments, loss_is_sum=objective is not None and objective.aggregation == "token-sum"
         )
-        roll.scaling = zlib.crc32(repr((num_items, steps)).encode())
-        roll.checksum = zlib.crc32(repr(request).encode(), roll.checksum)
-    items = item_count(objective, roll.targets, roll.sequences)
+        sync.scaling = zlib.crc32(repr((num_items, steps)).encode())
+        sync.checksum = zlib.crc32(repr(request).encode(), sync.checksum)
+    items = item_count(objective, sync.targets, sync.sequences)
     divisor = loss_divisor(items, num_items) if objective is None else objective_divisor(objective, items, num_items)
 
     fields: dict[str, Any] = {}
     with survey.running():
-        router_stats = start_router_stats(roll, with_load=request.loss and patch.has_routers)
+        router_stats = start_router_stats(sync, with_load=request.loss and patch.has_routers)
         local = run_on_shard(backbone, backbone, shard, arguments, router_stats)
         hidden = to_module(local.last_hidden_state.squeeze(0), head)
         if router_stats is not None:
@@ -271,12 +271,12 @@ def fused_forward(model: PreTrainedModel, arguments: dict[str, Any]) -> FusedOut
         if local_objective is None:
             total = sum_over_ranks(local_sum, patch.mesh)
         else:
-            total, fields["metrics"] = global_sums(local_objective, local_sum, roll.targets, patch.mesh)
+            total, fields["metrics"] = global_sums(local_objective, local_sum, sync.targets, patch.mesh)
         # A mean of the ranks' means would overweight those with few targets.
         fields["loss"] = total / divisor
         fields["language_loss"] = fields["loss"] if patch.has_routers else None
-        if roll.balanced:
-            weight = patch.family.balance_coefficient(model) * balance_share(items, num_items, steps)
+        if sync.with_aux_loss:
+            weight = patch.family.balance_coefficient(model) * aux_loss_fraction(items, num_items, steps)
             fields["loss"] = fields["loss"] + weight * fields["aux_loss"]
     return FusedOutput(**fields, hidden_states=gather_layers(local.hidden_states, layout))
 
@@ -292,10 +292,10 @@ def _compute_device(model: PreTrainedModel) -> torch.device:
     return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device
 
 
-# A forward's `objective`: checked and cut within the roll call, and summed over the ranks after the head.
+# A forward's `objective`: checked and cut within the batch sync, and summed over the ranks after the head.
 
 
-def cut_objective(arguments: dict[str, Any], shard: Shard, roll: BatchSync) -> LocalObjective | None:
+def cut_objective(arguments: dict[str, Any], shard: Shard, sync: BatchSync) -> LocalObjective | None:
     if "objective" not in arguments:
         return None
     layout, documents, mesh = shard.layout, shard.layout.documents, shard.layout.mesh
@@ -305,10 +305,10 @@ def cut_objective(arguments: dict[str, Any], shard: Shard, roll: BatchSync) -> L
         documents.starts.cumsum(0) - 1, has_target(documents, arguments.get("labels"), arguments.get("shift_labels"))
     )
     tensors = {name: sequences.at_targets(name, documents.real(values)) for name, values in objective.tensors.items()}
-    roll.sequences = sequences.count if mesh.sp_rank == 0 else 0
-    roll.objective = 1 + zlib.crc32(repr(objective.settings()).encode())
+    sync.sequences = sequences.count if mesh.sp_rank == 0 else 0
+    sync.objective = 1 + zlib.crc32(repr(objective.settings()).encode())
     marks = [torch.tensor(len(tensors)), *(tensors[name] for name in sorted(tensors))]
-    roll.checksum = checksum_of(marks, roll.checksum)
+    sync.checksum = checksum_of(marks, sync.checksum)
     assert shard.targets is not None
     sp_group = mesh.sp_group if mesh.sp_size > 1 else None
     return LocalObjective(objective, tensors, sequences, layout.local_range, shard.targets, sp_group)
@@ -336,15 +336,15 @@ def classifier_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> 
     if patch.is_between_passes:
         return call_through_stages(model, classifier_forward, arguments)
     backbone = patch.family.backbone(model)
-    with BatchSync(patch.mesh, all_replicas=False) as roll:
+    with BatchSync(patch.mesh, all_replicas=False) as sync:
         if "labels" in arguments:
             raise BatchError(
                 "A parallelized classifier takes no labels. Build the loss from its logits, which have a row for "
                 "each document, or train it on pairs with seqshard.RewardTrainer."
             )
-        survey = Survey(model, roll, shards_head=True)
+        survey = Survey(model, sync, shards_head=True)
         check_arguments(arguments, DECODER_ARGUMENTS | vision_arguments(backbone))
-        shard = cut_shard(backbone, arguments, roll)
+        shard = cut_shard(backbone, arguments, sync)
     layout = shard.layout
     with patch.turn, survey.running():
         local = run_on_shard(backbone, backbone, shard, arguments, None)

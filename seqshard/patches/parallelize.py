@@ -101,7 +101,7 @@ def parallelize(
     split = plan_split(inner, patch.family, mesh, layer_ranges)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
     patch.checked.clear()
-    _set_levers(inner, memory_options)
+    _set_memory_options(inner, memory_options)
     _freeze_unreached(inner, patch)
     select_devices(inner)
     if split is not None:
@@ -124,7 +124,7 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _set_levers(inner: PreTrainedModel, memory_options: MemoryOptions) -> None:
+def _set_memory_options(inner: PreTrainedModel, memory_options: MemoryOptions) -> None:
     patch = patch_of(inner)
     if memory_options != patch.memory_options:
         drop_host_memory(patch)
@@ -212,7 +212,7 @@ def unparallelize(model: Model) -> Model:
         raise stage.refusal("unparallelize")
     had_kernels = is_patched(inner) and patch_of(inner).had_kernels
     if is_patched(inner):
-        _set_levers(inner, MemoryOptions())
+        _set_memory_options(inner, MemoryOptions())
     # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
     for name, weight in inner.named_parameters() if is_patched(inner) else ():
         if name in patch_of(inner).frozen:

@@ -19,7 +19,7 @@ from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
 
-ROUTER_STATS_ARGUMENT = "seqshard_tally"
+ROUTER_STATS_ARGUMENT = "seqshard_router_stats"
 ROUTER_FLAG = "output_router_logits"
 
 
@@ -64,14 +64,14 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def checkpoint_with_router_stats(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         told.append(True)
-        return checkpoint(partial(_tallied, layer, routers, router_stats, function), *inputs)
+        return checkpoint(partial(_run_and_record, layer, routers, router_stats, function), *inputs)
 
     with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers) as calls:
         output = stock(*args)
     return output if told else _record(layer, router_stats, output, calls)
 
 
-def _tallied(
+def _run_and_record(
     layer: nn.Module, routers: list[nn.Module], router_stats: RouterStats, function: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
     with _router_calls(routers) as calls:
@@ -104,7 +104,7 @@ def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: 
             "choices. Load the model without kernels or quantisation that replace the whole block of experts."
         )
     (call,) = calls
-    if router_stats.balanced and torch.is_grad_enabled() and not call.had_gradients:
+    if router_stats.with_aux_loss and torch.is_grad_enabled() and not call.had_gradients:
         raise UnsupportedModelError(
             f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
             "Checkpoint whole layers, or set use_reentrant=False."
@@ -117,11 +117,11 @@ def routing_arguments(module: nn.Module) -> frozenset[str]:
     return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
 
 
-def start_router_stats(roll: BatchSync, *, with_load: bool, keeps_logits: bool = False) -> RouterStats | None:
-    """For a forward whose ranks have met in `roll`, unless nothing is wanted of its routers."""
-    if not with_load and not roll.balanced:
+def start_router_stats(sync: BatchSync, *, with_load: bool, keeps_logits: bool = False) -> RouterStats | None:
+    """For a forward whose ranks have met in `sync`, unless nothing is wanted of its routers."""
+    if not with_load and not sync.with_aux_loss:
         return None
-    return RouterStats(roll, keeps_logits=keeps_logits)
+    return RouterStats(sync, keeps_logits=keeps_logits)
 
 
 def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:

@@ -48,7 +48,7 @@ class _Lease:
             self._free.append(self.block)
 
 
-class Shelf:
+class HostArena:
     """Lays one forward's tensors end to end across blocks, so that only the last block has room to spare."""
 
     def __init__(self, pool: HostPool) -> None:
@@ -65,7 +65,7 @@ class Shelf:
             yield self._last, piece
 
 
-class Parked:
+class Offloaded:
     """The whole storage of a tensor, so that views of it travel once, and come back with their strides."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -77,13 +77,13 @@ class Parked:
         self._pool: HostPool | None = None
         self._views = self._reads = 0
 
-    def view(self, tensor: Tensor) -> "ParkedView":
+    def view(self, tensor: Tensor) -> "OffloadedView":
         self._views += 1
-        return ParkedView(self, tensor)
+        return OffloadedView(self, tensor)
 
-    def send(self, shelf: Shelf) -> None:
+    def send(self, arena: HostArena) -> None:
         if self._pool is None:
-            self._pool, self._pieces = shelf.pool, list(shelf.take(self._size))
+            self._pool, self._pieces = arena.pool, list(arena.take(self._size))
             self._copying = self._pool.copy(self._pairs())
 
     def release(self) -> None:
@@ -123,10 +123,13 @@ class Parked:
         self._await_copy()
 
 
-class ParkedView:
-    def __init__(self, parked: Parked, tensor: Tensor) -> None:
-        self._parked, self._dtype = parked, tensor.dtype
+class OffloadedView:
+    def __init__(self, offloaded: Offloaded, tensor: Tensor) -> None:
+        self._offloaded, self._dtype = offloaded, tensor.dtype
         self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def read(self) -> Tensor:
-        return self._parked.read().view(self._dtype).as_strided(*self._geometry)
+        return self._offloaded.read().view(self._dtype).as_strided(*self._geometry)
+
+
+Parked = Offloaded

@@ -24,7 +24,7 @@ from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attentio
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
-from seqshard.patches.activations.offload import HostPool, Parked, ParkedView, Shelf
+from seqshard.patches.activations.offload import HostArena, HostPool, Offloaded, OffloadedView
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import Patch, patch_of, shadowed
 
@@ -36,7 +36,7 @@ _RUNNING: ContextVar["LayerCall | None"] = ContextVar("seqshard_layer_call", def
 
 
 class _Kept(NamedTuple):
-    output: Tensor | ParkedView
+    output: Tensor | OffloadedView
     requires_grad: bool
     random: RandomState | None
     """After attention's dropout, which later dropout must follow as it did the first time."""
@@ -47,24 +47,24 @@ class LayerCall:
 
     def __init__(
         self,
-        shelf_of: Callable[[torch.device], Shelf] | None,
+        arena_of: Callable[[torch.device], HostArena] | None,
         memory_options: MemoryOptions,
-        earlier: list[ref[Parked]],
+        earlier: list[ref[Offloaded]],
     ) -> None:
-        """Without `shelf_of`, nothing is offloaded. `earlier` is what the layer before has offloaded."""
-        self._shelf_of, self._memory_options, self._earlier = shelf_of, memory_options, earlier
-        self._parked: dict[tuple[int, torch.dtype], Parked] = {}
+        """Without `arena_of`, nothing is offloaded. `earlier` is what the layer before has offloaded."""
+        self._arena_of, self._memory_options, self._earlier = arena_of, memory_options, earlier
+        self._offloaded: dict[tuple[int, torch.dtype], Offloaded] = {}
         self._kept: list[_Kept] = []
         self._replays: list[_Kept] | None = None
         self._has_run = False
 
     def checkpoint(
         self, checkpoint: Callable[..., Any], function: Callable[..., Any], *inputs: Any, **options: Any
-    ) -> tuple[Any, list[Parked]]:
+    ) -> tuple[Any, list[Offloaded]]:
         """The layer's output, and what is on its way to the host."""
         saved: list[None] = []
 
-        def pack_input(tensor: Tensor) -> Tensor | ParkedView:
+        def pack_input(tensor: Tensor) -> Tensor | OffloadedView:
             saved.append(None)
             packed = self._pack(tensor)
             self._send()
@@ -82,16 +82,16 @@ class LayerCall:
                 _RUNNING.reset(token)
 
         try:
-            with nullcontext() if self._shelf_of is None else saved_tensors_hooks(pack_input, _unpack):
+            with nullcontext() if self._arena_of is None else saved_tensors_hooks(pack_input, _unpack):
                 output = checkpoint(run, *inputs, **options)
-            if self._shelf_of is not None and not saved and inputs[0].requires_grad:
+            if self._arena_of is not None and not saved and inputs[0].requires_grad:
                 raise UnsupportedModelError(
                     "This checkpointing function stores a layer's input by itself, so offload_activations cannot. "
                     "Turn checkpointing on with transformers' own function, and without its offload=True."
                 )
-            return output, list(self._parked.values())
+            return output, list(self._offloaded.values())
         finally:
-            self._parked, self._shelf_of = {}, None
+            self._offloaded, self._arena_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
         if not self._memory_options.keep_attention:
@@ -114,24 +114,24 @@ class LayerCall:
         self._send()  # only now, because attention may save a buffer before it has filled all of it
         return output
 
-    def _pack(self, tensor: Tensor) -> Tensor | ParkedView:
+    def _pack(self, tensor: Tensor) -> Tensor | OffloadedView:
         # The others are small, and shared by all layers: offsets, seeds, sinks.
-        if self._shelf_of is None or tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
+        if self._arena_of is None or tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
             return tensor.detach()
         key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
-        if key not in self._parked:
-            self._parked[key] = Parked(tensor)
-        return self._parked[key].view(tensor)
+        if key not in self._offloaded:
+            self._offloaded[key] = Offloaded(tensor)
+        return self._offloaded[key].view(tensor)
 
     def _send(self) -> None:
-        for parked in self._parked.values():
-            assert self._shelf_of is not None
-            parked.send(self._shelf_of(parked.device))
+        for offloaded in self._offloaded.values():
+            assert self._arena_of is not None
+            offloaded.send(self._arena_of(offloaded.device))
 
     def _prefetch(self) -> None:
         for reference in self._earlier:
-            if (parked := reference()) is not None:
-                parked.fetch()
+            if (offloaded := reference()) is not None:
+                offloaded.fetch()
 
 
 REENTRANT = (
@@ -151,8 +151,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: 
     return ulysses_attention(query, key, value, layout, scoring).contiguous()
 
 
-def _unpack(packed: Tensor | ParkedView) -> Tensor:
-    return packed.read() if isinstance(packed, ParkedView) else packed
+def _unpack(packed: Tensor | OffloadedView) -> Tensor:
+    return packed.read() if isinstance(packed, OffloadedView) else packed
 
 
 # Beside the patches, because streams and pinned memory must not be copied or pickled.
@@ -229,13 +229,13 @@ def drop_host_memory(patch: Patch) -> None:
 class _Forward:
     def __init__(self, patch: Patch) -> None:
         self._pools, self._memory_options = _POOLS.setdefault(patch, {}), patch.memory_options
-        self._shelves: dict[torch.device, Shelf] = {}
-        self._leaving: list[Parked] = []
+        self._arenas: dict[torch.device, HostArena] = {}
+        self._leaving: list[Offloaded] = []
 
     @torch.compiler.disable
     def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
-        earlier = [ref(parked) for parked in self._leaving]
-        call = LayerCall(self._shelf_of if offloads else None, self._memory_options, earlier)
+        earlier = [ref(offloaded) for offloaded in self._leaving]
+        call = LayerCall(self._arena_of if offloads else None, self._memory_options, earlier)
         output, leaving = call.checkpoint(stock, *args, **options)
         # A layer late, so that each copy has a whole layer's work to hide behind.
         self.release()
@@ -243,11 +243,11 @@ class _Forward:
         return output
 
     def release(self) -> None:
-        for parked in self._leaving:
-            parked.release()
+        for offloaded in self._leaving:
+            offloaded.release()
         self._leaving = []
 
-    def _shelf_of(self, device: torch.device) -> Shelf:
+    def _arena_of(self, device: torch.device) -> HostArena:
         if device not in self._pools:
             self._pools[device] = HostPool(device)
-        return self._shelves.setdefault(device, Shelf(self._pools[device]))
+        return self._arenas.setdefault(device, HostArena(self._pools[device]))

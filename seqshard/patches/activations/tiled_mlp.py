@@ -126,7 +126,7 @@ class Tiling:
         return [(*[slice(None)] * self.axis, slice(start, start + self.rows)) for start in starts]
 
     def run(self, *inputs: Tensor) -> Tensor:
-        whole, tiles = None, self.tiles(inputs[0])
+        full, tiles = None, self.tiles(inputs[0])
         with sharding_hooks_off(self.module):
             for tile in tiles:
                 part = self.call(*(states[tile] for states in inputs))
@@ -135,22 +135,22 @@ class Tiling:
                         f"{type(self.module).__name__} returns a {type(part).__name__}, not one tensor, so its tiles "
                         "cannot be put together. Leave tile_tokens out."
                     )
-                whole = part if len(tiles) == 1 else self.placed(whole, part, tile, inputs[0])
-        assert whole is not None
-        return whole
+                full = part if len(tiles) == 1 else self.placed(full, part, tile, inputs[0])
+        assert full is not None
+        return full
 
-    def placed(self, whole: Tensor | None, part: Tensor, tile: tuple[slice, ...], like: Tensor) -> Tensor:
+    def placed(self, full: Tensor | None, part: Tensor, tile: tuple[slice, ...], like: Tensor) -> Tensor:
         """Written in place, because a concatenation would hold everything twice."""
-        if whole is None:
-            whole = part.new_empty(*part.shape[: self.axis], like.shape[self.axis], *part.shape[self.axis + 1 :])
-        whole[tile] = part
-        return whole
+        if full is None:
+            full = part.new_empty(*part.shape[: self.axis], like.shape[self.axis], *part.shape[self.axis + 1 :])
+        full[tile] = part
+        return full
 
 
 def run_in_tiles(tiling: Tiling, *inputs: Tensor) -> Tensor:
     module = tiling.module
     if not torch.is_grad_enabled() or not any(one.requires_grad for one in (*inputs, *module.parameters())):
-        return with_whole_weights(module, tiling.run, *inputs)
+        return with_gathered_weights(module, tiling.run, *inputs)
     anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
     keeper = _Keep.apply(anchor, *(states.detach() for states in inputs))
 
@@ -158,7 +158,7 @@ def run_in_tiles(tiling: Tiling, *inputs: Tensor) -> Tensor:
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         return _Tiles.apply(tiling, keeper, *given, *weights)
 
-    return with_whole_weights(module, run, *inputs)
+    return with_gathered_weights(module, run, *inputs)
 
 
 class _Keep(torch.autograd.Function):
@@ -263,7 +263,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _SHARDING_PACKAGES = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
 
 
-def with_whole_weights(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def with_gathered_weights(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, as if it were the forward of all those children at once, so that their hooks surround it."""
     for child in reversed(_hooked_children(module)):
         is_unit = isinstance(child, FSDPModule) or getattr(child, "_z3_leaf", False)

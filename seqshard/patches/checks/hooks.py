@@ -80,7 +80,7 @@ def _is_suspect(hook: Callable[..., Any], may_be_declared: bool) -> bool:
 
 
 class HookWatch:
-    """For one forward and its backward. Made within that forward's `roll`, where the ranks learn if any has a hook.
+    """For one forward and its backward. Made within that forward's `sync`, where the ranks learn if any has a hook.
 
     `names` are of the modules that run on a shard. `fused` are those whose output the fused head replaces by a loss.
     """
@@ -90,13 +90,13 @@ class HookWatch:
         hooks: list[Hook],
         names: Mapping[nn.Module, str],
         fused: Collection[nn.Module],
-        roll: BatchSync,
+        sync: BatchSync,
         stage: Stage | None,
     ) -> None:
-        self.hooks, self._names, self._fused, self._roll, self._stage = hooks, names, fused, roll, stage
+        self.hooks, self._names, self._fused, self._sync, self._stage = hooks, names, fused, sync, stage
         self._refusal: UnsupportedModelError | None = None
         self._is_in_backward = False
-        roll.has_hooks = bool(hooks)
+        sync.has_hooks = bool(hooks)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class HookWatch:
 
     def follow(self, *outputs: Any) -> None:
         """Also watch a backward from any tensor among these, in which checkpointing runs the forward hooks again."""
-        for output in tree_leaves(outputs) if self._roll.has_hooks else ():
+        for output in tree_leaves(outputs) if self._sync.has_hooks else ():
             if isinstance(output, Tensor) and output.requires_grad:
                 output.register_hook(self._begin_backward)
 
@@ -143,15 +143,15 @@ class HookWatch:
 
     @torch.compiler.disable
     def _settle(self) -> None:
-        roll, refusal, self._refusal = self._roll, self._refusal, None
+        sync, refusal, self._refusal = self._sync, self._refusal, None
         if self._stage is not None:  # all ranks meet after a pass through the stages anyway
             self._stage.objection = self._stage.objection or refusal
             return
-        if roll.has_hooks and roll.size > 1:
-            with on_device(roll.mesh.device):
-                refusals = send_ahead(torch.tensor([int(refusal is not None)], device="cpu"), roll.mesh.device)
-                dist.all_reduce(refusals, group=roll.group)
-                if refusals.item() and (failure := first_failure(refusal, roll.group)):
+        if sync.has_hooks and sync.size > 1:
+            with on_device(sync.mesh.device):
+                refusals = send_ahead(torch.tensor([int(refusal is not None)], device="cpu"), sync.mesh.device)
+                dist.all_reduce(refusals, group=sync.group)
+                if refusals.item() and (failure := first_failure(refusal, sync.group)):
                     refusal = refusal or UnsupportedModelError("On rank {}: {}".format(*failure))
         if refusal is not None:
             raise refusal

@@ -187,7 +187,7 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             f"{type(model).__name__} has a forward of its own, which the fused head would pass over. "
             "Parallelize the stock class, and build your loss from output_log_probs=True."
         )
-    _check_whole_layers(model)
+    _check_unsplit_layers(model)
     if is_patched(model):
         check_placement(model, patch_of(model).mesh)
     backbone = family.backbone(model)
@@ -338,7 +338,7 @@ def check_callers() -> None:
             )
 
 
-def _check_whole_layers(model: PreTrainedModel) -> None:
+def _check_unsplit_layers(model: PreTrainedModel) -> None:
     """Every rank must hold all experts and all heads, if only while their layer runs."""
     settings = getattr(model.config, "distributed_config", None)
     settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})

@@ -41,35 +41,35 @@ from seqshard.patches.tied_lora import tie_again
 class Survey:
     """Raises if `root` would not be exact as it now is, or if a memory option would do nothing.
 
-    It is made within the call's `roll`. `root` is the model, or with `is_backbone` its backbone or decoder. With
+    It is made within the call's `sync`. `root` is the model, or with `is_backbone` its backbone or decoder. With
     `shards_head`, the model's heads also run on a shard.
     """
 
     @torch.compiler.disable
-    def __init__(self, root: Any, roll: BatchSync, *, is_backbone: bool = False, shards_head: bool = False) -> None:
+    def __init__(self, root: Any, sync: BatchSync, *, is_backbone: bool = False, shards_head: bool = False) -> None:
         self._root, self._patch = root, patch_of(root)
         check_accelerate()
         check_callers()
         with self._patch.turn:
-            census = self._patch.checked.get(root)
-            if census is None or census.has_changed():
-                census = self._patch.checked[root] = _Census(root, is_backbone)
-            hooks = census.hooks.current()
+            inventory = self._patch.checked.get(root)
+            if inventory is None or inventory.has_changed():
+                inventory = self._patch.checked[root] = _Inventory(root, is_backbone)
+            hooks = inventory.hooks.current()
             self._devices: set[torch.device] = set()
-            if census.placed:
-                check_placement(root, self._patch.mesh, census.placed)
+            if inventory.placed:
+                check_placement(root, self._patch.mesh, inventory.placed)
                 select_devices(root)  # checkpointing may have been turned on since
                 self._devices = set(devices_of(root))
-        roll.compare_weights(census.modules)
-        check_settings(census.decoder, self._patch.family, census.kinds_of_attention)
-        check_shared_keys(root, census.layers.values())
-        self._checkpointed = checkpointed_layers(root, census.layers)
-        if census.fused:
+        sync.compare_weights(inventory.modules)
+        check_settings(inventory.decoder, self._patch.family, inventory.kinds_of_attention)
+        check_shared_keys(root, inventory.layers.values())
+        self._checkpointed = checkpointed_layers(root, inventory.layers)
+        if inventory.fused:
             tie_again(root)
-        for layer in census.in_place:
+        for layer in inventory.in_place:
             vars(layer)["in_place"] = False
-        names, fused = (census.names, census.fused) if shards_head else (census.backbone_names, ())
-        self.watch = HookWatch(hooks, names, fused, roll, self._patch.stage)
+        names, fused = (inventory.names, inventory.fused) if shards_head else (inventory.backbone_names, ())
+        self.watch = HookWatch(hooks, names, fused, sync, self._patch.stage)
 
     def check_fused_head(self, device: torch.device) -> None:
         """With sharded weights this is a collective, so a change elsewhere, perhaps on one rank, must not repeat it."""
@@ -114,7 +114,7 @@ class _Fingerprint:
         )
 
 
-class _Census:
+class _Inventory:
     """Checks every module, brings tiles and devices up to date, and keeps what each forward needs of the modules."""
 
     def __init__(self, root: Any, is_backbone: bool) -> None:

@@ -47,8 +47,8 @@ def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kw
 
     dropout = attention.attention_dropout if attention.training else 0.0
     scoring = Scoring(attention.scaling, attention.sliding_window, sinks=attention.sinks, dropout=dropout)
-    if (memory := kwargs.get(CACHE_ARGUMENT)) is not None:
-        heads = memory.attend_compressed(query, key, compression, plan, scoring)
+    if (cache := kwargs.get(CACHE_ARGUMENT)) is not None:
+        heads = cache.attend_compressed(query, key, compression, plan, scoring)
     else:
         heads, _ = compressed_attention(query, key, compression, plan, scoring)
 

@@ -20,7 +20,7 @@ from seqshard.patches.state import patch_of
 # Hybrids of attention and Gated DeltaNet. The stock mixer has no place to exchange state, so it gets a forward.
 
 
-HALO_ARGUMENT = "seqshard_crossings"
+HALO_ARGUMENT = "seqshard_halo"
 
 
 class Projections(NamedTuple):
@@ -74,8 +74,8 @@ def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs
     if halo.holes is not None:  # the stock mixer runs through them, on zeros
         hidden_states = hidden_states.masked_fill(halo.holes[:, None], 0)
     mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
-    memory = kwargs.get(CACHE_ARGUMENT)
-    convolve, delta_rule = (memory.convolve, memory.delta_rule) if memory else (silu_convolution, gated_delta_rule)
+    cache = kwargs.get(CACHE_ARGUMENT)
+    convolve, delta_rule = (cache.convolve, cache.delta_rule) if cache else (silu_convolution, gated_delta_rule)
 
     mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), halo)
     widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)

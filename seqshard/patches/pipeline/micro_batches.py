@@ -41,12 +41,12 @@ def pass_through_stages(
     # Under autocast a layer may give fp32, whatever the weights are.
     dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
     stage.steps += 1
-    with BatchSync(mesh, all_replicas=True, all_stages=True) as roll:
-        roll.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains)).encode())
+    with BatchSync(mesh, all_replicas=True, all_stages=True) as sync:
+        sync.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains)).encode())
         arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
         for one in arguments:
             _check_outputs(backbone, one)
-        shards = [cut_shard(backbone, one, roll) for one in arguments]
+        shards = [cut_shard(backbone, one, sync) for one in arguments]
     streams = patch.family.streams(model.config.get_text_config())
     micro_batches = [
         _MicroBatch(stage, index, own, streams, dtype, partial(compute, batch), trains)
@@ -134,10 +134,12 @@ class _MicroBatch:
         # The last stage has run its backward already, and the first may be frozen whole.
         if gradient is not None and visit.streams is not None and visit.streams.requires_grad:
             if visit.router_stats is not None and gradient.routing is not None:
-                visit.router_stats.charge(gradient.routing)
+                visit.router_stats.set_gradient(gradient.routing)
             visit.streams.backward(gradient.streams)
         if self.before is None or visit.arrived is None or (streams := visit.arrived.streams.grad) is None:
             return None
         return Boundary(
-            self.before.backward.tag, streams, routing=None if visit.router_stats is None else visit.router_stats.slope
+            self.before.backward.tag,
+            streams,
+            routing=None if visit.router_stats is None else visit.router_stats.sums_gradient,
         )

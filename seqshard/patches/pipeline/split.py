@@ -156,7 +156,7 @@ class Split:
         # With this, deepcopy makes a skeleton: the same modules and settings, with tensors that hold nothing.
         shared = [patch_of(module) for module in model.modules() if is_patched(module)] + [model.config, config]
         memo: dict[int, Any] = {id(value): value for value in shared}
-        memo |= {id(tensor): _hollow(tensor) for tensor in chain(model.parameters(), model.buffers())}
+        memo |= {id(tensor): _on_meta(tensor) for tensor in chain(model.parameters(), model.buffers())}
         absent = [part for part in self.parts if part.stage not in (None, stage.index)]
         for part, skeleton in zip(absent, deepcopy([part.module for part in absent], memo), strict=True):
             model.set_submodule(part.name, StandIn(skeleton, part.role, stage, config.hidden_size, like))
@@ -168,7 +168,7 @@ def guard_saving(model: nn.Module) -> None:
     """`save_pretrained` would write one stage's weights as if they were all. Within `full_structure` it works."""
     for module in model.modules():  # PEFT's wrapper has a method of its own
         if hasattr(type(module), "save_pretrained"):
-            override(module, "save_pretrained", _save_whole)
+            override(module, "save_pretrained", _save_unless_split)
 
 
 def _refuse_resizing(model: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -177,7 +177,7 @@ def _refuse_resizing(model: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _save_whole(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _save_unless_split(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(module, StandIn) for module in model.modules()):
         raise UnsupportedModelError(
             "save_pretrained needs the whole model, but at pp > 1 this rank holds only its own layers. "
@@ -211,6 +211,6 @@ def _size(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in set(weights))
 
 
-def _hollow(tensor: Tensor) -> Tensor:
+def _on_meta(tensor: Tensor) -> Tensor:
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqshard.parallel.balance import Delivery, distribute_by_cost
+from seqshard.parallel.balance import RowExchange, distribute_by_cost
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
 from seqshard.patches.device_map import devices_of
@@ -16,14 +16,14 @@ from seqshard.patches.families.base import TEXT, VisionFamily
 from seqshard.patches.vision.encoder_attention import encoder_arguments
 from seqshard.patches.vision.grid import Frame, Media, values_in_patch
 
-SHARE_ARGUMENT = "seqshard_tower_share"
+SHARE_ARGUMENT = "seqshard_encoder_share"
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderShare:
     frames: list[Frame]
     """What this rank encodes, perhaps nothing."""
-    delivery: Delivery
+    exchange: RowExchange
     pixels_need_gradient: bool
     """Whether any rank's do."""
 
@@ -35,7 +35,7 @@ class EncoderShare:
         makers = torch.tensor(ranks, dtype=torch.long).repeat_interleave(tokens)
         return cls(
             frames=[frame for frame, rank in zip(media.frames, ranks, strict=True) if rank == layout.mesh.sp_rank],
-            delivery=Delivery.plan((media.kinds != TEXT).nonzero()[:, 0], makers, layout),
+            exchange=RowExchange.plan((media.kinds != TEXT).nonzero()[:, 0], makers, layout),
             pixels_need_gradient=any(frame.patches.requires_grad for frame in media.frames),
         )
 
@@ -52,9 +52,9 @@ def embed_with_features(
     encoder = family.encoder(backbone)
     made = [rows.to(embeds) for rows in _encode(encoder, family, share, next(devices_of(encoder), embeds.device))]
     # Images, videos and all kinds of features travel together, so every rank runs this one collective.
-    arrived = share.delivery(torch.stack(made, 1) if made[1:] else made[0][:, None])
+    arrived = share.exchange(torch.stack(made, 1) if made[1:] else made[0][:, None])
     first, *others = arrived.unbind(1)
-    places = share.delivery.places
+    places = share.exchange.places
     return {
         **inputs,
         "inputs_embeds": embeds.index_copy(1, places, first[None]),

@@ -65,15 +65,15 @@ def test_an_offloaded_layer_leaves_nothing_on_the_device(memory_options, growth)
 @pytest.fixture
 def blocks(monkeypatch):
     """The host's blocks, by address. They are small, so that a tensor spans several, and shares its first and last."""
-    seen, take = {}, offload.Shelf.take
+    seen, take = {}, offload.HostArena.take
 
-    def spy(shelf, size):
-        for lease, piece in take(shelf, size):
+    def spy(arena, size):
+        for lease, piece in take(arena, size):
             seen[lease.block.data_ptr()] = lease.block
             yield lease, piece
 
     monkeypatch.setattr(offload, "BLOCK_BYTES", 2**12)
-    monkeypatch.setattr(offload.Shelf, "take", spy)
+    monkeypatch.setattr(offload.HostArena, "take", spy)
     return seen
 
 
