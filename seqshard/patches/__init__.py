@@ -1,13 +1,13 @@
-"""`parallelize`, the forward that it gives a model, and the model families that it knows."""
+"""`parallelize`, the forward that it gives a model, and the model families that it knows.
 
-from seqshard.patches.families import (  # noqa: F401 (they register)
-    deepseek_v4,
-    dense,
-    gemma4,
-    glm4v,
-    moe,
-    qwen2_vl,
-    qwen3_5,
-    qwen3_vl,
-    text_only,
-)
+Read `forward` for a batch's way through a model, and `families/base` to add a family.
+"""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from seqshard.patches import families
+
+# Each file's families register themselves.
+for _module in iter_modules(families.__path__):
+    import_module(f"{families.__name__}.{_module.name}")

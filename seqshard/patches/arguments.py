@@ -1,6 +1,6 @@
 """Sort a forward's arguments into tokens, document markers and what is asked for. None is ignored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from inspect import Parameter, Signature, signature
@@ -64,7 +64,10 @@ class Request:
 def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by the stock forward's names for them, less those that are None."""
     positional = _signature(type(module).forward).bind_partial(module, *args).arguments
-    arguments = dict(**dict(list(positional.items())[1:]), **kwargs)
+    return without_none(dict(**dict(list(positional.items())[1:]), **kwargs))
+
+
+def without_none(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 

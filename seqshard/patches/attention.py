@@ -1,5 +1,8 @@
 """Route a model's attention modules to Ulysses attention, through transformers' attention interface."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,13 +12,16 @@ from transformers import AttentionInterface, PreTrainedConfig
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention.holes import hide_holes
 from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.ulysses import ulysses_attention
 from seqshard.mixers.base import MixerCache
 from seqshard.parallel.layout import Layout
-from seqshard.patches.activations.recompute import attend_once
 from seqshard.patches.state import Patch
 
 ATTENTION_NAME = "seqshard"
 LAYOUT_ARGUMENT = "seqshard_layout"
+
+Attend = Callable[[Tensor, Tensor, Tensor, Layout, Scoring], Tensor]
+_REPLACEMENT: ContextVar[Attend | None] = ContextVar("seqshard_attention", default=None)
 
 
 class AttentionConfig:
@@ -101,7 +107,18 @@ def sharded_attention(
         query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
     if seqshard_cache is not None:
         return seqshard_cache.attend(query, key, value, scoring).contiguous()[None], None
-    return attend_once(query, key, value, seqshard_layout, scoring)[None], None
+    attend = _REPLACEMENT.get() or ulysses_attention
+    return attend(query, key, value, seqshard_layout, scoring).contiguous()[None], None
+
+
+@contextmanager
+def attending_with(attend: Attend) -> Iterator[None]:
+    """Within this, on this thread, `attend` is called in the place of `ulysses_attention`. Memory options use it."""
+    token = _REPLACEMENT.set(attend)
+    try:
+        yield
+    finally:
+        _REPLACEMENT.reset(token)
 
 
 AttentionInterface.register(ATTENTION_NAME, sharded_attention)

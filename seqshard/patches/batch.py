@@ -1,8 +1,15 @@
-"""From a forward's arguments to this rank's checked shard."""
+"""The first step of a forward: parse and check the batch on the host, and cut this rank's shard from it.
 
-from dataclasses import dataclass, fields
+A trainer must count a step's targets before its first forward, and so parses each batch ahead (`count_batch`). The
+batch then passes through user code and wrappers, and moves to the device. So the forward reuses that parse only if a
+hash of all that it was made from is the same.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import xxhash
@@ -10,22 +17,25 @@ from torch import Tensor, nn
 from transformers.utils.generic import is_flash_attention_requested
 
 from seqshard.errors import BatchError
-from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, has_target
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets, has_target
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
-from seqshard.patches.checks.modules import decoder_within, output_vocabulary
 from seqshard.patches.device_map import entry_device
-from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.routers import wants_balance
+from seqshard.patches.families.base import Family
+from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import Patch, patch_of
+from seqshard.patches.structure import decoder_within, output_vocabulary, vision_family
 from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
+_PARSED = (*_IDS, *LABELS, *MARKERS, KINDS_ARGUMENT)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The parses of the `CountedBatch`es that are still held, by what they were made from.
+_PARSES: "WeakValueDictionary[tuple[Any, ...], _Parse]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,33 +43,58 @@ class Shard:
     layout: Layout
     inputs: dict[str, Tensor]
     """The decoder's per-token arguments, each [1, local tokens, ...]."""
-    targets: Tensor | None
+    targets: Tensor | None = None
     """[local tokens], when the fused head is to run."""
-    encoder_share: EncoderShare | None
-    """Whenever there is a vision tower, also for a batch of text alone."""
+    encoder_share: EncoderShare | None = None
+    """Whenever there is a vision encoder, also for a batch of text alone."""
+
+    @classmethod
+    def of_ids(cls, family: Family, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None = None) -> "Shard":
+        """For a caller that has laid out its own [batch, length] of `ids`, and wants no loss."""
+        return cls(layout, family.shard_inputs({"input_ids": ids}, layout), None, encoder_share)
+
+
+@dataclass(frozen=True, eq=False)
+class _Parse:
+    """Of a batch's tokens, markers and labels, which have passed their checks. It holds no view of the batch."""
+
+    documents: Documents
+    checksums: dict[str, int]
+    """What the ranks that share a batch must agree on, by the names that the user knows."""
+
+
+@dataclass(frozen=True, eq=False)
+class CountedBatch:
+    """While this is held, a forward of the same batch does not parse it again."""
+
+    lengths: list[int]
+    """Of its documents."""
+    targets: int
+    """Without labels, the ids are the targets."""
+    frames: Counter[int]
+    """How many images and video frames have each number of patches."""
+    _parse: _Parse
 
 
 @torch.compiler.disable
-def cut_shard(module: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
+def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
     """This rank's shard for a backbone or a decoder.
 
     Whatever could fail on this rank alone fails here, within `sync`, which also gets the shard's counts.
     """
-    patch = patch_of(module)
-    documents, media = _read_batch(module, arguments, sync)
-    device = entry_device(decoder_within(module, patch.family))
-    device = device or _tokens(arguments).device
-    encoder_share = None
-    if media is not None:
-        documents = with_multimodal_positions(documents, media, module)
+    patch = patch_of(backbone)
+    parse, media = _read_batch(backbone, _on_host(arguments), sync, remember=False)
+    documents = parse.documents if media is None else with_multimodal_positions(parse.documents, media, backbone)
+    device = entry_device(decoder_within(backbone, patch.family)) or _tokens(arguments).device
     layout = _layout_of(documents, patch, device)
-    if media is not None and (vision := _vision_family(module)):
-        encoder_share = EncoderShare.deal(media, vision, module.config.vision_config, layout)
+    encoder_share = None
+    if media is not None and (vision := vision_family(backbone, patch.family)):
+        encoder_share = EncoderShare.plan(media, vision, backbone.config.vision_config, layout)
 
-    whole = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
-    if "token_type_ids" in whole and not takes(module, "token_type_ids"):
-        del whole["token_type_ids"]
-    inputs = patch.family.shard_inputs(whole, layout)
+    full = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
+    if "token_type_ids" in full and not takes(backbone, "token_type_ids"):
+        del full["token_type_ids"]
+    inputs = patch.family.shard_inputs(full, layout)
     inputs |= {name: inputs[name].long() for name in _IDS if name in inputs}
 
     targets = None
@@ -71,7 +106,7 @@ def cut_shard(module: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
             layout=layout,
             shift_labels=arguments.get("shift_labels"),
         )
-        sync.targets = int((targets != IGNORE_INDEX).sum())
+        sync.targets = count_targets(targets)
     sync.local_tokens = layout.local_count
     if len(documents.holes):
         rows = (~documents.is_hole[layout.local_range]).nonzero()[:, 0]
@@ -79,73 +114,24 @@ def cut_shard(module: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
     return Shard(layout, inputs, targets, encoder_share)
 
 
-def count_batch(module: Any, arguments: dict[str, Any], sync: BatchSync) -> None:
+def count_batch(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `sync` are its."""
-    documents, _ = _read_batch(module, arguments, sync)
-    counts = sync.mesh.sp_rank == 0
-    sync.local_tokens = len(documents.slots) - len(documents.holes) if counts else 0
-    if any(name in arguments for name in LABELS):
-        sync.targets = int(has_target(documents, *map(arguments.get, LABELS)).sum()) if counts else 0
+    arguments = _on_host(arguments)
+    parse, media = _read_batch(backbone, arguments, sync, remember=True)
+    documents, has_labels = parse.documents, any(name in arguments for name in LABELS)
+    targets = 0
+    if has_labels or "input_ids" in arguments:
+        labels = arguments.get("labels", arguments.get("input_ids"))
+        targets = int(has_target(documents, labels, arguments.get("shift_labels")).sum())
+    if sync.mesh.sp_rank == 0:
+        sync.local_tokens, sync.targets = len(documents.slots) - len(documents.holes), targets if has_labels else 0
+    frames = Counter(len(frame.patches) for frame in (media.frames if media else ()))
+    return CountedBatch(documents.lengths, targets, frames, parse)
 
 
-def _read_batch(module: Any, arguments: dict[str, Any], sync: BatchSync) -> tuple[Documents, Media | None]:
-    """The whole batch, checked on the host. There is `Media` whenever there is a vision tower."""
-    patch = patch_of(module)
-    tokens = _tokens(arguments)
-    patch.family.check_inputs(module.config.get_text_config(), arguments)
-    for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
-        if name in arguments:
-            _check_ids(name, arguments[name], tokens)
-    documents = documents_of(module, arguments)
-    _check_positions(documents, patch.position_limit)
-    _check_holes(documents, module, arguments)
-    media = None
-    if vision := _vision_family(module):
-        media = find_media(vision, module.config, arguments, documents)
-    if "token_type_ids" in arguments and not takes(module, "token_type_ids") and arguments["token_type_ids"].any():
-        raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
-    ids = {name: documents.real(arguments[name]).long() for name in (*_IDS, *LABELS) if name in arguments}
-    for name in _IDS:
-        if name in ids:
-            _check_vocabulary(name, ids[name], documents.slots, documents.shape, _input_vocabulary(module))
-    _check_labels(arguments, ids, documents, module)
-    sync.with_aux_loss = wants_balance(module, arguments)
-    if sync.mesh.sp_size > 1 or sync.mesh.pp_size > 1:
-        for name, marks in _marks(arguments, ids, documents, media, sync).items():
-            sync.compare(name, checksum_of(marks, 0))
-    return documents, media
-
-
-def _marks(
-    arguments: dict[str, Any], ids: dict[str, Tensor], documents: Documents, media: Media | None, sync: BatchSync
-) -> dict[str, list[Tensor]]:
-    """What the ranks that share a batch must agree on, by the names that the user knows."""
-    marks = {"shape": [torch.tensor(documents.shape)], "attention_mask": [documents.slots, documents.holes]}
-    marks |= {name: [values] for name, values in ids.items()}
-    marks["documents or position_ids"] = [documents.starts, documents.positions]
-    if "inputs_embeds" in arguments and sync.mesh.pp_size == 1:  # a later stage reads only their shape
-        marks["inputs_embeds"] = [documents.real(_row_sums(arguments["inputs_embeds"]))]
-    if media is not None:
-        marks["images or videos"] = _media_marks(media)
-    return marks
-
-
-def _layout_of(documents: Documents, patch: Patch, device: torch.device) -> Layout:
-    """A pass through the stages has cut its batches already, though a subclass's loss may have changed one since."""
-    visit = patch.stage.visit if patch.stage else None
-    if visit is not None and _are_same(visit.layout.documents, documents):
-        return visit.layout.to(device)
-    return Layout.cut(documents, patch.mesh, device)
-
-
-def _are_same(first: Documents, second: Documents) -> bool:
-    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(Documents))
-    return all(torch.equal(one, other) if isinstance(one, Tensor) else one == other for one, other in pairs)
-
-
-def vision_arguments(module: nn.Module) -> frozenset[str]:
+def vision_arguments(backbone: nn.Module) -> frozenset[str]:
     """The arguments for images and videos that `cut_shard` honours for this module."""
-    return media_arguments(vision) if (vision := _vision_family(module)) else frozenset()
+    return media_arguments(vision) if (vision := vision_family(backbone, patch_of(backbone).family)) else frozenset()
 
 
 def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
@@ -157,19 +143,91 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if isinstance(mask, Tensor) and mask.ndim == 2:
         arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
-    packed = not is_ready_made and documents_of(module, {**arguments, "use_cache": True}).packed
+    packed = not is_ready_made and _documents_of(module, {**arguments, "use_cache": True}).packed
     if not packed and "input_ids" in arguments:
-        check_stock_ids(module, tokens)
+        _check_stock_ids(module, tokens)
     return packed
 
 
-def _vision_family(module: nn.Module) -> VisionFamily | None:
-    """None also for the text decoder of a vision-language model."""
-    family = patch_of(module).family
-    return family if isinstance(family, VisionFamily) and takes(module, "pixel_values") else None
+def checksum_of(marks: list[Tensor], checksum: int) -> int:
+    for values in marks:
+        checksum = xxhash.xxh3_64_intdigest(values.contiguous().numpy().data, checksum) % 2**32
+    return checksum
 
 
-def documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
+def _on_host(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each read from a device waits for it, so each tensor that is parsed is read once."""
+    return arguments | {name: value.cpu() for name in _PARSED if isinstance(value := arguments.get(name), Tensor)}
+
+
+def _read_batch(
+    module: Any, arguments: dict[str, Any], sync: BatchSync, *, remember: bool
+) -> tuple[_Parse, Media | None]:
+    """The full batch, checked on the host. There is `Media` whenever there is a vision encoder."""
+    family, is_shared = patch_of(module).family, sync.mesh.sp_size * sync.mesh.pp_size > 1
+    tokens = _tokens(arguments)
+    family.check_inputs(module.config.get_text_config(), arguments)
+    key = _parse_key(module, arguments, tokens, is_shared) if remember or _PARSES else None
+    if key is None or (parse := _PARSES.get(key)) is None:
+        parse = _parse(module, arguments, tokens, is_shared)
+        if remember and key is not None:
+            documents = replace(parse.documents, positions=parse.documents.positions.clone())
+            parse = _PARSES[key] = replace(parse, documents=documents)
+
+    # Embeddings and pixels are too large to hash, so they are looked at each time.
+    vision, checksums = vision_family(module, family), dict(parse.checksums)
+    media = find_media(vision, module.config, arguments, parse.documents) if vision else None
+    if "inputs_embeds" in arguments and is_shared and sync.mesh.pp_size == 1:  # a later stage reads only their shape
+        checksums["inputs_embeds"] = checksum_of([parse.documents.real(_row_sums(tokens))], 0)
+    if media is not None and is_shared:
+        checksums["images or videos"] = checksum_of(_media_marks(media), 0)
+    for name, checksum in checksums.items():
+        sync.compare(name, checksum)
+    sync.with_aux_loss = wants_aux_loss(module, arguments)
+    return parse, media
+
+
+def _parse_key(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bool) -> tuple[Any, ...] | None:
+    """All that `_parse` depends on. None for a batch with a marker that is no tensor of integers, which is rare."""
+    patch, given = patch_of(module), {name: arguments[name] for name in _PARSED if name in arguments}
+    if not all(isinstance(value, Tensor) and not value.is_floating_point() for value in given.values()):
+        return None
+    return (
+        (type(module), type(patch.family), is_shared, patch.position_limit),
+        (_input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),
+        (tokens.shape[:2], patch.family.hole_position(arguments), _splits_at_jumps(module, arguments)),
+        *(
+            (name, value.shape, value.dtype, xxhash.xxh3_128_digest(value.contiguous().numpy().data))
+            for name, value in given.items()
+        ),
+    )
+
+
+def _parse(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bool) -> _Parse:
+    """Whatever this comes to depend on must be in `_parse_key`."""
+    for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
+        if name in arguments:
+            _check_ids(name, arguments[name], tokens)
+    documents = _documents_of(module, arguments)
+    _check_positions(documents, patch_of(module).position_limit)
+    _check_holes(documents, module, arguments)
+    if "token_type_ids" in arguments and not takes(module, "token_type_ids") and arguments["token_type_ids"].any():
+        raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
+    ids = {name: documents.real(arguments[name]).long() for name in (*_IDS, *LABELS) if name in arguments}
+    for name in _IDS:
+        if name in ids:
+            _check_vocabulary(name, ids[name], documents.slots, documents.shape, _input_vocabulary(module))
+    _check_labels(arguments, ids, documents, module)
+    marks = {
+        "shape": [torch.tensor(documents.shape)],
+        "attention_mask": [documents.slots, documents.holes],
+        **{name: [values] for name, values in ids.items()},
+        "documents or position_ids": [documents.starts, documents.positions],
+    }
+    return _Parse(documents, {name: checksum_of(some, 0) for name, some in marks.items() if is_shared})
+
+
+def _documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
     tokens, family = _tokens(arguments), patch_of(module).family
     return find_documents(
         (len(tokens), tokens.shape[1]),
@@ -190,6 +248,19 @@ def _splits_at_jumps(module: Any, arguments: dict[str, Any]) -> bool:
     if arguments.get("use_cache", getattr(decoder.config, "use_cache", False)) and not is_checkpointed:
         return False
     return family.splits_at_jumps or getattr(arguments.get("position_ids"), "ndim", 2) == 3
+
+
+def _layout_of(documents: Documents, patch: Patch, device: torch.device) -> Layout:
+    """A pass through the stages has cut its batches already, though a subclass's loss may have changed one since."""
+    visit = patch.stage.visit if patch.stage else None
+    if visit is not None and _are_same(visit.layout.documents, documents):
+        return visit.layout.to(device)
+    return Layout.cut(documents, patch.mesh, device)
+
+
+def _are_same(first: Documents, second: Documents) -> bool:
+    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(Documents))
+    return all(torch.equal(one, other) if isinstance(one, Tensor) else one == other for one, other in pairs)
 
 
 def _tokens(arguments: dict[str, Any]) -> Tensor:
@@ -245,7 +316,7 @@ def _outside(ids: Tensor, size: int) -> Tensor:
     return (ids < 0) | (ids >= size)
 
 
-def check_stock_ids(module: nn.Module, ids: Tensor) -> None:
+def _check_stock_ids(module: nn.Module, ids: Tensor) -> None:
     """Before the stock forward, which also embeds padding."""
     slots = torch.arange(ids.numel())
     _check_vocabulary("input_ids", ids.cpu().flatten().long(), slots, ids.shape, _input_vocabulary(module))
@@ -298,9 +369,3 @@ def _row_sums(values: Tensor) -> Tensor:
     """Of their bits, as integers that wrap around: exact in any order, and made on their device without a copy."""
     bits = values.detach().view(_INTEGERS[values.element_size()])
     return bits.sum(-1, dtype=bits.dtype)
-
-
-def checksum_of(marks: list[Tensor], checksum: int) -> int:
-    for values in marks:
-        checksum = xxhash.xxh3_64_intdigest(values.contiguous().numpy().data, checksum) % 2**32
-    return checksum

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from seqshard.loss.labels import has_target
 from seqshard.notices import say_once
-from seqshard.patches.arguments import LABELS
+from seqshard.parallel.sync import BatchSync
+from seqshard.patches.arguments import without_none
 from seqshard.patches.attention import AttentionConfig
-from seqshard.patches.batch import documents_of
-from seqshard.patches.checks.modules import head_of, is_classifier
-from seqshard.patches.families.base import VisionFamily, block_cost
+from seqshard.patches.batch import count_batch
+from seqshard.patches.families.base import VisionFamily, attended_pairs, block_cost
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import head_of, is_classifier, layers_of
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
 _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
@@ -36,24 +35,12 @@ class BatchCounts:
     frames: Counter[int] = field(default_factory=Counter)
     """How many images and video frames have each number of patches."""
 
-    def add(self, backbone: nn.Module, batch: dict[str, Any]) -> None:
-        """A batch that has been checked, and is still on the host."""
-        arguments = {name: value for name, value in batch.items() if value is not None}
-        documents = documents_of(backbone, arguments)
-        self.lengths.update(documents.lengths)
-        labels, shift_labels = map(arguments.get, LABELS)
-        if labels is None and shift_labels is None:
-            labels = arguments["input_ids"]
-        self.targets += int(has_target(documents, labels, shift_labels).sum())
-        for name in arguments.keys() & {"image_grid_thw", "video_grid_thw"}:
-            for frames, height, width in arguments[name].tolist():
-                self.frames[height * width] += frames
-
-
-def attended_pairs(lengths: np.ndarray, most: int | None = None, block: int = 1) -> float:
-    """Query-key pairs in these documents. A query sees one key for each `block` tokens so far, up to `most`."""
-    keys = np.minimum(lengths // block, most or np.inf)
-    return float((keys * (lengths + 1) - block * keys * (keys + 1) / 2).sum())
+    def add(self, batch: Any, old: Any = None) -> None:
+        if old is not None:
+            batch = count_batch(batch, without_none(old), BatchSync(patch_of(batch).mesh, all_replicas=False))
+        self.lengths.update(batch.lengths)
+        self.targets += batch.targets
+        self.frames += batch.frames
 
 
 def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tensor], Sequence[int]]) -> float:
@@ -150,5 +137,5 @@ def _without_backward(stack: nn.Module, inputs_train: bool) -> set[nn.Module]:
         return set()
     if not _trains(stack):
         return set(stack.modules())
-    layers = (module for module in stack.modules() if isinstance(module, GradientCheckpointingLayer))
-    return {module for layer in takewhile(lambda layer: not _trains(layer), layers) for module in layer.modules()}
+    frozen = takewhile(lambda layer: not _trains(layer), layers_of(stack))
+    return {module for layer in frozen for module in layer.modules()}

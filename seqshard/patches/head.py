@@ -1,27 +1,256 @@
-"""Run the fused head in place of a model's own, whatever wraps or shards that one."""
+"""The last step of a forward: from the decoder's output on this rank's shard to what the call returns.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+| Head | When | Gives |
+|---|---|---|
+| `FusedHead` | With labels, or for per-token outputs | A loss, log-probs and entropy, and never any logits |
+| `LogitsHead` | Without those | The stock output, with the full sequence's logits on every rank |
+| `ClassifierHead` | In a sequence classifier | A row of scores for each document |
+| `Head` | When the decoder is called directly | The full sequence's hidden states |
+
+The functions at the end call a model's own head module, whatever wraps or shards it.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutputWithPast
 
 from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.loss.aggregation import Sequences, aux_loss_fraction, item_count, loss_divisor, objective_divisor
 from seqshard.loss.backends.base import LogitTransform
 from seqshard.loss.backends.select import select_backend
 from seqshard.loss.chunks import Projection, Term
-from seqshard.loss.fused import HeadSettings, token_statistics
+from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
+from seqshard.loss.labels import has_target
+from seqshard.loss.local_objective import LocalObjective
+from seqshard.loss.objectives import checked
+from seqshard.loss.router_aux import RouterStats
+from seqshard.parallel.collectives import sum_over_ranks
 from seqshard.parallel.devices import on_device
+from seqshard.parallel.documents import Documents
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.precision import accumulator_dtype
-from seqshard.patches.checks.modules import head_features
+from seqshard.parallel.sync import BatchSync, first_failure
+from seqshard.patches.arguments import DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request
+from seqshard.patches.batch import Shard, checksum_of
+from seqshard.patches.checks.modules import check_loss
 from seqshard.patches.device_map import to_module
-from seqshard.patches.routers import ROUTER_FLAG
+from seqshard.patches.routers import (
+    ROUTER_FLAG,
+    accumulation_steps,
+    add_aux_loss,
+    gather_router_logits,
+    routing_arguments,
+    start_router_stats,
+)
 from seqshard.patches.state import patch_of, shadowed
+from seqshard.patches.structure import head_of
 
 Compute = Callable[[Projection], Tensor]
+
+
+class Decoded(NamedTuple):
+    """What the decoder gives on this rank's shard. The routers' fields are None unless they were recorded."""
+
+    hidden: Tensor
+    """[local tokens, hidden]. The head must read this, through which the load-balancing loss gets its gradient."""
+    stock_output: Any
+    aux_loss: Tensor | None = None
+    expert_load: Tensor | None = None
+    router_logits: list[Tensor] | None = None
+
+
+@dataclass
+class FusedOutput(CausalLMOutputWithPast):
+    """`log_probs` and `entropy` are [batch, length], and 0 where a position has no target."""
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    aux_loss: Tensor | None = None
+    """The balance loss, before its coefficient."""
+    language_loss: Tensor | None = None
+    """A mixture of experts' `loss` without the balance loss."""
+    expert_load: Tensor | None = None
+    """[routed layers, experts]: the real tokens that each expert was given."""
+    router_logits: None = None
+    """Like `logits`, never gathered here."""
+    metrics: dict[str, Tensor] | None = None
+    """An objective's sums over the targets of all replicas."""
+    token_values: Tensor | None = None
+    """The value head's [batch, length]. An output is a dict too, and DDP and FSDP2 call its `values()`."""
+
+
+class Head:
+    """One call's head. `forward._sharded_forward` calls these methods in this order. This one only gathers."""
+
+    known_arguments = DECODER_ARGUMENTS
+    runs_on_shard = False
+    """Whether the model's head modules are given a shard, and not the full sequence."""
+    spans_replicas = False
+    """Whether the result covers all DP replicas, and not only this SP group."""
+
+    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
+        self.model, self.arguments = model, arguments
+        self.known_arguments |= routing_arguments(model)
+
+    def check(self) -> None:
+        """Within the batch sync, before the batch is read."""
+
+    def prepare(self, shard: Shard, sync: BatchSync) -> None:
+        """Within the batch sync, so that it may raise on one rank alone."""
+        self.layout = shard.layout
+
+    def start(self, sync: BatchSync) -> RouterStats | None:
+        """Once the ranks have met, and `sync` has their counts. Gives what is to record the routers, if anything."""
+        return start_router_stats(sync, with_load=False, keeps_logits=True)
+
+    def on_shard(self, decoded: Decoded) -> Any:
+        """Like the decoder, with this rank's own dropout and with the hooks watched. Gives the tensors that it made."""
+
+    def output(self, decoded: Decoded) -> Any:
+        """The same on every rank of the SP group."""
+        full = type(decoded.stock_output)(
+            last_hidden_state=self.layout.gather(decoded.hidden), hidden_states=self._hidden_states(decoded)
+        )
+        if decoded.router_logits:
+            full["router_logits"] = gather_router_logits(decoded.router_logits, self.layout)
+        return full
+
+    def _hidden_states(self, decoded: Decoded) -> tuple[Tensor | None, ...] | None:
+        if (layers := decoded.stock_output.hidden_states) is None:
+            return None
+        return tuple(None if states is None else self.layout.gather(states.squeeze(0)) for states in layers)
+
+
+class FusedHead(Head):
+    known_arguments = MODEL_ARGUMENTS
+    runs_on_shard = True
+
+    def __init__(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+        super().__init__(model, arguments)
+        self._request, self._patch = Request.of(arguments), patch_of(model)
+        self._module = model.get_output_embeddings()
+        self._fields: dict[str, Any] = {}
+        self.spans_replicas = self._request.loss
+
+    def check(self) -> None:
+        if self._request.loss and "objective" not in self.arguments:
+            check_loss(self.model)
+
+    def prepare(self, shard: Shard, sync: BatchSync) -> None:
+        super().prepare(shard, sync)
+        model, arguments, request = self.model, self.arguments, self._request
+        assert shard.targets is not None
+        self._targets = to_module(shard.targets, self._module)
+        self._value_head = _value_head_of(model) if request.values else None
+        self._local_objective = _cut_objective(arguments, shard.layout, self._targets, sync)
+        self._objective = objective = None if self._local_objective is None else self._local_objective.objective
+
+        with_entropy = request.entropy or (objective is not None and objective.with_entropy)
+        settings = head_settings(model, compute_device(model), float(arguments.get("temperature", 1)), with_entropy)
+        # Until the ranks have met, `sync` holds this rank's own count.
+        self._settings = replace(settings, scores=self._patch.scores, target_count=sync.targets)
+
+        self._num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
+        is_sum = objective is not None and objective.aggregation == "token-sum"
+        self._steps = accumulation_steps(arguments, loss_is_sum=is_sum)
+        sync.scaling = zlib.crc32(repr((self._num_items, self._steps)).encode())
+        sync.checksum = zlib.crc32(repr(request).encode(), sync.checksum)
+
+    def start(self, sync: BatchSync) -> RouterStats | None:
+        self._all_targets, self._items = sync.targets, item_count(self._objective, sync.targets, sync.sequences)
+        # Here, because it may raise, and at pp > 1 only the last stage gets further than the decoder.
+        if self._objective is None:
+            self._divisor = loss_divisor(self._items, self._num_items)
+        else:
+            self._divisor = objective_divisor(self._objective, self._items, self._num_items)
+        return start_router_stats(sync, with_load=self._request.loss and self._patch.has_routers)
+
+    def on_shard(self, decoded: Decoded) -> Any:
+        request, objective, fields = self._request, self._local_objective, self._fields
+        module, targets, settings = self._module, self._targets, self._settings
+        hidden = to_module(decoded.hidden, module)
+        if self._value_head is not None:
+            # FSDP2 hangs its hooks on the outputs, and a view loses those if it is changed in place.
+            fields["token_values"] = self.layout.gather(_local_values(self._value_head, hidden)).clone()
+        if request.per_token:
+            per_token = run_in_head(module, hidden, partial(_stacked_statistics, targets, settings))
+            if objective is None:
+                self._local_sum = -per_token[:, 0].sum()
+            else:
+                self._local_sum = objective.sum_of(per_token[:, 0], per_token[:, 1] if settings.with_entropy else None)
+            full = self.layout.gather(per_token)
+            fields["log_probs"] = full[..., 0].clone() if request.log_probs else None
+            fields["entropy"] = full[..., 1].clone() if request.entropy else None
+        elif objective is None:
+            self._local_sum = run_in_head(module, hidden, lambda parts: summed_loss(parts, targets, settings))
+        else:
+            self._local_sum = run_in_head(module, hidden, partial(objective.fused_sum, settings))
+        return fields, self._local_sum
+
+    def output(self, decoded: Decoded) -> FusedOutput:
+        fields, mesh = self._fields, self._patch.mesh
+        if self._request.loss:
+            if (objective := self._local_objective) is None:
+                total = sum_over_ranks(self._local_sum, mesh)
+            else:
+                total, fields["metrics"] = _global_sums(objective, self._local_sum, self._all_targets, mesh)
+            # A mean of the ranks' means would overweight those with few targets.
+            loss = total / self._divisor
+            fraction = aux_loss_fraction(self._items, self._num_items, self._steps)
+            fields["loss"] = add_aux_loss(loss, decoded.aux_loss, self.model, fraction)
+            fields["language_loss"] = loss if self._patch.has_routers else None
+        fields |= {"aux_loss": decoded.aux_loss, "expert_load": decoded.expert_load}
+        return FusedOutput(**fields, hidden_states=self._hidden_states(decoded))
+
+
+class LogitsHead(Head):
+    known_arguments = MODEL_ARGUMENTS
+
+    def output(self, decoded: Decoded) -> Any:
+        full = super().output(decoded)
+        options = {name: self.arguments[name] for name in ("logits_to_keep",) if name in self.arguments}
+        output = stock_head_output(self.model, full.last_hidden_state, hidden_states=full.hidden_states, **options)
+        if decoded.aux_loss is None:
+            return output
+        return _with_fields(output, aux_loss=decoded.aux_loss, router_logits=full.get("router_logits"))
+
+
+class ClassifierHead(Head):
+    runs_on_shard = True
+
+    def __init__(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+        super().__init__(model, arguments)
+        self.known_arguments = DECODER_ARGUMENTS  # it has no load-balancing loss to ask for
+
+    def check(self) -> None:
+        if "labels" in self.arguments:
+            raise BatchError(
+                "A parallelized classifier takes no labels. Build the loss from its logits, which have a row for "
+                "each document, or train it on pairs with seqshard.RewardTrainer."
+            )
+
+    def start(self, sync: BatchSync) -> None:
+        return None
+
+    def on_shard(self, decoded: Decoded) -> Tensor:
+        module = head_of(self.model)
+        self._scores = self.layout.gather(module(to_module(decoded.hidden, module)))
+        return self._scores
+
+    def output(self, decoded: Decoded) -> SequenceClassifierOutputWithPast:
+        pad_id = self.model.config.get_text_config().pad_token_id
+        pooled = _pooled_slots(self.layout.documents, self.arguments.get("input_ids"), pad_id)
+        logits = self._scores.flatten(0, 1)[pooled.to(self._scores.device)]
+        return SequenceClassifierOutputWithPast(logits=logits, hidden_states=self._hidden_states(decoded))
 
 
 def head_settings(
@@ -32,7 +261,67 @@ def head_settings(
     return HeadSettings(select_backend(patch.loss_backend, device), transform, with_entropy)
 
 
-def value_head_of(model: PreTrainedModel) -> nn.Module:
+def compute_device(model: PreTrainedModel) -> torch.device:
+    """Where the model computes. FSDP2 may keep its shards on the host between calls."""
+    weight = next(model.get_output_embeddings().parameters(), None)
+    return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device
+
+
+def _cut_objective(
+    arguments: dict[str, Any], layout: Layout, targets: Tensor, sync: BatchSync
+) -> LocalObjective | None:
+    if "objective" not in arguments:
+        return None
+    documents, mesh = layout.documents, layout.mesh
+    objective = checked(arguments["objective"], documents.shape)
+    # Each SP rank has the whole batch, so a sequence's length takes no collective.
+    sequences = Sequences(
+        documents.starts.cumsum(0) - 1, has_target(documents, arguments.get("labels"), arguments.get("shift_labels"))
+    )
+    tensors = {name: sequences.at_targets(name, documents.real(values)) for name, values in objective.tensors.items()}
+    sync.sequences = sequences.count if mesh.sp_rank == 0 else 0
+    sync.objective = 1 + zlib.crc32(repr(objective.settings()).encode())
+    marks = [torch.tensor(len(tensors)), *(tensors[name] for name in sorted(tensors))]
+    sync.checksum = checksum_of(marks, sync.checksum)
+    sp_group = mesh.sp_group if mesh.sp_size > 1 else None
+    return LocalObjective(objective, tensors, sequences, layout.local_range, targets, sp_group)
+
+
+def _global_sums(
+    local: LocalObjective, local_sum: Tensor, targets: int, mesh: Mesh
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The summed loss and the metrics of all ranks. The same collective tells if the function failed on one."""
+    metrics = local.close()
+    failed = metrics.new_full((1,), local.error is not None)
+    sums = sum_over_ranks(torch.cat([local_sum.double()[None], failed, metrics]), mesh)
+    failure = first_failure(local.error, mesh.stage_group) if mesh.stage_size > 1 and sums[1] else None
+    if local.error is not None:
+        raise local.error
+    if failure is not None:
+        raise BatchError("The objective failed on rank {}: {}".format(*failure))
+    named = dict(zip(local.objective.metrics, sums.detach()[2:], strict=True))
+    return sums[0].to(local_sum.dtype), {"targets": metrics.new_full((), targets), **named}
+
+
+def _stacked_statistics(targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
+    """[local tokens, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
+    return torch.stack([part for part in token_statistics(projection, targets, settings) if part is not None], 1)
+
+
+def _pooled_slots(documents: Documents, ids: Tensor | None, pad_id: int | None) -> Tensor:
+    """As in the stock model: each document's last token that is not the pad token, or else its first."""
+    places = torch.arange(len(documents.slots))
+    eligible = places if ids is None or pad_id is None else places * (documents.real(ids) != pad_id)
+    last = places[documents.starts].scatter_reduce(0, documents.starts.cumsum(0) - 1, eligible, "amax")
+    return documents.slots[last]
+
+
+def _with_fields(output: Any, **values: Any) -> Any:
+    """A stock output class may lack some of these, and then the stock model does not give them either."""
+    return replace(output, **{name: value for name, value in values.items() if hasattr(output, name)})
+
+
+def _value_head_of(model: PreTrainedModel) -> nn.Module:
     if not isinstance(head := getattr(model, "value_head", None), nn.Module):
         raise BatchError(
             f"output_values needs a value head, but this {type(model).__name__} has none. "
@@ -41,7 +330,7 @@ def value_head_of(model: PreTrainedModel) -> nn.Module:
     return head
 
 
-def local_values(value_head: nn.Module, hidden: Tensor) -> Tensor:
+def _local_values(value_head: nn.Module, hidden: Tensor) -> Tensor:
     """[local tokens], in at least fp32."""
     # A trained head may be kept wider than a frozen model. FSDP2's shards do not show the dtype that it computes in.
     if not isinstance(value_head, FSDPModule):
@@ -140,13 +429,6 @@ def _run_in_all(parts: list[tuple[nn.Module, Tensor]], compute: Compute) -> Tens
     return run_in_head(*parts[0], with_the_rest if parts[1:] else compute)
 
 
-# The stock model's own way from hidden states to logits, and the fused head's check against it.
-
-
-# Large rows make large logits, and only those show a soft cap.
-_PROBE_SCALES = (1.0, 1.0, 16.0, 16.0, 256.0, 256.0)
-
-
 def stock_head_output(model: PreTrainedModel, hidden: Tensor, **arguments: Any) -> Any:
     """The stock forward's output for these final hidden states, without running the decoder."""
     hidden = to_module(hidden, model.get_output_embeddings())
@@ -183,52 +465,3 @@ class _DecoderStandIn:
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._base_model, name)
         return self if attribute is self._decoder else attribute
-
-
-@torch.no_grad()
-def check_head(model: PreTrainedModel, device: torch.device) -> None:
-    """Refuse a model that does more between its decoder and its logits than its family says."""
-    head = model.get_output_embeddings()
-    width, _ = head_features(model)
-    dtype = next((weight.dtype for weight in head.parameters() if weight.is_floating_point()), model.dtype)
-    generator = torch.Generator().manual_seed(0)
-    rows = torch.stack([scale * torch.randn(width, generator=generator, device="cpu") for scale in _PROBE_SCALES])
-    rows = rows.to(device, dtype)
-    settings = head_settings(model, device)
-
-    # Autocast would cache the weight's cast from here, with no gradient, for the step that follows.
-    with _without_dropout(head), torch.autocast(device.type, enabled=False):
-        logits = stock_head_output(model, rows[None]).logits[0]
-        targets = logits.argmin(1)
-        targets[::2] = logits[::2].argmax(1)
-        try:
-            fused = run_in_head(head, rows, lambda parts: token_statistics(parts, targets, settings)[0])
-        except (IndexError, RuntimeError) as error:
-            if not head._forward_hooks:
-                raise
-            raise _unknown_transform(model) from error  # a hook was given log-probs in place of logits
-    expected = logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
-    # 1e-3 leaves room for TF32.
-    precision = max(4 * torch.finfo(logits.dtype).eps, 1e-3)
-    tolerance = precision * (1 + logits.float().nan_to_num(0, 0, 0).abs().amax(1))
-    if fused.shape != expected.shape or ((fused - expected).abs() > tolerance).any():
-        raise _unknown_transform(model)
-
-
-def _unknown_transform(model: PreTrainedModel) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{type(model).__name__} transforms its logits, in its forward or in a hook on its head, in a way that "
-        "the fused head does not know. Remove the hook, or state the transform in the family: docs/families.md."
-    )
-
-
-@contextmanager
-def _without_dropout(head: nn.Module) -> Iterator[None]:
-    active = [module for module in head.modules() if isinstance(module, nn.Dropout) and module.training]
-    for module in active:
-        module.eval()
-    try:
-        yield
-    finally:
-        for module in active:
-            module.train()

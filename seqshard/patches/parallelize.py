@@ -1,4 +1,4 @@
-"""Put seqshard on one model instance, and take it off again."""
+"""The entry points that change a model: `parallelize` and its inverse, `load_stage` and `compile_layers`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +10,6 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.backends.select import check_backend_name
@@ -26,8 +25,6 @@ from seqshard.patches.checks.modules import (
     check_wrapper,
     family_of,
     is_attention,
-    is_classifier,
-    weights_without_gradient,
 )
 from seqshard.patches.device_map import (
     check_placement,
@@ -37,32 +34,17 @@ from seqshard.patches.device_map import (
     unselect_devices,
 )
 from seqshard.patches.families.base import Family, VisionFamily, registered_family
-from seqshard.patches.forward import classifier_forward
 from seqshard.patches.liger import drop_liger_forward
 from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, guard_saving, plan_split
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
+from seqshard.patches.structure import head_of, layers_of, transformers_model
 from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
 from seqshard.pretrained import restore_hub_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class _StockTrainerGuard:
-    """Stands as `accepts_loss_kwargs`, which transformers' Trainer tests before its first step and ours does not."""
-
-    patch: Patch
-
-    def __bool__(self) -> bool:
-        if self.patch.mesh.world_size > 1:
-            raise ValueError(
-                "transformers' Trainer would multiply a parallelized model's loss by the world size, and give the "
-                "ranks of an SP group different batches. Use seqshard.Trainer, or call unparallelize first."
-            )
-        return True
 
 
 def parallelize(
@@ -90,119 +72,22 @@ def parallelize(
     check_kernel_name(attention_kernel)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
-    check_wrapper(model)
-    inner = transformers_model(model)
-    check_placement(inner, mesh)
-    if drop_liger_forward(inner) and is_patched(inner):
-        override(inner, "forward", classifier_forward if is_classifier(inner) else forward.model_forward)
-    check_options = partial(_check_options, inner, memory_options, attention_kernel)
-    patch = patch_of(inner) if is_patched(inner) else _patch(inner, mesh, loss_backend, layer_ranges, check_options)
-    check_options(patch.family)
-    split = plan_split(inner, patch.family, mesh, layer_ranges)
+    inner = _unwrap(model, mesh)
+    had_kernels = _reset_hub_kernels(inner)
+    family = patch_of(inner).family if is_patched(inner) else family_of(inner)
+    # Whatever refuses the model does so before anything is put on it.
+    split = plan_split(inner, family, mesh, layer_ranges)
+    _check_options(inner, family, memory_options, attention_kernel)
+    patch = patch_of(inner) if is_patched(inner) else _patch(inner, family, mesh, had_kernels)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
-    patch.checked.clear()
     _set_memory_options(inner, memory_options)
-    _freeze_unreached(inner, patch)
-    select_devices(inner)
+    # Before the split, so that the stand-ins for other stages' modules know what is frozen.
+    patch.frozen |= freeze_unreached(inner, outside_decoder=False)
     if split is not None:
         patch.stage = split.apply()
-    if patch.stage is not None:
-        guard_saving(model)
+    _settle(model)
     serve_accelerate()
     return model
-
-
-def options_of(model: nn.Module) -> dict[str, Any]:
-    """What `parallelize` must be given again to leave this model's options as they are. For a stock model, nothing."""
-    if not is_patched(inner := transformers_model(model)):
-        return {}
-    patch = patch_of(inner)
-    return {
-        "loss_backend": patch.loss_backend,
-        "attention_kernel": patch.attention_kernel,
-        **asdict(patch.memory_options),
-    }
-
-
-def _set_memory_options(inner: PreTrainedModel, memory_options: MemoryOptions) -> None:
-    patch = patch_of(inner)
-    if memory_options != patch.memory_options:
-        drop_host_memory(patch)
-    patch.memory_options = memory_options
-    set_tiles(inner)
-
-
-def _check_options(
-    inner: PreTrainedModel, memory_options: MemoryOptions, attention_kernel: str, family: Family
-) -> None:
-    decoder = family.decoder(inner)
-    if memory_options.tile_tokens is not None:
-        check_tiling(decoder, family)
-    if not memory_options.keep_attention and attention_kernel == "auto":
-        return
-    option = "keep_attention" if memory_options.keep_attention else "attention_kernel"
-    with full_structure(inner):  # so that all stages judge alike
-        attentions = list(filter(is_attention, decoder.modules()))
-    if not attentions:
-        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
-    if own := next(filter(family.mixer_forward, attentions), None):
-        reason = (
-            "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
-            "checkpoint"
-            if memory_options.keep_attention
-            else "has a kernel of its own"
-        )
-        raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
-
-
-def _patch(
-    inner: PreTrainedModel, mesh: Mesh, loss_backend: str, layer_ranges: Any, check_options: Callable[[Family], None]
-) -> Patch:
-    """Whatever refuses the model does so before anything is put on it."""
-    # from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew.
-    had_kernels = hasattr(inner, "reset_kernels") and inner.use_kernels
-    if had_kernels:
-        inner.reset_kernels()
-    family = family_of(inner)
-    plan_split(inner, family, mesh, layer_ranges)
-    check_options(family)
-    decoder = family.decoder(inner)
-    # Callers may enter at any of these. In a text model the backbone is the decoder.
-    entries: dict[nn.Module, Callable[..., Any]] = {
-        inner: classifier_forward if is_classifier(inner) else forward.model_forward,
-        family.backbone(inner): forward.inner_forward,
-    }
-    entries[decoder] = forward.inner_forward
-    layers = routed_layers(decoder, family)
-    entries |= dict.fromkeys(layers, layer_forward)
-    entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
-    for module in entries:
-        if getattr(getattr(module, forward_attribute(module)), "__func__", None) is not type(module).forward:
-            raise UnsupportedModelError(
-                f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
-                "the replacement. Call parallelize before accelerate's prepare or any other patch."
-            )
-    patch = Patch(mesh, family, loss_backend, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers))
-    patch.had_kernels = had_kernels
-
-    for module in filter(is_attention, decoder.modules()):
-        vars(module)["config"] = AttentionConfig(module.config, patch)
-    for module in filter(is_attention, family.encoder(inner).modules()) if isinstance(family, VisionFamily) else ():
-        vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
-    for module, function in entries.items():
-        vars(module)[PATCH_ATTRIBUTE] = patch
-        override(module, "forward", function, attribute=forward_attribute(module))
-    vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
-    if hasattr(type(inner), "generate"):
-        override(inner, "generate", forward.generate)
-    return patch
-
-
-def _freeze_unreached(inner: PreTrainedModel, patch: Patch) -> None:
-    for name, weight in weights_without_gradient(inner, patch.family).items():
-        if weight.requires_grad:
-            weight.requires_grad_(False)
-            patch.frozen.add(name)
 
 
 def unparallelize(model: Model) -> Model:
@@ -231,17 +116,23 @@ def unparallelize(model: Model) -> Model:
     return model
 
 
-def transformers_model(model: nn.Module) -> PreTrainedModel:
-    """The model itself, or the one inside a wrapper such as PEFT's."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise UnsupportedModelError(
-        f"{type(model).__name__} is not a transformers model, and holds none. Load the model with AutoModelForCausalLM."
-    )
+def refresh_patches(model: nn.Module) -> None:
+    """Take in what has been done to a parallelized model since: a PEFT wrapper, or Liger's patch. Its options stay."""
+    patch = patch_of(transformers_model(model))
+    patch.frozen |= freeze_unreached(_unwrap(model, patch.mesh), outside_decoder=False)
+    _settle(model)
 
 
-# Load only the weights that this rank's stage will keep.
+def options_of(model: nn.Module) -> dict[str, Any]:
+    """What `parallelize` must be given again to leave this model's options as they are. For a stock model, nothing."""
+    if not is_patched(inner := transformers_model(model)):
+        return {}
+    patch = patch_of(inner)
+    return {
+        "loss_backend": patch.loss_backend,
+        "attention_kernel": patch.attention_kernel,
+        **asdict(patch.memory_options),
+    }
 
 
 def load_stage(
@@ -286,9 +177,6 @@ def load_stage(
     return model
 
 
-# `torch.compile` for the token-wise work of a decoder's layers.
-
-
 def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any) -> Model:
     """Compile the attention modules, MLPs and norms of the decoder's layers in place, and return the model.
 
@@ -298,8 +186,7 @@ def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any)
         raise ValueError("Attention and its exchange run between two graphs, so fullgraph cannot hold. Leave it out.")
     inner = transformers_model(model)
     family = registered_family(inner)
-    layers = [one for one in family.decoder(inner).modules() if isinstance(one, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := layers_of(family.decoder(inner))):
         raise UnsupportedModelError(
             f"{type(inner).__name__} has no GradientCheckpointingLayer, by which seqshard knows a decoder layer. "
             "Call compile(dynamic=True) on the modules that you want compiled."
@@ -310,6 +197,130 @@ def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any)
             module.compile(dynamic=dynamic, **options)
             module._compiled_call_impl = partial(_without_duck_sizes, module._compiled_call_impl)
     return model
+
+
+def freeze_unreached(model: PreTrainedModel, *, outside_decoder: bool = True) -> set[str]:
+    """Freeze the weights that no loss reaches, because DDP would wait for their gradients. Gives their names.
+
+    Those are the ones that only choose experts or blocks, and with `outside_decoder` also any that a batch never
+    passes, such as the vision encoder of a model that trains on text only.
+    """
+    family = registered_family(model)
+    unreached = {one for module in filter(family.takes_no_gradient, model.modules()) for one in module.parameters()}
+    # Without a head, `parallelize` will refuse the model.
+    if outside_decoder and not isinstance(family, VisionFamily) and (head := head_of(model)) is not None:
+        unreached |= set(model.parameters()) - {*family.decoder(model).parameters(), *head.parameters()}
+    names = set()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and (weight in unreached or name.rpartition(".")[2] in family.routing_biases):
+            weight.requires_grad_(False)
+            names.add(name)
+    return names
+
+
+def _unwrap(model: nn.Module, mesh: Mesh) -> PreTrainedModel:
+    """The transformers model within any wrapper, without the forward that Liger may have given it."""
+    check_wrapper(model)
+    inner = transformers_model(model)
+    check_placement(inner, mesh)
+    if drop_liger_forward(inner) and is_patched(inner):
+        override(inner, "forward", forward.model_forward)
+    return inner
+
+
+def _reset_hub_kernels(inner: PreTrainedModel) -> bool:
+    """from_pretrained turns the Hub's kernels on, and then each train() or eval() sets the layers' forwards anew."""
+    had_kernels = not is_patched(inner) and hasattr(inner, "reset_kernels") and inner.use_kernels
+    if had_kernels:
+        inner.reset_kernels()
+    return had_kernels
+
+
+def _settle(model: nn.Module) -> None:
+    """The next forward checks every module again, and tiles any new ones."""
+    patch = patch_of(inner := transformers_model(model))
+    patch.checked.clear()
+    select_devices(inner)
+    if patch.stage is not None:
+        guard_saving(model)
+
+
+@dataclass(frozen=True)
+class _StockTrainerGuard:
+    """Stands as `accepts_loss_kwargs`, which transformers' Trainer tests before its first step and ours does not."""
+
+    patch: Patch
+
+    def __bool__(self) -> bool:
+        if self.patch.mesh.world_size > 1:
+            raise ValueError(
+                "transformers' Trainer would multiply a parallelized model's loss by the world size, and give the "
+                "ranks of an SP group different batches. Use seqshard.Trainer, or call unparallelize first."
+            )
+        return True
+
+
+def _patch(inner: PreTrainedModel, family: Family, mesh: Mesh, had_kernels: bool) -> Patch:
+    decoder = family.decoder(inner)
+    # Callers may enter at any of these. In a text model the backbone is the decoder.
+    entries: dict[nn.Module, Callable[..., Any]] = {
+        inner: forward.model_forward,
+        family.backbone(inner): forward.backbone_forward,
+        decoder: forward.backbone_forward,
+    }
+    layers = routed_layers(decoder, family)
+    entries |= dict.fromkeys(layers, layer_forward)
+    entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
+    for module in entries:
+        if getattr(getattr(module, forward_attribute(module)), "__func__", None) is not type(module).forward:
+            raise UnsupportedModelError(
+                f"The forward of this {type(module).__name__} has been replaced, and seqshard would pass over "
+                "the replacement. Call parallelize before accelerate's prepare or any other patch."
+            )
+    patch = Patch(mesh, family, position_limit(decoder), length_dependent_rotaries(decoder), bool(layers), had_kernels)
+
+    for module in filter(is_attention, decoder.modules()):
+        vars(module)["config"] = AttentionConfig(module.config, patch)
+    for module in filter(is_attention, family.encoder(inner).modules()) if isinstance(family, VisionFamily) else ():
+        vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
+    for module, function in entries.items():
+        vars(module)[PATCH_ATTRIBUTE] = patch
+        override(module, "forward", function, attribute=forward_attribute(module))
+    vars(inner)["accepts_loss_kwargs"] = _StockTrainerGuard(patch)
+    if hasattr(type(inner), "generate"):
+        override(inner, "generate", forward.generate)
+    return patch
+
+
+def _check_options(
+    inner: PreTrainedModel, family: Family, memory_options: MemoryOptions, attention_kernel: str
+) -> None:
+    decoder = family.decoder(inner)
+    if memory_options.tile_tokens is not None:
+        check_tiling(decoder, family)
+    if not memory_options.keep_attention and attention_kernel == "auto":
+        return
+    option = "keep_attention" if memory_options.keep_attention else "attention_kernel"
+    with full_structure(inner):  # so that all stages judge alike
+        attentions = list(filter(is_attention, decoder.modules()))
+    if not attentions:
+        raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
+    if own := next(filter(family.mixer_forward, attentions), None):
+        reason = (
+            "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
+            "checkpoint"
+            if memory_options.keep_attention
+            else "has a kernel of its own"
+        )
+        raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
+
+
+def _set_memory_options(inner: PreTrainedModel, memory_options: MemoryOptions) -> None:
+    patch = patch_of(inner)
+    if memory_options != patch.memory_options:
+        drop_host_memory(patch)
+    patch.memory_options = memory_options
+    set_tiles(inner)
 
 
 def _without_duck_sizes(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Watch the routers of a mixture of experts, and read what a forward asks of them."""
+"""A mixture of experts in a forward: record its routers' choices, and add the load-balancing loss."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
 
 from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.loss.router_aux import RouterStats
@@ -18,9 +18,12 @@ from seqshard.parallel.sync import BatchSync
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
+from seqshard.patches.structure import layers_of
 
 ROUTER_STATS_ARGUMENT = "seqshard_router_stats"
 ROUTER_FLAG = "output_router_logits"
+_GROUPED_GENERATIONS = (9, 10)  # Hopper, and Blackwell for data centres
+_CUDA_WITH_GROUPED_FP16 = Version("13.3")
 
 
 class _RouterCall(NamedTuple):
@@ -31,11 +34,7 @@ class _RouterCall(NamedTuple):
 
 def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
     """The decoder layers that hold a router. They are the last modules on the way to it that get keyword arguments."""
-    layers = [
-        module
-        for module in decoder.modules()
-        if isinstance(module, GradientCheckpointingLayer) and any(map(family.is_router, module.modules()))
-    ]
+    layers = [layer for layer in layers_of(decoder) if any(map(family.is_router, layer.modules()))]
     watched = {module for layer in layers for module in layer.modules()}
     for name, module in decoder.named_modules():
         if family.is_router(module) and module not in watched:
@@ -49,7 +48,7 @@ def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
 def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The stock layer, with its router's results handed to the forward's tally."""
     if (device := patch_of(layer).mesh.device).type == "cuda":
-        announce_expert_loop(layer, device)
+        _announce_expert_loop(layer, device)
     router_stats: RouterStats | None = kwargs.pop(ROUTER_STATS_ARGUMENT, None)
     stock = partial(type(layer).forward, layer, **kwargs)
     if router_stats is None:
@@ -129,7 +128,7 @@ def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, .
     return layout.gather(torch.stack([logits.to(local[-1].device) for logits in local], 1)).flatten(0, 1).unbind(1)
 
 
-def wants_balance(module: Any, arguments: dict[str, Any]) -> bool:
+def wants_aux_loss(module: Any, arguments: dict[str, Any]) -> bool:
     """The argument, or else the config's setting, as in the stock model."""
     if not patch_of(module).has_routers:
         return False
@@ -151,16 +150,22 @@ def accumulation_steps(arguments: dict[str, Any], *, loss_is_sum: bool = False) 
     return steps
 
 
-# Whether a layer's experts run as one grouped GEMM on a GPU. transformers and torch fall back to a loop in silence.
-
-
-_GROUPED_GENERATIONS = (9, 10)  # Hopper, and Blackwell for data centres
-_CUDA_WITH_GROUPED_FP16 = Version("13.3")
+def add_aux_loss(loss: Tensor, aux_loss: Tensor | None, model: PreTrainedModel, fraction: float) -> Tensor:
+    """`loss` plus the load-balancing loss, if there is one. `fraction` is this forward's weight in its step's mean."""
+    if aux_loss is None:
+        return loss
+    return loss + patch_of(model).family.balance_coefficient(model) * fraction * aux_loss.to(loss.device)
 
 
 @torch.compiler.disable
-def announce_expert_loop(layer: nn.Module, device: torch.device) -> None:
-    """Within the layer's call, where FSDP2's weights have the dtype that they compute in."""
+def _announce_expert_loop(layer: nn.Module, device: torch.device) -> None:
+    """transformers and torch fall back from a grouped GEMM to a loop in silence.
+
+    It looks once, within the layer's first call, where FSDP2's weights have the dtype that they compute in.
+    """
+    if layer in (seen := patch_of(layer).checked.setdefault("experts", set())):
+        return
+    seen.add(layer)
     if obstacle := _obstacle(layer, device):
         say_once(f"The experts run one after another, with a host sync, and not as one grouped GEMM: {obstacle}")
 
@@ -185,3 +190,6 @@ def _obstacle(layer: nn.Module, device: torch.device) -> str | None:
         f"that kernel needs bf16 weights, and autocast leaves these in {dtype}. Load the model in bf16 (in a recipe, "
         "model.dtype: bfloat16), or train in bf16 under FSDP2 or ZeRO."
     )
+
+
+wants_balance = wants_aux_loss

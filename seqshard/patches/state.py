@@ -1,4 +1,4 @@
-"""What `parallelize` leaves on a model, and the ways it replaces an instance's methods."""
+"""What `parallelize` leaves on a model, and the reversible ways in which seqshard changes a module."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from seqshard.errors import UnsupportedModelError
 from seqshard.loss.fused import TokenScores
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -35,16 +36,16 @@ class Patch:
 
     mesh: Mesh
     family: Family
-    loss_backend: str
     position_limit: int | None
     """The length of the model's table of learned positions, if it has one."""
     length_dependent_rotaries: list[str]
     """Names, within the decoder, of rotary modules whose frequencies follow the largest position."""
     has_routers: bool
+    had_kernels: bool
+    """Whether the stock model used kernels from the Hub."""
+    loss_backend: str = "auto"
     attention_kernel: str = "auto"
     memory_options: MemoryOptions = field(default_factory=MemoryOptions)
-    had_kernels: bool = False
-    """Whether the stock model used kernels from the Hub."""
     frozen: set[str] = field(default_factory=set)
     """Names of the weights that were frozen because they take no gradient."""
     stage: Stage | None = None
@@ -52,7 +53,7 @@ class Patch:
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of those held after this rank's last sharded forward."""
     checked: dict[Any, Any] = field(default_factory=_Uncopied)
-    """What `Survey` found when it last checked the model, its backbone and its head."""
+    """What was found when the model, its backbone, its head and its experts were last checked."""
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
     _stock_calls: list[None] = field(default_factory=list)
@@ -99,6 +100,16 @@ def is_patched(module: nn.Module) -> bool:
     return PATCH_ATTRIBUTE in vars(module)
 
 
+def stock_mixer_forward(mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """For a family's own forward of a token mixer that was not given its `mixer_arguments`, as in `generate`."""
+    if not patch_of(mixer).runs_stock:
+        raise UnsupportedModelError(
+            f"{type(mixer).__name__} was not given the batch's layout, so it cannot see the other shards. "
+            "Call the model or its decoder, not a layer."
+        )
+    return type(mixer).forward(mixer, *args, **kwargs)
+
+
 class _Override:
     """A function that stands in for a class's method, under that method's name and signature."""
 
@@ -139,9 +150,6 @@ def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(previous)
-
-
-# Run a model in the middle of its training, and leave it as it was.
 
 
 @contextmanager

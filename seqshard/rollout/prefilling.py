@@ -37,7 +37,7 @@ def prefill_states(
         media = [prompt.media for prompt in prompts if prompt.media]
         kinds = torch.cat([ids[:0], *(part.kinds[:-1] for part in media)])
         joined = Media(kinds, [frame for part in media for frame in part.frames], {})
-        encoder_share = EncoderShare.deal(joined, runner.vision, runner.backbone.config.vision_config, layout)
+        encoder_share = EncoderShare.plan(joined, runner.vision, runner.backbone.config.vision_config, layout)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
     cache = PrefillCache(layout, numbers, to_host)

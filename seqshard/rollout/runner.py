@@ -22,21 +22,18 @@ from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import Shard
-from seqshard.patches.checks.modules import check_wrapper, is_classifier
-from seqshard.patches.checks.survey import Survey
+from seqshard.patches.checks.guard import ModelGuard
+from seqshard.patches.checks.modules import check_wrapper
 from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.families.deepseek_v4 import attention_forward, compressor_forward
-from seqshard.patches.families.qwen3_5 import delta_net_forward
-from seqshard.patches.forward import run_on_shard
+from seqshard.patches.forward import run_decoder
 from seqshard.patches.head import stock_head_output
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
+from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
 _TURN = RLock()
-_MIXERS_WITH_STATE = (delta_net_forward, attention_forward, compressor_forward)
 
 
 @dataclass(kw_only=True)
@@ -79,7 +76,7 @@ class Runner:
         self.model: Any = transformers_model(model)
         if not is_patched(self.model):
             raise ValueError(
-                "This model has not been parallelized, so it has no mesh to sync out on. Call "
+                "This model has not been parallelized, so it has no mesh to roll out on. Call "
                 "seqshard.parallelize(model, seqshard.init_mesh()) first, which also works in one process."
             )
         self.patch = patch_of(self.model)
@@ -106,9 +103,9 @@ class Runner:
                 f"{type(self.model).__name__} predicts no tokens. Load the model with AutoModelForCausalLM."
             )
         check_wrapper(self.root)
-        self.exits.enter_context(Survey(self.model, sync).watch.forward())
+        self.exits.enter_context(ModelGuard(self.model, sync).watch.forward())
         for name, module in self.decoder.named_modules():
-            if self.family.mixer_forward(module) not in (None, *_MIXERS_WITH_STATE):
+            if self.family.mixer_forward(module) and not self.family.mixers_use_cache:
                 raise UnsupportedModelError(
                     f"{name} ({type(module).__name__}) mixes tokens in a way whose state seqshard cannot hand from "
                     "prefill to decode. Use the model's own generate()."
@@ -119,7 +116,7 @@ class Runner:
 
     @property
     def is_recurrent(self) -> bool:
-        return delta_net_forward in map(self.family.mixer_forward, self.decoder.modules())
+        return any(map(self.family.is_recurrent, self.decoder.modules()))
 
     def sync(self) -> BatchSync:
         """Of all the ranks that could wait for this one."""
@@ -156,9 +153,9 @@ class Runner:
         return self._in_forward(logits)
 
     def _hidden(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: MixerCache) -> Tensor:
-        inputs = self.family.shard_inputs({"input_ids": ids[None].to(self.device)}, layout)
-        call = partial(self.backbone, **{CACHE_ARGUMENT: cache})
-        return run_on_shard(self.backbone, call, Shard(layout, inputs, None, encoder_share), {}, None).last_hidden_state
+        shard = Shard.of_ids(self.family, ids[None].to(self.device), layout, encoder_share)
+        options: dict[str, Any] = {CACHE_ARGUMENT: cache}
+        return run_decoder(self.backbone, shard, **options).stock_output.last_hidden_state
 
     def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:
         """FSDP2, ZeRO-3 and accelerate's autocast all hang on the outermost call."""

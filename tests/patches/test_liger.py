@@ -8,7 +8,7 @@ import pytest
 
 import seqshard
 from seqshard.patches.liger import apply_liger_layers
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import transformers_model
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.liger import liger_allowed, liger_calls
 from tests.support.memory_options import ALL_LEVERS, with_levers

@@ -11,9 +11,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqshard
+from seqshard.parallel.sync import BatchSync
+from seqshard.patches.activations.recompute import enable_checkpointing
+from seqshard.patches.batch import count_batch
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.flops import BatchCounts, model_flops
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.metrics import peak_flops
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
@@ -42,12 +46,17 @@ def stock_flops(model, documents, head_width=16):
     return total
 
 
+def counted(model, batch):
+    patch = patch_of(model)
+    return count_batch(patch.family.backbone(model), batch, BatchSync(patch.mesh, all_replicas=False))
+
+
 def our_flops(model, documents, form="packed"):
     mesh = seqshard.init_mesh()
     model = seqshard.parallelize(copy.deepcopy(model).to(mesh.device), mesh)
     inner, work, batch = transformers_model(model), BatchCounts(), collate(documents, form)[0]
     model(**to_device(batch, mesh.device))
-    work.add(registered_family(inner).backbone(inner), batch)
+    work.add(counted(inner, batch))
     return model_flops(inner, work, torch.Tensor.size)
 
 
@@ -95,7 +104,7 @@ def test_the_vision_encoder(model_type, frozen):
 def test_a_run_that_never_logs_keeps_one_count_for_each_length():
     model, work = seqshard.parallelize(tiny(), seqshard.init_mesh()), BatchCounts()
     for _ in range(5):
-        work.add(model.model, collate(SOME, "packed")[0])
+        work.add(counted(model, collate(SOME, "packed")[0]))
     assert work.lengths == {13: 5, 3: 5, 22: 5}
 
 
@@ -143,7 +152,7 @@ def logs_of_steps_of_a_second(mesh, environment, model, folder, **arguments):
 def test_the_log_has_each_steps_flops_on_any_mesh_and_none_for_recomputation(ranks, tmp_path, name, sp, dp, pp):
     model = tiny("mistral", tie_word_embeddings=True)
     expected = [stock_flops(model, DOCUMENTS[start : start + 4]) / (sp * dp * pp) / 1e12 for start in (0, 4, 8)]
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    enable_checkpointing(model)
     model.disable_input_require_grads()  # its hook cannot be sent to a rank
     for logs in ranks(sp, dp, pp).run(logs_of_steps_of_a_second, launcher(name), model, tmp_path):
         assert [entry["tflops_per_device"] for entry in logs] == pytest.approx(expected, rel=5e-4)

@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import seqshard
 from seqshard.errors import RecipeError
 from seqshard.parallel.layout import Layout
+from seqshard.patches import attention
 from seqshard.patches.activations import recompute, tiled_mlp
-from seqshard.patches.activations.offload import Parked
+from seqshard.patches.activations.offload import Offloaded
 from seqshard.recipe.run import FineTuning
 from tests.recipe.test_methods import recipe_for
 from tests.support.chats import chat
@@ -32,8 +33,9 @@ def counted(mesh, function, *args, **kwargs):
     with (
         patch.object(Layout, "cut", wraps=Layout.cut) as layouts,
         patch.object(recompute, "ulysses_attention", wraps=recompute.ulysses_attention) as attentions,
+        patch.object(attention, "ulysses_attention", attentions),
         patch.object(tiled_mlp, "run_in_tiles", wraps=tiled_mlp.run_in_tiles) as tiles,
-        patch.object(Parked, "fetch", autospec=True, side_effect=Parked.fetch) as fetches,
+        patch.object(Offloaded, "fetch", autospec=True, side_effect=Offloaded.fetch) as fetches,
     ):
         result = function(mesh, *args, **kwargs)
     calls = {"layouts": layouts, "attentions": attentions, "tiles": tiles, "fetches": fetches}

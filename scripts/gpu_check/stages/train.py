@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from gpu_check.report import table
 from gpu_check.training import Logs, Run, check_agreement, check_learning, library_source, llama, save_llama, show_steps
 from gpu_check.work import Work
+from seqshard.patches.activations.recompute import enable_checkpointing
 
 
 class Sizes(NamedTuple):
@@ -67,7 +68,7 @@ def stock_run(work: Work, ids: list[int], sizes: Sizes) -> Logs:
     """What the recipe does, without seqshard: checkpointed bf16 layers, clipping, and AdamW on fp32 copies."""
     on_gpu = work.device == "cuda"
     model = AutoModelForCausalLM.from_pretrained(work.folder / "model", dtype=torch.bfloat16, use_kernels=False)
-    model.to(work.device).train().gradient_checkpointing_enable()
+    enable_checkpointing(model.to(work.device).train())
     masters = {weight: weight.detach().float() for weight in model.parameters()}
     optimizer = torch.optim.AdamW(masters.values(), sizes.learning_rate, weight_decay=0, fused=True)
     row, logs = torch.tensor([ids], device=work.device), []

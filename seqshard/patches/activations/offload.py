@@ -130,6 +130,3 @@ class OffloadedView:
 
     def read(self) -> Tensor:
         return self._offloaded.read().view(self._dtype).as_strided(*self._geometry)
-
-
-Parked = Offloaded

@@ -1,11 +1,11 @@
-"""Put the levers into the checkpointing of a decoder's layers, for one forward.
+"""Activation checkpointing, and the two options that work through it: `offload_activations` and `keep_attention`.
 
-Nothing stays on the model, so it does not matter when or by whom checkpointing was turned on.
+The options are put into the layers' checkpoints for one forward. Nothing stays on the model, so it does not matter when
+or by whom checkpointing was turned on.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention.options import Scoring
@@ -25,14 +25,128 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.offload import HostArena, HostPool, Offloaded, OffloadedView
+from seqshard.patches.attention import attending_with
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import Patch, patch_of, shadowed
+from seqshard.patches.structure import layers_of
 
-# One checkpointed call of a layer: what it saves goes to the host, and its attention runs only once.
+# Newer transformers deprecates the second name, and 5.17 has no other.
+_API = "activation" if hasattr(PreTrainedModel, "activation_checkpointing_enable") else "gradient"
+_ENABLE, _DISABLE = f"{_API}_checkpointing_enable", f"{_API}_checkpointing_disable"
+_REENTRANT = (
+    "keep_attention needs attention's graph from the first run of a layer, and reentrant checkpointing builds none. "
+    'Turn checkpointing on with {"use_reentrant": False}.'
+)
+# Beside the patches, because streams and pinned memory must not be copied or pickled.
+_POOLS: "WeakKeyDictionary[Patch, dict[torch.device, HostPool]]" = WeakKeyDictionary()
 
 
-# Set within the function that is checkpointed, so the second run has it too, on whichever thread.
-_RUNNING: ContextVar["LayerCall | None"] = ContextVar("seqshard_layer_call", default=None)
+def enable_checkpointing(model: PreTrainedModel) -> None:
+    """The non-reentrant kind, with which every memory option works."""
+    getattr(model, _ENABLE)({"use_reentrant": False})
+
+
+def disable_checkpointing(model: PreTrainedModel) -> None:
+    getattr(model, _DISABLE)()
+
+
+def drop_host_memory(patch: Patch) -> None:
+    _POOLS.pop(patch, None)
+
+
+class LayerCheckpoints:
+    """A decoder's layers, for as long as no module is added or replaced. `root` is the decoder or a model around it."""
+
+    def __init__(self, root: nn.Module, decoder: Any) -> None:
+        self._root, self._decoder, self._layers = root, decoder, layers_of(decoder)
+        self._has_wrapper = any(isinstance(module, ActivationWrapper) for module in decoder.modules())
+
+    def _checkpointed(self) -> list[nn.Module]:
+        return [layer for layer in self._layers if layer.gradient_checkpointing and layer.training]
+
+    def _is_reentrant(self) -> bool:
+        return any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in self._checkpointed())
+
+    def check(self) -> None:
+        """Raises if checkpointing, as it is now, would lose a gradient or leave a memory option without effect."""
+        patch, decoder = patch_of(self._root), self._decoder
+        if not torch.is_grad_enabled():
+            return
+        # A reentrant checkpoint's forward builds no graph, so keys that leave it sideways would lose their gradient.
+        if patch.family.layers_share_keys(decoder.config) and self._is_reentrant():
+            raise UnsupportedModelError(
+                "This model's last layers use the keys and values of earlier ones, whose gradient reentrant "
+                f'checkpointing loses. Call model.{_ENABLE}({{"use_reentrant": False}}).'
+            )
+        if not (names := patch.memory_options.on_checkpoints):
+            return
+        if self._has_wrapper:
+            raise UnsupportedModelError(
+                f"{names} cannot reach into torch's checkpoint_wrapper, which accelerate's FSDP2 plugin also applies. "
+                f"Call model.{_ENABLE}() instead, or train with seqshard.Trainer, which does so."
+            )
+        # A stage may have only layers that `every_n_layers` passes over, and all stages must judge alike.
+        is_split = patch.stage is not None
+        is_on = self._checkpointed() or (is_split and decoder.training and decoder.gradient_checkpointing)
+        if not is_on and (is_split or any(weight.requires_grad for weight in self._root.parameters())):
+            raise UnsupportedModelError(
+                f"{names} would do nothing, because no layer is checkpointed. Call model.{_ENABLE}() "
+                "and model.train(), or run a forward that needs no backward under torch.no_grad()."
+            )
+        if patch.memory_options.keep_attention and self._is_reentrant():
+            raise UnsupportedModelError(_REENTRANT)
+
+    @contextmanager
+    def with_memory_options(self) -> Iterator[None]:
+        """Around one forward of the decoder."""
+        patch = patch_of(self._root)
+        if not (patch.memory_options.on_checkpoints and torch.is_grad_enabled() and (layers := self._checkpointed())):
+            yield
+            return
+        forward = _Forward(patch)
+        offloaded = patch.memory_options.offloaded_layers(len(layers), backward_follows=patch.mesh.is_last_stage)
+        with ExitStack() as stack:
+            stack.callback(forward.release)
+            for index, layer in enumerate(layers):
+                with_options = partial(forward.checkpoint, getattr(layer, CHECKPOINT), index < offloaded)
+                stack.enter_context(shadowed(layer, CHECKPOINT, with_options))
+            yield
+
+
+def _is_reentrant(function: Any) -> bool:
+    """As far as can be told before it runs."""
+    function = unwrap(function, stop=lambda one: isinstance(one, partial))
+    is_torch = isinstance(function, partial) and function.func is checkpoint
+    return is_torch and function.keywords.get("use_reentrant") is not False
+
+
+class _Forward:
+    """One forward's checkpointed calls, which share its host memory."""
+
+    def __init__(self, patch: Patch) -> None:
+        self._pools, self._memory_options = _POOLS.setdefault(patch, {}), patch.memory_options
+        self._arenas: dict[torch.device, HostArena] = {}
+        self._leaving: list[Offloaded] = []
+
+    @torch.compiler.disable
+    def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
+        earlier = [ref(offloaded) for offloaded in self._leaving]
+        call = _LayerCall(self._arena_of if offloads else None, self._memory_options, earlier)
+        output, leaving = call.checkpoint(stock, *args, **options)
+        # A layer late, so that each copy has a whole layer's work to hide behind.
+        self.release()
+        self._leaving = leaving
+        return output
+
+    def release(self) -> None:
+        for offloaded in self._leaving:
+            offloaded.release()
+        self._leaving = []
+
+    def _arena_of(self, device: torch.device) -> HostArena:
+        if device not in self._pools:
+            self._pools[device] = HostPool(device)
+        return self._arenas.setdefault(device, HostArena(self._pools[device]))
 
 
 class _Kept(NamedTuple):
@@ -42,8 +156,8 @@ class _Kept(NamedTuple):
     """After attention's dropout, which later dropout must follow as it did the first time."""
 
 
-class LayerCall:
-    """Only the checkpoint holds it, so it ends with the layer's backward."""
+class _LayerCall:
+    """One checkpointed call of a layer. Only the checkpoint holds it, so it ends with the layer's backward."""
 
     def __init__(
         self,
@@ -75,11 +189,9 @@ class LayerCall:
                 self._replays = list(self._kept)
                 self._prefetch()
             self._has_run = True
-            token = _RUNNING.set(self)
-            try:
+            # Within the function that is checkpointed, so that the second run has it too, on whichever thread.
+            with attending_with(self.attend):
                 return function(*args, **kwargs)
-            finally:
-                _RUNNING.reset(token)
 
         try:
             with nullcontext() if self._arena_of is None else saved_tensors_hooks(pack_input, _unpack):
@@ -94,9 +206,10 @@ class LayerCall:
             self._offloaded, self._arena_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+        """Ulysses attention, or in the layer's second run under `keep_attention`, what it gave in the first."""
         if not self._memory_options.keep_attention:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
-            attend = _attend if self._memory_options.tile_tokens is None else attend_in_groups
+            attend = ulysses_attention if self._memory_options.tile_tokens is None else attend_in_groups
             return attend(query, key, value, layout, scoring)
         if self._replays is not None:
             kept = self._replays.pop(0)
@@ -105,10 +218,10 @@ class LayerCall:
             # Backward follows the first run's graph. This one only has to save the same tensors.
             return _unpack(kept.output).detach().requires_grad_(kept.requires_grad)
         if not torch.is_grad_enabled():
-            raise UnsupportedModelError(REENTRANT)
+            raise UnsupportedModelError(_REENTRANT)
         # The innermost hooks win, so checkpointing never learns of what attention saves.
         with saved_tensors_hooks(self._pack, _unpack):
-            output = _attend(query, key, value, layout, scoring)
+            output = ulysses_attention(query, key, value, layout, scoring).contiguous()
         random = RandomState(query.device) if scoring.dropout else None
         self._kept.append(_Kept(self._pack(output), output.requires_grad, random))
         self._send()  # only now, because attention may save a buffer before it has filled all of it
@@ -134,120 +247,13 @@ class LayerCall:
                 offloaded.fetch()
 
 
-REENTRANT = (
-    "keep_attention needs attention's graph from the first run of a layer, and reentrant checkpointing builds none. "
-    'Turn checkpointing on with {"use_reentrant": False}.'
-)
-
-
-@torch.compiler.disable
-def attend_once(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    """Ulysses attention, or in a layer's second run under `keep_attention`, what it gave in the first."""
-    call = _RUNNING.get()
-    return (_attend if call is None else call.attend)(query, key, value, layout, scoring)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    return ulysses_attention(query, key, value, layout, scoring).contiguous()
-
-
 def _unpack(packed: Tensor | OffloadedView) -> Tensor:
     return packed.read() if isinstance(packed, OffloadedView) else packed
 
 
-# Beside the patches, because streams and pinned memory must not be copied or pickled.
-_POOLS: "WeakKeyDictionary[Patch, dict[torch.device, HostPool]]" = WeakKeyDictionary()
+def checkpointed_layers(root: Any, modules: Any) -> Any:
+    return LayerCheckpoints(root, patch_of(root).family.decoder(root))
 
 
-def checkpointed_layers(root: Any, modules: Mapping[str, nn.Module]) -> list[nn.Module]:
-    """Those of the root's `modules` that the levers work on now. It raises if they would do nothing for a backward."""
-    patch = patch_of(root)
-    names = patch.memory_options.on_checkpoints
-    if not names or not torch.is_grad_enabled():
-        return []
-    decoder = patch.family.decoder(root)
-    prefix = next(f"{name}." if name else "" for name, module in modules.items() if module is decoder)
-    inside = [module for name, module in modules.items() if name.startswith(prefix)]
-    if any(isinstance(one, ActivationWrapper) for one in inside):
-        raise UnsupportedModelError(
-            f"{names} cannot reach into torch's checkpoint_wrapper, which accelerate's FSDP2 plugin also applies. "
-            "Call model.gradient_checkpointing_enable() instead, or train with seqshard.Trainer, which does so."
-        )
-    layers: list[nn.Module] = [one for one in inside if isinstance(one, GradientCheckpointingLayer)]
-    layers = [layer for layer in layers if layer.gradient_checkpointing and layer.training]
-    # A stage may have only layers that `every_n_layers` passes over, and all stages must judge alike.
-    is_on = layers or (patch.stage is not None and decoder.training and decoder.gradient_checkpointing)
-    if not is_on and (patch.stage is not None or any(weight.requires_grad for weight in root.parameters())):
-        raise UnsupportedModelError(
-            f"{names} would do nothing, because no layer is checkpointed. Call model.gradient_checkpointing_enable() "
-            "and model.train(), or run a forward that needs no backward under torch.no_grad()."
-        )
-    if patch.memory_options.keep_attention and any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
-        raise UnsupportedModelError(REENTRANT)
-    return layers
-
-
-def check_shared_keys(root: Any, modules: Iterable[nn.Module]) -> None:
-    """A reentrant checkpoint's forward builds no graph, so keys that leave it sideways would lose their gradient."""
-    family = patch_of(root).family
-    if not torch.is_grad_enabled() or not family.layers_share_keys(root.config.get_text_config()):
-        return
-    layers = (one for one in modules if isinstance(one, GradientCheckpointingLayer) and one.training)
-    if any(layer.gradient_checkpointing and _is_reentrant(getattr(layer, CHECKPOINT)) for layer in layers):
-        raise UnsupportedModelError(
-            "This model's last layers use the keys and values of earlier ones, whose gradient reentrant checkpointing "
-            'loses. Call model.gradient_checkpointing_enable({"use_reentrant": False}).'
-        )
-
-
-def _is_reentrant(function: Any) -> bool:
-    """As far as can be told before it runs."""
-    function = unwrap(function, stop=lambda one: isinstance(one, partial))
-    is_torch = isinstance(function, partial) and function.func is checkpoint
-    return is_torch and function.keywords.get("use_reentrant") is not False
-
-
-@contextmanager
-def levered_checkpoints(patch: Patch, layers: list[nn.Module]) -> Iterator[None]:
-    if not layers:
-        yield
-        return
-    forward = _Forward(patch)
-    offloaded = patch.memory_options.offloaded_layers(len(layers), backward_follows=patch.mesh.is_last_stage)
-    with ExitStack() as stack:
-        stack.callback(forward.release)
-        for index, layer in enumerate(layers):
-            levered = partial(forward.checkpoint, getattr(layer, CHECKPOINT), index < offloaded)
-            stack.enter_context(shadowed(layer, CHECKPOINT, levered))
-        yield
-
-
-def drop_host_memory(patch: Patch) -> None:
-    _POOLS.pop(patch, None)
-
-
-class _Forward:
-    def __init__(self, patch: Patch) -> None:
-        self._pools, self._memory_options = _POOLS.setdefault(patch, {}), patch.memory_options
-        self._arenas: dict[torch.device, HostArena] = {}
-        self._leaving: list[Offloaded] = []
-
-    @torch.compiler.disable
-    def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
-        earlier = [ref(offloaded) for offloaded in self._leaving]
-        call = LayerCall(self._arena_of if offloads else None, self._memory_options, earlier)
-        output, leaving = call.checkpoint(stock, *args, **options)
-        # A layer late, so that each copy has a whole layer's work to hide behind.
-        self.release()
-        self._leaving = leaving
-        return output
-
-    def release(self) -> None:
-        for offloaded in self._leaving:
-            offloaded.release()
-        self._leaving = []
-
-    def _arena_of(self, device: torch.device) -> HostArena:
-        if device not in self._pools:
-            self._pools[device] = HostPool(device)
-        return self._arenas.setdefault(device, HostArena(self._pools[device]))
+def levered_checkpoints(patch: Patch, layers: Any) -> Any:
+    return layers.with_memory_options()

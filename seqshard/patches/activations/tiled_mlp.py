@@ -1,4 +1,12 @@
-"""Run a token-wise module on tiles of tokens, keep only its input, and run each tile again in backward."""
+"""`tile_tokens`: run MLPs and norms on tiles of tokens, keep only their input, and run each tile again in backward.
+
+A mixture of experts' router runs on the full shard, so its logits and the load-balancing loss are untouched. Its
+experts are tiled.
+
+FSDP2 and ZeRO-3 gather and release a module's weights in hooks around its call, and from there arrange the same for
+backward. A call for each tile would be a collective for each tile, and ranks have different numbers of tiles. So the
+weights are gathered once, around all tiles.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +19,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.fsdp import FSDPModule
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.precision import accumulator_dtype
@@ -19,19 +26,16 @@ from seqshard.parallel.rng import RandomState, current_autocast
 from seqshard.patches.device_map import forward_attribute
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
-
-# Choose the modules that `tile_tokens` applies to, and wrap their forwards.
-#
-# A mixture's router runs on the whole shard, so its logits and the balance loss are untouched. Its experts are tiled.
-
+from seqshard.patches.structure import layers_of
 
 _FEED_FORWARD = ("MLP", "Experts")
 _NORM = re.compile("Norm(?![a-z])")  # but not a NormedEmbedding
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_SHARDING_PACKAGES = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
 
 
 def check_tiling(decoder: nn.Module, family: Family) -> None:
-    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for layer in layers or [decoder]:
+    for layer in layers_of(decoder) or [decoder]:
         if all(_is_norm(one) for one, _ in _chosen(layer, family)):
             raise UnsupportedModelError(
                 f"{type(layer).__name__} has no MLP module, whose forward could be run on tiles. Leave tile_tokens out."
@@ -253,21 +257,11 @@ def _detached(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[Ten
             owner[name] = weight
 
 
-# Call a module's children many times, with their sharded weights gathered once.
-#
-# FSDP2 and ZeRO-3 gather and release a module's weights in hooks around its call, and from there arrange the same for
-# backward. A call for each tile would be a collective for each tile, and ranks have different numbers of tiles.
-
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_SHARDING_PACKAGES = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
-
-
 def with_gathered_weights(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, as if it were the forward of all those children at once, so that their hooks surround it."""
     for child in reversed(_hooked_children(module)):
         is_unit = isinstance(child, FSDPModule) or getattr(child, "_z3_leaf", False)
-        if is_unit or child._parameters:
+        if is_unit or list(child.parameters(recurse=False)):
             function = partial(_as_forward_of, child, function)
     return function(*inputs)
 

@@ -7,21 +7,27 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.patches.arguments import takes
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checks.authors import is_from, name_of
 from seqshard.patches.device_map import check_placement, forward_attribute
-from seqshard.patches.families.base import FAMILIES, Family, VisionFamily, registered_family
+from seqshard.patches.families.base import FAMILIES, Family, registered_family
 from seqshard.patches.liger import MODEL_FORWARDS, TOKEN_WISE_MODULES
 from seqshard.patches.pipeline.stage import StandIn
 from seqshard.patches.routers import routed_layers
 from seqshard.patches.state import is_overridden, is_patched, patch_of
+from seqshard.patches.structure import (
+    decoder_within,
+    head_features,
+    head_of,
+    is_classifier,
+    output_vocabulary,
+    vision_family,
+)
 
 _REMEDY = "Train it without seqshard, or add the family: docs/families.md."
 
@@ -93,82 +99,6 @@ def _check_borrowed_decoder(decoder: Any, model: PreTrainedModel, family: Family
             )
 
 
-def is_classifier(model: PreTrainedModel) -> bool:
-    """Whether the model's forward is transformers' own for scoring a sequence by its last token."""
-    names = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
-    return hasattr(model, "score") and any(name.endswith("ForSequenceClassification") for name in names)
-
-
-def is_saved_classifier(config: PreTrainedConfig) -> bool:
-    """Whether the checkpoint that this config came from has a classifier's head."""
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def head_of(model: PreTrainedModel) -> nn.Module:
-    return model.score if is_classifier(model) else model.get_output_embeddings()
-
-
-def head_features(model: PreTrainedModel) -> tuple[int, int | None]:
-    """The head's width, and its rows if it states them."""
-    head: Any = head_of(model)
-    head = getattr(head, "original_module", head)  # within PEFT's wrappers
-    if type(head).forward is nn.Linear.forward:
-        # The copy that `ensure_weight_tying` makes, and that a merge leaves, states the two the wrong way round.
-        shape = getattr(head.weight, "ds_shape", head.weight.shape)
-        return shape[-1], shape[0]
-    return getattr(head, "in_features", model.config.get_text_config().hidden_size), getattr(head, "out_features", None)
-
-
-def output_vocabulary(config: PreTrainedConfig) -> int:
-    """The tokens that can be a target. Apertus 1.5 predicts fewer than it reads."""
-    text = config.get_text_config()
-    return getattr(text, "output_vocab_size", None) or text.vocab_size
-
-
-def is_quantised(config: PreTrainedConfig) -> bool:
-    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
-
-
-def is_remote(instance: object) -> bool:
-    """Whether its class came with a model, and not with transformers."""
-    return type(instance).__module__.startswith("transformers_modules.")
-
-
-def auto_class_of(config: PreTrainedConfig) -> Any:
-    """The one that loads a whole checkpoint, with its tower if it has one."""
-    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
-
-
-def switches_of(layer: nn.Module) -> tuple[Any, ...]:
-    """Each module's class, and the settings that may choose its path. Layers that run alike have equal ones."""
-    return tuple(
-        (name, type(module), *(pair for pair in vars(module).items() if isinstance(pair[1], bool | str | None)))
-        for name, module in layer.named_modules()
-    )
-
-
-def weights_without_gradient(model: PreTrainedModel, family: Family) -> dict[str, nn.Parameter]:
-    """Those that a forward uses, but that the stock loss never reaches."""
-    whole = {weight for module in filter(family.takes_no_gradient, model.modules()) for weight in module.parameters()}
-    return {
-        name: weight
-        for name, weight in model.named_parameters()
-        if weight in whole or name.rpartition(".")[2] in family.routing_biases
-    }
-
-
-def freeze_unreached(model: PreTrainedModel) -> None:
-    """Freeze what no loss reaches, such as a tower that text passes by. DDP would wait for its gradient."""
-    family = registered_family(model)
-    unreached = set(weights_without_gradient(model, family).values())
-    # Without a head, `parallelize` will refuse the model.
-    if not isinstance(family, VisionFamily) and (head := head_of(model)) is not None:
-        unreached |= set(model.parameters()) - {*family.decoder(model).parameters(), *head.parameters()}
-    for weight in unreached:
-        weight.requires_grad_(False)
-
-
 def check_modules(model: PreTrainedModel, family: Family) -> None:
     decoder = family.decoder(model)
     if head_of(model) is None or decoder is model or model.config.is_encoder_decoder:
@@ -203,19 +133,12 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
         )
 
 
-def decoder_within(backbone: Any, family: Family) -> Any:
-    """`backbone` may also be the decoder itself."""
-    holds_encoder = isinstance(family, VisionFamily) and takes(backbone, "pixel_values")
-    return family.decoder(backbone) if holds_encoder else backbone
-
-
 def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
     """Of all that a call of the backbone, or of the decoder, runs on a shard."""
     decoder, modules = decoder_within(backbone, family), dict(backbone.named_modules(prefix=prefix))
     attentions = list(filter(is_attention, modules.values()))
     check_settings(decoder, family, attentions)
-    has_vision_encoder = isinstance(family, VisionFamily) and backbone is not decoder
-    encoder = set(family.encoder(backbone).modules()) if has_vision_encoder else set()  # type: ignore[attr-defined]
+    encoder = set(vision.encoder(backbone).modules()) if (vision := vision_family(backbone, family)) else set()
     # A mixer's own forward reads its convolution's weight, and never calls it.
     mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
     convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
@@ -413,3 +336,9 @@ def _forward_owner(module: nn.Module) -> type:
     """The class that wrote the forward. FSDP2 swaps in a subclass, and transformers gives that a wrapper."""
     forward = unwrap(type(module).forward)
     return next(cls for cls in type(module).__mro__[::-1] if unwrap(vars(cls).get("forward", cls)) is forward)
+
+
+def __getattr__(name: str) -> Any:
+    from seqshard.patches import parallelize, structure
+
+    return getattr(parallelize if name == "freeze_unreached" else structure, name) if name[0] != "_" else {}.__missing__  # type: ignore

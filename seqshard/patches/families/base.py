@@ -1,4 +1,9 @@
-"""What a model family may say about itself, and the registry of families."""
+"""What a model family may state about itself, and the registry of families.
+
+To add a family, put a file beside this one: every module of this folder is imported. Subclass `Family`, or
+`VisionFamily` for a model that reads images, override what the model does differently, and name its model types in
+`register`. `dense.py` and `qwen3_vl.py` are short examples, and docs/design.md shows how to check the result.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,36 +16,35 @@ from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position
 
 from seqshard.parallel.layout import Layout
 
+FAMILIES: dict[str, type["Family"]] = {}
+"""By `config.model_type`."""
+TEXT, IMAGE, VIDEO = 0, 1, 2
+"""The values of transformers' `mm_token_type_ids`."""
+
+FamilyClass = TypeVar("FamilyClass", bound=type["Family"])
+
 
 class Family:
-    """A decoder whose only token mixer is causal attention, through transformers' attention interface.
+    """The defaults describe Llama: a decoder whose only token mixer is causal attention, through transformers'
+    attention interface, and whose head's output is the logits.
 
-    A subclass overrides what its models do differently, and is named in `register`.
+    A `config` is the decoder's, unless a member says otherwise.
     """
+
+    # The modules.
 
     token_wise: tuple[str, ...] = ()
     """Names of further module classes that work on each token alone."""
-    router: str | None = None
-    """How the class name of a mixture of experts' router ends.
-
-    A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
-    """
-    routing_biases: tuple[str, ...] = ()
-    """Names of weights that only choose experts. `from_pretrained` thaws them, so they are frozen again."""
-    multimodal_positions = False
-    """Whether `position_ids` may have three axes for each token."""
-    splits_at_jumps = True
-    """Whether the stock model starts a document where `position_ids` with a single axis jump forward."""
-    before_layers: tuple[str, ...] = ()
-    """The decoder's children with weights, embeddings aside, that run before its layers and so on the first stage."""
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The module that turns token ids into the hidden states that the head reads."""
         return model.get_decoder()
 
-    def backbone(self, model: PreTrainedModel) -> nn.Module:
-        """The module that takes the batch: the decoder, or one around it that also holds a vision tower."""
-        return self.decoder(model)
+    def objection(self, config: Any) -> str | None:
+        """Why a decoder with this `config` would not be exact, and the remedy, if it would not."""
+        return None
+
+    # The logits.
 
     def logit_scale(self, model: PreTrainedModel) -> float:
         """The factor that the model applies to its head's output."""
@@ -50,100 +54,104 @@ class Family:
         """The `cap` of `cap * tanh(logits / cap)`, applied after the scale."""
         return None
 
+    # Attention and positions.
+
+    splits_at_jumps = True
+    """Whether the stock model starts a document where `position_ids` with a single axis jump forward."""
+
     def mask_window(self, attention: Any) -> int | None:
         """This module's sliding window, if the model puts it in a mask and does not tell the attention function."""
         return None
 
-    def is_router(self, module: nn.Module) -> bool:
-        return self.router is not None and type(module).__name__.endswith(self.router)
-
-    def balance_coefficient(self, model: PreTrainedModel) -> float:
-        """The balance loss's weight in the stock loss. Text models copy it from their config when they are built."""
-        if hasattr(model, "router_aux_loss_coef"):
-            return model.router_aux_loss_coef
-        return model.config.get_text_config().router_aux_loss_coef
-
-    def takes_no_gradient(self, module: nn.Module) -> bool:
-        """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""
-        return False
-
-    def streams(self, config: Any) -> tuple[int, ...]:
-        """The shape of one token's state between two layers, from the decoder's `config`."""
-        return (config.hidden_size,)
-
-    def first_stage_layers(self, config: Any) -> int:
-        """How many layers read something, beside their state, that only the first stage has."""
-        return 0
-
-    def objection(self, config: Any) -> str | None:
-        """Why a decoder with this `config` would not be exact, and the remedy, if it would not."""
-        return None
-
     def layers_share_keys(self, config: Any) -> bool:
-        """Whether a layer uses an earlier one's keys and values, from the decoder's `config`."""
+        """Whether a layer uses an earlier one's keys and values."""
         return False
-
-    def split_obstacle(self, config: Any) -> str | None:
-        """Why the layers cannot be split into stages, from the decoder's `config`, if they cannot."""
-        return None
-
-    def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
-        """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
 
     def hole_position(self, arguments: dict[str, Any]) -> int | None:
-        """The position of a hole in the mask, if the stock model then numbers the other tokens without the holes."""
+        """The position of a masked token within a document, if the stock model numbers the others without it."""
         return None
 
     def takes_holes(self) -> bool:
         """Whether its mixers treat `layout.local_holes` as the stock ones treat masked tokens. Attention does."""
         return type(self).mixer_forward is Family.mixer_forward
 
-    def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
-        """The forward to give this module, if it mixes tokens other than by attention."""
-        return None
-
     def mixer_flops(self, module: nn.Module, lengths: np.ndarray) -> float:
-        """For MFU: such a module's forward FLOPs on documents of these lengths, without those of its weights."""
+        """For MFU: the forward FLOPs on documents of these lengths of a token mixer other than attention, without
+        those of its weights."""
         return 0
 
+    # A mixture of experts.
+
+    router: str | None = None
+    """How the class name of the router ends.
+
+    A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
+    """
+    routing_biases: tuple[str, ...] = ()
+    """Names of weights that only choose experts. `from_pretrained` unfreezes them, so they are frozen again."""
+
+    def balance_coefficient(self, model: PreTrainedModel) -> float:
+        """The load-balancing loss's weight in the stock loss. Text models copy it from their config when built."""
+        if hasattr(model, "router_aux_loss_coef"):
+            return model.router_aux_loss_coef
+        return model.config.get_text_config().router_aux_loss_coef
+
+    # Pipeline parallelism.
+
+    before_layers: tuple[str, ...] = ()
+    """The decoder's children with weights, embeddings aside, that run before its layers and so on the first stage."""
+
+    def streams(self, config: Any) -> tuple[int, ...]:
+        """The shape of one token's state between two layers."""
+        return (config.hidden_size,)
+
+    # Internal: the rest may change in any release. Most of it is for the families in this folder that bring a token
+    # mixer of their own, as qwen3_5.py does.
+
+    multimodal_positions = False
+    """Whether `position_ids` may have three axes for each token."""
+    mixers_use_cache = False
+    """Whether the forwards of `mixer_forward` go through a rollout's `MixerCache`. If not, a rollout is refused."""
+
+    def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
+        """The forward to give this module, if it mixes tokens other than through the attention interface."""
+        return None
+
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        """What those forwards need, as keyword arguments of the decoder, whose `config` this is."""
+        """What those forwards need, as keyword arguments of the decoder."""
         return {}
+
+    def is_recurrent(self, module: nn.Module) -> bool:
+        """Whether this mixer overwrites its state, so that decoding cannot go back to an earlier token."""
+        return False
+
+    def takes_no_gradient(self, module: nn.Module) -> bool:
+        """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""
+        return False
+
+    def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
+        """Raise a `BatchError` for a forward's arguments that this family cannot honour."""
+
+    def first_stage_layers(self, config: Any) -> int:
+        """How many layers read something that only the first stage has, from the full model's `config`."""
+        return 0
+
+    def split_obstacle(self, config: Any) -> str | None:
+        """Why the layers cannot be split into stages, if they cannot."""
+        return None
+
+    def backbone(self, model: PreTrainedModel) -> nn.Module:
+        """The module that takes the batch: the decoder, or one around it that also holds a vision encoder."""
+        return self.decoder(model)
+
+    def is_router(self, module: nn.Module) -> bool:
+        return self.router is not None and type(module).__name__.endswith(self.router)
 
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""
         shards = {name: layout.shard(values)[None] for name, values in inputs.items()}
         # Multimodal positions have their axes in front: [3, 1, local tokens].
         return {**shards, "position_ids": layout.local_positions.t().unsqueeze(-2)}
-
-
-FamilyClass = TypeVar("FamilyClass", bound=type[Family])
-
-FAMILIES: dict[str, type[Family]] = {}
-
-
-def registered_family(model: PreTrainedModel) -> Family:
-    """The plain one for an unknown model, which `parallelize` refuses."""
-    return FAMILIES.get(model.config.model_type, Family)()
-
-
-def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
-    """Make the decorated `Family` the one for these values of `config.model_type`."""
-    if not model_types or not all(isinstance(model_type, str) for model_type in model_types):
-        raise TypeError('register takes model types, as in @register("my_model").')
-
-    def decorate(family: FamilyClass) -> FamilyClass:
-        FAMILIES.update(dict.fromkeys(model_types, family))
-        return family
-
-    return decorate
-
-
-# What a vision-language family may say about itself.
-
-
-# The values of transformers' `mm_token_type_ids`.
-TEXT, IMAGE, VIDEO = 0, 1, 2
 
 
 class VisionFamily(Family):
@@ -196,6 +204,29 @@ class VisionFamily(Family):
         return {}
 
 
+def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
+    """Make the decorated `Family` the one for these values of `config.model_type`."""
+    if not model_types or not all(isinstance(model_type, str) for model_type in model_types):
+        raise TypeError('register takes model types, as in @register("my_model").')
+
+    def decorate(family: FamilyClass) -> FamilyClass:
+        FAMILIES.update(dict.fromkeys(model_types, family))
+        return family
+
+    return decorate
+
+
+def registered_family(model: PreTrainedModel) -> Family:
+    """The plain one for an unknown model, which `parallelize` refuses."""
+    return FAMILIES.get(model.config.model_type, Family)()
+
+
 def block_cost(patches: int, width: int, keys: float) -> float:
     """A transformer block's FLOPs over 4 × width: 12 square matrices, then attention to `keys` patches."""
     return patches * (6 * width + keys)
+
+
+def attended_pairs(lengths: np.ndarray, most: int | None = None, block: int = 1) -> float:
+    """Query-key pairs in these documents. A query sees one key for each `block` tokens so far, up to `most`."""
+    keys = np.minimum(lengths // block, most or np.inf)
+    return float((keys * (lengths + 1) - block * keys * (keys + 1) / 2).sum())

@@ -1,4 +1,7 @@
-"""DeepSeek-V4: compressed attention, several residual streams, and experts chosen by token id."""
+"""DeepSeek-V4: compressed attention, several residual streams, and experts chosen by token id.
+
+Its compressors cut blocks by a token's place in the row, so its attention gets a forward of our own.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,115 +20,12 @@ from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.indexer import Index
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
-from seqshard.patches.families.base import Family, register
-from seqshard.patches.flops import attended_pairs
-from seqshard.patches.state import patch_of
-
-# DeepSeek-V4's attention. Its compressors cut blocks by a token's place in the row, so it gets a forward.
-
+from seqshard.patches.families.base import Family, attended_pairs, register
+from seqshard.patches.state import stock_mixer_forward
 
 PLAN_ARGUMENT = "seqshard_blocks"
 
 Rotation = tuple[Tensor, Tensor]
-
-
-def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    """[1, local tokens, hidden] -> the same."""
-    if (plan := kwargs.get(PLAN_ARGUMENT)) is None:
-        return _stock_forward(attention, hidden_states, *args, **kwargs)
-    _check_dtype(hidden_states, attention.q_a_proj.weight)
-    cos, sin = rotation = kwargs["position_embeddings"][attention.rope_layer_type]
-    latent = attention.q_a_norm(attention.q_a_proj(hidden_states))
-    query = _rotated(attention.q_b_norm(attention.q_b_proj(latent).unflatten(2, (-1, attention.head_dim))), rotation)
-    key = _rotated(attention.kv_norm(attention.kv_proj(hidden_states))[:, :, None], rotation)[:, 0]
-
-    compression = None
-    if (compressor := attention.compressor) is not None:
-        rows, *scorers = compressor(hidden_states, latent, rotation, seqshard_stage=_project)
-        index = Index(scorers[0], scorers[1], compressor.indexer.index_topk) if scorers else None
-        compression = Compression(compressor.compress_rate, rows, partial(compressor, seqshard_stage=_compress), index)
-
-    dropout = attention.attention_dropout if attention.training else 0.0
-    scoring = Scoring(attention.scaling, attention.sliding_window, sinks=attention.sinks, dropout=dropout)
-    if (cache := kwargs.get(CACHE_ARGUMENT)) is not None:
-        heads = cache.attend_compressed(query, key, compression, plan, scoring)
-    else:
-        heads, _ = compressed_attention(query, key, compression, plan, scoring)
-
-    # The values are the rotated keys, so the output is turned back by its query's position.
-    groups = _rotated(heads[None], (cos, -sin)).reshape(1, len(heads), attention.config.o_groups, -1)
-    return attention.o_b_proj(attention.o_a_proj(groups).flatten(2)), None
-
-
-def compressor_forward(
-    compressor: nn.Module, /, *args: Any, seqshard_stage: Callable[..., Any] | None = None, **kwargs: Any
-) -> Any:
-    """A compressor's or an indexer's. The exchange lies between their two stages, and each stage is a call of its own,
-    because sharded weights are whole only during their module's call.
-    """
-    if seqshard_stage is None:
-        return _stock_forward(compressor, *args, **kwargs)
-    return seqshard_stage(compressor, *args)
-
-
-def _check_dtype(hidden_states: Tensor, weight: Tensor) -> None:
-    if weight.is_floating_point() and matmul_dtype(hidden_states) != matmul_dtype(weight):
-        raise UnsupportedModelError(
-            f"DeepSeek-V4's norms give {hidden_states.dtype}, but its projections are {weight.dtype}, so the stock "
-            "model cannot run either. transformers 5.17 loads it so. Upgrade transformers, or use autocast "
-            "(train.mixed_precision: bf16)."
-        )
-
-
-def _stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not patch_of(module).runs_stock:
-        raise UnsupportedModelError(
-            f"{type(module).__name__} was not given the batch's layout, so it cannot see the other shards. "
-            "Call the model or its decoder, not a layer."
-        )
-    return type(module).forward(module, *args, **kwargs)
-
-
-def _project(compressor: Any, hidden: Tensor, latent: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
-    """`Compression.rows`, with an indexer's after the compressor's own, then that indexer's queries and weights."""
-    rows = _values_and_gates(compressor, hidden)
-    if (indexer := getattr(compressor, "indexer", None)) is None:
-        return (rows,)
-    index_rows, *scorers = indexer(hidden.detach(), latent.detach(), rotation, seqshard_stage=_project_index)
-    return torch.cat([rows, index_rows], 2), *scorers
-
-
-def _project_index(indexer: Any, hidden: Tensor, latent: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
-    """The stock scorer's two positive scales are left out, as they change no order."""
-    queries = _rotated(indexer.q_b_proj(latent).unflatten(2, (-1, indexer.head_dim)), rotation)
-    return _values_and_gates(indexer, hidden), queries, indexer.scorer.weights_proj(hidden).squeeze(0)
-
-
-def _values_and_gates(compressor: Any, hidden: Tensor) -> Tensor:
-    parts = (layer(hidden).squeeze(0) for layer in (compressor.kv_proj, compressor.gate_proj))
-    return torch.cat([part.unflatten(1, (-1, compressor.head_dim)) for part in parts], 2)
-
-
-def _compress(compressor: Any, members: Tensor, numbers: Tensor) -> Tensor:
-    """As `Compression.compress`."""
-    dim, rate = compressor.head_dim, compressor.compress_rate
-    values, gates, index_members = members.tensor_split([dim, 2 * dim], 2)
-    bias = compressor.position_bias.unflatten(1, (-1, dim)).transpose(0, 1).flatten(0, 1)
-    gates = gates.to(accumulator_dtype(gates.dtype)) + bias
-    if len(bias) > rate:
-        missing = (numbers[:, None] == 0) & (torch.arange(len(bias), device=numbers.device) < rate)
-        gates = gates.masked_fill(missing[..., None], -torch.inf)
-    pooled = compressor.kv_norm((gates.softmax(1) * values).sum(1).to(values.dtype)[None])
-    rotation = compressor.rotary_emb(pooled, position_ids=numbers[None] * rate, layer_type="compress")
-    keys = _rotated(pooled[:, :, None], rotation)[:, 0]
-    if (indexer := getattr(compressor, "indexer", None)) is None:
-        return keys
-    return torch.cat([keys, indexer(index_members, numbers, seqshard_stage=_compress)], 1)
-
-
-def _rotated(states: Tensor, rotation: Rotation) -> Tensor:
-    """[1, tokens, heads, dim] -> [tokens, heads, dim]. Each transformers lays out its tables for its own function."""
-    return deepseek_v4.modeling_deepseek_v4.apply_rotary_pos_emb(states, *rotation, unsqueeze_dim=2).squeeze(0)
 
 
 @register("deepseek_v4")
@@ -134,6 +34,7 @@ class DeepSeekV4(Family):
     router = "TopKRouter"
     # Our forward of the indexer reads the scorer's projection, and never calls the scorer.
     token_wise = ("DeepseekV4HashRouter", "DeepseekV4HyperConnection", "DeepseekV4HyperHead", "DeepseekV4IndexerScorer")
+    mixers_use_cache = True
 
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         name = type(module).__name__
@@ -187,3 +88,93 @@ def _check_grouped_projection(attention: Any) -> None:
             'apart. Leave it out of target_modules, as exclude_modules=["o_a_proj"] does for "all-linear", or adapt '
             'it with target_parameters=["o_a_proj.weight"].'
         )
+
+
+def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """[1, local tokens, hidden] -> the same."""
+    if (plan := kwargs.get(PLAN_ARGUMENT)) is None:
+        return stock_mixer_forward(attention, hidden_states, *args, **kwargs)
+    _check_dtype(hidden_states, attention.q_a_proj.weight)
+    cos, sin = rotation = kwargs["position_embeddings"][attention.rope_layer_type]
+    latent = attention.q_a_norm(attention.q_a_proj(hidden_states))
+    query = _rotated(attention.q_b_norm(attention.q_b_proj(latent).unflatten(2, (-1, attention.head_dim))), rotation)
+    key = _rotated(attention.kv_norm(attention.kv_proj(hidden_states))[:, :, None], rotation)[:, 0]
+
+    compression = None
+    if (compressor := attention.compressor) is not None:
+        rows, *scorers = compressor(hidden_states, latent, rotation, seqshard_stage=_project)
+        index = Index(scorers[0], scorers[1], compressor.indexer.index_topk) if scorers else None
+        compression = Compression(compressor.compress_rate, rows, partial(compressor, seqshard_stage=_compress), index)
+
+    dropout = attention.attention_dropout if attention.training else 0.0
+    scoring = Scoring(attention.scaling, attention.sliding_window, sinks=attention.sinks, dropout=dropout)
+    if (cache := kwargs.get(CACHE_ARGUMENT)) is not None:
+        heads = cache.attend_compressed(query, key, compression, plan, scoring)
+    else:
+        heads, _ = compressed_attention(query, key, compression, plan, scoring)
+
+    # The values are the rotated keys, so the output is turned back by its query's position.
+    groups = _rotated(heads[None], (cos, -sin)).reshape(1, len(heads), attention.config.o_groups, -1)
+    return attention.o_b_proj(attention.o_a_proj(groups).flatten(2)), None
+
+
+def compressor_forward(
+    compressor: nn.Module, /, *args: Any, seqshard_stage: Callable[..., Any] | None = None, **kwargs: Any
+) -> Any:
+    """A compressor's or an indexer's. The exchange lies between their two stages, and each stage is a call of its own,
+    because sharded weights are gathered only during their module's call.
+    """
+    if seqshard_stage is None:
+        return stock_mixer_forward(compressor, *args, **kwargs)
+    return seqshard_stage(compressor, *args)
+
+
+def _check_dtype(hidden_states: Tensor, weight: Tensor) -> None:
+    if weight.is_floating_point() and matmul_dtype(hidden_states) != matmul_dtype(weight):
+        raise UnsupportedModelError(
+            f"DeepSeek-V4's norms give {hidden_states.dtype}, but its projections are {weight.dtype}, so the stock "
+            "model cannot run either. transformers 5.17 loads it so. Upgrade transformers, or use autocast "
+            "(train.mixed_precision: bf16)."
+        )
+
+
+def _project(compressor: Any, hidden: Tensor, latent: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+    """`Compression.rows`, with an indexer's after the compressor's own, then that indexer's queries and weights."""
+    rows = _values_and_gates(compressor, hidden)
+    if (indexer := getattr(compressor, "indexer", None)) is None:
+        return (rows,)
+    index_rows, *scorers = indexer(hidden.detach(), latent.detach(), rotation, seqshard_stage=_project_index)
+    return torch.cat([rows, index_rows], 2), *scorers
+
+
+def _project_index(indexer: Any, hidden: Tensor, latent: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+    """The stock scorer's two positive scales are left out, as they change no order."""
+    queries = _rotated(indexer.q_b_proj(latent).unflatten(2, (-1, indexer.head_dim)), rotation)
+    return _values_and_gates(indexer, hidden), queries, indexer.scorer.weights_proj(hidden).squeeze(0)
+
+
+def _values_and_gates(compressor: Any, hidden: Tensor) -> Tensor:
+    parts = (layer(hidden).squeeze(0) for layer in (compressor.kv_proj, compressor.gate_proj))
+    return torch.cat([part.unflatten(1, (-1, compressor.head_dim)) for part in parts], 2)
+
+
+def _compress(compressor: Any, members: Tensor, numbers: Tensor) -> Tensor:
+    """As `Compression.compress`."""
+    dim, rate = compressor.head_dim, compressor.compress_rate
+    values, gates, index_members = members.tensor_split([dim, 2 * dim], 2)
+    bias = compressor.position_bias.unflatten(1, (-1, dim)).transpose(0, 1).flatten(0, 1)
+    gates = gates.to(accumulator_dtype(gates.dtype)) + bias
+    if len(bias) > rate:
+        missing = (numbers[:, None] == 0) & (torch.arange(len(bias), device=numbers.device) < rate)
+        gates = gates.masked_fill(missing[..., None], -torch.inf)
+    pooled = compressor.kv_norm((gates.softmax(1) * values).sum(1).to(values.dtype)[None])
+    rotation = compressor.rotary_emb(pooled, position_ids=numbers[None] * rate, layer_type="compress")
+    keys = _rotated(pooled[:, :, None], rotation)[:, 0]
+    if (indexer := getattr(compressor, "indexer", None)) is None:
+        return keys
+    return torch.cat([keys, indexer(index_members, numbers, seqshard_stage=_compress)], 1)
+
+
+def _rotated(states: Tensor, rotation: Rotation) -> Tensor:
+    """[1, tokens, heads, dim] -> [tokens, heads, dim]. Each transformers lays out its tables for its own function."""
+    return deepseek_v4.modeling_deepseek_v4.apply_rotary_pos_emb(states, *rotation, unsqueeze_dim=2).squeeze(0)

@@ -1,4 +1,7 @@
-"""Qwen3.5 (dense, MoE and vision-language) and Qwen3-Next."""
+"""Qwen3.5 (dense, MoE and vision-language) and Qwen3-Next: hybrids of attention and Gated DeltaNet.
+
+The stock mixer has no place to exchange state between shards, so it gets a forward of our own.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,10 +18,7 @@ from seqshard.mixers.recurrent.delta_rule import gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Layout
 from seqshard.patches.families.base import Family, VisionFamily, register
-from seqshard.patches.state import patch_of
-
-# Hybrids of attention and Gated DeltaNet. The stock mixer has no place to exchange state, so it gets a forward.
-
+from seqshard.patches.state import patch_of, stock_mixer_forward
 
 HALO_ARGUMENT = "seqshard_halo"
 
@@ -34,6 +34,8 @@ class Projections(NamedTuple):
 
 
 class DeltaNetFamily(Family):
+    mixers_use_cache = True
+
     def project(self, mixer: Any, hidden: Tensor) -> Projections:
         raise NotImplementedError
 
@@ -50,41 +52,17 @@ class DeltaNetFamily(Family):
             )
         return delta_net_forward
 
+    def is_recurrent(self, module: Any) -> bool:
+        return self.mixer_forward(module) is not None
+
     def mixer_flops(self, module: Any, lengths: np.ndarray) -> float:
         """A token reads each head's state with its key, updates it, and reads it with its query."""
-        if self.mixer_forward(module) is None:
+        if not self.is_recurrent(module):
             return 0
         return 3 * 2 * module.head_k_dim * module.value_dim * float(lengths.sum())
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
         return {HALO_ARGUMENT: Halo(layout, reach=config.linear_conv_kernel_dim - 1)}
-
-
-def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """[1, local tokens, hidden] -> the same. It reads no stock cache, so a shard has none that could be missing."""
-    patch = patch_of(mixer)
-    if (halo := kwargs.get(HALO_ARGUMENT)) is None:
-        if patch.runs_stock:
-            return type(mixer).forward(mixer, hidden_states, *args, **kwargs)
-        raise UnsupportedModelError(
-            f"{type(mixer).__name__} was not given the batch's layout, so it cannot see the other shards. "
-            "Call the model or its decoder, not a layer."
-        )
-    assert isinstance(patch.family, DeltaNetFamily)
-    if halo.holes is not None:  # the stock mixer runs through them, on zeros
-        hidden_states = hidden_states.masked_fill(halo.holes[:, None], 0)
-    mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
-    cache = kwargs.get(CACHE_ARGUMENT)
-    convolve, delta_rule = (cache.convolve, cache.delta_rule) if cache else (silu_convolution, gated_delta_rule)
-
-    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), halo)
-    widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
-    query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
-    log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
-    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), halo)
-
-    gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
-    return mixer.out_proj(gated.view(1, -1, mixer.value_dim))
 
 
 @register("qwen3_5_text", "qwen3_5_moe_text")
@@ -106,7 +84,7 @@ class Qwen35WithVision(Qwen35, VisionFamily):
 
 @register("qwen3_next")
 class Qwen3Next(DeltaNetFamily):
-    """Two fused projections, each laid out key head by key head."""
+    """Two fused projections, each laid out by KV head."""
 
     router = "TopKRouter"
 
@@ -114,3 +92,25 @@ class Qwen3Next(DeltaNetFamily):
         parts = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(hidden), mixer.in_proj_ba(hidden))
         query, key, value, *gates = (part.flatten(2) for part in parts)
         return Projections(torch.cat([query, key, value], 2), *gates)
+
+
+def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """[1, local tokens, hidden] -> the same. It reads no stock cache, so a shard has none that could be missing."""
+    patch = patch_of(mixer)
+    if (halo := kwargs.get(HALO_ARGUMENT)) is None:
+        return stock_mixer_forward(mixer, hidden_states, *args, **kwargs)
+    assert isinstance(patch.family, DeltaNetFamily)
+    if halo.holes is not None:  # the stock mixer runs through them, on zeros
+        hidden_states = hidden_states.masked_fill(halo.holes[:, None], 0)
+    mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
+    cache = kwargs.get(CACHE_ARGUMENT)
+    convolve, delta_rule = (cache.convolve, cache.delta_rule) if cache else (silu_convolution, gated_delta_rule)
+
+    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), halo)
+    widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
+    query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
+    log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
+    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), halo)
+
+    gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
+    return mixer.out_proj(gated.view(1, -1, mixer.value_dim))

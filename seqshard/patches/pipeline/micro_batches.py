@@ -1,4 +1,8 @@
-"""Take batches through a model whose layers are split over stages."""
+"""Take micro-batches through a model whose layers are split over pipeline stages.
+
+Each micro-batch runs the model's ordinary forward on every stage. All are cut into shards beforehand, so that the
+stages know the shapes that they will exchange.
+"""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,11 +18,11 @@ from transformers import PreTrainedModel
 from seqshard.errors import BatchError
 from seqshard.parallel.pipeline import Boundary, Channel, Link, Tag, from_last_stage, run_stages
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.arguments import Request
+from seqshard.patches.arguments import Request, without_none
 from seqshard.patches.batch import Shard, cut_shard
 from seqshard.patches.pipeline.split import embedding_dtype
 from seqshard.patches.pipeline.stage import Stage, StageEnd, Visit
-from seqshard.patches.routers import ROUTER_FLAG, wants_balance
+from seqshard.patches.routers import ROUTER_FLAG, wants_aux_loss
 from seqshard.patches.state import patch_of
 
 
@@ -43,7 +47,7 @@ def pass_through_stages(
     stage.steps += 1
     with BatchSync(mesh, all_replicas=True, all_stages=True) as sync:
         sync.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains)).encode())
-        arguments = [{name: value for name, value in batch.items() if value is not None} for batch in batches]
+        arguments = list(map(without_none, batches))
         for one in arguments:
             _check_outputs(backbone, one)
         shards = [cut_shard(backbone, one, sync) for one in arguments]
@@ -77,7 +81,7 @@ def _check_outputs(backbone: Any, arguments: dict[str, Any]) -> None:
     unmet = (
         "output_hidden_states" if arguments.get("output_hidden_states", backbone.config.output_hidden_states) else ""
     )
-    if wants_balance(backbone, arguments) and not Request.of(arguments).fused:
+    if wants_aux_loss(backbone, arguments) and not Request.of(arguments).fused:
         unmet = ROUTER_FLAG
     if unmet:
         raise BatchError(f"{unmet} asks for a tensor from every layer, but the layers are split. Set it to False.")

@@ -15,6 +15,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.families.base import Family
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
+from seqshard.patches.structure import layer_list
 
 LOADED_FOR = "_seqshard_loaded_for"
 
@@ -59,7 +60,7 @@ def plan_split(model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges:
     if mesh.pp_size > 1:
         return Split(model, family, mesh, layer_ranges)
     if layer_ranges is not None:
-        given_ranges(layer_ranges, 1, len(_layer_list(family.decoder(model))))
+        given_ranges(layer_ranges, 1, len(_splittable_layers(family.decoder(model))))
     return None
 
 
@@ -74,7 +75,7 @@ class Split:
                 f"The layers of this {type(model).__name__} cannot be split. {obstacle}, and only one state passes "
                 "from stage to stage. Use pp=1."
             )
-        self._layers = _layer_list(self._decoder)
+        self._layers = _splittable_layers(self._decoder)
         others = list(self._outside_layers(model, ""))
         least_first = max(family.first_stage_layers(model.config), 1)
         if layer_ranges is None:
@@ -192,15 +193,15 @@ def embedding_dtype(model: PreTrainedModel) -> torch.dtype:
     return next(one.dtype for one in chain(embeddings.parameters(), embeddings.buffers()) if one.is_floating_point())
 
 
-def _layer_list(decoder: Any) -> nn.ModuleList:
-    count = decoder.config.num_hidden_layers
-    lists = [child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == count]
-    if len(lists) != 1:
+def _splittable_layers(decoder: Any) -> nn.ModuleList:
+    layers, count = layer_list(decoder), decoder.config.num_hidden_layers
+    # A second list of that length would hold something of each layer, too.
+    if [child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == count] != [layers]:
         raise UnsupportedModelError(
             f"{type(decoder).__name__} does not keep its {count} layers in one list, so seqshard cannot split them. "
             "Set config.num_hidden_layers to the number of layers, or use pp=1."
         )
-    return lists[0]
+    return layers
 
 
 def _layer_role(stage: int, mesh: Mesh) -> Role:

@@ -133,15 +133,15 @@ class StandIn(nn.Module):
 def full_structure(model: nn.Module) -> Iterator[None]:
     """Within this the other stages' modules are back, on the meta device, for code that saves or checks a model."""
     places = [
-        (parent._modules, name, child)
+        (parent, name, child)
         for parent in model.modules()
-        for name, child in parent._modules.items()
+        for name, child in parent.named_children()
         if isinstance(child, StandIn)
     ]
-    for children, name, stand_in in places:
-        children[name] = vars(stand_in)["skeleton"]
+    for parent, name, stand_in in places:
+        parent.register_module(name, vars(stand_in)["skeleton"])
     try:
         yield
     finally:
-        for children, name, stand_in in places:
-            children[name] = stand_in
+        for parent, name, stand_in in places:
+            parent.register_module(name, stand_in)

@@ -28,7 +28,7 @@ class EncoderShare:
     """Whether any rank's do."""
 
     @classmethod
-    def deal(cls, media: Media, family: VisionFamily, encoder_config: Any, layout: Layout) -> "EncoderShare":
+    def plan(cls, media: Media, family: VisionFamily, encoder_config: Any, layout: Layout) -> "EncoderShare":
         sizes = [len(frame.patches) for frame in media.frames]
         ranks = distribute_by_cost([family.frame_cost(encoder_config, size) for size in sizes], layout.mesh.sp_size)
         tokens = torch.tensor(sizes, dtype=torch.long) // encoder_config.spatial_merge_size**2

@@ -267,7 +267,7 @@ def test_a_wrapper_around_the_models_own_forward_sees_the_full_batch_and_is_free
 def test_an_unchanged_model_is_not_walked_again_and_the_check_keeps_no_module_alive(device):
     model, batch = seqshard.parallelize(tiny().to(device), seqshard.init_mesh()), to_device(BATCH, device)
     model(**batch)
-    with patch("seqshard.patches.checks.survey.check_modules", side_effect=AssertionError("checked again")):
+    with patch("seqshard.patches.checks.guard.check_modules", side_effect=AssertionError("checked again")):
         model(**batch)
         model.eval()(**batch)
     attention, head = copy.deepcopy(model.model.layers[0].self_attn), weakref.ref(model.lm_head)

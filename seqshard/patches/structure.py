@@ -1,0 +1,98 @@
+"""Find the parts of a stock model: its decoder, its layers and its head. Reads no weight, and changes nothing."""
+
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from seqshard.errors import UnsupportedModelError
+from seqshard.patches.arguments import takes
+from seqshard.patches.families.base import Family, VisionFamily
+
+
+def transformers_model(model: nn.Module) -> PreTrainedModel:
+    """The model itself, or the one inside a wrapper such as PEFT's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedModelError(
+        f"{type(model).__name__} is not a transformers model, and holds none. Load the model with AutoModelForCausalLM."
+    )
+
+
+def vision_family(backbone: nn.Module, family: Family) -> VisionFamily | None:
+    """`family`, if this backbone holds a vision encoder. The text decoder of a vision-language model holds none."""
+    return family if isinstance(family, VisionFamily) and takes(backbone, "pixel_values") else None
+
+
+def decoder_within(backbone: Any, family: Family) -> Any:
+    """`backbone` may also be the decoder itself."""
+    return family.decoder(backbone) if vision_family(backbone, family) else backbone
+
+
+def layer_list(stack: nn.Module) -> nn.ModuleList:
+    """Where a decoder or a vision encoder keeps its layers: the list that holds the most modules, or an empty one."""
+    lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
+    return max(lists, key=lambda layers: len(list(layers.modules())), default=nn.ModuleList())
+
+
+def layers_of(stack: nn.Module) -> list[Any]:
+    """The layers in that list that transformers can checkpoint, without any wrapper and without other stages' own."""
+    return [module for module in layer_list(stack).modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def switches_of(layer: nn.Module) -> tuple[Any, ...]:
+    """Each module's class, and the settings that may choose its path. Layers that run alike have equal ones."""
+    return tuple(
+        (name, type(module), *(pair for pair in vars(module).items() if isinstance(pair[1], bool | str | None)))
+        for name, module in layer.named_modules()
+    )
+
+
+def is_classifier(model: PreTrainedModel) -> bool:
+    """Whether the model's forward is transformers' own for scoring a sequence by its last token."""
+    names = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    return hasattr(model, "score") and any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def head_of(model: PreTrainedModel) -> nn.Module:
+    return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
+def head_features(model: PreTrainedModel) -> tuple[int, int | None]:
+    """The head's width, and its rows if it states them."""
+    head: Any = head_of(model)
+    head = getattr(head, "original_module", head)  # within PEFT's wrappers
+    if type(head).forward is nn.Linear.forward:
+        # The copy that `ensure_weight_tying` makes, and that a merge leaves, states the two the wrong way round.
+        shape = getattr(head.weight, "ds_shape", head.weight.shape)
+        return shape[-1], shape[0]
+    return getattr(head, "in_features", model.config.get_text_config().hidden_size), getattr(head, "out_features", None)
+
+
+def output_vocabulary(config: PreTrainedConfig) -> int:
+    """The tokens that can be a target. Apertus 1.5 predicts fewer than it reads."""
+    text = config.get_text_config()
+    return getattr(text, "output_vocab_size", None) or text.vocab_size
+
+
+def is_saved_classifier(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint that this config came from has a classifier's head."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def is_quantised(config: PreTrainedConfig) -> bool:
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
+def is_remote(instance: object) -> bool:
+    """Whether its class came with a model, and not with transformers."""
+    return type(instance).__module__.startswith("transformers_modules.")
+
+
+def auto_class_of(config: PreTrainedConfig) -> Any:
+    """The one that loads a whole checkpoint, with its tower if it has one."""
+    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
