@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results
-from benchmarks.cases import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, make_jobs
-from benchmarks.launch import launch
+from benchmarks.harness import results
+from benchmarks.harness.launch import launch
+from benchmarks.harness.presets import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, make_jobs
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -60,7 +60,7 @@ def check_files(output: Path | None, plot: Path | None, names: list[str]) -> Non
     """Before anything is measured."""
     saved = {} if output is None else results.load(output)
     if plot is not None:
-        from benchmarks.plot import check
+        from benchmarks.harness.plot import check
 
         check(plot)
         if "lengths" not in [*names, *saved]:
@@ -88,7 +88,7 @@ def main() -> int:
     if failed := [name for name, record in records.items() if record["status"] != "passed"]:
         print(f"\nFailed or disagreed: {', '.join(failed)}", file=sys.stderr)
     if options.plot:
-        from benchmarks.plot import draw
+        from benchmarks.harness.plot import draw
 
         try:
             draw(records.get("lengths") or results.load(options.output)["lengths"], options.plot)

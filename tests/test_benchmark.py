@@ -10,7 +10,7 @@ import pytest
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "benchmark.py"
 HEAD = "--tokens 32 --hidden 16 --vocabulary 64 --rounds 1"
-LLAMA = "--layers 2 --hidden 24 --heads 3 --key-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --tokens 64 --rounds 1"
+LLAMA = "--layers 2 --hidden 24 --heads 3 --kv-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --tokens 64 --rounds 1"
 # Its values are right, and its gradient for the weight is 1% too large.
 WRONG_TRL = """
 class ChunkedLogProbFunction:
@@ -99,10 +99,10 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
     [
         f"head objective {HEAD}",
         "attention planning --lengths 8 32 --tokens 64 --sp 4 --rounds 1",
-        f"packed overhead scaling step memory longest {LLAMA} --heads 4 --key-heads 2 --lengths 32 64 --tile-tokens 8",
+        f"packed overhead scaling step memory longest {LLAMA} --heads 4 --kv-heads 2 --lengths 32 64 --tile-tokens 8",
         f"checks {LLAMA}",
         "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1",
-        "deepseek-v4 vision --lengths 1024 --towers qwen3_vl --images 2 --pixels 56 --rounds 1",
+        "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl --images 2 --pixels 56 --rounds 1",
         pytest.param(
             "preparation packing rollout --chats 20 --samples 8 --prompt-tokens 8 --new-tokens 2 --rounds 1 "
             "--against stock split cached",

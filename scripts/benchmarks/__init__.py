@@ -1,1 +1,1 @@
-"""The cases of `scripts/benchmark.py`, and what they share."""
+"""What `scripts/benchmark.py` runs."""

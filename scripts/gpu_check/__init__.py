@@ -1,4 +1,4 @@
-"""What `scripts/gpu_check.sh` runs. See docs/gpu-check.md."""
+"""What `scripts/gpu_check.sh` runs. See docs/performance.md."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Check seqshard on one GPU, from the working tree, and write one report. See docs/gpu-check.md.
+"""Check seqshard on one GPU, from the working tree, and write one report. See docs/performance.md.
 
 It exits with 1 if a stage fails or runs out of time, and with 2 if it cannot start.
 `scripts/gpu_check.sh wheels --help` says how to bring packages to a machine without network.

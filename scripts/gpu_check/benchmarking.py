@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks import results
+from benchmarks.harness import results
 
 from gpu_check import ROOT
 from gpu_check.work import Work

@@ -5,4 +5,4 @@ from gpu_check.work import Work
 
 
 def run(work: Work) -> None:
-    benchmark(work, ["attention"], tiny="--heads 4 --key-heads 2 --head-size 16 --lengths 16 64 --rounds 1")
+    benchmark(work, ["attention"], tiny="--heads 4 --kv-heads 2 --head-size 16 --lengths 16 64 --rounds 1")
