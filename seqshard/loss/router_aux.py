@@ -1,4 +1,4 @@
-"""The routers' balance loss and the experts' load, over the real tokens of many ranks.
+"""The routers' load-balancing loss and the experts' load, over the real tokens of many ranks.
 
 The loss is `experts · Σₑ countₑ · probₑ / rows²`, with both sums over all routed layers and tokens, as in transformers.
 Its gradient cannot follow the graph from the logits, as reentrant checkpointing builds none in forward. Instead each
@@ -50,11 +50,9 @@ class RouterStats:
             self._sums[layer] = self._count(logits.detach()[rows], chosen[rows])
             if self._logits is not None:
                 self._logits.append(logits)
-        return (
-            _AddRouterGradient.apply(output, logits, self, layer)
-            if self.with_aux_loss and logits.requires_grad
-            else output
-        )
+        if self.with_aux_loss and logits.requires_grad:
+            return _AddRouterGradient.apply(output, logits, self, layer)
+        return output
 
     def counted_rows(self, device: torch.device) -> Tensor | slice:
         """Neither a filler nor a hole in the mask counts."""
@@ -62,12 +60,12 @@ class RouterStats:
         return slice(self._sync.local_tokens) if rows is None else rows.to(device)
 
     def take_logits(self) -> list[Tensor]:
-        """The graph holds the tally, so the tally must not go on holding a part of the graph."""
+        """The graph holds this object, which therefore must not go on holding a part of the graph."""
         logits, self._logits = self._logits or [], None
         return logits
 
     def _count(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        """The load, then the balance loss's counts and probabilities. fp64 keeps the counts whole."""
+        """The load, then the load-balancing loss's counts and probabilities. fp64 keeps the counts exact."""
         sums = logits.new_zeros(3, logits.shape[1], dtype=torch.float64)
         sums[0] = _histogram(chosen, logits.shape[1])
         if self.with_aux_loss:
@@ -135,7 +133,7 @@ class _AttachLoss(torch.autograd.Function):
 
 
 class _AddRouterGradient(torch.autograd.Function):
-    """Passes a layer's output on, and in backward gives its router's logits the balance loss's gradient."""
+    """Passes a layer's output on, and in backward gives its router's logits the load-balancing loss's gradient."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, logits: Tensor, router_stats: RouterStats, layer: Hashable) -> Tensor:

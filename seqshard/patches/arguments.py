@@ -94,7 +94,7 @@ def check_arguments(arguments: dict[str, Any], known: frozenset[str]) -> None:
         if name in CACHES:
             raise BatchError(
                 f"{name} cannot be used with labels, per-token outputs, packed rows or training, because no rank "
-                "holds a whole sequence's keys. Leave it out, or decode under torch.no_grad() or with generate()."
+                "holds the full sequence's keys. Leave it out, or decode under torch.no_grad() or with generate()."
             )
         raise BatchError(
             f"A parallelized model cannot honour the argument {name}. Leave it out; docs/api.md lists the "

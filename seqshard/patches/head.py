@@ -75,9 +75,9 @@ class FusedOutput(CausalLMOutputWithPast):
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
     aux_loss: Tensor | None = None
-    """The balance loss, before its coefficient."""
+    """The load-balancing loss, before its coefficient."""
     language_loss: Tensor | None = None
-    """A mixture of experts' `loss` without the balance loss."""
+    """A mixture of experts' `loss` without the load-balancing loss."""
     expert_load: Tensor | None = None
     """[routed layers, experts]: the real tokens that each expert was given."""
     router_logits: None = None
@@ -274,7 +274,7 @@ def _cut_objective(
         return None
     documents, mesh = layout.documents, layout.mesh
     objective = checked(arguments["objective"], documents.shape)
-    # Each SP rank has the whole batch, so a sequence's length takes no collective.
+    # Each SP rank has the full batch, so a sequence's length takes no collective.
     sequences = Sequences(
         documents.starts.cumsum(0) - 1, has_target(documents, arguments.get("labels"), arguments.get("shift_labels"))
     )
@@ -345,7 +345,7 @@ def _local_values(value_head: nn.Module, hidden: Tensor) -> Tensor:
 def run_in_head(head: nn.Module, hidden: Tensor, compute: Compute) -> Tensor:
     """Call `head`, but with `compute` of its weights as its forward.
 
-    FSDP2 and ZeRO-3 make a weight whole only during its module's call, and hang their backward hooks on
+    FSDP2 and ZeRO-3 gather a weight only during its module's call, and hang their backward hooks on
     what that call returns.
     """
     computed = []
@@ -380,9 +380,9 @@ def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
 def _plain_weight(head: Any) -> Tensor:
     if type(head).forward is not nn.Linear.forward or not _is_plain(head.weight):
         raise UnsupportedModelError(
-            f"The head ({type(head).__name__}) is not a linear layer with a whole floating-point weight, so the "
+            f"The head ({type(head).__name__}) is not a linear layer with a plain floating-point weight, so the "
             "fused head cannot use it. Leave the head out of quantisation and tensor parallelism, and train it "
-            "whole, by modules_to_save, by trainable_token_indices or by plain LoRA."
+            "in full, by modules_to_save, by trainable_token_indices or by plain LoRA."
         )
     return head.weight
 
@@ -421,7 +421,7 @@ def _lora_parts(head: Any, hidden: Tensor) -> list[tuple[nn.Module, Tensor]]:
 
 
 def _run_in_all(parts: list[tuple[nn.Module, Tensor]], compute: Compute) -> Tensor:
-    """Nest the parts' calls, so that all their weights are whole at once. Only the first has a bias."""
+    """Nest the parts' calls, so that all their weights are gathered at once. Only the first has a bias."""
 
     def with_the_rest(first: Projection) -> Tensor:
         return _run_in_all(parts[1:], lambda rest: compute(Projection([*first.terms, *rest.terms], first.bias)))

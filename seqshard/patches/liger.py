@@ -1,4 +1,4 @@
-"""Liger's layers beside seqshard's patches. Its forward for the whole model never runs in the place of ours."""
+"""Liger's layers beside seqshard's patches. Its forward for the model itself never runs in the place of ours."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -54,7 +54,7 @@ def apply_liger_layers(
         )
     options |= {name: False for name in _LOSSES if name in defaults}
     if "swiglu" in defaults and registered_family(model).router is not None:
-        # It would also bring Liger's fused experts, whose products round fp32 to TF32.
+        # It would also bring Liger's fused experts, whose matmuls round fp32 to TF32.
         options.setdefault("swiglu", False)
     repair = Repairs(model)
     with _undone_on_error(*(vars(module) for module in model.modules()), *_files_of(model)):

@@ -42,7 +42,7 @@ def length_dependent_rotaries(decoder: nn.Module) -> list[str]:
 
 @contextmanager
 def full_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterator[None]:
-    """Show the rotary modules the whole batch's largest position, as one more token that is then dropped."""
+    """Show the rotary modules the full batch's largest position, as one more token that is then dropped."""
     patch = patch_of(decoder)
     rotaries = {name: decoder.get_submodule(name) for name in patch.length_dependent_rotaries}
     with ExitStack() as stack:

@@ -46,7 +46,7 @@ def routed_layers(decoder: nn.Module, family: Family) -> list[nn.Module]:
 
 
 def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The stock layer, with its router's results handed to the forward's tally."""
+    """The stock layer, with its router's results handed to the forward's `RouterStats`."""
     if (device := patch_of(layer).mesh.device).type == "cuda":
         _announce_expert_loop(layer, device)
     router_stats: RouterStats | None = kwargs.pop(ROUTER_STATS_ARGUMENT, None)
@@ -54,20 +54,20 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if router_stats is None:
         return stock(*args)
 
-    # The tally must be told within what is checkpointed. Older transformers checkpoints this whole call, newer a
-    # function within it.
-    checkpoint, told = getattr(layer, CHECKPOINT, None), []
+    # The choices must be recorded within what is checkpointed. Older transformers checkpoints all of this call, newer
+    # a function within it.
+    checkpoint, recorded = getattr(layer, CHECKPOINT, None), []
     # Looked up on each call, because PEFT may have put a copy of the router beside it.
     routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
 
     def checkpoint_with_router_stats(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
-        told.append(True)
+        recorded.append(True)
         return checkpoint(partial(_run_and_record, layer, routers, router_stats, function), *inputs)
 
     with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers) as calls:
         output = stock(*args)
-    return output if told else _record(layer, router_stats, output, calls)
+    return output if recorded else _record(layer, router_stats, output, calls)
 
 
 def _run_and_record(
@@ -100,13 +100,13 @@ def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: 
     if len(calls) != 1:
         raise UnsupportedModelError(
             f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
-            "choices. Load the model without kernels or quantisation that replace the whole block of experts."
+            "choices. Load the model without kernels or quantisation that replace the entire block of experts."
         )
     (call,) = calls
     if router_stats.with_aux_loss and torch.is_grad_enabled() and not call.had_gradients:
         raise UnsupportedModelError(
-            f"The router of a {type(layer).__name__} ran without gradients, so the balance loss would not train it. "
-            "Checkpoint whole layers, or set use_reentrant=False."
+            f"The router of a {type(layer).__name__} ran without gradients, so the load-balancing loss would not "
+            "train it. Checkpoint entire layers, or set use_reentrant=False."
         )
     return router_stats.record(layer, output, call.logits, call.chosen)
 
@@ -144,8 +144,8 @@ def accumulation_steps(arguments: dict[str, Any], *, loss_is_sum: bool = False) 
         raise BatchError(f"accumulation_steps must be a whole number of at least 1, not {steps!r}.")
     if "num_items_in_batch" not in arguments and not loss_is_sum:
         raise BatchError(
-            "accumulation_steps divides only the balance loss, so without num_items_in_batch the two losses would "
-            "be out of proportion. Pass both, or neither."
+            "accumulation_steps divides only the load-balancing loss, so without num_items_in_batch the two losses "
+            "would be out of proportion. Pass both, or neither."
         )
     return steps
 

@@ -166,7 +166,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def reshard(model: nn.Module, *hook_arguments: Any) -> None:
-    """A forward without a backward leaves FSDP2's root whole, and so it would miss the next optimizer step."""
+    """A forward without a backward leaves FSDP2's root unsharded, and so it would miss the next optimizer step."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

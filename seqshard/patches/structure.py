@@ -93,6 +93,6 @@ def is_remote(instance: object) -> bool:
 
 
 def auto_class_of(config: PreTrainedConfig) -> Any:
-    """The one that loads a whole checkpoint, with its tower if it has one."""
+    """The one that loads all of a checkpoint, with its vision encoder if it has one."""
     sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.memory_options import ALL_LEVERS, with_levers
+from tests.support.memory_options import ALL_MEMORY_OPTIONS, with_memory_options
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.samples import mixed_samples
@@ -20,7 +20,7 @@ SETTINGS = {
     "checkpointed": {"reentrant": False},
     "reentrant": {"reentrant": True},
     "kept and offloaded": {"keep_attention": True, "offload_activations": True},
-    "all levers": ALL_LEVERS,
+    "all options": ALL_MEMORY_OPTIONS,
 }
 exhaustive, gpu, slow = pytest.mark.exhaustive, pytest.mark.gpu, pytest.mark.slow
 
@@ -29,7 +29,7 @@ def compiled_steps(mesh, model, batches, backend, **settings):
     """Each batch's loss and gradients, and how many graphs there were after it."""
     torch.compiler.reset()
     counters.clear()
-    model = seqshard.compile_layers(with_levers(model.to(mesh.device), mesh, **settings), backend=backend)
+    model = seqshard.compile_layers(with_memory_options(model.to(mesh.device), mesh, **settings), backend=backend)
     steps = []
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for documents in batches:
@@ -114,6 +114,6 @@ def forget_graphs(mesh):
     torch.compiler.reset()
 
 
-def test_one_whole_graph_is_refused():
+def test_a_single_graph_is_refused():
     with pytest.raises(ValueError, match="fullgraph cannot hold"):
         seqshard.compile_layers(tiny(), fullgraph=True)

@@ -1,4 +1,4 @@
-"""The head is more than its weight: it is used whole, or refused."""
+"""The head is more than its weight: it is used in full, or refused."""
 
 from functools import partial
 
@@ -68,7 +68,7 @@ def test_an_adapter_on_the_head_can_be_disabled_and_merged(ranks, settings):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("step", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
 @pytest.mark.matrix(1)
-def test_a_head_that_is_whole_only_inside_its_forward_is_exact(ranks, step, tied, per_token):
+def test_a_head_that_is_gathered_only_inside_its_forward_is_exact(ranks, step, tied, per_token):
     model = tiny("phi", tie_word_embeddings=tied)
     batches = [{**collate(documents)[0], "output_log_probs": per_token} for documents in REPLICAS]
     actual = ranks(2, 2).run(step, model, [batches] * 3)[0][-1]

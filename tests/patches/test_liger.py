@@ -11,7 +11,7 @@ from seqshard.patches.liger import apply_liger_layers
 from seqshard.patches.structure import transformers_model
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.liger import liger_allowed, liger_calls
-from tests.support.memory_options import ALL_LEVERS, with_levers
+from tests.support.memory_options import ALL_MEMORY_OPTIONS, with_memory_options
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.samples import mixed_samples
@@ -51,7 +51,9 @@ def test_a_step_with_ligers_layers_and_loss_is_exact(ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sp", [1, 2])
-@pytest.mark.parametrize("prepare", [None, partial(with_levers, **ALL_LEVERS)], ids=["plain", "levers"])
+@pytest.mark.parametrize(
+    "prepare", [None, partial(with_memory_options, **ALL_MEMORY_OPTIONS)], ids=["plain", "options"]
+)
 def test_the_compiled_kernels_are_exact_in_fp32(ranks, sp, prepare):
     assert_matches_reference(ranks(sp), tiny(), make_documents([40, 1, 23]), step=liger_step, prepare=prepare)
 
@@ -102,9 +104,9 @@ def test_nor_does_a_norm_that_a_script_has_applied(ranks, after_a_forward):
 
 
 @pytest.mark.slow
-def test_the_memory_levers_are_exact_with_ligers_layers(ranks):
+def test_the_memory_options_are_exact_with_ligers_layers(ranks):
     """Liger's backward overwrites the gradients that it is given, and its rotation the queries and keys."""
-    prepare = partial(with_levers, **ALL_LEVERS)
+    prepare = partial(with_memory_options, **ALL_MEMORY_OPTIONS)
     assert_matches_reference(
         ranks(2),
         tiny("qwen3", num_hidden_layers=1, layer_types=["full_attention"]),

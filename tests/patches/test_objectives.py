@@ -185,7 +185,7 @@ def test_per_token_outputs_may_come_along(ranks, kind):
     ("aggregation", "steps", "shares"),
     [("token-sum", 2, (1 / 2, 1 / 2)), ("token-mean", 2, (1 / 2, 1 / 2)), ("seq-mean-token-sum", None, (5 / 9, 4 / 9))],
 )
-def test_the_balance_loss_is_added(ranks, aggregation, steps, shares):
+def test_the_load_balancing_loss_is_added(ranks, aggregation, steps, shares):
     case = Case(model_of("mixtral"), [REPLICAS, LATER_REPLICAS], aggregation=aggregation)
 
     def balance(model):

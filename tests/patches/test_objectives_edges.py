@@ -1,4 +1,4 @@
-"""Around the objective: errors on one replica, mixed precision, the count of products, and the value head."""
+"""Around the objective: errors on one replica, mixed precision, the count of matmuls, and the value head."""
 
 import copy
 
@@ -128,7 +128,7 @@ def test_fsdp2_does_not_round_the_objectives_tensors(ranks):
     assert losses == pytest.approx([-1.001] * 4, abs=1e-6)
 
 
-def products_of_the_head(mesh, model, arguments):
+def matmuls_of_the_head(mesh, model, arguments):
     model, batch = seqshard.parallelize(model.to(mesh.device), mesh), to_device(BATCH, mesh.device)
     model(**batch)  # checks the head
     vocabulary, flops = len(model.lm_head.weight), []
@@ -143,10 +143,10 @@ def products_of_the_head(mesh, model, arguments):
     return sum(flops) / (2 * 14 * model.lm_head.weight.numel())
 
 
-@pytest.mark.parametrize(("ratio", "products"), [("token", 3), ("sequence", 4)])
-def test_a_models_head_takes_as_few_products_as_designed(ranks, ratio, products):
+@pytest.mark.parametrize(("ratio", "matmuls"), [("token", 3), ("sequence", 4)])
+def test_a_models_head_takes_as_few_matmuls_as_designed(ranks, ratio, matmuls):
     arguments = policy(old_log_probs=-4 * ONES, entropy_coefficient=0.1, ratio=ratio)
-    assert ranks(2, 2).run(products_of_the_head, model_of(), arguments) == [products / 2] * 4
+    assert ranks(2, 2).run(matmuls_of_the_head, model_of(), arguments) == [matmuls / 2] * 4
 
 
 def with_value_head(model):
@@ -167,7 +167,7 @@ def step_with_values(mesh, model, batches, wrapper):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("second", [REPLICAS[1], []], ids=["full", "empty"])
-def test_values_are_whole_and_their_gradients_exact(ranks, second, wrapper):
+def test_values_are_gathered_and_their_gradients_exact(ranks, second, wrapper):
     case = Case(with_value_head(tiny()), [[REPLICAS[0], second]])
     results = ranks(2, 2).run(step_with_values, case.model, case.batches(output_values=True)[0], wrapper)
 

@@ -1,4 +1,4 @@
-"""Log-probs, entropy, logits and hidden states come back whole, and equal to each document's own."""
+"""Log-probs, entropy, logits and hidden states come back in full, and equal to each document's own."""
 
 import pytest
 import torch
@@ -72,7 +72,7 @@ def test_without_labels_targets_come_from_input_ids_and_other_replicas_need_not_
         assert_close(log_probs, document_statistics(model, document)[0])
 
 
-def whole_output(mesh, model_type, documents, form, part):
+def full_output(mesh, model_type, documents, form, part):
     # Built here, because transformers records no hidden states for a model that was unpickled.
     model = seqshard.parallelize(tiny(model_type).to(mesh.device), mesh)
     batch, places = collate(documents, form)
@@ -88,9 +88,9 @@ def whole_output(mesh, model_type, documents, form, part):
 @pytest.mark.parametrize("part", ["logits", "the decoder, called past the model"])
 @pytest.mark.parametrize("form", ["left_padded", "packed_with_cache"])
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "opt"])
-def test_logits_and_hidden_states_are_whole_and_differentiable(ranks, model_type, form, part):
+def test_logits_and_hidden_states_are_gathered_and_differentiable(ranks, model_type, form, part):
     model, documents = tiny(model_type), make_documents([8, 3, 11])
-    results = ranks(sp=3).run(whole_output, model_type, documents, form, part)
+    results = ranks(sp=3).run(full_output, model_type, documents, form, part)
     module = model if part == "logits" else model.get_decoder()
     outputs = [module(one.ids[None], output_hidden_states=True, use_cache=False) for one in documents]
     expected = [

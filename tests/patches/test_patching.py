@@ -175,7 +175,7 @@ LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 5.0, 8.0], "fa
         ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
     ],
 )
-def test_rotary_frequencies_follow_the_whole_batch(ranks, model_type, settings):
+def test_rotary_frequencies_follow_the_full_batch(ranks, model_type, settings):
     model, documents = tiny(model_type, **settings), make_documents([7, 30, 5])
     # The reference gets the same frequencies, by taking its tables from the start of the longest document's.
     reference = copy.deepcopy(model)

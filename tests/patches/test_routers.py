@@ -1,4 +1,4 @@
-"""The balance loss has the stock model's value and weight, however the batch is split."""
+"""The load-balancing loss has the stock model's value and weight, however the batch is split."""
 
 from functools import partial
 
@@ -58,7 +58,7 @@ def accumulate(mesh, model, steps, reentrant, **arguments):
 @pytest.mark.matrix(1)
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("counts_steps", [True, False])
-def test_the_balance_loss_is_averaged_over_accumulation_steps(ranks, counts_steps, reentrant):
+def test_the_load_balancing_loss_is_averaged_over_accumulation_steps(ranks, counts_steps, reentrant):
     model, parts = tiny("qwen3_moe"), [DOCUMENTS[:3], DOCUMENTS[3:]]
     arguments = {"num_items_in_batch": sum(TARGETS), **({"accumulation_steps": 2} if counts_steps else {})}
     steps = [batches_of(dealt(part, 2)) for part in parts]
@@ -92,7 +92,7 @@ def two_objectives(mesh, model, batches, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_the_balance_loss_has_a_gradient_alone_and_adds_none_to_another_objective(ranks, reentrant):
+def test_the_load_balancing_loss_has_a_gradient_alone_and_adds_none_to_another_objective(ranks, reentrant):
     model = tiny("mixtral")
     alone, other = ranks(2, 2).run(two_objectives, model, batches_of(dealt(DOCUMENTS, 2)), reentrant)[0]
     losses(model, DOCUMENTS).balance.backward()
@@ -106,14 +106,14 @@ def without_labels(mesh, model, batch):
     if mesh.dp_rank:
         return None  # the other replica must not be waited for
     model, batch = seqshard.parallelize(model.to(mesh.device), mesh), to_device(batch, mesh.device)
-    whole, inner, fused = model(**batch), model.model(**batch), model(**batch, output_log_probs=True)
-    assert_close(inner.router_logits, whole.router_logits)
-    assert_close(fused.aux_loss, whole.aux_loss)
-    return whole.aux_loss.item(), [logits.detach().cpu() for logits in whole.router_logits]
+    full, inner, fused = model(**batch), model.model(**batch), model(**batch, output_log_probs=True)
+    assert_close(inner.router_logits, full.router_logits)
+    assert_close(fused.aux_loss, full.aux_loss)
+    return full.aux_loss.item(), [logits.detach().cpu() for logits in full.router_logits]
 
 
 @pytest.mark.parametrize("lengths", [[7, 4], [1]], ids=str)
-def test_without_labels_a_replica_gets_its_own_balance_loss_and_router_logits(ranks, lengths):
+def test_without_labels_a_replica_gets_its_own_load_balancing_loss_and_router_logits(ranks, lengths):
     model, (batch, _) = tiny("mixtral"), collate(make_documents(lengths), "right_padded")
     del batch["labels"]
     balance, logits = ranks(2, 2).run(without_labels, model, batch)[1]

@@ -123,6 +123,6 @@ def refusal_of_tied_lora(mesh, folder, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", SPREAD)
-def test_tied_lora_is_refused_where_its_matrices_cannot_share_memory(ranks, tmp_path, way):
+def test_tied_lora_is_refused_where_its_matrices_cannot_share_storage(ranks, tmp_path, way):
     for error in (ranks(pp=2) if way == "pp" else ranks(sp=2)).run(refusal_of_tied_lora, tmp_path, way):
         assert error.startswith("UnsupportedModelError") and "ensure_weight_tying" in error

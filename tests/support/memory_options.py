@@ -10,11 +10,15 @@ import seqshard
 from seqshard.patches.activations import offload
 from tests.support.steps import checkpointed
 
-LEVERS = {"tiles": {"tile_tokens": 5}, "offload": {"offload_activations": True}, "kept": {"keep_attention": True}}
-ALL_LEVERS = {name: value for lever in LEVERS.values() for name, value in lever.items()}
+MEMORY_OPTIONS = {
+    "tiles": {"tile_tokens": 5},
+    "offload": {"offload_activations": True},
+    "kept": {"keep_attention": True},
+}
+ALL_MEMORY_OPTIONS = {name: value for option in MEMORY_OPTIONS.values() for name, value in option.items()}
 
 
-def with_levers(model, mesh, reentrant=False, **memory_options):
+def with_memory_options(model, mesh, reentrant=False, **memory_options):
     """With `reentrant=None`, no layer is checkpointed."""
     seqshard.parallelize(model, mesh, **memory_options)
     return model if reentrant is None else checkpointed(model, reentrant)
@@ -55,3 +59,6 @@ class LargestTensor(TorchDispatchMode):
 
 def _storages(values):
     return [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+ALL_LEVERS, LEVERS, with_levers = ALL_MEMORY_OPTIONS, MEMORY_OPTIONS, with_memory_options

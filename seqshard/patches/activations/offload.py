@@ -66,7 +66,7 @@ class HostArena:
 
 
 class Offloaded:
-    """The whole storage of a tensor, so that views of it travel once, and come back with their strides."""
+    """A tensor's entire storage, so that views of it travel once, and come back with their strides."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copying: tuple[Any, Any] | None = None

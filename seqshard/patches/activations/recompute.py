@@ -133,7 +133,7 @@ class _Forward:
         earlier = [ref(offloaded) for offloaded in self._leaving]
         call = _LayerCall(self._arena_of if offloads else None, self._memory_options, earlier)
         output, leaving = call.checkpoint(stock, *args, **options)
-        # A layer late, so that each copy has a whole layer's work to hide behind.
+        # A layer late, so that each copy has a layer's work to hide behind.
         self.release()
         self._leaving = leaving
         return output

@@ -46,5 +46,5 @@ def check_head(model: PreTrainedModel, device: torch.device) -> None:
 def _unknown_transform(model: PreTrainedModel) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"{type(model).__name__} transforms its logits, in its forward or in a hook on its head, in a way that "
-        "the fused head does not know. Remove the hook, or state the transform in the family: docs/families.md."
+        "the fused head does not know. Remove the hook, or state the transform in the family: docs/design.md."
     )

@@ -29,7 +29,7 @@ from seqshard.patches.structure import (
     vision_family,
 )
 
-_REMEDY = "Train it without seqshard, or add the family: docs/families.md."
+_REMEDY = "Train it without seqshard, or add the family: docs/design.md."
 
 # `nn.Module` stands for containers, which have no forward.
 _TOKEN_WISE_CLASSES = (
@@ -95,7 +95,7 @@ def _check_borrowed_decoder(decoder: Any, model: PreTrainedModel, family: Family
         if getattr(inner, member) not in (getattr(Family, member), getattr(type(family), member)):
             raise UnsupportedModelError(
                 f"{type(model).__name__} holds a {type(decoder).__name__}, and its family lacks what {inner.__name__} "
-                f"knows about that decoder. Register one that derives from both: docs/families.md."
+                f"knows about that decoder. Register one that derives from both: docs/design.md."
             )
 
 
@@ -109,7 +109,7 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
     if not hasattr(decoder, "config"):
         raise UnsupportedModelError(
             f"The decoder of {type(model).__name__} was taken to be a {type(decoder).__name__}, which has no config. "
-            "Override decoder in its family: docs/families.md."
+            "Override decoder in its family: docs/design.md."
         )
     is_stock_class = _forward_owner(model).__module__.startswith(_home(decoder))
     if not is_stock_class or not _is_as_written(model, type(model).forward, MODEL_FORWARDS):
@@ -255,8 +255,8 @@ def check_callers() -> None:
             check_wrapper(frame.f_locals.get("self"))
         elif file.startswith(MODEL_FORWARDS):
             raise UnsupportedModelError(
-                "Liger has replaced the forward of this parallelized model, so each rank would run the whole head, "
-                "and predict across documents. Call parallelize again, or apply Liger with "
+                "Liger has replaced the forward of this parallelized model, so each rank would run the head on the "
+                "full sequence, and predict across documents. Call parallelize again, or apply Liger with "
                 "fused_linear_cross_entropy=False."
             )
 
@@ -303,7 +303,7 @@ def _package_of(module: nn.Module) -> str:
 
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_encoder: bool) -> str | None:
     owner = _forward_owner(module)
-    # A rank's tower gets whole frames, so it may mix their patches, as long as it keeps the frames apart.
+    # A rank's encoder gets entire frames, so it may mix their patches, as long as it keeps the frames apart.
     if in_encoder and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
         return None
     if family.mixer_forward(module) and owner.__module__.startswith(home):

@@ -1,6 +1,6 @@
 """LoRA on both the embeddings and the head, with PEFT's `ensure_weight_tying`.
 
-PEFT makes the head's matrices parameters of their own, on the memory of the embeddings'. A move to another device or
+PEFT makes the head's matrices parameters of their own, in the storage of the embeddings'. A move to another device or
 dtype undoes that. They would then train apart, and the saved adapter, which is tied again as it loads, would give
 other logits.
 """
@@ -53,6 +53,6 @@ def _tie(name: str, weight: nn.Parameter, source: nn.Parameter) -> None:
 
 def _refusal(name: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"ensure_weight_tying puts the head's and the embeddings' LoRA {name!r} on one memory, which FSDP2, ZeRO and "
+        f"ensure_weight_tying puts the head's and the embeddings' LoRA {name!r} in one storage, which FSDP2, ZeRO and "
         "pp > 1 cannot keep. Train with DDP, or tie the two by modules_to_save or trainable_token_indices."
     )

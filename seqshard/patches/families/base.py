@@ -155,9 +155,9 @@ class Family:
 
 
 class VisionFamily(Family):
-    """A text decoder with three-axis rotary positions, and a tower whose features replace placeholder tokens.
+    """A text decoder with three-axis rotary positions, and a vision encoder whose features replace placeholder tokens.
 
-    The tower takes flat patches and their `grid_thw`, and treats each frame alone. An image is one frame.
+    The encoder takes flat patches and their `grid_thw`, and treats each frame alone. An image is one frame.
     """
 
     multimodal_positions = True
@@ -181,7 +181,7 @@ class VisionFamily(Family):
         return IMAGE * (ids == config.image_token_id) + VIDEO * (ids == config.video_token_id)
 
     def frame_cost(self, encoder_config: PreTrainedConfig, patches: int) -> float:
-        """In proportion to the tower's work on one frame."""
+        """In proportion to the encoder's work on one frame."""
         return block_cost(patches, encoder_config.hidden_size, keys=patches)
 
     def encoder_tables(self, encoder_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ Rotation = tuple[Tensor, Tensor]
 
 @register("deepseek_v4")
 class DeepSeekV4(Family):
-    # The stock balance loss leaves the hash routers out.
+    # The stock load-balancing loss leaves the hash routers out.
     router = "TopKRouter"
     # Our forward of the indexer reads the scorer's projection, and never calls the scorer.
     token_wise = ("DeepseekV4HashRouter", "DeepseekV4HyperConnection", "DeepseekV4HyperHead", "DeepseekV4IndexerScorer")

@@ -1,4 +1,4 @@
-"""Mixtures of experts. Each token is routed alone, so only the balance loss needs other ranks."""
+"""Mixtures of experts. Each token is routed alone, so only the load-balancing loss needs other ranks."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class MoE(Family):
     *("sarvam_moe", "solar_open"),
 )
 class UnbalancedMoE(MoE):
-    """The stock loss has no balance term. Most of these balance their experts by a bias outside the gradient."""
+    """The stock loss has no load-balancing term. Most of these balance their experts by a bias outside the gradient."""
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         return 0.0

@@ -9,7 +9,7 @@ from seqshard.patches.families.base import VisionFamily, block_cost, register
 
 @register("qwen2_vl")
 class Qwen2VL(VisionFamily):
-    """Its tower's `hidden_size` is the width of its output, and `embed_dim` that of its blocks."""
+    """Its vision encoder's `hidden_size` is the width of its output, and `embed_dim` that of its blocks."""
 
     splits_at_jumps = False
 
@@ -19,7 +19,7 @@ class Qwen2VL(VisionFamily):
 
 @register("qwen2_5_vl")
 class Qwen25VL(VisionFamily):
-    """A video's positions follow its frame rate, and most of the tower's blocks attend within windows."""
+    """A video's positions follow its frame rate, and most of the encoder's blocks attend within windows."""
 
     video_settings = ("second_per_grid_ts",)
     splits_at_jumps = False

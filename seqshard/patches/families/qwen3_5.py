@@ -77,7 +77,7 @@ class Qwen35(DeltaNetFamily):
 
 @register("qwen3_5", "qwen3_5_moe")
 class Qwen35WithVision(Qwen35, VisionFamily):
-    """Qwen3-VL's tower, without deepstack."""
+    """Qwen3-VL's vision encoder, without deepstack."""
 
     text_between_frames = True
 

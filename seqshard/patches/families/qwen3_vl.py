@@ -9,7 +9,7 @@ from seqshard.patches.families.base import VisionFamily, register
 
 @register("qwen3_vl", "qwen3_vl_moe")
 class Qwen3VL(VisionFamily):
-    """Features from inside the tower (deepstack) are added to the placeholders after the first few layers."""
+    """Features from inside the encoder (deepstack) are added to the placeholders after the first few layers."""
 
     router = "TopKRouter"
     text_between_frames = True

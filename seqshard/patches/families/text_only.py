@@ -16,7 +16,7 @@ from seqshard.patches.families.qwen3_5 import Qwen35
     *("qianfan_ocr", "smolvlm", "unlimited_ocr", "video_llama_3", "video_llava", "vipllava"),
 )
 class TextOnly(UnbalancedMoE):
-    """These have a head of their own, and so none of their decoder's transforms of the logits, nor its balance loss."""
+    """Their own head has none of the decoder's transforms of the logits, nor its load-balancing loss."""
 
 
 @register("cosmos3_edge", "glm46v", "glm_ocr", "glmga", "paddleocr_vl")

@@ -135,7 +135,7 @@ class _MicroBatch:
     def backward(self, gradient: Boundary | None) -> Boundary | None:
         visit, self._visit = self._visit, None
         assert visit is not None
-        # The last stage has run its backward already, and the first may be frozen whole.
+        # The last stage has run its backward already, and the first may be entirely frozen.
         if gradient is not None and visit.streams is not None and visit.streams.requires_grad:
             if visit.router_stats is not None and gradient.routing is not None:
                 visit.router_stats.set_gradient(gradient.routing)

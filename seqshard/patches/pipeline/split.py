@@ -1,4 +1,4 @@
-"""Deal a model's modules out to the stages, and keep only this rank's. Reads no weight."""
+"""Assign a model's modules to the pipeline stages, and keep only this rank's. Reads no weight."""
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -112,7 +112,7 @@ class Split:
                 yield from self._outside_layers(child, f"{prefix}{name}.")
             elif not child.state_dict():
                 yield Part(prefix + name, child, None, "after")
-            elif parent is not self._decoder:  # the heads, or a vision tower
+            elif parent is not self._decoder:  # the heads, or a vision encoder
                 yield Part(prefix + name, child, last if parent is self._model else 0, "after")
             elif embeddings in inner:
                 yield Part(prefix + name, child, 0, "token embeddings")
@@ -132,7 +132,7 @@ class Split:
                 first = first_views.setdefault((weight.untyped_storage(), int(weight.storage_offset())), weight)
                 if first is not weight and part.stage not in holders[first]:
                     raise UnsupportedModelError(
-                        f"{next(iter(holders[first].values()))} and {name} are two parameters on one memory, as "
+                        f"{next(iter(holders[first].values()))} and {name} share their storage, as "
                         "PEFT's ensure_weight_tying makes them, and would drift apart on two stages. Untie them, or "
                         "use pp=1."
                     )
@@ -181,7 +181,7 @@ def _refuse_resizing(model: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
 def _save_unless_split(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(module, StandIn) for module in model.modules()):
         raise UnsupportedModelError(
-            "save_pretrained needs the whole model, but at pp > 1 this rank holds only its own layers. "
+            "save_pretrained needs the full model, but at pp > 1 this rank holds only its own layers. "
             "Call the Trainer's save_model on every rank."
         )
     return type(model).save_pretrained(model, *args, **kwargs)

@@ -68,7 +68,7 @@ class Stage:
 
     def refusal(self, what: str) -> UnsupportedModelError:
         return UnsupportedModelError(
-            f"{what} needs the whole model, but at pp={len(self.ranges)} this rank holds only layers "
+            f"{what} needs the full model, but at pp={len(self.ranges)} this rank holds only layers "
             f"[{self.layers.start}, {self.layers.stop}). Load the saved model at pp=1, with a device_map if it is "
             "too large for one device."
         )
@@ -117,7 +117,7 @@ class StandIn(nn.Module):
         if self.role == "after" or visit.arrived is None:
             raise UnsupportedModelError(
                 f"A {type(self.skeleton).__name__} of the last stage was called before the layers. Name it in the "
-                "family's before_layers: docs/families.md."
+                "family's before_layers: docs/design.md."
             )
         if self.role == "earlier layer":
             # Autocast would take a leaf for a weight, share one cast of it, and so add up its gradients in bf16.

@@ -30,7 +30,7 @@ def media_arguments(family: VisionFamily) -> frozenset[str]:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """What the tower treats alone: an image, or the neighbouring frames of a video that share their patches."""
+    """What the encoder treats alone: an image, or the neighbouring frames of a video that share their patches."""
 
     height: int
     width: int

@@ -1,4 +1,4 @@
-"""Split the vision tower's work over an SP group, and put its features into this rank's embeddings."""
+"""Split the vision encoder's work over an SP group, and put its features into this rank's embeddings."""
 
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -63,7 +63,7 @@ def embed_with_features(
 
 
 def _encode(encoder: Any, family: VisionFamily, share: EncoderShare, device: torch.device) -> list[Tensor]:
-    """One call of the tower, on every rank: with sharded weights each call is a series of collectives."""
+    """One call of the encoder, on every rank: with sharded weights each call is a series of collectives."""
     side = encoder.config.spatial_merge_size
     # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
     frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(encoder.config), device=device))]
@@ -93,6 +93,6 @@ def _joined_patches(frames: list[Frame], device: torch.device) -> Tensor:
 def _require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
     """Reentrant checkpointing gives a block gradients only if its input requires one.
 
-    transformers sees to that in some towers and not in others, and also in frozen ones, at the cost of a backward.
+    transformers sees to that in some encoders and not in others, and also in frozen ones, at the cost of a backward.
     """
     return embeds.detach().requires_grad_(wanted) if embeds.is_leaf else embeds

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import seqshard
 from seqshard.mixers.attention import partition, ulysses
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.memory_options import ALL_LEVERS, LEVERS, with_levers
+from tests.support.memory_options import ALL_MEMORY_OPTIONS, MEMORY_OPTIONS, with_memory_options
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny, with_lora
 from tests.support.reference import assert_same_gradients, gradients_of, reference_step, relative_error
 from tests.support.samples import mixed_samples
@@ -28,8 +28,8 @@ BATCH = collate(DOCUMENTS)[0]
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
-def levered_step(mesh, model, batches, reentrant=False, **memory_options):
-    model, held = with_levers(model.to(mesh.device), mesh, reentrant, **memory_options), []
+def step_with_options(mesh, model, batches, reentrant=False, **memory_options):
+    model, held = with_memory_options(model.to(mesh.device), mesh, reentrant, **memory_options), []
     model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[:2].numel()))
     loss = model(**to_device(batches[mesh.dp_rank], mesh.device)).loss
     loss.backward()
@@ -53,16 +53,16 @@ def mesh():
 @pytest.mark.parametrize(
     ("memory_options", "reentrant"),
     [
-        *[(memory_options, False) for memory_options in LEVERS.values()],
-        (ALL_LEVERS, False),
+        *[(memory_options, False) for memory_options in MEMORY_OPTIONS.values()],
+        (ALL_MEMORY_OPTIONS, False),
         ({"tile_tokens": 5}, None),
         ({"tile_tokens": 1, "offload_activations": 0.5}, True),
     ],
     ids=str,
 )
-def test_levers_alone_and_together_match_the_reference(ranks, memory_options, reentrant):
+def test_memory_options_alone_and_together_match_the_reference(ranks, memory_options, reentrant):
     assert_matches_reference(
-        ranks(sp=2), model_of(), DOCUMENTS, step=levered_step, reentrant=reentrant, **memory_options
+        ranks(sp=2), model_of(), DOCUMENTS, step=step_with_options, reentrant=reentrant, **memory_options
     )
 
 
@@ -75,13 +75,15 @@ _OTHERS = ("cohere", "gemma3_text", "gpt_neox", "olmo2", "phi", "phi3", "qwen3",
     "family", [*_DEFAULT_FAMILIES, *(exhaustive(name) for name in _OTHERS if name not in _DEFAULT_FAMILIES)]
 )
 def test_families_match_the_reference(ranks, family):
-    assert_matches_reference(ranks(sp=2), model_of(family), DOCUMENTS, step=levered_step, **ALL_LEVERS)
+    assert_matches_reference(ranks(sp=2), model_of(family), DOCUMENTS, step=step_with_options, **ALL_MEMORY_OPTIONS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [name if name == "qwen3_vl" else exhaustive(name) for name in ALL_VISION_TYPES])
 def test_images_match_the_reference(ranks, family):
-    assert_matches_reference(ranks(sp=2), model_of(family), mixed_samples(family)[:2], step=levered_step, **ALL_LEVERS)
+    assert_matches_reference(
+        ranks(sp=2), model_of(family), mixed_samples(family)[:2], step=step_with_options, **ALL_MEMORY_OPTIONS
+    )
 
 
 @pytest.mark.slow
@@ -89,7 +91,7 @@ def test_images_match_the_reference(ranks, family):
 def test_reentrant_checkpoints_of_experts_match_the_reference(ranks, family):
     memory_options = {"tile_tokens": 5, "offload_activations": True}
     assert_matches_reference(
-        ranks(sp=2), model_of(family), DOCUMENTS, step=levered_step, reentrant=True, **memory_options
+        ranks(sp=2), model_of(family), DOCUMENTS, step=step_with_options, reentrant=True, **memory_options
     )
 
 
@@ -97,7 +99,9 @@ def test_reentrant_checkpoints_of_experts_match_the_reference(ranks, family):
 @pytest.mark.parametrize("lengths", [[1], exhaustive([])])
 def test_a_rank_without_tokens_keeps_step(ranks, lengths):
     replicas = make_documents(lengths), DOCUMENTS
-    assert_matches_reference(ranks(sp=2, dp=2), model_of("qwen3_moe"), *replicas, step=levered_step, **ALL_LEVERS)
+    assert_matches_reference(
+        ranks(sp=2, dp=2), model_of("qwen3_moe"), *replicas, step=step_with_options, **ALL_MEMORY_OPTIONS
+    )
 
 
 def fsdp_of_every_linear(mesh, model, steps, **memory_options):
@@ -133,7 +137,7 @@ _MODELS = {
 @pytest.mark.parametrize("reentrant", [False, True, None])
 def test_replicas_with_different_numbers_of_tiles_share_their_weights(ranks, run, kind, reentrant):
     memory_options = {
-        False: ALL_LEVERS,
+        False: ALL_MEMORY_OPTIONS,
         True: {"tile_tokens": 5, "offload_activations": True},
         None: {"tile_tokens": 5},
     }
@@ -154,7 +158,7 @@ def test_replicas_with_different_numbers_of_tiles_share_their_weights(ranks, run
 )
 def test_an_adapter_may_come_after_the_tiles(mesh, device, family, targets):
     expected = reference_step(with_lora(tiny(family), **targets), DOCUMENTS)
-    model = with_lora(with_levers(tiny(family), mesh, **ALL_LEVERS), **targets)
+    model = with_lora(with_memory_options(tiny(family), mesh, **ALL_MEMORY_OPTIONS), **targets)
     assert_same_step(own_step(model, device), expected)
 
 
@@ -168,7 +172,7 @@ def test_one_rank_attends_to_a_long_sequence_in_groups_of_heads(mesh, device, fa
         patch.object(partition, "GROUP_QUERIES", 1),
         patch.object(ulysses, "ulysses_attention", wraps=ulysses.ulysses_attention) as calls,
     ):
-        step = own_step(with_levers(make(), mesh, tile_tokens=5, offload_activations=True), device)
+        step = own_step(with_memory_options(make(), mesh, tile_tokens=5, offload_activations=True), device)
     assert_same_step(step, reference_step(make(), DOCUMENTS))
     assert [call.args[0].shape[1] for call in calls.call_args_list] == expected * 4  # two layers, each run twice
 
@@ -201,10 +205,12 @@ def test_many_tiles_round_no_worse_than_none(mesh, device, autocast):
 
 def test_backward_sees_the_dropout_masks_of_forward(mesh, device):
     def step(**memory_options):
-        return own_step(with_levers(tiny("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh, **memory_options), device)
+        return own_step(
+            with_memory_options(tiny("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh, **memory_options), device
+        )
 
     # Without a checkpoint, and with the same tiles, because a mask follows its tensor's shape.
-    assert_same_step(step(**ALL_LEVERS), step(reentrant=None, tile_tokens=ALL_LEVERS["tile_tokens"]))
+    assert_same_step(step(**ALL_MEMORY_OPTIONS), step(reentrant=None, tile_tokens=ALL_MEMORY_OPTIONS["tile_tokens"]))
     assert_same_step(step(tile_tokens=1000), step(reentrant=None))
 
 
@@ -216,12 +222,12 @@ def test_each_tiles_dropout_is_replayed(mesh, device):
 
 
 def test_forwards_may_overlap_and_a_graph_be_used_twice(mesh, device):
-    model = with_levers(tiny().to(device), mesh, **ALL_LEVERS)
+    model = with_memory_options(tiny().to(device), mesh, **ALL_MEMORY_OPTIONS)
     first, second = (model(**to_device(collate(part)[0], device)).loss for part in (DOCUMENTS, DOCUMENTS[:1]))
     first.backward(retain_graph=True)
     (first + second).backward()
-    (_, whole), (_, part) = reference_step(tiny(), DOCUMENTS), reference_step(tiny(), DOCUMENTS[:1])
-    assert_same_gradients(gradients_of(model.cpu()), {name: 2 * whole[name] + part[name] for name in whole})
+    (_, full), (_, part) = reference_step(tiny(), DOCUMENTS), reference_step(tiny(), DOCUMENTS[:1])
+    assert_same_gradients(gradients_of(model.cpu()), {name: 2 * full[name] + part[name] for name in full})
 
 
 class _Operations(TorchDispatchMode):
@@ -237,7 +243,9 @@ class _Operations(TorchDispatchMode):
 
 
 def _backward_operations(mesh, reentrant, **memory_options):
-    loss = with_levers(tiny().to(mesh.device), mesh, reentrant, **memory_options)(**to_device(BATCH, mesh.device)).loss
+    loss = with_memory_options(tiny().to(mesh.device), mesh, reentrant, **memory_options)(
+        **to_device(BATCH, mesh.device)
+    ).loss
     with _Operations() as counted:
         loss.backward()
     return counted.attentions, counted.exchanges
@@ -249,19 +257,19 @@ def test_backward_repeats_neither_attention_nor_its_exchange(ranks):
     (plain, _), (recomputed, _) = run(None), run(False)
     assert recomputed[0] > plain[0] == 0
     assert recomputed[1] > plain[1] > 0
-    assert run(False, keep_attention=True)[0] == run(False, **ALL_LEVERS)[0] == plain
+    assert run(False, keep_attention=True)[0] == run(False, **ALL_MEMORY_OPTIONS)[0] == plain
 
 
 def _attributes(model):
     return {name: sorted(vars(module)) for name, module in model.named_modules()}
 
 
-def test_unparallelize_removes_the_levers(mesh, device):
+def test_unparallelize_removes_the_memory_options(mesh, device):
     model = checkpointed(tiny(), False)
     before = _attributes(model)
-    own_step(seqshard.parallelize(model, mesh, **ALL_LEVERS), device)
+    own_step(seqshard.parallelize(model, mesh, **ALL_MEMORY_OPTIONS), device)
     assert _attributes(seqshard.unparallelize(model)) == before
-    seqshard.parallelize(seqshard.parallelize(model, mesh, **ALL_LEVERS), mesh)
+    seqshard.parallelize(seqshard.parallelize(model, mesh, **ALL_MEMORY_OPTIONS), mesh)
     assert "forward" not in vars(model.model.layers[0].mlp)
 
 
@@ -274,7 +282,7 @@ def test_a_copy_tiles_its_own_weights(mesh, device, duplicate):
 
 @torch.no_grad()
 def test_evaluation_and_decoding_need_no_checkpoints(mesh, device):
-    model, stock = seqshard.parallelize(tiny().to(device), mesh, **ALL_LEVERS).eval(), tiny().to(device).eval()
+    model, stock = seqshard.parallelize(tiny().to(device), mesh, **ALL_MEMORY_OPTIONS).eval(), tiny().to(device).eval()
     prompt = DOCUMENTS[2].ids[None].to(device)
     torch.testing.assert_close(model(prompt).logits, stock(prompt).logits, atol=2e-5, rtol=2e-5)
     assert torch.equal(*(one.generate(prompt, max_new_tokens=3, do_sample=False) for one in (model, stock)))
@@ -295,7 +303,7 @@ def _with_own_offload(model):
 
 
 @pytest.mark.parametrize(
-    ("lever", "prepare", "message"),
+    ("option", "prepare", "message"),
     [
         ("offload_activations", lambda model: model, "offload_activations would do nothing"),
         ("keep_attention", lambda model: checkpointed(model, False).eval(), "keep_attention would do nothing"),
@@ -304,9 +312,9 @@ def _with_own_offload(model):
         ("offload_activations", _with_own_offload, "stores a layer's input by itself"),
     ],
 )
-def test_a_lever_that_cannot_work_is_refused_in_the_forward(mesh, device, lever, prepare, message):
+def test_a_memory_option_that_cannot_work_is_refused_in_the_forward(mesh, device, option, prepare, message):
     with pytest.raises(seqshard.UnsupportedModelError, match=message):
-        own_step(prepare(seqshard.parallelize(tiny(), mesh, **{lever: True})), device)
+        own_step(prepare(seqshard.parallelize(tiny(), mesh, **{option: True})), device)
 
 
 @pytest.mark.parametrize(
@@ -320,7 +328,7 @@ def test_a_lever_that_cannot_work_is_refused_in_the_forward(mesh, device, lever,
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, {"keep_attention": True}, "no softmax attention"),
     ],
 )
-def test_a_refused_lever_leaves_the_model_stock(mesh, family, overrides, memory_options, message):
+def test_a_refused_memory_option_leaves_the_model_stock(mesh, family, overrides, memory_options, message):
     model = tiny(family, **overrides)
     with pytest.raises((ValueError, seqshard.UnsupportedModelError), match=message):
         seqshard.parallelize(model, mesh, **memory_options)

@@ -1,4 +1,4 @@
-"""What the levers save, and the streams and pinned memory of offloading."""
+"""What the memory options save, and the streams and pinned memory of offloading."""
 
 from unittest.mock import patch
 
@@ -10,7 +10,7 @@ import seqshard
 from seqshard.mixers.attention import partition
 from seqshard.patches.activations import offload
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.memory_options import ALL_LEVERS, LiveBytes, with_levers
+from tests.support.memory_options import ALL_MEMORY_OPTIONS, LiveBytes, with_memory_options
 from tests.support.models import tiny, tiny_config
 from tests.support.reference import gradients_of, reference_step
 from tests.support.steps import assert_same_step
@@ -32,7 +32,7 @@ def llama_shaped(hidden, layers, heads=8):
 
 def peak_in_hidden_states(layers, **memory_options):
     """Of the tensors as large as a layer's keys. The smaller are weights' gradients, tiles and positions."""
-    model = with_levers(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **memory_options)
+    model = with_memory_options(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **memory_options)
     batch, size = collate(make_documents([TOKENS]))[0], TOKENS * HIDDEN * 4
     # The head's chunk does not grow with the length, and is here to be as small as a tile.
     with patch("seqshard.loss.chunks._CPU_CHUNKS", ((128,), 0)), LiveBytes(smallest=size // 4) as live:
@@ -90,7 +90,7 @@ def assert_steps_match(model, stock, device, steps):
 
 def test_the_host_holds_what_the_longest_step_needs_and_no_more(device, blocks):
     stock = tiny(num_hidden_layers=4)
-    model = with_levers(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), offload_activations=True)
+    model = with_memory_options(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), offload_activations=True)
     assert_steps_match(model, stock, device, [[30], [50, 20], [41]])
     assert len(blocks) == -(-3 * 70 * 48 * 4 // 2**12)
     assert all(block.is_pinned() == (device.type != "cpu") for block in blocks.values())
@@ -100,7 +100,7 @@ def test_the_host_holds_what_the_longest_step_needs_and_no_more(device, blocks):
 @pytest.mark.parametrize("late", ["copies", "compute"])
 @pytest.mark.parametrize(
     ("reentrant", "memory_options"),
-    [(False, {"offload_activations": 1.0}), (True, {"offload_activations": True}), (False, ALL_LEVERS)],
+    [(False, {"offload_activations": 1.0}), (True, {"offload_activations": True}), (False, ALL_MEMORY_OPTIONS)],
     ids=str,
 )
 def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentrant, memory_options):
@@ -111,7 +111,7 @@ def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentr
             torch.cuda._sleep(SLEEP_CYCLES)
         return copy(pool, pairs)
 
-    model = with_levers(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), reentrant, **memory_options)
+    model = with_memory_options(tiny(num_hidden_layers=4).to(device), seqshard.init_mesh(), reentrant, **memory_options)
     if late == "copies":
         monkeypatch.setattr(offload.HostPool, "copy", late_copy)
     else:
@@ -122,8 +122,10 @@ def test_either_stream_may_fall_behind(device, monkeypatch, blocks, late, reentr
 
 
 @pytest.mark.gpu
-def test_no_lever_makes_the_host_wait(device):
-    model = with_levers(tiny(num_hidden_layers=3).to(device, torch.bfloat16), seqshard.init_mesh(), **ALL_LEVERS)
+def test_no_memory_option_makes_the_host_wait(device):
+    model = with_memory_options(
+        tiny(num_hidden_layers=3).to(device, torch.bfloat16), seqshard.init_mesh(), **ALL_MEMORY_OPTIONS
+    )
 
     def watch(module, forward, backward):
         def hook(_, __, output):
@@ -145,7 +147,7 @@ def test_a_llama_8b_layer_needs_few_hidden_states_with_its_kernels_workspace(dev
     """At 508,000 tokens, 11 of them and that model's weights and gradients are 73 GiB."""
     with torch.device(device):
         model = llama_shaped(4096, layers=3, heads=32).bfloat16()
-    with_levers(model, seqshard.init_mesh(), tile_tokens=2048, offload_activations=True)
+    with_memory_options(model, seqshard.init_mesh(), tile_tokens=2048, offload_activations=True)
 
     def peak(tokens):
         batch = to_device(collate(make_documents([tokens]))[0], device)

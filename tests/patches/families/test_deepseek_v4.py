@@ -142,8 +142,8 @@ def test_compiled_attention_is_exact_and_traces_no_tables_or_choices(ranks):
 @pytest.mark.sample(steps=[ddp_steps, fsdp_steps])
 @pytest.mark.parametrize("steps", [SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")])
 def test_sharded_weights_are_exact(ranks, steps):
-    deals = [dealt(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
-    for actual in ranks(2, 2).run(steps, model_of(V4), [batches_of(deal) for deal in deals])[0]:
+    splits = [dealt(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
+    for actual in ranks(2, 2).run(steps, model_of(V4), [batches_of(split) for split in splits])[0]:
         assert_same_step(actual, expected_step())
 
 

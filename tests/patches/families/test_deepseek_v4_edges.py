@@ -20,7 +20,7 @@ V4 = "deepseek_v4"
 DOCUMENTS = make_documents([8, 3, 21])
 
 
-def whole_outputs(mesh):
+def full_outputs(mesh):
     # Built here, because transformers records no hidden states for a model that was unpickled.
     stock = tiny(V4).to(mesh.device)
     model = seqshard.parallelize(tiny(V4).to(mesh.device), mesh)
@@ -35,8 +35,8 @@ def whole_outputs(mesh):
 
 
 @pytest.mark.slow
-def test_logits_router_logits_and_every_stream_come_back_whole(ranks):
-    ranks(sp=3).run(whole_outputs)
+def test_logits_router_logits_and_every_stream_come_back_in_full(ranks):
+    ranks(sp=3).run(full_outputs)
 
 
 def decode_and_undo(mesh, model):

@@ -97,7 +97,7 @@ def test_state_crosses_shard_edges_and_no_document_edge(ranks, model_type, lengt
 
 
 @both_mixers
-def test_these_models_remember_past_a_whole_shard(model_type):
+def test_these_models_remember_past_an_entire_shard(model_type):
     model = tiny(model_type, layer_types=["linear_attention"] * 3)
     (document,) = make_documents([32], masked=0)
     other = copy.deepcopy(document)
@@ -125,8 +125,8 @@ def test_an_expert_may_get_no_token_on_one_rank_or_on_all(ranks):
 @pytest.mark.matrix(1)
 def test_sharded_weights_are_exact(ranks, model_type, steps):
     documents = documents_of(model_type)
-    deals = [dealt(documents, 2), [[], documents], [documents[::-1], []]]
-    for actual in ranks(2, 2).run(steps, model_of(model_type), [batches_of(deal) for deal in deals])[0]:
+    splits = [dealt(documents, 2), [[], documents], [documents[::-1], []]]
+    for actual in ranks(2, 2).run(steps, model_of(model_type), [batches_of(split) for split in splits])[0]:
         assert_same_step(actual, expected_step(model_type))
 
 
@@ -138,7 +138,7 @@ def test_sharded_weights_are_exact(ranks, model_type, steps):
         {"target_modules": ["in_proj_qkv", "out_proj"], "target_parameters": ["experts.down_proj", "mlp.gate.weight"]},
         {"target_modules": ["in_proj_a"], "modules_to_save": ["mlp.gate"]},
     ],
-    ids=["on experts and routers", "with routers trained whole"],
+    ids=["on experts and routers", "with routers trained in full"],
 )
 def test_lora_is_exact(ranks, settings):
     model, documents = with_lora(tiny("qwen3_5_moe_text"), **settings), documents_of("qwen3_5_moe_text")
@@ -239,6 +239,6 @@ def _with_compiled_layers(model):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_compiled_layers_keep_the_balance_gradient_and_trace_no_exchange(ranks):
+def test_compiled_layers_keep_the_load_balancing_gradient_and_trace_no_exchange(ranks):
     model = tiny("qwen3_5_moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     assert_matches_reference(ranks(sp=2), model, make_documents([29]), prepare=_with_compiled_layers)

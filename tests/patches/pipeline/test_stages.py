@@ -1,4 +1,4 @@
-"""A model that is split over ranks holds only its own layers, and scores batches as the whole one does."""
+"""A model that is split over ranks holds only its own layers, and scores batches as the unsplit one does."""
 
 import copy
 import gc
@@ -31,7 +31,7 @@ def score(mesh, model, requests, **arguments):
 
 @pytest.mark.sample(model_type=["gemma3", "gpt2", "gpt_oss", "glm4v", "olmo2", "qwen3_vl", "qwen3_5_moe"])
 @pytest.mark.parametrize("model_type", CORE_TYPES)
-def test_every_family_gives_the_whole_models_loss(ranks, model_type):
+def test_every_family_gives_the_full_models_loss(ranks, model_type):
     model, documents = tiny(model_type, **({"num_hidden_layers": 3} if "3_vl" in model_type else {})), DOCUMENTS
     for (output,) in ranks(pp=2).run(score, model, [[BATCH]]):
         assert output["loss"].item() == pytest.approx(mean_loss(model, documents).item(), abs=LOSS_TOLERANCE)
@@ -155,15 +155,15 @@ def test_a_bad_boundary_on_one_rank_raises_on_all_and_leaves_them_in_step(ranks,
 
 
 def misuse(mesh, model, folder):
-    whole, batch = copy.deepcopy(model), to_device(BATCH, mesh.device)
-    errors = {"gap": raised_by(seqshard.parallelize, whole, mesh, layer_ranges=[(0, 1), (2, 3)])}
-    assert whole.state_dict().keys() == model.state_dict().keys() and "forward" not in vars(whole)
+    full, batch = copy.deepcopy(model), to_device(BATCH, mesh.device)
+    errors = {"gap": raised_by(seqshard.parallelize, full, mesh, layer_ranges=[(0, 1), (2, 3)])}
+    assert full.state_dict().keys() == model.state_dict().keys() and "forward" not in vars(full)
     seqshard.parallelize(model, mesh, layer_ranges=[(0, 1), (1, 3)]).to(mesh.device)
     ids = batch["input_ids"]
     errors["training goes through seqshard.Trainer"] = raised_by(model, **batch)
     with torch.no_grad():
-        errors["Decoding needs the whole model"] = raised_by(model.generate, ids, max_new_tokens=1)
-        errors["A rollout needs the whole model"] = raised_by(
+        errors["Decoding needs the full model"] = raised_by(model.generate, ids, max_new_tokens=1)
+        errors["A rollout needs the full model"] = raised_by(
             seqshard.rollout.generate, model, [[1, 2]], max_new_tokens=1
         )
         errors["direct call of the decoder"] = raised_by(model.model, ids, output_router_logits=False)
@@ -179,7 +179,7 @@ def misuse(mesh, model, folder):
     return errors
 
 
-def test_what_needs_the_whole_model_is_refused_on_every_rank(ranks, tmp_path):
+def test_what_needs_the_full_model_is_refused_on_every_rank(ranks, tmp_path):
     for errors in ranks(pp=2).run(misuse, tiny("qwen3_moe"), tmp_path):
         assert {words: error for words, error in errors.items() if words not in error} == {}
 
@@ -205,4 +205,4 @@ def misuse_adapters(mesh, folder):
 @pytest.mark.extras
 def test_an_adapter_that_would_be_untied_or_saved_in_part_is_refused(ranks, tmp_path):
     for untied, saved in ranks(pp=2).run(misuse_adapters, tmp_path):
-        assert "two parameters on one memory" in untied and "save_pretrained needs" in saved
+        assert "share their storage" in untied and "save_pretrained needs" in saved

@@ -1,4 +1,4 @@
-"""The tower's work is split, and every rank calls it alike whatever its data."""
+"""The encoder's work is split, and every rank calls it alike whatever its data."""
 
 import pytest
 import torch
@@ -16,8 +16,8 @@ from tests.support.vision import VISION_TYPES
 
 
 def work_of_a_rank(mesh, model, document):
-    seen = {"tower": [], "embedding": []}
-    model.model.visual.register_forward_pre_hook(lambda _, args: seen["tower"].append(len(args[0]) // 4))
+    seen = {"encoder": [], "embedding": []}
+    model.model.visual.register_forward_pre_hook(lambda _, args: seen["encoder"].append(len(args[0]) // 4))
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen["embedding"].append(args[0].numel()))
     seqshard.parallelize(model.to(mesh.device), mesh)(**to_device(collate([document])[0], mesh.device))
     return seen
@@ -34,10 +34,10 @@ def work_of_a_rank(mesh, model, document):
         ([Image(3, 3)], [9, 1]),
     ],
 )
-def test_frames_are_dealt_out_by_cost_and_each_rank_embeds_only_its_shard(ranks, parts, features):
+def test_frames_are_distributed_by_cost_and_each_rank_embeds_only_its_shard(ranks, parts, features):
     document = sample("qwen2_vl", *parts)
     seen = ranks(sp=2).run(work_of_a_rank, tiny("qwen2_vl"), document)
-    assert [rank["tower"] for rank in seen] == [[count] for count in features]
+    assert [rank["encoder"] for rank in seen] == [[count] for count in features]
     assert [rank["embedding"] for rank in seen] == [[(len(document) + 1) // 2], [len(document) // 2]]
 
 
@@ -46,13 +46,13 @@ def run_steps(mesh, steps_under, model, batches, checkpointing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["plain", "checkpointed", "frozen tower"])
+@pytest.mark.parametrize("setting", ["plain", "checkpointed", "frozen encoder"])
 @pytest.mark.parametrize("steps_under", SHARDINGS.values())
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 @pytest.mark.matrix(1)
 def test_replicas_with_and_without_images_keep_step(ranks, model_type, steps_under, setting):
     model, (images, text, both, videos) = tiny(model_type), mixed_samples(model_type)
-    model.model.visual.requires_grad_(setting != "frozen tower")
+    model.model.visual.requires_grad_(setting != "frozen encoder")
     steps = [([both], [text]), ([], [videos]), ([text], [images]), ([text], [])][: 4 if setting == "plain" else 2]
     expected = [reference_step(model, first + second) for first, second in steps]
     batches = [[collate(documents)[0] for documents in step] for step in steps]
@@ -62,7 +62,7 @@ def test_replicas_with_and_without_images_keep_step(ranks, model_type, steps_und
         assert_same_step(actual, wanted)
 
 
-def forbid_a_graph_in_the_tower(model):
+def forbid_a_graph_in_the_encoder(model):
     def check(module, args, output):
         assert not output.requires_grad
 
@@ -70,10 +70,10 @@ def forbid_a_graph_in_the_tower(model):
     return checkpointed(model, reentrant=True)
 
 
-def test_a_frozen_tower_has_no_backward_even_under_checkpointing(ranks):
+def test_a_frozen_encoder_has_no_backward_even_under_checkpointing(ranks):
     model = tiny("qwen2_vl")
     model.model.visual.requires_grad_(False)
-    assert_matches_reference(ranks(sp=2), model, mixed_samples("qwen2_vl"), prepare=forbid_a_graph_in_the_tower)
+    assert_matches_reference(ranks(sp=2), model, mixed_samples("qwen2_vl"), prepare=forbid_a_graph_in_the_encoder)
 
 
 def fsdp1_step(mesh, model, documents):
@@ -85,7 +85,7 @@ def fsdp1_step(mesh, model, documents):
 
 
 @pytest.mark.slow
-def test_a_tower_whose_parameters_are_hidden_is_not_taken_for_frozen(ranks):
+def test_an_encoder_whose_parameters_are_hidden_is_not_taken_for_frozen(ranks):
     model, documents = tiny("qwen2_vl"), mixed_samples("qwen2_vl")[:1]
     expected = reference_step(model, documents)[1]
     sizes = [gradient.numel() for gradient in expected.values()]
@@ -105,7 +105,7 @@ def pixel_gradient(mesh, model, document):
 
 
 @pytest.mark.slow
-def test_the_pixels_get_their_gradient_through_a_frozen_tower(ranks):
+def test_the_pixels_get_their_gradient_through_a_frozen_encoder(ranks):
     model, document = tiny("qwen2_vl"), sample("qwen2_vl", Image(2, 3), Image(1, 2), "abc")
     model.model.visual.requires_grad_(False)
     actual = ranks(sp=3).run(pixel_gradient, model, document)[0]
@@ -119,7 +119,7 @@ class Centring(torch.nn.Module):
         return features - features.mean(0)
 
 
-def test_a_tower_with_a_module_that_may_mix_frames_is_refused():
+def test_an_encoder_with_a_module_that_may_mix_frames_is_refused():
     model = tiny("qwen2_vl")
     model.model.visual.merger.mlp.append(Centring())
     with pytest.raises(seqshard.UnsupportedModelError, match=r"model\.visual\.merger\.mlp\.3 \(Centring\) may mix"):

@@ -1,4 +1,4 @@
-"""Every vision-language family gives the reference's loss and gradients, the tower's too."""
+"""Every vision-language family gives the reference's loss and gradients, the encoder's too."""
 
 import copy
 from functools import cache, partial
@@ -223,10 +223,10 @@ def test_windows_and_dynamic_frequencies_are_exact_with_images(ranks, settings):
 @pytest.mark.extras
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])
 @every_family
-def test_lora_is_exact_also_in_the_tower(ranks, model_type, order):
+def test_lora_is_exact_also_in_the_encoder(ranks, model_type, order):
     settings = {"target_modules": ["q_proj", "qkv"], "modules_to_save": ["merger"]}
     adapted, documents = with_lora(tiny(model_type), **settings), mixed_samples(model_type)[:2]
-    # Under this checkpointing, stock Qwen3-VL gives the adapters in its tower no gradient.
+    # Under this checkpointing, stock Qwen3-VL gives the adapters in its encoder no gradient.
     first = (adapted, partial(checkpointed, reentrant=True))
     model, prepare = first if order == "peft first" else (tiny(model_type), partial(with_lora, **settings))
     expected = reference_step(adapted, documents)
@@ -242,7 +242,7 @@ def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, 
 
 
 @torch.no_grad()
-def compare_whole_outputs(mesh, model_type, documents):
+def compare_full_outputs(mesh, model_type, documents):
     model = tiny(model_type)  # transformers records hidden states only of classes that this process has built
     stock = [model(**stock_inputs(model, one), output_hidden_states=True, use_cache=False) for one in documents]
     log_probs = torch.cat([document_statistics(model, one)[0] for one in documents])
@@ -262,8 +262,8 @@ def compare_whole_outputs(mesh, model_type, documents):
 
 @pytest.mark.slow
 @every_family
-def test_log_probs_logits_and_the_inner_modules_outputs_come_back_whole(ranks, model_type):
-    ranks(sp=3).run(compare_whole_outputs, model_type, mixed_samples(model_type))
+def test_log_probs_logits_and_the_inner_modules_outputs_come_back_in_full(ranks, model_type):
+    ranks(sp=3).run(compare_full_outputs, model_type, mixed_samples(model_type))
 
 
 def generate_then_unpatch(mesh, model, document):

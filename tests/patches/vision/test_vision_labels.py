@@ -1,4 +1,4 @@
-"""Labels are rolled whole and then sliced, for every vision family and backend, and the check for it can fail."""
+"""Labels are rolled before they are sliced, for every vision family and backend, and the check for it can fail."""
 
 from unittest import mock
 
