@@ -89,6 +89,3 @@ class Sequences:
         lengths = self.lengths[self.lengths > 0].tolist() or [1]
         scale = math.sqrt(min(lengths) * max(lengths))
         return (scale / self.lengths.clamp(min=1).to(torch.float64))[self.documents], scale
-
-
-balance_share = aux_loss_fraction

@@ -54,6 +54,3 @@ class RowExchange:
         if self.mesh.sp_size == 1:
             return rows
         return all_to_all(rows, self.sent, self.received, self.mesh).index_select(0, self.order)
-
-
-Delivery = RowExchange

@@ -64,10 +64,6 @@ class Spans:
         return cls(lengths, max(lengths), offsets, host_offsets, past_keys, key_offsets)
 
     @property
-    def lead(self) -> int:
-        return self.past_keys
-
-    @property
     def longest_keys(self) -> int:
         return max(self.longest, self.past_keys + self.lengths[0])
 

@@ -55,14 +55,6 @@ class BatchSync:
         self._parts: dict[str, int] = {}
         self._weights = drift.WeightSample({}, [])
 
-    @property
-    def balanced(self) -> bool:
-        return self.with_aux_loss
-
-    @balanced.setter
-    def balanced(self, value: bool) -> None:
-        self.with_aux_loss = value
-
     def compare(self, name: str, checksum: int) -> None:
         """Adds a part of the batch to `checksum`, so that an error can name the first one that differs."""
         self._parts[name] = checksum = hash((self._parts.get(name, 0), checksum))

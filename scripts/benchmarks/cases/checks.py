@@ -19,17 +19,17 @@ from benchmarks.harness.contender import Batch, Contender
 from benchmarks.harness.report import Report, Rows
 from benchmarks.harness.timing import Spread, seconds
 from seqshard.parallel import drift
-from seqshard.patches import forward
+from seqshard.patches import head
+from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.hooks import HookWatch
-from seqshard.patches.checks.survey import Survey
 
-# A survey also picks the weights that are compared. None of these runs within another.
+# A guard also picks the weights that are compared. None of these runs within another.
 CHECKS = (
-    *((Survey, name) for name in ("__init__", "check_fused_head")),
+    *((ModelGuard, name) for name in ("__init__", "check_fused_head")),
     *((HookWatch, name) for name in ("_start", "_stop", "_settle", "follow")),
     (drift.WeightSample, "write"),
     (drift, "first_drift"),
-    (forward, "check_loss"),
+    (head, "check_loss"),
 )
 
 

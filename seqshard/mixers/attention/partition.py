@@ -125,6 +125,3 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
 def _keys_for(queries: Block, group_size: int, cost: _HeadCost) -> Block:
     heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
     return Block(heads, range(cost.first_key(queries.tokens.start), queries.tokens.stop))
-
-
-share_attention = partition_attention
