@@ -36,10 +36,10 @@ from seqshard.patches.parallelize import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.recipe.architecture import is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
-from seqshard.trainer.checkpoints.export import generation_config_as_is
-from seqshard.trainer.checkpoints.extra_weights import add_extra_weights
-from seqshard.trainer.checkpoints.source import add_source_files, source_folder
 from seqshard.trainer.checks import SHARDED_STAGES
+from seqshard.trainer.export.exporter import generation_config_as_is
+from seqshard.trainer.export.extra_weights import add_extra_weights
+from seqshard.trainer.export.source import add_source_files, source_folder
 from seqshard.trainer.integrations import check_layer_kernels
 from seqshard.trainer.methods.rewards import import_reward
 from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp

@@ -34,14 +34,15 @@ from seqshard.recipe.model import (
     save_merged,
 )
 from seqshard.recipe.schema import Recipe
-from seqshard.trainer.checkpoints import adapter_base, folders, integrity
-from seqshard.trainer.checkpoints.configs import TrainedOn
+from seqshard.trainer.checkpoints import folders, integrity
 from seqshard.trainer.checkpoints.folders import Checkpoint
-from seqshard.trainer.checkpoints.lock import FolderInUseError, FolderLock
-from seqshard.trainer.checkpoints.own_inputs import SAVED_FILE, entries_used, model_paths
 from seqshard.trainer.context_length import has_rope
+from seqshard.trainer.export import adapter_base
+from seqshard.trainer.export.configs import TrainedOn
 from seqshard.trainer.faults.signals import sigterm_held
 from seqshard.trainer.faults.watch import reported_at_once
+from seqshard.trainer.output.lock import FolderInUseError, FolderLock
+from seqshard.trainer.output.model_files import SAVED_FILE, entries_used, model_paths
 from seqshard.trainer.sharding.select import wants_fsdp
 
 

@@ -25,10 +25,10 @@ from seqshard.patches.pipeline.split import mesh_of
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.batches import BatchingTrainer
-from seqshard.trainer.checkpoints.configs import ConfiguringTrainer
 from seqshard.trainer.checks import check_bases, check_settings
 from seqshard.trainer.dataloader import empty_batch
-from seqshard.trainer.faults.trainer import WatchingTrainer
+from seqshard.trainer.export.configs import ConfiguringTrainer
+from seqshard.trainer.faults.fault_watch import WatchingTrainer
 from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, remove_fused_head
 from seqshard.trainer.methods.value_head import ValueHead
 from seqshard.trainer.metrics import RouterLog, Throughput, mean_scores

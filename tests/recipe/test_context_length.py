@@ -14,7 +14,7 @@ from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import load_recipe
 from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer
-from seqshard.trainer.checkpoints.configs import ConfiguringTrainer
+from seqshard.trainer.export.configs import ConfiguringTrainer
 from tests.support.chats import byte_tokenizer, turns
 from tests.support.launchers import ZERO3, launcher
 from tests.support.models import auto_class, tiny, tiny_config, with_lora

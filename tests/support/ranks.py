@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 import seqshard
-from seqshard.trainer.checkpoints.lock import FolderLock
+from seqshard.trainer.output.lock import FolderLock
 from tests.support import simulated_cuda
 
 TIMEOUT_SECONDS = 240

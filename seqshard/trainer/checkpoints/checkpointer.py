@@ -29,10 +29,10 @@ from seqshard.patches.parallelize import transformers_model
 from seqshard.trainer.checkpoints import folders, integrity, training_state
 from seqshard.trainer.checkpoints.folders import UNFINISHED, Checkpoint
 from seqshard.trainer.checkpoints.identity import MODEL, DataIdentity, ModelIdentity
-from seqshard.trainer.checkpoints.own_inputs import model_folder, weight_files
-from seqshard.trainer.checkpoints.ownership import OwningTrainer
 from seqshard.trainer.checkpoints.training_state import PieceReader, pieces_of, state_file, weights_among
 from seqshard.trainer.dataloader import data_seed, empty_batch
+from seqshard.trainer.output.model_files import model_folder, weight_files
+from seqshard.trainer.output.ownership import OwningTrainer
 
 # How much a forward holds, and where a value head starts, whose trained weights a checkpoint has.
 _FREE_SETTINGS = ("samples_per_forward", "value_head")

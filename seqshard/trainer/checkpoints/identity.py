@@ -31,7 +31,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.parallelize import transformers_model
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.integrity import from_all_ranks
-from seqshard.trainer.checkpoints.own_inputs import model_folder, weight_files
+from seqshard.trainer.output.model_files import model_folder, weight_files
 
 MODEL = "the model"
 # They do not change what the model computes, or loading, Trainer and saving rewrite them. The weights' shapes are

@@ -118,7 +118,7 @@ def test_two_trainers_of_one_process_take_turns_in_a_folder(ranks, tmp_path):
 def without_flock(mesh, function, *arguments, **options):
     """As on a Lustre file system that is mounted without that option."""
     no_flock = patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented"))
-    with no_flock, patch("seqshard.trainer.checkpoints.lock.LEASE_SECONDS", 2):
+    with no_flock, patch("seqshard.trainer.output.lock.LEASE_SECONDS", 2):
         return function(*[mesh] if mesh else [], *arguments, **options)
 
 

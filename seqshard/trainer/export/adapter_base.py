@@ -13,7 +13,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 
 from seqshard.data.digests import digest_of
 from seqshard.data.stop_tokens import token_list
-from seqshard.trainer.checkpoints.source import read_json, write_json
+from seqshard.trainer.export.source import read_json, write_json
 
 PREFIX = "_base-"  # Trainer pushes nothing to the Hub that starts with an underscore
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")

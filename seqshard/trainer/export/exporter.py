@@ -19,8 +19,8 @@ from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.trainer.checkpoints import folders
-from seqshard.trainer.checkpoints.extra_weights import add_extra_weights, was_loaded
-from seqshard.trainer.checkpoints.source import add_source_files, fetch_source, write_json
+from seqshard.trainer.export.extra_weights import add_extra_weights, was_loaded
+from seqshard.trainer.export.source import add_source_files, fetch_source, write_json
 from seqshard.trainer.sharding.base import Weights
 
 

@@ -15,7 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 
 from seqshard.notices import say_once
 from seqshard.patches.checks.modules import is_classifier
-from seqshard.trainer.checkpoints.source import read_json, text_config, write_json
+from seqshard.trainer.export.source import read_json, text_config, write_json
 
 # Tables that old versions of transformers saved, and heads that read hidden states which training has changed.
 _OBSOLETE = re.compile(

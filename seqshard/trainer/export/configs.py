@@ -13,12 +13,12 @@ from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.notices import say_once
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import Patch
-from seqshard.trainer.checkpoints import adapter_base
 from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer
 from seqshard.trainer.checkpoints.folders import UNFINISHED
 from seqshard.trainer.checkpoints.integrity import from_all_ranks
-from seqshard.trainer.checkpoints.source import read_json, write_json
 from seqshard.trainer.context_length import context_length, raise_limit, scalings
+from seqshard.trainer.export import adapter_base
+from seqshard.trainer.export.source import read_json, write_json
 
 _KEY = "trained_on"
 

@@ -15,9 +15,9 @@ from seqshard.notices import say_once
 from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.parallelize import transformers_model
 from seqshard.trainer.checkpoints import folders
-from seqshard.trainer.checkpoints.export import ExportingTrainer
-from seqshard.trainer.checkpoints.lock import FolderInUseError, FolderLock
-from seqshard.trainer.checkpoints.own_inputs import SAVED_FILE, entries_used, model_folder, model_paths, weight_files
+from seqshard.trainer.export.exporter import ExportingTrainer
+from seqshard.trainer.output.lock import FolderInUseError, FolderLock
+from seqshard.trainer.output.model_files import SAVED_FILE, entries_used, model_folder, model_paths, weight_files
 
 
 class OwningTrainer(ExportingTrainer):

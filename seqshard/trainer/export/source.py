@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from seqshard.errors import first_line
 from seqshard.notices import say_once
 from seqshard.trainer.checkpoints.folders import holds_model
-from seqshard.trainer.checkpoints.own_inputs import weight_files
+from seqshard.trainer.output.model_files import weight_files
 
 _PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _PROCESSOR = (*_PARTS.values(), "processor_config.json", "audio_tokenizer_config.json")
