@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seqshard.recipe.schema import Recipe
+from seqshard.trainer.fields import GPUS_PER_NODE
 
 # Of two that cost the same, the earlier wins.
 SHARDINGS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
-GPUS_PER_NODE = 8
 MOST_GPUS, MOST_TOKENS = 1024, 2**24
 GB = 10**9
 KEYS = {

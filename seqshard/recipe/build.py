@@ -1,4 +1,4 @@
-"""`Trainer`, set up by a recipe."""
+"""Build a recipe's trainer: one of those that a script would use, with the recipe's data, order and identity."""
 
 import os
 import sys
@@ -10,30 +10,37 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import PreTrainedConfig, TrainerCallback, TrainerState, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
-from seqshard.errors import DataError, RecipeError
+from seqshard.data.digests import files_digest
+from seqshard.errors import RecipeError
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.recipe.data import Inputs
-from seqshard.recipe.migration import ORDER, migrate
+from seqshard.recipe.migration import ORDER
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints.folders import Checkpoint
-from seqshard.trainer.checkpoints.identity import source_fingerprints
+from seqshard.trainer.checkpoints.identity import RunIdentity
 from seqshard.trainer.methods.dropout import all_but_named
 from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
 from seqshard.trainer.methods.settings import OnlineSettings
+from seqshard.trainer.output.model_files import model_folder, weight_files
 from seqshard.trainer.sharding.master_weights import MasterWeights
 from seqshard.trainer.sharding.select import launcher_shards_weights
-from seqshard.trainer.trainer import Trainer
+from seqshard.trainer.trainer import CAPACITY, Trainer
 
+_TRAINERS: dict[str, type[Trainer]] = {
+    "sft": Trainer,
+    "dpo": DPOTrainer,
+    "reward": RewardTrainer,
+    "ppo": PPOTrainer,
+    "grpo": GRPOTrainer,
+}
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
-_ROOM = "seqshard_room"
 _SOURCE = "the fingerprint of model.name"
 # A checkpoint brings its own values of some of these, and the others would make it another run.
 _FIXED_KEYS = (
@@ -49,6 +56,39 @@ _FIXED_KEYS = (
     "train.warmup_steps",
     "train.weight_decay",
 )
+
+
+def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh, **options: Any) -> Trainer:
+    """`options` are the model, its arguments, and any reference model and rewards."""
+    train = recipe.train
+    if recipe.method == "sft":
+        options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
+    else:
+        options |= getattr(recipe, recipe.method).model_dump()
+        options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
+        options["_examples"] = _Rows(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
+    if recipe.is_online:
+        options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
+    trainer = _TRAINERS[recipe.method](
+        train_dataset=inputs.train_rows,
+        eval_dataset=inputs.eval_rows,
+        processing_class=inputs.processor,
+        train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps),
+        extra_logs=inputs.sample_logs,
+        save_minutes=train.minutes_between_saves,
+        callbacks=[_OwnIntervals()],
+        **options,
+    )
+    checkpointer = trainer.checkpointer
+    checkpointer.identity = _RecipeIdentity(trainer, recipe, inputs)
+    checkpointer.saves_last_step, checkpointer.on_commit = False, _announce
+    if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
+        trainer.sharding.save_as(torch.float32)
+    if not trainer.sharding.is_sharded:
+        _use_master_weights(trainer)
+        # DDP would otherwise hold a second copy of all gradients.
+        trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
+    return trainer
 
 
 def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> TrainingArguments:
@@ -109,94 +149,53 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
     return arguments
 
 
-def recipe_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, **options: Any) -> "RecipeTrainer":
-    """`options` are the model, its arguments, and any reference model and rewards."""
-    if recipe.method == "sft":
-        collator = partial(_with_room, collator, recipe.data.max_length)
-        return RecipeTrainer(recipe, inputs, data_collator=collator, **options)
-    options |= getattr(recipe, recipe.method).model_dump()
-    options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
-    if recipe.is_online:
-        options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
-    rows = _Rows(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
-    return _TRAINERS[recipe.method](recipe, inputs, _examples=rows, **options)
+def _use_master_weights(trainer: Trainer) -> None:
+    """FSDP2 and ZeRO keep fp32 master weights of their own."""
+    if any(weight.element_size() < 4 for weight in trainer.sharding.trained().values()):
+        inner, settings = trainer.get_optimizer_cls_and_kwargs(trainer.args)
+        options = {"inner": inner, "ranks": trainer.mesh.stage_group, **settings}
+        trainer.optimizer_cls_and_kwargs = MasterWeights, options
 
 
-class RecipeTrainer(Trainer):
-    def __init__(self, recipe: Recipe, inputs: Inputs, **options: Any) -> None:
-        self._recipe, self._inputs = recipe, inputs
-        super().__init__(
-            train_dataset=inputs.train_rows,
-            eval_dataset=inputs.eval_rows,
-            processing_class=inputs.processor,
-            save_minutes=recipe.train.minutes_between_saves,
-            **options,
-        )
-        self._sources = source_fingerprints(recipe.model.name)
-        if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
-            self._weights.save_as(torch.float32)
-        if self._weights.is_sharded:
-            return
-        if any(weight.element_size() < 4 for weight in self._weights.trained().values()):
-            inner, settings = self.get_optimizer_cls_and_kwargs(self.args)
-            self.optimizer_cls_and_kwargs = MasterWeights, {"inner": inner, "ranks": self.mesh.stage_group, **settings}
-        # DDP would otherwise hold a second copy of all gradients.
-        self.accelerator.ddp_handler.gradient_as_bucket_view = True
+def _announce(checkpoint: Path) -> None:
+    tqdm.write(f"Saved {checkpoint}")  # recipes/slurm.sh reads this line
+    sys.stdout.flush()
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        return self._inputs.train_order(self.get_total_train_batch_size(self.args))
 
-    def _take_room(self, batch: Any) -> int:
-        return batch.pop(_ROOM, 0)
+class _OwnIntervals(TrainerCallback):
+    """A resumed Trainer would go on logging, evaluating and saving as often as the checkpoint's run did."""
 
-    def _read_meters(self) -> dict[str, float]:
-        return {**super()._read_meters(), **self._inputs.sample_logs()}
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # Trainer also asks for one at the last step, just before the model itself is saved.
-        if self.state.global_step < self.state.max_steps:
-            super()._save_checkpoint(model, trial)
 
-    def _commit(self, target: Path) -> None:
-        super()._commit(target)
-        if self.args.should_save:
-            tqdm.write(f"Saved {target}")  # recipes/slurm.sh reads this line
-            sys.stdout.flush()
+class _RecipeIdentity(RunIdentity):
+    """By the recipe's keys, and by a fingerprint that covers all of the data."""
 
-    def _init_training_state(self, max_steps: int, *args: Any) -> tuple[int, int]:
-        start = super()._init_training_state(max_steps, *args)
-        # Trainer would go on logging, evaluating and saving as often as the checkpoint's run did.
-        self.state.compute_steps(self.args, max_steps)
-        return start
+    def __init__(self, trainer: Trainer, recipe: Recipe, inputs: Inputs) -> None:
+        super().__init__(trainer, trainer.mesh)
+        self._recipe, self._inputs, self._sources = recipe, inputs, _source_fingerprints(recipe.model.name)
 
-    def _begin_run(self, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is not None:
-            self._recipe = migrate(checkpoint.manifest["run"], self._recipe, self._inputs)
-            self.train_dataset, self.args.learning_rate = self._inputs.train_rows, self._recipe.train.learning_rate
-        with raise_on_all_ranks(DataError):
-            self._data_fingerprint = self._inputs.fingerprint()
-        super()._begin_run(checkpoint)
-
-    def _run_identity(self) -> dict[str, Any]:
+    def order(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
-        return keys | {"the training data's fingerprint": self._data_fingerprint} | super()._run_identity()
+        return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
 
-    def _stream_identity(self) -> dict[str, Any]:
+    def stream_order(self) -> dict[str, Any]:
         """Our own streams give the same steps to any number of workers."""
         return {}
 
-    def _run_settings(self) -> dict[str, Any]:
-        """`_run_identity` has them, by their keys."""
+    def data(self) -> None:
+        """`order` has its fingerprint."""
+
+    def settings(self) -> dict[str, Any]:
+        """`order` has them, by their keys."""
         return {}
 
-    def _data_identity(self) -> None:
-        """Its fingerprint covers all of it."""
+    def is_same(self, name: str, saved: Any, now: Any) -> bool:
+        return saved in self._sources if name == _SOURCE else super().is_same(name, saved, now)
 
-    def _is_same(self, name: str, saved: Any, now: Any) -> bool:
-        return saved in self._sources if name == _SOURCE else super()._is_same(name, saved, now)
-
-    def _identity_remedy(self, checkpoint: Checkpoint, is_data: bool) -> str:
+    def remedy(self, checkpoint: Checkpoint, is_data: bool) -> str:
         saved, restore = checkpoint.manifest["run"].get(_SOURCE, ""), "Restore it"
         name, _, commit = saved.partition("@")
         if name == self._recipe.model.name and saved not in self._sources:
@@ -204,19 +203,20 @@ class RecipeTrainer(Trainer):
         return f"{restore}, or start anew with resume=false overwrite=true or in another output_dir."
 
 
-class _DPO(RecipeTrainer, DPOTrainer): ...
+def _source_fingerprints(name: str) -> list[str]:
+    """A Hub name and its commit, or a digest of the ends of a folder's weight files, wherever that folder is.
 
-
-class _Reward(RecipeTrainer, RewardTrainer): ...
-
-
-class _PPO(RecipeTrainer, PPOTrainer): ...
-
-
-class _GRPO(RecipeTrainer, GRPOTrainer): ...
-
-
-_TRAINERS: dict[str, type[RecipeTrainer]] = {"dpo": _DPO, "reward": _Reward, "ppo": _PPO, "grpo": _GRPO}
+    The first is the one to save. The others may have been saved for the same model.
+    """
+    folder = model_folder(name)
+    if not Path(name).is_dir():
+        return [f"{name}@{folder and folder.name}", f"{name}@None"]
+    digest = files_digest(weight_files(Path(name)))
+    match Path(name).resolve().parts:
+        case (*_, repository, "snapshots", commit) if repository.startswith("models--"):
+            name = repository.removeprefix("models--").replace("--", "/")
+            return [f"{name}@{commit}", f"{name}@None", digest]
+    return [digest]
 
 
 @dataclass(frozen=True)
@@ -228,6 +228,6 @@ class _Rows:
     row = list
 
 
-def _with_room(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:
+def _with_capacity(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:
     """The collator joins the rows without padding, so the batch no longer shows how full they were."""
-    return {**collator(rows), _ROOM: len(rows) * max_length}
+    return {**collator(rows), CAPACITY: len(rows) * max_length}

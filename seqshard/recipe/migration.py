@@ -5,7 +5,7 @@ the packing and the order that the run began with, so it keeps them to its end, 
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from seqshard.data.dataset import StoredRows
 from seqshard.data.packing import Integers, Packing, Steps, balanced, best_fit, pack
 from seqshard.data.stream import Arrangement, RowStream, Window
 from seqshard.notices import say_once
-
-if TYPE_CHECKING:
-    from seqshard.recipe.data import Inputs
-    from seqshard.recipe.schema import Recipe
+from seqshard.recipe.data import Inputs
+from seqshard.recipe.schema import Recipe
 
 ORDER = "the version of the data's order"
 """Its name in a run's identity. Version 1 did not write it."""
@@ -24,7 +22,7 @@ _LEARNING_RATE = 2e-5
 """Every method's default at that time."""
 
 
-def migrate(saved_run: dict[str, Any], recipe: "Recipe", inputs: "Inputs") -> "Recipe":
+def migrate(saved_run: dict[str, Any], recipe: Recipe, inputs: Inputs) -> Recipe:
     """Gives `inputs` the saved run's rows and order, and returns `recipe` with that run's defaults."""
     if saved_run.get(ORDER, 1) != 1:
         return recipe

@@ -1,21 +1,25 @@
-"""Trainer settings under which a sharded step would not equal one process's."""
+"""Models and Trainer settings under which a sharded step would not equal one process's."""
 
 from typing import Any
 
 import transformers
+from torch import nn
 from torch.distributed.tensor import DTensor
 
+from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import check_accelerate
+from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.trainer.integrations import is_sft_trainer
+from seqshard.trainer.methods.value_head import ValueHead
 
 SHARDED_STAGES = (
     "FSDP2 and ZeRO shard each weight over all ranks, but at pp > 1 a weight belongs to one stage. "
     "Launch with plain DDP, or use pp=1."
 )
-_OWN_LOSS = "Override compute_loss, as docs/trainer.md shows."
+_OWN_LOSS = "Override compute_loss, as docs/scripts.md shows."
 # These treat each element of a weight alone, so it does not matter where a shard ends.
 _ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
 _OPTIMIZERS_OUT_OF_STEP = ("layerwise", "lomo", "schedule_free")
@@ -35,7 +39,25 @@ def check_bases(cls: type, ours: type) -> None:
             )
 
 
-def check_settings(trainer: Any) -> None:
+def check_model(trainer: Any, model: nn.Module, *, takes_classifier: bool, takes_value_head: bool) -> None:
+    if is_classifier(model) and not takes_classifier:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} predicts no tokens, so {type(trainer).__name__} cannot train it. Load it with "
+            "AutoModelForCausalLM, or train it on pairs with seqshard.RewardTrainer."
+        )
+    if isinstance(getattr(model, "value_head", None), ValueHead) and not takes_value_head:
+        raise ValueError(
+            "The model still has PPO's value head, which would be saved with it. Run `del model.value_head`, "
+            "or load the saved model."
+        )
+    if is_patched(model) and (mesh := patch_of(model).mesh) is not trainer.mesh:
+        raise ValueError(
+            f"The model was parallelized at {mesh}, but the Trainer's mesh has {trainer.mesh}. "
+            "Pass the same mesh to both, or to one only."
+        )
+
+
+def check_settings(trainer: Any, splits_layers: bool = True) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     check_accelerate()
     refusals = [
@@ -95,7 +117,7 @@ def check_settings(trainer: Any) -> None:
         ),
     ]
     if trainer.mesh.pp_size > 1:
-        refusals += _stage_refusals(trainer)
+        refusals += _stage_refusals(trainer, splits_layers)
     elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         refusals += _sharding_refusals(args)
         refusals += _fsdp_refusals(accelerator) if trainer.is_fsdp_enabled else _deepspeed_refusals(accelerator)
@@ -104,12 +126,12 @@ def check_settings(trainer: Any) -> None:
             raise ValueError(message)
 
 
-def _stage_refusals(trainer: Any) -> list[tuple[Any, str]]:
+def _stage_refusals(trainer: Any, splits_layers: bool) -> list[tuple[Any, str]]:
     args, inner = trainer.args, transformers_model(trainer.model)
     stage = patch_of(inner).stage if is_patched(inner) else None
     return [
         (
-            not trainer._splits_layers,
+            not splits_layers,
             f"{type(trainer).__name__} samples responses, which needs all layers in one process. Use pp=1, and shard "
             "the weights with FSDP2 or ZeRO-3.",
         ),

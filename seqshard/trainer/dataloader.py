@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+from transformers.trainer_utils import seed_worker
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.accelerate_loop import MEASURED_LOADERS
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+from seqshard.trainer.faults.signals import serve_only_the_rank
 
 _WORKER_OPTIONS = (
     "multiprocessing_context",
@@ -157,6 +160,31 @@ def distributed_loader(
         return kind(_DealtStream(dataset, dealer), batch_size=None, **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
     return kind(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
+
+
+def trainer_loader(
+    dataset: Any, collate: Callable[[list[Any]], Any], sampler: Any, batch_size: int, mesh: Mesh, args: Any
+) -> DataLoaderShard:
+    """By these `TrainingArguments`. A step's batches wait on the host until their turn, as pixels can be gigabytes."""
+    return distributed_loader(
+        dataset,
+        collate,
+        Dealer.on(mesh, batch_size, args.dataloader_drop_last),
+        sampler,
+        data_seed(args),
+        splits_pixels(mesh),
+        num_workers=args.dataloader_num_workers,
+        pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+        persistent_workers=args.dataloader_persistent_workers,
+        multiprocessing_context=args.dataloader_multiprocessing_context,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        worker_init_fn=partial(_start_worker, args.dataloader_num_workers, mesh.dp_rank),
+    )
+
+
+def _start_worker(workers: int, dp_rank: int, worker: int) -> None:
+    serve_only_the_rank()
+    seed_worker(worker, num_workers=workers, rank=dp_rank)
 
 
 def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> DataLoader[Any]:

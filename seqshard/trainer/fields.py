@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+GPUS_PER_NODE = 8
+"""The default of `seqshard plan`, whose command an out-of-memory error spells out."""
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RULES = {"path_type": "should be a path", "int_parsing_size": "should be a smaller number"}
 """Where pydantic's own words give no rule."""

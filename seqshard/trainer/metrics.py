@@ -25,7 +25,7 @@ class Throughput:
         self._mesh, self._devices, self._seconds = mesh, devices or {mesh.device}, 0.0
         self.tokens = 0
         """The real ones of all replicas."""
-        self.room = 0
+        self.capacity = 0
         """How many this replica's batches had room for."""
         self.work = BatchCounts()
         """This replica's, on the first rank of its SP group."""
@@ -46,20 +46,20 @@ class Throughput:
         """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
         mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
-        own = [max(map(_peak_bytes, devices)), self.room, flops, peak, len(devices)]
+        own = [max(map(_peak_bytes, devices)), self.capacity, flops, peak, len(devices)]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
         memory, *others = zip(*everyone.tolist(), strict=True)
-        room, flops, peak, device_count = map(sum, others)
+        capacity, flops, peak, device_count = map(sum, others)
         rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
         logs = {
             "tokens_per_second": round(self.tokens / seconds, 1),
             **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
-            "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / room, 4) if room else 0.0,
+            "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / capacity, 4) if capacity else 0.0,
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
-        self.tokens, self.room, self.work, self._seconds = 0, 0, BatchCounts(), 0.0
+        self.tokens, self.capacity, self.work, self._seconds = 0, 0, BatchCounts(), 0.0
         return logs
 
 
@@ -114,9 +114,6 @@ class RouterLog:
             relative = load / load.double().mean(1, keepdim=True)
             logs |= {"expert_load_max": relative.max().item(), "expert_load_min": relative.min().item()}
         return logs
-
-
-# The most FLOPs that a GPU's maker says it can do in a second, which MFU is a share of.
 
 
 class _Peaks(NamedTuple):

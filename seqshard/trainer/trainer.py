@@ -1,94 +1,132 @@
-"""`transformers.Trainer`, with an SP group in the place of a rank."""
+"""`transformers.Trainer`, with an SP group in the place of a rank.
 
-from collections.abc import Iterator
+The methods stand in the order in which transformers' loop calls them: set-up, the start of a run, a step, evaluation,
+saving. An override of one of its private methods is listed in the test of upstream names.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress, islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import datasets
 import torch
+import transformers
 from accelerate import DistributedType
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import BatchError
 from seqshard.loss.fused import TokenScores
 from seqshard.parallel.mesh import Mesh, init_mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
+from seqshard.parallel.sync import BatchSync
 from seqshard.parallel.timeouts import run_timeout, share_timeout
-from seqshard.patches.checks.modules import is_classifier
+from seqshard.patches.arguments import LABELS, MARKERS, Request
+from seqshard.patches.batch import count_batch
 from seqshard.patches.device_map import devices_of, is_mapped
 from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import options_of, parallelize, transformers_model
 from seqshard.patches.pipeline.split import mesh_of
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.patches.state import is_patched, patch_of
-from seqshard.trainer.batches import BatchingTrainer
-from seqshard.trainer.checks import check_bases, check_settings
-from seqshard.trainer.dataloader import empty_batch
-from seqshard.trainer.export.configs import ConfiguringTrainer
-from seqshard.trainer.faults.fault_watch import WatchingTrainer
+from seqshard.patches.state import patch_of
+from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+from seqshard.trainer.checkpoints.checkpointer import Checkpointer
+from seqshard.trainer.checks import check_bases, check_model, check_settings
+from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loader
+from seqshard.trainer.faults.fault_watch import FaultWatch
+from seqshard.trainer.faults.reporting import explain_memory, plan_command
 from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, remove_fused_head
-from seqshard.trainer.methods.value_head import ValueHead
 from seqshard.trainer.metrics import RouterLog, Throughput, mean_scores
-from seqshard.trainer.sharding.select import deepspeed_allowed, switch_fsdp_on, wants_fsdp, weights_of
-from seqshard.trainer.stages import StagingTrainer
+from seqshard.trainer.sharding.base import Batch
+from seqshard.trainer.sharding.select import deepspeed_allowed, select_strategy, switch_fsdp_on, wants_fsdp
+
+CAPACITY = "seqshard_capacity"
+"""A batch's key for how many tokens it could hold, where its shape does not show that."""
 
 
-class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrainer):
+class _Drawn(NamedTuple):
+    batch: Batch
+    capacity: int
+    tokens: int
+    """The real ones of all replicas."""
+    items: int
+    """What the loss is a mean over, on all replicas: targets, unless a method counts otherwise."""
+
+
+class Trainer(transformers.Trainer):
     """Takes a stock or parallelized model and any collator. Batch sizes are per DP replica.
 
     `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
     `save_minutes` also saves a checkpoint once that long has passed since the last one.
+    `train_sampler` gives the order of the samples, alike on all ranks. `extra_logs` adds to each training log.
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
     _trains_classifier = _trains_value_head = False
+    _reads_records = False
+    """Whether the datasets hold records that this trainer tokenizes, so that no column is unused."""
+    _splits_layers = True
+    """Whether this kind of trainer works at pp > 1."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_bases(cls, Trainer)
 
-    def __init__(self, *args: Any, mesh: Mesh | None = None, save_minutes: float = 0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: Any = None,
+        *args: Any,
+        mesh: Mesh | None = None,
+        save_minutes: float = 0,
+        train_sampler: Any = None,
+        extra_logs: Callable[[], dict[str, Any]] = dict,
+        **kwargs: Any,
+    ) -> None:
         if isinstance(save_minutes, bool) or not isinstance(save_minutes, int | float) or not save_minutes >= 0:
             raise ValueError(f"save_minutes is {save_minutes!r}. Pass a number of minutes, or 0 to turn it off.")
-        self._given_mesh, self._save_minutes = mesh, save_minutes
-        super().__init__(*args, **kwargs)
+        self._given_mesh, self._train_sampler, self._extra_logs = mesh, train_sampler, extra_logs
+        use_cache = getattr(getattr(model, "config", None), "use_cache", True)  # Trainer turns it off
+        super().__init__(model, *args, **kwargs)
+
         inner = transformers_model(self.model)
-        patch = patch_of(inner) if is_patched(inner) else None
         self.mesh = mesh or mesh_of(inner) or init_mesh()
-        check_settings(self)
+        check_settings(self, self._splits_layers)
         if self.args.ddp_timeout != TrainingArguments.ddp_timeout:  # the mesh may have started the default group first
             share_timeout(run_timeout(asked=self.args.ddp_timeout_delta))
-        if is_classifier(inner) and not self._trains_classifier:
-            raise UnsupportedModelError(
-                f"{type(inner).__name__} predicts no tokens, so {type(self).__name__} cannot train it. Load it with "
-                "AutoModelForCausalLM, or train it on pairs with seqshard.RewardTrainer."
-            )
-        if isinstance(getattr(inner, "value_head", None), ValueHead) and not self._trains_value_head:
-            raise ValueError(
-                "The model still has PPO's value head, which would be saved with it. Run `del model.value_head`, "
-                "or load the saved model."
-            )
-        if patch is not None and patch.mesh is not self.mesh:
-            raise ValueError(
-                f"The model was parallelized at {patch.mesh}, but the Trainer's mesh has {self.mesh}. "
-                "Pass the same mesh to both, or to one only."
-            )
+        check_model(self, inner, takes_classifier=self._trains_classifier, takes_value_head=self._trains_value_head)
         if is_sft := any(map(is_sft_trainer, type(self).__mro__)):
             remove_fused_head(inner)
         apply_kernels(self, inner)
         parallelize(self.model, self.mesh, **options_of(inner))
         self._patch = patch_of(inner)
         self._backbone = self._patch.family.backbone(inner)
-        self._weights = weights_of(self.model, self.mesh, self.accelerator, self.args)
         self._sft = SFTSettings(self, inner) if is_sft else None
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
+
+        self.sharding = select_strategy(self.model, self.mesh, self.accelerator, self.args)
+        self.checkpointer = Checkpointer(
+            self,
+            self.sharding,
+            save_minutes=save_minutes,
+            use_cache=use_cache,
+            stock_save=self._save,
+            push=self._push_from_checkpoint,
+        )
+        self.fault_watch = FaultWatch(self, self.sharding, self.checkpointer)
+
         self._meter = Throughput(self.mesh, set(devices_of(inner)))
-        self._forwards_with_tokens, self._step_logs = 1, dict[str, float]()
         self._router_log = RouterLog() if self._patch.has_routers else None
+        self._forwards_with_tokens, self._logged_step, self._step_logs = 1, 0, dict[str, float]()
+        self._put_off_save = self._put_off_evaluation = False
+        self.current_gradient_accumulation_steps = 1  # Trainer sets it only within its loop
 
     def create_accelerator_and_postprocess(self) -> None:
         with deepspeed_allowed(self.args):
@@ -97,58 +135,185 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
             switch_fsdp_on(self.accelerator, self.args.fsdp_plugin_args)
             self.is_fsdp_enabled = True
 
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        mesh = self._given_mesh or mesh_of(transformers_model(model))
+        if mesh is not None and mesh.pp_size > 1:  # the full model may not fit, so a stage moves once it is cut out
+            return
+        try:
+            super()._move_model_to_device(model, device)
+        except torch.OutOfMemoryError as error:
+            plan = plan_command(device, model.config.name_or_path)
+            raise torch.OutOfMemoryError(explain_memory(error, plan)) from error
+
     def is_local_process_zero(self) -> bool:
         """Trainer goes by the local index, which is 0 on every rank that sees only its own GPU."""
         return self.accelerator.is_local_main_process
 
+    def add_frozen_model(self, model: nn.Module) -> None:
+        """A reference or reward model. A resumed run must have the same one, and no save may replace its files."""
+        self.checkpointer.frozen_models.append(model)
+
+    @property
+    def turn_ends(self) -> tuple[int, ...]:
+        """The tokens at which the chat template ends an assistant's turn."""
+        return self.checkpointer.exporter.configs.turn_ends
+
+    # The start of a run.
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self.fault_watch.training():
+            self.sharding.check_can_train(self.optimizer)
+            run = self.checkpointer.running(resume_from_checkpoint, self._method_settings(), self._order_settings())
+            with run, self.fault_watch.saving_on_stop():
+                resumed = self.checkpointer.resumed
+                return super().train(resumed and str(resumed.path), *args, **kwargs)
+
+    def _method_settings(self) -> dict[str, Any]:
+        """Those that a resumed run must share, by their keyword arguments, and as JSON would give them back."""
+        return {}
+
+    def _order_settings(self) -> dict[str, Any]:
+        """As `_method_settings`, for those that decide which samples a step gets."""
+        return {}
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights are loaded with the optimizer's state, once both are sharded."""
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        collator = self.data_collator
+        if not self._reads_records and isinstance(dataset, datasets.Dataset):
+            dataset = self._remove_unused_columns(dataset, description=description)
+        elif not self._reads_records:
+            collator = self._get_collator_with_removed_columns(collator, description=description)
+        sampler = self._train_sampler if is_training else None
+        if sampler is None and sampler_fn is not None and not isinstance(dataset, IterableDataset):
+            sampler = sampler_fn(dataset)
+        return trainer_loader(dataset, collator, sampler, batch_size, self.mesh, self.args)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        # The stock signature hides some of these in **kwargs, and Trainer would drop their columns.
+        self._signature_columns.extend(name for name in (*MARKERS, *LABELS) if name not in self._signature_columns)
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return self._train_batch_size * args.gradient_accumulation_steps * self.mesh.dp_size
+
+    def num_examples(self, dataloader: Any) -> int:
+        return sample_count(dataloader)
+
+    def _init_training_state(self, max_steps: int, steps_in_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
+        """Gives the first epoch, and how many of its batches to skip."""
+        start = super()._init_training_state(max_steps, steps_in_epoch, epochs, *args)
+        if self.state.global_step >= max_steps:  # Trainer would take one more step before it looked
+            return epochs, 0
+        return self.checkpointer.start_in_data(*start)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        self.sharding.place()
+        model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
+        if self.checkpointer.resumed is not None and isinstance(model, DistributedDataParallel):
+            # DDP regroups the gradients after its first backward, and their order decides how their sums round.
+            self.training_step(model, empty_batch(), 0)
+            model.zero_grad()
+        self.checkpointer.start_training(max_steps)
+        self._logged_step = self.state.global_step
+        return model, train_dataloader
+
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        self._weights.place()
+        self.sharding.place()
         optimizer = super().create_optimizer(*args, **kwargs)
-        # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the way of sharding.
+        # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the sharding strategy.
         if self.lr_scheduler is None:
-            sizes = zip(
-                *from_all_stages([len(one["params"]) for one in optimizer.param_groups], self.mesh), strict=True
-            )
-            optimizer.param_groups[:] = compress(optimizer.param_groups, map(any, sizes))
-        self._weights.adopt(optimizer)
+            sizes = from_all_stages([len(group["params"]) for group in optimizer.param_groups], self.mesh)
+            optimizer.param_groups[:] = compress(optimizer.param_groups, map(any, zip(*sizes, strict=True)))
+        self.sharding.adopt(optimizer)
         return optimizer
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
-        return self._weights.clip_gradients(self.args.max_grad_norm)
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        self.checkpointer.load_rng_state()
+
+    # A step: draw and count its batches, run each forward and backward, clip, and then log, evaluate and save.
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         self._meter.start()
+        self.sharding.start_step()
         self.model.train()  # as in the forward, for what a jump in position_ids means depends on it
-        self._waiting = []
-        drawn = list(islice(self._draw(epoch_iterator), num_batches))
-        if not drawn:
+        if not (drawn := list(islice(self._draw(epoch_iterator), num_batches))):
             return [], 0
-        batches, rooms, token_counts, target_counts = map(list, zip(*drawn, strict=True))
-        tokens, targets = sum(token_counts), sum(target_counts)
-        # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
-        batches += [empty_batch() for _ in range(num_batches - len(batches))]
-        # A forward without any token has no balance loss, and must not thin out the others'.
-        self._forwards_with_tokens = max(sum(map(bool, token_counts)), 1)
+        # A forward without any token has no load-balancing loss, and must not thin out the others'.
+        self._forwards_with_tokens = max(sum(one.tokens > 0 for one in drawn), 1)
         if self._router_log is not None:
             self._router_log.start_step()
-        self._meter.tokens += tokens
-        self._meter.room += sum(rooms)
-        for batch in batches[: len(drawn)] if self.mesh.sp_rank == 0 else ():
-            self._meter.work.add(self._backbone, batch)
-            self._note_batch(batch, max(self._meter.work.lengths, default=0))
-        if self.args.include_num_input_tokens_seen != "no" or self._sft:
-            self.state.num_input_tokens_seen += tokens
-        return batches, targets
+        for one in drawn:
+            self._record(one)
+        # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
+        fillers = [empty_batch() for _ in range(num_batches - len(drawn))]
+        return [one.batch for one in drawn] + fillers, sum(one.items for one in drawn)
 
-    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
-        """`get_batch_samples` has counted them. Trainer would count each token once for each SP rank."""
+    def _draw(self, source: Iterator[Any]) -> Iterator[_Drawn]:
+        """Each batch, checked and counted as its forward will count it."""
+        while True:
+            with BatchSync(self.mesh, all_replicas=True, all_stages=True) as sync:
+                # Within the sync, as a dataset or collator may fail on one replica alone: on a damaged image, say.
+                batches = list(islice(source, 1))
+                for batch in batches:
+                    capacity = _take_capacity(batch)
+                    self._count_items(batch, sync)
+            if not batches:
+                return
+            self.fault_watch.longest_batch = max(self.fault_watch.longest_batch, *sync.counts.real)
+            yield _Drawn(batches[0], capacity, sync.counts.total, sync.targets)
+
+    def _count_items(self, batch: Any, sync: BatchSync) -> None:
+        """Leaves in `sync.targets` this rank's part of what the loss is a mean over."""
+        arguments = {name: value for name, value in batch.items() if value is not None}
+        if not Request.of(arguments).loss:
+            raise BatchError(
+                f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
+                "a copy of input_ids, with -100 where a token is not to be learned."
+            )
+        count_batch(self._backbone, arguments, sync)
+
+    def _record(self, drawn: _Drawn) -> None:
+        """A training batch, for the logs and the saved configs."""
+        self._meter.tokens += drawn.tokens
+        self._meter.capacity += drawn.capacity
+        if self.args.include_num_input_tokens_seen != "no" or self._sft:
+            self.state.num_input_tokens_seen += drawn.tokens
+        if self.mesh.sp_rank == 0:
+            self._meter.work.add(self._backbone, drawn.batch)
+            self.checkpointer.exporter.configs.note_batch(drawn.batch, max(self._meter.work.lengths, default=0))
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext():
+            return self.sharding.train(inputs, step, self.current_gradient_accumulation_steps, self._before_stages)
+
+    def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """At pp > 1 a loss may call the model once, so what it needs of other forwards is added to the batches here."""
+        return batches
+
+    def _prepare_input(self, data: Any) -> Any:
+        """Under DeepSpeed, Trainer would round a video's times to bf16."""
+        if isinstance(data, Tensor):
+            return data.to(self.args.device, non_blocking=data.is_cpu)
+        # Not every batch comes from the loader: those of sampled responses are collated later.
+        return super()._prepare_input(defer_pixels(data) if splits_pixels(self.mesh) else data)
 
     def compute_loss(
         self,
         model: nn.Module,
-        inputs: dict[str, Any],
+        inputs: Batch,
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
@@ -162,21 +327,44 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
         loss = self._sft.loss(outputs, num_items_in_batch) if self._sft else outputs.loss
         return (loss, outputs) if return_outputs else loss
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext():
-            return super().training_step(*args, **kwargs)
+    def floating_point_ops(self, inputs: Batch) -> int:
+        return super().floating_point_ops(inputs) // self.mesh.sp_size
+
+    def _track_num_input_tokens(self, inputs: Batch) -> None:
+        """`_record` has counted them. Trainer would count each token once for each SP rank."""
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
+        return self.sharding.clip_gradients(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float:
+        """Trainer asks just before the optimizer's step."""
+        norm = self.sharding.clip_gradients(torch.inf) if grad_norm is None else grad_norm
+        self.fault_watch.finite.check(0.0 if norm is None else norm)  # DeepSpeed may be told to compute none
+        return norm
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        control = self.control
         self._meter.stop()
         # Here and not in `log`, which a script may call on one rank.
-        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
-            self._step_logs = self._read_meters()
+        if control.should_log and self.state.global_step > self._logged_step:
+            self._step_logs, self._logged_step = self._read_meters() | self._extra_logs(), self.state.global_step
+        # A save waits until a checkpoint is enough to resume from. So does the evaluation that ranks it.
+        save, evaluate = control.should_save or self._put_off_save, control.should_evaluate or self._put_off_evaluation
+        waits = not self._can_save_now()
+        self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
+        control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._can_save_now():
+            self.fault_watch.after_step()
+
+    def _can_save_now(self) -> bool:
+        """Between two steps: whether a checkpoint would hold all that the next one needs."""
+        return True
 
     def _read_meters(self) -> dict[str, float]:
         model, work = transformers_model(self.model), self._meter.work
-        flops = model_flops(model, work, self._weights.shape) if work.lengths else 0
-        logs = self._meter.read(flops, self._weights.compute_dtype)
+        flops = model_flops(model, work, self.sharding.shape) if work.lengths else 0
+        logs = self._meter.read(flops, self.sharding.compute_dtype)
         if self._router_log is not None:
             logs |= from_last_stage(self._router_log.read(), self.mesh)
         if self._sft:
@@ -187,6 +375,18 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
         logs.update(self._step_logs)
         self._step_logs = {}
         super().log(logs, start_time)
+
+    # Evaluation.
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """One within training. SIGTERM drops it, unless its result steers the run."""
+        may_drop = self.fault_watch.leaving_evaluation(allowed=self.args.metric_for_best_model is None)
+        with may_drop, torch.random.fork_rng(devices=[]):  # at pp > 1 each forward draws a number
+            return super()._evaluate(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.fault_watch.evaluating():
+            return super().evaluate(*args, **kwargs)
 
     @torch.no_grad()
     def evaluation_loop(
@@ -199,7 +399,7 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
     ) -> EvalLoopOutput:
         """Means over all targets. Trainer's mean of batch means would change with the mesh.
 
-        So would a balance loss, which is left out.
+        So would a load-balancing loss, which is left out.
         """
         model = self.model.eval()
         if not self.is_in_train and (self.args.bf16_full_eval or self.args.fp16_full_eval):
@@ -208,10 +408,9 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
         if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        with self._weights.evaluating():
-            metrics = {
-                f"{metric_key_prefix}_{name}": value for name, value in self._evaluate_batches(dataloader).items()
-            }
+        with self.sharding.evaluating():
+            means = self._evaluate_batches(dataloader)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         # The length of a stream is not known, and Trainer only reports speeds from this.
         samples = self.num_examples(dataloader) if has_length(dataloader) else 0
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
@@ -227,10 +426,10 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
 
     def _mean_loss(self, dataloader: Any) -> float:
         total, items = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
-        drawn = self._draw(iter(dataloader))
-        while some := list(islice(drawn, self._batches_at_once)):
-            batches, counts = [self._without_balance(batch) for batch, *_ in some], [count for *_, count in some]
-            losses = self._evaluate_each(batches, partial(self._batch_loss, iter(counts)))
+        source = self._draw(iter(dataloader))
+        while drawn := list(islice(source, self.sharding.evaluation_batches)):
+            batches, counts = [self._without_aux_loss(one.batch) for one in drawn], [one.items for one in drawn]
+            losses = self.sharding.evaluate(batches, partial(self._batch_loss, iter(counts)), self._before_stages)
             for count, loss in zip(counts, losses, strict=True):
                 total += 0 if loss is None else count * loss
                 items += count
@@ -240,14 +439,56 @@ class Trainer(StagingTrainer, BatchingTrainer, WatchingTrainer, ConfiguringTrain
         # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
         return self.accelerator.reduce(total, "sum").item() / self.mesh.stage_size / items
 
-    def _batch_loss(self, counts: Iterator[int], batch: dict[str, Any]) -> Tensor:
+    def _batch_loss(self, counts: Iterator[int], batch: Batch) -> Tensor:
         return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=next(counts))
 
-    def _without_balance(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _inference_inputs(self, batch: Batch) -> Batch:
+        """For a forward that is not trained on, such as a reference model's."""
+        return self._without_aux_loss(self._prepare_inputs(batch))
+
+    def _without_aux_loss(self, inputs: Batch) -> Batch:
         return inputs if self._router_log is None else {**inputs, ROUTER_FLAG: False}
+
+    def _count_prediction_step(self) -> None:
+        self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)  # type: ignore[has-type]
+        self.fault_watch.after_evaluation_batch()
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(
             "predict() returns logits, which seqshard never builds. Call evaluate() for the loss, or "
             "model(..., output_log_probs=True) for each token's log-probability."
         )
+
+    # Saving, and the end of a run.
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.checkpointer.saves_last_step or self.state.global_step < self.state.max_steps:
+            self.checkpointer.save()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        with self.checkpointer.pruning_at_end():
+            return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self.checkpointer.load_best()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A stock model or PEFT adapter, with its processor and whatever else its source had."""
+        self.fault_watch.save_model(Path(output_dir or self.args.output_dir))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        self.checkpointer.exporter.configs.is_pushing = True
+        try:
+            return super().push_to_hub(*args, **kwargs)
+        finally:
+            self.checkpointer.exporter.configs.is_pushing = False
+
+
+def _take_capacity(batch: Any) -> int:
+    """How many tokens the batch would hold if it were packed without a gap."""
+    if CAPACITY in batch:
+        return batch.pop(CAPACITY)
+    tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+    return math.prod(tokens.shape[:2]) if isinstance(tokens, Tensor) else 0

@@ -143,7 +143,7 @@ def kinds_of_pixels_in_the_forward(mesh, environment, model, folder, documents):
     """DeepSpeed does not run on the simulated device, so here the host stands for the device."""
     kinds = []
     model.register_forward_pre_hook(lambda _, __, inputs: kinds.append(type(inputs["pixel_values"])), with_kwargs=True)
-    with launched(environment), mock.patch("seqshard.trainer.batches.splits_pixels", return_value=True):
+    with launched(environment), mock.patch("seqshard.trainer.dataloader.splits_pixels", return_value=True):
         make_trainer(mesh, model, folder, {"train_dataset": documents, "data_collator": packed}).train()
     return kinds
 

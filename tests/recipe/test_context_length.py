@@ -13,8 +13,7 @@ from seqshard.errors import RecipeError
 from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import load_recipe
-from seqshard.trainer.checkpoints.checkpointer import CheckpointingTrainer
-from seqshard.trainer.export.configs import ConfiguringTrainer
+from seqshard.trainer.export.configs import TrainedOn
 from tests.support.chats import byte_tokenizer, turns
 from tests.support.launchers import ZERO3, launcher
 from tests.support.models import auto_class, tiny, tiny_config, with_lora
@@ -269,7 +268,7 @@ def as_before_the_check(mesh, recipe):
     """Neither the refusal nor a record of the documents."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FineTuning, "_checks_data", lambda _: False)
-        patch.setattr(ConfiguringTrainer, "_manifest", CheckpointingTrainer._manifest)
+        patch.setattr(TrainedOn, "record", lambda _: {})
         return fine_tune(mesh, [recipe])
 
 

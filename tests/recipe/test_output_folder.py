@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from seqshard import init_mesh
 from seqshard.errors import RecipeError
-from seqshard.recipe.run import OutputFolder
+from seqshard.recipe.output_folder import OutputFolder
 from tests.support.models import tiny, with_lora
 from tests.support.recipes import recipe_in
 from tests.support.runs import checkpoint_names, contents, launch, outcome, small_recipe

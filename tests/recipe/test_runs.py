@@ -17,6 +17,7 @@ from seqshard.errors import RecipeError
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
 from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.output.model_files import holds_model
 from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
@@ -61,13 +62,13 @@ def die_in_a_step(trainer):
 
 
 def die_in_a_save(trainer):
-    write = trainer._write_state
-    trainer._write_state = lambda staging: die() if trainer.state.global_step == 4 else write(staging)
+    write = trainer.checkpointer._write_shards
+    trainer.checkpointer._write_shards = lambda staging: die() if trainer.state.global_step == 4 else write(staging)
 
 
 def die_in_an_export(trainer):
     """Once half of the files are written."""
-    write = trainer._write_model
+    write = trainer.checkpointer.exporter._write
 
     def write_and_die(folder, state):
         write(folder, state)
@@ -75,7 +76,7 @@ def die_in_an_export(trainer):
             os.truncate(folder / "model.safetensors", 1000)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer._write_model = write_and_die
+    trainer.checkpointer.exporter._write = write_and_die
 
 
 def stop_late(trainer):
@@ -93,7 +94,7 @@ def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ran
     left = [path.name for path in folders.checkpoint_folders(tmp_path / "out")]
     # The other rank may clear away what a save left.
     assert left == ["checkpoint-2"] or (kill is die_in_a_save and left == ["checkpoint-2", "checkpoint-4.unfinished"])
-    assert not folders.holds_model(tmp_path / "out")
+    assert not holds_model(tmp_path / "out")
 
     assert train(ranks(sp=2), recipe(), name) is None
     ours, unbroken = (load_file(tmp_path / folder / "model.safetensors") for folder in ("out", "unbroken"))
@@ -110,7 +111,7 @@ def test_a_run_killed_in_exporting_the_model_resumes_from_that_checkpoint(ranks,
     with pytest.raises(AssertionError, match="the process died"):
         train(ranks(sp=2), recipe(), "fsdp2", prepare=die_in_an_export)
     earlier, last = (checkpoint.path for checkpoint in folders.whole_checkpoints(tmp_path / "out"))
-    assert last.name == "checkpoint-4" and not folders.holds_model(last) and not list(last.glob("model*.safetensors"))
+    assert last.name == "checkpoint-4" and not holds_model(last) and not list(last.glob("model*.safetensors"))
     AutoModelForCausalLM.from_pretrained(earlier)
     with pytest.raises((OSError, ValueError)):
         AutoModelForCausalLM.from_pretrained(last)
@@ -175,7 +176,7 @@ def block_merging(trainer):
 def test_the_adapter_outlives_a_merge_that_fails(ranks, tmp_path, recipe):
     with pytest.raises(AssertionError, match="NotADirectoryError"):
         train(ranks(), recipe("sp=1", "lora.rank=2", "lora.merge=true"), prepare=block_merging)
-    assert folders.holds_model(tmp_path / "out")
+    assert holds_model(tmp_path / "out")
 
 
 @pytest.mark.extras

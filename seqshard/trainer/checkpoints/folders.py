@@ -1,37 +1,27 @@
-"""Checkpoints and saved models as folders: written aside, then moved into place."""
+"""A run's checkpoints as folders: committed with a manifest in one rename, listed, and pruned."""
 
-import errno
 import json
 import logging
-import os
 import re
 import shutil
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seqshard.atomic import flush, replacing
 from seqshard.data.digests import digest_of, file_digest
 from seqshard.errors import CheckpointError
+from seqshard.trainer.output.disk import UNFINISHED, files_in
+from seqshard.trainer.output.model_files import UNFINISHED_MODEL
 
 FORMAT_VERSION = 2
 MANIFEST = "seqshard_checkpoint.json"
-UNFINISHED = ".unfinished"
-# Each file that says "a model is here", and the weights that it stands for.
-MODEL_MARKS = {
-    "config.json": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
-    "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
-}
-_UNFINISHED_MODEL = f"model{UNFINISHED}"
 CHECKPOINT_NAME = re.compile(rf"checkpoint-\d+({re.escape(UNFINISHED)}|-of-run-\w+)?")
 # Format 1 has no checksum that would vouch for these.
 _KEYS = {"saved_at", "ranks", "run", "shapes"}
 _RESUMING_KEYS = {"epoch", "steps_in_epoch", "optimizer", "schedule", "loss_scale"}
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
-# safetensors and tokenizers give the number in their own errors' text. torch's writer gives none.
-_WRITERS_ERROR = re.compile(r"\(os error (\d+)\)|inline_container\.cc")
 
 logger = logging.getLogger("seqshard")
 
@@ -116,52 +106,11 @@ def warn_of(error: IncompleteCheckpointError) -> None:
     logger.warning("%s It is passed over.", error)
 
 
-@contextmanager
-def writing(target: Path, name: str | None = None) -> Iterator[None]:
-    """Within this, a full or failing disk raises a `CheckpointError`, whichever library was writing.
-
-    Its message calls `target` by `name`, if there is one.
-    """
-    try:
-        yield
-    except Exception as error:
-        if (number := _error_number(error)) not in _DISK_ERRORS:
-            raise
-        existing = next(folder for folder in (target, *target.resolve().parents) if folder.exists())
-        free = shutil.disk_usage(existing).free / 2**20
-        raise CheckpointError(
-            f"{name or target} could not be written ({os.strerror(number)}; {free:,.0f} MiB are free). "
-            "Make room there, or move output_dir to a disk that has it, and launch again."
-        ) from error
-
-
-def _error_number(error: Exception) -> int:
-    if isinstance(error, OSError) and error.errno:
-        return error.errno
-    found = _WRITERS_ERROR.search(str(error))
-    return int(found[1] or errno.EIO) if found else 0
-
-
-@contextmanager
-def removed_on_error(staging: Path) -> Iterator[None]:
-    """What a failed save has written is of no use, and would keep the disk full."""
-    try:
-        yield
-    except Exception:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-
-
-def make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-
-
 def commit_checkpoint(
     staging: Path, target: Path, manifest: dict[str, Any], checksums: Mapping[str, str] | None = None
 ) -> None:
     """`checksums` are of the files that the ranks have summed already, by name."""
-    paths, known = {path.relative_to(staging).as_posix(): path for path in _own_files(staging)}, checksums or {}
+    paths, known = {path.relative_to(staging).as_posix(): path for path in files_in(staging)}, checksums or {}
     header = {
         "version": FORMAT_VERSION,
         "saved_at": _latest_time(target.parent),
@@ -169,11 +118,10 @@ def commit_checkpoint(
         "checksums": {name: known.get(name) or file_digest(path) for name, path in paths.items()},
     }
     manifest = json.loads(json.dumps(header | manifest))  # as it will be read
-    (staging / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1))
-    flush(*_own_files(staging), staging)
-    replaced = _make_way(target, Checkpoint(target, manifest).run_id)
-    staging.rename(target)
-    flush(target.parent)
+    with replacing(target, staging, durable=True):
+        (staging / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1))
+        flush(*files_in(staging), staging)
+        replaced = _make_way(target, Checkpoint(target, manifest).run_id)
     if replaced is not None:
         shutil.rmtree(replaced)
 
@@ -231,70 +179,10 @@ def prune(
     The folders that are named in `inputs` neither go nor count.
     """
     folders = [path for path in checkpoint_folders(run) if path.name not in inputs]
-    stale = [path if path.name.endswith(UNFINISHED) else path / _UNFINISHED_MODEL for path in folders]
+    stale = [path if path.name.endswith(UNFINISHED) else path / UNFINISHED_MODEL for path in folders]
     if keep:
         own = [checkpoint.path for checkpoint in whole_checkpoints(run, run_id=run_id) if checkpoint.path in folders]
         spare = [path for path in own[:-1] if best is None or path.name != Path(best).name]
         stale += spare[: max(len(own) - keep, 0)]
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def holds_model(folder: Path) -> bool:
-    return any((folder / mark).exists() for mark in MODEL_MARKS)
-
-
-def remove_model(folder: Path, mark: str) -> None:
-    (folder / mark).unlink(missing_ok=True)
-    for path in folder.iterdir():
-        if MODEL_MARKS[mark].fullmatch(path.name):
-            path.unlink()
-
-
-@contextmanager
-def new_model(folder: Path, name: str | None = None) -> Iterator[Path]:
-    """Gives a place to write a model, whose files then move into `folder`.
-
-    The config goes first and arrives last, so a folder that has one has the weights that belong to it.
-    """
-    staging = folder / _UNFINISHED_MODEL
-    with writing(folder, name):
-        with removed_on_error(staging):
-            make_empty(staging)
-            yield staging
-            flush(*_own_files(staging))
-        _move_model(staging, folder)
-
-
-def _move_model(staging: Path, folder: Path) -> None:
-    files = _files(staging)
-    for path in files:
-        if path.name in MODEL_MARKS and (home := (folder / path.relative_to(staging)).parent).is_dir():
-            remove_model(home, path.name)
-    if (staging / "chat_template.jinja").exists():  # a processor would prefer an earlier save's legacy file
-        (folder / "chat_template.json").unlink(missing_ok=True)
-    for path in sorted(files, key=lambda path: (path.name in MODEL_MARKS, path.parent == staging)):
-        target = folder / path.relative_to(staging)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-    flush(folder)
-    shutil.rmtree(staging)
-
-
-def flush(*paths: Path) -> None:
-    """Without this, a machine that loses power may keep a rename and lose the data that came before it."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-def _own_files(folder: Path) -> list[Path]:
-    """Without the links to the weights of an adapter's source."""
-    return [path for path in _files(folder) if not path.is_symlink()]

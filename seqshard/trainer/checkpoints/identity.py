@@ -1,39 +1,39 @@
-"""What a checkpoint does not hold, and a resumed run must therefore load alike: configs and frozen weights."""
+"""What a checkpoint does not hold, and a resumed run must therefore have alike: data, settings and frozen weights."""
 
 import dataclasses
-import inspect
-import io
 import json
-import os
-import pickle
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import islice
+from itertools import count
 from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any
 
-import datasets
 import numpy as np
-import pyarrow as pa
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedConfig
+from transformers.trainer_utils import has_length
 
-from seqshard.data.digests import digest_of, files_digest
+from seqshard.data.digests import files_digest
+from seqshard.errors import CheckpointError
+from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.sync import from_all_ranks
+from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.parallelize import transformers_model
-from seqshard.trainer.checkpoints.folders import Checkpoint
-from seqshard.trainer.checkpoints.integrity import from_all_ranks
+from seqshard.trainer.checkpoints.data_identity import DataIdentity
+from seqshard.trainer.checkpoints.folders import MANIFEST, Checkpoint, whole_checkpoints
+from seqshard.trainer.dataloader import data_seed
 from seqshard.trainer.output.model_files import model_folder, weight_files
 
 MODEL = "the model"
+# How much a forward holds, and where a value head starts, whose trained weights a checkpoint has.
+_FREE_SETTINGS = ("samples_per_forward", "value_head")
 # They do not change what the model computes, or loading, Trainer and saving rewrite them. The weights' shapes are
 # compared apart, and cover those that say which weights there are.
 _IGNORED = {
@@ -47,20 +47,104 @@ _IGNORED = {
 _SAMPLED_VALUES = 16
 
 
-def source_fingerprints(name: str) -> list[str]:
-    """A Hub name and its commit, or a digest of the ends of a folder's weight files, wherever that folder is.
+class RunIdentity:
+    """A script's run. A recipe knows its own keys and data, and so overrides the methods after `record`.
 
-    The first is the one to save. The others may have been saved for the same model.
+    The keys of these dicts are stored, and are the names that an error gives.
     """
-    folder = model_folder(name)
-    if not Path(name).is_dir():
-        return [f"{name}@{folder and folder.name}", f"{name}@None"]
-    digest = files_digest(weight_files(Path(name)), whole=False)
-    match Path(name).resolve().parts:
-        case (*_, repository, "snapshots", commit) if repository.startswith("models--"):
-            name = repository.removeprefix("models--").replace("--", "/")
-            return [f"{name}@{commit}", f"{name}@None", digest]
-    return [digest]
+
+    def __init__(self, trainer: transformers.Trainer, mesh: Mesh) -> None:
+        self._trainer, self._mesh = trainer, mesh
+
+    def record(
+        self,
+        models: "ModelIdentity",
+        method_settings: dict[str, Any],
+        order_settings: dict[str, Any],
+        resumed: Checkpoint | None,
+    ) -> dict[str, Any]:
+        """What the run's manifests say of it. Raises if `resumed` is another run's. Only rank 0 makes this call."""
+        keeps_order = not self._trainer.args.ignore_data_skip
+        data = self.data() if keeps_order else None
+        method = {name: value for name, value in method_settings.items() if name not in _FREE_SETTINGS}
+        record = {
+            "run": self.order() | order_settings if keeps_order else {},
+            "models": models.record(),
+            "settings": self.settings() | method,
+            "data": data and data.record(),
+        }
+        if resumed is not None:
+            self._check_same(resumed, record, models, data)
+        return record
+
+    def order(self) -> dict[str, Any]:
+        """What decides which samples a step gets."""
+        args, dataset = self._trainer.args, self._trainer.train_dataset
+        return {
+            "the global batch (dp × batch size × accumulation steps)": self._trainer.get_total_train_batch_size(args),
+            "the data's seed": data_seed(args),
+            "the length of the training data": len(dataset) if has_length(dataset) else None,
+            **(self.stream_order() if isinstance(dataset, IterableDataset) else {}),
+        }
+
+    def stream_order(self) -> dict[str, Any]:
+        """Workers each read a part of a stream, and take turns to fill a forward."""
+        args = self._trainer.args
+        workers = max(args.dataloader_num_workers, 1)
+        forward = {"a stream's dp × batch size": self._mesh.dp_size * args.train_batch_size} if workers > 1 else {}
+        return {"the number of a stream's workers": workers, **forward}
+
+    def data(self) -> DataIdentity | None:
+        return DataIdentity.of(self._trainer.train_dataset)
+
+    def settings(self) -> dict[str, Any]:
+        args = self._trainer.args
+        # The checkpoint's values of these would silently take the place of new ones.
+        return {"learning_rate": float(args.learning_rate), "weight_decay": float(args.weight_decay)} | self._source()
+
+    def is_same(self, name: str, saved: Any, now: Any) -> bool:
+        return bool(saved == now)
+
+    def remedy(self, checkpoint: Checkpoint, is_data: bool) -> str:
+        if is_data:
+            return "Restore it, or set ignore_data_skip=True to go on in another data order."
+        return "Restore it, or load the checkpoint as a model and start a new run in another output_dir."
+
+    def _source(self) -> dict[str, str]:
+        """A script may also load what the run has saved, or a local copy of a Hub model, so only like meets like."""
+        name = str(transformers_model(self._trainer.model).config.name_or_path)
+        if not (source := Path(name)).is_dir():
+            return {"the model's name on the Hub": name} if model_folder(name) else {}
+        output = Path(self._trainer.args.output_dir).resolve()
+        is_own = (source / MANIFEST).exists() or source.resolve().is_relative_to(output)
+        weights = [] if is_own or not name else weight_files(source)
+        return {"the fingerprint of the model's files": files_digest(weights)} if weights else {}
+
+    def _check_same(
+        self, checkpoint: Checkpoint, record: dict[str, Any], models: "ModelIdentity", data: DataIdentity | None
+    ) -> None:
+        path, manifest = checkpoint.path, checkpoint.manifest
+        if not checkpoint.is_resumable:
+            raise CheckpointError(
+                f"{path} was saved with save_only_model, so it has no optimizer state. Load it with from_pretrained, "
+                "and start a new run."
+            )
+        order = self._difference(manifest["run"], record["run"])
+        if order is None and data is not None and manifest.get("data") and data.differs(manifest["data"]):
+            order = "the training data has the length that it had, but other samples or another order"
+        cause = order or self._difference(manifest.get("settings", {}), record["settings"])
+        if cause := cause or models.difference(checkpoint):
+            others = [one for one in whole_checkpoints(path.parent) if one.run_id != checkpoint.run_id]
+            hint = f" The folder also has another run's {others[-1].path}, which you can name." if others else ""
+            remedy = self.remedy(checkpoint, is_data=order is not None)
+            raise CheckpointError(f"{path} cannot be resumed: {cause}. {remedy}{hint}")
+        if data is not None and not (data.first or data.stored):
+            say_once("The training data cannot be read ahead, so its samples are not compared with the checkpoint's.")
+
+    def _difference(self, saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+        """What a checkpoint does not name is not compared."""
+        changed = (name for name in ours if name in saved and not self.is_same(name, saved[name], ours[name]))
+        return next((f"{name} was {saved[name]}, and is now {ours[name]}" for name in changed), None)
 
 
 @dataclass(frozen=True)
@@ -73,8 +157,12 @@ class ModelIdentity:
     """The first values of each frozen weight."""
 
     @classmethod
-    def of(cls, models: Mapping[str, nn.Module], mesh: Mesh) -> "ModelIdentity":
+    def of(cls, trained: nn.Module, frozen_models: Sequence[nn.Module], mesh: Mesh) -> "ModelIdentity":
         """Every rank must make this call."""
+        models, numbers = {MODEL: trained}, count(1)
+        for model in frozen_models:
+            is_reward_model = is_classifier(transformers_model(model))
+            models[f"reward model {next(numbers)}" if is_reward_model else "the reference model"] = model
         settings, defaults, frozen = dict[str, Any](), dict[str, Any](), dict[str, str]()
         for label, model in models.items():
             adapters = getattr(model, "peft_config", {}).values()
@@ -154,161 +242,3 @@ def _frozen_starts(model: nn.Module) -> Iterator[tuple[str, str]]:
         if not local.is_meta and local.numel() >= _SAMPLED_VALUES:
             start = local.flatten()[:_SAMPLED_VALUES].to("cpu", torch.float32)
             yield name, start.numpy().astype("<f4").tobytes().hex()
-
-
-# Tell a script's training data from other data of its length, by the content of some of its samples.
-#
-# `datasets`' own fingerprint will not do: it changes with paths, versions and functions that cannot be pickled.
-
-
-# If a sample has columns of one of these groups, its others may be ids or times that differ from launch to launch.
-_CONTENT = (
-    ("input_ids", "labels"),
-    ("messages", "conversations", "prompt", "completion", "chosen", "rejected", "text"),
-)
-_LAZY_SAMPLES, _STORED_SAMPLES, _STORED_CHARACTERS = 16, 4096, 2**24
-_STRIDE = 2**61 - 1  # a prime, so that its multiples visit each index once
-
-
-@dataclass(frozen=True)
-class DataIdentity:
-    first: list[str]
-    """A digest of each of the first samples that are read. Empty for data that cannot be read without changing it."""
-    stored: str | None = None
-    """A digest of many more, for a list or an Arrow table, where no code of the script's makes the samples."""
-    copy: Any = None
-
-    @classmethod
-    def of(cls, dataset: Any) -> "DataIdentity":
-        """Changes neither the dataset nor any random stream."""
-        try:
-            if isinstance(dataset, list | tuple | datasets.Dataset):
-                return cls._of_stored(dataset)
-            copy = _private_copy(dataset)
-            return cls(_read_lazy(copy), copy=copy)
-        except Exception:  # it may work only in a worker. If it is broken, training says so, and at which sample.
-            return cls([])
-
-    @classmethod
-    def _of_stored(cls, dataset: Any) -> "DataIdentity":
-        if is_arrow := isinstance(dataset, datasets.Dataset):  # with no transform, and no image decoded
-            dataset = dataset.with_format("arrow", _content_columns(dataset.column_names))
-        digests, characters = list[str](), 0
-        for index in _spread(len(dataset), _STORED_SAMPLES):
-            text = _text(dataset[index].to_pylist()[0] if is_arrow else dataset[index])
-            digests.append(digest_of(text))
-            if (characters := characters + len(text)) > _STORED_CHARACTERS:
-                break
-        return cls([], digest_of(digests))
-
-    def record(self) -> dict[str, Any]:
-        return {"first": self.first, "stored": self.stored}
-
-    def differs(self, saved: Mapping[str, Any]) -> bool:
-        if self.stored and saved["stored"]:
-            return bool(self.stored != saved["stored"])
-        pairs = list(zip(self.first, saved["first"], strict=False))
-        if 2 * sum(now != before for now, before in pairs) <= len(pairs):
-            return False
-        # A dataset with a random generator of its own gives other samples at each reading, so they prove nothing.
-        try:
-            return _read_lazy(self.copy) == self.first
-        except Exception:  # as in `of`
-            return False
-
-
-def _spread(length: int, count: int) -> list[int]:
-    return [number * _STRIDE % length for number in range(min(length, count))]
-
-
-def _read_lazy(dataset: Any) -> list[str]:
-    with _seeded():
-        if not isinstance(dataset, IterableDataset):
-            return [digest_of(_text(dataset[index])) for index in _spread(len(dataset), _LAZY_SAMPLES)]
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(0)
-        return [digest_of(_text(sample)) for sample in islice(dataset, _LAZY_SAMPLES)]
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """So that an augmentation that draws from the global streams gives the same samples at every launch."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-
-
-def _content_columns(names: Any) -> list[str]:
-    return next(filter(None, ([name for name in group if name in names] for group in _CONTENT)), list(names))
-
-
-def _text(sample: Any) -> str:
-    if isinstance(sample, Mapping):
-        sample = {name: sample[name] for name in _content_columns(sample)}
-    return json.dumps(_portable(sample), sort_keys=True, default=lambda _: None)
-
-
-def _portable(value: Any) -> Any:
-    """Without what differs between machines: the folders of media files, and computed floats such as pixels."""
-    if isinstance(value, Mapping):
-        return {str(key): plain for key, item in value.items() if (plain := _portable(item)) is not None}
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return _portable(value.tolist()) if value.ndim < 3 else None
-    if isinstance(value, list | tuple):
-        return value if value and type(value[0]) is int else [_portable(item) for item in value]
-    if isinstance(value, str):
-        is_path = "\n" not in value and value.startswith(("/", "file://", "http://", "https://"))
-        return os.path.basename(value.partition("?")[0]) if is_path else value
-    return value if isinstance(value, int) else None
-
-
-def _private_copy(dataset: Any) -> Any:
-    """One with its own position, generators and lazily opened files, that shares the data itself.
-
-    Raises if it holds what can be read only once, such as a running generator or an open file.
-    """
-    shared: list[Any] = []
-    bulky = (pa.Table, datasets.Dataset, torch.nn.Module, PreTrainedTokenizerBase, ProcessorMixin)
-
-    class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if isinstance(value, FunctionType):
-                _check_no_iterator(value)
-            if type(value) in (list, dict, tuple) and len(value) > 1000:
-                shared.append(type(value)(value))  # a stream may shuffle or empty it
-            elif isinstance(value, (*bulky, type, FunctionType, ModuleType)):
-                shared.append(value)
-            elif isinstance(value, np.ndarray):  # it may be a file's map, or indices that are shuffled in place
-                shared.append(value.copy() if value.nbytes <= 2**20 else _read_only(value))
-            elif isinstance(value, torch.Tensor):  # `datasets` keeps a stream's epoch in a small one
-                shared.append(value if value.numel() > 2**16 else value.clone())
-            else:
-                return None
-            return len(shared) - 1
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return shared[number]
-
-    if isinstance(method := getattr(type(dataset), "__iter__", None), FunctionType):
-        _check_no_iterator(method)
-    Writer(buffer := io.BytesIO()).dump(dataset)
-    return Reader(io.BytesIO(buffer.getvalue())).load()
-
-
-def _read_only(array: Any) -> Any:
-    (view := array.view()).flags.writeable = False
-    return view
-
-
-def _check_no_iterator(function: FunctionType) -> None:
-    seen = inspect.getclosurevars(function)
-    if any(isinstance(value, Iterator) for value in (*seen.nonlocals.values(), *seen.globals.values())):
-        raise TypeError(f"{function.__name__} reads from an iterator that a copy would share.")

@@ -6,7 +6,7 @@ Every rank must make each of these calls.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
@@ -16,28 +16,10 @@ from transformers.trainer import TRAINER_STATE_NAME
 from seqshard.data.digests import file_digest
 from seqshard.errors import CheckpointError, first_line
 from seqshard.parallel.balance import distribute_by_cost
-from seqshard.parallel.sync import raise_on_all_ranks
+from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.folders import Checkpoint, IncompleteCheckpointError
 from seqshard.trainer.checkpoints.training_state import header_fault
-
-Result = TypeVar("Result")
-
-
-def on_first_rank(job: Callable[[], Result], kind: type[Exception] = CheckpointError) -> Result:
-    """Its result or its error, on all ranks. Machines may differ for a while in what a shared folder lists."""
-    result: list[Any] = [None]
-    with raise_on_all_ranks(kind):
-        if dist.get_rank() == 0:
-            result[0] = job()
-    dist.broadcast_object_list(result, 0)
-    return result[0]
-
-
-def from_all_ranks(own: Result) -> list[Result]:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
-    return everyone
 
 
 def verified(checkpoint: Checkpoint) -> Checkpoint:
@@ -66,7 +48,7 @@ def changed_since_saved(checkpoints: Callable[[], Iterable[Checkpoint]]) -> list
         return [name for name in checkpoint.manifest["files"] if (checkpoint.path / name).stat().st_mtime_ns > saved]
 
     damaged = []
-    for checkpoint, names in on_first_rank(lambda: [(one, touched(one)) for one in checkpoints()]):
+    for checkpoint, names in on_first_rank(lambda: [(one, touched(one)) for one in checkpoints()], CheckpointError):
         if names and (error := _damage(checkpoint, names)):
             damaged.append(checkpoint.path)
             if dist.get_rank() == 0:

@@ -14,9 +14,9 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 from seqshard.data.digests import digest_of
 from seqshard.data.stop_tokens import token_list
 from seqshard.trainer.export.source import read_json, write_json
+from seqshard.trainer.output.model_files import weight_files
 
 PREFIX = "_base-"  # Trainer pushes nothing to the Hub that starts with an underscore
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _SMALL_FILES = (".jinja", ".json", ".model", ".py", ".tiktoken", ".txt")
 
 
@@ -28,11 +28,13 @@ def adapters_in(folder: Path) -> list[Path]:
 def can_link(adapter: Path, source: Path) -> bool:
     """Not to the snapshot of another revision than the one that was trained on."""
     revision = read_json(adapter / ADAPTER_CONFIG_NAME).get("revision")
-    return revision in (None, source.name) and bool(_weight_files(source))
+    return revision in (None, source.name) and bool(_linked_files(source))
 
 
-def _weight_files(source: Path) -> set[Path]:
-    return {path for pattern in _WEIGHTS for path in source.glob(pattern)}
+def _linked_files(source: Path) -> set[Path]:
+    """Those that `from_pretrained` reads, with their index."""
+    files = [*weight_files(source), *source.glob("*.index.json")]
+    return {path for path in files if path.name.startswith(("model", "pytorch_model"))}
 
 
 def config_in(folder: Path, trained: PreTrainedConfig) -> PreTrainedConfig:
@@ -70,7 +72,7 @@ def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConf
 
     Another base has another name, or an adapter that was copied or renamed would load the next run's without a word.
     """
-    weights = {path: path.resolve() for path in _weight_files(source)}
+    weights = {path: path.resolve() for path in _linked_files(source)}
     settings = read_json(source / CONFIG_NAME) if config is None else config.to_json_string()
     (base := adapter / (PREFIX + digest_of(sorted(weights.values()), settings)[:8])).mkdir()
     home = destination.resolve() / base.name
@@ -93,5 +95,5 @@ def remove_unused(folder: Path) -> None:
     """Those of adapters which have been replaced. A folder with weights of its own is the user's."""
     named = Path(read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path") or "").name
     for base in folder.glob(f"{PREFIX}*"):
-        if base.name != named and (weights := _weight_files(base)) and all(map(Path.is_symlink, weights)):
+        if base.name != named and (weights := _linked_files(base)) and all(map(Path.is_symlink, weights)):
             shutil.rmtree(base)

@@ -34,7 +34,7 @@ def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> No
     """Copies them, as they are, into further shards of the model in `staging`."""
     if is_classifier(model) or not was_loaded(model):
         return
-    saved, theirs = _weight_files(staging), _weight_files(source)
+    saved, theirs = _weight_map(staging), _weight_map(source)
     if not (staging / "config.json").exists() or theirs.keys() <= saved.keys():
         return
     if not (extra := _not_loaded(source, model, theirs.keys()) - saved.keys()):
@@ -61,7 +61,7 @@ def _say_left_out(source: Path, names: set[str], cause: str) -> None:
         say_once(f"{len(names):,} unused weights of {source}, such as {min(names)}, are not saved: they {cause}.")
 
 
-def _weight_files(folder: Path) -> dict[str, Path]:
+def _weight_map(folder: Path) -> dict[str, Path]:
     """By the name of each weight, from the files that transformers would choose."""
     for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
         if (path := folder / single).is_file():

@@ -13,8 +13,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from seqshard.errors import first_line
 from seqshard.notices import say_once
-from seqshard.trainer.checkpoints.folders import holds_model
-from seqshard.trainer.output.model_files import weight_files
+from seqshard.trainer.output.model_files import holds_model, model_folder, weight_files
 
 _PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _PROCESSOR = (*_PARTS.values(), "processor_config.json", "audio_tokenizer_config.json")
@@ -31,20 +30,11 @@ _OTHERS = ("*_parser.py", "custom_generate/*")
 
 def source_folder(config: PreTrainedConfig) -> Path | None:
     """The folder that a config was read from, or its snapshot in the Hub's cache. This needs no network."""
-    if not (name := str(config.name_or_path)):
+    name = str(config.name_or_path)
+    folder = model_folder(name, getattr(config, "_commit_hash", None))  # newer versions of transformers note none
+    if folder is None or not (folder / "config.json").is_file():
         return None
-    if (Path(name) / "config.json").is_file():
-        return Path(name).resolve()
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    commit = getattr(config, "_commit_hash", None)  # newer versions of transformers note none
-    if commit is None and (main := repository / "refs/main").is_file():
-        commit = main.read_text().strip()
-    snapshots = [path.parent for path in repository.glob("snapshots/*/config.json")]
-    return max(snapshots, key=lambda one: (_has_weights(one), one.name == commit, one.stat().st_mtime), default=None)
-
-
-def _has_weights(folder: Path) -> bool:
-    return bool(weight_files(folder))
+    return folder.resolve() if folder == Path(name) else folder
 
 
 def fetch_source(config: PreTrainedConfig) -> Path | None:
@@ -52,7 +42,7 @@ def fetch_source(config: PreTrainedConfig) -> Path | None:
     folder, name = source_folder(config), str(config.name_or_path)
     if folder is None or Path(name).is_dir():
         return folder
-    if getattr(config, "_commit_hash", None) is None and sum(map(_has_weights, folder.parent.iterdir())) > 1:
+    if getattr(config, "_commit_hash", None) is None and sum(map(any, map(weight_files, folder.parent.iterdir()))) > 1:
         say_once(
             f"The cache has several commits of {name}. The saved model takes its other files and unused weights from "
             f"{folder.name}. If you train another commit, load it from its snapshot's folder."
@@ -137,8 +127,7 @@ def text_config(folder: Path) -> dict[str, Any]:
 
 
 def _is_from(source: Path, tokenizer: Any) -> bool:
-    name = str(getattr(tokenizer, "name_or_path", ""))
-    return bool(name) and source_folder(PreTrainedConfig(name_or_path=name)) == source
+    return source_folder(PreTrainedConfig(name_or_path=str(getattr(tokenizer, "name_or_path", "")))) == source
 
 
 def _is_scripts_own(path: Path) -> bool:

@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 from seqshard.errors import CheckpointError, RankError
 from seqshard.parallel.timeouts import run_timeout
-from seqshard.trainer.checkpoints.folders import holds_model
 from seqshard.trainer.faults.signals import sigterm_came
 from seqshard.trainer.faults.store import Store, wait_until
+from seqshard.trainer.output.model_files import holds_model
 
 PATIENCE_SECONDS = 5
 """How long rank 0 waits for the others if it can save without them, or if SIGTERM leaves no more time."""

@@ -1,6 +1,8 @@
 """Stop before a loss or a gradient that is not finite reaches the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,33 +11,41 @@ from accelerate import DistributedType
 from torch import Tensor
 
 from seqshard.errors import NonFiniteError
-from seqshard.trainer.sharding.base import Weights
+from seqshard.trainer.sharding.base import ShardingStrategy
 
 
 class FiniteCheck:
-    """Stands as the accelerator's `backward`, which any `training_step` gives its loss. A step waits for it once."""
+    """A step waits for the device once, for its losses and its gradient's norm together."""
 
-    def __init__(self, weights: Weights, step: Callable[[], int]) -> None:
-        self._weights, self._step, self._accelerator = weights, step, weights.accelerator
-        self._backward = self._accelerator.backward
+    def __init__(self, sharding: ShardingStrategy, step: Callable[[], int]) -> None:
+        self._sharding, self._step, self._accelerator = sharding, step, sharding.accelerator
         self._losses: list[Tensor] = []
 
-    def __call__(self, loss: Tensor, **options: Any) -> None:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Stands in for the accelerator's `backward`, which any `training_step` gives its loss."""
+        self._losses, self._accelerator.backward = [], partial(self._backward, self._accelerator.backward)
+        try:
+            yield
+        finally:
+            del self._accelerator.backward
+
+    def _backward(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
         self._losses.append(loss.detach())
         if self._accelerator.distributed_type == DistributedType.DEEPSPEED and self._accelerator.sync_gradients:
             # DeepSpeed steps within this backward, unless the gradient's norm is not finite.
             self.check(0.0)
-        self._backward(loss, **options)
+        backward(loss, **options)
 
     def check(self, norm: Tensor | float) -> None:
         """Of the losses since the last call, and of the gradient's norm. Every rank must make this call."""
-        device, losses, self._losses = self._weights.mesh.device, self._losses, []
+        device, losses, self._losses = self._sharding.mesh.device, self._losses, []
         values = [torch.as_tensor(value).to(device, torch.float32).sum() for value in (sum(losses), norm)]
         # A subclass's loss may differ by replica, and only the last stage has one. A sum keeps what is not finite.
         dist.all_reduce(sums := torch.stack(values) / dist.get_world_size())
         bad_loss, bad_norm = (~sums.isfinite()).tolist()
         # Under fp16's loss scale such a step is skipped on purpose, and the scale is lowered.
-        if bad_loss or (bad_norm and not self._weights.loss_scale()):
+        if bad_loss or (bad_norm and not self._sharding.loss_scale()):
             name, value = ("loss", sums[0]) if bad_loss else ("gradient's norm", sums[1])
             raise NonFiniteError(
                 f"The {name} is {value.item()} in step {self._step()}, so the step was not taken. Lower the learning "

@@ -26,9 +26,9 @@ from seqshard.errors import (
     without_worker_traceback,
 )
 from seqshard.parallel.timeouts import TIMEOUT_VARIABLE
-from seqshard.plan.choices import GPUS_PER_NODE
 from seqshard.trainer.checkpoints.folders import whole_checkpoints
 from seqshard.trainer.faults.signals import Terminated
+from seqshard.trainer.fields import GPUS_PER_NODE
 
 _MISTAKES = (BatchError, CheckpointError, DataError, RecipeError, RewardError, UnsupportedModelError)
 # gloo raises plain RuntimeErrors, which name its source file.
@@ -80,7 +80,7 @@ def explain(error: BaseException, plan: str) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"Rank {rank} raised {type(error).__name__} ({first_line(error)}) at {place.filename}:{place.lineno}, so all "
-        "ranks stop. Mend that, and launch again."
+        "ranks stop. Fix that, and launch again."
     )
 
 
@@ -104,9 +104,6 @@ def what_is_kept(output_dir: Path, run_id: str) -> str:
             last = checkpoints[-1]
             return f"{'The run can resume from' if last.is_resumable else 'The last saved model is in'} {last.path}."
     return f"{output_dir} has no checkpoint to resume from."
-
-
-# Name the command that finds settings that fit, for a run that is out of memory.
 
 
 def explain_memory(error: BaseException, plan: str) -> str:

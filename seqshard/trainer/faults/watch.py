@@ -24,6 +24,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from seqshard.errors import RankError, is_out_of_memory, one_line
+from seqshard.parallel.sync import from_all_ranks
 from seqshard.parallel.timeouts import run_timeout
 from seqshard.trainer.faults import reporting
 from seqshard.trainer.faults.signals import Terminated, sigterm_held
@@ -73,8 +74,7 @@ class Watch:
 
     def _meet(self) -> None:
         mine = uuid.uuid4().hex, socket.gethostname(), os.getpid(), psutil.Process().create_time()
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, mine)
+        everyone = from_all_ranks(mine)
         self._store = Store(f"seqshard/{everyone[0][0]}")
         self._store.connect_apart()
         for rank, (_, host, pid, born) in enumerate(everyone):
@@ -189,7 +189,7 @@ def watched(plan: Callable[[], str], is_alone: bool = False) -> Iterator[Watch]:
 
 @contextmanager
 def reported_at_once() -> Iterator[None]:
-    """For work with collectives inside `together`, where a rank that failed alone would wait before it could tell."""
+    """For collectives inside `raise_on_all_ranks`, where a rank that failed alone would wait before it could tell."""
     try:
         yield
     except Exception as error:

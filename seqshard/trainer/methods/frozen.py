@@ -36,8 +36,8 @@ class FrozenModel:
         options = options_of(model) or shared
         options["loss_backend"] = trainer._patch.loss_backend
         self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
-        trainer._frozen_models += (self.model,)
-        self._weights, self._accelerator, self._is_placed = trainer._weights, trainer.accelerator, False
+        trainer.add_frozen_model(self.model)
+        self._weights, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 
     @torch.no_grad()
     def __call__(self, inputs: dict[str, Any]) -> Any:

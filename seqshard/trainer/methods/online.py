@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from seqshard.data.document import Document
 from seqshard.data.packing import Row
-from seqshard.errors import DataError, RewardError
+from seqshard.errors import DataError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
 from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
@@ -68,7 +68,6 @@ class OnlineTrainer(MethodTrainer):
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._forwards: list[dict[str, Any]] | None = None
-        self._put_off_save = self._put_off_evaluation = False
 
     def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
         """For each forward of a step, from the rewards of its responses. Every rank must make this call."""
@@ -105,7 +104,7 @@ class OnlineTrainer(MethodTrainer):
         return [{_FORWARDS: forwards[start : start + size]} for start in range(0, len(forwards), size)], items
 
     def _collect(self, drawn: list[list[Document]]) -> list[dict[str, Any]]:
-        with self._weights.evaluating():
+        with self.sharding.evaluating():
             forwards, rewards = self._respond(drawn, self._train_batch_size, self.state.global_step + 1, Counter())
             with raise_on_all_ranks(DataError):
                 batches = [self._collated(responses) for responses in forwards]
@@ -146,7 +145,7 @@ class OnlineTrainer(MethodTrainer):
 
     def _run(self, runner: Callable[[dict[str, Any]], Any], batch: dict[str, Any], **wanted: bool) -> Any:
         options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
-        return runner(self._without_balance(self._prepare_inputs(batch)) | options)
+        return runner(self._inference_inputs(batch) | options)
 
     def _count_items(self, batch: Any, roll: BatchSync) -> None:
         super()._count_items(batch, roll)
@@ -160,7 +159,7 @@ class OnlineTrainer(MethodTrainer):
         # As between batches: DeepSpeed steps on this flag, and DDP need not sum the gradients yet.
         state._set_sync_gradients(False)
         for forward in earlier:
-            with nullcontext() if self._weights.is_sharded else self.accelerator.no_sync(model):
+            with nullcontext() if self.sharding.is_sharded else self.accelerator.no_sync(model):
                 losses.append(step(model, forward, *args, **kwargs))
         state._set_sync_gradients(ends_step)
         return sum(losses, step(model, last, *args, **kwargs))
@@ -199,25 +198,8 @@ class OnlineTrainer(MethodTrainer):
             self._means.add_sum(name, outputs.metrics[name], outputs.metrics["targets"])
         return outputs
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint holds no responses, so it waits for their last update. So does the evaluation that ranks it."""
-        control = self.control
-        save, evaluate = control.should_save or self._put_off_save, control.should_evaluate or self._put_off_evaluation
-        waits = not self._can_save_now()
-        self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
-        control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-
     def _can_save_now(self) -> bool:
         return self.state.global_step % self._online.updates == 0 or self.control.should_training_stop
-
-    def _run_epoch(self, **arguments: Any) -> None:
-        try:
-            super()._run_epoch(**arguments)
-        except RewardError:
-            if self.args.save_strategy != "no":
-                self._save_unsaved_steps()
-            raise
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._forwards = None
@@ -226,9 +208,8 @@ class OnlineTrainer(MethodTrainer):
     def _method_settings(self) -> dict[str, Any]:
         return super()._method_settings() | self._online.model_dump(mode="json") | {"aggregation": self._aggregation}
 
-    def _run_identity(self) -> dict[str, Any]:
-        identity = super()._run_identity()
-        return identity and {**identity, "the number of updates on each batch of responses": self._online.updates}
+    def _order_settings(self) -> dict[str, Any]:
+        return {"the number of updates on each batch of responses": self._online.updates}
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
         """Sampled as in training, always with the same seed."""

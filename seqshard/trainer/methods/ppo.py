@@ -1,6 +1,5 @@
 """Proximal policy optimisation, with a value head on the policy."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ class PPOTrainer(OnlineTrainer):
         check_model_and_arguments(type(self), model, args)
         attach_value_head(model, self._settings.value_head)
         super().__init__(model, args, **options)
-        self._target_count = 0
+        self._target_count, self.checkpointer.exporter.save_apart = 0, save_apart
         plugin = self.accelerator.state.deepspeed_plugin
         is_given = self.optimizer is not None or (plugin is not None and "optimizer" in plugin.deepspeed_config)
         if is_given and self._settings.value_learning_rate is not None:
@@ -37,7 +36,7 @@ class PPOTrainer(OnlineTrainer):
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_new and (rate := self._settings.value_learning_rate) is not None:
-            head = [weight for name, weight in self._weights.trained().items() if is_value_head(name)]
+            head = [weight for name, weight in self.sharding.trained().items() if is_value_head(name)]
             for group in optimizer.param_groups:
                 group["params"] = [weight for weight in group["params"] if all(weight is not own for own in head)]
             optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
@@ -84,6 +83,3 @@ class PPOTrainer(OnlineTrainer):
         share = self.mesh.dp_size / max(self._target_count, 1)
         loss = outputs.loss + self._settings.value_coefficient * share * errors.sum()
         return loss, outputs
-
-    def _write_model(self, folder: Path, state: dict[str, Tensor] | None) -> None:
-        super()._write_model(folder, save_apart(self.model.state_dict() if state is None else state, folder))

@@ -53,11 +53,11 @@ class DPOTrainer(PairTrainer):
         self._reference = reference_for(self, reference_model)
 
     def _reference_log_probs(self, batch: dict[str, Any]) -> Tensor:
-        inputs = self._without_balance(self._prepare_inputs(batch))
+        inputs = self._inference_inputs(batch)
         return self._reference({**inputs, "output_log_probs": True}).log_probs
 
     def _before_stages(self, batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
-        found = self._through_stages(self._reference.model, batches, self._reference_log_probs)
+        found = self.sharding.run_forwards(self._reference.model, batches, self._reference_log_probs)
         return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
 
     def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:

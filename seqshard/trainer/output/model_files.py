@@ -1,15 +1,26 @@
-"""Which of a run's inputs lie where it writes, also by way of symbolic links."""
+"""A model as a folder of files: where a name leads, which files hold weights, and how a new model replaces the old."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
+from seqshard.atomic import flush, removed_on_error
+from seqshard.trainer.output.disk import UNFINISHED, files_in, make_empty, writing
+
+UNFINISHED_MODEL = f"model{UNFINISHED}"
+# Each file that says "a model is here", and the weights that it stands for.
+_MODEL_MARKS = {
+    "config.json": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
+}
 # What saving a model may write or remove: its weights and configs, a tokenizer, and what is kept of its source.
 SAVED_FILE = re.compile(
     r"(\w+_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|value_head\.safetensors"
@@ -19,15 +30,25 @@ SAVED_FILE = re.compile(
 )
 
 
-def model_folder(name: str) -> Path | None:
-    """`name` itself, or a Hub model's newest snapshot in the cache. It needs no network."""
+def model_folder(name: str, commit: str | None = None) -> Path | None:
+    """`name` itself, or a Hub model's snapshot in the cache. It needs no network.
+
+    Of several snapshots it is one that has weights: that of `commit`, or of the main branch, or else the newest.
+    """
     if os.path.isdir(name):
         return Path(name)
-    for mark in ("config.json", "adapter_config.json"):
-        with suppress(HFValidationError):
-            if isinstance(found := try_to_load_from_cache(name, mark), str):
-                return Path(found).parent
-    return None
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return None
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    if commit is None and (main := repository / "refs/main").is_file():
+        commit = main.read_text().strip()
+    return max(
+        filter(holds_model, repository.glob("snapshots/*")),
+        key=lambda one: (bool(weight_files(one)), one.name == commit, one.stat().st_mtime),
+        default=None,
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -44,20 +65,42 @@ def model_paths(name: str) -> list[Path]:
     return paths
 
 
-def entries_used(folder: Path, inputs: Iterable[Path]) -> set[str]:
-    """The names in `folder` that one of `inputs` is, lies in, or is reached through."""
-    if not folder.is_dir():
-        return set()
-    steps = {step for path in inputs if os.path.exists(path) for step in _steps(path.absolute())}
-    home = {parent for parent in {step.parent for step in steps} if parent.samefile(folder)}
-    # A run also writes through a link to a folder.
-    linked = {path.name for path in folder.iterdir() if path.is_symlink() and path.is_dir() and path.resolve() in steps}
-    return linked | {step.name for step in steps if step.parent in home}
+def holds_model(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in _MODEL_MARKS)
 
 
-def _steps(path: Path) -> Iterator[Path]:
-    """Each directory entry that opening `path` looks up, under its parent's real path."""
-    for part in (path, *path.parents):
-        yield (step := part.parent.resolve() / part.name)
-        if step.is_symlink():
-            yield from _steps(step.parent / step.readlink())
+def remove_model(folder: Path, mark: str) -> None:
+    (folder / mark).unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if _MODEL_MARKS[mark].fullmatch(path.name):
+            path.unlink()
+
+
+@contextmanager
+def new_model(folder: Path, name: str | None = None) -> Iterator[Path]:
+    """Gives a place to write a model, whose files then move into `folder`.
+
+    The config goes first and arrives last, so a folder that has one has the weights that belong to it.
+    """
+    staging = folder / UNFINISHED_MODEL
+    with writing(folder, name):
+        with removed_on_error(staging):
+            make_empty(staging)
+            yield staging
+            flush(*files_in(staging))
+        _move_model(staging, folder)
+
+
+def _move_model(staging: Path, folder: Path) -> None:
+    files = files_in(staging, links=True)
+    for path in files:
+        if path.name in _MODEL_MARKS and (home := (folder / path.relative_to(staging)).parent).is_dir():
+            remove_model(home, path.name)
+    if (staging / "chat_template.jinja").exists():  # a processor would prefer an earlier save's legacy file
+        (folder / "chat_template.json").unlink(missing_ok=True)
+    for path in sorted(files, key=lambda path: (path.name in _MODEL_MARKS, path.parent == staging)):
+        target = folder / path.relative_to(staging)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    flush(folder)
+    shutil.rmtree(staging)

@@ -1,109 +1,132 @@
-"""The part of `Trainer` that keeps a run away from its own inputs, and from other runs in its output folder."""
+"""Keep a run from replacing its own inputs, also by way of symbolic links, and from another run's output folder."""
 
 import errno
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
 
+import transformers
 from torch import nn
 
 from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
 from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.parallelize import transformers_model
-from seqshard.trainer.checkpoints import folders
-from seqshard.trainer.export.exporter import ExportingTrainer
+from seqshard.trainer.output.disk import UNFINISHED, writing
 from seqshard.trainer.output.lock import FolderInUseError, FolderLock
-from seqshard.trainer.output.model_files import SAVED_FILE, entries_used, model_folder, model_paths, weight_files
+from seqshard.trainer.output.model_files import SAVED_FILE, model_folder, model_paths, new_model, weight_files
 
 
-class OwningTrainer(ExportingTrainer):
-    _frozen_models: tuple[nn.Module, ...] = ()
-    """The reference model and the reward models."""
-    _folder_lock: FolderLock | None = None
-    """On rank 0, from the start of `train` until the model is saved, or this trainer is gone."""
+class Ownership:
+    """A trainer's claim on `output_dir`, and on any folder that it saves a model in. Rank 0 holds the locks."""
 
-    @cached_property
-    def _input_paths(self) -> list[Path]:
-        """Found before the first write, which may put weights beside a config that a new model was built from."""
-        models = (self.model, *self._frozen_models)
-        names = [transformers_model(model).config.name_or_path for model in models]
-        names += [one.base_model_name_or_path for model in models for one in getattr(model, "peft_config", {}).values()]
-        sources = [str(name) for name in names if name and (folder := model_folder(str(name))) and weight_files(folder)]
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        others = [getattr(tokenizer, "name_or_path", None)]
-        for dataset in (self.train_dataset, self.eval_dataset):
-            others += [file["filename"] for file in getattr(dataset, "cache_files", ()) if isinstance(file, dict)]
-        return [path for name in sources for path in model_paths(name)] + [Path(name) for name in others if name]
+    def __init__(self, trainer: transformers.Trainer, frozen_models: Sequence[nn.Module]) -> None:
+        self._trainer, self._frozen_models = trainer, frozen_models
+        self._lock: FolderLock | None = None
+        """From the start of `train` until the model is saved, or the trainer is gone."""
 
-    def _inputs_in(self, folder: Path) -> set[str]:
-        return entries_used(folder, self._input_paths)
-
-    def _holds_source(self, folder: Path) -> bool:
-        """Whether a model that is saved there would replace one that this run reads."""
-        return any(map(SAVED_FILE.fullmatch, self._inputs_in(folder)))
+    @property
+    def folder(self) -> Path:
+        return Path(self._trainer.args.output_dir)
 
     @contextmanager
-    def _owning_folder(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Around `train`, on every rank. The lock outlasts it, as a script may evaluate before it saves."""
-        folder = Path(self.args.output_dir)
         try:
-            with raise_on_all_ranks(CheckpointError), folders.writing(folder):
-                if self.args.should_save:
-                    self._folder_lock = _lock_if_writable(folder)
-                    if self._holds_source(folder):
-                        say_once(f"A model of this run was read from {folder}, so give save_model another folder.")
+            with raise_on_all_ranks(CheckpointError), writing(self.folder):
+                if self._trainer.args.should_save:
+                    self._lock = _lock_if_writable(self.folder)
+                    if self._holds_source(self.folder):
+                        say_once(f"A model of this run was read from {self.folder}, so give save_model another folder.")
             yield
         except BaseException:
-            self._folder_lock = None
+            self._lock = None
             raise
 
     @contextmanager
-    def _new_model(self, folder: Path, name: str | None = None) -> Iterator[Path]:
-        """A refusal comes after the training here, so the model is saved in another place first."""
-        if name is not None:  # a checkpoint's
-            with super()._new_model(folder, name) as staging:
-                yield staging
-            return
+    def final_model(self, folder: Path) -> Iterator[Path]:
+        """`new_model` for `save_model`. A refusal comes after the training, so the model is first saved elsewhere."""
         locks, refusal = [], None
         try:
             try:
-                with folders.writing(folder):
+                with writing(folder):
                     locks.append(FolderLock.on(folder))
             except FolderInUseError as error:
-                if self._folder_lock is None:
+                if self._lock is None:
                     raise
                 refusal = f"{folder} is in use by another run{error.holder}"
             if refusal is None and self._holds_source(folder):
                 refusal = f"A model of this run was read from {folder}, and saving there would replace it"
-            target = self._unused_folder() if refusal else folder
-            with super()._new_model(target) as staging:
+            target = self.spare_folder() if refusal else folder
+            with new_model(target) as staging:
                 yield staging
-            if not self.is_in_train:
-                self._folder_lock = None
+            if not self._trainer.is_in_train:
+                self._lock = None
         finally:
             locks.clear()  # a traceback would keep them
         if refusal:
             raise CheckpointError(f"{refusal}. The model is saved in {target} instead. Give save_model another folder.")
 
-    def _unused_folder(self) -> Path:
-        first = Path(self.args.output_dir) / f"rescued-step-{self.state.global_step}"
+    def spare_folder(self) -> Path:
+        """An unused name, for a model that cannot be saved where the script wants it."""
+        first = self.folder / f"rescued-step-{self._trainer.state.global_step}"
         names = chain([first], (first.with_name(f"{first.name}-{number}") for number in count(2)))
         return next(path for path in names if not path.exists())
 
-    def _check_names_are_free(self, steps: range) -> None:
+    def check_names_are_free(self, steps: range) -> None:
         """On rank 0, for the steps after which a checkpoint may be saved."""
-        run = Path(self.args.output_dir)
-        for name in sorted(self._inputs_in(run)):
-            found = re.fullmatch(rf"checkpoint-(\d+)({re.escape(folders.UNFINISHED)})?", name)
+        for name in sorted(self.inputs_in(self.folder)):
+            found = re.fullmatch(rf"checkpoint-(\d+)({re.escape(UNFINISHED)})?", name)
             if found and int(found[1]) in steps:
                 raise CheckpointError(
-                    f"This run reads from {run / name}, and may save a checkpoint of that name. Choose another "
+                    f"This run reads from {self.folder / name}, and may save a checkpoint of that name. Choose another "
                     "output_dir, or move that folder out of it."
                 )
+
+    def inputs_in(self, folder: Path) -> set[str]:
+        """The names in `folder` that this run reads its models, tokenizer or data from."""
+        return entries_used(folder, self._input_paths)
+
+    def _holds_source(self, folder: Path) -> bool:
+        """Whether a model that is saved there would replace one that this run reads."""
+        return any(map(SAVED_FILE.fullmatch, self.inputs_in(folder)))
+
+    @cached_property
+    def _input_paths(self) -> list[Path]:
+        """Found before the first write, which may put weights beside a config that a new model was built from."""
+        trainer = self._trainer
+        models = (trainer.model, *self._frozen_models)
+        names = [transformers_model(model).config.name_or_path for model in models]
+        names += [one.base_model_name_or_path for model in models for one in getattr(model, "peft_config", {}).values()]
+        sources = [str(name) for name in names if name and (folder := model_folder(str(name))) and weight_files(folder)]
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        others = [getattr(tokenizer, "name_or_path", None)]
+        for dataset in (trainer.train_dataset, trainer.eval_dataset):
+            others += [file["filename"] for file in getattr(dataset, "cache_files", ()) if isinstance(file, dict)]
+        return [path for name in sources for path in model_paths(name)] + [Path(name) for name in others if name]
+
+
+def entries_used(folder: Path, inputs: Iterable[Path]) -> set[str]:
+    """The names in `folder` that one of `inputs` is, lies in, or is reached through."""
+    if not folder.is_dir():
+        return set()
+    steps = {step for path in inputs if os.path.exists(path) for step in _steps(path.absolute())}
+    home = {parent for parent in {step.parent for step in steps} if parent.samefile(folder)}
+    # A run also writes through a link to a folder.
+    linked = {path.name for path in folder.iterdir() if path.is_symlink() and path.is_dir() and path.resolve() in steps}
+    return linked | {step.name for step in steps if step.parent in home}
+
+
+def _steps(path: Path) -> Iterator[Path]:
+    """Each directory entry that opening `path` looks up, under its parent's real path."""
+    for part in (path, *path.parents):
+        yield (step := part.parent.resolve() / part.name)
+        if step.is_symlink():
+            yield from _steps(step.parent / step.readlink())
 
 
 def _lock_if_writable(folder: Path) -> FolderLock | None:

@@ -1,7 +1,7 @@
 """What Trainer asks of any way to hold weights, and the answers when each rank holds them all."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from seqshard.trainer.sharding.master_weights import MasterWeights
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
+Batch = dict[str, Any]
+Prepare = Callable[[Sequence[Batch]], Sequence[Batch]]
 
 
 class Span(NamedTuple):
@@ -43,10 +45,12 @@ class Slot:
     """Of the ranks that hold the same values, one saves them."""
 
 
-class Weights:
+class ShardingStrategy:
     """DDP, or one process. `optimizer` arguments are what accelerate's `prepare` returned."""
 
     is_sharded = False
+    evaluation_batches = 1
+    """How many `evaluate` should be given at once."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
         self.model, self.mesh, self.accelerator = model, mesh, accelerator
@@ -90,8 +94,23 @@ class Weights:
     def adopt(self, optimizer: Optimizer) -> None:
         """Before the optimizer's first step. It may be called again."""
 
-    def reduce_gradients(self) -> None:
-        """After a step's last backward, unless a wrapper has done so within it."""
+    def start_step(self) -> None:
+        """Before a step's batches are drawn."""
+
+    def train(self, batch: Batch, step: Callable[[Batch], Tensor], batch_count: int, prepare: Prepare) -> Tensor:
+        """One of a step's `batch_count` micro-batches, whose forward and backward `step` runs. Gives the loss.
+
+        In a pipeline `step` may call the model only once, so `prepare` first adds what it needs of other forwards.
+        """
+        return step(batch)
+
+    def evaluate(self, batches: Sequence[Batch], compute: Callable[[Batch], Any], prepare: Prepare) -> list[Any]:
+        """As `train`, without a backward. Gives each batch's result, or None on a stage before the last."""
+        return list(map(compute, batches))
+
+    def run_forwards(self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any]) -> list[Any]:
+        """As `evaluate`, for a `compute` that calls any `model` once."""
+        return list(map(compute, batches))
 
     def evaluating(self) -> AbstractContextManager[Any]:
         """Within this the model can run, also before any training."""
@@ -101,7 +120,7 @@ class Weights:
         """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
         if is_mapped(model) and self.mesh.world_size == 1:
             return
-        # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
+        # As DDP does for the trained one. ShardingStrategy that a checkpoint lacks may have been drawn by each rank.
         for weight in model.to(self.mesh.device).parameters():
             dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
 

@@ -19,13 +19,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.checks.modules import head_of
 from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import reshard
-from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, Slot, Span, Weights
+from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
 
 
-class FSDPWeights(Weights):
+class FSDPStrategy(ShardingStrategy):
     """Only rank 0's values count, so the other ranks' models may be on the meta device."""
 
     is_sharded = True
@@ -80,7 +81,7 @@ class FSDPWeights(Weights):
             _set(self.model, name, buffer)
         for name, weight in self.model.named_parameters():
             assert isinstance(weight, DTensor)
-            whole = _from_first_rank(values.pop(name), self.mesh.device)
+            whole = _broadcast(values.pop(name), self.mesh.device)
             start, length = _flat_range(weight)
             weight.to_local().view(-1).copy_(whole.view(-1)[start : start + length])
 
@@ -96,7 +97,7 @@ class FSDPWeights(Weights):
         plugin = copy(self.accelerator.state.fsdp_plugin)
         # The plugin names the trained model's layers, and this model may have others.
         plugin.transformer_cls_names_to_wrap, plugin.activation_checkpointing = None, False
-        FSDPWeights(model, self.mesh, self.accelerator)._shard(plugin)
+        FSDPStrategy(model, self.mesh, self.accelerator)._shard(plugin)
         model.register_forward_hook(reshard)
 
     @torch.no_grad()
@@ -169,17 +170,16 @@ def _empty_weights(model: nn.Module, trained_dtype: torch.dtype | None) -> None:
 
 def _share_buffers(model: nn.Module, device: torch.device) -> None:
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        _set(model, name, _from_first_rank(buffer, device))
+        _set(model, name, _broadcast(buffer, device))
 
 
 def _share_generation_config(model: Any) -> None:
     """A model that was built from its config lacks the saved one, and so some of its stop tokens."""
     if model.can_generate():
-        dist.broadcast_object_list(first := [model.generation_config], 0)
-        (model.generation_config,) = first
+        model.generation_config = from_first_rank(model.generation_config)
 
 
-def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:
+def _broadcast(tensor: Tensor, device: torch.device) -> Tensor:
     is_first = dist.get_rank() == 0
     shared = (
         tensor.to(device).contiguous() if is_first else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

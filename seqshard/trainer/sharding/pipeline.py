@@ -1,9 +1,10 @@
-"""Weights that are split by layer. The ranks of a stage hold the same ones, and average their gradients.
+"""Pipeline parallelism: a step's micro-batches go through the stages together, so that all stages have work.
 
-DDP cannot do that here: it expects each forward's backward before the next forward.
+The ranks of a stage hold the same weights, and average their gradients here. DDP cannot do that: it expects each
+forward's backward before the next forward.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,15 +14,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.pipeline import from_all_stages
+from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.pipeline.micro_batches import pass_through_stages
 from seqshard.patches.state import patch_of
-from seqshard.trainer.sharding.base import Weights, worth_saving
+from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy, worth_saving
 
 _BUCKET_ELEMENTS = 2**23
 
 
-class StageWeights(Weights):
+class PipelineStrategy(ShardingStrategy):
     """The first stage owns a tied weight. The last has a copy, which sends its gradient there and takes no step."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
@@ -36,6 +38,9 @@ class StageWeights(Weights):
         """Each with its name on the first stage."""
         self._copies = self._tied if mesh.is_last_stage else {}
         self._hook: Any = None
+        self._waiting: list[Batch] = []
+        """This step's micro-batches so far."""
+        self.evaluation_batches = 1 + 7 * (mesh.pp_size - 1)  # so that a stage waits for at most an eighth of the time
 
     def __str__(self) -> str:
         return "layers " + ", ".join(f"[{layers.start}, {layers.stop})" for layers in self._ranges)
@@ -64,6 +69,32 @@ class StageWeights(Weights):
         stepper = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper, from an earlier `train`
         self._hook = stepper.register_step_post_hook(lambda *_: self._share_tied())
 
+    def start_step(self) -> None:
+        self._waiting = []
+
+    def train(self, batch: Batch, step: Callable[[Batch], Tensor], batch_count: int, prepare: Prepare) -> Tensor:
+        """The step's last call runs all its micro-batches, and gives the sum of their losses."""
+        self._waiting.append(batch)
+        if len(self._waiting) < batch_count:
+            return torch.zeros((), device=self.mesh.device)
+        batches, self._waiting = self._waiting, []
+        losses = self._through_stages(self.model, prepare(batches), step, trains=True)
+        self._reduce_gradients()
+        total = torch.stack(losses).sum().item() if self.mesh.is_last_stage else None
+        return torch.tensor(from_last_stage(total, self.mesh), device=self.mesh.device)
+
+    def evaluate(self, batches: Sequence[Batch], compute: Callable[[Batch], Any], prepare: Prepare) -> list[Any]:
+        return self.run_forwards(self.model, prepare(batches), compute)
+
+    def run_forwards(self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any]) -> list[Any]:
+        return self._through_stages(model, batches, compute, trains=False)
+
+    def _through_stages(
+        self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any], *, trains: bool
+    ) -> list[Any]:
+        autocasts = self.accelerator.mixed_precision != "no"
+        return pass_through_stages(transformers_model(model), batches, compute, trains=trains, autocasts=autocasts)
+
     def _share_tied(self, frozen_too: bool = False) -> None:
         for weight in self._tied:
             if frozen_too or weight.requires_grad:
@@ -86,7 +117,7 @@ class StageWeights(Weights):
             dist.recv(tensor, group=group, group_src=other)
 
     @torch.no_grad()
-    def reduce_gradients(self) -> None:
+    def _reduce_gradients(self) -> None:
         self._check_ends_agree()
         for weight in (weight for weight in self._tied if weight.requires_grad):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()

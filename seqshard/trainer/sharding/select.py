@@ -11,8 +11,8 @@ from torch import nn
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.tied_lora import check_unsharded
-from seqshard.trainer.sharding.base import Weights
-from seqshard.trainer.sharding.pipeline import StageWeights
+from seqshard.trainer.sharding.base import ShardingStrategy
+from seqshard.trainer.sharding.pipeline import PipelineStrategy
 
 
 def _launcher_uses(plugin: str) -> bool:
@@ -59,28 +59,28 @@ def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = N
     """accelerate does so only on GPUs, and else runs DDP without a word."""
     state = accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(**(plugin_arguments or {}))
-    state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
 
-def weights_of(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> Weights:
+def select_strategy(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> ShardingStrategy:
     """Also sets what the way of sharding needs in order to take one process's steps."""
     if mesh.pp_size > 1:
-        return StageWeights(model, mesh, accelerator)
+        return PipelineStrategy(model, mesh, accelerator)
     if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
         check_unsharded(model)
     if accelerator.distributed_type == DistributedType.FSDP:
-        from seqshard.trainer.sharding.fsdp import FSDPWeights
+        from seqshard.trainer.sharding.fsdp import FSDPStrategy
 
         # Between syncs FSDP2 would keep the whole gradient on every rank.
         accelerator.gradient_state.plugin_kwargs.setdefault("sync_each_batch", True)
-        return FSDPWeights(model, mesh, accelerator)
+        return FSDPStrategy(model, mesh, accelerator)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from seqshard.trainer.sharding.zero import ZeROWeights
+        from seqshard.trainer.sharding.zero import ZeROStrategy
 
         config = accelerator.state.deepspeed_plugin.deepspeed_config
         config.setdefault("gradient_clipping", args.max_grad_norm)
         # With offloading, accelerate replaces any optimizer by DeepSpeed's CPU Adam, even SGD.
         if not args.optim.startswith("adamw_torch") and "optimizer" not in config:
             config["zero_force_ds_cpu_optimizer"] = False
-        return ZeROWeights(model, mesh, accelerator)
-    return Weights(model, mesh, accelerator)
+        return ZeROStrategy(model, mesh, accelerator)
+    return ShardingStrategy(model, mesh, accelerator)

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from seqshard.notices import say_once
 from seqshard.patches.parallelize import transformers_model
-from seqshard.trainer.sharding.base import Slot, Span, Weights
+from seqshard.trainer.sharding.base import ShardingStrategy, Slot, Span
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class ZeROWeights(Weights):
+class ZeROStrategy(ShardingStrategy):
     is_sharded = True
 
     def __str__(self) -> str:

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 
 from seqshard import CheckpointError
 from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.output.disk import UNFINISHED, make_empty
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.models import tiny, with_lora
 from tests.support.reference import assert_same_gradients
@@ -146,7 +147,7 @@ def test_a_half_written_checkpoint_is_passed_over_with_a_warning(tmp_path, unbro
 
 
 def commit(folder, step, text=""):
-    folders.make_empty(staging := folder / f"checkpoint-{step}{folders.UNFINISHED}")
+    make_empty(staging := folder / f"checkpoint-{step}{UNFINISHED}")
     (staging / "state").write_text(text)
     folders.commit_checkpoint(staging, folder / f"checkpoint-{step}", {})
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from seqshard.trainer.checkpoints.identity import DataIdentity
+from seqshard.trainer.checkpoints.data_identity import DataIdentity
 
 ROWS = [{"input_ids": [n, n + 1, 7, 8], "labels": [-100, n + 1, 7, 8]} for n in range(40)]
 OTHER = [{**row, "input_ids": [*row["input_ids"][:-1], 9]} for row in ROWS]

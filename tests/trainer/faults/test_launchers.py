@@ -11,6 +11,7 @@ from transformers import LlamaForCausalLM
 
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.faults import watch
+from seqshard.trainer.output.model_files import holds_model
 from tests.support.commands import ROOT, free_port
 from tests.support.processes import Run, seqshard_command
 
@@ -84,7 +85,7 @@ def test_a_loss_that_is_not_finite_gets_one_line(project):
         assert run.end() == [1, 1]
     (message,) = run.messages
     assert "so the step was not taken" in message and "Traceback" not in run.stderr
-    assert not folders.holds_model(project / "out")
+    assert not holds_model(project / "out")
 
 
 # The mount is private to this command, so what it held is copied out before it goes.

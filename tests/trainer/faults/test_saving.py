@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import seqshard
-from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.output.model_files import holds_model
 from tests.support.launchers import EXTRAS, launcher
 from tests.support.models import tiny
 from tests.support.processes import Run
@@ -230,7 +230,7 @@ def signalled_after_the_save(trainer):
 def test_once_the_model_is_saved_sigterm_is_the_scripts_again(tmp_path):
     with Run.forked(tmp_path, trains_then, signalled_after_the_save) as run:
         assert run.end(50) == [-signal.SIGTERM] * 2, run.stderr
-    assert folders.holds_model(tmp_path / "out") and not list(tmp_path.glob("out/rescued*"))
+    assert holds_model(tmp_path / "out") and not list(tmp_path.glob("out/rescued*"))
 
 
 def stop_or_give_up(trainer):

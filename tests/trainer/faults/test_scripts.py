@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 import seqshard
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.faults import watch
+from seqshard.trainer.output.model_files import holds_model
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import ZERO3, launcher
 from tests.support.methods import Judge, policy, prompts, train_method
@@ -67,7 +68,7 @@ def ending(folder, fault, ranks=2, environment=None, **options):
     with Run.forked(folder, script, fault, ranks=ranks, environment=environment, **options) as run:
         run.wait_until(lambda: (folder / "struck").exists() or None not in run.statuses)
         statuses = run.end(STATED_SECONDS)
-    assert not folders.holds_model(folder / "out")
+    assert not holds_model(folder / "out")
     assert folders.whole_checkpoints(folder / "out") and not list(folder.glob("out/*.unfinished"))
     return statuses, run
 
@@ -243,7 +244,7 @@ def test_sigterm_lets_the_model_be_saved_and_says_that_it_is(tmp_path):
     with Run.forked(tmp_path, terminated_in_saving, ranks=1) as run:
         assert run.end() == [143]
     assert run.messages == ["Stopped by SIGTERM, once the work at hand was done. The model is saved in out."]
-    assert folders.holds_model(tmp_path / "out")
+    assert holds_model(tmp_path / "out")
 
 
 def test_sigterm_to_every_process_spares_the_workers_until_the_save(tmp_path):
@@ -291,8 +292,8 @@ def test_a_failed_write_is_named_and_leaves_the_last_checkpoint(tmp_path, culpri
 
 
 def fill_the_disk_after_the_commit(trainer):
-    gather = trainer._weights.gathered
-    trainer._weights.gathered = lambda: fill_the_disk(trainer) or gather()
+    gather = trainer.sharding.gathered
+    trainer.sharding.gathered = lambda: fill_the_disk(trainer) or gather()
 
 
 def test_a_failed_export_leaves_its_checkpoint_and_the_last_stock_model(tmp_path, unbroken):
@@ -300,7 +301,7 @@ def test_a_failed_export_leaves_its_checkpoint_and_the_last_stock_model(tmp_path
     (message,) = run.messages
     assert statuses == [1, 1] and message.startswith("The stock model in out/checkpoint-4 could not be written")
     assert message.endswith("The run can resume from out/checkpoint-4.")
-    assert [folders.holds_model(path) for path in folders.checkpoint_folders(tmp_path / "out")] == [True, False]
+    assert [holds_model(path) for path in folders.checkpoint_folders(tmp_path / "out")] == [True, False]
     assert finished(tmp_path, resume=True) == unbroken
 
 
