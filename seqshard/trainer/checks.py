@@ -8,10 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import check_accelerate
-from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.device_map import is_mapped
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import is_patched, patch_of
+from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.integrations import is_sft_trainer
 from seqshard.trainer.methods.value_head import ValueHead
 

@@ -13,13 +13,13 @@ from seqshard.loss.backends.select import select_backend
 from seqshard.loss.fused import TokenScores
 from seqshard.mixers.recurrent.fla import has_fla_device
 from seqshard.parallel.triton_check import check_triton
-from seqshard.patches.checks.modules import is_classifier
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.families.qwen3_5 import DeltaNetFamily
 from seqshard.patches.liger import Repairs, apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, options_of
-from seqshard.patches.routers import ROUTER_FLAG
+from seqshard.patches.routers import ROUTER_FLAG, add_aux_loss
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import is_classifier
 
 
 def is_sft_trainer(cls: type) -> bool:
@@ -41,7 +41,7 @@ class SFTSettings:
 
     def __init__(self, trainer: Any, model: nn.Module) -> None:
         self._is_dft = trainer.args.loss_type == "dft"
-        self._patch = patch_of(model)
+        self._model, self._patch = model, patch_of(model)
         self.scores = TokenScores(trainer.mesh.device, with_entropy=True)
         self.arguments: dict[str, Any] = {"output_log_probs": True} if self._is_dft else {}
         if self._patch.has_routers:
@@ -49,13 +49,13 @@ class SFTSettings:
             self.arguments[ROUTER_FLAG] = trainer.aux_loss_enabled
             model.router_aux_loss_coef = trainer.router_aux_loss_coef
 
-    def loss(self, outputs: Any, num_items_in_batch: Tensor | int | None) -> Tensor:
+    def loss(self, outputs: Any, num_items_in_batch: Tensor | int | None, accumulation_steps: int) -> Tensor:
         if not self._is_dft:
             return outputs.loss
-        # Each token's loss is weighed by its probability. The balance loss stays as the model added it.
+        # Each token's loss is weighed by its probability.
         weighed = -(outputs.log_probs * outputs.log_probs.detach().exp()).sum()
-        balance = 0 if outputs.aux_loss is None else outputs.loss - outputs.language_loss
-        return weighed * self._patch.mesh.dp_size / max(int(num_items_in_batch or 0), 1) + balance
+        loss = weighed * self._patch.mesh.dp_size / max(int(num_items_in_batch or 0), 1)
+        return add_aux_loss(loss, outputs.aux_loss, self._model, 1 / accumulation_steps)
 
     @staticmethod
     def logs(means: dict[str, float]) -> dict[str, float]:

@@ -29,13 +29,14 @@ from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.parallel.sync import BatchSync
 from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.arguments import LABELS, MARKERS, Request
-from seqshard.patches.batch import count_batch
+from seqshard.patches.batch import CountedBatch, count_batch
 from seqshard.patches.device_map import devices_of, is_mapped
 from seqshard.patches.flops import model_flops
-from seqshard.patches.parallelize import options_of, parallelize, transformers_model
+from seqshard.patches.parallelize import parallelize, refresh_patches
 from seqshard.patches.pipeline.split import mesh_of
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import is_patched, patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
 from seqshard.trainer.checks import check_bases, check_model, check_settings
@@ -53,6 +54,8 @@ CAPACITY = "seqshard_capacity"
 
 class _Drawn(NamedTuple):
     batch: Batch
+    counted: CountedBatch
+    """While this is held, the forward does not parse the batch again."""
     capacity: int
     tokens: int
     """The real ones of all replicas."""
@@ -104,7 +107,10 @@ class Trainer(transformers.Trainer):
         if is_sft := any(map(is_sft_trainer, type(self).__mro__)):
             remove_fused_head(inner)
         apply_kernels(self, inner)
-        parallelize(self.model, self.mesh, **options_of(inner))
+        if is_patched(inner):
+            refresh_patches(self.model)
+        else:
+            parallelize(self.model, self.mesh)
         self._patch = patch_of(inner)
         self._backbone = self._patch.family.backbone(inner)
         self._sft = SFTSettings(self, inner) if is_sft else None
@@ -125,6 +131,7 @@ class Trainer(transformers.Trainer):
         self._meter = Throughput(self.mesh, set(devices_of(inner)))
         self._router_log = RouterLog() if self._patch.has_routers else None
         self._forwards_with_tokens, self._logged_step, self._step_logs = 1, 0, dict[str, float]()
+        self._counted: list[CountedBatch] = []
         self._put_off_save = self._put_off_evaluation = False
         self.current_gradient_accumulation_steps = 1  # Trainer sets it only within its loop
 
@@ -254,6 +261,7 @@ class Trainer(transformers.Trainer):
         self._forwards_with_tokens = max(sum(one.tokens > 0 for one in drawn), 1)
         if self._router_log is not None:
             self._router_log.start_step()
+        self._counted = [one.counted for one in drawn]
         for one in drawn:
             self._record(one)
         # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
@@ -267,14 +275,13 @@ class Trainer(transformers.Trainer):
                 # Within the sync, as a dataset or collator may fail on one replica alone: on a damaged image, say.
                 batches = list(islice(source, 1))
                 for batch in batches:
-                    capacity = _take_capacity(batch)
-                    self._count_items(batch, sync)
+                    capacity, counted = _take_capacity(batch), self._count_items(batch, sync)
             if not batches:
                 return
             self.fault_watch.longest_batch = max(self.fault_watch.longest_batch, *sync.counts.real)
-            yield _Drawn(batches[0], capacity, sync.counts.total, sync.targets)
+            yield _Drawn(batches[0], counted, capacity, sync.counts.total, sync.targets)
 
-    def _count_items(self, batch: Any, sync: BatchSync) -> None:
+    def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
         """Leaves in `sync.targets` this rank's part of what the loss is a mean over."""
         arguments = {name: value for name, value in batch.items() if value is not None}
         if not Request.of(arguments).loss:
@@ -282,7 +289,7 @@ class Trainer(transformers.Trainer):
                 f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
                 "a copy of input_ids, with -100 where a token is not to be learned."
             )
-        count_batch(self._backbone, arguments, sync)
+        return count_batch(self._backbone, arguments, sync)
 
     def _record(self, drawn: _Drawn) -> None:
         """A training batch, for the logs and the saved configs."""
@@ -291,8 +298,8 @@ class Trainer(transformers.Trainer):
         if self.args.include_num_input_tokens_seen != "no" or self._sft:
             self.state.num_input_tokens_seen += drawn.tokens
         if self.mesh.sp_rank == 0:
-            self._meter.work.add(self._backbone, drawn.batch)
-            self.checkpointer.exporter.configs.note_batch(drawn.batch, max(self._meter.work.lengths, default=0))
+            self._meter.work.add(drawn.counted)
+            self.checkpointer.exporter.configs.note_batch(drawn.batch, max(drawn.counted.lengths, default=0))
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
@@ -318,13 +325,13 @@ class Trainer(transformers.Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
-        options = {"num_items_in_batch": num_items_in_batch, "return_dict": True}
+        options, forwards = {"num_items_in_batch": num_items_in_batch, "return_dict": True}, 1
         if self.model.training and num_items_in_batch is not None:
-            options["accumulation_steps"] = self._forwards_with_tokens
+            options["accumulation_steps"] = forwards = self._forwards_with_tokens
         outputs = model(**{**(self._sft.arguments if self._sft else {}), **inputs, **options})
         if self._router_log is not None and self.model.training:
             self._router_log.add(outputs, self._forwards_with_tokens)
-        loss = self._sft.loss(outputs, num_items_in_batch) if self._sft else outputs.loss
+        loss = self._sft.loss(outputs, num_items_in_batch, forwards) if self._sft else outputs.loss
         return (loss, outputs) if return_outputs else loss
 
     def floating_point_ops(self, inputs: Batch) -> int:

@@ -17,7 +17,7 @@ from seqshard.recipe.run import FineTuning
 from tests.recipe.test_methods import recipe_for
 from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launcher
-from tests.support.memory_options import ALL_LEVERS
+from tests.support.memory_options import ALL_MEMORY_OPTIONS
 from tests.support.models import tiny
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
@@ -25,7 +25,7 @@ from tests.support.stages import steps_in_one_process, train_in_stages
 from tests.support.training import assert_same_run
 
 CHECKPOINTS = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
-KEYS = [f"model.{name}={value}" for name, value in {**ALL_LEVERS, "activation_checkpointing": True}.items()]
+KEYS = [f"model.{name}={value}" for name, value in {**ALL_MEMORY_OPTIONS, "activation_checkpointing": True}.items()]
 
 
 def counted(mesh, function, *args, **kwargs):
@@ -42,8 +42,8 @@ def counted(mesh, function, *args, **kwargs):
     return result, {name: spy.call_count for name, spy in calls.items()}
 
 
-def train_with_levers(mesh, model, folder):
-    return train_in_stages(mesh, seqshard.parallelize(model, mesh, **ALL_LEVERS), folder, **CHECKPOINTS)
+def train_with_memory_options(mesh, model, folder):
+    return train_in_stages(mesh, seqshard.parallelize(model, mesh, **ALL_MEMORY_OPTIONS), folder, **CHECKPOINTS)
 
 
 @pytest.mark.slow
@@ -59,7 +59,7 @@ def train_with_levers(mesh, model, folder):
 )
 def test_steps_are_one_process_with_one_layout_and_one_attention_for_a_forward(ranks, tmp_path, family, sp, dp, pp):
     model = tiny(family)
-    results, counts = zip(*ranks(sp, dp, pp).run(counted, train_with_levers, model, tmp_path), strict=True)
+    results, counts = zip(*ranks(sp, dp, pp).run(counted, train_with_memory_options, model, tmp_path), strict=True)
     trained = {name: weight for _, held in results for name, weight in held.items()}
     assert_same_run([(history, trained) for history, _ in results], model, steps_in_one_process(model, 2 * dp))
 

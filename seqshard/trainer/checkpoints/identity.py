@@ -24,8 +24,7 @@ from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.checks.modules import is_classifier
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.checkpoints.data_identity import DataIdentity
 from seqshard.trainer.checkpoints.folders import MANIFEST, Checkpoint, whole_checkpoints
 from seqshard.trainer.dataloader import data_seed

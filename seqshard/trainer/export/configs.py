@@ -13,8 +13,8 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.notices import say_once
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.context_length import context_length, raise_limit, scalings
 from seqshard.trainer.export import adapter_base
 from seqshard.trainer.export.source import read_json, write_json

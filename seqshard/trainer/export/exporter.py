@@ -16,8 +16,8 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, SAFE_WEIG
 from seqshard.errors import CheckpointError, first_line
 from seqshard.notices import say_once
 from seqshard.parallel.sync import raise_on_all_ranks
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.pipeline.stage import full_structure
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.export.adapter_base import adapters_in
 from seqshard.trainer.export.configs import SavedConfigs
 from seqshard.trainer.export.extra_weights import add_extra_weights, was_loaded

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from seqshard.notices import say_once
-from seqshard.patches.checks.modules import is_classifier
+from seqshard.patches.structure import is_classifier
 from seqshard.trainer.export.source import read_json, text_config, write_json
 
 # Tables that old versions of transformers saved, and heads that read hidden states which training has changed.

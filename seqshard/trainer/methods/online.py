@@ -147,10 +147,11 @@ class OnlineTrainer(MethodTrainer):
         options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
         return runner(self._inference_inputs(batch) | options)
 
-    def _count_items(self, batch: Any, roll: BatchSync) -> None:
-        super()._count_items(batch, roll)
+    def _count_items(self, batch: Any, roll: BatchSync) -> Any:
+        counted = super()._count_items(batch, roll)
         if self._aggregation.startswith("seq-mean"):
             roll.targets = document_count(batch) if self.mesh.sp_rank == 0 else 0
+        return counted
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         *earlier, last = inputs.get(_FORWARDS, [inputs])

@@ -23,9 +23,10 @@ class PairTrainer(MethodTrainer):
 
     _kind = "pairs"
 
-    def _count_items(self, batch: Any, roll: BatchSync) -> None:
-        super()._count_items(batch, roll)
+    def _count_items(self, batch: Any, roll: BatchSync) -> Any:
+        counted = super()._count_items(batch, roll)
         roll.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
+        return counted
 
     def _mean(self, losses: Tensor, rewards: Tensor, pair_count: Tensor | int | None) -> Tensor:
         """This replica's part, such that the mean over replicas is the step's. `rewards` is [pairs, 2]."""

@@ -15,7 +15,7 @@ from torch import nn
 from seqshard.errors import CheckpointError
 from seqshard.notices import say_once
 from seqshard.parallel.sync import raise_on_all_ranks
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.output.disk import UNFINISHED, writing
 from seqshard.trainer.output.lock import FolderInUseError, FolderLock
 from seqshard.trainer.output.model_files import SAVED_FILE, model_folder, model_paths, new_model, weight_files

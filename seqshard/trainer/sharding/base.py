@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
-from seqshard.patches.checks.modules import head_of
 from seqshard.patches.device_map import is_mapped
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.sharding.master_weights import MasterWeights
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

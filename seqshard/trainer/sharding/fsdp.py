@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from seqshard.parallel.sync import from_first_rank
-from seqshard.patches.checks.modules import head_of
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.state import reshard
+from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
 
 
@@ -71,7 +71,7 @@ class FSDPStrategy(ShardingStrategy):
         fully_shard(model, mp_policy=precision, reshard_after_forward=False, **options)
         self._fill(values, torch.device("cpu") if offloads else self.mesh.device)
         if plugin.activation_checkpointing:
-            transformers_model(model).gradient_checkpointing_enable({"use_reentrant": False})
+            enable_checkpointing(transformers_model(model))
 
     @torch.no_grad()
     def _fill(self, values: dict[str, Tensor], home: torch.device) -> None:

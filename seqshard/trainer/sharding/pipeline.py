@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.pipeline.micro_batches import pass_through_stages
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy, worth_saving
 
 _BUCKET_ELEMENTS = 2**23

@@ -10,7 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from torch import nn
 
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.tied_lora import check_unsharded
+from seqshard.patches.checks.tied_lora import check_unsharded
 from seqshard.trainer.sharding.base import ShardingStrategy
 from seqshard.trainer.sharding.pipeline import PipelineStrategy
 

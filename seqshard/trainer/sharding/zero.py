@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.notices import say_once
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.sharding.base import ShardingStrategy, Slot, Span
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
