@@ -106,7 +106,10 @@ def sgd_run(model, step_losses):
 
 def long_run(mesh, model, steps):
     wrapped = DistributedDataParallel(checkpointed(seqshard.parallelize(model.to(mesh.device), mesh), False))
-    return sgd_run(model, (wrapped(**to_device(batches[mesh.dp_rank], mesh.device)).loss for batches in steps))
+    batches = [to_device(replicas[mesh.dp_rank], mesh.device) for replicas in steps]
+    history, change = sgd_run(model, (wrapped(**batch).loss for batch in batches))
+    with torch.no_grad():
+        return history, change, [model(**batch).loss.item() for batch in batches[:COMPARED_STEPS]]
 
 
 @pytest.mark.slow
@@ -118,10 +121,12 @@ def test_many_steps_with_idle_replicas_stay_finite_and_start_as_one_process(rank
     assert any(map(all, idle[:taken])) and any(map(any, idle[:COMPARED_STEPS]))
 
     results = ranks(2, 2).run(long_run, model, [[collate(*replica)[0] for replica in step] for step in steps[:taken]])
-    history, change = results[0]
-    assert all(rank_history == history for rank_history, _ in results)
+    history, change, first_steps_again = results[0]
+    assert all(rank_history == history for rank_history, *_ in results)
     assert len(history) == taken and torch.tensor(history).isfinite().all()
-    assert taken < STEPS or sum(history[-40:]) < 0.8 * sum(history[:40])
+    assert sum(first_steps_again) < 0.9 * sum(history[:COMPARED_STEPS])
+    if taken == STEPS:
+        assert sum(history[-40:]) < 0.8 * sum(history[:40])
 
     expected = sgd_run(model, (mean_loss(model, first + second) for (first, _), (second, _) in steps[:COMPARED_STEPS]))
     assert history[:COMPARED_STEPS] == pytest.approx(expected[0], abs=LOSS_TOLERANCE)

@@ -1,8 +1,11 @@
 """The patch belongs to one instance, and survives what trainers do to models."""
 
 import copy
+import importlib
 import inspect
 import pickle
+import sys
+import warnings
 from functools import partial
 
 import pytest
@@ -12,8 +15,12 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
 import seqshard
+from seqshard.patches import families
+from seqshard.patches.activations.recompute import disable_checkpointing, enable_checkpointing
+from seqshard.patches.families.base import FAMILIES
+from seqshard.patches.parallelize import options_of, refresh_patches
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.models import randomise, tiny, tiny_config
+from tests.support.models import randomise, tiny, tiny_config, with_lora
 from tests.support.reference import LOSS_TOLERANCE, gradients_of, mean_loss, reference_step
 from tests.support.steps import assert_close, assert_matches_reference, averaged_gradients, both_backends, checkpointed
 
@@ -223,3 +230,34 @@ def test_dropout_differs_by_rank_and_step_but_not_when_recomputed(ranks):
     assert not torch.equal(first[0], second[0])
     assert not torch.equal(first[0], first[1])
     assert first[2] == second[2], "the ranks' own random streams stay in step"
+
+
+def test_an_adapter_that_came_after_parallelize_is_taken_in_and_the_options_stay():
+    model = seqshard.parallelize(tiny("deepseek_v4"), seqshard.init_mesh(), tile_tokens=4, loss_backend="torch")
+    options, adapted = options_of(model), with_lora(model, target_modules=["q_b_proj"])
+
+    def trained_indexers():
+        return [name for name, weight in adapted.named_parameters() if weight.requires_grad and "indexer" in name]
+
+    assert trained_indexers()
+    refresh_patches(adapted)
+    assert not trained_indexers() and options_of(adapted) == options
+
+
+def test_checkpointing_is_switched_without_a_deprecated_call():
+    model = tiny()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        enable_checkpointing(model)
+        assert model.model.layers[0].gradient_checkpointing
+        disable_checkpointing(model)
+    assert not model.model.layers[0].gradient_checkpointing
+
+
+def test_a_new_file_among_the_families_registers_itself(tmp_path, monkeypatch):
+    source = "from seqshard.patches.families.base import Family, register\nregister('newcomer')(Family)\n"
+    (tmp_path / "newcomer.py").write_text(source)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    importlib.reload(seqshard.patches)
+    del sys.modules[families.newcomer.__name__], families.newcomer
+    assert FAMILIES.pop("newcomer") is seqshard.Family
