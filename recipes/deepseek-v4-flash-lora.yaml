@@ -1,7 +1,8 @@
 # LoRA on rows of 65,536 tokens, on sixteen 141 GB GPUs: eight stages of two ranks.
 # It has not run on a GPU or on these weights. Launch it with accelerate/ddp.yaml.
-# The published weights are quantised, so model.name is a folder with a bf16 copy: see docs/deepseek-v4.md.
-# By arithmetic, a rank holds at most 6 of the 43 layers, which is 79 GB of weights: see docs/recipes.md.
+# The published weights are quantised, so model.name is a folder with a bf16 copy: see docs/models.md.
+# By arithmetic, a rank holds at most 6 of the 43 layers, which is 79 GB of weights.
+# The model has no chat template: put recipes/deepseek-v4.jinja in that folder, as chat_template.jinja.
 version: 1
 sp: 2
 pp: 8

@@ -4,7 +4,7 @@
 #
 #   sbatch --nodes=4 --time=12:00:00 recipes/slurm.sh RECIPE [KEY=VALUE]...
 #
-# Submit it with seqshard's environment active, from a folder that all machines share. See docs/nodes.md.
+# Submit it with seqshard's environment active, from a folder that all machines share. See docs/scaling.md.
 #SBATCH --job-name=seqshard
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -3,7 +3,7 @@
 import re
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
@@ -81,12 +81,20 @@ def status_of(verdicts: dict[str, Verdict]) -> str:
     return "mismatch" if any(one.status == "mismatch" for one in verdicts.values()) else verdicts[""].status
 
 
-def listed_rows() -> dict[str, tuple[str, str]]:
-    """By model type, its status and its row in the support table."""
+class Row(NamedTuple):
+    """What the support table says of a model type. The heading is its family, or the reason why it is not exact."""
+
+    status: str
+    heading: str
+    note: str
+
+
+def listed_rows() -> dict[str, Row]:
     return {
-        row[1]: (section.partition("\n")[0].lower(), row[0])
+        model_type: Row(section.partition("\n")[0].lower(), heading, note)
         for section in PAGE.read_text(encoding="utf-8").split("\n## ")[1:]
-        for row in re.finditer(r"^\| `([\w.-]+)` \|.*", section, re.MULTILINE)
+        for heading, entries in re.findall(r"^- \*\*(.*):\*\* (.*)", section, re.MULTILINE)
+        for model_type, note in re.findall(r"`([\w.-]+)`(?: \((.*?)\))?", entries)
     }
 
 

@@ -1,4 +1,4 @@
-"""Run `seqshard verify --tiny` on every causal and image-text architecture, and write the tables of docs/support.md.
+"""Run `seqshard verify --tiny` on every causal and image-text architecture, and write the lists of docs/support.md.
 
 With model types as arguments, it checks only those. Their rows are rewritten if the page is of the same versions.
 It exits with 1 if any architecture is a mismatch.
@@ -8,11 +8,11 @@ import argparse
 import re
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 import transformers
-from architectures import MODEL_TYPES, PAGE, SP, listed_rows, status_of, verdicts_of
+from architectures import MODEL_TYPES, PAGE, SP, Row, listed_rows, status_of, verdicts_of
 
 from seqshard.patches.families.base import FAMILIES
 from seqshard.verification.ranks import Ranks
@@ -21,51 +21,50 @@ from seqshard.verification.verdict import Verdict
 MARK = "<!-- scripts/support_table.py writes all that follows. -->"
 VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
 STATUSES = ("mismatch", "exact", "refused", "not checkable")
-# The page explains these once.
-_SHORT_FORMS = {
-    r"^\S+ \((\w+)\) may mix tokens.*": r"`\1` may mix tokens.",
-    r"^\S+ \((\w+)\) is not causal self-attention.*": r"`\1` is not causal self-attention.",
-    r"^(\w+) is not a decoder with a language-model head.*": r"`\1` is not a decoder with a head.",
-    r"^\w+ \(model type '([\w.-]+)'\) belongs to no registered family.*": r"No family is registered for `\1`.",
-    r"(\(\w+: .{60}\S*) .*\)\.$": r"\1 ...).",
+# The usual reasons, each with the heading that the page lists it under. A pattern's group is the entry's note.
+_REASONS = {
+    r"\S+ \((\w+)\) may mix tokens.*": "A module may mix tokens",
+    r"\S+ \((\w+)\) is not causal self-attention.*": "A module is not causal self-attention",
+    r"()\w+ is not a decoder with a language-model head.*": "It is not a decoder with a head",
+    r"()\w+ \(model type '[\w.-]+'\) belongs to no registered family.*": "No family is registered",
+    r"The stock model cannot be built from this config \((\w+).*": "The stock model cannot be built",
 }
 
 
-def note_of(model_type: str, verdicts: dict[str, Verdict]) -> str:
-    if not (first := verdicts[""]):
-        return _shortened(first.reason)
-    notes = []
+def row_of(model_type: str, verdicts: dict[str, Verdict]) -> Row:
+    status, first = status_of(verdicts), verdicts[""]
+    if not first:
+        return Row(status, *_heading_and_note(first.reason))
+    heading = FAMILIES[model_type].__name__
     if "text_config" in transformers.CONFIG_MAPPING[model_type].sub_configs:
-        notes.append("With images." if any(one.batch == "images" for one in first.comparisons) else "Text only.")
-    if passed := [name for name, one in verdicts.items() if name and one]:
-        notes.append(f"Also with {'; '.join(passed)}.")
-    notes += [f"With {name}, {one.status}: {_shortened(one.reason)}" for name, one in verdicts.items() if not one]
+        heading += ", with images" if any(one.batch == "images" for one in first.comparisons) else ", text only"
+    notes = [name if one else f"{one.status} with {name}" for name, one in verdicts.items() if name]
     if any(comparison.in_fp64 for one in verdicts.values() for comparison in one.comparisons):
-        notes.append("Settled in fp64.")
-    return " ".join(notes)
+        notes.append("fp64")
+    return Row(status, heading, "; ".join(notes))
 
 
-def _shortened(reason: str) -> str:
-    for pattern, short in _SHORT_FORMS.items():
-        reason = re.sub(pattern, short, reason)
-    return reason.replace("|", r"\|").replace("<", r"\<")
+def _heading_and_note(reason: str) -> tuple[str, str]:
+    reason = " ".join(reason.split())
+    for pattern, heading in _REASONS.items():
+        if found := re.fullmatch(pattern, reason):
+            return heading, found[1]
+    return reason.rstrip(".").replace("<", r"\<"), ""
 
 
-def row_of(model_type: str, verdicts: dict[str, Verdict]) -> str:
-    family = f" `{FAMILIES[model_type].__name__}` |" if status_of(verdicts) == "exact" else ""
-    return f"| `{model_type}` |{family} {note_of(model_type, verdicts)} |"
-
-
-def tables(rows: dict[str, tuple[str, str]]) -> str:
-    counts = Counter(status for status, _ in rows.values())
+def listing(rows: dict[str, Row]) -> str:
+    counts = Counter(row.status for row in rows.values())
     lines = [
         f"Of {len(rows)} architectures in {VERSIONS}, at sp={SP}: **{counts['exact']} exact**, "
         f"{counts['refused']} refused, {counts['not checkable']} not checkable, {counts['mismatch']} mismatched."
     ]
     for status in filter(counts.get, STATUSES):
-        columns = ["Model type", *(["Family", "Notes"] if status == "exact" else ["Reason"])]
-        lines += ["", f"## {status.capitalize()}", "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
-        lines += [row for _, (found, row) in sorted(rows.items()) if found == status]
+        entries = defaultdict(list)
+        for name, row in sorted(rows.items()):
+            if row.status == status:
+                entries[row.heading].append(f"`{name}` ({row.note})" if row.note else f"`{name}`")
+        lines += ["", f"## {status.capitalize()}", ""]
+        lines += [f"- **{heading}:** {', '.join(entries[heading])}" for heading in sorted(entries)]
     return "\n".join(lines)
 
 
@@ -81,15 +80,15 @@ def main() -> int:
     with Ranks(SP) as ranks:
         for name in chosen or MODEL_TYPES:
             verdicts = verdicts_of(name, ranks)
-            rows[name] = status_of(verdicts), row_of(name, verdicts)
-            print(f"{name}: {status_of(verdicts)}. {note_of(name, verdicts)}", flush=True)
+            rows[name] = row_of(name, verdicts)
+            print(f"{name}: {'. '.join(filter(None, rows[name]))}.", flush=True)
             for verdict in verdicts.values():
                 if verdict.status == "mismatch":
                     print(verdict, flush=True)
     introduction, _, written = PAGE.read_text(encoding="utf-8").partition(MARK)
     if not chosen or f"{VERSIONS}," in written:
-        PAGE.write_text(f"{introduction}{MARK}\n\n{tables(listed_rows() | rows if chosen else rows)}\n", "utf-8")
-    return int(any(status == "mismatch" for status, _ in rows.values()))
+        PAGE.write_text(f"{introduction}{MARK}\n\n{listing(listed_rows() | rows if chosen else rows)}\n", "utf-8")
+    return int(any(row.status == "mismatch" for row in rows.values()))
 
 
 if __name__ == "__main__":

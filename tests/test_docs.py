@@ -1,15 +1,35 @@
-"""The manual's links and names."""
+"""The manual's links, names and code."""
 
 import re
+import sys
 from collections import Counter
-from pathlib import Path
+from contextlib import chdir
+from importlib import import_module
 from urllib.parse import unquote, urlsplit
 
-import seqshard
+import pytest
+import torch
+from accelerate import Accelerator
+from datasets import Dataset
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, default_data_collator
 
-ROOT = Path(__file__).parents[1]
+import seqshard
+from seqshard.loss import PolicyObjective
+from seqshard.recipe.schema import load_recipe, recipe_keys
+from tests.support.chats import byte_tokenizer
+from tests.support.commands import ROOT, run
+from tests.support.launchers import launched
+from tests.support.models import tiny
+
 FOLDERS = ("docs", "examples", "recipes", "scripts", "seqshard", "tests")
 PAGES = [*ROOT.glob("*.md"), *(page for folder in FOLDERS for page in (ROOT / folder).rglob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def prose(page):
@@ -49,3 +69,66 @@ def test_the_readme_lists_every_page():
 def test_the_errors_that_the_api_lists_are_those_that_seqshard_offers():
     listed = re.findall(r"^\| `(\w+Error)`", prose(ROOT / "docs/api.md"), re.MULTILINE)
     assert sorted(listed) == sorted(name for name in seqshard.__all__ if name.endswith("Error"))
+
+
+def test_the_migration_table_names_only_recipe_keys():
+    ours = re.findall(r"^\|(.*?)\|", prose(ROOT / "docs/migrating.md"), re.MULTILINE)
+    keys = re.findall(r"`(.+?)`", " ".join(ours))
+    assert keys
+    assert set(keys) - set(recipe_keys()) == set()
+
+
+def test_the_recipes_on_the_page_load(tmp_path):
+    recipe, overrides = blocks(ROOT / "docs/recipes.md", "yaml")
+    (tmp_path / "run.yaml").write_text(recipe)
+    assert (ROOT / load_recipe(tmp_path / "run.yaml").data.train).exists()
+    (tmp_path / "config.yaml").write_text(overrides)
+    loaded = load_recipe(tmp_path / "config.yaml", ["model.name=model", "data.train=chats.jsonl", "output_dir=out"])
+    assert "max_position_embeddings" in loaded.model.config
+
+
+def _readers_names(mesh, code):
+    """What a block takes for granted that its reader has. Only one that parallelizes the model gets a stock one."""
+    model = AutoModelForCausalLM.from_pretrained("model", use_kernels=False).to(mesh.device).train()
+    if not re.search(r"parallelize\(|Trainer\(", code):
+        seqshard.parallelize(model, mesh)
+    ids = torch.arange(3, 51).view(4, 12)
+    data = Dataset.from_dict({"input_ids": ids.tolist(), "labels": ids.tolist()})
+    args = TrainingArguments("out", max_steps=1, per_device_train_batch_size=2)
+    if "resume_from_checkpoint" in code:
+        earlier = AutoModelForCausalLM.from_pretrained("model", use_kernels=False)
+        seqshard.Trainer(model=earlier, args=args, train_dataset=data, mesh=mesh).train()
+        args.max_steps = 2
+    batch, head = {"input_ids": ids.to(mesh.device), "labels": ids.to(mesh.device)}, model.lm_head.weight
+    return {
+        **{"seqshard": seqshard, "torch": torch, "trl": import_module("trl") if "trl." in code else None},
+        **{"AutoModelForCausalLM": AutoModelForCausalLM, "DistributedDataParallel": DistributedDataParallel},
+        **{"name": "model", "folder": f"copy-{mesh.sp_rank}", "tokenizer": AutoTokenizer.from_pretrained("model")},
+        **{"mesh": mesh, "model": model, "args": args, "data": data, "batch": batch, "batches": [batch] * 2},
+        **{"accelerator": Accelerator(), "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)},
+        **{"loader": DataLoader(data, 2, collate_fn=default_data_collator), "advantages": torch.ones(ids.shape)},
+        **{"hidden": head[:12].detach(), "weight": head, "targets": batch["labels"][0], "direction": head[0].detach()},
+        **{"objective": PolicyObjective(torch.ones(12)), "sequence_ids": torch.arange(12, device=mesh.device) // 4},
+    }
+
+
+def _run_blocks(mesh, codes, folder):
+    names = {}  # a block may use what an earlier one on its page has made
+    for code in codes:
+        with chdir(folder), launched({"ACCELERATE_USE_CPU": "1"} if mesh.device.type == "cpu" else {}):
+            names |= _readers_names(mesh, code)
+            exec(code, names)
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_blocks_run(ranks, tmp_path, page):
+    tokenizer = byte_tokenizer()
+    tiny(vocab_size=len(tokenizer), pad_token_id=2, bos_token_id=0).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    scripts = [code for code in blocks(page, "python") if "__main__" in code]
+    ranks(sp=2).run(_run_blocks, [code for code in blocks(page, "python") if code not in scripts], tmp_path)
+    for script in scripts:
+        (tmp_path / "script.py").write_text(script)
+        run(sys.executable, "script.py", cwd=tmp_path, PYTHONPATH=ROOT)

@@ -1,4 +1,4 @@
-# FSDP2 over two machines of eight GPUs. Launch it on each, with --machine_rank and --main_process_ip: docs/nodes.md.
+# FSDP2 over two machines of eight GPUs. Launch it on each, with --machine_rank and --main_process_ip: docs/scaling.md.
 # For other counts, pass --num_machines and --num_processes, which counts the ranks of all machines.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP

@@ -15,7 +15,7 @@ from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.structure import output_vocabulary
+from seqshard.patches.checks.modules import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs

@@ -6,7 +6,7 @@ from scripts.architectures import SP, listed_rows, status_of, verdicts_of
 from seqshard.patches.families.base import FAMILIES
 from seqshard.verification.ranks import Ranks
 
-TABLE = {model_type: status for model_type, (status, _) in listed_rows().items()}
+TABLE = {model_type: row.status for model_type, row in listed_rows().items()}
 # Families that no other test builds, and one for each way of not being exact.
 SAMPLE = [
     *("aya_vision", "cohere2_moe", "granite_docling", "hunyuan_v1_moe", "hyperclovax_vision_v2", "llava", "phimoe"),

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from seqshard.patches.parallelize import options_of, parallelize
+from seqshard.patches.checks.modules import head_of, is_classifier
+from seqshard.patches.parallelize import options_of, parallelize, transformers_model
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import in_eval_mode
-from seqshard.patches.structure import head_of, is_classifier, transformers_model
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.trainer import Trainer
 

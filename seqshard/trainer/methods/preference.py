@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers.trainer_utils import align_special_tokens
 
 from seqshard.parallel.sync import BatchSync
+from seqshard.patches.checks.modules import head_of, is_saved_classifier
+from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.pipeline.stage import full_structure
-from seqshard.patches.structure import head_of, is_saved_classifier, transformers_model
 from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs

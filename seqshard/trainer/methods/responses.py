@@ -13,8 +13,8 @@ from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.grid import media_arguments
 from seqshard.rollout import generate
 from seqshard.trainer.methods.base import ExampleSource

@@ -31,9 +31,10 @@ from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import count_batch
+from seqshard.patches.checks.modules import is_classifier
+from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
 from seqshard.trainer.methods.frozen import FrozenModel
