@@ -231,7 +231,7 @@ def cached(root: Path, key: str, prepare: Prepare) -> Entry:
 
 @cache
 def _code_digest() -> str:
-    own = files_digest(sorted(Path(__file__).parent.rglob("*.py")), True)
+    own = files_digest(sorted(Path(__file__).parent.rglob("*.py")), full=True)
     return digest_of(own, [_own_version(), version("transformers"), version("tokenizers")])
 
 

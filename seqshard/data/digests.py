@@ -25,10 +25,10 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def files_digest(paths: Iterable[Path], whole: bool = False) -> str:
-    """Unless `whole`, of each file's size and its first and last MiB."""
+def files_digest(paths: Iterable[Path], full: bool = False) -> str:
+    """Unless `full`, of each file's size and its first and last MiB."""
     try:
-        return digest_of([file_digest(path) if whole else _ends(path) for path in paths])
+        return digest_of([file_digest(path) if full else _ends(path) for path in paths])
     except OSError as error:
         raise DataError(f"{error.filename}: {reason(error)}. Leave the files as they are during a run.") from None
 
