@@ -354,7 +354,7 @@ def _read(path: Path) -> dict[str, Any]:
         _check_size(text := content.decode(json.detect_encoding(content)))
         settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise RecipeError(f"{path}, {_where_and_why(error)}. Fix the YAML there.") from None
+        raise RecipeError(f"{path}, {_where_and_why(error, text)}. Fix the YAML there.") from None
     except (yaml.YAMLError, OverflowError, ValueError):
         raise RecipeError(f"{path} cannot be read as YAML. Save it as plain UTF-8 text.") from None
     if not isinstance(settings, dict):
@@ -362,13 +362,13 @@ def _read(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _where_and_why(error: Any) -> str:
-    """The line where an unreadable token starts is quoted, which shows any tab or no-break space in it."""
+def _where_and_why(error: Any, text: str) -> str:
+    """What PyYAML cannot scan is quoted with the line before, which shows a tab or a no-break space in either."""
     if not isinstance(error, yaml.scanner.ScannerError):
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    mark: Any = error.context_mark or error.problem_mark
-    line = re.split("[\r\n\0]", mark.buffer[mark.pointer - mark.column :], maxsplit=1)[0]
-    return f"line {mark.line + 1}: {error.problem} in {shortened(line, 80)!r}"
+    mark: Any = error.context_mark or error.problem_mark  # where the token starts
+    quoted = "\n".join(shortened(one, 80) for one in text.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    return f"line {mark.line + 1}: {error.problem} in {quoted!r}"
 
 
 class _Loader(yaml.SafeLoader):

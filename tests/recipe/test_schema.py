@@ -98,9 +98,14 @@ def test_overrides_take_the_type_of_their_key(load):
         (
             MINIMAL + "train:\n\tepochs: 2",
             "",
-            r"line 5: found character '\t' that cannot start any token in '\tepochs: 2'",
+            r"line 5: found character '\t' that cannot start any token in 'train:\n\tepochs: 2'",
         ),
-        (MINIMAL + "sp:\xa02\nresume: no", "", r"line 4: could not find expected ':' in 'sp:\xa02'"),
+        (
+            MINIMAL + "sp:\xa02\nresume: no",
+            "",
+            r"line 4: could not find expected ':' in 'data: {train: t.jsonl}\nsp:\xa02'",
+        ),
+        ("sp:\xa02\n" + MINIMAL, "", r"line 2: mapping values are not allowed here in 'sp:\xa02\noutput_dir: out'"),
         (MINIMAL + "train:\n\xa0 epochs: 2", "", "no-break space"),
         (f"```yaml\n{MINIMAL}```", "", "line 1: found character '`' that cannot start any token in '```yaml'"),
         (MINIMAL.replace("out\n", "''\n"), "", "output_dir is None, but should be a path"),
