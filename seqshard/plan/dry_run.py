@@ -3,7 +3,6 @@
 It runs the model's own code and seqshard's, so it knows of no architecture.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,13 +19,13 @@ from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
-from seqshard.patches.activations.recompute import checkpointed_layers, levered_checkpoints
+from seqshard.patches.activations.recompute import LayerCheckpoints, disable_checkpointing, enable_checkpointing
 from seqshard.patches.batch import Shard
-from seqshard.patches.checks.modules import head_of
-from seqshard.patches.forward import run_on_shard
+from seqshard.patches.forward import run_decoder
 from seqshard.patches.parallelize import parallelize
-from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_balance
+from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_loss
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import head_of
 from seqshard.plan.choices import Choice, PlanError, rows_of
 from seqshard.plan.fake_kernels import FusedHead, Meter, fake_kernels
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
@@ -127,25 +126,25 @@ class DryRuns:
         return recorder.trace
 
     def _step(self, layout: Layout, recorder: "_Recorder", autocasts: bool) -> None:
-        """As `fused_forward`, less the checks of the batch and the collectives."""
+        """As `_sharded_forward`, less the checks of the batch and the collectives."""
         model, family, moe = self.meta_model.model, self.meta_model.family, self.meta_model.recipe.moe
         patch, backbone = patch_of(model), family.backbone(model)
         ids = torch.zeros(1, dtype=torch.long).expand(1, len(layout.slots))
-        shard = Shard(layout, family.shard_inputs({"input_ids": ids}, layout), None, None)
+        shard = Shard.of_ids(family, ids, layout)
+        checkpoints = LayerCheckpoints(model, family.decoder(model))
         flag = {} if moe.balance_coefficient is None else {ROUTER_FLAG: moe.balance_coefficient > 0}
-        roll = BatchSync(lone_mesh(), all_replicas=False)
-        roll.local_tokens, roll.with_aux_loss = layout.local_count, wants_balance(backbone, flag)
+        sync = BatchSync(lone_mesh(), all_replicas=False)
+        sync.local_tokens, sync.with_aux_loss = layout.local_count, wants_aux_loss(backbone, flag)
         # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
         weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
         scratch: list[Tensor] = []
         with torch.enable_grad(), recorder.tracker:
             # Autocast's cache holds all layers' copies at once, so `memory` counts it.
             with torch.autocast("cpu", torch.bfloat16, enabled=autocasts, cache_enabled=False):
-                with levered_checkpoints(patch, checkpointed_layers(model, dict(model.named_modules()))):
-                    router_stats = start_router_stats(roll, with_load=patch.has_routers)
-                    hidden = run_on_shard(backbone, backbone, shard, {}, router_stats).last_hidden_state.squeeze(0)
-                if router_stats is not None:
-                    hidden = router_stats.close(hidden).hidden
+                checkpoints.check()
+                with checkpoints.with_memory_options():
+                    router_stats = start_router_stats(sync, with_load=patch.has_routers)
+                    hidden = run_decoder(backbone, shard, router_stats).hidden
                 recorder.begin(HEAD)
                 recorder.in_backward(hidden, LAST_NORM)
                 loss = FusedHead.apply(hidden, weight, self.on_gpu, scratch)
@@ -249,15 +248,13 @@ def _with_fake_weights(model: nn.Module, all_in_half: bool) -> Iterator[None]:
 
 
 def set_checkpointing(model: Any, is_on: bool) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # the oldest transformers has only these names
-        if model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_disable()
-            model.disable_input_require_grads()
-        elif is_on:
-            raise UnsupportedModelError(f"{type(model).__name__} has no activation checkpointing. Leave it off.")
-        if is_on:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+    if model.supports_gradient_checkpointing:
+        disable_checkpointing(model)
+        model.disable_input_require_grads()
+    elif is_on:
+        raise UnsupportedModelError(f"{type(model).__name__} has no activation checkpointing. Leave it off.")
+    if is_on:
+        enable_checkpointing(model)
 
 
 def _documents(rows: int, length: int) -> Documents:

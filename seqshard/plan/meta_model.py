@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 from math import prod
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.checks.modules import family_of, head_of, switches_of
+from seqshard.patches.checks.modules import family_of
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import head_of, layer_list, switches_of
 from seqshard.plan.choices import PlanError
 from seqshard.recipe.architecture import load_pretrained, on_meta_device, read_architecture
 from seqshard.recipe.model import configure_aux_loss, freeze_and_adapt
@@ -68,7 +69,11 @@ class MetaModel:
         parallelize(model, lone_mesh())
         model.train()
         self.decoder: Any = self.family.decoder(model)
-        self.layers = _layers_of(self.decoder)
+        self.layers = layer_list(self.decoder)
+        if not self.layers:
+            raise UnsupportedModelError(
+                f"{type(self.decoder).__name__} has no list of layers, so it cannot be planned."
+            )
         self.weights = weights_of(model.parameters())
         self.layer_weights = [weights_of(layer.parameters()) for layer in self.layers]
         self.largest_module = max(elements(weights_of(one.parameters(recurse=False))) for one in model.modules())
@@ -149,13 +154,6 @@ def size(weights: Weights, trained: bool | None = None) -> int:
     """In bytes, as they are loaded."""
     chosen = ((one, count) for one, count in weights.items() if trained in (None, one.is_trained))
     return sum(one.elements * one.itemsize * count for one, count in chosen)
-
-
-def _layers_of(decoder: nn.Module) -> nn.ModuleList:
-    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-    if not lists:
-        raise UnsupportedModelError(f"{type(decoder).__name__} has no list of layers, so it cannot be planned.")
-    return cast(nn.ModuleList, max(lists, key=lambda layers: sum(one.numel() for one in layers.parameters())))
 
 
 def _first_of_kind(layers: nn.ModuleList, config: Any) -> list[int]:

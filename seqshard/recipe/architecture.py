@@ -12,8 +12,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
 
 from seqshard.errors import RecipeError
-from seqshard.patches.checks.modules import auto_class_of, is_quantised, is_saved_classifier
 from seqshard.patches.families.base import FAMILIES, VisionFamily
+from seqshard.patches.structure import auto_class_of, is_quantised, is_saved_classifier
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, root_cause
 from seqshard.recipe.schema import Recipe

@@ -30,10 +30,10 @@ from seqshard.errors import RecipeError, first_line
 from seqshard.loss.backends.select import check_liger, select_backend
 from seqshard.parallel.mesh import init_mesh
 from seqshard.parallel.sync import from_first_rank
-from seqshard.patches.checks.modules import freeze_unreached, head_of, is_classifier, is_remote
 from seqshard.patches.families.base import VisionFamily, registered_family
-from seqshard.patches.parallelize import load_stage
+from seqshard.patches.parallelize import freeze_unreached, load_stage
 from seqshard.patches.routers import ROUTER_FLAG
+from seqshard.patches.structure import head_of, is_classifier, is_remote
 from seqshard.recipe.architecture import is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.trainer.checks import SHARDED_STAGES

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
-from seqshard.patches.checks.modules import output_vocabulary
+from seqshard.patches.structure import output_vocabulary
 from seqshard.patches.vision.grid import values_in_patch
 
 NO_LABEL = -100

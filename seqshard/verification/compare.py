@@ -18,8 +18,8 @@ from seqshard.errors import UnsupportedModelError, reason, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, from_first_rank, raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.verification.cases import Case, cases
 from seqshard.verification.reference import Step, gradients_of, stock_step
 from seqshard.verification.subject import Subject

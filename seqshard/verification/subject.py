@@ -8,9 +8,10 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.checks.modules import auto_class_of
+from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.liger import apply_liger_layers
-from seqshard.patches.parallelize import compile_layers, parallelize, transformers_model
+from seqshard.patches.parallelize import compile_layers, parallelize
+from seqshard.patches.structure import auto_class_of, transformers_model
 from seqshard.pretrained import from_pretrained
 from seqshard.recipe.model import freeze_and_adapt
 from seqshard.recipe.schema import ModelSection, Recipe
@@ -62,7 +63,7 @@ class Subject:
             settings["tile_tokens"] = min(options.tile_tokens, self.length // mesh.sp_size // 2)
         parallelize(model, mesh, **settings)
         if options.activation_checkpointing:
-            inner.gradient_checkpointing_enable({"use_reentrant": False})
+            enable_checkpointing(inner)
         if options.liger_layers:
             apply_liger_layers(inner, mesh.device, None)
         if options.compile_layers:

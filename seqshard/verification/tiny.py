@@ -9,10 +9,9 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqshard.patches.checks.modules import auto_class_of, is_remote, switches_of
+from seqshard.patches.structure import auto_class_of, is_remote, layer_list, switches_of
 from seqshard.recipe.architecture import on_meta_device
 
 Settings = dict[str, Any]
@@ -123,8 +122,8 @@ def _follow(settings: Settings, path: list[str]) -> Settings:
 
 def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any]:
     """Two layers are of one kind if they have the same modules, shapes and switches, and the same settings."""
-    lists = (module for module in on_meta(config).get_decoder().modules() if isinstance(module, nn.ModuleList))
-    layers: Any = next((found for found in lists if len(found) == text[key]), [])
+    if len(layers := layer_list(on_meta(config).get_decoder())) != text[key]:
+        return []
     by_layer = [value for value in text.values() if isinstance(value, list) and len(value) == text[key]]
     return [
         (

@@ -9,7 +9,8 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.patches.checks.modules import family_of, is_quantised
+from seqshard.patches.checks.modules import family_of
+from seqshard.patches.structure import is_quantised
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
 from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory

@@ -19,8 +19,8 @@ def inspect(tmp_path):
 
     def inspect(data, *arguments, model=tmp_path / "model", status=0):
         if isinstance(data, list):
-            (tmp_path / "data").write_text("\n".join(data))
-            data = tmp_path / "data"
+            (tmp_path / "data.jsonl").write_text("\n".join(data))
+            data = tmp_path / "data.jsonl"
         result = CliRunner().invoke(app, ["inspect", str(data), "--model", str(model), *arguments])
         assert result.exit_code == status, result.output
         return result
@@ -94,7 +94,7 @@ def test_a_recipes_rules_apply_and_a_mistake_is_one_line(inspect):
     assert "Documents: 3\n" in result.stdout and "Samples split: 1\nSamples skipped as invalid: 1\n" in result.stdout
     assert "line 2" in result.stderr
     for arguments, message in [
-        ([], "data, line 2: "),
+        ([], "data.jsonl, line 2: "),
         (["sp=2"], "does not change"),
         (["data.formt=a"], "data.format?"),
     ]:

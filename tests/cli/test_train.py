@@ -61,7 +61,7 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
         (["--ranks", 2, "train.learnig_rate=1"], "'train.learnig_rate' is no recipe key"),
         (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
         ([], "--ranks 2"),
-        pytest.param(["--ranks", 2, "data.train=recipe.yaml"], "line 2: this is not one", marks=pytest.mark.exhaustive),
+        pytest.param(["--ranks", 2, "data.train=recipe.yaml"], "its name does not say", marks=pytest.mark.exhaustive),
         (["sp=1", "output_dir=model"], "output_dir is model, where the model is read from"),
         (["sp=1", "output_dir=train.jsonl/out"], "cannot be written"),
         (["sp=1", "model.name=./absent"], "cannot be loaded"),
@@ -78,7 +78,7 @@ def test_a_mistake_gets_one_line_before_training(project, arguments, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("data.train=recipe.yaml", "recipe.yaml, line 2: this is not one JSON object"), ("sp=3", "The world size is 2")],
+    [("data.train=recipe.yaml", "recipe.yaml: its name does not say what it holds"), ("sp=3", "The world size is 2")],
 )
 def test_several_ranks_print_a_mistake_once(project, key, message):
     result = forked(project, key, ranks=2)

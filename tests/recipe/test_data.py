@@ -78,7 +78,7 @@ def test_cached_rows_travel_to_a_worker_as_a_path(project):
 
 def test_the_cache_follows_content_tokenizer_template_and_settings(project):
     assert project.entry().is_new and not project.entry("data.packing=false", "train.seed=1").is_new
-    shutil.copy(project.data, copy := project.folder / "copy")
+    shutil.copy(project.data, copy := project.folder / "copy.jsonl")
     assert not project.entry(f"data.train={copy}").is_new
     assert project.entry("data.max_length=30", "data.overlong=truncate").documents.lengths.max() == 30
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqshard.parallel.layout import Layout, Spans
-from seqshard.patches import batch, forward
+from seqshard.patches import batch, head
 from seqshard.patches.families.base import Family
 from seqshard.recipe.schema import ModelSection
 from seqshard.verification.compare import compare
@@ -36,16 +36,16 @@ def attention_across_documents(patch):
 
 
 def one_target_too_many(patch):
-    patch.setattr(forward, "loss_divisor", lambda count, given: count + 1)
+    patch.setattr(head, "loss_divisor", lambda count, given: count + 1)
 
 
 def scale_gradients(patch, factor):
-    total = forward.sum_over_ranks
+    total = head.sum_over_ranks
 
     def scaled(local, mesh):
         return total(local.detach() + factor * (local - local.detach()), mesh)
 
-    patch.setattr(forward, "sum_over_ranks", scaled)
+    patch.setattr(head, "sum_over_ranks", scaled)
 
 
 def gradients_averaged_over_shards(patch):
@@ -58,22 +58,22 @@ def gradients_off_by_as_little_as_rounding(patch):
 
 def a_small_fault_in_a_kernel(patch):
     """The run in fp64 uses the torch backend, and does not have it."""
-    total = forward.sum_over_ranks
+    total = head.sum_over_ranks
 
     def scaled(local, mesh):
         return total(local + (local.dtype != torch.float64) * 1e-3 * (local - local.detach()), mesh)
 
-    patch.setattr(forward, "sum_over_ranks", scaled)
+    patch.setattr(head, "sum_over_ranks", scaled)
 
 
-def no_balance_loss(patch):
+def no_aux_loss(patch):
     patch.setattr(Family, "balance_coefficient", lambda self, model: 0.0)
 
 
 def nan_without_a_target(patch):
-    summed = forward.summed_loss
+    summed = head.summed_loss
     patch.setattr(
-        forward,
+        head,
         "summed_loss",
         lambda parts, targets, settings: summed(parts, targets, settings) * (1 if (targets >= 0).any() else torch.nan),
     )
@@ -114,7 +114,7 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
         (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),
         (a_small_fault_in_a_kernel, "llama", WITH_TARGETS),
-        (no_balance_loss, "mixtral", WITH_TARGETS | {"empty shard"}),
+        (no_aux_loss, "mixtral", WITH_TARGETS | {"empty shard"}),
         (nan_without_a_target, "llama", {"shard without targets", "empty shard"}),
     ],
 )

@@ -9,13 +9,13 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 import seqshard
 from scripts.architectures import MODEL_TYPES, default_config, variants
-from seqshard.patches.checks.modules import freeze_unreached
 from seqshard.patches.families.base import FAMILIES
+from seqshard.patches.parallelize import freeze_unreached
 from seqshard.verification.subject import without_noise
 from seqshard.verification.tiny import random_model, randomise, shrink
 from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.support.batches import Document, collate, to_device
-from tests.support.memory_options import with_levers
+from tests.support.memory_options import with_memory_options
 from tests.support.models import CORE_TYPES
 from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
 from tests.support.stages import staged_trainer
@@ -71,9 +71,9 @@ def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
     assert frozen == {key for key, weight in model.named_parameters() if weight.grad is None}
 
 
-def step_with_levers(mesh, model, tile_tokens):
+def step_with_memory_options(mesh, model, tile_tokens):
     model = model.to(mesh.device)
-    model = with_levers(model, mesh, tile_tokens=tile_tokens, offload_activations=True, keep_attention=True)
+    model = with_memory_options(model, mesh, tile_tokens=tile_tokens, offload_activations=True, keep_attention=True)
     (loss := model(**to_device(BATCH, mesh.device)).loss).backward()
     return loss.item(), averaged_gradients(model)
 
@@ -82,12 +82,12 @@ def step_with_levers(mesh, model, tile_tokens):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
-    step = ranks(sp=2).run(or_refusal, step_with_levers, model, 5)[0]
+    step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5)[0]
     if name in NO_TILES:
         assert "Leave tile_tokens out" in step
         if name in NO_CHECKPOINTING:
             return
-        step = ranks(sp=2).run(step_with_levers, model, None)[0]
+        step = ranks(sp=2).run(step_with_memory_options, model, None)[0]
     assert not isinstance(step, str), step
     assert_same_step(step, reference_step(model, DOCUMENTS))
 

@@ -16,6 +16,7 @@ from benchmarks.harness.contender import LIMITS, Batch, Contender, twin
 from benchmarks.harness.peers import deepspeed, liger, liger_layers
 from benchmarks.harness.report import Report, Rows
 from benchmarks.harness.timing import Spread, milliseconds, take_turns
+from seqshard.patches.activations.recompute import enable_checkpointing
 
 STOCK = "stock"
 OURS_TILED = f"{OURS}, tiled"
@@ -43,9 +44,7 @@ def make_model(sizes: SimpleNamespace, tied: bool = False, checkpointed: bool = 
 
 
 def with_checkpointing(model: Any) -> Any:
-    # Later versions of transformers have renamed it.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    enable_checkpointing(model)
     return model
 
 
