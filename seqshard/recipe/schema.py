@@ -383,15 +383,19 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _as_text(loader: _Loader, node: Any) -> str:
+    return loader.construct_scalar(node)
+
+
 def _true_false_or_text(loader: _Loader, node: Any) -> bool | str:
-    text = loader.construct_scalar(node)
+    text = _as_text(loader, node)
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
 # Text is left for the key's own type to read. To PyYAML, 010 is eight, and neither no nor 2026-01-31 is a folder.
 _Loader.add_constructor("tag:yaml.org,2002:bool", _true_false_or_text)
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
 
 
 def _check_size(text: str) -> None:
