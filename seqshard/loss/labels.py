@@ -43,7 +43,7 @@ def compute_rolled_labels(
 
 
 def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
-    """[real tokens] of the whole batch, on the host."""
+    """[real tokens] of the unsharded batch, on the host."""
     rolled = compute_rolled_labels(None, labels, "fused", shift_labels=shift_labels)
     return documents.real(_continues(documents)) & documents.real(rolled != IGNORE_INDEX)
 

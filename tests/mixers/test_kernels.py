@@ -1,13 +1,14 @@
 """The attention kernel that is chosen for each GPU generation, installed package, layer and batch."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from seqshard import UnsupportedModelError
 from seqshard.mixers.attention.flash_attn import GENERATIONS
-from seqshard.mixers.attention.kernels import Workload, choose_kernel, describe, plan_calls
+from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel, describe, plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import partition_attention
 from seqshard.parallel.layout import Spans
@@ -178,3 +179,15 @@ def test_a_named_kernel_that_cannot_serve_the_layer_is_an_error(kernel, workload
 def test_the_notice_names_the_kernel_and_what_would_be_faster(gpu, workload, scoring, ending):
     workload, scoring = workload_of(gpu, **workload), Scoring(1.0, **scoring)
     assert describe(choose_kernel(workload, scoring), workload, scoring).endswith(ending)
+
+
+def test_the_notice_is_written_once_for_each_kind_of_layer(monkeypatch):
+    described, said = Mock(wraps=describe), []
+    for name, value in {"describe": described, "say_once": said.append, "blockwise_attention": Mock()}.items():
+        monkeypatch.setattr(f"seqshard.mixers.attention.kernels.{name}", value)
+    monkeypatch.setattr("seqshard.mixers.attention.kernels._NOTICES", {})
+    for length, window in [(8, None), (9, None), (8, 4), (9, 4)]:
+        states = torch.empty(length, 1, 8, device="meta")
+        attend(states, states, states, Spans.of([length], torch.device("cpu")), Scoring(1.0, window))
+    assert described.call_count == 2
+    assert ["with a sliding window" in text for text in said] == [False, False, True, True]
