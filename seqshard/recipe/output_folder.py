@@ -96,26 +96,26 @@ class OutputFolder:
         return holds_model(self.path) or holds_model(self.path / MERGED)
 
     def _unfinished_runs_folders(self) -> list[Path]:
-        """Whole or not. A finished run's checkpoints do not count, but those of a run that was to replace it do."""
+        """Complete or not. A finished run's checkpoints do not count, but those of a run that was to replace it do."""
         saved = [path for path in folders.checkpoint_folders(self.path) if not path.name.endswith(UNFINISHED)]
         return [path for path in saved if not (self._is_finished() and (path / _FINISHED).exists())]
 
     def _checkpoint_to_resume(self) -> Checkpoint | None:
         def listed() -> tuple[list[Path], list[Checkpoint]]:
             paths = self._unfinished_runs_folders()
-            return paths, [one for one in folders.whole_checkpoints(self.path, warn=True) if one.path in paths]
+            return paths, [one for one in folders.complete_checkpoints(self.path, warn=True) if one.path in paths]
 
-        paths, whole = on_first_rank(listed, CheckpointError)
-        if (checkpoint := integrity.newest_good(whole)) is None and paths:
+        paths, complete = on_first_rank(listed, CheckpointError)
+        if (checkpoint := integrity.newest_good(complete)) is None and paths:
             raise CheckpointError(
-                f"{self.path} has checkpoints, but none that is whole and unchanged. Copy one again, or start anew "
-                "with resume=false overwrite=true or in another output_dir."
+                f"{self.path} has checkpoints, but none that is complete and unchanged. Copy one again, or start "
+                "anew with resume=false overwrite=true or in another output_dir."
             )
         return checkpoint
 
     def clear_checkpoints(self) -> None:
         """Before a new run. The model that it replaces stays until the new one is saved."""
-        for checkpoint in folders.whole_checkpoints(self.path):
+        for checkpoint in folders.complete_checkpoints(self.path):
             shutil.rmtree(checkpoint.path)
         for path in self._unfinished_runs_folders():
             folders.set_aside(path)

@@ -92,16 +92,16 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
         ),
         (
             accelerator.split_batches or accelerator.dispatch_batches,
-            "split_batches and dispatch_batches cut a batch by rank, but an SP group needs it whole. Turn them off.",
+            "split_batches and dispatch_batches cut a batch by rank, but an SP group needs all of it. Turn them off.",
         ),
         (
             args.save_on_each_node,
-            "save_on_each_node cannot give each machine a whole checkpoint, as each rank saves its own part. "
+            "save_on_each_node cannot give each machine a complete checkpoint, as each rank saves its own part. "
             "Put output_dir on a file system that all machines share.",
         ),
         (
             any(isinstance(weight, DTensor) for weight in trainer.model.parameters()),
-            "The model is sharded already. Pass it whole, and choose FSDP2 in the accelerate config.",
+            "The model is sharded already. Pass it unsharded, and choose FSDP2 in the accelerate config.",
         ),
         (
             is_mapped(trainer.model)
@@ -175,7 +175,7 @@ def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:
     return [
         (
             args.optim not in _ELEMENTWISE_OPTIMIZERS,
-            f"optim={args.optim.value} would take other steps on a shard than on the whole weight. With FSDP2 or "
+            f"optim={args.optim.value} would take other steps on a shard than on the full weight. With FSDP2 or "
             f"ZeRO, choose one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}.",
         ),
         (
@@ -217,7 +217,7 @@ def _deepspeed_refusals(accelerator: Any) -> list[tuple[Any, str]]:
         ("nvme" in devices, "A checkpoint cannot hold what ZeRO has offloaded to NVMe. Offload to cpu."),
         (
             optimizer.lower() not in ("adagrad", "adam", "adamw", "lion", "rmsprop", "sgd"),
-            f"DeepSpeed's {optimizer} would take other steps on a shard than on the whole weight. Choose AdamW.",
+            f"DeepSpeed's {optimizer} would take other steps on a shard than on the full weight. Choose AdamW.",
         ),
         (
             mismatches,

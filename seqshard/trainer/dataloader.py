@@ -1,4 +1,4 @@
-"""Data loaders that deal batches to replicas, so that the ranks of an SP group get the same ones."""
+"""Data loaders that distribute batches over the DP replicas, so that the ranks of an SP group get the same ones."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _WORKER_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchSharder:
     """Of each `dp_size` batches in a row, keeps this replica's.
 
     At the end of the data that batch may be short or empty. Repeating samples to fill it would weigh them twice.
@@ -41,7 +41,7 @@ class Dealer:
     drop_last: bool
 
     @classmethod
-    def on(cls, mesh: Mesh, batch_size: int, drop_last: bool) -> "Dealer":
+    def on(cls, mesh: Mesh, batch_size: int, drop_last: bool) -> "BatchSharder":
         return cls(batch_size, mesh.dp_rank, mesh.dp_size, drop_last)
 
     def batches(self, items: Iterable[Any]) -> Iterator[list[Any]]:
@@ -50,8 +50,8 @@ class Dealer:
             yield group[self.dp_rank * self.batch_size : (self.dp_rank + 1) * self.batch_size]
 
     def batch_count(self, item_count: int) -> int:
-        whole, rest = divmod(item_count, self.batch_size * self.dp_size)
-        return whole + bool(rest and not self.drop_last)
+        full, rest = divmod(item_count, self.batch_size * self.dp_size)
+        return full + bool(rest and not self.drop_last)
 
 
 class _EpochOrder:
@@ -71,32 +71,32 @@ class _EpochOrder:
         return iter(self.sampler)
 
 
-class _DealtIndices(Sampler[list[int]]):
-    def __init__(self, order: _EpochOrder, dealer: Dealer) -> None:
+class _ReplicaIndices(Sampler[list[int]]):
+    def __init__(self, order: _EpochOrder, sharder: BatchSharder) -> None:
         # accelerate looks for `sampler.set_epoch`, also beneath its wrapper that skips batches on resuming.
-        self.sampler, self.dealer = order, dealer
+        self.sampler, self.sharder = order, sharder
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.dealer.batches(self.sampler)
+        return self.sharder.batches(self.sampler)
 
     def __len__(self) -> int:
-        return self.dealer.batch_count(len(self.sampler.sampler))
+        return self.sharder.batch_count(len(self.sampler.sampler))
 
 
-class _DealtStream(IterableDataset[list[Any]]):
-    def __init__(self, dataset: Any, dealer: Dealer) -> None:
-        self.dataset, self.dealer = dataset, dealer
+class _ReplicaStream(IterableDataset[list[Any]]):
+    def __init__(self, dataset: Any, sharder: BatchSharder) -> None:
+        self.dataset, self.sharder = dataset, sharder
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return self.dealer.batches(self.dataset)
+        return self.sharder.batches(self.dataset)
 
     def __len__(self) -> int:
         # A stream with no length raises the TypeError that Trainer expects.
-        return self.dealer.batch_count(len(self.dataset))
+        return self.sharder.batch_count(len(self.dataset))
 
 
 class _RepeatedSteps(IterableDataset[Any]):
@@ -145,7 +145,7 @@ def data_seed(args: Any) -> int:
 def distributed_loader(
     dataset: Any,
     collate: Callable[[list[Any]], Any],
-    dealer: Dealer,
+    sharder: BatchSharder,
     sampler: Iterable[int] | None,
     seed: int,
     defers_pixels: bool,
@@ -155,11 +155,11 @@ def distributed_loader(
     """Every replica gets equally many batches. `options` are `DataLoader`'s."""
     options["collate_fn"] = _Collator(collate, defers_pixels)
     # A loader would otherwise draw from the global random stream, at other times in a resumed run.
-    options["generator"] = torch.Generator().manual_seed(seed + dealer.dp_rank)
+    options["generator"] = torch.Generator().manual_seed(seed + sharder.dp_rank)
     if isinstance(dataset, IterableDataset):
-        return kind(_DealtStream(dataset, dealer), batch_size=None, **options)
+        return kind(_ReplicaStream(dataset, sharder), batch_size=None, **options)
     order = _EpochOrder(range(len(dataset)) if sampler is None else sampler, seed)
-    return kind(dataset, batch_sampler=_DealtIndices(order, dealer), **options)
+    return kind(dataset, batch_sampler=_ReplicaIndices(order, sharder), **options)
 
 
 def trainer_loader(
@@ -169,7 +169,7 @@ def trainer_loader(
     return distributed_loader(
         dataset,
         collate,
-        Dealer.on(mesh, batch_size, args.dataloader_drop_last),
+        BatchSharder.on(mesh, batch_size, args.dataloader_drop_last),
         sampler,
         data_seed(args),
         splits_pixels(mesh),
@@ -188,7 +188,7 @@ def _start_worker(workers: int, dp_rank: int, worker: int) -> None:
 
 
 def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> DataLoader[Any]:
-    """`loader`'s samples, dealt out to the replicas. The ranks of an SP group get the same batch, on their device.
+    """`loader`'s samples, distributed over the replicas. The ranks of an SP group get the same batch, on their device.
 
     The batch size is per replica. At an epoch's uneven end a replica's batch is short or empty. Each epoch is
     shuffled anew, from `seed`, if `loader` shuffles. accelerate's `prepare` leaves the result as it is.
@@ -200,10 +200,10 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
         )
     if loader.batch_size is None:
         raise ValueError("replica_loader forms the batches itself. Give the DataLoader a batch_size, and a sampler.")
-    dealt = distributed_loader(
+    sharded = distributed_loader(
         loader.dataset,
         loader.collate_fn,
-        Dealer.on(mesh, loader.batch_size, loader.drop_last),
+        BatchSharder.on(mesh, loader.batch_size, loader.drop_last),
         loader.sampler,
         seed,
         splits_pixels(mesh),
@@ -212,8 +212,8 @@ def replica_loader(loader: DataLoader[Any], mesh: Mesh, *, seed: int = 0) -> Dat
         **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
     )
     # accelerate takes DeepSpeed's batch size from here.
-    dealt.batch_size, dealt._is_accelerate_prepared = loader.batch_size, True
-    return dealt
+    sharded.batch_size, sharded._is_accelerate_prepared = loader.batch_size, True
+    return sharded
 
 
 def repeated_steps(loader: DataLoaderShard, step_batches: int, repeats: int) -> DataLoaderShard:
@@ -228,4 +228,4 @@ def sample_count(loader: DataLoaderShard) -> int:
     """The samples of all replicas."""
     if isinstance(loader.dataset, _RepeatedSteps):
         return sample_count(loader.dataset.loader)
-    return len(loader.dataset.dataset if isinstance(loader.dataset, _DealtStream) else loader.dataset)
+    return len(loader.dataset.dataset if isinstance(loader.dataset, _ReplicaStream) else loader.dataset)

@@ -1,4 +1,8 @@
-"""What `Trainer` does in the place of TRL's `SFTTrainer`, when a class inherits from both. TRL is not imported."""
+"""What `Trainer` does in the place of other libraries' code that would take over the whole model.
+
+That is the loss and logs of TRL's `SFTTrainer`, when a class inherits from both (TRL is not imported), and
+`use_liger_kernel` and `torch_compile`, which act on the layers only.
+"""
 
 import inspect
 from importlib.util import find_spec
@@ -45,7 +49,7 @@ class SFTSettings:
         self.scores = TokenScores(trainer.mesh.device, with_entropy=True)
         self.arguments: dict[str, Any] = {"output_log_probs": True} if self._is_dft else {}
         if self._patch.has_routers:
-            # TRL adds the balance loss whenever it has a coefficient, whatever the config's flag says.
+            # TRL adds the load-balancing loss whenever it has a coefficient, whatever the config's flag says.
             self.arguments[ROUTER_FLAG] = trainer.aux_loss_enabled
             model.router_aux_loss_coef = trainer.router_aux_loss_coef
 
@@ -63,12 +67,8 @@ class SFTSettings:
         return {"entropy": means["entropy"], "mean_token_accuracy": means["accuracy"]} if means else {}
 
 
-# What `use_liger_kernel` and `torch_compile` do in `Trainer`. Stock, both would take over the whole model.
-#
-# A kernel that this machine cannot launch is found out here, before any step.
-
-
 def apply_kernels(trainer: Any, model: PreTrainedModel) -> None:
+    """A kernel that this machine cannot launch is found out here, before any step."""
     args, state = trainer.args, trainer.accelerator.state
     compiles = args.torch_compile or state.dynamo_plugin.backend != "NO"
     if args.use_liger_kernel and compiles:

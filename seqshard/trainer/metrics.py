@@ -1,4 +1,4 @@
-"""What Trainer adds to its training logs, gathered between one log and the next."""
+"""What Trainer adds to its training logs, gathered between one log and the next, and the GPUs' peaks for MFU."""
 
 import math
 import re
@@ -15,6 +15,30 @@ from seqshard.loss.fused import TokenScores
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.flops import BatchCounts
+
+
+class _Peaks(NamedTuple):
+    """Dense TFLOP/s. The makers' headline figures are for sparse matrices, and twice these."""
+
+    half: float
+    tf32: float
+    fp32: float
+
+
+# By the words in a device's name. The first that matches counts.
+_PEAKS = {
+    r"A[18]00": _Peaks(312, 156, 19.5),
+    r"A10": _Peaks(125, 62.5, 31.2),
+    r"A40": _Peaks(149.7, 74.8, 37.4),
+    r"L4": _Peaks(121, 60, 30.3),
+    r"L40S": _Peaks(362, 183, 91.6),
+    r"H[18]00 PCIe": _Peaks(756, 378, 51),
+    r"H[128]00 NVL": _Peaks(835, 417, 60),
+    r"H[128]00|GH200": _Peaks(989, 494, 67),
+    r"B[23]00": _Peaks(2250, 1125, 75),
+    r"GB[23]00": _Peaks(2500, 1250, 80),
+    r"MI3(00|25)X": _Peaks(1307, 654, 163),
+}
 
 
 class Throughput:
@@ -114,30 +138,6 @@ class RouterLog:
             relative = load / load.double().mean(1, keepdim=True)
             logs |= {"expert_load_max": relative.max().item(), "expert_load_min": relative.min().item()}
         return logs
-
-
-class _Peaks(NamedTuple):
-    """Dense TFLOP/s. The makers' headline figures are for sparse matrices, and twice these."""
-
-    half: float
-    tf32: float
-    fp32: float
-
-
-# By the words in a device's name. The first that matches counts.
-_PEAKS = {
-    r"A[18]00": _Peaks(312, 156, 19.5),
-    r"A10": _Peaks(125, 62.5, 31.2),
-    r"A40": _Peaks(149.7, 74.8, 37.4),
-    r"L4": _Peaks(121, 60, 30.3),
-    r"L40S": _Peaks(362, 183, 91.6),
-    r"H[18]00 PCIe": _Peaks(756, 378, 51),
-    r"H[128]00 NVL": _Peaks(835, 417, 60),
-    r"H[128]00|GH200": _Peaks(989, 494, 67),
-    r"B[23]00": _Peaks(2250, 1125, 75),
-    r"GB[23]00": _Peaks(2500, 1250, 80),
-    r"MI3(00|25)X": _Peaks(1307, 654, 163),
-}
 
 
 def peak_flops(name: str, dtype: torch.dtype) -> float | None:

@@ -143,4 +143,4 @@ def test_each_of_two_runs_in_a_folder_resumes_and_prunes_only_its_own(ranks, tmp
     (tmp_path / "checkpoint-3/trainer_state.json").write_text(
         " " * (tmp_path / "checkpoint-3/trainer_state.json").stat().st_size
     )
-    assert "has no whole checkpoint" in outcome(ranks(sp=2), tiny(), tmp_path, True)
+    assert "has no complete checkpoint" in outcome(ranks(sp=2), tiny(), tmp_path, True)

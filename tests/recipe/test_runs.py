@@ -110,7 +110,7 @@ def test_a_run_killed_in_exporting_the_model_resumes_from_that_checkpoint(ranks,
     assert train(ranks(sp=2), recipe(f"output_dir={tmp_path}/unbroken"), "fsdp2") is None
     with pytest.raises(AssertionError, match="the process died"):
         train(ranks(sp=2), recipe(), "fsdp2", prepare=die_in_an_export)
-    earlier, last = (checkpoint.path for checkpoint in folders.whole_checkpoints(tmp_path / "out"))
+    earlier, last = (checkpoint.path for checkpoint in folders.complete_checkpoints(tmp_path / "out"))
     assert last.name == "checkpoint-4" and not holds_model(last) and not list(last.glob("model*.safetensors"))
     AutoModelForCausalLM.from_pretrained(earlier)
     with pytest.raises((OSError, ValueError)):

@@ -102,7 +102,7 @@ def test_trl_steps_and_logs_equal_one_process(ranks, tmp_path, name, settings):
 
 @pytest.mark.slow
 @pytest.mark.extras
-def test_trls_dft_loss_and_balance_coefficient_are_honoured(ranks, tmp_path):
+def test_trls_dft_loss_and_aux_loss_coefficient_are_honoured(ranks, tmp_path):
     model = tiny_for_trl("qwen3_moe", output_router_logits=False)
     settings = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
     # This loss has so small a gradient that, at the usual rate, fp32 would round the weights' change by the limit.

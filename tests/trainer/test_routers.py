@@ -62,7 +62,7 @@ def test_steps_and_logs_equal_one_process_to_an_epochs_uneven_end(ranks, tmp_pat
     assert_same_routed_run(ranks(sp, dp).run(train, model, tmp_path, **IN_ORDER, **options), model, 2 * dp)
 
 
-def test_the_empty_forward_that_ends_a_stream_does_not_thin_out_the_balance_loss(ranks, tmp_path):
+def test_the_empty_forward_that_ends_a_stream_does_not_thin_out_the_aux_loss(ranks, tmp_path):
     model = tiny("mixtral")
     assert_same_routed_run(ranks(2, 2).run(train, model, tmp_path, {"train_dataset": Stream()}, max_steps=2), model, 4)
 
@@ -71,14 +71,14 @@ def with_the_flag(samples):
     return {**Collator("packed")(samples), "output_router_logits": True}
 
 
-def test_a_collator_may_ask_for_the_balance_loss_though_empty_batches_do_not(ranks, tmp_path):
+def test_a_collator_may_ask_for_the_aux_loss_though_empty_batches_do_not(ranks, tmp_path):
     model = tiny("mixtral", output_router_logits=False)
     assert_same_routed_run(
         ranks(1, 4).run(train, model, tmp_path, {"data_collator": with_the_flag}, **IN_ORDER), model, 8
     )
 
 
-def test_the_load_is_logged_without_a_balance_loss(ranks, tmp_path):
+def test_the_load_is_logged_without_a_aux_loss(ranks, tmp_path):
     model = tiny("deepseek_v3", output_router_logits=False)
     assert_same_routed_run(ranks(2, 2).run(train, model, tmp_path, **IN_ORDER), model, 4, coefficient=0)
 
@@ -91,7 +91,7 @@ class OwnLossWithBalance(seqshard.Trainer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "flag"), [(OwnLoss, True), (OwnLossWithBalance, True), (OwnLossWithBalance, False)])
-def test_a_loss_of_ones_own_has_the_balance_loss_only_if_it_adds_it(ranks, tmp_path, kind, flag):
+def test_a_loss_of_ones_own_has_the_aux_loss_only_if_it_adds_it(ranks, tmp_path, kind, flag):
     model = tiny("mixtral", output_router_logits=flag)
     expected, _ = one_process(model, 4, 0.7 * (flag and kind is OwnLossWithBalance), by_targets=True)
     assert_same_run(ranks(2, 2).run(train, model, tmp_path, kind=kind, **IN_ORDER), model, expected)
@@ -105,7 +105,7 @@ def logs_of_several_steps(mesh, model, folder):
 
 
 @pytest.mark.slow
-def test_a_log_averages_its_steps_and_evaluation_leaves_the_balance_loss_out(ranks, tmp_path):
+def test_a_log_averages_its_steps_and_evaluation_leaves_the_aux_loss_out(ranks, tmp_path):
     model = tiny("mixtral")
     eval_loss, entry = ranks(2, 2).run(logs_of_several_steps, model, tmp_path)[0]
     expected = losses(model, DOCUMENTS)

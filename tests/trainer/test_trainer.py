@@ -124,14 +124,14 @@ def test_a_collator_that_fails_on_one_replica_stops_all_ranks(ranks, tmp_path):
         assert sorted(error.partition(":")[0] for error in errors) == ["BatchError"] * 2 + ["OSError"] * 2
 
 
-def test_a_stream_is_dealt_out_like_a_list(ranks, tmp_path):
+def test_a_stream_is_distributed_like_a_list(ranks, tmp_path):
     model = tiny()
     results = ranks(2, 2).run(train, model, tmp_path, {"train_dataset": Stream()}, max_steps=2)
     assert_same_run(results, model, one_process(model, IN_ORDER[:1], 8))
 
 
 @pytest.mark.extras
-def test_an_arrow_dataset_is_dealt_out_like_a_list(ranks, tmp_path):
+def test_an_arrow_dataset_is_distributed_like_a_list(ranks, tmp_path):
     from datasets import Dataset
 
     model, dataset = tiny(), Dataset.from_list([{**sample, "text": "unused"} for sample in SAMPLES[:9]])

@@ -1,3 +1,3 @@
-"""Checkpoints that are whole or absent, and that open on any mesh and under any way of sharding."""
+"""Checkpoints that are complete or absent, and that resume on any mesh and under any sharding strategy."""
 
 __all__: list[str] = []

@@ -110,10 +110,10 @@ class Checkpointer:
             return wanted
         if wanted is not True:
             return integrity.verified(on_first_rank(partial(Checkpoint.open, Path(wanted)), CheckpointError))
-        found = on_first_rank(partial(folders.whole_checkpoints, self.ownership.folder, warn=True), CheckpointError)
+        found = on_first_rank(partial(folders.complete_checkpoints, self.ownership.folder, warn=True), CheckpointError)
         own = [checkpoint for checkpoint in found if checkpoint.run_id == self.run_id]
         if (checkpoint := integrity.newest_good(own or found)) is None:
-            raise CheckpointError(f"{self.ownership.folder} has no whole checkpoint. Train without resuming.")
+            raise CheckpointError(f"{self.ownership.folder} has no complete checkpoint. Train without resuming.")
         return checkpoint
 
     def start_in_data(self, epoch: int, batches: int) -> tuple[int, int]:
@@ -268,7 +268,7 @@ class Checkpointer:
 
     def _prune(self, newest: Path) -> None:
         args, run = self._trainer.args, self.ownership.folder
-        own = partial(folders.whole_checkpoints, run, run_id=self.run_id)
+        own = partial(folders.complete_checkpoints, run, run_id=self.run_id)
         damaged = integrity.changed_since_saved(own) if args.save_total_limit else []
         with raise_on_all_ranks(CheckpointError), writing(newest):
             if args.should_save:
@@ -297,7 +297,7 @@ class Checkpointer:
         with raise_on_all_ranks(CheckpointError):
             if args.should_save and (kept := folders.find_own(Path(best), str(self.run_id))):
                 spared = self.ownership.inputs_in(run := self.ownership.folder)
-                for checkpoint in folders.whole_checkpoints(run, run_id=self.run_id):
+                for checkpoint in folders.complete_checkpoints(run, run_id=self.run_id):
                     if checkpoint.path.name not in spared and not checkpoint.path.samefile(kept.path):
                         shutil.rmtree(checkpoint.path, ignore_errors=True)
 

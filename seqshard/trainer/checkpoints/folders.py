@@ -31,7 +31,7 @@ class IncompleteCheckpointError(CheckpointError):
 
     @classmethod
     def at(cls, path: Path, cause: str) -> "IncompleteCheckpointError":
-        return cls(f"{path} is not a whole seqshard checkpoint: {cause}.")
+        return cls(f"{path} is not a complete seqshard checkpoint: {cause}.")
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """Whole or not."""
+    """Complete or not."""
     return sorted(path for path in run.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir())
 
 
-def whole_checkpoints(run: Path, warn: bool = False, run_id: str | None = None) -> list[Checkpoint]:
+def complete_checkpoints(run: Path, warn: bool = False, run_id: str | None = None) -> list[Checkpoint]:
     """Of all runs in this folder, or of one. Oldest first, by time: a run may be resumed from before its last step."""
     found = []
     for path in checkpoint_folders(run):
@@ -181,7 +181,7 @@ def prune(
     folders = [path for path in checkpoint_folders(run) if path.name not in inputs]
     stale = [path if path.name.endswith(UNFINISHED) else path / UNFINISHED_MODEL for path in folders]
     if keep:
-        own = [checkpoint.path for checkpoint in whole_checkpoints(run, run_id=run_id) if checkpoint.path in folders]
+        own = [checkpoint.path for checkpoint in complete_checkpoints(run, run_id=run_id) if checkpoint.path in folders]
         spare = [path for path in own[:-1] if best is None or path.name != Path(best).name]
         stale += spare[: max(len(own) - keep, 0)]
     for path in stale:

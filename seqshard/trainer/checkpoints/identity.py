@@ -26,7 +26,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.checkpoints.data_identity import DataIdentity
-from seqshard.trainer.checkpoints.folders import MANIFEST, Checkpoint, whole_checkpoints
+from seqshard.trainer.checkpoints.folders import MANIFEST, Checkpoint, complete_checkpoints
 from seqshard.trainer.dataloader import data_seed
 from seqshard.trainer.output.model_files import model_folder, weight_files
 
@@ -133,7 +133,7 @@ class RunIdentity:
             order = "the training data has the length that it had, but other samples or another order"
         cause = order or self._difference(manifest.get("settings", {}), record["settings"])
         if cause := cause or models.difference(checkpoint):
-            others = [one for one in whole_checkpoints(path.parent) if one.run_id != checkpoint.run_id]
+            others = [one for one in complete_checkpoints(path.parent) if one.run_id != checkpoint.run_id]
             hint = f" The folder also has another run's {others[-1].path}, which you can name." if others else ""
             remedy = self.remedy(checkpoint, is_data=order is not None)
             raise CheckpointError(f"{path} cannot be resumed: {cause}. {remedy}{hint}")

@@ -1,5 +1,6 @@
-"""Trained weights and optimizer state, as ranges of flattened tensors in one safetensors file for each rank.
+"""A checkpoint's training state: weights, optimizer state, the schedule and each rank's random streams.
 
+The schedule is JSON. The rest is in one safetensors file for each rank, as ranges of flattened tensors.
 A tensor's key is `name|field|place`. The field is "weight" or a key of the optimizer's state. The place is the
 range's first element, or "whole" for state that has another shape than its weight, or "number".
 
@@ -109,7 +110,7 @@ class PieceReader:
                 if field == WEIGHT:
                     continue
                 if not place.isdigit():
-                    state[field] = _whole_value(slot, place, file.get_tensor(key))
+                    state[field] = _unsharded_value(slot, place, file.get_tensor(key))
                     continue
                 if field not in state:
                     saved = file.get_slice(key)[:0].dtype
@@ -130,15 +131,12 @@ class PieceReader:
             raise CheckpointError(f"The checkpoint lacks part of the {field} of {span.name}. Resume from another.")
 
 
-def _whole_value(slot: Slot, place: str, value: Tensor) -> Any:
+def _unsharded_value(slot: Slot, place: str, value: Tensor) -> Any:
     if place == "number":
         return value.item()
     # torch counts steps on the host, except in fused and capturable optimizers.
     stays = value.ndim == 0 and not any(slot.optimizer.defaults.get(name) for name in ("fused", "capturable"))
     return value.to("cpu" if stays else slot.tensor.device, copy=True)
-
-
-# The rest of a run's state, as JSON and plain tensors: its schedule, and each rank's random streams.
 
 
 def _accelerators(own: torch.device, mapped: Iterable[torch.device]) -> dict[str, torch.device]:

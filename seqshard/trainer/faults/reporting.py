@@ -26,7 +26,7 @@ from seqshard.errors import (
     without_worker_traceback,
 )
 from seqshard.parallel.timeouts import TIMEOUT_VARIABLE
-from seqshard.trainer.checkpoints.folders import whole_checkpoints
+from seqshard.trainer.checkpoints.folders import complete_checkpoints
 from seqshard.trainer.faults.signals import Terminated
 from seqshard.trainer.fields import GPUS_PER_NODE
 
@@ -100,7 +100,7 @@ def explain_stop(rank: int, pid: int) -> str:
 
 def what_is_kept(output_dir: Path, run_id: str) -> str:
     with suppress(OSError, CheckpointError):
-        if checkpoints := whole_checkpoints(output_dir, run_id=run_id):
+        if checkpoints := complete_checkpoints(output_dir, run_id=run_id):
             last = checkpoints[-1]
             return f"{'The run can resume from' if last.is_resumable else 'The last saved model is in'} {last.path}."
     return f"{output_dir} has no checkpoint to resume from."

@@ -1,3 +1,3 @@
-"""Where a Trainer's weights and optimizer state live: whole on each rank, in FSDP2's shards, or in ZeRO's."""
+"""Sharding strategies: weights and optimizer state are replicated (DDP), sharded (FSDP2, ZeRO) or split by layer."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What Trainer asks of any way to hold weights, and the answers when each rank holds them all."""
+"""What Trainer asks of any sharding strategy, and the answers when the weights are replicated."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +57,7 @@ class ShardingStrategy:
         self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
 
     def __str__(self) -> str:
-        return "whole weights on each rank"
+        return "replicated weights"
 
     @property
     def is_spread(self) -> bool:
@@ -124,7 +124,7 @@ class ShardingStrategy:
             dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
-        """Gives the norm of the whole gradient, before clipping."""
+        """Gives the norm of the full gradient, before clipping."""
         return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
 
     def trained(self) -> dict[str, Tensor]:
@@ -134,7 +134,7 @@ class ShardingStrategy:
         return list(weight.shape)
 
     def shapes(self) -> dict[str, list[int]]:
-        """Of the whole model's trained weights. Every rank must make this call."""
+        """Of the full model's trained weights. Every rank must make this call."""
         own = {name: self.shape(weight) for name, weight in self.trained().items()}
         return {name: shape for shapes in from_all_stages(own, self.mesh) for name, shape in shapes.items()}
 
@@ -189,12 +189,12 @@ class ShardingStrategy:
                 gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
                 continue
             dtype = self._dtypes.get(name, tensor.dtype)
-            with torch.no_grad(), nullcontext(tensor) if is_alone else self._whole(tensor, dtype) as whole:
-                gathered[name] = whole.to(home, dtype, copy=True)
+            with torch.no_grad(), nullcontext(tensor) if is_alone else self._unsharded(tensor, dtype) as full:
+                gathered[name] = full.to(home, dtype, copy=True)
         return gathered
 
     @contextmanager
-    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    def _unsharded(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
         yield tensor
 
 

@@ -1,7 +1,7 @@
 """FSDP2 over all ranks, by the settings of accelerate's plugin.
 
 accelerate's own wrapping would round the loss and the summed gradients to bf16, replay checkpointed layers with
-other dropout masks, and first cast the whole model to fp32 on one host.
+other dropout masks, and first cast the full model to fp32 on one host.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class FSDPStrategy(ShardingStrategy):
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(self.model, FSDPModule):
             raise ValueError(
-                "This optimizer holds the whole weights, which FSDP2 replaces by shards. Pass "
+                "This optimizer holds the full weights, which FSDP2 replaces by shards. Pass "
                 "optimizer_cls_and_kwargs, or make it in create_optimizer, from the model's parameters at that time."
             )
 
@@ -81,9 +81,9 @@ class FSDPStrategy(ShardingStrategy):
             _set(self.model, name, buffer)
         for name, weight in self.model.named_parameters():
             assert isinstance(weight, DTensor)
-            whole = _broadcast(values.pop(name), self.mesh.device)
+            full = _broadcast(values.pop(name), self.mesh.device)
             start, length = _flat_range(weight)
-            weight.to_local().view(-1).copy_(whole.view(-1)[start : start + length])
+            weight.to_local().view(-1).copy_(full.view(-1)[start : start + length])
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -129,7 +129,7 @@ class FSDPStrategy(ShardingStrategy):
         return self._gather()
 
     @contextmanager
-    def _whole(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
+    def _unsharded(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
         moved = tensor.to(self.mesh.device, dtype)
         yield moved.full_tensor() if isinstance(moved, DTensor) else moved
 
@@ -156,7 +156,7 @@ def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
 
 
 def _empty_weights(model: nn.Module, trained_dtype: torch.dtype | None) -> None:
-    """Move the weights to the meta device, and keep them tied. `fully_shard` would move them whole to the GPU."""
+    """Move the weights to the meta device, and keep them tied. `fully_shard` would move them unsharded to the GPU."""
     empty = {
         weight: nn.Parameter(
             torch.empty_like(weight, device="meta", dtype=trained_dtype if weight.requires_grad else None),

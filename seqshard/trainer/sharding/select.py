@@ -1,4 +1,4 @@
-"""From the launcher's and the user's settings to the way of sharding that they ask for, on any device."""
+"""From the launcher's and the user's settings to the sharding strategy that they ask for, on any device."""
 
 import os
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = N
 
 
 def select_strategy(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -> ShardingStrategy:
-    """Also sets what the way of sharding needs in order to take one process's steps."""
+    """Also sets what the sharding strategy needs in order to take one process's steps."""
     if mesh.pp_size > 1:
         return PipelineStrategy(model, mesh, accelerator)
     if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
@@ -71,7 +71,7 @@ def select_strategy(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -
     if accelerator.distributed_type == DistributedType.FSDP:
         from seqshard.trainer.sharding.fsdp import FSDPStrategy
 
-        # Between syncs FSDP2 would keep the whole gradient on every rank.
+        # Between syncs FSDP2 would keep the full gradient on every rank.
         accelerator.gradient_state.plugin_kwargs.setdefault("sync_each_batch", True)
         return FSDPStrategy(model, mesh, accelerator)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:

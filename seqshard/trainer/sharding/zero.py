@@ -157,7 +157,7 @@ class ZeROStrategy(ShardingStrategy):
         return self._gather(is_alone=True)
 
     @contextmanager
-    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    def _unsharded(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
         from deepspeed import zero
         from deepspeed.utils import safe_get_full_fp32_param
 

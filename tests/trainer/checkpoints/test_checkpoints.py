@@ -142,7 +142,7 @@ def test_a_half_written_checkpoint_is_passed_over_with_a_warning(tmp_path, unbro
     shutil.copytree(unbroken[1], tmp_path, dirs_exist_ok=True)
     DAMAGE[cause](tmp_path / "checkpoint-6")
     with caplog.at_level(logging.WARNING, "seqshard"):
-        assert folders.whole_checkpoints(tmp_path, warn=True)[-1].path.name == "checkpoint-5"
+        assert folders.complete_checkpoints(tmp_path, warn=True)[-1].path.name == "checkpoint-5"
     assert cause in caplog.text and "passed over" in caplog.text
 
 
@@ -171,14 +171,14 @@ def test_a_run_killed_in_replacing_a_checkpoint_keeps_one(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
     with patch("shutil.rmtree", killed), pytest.raises(KeyboardInterrupt):
         commit(tmp_path, 1, "third")
-    assert [(one.path / "state").read_text() for one in folders.whole_checkpoints(tmp_path)] == ["third"]
+    assert [(one.path / "state").read_text() for one in folders.complete_checkpoints(tmp_path)] == ["third"]
 
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path, unbroken):
     shutil.copytree(unbroken[1], tmp_path, dirs_exist_ok=True)
     (tmp_path / "checkpoint-6" / folders.MANIFEST).write_text(json.dumps({"version": 3}))
     with pytest.raises(CheckpointError, match=r"format 3.*Upgrade seqshard"):
-        folders.whole_checkpoints(tmp_path)
+        folders.complete_checkpoints(tmp_path)
 
 
 def with_frozen_head(model):
@@ -196,7 +196,7 @@ def with_frozen_head(model):
         ({"model": tiny("qwen2")}, "the model's intermediate_size was 5, and is now 40"),
         ({"model": with_frozen_head(tiny("qwen2", intermediate_size=5))}, "trained other weights"),
         ({"learning_rate": 0.01}, "learning_rate was 0.02, and is now 0.01"),
-        ({"resume": True}, "has no whole checkpoint"),
+        ({"resume": True}, "has no complete checkpoint"),
     ],
 )
 def test_resuming_another_run_is_refused_on_every_rank(ranks, tmp_path, unbroken, change, message):

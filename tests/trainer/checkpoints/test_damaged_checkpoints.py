@@ -110,7 +110,7 @@ def test_a_recipe_falls_back_but_does_not_start_again_over_damaged_checkpoints(r
 
     (ruined / "checkpoint-2" / STATE).unlink()
     before = contents(ruined)
-    assert "none that is whole and unchanged" in launch(ranks(sp=2), recipe(f"output_dir={ruined}"))
+    assert "none that is complete and unchanged" in launch(ranks(sp=2), recipe(f"output_dir={ruined}"))
     assert contents(ruined) == before
     assert launch(ranks(sp=2), recipe(f"output_dir={ruined}", "resume=false", "overwrite=true")) is None
 
@@ -128,8 +128,8 @@ def test_a_recipe_falls_back_but_does_not_start_again_over_damaged_checkpoints(r
 def test_a_damaged_header_of_format_1_is_a_message(ranks, tmp_path, name, old, new):
     stored = shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "checkpoint-2")
     change(stored / name, old, new)
-    assert f"is not a whole seqshard checkpoint: {name}" in outcome(ranks(sp=2), tiny(), tmp_path, stored)
-    assert "has no whole checkpoint" in outcome(ranks(sp=2), tiny(), tmp_path, True)
+    assert f"is not a complete seqshard checkpoint: {name}" in outcome(ranks(sp=2), tiny(), tmp_path, stored)
+    assert "has no complete checkpoint" in outcome(ranks(sp=2), tiny(), tmp_path, True)
 
 
 def state_files_summed(mesh, folder):

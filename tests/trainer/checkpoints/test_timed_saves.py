@@ -46,7 +46,7 @@ class Clock(TrainerCallback):
 
 
 def steps_saved(folder):
-    return sorted(int(checkpoint.path.name.split("-")[1]) for checkpoint in folders.whole_checkpoints(folder))
+    return sorted(int(checkpoint.path.name.split("-")[1]) for checkpoint in folders.complete_checkpoints(folder))
 
 
 def model_in(folder):

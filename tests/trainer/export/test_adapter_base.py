@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from seqshard.trainer.checkpoints.folders import whole_checkpoints
+from seqshard.trainer.checkpoints.folders import complete_checkpoints
 from tests.support.models import VOCABULARY, tiny, with_lora
 from tests.support.runs import outcome
 
@@ -68,4 +68,4 @@ def test_the_sources_weights_are_no_part_of_a_checkpoint(ranks, tmp_path, scaled
     assert outcome(ranks(sp=2), with_lora(scaled(2.0)), out, max_steps=1, save_only_model=True) is None
     assert_loads_on(out / "checkpoint-1", scaled(2.0))
     (tmp_path / "model").rename(tmp_path / "moved")
-    assert [one.path.name for one in whole_checkpoints(out)] == ["checkpoint-1"]
+    assert [one.path.name for one in complete_checkpoints(out)] == ["checkpoint-1"]

@@ -53,7 +53,7 @@ def test_a_launched_run_ends_in_time_with_a_message_and_can_resume(project, laun
         strike(run)
         run.wait_until(lambda: not run.alive(), STATED_SECONDS)
         assert run.end() == [1 if launcher == "torchrun" else status]
-    last = folders.whole_checkpoints(project / "out")[-1].path.name
+    last = folders.complete_checkpoints(project / "out")[-1].path.name
     assert run.messages[0].startswith(start) and "The run can resume from out/checkpoint-" in " ".join(run.messages)
     assert launcher != "ranks" or "Traceback" not in run.stderr
     step = int(last.partition("-")[2])
@@ -93,12 +93,12 @@ ON_A_SMALL_DISK = 'mount -t tmpfs -o size=1m tmpfs out && { "$@"; status=$?; cp 
 
 
 @pytest.mark.exhaustive
-def test_a_disk_that_fills_up_keeps_its_whole_checkpoints(project):
+def test_a_disk_that_fills_up_keeps_its_complete_checkpoints(project):
     (project / "out").mkdir()
     train = sys.executable, "-m", "seqshard", *ENDLESS, "train.keep_checkpoints=999", "--ranks", 2
     with Run.commands(project, ("unshare", "-rm", "sh", "-c", ON_A_SMALL_DISK, "sh", *train)) as run:
         assert run.end() == [2], run.stderr
     (message,) = run.messages
-    kept = [checkpoint.path.name for checkpoint in folders.whole_checkpoints(project / "kept")]
+    kept = [checkpoint.path.name for checkpoint in folders.complete_checkpoints(project / "kept")]
     assert "(No space left on device; " in message and message.endswith(f"resume from out/{kept[-1]}.")
     assert sorted(os.listdir(project / "kept")) == sorted(kept) and "Traceback" not in run.stderr

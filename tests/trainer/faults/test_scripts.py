@@ -69,7 +69,7 @@ def ending(folder, fault, ranks=2, environment=None, **options):
         run.wait_until(lambda: (folder / "struck").exists() or None not in run.statuses)
         statuses = run.end(STATED_SECONDS)
     assert not holds_model(folder / "out")
-    assert folders.whole_checkpoints(folder / "out") and not list(folder.glob("out/*.unfinished"))
+    assert folders.complete_checkpoints(folder / "out") and not list(folder.glob("out/*.unfinished"))
     return statuses, run
 
 

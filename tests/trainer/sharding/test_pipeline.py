@@ -55,7 +55,7 @@ def test_any_number_of_stages_and_micro_batches_with_checkpointing(
 
 
 @pytest.mark.parametrize("dense_layers", [[0], [1, 2]])
-def test_the_balance_loss_and_the_load_cover_the_routers_of_all_stages(ranks, tmp_path, dense_layers):
+def test_the_aux_loss_and_the_load_cover_the_routers_of_all_stages(ranks, tmp_path, dense_layers):
     model = tiny("qwen3_moe", mlp_only_layers=dense_layers)
     results = assert_trains_as_one_process(ranks(dp=2, pp=2), model, tmp_path, ranges=[(0, 1), (1, 3)])
     _, _, balances, loads = zip(losses(model, DOCUMENTS[:4]), losses(model, DOCUMENTS[4:8]), strict=True)
@@ -68,14 +68,14 @@ def test_the_balance_loss_and_the_load_cover_the_routers_of_all_stages(ranks, tm
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_vl"])
-def test_the_first_stage_alone_holds_and_trains_the_vision_tower(ranks, tmp_path, model_type):
+def test_the_first_stage_alone_holds_and_trains_the_vision_encoder(ranks, tmp_path, model_type):
     model, documents = tiny(model_type, num_hidden_layers=3), list(mixed_samples(model_type))
     results = assert_trains_as_one_process(ranks(2, pp=2), model, tmp_path, documents)
     assert [any(".visual." in name for name in held) for _, held in results] == [True, True, False, False]
 
 
 @pytest.mark.extras
-def test_an_adapter_is_saved_whole(ranks, tmp_path):
+def test_an_adapter_is_saved_in_full(ranks, tmp_path):
     model = with_lora(tiny(tie_word_embeddings=True), target_modules="all-linear", modules_to_save=["norm"])
     assert_trains_as_one_process(ranks(dp=2, pp=2), model, tmp_path)
 
