@@ -13,6 +13,8 @@ from transformers import TrainerCallback
 
 import seqshard
 from seqshard.recipe.run import FineTuning
+from seqshard.trainer.output.lock import LOCK_FILE
+from tests.support.launchers import launched
 from tests.support.models import tiny
 from tests.support.processes import Run
 from tests.support.runs import SAVING, contents, launch, outcome, script, small_recipe
@@ -129,3 +131,24 @@ def test_a_lease_takes_the_place_of_a_lock_that_the_file_system_lacks(ranks, tmp
         run.processes[0].kill()
         assert ranks(sp=2).run(without_flock, script, tiny(), tmp_path / "out", True) == [None] * 2
     assert not list(tmp_path.glob("out/_seqshard*"))
+
+
+class StopAndSeeTheLock(TrainerCallback):
+    was_locked = None
+
+    def on_step_end(self, args, state, control, **_):
+        signal.raise_signal(signal.SIGTERM)
+
+    def on_save(self, args, state, control, **_):
+        self.was_locked = Path(args.output_dir, LOCK_FILE).exists()
+
+
+def is_locked_in_the_last_save(mesh, folder):
+    with launched({}), pytest.raises(SystemExit):
+        make_trainer(mesh, tiny(), folder, {"callbacks": [callback := StopAndSeeTheLock()]}, max_steps=2).train()
+    return callback.was_locked
+
+
+def test_the_folder_stays_locked_while_sigterms_checkpoint_is_saved(ranks, tmp_path):
+    assert ranks(sp=2).run(is_locked_in_the_last_save, tmp_path)[0]
+    assert not (tmp_path / LOCK_FILE).exists()
