@@ -89,7 +89,7 @@ def test_a_recipes_keys_change_the_work_and_not_the_weights(ranks, tmp_path, nam
             key: end - start[key] for key, end in load_file(tmp_path / folder / "model.safetensors").items()
         }, counts
 
-    (expected, plain), (actual, counts) = run("plain", "model.activation_checkpointing=false"), run("levers", *KEYS)
+    (expected, plain), (actual, counts) = run("plain", "model.activation_checkpointing=false"), run("options", *KEYS)
     assert_same_gradients(actual, expected)
     assert counts["attentions"] == plain["attentions"]
     assert counts["tiles"] > plain["tiles"] == 0
@@ -109,7 +109,7 @@ def test_other_methods_log_the_same_steps(ranks, tmp_path, method):
         history = json.loads((recipe.output_dir / "trainer_state.json").read_text())["log_history"]
         return [entry[key] for entry in history if "grad_norm" in entry for key in ("loss", "grad_norm")], counts
 
-    (expected, _), (actual, counts) = run("plain"), run("levers", *KEYS, "model.tile_tokens=50")
+    (expected, _), (actual, counts) = run("plain"), run("options", *KEYS, "model.tile_tokens=50")
     assert any(expected) and counts["tiles"] > 0 and counts["fetches"] > 0
     assert actual == pytest.approx(expected, rel=5e-5, abs=LOSS_TOLERANCE)
 

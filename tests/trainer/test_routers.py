@@ -1,4 +1,4 @@
-"""`seqshard.Trainer` averages the balance loss over a step's forwards, and logs it apart."""
+"""`seqshard.Trainer` averages the load-balancing loss over a step's forwards, and logs it apart."""
 
 import copy
 

@@ -98,7 +98,7 @@ def train_in_fp64(mesh, model, *args, **arguments):
 def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
     images, text, both, videos = mixed_samples(model_type)
     # The second step has one sample, so three of its four micro-batches are empty.
-    # In fp64, because the tower's gains move so little that fp32 would round their change by about the limit.
+    # In fp64, because the encoder's gains move so little fp32 would round their change by about the limit.
     model, documents = tiny(model_type).double(), [images, both, text, text, text, text, videos, text, both]
     trainer = {"train_dataset": documents, "data_collator": packed}
     options = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "gradient_checkpointing": True}
@@ -141,9 +141,9 @@ def test_an_arrow_dataset_is_distributed_like_a_list(ranks, tmp_path):
 
 def test_a_resumed_run_neither_repeats_nor_skips_samples(ranks, tmp_path):
     model = tiny()
-    whole = ranks(2, 2).run(train, model, tmp_path, save_strategy="steps", save_steps=3)[0][1]
+    unbroken = ranks(2, 2).run(train, model, tmp_path, save_strategy="steps", save_steps=3)[0][1]
     resumed = ranks(2, 2).run(train, model, tmp_path / "resumed", resume=str(tmp_path / "checkpoint-3"))[0][1]
-    assert_close(resumed, whole)
+    assert_close(resumed, unbroken)
 
 
 def evaluate(mesh, model, folder):
@@ -220,7 +220,7 @@ def first_loss_with_a_jump(mesh, model, folder, arguments):
 @pytest.mark.parametrize("arguments", [{}, {"use_cache": True, "gradient_checkpointing": True}])
 def test_a_jump_starts_a_document_in_the_count_and_in_the_forward(ranks, tmp_path, arguments):
     """As under the stock Trainer, which turns the cache off. Checkpointing does so only in training mode."""
-    (whole,) = make_documents([21], masked=0)
-    parts = [Document(whole.ids[span], whole.labels[span]) for span in (slice(8), slice(8, None))]
+    (document,) = make_documents([21], masked=0)
+    parts = [Document(document.ids[span], document.labels[span]) for span in (slice(8), slice(8, None))]
     loss, _ = ranks(sp=2).run(first_loss_with_a_jump, tiny(), tmp_path, arguments)
     assert loss == pytest.approx(mean_loss(tiny(), parts).item(), abs=LOSS_TOLERANCE)

@@ -64,7 +64,7 @@ def script(fault=None, culprits=(1,), sp=2, pp=1, resume=None, impatient=(), tra
 
 
 def ending(folder, fault, ranks=2, environment=None, **options):
-    """The statuses and messages, once the run has ended in time and left its last checkpoint whole."""
+    """The statuses and messages, once the run has ended in time and left its last checkpoint intact."""
     with Run.forked(folder, script, fault, ranks=ranks, environment=environment, **options) as run:
         run.wait_until(lambda: (folder / "struck").exists() or None not in run.statuses)
         statuses = run.end(STATED_SECONDS)

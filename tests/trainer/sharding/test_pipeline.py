@@ -133,7 +133,7 @@ def test_in_any_precision_the_split_changes_no_bit(ranks, tmp_path, model_type, 
     tiny(model_type).save_pretrained(tmp_path / "start")
     model = auto_class(model_type).from_pretrained(tmp_path / "start", dtype=dtype)
     options = {"bf16": autocast, "max_grad_norm": 0}
-    ((logs, expected),) = ranks().run(train_in_stages, model, tmp_path / "whole", **options)
+    ((logs, expected),) = ranks().run(train_in_stages, model, tmp_path / "one", **options)
     for history, held in ranks(pp=2).run(train_in_stages, model, tmp_path, **options):
         assert [entry["loss"] for entry in history] == pytest.approx([entry["loss"] for entry in logs])
         assert [name for name in held if not torch.equal(held[name], expected[name])] == []
