@@ -183,6 +183,14 @@ def test_a_scaled_model_gets_a_larger_factor(tmp_path, kind, rope, positions, fa
     assert config.max_position_embeddings == saved_positions
 
 
+@pytest.mark.parametrize(("word", "value"), [("no", False), ("Off", False), ("false", False), ("yes", True)])
+def test_a_switch_of_the_config_takes_yamls_words(tmp_path, word, value):
+    tiny_config("llama", use_cache=not value).save_pretrained(tmp_path)
+    text = f"output_dir: out\ndata: {{train: a}}\nmodel: {{name: {tmp_path}, config: {{use_cache: {word}}}}}"
+    (tmp_path / "recipe.yaml").write_text(text)
+    assert load_pretrained(AutoConfig, load_recipe(tmp_path / "recipe.yaml")).use_cache is value
+
+
 def test_overrides_are_read_from_a_file_and_from_the_command_line(tmp_path):
     tiny_config("gemma3").save_pretrained(tmp_path / "model")
     (tmp_path / "recipe.yaml").write_text(f"""

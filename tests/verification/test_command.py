@@ -4,6 +4,7 @@ import json
 
 import psutil
 import pytest
+import torch
 import yaml
 from transformers import AutoConfig
 from typer.testing import CliRunner
@@ -11,6 +12,8 @@ from typer.testing import CliRunner
 import seqshard
 from seqshard.cli.main import app
 from seqshard.patches.families.base import FAMILIES
+from seqshard.recipe.schema import make_recipe
+from seqshard.verification.subject import Subject
 from tests.support.models import REAL_MODEL, tiny, tiny_config
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
@@ -59,6 +62,17 @@ def test_a_recipes_sp_adapter_and_memory_options_are_used(large):
     verdict = seqshard.verify(path, tiny=True)
     assert verdict.passed and "sp=3" in verdict.subject, str(verdict)
     assert all(".lora_" in one.parameter for one in verdict.comparisons)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_adapters_that_are_checked_are_those_that_the_recipe_trains(is_frozen):
+    settings = {"output_dir": "out", "model": {"name": "m"}, "data": {"train": "a"}, "lora": {"rank": 4}}
+    recipe = make_recipe(settings, [f"vision.freeze_tower={is_frozen}"], "recipe")
+    subject = Subject(tiny_config("qwen2_vl"), recipe.model, length=48, recipe=recipe)
+    model = subject.stock_model(torch.device("cpu"), torch.float32)
+    in_encoder = {".visual." in name for name, weight in model.named_parameters() if weight.requires_grad}
+    assert in_encoder == ({False} if is_frozen else {False, True})
 
 
 def test_a_refusal_names_the_module(tmp_path):
