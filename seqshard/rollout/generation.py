@@ -15,7 +15,7 @@ from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.checks.modules import output_vocabulary
+from seqshard.patches.structure import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs
@@ -183,7 +183,7 @@ def _run_round(
 
     states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted)
     rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
-    # With unsharded weights the rest has no collective, so an error in it can be raised on the whole SP group.
+    # With unsharded weights the rest has no collective, so an error in it can be raised on all ranks of the group.
     with nullcontext() if runner.in_lockstep else runner.sync():
         for prompt in filter(handed.__contains__, own):
             states[prompt] = extend(runner, prompt, *handed[prompt])

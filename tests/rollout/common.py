@@ -94,6 +94,3 @@ def log_probs_of(samples):
 def assert_same_samples(actual, expected):
     assert tokens_of(actual) == tokens_of(expected)
     assert log_probs_of(actual) == pytest.approx(log_probs_of(expected), abs=TOLERANCE)
-
-
-roll_on_ranks = roll_out_on_ranks

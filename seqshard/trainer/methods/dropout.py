@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 from transformers import PreTrainedConfig
+
+from seqshard.notices import say_once
 
 Disabled = bool | Literal["model", "lora"]
 """Which dropout is off: all, none, only the model's own, or only its LoRA layers'."""
+
+_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 class Dropout:
@@ -19,18 +22,27 @@ class Dropout:
     """
 
     def __init__(self, model: nn.Module, disabled: Disabled) -> None:
+        if disabled not in (True, False, "model", "lora"):
+            raise ValueError(f'disable_dropout is {disabled!r}. Pass True, False, "model" or "lora".')
+        self._disabled = disabled
         named = model.named_modules()
         modules = [one for name, one in named if disabled in (True, "lora" if ".lora_dropout." in name else "model")]
         configs = [config for one in modules if isinstance(config := vars(one).get("config"), PreTrainedConfig)]
         owners = {id(owner): vars(owner) for owner in (*modules, *configs)}.values()
         self._rates = [(attributes, name) for attributes in owners for name in _rates(attributes, "drop")]
         """The attributes of a module or a config, and the name of a rate among them."""
-        self._rates += [(vars(one), "p") for one in modules if isinstance(one, _DropoutNd) and one.p]
+        self._rates += [(vars(one), "p") for one in modules if isinstance(one, _LAYERS) and one.p]
         # No value turns every jitter off: at 0, PhiMoE still samples its experts, and weighs them otherwise.
         self._routers = [one for one in modules if _rates(vars(one), "jitter")]
 
     def __bool__(self) -> bool:
         return bool(self._rates or self._routers)
+
+    def renewed(self, model: nn.Module, method: str) -> "Dropout":
+        """At the start of training, as the model may have changed. Tells the user if it has any."""
+        if found := Dropout(model, self._disabled):
+            say_once(f"{method} trains without this model's dropout, which would add noise to what it compares.")
+        return found
 
     @contextmanager
     def off(self) -> Iterator[None]:

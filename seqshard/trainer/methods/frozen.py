@@ -1,67 +1,27 @@
-"""The models that a trainer runs but never trains: the reference, and reward models."""
+"""The models that a trainer runs but never trains: the reference, and reward models.
+
+Calling one is a forward without gradients or dropout, which every rank must make.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
-from seqshard.patches.checks.modules import head_of, is_classifier
-from seqshard.patches.parallelize import options_of, parallelize, transformers_model
+from seqshard.patches.parallelize import options_of, parallelize
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import in_eval_mode
+from seqshard.patches.structure import head_of, is_classifier, transformers_model
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.trainer import Trainer
 
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "eva", "gaussian", "orthogonal")
 
 
-class Runner(Protocol):
-    @property
-    def model(self) -> nn.Module: ...
-
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        """A forward without gradients or dropout. Every rank must make this call."""
-
-
-class FrozenModel:
-    def __init__(self, model: nn.Module, trainer: Trainer) -> None:
-        if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
-            raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
-        # A copy of the trained model sees as many tokens at once, and so needs its tiles and its kernel.
-        is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
-        shared = {name: options_of(trainer.model)[name] for name in ("tile_tokens", "attention_kernel") if is_alike}
-        options = options_of(model) or shared
-        options["loss_backend"] = trainer._patch.loss_backend
-        self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
-        trainer.add_frozen_model(self.model)
-        self._weights, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
-
-    @torch.no_grad()
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        # Not earlier, because placing talks to other ranks, and one of them may yet refuse its settings.
-        if not self._is_placed:
-            self._weights.hold_frozen(self.model)
-            self._is_placed = True
-        with self._accelerator.autocast():
-            return self.model.eval()(**inputs, return_dict=True)
-
-
-class TrainedModel:
-    """The trained model as it is now, or with `adapter=False` as it was before it got its adapter."""
-
-    def __init__(self, model: Any, adapter: bool = True) -> None:
-        self.model, self._adapter = model, adapter
-
-    @torch.no_grad()
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        with in_eval_mode(self.model), nullcontext() if self._adapter else _adapter_off(self.model):
-            return self.model(**inputs, return_dict=True)
-
-
-def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
+def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | TrainedModel":
     """`given`, or else the model with its adapter off, or else a copy of the model as it is now."""
     model = trainer.model
     if given is not None:
@@ -91,8 +51,45 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> Runner:
             "This model's adapter cannot be turned off. Add it with get_peft_model, or pass reference_model."
         )
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
-        raise ValueError("ZeRO-3 has cut this model up, so it cannot be copied. Load it again as reference_model.")
+        raise ValueError("ZeRO-3 has sharded this model, so it cannot be copied. Load it again as reference_model.")
     return FrozenModel(deepcopy(model), trainer)
+
+
+class FrozenModel:
+    """Parallelized and sharded as the trained model is."""
+
+    def __init__(self, model: nn.Module, trainer: Trainer) -> None:
+        if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
+            raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
+        # A copy of the trained model sees as many tokens at once, and so needs its tiles and its kernel.
+        is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
+        shared = {name: options_of(trainer.model)[name] for name in ("tile_tokens", "attention_kernel") if is_alike}
+        options = options_of(model) or shared
+        options["loss_backend"] = trainer._patch.loss_backend
+        self.model = parallelize(model.requires_grad_(False), trainer.mesh, **options)
+        trainer.add_frozen_model(self.model)
+        self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
+
+    @torch.no_grad()
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        # Not earlier, because placing talks to other ranks, and one of them may yet refuse its settings.
+        if not self._is_placed:
+            self._sharding.hold_frozen(self.model)
+            self._is_placed = True
+        with self._accelerator.autocast():
+            return self.model.eval()(**inputs, return_dict=True)
+
+
+class TrainedModel:
+    """The trained model as it is now, or with `adapter=False` as it was before it got its adapter."""
+
+    def __init__(self, model: Any, adapter: bool = True) -> None:
+        self.model, self._adapter = model, adapter
+
+    @torch.no_grad()
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        with in_eval_mode(self.model), nullcontext() if self._adapter else _adapter_off(self.model):
+            return self.model(**inputs, return_dict=True)
 
 
 @contextmanager

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.trainer.methods.advantages import group_advantages
-from seqshard.trainer.methods.base import document_numbers
 from seqshard.trainer.methods.online import Experience, OnlineTrainer
 from seqshard.trainer.methods.settings import GRPOSettings, take_settings
+from seqshard.trainer.methods.shared import document_numbers
+from seqshard.trainer.sharding.base import Batch
 
 
 class GRPOTrainer(OnlineTrainer):
@@ -23,19 +24,21 @@ class GRPOTrainer(OnlineTrainer):
             raise ValueError("weighted_kl changes the KL penalty, which is off. Set kl_coefficient, or leave it out.")
         super().__init__(model, args, **options)
 
-    def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
+    def _experience(self, batches: list[Batch], rewards: list[Tensor]) -> list[Experience]:
         groups = torch.cat(rewards).view(-1, self._online.num_samples)
         advantages = group_advantages(groups, self._settings.scale_rewards, self.mesh).flatten().float()
-        known = []
+        experience = []
         for batch, own in zip(batches, advantages.split([len(some) for some in rewards]), strict=True):
-            known.append(Experience(own[document_numbers(batch)][None]))
+            experience.append(Experience(own[document_numbers(batch)][None]))
             # Not the sampler's: in bf16 its rounding alone would leave a narrow clip range.
             if self._online.updates > 1:
-                known[-1].old_log_probs = self._run(self._policy, batch).log_probs.cpu()
+                experience[-1].old_log_probs = self._infer(self._policy, batch).log_probs.cpu()
             if self._reference is not None:
-                known[-1].reference_log_probs = self._run(self._reference, batch).log_probs.cpu()
-        return known
+                experience[-1].reference_log_probs = self._infer(self._reference, batch).log_probs.cpu()
+        return experience
 
-    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
-        outputs = self._policy_outputs(model, inputs, items, self._settings.weighted_kl)
-        return outputs.loss, outputs
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        outputs = self._policy_outputs(model, inputs, num_items_in_batch, self._settings.weighted_kl)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss

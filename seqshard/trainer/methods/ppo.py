@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.trainer.methods.advantages import generalized_advantages, moments
-from seqshard.trainer.methods.base import check_model_and_arguments, target_mask
 from seqshard.trainer.methods.online import EXPERIENCE, Experience, OnlineTrainer
 from seqshard.trainer.methods.settings import PPOSettings, take_settings
+from seqshard.trainer.methods.shared import check_trainer_arguments, target_mask
 from seqshard.trainer.methods.value_head import attach_value_head, is_value_head, save_apart
+from seqshard.trainer.sharding.base import Batch
 
 
 class PPOTrainer(OnlineTrainer):
@@ -20,10 +21,11 @@ class PPOTrainer(OnlineTrainer):
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
         self._settings = take_settings(PPOSettings, options)
-        check_model_and_arguments(type(self), model, args)
+        check_trainer_arguments(type(self), model, args, options)  # before the model is changed
         attach_value_head(model, self._settings.value_head)
         super().__init__(model, args, **options)
-        self._target_count, self.checkpointer.exporter.save_apart = 0, save_apart
+        self.checkpointer.exporter.save_apart = save_apart
+        self._target_count = 0
         plugin = self.accelerator.state.deepspeed_plugin
         is_given = self.optimizer is not None or (plugin is not None and "optimizer" in plugin.deepspeed_config)
         if is_given and self._settings.value_learning_rate is not None:
@@ -43,22 +45,22 @@ class PPOTrainer(OnlineTrainer):
             optimizer.add_param_group({"params": head, "lr": rate, "weight_decay": 0.0})
         return optimizer
 
-    def _experience(self, batches: list[dict[str, Any]], rewards: list[Tensor]) -> list[Experience]:
-        known = [self._estimate(*both) for both in zip(batches, rewards, strict=True)]
-        every = torch.cat([one.advantages[target_mask(batch)] for one, batch in zip(known, batches, strict=True)])
+    def _experience(self, batches: list[Batch], rewards: list[Tensor]) -> list[Experience]:
+        experience = [self._estimate(*both) for both in zip(batches, rewards, strict=True)]
+        every = torch.cat([one.advantages[target_mask(batch)] for one, batch in zip(experience, batches, strict=True)])
         self._target_count, mean, variance = moments(every, self.mesh)
-        for one in known:
+        for one in experience:
             one.advantages = ((one.advantages - mean) / (variance + 1e-8) ** 0.5).float()
-        return known
+        return experience
 
-    def _estimate(self, batch: dict[str, Any], scores: Tensor) -> Experience:
+    def _estimate(self, batch: Batch, scores: Tensor) -> Experience:
         """A response's score comes with its last token, and each token pays for its distance from the reference."""
-        outputs, targets = self._run(self._policy, batch, output_values=True), target_mask(batch)
+        outputs, targets = self._infer(self._policy, batch, output_values=True), target_mask(batch)
         log_probs, values = outputs.log_probs.cpu(), outputs.token_values.cpu()
         is_last = (targets & ~targets.roll(-1, 1))[targets]
         rewards = torch.zeros(len(is_last), dtype=torch.float64).masked_scatter(is_last, scores)
         if self._reference is not None:
-            distances = (log_probs - self._run(self._reference, batch).log_probs.cpu())[targets]
+            distances = (log_probs - self._infer(self._reference, batch).log_probs.cpu())[targets]
             rewards -= self._online.kl_coefficient * distances
             self._means.add(kl=distances)
         advantages = torch.zeros(targets.shape, dtype=torch.float64)
@@ -68,13 +70,15 @@ class PPOTrainer(OnlineTrainer):
         old_log_probs = log_probs if self._online.updates > 1 else None
         return Experience(advantages, old_log_probs, old_values=values, returns=(advantages + values).float())
 
-    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
-        outputs = self._policy_outputs(model, {**inputs, "output_values": True}, items)
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        outputs = self._policy_outputs(model, {**inputs, "output_values": True}, num_items_in_batch)
         targets = target_mask(inputs)
         values = outputs.token_values[targets]
         errors = values  # none, in the empty batch that has no experience
-        if (known := inputs.get(EXPERIENCE)) is not None:
-            old, returns = (part.to(values.device)[targets] for part in (known.old_values, known.returns))
+        if (experience := inputs.get(EXPERIENCE)) is not None:
+            old, returns = (part.to(values.device)[targets] for part in (experience.old_values, experience.returns))
             errors = (values - returns).square() / 2
             if (clip := self._settings.value_clip) is not None:
                 errors = errors.maximum((values.clamp(old - clip, old + clip) - returns).square() / 2)
@@ -82,4 +86,4 @@ class PPOTrainer(OnlineTrainer):
         # The values are this replica's, and the replicas are averaged.
         share = self.mesh.dp_size / max(self._target_count, 1)
         loss = outputs.loss + self._settings.value_coefficient * share * errors.sum()
-        return loss, outputs
+        return (loss, outputs) if return_outputs else loss

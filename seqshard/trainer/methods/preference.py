@@ -1,32 +1,75 @@
 """Training on pairs of a chosen and a rejected response: DPO, and reward models."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.trainer_utils import align_special_tokens
 
+from seqshard.data.in_memory import Examples
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.checks.modules import head_of, is_saved_classifier
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.batch import CountedBatch
 from seqshard.patches.pipeline.stage import full_structure
-from seqshard.trainer.methods.base import MethodTrainer, document_count, document_numbers, document_sums, target_mask
+from seqshard.patches.routers import add_aux_loss
+from seqshard.patches.structure import head_of, is_saved_classifier, transformers_model
+from seqshard.trainer.methods.dropout import Disabled, Dropout
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
 from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings
+from seqshard.trainer.methods.shared import (
+    ExampleSource,
+    Means,
+    RecordCollator,
+    check_trainer_arguments,
+    document_count,
+    document_numbers,
+    document_sums,
+    own_arguments,
+    set_default_learning_rate,
+    target_mask,
+    without_sft_logs,
+)
+from seqshard.trainer.sharding.base import Batch
+from seqshard.trainer.trainer import Trainer
 
 _REFERENCE = "seqshard_reference"
 
 
-class PairTrainer(MethodTrainer):
+class PairTrainer(Trainer):
     """In a batch, each chosen document is followed by its rejected one. The loss is the mean over a step's pairs."""
 
-    _kind = "pairs"
+    _reads_records = True
+    _method: ClassVar[str]
+    _settings: Any
 
-    def _count_items(self, batch: Any, roll: BatchSync) -> Any:
-        counted = super()._count_items(batch, roll)
-        roll.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any = None,
+        *,
+        disable_dropout: Disabled = True,
+        _examples: ExampleSource | None = None,
+        **options: Any,
+    ) -> None:
+        check_trainer_arguments(type(self), model, args, options)
+        examples = _examples or Examples(options["processing_class"], "pairs")
+        options["data_collator"] = RecordCollator(examples.row, examples.collate)
+        super().__init__(model, own_arguments(args), **options)
+        set_default_learning_rate(self, self._method)
+        self._dropout, self._means = Dropout(self.model, disable_dropout), Means(self.mesh)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._dropout = self._dropout.renewed(self.model, self._method)
+        return super().train(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._dropout.off():
+            return super().training_step(*args, **kwargs)
+
+    def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
+        counted = super()._count_items(batch, sync)
+        sync.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
         return counted
 
     def _mean(self, losses: Tensor, rewards: Tensor, pair_count: Tensor | int | None) -> Tensor:
@@ -39,7 +82,14 @@ class PairTrainer(MethodTrainer):
         return (losses.sum() * scale).float()
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
-        return {"loss": self._mean_loss(dataloader), **self._means.read()}
+        with self._means.apart():
+            return {"loss": self._mean_loss(dataloader), **self._means.read()}
+
+    def _read_meters(self) -> dict[str, float]:
+        return without_sft_logs(super()._read_meters()) | self._means.read()
+
+    def _method_settings(self) -> dict[str, Any]:
+        return self._settings.model_dump(mode="json")
 
 
 class DPOTrainer(PairTrainer):
@@ -54,15 +104,9 @@ class DPOTrainer(PairTrainer):
         super().__init__(model, args, **options)
         self._reference = reference_for(self, reference_model)
 
-    def _reference_log_probs(self, batch: dict[str, Any]) -> Tensor:
-        inputs = self._inference_inputs(batch)
-        return self._reference({**inputs, "output_log_probs": True}).log_probs
-
-    def _before_stages(self, batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
-        found = self.sharding.run_forwards(self._reference.model, batches, self._reference_log_probs)
-        return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
-
-    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         inputs, beta = {**inputs, "output_log_probs": True}, self._settings.beta
         reference = inputs.pop(_REFERENCE) if _REFERENCE in inputs else self._reference_log_probs(inputs)
         outputs = model(**inputs, return_dict=True)
@@ -76,13 +120,18 @@ class DPOTrainer(PairTrainer):
         else:
             per_token = log_ratios / document_sums(target_mask(inputs), numbers).view(-1, 2)
             losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)).square()
-        loss = self._mean(losses, beta * log_ratios, items)
+        loss = self._mean(losses, beta * log_ratios, num_items_in_batch)
         if self._router_log is not None and self.model.training:
             self._router_log.add(outputs, self._forwards_with_tokens)
-        if outputs.aux_loss is not None:
-            coefficient = self._patch.family.balance_coefficient(transformers_model(self.model))
-            loss = loss + coefficient * outputs.aux_loss / self._forwards_with_tokens
-        return loss, outputs
+        loss = add_aux_loss(loss, outputs.aux_loss, transformers_model(self.model), 1 / self._forwards_with_tokens)
+        return (loss, outputs) if return_outputs else loss
+
+    def _reference_log_probs(self, batch: Batch) -> Tensor:
+        return self._reference({**self._inference_inputs(batch), "output_log_probs": True}).log_probs
+
+    def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        found = self.sharding.run_forwards(self._reference.model, batches, self._reference_log_probs)
+        return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
 
 
 class RewardTrainer(PairTrainer):
@@ -107,10 +156,12 @@ class RewardTrainer(PairTrainer):
         align_special_tokens(self.model, self.processing_class)
         self._router_log = None
 
-    def _loss(self, model: nn.Module, inputs: dict[str, Any], items: Tensor | int | None) -> tuple[Tensor, Any]:
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         outputs = model(**classifier_inputs(inputs), return_dict=True)
         rewards = outputs.logits.float().view(-1, 2)
         losses = -F.logsigmoid(rewards[:, 0] - rewards[:, 1])
         losses = losses + self._settings.center_coefficient * rewards.sum(1).square()
-        loss = self._mean(losses, rewards, items)
-        return loss, outputs
+        loss = self._mean(losses, rewards, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss

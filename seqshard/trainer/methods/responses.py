@@ -1,6 +1,7 @@
 """From prompts of the data to the model's responses."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,17 @@ from torch import nn
 
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
-from seqshard.data.stop_tokens import end_of_turn_ids, token_list
+from seqshard.data.stop_tokens import token_list
 from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.parallelize import transformers_model
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.grid import media_arguments
 from seqshard.rollout import generate
-from seqshard.trainer.methods.base import ExampleSource
 from seqshard.trainer.methods.settings import OnlineSettings
+from seqshard.trainer.methods.shared import ExampleSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,14 +44,18 @@ def quoted(value: Any) -> str:
 
 
 class Sampler:
-    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
+    """Rolls the trained model out, with the seeds and the stop tokens that each prompt needs."""
+
+    def __init__(
+        self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, turn_ends: Iterable[int]
+    ) -> None:
         inner = transformers_model(model)
         family = patch_of(inner).family
         is_vision = isinstance(family, VisionFamily)
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
         self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        self._turn_ends = set(end_of_turn_ids(processor))
+        self._turn_ends = set(turn_ends)
         # A sampled placeholder would have no pixels, and the forward would refuse the batch.
         self._options["suppress_tokens"] = (
             [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []

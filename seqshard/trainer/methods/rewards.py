@@ -1,4 +1,7 @@
-"""The weighted sum of a run's reward functions and reward models."""
+"""A response's reward: the weighted sum of what the run's reward functions and reward models give it.
+
+A function is called as TRL calls it, and what it gives is checked. A reward model is a classifier with one label.
+"""
 
 import asyncio
 import inspect
@@ -30,53 +33,92 @@ from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
-from seqshard.patches.batch import count_batch
-from seqshard.patches.checks.modules import is_classifier
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.batch import CountedBatch, count_batch
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
 from seqshard.trainer.methods.frozen import FrozenModel
 from seqshard.trainer.methods.responses import Response, quoted
 from seqshard.trainer.trainer import Trainer
 
-# Users' reward functions: finding them, calling them as TRL does, and checking what they give.
-
-
 # Its square must still fit in fp32.
 _LARGEST = 1e18
 
 
-def import_reward(path: str) -> Callable[..., Any]:
-    """`package.module:function`, or with a dot for the colon. The working folder is searched last."""
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-        raise ValueError(f"The reward {path!r} is no import path. Write module:function, as in my_rewards:accuracy.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function = attrgetter(name)(import_module(module))
-    except Exception as error:
-        raise ValueError(
-            f"The reward {path} cannot be imported ({type(error).__name__}: {error}). Name a function in a module "
-            "that is installed or lies in the working folder."
-        ) from error
-    if not callable(function):
-        raise ValueError(f"The reward {path} is a {type(function).__name__}. Name a function.")
-    return function
+class Rewards:
+    """Each reward is a function, its import path, or a reward model and its tokenizer."""
+
+    def __init__(self, rewards: Any, weights: Sequence[float] | None, trainer: Trainer) -> None:
+        self._scorers: dict[str, RewardFunction | RewardModel] = {}
+        for reward in rewards:
+            scorer = RewardModel(reward, trainer) if _is_model(reward) else RewardFunction(reward, trainer.mesh)
+            name = scorer.name if scorer.name not in self._scorers else f"{scorer.name}_{len(self._scorers) + 1}"
+            self._scorers[name] = scorer
+        self._mesh = trainer.mesh
+        self._weights = torch.tensor(weights or [1.0] * len(rewards), dtype=torch.float64)
+        self._functions = [scorer for scorer in self._scorers.values() if isinstance(scorer, RewardFunction)]
+        self._training: Any = None
+        self._columns: dict[bool, Columns | None] = {}
+        """Of the training data under True, and of the held-out data. None until a stream's first prompts have come."""
+
+    def check_data(self, training: Any, held_out: Sequence[Any]) -> None:
+        """Refuses a function whose arguments match no column. All ranks read the same records, and so agree.
+
+        The training data is read only if it is new. The last of `held_out` is the one that may be evaluated next.
+        """
+        sought = [name for function in self._functions for name in function.required]
+
+        def read(dataset: Any) -> Columns | None:
+            return columns_of(dataset, sought) if self._functions else Columns(True)
+
+        if training is not None and training is not self._training:
+            self._adopt(read(training), is_training=True)
+            self._training = training
+        for dataset in held_out:
+            self._adopt(read(dataset), is_training=False)
+
+    def check_prompts(self, prompts: list[Document], is_training: bool) -> None:
+        """Where the data could not be read ahead, its first prompts stand for it. Every rank must make this call."""
+        if self._columns[is_training] is None:
+            # Their values may be large, or not for pickling.
+            own = [{name: None if value is None else True for name, value in one.fields.items()} for one in prompts]
+            everyone = from_all_ranks(own if self._mesh.sp_rank == 0 else [])
+            self._adopt(Columns.of((fields for some in everyone for fields in some), False), is_training)
+
+    def _adopt(self, columns: Columns | None, is_training: bool) -> None:
+        training = self._columns.get(True)
+        for function in self._functions:
+            if columns is not None and (is_training or True not in self._columns):
+                check_arguments(function.name, function.parameters, columns)
+            elif columns is not None and training is not None:
+                check_held_out(function.name, function.parameters, columns, training)
+        self._columns[is_training] = columns
+
+    def __call__(self, forwards: list[list[Response]], is_training: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each response's reward, and each scorer's values where it gave any. Every rank must make this call."""
+        columns = self._columns[is_training]
+        assert columns is not None
+        scores = [
+            scorer(forwards, columns.values) if isinstance(scorer, RewardFunction) else scorer(forwards)
+            for scorer in self._scorers.values()
+        ]
+        table = torch.stack(scores, 1)
+        with raise_on_all_ranks(RewardError):
+            for row in table.isnan().all(1).nonzero()[:1, 0].tolist():
+                response = [response for forward in forwards for response in forward][row]
+                raise RewardError(f"Every reward function gave None for {response}. Have one of them give a number.")
+        named = {name: column[~column.isnan()] for name, column in zip(self._scorers, table.T, strict=True)}
+        return table.nan_to_num(0) @ self._weights, named
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as a function's semaphores and clients stay bound to it. A notebook has its own running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def as_list(rewards: Any) -> list[Any]:
+    return list(rewards) if isinstance(rewards, list | tuple) and not _is_model(rewards) else [rewards]
 
 
-def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop()).result()
+def _is_model(reward: Any) -> bool:
+    return isinstance(reward, tuple) and len(reward) == 2 and isinstance(reward[0], nn.Module)
 
 
 class RewardFunction:
@@ -157,7 +199,35 @@ class RewardFunction:
         return float(value)
 
 
-# A sequence classifier with one label, as the judge of responses.
+def import_reward(path: str) -> Callable[..., Any]:
+    """`package.module:function`, or with a dot for the colon. The working folder is searched last."""
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+        raise ValueError(f"The reward {path!r} is no import path. Write module:function, as in my_rewards:accuracy.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function = attrgetter(name)(import_module(module))
+    except Exception as error:
+        raise ValueError(
+            f"The reward {path} cannot be imported ({type(error).__name__}: {error}). Name a function in a module "
+            "that is installed or lies in the working folder."
+        ) from error
+    if not callable(function):
+        raise ValueError(f"The reward {path} is a {type(function).__name__}. Name a function.")
+    return function
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a function's semaphores and clients stay bound to it. A notebook has its own running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop()).result()
 
 
 class RewardModel:
@@ -165,8 +235,8 @@ class RewardModel:
 
     name = "model"
 
-    def __init__(self, judge: tuple[nn.Module, Any], trainer: Trainer) -> None:
-        model, tokenizer = judge
+    def __init__(self, reward: tuple[nn.Module, Any], trainer: Trainer) -> None:
+        model, tokenizer = reward
         check_one_score(model)
         self._model, self._device = FrozenModel(model, trainer), trainer.mesh.device
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
@@ -175,24 +245,23 @@ class RewardModel:
     def __call__(self, forwards: list[list[Response]]) -> Tensor:
         with raise_on_all_ranks(RewardError):
             batches = [collate_rows([[*map(self._document, some)]]) if some else empty_batch() for some in forwards]
-        self._check(batches)
-        scores = []
+        counted, scores = self._check(batches), []
         for batch in batches:
             inputs = {name: values.to(self._device) for name, values in classifier_inputs(batch).items()}
             scores.append(self._model(inputs).logits[:, 0].to("cpu", torch.float64))
+        del counted  # held until here, so that the forwards need not parse their batches again
         with raise_on_all_ranks(RewardError):
             if not torch.cat(scores).isfinite().all():
                 raise RewardError("A reward model gave a score that is not finite. Check its weights and their dtype.")
         return torch.cat(scores)
 
-    def _check(self, batches: list[dict[str, Tensor]]) -> None:
+    def _check(self, batches: list[dict[str, Tensor]]) -> list[CountedBatch]:
         """On all ranks at once. A classifier's forward would raise only within one SP group."""
         inner = transformers_model(self._model.model)
         patch = patch_of(inner)
         try:
-            with BatchSync(patch.mesh, all_replicas=True) as roll:
-                for batch in batches:
-                    count_batch(patch.family.backbone(inner), classifier_inputs(batch), roll)
+            with BatchSync(patch.mesh, all_replicas=True) as sync:
+                return [count_batch(patch.family.backbone(inner), classifier_inputs(one), sync) for one in batches]
         except BatchError as error:
             raise RewardError(f"A reward model cannot read a prompt with its response. {error}") from None
 
@@ -232,77 +301,3 @@ def check_one_score(model: nn.Module) -> None:
 
 def classifier_inputs(batch: dict[str, Any]) -> dict[str, Any]:
     return {name: values for name, values in batch.items() if name not in ("labels", ROUTER_FLAG)}
-
-
-class Rewards:
-    """Each reward is a function, its import path, or a reward model and its tokenizer."""
-
-    def __init__(self, rewards: Any, weights: Sequence[float] | None, trainer: Trainer) -> None:
-        self._scorers: dict[str, RewardFunction | RewardModel] = {}
-        for reward in rewards:
-            scorer = RewardModel(reward, trainer) if _is_model(reward) else RewardFunction(reward, trainer.mesh)
-            name = scorer.name if scorer.name not in self._scorers else f"{scorer.name}_{len(self._scorers) + 1}"
-            self._scorers[name] = scorer
-        self._mesh = trainer.mesh
-        self._weights = torch.tensor(weights or [1.0] * len(rewards), dtype=torch.float64)
-        self._functions = [scorer for scorer in self._scorers.values() if isinstance(scorer, RewardFunction)]
-        self._training: Any = None
-        self._columns: dict[bool, Columns | None] = {}
-        """Of the training data under True, and of the held-out data. None until a stream's first prompts have come."""
-
-    def check_data(self, training: Any, held_out: Sequence[Any]) -> None:
-        """Refuses a function whose arguments match no column. All ranks read the same records, and so agree.
-
-        The training data is read only if it is new. The last of `held_out` is the one that may be evaluated next.
-        """
-        sought = [name for function in self._functions for name in function.required]
-
-        def read(dataset: Any) -> Columns | None:
-            return columns_of(dataset, sought) if self._functions else Columns(True)
-
-        if training is not None and training is not self._training:
-            self._adopt(read(training), is_training=True)
-            self._training = training
-        for dataset in held_out:
-            self._adopt(read(dataset), is_training=False)
-
-    def check_prompts(self, prompts: list[Document], is_training: bool) -> None:
-        """Where the data could not be read ahead, its first prompts stand for it. Every rank must make this call."""
-        if self._columns[is_training] is None:
-            # Their values may be large, or not for pickling.
-            own = [{name: None if value is None else True for name, value in one.fields.items()} for one in prompts]
-            everyone = from_all_ranks(own if self._mesh.sp_rank == 0 else [])
-            self._adopt(Columns.of((fields for some in everyone for fields in some), False), is_training)
-
-    def _adopt(self, columns: Columns | None, is_training: bool) -> None:
-        training = self._columns.get(True)
-        for function in self._functions:
-            if columns is not None and (is_training or True not in self._columns):
-                check_arguments(function.name, function.parameters, columns)
-            elif columns is not None and training is not None:
-                check_held_out(function.name, function.parameters, columns, training)
-        self._columns[is_training] = columns
-
-    def __call__(self, forwards: list[list[Response]], is_training: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each response's reward, and each scorer's values where it gave any. Every rank must make this call."""
-        columns = self._columns[is_training]
-        assert columns is not None
-        scores = [
-            scorer(forwards, columns.values) if isinstance(scorer, RewardFunction) else scorer(forwards)
-            for scorer in self._scorers.values()
-        ]
-        table = torch.stack(scores, 1)
-        with raise_on_all_ranks(RewardError):
-            for row in table.isnan().all(1).nonzero()[:1, 0].tolist():
-                response = [response for forward in forwards for response in forward][row]
-                raise RewardError(f"Every reward function gave None for {response}. Have one of them give a number.")
-        named = {name: column[~column.isnan()] for name, column in zip(self._scorers, table.T, strict=True)}
-        return table.nan_to_num(0) @ self._weights, named
-
-
-def as_list(rewards: Any) -> list[Any]:
-    return list(rewards) if isinstance(rewards, list | tuple) and not _is_model(rewards) else [rewards]
-
-
-def _is_model(reward: Any) -> bool:
-    return isinstance(reward, tuple) and len(reward) == 2 and isinstance(reward[0], nn.Module)

@@ -7,8 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from seqshard.patches.checks.modules import is_classifier
-from seqshard.patches.parallelize import transformers_model
+from seqshard.patches.structure import is_classifier, transformers_model
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"

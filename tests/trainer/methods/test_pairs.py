@@ -83,6 +83,20 @@ def test_dpo_logs_and_evaluates_means_over_all_pairs(ranks, tmp_path):
                 assert history[place][prefix + name] == pytest.approx(values.double().mean().item(), abs=LOSS_TOLERANCE)
 
 
+def test_an_evaluation_between_two_logs_changes_neither_its_means_nor_theirs(ranks, tmp_path):
+    options = {"train_dataset": pairs()[:8], "eval_dataset": pairs()[8:], "processing_class": processor_of("llama")}
+    run = (train_method, {}, "RewardTrainer", classifier(), tmp_path, options)
+
+    def margins(logging_steps):
+        settings = {"logging_steps": logging_steps, "eval_strategy": "steps", "eval_steps": 1}
+        ((history, _),) = ranks().run(*run, **settings, save_strategy="no")
+        return [[entry[name] for entry in history if name in entry] for name in ("margin", "eval_margin")]
+
+    (of_each_step, held_out), (of_both_steps, between_logs) = margins(1), margins(2)
+    assert of_both_steps == pytest.approx([sum(of_each_step) / 2])
+    assert between_logs == held_out
+
+
 def test_a_reward_model_is_scored_at_the_same_token_before_and_in_training(ranks, tmp_path):
     model = classifier()
     model.config.pad_token_id = None
