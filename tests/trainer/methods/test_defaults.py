@@ -134,8 +134,8 @@ def test_one_token_that_is_far_off_has_the_gradient_that_verl_gives_it(ranks, ba
     tensors[1][name][target_mask(documents[1]).nonzero()[0]] += nats
     tensors[1]["advantages"] = 0 * tensors[1]["advantages"] - (1e-8 if name == "old_log_probs" else 1)
     batch, places = collate(documents)
-    tensors = laid_out(tensors, places, batch["input_ids"].shape, list(tensors[0]))
-    batch |= {"objective": PolicyObjective(**tensors, kl_coefficient=0.5, ratio=ratio), "output_log_probs": recomputes}
+    of_batch = laid_out(tensors, places, batch["input_ids"].shape, list(tensors[0]))
+    batch |= {"objective": PolicyObjective(**of_batch, kl_coefficient=0.5, ratio=ratio), "output_log_probs": recomputes}
     (loss, gradients), _ = ranks(2).run(objective_step, model, batch, backend)
     expected = bounded_loss(responses_of(stock := copy.deepcopy(model), documents, tensors), ratio)
     expected.backward()
