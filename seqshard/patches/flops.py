@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from seqshard.notices import say_once
-from seqshard.parallel.sync import BatchSync
-from seqshard.patches.arguments import without_none
 from seqshard.patches.attention import AttentionConfig
-from seqshard.patches.batch import count_batch
+from seqshard.patches.batch import CountedBatch
 from seqshard.patches.families.base import VisionFamily, attended_pairs, block_cost
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
@@ -35,9 +33,7 @@ class BatchCounts:
     frames: Counter[int] = field(default_factory=Counter)
     """How many images and video frames have each number of patches."""
 
-    def add(self, batch: Any, old: Any = None) -> None:
-        if old is not None:
-            batch = count_batch(batch, without_none(old), BatchSync(patch_of(batch).mesh, all_replicas=False))
+    def add(self, batch: CountedBatch) -> None:
         self.lengths.update(batch.lengths)
         self.targets += batch.targets
         self.frames += batch.frames

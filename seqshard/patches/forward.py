@@ -149,7 +149,3 @@ def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
     if not wants_cache or trains or Request.of(arguments).fused:
         return False
     return not has_packed_rows(module, arguments)
-
-
-def run_on_shard(module: Any, call: Any, shard: Shard, arguments: Any, router_stats: Any) -> Any:
-    return run_decoder(module, shard, router_stats).stock_output

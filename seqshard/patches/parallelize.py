@@ -21,11 +21,7 @@ from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.recompute import drop_host_memory
 from seqshard.patches.activations.tiled_mlp import check_tiling, set_tiles
 from seqshard.patches.attention import AttentionConfig
-from seqshard.patches.checks.modules import (
-    check_wrapper,
-    family_of,
-    is_attention,
-)
+from seqshard.patches.checks.modules import check_wrapper, family_of, is_attention
 from seqshard.patches.device_map import (
     check_placement,
     forward_attribute,

@@ -190,6 +190,3 @@ def _obstacle(layer: nn.Module, device: torch.device) -> str | None:
         f"that kernel needs bf16 weights, and autocast leaves these in {dtype}. Load the model in bf16 (in a recipe, "
         "model.dtype: bfloat16), or train in bf16 under FSDP2 or ZeRO."
     )
-
-
-wants_balance = wants_aux_loss

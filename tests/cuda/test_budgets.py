@@ -26,7 +26,7 @@ STEP_SYNCS = {
     ("qwen3-1.7b", "fsdp2"): 22,
     ("qwen3-1.7b", "pp"): 39,
     ("qwen3-30b-a3b", "ddp"): 27,
-    ("qwen2.5-vl-7b-sp2", "ddp"): 31,
+    ("qwen2.5-vl-7b-sp2", "ddp"): 26,
     ("smollm2-135m-dpo", "ddp"): 35,
     ("smollm2-135m-grpo", "ddp"): 138,
 }

@@ -59,6 +59,3 @@ class LargestTensor(TorchDispatchMode):
 
 def _storages(values):
     return [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
-
-
-ALL_LEVERS, LEVERS, with_levers = ALL_MEMORY_OPTIONS, MEMORY_OPTIONS, with_memory_options

@@ -249,11 +249,3 @@ class _LayerCall:
 
 def _unpack(packed: Tensor | OffloadedView) -> Tensor:
     return packed.read() if isinstance(packed, OffloadedView) else packed
-
-
-def checkpointed_layers(root: Any, modules: Any) -> Any:
-    return LayerCheckpoints(root, patch_of(root).family.decoder(root))
-
-
-def levered_checkpoints(patch: Patch, layers: Any) -> Any:
-    return layers.with_memory_options()

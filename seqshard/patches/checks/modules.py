@@ -336,9 +336,3 @@ def _forward_owner(module: nn.Module) -> type:
     """The class that wrote the forward. FSDP2 swaps in a subclass, and transformers gives that a wrapper."""
     forward = unwrap(type(module).forward)
     return next(cls for cls in type(module).__mro__[::-1] if unwrap(vars(cls).get("forward", cls)) is forward)
-
-
-def __getattr__(name: str) -> Any:
-    from seqshard.patches import parallelize, structure
-
-    return getattr(parallelize if name == "freeze_unreached" else structure, name) if name[0] != "_" else {}.__missing__  # type: ignore

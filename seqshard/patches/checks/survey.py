@@ -1,1 +1,0 @@
-from seqshard.patches.checks.guard import ModelGuard as Survey  # noqa: F401

@@ -1,1 +1,0 @@
-from seqshard.patches.checks.tied_lora import check_unsharded  # noqa: F401
