@@ -71,6 +71,15 @@ def test_the_errors_that_the_api_lists_are_those_that_seqshard_offers():
     assert sorted(listed) == sorted(name for name in seqshard.__all__ if name.endswith("Error"))
 
 
+def test_every_page_that_a_message_or_comment_names_exists():
+    files = [
+        file for folder in FOLDERS for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".sh", ".yaml")
+    ]
+    named = {(file, page) for file in files for page in re.findall(r"\bdocs/[\w-]+\.md", file.read_text("utf-8"))}
+    assert named
+    assert sorted(f"{file.relative_to(ROOT)}: {page}" for file, page in named if not (ROOT / page).exists()) == []
+
+
 def test_the_migration_table_names_only_recipe_keys():
     ours = re.findall(r"^\|(.*?)\|", prose(ROOT / "docs/migrating.md"), re.MULTILINE)
     keys = re.findall(r"`(.+?)`", " ".join(ours))
