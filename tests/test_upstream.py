@@ -1,0 +1,175 @@
+"""What seqshard relies on within other libraries, so that a rename there fails here.
+
+An override whose parent is renamed never runs, and `getattr(x, "_name", default)` gives the default, both without an
+error. Each table is compared with a scan of the package and with the installed libraries. Prefer a public API to a
+new entry.
+"""
+
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support import upstream
+
+# The module or class that has them -> private names -> why no public API serves.
+PRIVATE_NAMES = {
+    "torch": {
+        "_C": "the module of the four below",
+        "_foreach_copy_ _foreach_mul_ _foreach_norm": "one launch for many tensors, and a norm in fp64",
+    },
+    "torch._C": {
+        "_accelerator_setAllocatorSettings": "the environment variable is read only once",
+        "_DisableTorchDispatch _disabled_torch_function_impl DisableTorchFunctionSubclass": "for tensor subclasses",
+    },
+    "torch._C._distributed_c10d.Backend.Options": {"_timeout": "a group's timeout has a setter but no getter"},
+    "torch.Tensor": {
+        "_backward_hooks": "hooks can be added but not listed",
+        "_make_subclass _make_wrapper_subclass": "the constructors of tensor subclasses",
+    },
+    "torch._ops.OpOverload": {"_schema": "tells which arguments an operator writes to"},
+    "torch.autograd.Variable": {"_execution_engine": "runs a callback at the end of backward"},
+    "torch.distributed.ProcessGroup": {"_device_types _get_backend": "the way to a group's timeout"},
+    "torch.distributed.algorithms": {"_checkpoint": "the class of the wrapper that FSDP users put around layers"},
+    "torch.distributed.distributed_c10d": {"_world": "lists the groups that other libraries have made"},
+    "torch.distributed.fsdp._common_utils": {"_fsdp_flattened": "the only mark of a parameter that FSDP1 has sharded"},
+    "torch.fx.experimental": {"_config": "turns off duck sizing, which would recompile"},
+    "torch.nn.modules.module": {
+        "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks": (
+            "hooks can be added but not listed"
+        ),
+    },
+    "torch.nn.modules.module.Module": {
+        "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks": "hooks can be added but not listed",
+        "_modules _parameters": "swapping an entry without checks, and a fast walk in each forward",
+        "_call_impl _compiled_call_impl": "the call with hooks, beneath and within `compile`",
+    },
+    "torch.ops.aten": {
+        "_efficient_attention_backward _efficient_attention_forward _flash_attention_backward _flash_attention_forward "
+        "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward "
+        "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": (
+            "the public functions hide the log-sum-exp, or take none in backward"
+        ),
+        "_grouped_mm": "the operator that a dispatch mode sees",
+    },
+    "torch.utils": {"_python_dispatch _pytree": "`TorchDispatchMode` and pytrees have no public home"},
+    "transformers.configuration_utils.PreTrainedConfig": {
+        "_attn_implementation": "what attention modules look their function up by",
+        "_commit_hash": "which revision of a Hub model was loaded",
+        "_experts_implementation": "a layer has only its config, and the getter is the model's",
+        "_name_or_path": "a key of the config's dict",
+    },
+    "transformers.distributed.expert_parallel": {"_is_expert_parallel": "the only mark of sharded experts"},
+    "transformers.core_model_loading": {"_weight_conversions": "how a checkpoint's names map to the model's"},
+    "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "it can be unset, but not read back"},
+    "transformers.modeling_layers.GradientCheckpointingLayer": {
+        "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
+    },
+    "transformers.modeling_utils.PreTrainedModel": {"_loss_function": "the property warns where none was set"},
+    "transformers.trainer.Trainer": {
+        "_get_collator_with_removed_columns _remove_unused_columns": "the parts of the stock loader that ours keeps",
+        "_internal_call": "an argument of `save_model`, which Trainer passes by name",
+        "_push_from_checkpoint _save": "the parts of the stock checkpoint that ours keeps",
+        "_prepare_inputs": "moves and casts a batch as training does",
+        "_signature_columns": "the dataset's columns that are kept",
+        "_train_batch_size": "the batch size after `auto_find_batch_size`",
+    },
+    "transformers.training_args.TrainingArguments": {"_n_gpu": "`n_gpu` has no setter"},
+    "accelerate.accelerator.Accelerator": {"_models _optimizers _schedulers": "what `prepare` has been given"},
+    "accelerate.accelerator": {
+        "_is_accelerate_prepared": "keeps `prepare` from sharding a loader again",
+        "_original_forward": "the forward beneath autocast",
+    },
+    "accelerate.hooks": {"_hf_hook _old_forward": "a `device_map`'s hook, and the forward beneath it"},
+    "accelerate.state.AcceleratorState": {"_shared_state": "constructing the state to read it would initialise it"},
+    "accelerate.state.PartialState": {"_shared_state": "constructing the state to read it would initialise it"},
+    "deepspeed.runtime.engine.DeepSpeedEngine": {"_config": "the clipping limit has no setter"},
+    "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3": {
+        "_get_param_partition_rank _sub_group_optimizer": "this rank's optimizer state, without a gather",
+        "_partition_all_parameters _reassign_or_swap_out_partitioned_parameters": "publishes loaded master weights",
+        "_z3_optimizer": "the only mark of a parameter that an optimizer has taken",
+    },
+    "deepspeed.utils.mixed_precision_linkage": {"_hp_mapping": "which part of a parameter this rank optimizes"},
+    "deepspeed.utils.z3_leaf_module": {"_z3_leaf": "its getter would import DeepSpeed"},
+}
+# Names that only some of the admitted versions have, with those that are known to. seqshard works without them.
+ONLY_IN = {"_commit_hash": "transformers==5.17.*", "_is_expert_parallel": "transformers>=5.27"}
+
+TRAINER = "transformers.trainer.Trainer"
+USERS = None  # in the place of a caller: it is the user's code, or compiled code
+# (The parent, the module or class that calls them) -> the methods that seqshard overrides -> why no hook serves.
+OVERRIDES = {
+    (TRAINER, USERS): {"predict train": "entry points"},
+    (TRAINER, TRAINER): {
+        "compute_loss create_accelerator_and_postprocess create_optimizer evaluate evaluation_loop floating_point_ops "
+        "get_batch_samples get_eval_dataloader get_total_train_batch_size get_train_dataloader is_local_process_zero "
+        "log num_examples push_to_hub save_model training_step": "public",
+        "_clip_grad_norm _get_grad_norm": "the norm spans stages and shards, and no callback can supply it",
+        "_evaluate": "tells an evaluation within training from a script's own",
+        "_finalize_training": "it would prune checkpoints on its own terms before `on_train_end`",
+        "_get_dataloader": "the one place that builds all three loaders, which accelerate must not shard by rank",
+        "_init_training_state": "no hook sets where in the data a resumed run starts",
+        "_load_best_model _load_from_checkpoint _load_rng_state _save_checkpoint": "our checkpoints resume on any mesh",
+        "_maybe_log_save_evaluate": "runs after all callbacks have set their flags, also at the end of an epoch",
+        "_move_model_to_device": "a pipeline stage moves only after it is cut out",
+        "_prepare_for_training": "state is loaded between sharding and the first callback",
+        "_prepare_input": "it would cast a video's times, and move pixels that another rank encodes",
+        "_set_signature_columns_if_needed": "keeps the columns that the model takes as **kwargs",
+        "_track_num_input_tokens": "it would count each token once for each SP rank",
+    },
+    ("transformers.trainer_callback.TrainerCallback", "transformers.trainer"): {
+        "on_epoch_begin on_train_begin": "public"
+    },
+    ("accelerate.scheduler.AcceleratedScheduler", USERS): {"step": "public"},
+    ("torch.Tensor", USERS): {"device is_cpu is_cuda pin_memory to": "public"},
+    ("torch.autograd.function.Function", USERS): {"backward forward": "public"},
+    ("torch.nn.modules.module.Module", "torch.nn.modules.module.Module"): {"extra_repr forward": "public"},
+    ("torch.optim.optimizer.Optimizer", USERS): {"step": "public"},
+    ("torch.distributed.pipelining.stage.PipelineStage", "torch.distributed.pipelining.schedules"): {
+        "backward_one_chunk clear_runtime_states forward_one_chunk get_bwd_recv_ops get_bwd_send_ops get_fwd_recv_ops "
+        "get_fwd_send_ops perform_reduce_grad": "public",
+        "_get_init_p2p_neighbors_ops _prepare_backward_infra _prepare_forward_infra": "every schedule calls them",
+    },
+    ("yaml.loader.SafeLoader", "yaml.constructor.SafeConstructor"): {"construct_mapping": "public"},
+}
+# Classes that take another library's calls without inheriting from its class.
+STAND_INS = {"seqshard.parallel.pipeline._Stage": "torch.distributed.pipelining.PipelineStage"}
+EXTRAS = ("deepspeed", "liger_kernel", "trl")
+
+
+def names_of(entries):
+    return " ".join(entries).split()
+
+
+def is_expected_here(name):
+    wanted = Requirement(ONLY_IN[name]) if name in ONLY_IN else None
+    return wanted is None or wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
+
+
+def test_the_package_uses_exactly_the_listed_private_names():
+    listed = {name for entries in PRIVATE_NAMES.values() for name in names_of(entries)}
+    assert ONLY_IN.keys() <= listed
+    listed |= {name for entries in OVERRIDES.values() for name in names_of(entries) if upstream.is_private(name)}
+    used = upstream.private_names(listed, STAND_INS)
+    assert {name: place for name, place in used.items() if name not in listed} == {}, "these are not listed"
+    assert listed - used.keys() == set(), "these are no longer used"
+
+
+@pytest.mark.parametrize(
+    "owner", [pytest.param(one, marks=[pytest.mark.extras] if one.startswith(EXTRAS) else []) for one in PRIVATE_NAMES]
+)
+def test_each_private_name_exists_upstream(owner):
+    expected = filter(is_expected_here, names_of(PRIVATE_NAMES[owner]))
+    assert [name for name in expected if not upstream.exists(owner, name)] == []
+
+
+def test_exactly_the_listed_methods_override_a_parents():
+    listed = {(parent, name) for (parent, _), entries in OVERRIDES.items() for name in names_of(entries)}
+    found = upstream.overrides(STAND_INS)
+    assert listed - found == set(), "the parent or seqshard no longer has these"
+    assert found - listed == set(), "these are not listed"
+
+
+@pytest.mark.parametrize(("parent", "caller"), [pair for pair in OVERRIDES if pair[1] is not USERS])
+def test_each_override_is_still_called_upstream(parent, caller):
+    assert [name for name in names_of(OVERRIDES[parent, caller]) if not upstream.is_called(name, caller)] == []
