@@ -28,7 +28,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.matrix import check_sample, left_out  # noqa: E402
+from tests.support.cases import default_cases  # noqa: E402
 from tests.support.ranks import PRELOADED, Pools  # noqa: E402
 
 
@@ -60,22 +60,16 @@ def device():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every case marked matrix or exhaustive")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of every test")
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem():
+def pytest_pycollect_makeitem(collector):
     """Here a test still has all its cases, whichever the command line names."""
-    made = yield
-    if made and isinstance(made, list):
-        check_sample(made)
-    return made
-
-
-def pytest_collection_modifyitems(config, items):
-    spare = set() if config.getoption("--exhaustive") else set(left_out(items))
-    config.hook.pytest_deselected(items=list(spare))
-    items[:] = [item for item in items if item not in spare]
+    cases = yield
+    if not cases or not isinstance(cases, list) or collector.config.getoption("--exhaustive"):
+        return cases
+    return sorted(default_cases(cases), key=cases.index)
 
 
 def pytest_collection_finish(session):

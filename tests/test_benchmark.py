@@ -29,7 +29,6 @@ def benchmark(folder, arguments, **variables):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.extras
 def test_two_ranks_agree_with_stock_and_give_targets_figures_and_a_plot(tmp_path):
     sizes = f"{LLAMA} --lengths 32 64 --tile-tokens 8"
@@ -93,7 +92,6 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
 
 @pytest.mark.slow
 @pytest.mark.extras
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -48,7 +48,6 @@ def test_training_passes_on_the_simulated_device_after_a_stage_that_fails(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 def test_every_stage_passes_in_a_rehearsal(tmp_path, device):
     status, report = check(tmp_path, f"--rehearse {device}")

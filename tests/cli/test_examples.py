@@ -44,7 +44,6 @@ def test_the_trainer_example_runs_unchanged_under_the_fsdp2_config(ranks, projec
     assert_learned(project)
 
 
-@pytest.mark.exhaustive
 def test_accelerate_launches_the_trainer_example(project):
     config = f"--config_file={ROOT}/recipes/accelerate/fsdp2.yaml", f"--main_process_port={free_port()}"
     script = ROOT / "examples/with_trainer.py", "model", "train.jsonl", "out"

@@ -87,7 +87,6 @@ def test_several_ranks_print_a_mistake_once(project, key, message):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_under_accelerate_a_mistake_is_printed_once(project):
     result = python(project, *accelerate_launch(), *TRAIN, "sp=3", check=False)
     assert result.returncode != 0

@@ -61,7 +61,6 @@ def vision_project(tmp_path):
     return tmp_path
 
 
-@pytest.mark.exhaustive
 def test_a_model_learns_to_name_the_colour_of_pictures_that_it_has_not_seen(vision_project):
     assert "dp=1, sp=2" in python(vision_project, *TRAIN, "--ranks", 2).stdout
     assert not list(vision_project.glob("out/.*"))
@@ -99,7 +98,6 @@ WITHOUT_THE_EXTRA = (
 )
 
 
-@pytest.mark.exhaustive
 def test_only_a_vision_model_needs_the_vision_extra(project):
     python(project, "-c", WITHOUT_THE_EXTRA, "train", "recipe.yaml", "sp=1", "train.max_steps=1")
     tiny_vision_config("qwen3_vl").save_pretrained(project / "model")

@@ -31,7 +31,7 @@ def compare_kernels(mesh, layer, past_keys):
 
 @pytest.mark.parametrize("past_keys", [0, 128, 131])
 @pytest.mark.parametrize("layer", GPU_LAYERS)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_each_kernel_is_as_accurate_as_dense_attention(cuda_ranks, layer, past_keys):
     (able,) = cuda_ranks().run(compare_kernels, layer, past_keys)
     assert len(able) > 1 or layer == "soft cap"

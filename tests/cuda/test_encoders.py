@@ -50,7 +50,7 @@ def with_depth(model_type, depth):
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("model_type", ALL_VISION_TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_a_block_makes_one_varlen_call_and_no_sync(cuda_ranks, model_type, reentrant):
     few = sample(model_type, Image(1, 1), Video(2, 1, 1), "a")
     many = sample(model_type, Image(5, 3), Image(1, 2), Image(3, 4), Video(8, 3, 1), "a")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.cuda.common import MESHES, SHIPPED, logged, saved_weights, small_recipe, train
+from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
 from tests.support.recipes import save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
@@ -104,8 +105,7 @@ def test_a_step_changes_the_weights_as_it_does_on_a_cpu(cuda_ranks, ranks, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.sample(way=["ddp"])
-@pytest.mark.parametrize("way", MESHES)
+@pytest.mark.parametrize("way", exhaustive_except(MESHES, "ddp"))
 def test_the_memory_options_change_no_result(cuda_ranks, tmp_path, way):
     """With dropout, which each second run of a tile or a layer must draw again from the device's generator."""
     save_tiny(tmp_path, "qwen3", attention_dropout=0.1)

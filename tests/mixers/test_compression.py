@@ -15,6 +15,7 @@ from seqshard.mixers.sparse.indexer import Index, choose_blocks
 from seqshard.mixers.sparse.kernel import shared_key_attention
 from seqshard.parallel import precision
 from tests.parallel.common import layout_of
+from tests.support.cases import exhaustive_except
 from tests.support.reference import relative_error
 
 
@@ -60,8 +61,7 @@ def check_seeds(mesh, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(sp=[1, 3])
-@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 3))
 def test_each_query_sees_its_window_and_its_documents_finished_blocks(ranks, sp):
     ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60))
 

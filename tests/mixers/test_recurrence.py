@@ -15,6 +15,7 @@ from seqshard.mixers.recurrent import conv, delta_rule, fla, scan
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Spans
 from tests.parallel.common import layout_of
+from tests.support.cases import exhaustive_except
 from tests.support.commands import run_python
 from tests.support.fla_stand_in import fla_installed
 from tests.support.reference import relative_error
@@ -89,8 +90,7 @@ def convolve_drawn_cases(mesh):
         )
 
 
-@pytest.mark.sample(sp=[1, 3])
-@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 3))
 @pytest.mark.slow
 def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
     ranks(sp).run(convolve_drawn_cases)
@@ -110,8 +110,7 @@ def scan_drawn_cases(mesh):
         torch.testing.assert_close(actual, looped(looped_delta_rule, inputs, lengths, upstream))
 
 
-@pytest.mark.sample(sp=[1, 3])
-@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 3))
 @pytest.mark.slow
 def test_the_delta_rule_equals_each_document_alone_for_any_lengths_chunks_and_segments(ranks, sp):
     ranks(sp).run(scan_drawn_cases)
@@ -145,8 +144,7 @@ def prefill_drawn_cases(mesh, kernel):
         assert kernel != "fla" or 1 <= spy.call_count <= 3
 
 
-@pytest.mark.sample(sp=[3])
-@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 3))
 @pytest.mark.parametrize("kernel", ["torch", "fla"])
 @pytest.mark.slow
 def test_a_prefill_gives_the_state_after_each_document(ranks, sp, kernel):
@@ -177,7 +175,6 @@ def test_ranks_work_out_their_maps_before_one_exchange_and_so_form_no_chain(rank
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_an_old_flash_linear_attention_is_refused(tmp_path):
     (tmp_path / "fla.py").write_text("__version__ = '0.4.1'")
     source = """

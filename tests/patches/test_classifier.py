@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, 
 
 import seqshard
 from tests.support.batches import Document, collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import CORE_TYPES, randomise, tiny_config
 from tests.support.reference import assert_same_gradients, gradients_of
 from tests.support.steps import raised_by
@@ -43,8 +44,9 @@ def assert_as_stock(ranks, model, form):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["llama", "gemma2", "gpt2", "opt", "qwen3_moe", "qwen3_next"])
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize(
+    "model_type", exhaustive_except(TYPES, "llama", "gemma2", "gpt2", "opt", "qwen3_moe", "qwen3_next")
+)
 def test_every_family_that_has_a_classifier(ranks, model_type):
     assert_as_stock(ranks, classifier(model_type), "packed")
 

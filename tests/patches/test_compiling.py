@@ -62,7 +62,7 @@ def test_steps_are_exact_and_new_lengths_compile_nothing(ranks, backend, sp, set
     assert_exact_without_recompiling(ranks(sp), tiny(), backend, setting)
 
 
-@exhaustive
+@slow
 @pytest.mark.parametrize(
     "model_type", ["gemma2", "gpt2", "qwen3_moe", "gpt_oss", "qwen3_5_text", "deepseek_v4", "qwen3_vl"]
 )
@@ -74,7 +74,7 @@ def test_other_kinds_of_layer_are_exact(ranks, model_type):
     assert_exact_without_recompiling(ranks(2), tiny(model_type), "aot_eager", "checkpointed", batches)
 
 
-@exhaustive
+@slow
 def test_lora_is_exact(ranks):
     assert_exact_without_recompiling(ranks(2), with_lora(tiny(), target_modules="all-linear"), "aot_eager", "plain")
 
@@ -83,7 +83,7 @@ def graphs_of(mesh, model, batches):
     return compiled_steps(mesh, model, batches, "eager", reentrant=False)
 
 
-@exhaustive
+@slow
 def test_many_layers_share_their_graphs_and_a_rank_may_have_one_token_or_none(ranks):
     batches = [BATCHES[0], make_documents([2], masked=0), BATCHES[1]]
     few, many = (tiny(num_hidden_layers=count) for count in (2, 10))
@@ -100,7 +100,7 @@ def half_step(mesh, model, batches, _):
     return loss.item(), averaged_gradients(model)
 
 
-@pytest.mark.parametrize("where", [pytest.param("gpu", marks=gpu), pytest.param("anywhere", marks=exhaustive)])
+@pytest.mark.parametrize("where", [pytest.param("gpu", marks=gpu), pytest.param("anywhere", marks=slow)])
 def test_inductor_is_within_the_bf16_limit(ranks, where):
     class Compiled:
         def run(self, _, *args):

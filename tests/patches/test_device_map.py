@@ -294,7 +294,6 @@ def _replica_step(mesh, model, replicas):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_replicas_with_maps_of_their_own(ranks):
     stock = model_of("qwen3_moe")
     (loss, first), (_, second) = ranks(dp=2).run(_replica_step, stock, [DOCUMENTS[:1], DOCUMENTS[1:]])

@@ -29,7 +29,7 @@ def test_documents_stay_apart_at_a_shard_edge(ranks, boundary, backend):
     assert_matches_reference(ranks(sp=2), tiny(), documents, backend=backend)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize("lengths", [[1, 1, 1, 5, 1, 1], [3, 24, 2], [31], [2], [3]], ids=str)
 def test_documents_may_be_one_token_span_three_ranks_or_leave_ranks_empty(ranks, lengths, backend):
@@ -95,7 +95,7 @@ def test_ranks_with_few_targets_weigh_less(ranks, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize(("sp", "idle_first"), [(2, True), (2, False), (1, True)])
 @pytest.mark.parametrize("case", IDLE_REPLICAS)
@@ -105,7 +105,7 @@ def test_an_idle_replica_changes_nothing(ranks, case, sp, idle_first, backend):
     assert_matches_reference(ranks(sp, dp=2), tiny(), *replicas, form=form, backend=backend)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @every_mesh
 @pytest.mark.parametrize("case", IDLE_REPLICAS)
 def test_with_no_target_anywhere_the_loss_and_gradients_are_zero(ranks, case, sp, dp):

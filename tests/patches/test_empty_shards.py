@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import seqshard
 from tests.support.batches import IDLE_REPLICAS, collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
 from tests.support.routed import assert_matches_with_routing, batches_of
@@ -48,14 +49,13 @@ def test_an_idle_replica_of_a_model_with_an_encoder_experts_and_state_is_exact(r
     ids=str,
 )
 @pytest.mark.parametrize("model_type", TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_every_kind_of_idle_replica_is_exact_in_every_family(ranks, model_type, sp, idle, backend):
     assert_idle_replicas_are_exact(ranks(sp, len(idle)), model_type, idle, backend)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["llama", "qwen3_vl", "gpt_oss", "qwen3_5_moe"])
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", exhaustive_except(TYPES, "llama", "qwen3_vl", "gpt_oss", "qwen3_5_moe"))
 def test_with_no_token_anywhere_the_loss_and_gradients_are_zero(ranks, model_type):
     for sp, dp in [(1, 1), (2, 2)]:
         results = ranks(sp, dp).run(sharded_step, model_of(model_type), batches_of([[]] * dp))

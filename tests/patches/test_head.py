@@ -34,7 +34,7 @@ LORA_SETTINGS = [
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.extras
 @both_backends
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])
@@ -67,7 +67,7 @@ def test_an_adapter_on_the_head_can_be_disabled_and_merged(ranks, settings):
 @pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("step", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_a_head_that_is_gathered_only_inside_its_forward_is_exact(ranks, step, tied, per_token):
     model = tiny("phi", tie_word_embeddings=tied)
     batches = [{**collate(documents)[0], "output_log_probs": per_token} for documents in REPLICAS]

@@ -41,7 +41,7 @@ def step_without_waits(mesh, model, batch):
     assert backwards
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sp", [1, 2])
 @pytest.mark.parametrize("model_type", MODELS)
 @pytest.mark.slow

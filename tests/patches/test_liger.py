@@ -67,7 +67,7 @@ def test_the_compiled_kernels_are_within_the_bf16_limit(ranks):
     assert_within_bf16_limit(WithLiger(), tiny(), [make_documents([40, 1, 23], seed=n) for n in range(16)], "liger")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", OTHER_TYPES)
 def test_each_family_that_liger_knows_is_exact(ranks, model_type):
     documents = mixed_samples(model_type)[:2] if model_type in ALL_VISION_TYPES else DOCUMENTS
@@ -116,7 +116,7 @@ def test_the_memory_options_are_exact_with_ligers_layers(ranks):
     )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_lora_and_a_rank_without_a_token_are_exact(ranks):
     model = with_lora(tiny(), target_modules="all-linear", modules_to_save=["norm"])
     assert_matches_reference(ranks(3), model, make_documents([2], masked=0), step=liger_step)
@@ -133,7 +133,7 @@ def greedy_tokens(mesh, model, uses_liger):
     return [list(samples[0].tokens) for samples in results]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rollout_gives_the_same_tokens(ranks):
     assert ranks(2).run(greedy_tokens, tiny(), True) == ranks(2).run(greedy_tokens, tiny(), False)
 

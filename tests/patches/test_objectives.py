@@ -121,7 +121,7 @@ every_aggregation = pytest.mark.parametrize("aggregation", AGGREGATIONS)
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @every_aggregation
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_objective_and_aggregation_is_exact(ranks, kind, aggregation):
@@ -131,14 +131,14 @@ def test_each_objective_and_aggregation_is_exact(ranks, kind, aggregation):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @every_aggregation
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_triton_backend_is_exact(ranks, kind, aggregation):
     assert_matches(ranks(2, 2), Case(model_of(), [REPLICAS], kind, aggregation), backend="triton")
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @every_aggregation
 @pytest.mark.parametrize("kind", ["ppo", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gspo", "own"))])
 def test_accumulation_is_exact_also_past_an_empty_forward(ranks, kind, aggregation):
@@ -147,7 +147,7 @@ def test_accumulation_is_exact_also_past_an_empty_forward(ranks, kind, aggregati
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @every_aggregation
 @pytest.mark.parametrize("kind", ["ppo", "gspo", "own"])
 @pytest.mark.parametrize("idle", IDLE_REPLICAS)
@@ -202,7 +202,7 @@ def test_it_passes_through_peft_with_an_adapter_on_the_head(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["ppo", "gspo"])
 @pytest.mark.parametrize("step", [SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")])
 def test_it_passes_through_the_wrappers(ranks, step, kind):

@@ -39,7 +39,7 @@ def per_token_step(mesh, model, replicas, backend):
     return [torch.cat(parts).detach() for parts in results], averaged_gradients(model)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @every_mesh
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def full_output(mesh, model_type, documents, form, part):
     return [values.detach().cpu() for values in results], averaged_gradients(module)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("part", ["logits", "the decoder, called past the model"])
 @pytest.mark.parametrize("form", ["left_padded", "packed_with_cache"])
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "opt"])

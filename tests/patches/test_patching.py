@@ -27,7 +27,7 @@ from tests.support.steps import assert_close, assert_matches_reference, averaged
 DOCUMENTS = make_documents([13, 1, 9])
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])

@@ -33,7 +33,7 @@ TARGETS = [int((document.labels[1:] != -100).sum()) for document in DOCUMENTS]
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("flag", [True, False])
 @pytest.mark.parametrize("model_type", ROUTED_TYPES)
 def test_one_document_gets_the_stock_models_own_loss(ranks, model_type, flag):
@@ -55,7 +55,7 @@ def accumulate(mesh, model, steps, reentrant, **arguments):
     return sum(output.loss.item() for output in outputs), gradients
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("counts_steps", [True, False])
 def test_the_load_balancing_loss_is_averaged_over_accumulation_steps(ranks, counts_steps, reentrant):

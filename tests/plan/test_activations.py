@@ -66,7 +66,7 @@ def assert_planned(ranks, folder, config, length, choice, *keys):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("memory_options", MEMORY_OPTIONS)
 @pytest.mark.parametrize("sp", [1, 2])
 @pytest.mark.parametrize("length", [512, 1024, 1536])

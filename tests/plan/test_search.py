@@ -87,7 +87,6 @@ def test_earlier_stages_hold_more_micro_batches(planner):
     assert step_memory(runs, 8192, replace(choice, micro_batches=3), 2).peak == second
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "billions", "gpus"),
     [("llama-70b", 70.6, 64), ("qwen3-30b-a3b", 30.5, 16), ("qwen3.5-9b", 9.0, 8), ("deepseek-v3", 671.0, 1024)],

@@ -12,6 +12,7 @@ from seqshard.errors import RecipeError
 from seqshard.loss.objectives import AGGREGATIONS
 from seqshard.recipe.schema import load_recipe
 from seqshard.trainer.methods.settings import Aggregation
+from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
 from tests.support.launchers import FSDP2, ZERO3, launcher
 from tests.support.methods import pairs, prompts, steps_of
@@ -37,8 +38,7 @@ def run(ranks, recipe, name=None, dp=1):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(name=["fsdp2"])
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "fsdp2"))
 def test_a_reward_model_from_one_recipe_judges_the_next(ranks, tmp_path, name):
     save_tiny(tmp_path, "llama", tie_word_embeddings=True)
     judge = tmp_path / "judge"
@@ -67,8 +67,7 @@ def test_a_reward_model_from_one_recipe_judges_the_next(ranks, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(name=["zero3"])
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "zero3"))
 def test_in_bf16_the_reference_starts_equal_to_the_model(ranks, tmp_path, name):
     save_tiny(tmp_path, "llama")
     held_out = f"data.eval={ROOT}/recipes/data/sums/pairs-eval.jsonl"
@@ -79,8 +78,7 @@ def test_in_bf16_the_reference_starts_equal_to_the_model(ranks, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(method=["grpo"])
-@pytest.mark.parametrize("method", ["dpo", "grpo"])
+@pytest.mark.parametrize("method", exhaustive_except(["dpo", "grpo"], "grpo"))
 def test_images_come_from_files_and_a_stream(ranks, tmp_path, method):
     save_tiny(tmp_path, "qwen2_5_vl")
     records = (pairs if method == "dpo" else prompts)(images=True)[:4]

@@ -10,6 +10,7 @@ from seqshard.errors import RecipeError
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
 from tests.support.batches import Document
+from tests.support.cases import exhaustive_except
 from tests.support.models import auto_class, tiny_config
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
@@ -57,8 +58,12 @@ def test_a_step_has_the_coefficient_asked_for_and_saves_the_stock_config(ranks, 
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["mixtral", "gpt_oss", "glm4v_moe"])
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4v_moe", "qwen3_next"])
+@pytest.mark.parametrize(
+    "model_type",
+    exhaustive_except(
+        ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4v_moe", "qwen3_next"], "mixtral", "gpt_oss", "glm4v_moe"
+    ),
+)
 def test_bf16_experts_train_and_come_back_from_a_stock_checkpoint(ranks, tmp_path, model_type):
     save_tiny(tmp_path, model_type)
     keys = "sp=2", "moe.balance_coefficient=null"

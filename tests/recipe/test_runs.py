@@ -18,6 +18,7 @@ from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.output.model_files import holds_model
+from tests.support.cases import exhaustive_except
 from tests.support.chats import chat
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
@@ -84,7 +85,6 @@ def stop_late(trainer):
 
 
 @pytest.mark.parametrize(("name", "kill"), [("fsdp2", die_in_a_save), ("ddp", die_in_a_step)])
-@pytest.mark.sample(name=["fsdp2"])
 def test_a_killed_run_resumes_by_the_same_command_and_ends_bit_for_bit_alike(ranks, tmp_path, recipe, name, kill):
     # bf16 weights, whose fp32 copies only the checkpoint holds.
     recipe = partial(recipe, "train.optimizer=adamw", "train.learning_rate=1e-3", "model.dtype=bfloat16")
@@ -199,10 +199,9 @@ def test_loading_does_not_put_the_full_model_on_every_rank(ranks, tmp_path, reci
     assert held == ([full, 0, 0, 0] if name == "fsdp2" else [full // 4] * 4)
 
 
-@pytest.mark.parametrize("name", [FSDP2, ZERO3])
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_moe"])
-@pytest.mark.matrix(1)
-@pytest.mark.sample(name=["zero3"], model_type=["qwen3_5_moe"])
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO3], "zero3"))
+@pytest.mark.parametrize("model_type", exhaustive_except(["deepseek_v3", "qwen3_5_moe"], "qwen3_5_moe"))
+@pytest.mark.exhaustive
 def test_a_recipe_that_loads_in_shards_trains_the_model_of_one_process(ranks, tmp_path, recipe, name, model_type):
     """Their checkpoints hold each expert apart, and DeepSeek's a buffer that steers the routing."""
     save_tiny(tmp_path, model_type)
@@ -217,7 +216,6 @@ def test_a_recipe_that_loads_in_shards_trains_the_model_of_one_process(ranks, tm
     assert len(ours) == 2 and ours == pytest.approx(expected, abs=LOSS_TOLERANCE)
 
 
-@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("name", "keys"),
@@ -243,9 +241,8 @@ def test_a_lora_recipe_saves_the_adapter_of_one_process_and_a_merged_model(ranks
     assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template
 
 
-@pytest.mark.sample(name=["zero3"])
 @pytest.mark.extras
-@pytest.mark.parametrize("name", [FSDP2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO3], "zero3"))
 def test_lora_on_bf16_weights_leaves_a_frozen_encoder_and_the_routers_alone(ranks, tmp_path, recipe, name):
     save_tiny(tmp_path, "qwen3_5_moe")
     keys = "lora.rank=2", "model.dtype=bfloat16", "vision.freeze_tower=true", "train.max_steps=1", "data.max_length=128"

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from seqshard.errors import RecipeError
 from seqshard.recipe.schema import load_recipe
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import launcher
 from tests.support.methods import (
     classifier,
@@ -51,8 +52,10 @@ def test_a_checkpoint_moves_between_splits(ranks, tmp_path):
         assert_same_gradients(changes(model, tmp_path / end), changes(model, tmp_path))
 
 
-@pytest.mark.sample(reference=["given", "adapter off"])
-@pytest.mark.parametrize("reference", ["copy", "given", pytest.param("adapter off", marks=pytest.mark.extras)])
+@pytest.mark.parametrize(
+    "reference",
+    exhaustive_except(["copy", "given", pytest.param("adapter off", marks=pytest.mark.extras)], "given", "adapter off"),
+)
 def test_dpo_takes_one_process_steps(ranks, tmp_path, reference):
     lora = reference == "adapter off"
     model, processor = policy("llama" if lora else "mixtral", tie_word_embeddings=not lora), processor_of("llama")
@@ -97,7 +100,6 @@ def losses_in(folder):
     return [entry["loss"] for entry in steps_of(json.loads((folder / "trainer_state.json").read_text())["log_history"])]
 
 
-@pytest.mark.sample(model_type=["deepseek_v4"])
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("model_type", "keys"),

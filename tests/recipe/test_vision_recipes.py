@@ -8,6 +8,7 @@ from seqshard import init_mesh
 from seqshard.errors import DataError, RecipeError
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import load_recipe
+from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image
@@ -32,8 +33,7 @@ def test_every_shipped_vision_recipe_is_tried_here():
 
 
 @pytest.mark.slow
-@pytest.mark.sample(name=["glm-4.1v-9b", "qwen2.5-vl-7b-sp4", "qwen3.5-35b-a3b"])
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", exhaustive_except(SHIPPED, "glm-4.1v-9b", "qwen2.5-vl-7b-sp4", "qwen3.5-35b-a3b"))
 def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_is_frozen(ranks, tmp_path, name):
     save_tiny(tmp_path, SHIPPED[name])
     recipe = recipe_in(tmp_path, name, "data.workers=0")
@@ -55,7 +55,6 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_i
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_bf16_weights_move_as_far_as_fp32_ones_in_steps_too_small_for_them(ranks, tmp_path):
     tiny("qwen2_5_vl").bfloat16().save_pretrained(tmp_path / "model")
     tiny_processor("qwen2_5_vl").save_pretrained(tmp_path / "model")

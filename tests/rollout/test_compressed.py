@@ -10,14 +10,14 @@ from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.rollout.test_decoding import _largest_tensor
 from tests.rollout.test_handoff import STORED, _assert_greedy, _decode, _prefill, _rewritten
 from tests.support.batches import Document, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.models import HEAVY, SPARSE, VOCABULARY, model_of, tiny
 
 V4 = "deepseek_v4"
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.sample(seed=range(3))
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", exhaustive_except(range(8), *range(3)))
 def test_any_window_rates_prompts_and_drafts_give_the_stock_log_probs(ranks, seed):
     draw = random.Random(seed)
     rates = {SPARSE: draw.randint(1, 5), HEAVY: draw.randint(3, 14)}

@@ -20,6 +20,7 @@ from tests.rollout.common import (
     tokens_of,
 )
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import REAL_MODEL, tiny
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, mean_loss
 from tests.support.samples import Video, sample
@@ -27,8 +28,9 @@ from tests.support.steps import raised_by
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["gemma2", "qwen3_next"])
-@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_next", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "model_type", exhaustive_except(["gemma2", "qwen3_next", "deepseek_v4"], "gemma2", "qwen3_next")
+)
 def test_samples_do_not_depend_on_the_mesh_the_batch_or_its_bounds(ranks, model_type):
     # Lengths that make several blocks of prompts, and states that end in different chunks of the delta rule.
     model, documents = tiny(model_type), make_documents([200, 66, 65, 2, 1])
@@ -183,7 +185,6 @@ def _pretrained(mesh, documents):
         assert_stock_log_probs(stock, documents, samples)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.slow
 def test_a_pretrained_model_rolls_out_as_stock(ranks):

@@ -8,6 +8,7 @@ import seqshard
 from seqshard.rollout import Handoff, prefill
 from tests.rollout.common import arguments_of, assert_same_samples, assert_stock_log_probs, placeholders, roll_out
 from tests.support.batches import Document, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.device_maps import documents_for, spread
 from tests.support.devices import in_threads, products_as_launches, two_devices  # noqa: F401
 from tests.support.models import tiny
@@ -25,8 +26,10 @@ def checked_rollout(model, documents, **options):
         return roll_out(model, documents, **options)
 
 
-@pytest.mark.sample(model_type=["qwen3_vl", "deepseek_v4"])
-@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_moe_text", "qwen3_vl", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "model_type",
+    exhaustive_except(["gemma2", "qwen3_5_moe_text", "qwen3_vl", "deepseek_v4"], "qwen3_vl", "deepseek_v4"),
+)
 def test_successive_requests_of_different_lengths_match_the_unsplit_model(devices, model_type):
     stock = tiny(model_type)
     model, full = spread(stock, devices), unsplit(stock)
@@ -37,8 +40,7 @@ def test_successive_requests_of_different_lengths_match_the_unsplit_model(device
         assert_stock_log_probs(stock, documents, samples)
 
 
-@pytest.mark.sample(model_type=["gemma2"])
-@pytest.mark.parametrize("model_type", ["gemma2", "deepseek_v4"])
+@pytest.mark.parametrize("model_type", exhaustive_except(["gemma2", "deepseek_v4"], "gemma2"))
 def test_rows_that_stop_early_and_drafts(devices, model_type):
     stock, documents = tiny(model_type), make_documents([12, 10])
     options = {"num_samples": 3, "max_new_tokens": 6, "stop_tokens": range(0, 67, 4), "speculative_tokens": 2}

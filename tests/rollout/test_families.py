@@ -14,6 +14,7 @@ from tests.rollout.common import (
     tokens_of,
     training_log_probs,
 )
+from tests.support.cases import exhaustive_except
 from tests.support.models import CORE_TYPES, tiny
 
 
@@ -42,18 +43,26 @@ def _check(ranks, model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sp", [1, 3, 4])
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5_moe", "gpt_oss"])
 def test_rollouts_are_the_stock_models_on_any_mesh(ranks, model_type, sp):
     _check(ranks(sp=sp), model_type)
 
 
-@pytest.mark.sample(
-    model_type=["llama", "gemma2", "gpt2", "qwen2_5_vl", "glm4v", "deepseek_v3", "qwen3_next", "deepseek_v4"]
-)
 @pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in CORE_TYPES]
+    "model_type",
+    exhaustive_except(
+        [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in CORE_TYPES],
+        "llama",
+        "gemma2",
+        "gpt2",
+        "qwen2_5_vl",
+        "glm4v",
+        "deepseek_v3",
+        "qwen3_next",
+        "deepseek_v4",
+    ),
 )
 def test_rollouts_are_the_stock_models_in_every_family(ranks, model_type):
     _check(ranks(sp=2), model_type)

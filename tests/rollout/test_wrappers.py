@@ -105,7 +105,6 @@ def _train_and_roll(mesh, model, wrapper, calls, batches, options):
         pytest.param("qwen3_5_moe", "zero3", marks=[pytest.mark.extras, pytest.mark.exhaustive]),
     ],
 )
-@pytest.mark.sample(model_type=["lora"])
 def test_uneven_replicas_roll_out_between_exact_training_steps(ranks, model_type, wrapper):
     is_lora = model_type == "lora"
     model = with_lora(tiny(), target_modules=["q_proj", "v_proj", "lm_head"]) if is_lora else tiny(model_type)
@@ -228,7 +227,7 @@ def _in_bf16(mesh, model, documents, precision):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("precision", ["weights", "autocast"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "deepseek_v4"])
 @torch.no_grad()

@@ -88,7 +88,6 @@ def test_a_prepared_scheduler_steps_once_for_each_replica(ranks, dp, accumulatio
     assert_steps_as_one_process(result, tiny(), dp, None, accumulation)
 
 
-@pytest.mark.matrix(2)
 @pytest.mark.parametrize(("limit", "accumulation"), [(0.1, 1), (1.4, 2), (None, 1)])
 @pytest.mark.parametrize("name", [ZERO1, ZERO2, ZERO3])
 def test_deepspeed_clips_at_the_limit_that_it_is_given_and_else_not(ranks, name, limit, accumulation):

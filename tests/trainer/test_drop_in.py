@@ -74,7 +74,6 @@ def tiny_for_trl(model_type="llama", **overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("name", "settings"),
@@ -157,7 +156,7 @@ def plain_loop(mesh, environment, model, epochs=2):
         return logs, type(model).__name__, accelerator.get_state_dict(model)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("name", ["ddp", FSDP2])
 def test_a_plain_accelerate_loop_steps_as_one_process(ranks, name, tied):

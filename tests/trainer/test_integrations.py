@@ -66,12 +66,12 @@ def test_torch_compile_compiles_the_layers_and_not_the_model(ranks, tmp_path):
     assert_trains_exactly(ranks(2), tmp_path, {}, torch_compile_backend="eager", tf32=False)
 
 
-@exhaustive
+@slow
 def test_stages_compile_their_layers(ranks, tmp_path):
     assert_trains_exactly(ranks(pp=2), tmp_path, {}, gradient_checkpointing=True, **COMPILED)
 
 
-@exhaustive
+@slow
 def test_an_accelerate_config_compiles_the_layers_too(ranks, tmp_path):
     assert_trains_exactly(ranks(2), tmp_path, {"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"})
 
@@ -95,7 +95,7 @@ def fine_tune_with_liger(mesh, recipe):
 
 
 @extras
-@exhaustive
+@slow
 def test_a_recipe_trains_with_ligers_layers_and_loss(ranks, tmp_path):
     save_tiny(tmp_path, "llama", num_hidden_layers=1)
     (tmp_path / "rows.jsonl").write_text('{"text": "A short line."}\n')

@@ -97,7 +97,6 @@ def test_a_recipes_keys_change_the_work_and_not_the_weights(ranks, tmp_path, nam
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["dpo", "reward", "grpo", "ppo"])
 def test_other_methods_log_the_same_steps(ranks, tmp_path, method):
     save_tiny(tmp_path, "llama")

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import seqshard
 from tests.support.batches import Document, collate, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, mean_loss, token_accuracy
 from tests.support.samples import mixed_samples
@@ -93,8 +94,7 @@ def train_in_fp64(mesh, model, *args, **arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["qwen2_vl", "glm4v"])
-@pytest.mark.parametrize("model_type", VISION_TYPES)
+@pytest.mark.parametrize("model_type", exhaustive_except(VISION_TYPES, "qwen2_vl", "glm4v"))
 def test_steps_equal_one_process_when_replicas_differ_in_images_and_micro_batches(ranks, tmp_path, model_type):
     images, text, both, videos = mixed_samples(model_type)
     # The second step has one sample, so three of its four micro-batches are empty.

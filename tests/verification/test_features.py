@@ -15,6 +15,7 @@ from seqshard.verification.subject import without_noise
 from seqshard.verification.tiny import random_model, randomise, shrink
 from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.support.batches import Document, collate, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.memory_options import with_memory_options
 from tests.support.models import CORE_TYPES
 from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
@@ -62,8 +63,7 @@ def or_refusal(mesh, function, *arguments):
         return str(error)
 
 
-@pytest.mark.sample(name=[*SAMPLE, "afmoe"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "afmoe"))
 def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
     model = model_of(name)
     frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
@@ -78,8 +78,7 @@ def step_with_memory_options(mesh, model, tile_tokens):
     return loss.item(), averaged_gradients(model)
 
 
-@pytest.mark.sample(name=[*SAMPLE, "ctrl", "muse_glimmer"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl", "muse_glimmer"))
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
     step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5)[0]
@@ -104,8 +103,7 @@ def step_in_stages(mesh, model, folder):
     return trainer.train().training_loss, seen.held
 
 
-@pytest.mark.sample(name=[*SAMPLE, "gemma4_text, experts"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "gemma4_text, experts"))
 def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
     model = model_of(name)
     first, last = ranks(pp=2).run(or_refusal, step_in_stages, model, tmp_path)
@@ -116,8 +114,7 @@ def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
     assert_same_step((last[0], first[1] | last[1]), reference_step(model, DOCUMENTS))
 
 
-@pytest.mark.sample(name=SAMPLE)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE))
 def test_rollouts_have_the_stock_models_log_probs(ranks, name):
     model = model_of(name)
     options = {"num_samples": 2, "max_new_tokens": 4, "suppress_tokens": [*range(12), *range(60, 320)]}
@@ -132,8 +129,7 @@ def logits_and_gradients(mesh, model):
     return logits.detach().cpu(), averaged_gradients(model)
 
 
-@pytest.mark.sample(name=SAMPLE)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE))
 def test_full_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
     models, config = [model_of(name)], config_of(name)
     if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:

@@ -124,7 +124,7 @@ _MODELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "run",
     [

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.batches import IDLE_REPLICAS, collate, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.models import HEAVY, SLIDING, SPARSE, V4_WITHOUT_CHOICES, auto_class, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, gradients_of, mean_loss, reference_step, relative_error
 from tests.support.routed import assert_matches_with_routing, batches_of, dealt
@@ -34,7 +35,7 @@ def assert_exact(ranks, **options):
     assert_matches_with_routing(ranks, model_of(V4), *dealt(DOCUMENTS, ranks.dp), expected=expected_step(), **options)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", ["packed", "left_padded", "right_padded"])
 @pytest.mark.parametrize(("sp", "dp"), [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)])
 def test_every_mesh_is_exact_packed_and_padded(ranks, sp, dp, form):
@@ -139,8 +140,9 @@ def test_compiled_attention_is_exact_and_traces_no_tables_or_choices(ranks):
     assert_exact(ranks(sp=2), prepare=_with_compiled_attention)
 
 
-@pytest.mark.sample(steps=[ddp_steps, fsdp_steps])
-@pytest.mark.parametrize("steps", [SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")])
+@pytest.mark.parametrize(
+    "steps", exhaustive_except([SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")], ddp_steps, fsdp_steps)
+)
 def test_sharded_weights_are_exact(ranks, steps):
     splits = [dealt(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
     for actual in ranks(2, 2).run(steps, model_of(V4), [batches_of(split) for split in splits])[0]:
@@ -164,7 +166,6 @@ def half_batches():
     return [make_documents([45], seed=seed) for seed in range(16)]
 
 
-@pytest.mark.exhaustive
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks):
     assert_within_bf16_limit(ranks(sp=2), tiny(V4, **V4_WITHOUT_CHOICES), half_batches())
 
@@ -185,8 +186,7 @@ def test_a_loaded_model_is_exact(ranks, tmp_path):
     assert_same_step(results[0][0], expected_step())
 
 
-@pytest.mark.sample(dtype=[torch.float32])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", exhaustive_except([torch.float32, torch.bfloat16], torch.float32), ids=str)
 def test_under_autocast_the_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, tmp_path, dtype):
     """Loaded in bf16, the model keeps its norms, sinks, biases and hyper-connections in fp32."""
     (model := tiny(V4, **V4_WITHOUT_CHOICES)).save_pretrained(tmp_path)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.batches import FORMS, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.models import CORE_TYPES, tiny
 from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, both_backends, every_mesh
 
@@ -30,7 +31,7 @@ def test_every_core_family_is_exact(ranks, model_type):
 @both_backends
 @every_mesh
 @pytest.mark.parametrize("model_type", MAIN_TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_main_families_are_exact_on_every_mesh(ranks, model_type, sp, dp, backend):
     assert_matches_reference(ranks(sp, dp), tiny(model_type), *replicas(dp), backend=backend)
 
@@ -38,7 +39,7 @@ def test_main_families_are_exact_on_every_mesh(ranks, model_type, sp, dp, backen
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("model_type", MAIN_TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_main_families_are_exact_for_every_batch_form(ranks, model_type, form):
     assert_matches_reference(ranks(sp=3), tiny(model_type), *replicas(1), form=form)
 
@@ -46,7 +47,7 @@ def test_main_families_are_exact_for_every_batch_form(ranks, model_type, form):
 @pytest.mark.slow
 @every_mesh
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_batch_forms_are_exact_on_every_mesh(ranks, form, sp, dp):
     # GPT-2's learned positions show a wrong position that rotary ones would forgive.
     assert_matches_reference(ranks(sp, dp), tiny("gpt2"), *replicas(dp), form=form)
@@ -61,8 +62,7 @@ def test_any_head_count_is_exact(ranks, sp, heads, key_heads):
 
 @pytest.mark.slow
 @both_backends
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-@pytest.mark.sample(model_type=["llama"])
+@pytest.mark.parametrize("model_type", exhaustive_except(["llama", "gemma2"], "llama"))
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type, backend):
     batches = [make_documents([31, 20, 14], seed=seed) for seed in range(16)]
     assert_within_bf16_limit(ranks(sp=2), tiny(model_type), batches, backend)

@@ -9,6 +9,7 @@ import torch
 
 import seqshard
 from tests.support.batches import FORMS, collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, auto_class, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
 from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, dealt
@@ -62,17 +63,16 @@ def test_two_replicas_of_two_shards_are_exact(ranks, model_type):
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(("sp", "dp"), ALL_MESHES)
 @every_family
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_every_mesh_is_exact_packed_and_padded(ranks, model_type, sp, dp, padded, backend):
     side = "left_padded" if backend == "torch" else "right_padded"
     assert_exact(ranks(sp, dp), model_type, form=side if padded else "packed", backend=backend)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_moe"])
 @pytest.mark.parametrize("reentrant", [True, False])
 @every_family
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_both_kinds_of_checkpointing_are_exact(ranks, model_type, reentrant):
     for mesh in [(1, 1), (3, 1), (2, 2)]:
         assert_exact(ranks(*mesh), model_type, prepare=partial(checkpointed, reentrant=reentrant))
@@ -85,7 +85,7 @@ def test_every_batch_form_is_exact(ranks, form):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "lengths",
     [[15, 17], [16, 16], [17, 15], [6, 1, 1, 1, 2, 2, 1, 18], [3, 24, 2], [6], [3], [2, 2, 1], [70, 500, 30]],
@@ -122,7 +122,7 @@ def test_an_expert_may_get_no_token_on_one_rank_or_on_all(ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", SHARDINGS.values())
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_5_moe", "qwen3_next"])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_sharded_weights_are_exact(ranks, model_type, steps):
     documents = documents_of(model_type)
     splits = [dealt(documents, 2), [[], documents], [documents[::-1], []]]
@@ -146,8 +146,7 @@ def test_lora_is_exact(ranks, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["qwen3_5_text"])
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gpt_oss"])
+@pytest.mark.parametrize("model_type", exhaustive_except(["qwen3_5_text", "gpt_oss"], "qwen3_5_text"))
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type):
     # With every expert chosen, rounding flips no choice. A flip is a far larger error, in either model by chance.
     model = tiny(model_type, **({"num_experts_per_tok": 6} if model_type == "gpt_oss" else {}))
@@ -238,7 +237,6 @@ def _with_compiled_layers(model):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_compiled_layers_keep_the_load_balancing_gradient_and_trace_no_exchange(ranks):
     model = tiny("qwen3_5_moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     assert_matches_reference(ranks(sp=2), model, make_documents([29]), prepare=_with_compiled_layers)

@@ -11,6 +11,7 @@ import torch
 import seqshard
 from seqshard.patches.state import patch_of
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import CORE_TYPES, auto_class, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, mean_loss
 from tests.support.steps import assert_close, raised_by
@@ -29,15 +30,17 @@ def score(mesh, model, requests, **arguments):
     return [{name: tensor.cpu() for name, tensor in output.items()} for output in outputs]
 
 
-@pytest.mark.sample(model_type=["gemma3", "gpt2", "gpt_oss", "glm4v", "olmo2", "qwen3_vl", "qwen3_5_moe"])
-@pytest.mark.parametrize("model_type", CORE_TYPES)
+@pytest.mark.parametrize(
+    "model_type",
+    exhaustive_except(CORE_TYPES, "gemma3", "gpt2", "gpt_oss", "glm4v", "olmo2", "qwen3_vl", "qwen3_5_moe"),
+)
 def test_every_family_gives_the_full_models_loss(ranks, model_type):
     model, documents = tiny(model_type, **({"num_hidden_layers": 3} if "3_vl" in model_type else {})), DOCUMENTS
     for (output,) in ranks(pp=2).run(score, model, [[BATCH]]):
         assert output["loss"].item() == pytest.approx(mean_loss(model, documents).item(), abs=LOSS_TOLERANCE)
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("sp", "dp"), [(1, 1), (2, 1), (1, 2)])
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "llama"])
 def test_successive_requests_of_different_lengths_match_the_unsplit_model(ranks, model_type, sp, dp):

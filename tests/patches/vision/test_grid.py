@@ -31,7 +31,7 @@ def fail_then_step(mesh, model, good, bad, backend, checkpointing):
 @pytest.mark.parametrize(("backend", "checkpointing"), [("torch", True), ("triton", False)])
 @pytest.mark.parametrize(("sp", "dp"), MESHES[1:])
 @pytest.mark.parametrize("model_type", VISION_TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_an_image_cut_in_half_raises_on_every_rank(ranks, model_type, sp, dp, backend, checkpointing):
     model, document = tiny(model_type), sample(model_type, "ab", Image(2, 3), "c")
     expected, good = reference_step(model, [document]), collate([document])[0]

@@ -49,7 +49,7 @@ def run_steps(mesh, steps_under, model, batches, checkpointing):
 @pytest.mark.parametrize("setting", ["plain", "checkpointed", "frozen encoder"])
 @pytest.mark.parametrize("steps_under", SHARDINGS.values())
 @pytest.mark.parametrize("model_type", VISION_TYPES)
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_replicas_with_and_without_images_keep_step(ranks, model_type, steps_under, setting):
     model, (images, text, both, videos) = tiny(model_type), mixed_samples(model_type)
     model.model.visual.requires_grad_(setting != "frozen encoder")

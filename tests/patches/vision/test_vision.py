@@ -9,6 +9,7 @@ import torch
 
 import seqshard
 from tests.support.batches import FORMS, collate, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import model_of, tiny, with_lora
 from tests.support.reference import (
     LOSS_TOLERANCE,
@@ -113,7 +114,7 @@ def test_images_videos_and_text_in_one_packed_row_are_exact(ranks, model_type):
 @pytest.mark.parametrize(("sp", "dp"), MESHES[1:])
 @pytest.mark.parametrize("case", CASES)
 @every_family
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, backend, checkpointing):
     # Each kind of checkpointing meets each case, family and mesh, under one of the backends.
     reentrant = backend == "torch" if checkpointing else None
@@ -121,7 +122,6 @@ def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, back
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["qwen3_vl"])
 @every_family
 def test_every_case_is_exact_on_one_rank(ranks, model_type):
     for case in CASES:
@@ -162,7 +162,7 @@ def with_embeddings(model, documents):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("make_batch", [without_token_kinds, with_three_axes, with_one_axis, with_embeddings])
 @every_family
 def test_other_ways_to_give_a_batch_are_exact(ranks, model_type, make_batch):
@@ -219,7 +219,7 @@ def test_windows_and_dynamic_frequencies_are_exact_with_images(ranks, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.extras
 @pytest.mark.parametrize("order", ["peft first", "parallelize first"])
 @every_family
@@ -234,8 +234,7 @@ def test_lora_is_exact_also_in_the_encoder(ranks, model_type, order):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(model_type=["qwen3_vl"])
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", exhaustive_except(["qwen2_5_vl", "qwen3_vl"], "qwen3_vl"))
 def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, model_type):
     parts = ("ab", Image(3, 3), "cd", Video(4, 2, 2), "the answer")
     assert_within_bf16_limit(ranks(sp=2), tiny(model_type), [[sample(model_type, *parts, seed=n)] for n in range(16)])

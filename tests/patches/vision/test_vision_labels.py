@@ -47,7 +47,7 @@ def edge_case(model_type):
     return tiny(model_type), document
 
 
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 @pytest.mark.slow
@@ -58,7 +58,7 @@ def test_targets_across_shard_edges_are_kept(ranks, model_type, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize("fault", [unsliced, first_slice_on_every_rank, rolled_after_slicing])
 @pytest.mark.parametrize("model_type", VISION_TYPES)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 from seqshard import CheckpointError
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.output.disk import UNFINISHED, make_empty
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.models import tiny, with_lora
 from tests.support.reference import assert_same_gradients
@@ -65,7 +66,6 @@ def changes(model, folder):
         *(pytest.param(name, "bf16", marks=ZERO1.marks) for name in ("zero2", "zero3")),
     ],
 )
-@pytest.mark.sample(name=["ddp", "fsdp2", "zero3"])
 def test_a_resumed_run_with_dropout_is_the_unbroken_one_bit_for_bit(ranks, tmp_path, name, precision):
     model, environment = tiny(attention_dropout=0.2, tie_word_embeddings=True), launcher(name, precision=precision)
     ranks = ranks(2, 2)  # with two ranks, the order of a sum could not show
@@ -86,9 +86,13 @@ def unbroken(ranks, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["ddp", FSDP2, pytest.param("zero1", marks=[*ZERO1.marks, pytest.mark.exhaustive]), ZERO2, ZERO3]
+    "name",
+    exhaustive_except(
+        ["ddp", FSDP2, pytest.param("zero1", marks=[*ZERO1.marks, pytest.mark.exhaustive]), ZERO2, ZERO3],
+        "fsdp2",
+        "zero3",
+    ),
 )
-@pytest.mark.sample(name=["fsdp2", "zero3"])
 def test_a_checkpoint_moves_between_meshes_and_ways_of_sharding(ranks, tmp_path, unbroken, name):
     model, folder = unbroken
     ranks(2, 2).run(run, launcher(name), model, tmp_path, folder / "checkpoint-2")

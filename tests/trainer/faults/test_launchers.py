@@ -92,7 +92,6 @@ def test_a_loss_that_is_not_finite_gets_one_line(project):
 ON_A_SMALL_DISK = 'mount -t tmpfs -o size=1m tmpfs out && { "$@"; status=$?; cp -r out kept; exit $status; }'
 
 
-@pytest.mark.exhaustive
 def test_a_disk_that_fills_up_keeps_its_complete_checkpoints(project):
     (project / "out").mkdir()
     train = sys.executable, "-m", "seqshard", *ENDLESS, "train.keep_checkpoints=999", "--ranks", 2

@@ -42,7 +42,6 @@ def test_two_machines_train_the_model_of_one_and_are_warned_once(project):
     assert_as_on_one_machine(project)
 
 
-@pytest.mark.exhaustive
 def test_a_rank_that_dies_ends_the_other_machine_too(project):
     with Run.commands(project, *machines("train.max_steps=100000", "train.save_steps=5")) as run:
         run.wait_for("out/checkpoint-5")
@@ -144,7 +143,6 @@ def test_the_slurm_script_asks_for_all_of_a_machines_memory():
     assert "#SBATCH --mem=0" in header
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("config", [CONFIG, pytest.param(CONFIG.with_name("zero3.yaml"), marks=pytest.mark.extras)])
 def test_a_requeued_job_ends_as_an_unbroken_run(project, config):
     keys = "train.max_steps=40", "train.save_steps=0", "train.learning_rate=0.01"

@@ -100,7 +100,6 @@ def saves_alone_and_together(trainer):
 
 
 @pytest.mark.extras
-@pytest.mark.exhaustive
 def test_alone_under_zero_it_saves_the_rounded_weights_and_says_so(tmp_path):
     environment = launcher("zero1", precision="bf16")
     with Run.forked(tmp_path, trains_then, saves_alone_and_together, precision="bf16", environment=environment) as run:
@@ -226,7 +225,6 @@ def signalled_after_the_save(trainer):
     signalled_in_other_work(trainer)
 
 
-@pytest.mark.exhaustive
 def test_once_the_model_is_saved_sigterm_is_the_scripts_again(tmp_path):
     with Run.forked(tmp_path, trains_then, signalled_after_the_save) as run:
         assert run.end(50) == [-signal.SIGTERM] * 2, run.stderr

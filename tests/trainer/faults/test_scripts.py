@@ -192,7 +192,6 @@ def test_sigterm_on_one_rank_saves_on_all_and_the_run_goes_on_exactly(tmp_path, 
     assert finished(tmp_path, resume=True) == unbroken
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "sp", "pp"), [("fsdp2", 2, 1), pytest.param("zero3", 2, 1, marks=ZERO3.marks), ("ddp", 1, 2)]
 )
@@ -222,7 +221,6 @@ def resumed_and_unbroken():
     grpo("unbroken")
 
 
-@pytest.mark.exhaustive
 def test_sigterm_waits_for_the_last_update_on_the_responses_at_hand(tmp_path):
     with Run.forked(tmp_path, grpo, "out", callbacks=[TerminateInStep3()]) as run:
         assert run.end() == [143, 143] and "after step 4." in run.messages[0]

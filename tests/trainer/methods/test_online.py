@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from seqshard.loss.objectives import AGGREGATIONS
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, ZERO2, ZERO3, launched, launcher
 from tests.support.methods import (
     Judge,
@@ -99,11 +100,10 @@ def test_the_defaults_with_equal_rewards_empty_responses_and_an_empty_replica(ra
     assert log["stopped"] == pytest.approx(sum(tokens[-1] in (2, *range(200, 243)) for _, tokens in first) / 24)
 
 
-@pytest.mark.sample(name=["zero3"], kind=["PPO"], lora=[False])
-@pytest.mark.matrix(1)
-@pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("kind", ["PPO", "GRPO"])
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lora", exhaustive_except([True, False], False))
+@pytest.mark.parametrize("kind", exhaustive_except(["PPO", "GRPO"], "PPO"))
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO2, ZERO3], "zero3"))
 def test_several_updates_with_a_reference_and_a_reward_model(ranks, tmp_path, name, kind, lora):
     model = with_lora(policy(), target_modules=["q_proj", "up_proj"]) if lora else policy(tie_word_embeddings=True)
     own = {"gamma": 0.9, "gae_lambda": 0.7, "value_coefficient": 0.4, "value_clip": 0.05} if kind == "PPO" else {}
@@ -114,7 +114,6 @@ def test_several_updates_with_a_reference_and_a_reward_model(ranks, tmp_path, na
     assert any(log["clipped"] for log in steps_of(results[0][0]))
 
 
-@pytest.mark.sample(scale=["batch", "group"])
 @pytest.mark.parametrize(
     ("aggregation", "scale"), [*zip(AGGREGATIONS[1:], ["none", "batch", "none", "group"], strict=True)]
 )
@@ -125,7 +124,6 @@ def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, s
     )
 
 
-@pytest.mark.sample(name=["fsdp2"])
 @pytest.mark.parametrize(
     ("name", "model_type"),
     [("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5"), pytest.param("zero3", "qwen2_5_vl", marks=ZERO3.marks)],

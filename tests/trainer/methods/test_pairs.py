@@ -5,6 +5,7 @@ import copy
 import pytest
 from transformers import AutoModelForSequenceClassification
 
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, ZERO2, ZERO3, launched, launcher
 from tests.support.methods import (
     balance,
@@ -47,10 +48,9 @@ def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settin
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
 
-@pytest.mark.sample(name=["fsdp2", "zero3"])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO2, ZERO3], "fsdp2", "zero3"))
 def test_dpo_with_a_copy_or_the_adapter_off_as_its_reference(ranks, tmp_path, name, lora):
     model = policy(tie_word_embeddings=not lora)
     model = with_lora(model, target_modules=["q_proj", "lm_head"], modules_to_save=["norm"]) if lora else model
@@ -63,7 +63,6 @@ def test_other_losses_and_another_reference(ranks, tmp_path, settings):
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("ddp", "qwen3_moe"), ("fsdp2", "qwen2_5_vl")])
-@pytest.mark.sample(name=["fsdp2"])
 def test_dpo_with_experts_and_with_images(ranks, tmp_path, name, model_type):
     assert_dpo_run(ranks, tmp_path, name, policy(model_type), pairs(images="vl" in model_type))
 
@@ -131,9 +130,8 @@ def dpo_by_trl(mesh, model, folder, loss):
     return [(one["loss"], one["grad_norm"]) for one in steps_of(trainer.state.log_history)], model.cpu().state_dict()
 
 
-@pytest.mark.sample(loss=["sigmoid"])
 @pytest.mark.extras
-@pytest.mark.parametrize("loss", ["sigmoid", "hinge", "ipo"])
+@pytest.mark.parametrize("loss", exhaustive_except(["sigmoid", "hinge", "ipo"], "sigmoid"))
 def test_dpo_takes_the_steps_of_trl(ranks, tmp_path, loss):
     model = policy()
     options = {"train_dataset": pairs(chat=False), "processing_class": processor_of("llama"), "loss": loss, "beta": 0.3}
@@ -143,7 +141,6 @@ def test_dpo_takes_the_steps_of_trl(ranks, tmp_path, loss):
     assert_same_run([(steps_of(history), saved) for history, _ in results], model, expected)
 
 
-@pytest.mark.sample(variant=["llama", "qwen3_moe", "lora"])
 @pytest.mark.parametrize(
     ("name", "variant"),
     [

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 import seqshard
 from seqshard.trainer.methods.value_head import attach_value_head
+from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.methods import Judge, classifier, pairs, policy, prompts, sampled, steps_of, train_method
@@ -35,7 +36,6 @@ def in_the_named_half(completion_ids, low):
     ]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["GRPO", "PPO"])
 def test_a_reward_that_depends_on_the_prompt_rises(ranks, tmp_path, kind):
     """A policy that ignores the prompt gets 0.5."""
@@ -85,7 +85,6 @@ def assert_same_end(folder, other):
     torch.testing.assert_close(weights_in(folder), weights_in(other), rtol=0, atol=0)
 
 
-@pytest.mark.sample(name=["ddp", "fsdp2"])
 @pytest.mark.parametrize(
     ("name", "kind", "updates", "saved"),
     [
@@ -156,8 +155,7 @@ def test_a_failing_reward_stops_every_rank(ranks, tmp_path, fault, message):
         assert re.match(f"RewardError: .*{message}", error)
 
 
-@pytest.mark.sample(name=["ddp"])
-@pytest.mark.parametrize("name", ["ddp", FSDP2])
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2], "ddp"))
 def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
     run, saving = (launcher(name), "PPOTrainer", policy()), {"save_strategy": "steps", "save_steps": 100}
     errors = ranks(2, 2).run(failure, *run, tmp_path / "fixed", options_for(Failing("raises")), **saving)

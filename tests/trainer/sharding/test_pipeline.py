@@ -35,7 +35,6 @@ def test_weights_after_sgd_steps_are_one_process(ranks, tmp_path, model_type, sp
         assert model_type != "llama" or "lm_head.weight" not in file.keys()  # noqa: SIM118 (not a dict)
 
 
-@pytest.mark.sample(forwards=[3, 4, 5])
 @pytest.mark.parametrize(
     ("model_type", "sp", "pp", "forwards", "reentrant"),
     [
@@ -128,7 +127,6 @@ def test_an_evaluation_of_many_lengths_gives_the_means_over_all_targets_on_every
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "olmo2"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("autocast", [True, False])
-@pytest.mark.matrix(2)
 def test_in_any_precision_the_split_changes_no_bit(ranks, tmp_path, model_type, dtype, autocast):
     tiny(model_type).save_pretrained(tmp_path / "start")
     model = auto_class(model_type).from_pretrained(tmp_path / "start", dtype=dtype)

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import seqshard
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, OFFLOAD, ZERO1, ZERO2, ZERO3, assert_sharded, launched, launcher
 from tests.support.models import auto_class, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, losses, mean_loss, relative_error
@@ -51,7 +52,7 @@ def saved_in(folder, model_type="llama"):
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO1, ZERO2, ZERO3])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_a_dense_model_steps_and_evaluates_as_in_one_process(ranks, tmp_path, name, tied):
     model = tiny(tie_word_embeddings=tied)
     results = ranks(2, 2).run(train_sharded, launcher(name), model, tmp_path, evaluates=True)
@@ -63,16 +64,14 @@ def test_a_dense_model_steps_and_evaluates_as_in_one_process(ranks, tmp_path, na
     assert all([metrics["eval_loss"] for metrics in both] == expected for _, both in results)
 
 
-@pytest.mark.sample(name=["fsdp2", "zero3"])
-@pytest.mark.parametrize("name", [FSDP2, ZERO2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO2, ZERO3], "fsdp2", "zero3"))
 def test_offloading_to_the_host_keeps_the_steps_and_the_optimizer(ranks, tmp_path, name):
     model = tiny(tie_word_embeddings=True)
     results = ranks(2, 2).run(train_sharded, launcher(name, *OFFLOAD[name]), model, tmp_path)
     assert_saved_run(results, model, saved_in(tmp_path), one_process(model, SHUFFLED, 8))
 
 
-@pytest.mark.sample(name=["fsdp2", "zero3"])
-@pytest.mark.parametrize("name", [FSDP2, ZERO2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO2, ZERO3], "fsdp2", "zero3"))
 def test_mixed_precision_is_as_near_to_fp32_as_a_stock_bf16_step(ranks, tmp_path, name):
     # DeepSpeed makes its fp32 copies from the bf16 weights, so these start as a published checkpoint's do.
     model = tiny()
@@ -112,7 +111,7 @@ def train_adapted_after(mesh, environment, model, folder, settings):
 @pytest.mark.extras
 @pytest.mark.parametrize("kind", ADAPTERS)
 @pytest.mark.parametrize("name", ["ddp", FSDP2, ZERO3])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_lora_steps_as_in_one_process_and_its_saved_adapter_merges(ranks, tmp_path, name, kind):
     from peft import PeftModel
 
@@ -130,7 +129,7 @@ def test_lora_steps_as_in_one_process_and_its_saved_adapter_merges(ranks, tmp_pa
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
-@pytest.mark.matrix(1)
+@pytest.mark.exhaustive
 def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks, tmp_path, name, model_type):
     images, text, both, videos = mixed_samples(model_type)
     model, documents = tiny(model_type), [images, both, text, text, videos, images, text, text, both]
@@ -142,10 +141,9 @@ def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks
     assert_saved_run(results, model, saved_in(tmp_path, model_type), one_process(model, [range(9)], 8, documents))
 
 
-@pytest.mark.parametrize("name", [FSDP2, ZERO3])
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO3], "fsdp2"))
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
-@pytest.mark.matrix(1)
-@pytest.mark.sample(name=["fsdp2"])
+@pytest.mark.exhaustive
 def test_experts_step_as_in_one_process_with_an_empty_replica(ranks, tmp_path, name, model_type):
     model, logs = tiny(model_type), []
     expected = copy.deepcopy(model)
