@@ -30,6 +30,7 @@ class AttentionConfig:
     The shared config keeps its stock name, so masks, other models and saved files do too.
     """
 
+    function_name = ATTENTION_NAME
     last_call: tuple[int, int | None] | None = None
     """For counting FLOPs: heads × (query dim + value dim), and the window, as the module last attended with them."""
 
@@ -38,7 +39,7 @@ class AttentionConfig:
 
     @property
     def _attn_implementation(self) -> str:
-        return self.shared_config._attn_implementation if self.patch.runs_stock else ATTENTION_NAME
+        return self.shared_config._attn_implementation if self.patch.runs_stock else self.function_name
 
     def __getattr__(self, name: str) -> Any:
         # deepcopy and pickle look for their methods before the attributes exist.

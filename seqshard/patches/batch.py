@@ -56,7 +56,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class _Parse:
-    """Of a batch's tokens, markers and labels, which have passed their checks. It holds no view of the batch."""
+    """Of a batch's tokens, markers and labels, which have passed their checks."""
 
     documents: Documents
     checksums: dict[str, int]
@@ -140,12 +140,13 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     If it has none, it goes to the stock forward, so this is where its ids are checked.
     """
     tokens, mask = _tokens(arguments), arguments.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     is_ready_made = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+    if mask is not None and not is_ready_made:
+        arguments = {**arguments, "attention_mask": mask[:, mask.shape[1] - tokens.shape[1] :]}
     packed = not is_ready_made and _documents_of(module, {**arguments, "use_cache": True}).packed
     if not packed and "input_ids" in arguments:
-        _check_stock_ids(module, tokens)
+        ids, slots = tokens.cpu().flatten().long(), torch.arange(tokens.numel())  # it also embeds the padding
+        _check_vocabulary("input_ids", ids, slots, tokens.shape, _input_vocabulary(module))
     return packed
 
 
@@ -171,6 +172,7 @@ def _read_batch(
     if key is None or (parse := _PARSES.get(key)) is None:
         parse = _parse(module, arguments, tokens, is_shared)
         if remember and key is not None:
+            # Only the positions can be a view of the batch, which may yet be changed in place.
             documents = replace(parse.documents, positions=parse.documents.positions.clone())
             parse = _PARSES[key] = replace(parse, documents=documents)
 
@@ -314,12 +316,6 @@ def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, .
 
 def _outside(ids: Tensor, size: int) -> Tensor:
     return (ids < 0) | (ids >= size)
-
-
-def _check_stock_ids(module: nn.Module, ids: Tensor) -> None:
-    """Before the stock forward, which also embeds padding."""
-    slots = torch.arange(ids.numel())
-    _check_vocabulary("input_ids", ids.cpu().flatten().long(), slots, ids.shape, _input_vocabulary(module))
 
 
 def _check_positions(documents: Documents, limit: int | None) -> None:

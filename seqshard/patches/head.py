@@ -48,7 +48,6 @@ from seqshard.patches.routers import (
     accumulation_steps,
     add_aux_loss,
     gather_router_logits,
-    routing_arguments,
     start_router_stats,
 )
 from seqshard.patches.state import patch_of, shadowed
@@ -92,14 +91,17 @@ class Head:
     """One call's head. `forward._sharded_forward` calls these methods in this order. This one only gathers."""
 
     known_arguments = DECODER_ARGUMENTS
+    takes_router_flag = True
+    """Whether a mixture of experts may be asked for its load-balancing loss. Otherwise the flag may only be off."""
     runs_on_shard = False
     """Whether the model's head modules are given a shard, and not the full sequence."""
     spans_replicas = False
     """Whether the result covers all DP replicas, and not only this SP group."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
-        self.model, self.arguments = model, arguments
-        self.known_arguments |= routing_arguments(model)
+        self.model, self.arguments, self._patch = model, arguments, patch_of(model)
+        if self.takes_router_flag and self._patch.has_routers:
+            self.known_arguments |= {ROUTER_FLAG}
 
     def check(self) -> None:
         """Within the batch sync, before the batch is read."""
@@ -136,8 +138,7 @@ class FusedHead(Head):
 
     def __init__(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
         super().__init__(model, arguments)
-        self._request, self._patch = Request.of(arguments), patch_of(model)
-        self._module = model.get_output_embeddings()
+        self._request, self._module = Request.of(arguments), model.get_output_embeddings()
         self._fields: dict[str, Any] = {}
         self.spans_replicas = self._request.loss
 
@@ -221,15 +222,14 @@ class LogitsHead(Head):
         output = stock_head_output(self.model, full.last_hidden_state, hidden_states=full.hidden_states, **options)
         if decoded.aux_loss is None:
             return output
-        return _with_fields(output, aux_loss=decoded.aux_loss, router_logits=full.get("router_logits"))
+        # A stock output class may lack these, and then the stock model does not give them either.
+        routing = {"aux_loss": decoded.aux_loss, "router_logits": full.get("router_logits")}
+        return replace(output, **{name: value for name, value in routing.items() if hasattr(output, name)})
 
 
 class ClassifierHead(Head):
+    takes_router_flag = False
     runs_on_shard = True
-
-    def __init__(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
-        super().__init__(model, arguments)
-        self.known_arguments = DECODER_ARGUMENTS  # it has no load-balancing loss to ask for
 
     def check(self) -> None:
         if "labels" in self.arguments:
@@ -314,11 +314,6 @@ def _pooled_slots(documents: Documents, ids: Tensor | None, pad_id: int | None) 
     eligible = places if ids is None or pad_id is None else places * (documents.real(ids) != pad_id)
     last = places[documents.starts].scatter_reduce(0, documents.starts.cumsum(0) - 1, eligible, "amax")
     return documents.slots[last]
-
-
-def _with_fields(output: Any, **values: Any) -> Any:
-    """A stock output class may lack some of these, and then the stock model does not give them either."""
-    return replace(output, **{name: value for name, value in values.items() if hasattr(output, name)})
 
 
 def _value_head_of(model: PreTrainedModel) -> nn.Module:

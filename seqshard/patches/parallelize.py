@@ -89,15 +89,14 @@ def parallelize(
 def unparallelize(model: Model) -> Model:
     """Make this instance the stock model again, and return it. A stock model is left as it is."""
     inner = transformers_model(model)
-    if is_patched(inner) and (stage := patch_of(inner).stage):
-        raise stage.refusal("unparallelize")
-    had_kernels = is_patched(inner) and patch_of(inner).had_kernels
-    if is_patched(inner):
+    if patch := patch_of(inner) if is_patched(inner) else None:
+        if patch.stage is not None:
+            raise patch.stage.refusal("unparallelize")
         _set_memory_options(inner, MemoryOptions())
-    # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
-    for name, weight in inner.named_parameters() if is_patched(inner) else ():
-        if name in patch_of(inner).frozen:
-            weight.requires_grad_(True)
+        # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
+        for name, weight in inner.named_parameters():
+            if name in patch.frozen:
+                weight.requires_grad_(True)
     for module in inner.modules():
         attributes = vars(module)
         if isinstance(attributes.get("config"), AttentionConfig):
@@ -107,7 +106,7 @@ def unparallelize(model: Model) -> Model:
             for name in (PATCH_ATTRIBUTE, "generate", "accepts_loss_kwargs"):
                 attributes.pop(name, None)
     unselect_devices(inner)
-    if had_kernels:
+    if patch and patch.had_kernels:
         restore_hub_kernels(inner)
     return model
 

@@ -111,11 +111,6 @@ def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: 
     return router_stats.record(layer, output, call.logits, call.chosen)
 
 
-def routing_arguments(module: nn.Module) -> frozenset[str]:
-    """Without routers, the flag may only be off."""
-    return frozenset((ROUTER_FLAG,) if patch_of(module).has_routers else ())
-
-
 def start_router_stats(sync: BatchSync, *, with_load: bool, keeps_logits: bool = False) -> RouterStats | None:
     """For a forward whose ranks have met in `sync`, unless nothing is wanted of its routers."""
     if not with_load and not sync.with_aux_loss:

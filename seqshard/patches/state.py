@@ -51,7 +51,7 @@ class Patch:
     stage: Stage | None = None
     """Once the layers have been split over ranks."""
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What each of those held after this rank's last sharded forward."""
+    """What each of `length_dependent_rotaries` held after this rank's last sharded forward."""
     checked: dict[Any, Any] = field(default_factory=_Uncopied)
     """What was found when the model, its backbone, its head and its experts were last checked."""
     scores: TokenScores | None = None

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import find_documents
+from seqshard.patches.arguments import without_none
+from seqshard.patches.batch import vision_arguments
 from seqshard.patches.families.base import TEXT
 from seqshard.patches.rope import frequency_limits
-from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, with_multimodal_positions
 from seqshard.rollout.runner import Runner
 
 
@@ -102,8 +104,7 @@ def _read(runner: Runner, given: Any, extras: Any, limits: set[tuple[str, int]])
         raise BatchError("It is empty, so there is nothing to go on from. Give it at least a start token.")
     if not isinstance(extras, Mapping | None):
         raise BatchError(f"Its media is a {type(extras).__name__}. Pass None, or a dict of the processor's tensors.")
-    arguments = {name: value for name, value in (extras or {}).items() if value is not None}
-    known = media_arguments(runner.vision) if runner.vision else frozenset()
+    arguments, known = without_none(extras or {}), vision_arguments(runner.backbone)
     if unknown := sorted(arguments.keys() - known):
         takes = f"only {', '.join(sorted(known))}" if known else "no images or videos in a rollout"
         raise BatchError(f"Its media holds {unknown[0]}, but {type(runner.model).__name__} takes {takes}.")

@@ -24,12 +24,11 @@ from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import Shard
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.modules import check_wrapper
-from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.forward import run_decoder
 from seqshard.patches.head import stock_head_output
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
-from seqshard.patches.structure import is_classifier, transformers_model
+from seqshard.patches.structure import is_classifier, transformers_model, vision_family
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
@@ -85,7 +84,7 @@ class Runner:
         self.mesh, self.family = self.patch.mesh, self.patch.family
         self.backbone: Any = self.family.backbone(self.model)
         self.decoder = self.family.decoder(self.model)
-        self.vision = self.family if isinstance(self.family, VisionFamily) else None
+        self.vision = vision_family(self.backbone, self.family)
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.root = _outermost_needed(model, self.model)
         self.counters, self.exits = Counters(), ExitStack()

@@ -85,3 +85,12 @@ def test_a_change_to_the_counted_tensors_does_not_reach_an_equal_batch(model):
     counted = count(model, batch := make_batch())
     batch["position_ids"].mul_(3)
     assert loss_and_parses(model, make_batch()) == (expected, 0) and counted.lengths
+
+
+def test_a_batch_that_was_counted_for_one_model_is_checked_anew_for_a_narrower_one(model):
+    counted, largest = count(model, batch := make_batch()), int(batch["input_ids"].max())
+    narrower = tiny().to(patch_of(model).mesh.device)
+    narrower.resize_token_embeddings(largest)
+    with pytest.raises(BatchError, match=f"input_ids holds {largest}"):
+        loss_and_parses(seqshard.parallelize(narrower, patch_of(model).mesh), batch)
+    assert counted.lengths

@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from seqshard.errors import UnsupportedModelError
+from seqshard.loss.fused import token_statistics
 from seqshard.parallel.mesh import check_accelerate
 from seqshard.parallel.rng import rank_randomness
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.recompute import LayerCheckpoints
 from seqshard.patches.activations.tiled_mlp import set_tiles
 from seqshard.patches.checks.hooks import HookIndex, HookWatch
-from seqshard.patches.checks.logits import check_head
 from seqshard.patches.checks.modules import (
     check_backbone,
     check_callers,
@@ -29,10 +31,13 @@ from seqshard.patches.checks.modules import (
 )
 from seqshard.patches.checks.tied_lora import tie_again
 from seqshard.patches.device_map import check_placement, devices_of, forward_attribute, is_hooked, select_devices
-from seqshard.patches.head import compute_device
+from seqshard.patches.head import compute_device, head_settings, run_in_head, stock_head_output
 from seqshard.patches.liger import in_place_layers
-from seqshard.patches.state import patch_of
-from seqshard.patches.structure import decoder_within, head_of, is_classifier
+from seqshard.patches.state import in_eval_mode, patch_of
+from seqshard.patches.structure import decoder_within, head_features, head_of, is_classifier
+
+# Large rows make large logits, and only those show a soft cap.
+_PROBE_SCALES = (1.0, 1.0, 16.0, 16.0, 256.0, 256.0)
 
 
 class ModelGuard:
@@ -76,7 +81,7 @@ class ModelGuard:
         state = (device, patch.loss_backend, type(model).forward, unwatched)
         key = (*state, _Fingerprint(list(head.modules())).take())
         if patch.mesh.is_last_stage and patch.checked.get("head") != key:
-            check_head(model, device)
+            _probe_head(model, device)
             patch.checked["head"] = key
 
     @contextmanager
@@ -141,3 +146,40 @@ class _Inventory:
 
     def has_changed(self) -> bool:
         return self._fingerprint.take() != self._taken
+
+
+@torch.no_grad()
+def _probe_head(model: PreTrainedModel, device: torch.device) -> None:
+    """Compare the fused head with the model's own, to refuse a transform of the logits that the family omits."""
+    head = model.get_output_embeddings()
+    width, _ = head_features(model)
+    dtype = next((weight.dtype for weight in head.parameters() if weight.is_floating_point()), model.dtype)
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.stack([scale * torch.randn(width, generator=generator, device="cpu") for scale in _PROBE_SCALES])
+    rows = rows.to(device, dtype)
+    settings = head_settings(model, device)
+
+    # Autocast would cache the weight's cast from here, with no gradient, for the step that follows.
+    with in_eval_mode(head), torch.autocast(device.type, enabled=False):
+        logits = stock_head_output(model, rows[None]).logits[0]
+        targets = logits.argmin(1)
+        targets[::2] = logits[::2].argmax(1)
+        try:
+            fused = run_in_head(head, rows, lambda parts: token_statistics(parts, targets, settings)[0])
+        except (IndexError, RuntimeError) as error:
+            if not head._forward_hooks:
+                raise
+            raise _unknown_transform(model) from error  # a hook was given log-probs in place of logits
+    expected = logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
+    # 1e-3 leaves room for TF32.
+    precision = max(4 * torch.finfo(logits.dtype).eps, 1e-3)
+    tolerance = precision * (1 + logits.float().nan_to_num(0, 0, 0).abs().amax(1))
+    if fused.shape != expected.shape or ((fused - expected).abs() > tolerance).any():
+        raise _unknown_transform(model)
+
+
+def _unknown_transform(model: PreTrainedModel) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{type(model).__name__} transforms its logits, in its forward or in a hook on its head, in a way that "
+        "the fused head does not know. Remove the hook, or state the transform in the family: docs/design.md."
+    )

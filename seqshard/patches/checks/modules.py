@@ -14,12 +14,12 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checks.authors import is_from, name_of
-from seqshard.patches.device_map import check_placement, forward_attribute
+from seqshard.patches.device_map import forward_attribute
 from seqshard.patches.families.base import FAMILIES, Family, registered_family
 from seqshard.patches.liger import MODEL_FORWARDS, TOKEN_WISE_MODULES
 from seqshard.patches.pipeline.stage import StandIn
 from seqshard.patches.routers import routed_layers
-from seqshard.patches.state import is_overridden, is_patched, patch_of
+from seqshard.patches.state import is_overridden, is_patched
 from seqshard.patches.structure import (
     decoder_within,
     head_features,
@@ -118,8 +118,6 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
             "Parallelize the stock class, and build your loss from output_log_probs=True."
         )
     _check_unsplit_layers(model)
-    if is_patched(model):
-        check_placement(model, patch_of(model).mesh)
     backbone = family.backbone(model)
     if is_patched(model) and not (is_patched(backbone) and is_patched(decoder)):
         raise _added_late(f"The {type(backbone).__name__}")

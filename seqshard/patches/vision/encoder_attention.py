@@ -22,9 +22,7 @@ _LONGEST_ARGUMENTS = {"cu_seqlens": "max_seqlen", "cu_window_seqlens": "max_wind
 class EncoderAttentionConfig(AttentionConfig):
     """The view of the shared config that an attention module of a vision encoder has."""
 
-    @property
-    def _attn_implementation(self) -> str:
-        return self.shared_config._attn_implementation if self.patch.runs_stock else ENCODER_ATTENTION_NAME
+    function_name = ENCODER_ATTENTION_NAME
 
 
 class EncoderSpans(Movable):
