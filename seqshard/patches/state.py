@@ -140,9 +140,9 @@ def is_overridden(method: Any) -> bool:
 
 
 @contextmanager
-def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """For a while, `value` hides this instance's method or child module."""
-    attributes = vars(module)
+def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
+    """For a while, `value` hides this instance's attribute, method or child module."""
+    attributes = vars(owner)
     previous = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
     try:
