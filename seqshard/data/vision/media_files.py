@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib import request
 from urllib.parse import quote, unquote, unquote_to_bytes
 
@@ -114,7 +114,8 @@ class Sources:
     def _download(self, url: str, name: str) -> Iterator[bytes]:
         deadline, size = time.monotonic() + self.total_seconds, 0
         try:
-            with _web_opener().open(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=self.silent_seconds) as response:
+            query = request.Request(quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": "seqshard"})
+            with request.build_opener(_NoFTP).open(query, timeout=self.silent_seconds) as response:
                 while chunk := response.read1(2**20):
                     size += len(chunk)
                     if size + (response.length or 0) > self.max_bytes:
@@ -150,21 +151,10 @@ def _keep(path: Path, chunks: Iterable[bytes], is_kept: Callable[[], bool]) -> N
         ) from None
 
 
-def _web_opener() -> request.OpenerDirector:
-    """urllib's own would follow a redirect to FTP."""
-    opener = request.OpenerDirector()
-    opener.addheaders = [("User-Agent", "seqshard")]
-    for handler in (
-        request.ProxyHandler,
-        request.HTTPHandler,
-        request.HTTPSHandler,
-        request.HTTPRedirectHandler,
-        request.HTTPErrorProcessor,
-        request.HTTPDefaultErrorHandler,
-        request.UnknownHandler,
-    ):
-        opener.add_handler(handler())
-    return opener
+class _NoFTP(request.FTPHandler):
+    """Beside http and https, FTP is the one scheme to which urllib follows a redirect."""
+
+    ftp_open: Any = request.UnknownHandler.unknown_open
 
 
 def _inline(uri: str, name: str) -> bytes:
