@@ -5,9 +5,8 @@ import os
 import signal
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, wait
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from seqshard.verification.subject import Subject
 from seqshard.verification.verdict import Verdict
 
 
-class Ranks:
+class Ranks(AbstractContextManager["Ranks"]):
     """`count` ranks on this machine: each on a device of its own if there are enough, and else on the CPU."""
 
     def __init__(self, count: int) -> None:
@@ -32,12 +31,7 @@ class Ranks:
         self._processes: list[Any] = []
         self._connections: list[Connection] = []
 
-    def __enter__(self) -> "Ranks":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stop()
 
     def compare(self, subject: Subject) -> Verdict:
