@@ -11,9 +11,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from seqshard.data.formats.messages import Conversation, content_text
-from seqshard.data.tokenize import Span
 from seqshard.errors import DataError, SampleError
 
+Span = tuple[int, int]
 _SHORT_CHAT = 8
 """Up to so many messages, every turn is found by rendering the conversation up to it."""
 

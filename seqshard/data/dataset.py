@@ -10,7 +10,6 @@ all the data again to find it.
 """
 
 import json
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -29,12 +28,12 @@ from tqdm import tqdm
 from seqshard.atomic import removed_on_error, replacing
 from seqshard.data.digests import digest_of, file_digest, files_digest
 from seqshard.data.document import Document, Placed
-from seqshard.data.encoder import Encoder
+from seqshard.data.encoder import Encoder, Tokenizing
 from seqshard.data.files.locations import Files, Location
+from seqshard.data.files.records import in_order
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import ORDER_VERSION, Packing, Row, RowSampler, Steps, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
-from seqshard.data.tokenize import Tokenizing
 from seqshard.data.vision.media_files import Sources, state
 from seqshard.errors import DataError, reason
 
@@ -76,12 +75,9 @@ class Reading:
 
     def documents(self, tally: Tally, seed: int | None = None) -> Iterator[Document]:
         """One pass. With a seed, the files come in an order that it decides."""
-        records = (record for location in self._ordered(seed) for record in location.records(seed))
+        records = (record for location in in_order(self.locations, seed) for record in location.records(seed))
         yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
         tally.check_not_empty(self.name)
-
-    def _ordered(self, seed: int | None) -> Sequence[Location]:
-        return self.locations if seed is None else random.Random(seed).sample(self.locations, len(self.locations))
 
     def _encoder(self) -> Encoder:
         if self.media is None:

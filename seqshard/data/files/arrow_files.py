@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from seqshard.data.files.json_text import as_object, parse_json
-from seqshard.data.files.records import Record, check_distinct_columns
-from seqshard.errors import DataError, SampleError, reason
+from seqshard.data.files.json_files import as_object, parse_json
+from seqshard.data.files.records import Record, check_distinct_columns, or_error
+from seqshard.errors import DataError, reason
 
 BATCH_ROWS = 64
 Restore = Callable[[Any], Any]
@@ -58,11 +58,7 @@ def batch_records(batches: Iterable[pa.RecordBatch | pa.Table], name: str, folde
         assert restore is not None
         for row in batch.to_pylist():
             number += 1
-            try:
-                fields = restore(row)
-            except SampleError as error:
-                fields = error
-            yield Record(fields, f"{name}, row {number}", "row", folder)
+            yield Record(or_error(restore, row), f"{name}, row {number}", "row", folder)
 
 
 def _restorer(kind: pa.DataType) -> Restore | None:

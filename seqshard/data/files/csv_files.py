@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from seqshard.data.files.records import MAX_RECORD_CHARACTERS, Record, check_distinct_columns
+from seqshard.data.files.records import MAX_RECORD_CHARACTERS, Record, check_distinct_columns, or_error
 from seqshard.data.files.text_files import bounded_lines, check_decoded, is_remark, open_text
 from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError, SampleError, shortened
@@ -37,7 +37,8 @@ class Header:
 def find_header(path: Path, head: str, usual_separator: str, schema: Schema) -> Header:
     """The first line, and the separator, that give the columns of a sample. A title may stand above it.
 
-    `csv.Sniffer` goes by how often each character occurs, which long cells of prose and code mislead.
+    `csv.Sniffer` goes by how often each character occurs, which prose and code mislead, and finds no separator
+    below a title or in a table of one column.
     """
     for line, text in enumerate(head.split("\n")[:_HEADER_LINES], 1):
         for separator in (one for one in SEPARATORS if one in text or one == usual_separator):
@@ -60,10 +61,8 @@ def starts_with_header(head: str, schema: Schema) -> bool:
 def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
     above, folder = header.line, path.parent
     check_distinct_columns(header.names, f"{path}, line {above}")
-    try:
-        check_decoded("".join(header.names))
-    except SampleError as error:
-        raise DataError(f"{path}, line {above}: {error}. Fix the header.") from None
+    if fault := or_error(check_decoded, "".join(header.names)):
+        raise DataError(f"{path}, line {above}: {fault}. Fix the header.")
     with open_text(path) as file:
         lines = bounded_lines(file, path)
         opening_fences = [line for line in islice(lines, above) if line.startswith(_FENCE)]
@@ -83,21 +82,18 @@ def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
                 yield Record(SampleError("this is a Markdown code fence, not a row"), origin, "row", folder)
             # Files that were joined have a header each.
             elif any(map(str.strip, cells)) and tuple(cell.strip("\ufeff ") for cell in cells) != header.names:
-                yield Record(_fields(header, cells, keep_empty), origin, "row", folder)
+                yield Record(or_error(_fields, header, cells, keep_empty), origin, "row", folder)
 
 
-def _fields(header: Header, cells: list[str], keep_empty: bool) -> dict[str, str] | SampleError:
+def _fields(header: Header, cells: list[str], keep_empty: bool) -> dict[str, str]:
     width = max(at for at, name in enumerate(header.names, 1) if name)
     if len(cells) < width or any(map(str.strip, cells[width:])):
         if len(cells) == 1 and (remark := is_remark(cells[0])):
-            return SampleError(f"this is {remark}, not a row")
-        return SampleError(
+            raise SampleError(f"this is {remark}, not a row")
+        raise SampleError(
             f"it has {len(cells)} cell(s) and the header {width} (a cell with {SEPARATORS[header.separator]} or "
             "line breaks needs quotes)"
         )
-    try:
-        for cell in cells:
-            check_decoded(cell)
-    except SampleError as error:
-        return error
+    for cell in cells:
+        check_decoded(cell)
     return {name: cell for name, cell in zip(header.names, cells, strict=False) if name and (cell or keep_empty)}

@@ -1,7 +1,6 @@
 """A dataset that the `datasets` library opens: one on the hub, or a folder in its layout."""
 
 import os
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from seqshard.data.digests import digest_of, files_digest
-from seqshard.data.files.records import Record
+from seqshard.data.files.records import Record, in_order
 from seqshard.errors import DataError, reason, shortened
 
 
@@ -165,7 +164,7 @@ class HubDataset:
             copy(self._file_system)
             dataset = self._download.split(self._split) if self._download else self._dataset
             count = getattr(dataset, "num_shards", 1)
-            for index in range(count) if seed is None else random.Random(seed).sample(range(count), count):
+            for index in in_order(range(count), seed):
                 shard = dataset.shard(count, index) if count > 1 else dataset
                 name = f"{self.name}, split {self._split}" + (f", shard {index + 1}" if count > 1 else "")
                 folder = Path(self.name) if self._is_local else Path()

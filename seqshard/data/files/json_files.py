@@ -1,4 +1,4 @@
-"""Read JSON Lines, or JSON of any layout, one sample at a time.
+"""Read JSON within the limits: a file of any layout, one sample at a time, or a cell that holds it as text.
 
 The readers of `datasets` force one schema on all samples, name no line, and hold an entire array in memory.
 """
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from seqshard.data.files import records
-from seqshard.data.files.json_text import DECODER, TOO_DEEP, check_parsed, parse_json, syntax_fault
-from seqshard.data.files.records import Record
-from seqshard.data.files.text_files import bounded_lines, is_remark, open_text, too_long
+from seqshard.data.files.records import MAX_NESTING, Record, or_error, repeated
+from seqshard.data.files.text_files import bounded_lines, check_decoded, is_remark, open_text, too_long
 from seqshard.errors import DataError, SampleError
 
+_TOO_DEEP = f"this JSON is nested too deeply (the limit is {MAX_NESTING} levels), or holds too long a number"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CHUNK = 2**18
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
@@ -48,11 +49,8 @@ def _lines(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         for number, line in enumerate(bounded_lines(file, path), 1):
             if _CONTENT.search(line):
-                try:
-                    # Files that were joined have a byte-order mark each.
-                    fields = parse_json(line.lstrip("\ufeff").rstrip())
-                except SampleError as error:
-                    fields = error
+                # Files that were joined have a byte-order mark each.
+                fields = or_error(parse_json, line.lstrip("\ufeff").rstrip())
                 yield Record(fields, f"{path}, line {number}", "line", folder)
 
 
@@ -95,7 +93,7 @@ class _Scanner:
         return found[0]
 
     def _value(self) -> Any:
-        decoder, fault = DECODER, None
+        decoder, fault = _DECODER, None
         while True:
             try:
                 value, end = decoder.raw_decode(self._text, self._at)
@@ -108,13 +106,10 @@ class _Scanner:
                     continue
                 raise self._error(error) from None
             except (RecursionError, ValueError):
-                raise DataError(f"{self._path}, line {self._line}: {TOO_DEEP}. Remove that sample.") from None
+                raise DataError(f"{self._path}, line {self._line}: {_TOO_DEEP}. Remove that sample.") from None
             if end < len(self._text) - 16 or not self._read_more():  # a number may go on too
                 break
-        try:
-            check_parsed(value, self._text[self._at : end])
-        except SampleError as error:
-            fault = error
+        fault = or_error(_check_parsed, value, self._text[self._at : end]) or fault
         self._move(end)
         return fault or value
 
@@ -132,4 +127,69 @@ class _Scanner:
 
     def _error(self, error: json.JSONDecodeError) -> DataError:
         line = self._line + self._text.count("\n", self._at, error.pos)
-        return DataError(f"{self._path}, line {line}: this is not valid JSON ({syntax_fault(error)}). Fix it there.")
+        return DataError(f"{self._path}, line {line}: this is not valid JSON ({_syntax_fault(error)}). Fix it there.")
+
+
+def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Two messages or samples that have lost the braces between them would be read as the second alone."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise SampleError(f"it has the key {json.dumps(repeated(key for key, _ in pairs))} twice in one object")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=as_object)
+
+
+def parse_json(text: str, complaint: str = "this is not one JSON object") -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise SampleError(f"{complaint} ({_syntax_fault(error, f' at column {error.pos + 1}')})") from None
+    except SampleError:
+        raise
+    except (RecursionError, ValueError):
+        raise SampleError(_TOO_DEEP) from None
+    _check_parsed(value, text)
+    return value
+
+
+def _syntax_fault(error: json.JSONDecodeError, where: str = "") -> str:
+    rest = error.doc[error.pos : error.pos + 3]
+    if remark := is_remark(rest):
+        return f"it has {remark}"
+    if rest[:1] in ("]", "}") and error.doc[: error.pos].rstrip().endswith(","):
+        return f"it has a comma after the last item{where}"
+    return error.msg.removesuffix(" at") + where
+
+
+def _check_parsed(value: Any, text: str) -> None:
+    """`value` was parsed from `text`, which rules out most faults without a walk through it."""
+    check_decoded(text)
+    if isinstance(value, dict | list) and text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+            if not (level := [item for item in inner if isinstance(item, (dict, list))]):
+                break
+        else:
+            raise SampleError(_TOO_DEEP)
+    if _SURROGATE.search(text):
+        check_decoded(json.dumps(value, ensure_ascii=False))
+
+
+def decoded(value: Any, name: str) -> Any:
+    """A list or object, which a CSV or Parquet cell may hold as JSON text."""
+    if not isinstance(value, str):
+        return value
+    return parse_json(value, f'"{name}" holds text that is not JSON') if value.strip() else None
+
+
+def decoded_items(value: Any, name: str) -> Any:
+    """A list of objects. The list may be JSON text, or each item, or it may be an object of equally long lists."""
+    value = decoded(value, name)
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if columns and all(isinstance(one, list) and len(one) == len(columns[0]) for one in columns):
+        return [dict(zip(value, items, strict=True)) for items in zip(*columns, strict=True)]
+    if isinstance(value, list):
+        return [decoded(item, name) if isinstance(item, str) and item.startswith("{") else item for item in value]
+    return value

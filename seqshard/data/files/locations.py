@@ -3,18 +3,16 @@
 import glob
 import mimetypes
 import os
-import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from seqshard.data.digests import digest_of, files_digest
 from seqshard.data.files.hub import Choice, HubDataset, is_dataset_folder
 from seqshard.data.files.readers import KINDS, PLAIN_TEXT, DataFile, identify
-from seqshard.data.files.records import Record
+from seqshard.data.files.records import Record, in_order
 from seqshard.data.files.text_files import COMPRESSIONS
 from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError
@@ -26,26 +24,17 @@ _NOT_DATA = re.compile(
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
-class Location(Protocol):
-    def records(self, seed: int | None) -> Iterator[Record]:
-        """With a seed, the files or shards come in an order that it decides."""
-
-    def identity(self, full: bool) -> str:
-        """Changes with the content. Unless `full`, only what is cheap to read is looked at."""
-
-    def describe(self) -> str: ...
-
-
 @dataclass(frozen=True)
 class Files:
     files: tuple[DataFile, ...]
     passed_over: int = 0
 
     def records(self, seed: int | None) -> Iterator[Record]:
-        for file in self.files if seed is None else random.Random(seed).sample(self.files, len(self.files)):
+        for file in in_order(self.files, seed):
             yield from file.records()
 
     def identity(self, full: bool) -> str:
+        """Changes with the content. Unless `full`, only what is cheap to read is looked at."""
         content = files_digest((file.path for file in self.files), full)
         # Checkpoints hold the short form. The token cache must also see a name that has changed the separator.
         return digest_of(content, [(file.layout, file.details) if full else file.layout for file in self.files])
@@ -56,6 +45,7 @@ class Files:
         return found + (f"; {self.passed_over:,} README, licence or media file(s) left out" if self.passed_over else "")
 
 
+Location = Files | HubDataset
 NameLists = Sequence[tuple[Sequence[Path], Choice]]
 Opened = Mapping[tuple[Path, Choice], HubDataset]
 

@@ -1,17 +1,19 @@
 """One entry of a data file, before its format is known, and the limits on its size."""
 
+import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from seqshard.errors import DataError
+from seqshard.errors import DataError, SampleError
 
 MAX_RECORD_CHARACTERS = 2**28
 """A line, an item of a JSON array or a CSV cell. It has room for a video in base64."""
 MAX_TEXT_CHARACTERS = 2**25
 """What is tokenized at once: about eight million tokens of English."""
 MAX_NESTING = 100
+T = TypeVar("T")
 
 
 class Record(NamedTuple):
@@ -22,6 +24,19 @@ class Record(NamedTuple):
     unit: str = "line"
     folder: Path = Path()
     """Where its relative paths start."""
+
+
+def or_error(read: Callable[..., Any], *arguments: Any) -> Any:
+    """A reader hands a bad entry on as its error, because one that raised could not go on to the next."""
+    try:
+        return read(*arguments)
+    except SampleError as error:
+        return error
+
+
+def in_order(parts: Sequence[T], seed: int | None) -> Sequence[T]:
+    """Files, shards or locations, which a seed shuffles."""
+    return parts if seed is None else random.Random(seed).sample(parts, len(parts))
 
 
 def repeated(names: Iterable[str]) -> str | None:

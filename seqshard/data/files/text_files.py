@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from seqshard.data.files import records
-from seqshard.data.files.records import Record
+from seqshard.data.files.records import Record, or_error
 from seqshard.errors import DataError, SampleError, reason
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
@@ -27,7 +27,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def _open_bytes(path: Path) -> io.BufferedReader:
-    """`fsspec.open` would take a name with brackets for a pattern, and needs another package for zstd."""
+    """`fsspec.open` calls the same modules, but takes "::" in a name for a chain of URLs, and lacks zstd by itself."""
     compression = COMPRESSIONS.get(path.suffix.lower())
     if compression == "zstd":
         import pyarrow as pa
@@ -54,13 +54,10 @@ def read_plain_text(path: Path) -> Iterator[Record]:
     """One sample. Editors differ in what they leave at the end of a file, so that is no part of the text."""
     with open_text(path) as file:
         text = file.read(records.MAX_TEXT_CHARACTERS + 1)
-    try:
-        check_decoded(text)
-    except SampleError as error:
+    if error := or_error(check_decoded, text):
         line = re.split("[\ud800-\udfff]", text, maxsplit=1)[0].count("\n") + 1
         yield Record(error, f"{path}, line {line}", "file")
-        return
-    if text.strip():
+    elif text.strip():
         yield Record({"text": text if len(text) > records.MAX_TEXT_CHARACTERS else text.rstrip()}, str(path), "file")
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from seqshard.data.files.json_text import decoded, decoded_items, parse_json
+from seqshard.data.files.json_files import decoded, decoded_items, parse_json
 from seqshard.errors import SampleError
 
 Kind = Literal["image", "video"]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqshard.data.document import Document
-from seqshard.data.files.json_text import decoded
+from seqshard.data.files.json_files import decoded
 from seqshard.data.files.records import Record
 from seqshard.data.formats.messages import MEDIA_KEYS, Conversation, PartReader, present_fields, read_conversation
 from seqshard.data.formats.values import (

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from seqshard.data.files.json_text import decoded, decoded_items
+from seqshard.data.files.json_files import decoded, decoded_items
 from seqshard.data.formats.messages import PartReader, content_of, role_of
 from seqshard.errors import SampleError
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seqshard.data.chat_template import Span
 from seqshard.data.document import Document, Placed
-from seqshard.data.encoder import Draft, Encoder
+from seqshard.data.encoder import Draft, Encoder, check_text_size
 from seqshard.data.formats.messages import KINDS, Conversation
 from seqshard.data.formats.sft import Sample
 from seqshard.data.packing import Row, collate_rows
-from seqshard.data.tokenize import Span, check_text_size
 from seqshard.data.vision.media import MediaReader, Medium
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, SampleError

@@ -27,7 +27,7 @@ from transformers import PreTrainedModel
 
 from seqshard.data.document import Document
 from seqshard.data.encoder import Encoder
-from seqshard.data.files.json_text import decoded_items
+from seqshard.data.files.json_files import decoded_items
 from seqshard.data.formats.sft import Text
 from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError, first_line

@@ -78,7 +78,7 @@ def read(path, format="auto"):
 @pytest.mark.parametrize("layout", TEXTS)
 def test_every_layout_and_way_of_saving_gives_the_same_rows(save, layout):
     is_json = TEXTS[layout][0] in "[{"
-    for name in ("data.json", "data[1].v2.JSONL", "a.ndjson") if is_json else ("data.CSV", "data.tsv"):
+    for name in ("data.json", "data[1].v2.JSONL", "a::b.ndjson") if is_json else ("data.CSV", "data.tsv"):
         for suffix, saved in SAVINGS:
             assert read(save(saved(TEXTS[layout]), name + suffix)) == ROWS
 
