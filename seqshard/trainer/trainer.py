@@ -160,11 +160,6 @@ class Trainer(transformers.Trainer):
         """A reference or reward model. A resumed run must have the same one, and no save may replace its files."""
         self.checkpointer.frozen_models.append(model)
 
-    @property
-    def turn_ends(self) -> tuple[int, ...]:
-        """The tokens at which the chat template ends an assistant's turn."""
-        return self.checkpointer.exporter.configs.turn_ends
-
     # The start of a run.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +196,10 @@ class Trainer(transformers.Trainer):
         elif not self._reads_records:
             collator = self._get_collator_with_removed_columns(collator, description=description)
         sampler = self._train_sampler if is_training else None
-        if sampler is None and sampler_fn is not None and not isinstance(dataset, IterableDataset):
+        if isinstance(dataset, IterableDataset):
+            if sampler is not None:
+                raise ValueError("train_sampler cannot order a stream. Leave it out, or pass a dataset with indices.")
+        elif sampler is None and sampler_fn is not None:
             sampler = sampler_fn(dataset)
         return trainer_loader(dataset, collator, sampler, batch_size, self.mesh, self.args)
 

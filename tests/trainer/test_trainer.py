@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -224,3 +225,21 @@ def test_a_jump_starts_a_document_in_the_count_and_in_the_forward(ranks, tmp_pat
     parts = [Document(document.ids[span], document.labels[span]) for span in (slice(8), slice(8, None))]
     loss, _ = ranks(sp=2).run(first_loss_with_a_jump, tiny(), tmp_path, arguments)
     assert loss == pytest.approx(mean_loss(tiny(), parts).item(), abs=LOSS_TOLERANCE)
+
+
+def test_a_sampler_gives_the_order_and_extra_logs_join_each_log(ranks, tmp_path):
+    model, order = tiny(), list(reversed(range(len(SAMPLES))))
+    options = {"train_sampler": order, "extra_logs": partial(dict, own=7)}
+    results = ranks(2, 2).run(train, model, tmp_path, options)
+    assert_same_run(results, model, one_process(model, [order] * 2, 8))
+    assert {entry["own"] for entry in results[0][0]} == {7}
+
+
+def refusal_of_a_sampler_for_a_stream(mesh, folder):
+    options = {"train_dataset": Stream(), "train_sampler": [1, 0]}
+    return raised_by(make_trainer(mesh, tiny(), folder, options, max_steps=1).train)
+
+
+def test_a_sampler_for_a_stream_is_refused(ranks, tmp_path):
+    for message in ranks(2).run(refusal_of_a_sampler_for_a_stream, tmp_path):
+        assert message.startswith("ValueError: train_sampler cannot order a stream")

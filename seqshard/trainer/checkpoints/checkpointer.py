@@ -32,7 +32,6 @@ from seqshard.trainer.checkpoints import folders, integrity, training_state
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import ModelIdentity, RunIdentity
 from seqshard.trainer.checkpoints.training_state import PieceReader, pieces_of, state_file, weights_among
-from seqshard.trainer.export.configs import TrainedOn
 from seqshard.trainer.export.exporter import Exporter, check_finite
 from seqshard.trainer.output.disk import UNFINISHED, make_empty, writing
 from seqshard.trainer.output.ownership import Ownership
@@ -96,9 +95,9 @@ class Checkpointer:
                 return uuid.uuid4().hex[:12] if checkpoint is None else checkpoint.run_id  # whatever the seed
 
             self.run_id, self.resumed = on_first_rank(begin, CheckpointError), checkpoint
+            self._saved_step = self._trainer.state.global_step  # an earlier run's steps are not this one's to save
             configs = self.exporter.configs
-            if checkpoint is not None:
-                configs.trained_on = TrainedOn.of(checkpoint.manifest)
+            configs.start_run(checkpoint.manifest if checkpoint else None)
             if self._trainer.args.should_save:
                 _ = self.exporter.source  # hours from now, the name may stand for another commit, or the Hub be away
             yield

@@ -1,7 +1,6 @@
 """Make the saved configs say what was trained: the stop tokens and the context length."""
 
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +49,8 @@ class SavedConfigs:
         self.adapter_base_config: PreTrainedConfig | None = None
         """The source's config with a recipe's changes, if it has any."""
         self.is_pushing = False
+        self._turn_ends: list[int] = []
+        """The tokens at which the chat template ends an assistant's turn."""
 
     @property
     def _model(self) -> PreTrainedModel:
@@ -61,16 +62,17 @@ class SavedConfigs:
         own = self._trainer.processing_class
         return getattr(self._trainer.data_collator, "tokenizer", None) if own is None else own
 
-    @cached_property
-    def turn_ends(self) -> tuple[int, ...]:
-        """The tokens at which the chat template ends an assistant's turn."""
-        return tuple(end_of_turn_ids(self._processor))
+    def start_run(self, manifest: dict[str, Any] | None) -> None:
+        """`manifest` is the resumed checkpoint's. A script may have changed the template since its last run."""
+        self._turn_ends = end_of_turn_ids(self._processor)
+        if manifest is not None:
+            self.trained_on = TrainedOn.of(manifest)
 
     def note_batch(self, batch: Any, longest_document: int) -> None:
         """For a training batch that is still on the host. A script's data is tokens, so only they show a chat."""
         seen = self.trained_on
         seen.longest_document = max(seen.longest_document, longest_document)
-        unseen = [token for token in self.turn_ends if token not in seen.turn_ends]
+        unseen = [token for token in self._turn_ends if token not in seen.turn_ends]
         if unseen and isinstance(ids := batch.get("input_ids"), Tensor) and not self._has_seen_chats():
             if isinstance(mask := batch.get("attention_mask"), Tensor) and mask.shape == ids.shape:
                 ids = ids[mask.bool()]
@@ -133,7 +135,7 @@ class SavedConfigs:
 
     def _learned_stops(self) -> list[int]:
         seen = self.trained_on.turn_ends
-        return list(dict.fromkeys([*self.turn_ends, *seen])) if self._has_seen_chats() else seen
+        return list(dict.fromkeys([*self._turn_ends, *seen])) if self._has_seen_chats() else seen
 
 
 def _with_tokens(ids: Any, tokens: list[int]) -> Any:

@@ -92,7 +92,7 @@ class OnlineTrainer(Trainer):
         set_default_learning_rate(self, self._method)
         if self.args.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
-        self._sampler = Sampler(self.model, self._examples, settings, self.turn_ends)
+        self._sampler = Sampler(self.model, self._examples, settings, self.processing_class)
         self._rewards = Rewards(rewards, settings.reward_weights, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)

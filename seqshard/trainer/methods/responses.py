@@ -1,7 +1,6 @@
 """From prompts of the data to the model's responses."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
-from seqshard.data.stop_tokens import token_list
+from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
@@ -46,20 +45,15 @@ def quoted(value: Any) -> str:
 class Sampler:
     """Rolls the trained model out, with the seeds and the stop tokens that each prompt needs."""
 
-    def __init__(
-        self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, turn_ends: Iterable[int]
-    ) -> None:
+    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
         inner = transformers_model(model)
-        family = patch_of(inner).family
-        is_vision = isinstance(family, VisionFamily)
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
-        self._media_names = media_arguments(family) if isinstance(family, VisionFamily) else frozenset()
+        self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), frozenset[str]()
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        self._turn_ends = set(turn_ends)
-        # A sampled placeholder would have no pixels, and the forward would refuse the batch.
-        self._options["suppress_tokens"] = (
-            [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
-        )
+        if isinstance(family := patch_of(inner).family, VisionFamily):
+            self._media_names = media_arguments(family)
+            # A sampled placeholder would have no pixels, and the forward would refuse the batch.
+            self._options["suppress_tokens"] = [inner.config.image_token_id, inner.config.video_token_id]
 
     def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:
         """Each prompt's responses, one after another. Every rank must make this call, with as many batches.

@@ -119,7 +119,7 @@ class ShardingStrategy:
         """Make another model, which is never trained, ready to run: sharded and rounded as this one is."""
         if is_mapped(model) and self.mesh.world_size == 1:
             return
-        # As DDP does for the trained one. ShardingStrategy that a checkpoint lacks may have been drawn by each rank.
+        # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
         for weight in model.to(self.mesh.device).parameters():
             dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
 

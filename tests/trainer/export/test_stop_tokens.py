@@ -191,3 +191,18 @@ def test_each_prompt_of_a_script_stops_as_its_kind_does(ranks, tmp_path):
     """One replica has both kinds, and the other only chats."""
     written = base_tokenizer().apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
     assert ranks(dp=2).run(first_reward, tmp_path, [QUESTION, "Plain text", written, QUESTION]) == [1] * 2
+
+
+def stops_after_each_train(mesh, folder):
+    model, tokenizer = base_model(), base_tokenizer()
+    options = {"train_dataset": [sample(1, 10, END_OF_TURN)], "processing_class": tokenizer}
+    trainer, found = make_trainer(mesh, model, folder, options, max_steps=1), []
+    for template in (None, tokenizer.chat_template):
+        tokenizer.chat_template = template
+        trainer.train()
+        found.append(list(model.generation_config.eos_token_id))
+    return found
+
+
+def test_a_template_that_is_set_between_two_trains_gives_its_stop_token(ranks, tmp_path):
+    assert ranks(2).run(stops_after_each_train, tmp_path) == [[OLD_STOPS, [*OLD_STOPS, END_OF_TURN]]] * 2

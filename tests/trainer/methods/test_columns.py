@@ -180,3 +180,17 @@ def test_a_recipe_is_refused_only_if_no_prompt_has_the_column(ranks, tmp_path, s
     assert_refused(ranks(2).run(run_recipe, recipe), "takes solution, .* The columns are: topic, level, result")
     for error, logs in ranks(2).run(run_recipe, recipe_in(tmp_path, "smollm2-135m-grpo", *keys)):
         assert (error, len(logs)) == (None, 1)
+
+
+def refusal_of_a_second_run(mesh, folder):
+    data = {"train_dataset": SUMS, "processing_class": byte_tokenizer()}
+    options = {"data_collator": None, "rewards": [solved], "num_samples": 2, "max_new_tokens": 2, **data}
+    trainer = make_trainer(mesh, policy(), folder, options, seqshard.GRPOTrainer, max_steps=1)
+    trainer.train()
+    trainer.train_dataset, trainer.args.save_strategy = STORIES, "steps"
+    return error_of(trainer.train)
+
+
+def test_a_run_that_is_refused_saves_no_checkpoint_of_the_one_before(ranks, tmp_path):
+    assert all("solved takes solution" in error for error in ranks(2).run(refusal_of_a_second_run, tmp_path))
+    assert not list(tmp_path.glob("checkpoint-*"))
