@@ -15,9 +15,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from seqshard.errors import RecipeError, reason, shortened
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import Settings, context_length, has_rope, scaled, scalings
+from seqshard.trainer.fields import SWITCHES
 
 _ROPE_TYPES = get_type_hints(RopeParameters)
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SET_ELSEWHERE = {
     "dtype": "Set model.dtype.",
     **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], "It follows the tokenizer."),
@@ -179,7 +179,7 @@ def _parsed(value: Any) -> Any:
         with suppress(ValueError, OverflowError):
             if math.isfinite(parsed := number(value)):
                 return parsed
-    return _SWITCHES.get(value.lower(), value)
+    return SWITCHES.get(value.lower(), value)
 
 
 def _entries(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 GPUS_PER_NODE = 8
 """The default of `seqshard plan`, whose command an out-of-memory error spells out."""
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RULES = {"path_type": "should be a path", "int_parsing_size": "should be a smaller number"}
 """Where pydantic's own words give no rule."""
 _RANGE = r"([0-9]{1,9})\s*[:,]\s*([0-9]{1,9})"
@@ -26,8 +26,8 @@ def _not_a_switch(value: Any) -> Any:
 def _switch_or_share(value: Any) -> Any:
     """As text, `1` is a share and `true` a switch, which leaves the last layer out."""
     word = str(value).strip().lower()
-    if word in _SWITCHES:
-        return _SWITCHES[word]
+    if word in SWITCHES:
+        return SWITCHES[word]
     with suppress(ValueError):
         if 0 <= float(word) <= 1:
             return float(word)
