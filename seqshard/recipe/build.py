@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -27,6 +27,7 @@ from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
 from seqshard.trainer.methods.settings import OnlineSettings
+from seqshard.trainer.methods.shared import RowExamples
 from seqshard.trainer.output.model_files import model_folder, weight_files
 from seqshard.trainer.sharding.master_weights import MasterWeights
 from seqshard.trainer.sharding.select import launcher_shards_weights
@@ -66,7 +67,7 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     else:
         options |= getattr(recipe, recipe.method).model_dump()
         options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
-        options["_examples"] = _Rows(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
+        options["_examples"] = RowExamples(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
     if recipe.is_online:
         options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
     trainer = _TRAINERS[recipe.method](
@@ -217,15 +218,6 @@ def _source_fingerprints(name: str) -> list[str]:
             name = repository.removeprefix("models--").replace("--", "/")
             return [f"{name}@{commit}", f"{name}@None", digest]
     return [digest]
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A recipe's datasets hold rows, not records."""
-
-    tokenizer: Any
-    collate: Collator
-    row = list
 
 
 def _with_capacity(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from seqshard.recipe.model_config import extension_keys, spelled
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import context_length
 
+MEDIA = ".seqshard-media"
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
 _SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
 
@@ -68,7 +69,7 @@ class Inputs:
 
     def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data
-        entry = reading.cached(data.cache_dir.expanduser() if data.cache_dir else default_folder())
+        entry = reading.cached(cache_folder(self._recipe))
         packing = pack(entry.documents.lengths, data.max_length if self._packs else None, self._row_size)
         rows = StoredRows(entry.documents, packing)
         self._entries.append(entry)
@@ -167,7 +168,7 @@ class Inputs:
 
     def remove_stored_media(self) -> None:
         """Downloads are kept after a failure, for the next try, but are no part of a checkpoint."""
-        shutil.rmtree(_media_store(self._recipe), ignore_errors=True)
+        shutil.rmtree(self._recipe.output_dir / MEDIA, ignore_errors=True)
 
 
 def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
@@ -197,11 +198,15 @@ def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list
 
     schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
     rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
-    sources, lists = Sources(Path(), _media_store(recipe), keys.allow_urls), _name_lists(recipe)
+    sources, lists = Sources(Path(), recipe.output_dir / MEDIA, keys.allow_urls), _name_lists(recipe)
     return [
         Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
         for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
     ]
+
+
+def cache_folder(recipe: Recipe) -> Path:
+    return recipe.data.cache_dir.expanduser() if recipe.data.cache_dir else default_folder()
 
 
 @dataclass
@@ -251,10 +256,6 @@ def _name_lists(recipe: Recipe) -> NameLists:
     choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
     wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
     return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
-
-
-def _media_store(recipe: Recipe) -> Path:
-    return recipe.output_dir / ".seqshard-media"
 
 
 def _shown(names: Sequence[Path]) -> str:

@@ -3,8 +3,7 @@
 Each is loaded with the least memory that its sharding strategy allows.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,7 @@ from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached, load_stage
 from seqshard.patches.routers import ROUTER_FLAG
+from seqshard.patches.state import shadowed
 from seqshard.patches.structure import head_of, is_classifier, is_remote
 from seqshard.recipe.architecture import is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
@@ -156,7 +156,7 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
     """On one rank's host, from the files, so that it works however the weights were sharded."""
     from peft import PeftModel
 
-    with _unsharded_loading():
+    with shadowed(deepspeed, "_hf_deepspeed_config_weak_ref", None):  # or ZeRO-3 would shard it as it loads
         model = load_pretrained(
             auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **_head_options(auto_class)
         )
@@ -275,14 +275,3 @@ def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
 
 def _with_flag(collator: Collator, with_aux_loss: bool, rows: Any) -> dict[str, Any]:
     return {**collator(rows), ROUTER_FLAG: with_aux_loss}
-
-
-@contextmanager
-def _unsharded_loading() -> Iterator[None]:
-    """Under ZeRO-3, transformers would shard any model that it loads."""
-    reference = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = reference

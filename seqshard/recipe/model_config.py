@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import reduce
+from operator import getitem
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -90,7 +92,7 @@ def _changed(config: PreTrainedConfig, changes: Settings, key: str, remedy: str 
     settings = config.to_dict()
     for path, value in changes.items():
         *sections, name = path.split(".")
-        _section(settings, sections)[name] = value
+        reduce(getitem, sections, settings)[name] = value
     try:
         rebuilt = type(config).from_dict(settings)
     except Exception as error:  # the validators' errors have no base class in common
@@ -188,10 +190,6 @@ def _entries(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
             if isinstance(value, dict):
                 yield from _entries(value, f"{prefix}{name}.")
-
-
-def _section(settings: Settings, names: list[str]) -> Settings:
-    return _section(settings[names[0]], names[1:]) if names else settings
 
 
 def _text_prefix(config: PreTrainedConfig) -> str:

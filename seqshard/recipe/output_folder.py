@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from seqshard.data.dataset import default_folder
 from seqshard.errors import CheckpointError, RecipeError
 from seqshard.parallel.sync import on_first_rank, raise_on_all_ranks
+from seqshard.recipe.data import MEDIA, cache_folder
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints import folders, integrity
 from seqshard.trainer.checkpoints.folders import Checkpoint
@@ -22,7 +22,6 @@ from seqshard.trainer.output.ownership import entries_used
 
 MERGED = "merged"
 _FINISHED = "finished"
-_MEDIA = ".seqshard-media"
 
 
 class OutputFolder:
@@ -90,7 +89,7 @@ class OutputFolder:
     def _is_replaced(self, name: str) -> bool:
         if name == MERGED:
             return self._recipe.lora.merge or holds_model(self.path / MERGED)
-        return name == _MEDIA or bool(SAVED_FILE.fullmatch(name) or folders.CHECKPOINT_NAME.fullmatch(name))
+        return name == MEDIA or bool(SAVED_FILE.fullmatch(name) or folders.CHECKPOINT_NAME.fullmatch(name))
 
     def _is_finished(self) -> bool:
         return holds_model(self.path) or holds_model(self.path / MERGED)
@@ -137,7 +136,7 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, list[Path]]]:
     yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in _module_files(name)]
     for key, names in (("data.train", data.train), ("data.eval", data.eval or ())):
         yield key, [path for name in (names if isinstance(names, tuple) else (names,)) for path in _data_paths(name)]
-    yield "data.cache_dir", [data.cache_dir.expanduser() if data.cache_dir else default_folder()]
+    yield "data.cache_dir", [cache_folder(recipe)]
     for key, path in (("data.chat_template", data.chat_template), ("ppo.value_head", recipe.ppo.value_head)):
         yield key, [path] if path else []
 

@@ -35,7 +35,7 @@ from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import parallelize, refresh_patches
 from seqshard.patches.pipeline.split import mesh_of
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.patches.state import is_patched, patch_of
+from seqshard.patches.state import is_patched, patch_of, shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
@@ -484,11 +484,8 @@ class Trainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        self.checkpointer.exporter.configs.is_pushing = True
-        try:
+        with shadowed(self.checkpointer.exporter.configs, "is_pushing", True):
             return super().push_to_hub(*args, **kwargs)
-        finally:
-            self.checkpointer.exporter.configs.is_pushing = False
 
 
 def _take_capacity(batch: Any) -> int:

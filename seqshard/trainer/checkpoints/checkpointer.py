@@ -28,6 +28,7 @@ from seqshard.data.digests import file_digest
 from seqshard.errors import CheckpointError
 from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.patches.device_map import devices_of
+from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints import folders, integrity, training_state
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import ModelIdentity, RunIdentity
@@ -288,11 +289,8 @@ class Checkpointer:
         if args.save_total_limit != 1 or (best := self._trainer.state.best_model_checkpoint) is None:
             yield
             return
-        args.save_total_limit = None
-        try:
+        with shadowed(args, "save_total_limit", None):
             yield
-        finally:
-            args.save_total_limit = 1
         with raise_on_all_ranks(CheckpointError):
             if args.should_save and (kept := folders.find_own(Path(best), str(self.run_id))):
                 spared = self.ownership.inputs_in(run := self.ownership.folder)

@@ -5,7 +5,7 @@ script's hands and may not meet again, so rank 0 is kept able to save the last s
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from torch import Tensor
 from seqshard.errors import CheckpointError, RewardError
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.parallel.sync import from_first_rank
+from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
 from seqshard.trainer.faults.callers import SaveCall
 from seqshard.trainer.faults.finite import FiniteCheck
@@ -99,14 +100,9 @@ class FaultWatch:
             self._save_together(from_first_rank(self._checkpointer.ownership.spare_folder()), watch)
             raise self._terminated()
 
-    @contextmanager
-    def leaving_evaluation(self, allowed: bool = True) -> Iterator[None]:
+    def leaving_evaluation(self, allowed: bool = True) -> AbstractContextManager[None]:
         """An evaluation may outlast the time left after SIGTERM. Within this it is dropped."""
-        self._may_leave_evaluation = allowed
-        try:
-            yield
-        finally:
-            self._may_leave_evaluation = False
+        return shadowed(self, "_may_leave_evaluation", allowed)
 
     def after_evaluation_batch(self) -> None:
         """Every rank must make this call."""

@@ -1,7 +1,7 @@
 """Stop before a loss or a gradient that is not finite reaches the weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from accelerate import DistributedType
 from torch import Tensor
 
 from seqshard.errors import NonFiniteError
+from seqshard.patches.state import shadowed
 from seqshard.trainer.sharding.base import ShardingStrategy
 
 
@@ -21,14 +22,10 @@ class FiniteCheck:
         self._sharding, self._step, self._accelerator = sharding, step, sharding.accelerator
         self._losses: list[Tensor] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """Stands in for the accelerator's `backward`, which any `training_step` gives its loss."""
-        self._losses, self._accelerator.backward = [], partial(self._backward, self._accelerator.backward)
-        try:
-            yield
-        finally:
-            del self._accelerator.backward
+        self._losses = []
+        return shadowed(self._accelerator, "backward", partial(self._backward, self._accelerator.backward))
 
     def _backward(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
         self._losses.append(loss.detach())

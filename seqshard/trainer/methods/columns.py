@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from inspect import Parameter
 from typing import Any
 
+import datasets
 from torch.utils.data import IterableDataset
 
 from seqshard.data.dataset import StoredRows
@@ -48,8 +49,6 @@ class Columns:
 
 def columns_of(dataset: Any, sought: Collection[str]) -> Columns | None:
     """None for a stream of the user's own class, in which reading ahead might use records up."""
-    import datasets
-
     if isinstance(dataset, StoredRows):
         return Columns.of(dataset.documents.fields(), True)
     if isinstance(dataset, RowStream):

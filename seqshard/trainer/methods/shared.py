@@ -3,21 +3,23 @@
 Their datasets hold records, in the formats of docs/data.md, which `processing_class` tokenizes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
+from seqshard.data.in_memory import Examples
 from seqshard.data.packing import Row
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
+from seqshard.patches.state import shadowed
 from seqshard.trainer.methods.settings import default_learning_rate
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
@@ -61,17 +63,16 @@ def _is_unset(rate: Any) -> bool:
     return rate is TrainingArguments.learning_rate
 
 
-class ExampleSource(Protocol):
-    """`Examples`, or a recipe's, whose datasets hold rows already."""
+@dataclass(frozen=True)
+class RowExamples:
+    """Stands in for `Examples` where the datasets hold rows already, as a recipe's do."""
 
-    @property
-    def tokenizer(self) -> Any: ...
+    tokenizer: Any
+    collate: Callable[[Sequence[Row]], Batch]
+    row = list
 
-    @property
-    def row(self) -> Callable[[Any], Row]: ...
 
-    @property
-    def collate(self) -> Callable[[Sequence[Row]], Batch]: ...
+ExampleSource = Examples | RowExamples
 
 
 @dataclass(frozen=True)
@@ -103,14 +104,9 @@ class Means:
         sums[0] += total.to(self._device)
         sums[1] += count
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
+    def apart(self) -> AbstractContextManager[None]:
         """For an evaluation, which may come between two readings of training."""
-        earlier, self._sums = self._sums, {}
-        try:
-            yield
-        finally:
-            self._sums = earlier
+        return shadowed(self, "_sums", {})
 
     def read(self) -> dict[str, float]:
         """Since the last reading. Every rank must make this call."""

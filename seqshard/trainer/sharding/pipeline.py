@@ -78,7 +78,7 @@ class PipelineStrategy(ShardingStrategy):
         if len(self._waiting) < batch_count:
             return torch.zeros((), device=self.mesh.device)
         batches, self._waiting = self._waiting, []
-        losses = self._through_stages(self.model, prepare(batches), step, trains=True)
+        losses = self.run_forwards(self.model, prepare(batches), step, trains=True)
         self._reduce_gradients()
         total = torch.stack(losses).sum().item() if self.mesh.is_last_stage else None
         return torch.tensor(from_last_stage(total, self.mesh), device=self.mesh.device)
@@ -86,11 +86,8 @@ class PipelineStrategy(ShardingStrategy):
     def evaluate(self, batches: Sequence[Batch], compute: Callable[[Batch], Any], prepare: Prepare) -> list[Any]:
         return self.run_forwards(self.model, prepare(batches), compute)
 
-    def run_forwards(self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any]) -> list[Any]:
-        return self._through_stages(model, batches, compute, trains=False)
-
-    def _through_stages(
-        self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any], *, trains: bool
+    def run_forwards(
+        self, model: nn.Module, batches: Sequence[Batch], compute: Callable[[Batch], Any], *, trains: bool = False
     ) -> list[Any]:
         autocasts = self.accelerator.mixed_precision != "no"
         return pass_through_stages(transformers_model(model), batches, compute, trains=trains, autocasts=autocasts)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 from torch import nn
 
 from seqshard.parallel.mesh import Mesh
@@ -48,11 +48,8 @@ def deepspeed_allowed(args: Any) -> Iterator[None]:
         return
     # The precision of an accelerate config reaches DeepSpeed's but not these, and Trainer calls that a mismatch.
     args.bf16, args.fp16 = (args.mixed_precision == name for name in ("bf16", "fp16"))
-    hidden = os.environ.pop("ACCELERATE_USE_CPU", None)
-    try:
+    with patch_environment(ACCELERATE_USE_CPU="false"):
         yield
-    finally:
-        os.environ.update({} if hidden is None else {"ACCELERATE_USE_CPU": hidden})
 
 
 def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = None) -> None:
