@@ -27,7 +27,7 @@ from tests.support.devices import (
     current_index,
     in_threads,
     logical_devices,
-    products_as_launches,
+    matmuls_as_launches,
     two_devices,  # noqa: F401
 )
 
@@ -52,7 +52,7 @@ def test_logical_devices_refuse_what_gpus_refuse():
         for other in (second, second.sum(), first.cpu()):
             with pytest.raises(RuntimeError, match="all tensors on one device"):
                 first + other
-        with products_as_launches(), pytest.raises(RuntimeError, match="while device 0 was current"):
+        with matmuls_as_launches(), pytest.raises(RuntimeError, match="while device 0 was current"):
             second @ second.T
 
 

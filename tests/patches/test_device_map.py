@@ -26,7 +26,7 @@ from tests.support.devices import (
     LOGICAL,
     in_threads,
     logical_devices,
-    products_as_launches,
+    matmuls_as_launches,
     runnable,
     two_devices,  # noqa: F401
 )
@@ -124,7 +124,7 @@ def test_every_output(devices, tied):
 
     weights = torch.linspace(-1, 1, 12)[None]
     objective = Objective(lambda log_probs, entropy, weights: weights * log_probs, {"weights": weights})
-    with products_as_launches():
+    with matmuls_as_launches():
         fused = model(**batch, objective=objective, output_values=True)
         per_token = model(**batch, output_log_probs=True, output_entropy=True, output_hidden_states=True)
         full = model(document.ids[None], output_hidden_states=True)
@@ -142,7 +142,7 @@ def test_every_output(devices, tied):
 
 def test_a_classifier(devices):
     stock, ids = classifier("llama"), DOCUMENTS[0].ids[None]
-    with products_as_launches():
+    with matmuls_as_launches():
         assert_close(spread(stock, devices)(ids).logits, stock(ids).logits)
 
 
@@ -161,7 +161,7 @@ def test_lora(devices, head):
 def test_stock_generate(devices):
     stock, ids = tiny("qwen3_5_text").eval(), DOCUMENTS[0].ids[None]
     options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
-    with products_as_launches():
+    with matmuls_as_launches():
         actual = spread(stock, devices).generate(ids.to(devices[0]), **options)
     assert actual.tolist() == stock.generate(ids, **options).tolist()
 

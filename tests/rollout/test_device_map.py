@@ -10,7 +10,7 @@ from tests.rollout.common import arguments_of, assert_same_samples, assert_stock
 from tests.support.batches import Document, make_documents
 from tests.support.cases import exhaustive_except
 from tests.support.device_maps import documents_for, spread
-from tests.support.devices import in_threads, products_as_launches, two_devices  # noqa: F401
+from tests.support.devices import in_threads, matmuls_as_launches, two_devices  # noqa: F401
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ def unsplit(stock):
 
 def checked_rollout(model, documents, **options):
     options = {"max_new_tokens": 3, "suppress_tokens": placeholders(model), **options}
-    with products_as_launches():
+    with matmuls_as_launches():
         return roll_out(model, documents, **options)
 
 

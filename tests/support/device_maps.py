@@ -6,7 +6,7 @@ from accelerate import dispatch_model
 
 import seqshard
 from tests.support.batches import collate, make_documents
-from tests.support.devices import products_as_launches
+from tests.support.devices import matmuls_as_launches
 from tests.support.reference import gradients_of
 from tests.support.samples import Image, sample
 from tests.support.vision import ALL_VISION_TYPES
@@ -49,7 +49,7 @@ def documents_for(model_type, lengths=(11, 1, 6)):
 def step_of(model, documents, form="packed", **arguments):
     """The loss and the gradients. The batch starts on the host."""
     model.zero_grad()
-    with products_as_launches():
+    with matmuls_as_launches():
         loss = model(**collate(documents, form)[0], **arguments).loss
         loss.backward()
     return loss.item(), {name: gradient.cpu() for name, gradient in gradients_of(model).items()}

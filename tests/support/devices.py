@@ -24,7 +24,7 @@ _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 class _Thread(threading.local):
     index = 0
     """The current device. As with GPUs, each thread starts on the first."""
-    checks_products = False
+    checks_matmuls = False
 
 
 _thread = _Thread()
@@ -63,9 +63,9 @@ def in_threads(*functions):
 
 
 @contextmanager
-def products_as_launches():
-    """In this thread, a forward's matrix products on logical devices need the right current device, as Triton does."""
-    with patch.object(_thread, "checks_products", True):
+def matmuls_as_launches():
+    """In this thread, a forward's matmuls on logical devices need the right current device, as Triton does."""
+    with patch.object(_thread, "checks_matmuls", True):
         yield
 
 
@@ -120,6 +120,6 @@ class _Logical(Placement):
     def launch(self, func, args, kwargs, device):
         # autograd's own threads select a GPU for backward. Recomputation is a forward, and has gradients on.
         is_forward = torch.is_grad_enabled() or torch._C._current_graph_task_id() < 0
-        if _thread.checks_products and func.overloadpacket in _PRODUCTS and is_forward:
+        if _thread.checks_matmuls and func.overloadpacket in _PRODUCTS and is_forward:
             _check_launch(func, device)
         return super().launch(func, args, kwargs, device)
