@@ -471,6 +471,7 @@ class Trainer(transformers.Trainer):
             self.checkpointer.save()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._counted = []
         with self.checkpointer.pruning_at_end():
             return super()._finalize_training(*args, **kwargs)
 
