@@ -18,7 +18,7 @@ from tests.support.reference import (
     losses,
     reference_step,
 )
-from tests.support.routed import ROUTED_TYPES, assert_matches_with_routing, batches_of, dealt
+from tests.support.routed import ROUTED_TYPES, assert_matches_with_routing, batches_of, over_replicas
 from tests.support.steps import (
     assert_close,
     assert_same_step,
@@ -61,7 +61,7 @@ def accumulate(mesh, model, steps, reentrant, **arguments):
 def test_the_load_balancing_loss_is_averaged_over_accumulation_steps(ranks, counts_steps, reentrant):
     model, parts = tiny("qwen3_moe"), [DOCUMENTS[:3], DOCUMENTS[3:]]
     arguments = {"num_items_in_batch": sum(TARGETS), **({"accumulation_steps": 2} if counts_steps else {})}
-    steps = [batches_of(dealt(part, 2)) for part in parts]
+    steps = [batches_of(over_replicas(part, 2)) for part in parts]
     actual = ranks(2, 2).run(accumulate, model, steps, reentrant, **arguments)[0]
 
     shares = [0.5, 0.5] if counts_steps else [sum(TARGETS[:3]) / sum(TARGETS), sum(TARGETS[3:]) / sum(TARGETS)]
@@ -76,7 +76,7 @@ def test_the_load_balancing_loss_is_averaged_over_accumulation_steps(ranks, coun
 def test_tokens_without_a_target_are_balanced_too(ranks):
     documents = make_documents([9, 6], masked=1)
     assert reference_step(model_of("mixtral"), documents)[0] > 1
-    assert_matches_with_routing(ranks(2, 2), model_of("mixtral"), *dealt(documents, 2))
+    assert_matches_with_routing(ranks(2, 2), model_of("mixtral"), *over_replicas(documents, 2))
 
 
 def two_objectives(mesh, model, batches, reentrant):
@@ -94,7 +94,7 @@ def two_objectives(mesh, model, batches, reentrant):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_the_load_balancing_loss_has_a_gradient_alone_and_adds_none_to_another_objective(ranks, reentrant):
     model = tiny("mixtral")
-    alone, other = ranks(2, 2).run(two_objectives, model, batches_of(dealt(DOCUMENTS, 2)), reentrant)[0]
+    alone, other = ranks(2, 2).run(two_objectives, model, batches_of(over_replicas(DOCUMENTS, 2)), reentrant)[0]
     losses(model, DOCUMENTS).balance.backward()
     assert_same_gradients(alone, gradients_of(model))
     model.zero_grad()

@@ -48,7 +48,7 @@ _IF_PRESENT = {
     "word_embed_proj_dim": 32,
     "ffn_dim": 40,
 }
-# The reference follows the config's flag, so every comparison of these models includes the balance loss.
+# The reference follows the config's flag, so every comparison of these models includes the load-balancing loss.
 _ROUTING = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.7}
 _QWEN_EXPERTS = {**_ROUTING, "num_experts": 6, "moe_intermediate_size": 16}
 _GROUPED_EXPERTS = {

@@ -60,7 +60,7 @@ class Losses(NamedTuple):
 
 
 def losses(model, documents):
-    """The balance loss is transformers' own function, of the router logits of all the documents together."""
+    """The load-balancing loss is transformers' own function, of the router logits of all the documents together."""
     calls = {module: [] for module in model.modules() if type(module).__name__.lower().endswith("topkrouter")}
     with ExitStack() as stack:
         for router in calls:
@@ -78,7 +78,7 @@ def losses(model, documents):
 
 
 def balance_coefficient(model):
-    """Stock DeepSeek-V3 adds no balance loss."""
+    """Stock DeepSeek-V3 adds no load-balancing loss."""
     config = model.config.get_text_config()
     is_on = getattr(config, "output_router_logits", False) and config.model_type != "deepseek_v3"
     return config.router_aux_loss_coef if is_on else 0

@@ -1,4 +1,4 @@
-"""Steps of models with experts or recurrent layers, whose balance loss and load are compared too."""
+"""Steps of models with experts or recurrent layers, whose load-balancing loss and load are compared too."""
 
 from functools import partial
 
@@ -32,13 +32,13 @@ def _routed_step(mesh, model, batches, routing, **options):
 
 
 def assert_matches_with_routing(ranks, model, *replicas, **options):
-    """The loss, the balance loss, the load and every gradient."""
+    """The loss, the load-balancing loss, the load and every gradient."""
     with torch.no_grad():
         routing = losses(model, [document for part in replicas for document in part])
     assert_matches_reference(ranks, model, *replicas, step=_routed_step, routing=routing, **options)
 
 
-def dealt(documents, dp):
+def over_replicas(documents, dp):
     return [documents[replica::dp] for replica in range(dp)]
 
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from tests.support.chats import byte_tokenizer
 
 VISION_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")
-# These have the tower, tokens and processor of one of those, around a decoder with experts or recurrent layers.
+# These have the encoder, tokens and processor of one of those, around a decoder with experts or recurrent layers.
 RELATIVES = {"qwen3_vl_moe": "qwen3_vl", "glm4v_moe": "glm4v", "qwen3_5": "qwen3_vl", "qwen3_5_moe": "qwen3_vl"}
 ALL_VISION_TYPES = (*VISION_TYPES, *RELATIVES)
 PATCH = 4

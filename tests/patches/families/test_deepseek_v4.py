@@ -10,7 +10,7 @@ from tests.support.batches import IDLE_REPLICAS, collate, make_documents
 from tests.support.cases import exhaustive_except
 from tests.support.models import HEAVY, SLIDING, SPARSE, V4_WITHOUT_CHOICES, auto_class, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, gradients_of, mean_loss, reference_step, relative_error
-from tests.support.routed import assert_matches_with_routing, batches_of, dealt
+from tests.support.routed import assert_matches_with_routing, batches_of, over_replicas
 from tests.support.sharding import SHARDINGS, ddp_steps, fsdp_steps
 from tests.support.steps import (
     assert_matches_reference,
@@ -32,7 +32,9 @@ def expected_step():
 
 
 def assert_exact(ranks, **options):
-    assert_matches_with_routing(ranks, model_of(V4), *dealt(DOCUMENTS, ranks.dp), expected=expected_step(), **options)
+    assert_matches_with_routing(
+        ranks, model_of(V4), *over_replicas(DOCUMENTS, ranks.dp), expected=expected_step(), **options
+    )
 
 
 @pytest.mark.exhaustive
@@ -144,7 +146,7 @@ def test_compiled_attention_is_exact_and_traces_no_tables_or_choices(ranks):
     "steps", exhaustive_except([SHARDINGS[name] for name in ("ddp", "fsdp2", "zero3")], ddp_steps, fsdp_steps)
 )
 def test_sharded_weights_are_exact(ranks, steps):
-    splits = [dealt(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
+    splits = [over_replicas(DOCUMENTS, 2), [[], DOCUMENTS], [DOCUMENTS[::-1], []]]
     for actual in ranks(2, 2).run(steps, model_of(V4), [batches_of(split) for split in splits])[0]:
         assert_same_step(actual, expected_step())
 

@@ -12,7 +12,7 @@ from tests.support.batches import FORMS, collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, auto_class, model_of, tiny, with_lora
 from tests.support.reference import document_statistics, reference_step
-from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, dealt
+from tests.support.routed import ALL_MESHES, assert_matches_with_routing, batches_of, over_replicas
 from tests.support.samples import Image, mixed_samples, sample
 from tests.support.sharding import SHARDINGS
 from tests.support.steps import (
@@ -48,7 +48,7 @@ def expected_step(model_type):
 
 
 def assert_exact(ranks, model_type, **options):
-    replicas = dealt(documents_of(model_type), ranks.dp)
+    replicas = over_replicas(documents_of(model_type), ranks.dp)
     assert_matches_with_routing(ranks, model_of(model_type), *replicas, expected=expected_step(model_type), **options)
 
 
@@ -125,7 +125,7 @@ def test_an_expert_may_get_no_token_on_one_rank_or_on_all(ranks):
 @pytest.mark.exhaustive
 def test_sharded_weights_are_exact(ranks, model_type, steps):
     documents = documents_of(model_type)
-    splits = [dealt(documents, 2), [[], documents], [documents[::-1], []]]
+    splits = [over_replicas(documents, 2), [[], documents], [documents[::-1], []]]
     for actual in ranks(2, 2).run(steps, model_of(model_type), [batches_of(split) for split in splits])[0]:
         assert_same_step(actual, expected_step(model_type))
 
@@ -142,7 +142,7 @@ def test_sharded_weights_are_exact(ranks, model_type, steps):
 )
 def test_lora_is_exact(ranks, settings):
     model, documents = with_lora(tiny("qwen3_5_moe_text"), **settings), documents_of("qwen3_5_moe_text")
-    assert_matches_with_routing(ranks(2, 2), model, *dealt(documents, 2))
+    assert_matches_with_routing(ranks(2, 2), model, *over_replicas(documents, 2))
 
 
 @pytest.mark.slow
