@@ -6,6 +6,7 @@ from torch._dynamo.utils import counters
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.memory_options import ALL_MEMORY_OPTIONS, with_memory_options
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
@@ -64,7 +65,10 @@ def test_steps_are_exact_and_new_lengths_compile_nothing(ranks, backend, sp, set
 
 @slow
 @pytest.mark.parametrize(
-    "model_type", ["gemma2", "gpt2", "qwen3_moe", "gpt_oss", "qwen3_5_text", "deepseek_v4", "qwen3_vl"]
+    "model_type",
+    exhaustive_except(
+        ["gemma2", "gpt2", "qwen3_moe", "gpt_oss", "qwen3_5_text", "deepseek_v4", "qwen3_vl"], "qwen3_moe"
+    ),
 )
 def test_other_kinds_of_layer_are_exact(ranks, model_type):
     batches = [mixed_samples(model_type)[:2], *BATCHES[1:3]] if model_type in ALL_VISION_TYPES else BATCHES[:3]

@@ -10,6 +10,7 @@ import seqshard
 from seqshard.patches.liger import apply_liger_layers
 from seqshard.patches.structure import transformers_model
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.liger import liger_allowed, liger_calls
 from tests.support.memory_options import ALL_MEMORY_OPTIONS, with_memory_options
 from tests.support.models import tiny, with_lora
@@ -68,7 +69,7 @@ def test_the_compiled_kernels_are_within_the_bf16_limit(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", OTHER_TYPES)
+@pytest.mark.parametrize("model_type", exhaustive_except(OTHER_TYPES, "gemma2", "mixtral", "qwen3_vl"))
 def test_each_family_that_liger_knows_is_exact(ranks, model_type):
     documents = mixed_samples(model_type)[:2] if model_type in ALL_VISION_TYPES else DOCUMENTS
     assert_matches_reference(ranks(2), tiny(model_type), documents, step=liger_step, used={"LigerRMSNormFunction"})

@@ -96,12 +96,19 @@ def test_a_recipes_keys_change_the_work_and_not_the_weights(ranks, tmp_path, nam
     assert counts["fetches"] > plain["fetches"] == 0
 
 
+def first_token(completion_ids):
+    """A random model earns the recipes' own rewards alike in every response, which leaves GRPO no gradient."""
+    return [tokens[0] / 100 for tokens in completion_ids]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["dpo", "reward", "grpo", "ppo"])
 def test_other_methods_log_the_same_steps(ranks, tmp_path, method):
     save_tiny(tmp_path, "llama")
+    reward = [f"rl.reward_functions={__name__}:first_token", "rl.reward_weights=null"] if method == "grpo" else []
 
-    def run(folder, *keys):
+    def run(folder, *options):
+        keys = [*reward, *options]
         recipe = recipe_for(tmp_path, method, f"output_dir={tmp_path / folder}", "train.optimizer=sgd", *keys)
         message, counts = ranks(sp=2).run(counted, fine_tune, [recipe])[0]
         assert message is None
