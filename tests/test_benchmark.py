@@ -96,15 +96,24 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
     "arguments",
     [
         f"head objective {HEAD}",
-        "attention planning --lengths 8 32 --tokens 64 --sp 4 --rounds 1",
-        f"packed overhead scaling step memory longest {LLAMA} --heads 4 --kv-heads 2 --lengths 32 64 --tile-tokens 8",
+        pytest.param("attention planning --lengths 8 32 --tokens 64 --sp 4 --rounds 1", marks=pytest.mark.exhaustive),
+        pytest.param(
+            f"packed overhead scaling step memory longest {LLAMA} --heads 4 --kv-heads 2 "
+            "--lengths 32 64 --tile-tokens 8",
+            marks=pytest.mark.exhaustive,
+        ),
         f"checks {LLAMA}",
-        "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1",
-        "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl --images 2 --pixels 56 --rounds 1",
+        pytest.param(
+            "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl --images 2 --pixels 56 --rounds 1",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(
             "preparation packing rollout --chats 20 --samples 8 --prompt-tokens 8 --new-tokens 2 --rounds 1 "
             "--against stock split cached",
-            marks=pytest.mark.hub,
+            marks=[pytest.mark.hub, pytest.mark.exhaustive],
         ),
     ],
     ids=lambda arguments: arguments.split()[0],

@@ -48,7 +48,7 @@ def test_training_passes_on_the_simulated_device_after_a_stage_that_fails(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.exhaustive), "simulated"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("simulated", marks=pytest.mark.exhaustive)])
 def test_every_stage_passes_in_a_rehearsal(tmp_path, device):
     status, report = check(tmp_path, f"--rehearse {device}")
 

@@ -143,7 +143,9 @@ def test_the_slurm_script_asks_for_all_of_a_machines_memory():
     assert "#SBATCH --mem=0" in header
 
 
-@pytest.mark.parametrize("config", [CONFIG, pytest.param(CONFIG.with_name("zero3.yaml"), marks=pytest.mark.extras)])
+@pytest.mark.parametrize(
+    "config", [CONFIG, pytest.param(CONFIG.with_name("zero3.yaml"), marks=[pytest.mark.extras, pytest.mark.exhaustive])]
+)
 def test_a_requeued_job_ends_as_an_unbroken_run(project, config):
     keys = "train.max_steps=40", "train.save_steps=0", "train.learning_rate=0.01"
     options = {"ACCELERATE_CONFIG": config, "RANKS_PER_NODE": 1}
