@@ -1,19 +1,24 @@
 """The one call of `from_pretrained`: a local model needs no network, and a failure is given its true cause."""
 
 import os
+from copy import deepcopy
 from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedModel
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from seqshard.errors import first_line, is_out_of_memory
+from seqshard.errors import UnsupportedModelError, first_line, is_out_of_memory
 from seqshard.hub_errors import hub_failure
 from seqshard.notices import say_once
 
 # Other errors name `trust_remote_code=True` too, such as that of a Hub kernel whose publisher cannot be looked up.
 _NEEDS_OWN_CODE = "to allow custom code to be run"
+
+ZERO3_KEY_MAPPINGS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
+"""By model type: the `key_mapping` with which a model passes `check_zero3_load`."""
 
 
 class LoadError(ValueError):
@@ -60,6 +65,25 @@ def _is_hub_name(name: str) -> bool:
     except HFValidationError:
         return False
     return True
+
+
+def check_zero3_load(model: PreTrainedModel) -> None:
+    """Under ZeRO-3, transformers renames a saved weight even if its name is right, and then gives it new values.
+
+    So DeepSeek-V4's last norm, which it takes for a compressor's, would start at 1.
+    """
+    weights = dict(model.named_parameters())
+    new = [name for name, one in weights.items() if hasattr(one, "ds_id") and not hasattr(one, "_is_hf_initialized")]
+    # A copy, as each notes that it was used, and saving goes by that.
+    conversions = deepcopy(getattr(model, "_weight_conversions", None) or []) if new else []
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    for name in new:
+        if rename_source_key(name, renamings, [], model.base_model_prefix, weights)[0] not in weights:
+            keys = ZERO3_KEY_MAPPINGS.get(model.config.model_type)
+            raise UnsupportedModelError(
+                f"Under ZeRO-3, transformers has not loaded {name}, but given it new values. "
+                + (f"Pass key_mapping={keys!r} to from_pretrained." if keys else "Use FSDP2 or ZeRO-2.")
+            )
 
 
 def restore_hub_kernels(model: PreTrainedModel) -> None:

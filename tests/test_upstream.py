@@ -60,7 +60,10 @@ PRIVATE_NAMES = {
         "_name_or_path": "a key of the config's dict",
     },
     "transformers.distributed.expert_parallel": {"_is_expert_parallel": "the only mark of sharded experts"},
-    "transformers.core_model_loading": {"_weight_conversions": "how a checkpoint's names map to the model's"},
+    "transformers.core_model_loading": {
+        "_is_hf_initialized": "the only mark of a weight that was loaded",
+        "_weight_conversions": "how a checkpoint's names map to the model's",
+    },
     "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "it can be unset, but not read back"},
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",

@@ -1,8 +1,8 @@
 """Make a plain accelerate loop around a parallelized model take the steps of one device.
 
 accelerate steps a scheduler once for each rank, not for each replica, and under DeepSpeed it takes the optimizer's
-step before `clip_grad_norm_` is called. A loop never shows us its `Accelerator`, so `prepare` itself is extended. It
-changes nothing for an `Accelerator` without a parallelized model.
+step before `clip_grad_norm_` is called, or replaces the optimizer. A loop never shows us its `Accelerator`, so
+`prepare` itself is extended. It changes nothing for an `Accelerator` without a parallelized model.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,9 +16,11 @@ from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils.deepspeed import DummyScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.optimizers import check_on_shards, fit_deepspeed
 from seqshard.patches.state import is_patched, patch_of
 
 MEASURED_LOADERS: WeakSet[Any] = WeakSet()
@@ -51,6 +53,10 @@ def _extended(prepare: Callable[..., Any]) -> Callable[..., Any]:
         lacks_engine = plugin is not None and accelerator.deepspeed_engine_wrapped is None
         if plugin is not None and plugin.is_auto("gradient_clipping"):
             plugin.deepspeed_config["gradient_clipping"] = 0.0  # and not accelerate's 1, which no one has asked for
+        for optimizer in args if lacks_engine and plugin.zero_stage else ():
+            if isinstance(optimizer, Optimizer):
+                check_on_shards(optimizer, mesh.device)
+                fit_deepspeed(optimizer, plugin.deepspeed_config)
         with ExitStack() as stack:
             for dummy in args if not accelerator.split_batches else ():
                 if isinstance(dummy, DummyScheduler) and dummy.total_num_steps and not dummy.lr_scheduler_callable:

@@ -38,7 +38,7 @@ from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
 from seqshard.patches.structure import head_of, layers_of, transformers_model
 from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
-from seqshard.pretrained import restore_hub_kernels
+from seqshard.pretrained import check_zero3_load, restore_hub_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -256,6 +256,7 @@ class _StockTrainerGuard:
 
 
 def _patch(inner: PreTrainedModel, family: Family, mesh: Mesh, had_kernels: bool) -> Patch:
+    check_zero3_load(inner)
     decoder = family.decoder(inner)
     # Callers may enter at any of these. In a text model the backbone is the decoder.
     entries: dict[nn.Module, Callable[..., Any]] = {

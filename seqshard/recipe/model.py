@@ -34,6 +34,7 @@ from seqshard.patches.parallelize import freeze_unreached, load_stage
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import head_of, is_classifier, is_remote
+from seqshard.pretrained import ZERO3_KEY_MAPPINGS
 from seqshard.recipe.architecture import is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.trainer.checks import SHARDED_STAGES
@@ -46,9 +47,6 @@ from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp
 
 Collator = Callable[[Any], dict[str, Any]]
 
-# Under ZeRO-3, transformers takes a saved DeepSeek-V4's last norm for a compressor's, and then misses it.
-_ZERO3_KEYS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
-
 
 def load_model(
     auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
@@ -60,7 +58,7 @@ def load_model(
         return _load_stage(load, recipe, args)
     prepare_deepspeed(args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
-        return load(key_mapping=_ZERO3_KEYS.get(config.model_type))
+        return load(key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
     if not wants_fsdp(args):  # each rank needs all weights, but not on the host
         return load(device_map=args.device)
     if dist.get_rank() == 0:  # Trainer sends the others their shards

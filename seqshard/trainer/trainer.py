@@ -223,7 +223,9 @@ class Trainer(transformers.Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         self.sharding.place()
-        model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
+        # Not in our own `create_optimizer`, which a subclass's need not call.
+        with shadowed(self, "create_optimizer", partial(self._adopt_optimizer, self.create_optimizer)):
+            model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
         if self.checkpointer.resumed is not None and isinstance(model, DistributedDataParallel):
             # DDP regroups the gradients after its first backward, and their order decides how their sums round.
             self.training_step(model, empty_batch(), 0)
@@ -239,7 +241,11 @@ class Trainer(transformers.Trainer):
         if self.lr_scheduler is None:
             sizes = from_all_stages([len(group["params"]) for group in optimizer.param_groups], self.mesh)
             optimizer.param_groups[:] = compress(optimizer.param_groups, map(any, zip(*sizes, strict=True)))
-        self.sharding.adopt(optimizer)
+        return optimizer
+
+    def _adopt_optimizer(self, create: Callable[..., Any], *args: Any) -> Any:
+        optimizer = create(*args) or self.optimizer
+        self.sharding.adopt(getattr(optimizer, "optimizer", optimizer))  # in accelerate's wrapper after a `train`
         return optimizer
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -38,6 +38,21 @@ class OwnLoss(seqshard.Trainer):
         return -log_probs.sum() * self.mesh.dp_size / max(num_items_in_batch, 1)
 
 
+class NormalisedSGD(torch.optim.Optimizer):
+    """Divides by the norm of all gradients together, or of each. Like many, it keeps that setting out of `defaults`."""
+
+    def __init__(self, params, lr, each=False):
+        super().__init__(params, {"lr": lr})
+        self.each = each
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        weights = [(weight, group["lr"]) for group in self.param_groups for weight in group["params"]]
+        total = torch.nn.utils.get_total_norm([weight.grad for weight, _ in weights])
+        for weight, rate in weights:
+            weight -= rate * weight.grad / (weight.grad.norm() if self.each else total)
+
+
 def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

@@ -14,7 +14,7 @@ from transformers import TrainingArguments, get_linear_schedule_with_warmup
 
 import seqshard
 from seqshard.trainer.sharding.select import deepspeed_allowed
-from tests.support.launchers import ZERO1, ZERO2, ZERO3, launched, launcher
+from tests.support.launchers import OFFLOAD, ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.models import tiny
 from tests.support.reference import assert_same_gradients, mean_loss
 from tests.support.steps import raised_by
@@ -100,6 +100,23 @@ def test_deepspeed_clips_at_the_limit_that_it_is_given_and_else_not(ranks, name,
 def test_a_limit_in_deepspeeds_config_still_holds(ranks, name):
     result, _ = ranks(sp=2).run(loop, launcher(name), tiny(), 100.0, gradient_clipping=0.3)
     assert_steps_as_one_process(result, tiny(), 1, 0.3)
+
+
+@pytest.mark.parametrize("name", [ZERO2])
+def test_offloading_keeps_the_loops_optimizer(ranks, name):
+    result, _ = ranks(sp=2).run(loop, launcher(name, *OFFLOAD[name]), tiny())
+    assert_steps_as_one_process(result, tiny(), 1, None)
+
+
+def prepare_adafactor(mesh, environment):
+    with launched(environment):
+        accelerator, model = accelerator_on(mesh, environment), seqshard.parallelize(tiny(), mesh)
+        return raised_by(accelerator.prepare, model, torch.optim.Adafactor(model.parameters()))
+
+
+@pytest.mark.parametrize("name", [ZERO2])
+def test_a_factored_optimizer_is_refused_under_zero(ranks, name):
+    assert all("takes other steps on a shard" in error for error in ranks(sp=2).run(prepare_adafactor, launcher(name)))
 
 
 @pytest.mark.parametrize("name", [ZERO2])

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.optimizers import check_on_shards
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.structure import head_of, transformers_model
@@ -91,7 +92,9 @@ class ShardingStrategy:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
 
     def adopt(self, optimizer: Optimizer) -> None:
-        """Before the optimizer's first step. It may be called again."""
+        """Before accelerate's `prepare` gets the optimizer. It may be called again."""
+        if self.is_sharded:
+            check_on_shards(optimizer, self.mesh.device)
 
     def start_step(self) -> None:
         """Before a step's batches are drawn."""

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.optimizers import check_on_stages
 from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.patches.pipeline.micro_batches import pass_through_stages
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
 from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy, worth_saving
+from seqshard.trainer.sharding.master_weights import MasterWeights
 
 _BUCKET_ELEMENTS = 2**23
 
@@ -61,13 +63,14 @@ class PipelineStrategy(ShardingStrategy):
 
     def adopt(self, optimizer: Optimizer) -> None:
         """One that the script made may also hold the other stages' weights."""
+        if not isinstance(optimizer, MasterWeights):  # which steps one weight at a time
+            check_on_stages(optimizer, self.mesh.device)
         own = set(self.model.parameters()) - set(self._copies)
         for group in optimizer.param_groups:
             group["params"] = [weight for weight in group["params"] if weight in own]
         if self._hook is not None:
             self._hook.remove()
-        stepper = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper, from an earlier `train`
-        self._hook = stepper.register_step_post_hook(lambda *_: self._share_tied())
+        self._hook = optimizer.register_step_post_hook(lambda *_: self._share_tied())
 
     def start_step(self) -> None:
         self._waiting = []

@@ -74,10 +74,6 @@ def select_strategy(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         from seqshard.trainer.sharding.zero import ZeROStrategy
 
-        config = accelerator.state.deepspeed_plugin.deepspeed_config
-        config.setdefault("gradient_clipping", args.max_grad_norm)
-        # With offloading, accelerate replaces any optimizer by DeepSpeed's CPU Adam, even SGD.
-        if not args.optim.startswith("adamw_torch") and "optimizer" not in config:
-            config["zero_force_ds_cpu_optimizer"] = False
+        accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("gradient_clipping", args.max_grad_norm)
         return ZeROStrategy(model, mesh, accelerator)
     return ShardingStrategy(model, mesh, accelerator)

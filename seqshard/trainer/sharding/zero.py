@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.notices import say_once
+from seqshard.parallel.optimizers import fit_deepspeed
 from seqshard.patches.structure import transformers_model
 from seqshard.trainer.sharding.base import ShardingStrategy, Slot, Span
 
@@ -50,6 +51,10 @@ class ZeROStrategy(ShardingStrategy):
                 "DeepSpeed has trained this model already, and its hooks stay on the weights. Call save_model, load "
                 "the model again, and give it to a new Trainer."
             )
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        super().adopt(optimizer)
+        fit_deepspeed(optimizer, self._plugin.deepspeed_config)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

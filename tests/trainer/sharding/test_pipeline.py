@@ -1,6 +1,7 @@
 """With its layers split over ranks, `seqshard.Trainer` takes one process's steps and saves a stock model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.support.stages import (
     train_in_stages,
 )
 from tests.support.steps import raised_by
-from tests.support.training import DOCUMENTS, LEARNING_RATE, OwnLoss
+from tests.support.training import DOCUMENTS, LEARNING_RATE, NormalisedSGD, OwnLoss
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +110,29 @@ def test_a_scripts_optimizer_steps_a_tied_weight_once_and_an_unused_one_never(ra
     for held in results:
         for name in held.keys() & model.state_dict().keys():
             torch.testing.assert_close(held[name], model.state_dict()[name])
+
+
+class OwnOptimizer(seqshard.Trainer):
+    def create_optimizer(self):
+        self.optimizer = torch.optim.SGD(self.model.parameters(), LEARNING_RATE)
+
+
+def test_a_tied_weight_stays_tied_when_a_subclass_makes_the_optimizer(ranks, tmp_path):
+    assert_trains_as_one_process(ranks(pp=2), tiny(tie_word_embeddings=True), tmp_path, kind=OwnOptimizer)
+
+
+def train_normalised(mesh, folder, each):
+    own = {"optimizer_cls_and_kwargs": (NormalisedSGD, {"lr": 0.1, "each": each})}
+    run = partial(train_in_stages, mesh, tiny(), folder, trainer=own)
+    return run()[1] if each else raised_by(run)
+
+
+def test_an_optimizer_may_take_a_statistic_of_each_weight_but_not_of_all(ranks, tmp_path):
+    (expected,) = ranks().run(train_normalised, tmp_path / "one", each=True)
+    first, last = ranks(pp=2).run(train_normalised, tmp_path / "two", each=True)
+    torch.testing.assert_close(first | last, dict(expected))
+    for error in ranks(pp=2).run(train_normalised, tmp_path / "refused", each=False):
+        assert "NormalisedSGD takes other steps on a stage's weights" in error
 
 
 def evaluate(mesh, model, folder, documents):

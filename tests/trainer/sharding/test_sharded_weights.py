@@ -16,6 +16,7 @@ from tests.support.samples import mixed_samples
 from tests.support.steps import raised_by
 from tests.support.training import (
     DOCUMENTS,
+    LEARNING_RATE,
     MAX_NORM,
     SAMPLES,
     SHUFFLED,
@@ -68,6 +69,13 @@ def test_a_dense_model_steps_and_evaluates_as_in_one_process(ranks, tmp_path, na
 def test_offloading_to_the_host_keeps_the_steps_and_the_optimizer(ranks, tmp_path, name):
     model = tiny(tie_word_embeddings=True)
     results = ranks(2, 2).run(train_sharded, launcher(name, *OFFLOAD[name]), model, tmp_path)
+    assert_saved_run(results, model, saved_in(tmp_path), one_process(model, SHUFFLED, 8))
+
+
+@pytest.mark.parametrize("name", [ZERO2])
+def test_offloading_keeps_a_scripts_own_optimizer(ranks, tmp_path, name):
+    model, own = tiny(), {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": LEARNING_RATE})}
+    results = ranks(2, 2).run(train_sharded, launcher(name, *OFFLOAD[name]), model, tmp_path, own, optim="adamw_torch")
     assert_saved_run(results, model, saved_in(tmp_path), one_process(model, SHUFFLED, 8))
 
 
@@ -198,6 +206,13 @@ def zero(**keys):
 )
 def test_sharding_that_cannot_be_exact_is_refused(ranks, tmp_path, environment, arguments, message):
     assert all(message in error for error in ranks(2, 2).run(refusal, environment, tmp_path, arguments))
+
+
+@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO2, ZERO3], "fsdp2", "zero2"))
+def test_a_scripts_factored_optimizer_is_refused(ranks, tmp_path, name):
+    arguments = {"trainer": {"optimizer_cls_and_kwargs": (torch.optim.Adafactor, {})}}
+    for error in ranks(2, 2).run(refusal, launcher(name), tmp_path, arguments):
+        assert "Adafactor takes other steps on a shard" in error
 
 
 def out_of_order(mesh, environment, folder):
