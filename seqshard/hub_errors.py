@@ -18,7 +18,9 @@ _FROM_CACHE = "If it has been downloaded before, HF_HUB_OFFLINE=1 takes it from 
 def hub_failure(error: BaseException, name: str, repo_type: str, revision: str | None = None) -> str | None:
     """The cause and its remedy, to follow a colon. None if the Hub is not to blame for `error`."""
     # Both libraries may drop a failed request's error, and then say that a file or the repository is missing.
-    return _explain_causes(error) or (ask_hub(name, repo_type, revision) if isinstance(error, OSError) else None)
+    # huggingface_hub 1.5 closes its client when it cannot connect, and tries again with that one.
+    hides_cause = isinstance(error, OSError) or "the client has been closed" in str(error)
+    return _explain_causes(error) or (ask_hub(name, repo_type, revision) if hides_cause else None)
 
 
 def ask_hub(name: str, repo_type: str, revision: str | None = None) -> str | None:

@@ -10,7 +10,7 @@ import torch
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import CORE_TYPES, tiny
-from tests.support.reference import relative_error, stock_step
+from tests.support.reference import balance_coefficient, relative_error, stock_step
 from tests.support.samples import Image, sample
 from tests.support.steps import assert_close, assert_same_step, checkpointed, refusal_of_forward, sharded_step
 
@@ -39,7 +39,10 @@ def test_holes_keep_their_place_in_positions_windows_and_states(ranks, model_typ
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", [name for name in CORE_TYPES if name not in ("deepseek_v4", "gemma3")])
 def test_every_family_takes_holes(ranks, model_type):
-    assert_matches_stock(ranks(sp=3), tiny(model_type), with_holes())
+    model = tiny(model_type)
+    # In transformers 5.17, some image-text models read this only from the arguments.
+    flag = {"output_router_logits": True} if balance_coefficient(model) else {}
+    assert_matches_stock(ranks(sp=3), model, with_holes() | flag)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "opt"])

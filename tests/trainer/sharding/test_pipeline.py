@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -148,9 +149,14 @@ def test_an_evaluation_of_many_lengths_gives_the_means_over_all_targets_on_every
         assert metrics["eval_token_accuracy"] == pytest.approx(token_accuracy(model, documents))
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v4", "olmo2"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "autocast"),
+    [
+        # transformers 5.17 loads DeepSeek-V4 in mixed dtypes, which need autocast.
+        pytest.param(*case, marks=[pytest.mark.recent] if case == ("deepseek_v4", torch.bfloat16, False) else [])
+        for case in product(["deepseek_v4", "olmo2"], [torch.bfloat16, torch.float32], [True, False])
+    ],
+)
 def test_in_any_precision_the_split_changes_no_bit(ranks, tmp_path, model_type, dtype, autocast):
     tiny(model_type).save_pretrained(tmp_path / "start")
     model = auto_class(model_type).from_pretrained(tmp_path / "start", dtype=dtype)
