@@ -21,7 +21,7 @@ _SHAPE = (96, 64)
 
 
 def check_on_shards(optimizer: Optimizer, device: torch.device) -> None:
-    """FSDP2 and ZeRO cut a weight anywhere, and ZeRO flattens it."""
+    """ZeRO flattens a weight and cuts it anywhere, also within a row."""
     if difference := _difference(optimizer, device, lambda weights: [one.flatten()[37:-37] for one in weights]):
         raise ValueError(
             f"{type(optimizer).__name__} {difference} on a shard than on the full weight. With FSDP2 or ZeRO, choose "
