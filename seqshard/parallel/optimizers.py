@@ -14,9 +14,13 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from seqshard.errors import first_line
 
+OUT_OF_STEP = (
+    "This optimizer changes weights outside its step, where the other stages would not follow. "
+    "Choose another, such as AdamW, or use pp=1."
+)
 _STEPS = 20
 """Enough for one that estimates its own rate to have changed it."""
-_SHAPE = (96, 64)
+_SHAPE = (192, 128)
 """Large enough for 8-bit optimizers to quantise its state."""
 
 
@@ -30,6 +34,8 @@ def check_on_shards(optimizer: Optimizer, device: torch.device) -> None:
 
 
 def check_on_stages(optimizer: Optimizer, device: torch.device) -> None:
+    if hasattr(optimizer, "eval"):  # a schedule-free one keeps other weights for evaluation
+        raise ValueError(OUT_OF_STEP)
     if difference := _difference(optimizer, device, lambda weights: weights[1:]):
         raise ValueError(
             f"{type(optimizer).__name__} {difference} on a stage's weights than on all of them. At pp > 1, choose an "
@@ -47,7 +53,6 @@ def _difference(optimizer: Optimizer, device: torch.device, part: Callable[[list
     """`part` takes a rank's share of two weights, or of their gradients."""
     if type(optimizer) in (AdamW, SGD):
         return None
-    device = next((weight.device for group in optimizer.param_groups for weight in group["params"]), device)
     if type(optimizer).__name__.startswith("DeepSpeedCPU"):
         device = torch.device("cpu")
     generator = torch.Generator().manual_seed(0)
@@ -74,6 +79,9 @@ def _changes(model: Optimizer, weights: list[Tensor], gradients: list[list[Tenso
         groups.append(settings | {"params": [nn.Parameter(weight.clone()) for weight in weights]})
     known, (_, *accepted) = vars(model) | model.defaults, inspect.signature(type(model)).parameters
     optimizer: Any = type(model)(groups, **{name: known[name] for name in accepted if name in known})
+    for name, value in vars(model).items():  # settings under other names, which bitsandbytes keeps in `args`
+        if isinstance(value, bool | int | float | str) or name == "args":
+            setattr(optimizer, name, value)
     if hasattr(optimizer, "train"):  # a schedule-free one
         optimizer.train()
     with torch.random.fork_rng(devices=[]):

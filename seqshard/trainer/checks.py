@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import check_accelerate
+from seqshard.parallel.optimizers import OUT_OF_STEP
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
@@ -153,22 +154,13 @@ def _stage_refusals(trainer: Any, splits_layers: bool) -> list[tuple[Any, str]]:
             getattr(args, "activation_offloading", False),
             "activation_offloading needs each backward before the next forward. Turn it off, or use pp=1.",
         ),
-        (
-            any(kind in args.optim for kind in _OPTIMIZERS_OUT_OF_STEP) or _swaps_weights(trainer.optimizer),
-            "This optimizer changes weights outside its step, where the other stages would not follow. "
-            "Choose another, such as AdamW, or use pp=1.",
-        ),
+        (any(kind in args.optim for kind in _OPTIMIZERS_OUT_OF_STEP), OUT_OF_STEP),
         (
             stage is not None and stage.adapters != set(getattr(inner, "peft_config", ())),
             "An adapter was added or merged after the layers were split, so PEFT saw only this stage's modules. "
             "At pp > 1, apply PEFT before parallelize, and merge a saved adapter at pp=1.",
         ),
     ]
-
-
-def _swaps_weights(optimizer: Any) -> bool:
-    """Schedule-free optimizers keep other weights for evaluation."""
-    return hasattr(getattr(optimizer, "optimizer", optimizer), "eval")
 
 
 def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:

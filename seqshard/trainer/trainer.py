@@ -16,6 +16,7 @@ import datasets
 import torch
 import transformers
 from accelerate import DistributedType
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
@@ -245,7 +246,8 @@ class Trainer(transformers.Trainer):
 
     def _adopt_optimizer(self, create: Callable[..., Any], *args: Any) -> Any:
         optimizer = create(*args) or self.optimizer
-        self.sharding.adopt(getattr(optimizer, "optimizer", optimizer))  # in accelerate's wrapper after a `train`
+        # An earlier `train` has left it in accelerate's wrapper.
+        self.sharding.adopt(optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer)
         return optimizer
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

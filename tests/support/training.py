@@ -43,14 +43,14 @@ class NormalisedSGD(torch.optim.Optimizer):
 
     def __init__(self, params, lr, each=False):
         super().__init__(params, {"lr": lr})
-        self.each = each
+        self.is_per_weight = each
 
     @torch.no_grad()
     def step(self, closure=None):
         weights = [(weight, group["lr"]) for group in self.param_groups for weight in group["params"]]
         total = torch.nn.utils.get_total_norm([weight.grad for weight, _ in weights])
         for weight, rate in weights:
-            weight -= rate * weight.grad / (weight.grad.norm() if self.each else total)
+            weight -= rate * weight.grad / (weight.grad.norm() if self.is_per_weight else total)
 
 
 def make_trainer(mesh, model, folder, trainer=None, kind=None, **arguments):

@@ -136,6 +136,41 @@ def test_an_optimizer_may_take_a_statistic_of_each_weight_but_not_of_all(ranks, 
         assert "NormalisedSGD takes other steps on a stage's weights" in error
 
 
+class Halving(torch.optim.Optimizer):
+    """A wrapper that, like Lookahead, changes the weights after the inner optimizer's step."""
+
+    def __init__(self, optimizer):
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.optimizer = optimizer
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.optimizer.step()
+        for weight in self.param_groups[0]["params"]:
+            weight /= 2
+
+
+class ScheduleFree(torch.optim.SGD):
+    def eval(self):
+        """Such an optimizer puts its averaged weights into the model here."""
+
+
+def train_a_loaded_stage(mesh, folder, kind, is_refused=False):
+    model = seqshard.load_stage(auto_class("llama").from_pretrained, folder / "start", mesh=mesh)
+    optimizer = Halving(torch.optim.SGD(model.parameters())) if kind is Halving else kind(model.parameters())
+    run = partial(train_in_stages, mesh, model, folder / str(mesh.pp_size), trainer={"optimizers": (optimizer, None)})
+    return raised_by(run) if is_refused else run()[1]
+
+
+def test_a_scripts_optimizer_is_judged_alike_on_stages_that_hold_meta_weights(ranks, tmp_path):
+    tiny().save_pretrained(tmp_path / "start")
+    (expected,) = ranks().run(train_a_loaded_stage, tmp_path, torch.optim.Adadelta)
+    first, last = ranks(pp=2).run(train_a_loaded_stage, tmp_path, torch.optim.Adadelta)
+    torch.testing.assert_close(first | last, dict(expected))
+    for kind, message in [(Halving, "Halving cannot be tried"), (ScheduleFree, "changes weights outside its step")]:
+        assert all(message in error for error in ranks(pp=2).run(train_a_loaded_stage, tmp_path, kind, True))
+
+
 def evaluate(mesh, model, folder, documents):
     return staged_trainer(mesh, model, folder, documents, per_device_eval_batch_size=1).evaluate(range(len(documents)))
 
