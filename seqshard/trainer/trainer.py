@@ -17,6 +17,7 @@ import torch
 import transformers
 from accelerate import DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DummyOptim
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
@@ -246,8 +247,9 @@ class Trainer(transformers.Trainer):
 
     def _adopt_optimizer(self, create: Callable[..., Any], *args: Any) -> Any:
         optimizer = create(*args) or self.optimizer
-        # An earlier `train` has left it in accelerate's wrapper.
-        self.sharding.adopt(optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer)
+        if not isinstance(optimizer, DummyOptim):  # which stands for one that DeepSpeed's config names
+            # An earlier `train` has left it in accelerate's wrapper.
+            self.sharding.adopt(optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer)
         return optimizer
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -70,9 +70,12 @@ def test_a_recipe_trains_saves_and_resumes_to_the_same_weights(cuda_ranks, tmp_p
 
 
 def first_step(ranks, folder, name, way, *overrides):
-    """The loss of a step of SGD in fp32, and the weights after it."""
+    """The loss of a step of SGD in fp32, and the weights after it.
+
+    The step is large, or the last bit of a norm's weight near 1 would alone be over the limit for its change.
+    """
     exact = "model.dtype=float32", "train.mixed_precision=none", "train.optimizer=sgd", "train.max_steps=1"
-    recipe = small_recipe(folder, name, way, *exact, "train.learning_rate=1", "overwrite=true", *overrides)
+    recipe = small_recipe(folder, name, way, *exact, "train.learning_rate=16", "overwrite=true", *overrides)
     train(ranks, recipe, way)
     return logged(recipe.output_dir), saved_weights(recipe.output_dir)
 

@@ -57,6 +57,6 @@ def test_prompts_have_trls_tokens(tokenizer):
 
     settings = {"_is_vlm": False, "environment_factories": None, "chat_template": None, "chat_template_kwargs": {}}
     for prompt, tools in [(PROMPT, None), (PROMPT, TOOLS), ("The sky is", None)]:
-        trainer = SimpleNamespace(processing_class=tokenizer, tools=tools, **settings)
+        trainer = SimpleNamespace(processing_class=tokenizer, _tokenizer=tokenizer, tools=tools, **settings)
         (document,) = Examples(tokenizer, "prompts").row({"prompt": prompt, "tools": tools})
         assert [document.ids.tolist()] == GRPOTrainer._tokenize_prompts(trainer, [prompt])[0]
