@@ -69,17 +69,17 @@ def _difference(optimizer: Optimizer, device: torch.device, part: Callable[[list
     return None if all((own - full).norm() <= 1e-4 * full.norm() for full, own in pairs) else "takes other steps"
 
 
-def _changes(model: Optimizer, weights: list[Tensor], gradients: list[list[Tensor]]) -> list[list[Tensor]]:
-    """What an optimizer like `model` adds to `weights`, in each of its groups."""
+def _changes(original: Optimizer, weights: list[Tensor], gradients: list[list[Tensor]]) -> list[list[Tensor]]:
+    """What an optimizer like `original` adds to `weights`, in each of its groups."""
     groups = []
-    for group in model.param_groups:
+    for group in original.param_groups:
         settings = deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
         if settings.get("lr") is not None:  # a warm-up starts at 0, and a small step would be lost to rounding
             settings["lr"] = max(settings.get("initial_lr", settings["lr"]), 0.01)
         groups.append(settings | {"params": [nn.Parameter(weight.clone()) for weight in weights]})
-    known, (_, *accepted) = vars(model) | model.defaults, inspect.signature(type(model)).parameters
-    optimizer: Any = type(model)(groups, **{name: known[name] for name in accepted if name in known})
-    for name, value in vars(model).items():  # settings under other names, which bitsandbytes keeps in `args`
+    known, (_, *accepted) = vars(original) | original.defaults, inspect.signature(type(original)).parameters
+    optimizer: Any = type(original)(groups, **{name: known[name] for name in accepted if name in known})
+    for name, value in vars(original).items():  # settings under other names, which bitsandbytes keeps in `args`
         if isinstance(value, bool | int | float | str) or name == "args":
             setattr(optimizer, name, value)
     if hasattr(optimizer, "train"):  # a schedule-free one
