@@ -47,6 +47,8 @@ class Chunk(NamedTuple):
     features: list[Tensor]
     logits: Tensor
     """[rows, vocabulary], as a rule in scratch memory that the next chunk overwrites."""
+    start: int = 0
+    """How many rows the chunks before it cover."""
 
 
 class ChunkLoop:
@@ -98,7 +100,7 @@ class ChunkLoop:
             _write_logits_(logits, features[0], weight, self._bias)
             for more_features, more_weight in zip(features[1:], self._weights[1:], strict=True):
                 logits.addmm_(more_features, more_weight.T)
-            yield Chunk(rows, features, logits)
+            yield Chunk(rows, features, logits, start)
 
     def _features_of(self, rows: Tensor) -> list[Tensor]:
         parts = (full if len(full) == len(rows) else full.index_select(0, rows) for full in self._features)

@@ -88,7 +88,7 @@ def linear_objective(
     transform = LogitTransform(logit_scale, softcap, temperature)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, objective.with_entropy, chunk_rows)
     count = count_targets(targets)
-    total, sums = local.fused_sum(settings, Projection([Term(hidden, weight)], bias)), local.close()
+    total, sums = local.fused_sum(targets.long(), settings, Projection([Term(hidden, weight)], bias)), local.close()
     if local.error is not None:
         raise local.error
     metrics = {"targets": sums.new_full((), count), **dict(zip(objective.metrics, sums, strict=True))}

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from seqshard.loss.backends.base import Backend, LogitTransform, RowGradients, RowStatistics
 from seqshard.loss.chunks import Chunk, ChunkLoop, Projection
 from seqshard.loss.labels import IGNORE_INDEX
+from seqshard.loss.targets import Repeats
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
 TokenLosses = Callable[[RowStatistics, Tensor, bool], tuple[Tensor, RowGradients | None]]
@@ -29,14 +30,21 @@ class TokenScores:
         self.sums = torch.zeros(4, dtype=torch.float64, device=device)
         """Negative log-probabilities, targets that had the largest logit, entropies, and the count of targets."""
 
-    def add(self, logits: Tensor, targets: Tensor, statistics: RowStatistics) -> None:
-        """Scales, caps and temperatures keep the order of `logits`, so these need not have had them."""
+    def add(self, logits: Tensor, targets: Tensor, statistics: RowStatistics, counts: Tensor | None = None) -> None:
+        """Scales, caps and temperatures keep the order of `logits`, so these need not have had them.
+
+        `counts` says how many targets each row serves, unless each serves one.
+        """
+
+        def total(per_row: Tensor) -> Tensor:
+            return (per_row if counts is None else per_row * counts).sum(dtype=torch.float64)
+
         sums = torch.zeros_like(self.sums, device=logits.device)
-        sums[0] -= statistics.log_probs.sum(dtype=torch.float64)
-        sums[1] += (logits.argmax(1) == targets).sum()
+        sums[0] -= total(statistics.log_probs)
+        sums[1] += total(logits.argmax(1) == targets)
         if statistics.entropy is not None:
-            sums[2] += statistics.entropy.sum(dtype=torch.float64)
-        sums[3] += len(targets)
+            sums[2] += total(statistics.entropy)
+        sums[3] += len(targets) if counts is None else counts.sum()
         self.sums += sums.to(self.sums.device)
 
 
@@ -49,6 +57,8 @@ class HeadSettings:
     scores: TokenScores | None = None
     target_count: int | None = None
     """If the caller knows it. Otherwise the host waits for all that the device has queued, to learn it."""
+    repeats: Repeats | None = None
+    """If a row may serve several targets. An objective then sees each of them, under its index in `repeats.rows`."""
 
 
 def cross_entropy(statistics: RowStatistics, rows: Tensor, with_gradients: bool) -> tuple[Tensor, RowGradients | None]:
@@ -93,8 +103,28 @@ class _Call:
         with_entropy = settings.with_entropy or (scores is not None and scores.with_entropy)
         statistics = settings.backend.statistics(chunk.logits, targets, settings.transform, with_entropy)
         if scores is not None:
-            scores.add(chunk.logits, targets, statistics)
+            counts = None if settings.repeats is None else settings.repeats.counts[chunk.rows]
+            scores.add(chunk.logits, targets, statistics, counts)
         return statistics if settings.with_entropy else statistics._replace(entropy=None)
+
+    def losses(
+        self, objective: TokenLosses, chunk: Chunk, statistics: RowStatistics, with_gradients: bool
+    ) -> tuple[Tensor, RowGradients | None]:
+        """A row's loss and gradients are the sums over the targets that it serves."""
+        if (repeats := self.settings.repeats) is None:
+            return objective(statistics, chunk.rows, with_gradients)
+        first, stop = repeats.edges[[chunk.start, chunk.start + len(chunk.rows)]].tolist()
+        rows, (log_probs, entropy, _) = repeats.rows[first:stop] - chunk.start, statistics
+
+        def summed(values: Tensor) -> Tensor:
+            return values.new_zeros(len(chunk.rows)).index_add_(0, rows, values)
+
+        served = RowStatistics(log_probs[rows], None if entropy is None else entropy[rows], None)
+        losses, gradients = objective(served, torch.arange(first, stop, device=rows.device), with_gradients)
+        if gradients is not None:
+            of_entropy = None if gradients.entropy is None else summed(gradients.entropy)
+            gradients = RowGradients(summed(gradients.log_probs), of_entropy)
+        return summed(losses), gradients
 
     def gradient_(self, chunk: Chunk, statistics: RowStatistics, row_gradients: RowGradients) -> None:
         settings = self.settings
@@ -154,7 +184,7 @@ def _sum_and_gradients(
     with call.without_autocast(), loop.chunks() as chunks:
         for chunk in chunks:
             statistics = call.statistics(chunk)
-            losses[chunk.rows], row_gradients = objective(statistics, chunk.rows, with_gradients)
+            losses[chunk.rows], row_gradients = call.losses(objective, chunk, statistics, with_gradients)
             if row_gradients is not None:
                 call.gradient_(chunk, statistics, row_gradients)
                 loop.accumulate(chunk)
@@ -165,7 +195,7 @@ def _sum_and_chunk(call: _Call, objective: TokenLosses, loop: ChunkLoop) -> tupl
     with call.without_autocast():
         chunk = loop.only_chunk()
         statistics = call.statistics(chunk)
-        losses, row_gradients = objective(statistics, chunk.rows, True)
+        losses, row_gradients = call.losses(objective, chunk, statistics, True)
     assert row_gradients is not None
     return losses.sum(), _KeptChunk(chunk.logits, statistics, row_gradients)
 

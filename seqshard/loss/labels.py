@@ -38,14 +38,19 @@ def compute_rolled_labels(
         rolled[..., -1:] = IGNORE_INDEX
         return rolled
 
+    assert layout.tree is None, "a shared token may have several targets, which SharedTargets cuts from real_targets"
     ends = send_ahead(~_continues(layout.documents), layout.device)
     return layout.shard(rolled.to(layout.device).masked_fill_(ends, IGNORE_INDEX), filler=IGNORE_INDEX)
 
 
-def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
+def real_targets(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
     """[real tokens] of the unsharded batch, on the host."""
     rolled = compute_rolled_labels(None, labels, "fused", shift_labels=shift_labels)
-    return documents.real(_continues(documents)) & documents.real(rolled != IGNORE_INDEX)
+    return documents.real(rolled.cpu().masked_fill_(~_continues(documents), IGNORE_INDEX))
+
+
+def has_target(documents: Documents, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
+    return real_targets(documents, labels, shift_labels) != IGNORE_INDEX
 
 
 def _continues(documents: Documents) -> Tensor:

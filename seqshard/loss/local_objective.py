@@ -28,11 +28,11 @@ class LocalObjective:
         objective: Objective,
         tensors: Mapping[str, Tensor],
         sequences: Sequences,
-        local: slice,
+        local: Tensor | slice,
         targets: Tensor,
         sp_group: dist.ProcessGroup | None = None,
     ) -> None:
-        """`tensors` and `sequences` cover a replica's tokens. This rank has the `local` ones, and their `targets`."""
+        """`tensors` and `sequences` cover a replica's tokens. This rank has the `local` ones, with these `targets`."""
         self.objective, self._targets, self._sp_group = objective, targets, sp_group
         self._tensors = {name: send_ahead(values[local], targets.device) for name, values in tensors.items()}
         self._documents = send_ahead(sequences.documents[local], targets.device)
@@ -46,10 +46,13 @@ class LocalObjective:
         self._is_closed = False
         self.error: Exception | None = None
 
-    def fused_sum(self, settings: HeadSettings, projection: Projection) -> Tensor:
-        if self.objective.has_sequence_ratio:
-            return self.sum_of(*token_statistics(projection, self._targets, settings))
-        return summed_loss(projection, self._targets, settings, self._token_losses) / self._scale
+    def fused_sum(self, targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
+        """`targets` are those of the projection's rows."""
+        if not self.objective.has_sequence_ratio:
+            return summed_loss(projection, targets, settings, self._token_losses) / self._scale
+        log_probs, entropy = token_statistics(projection, targets, settings)
+        rows = slice(None) if settings.repeats is None else settings.repeats.rows
+        return self.sum_of(log_probs[rows], None if entropy is None else entropy[rows])
 
     def sum_of(self, log_probs: Tensor, entropy: Tensor | None) -> Tensor:
         """From [local tokens] that the head has given already, at the price of a fourth matmul."""

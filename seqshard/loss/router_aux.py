@@ -46,18 +46,21 @@ class RouterStats:
     def record(self, layer: Hashable, output: Tensor, logits: Tensor, chosen: Tensor) -> Tensor:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
         if self._is_open:  # checkpointing runs a layer again
-            rows = self.counted_rows(logits.device)
-            self._sums[layer] = self._count(logits.detach()[rows], chosen[rows])
+            self._sums[layer] = self._count(logits.detach()[: self.rows], chosen[: self.rows])
             if self._logits is not None:
                 self._logits.append(logits)
         if self.with_aux_loss and logits.requires_grad:
             return _AddRouterGradient.apply(output, logits, self, layer)
         return output
 
-    def counted_rows(self, device: torch.device) -> Tensor | slice:
-        """Neither a filler nor a hole in the mask counts."""
-        rows = self._sync.local_rows
-        return slice(self._sync.local_tokens) if rows is None else rows.to(device)
+    @property
+    def rows(self) -> int:
+        """Of this rank, without a filler."""
+        return self._sync.local_tokens if self._sync.local_copies is None else len(self._sync.local_copies)
+
+    def copies(self, device: torch.device) -> Tensor | None:
+        """[rows, 1], unless each counts once. A shared token counts for each document, and a hole for none."""
+        return None if self._sync.local_copies is None else self._sync.local_copies.to(device)[:, None]
 
     def take_logits(self) -> list[Tensor]:
         """The graph holds this object, which therefore must not go on holding a part of the graph."""
@@ -67,11 +70,12 @@ class RouterStats:
     def _count(self, logits: Tensor, chosen: Tensor) -> Tensor:
         """The load, then the load-balancing loss's counts and probabilities. fp64 keeps the counts exact."""
         sums = logits.new_zeros(3, logits.shape[1], dtype=torch.float64)
-        sums[0] = _histogram(chosen, logits.shape[1])
+        copies = self.copies(logits.device)
+        sums[0] = _histogram(chosen, copies, logits.shape[1])
         if self.with_aux_loss:
             # A router with a bias or with groups may choose otherwise, but transformers counts the largest logits.
-            sums[1] = _histogram(logits.topk(chosen.shape[1], sorted=False).indices, logits.shape[1])
-            sums[2] = _probabilities(logits).sum(0)
+            sums[1] = _histogram(logits.topk(chosen.shape[1], sorted=False).indices, copies, logits.shape[1])
+            sums[2] = (_probabilities(logits) if copies is None else _probabilities(logits) * copies).sum(0)
         return sums
 
     def hand_on(self) -> Tensor | None:
@@ -105,10 +109,11 @@ class RouterStats:
         return Routing(hidden, value, load)
 
 
-def _histogram(indices: Tensor, size: int) -> Tensor:
+def _histogram(indices: Tensor, copies: Tensor | None, size: int) -> Tensor:
     # `bincount` would make the host wait for the device.
     flat = indices.flatten().long()
-    return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
+    weights = torch.ones_like(flat) if copies is None else copies.expand_as(indices).flatten()
+    return flat.new_zeros(size).scatter_add_(0, flat, weights)
 
 
 def _probabilities(logits: Tensor) -> Tensor:
@@ -151,8 +156,7 @@ class _AddRouterGradient(torch.autograd.Function):
         # Softmax ignores a constant. With even counts that is nearly all of the gradient, and would cost precision.
         weighted = probabilities * (sums_gradient - sums_gradient.mean()).to(probabilities)
         gradient = weighted - probabilities * weighted.sum(1, keepdim=True)
-        if isinstance(rows := ctx.router_stats.counted_rows(gradient.device), slice):
-            gradient[rows.stop :] = 0
-        else:
-            gradient = torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
+        gradient[ctx.router_stats.rows :] = 0
+        if (copies := ctx.router_stats.copies(gradient.device)) is not None:
+            gradient[: len(copies)] *= copies
         return output_gradient, gradient, None, None

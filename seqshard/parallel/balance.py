@@ -37,7 +37,7 @@ class RowExchange:
 
     @classmethod
     def plan(cls, tokens: Tensor, producers: Tensor, layout: Layout) -> "RowExchange":
-        """`tokens` are ascending indices of real tokens. SP rank `producers[i]` computes the row of `tokens[i]`."""
+        """`tokens` are ascending indices of computed tokens. SP rank `producers[i]` computes the row of `tokens[i]`."""
         rank, size, device = layout.mesh.sp_rank, layout.mesh.sp_size, layout.slots.device
         owners = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
         senders = producers[owners == rank]

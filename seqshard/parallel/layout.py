@@ -1,4 +1,4 @@
-"""Which rank holds which token of a batch, and where its documents start."""
+"""Which rank holds which token of a batch, and where its documents start and fork."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.prefix_tree import NO_PARENT, PrefixTree
 
 
 @dataclass(frozen=True)
@@ -91,38 +92,53 @@ class Spans:
 # Not frozen: torch 2.11's Dynamo reads all of a frozen dataclass, and would compile anew for each count of documents.
 @dataclass(eq=False)
 class Layout(Movable):
-    """One forward's batch, cut into contiguous shards that differ by at most one token.
+    """The tokens that one forward computes, cut into contiguous shards that differ by at most one token.
 
-    A rank with no real token holds one filler token. Fillers are one-token documents at the end of the
-    run, so no real token attends to them, and they have no target.
+    They are the batch's real tokens, or with a `tree` its distinct ones. A rank with none of them holds one filler
+    token. Fillers are one-token documents at the end of the run, so no token attends to them, and they have no target.
     """
 
     mesh: Mesh
     documents: Documents
+    """The batch as it was given, whatever is shared."""
+    tree: PrefixTree | None
     counts: TokenCounts
-    """Of each SP rank."""
+    """The computed tokens of each SP rank."""
     spans: Spans
-    """The documents of all held tokens, fillers included."""
+    """The documents of all held tokens, fillers included. In a tree they are its branches, which have `parents`."""
     slots: Tensor
-    """`documents.slots`, on the device."""
+    """[computed tokens]: where each sits in the flattened batch. On the device."""
 
     @classmethod
-    def cut(cls, documents: Documents, mesh: Mesh, device: torch.device) -> "Layout":
-        counts = TokenCounts(even_split(len(documents.slots), mesh.sp_size))
-        return cls(
-            mesh=mesh,
-            documents=documents,
-            counts=counts,
-            spans=Spans.of(documents.lengths + [1] * counts.fillers, device),
-            slots=send_ahead(documents.slots, device),
-        )
+    def cut(cls, documents: Documents, mesh: Mesh, device: torch.device, tree: PrefixTree | None = None) -> "Layout":
+        slots = documents.slots if tree is None else documents.slots[tree.sources]
+        counts = TokenCounts(even_split(len(slots), mesh.sp_size))
+        lengths = documents.lengths if tree is None else tree.lengths
+        spans = Spans.of(lengths + [1] * counts.fillers, device)
+        return cls(mesh, documents, tree, counts, spans, send_ahead(slots, device))
+
+    @property
+    def parents(self) -> list[int]:
+        """For each of `spans`, the computed token that its first one follows, or `NO_PARENT`."""
+        own = self.tree.parents if self.tree else []
+        return own + [NO_PARENT] * (len(self.spans.lengths) - len(own))
+
+    @property
+    def depths(self) -> list[int]:
+        """For each of `spans`, how many tokens of its documents come before it."""
+        own = self.tree.depths if self.tree else []
+        return own + [0] * (len(self.spans.lengths) - len(own))
+
+    def computed(self, values: Tensor, part: slice = slice(None)) -> Tensor:
+        """[real tokens, ...] -> [computed tokens, ...], or that `part` of them. On the host, and perhaps a view."""
+        return values[part] if self.tree is None else values[self.tree.sources[part]]
 
     @property
     def device(self) -> torch.device:
         return self.slots.device
 
     def _copy_to(self, device: torch.device) -> "Layout":
-        return replace(self, spans=self.spans.to(device), slots=send_ahead(self.documents.slots, device))
+        return replace(self, spans=self.spans.to(device), slots=send_ahead(self.computed(self.documents.slots), device))
 
     @cached_property
     def plans(self) -> dict[Any, Any]:
@@ -131,26 +147,37 @@ class Layout(Movable):
 
     @property
     def local_range(self) -> slice:
-        """This rank's part of the real tokens."""
+        """This rank's part of the computed tokens."""
         start = sum(self.counts.real[: self.mesh.sp_rank])
         return slice(start, start + self.local_count)
 
     @property
     def local_count(self) -> int:
-        """This rank's real tokens."""
+        """This rank's computed tokens, without a filler."""
         return self.counts.real[self.mesh.sp_rank]
 
     @property
     def local_positions(self) -> Tensor:
         # A copy, as the positions may be a view of the caller's.
-        return send_ahead(_fill(self.documents.positions[self.local_range], 0).clone(), self.device)
+        return send_ahead(_fill(self.computed(self.documents.positions, self.local_range), 0).clone(), self.device)
 
     @cached_property
     def local_holes(self) -> Tensor | None:
         """[local tokens]: whether each is a hole in the mask. None on all ranks if the batch has none."""
         if not len(self.documents.holes):
             return None
-        return send_ahead(_fill(self.documents.is_hole[self.local_range], False), self.device)
+        return send_ahead(_fill(self.computed(self.documents.is_hole, self.local_range), False), self.device)
+
+    @property
+    def local_copies(self) -> Tensor | None:
+        """[local tokens], on the host: how often each counts in a statistic. None if each counts once.
+
+        That is once for each document that has it, and never if it is a hole.
+        """
+        if self.tree is None and not len(self.documents.holes):
+            return None
+        copies = (~self.computed(self.documents.is_hole, self.local_range)).long()
+        return copies if self.tree is None else copies * self.tree.nodes.bincount()[self.local_range]
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
@@ -159,15 +186,34 @@ class Layout(Movable):
     def gather(self, local: Tensor) -> Tensor:
         """[local tokens, ...] -> [batch, length, ...], replicated on the SP ranks, with 0 at padding.
 
-        The ranks' gradients are summed, so once all ranks are averaged an SP group counts as one.
+        A shared token's value goes to each of its documents, and its gradient is the sum of theirs.
         """
-        size = self.mesh.sp_size
-        if size > 1:
-            local = all_to_all(torch.cat([local] * size), [len(local)] * size, self.counts.held, self.mesh)
+        joined, here = gather_rows(local, self.counts, self.mesh), self.to(local.device)
+        if self.tree is None:
+            return self.as_batch(joined[: len(here.slots)], here.slots)
+        slots, nodes = here._real_tokens
+        return self.as_batch(joined.index_select(0, nodes), slots)
+
+    def as_batch(self, values: Tensor, slots: Tensor) -> Tensor:
+        """[some tokens, ...] -> [batch, length, ...], with them at these `slots` and 0 elsewhere."""
         rows, length = self.documents.shape
-        full = local.new_zeros(rows * length, *local.shape[1:])
-        slots = self.to(local.device).slots
-        return full.index_copy(0, slots, local[: len(slots)]).view(rows, length, *local.shape[1:])
+        full = values.new_zeros(rows * length, *values.shape[1:])
+        return full.index_copy(0, slots, values).view(rows, length, *values.shape[1:])
+
+    @cached_property
+    def _real_tokens(self) -> tuple[Tensor, Tensor]:
+        """Each one's slot, and which computed token it is. On the device."""
+        assert self.tree is not None
+        return send_ahead(self.documents.slots, self.device), send_ahead(self.tree.nodes, self.device)
+
+
+def gather_rows(local: Tensor, counts: TokenCounts, mesh: Mesh) -> Tensor:
+    """The held rows of all SP ranks, on each of them.
+
+    The ranks' gradients are summed, so once all ranks are averaged an SP group counts as one.
+    """
+    size = mesh.sp_size
+    return all_to_all(torch.cat([local] * size), [len(local)] * size, counts.held, mesh) if size > 1 else local
 
 
 def even_split(total: int, parts: int) -> tuple[int, ...]:

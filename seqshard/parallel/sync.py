@@ -49,8 +49,10 @@ class BatchSync:
         """Whether the load-balancing loss is wanted. Equal on all ranks that have tokens; the others adopt it."""
         self.has_hooks = False
         """Becomes true on all ranks if any has a user's hook to watch."""
-        self.local_rows: torch.Tensor | None = None
-        """Which of this rank's rows its `local_tokens` are, unless they are the first ones. A hole is none of them."""
+        self.has_noise = False
+        """Becomes true on all ranks if dropout keeps any from sharing a prefix."""
+        self.local_copies: torch.Tensor | None = None
+        """How often each of this rank's rows counts among its `local_tokens`, unless the first ones count once."""
         self.counts = TokenCounts(())
         self._parts: dict[str, int] = {}
         self._weights = drift.WeightSample({}, [])
@@ -81,7 +83,7 @@ class BatchSync:
         # The message always has room for a weight sample. Unequal sizes abort gloo and hang NCCL, and ranks cannot
         # agree on a size beforehand: one may have failed, be under no_grad, or be in another kind of call.
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
-        fields += [self.local_tokens, self.targets, self.sequences, self.with_aux_loss, self.has_hooks]
+        fields += [self.local_tokens, self.targets, self.sequences, self.with_aux_loss, self.has_hooks, self.has_noise]
         keys = list(self._weights.names)
         message = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
         message = send_ahead(message, self.mesh.device)
@@ -92,7 +94,7 @@ class BatchSync:
         messages = messages.cpu()
         failed, plans, checksums, scalings, objectives = messages[:, :5].unbind(1)
         tokens, targets, sequences, with_aux_loss = messages[: self.size // self._stages, 5:9].unbind(1)
-        self.has_hooks = bool(messages[:, 9].any())
+        self.has_hooks, self.has_noise = messages[:, 9:11].any(0).tolist()
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:

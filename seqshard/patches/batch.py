@@ -7,7 +7,6 @@ hash of all that it was made from is the same.
 
 from collections import Counter
 from dataclasses import dataclass, fields, replace
-from itertools import groupby
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,23 +16,26 @@ from torch import Tensor, nn
 from transformers.utils.generic import is_flash_attention_requested
 
 from seqshard.errors import BatchError
-from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets, has_target
+from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets, has_target, real_targets
+from seqshard.loss.targets import SharedTargets, Targets, TreeRows
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.prefix_tree import PrefixTree
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.device_map import entry_device
 from seqshard.patches.families.base import Family
+from seqshard.patches.prefixes import has_noise, shared_tokens
 from seqshard.patches.routers import wants_aux_loss
-from seqshard.patches.state import Patch, patch_of
+from seqshard.patches.state import patch_of
 from seqshard.patches.structure import decoder_within, output_vocabulary, vision_family
 from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
+from seqshard.patches.vision.identity import distinct_media, media_marks, row_sums
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
 _PARSED = (*_IDS, *LABELS, *MARKERS, KINDS_ARGUMENT)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The parses of the `CountedBatch`es that are still held, by what they were made from.
 _PARSES: "WeakValueDictionary[tuple[Any, ...], _Parse]" = WeakValueDictionary()
 
@@ -43,8 +45,8 @@ class Shard:
     layout: Layout
     inputs: dict[str, Tensor]
     """The decoder's per-token arguments, each [1, local tokens, ...]."""
-    targets: Tensor | None = None
-    """[local tokens], when the fused head is to run."""
+    targets: Targets | None = None
+    """When the fused head is to run."""
     encoder_share: EncoderShare | None = None
     """Whenever there is a vision encoder, also for a batch of text alone."""
 
@@ -59,6 +61,8 @@ class _Parse:
     """Of a batch's tokens, markers and labels, which have passed their checks."""
 
     documents: Documents
+    tree: PrefixTree | None
+    """What the documents would share if all their images were equal, and dropout were off."""
     checksums: dict[str, int]
     """What the ranks that share a batch must agree on, by the names that the user knows."""
 
@@ -69,24 +73,36 @@ class CountedBatch:
 
     lengths: list[int]
     """Of its documents."""
-    targets: int
-    """Without labels, the ids are the targets."""
+    shared: list[int]
+    """The length of each prefix that a document takes from another, and so does not compute."""
+    head_rows: int
+    """The targets, of which those that documents share count once. Without labels, the ids are the targets."""
     frames: Counter[int]
-    """How many images and video frames have each number of patches."""
+    """How many of the images and video frames that are encoded have each number of patches."""
     _parse: _Parse
 
 
 @torch.compiler.disable
-def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> Shard:
+def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync, *, may_share: bool = True) -> Shard:
     """This rank's shard for a backbone or a decoder.
 
     Whatever could fail on this rank alone fails here, within `sync`, which also gets the shard's counts.
     """
-    patch = patch_of(backbone)
-    parse, media = _read_batch(backbone, _on_host(arguments), sync, remember=False)
+    patch, on_host = patch_of(backbone), _on_host(arguments)
+    parse, media = _read_batch(backbone, on_host, sync, remember=False)
     documents = parse.documents if media is None else with_multimodal_positions(parse.documents, media, backbone)
+    visit = patch.stage.visit if patch.stage else None
+    tree = None
+    if may_share and (visit is None or visit.layout.tree is not None):
+        tree, media = _share(backbone, on_host, parse, documents, media, sync)
+    if patch.stage is None or visit is not None:  # the stages have yet to agree on their dropout
+        sync.compare("share_prefixes or dropout", tree.saved if tree else 0)
     device = entry_device(decoder_within(backbone, patch.family)) or _tokens(arguments).device
-    layout = _layout_of(documents, patch, device)
+    # A pass through the stages has cut its batches already, though a subclass's loss may have changed one since.
+    if visit is not None and _are_same(visit.layout.documents, documents) and _are_same(visit.layout.tree, tree):
+        layout = visit.layout.to(device)
+    else:
+        layout = Layout.cut(documents, patch.mesh, device, tree)
     encoder_share = None
     if media is not None and (vision := vision_family(backbone, patch.family)):
         encoder_share = EncoderShare.plan(media, vision, backbone.config.vision_config, layout)
@@ -99,18 +115,11 @@ def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> Shar
 
     targets = None
     if Request.of(arguments).fused:
-        targets = compute_rolled_labels(
-            arguments.get("input_ids"),
-            arguments.get("labels"),
-            patch.loss_backend,
-            layout=layout,
-            shift_labels=arguments.get("shift_labels"),
-        )
-        sync.targets = count_targets(targets)
+        targets = _cut_targets(arguments if tree is None else on_host, layout, patch.loss_backend)
+        sync.targets = targets.count
     sync.local_tokens = layout.local_count
-    if len(documents.holes):
-        rows = (~documents.is_hole[layout.local_range]).nonzero()[:, 0]
-        sync.local_tokens, sync.local_rows = len(rows), send_ahead(rows, device)
+    if (copies := layout.local_copies) is not None:
+        sync.local_tokens, sync.local_copies = int(copies.sum()), send_ahead(copies, device)
     return Shard(layout, inputs, targets, encoder_share)
 
 
@@ -119,14 +128,45 @@ def count_batch(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> Co
     arguments = _on_host(arguments)
     parse, media = _read_batch(backbone, arguments, sync, remember=True)
     documents, has_labels = parse.documents, any(name in arguments for name in LABELS)
-    targets = 0
+    if parse.tree is not None and media is not None:
+        documents = with_multimodal_positions(documents, media, backbone)
+    tree, media = _share(backbone, arguments, parse, documents, media, sync)
+    targets = rows = 0
     if has_labels or "input_ids" in arguments:
-        labels = arguments.get("labels", arguments.get("input_ids"))
-        targets = int(has_target(documents, labels, arguments.get("shift_labels")).sum())
+        real = _real_targets(arguments, documents)
+        targets = count_targets(real)
+        rows = targets if tree is None else len(TreeRows.of(tree, real).ids)
     if sync.mesh.sp_rank == 0:
         sync.local_tokens, sync.targets = len(documents.slots) - len(documents.holes), targets if has_labels else 0
     frames = Counter(len(frame.patches) for frame in (media.frames if media else ()))
-    return CountedBatch(documents.lengths, targets, frames, parse)
+    return CountedBatch(documents.lengths, tree.shared if tree else [], rows, frames, parse)
+
+
+def _share(
+    module: Any, arguments: dict[str, Any], parse: _Parse, documents: Documents, media: Media | None, sync: BatchSync
+) -> tuple[PrefixTree | None, Media | None]:
+    """The tree of this forward, if it has one, and the media of the tokens that it computes."""
+    if (tree := parse.tree) is None:
+        return None, media
+    if has_noise(module):
+        sync.has_noise = True
+        return None, media
+    if media is not None and media.frames:
+        tree = shared_tokens(module, arguments, documents, media)
+    return tree, media if media is None or tree is None else distinct_media(media, tree)
+
+
+def _cut_targets(arguments: dict[str, Any], layout: Layout, backend: str) -> Targets:
+    if layout.tree is not None:
+        return SharedTargets.cut(TreeRows.of(layout.tree, _real_targets(arguments, layout.documents)), layout)
+    ids, labels, shift_labels = map(arguments.get, ("input_ids", "labels", "shift_labels"))
+    targets = compute_rolled_labels(ids, labels, backend, layout=layout, shift_labels=shift_labels)
+    count = count_targets(targets)
+    return Targets(layout, targets, count, count, layout.local_range)
+
+
+def _real_targets(arguments: dict[str, Any], documents: Documents) -> Tensor:
+    return real_targets(documents, arguments.get("labels", arguments.get("input_ids")), arguments.get("shift_labels"))
 
 
 def vision_arguments(backbone: nn.Module) -> frozenset[str]:
@@ -180,9 +220,9 @@ def _read_batch(
     vision, checksums = vision_family(module, family), dict(parse.checksums)
     media = find_media(vision, module.config, arguments, parse.documents) if vision else None
     if "inputs_embeds" in arguments and is_shared and sync.mesh.pp_size == 1:  # a later stage reads only their shape
-        checksums["inputs_embeds"] = checksum_of([parse.documents.real(_row_sums(tokens))], 0)
+        checksums["inputs_embeds"] = checksum_of([parse.documents.real(row_sums(tokens))], 0)
     if media is not None and is_shared:
-        checksums["images or videos"] = checksum_of(_media_marks(media), 0)
+        checksums["images or videos"] = checksum_of(media_marks(media), 0)
     for name, checksum in checksums.items():
         sync.compare(name, checksum)
     sync.with_aux_loss = wants_aux_loss(module, arguments)
@@ -195,7 +235,7 @@ def _parse_key(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared
     if not all(isinstance(value, Tensor) and not value.is_floating_point() for value in given.values()):
         return None
     return (
-        (type(module), type(patch.family), is_shared, patch.position_limit),
+        (type(module), type(patch.family), is_shared, patch.position_limit, patch.share_prefixes),
         (_input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),
         (tokens.shape[:2], patch.family.hole_position(arguments), _splits_at_jumps(module, arguments)),
         *(
@@ -226,7 +266,8 @@ def _parse(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bo
         **{name: [values] for name, values in ids.items()},
         "documents or position_ids": [documents.starts, documents.positions],
     }
-    return _Parse(documents, {name: checksum_of(some, 0) for name, some in marks.items() if is_shared})
+    checksums = {name: checksum_of(some, 0) for name, some in marks.items() if is_shared}
+    return _Parse(documents, shared_tokens(module, arguments, documents), checksums)
 
 
 def _documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
@@ -252,16 +293,10 @@ def _splits_at_jumps(module: Any, arguments: dict[str, Any]) -> bool:
     return family.splits_at_jumps or getattr(arguments.get("position_ids"), "ndim", 2) == 3
 
 
-def _layout_of(documents: Documents, patch: Patch, device: torch.device) -> Layout:
-    """A pass through the stages has cut its batches already, though a subclass's loss may have changed one since."""
-    visit = patch.stage.visit if patch.stage else None
-    if visit is not None and _are_same(visit.layout.documents, documents):
-        return visit.layout.to(device)
-    return Layout.cut(documents, patch.mesh, device)
-
-
-def _are_same(first: Documents, second: Documents) -> bool:
-    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(Documents))
+def _are_same(first: Documents | PrefixTree | None, second: Documents | PrefixTree | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(first))
     return all(torch.equal(one, other) if isinstance(one, Tensor) else one == other for one, other in pairs)
 
 
@@ -343,25 +378,3 @@ def _check_holes(documents: Documents, module: Any, arguments: dict[str, Any]) -
             "position_ids is negative where attention_mask has a 0 within a document, and the model has learned no "
             "such position. Put 0 there."
         )
-
-
-def _media_marks(media: Media) -> list[Tensor]:
-    """Each patch's sum shows a change in any pixel, and a few values a change in their order, as of the channels."""
-    if not media.frames:
-        return []
-    # An odd stride moves through the rows, the columns and the channels alike.
-    samples = [frame.patches.detach().flatten()[:: frame.patches.numel() // 64 | 1] for frame in media.frames]
-    sizes = torch.tensor([(frame.height, frame.width) for frame in media.frames])
-    sums = [_row_sums(frame.patches) for frame in media.frames]
-    return [media.kinds, sizes, _joined_on_host(samples).float(), _joined_on_host(sums)]
-
-
-def _joined_on_host(parts: list[Tensor]) -> Tensor:
-    """The images may be on the device while the videos are on the host."""
-    return torch.cat([torch.cat(list(run)).cpu() for _, run in groupby(parts, lambda part: part.device)])
-
-
-def _row_sums(values: Tensor) -> Tensor:
-    """Of their bits, as integers that wrap around: exact in any order, and made on their device without a copy."""
-    bits = values.detach().view(_INTEGERS[values.element_size()])
-    return bits.sum(-1, dtype=bits.dtype)

@@ -1,4 +1,7 @@
-"""Model FLOPs: the matmuls that a forward and backward need, whatever is recomputed, padded or exchanged."""
+"""Model FLOPs: the matmuls that a forward and backward need, whatever is recomputed, padded or exchanged.
+
+A prefix that is computed once counts once.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -29,13 +32,16 @@ class BatchCounts:
 
     lengths: Counter[int] = field(default_factory=Counter)
     """How many documents have each. A list would grow without end in a run that never logs."""
-    targets: int = 0
+    shared: Counter[int] = field(default_factory=Counter)
+    """The same of the prefixes that documents took from others."""
+    head_rows: int = 0
     frames: Counter[int] = field(default_factory=Counter)
     """How many images and video frames have each number of patches."""
 
     def add(self, batch: CountedBatch) -> None:
         self.lengths.update(batch.lengths)
-        self.targets += batch.targets
+        self.shared.update(batch.shared)
+        self.head_rows += batch.head_rows
         self.frames += batch.frames
 
 
@@ -45,8 +51,9 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
     The model must have run, because attention's sizes are noted as it does.
     """
     family, held = patch_of(model).family, set(model.modules())
-    lengths = np.fromiter(work.lengths.elements(), dtype=np.float64)
-    tokens = float(lengths.sum())
+    # A prefix costs in its document what it would cost as a document.
+    lengths, shared = (np.fromiter(some.elements(), dtype=np.float64) for some in (work.lengths, work.shared))
+    tokens = float(lengths.sum() - shared.sum())
     with full_structure(model):
         decoder, head = family.decoder(model), head_of(model)
         count = _Count(held, shape, model.config.get_text_config())
@@ -58,13 +65,13 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
         forward_only.update(*(module.modules() for module in filter(family.takes_no_gradient, decoder.modules())))
         count.add_weights(decoder, tokens, forward_only)
         for module in filter(held.__contains__, decoder.modules()):
-            forward = family.mixer_flops(module, lengths)
+            forward = family.mixer_flops(module, lengths) - family.mixer_flops(module, shared)
             if isinstance(config := vars(module).get("config"), AttentionConfig) and config.last_call:
                 width, window = config.last_call
-                forward += 2 * width * attended_pairs(lengths, window)
+                forward += 2 * width * (attended_pairs(lengths, window) - attended_pairs(shared, window))
             count.total += forward * (1 if module in forward_only else 3)
         forward_only = set() if inputs_train or _trains(decoder) else set(head.modules())
-        count.add_weights(head, tokens if is_classifier(model) else work.targets, forward_only)
+        count.add_weights(head, tokens if is_classifier(model) else work.head_rows, forward_only)
     return count.total
 
 

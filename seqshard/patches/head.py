@@ -32,10 +32,10 @@ from seqshard.loss.labels import has_target
 from seqshard.loss.local_objective import LocalObjective
 from seqshard.loss.objectives import checked
 from seqshard.loss.router_aux import RouterStats
+from seqshard.loss.targets import Targets
 from seqshard.parallel.collectives import sum_over_ranks
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
-from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.sync import BatchSync, first_failure
@@ -150,15 +150,15 @@ class FusedHead(Head):
         super().prepare(shard, sync)
         model, arguments, request = self.model, self.arguments, self._request
         assert shard.targets is not None
-        self._targets = to_module(shard.targets, self._module)
+        self._targets = shard.targets.to(to_module(shard.targets.ids, self._module).device)
         self._value_head = _value_head_of(model) if request.values else None
-        self._local_objective = _cut_objective(arguments, shard.layout, self._targets, sync)
+        self._local_objective = _cut_objective(arguments, self._targets, sync)
         self._objective = objective = None if self._local_objective is None else self._local_objective.objective
 
         with_entropy = request.entropy or (objective is not None and objective.with_entropy)
         settings = head_settings(model, compute_device(model), float(arguments.get("temperature", 1)), with_entropy)
-        # Until the ranks have met, `sync` holds this rank's own count.
-        self._settings = replace(settings, scores=self._patch.scores, target_count=sync.targets)
+        settings = replace(settings, target_count=self._targets.row_count, repeats=self._targets.repeats)
+        self._settings = replace(settings, scores=self._patch.scores)
 
         self._num_items = float(arguments["num_items_in_batch"]) if "num_items_in_batch" in arguments else None
         is_sum = objective is not None and objective.aggregation == "token-sum"
@@ -182,19 +182,21 @@ class FusedHead(Head):
         if self._value_head is not None:
             # FSDP2 hangs its hooks on the outputs, and a view loses those if it is changed in place.
             fields["token_values"] = self.layout.gather(_local_values(self._value_head, hidden)).clone()
+        hidden = targets.rows_of(hidden)
         if request.per_token:
-            per_token = run_in_head(module, hidden, partial(_stacked_statistics, targets, settings))
+            per_row = run_in_head(module, hidden, partial(_stacked_statistics, targets.ids, settings))
+            per_token = targets.served(per_row)
             if objective is None:
                 self._local_sum = -per_token[:, 0].sum()
             else:
                 self._local_sum = objective.sum_of(per_token[:, 0], per_token[:, 1] if settings.with_entropy else None)
-            full = self.layout.gather(per_token)
+            full = targets.gather(per_row)
             fields["log_probs"] = full[..., 0].clone() if request.log_probs else None
             fields["entropy"] = full[..., 1].clone() if request.entropy else None
         elif objective is None:
-            self._local_sum = run_in_head(module, hidden, lambda parts: summed_loss(parts, targets, settings))
+            self._local_sum = run_in_head(module, hidden, lambda parts: summed_loss(parts, targets.ids, settings))
         else:
-            self._local_sum = run_in_head(module, hidden, partial(objective.fused_sum, settings))
+            self._local_sum = run_in_head(module, hidden, partial(objective.fused_sum, targets.ids, settings))
         return fields, self._local_sum
 
     def output(self, decoded: Decoded) -> FusedOutput:
@@ -267,12 +269,10 @@ def compute_device(model: PreTrainedModel) -> torch.device:
     return weight.device if type(weight) is nn.Parameter else patch_of(model).mesh.device
 
 
-def _cut_objective(
-    arguments: dict[str, Any], layout: Layout, targets: Tensor, sync: BatchSync
-) -> LocalObjective | None:
+def _cut_objective(arguments: dict[str, Any], targets: Targets, sync: BatchSync) -> LocalObjective | None:
     if "objective" not in arguments:
         return None
-    documents, mesh = layout.documents, layout.mesh
+    documents, mesh = targets.layout.documents, targets.layout.mesh
     objective = checked(arguments["objective"], documents.shape)
     # Each SP rank has the full batch, so a sequence's length takes no collective.
     sequences = Sequences(
@@ -284,7 +284,7 @@ def _cut_objective(
     marks = [torch.tensor(len(tensors)), *(tensors[name] for name in sorted(tensors))]
     sync.checksum = checksum_of(marks, sync.checksum)
     sp_group = mesh.sp_group if mesh.sp_size > 1 else None
-    return LocalObjective(objective, tensors, sequences, layout.local_range, targets, sp_group)
+    return LocalObjective(objective, tensors, sequences, targets.tokens, targets.served(targets.ids), sp_group)
 
 
 def _global_sums(
@@ -304,7 +304,7 @@ def _global_sums(
 
 
 def _stacked_statistics(targets: Tensor, settings: HeadSettings, projection: Projection) -> Tensor:
-    """[local tokens, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
+    """[rows, 1 or 2]: log-probs and perhaps entropy, as the one tensor that a head's hooks expect."""
     return torch.stack([part for part in token_statistics(projection, targets, settings) if part is not None], 1)
 
 

@@ -49,6 +49,7 @@ def parallelize(
     *,
     loss_backend: str = "auto",
     attention_kernel: str = "auto",
+    share_prefixes: bool = True,
     layer_ranges: Sequence[Sequence[int]] | None = None,
     tile_tokens: int | None = None,
     offload_activations: bool | float = False,
@@ -59,6 +60,9 @@ def parallelize(
     No weight is read or renamed. On a model that is already patched, this sets the mesh and all options anew.
     At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
 
+    With `share_prefixes`, documents of a batch that begin alike are computed once up to where they part. Inputs and
+    outputs keep their shapes.
+
     Three exact options save memory or time. With `tile_tokens`, MLPs and norms run on that many tokens at a time and
     keep only their input. Under activation checkpointing, `offload_activations` keeps the layers' inputs (or those of
     that share of the layers) on the host, and with `keep_attention` backward does not run attention again.
@@ -66,6 +70,8 @@ def parallelize(
     memory_options = MemoryOptions(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
     check_kernel_name(attention_kernel)
+    if not isinstance(share_prefixes, bool):
+        raise TypeError(f"share_prefixes is {share_prefixes!r}. Pass True or False.")
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the result of seqshard.init_mesh.")
     inner = _unwrap(model, mesh)
@@ -76,6 +82,7 @@ def parallelize(
     _check_options(inner, family, memory_options, attention_kernel)
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, family, mesh, had_kernels)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
+    patch.share_prefixes = share_prefixes
     _set_memory_options(inner, memory_options)
     # Before the split, so that the stand-ins for other stages' modules know what is frozen.
     patch.frozen |= freeze_unreached(inner, outside_decoder=False)
@@ -126,6 +133,7 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     return {
         "loss_backend": patch.loss_backend,
         "attention_kernel": patch.attention_kernel,
+        "share_prefixes": patch.share_prefixes,
         **asdict(patch.memory_options),
     }
 

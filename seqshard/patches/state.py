@@ -45,6 +45,7 @@ class Patch:
     """Whether the stock model used kernels from the Hub."""
     loss_backend: str = "auto"
     attention_kernel: str = "auto"
+    share_prefixes: bool = True
     memory_options: MemoryOptions = field(default_factory=MemoryOptions)
     frozen: set[str] = field(default_factory=set)
     """Names of the weights that were frozen because they take no gradient."""

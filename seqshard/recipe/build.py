@@ -16,13 +16,13 @@ from transformers.integrations import get_available_reporting_integrations
 from seqshard.data.digests import files_digest
 from seqshard.errors import RecipeError
 from seqshard.parallel.mesh import Mesh
+from seqshard.patches.dropout import all_but_named
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration import ORDER
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity
-from seqshard.trainer.methods.dropout import all_but_named
 from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer

@@ -54,6 +54,7 @@ class ModelSection(Section):
     config: ConfigKeys | None = None
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
     attention_kernel: KernelName = "auto"
+    share_prefixes: bool = True
     activation_checkpointing: bool = False
     tile_tokens: Count | None = None
     offload_activations: SwitchOrShare = False
@@ -66,7 +67,14 @@ class ModelSection(Section):
         return bool(self.rope_scaling or self.config)
 
     def parallelize_options(self) -> dict[str, Any]:
-        names = {"loss_backend", "attention_kernel", "tile_tokens", "offload_activations", "keep_attention"}
+        names = {
+            "loss_backend",
+            "attention_kernel",
+            "share_prefixes",
+            "tile_tokens",
+            "offload_activations",
+            "keep_attention",
+        }
         return self.model_dump(include=names)
 
 

@@ -70,17 +70,19 @@ class Throughput:
         """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
         mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
-        own = [max(map(_peak_bytes, devices)), self.capacity, flops, peak, len(devices)]
+        saved = sum(length * count for length, count in self.work.shared.items()) / mesh.pp_size
+        own = [max(map(_peak_bytes, devices)), self.capacity, flops, peak, len(devices), saved]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
         memory, *others = zip(*everyone.tolist(), strict=True)
-        capacity, flops, peak, device_count = map(sum, others)
+        capacity, flops, peak, device_count, saved = map(sum, others)
         rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
         logs = {
             "tokens_per_second": round(self.tokens / seconds, 1),
             **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
             "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / capacity, 4) if capacity else 0.0,
+            "tokens_saved": round(saved / max(self.tokens, 1), 4),
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
         self.tokens, self.capacity, self.work, self._seconds = 0, 0, BatchCounts(), 0.0

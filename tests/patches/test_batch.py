@@ -41,7 +41,7 @@ def test_a_counted_batch_is_not_parsed_again_while_its_count_is_held(model):
     expected = pytest.approx(reference_step(tiny(), DOCUMENTS)[0], abs=LOSS_TOLERANCE)
     counted = count(model, make_batch())
     assert counted.lengths == [5, 9, 3]
-    assert counted.targets == sum(int((document.labels[1:] != -100).sum()) for document in DOCUMENTS)
+    assert counted.head_rows == sum(int((document.labels[1:] != -100).sum()) for document in DOCUMENTS)
     assert loss_and_parses(model, make_batch()) == (expected, 0)
     del counted
     assert loss_and_parses(model, make_batch()) == (expected, 1)

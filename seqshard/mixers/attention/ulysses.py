@@ -18,7 +18,7 @@ from seqshard.mixers.attention.all_to_all import (
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import Block, Piece, group_sizes, partition_attention
-from seqshard.parallel.layout import Layout
+from seqshard.parallel.layout import Layout, Spans, gather_rows
 from seqshard.parallel.precision import matmul_dtype
 
 _EMPTY = Block(range(0), range(0))
@@ -31,6 +31,8 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
         choose_kernel(Workload.of(query, value), scoring)
+    if layout.tree is not None:
+        return _attend_on_tree(query, key, value, layout, scoring)
     if layout.mesh.sp_size == 1:
         return attend(query, key, value, layout.spans, scoring)
 
@@ -55,6 +57,14 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
             output = value.new_empty(0, 0, value.shape[2])
         dependency = StartHeadsToTokens.apply(outputs, index, dependency, output)
     return WaitHeadsToTokens.apply(outputs, dependency)[0]
+
+
+def _attend_on_tree(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    """Exact, but with every document's attention in full on each rank."""
+    assert layout.tree is not None
+    nodes, spans = layout.tree.nodes.to(query.device), Spans.of(layout.documents.lengths, query.device)
+    query, key, value = (gather_rows(one, layout.counts, layout.mesh)[nodes] for one in (query, key, value))
+    return attend(query, key, value, spans, scoring)[layout.tree.sources[layout.local_range].to(query.device)]
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
+from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 
 FAMILIES: dict[str, type["Family"]] = {}
@@ -124,6 +125,10 @@ class Family:
     def is_recurrent(self, module: nn.Module) -> bool:
         """Whether this mixer overwrites its state, so that decoding cannot go back to an earlier token."""
         return False
+
+    def is_causal(self, documents: Documents) -> bool:
+        """Whether in this batch no token depends on a later one. Only then can documents share a prefix."""
+        return True
 
     def takes_no_gradient(self, module: nn.Module) -> bool:
         """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""

@@ -18,6 +18,7 @@ from seqshard.mixers.base import CACHE_ARGUMENT
 from seqshard.mixers.sparse.blocks import BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.indexer import Index
+from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 from seqshard.patches.families.base import Family, attended_pairs, register
@@ -62,6 +63,9 @@ class DeepSeekV4(Family):
             PLAN_ARGUMENT: BlockPlan(layout, by_position=by_position),
             "attention_mask": {"sliding_attention": None},
         }
+
+    def is_causal(self, documents: Documents) -> bool:
+        return False  # its mixer does not follow forks yet
 
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
         if "inputs_embeds" in arguments and "hash_moe" in config.mlp_layer_types:

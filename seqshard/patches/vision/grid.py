@@ -43,7 +43,7 @@ class Media:
     """A batch's images and videos, every one of which has its placeholders."""
 
     kinds: Tensor
-    """[real tokens]: `TEXT`, `IMAGE` or `VIDEO`."""
+    """For each token: `TEXT`, `IMAGE` or `VIDEO`."""
     frames: list[Frame]
     """In the order of their placeholders."""
     by_document: dict[int, dict[str, Any]]

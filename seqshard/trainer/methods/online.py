@@ -22,8 +22,8 @@ from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
 from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
 from seqshard.patches.batch import CountedBatch
+from seqshard.patches.dropout import Disabled, Dropout
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
-from seqshard.trainer.methods.dropout import Disabled, Dropout
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel, reference_for
 from seqshard.trainer.methods.responses import Response, Sampler
 from seqshard.trainer.methods.rewards import Rewards, as_list

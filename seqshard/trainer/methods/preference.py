@@ -10,10 +10,10 @@ from transformers.trainer_utils import align_special_tokens
 from seqshard.data.in_memory import Examples
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import CountedBatch
+from seqshard.patches.dropout import Disabled, Dropout
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.routers import add_aux_loss
 from seqshard.patches.structure import head_of, is_saved_classifier, transformers_model
-from seqshard.trainer.methods.dropout import Disabled, Dropout
 from seqshard.trainer.methods.frozen import reference_for
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
 from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings

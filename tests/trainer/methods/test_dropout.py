@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import seqshard
-from seqshard.trainer.methods.dropout import Dropout
+from seqshard.patches.dropout import Dropout
 from tests.support.launchers import launched, launcher
 from tests.support.methods import Judge, classifier, pairs, policy, processor_of, prompts, steps_of
 from tests.support.models import with_lora

@@ -1,4 +1,4 @@
-"""Train without dropout, where a loss compares the model's outputs with those of a forward that has none."""
+"""Find a model's dropout, and turn it off where a loss compares its outputs with those of a forward that has none."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +13,7 @@ Disabled = bool | Literal["model", "lora"]
 """Which dropout is off: all, none, only the model's own, or only its LoRA layers'."""
 
 _LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_OF_OTHER_HEADS = ("classifier", "summary")
 
 
 class Dropout:
@@ -82,6 +83,22 @@ def all_but_named(lora_dropout: float, config_overrides: Mapping[str, Any]) -> D
             if ("drop" in key.lower() or "jitter" in key.lower()) and float(str(value)) > 0:
                 return False if lora_dropout else "lora"
     return "model" if lora_dropout else True
+
+
+def active_rate(model: nn.Module) -> str | None:
+    """The name of a dropout rate or router jitter that a forward would apply now, if there is one."""
+    configs: dict[int, PreTrainedConfig] = {}
+    for name, module in model.named_modules():
+        if not module.training:
+            continue
+        if isinstance(module, _LAYERS) and module.p:
+            return name
+        for rate in (*_rates(vars(module), "drop"), *_rates(vars(module), "jitter")):
+            return f"{name}.{rate}".lstrip(".")
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            configs[id(config)] = config
+    rates = (rate for config in configs.values() for rate in _rates(vars(config), "drop"))
+    return next((rate for rate in rates if not rate.startswith(_OF_OTHER_HEADS)), None)
 
 
 def _rates(attributes: Mapping[str, Any], word: str) -> list[str]:
