@@ -11,14 +11,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from seqshard import prefixes
 from seqshard.mixers.recurrent import conv, delta_rule, fla, scan
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.parallel import prefix_tree
 from seqshard.parallel.layout import Spans
-from tests.parallel.common import layout_of
+from tests.parallel.common import layout_of, tree_layout_of
 from tests.support.cases import exhaustive_except
 from tests.support.commands import run_python
 from tests.support.fla_stand_in import fla_installed
 from tests.support.reference import relative_error
+from tests.support.trees import branching
 
 
 def looped_convolution(states, weight, lengths):
@@ -94,6 +97,51 @@ def convolve_drawn_cases(mesh):
 @pytest.mark.slow
 def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ranks, sp):
     ranks(sp).run(convolve_drawn_cases)
+
+
+def draw_tree(rng, mesh):
+    """Of 2 to some 100 tokens. With prefixes of any length, forks fall on all sides of shard and chunk edges."""
+    sizes = rng.choice([[1], [1, 2, 3], [1, 2, 3, 4, 5, 8, 13], [1, 4, 30]])
+    forks = [(0, 0, rng.choice(sizes) + rng.choice([0, 0, 20]))]
+    for number in range(1, rng.choice([2, 3, 5, 10])):
+        source = rng.choice([number - 1, rng.randrange(number)])
+        _, kept, added = forks[source]
+        places = [rng.randint(1, kept + added), kept or 1, min(kept + 1, kept + added)] + [0] * (number > 1)
+        kept = rng.choice(places)
+        forks.append((source, kept, rng.choice(sizes + [0] * bool(kept))))
+    with mock.patch.object(prefixes, "SHORTEST_PREFIX", 1), mock.patch.object(prefix_tree, "LEAST_SAVING", 0):
+        return tree_layout_of(branching(*forks), mesh)
+
+
+def on_tree(function, oracle, layout, per_token, *shared):
+    """The results on the distinct tokens' shards, and those of each document alone."""
+    nodes, sources = (rows.to(layout.device) for rows in (layout.tree.nodes, layout.tree.sources))
+    leaves = [leaf.detach().requires_grad_() for leaf in (*per_token, *shared)]
+    inputs = [leaf.double()[nodes] for leaf in leaves[: len(per_token)]] + leaves[len(per_token) :]
+    expected = oracle(*inputs, layout.documents.lengths)
+    upstream = torch.randn(expected.shape).to(per_token[0]).double()
+    gradients = torch.autograd.grad(expected, leaves, upstream)
+    summed = torch.zeros_like(upstream).index_add(0, sources[nodes], upstream)
+    output, *actual = sharded(function, layout, [part[nodes] for part in per_token], *shared, upstream=summed)
+    actual[: len(per_token)] = [gradient[sources] for gradient in actual[: len(per_token)]]
+    return [output, *actual], [expected.detach().to(output.dtype), *gradients]
+
+
+def convolve_drawn_trees(mesh):
+    for seed in range(60):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        layout, width = draw_tree(rng, mesh), rng.choice([1, 2, 4, 4, 7])
+        shapes = [(layout.counts.total, 5), (5, width)]
+        states, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
+        function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
+        torch.testing.assert_close(*on_tree(function, looped_convolution, layout, [states], weight))
+
+
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 3))
+@pytest.mark.slow
+def test_the_convolution_reaches_back_through_the_forks_of_any_tree(ranks, sp):
+    ranks(sp).run(convolve_drawn_trees)
 
 
 def scan_drawn_cases(mesh):

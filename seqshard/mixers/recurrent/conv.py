@@ -1,4 +1,4 @@
-"""A short depthwise causal convolution, within each document and across shard edges."""
+"""A short depthwise causal convolution, within each document, across shard edges and through forks."""
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,8 @@ from seqshard.parallel.layout import Spans
 @torch.compiler.disable
 def silu_convolution(states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
     """[local tokens, channels] -> the same. `weight` is [channels, reach + 1], with the token's own tap last."""
-    earlier = halo.exchange(states)
     kernel = fla_convolution if runs_fla(states) else _torch_convolution
-    # Even an empty halo joins the graph, so that every rank takes part in backward's exchange.
-    joined = torch.cat([earlier, states]) if halo.mesh.sp_size > 1 else states
-    output = kernel(joined, weight, halo.pieces_with_halo)
-    return output[len(earlier) :] if len(earlier) else output
+    return halo.own(kernel(halo.extend(states), weight, halo.pieces_with_halo))
 
 
 def _torch_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:

@@ -1,22 +1,25 @@
-"""The halo exchange: what a convolution, window or recurrence needs of a document that spans several shards."""
+"""The halo exchange: what a convolution, window or recurrence needs of the tokens before a shard or a fork."""
 
 from bisect import bisect_right
 from copy import copy
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
-from seqshard.parallel.devices import Movable
+from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.layout import Layout, Spans, overlap
+from seqshard.parallel.precision import accumulator_dtype
+from seqshard.parallel.prefix_tree import NO_PARENT
 
 
 class Halo(Movable):
-    """This rank's neighbours in its first and last documents, worked out once for a forward.
+    """What comes before this rank's pieces, worked out once for a forward.
 
-    A piece is the part of a document that one rank holds. The halo is the `reach` tokens before the shard, as far as
-    they are in the same document.
+    A piece is the part of a document, or in a prefix tree of a branch, that one rank holds. Its halo is the up to
+    `reach` tokens before it on its path from the root, wherever they are held. Without a tree only the first has one.
     """
 
     def __init__(self, layout: Layout, reach: int) -> None:
@@ -34,11 +37,47 @@ class Halo(Movable):
         self.ranks_after = bisect_right(edges, offsets[last + 1] - 1) - 1 - rank
         """The later ranks that hold a piece of its last."""
 
+        self._tables: dict[str, Tensor] = {}
+        self.halo_lengths = self._plan_documents(offsets, edges) if layout.tree is None else self._plan_tree(layout)
+        self.pieces_with_halo = Spans.of([sum(both) for both in zip(self.halo_lengths, lengths, strict=True)], device)
+
+    def _plan_documents(self, offsets: list[int], edges: list[int]) -> list[int]:
+        rank, shards = self.mesh.sp_rank, [range(*shard) for shard in pairwise(edges)]
         # With short shards, one rank's halo comes from several others.
-        halos = [range(max(edge - reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
-        self._sent_rows = [overlap(halo, range(start, stop)) for halo in halos]
-        self._received_counts = [len(overlap(halos[rank], range(*shard))) for shard in pairwise(edges)]
-        self.pieces_with_halo = Spans.of([lengths[0] + sum(self._received_counts), *lengths[1:]], device)
+        halos = [range(max(edge - self.reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
+        self._sent_rows = [overlap(halo, shards[rank]) for halo in halos]
+        self._received_counts = [len(overlap(halos[rank], shard)) for shard in shards]
+        return [len(halos[rank])] + [0] * (len(self.pieces.lengths) - 1)
+
+    def _plan_tree(self, layout: Layout) -> list[int]:
+        rank, edges = self.mesh.sp_rank, layout.counts.edges
+        offsets, parents = layout.spans.host_offsets.numpy().astype(np.int64), np.array(layout.parents)
+        before = np.arange(-1, edges[-1] - 1)
+        before[offsets[:-1]] = parents
+        starts = np.union1d(offsets[:-1], edges[:-1])
+        # [all ranks' pieces, reach], with NO_PARENT before a root
+        halos, tokens = np.empty((len(starts), self.reach), np.int64), starts
+        for column in reversed(range(self.reach)):
+            halos[:, column] = tokens = np.where(tokens == NO_PARENT, NO_PARENT, before[tokens])
+        of_ranks = np.split(halos, starts.searchsorted(edges[1:-1]))
+        wanted = [np.unique(halo[halo != NO_PARENT]) for halo in of_ranks]
+        sent = [rows[slice(*rows.searchsorted(edges[rank : rank + 2]))] - edges[rank] for rows in wanted]
+        self._sent_counts = [len(rows) for rows in sent]
+        self._received_counts = np.diff(wanted[rank].searchsorted(edges)).tolist()
+
+        is_token, lengths = of_ranks[rank] != NO_PARENT, self.pieces.lengths
+        halo_lengths = is_token.sum(1).tolist()
+        own = np.arange(sum(lengths)) + np.cumsum(halo_lengths).repeat(lengths)
+        is_own = np.zeros(len(own) + sum(halo_lengths), bool)
+        is_own[own] = True
+        tables = {
+            "sent": np.concatenate(sent),
+            "halos": wanted[rank].searchsorted(of_ranks[rank][is_token]),
+            "extended": np.where(is_own, sum(halo_lengths) + is_own.cumsum(), (~is_own).cumsum()) - 1,
+            "own": own,
+        }
+        self._tables = {name: send_ahead(torch.from_numpy(rows), layout.device) for name, rows in tables.items()}
+        return halo_lengths
 
     @property
     def device(self) -> torch.device:
@@ -48,11 +87,33 @@ class Halo(Movable):
         moved = copy(self)
         moved.pieces, moved.pieces_with_halo = self.pieces.to(device), self.pieces_with_halo.to(device)
         moved.holes = None if self.holes is None else self.holes.to(device)
+        moved._tables = {name: rows.to(device) for name, rows in self._tables.items()}
         del moved._copies
         return moved
 
+    def extend(self, local: Tensor) -> Tensor:
+        """[local tokens, ...] -> [piece 0's halo, piece 0, piece 1's halo, piece 1 and so on, ...].
+
+        Even an empty halo joins the graph, so that every rank takes part in backward's exchange.
+        """
+        if not self._tables:
+            return torch.cat([self.exchange(local), local]) if self.mesh.sp_size > 1 else local
+        rows = local.index_select(0, self._tables["sent"])
+        if self.mesh.sp_size > 1:
+            rows = all_to_all(rows, self._sent_counts, self._received_counts, self.mesh)
+        if rows.requires_grad:  # a row's gradient is a sum over all the branches behind it
+            rows = rows.to(accumulator_dtype(rows.dtype))
+        halos = rows.index_select(0, self._tables["halos"]).to(local.dtype)
+        return torch.cat([halos, local]).index_select(0, self._tables["extended"])
+
+    def own(self, extended: Tensor) -> Tensor:
+        """The local tokens' rows of what is laid out as `extend` gives it."""
+        if self._tables:
+            return extended.index_select(0, self._tables["own"])
+        return extended[self.halo_lengths[0] :] if self.halo_lengths[0] else extended
+
     def exchange(self, local: Tensor) -> Tensor:
-        """[local tokens, ...] -> [this rank's halo, ...], which has at most `reach` rows and may have none."""
+        """Without a tree: [local tokens, ...] -> [the first piece's halo, ...], which may have no rows."""
         if self.mesh.sp_size == 1:
             return local[:0]
         # Rows are only ever sent from a shard's end. One slice of it keeps backward to one pass over `local`.
