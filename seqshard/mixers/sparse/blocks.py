@@ -80,6 +80,7 @@ class BlockTables:
 
     def __init__(self, plan: "BlockPlan", window: int, blocking: Blocking | None, device: torch.device) -> None:
         layout, self._mesh = plan.layout, plan.layout.mesh
+        assert layout.tree is None, "these tables do not follow forks yet"
         reach = max(window, blocking.span if blocking else 1) - 1
         self.halo = Halo(layout, reach)
         edges = layout.counts.edges

@@ -56,16 +56,18 @@ class DeepSeekV4(Family):
         return 4 * module.config.num_attention_heads * module.head_dim * pairs
 
     def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        # Before it had this mask, transformers told by the position ids which blocks are past.
-        by_position = not hasattr(deepseek_v4.modeling_deepseek_v4, "create_compression_mask")
         # The decoder takes a dict of masks as ready-made.
         return {
-            PLAN_ARGUMENT: BlockPlan(layout, by_position=by_position),
+            PLAN_ARGUMENT: BlockPlan(layout, by_position=_by_position()),
             "attention_mask": {"sliding_attention": None},
         }
 
     def is_causal(self, documents: Documents) -> bool:
-        return False  # its mixer does not follow forks yet
+        """By position, a token whose position id is ahead of its offset in its document sees later blocks."""
+        if not _by_position():
+            return True
+        firsts = documents.starts.nonzero()[:, 0][documents.starts.cumsum(0) - 1]
+        return bool((documents.positions <= torch.arange(len(firsts)) - firsts).all())
 
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
         if "inputs_embeds" in arguments and "hash_moe" in config.mlp_layer_types:
@@ -80,6 +82,11 @@ class DeepSeekV4(Family):
 
     def streams(self, config: Any) -> tuple[int, ...]:
         return (config.hc_mult, config.hidden_size)
+
+
+def _by_position() -> bool:
+    """Before it had this mask, transformers told by the position ids which blocks are past."""
+    return not hasattr(deepseek_v4.modeling_deepseek_v4, "create_compression_mask")
 
 
 def _check_grouped_projection(attention: Any) -> None:
