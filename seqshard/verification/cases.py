@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from seqshard.patches.structure import output_vocabulary
 from seqshard.patches.vision.grid import values_in_patch
+from seqshard.prefixes import SHORTEST_PREFIX
 
 NO_LABEL = -100
 Inputs = dict[str, Tensor]
@@ -35,7 +36,9 @@ class Case:
         return Case(self.name, moved(self.batch), list(map(moved, self.documents)))
 
 
-def cases(config: PreTrainedConfig, sp: int, length: int, with_images: bool) -> Iterator[Case]:
+def cases(
+    config: PreTrainedConfig, sp: int, length: int, with_images: bool, position_limit: int | None
+) -> Iterator[Case]:
     """`length` is that of the packed row, and at least 8 for each rank."""
     writer, shard = _Writer(config), length // sp
     # One token, a document that crosses every shard's edge, and a short one.
@@ -53,6 +56,29 @@ def cases(config: PreTrainedConfig, sp: int, length: int, with_images: bool) -> 
     if with_images:
         pictured = [writer.pictured(2, 3), writer.text(4), writer.pictured(4, 2)]
         yield Case("images", _packed(pictured), pictured)
+    longest = max(length - 9, 2 * SHORTEST_PREFIX)
+    forks = _forks(writer, min(longest, position_limit or longest))
+    yield Case("forks", _packed(forks), forks)
+    if with_images:
+        forks = _forks_with_images(writer)
+        yield Case("forks with images", _packed(forks), forks)
+
+
+def _forks(writer: "_Writer", length: int) -> list[Inputs]:
+    """An early fork, whose second branch lies in a later shard than its parent, and a fork within that branch."""
+    early, late = SHORTEST_PREFIX + 1, max(length - 5, SHORTEST_PREFIX + 2)
+    first = writer.text(length, prompt=2)
+    second = writer.forked(first, early, length - 1)
+    # A copy, which has the same targets up to the first fork, and others after it.
+    copy = second | {"labels": writer.forked(second, early, length - 1)["labels"]}
+    return [first, second, writer.forked(second, late, length), copy, writer.forked(first, late, late)]
+
+
+def _forks_with_images(writer: "_Writer") -> list[Inputs]:
+    """Two documents that part after their image, and one that has the first's ids and another image."""
+    first = writer.pictured(2, 3, before=SHORTEST_PREFIX)
+    length, other = first["input_ids"].shape[1], writer.pictured(2, 3)["pixel_values"]
+    return [first, first | {"pixel_values": other}, writer.forked(first, length - 3, length)]
 
 
 class _Writer:
@@ -69,10 +95,19 @@ class _Writer:
         ids = self._plain[torch.randint(len(self._plain), (1, length), generator=self._generator)]
         return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(length) < prompt, NO_LABEL)}
 
-    def pictured(self, rows: int, columns: int) -> Inputs:
+    def forked(self, source: Inputs, kept: int, length: int) -> Inputs:
+        """`length` tokens, of which the first `kept` are those of `source`, with its labels and images."""
+        own = self.text(length)
+        return source | {
+            name: torch.cat([values[:, : min(kept, length)], own.get(name, 0 * own["input_ids"])[:, kept:]], 1)
+            for name, values in source.items()
+            if name in _PER_TOKEN
+        }
+
+    def pictured(self, rows: int, columns: int, before: int = 2) -> Inputs:
         """Text around an image of that many tokens."""
-        encoder, places = self._config.vision_config, slice(2, 2 + rows * columns)
-        document, side = self.text(rows * columns + 7, prompt=places.stop), encoder.spatial_merge_size
+        encoder, places = self._config.vision_config, slice(before, before + rows * columns)
+        document, side = self.text(places.stop + 5, prompt=places.stop), encoder.spatial_merge_size
         document["input_ids"][0, places] = self._config.image_token_id
         return document | {
             "mm_token_type_ids": (document["input_ids"] == self._config.image_token_id).long(),

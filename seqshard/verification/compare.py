@@ -11,12 +11,14 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from seqshard.errors import UnsupportedModelError, reason, shortened
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.sync import from_all_ranks, from_first_rank, raise_on_all_ranks
+from seqshard.parallel.sync import BatchSync, from_all_ranks, from_first_rank, raise_on_all_ranks
+from seqshard.patches.batch import count_batch
+from seqshard.patches.dropout import Dropout
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
@@ -82,7 +84,8 @@ def summary(error: Exception) -> str:
 def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     pair = _Pair(mesh, subject)
     wide = cache(lambda: _in_fp64(pair, mesh, subject))
-    for case in cases(subject.config, mesh.sp_size, subject.length, isinstance(pair.patch.family, VisionFamily)):
+    with_images = isinstance(pair.patch.family, VisionFamily)
+    for case in cases(subject.config, mesh.sp_size, subject.length, with_images, pair.patch.position_limit):
         comparison = pair.compare(case)
         if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
             in_fp64 = wide()
@@ -109,6 +112,8 @@ class _Pair:
             self._stock = deepcopy(model) if dist.get_rank() == 0 else None
         self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
         self.patch = patch_of(transformers_model(model))
+        # What the config does not set, such as an adapter's. With any dropout left, no prefix would be shared.
+        self._dropout = Dropout(nn.ModuleList(one for one in (model, self._stock) if one is not None), True)
         self.weights = sum(weight.numel() for weight in model.parameters())
         self._expected = self._actual = Step(0.0, {})
         """The latest batch's, on rank 0."""
@@ -118,22 +123,28 @@ class _Pair:
     def compare(self, case: Case) -> Comparison:
         case = case.to(self._device, self._dtype)
         self._expected = self._actual = Step(0.0, {})
-        with (
-            raise_on_all_ranks(StockError),
-            as_stock_error(f"The stock model fails on the documents of the {case.name} batch"),
-        ):
-            if self._stock is not None:
-                self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
-        losses, gradients = self._sharded_step(case)
-        self._actual = Step(losses[0], gradients)
-        comparison: Any = self._comparison(case, losses) if dist.get_rank() == 0 else None
+        with self._dropout.off():
+            with (
+                raise_on_all_ranks(StockError),
+                as_stock_error(f"The stock model fails on the documents of the {case.name} batch"),
+            ):
+                if self._stock is not None:
+                    self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
+            losses, gradients = self._sharded_step(case)
+            self._actual = Step(losses[0], gradients)
+            comparison: Any = self._comparison(case, losses) if dist.get_rank() == 0 else None
         return from_first_rank(comparison)
 
     def _comparison(self, case: Case, losses: list[float]) -> Comparison:
         errors = _errors(self._actual.gradients, self._expected.gradients, self._limit)
         worst, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
         loss_error = max(_or_infinite(abs(loss - self._expected.loss)) for loss in losses)
-        return Comparison(case.name, case.tokens, losses[0], loss_error, worst if error else "", error, self._limit)
+        found = losses[0], loss_error, worst if error else "", error, self._limit
+        return Comparison(case.name, case.tokens, *found, shared=self._shared_tokens(case))
+
+    def _shared_tokens(self, case: Case) -> int:
+        backbone = self.patch.family.backbone(transformers_model(self._model))
+        return sum(count_batch(backbone, case.batch, BatchSync(self.patch.mesh, all_replicas=False)).shared)
 
     def rounds_like_stock(self, wide: "_Pair") -> bool:
         """On the latest batch, measured from the stock model in fp64."""

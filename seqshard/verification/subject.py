@@ -39,9 +39,6 @@ class Subject:
         if self.recipe is not None and self.recipe.lora.rank is not None:
             # A new adapter's second matrix is 0, and so would be the first one's gradient.
             model = randomise(freeze_and_adapt(model, self.recipe), only="lora_")
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0
         return model.to(device, dtype).train()
 
     def without_kernels(self) -> "Subject":

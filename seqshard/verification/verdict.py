@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 LOSS_LIMIT = 1e-5
-_COLUMNS = ("Batch", "Tokens", "Loss", "Loss error", "Gradient error", "Limit", "Result", "Worst parameter")
+_COLUMNS = ("Batch", "Tokens", "Shared", "Loss", "Loss error", "Gradient error", "Limit", "Result", "Worst parameter")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Comparison:
     parameter: str
     gradient_error: float
     gradient_limit: float
+    shared: int = 0
+    """How many of the `tokens` were not computed, as another document begins with the same."""
     in_fp64: "Comparison | None" = None
     """The same batch again, if its error was beyond a limit by so little that rounding may be the cause."""
 
@@ -60,4 +62,4 @@ def _table(comparisons: tuple[Comparison, ...]) -> list[str]:
 def _row(name: str, one: Comparison) -> tuple[str, ...]:
     result = "MISMATCH" if not one.passed else "rounding" if one.in_fp64 else "ok"
     errors = (f"{error:.1e}" for error in (one.loss_error, one.gradient_error, one.gradient_limit))
-    return name, str(one.tokens), f"{one.loss:.5f}", *errors, result, one.parameter
+    return name, str(one.tokens), str(one.shared), f"{one.loss:.5f}", *errors, result, one.parameter

@@ -39,6 +39,7 @@ def test_a_folders_own_weights_are_checked_and_no_rank_is_left(tmp_path):
     assert status == 0, output
     for words in ("at sp=3", "weights of its own", "Worst parameter", "packed 48", "padded", "empty shard 2", "Exact:"):
         assert words in output
+    assert "Tokens Shared" in output and "forks 188 123" in output
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
@@ -57,11 +58,13 @@ def test_weights_that_do_not_fit_are_not_read(large):
 @pytest.mark.extras
 def test_a_recipes_sp_adapter_and_memory_options_are_used(large):
     model = {"name": str(large), "activation_checkpointing": True, "tile_tokens": 4096, "keep_attention": True}
-    recipe = {"version": 1, "sp": 3, "output_dir": "out", "model": model, "lora": {"rank": 4}, "data": {"train": "a"}}
+    recipe = {"version": 1, "sp": 3, "output_dir": "out", "model": model, "data": {"train": "a"}}
+    recipe["lora"] = {"rank": 4, "dropout": 0.1}
     (path := large / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     verdict = seqshard.verify(path, tiny=True)
     assert verdict.passed and "sp=3" in verdict.subject, str(verdict)
     assert all(".lora_" in one.parameter for one in verdict.comparisons)
+    assert verdict.comparisons[-1].shared
 
 
 @pytest.mark.extras

@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from seqshard.parallel.layout import Layout, Spans
-from seqshard.patches import batch, head
+from seqshard.loss.targets import TreeRows
+from seqshard.patches import batch, head, prefixes
 from seqshard.patches.families.base import Family
 from seqshard.recipe.schema import ModelSection
+from seqshard.verification import tiny
 from seqshard.verification.compare import compare
 from seqshard.verification.subject import Subject
-from seqshard.verification.tiny import shrink
+from seqshard.verification.tiny import randomise, shrink
 from tests.support.models import tiny_config
 
 PACKED = {"packed", "packed at an edge", "padded"}
-WITH_TARGETS = PACKED | {"shard without targets"}
+WITH_TARGETS = PACKED | {"shard without targets", "forks"}
 
 
 def labels_rolled_within_the_shard(patch):
@@ -28,7 +30,7 @@ def labels_rolled_within_the_shard(patch):
 def attention_across_documents(patch):
     cut = Layout.cut
 
-    def as_one_document(documents, mesh, device):
+    def as_one_document(documents, mesh, device, tree):
         layout = cut(documents, mesh, device)
         return replace(layout, spans=Spans.of([sum(layout.spans.lengths)], device))
 
@@ -79,19 +81,76 @@ def nan_without_a_target(patch):
     )
 
 
-def verdict_with(mesh, fault, model_type):
+def a_family_that_ignores_the_fork(patch):
+    """It numbers a branch's tokens as if the branch were a document."""
+    shard_inputs = Family.shard_inputs
+
+    def from_each_span(self, inputs, layout):
+        start = layout.counts.edges[layout.mesh.sp_rank]
+        positions = layout.spans.places[1][None, start : start + max(layout.local_count, 1)]
+        return shard_inputs(self, inputs, layout) | {"position_ids": positions}
+
+    patch.setattr(Family, "shard_inputs", from_each_span)
+
+
+def one_label_for_equal_tokens(patch):
+    rows_of = TreeRows.of
+
+    def with_the_last_label(tree, targets):
+        """Only the tokens of the copy, and of the document that it copies, differ in a label and not in the next id."""
+        following = tree.nodes.roll(-1)
+        labels = torch.zeros_like(tree.sources).scatter_reduce(0, following, targets, "amax")
+        return rows_of(tree, torch.where(targets < 0, targets, labels[following]))
+
+    patch.setattr(TreeRows, "of", with_the_last_label)
+
+
+def images_taken_for_equal(patch):
+    patch.setattr(prefixes, "frame_numbers", lambda media, marks: media.kinds)
+
+
+def a_rate_that_no_config_sets(patch):
+    patch.setattr(tiny, "randomise", lambda model: setattr(model.model, "drop_rate", 0.1) or randomise(model))
+
+
+def verdict_with(mesh, fault, model_type, length=48, sizes=None, **options):
     with pytest.MonkeyPatch.context() as patch:
         if fault is not None:
             fault(patch)
-        return compare(mesh, Subject(tiny_config(model_type), ModelSection(name=model_type), 48))
+        config = tiny_config(model_type, **(sizes or {}))
+        return compare(mesh, Subject(config, ModelSection(name=model_type, **options), length))
+
+
+def shared_in(verdict):
+    return {one.batch: one.shared for one in verdict.comparisons if one.shared}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_vl"])
 def test_without_a_fault_every_batch_passes(ranks, model_type):
     first, second = ranks(sp=2).run(verdict_with, None, model_type)
     assert first == second and first.status == "exact"
-    images = {"images"} if model_type == "qwen2_vl" else set()
+    images = {"images", "forks with images"} if model_type == "qwen2_vl" else set()
     assert {one.batch for one in first.comparisons} == WITH_TARGETS | {"empty shard"} | images
+    # Two forks, a copy and a beginning. Then the text before another image, and that text with the same image.
+    assert shared_in(first) == {"forks": 17 + 34 + 38 + 34} | ({"forks with images": 16 + 24} if images else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "model_type", "length", "sizes"),
+    [
+        pytest.param(None, "gpt2", 16, {"n_positions": 20}, id="few positions"),
+        pytest.param(a_rate_that_no_config_sets, "llama", 16, None, id="dropout"),
+    ],
+)
+def test_the_forks_are_shared_in_spite_of(ranks, fault, model_type, length, sizes):
+    verdict = ranks(sp=2).run(verdict_with, fault, model_type, length, sizes)[0]
+    assert verdict.status == "exact" and set(shared_in(verdict)) == {"forks"}, str(verdict)
+
+
+def test_a_recipe_that_shares_nothing_is_checked_so(ranks):
+    verdict = ranks(sp=2).run(verdict_with, a_family_that_ignores_the_fork, "llama", share_prefixes=False)[0]
+    assert verdict.status == "exact" and not shared_in(verdict)
 
 
 def test_one_rank_can_be_checked(ranks):
@@ -109,7 +168,10 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
     ("fault", "model_type", "failing"),
     [
         (labels_rolled_within_the_shard, "llama", PACKED),
-        (attention_across_documents, "llama", PACKED),
+        (attention_across_documents, "llama", PACKED | {"forks"}),
+        (a_family_that_ignores_the_fork, "llama", {"forks"}),
+        (one_label_for_equal_tokens, "llama", {"forks"}),
+        pytest.param(images_taken_for_equal, "qwen2_vl", {"forks with images"}, marks=pytest.mark.slow),
         (one_target_too_many, "llama", WITH_TARGETS),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
         (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),
