@@ -96,13 +96,13 @@ def a_family_that_ignores_the_fork(patch):
 def one_label_for_equal_tokens(patch):
     rows_of = TreeRows.of
 
-    def with_the_last_label(tree, targets):
-        """Only the tokens of the copy, and of the document that it copies, differ in a label and not in the next id."""
+    def with_the_largest_label(tree, targets):
+        """Wrong only where equal tokens have two labels."""
         following = tree.nodes.roll(-1)
         labels = torch.zeros_like(tree.sources).scatter_reduce(0, following, targets, "amax")
         return rows_of(tree, torch.where(targets < 0, targets, labels[following]))
 
-    patch.setattr(TreeRows, "of", with_the_last_label)
+    patch.setattr(TreeRows, "of", with_the_largest_label)
 
 
 def images_taken_for_equal(patch):
@@ -148,6 +148,7 @@ def test_the_forks_are_shared_in_spite_of(ranks, fault, model_type, length, size
     assert verdict.status == "exact" and set(shared_in(verdict)) == {"forks"}, str(verdict)
 
 
+@pytest.mark.slow
 def test_a_recipe_that_shares_nothing_is_checked_so(ranks):
     verdict = ranks(sp=2).run(verdict_with, a_family_that_ignores_the_fork, "llama", share_prefixes=False)[0]
     assert verdict.status == "exact" and not shared_in(verdict)
@@ -170,7 +171,7 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
         (labels_rolled_within_the_shard, "llama", PACKED),
         (attention_across_documents, "llama", PACKED | {"forks"}),
         (a_family_that_ignores_the_fork, "llama", {"forks"}),
-        (one_label_for_equal_tokens, "llama", {"forks"}),
+        pytest.param(one_label_for_equal_tokens, "llama", {"forks"}, marks=pytest.mark.slow),
         pytest.param(images_taken_for_equal, "qwen2_vl", {"forks with images"}, marks=pytest.mark.slow),
         (one_target_too_many, "llama", WITH_TARGETS),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
