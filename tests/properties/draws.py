@@ -127,3 +127,17 @@ def draw_architecture(rng):
     if model_type in ("mistral", "gemma2", "gpt_oss"):
         settings["sliding_window"] = rng.choice([2, 3, rng.randint(4, 30)])
     return settings
+
+
+def draw_forks(rng):
+    """For `branching`. Some documents are copies or beginnings of others, and forks lie close together."""
+    forks = [(0, 0, rng.randint(16, 45))]
+    for number in range(rng.randint(1, 7)):
+        source = rng.randrange(len(forks))
+        _, earlier, added = forks[source]
+        if number and (earlier + added < 16 or rng.random() < 0.15):
+            forks.append((0, rng.choice([0, 0, 3]), rng.randint(1, 30)))
+            continue
+        places = [rng.randint(16, earlier + added), earlier + added, earlier + rng.randint(-1, 2), 16]
+        forks.append((source, min(max(rng.choice(places), 16), earlier + added), rng.choice([0, 1, 2, 5, 9, 20])))
+    return forks
