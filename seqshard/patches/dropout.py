@@ -93,7 +93,7 @@ def active_rate(model: nn.Module) -> str | None:
             continue
         if isinstance(module, _LAYERS) and module.p:
             return name
-        for rate in (*_rates(vars(module), "drop"), *_rates(vars(module), "jitter")):
+        for rate in _rates(vars(module), "drop", "jitter"):
             return f"{name}.{rate}".lstrip(".")
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             configs[id(config)] = config
@@ -101,5 +101,6 @@ def active_rate(model: nn.Module) -> str | None:
     return next((rate for rate in rates if not rate.startswith(_OF_OTHER_HEADS)), None)
 
 
-def _rates(attributes: Mapping[str, Any], word: str) -> list[str]:
-    return [name for name, value in attributes.items() if word in name and isinstance(value, float) and value > 0]
+def _rates(attributes: Mapping[str, Any], *words: str) -> list[str]:
+    positive = [name for name, value in attributes.items() if isinstance(value, float) and value > 0]
+    return [name for name in positive if any(word in name for word in words)]

@@ -100,6 +100,8 @@ def with_scores(mesh, model, batch):
 
 def test_logged_scores_count_a_target_for_each_document(ranks):
     model, documents = tiny(), forest()
+    for one in documents:
+        one.labels[1::3] = model(one.ids[None]).logits[0, :-1:3].argmax(1)
     nll, hits, _, targets = sum(ranks(2).run(in_small_chunks, with_scores, model, collate(documents)[0])).tolist()
     assert targets == sum(int((one.labels[1:] != -100).sum()) for one in documents)
     assert nll / targets == pytest.approx(reference_step(model, documents)[0], abs=1e-5)
