@@ -17,7 +17,7 @@ from seqshard.mixers.attention import blockwise, kernels, ulysses
 from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head_size
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.recurrent import scan
+from seqshard.mixers.recurrent import scan, tree_scan
 from seqshard.mixers.sparse import blocks, indexer
 from seqshard.parallel import devices
 from seqshard.parallel.layout import Spans
@@ -70,8 +70,9 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
         (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),
         (blockwise._Tiles, "key_blocks", lambda tiles, queries: islice(key_blocks(tiles, queries), 2)),
-        (scan._Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
-        (scan._Recurrence, "trace", _states_of_chunks),
+        (scan.Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
+        (scan.Recurrence, "trace", _states_of_chunks),
+        (tree_scan, "_advance", lambda operands, state, *_: state),
         (blocks, "_tiles", last_query_tile),
         (indexer, "CPU_SCORES", indexer.ACCELERATOR_SCORES if on_gpu else indexer.CPU_SCORES),
     ]

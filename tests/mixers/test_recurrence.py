@@ -164,6 +164,31 @@ def test_the_delta_rule_equals_each_document_alone_for_any_lengths_chunks_and_se
     ranks(sp).run(scan_drawn_cases)
 
 
+def scan_drawn_trees(mesh, kernel):
+    for seed in range(40):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        layout, qk_heads = draw_tree(rng, mesh), rng.randint(1, 2)
+        inputs = draw_rule_inputs(layout.counts.total, qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
+        if kernel == "fla":
+            with fla_installed(takes_fp32=True) as spy:
+                results = on_tree(function, looped_delta_rule, layout, [part.float() for part in inputs])
+            assert 1 <= spy.call_count <= 3
+            torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+            continue
+        chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 5], k=mesh.sp_size)[mesh.sp_rank]
+        with mock.patch.multiple(delta_rule, CHUNK=chunk, _segments=mock.Mock(return_value=segments)):
+            torch.testing.assert_close(*on_tree(function, looped_delta_rule, layout, inputs))
+
+
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 4))
+@pytest.mark.parametrize("kernel", ["torch", "fla"])
+@pytest.mark.slow
+def test_the_delta_rule_forks_its_state_in_any_tree(ranks, sp, kernel):
+    ranks(sp).run(scan_drawn_trees, kernel)
+
+
 def prefill_errors(mesh, lengths, inputs):
     """Of this rank's outputs, and of the states after the documents that end here."""
     layout, states = layout_of(lengths, mesh), []
@@ -209,7 +234,7 @@ def order_of_work(mesh):
     inputs = [leaf.requires_grad_() for leaf in draw_rule_inputs(64, 1, 2, 6, 4, mesh.device)]
     with (
         mock.patch.object(dist, "all_to_all_single", noting("exchange", dist.all_to_all_single)),
-        mock.patch.object(scan._Recurrence, "step", noting("chunk", scan._Recurrence.step)),
+        mock.patch.object(scan.Recurrence, "step", noting("chunk", scan.Recurrence.step)),
     ):
         delta_rule.gated_delta_rule(*inputs, Halo(layout, 0)).sum().backward()
     return " ".join(events)

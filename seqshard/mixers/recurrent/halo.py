@@ -37,8 +37,9 @@ class Halo(Movable):
         self.ranks_after = bisect_right(edges, offsets[last + 1] - 1) - 1 - rank
         """The later ranks that hold a piece of its last."""
 
+        self.is_tree, self.edges = layout.tree is not None, edges
         self._tables: dict[str, Tensor] = {}
-        self.halo_lengths = self._plan_documents(offsets, edges) if layout.tree is None else self._plan_tree(layout)
+        self.halo_lengths = self._plan_tree(layout) if self.is_tree else self._plan_documents(offsets, edges)
         self.pieces_with_halo = Spans.of([sum(both) for both in zip(self.halo_lengths, lengths, strict=True)], device)
 
     def _plan_documents(self, offsets: list[int], edges: list[int]) -> list[int]:
@@ -54,7 +55,10 @@ class Halo(Movable):
         offsets, parents = layout.spans.host_offsets.numpy().astype(np.int64), np.array(layout.parents)
         before = np.arange(-1, edges[-1] - 1)
         before[offsets[:-1]] = parents
-        starts = np.union1d(offsets[:-1], edges[:-1])
+        self.starts = starts = np.union1d(offsets[:-1], edges[:-1])
+        """In a tree: the first token of each of all ranks' pieces."""
+        self.parents = before[starts]
+        """The token before each of those, or `NO_PARENT`."""
         # [all ranks' pieces, reach], with NO_PARENT before a root
         halos, tokens = np.empty((len(starts), self.reach), np.int64), starts
         for column in reversed(range(self.reach)):
@@ -96,7 +100,7 @@ class Halo(Movable):
 
         Even an empty halo joins the graph, so that every rank takes part in backward's exchange.
         """
-        if not self._tables:
+        if not self.is_tree:
             return torch.cat([self.exchange(local), local]) if self.mesh.sp_size > 1 else local
         rows = local.index_select(0, self._tables["sent"])
         if self.mesh.sp_size > 1:
@@ -108,7 +112,7 @@ class Halo(Movable):
 
     def own(self, extended: Tensor) -> Tensor:
         """The local tokens' rows of what is laid out as `extend` gives it."""
-        if self._tables:
+        if self.is_tree:
             return extended.index_select(0, self._tables["own"])
         return extended[self.halo_lengths[0] :] if self.halo_lengths[0] else extended
 

@@ -52,7 +52,7 @@ def lies_within_document(halo: Halo) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Recurrence:
+class Recurrence:
     reads: Tensor
     writes: Tensor
     decays: Tensor
@@ -60,7 +60,9 @@ class _Recurrence:
     additions: Tensor | None = None
     """Added to the state after each chunk."""
 
-    def step(self, chunk: int, state: Tensor, written: Tensor | None = None, result: Tensor | None = None) -> Tensor:
+    def step(
+        self, chunk: int | slice, state: Tensor, written: Tensor | None = None, result: Tensor | None = None
+    ) -> Tensor:
         if self.values is None:
             written = torch.bmm(self.reads[chunk], state, out=written)
         else:
@@ -87,7 +89,7 @@ class _Recurrence:
 
 
 def _first_states(
-    recurrence: _Recurrence, transitions: Tensor | None, halo: Halo, segments: int, backward: bool
+    recurrence: Recurrence, transitions: Tensor | None, halo: Halo, segments: int, backward: bool
 ) -> Tensor:
     """The state at the start of each segment: [segments × heads, key dim, value dim]."""
     assert recurrence.values is not None
@@ -133,8 +135,8 @@ class _Scan(torch.autograd.Function):
         transitions = None
         if segments > 1 or lies_within_document(halo):
             identity = torch.eye(key_dim, dtype=reads.dtype, device=reads.device).expand(heads, -1, -1)
-            transitions = _Recurrence(reads, writes, decays).last_state(identity, range(count))
-        recurrence = _Recurrence(reads, writes, decays, values)
+            transitions = Recurrence(reads, writes, decays).last_state(identity, range(count))
+        recurrence = Recurrence(reads, writes, decays, values)
         first = _first_states(recurrence, transitions, halo, segments, False)
         states, written = recurrence.trace(first, range(count))
         ctx.save_for_backward(reads, writes, decays, transitions, states, written)
@@ -145,11 +147,15 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, state_gradients: Tensor, written_gradients: Tensor) -> tuple[Tensor | None, ...]:
         reads, writes, decays, transitions, states, written = ctx.saved_tensors
-        recurrence = _Recurrence(writes, reads, decays, written_gradients, state_gradients)
+        recurrence = Recurrence(writes, reads, decays, written_gradients, state_gradients)
         with torch.autocast(reads.device.type, enabled=False):
             transposed = None if transitions is None else transitions.mT
             last = _first_states(recurrence, transposed, ctx.halo, ctx.segments, True)
-            # `after` is the gradient of the state that each chunk leaves.
             after, value_gradients = recurrence.trace(last, range(len(reads))[::-1])
-            decay_gradients = (after * states).sum((2, 3), keepdim=True)
-            return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients, None, None
+            return *operand_gradients(states, written, after, value_gradients), None, None
+
+
+def operand_gradients(states: Tensor, written: Tensor, after: Tensor, value_gradients: Tensor) -> tuple[Tensor, ...]:
+    """Of the reads, values, writes and decays. `after` is the gradient of the state that each chunk leaves."""
+    decay_gradients = (after * states).sum((2, 3), keepdim=True)
+    return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients
