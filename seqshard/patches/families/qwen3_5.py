@@ -16,7 +16,6 @@ from seqshard.mixers.base import CACHE_ARGUMENT
 from seqshard.mixers.recurrent.conv import silu_convolution
 from seqshard.mixers.recurrent.delta_rule import gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo
-from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.patches.families.base import Family, VisionFamily, register
 from seqshard.patches.state import patch_of, stock_mixer_forward
@@ -39,9 +38,6 @@ class DeltaNetFamily(Family):
 
     def project(self, mixer: Any, hidden: Tensor) -> Projections:
         raise NotImplementedError
-
-    def is_causal(self, documents: Documents) -> bool:
-        return False  # its mixer does not follow forks yet
 
     def takes_holes(self) -> bool:
         return True
