@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqshard.parallel.branches import Branches
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
@@ -46,6 +47,7 @@ class Spans:
     """The documents of a run of tokens, in the forms that varlen attention kernels take.
 
     A run may begin inside a document. Its first queries then also attend to `past_keys` keys that come before it.
+    With `branches` the documents are those of a prefix tree, and a query attends to the keys on its path.
     """
 
     lengths: list[int]
@@ -56,17 +58,30 @@ class Spans:
     past_keys: int
     key_offsets: Tensor
     """`cu_seqlens_k`."""
+    longest_keys: int
+    """The most keys that a query could attend to."""
+    branches: Branches | None = None
+    """Of all the keys, so they start with the `past_keys`."""
+    key_lengths: list[int] | None = None
+    """If each document has keys of its own number."""
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device, past_keys: int = 0) -> "Spans":
+    def of(
+        cls, lengths: list[int], device: torch.device, past_keys: int = 0, branches: Branches | None = None
+    ) -> "Spans":
         host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-        offsets = send_ahead(host_offsets, device)
+        offsets, longest = send_ahead(host_offsets, device), max(lengths)
         key_offsets = torch.cat([offsets[:1], offsets[1:] + past_keys]) if past_keys else offsets
-        return cls(lengths, max(lengths), offsets, host_offsets, past_keys, key_offsets)
+        longest_keys = branches.longest_path(past_keys) if branches else max(longest, past_keys + lengths[0])
+        return cls(lengths, longest, offsets, host_offsets, past_keys, key_offsets, longest_keys, branches)
 
-    @property
-    def longest_keys(self) -> int:
-        return max(self.longest, self.past_keys + self.lengths[0])
+    @classmethod
+    def with_keys(cls, lengths: list[int], key_lengths: list[int], device: torch.device) -> "Spans":
+        queries = cls.of(lengths, device)
+        if key_lengths == lengths:
+            return queries
+        keys = cls.of(key_lengths, device)
+        return replace(queries, key_offsets=keys.offsets, longest_keys=keys.longest, key_lengths=key_lengths)
 
     @cached_property
     def places(self) -> tuple[Tensor, Tensor]:
@@ -81,12 +96,13 @@ class Spans:
         return {}
 
     def to(self, device: torch.device) -> "Spans":
-        return self.of(self.lengths, device, self.past_keys)
+        return self.of(self.lengths, device, self.past_keys, self.branches)
 
     def part(self, queries: range, keys: range) -> "Spans":
         """The documents as cut off at both ends of `queries`. `keys` end with them."""
         edges = self.host_offsets.clamp(queries.start, queries.stop).unique_consecutive()
-        return self.of(edges.diff().tolist(), self.offsets.device, queries.start - keys.start)
+        branches = self.branches.part(keys) if self.branches else None
+        return self.of(edges.diff().tolist(), self.offsets.device, queries.start - keys.start, branches)
 
 
 # Not frozen: torch 2.11's Dynamo reads all of a frozen dataclass, and would compile anew for each count of documents.
@@ -113,8 +129,9 @@ class Layout(Movable):
     def cut(cls, documents: Documents, mesh: Mesh, device: torch.device, tree: PrefixTree | None = None) -> "Layout":
         slots = documents.slots if tree is None else documents.slots[tree.sources]
         counts = TokenCounts(even_split(len(slots), mesh.sp_size))
-        lengths = documents.lengths if tree is None else tree.lengths
-        spans = Spans.of(lengths + [1] * counts.fillers, device)
+        lengths = (documents.lengths if tree is None else tree.lengths) + [1] * counts.fillers
+        branches = Branches(lengths, tree.parents + [NO_PARENT] * counts.fillers) if tree and any(tree.depths) else None
+        spans = Spans.of(lengths, device, branches=branches)
         return cls(mesh, documents, tree, counts, spans, send_ahead(slots, device))
 
     @property

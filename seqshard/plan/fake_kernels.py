@@ -46,6 +46,8 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
         mean_keys = min(spans.past_keys + spans.longest // 2, scoring.window or spans.longest_keys)
+        if spans.branches:
+            mean_keys = int((spans.branches.token_depths[spans.past_keys :] + 1).clip(max=scoring.window).mean())
         meter.attention_flops += 4 * query.numel() * mean_keys
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
         return kernels.attend(query, key, value, spans, scoring, *more)

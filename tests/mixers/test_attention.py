@@ -34,16 +34,21 @@ def dense_attention(query, key, value, lengths, scoring):
 
 
 def draw_case(seed, device):
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    rng = random.Random(seed)
     lengths = [rng.choice([1, 2, 7, 16, 23]) for _ in range(rng.randint(1, 4))]
-    kv_heads = rng.randint(1, 3)
+    states, scoring, leaves, upstream = draw_states(sum(lengths), rng, seed, device)
+    return states, lengths, scoring, leaves, upstream
+
+
+def draw_states(tokens, rng, seed, device):
+    kv_heads, generator = rng.randint(1, 3), torch.Generator().manual_seed(seed)
     heads, dim, value_dim = kv_heads * rng.randint(1, 3), rng.choice([6, 8]), rng.choice([4, 8, 12])
     shapes = [(heads, dim), (kv_heads, dim), (kv_heads, value_dim), (heads, value_dim)]
-    *states, upstream = (torch.randn(sum(lengths), *shape, generator=generator).to(device) for shape in shapes)
+    *states, upstream = (torch.randn(tokens, *shape, generator=generator).to(device) for shape in shapes)
     sinks = torch.randn(heads, generator=generator).to(device) if rng.random() < 0.4 else None
     scoring = Scoring(0.7, rng.choice([None, None, 1, 3, 9, 23]), rng.choice([None, None, 1.5]), sinks)
     leaves = [leaf.requires_grad_() for leaf in (*states, sinks) if leaf is not None]
-    return states, lengths, scoring, leaves, upstream
+    return states, scoring, leaves, upstream
 
 
 def test_attention_equals_dense_attention(device, monkeypatch):

@@ -4,12 +4,15 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.holes import HOLE_SCORE, holes_among
 from seqshard.mixers.attention.options import Scoring
+from seqshard.parallel.branches import Branches
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.rng import draw_seed, dropout_factors
@@ -22,6 +25,38 @@ ACCELERATOR_BLOCK = 2048
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     """Saves only the output and each row's log-sum-exp; backward computes the tiles again."""
     return _Blockwise.apply(query, key, value, scoring.sinks, spans, scoring)
+
+
+class _TreeMask:
+    """In depth-first order, a key is on a query's path if the query lies between it and the end of its descendants.
+
+    Queries count from the first key here.
+    """
+
+    def __init__(self, branches: Branches, device: torch.device) -> None:
+        self._branches, runs = branches, branches.runs()
+        self._host = np.stack([np.repeat(runs.ends, np.diff(runs.edges)), branches.token_depths])
+        self._ends, self._depths = send_ahead(torch.from_numpy(self._host), device)
+
+    def earlier_blocks(self, queries: range, window: int | None, block: int) -> list[slice]:
+        """The parts of a path that lie close together share a block."""
+        blocks: list[slice] = []
+        for keys in self._branches.seen_before(queries, window):
+            if blocks and blocks[-1].stop - keys.start <= block:
+                blocks[-1] = slice(keys.start, blocks[-1].stop)
+            else:
+                blocks += [slice(max(stop - block, keys.start), stop) for stop in range(keys.stop, keys.start, -block)]
+        return blocks
+
+    def masked(self, queries: slice, keys: slice, window: int | None, index: Tensor) -> Tensor | None:
+        """[queries, keys], or None if each query sees each key."""
+        ends, depths = self._host
+        too_far = window and depths[queries].max() - depths[keys].min() >= window
+        if keys.stop <= queries.start and ends[keys].min() >= queries.stop and not too_far:
+            return None
+        rows = index[queries, None]
+        masked = (rows < index[keys]) | (rows >= self._ends[keys])
+        return masked | (self._depths[queries, None] - window >= self._depths[keys]) if too_far and window else masked
 
 
 class _Tiles:
@@ -49,6 +84,9 @@ class _Tiles:
         if scoring.window:
             self.first_keys = torch.maximum(self.first_keys, self.last_keys - scoring.window + 1)
         self.host_offsets = spans.host_offsets.tolist()
+        if spans.branches and _TreeMask not in spans.calls:
+            spans.calls[_TreeMask] = _TreeMask(spans.branches, query.device)
+        self.tree: _TreeMask | None = spans.calls.get(_TreeMask)
         self.capped_holes = holes_among(key) if scoring.has_holes and scoring.softcap else None
 
     def _first_key(self, token: int) -> int:
@@ -57,13 +95,19 @@ class _Tiles:
         start = start + self.past_keys if start else 0
         return max(start, token + self.past_keys - self.scoring.window + 1) if self.scoring.window else start
 
+    def _as_keys(self, queries: slice) -> slice:
+        return slice(queries.start + self.past_keys, queries.stop + self.past_keys)
+
     def query_blocks(self) -> Iterator[slice]:
         for start in range(0, self.tokens, self.block):
             yield slice(start, min(start + self.block, self.tokens))
 
     def key_blocks(self, queries: slice) -> Iterator[slice]:
         """The diagonal block comes first, so every row has a finite score from then on."""
-        yield slice(queries.start + self.past_keys, queries.stop + self.past_keys)
+        yield (own := self._as_keys(queries))
+        if self.tree:
+            yield from self.tree.earlier_blocks(range(own.start, own.stop), self.scoring.window, self.block)
+            return
         first = self._first_key(queries.start)
         for stop in range(queries.start + self.past_keys, first, -self.block):
             yield slice(max(stop - self.block, first), stop)
@@ -91,9 +135,13 @@ class _Tiles:
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
         if self.capped_holes is not None:
             scores.masked_fill_(self.capped_holes[keys], HOLE_SCORE)
-        if keys.start >= queries.start + self.past_keys or keys.start < self._first_key(queries.stop - 1):
+        masked = None
+        if self.tree:
+            masked = self.tree.masked(self._as_keys(queries), keys, self.scoring.window, self.index)
+        elif keys.start >= queries.start + self.past_keys or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
             masked = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
+        if masked is not None:
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(masked[:, None], -torch.inf)
         return scores
 

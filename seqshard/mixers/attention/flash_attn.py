@@ -1,6 +1,7 @@
 """The flash-attn packages (FlashAttention 2, 3 and 4): which are installed, and how each is called."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from packaging.version import Version
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from seqshard.mixers.attention.fused_sdpa import Call, States, one_head_size
+from seqshard.errors import UnsupportedModelError
+from seqshard.mixers.attention.fused_sdpa import Call, States, one_head_size, own_head_sizes
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.devices import on_device
 
@@ -33,18 +36,77 @@ def flash_attention(
     return torch.cat([_run(generation, states, call, scoring) for states, call in zip(parts, calls, strict=True)])
 
 
+@dataclass(frozen=True)
+class FlashAttn:
+    """A package as a `Kernel`, whose backward takes a merged output and log-sum-exp.
+
+    No package has a public function for that, and their private ones change with each release. But each saves the
+    queries, keys, values, output and log-sum-exp for its backward. So a call keeps its graph, emptied of those five,
+    and backward puts in others.
+    """
+
+    generation: int
+
+    def forward(self, states: States, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor, Any]:
+        saved: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> Tensor | int:
+            if tensor.ndim < 2 or not tensor.is_floating_point():
+                return tensor
+            saved.append(tensor.detach())
+            return len(saved) - 1
+
+        hooks = saved_tensors_hooks(pack, lambda packed: saved[packed] if isinstance(packed, int) else packed)
+        with torch.inference_mode(False), torch.enable_grad(), hooks:
+            anchor = torch.empty(0, device=states[0].device, requires_grad=True)
+            inputs = _Inputs.apply(anchor, *(_savable(one).detach() for one in one_head_size(*states)))
+            output = _run(self.generation, inputs, call, replace(scoring, sinks=None))
+            edges = [get_gradient_edge(one) for one in (output, *inputs)]
+        if [one.shape for one in saved] != [*(one.shape for one in (*inputs, output)), output.shape[1::-1]]:
+            raise UnsupportedModelError(
+                f"This build of flash-attn {self.generation} does not save what attention to a shared prefix needs. "
+                "Choose another attention_kernel, or set share_prefixes to false."
+            )
+        output, lse = saved[3:]
+        saved.clear()
+        return output[..., : states[2].shape[2]], lse, (saved, edges)
+
+    def backward(
+        self, states: States, call: Call, scoring: Scoring, output: Tensor, lse: Tensor, kept: Any, upstream: Tensor
+    ) -> States:
+        saved, (result, *inputs) = kept
+        upstream, *tensors = one_head_size(upstream, *states, output)
+        saved[:] = *tensors, lse.contiguous()
+        with on_device(upstream.device):
+            gradients = torch.autograd.grad([result], inputs, [upstream], retain_graph=True)
+        saved.clear()
+        return own_head_sizes(gradients, states)
+
+
+class _Inputs(torch.autograd.Function):
+    """Starts a graph at some tensors. If they were its leaves, it would keep their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        return tuple(one.detach() for one in states)
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() and torch.is_grad_enabled() else tensor
+
+
 def _run(generation: int, states: States, call: Call, scoring: Scoring) -> Tensor:
     spans = call.documents
     assert spans is not None
     unbounded = None if generation == 4 else -1
     # By name, as each generation has an order of its own.
     arguments = {
-        "cu_seqlens_q": spans.offsets,
-        "cu_seqlens_k": spans.key_offsets,
-        "max_seqlen_q": spans.longest,
+        "cu_seqlens_q": _savable(spans.offsets),
+        "cu_seqlens_k": _savable(spans.key_offsets),
+        "max_seqlen_q": max(spans.longest, 2),  # at 1 it takes the call for decoding, and rearranges the heads
         "max_seqlen_k": spans.longest_keys,
         "softmax_scale": scoring.scale,
-        "causal": scoring.causal,
+        "causal": call.causal,
         "window_size": (scoring.window - 1, 0) if scoring.window else (unbounded, unbounded),
         "softcap": scoring.softcap or 0.0,
         "deterministic": torch.are_deterministic_algorithms_enabled(),

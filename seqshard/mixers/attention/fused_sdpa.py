@@ -27,7 +27,7 @@ States = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One launch. No two calls share a key. Those that share their queries are neighbours."""
+    """One launch. In `fused_attention` no two calls share a key, and those that share their queries are neighbours."""
 
     kernel: str
     queries: slice
@@ -69,10 +69,8 @@ class _Merged(torch.autograd.Function):
                 output.copy_(output.to(weight.dtype).lerp_(outputs[first].to(weight.dtype), weight))
                 lse = torch.logaddexp(lse, lses[first])
             outputs[first], lses[first] = output, lse
-        output, lse = _joined(list(outputs.values())), _joined(list(lses.values()), 1)
-        if sinks is not None:
-            plain, lse = lse, torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
-            output.mul_((plain - lse).exp_().T[..., None])
+        output, lse = joined(list(outputs.values())), joined(list(lses.values()), 1)
+        lse = add_sinks_(output, lse, sinks)
         ctx.save_for_backward(query, key, value, sinks, output, lse)
         return output
 
@@ -90,11 +88,24 @@ class _Merged(torch.autograd.Function):
             of_queries[rows.start] = of_queries[rows.start].add_(of_query) if rows.start in of_queries else of_query
             of_keys.append(of_key)
             of_values.append(of_value)
-        of_sinks = None
-        if sinks is not None:
-            row_means = (upstream.to(lse.dtype) * output).sum(2).T
-            of_sinks = -((sinks.to(lse.dtype)[:, None] - lse).exp_() * row_means).sum(1)
-        return _joined(list(of_queries.values())), _joined(of_keys), _joined(of_values), of_sinks, None, None
+        of_sinks = sinks_gradient(sinks, output, lse, upstream)
+        return joined(list(of_queries.values())), joined(of_keys), joined(of_values), of_sinks, None, None
+
+
+def add_sinks_(output: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """Scales `output` down by the sinks' share of each row, and gives the log-sum-exp with them."""
+    if sinks is None:
+        return lse
+    total = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
+    output.mul_((lse - total).exp_().T[..., None])
+    return total
+
+
+def sinks_gradient(sinks: Tensor | None, output: Tensor, lse: Tensor, upstream: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    row_means = (upstream.to(lse.dtype) * output).sum(2).T
+    return -((sinks.to(lse.dtype)[:, None] - lse).exp_() * row_means).sum(1)
 
 
 class _Cudnn:
@@ -138,7 +149,7 @@ class _Flash:
             unused=unused,
             **self._settings(call, scoring),
         )
-        return _own_head_sizes(gradients, states)
+        return own_head_sizes(gradients, states)
 
     def _settings(self, call: Call, scoring: Scoring) -> dict[str, Any]:
         assert call.documents is not None
@@ -167,7 +178,7 @@ class _Efficient:
             outputs.append(output[0])
             lses.append(_by_token(lse, call))
             kept.append((heads, seed, offset, lse.shape[2]))
-        return _joined(outputs, 1), _joined(lses), kept
+        return joined(outputs, 1), joined(lses), kept
 
     def backward(
         self, states: States, call: Call, scoring: Scoring, output: Tensor, lse: Tensor, kept: Any, upstream: Tensor
@@ -186,7 +197,7 @@ class _Efficient:
             )[:3]
             for heads, seed, offset, width in kept
         ]
-        of_query, *repeated = (_joined(list(runs), 2)[0] for runs in zip(*parts, strict=True))
+        of_query, *repeated = (joined(list(runs), 2)[0] for runs in zip(*parts, strict=True))
         of_key, of_value = (one.unflatten(1, (states[1].shape[1], -1)) for one in repeated)
         if of_key.shape[2] == 1:
             return of_query, of_key[:, :, 0], of_value[:, :, 0]
@@ -208,9 +219,9 @@ class _Efficient:
         documents = call.documents
         return {
             "cu_seqlens_q": documents.offsets if documents else None,
-            "cu_seqlens_k": documents.offsets if documents else None,
+            "cu_seqlens_k": documents.key_offsets if documents else None,
             "max_seqlen_q": documents.longest if documents else len(states[0]),
-            "max_seqlen_k": documents.longest if documents else len(states[1]),
+            "max_seqlen_k": documents.longest_keys if documents else len(states[1]),
             "dropout_p": scoring.dropout,
             "custom_mask_type": int(call.causal),
             "scale": scoring.scale,
@@ -233,7 +244,7 @@ class _Cpu:
         gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *inputs, lse[None], 0.0, call.causal, scale=scoring.scale
         )
-        return _own_head_sizes([_tokens_first(one) for one in gradients], states)
+        return own_head_sizes([_tokens_first(one) for one in gradients], states)
 
 
 KERNELS: dict[str, Kernel] = {"cudnn": _Cudnn(), "flash": _Flash(), "efficient": _Efficient(), "cpu": _Cpu()}
@@ -245,7 +256,7 @@ def one_head_size(*states: Tensor) -> list[Tensor]:
     return [one if one.shape[2] == dim else F.pad(one, (0, dim - one.shape[2])) for one in states]
 
 
-def _own_head_sizes(gradients: Sequence[Tensor], states: States) -> States:
+def own_head_sizes(gradients: Sequence[Tensor], states: States) -> States:
     of_query, of_key, of_value = (wide[..., : own.shape[2]] for wide, own in zip(gradients, states, strict=True))
     return of_query, of_key, of_value
 
@@ -258,7 +269,7 @@ def _tokens_first(states: Tensor) -> Tensor:
     return states[0].transpose(0, 1)
 
 
-def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 

@@ -1,4 +1,4 @@
-"""Attention on one rank, within each document: choose the fastest kernel that has what the layer needs, and call it.
+"""Attention on one rank, within each document or along each path of a tree, on the fastest kernel that can serve it.
 
 `choose_kernel` picks one for a layer and a device, and `plan_calls` groups a batch's documents into its calls.
 """
@@ -6,7 +6,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,10 @@ from torch import Tensor
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention import flash_attn
 from seqshard.mixers.attention.blockwise import blockwise_attention
-from seqshard.mixers.attention.flash_attn import GENERATIONS, flash_attention
-from seqshard.mixers.attention.fused_sdpa import Call, fused_attention
+from seqshard.mixers.attention.flash_attn import GENERATIONS, FlashAttn, flash_attention
+from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, fused_attention
 from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.tree_calls import TreeCall, plan_tree_calls, tree_attention
 from seqshard.notices import say_once
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import HALF_DTYPES
@@ -48,7 +49,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
     """
     if scoring.window is not None and scoring.window >= spans.longest_keys:
         scoring = replace(scoring, window=None)
-    workload = Workload.of(query, value, spans.longest)
+    workload = Workload.of(query, value, spans.longest_keys if spans.branches else spans.longest)
     kernel = choose_kernel(workload, scoring)
     if query.device.type != "cpu":
         say_once(_notice(kernel, workload, scoring))
@@ -58,10 +59,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
     value_dim = value.shape[2]
     query, key, value = map(_aligned, (query, key, value))
     width = repeats * query.shape[1] * workload.dim
-    if (kind := (kernel, scoring.kernel, scoring.causal, width)) not in spans.calls:
-        spans.calls[kind] = plan_calls(kernel, spans, scoring, width)
-    run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
-    output = run(query, key, value, spans.calls[kind], scoring)
+    kind = (kernel, scoring.kernel, scoring.causal, width, scoring.window if spans.branches else None)
+    if kind not in spans.calls:
+        spans.calls[kind] = (_plan_tree if spans.branches else plan_calls)(kernel, spans, scoring, width)
+    if spans.branches:
+        by_name = {"flash": FlashAttn(GENERATIONS[kernel])} if kernel in GENERATIONS else KERNELS
+        output = tree_attention(query, key, value, spans.calls[kind], scoring, by_name)
+    else:
+        run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
+        output = run(query, key, value, spans.calls[kind], scoring)
     return output if output.shape[2] == value_dim else output[..., :value_dim]
 
 
@@ -242,16 +248,19 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
         runs = [("cudnn" if first in long else "flash", first, stop) for first, stop in pairwise(edges)]
 
     calls, offsets, device = [], spans.host_offsets.tolist(), spans.offsets.device
+    key_lengths = spans.key_lengths
+    key_offsets = list(accumulate(key_lengths, initial=0)) if key_lengths else offsets
     for name, first, stop in runs:
-        queries = slice(offsets[first], offsets[stop])
-        keys, past_keys = (
-            slice(queries.start + spans.past_keys, queries.stop + spans.past_keys),
-            0 if first else spans.past_keys,
-        )
+        queries, past_keys = slice(offsets[first], offsets[stop]), 0 if first else spans.past_keys
+        keys = slice(key_offsets[first] + spans.past_keys, key_offsets[stop] + spans.past_keys)
         documents = None
         if name == "flash" or stop - first > 1:
-            # A copy, as `spans` will hold the calls.
-            documents = replace(spans) if len(runs) == 1 else Spans.of(spans.lengths[first:stop], device, past_keys)
+            if len(runs) == 1:
+                documents = replace(spans)  # a copy, as `spans` will hold the calls
+            elif key_lengths:
+                documents = Spans.with_keys(spans.lengths[first:stop], key_lengths[first:stop], device)
+            else:
+                documents = Spans.of(spans.lengths[first:stop], device, past_keys)
             keys = slice(keys.start - past_keys, keys.stop)
         elif past_keys:  # the others' causal mask starts at the first key
             cuts = [*range(0, past_keys, EFFICIENT_KEYS if name == "efficient" else past_keys), past_keys]
@@ -260,12 +269,19 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
     return calls
 
 
+def _plan_tree(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[TreeCall]:
+    def plan(documents: Spans, causal: bool) -> list[Call]:
+        return plan_calls(kernel, documents, replace(scoring, causal=causal), width)
+
+    return list(plan_tree_calls(spans, scoring.window, plan))
+
+
 def _long_documents(spans: Spans, scoring: Scoring, width: int) -> set[int]:
     """Those that cuDNN can take, and that repay its plans unless the user has asked for it."""
     lengths = spans.host_offsets.diff().long()
     leads = torch.zeros_like(lengths)
     leads[0] = spans.past_keys
-    unmasked_keys = leads if scoring.causal else lengths
+    unmasked_keys = leads if scoring.causal else lengths.new_tensor(spans.key_lengths or spans.lengths)
     doubled_scores = lengths * (unmasked_keys * 2 + lengths * scoring.causal)
     fits = (lengths >= CUDNN_KEYS) & (unmasked_keys % CUDNN_KEYS == 0)
     pays = doubled_scores >= (CUDNN_WORK // width if scoring.kernel == "auto" else 0)
@@ -275,7 +291,7 @@ def _long_documents(spans: Spans, scoring: Scoring, width: int) -> set[int]:
 def _efficient_edges(spans: Spans) -> list[int]:
     """Short neighbours share a varlen call, for as long as padding them to one length stays small."""
     edges, longest = [0], 0
-    for index, length in enumerate(spans.lengths):
+    for index, length in enumerate(map(max, spans.lengths, spans.key_lengths or spans.lengths)):
         count, longest = index + 1 - edges[-1], max(longest, length)
         too_large = count > MOST_DOCUMENTS or count * longest > _MOST_PADDED_TOKENS
         if count > 1 and (too_large or torch.version.hip or (index == 1 and spans.past_keys)):

@@ -2,7 +2,8 @@
 
 Attention FLOPs are split evenly for any head count. With 9 heads on 2 ranks, each rank gets four full heads and part
 of the ninth head's queries. A query costs as many keys as it attends to, so the cut is not at the middle token.
-A rank has full heads, and at most one partial head at either end of them.
+A rank has full heads, and at most one partial head at either end of them. In a prefix tree a query attends to
+the keys on its path, so it costs its depth.
 """
 
 from bisect import bisect_left
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from seqshard.mixers.attention.kernels import CUDNN_KEYS
+from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import even_split
 
 # Heads are sent in groups, so that one group's all-to-all overlaps another's attention. A group of fewer queries than
@@ -41,10 +43,10 @@ class Piece:
 
 
 def partition_attention(
-    lengths: list[int], heads: int, kv_heads: int, window: int | None, ranks: int
+    lengths: list[int], heads: int, kv_heads: int, window: int | None, ranks: int, branches: Branches | None = None
 ) -> list[list[Piece]]:
     """Each rank's pieces, the largest first. Two pieces of a rank have the same KV heads, or none in common."""
-    cost = _HeadCost(lengths, window)
+    cost = _HeadCost(lengths, window, branches)
     cuts = [(rank * heads // ranks, cost.token_at(rank * heads % ranks, ranks)) for rank in range(ranks + 1)]
     group_size = heads // kv_heads
     pieces_by_rank = []
@@ -63,8 +65,9 @@ def group_sizes(units: int, queries: int) -> tuple[int, ...]:
 class _HeadCost:
     """What one head's queries cost, counted in attention scores."""
 
-    def __init__(self, lengths: list[int], window: int | None) -> None:
-        self.tokens = sum(lengths)
+    def __init__(self, lengths: list[int], window: int | None, branches: Branches | None) -> None:
+        self.tokens, self._branches = sum(lengths), branches
+        self._depths = np.array(branches.depths) if branches else np.zeros(len(lengths), np.int64)
         self._lengths = np.array(lengths, dtype=np.int64)
         self._starts = self._lengths.cumsum() - self._lengths
         self._window = min(window or self.tokens, self.tokens)
@@ -76,7 +79,7 @@ class _HeadCost:
 
     @cached_property
     def _cost_before(self) -> np.ndarray:
-        return np.concatenate([[0], self._cost(self._lengths).cumsum()])
+        return np.concatenate([[0], (self._cost(self._depths + self._lengths) - self._cost(self._depths)).cumsum()])
 
     def token_at(self, part: int, parts: int) -> int:
         """The first token that has at least `part / parts` of the cost before it, or one near it."""
@@ -84,13 +87,17 @@ class _HeadCost:
             return 0
         wanted = -(-int(self._cost_before[-1]) * part // parts)
         document = int(np.searchsorted(self._cost_before, wanted)) - 1
-        length = int(self._lengths[document])
-        within = bisect_left(range(length + 1), wanted - int(self._cost_before[document]), key=self._cost)
+        length, depth = int(self._lengths[document]), int(self._depths[document])
+        wanted += self._cost(depth) - int(self._cost_before[document])
+        within = bisect_left(range(depth, depth + length + 1), wanted, key=self._cost)
         if _LONG_DOCUMENT <= length <= self._window:
             within = min(round(within / CUDNN_KEYS) * CUDNN_KEYS, length)
         return int(self._starts[document]) + within
 
-    def first_key(self, token: int) -> int:
+    def first_key(self, queries: range) -> int:
+        token = queries.start
+        if self._branches:
+            return min((keys.start for keys in self._branches.seen_before(queries, self._window)), default=token)
         start = self._starts[np.searchsorted(self._starts, token, side="right") - 1]
         return max(int(start), token - self._window + 1)
 
@@ -124,4 +131,4 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
 
 def _keys_for(queries: Block, group_size: int, cost: _HeadCost) -> Block:
     heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
-    return Block(heads, range(cost.first_key(queries.tokens.start), queries.tokens.stop))
+    return Block(heads, range(cost.first_key(queries.tokens), queries.tokens.stop))

@@ -18,7 +18,7 @@ from seqshard.mixers.attention.all_to_all import (
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import Block, Piece, group_sizes, partition_attention
-from seqshard.parallel.layout import Layout, Spans, gather_rows
+from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 
 _EMPTY = Block(range(0), range(0))
@@ -31,8 +31,6 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
         choose_kernel(Workload.of(query, value), scoring)
-    if layout.tree is not None:
-        return _attend_on_tree(query, key, value, layout, scoring)
     if layout.mesh.sp_size == 1:
         return attend(query, key, value, layout.spans, scoring)
 
@@ -59,14 +57,6 @@ def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout,
     return WaitHeadsToTokens.apply(outputs, dependency)[0]
 
 
-def _attend_on_tree(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    """Exact, but with every document's attention in full on each rank."""
-    assert layout.tree is not None
-    nodes, spans = layout.tree.nodes.to(query.device), Spans.of(layout.documents.lengths, query.device)
-    query, key, value = (gather_rows(one, layout.counts, layout.mesh)[nodes] for one in (query, key, value))
-    return attend(query, key, value, spans, scoring)[layout.tree.sources[layout.local_range].to(query.device)]
-
-
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """As `ulysses_attention`, and contiguous. At sp=1 a long sequence is attended to one group of heads at a time.
 
@@ -91,7 +81,8 @@ class ExchangePlan:
     """Made once a forward for each kind of layer. Round `i` brings a rank what it lacks for its piece `i`."""
 
     def __init__(self, layout: Layout, heads: int, kv_heads: int, window: int | None) -> None:
-        pieces_by_rank = partition_attention(layout.spans.lengths, heads, kv_heads, window, layout.mesh.sp_size)
+        lengths, branches = layout.spans.lengths, layout.spans.branches
+        pieces_by_rank = partition_attention(lengths, heads, kv_heads, window, layout.mesh.sp_size, branches)
         self.pieces = pieces_by_rank[layout.mesh.sp_rank]
         everything = range(sum(layout.counts.held))
         self.spans = [

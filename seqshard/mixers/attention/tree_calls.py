@@ -1,0 +1,141 @@
+"""Run the levels of a prefix tree on a fused kernel, and merge their results by their log-sum-exp.
+
+Unlike the calls of `fused_sdpa.py`, these share queries and keys in any way, so results are summed in fp32. Rows that
+are not neighbours are gathered for one call, and again in backward: only the distinct tokens are saved.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqshard.mixers.attention.fused_sdpa import Call, Kernel, add_sinks_, joined, sinks_gradient
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.tree_plan import plan_levels
+from seqshard.parallel.devices import send_ahead
+from seqshard.parallel.layout import Spans
+from seqshard.parallel.precision import accumulator_dtype
+
+Index = slice | Tensor
+
+
+class Rows:
+    """Some ranges of tokens, end to end, counted from `first`."""
+
+    def __init__(self, ranges: Iterable[range], first: int, device: torch.device) -> None:
+        spans: list[list[int]] = []
+        for tokens in filter(None, ranges):
+            if spans and spans[-1][1] == tokens.start - first:
+                spans[-1][1] = tokens.stop - first
+            else:
+                spans.append([tokens.start - first, tokens.stop - first])
+        self._slice, self._table = slice(*spans[0]), None
+        if len(spans) > 1:
+            lengths = [stop - start for start, stop in spans]
+            shifts = [stop - end for (_, stop), end in zip(spans, accumulate(lengths), strict=True)]
+            self._count, self._table = sum(lengths), send_ahead(torch.tensor([shifts, lengths], device="cpu"), device)
+
+    def index(self) -> Index:
+        """Not kept, as the indices of all calls together could outgrow the keys."""
+        if self._table is None:
+            return self._slice
+        shifts = self._table[0].repeat_interleave(self._table[1], output_size=self._count)
+        return shifts.add_(torch.arange(self._count, device=shifts.device))
+
+
+class TreeCall(NamedTuple):
+    queries: Rows
+    keys: Rows
+    call: Call
+
+
+def plan_tree_calls(spans: Spans, window: int | None, plan: Callable[[Spans, bool], list[Call]]) -> Iterator[TreeCall]:
+    """`plan` groups documents into a kernel's calls, given whether they are causal."""
+    device = spans.offsets.device
+    for documents, causal in plan_levels(spans, window):
+        lengths, key_lengths = ([sum(map(len, ranges)) for ranges in side] for side in zip(*documents, strict=True))
+        document_at = {offset: index for index, offset in enumerate(accumulate(lengths, initial=0))}
+        for call in plan(Spans.with_keys(lengths, key_lengths, device), causal):
+            own = documents[document_at[call.queries.start] : document_at[call.queries.stop]]
+            queries = Rows((tokens for one in own for tokens in one.queries), spans.past_keys, device)
+            yield TreeCall(queries, Rows((tokens for one in own for tokens in one.keys), 0, device), call)
+
+
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    calls: Sequence[TreeCall],
+    scoring: Scoring,
+    kernels: Mapping[str, Kernel],
+) -> Tensor:
+    return _OnTree.apply(query, key, value, scoring.sinks, calls, scoring, kernels)
+
+
+class _OnTree(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        calls: Sequence[TreeCall],
+        scoring: Scoring,
+        kernels: Mapping[str, Kernel],
+    ) -> Tensor:
+        ctx.calls, ctx.scoring, ctx.kernels, ctx.kept = calls, scoring, kernels, []
+
+        def run(one: TreeCall, rows: Index) -> tuple[Tensor, Tensor]:
+            columns = one.keys.index()
+            states = _take(query, rows), _take(key, columns), _take(value, columns)
+            output, lse, kept = kernels[one.call.kernel].forward(states, one.call, scoring)
+            ctx.kept.append(kept)
+            return output, lse.T
+
+        causal = (run(one, one.queries.index()) for one in calls if one.call.causal)
+        output, lse = (joined(list(parts)) for parts in zip(*causal, strict=True))
+        for one in calls[len(ctx.kept) :]:
+            output, rows = output.to(lse.dtype), one.queries.index()
+            (more, more_lse), so_far = run(one, rows), _take(lse, rows)
+            weight = (more_lse - so_far).sigmoid_()[..., None]
+            _put(output, rows, _take(output, rows).lerp_(more.to(lse.dtype), weight))
+            _put(lse, rows, torch.logaddexp(so_far, more_lse, out=so_far))
+        lse, output = add_sinks_(output, lse.T, sinks), output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, lse = ctx.saved_tensors
+        sums = [one.new_zeros(one.shape, dtype=accumulator_dtype(one.dtype)) for one in (query, key, value)]
+
+        def add(one: TreeCall, kept: Any) -> None:
+            rows, columns = one.queries.index(), one.keys.index()
+            states = _take(query, rows), _take(key, columns), _take(value, columns)
+            gradients = ctx.kernels[one.call.kernel].backward(
+                states, one.call, ctx.scoring, _take(output, rows), _take(lse.T, rows).T, kept, _take(upstream, rows)
+            )
+            for total, index, gradient in zip(sums, (rows, columns, columns), gradients, strict=True):
+                if isinstance(index, slice):
+                    total[index].add_(gradient)
+                else:
+                    total.index_add_(0, index, gradient.to(total.dtype))
+
+        for one, kept in zip(ctx.calls, ctx.kept, strict=True):
+            add(one, kept)
+        return *(one.to(query.dtype) for one in sums), sinks_gradient(sinks, output, lse, upstream), None, None, None
+
+
+def _take(states: Tensor, index: Index) -> Tensor:
+    return states[index] if isinstance(index, slice) else states.index_select(0, index)
+
+
+def _put(states: Tensor, index: Index, changed: Tensor) -> None:
+    """What `_take` gave, after a change in place."""
+    if not isinstance(index, slice):
+        states.index_copy_(0, index, changed)

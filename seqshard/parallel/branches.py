@@ -1,0 +1,86 @@
+"""The shape of a prefix tree, or of a stretch of one: which tokens come before a token in its documents."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from seqshard.parallel.prefix_tree import NO_PARENT
+
+
+class Runs(NamedTuple):
+    """The tree cut at every fork, so that a token descends from all of another run or from none of it."""
+
+    edges: list[int]
+    parents: list[int]
+    """For each run, the run before it on its path, or `NO_PARENT`."""
+    ends: list[int]
+    """For each run, where its descendants end. They start where it ends."""
+
+
+class Branches:
+    """Tokens in depth-first order, with `lengths` and `parents` as in `PrefixTree`. Held on the host."""
+
+    def __init__(self, lengths: list[int], parents: list[int]) -> None:
+        self.lengths, self.parents, self.edges = lengths, parents, [0, *accumulate(lengths)]
+        self.depths: list[int] = []
+        for parent in parents:
+            self.depths.append(0 if parent == NO_PARENT else self._depth_at(parent) + 1)
+
+    def _branch_at(self, token: int) -> int:
+        return bisect_right(self.edges, token) - 1
+
+    def _depth_at(self, token: int) -> int:
+        branch = self._branch_at(token)
+        return self.depths[branch] + token - self.edges[branch]
+
+    @cached_property
+    def token_depths(self) -> np.ndarray:
+        """[tokens]: how many come before each on its path."""
+        return np.arange(self.edges[-1]) + np.repeat(np.subtract(self.depths, self.edges[:-1]), self.lengths)
+
+    def longest_path(self, first: int) -> int:
+        """Of those that end with the token `first` or a later one."""
+        branch = self._branch_at(first)
+        return max(map(sum, zip(self.depths[branch:], self.lengths[branch:], strict=True)))
+
+    def path(self, token: int, count: int) -> Iterator[range]:
+        """The last `count` tokens before this one on its path, or as many as there are. The nearest come first."""
+        branch, stop = self._branch_at(token), token
+        while count:
+            if tokens := range(max(self.edges[branch], stop - count), stop):
+                yield tokens
+            if (parent := self.parents[branch]) == NO_PARENT:
+                return
+            branch, stop, count = self._branch_at(parent), parent + 1, count - len(tokens)
+
+    def seen_before(self, queries: range, window: int | None) -> list[range]:
+        """The earlier tokens that `queries` attend to, nearest first. All lie on the first query's path."""
+        first, depth = queries.start, self._depth_at(queries.start)
+        if window is None:
+            return list(self.path(first, depth))
+        later = range(self._branch_at(first) + 1, self._branch_at(queries[-1]) + 1)
+        least = min((self.depths[one] for one in later if NO_PARENT < self.parents[one] < first), default=depth)
+        return list(self.path(first, depth - least + window - 1))
+
+    def part(self, tokens: range) -> "Branches | None":
+        """Counted from the first of `tokens`, and without the parents before it. None if that leaves no fork."""
+        first, stop = self._branch_at(tokens.start), self._branch_at(tokens[-1]) + 1
+        parents = [max(parent - tokens.start, NO_PARENT) for parent in self.parents[first:stop]]
+        edges = [tokens.start, *self.edges[first + 1 : stop], tokens.stop]
+        return Branches([b - a for a, b in pairwise(edges)], parents) if max(parents) > NO_PARENT else None
+
+    def runs(self, cut: int = 0) -> Runs:
+        """With one more edge at `cut`."""
+        edges = sorted({cut, *self.edges, *(parent + 1 for parent in self.parents)})
+        run_at = {edge: run for run, edge in enumerate(edges)}
+        parents, ends = list(range(-1, len(edges) - 2)), edges[1:]
+        for start, parent in zip(self.edges, self.parents, strict=False):
+            parents[run_at[start]] = run_at[parent + 1] - 1
+        for run in reversed(range(len(parents))):
+            if (parent := parents[run]) != NO_PARENT:
+                ends[parent] = max(ends[parent], ends[run])
+        return Runs(edges, parents, ends)
