@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from seqshard import prefixes
 from seqshard.mixers.recurrent import conv, delta_rule, fla, scan
@@ -21,7 +22,7 @@ from tests.support.cases import exhaustive_except
 from tests.support.commands import run_python
 from tests.support.fla_stand_in import fla_installed
 from tests.support.reference import relative_error
-from tests.support.trees import branching
+from tests.support.trees import branching, group
 
 
 def looped_convolution(states, weight, lengths):
@@ -247,6 +248,41 @@ def test_ranks_work_out_their_maps_before_one_exchange_and_so_form_no_chain(rank
     assert last == "exchange chunk chunk exchange chunk"
 
 
+def rows_sent(mesh, documents):
+    """To other ranks, in each exchange of the convolution and the delta rule, forward and backward."""
+    layout = tree_layout_of(documents, mesh)
+    halo, inputs = Halo(layout, 3), draw_rule_inputs(layout.local_count, 1, 1, 4, 4, mesh.device)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        states = inputs[0].requires_grad_().flatten(1)
+        mixed = conv.silu_convolution(states, states.new_ones(4, 4), halo)[:, None]
+        delta_rule.gated_delta_rule(mixed, mixed, mixed, *inputs[3:], halo).sum().backward()
+    return [sum(call.args[3]) - call.args[3][mesh.sp_rank] for call in spy.call_args_list]
+
+
+def test_a_fork_crosses_to_a_rank_once_and_through_no_other_rank(ranks):
+    """The first rank holds the prompt and two responses, and each other rank ten responses."""
+    first, *others = ranks(sp=4).run(rows_sent, group(16, [2] * 32))
+    assert first == [3 * 3, 3, 0, 0]
+    assert others == [[0, 0, 1, 3]] * 3
+
+
+def flops_of(layout):
+    inputs = [leaf.requires_grad_() for leaf in draw_rule_inputs(layout.local_count, 1, 1, 64, 64, layout.device)]
+    with FlopCounterMode(display=False) as counter:
+        delta_rule.gated_delta_rule(*inputs, Halo(layout, 0)).sum().backward()
+    return counter.get_total_flops()
+
+
+def flops_beside_one_document(mesh, documents):
+    layout = tree_layout_of(documents, mesh)
+    return flops_of(layout) / flops_of(layout_of([layout.counts.total], mesh))
+
+
+@pytest.mark.parametrize(("prompt", "responses"), [(512, [32] * 8), (128, [4] * 48)])
+def test_the_flops_on_a_tree_follow_its_distinct_tokens(ranks, prompt, responses):
+    assert max(ranks(sp=2).run(flops_beside_one_document, group(prompt, responses))) < 1.4
+
+
 @pytest.mark.slow
 def test_an_old_flash_linear_attention_is_refused(tmp_path):
     (tmp_path / "fla.py").write_text("__version__ = '0.4.1'")
@@ -292,6 +328,23 @@ def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device
     (full,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
     assert max(full) < 0.03
     assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, full, strict=True)), (shards, full)
+
+
+def tree_errors_of_fla(mesh):
+    torch.manual_seed(0)
+    layout = tree_layout_of(branching((0, 0, 300), (0, 140, 20), (0, 140, 3), (1, 142, 70), (0, 0, 9)), mesh)
+    inputs = [part.bfloat16() for part in draw_rule_inputs(layout.counts.total, 2, 4, 128, 128, mesh.device)]
+    inputs[3] = inputs[3].float()
+    assert fla.runs_fla(inputs[2])
+    results = on_tree(partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0)), looped_delta_rule, layout, inputs)
+    return max(map(relative_error, *results))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+def test_flash_linear_attention_forks_its_state(ranks, sp):
+    pytest.importorskip("fla")
+    assert max(ranks(sp).run(tree_errors_of_fla)) < 0.03
 
 
 def prefill_errors_of_fla(mesh):

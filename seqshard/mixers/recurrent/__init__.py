@@ -1,1 +1,1 @@
-"""Gated DeltaNet: the halo exchange, the convolution, the scan across shards, and the decoding state."""
+"""Gated DeltaNet: the halo exchange, the convolution, the scan across shards and forks, and the decoding state."""

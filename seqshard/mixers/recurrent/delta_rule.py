@@ -13,7 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.recurrent.fla import fla_delta_rule, fla_delta_rule_on_tree, fla_delta_rule_with_states, fla_obstacle
+from seqshard.mixers.recurrent.fla import (
+    fla_delta_rule,
+    fla_delta_rule_on_tree,
+    fla_delta_rule_with_states,
+    fla_obstacle,
+)
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.recurrent.scan import scan_across_ranks
 from seqshard.mixers.recurrent.tree_scan import TreeChunks, scan_tree

@@ -199,7 +199,7 @@ class _TreeCalls:
 
 
 class _FirstStates(torch.autograd.Function):
-    """`inputs` get no gradient from it. With them it has a backward on all ranks or on none, also on one without maps."""
+    """`inputs` get no gradient. They give it a backward on all ranks or on none, even on a rank without maps."""
 
     @staticmethod
     def forward(ctx: Any, transitions: Tensor, offsets: Tensor, calls: _TreeCalls, *inputs: Tensor) -> Tensor:

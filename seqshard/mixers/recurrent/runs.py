@@ -117,7 +117,7 @@ class Runs:
         return states[self._parents], factors
 
     def last_gradients(self, gradients: Tensor, factors: Sequence[Tensor]) -> Tensor:
-        """The gradient of the state after each inner run, from what each run that is no root adds to its first one's."""
+        """The gradient of the state after each inner run. `gradients` are of `first_states`, from each run alone."""
         total = gradients.new_zeros(self._size, *gradients.shape[1:]).index_add_(0, self._parents, gradients)
 
         def take_back(steps: list[_Step], factors: Sequence[Tensor]) -> None:

@@ -74,7 +74,7 @@ def scan_tree(
 def _advance(
     operands: list[Tensor], state: Tensor, sizes: list[int], backward: bool, trace: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
-    """Takes each run's `state` through its chunks, in place. `trace` gets each chunk's first state, and what it writes."""
+    """Takes each run's `state` through its chunks, in place. `trace` gets each chunk's first state and its writes."""
     recurrence = Recurrence(*(operand.flatten(0, 1) for operand in operands))
     steps = list(pairwise(edge * state.shape[1] for edge in [0, *accumulate(sizes)]))
     rows, (states, written) = state.flatten(0, 1), (part.flatten(0, 1) for part in trace) if trace else (None, None)
