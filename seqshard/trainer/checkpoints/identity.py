@@ -32,7 +32,7 @@ from seqshard.trainer.output.model_files import model_folder, weight_files
 
 MODEL = "the model"
 # How much a forward holds, and where a value head starts, whose trained weights a checkpoint has.
-_FREE_SETTINGS = ("samples_per_forward", "value_head")
+_FREE_SETTINGS = ("samples_per_forward", "tokens_per_forward", "value_head")
 # They do not change what the model computes, or loading, Trainer and saving rewrite them. The weights' shapes are
 # compared apart, and cover those that say which weights there are.
 _IGNORED = {

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from seqshard.patches.dropout import active_rate
 from seqshard.trainer.methods.advantages import group_advantages
 from seqshard.trainer.methods.online import Experience, OnlineTrainer
 from seqshard.trainer.methods.settings import GRPOSettings, take_settings
@@ -24,14 +24,19 @@ class GRPOTrainer(OnlineTrainer):
             raise ValueError("weighted_kl changes the KL penalty, which is off. Set kl_coefficient, or leave it out.")
         super().__init__(model, args, **options)
 
-    def _experience(self, batches: list[Batch], rewards: list[Tensor]) -> list[Experience]:
-        groups = torch.cat(rewards).view(-1, self._online.num_samples)
-        advantages = group_advantages(groups, self._settings.scale_rewards, self.mesh).flatten().float()
+    def _signals(self, rewards: Tensor) -> tuple[Tensor, Tensor]:
+        advantages = group_advantages(rewards, self._settings.scale_rewards, self.mesh).float()
+        return advantages, advantages.any(1) | (self._reference is not None or self._has_other_terms())
+
+    def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:
+        # Without dropout, the first update computes the old log-probs anyway.
+        with self._as_in_training():
+            needs_old = self._online.updates > 1 and active_rate(self.model) is not None
         experience = []
-        for batch, own in zip(batches, advantages.split([len(some) for some in rewards]), strict=True):
-            experience.append(Experience(own[document_numbers(batch)][None]))
+        for batch, advantages in zip(batches, signals, strict=True):
+            experience.append(Experience(advantages[document_numbers(batch)][None]))
             # Not the sampler's: in bf16 its rounding alone would leave a narrow clip range.
-            if self._online.updates > 1:
+            if needs_old:
                 experience[-1].old_log_probs = self._infer(self._policy, batch).log_probs.cpu()
             if self._reference is not None:
                 experience[-1].reference_log_probs = self._infer(self._reference, batch).log_probs.cpu()

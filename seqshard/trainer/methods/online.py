@@ -6,26 +6,30 @@ the data loader repeats each step's prompts, and the later steps train on the sa
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from seqshard.data.document import Document
 from seqshard.data.in_memory import Examples
-from seqshard.data.packing import Row
+from seqshard.data.packing import Row, collate_rows
 from seqshard.errors import DataError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
-from seqshard.parallel.sync import BatchSync, raise_on_all_ranks
-from seqshard.patches.batch import CountedBatch
+from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.dropout import Disabled, Dropout
+from seqshard.patches.prefixes import shares_prefixes
+from seqshard.patches.routers import wants_aux_loss
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
+from seqshard.trainer.methods.batching import Batching, in_forwards
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel, reference_for
-from seqshard.trainer.methods.responses import Response, Sampler
+from seqshard.trainer.methods.responses import Response, Sampler, collated
 from seqshard.trainer.methods.rewards import Rewards, as_list
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
 from seqshard.trainer.methods.shared import (
@@ -33,7 +37,6 @@ from seqshard.trainer.methods.shared import (
     Means,
     RecordCollator,
     check_trainer_arguments,
-    document_count,
     own_arguments,
     set_default_learning_rate,
     without_sft_logs,
@@ -55,10 +58,24 @@ class Experience:
     returns: Tensor | None = None
 
 
-class OnlineTrainer(Trainer):
-    """A batch is of prompts. Their responses are trained on in forwards of `samples_per_forward`.
+@dataclass
+class _Rollout:
+    """The responses of one step, on which `updates` steps are taken."""
 
-    A method adds `_experience` and `compute_loss`.
+    forwards: list[Batch]
+    """With their experience. Every replica has equally many."""
+    skipped: list[int]
+    """The lengths of this replica's documents that would add nothing to the gradient, and so are in no forward."""
+    sequences: int
+    """This and the next two count the responses of all replicas, skipped or not."""
+    targets: int
+    tokens: int
+
+
+class OnlineTrainer(Trainer):
+    """A batch is of prompts. Their responses are trained on in the forwards that `Batching` cuts.
+
+    A method adds `_experience` and `compute_loss`, and may add `_signals`.
     """
 
     _reads_records = True
@@ -97,11 +114,10 @@ class OnlineTrainer(Trainer):
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._dropout, self._means = Dropout(self.model, disable_dropout), Means(self.mesh)
-        self._forwards: list[Batch] | None = None
-        """The latest responses, with their experience."""
+        self._rollout: _Rollout | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._dropout, self._forwards = self._dropout.renewed(self.model, self._method), None
+        self._dropout, self._rollout = self._dropout.renewed(self.model, self._method), None
         return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -113,76 +129,108 @@ class OnlineTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
-        """Trainer counts on `num_batches` entries, so each holds the forwards of one batch of prompts."""
+        """Trainer counts on `num_batches` entries, and syncs the gradients in the last. That one has all forwards."""
         self._meter.start()
         if not (drawn := _draw_prompts(epoch_iterator, num_batches)):
             return [], 0
-        if self._forwards is None or self.state.global_step % self._online.updates == 0:
-            self._forwards = None  # their pixels may be large
-            drawn += [[]] * (num_batches - len(drawn))
-            self._forwards = self._collect(drawn)
-        forwards, items = super().get_batch_samples(iter(self._forwards), len(self._forwards), device)
-        size = len(forwards) // num_batches
-        return [{_FORWARDS: forwards[start : start + size]} for start in range(0, len(forwards), size)], items
+        if self._rollout is None or self.state.global_step % self._online.updates == 0:
+            self._rollout = None  # its pixels may be large
+            self._rollout = self._collect(drawn + [[]] * (num_batches - len(drawn)))
+        rollout, tokens_before = self._rollout, self._meter.tokens
+        # Without any backward the gradients would be None, and the optimizer would leave out decay and momentum.
+        forwards = rollout.forwards or [empty_batch()]
+        with self._as_in_training():
+            forwards, targets = super().get_batch_samples(iter(forwards), len(forwards), device)
+        if skipped_targets := rollout.targets - targets:
+            self._record_skipped(rollout.skipped, tokens_before + rollout.tokens - self._meter.tokens, skipped_targets)
+        items = rollout.sequences if self._aggregation.startswith("seq-mean") else rollout.targets
+        return [{_FORWARDS: []}] * (num_batches - 1) + [{_FORWARDS: forwards}], items
 
-    def _collect(self, drawn: list[list[Document]]) -> list[Batch]:
+    @contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        """What a forward shares depends on its dropout, so whatever cuts or counts its batch must see the same."""
+        self.model.train()
+        with self._dropout.off():
+            yield
+
+    def _batching(self, batch_size: int) -> Batching:
+        settings = self._online
+        return Batching(settings.num_samples, batch_size, settings.samples_per_forward, settings.tokens_per_forward)
+
+    def _collect(self, drawn: list[list[Document]]) -> _Rollout:
+        batching = self._batching(self._train_batch_size)
         with self.sharding.evaluating():
-            forwards = self._sample(drawn, self._train_batch_size, self.state.global_step + 1, Counter())
-            rewards = self._score(forwards, is_training=True)
-            with raise_on_all_ranks(DataError):
-                batches = [self._collated(responses) for responses in forwards]
-            experience = self._experience(batches, list(rewards.split([len(some) for some in forwards])))
-        return [{**batch, EXPERIENCE: one} for batch, one in zip(batches, experience, strict=True)]
+            responses = self._sample(drawn, self.state.global_step + 1, Counter())
+            signals, is_needed = self._signals(self._score(responses, batching, is_training=True))
+            needed = list(compress(responses, is_needed.repeat_interleave(batching.group_size).tolist()))
+            with self._as_in_training():
+                sizes = batching.sizes([one.document for one in needed], shares_prefixes(self._backbone))
+            documents = [one.document for one in responses]
+            own = len(sizes), len(documents), sum(one.target_count for one in documents), sum(map(len, documents))
+            forward_counts, *counts = zip(*from_all_ranks(own)[:: self.mesh.sp_size], strict=True)
+            parts = in_forwards(needed, sizes, max(forward_counts))
+            batches = [collated(some, self._examples) for some in parts]
+            experience = self._experience(batches, list(signals[is_needed].flatten().split(list(map(len, parts)))))
+        forwards = [{**batch, EXPERIENCE: one} for batch, one in zip(batches, experience, strict=bool(experience))]
+        trained = set(needed if forwards else ())
+        skipped = [one.document for one in responses if one not in trained]
+        if skipped and self.mesh.sp_rank == 0:
+            self.checkpointer.exporter.configs.note_batch(collate_rows([skipped]), max(map(len, skipped)))
+        return _Rollout(forwards, list(map(len, skipped)), *map(sum, counts))
 
-    def _sample(
-        self, drawn: list[list[Document]], batch_size: int, step: int, seen: Counter[str]
-    ) -> list[list[Response]]:
-        """The responses to these batches of prompts, in as many forwards on every replica. An evaluation is step 0."""
-        samples = self._online.num_samples
+    def _sample(self, drawn: list[list[Document]], step: int, seen: Counter[str]) -> list[Response]:
+        """The responses to these batches of prompts, group after group. An evaluation is step 0."""
         self._rewards.check_prompts([prompt for batch in drawn for prompt in batch], is_training=step > 0)
-        responses = iter(self._sampler(drawn, self.args.seed + 2**32 * step, seen))
-        size = self._online.samples_per_forward or batch_size * samples
-        forwards = []
-        for batch in drawn:
-            own = list(islice(responses, len(batch) * samples))
-            forwards += [own[start : start + size] for start in range(0, batch_size * samples, size)]
-        return forwards
+        return self._sampler(drawn, self.args.seed + 2**32 * step, seen)
 
-    def _score(self, forwards: list[list[Response]], is_training: bool) -> Tensor:
-        """Each response's reward."""
-        rewards, by_name = self._rewards(forwards, is_training)
-        every = [response for some in forwards for response in some]
+    def _score(self, responses: list[Response], batching: Batching, is_training: bool) -> Tensor:
+        """[prompts, samples]: each response's reward."""
+        rewards, by_name = self._rewards(responses, batching, is_training)
         groups = rewards.view(-1, self._online.num_samples)
         self._means.add(
             reward=rewards,
             **({f"reward_{name}": values for name, values in by_name.items()} if len(by_name) > 1 else {}),
             **({"equal_rewards": (groups == groups[:, :1]).all(1)} if groups.shape[1] > 1 else {}),
-            response_length=torch.tensor([len(response.tokens) for response in every]),
-            stopped=torch.tensor([response.stopped for response in every]),
+            response_length=torch.tensor([len(response.tokens) for response in responses]),
+            stopped=torch.tensor([response.stopped for response in responses]),
         )
-        return rewards
+        return groups
 
-    def _collated(self, responses: list[Response]) -> Batch:
-        if not responses:
-            return empty_batch()
-        return self._examples.collate([[response.prompt.continued(response.tokens) for response in responses]])
+    def _signals(self, rewards: Tensor) -> tuple[Tensor, Tensor]:
+        """What `_experience` is to get of each response, and whether each group may add to the gradient."""
+        return rewards, torch.ones(len(rewards), dtype=torch.bool)
 
-    def _experience(self, batches: list[Batch], rewards: list[Tensor]) -> list[Experience]:
-        """The advantages of each forward of a step, from its responses' rewards. Every rank must make this call."""
+    def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:
+        """Each forward's, or none if no replica's would add to the gradient. Every rank must make this call."""
         raise NotImplementedError
+
+    def _has_other_terms(self) -> bool:
+        """Whether an entropy bonus or a load-balancing loss needs a backward even where the advantage is 0."""
+        if self._online.entropy_coefficient:
+            return True
+        # A recipe asks for the load-balancing loss in each batch, and a script in the model's config.
+        batch = self._examples.collate([[Document(np.zeros(1, np.int32), np.zeros(1, bool))]])
+        model = transformers_model(self.model)
+        return wants_aux_loss(self._backbone, batch) and bool(self._patch.family.balance_coefficient(model))
+
+    def _record_skipped(self, own_lengths: list[int], tokens: int, targets: int) -> None:
+        """As shared tokens do, they count among the real tokens and the saved ones, and cost no FLOPs."""
+        self._meter.tokens += tokens
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += tokens
+        if self.mesh.sp_rank == 0:
+            self._meter.work.lengths.update(own_lengths)
+            self._meter.work.shared.update(own_lengths)
+        self._means.add_sum("clipped", torch.zeros((), device=self.mesh.device), targets)
 
     def _infer(self, model: FrozenModel | TrainedModel, batch: Batch, **wanted: bool) -> Any:
         options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
         return model(self._inference_inputs(batch) | options)
 
-    def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
-        counted = super()._count_items(batch, sync)
-        if self._aggregation.startswith("seq-mean"):
-            sync.targets = document_count(batch) if self.mesh.sp_rank == 0 else 0
-        return counted
-
     def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        *earlier, last = inputs.get(_FORWARDS, [inputs])
+        if not (forwards := inputs.get(_FORWARDS, [inputs])):
+            return torch.zeros((), device=self.args.device)
+        *earlier, last = forwards
         step, accelerator, losses = super().training_step, self.accelerator, []
         # As between batches: DeepSpeed steps on this flag, and DDP need not sum the gradients yet.
         ends_step, accelerator.sync_gradients = accelerator.sync_gradients, False
@@ -199,6 +247,8 @@ class OnlineTrainer(Trainer):
         """`out.loss` is the clipped objective, with the load-balancing loss of a mixture of experts."""
         settings, inputs = self._online, dict(inputs)
         experience = inputs.pop(EXPERIENCE, None) or Experience(torch.zeros(1, 0))
+        # The first update is on-policy, so its log-probs are the later ones' old log-probs.
+        is_first = settings.updates > 1 and experience.old_log_probs is None
         objective = PolicyObjective(
             experience.advantages,
             experience.old_log_probs,
@@ -213,11 +263,14 @@ class OnlineTrainer(Trainer):
         outputs = model(
             **inputs,
             objective=objective,
+            output_log_probs=is_first,
             temperature=settings.temperature,
             num_items_in_batch=None if self._aggregation == "token-sum" else items,
             accumulation_steps=self._forwards_with_tokens,
             return_dict=True,
         )
+        if is_first:
+            experience.old_log_probs = outputs.log_probs.detach().cpu()
         if self._router_log is not None:
             self._router_log.add(outputs, self._forwards_with_tokens)
         for name in sorted(outputs.metrics.keys() - {"targets"}):
@@ -239,10 +292,10 @@ class OnlineTrainer(Trainer):
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
         """Sampled as in training, always with the same seed."""
-        source, seen = iter(dataloader), Counter[str]()
+        source, seen, batching = iter(dataloader), Counter[str](), self._batching(self.args.per_device_eval_batch_size)
         with self._means.apart():
             while drawn := _draw_prompts(source, 1):
-                self._score(self._sample(drawn, self.args.per_device_eval_batch_size, 0, seen), is_training=False)
+                self._score(self._sample(drawn, 0, seen), batching, is_training=False)
                 self._count_prediction_step()
             metrics = self._means.read()
         if not metrics:

@@ -45,10 +45,13 @@ class PPOTrainer(OnlineTrainer):
             optimizer.add_param_group({"params": head, "lr": rate, "weight_decay": 0.0})
         return optimizer
 
-    def _experience(self, batches: list[Batch], rewards: list[Tensor]) -> list[Experience]:
-        experience = [self._estimate(*both) for both in zip(batches, rewards, strict=True)]
+    def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:
+        experience = [self._estimate(*both) for both in zip(batches, signals, strict=True)]
         every = torch.cat([one.advantages[target_mask(batch)] for one, batch in zip(experience, batches, strict=True)])
         self._target_count, mean, variance = moments(every, self.mesh)
+        # Whitening leaves a group without advantages only if it leaves all so.
+        if not (variance or self._settings.value_coefficient or self._has_other_terms()):
+            return []
         for one in experience:
             one.advantages = ((one.advantages - mean) / (variance + 1e-8) ** 0.5).float()
         return experience

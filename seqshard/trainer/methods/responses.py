@@ -1,10 +1,12 @@
 """From prompts of the data to the model's responses."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
@@ -17,8 +19,10 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.grid import media_arguments
 from seqshard.rollout import generate
+from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import ExampleSource
+from seqshard.trainer.sharding.base import Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,12 @@ class Response:
     """As they were sampled. Tokenizing `text` again could give others."""
     text: str
     stopped: bool
+    media: dict[str, Tensor] | None = None
+    """The prompt's pixels and grids, as the rollout had them. A group holds them once."""
+
+    @cached_property
+    def document(self) -> Document:
+        return self.prompt.continued(self.tokens)
 
     def completion(self) -> Any:
         """Text for a prompt that is text, and else a list of one message."""
@@ -36,6 +46,17 @@ class Response:
 
     def __str__(self) -> str:
         return f"the response {quoted(self.text)} to {quoted(self.prompt.fields['prompt'])}"
+
+
+def collated(responses: list[Response], examples: ExampleSource) -> Batch:
+    """One forward's batch. No image or video is decoded again."""
+    if not responses:
+        return empty_batch()
+    batch, columns = examples.collate([[replace(one.document, media=()) for one in responses]]), defaultdict(list)
+    for response in responses:
+        for name, values in (response.media or {}).items():
+            columns[name].append(values)
+    return batch | {name: torch.cat(values) for name, values in columns.items() if name not in batch}
 
 
 def quoted(value: Any) -> str:
@@ -73,7 +94,7 @@ class Sampler:
             with raise_on_all_ranks(BatchError):  # with unsharded weights, a rollout raises only within its SP group
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
-            Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped)
+            Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped, media[at])
             for at, prompt in enumerate(prompts)
             for one in groups[at]
         ]

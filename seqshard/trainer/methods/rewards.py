@@ -34,10 +34,12 @@ from seqshard.errors import BatchError, RewardError, first_line
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import CountedBatch, count_batch
+from seqshard.patches.prefixes import shares_prefixes
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.dataloader import empty_batch
+from seqshard.trainer.methods.batching import Batching, in_forwards
 from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
 from seqshard.trainer.methods.frozen import FrozenModel
 from seqshard.trainer.methods.responses import Response, quoted
@@ -96,18 +98,20 @@ class Rewards:
                 check_held_out(function.name, function.parameters, columns, training)
         self._columns[is_training] = columns
 
-    def __call__(self, forwards: list[list[Response]], is_training: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(
+        self, responses: list[Response], batching: Batching, is_training: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Each response's reward, and each scorer's values where it gave any. Every rank must make this call."""
         columns = self._columns[is_training]
         assert columns is not None
         scores = [
-            scorer(forwards, columns.values) if isinstance(scorer, RewardFunction) else scorer(forwards)
+            scorer(responses, columns.values) if isinstance(scorer, RewardFunction) else scorer(responses, batching)
             for scorer in self._scorers.values()
         ]
         table = torch.stack(scores, 1)
         with raise_on_all_ranks(RewardError):
             for row in table.isnan().all(1).nonzero()[:1, 0].tolist():
-                response = [response for forward in forwards for response in forward][row]
+                response = responses[row]
                 raise RewardError(f"Every reward function gave None for {response}. Have one of them give a number.")
         named = {name: column[~column.isnan()] for name, column in zip(self._scorers, table.T, strict=True)}
         return table.nan_to_num(0) @ self._weights, named
@@ -136,9 +140,8 @@ class RewardFunction:
         self.required = required_columns(self.parameters)
         self.name = getattr(getattr(self._function, "func", self._function), "__name__", type(self._function).__name__)
 
-    def __call__(self, forwards: list[list[Response]], columns: Iterable[str]) -> Tensor:
+    def __call__(self, responses: list[Response], columns: Iterable[str]) -> Tensor:
         """`columns` are the dataset's, which these prompts need not all have."""
-        responses = [response for forward in forwards for response in forward]
         values = torch.zeros(len(responses), dtype=torch.float64, device=self._mesh.device)
         with raise_on_all_ranks(RewardError):
             if responses and self._mesh.sp_rank == 0:
@@ -242,10 +245,14 @@ class RewardModel:
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._encoder = Encoder(self._tokenizer)
 
-    def __call__(self, forwards: list[list[Response]]) -> Tensor:
+    def __call__(self, responses: list[Response], batching: Batching) -> Tensor:
+        """Its forwards are cut by its own tokens, which need not be the policy's."""
         with raise_on_all_ranks(RewardError):
-            batches = [collate_rows([[*map(self._document, some)]]) if some else empty_batch() for some in forwards]
-        counted, scores = self._check(batches), []
+            documents = list(map(self._document, responses))
+        sizes = batching.sizes(documents, shares_prefixes(transformers_model(self._model.model)))
+        forwards = in_forwards(documents, sizes, max(from_all_ranks(len(sizes))))
+        batches = [collate_rows([some]) if some else empty_batch() for some in forwards]
+        counted, scores = self._check(batches), [torch.zeros(0, dtype=torch.float64)]
         for batch in batches:
             inputs = {name: values.to(self._device) for name, values in classifier_inputs(batch).items()}
             scores.append(self._model(inputs).logits[:, 0].to("cpu", torch.float64))

@@ -38,6 +38,7 @@ class OnlineSettings(Section):
     max_new_tokens: Count = 256
     num_samples: Count = 8
     samples_per_forward: Count | None = None
+    tokens_per_forward: Count | None = None
     temperature: Positive = 1
     top_k: Count | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None

@@ -138,7 +138,7 @@ def test_grpo_resumes_only_with_its_reward_model_and_its_settings(ranks, tmp_pat
     assert grpo(None, classifier()) is None
     assert "reward model 1's frozen weight" in str(grpo(True, other_weights(classifier())))
     assert "temperature was 1" in grpo(True, classifier(), temperature=0.5)
-    assert grpo(True, classifier(), samples_per_forward=1) is None
+    assert grpo(True, classifier(), samples_per_forward=1, tokens_per_forward=9) is None
 
 
 def follow_the_hub(folder):
