@@ -10,6 +10,7 @@ all the data again to find it.
 """
 
 import json
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -34,6 +35,7 @@ from seqshard.data.files.records import in_order
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import ORDER_VERSION, Packing, Row, RowSampler, Steps, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
+from seqshard.data.regrouping import Regrouping
 from seqshard.data.vision.media_files import Sources, state
 from seqshard.errors import DataError, reason
 
@@ -151,8 +153,12 @@ class StoredRows:
     def __iter__(self) -> Iterator[Row]:
         return (self[row] for row in range(len(self)))
 
-    def order(self, steps: Steps, seed: int) -> RowSampler:
-        return RowSampler(partial(self._arrange, steps), len(self), seed)
+    def order(self, steps: Steps, seed: int, regrouping: Regrouping | None = None) -> RowSampler:
+        arrange = partial(self._arrange, steps) if regrouping is None else partial(self._regroup, steps, regrouping)
+        return RowSampler(arrange, len(self), seed)
+
+    def _regroup(self, steps: Steps, regrouping: Regrouping, random: np.random.Generator) -> Iterator[list[int]]:
+        return regrouping(self._arrange(steps, random), self.documents.content_reader())
 
     def _arrange(self, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
         return shuffled_steps(repack(self.packing, random), np.arange(len(self)), steps, random)
@@ -170,6 +176,20 @@ class StoredDocuments:
     def fields(self) -> Iterator[dict[str, Any]]:
         """Each document's, without reading its tokens."""
         return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
+
+    def content_reader(self) -> Callable[[int], np.ndarray]:
+        """For `Document.content` by index. Each rank asks for all replicas' documents, so text is not copied."""
+        chunks = [chunk.flatten().to_numpy() for chunk in self._table.column("ids").chunks]
+        firsts = np.cumsum([0, *map(len, self._table.column("ids").chunks)]).tolist()
+        edges, has_media = np.append(0, self.lengths.cumsum()), self._table.column("media").is_valid().to_numpy()
+
+        def content(index: int) -> np.ndarray:
+            if has_media[index]:
+                return self[index].content()
+            before = edges[firsts[chunk := bisect_right(firsts, index) - 1]]
+            return chunks[chunk][edges[index] - before : edges[index + 1] - before]
+
+        return content
 
     def __getitem__(self, index: int) -> Document:
         row = self._table.fast_slice(index, 1)
@@ -290,10 +310,7 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             ids, trained = (np.concatenate([getattr(one, name) for one in batch]) for name in ("ids", "trained"))
             lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
             writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch)), fields], schema=_SCHEMA))
-            media = [placed.medium for one in batch for placed in one.media]
-            shown = [
-                (one.grid, one.indices, str(one.footage), [file.digest.hex() for file in one.files]) for one in media
-            ]
+            shown = [placed.medium.shown() for one in batch for placed in one.media]
             for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
                 digest.update(part)
             for text in filter(None, fields):

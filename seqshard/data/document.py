@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqshard.data.digests import digest_of
 from seqshard.errors import SampleError
 
 if TYPE_CHECKING:
@@ -39,6 +40,14 @@ class Document:
     @property
     def target_count(self) -> int:
         return int(np.count_nonzero(self.trained[1:]))
+
+    def content(self) -> NDArray[np.int32]:
+        """`ids`, with each image's and video's tokens replaced by negative numbers that tell it from any other."""
+        content = self.ids.copy() if self.media else self.ids
+        for placed in self.media:
+            digest = np.frombuffer(bytes.fromhex(digest_of(placed.medium.kind, placed.medium.shown())), np.int32)
+            content[placed.start : placed.end] = np.resize(digest | -(2**31), placed.end - placed.start)
+        return content
 
     def continued(self, tokens: Sequence[int]) -> "Document":
         """This prompt, and then these tokens, which alone are trained."""

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from seqshard.data.document import Document
 from seqshard.data.packing import ORDER_VERSION, Integers, Row, Steps, pack, shuffled_steps
 from seqshard.data.prepare import CHANGES, Tally
+from seqshard.data.regrouping import Regrouping
 
 _LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99
@@ -86,6 +87,7 @@ class RowStream(IterableDataset[Row]):
         """`read` is given a seed for the order of the files."""
         self._read, self._window, self._steps, self._seed = read, window, steps, seed
         self.arrange, self.order_version = arrange_window, ORDER_VERSION
+        self.regrouping: Regrouping | None = None
         # A worker has its own copy of all else.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._changes = torch.zeros(len(CHANGES), dtype=torch.int64).share_memory_()
@@ -105,6 +107,8 @@ class RowStream(IterableDataset[Row]):
         random, tally = np.random.default_rng([self._seed, int(self._epoch)]), Tally()
         documents = self._read(int(random.integers(2**32)), tally)
         rows = stream_rows(documents, self._window, self._steps, random, self.arrange)
+        if self.regrouping is not None:
+            rows = self.regrouping(rows, Document.content)
         worker, forward_rows = get_worker_info(), self._steps.replicas * self._steps.batch_size
         for at, row in enumerate(rows):
             if worker is None or worker.id == 0:

@@ -10,19 +10,28 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedConfig, TrainerCallback, TrainerState, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from seqshard.data.digests import files_digest
+from seqshard.data.packing import Steps
+from seqshard.data.regrouping import Regrouping
 from seqshard.errors import RecipeError
+from seqshard.parallel.documents import find_documents
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.dropout import all_but_named
+from seqshard.patches.pipeline.stage import full_structure
+from seqshard.patches.prefixes import shares_prefixes
+from seqshard.patches.routers import wants_aux_loss
+from seqshard.patches.state import patch_of
+from seqshard.patches.structure import transformers_model
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration import ORDER
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity
+from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
@@ -61,9 +70,10 @@ _FIXED_KEYS = (
 
 def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh, **options: Any) -> Trainer:
     """`options` are the model, its arguments, and any reference model and rewards."""
-    train = recipe.train
+    train, regrouping = recipe.train, None
     if recipe.method == "sft":
         options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
+        regrouping = _regrouping(recipe, transformers_model(options["model"]), mesh)
     else:
         options |= getattr(recipe, recipe.method).model_dump()
         options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
@@ -74,7 +84,7 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
         train_dataset=inputs.train_rows,
         eval_dataset=inputs.eval_rows,
         processing_class=inputs.processor,
-        train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps),
+        train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps, regrouping),
         extra_logs=inputs.sample_logs,
         save_minutes=train.minutes_between_saves,
         callbacks=[_OwnIntervals()],
@@ -150,6 +160,22 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
     return arguments
 
 
+def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regrouping | None:
+    """None unless documents are packed, and the training forwards will compute their common prefixes once."""
+    family, train = patch_of(model).family, recipe.train
+    with full_structure(model):  # so that each stage sees the others' dropout
+        was_training = model.training
+        shares = recipe.data.packing and family.is_causal(find_documents((1, 1))) and shares_prefixes(model.train())
+        model.train(was_training)
+    if not shares:
+        return None
+    # The load-balancing loss depends on which documents share a forward, so then they move only between its replicas.
+    is_on = wants_aux_loss(model, {}) if recipe.moe.balance_coefficient is None else True
+    forwards = 1 if is_on and family.balance_coefficient(model) else train.accumulation_steps
+    steps = Steps(forwards * mesh.dp_size * train.batch_size, mesh.dp_size, train.batch_size)
+    return Regrouping(steps, recipe.data.max_length, mesh.pp_size)
+
+
 def _use_master_weights(trainer: Trainer) -> None:
     """FSDP2 and ZeRO keep fp32 master weights of their own."""
     if any(weight.element_size() < 4 for weight in trainer.sharding.trained().values()):
@@ -222,4 +248,6 @@ def _source_fingerprints(name: str) -> list[str]:
 
 def _with_capacity(collator: Collator, max_length: int, rows: Any) -> dict[str, Any]:
     """The collator joins the rows without padding, so the batch no longer shows how full they were."""
+    if not any(rows):
+        return {**empty_batch(), CAPACITY: 0}
     return {**collator(rows), CAPACITY: len(rows) * max_length}

@@ -23,6 +23,7 @@ from seqshard.data.formats.prompts import PromptSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import Row, RowSampler, Steps, collate_rows, pack
 from seqshard.data.prepare import CHANGES, Rules, Tally
+from seqshard.data.regrouping import Regrouping
 from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.stream import RowStream, Window
 from seqshard.data.vision.media_files import Sources
@@ -129,13 +130,14 @@ class Inputs:
             if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
                 raise RecipeError(fault)
 
-    def train_order(self, step_rows: int) -> RowSampler | None:
+    def train_order(self, step_rows: int, regrouping: Regrouping | None = None) -> RowSampler | None:
         """A sampler over `train_rows` for steps of so many rows, or None for a stream, which orders itself."""
         if isinstance(self.train_rows, RowStream):
+            self.train_rows.regrouping = regrouping
             return None
         train = self._recipe.train
         replicas = max(step_rows // (train.batch_size * train.accumulation_steps), 1)
-        return self.train_rows.order(Steps(step_rows, replicas, train.batch_size), train.seed)
+        return self.train_rows.order(Steps(step_rows, replicas, train.batch_size), train.seed, regrouping)
 
     def sample_logs(self) -> dict[str, int]:
         """What has been done to training samples that were invalid or too long, under each rule that is on."""

@@ -51,6 +51,8 @@ class Throughput:
         """The real ones of all replicas."""
         self.capacity = 0
         """How many this replica's batches had room for."""
+        self.overlap = 0
+        """How many of their tokens took none of that room, as they were packed onto a shared prefix."""
         self.work = BatchCounts()
         """This replica's, on the first rank of its SP group."""
         self._started: float | None = None
@@ -71,21 +73,22 @@ class Throughput:
         mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
         saved = sum(length * count for length, count in self.work.shared.items()) / mesh.pp_size
-        own = [max(map(_peak_bytes, devices)), self.capacity, flops, peak, len(devices), saved]
+        own = [max(map(_peak_bytes, devices)), self.capacity, self.overlap, flops, peak, len(devices), saved]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
         memory, *others = zip(*everyone.tolist(), strict=True)
-        capacity, flops, peak, device_count, saved = map(sum, others)
+        capacity, overlap, flops, peak, device_count, saved = map(sum, others)
+        filled = self.tokens * mesh.sp_size * mesh.pp_size - overlap
         rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
         logs = {
             "tokens_per_second": round(self.tokens / seconds, 1),
             **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
-            "packing_efficiency": round(self.tokens * mesh.sp_size * mesh.pp_size / capacity, 4) if capacity else 0.0,
+            "packing_efficiency": round(filled / capacity, 4) if capacity else 0.0,
             "tokens_saved": round(saved / max(self.tokens, 1), 4),
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
-        self.tokens, self.capacity, self.work, self._seconds = 0, 0, BatchCounts(), 0.0
+        self.tokens, self.capacity, self.overlap, self.work, self._seconds = 0, 0, 0, BatchCounts(), 0.0
         return logs
 
 

@@ -51,7 +51,7 @@ from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.sharding.select import deepspeed_allowed, select_strategy, switch_fsdp_on, wants_fsdp
 
 CAPACITY = "seqshard_capacity"
-"""A batch's key for how many tokens it could hold, where its shape does not show that."""
+"""A batch's key for how many tokens it could compute, where its shape does not show that."""
 
 
 class _Drawn(NamedTuple):
@@ -63,6 +63,8 @@ class _Drawn(NamedTuple):
     """The real ones of all replicas."""
     items: int
     """What the loss is a mean over, on all replicas: targets, unless a method counts otherwise."""
+    is_packed: bool = False
+    """Whether it came with a `CAPACITY`, in which a shared prefix counts once."""
 
 
 class Trainer(transformers.Trainer):
@@ -134,6 +136,7 @@ class Trainer(transformers.Trainer):
         self._router_log = RouterLog() if self._patch.has_routers else None
         self._forwards_with_tokens, self._logged_step, self._step_logs = 1, 0, dict[str, float]()
         self._counted: list[CountedBatch] = []
+        self._skipped: list[Batch] = []
         self._put_off_save = self._put_off_evaluation = False
         self.current_gradient_accumulation_steps = 1  # Trainer sets it only within its loop
 
@@ -270,6 +273,8 @@ class Trainer(transformers.Trainer):
         if self._router_log is not None:
             self._router_log.start_step()
         self._counted = [one.counted for one in drawn]
+        # Regrouping by prefix has emptied these on all replicas. A step's last forward reduces the gradients.
+        self._skipped = [one.batch for one in drawn[:-1] if one.is_packed and not one.tokens]
         for one in drawn:
             self._record(one)
         # A stream may end within a step, and transformers 5.17 then carries its gradients into the next one.
@@ -283,11 +288,12 @@ class Trainer(transformers.Trainer):
                 # Within the sync, as a dataset or collator may fail on one replica alone: on a damaged image, say.
                 batches = list(islice(source, 1))
                 for batch in batches:
+                    is_packed = CAPACITY in batch
                     capacity, counted = _take_capacity(batch), self._count_items(batch, sync)
             if not batches:
                 return
             self.fault_watch.longest_batch = max(self.fault_watch.longest_batch, *sync.counts.real)
-            yield _Drawn(batches[0], counted, capacity, sync.counts.total, sync.targets)
+            yield _Drawn(batches[0], counted, capacity, sync.counts.total, sync.targets, is_packed)
 
     def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
         """Leaves in `sync.targets` this rank's part of what the loss is a mean over."""
@@ -303,6 +309,7 @@ class Trainer(transformers.Trainer):
         """A training batch, for the logs and the saved configs."""
         self._meter.tokens += drawn.tokens
         self._meter.capacity += drawn.capacity
+        self._meter.overlap += sum(drawn.counted.shared) if drawn.is_packed else 0
         if self.args.include_num_input_tokens_seen != "no" or self._sft:
             self.state.num_input_tokens_seen += drawn.tokens
         if self.mesh.sp_rank == 0:
@@ -310,9 +317,12 @@ class Trainer(transformers.Trainer):
             self.checkpointer.exporter.configs.note_batch(drawn.batch, max(drawn.counted.lengths, default=0))
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        if any(inputs is batch for batch in self._skipped):
+            return torch.zeros((), device=self.args.device)
         step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+        forwards = self.current_gradient_accumulation_steps - len(self._skipped)
         with self._patch.scoring(self._sft.scores) if self._sft else nullcontext():
-            return self.sharding.train(inputs, step, self.current_gradient_accumulation_steps, self._before_stages)
+            return self.sharding.train(inputs, step, forwards, self._before_stages)
 
     def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """At pp > 1 a loss may call the model once, so what it needs of other forwards is added to the batches here."""
@@ -481,7 +491,7 @@ class Trainer(transformers.Trainer):
             self.checkpointer.save()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._counted = []
+        self._counted, self._skipped = [], []
         with self.checkpointer.pruning_at_end():
             return super()._finalize_training(*args, **kwargs)
 

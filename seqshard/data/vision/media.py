@@ -61,6 +61,10 @@ class Medium:
         assert self.footage is not None
         return VideoMetadata(self.footage.frame_count, self.footage.fps, frames_indices=list(self.indices))
 
+    def shown(self) -> tuple[Any, ...]:
+        """What decides its pixels, wherever its files are."""
+        return self.grid, self.indices, str(self.footage), [file.digest.hex() for file in self.files]
+
     def to_json(self) -> list[Any]:
         files = [[file.name, str(file.path), file.digest.hex()] for file in self.files]
         return [self.kind, files, self.grid, self.footage and astuple(self.footage), self.indices]
