@@ -279,7 +279,8 @@ def test_the_shipped_lora_recipe_trains_a_step(ranks, tmp_path):
 def test_the_log_tells_how_full_the_rows_were_and_what_was_dropped(ranks, tmp_path, recipe):
     with (tmp_path / "train.jsonl").open("a") as file:
         file.write("\n" + chat("Count on", "1" * 64))
-    recipe = recipe("train.max_steps=1", "train.accumulation_steps=3", "data.overlong=drop")
+    keys = "train.accumulation_steps=3", "data.overlong=drop", "model.share_prefixes=false"
+    recipe = recipe("train.max_steps=1", *keys)
     assert train(ranks(2, 2), recipe) is None
     tokens, log = sum(map(len, Inputs(recipe, False, print).documents())), history(tmp_path / "out")[0]
     assert log["packing_efficiency"] == pytest.approx(tokens / (6 * 64), abs=1e-4)
