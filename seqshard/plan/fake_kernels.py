@@ -18,7 +18,7 @@ from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.recurrent import scan, tree_scan
-from seqshard.mixers.sparse import blocks, indexer
+from seqshard.mixers.sparse import indexer, tiles
 from seqshard.parallel import devices
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import matmul_dtype
@@ -38,7 +38,7 @@ class Meter:
 @contextmanager
 def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
     """For the whole process, so nothing else may train meanwhile."""
-    all_tiles, all_query_tiles = Tiling.tiles, blocks._tiles
+    all_tiles, all_query_tiles = Tiling.tiles, tiles._tiles
     query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
 
     def all_to_all(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
@@ -59,9 +59,9 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
             Workload("cuda", query.dtype, dim, (8, 0), longest=longest) if on_gpu else Workload("cpu", query.dtype, dim)
         )
 
-    def last_query_tile(bounds: Tensor, size: int) -> list[blocks.Tile]:
+    def last_query_tile(bounds: np.ndarray, ends: Any, window: int, size: int) -> list[tiles.Tile]:
         """It sees the most keys."""
-        return all_query_tiles(bounds, blocks.ACCELERATOR_TILE if on_gpu else size)[-1:]
+        return all_query_tiles(bounds, ends, window, tiles.ACCELERATOR_TILE if on_gpu else size)[-1:]
 
     replacements = [
         (dist, "all_to_all_single", all_to_all),
@@ -75,7 +75,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (scan.Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
         (scan.Recurrence, "trace", _states_of_chunks),
         (tree_scan, "_advance", lambda operands, state, *_: state),
-        (blocks, "_tiles", last_query_tile),
+        (tiles, "_tiles", last_query_tile),
         (indexer, "CPU_SCORES", indexer.ACCELERATOR_SCORES if on_gpu else indexer.CPU_SCORES),
     ]
     with ExitStack() as stack:

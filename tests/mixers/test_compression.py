@@ -1,63 +1,92 @@
 """Blocks, their exchanges and attention over them, without a model."""
 
 import random
-from itertools import accumulate
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqshard
+from seqshard import prefixes
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.sparse import blocks, indexer, kernel
+from seqshard.mixers.sparse import indexer, kernel, tiles
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.indexer import Index, choose_blocks
 from seqshard.mixers.sparse.kernel import shared_key_attention
-from seqshard.parallel import precision
-from tests.parallel.common import layout_of
+from seqshard.parallel import precision, prefix_tree
+from tests.parallel.common import layout_of, tree_layout_of
 from tests.support.cases import exhaustive_except
 from tests.support.reference import relative_error
+from tests.support.trees import branching, forest, group
 
 
-def plan_of(lengths, mesh):
-    return BlockPlan(layout_of(lengths, mesh))
+def drawn_tree(draw, mesh):
+    """Forks at any depth, often close together, with copies and beginnings. It may be too small for every rank."""
+    forks = [(0, 0, draw.randint(1, draw.choice([2, 20, 120])))]
+    for _ in range(draw.randint(1, draw.choice([1, 3, 14]))):
+        source = draw.randrange(len(forks))
+        length, near = sum(forks[source][1:]), forks[source][1] + draw.randint(1, 3)
+        kept = min(draw.choice([length, near, draw.randint(1, length)]), length)
+        forks.append((source, kept, draw.randint(0, draw.choice([1, 9, 40]))))
+        forks += [(0, 0, draw.randint(1, 30))] * (draw.random() < 0.2)
+    with patch.object(prefixes, "SHORTEST_PREFIX", 1), patch.object(prefix_tree, "LEAST_SAVING", 0):
+        return tree_layout_of(branching(*forks, seed=draw.randrange(1000)), mesh)
 
 
-def check_tables(mesh, seed):
+def paths_of(layout):
+    """For each computed token, the computed tokens of a document up to it."""
+    nodes = torch.arange(len(layout.slots)) if layout.tree is None else layout.tree.nodes
+    documents = [document.tolist() for document in nodes.split(layout.documents.lengths)]
+    return {token: document[: at + 1] for document in documents for at, token in enumerate(document)}
+
+
+def check_tables(mesh, seed, forked):
     """Each token carries its own number through the exchanges, and each query must find what a plain loop gives it."""
     draw = random.Random(seed)
     lengths = [draw.randint(1, draw.choice([2, 9, 150])) for _ in range(draw.randint(0, 5))]
     window, rate, series = draw.randint(1, 12), draw.randint(1, 9), draw.randint(1, 2)
-    plan = plan_of(lengths, mesh)
-    tables = plan.tables(window, Blocking(rate, series), mesh.device)
-    local = plan.layout.shard(torch.arange(sum(lengths), device=mesh.device)[None], filler=-1)
+    layout = drawn_tree(draw, mesh) if forked else layout_of(lengths, mesh)
+    # Position ids that lag behind, or that run ahead where nothing is shared.
+    shift = draw.choice([0, 0, -draw.randint(1, 20), draw.randint(1, 20) * (not forked)])
+    layout.documents = replace(layout.documents, positions=(layout.documents.positions + shift).clamp(min=0))
+    with patch.multiple(tiles, CPU_TILE=(size := draw.choice([3, 8, 64])), ACCELERATOR_TILE=size):
+        tables = BlockPlan(layout, by_position=shift != 0).tables(window, Blocking(rate, series), mesh.device)
+
+    local = torch.tensor(range(len(layout.slots))[layout.local_range] or [-1], device=mesh.device)
     tokens = torch.cat([tables.halo.exchange(local), local])
     rows = (tokens[:, None] * series + torch.arange(series, device=mesh.device)).flatten()
     own = torch.cat([tables.numbers[:, None], rows[tables.members]], 1)[: tables.own_blocks]
-    fetched = tables.fetch(own).cpu()
+    fetched, paths, visibility = tables.fetch(own).cpu(), paths_of(layout) | {-1: [-1]}, tables.visibility
+    documents = {path[0]: path for path in paths.values()}
+    assert tables.own_blocks == sum(len(paths[token]) % rate == 0 for token in local.tolist()), seed
+    assert len(set(tokens.tolist())) == len(tokens), seed
 
-    starts = [start for start, length in zip(accumulate([0, *lengths]), lengths, strict=False) for _ in range(length)]
     queries, read = iter(local.tolist()), set()
-    for tile in tables.visibility.tiles:
-        token_masks, block_masks = tables.visibility.token_mask(tile).cpu(), tables.visibility.block_mask(tile).cpu()
-        assert tile.most_blocks == (~block_masks).sum(1).max()
+    for tile in visibility.tiles:
+        token_masks = visibility.token_mask(tile).cpu()
+        block_masks = visibility.block_mask(tile, visibility.places(tile.blocks)).cpu()
+        assert tile.most_blocks == (~block_masks).sum(1).max(), seed
+        assert not token_masks.all(0).any() and (shift or not block_masks.all(0).any()), seed
         for tokens_mask, blocks_mask, query in zip(token_masks, block_masks, queries, strict=False):
-            start = starts[query] if query >= 0 else query
-            seen = tokens.cpu()[tile.window.start : tile.window.stop][~tokens_mask]
-            assert seen.tolist() == list(range(max(start, query - window + 1), query + 1)), seed
+            path = paths[query]
+            assert tile.window.of(tokens).cpu()[~tokens_mask].tolist() == path[-window:], seed
+            past = (documents[path[0]] if shift > 0 else path)[: max(len(path) + shift, 1)]
             expected = []
-            for number, first in enumerate(range(start, query - rate + 2, rate)):
-                before = range(first - rate, first) if number else [first + rate - 1] * rate
+            for number in range(len(past) // rate):
+                block = past[number * rate :][:rate]
+                before = past[(number - 1) * rate :][:rate] if number else block[-1:] * rate
                 members = [token * 2 for token in before] if series == 2 else []
-                expected.append([number, *members, *((token + 1) * series - 1 for token in range(first, first + rate))])
-            assert fetched[tile.blocks.start : tile.blocks.stop][~blocks_mask].tolist() == expected, seed
+                expected.append([number, *members, *((token + 1) * series - 1 for token in block)])
+            assert tile.blocks.of(fetched)[~blocks_mask].tolist() == expected, seed
             read |= {tuple(block) for block in expected}
-    assert next(queries, None) is None and len(read) == len(fetched), seed
+    assert next(queries, None) is None and (shift < 0 or len(read) == len(fetched)), seed
 
 
-def check_seeds(mesh, seeds):
+def check_seeds(mesh, seeds, forked=False):
     for seed in seeds:
-        check_tables(mesh, seed)
+        check_tables(mesh, seed, forked)
 
 
 @pytest.mark.slow
@@ -66,10 +95,21 @@ def test_each_query_sees_its_window_and_its_documents_finished_blocks(ranks, sp)
     ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60))
 
 
-def make_inputs(lengths, device, window=5, budget=3, rate=2):
+@pytest.mark.slow
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 4))
+def test_in_a_tree_a_query_sees_its_own_path_and_a_rank_gets_each_key_once(ranks, sp):
+    ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60), forked=True)
+
+
+def layout_for(batch):
+    """Of documents, or of their lengths if they share nothing."""
+    return (layout_of if isinstance(batch[0], int) else tree_layout_of)(batch, seqshard.init_mesh())
+
+
+def make_inputs(batch, device, window=5, budget=3, rate=2):
     torch.manual_seed(0)
-    visibility = plan_of(lengths, seqshard.init_mesh()).tables(window, Blocking(rate, 1), device).visibility
-    count, block_count = sum(lengths), sum(length // rate for length in lengths)
+    tables = BlockPlan(layout := layout_for(batch)).tables(window, Blocking(rate, 1), device)
+    visibility, count, block_count = tables.visibility, len(layout.slots), tables.own_blocks
     shapes = [(count, 3, 4), (count, 4), (block_count, 4), (3,), (count, 20, 6), (count, 20), (block_count, 6)]
     *inputs, queries, weights, keys = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
     return visibility, [part.requires_grad_() for part in inputs], Index(queries, weights, budget), keys
@@ -89,25 +129,36 @@ def plain_attention(query, tokens, compressed, sinks, index, keys):
 def small_tiles(monkeypatch):
     """With a budget of 3, a document's first tile then needs no choice, its second masks, and later ones gather."""
     for name in ("CPU", "ACCELERATOR"):
-        monkeypatch.setattr(blocks, f"{name}_TILE", 6)
+        monkeypatch.setattr(tiles, f"{name}_TILE", 6)
         monkeypatch.setattr(indexer, f"{name}_SCORES", 500)
 
 
-def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, device):
-    lengths = [29, 1, 14]
-    visibility, inputs, index, keys = make_inputs(lengths, device)
+def each_document(batch):
+    """Its tokens and its blocks, among the computed ones. With `make_inputs`' rate."""
+    layout = layout_for(batch)
+    nodes = torch.arange(len(layout.slots)) if layout.tree is None else layout.tree.nodes
+    documents = nodes.split(layout.documents.lengths)
+    last_tokens = torch.cat([document[1::2] for document in documents]).unique()
+    return [(document, torch.searchsorted(last_tokens, document[1::2].clone())) for document in documents]
+
+
+@pytest.mark.parametrize(
+    ("batch", "budget"), [([29, 1, 14], 3), (forest(), 3), (forest(), 11)], ids=["packed", "gathered", "masked"]
+)
+def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, device, batch, budget):
+    visibility, inputs, index, keys = make_inputs(batch, device, budget=budget)
     query, tokens, compressed, sinks = inputs
     chosen = choose_blocks(index, keys, visibility)
     actual = shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks))
 
-    by_token = (part.split(lengths) for part in (query, tokens, index.queries, index.weights))
-    by_block = (part.split([length // 2 for length in lengths]) for part in (compressed, keys))
-    expected = [
-        plain_attention(one, own_tokens, own_blocks, sinks, Index(queries, weights, index.budget), own_keys)
-        for one, own_tokens, queries, weights, own_blocks, own_keys in zip(*by_token, *by_block, strict=True)
-    ]
-    results = [(output, torch.autograd.grad(output.sin().sum(), inputs)) for output in (actual, torch.cat(expected))]
-    torch.testing.assert_close(*results)
+    pairs = []
+    for rows, blocks in each_document(batch):
+        own = Index(index.queries[rows], index.weights[rows], budget)
+        expected = plain_attention(query[rows], tokens[rows], compressed[blocks], sinks, own, keys[blocks])
+        pairs.append(torch.stack([actual[rows], expected]))
+    outputs = torch.cat(pairs, 1)
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs, retain_graph=True) for output in outputs]
+    torch.testing.assert_close(*zip(outputs, gradients, strict=True))
 
 
 @pytest.fixture
@@ -164,6 +215,35 @@ def test_of_blocks_that_score_zero_the_earliest_are_chosen(small_tiles, device):
     for dtype in (torch.float32, torch.bfloat16):
         chosen = choose_blocks(Index(queries.to(dtype), weights.to(dtype), 3), keys.to(dtype), visibility).sort().values
         assert chosen[20:42].tolist() == [[5, 6, 7]] * 22 and chosen[42:].tolist() == [[5, 6, 20]] * 27
+
+
+def test_among_ties_a_branch_chooses_what_its_document_alone_does(small_tiles, device):
+    visibility, _, index, keys = make_inputs(forest(), device)
+    # One head, whose ReLU cuts off half of the blocks. Where its weight is negative, those are the best.
+    queries, weights, keys = index.queries[:, :1].float(), index.weights[:, :1].float(), keys.float()
+    chosen = choose_blocks(Index(queries, weights, 3), keys, visibility).cpu()
+    for rows, blocks in each_document(forest()):
+        alone = choose_blocks(Index(queries[rows], weights[rows], 3), keys[blocks], make_inputs([len(rows)], device)[0])
+        # The queries before have no more blocks than they may keep.
+        assert chosen[rows[7:]].sort().values.tolist() == blocks[alone[7:].cpu()].sort().values.tolist()
+
+
+def flops_of(batch, device):
+    visibility, (query, tokens, compressed, sinks), index, keys = make_inputs(batch, device)
+    with FlopCounterMode(display=False) as counter:
+        chosen = choose_blocks(index, keys, visibility)
+        shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks)).sum().backward()
+    return counter.get_total_flops(), visibility.tiles
+
+
+def test_short_branches_share_tiles_and_cost_no_more_than_one_document_of_the_distinct_tokens(device):
+    (flops, tree_tiles), (most, chain_tiles) = flops_of(group(101, [6] * 40), device), flops_of([341], device)
+    assert len(tree_tiles) == len(chain_tiles) and flops <= most
+
+
+def test_forks_that_lie_far_apart_do_not_widen_a_tile_without_bound(small_tiles, device):
+    documents = branching((0, 0, 140), *((0, kept, 1) for kept in range(20, 140, 10)))
+    assert max(tile.window.size for tile in make_inputs(documents, device)[0].tiles) <= 2 * (6 + 5)
 
 
 def test_sparse_attention_costs_the_same_for_each_token_at_any_length(small_tiles, device):

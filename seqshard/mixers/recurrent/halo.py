@@ -48,6 +48,8 @@ class Halo(Movable):
         halos = [range(max(edge - self.reach, offsets[bisect_right(offsets, edge) - 1]), edge) for edge in edges[:-1]]
         self._sent_rows = [overlap(halo, shards[rank]) for halo in halos]
         self._received_counts = [len(overlap(halos[rank], shard)) for shard in shards]
+        self.remote_tokens = np.array(halos[rank], np.int64)
+        """The tokens of this rank's halos that earlier ranks hold, each once and in order."""
         return [len(halos[rank])] + [0] * (len(self.pieces.lengths) - 1)
 
     def _plan_tree(self, layout: Layout) -> list[int]:
@@ -68,6 +70,7 @@ class Halo(Movable):
         sent = [rows[slice(*rows.searchsorted(edges[rank : rank + 2]))] - edges[rank] for rows in wanted]
         self._sent_counts = [len(rows) for rows in sent]
         self._received_counts = np.diff(wanted[rank].searchsorted(edges)).tolist()
+        self.remote_tokens = wanted[rank][: sum(self._received_counts[:rank])]
 
         is_token, lengths = of_ranks[rank] != NO_PARENT, self.pieces.lengths
         halo_lengths = is_token.sum(1).tolist()
@@ -102,13 +105,15 @@ class Halo(Movable):
         """
         if not self.is_tree:
             return torch.cat([self.exchange(local), local]) if self.mesh.sp_size > 1 else local
-        rows = local.index_select(0, self._tables["sent"])
-        if self.mesh.sp_size > 1:
-            rows = all_to_all(rows, self._sent_counts, self._received_counts, self.mesh)
+        rows = self._distinct_rows(local)
         if rows.requires_grad:  # a row's gradient is a sum over all the branches behind it
             rows = rows.to(accumulator_dtype(rows.dtype))
         halos = rows.index_select(0, self._tables["halos"]).to(local.dtype)
         return torch.cat([halos, local]).index_select(0, self._tables["extended"])
+
+    def _distinct_rows(self, local: Tensor) -> Tensor:
+        rows = local.index_select(0, self._tables["sent"])
+        return all_to_all(rows, self._sent_counts, self._received_counts, self.mesh) if self.mesh.sp_size > 1 else rows
 
     def own(self, extended: Tensor) -> Tensor:
         """The local tokens' rows of what is laid out as `extend` gives it."""
@@ -117,9 +122,11 @@ class Halo(Movable):
         return extended[self.halo_lengths[0] :] if self.halo_lengths[0] else extended
 
     def exchange(self, local: Tensor) -> Tensor:
-        """Without a tree: [local tokens, ...] -> [the first piece's halo, ...], which may have no rows."""
+        """[local tokens, ...] -> [`remote_tokens`, ...], which may be none. Without a tree they are the one halo."""
         if self.mesh.sp_size == 1:
             return local[:0]
+        if self._tables:
+            return self._distinct_rows(local)[: len(self.remote_tokens)]
         # Rows are only ever sent from a shard's end. One slice of it keeps backward to one pass over `local`.
         tail = local[max(len(local) - self.reach, 0) :]
         skipped = len(local) - len(tail)

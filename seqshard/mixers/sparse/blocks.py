@@ -1,25 +1,26 @@
 """Which tokens make up each compression block, which rank compresses it, and which keys each query sees.
 
 Blocks count from their document's start, and an unfinished one does not exist. A block belongs to the rank that holds
-its last token.
+its last token. So in a prefix tree a shared block exists once, and one with a fork in it once for each branch that
+finishes it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.sparse.tiles import Bounds, Visibility
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import send_ahead
-from seqshard.parallel.layout import Layout, overlap
-
-# Of queries. A larger tile means fewer launches, but scores more keys that are outside each query's window.
-CPU_TILE = 64
-ACCELERATOR_TILE = 256
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.prefix_tree import NO_PARENT
 
 
 class Blocking(NamedTuple):
@@ -32,102 +33,136 @@ class Blocking(NamedTuple):
     def span(self) -> int:
         return self.rate * self.series
 
-    def members(self, last_tokens: Tensor, numbers: Tensor) -> Tensor:
+    def members(
+        self, last_tokens: Tensor, numbers: Tensor, before: Callable[[Tensor, Tensor], Tensor] = torch.sub
+    ) -> Tensor:
         """[blocks] -> [blocks, span]: rows of a flattened [tokens, series]. `numbers` count within the document.
 
         A document's first block has none before it. Its last token fills those rows, which must get no weight.
         """
         back = torch.arange(self.span - 1, -1, -1, device=numbers.device)
-        tokens = last_tokens[:, None] - back * (back // self.rate <= numbers[:, None])
+        tokens = before(last_tokens[:, None], back * (back // self.rate <= numbers[:, None]))
         return tokens * self.series + back.flip(0) // self.rate
 
 
-class Tile(NamedTuple):
-    """A run of queries, and the keys that any of them sees."""
+class _Paths:
+    """Where each token of all ranks stands in its documents. On the host."""
 
-    queries: slice
-    window: range
-    blocks: range
-    most_blocks: int
-    """The most that one query sees."""
+    def __init__(self, layout: Layout) -> None:
+        self._layout, lengths = layout, torch.tensor(layout.spans.lengths)
+        self._branches = torch.repeat_interleave(lengths)
+        self._starts, self._parents = layout.spans.host_offsets.long(), torch.tensor(layout.parents)
+        depths = torch.tensor(layout.depths)
+        self.offsets = torch.arange(len(self._branches)) + (depths - self._starts[:-1])[self._branches]
+        """[tokens]: how many of its documents' tokens come before each."""
+        self._lengths = depths + lengths
 
+    @cached_property
+    def ends(self) -> Tensor:
+        """[tokens]: the token after the last that descends from each."""
+        starts, ends, path = self._starts.tolist(), np.empty(len(self.offsets), np.int64), list[range]()
+        for start, stop, parent in zip(starts, [*starts[1:], 0], [*self._layout.parents, NO_PARENT], strict=True):
+            while path and path[-1][-1] > parent:
+                run = path.pop()
+                ends[max(run.start, parent + 1) : run.stop] = start
+                path += [range(run.start, parent + 1)] if run.start <= parent else []
+            path.append(range(start, stop))
+        return torch.from_numpy(ends)
 
-@dataclass(frozen=True, eq=False)
-class Visibility:
-    """The keys that this rank's queries attend to. A mask is True where a key is masked out.
+    def before(self, tokens: Tensor, steps: Tensor) -> Tensor:
+        """The tokens that many steps earlier on their paths."""
+        while self._layout.tree is not None:
+            branches = self._branches[tokens]
+            beyond = steps - (tokens - self._starts[branches]) - 1
+            if not (crosses := beyond >= 0).any():
+                break
+            tokens, steps = self._parents[branches].where(crosses, tokens), beyond.where(crosses, steps)
+        return tokens - steps
 
-    Tokens count from the start of the rank's halo, and blocks from the first one that it fetches.
-    """
-
-    tiles: list[Tile]
-    bounds: Tensor
-    """[4, local tokens, 1]: each query's first token, the one after its last, and the same of its blocks."""
-
-    def token_mask(self, tile: Tile) -> Tensor:
-        """[queries, the tile's window]."""
-        tokens = torch.arange(tile.window.start, tile.window.stop, device=self.bounds.device)
-        return (tokens < self.bounds[0, tile.queries]) | (tokens >= self.bounds[1, tile.queries])
-
-    def block_mask(self, tile: Tile, blocks: Tensor | None = None) -> Tensor:
-        """[queries, the tile's blocks], or the mask of these [queries, any] blocks."""
-        if blocks is None:
-            blocks = torch.arange(tile.blocks.start, tile.blocks.stop, device=self.bounds.device)
-        return (blocks < self.bounds[2, tile.queries]) | (blocks >= self.bounds[3, tile.queries])
+    def past_by_position(self) -> Tensor:
+        """[tokens]: how many of its document's tokens each one's position id says that there are up to it."""
+        positions = F.pad(self._layout.computed(self._layout.documents.positions), (0, self._layout.counts.fillers))
+        return torch.minimum(positions + 1, self._lengths[self._branches])
 
 
 class BlockTables:
-    """Index tables for the layers of one kind on one device. They are built on the host, so no layer syncs."""
+    """Index tables for the layers of one kind on one device. They are built on the host, so no layer syncs.
+
+    A rank's rows are its halo's tokens, each once however many branches reach it, and then its own.
+    """
 
     def __init__(self, plan: "BlockPlan", window: int, blocking: Blocking | None, device: torch.device) -> None:
-        layout, self._mesh = plan.layout, plan.layout.mesh
-        assert layout.tree is None, "these tables do not follow forks yet"
-        reach = max(window, blocking.span if blocking else 1) - 1
-        self.halo = Halo(layout, reach)
-        edges = layout.counts.edges
-        local = slice(edges[self._mesh.sp_rank], edges[self._mesh.sp_rank + 1])
-        lengths = torch.tensor(layout.spans.lengths)
-        offsets = torch.arange(edges[-1]) - layout.spans.host_offsets[:-1].repeat_interleave(lengths)
-        tokens = torch.arange(local.stop - local.start) + min(int(offsets[local.start]), reach)
-        firsts = stops = torch.zeros_like(tokens)
+        layout, paths, self._mesh = plan.layout, plan.paths, plan.layout.mesh
+        self.halo = Halo(layout.to(device), max(window, blocking.span if blocking else 1) - 1)
+        start, stop = layout.counts.edges[self._mesh.sp_rank : self._mesh.sp_rank + 2]
+        tokens, offsets = torch.arange(start, stop), paths.offsets[start:stop]
+        held = torch.cat([torch.from_numpy(self.halo.remote_tokens), tokens])
+        rows = torch.empty(stop, dtype=torch.long).index_copy_(0, held, torch.arange(len(held)))
 
+        def row_before(tokens: Tensor, steps: Tensor) -> Tensor:
+            return rows[paths.before(tokens, steps)]
+
+        block_bounds, fetched = [torch.zeros_like(tokens)] * 3, tokens[:0]
         if blocking is not None:
-            ends = (offsets + 1) % blocking.rate == 0
-            stops = finished = ends.cumsum(0)
-            firsts = finished - (offsets + 1) // blocking.rate
-            if plan.by_position:
-                positions = F.pad(layout.documents.positions, (0, layout.counts.fillers))
-                stops = firsts + torch.minimum(positions + 1, lengths.repeat_interleave(lengths)) // blocking.rate
-            owned = [range(*pair) for pair in pairwise([0, *(int(finished[edge - 1]) for edge in edges[1:])])]
-            wanted = [range(int(firsts[start]), int(stops[start:stop].max())) for start, stop in pairwise(edges)]
-            own, fetched = owned[self._mesh.sp_rank], wanted[self._mesh.sp_rank]
-            self._sent = [overlap(blocks, own) for blocks in wanted]
-            self._received = [len(overlap(fetched, blocks)) for blocks in owned]
-            firsts, stops = firsts[local] - fetched.start, stops[local] - fetched.start
-
-            self.own_blocks = len(own)
-            # A rank without a block compresses a filler, so that every rank calls the same modules.
-            numbers = offsets[local][ends[local]] // blocking.rate if own else torch.zeros(1, dtype=torch.long)
-            members = blocking.members(tokens[ends[local]], numbers) if own else numbers.repeat(1, blocking.span)
+            block_bounds, fetched = self._plan_fetch(plan, blocking.rate, device)
+            last_tokens = tokens[(offsets + 1) % blocking.rate == 0]
+            self.own_blocks = len(last_tokens)
+            numbers = paths.offsets[last_tokens] // blocking.rate
+            members = blocking.members(last_tokens, numbers, row_before)
+            if not self.own_blocks:  # the rank compresses a filler, so that every rank calls the same modules
+                numbers, members = numbers.new_zeros(1), members.new_zeros(1, blocking.span)
             self.numbers, self.members = (send_ahead(table, device) for table in (numbers, members))
 
-        bounds = torch.stack([tokens - offsets[local].clamp(max=window - 1), tokens + 1, firsts, stops])
-        tiles = _tiles(bounds, CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE)
-        self.visibility = Visibility(tiles, send_ahead(bounds[..., None], device))
+        bounds = Bounds(row_before(tokens, offsets.clamp(max=window - 1)), rows[start:] + 1, *block_bounds)
+        ends = None if layout.tree is None else [paths.ends[keys] + len(held) - stop for keys in (held, fetched)]
+        self.visibility = Visibility(bounds, ends, window, device)
+
+    def _plan_fetch(self, plan: "BlockPlan", rate: int, device: torch.device) -> tuple[list[Tensor], Tensor]:
+        """The local queries' bounds among the blocks that this rank fetches, and those blocks' last tokens."""
+        paths, edges, rank = plan.paths, plan.layout.counts.edges, self._mesh.sp_rank
+        is_last = (paths.offsets + 1) % rate == 0
+        last_tokens, finished = is_last.nonzero()[:, 0], F.pad(is_last.cumsum(0), (1, 0))
+        firsts = (finished[:-1] * (paths.offsets == 0)).cummax(0).values
+        counts, stops = (paths.offsets + 1) // rate, finished[1:]
+        if plan.by_position:
+            counts = paths.past_by_position() // rate
+            latest = paths.before(torch.arange(edges[-1]), (paths.offsets + 1 - counts * rate) * (counts > 0))
+            stops = stops[latest].where(counts > 0, firsts)
+
+        ends, owned = paths.ends[last_tokens], finished[edges].tolist()
+
+        def wanted(by: int, start: int, stop: int) -> Tensor:
+            """Of the blocks from `start` to `stop`, those on the paths of that rank's queries."""
+            stop = min(stop, int(stops[edges[by] : edges[by + 1]].max()))
+            return (ends[start:stop] > edges[by]).nonzero()[:, 0]
+
+        sent = [wanted(by, *owned[rank : rank + 2]) for by in range(self._mesh.sp_size)]
+        fetched, local = wanted(rank, 0, owned[-1]), slice(*edges[rank : rank + 2])
+        self._sent, self._sent_counts = send_ahead(torch.cat(sent), device), [len(part) for part in sent]
+        self._received_counts = torch.searchsorted(fetched, finished[edges]).diff().tolist()
+        bounds = [torch.searchsorted(fetched, bound[local]) for bound in (firsts, stops)]
+        return [*bounds, counts[local]], last_tokens[fetched]
 
     def fetch(self, own: Tensor) -> Tensor:
-        """[own blocks, ...] -> the blocks that this rank's queries see. Those of other documents are not sent."""
-        parts = [own[part.start : part.stop] for part in self._sent]
+        """[own blocks, ...] -> the blocks that this rank's queries see, each once. No others are sent."""
         if self._mesh.sp_size == 1:
-            return parts[0]
-        return all_to_all(torch.cat(parts), [len(part) for part in parts], self._received, self._mesh)
+            return own[: self._sent_counts[0]]
+        return all_to_all(own.index_select(0, self._sent), self._sent_counts, self._received_counts, self._mesh)
 
 
 class BlockPlan:
-    """Made once for a forward. With `by_position`, position ids and not token counts say which blocks are past."""
+    """Made once for a forward. With `by_position`, position ids and not token counts say which blocks are past.
+
+    In a prefix tree they may then lag behind the token counts, but not run ahead.
+    """
 
     def __init__(self, layout: Layout, *, by_position: bool = False) -> None:
         self.layout, self.by_position = layout, by_position
         self._tables: dict[tuple[int, Blocking | None, torch.device], BlockTables] = {}
+
+    @cached_property
+    def paths(self) -> _Paths:
+        return _Paths(self.layout)
 
     def to(self, *args: Any, **kwargs: Any) -> "BlockPlan":
         """One plan serves every device, because `tables` keeps each device's apart."""
@@ -137,13 +172,3 @@ class BlockPlan:
         if (key := (window, blocking, device)) not in self._tables:
             self._tables[key] = BlockTables(self, *key)
         return self._tables[key]
-
-
-def _tiles(bounds: Tensor, size: int) -> list[Tile]:
-    count = bounds.shape[1]
-    tiled = torch.cat([bounds, bounds[:, -1:].expand(-1, -count % size)], 1).unflatten(1, (-1, size))
-    limits = (tiled[0].amin(1), tiled[1].amax(1), tiled[2].amin(1), tiled[3].amax(1), (tiled[3] - tiled[2]).amax(1))
-    return [
-        Tile(slice(start, min(start + size, count)), range(*row[:2]), range(*row[2:4]), row[4])
-        for start, row in zip(range(0, count, size), torch.stack(limits, 1).tolist(), strict=True)
-    ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqshard.mixers.sparse.blocks import Visibility
+from seqshard.mixers.sparse.tiles import Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 
 # The most scores held at a time, before the sum over heads.
@@ -53,7 +53,7 @@ def choose_blocks(index: Index, keys: Tensor, visibility: Visibility) -> Tensor 
     keys = as_operand(keys).contiguous()
     with torch.autocast(keys.device.type, enabled=False):
         for tile in tiles:
-            seen = keys[None, tile.blocks.start : tile.blocks.stop]
+            seen, places = tile.blocks.of(keys)[None], visibility.places(tile.blocks)
             scores = index_scores(index.queries[None, tile.queries], index.weights[None, tile.queries], seen)
-            chosen[tile.queries] = best_blocks(scores[0], visibility.block_mask(tile), index.budget) + tile.blocks.start
+            chosen[tile.queries] = places[best_blocks(scores[0], visibility.block_mask(tile, places), index.budget)]
     return chosen

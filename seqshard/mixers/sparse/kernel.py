@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.sparse.blocks import Tile, Visibility
+from seqshard.mixers.sparse.tiles import Runs, Tile, Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 from seqshard.parallel.rng import draw_seed, dropout_factors
 
@@ -35,21 +35,21 @@ class _Keys:
     def __init__(
         self, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, visibility: Visibility, tile: Tile
     ) -> None:
-        self._window, self._blocks = (slice(part.start, part.stop) for part in (tile.window, tile.blocks))
+        self._visibility, self._window, self._blocks = visibility, tile.window, tile.blocks
         self._gathered = None
         chosen = chosen[tile.queries] if chosen is not None and tile.most_blocks > chosen.shape[1] else None
         masks, own = [visibility.token_mask(tile)], []
-        if chosen is not None and len(tile.blocks) > MASKED_UP_TO * chosen.shape[1]:
-            self._blocks, self._gathered = slice(0, 0), chosen.flatten()
+        if chosen is not None and tile.blocks.size > MASKED_UP_TO * chosen.shape[1]:
+            self._blocks, self._gathered = Runs.between(0, 0), chosen.flatten()
             own = [
                 (blocks.index_select(0, self._gathered).unflatten(0, chosen.shape), visibility.block_mask(tile, chosen))
             ]
-        elif tile.blocks:
-            masks.append(visibility.block_mask(tile))
+        elif tile.blocks.size:
+            masks.append(visibility.block_mask(tile, places := visibility.places(tile.blocks)))
             if chosen is not None:
-                masks[1] |= torch.ones_like(masks[1]).scatter_(1, chosen.long() - tile.blocks.start, False)
+                masks[1] |= torch.ones_like(masks[1]).scatter_(1, torch.searchsorted(places, chosen), False)
 
-        shared = [tokens[self._window], blocks[self._blocks]]
+        shared = [*self._window.parts(tokens), *self._blocks.parts(blocks)]
         zeros = _ALIGNMENT - sum(map(len, shared)) % _ALIGNMENT
         shared.append(tokens.new_zeros(zeros, tokens.shape[1]))
         masks.append(masks[0].new_ones(len(masks[0]), zeros))
@@ -79,9 +79,12 @@ class _Keys:
         if self._gathered is not None:
             blocks.index_add_(0, self._gathered, wide_matmul(own[0].mT, states).flatten(0, 1))
         gradient = wide_matmul(shared.flatten(0, 1).T[None], states.flatten(0, 1)[None])[0]
-        for target in (tokens[self._window], blocks[self._blocks]):
-            target += gradient[: len(target)]
-            gradient = gradient[len(target) :]
+        for keys, target in ((self._window, tokens), (self._blocks, blocks)):
+            part, gradient = gradient[: keys.size], gradient[keys.size :]
+            if len(keys.slices) > 1:
+                target.index_add_(0, self._visibility.places(keys), part)
+            else:
+                keys.of(target).add_(part)
 
 
 def _times(states: Tensor, part: Tensor) -> Tensor:
