@@ -1,86 +1,144 @@
-"""What all mixers share for prefill and decoding.
+"""`Mixer`, which is all that seqshard knows of a kind of token mixer, and `Mixing`, by which a layer runs one.
 
-`MixerCache` is what a layer calls in place of its training kernel during a rollout, and `LayerState` what it keeps of a
-prompt. `Step` and `Grid` describe the rows that one rank decodes: which prompt each continues, and how far it has got.
+`Step` and `Grid` describe the rows that one rank decodes: which prompt each continues, and how far it has got.
 """
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.recurrent.halo import Halo
-from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
-from seqshard.mixers.sparse.compressed import Compression
 from seqshard.parallel.devices import Movable, send_ahead
+from seqshard.parallel.layout import Layout
 
-CACHE_ARGUMENT = "seqshard_cache"
-WORK_ARGUMENT = "seqshard_work"
-"""A function to run in place of the model's forward, and so within its wrappers' hooks and autocast."""
+MIXING_ARGUMENT = "seqshard_mixing"
 
-ATTENTION, DELTA_NET, COMPRESSED = "attention", "gated_delta_net", "compressed_attention"
-AXES = {
-    "keys": ("head", "token", "key_dim"),
-    "values": ("head", "token", "value_dim"),
-    "convolution": ("token", "channel"),
-    "recurrent": ("head", "key_dim", "value_dim"),
-    "window": ("token", "key_dim"),
-    "pending": ("pending_token", "series", "channel"),
-    "blocks": ("block", "channel"),
-}
-# A prompt joins a block if padding it to the block's longest adds at most this fraction, plus this many tokens.
-_PADDING_FRACTION, _PADDING_TOKENS = 0.25, 64
+Tensors = dict[str, Tensor]
+"""One layer's state after one prompt, laid out as its mixer's `axes` say."""
+Prefilled = tuple[Tensor, dict[str, Sequence[Tensor]]]
+"""A layer's output, and under each name of its state a tensor for each document that this rank will decode."""
 
 
-class MixerCache(Protocol):
-    """Mixes tokens in the training kernels' place, and keeps state. Layers call it in their order.
+@dataclass(frozen=True)
+class Mixer:
+    """A kind of token mixer: its plan, its sharded forward, its prefill and its decode cache.
 
-    It must not be a dataclass, which FSDP2 would copy on the way into each layer.
+    An instance has only settings, and the layers with equal ones share a plan. `forward`, `prefill` and the cache's
+    `decode` take the same `inputs`, of which the first is a tensor on the layer's device, and give the same output.
     """
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """As `ulysses_attention`."""
+    kind: ClassVar[str]
+    axes: ClassVar[dict[str, tuple[str, ...]]]
+    """Of each tensor of its state. Handoffs store these names and `kind`, so they must not change."""
+    is_recurrent: ClassVar[bool] = False
+    """Whether decoding overwrites its state. If not, a step may feed several tokens, and take some of them back."""
 
-    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
-        """As `silu_convolution`. The same layer's `delta_rule` comes next."""
+    window: int | None
+    """How many tokens it reads, the newest included. None means all."""
 
-    def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
-    ) -> Tensor:
-        """As `gated_delta_rule`."""
+    def plan(self, layout: Layout) -> Any:
+        """What its layers need to know of the batch, worked out on the host, once for a forward and device.
 
-    def attend_compressed(
-        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
-    ) -> Tensor:
-        """As `compressed_attention`, for its output alone."""
+        It must follow `layout.tree`. There `layout.spans` are branches, and what comes before a branch is its entry of
+        `layout.parents`, which may be on any earlier rank. `Halo` does so.
+        """
+        return layout
+
+    def forward(self, plan: Any, *inputs: Any, **options: Any) -> Tensor:
+        """[local tokens, ...] -> the same. Every rank must run the same collectives, in backward too."""
+        raise NotImplementedError
+
+    def prefill(self, plan: Any, route: "RouteOf", *inputs: Any, **options: Any) -> Prefilled:
+        """As `forward`, without gradients or a tree. A `route` takes the state to the ranks that decode."""
+        raise NotImplementedError
+
+    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "LayerCache":
+        """`starts` has each row's prompt's state, or None if no token came before. `blocks` has the same states once
+        each, in the order of `Step.grids`. They must not be written to.
+        """
+        raise NotImplementedError
+
+    @property
+    def extents(self) -> dict[str, "Extent"]:
+        """The axes whose size follows the number of tokens. Each ends with the latest one."""
+        return {"token": Extent(self.window)}
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """What a handoff records of a layer, as JSON. It serves only a model whose layer gives the same."""
+        return {"kind": self.kind, "window": self.window}
+
+    def lengths(self, tokens: int) -> dict[str, int]:
+        return {axis: tokens_kept(tokens // rate, window) for axis, (window, rate) in self.extents.items()}
+
+    def shared_plan(self, layout: Layout, device: torch.device) -> Any:
+        layout = layout.to(device)
+        if self not in layout.plans:
+            # From a copy, because a plan that held its own holder would wait for the garbage collector.
+            layout.plans[self] = self.plan(replace(layout))
+        return layout.plans[self]
+
+
+class Mixing:
+    """What each layer of a forward finds under `MIXING_ARGUMENT`. In a rollout, `cached` runs the mixers.
+
+    It must not be a dataclass: FSDP2 would copy it on the way into each layer, and the layout would lose its plans.
+    """
+
+    def __init__(self, layout: Layout, cached: Callable[..., Tensor] | None = None) -> None:
+        self.layout, self.holes, self._cached = layout, layout.local_holes, cached
+
+    # A plan differs with each batch's documents, so no graph of it could be used twice.
+    @torch.compiler.disable
+    def mix(self, mixer: Mixer, *inputs: Any) -> Tensor:
+        if self._cached is not None:
+            return self._cached(mixer, *inputs)
+        return mixer.forward(mixer.shared_plan(self.layout, inputs[0].device), *inputs)
+
+
+class Extent(NamedTuple):
+    """An entry for each `rate` tokens of a document, and of those the ones that a `window` of entries still reads."""
+
+    window: int | None
+    rate: int = 1
+
+
+class Route(Protocol):
+    """The one all-to-all that brings an extent of each document to the ranks that decode it."""
+
+    rows: Tensor
+    """The local entries to send. One for several tokens is on the rank that holds its last."""
+
+    def __call__(self, rows: Tensor) -> Sequence[Tensor]:
+        """[those rows, ...] -> [its extent, ...] for each document that this rank decodes."""
+
+
+RouteOf = Callable[[Extent], Route]
+
+
+class LayerCache(Protocol):
+    """One layer's KV cache or recurrent state, for the samples that one rank decodes together. Each is a row."""
+
+    def decode(self, step: "Step", *inputs: Any, **options: Any) -> Tensor:
+        """[rows × width, ...] -> the same."""
+
+    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
+        """Drop the other rows. Of each block, only these prompts have rows left."""
+
+    def state(self, fed: int) -> Tensors:
+        """Of a lone row, after its prompt and the tokens that it has `fed`. If recurrent, it has no prompt."""
 
 
 @dataclass(frozen=True, eq=False)
 class LayerState:
-    """One layer's KV cache or recurrent state after a prompt. It is never written to, so samples may share it."""
+    """What one layer keeps of a prompt. It is never written to, so samples may share it."""
 
-    kind: str
-    window: int | None
-    """How many tokens the attention or the convolution reads, the newest included. None means all."""
-    tensors: dict[str, Tensor]
-    """Laid out as `AXES` says. A token axis ends with the latest token, and has only those that are still read."""
-    blocking: Blocking | None = None
-    """Of a layer that compresses its keys."""
-
-    def lengths(self, tokens: int) -> dict[str, int]:
-        """The sizes of the axes that depend on how many `tokens` the state covers."""
-        lengths = {"token": tokens_kept(tokens, self.window)}
-        if self.blocking is not None:
-            lengths |= {"pending_token": tokens_kept(tokens, self.blocking.span), "block": tokens // self.blocking.rate}
-        return lengths
-
-    def to(self, device: torch.device | str | None) -> "LayerState":
-        """None leaves it where it is."""
-        return replace(self, tensors={name: tensor.to(device=device) for name, tensor in self.tensors.items()})
+    mixer: Mixer
+    tensors: Tensors
 
 
 State = list[LayerState]
@@ -92,16 +150,13 @@ def tokens_kept(tokens: int, window: int | None) -> int:
     return tokens if window is None else min(tokens, window - 1)
 
 
-def blocks_of(lengths: list[int]) -> list[list[int]]:
-    """Group the prompts, by index, into blocks whose states are padded and stacked. `lengths` descend."""
-    blocks: list[list[int]] = []
-    for number, length in enumerate(lengths):
-        if not length:
-            break
-        if not blocks or lengths[blocks[-1][0]] > length * (1 + _PADDING_FRACTION) + _PADDING_TOKENS:
-            blocks.append([])
-        blocks[-1].append(number)
-    return blocks
+def stack_starts(starts: list[Tensors | None], name: str, like: Tensor, *shape: int) -> Tensor:
+    """[rows, *shape]: each row's own copy of that tensor, with zeros in front where its prompt is short."""
+    stacked = like.new_zeros(len(starts), *shape)
+    for target, start in zip(stacked, starts, strict=True):
+        if start is not None:
+            target[len(target) - len(start[name]) :] = start[name]
+    return stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,10 +204,14 @@ class Grid(Movable):
 class Step:
     """One forward, in which each row feeds `width` tokens after its `fed` earlier ones.
 
-    The layers on `device` share its masks. A mask is True where a key is masked out, and None if none is.
+    The layers on `device` share its masks and `plans`. A mask is True where a key is masked out, and None if none is.
     """
 
-    def __init__(self, fed: list[int], width: int, grids: list[Grid], device: torch.device) -> None:
+    def __init__(
+        self, lengths: list[int], fed: list[int], taken: list[int], width: int, grids: list[Grid], device: torch.device
+    ) -> None:
+        """For each row, `lengths` has the tokens of its prompt's state, and `taken` those kept of the last step."""
+        self.lengths, self.taken, self.plans = lengths, taken, dict[Any, Any]()
         self.rows, self.width, self.grids = len(fed), width, [grid.to(device) for grid in grids]
         self.fed, self.fewest, self.most = fed, min(fed), max(fed)
         self.places = send_ahead(torch.tensor(fed)[:, None] + torch.arange(width), device)

@@ -1,33 +1,27 @@
 """The token mixers in a prefill: sharded as in training, with each layer's state sent to the ranks that decode."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.ulysses import ulysses_attention
-from seqshard.mixers.base import ATTENTION, COMPRESSED, DELTA_NET, LayerState, State, tokens_kept
-from seqshard.mixers.recurrent.conv import silu_convolution
-from seqshard.mixers.recurrent.delta_rule import delta_rule_with_states
-from seqshard.mixers.recurrent.halo import Halo
-from seqshard.mixers.sparse.blocks import BlockPlan
-from seqshard.mixers.sparse.compressed import Compression, compressed_attention
+from seqshard.mixers.base import Extent, LayerState, Mixer, State, tokens_kept
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.layout import Layout
-from seqshard.parallel.precision import matmul_dtype
 
 
 class PrefillCache:
-    """A `MixerCache` that mixes tokens as training does, and sends each layer's state off as soon as it exists.
+    """Mixes tokens as training does, and sends each layer's state off as soon as it exists.
 
     `wanted` has, for each SP rank, the numbers of the documents whose state it gets. This rank's end up in `states`.
     """
 
     def __init__(self, layout: Layout, wanted: list[list[int]], to_host: bool) -> None:
         self._layout, self._wanted, self._home = layout, wanted, "cpu" if to_host else None
-        self._routes: dict[tuple[int | None, torch.device, int], _Route] = {}
+        self._routes: dict[tuple[Extent, torch.device], _Route] = {}
         self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
 
     @property
@@ -35,61 +29,23 @@ class PrefillCache:
         """From the other ranks."""
         return sum(route.received_bytes for route in self._routes.values())
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        dtype, route = matmul_dtype(query, key, value), self._route(scoring.window, query.device)
-        arrived = route(torch.cat([key.to(dtype)[route.rows], value.to(dtype)[route.rows]], 2))
-        for state, both in zip(self.states, arrived, strict=True):
-            keys, values = both.transpose(0, 1).split([key.shape[2], value.shape[2]], 2)
-            tensors = {"keys": keys.contiguous(), "values": values.contiguous()}
-            state.append(LayerState(ATTENTION, scoring.window, tensors).to(self._home))
-        return ulysses_attention(query, key, value, self._layout.to(query.device), scoring)
-
-    def attend_compressed(
-        self, query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
-    ) -> Tensor:
-        output, own_blocks = compressed_attention(query, key, compression, plan, scoring)
-        blocking = compression.blocking if compression else None
-        parts = {"window": (key.to(output.dtype), self._route(scoring.window, query.device))}
-        if compression is not None:
-            parts["pending"] = (compression.rows, self._route(compression.blocking.span, query.device))
-            parts["blocks"] = (own_blocks, self._route(None, query.device, compression.rate))
-        arrived = [route(rows[route.rows]) for rows, route in parts.values()]
-        for state, *tensors in zip(self.states, *arrived, strict=True):
-            layer = LayerState(COMPRESSED, scoring.window, dict(zip(parts, tensors, strict=True)), blocking)
-            state.append(layer.to(self._home))
+    def mix(self, mixer: Mixer, *inputs: Any) -> Tensor:
+        device = inputs[0].device
+        output, arrived = mixer.prefill(mixer.shared_plan(self._layout, device), partial(self._route, device), *inputs)
+        for number, state in enumerate(self.states):
+            tensors = {name: parts[number].contiguous().to(device=self._home) for name, parts in arrived.items()}
+            state.append(LayerState(mixer, tensors))
         return output
 
-    def convolve(self, states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
-        route = self._route(weight.shape[1], states.device)
-        for state, inputs in zip(self.states, route(states[route.rows]), strict=True):
-            state.append(LayerState(DELTA_NET, weight.shape[1], {"convolution": inputs}).to(self._home))
-        return silu_convolution(states, weight, halo)
-
-    def delta_rule(
-        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo
-    ) -> Tensor:
-        # The state belongs to a document's last token, and so travels as a window of one earlier token does.
-        route = self._route(2, query.device)
-        output, last = delta_rule_with_states(query, key, value, log_decay, rate, halo, route.rows)
-        for state, recurrent in zip(self.states, route(last), strict=True):
-            state[-1].tensors["recurrent"] = recurrent[0].to(device=self._home)
-        return output
-
-    def _route(self, window: int | None, device: torch.device, rate: int = 1) -> "_Route":
-        if (key := (window, device, rate)) not in self._routes:
+    def _route(self, device: torch.device, extent: Extent) -> "_Route":
+        if (key := (extent, device)) not in self._routes:
             self._routes[key] = _Route(self._layout, self._wanted, *key)
         return self._routes[key]
 
 
 class _Route:
-    """The one all-to-all that brings each document's last tokens to the ranks that want it.
-
-    With a `rate` above 1 it brings blocks of that many tokens, each from the rank that holds its last.
-    """
-
-    def __init__(
-        self, layout: Layout, wanted: list[list[int]], window: int | None, device: torch.device, rate: int
-    ) -> None:
+    def __init__(self, layout: Layout, wanted: list[list[int]], extent: Extent, device: torch.device) -> None:
+        window, rate = extent
         self.mesh = layout.mesh
         rank = self.mesh.sp_rank
         documents = list(pairwise([0, *accumulate(layout.documents.lengths)]))
@@ -108,7 +64,6 @@ class _Route:
         parts = [held(document, rank) for own in wanted for document in own]
         rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
         self.rows = rows.to(device)
-        """The local tokens to send, in order."""
         self.sent = [sum(len(held(document, rank)) for document in own) for own in wanted]
         self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
         self.lengths = [len(kept[document]) for document in wanted[rank]]

@@ -1,8 +1,5 @@
 """Route a model's attention modules to Ulysses attention, through transformers' attention interface."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,17 +8,12 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention.holes import hide_holes
+from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.ulysses import ulysses_attention
-from seqshard.mixers.base import MixerCache
-from seqshard.parallel.layout import Layout
+from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.patches.state import Patch
 
 ATTENTION_NAME = "seqshard"
-LAYOUT_ARGUMENT = "seqshard_layout"
-
-Attend = Callable[[Tensor, Tensor, Tensor, Layout, Scoring], Tensor]
-_REPLACEMENT: ContextVar[Attend | None] = ContextVar("seqshard_attention", default=None)
 
 
 class AttentionConfig:
@@ -48,13 +40,13 @@ class AttentionConfig:
         return getattr(self.shared_config, name)
 
 
-def attention_arguments(layout: Layout) -> dict[str, Any]:
-    """What the decoder must be given for its attention modules to run on a shard."""
+def mixer_arguments(mixing: Mixing) -> dict[str, Any]:
+    """What the decoder must be given for its token mixers to run on a shard."""
     return {
         # A keyword argument is still there when checkpointing recomputes a layer; a context variable is not.
-        LAYOUT_ARGUMENT: layout,
+        MIXING_ARGUMENT: mixing,
         # transformers takes a 4-D mask as ready-made, so an empty one keeps it from building any.
-        "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=layout.slots.device),
+        "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=mixing.layout.device),
         "use_cache": False,
     }
 
@@ -67,8 +59,7 @@ def sharded_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    seqshard_layout: Layout | None = None,
-    seqshard_cache: MixerCache | None = None,
+    seqshard_mixing: Mixing | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -77,7 +68,7 @@ def sharded_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, local tokens, dim] -> [1, local tokens, heads, dim]."""
-    if seqshard_layout is None:
+    if seqshard_mixing is None:
         raise UnsupportedModelError(
             f"{type(module).__name__} was not given the batch's layout, so it cannot see the other shards. "
             "Call the model or its decoder, not a layer; a layer must hand its **kwargs on to its attention."
@@ -92,7 +83,7 @@ def sharded_attention(
             f"{type(module).__name__} attends with {' and '.join(unknown)}, which seqshard cannot apply across "
             "shards. Train it without seqshard."
         )
-    holes = seqshard_layout.local_holes
+    holes = seqshard_mixing.holes
     scoring = Scoring(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         window=sliding_window or module.config.patch.family.mask_window(module),
@@ -106,20 +97,7 @@ def sharded_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if holes is not None:
         query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
-    if seqshard_cache is not None:
-        return seqshard_cache.attend(query, key, value, scoring).contiguous()[None], None
-    attend = _REPLACEMENT.get() or ulysses_attention
-    return attend(query, key, value, seqshard_layout, scoring).contiguous()[None], None
-
-
-@contextmanager
-def attending_with(attend: Attend) -> Iterator[None]:
-    """Within this, on this thread, `attend` is called in the place of `ulysses_attention`. Memory options use it."""
-    token = _REPLACEMENT.set(attend)
-    try:
-        yield
-    finally:
-        _REPLACEMENT.reset(token)
+    return seqshard_mixing.mix(Attention(scoring.window), query, key, value, scoring).contiguous()[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, sharded_attention)

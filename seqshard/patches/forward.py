@@ -9,18 +9,19 @@
 Decoding with a KV cache needs the full sequence on one rank, so it runs the stock model. That comes last.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from seqshard.loss.router_aux import RouterStats
-from seqshard.mixers.base import WORK_ARGUMENT
+from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import CACHES, Request, as_asked, check_arguments, named_arguments
-from seqshard.patches.attention import LAYOUT_ARGUMENT, AttentionConfig, attention_arguments
+from seqshard.patches.attention import AttentionConfig, mixer_arguments
 from seqshard.patches.batch import Shard, cut_shard, has_packed_rows, vision_arguments
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.device_map import select_devices
@@ -31,6 +32,9 @@ from seqshard.patches.routers import ROUTER_FLAG, ROUTER_STATS_ARGUMENT
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.structure import is_classifier, vision_family
 from seqshard.patches.vision.sharded_encoder import SHARE_ARGUMENT, embed_with_features
+
+WORK_ARGUMENT = "seqshard_work"
+"""A function to run in place of the model's forward, and so within its wrappers' hooks and autocast."""
 
 
 def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,15 +84,16 @@ def run_decoder(
     router_stats: RouterStats | None = None,
     *,
     is_within_call: bool = False,
+    cached: Callable[..., Tensor] | None = None,
     **options: Any,
 ) -> Decoded:
     """Step 2, for a forward, a rollout and `plan` alike. `options` are further arguments of the stock decoder.
 
     It calls the backbone, so that its hooks and wrappers run, unless the caller `is_within_call` of it already.
+    `cached` is a rollout's way to run a mixer.
     """
     patch, stage = patch_of(backbone), patch_of(backbone).stage
-    options |= attention_arguments(shard.layout)
-    options |= patch.family.mixer_arguments(backbone.config.get_text_config(), shard.layout)
+    options |= mixer_arguments(Mixing(shard.layout, cached)) | patch.family.decoder_arguments()
     if patch.has_routers:
         # Our statistics stand in for transformers' own record of the routers.
         options |= {ROUTER_FLAG: False, ROUTER_STATS_ARGUMENT: router_stats}
@@ -108,7 +113,7 @@ def run_decoder(
 def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The forward of the backbone, and of the decoder. In a text model those are one module."""
     patch = patch_of(module)
-    if LAYOUT_ARGUMENT not in kwargs:  # not from `run_decoder`: some trainers call these modules directly
+    if MIXING_ARGUMENT not in kwargs:  # not from `run_decoder`: some trainers call these modules directly
         if patch.runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
             return _stock_call(module, "forward", *args, **kwargs)
         return _sharded_forward(module, module, arguments, Head(module, arguments))
@@ -117,7 +122,7 @@ def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (share := kwargs.pop(SHARE_ARGUMENT, None)) is not None:
             kwargs = embed_with_features(module, vision, share, kwargs)
         return vision.decoder(module)(**kwargs)
-    with full_batch_frequencies(module, kwargs[LAYOUT_ARGUMENT].documents.largest_position):
+    with full_batch_frequencies(module, kwargs[MIXING_ARGUMENT].layout.documents.largest_position):
         return type(module).forward(module, **kwargs)
 
 

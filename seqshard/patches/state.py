@@ -102,7 +102,7 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def stock_mixer_forward(mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """For a family's own forward of a token mixer that was not given its `mixer_arguments`, as in `generate`."""
+    """For a family's own forward of a token mixer that was not given a `Mixing`, as in `generate`."""
     if not patch_of(mixer).runs_stock:
         raise UnsupportedModelError(
             f"{type(mixer).__name__} was not given the batch's layout, so it cannot see the other shards. "

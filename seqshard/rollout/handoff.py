@@ -12,8 +12,7 @@ from torch import Tensor
 
 from seqshard.atomic import replacing
 from seqshard.errors import one_line
-from seqshard.mixers.base import AXES, LayerState, State
-from seqshard.mixers.sparse.blocks import Blocking
+from seqshard.mixers.base import LayerState, State
 from seqshard.rollout.inputs import raw_bytes
 
 FORMAT_VERSION = 1
@@ -92,18 +91,13 @@ def pack(fields: dict[str, Any], state: State) -> Handoff:
     return Handoff(safetensors.torch.save(tensors, {_METADATA_KEY: canonical(header)}))
 
 
-def unpack(handoff: Handoff, header: dict[str, Any]) -> State:
-    """For a `header` whose layers have been found to be the model's."""
+def unpack(handoff: Handoff, header: dict[str, Any], template: State) -> State:
+    """For a `header` whose layers have been found to be those of `template`."""
     try:
         tensors = safetensors.torch.load(bytes(handoff))
         state = [
-            LayerState(
-                layer["kind"],
-                layer["window"],
-                {name: tensors[f"{at}.{name}"] for name in layer["tensors"]},
-                Blocking(**layer["blocking"]) if "blocking" in layer else None,
-            )
-            for at, layer in enumerate(header["layers"])
+            LayerState(layer.mixer, {name: tensors[f"{at}.{name}"] for name in layer.tensors})
+            for at, layer in enumerate(template)
         ]
     except (SafetensorError, KeyError) as error:
         raise Rejection("damaged", f"its tensors cannot be read ({error})") from None
@@ -113,16 +107,12 @@ def unpack(handoff: Handoff, header: dict[str, Any]) -> State:
 
 
 def describe(state: State) -> list[dict[str, Any]]:
-    def entry(name: str, tensor: Tensor) -> dict[str, Any]:
-        return {"axes": list(AXES[name]), "shape": list(tensor.shape), "dtype": str(tensor.dtype).split(".")[1]}
+    def entry(axes: tuple[str, ...], tensor: Tensor) -> dict[str, Any]:
+        return {"axes": list(axes), "shape": list(tensor.shape), "dtype": str(tensor.dtype).split(".")[1]}
 
     return [
-        {
-            "kind": layer.kind,
-            "window": layer.window,
-            **({"blocking": layer.blocking._asdict()} if layer.blocking else {}),
-            "tensors": {name: entry(name, tensor) for name, tensor in layer.tensors.items()},
-        }
+        layer.mixer.header
+        | {"tensors": {name: entry(layer.mixer.axes[name], one) for name, one in layer.tensors.items()}}
         for layer in state
     ]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from seqshard.errors import BatchError
-from seqshard.mixers.base import AXES, LayerState, State
+from seqshard.mixers.base import LayerState, State, tokens_kept
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.families.base import TEXT
 from seqshard.rollout.decoding import filler_step
@@ -131,8 +131,9 @@ class Origin:
             self._check_model(header)
             covered = len(header["prompt"]["tokens"]) - 1
             length = _usable_length(header["prompt"], prompt, reuse_prefix)
-            _check_layers(header["layers"], template if covered else [], covered)
-            state = unpack(handoff, header)
+            template = template if covered else []
+            _check_layers(header["layers"], template, covered)
+            state = unpack(handoff, header, template)
         except (KeyError, TypeError, AttributeError) as error:
             raise Rejection("damaged", f"its header is malformed ({error!r})") from None
         return _cut_back(state, covered, length), length
@@ -195,7 +196,7 @@ def _check_layers(theirs: list[Any], template: State, tokens: int) -> None:
         raise Rejection("layers", f"it has {len(theirs)} layers, not {len(template)}")
     for number, (layer, own, ours) in enumerate(zip(theirs, template, describe(template), strict=True)):
         for entry in ours["tensors"].values():
-            entry["shape"] = list(map(own.lengths(tokens).get, entry["axes"], entry["shape"]))
+            entry["shape"] = list(map(own.mixer.lengths(tokens).get, entry["axes"], entry["shape"]))
         # As text, because to Python a window of 5.0 is one of 5, until it is used as an index.
         if canonical(layer) != canonical(ours):
             raise Rejection("layers", f"its layer {number} is {layer}, but this model needs {ours}")
@@ -205,10 +206,12 @@ def _cut_back(state: State, covered: int, length: int) -> State:
     """Recurrent layers never come here with fewer tokens than they cover."""
     if length == covered:
         return state
-    if any(size < covered for layer in state for axis, size in layer.lengths(covered).items() if axis != "block"):
+    extents = (extent for layer in state for extent in layer.mixer.extents.values())
+    if any(tokens_kept(covered // rate, window) < covered // rate for window, rate in extents):
         raise Rejection("prompt", "its sliding windows have moved past the point where the prompts differ")
 
     def cut(layer: LayerState, name: str) -> Tensor:
-        return layer.tensors[name][tuple(slice(layer.lengths(length).get(axis)) for axis in AXES[name])]
+        lengths = layer.mixer.lengths(length)
+        return layer.tensors[name][tuple(slice(lengths.get(axis)) for axis in layer.mixer.axes[name])]
 
     return [replace(layer, tensors={name: cut(layer, name) for name in layer.tensors}) for layer in state]

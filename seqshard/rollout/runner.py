@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import BatchError, UnsupportedModelError
-from seqshard.mixers.base import CACHE_ARGUMENT, WORK_ARGUMENT, MixerCache
+from seqshard.mixers.decode import DecodeCache
+from seqshard.mixers.prefill import PrefillCache
 from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
@@ -24,7 +25,7 @@ from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import Shard
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.modules import check_wrapper
-from seqshard.patches.forward import run_decoder
+from seqshard.patches.forward import WORK_ARGUMENT, run_decoder
 from seqshard.patches.head import stock_head_output
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
@@ -104,7 +105,7 @@ class Runner:
         check_wrapper(self.root)
         self.exits.enter_context(ModelGuard(self.model, sync).watch.forward())
         for name, module in self.decoder.named_modules():
-            if self.family.mixer_forward(module) and not self.family.mixers_use_cache:
+            if self.family.mixer_forward(module) and not self.family.mixers:
                 raise UnsupportedModelError(
                     f"{name} ({type(module).__name__}) mixes tokens in a way whose state seqshard cannot hand from "
                     "prefill to decode. Use the model's own generate()."
@@ -115,7 +116,8 @@ class Runner:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(map(self.family.is_recurrent, self.decoder.modules()))
+        may_be = any(mixer.is_recurrent for mixer in self.family.mixers)
+        return may_be and any(map(self.family.mixer_forward, self.decoder.modules()))
 
     def sync(self) -> BatchSync:
         """Of all the ranks that could wait for this one."""
@@ -132,12 +134,12 @@ class Runner:
         """Whether to run the model: because this rank `wishes` to, or one that needs its shards of the weights."""
         return any(self.largest(int(wishes)))
 
-    def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: MixerCache) -> None:
+    def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: PrefillCache) -> None:
         """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `cache`."""
         self._in_forward(partial(self._hidden, ids, layout, encoder_share, cache))
 
     def step(
-        self, ids: Tensor, positions: Tensor, largest_position: int, cache: MixerCache, scored: slice = slice(None)
+        self, ids: Tensor, positions: Tensor, largest_position: int, cache: DecodeCache, scored: slice = slice(None)
     ) -> Tensor:
         """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
         count = len(ids)
@@ -151,10 +153,11 @@ class Runner:
 
         return self._in_forward(logits)
 
-    def _hidden(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: MixerCache) -> Tensor:
+    def _hidden(
+        self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: PrefillCache | DecodeCache
+    ) -> Tensor:
         shard = Shard.of_ids(self.family, ids[None].to(self.device), layout, encoder_share)
-        options: dict[str, Any] = {CACHE_ARGUMENT: cache}
-        return run_decoder(self.backbone, shard, **options).stock_output.last_hidden_state
+        return run_decoder(self.backbone, shard, cached=cache.mix).stock_output.last_hidden_state
 
     def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:
         """FSDP2, ZeRO-3 and accelerate's autocast all hang on the outermost call."""

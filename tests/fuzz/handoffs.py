@@ -86,7 +86,3 @@ def _check(decoder, header, state, length):
         assert torch.equal(
             tensor, sealed[name] if length == len(header["prompt"]["tokens"]) - 1 else sealed[name][:, :length]
         ), name
-    # To Python 5.0 is 5, but it is no index.
-    assert repr([(one.window, one.blocking) for one in state]) == repr(
-        [(t.window, t.blocking) for t in decoder.template]
-    )

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
 from seqshard.errors import RecipeError
+from seqshard.mixers.attention import mixer
 from seqshard.parallel.layout import Layout
-from seqshard.patches import attention
 from seqshard.patches.activations import recompute, tiled_mlp
 from seqshard.patches.activations.offload import Offloaded
 from seqshard.recipe.run import FineTuning
@@ -33,7 +33,7 @@ def counted(mesh, function, *args, **kwargs):
     with (
         patch.object(Layout, "cut", wraps=Layout.cut) as layouts,
         patch.object(recompute, "ulysses_attention", wraps=recompute.ulysses_attention) as attentions,
-        patch.object(attention, "ulysses_attention", attentions),
+        patch.object(mixer, "ulysses_attention", attentions),
         patch.object(tiled_mlp, "run_in_tiles", wraps=tiled_mlp.run_in_tiles) as tiles,
         patch.object(Offloaded, "fetch", autospec=True, side_effect=Offloaded.fetch) as fetches,
     ):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import ATTENTION, Grid, LayerState, Step, tokens_kept
+from seqshard.mixers.base import Grid, Step, Tensors, tokens_kept
 from seqshard.parallel.precision import matmul_dtype, wide_matmul
 
 _NAMES = ("keys", "values")
@@ -17,17 +17,14 @@ _MIN_SPARE_SLOTS = 32
 class KVCache:
     """One layer's. Each pair is keys and values, [prompts or rows, KV heads, tokens, dim]."""
 
-    def __init__(self, blocks: list[list[LayerState]], window: int | None) -> None:
+    def __init__(self, blocks: list[list[Tensors]], window: int | None) -> None:
         self._window = window
-        self._prompts = [
-            [stack_padded([state.tensors[name] for state in block]) for name in _NAMES] for block in blocks
-        ]
+        self._prompts = [[stack_padded([state[name] for state in block]) for name in _NAMES] for block in blocks]
         self._own: list[Tensor] = []
         self._dropped = 0
         """The rows' own tokens that have left the window, and no longer have a slot."""
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        """Of each block, only these prompts have rows left."""
         self._own = [states[rows] for states in self._own]
         self._prompts = [
             pair if len(kept) == len(pair[0]) else [states[kept] for states in pair]
@@ -35,16 +32,15 @@ class KVCache:
             if kept
         ]
 
-    def state(self, fed: int) -> LayerState:
-        """Of a lone row, with its prompt."""
+    def state(self, fed: int) -> Tensors:
         tensors = {}
         for part, name in enumerate(_NAMES):
             own = self._own[part][0, :, : fed - self._dropped]
             joined = torch.cat([*(pair[part][0] for pair in self._prompts), own], 1)
             tensors[name] = joined[:, joined.shape[1] - tokens_kept(joined.shape[1], self._window) :].contiguous()
-        return LayerState(ATTENTION, self._window, tensors)
+        return tensors
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, step: Step) -> Tensor:
+    def decode(self, step: Step, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
         dtype, kv_heads, shape = matmul_dtype(query, key, value), key.shape[1], (step.rows, step.width)
         own = self._append([states.to(dtype).unflatten(0, shape) for states in (key, value)], step)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seqshard.mixers.attention.kv_cache import prompt_part, softmax_part, stack_padded
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import COMPRESSED, Grid, LayerState, Step
+from seqshard.mixers.base import Grid, Step, Tensors, stack_starts, tokens_kept
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
@@ -27,17 +27,14 @@ Part = tuple[slice, Tensor, Tensor]
 class BlockStep:
     """Which blocks a decoding step finishes, and which tokens and blocks each of its queries sees.
 
-    The layers of one kind on one device share it. A mask is True where a key is masked out. For each row, `lengths`
-    has the tokens of its prompt's state, and `taken` those that it keeps of the last step.
+    The layers of one kind on one device share it. A mask is True where a key is masked out.
     """
 
-    def __init__(
-        self, step: Step, lengths: list[int], taken: list[int], window: int, blocking: Blocking | None
-    ) -> None:
+    def __init__(self, step: Step, window: int, blocking: Blocking | None) -> None:
         self.rows, self.width, self.grids, self._device = step.rows, step.width, step.grids, step.places.device
-        self._taken, self._masks = taken, dict[Grid, Tensor]()
+        self._taken, self._masks = step.taken, dict[Grid, Tensor]()
         # [rows, width]: each token's number within its document.
-        offsets = (torch.tensor(lengths) + torch.tensor(step.fed))[:, None] + torch.arange(step.width)
+        offsets = (torch.tensor(step.lengths) + torch.tensor(step.fed))[:, None] + torch.arange(step.width)
         self.longest = int(offsets.max()) + 1
         self.token_mask = None
         if step.width > 1 or offsets.min() < window - 1:
@@ -47,7 +44,7 @@ class BlockStep:
         self.own_blocks = 0
         """The most that a row has finished since its prompt's state."""
         if blocking is not None:
-            self._find_blocks(offsets, torch.tensor(lengths), blocking)
+            self._find_blocks(offsets, torch.tensor(step.lengths), blocking)
 
     def _find_blocks(self, offsets: Tensor, lengths: Tensor, blocking: Blocking) -> None:
         self._rate, self._prompt_blocks = blocking.rate, lengths // blocking.rate
@@ -101,21 +98,20 @@ class BlockStep:
 
 
 class CompressedCache:
-    """One layer's. `starts` has each row's prompt's state, and `prompts` the same states once each, by grid."""
+    """One layer's."""
 
     def __init__(
-        self, starts: list[LayerState | None], prompts: list[list[LayerState]], window: int, blocking: Blocking | None
+        self, starts: list[Tensors | None], prompts: list[list[Tensors]], window: int, blocking: Blocking | None
     ) -> None:
         self._starts, self._window, self._blocking = starts, window, blocking
         self._prompts: list[Tensor] = []
         """Each is [prompts, 1, blocks, width]."""
         if blocking is not None:
-            self._prompts = [stack_padded([state.tensors["blocks"][None] for state in grid]) for grid in prompts]
-        self._own: dict[str, Tensor] = {}
+            self._prompts = [stack_padded([state["blocks"][None] for state in grid]) for grid in prompts]
+        self._own: Tensors = {}
         """By the state's names, with the rows in front. The latest tokens include the last step's drafts."""
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        """Of each grid, only these prompts have rows left."""
         self._own = {name: states[rows] for name, states in self._own.items()}
         self._prompts = [
             blocks if len(kept) == len(blocks) else blocks[kept]
@@ -123,24 +119,26 @@ class CompressedCache:
             if kept
         ]
 
-    def state(self, fed: int) -> LayerState:
-        """Of a lone row, with its prompt."""
-        state = LayerState(COMPRESSED, self._window, {}, self._blocking)
-        lengths = state.lengths(self._step.longest)
-        for name, axis in (("window", "token"), ("pending", "pending_token")):
-            if name in self._own:
-                latest = self._own[name][0]
-                state.tensors[name] = latest[len(latest) - lengths[axis] :]
+    def state(self, fed: int) -> Tensors:
+        def latest(name: str, window: int) -> Tensor:
+            tokens = self._own[name][0]
+            return tokens[len(tokens) - tokens_kept(self._step.longest, window) :]
+
+        state = {"window": latest("window", self._window)}
         if self._blocking is not None:
+            state["pending"] = latest("pending", self._blocking.span)
             own = self._own["blocks"][0, : self._step.own_blocks]
-            state.tensors["blocks"] = torch.cat([*(blocks[0, 0] for blocks in self._prompts), own])
+            state["blocks"] = torch.cat([*(blocks[0, 0] for blocks in self._prompts), own])
         return state
 
-    def attend(
-        self, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring, step: BlockStep
+    def decode(
+        self, step: Step, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
     ) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        self._step, dtype = step, matmul_dtype(query, key)
+        if (kind := (BlockStep, self._window, self._blocking)) not in step.plans:
+            step.plans[kind] = BlockStep(step, self._window, self._blocking)
+        self._step: BlockStep = step.plans[kind]
+        dtype = matmul_dtype(query, key)
         window = self._slide("window", key.to(dtype), self._window - 1)[:, None]
         if compression is not None:
             self._compress(compression, dtype)
@@ -148,8 +146,8 @@ class CompressedCache:
 
         query = query.to(dtype).unflatten(0, (step.rows, 1, step.width))
         with torch.autocast(query.device.type, enabled=False):
-            output, lse = softmax_part(query, [window] * 2, step.token_mask, scoring)
-            if compression is not None and compression.index and step.most_blocks > compression.index.budget:
+            output, lse = softmax_part(query, [window] * 2, self._step.token_mask, scoring)
+            if compression is not None and compression.index and self._step.most_blocks > compression.index.budget:
                 parts = iter([self._part_of_chosen_blocks(query, compression.index, scoring)])
             else:
                 parts = self._parts_of_all_blocks(query, scoring)
@@ -165,10 +163,7 @@ class CompressedCache:
         if name in self._own:
             earlier = self._step.before(self._own[name], reach)
         else:
-            earlier = new.new_zeros(len(self._starts), reach, *new.shape[1:])
-            for target, start in zip(earlier, self._starts, strict=True):
-                if start is not None:
-                    target[reach - len(start.tensors[name]) :] = start.tensors[name]
+            earlier = stack_starts(self._starts, name, new, reach, *new.shape[1:])
         self._own[name] = torch.cat([earlier, new.unflatten(0, (self._step.rows, -1))], 1)
         return self._own[name]
 

@@ -19,13 +19,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.mixers.attention.mixer import attending_with
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.offload import HostArena, HostPool, Offloaded, OffloadedView
-from seqshard.patches.attention import attending_with
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import Patch, patch_of, shadowed
 from seqshard.patches.structure import layers_of

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
+from seqshard.mixers.base import Mixer
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 
@@ -111,20 +112,19 @@ class Family:
 
     multimodal_positions = False
     """Whether `position_ids` may have three axes for each token."""
-    mixers_use_cache = False
-    """Whether the forwards of `mixer_forward` go through a rollout's `MixerCache`. If not, a rollout is refused."""
+    mixers: tuple[type[Mixer], ...] = ()
+    """The kinds that the forwards of `mixer_forward` run. If they mix tokens in another way, a rollout is refused."""
 
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
-        """The forward to give this module, if it mixes tokens other than through the attention interface."""
+        """The forward to give this module, if it mixes tokens other than through the attention interface.
+
+        It finds a `Mixing` in its keyword arguments, or else returns `stock_mixer_forward`.
+        """
         return None
 
-    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        """What those forwards need, as keyword arguments of the decoder."""
+    def decoder_arguments(self) -> dict[str, Any]:
+        """Further keyword arguments of the decoder on a shard."""
         return {}
-
-    def is_recurrent(self, module: nn.Module) -> bool:
-        """Whether this mixer overwrites its state, so that decoding cannot go back to an earlier token."""
-        return False
 
     def is_causal(self, documents: Documents) -> bool:
         """Whether in this batch no token depends on a later one. Only then can documents share a prefix."""

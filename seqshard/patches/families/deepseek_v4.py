@@ -14,17 +14,14 @@ from transformers.models import deepseek_v4
 
 from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import CACHE_ARGUMENT
-from seqshard.mixers.sparse.blocks import BlockPlan
-from seqshard.mixers.sparse.compressed import Compression, compressed_attention
+from seqshard.mixers.base import MIXING_ARGUMENT
+from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index
+from seqshard.mixers.sparse.mixer import CompressedAttention
 from seqshard.parallel.documents import Documents
-from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 from seqshard.patches.families.base import Family, attended_pairs, register
 from seqshard.patches.state import stock_mixer_forward
-
-PLAN_ARGUMENT = "seqshard_blocks"
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -35,7 +32,7 @@ class DeepSeekV4(Family):
     router = "TopKRouter"
     # Our forward of the indexer reads the scorer's projection, and never calls the scorer.
     token_wise = ("DeepseekV4HashRouter", "DeepseekV4HyperConnection", "DeepseekV4HyperHead", "DeepseekV4IndexerScorer")
-    mixers_use_cache = True
+    mixers = (CompressedAttention,)
 
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         name = type(module).__name__
@@ -55,12 +52,9 @@ class DeepSeekV4(Family):
             pairs += attended_pairs(lengths, indexer and indexer.index_topk, compressor.compress_rate)
         return 4 * module.config.num_attention_heads * module.head_dim * pairs
 
-    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        # The decoder takes a dict of masks as ready-made.
-        return {
-            PLAN_ARGUMENT: BlockPlan(layout, by_position=_by_position()),
-            "attention_mask": {"sliding_attention": None},
-        }
+    def decoder_arguments(self) -> dict[str, Any]:
+        """The decoder takes a dict of masks as ready-made."""
+        return {"attention_mask": {"sliding_attention": None}}
 
     def is_causal(self, documents: Documents) -> bool:
         """By position, a token whose position id is ahead of its offset in its document sees later blocks."""
@@ -103,7 +97,7 @@ def _check_grouped_projection(attention: Any) -> None:
 
 def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """[1, local tokens, hidden] -> the same."""
-    if (plan := kwargs.get(PLAN_ARGUMENT)) is None:
+    if (mixing := kwargs.get(MIXING_ARGUMENT)) is None:
         return stock_mixer_forward(attention, hidden_states, *args, **kwargs)
     _check_dtype(hidden_states, attention.q_a_proj.weight)
     cos, sin = rotation = kwargs["position_embeddings"][attention.rope_layer_type]
@@ -119,10 +113,8 @@ def attention_forward(attention: Any, /, hidden_states: Tensor, *args: Any, **kw
 
     dropout = attention.attention_dropout if attention.training else 0.0
     scoring = Scoring(attention.scaling, attention.sliding_window, sinks=attention.sinks, dropout=dropout)
-    if (cache := kwargs.get(CACHE_ARGUMENT)) is not None:
-        heads = cache.attend_compressed(query, key, compression, plan, scoring)
-    else:
-        heads, _ = compressed_attention(query, key, compression, plan, scoring)
+    mixer = CompressedAttention(attention.sliding_window, compression.blocking if compression else None, _by_position())
+    heads = mixing.mix(mixer, query, key, compression, scoring)
 
     # The values are the rotated keys, so the output is turned back by its query's position.
     groups = _rotated(heads[None], (cos, -sin)).reshape(1, len(heads), attention.config.o_groups, -1)

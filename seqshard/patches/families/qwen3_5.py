@@ -12,15 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.mixers.base import CACHE_ARGUMENT
-from seqshard.mixers.recurrent.conv import silu_convolution
-from seqshard.mixers.recurrent.delta_rule import gated_delta_rule
-from seqshard.mixers.recurrent.halo import Halo
-from seqshard.parallel.layout import Layout
+from seqshard.mixers.base import MIXING_ARGUMENT
+from seqshard.mixers.recurrent.mixer import GatedDeltaNet, PackedQKV
 from seqshard.patches.families.base import Family, VisionFamily, register
 from seqshard.patches.state import patch_of, stock_mixer_forward
-
-HALO_ARGUMENT = "seqshard_halo"
 
 
 class Projections(NamedTuple):
@@ -34,7 +29,7 @@ class Projections(NamedTuple):
 
 
 class DeltaNetFamily(Family):
-    mixers_use_cache = True
+    mixers = (GatedDeltaNet,)
 
     def project(self, mixer: Any, hidden: Tensor) -> Projections:
         raise NotImplementedError
@@ -52,17 +47,11 @@ class DeltaNetFamily(Family):
             )
         return delta_net_forward
 
-    def is_recurrent(self, module: Any) -> bool:
-        return self.mixer_forward(module) is not None
-
     def mixer_flops(self, module: Any, lengths: np.ndarray) -> float:
         """A token reads each head's state with its key, updates it, and reads it with its query."""
-        if not self.is_recurrent(module):
+        if self.mixer_forward(module) is None:
             return 0
         return 3 * 2 * module.head_k_dim * module.value_dim * float(lengths.sum())
-
-    def mixer_arguments(self, config: Any, layout: Layout) -> dict[str, Any]:
-        return {HALO_ARGUMENT: Halo(layout, reach=config.linear_conv_kernel_dim - 1)}
 
 
 @register("qwen3_5_text", "qwen3_5_moe_text")
@@ -97,20 +86,17 @@ class Qwen3Next(DeltaNetFamily):
 def delta_net_forward(mixer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """[1, local tokens, hidden] -> the same. It reads no stock cache, so a shard has none that could be missing."""
     patch = patch_of(mixer)
-    if (halo := kwargs.get(HALO_ARGUMENT)) is None:
+    if (mixing := kwargs.get(MIXING_ARGUMENT)) is None:
         return stock_mixer_forward(mixer, hidden_states, *args, **kwargs)
     assert isinstance(patch.family, DeltaNetFamily)
-    if halo.holes is not None:  # the stock mixer runs through them, on zeros
-        hidden_states = hidden_states.masked_fill(halo.holes[:, None], 0)
+    if mixing.holes is not None:  # the stock mixer runs through them, on zeros
+        hidden_states = hidden_states.masked_fill(mixing.holes.to(hidden_states.device)[:, None], 0)
     mixed, output_gate, rate, decay = (part.squeeze(0) for part in patch.family.project(mixer, hidden_states))
-    cache = kwargs.get(CACHE_ARGUMENT)
-    convolve, delta_rule = (cache.convolve, cache.delta_rule) if cache else (silu_convolution, gated_delta_rule)
-
-    mixed = convolve(mixed, mixer.conv1d.weight.squeeze(1), halo)
-    widths, dims = (mixer.key_dim, mixer.key_dim, mixer.value_dim), (*[mixer.head_k_dim] * 2, mixer.head_v_dim)
-    query, key, value = (part.unflatten(1, (-1, dim)) for part, dim in zip(mixed.split(widths, 1), dims, strict=True))
+    keys, values = (mixer.num_k_heads, mixer.head_k_dim), (mixer.num_v_heads, mixer.head_v_dim)
+    qkv = PackedQKV(mixed, mixer.conv1d.weight.squeeze(1), [keys, keys, values])
+    del mixed  # so that the convolution can free it
     log_decay = F.softplus(decay.float() + mixer.dt_bias) * -mixer.A_log.float().exp()
-    heads = delta_rule(query, key, value, log_decay, rate.sigmoid(), halo)
+    heads = mixing.mix(GatedDeltaNet(qkv.weight.shape[1]), log_decay, rate.sigmoid(), qkv)
 
     gated = mixer.norm(heads.flatten(0, 1), output_gate.reshape(-1, mixer.head_v_dim))
     return mixer.out_proj(gated.view(1, -1, mixer.value_dim))
