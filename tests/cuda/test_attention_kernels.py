@@ -9,15 +9,18 @@ import torch
 
 import seqshard
 from seqshard import notices
-from seqshard.mixers.attention import flash_attn, fused_sdpa, kernels
+from seqshard.mixers.attention import flash_attn, fused_sdpa, kernels, tree_plan
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Spans
-from tests.mixers.test_attention import GPU_LAYERS, compare_gpu_kernels
+from tests.mixers.test_attention import GPU_KERNELS, GPU_LAYERS, TREE_LAYERS, compare_gpu_kernels
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import tiny
 from tests.support.reference import relative_error
 from tests.support.simulated_cuda import counted
 from tests.support.steps import assert_matches_reference, assert_within_bf16_limit, raised_by
+from tests.support.tree_shapes import comb, groups, spans_of
+from tests.support.trees import assert_shared_step_matches_reference, forest
 
 pytestmark = pytest.mark.slow
 CUDNN, FLASH = "_scaled_dot_product_cudnn_attention", "_flash_attention_forward"
@@ -98,17 +101,62 @@ class VarlenFunction(torch.autograd.Function):
         return *torch.ops.aten._flash_attention_backward(*arguments, **ctx.named), None
 
 
-def compare_with_packages(mesh, layer):
+def compare_with_packages(mesh, layer, past_keys=131, on_tree=False):
     with (
         patch.object(flash_attn, "installed_generations", lambda: dict.fromkeys([2, 3, 4], frozenset())),
         patch.object(flash_attn, "_varlen_function", lambda _: lambda *s, **named: VarlenFunction.apply(*s, named)),
     ):
-        return compare_gpu_kernels(mesh.device, layer, 131)
+        return compare_gpu_kernels(mesh.device, layer, past_keys, on_tree)
 
 
 @pytest.mark.parametrize("layer", ["encoder", "window", "odd heads"])
 def test_flash_attns_packages_are_given_the_documents_the_mask_and_one_head_size(cuda_ranks, layer):
     assert {"flash_attn_2", "flash_attn_3", "flash_attn_4"} < set(*cuda_ranks().run(compare_with_packages, layer))
+
+
+def compare_on_a_tree(mesh, layer, past_keys):
+    """The stand-in for the packages has neither soft caps nor sinks, and on a tree it is given no sinks."""
+    if layer == "soft cap":
+        return compare_gpu_kernels(mesh.device, layer, past_keys, on_tree=True)
+    with patch.object(kernels, "MOST_DOCUMENTS", 5), patch.object(tree_plan, "GATHERED_KEYS", 1):
+        return compare_with_packages(mesh, layer, past_keys, on_tree=True)
+
+
+@pytest.mark.parametrize("past_keys", [128, 0, 295])
+@pytest.mark.parametrize("layer", exhaustive_except(TREE_LAYERS, "plain", "sinks and window", "odd heads"))
+@pytest.mark.exhaustive
+def test_each_kernel_is_as_accurate_on_a_tree(cuda_ranks, layer, past_keys):
+    (able,) = cuda_ranks().run(compare_on_a_tree, layer, past_keys)
+    assert len(able) > 1 or layer == "soft cap"
+    assert able == GPU_KERNELS or layer != "plain"
+
+
+def tree_launches(mesh, tree, dtype, options):
+    states = [torch.zeros(sum(tree[0]), 1, 8, device=mesh.device, dtype=dtype, requires_grad=True) for _ in range(3)]
+    spans = spans_of(*tree, mesh.device)
+    with counted() as counts:
+        output = kernels.attend(*states, spans, Scoring(1.0, **options))
+        output.backward(output)
+    assert not counts.syncs
+    return {name: counts.launches[name] for name in (CUDNN, FLASH, EFFICIENT) if counts.launches[name]}
+
+
+@pytest.mark.parametrize(
+    ("tree", "dtype", "options", "expected"),
+    [
+        (groups(64), torch.bfloat16, {}, {FLASH: 4}),
+        (groups(64), torch.float32, {}, {EFFICIENT: 4}),
+        (groups(64), torch.bfloat16, {"window": 16}, {FLASH: 1}),
+        (comb(100, 0.5), torch.bfloat16, {}, {FLASH: 8}),
+        (([256, 128], [-1, 127]), torch.bfloat16, {"kernel": "cudnn"}, {CUDNN: 4}),
+    ],
+)
+def test_a_tree_takes_a_few_fused_calls_however_many_branches_it_has(cuda_ranks, tree, dtype, options, expected):
+    assert cuda_ranks().run(tree_launches, tree, dtype, options) == [expected]
+
+
+def test_a_step_on_a_tree_is_exact_in_fp32(cuda_ranks):
+    assert_shared_step_matches_reference(cuda_ranks(sp=2), tiny("gpt_oss", **THREE_HEADS), forest())
 
 
 def compare_past_the_limits(mesh, layer):

@@ -13,6 +13,7 @@ from seqshard.parallel.layout import Spans
 from tests.support.memory_options import LargestTensor
 from tests.support.reference import relative_error
 from tests.support.steps import assert_close
+from tests.support.tree_shapes import on_each_path, spans_of
 
 
 def dense_attention(query, key, value, lengths, scoring):
@@ -136,11 +137,14 @@ GPU_LAYERS = {
     "wide heads": {"dims": (512, 512)},
     "fp32": {"dtype": torch.float32},
 }
+TREE_LAYERS = [layer for layer in GPU_LAYERS if layer != "encoder"]
 
 
-def compare_gpu_kernels(device, layer, past_keys):
+def compare_gpu_kernels(device, layer, past_keys, on_tree=False):
     """Each kernel that serves the layer is as accurate as dense attention in the same dtype. Gives their names."""
     options, lengths = dict(GPU_LAYERS[layer]), [256, 1, 1, 130, 1, 27]
+    if on_tree:  # 128 keys that cuDNN can take unmasked, forks within forks, and a second tree
+        lengths, parents = [290, 1, 9, 130, 1, 27, 5, 3], [-1, 270, 255, 127, 310, -1, 440, 435]
     (dim, value_dim), dtype = options.pop("dims", (64, 64)), options.pop("dtype", torch.bfloat16)
     past_keys *= options.get("causal", True)
     torch.manual_seed(0)
@@ -154,12 +158,20 @@ def compare_gpu_kernels(device, layer, past_keys):
     query, key, value, *_ = (leaf.requires_grad_() for leaf in leaves)
     scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
 
+    if on_tree:
+        spans = spans_of(lengths, parents, device).part(range(past_keys, len(key)), range(len(key)))
+
+    def dense(*states):
+        if on_tree:
+            return on_each_path(dense_attention, *states, (lengths, parents), scoring)[past_keys:]
+        return dense_attention(*states, lengths, scoring)[past_keys:]
+
     def results(output, leaves=leaves):
         return [output, *torch.autograd.grad(output, leaves, upstream[past_keys:].to(output.dtype))]
 
     wide = [states.double() for states in (query, key, value)]
-    exact = results(dense_attention(*wide, lengths, scoring)[past_keys:], [*wide, *leaves[3:]])
-    rounded = results(dense_attention(query, key, value, lengths, scoring)[past_keys:])
+    exact = results(dense(*wide), [*wide, *leaves[3:]])
+    rounded = results(dense(query, key, value))
     able = [name for name in GPU_KERNELS if not obstacle(name, Workload.of(query, value), scoring)]
     for name in able:
         ours = results(kernels.attend(query[past_keys:], key, value, spans, replace(scoring, kernel=name)))
@@ -176,3 +188,10 @@ def compare_gpu_kernels(device, layer, past_keys):
 @pytest.mark.parametrize("layer", GPU_LAYERS)
 def test_each_gpu_kernel_is_as_accurate_as_dense_attention(device, layer, past_keys):
     assert compare_gpu_kernels(device, layer, past_keys)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("past_keys", [0, 128, 295])
+@pytest.mark.parametrize("layer", TREE_LAYERS)
+def test_each_gpu_kernel_is_as_accurate_on_a_tree(device, layer, past_keys):
+    assert compare_gpu_kernels(device, layer, past_keys, on_tree=True)

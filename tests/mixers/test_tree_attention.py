@@ -9,9 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
-from seqshard.mixers.attention import blockwise, kernels, partition, tree_plan
+from seqshard import UnsupportedModelError
+from seqshard.mixers.attention import blockwise, flash_attn, kernels, partition, tree_plan
 from seqshard.mixers.attention.holes import hide_holes
+from seqshard.mixers.attention.kernels import Workload
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import partition_attention
 from seqshard.mixers.attention.tree_plan import plan_levels
@@ -19,7 +23,10 @@ from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attentio
 from tests.mixers.test_attention import dense_attention, draw_states
 from tests.parallel.common import tree_layout_of
 from tests.support.batches import make_documents
+from tests.support.cases import exhaustive_except
+from tests.support.cuda_attention import FlashAttnVarlen
 from tests.support.models import tiny
+from tests.support.reference import relative_error
 from tests.support.steps import assert_close, assert_within_bf16_limit
 from tests.support.tree_shapes import comb, draw_tree, groups, on_each_path, paths_of, spans_of
 from tests.support.trees import assert_shared_step_matches_reference, branching, forest, group
@@ -65,6 +72,49 @@ def test_no_branch_attends_to_a_hole_in_its_prefix(options):
             expected.append(dense_attention(*(one[seen] for one in states), [len(seen)], scoring)[-1])
     outputs = actual[~is_hole], torch.stack(expected)
     assert_close(*((output, *torch.autograd.grad(output.square().sum(), states)) for output in outputs))
+
+
+@pytest.fixture
+def package(monkeypatch):
+    """Host tensors go to a stand-in for flash-attn 2. Gives the storages of the keys and outputs of its calls."""
+    workload, storages = Workload("cuda", torch.bfloat16, 8, (8, 0), installed={2: frozenset()}), []
+
+    def function(*states, **named):
+        output = FlashAttnVarlen.apply(*states, named)
+        storages.extend(StorageWeakRef(one.untyped_storage()) for one in (states[1], output))
+        return output
+
+    monkeypatch.setattr(Workload, "of", lambda *_: workload)
+    monkeypatch.setattr(flash_attn, "_varlen_function", lambda _: function)
+    return storages
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_soft_cap_stays_on_flash_attn_which_keeps_no_copy_of_a_prefix(package, window):
+    tree, scoring = groups(2), Scoring(0.5, window, softcap=2.0)
+    *states, upstream = (torch.randn(sum(tree[0]), 2, 8).bfloat16().requires_grad_() for _ in range(4))
+    output = kernels.attend(*states, spans_of(*tree), scoring)
+    held = {StorageWeakRef(one.untyped_storage()) for one in (states[1], output)}
+    assert package and all(storage.expired() or storage in held for storage in package)
+
+    def results(output):
+        return output, *torch.autograd.grad(output, states, upstream.to(output.dtype), retain_graph=True)
+
+    exact = results(on_each_path(dense_attention, *(one.double() for one in states), tree, scoring))
+    rounded = results(on_each_path(dense_attention, *states, tree, scoring))
+    recomputed = checkpoint(kernels.attend, *states, spans_of(*tree), scoring, use_reentrant=False)
+    for ours in map(results, (output, output, recomputed)):
+        for own, stock, right in zip(ours, rounded, exact, strict=True):
+            assert relative_error(own, right) <= 1.5 * relative_error(stock, right)
+    with torch.inference_mode():
+        assert torch.equal(kernels.attend(*(one.clone() for one in states), spans_of(*tree), scoring), output)
+
+
+def test_a_flash_attn_that_saves_other_tensors_is_refused(package, monkeypatch):
+    monkeypatch.setattr(flash_attn, "_varlen_function", lambda _: lambda query, *_, **__: query.sin())
+    states = torch.zeros(88, 1, 8, dtype=torch.bfloat16)
+    with pytest.raises(UnsupportedModelError, match="does not save what attention to a shared prefix needs"):
+        kernels.attend(states, states, states, spans_of(*groups(1)), Scoring(1.0, softcap=2.0))
 
 
 def test_the_levels_have_each_score_once(monkeypatch):
@@ -151,7 +201,7 @@ def exchange_drawn_trees(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sp", [1, 2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 2, 3))
 def test_ulysses_on_a_tree_equals_dense_attention_for_any_heads(ranks, sp):
     ranks(sp).run(exchange_drawn_trees)
 

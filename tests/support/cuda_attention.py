@@ -4,7 +4,7 @@ Each backward works from the output and log-sum-exp that it is given, as the rea
 source: `attention.cu`, `attention_backward.cu`, `flash_api.cpp`, `MHA.cpp` and `sdp_utils.cpp`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -28,6 +28,7 @@ class _Problem:
     window: int | None = None
     dropout: float = 0.0
     seed: int = 0
+    softcap: float = 0.0
 
     def _documents(self):
         generator, group = torch.Generator().manual_seed(self.seed), self.query.shape[1] // self.key.shape[1]
@@ -35,6 +36,8 @@ class _Problem:
             rows, columns = slice(*rows), slice(*columns)
             key, value = (states[columns].double().repeat_interleave(group, 1) for states in (self.key, self.value))
             scores = torch.einsum("qhd,khd->hqk", self.query[rows].double(), key) * self.scale
+            if self.softcap:
+                scores = (scores / self.softcap).tanh() * self.softcap
             if self.causal:
                 seen = torch.ones_like(scores[0], dtype=torch.bool)
                 diagonal = scores.shape[2] - scores.shape[1] if self.from_last_key else 0
@@ -61,6 +64,8 @@ class _Problem:
             weights, given = (scores - lse[:, rows, None]).exp(), upstream[rows].double()
             means = (given * output[rows]).sum(2).T[..., None]
             of_scores = weights * (torch.einsum("qhd,khd->hqk", given, value) * kept - means) * self.scale
+            if self.softcap:
+                of_scores *= 1 - (scores / self.softcap).square().clamp(max=1)
             of_key = torch.einsum("hqk,qhd->khd", of_scores, self.query[rows].double())
             of_value = torch.einsum("hqk,qhd->khd", weights * kept, given)
             grouped = (one.unflatten(1, (self.key.shape[1], -1)).sum(2) for one in (of_key, of_value))
@@ -111,6 +116,31 @@ def flash_backward(upstream, *args, scale, window_size_left=None, window_size_ri
     assert lse.shape == (query.shape[1], len(query)) and lse.is_contiguous()
     problem = _flash(query, key, value, *settings, rng_state[0], scale, window_size_left, window_size_right)
     return problem.backward(upstream, output, lse)
+
+
+class FlashAttnVarlen(torch.autograd.Function):
+    """What flash-attn's packages have behind `flash_attn_varlen_func`, saving what they save. For host tensors."""
+
+    @staticmethod
+    def forward(ctx, query, key, value, named):
+        ctx.named = {name: one for name, one in named.items() if not torch.is_tensor(one)}
+        offsets = named["cu_seqlens_q"], named["cu_seqlens_k"]
+        output, lse = FlashAttnVarlen.problem(ctx.named, query, key, value, *offsets).forward()
+        ctx.save_for_backward(query, key, value, output, lse, *offsets)
+        return output
+
+    @staticmethod
+    def backward(ctx, upstream):
+        query, key, value, output, lse, *offsets = ctx.saved_tensors
+        assert lse.is_contiguous()
+        return *FlashAttnVarlen.problem(ctx.named, query, key, value, *offsets).backward(upstream, output, lse), None
+
+    @staticmethod
+    def problem(named, *tensors):
+        window = named["window_size"] if named["window_size"][1] == 0 else (None, None)
+        sizes = named["max_seqlen_q"], named["max_seqlen_k"]
+        problem = _flash(*tensors, *sizes, 0.0, named["causal"], 0, named["softmax_scale"], *window)
+        return replace(problem, softcap=named["softcap"])
 
 
 def _efficient(query, key, value, bias, offsets, key_offsets, max_q, max_k, dropout, mask_type, seed, scale):
