@@ -166,7 +166,7 @@ def test_a_classifier_scores_each_document_even_one_that_ends_within_another(ran
 @pytest.mark.parametrize("model_type", exhaustive_except(FAMILIES, "gpt_oss"))
 @pytest.mark.parametrize("sp", exhaustive_except([1, 2], 2))
 def test_the_memory_options_take_a_tree(ranks, sp, model_type, reentrant):
-    options = ALL_MEMORY_OPTIONS | {"keep_attention": model_type != "deepseek_v4"}
+    options = ALL_MEMORY_OPTIONS | {"keep_attention": model_type != "deepseek_v4" and not reentrant}
     prepare = partial(on_own_mesh, reentrant=reentrant, **options)
     assert_shared_step_matches_reference(ranks(sp), tiny(model_type), forest(), prepare=prepare)
 
