@@ -57,6 +57,7 @@ class Checkpointer:
         self._save_minutes, self._push = save_minutes, push
         self.frozen_models: list[nn.Module] = []
         """The reference model and the reward models."""
+        self.method_state: training_state.MethodState | None = None
         self.ownership = Ownership(trainer, self.frozen_models)
         self.exporter = Exporter(trainer, sharding, self.ownership, stock_save, use_cache)
         self.identity = RunIdentity(trainer, self._mesh)
@@ -174,6 +175,8 @@ class Checkpointer:
             with PieceReader.open(checkpoint.path, manifest["ranks"]) as reader:
                 for slot in sharding.slots(optimizer):
                     reader.fill(slot, with_state)
+            if with_state and self.method_state and (state := training_state.read_method_state(checkpoint.path)):
+                self.method_state.load_state_dict(state)
         sharding.slots_changed(optimizer)
 
     # Saving, between two steps.
@@ -238,6 +241,8 @@ class Checkpointer:
         pieces = pieces_of(self._sharding.slots(trainer.optimizer), with_state=not trainer.args.save_only_model)
         check_finite(weights_among(pieces), trainer.state.global_step)
         pieces |= training_state.random_state(self._mesh.device, devices_of(trainer.model))
+        if self.method_state and dist.get_rank() == 0 and not trainer.args.save_only_model:
+            pieces |= {training_state.METHOD + name: one for name, one in self.method_state.state_dict().items()}
         save_file(pieces, path := state_file(staging, dist.get_rank()))
         flush(path)
         return {path.name: file_digest(path)}

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ from seqshard.errors import CheckpointError
 from seqshard.trainer.sharding.base import Slot, Span
 
 WEIGHT = "weight"
+METHOD = "method|"
+"""Begins the keys of what a training method keeps, in the first rank's file."""
+
+
+class MethodState(Protocol):
+    """Tensors that all ranks hold alike, and that a resumed run needs to take the same steps."""
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
 
 
 def state_file(folder: Path, rank: int) -> Path:
@@ -55,7 +65,7 @@ def header_fault(keys: Collection[str], weights: Collection[str]) -> str | None:
     """What shows that no rank wrote a file with these keys for these trained weights."""
     for key in keys:
         piece = re.fullmatch(r"(.+)\|\w+\|(\d+|whole|number)", key)
-        if not (piece[1] in weights if piece else re.fullmatch(r"random\|[a-z]+(:\d+)?", key)):
+        if not (piece[1] in weights if piece else re.fullmatch(r"(random|method)\|[a-z]+(:\d+)?", key)):
             return f"it names {key!r}"
     return next(
         (f"it lacks {key!r}" for key in ("random|python", "random|numpy", "random|cpu") if key not in keys), None
@@ -166,6 +176,12 @@ def set_random_state(file: Any, own: torch.device, mapped: Iterable[torch.device
     for name, device in _accelerators(own, mapped).items():
         if (key := f"random|{name}") in file.keys():  # noqa: SIM118 (not a dict)
             torch.get_device_module(device).set_rng_state(file.get_tensor(key).clone(), device)
+
+
+def read_method_state(folder: Path) -> dict[str, Tensor]:
+    with safe_open(state_file(folder, 0), "pt") as file:
+        keys = file.keys()
+        return {key.removeprefix(METHOD): file.get_tensor(key).clone() for key in keys if key.startswith(METHOD)}
 
 
 def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:

@@ -72,11 +72,15 @@ class FrozenModel:
         self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 
     @torch.no_grad()
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        # Not earlier, because placing talks to other ranks, and one of them may yet refuse its settings.
+    def place(self) -> None:
+        """At the first use, because this talks to other ranks, and one of them may yet refuse its settings."""
         if not self._is_placed:
             self._sharding.hold_frozen(self.model)
             self._is_placed = True
+
+    @torch.no_grad()
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        self.place()
         with self._accelerator.autocast():
             return self.model.eval()(**inputs, return_dict=True)
 

@@ -1,6 +1,7 @@
 """Training on pairs of a chosen and a rejected response: DPO, and reward models."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
@@ -8,13 +9,16 @@ from torch import Tensor, nn
 from transformers.trainer_utils import align_special_tokens
 
 from seqshard.data.in_memory import Examples
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import CountedBatch
 from seqshard.patches.dropout import Disabled, Dropout
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.routers import add_aux_loss
+from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of, is_saved_classifier, transformers_model
 from seqshard.trainer.methods.frozen import reference_for
+from seqshard.trainer.methods.reference_cache import Forwards, ReferenceCache
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
 from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings
 from seqshard.trainer.methods.shared import (
@@ -63,6 +67,10 @@ class PairTrainer(Trainer):
         self._dropout = self._dropout.renewed(self.model, self._method)
         return super().train(*args, **kwargs)
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
+        with self._dropout.off():  # as in the forwards, for what a batch shares depends on it
+            return super().get_batch_samples(*args, **kwargs)
+
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self._dropout.off():
             return super().training_step(*args, **kwargs)
@@ -103,15 +111,21 @@ class DPOTrainer(PairTrainer):
         self._settings = take_settings(DPOSettings, options)
         super().__init__(model, args, **options)
         self._reference = reference_for(self, reference_model)
+        # Apart, so that no step depends on whether an evaluation has run.
+        self._trained_pairs, self._evaluated_pairs = (ReferenceCache(self._reference, self.sharding) for _ in range(2))
+        self.checkpointer.method_state = self._trained_pairs
 
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        inputs, beta = {**inputs, "output_log_probs": True}, self._settings.beta
-        reference = inputs.pop(_REFERENCE) if _REFERENCE in inputs else self._reference_log_probs(inputs)
-        outputs = model(**inputs, return_dict=True)
+        inputs, beta = dict(inputs), self._settings.beta
+        if _REFERENCE in inputs:
+            reference = inputs.pop(_REFERENCE)
+        else:
+            (reference,) = self._reference_sums([inputs], lambda batches: list(map(self._run_reference, batches)))
+        outputs = model(**{**inputs, "output_log_probs": True}, return_dict=True)
         numbers = document_numbers(inputs)
-        log_ratios = document_sums(outputs.log_probs - reference, numbers).view(-1, 2)
+        log_ratios = (document_sums(outputs.log_probs, numbers) - send_ahead(reference, numbers.device)).view(-1, 2)
         margins = log_ratios[:, 0] - log_ratios[:, 1]
         if self._settings.loss == "sigmoid":
             losses = -F.logsigmoid(beta * margins)
@@ -126,12 +140,21 @@ class DPOTrainer(PairTrainer):
         loss = add_aux_loss(loss, outputs.aux_loss, transformers_model(self.model), 1 / self._forwards_with_tokens)
         return (loss, outputs) if return_outputs else loss
 
-    def _reference_log_probs(self, batch: Batch) -> Tensor:
-        return self._reference({**self._inference_inputs(batch), "output_log_probs": True}).log_probs
-
     def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        found = self.sharding.run_forwards(self._reference.model, batches, self._reference_log_probs)
-        return [{**batch, _REFERENCE: log_probs} for batch, log_probs in zip(batches, found, strict=True)]
+        forwards = partial(self.sharding.run_forwards, self._reference.model, compute=self._run_reference)
+        found = self._reference_sums(batches, forwards)
+        return [{**batch, _REFERENCE: sums} for batch, sums in zip(batches, found, strict=True)]
+
+    def _reference_sums(self, batches: Sequence[Batch], forwards: Forwards) -> Sequence[Any]:
+        # Dynamic RoPE and LongRoPE follow a batch's longest document, so there a pair's sums depend on the others.
+        follows_batch = patch_of(transformers_model(self._reference.model)).length_dependent_rotaries
+        if follows_batch or (self.model.training and self.state.num_train_epochs <= 1):
+            return forwards(batches)
+        return (self._trained_pairs if self.model.training else self._evaluated_pairs)(batches, forwards)
+
+    def _run_reference(self, batch: Batch) -> Tensor:
+        inputs = {**self._inference_inputs(batch), "output_log_probs": True}
+        return document_sums(self._reference(inputs).log_probs, document_numbers(inputs))
 
 
 class RewardTrainer(PairTrainer):
