@@ -10,7 +10,9 @@ import pytest
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "benchmark.py"
 HEAD = "--tokens 32 --hidden 16 --vocabulary 64 --rounds 1"
-LLAMA = "--layers 2 --hidden 24 --heads 3 --kv-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --tokens 64 --rounds 1"
+SHAPE = "--layers 2 --hidden 24 --heads 3 --kv-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --rounds 1"
+LLAMA = f"{SHAPE} --tokens 64"
+GROUP = "--prompt-tokens 32 --new-tokens 4 --samples 4"
 # Its values are right, and its gradient for the weight is 1% too large.
 WRONG_TRL = """
 class ChunkedLogProbFunction:
@@ -80,6 +82,7 @@ def test_a_peer_that_disagrees_fails_the_command_and_one_that_raises_is_listed(t
         ("head --ranks 2", "--ranks would be ignored"),
         ("step --against trl", "--against has no trl"),
         ("rollout --samples 3", "--samples must be a multiple of 2"),
+        ("dpo --new-tokens 1", "Raise --new-tokens to 2"),
         ("head --plot lengths.gif", "cannot tell the format"),
     ],
 )
@@ -102,7 +105,9 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
             "--lengths 32 64 --tile-tokens 8",
             marks=pytest.mark.exhaustive,
         ),
-        f"checks {LLAMA}",
+        f"checks prefixes unshared {LLAMA} {GROUP} --documents 2",
+        pytest.param("tree --tokens 512 --documents 16 --sp 2 --rounds 1", marks=pytest.mark.exhaustive),
+        pytest.param(f"grpo dpo {SHAPE} {GROUP}", marks=pytest.mark.exhaustive),
         pytest.param(
             "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1", marks=pytest.mark.exhaustive
         ),
@@ -125,3 +130,6 @@ def test_every_other_case_passes_with_all_peers_that_need_no_gpu(tmp_path, argum
     assert cases.keys() == set(arguments.partition(" --")[0].split())
     assert all(case["tables"] for case in cases.values())
     assert {reason for case in cases.values() for reason in case["unmeasured"].values()} <= {"Its kernels need a GPU."}
+    if "prefixes" in cases:
+        (rows,) = cases["prefixes"]["tables"].values()
+        assert [row["tokens computed"] for row in rows.values()] == [32 + 4 * 4, 4 * (32 + 4)]

@@ -20,11 +20,12 @@ from seqshard.patches.activations.recompute import enable_checkpointing
 
 STOCK = "stock"
 OURS_TILED = f"{OURS}, tiled"
+UNSHARED = f"{OURS}, share_prefixes=False"
 DEEPSPEED_TILED = "DeepSpeed, tiled loss and MLP"
 Makers = dict[str, Callable[[], Contender]]
 
 
-def make_model(sizes: SimpleNamespace, tied: bool = False, checkpointed: bool = False) -> Any:
+def make_model(sizes: SimpleNamespace, tied: bool = False, checkpointed: bool = False, seed: int = 0) -> Any:
     """Built on the device, and equal on all ranks."""
     config = LlamaConfig(
         vocab_size=sizes.vocabulary,
@@ -37,7 +38,7 @@ def make_model(sizes: SimpleNamespace, tied: bool = False, checkpointed: bool = 
         max_position_embeddings=2**24,
         tie_word_embeddings=tied,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with ranks.DEVICE:
         model = AutoModelForCausalLM.from_config(config, dtype=ranks.DTYPE, attn_implementation="sdpa").train()
     return with_checkpointing(model) if checkpointed else model

@@ -44,6 +44,9 @@ LLAMA_8B = _llama(4, 4096, 32, 8, 128, 14336, 128256)
 HEAD = {"tokens": 2048, "hidden": 576, "vocabulary": 49152, "rounds": 7}
 PEERS = {"against": ["deepspeed", "liger"]}
 HOST = {"offload": None, "host_gib": None, "keep_attention": False}
+# SmolLM2-135M's own heads, and 8 of its 30 layers.
+SMOLLM2_PART = _llama(8, 576, 9, 3, 64, 1536, 49152)
+LONG_PROMPT = {"prompt_tokens": 2048, "new_tokens": 32}
 SMOLLM2_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 CASES = {
@@ -190,6 +193,40 @@ CASES |= {
         {"dtype": "bfloat16"},
         choices={"against": ["stock", "split", "cached"], "dtype": ["float32", "bfloat16"]},
     ),
+    "prefixes": Case(
+        "forward and backward of several responses to one prompt, with it shared and not",
+        "prefixes:run_group",
+        "all",
+        SMOLLM2_PART | LONG_PROMPT | {"samples": 8, "rounds": 3},
+        LLAMA_1B | {"rounds": 7},
+    ),
+    "grpo": Case(
+        "a GRPO step with its rollout and a KL term, with the prompt shared and not, beside TRL's",
+        "methods:run_grpo",
+        "all",
+        SMOLLM2_PART | LONG_PROMPT | {"samples": 8, "against": ["trl", "trl-batching"], "rounds": 3},
+        LLAMA_1B,
+    ),
+    "dpo": Case(
+        "a DPO step in the first epoch, with the prompt shared and not",
+        "methods:run_dpo",
+        "all",
+        SMOLLM2_PART | LONG_PROMPT | {"rounds": 3},
+        LLAMA_1B | {"prompt_tokens": 8192},
+    ),
+    "unshared": Case(
+        "what looking for shared prefixes costs a step that has none",
+        "prefixes:run_unshared",
+        "all",
+        SMOLLM2_PART | {"tokens": 1024, "documents": 8, "rounds": 3},
+        LLAMA_1B | {"tokens": 16384, "documents": 32, "rounds": 7},
+    ),
+    "tree": Case(
+        "the host's time to find the prefix tree of a large batch",
+        "prefixes:run_tree",
+        "one",
+        {"tokens": 2**22, "documents": 10_000, "samples": 8, "sp": 256, "rounds": 7},
+    ),
     "preparation": Case(
         "time and memory to tokenize and pack chats, beside TRL's",
         "data:run_preparation",
@@ -257,10 +294,13 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         "vision": {"pixels": 28},
         "stages": {"hidden": 128, "micro_batches": ranks},
         "rollout": {"samples": ranks},
+        "grpo": {"samples": ranks},
     }
     for option, factor in factors.get(name, {}).items():
         if settings[option] % factor:
             raise ValueError(f"In {name}, {flag_of(option)} must be a multiple of {factor}, not {settings[option]}.")
+    if (varied := {"grpo": "samples", "dpo": "new_tokens"}.get(name)) and settings[varied] < 2:
+        raise ValueError(f"In {name}, responses must differ from each other. Raise {flag_of(varied)} to 2 or more.")
     if name == "stages" and ranks == 1:
         raise ValueError("stages needs two ranks or more. Raise --ranks, or with one GPU add --cpu.")
     if settings.get("heads", 1) % settings.get("kv_heads", 1):
