@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seqshard.parallel.layout import Layout, Spans
 from seqshard.loss.targets import TreeRows
+from seqshard.parallel.layout import Layout, Spans
 from seqshard.patches import batch, head, prefixes
 from seqshard.patches.families.base import Family
 from seqshard.recipe.schema import ModelSection

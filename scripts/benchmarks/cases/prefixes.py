@@ -1,4 +1,4 @@
-"""What computing a shared prefix once saves, and what looking for one costs. `share_prefixes=False` is the reference."""
+"""What computing a shared prefix once saves, and what looking for one costs. The reference shares nothing."""
 
 from collections.abc import Callable
 from functools import partial

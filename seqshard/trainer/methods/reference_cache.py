@@ -68,7 +68,8 @@ class ReferenceCache:
 
     def _checksum(self) -> str:
         """Of this rank's part of the reference. Version counters would miss a write to `weight.data`, as TRL's is."""
-        model, turned_off = self._reference.model, set()
+        model: Any = self._reference.model
+        turned_off = set()
         if isinstance(self._reference, FrozenModel):
             self._reference.place()
         else:

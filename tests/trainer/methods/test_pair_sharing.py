@@ -37,7 +37,7 @@ from tests.trainer.methods.test_runs import assert_same_end
 
 pytestmark = pytest.mark.slow
 
-# Pairs change their replica and their neighbour. Pair 8 is new in the second epoch, on one replica and beside an old one.
+# Pairs change their replica and their neighbour. Pair 8 is new in the second epoch, beside an old one.
 ORDERS = [[0, 1, 2, 3, 4, 5, 6, 7], [2, 7, 5, 0, 6, 3, 8, 4]]
 RECORDS = [{**one, "prompt": f"{one['number']}. Answer this in a word: {one['prompt']}"} for one in pairs(chat=False)]
 SP2, SQUARE, STAGES = {"sp": 2}, {"sp": 2, "dp": 2}, {"dp": 2, "pp": 2}
@@ -104,7 +104,7 @@ def assert_dpo_steps(results, model, folder, records=RECORDS, orders=ORDERS, aft
     [
         (SQUARE, "fsdp2", False),
         (STAGES, None, False),
-        pytest.param(SQUARE, "zero3", True, marks=EXTRAS),
+        pytest.param(SQUARE, "zero3", True, marks=RARE),
         pytest.param(SP2, "ddp", False, marks=RARE),
         pytest.param(SQUARE, "ddp", True, marks=RARE),
         pytest.param(SQUARE, "fsdp2", True, marks=RARE),
@@ -128,12 +128,13 @@ def test_the_reference_computes_each_pair_once_wherever_it_lands(ranks, tmp_path
     assert min(entry["tokens_saved"] for entry in histories[0]) > 0.35
 
 
-def test_pairs_with_equal_ids_and_other_images_are_other_pairs(ranks, tmp_path):
+@pytest.mark.parametrize("pool", ["ranks", pytest.param("cuda_ranks", marks=pytest.mark.exhaustive)])
+def test_pairs_with_equal_ids_and_other_images_are_other_pairs(request, tmp_path, pool):
     """The second epoch's forwards have a new image after an old one, a new one before text, and nothing new."""
     first, _, text, *_ = pairs(images=True)
     records = [*({**first, "images": [Image.fromarray(picture(2, 3, seed))]} for seed in range(5)), text]
     model, orders = policy("qwen2_5_vl"), [[0, 5, 1, 2], [1, 3, 4, 5], [4, 0, 2, 3]]
-    results = ranks(2).run(counted_run, None, model, tmp_path, records, orders)
+    results = request.getfixturevalue(pool)(2).run(counted_run, None, model, tmp_path, records, orders)
     assert_dpo_steps(results, model, tmp_path, records, orders)
     assert [len(frozen) for *_, frozen in results] == [4, 4]
 
