@@ -132,4 +132,5 @@ def test_every_other_case_passes_with_all_peers_that_need_no_gpu(tmp_path, argum
     assert {reason for case in cases.values() for reason in case["unmeasured"].values()} <= {"Its kernels need a GPU."}
     if "prefixes" in cases:
         (rows,) = cases["prefixes"]["tables"].values()
-        assert [row["tokens computed"] for row in rows.values()] == [32 + 4 * 4, 4 * (32 + 4)]
+        shared, unshared = rows.values()
+        assert (shared["over the distinct"], unshared["tokens computed"]) == (1, 4 * (32 + 4))

@@ -17,6 +17,7 @@ import xxhash
 from torch import Tensor
 
 from seqshard.data.digests import digest_of
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.families.base import IMAGE, VIDEO, VisionFamily
 from seqshard.patches.state import patch_of, reshard
@@ -49,8 +50,10 @@ class ReferenceCache:
         mesh, family = self._sharding.mesh, patch_of(transformers_model(self._sharding.model)).family
         pairs = [_Pairs(batch, family.video_settings if isinstance(family, VisionFamily) else ()) for batch in batches]
         are_new = [[key not in self._sums for key in some.keys] for some in pairs]
-        checksums, needs = zip(*from_all_ranks((self._checksum(), list(map(any, are_new)))), strict=True)
-        is_run = list(map(any, zip(*needs, strict=True)))
+        own = send_ahead(torch.tensor([self._checksum(), *map(any, are_new)]), mesh.device)
+        dist.all_gather(list(everyone := own.new_empty(mesh.world_size, len(own))), own)
+        checksums, *needs = everyone.T.tolist()
+        is_run = list(map(any, needs))
         if (weights := digest_of(checksums)) != self._weights:
             self._sums, self._weights = {}, weights
             are_new, is_run = [[True] * len(some.keys) for some in pairs], [True] * len(pairs)
@@ -66,7 +69,7 @@ class ReferenceCache:
         values = ([found[key] if key in found else self._sums[key] for key in some.keys] for some in pairs)
         return [torch.from_numpy(np.array(some, np.complex128).view(np.float64)) for some in values]
 
-    def _checksum(self) -> str:
+    def _checksum(self) -> int:
         """Of this rank's part of the reference. Version counters would miss a write to `weight.data`, as TRL's is."""
         model: Any = self._reference.model
         turned_off = set()
@@ -78,7 +81,8 @@ class ReferenceCache:
         weights = (weight for name, weight in model.named_parameters() if turned_off.isdisjoint(name.split(".")))
         sums = [_word_sum(part) for one in (*weights, *model.buffers()) for part in _stored(one)]
         listed = [torch.stack(list(run)).tolist() for _, run in groupby(sums, lambda one: one.device)]
-        return digest_of(listed, getattr(model, "active_adapter", None), self._sharding.accelerator.mixed_precision)
+        settings = getattr(model, "active_adapter", None), self._sharding.accelerator.mixed_precision
+        return int(digest_of(listed, settings), 16) % 2**63
 
     def state_dict(self) -> dict[str, Tensor]:
         """For a checkpoint: computed again beside other pairs, the sums would round otherwise."""
