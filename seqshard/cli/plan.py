@@ -8,7 +8,7 @@ import typer
 
 from seqshard.cli.common import quick_imports, report
 from seqshard.errors import RecipeError, UnsupportedModelError
-from seqshard.plan.choices import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length
+from seqshard.plan.choices import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length, read_response_length
 from seqshard.plan.writing import check_target, how_to_launch, write_recipe
 from seqshard.recipe.schema import Recipe, is_recipe, load_recipe, make_recipe
 
@@ -24,6 +24,12 @@ def plan(
     length: Annotated[
         str | None,
         typer.Option(metavar="TOKENS", help="Of a row, as in 32768 or 32K, or max. By default the recipe's, or max."),
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="The rows that begin with one prompt. By default the recipe's, or 1.")
+    ] = None,
+    response_length: Annotated[
+        str | None, typer.Option(metavar="TOKENS", help="The most that follow a shared prompt. By default the recipe's.")
     ] = None,
     gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
     gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
@@ -54,11 +60,19 @@ def plan(
         cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve)
         given = {key.partition("=")[0].lower() for key in keys}
         recipe = _recipe(model, keys, given, as_written, write)
+        response = None if response_length is None else read_response_length(response_length)
+        if recipe.is_online and (more := _group_keys(group_size, response, given)):
+            recipe = _recipe(model, keys + more, given, as_written, write)
         pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
         tokens = _length(length, recipe, given)
+        question = Question(recipe, cluster, pinned, group_size, response)
+        if response is not None and tokens is not None and response >= tokens:
+            raise PlanError(f"--response-length is {response:,}, and a row of {tokens:,} also holds a prompt. Lower it.")
         if write is not None:
+            if recipe.method == "sft" and question.groups.size > 1:
+                raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")
             check_target(write)
-        status = _answer(Question(recipe, cluster, pinned), tokens, write)
+        status = _answer(question, tokens, write)
     except (PlanError, RecipeError) as error:
         status = report(str(error))
     except UnsupportedModelError as error:
@@ -79,6 +93,15 @@ def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, writ
         "data": {"train": "never read"},
     }
     return make_recipe(settings, keys, "plan")
+
+
+def _group_keys(group_size: int | None, response: int | None, given: set[str]) -> list[str]:
+    """In GRPO and PPO the options set the recipe's keys, so that a written recipe is the one that was planned."""
+    options = {"--group-size": ("rl.num_samples", group_size), "--response-length": ("rl.max_new_tokens", response)}
+    for option, (key, value) in options.items():
+        if value is not None and key in given:
+            raise PlanError(f"{option} sets {key}, which is given too. Leave one out.")
+    return [f"{key}={value}" for key, value in options.values() if value is not None]
 
 
 def _length(option: str | None, recipe: Recipe, given: set[str]) -> int | None:
@@ -109,7 +132,7 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
     transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
     planner, cluster = Planner(question), question.cluster
     answer = planner.answer(length)
-    print(describe(answer, planner.meta_model, cluster), flush=True)
+    print(describe(answer, planner.meta_model, cluster, question.groups), flush=True)
     if answer.missed is not None or answer.found is None:
         if write is not None:
             report(f"{write} was not written, because the length does not fit.")

@@ -10,7 +10,7 @@ from seqshard.trainer.fields import GPUS_PER_NODE
 
 # Of two that cost the same, the earlier wins.
 SHARDINGS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
-MOST_GPUS, MOST_TOKENS = 1024, 2**24
+MOST_GPUS, MOST_TOKENS, LARGEST_GROUP = 1024, 2**24, 4096
 GB = 10**9
 KEYS = {
     "sp": "sp",
@@ -96,13 +96,67 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """What one forward of a replica may hold. A group is the rows that begin with one prompt."""
+
+    count: int
+    size: int = 1
+    response: int | None = None
+    """The most tokens that follow the prompt in a row. None if nothing is known to be shared."""
+    samples_per_forward: int | None = None
+    """As in a recipe, where both limits are on the tokens that are computed."""
+    tokens_per_forward: int | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, group_size: int | None = None, response_length: int | None = None) -> "Groups":
+        """From the recipe, and the command's options for what it does not say."""
+        count, rl, method = recipe.train.batch_size, recipe.rl, recipe.method
+        if group_size is not None and not 1 <= group_size <= LARGEST_GROUP:
+            raise PlanError(f"--group-size is {group_size}. Give a number from 1 to {LARGEST_GROUP:,}.")
+        if response_length is not None and response_length < 1:
+            raise PlanError(f"--response-length is {response_length}. Give a number of at least 1.")
+        if recipe.is_online:
+            if group_size not in (None, rl.num_samples) or response_length not in (None, rl.max_new_tokens):
+                raise PlanError(f"With {method}, rl.num_samples and rl.max_new_tokens make the groups. Set those.")
+            count = min(count, rl.samples_per_forward or count)
+            return cls(count, rl.num_samples, rl.max_new_tokens, rl.samples_per_forward, getattr(rl, "tokens_per_forward", None))
+        if method != "sft":
+            if group_size not in (None, 2):
+                raise PlanError(f"--group-size is {group_size}, but with {method} a group is a pair. Leave it out.")
+            return cls(count, 2, response_length)
+        if group_size in (None, 1) and response_length is not None:
+            raise PlanError("--response-length is for rows that share a prompt. Add a --group-size of 2 or more.")
+        if group_size not in (None, 1) and response_length is None:
+            raise PlanError("--group-size does not say how much of a row is shared. Add --response-length.")
+        return cls(count, group_size or 1, response_length)
+
+    def most_tokens(self, length: int) -> int:
+        """That a forward may compute, if a row has up to `length`."""
+        most = min(self.count * self.size, self.samples_per_forward or MOST_TOKENS) * length
+        return min(most, max(self.tokens_per_forward or most, length))
+
+    def unshared(self) -> "Groups":
+        rows = min(self.count * self.size, self.samples_per_forward or MOST_TOKENS)
+        return Groups(rows, tokens_per_forward=self.tokens_per_forward)
+
+
+@dataclass(frozen=True)
 class Question:
     recipe: Recipe
     cluster: Cluster
     pinned: Mapping[str, Any] = field(default_factory=dict)
     """The fields of the `Choice` that the user has made already."""
+    group_size: int | None = None
+    """The rows that begin with one prompt. By default the recipe's."""
+    response_length: int | None = None
+    """The most tokens that follow that prompt in a row. By default the recipe's, if it has a limit."""
+
+    @property
+    def groups(self) -> Groups:
+        return Groups.of(self.recipe, self.group_size, self.response_length)
 
     def __post_init__(self) -> None:
+        Groups.of(self.recipe, self.group_size, self.response_length)  # to raise
         sharding, sp, pp = self.pinned.get("sharding", "ddp"), self.pinned.get("sp", 1), self.pinned.get("pp", 1)
         if sharding not in SHARDINGS:
             raise PlanError(f"--sharding is {sharding!r}. Choose one of {', '.join(SHARDINGS)}.")
@@ -113,14 +167,6 @@ class Question:
             raise PlanError(f"{sharding} shards each weight over all ranks, which pp={pp} rules out. Leave one out.")
         if pp > 1 and self.recipe.train.mixed_precision == "fp16":
             raise PlanError("Each stage would scale fp16 on its own. At pp > 1, set train.mixed_precision to bf16.")
-
-
-def rows_of(recipe: Recipe) -> int:
-    """How many rows of the full length one forward of a replica may have."""
-    batch = recipe.train.batch_size
-    if recipe.is_online:
-        return min(recipe.rl.samples_per_forward or batch * recipe.rl.num_samples, batch * recipe.rl.num_samples)
-    return batch if recipe.method == "sft" else 2 * batch
 
 
 def read_size(option: str, text: str) -> int:
@@ -137,6 +183,12 @@ def read_length(text: str) -> int | None:
     tokens = _number(text, _TOKENS)
     if tokens is None or tokens % 1 or not 2 <= tokens <= MOST_TOKENS:
         raise PlanError(f"--length is {text!r}. Give a whole number of tokens from 2 to 16M, such as 32K, or max.")
+    return int(tokens)
+
+
+def read_response_length(text: str) -> int:
+    if (tokens := _number(text, _TOKENS)) is None or tokens % 1:
+        raise PlanError(f"--response-length is {text!r}. Give a whole number of tokens, such as 512 or 4K.")
     return int(tokens)
 
 

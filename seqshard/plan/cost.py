@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqshard.plan.choices import GB, Choice, Cluster, Question, rows_of
+from seqshard.plan.choices import GB, Choice, Cluster, Question
 from seqshard.plan.dry_run import Part, Trace, Usage
 from seqshard.plan.memory import compute_itemsize, fsdp_units, has_masters, padded, state_size
 from seqshard.plan.meta_model import MetaModel, Stage, elements, size
@@ -39,8 +39,8 @@ class Traffic(NamedTuple):
     pp: Sent
 
 
-def seconds_for_a_token(meta_model: MetaModel, question: Question, length: int, choice: Choice, trace: Trace) -> float:
-    """GPU time, with nothing overlapped. `trace` is any at this length and `sp` that has no tiles."""
+def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choice, trace: Trace) -> float:
+    """GPU time, with nothing overlapped. `trace` is any at the length and `sp` that has no tiles."""
     cluster, recipe, count = question.cluster, question.recipe, choice.micro_batches
     # Stages get more micro-batches unasked, and must not win by spreading a step's exchanges over those.
     spread = recipe.train.accumulation_steps
@@ -61,7 +61,7 @@ def seconds_for_a_token(meta_model: MetaModel, question: Question, length: int, 
         moved += choice.keep_attention * sum(one.attention_bytes for one in forwards)
         slowest = max(slowest, seconds + 2 * moved * choice.offload / TO_HOST)
     slowest *= ZERO_HANDICAP if choice.needs_deepspeed else 1
-    return slowest * (count + choice.pp - 1) / count * choice.sp * choice.pp / (length * rows_of(recipe))
+    return slowest * (count + choice.pp - 1) / count * choice.sp * choice.pp / trace.batch.tokens
 
 
 def step_traffic(meta_model: MetaModel, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:

@@ -5,7 +5,7 @@ It runs the model's own code and seqshard's, so it knows of no architecture.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.mixers.attention.partition import partition_attention
-from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -26,7 +25,8 @@ from seqshard.patches.parallelize import parallelize
 from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of
-from seqshard.plan.choices import Choice, PlanError, rows_of
+from seqshard.plan.batch import Batch
+from seqshard.plan.choices import Choice, Groups, PlanError
 from seqshard.plan.fake_kernels import FusedHead, Meter, fake_kernels
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
@@ -51,6 +51,7 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    batch: Batch
     sp_rank: int
     tokens: int
     """This rank's."""
@@ -61,7 +62,7 @@ class Trace:
 class _Run(NamedTuple):
     """All that a trace depends on."""
 
-    length: int
+    batch: Batch
     sp: int
     checkpointing: bool
     memory_options: MemoryOptions
@@ -69,10 +70,15 @@ class _Run(NamedTuple):
 
 
 class DryRuns:
-    def __init__(self, meta_model: MetaModel, on_gpu: bool = True) -> None:
-        """Off a GPU, the head's chunks and the kernels' workspace are a CPU's."""
+    def __init__(self, meta_model: MetaModel, on_gpu: bool = True, groups: Groups | None = None) -> None:
+        """Off a GPU, the head's chunks and the kernels' workspace are a CPU's. `groups` are by default the recipe's."""
+        groups = groups or Groups.of(meta_model.recipe)
+        self.groups = groups.unshared() if meta_model.why_unshared else groups
         self.meta_model, self.on_gpu = meta_model, on_gpu
         self._cached = cache(self._trace)
+
+    def batch(self, length: int) -> Batch:
+        return Batch.fullest(self.groups, length)
 
     def autocasts(self) -> bool:
         """The accelerate configs ask for bf16. fp16 takes the same room."""
@@ -89,7 +95,7 @@ class DryRuns:
         )
         memory_options = _WithoutOffloading(choice.tile_tokens, groups_heads, choice.keep_attention)
         casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
-        return self._cached(_Run(length, choice.sp, choice.checkpointing, memory_options, casts))
+        return self._cached(_Run(self.batch(length), choice.sp, choice.checkpointing, memory_options, casts))
 
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these memory options."""
@@ -99,12 +105,13 @@ class DryRuns:
         set_checkpointing(model, choice.checkpointing)
 
     def _trace(self, run: _Run) -> Trace:
-        meta_model, rows = self.meta_model, rows_of(self.meta_model.recipe)
+        meta_model, documents = self.meta_model, run.batch.documents()
         meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), meta_model.model
-        with fake_kernels(meter, self.on_gpu):
-            mesh = lone_mesh(run.sp, _fullest_rank(meta_model.decoder.config, [run.length] * rows, run.sp))
-            layout = Layout.cut(_documents(rows, run.length), mesh, mesh.device)
-            recorder = _Recorder(Trace(mesh.sp_rank, max(layout.local_count, 1)), meter)
+        with fake_kernels(meter, self.on_gpu), meta_model.as_in_training():
+            layout = Layout.cut(documents, lone_mesh(run.sp), torch.device("cpu"), run.batch.tree(documents))
+            mesh = lone_mesh(run.sp, _fullest_rank(meta_model.decoder.config, layout))
+            layout = replace(layout, mesh=mesh)
+            recorder = _Recorder(Trace(run.batch, mesh.sp_rank, max(layout.local_count, 1)), meter)
             with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, run.all_in_half):
                 parallelize(
                     model,
@@ -129,12 +136,13 @@ class DryRuns:
         """As `_sharded_forward`, less the checks of the batch and the collectives."""
         model, family, moe = self.meta_model.model, self.meta_model.family, self.meta_model.recipe.moe
         patch, backbone = patch_of(model), family.backbone(model)
-        ids = torch.zeros(1, dtype=torch.long).expand(1, len(layout.slots))
+        ids = torch.zeros(1, dtype=torch.long).expand(layout.documents.shape)
         shard = Shard.of_ids(family, ids, layout)
         checkpoints = LayerCheckpoints(model, family.decoder(model))
         flag = {} if moe.balance_coefficient is None else {ROUTER_FLAG: moe.balance_coefficient > 0}
         sync = BatchSync(lone_mesh(), all_replicas=False)
         sync.local_tokens, sync.with_aux_loss = layout.local_count, wants_aux_loss(backbone, flag)
+        sync.local_copies = layout.local_copies
         # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
         weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
         scratch: list[Tensor] = []
@@ -147,8 +155,10 @@ class DryRuns:
                     hidden = run_decoder(backbone, shard, router_stats).hidden
                 recorder.begin(HEAD)
                 recorder.in_backward(hidden, LAST_NORM)
-                loss = FusedHead.apply(hidden, weight, self.on_gpu, scratch)
-                del hidden
+                # In a tree the head copies its rows, as the token before a fork has several.
+                rows = hidden if layout.tree is None else hidden.index_select(0, torch.arange(len(hidden)))
+                loss = FusedHead.apply(rows, weight, self.on_gpu, scratch)
+                del hidden, rows
             recorder.begin(HEAD, backward=True)
             loss.backward()
             recorder.begin("end")
@@ -257,17 +267,10 @@ def set_checkpointing(model: Any, is_on: bool) -> None:
         enable_checkpointing(model)
 
 
-def _documents(rows: int, length: int) -> Documents:
-    """Each row is one document, which is the worst case for a rank's share of attention."""
-    slots, starts = torch.arange(rows * length), torch.zeros(rows * length, dtype=torch.bool)
-    starts[::length] = True
-    return Documents((rows, length), slots, starts, slots if rows == 1 else slots % length, length - 1)
-
-
-def _fullest_rank(config: Any, lengths: list[int], sp: int) -> int:
+def _fullest_rank(config: Any, layout: Layout) -> int:
     """The one whose share of attention has the most queries and keys. Of equals the last, which has the most past."""
-    heads = getattr(config, "num_attention_heads", None)
-    if sum(lengths) < sp or not isinstance(heads, int):
+    heads, lengths, sp = getattr(config, "num_attention_heads", None), layout.spans.lengths, layout.mesh.sp_size
+    if layout.counts.fillers or not isinstance(heads, int):
         return 0
     kv_heads = getattr(config, "num_key_value_heads", None)
     shares = partition_attention(lengths, heads, kv_heads if isinstance(kv_heads, int) else heads, None, sp)

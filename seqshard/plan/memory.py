@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.patches.activations.memory_options import MemoryOptions
-from seqshard.plan.choices import Choice, Cluster, rows_of
+from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace, Usage
 from seqshard.plan.meta_model import MetaModel, Stage, Weights, elements, size
 
@@ -44,7 +44,7 @@ class RankMemory(NamedTuple):
 
 def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) -> RankMemory:
     meta_model, stages = runs.meta_model, []
-    batches = _BATCH_BYTES * length * rows_of(meta_model.recipe) * choice.micro_batches
+    batches = _BATCH_BYTES * runs.batch(length).tokens * choice.micro_batches
     # States and their gradients, each on its way in and on its way out.
     messages = 4 * state_size(meta_model, runs.trace(length, choice)) if choice.pp > 1 else 0
     for index, stage in enumerate(meta_model.stages(choice.pp)):

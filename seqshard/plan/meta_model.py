@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cache, cached_property
 from math import prod
 from types import SimpleNamespace
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.checks.modules import family_of
+from seqshard.patches.dropout import Dropout, active_rate, all_but_named
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
 from seqshard.patches.state import patch_of
@@ -86,6 +89,23 @@ class MetaModel:
         self.context_length = context_length(self._config) if self.position_limit is None else None
         """Of rotary positions, which a recipe can extend."""
         self.stages = cache(self._stages)
+
+    def as_in_training(self) -> AbstractContextManager[None]:
+        """Without the dropout that the recipe's method turns off."""
+        recipe = self.recipe
+        disabled = recipe.method != "sft" and all_but_named(recipe.lora.dropout, recipe.model.config or {})
+        return Dropout(self.model, disabled).off()
+
+    @cached_property
+    def why_unshared(self) -> str | None:
+        """Why training would compute a common prefix for each row, if so."""
+        if not self.recipe.model.share_prefixes:
+            return "model.share_prefixes is false"
+        if not self.family.is_causal(find_documents((1, 2))):
+            return "this model cannot share a prefix"
+        with self.as_in_training():
+            rate = active_rate(self.model)
+        return rate and f"{rate} is on, and each row draws its own noise"
 
     def context_keys(self, length: int) -> dict[str, Any]:
         """The recipe keys that documents of this length need. A scaling that the user has chosen is kept."""

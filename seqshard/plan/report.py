@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from seqshard.plan.choices import GB, Choice, Cluster, rows_of
+from seqshard.plan.choices import GB, Choice, Cluster, Groups
 from seqshard.plan.meta_model import MetaModel, elements, size
 from seqshard.plan.search import Answer, Plan
 from seqshard.recipe.model_config import spelled
 
 
-def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster) -> str:
+def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
     found, missed, parts = answer.found, answer.missed, [_heading(meta_model, cluster)]
     if missed is not None:
         host = f", and {_amount(missed.memory.host)} on a host" if missed.memory.host else ""
@@ -26,7 +26,7 @@ def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster) -> str:
         verdict = f"Rows of {found.length:,} tokens fit. The cheapest way:"
     shown = found or missed
     assert shown is not None
-    return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, meta_model, cluster)}"])
+    return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, meta_model, cluster, groups)}"])
 
 
 def _amount(count: float) -> str:
@@ -59,16 +59,17 @@ def _settings(choice: Choice) -> str:
     )
 
 
-def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> str:
-    memory, choice, rows = plan.memory, plan.choice, rows_of(meta_model.recipe)
+def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
+    memory, choice, batch = plan.memory, plan.choice, plan.batch
     parts = ("weights", "gradients", "optimizer", "activations", "head")
     held = {name: getattr(memory, name) for name in parts} | {"less what is not held at once": -memory.not_at_once}
     held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.total}
     stage = f", in stage {memory.stage}" if choice.pp > 1 else ""
     lines = [
         f"  {_settings(choice)}",
-        f"  A step has {choice.dp * choice.micro_batches * rows * plan.length:,} tokens: "
-        f"replicas × micro-batches × rows = {choice.dp} × {choice.micro_batches} × {rows}",
+        f"  A step has {choice.dp * choice.micro_batches * batch.tokens:,} tokens: "
+        f"replicas × micro-batches × rows = {choice.dp} × {choice.micro_batches} × {batch.rows}",
+        *(f"  {line}" for line in _sharing(plan, meta_model, groups)),
         "",
         f"Memory of the fullest rank{stage}",
         *(f"  {name:<30}{_amount(count):>12}" for name, count in held.items()),
@@ -81,6 +82,23 @@ def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> str:
     for name, sent in zip(names, plan.traffic, strict=True):
         lines.append(f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}")
     return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, meta_model, cluster))])
+
+
+def _sharing(plan: Plan, meta_model: MetaModel, groups: Groups) -> Iterator[str]:
+    batch = plan.batch
+    if groups.size == 1:
+        return
+    if meta_model.why_unshared:
+        yield f"Every token is computed, as {meta_model.why_unshared}."
+    elif groups.response is None:
+        yield "Every token is counted. To count a pair's prompt once, give the longest response as --response-length."
+    elif batch.computed < batch.tokens:
+        yield (
+            f"A forward computes {batch.computed:,} of its {batch.tokens:,} tokens, as {groups.size} rows share a prompt "
+            f"of {batch.prompt:,}. No response may have more than {groups.response:,}."
+        )
+    elif batch.length < plan.length:
+        yield f"The fullest forward has rows of {batch.length:,} tokens, whose prompts are too short to be shared."
 
 
 def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]:

@@ -7,7 +7,8 @@ from itertools import product
 from typing import Any
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question, rows_of
+from seqshard.plan.batch import Batch
+from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question
 from seqshard.plan.cost import Traffic, seconds_for_a_token, step_traffic
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
@@ -21,6 +22,7 @@ _MICRO_BATCHES_FOR_A_STAGE = 4
 @dataclass(frozen=True)
 class Plan:
     length: int
+    batch: Batch
     choice: Choice
     memory: RankMemory
     traffic: Traffic
@@ -40,8 +42,9 @@ class Answer:
 class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
         self.question, self.meta_model = question, MetaModel(question.recipe)
-        self.runs = DryRuns(self.meta_model, on_gpu)
-        self.limit = min(self.meta_model.position_limit or MOST_TOKENS, MOST_TOKENS // rows_of(question.recipe))
+        self.runs = DryRuns(self.meta_model, on_gpu, question.groups)
+        rows = self.runs.groups.count * self.runs.groups.size
+        self.limit = min(self.meta_model.position_limit or MOST_TOKENS, MOST_TOKENS // rows)
         """The longest length that the model, or else the plan, can take."""
         self._allows = cache(self._model_allows)
         self._least = cache(lambda strategy: least_memory(self.runs, question.cluster, strategy))
@@ -71,7 +74,7 @@ class Planner:
             strategies = [strategy for strategy in self._roomy_strategies() if strategy.sp == sp]
             trace = self.runs.trace(length, self._plainest(strategies[0]))
             choices = [choice for strategy in strategies for choice in self._with_memory_options(strategy, length)]
-            costs = {one: seconds_for_a_token(self.meta_model, self.question, length, one, trace) for one in choices}
+            costs = {one: seconds_for_a_token(self.meta_model, self.question, one, trace) for one in choices}
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
@@ -83,7 +86,7 @@ class Planner:
                     hopeful(_strategy_of(choice))
                     and self.load(length, choice := self._within_host(length, choice)) <= 1
                 ):
-                    best = seconds_for_a_token(self.meta_model, self.question, length, choice, trace), choice
+                    best = seconds_for_a_token(self.meta_model, self.question, choice, trace), choice
         return None if best is None else self.plan(length, best[1])
 
     def longest(self) -> Plan | None:
@@ -113,7 +116,7 @@ class Planner:
     def plan(self, length: int, choice: Choice) -> Plan:
         cluster, trace = self.question.cluster, self.runs.trace(length, choice)
         memory = rank_memory(self.runs, cluster, length, choice)
-        return Plan(length, choice, memory, step_traffic(self.meta_model, trace, cluster, choice))
+        return Plan(length, trace.batch, choice, memory, step_traffic(self.meta_model, trace, cluster, choice))
 
     def load(self, length: int, choice: Choice) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""
@@ -188,7 +191,7 @@ class Planner:
 
     def _with_memory_options(self, strategy: Choice, length: int) -> Iterator[Choice]:
         """For each size of tile, the most frugal comes last."""
-        has_tiles = length * rows_of(self.question.recipe) > TILE_TOKENS * strategy.sp
+        has_tiles = self.runs.batch(length).computed > TILE_TOKENS * strategy.sp
         for tile_tokens, checkpointing, keep_attention, offload in product(
             self._allowed_options("tile_tokens", [None, TILE_TOKENS] if has_tiles else [None]),
             self._allowed_options("checkpointing", [False, True]),

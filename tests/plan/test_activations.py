@@ -7,12 +7,13 @@ import torch
 
 import seqshard
 from seqshard.parallel import devices
-from seqshard.plan.choices import Choice
+from seqshard.plan.choices import Choice, Groups
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
 from seqshard.recipe.model import freeze_and_adapt
 from seqshard.recipe.schema import make_recipe
+from tests.support.cases import exhaustive_except
 from tests.support.memory_options import LiveBytes
 from tests.support.models import auto_class, tiny_config
 
@@ -23,6 +24,8 @@ MODELS = {
     "moe": ("qwen3_moe", {"num_hidden_layers": 5, "use_sliding_window": False}),
     "hybrid": ("qwen3_5_text", {"num_hidden_layers": 5, "layer_types": [LINEAR, LINEAR, FULL, LINEAR, FULL]}),
 }
+ON_TREES = MODELS | {"sparse": ("deepseek_v4", {}), "soft cap": ("gemma2", {}), "sinks": ("gpt_oss", {})}
+ONE_ROW = Groups(1)
 CHECKPOINTED = Choice(checkpointing=True)
 MEMORY_OPTIONS = {
     "plain": Choice(),
@@ -34,13 +37,15 @@ MEMORY_OPTIONS = {
 }
 
 
-def live_peak(mesh, config, recipe, length, choice):
+def live_peak(mesh, config, recipe, length, choice, groups):
     model = auto_class(config.model_type).from_config(config, dtype=getattr(torch, recipe.model.dtype)).train()
     wrapped = model if recipe.lora.rank is None else freeze_and_adapt(model, recipe)
     memory_options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **memory_options)
     set_checkpointing(model, choice.checkpointing)
-    ids = torch.arange(length, device=mesh.device)[None] % config.vocab_size
+    ids = (torch.arange(length, device=mesh.device) + torch.arange(groups.size, device=mesh.device)[:, None])
+    ids %= config.vocab_size
+    ids[:, : length - (groups.response or length)] = 7
 
     def step(ids):
         with torch.autocast(mesh.device.type, torch.bfloat16, enabled=recipe.train.mixed_precision == "bf16"):
@@ -54,13 +59,13 @@ def live_peak(mesh, config, recipe, length, choice):
     return live.peak
 
 
-def assert_planned(ranks, folder, config, length, choice, *keys):
+def assert_planned(ranks, folder, config, length, choice, *keys, groups=ONE_ROW):
     config.save_pretrained(folder)
     settings = {"output_dir": "-", "model": {"name": str(folder)}, "data": {"train": "-"}}
     recipe = make_recipe(settings, ["train.mixed_precision=none", *keys], "test")
 
-    planned = step_memory(DryRuns(MetaModel(recipe), on_gpu=torch.cuda.is_available()), length, choice).peak
-    measured = max(ranks(sp=choice.sp).run(live_peak, config, recipe, length, choice))
+    planned = step_memory(DryRuns(MetaModel(recipe), torch.cuda.is_available(), groups), length, choice).peak
+    measured = max(ranks(sp=choice.sp).run(live_peak, config, recipe, length, choice, groups))
 
     assert planned == pytest.approx(measured, rel=0.1)
 
@@ -76,6 +81,18 @@ def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, mod
     assert_planned(
         ranks, tmp_path, tiny_config(model_type, **sizes), length, replace(MEMORY_OPTIONS[memory_options], sp=sp)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("memory_options", exhaustive_except(MEMORY_OPTIONS, "plain", "checkpointed", "all"))
+@pytest.mark.parametrize("sp", [1, 2])
+@pytest.mark.parametrize("model", exhaustive_except(ON_TREES, "dense", "moe", "hybrid"))
+def test_so_is_that_of_a_group_that_shares_its_prompt(ranks, tmp_path, model, sp, memory_options):
+    (model_type, sizes), choice = ON_TREES[model], replace(MEMORY_OPTIONS[memory_options], sp=sp)
+    if model == "sparse":
+        choice = replace(choice, keep_attention=False)
+    assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), 768, choice, groups=Groups(1, 6, response=100))
 
 
 WIDE = {"hidden_size": 192, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 6}

@@ -12,6 +12,8 @@ from tests.plan.configs import saved_config
 from tests.support.commands import ROOT, run_python
 from tests.support.models import tiny_config
 
+GRPO = "method=grpo rl.reward_functions=a:b"
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -44,6 +46,16 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --length 10.5", "Give a whole number"),
         ("model --length 17M", "from 2 to 16M"),
         ("model --length 64 data.max_length=32", "both set the length"),
+        ("model --group-size 0 --response-length 8", "--group-size is 0. Give a number from 1 to 4,096."),
+        ("model --group-size 8", "Add --response-length"),
+        ("model --response-length 8", "Add a --group-size of 2 or more"),
+        ("model --group-size 8 --response-length 0", "--response-length is 0. Give a number of at least 1."),
+        ("model --group-size 8 --response-length 1.5", "--response-length is '1.5'. Give a whole number"),
+        ("model --group-size 8 --response-length 1K --length 1K", "a row of 1,024 also holds a prompt"),
+        ("model --group-size 8 --response-length 8 --write new.yaml data.train=a", "an sft recipe, which has no groups"),
+        ("model --group-size 8 method=dpo", "with dpo a group is a pair"),
+        (f"model --group-size 8 {GRPO} rl.num_samples=4", "--group-size sets rl.num_samples, which is given too"),
+        (f"model --group-size 1 {GRPO}", "GRPO compares the responses to one prompt"),
         ("model --gpus 0", "--gpus is 0. Give a number from 1 to 1,024."),
         ("model --gpus 2048", "from 1 to 1,024"),
         ("model --gpus 12", "12 GPUs do not fill nodes of 8"),
@@ -134,6 +146,28 @@ def test_a_written_recipe_keeps_all_that_the_plan_does_not_choose(plan, model, r
     assert (written.sp, written.data.max_length) == (4, 512)
     assert "zero2.yaml --num_processes 16 --num_machines 2 " in result.stdout
     assert result.stdout.endswith(" -m seqshard train 'my plan.yaml'\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        ("--group-size 8 --response-length 32", "computes 736 of its 4,096 tokens, as 8 rows share a prompt of 480."),
+        ("method=dpo", "Every token is counted. To count a pair's prompt once"),
+        (f"{GRPO} model.share_prefixes=false", "Every token is computed, as model.share_prefixes is false."),
+        ("--group-size 64 --response-length 2", "rows of 18 tokens, whose prompts are too short"),
+    ],
+)
+def test_a_plan_says_what_it_takes_to_be_shared(plan, model, arguments, line):
+    assert line in plan(f"model --length 512 --gpus 1 {arguments}").stdout
+
+
+@pytest.mark.slow
+def test_a_written_grpo_recipe_has_the_groups_that_were_planned(plan, model):
+    result = plan(f"model --length 512 --gpus 1 {GRPO} --group-size 4 --response-length 12 data.train=a --write a.yaml")
+
+    assert "computes 548 of its 2,048 tokens" in result.stdout
+    assert (load_recipe(Path("a.yaml")).rl.num_samples, load_recipe(Path("a.yaml")).rl.max_new_tokens) == (4, 12)
 
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -19,10 +19,10 @@ FEW_DRY_RUNS = {"checkpointing": True, "tile_tokens": None, "keep_attention": Fa
 
 @pytest.fixture
 def planner(tmp_path):
-    def make(name, cluster, *keys, **pinned):
+    def make(name, cluster, *keys, group=(), **pinned):
         model = {"name": str(saved_config(name, tmp_path)), "dtype": "bfloat16"}
         recipe = make_recipe({"output_dir": "-", "model": model, "data": {"train": "-"}}, keys, "test")
-        return Planner(Question(recipe, cluster, pinned))
+        return Planner(Question(recipe, cluster, pinned, *group))
 
     return make
 
@@ -36,7 +36,7 @@ def test_the_search_finds_what_trying_everything_finds(planner):
         choice = Choice(4 // sp, sp, 1, sharding, memory_options[0], tile, *memory_options[1:])
         if (memory_options[0] or not any(memory_options)) and planner.load(length, choice) <= 1:
             trace = planner.runs.trace(length, Choice(sp=sp))
-            costs[choice] = seconds_for_a_token(planner.meta_model, planner.question, length, choice, trace)
+            costs[choice] = seconds_for_a_token(planner.meta_model, planner.question, choice, trace)
 
     assert 1 < len(costs) < 150
     assert costs[planner.cheapest(length).choice] == min(costs.values())
@@ -68,6 +68,31 @@ def test_a_method_brings_its_rows_and_its_reference_model(planner):
     one, pair = sft.plan(8192, choice).memory, dpo.plan(4096, choice).memory
 
     assert (pair.weights, pair.optimizer, pair.activations) == (2 * one.weights, one.optimizer, one.activations)
+
+
+def test_memory_traffic_and_time_follow_a_groups_distinct_tokens(planner):
+    cluster, choice = Cluster.of(8, "80GB"), Choice(4, 2, checkpointing=True)
+    shared = planner("llama-8b", cluster, group=(8, 512), pp=1)
+    unshared = planner("llama-8b", cluster, "model.share_prefixes=false", group=(8, 512), pp=1)
+    group, rows, row = shared.plan(8704, choice), unshared.plan(8704, choice), unshared.plan(12288 // 8, choice)
+
+    assert (group.batch.computed, rows.batch.computed) == (8192 + 8 * 512, 8 * 8704)
+    assert group.traffic.sp == row.traffic.sp
+    assert group.memory.activations == pytest.approx(row.memory.activations, rel=0.1)
+    assert group.memory.activations < 0.2 * rows.memory.activations
+    fast, slow = (
+        seconds_for_a_token(one.meta_model, one.question, choice, one.runs.trace(8704, choice))
+        for one in (shared, unshared)
+    )
+    assert 0.15 < fast / slow < 0.3  # 0.18 of the tokens, and as many weights to send
+
+
+def test_a_group_may_be_nearly_as_long_as_one_row(planner):
+    cluster, options = Cluster.of(2, "80GB", host="0"), {"sharding": "zero3", "offload": False, **FEW_DRY_RUNS}
+    one, group = (
+        planner("llama-8b", cluster, "train.optimizer=sgd", group=group, **options).longest() for group in ((), (8, 512))
+    )
+    assert group.length + 7 * 512 == pytest.approx(one.length, rel=0.05)
 
 
 def test_fsdp2_pads_experts_to_the_ranks(planner):
