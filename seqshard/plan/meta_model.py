@@ -104,7 +104,7 @@ class MetaModel:
         if not self.family.is_causal(find_documents((1, 2))):
             return "this model cannot share a prefix"
         with self.as_in_training():
-            rate = active_rate(self.model)
+            rate = active_rate(self.family.backbone(self.model))
         return rate and f"{rate} is on, and each row draws its own noise"
 
     def context_keys(self, length: int) -> dict[str, Any]:
