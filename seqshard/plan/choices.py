@@ -119,7 +119,7 @@ class Groups:
             if group_size not in (None, rl.num_samples) or response_length not in (None, rl.max_new_tokens):
                 raise PlanError(f"With {method}, rl.num_samples and rl.max_new_tokens make the groups. Set those.")
             count = min(count, rl.samples_per_forward or count)
-            return cls(count, rl.num_samples, rl.max_new_tokens, rl.samples_per_forward, getattr(rl, "tokens_per_forward", None))
+            return cls(count, rl.num_samples, rl.max_new_tokens, rl.samples_per_forward, rl.tokens_per_forward)
         if method != "sft":
             if group_size not in (None, 2):
                 raise PlanError(f"--group-size is {group_size}, but with {method} a group is a pair. Leave it out.")

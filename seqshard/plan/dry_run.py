@@ -269,11 +269,12 @@ def set_checkpointing(model: Any, is_on: bool) -> None:
 
 def _fullest_rank(config: Any, layout: Layout) -> int:
     """The one whose share of attention has the most queries and keys. Of equals the last, which has the most past."""
-    heads, lengths, sp = getattr(config, "num_attention_heads", None), layout.spans.lengths, layout.mesh.sp_size
+    heads, spans, sp = getattr(config, "num_attention_heads", None), layout.spans, layout.mesh.sp_size
     if layout.counts.fillers or not isinstance(heads, int):
         return 0
     kv_heads = getattr(config, "num_key_value_heads", None)
-    shares = partition_attention(lengths, heads, kv_heads if isinstance(kv_heads, int) else heads, None, sp)
+    kv_heads = kv_heads if isinstance(kv_heads, int) else heads
+    shares = partition_attention(spans.lengths, heads, kv_heads, None, sp, spans.branches)
     blocks = [[*(piece.queries for piece in share), *{piece.keys for piece in share}] for share in shares]
     sizes = [sum(len(block.heads) * len(block.tokens) for block in own) for own in blocks]
     return max(range(sp), key=lambda rank: (sizes[rank], rank))
