@@ -8,7 +8,16 @@ import typer
 
 from seqshard.cli.common import quick_imports, report
 from seqshard.errors import RecipeError, UnsupportedModelError
-from seqshard.plan.choices import GPUS_PER_NODE, KEYS, SHARDINGS, Cluster, PlanError, Question, read_length, read_response_length
+from seqshard.plan.choices import (
+    GPUS_PER_NODE,
+    KEYS,
+    SHARDINGS,
+    Cluster,
+    PlanError,
+    Question,
+    read_length,
+    read_response_length,
+)
 from seqshard.plan.writing import check_target, how_to_launch, write_recipe
 from seqshard.recipe.schema import Recipe, is_recipe, load_recipe, make_recipe
 
@@ -29,7 +38,8 @@ def plan(
         int | None, typer.Option(help="The rows that begin with one prompt. By default the recipe's, or 1.")
     ] = None,
     response_length: Annotated[
-        str | None, typer.Option(metavar="TOKENS", help="The most that follow a shared prompt. By default the recipe's.")
+        str | None,
+        typer.Option(metavar="TOKENS", help="The most that follow a shared prompt. By default the recipe's."),
     ] = None,
     gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
     gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
@@ -67,7 +77,9 @@ def plan(
         tokens = _length(length, recipe, given)
         question = Question(recipe, cluster, pinned, group_size, response)
         if response is not None and tokens is not None and response >= tokens:
-            raise PlanError(f"--response-length is {response:,}, and a row of {tokens:,} also holds a prompt. Lower it.")
+            raise PlanError(
+                f"--response-length is {response:,}, and a row of {tokens:,} also holds a prompt. Lower it."
+            )
         if write is not None:
             if recipe.method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")

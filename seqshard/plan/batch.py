@@ -52,10 +52,14 @@ class Batch(NamedTuple):
     def documents(self) -> Documents:
         slots, starts = torch.arange(self.tokens), torch.zeros(self.tokens, dtype=torch.bool)
         starts[:: self.length] = True
-        return Documents((1, self.tokens), slots, starts, slots if self.rows == 1 else slots % self.length, self.length - 1)
+        return Documents(
+            (1, self.tokens), slots, starts, slots if self.rows == 1 else slots % self.length, self.length - 1
+        )
 
     def tree(self, documents: Documents) -> PrefixTree | None:
         if not self.prompt:
             return None
         rows = documents.slots // self.length
-        return find_prefix_tree(documents.lengths, rows.where(documents.positions >= self.prompt, rows // self.group_size))
+        return find_prefix_tree(
+            documents.lengths, rows.where(documents.positions >= self.prompt, rows // self.group_size)
+        )

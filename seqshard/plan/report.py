@@ -94,8 +94,8 @@ def _sharing(plan: Plan, meta_model: MetaModel, groups: Groups) -> Iterator[str]
         yield "Every token is counted. To count a pair's prompt once, give the longest response as --response-length."
     elif batch.computed < batch.tokens:
         yield (
-            f"A forward computes {batch.computed:,} of its {batch.tokens:,} tokens, as {groups.size} rows share a prompt "
-            f"of {batch.prompt:,}. No response may have more than {groups.response:,}."
+            f"A forward computes {batch.computed:,} of its {batch.tokens:,} tokens, as {groups.size} rows share a "
+            f"prompt of {batch.prompt:,}. No response may have more than {groups.response:,}."
         )
     elif batch.length < plan.length:
         yield f"The fullest forward has rows of {batch.length:,} tokens, whose prompts are too short to be shared."

@@ -43,7 +43,7 @@ def live_peak(mesh, config, recipe, length, choice, groups):
     memory_options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **memory_options)
     set_checkpointing(model, choice.checkpointing)
-    ids = (torch.arange(length, device=mesh.device) + torch.arange(groups.size, device=mesh.device)[:, None])
+    ids = torch.arange(length, device=mesh.device) + torch.arange(groups.size, device=mesh.device)[:, None]
     ids %= config.vocab_size
     ids[:, : length - (groups.response or length)] = 7
 
@@ -85,9 +85,9 @@ def test_the_planned_peak_is_within_a_tenth_of_the_real_one(ranks, tmp_path, mod
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("memory_options", exhaustive_except(MEMORY_OPTIONS, "plain", "checkpointed", "all"))
+@pytest.mark.parametrize("memory_options", exhaustive_except(MEMORY_OPTIONS, "checkpointed", "all"))
 @pytest.mark.parametrize("sp", [1, 2])
-@pytest.mark.parametrize("model", exhaustive_except(ON_TREES, "dense", "moe", "hybrid"))
+@pytest.mark.parametrize("model", exhaustive_except(ON_TREES, "dense", "hybrid"))
 def test_so_is_that_of_a_group_that_shares_its_prompt(ranks, tmp_path, model, sp, memory_options):
     (model_type, sizes), choice = ON_TREES[model], replace(MEMORY_OPTIONS[memory_options], sp=sp)
     if model == "sparse":

@@ -52,7 +52,10 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --group-size 8 --response-length 0", "--response-length is 0. Give a number of at least 1."),
         ("model --group-size 8 --response-length 1.5", "--response-length is '1.5'. Give a whole number"),
         ("model --group-size 8 --response-length 1K --length 1K", "a row of 1,024 also holds a prompt"),
-        ("model --group-size 8 --response-length 8 --write new.yaml data.train=a", "an sft recipe, which has no groups"),
+        (
+            "model --group-size 8 --response-length 8 --write new.yaml data.train=a",
+            "an sft recipe, which has no groups",
+        ),
         ("model --group-size 8 method=dpo", "with dpo a group is a pair"),
         (f"model --group-size 8 {GRPO} rl.num_samples=4", "--group-size sets rl.num_samples, which is given too"),
         (f"model --group-size 1 {GRPO}", "GRPO compares the responses to one prompt"),

@@ -88,11 +88,11 @@ def test_memory_traffic_and_time_follow_a_groups_distinct_tokens(planner):
 
 
 def test_a_group_may_be_nearly_as_long_as_one_row(planner):
-    cluster, options = Cluster.of(2, "80GB", host="0"), {"sharding": "zero3", "offload": False, **FEW_DRY_RUNS}
-    one, group = (
-        planner("llama-8b", cluster, "train.optimizer=sgd", group=group, **options).longest() for group in ((), (8, 512))
-    )
-    assert group.length + 7 * 512 == pytest.approx(one.length, rel=0.05)
+    cluster, options = Cluster.of(2, "80GB"), {"sp": 2, "sharding": "zero3", "offload": False, **FEW_DRY_RUNS}
+    row, group = (planner("llama-8b", cluster, "train.optimizer=sgd", group=one, **options) for one in ((), (8, 512)))
+    longest = group.longest()
+
+    assert row.load(longest.length + 7 * 512, longest.choice) == pytest.approx(1, abs=0.02)
 
 
 def test_fsdp2_pads_experts_to_the_ranks(planner):
