@@ -195,11 +195,11 @@ SAMPLING = {"rewards": [Judge()], "num_samples": 2, "max_new_tokens": 2, "kl_coe
 @pytest.mark.parametrize(
     ("kind", "options", "frames"),
     [
-        ("DPOTrainer", {}, [2, 2]),
-        ("RewardTrainer", {}, [2]),
-        # The prefill has the prompt once. The other forwards have it with each of its two responses.
-        ("GRPOTrainer", SAMPLING, [1, 2, 2]),
-        ("PPOTrainer", SAMPLING, [1, 2, 2, 2]),
+        ("DPOTrainer", {}, [1, 1]),
+        ("RewardTrainer", {}, [1]),
+        # The first is the prefill.
+        ("GRPOTrainer", SAMPLING, [1, 1, 1]),
+        ("PPOTrainer", SAMPLING, [1, 1, 1, 1]),
     ],
 )
 def test_each_forward_of_a_method_copies_one_of_a_prompts_two_images(cuda_ranks, tmp_path, kind, options, frames):
