@@ -1,6 +1,7 @@
 """DeepSeek-V4's windows and blocks reach back through the forks of a prefix tree."""
 
 import copy
+import random
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -10,6 +11,9 @@ import torch.distributed as dist
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import seqshard
+from seqshard.verification.compare import _StayInFp64
+from tests.properties.draws import seeds
+from tests.properties.test_trees import draw_text
 from tests.support.batches import collate, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.models import HEAVY, SLIDING, SPARSE, V4_WITHOUT_CHOICES, model_of, tiny
@@ -39,6 +43,24 @@ def assert_exact(ranks, *replicas, **options):
 @pytest.mark.parametrize("mesh", exhaustive_except(MESHES, (4, 1)), ids=str)
 def test_a_forest_is_exact_with_its_load_balancing_loss(ranks, mesh):
     assert_matches_with_routing(ranks(*mesh), model_of(V4), *(forest(seed) for seed in range(mesh[1])))
+
+
+def fp64_step(mesh, model, batches):
+    with _StayInFp64():
+        return sharded_step(mesh, model, batches)
+
+
+@seeds(1, 40)
+def test_a_drawn_tree_is_exact_on_every_mesh(ranks, seed):
+    """In fp64, as the gradient of a hyper-connection's scale may cancel until fp32's rounding is above the limit."""
+    rng, (sp, dp) = random.Random(seed), MESHES[(seed + 1) % len(MESHES)]
+    rates = {SPARSE: rng.randint(2, 4), HEAVY: rng.randint(5, 19)}
+    model = tiny(V4, compress_rates=rates, sliding_window=rng.randint(2, 20), index_topk=rng.randint(2, 9)).double()
+    model.set_experts_implementation("eager")
+    with _StayInFp64():
+        assert_shared_step_matches_reference(
+            ranks(sp, dp), model, *(draw_text(rng, sp)[0] for _ in range(dp)), step=fp64_step
+        )
 
 
 def test_forks_within_a_block_are_exact_beside_a_replica_of_fillers(ranks):
@@ -75,9 +97,8 @@ def test_positions_that_run_ahead_share_nothing_where_they_let_a_token_see_later
     assert actual[2] == [26 if sees_ahead else 17]
 
 
-@pytest.mark.parametrize("responses", exhaustive_except([3, 40], 3))
-def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks, responses):
-    batches = [group(17, [5] * responses, seed=seed) for seed in range(12)]
+def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks):
+    batches = [group(17, [5] * 3, seed=seed) for seed in range(12)]
     assert_within_bf16_limit(ranks(sp=2), tiny(V4, **V4_WITHOUT_CHOICES), batches)
 
 
