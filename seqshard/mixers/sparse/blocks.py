@@ -7,7 +7,6 @@ finishes it.
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np

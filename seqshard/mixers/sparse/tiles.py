@@ -70,9 +70,9 @@ class Visibility:
     def __init__(self, bounds: Bounds, ends: list[Tensor] | None, window: int, device: torch.device) -> None:
         stacked = torch.stack(bounds)
         size = CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE
-        self.tiles = _tiles(stacked.numpy(), ends and [end.numpy() for end in ends], window, size)
+        self.tiles = _tiles(stacked.numpy(), None if ends is None else [end.numpy() for end in ends], window, size)
         self._bounds = send_ahead(stacked[:4].view(2, 2, -1, 1), device)
-        self._ends = ends and [send_ahead(end, device) for end in ends]
+        self._ends = None if ends is None else [send_ahead(end, device) for end in ends]
         self._places = torch.arange(int(stacked[1:4:2].max()), dtype=torch.int32, device=device)
 
     def places(self, keys: Runs) -> Tensor:
