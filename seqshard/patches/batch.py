@@ -29,7 +29,7 @@ from seqshard.patches.families.base import Family
 from seqshard.patches.prefixes import has_noise, shared_tokens
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import decoder_within, output_vocabulary, vision_family
+from seqshard.patches.structure import backbone_of, decoder_within, output_vocabulary, vision_family
 from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
 from seqshard.patches.vision.identity import distinct_media, media_marks, row_sums
 from seqshard.patches.vision.sharded_encoder import EncoderShare
@@ -83,18 +83,19 @@ class CountedBatch:
 
 
 @torch.compiler.disable
-def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync, *, may_share: bool = True) -> Shard:
-    """This rank's shard for a backbone or a decoder.
+def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_share: bool = True) -> Shard:
+    """This rank's shard for a call of a model, a backbone or a decoder.
 
     Whatever could fail on this rank alone fails here, within `sync`, which also gets the shard's counts.
     """
-    patch, on_host = patch_of(backbone), _on_host(arguments)
+    patch, on_host = patch_of(root), _on_host(arguments)
+    backbone = backbone_of(root, patch.family)
     parse, media = _read_batch(backbone, on_host, sync, remember=False)
     documents = parse.documents if media is None else with_multimodal_positions(parse.documents, media, backbone)
     visit = patch.stage.visit if patch.stage else None
     tree = None
     if may_share and (visit is None or visit.layout.tree is not None):
-        tree, media = _share(backbone, on_host, parse, documents, media, sync)
+        tree, media = _share(root, on_host, parse, documents, media, sync)
     if patch.stage is None or visit is not None:  # the stages have yet to agree on their dropout
         sync.compare("share_prefixes or dropout", tree.saved if tree else 0)
     device = entry_device(decoder_within(backbone, patch.family)) or _tokens(arguments).device
@@ -123,14 +124,14 @@ def cut_shard(backbone: Any, arguments: dict[str, Any], sync: BatchSync, *, may_
     return Shard(layout, inputs, targets, encoder_share)
 
 
-def count_batch(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
+def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `sync` are its."""
-    arguments = _on_host(arguments)
+    backbone, arguments = backbone_of(root, patch_of(root).family), _on_host(arguments)
     parse, media = _read_batch(backbone, arguments, sync, remember=True)
     documents, has_labels = parse.documents, any(name in arguments for name in LABELS)
     if parse.tree is not None and media is not None:
         documents = with_multimodal_positions(documents, media, backbone)
-    tree, media = _share(backbone, arguments, parse, documents, media, sync)
+    tree, media = _share(root, arguments, parse, documents, media, sync)
     targets = rows = 0
     if has_labels or "input_ids" in arguments:
         real = _real_targets(arguments, documents)
@@ -143,16 +144,16 @@ def count_batch(backbone: Any, arguments: dict[str, Any], sync: BatchSync) -> Co
 
 
 def _share(
-    module: Any, arguments: dict[str, Any], parse: _Parse, documents: Documents, media: Media | None, sync: BatchSync
+    root: Any, arguments: dict[str, Any], parse: _Parse, documents: Documents, media: Media | None, sync: BatchSync
 ) -> tuple[PrefixTree | None, Media | None]:
     """The tree of this forward, if it has one, and the media of the tokens that it computes."""
     if (tree := parse.tree) is None:
         return None, media
-    if has_noise(module):
+    if has_noise(root):
         sync.has_noise = True
         return None, media
     if media is not None and media.frames:
-        tree = shared_tokens(module, arguments, documents, media)
+        tree = shared_tokens(root, arguments, documents, media)
     return tree, media if media is None or tree is None else distinct_media(media, tree)
 
 

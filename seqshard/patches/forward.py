@@ -64,7 +64,7 @@ def _sharded_forward(root: nn.Module, backbone: nn.Module, arguments: dict[str, 
                 guard.check_fused_head()
             head.check()
             check_arguments(arguments, head.known_arguments | vision_arguments(backbone))
-            shard = cut_shard(backbone, arguments, sync)
+            shard = cut_shard(root, arguments, sync)
             head.prepare(shard, sync)
         router_stats = head.start(sync)
 

@@ -12,6 +12,7 @@ from seqshard.parallel.documents import Documents
 from seqshard.parallel.prefix_tree import PrefixTree, find_prefix_tree
 from seqshard.patches.dropout import active_rate
 from seqshard.patches.state import patch_of
+from seqshard.patches.structure import backbone_of, head_of
 from seqshard.patches.vision.grid import Media
 from seqshard.patches.vision.identity import frame_numbers
 
@@ -34,9 +35,9 @@ def shared_tokens(
     return find_prefix_tree(documents.lengths, ids, marks)
 
 
-def has_noise(module: nn.Module) -> bool:
-    """Whether dropout or router jitter is on. Each document draws its own, so equal tokens then differ."""
-    if (rate := active_rate(module)) is not None:
+def has_noise(root: nn.Module) -> bool:
+    """For a batch that has a tree, so it also tells the user what that noise costs."""
+    if (rate := noise_of(root)) is not None:
         say_once(
             f"Documents that begin alike are computed in full while {rate} is on, as each draws its own noise. "
             "Set it to 0 to compute their common prefix once."
@@ -44,6 +45,14 @@ def has_noise(module: nn.Module) -> bool:
     return rate is not None
 
 
-def shares_prefixes(module: nn.Module) -> bool:
-    """Whether a forward of this parallelized module, as it is now, would compute a common prefix once."""
-    return patch_of(module).share_prefixes and not has_noise(module)
+def shares_prefixes(model: nn.Module) -> bool:
+    """Whether a forward of this parallelized model, as it is now, would compute a common prefix once."""
+    return patch_of(model).share_prefixes and noise_of(model) is None
+
+
+def noise_of(root: Any) -> str | None:
+    """A dropout rate or router jitter that a call of this model or backbone would apply now."""
+    if (backbone := backbone_of(root, patch_of(root).family)) is root:
+        return active_rate(root)
+    # Not all of the model, whose vision encoder may never run.
+    return active_rate(backbone) or (active_rate(head_of(root)) and "the head's dropout")

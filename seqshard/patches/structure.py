@@ -27,6 +27,12 @@ def vision_family(backbone: nn.Module, family: Family) -> VisionFamily | None:
     return family if isinstance(family, VisionFamily) and takes(backbone, "pixel_values") else None
 
 
+def backbone_of(root: Any, family: Family) -> Any:
+    """`root` is a model with a head, or else a backbone or a decoder itself."""
+    has_head = is_classifier(root) or (isinstance(root, PreTrainedModel) and root.get_output_embeddings() is not None)
+    return family.backbone(root) if has_head else root
+
+
 def decoder_within(backbone: Any, family: Family) -> Any:
     """`backbone` may also be the decoder itself."""
     return family.decoder(backbone) if vision_family(backbone, family) else backbone

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from seqshard.errors import UnsupportedModelError, first_line
-from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.checks.modules import family_of
-from seqshard.patches.dropout import Dropout, active_rate, all_but_named
+from seqshard.patches.dropout import Dropout, all_but_named
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
+from seqshard.patches.prefixes import noise_of
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import head_of, layer_list, switches_of
+from seqshard.patches.structure import head_of, layer_list, switches_of, transformers_model
 from seqshard.plan.choices import PlanError
 from seqshard.recipe.architecture import load_pretrained, on_meta_device, read_architecture
 from seqshard.recipe.model import configure_aux_loss, freeze_and_adapt
@@ -101,10 +101,8 @@ class MetaModel:
         """Why training would compute a common prefix for each row, if so."""
         if not self.recipe.model.share_prefixes:
             return "model.share_prefixes is false"
-        if not self.family.is_causal(find_documents((1, 2))):
-            return "this model cannot share a prefix"
         with self.as_in_training():
-            rate = active_rate(self.family.backbone(self.model))
+            rate = noise_of(transformers_model(self.model))
         return rate and f"{rate} is on, and each row draws its own noise"
 
     def context_keys(self, length: int) -> dict[str, Any]:

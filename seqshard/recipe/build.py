@@ -17,7 +17,6 @@ from seqshard.data.digests import files_digest
 from seqshard.data.packing import Steps
 from seqshard.data.regrouping import Regrouping
 from seqshard.errors import RecipeError
-from seqshard.parallel.documents import find_documents
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.dropout import all_but_named
 from seqshard.patches.pipeline.stage import full_structure
@@ -165,9 +164,10 @@ def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regroupin
     family, train = patch_of(model).family, recipe.train
     with full_structure(model):  # so that each stage sees the others' dropout
         was_training = model.training
-        shares = recipe.data.packing and family.is_causal(find_documents((1, 1))) and shares_prefixes(model.train())
+        shares = recipe.data.packing and shares_prefixes(model.train())
         model.train(was_training)
-    if not shares:
+    # Dynamic RoPE and LongRoPE follow a batch's longest document, so other batches would give another gradient.
+    if not shares or patch_of(model).length_dependent_rotaries:
         return None
     # The load-balancing loss depends on which documents share a forward, so then they move only between its replicas.
     is_on = wants_aux_loss(model, {}) if recipe.moe.balance_coefficient is None else True

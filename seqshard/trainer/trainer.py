@@ -116,7 +116,6 @@ class Trainer(transformers.Trainer):
         else:
             parallelize(self.model, self.mesh)
         self._patch = patch_of(inner)
-        self._backbone = self._patch.family.backbone(inner)
         self._sft = SFTSettings(self, inner) if is_sft else None
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
@@ -292,7 +291,9 @@ class Trainer(transformers.Trainer):
                     capacity, counted = _take_capacity(batch), self._count_items(batch, sync)
             if not batches:
                 return
-            self.fault_watch.longest_batch = max(self.fault_watch.longest_batch, *sync.counts.real)
+            # The other replicas' counts have a shared prefix once for each document.
+            computed = [sum(counted.lengths) - sum(counted.shared)] if counted.shared else sync.counts.real
+            self.fault_watch.longest_batch = max(self.fault_watch.longest_batch, *computed)
             yield _Drawn(batches[0], counted, capacity, sync.counts.total, sync.targets, is_packed)
 
     def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
@@ -303,7 +304,7 @@ class Trainer(transformers.Trainer):
                 f"A batch has no labels, only {', '.join(arguments)}. Have the collator add labels: "
                 "a copy of input_ids, with -100 where a token is not to be learned."
             )
-        return count_batch(self._backbone, arguments, sync)
+        return count_batch(transformers_model(self.model), arguments, sync)
 
     def _record(self, drawn: _Drawn) -> None:
         """A training batch, for the logs and the saved configs."""

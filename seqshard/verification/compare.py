@@ -143,8 +143,8 @@ class _Pair:
         return Comparison(case.name, case.tokens, *found, shared=self._shared_tokens(case))
 
     def _shared_tokens(self, case: Case) -> int:
-        backbone = self.patch.family.backbone(transformers_model(self._model))
-        return sum(count_batch(backbone, case.batch, BatchSync(self.patch.mesh, all_replicas=False)).shared)
+        sync = BatchSync(self.patch.mesh, all_replicas=False)
+        return sum(count_batch(transformers_model(self._model), case.batch, sync).shared)
 
     def rounds_like_stock(self, wide: "_Pair") -> bool:
         """On the latest batch, measured from the stock model in fp64."""

@@ -228,6 +228,12 @@ def test_each_document_draws_its_own_dropout(ranks, model_type, rate):
     assert ranks(1).run(held_tokens, model.eval(), batch) == [(distinct_tokens(GROUP), [])]
 
 
+def test_dropout_in_the_heads_adapter_alone_is_drawn_for_each_document(ranks):
+    model = with_lora(tiny(tie_word_embeddings=False), target_modules=["lm_head"], lora_dropout=0.1).train()
+    ((held, (notice,)),) = ranks(1).run(held_tokens, model, collate(GROUP)[0])
+    assert held == sum(map(len, GROUP)) and "the head's dropout" in notice
+
+
 def test_the_dropout_of_other_heads_is_no_obstacle(ranks):
     model = tiny("gpt2", summary_first_dropout=0.1).train()
     assert ranks(1).run(held_tokens, model, collate(GROUP)[0]) == [(distinct_tokens(GROUP), [])]

@@ -1,6 +1,7 @@
 """On real ranks, a drawn prefix tree gives the outputs, loss and gradients of each document alone."""
 
 import random
+from contextlib import nullcontext
 from itertools import accumulate
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import seqshard
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.prefix_tree import find_prefix_tree
+from seqshard.verification.compare import _StayInFp64
 from tests.properties.draws import draw_architecture, draw_forks, naming, seeds
 from tests.properties.test_steps import objective
 from tests.support.batches import FORMS, collate, make_documents, to_device
@@ -62,7 +64,16 @@ def draw_with_images(rng, model_type):
     return documents, sum(map(len, documents)) - 16 * (len(documents) - 1)
 
 
-def step(mesh, model, batches, reentrant, per_token):
+def precision_of(model):
+    return _StayInFp64() if model.dtype == torch.float64 else nullcontext()
+
+
+def step(mesh, model, *arguments):
+    with precision_of(model):
+        return shared_step(mesh, model, *arguments)
+
+
+def shared_step(mesh, model, batches, reentrant, per_token):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
     model, held = model if reentrant is None else checkpointed(model, reentrant), []
     model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[1]))
@@ -76,7 +87,7 @@ def step(mesh, model, batches, reentrant, per_token):
 
 
 def stock_values(model, documents, batch, places):
-    values = torch.zeros(2, *batch["input_ids"].shape)
+    values = torch.zeros(2, *batch["input_ids"].shape, dtype=model.dtype)
     for document, (row, column) in zip(documents, places, strict=True):
         values[:, row, column : column + len(document)] = torch.stack(document_statistics(model, document)[:2])
     return list(values)
@@ -91,8 +102,15 @@ def test_a_drawn_tree_matches_each_document_alone(ranks, seed):
         draw_with_images(rng, architecture["model_type"]) if "vision" in family else draw_text(rng, sp)
         for _ in range(dp)
     ]
-    with naming(seed=seed, sp=sp, dp=dp, architecture=architecture, form=form, reentrant=reentrant):
-        model, collated = tiny(**architecture), [collate(documents, form) for documents, _ in drawn]
+    model, collated = tiny(**architecture), [collate(documents, form) for documents, _ in drawn]
+    if family == "deepseek_v4":
+        # A hyper-connection's scale may get a gradient that cancels until the stock model's own fp32 is off by 7e-4.
+        model.double().set_experts_implementation("eager")
+        reentrant = None  # backward would recompute outside the mode that keeps it in fp64
+    with (
+        naming(seed=seed, sp=sp, dp=dp, architecture=architecture, form=form, reentrant=reentrant),
+        precision_of(model),
+    ):
         results = ranks(sp, dp).run(step, model, [batch for batch, _ in collated], reentrant, per_token)
 
         every = [document for documents, _ in drawn for document in documents]

@@ -50,10 +50,10 @@ def pass_through_stages(
         arguments = list(map(without_none, batches))
         for one in arguments:
             _check_outputs(backbone, one)
-        shards = [cut_shard(backbone, one, sync) for one in arguments]
+        shards = [cut_shard(model, one, sync) for one in arguments]
     if sync.has_noise and any(shard.layout.tree for shard in shards):  # another stage has dropout
         unused = BatchSync(mesh, all_replicas=False)
-        shards = [cut_shard(backbone, one, unused, may_share=False) for one in arguments]
+        shards = [cut_shard(model, one, unused, may_share=False) for one in arguments]
     streams = patch.family.streams(model.config.get_text_config())
     micro_batches = [
         _MicroBatch(stage, index, own, streams, dtype, partial(compute, batch), trains)

@@ -46,7 +46,7 @@ class FaultWatch:
         self._checkpointer, self._exporter = checkpointer, checkpointer.exporter
         self.finite = FiniteCheck(sharding, lambda: trainer.state.global_step + 1)
         self.longest_batch = 0
-        """The most real tokens that a replica has had in one forward, which an out-of-memory error plans for."""
+        """The most tokens that a replica has computed in one forward, which an out-of-memory error plans for."""
         self._may_leave_evaluation = False
         self._is_saved_by_caller = False
         """A recipe holds SIGTERM itself, and calls `save_model` on all ranks right after `train`."""

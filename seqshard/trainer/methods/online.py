@@ -164,7 +164,9 @@ class OnlineTrainer(Trainer):
             signals, is_needed = self._signals(self._score(responses, batching, is_training=True))
             needed = list(compress(responses, is_needed.repeat_interleave(batching.group_size).tolist()))
             with self._as_in_training():
-                sizes = batching.sizes([one.document for one in needed], shares_prefixes(self._backbone))
+                sizes = batching.sizes(
+                    [one.document for one in needed], shares_prefixes(transformers_model(self.model))
+                )
             documents = [one.document for one in responses]
             own = len(sizes), len(documents), sum(one.target_count for one in documents), sum(map(len, documents))
             forward_counts, *counts = zip(*from_all_ranks(own)[:: self.mesh.sp_size], strict=True)
@@ -211,7 +213,9 @@ class OnlineTrainer(Trainer):
         # A recipe asks for the load-balancing loss in each batch, and a script in the model's config.
         batch = self._examples.collate([[Document(np.zeros(1, np.int32), np.zeros(1, bool))]])
         model = transformers_model(self.model)
-        return wants_aux_loss(self._backbone, batch) and bool(self._patch.family.balance_coefficient(model))
+        return wants_aux_loss(self._patch.family.backbone(model), batch) and bool(
+            self._patch.family.balance_coefficient(model)
+        )
 
     def _record_skipped(self, own_lengths: list[int], tokens: int, targets: int) -> None:
         """As shared tokens do, they count among the real tokens and the saved ones, and cost no FLOPs."""

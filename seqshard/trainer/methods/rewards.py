@@ -268,7 +268,7 @@ class RewardModel:
         patch = patch_of(inner)
         try:
             with BatchSync(patch.mesh, all_replicas=True) as sync:
-                return [count_batch(patch.family.backbone(inner), classifier_inputs(one), sync) for one in batches]
+                return [count_batch(inner, classifier_inputs(one), sync) for one in batches]
         except BatchError as error:
             raise RewardError(f"A reward model cannot read a prompt with its response. {error}") from None
 
