@@ -63,11 +63,9 @@ class _Rollout:
     """The responses of one step, on which `updates` steps are taken."""
 
     forwards: list[Batch]
-    """With their experience. Every replica has equally many."""
-    skipped: list[int]
-    """The lengths of this replica's documents that would add nothing to the gradient, and so are in no forward."""
+    """With their experience. Every replica has equally many. A group that adds nothing to the gradient is in none."""
     sequences: int
-    """This and the next two count the responses of all replicas, skipped or not."""
+    """This and the next two count the responses of all replicas, also those that are in no forward."""
     targets: int
     tokens: int
 
@@ -142,7 +140,7 @@ class OnlineTrainer(Trainer):
         with self._as_in_training():
             forwards, targets = super().get_batch_samples(iter(forwards), len(forwards), device)
         if skipped_targets := rollout.targets - targets:
-            self._record_skipped(rollout.skipped, tokens_before + rollout.tokens - self._meter.tokens, skipped_targets)
+            self._record_skipped(tokens_before + rollout.tokens - self._meter.tokens, skipped_targets)
         items = rollout.sequences if self._aggregation.startswith("seq-mean") else rollout.targets
         return [{_FORWARDS: []}] * (num_batches - 1) + [{_FORWARDS: forwards}], items
 
@@ -178,7 +176,7 @@ class OnlineTrainer(Trainer):
         skipped = [one.document for one in responses if one not in trained]
         if skipped and self.mesh.sp_rank == 0:
             self.checkpointer.exporter.configs.note_batch(collate_rows([skipped]), max(map(len, skipped)))
-        return _Rollout(forwards, list(map(len, skipped)), *map(sum, counts))
+        return _Rollout(forwards, *map(sum, counts))
 
     def _sample(self, drawn: list[list[Document]], step: int, seen: Counter[str]) -> list[Response]:
         """The responses to these batches of prompts, group after group. An evaluation is step 0."""
@@ -217,14 +215,11 @@ class OnlineTrainer(Trainer):
             self._patch.family.balance_coefficient(model)
         )
 
-    def _record_skipped(self, own_lengths: list[int], tokens: int, targets: int) -> None:
-        """As shared tokens do, they count among the real tokens and the saved ones, and cost no FLOPs."""
+    def _record_skipped(self, tokens: int, targets: int) -> None:
+        """Those of all replicas that are in no forward. They are real tokens, and without advantage never clipped."""
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
-        if self.mesh.sp_rank == 0:
-            self._meter.work.lengths.update(own_lengths)
-            self._meter.work.shared.update(own_lengths)
         self._means.add_sum("clipped", torch.zeros((), device=self.mesh.device), targets)
 
     def _infer(self, model: FrozenModel | TrainedModel, batch: Batch, **wanted: bool) -> Any:

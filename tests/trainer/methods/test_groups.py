@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 import seqshard
 from seqshard.data.vision.media import MediaReader
@@ -150,8 +151,8 @@ class Run:
         kept = [[one for one in responses if one[0] not in without] for responses in self.rollouts]
         return sum(distinct_tokens((documents or self.documents)(responses)) for responses in kept)
 
-    def real(self):
-        return sum(len(one) for responses in self.rollouts for one in self.documents(responses))
+    def real(self, without=()):
+        return sum(map(len, self.documents(one for some in self.rollouts for one in some if one[0] not in without)))
 
 
 @pytest.mark.exhaustive
@@ -210,7 +211,8 @@ def test_tied_groups_are_in_no_pass_but_in_the_divisor_and_the_logs(ranks, tmp_p
     for passes in ("trained", "backward"):
         run.assert_passes(passes, 2 * 3, 2 * run.distinct(without=tied))
     assert run.passes("inferred") == (0, 0)
-    assert run.logs[1]["tokens_saved"] == pytest.approx(1 - run.distinct(without=tied) / run.real(), abs=1e-4)
+    shared = run.real(without=tied) - run.distinct(without=tied)
+    assert run.logs[1]["tokens_saved"] == pytest.approx(shared / run.real(), abs=1e-4)
     assert run.logs[1]["num_input_tokens_seen"] == 2 * run.real()
     assert run.logs[0]["equal_rewards"] == 5 / 8
     targets = sum(len(tokens) for _, tokens in run.rollouts[0])
@@ -247,14 +249,15 @@ def test_a_step_with_only_ties_still_has_its_weight_decay_and_momentum(ranks, tm
     settings["arguments"] = arguments | {"weight_decay": 0.1}
     run = Run(ranks(2), name, "GRPO", model, tmp_path / "both", range(4, 8), **settings)
     assert run.passes("backward")[0] == 2 and run.results[0][2]["backward"][1] == 1
-    assert [run.logs[1][key] for key in ("loss", "grad_norm", "clipped", "tokens_saved")] == [0, 0, 0, 1]
+    assert [run.logs[1][key] for key in ("loss", "grad_norm", "clipped", "tflops_per_device")] == [0] * 4
     assert "entropy" not in run.logs[1]
 
     once, expected = copy.deepcopy(model), {}
     responses = run.rollouts[0]
     (first,) = grpo_steps(once, model, run.documents(responses), run.ties.rewards(responses), run.settings)
+    decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     for key, start in model.state_dict().items():
-        decay = 0.5 * 0.1 * ("norm" not in key and "bias" not in key and "ln_q" not in key)
+        decay = 0.5 * 0.1 * (key in decayed)
         after = once.state_dict()[key] - decay * start
         expected[key] = after + 0.9 * (after - start) - decay * after
     assert_same_run([(run.logs, saved_state(tmp_path / "both", model))], model, ([first, (0, 0)], expected))
