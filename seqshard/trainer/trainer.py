@@ -17,7 +17,7 @@ import torch
 import transformers
 from accelerate import DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DummyOptim
+from accelerate.utils.deepspeed import DummyOptim
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
