@@ -5,15 +5,19 @@ each branch, and a row serves every document that has that token and that target
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from seqshard.loss.labels import IGNORE_INDEX
+from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import send_ahead
-from seqshard.parallel.layout import Layout, TokenCounts, gather_rows
+from seqshard.parallel.layout import Layout, TokenCounts, even_split, gather_rows, overlap, with_filler
 from seqshard.parallel.prefix_tree import PrefixTree
+
+_NO_ROW = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,46 +68,52 @@ class Targets:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SharedTargets(Targets):
-    """Of a prefix tree. A rank without a target has one filler row."""
+    """Of a prefix tree. Its prompts have few targets and fill whole shards, so the rows are split anew over the ranks.
+
+    A rank without a row has a filler.
+    """
 
     _sources: Tensor
-    """[rows]: each one's local token."""
+    """The local token of each row that this rank sends."""
+    _sent: list[int]
+    _received: list[int]
     _all: "TreeRows"
-    _row_counts: TokenCounts
 
     @classmethod
     def cut(cls, rows: "TreeRows", layout: Layout) -> "SharedTargets":
         rank, device = layout.mesh.sp_rank, layout.device
-        edges = np.searchsorted(rows.nodes, np.cumsum([0, *layout.counts.real]))
-        first, stop = edges[rank : rank + 2].tolist()
-        target_edges = rows.edges[first : stop + 1]
-        counts = torch.from_numpy(np.diff(target_edges))
-        ids, sources = torch.tensor([IGNORE_INDEX]), torch.tensor([0])
-        if stop > first:
-            ids = torch.from_numpy(rows.ids[first:stop])
-            sources = torch.from_numpy(rows.nodes[first:stop] - layout.local_range.start)
-        served = send_ahead(torch.repeat_interleave(counts), device)
+        held = [range(*pair) for pair in pairwise(np.searchsorted(rows.nodes, [0, *accumulate(layout.counts.real)]))]
+        split = [range(*pair) for pair in pairwise([0, *accumulate(even_split(len(rows.ids), len(held)))])]
+        own, sent = split[rank], held[rank]
+        tokens = np.flatnonzero((rows.of_tokens >= own.start) & (rows.of_tokens < own.stop))
+        tokens = tokens[rows.of_tokens[tokens].argsort(kind="stable")]
+        served = torch.from_numpy(rows.of_tokens[tokens] - own.start)
+        counts = served.bincount()
+        ids = torch.from_numpy(rows.ids[own.start : own.stop]) if own else torch.tensor([IGNORE_INDEX])
         return cls(
             layout,
             send_ahead(ids, device),
             count=len(served),
-            row_count=stop - first,
-            tokens=torch.from_numpy(rows.tokens[target_edges[0] : target_edges[-1]]),
-            repeats=Repeats(served, send_ahead(counts, device), target_edges - target_edges[0]),
-            _sources=send_ahead(sources, device),
+            row_count=len(own),
+            tokens=torch.from_numpy(tokens),
+            repeats=Repeats(send_ahead(served, device), send_ahead(counts, device), np.append(0, counts.cumsum(0))),
+            _sources=send_ahead(
+                torch.from_numpy(rows.nodes[sent.start : sent.stop] - layout.local_range.start), device
+            ),
+            _sent=[len(overlap(part, sent)) for part in split],
+            _received=[len(overlap(own, part)) for part in held],
             _all=rows,
-            _row_counts=TokenCounts(tuple(np.diff(edges).tolist())),
         )
 
     def rows_of(self, hidden: Tensor) -> Tensor:
-        return hidden.index_select(0, self._sources.to(hidden.device))
+        rows, mesh = hidden.index_select(0, self._sources.to(hidden.device)), self.layout.mesh
+        return with_filler(all_to_all(rows, self._sent, self._received, mesh) if mesh.sp_size > 1 else rows, 0)
 
     def gather(self, per_row: Tensor) -> Tensor:
-        counts, device = self._row_counts, per_row.device
-        held = np.concatenate([edge + np.arange(count) for edge, count in zip(counts.edges, counts.real, strict=False)])
-        rows = send_ahead(torch.from_numpy(held.repeat(np.diff(self._all.edges))), device)
-        slots = send_ahead(self.layout.documents.slots[torch.from_numpy(self._all.tokens)], device)
-        return self.layout.as_batch(gather_rows(per_row, counts, self.layout.mesh).index_select(0, rows), slots)
+        layout, of_tokens = self.layout, torch.from_numpy(self._all.of_tokens)
+        counts, tokens = TokenCounts(even_split(len(self._all.ids), layout.mesh.sp_size)), of_tokens != _NO_ROW
+        rows, slots = (send_ahead(values[tokens], per_row.device) for values in (of_tokens, layout.documents.slots))
+        return layout.as_batch(gather_rows(per_row, counts, layout.mesh).index_select(0, rows), slots)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,17 +124,25 @@ class TreeRows:
     """[rows]: each one's distinct token."""
     ids: np.ndarray
     """[rows]: each one's target."""
-    tokens: np.ndarray
-    """[targets]: the real tokens that have one, row by row."""
-    edges: np.ndarray
-    """[rows + 1]: where each row's `tokens` start."""
+    of_tokens: np.ndarray
+    """[real tokens]: the row that serves each, if it has a target."""
 
     @classmethod
-    def of(cls, tree: PrefixTree, targets: Tensor) -> "TreeRows":
-        """`targets` are those of the real tokens."""
-        tokens = np.flatnonzero(targets.numpy() != IGNORE_INDEX)
-        nodes, ids = tree.nodes.numpy()[tokens], targets.numpy()[tokens]
-        keys = nodes * (ids.max(initial=0) + 1) + ids
-        order = keys.argsort(kind="stable")  # a merge of the documents, each of which ascends
-        firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        return cls(nodes[order[firsts]], ids[order[firsts]], tokens[order], np.append(firsts, len(keys)))
+    def of(cls, tree: PrefixTree, real_targets: Tensor) -> "TreeRows":
+        """Most tokens have the target of their `source`, so only the others are sorted."""
+        nodes, targets = tree.nodes.numpy(), real_targets.numpy()
+        usual, has_target = targets[tree.sources.numpy()], targets != IGNORE_INDEX
+        others = np.flatnonzero(has_target & (targets != usual[nodes]))
+        span = targets.max() + 1
+        pairs, pair_of = np.unique(nodes[others] * span + targets[others], return_inverse=True)
+        other_nodes, other_ids = np.divmod(pairs, span)
+
+        counts = (usual != IGNORE_INDEX).astype(np.int32)
+        np.add.at(counts, other_nodes, 1)
+        # A token's other rows come first, and its usual one last.
+        lasts = counts.cumsum(dtype=np.int32) - 1
+        numbers = np.arange(len(pairs)) - np.searchsorted(other_nodes, other_nodes)
+        other_rows = lasts[other_nodes] + 1 - counts[other_nodes] + numbers
+        ids, of_tokens = usual.repeat(counts), np.where(has_target, lasts[nodes], _NO_ROW)
+        ids[other_rows], of_tokens[others] = other_ids, other_rows[pair_of]
+        return cls(np.arange(len(counts)).repeat(counts), ids, of_tokens)

@@ -176,14 +176,16 @@ class Layout(Movable):
     @property
     def local_positions(self) -> Tensor:
         # A copy, as the positions may be a view of the caller's.
-        return send_ahead(_fill(self.computed(self.documents.positions, self.local_range), 0).clone(), self.device)
+        return send_ahead(
+            with_filler(self.computed(self.documents.positions, self.local_range), 0).clone(), self.device
+        )
 
     @cached_property
     def local_holes(self) -> Tensor | None:
         """[local tokens]: whether each is a hole in the mask. None on all ranks if the batch has none."""
         if not len(self.documents.holes):
             return None
-        return send_ahead(_fill(self.computed(self.documents.is_hole, self.local_range), False), self.device)
+        return send_ahead(with_filler(self.computed(self.documents.is_hole, self.local_range), False), self.device)
 
     @property
     def local_copies(self) -> Tensor | None:
@@ -198,7 +200,7 @@ class Layout(Movable):
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
-        return _fill(values.flatten(0, 1)[self.to(values.device).slots[self.local_range]], filler)
+        return with_filler(values.flatten(0, 1)[self.to(values.device).slots[self.local_range]], filler)
 
     def gather(self, local: Tensor) -> Tensor:
         """[local tokens, ...] -> [batch, length, ...], replicated on the SP ranks, with 0 at padding.
@@ -245,6 +247,6 @@ def overlap(wanted: range, held: range) -> range:
     return range(start - held.start, max(min(wanted.stop, held.stop), start) - held.start)
 
 
-def _fill(local: Tensor, filler: float) -> Tensor:
+def with_filler(local: Tensor, filler: float) -> Tensor:
     # Concatenating keeps the empty source in the graph, so its parameters still get a (zero) gradient.
     return local if len(local) else torch.cat([local, local.new_full((1, *local.shape[1:]), filler)])

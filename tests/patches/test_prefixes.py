@@ -120,8 +120,20 @@ def test_without_labels_the_head_scores_a_shared_prompt_once(ranks):
     model, documents = tiny(), [Document(one.ids, one.ids) for one in GROUP]
     batch = collate(documents)[0] | {"labels": None}
     (first, log_probs), (second, _) = ranks(2).run(head_rows, model, batch)
-    assert first + second == distinct_tokens(documents) - 1, "every token but the first is a target"
+    assert first == second == (distinct_tokens(documents) - 1) / 2, "every token but the first is a target"
     assert_close(log_probs[0], torch.cat([document_statistics(model, one)[0] for one in documents]).detach())
+
+
+@pytest.mark.parametrize("responses", [[3, 5], [1, 1], [0, 0]])
+def test_the_head_rows_of_responses_are_split_over_the_ranks_that_hold_the_prompt_too(ranks, responses):
+    model, documents = tiny(), group(30, responses)
+    for one in documents:
+        one.labels[30:] = one.ids[30:]
+    results = ranks(4).run(head_rows, model, collate(documents)[0])
+    assert [rows for rows, _ in results] == [max(sum(responses) // 4, 1)] * 4
+    assert_close(results[0][1][0], torch.cat([document_statistics(model, one)[0] for one in documents]).detach())
+    if any(responses):
+        assert_shared_step_matches_reference(ranks(4), model, documents)
 
 
 def weighted(values):
