@@ -205,8 +205,10 @@ class OnlineTrainer(Trainer):
         raise NotImplementedError
 
     def _has_other_terms(self) -> bool:
-        """Whether an entropy bonus or a load-balancing loss needs a backward even where the advantage is 0."""
-        if self._online.entropy_coefficient:
+        """Whether an entropy bonus, a load-balancing loss or a script's own loss may need a group without advantage."""
+        method = next(cls for cls in type(self).__mro__ if OnlineTrainer in cls.__bases__)
+        is_own_loss = getattr(self.compute_loss, "__func__", None) is not method.compute_loss
+        if self._online.entropy_coefficient or is_own_loss:
             return True
         # A recipe asks for the load-balancing loss in each batch, and a script in the model's config.
         batch = self._examples.collate([[Document(np.zeros(1, np.int32), np.zeros(1, bool))]])
@@ -247,7 +249,8 @@ class OnlineTrainer(Trainer):
         settings, inputs = self._online, dict(inputs)
         experience = inputs.pop(EXPERIENCE, None) or Experience(torch.zeros(1, 0))
         # The first update is on-policy, so its log-probs are the later ones' old log-probs.
-        is_first = settings.updates > 1 and experience.old_log_probs is None
+        if is_first := settings.updates > 1 and experience.old_log_probs is None:
+            inputs["output_log_probs"] = True
         objective = PolicyObjective(
             experience.advantages,
             experience.old_log_probs,
@@ -262,7 +265,6 @@ class OnlineTrainer(Trainer):
         outputs = model(
             **inputs,
             objective=objective,
-            output_log_probs=is_first,
             temperature=settings.temperature,
             num_items_in_batch=None if self._aggregation == "token-sum" else items,
             accumulation_steps=self._forwards_with_tokens,

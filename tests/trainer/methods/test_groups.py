@@ -29,6 +29,7 @@ from tests.support.methods import (
     without_adapter,
 )
 from tests.support.models import with_lora
+from tests.support.reference import LOSS_TOLERANCE, reference_step
 from tests.support.training import assert_same_run, make_trainer
 from tests.support.trees import distinct_tokens
 from tests.trainer.methods.test_online import add_value_head, saved_state
@@ -278,6 +279,25 @@ def test_another_term_keeps_tied_groups(ranks, tmp_path, kind, model_type, setti
     settings = {"train_dataset": RECORDS[:4], **settings}
     run = Run(ranks(2), "ddp", kind, policy(model_type), tmp_path, range(4), **settings)
     run.assert_passes("backward", *((2, run.distinct()) if is_needed else (1, 0)))
+
+
+class AlsoImitating(seqshard.GRPOTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, {**inputs, "output_log_probs": True}, True, num_items_in_batch)
+        return loss - outputs.log_probs.sum() * self.mesh.dp_size / num_items_in_batch
+
+
+def train_imitating(mesh, model, folder):
+    options = {"train_dataset": RECORDS[:4], "rewards": [ties := Ties(range(4))], "data_collator": None, "updates": 2}
+    options |= {"num_samples": SAMPLES, "max_new_tokens": 6, "processing_class": processor_of("llama")}
+    (trainer := make_trainer(mesh, model, folder, options, AlsoImitating, max_steps=2)).train()
+    return steps_of(trainer.state.log_history)[0]["loss"], ties.calls[0]
+
+
+def test_a_subclasss_own_loss_gets_tied_groups_and_the_outputs_that_it_asks_for(ranks, tmp_path):
+    ((loss, responses),) = ranks().run(train_imitating, model := policy(), tmp_path)
+    documents = [document(processor_of("llama"), RECORDS[number], tokens) for number, tokens in responses]
+    assert loss == pytest.approx(reference_step(model, documents)[0], abs=LOSS_TOLERANCE)
 
 
 def count_image_work(mesh, model, folder):
