@@ -63,10 +63,5 @@ def in_forwards(items: Sequence[Item], sizes: list[int], count: int) -> list[lis
 
 
 def _shared_lengths(documents: list[Document]) -> np.ndarray:
-    """How many tokens each takes from another. Equal placeholders are not equal tokens if their images differ."""
-    numbers: dict[object, int] = {}
-    sequences = [document.ids.copy() for document in documents]
-    for document, ids in zip(documents, sequences, strict=True):
-        for placed in document.media:
-            ids[placed.start : placed.end] = -1 - numbers.setdefault(placed.medium, len(numbers))
-    return np.array([length for _, length in sorted(depth_first(sequences))])
+    """How many tokens each takes from another."""
+    return np.array([length for _, length in sorted(depth_first([document.content() for document in documents]))])

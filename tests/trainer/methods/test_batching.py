@@ -1,12 +1,15 @@
 """A group stays in one forward wherever that fits, and no forward computes more than its limits allow."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from seqshard.data.document import Document, Placed
+from seqshard.data.vision.media import Medium
+from seqshard.data.vision.media_files import File
 from seqshard.parallel.prefix_tree import find_prefix_tree
 from seqshard.trainer.methods.batching import Batching
 
@@ -44,10 +47,13 @@ def test_only_a_group_that_fits_in_no_forward_is_split(limits, shared, unshared)
 
 
 def test_a_common_system_prompt_counts_once_unless_its_images_differ():
+    def image(name):
+        return Medium("image", (File(name, Path(name), name.encode()),), (1, 10, 16))
+
     def sizes(*images):
         parts = [
-            group(first, 100, [5, 5], start=range(90), media=(Placed(image, 20, 60),))
-            for first, image in enumerate(images, 1)
+            group(first, 100, [5, 5], start=range(90), media=(Placed(image(name), 20, 60),))
+            for first, name in enumerate(images, 1)
         ]
         return Batching(group_size=2, groups=3, tokens=150).sizes([one for part in parts for one in part], True)
 
