@@ -334,7 +334,12 @@ class Trainer(transformers.Trainer):
         if isinstance(data, Tensor):
             return data.to(self.args.device, non_blocking=data.is_cpu)
         # Not every batch comes from the loader: those of sampled responses are collated later.
-        return super()._prepare_input(defer_pixels(data) if splits_pixels(self.mesh) else data)
+        return super()._prepare_input(defer_pixels(data) if self._needs_only_some_pixels() else data)
+
+    def _needs_only_some_pixels(self) -> bool:
+        """A forward that is sized by its distinct tokens may hold more copies of an image than fit on the device."""
+        shares = self._patch.share_prefixes and (self._reads_records or any(one.shared for one in self._counted))
+        return splits_pixels(self.mesh) or (shares and self.mesh.device.type != "cpu")
 
     def compute_loss(
         self,

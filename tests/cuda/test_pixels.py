@@ -207,6 +207,25 @@ def test_each_forward_of_a_method_copies_one_of_a_prompts_two_images(cuda_ranks,
     assert cuda_ranks(sp=2).run(train_by_method, kind, model, tmp_path, options) == [frames] * 2
 
 
+def test_a_lone_rank_copies_a_groups_images_once(cuda_ranks, tmp_path):
+    assert cuda_ranks().run(train_by_method, "GRPOTrainer", policy("qwen3_vl"), tmp_path, SAMPLING) == [[2, 2, 2]]
+
+
+def train_on_copies(mesh, model, folder):
+    with launched({}):
+        options = {"train_dataset": [eight_frames()] * 3, "data_collator": packed}
+        trainer = make_trainer(
+            mesh, parallelized(model, mesh), folder, options, per_device_train_batch_size=3, max_steps=1
+        )
+        with frames_copied() as frames:
+            trainer.train()
+    return sum(frames)
+
+
+def test_a_lone_rank_copies_the_images_of_a_shared_prefix_once(cuda_ranks, tmp_path):
+    assert cuda_ranks().run(train_on_copies, tiny("qwen2_5_vl"), tmp_path) == [8]
+
+
 def pixel_gradient(mesh, model, wrap, batch, on_host):
     wrapped = wrap(parallelized(model, mesh), mesh)
     pixels = batch["pixel_values"].requires_grad_(on_host)
