@@ -71,15 +71,17 @@ def plan(
         given = {key.partition("=")[0].lower() for key in keys}
         recipe = _recipe(model, keys, given, as_written, write)
         response = None if response_length is None else read_response_length(response_length)
-        if recipe.is_online and (more := _group_keys(group_size, response, given)):
-            recipe = _recipe(model, keys + more, given, as_written, write)
-        pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
         tokens = _length(length, recipe, given)
-        question = Question(recipe, cluster, pinned, group_size, response)
         if response is not None and tokens is not None and response >= tokens:
             raise PlanError(
                 f"--response-length is {response:,}, and a row of {tokens:,} also holds a prompt. Lower it."
             )
+        if recipe.is_online and (more := _group_keys(group_size, response, given)):
+            # The plan has its own length, but the recipe's must hold a response too.
+            more += [f"data.max_length={response + 1}"] if response and response >= recipe.data.max_length else []
+            recipe = _recipe(model, keys + more, given, as_written, write)
+        pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
+        question = Question(recipe, cluster, pinned, group_size, response)
         if write is not None:
             if recipe.method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")

@@ -118,6 +118,8 @@ class Groups:
         if recipe.is_online:
             if group_size not in (None, rl.num_samples) or response_length not in (None, rl.max_new_tokens):
                 raise PlanError(f"With {method}, rl.num_samples and rl.max_new_tokens make the groups. Set those.")
+            if rl.samples_per_forward == 1:  # each response goes alone
+                return cls(1)
             count = min(count, rl.samples_per_forward or count)
             return cls(count, rl.num_samples, rl.max_new_tokens, rl.samples_per_forward, rl.tokens_per_forward)
         if method != "sft":

@@ -44,6 +44,10 @@ class Planner:
         self.question, self.meta_model = question, MetaModel(question.recipe)
         self.runs = DryRuns(self.meta_model, on_gpu, question.groups)
         rows = self.runs.groups.count * self.runs.groups.size
+        if 2 * rows > MOST_TOKENS:
+            raise PlanError(
+                f"A batch has {rows:,} rows, and a planned one may have 16M tokens. Lower train.batch_size."
+            )
         self.limit = min(self.meta_model.position_limit or MOST_TOKENS, MOST_TOKENS // rows)
         """The longest length that the model, or else the plan, can take."""
         self._allows = cache(self._model_allows)

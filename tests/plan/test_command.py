@@ -92,6 +92,12 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
         (lambda: AutoConfig.for_model("vit"), "", "cannot build a vit model"),
         (lambda: tiny_config("llama", quantization_config={"quant_method": "fp8"}), "", "is quantised"),
         (lambda: tiny_config("gpt2"), "--length 129", "--length may be 128 at most"),
+        (lambda: tiny_config("llama"), f"{GRPO} --group-size 4096 train.batch_size=8192", "Lower train.batch_size"),
+        (
+            lambda: tiny_config("gpt2", max_position_embeddings=2**19),
+            f"{GRPO} --group-size 64 rl.samples_per_forward=1 --length 1M",
+            "--length may be 524,288 at most: the model has learned no more",
+        ),
         (lambda: tiny_config("opt"), "--length 64 model.tile_tokens=8", "Leave tile_tokens out"),
     ],
 )
@@ -171,6 +177,13 @@ def test_a_written_grpo_recipe_has_the_groups_that_were_planned(plan, model):
 
     assert "computes 548 of its 2,048 tokens" in result.stdout
     assert (load_recipe(Path("a.yaml")).rl.num_samples, load_recipe(Path("a.yaml")).rl.max_new_tokens) == (4, 12)
+
+
+@pytest.mark.slow
+def test_a_response_may_be_longer_than_a_recipes_default_row(plan, model):
+    plan(f"model --length 8K --gpus 1 {GRPO} --response-length 4K data.train=a --write a.yaml")
+    recipe = load_recipe(Path("a.yaml"))
+    assert (recipe.data.max_length, recipe.rl.max_new_tokens) == (8192, 4096)
 
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
