@@ -206,7 +206,7 @@ class OnlineTrainer(Trainer):
 
     def _has_other_terms(self) -> bool:
         """Whether an entropy bonus, a load-balancing loss or a script's own loss may need a group without advantage."""
-        method = next(cls for cls in type(self).__mro__ if OnlineTrainer in cls.__bases__)
+        method: Any = next(cls for cls in type(self).__mro__ if OnlineTrainer in cls.__bases__)
         is_own_loss = getattr(self.compute_loss, "__func__", None) is not method.compute_loss
         if self._online.entropy_coefficient or is_own_loss:
             return True
