@@ -43,8 +43,8 @@ class Mixer:
     def plan(self, layout: Layout) -> Any:
         """What its layers need to know of the batch, worked out on the host, once for a forward and device.
 
-        It must follow `layout.tree`. There `layout.spans` are branches, and what comes before a branch is its entry of
-        `layout.parents`, which may be on any earlier rank. `Halo` does so.
+        It must follow `layout.tree`. There `layout.spans` are branches, and `layout.spans.paths` says what comes before
+        each, which may be on any earlier rank. `Halo` does so.
         """
         return layout
 

@@ -42,6 +42,23 @@ class Branches:
         """[tokens]: how many come before each on its path."""
         return np.arange(self.edges[-1]) + np.repeat(np.subtract(self.depths, self.edges[:-1]), self.lengths)
 
+    @cached_property
+    def token_ends(self) -> np.ndarray:
+        """[tokens]: the token after the last that descends from each."""
+        runs = self.runs()
+        return np.repeat(runs.ends, np.diff(runs.edges))
+
+    def before(self, tokens: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The tokens that many steps earlier on their paths, which must be that long."""
+        edges, parents = np.array(self.edges), np.array(self.parents)
+        while any(self.depths):
+            branches = edges.searchsorted(tokens, "right") - 1
+            beyond = steps - (tokens - edges[branches]) - 1
+            if not (crosses := beyond >= 0).any():
+                break
+            tokens, steps = np.where(crosses, parents[branches], tokens), np.where(crosses, beyond, steps)
+        return tokens - steps
+
     def longest_path(self, first: int) -> int:
         """Of those that end with the token `first` or a later one."""
         branch = self._branch_at(first)

@@ -91,6 +91,11 @@ class Spans:
         return documents, tokens - self.offsets[documents]
 
     @cached_property
+    def paths(self) -> Branches:
+        """The `branches`, or without a fork a root for each document."""
+        return self.branches or Branches(self.lengths, [NO_PARENT] * len(self.lengths))
+
+    @cached_property
     def calls(self) -> dict[Any, Any]:
         """The kernel calls that the first layer of a kind has planned, for the layers after it."""
         return {}
@@ -121,7 +126,7 @@ class Layout(Movable):
     counts: TokenCounts
     """The computed tokens of each SP rank."""
     spans: Spans
-    """The documents of all held tokens, fillers included. In a tree they are its branches, which have `parents`."""
+    """The documents of all held tokens, fillers included. In a tree they are its branches."""
     slots: Tensor
     """[computed tokens]: where each sits in the flattened batch. On the device."""
 
@@ -133,18 +138,6 @@ class Layout(Movable):
         branches = Branches(lengths, tree.parents + [NO_PARENT] * counts.fillers) if tree and any(tree.depths) else None
         spans = Spans.of(lengths, device, branches=branches)
         return cls(mesh, documents, tree, counts, spans, send_ahead(slots, device))
-
-    @property
-    def parents(self) -> list[int]:
-        """For each of `spans`, the computed token that its first one follows, or `NO_PARENT`."""
-        own = self.tree.parents if self.tree else []
-        return own + [NO_PARENT] * (len(self.spans.lengths) - len(own))
-
-    @property
-    def depths(self) -> list[int]:
-        """For each of `spans`, how many tokens of its documents come before it."""
-        own = self.tree.depths if self.tree else []
-        return own + [0] * (len(self.spans.lengths) - len(own))
 
     def computed(self, values: Tensor, part: slice = slice(None)) -> Tensor:
         """[real tokens, ...] -> [computed tokens, ...], or that `part` of them. On the host, and perhaps a view."""

@@ -37,10 +37,10 @@ LAYER_LAUNCHES = {
     "qwen3_moe": 225,
     "gpt_oss": 232,
     "qwen3_5_text": 362,
-    "deepseek_v4": 893,
+    "deepseek_v4": 889,
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
-    LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 921}
+    LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 917}
 
 
 def assert_within(counters, budget):

@@ -52,7 +52,7 @@ def check_tables(mesh, seed, forked):
     shift = draw.choice([0, 0, -draw.randint(1, 20), draw.randint(1, 20) * (not forked)])
     layout.documents = replace(layout.documents, positions=(layout.documents.positions + shift).clamp(min=0))
     with patch.multiple(tiles, CPU_TILE=(size := draw.choice([3, 8, 64])), ACCELERATOR_TILE=size):
-        tables = BlockPlan(layout, by_position=shift != 0).tables(window, Blocking(rate, series), mesh.device)
+        tables = BlockPlan(layout, window, Blocking(rate, series), by_position=shift != 0)
 
     local = torch.tensor(range(len(layout.slots))[layout.local_range] or [-1], device=mesh.device)
     tokens = torch.cat([tables.halo.exchange(local), local])
@@ -108,7 +108,7 @@ def layout_for(batch):
 
 def make_inputs(batch, device, window=5, budget=3, rate=2):
     torch.manual_seed(0)
-    tables = BlockPlan(layout := layout_for(batch)).tables(window, Blocking(rate, 1), device)
+    tables = BlockPlan(layout := layout_for(batch).to(device), window, Blocking(rate, 1))
     visibility, count, block_count = tables.visibility, len(layout.slots), tables.own_blocks
     shapes = [(count, 3, 4), (count, 4), (block_count, 4), (3,), (count, 20, 6), (count, 20), (block_count, 6)]
     *inputs, queries, weights, keys = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)

@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM
 import seqshard
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss import Objective
-from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from tests.patches.test_classifier import classifier
 from tests.support.batches import collate, make_documents
+from tests.support.cases import exhaustive_except
 from tests.support.device_maps import device_map, dispatched, documents_for, spread, step_of
 from tests.support.devices import (
     LOGICAL,
@@ -33,6 +33,7 @@ from tests.support.devices import (
 from tests.support.models import model_of, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, losses, reference_step
 from tests.support.steps import assert_close, assert_same_step, checkpointed, raised_by
+from tests.support.trees import forest
 
 DOCUMENTS = documents_for("llama")
 TYPES = ["llama", "opt", "gemma2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text", "qwen3_vl", "qwen2_5_vl", "deepseek_v4"]
@@ -73,6 +74,13 @@ def test_checkpointing_recomputes_on_the_layers_device(devices, model_type, reen
     stock = model_of(model_type)
     model = checkpointed(spread(stock, devices), reentrant)
     assert_same_step(step_of(model, DOCUMENTS), expected_step(stock, DOCUMENTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", exhaustive_except(["gpt_oss", "qwen3_5_moe_text", "deepseek_v4"], "gpt_oss"))
+def test_each_device_plans_a_prefix_tree_for_itself(devices, model_type):
+    stock = model_of(model_type)
+    assert_same_step(step_of(spread(stock, devices), forest()), expected_step(stock, forest()))
 
 
 @pytest.mark.slow
@@ -243,12 +251,9 @@ def test_threads_that_share_a_classifier_or_a_decoder_take_turns(devices, part):
 
 def test_a_layout_has_one_copy_for_each_device(devices):
     layout = Layout.cut(find_documents((2, 3)), seqshard.init_mesh(), devices[0])
-    for shared in (layout, Halo(layout, 3)):
-        moved = shared.to(devices[1])
-        assert shared.to(str(devices[0])) is shared and shared.to(str(devices[1]), non_blocking=True) is moved
-        assert (moved.device, moved.to(devices[0]).device) == (devices[1], devices[0])
-        spans = [value for value in vars(moved).values() if hasattr(value, "host_offsets")]
-        assert {one.offsets.device for one in spans} == {devices[1]}
+    moved = layout.to(devices[1])
+    assert layout.to(str(devices[0])) is layout and layout.to(str(devices[1]), non_blocking=True) is moved
+    assert (moved.device, moved.spans.offsets.device, moved.to(devices[0]).device) == (*[devices[1]] * 2, devices[0])
 
 
 @pytest.mark.parametrize("offloaded", ["model.layers.1", "lm_head"])

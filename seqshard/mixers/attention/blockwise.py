@@ -34,8 +34,7 @@ class _TreeMask:
     """
 
     def __init__(self, branches: Branches, device: torch.device) -> None:
-        self._branches, runs = branches, branches.runs()
-        self._host = np.stack([np.repeat(runs.ends, np.diff(runs.edges)), branches.token_depths])
+        self._branches, self._host = branches, np.stack([branches.token_ends, branches.token_depths])
         self._ends, self._depths = send_ahead(torch.from_numpy(self._host), device)
 
     def earlier_blocks(self, queries: range, window: int | None, block: int) -> list[slice]:

@@ -24,7 +24,6 @@ from seqshard.parallel.precision import matmul_dtype
 _EMPTY = Block(range(0), range(0))
 
 
-@torch.compiler.disable
 def ulysses_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """Causal attention over the full sequence. Takes and gives [local tokens, all heads, dim]."""
     dtype = matmul_dtype(query, key, value)

@@ -9,7 +9,6 @@ from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Spans
 
 
-@torch.compiler.disable
 def silu_convolution(states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
     """[local tokens, channels] -> the same. `weight` is [channels, reach + 1], with the token's own tap last."""
     kernel = fla_convolution if runs_fla(states) else _torch_convolution

@@ -33,7 +33,6 @@ _FEWEST_CHUNKS_IN_SEGMENTS = 16
 _Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-@torch.compiler.disable
 def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
     """States are [local tokens, heads, dim], and the gates [local tokens, value heads]. QK heads may be fewer."""
     inputs = query, key, value, log_decay, rate

@@ -1,7 +1,6 @@
 """The halo exchange: what a convolution, window or recurrence needs of the tokens before a shard or a fork."""
 
 from bisect import bisect_right
-from copy import copy
 from itertools import pairwise
 
 import numpy as np
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
-from seqshard.parallel.devices import Movable, send_ahead
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout, Spans, overlap
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.prefix_tree import NO_PARENT
 
 
-class Halo(Movable):
+class Halo:
     """What comes before this rank's pieces, worked out once for a forward.
 
     A piece is the part of a document, or in a prefix tree of a branch, that one rank holds. Its halo is the up to
@@ -23,9 +22,8 @@ class Halo(Movable):
     """
 
     def __init__(self, layout: Layout, reach: int) -> None:
-        self.mesh, self.reach = layout.mesh, reach
-        self.holes = layout.local_holes
-        rank, device = self.mesh.sp_rank, layout.device
+        self.mesh, self.device, self.reach = layout.mesh, layout.device, reach
+        rank, device = self.mesh.sp_rank, self.device
         offsets, edges = layout.spans.host_offsets.tolist(), layout.counts.edges
         start, stop = edges[rank], edges[rank + 1]
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, stop - 1) - 1
@@ -54,7 +52,7 @@ class Halo(Movable):
 
     def _plan_tree(self, layout: Layout) -> list[int]:
         rank, edges = self.mesh.sp_rank, layout.counts.edges
-        offsets, parents = layout.spans.host_offsets.numpy().astype(np.int64), np.array(layout.parents)
+        offsets, parents = layout.spans.paths.edges, layout.spans.paths.parents
         before = np.arange(-1, edges[-1] - 1)
         before[offsets[:-1]] = parents
         self.starts = starts = np.union1d(offsets[:-1], edges[:-1])
@@ -86,18 +84,6 @@ class Halo(Movable):
         self._tables = {name: send_ahead(torch.from_numpy(rows), layout.device) for name, rows in tables.items()}
         return halo_lengths
 
-    @property
-    def device(self) -> torch.device:
-        return self.pieces.offsets.device
-
-    def _copy_to(self, device: torch.device) -> "Halo":
-        moved = copy(self)
-        moved.pieces, moved.pieces_with_halo = self.pieces.to(device), self.pieces_with_halo.to(device)
-        moved.holes = None if self.holes is None else self.holes.to(device)
-        moved._tables = {name: rows.to(device) for name, rows in self._tables.items()}
-        del moved._copies
-        return moved
-
     def extend(self, local: Tensor) -> Tensor:
         """[local tokens, ...] -> [piece 0's halo, piece 0, piece 1's halo, piece 1 and so on, ...].
 
@@ -125,7 +111,7 @@ class Halo(Movable):
         """[local tokens, ...] -> [`remote_tokens`, ...], which may be none. Without a tree they are the one halo."""
         if self.mesh.sp_size == 1:
             return local[:0]
-        if self._tables:
+        if self.is_tree:
             return self._distinct_rows(local)[: len(self.remote_tokens)]
         # Rows are only ever sent from a shard's end. One slice of it keeps backward to one pass over `local`.
         tail = local[max(len(local) - self.reach, 0) :]

@@ -34,38 +34,34 @@ class Compression:
         return Blocking(self.rate, self.rows.shape[1])
 
 
-# The tables and the loops over tiles differ with each batch's documents, so no graph of them could be used twice.
-@torch.compiler.disable
 def compressed_attention(
     query: Tensor, key: Tensor, compression: Compression | None, plan: BlockPlan, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """[local tokens, heads, dim] and [local tokens, dim] -> the output, and the blocks that this rank compressed."""
-    assert scoring.window is not None
     if query.is_cuda:
         say_once(
             "Compressed attention runs in plain torch, a tile of queries at a time, which is slower than a fused "
             "kernel. seqshard has none for it, so there is nothing to install."
         )
-    tables = plan.tables(scoring.window, compression.blocking if compression else None, query.device)
     dtype, dim = matmul_dtype(query, key), key.shape[1]
     states = key if compression is None else torch.cat([key, compression.rows.flatten(1)], 1)
-    if plan.layout.mesh.sp_size > 1:
+    if plan.halo.mesh.sp_size > 1:
         # Even an empty halo joins the graph, so that every rank takes part in backward's exchange.
-        states = torch.cat([tables.halo.exchange(states), states])
+        states = torch.cat([plan.halo.exchange(states), states])
     # A copy, or backward would keep the compressor's rows alive for the keys' sake.
     tokens = states[:, :dim].to(dtype).contiguous()
 
     own = blocks = tokens[:0].detach()
     chosen = None
     if compression is not None:
-        members = states[:, dim:].reshape(-1, compression.rows.shape[2]).index_select(0, tables.members.flatten())
-        members = members.to(compression.rows.dtype).unflatten(0, tables.members.shape)
-        own = compression.compress(members, tables.numbers)[: tables.own_blocks].to(dtype)
-        fetched = tables.fetch(own)
+        members = states[:, dim:].reshape(-1, compression.rows.shape[2]).index_select(0, plan.members.flatten())
+        members = members.to(compression.rows.dtype).unflatten(0, plan.members.shape)
+        own = compression.compress(members, plan.numbers)[: plan.own_blocks].to(dtype)
+        fetched = plan.fetch(own)
         blocks = fetched[:, :dim].contiguous()
         if (index := compression.index) is not None:
-            chosen = choose_blocks(index, fetched[:, dim:], tables.visibility)
+            chosen = choose_blocks(index, fetched[:, dim:], plan.visibility)
             # An adapter in the indexer has no effect on the gradient, but DDP waits for one: it gets zeros.
             for part in (index.queries, index.weights):
                 blocks = blocks + part[:0].sum().to(dtype) if part.requires_grad else blocks
-    return shared_key_attention(query.to(dtype), tokens, blocks, chosen, tables.visibility, scoring), own
+    return shared_key_attention(query.to(dtype), tokens, blocks, chosen, plan.visibility, scoring), own

@@ -29,7 +29,7 @@ class CompressedAttention(Mixer):
     """As in `BlockPlan`."""
 
     def plan(self, layout: Layout) -> BlockPlan:
-        return BlockPlan(layout, by_position=self.by_position)
+        return BlockPlan(layout, self.window, self.blocking, by_position=self.by_position)
 
     def forward(
         self, plan: BlockPlan, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
