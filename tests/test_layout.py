@@ -1,9 +1,13 @@
-"""The direction of the package's imports."""
+"""The package's imports: their direction, and that they need no extra."""
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -68,3 +72,12 @@ def test_the_model_code_does_not_import_the_data_pipeline():
 
 def test_no_modules_import_each_other_in_a_circle():
     assert set(TopologicalSorter(GRAPH).static_order()) == GRAPH.keys()
+
+
+@pytest.mark.slow
+def test_the_package_imports_without_its_extras():
+    """Other libraries export some names only if these are installed."""
+    hidden = ["deepspeed", "trl", "liger_kernel", "fla", "flash_attn"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import seqshard.recipe.run, seqshard.cli.main"
+    code += "; [getattr(seqshard, name) for name in seqshard.__all__]"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -55,4 +55,5 @@ def noise_of(root: Any) -> str | None:
     if (backbone := backbone_of(root, patch_of(root).family)) is root:
         return active_rate(root)
     # Not all of the model, whose vision encoder may never run.
-    return active_rate(backbone) or (active_rate(head_of(root)) and "the head's dropout")
+    heads = (one for one in (head_of(root), getattr(root, "value_head", None)) if isinstance(one, nn.Module))
+    return active_rate(backbone) or ("the head's dropout" if any(map(active_rate, heads)) else None)

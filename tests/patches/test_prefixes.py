@@ -240,9 +240,14 @@ def test_each_document_draws_its_own_dropout(ranks, model_type, rate):
     assert ranks(1).run(held_tokens, model.eval(), batch) == [(distinct_tokens(GROUP), [])]
 
 
-def test_dropout_in_the_heads_adapter_alone_is_drawn_for_each_document(ranks):
-    model = with_lora(tiny(tie_word_embeddings=False), target_modules=["lm_head"], lora_dropout=0.1).train()
-    ((held, (notice,)),) = ranks(1).run(held_tokens, model, collate(GROUP)[0])
+@pytest.mark.parametrize("head", ["lm_head", "value_head"])
+def test_dropout_in_a_head_alone_is_drawn_for_each_document(ranks, head):
+    model = tiny(tie_word_embeddings=False)
+    if head == "value_head":
+        model.value_head = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(model.config.hidden_size, 1))
+    else:
+        model = with_lora(model, target_modules=[head], lora_dropout=0.1)
+    ((held, (notice,)),) = ranks(1).run(held_tokens, model.train(), collate(GROUP)[0])
     assert held == sum(map(len, GROUP)) and "the head's dropout" in notice
 
 
@@ -256,12 +261,14 @@ def test_sharing_can_be_turned_off(ranks):
 
 
 def with_the_option_on_one_rank(mesh, model, batch):
-    return raised_by(held_tokens, mesh, model, batch, share_prefixes=mesh.sp_rank == 0)
+    with torch.no_grad():
+        return raised_by(held_tokens, mesh, model, batch, share_prefixes=mesh.sp_rank == mesh.pp_rank)
 
 
-def test_ranks_that_differ_in_the_option_are_told_so(ranks):
-    for message in ranks(2).run(with_the_option_on_one_rank, tiny(), collate(GROUP)[0]):
-        assert "differ in their share_prefixes" in message
+@pytest.mark.parametrize(("sp", "pp"), [(2, 1), (1, 2)])
+def test_ranks_that_differ_in_the_option_are_told_so(ranks, sp, pp):
+    for message in ranks(sp, 1, pp).run(with_the_option_on_one_rank, tiny(), collate(GROUP)[0]):
+        assert message.startswith("BatchError") and "share_prefixes" in message
 
 
 def embedding_gradients(mesh, model, embeds, labels):
