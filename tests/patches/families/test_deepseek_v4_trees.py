@@ -112,7 +112,7 @@ def rows_received(mesh, model, batch):
 def test_a_rank_gets_a_prompts_window_and_blocks_once_for_all_its_responses(ranks):
     model = tiny(V4, num_hidden_layers=3, layer_types=[SLIDING, SPARSE, HEAVY])
     # The first rank holds the prompt and one response, of which the second needs nothing.
-    received = ranks(sp=2).run(rows_received, model, collate(group(63, [7] * 11))[0])[1]
+    *received, _head_rows = ranks(sp=2).run(rows_received, model, collate(group(63, [7] * 11))[0])[1]
     assert received == [4, 4, 63 // 2, 5, 63 // 6]
 
 

@@ -111,7 +111,7 @@ def test_a_recipe_keeps_only_the_dropout_that_it_sets(ranks, tmp_path):
 
     plain, adapter = first_loss_and_adapter("plain")
     with_own, other = first_loss_and_adapter("lora", "lora.dropout=0.5")
-    assert plain == with_own == pytest.approx(math.log(2))  # a new adapter adds 0, whatever it drops
+    assert [plain, with_own] == pytest.approx([math.log(2)] * 2)  # a new adapter adds 0, whatever it drops
     assert not all(torch.allclose(adapter[name], other[name]) for name in adapter)
     assert first_loss_and_adapter("stages", "sp=1", "pp=2", pp=2)[0] == pytest.approx(math.log(2))
     assert abs(first_loss_and_adapter("config", "model.config.attention_dropout=0.2")[0] - math.log(2)) > 1e-3
