@@ -188,7 +188,9 @@ def on_own_mesh(model, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", SHARDINGS.values())
+@pytest.mark.parametrize(
+    "steps", exhaustive_except(SHARDINGS.values(), *(SHARDINGS[name].values[0] for name in ("fsdp2", "zero3")))
+)
 @pytest.mark.parametrize("model_type", exhaustive_except(FAMILIES, "mixtral"))
 def test_sharded_weights_take_trees_and_plain_batches_in_turn(ranks, model_type, steps):
     model, plain = tiny(model_type), branching((0, 0, 9), (0, 0, 4))
