@@ -135,7 +135,9 @@ class Layout(Movable):
         slots = documents.slots if tree is None else documents.slots[tree.sources]
         counts = TokenCounts(even_split(len(slots), mesh.sp_size))
         lengths = (documents.lengths if tree is None else tree.lengths) + [1] * counts.fillers
-        branches = Branches(lengths, tree.parents + [NO_PARENT] * counts.fillers) if tree and any(tree.depths) else None
+        branches = None
+        if tree is not None and max(tree.parents) > NO_PARENT:  # copies alone make no fork
+            branches = Branches(lengths, tree.parents + [NO_PARENT] * counts.fillers)
         spans = Spans.of(lengths, device, branches=branches)
         return cls(mesh, documents, tree, counts, spans, send_ahead(slots, device))
 

@@ -24,15 +24,12 @@ class PrefixTree:
         tokens    P P P P a a | b b b | c c
         lengths   6             3       2
         parents   none          3       6
-        depths    0             4       5
     """
 
     lengths: list[int]
     """Of the branches."""
     parents: list[int]
     """For each branch, the distinct token before its first, or `NO_PARENT`."""
-    depths: list[int]
-    """For each branch, how many tokens of its documents come before it."""
     sources: Tensor
     """[distinct tokens]: a real token of the batch that each one is."""
     nodes: Tensor
@@ -59,7 +56,8 @@ def find_prefix_tree(lengths: list[int], ids: Tensor, marks: Sequence[Tensor] = 
         return None
 
     nodes, sources = np.empty(edges[-1], np.int64), np.empty(edges[-1] - sum(shared), np.int64)
-    branches: list[list[int]] = []
+    sizes: list[int] = []
+    parents: list[int] = []
     found = before = 0
     for document, depth in walk:
         start, stop = edges[document], edges[document + 1]
@@ -70,12 +68,12 @@ def find_prefix_tree(lengths: list[int], ids: Tensor, marks: Sequence[Tensor] = 
         sources[found : found + new] = np.arange(start + depth, stop)
         parent = int(nodes[start + depth - 1]) if depth else NO_PARENT
         if depth and parent == found - 1:  # the document before is this one's beginning
-            branches[-1][0] += new
+            sizes[-1] += new
         else:
-            branches.append([new, parent, depth])
+            sizes.append(new)
+            parents.append(parent)
         found += new
-    sizes, parents, depths = map(list, zip(*branches, strict=True))
-    return PrefixTree(sizes, parents, depths, torch.from_numpy(sources), torch.from_numpy(nodes), shared)
+    return PrefixTree(sizes, parents, torch.from_numpy(sources), torch.from_numpy(nodes), shared)
 
 
 def _split(values: np.ndarray, edges: list[int]) -> list[np.ndarray]:

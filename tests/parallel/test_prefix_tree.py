@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from seqshard.parallel.branches import Branches
 from seqshard.parallel.prefix_tree import NO_PARENT, find_prefix_tree
 from tests.properties.draws import draw_forks, seeds
 from tests.support.trees import branching, distinct_tokens, group
@@ -23,7 +24,7 @@ def test_each_document_is_a_path_and_no_token_stands_twice(seed):
     assert torch.equal(ids[tree.sources][tree.nodes], ids)
 
     before = list(range(-1, len(tree.sources) - 1))
-    depths = torch.cat([depth + torch.arange(size) for depth, size in zip(tree.depths, tree.lengths, strict=True)])
+    depths = torch.from_numpy(Branches(tree.lengths, tree.parents).token_depths)
     for start, parent in zip(accumulate([0, *tree.lengths]), tree.parents, strict=False):
         before[start] = parent
     for path in tree.nodes.split(list(map(len, documents))):
