@@ -15,7 +15,6 @@ from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout, TokenCounts, even_split, gather_rows, overlap, with_filler
-from seqshard.parallel.prefix_tree import PrefixTree
 
 _NO_ROW = -1
 
@@ -128,10 +127,10 @@ class TreeRows:
     """[real tokens]: the row that serves each, if it has a target."""
 
     @classmethod
-    def of(cls, tree: PrefixTree, real_targets: Tensor) -> "TreeRows":
-        """Most tokens have the target of their `source`, so only the others are sorted."""
-        nodes, targets = tree.nodes.numpy(), real_targets.numpy()
-        usual, has_target = targets[tree.sources.numpy()], targets != IGNORE_INDEX
+    def of(cls, distinct: Tensor, sources: Tensor, real_targets: Tensor) -> "TreeRows":
+        """From a tree's `nodes` and `sources`. Most tokens have their source's target, so only others are sorted."""
+        nodes, targets = distinct.numpy(), real_targets.numpy()
+        usual, has_target = targets[sources.numpy()], targets != IGNORE_INDEX
         others = np.flatnonzero(has_target & (targets != usual[nodes]))
         span = targets.max() + 1
         pairs, pair_of = np.unique(nodes[others] * span + targets[others], return_inverse=True)

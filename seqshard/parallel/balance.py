@@ -30,6 +30,8 @@ class RowExchange:
     mesh: Mesh
     sent: list[int]
     received: list[int]
+    outgoing: Tensor | None
+    """Sorts the rows that were computed here by where their tokens are held, unless they are so already."""
     order: Tensor
     """Sorts the rows that arrive, which come by sender, by token."""
     places: Tensor
@@ -37,20 +39,27 @@ class RowExchange:
 
     @classmethod
     def plan(cls, tokens: Tensor, producers: Tensor, layout: Layout) -> "RowExchange":
-        """`tokens` are ascending indices of computed tokens. SP rank `producers[i]` computes the row of `tokens[i]`."""
+        """`tokens` ascend, in the batch's order or the tree's. SP rank `producers[i]` computes that of `tokens[i]`."""
         rank, size, device = layout.mesh.sp_rank, layout.mesh.sp_size, layout.slots.device
+        outgoing = None
+        if layout.order is not None:
+            tokens, by_place = layout.places(tokens).sort()
+            producers = producers[by_place]
+            outgoing = send_ahead(by_place[producers == rank].argsort().argsort(), device)
         owners = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
         senders = producers[owners == rank]
         return cls(
             mesh=layout.mesh,
             sent=owners[producers == rank].bincount(minlength=size).tolist(),
             received=senders.bincount(minlength=size).tolist(),
+            outgoing=outgoing,
             order=send_ahead(senders.argsort(stable=True).argsort(), device),
             places=send_ahead(tokens[owners == rank] - layout.local_range.start, device),
         )
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """[rows computed here, ...] -> [rows for `places`, ...], both in token order. Either may be empty."""
+        """[rows computed here, ...] -> [rows for `places`, ...]. Either may be empty."""
         if self.mesh.sp_size == 1:
             return rows
+        rows = rows if self.outgoing is None else rows.index_select(0, self.outgoing)
         return all_to_all(rows, self.sent, self.received, self.mesh).index_select(0, self.order)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqshard.parallel.prefix_tree import NO_PARENT
+from seqshard.parallel.ranges import Ranges
 
 
 class Runs(NamedTuple):
@@ -29,6 +30,28 @@ class Branches:
         self.depths: list[int] = []
         for parent in parents:
             self.depths.append(0 if parent == NO_PARENT else self._depth_at(parent) + 1)
+
+    @cached_property
+    def has_forks(self) -> bool:
+        return max(self.parents) > NO_PARENT
+
+    @cached_property
+    def root_edges(self) -> list[int]:
+        """Where each root's tokens start, which are a document or those that begin alike, and where the last end."""
+        return [
+            edge for edge, parent in zip(self.edges, [*self.parents, NO_PARENT], strict=True) if parent == NO_PARENT
+        ]
+
+    def in_order(self, roots: list[int]) -> "Branches":
+        """With the roots in this order, each with all its branches."""
+        firsts = [branch for branch, parent in enumerate([*self.parents, NO_PARENT]) if parent == NO_PARENT]
+        lengths, parents, start = list[int](), list[int](), 0
+        for root in roots:
+            first, stop = firsts[root : root + 2]
+            lengths += self.lengths[first:stop]
+            parents += [NO_PARENT, *(parent + start - self.edges[first] for parent in self.parents[first + 1 : stop])]
+            start += self.edges[stop] - self.edges[first]
+        return Branches(lengths, parents)
 
     def _branch_at(self, token: int) -> int:
         return bisect_right(self.edges, token) - 1
@@ -77,18 +100,36 @@ class Branches:
     def seen_before(self, queries: range, window: int | None) -> list[range]:
         """The earlier tokens that `queries` attend to, nearest first. All lie on the first query's path."""
         first, depth = queries.start, self._depth_at(queries.start)
-        if window is None:
-            return list(self.path(first, depth))
+        if window is None or not (depth and self.has_forks):
+            return list(self.path(first, min(depth, (window or depth + 1) - 1)))
         later = range(self._branch_at(first) + 1, self._branch_at(queries[-1]) + 1)
         least = min((self.depths[one] for one in later if NO_PARENT < self.parents[one] < first), default=depth)
         return list(self.path(first, depth - least + window - 1))
 
-    def part(self, tokens: range) -> "Branches | None":
-        """Counted from the first of `tokens`, and without the parents before it. None if that leaves no fork."""
-        first, stop = self._branch_at(tokens.start), self._branch_at(tokens[-1]) + 1
-        parents = [max(parent - tokens.start, NO_PARENT) for parent in self.parents[first:stop]]
-        edges = [tokens.start, *self.edges[first + 1 : stop], tokens.stop]
-        return Branches([b - a for a, b in pairwise(edges)], parents) if max(parents) > NO_PARENT else None
+    def part(self, tokens: Ranges) -> "Branches":
+        """Of only these tokens, end to end. Each follows the nearest on its path that is among them."""
+        starts, firsts = [one.start for one in tokens], [0, *accumulate(map(len, tokens))]
+
+        def rows_before(token: int) -> int:
+            at = bisect_right(starts, token) - 1
+            return 0 if at < 0 else firsts[at] + min(token - starts[at], len(tokens[at]))
+
+        def row_behind(parent: int) -> int:
+            while parent >= starts[0]:
+                branch = self._branch_at(parent)
+                if (row := rows_before(parent + 1) - 1) >= rows_before(self.edges[branch]):
+                    return row
+                parent = self.parents[branch]
+            return NO_PARENT
+
+        lengths: dict[int, int] = {}
+        for one in tokens:
+            first, stop = self._branch_at(one.start), self._branch_at(one[-1]) + 1
+            for branch, (start, end) in enumerate(
+                pairwise([one.start, *self.edges[first + 1 : stop], one.stop]), first
+            ):
+                lengths[branch] = lengths.get(branch, 0) + end - start
+        return Branches(list(lengths.values()), [row_behind(self.parents[branch]) for branch in lengths])
 
     def runs(self, cut: int = 0) -> Runs:
         """With one more edge at `cut`."""

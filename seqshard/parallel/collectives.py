@@ -20,13 +20,21 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], mesh:
     return _AllToAll.apply(rows, list(sent), list(received), mesh)
 
 
+def start_all_to_all(
+    rows: Tensor, sent: list[int], received: list[int], mesh: Mesh, *, waits: bool = False
+) -> tuple[Tensor, dist.Work | None]:
+    """Without a gradient. The rows that it gives have arrived once the work has been waited for."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    mesh.traffic.bytes += rows.nbytes // max(len(rows), 1) * (len(rows) - sent[mesh.sp_rank])
+    work = dist.all_to_all_single(result, rows.contiguous(), received, sent, group=mesh.sp_group, async_op=not waits)
+    return result, work
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], mesh: Mesh) -> Tensor:
         ctx.reversed_arguments = (received, sent, mesh)
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=mesh.sp_group)
-        return result
+        return start_all_to_all(rows, sent, received, mesh, waits=True)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

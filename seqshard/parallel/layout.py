@@ -5,15 +5,18 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from seqshard.parallel.arrangement import Arrangement, Freedom, arrange
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.prefix_tree import NO_PARENT, PrefixTree
+from seqshard.parallel.ranges import Ranges, count
 
 
 @dataclass(frozen=True)
@@ -103,20 +106,25 @@ class Spans:
     def to(self, device: torch.device) -> "Spans":
         return self.of(self.lengths, device, self.past_keys, self.branches)
 
-    def part(self, queries: range, keys: range) -> "Spans":
-        """The documents as cut off at both ends of `queries`. `keys` end with them."""
-        edges = self.host_offsets.clamp(queries.start, queries.stop).unique_consecutive()
-        branches = self.branches.part(keys) if self.branches else None
-        return self.of(edges.diff().tolist(), self.offsets.device, queries.start - keys.start, branches)
+    def part(self, queries: int, keys: Ranges) -> "Spans":
+        """Of only those `keys`, end to end, of which the last so many are the queries."""
+        if queries == self.paths.edges[-1]:
+            return self
+        paths, past_keys = self.paths.part(keys), count(keys) - queries
+        lengths = np.diff([past_keys, *(edge for edge in paths.edges if edge > past_keys)]).tolist()
+        return self.of(lengths, self.offsets.device, past_keys, paths if paths.has_forks else None)
 
 
 # Not frozen: torch 2.11's Dynamo reads all of a frozen dataclass, and would compile anew for each count of documents.
 @dataclass(eq=False)
 class Layout(Movable):
-    """The tokens that one forward computes, cut into contiguous shards that differ by at most one token.
+    """The tokens that one forward computes, cut into shards that differ by at most one token.
 
     They are the batch's real tokens, or with a `tree` its distinct ones. A rank with none of them holds one filler
     token. Fillers are one-token documents at the end of the run, so no token attends to them, and they have no target.
+
+    Whatever has an entry for each computed token has them by rank: the first shard, then the second. Only `spans` and
+    `shards` count along the documents. Without zigzag shards, the two orders are the same.
     """
 
     mesh: Mesh
@@ -126,24 +134,53 @@ class Layout(Movable):
     counts: TokenCounts
     """The computed tokens of each SP rank."""
     spans: Spans
-    """The documents of all held tokens, fillers included. In a tree they are its branches."""
+    """The documents of all held tokens, fillers included, in the order chosen. In a tree they are its branches."""
+    shards: list[Ranges]
+    """The tokens of `spans` that each SP rank holds."""
+    order: Tensor | None
+    """[computed tokens]: each one's number in the batch's order, or the tree's. None if that is their order."""
+    sources: Tensor | None
+    """[computed tokens]: a real token of the batch that each one is. None without a `tree` or an `order`."""
     slots: Tensor
     """[computed tokens]: where each sits in the flattened batch. On the device."""
 
     @classmethod
-    def cut(cls, documents: Documents, mesh: Mesh, device: torch.device, tree: PrefixTree | None = None) -> "Layout":
-        slots = documents.slots if tree is None else documents.slots[tree.sources]
-        counts = TokenCounts(even_split(len(slots), mesh.sp_size))
+    def cut(
+        cls,
+        documents: Documents,
+        mesh: Mesh,
+        device: torch.device,
+        tree: PrefixTree | None = None,
+        freedom: Freedom = "none",
+    ) -> "Layout":
+        sources = None if tree is None else tree.sources
+        counts = TokenCounts(even_split(len(documents.slots if sources is None else sources), mesh.sp_size))
         lengths = (documents.lengths if tree is None else tree.lengths) + [1] * counts.fillers
-        branches = None
-        if tree is not None and max(tree.parents) > NO_PARENT:  # copies alone make no fork
-            branches = Branches(lengths, tree.parents + [NO_PARENT] * counts.fillers)
-        spans = Spans.of(lengths, device, branches=branches)
-        return cls(mesh, documents, tree, counts, spans, send_ahead(slots, device))
+        parents = [] if tree is None else tree.parents
+        paths = Branches(lengths, parents + [NO_PARENT] * (len(lengths) - len(parents)))
+        arrangement = arrange(paths, counts.held, "none" if counts.fillers else freedom)
+        if (order := _token_order(paths, arrangement)) is not None:
+            paths = paths.in_order(arrangement.order or [])
+            sources = order if sources is None else sources[order]
+        spans = Spans.of(paths.lengths, device, branches=paths if paths.has_forks else None)  # copies make no fork
+        slots = send_ahead(documents.slots if sources is None else documents.slots[sources], device)
+        return cls(mesh, documents, tree, counts, spans, arrangement.shards, order, sources, slots)
 
     def computed(self, values: Tensor, part: slice = slice(None)) -> Tensor:
         """[real tokens, ...] -> [computed tokens, ...], or that `part` of them. On the host, and perhaps a view."""
-        return values[part] if self.tree is None else values[self.tree.sources[part]]
+        return values[part] if self.sources is None else values[self.sources[part]]
+
+    def places(self, tokens: Tensor) -> Tensor:
+        """Which computed tokens these are, given their numbers in the batch's order, or the tree's. On the host."""
+        if self.order is None:
+            return tokens
+        return torch.empty_like(self.order).index_copy_(0, self.order, torch.arange(len(self.order)))[tokens]
+
+    @cached_property
+    def nodes(self) -> Tensor:
+        """[real tokens], in a tree: which computed token each one is. On the host."""
+        assert self.tree is not None
+        return self.places(self.tree.nodes)
 
     @property
     def device(self) -> torch.device:
@@ -191,7 +228,7 @@ class Layout(Movable):
         if self.tree is None and not len(self.documents.holes):
             return None
         copies = (~self.computed(self.documents.is_hole, self.local_range)).long()
-        return copies if self.tree is None else copies * self.tree.nodes.bincount()[self.local_range]
+        return copies if self.tree is None else copies * self.nodes.bincount()[self.local_range]
 
     def shard(self, values: Tensor, filler: float = 0) -> Tensor:
         """[batch, length, ...] -> [local tokens, ...]."""
@@ -217,8 +254,18 @@ class Layout(Movable):
     @cached_property
     def _real_tokens(self) -> tuple[Tensor, Tensor]:
         """Each one's slot, and which computed token it is. On the device."""
-        assert self.tree is not None
-        return send_ahead(self.documents.slots, self.device), send_ahead(self.tree.nodes, self.device)
+        return send_ahead(self.documents.slots, self.device), send_ahead(self.nodes, self.device)
+
+
+def _token_order(paths: Branches, arrangement: Arrangement) -> Tensor | None:
+    roots, shards = arrangement
+    is_contiguous = all(len(shard) == 1 for shard in shards) and sorted(shards, key=lambda one: one[0].start) == shards
+    if roots is None or (is_contiguous and roots == sorted(roots)):
+        return None
+    edges = np.array(paths.root_edges)
+    lengths = np.diff(edges)[roots]
+    along = np.arange(edges[-1]) + np.repeat(edges[roots] - (lengths.cumsum() - lengths), lengths)
+    return torch.from_numpy(np.concatenate([along[one.start : one.stop] for shard in shards for one in shard]))
 
 
 def gather_rows(local: Tensor, counts: TokenCounts, mesh: Mesh) -> Tensor:

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,12 @@ from seqshard.parallel.devices import use_expandable_segments
 from seqshard.parallel.timeouts import extend_heartbeat, run_timeout, share_timeout
 
 logger = logging.getLogger("seqshard")
+
+
+@dataclass
+class Traffic:
+    bytes: int = 0
+    """What this rank has sent to the other ranks of its SP group so far, in all-to-alls."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,9 @@ class Mesh:
     pp_size: int
     stage_group: dist.ProcessGroup | None = None
     """The ranks that hold this rank's layers, and average their gradients. None stands for all ranks."""
+    sp_nodes: tuple[int, ...] = ()
+    """A number for the node of each rank of this SP group. Without any, they share one."""
+    traffic: Traffic = field(default_factory=Traffic)
 
     @property
     def sp_group(self) -> dist.ProcessGroup:
@@ -151,8 +160,6 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     dp = world.size() // (sp * pp)
     device_mesh = init_device_mesh(device.type, (pp, dp, sp), mesh_dim_names=("pp", "dp", "sp"))
     stage_group = dist.new_subgroups(dp * sp)[0] if pp > 1 else None
-    if sp > 1:
-        _warn_if_groups_span_machines(sp)
     return Mesh(
         device_mesh=device_mesh,
         device=device,
@@ -163,10 +170,12 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
         pp_rank=device_mesh.get_local_rank("pp"),
         pp_size=pp,
         stage_group=stage_group,
+        sp_nodes=_find_nodes(sp) if sp > 1 else (),
     )
 
 
-def _warn_if_groups_span_machines(sp: int) -> None:
+def _find_nodes(sp: int) -> tuple[int, ...]:
+    """Of this rank's SP group. Warns if any group spans several."""
     machines: list[Any] = [None] * dist.get_world_size()
     # Containers may share a host name, and GROUP_RANK numbers the launchers.
     dist.all_gather_object(machines, (socket.gethostname(), os.environ.get("GROUP_RANK")))
@@ -177,3 +186,5 @@ def _warn_if_groups_span_machines(sp: int) -> None:
             "The result is the same, but slower. If memory allows, choose an sp that divides a machine's ranks (%d).",
             *(first, first + sp - 1, spans[first], machines.count(machines[first])),
         )
+    own = machines[dist.get_rank() // sp * sp :][:sp]
+    return tuple(map(own.index, own))

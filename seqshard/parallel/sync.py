@@ -117,8 +117,8 @@ class BatchSync:
         if (plans != plans[0]).any():
             raise BatchError(
                 "The ranks differ in their layer ranges, dtype, autocast or number of micro-batches, or in "
-                "share_prefixes, so the stages would not fit together. Load and call the model in the same way on "
-                "every rank."
+                "share_prefixes or exchange, so the stages would not fit together. Load and call the model in the "
+                "same way on every rank."
             )
         by_stage = checksums.view(self._stages, -1)
         if (by_stage != by_stage[0]).any():

@@ -1,4 +1,4 @@
-"""Route a model's attention modules to Ulysses attention, through transformers' attention interface."""
+"""Route a model's attention modules to sharded attention, through transformers' attention interface."""
 
 from typing import Any
 
@@ -91,6 +91,7 @@ def sharded_attention(
         sinks=getattr(module, "sinks", None) if s_aux is None else s_aux,
         dropout=dropout,
         kernel=module.config.patch.attention_kernel,
+        exchange=module.config.patch.exchange,
         has_holes=holes is not None,
     )
     module.config.last_call = query.shape[1] * (query.shape[3] + value.shape[3]), scoring.window

@@ -98,12 +98,13 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
         tree, media = _share(root, on_host, parse, documents, media, sync)
     if patch.stage is None or visit is not None:  # the stages have yet to agree on their dropout
         sync.compare("share_prefixes or dropout", tree.saved if tree else 0)
+    sync.compare("exchange", patch.exchange == "auto")
     device = entry_device(decoder_within(backbone, patch.family)) or _tokens(arguments).device
     # A pass through the stages has cut its batches already, though a subclass's loss may have changed one since.
     if visit is not None and _are_same(visit.layout.documents, documents) and _are_same(visit.layout.tree, tree):
         layout = visit.layout.to(device)
     else:
-        layout = Layout.cut(documents, patch.mesh, device, tree)
+        layout = Layout.cut(documents, patch.mesh, device, tree, patch.freedom)
     encoder_share = None
     if media is not None and (vision := vision_family(backbone, patch.family)):
         encoder_share = EncoderShare.plan(media, vision, backbone.config.vision_config, layout)
@@ -136,7 +137,7 @@ def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> Counte
     if has_labels or "input_ids" in arguments:
         real = _real_targets(arguments, documents)
         targets = count_targets(real)
-        rows = targets if tree is None else len(TreeRows.of(tree, real).ids)
+        rows = targets if tree is None else len(TreeRows.of(tree.nodes, tree.sources, real).ids)
     if sync.mesh.sp_rank == 0:
         sync.local_tokens, sync.targets = len(documents.slots) - len(documents.holes), targets if has_labels else 0
     frames = Counter(len(frame.patches) for frame in (media.frames if media else ()))
@@ -159,11 +160,14 @@ def _share(
 
 def _cut_targets(arguments: dict[str, Any], layout: Layout, backend: str) -> Targets:
     if layout.tree is not None:
-        return SharedTargets.cut(TreeRows.of(layout.tree, _real_targets(arguments, layout.documents)), layout)
+        assert layout.sources is not None
+        rows = TreeRows.of(layout.nodes, layout.sources, _real_targets(arguments, layout.documents))
+        return SharedTargets.cut(rows, layout)
     ids, labels, shift_labels = map(arguments.get, ("input_ids", "labels", "shift_labels"))
     targets = compute_rolled_labels(ids, labels, backend, layout=layout, shift_labels=shift_labels)
     count = count_targets(targets)
-    return Targets(layout, targets, count, count, layout.local_range)
+    tokens = layout.local_range if layout.sources is None else layout.sources[layout.local_range]
+    return Targets(layout, targets, count, count, tokens)
 
 
 def _real_targets(arguments: dict[str, Any], documents: Documents) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.backends.select import check_backend_name
-from seqshard.mixers.attention.options import check_kernel_name
+from seqshard.mixers.attention.options import check_exchange_name, check_kernel_name
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches import forward
 from seqshard.patches.accelerate_loop import serve_accelerate
@@ -49,6 +49,7 @@ def parallelize(
     *,
     loss_backend: str = "auto",
     attention_kernel: str = "auto",
+    exchange: str = "auto",
     share_prefixes: bool = True,
     layer_ranges: Sequence[Sequence[int]] | None = None,
     tile_tokens: int | None = None,
@@ -60,6 +61,8 @@ def parallelize(
     No weight is read or renamed. On a model that is already patched, this sets the mesh and all options anew.
     At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
 
+    Attention's exchange is planned for each batch, unless `exchange="all_to_all"` forces Ulysses on contiguous shards.
+
     With `share_prefixes`, documents of a batch that begin alike are computed once up to where they part. Inputs and
     outputs keep their shapes.
 
@@ -70,6 +73,7 @@ def parallelize(
     memory_options = MemoryOptions(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
     check_kernel_name(attention_kernel)
+    check_exchange_name(exchange)
     if not isinstance(share_prefixes, bool):
         raise TypeError(f"share_prefixes is {share_prefixes!r}. Pass True or False.")
     if not isinstance(mesh, Mesh):
@@ -82,7 +86,7 @@ def parallelize(
     _check_options(inner, family, memory_options, attention_kernel)
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, family, mesh, had_kernels)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
-    patch.share_prefixes = share_prefixes
+    patch.exchange, patch.share_prefixes = exchange, share_prefixes
     _set_memory_options(inner, memory_options)
     # Before the split, so that the stand-ins for other stages' modules know what is frozen.
     patch.frozen |= freeze_unreached(inner, outside_decoder=False)
@@ -133,6 +137,7 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     return {
         "loss_backend": patch.loss_backend,
         "attention_kernel": patch.attention_kernel,
+        "exchange": patch.exchange,
         "share_prefixes": patch.share_prefixes,
         **asdict(patch.memory_options),
     }

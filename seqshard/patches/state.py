@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.fused import TokenScores
+from seqshard.parallel.arrangement import Freedom
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.checks.authors import authors
@@ -45,6 +46,7 @@ class Patch:
     """Whether the stock model used kernels from the Hub."""
     loss_backend: str = "auto"
     attention_kernel: str = "auto"
+    exchange: str = "auto"
     share_prefixes: bool = True
     memory_options: MemoryOptions = field(default_factory=MemoryOptions)
     frozen: set[str] = field(default_factory=set)
@@ -63,6 +65,11 @@ class Patch:
     def turn(self) -> RLock:
         """A forward shadows the head and others for a while, so threads that share the model must take turns."""
         return _TURNS.setdefault(self, RLock())
+
+    @property
+    def freedom(self) -> Freedom:
+        """A family's own mixers pass their state from rank to rank, which needs contiguous shards."""
+        return "none" if self.exchange == "all_to_all" else "order" if self.family.mixers else "zigzag"
 
     @property
     def runs_stock(self) -> bool:

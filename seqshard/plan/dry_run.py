@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from seqshard.errors import UnsupportedModelError, first_line
-from seqshard.mixers.attention.partition import partition_attention
+from seqshard.mixers.attention.partition import Partition
+from seqshard.mixers.attention.schemes import loads, node_groups, plan_rounds
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -274,7 +275,6 @@ def _fullest_rank(config: Any, layout: Layout) -> int:
         return 0
     kv_heads = getattr(config, "num_key_value_heads", None)
     kv_heads = kv_heads if isinstance(kv_heads, int) else heads
-    shares = partition_attention(spans.lengths, heads, kv_heads, None, sp, spans.branches)
-    blocks = [[*(piece.queries for piece in share), *{piece.keys for piece in share}] for share in shares]
-    sizes = [sum(len(block.heads) * len(block.tokens) for block in own) for own in blocks]
-    return max(range(sp), key=lambda rank: (sizes[rank], rank))
+    partition = Partition(spans.paths, layout.shards, heads, kv_heads, None)
+    by_rank = loads(partition, plan_rounds(partition, layout.mesh, "auto"), node_groups(layout.mesh))
+    return max(range(sp), key=lambda rank: (by_rank[rank].held, rank))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.loss.chunks import default_chunk_rows
-from seqshard.mixers.attention import blockwise, kernels, ulysses
+from seqshard.mixers.attention import blockwise, exchange, kernels
 from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head_size
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
@@ -65,7 +65,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
 
     replacements = [
         (dist, "all_to_all_single", all_to_all),
-        (ulysses, "attend", attend),
+        (exchange, "attend", attend),
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
         # From the second tile on, a loop holds the same.

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from seqshard.errors import RecipeError, one_line, shortened
-from seqshard.mixers.attention.options import KernelName
+from seqshard.mixers.attention.options import ExchangeName, KernelName
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.trainer.fields import (
     Amount,
@@ -54,6 +54,7 @@ class ModelSection(Section):
     config: ConfigKeys | None = None
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
     attention_kernel: KernelName = "auto"
+    exchange: ExchangeName = "auto"
     share_prefixes: bool = True
     activation_checkpointing: bool = False
     tile_tokens: Count | None = None
@@ -70,6 +71,7 @@ class ModelSection(Section):
         names = {
             "loss_backend",
             "attention_kernel",
+            "exchange",
             "share_prefixes",
             "tile_tokens",
             "offload_activations",

@@ -159,7 +159,7 @@ def compare_gpu_kernels(device, layer, past_keys, on_tree=False):
     scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
 
     if on_tree:
-        spans = spans_of(lengths, parents, device).part(range(past_keys, len(key)), range(len(key)))
+        spans = spans_of(lengths, parents, device).part(len(key) - past_keys, (range(len(key)),))
 
     def dense(*states):
         if on_tree:

@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 from seqshard import UnsupportedModelError
 from seqshard.mixers.attention import blockwise, flash_attn, kernels, partition, tree_plan
+from seqshard.mixers.attention.exchange import attend_across_shards, attend_in_groups
 from seqshard.mixers.attention.holes import hide_holes
 from seqshard.mixers.attention.kernels import Workload
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import partition_attention
 from seqshard.mixers.attention.tree_plan import plan_levels
-from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attention
 from tests.mixers.test_attention import dense_attention, draw_states
 from tests.parallel.common import tree_layout_of
 from tests.support.batches import make_documents
@@ -36,7 +36,7 @@ def piece_of(tree, queries, window, device="cpu"):
     """The spans of these queries, and their keys: from the first that any of them sees."""
     paths = paths_of(*tree)
     keys = range(min(paths[token][-(window or 0) :][0] for token in queries), queries.stop)
-    return spans_of(*tree, device).part(queries, keys), slice(keys.start, keys.stop)
+    return spans_of(*tree, device).part(len(queries), (keys,)), slice(keys.start, keys.stop)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "blockwise"])
@@ -190,7 +190,7 @@ def exchange_drawn_trees(mesh):
         nodes, sources = layout.tree.nodes, layout.tree.sources
         states, scoring, leaves, upstream = draw_states(len(sources), rng, seed, mesh.device)
         with mock.patch.object(partition, "GROUP_QUERIES", [1, 10**6][seed % 2]):
-            attend = attend_in_groups if seed % 3 else ulysses_attention
+            attend = attend_in_groups if seed % 3 else attend_across_shards
             local = attend(*(full[layout.local_range] for full in states), layout, scoring)
         gradients = torch.autograd.grad(local, leaves, upstream[layout.local_range])
         for gradient in gradients if mesh.sp_size > 1 else ():

@@ -32,8 +32,8 @@ def counted(mesh, function, *args, **kwargs):
     """The function's result, and how often each piece of work was done."""
     with (
         patch.object(Layout, "cut", wraps=Layout.cut) as layouts,
-        patch.object(recompute, "ulysses_attention", wraps=recompute.ulysses_attention) as attentions,
-        patch.object(mixer, "ulysses_attention", attentions),
+        patch.object(recompute, "attend_across_shards", wraps=recompute.attend_across_shards) as attentions,
+        patch.object(mixer, "attend_across_shards", attentions),
         patch.object(tiled_mlp, "run_in_tiles", wraps=tiled_mlp.run_in_tiles) as tiles,
         patch.object(Offloaded, "fetch", autospec=True, side_effect=Offloaded.fetch) as fetches,
     ):

@@ -96,11 +96,11 @@ def a_family_that_ignores_the_fork(patch):
 def one_label_for_equal_tokens(patch):
     rows_of = TreeRows.of
 
-    def with_the_largest_label(tree, targets):
+    def with_the_largest_label(nodes, sources, targets):
         """Wrong only where equal tokens have two labels."""
-        following = tree.nodes.roll(-1)
-        labels = torch.zeros_like(tree.sources).scatter_reduce(0, following, targets, "amax")
-        return rows_of(tree, torch.where(targets < 0, targets, labels[following]))
+        following = nodes.roll(-1)
+        labels = torch.zeros_like(sources).scatter_reduce(0, following, targets, "amax")
+        return rows_of(nodes, sources, torch.where(targets < 0, targets, labels[following]))
 
     patch.setattr(TreeRows, "of", with_the_largest_label)
 

@@ -1,4 +1,4 @@
-"""Softmax attention as a `Mixer`. Its plan is the layout, in which Ulysses keeps what it needs."""
+"""Softmax attention as a `Mixer`. Its plan is the layout, in which the exchange keeps its own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.ulysses import ulysses_attention
 from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Tensors
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
@@ -24,7 +24,7 @@ class Attention(Mixer):
     axes: ClassVar = {"keys": ("head", "token", "key_dim"), "values": ("head", "token", "value_dim")}
 
     def forward(self, layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        return (_REPLACEMENT.get() or ulysses_attention)(query, key, value, layout, scoring)
+        return (_REPLACEMENT.get() or attend_across_shards)(query, key, value, layout, scoring)
 
     def prefill(
         self, layout: Layout, route: RouteOf, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
@@ -33,7 +33,7 @@ class Attention(Mixer):
         arrived = send(torch.cat([key.to(dtype)[send.rows], value.to(dtype)[send.rows]], 2))
         keys = [both.transpose(0, 1)[..., : key.shape[2]] for both in arrived]
         values = [both.transpose(0, 1)[..., key.shape[2] :] for both in arrived]
-        return ulysses_attention(query, key, value, layout, scoring), {"keys": keys, "values": values}
+        return attend_across_shards(query, key, value, layout, scoring), {"keys": keys, "values": values}
 
     def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> KVCache:
         return KVCache(blocks, self.window)
@@ -41,7 +41,7 @@ class Attention(Mixer):
 
 @contextmanager
 def attending_with(attend: Attend) -> Iterator[None]:
-    """Within this, on this thread, `attend` is called in the place of `ulysses_attention`. Memory options use it."""
+    """Within this, on this thread, `attend` is called in the place of `attend_across_shards`. Memory options use it."""
     token = _REPLACEMENT.set(attend)
     try:
         yield

@@ -1,4 +1,4 @@
-"""An attention layer's options: what it does to its scores, and which kernel its user asks for."""
+"""An attention layer's options: what it does to its scores, and which kernel and exchange its user asks for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # a recipe is checked before torch is imported
 KernelName = Literal[
     "auto", "flash_attn_3", "flash_attn_4", "cudnn", "flash", "flash_attn_2", "efficient", "cpu", "blockwise"
 ]
+ExchangeName = Literal["auto", "all_to_all"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Scoring:
     causal: bool = True
     """If not, a query sees all of its document, as in an encoder. There is then no window."""
     kernel: str = "auto"
+    exchange: str = "auto"
     has_holes: bool = False
     """Whether `hide_holes` has marked some keys, in a channel that a soft cap must not weaken."""
 
@@ -30,3 +32,8 @@ class Scoring:
 def check_kernel_name(name: str) -> None:
     if name not in get_args(KernelName):
         raise ValueError(f"There is no attention kernel {name!r}. Choose one of {', '.join(get_args(KernelName))}.")
+
+
+def check_exchange_name(name: str) -> None:
+    if name not in get_args(ExchangeName):
+        raise ValueError(f"There is no exchange {name!r}. Choose one of {', '.join(get_args(ExchangeName))}.")

@@ -1,60 +1,65 @@
-"""Which rank attends for which heads and tokens.
+"""Which rank attends for which heads and tokens: each rank's share of a layer's attention, under one scheme.
 
-Attention FLOPs are split evenly for any head count. With 9 heads on 2 ranks, each rank gets four full heads and part
-of the ninth head's queries. A query costs as many keys as it attends to, so the cut is not at the middle token.
-A rank has full heads, and at most one partial head at either end of them. In a prefix tree a query attends to
-the keys on its path, so it costs its depth.
+A query is attended on the rank that holds it, unless its document is pooled. That rank fetches the keys and values
+that it lacks, which under a sliding window are only a halo.
+
+Pooled queries are split by heads among a group of ranks, as in Ulysses, so that the ranks' FLOPs come out even. That
+works for any head count: with 9 heads on 2 ranks, each rank gets four full heads and part of the ninth head's queries.
+A query costs as many keys as it attends to, so the cut is not at the middle token.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, pairwise, zip_longest
+from typing import NamedTuple
 
-import numpy as np
-
-from seqshard.mixers.attention.kernels import CUDNN_KEYS
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import even_split
+from seqshard.parallel.ranges import Ranges, common, count, merged, stretches, without
+from seqshard.parallel.scores import Scores
 
 # Heads are sent in groups, so that one group's all-to-all overlaps another's attention. A group of fewer queries than
 # this leaves a GPU's last wave of thread blocks too empty.
 GROUP_QUERIES = 2**17
 _MOST_GROUPS = 4
-# A document this long is cut where cuDNN can take the keys before the cut. That moves at most 0.2% of its FLOPs.
-_LONG_DOCUMENT = 2**16
+# A head is not cut for less than a hundredth of a rank's work.
+_SLIVERS = 100
 
 
 @dataclass(frozen=True)
 class Block:
-    """Some heads of some tokens. Tokens count from the start of the unsharded sequence."""
+    """Some heads of some tokens. Tokens count from the start of the layout's `spans`."""
 
     heads: range
-    tokens: range
+    tokens: Ranges
+
+    @property
+    def rows(self) -> int:
+        return len(self.heads) * count(self.tokens)
 
 
-@dataclass(frozen=True)
-class Piece:
+NOTHING = Block(range(0), ())
+
+
+class Piece(NamedTuple):
     """One call of an attention kernel. Each of its KV heads serves equally many of its query heads."""
 
     queries: Block
     keys: Block
+    """Several pieces of a rank may have the same. The queries' tokens are one stretch of these."""
 
 
-def partition_attention(
-    lengths: list[int], heads: int, kv_heads: int, window: int | None, ranks: int, branches: Branches | None = None
-) -> list[list[Piece]]:
-    """Each rank's pieces, the largest first. Two pieces of a rank have the same KV heads, or none in common."""
-    cost = _HeadCost(lengths, window, branches)
-    cuts = [(rank * heads // ranks, cost.token_at(rank * heads % ranks, ranks)) for rank in range(ranks + 1)]
-    group_size = heads // kv_heads
-    pieces_by_rank = []
-    for start, stop in pairwise(cuts):
-        blocks = _blocks_between(start, stop, cost.tokens, group_size)
-        blocks.sort(key=lambda block: -len(block.heads) * len(block.tokens))
-        pieces_by_rank.append([Piece(block, _keys_for(block, group_size, cost)) for block in blocks])
-    return pieces_by_rank
+IDLE = Piece(NOTHING, NOTHING)
+Rounds = list[Sequence[Piece]]
+"""`rounds[i][r]` is the piece that SP rank `r` attends to in round `i`."""
+
+
+class Scheme(NamedTuple):
+    pooled: Ranges = ()
+    """Full documents."""
+    groups: tuple[range, ...] = ()
+    """Of ranks. Each splits the pooled queries that it holds, so only keys and values pass between two groups."""
 
 
 def group_sizes(units: int, queries: int) -> tuple[int, ...]:
@@ -62,59 +67,116 @@ def group_sizes(units: int, queries: int) -> tuple[int, ...]:
     return even_split(units, max(min(queries // GROUP_QUERIES, units, _MOST_GROUPS), 1))
 
 
-class _HeadCost:
-    """What one head's queries cost, counted in attention scores."""
+class Partition:
+    """Of one kind of layer on one layout."""
 
-    def __init__(self, lengths: list[int], window: int | None, branches: Branches | None) -> None:
-        self.tokens, self._branches = sum(lengths), branches
-        self._depths = np.array(branches.depths) if branches else np.zeros(len(lengths), np.int64)
-        self._lengths = np.array(lengths, dtype=np.int64)
-        self._starts = self._lengths.cumsum() - self._lengths
-        self._window = min(window or self.tokens, self.tokens)
+    def __init__(self, paths: Branches, shards: list[Ranges], heads: int, kv_heads: int, window: int | None) -> None:
+        self.paths, self.shards, self.heads, self.kv_heads, self.window = paths, shards, heads, kv_heads, window
+        self.scores, self._group_size = Scores(paths, window), heads // kv_heads
+        self.dependent = [merged(map(self._dependent_part, shard)) for shard in shards]
+        """Each rank's queries that attend to a key from before their range of its shard."""
 
-    def _cost(self, queries: Any) -> Any:
-        """The scores of a document's first `queries`, for one count or an array of them."""
-        beyond = (queries > self._window) * (queries - self._window)
-        return (queries * (queries + 1) - beyond * (beyond + 1)) // 2
+    def document_at(self, token: int) -> range:
+        """In a tree, all that has the token's root."""
+        after = bisect_right(self.paths.root_edges, token)
+        return range(*self.paths.root_edges[after - 1 : after + 1])
 
-    @cached_property
-    def _cost_before(self) -> np.ndarray:
-        return np.concatenate([[0], (self._cost(self._depths + self._lengths) - self._cost(self._depths)).cumsum()])
+    def keys_of(self, queries: Ranges) -> Ranges:
+        return merged([*queries, *(keys for one in queries for keys in self.paths.seen_before(one, self.window))])
 
-    def token_at(self, part: int, parts: int) -> int:
-        """The first token that has at least `part / parts` of the cost before it, or one near it."""
-        if not part:
-            return 0
-        wanted = -(-int(self._cost_before[-1]) * part // parts)
-        document = int(np.searchsorted(self._cost_before, wanted)) - 1
-        length, depth = int(self._lengths[document]), int(self._depths[document])
-        wanted += self._cost(depth) - int(self._cost_before[document])
-        within = bisect_left(range(depth, depth + length + 1), wanted, key=self._cost)
-        if _LONG_DOCUMENT <= length <= self._window:
-            within = min(round(within / CUDNN_KEYS) * CUDNN_KEYS, length)
-        return int(self._starts[document]) + within
-
-    def first_key(self, queries: range) -> int:
-        token = queries.start
-        if self._branches:
-            return min((keys.start for keys in self._branches.seen_before(queries, self._window)), default=token)
-        start = self._starts[np.searchsorted(self._starts, token, side="right") - 1]
-        return max(int(start), token - self._window + 1)
-
-
-def _blocks_between(start: tuple[int, int], stop: tuple[int, int], tokens: int, group_size: int) -> list[Block]:
-    """`start` and `stop` are each a head and a token of it."""
-    (first, first_token), (last, last_token) = start, stop
-    if first == last:
-        blocks = [Block(range(first, first + 1), range(first_token, last_token))]
-    else:
-        full = range(first + bool(first_token), last)
-        blocks = [
-            Block(range(first, full.start), range(first_token, tokens)),
-            *(Block(heads, range(tokens)) for heads in _head_groups(full, tokens, group_size)),
-            Block(range(last, last + 1), range(last_token)),
+    def rounds(self, scheme: Scheme) -> Rounds:
+        """Queries that need nothing come first, so that they overlap the transfers, and in backward their return."""
+        staying = [without(queries, scheme.pooled) for queries in self.dependent]
+        local = [
+            stretches(without(without(shard, scheme.pooled), queries), shard)
+            for shard, queries in zip(self.shards, staying, strict=True)
         ]
-    return [block for block in blocks if block.heads and block.tokens]
+        # Pooled queries' outputs have to return, so half of the local work waits to overlap that.
+        first, *last = self._kv_groups(even_split(self.kv_heads, 2 if scheme.pooled and self.kv_heads > 1 else 1))
+        phases = [[self._local(first, own) for own in local]]
+        for heads in self._kv_groups(group_sizes(self.kv_heads, self.heads * max(map(count, staying)))):
+            phases.append([self._pieces([Block(heads, queries)]) for queries in staying])
+        if scheme.pooled:
+            phases.append([pieces for ranks in scheme.groups for pieces in self._split(scheme.pooled, ranks)])
+        phases += [[self._local(heads, own) for own in local] for heads in last]
+        return [pieces for phase in phases for pieces in zip_longest(*phase, fillvalue=IDLE)]
+
+    def _dependent_part(self, tokens: range) -> range:
+        if not self.paths.seen_before(tokens, self.window):
+            return range(0)
+        stop = min(self.document_at(tokens.start).stop, tokens.stop)
+        if self.window and not self.paths.has_forks and tokens.start + 2 * self.window <= stop:
+            stop = tokens.start + self.window - 1
+        return range(tokens.start, stop)
+
+    def _kv_groups(self, sizes: Sequence[int]) -> list[range]:
+        """The query heads of so many KV heads each."""
+        return [range(start * self._group_size, stop * self._group_size) for start, stop in _edges(sizes)]
+
+    def _kv_heads(self, heads: range) -> range:
+        return range(heads[0] // self._group_size, heads[-1] // self._group_size + 1)
+
+    def _local(self, heads: range, slices: list[Ranges]) -> list[Piece]:
+        """Each has keys of its own, which are a slice of the shard."""
+        return [piece for queries in slices for piece in self._pieces([Block(heads, queries)])]
+
+    def _pieces(self, blocks: list[Block]) -> list[Piece]:
+        """Of one rank's queries. Those with the same KV heads share their keys, which then travel once."""
+        needed: dict[range, Ranges] = {}
+        for block in blocks:
+            heads = self._kv_heads(block.heads)
+            needed[heads] = merged([*needed.get(heads, ()), *self.keys_of(block.tokens)])
+        pieces = []
+        for block in blocks:
+            keys = Block(heads := self._kv_heads(block.heads), needed[heads])
+            pieces += [Piece(Block(block.heads, tokens), keys) for tokens in stretches(block.tokens, keys.tokens)]
+        return pieces
+
+    def _split(self, pooled: Ranges, ranks: range) -> list[list[Piece]]:
+        """Each of these ranks' pieces, the largest first. It gets full heads, and at most a partial one at each end."""
+        shards = self.shards[ranks.start : ranks.stop]
+        queries = common(merged(tokens for shard in shards for tokens in shard), pooled)
+        if not (per_head := self.scores.of(queries)):
+            return [[] for _ in ranks]
+        loads = [self.heads * self.scores.of(without(shard, pooled)) for shard in shards]
+        sliver = (sum(loads) + self.heads * per_head) // (len(ranks) * _SLIVERS)
+        cuts = []
+        for before in accumulate(_levelled(loads, self.heads * per_head), initial=0):
+            head, rest = divmod(before, per_head)
+            if min(rest, per_head - rest) <= sliver:
+                head, rest = head + (2 * rest > per_head), 0
+            cuts.append((head, self.scores.token_at(queries, rest) if rest else 0))
+        by_rank = (self._blocks_between(start, stop, queries) for start, stop in pairwise(cuts))
+        return [self._pieces(sorted(blocks, key=lambda block: -block.rows)) for blocks in by_rank]
+
+    def _blocks_between(self, start: tuple[int, int], stop: tuple[int, int], queries: Ranges) -> list[Block]:
+        """`start` and `stop` are each a head and a token of it."""
+        (first, first_token), (last, last_token) = start, stop
+        if first == last:
+            parts = [(range(first, first + 1), range(first_token, last_token))]
+        else:
+            full, end = range(first + bool(first_token), last), queries[-1].stop
+            parts = [
+                (range(first, full.start), range(first_token, end)),
+                *((heads, range(end)) for heads in _head_groups(full, count(queries), self._group_size)),
+                (range(last, last + 1), range(last_token)),
+            ]
+        blocks = (Block(heads, common(queries, (tokens,))) for heads, tokens in parts)
+        return [block for block in blocks if block.rows]
+
+
+def _edges(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(pairwise([0, *accumulate(sizes)]))
+
+
+def _levelled(loads: list[int], work: int) -> list[int]:
+    """Each rank's part of `work`, which fills up the least loaded ones to one level."""
+    lowest = sorted(range(len(loads)), key=loads.__getitem__)
+    total = work + sum(loads)
+    while loads[lowest[-1]] * len(lowest) > total:
+        total -= loads[lowest.pop()]
+    levels = dict(zip(reversed(lowest), even_split(total, len(lowest)), strict=True))
+    return [levels.get(rank, load) - load for rank, load in enumerate(loads)]
 
 
 def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
@@ -125,10 +187,5 @@ def _head_groups(heads: range, tokens: int, group_size: int) -> list[range]:
     for start, stop in pairwise((heads.start, inner_start, inner_stop, heads.stop)):
         unit = group_size if stop - start > group_size else 1
         sizes = group_sizes((stop - start) // unit, (stop - start) * tokens)
-        edges += [start + unit * count for count in accumulate(sizes)]
+        edges += [start + unit * size for size in accumulate(sizes)]
     return [range(*pair) for pair in pairwise(edges)]
-
-
-def _keys_for(queries: Block, group_size: int, cost: _HeadCost) -> Block:
-    heads = range(queries.heads[0] // group_size, queries.heads[-1] // group_size + 1)
-    return Block(heads, range(cost.first_key(queries.tokens), queries.tokens.stop))

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.mixers.attention.exchange import attend_across_shards, attend_in_groups
 from seqshard.mixers.attention.mixer import attending_with
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.ulysses import attend_in_groups, ulysses_attention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -206,10 +206,10 @@ class _LayerCall:
             self._offloaded, self._arena_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-        """Ulysses attention, or in the layer's second run under `keep_attention`, what it gave in the first."""
+        """Attention, or in the layer's second run under `keep_attention`, what it gave in the first."""
         if not self._memory_options.keep_attention:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
-            attend = ulysses_attention if self._memory_options.tile_tokens is None else attend_in_groups
+            attend = attend_across_shards if self._memory_options.tile_tokens is None else attend_in_groups
             return attend(query, key, value, layout, scoring)
         if self._replays is not None:
             kept = self._replays.pop(0)
@@ -221,7 +221,7 @@ class _LayerCall:
             raise UnsupportedModelError(_REENTRANT)
         # The innermost hooks win, so checkpointing never learns of what attention saves.
         with saved_tensors_hooks(self._pack, _unpack):
-            output = ulysses_attention(query, key, value, layout, scoring).contiguous()
+            output = attend_across_shards(query, key, value, layout, scoring).contiguous()
         random = RandomState(query.device) if scoring.dropout else None
         self._kept.append(_Kept(self._pack(output), output.requires_grad, random))
         self._send()  # only now, because attention may save a buffer before it has filled all of it

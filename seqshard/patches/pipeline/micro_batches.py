@@ -46,7 +46,9 @@ def pass_through_stages(
     dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
     stage.steps += 1
     with BatchSync(mesh, all_replicas=True, all_stages=True) as sync:
-        sync.plan = zlib.crc32(repr((stage.ranges, dtype, len(batches), trains, patch.share_prefixes)).encode())
+        sync.plan = zlib.crc32(
+            repr((stage.ranges, dtype, len(batches), trains, patch.share_prefixes, patch.exchange)).encode()
+        )
         arguments = list(map(without_none, batches))
         for one in arguments:
             _check_outputs(backbone, one)

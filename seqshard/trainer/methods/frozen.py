@@ -65,7 +65,7 @@ class FrozenModel:
         is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
         shared = {name: options_of(trainer.model)[name] for name in ("tile_tokens", "attention_kernel") if is_alike}
         options = options_of(model) or shared
-        options |= {"loss_backend": trainer._patch.loss_backend, "share_prefixes": trainer._patch.share_prefixes}
+        options |= {name: getattr(trainer._patch, name) for name in ("loss_backend", "exchange", "share_prefixes")}
         # In eval mode from the start: its batches are counted before its first call, and dropout would share nothing.
         self.model = parallelize(model.requires_grad_(False).eval(), trainer.mesh, **options)
         trainer.add_frozen_model(self.model)

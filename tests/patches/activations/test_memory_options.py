@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqshard
-from seqshard.mixers.attention import partition, ulysses
+from seqshard.mixers.attention import exchange, partition
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.memory_options import ALL_MEMORY_OPTIONS, MEMORY_OPTIONS, with_memory_options
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny, with_lora
@@ -170,7 +170,7 @@ def test_one_rank_attends_to_a_long_sequence_in_groups_of_heads(mesh, device, fa
     make = partial(tiny, family, num_attention_heads=heads, num_key_value_heads=key_heads)
     with (
         patch.object(partition, "GROUP_QUERIES", 1),
-        patch.object(ulysses, "ulysses_attention", wraps=ulysses.ulysses_attention) as calls,
+        patch.object(exchange, "attend_across_shards", wraps=exchange.attend_across_shards) as calls,
     ):
         step = own_step(with_memory_options(make(), mesh, tile_tokens=5, offload_activations=True), device)
     assert_same_step(step, reference_step(make(), DOCUMENTS))
