@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from seqshard.mixers.attention import exchange, partition
+from seqshard.mixers.attention import exchange, exchange_plan, partition
 from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import Scheme
@@ -53,7 +53,9 @@ def exchange_drawn_cases(mesh, seeds):
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(partition, "GROUP_QUERIES", rng.choice([1, 10**6])))
             if isinstance(scheme, Scheme):
-                stack.enter_context(mock.patch.object(exchange, "plan_rounds", lambda of, *_, s=scheme: of.rounds(s)))
+                stack.enter_context(
+                    mock.patch.object(exchange_plan, "plan_rounds", lambda of, *_, s=scheme: of.rounds(s))
+                )
             else:
                 scoring = replace(scoring, exchange=scheme)
             local = attend_across_shards(*(layout.shard(full[nodes][None]) for full in states), layout, scoring)

@@ -10,7 +10,7 @@ from benchmarks.harness import llama, ranks
 from benchmarks.harness.report import Report, Rows
 from benchmarks.harness.timing import Spread, take_turns
 from seqshard import parallelize
-from seqshard.mixers.attention.exchange import ExchangePlan
+from seqshard.mixers.attention.exchange_plan import ExchangePlan
 from seqshard.mixers.attention.kernels import plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Layout

@@ -1,27 +1,23 @@
 """Attention across shards: each rank fetches what its pieces lack, attends, and returns the outputs of other ranks."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqshard.mixers.attention.all_to_all import (
     Exchange,
-    Route,
     StartHeadsToTokens,
     StartTokensToHeads,
     WaitHeadsToTokens,
     WaitTokensToHeads,
 )
+from seqshard.mixers.attention.exchange_plan import ExchangePlan
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import IDLE, NOTHING, Block, Partition, Piece, group_sizes
-from seqshard.mixers.attention.schemes import plan_rounds
-from seqshard.parallel.layout import Layout, Spans
+from seqshard.mixers.attention.partition import group_sizes
+from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
-from seqshard.parallel.ranges import Ranges, common, count, merged, rows_of
 
 
 def attend_across_shards(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
@@ -75,60 +71,6 @@ def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, layout: Layout, 
         for queries, keys, values, own in parts
     ]
     return torch.cat(outputs, 1)
-
-
-class _Call(NamedTuple):
-    """A piece, as this rank runs it."""
-
-    heads: range
-    keys_round: int
-    keys: range
-    """Rows of the block that arrives in that round."""
-    spans: Spans
-    repeats: int
-
-
-class ExchangePlan:
-    """Made once a forward for each kind of layer. Round `i` brings a rank what it lacks for its call `i`."""
-
-    def __init__(self, layout: Layout, heads: int, kv_heads: int, window: int | None, exchange: str = "auto") -> None:
-        partition = Partition(layout.spans.paths, layout.shards, heads, kv_heads, window)
-        rounds = plan_rounds(partition, layout.mesh, exchange)
-        self.queries = Route([[piece.queries for piece in pieces] for pieces in rounds], heads, layout)
-        keys_by_rank = map(_keys_once, zip(*rounds, strict=True))
-        self.keys = Route(list(zip(*keys_by_rank, strict=True)), kv_heads, layout)
-
-        self.pieces = [pieces[layout.mesh.sp_rank] for pieces in rounds]
-        keys = [piece.keys for piece in self.pieces]
-        shapes = [(len(piece.queries.heads), len(piece.keys.heads), piece.queries.tokens) for piece in self.pieces]
-        parts: dict[tuple[Ranges, Ranges], tuple[range, Spans]] = {}
-        self.calls: list[_Call | None] = []
-        for piece, shape in zip(self.pieces, shapes, strict=True):
-            if piece == IDLE:
-                self.calls.append(None)
-                continue
-            if (tokens := (piece.queries.tokens, piece.keys.tokens)) not in parts:
-                parts[tokens] = _part(layout.spans, *tokens, partition.keys_of(tokens[0])[0].start)
-            self.calls.append(_Call(piece.queries.heads, keys.index(piece.keys), *parts[tokens], shapes.count(shape)))
-
-        calls = list(filter(None, self.calls))
-        travels = any(one.travels for route in (self.queries, self.keys) for one in route.rounds)
-        self.local_spans = calls[0].spans if len(calls) == 1 and not travels else None
-        """If nothing travels, and one call serves the shard."""
-
-
-def _keys_once(pieces: Sequence[Piece]) -> list[Block]:
-    """Keys come with a rank's first piece that needs them."""
-    blocks: list[Block] = []
-    for piece in pieces:
-        blocks.append(NOTHING if piece.keys in blocks else piece.keys)
-    return blocks
-
-
-def _part(spans: Spans, queries: Ranges, keys: Ranges, first_key: int) -> tuple[range, Spans]:
-    """The rows of a block of `keys` that these queries read, and their documents there."""
-    read = common(keys, (range(first_key, queries[-1].stop),))
-    return merged(rows_of(read, keys))[0], spans.part(count(queries), read)
 
 
 def _rows(states: Tensor, rows: range) -> Tensor:
