@@ -39,7 +39,18 @@ def ulysses(partition: Partition) -> Scheme:
     return Scheme((range(partition.paths.edges[-1]),), (range(len(partition.shards)),))
 
 
+def _cut_documents_pooled(partition: Partition) -> Scheme:
+    cut = merged(partition.document_at(tokens.start) for queries in partition.dependent for tokens in queries)
+    return Scheme(cut, ulysses(partition).groups)
+
+
+FORCED = {"keys travel": lambda _: Scheme(), "split by heads": _cut_documents_pooled}
+"""Internal values of `exchange`, by which `verify`'s short batches take the schemes that long ones may choose."""
+
+
 def plan_rounds(partition: Partition, mesh: Mesh, exchange: str) -> Rounds:
+    if exchange in FORCED:
+        return partition.rounds(FORCED[exchange](partition))
     plain = partition.rounds(ulysses(partition))
     if exchange == "all_to_all":
         return plain
