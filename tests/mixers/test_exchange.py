@@ -3,7 +3,6 @@
 import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -14,20 +13,11 @@ from seqshard.mixers.attention import exchange, exchange_plan, partition
 from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import Scheme
-from seqshard.parallel.ranges import merged
 from tests.mixers.test_attention import dense_attention, draw_states
+from tests.mixers.test_partition import draw_scheme
 from tests.parallel.common import layout_of, tree_layout_of
 from tests.support.steps import assert_close
 from tests.support.trees import branching
-
-
-def draw_scheme(rng, layout):
-    """Any documents are pooled, among any groups of neighbouring ranks."""
-    edges, size = layout.spans.paths.root_edges, layout.mesh.sp_size
-    chance = rng.choice([0, 0.5, 1])
-    pooled = merged(range(*pair) for pair in pairwise(edges) if rng.random() < chance)
-    cuts = sorted({0, size, *rng.sample(range(size), rng.randint(0, 2))})
-    return Scheme(pooled, tuple(range(*pair) for pair in pairwise(cuts)))
 
 
 def draw_layout(rng, mesh):
@@ -49,7 +39,7 @@ def exchange_drawn_cases(mesh, seeds):
         tokens = torch.arange(len(layout.documents.slots))
         nodes, sources = (tokens, tokens) if layout.tree is None else (layout.tree.nodes, layout.tree.sources)
         states, scoring, leaves, upstream = draw_states(len(sources), rng, seed, mesh.device)
-        scheme = rng.choice(["auto", "all_to_all", *[draw_scheme(rng, layout)] * 3])
+        scheme = rng.choice(["auto", "all_to_all", *[draw_scheme(rng, layout.spans.paths, mesh.sp_size)] * 3])
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(partition, "GROUP_QUERIES", rng.choice([1, 10**6])))
             if isinstance(scheme, Scheme):

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from dataclasses import replace
-from itertools import accumulate
 from unittest import mock
 
 import pytest
@@ -18,7 +17,6 @@ from seqshard.mixers.attention.exchange import attend_across_shards, attend_in_g
 from seqshard.mixers.attention.holes import hide_holes
 from seqshard.mixers.attention.kernels import Workload
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import partition_attention
 from seqshard.mixers.attention.tree_plan import plan_levels
 from tests.mixers.test_attention import dense_attention, draw_states
 from tests.parallel.common import tree_layout_of
@@ -163,23 +161,6 @@ def test_blockwise_skips_the_tiles_of_other_branches_and_those_beyond_the_window
     assert sum(map(torch.numel, tiles)) <= sum(min(len(path), window) + 8 for path in paths_of(*tree))
 
 
-def test_the_ranks_have_equal_work_and_get_only_the_keys_that_they_need():
-    for seed in range(200):
-        rng = random.Random(seed)
-        tree, heads, ranks, window = draw_tree(rng), rng.randint(1, 9), rng.randint(2, 8), rng.choice([None, 7])
-        seen, covered = [path[-(window or 0) :] for path in paths_of(*tree)], Counter()
-        before = [0, *accumulate(map(len, seen))]
-        for pieces in partition_attention(tree[0], heads, 1, window, ranks, spans_of(*tree).branches):
-            work = 0
-            for piece in pieces:
-                tokens = piece.queries.tokens
-                work += len(piece.queries.heads) * (before[tokens.stop] - before[tokens.start])
-                covered.update((head, token) for head in piece.queries.heads for token in tokens)
-                assert piece.keys.tokens == range(min(seen[token][0] for token in tokens), tokens.stop)
-            assert abs(work - heads * before[-1] / ranks) <= max(map(len, seen)), "within one query of the mean"
-        assert len(covered) == covered.total() == heads * len(seen)
-
-
 def exchange_drawn_trees(mesh):
     for seed in range(20):
         rng, forks = random.Random(seed), [(0, 0, 24)]
@@ -201,8 +182,8 @@ def exchange_drawn_trees(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 2, 3))
-def test_ulysses_on_a_tree_equals_dense_attention_for_any_heads(ranks, sp):
+@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 3))
+def test_the_exchange_on_a_tree_equals_dense_attention_for_any_heads(ranks, sp):
     ranks(sp).run(exchange_drawn_trees)
 
 

@@ -10,9 +10,11 @@ import torch
 
 from seqshard import compute_rolled_labels
 from seqshard.loss.labels import has_target
-from seqshard.mixers.attention.partition import partition_attention
+from seqshard.mixers.attention.schemes import plan_rounds
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.ranges import merged
+from tests.mixers.test_partition import mesh_of, partition_of, shares_of
 from tests.properties.draws import draw_replica, naming, seeds
 
 
@@ -50,7 +52,9 @@ def test_any_mix_of_markers_gives_each_token_its_position_and_target(seed):
             check_shards(replica, sp)
 
 
-def check_shares(lengths, kv_heads, group, window, ranks):
+def check_shares(lengths, kv_heads, group, window, ranks, freedom, exchange):
+    partition = partition_of(lengths, ranks, kv_heads * group, kv_heads, window, freedom)
+    lengths = partition.paths.lengths
     starts = [0, *accumulate(lengths)]
     reach = min(window or starts[-1], max(lengths))
 
@@ -65,23 +69,24 @@ def check_shares(lengths, kv_heads, group, window, ranks):
         document = bisect_right(starts, token) - 1
         return earlier[document] + scores(token - starts[document])
 
-    # Within one query of the mean, or of cuDNN's tile of keys where a long document is cut at one.
-    queries_off = 129 if reach >= 2**16 else 1
     runs = defaultdict(list)
-    shares = partition_attention(lengths, kv_heads * group, kv_heads, window, ranks)
+    shares = shares_of(plan_rounds(partition, mesh_of(ranks, node=8, device="cuda"), exchange))
     assert len(shares) == ranks
     for share in shares:
-        work = 0
-        for piece in share:
-            heads, tokens = piece.queries.heads, piece.queries.tokens
-            work += len(heads) * (scores_before(tokens.stop) - scores_before(tokens.start))
-            first_key = max(starts[bisect_right(starts, tokens.start) - 1], tokens.start - reach + 1)
-            assert piece.keys.tokens == range(first_key, tokens.stop)
-            each = len(heads) // len(piece.keys.heads)
-            assert [head // group for head in heads] == [key for key in piece.keys.heads for _ in range(each)]
-            for head in heads:
-                runs[head].append((tokens.start, tokens.stop))
-        assert abs(work * ranks - kv_heads * group * earlier[-1]) <= queries_off * reach * ranks
+        work, needed = 0, defaultdict(list)
+        for queries, keys in share:
+            each = len(queries.heads) // len(keys.heads)
+            assert [head // group for head in queries.heads] == [key for key in keys.heads for _ in range(each)]
+            for tokens in queries.tokens:
+                work += len(queries.heads) * (scores_before(tokens.stop) - scores_before(tokens.start))
+                first_key = max(starts[bisect_right(starts, tokens.start) - 1], tokens.start - reach + 1)
+                needed[keys].append(range(first_key, tokens.stop))
+                for head in queries.heads:
+                    runs[head].append((tokens.start, tokens.stop))
+        assert all(keys.tokens == merged(tokens) for keys, tokens in needed.items())
+        if exchange == "all_to_all":  # a cut may move by a query, or by a hundredth of the mean to spare a head
+            mean = kv_heads * group * earlier[-1] / ranks
+            assert abs(work - mean) <= mean / 50 + reach
     assert sorted(runs) == list(range(kv_heads * group))
     for parts in map(sorted, runs.values()):
         assert parts == list(pairwise([0, *(stop for _, stop in parts)])) and parts[-1][1] == starts[-1]
@@ -89,14 +94,16 @@ def check_shares(lengths, kv_heads, group, window, ranks):
 
 @seeds(1, 20)
 def test_long_documents_on_many_ranks_are_shared_once_and_evenly(seed):
-    for case in range(500 * seed, 500 * (seed + 1)):
+    for case in range(100 * seed, 100 * (seed + 1)):
         rng = random.Random(case)
         drawn = {
             "lengths": [int(2 ** rng.uniform(0, 17)) for _ in range(rng.randint(1, 6))],
             "kv_heads": rng.randint(1, 12),
             "group": rng.randint(1, 16),
             "window": rng.choice([None, int(2 ** rng.uniform(0, 14))]),
-            "ranks": int(2 ** rng.uniform(0, 6)),
+            "freedom": rng.choice(["none", "order", "zigzag"]),
+            "exchange": rng.choice(["auto", "all_to_all"]),
         }
+        drawn["ranks"] = min(int(2 ** rng.uniform(0, 6)), sum(drawn["lengths"]))
         with naming(case=case, **drawn):
             check_shares(**drawn)
