@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from seqshard import UnsupportedModelError
+from seqshard.mixers.attention.exchange_plan import ExchangePlan
 from seqshard.mixers.attention.flash_attn import GENERATIONS
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel, describe, plan_calls
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.partition import partition_attention
 from seqshard.parallel.layout import Spans
+from seqshard.parallel.mesh import Mesh
+from tests.parallel.common import layout_of
 
 GPUS = {
     "T4": {"capability": (7, 5), "dtype": torch.float16},
@@ -127,12 +129,13 @@ def test_the_fastest_kernel_that_has_every_feature_is_chosen(gpu, installed, wor
         ([500, 30_000, 9, 1, 40_000], 0, {}, "flash+cudnn+flash+cudnn"),
         ([20_000], 0, {}, "flash"),
         ([20_000], 12_800, {}, "cudnn+cudnn"),
-        ([30_000], 12_801, {}, "flash"),
+        ([30_000], 12_801, {}, "flash+cudnn+cudnn"),
+        ([30_000], 127, {}, "flash+cudnn"),
         ([200, 127], 0, {"kernel": "cudnn"}, "cudnn+flash"),
-        ([25_600, 25_601, 64], 0, {"causal": False}, "cudnn+flash"),
+        ([25_600, 25_601, 64], 0, {"causal": False}, "cudnn+flash+cudnn+flash"),
     ],
 )
-def test_cudnn_takes_each_document_that_repays_its_plan_and_whose_unmasked_keys_fill_their_tiles(
+def test_cudnn_takes_each_document_that_repays_its_plan_and_the_unmasked_keys_that_fill_their_tiles(
     lengths, past_keys, options, expected
 ):
     assert kernels(workload_of("H100"), Scoring(1.0, **options), lengths, past_keys) == expected
@@ -144,13 +147,20 @@ def test_no_call_has_more_documents_than_a_launch_grid_and_a_small_workspace_all
     assert [len(call.documents.lengths) for call in calls] == [2048] * 34 + [368]
 
 
-def test_every_piece_of_a_long_document_runs_on_cudnn():
-    spans = Spans.of([333, 3_999_999], torch.device("cpu"))
-    for pieces in partition_attention(spans.lengths, 28, 4, None, 64):
-        for piece in pieces:
-            part = spans.part(piece.queries.tokens, piece.keys.tokens)
-            chosen = kernels(workload_of("H100"), Scoring(1.0), part.lengths, part.past_keys, heads=1)
-            assert chosen == ("cudnn+cudnn" if part.past_keys else "flash+cudnn")
+@pytest.mark.parametrize(
+    ("sp", "kv_heads", "exchange"), [(2, 4, "auto"), (8, 1, "auto"), (64, 4, "auto"), (64, 4, "all_to_all")]
+)
+def test_cudnn_gets_all_of_a_long_document_but_the_past_keys_that_fill_no_tile(sp, kv_heads, exchange):
+    cpu, on_flash = torch.device("cpu"), []
+    for rank in (0, sp // 2, sp - 1):
+        mesh = Mesh(None, cpu, rank, sp, 0, 1, 0, 1)
+        layout = layout_of([333, 999_999], mesh, "zigzag" if exchange == "auto" else "none")
+        for piece in filter(None, ExchangePlan(layout, 28, kv_heads, None, exchange).calls):
+            for call in plan_calls("cudnn", piece.spans, Scoring(1.0), piece.repeats * len(piece.heads) * 128):
+                keys = call.keys.stop - call.keys.start
+                assert call.kernel == "flash" or call.causal or keys % 128 == 0
+                on_flash.append(keys * (call.kernel == "flash"))
+    assert 0 < max(on_flash) <= 333
 
 
 @pytest.mark.parametrize(

@@ -253,7 +253,6 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
     for name, first, stop in runs:
         queries, past_keys = slice(offsets[first], offsets[stop]), 0 if first else spans.past_keys
         keys = slice(key_offsets[first] + spans.past_keys, key_offsets[stop] + spans.past_keys)
-        documents = None
         if name == "flash" or stop - first > 1:
             if len(runs) == 1:
                 documents = replace(spans)  # a copy, as `spans` will hold the calls
@@ -261,12 +260,23 @@ def plan_calls(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[
                 documents = Spans.with_keys(spans.lengths[first:stop], key_lengths[first:stop], device)
             else:
                 documents = Spans.of(spans.lengths[first:stop], device, past_keys)
-            keys = slice(keys.start - past_keys, keys.stop)
-        elif past_keys:  # the others' causal mask starts at the first key
-            cuts = [*range(0, past_keys, EFFICIENT_KEYS if name == "efficient" else past_keys), past_keys]
-            calls += [Call(name, queries, slice(*pair), causal=False) for pair in pairwise(cuts)]
-        calls.append(Call(name, queries, keys, scoring.causal, documents))
+            calls.append(Call(name, queries, slice(keys.start - past_keys, keys.stop), scoring.causal, documents))
+        elif scoring.causal:  # the others' causal mask starts at the first key
+            calls += _unmasked_calls(name, queries, slice(keys.start - past_keys, keys.start), device)
+            calls.append(Call(name, queries, keys, causal=True))
+        else:
+            calls += _unmasked_calls(name, queries, keys, device)
     return calls
+
+
+def _unmasked_calls(kernel: str, queries: slice, keys: slice, device: torch.device) -> list[Call]:
+    """Of one document. cuDNN takes the keys that fill their tiles, and leaves the few others to flash."""
+    calls, count = [], keys.stop - keys.start
+    if rest := count % CUDNN_KEYS if kernel == "cudnn" else 0:
+        document = Spans.with_keys([queries.stop - queries.start], [rest], device)
+        calls.append(Call("flash", queries, slice(keys.start, keys.start + rest), False, document))
+    cuts = [*range(keys.start + rest, keys.stop, EFFICIENT_KEYS if kernel == "efficient" else count or 1), keys.stop]
+    return calls + [Call(kernel, queries, slice(*pair), causal=False) for pair in pairwise(cuts)]
 
 
 def _plan_tree(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[TreeCall]:
@@ -283,7 +293,7 @@ def _long_documents(spans: Spans, scoring: Scoring, width: int) -> set[int]:
     leads[0] = spans.past_keys
     unmasked_keys = leads if scoring.causal else lengths.new_tensor(spans.key_lengths or spans.lengths)
     doubled_scores = lengths * (unmasked_keys * 2 + lengths * scoring.causal)
-    fits = (lengths >= CUDNN_KEYS) & (unmasked_keys % CUDNN_KEYS == 0)
+    fits = (lengths >= CUDNN_KEYS) & ((unmasked_keys >= CUDNN_KEYS) | scoring.causal)
     pays = doubled_scores >= (CUDNN_WORK // width if scoring.kernel == "auto" else 0)
     return set((fits & pays).nonzero()[:, 0].tolist())
 

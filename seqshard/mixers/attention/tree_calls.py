@@ -58,10 +58,20 @@ def plan_tree_calls(spans: Spans, window: int | None, plan: Callable[[Spans, boo
     for documents, causal in plan_levels(spans, window):
         lengths, key_lengths = ([sum(map(len, ranges)) for ranges in side] for side in zip(*documents, strict=True))
         document_at = {offset: index for index, offset in enumerate(accumulate(lengths, initial=0))}
+        key_offsets = list(accumulate(key_lengths, initial=0))
         for call in plan(Spans.with_keys(lengths, key_lengths, device), causal):
-            own = documents[document_at[call.queries.start] : document_at[call.queries.stop]]
+            first = document_at[call.queries.start]
+            own = documents[first : document_at[call.queries.stop]]
             queries = Rows((tokens for one in own for tokens in one.queries), spans.past_keys, device)
-            yield TreeCall(queries, Rows((tokens for one in own for tokens in one.keys), 0, device), call)
+            keys = _sliced((tokens for one in own for tokens in one.keys), key_offsets[first], call.keys)
+            yield TreeCall(queries, Rows(keys, 0, device), call)
+
+
+def _sliced(ranges: Iterable[range], offset: int, part: slice) -> Iterator[range]:
+    """That `part` of the ranges, which lie end to end from `offset`. A call may take only some of a document's keys."""
+    for tokens in ranges:
+        yield tokens[max(part.start - offset, 0) : max(part.stop - offset, 0)]
+        offset += len(tokens)
 
 
 def tree_attention(
