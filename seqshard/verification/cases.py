@@ -1,7 +1,8 @@
 """The batches of a check: each as the model is given it, and as the documents that it holds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -9,11 +10,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
+from seqshard.parallel.arrangement import Freedom
+from seqshard.parallel.documents import find_documents
+from seqshard.parallel.layout import Layout
+from seqshard.parallel.mesh import Mesh
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.state import Patch
 from seqshard.patches.structure import output_vocabulary
 from seqshard.patches.vision.grid import values_in_patch
 from seqshard.prefixes import SHORTEST_PREFIX
 
 NO_LABEL = -100
+LEAST_SHARD = 8
 Inputs = dict[str, Tensor]
 """A forward's arguments."""
 _PER_TOKEN = ("input_ids", "labels", "mm_token_type_ids")
@@ -24,6 +32,8 @@ class Case:
     name: str
     batch: Inputs
     documents: list[Inputs]
+    in_each_scheme: bool = False
+    """Whether it is also run with attention's exchange forced, in each way that a longer batch may choose."""
 
     @property
     def tokens(self) -> int:
@@ -33,39 +43,60 @@ class Case:
         def moved(inputs: Inputs) -> Inputs:
             return {name: one.to(device, dtype if one.is_floating_point() else None) for name, one in inputs.items()}
 
-        return Case(self.name, moved(self.batch), list(map(moved, self.documents)))
+        return replace(self, batch=moved(self.batch), documents=list(map(moved, self.documents)))
 
 
-def cases(
-    config: PreTrainedConfig, sp: int, length: int, with_images: bool, position_limit: int | None
-) -> Iterator[Case]:
-    """`length` is that of the packed row, and at least 8 for each rank."""
-    writer, shard = _Writer(config), length // sp
-    # One token, a document that crosses every shard's edge, and a short one.
+def cases(config: PreTrainedConfig, length: int, patch: Patch) -> Iterator[Case]:
+    """For the shards that a model with this `patch` gets. `length` is the packed row's, and at least 8 a rank."""
+    writer, sp, with_images = _Writer(config), patch.mesh.sp_size, isinstance(patch.family, VisionFamily)
+    # One token, a document that crosses shards' edges, and a short one.
     packed = [writer.text(3), writer.text(1), writer.text(length - 9, prompt=2), writer.text(5)]
-    yield Case("packed", _packed(packed), packed)
-    # Documents that end on a shard's edge, and one token to either side of it.
-    edges = [writer.text(size) for size in (shard - 1, 1, 1, max(shard * (sp - 1) - 1, 2))]
+    yield Case("packed", _packed(packed), packed, in_each_scheme=True)
+    # Documents that end on each shard's edge, and one token to either side of it. Shards so even are left as they are.
+    edges = [writer.text(size) for size in (1, length // sp - 2, 1) * sp]
     yield Case("packed at an edge", _packed(edges), edges)
+    if lengths := _with_a_lone_token(patch):
+        over = list(map(writer.text, lengths))
+        yield Case("one token over an edge", _packed(over), over)
     padded = [writer.text(length // 2 + 1, prompt=3), writer.text(length // 4), writer.text(length // 8)]
     yield Case("padded", _padded(padded), padded)
-    prompted = [writer.text(2 * sp + 2, prompt=2 * sp)]
+    prompted = [writer.text(2 * sp + 2)]
+    prompted[0]["labels"][0, 1:][holders([2 * sp + 2], patch.mesh, patch.freedom)[:-1] < sp - 1] = NO_LABEL
     yield Case("shard without targets", _packed(prompted), prompted)
     short = [writer.text(max(sp - 1, 1))]
     yield Case("empty shard", _packed(short), short)
     if with_images:
-        pictured = [writer.pictured(2, 3), writer.text(4), writer.pictured(4, 2)]
+        # The second image has more than half of the tokens, so it is cut however the shards are chosen.
+        pictured = [writer.pictured(2, 3), writer.text(4), writer.pictured(7, 4)]
         yield Case("images", _packed(pictured), pictured)
     longest = max(length - 9, 2 * SHORTEST_PREFIX)
-    forks = _forks(writer, min(longest, position_limit or longest))
-    yield Case("forks", _packed(forks), forks)
+    forks = _forks(writer, min(longest, patch.position_limit or longest))
+    yield Case("forks", _packed(forks), forks, in_each_scheme=True)
     if with_images:
         forks = _forks_with_images(writer)
         yield Case("forks with images", _packed(forks), forks)
 
 
+def holders(lengths: list[int], mesh: Mesh, freedom: Freedom) -> Tensor:
+    """[tokens]: the SP rank of each, in a packed row of such documents that share nothing."""
+    documents = find_documents((1, sum(lengths)), cu_seq_lens_q=torch.tensor([0, *accumulate(lengths)]))
+    layout = Layout.cut(documents, mesh, torch.device("cpu"), None, freedom)
+    return torch.repeat_interleave(torch.tensor(layout.counts.real))[layout.places(torch.arange(sum(lengths)))]
+
+
+def _with_a_lone_token(patch: Patch) -> list[int] | None:
+    """Lengths of documents, of which one has a token whose neighbours are on other ranks. None on one rank."""
+    total = LEAST_SHARD * patch.mesh.sp_size
+    for second, third in product(range(LEAST_SHARD - 1, 1, -1), range(LEAST_SHARD)):
+        lengths = [size for size in (total - second - third, second, third) if size > 0]
+        for ranks in holders(lengths, patch.mesh, patch.freedom).split(lengths):
+            if len(ranks) > 1 and (ranks.unique_consecutive(return_counts=True)[1] == 1).any():
+                return lengths
+    return None
+
+
 def _forks(writer: "_Writer", length: int) -> list[Inputs]:
-    """An early fork, whose second branch lies in a later shard than its parent, and a fork within that branch."""
+    """An early fork, whose branches reach other shards than its parent's, and a fork within that branch."""
     early, late = SHORTEST_PREFIX + 1, max(length - 5, SHORTEST_PREFIX + 2)
     first = writer.text(length, prompt=2)
     second = writer.forked(first, early, length - 1)

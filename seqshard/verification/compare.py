@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from seqshard.errors import UnsupportedModelError, reason, shortened
+from seqshard.mixers.attention.schemes import FORCED
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, from_first_rank, raise_on_all_ranks
+from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import count_batch
 from seqshard.patches.dropout import Dropout
-from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import patch_of, shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.verification.cases import Case, cases
 from seqshard.verification.reference import Step, gradients_of, stock_step
@@ -84,13 +85,12 @@ def summary(error: Exception) -> str:
 def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     pair = _Pair(mesh, subject)
     wide = cache(lambda: _in_fp64(pair, mesh, subject))
-    with_images = isinstance(pair.patch.family, VisionFamily)
-    for case in cases(subject.config, mesh.sp_size, subject.length, with_images, pair.patch.position_limit):
-        comparison = pair.compare(case)
+    for case, scheme in pair.runs(cases(subject.config, subject.length, pair.patch)):
+        comparison = pair.compare(case, scheme)
         if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
             in_fp64 = wide()
             with _StayInFp64():
-                again = in_fp64.compare(case)
+                again = in_fp64.compare(case, scheme)
             if not again.passed or from_first_rank(dist.get_rank() == 0 and pair.rounds_like_stock(in_fp64)):
                 comparison = replace(comparison, in_fp64=again)
         yield comparison
@@ -115,23 +115,40 @@ class _Pair:
         # What the config does not set, such as an adapter's. With any dropout left, no prefix would be shared.
         self._dropout = Dropout(nn.ModuleList(one for one in (model, self._stock) if one is not None), True)
         self.weights = sum(weight.numel() for weight in model.parameters())
+        self._case: Case | None = None
         self._expected = self._actual = Step(0.0, {})
         """The latest batch's, on rank 0."""
         has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
         self._limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
 
-    def compare(self, case: Case) -> Comparison:
+    def runs(self, batches: Iterator[Case]) -> Iterator[tuple[Case, str | None]]:
+        """Each batch with the user's `exchange`, and some again with a forced scheme."""
+        for case in batches:
+            yield case, None
+            if case.in_each_scheme and self._chooses_schemes():
+                yield from ((case, scheme) for scheme in FORCED)
+
+    def _chooses_schemes(self) -> bool:
+        """After a forward, which shows whether any layer goes through attention's exchange."""
+        configs = (vars(module).get("config") for module in self._model.modules())
+        attends = any(isinstance(config, AttentionConfig) and config.last_call for config in configs)
+        return attends and self.patch.exchange == "auto" and self.patch.mesh.sp_size > 1
+
+    def compare(self, case: Case, scheme: str | None) -> Comparison:
+        is_new, self._case = case is not self._case, case
         case = case.to(self._device, self._dtype)
-        self._expected = self._actual = Step(0.0, {})
-        with self._dropout.off():
+        self._actual = Step(0.0, {})
+        with self._dropout.off(), shadowed(self.patch, "exchange", scheme or self.patch.exchange):
             with (
                 raise_on_all_ranks(StockError),
                 as_stock_error(f"The stock model fails on the documents of the {case.name} batch"),
             ):
-                if self._stock is not None:
+                if is_new and self._stock is not None:
+                    self._expected = Step(0.0, {})  # frees the last batch's gradients
                     self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
             losses, gradients = self._sharded_step(case)
             self._actual = Step(losses[0], gradients)
+            case = replace(case, name=f"{case.name} ({scheme})") if scheme else case
             comparison: Any = self._comparison(case, losses) if dist.get_rank() == 0 else None
         return from_first_rank(comparison)
 

@@ -13,13 +13,13 @@ from seqshard.patches.checks.modules import family_of
 from seqshard.patches.structure import is_quantised
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
+from seqshard.verification.cases import LEAST_SHARD
 from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject, load_named, without_noise
 from seqshard.verification.tiny import on_meta, shrink
 from seqshard.verification.verdict import Verdict
 
-_LEAST_SHARD = 8
 _SHORTEST = 48
 
 
@@ -40,7 +40,7 @@ def verify(
     sp = (recipe.sp if recipe else 2) if sp is None else sp
     if type(sp) is not int or sp < 1:
         raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")
-    shortest = max(_LEAST_SHARD * sp, 2 * _LEAST_SHARD)
+    shortest = max(LEAST_SHARD * sp, 2 * LEAST_SHARD)
     length = max(shortest, _SHORTEST) if length is None else length
     if type(length) is not int or length < shortest:
         raise ValueError(f"length must be a whole number of at least {shortest} at sp={sp}, not {length!r}.")

@@ -1,6 +1,7 @@
 """A check fails when seqshard is made wrong on purpose."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -16,8 +17,14 @@ from seqshard.verification.subject import Subject
 from seqshard.verification.tiny import randomise, shrink
 from tests.support.models import tiny_config
 
-PACKED = {"packed", "packed at an edge", "padded"}
-WITH_TARGETS = PACKED | {"shard without targets", "forks"}
+
+def in_each_scheme(name):
+    return {name, f"{name} (keys travel)", f"{name} (split by heads)"}
+
+
+PACKED = in_each_scheme("packed") | {"packed at an edge", "one token over an edge", "padded"}
+FORKS = in_each_scheme("forks")
+WITH_TARGETS = PACKED | FORKS | {"shard without targets"}
 
 
 def labels_rolled_within_the_shard(patch):
@@ -30,8 +37,8 @@ def labels_rolled_within_the_shard(patch):
 def attention_across_documents(patch):
     cut = Layout.cut
 
-    def as_one_document(documents, mesh, device, tree):
-        layout = cut(documents, mesh, device)
+    def as_one_document(documents, mesh, device, tree, freedom):
+        layout = cut(documents, mesh, device, None, freedom)
         return replace(layout, spans=Spans.of([sum(layout.spans.lengths)], device))
 
     patch.setattr(Layout, "cut", as_one_document)
@@ -86,11 +93,36 @@ def a_family_that_ignores_the_fork(patch):
     shard_inputs = Family.shard_inputs
 
     def from_each_span(self, inputs, layout):
-        start = layout.counts.edges[layout.mesh.sp_rank]
-        positions = layout.spans.places[1][None, start : start + max(layout.local_count, 1)]
+        positions = layout.spans.places[1][None, [*chain(*layout.shards[layout.mesh.sp_rank])]]
         return shard_inputs(self, inputs, layout) | {"position_ids": positions}
 
     patch.setattr(Family, "shard_inputs", from_each_span)
+
+
+def a_family_that_takes_a_shard_for_contiguous(patch):
+    """It counts the positions on from the shard's first, up to the next document or fork."""
+    shard_inputs = Family.shard_inputs
+
+    def counted_on(self, inputs, layout):
+        shards = shard_inputs(self, inputs, layout)
+        spans = layout.spans.places[0][[*chain(*layout.shards[layout.mesh.sp_rank])]]
+        firsts = torch.searchsorted(spans, spans)
+        places = torch.arange(len(spans), device=spans.device)
+        return shards | {"position_ids": shards["position_ids"][..., firsts] + places - firsts}
+
+    patch.setattr(Family, "shard_inputs", counted_on)
+
+
+def a_family_that_takes_the_batchs_order(patch):
+    """It slices the positions as if no document had moved."""
+    shard_inputs = Family.shard_inputs
+
+    def sliced(self, inputs, layout):
+        unmoved = replace(layout, sources=layout.tree and layout.tree.sources)
+        positions = shard_inputs(self, inputs, unmoved)["position_ids"]
+        return shard_inputs(self, inputs, layout) | {"position_ids": positions}
+
+    patch.setattr(Family, "shard_inputs", sliced)
 
 
 def one_label_for_equal_tokens(patch):
@@ -125,14 +157,15 @@ def shared_in(verdict):
     return {one.batch: one.shared for one in verdict.comparisons if one.shared}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_vl"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("mixtral", marks=pytest.mark.slow), "qwen2_vl"])
 def test_without_a_fault_every_batch_passes(ranks, model_type):
     first, second = ranks(sp=2).run(verdict_with, None, model_type)
     assert first == second and first.status == "exact"
     images = {"images", "forks with images"} if model_type == "qwen2_vl" else set()
     assert {one.batch for one in first.comparisons} == WITH_TARGETS | {"empty shard"} | images
     # Two forks, a copy and a beginning. Then the text before another image, and that text with the same image.
-    assert shared_in(first) == {"forks": 17 + 34 + 38 + 34} | ({"forks with images": 16 + 24} if images else {})
+    shared = dict.fromkeys(FORKS, 17 + 34 + 38 + 34)
+    assert shared_in(first) == shared | ({"forks with images": 16 + 24} if images else {})
 
 
 @pytest.mark.slow
@@ -145,7 +178,7 @@ def test_without_a_fault_every_batch_passes(ranks, model_type):
 )
 def test_the_forks_are_shared_in_spite_of(ranks, fault, model_type, length, sizes):
     verdict = ranks(sp=2).run(verdict_with, fault, model_type, length, sizes)[0]
-    assert verdict.status == "exact" and set(shared_in(verdict)) == {"forks"}, str(verdict)
+    assert verdict.status == "exact" and set(shared_in(verdict)) == FORKS, str(verdict)
 
 
 @pytest.mark.slow
@@ -168,15 +201,15 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
 @pytest.mark.parametrize(
     ("fault", "model_type", "failing"),
     [
-        (labels_rolled_within_the_shard, "llama", PACKED),
-        (attention_across_documents, "llama", PACKED | {"forks"}),
-        (a_family_that_ignores_the_fork, "llama", {"forks"}),
-        pytest.param(one_label_for_equal_tokens, "llama", {"forks"}, marks=pytest.mark.slow),
+        (labels_rolled_within_the_shard, "llama", PACKED | {"shard without targets"}),
+        (attention_across_documents, "llama", PACKED | FORKS),
+        (a_family_that_ignores_the_fork, "llama", FORKS),
+        pytest.param(one_label_for_equal_tokens, "llama", FORKS, marks=pytest.mark.slow),
         pytest.param(images_taken_for_equal, "qwen2_vl", {"forks with images"}, marks=pytest.mark.slow),
-        (one_target_too_many, "llama", WITH_TARGETS),
+        pytest.param(one_target_too_many, "llama", WITH_TARGETS, marks=pytest.mark.slow),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
-        (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),
-        (a_small_fault_in_a_kernel, "llama", WITH_TARGETS),
+        pytest.param(gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS, marks=pytest.mark.slow),
+        pytest.param(a_small_fault_in_a_kernel, "llama", WITH_TARGETS, marks=pytest.mark.slow),
         (no_aux_loss, "mixtral", WITH_TARGETS | {"empty shard"}),
         (nan_without_a_target, "llama", {"shard without targets", "empty shard"}),
     ],
@@ -188,3 +221,19 @@ def test_a_planted_fault_is_a_mismatch(ranks, fault, model_type, failing):
     rows = [line for line in str(verdict).splitlines() if "MISMATCH" in line and "again" not in line]
     worst = [one.parameter for one in verdict.comparisons if not one.passed]
     assert all(row.endswith(name) for row, name in zip(rows, worst, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "model_type"),
+    [
+        (a_family_that_takes_a_shard_for_contiguous, "llama"),
+        pytest.param(a_family_that_takes_the_batchs_order, "llama", marks=pytest.mark.exhaustive),
+        (a_family_that_takes_the_batchs_order, "qwen3_5_text"),
+    ],
+)
+def test_a_fault_that_only_other_shards_reveal_is_a_mismatch_unless_the_recipe_has_none(ranks, fault, model_type):
+    verdict = ranks(sp=2).run(verdict_with, fault, model_type)[0]
+    assert {one.batch for one in verdict.comparisons if not one.passed} >= in_each_scheme("packed"), str(verdict)
+    verdict = ranks(sp=2).run(verdict_with, fault, model_type, exchange="all_to_all")[0]
+    assert verdict.status == "exact" and not any("(" in one.batch for one in verdict.comparisons), str(verdict)
