@@ -150,7 +150,7 @@ def test_a_models_head_takes_as_few_matmuls_as_designed(ranks, ratio, matmuls):
 
 
 def with_value_head(model):
-    model.value_head = nn.Linear(model.config.hidden_size, 1)
+    model.value_head = nn.Linear(model.config.get_text_config().hidden_size, 1)
     return randomise(model, only="value_head")
 
 

@@ -1,11 +1,16 @@
 """Batches and models drawn from a seed. What a batch means is drawn first, and then how a collator writes it."""
 
+import random
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
+from seqshard.mixers.attention import partition, schemes
+from seqshard.parallel.ranges import merged
 from tests.support.batches import Document
 from tests.support.models import VOCABULARY
 
@@ -141,3 +146,36 @@ def draw_forks(rng):
         places = [rng.randint(16, earlier + added), earlier + added, earlier + rng.randint(-1, 2), 16]
         forks.append((source, min(max(rng.choice(places), 16), earlier + added), rng.choice([0, 1, 2, 5, 9, 20])))
     return forks
+
+
+@dataclass
+class Exchange:
+    """How attention's exchange is planned."""
+
+    name: str
+    """`parallelize`'s."""
+    nodes: tuple
+    scheme_seed: int | None
+    """If given, each kind of layer gets a drawn scheme in the place of the cheapest."""
+    group_queries: int
+
+    def run(self, mesh, step, *arguments, **options):
+        """`step(mesh, *arguments, exchange=..., **options)`, on a rank."""
+        forced = {} if self.scheme_seed is None else {"auto": self._draw_scheme}
+        with mock.patch.dict(schemes.FORCED, forced), mock.patch.object(partition, "GROUP_QUERIES", self.group_queries):
+            return step(replace(mesh, sp_nodes=self.nodes), *arguments, exchange=self.name, **options)
+
+    def _draw_scheme(self, layer):
+        """Any documents are pooled, among any groups of neighbouring ranks."""
+        rng, size = random.Random(self.scheme_seed + (layer.window or 0)), len(layer.shards)
+        chance = rng.choice([0, 0.5, 0.5, 1])
+        pooled = merged(range(*pair) for pair in pairwise(layer.paths.root_edges) if rng.random() < chance)
+        cuts = sorted({0, size, *rng.sample(range(size), rng.randint(0, 2))})
+        return partition.Scheme(pooled, tuple(range(*pair) for pair in pairwise(cuts)))
+
+
+def draw_exchange(rng, sp):
+    kind = rng.choice(["auto", "auto", "all_to_all", *["forced"] * 3])
+    nodes = tuple(sorted(rng.choices(range(rng.randint(1, 2)), k=sp)))
+    seed = rng.randrange(10**6) if kind == "forced" else None
+    return Exchange("auto" if kind == "forced" else kind, nodes, seed, rng.choice([1, 10**6]))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import seqshard
-from tests.properties.draws import draw_architecture, draw_document, draw_replica, naming, seeds
+from tests.properties.draws import draw_architecture, draw_document, draw_exchange, draw_replica, naming, seeds
 from tests.support.batches import FORMS, to_device
 from tests.support.models import VOCABULARY, tiny
 from tests.support.reference import document_statistics, gradients_of, mean_loss
@@ -29,8 +29,8 @@ def objective(log_probs, entropy):
     return ((log_probs * weights).sum() + (entropy * weights.flip(1)).sum()) / 50
 
 
-def step(mesh, model, batches, backend, reentrant, per_token):
-    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend)
+def step(mesh, model, batches, backend, reentrant, per_token, exchange):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend, exchange=exchange)
     model = model if reentrant is None else checkpointed(model, reentrant)
     batch = to_device(batches[mesh.dp_rank], mesh.device)
     output = model(**batch, output_log_probs=per_token, output_entropy=per_token)
@@ -56,9 +56,10 @@ def test_a_drawn_step_matches_the_reference(ranks, seed):
     (sp, dp), architecture = rng.choice(MESHES), draw_architecture(rng)
     replicas, per_token = [draw_replica(rng) for _ in range(dp)], rng.random() < 0.5
     options = {"backend": rng.choice(["torch"] * 5 + ["triton"]), "reentrant": rng.choice([None, None, False, True])}
-    with naming(seed=seed, sp=sp, dp=dp, architecture=architecture, per_token=per_token, **options, replicas=replicas):
+    options, exchange = options | {"per_token": per_token}, draw_exchange(rng, sp)
+    with naming(seed=seed, sp=sp, dp=dp, architecture=architecture, exchange=exchange, **options, replicas=replicas):
         model = tiny(**architecture)
-        results = ranks(sp, dp).run(step, model, [one.batch for one in replicas], per_token=per_token, **options)
+        results = ranks(sp, dp).run(exchange.run, step, model, [one.batch for one in replicas], **options)
 
         documents = [document for replica in replicas for document in replica.documents]
         loss, expected = mean_loss(model, documents), [stock_values(model, one, per_token) for one in replicas]

@@ -11,7 +11,7 @@ import seqshard
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.prefix_tree import find_prefix_tree
 from seqshard.verification.compare import _StayInFp64
-from tests.properties.draws import draw_architecture, draw_forks, naming, seeds
+from tests.properties.draws import draw_architecture, draw_exchange, draw_forks, naming, seeds
 from tests.properties.test_steps import objective
 from tests.support.batches import FORMS, collate, make_documents, to_device
 from tests.support.models import tiny
@@ -41,7 +41,7 @@ def draw_model(rng, family):
 
 
 def draw_text(rng, sp):
-    """A last, lone document moves a shard edge onto a fork, or beside it."""
+    """A last, lone document moves an edge of contiguous shards onto a fork, or beside it. Others fall where they may."""
     documents = branching(*draw_forks(rng), seed=rng.randrange(1000))
     rng.shuffle(documents)
     tree = find_prefix_tree(list(map(len, documents)), torch.cat([one.ids for one in documents]))
@@ -68,13 +68,13 @@ def precision_of(model):
     return _StayInFp64() if model.dtype == torch.float64 else nullcontext()
 
 
-def step(mesh, model, *arguments):
+def step(mesh, model, *arguments, exchange):
     with precision_of(model):
-        return shared_step(mesh, model, *arguments)
+        return shared_step(mesh, model, *arguments, exchange)
 
 
-def shared_step(mesh, model, batches, reentrant, per_token):
-    model = seqshard.parallelize(model.to(mesh.device), mesh)
+def shared_step(mesh, model, batches, reentrant, per_token, exchange):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, exchange=exchange)
     model, held = model if reentrant is None else checkpointed(model, reentrant), []
     model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[1]))
     output = model(
@@ -103,15 +103,16 @@ def test_a_drawn_tree_matches_each_document_alone(ranks, seed):
         for _ in range(dp)
     ]
     model, collated = tiny(**architecture), [collate(documents, form) for documents, _ in drawn]
+    exchange = draw_exchange(rng, sp)
     if family == "deepseek_v4":
         # A hyper-connection's scale may get a gradient that cancels until the stock model's own fp32 is off by 7e-4.
         model.double().set_experts_implementation("eager")
         reentrant = None  # backward would recompute outside the mode that keeps it in fp64
     with (
-        naming(seed=seed, sp=sp, dp=dp, architecture=architecture, form=form, reentrant=reentrant),
+        naming(seed=seed, sp=sp, dp=dp, architecture=architecture, form=form, reentrant=reentrant, exchange=exchange),
         precision_of(model),
     ):
-        results = ranks(sp, dp).run(step, model, [batch for batch, _ in collated], reentrant, per_token)
+        results = ranks(sp, dp).run(exchange.run, step, model, [batch for batch, _ in collated], reentrant, per_token)
 
         every = [document for documents, _ in drawn for document in documents]
         expected = [stock_values(model, drawn[at][0], *collated[at]) if per_token else [] for at in range(dp)]
