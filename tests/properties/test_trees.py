@@ -41,7 +41,7 @@ def draw_model(rng, family):
 
 
 def draw_text(rng, sp):
-    """A last, lone document moves an edge of contiguous shards onto a fork, or beside it. Others fall where they may."""
+    """A last, lone document moves an edge of contiguous shards onto a fork, or beside it."""
     documents = branching(*draw_forks(rng), seed=rng.randrange(1000))
     rng.shuffle(documents)
     tree = find_prefix_tree(list(map(len, documents)), torch.cat([one.ids for one in documents]))
