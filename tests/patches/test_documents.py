@@ -16,17 +16,21 @@ from tests.support.steps import (
     assert_same_step,
     averaged_gradients,
     both_backends,
+    both_exchanges,
     checkpointed,
     every_mesh,
+    ranks_of_tokens,
     sharded_step,
 )
 
 
+@pytest.mark.exhaustive
 @both_backends
+@both_exchanges
 @pytest.mark.parametrize("boundary", [15, 16, 17])
-def test_documents_stay_apart_at_a_shard_edge(ranks, boundary, backend):
+def test_documents_stay_apart_at_a_shard_edge(ranks, boundary, exchange, backend):
     documents = make_documents([boundary, 32 - boundary], masked=0)
-    assert_matches_reference(ranks(sp=2), tiny(), documents, backend=backend)
+    assert_matches_reference(ranks(sp=2), tiny(), documents, backend=backend, exchange=exchange)
 
 
 @pytest.mark.exhaustive
@@ -90,7 +94,9 @@ def test_under_flash_attention_a_jump_starts_no_document(ranks):
 @both_backends
 def test_ranks_with_few_targets_weigh_less(ranks, backend):
     (document,) = make_documents([40], masked=0)
-    document.labels[3:30] = -100
+    holders = ranks_of_tokens([40], 4)[:-1]
+    document.labels[1:][(holders > 0) & (holders < 3)] = -100
+    document.labels[1 + (holders == 0).nonzero()[2:]] = -100
     assert_matches_reference(ranks(sp=4), tiny(), [document], backend=backend)
 
 

@@ -9,13 +9,23 @@ import torch
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import CORE_TYPES, tiny
 from tests.support.reference import balance_coefficient, relative_error, stock_step
 from tests.support.samples import Image, sample
-from tests.support.steps import assert_close, assert_same_step, checkpointed, refusal_of_forward, sharded_step
+from tests.support.steps import (
+    assert_close,
+    assert_same_step,
+    both_exchanges,
+    checkpointed,
+    ranks_of_tokens,
+    refusal_of_forward,
+    sharded_step,
+)
 
-# The window is 5, so each hole is shorter than it. One lies on the shard edge at sp=2.
+# The window is 5, so each hole is shorter than it. One lies on the edge of contiguous shards at sp=2.
 MASK = torch.tensor([[1] * 4 + [0] * 3 + [1] * 8 + [0] * 2 + [1] * 3, [1] + [0] + [1] * 10 + [0] * 8])
+TYPES = [name for name in CORE_TYPES if name not in ("deepseek_v4", "gemma3")]
 
 
 def with_holes(mask=MASK, learns_holes=False, seed=0):
@@ -36,8 +46,29 @@ def test_holes_keep_their_place_in_positions_windows_and_states(ranks, model_typ
     assert_matches_stock(ranks(sp=2), tiny(model_type), with_holes(learns_holes=learns_holes))
 
 
+@both_exchanges
+def test_a_hole_may_lie_on_each_edge_of_a_shard(ranks, exchange):
+    mask = torch.ones(1, 24, dtype=torch.long)
+    for edge in ranks_of_tokens([24], 2, exchange).diff().nonzero()[:, 0]:
+        mask[0, edge : edge + 2] = 0
+    assert_matches_stock(ranks(sp=2), tiny("gemma2"), with_holes(mask, learns_holes=True), exchange=exchange)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", [name for name in CORE_TYPES if name not in ("deepseek_v4", "gemma3")])
+@pytest.mark.parametrize(
+    "model_type",
+    exhaustive_except(
+        TYPES,
+        "cohere2",
+        "deepseek_v3",
+        "gpt_bigcode",
+        "ministral3",
+        "mixtral",
+        "qwen2_vl",
+        "qwen3_next",
+        "qwen3_vl_moe",
+    ),
+)
 def test_every_family_takes_holes(ranks, model_type):
     model = tiny(model_type)
     # In transformers 5.17, some image-text models read this only from the arguments.
@@ -58,7 +89,8 @@ def test_any_holes_match_the_stock_model_even_if_they_fill_a_window_or_a_shard(r
     model = tiny(rng.choice(["mistral", "qwen3_next"]))
     model.set_attn_implementation("sdpa")  # where a query sees no key, eager attention sees the future
     batch = with_holes(torch.tensor([mask]), learns_holes=seed % 2, seed=seed)
-    assert_matches_stock(ranks(sp=4), model, batch, prepare=partial(checkpointed, reentrant=False))
+    options = {"prepare": partial(checkpointed, reentrant=False), "exchange": "all_to_all" if seed < 3 else "auto"}
+    assert_matches_stock(ranks(sp=4), model, batch, **options)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.support.models import model_of, tiny, with_lora
 from tests.support.objectives import laid_out, objective_loss, policy_losses, responses_of, rollout_tensors, target_mask
 from tests.support.reference import balance_coefficient, gradients_of, losses
 from tests.support.sharding import SHARDINGS
-from tests.support.steps import assert_same_step, averaged_gradients
+from tests.support.steps import assert_same_step, averaged_gradients, ranks_of_tokens
 
 TEMPERATURE = 0.8
 ALL = ("advantages", "old_log_probs", "reference_log_probs")
@@ -169,7 +169,10 @@ def test_without_any_target_the_loss_gradients_and_metrics_are_zero(ranks, kind)
 @pytest.mark.parametrize("sp", [1, 4])
 def test_a_sequence_may_span_all_ranks_and_leave_one_without_a_target(ranks, sp):
     documents = make_documents([3, 26, 3], masked=0)
-    documents[1].labels[5:16] = -100
+    holders = ranks_of_tokens([3, 26, 3], 4)
+    assert len(holders[3:29].unique()) == 4
+    for document, own in zip(documents, holders.split([3, 26, 3]), strict=True):
+        document.labels[1:][own[:-1] == 1] = -100
     assert_matches(ranks(sp), Case(model_of(), [[documents]], "gspo", "seq-mean-token-mean"))
 
 

@@ -16,12 +16,14 @@ from tests.patches.test_objectives import REPLICAS, Case
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.models import model_of, randomise, tiny
 from tests.support.reference import assert_same_gradients
-from tests.support.steps import assert_close, averaged_gradients, raised_by
+from tests.support.steps import assert_close, averaged_gradients, raised_by, ranks_of_tokens
 
 BATCH = collate(make_documents([7, 9], masked=0))[0]
 ONES = torch.ones(1, 16)
-LAST = torch.arange(16)[None] == 14
-"""The last target, which only the second rank of an SP group holds."""
+TARGETS = torch.tensor([at for at in range(15) if at != 6])
+HOLDERS = ranks_of_tokens([7, 9], 2)[TARGETS]
+LAST = torch.arange(16)[None] == TARGETS[HOLDERS == 1][-1]
+"""The last target of an SP group's second rank."""
 
 
 def picky(log_probs, entropy, marks):
@@ -140,13 +142,13 @@ def matmuls_of_the_head(mesh, model, arguments):
     mapping = {torch.ops.aten.mm: count, torch.ops.aten.addmm_: lambda _, *shapes, **__: count(*shapes)}
     with FlopCounterMode(display=False, custom_mapping=mapping):
         model(**batch, **arguments).loss.backward()
-    return sum(flops) / (2 * 14 * model.lm_head.weight.numel())
+    return sum(flops) / (2 * model.lm_head.weight.numel())
 
 
 @pytest.mark.parametrize(("ratio", "matmuls"), [("token", 3), ("sequence", 4)])
 def test_a_models_head_takes_as_few_matmuls_as_designed(ranks, ratio, matmuls):
     arguments = policy(old_log_probs=-4 * ONES, entropy_coefficient=0.1, ratio=ratio)
-    assert ranks(2, 2).run(matmuls_of_the_head, model_of(), arguments) == [matmuls / 2] * 4
+    assert ranks(2, 2).run(matmuls_of_the_head, model_of(), arguments) == (matmuls * HOLDERS.bincount()).tolist() * 2
 
 
 def with_value_head(model):

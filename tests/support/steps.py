@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 import seqshard
+from seqshard.parallel.mesh import Mesh
+from seqshard.verification.cases import holders
 from tests.support.batches import collate, to_device
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step, relative_error
 
@@ -14,6 +16,14 @@ MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
 BACKENDS = ["torch", "triton"]
 every_mesh = pytest.mark.parametrize(("sp", "dp"), MESHES)
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
+both_exchanges = pytest.mark.parametrize("exchange", ["auto", "all_to_all"])
+"""With the second, shards are contiguous and in the batch's order, so a test's lengths say where their edges fall."""
+
+
+def ranks_of_tokens(lengths, sp, exchange="auto"):
+    """[tokens]: which rank holds each, in a model with attention alone and documents that share nothing."""
+    mesh = Mesh(None, torch.device("cpu"), sp_rank=0, sp_size=sp, dp_rank=0, dp_size=1, pp_rank=0, pp_size=1)
+    return holders(lengths, mesh, "zigzag" if exchange == "auto" else "none")
 
 
 def averaged_gradients(model):
@@ -35,8 +45,8 @@ def checkpointed(model, reentrant):
     return model
 
 
-def sharded_step(mesh, model, batches, backend="torch", prepare=None):
-    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend)
+def sharded_step(mesh, model, batches, backend="torch", prepare=None, exchange="auto"):
+    model = seqshard.parallelize(model.to(mesh.device), mesh, loss_backend=backend, exchange=exchange)
     if prepare is not None:
         model = prepare(model)
     held = []

@@ -16,6 +16,7 @@ from tests.support.steps import (
     assert_matches_reference,
     assert_same_step,
     assert_within_bf16_limit,
+    both_exchanges,
     checkpointed,
     sharded_step,
 )
@@ -59,8 +60,10 @@ def test_a_replica_may_be_empty(ranks, idle):
 @pytest.mark.parametrize(
     "lengths", [[15, 17], [16, 16], [17, 15], [6, 1, 1, 1, 2, 2, 1, 18], [7], [3], [1, 1], [70, 300, 30]], ids=str
 )
-def test_blocks_and_windows_cross_shard_edges_and_no_document_edge(ranks, lengths):
-    assert_matches_with_routing(ranks(sp=4), model_of(V4), make_documents(lengths, masked=0))
+@both_exchanges
+@pytest.mark.exhaustive
+def test_blocks_and_windows_cross_shard_edges_and_no_document_edge(ranks, lengths, exchange):
+    assert_matches_with_routing(ranks(sp=4), model_of(V4), make_documents(lengths, masked=0), exchange=exchange)
 
 
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 8}

@@ -21,6 +21,7 @@ from tests.support.steps import (
     assert_same_step,
     assert_within_bf16_limit,
     both_backends,
+    both_exchanges,
     checkpointed,
     raised_by,
     sharded_step,
@@ -92,8 +93,9 @@ def test_every_batch_form_is_exact(ranks, form):
     ids=str,
 )
 @both_mixers
-def test_state_crosses_shard_edges_and_no_document_edge(ranks, model_type, lengths):
-    assert_matches_with_routing(ranks(sp=4), model_of(model_type), make_documents(lengths, masked=0))
+@both_exchanges
+def test_state_crosses_shard_edges_and_no_document_edge(ranks, model_type, lengths, exchange):
+    assert_matches_with_routing(ranks(sp=4), model_of(model_type), make_documents(lengths, masked=0), exchange=exchange)
 
 
 @both_mixers

@@ -57,7 +57,7 @@ CASES = (
 def cases(model_type):
     """For each of `CASES`: two replicas' documents, and how they become a batch."""
     mixed, make = mixed_samples(model_type), partial(sample, model_type)
-    # The first rank holds no target, and beyond sp=2 the last holds no placeholder.
+    # Of contiguous shards the first has no target, and beyond sp=2 the last has no placeholder.
     straddling = make(Image(4, 5), "an answer to it")
     straddling.labels[:24] = -100
     setups = [
@@ -78,15 +78,15 @@ def expected_step(model_type, case):
     return reference_step(model_of(model_type), first + second)
 
 
-def hard_step(mesh, model, batches, backend, reentrant):
+def hard_step(mesh, model, batches, backend, reentrant, exchange):
     """With the `rope_deltas` that decoding leaves, and in chunks so small that ranks differ in their number."""
     model.model.rope_deltas = torch.tensor([[-7]])
     prepare = None if reentrant is None else partial(checkpointed, reentrant=reentrant)
     with mock.patch("seqshard.loss.chunks._CPU_CHUNKS", ((8,), 0)):
-        return sharded_step(mesh, model, batches, backend, prepare)
+        return sharded_step(mesh, model, batches, backend, prepare, exchange)
 
 
-def assert_case_is_exact(ranks, model_type, case, backend="torch", reentrant=None):
+def assert_case_is_exact(ranks, model_type, case, backend="torch", reentrant=None, exchange="auto"):
     model, (first, second, form) = model_of(model_type), cases(model_type)[case]
     replicas = [first, second] if ranks.dp == 2 else [first + second]
     assert_matches_reference(
@@ -99,6 +99,7 @@ def assert_case_is_exact(ranks, model_type, case, backend="torch", reentrant=Non
         backend=backend,
         step=hard_step,
         reentrant=reentrant,
+        exchange=exchange,
     )
 
 
@@ -119,6 +120,12 @@ def test_every_case_is_exact_on_every_mesh(ranks, model_type, case, sp, dp, back
     # Each kind of checkpointing meets each case, family and mesh, under one of the backends.
     reentrant = backend == "torch" if checkpointing else None
     assert_case_is_exact(ranks(sp, dp), model_type, case, backend, reentrant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", exhaustive_except(VISION_TYPES, "qwen3_vl"))
+def test_an_image_may_cross_the_edges_of_contiguous_shards(ranks, model_type):
+    assert_case_is_exact(ranks(4), model_type, CASES[4], exchange="all_to_all")
 
 
 @pytest.mark.slow

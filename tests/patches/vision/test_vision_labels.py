@@ -10,7 +10,7 @@ from tests.support.batches import collate
 from tests.support.models import tiny
 from tests.support.reference import reference_step
 from tests.support.samples import Image, Video, sample
-from tests.support.steps import assert_same_step, both_backends, sharded_step
+from tests.support.steps import assert_same_step, both_backends, both_exchanges, ranks_of_tokens, sharded_step
 from tests.support.vision import VISION_TYPES
 
 SP = 3
@@ -29,19 +29,18 @@ def rolled_after_slicing(input_ids, labels, backend_name, *, layout, shift_label
     return compute_rolled_labels(None, layout.shard(labels)[None], backend_name)[0]
 
 
-def step_with(mesh, roll, *arguments):
+def step_with(mesh, roll, *arguments, **options):
     with mock.patch("seqshard.patches.batch.compute_rolled_labels", roll):
         try:
-            return sharded_step(mesh, *arguments)
+            return sharded_step(mesh, *arguments, **options)
         except IndexError as error:
             return str(error)
 
 
-def edge_case(model_type):
-    """Half of the targets are the first label of a shard."""
+def edge_case(model_type, exchange):
+    """All targets but two are labels that another rank holds than the one that predicts them."""
     document = sample(model_type, "ab", Image(2, 3), "cd", Video(2, 2, 2), "efg")
-    share, extra = divmod(len(document), SP)
-    edges = [rank * share + min(rank, extra) for rank in range(1, SP)]
+    edges = 1 + ranks_of_tokens([len(document)], SP, exchange).diff().nonzero()[:, 0]
     kept = torch.tensor([1, *edges, len(document) - 1])
     document.labels = torch.full_like(document.ids, -100).index_copy(0, kept, document.ids[kept])
     return tiny(model_type), document
@@ -49,22 +48,24 @@ def edge_case(model_type):
 
 @pytest.mark.exhaustive
 @both_backends
+@both_exchanges
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 @pytest.mark.slow
-def test_targets_across_shard_edges_are_kept(ranks, model_type, backend):
-    model, document = edge_case(model_type)
-    actual = ranks(sp=SP).run(sharded_step, model, [collate([document])[0]], backend)[0]
+def test_targets_across_shard_edges_are_kept(ranks, model_type, exchange, backend):
+    model, document = edge_case(model_type, exchange)
+    actual = ranks(sp=SP).run(sharded_step, model, [collate([document])[0]], backend, exchange=exchange)[0]
     assert_same_step(actual, reference_step(model, [document]))
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @both_backends
+@both_exchanges
 @pytest.mark.parametrize("fault", [unsliced, first_slice_on_every_rank, rolled_after_slicing])
 @pytest.mark.parametrize("model_type", VISION_TYPES)
-def test_that_test_fails_for_labels_that_are_unsliced_or_rolled_late(ranks, model_type, fault, backend):
-    model, document = edge_case(model_type)
-    actual = ranks(sp=SP).run(step_with, fault, model, [collate([document])[0]], backend)[0]
+def test_that_test_fails_for_labels_that_are_unsliced_or_rolled_late(ranks, model_type, fault, exchange, backend):
+    model, document = edge_case(model_type, exchange)
+    actual = ranks(sp=SP).run(step_with, fault, model, [collate([document])[0]], backend, exchange=exchange)[0]
     if fault is unsliced:
         assert "index out of range" in actual
     else:
