@@ -25,6 +25,7 @@ PRIVATE_NAMES = {
     "torch._C._distributed_c10d.Backend.Options": {"_timeout": "a group's timeout has a setter but no getter"},
     "torch.Tensor": {
         "_backward_hooks": "hooks can be added but not listed",
+        "_base": "the tensor that a view is of, which a fake tensor's storage does not tell",
         "_make_subclass _make_wrapper_subclass": "the constructors of tensor subclasses",
     },
     "torch._ops.OpOverload": {"_schema": "tells which arguments an operator writes to"},

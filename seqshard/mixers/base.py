@@ -92,6 +92,10 @@ class Mixing:
     def __init__(self, layout: Layout, cached: Callable[..., Tensor] | None = None) -> None:
         self.layout, self.holes, self._cached = layout, layout.local_holes, cached
 
+    @property
+    def is_cached(self) -> bool:
+        return self._cached is not None
+
     # A plan differs with each batch's documents, so no graph of it could be used twice.
     @torch.compiler.disable
     def mix(self, mixer: Mixer, *inputs: Any) -> Tensor:

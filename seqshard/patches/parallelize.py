@@ -19,6 +19,7 @@ from seqshard.patches import forward
 from seqshard.patches.accelerate_loop import serve_accelerate
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.recompute import drop_host_memory
+from seqshard.patches.activations.tiled_attention import set_head_groups
 from seqshard.patches.activations.tiled_mlp import check_tiling, set_tiles
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checks.modules import check_wrapper, family_of, is_attention
@@ -67,8 +68,9 @@ def parallelize(
     outputs keep their shapes.
 
     Three exact options save memory or time. With `tile_tokens`, MLPs and norms run on that many tokens at a time and
-    keep only their input. Under activation checkpointing, `offload_activations` keeps the layers' inputs (or those of
-    that share of the layers) on the host, and with `keep_attention` backward does not run attention again.
+    keep only their input, and attention runs a few heads at a time. Under activation checkpointing,
+    `offload_activations` keeps the layers' inputs (or those of that share of the layers) on the host, and with
+    `keep_attention` backward does not run attention again.
     """
     memory_options = MemoryOptions(tile_tokens, offload_activations, keep_attention)
     check_backend_name(loss_backend)
@@ -330,6 +332,7 @@ def _set_memory_options(inner: PreTrainedModel, memory_options: MemoryOptions) -
         drop_host_memory(patch)
     patch.memory_options = memory_options
     set_tiles(inner)
+    set_head_groups(inner)
 
 
 def _without_duck_sizes(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from seqshard.mixers.attention.all_to_all import (
     WaitHeadsToTokens,
     WaitTokensToHeads,
 )
-from seqshard.mixers.attention.exchange_plan import ExchangePlan
+from seqshard.mixers.attention.exchange_plan import ExchangePlan, PieceCall
 from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.attention.partition import group_sizes
@@ -22,24 +22,18 @@ from seqshard.parallel.precision import matmul_dtype
 
 def attend_across_shards(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """Causal attention over the full sequence. Takes and gives [local tokens, all heads, dim]."""
-    dtype = matmul_dtype(query, key, value)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
-        choose_kernel(Workload.of(query, value), scoring)
+    query, key, value = kernel_inputs(query, key, value, scoring)
     if layout.mesh.sp_size == 1:
         return attend(query, key, value, layout.spans, scoring)
 
-    kind = (query.shape[1], key.shape[1], scoring.window, scoring.exchange)
-    if (ExchangePlan, kind) not in layout.plans:
-        layout.plans[ExchangePlan, kind] = ExchangePlan(layout, *kind)
-    plan: ExchangePlan = layout.plans[ExchangePlan, kind]
+    plan = plan_exchange(layout, query.shape[1], key.shape[1], scoring)
     if plan.local_spans is not None:
         return attend(query, key, value, plan.local_spans, scoring)
     inputs, outputs = Exchange(plan.queries, plan.keys, plan.keys), Exchange(plan.queries)
 
     dependency = StartTokensToHeads.apply(inputs, query, key, value)
     if scoring.sinks is not None:  # they get a gradient on a rank without a piece too
-        dependency = dependency + scoring.sinks[:0].to(dtype)
+        dependency = dependency + scoring.sinks[:0].to(query.dtype)
     received: list[list[Tensor]] = []
     for index, call in enumerate(plan.calls):
         dependency, queries, *keys_and_values = WaitTokensToHeads.apply(inputs, index, dependency)
@@ -47,10 +41,32 @@ def attend_across_shards(query: Tensor, key: Tensor, value: Tensor, layout: Layo
         if call is None:
             output = value.new_empty(0, 0, value.shape[2])
         else:
-            keys, values = (_rows(states, call.keys) for states in received[call.keys_round])
-            output = attend(queries, keys, values, call.spans, _of_heads(scoring, call.heads), call.repeats)
+            keys, values = received[call.keys_round]
+            output = attend_piece(call, queries, keys, values, scoring)
         dependency = StartHeadsToTokens.apply(outputs, index, dependency, output)
     return WaitHeadsToTokens.apply(outputs, dependency)[0]
+
+
+def kernel_inputs(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+    """In the one dtype that they travel and are attended in."""
+    dtype = matmul_dtype(query, key, value)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if scoring.kernel != "auto":  # so that it is refused whatever the batch, and on a rank without a piece too
+        choose_kernel(Workload.of(query, value), scoring)
+    return query, key, value
+
+
+def plan_exchange(layout: Layout, heads: int, kv_heads: int, scoring: Scoring) -> ExchangePlan:
+    kind = (heads, kv_heads, scoring.window, scoring.exchange)
+    if (ExchangePlan, kind) not in layout.plans:
+        layout.plans[ExchangePlan, kind] = ExchangePlan(layout, *kind)
+    return layout.plans[ExchangePlan, kind]
+
+
+def attend_piece(call: PieceCall, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """On the blocks that have arrived."""
+    keys, values = _rows(keys, call.keys), _rows(values, call.keys)
+    return attend(queries, keys, values, call.spans, _of_heads(scoring, call.heads), call.repeats)
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:

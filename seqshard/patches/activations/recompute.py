@@ -6,6 +6,7 @@ or by whom checkpointing was turned on.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ _REENTRANT = (
 )
 # Beside the patches, because streams and pinned memory must not be copied or pickled.
 _POOLS: "WeakKeyDictionary[Patch, dict[torch.device, HostPool]]" = WeakKeyDictionary()
+_KEEPING: "ContextVar[_LayerCall | None]" = ContextVar("seqshard_keeping", default=None)
 
 
 def enable_checkpointing(model: PreTrainedModel) -> None:
@@ -52,6 +54,12 @@ def disable_checkpointing(model: PreTrainedModel) -> None:
 
 def drop_host_memory(patch: Patch) -> None:
     _POOLS.pop(patch, None)
+
+
+def kept_across_runs(attend: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """For attention that includes its projections. Under `keep_attention`, a layer's second run does not call it."""
+    call = _KEEPING.get()
+    return attend() if call is None else call.keep(attend, device)
 
 
 class LayerCheckpoints:
@@ -190,8 +198,12 @@ class _LayerCall:
                 self._prefetch()
             self._has_run = True
             # Within the function that is checkpointed, so that the second run has it too, on whichever thread.
-            with attending_with(self.attend):
-                return function(*args, **kwargs)
+            token = _KEEPING.set(self if self._memory_options.keep_attention else None)
+            try:
+                with attending_with(self.attend):
+                    return function(*args, **kwargs)
+            finally:
+                _KEEPING.reset(token)
 
         try:
             with nullcontext() if self._arena_of is None else saved_tensors_hooks(pack_input, _unpack):
@@ -206,11 +218,17 @@ class _LayerCall:
             self._offloaded, self._arena_of = {}, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-        """Attention, or in the layer's second run under `keep_attention`, what it gave in the first."""
         if not self._memory_options.keep_attention:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
             attend = attend_across_shards if self._memory_options.tile_tokens is None else attend_in_groups
             return attend(query, key, value, layout, scoring)
+        return self.keep(
+            lambda: attend_across_shards(query, key, value, layout, scoring).contiguous(),
+            query.device if scoring.dropout else None,
+        )
+
+    def keep(self, attend: Callable[[], Tensor], draws_on: torch.device | None) -> Tensor:
+        """`attend()`, or in the layer's second run what it gave in the first. It may have dropout on that device."""
         if self._replays is not None:
             kept = self._replays.pop(0)
             if kept.random is not None:
@@ -221,8 +239,8 @@ class _LayerCall:
             raise UnsupportedModelError(_REENTRANT)
         # The innermost hooks win, so checkpointing never learns of what attention saves.
         with saved_tensors_hooks(self._pack, _unpack):
-            output = attend_across_shards(query, key, value, layout, scoring).contiguous()
-        random = RandomState(query.device) if scoring.dropout else None
+            output = attend()
+        random = None if draws_on is None else RandomState(draws_on)
         self._kept.append(_Kept(self._pack(output), output.requires_grad, random))
         self._send()  # only now, because attention may save a buffer before it has filled all of it
         return output

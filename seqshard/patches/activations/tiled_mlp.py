@@ -47,16 +47,21 @@ def set_tiles(root: Any) -> None:
     patch = patch_of(root)
     decoder, tokens = patch.family.decoder(root), patch.memory_options.tile_tokens
     rows = {} if tokens is None else {module: tokens * count for module, count in _chosen(decoder, patch.family)}
+    set_forwards(decoder, _Tiled, rows)
+
+
+def set_forwards(decoder: nn.Module, kind: type["TiledForward"], rows: dict[nn.Module, int]) -> None:
+    """Gives these modules such a forward, with so many rows in a tile, and takes it from all others."""
     for module in decoder.modules():
         attributes, name = vars(module), forward_attribute(module)
         present = attributes.get(name)
-        if module in rows and isinstance(present, _Tiled):
+        if module in rows and isinstance(present, kind):
             present.rows = rows[module]
         elif module in rows:
-            attributes[name] = _Tiled(module, present, rows[module])
-        elif isinstance(present, _Tiled) and name == "forward" and present.replaced is None:
+            attributes[name] = kind(module, present, rows[module])
+        elif isinstance(present, kind) and name == "forward" and present.replaced is None:
             del attributes[name]
-        elif isinstance(present, _Tiled):
+        elif isinstance(present, kind):
             attributes[name] = present.__wrapped__
 
 
@@ -82,7 +87,7 @@ def _is_norm(module: nn.Module) -> bool:
     return _NORM.search(_class_name(module)) is not None
 
 
-class _Tiled:
+class TiledForward:
     """Stands as one instance's forward. An object, so that it survives deepcopy and pickle."""
 
     def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None, rows: int) -> None:
@@ -93,6 +98,8 @@ class _Tiled:
     def __wrapped__(self) -> Callable[..., Any]:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
+
+class _Tiled(TiledForward):
     # The number of tiles changes with each batch, so no graph of the loop could be used twice.
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -155,14 +162,19 @@ def run_in_tiles(tiling: Tiling, *inputs: Tensor) -> Tensor:
     module = tiling.module
     if not torch.is_grad_enabled() or not any(one.requires_grad for one in (*inputs, *module.parameters())):
         return with_gathered_weights(module, tiling.run, *inputs)
-    anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
-    keeper = _Keep.apply(anchor, *(states.detach() for states in inputs))
+    keeper = keep_inputs(*inputs)
 
     def run(*given: Tensor) -> Tensor:
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         return _Tiles.apply(tiling, keeper, *given, *weights)
 
     return with_gathered_weights(module, run, *inputs)
+
+
+def keep_inputs(*inputs: Tensor) -> Tensor:
+    """A tensor whose `grad_fn` has saved them."""
+    anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
+    return _Keep.apply(anchor, *(states.detach() for states in inputs))
 
 
 class _Keep(torch.autograd.Function):
@@ -203,7 +215,11 @@ class _Tiles(torch.autograd.Function):
         wanted = ctx.needs_input_grad[2:]
         totals: list[Tensor | None] = [None] * len(wanted)
         tiles = tiling.tiles(inputs[0])
-        with _detached(tiling.module, ctx.weights) as weights, sharding_hooks_off(tiling.module), ctx.random.replayed():
+        with (
+            detached_weights(tiling.module, ctx.weights) as weights,
+            sharding_hooks_off(tiling.module),
+            ctx.random.replayed(),
+        ):
             for tile in tiles:
                 own = [
                     states[tile].detach().to(dtype).requires_grad_(needs)
@@ -234,7 +250,7 @@ def _gradients(ctx: Any, inputs: list[Tensor], weights: list[Tensor], gradient: 
 
 
 @contextmanager
-def _detached(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def detached_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Puts leaves in the weights' places, so that a hook on a weight sees only the sum over the tiles."""
     leaves = {id(weight): nn.Parameter(weight.detach()) for weight in weights}
     places = [
@@ -259,7 +275,7 @@ def _detached(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[Ten
 
 def with_gathered_weights(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, as if it were the forward of all those children at once, so that their hooks surround it."""
-    for child in reversed(_hooked_children(module)):
+    for child in reversed(hooked_children(module)):
         is_unit = isinstance(child, FSDPModule) or getattr(child, "_z3_leaf", False)
         if is_unit or list(child.parameters(recurse=False)):
             function = partial(_as_forward_of, child, function)
@@ -270,7 +286,7 @@ def with_gathered_weights(module: nn.Module, function: Callable[..., Tensor], *i
 def sharding_hooks_off(module: nn.Module) -> Iterator[None]:
     """Any other hook of a child still runs."""
     with ExitStack() as stack:
-        for child in _hooked_children(module):
+        for child in hooked_children(module):
             stack.enter_context(_only_hooks(child, sharding=False))
         yield
 
@@ -293,16 +309,16 @@ def _as_forward_of(child: nn.Module, function: Callable[..., Tensor], *inputs: T
 def _only_hooks(child: nn.Module, *, sharding: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for name in _HOOKS:
-            hooks = {key: hook for key, hook in vars(child)[name].items() if _shards(hook) == sharding}
+            hooks = {key: hook for key, hook in vars(child)[name].items() if is_sharding_hook(hook) == sharding}
             stack.enter_context(shadowed(child, name, hooks))
         yield
 
 
-def _hooked_children(module: nn.Module) -> list[nn.Module]:
+def hooked_children(module: nn.Module) -> list[nn.Module]:
     _, *children = module.modules()
-    return [child for child in children if any(map(_shards, child._forward_pre_hooks.values()))]
+    return [child for child in children if any(map(is_sharding_hook, child._forward_pre_hooks.values()))]
 
 
-def _shards(hook: Any) -> bool:
+def is_sharding_hook(hook: Any) -> bool:
     # DeepSpeed's profiling decorator hides the module of some of its hooks.
     return (getattr(hook, "__module__", None) or "").startswith((*_SHARDING_PACKAGES, "deepspeed.utils.nvtx"))

@@ -70,7 +70,7 @@ class HookIndex:
                 for owner in owners
                 for name, kind in _KINDS.items()
                 for key, hook in owner[name].items()
-                if _is_suspect(_unwatched(hook), may_be_declared=not (kind.is_on_output and id(owner) in fused))
+                if _is_suspect(unwatched(hook), may_be_declared=not (kind.is_on_output and id(owner) in fused))
             ]
         return self._found
 
@@ -139,7 +139,7 @@ class HookWatch:
     def _stop(self) -> None:
         for table, key, _ in self.hooks:
             if key in table:
-                table[key] = _unwatched(table[key])
+                table[key] = unwatched(table[key])
 
     @torch.compiler.disable
     def _settle(self) -> None:
@@ -158,7 +158,7 @@ class HookWatch:
 
     def call(self, hook: Any, kind: _Kind, module: nn.Module, given: tuple[Any, ...]) -> Any:
         """The hook's result, or None if it is refused: that might have a shape with which this rank cannot go on."""
-        own = _unwatched(hook)
+        own = unwatched(hook)
         lead = () if kind is _TENSOR_HOOK else (module,)
         gets_loss = kind.is_on_output and module in self._fused
         if module not in self._names or not _is_suspect(own, may_be_declared=not gets_loss):
@@ -223,10 +223,10 @@ class _Watched:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A backward that raises leaves this on the model until the next forward. A copy gets the hook itself."""
-        return _unwatched, (self.hook,)
+        return unwatched, (self.hook,)
 
 
-def _unwatched(hook: Any) -> Any:
+def unwatched(hook: Any) -> Any:
     while isinstance(hook, _Watched):
         hook = hook.hook
     return hook

@@ -164,9 +164,9 @@ def test_an_adapter_may_come_after_the_tiles(mesh, device, family, targets):
 
 @pytest.mark.parametrize(
     ("family", "heads", "key_heads", "expected"),
-    [("llama", 12, 6, [4, 4, 2, 2]), ("gpt_oss", 6, 2, [3, 3]), ("llama", 6, 1, [6])],
+    [("olmo2", 12, 6, [4, 4, 2, 2]), ("phi3", 6, 1, [6])],
 )
-def test_one_rank_attends_to_a_long_sequence_in_groups_of_heads(mesh, device, family, heads, key_heads, expected):
+def test_heads_that_are_projected_together_are_attended_to_in_groups(mesh, device, family, heads, key_heads, expected):
     make = partial(tiny, family, num_attention_heads=heads, num_key_value_heads=key_heads)
     with (
         patch.object(partition, "GROUP_QUERIES", 1),
@@ -257,7 +257,11 @@ def test_backward_repeats_neither_attention_nor_its_exchange(ranks):
     (plain, _), (recomputed, _) = run(None), run(False)
     assert recomputed[0] > plain[0] == 0
     assert recomputed[1] > plain[1] > 0
-    assert run(False, keep_attention=True)[0] == run(False, **ALL_MEMORY_OPTIONS)[0] == plain
+    assert run(False, keep_attention=True)[0] == plain
+    # Groups of heads are projected and sent again, but attended to no more often.
+    tiled = run(None, tile_tokens=5)[0]
+    assert run(False, **ALL_MEMORY_OPTIONS)[0] == tiled
+    assert tiled[0] == 0
 
 
 def _attributes(model):
