@@ -12,13 +12,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import results
+from benchmarks.harness import network, results
 from benchmarks.harness.launch import launch
 from benchmarks.harness.presets import CASES, DEFAULT_CASES, HELP, OPTIONS, flag_of, make_jobs
 
 
 def make_parser() -> argparse.ArgumentParser:
-    listing = "\n".join(f"{'*' * (name in DEFAULT_CASES):1} {name:13}{case.summary}" for name, case in CASES.items())
+    listing = "\n".join(f"{'*' * (name in DEFAULT_CASES):1} {name:15}{case.summary}" for name, case in CASES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"cases (* runs if none is named):\n{listing}",
@@ -79,6 +79,8 @@ def main() -> int:
     try:
         jobs = make_jobs(names, given, 0 if options.cpu or not names else count_gpus(), options.ranks)
         check_files(options.output, options.plot, names)
+        if loopbacks := {CASES[name].loopback for name in names} - {"shared"}:
+            network.check(throttles="throttled" in loopbacks)
     except ValueError as error:
         parser.error(str(error))
 

@@ -68,7 +68,7 @@ def run_packed(settings: SimpleNamespace, report: Report) -> None:
     stock = llama.make_model(settings)
     batch = llama.make_batch(settings.vocabulary, settings.tokens, settings.documents)
     contenders = {OURS: llama.ours(stock), STOCK: Contender(stock)}
-    expected = llama.each_document_alone(stock, batch, settings.documents)
+    expected = llama.each_document_alone(stock, batch, llama.equal_lengths(settings.tokens, settings.documents))
     turns = llama.time_lone_steps(report, "The packed row", contenders, batch, expected, settings.rounds)
     ratio = Spread.of(turns[STOCK] / turns[OURS]) if STOCK in turns else None
     report.target("stock's time over seqshard's", ratio, "at least", 2)
@@ -84,7 +84,8 @@ def run_scaling(settings: SimpleNamespace, report: Report) -> None:
         batch, name = llama.make_batch(settings.vocabulary, tokens, documents), f"{tokens:,} tokens in {documents}"
         saved = ours.saved_bytes(batch)
         outcome, peak = ours.peak_outcome(batch)
-        error = compare(report, OURS, outcome, llama.each_document_alone(stock, batch, documents), LIMITS)
+        expected = llama.each_document_alone(stock, batch, llama.equal_lengths(tokens, documents))
+        error = compare(report, OURS, outcome, expected, LIMITS)
         rows[name] = {"saved MiB": saved / MIB, "peak MiB": max(ranks.gather(peak)) / MIB, "worst gradient": error}
         work[name] = partial(ours.step, batch)
         report.progress(f"{name}: worst gradient {error:.1e}")

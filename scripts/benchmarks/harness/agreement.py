@@ -68,13 +68,18 @@ def attempt(report: Report, name: str, work: Callable[[], Value], at: str | None
     return None
 
 
-def compare(report: Report, name: str, actual: Outcome, expected: Outcome, limits: Limits) -> float:
-    """Gives the error of the worst gradient on any rank."""
+def errors_of(actual: Outcome, expected: Outcome) -> list[float]:
+    """Of the loss and of the worst gradient, on any rank."""
     pairs = zip(actual.gradients, expected.gradients, strict=True)
     gradient = torch.stack([_relative_error(*pair) for pair in pairs]).max().item()
     loss = abs(actual.loss.item() - expected.loss.item()) / max(abs(expected.loss.item()), 1)
     # torch's max keeps a NaN, and Python's may not.
-    loss, gradient = torch.tensor(ranks.gather((loss, gradient))).amax(0).tolist()
+    return torch.tensor(ranks.gather((loss, gradient))).amax(0).tolist()
+
+
+def compare(report: Report, name: str, actual: Outcome, expected: Outcome, limits: Limits) -> float:
+    """Gives the error of the worst gradient on any rank."""
+    loss, gradient = errors_of(actual, expected)
     if not (loss <= limits.loss and gradient <= limits.gradient):
         report.fail(
             f"{name} disagrees with the reference: its loss by {loss:.1e} and its worst gradient by {gradient:.1e}, "

@@ -130,6 +130,35 @@ class _PairCounter(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def count_flops(step: Callable[[], object]) -> tuple[int, int]:
+    """Attention's and the other matmuls', on this rank. Batched matmuls are attention where no fused kernel has it."""
+    with _FlopCounter() as counter:
+        step()
+    return counter.attention, counter.other
+
+
+def pair_flops(head_size: int, backward: bool) -> int:
+    """Two matmuls in forward and five in backward, which computes the scores again."""
+    return 2 * head_size * (5 if backward else 2)
+
+
+class _FlopCounter(TorchDispatchMode):
+    attention = other = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op._schema.name.removeprefix("aten::").rstrip("_")
+        if is_attention_kernel(op):
+            names = [argument.name for argument in op._schema.arguments]
+            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            pairs = _pairs_of(op.name(), given["query"], given["key"], given)
+            self.attention += pairs * pair_flops(given["query"].shape[-1], "backward" in name)
+        elif name in ("bmm", "baddbmm"):
+            self.attention += 2 * args[-2].numel() * args[-1].shape[-1]
+        elif name in ("mm", "addmm"):
+            self.other += 2 * args[-2].numel() * args[-1].shape[-1]
+        return op(*args, **(kwargs or {}))
+
+
 def _pairs_of(name: str, query: Any, key: Any, arguments: dict[str, Any]) -> int:
     causal = bool(arguments.get("is_causal") or arguments.get("causal") or arguments.get("window_size_right") == 0)
     if "_scaled_dot_product" in name:

@@ -6,23 +6,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import results
-from benchmarks.harness.presets import Job
+from benchmarks.harness import network, results
+from benchmarks.harness.presets import CASES, Job
 
 
 def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
     """Gives each case's record."""
     done = {}
-    waiting = sorted(jobs, key=lambda job: job.ranks)
+    waiting = sorted(jobs, key=_needs)
     while waiting:
-        group = list(takewhile(lambda job: job.ranks == waiting[0].ranks, waiting))
-        with tempfile.TemporaryDirectory() as name:
-            status = _run_ranks(group, figures := Path(name, "figures.json"), output)
+        group = list(takewhile(lambda job: _needs(job) == _needs(waiting[0]), waiting))
+        _, isolated = _needs(group[0])
+        with tempfile.TemporaryDirectory() as name, network.namespace() if isolated else nullcontext([]) as enter:
+            status = _run_ranks(group, figures := Path(name, "figures.json"), output, enter)
             records = results.load(figures)
         for job in group:
             waiting.remove(job)
@@ -36,9 +38,15 @@ def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
     return done
 
 
-def _run_ranks(jobs: list[Job], figures: Path, output: Path | None) -> int:
+def _needs(job: Job) -> tuple[int, bool]:
+    """Cases that agree in these share their ranks."""
+    return job.ranks, CASES[job.name].loopback != "shared"
+
+
+def _run_ranks(jobs: list[Job], figures: Path, output: Path | None, enter: list[str]) -> int:
     (listing := figures.with_name("jobs.json")).write_text(json.dumps([asdict(job) for job in jobs]))
     command = [
+        *enter,
         sys.executable,
         "-m",
         "benchmarks.harness.worker",

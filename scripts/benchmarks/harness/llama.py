@@ -50,18 +50,27 @@ def with_checkpointing(model: Any) -> Any:
 
 
 def make_batch(vocabulary: int, tokens: int, documents: int = 1) -> Batch:
-    """One row of equal documents, as transformers' flattening collator gives it."""
-    ids = torch.randint(vocabulary, (1, tokens), generator=torch.Generator().manual_seed(tokens))
+    """One row of equal documents."""
+    return pack(vocabulary, equal_lengths(tokens, documents))
+
+
+def equal_lengths(tokens: int, documents: int) -> list[int]:
+    return [tokens // documents + (index < tokens % documents) for index in range(documents)]
+
+
+def pack(vocabulary: int, lengths: list[int]) -> Batch:
+    """One row, as transformers' flattening collator gives it."""
+    ids = torch.randint(vocabulary, (1, sum(lengths)), generator=torch.Generator().manual_seed(sum(lengths)))
     batch = {"input_ids": ids, "labels": ids}
-    if documents > 1:
-        positions = torch.cat([torch.arange(len(part)) for part in ids[0].tensor_split(documents)])[None]
+    if len(lengths) > 1:
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
         batch |= {"position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
     return {name: values.to(ranks.DEVICE) for name, values in batch.items()}
 
 
-def each_document_alone(stock: Any, batch: Batch, documents: int) -> Outcome:
+def each_document_alone(stock: Any, batch: Batch, lengths: list[int]) -> Outcome:
     """The reference for a packed row."""
-    parts = batch["input_ids"].tensor_split(documents, 1)
+    parts = batch["input_ids"].split(lengths, 1)
     targets, loss = sum(part.shape[1] - 1 for part in parts), torch.zeros((), device=ranks.DEVICE)
     totals = [torch.zeros_like(weight, dtype=torch.float32) for weight in stock.parameters()]
     for part in parts:
@@ -72,9 +81,9 @@ def each_document_alone(stock: Any, batch: Batch, documents: int) -> Outcome:
     return Outcome(loss, totals)
 
 
-def ours(stock: Any, with_liger: bool = False, **options: Any) -> Contender:
+def ours(stock: Any, with_liger: bool = False, sp: int = ranks.SIZE, **options: Any) -> Contender:
     contender = liger_layers(twin(stock)) if with_liger else Contender(twin(stock))
-    seqshard.parallelize(contender.model, seqshard.init_mesh(sp=ranks.SIZE), **options)
+    seqshard.parallelize(contender.model, seqshard.init_mesh(sp=sp), **options)
     contender.sharded = True
     return contender
 

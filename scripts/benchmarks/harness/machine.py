@@ -13,7 +13,17 @@ import torch
 
 from benchmarks.harness import ranks
 
-_LIBRARIES = ("seqshard", "torch", "transformers", "triton", "deepspeed", "trl", "liger-kernel", "flash-attn")
+_LIBRARIES = (
+    "seqshard",
+    "torch",
+    "transformers",
+    "triton",
+    "deepspeed",
+    "trl",
+    "liger-kernel",
+    "flash-attn",
+    "axolotl-ringmaster",
+)
 
 
 def describe() -> dict[str, Any]:

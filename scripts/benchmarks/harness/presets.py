@@ -21,6 +21,9 @@ class Case:
     targets_on: Literal["cpu", "cuda"] = "cpu"
     free: tuple[str, ...] = ("rounds", "against", "masked")
     """The settings on which its targets do not depend."""
+    cpu_ranks: int = 2
+    loopback: Literal["shared", "counted", "throttled"] = "shared"
+    """Unless it is shared with the machine, the ranks get a network namespace of their own."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ LLAMA_1B = _llama(4, 2048, 16, 4, 128, 8192, 128256)
 LLAMA_8B = _llama(4, 4096, 32, 8, 128, 14336, 128256)
 HEAD = {"tokens": 2048, "hidden": 576, "vocabulary": 49152, "rounds": 7}
 PEERS = {"against": ["deepspeed", "liger"]}
+SP_PEERS = {"against": ["deepspeed", "ringmaster"]}
+OR_NO_PEERS = {"against": [*SP_PEERS["against"], "none"]}
 HOST = {"offload": None, "host_gib": None, "keep_attention": False}
 # SmolLM2-135M's own heads, and 8 of its 30 layers.
 SMOLLM2_PART = _llama(8, 576, 9, 3, 64, 1536, 49152)
@@ -131,6 +136,35 @@ CASES |= {
         "planning:run",
         "one",
         {"tokens": 2**22, "sp": 256, "heads": 32, "kv_heads": 8, "rounds": 7},
+    ),
+    "traffic": Case(
+        "bytes on the wire over plain Ulysses', and the busiest rank's FLOPs, on five kinds of batch",
+        "exchange:run_traffic",
+        "all",
+        {"batches": ["packed", "sliding", "gqa", "mha", "mixed"], "tokens": 2048, "seed": 1}
+        | {"layers": 2, "hidden": 512, "head_size": 16, "mlp": 1536, "vocabulary": 1024}
+        | SP_PEERS,
+        choices=OR_NO_PEERS,
+        free=("against", "batches", "seed"),
+        cpu_ranks=4,
+        loopback="counted",
+    ),
+    "throttled": Case(
+        "a packed step on a link so slow that Ulysses' bytes take half of its compute time",
+        "exchange:run_throttled",
+        "all",
+        SMALL | SP_PEERS | {"tokens": 4096, "seed": 1, "rounds": 9},
+        choices=OR_NO_PEERS,
+        free=("against", "rounds", "seed"),
+        loopback="throttled",
+    ),
+    "throttled-gqa": Case(
+        "the same on one document, with 8 heads to a KV head",
+        "exchange:run_throttled",
+        "all",
+        SMALL | SP_PEERS | {"heads": 16, "head_size": 32, "tokens": 2048, "rounds": 9},
+        choices=OR_NO_PEERS,
+        loopback="throttled",
     ),
     "checks": Case(
         "the share of a step that the checks of the model, its hooks and its weights take",
@@ -247,6 +281,7 @@ OPTIONS = {name: value for case in CASES.values() for name, value in case.cpu.it
 """Every setting, with a value of its type."""
 HELP = {
     "against": "the peers",
+    "seed": "of the documents' lengths",
     "mixers": "DeltaNet alone, or Qwen3.5's hybrid with attention",
     "memory_options": "tiled is also checkpointed, and offloaded is also tiled",
     "pixels": "an image's side",
@@ -279,10 +314,13 @@ def make_jobs(names: list[str], given: Settings, gpus: int, ranks: int | None) -
         case = CASES[name]
         preset = case.cpu | (case.gpu if gpus else {})
         settings = preset | {option: value for option, value in given.items() if option in preset}
-        count = {"all": ranks or gpus or 2, "one": 1, "none": 0}[case.ranks]
+        count = {"all": ranks or gpus or case.cpu_ranks, "one": 1, "none": 0}[case.ranks]
+        if gpus and case.loopback != "shared":
+            raise ValueError(f"{name} measures gloo's loopback, which GPUs do not use. Add --cpu.")
         _check_together(name, settings, count)
         resized = any(settings[option] != preset[option] for option in preset if option not in case.free)
-        as_targeted = device == case.targets_on and not resized and (case.ranks != "all" or count == (1 if gpus else 2))
+        usual_ranks = case.ranks != "all" or count == (1 if gpus else case.cpu_ranks)
+        as_targeted = device == case.targets_on and not resized and usual_ranks
         jobs.append(Job(name, settings, device, count, as_targeted))
     return jobs
 
@@ -295,6 +333,8 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         "stages": {"hidden": 128, "micro_batches": ranks},
         "rollout": {"samples": ranks},
         "grpo": {"samples": ranks},
+        "traffic": {"hidden": 32, "tokens": 32 * ranks},
+        "throttled": {"tokens": 4 * ranks},
     }
     for option, factor in factors.get(name, {}).items():
         if settings[option] % factor:
@@ -303,6 +343,10 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         raise ValueError(f"In {name}, responses must differ from each other. Raise {flag_of(varied)} to 2 or more.")
     if name == "stages" and ranks == 1:
         raise ValueError("stages needs two ranks or more. Raise --ranks, or with one GPU add --cpu.")
+    if CASES[name].loopback != "shared" and ranks == 1:
+        raise ValueError(f"In {name}, one rank would send nothing. Raise --ranks.")
+    if "gqa" in settings.get("batches", ()) and ranks % 2:
+        raise ValueError(f"In {name}, the batch gqa runs at sp=2. Give an even --ranks, or other --batches.")
     if settings.get("heads", 1) % settings.get("kv_heads", 1):
         raise ValueError(f"In {name}, {settings['kv_heads']} KV heads do not divide the heads. Set --kv-heads.")
     if settings.get("hidden", 0) % settings.get("heads", 1):
