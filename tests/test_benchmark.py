@@ -12,6 +12,7 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "benchmark.py"
 HEAD = "--tokens 32 --hidden 16 --vocabulary 64 --rounds 1"
 SHAPE = "--layers 2 --hidden 24 --heads 3 --kv-heads 1 --head-size 8 --mlp 32 --vocabulary 64 --rounds 1"
 LLAMA = f"{SHAPE} --tokens 64"
+NARROW = "--layers 1 --hidden 32 --head-size 8 --mlp 32 --vocabulary 64"
 GROUP = "--prompt-tokens 32 --new-tokens 4 --samples 4"
 # Its values are right, and its gradient for the weight is 1% too large.
 WRONG_TRL = """
@@ -74,6 +75,41 @@ def test_a_peer_that_disagrees_fails_the_command_and_one_that_raises_is_listed(t
     assert {"seqshard", "stock"} < cases["objective"]["tables"]["PPO"].keys()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "against", ["none", pytest.param("deepspeed", marks=[pytest.mark.extras, pytest.mark.exhaustive])]
+)
+def test_a_loopback_of_their_own_counts_the_ranks_bytes_and_slows_them(tmp_path, against):
+    sizes = f"{NARROW} --heads 32 --tokens 1024 --rounds 1 --ranks 2"
+    run, cases = benchmark(tmp_path, f"traffic throttled --batches packed gqa {sizes} --against {against}")
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    packed, long = cases["traffic"]["tables"].values()
+    for rows, limit in ((packed, 0.15), (long, 0.35)):
+        assert 1 < rows["seqshard, all_to_all"]["bytes / Ulysses'"] < 1.05
+        assert rows["seqshard"]["bytes / Ulysses'"] < limit
+        assert 1 <= rows["seqshard"]["attention FLOPs"] < 1.1
+    (rows,) = cases["throttled"]["tables"].values()
+    # A busy machine only adds to it. The link lets its first 256 KiB through at once.
+    assert rows["Ulysses' bytes alone"]["over the link's time"]["median"] > 0.7
+    if against == "deepspeed":
+        assert 1 < long["DeepSpeed"]["bytes / Ulysses'"] < 1.05
+        assert "DeepSpeed" not in packed.keys() | rows.keys()
+        assert "packed documents see each other" in cases["throttled"]["unmeasured"]["DeepSpeed"]
+
+
+@pytest.mark.parametrize(("tool", "message"), [("unshare", "gives no network namespace"), ("tc", "cannot throttle")])
+def test_a_machine_that_cannot_throttle_a_loopback_of_its_own_is_refused_with_the_cause(tmp_path, tool, message):
+    (path := tmp_path / tool).write_text("#!/bin/sh\necho Operation not permitted >&2; exit 1")
+    path.chmod(0o755)
+
+    run, cases = benchmark(tmp_path, "throttled", PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    assert (run.returncode, cases) == (2, {})
+    assert message in run.stderr
+    assert "Operation not permitted" in run.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -83,6 +119,7 @@ def test_a_peer_that_disagrees_fails_the_command_and_one_that_raises_is_listed(t
         ("step --against trl", "--against has no trl"),
         ("rollout --samples 3", "--samples must be a multiple of 2"),
         ("dpo --new-tokens 1", "Raise --new-tokens to 2"),
+        ("traffic --ranks 3 --tokens 96", "Give an even --ranks"),
         ("head --plot lengths.gif", "cannot tell the format"),
     ],
 )

@@ -1,10 +1,10 @@
 """What attention's exchange sends, and what that costs on a slow link. The ranks have a loopback of their own."""
 
-import random
 import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -41,8 +41,8 @@ class Workload(NamedTuple):
 
 def workloads(settings: SimpleNamespace) -> dict[str, Workload]:
     tokens, sp = settings.tokens, ranks.SIZE
-    packed = drawn_lengths(tokens, tokens // sp // 2, settings.seed)
-    mixed = drawn_lengths(tokens - tokens // 2, tokens // 32, settings.seed)
+    packed = llama.drawn_lengths(tokens, tokens // sp // 2, settings.seed)
+    mixed = llama.drawn_lengths(tokens - tokens // 2, tokens // 32, settings.seed)
     mixed.insert(len(mixed) // 2, tokens // 2)
     return {
         "packed": Workload("Packed documents, none over half a shard", 32, 8, sp, packed, 0.15),
@@ -52,14 +52,6 @@ def workloads(settings: SimpleNamespace) -> dict[str, Workload]:
         "mha": Workload("One long document, as many KV heads as heads", 32, 32, sp, [tokens], 1.05),
         "mixed": Workload("Half in one document, among short ones", 32, 8, sp, mixed, None),
     }
-
-
-def drawn_lengths(tokens: int, longest: int, seed: int) -> list[int]:
-    """Unequal, since equal documents would end at the shards' edges by themselves."""
-    draw, lengths = random.Random(seed), []
-    while left := tokens - sum(lengths):
-        lengths.append(min(draw.randint(1, longest), left))
-    return lengths
 
 
 def run_traffic(settings: SimpleNamespace, report: Report) -> None:
@@ -107,7 +99,7 @@ def measure_traffic(key: str, workload: Workload, settings: SimpleNamespace, rep
 def run_throttled(settings: SimpleNamespace, report: Report) -> None:
     """A Llama step, with the link at full speed and throttled."""
     tokens, is_packed = settings.tokens, report.job.name == "throttled"
-    lengths = drawn_lengths(tokens, tokens // ranks.SIZE // 2, settings.seed) if is_packed else [tokens]
+    lengths = llama.drawn_lengths(tokens, tokens // ranks.SIZE // 2, settings.seed) if is_packed else [tokens]
     workload = Workload("", settings.heads, settings.kv_heads, ranks.SIZE, lengths, None)
     stock, batch = llama.make_model(settings), llama.pack(settings.vocabulary, lengths)
     contenders, errors = exact_contenders(report, settings, stock, batch, workload)
@@ -126,8 +118,8 @@ def run_throttled(settings: SimpleNamespace, report: Report) -> None:
         return taken
 
     # What is compared takes neighbouring turns.
-    work = {(name, slow): partial(clock, step, slow) for name, step in steps.items() for slow in (False, True)}
-    work = {(OURS, False): work[OURS, False], (OURS, True): work[OURS, True], (ULYSSES, True): None} | work
+    turns = [(OURS, False), (OURS, True), (ULYSSES, True), *product(steps, (False, True))]
+    work = {(name, slow): partial(clock, steps[name], slow) for name, slow in turns}
     work[BARE, True] = partial(clock, bare_all_to_all(plain), True)
     times = {turn: own.amax(1) for turn, own in take_turns(work, settings.rounds, lambda turn: turn()).items()}
     rows: Rows = {
@@ -141,6 +133,7 @@ def run_throttled(settings: SimpleNamespace, report: Report) -> None:
         for name in steps
     }
     rows[BARE] = {"throttled": Spread.of(times[BARE, True] / times[OURS, False])}
+    rows[BARE]["over the link's time"] = Spread.of(times[BARE, True] * rate / plain)
     report.comparison("Time over seqshard's unthrottled", rows)
     report.note(
         f"The row has {len(lengths)} document{'s' * (len(lengths) > 1)}. The link carries {rate / MIB:.1f} MiB/s in "
@@ -191,7 +184,7 @@ def note_emulation(report: Report, settings: SimpleNamespace) -> None:
         report.note(
             "On gloo, ringmaster emulates an all-to-all by an all-gather, which sends sp times the bytes, and a "
             "reduce-scatter by an all-reduce. Without flash-attn it scores all pairs of packed documents or of a "
-            "ring's block. So its figures say little of a GPU."
+            "ring's block, and its ring repeats the KV heads. So its figures say little of a GPU."
         )
 
 

@@ -1,5 +1,6 @@
 """A rank's work on the host before its first layer runs. It talks to no other rank, so those need not exist."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,7 @@ from benchmarks.harness.report import Report, Rows
 from benchmarks.harness.timing import Spread, take_turns
 from seqshard import parallelize
 from seqshard.mixers.attention.exchange_plan import ExchangePlan
-from seqshard.mixers.attention.kernels import plan_calls
+from seqshard.mixers.attention.kernels import _plan_tree, plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
@@ -20,6 +21,7 @@ from seqshard.plan.meta_model import lone_mesh
 
 # The weights' sizes play no part.
 MODEL = SimpleNamespace(layers=1, hidden=8, heads=1, kv_heads=1, head_size=8, mlp=8, vocabulary=1024)
+RANKS_PER_NODE = 8
 
 
 def make_batch(lengths: list[int]) -> dict[str, Any]:
@@ -29,31 +31,44 @@ def make_batch(lengths: list[int]) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids.clone(), "position_ids": positions}
 
 
-def shard(model: Any, mesh: Any, batch: dict[str, Any]) -> Layout:
-    return cut_shard(model.model, batch, BatchSync(mesh, all_replicas=True)).layout
+def shard(model: Any, mesh: Any, batch: dict[str, Any], layouts: list[Layout]) -> None:
+    layouts.append(cut_shard(model.model, batch, BatchSync(mesh, all_replicas=True)).layout)
 
 
-def plan_attention(layout: Layout, settings: SimpleNamespace) -> None:
-    """For a model with full and sliding layers, on the GPU whose kernels take most planning."""
+def plan_attention(layouts: list[Layout], settings: SimpleNamespace) -> None:
+    """For a model with full and sliding layers, on the GPU whose kernels take most planning.
+
+    It takes the layout that was just cut, since one that has served before has cached some of the work.
+    """
+    layout = layouts.pop()
+    layout = replace(layout, mesh=replace(layout.mesh, device=torch.device("cuda")))
     for window, kernel in ((None, "cudnn"), (4096, "flash")):
-        plan = ExchangePlan(layout, settings.heads, settings.kv_heads, window)
-        for piece, spans in zip(plan.pieces, plan.spans, strict=True):
-            plan_calls(kernel, spans, Scoring(1.0, window), len(piece.queries.heads) * 128)
+        calls = filter(None, ExchangePlan(layout, settings.heads, settings.kv_heads, window).calls)
+        # As in `attend`, calls of one shape share their plan.
+        shapes = {(id(call.spans), call.repeats * len(call.heads) * 128): call.spans for call in calls}
+        for (_, width), spans in shapes.items():
+            (_plan_tree if spans.branches else plan_calls)(kernel, spans, Scoring(1.0, window), width)
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
     tokens, short = settings.tokens, min(256, settings.tokens // 4)
-    mesh = lone_mesh(settings.sp, settings.sp - 1)
+    nodes = tuple(rank // RANKS_PER_NODE for rank in range(settings.sp))
+    mesh = replace(lone_mesh(settings.sp, settings.sp - 1), sp_nodes=nodes)
     model = parallelize(llama.make_model(MODEL).cpu(), mesh)
     batches = {
         "one document": [tokens],
         f"documents of {short} tokens": [short] * (tokens // short),
         "half of each": [tokens // 2] + [short] * (tokens // 2 // short),
+        f"unequal documents of up to {2 * short} tokens": llama.drawn_lengths(tokens, 2 * short, seed=1),
+        "unequal documents of up to four shards": llama.drawn_lengths(tokens, -(-4 * tokens // settings.sp), seed=1),
     }
     rows: Rows = {}
     for name, lengths in batches.items():
-        cut = partial(shard, model, mesh, make_batch(lengths))
-        work = {"checking and sharding": cut, "attention": partial(plan_attention, cut(), settings)}
+        layouts: list[Layout] = []
+        work = {
+            "checking and sharding": partial(shard, model, mesh, make_batch(lengths), layouts),
+            "attention": partial(plan_attention, layouts, settings),
+        }
         times = {part: turns[:, ranks.RANK] for part, turns in take_turns(work, settings.rounds).items()}
         rows[name] = {part: Spread.of(1e3 * one) for part, one in (times | {"both": sum(times.values())}).items()}
     report.table("Milliseconds on one core", rows)

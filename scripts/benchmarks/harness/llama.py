@@ -1,5 +1,6 @@
 """A random Llama, its batches, and the contenders that train it."""
 
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -56,6 +57,14 @@ def make_batch(vocabulary: int, tokens: int, documents: int = 1) -> Batch:
 
 def equal_lengths(tokens: int, documents: int) -> list[int]:
     return [tokens // documents + (index < tokens % documents) for index in range(documents)]
+
+
+def drawn_lengths(tokens: int, longest: int, seed: int) -> list[int]:
+    """Unequal, since equal documents would end at the shards' edges by themselves."""
+    draw, lengths = random.Random(seed), []
+    while left := tokens - sum(lengths):
+        lengths.append(min(draw.randint(1, longest), left))
+    return lengths
 
 
 def pack(vocabulary: int, lengths: list[int]) -> Batch:
