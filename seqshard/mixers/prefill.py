@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seqshard.mixers.base import Extent, LayerState, Mixer, State, tokens_kept
 from seqshard.parallel.collectives import all_to_all
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
 
 
@@ -44,34 +45,40 @@ class PrefillCache:
 
 
 class _Route:
+    """Entries are numbered in the batch's order, whatever order the layout has given the tokens."""
+
     def __init__(self, layout: Layout, wanted: list[list[int]], extent: Extent, device: torch.device) -> None:
         window, rate = extent
         self.mesh = layout.mesh
         rank = self.mesh.sp_rank
-        documents = list(pairwise([0, *accumulate(layout.documents.lengths)]))
-        edges = pairwise([0, *accumulate((stop - start) // rate for start, stop in documents)])
-        kept = [range(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
-        before = [
-            sum((min(edge, stop) - start) // rate for start, stop in documents if start < edge)
-            for edge in accumulate(layout.counts.real)
-        ]
-        shards = list(pairwise([0, *before]))
+        edges = pairwise([0, *accumulate(length // rate for length in layout.documents.lengths)])
+        kept = [(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
+        holders, rows = _find_entries(layout, rate)
 
-        def held(document: int, by: int) -> range:
-            start, stop = shards[by]
-            return range(max(kept[document].start, start) - start, min(kept[document].stop, stop) - start)
+        bounds = torch.searchsorted((holders == rank).nonzero().flatten(), torch.tensor(kept, dtype=torch.long))
+        held = [rows[start:stop] for start, stop in bounds.tolist()]
+        self.rows = send_ahead(torch.cat([rows[:0], *(held[document] for own in wanted for document in own)]), device)
+        self.sent = [sum(len(held[document]) for document in own) for own in wanted]
 
-        parts = [held(document, rank) for own in wanted for document in own]
-        rows = torch.cat([torch.arange(0), *(torch.arange(part.start, part.stop) for part in parts if part)])
-        self.rows = rows.to(device)
-        self.sent = [sum(len(held(document, rank)) for document in own) for own in wanted]
-        self.received = [sum(len(held(document, by)) for document in wanted[rank]) for by in range(len(shards))]
-        self.lengths = [len(kept[document]) for document in wanted[rank]]
+        parts = [holders[slice(*kept[document])] for document in wanted[rank]]
+        senders, self.lengths = torch.cat([holders[:0], *parts]), list(map(len, parts))
+        self.received = senders.bincount(minlength=self.mesh.sp_size).tolist()
+        is_in_order = (senders.diff() >= 0).all()
+        self._sorting = None if is_in_order else send_ahead(senders.argsort(stable=True).argsort(), device)
         self.received_bytes = 0
 
     def __call__(self, rows: Tensor) -> Sequence[Tensor]:
-        """Shards and documents both ascend, so what arrives is in token order."""
         if self.mesh.sp_size > 1:
             rows = all_to_all(rows, self.sent, self.received, self.mesh)
             self.received_bytes += rows[self.received[self.mesh.sp_rank] :].nbytes
-        return rows.split(self.lengths)
+        # Rows arrive by sender, which is the order of their tokens only if the batch was cut as given.
+        return (rows if self._sorting is None else rows.index_select(0, self._sorting)).split(self.lengths)
+
+
+def _find_entries(layout: Layout, rate: int) -> tuple[Tensor, Tensor]:
+    """The SP rank that holds each entry's last token, and for this rank's entries their rows among its own."""
+    lengths = torch.tensor(layout.documents.lengths, dtype=torch.long)
+    depths = torch.arange(layout.counts.total) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    places = layout.places(((depths + 1) % rate == 0).nonzero()[:, 0])
+    holders = torch.bucketize(places, torch.tensor(layout.counts.real).cumsum(0), right=True)
+    return holders, places[holders == layout.mesh.sp_rank].argsort().argsort()

@@ -31,7 +31,8 @@ def prefill_states(
     if not runner.anyone(bool(prompts)):
         return {}
     ids = torch.tensor([token for prompt in prompts for token in prompt.tokens[:-1]], dtype=torch.long)
-    layout = Layout.cut(_documents(prompts, multimodal=bool(runner.vision)), runner.mesh, runner.device)
+    documents = _documents(prompts, multimodal=bool(runner.vision))
+    layout = Layout.cut(documents, runner.mesh, runner.device, freedom=runner.patch.freedom)
     encoder_share = None
     if runner.vision:
         media = [prompt.media for prompt in prompts if prompt.media]

@@ -42,7 +42,7 @@ _PEAKS = {
 
 
 class Throughput:
-    """The training steps' speed, packing and memory, without the time spent evaluating and saving."""
+    """The training steps' speed, packing, traffic and memory, without what is spent on evaluating and saving."""
 
     def __init__(self, mesh: Mesh, devices: set[torch.device]) -> None:
         """`devices` are those of a `device_map`. The fullest one's memory is reported."""
@@ -55,10 +55,13 @@ class Throughput:
         """How many of their tokens took none of that room, as they were packed onto a shared prefix."""
         self.work = BatchCounts()
         """This replica's, on the first rank of its SP group."""
+        self.steps = 0
         self._started: float | None = None
+        self._sent = self._sent_at_start = 0
 
     def start(self) -> None:
-        self._started = self._started or time.perf_counter()
+        if self._started is None:
+            self._started, self._sent_at_start = time.perf_counter(), self._mesh.traffic.bytes
 
     def stop(self) -> None:
         for device in self._devices:
@@ -66,6 +69,7 @@ class Throughput:
                 torch.accelerator.synchronize(device)
         if self._started is not None:
             self._seconds += time.perf_counter() - self._started
+            self._sent += self._mesh.traffic.bytes - self._sent_at_start
         self._started = None
 
     def read(self, flops: float, dtype: torch.dtype) -> dict[str, float]:
@@ -73,12 +77,12 @@ class Throughput:
         mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
         saved = sum(length * count for length, count in self.work.shared.items()) / mesh.pp_size
-        own = [max(map(_peak_bytes, devices)), self.capacity, self.overlap, flops, peak, len(devices), saved]
+        own = [max(map(_peak_bytes, devices)), self.capacity, self.overlap, flops, peak, len(devices), saved, self._sent]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
         memory, *others = zip(*everyone.tolist(), strict=True)
-        capacity, overlap, flops, peak, device_count, saved = map(sum, others)
+        capacity, overlap, flops, peak, device_count, saved, sent = map(sum, others)
         filled = self.tokens * mesh.sp_size * mesh.pp_size - overlap
         rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
         logs = {
@@ -86,9 +90,11 @@ class Throughput:
             **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
             "packing_efficiency": round(filled / capacity, 4) if capacity else 0.0,
             "tokens_saved": round(saved / max(self.tokens, 1), 4),
+            "sp_bytes_per_step": round(sent / mesh.world_size / max(self.steps, 1)),
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
         self.tokens, self.capacity, self.overlap, self.work, self._seconds = 0, 0, 0, BatchCounts(), 0.0
+        self.steps = self._sent = 0
         return logs
 
 

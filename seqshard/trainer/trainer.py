@@ -267,6 +267,7 @@ class Trainer(transformers.Trainer):
         self.model.train()  # as in the forward, for what a jump in position_ids means depends on it
         if not (drawn := list(islice(self._draw(epoch_iterator), num_batches))):
             return [], 0
+        self._meter.steps += 1
         # A forward without any token has no load-balancing loss, and must not thin out the others'.
         self._forwards_with_tokens = max(sum(one.tokens > 0 for one in drawn), 1)
         if self._router_log is not None:
