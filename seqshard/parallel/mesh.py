@@ -182,8 +182,9 @@ def _find_nodes(sp: int) -> tuple[int, ...]:
     spans = {first: len(set(machines[first : first + sp])) for first in range(0, len(machines), sp)}
     if dist.get_rank() == 0 and (first := next((first for first in spans if spans[first] > 1), None)) is not None:
         logger.warning(
-            "seqshard: The SP group of ranks %d to %d spans %d machines, so each layer's exchanges cross the network. "
-            "The result is the same, but slower. If memory allows, choose an sp that divides a machine's ranks (%d).",
+            "seqshard: The SP group of ranks %d to %d spans %d machines, so a document that is cut between them is "
+            "exchanged over the network in each layer. The result is the same, but may be slower. If memory allows, "
+            "choose an sp that divides a machine's ranks (%d).",
             *(first, first + sp - 1, spans[first], machines.count(machines[first])),
         )
     own = machines[dist.get_rank() // sp * sp :][:sp]

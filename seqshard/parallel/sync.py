@@ -109,11 +109,7 @@ class BatchSync:
             )
         by_replica = checksums.view(-1, self.mesh.sp_size)
         if (by_replica != by_replica[:, :1]).any():
-            raise BatchError(
-                "The ranks of one SP group were given different batches, so their shards are not one sequence: "
-                f"{self._first_difference(checksums)}. Split the data by mesh.dp_rank and mesh.dp_size, not by rank, "
-                "as seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
-            )
+            raise BatchError(self._difference_message(checksums))
         if (plans != plans[0]).any():
             raise BatchError(
                 "The ranks differ in their layer ranges, dtype, autocast or number of micro-batches, or in "
@@ -150,13 +146,22 @@ class BatchSync:
             "If you average them yourself, seed every rank alike."
         )
 
-    def _first_difference(self, checksums: torch.Tensor) -> str:
+    def _difference_message(self, checksums: torch.Tensor) -> str:
         everyone = from_all_ranks((dist.get_rank(), self._parts), self.group)
         firsts = checksums[:: self.mesh.sp_size].repeat_interleave(self.mesh.sp_size)
         place = int((checksums != firsts).nonzero()[0])
         (first, ours), (other, theirs) = everyone[place - place % self.mesh.sp_size], everyone[place]
         part = next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), "other arguments")
-        return f"ranks {first} and {other} differ in their {part}"
+        if part == "exchange":
+            return (
+                f"Ranks {first} and {other} differ in their exchange, so their shards and all-to-alls would not fit "
+                "together. Pass the same exchange to parallelize on every rank."
+            )
+        return (
+            "The ranks of one SP group were given different batches, so their shards are not one sequence: "
+            f"ranks {first} and {other} differ in their {part}. Split the data by mesh.dp_rank and mesh.dp_size, not "
+            "by rank, as seqshard.Trainer does, and seed any randomness in the dataset and collator alike."
+        )
 
 
 def first_failure(error: Exception | None, group: dist.ProcessGroup | None = None) -> tuple[int, str] | None:

@@ -68,7 +68,7 @@ def generate(
             most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
             settings = (sampling, num_samples, reuse_prefix, [handoff is None for handoff in offered])
             rounds = _plan_rounds(runner, requests, most_prompts, max_prefill_tokens)
-            sync.checksum = _checksum(requests, rounds, settings)
+            sync.compare("prompts or settings", _checksum(requests, rounds, settings))
         rounds = _in_step(runner, rounds, decodes=True)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
         rows = [
@@ -97,7 +97,7 @@ def prefill(
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
             rounds = _plan_rounds(runner, requests, len(requests), max_prefill_tokens)
-            sync.checksum = _checksum(requests, rounds, str(weights_version))
+            sync.compare("prompts or settings", _checksum(requests, rounds, str(weights_version)))
         handoffs: dict[Prompt, Handoff] = {}
         for part in _in_step(runner, rounds, decodes=False):
             states = prefill_states(runner, part, [part] * runner.mesh.sp_size, to_host=True)

@@ -103,6 +103,7 @@ class Runner:
                 f"{type(self.model).__name__} predicts no tokens. Load the model with AutoModelForCausalLM."
             )
         check_wrapper(self.root)
+        sync.compare("exchange", self.patch.exchange == "auto")
         self.exits.enter_context(ModelGuard(self.model, sync).watch.forward())
         for name, module in self.decoder.named_modules():
             if self.family.mixer_forward(module) and not self.family.mixers:

@@ -77,7 +77,16 @@ class Throughput:
         mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
         saved = sum(length * count for length, count in self.work.shared.items()) / mesh.pp_size
-        own = [max(map(_peak_bytes, devices)), self.capacity, self.overlap, flops, peak, len(devices), saved, self._sent]
+        own = [
+            max(map(_peak_bytes, devices)),
+            self.capacity,
+            self.overlap,
+            flops,
+            peak,
+            len(devices),
+            saved,
+            self._sent,
+        ]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)

@@ -101,11 +101,16 @@ class VarlenFunction(torch.autograd.Function):
         return *torch.ops.aten._flash_attention_backward(*arguments, **ctx.named), None
 
 
+def with_packages():
+    return patch.multiple(
+        flash_attn,
+        installed_generations=lambda: dict.fromkeys([2, 3, 4], frozenset()),
+        _varlen_function=lambda _: lambda *states, **named: VarlenFunction.apply(*states, named),
+    )
+
+
 def compare_with_packages(mesh, layer, past_keys=131, on_tree=False):
-    with (
-        patch.object(flash_attn, "installed_generations", lambda: dict.fromkeys([2, 3, 4], frozenset())),
-        patch.object(flash_attn, "_varlen_function", lambda _: lambda *s, **named: VarlenFunction.apply(*s, named)),
-    ):
+    with with_packages():
         return compare_gpu_kernels(mesh.device, layer, past_keys, on_tree)
 
 
@@ -205,7 +210,7 @@ def steps_with_kernel(mesh, model, batch, kernel):
     ],
 )
 def test_attention_kernel_chooses_and_the_first_rank_says_so_once(cuda_ranks, kernel, expected, notice):
-    batch = collate(make_documents([130]))[0]
+    batch = collate(make_documents([512]))[0]
     (first, (said,)), second = cuda_ranks(sp=2).run(steps_with_kernel, tiny("llama").bfloat16(), batch, kernel)
     assert (first, second) == (expected, (expected, []))
     assert notice in said

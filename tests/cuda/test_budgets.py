@@ -1,4 +1,4 @@
-"""A rise in a step's host syncs or in a layer's kernel launches fails.
+"""A rise in a step's host syncs or in a layer's kernel launches or all-to-alls fails.
 
 Each test prints what it counted, which `-rP` also shows when it passes. If a rise is meant, or a count has fallen,
 write the new number here.
@@ -13,7 +13,10 @@ import transformers
 from packaging.version import Version
 
 import seqshard
+from seqshard.mixers.attention.exchange import attend_across_shards
+from seqshard.mixers.attention.options import Scoring
 from tests.cuda.common import MESHES, SHIPPED, small_recipe
+from tests.parallel.common import layout_of
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import launcher
 from tests.support.models import SLIDING, SPARSE, tiny
@@ -41,6 +44,14 @@ LAYER_LAUNCHES = {
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
     LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 917}
+# Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
+PLANS = {
+    "local": (([30, 20, 20, 30], 2, None, "auto"), 0, 0),
+    "halo": (([400], 2, 16, "auto"), 0, 0),
+    "zigzag": (([400], 1, None, "auto"), 0, 0),
+    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 0, 0),
+    "ulysses": (([400], 8, None, "all_to_all"), 0, 0),
+}
 
 
 def assert_within(counters, budget):
@@ -106,3 +117,25 @@ def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
     batch = collate(make_documents([5, 150, 3]))[0]
     steps = [cuda_ranks(sp=2).run(launches_of_a_step, with_layers(model_type, count), batch) for count in (2, 3)]
     assert_within([more - fewer for fewer, more in zip(*steps, strict=True)], LAYER_LAUNCHES[model_type])
+
+
+def counts_of_attention(mesh, lengths, kv_heads, window, exchange):
+    """With the plan, which a forward's first layer makes."""
+    layout = layout_of(lengths, mesh, "none" if exchange == "all_to_all" else "zigzag")
+    states = [
+        torch.zeros(layout.local_count, heads, 8, device=mesh.device, dtype=torch.bfloat16, requires_grad=True)
+        for heads in (8, kv_heads, kv_heads)
+    ]
+    with counted() as counts:
+        output = attend_across_shards(*states, layout, Scoring(1.0, window, exchange=exchange))
+        torch.autograd.grad(output, states, output)
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", PLANS)
+def test_each_plan_of_the_exchange_keeps_to_its_launches_and_all_to_alls_and_has_no_host_sync(cuda_ranks, plan):
+    case, launches, all_to_alls = PLANS[plan]
+    by_rank = cuda_ranks(sp=2).run(counts_of_attention, *case)
+    assert [(counts.collectives.total(), counts.syncs) for counts in by_rank] == [(all_to_alls, {})] * 2
+    assert_within([counts.launches for counts in by_rank], launches)

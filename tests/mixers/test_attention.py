@@ -142,44 +142,54 @@ TREE_LAYERS = [layer for layer in GPU_LAYERS if layer != "encoder"]
 
 def compare_gpu_kernels(device, layer, past_keys, on_tree=False):
     """Each kernel that serves the layer is as accurate as dense attention in the same dtype. Gives their names."""
-    options, lengths = dict(GPU_LAYERS[layer]), [256, 1, 1, 130, 1, 27]
+    lengths = [256, 1, 1, 130, 1, 27]
     if on_tree:  # 128 keys that cuDNN can take unmasked, forks within forks, and a second tree
         lengths, parents = [290, 1, 9, 130, 1, 27, 5, 3], [-1, 270, 255, 127, 310, -1, 440, 435]
+    past_keys *= GPU_LAYERS[layer].get("causal", True)
+    spans = Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
+    if on_tree:
+        spans = spans_of(lengths, parents, device).part(sum(lengths) - past_keys, (range(sum(lengths)),))
+
+    def dense(query, key, value, scoring):
+        if on_tree:
+            return on_each_path(dense_attention, query, key, value, (lengths, parents), scoring)[past_keys:]
+        return dense_attention(query, key, value, lengths, scoring)[past_keys:]
+
+    def ours(query, key, value, scoring):
+        return kernels.attend(query[past_keys:], key, value, spans, scoring)
+
+    return compare_with_dense(device, layer, sum(lengths), ours, dense)
+
+
+def compare_with_dense(device, layer, tokens, ours, dense):
+    """Both take the queries, keys, values and scoring, and give the output of all tokens, or of the last ones."""
+    options = dict(GPU_LAYERS[layer])
     (dim, value_dim), dtype = options.pop("dims", (64, 64)), options.pop("dtype", torch.bfloat16)
-    past_keys *= options.get("causal", True)
     torch.manual_seed(0)
     shapes = [(4, dim), (2, dim), (2, value_dim), (4, value_dim)]
     # The queries have the layout that a partial rotation leaves.
-    query, key, value, upstream = (torch.randn(sum(lengths), *shape).to(device, dtype) for shape in shapes)
+    query, key, value, upstream = (torch.randn(tokens, *shape).to(device, dtype) for shape in shapes)
     leaves = [query.transpose(0, 1).contiguous().transpose(0, 1), key, value]
     if options.get("sinks"):
         options["sinks"] = (2 + torch.randn(4)).to(device)
         leaves.append(options["sinks"])
     query, key, value, *_ = (leaf.requires_grad_() for leaf in leaves)
-    scoring, spans = Scoring(dim**-0.5, **options), Spans.of([lengths[0] - past_keys, *lengths[1:]], device, past_keys)
-
-    if on_tree:
-        spans = spans_of(lengths, parents, device).part(len(key) - past_keys, (range(len(key)),))
-
-    def dense(*states):
-        if on_tree:
-            return on_each_path(dense_attention, *states, (lengths, parents), scoring)[past_keys:]
-        return dense_attention(*states, lengths, scoring)[past_keys:]
+    scoring = Scoring(dim**-0.5, **options)
 
     def results(output, leaves=leaves):
-        return [output, *torch.autograd.grad(output, leaves, upstream[past_keys:].to(output.dtype))]
+        return [output, *torch.autograd.grad(output, leaves, upstream[-len(output) :].to(output.dtype))]
 
     wide = [states.double() for states in (query, key, value)]
-    exact = results(dense(*wide), [*wide, *leaves[3:]])
-    rounded = results(dense(query, key, value))
+    exact = results(dense(*wide, scoring), [*wide, *leaves[3:]])
+    rounded = results(dense(query, key, value, scoring))
     able = [name for name in GPU_KERNELS if not obstacle(name, Workload.of(query, value), scoring)]
     for name in able:
-        ours = results(kernels.attend(query[past_keys:], key, value, spans, replace(scoring, kernel=name)))
+        actual = results(ours(query, key, value, replace(scoring, kernel=name)))
         # With a window of one, the gradients of the queries and keys are 0 but for rounding.
         compared = [0, 3] if scoring.window == 1 else range(len(exact))
         for part in compared:
             limit = 5e-6 if dtype == torch.float32 else 1.5 * relative_error(rounded[part], exact[part])
-            assert relative_error(ours[part], exact[part]) <= limit, (name, part)
+            assert relative_error(actual[part], exact[part]) <= limit, (name, part)
     return able
 
 

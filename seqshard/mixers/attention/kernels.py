@@ -323,7 +323,7 @@ def describe(kernel: str, workload: Workload, scoring: Scoring) -> str:
     """For the user, with what would make a slow choice fast."""
     subject = f"Attention on {workload}{' with a sliding window' if scoring.window else ''}"
     if scoring.kernel != "auto":
-        rest = ", and on flash for the documents that it cannot take" if kernel == "cudnn" else ""
+        rest = ", and on flash for what it cannot take" if kernel == "cudnn" else ""
         return f"{subject} runs on {kernel}{rest}."
     if kernel == "blockwise":
         reasons = (f"{name} {obstacle(name, workload, scoring)}" for name in ("flash", "efficient"))

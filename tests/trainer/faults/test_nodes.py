@@ -52,8 +52,8 @@ def test_a_rank_that_dies_ends_the_other_machine_too(project):
 
 def meshes_on_two_machines():
     os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
-    for sp in (1, 2, 4, 4):
-        seqshard.init_mesh(sp=sp)
+    nodes = [seqshard.init_mesh(sp=sp).sp_nodes for sp in (1, 2, 4, 4)]
+    assert nodes == [(), (0, 0), (0, 0, 2, 2), (0, 0, 2, 2)]
 
 
 def test_only_a_group_that_spans_machines_is_warned_of(tmp_path):
