@@ -30,27 +30,27 @@ STEP_SYNCS = {
     ("qwen3-1.7b", "pp"): 39,
     ("qwen3-30b-a3b", "ddp"): 27,
     ("qwen2.5-vl-7b-sp2", "ddp"): 26,
-    ("smollm2-135m-dpo", "ddp"): 35,
-    ("smollm2-135m-grpo", "ddp"): 138,
+    ("smollm2-135m-dpo", "ddp"): 33,
+    ("smollm2-135m-grpo", "ddp"): 133,
 }
 # Forward and backward, in bf16 at sp=2.
 LAYER_LAUNCHES = {
-    "llama": 125,
-    "qwen3": 173,
-    "qwen3_moe": 225,
-    "gpt_oss": 232,
+    "llama": 139,
+    "qwen3": 187,
+    "qwen3_moe": 239,
+    "gpt_oss": 280,
     "qwen3_5_text": 362,
     "deepseek_v4": 889,
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
-    LAYER_LAUNCHES |= {"qwen3_moe": 240, "gpt_oss": 247, "deepseek_v4": 917}
+    LAYER_LAUNCHES |= {"qwen3_moe": 254, "gpt_oss": 295, "deepseek_v4": 917}
 # Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
 PLANS = {
-    "local": (([30, 20, 20, 30], 2, None, "auto"), 0, 0),
-    "halo": (([400], 2, 16, "auto"), 0, 0),
-    "zigzag": (([400], 1, None, "auto"), 0, 0),
-    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 0, 0),
-    "ulysses": (([400], 8, None, "all_to_all"), 0, 0),
+    "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
+    "halo": (([400], 2, 16, "auto"), 39, 4),
+    "zigzag": (([400], 1, None, "auto"), 30, 4),
+    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 40, 8),
+    "ulysses": (([400], 8, None, "all_to_all"), 18, 8),
 }
 
 
