@@ -31,16 +31,12 @@ def make_batch(lengths: list[int]) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids.clone(), "position_ids": positions}
 
 
-def shard(model: Any, mesh: Any, batch: dict[str, Any], layouts: list[Layout]) -> None:
-    layouts.append(cut_shard(model.model, batch, BatchSync(mesh, all_replicas=True)).layout)
+def shard(model: Any, mesh: Any, batch: dict[str, Any]) -> Layout:
+    return cut_shard(model.model, batch, BatchSync(mesh, all_replicas=True)).layout
 
 
-def plan_attention(layouts: list[Layout], settings: SimpleNamespace) -> None:
-    """For a model with full and sliding layers, on the GPU whose kernels take most planning.
-
-    It takes the layout that was just cut, since one that has served before has cached some of the work.
-    """
-    layout = layouts.pop()
+def plan_attention(layout: Layout, settings: SimpleNamespace) -> None:
+    """For a model with full and sliding layers, on the GPU whose kernels take most planning."""
     layout = replace(layout, mesh=replace(layout.mesh, device=torch.device("cuda")))
     for window, kernel in ((None, "cudnn"), (4096, "flash")):
         calls = filter(None, ExchangePlan(layout, settings.heads, settings.kv_heads, window).calls)
@@ -63,11 +59,13 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         "unequal documents of up to four shards": llama.drawn_lengths(tokens, -(-4 * tokens // settings.sp), seed=1),
     }
     rows: Rows = {}
+    # Each round plans on the layout that it has cut, since one that has served before has cached some of the work.
+    layouts: list[Layout] = []
     for name, lengths in batches.items():
-        layouts: list[Layout] = []
+        cut = partial(shard, model, mesh, make_batch(lengths))
         work = {
-            "checking and sharding": partial(shard, model, mesh, make_batch(lengths), layouts),
-            "attention": partial(plan_attention, layouts, settings),
+            "checking and sharding": lambda cut=cut: layouts.append(cut()),
+            "attention": lambda: plan_attention(layouts.pop(), settings),
         }
         times = {part: turns[:, ranks.RANK] for part, turns in take_turns(work, settings.rounds).items()}
         rows[name] = {part: Spread.of(1e3 * one) for part, one in (times | {"both": sum(times.values())}).items()}
