@@ -10,9 +10,9 @@ from tests.patches.test_classifier import classifier
 from tests.patches.test_objectives import KINDS, Case
 from tests.patches.test_objectives_edges import with_value_head
 from tests.properties.draws import draw_architecture, draw_document, draw_exchange, draw_forks, naming, seeds
-from tests.properties.test_trees import draw_with_images
+from tests.properties.test_trees import draw_with_images, precision_of
 from tests.support.batches import FORMS, collate, make_documents, to_device
-from tests.support.models import tiny
+from tests.support.models import HYBRID_TYPES, tiny
 from tests.support.reference import (
     assert_same_gradients,
     balance_coefficient,
@@ -112,13 +112,22 @@ def full_outputs(model, batch):
     return [output.logits, *output.hidden_states, *(one.unflatten(0, output.logits.shape[:2]) for one in routers)]
 
 
+def built(architecture):
+    """In fp32, a recurrent layer's rounding alone takes a logit in ten thousand beyond the limit."""
+    model = tiny(**architecture)
+    if architecture["model_type"] in HYBRID_TYPES:
+        model.double().set_experts_implementation("eager")
+    return model
+
+
 def outputs_step(mesh, architecture, documents, form, exchange):
     # Built here, because transformers records no hidden states for a model that was unpickled.
-    model = seqshard.parallelize(tiny(**architecture).to(mesh.device), mesh, exchange=exchange)
+    model = seqshard.parallelize(built(architecture).to(mesh.device), mesh, exchange=exchange)
     batch, places = collate(documents, form)
     batch = to_device({name: value for name, value in batch.items() if "labels" not in name}, mesh.device)
-    outputs = [by_token(values, documents, places) for values in full_outputs(model, batch)]
-    sum(map(weighted, outputs)).backward()
+    with precision_of(model):
+        outputs = [by_token(values, documents, places) for values in full_outputs(model, batch)]
+        sum(map(weighted, outputs)).backward()
     return [values.detach().cpu() for values in outputs], averaged_gradients(model)
 
 
@@ -127,15 +136,15 @@ def test_drawn_logits_hidden_states_and_router_logits_match_the_reference(ranks,
     rng = random.Random(seed)
     sp, architecture, form = rng.randint(2, 4), draw_model(rng), rng.choice(FORMS)
     documents, exchange = draw_documents(rng, architecture["model_type"]), draw_exchange(rng, sp)
+    model = built(architecture)
     with naming(seed=seed, sp=sp, architecture=architecture, form=form, exchange=exchange):
         results = ranks(sp).run(exchange.run, outputs_step, architecture, documents, form)
-        model = tiny(**architecture)
-        alone = [full_outputs(model, stock_inputs(model, one) | {"use_cache": False}) for one in documents]
-        expected = [torch.cat(parts, 1)[0] for parts in zip(*alone, strict=True)]
-        sum(map(weighted, expected)).backward()
+        with precision_of(model):
+            alone = [full_outputs(model, stock_inputs(model, one) | {"use_cache": False}) for one in documents]
+            expected = [torch.cat(parts, 1)[0] for parts in zip(*alone, strict=True)]
+            sum(map(weighted, expected)).backward()
         for outputs, _ in results:
-            for actual, wanted in zip(outputs, expected, strict=True):
-                assert_close(actual / wanted.std(), wanted / wanted.std())
+            assert_close(outputs, expected)
         assert_same_gradients(results[0][1], gradients_of(model))
 
 
