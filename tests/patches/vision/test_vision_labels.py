@@ -66,9 +66,8 @@ def test_targets_across_shard_edges_are_kept(ranks, model_type, exchange, backen
 def test_that_test_fails_for_labels_that_are_unsliced_or_rolled_late(ranks, model_type, fault, exchange, backend):
     model, document = edge_case(model_type, exchange)
     actual = ranks(sp=SP).run(step_with, fault, model, [collate([document])[0]], backend, exchange=exchange)[0]
-    if fault is unsliced:
-        assert "index out of range" in actual
+    if isinstance(actual, str):  # not if the targets are as many as a rank's rows, which the head then takes unread
+        assert fault is unsliced and "index out of range" in actual
     else:
-        assert not isinstance(actual, str), actual
         with pytest.raises(AssertionError):
             assert_same_step(actual, reference_step(model, [document]))
