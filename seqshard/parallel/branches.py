@@ -27,13 +27,10 @@ class Branches:
 
     def __init__(self, lengths: list[int], parents: list[int]) -> None:
         self.lengths, self.parents, self.edges = lengths, parents, [0, *accumulate(lengths)]
-        self.depths: list[int] = []
-        for parent in parents:
-            self.depths.append(0 if parent == NO_PARENT else self._depth_at(parent) + 1)
-
-    @cached_property
-    def has_forks(self) -> bool:
-        return max(self.parents) > NO_PARENT
+        self.has_forks, self.depths = parents.count(NO_PARENT) < len(parents), [0] * len(parents)
+        for branch, parent in enumerate(parents if self.has_forks else ()):
+            if parent != NO_PARENT:
+                self.depths[branch] = self._depth_at(parent) + 1
 
     @cached_property
     def root_edges(self) -> list[int]:
@@ -44,6 +41,8 @@ class Branches:
 
     def in_order(self, roots: list[int]) -> "Branches":
         """With the roots in this order, each with all its branches."""
+        if not self.has_forks:
+            return Branches([self.lengths[root] for root in roots], self.parents)
         firsts = [branch for branch, parent in enumerate([*self.parents, NO_PARENT]) if parent == NO_PARENT]
         lengths, parents, start = list[int](), list[int](), 0
         for root in roots:

@@ -161,9 +161,9 @@ class Layout(Movable):
         arrangement = arrange(paths, counts.held, "none" if counts.fillers else freedom)
         if (order := _token_order(paths, arrangement)) is not None:
             paths = paths.in_order(arrangement.order or [])
-            sources = order if sources is None else sources[order]
+            sources = order if sources is None else sources.index_select(0, order)
         spans = Spans.of(paths.lengths, device, branches=paths if paths.has_forks else None)  # copies make no fork
-        slots = send_ahead(documents.slots if sources is None else documents.slots[sources], device)
+        slots = send_ahead(documents.slots if sources is None else documents.slots.index_select(0, sources), device)
         return cls(mesh, documents, tree, counts, spans, arrangement.shards, order, sources, slots)
 
     def computed(self, values: Tensor, part: slice = slice(None)) -> Tensor:
@@ -172,9 +172,14 @@ class Layout(Movable):
 
     def places(self, tokens: Tensor) -> Tensor:
         """Which computed tokens these are, given their numbers in the batch's order, or the tree's. On the host."""
-        if self.order is None:
-            return tokens
-        return torch.empty_like(self.order).index_copy_(0, self.order, torch.arange(len(self.order)))[tokens]
+        return tokens if self.order is None else self._inverse_order[tokens]
+
+    @cached_property
+    def _inverse_order(self) -> Tensor:
+        assert self.order is not None
+        inverse = np.empty(len(self.order), np.int64)
+        inverse[self.order.numpy()] = np.arange(len(self.order))
+        return torch.from_numpy(inverse)
 
     @cached_property
     def nodes(self) -> Tensor:
@@ -264,8 +269,11 @@ def _token_order(paths: Branches, arrangement: Arrangement) -> Tensor | None:
         return None
     edges = np.array(paths.root_edges)
     lengths = np.diff(edges)[roots]
-    along = np.arange(edges[-1]) + np.repeat(edges[roots] - (lengths.cumsum() - lengths), lengths)
-    return torch.from_numpy(np.concatenate([along[one.start : one.stop] for shard in shards for one in shard]))
+    along = np.repeat(edges[roots] - (lengths.cumsum() - lengths), lengths)
+    along += np.arange(edges[-1])
+    if not is_contiguous:
+        along = np.concatenate([along[one.start : one.stop] for shard in shards for one in shard])
+    return torch.from_numpy(along)
 
 
 def gather_rows(local: Tensor, counts: TokenCounts, mesh: Mesh) -> Tensor:

@@ -1,12 +1,22 @@
 """What causal attention costs. A query costs one score for each key that it attends to, so in a tree its depth."""
 
 from bisect import bisect_left, bisect_right
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.ranges import Ranges
+
+
+class Ranking(NamedTuple):
+    """Documents, the costliest for a token first."""
+
+    numbers: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    costs: np.ndarray
 
 
 class Scores:
@@ -24,16 +34,20 @@ class Scores:
         beyond = (queries > self._window) * (queries - self._window)
         return (queries * (queries + 1) - beyond * (beyond + 1)) // 2
 
-    def before_each(self, tokens: np.ndarray) -> np.ndarray:
-        branches = self._starts.searchsorted(tokens, "right") - 1
-        return self._bases[branches] + self._of_first(self._depths[branches] + tokens - self._starts[branches])
+    def ranking(self, edges: np.ndarray) -> Ranking:
+        """Of the documents between these `edges`."""
+        branches = self._starts.searchsorted(edges, "right") - 1
+        before = self._bases[branches] + self._of_first(self._depths[branches] + edges - self._starts[branches])
+        lengths, costs = np.diff(edges), np.diff(before)
+        numbers = np.argsort(-costs / lengths, kind="stable")
+        return Ranking(numbers, edges[numbers], lengths[numbers], costs[numbers])
 
     def before(self, token: int) -> int:
         edges = self._paths.edges
         branch = bisect_right(edges, token, hi=len(edges) - 1) - 1
         return int(self._bases[branch]) + self._of_first(self._paths.depths[branch] + token - edges[branch])
 
-    def of(self, queries: Ranges) -> int:
+    def of(self, queries: Iterable[range]) -> int:
         return sum(self.before(one.stop) - self.before(one.start) for one in queries)
 
     def token_at(self, queries: Ranges, scores: int) -> int:

@@ -22,7 +22,7 @@ from tests.support.reference import relative_error
 from tests.support.trees import branching, forest, group
 
 
-def drawn_tree(draw, mesh):
+def drawn_tree(draw, mesh, freedom):
     """Forks at any depth, often close together, with copies and beginnings. It may be too small for every rank."""
     forks = [(0, 0, draw.randint(1, draw.choice([2, 20, 120])))]
     for _ in range(draw.randint(1, draw.choice([1, 3, 14]))):
@@ -32,12 +32,12 @@ def drawn_tree(draw, mesh):
         forks.append((source, kept, draw.randint(0, draw.choice([1, 9, 40]))))
         forks += [(0, 0, draw.randint(1, 30))] * (draw.random() < 0.2)
     with patch.object(prefixes, "SHORTEST_PREFIX", 1), patch.object(prefix_tree, "LEAST_SAVING", 0):
-        return tree_layout_of(branching(*forks, seed=draw.randrange(1000)), mesh)
+        return tree_layout_of(branching(*forks, seed=draw.randrange(1000)), mesh, freedom)
 
 
 def paths_of(layout):
     """For each computed token, the computed tokens of a document up to it."""
-    nodes = torch.arange(len(layout.slots)) if layout.tree is None else layout.tree.nodes
+    nodes = layout.places(torch.arange(len(layout.slots))) if layout.tree is None else layout.nodes
     documents = [document.tolist() for document in nodes.split(layout.documents.lengths)]
     return {token: document[: at + 1] for document in documents for at, token in enumerate(document)}
 
@@ -47,7 +47,8 @@ def check_tables(mesh, seed, forked):
     draw = random.Random(seed)
     lengths = [draw.randint(1, draw.choice([2, 9, 150])) for _ in range(draw.randint(0, 5))]
     window, rate, series = draw.randint(1, 12), draw.randint(1, 9), draw.randint(1, 2)
-    layout = drawn_tree(draw, mesh) if forked else layout_of(lengths, mesh)
+    freedom = ("none", "order")[seed % 2]
+    layout = drawn_tree(draw, mesh, freedom) if forked else layout_of(lengths, mesh, freedom)
     # Position ids that lag behind, or that run ahead where nothing is shared.
     shift = draw.choice([0, 0, -draw.randint(1, 20), draw.randint(1, 20) * (not forked)])
     layout.documents = replace(layout.documents, positions=(layout.documents.positions + shift).clamp(min=0))

@@ -55,6 +55,11 @@ def draw_lengths(rng):
     return [rng.choice([1, 1, 2, 3, 4, 8, 13, 30]) for _ in range(rng.randint(1, 4))]
 
 
+def freedom_of(seed):
+    """Every other case has its documents in the order that a hybrid model trains on."""
+    return ("none", "order")[seed % 2]
+
+
 def draw_rule_inputs(tokens, qk_heads, heads, key_dim, value_dim, device):
     shapes = [(qk_heads, key_dim), (qk_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
     *states, decay, rate = (torch.randn(tokens, *shape, dtype=torch.float64).to(device) for shape in shapes)
@@ -86,7 +91,7 @@ def convolve_drawn_cases(mesh):
         lengths, width = draw_lengths(rng), rng.choice([1, 2, 4, 4, 7])
         shapes = [(sum(lengths), 5), (sum(lengths), 5), (5, width)]
         states, upstream, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
-        layout = layout_of(lengths, mesh)
+        layout = layout_of(lengths, mesh, freedom_of(seed))
         function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
         torch.testing.assert_close(
             sharded(function, layout, [states], weight, upstream=upstream),
@@ -100,7 +105,7 @@ def test_the_convolution_equals_each_document_alone_for_any_lengths_and_width(ra
     ranks(sp).run(convolve_drawn_cases)
 
 
-def draw_tree(rng, mesh):
+def draw_tree(rng, mesh, freedom):
     """Of 2 to some 100 tokens. With prefixes of any length, forks fall on all sides of shard and chunk edges."""
     sizes = rng.choice([[1], [1, 2, 3], [1, 2, 3, 4, 5, 8, 13], [1, 4, 30]])
     forks = [(0, 0, rng.choice(sizes) + rng.choice([0, 0, 20]))]
@@ -111,7 +116,7 @@ def draw_tree(rng, mesh):
         kept = rng.choice(places)
         forks.append((source, kept, rng.choice(sizes + [0] * bool(kept))))
     with mock.patch.object(prefixes, "SHORTEST_PREFIX", 1), mock.patch.object(prefix_tree, "LEAST_SAVING", 0):
-        return tree_layout_of(branching(*forks), mesh)
+        return tree_layout_of(branching(*forks), mesh, freedom)
 
 
 def on_tree(function, oracle, layout, per_token, *shared):
@@ -132,7 +137,7 @@ def convolve_drawn_trees(mesh):
     for seed in range(60):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        layout, width = draw_tree(rng, mesh), rng.choice([1, 2, 4, 4, 7])
+        layout, width = draw_tree(rng, mesh, freedom_of(seed)), rng.choice([1, 2, 4, 4, 7])
         shapes = [(layout.counts.total, 5), (5, width)]
         states, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
         function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
@@ -151,7 +156,7 @@ def scan_drawn_cases(mesh):
         torch.manual_seed(seed)
         lengths, qk_heads = draw_lengths(rng), rng.randint(1, 2)
         inputs = draw_rule_inputs(sum(lengths), qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
-        upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh)
+        upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh, freedom_of(seed))
         function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
         with mock.patch.multiple(delta_rule, CHUNK=chunk, _segments=mock.Mock(return_value=segments)):
@@ -169,7 +174,7 @@ def scan_drawn_trees(mesh, kernel):
     for seed in range(40):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        layout, qk_heads = draw_tree(rng, mesh), rng.randint(1, 2)
+        layout, qk_heads = draw_tree(rng, mesh, freedom_of(seed)), rng.randint(1, 2)
         inputs = draw_rule_inputs(layout.counts.total, qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
         function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         if kernel == "fla":
@@ -190,14 +195,15 @@ def test_the_delta_rule_forks_its_state_in_any_tree(ranks, sp, kernel):
     ranks(sp).run(scan_drawn_trees, kernel)
 
 
-def prefill_errors(mesh, lengths, inputs):
+def prefill_errors(mesh, lengths, inputs, freedom="none"):
     """Of this rank's outputs, and of the states after the documents that end here."""
-    layout, states = layout_of(lengths, mesh), []
+    layout, states = layout_of(lengths, mesh, freedom), []
     expected = looped_delta_rule(*(part.double() for part in inputs), lengths, states)
     start, count = sum(layout.counts.real[: mesh.sp_rank]), layout.counts.real[mesh.sp_rank]
     # In another order than the tokens', and each twice, as when two ranks want it.
-    ends = [end - 1 for end in accumulate(lengths) if start < end <= start + count][::-1] * 2
-    after = torch.tensor(ends, dtype=torch.long, device=mesh.device) - start
+    places = layout.places(torch.arange(sum(lengths))) - start
+    ends = [end - 1 for end in accumulate(lengths) if 0 <= places[end - 1] < count][::-1] * 2
+    after = places[ends].to(mesh.device)
     local = (layout.shard(part[None]) for part in inputs)
     output, last = delta_rule.delta_rule_with_states(*local, Halo(layout, 0), after)
     errors = [relative_error(layout.gather(output)[0], expected)]
@@ -214,7 +220,7 @@ def prefill_drawn_cases(mesh, kernel):
             fla_installed(takes_fp32=True) if kernel == "fla" else nullcontext() as spy,
             mock.patch.multiple(delta_rule, CHUNK=4, _segments=mock.Mock(return_value=rng.randint(1, 3))),
         ):
-            assert max(prefill_errors(mesh, lengths, inputs)) < 1e-5
+            assert max(prefill_errors(mesh, lengths, inputs, freedom_of(seed))) < 1e-5
         assert kernel != "fla" or 1 <= spy.call_count <= 3
 
 

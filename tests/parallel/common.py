@@ -20,3 +20,7 @@ def tree_layout_of(documents, mesh, freedom="none"):
     tree = find_prefix_tree(lengths, torch.cat([document.ids for document in documents]))
     assert tree is not None
     return Layout.cut(layout_of(lengths, mesh).documents, mesh, mesh.device, tree, freedom)
+
+
+def tokens_of(ranges):
+    return [token for one in ranges for token in one]
