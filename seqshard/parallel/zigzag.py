@@ -15,7 +15,7 @@ from seqshard.parallel.ranges import without
 from seqshard.parallel.scores import Ranking, Scores
 
 # A rank tries so many of the proportions that cut a document at only one end of the row.
-_TRIED = 4
+_TRIED = 3
 
 
 class _Rest(NamedTuple):
