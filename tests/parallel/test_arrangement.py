@@ -102,7 +102,7 @@ def test_many_short_documents_give_balanced_contiguous_shards_that_cut_next_to_n
     rng = random.Random(0)
     batches = [log_normal(rng, sp) for _ in range(20)]
     results = [arranged(lengths, sp, freedom) for lengths in batches]
-    assert max(one.busiest for one in results) <= 1.05
+    assert max(one.busiest for one in results) <= 1.1 and np.mean([one.busiest for one in results]) <= 1.03
     assert np.mean([one.fetched for one in results]) <= 0.005
     assert np.mean([len(shard) for one in results for shard in one.shards]) <= 1.1
     assert np.mean([arranged(lengths, sp, freedom, window=128).busiest for lengths in batches]) <= 1.05
