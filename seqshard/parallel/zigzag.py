@@ -72,8 +72,9 @@ def zigzag(scores: Scores, documents: Ranking, sizes: Sequence[int], slack: int)
     starts, stops = documents.starts.tolist(), (documents.starts + documents.lengths).tolist()
     row = deque(map(_Rest, starts, map(range, starts, stops), documents.costs.tolist()))
     shards, excess, total = [], 0, int(documents.costs.sum())
-    for size in sizes[:-1]:
-        excess, full, kept = _best_choice(scores, row, size, total // len(sizes) - excess, slack)
+    for rank, size in enumerate(sizes[:-1]):
+        share = (total + rank) // len(sizes)  # these add up to the total
+        excess, full, kept = _best_choice(scores, row, size, share - excess, slack)
         shard = [row.popleft().tokens for _ in range(full[0])] + [row.pop().tokens for _ in range(full[1])]
         for end in (0, -1):
             if rest := kept.pop(row[end].start, None):
@@ -100,14 +101,21 @@ def _best_choice(scores: Scores, row: deque[_Rest], size: int, wanted: int, slac
                 excess += before.cost - after.cost
         return _Choice(excess, [full for full, _, _ in splits], kept)
 
+    def best(counts: list[int]) -> _Choice:
+        return min(map(choice, counts), key=lambda one: (max(abs(one.excess), slack), one.fetched))
+
     counts = sorted({*costly.edges, *(size - edge for edge in cheap.edges)}, reverse=True)
     excesses = {count: excess_at(count) for count in counts}
-    tried = sorted(counts, key=lambda count: abs(excesses[count]))[:_TRIED]
-    for (one, above), (other, below) in pairwise(excesses.items()):
-        if above > 0 > below:
-            tried.append(one + (other - one) * above // (above - below))
-            break
-    return min(map(choice, tried), key=lambda one: (max(abs(one.excess), slack), one.fetched))
+    with_two_cuts = [
+        one + (other - one) * above // (above - below)
+        for (one, above), (other, below) in pairwise(excesses.items())
+        if above * below < 0
+    ]
+    tried = sorted(counts, key=lambda count: abs(excesses[count]))[:_TRIED] + with_two_cuts[:1]
+    if abs((chosen := best(tried)).excess) <= slack:
+        return chosen
+    # In a small shard one token matters, and a rest may cost more or less than its place in the row says.
+    return best(counts + [near for count in tried for near in range(max(count - 2, 0), min(count + 2, size) + 1)])
 
 
 def _cut(scores: Scores, rest: _Rest, count: int, wanted: int, slack: int) -> _Rest:

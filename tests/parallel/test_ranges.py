@@ -28,7 +28,8 @@ def test_ranges_behave_as_sets():
         first, second = draw_tokens(rng, 30), rng.choice([set(), *[draw_tokens(rng, 30)] * 5])
         one, other, union = ranges_of(first), ranges_of(second), sorted(first | second)
         assert count(one) == len(first)
-        assert (within := merged([*one, range(7, 7), *other])) == ranges_of(first | second)
+        within = merged([*one, range(7, 7), *other])
+        assert within == ranges_of(first | second)
         assert common(one, other) == common(other, one) == ranges_of(first & second)
         assert (without(one, other), without(other, one)) == (ranges_of(first - second), ranges_of(second - first))
         assert [union[row] for row in tokens_of(rows_of(one, within))] == sorted(first)
@@ -42,7 +43,8 @@ def test_a_query_costs_the_keys_that_it_sees():
         tree, window = draw_tree(rng), rng.choice([None, 1, 4, 10**6])
         paths, costs = Branches(*tree), [len(path[-(window or 0) :]) for path in paths_of(*tree)]
         scores, queries = Scores(paths, window), sorted(draw_tokens(rng, len(costs)))
-        assert scores.of(ranges := ranges_of(set(queries))) == (total := sum(costs[query] for query in queries))
+        ranges, total = ranges_of(set(queries)), sum(costs[query] for query in queries)
+        assert scores.of(ranges) == total
         wanted = rng.randint(1, total)
         token = scores.token_at(ranges, wanted)
         assert sum(costs[one] for one in queries if one < token - 1) < wanted
