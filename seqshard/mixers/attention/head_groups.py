@@ -55,13 +55,19 @@ class HeadGroup:
         """The same, for KV heads."""
         return replace(self, parts=1, part=0).queries(values, axis)
 
+    def sinks(self, scoring: Scoring) -> Tensor | None:
+        return None if scoring.sinks is None else self.queries(scoring.sinks, 0).flatten()
+
 
 def head_groups(heads: int, kv_heads: int, ranks: int, wanted: int) -> list[HeadGroup]:
-    """The fewest equal groups that are as many as `wanted`, or as the heads allow. Ranks share no more KV heads."""
+    """The fewest equal groups that are as many as `wanted`, or as the heads allow.
+
+    A run of KV heads is a multiple of the ranks, or else more ranks would need each of them.
+    """
     wanted = min(wanted, MOST_GROUPS)
     kv_counts = [count for count in _divisors(kv_heads) if count == 1 or kv_heads // count % ranks == 0]
-    # With fewer query heads than ranks, a group would only cut them into shorter pieces.
     part_counts = _divisors(heads // kv_heads)
+    # With fewer query heads than ranks, a group would only cut them into shorter pieces.
     options = [pair for pair in product(kv_counts, part_counts) if pair[1] == 1 or heads >= ranks * pair[0] * pair[1]]
     kv_groups, parts = min(options, key=lambda pair: (-min(pair[0] * pair[1], wanted), pair[0] * pair[1], pair[1]))
     return [HeadGroup(kv_heads, kv_groups, parts, *place) for place in product(range(kv_groups), range(parts))]
@@ -79,27 +85,34 @@ class GroupedAttention:
         self.tapes, self.kept = tapes, deque(kept)
         self._replays = iter(tapes or ())
 
-    def start(self, group: HeadGroup, states: Sequence[Tensor], layout: Layout, scoring: Scoring) -> None:
+    def start(
+        self, group: HeadGroup, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring
+    ) -> None:
         """Sends the group's queries on their way. Only a first group's keys and values are read."""
         if group.is_first:
-            states = kernel_inputs(states[0], states[1], states[2], scoring)
-            self._plan = plan_exchange(layout, states[0].shape[1], states[1].shape[1], scoring)
+            states = list(kernel_inputs(query, key, value, scoring))
+            self._plan = plan_exchange(layout, query.shape[1], key.shape[1], scoring)
             self._keys: list[Sequence[Tensor]] = []
             self._of_keys: dict[int, Sequence[Tensor]] = {}
-            self.dtype, self.value_dim = states[0].dtype, states[2].shape[2]
+            self.dtype, self.value_dim = states[0].dtype, value.shape[2]
         else:
-            states = [states[0].to(self.dtype)]
+            states = [query.to(self.dtype)]
         self._inputs = Exchange(*(self._plan.queries, self._plan.keys, self._plan.keys)[: len(states)])
         self._inputs.start_tokens_to_heads(states)
 
-    def forward(self, scoring: Scoring) -> Tensor:
-        outputs = Exchange(self._plan.queries)
+    def forward(
+        self, group: HeadGroup, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring
+    ) -> Tensor:
+        self.start(group, query, key, value, layout, scoring)
+        scoring, outputs = replace(scoring, sinks=group.sinks(scoring)), Exchange(self._plan.queries)
         for index, call in enumerate(self._plan.calls):
             outputs.start_heads_to_tokens(index, [self._attend(index, call, scoring)])
+        if group.is_last:
+            self._keys.clear()
         return outputs.wait_heads_to_tokens()[0]
 
     def backward(self, upstream: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the group's queries and sinks. Those of its keys and values are added up where they are."""
+        """After `start`: the gradients of the group's queries and sinks. Those of keys and values add up in place."""
         arriving, leaving = Exchange(self._plan.queries), Exchange(self._plan.queries)
         arriving.start_tokens_to_heads([upstream])
         of_sinks = None if sinks is None else torch.zeros_like(sinks)
@@ -114,9 +127,6 @@ class GroupedAttention:
             blocks = self._keys.pop(0)
             leaving.start_heads_to_tokens(index, self._of_keys.pop(index, blocks))  # no call reads an empty block
         return leaving.wait_heads_to_tokens()
-
-    def drop_keys(self) -> None:
-        self._keys = []
 
     def _wait(self, index: int) -> Tensor:
         queries, *keys_and_values = self._inputs.wait_tokens_to_heads(index)

@@ -20,7 +20,7 @@ HEAD_WISE = {
     f"{name}Attention"
     for name in (
         *("Afmoe", "Apertus", "Apertus1p5Text", "Arcee", "AriaText", "Cohere", "Cohere2", "Cohere2Moe"),
-        *("Cosmos3EdgeText", "Cwm", "Dots1", "Ernie4_5", "Ernie4_5_Moe", "Exaone4", "Exaone4_5_", "ExaoneMoe", "Flint"),
+        *("Cosmos3EdgeText", "Cwm", "Dots1", "Ernie4_5", "Ernie4_5_Moe", "Exaone4", "ExaoneMoe", "Flint"),
         *("Gemma", "Gemma2", "Gemma3", "Glm", "Glm4", "Glm4Moe", "Glm4vMoeText", "Glm4vText", "GlmOcrText", "GptOss"),
         *("Granite", "GraniteDoclingText", "GraniteMoe", "GraniteMoeSWA", "GraniteMoeShared", "GraniteSWA", "HYV3"),
         *("Helium", "HunYuanDenseV1", "HunYuanMoEV1", "HyperCLOVAX", "Jais2", "Kolibri1", "Llama", "Mellum"),
@@ -53,7 +53,7 @@ def head_counts(attention: Any) -> tuple[int, int] | None:
     """Its query heads and KV heads, if as it now is, a call for some of them gives their part of `o_proj`'s input."""
     if attention.training and getattr(attention, "residual_dropout", 0):
         return None
-    if not all(hasattr(one, "out_features") for one in projections_of(attention).values()):
+    if not all(map(_is_sliceable, projections_of(attention).values())):
         return None
     for norm in norms_of(attention):
         # Cohere's has a weight for each head, and a user's code may go by a head's index.
@@ -64,7 +64,7 @@ def head_counts(attention: Any) -> tuple[int, int] | None:
     return kv_heads * attention.num_key_value_groups, kv_heads
 
 
-def is_sliceable(projection: nn.Module) -> bool:
+def _is_sliceable(projection: nn.Module) -> bool:
     """Whether it is a plain linear layer, with or without plain LoRA."""
     return all(map(_is_plain, _last_layers(projection))) and not _is_changed(projection)
 
@@ -73,7 +73,7 @@ def project(projection: nn.Module, hidden: Tensor, select: Callable[[Tensor, int
     """The output features of a sliceable projection that `select(values, axis)` takes."""
     # A hook that only watches is shown all heads. It may be on this rank alone, so it must not change what ranks do.
     if any(True for _ in _hooks(projection, with_global=False)):
-        return select(projection(hidden), hidden.ndim - 1)
+        return select(projection(hidden), hidden.ndim - 1).contiguous()
     with ExitStack() as stack:
         for layer in _last_layers(projection):
             for name, weight in list(layer.named_parameters(recurse=False)):

@@ -5,9 +5,8 @@ once on the groups' results. Backward calls it again for each group, but runs no
 tiles, weights are gathered once around all groups, and each gets one gradient.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,15 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 from seqshard.mixers.attention.head_groups import GroupedAttention, HeadGroup, head_groups
 from seqshard.mixers.attention.mixer import Attend, attending_with
-from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import MIXING_ARGUMENT
-from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState, current_autocast
 from seqshard.patches.activations.projections import (
     OF_KEYS,
     head_counts,
     is_head_wise,
-    is_sliceable,
     norms_of,
     project,
     projections_of,
@@ -87,82 +83,64 @@ class _Call:
 
     def __init__(self, module: Any, forward: Callable[[Tensor], Tensor], groups: list[HeadGroup]) -> None:
         self.module, self._forward, self.groups = module, forward, groups
-        self._projections = projections_of(module)
-        self._unsliced = [name for name, one in self._projections.items() if not is_sliceable(one)]
-        """Those that run once, for all heads. The `inputs` are the hidden states and then their outputs."""
-        sliced = (one for name, one in self._projections.items() if name not in self._unsliced)
-        self.children = nn.ModuleList([*sliced, *norms_of(module)])
+        self._children = nn.ModuleList([*projections_of(module).values(), *norms_of(module)])
         self._random: dict[str, RandomState] = {}
-        self.gated = 0
-        """How many of the first tensors that are kept are the groups' outputs, the last group's first."""
 
     def run(self, hidden: Tensor) -> Tensor:
-        inputs = [hidden, *(self._projections[name](hidden) for name in self._unsliced)]
-        if not torch.is_grad_enabled() or not any(one.requires_grad for one in (*inputs, *self._weights())):
-            return with_gathered_weights(self.children, lambda *given: self.attend(given, GroupedAttention()), *inputs)
-        keeper = keep_inputs(*inputs)
+        """`o_proj`'s input."""
+        if not torch.is_grad_enabled() or not any(one.requires_grad for one in (hidden, *self._weights())):
+            return with_gathered_weights(self._children, partial(self.attend, GroupedAttention(), []), hidden)
+        keeper = keep_inputs(hidden)
 
-        def run(*given: Tensor) -> Tensor:
-            compute = partial(_Groups.apply, self, keeper, *given, *self._weights())
-            return kept_across_runs(compute, hidden.device)
+        def attend(given: Tensor) -> Tensor:
+            upstreams: list[Tensor] = []
+            return _Split.apply(_Groups.apply(self, keeper, upstreams, given, *self._weights()), self.groups, upstreams)
 
-        return with_gathered_weights(self.children, run, *inputs)
+        return with_gathered_weights(
+            self._children, lambda given: kept_across_runs(partial(attend, given), given.device), hidden
+        )
 
     def _weights(self) -> list[Tensor]:
-        weights = (*self.children.parameters(), *self.module.parameters(recurse=False))
+        weights = (*self._children.parameters(), *self.module.parameters(recurse=False))
         return [weight for weight in weights if weight.requires_grad]
 
-    def attend(self, inputs: Sequence[Tensor], attention: GroupedAttention) -> Tensor:
-        """`o_proj`'s input."""
-        full = None
+    def attend(self, attention: GroupedAttention, gated: list[Tensor], hidden: Tensor) -> Tensor:
+        """If the module goes on to gate attention's outputs, `gated` gets them, for the gate's gradient."""
+        full, outputs = None, []
+
+        def attend(group: HeadGroup, *arguments: Any) -> Tensor:
+            outputs.append(attention.forward(group, *arguments))
+            return outputs[0]
+
         for group in self.groups:
-            part = self._attend_group(group, inputs, attention)
+            part = self.stock(group, partial(attend, group), lambda: hidden, with_keys=group.is_first)
+            if attention.tapes is not None and part._base is not outputs[0]:
+                gated += outputs
             if full is None:
                 full = part.new_empty(*part.shape[:2], part.shape[2] * len(self.groups))
             place = group.queries(full, 2)
             place.copy_(part.view(place.shape))
-            del part
+            del part, outputs[0]
         assert full is not None
         return full
 
-    def _attend_group(self, group: HeadGroup, inputs: Sequence[Tensor], attention: GroupedAttention) -> Tensor:
-        outputs = []
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-            attention.start(group, (query, key, value), layout, scoring)
-            outputs.append(attention.forward(_of_group(scoring, group)))
-            return outputs[0]
-
-        result = self.stock(group, attend, lambda index: inputs[index], with_keys=group.is_first)
-        if group.is_last:
-            attention.drop_keys()
-        if attention.tapes is not None and result._base is not outputs[0]:  # a gate, whose gradient needs the output
-            attention.kept.appendleft(outputs[0])
-            self.gated += 1
-        return result
-
-    def stock(self, group: HeadGroup, attend: Attend, input_at: Callable[[int], Tensor], with_keys: bool) -> Tensor:
+    def stock(self, group: HeadGroup, attend: Attend, hidden: Callable[[], Tensor], with_keys: bool) -> Tensor:
         """The module's own forward, for a group. Without keys it is given one KV head of zeros, which nothing reads."""
-        hidden = input_at(0).detach()
 
-        def projected(name: str, _: Tensor) -> Tensor:
+        def projected(name: str, projection: Any, states: Tensor) -> Tensor:
             def select(values: Tensor, axis: int) -> Tensor:
                 return (group.keys if name in OF_KEYS else group.queries)(values, axis).flatten(axis, axis + 1)
 
-            projection: Any = self._projections[name]
             if name in OF_KEYS and not with_keys:
-                return hidden.new_zeros(*hidden.shape[:2], projection.out_features // group.kv_heads)
-            if name in self._unsliced:
-                # A copy, because OLMo clips it in place.
-                return select(input_at(1 + self._unsliced.index(name)), 2).clone(memory_format=torch.contiguous_format)
-            with self._same_dropout(name, hidden.device):
-                return project(projection, input_at(0), select).contiguous()
+                return states.new_zeros(*states.shape[:2], projection.out_features // group.kv_heads)
+            with self._same_dropout(name, states.device):
+                return project(projection, hidden(), select)
 
-        with sharding_hooks_off(self.children), attending_with(attend), ExitStack() as stack:
+        with sharding_hooks_off(self._children), attending_with(attend), ExitStack() as stack:
             stack.enter_context(shadowed(self.module, "o_proj", lambda states: states))
-            for name in self._projections:
-                stack.enter_context(shadowed(self.module, name, partial(projected, name)))
-            result = self._forward(hidden)
+            for name, projection in projections_of(self.module).items():
+                stack.enter_context(shadowed(self.module, name, partial(projected, name, projection)))
+            result = self._forward(hidden().detach())
         width, window = self.module.config.last_call
         self.module.config.last_call = width * len(self.groups), window
         return result
@@ -178,79 +156,83 @@ class _Call:
             yield
 
 
-def _of_group(scoring: Scoring, group: HeadGroup) -> Scoring:
-    return scoring if scoring.sinks is None else replace(scoring, sinks=group.queries(scoring.sinks, 0).flatten())
+class _Split(torch.autograd.Function):
+    """Cuts the gradient into `upstreams`, which are freed one by one. Autograd would hold it until the last group."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, groups: list[HeadGroup], upstreams: list[Tensor]) -> Tensor:
+        ctx.groups, ctx.upstreams = groups, upstreams
+        return output.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.upstreams[:] = [group.queries(gradient, 2).contiguous().flatten(2) for group in ctx.groups]
+        return gradient.new_empty(()).expand_as(gradient), None, None
 
 
 class _Groups(torch.autograd.Function):
     """The weights are inputs too, so each gets one gradient, and the hooks of DDP, FSDP2 and ZeRO fire once."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, keeper: Any, *tensors: Tensor) -> Tensor:
-        count, attention = keeper.grad_fn.count, GroupedAttention(tapes=[])
-        ctx.call, ctx.keeper, ctx.weights, ctx.tapes = call, keeper.grad_fn, tensors[count:], attention.tapes
-        ctx.dtypes = [states.dtype for states in tensors[:count]]  # a child's FSDP2 hook may have cast them
-        ctx.autocast = current_autocast(tensors[0].device)
+    def forward(
+        ctx: Any, call: _Call, keeper: Any, upstreams: list[Tensor], hidden: Tensor, *weights: Tensor
+    ) -> Tensor:
+        attention, gated = GroupedAttention(tapes=[]), list[Tensor]()
+        ctx.call, ctx.keeper, ctx.upstreams, ctx.weights = call, keeper.grad_fn, upstreams, weights
+        ctx.dtype, ctx.autocast = hidden.dtype, current_autocast(hidden.device)  # a child's FSDP2 hook may have cast it
         with ctx.autocast:
-            output = call.attend(tensors[:count], attention)
-        ctx.save_for_backward(*attention.kept)
+            output = call.attend(attention, gated, hidden)
+        ctx.tapes, ctx.gated = attention.tapes, len(gated)
+        ctx.save_for_backward(*gated, *attention.kept)
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         call, attention = ctx.call, GroupedAttention(ctx.tapes, ctx.saved_tensors)
-        outputs = [attention.kept.popleft() for _ in range(call.gated)]
-        inputs = [states.detach().to(dtype) for states, dtype in zip(ctx.keeper.saved_tensors, ctx.dtypes, strict=True)]
-        totals: list[Tensor | None] = [None] * len(inputs)
-        anchor = torch.empty(0, device=gradient.device, requires_grad=True)
-
-        def input_at(index: int) -> Tensor:
-            is_wanted = ctx.needs_input_grad[2 + index]
-            return _AddsUp.apply(anchor, inputs[index], totals, index) if is_wanted else inputs[index]
-
+        gated = [attention.kept.popleft() for _ in range(ctx.gated)]
+        hidden, total = ctx.keeper.saved_tensors[0].detach().to(ctx.dtype), list[Tensor]()
+        anchor = torch.empty(0, device=hidden.device, requires_grad=True)
+        use = partial(_AddsUp.apply, anchor, hidden, total) if ctx.needs_input_grad[3] else lambda: hidden
         with detached_weights(call.module, ctx.weights) as weights:
             for group in call.groups:
-                attend = partial(_replay, attention, group, outputs, anchor)
                 with torch.enable_grad(), ctx.autocast:
                     # The first group's keys and values are sent, and the last one's get the gradient.
-                    result = call.stock(group, attend, input_at, with_keys=group.is_first or group.is_last)
-                    upstream = group.queries(gradient, 2)
-                    root = get_gradient_edge(result.view(upstream.shape))
-                    del result
-                torch.autograd.backward([root], [upstream], inputs=[anchor, *weights])
-        return None, None, *totals, *(weight.grad for weight in weights)
+                    attend = partial(_replay, attention, group, gated, anchor)
+                    root = get_gradient_edge(call.stock(group, attend, use, group.is_first or group.is_last))
+                torch.autograd.backward([root], [ctx.upstreams.pop(0)], inputs=[anchor, *weights])
+        return None, None, None, total.pop() if total else None, *(weight.grad for weight in weights)
 
 
 class _AddsUp(torch.autograd.Function):
-    """One use of an input. Its gradient goes to the total at once, where autograd would hold it beside the others'."""
+    """One use of the hidden states. Its gradient joins `total` at once, where autograd would hold it beside others."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, states: Tensor, totals: list[Tensor | None], index: int) -> Tensor:
-        ctx.totals, ctx.index = totals, index
-        return states.detach()
+    def forward(ctx: Any, anchor: Tensor, hidden: Tensor, total: list[Tensor]) -> Tensor:
+        ctx.total = total
+        return hidden.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        total = ctx.totals[ctx.index]
-        ctx.totals[ctx.index] = gradient if total is None else total.add_(gradient)
-        return None, None, None, None
+        ctx.total[:] = [ctx.total[0].add_(gradient) if ctx.total else gradient]
+        return None, None, None
 
 
 def _replay(
-    attention: GroupedAttention, group: HeadGroup, outputs: list[Tensor], anchor: Tensor, *arguments: Any
+    attention: GroupedAttention, group: HeadGroup, gated: list[Tensor], anchor: Tensor, *arguments: Any
 ) -> Tensor:
     query, key, value, layout, scoring = arguments
     with torch.no_grad():
-        attention.start(group, (query, key, value), layout, scoring)
-    keys = (key, value) if group.is_last else ()
+        attention.start(group, query, key, value, layout, scoring)
     # Without a gate, nothing reads the output's values.
-    output = outputs.pop() if outputs else query.new_empty(*query.shape[:2], attention.value_dim, dtype=attention.dtype)
-    return _Replayed.apply(attention, output, anchor, _of_group(scoring, group).sinks, query, *keys)
+    output = gated.pop(0) if gated else query.new_empty(*query.shape[:2], attention.value_dim, dtype=attention.dtype)
+    keys = (key, value) if group.is_last else ()
+    return _Replayed.apply(attention, output, anchor, group.sinks(scoring), query, *keys)
 
 
 class _Replayed(torch.autograd.Function):
-    """Attention's place in a group's second call. The `anchor` has its backward run even if all its inputs are frozen."""
+    """Attention's place in a group's second call. With the `anchor`, its backward runs even on frozen inputs."""
 
     @staticmethod
     def forward(

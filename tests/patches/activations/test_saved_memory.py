@@ -43,8 +43,28 @@ def peak_in_hidden_states(layers, **memory_options):
 @pytest.mark.slow
 def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
     monkeypatch.setattr(partition, "GROUP_QUERIES", 1)
-    assert peak_in_hidden_states(3, **OFFLOADED) <= 10.5
+    assert peak_in_hidden_states(3, **OFFLOADED) <= 9
     assert peak_in_hidden_states(3) > 25
+
+
+def peak_in_queries(mesh, reentrant):
+    """Of a layer whose heads are so much wider than its hidden states that little else counts."""
+    sizes = {"hidden_size": 16, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 32}
+    model = tiny(num_hidden_layers=1, **sizes).to(mesh.device)
+    with_memory_options(model, mesh, reentrant, tile_tokens=32)
+    batch = to_device(collate(make_documents([512 * mesh.sp_size]))[0], mesh.device)
+    with LiveBytes(smallest=0) as live:
+        model(**batch).loss.backward()
+    return live.peak / (512 * 16 * 32 * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sp", "reentrant"), [(1, None), (2, False), pytest.param(2, True, marks=pytest.mark.exhaustive)]
+)
+def test_no_rank_holds_all_heads_queries_keys_and_values(ranks, sp, reentrant):
+    """Those and the output would be four. Here it is the kernels' outputs, `o_proj`'s input and its gradient."""
+    assert max(ranks(sp=sp).run(peak_in_queries, reentrant)) < 4
 
 
 @pytest.mark.slow
@@ -53,7 +73,7 @@ def test_a_tiled_and_offloaded_layer_needs_few_hidden_states(monkeypatch):
     [
         pytest.param(TILED, 2, marks=pytest.mark.exhaustive),
         pytest.param(OFFLOADED, 0, marks=pytest.mark.exhaustive),
-        ({**TILED, "offload_activations": 0.5}, 1),
+        pytest.param({**TILED, "offload_activations": 0.5}, 1, marks=pytest.mark.exhaustive),
         ({**OFFLOADED, "keep_attention": True}, 0),
     ],
     ids=str,
