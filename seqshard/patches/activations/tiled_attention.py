@@ -51,13 +51,15 @@ def set_head_groups(root: Any) -> None:
 
 class _Grouped(TiledForward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # What is not grouped runs here, where it can be compiled.
-        return self._in_groups(args, kwargs) or self.__wrapped__(*args, **kwargs)
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        # What is not grouped runs here, where it can be compiled. Dynamo would take a bound method for this object.
+        return self._in_groups(args, kwargs) or type(self.module).forward(self.module, *args, **kwargs)
 
     @torch.compiler.disable
     def _in_groups(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, None] | None:
         module, mixing = self.module, kwargs.get(MIXING_ARGUMENT)
-        if mixing is None or mixing.is_cached or self.replaced is not None:
+        if mixing is None or mixing.is_cached:
             return None
         mesh, tiles = mixing.layout.mesh, -(-max(mixing.layout.counts.held) // self.rows)
         is_forced = mesh.dp_size > 1 and _has_ordered_collectives(module)
