@@ -13,6 +13,7 @@ from seqshard.mixers.attention import mixer
 from seqshard.parallel.layout import Layout
 from seqshard.patches.activations import recompute, tiled_mlp
 from seqshard.patches.activations.offload import Offloaded
+from seqshard.patches.activations.tiled_attention import _Call
 from seqshard.recipe.run import FineTuning
 from tests.recipe.test_methods import recipe_for
 from tests.support.chats import chat
@@ -34,12 +35,14 @@ def counted(mesh, function, *args, **kwargs):
         patch.object(Layout, "cut", wraps=Layout.cut) as layouts,
         patch.object(recompute, "attend_across_shards", wraps=recompute.attend_across_shards) as attentions,
         patch.object(mixer, "attend_across_shards", attentions),
+        patch.object(_Call, "attend", autospec=True, side_effect=_Call.attend) as in_groups,
         patch.object(tiled_mlp, "run_in_tiles", wraps=tiled_mlp.run_in_tiles) as tiles,
         patch.object(Offloaded, "fetch", autospec=True, side_effect=Offloaded.fetch) as fetches,
     ):
         result = function(mesh, *args, **kwargs)
     calls = {"layouts": layouts, "attentions": attentions, "tiles": tiles, "fetches": fetches}
-    return result, {name: spy.call_count for name, spy in calls.items()}
+    counts = {name: spy.call_count for name, spy in calls.items()}
+    return result, counts | {"attentions": attentions.call_count + in_groups.call_count}
 
 
 def train_with_memory_options(mesh, model, folder):
