@@ -48,10 +48,14 @@ def compare_across_shards(mesh, layer, exchange, on_tree):
         output = attend_across_shards(*local, layout, replace(scoring, sinks=sinks, exchange=exchange))
         return layout.gather(output)[0][sources]
 
-    # The stand-in for flash-attn's packages has neither soft caps nor sinks.
-    packages = nullcontext() if "sinks" in layer or layer == "soft cap" else with_packages()
-    with packages, patch.object(partition, "GROUP_QUERIES", 1), counted() as counts:
-        return compare_with_dense(mesh.device, layer, layout.counts.total, ours, dense), counts.launches[CUDNN]
+    with patch.object(partition, "GROUP_QUERIES", 1):
+        return compare_with_dense(mesh.device, layer, layout.counts.total, ours, dense)
+
+
+def compare_with_stand_ins(mesh, layer, *case):
+    """The stand-in for flash-attn's packages has neither soft caps nor sinks."""
+    with nullcontext() if "sinks" in layer or layer == "soft cap" else with_packages(), counted() as counts:
+        return compare_across_shards(mesh, layer, *case), counts.launches[CUDNN]
 
 
 @pytest.mark.exhaustive
@@ -66,6 +70,13 @@ def compare_across_shards(mesh, layer, exchange, on_tree):
 @pytest.mark.parametrize("exchange", ["keys travel", "split by heads"])
 @pytest.mark.parametrize("layer", exhaustive_except(TREE_LAYERS, "plain", "sinks and window"))
 def test_each_kernel_is_as_accurate_as_dense_attention_in_each_scheme(cuda_ranks, layer, exchange, sp, on_tree):
-    for able, on_cudnn in cuda_ranks(sp=sp).run(compare_across_shards, layer, exchange, on_tree):
+    for able, on_cudnn in cuda_ranks(sp=sp).run(compare_with_stand_ins, layer, exchange, on_tree):
         assert len(able) > 1 or layer == "soft cap"
         assert (able == GPU_KERNELS and on_cudnn) or layer != "plain"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exchange", ["keys travel", "split by heads"])
+@pytest.mark.parametrize("layer", ["plain", "window", "sinks"])
+def test_each_real_kernel_is_as_accurate_in_each_scheme(ranks, layer, exchange):
+    assert all(ranks(sp=2).run(compare_across_shards, layer, exchange, False))
