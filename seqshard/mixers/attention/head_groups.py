@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from seqshard.mixers.attention.all_to_all import Exchange
 from seqshard.mixers.attention.exchange import attend_piece, kernel_inputs, plan_exchange
-from seqshard.mixers.attention.exchange_plan import PieceCall
+from seqshard.mixers.attention.exchange_plan import ExchangePlan, PieceCall
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Layout
 
@@ -91,7 +91,7 @@ class GroupedAttention:
         """Sends the group's queries on their way. Only a first group's keys and values are read."""
         if group.is_first:
             states = list(kernel_inputs(query, key, value, scoring))
-            self._plan = plan_exchange(layout, query.shape[1], key.shape[1], scoring)
+            self._plan = _plan_part(layout, query.shape[1], key.shape[1], group.parts, scoring)
             self._keys: list[Sequence[Tensor]] = []
             self._of_keys: dict[int, Sequence[Tensor]] = {}
             self.dtype, self.value_dim = states[0].dtype, value.shape[2]
@@ -162,6 +162,15 @@ class GroupedAttention:
             if total is not part:
                 total.add_(part)
         return of_queries
+
+
+def _plan_part(layout: Layout, heads: int, kv_heads: int, parts: int, scoring: Scoring) -> ExchangePlan:
+    """Keys travel once for all parts, so the cost of one part alone would overrate them."""
+    if parts > 1 and scoring.exchange == "auto":
+        of_all_parts = plan_exchange(layout, heads * parts, kv_heads, scoring)
+        if not any(one.travels for one in of_all_parts.queries.rounds):
+            scoring = replace(scoring, exchange="keys travel")
+    return plan_exchange(layout, heads, kv_heads, scoring)
 
 
 def _given(sinks: Tensor | None) -> list[Tensor]:

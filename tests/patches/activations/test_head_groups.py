@@ -236,10 +236,10 @@ def test_a_gpus_kernels_give_the_same_gradients(cuda_ranks, dtype):
         assert relative_error(grouped[name], expected) < 20 * torch.finfo(dtype).eps, name
 
 
-def _bytes_and_queries(mesh, **options):
+def _bytes_and_queries(mesh, length, **options):
     model = tiny(num_attention_heads=8, num_key_value_heads=2, num_hidden_layers=1).to(mesh.device)
-    with_memory_options(model, mesh, exchange="all_to_all", **options)
-    batch, before = to_device(collate(make_documents([40]))[0], mesh.device), mesh.traffic.bytes
+    with_memory_options(model, mesh, **options)
+    batch, before = to_device(collate(make_documents([length]))[0], mesh.device), mesh.traffic.bytes
     with patch.object(exchange, "attend", wraps=exchange.attend) as calls:
         model(**batch).loss.backward()
     return mesh.traffic.bytes - before, sum(call.args[0].shape[:2].numel() for call in calls.call_args_list)
@@ -247,9 +247,15 @@ def _bytes_and_queries(mesh, **options):
 
 @pytest.mark.slow
 def test_groups_send_their_inputs_once_more_and_attend_no_more(ranks):
-    (plain, queries), (grouped, grouped_queries) = (
-        ranks(sp=2).run(_bytes_and_queries, **one)[0] for one in ({}, TILED)
-    )
+    run = partial(ranks(sp=2).run, _bytes_and_queries, 40, exchange="all_to_all")
+    (plain, queries), (grouped, grouped_queries) = run()[0], run(**TILED)[0]
     assert grouped_queries == queries
     # Half of a shard's 20 tokens × 12 heads leave it, with 8 values of 4 bytes each.
     assert grouped - plain == 20 * 12 // 2 * 8 * 4
+
+
+@pytest.mark.slow
+def test_queries_that_would_stay_do_so_in_groups_too(ranks):
+    plain, grouped = (ranks(sp=2).run(_bytes_and_queries, 120, **options) for options in ({}, TILED))
+    # Keys and values travel in four passes, and not in three.
+    assert 3 * sum(sent for sent, _ in grouped) == 4 * sum(sent for sent, _ in plain) > 0
