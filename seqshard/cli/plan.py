@@ -1,5 +1,7 @@
 """`seqshard plan`: size a run from a model's config, and write it as a recipe."""
 
+import json
+import sys
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,8 @@ from seqshard.errors import RecipeError, UnsupportedModelError
 from seqshard.plan.choices import (
     GPUS_PER_NODE,
     KEYS,
+    LINK_SPEED,
+    NETWORK_SPEED,
     SHARDINGS,
     Cluster,
     PlanError,
@@ -51,6 +55,12 @@ def plan(
     reserve: Annotated[
         str | None, typer.Option(metavar="SIZE", help="What to leave free on a GPU. By default, 2GB and 5%.")
     ] = None,
+    link_speed: Annotated[
+        str, typer.Option(metavar="SPEED", help="What a GPU sends within its node, as in 25GB/s or 25.")
+    ] = LINK_SPEED,
+    network_speed: Annotated[
+        str, typer.Option(metavar="SPEED", help="What a GPU sends to other nodes.")
+    ] = NETWORK_SPEED,
     sp: Annotated[int | None, typer.Option(help="Keep to this many ranks for a row.")] = None,
     pp: Annotated[int | None, typer.Option(help="Keep to this many stages.")] = None,
     sharding: Annotated[
@@ -62,12 +72,13 @@ def plan(
     ] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a new recipe.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Find the cheapest settings that fit a model and a length on your GPUs, from its config alone."""
     options = {"sp": sp, "pp": pp, "lora.rank": lora_rank, "model.trust_remote_code": trust_remote_code or None}
     keys = [*(overrides or ()), *(f"{key}={value}" for key, value in options.items() if value is not None)]
     try:
-        cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve)
+        cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve, link_speed, network_speed)
         given = {key.partition("=")[0].lower() for key in keys}
         recipe = _recipe(model, keys, given, as_written, write)
         response = None if response_length is None else read_response_length(response_length)
@@ -86,7 +97,7 @@ def plan(
             if recipe.method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")
             check_target(write)
-        status = _answer(question, tokens, write)
+        status = _answer(question, tokens, write, as_json)
     except (PlanError, RecipeError) as error:
         status = report(str(error))
     except UnsupportedModelError as error:
@@ -136,17 +147,20 @@ def _pinned(recipe: Recipe, given: set[str], as_written: bool) -> dict[str, Any]
     return {name: attrgetter(key)(recipe) for name, key in KEYS.items() if key in kept}
 
 
-def _answer(question: Question, length: int | None, write: Path | None) -> int:
+def _answer(question: Question, length: int | None, write: Path | None, as_json: bool) -> int:
     with quick_imports():
         import transformers
 
-        from seqshard.plan.report import describe
+        from seqshard.plan.report import as_data, describe
         from seqshard.plan.search import Planner
 
     transformers.logging.set_verbosity_error()  # its advice on kernels and caches is for this machine
     planner, cluster = Planner(question), question.cluster
     answer = planner.answer(length)
-    print(describe(answer, planner.meta_model, cluster, question.groups), flush=True)
+    if as_json:
+        print(json.dumps(as_data(answer, planner.meta_model, cluster), indent=2), flush=True)
+    else:
+        print(describe(answer, planner.meta_model, cluster, question.groups), flush=True)
     if answer.missed is not None or answer.found is None:
         if write is not None:
             report(f"{write} was not written, because the length does not fit.")
@@ -155,5 +169,5 @@ def _answer(question: Question, length: int | None, write: Path | None) -> int:
         found = answer.found
         keys = planner.meta_model.context_keys(found.length)
         write_recipe(write, question.recipe, cluster, found.length, found.choice, keys)
-        print(f"\nWrote {write}. {how_to_launch(write, cluster, found.choice)}")
+        print(f"\nWrote {write}. {how_to_launch(write, cluster, found.choice)}", file=sys.stderr if as_json else None)
     return 0

@@ -1,6 +1,7 @@
 """What a plan is asked for, and what it chooses."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,9 @@ from seqshard.trainer.fields import GPUS_PER_NODE
 SHARDINGS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
 MOST_GPUS, MOST_TOKENS, LARGEST_GROUP = 1024, 2**24, 4096
 GB = 10**9
+LINK_SPEED, NETWORK_SPEED = "200GB/s", "25GB/s"
+"""Round figures for an H100 with NVLink, and with a 200 Gbit/s port of its own."""
+_SLOWEST, _FASTEST = 10**6, 100_000 * GB
 KEYS = {
     "sp": "sp",
     "pp": "pp",
@@ -19,6 +23,7 @@ KEYS = {
     "tile_tokens": "model.tile_tokens",
     "offload": "model.offload_activations",
     "keep_attention": "model.keep_attention",
+    "offload_optimizer": "train.offload_optimizer",
     "micro_batches": "train.accumulation_steps",
 }
 """The recipe's key for each field of a `Choice` that has one."""
@@ -37,9 +42,13 @@ class Cluster:
     gpus_per_node: int
     gpu_memory: int
     host_memory: int
-    """What a node can spare for offloaded activations."""
+    """What a node can spare for offloaded activations and optimizer state."""
     reserve: int
     """Of each GPU's memory, for all that is not a tensor."""
+    link_speed: float
+    """Bytes a second that one GPU sends to others of its node."""
+    network_speed: float
+    """And to those of other nodes."""
 
     @classmethod
     def of(
@@ -49,6 +58,8 @@ class Cluster:
         gpus_per_node: int = GPUS_PER_NODE,
         host: str | None = None,
         reserve: str | None = None,
+        link_speed: str = LINK_SPEED,
+        network_speed: str = NETWORK_SPEED,
     ) -> "Cluster":
         """From the command's options."""
         if not 1 <= gpus <= MOST_GPUS:
@@ -65,11 +76,18 @@ class Cluster:
                 "the memory of one GPU, as in 80GB, or lower --reserve."
             )
         host_memory = per_node * memory if host is None else read_size("--host-memory", host)
-        return cls(gpus, per_node, memory, host_memory, spare)
+        speeds = read_speed("--link-speed", link_speed), read_speed("--network-speed", network_speed)
+        return cls(gpus, per_node, memory, host_memory, spare, *speeds)
 
     @property
     def nodes(self) -> int:
         return self.gpus // self.gpus_per_node
+
+    def sp_nodes(self, sp: int) -> tuple[int, ...]:
+        """As `Mesh.sp_nodes`, of the SP group in which the fewest pairs of ranks share a node."""
+        groups = ([rank // self.gpus_per_node for rank in range(first, first + sp)] for first in range(0, self.gpus, sp))
+        worst = min(groups, key=lambda nodes: sum(ranks**2 for ranks in Counter(nodes).values()))
+        return tuple(map(worst.index, worst))
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,7 @@ class Choice:
     offload: bool | float = False
     keep_attention: bool = False
     micro_batches: int = 1
+    offload_optimizer: bool = False
 
     @property
     def stage_size(self) -> int:
@@ -176,6 +195,17 @@ def read_size(option: str, text: str) -> int:
     if (size := _number(text, _BYTES)) is None:
         raise PlanError(f"{option} is {text!r}, which is no size. Write one such as 80GB, 80GiB or 80.")
     return int(size)
+
+
+def read_speed(option: str, text: str) -> float:
+    """In bytes a second. A bare number is in GB/s."""
+    if re.search(r"bit|bps|[MGT]b", text):
+        raise PlanError(f"{option} is {text!r}, which counts bits. Divide it by 8: 400 Gbit/s is 50GB/s.")
+    if (speed := _number(text.strip().lower().removesuffix("/s"), _BYTES)) is None:
+        raise PlanError(f"{option} is {text!r}, which is no speed. Write one such as 25GB/s or 25.")
+    if not _SLOWEST <= speed <= _FASTEST:
+        raise PlanError(f"{option} is {text!r}. Give what one GPU sends in a second, from 1MB/s to 100TB/s.")
+    return speed
 
 
 def read_length(text: str) -> int | None:

@@ -3,13 +3,12 @@
 It runs the model's own code and seqshard's, so it knows of no architecture.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,8 +26,8 @@ from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
-from seqshard.plan.choices import Choice, Groups, PlanError
-from seqshard.plan.fake_kernels import FusedHead, Meter, fake_kernels
+from seqshard.plan.choices import Choice, Cluster, Groups, PlanError
+from seqshard.plan.fake_kernels import Event, FusedHead, Meter, fake_kernels
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
 
@@ -43,17 +42,16 @@ class Usage(NamedTuple):
     peak: int = 0
     kept: int = 0
     matmul_flops: int = 0
-    attention_flops: int = 0
     attention_bytes: int = 0
     """What the kernels save."""
-    sent: Any = 0
-    """Bytes, to each rank of the SP group."""
+    events: Sequence[Event] = ()
 
 
 @dataclass(frozen=True)
 class Trace:
     batch: Batch
     sp_rank: int
+    sp_nodes: tuple[int, ...]
     tokens: int
     """This rank's."""
     forward: dict[Part, Usage] = field(default_factory=dict)
@@ -65,17 +63,23 @@ class _Run(NamedTuple):
 
     batch: Batch
     sp: int
+    exchange: str
     checkpointing: bool
     memory_options: MemoryOptions
     all_in_half: bool
 
 
 class DryRuns:
-    def __init__(self, meta_model: MetaModel, on_gpu: bool = True, groups: Groups | None = None) -> None:
-        """Off a GPU, the head's chunks and the kernels' workspace are a CPU's. `groups` are by default the recipe's."""
+    def __init__(
+        self, meta_model: MetaModel, on_gpu: bool = True, groups: Groups | None = None, cluster: Cluster | None = None
+    ) -> None:
+        """Off a GPU, the head's chunks, the kernels' workspace and the exchange's scheme are a CPU's.
+
+        `groups` are by default the recipe's. Without a `cluster`, all ranks share a node.
+        """
         groups = groups or Groups.of(meta_model.recipe)
         self.groups = groups.unshared() if meta_model.why_unshared else groups
-        self.meta_model, self.on_gpu = meta_model, on_gpu
+        self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
         self._cached = cache(self._trace)
 
     def batch(self, length: int) -> Batch:
@@ -89,14 +93,16 @@ class DryRuns:
         """Whether FSDP2 or ZeRO hands the layers all their weights in half precision."""
         return choice.sharding != "ddp" and (self.autocasts() or self.meta_model.recipe.model.dtype == "bfloat16")
 
-    def trace(self, length: int, choice: Choice) -> Trace:
+    def trace(self, length: int, choice: Choice, exchange: str | None = None) -> Trace:
+        """`exchange` is by default the recipe's."""
         # Beside moving what is kept, which `memory` accounts for, offloading only lets a lone rank group its heads.
         groups_heads = (
             bool(choice.offload) and choice.sp == 1 and bool(choice.tile_tokens) and not choice.keep_attention
         )
         memory_options = _WithoutOffloading(choice.tile_tokens, groups_heads, choice.keep_attention)
         casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
-        return self._cached(_Run(self.batch(length), choice.sp, choice.checkpointing, memory_options, casts))
+        exchange = exchange or self.meta_model.recipe.model.exchange
+        return self._cached(_Run(self.batch(length), choice.sp, exchange, choice.checkpointing, memory_options, casts))
 
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these memory options."""
@@ -107,16 +113,20 @@ class DryRuns:
 
     def _trace(self, run: _Run) -> Trace:
         meta_model, documents = self.meta_model, run.batch.documents()
-        meter, model = Meter(np.zeros(run.sp, dtype=np.int64)), meta_model.model
+        meter, model = Meter(), meta_model.model
+        nodes = self._cluster.sp_nodes(run.sp) if self._cluster else (0,) * run.sp
+        freedom = replace(patch_of(model), exchange=run.exchange).freedom
         with fake_kernels(meter, self.on_gpu), meta_model.as_in_training():
-            layout = Layout.cut(documents, lone_mesh(run.sp), torch.device("cpu"), run.batch.tree(documents))
-            mesh = lone_mesh(run.sp, _fullest_rank(meta_model.decoder.config, layout))
+            mesh = lone_mesh(run.sp, sp_nodes=nodes)
+            layout = Layout.cut(documents, mesh, mesh.device, run.batch.tree(documents), freedom)
+            mesh = replace(mesh, sp_rank=_fullest_rank(meta_model.decoder.config, layout, run.exchange))
             layout = replace(layout, mesh=mesh)
-            recorder = _Recorder(Trace(run.batch, mesh.sp_rank, max(layout.local_count, 1)), meter)
+            recorder = _Recorder(Trace(run.batch, mesh.sp_rank, nodes, max(layout.local_count, 1)), meter)
             with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, run.all_in_half):
                 parallelize(
                     model,
                     mesh,
+                    exchange=run.exchange,
                     tile_tokens=run.memory_options.tile_tokens,
                     keep_attention=run.memory_options.keep_attention,
                 )
@@ -180,13 +190,12 @@ class _Recorder:
 
     def begin(self, part: Part, backward: bool = False) -> None:
         tracker, meter = self.tracker, self._meter
-        meter.sent[self.trace.sp_rank] = 0
-        work = tracker.flops, meter.attention_flops, meter.attention_bytes, meter.sent
+        work = tracker.flops, meter.attention_bytes, meter.events
         self._usages[self._part] = Usage(tracker.peak - self._start, tracker.live - self._start, *work)
         self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
         self._start = tracker.peak = tracker.live
-        tracker.flops = meter.attention_flops = meter.attention_bytes = 0
-        tracker.before_next, meter.sent = None, np.zeros_like(meter.sent)
+        tracker.flops = meter.attention_bytes = 0
+        tracker.before_next, meter.events = None, []
 
     def in_backward(self, output: Tensor, part: Part) -> None:
         """`part` has made this `output`."""
@@ -268,13 +277,16 @@ def set_checkpointing(model: Any, is_on: bool) -> None:
         enable_checkpointing(model)
 
 
-def _fullest_rank(config: Any, layout: Layout) -> int:
+def _fullest_rank(config: Any, layout: Layout, exchange: str) -> int:
     """The one whose share of attention has the most queries and keys. Of equals the last, which has the most past."""
     heads, spans, sp = getattr(config, "num_attention_heads", None), layout.spans, layout.mesh.sp_size
     if layout.counts.fillers or not isinstance(heads, int):
         return 0
     kv_heads = getattr(config, "num_key_value_heads", None)
     kv_heads = kv_heads if isinstance(kv_heads, int) else heads
-    partition = Partition(spans.paths, layout.shards, heads, kv_heads, None)
-    by_rank = loads(partition, plan_rounds(partition, layout.mesh, "auto"), node_groups(layout.mesh))
+    # A full layer holds more than a sliding one, if there is any.
+    is_sliding = "full_attention" not in (getattr(config, "layer_types", None) or ())
+    window = getattr(config, "sliding_window", None) if is_sliding else None
+    partition = Partition(spans.paths, layout.shards, heads, kv_heads, window)
+    by_rank = loads(partition, plan_rounds(partition, layout.mesh, exchange), node_groups(layout.mesh))
     return max(range(sp), key=lambda rank: (by_rank[rank].held, rank))

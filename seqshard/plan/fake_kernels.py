@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -13,25 +14,45 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqshard.loss.chunks import default_chunk_rows
-from seqshard.mixers.attention import blockwise, exchange, kernels
+from seqshard.mixers.attention import blockwise, exchange, kernels, schemes
 from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head_size
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.recurrent import scan, tree_scan
 from seqshard.mixers.sparse import indexer, tiles
 from seqshard.parallel import devices
+from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.precision import matmul_dtype
+from seqshard.parallel.prefix_tree import NO_PARENT
+from seqshard.parallel.scores import Scores
 from seqshard.patches.activations.tiled_mlp import Tiling
+
+
+class Transfer(NamedTuple):
+    """An all-to-all."""
+
+    sent: np.ndarray
+    """Bytes, to each rank of the SP group."""
+    received: np.ndarray
+
+
+class Wait(NamedTuple):
+    """For the transfer with this place among the events."""
+
+    place: int
+
+
+Event = int | Transfer | Wait
+"""A number is the FLOPs of an attention kernel."""
 
 
 @dataclass
 class Meter:
     """The work that the real kernels and collectives would have done."""
 
-    sent: np.ndarray
-    """Bytes, to each rank of the SP group."""
-    attention_flops: int = 0
+    events: list[Event] = field(default_factory=list)
+    """In the order of the code, which tells what overlaps."""
     attention_bytes: int = 0
 
 
@@ -41,14 +62,16 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
     all_tiles, all_query_tiles = Tiling.tiles, tiles._tiles
     query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
 
-    def all_to_all(received: Tensor, sent: Tensor, received_sizes: Any, sizes: Sequence[int], **_: Any) -> None:
-        meter.sent += np.array(sizes) * (sent.nbytes // max(len(sent), 1))
+    def all_to_all(received: Tensor, sent: Tensor, *sizes: Sequence[int], group: Any, async_op: bool) -> Any:
+        incoming, outgoing = (np.array(rows) * sent.itemsize * sent.shape[1:].numel() for rows in sizes)
+        events, wait = meter.events, Wait(len(meter.events))
+        events.append(Transfer(outgoing, incoming))
+        work = SimpleNamespace(wait=lambda: events.append(wait), held=sent)  # as a real one holds its input
+        return work if async_op else work.wait()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
-        mean_keys = min(spans.past_keys + spans.longest // 2, scoring.window or spans.longest_keys)
-        if spans.branches:
-            mean_keys = int((spans.branches.token_depths[spans.past_keys :] + 1).clip(max=scoring.window).mean())
-        meter.attention_flops += 4 * query.numel() * mean_keys
+        scores = _scores(spans, scoring.window)
+        meter.events.append(2 * query.shape[1] * (query.shape[2] + value.shape[2]) * scores)
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
         return kernels.attend(query, key, value, spans, scoring, *more)
 
@@ -68,6 +91,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (exchange, "attend", attend),
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
+        (schemes, "CPU_SCORES_PER_ROW", schemes.ACCELERATOR_SCORES_PER_ROW if on_gpu else schemes.CPU_SCORES_PER_ROW),
         # From the second tile on, a loop holds the same.
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
         (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),
@@ -83,6 +107,13 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
             stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(patch.dict(KERNELS, dict.fromkeys(KERNELS, _FusedKernel())))
         yield
+
+
+def _scores(spans: Spans, window: int | None) -> int:
+    """Of one head."""
+    first, *others = spans.lengths
+    paths = spans.branches or Branches([spans.past_keys + first, *others], [NO_PARENT] * len(spans.lengths))
+    return Scores(paths, window).of((range(spans.past_keys, paths.edges[-1]),))
 
 
 class _FusedKernel:

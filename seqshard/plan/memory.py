@@ -34,6 +34,8 @@ class RankMemory(NamedTuple):
     """By which the peak of the activations and the head together is below their sum."""
     host: int
     """What the fullest node's ranks offload."""
+    host_state: int
+    """The part of that which `offload_optimizer` puts there."""
     stage: int
 
     @property
@@ -51,20 +53,30 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
         state, step = rank_state(meta_model, stage, choice), step_memory(runs, length, choice, index)
         buffers = batches + max(state.buffers + messages, state.updating - step.peak)
         apart = step.activations + step.head - step.peak
-        stages.append(
-            RankMemory(*state[:3], step.activations, step.head, buffers, cluster.reserve, apart, step.host, index)
-        )
-    ranks = [memory.host for memory in stages for _ in range(choice.stage_size)]
-    host = max(
-        sum(ranks[first : first + cluster.gpus_per_node]) for first in range(0, len(ranks), cluster.gpus_per_node)
+        on_device = *state[:3], step.activations, step.head, buffers, cluster.reserve, apart
+        stages.append(RankMemory(*on_device, step.host + state.host, state.host, index))
+    return max(stages, key=lambda memory: memory.total)._replace(
+        host=_in_a_node([memory.host for memory in stages], cluster),
+        host_state=_in_a_node([memory.host_state for memory in stages], cluster),
     )
-    return max(stages, key=lambda memory: memory.total)._replace(host=host)
 
 
-def least_memory(runs: DryRuns, cluster: Cluster, choice: Choice) -> int:
-    """What the fullest rank needs at any length. It takes no dry run."""
-    states = (rank_state(runs.meta_model, stage, choice) for stage in runs.meta_model.stages(choice.pp))
-    return cluster.reserve + max(sum(state[:3]) + max(state.buffers, state.updating) for state in states)
+def _in_a_node(by_stage: list[int], cluster: Cluster) -> int:
+    """The most that a node's ranks have together, from what a rank of each stage has."""
+    ranks, per_node = [own for own in by_stage for _ in range(cluster.gpus // len(by_stage))], cluster.gpus_per_node
+    return max(sum(ranks[first : first + per_node]) for first in range(0, len(ranks), per_node))
+
+
+class LeastMemory(NamedTuple):
+    gpu: int
+    host: int
+
+
+def least_memory(runs: DryRuns, cluster: Cluster, choice: Choice) -> LeastMemory:
+    """What the fullest rank and the fullest node need at any length. It takes no dry run."""
+    states = [rank_state(runs.meta_model, stage, choice) for stage in runs.meta_model.stages(choice.pp)]
+    gpu = cluster.reserve + max(sum(state[:3]) + max(state.buffers, state.updating) for state in states)
+    return LeastMemory(gpu, _in_a_node([state.host for state in states], cluster))
 
 
 class State(NamedTuple):
@@ -77,6 +89,8 @@ class State(NamedTuple):
     """During forward and backward."""
     updating: int
     """What the optimizer's step takes, when the activations and those buffers are gone."""
+    host: int = 0
+    """Beside those, with an offloaded optimizer."""
 
 
 def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
@@ -85,7 +99,7 @@ def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
     if choice.sharding == "ddp":
         return _replicated(meta_model, stage, held, choice, moments)
     if choice.sharding == "fsdp2":
-        return _fsdp(meta_model, held, choice.stage_size, moments)
+        return _fsdp(meta_model, held, choice, moments)
     return _zero(meta_model, held, choice, moments)
 
 
@@ -95,9 +109,9 @@ def compute_itemsize(meta_model: MetaModel) -> int:
     return 4 if recipe.train.mixed_precision == "none" and recipe.model.dtype == "float32" else 2
 
 
-def has_masters(weights: Weights) -> bool:
+def has_masters(weights: Weights, choice: Choice) -> bool:
     """Whether a recipe steps these with `MasterWeights`, unless they are sharded."""
-    return any(one.is_trained and one.itemsize < 4 for one in weights)
+    return any(one.is_trained and (one.itemsize < 4 or choice.offload_optimizer) for one in weights)
 
 
 def padded(weights: Weights, ranks: int) -> Weights:
@@ -122,15 +136,19 @@ def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choi
     # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
     accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
     buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
-    if not has_masters(stepped):
+    if not has_masters(stepped, choice):
         return State(size(held), gradients, moments * elements(stepped, trained=True), buffers, size(stage.tied, True))
     counts, loads = [one.elements for one in stepped.elements() if one.is_trained], Counter[int]()
     for count, owner in zip(counts, distribute_by_cost(counts, choice.stage_size), strict=True):
         loads[owner] += count
-    return State(size(held), gradients, (4 + moments) * max(loads.values()), buffers, 4 * max(counts))
+    masters, updating = (4 + moments) * max(loads.values()), 4 * max(counts)
+    if choice.offload_optimizer:
+        return State(size(held), gradients, 0, buffers, size(stage.tied, True), host=masters + updating)
+    return State(size(held), gradients, masters, buffers, updating)
 
 
-def _fsdp(meta_model: MetaModel, held: Weights, ranks: int, moments: int) -> State:
+def _fsdp(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
+    ranks = choice.stage_size
     full, itemsize = padded(held, ranks), compute_itemsize(meta_model)
     shard = elements(full, trained=True) // ranks
     units, root = fsdp_units(meta_model, ranks)
@@ -141,7 +159,21 @@ def _fsdp(meta_model: MetaModel, held: Weights, ranks: int, moments: int) -> Sta
         for unit in range(1, len(units) + 1)
     )
     weights = 4 * shard + size(full, trained=False) // ranks
-    return State(weights, 4 * shard, moments * shard, gathered + itemsize * elements(root), 0)
+    buffers = gathered + itemsize * elements(root)
+    if not choice.offload_optimizer:
+        return State(weights, 4 * shard, moments * shard, buffers, 0)
+    # The shards of weights and gradients are in pinned memory, which torch rounds up to powers of two.
+    pinned = sum(
+        count * (1 + one.is_trained) * _power_of_two(one.elements // ranks * (4 if one.is_trained else one.itemsize))
+        for one, count in full.items()
+    )
+    # A unit's shard arrives in fp32, and its gradient's shard leaves so. Tied ends' gradient has no shards to hide in.
+    passing = 4 * (max(totals) + max(trained)) // ranks + (itemsize + 4) * elements(root, trained=True)
+    return State(0, 0, 0, buffers + passing, 0, host=pinned + moments * shard)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
@@ -153,6 +185,9 @@ def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) ->
     buffers = _ZERO_BUCKET
     if level == 3:  # it gathers a module at a time, keeps some for backward, and copies a gradient to scatter it
         buffers += meta_model.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
+    if choice.offload_optimizer:  # gradients follow it as they are reduced, and the host holds them in both types
+        host = (4 + moments + 4 + itemsize) * shard
+        return State(itemsize * weights, itemsize * trained * (level == 1), 0, itemsize * buffers, 0, host)
     return State(
         weights=itemsize * weights,
         gradients=itemsize * (trained if level == 1 else shard),

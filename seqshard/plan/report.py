@@ -1,10 +1,13 @@
 """What `seqshard plan` prints."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
 
-from seqshard.plan.choices import GB, Choice, Cluster, Groups
+from seqshard.plan.choices import GB, KEYS, Choice, Cluster, Groups
 from seqshard.plan.meta_model import MetaModel, elements, size
 from seqshard.plan.search import Answer, Plan
+from seqshard.plan.step_time import FLOPS
 from seqshard.recipe.model_config import spelled
 
 
@@ -17,7 +20,10 @@ def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster, groups: Gr
             f"{_amount(missed.memory.total)}{host}."
         )
     if found is None:
-        verdict = "No length fits. Use more or larger GPUs, an adapter (--lora-rank), or fewer settings of your own."
+        verdict = (
+            "No length fits. Use more or larger GPUs, more host memory (--host-memory), an adapter (--lora-rank), or "
+            "fewer settings of your own."
+        )
     elif answer.limit:
         verdict = f"Rows of {found.length:,} tokens fit, and {answer.limit}. The cheapest way:"
     elif answer.is_longest:
@@ -27,6 +33,32 @@ def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster, groups: Gr
     shown = found or missed
     assert shown is not None
     return "\n\n".join([*parts, f"{verdict}\n{_tables(shown, meta_model, cluster, groups)}"])
+
+
+def as_data(answer: Answer, meta_model: MetaModel, cluster: Cluster) -> dict[str, Any]:
+    """What `--json` prints. Sizes are in bytes."""
+    plans = {"found": answer.found, "missed": answer.missed}
+    return {
+        "fits": answer.missed is None,
+        "cluster": asdict(cluster),
+        **{name: plan and _plan_data(plan, meta_model, cluster) for name, plan in plans.items()},
+    }
+
+
+def _plan_data(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> dict[str, Any]:
+    choice, batch = plan.choice, plan.batch
+    sent = plan.traffic._asdict() | {"sp_with_all_to_all": plan.ulysses}
+    return {
+        "length": plan.length,
+        "dp": choice.dp,
+        "sharding": choice.sharding,
+        "keys": {key: getattr(choice, name) for name, key in KEYS.items()},
+        "batch": {"documents": batch.rows, "length": batch.length, "computed_tokens": batch.computed},
+        "memory": plan.memory._asdict() | {"total": plan.memory.total},
+        "sent": {name: {link: round(count) for link, count in own._asdict().items()} for name, own in sent.items()},
+        "estimated_seconds": plan.time._asdict() | {"total": plan.time.total},
+        "notes": list(_notes(plan, meta_model, cluster)),
+    }
 
 
 def _amount(count: float) -> str:
@@ -52,6 +84,7 @@ def _settings(choice: Choice) -> str:
         "tile_tokens": choice.tile_tokens,
         "offload_activations": choice.offload,
         "keep_attention": choice.keep_attention,
+        "offload_optimizer": choice.offload_optimizer,
     }
     chosen = [name if value is True else f"{name}={value}" for name, value in memory_options.items() if value]
     return (
@@ -77,11 +110,34 @@ def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups)
     lines[-1] += f" of {_amount(cluster.gpu_memory)}"
     if memory.host:
         lines.append(f"  {'offloaded, in a node':<30}{_amount(memory.host):>12} of {_amount(cluster.host_memory)}")
-    lines += ["", f"{'Sent by a rank in a step':<26}{'within its node':>18}{'to other nodes':>18}"]
-    names = ("sp: heads and tokens", "dp: gradients, weights", "pp: hidden states")
-    for name, sent in zip(names, plan.traffic, strict=True):
-        lines.append(f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}")
+    if memory.host_state:
+        lines.append(f"  {'of that, with the optimizer':<30}{_amount(memory.host_state):>12}")
+    lines += ["", *_traffic(plan, meta_model), "", *_time(plan, cluster)]
     return "\n".join([*lines, "", *(f"- {note}" for note in _notes(plan, meta_model, cluster))])
+
+
+def _traffic(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
+    batch, traffic = plan.batch, plan.traffic
+    varies = plan.choice.sp > 1 and meta_model.recipe.model.exchange == "auto"
+    rows = {"sp: attention": traffic.sp} | ({"    with all_to_all": plan.ulysses} if varies else {})
+    rows |= {"dp: gradients, weights": traffic.dp, "pp: hidden states": traffic.pp}
+    yield f"{'Sent by it in a step':<26}{'within its node':>18}{'to other nodes':>18}"
+    yield from (f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}" for name, sent in rows.items())
+    if varies:
+        documents = "one document" if batch.rows == 1 else f"{batch.rows:,} documents"
+        yield f"  That is for {documents} of {batch.length:,} tokens in a forward. One inside a shard sends nothing."
+
+
+def _time(plan: Plan, cluster: Cluster) -> Iterator[str]:
+    waits = ("sp", "dp", "pp and its bubble", "offloaded activations", "the offloaded optimizer")
+    names = ("matmuls and attention", *(f"waiting for {name}" for name in waits))
+    rates = [f"{FLOPS / 1e12:.0f} TFLOP/s"]
+    rates += [f"{cluster.link_speed / GB:,g} GB/s within a node"] * (cluster.gpus_per_node > 1)
+    rates += [f"{cluster.network_speed / GB:,g} GB/s between nodes"] * (cluster.nodes > 1)
+    yield f"Time of a step, an estimate from nominal rates: {', '.join(rates)}"
+    for name, seconds in (*zip(names, plan.time, strict=True), ("total", plan.time.total)):
+        if seconds:
+            yield f"  {name:<36}{_duration(seconds):>12}"
 
 
 def _sharing(plan: Plan, meta_model: MetaModel, groups: Groups) -> Iterator[str]:
@@ -111,9 +167,11 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
     elif recipe.model.rope_scaling:
         yield "The model takes this length as it is, so training would refuse model.rope_scaling. Leave it out."
     if plan.traffic.sp.between:
-        yield "An SP group spans nodes, so every attention layer waits for the network."
+        yield "An SP group spans nodes, so attention's exchanges cross the network."
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
+    if choice.needs_deepspeed and choice.offload_optimizer:
+        yield "With an offloaded AdamW, DeepSpeed compiles its CPU Adam on first use."
     if meta_model.has_vision_encoder:
         yield "The rows are text. The pixels and the vision encoder's activations come on top."
     if recipe.is_online:
@@ -125,6 +183,10 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
     if cluster.gpus > 1 and recipe.lora.rank is None:
         yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if not 0 < seconds < 1 else f"{1000 * seconds:,.1f} ms"
 
 
 def _count(weights: int) -> str:

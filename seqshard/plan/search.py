@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question
-from seqshard.plan.cost import Traffic, seconds_for_a_token, step_traffic
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
+from seqshard.plan.step_time import StepTime, seconds_for_a_token, step_time
+from seqshard.plan.traffic import Sent, Traffic, step_traffic
 
 TILE_TOKENS = 4096
 SHORTEST = 256
@@ -26,6 +27,9 @@ class Plan:
     choice: Choice
     memory: RankMemory
     traffic: Traffic
+    ulysses: Sent
+    """What `traffic.sp` would be with `model.exchange: all_to_all`."""
+    time: StepTime
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Answer:
 class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
         self.question, self.meta_model = question, MetaModel(question.recipe)
-        self.runs = DryRuns(self.meta_model, on_gpu, question.groups)
+        self.runs = DryRuns(self.meta_model, on_gpu, question.groups, question.cluster)
         rows = self.runs.groups.count * self.runs.groups.size
         if 2 * rows > MOST_TOKENS:
             raise PlanError(
@@ -98,7 +102,7 @@ class Planner:
         strategies = self._roomy_strategies()
         # Of those that hold the same weights, the largest group has the fewest tokens on a rank.
         widest = {
-            (strategy.pp, strategy.sharding): strategy
+            (strategy.pp, strategy.sharding, strategy.offload_optimizer): strategy
             for strategy in sorted(strategies, key=lambda strategy: strategy.sp)
         }
         fits, found = 0, None
@@ -120,7 +124,11 @@ class Planner:
     def plan(self, length: int, choice: Choice) -> Plan:
         cluster, trace = self.question.cluster, self.runs.trace(length, choice)
         memory = rank_memory(self.runs, cluster, length, choice)
-        return Plan(length, trace.batch, choice, memory, step_traffic(self.meta_model, trace, cluster, choice))
+        forced = self.runs.trace(length, choice, "all_to_all") if choice.sp > 1 else trace
+        traffic, ulysses = (step_traffic(self.meta_model, one, cluster, choice) for one in (trace, forced))
+        untiled = self.runs.trace(length, self._plainest(choice)) if choice.tile_tokens else trace
+        time = step_time(self.meta_model, cluster, choice, untiled, choice.micro_batches)
+        return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time)
 
     def load(self, length: int, choice: Choice) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""
@@ -131,7 +139,8 @@ class Planner:
 
     def _nearest(self, length: int) -> Plan:
         """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
-        strategy = min(self._strategies, key=lambda strategy: (self._least(strategy), -strategy.sp))
+        strategies = self._roomy_strategies() or self._strategies
+        strategy = min(strategies, key=lambda strategy: (self._least(strategy), -strategy.sp))
         return self.plan(length, self._load(length, strategy)[1])
 
     def _load(self, length: int, strategy: Choice) -> tuple[float, Choice]:
@@ -163,23 +172,26 @@ class Planner:
         """With as large a share of the layers offloaded as the host has room for."""
         cluster, layers = self.question.cluster, len(self.meta_model.layers)
         while choice.offload and "offload" not in self.question.pinned:
-            host = rank_memory(self.runs, cluster, length, choice).host
-            if host <= cluster.host_memory:
+            memory = rank_memory(self.runs, cluster, length, choice)
+            if memory.host <= cluster.host_memory:
                 break
-            share = min(choice.offload * cluster.host_memory / host, choice.offload - 1 / layers)
+            room = (cluster.host_memory - memory.host_state) / max(memory.host - memory.host_state, 1)
+            share = min(choice.offload * room, choice.offload - 1 / layers)
             choice = replace(choice, offload=max(int(100 * share), 0) / 100 or False)
         return choice
 
     def _roomy_strategies(self) -> list[Choice]:
-        return [strategy for strategy in self._strategies if self._least(strategy) < self.question.cluster.gpu_memory]
+        cluster, needs = self.question.cluster, map(self._least, self._strategies)
+        is_roomy = (least.gpu < cluster.gpu_memory and least.host <= cluster.host_memory for least in needs)
+        return list(compress(self._strategies, is_roomy))
 
     def _accepted_strategies(self) -> Iterator[Choice]:
-        """A strategy is a choice without memory options: the mesh, the sharding and the micro-batches."""
+        """A strategy is a choice without memory options: the mesh, the micro-batches, and where the state is."""
         gpus, recipe, pinned = self.question.cluster.gpus, self.question.recipe, self.question.pinned
         sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
         may_split = not recipe.is_online and recipe.train.mixed_precision != "fp16"
         for pp in self._options("pp", sizes if may_split else [1]):
-            shardings = self._options("sharding", SHARDINGS if gpus > 1 else ["ddp"])
+            shardings = self._options("sharding", SHARDINGS)
             shardings = [sharding for sharding in shardings if pp == 1 or sharding == "ddp"]
             groups = [sp for sp in self._options("sp", sizes) if gpus % (sp * pp) == 0]
             try:
@@ -190,8 +202,19 @@ class Planner:
                     raise PlanError(str(error)) from None
                 continue
             micro_batches = pinned.get("micro_batches", 1 if pp == 1 else _MICRO_BATCHES_FOR_A_STAGE * pp)
-            for sp, sharding in product(groups, shardings):
-                yield Choice(gpus // (sp * pp), sp, pp, sharding, micro_batches=micro_batches)
+            for sharding in shardings:
+                for offloads, sp in product(self._optimizer_offloads(sharding), groups):
+                    mesh = gpus // (sp * pp), sp, pp
+                    yield Choice(*mesh, sharding, micro_batches=micro_batches, offload_optimizer=offloads)
+
+    def _optimizer_offloads(self, sharding: str) -> list[bool]:
+        """The values of `offload_optimizer` that are worth a try with this sharding."""
+        cluster, pinned = self.question.cluster, self.question.pinned
+        values = self._options("offload_optimizer", [False, True] if cluster.host_memory else [False])
+        if "sharding" in pinned or sharding == "ddp":
+            return values
+        # One GPU shards nothing. An offloaded ZeRO needs a compiler, and saves no more than FSDP2.
+        return [offloads for offloads in values if (sharding == "fsdp2" if offloads else cluster.gpus > 1)]
 
     def _with_memory_options(self, strategy: Choice, length: int) -> Iterator[Choice]:
         """For each size of tile, the most frugal comes last."""
@@ -208,7 +231,8 @@ class Planner:
 
     def _plainest(self, strategy: Choice) -> Choice:
         """Without tiles, and otherwise as `_load` will first want it."""
-        return replace(strategy, checkpointing=self._allowed_options("checkpointing", [False, True])[-1])
+        checkpointing = self._allowed_options("checkpointing", [False, True])[-1]
+        return replace(_strategy_of(strategy), checkpointing=checkpointing)
 
     def _options(self, name: str, values: Any) -> list[Any]:
         return [self.question.pinned[name]] if name in self.question.pinned else list(values)
@@ -226,7 +250,7 @@ class Planner:
 
 
 def _strategy_of(choice: Choice) -> Choice:
-    return Choice(choice.dp, choice.sp, choice.pp, choice.sharding, micro_batches=choice.micro_batches)
+    return replace(choice, checkpointing=False, tile_tokens=None, offload=False, keep_attention=False)
 
 
 def _round_length(tokens: float) -> int:

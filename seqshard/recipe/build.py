@@ -94,8 +94,10 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     checkpointer.saves_last_step, checkpointer.on_commit = False, _announce
     if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
         trainer.sharding.save_as(torch.float32)
+    if train.offload_optimizer:
+        trainer.sharding.offload_optimizer()
     if not trainer.sharding.is_sharded:
-        _use_master_weights(trainer)
+        _use_master_weights(trainer, train.offload_optimizer)
         # DDP would otherwise hold a second copy of all gradients.
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
     return trainer
@@ -176,11 +178,11 @@ def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regroupin
     return Regrouping(steps, recipe.data.max_length, mesh.pp_size)
 
 
-def _use_master_weights(trainer: Trainer) -> None:
+def _use_master_weights(trainer: Trainer, offload: bool) -> None:
     """FSDP2 and ZeRO keep fp32 master weights of their own."""
-    if any(weight.element_size() < 4 for weight in trainer.sharding.trained().values()):
+    if offload or any(weight.element_size() < 4 for weight in trainer.sharding.trained().values()):
         inner, settings = trainer.get_optimizer_cls_and_kwargs(trainer.args)
-        options = {"inner": inner, "ranks": trainer.mesh.stage_group, **settings}
+        options = {"inner": inner, "ranks": trainer.mesh.stage_group, "offload": offload, **settings}
         trainer.optimizer_cls_and_kwargs = MasterWeights, options
 
 

@@ -135,6 +135,7 @@ class TrainSection(Section):
     batch_size: Count = 1
     accumulation_steps: Count = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    offload_optimizer: bool = False
     learning_rate: Amount = default_learning_rate("sft", has_adapter=False)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: CountOrZero = 0

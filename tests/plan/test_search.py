@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from seqshard.plan.choices import GB, SHARDINGS, Choice, Cluster, Question
-from seqshard.plan.cost import seconds_for_a_token
+from seqshard.plan.step_time import seconds_for_a_token
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import elements
 from seqshard.plan.search import TILE_TOKENS, Planner

@@ -13,13 +13,15 @@ from benchmarks.harness import llama, ranks
 from benchmarks.harness.contender import Contender, twin
 from benchmarks.harness.counters import MIB
 from benchmarks.harness.report import Report
-from seqshard.plan.choices import Choice
+from seqshard.plan.choices import Choice, Groups
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
 from seqshard.recipe.schema import make_recipe
 
 LIMIT = 0.1
+PACKED = 5
+"""Documents in a row, so that some lie inside a shard and some are cut."""
 CHECKPOINTED = Choice(checkpointing=True)
 
 
@@ -39,20 +41,20 @@ def make_config(name: str, hidden: int, layers: int, vocabulary: int) -> Any:
     return AutoConfig.for_model("qwen3_5_text", intermediate_size=3 * hidden, head_dim=64, **sizes, **heads, **mixer)
 
 
-def dry_runs(config: Any) -> DryRuns:
+def dry_runs(config: Any, documents: int = 1) -> DryRuns:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         model = {"name": folder, "dtype": str(ranks.DTYPE).removeprefix("torch.")}
         settings = {"output_dir": "-", "model": model, "data": {"train": "-"}, "train": {"mixed_precision": "none"}}
-        return DryRuns(MetaModel(make_recipe(settings, (), "plan")), ranks.ON_GPU)
+        return DryRuns(MetaModel(make_recipe(settings, (), "plan")), ranks.ON_GPU, Groups(documents))
 
 
-def measured_peak(stock: Any, tokens: int, choice: Choice) -> int:
+def measured_peak(stock: Any, tokens: int, documents: int, choice: Choice) -> int:
     """Of the rank that has most, beyond the weights and their gradients. No code of the plan's has a part in it."""
     model = llama.with_checkpointing(twin(stock)) if choice.checkpointing else twin(stock)
     options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(model, seqshard.init_mesh(sp=choice.sp), offload_activations=choice.offload, **options)
-    contender, batch = Contender(model), llama.make_batch(model.config.vocab_size, tokens)
+    contender, batch = Contender(model), llama.make_batch(model.config.vocab_size, tokens, documents)
     if choice.offload:  # on a CPU the host's blocks come from the same allocator, so a first step makes them
         contender.step(batch)
     return max(ranks.gather(contender.peak_outcome(batch)[1]))
@@ -65,21 +67,23 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     errors = []
     for name in settings.models:
         config = make_config(name, settings.hidden, settings.layers, settings.vocabulary)
-        runs, rows = dry_runs(config), {}
+        runs, rows = {documents: dry_runs(config, documents) for documents in (1, PACKED)}, {}
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=ranks.DTYPE).to(ranks.DEVICE).train()
         for sp in sorted({max(ranks.SIZE // 2, 1), ranks.SIZE}):
-            for tokens in settings.lengths:
-                row = rows[f"sp={sp}, {tokens:,} tokens"] = {}
+            # At sp=2 and with these heads, one document has zigzag shards, and only its keys and values travel.
+            batches = [(1, tokens) for tokens in settings.lengths] + [(PACKED, max(settings.lengths) // PACKED)]
+            for documents, length in batches:
+                label = f"sp={sp}, {documents} × {length:,} tokens"
+                row = rows[label] = {}
                 for options in settings.memory_options:
                     choice = replace(known[options], sp=sp)
-                    measured, planned = measured_peak(model, tokens, choice), step_memory(runs, tokens, choice).peak
+                    measured = measured_peak(model, documents * length, documents, choice)
+                    planned = step_memory(runs[documents], length, choice).peak
                     row |= {f"{options}, MiB": measured / MIB, f"{options}, plan over that": planned / measured}
                     errors.append(abs(planned / measured - 1))
                     if errors[-1] > LIMIT:
-                        report.fail(
-                            f"{name}, {options}, sp={sp}, {tokens:,} tokens: {planned:,} for {measured:,} bytes"
-                        )
-                report.progress(f"{name}, sp={sp}, {tokens:,} tokens")
+                        report.fail(f"{name}, {options}, {label}: {planned:,} for {measured:,} bytes")
+                report.progress(f"{name}, {label}")
         report.table(name, rows)
     report.target("the plan's largest error", max(errors), "at most", LIMIT)

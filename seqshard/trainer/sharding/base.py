@@ -88,6 +88,9 @@ class ShardingStrategy:
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         """Before Trainer drops what an earlier `train` left. `optimizer` is one that the script has given it."""
 
+    def offload_optimizer(self) -> None:
+        """Before `place`: keep the optimizer's shards on the host. Replicated weights leave that to `MasterWeights`."""
+
     def place(self) -> None:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
 

@@ -41,6 +41,10 @@ class FSDPStrategy(ShardingStrategy):
                 "optimizer_cls_and_kwargs, or make it in create_optimizer, from the model's parameters at that time."
             )
 
+    def offload_optimizer(self) -> None:
+        """The shards that it steps are the only weights, so those and their gradients go with it."""
+        self.accelerator.state.fsdp_plugin.cpu_offload = CPUOffloadPolicy()
+
     def place(self) -> None:
         if not isinstance(self.model, FSDPModule):
             self._shard(self.accelerator.state.fsdp_plugin)

@@ -17,13 +17,19 @@ class MasterWeights(Optimizer):
 
     A step of 1e-5 would leave most bf16 weights as they were: they have 8 bits. The gradients must be the same
     on all `ranks`, as DDP leaves them. Checkpoints read `inner` and `masters`; `state_dict` holds neither.
+    With `offload`, the copies and their state are on the host, and are stepped there.
     """
 
     def __init__(
-        self, params: Any, inner: type[Optimizer], ranks: dist.ProcessGroup | None = None, **options: Any
+        self,
+        params: Any,
+        inner: type[Optimizer],
+        ranks: dist.ProcessGroup | None = None,
+        offload: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(params, options)
-        self._make_inner, self._ranks = inner, ranks
+        self._make_inner, self._ranks, self._offload = inner, ranks, offload
 
     @cached_property
     def _owners(self) -> dict[Tensor, int]:
@@ -40,7 +46,7 @@ class MasterWeights(Optimizer):
         # One at a time, so that only one gradient is held in fp32.
         for weight, master in self.masters.items():
             if weight.grad is not None:
-                master.grad = weight.grad.float()
+                master.grad = weight.grad.to(master.device, torch.float32)
                 self.inner.step()
                 master.grad = None
         self.publish()
@@ -58,7 +64,10 @@ class MasterWeights(Optimizer):
     def masters(self) -> dict[Tensor, Tensor]:
         """This rank's. Made on first use, by which the weights are on their device and equal on all ranks."""
         mine = (weight for weight, owner in self._owners.items() if owner == dist.get_rank(self._ranks))
-        return {weight: weight.detach().to(torch.float32, copy=True) for weight in mine}
+        return {
+            weight: weight.detach().to("cpu" if self._offload else weight.device, torch.float32, copy=True)
+            for weight in mine
+        }
 
     @cached_property
     def inner(self) -> Optimizer:

@@ -52,6 +52,10 @@ class ZeROStrategy(ShardingStrategy):
                 "the model again, and give it to a new Trainer."
             )
 
+    def offload_optimizer(self) -> None:
+        zero = self._plugin.deepspeed_config["zero_optimization"]
+        zero["offload_optimizer"] = (zero.get("offload_optimizer") or {}) | {"device": "cpu"}
+
     def adopt(self, optimizer: Optimizer) -> None:
         super().adopt(optimizer)
         fit_deepspeed(optimizer, self._plugin.deepspeed_config)

@@ -1,0 +1,122 @@
+"""An estimate of a step's time from nominal rates, by which choices are ranked. It measures nothing.
+
+Matmuls and attention are the only work. A transfer hides behind work only where the code starts it ahead of that work.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from seqshard.plan.choices import GB, Choice, Cluster, Question
+from seqshard.plan.dry_run import Trace
+from seqshard.plan.fake_kernels import Event, Transfer, Wait
+from seqshard.plan.memory import compute_itemsize, has_masters
+from seqshard.plan.meta_model import MetaModel, Stage, elements, size
+from seqshard.plan.traffic import by_link, dp_bytes, pp_bytes
+
+FLOPS = 400e12
+TO_HOST = 25 * GB
+"""Bytes a second, for each GPU."""
+HOST_STEP = 4e8
+"""The weights that a rank steps on the host in a second. Launchers give it one core."""
+HANDICAP = 1.05
+"""ZeRO needs an extra, and offloading takes the host's memory, so each must win by more than such rates can tell."""
+
+
+class StepTime(NamedTuple):
+    """In seconds, of the slowest stage. A transfer counts for as long as the GPU waits for it."""
+
+    compute: float
+    sp: float
+    dp: float
+    pp: float
+    """With the bubble."""
+    offloaded_activations: float
+    offloaded_optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choice, trace: Trace) -> float:
+    """Of all GPUs together, to rank a choice. `trace` is as in `step_time`."""
+    # Stages get more micro-batches unasked, and must not win by spreading a step's exchanges over those.
+    count = question.recipe.train.accumulation_steps
+    seconds = step_time(meta_model, question.cluster, choice, trace, count).total
+    seconds *= HANDICAP ** (choice.needs_deepspeed + bool(choice.offload) + choice.offload_optimizer)
+    return seconds / count * choice.sp * choice.pp / trace.batch.tokens
+
+
+def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, trace: Trace, micro_batches: int) -> StepTime:
+    """`trace` is any at the length and `sp` that has no tiles, whose loops a dry run cuts short."""
+    stages = meta_model.stages(choice.pp)
+    return max((_of_stage(meta_model, stage, cluster, choice, trace, micro_batches) for stage in stages), key=sum)
+
+
+def _of_stage(
+    meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, trace: Trace, count: int
+) -> StepTime:
+    attends_again = choice.checkpointing and not choice.keep_attention
+    matmul_passes = 2 + (meta_model.recipe.lora.rank is None) + choice.checkpointing + bool(choice.tile_tokens)
+    state = trace.tokens * meta_model.decoder.config.hidden_size * compute_itemsize(meta_model)
+    flops, waiting, moved = 0, 0.0, 0
+    for kind, layers in Counter(meta_model.kinds[layer] for layer in stage.layers).items():
+        forward = trace.forward[kind]
+        attention = sum(event for event in forward.events if isinstance(event, int))
+        flops += layers * (matmul_passes * forward.matmul_flops + (3 + attends_again) * attention)
+        # Backward is the forward's mirror image, with twice the FLOPs.
+        in_forward, in_backward = (exposed(forward.events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2))
+        waiting += layers * ((1 + attends_again) * in_forward + in_backward)
+        moved += layers * (state + choice.keep_attention * forward.attention_bytes)
+    if stage.layers.stop == len(meta_model.layers):
+        flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
+    compute, layers = flops / FLOPS, len(stage.layers)
+
+    # Activations leave during the forward, which is about a quarter of the work, and return during the rest.
+    one_way = moved * choice.offload / TO_HOST
+    offloading = sum(_beyond(one_way, share * compute, layers) for share in (1 / 4, 3 / 4))
+    dp = dp_bytes(meta_model, stage, cluster, choice, count).seconds(cluster)
+    if choice.sharding in ("fsdp2", "zero3"):  # they gather the next layer, and reduce the last
+        dp = _beyond(dp, count * compute, layers)
+    elif choice.sharding == "ddp" and choice.pp == 1:  # it reduces in the last backward, but broadcasts after the step
+        reducing = dp * 2 / (2 + has_masters(stage.weights, choice))
+        dp += _beyond(reducing, compute * 2 / 3, layers) - reducing
+    pp = pp_bytes(meta_model, stage, trace, cluster, choice, count).seconds(cluster)
+    pp += (count * (compute + waiting + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
+    optimizer = _on_host(meta_model, stage, choice, count) if choice.offload_optimizer else 0.0
+    return StepTime(count * compute, count * waiting, dp, pp, count * offloading, optimizer)
+
+
+def exposed(events: Sequence[Event], trace: Trace, cluster: Cluster, flops_per_second: float) -> float:
+    """The seconds that a layer waits for its all-to-alls, which run in turn beside its attention kernels."""
+    now = link_free = waited = 0.0
+    ends: dict[int, float] = {}
+    for place, event in enumerate(events):
+        if isinstance(event, Transfer):
+            seconds = max(by_link(sizes, trace).seconds(cluster) for sizes in event)
+            ends[place] = link_free = max(now, link_free) + seconds
+        elif isinstance(event, Wait):
+            waited += max(ends[event.place] - now, 0)
+            now = max(now, ends[event.place])
+        else:
+            now += event / flops_per_second
+    return waited
+
+
+def _beyond(seconds: float, work: float, layers: int) -> float:
+    """What `work` does not hide of transfers that run a layer ahead or behind. One layer's has nothing beside it."""
+    return max(seconds - work, seconds / layers)
+
+
+def _on_host(meta_model: MetaModel, stage: Stage, choice: Choice, count: int) -> float:
+    """An offloaded optimizer's copies and its step, none of them taken to overlap."""
+    trained = elements(stage.weights, trained=True)
+    if choice.sharding == "fsdp2":  # each forward and backward fetches the shards, and the gradients return
+        weights = 4 * trained + size(stage.weights, trained=False)
+        moved = count * (2 * weights + size(meta_model.frozen_weights(stage)) + 4 * trained)
+    elif choice.sharding == "ddp":
+        moved = 2 * size(stage.weights, trained=True)
+    else:
+        moved = (count * 4 + compute_itemsize(meta_model)) * trained
+    return (moved / TO_HOST + trained / HOST_STEP) / choice.stage_size

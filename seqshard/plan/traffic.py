@@ -1,0 +1,100 @@
+"""The bytes that the fullest rank sends in one optimizer step."""
+
+from collections import Counter
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from seqshard.plan.choices import Choice, Cluster
+from seqshard.plan.dry_run import Trace, Usage
+from seqshard.plan.fake_kernels import Transfer
+from seqshard.plan.memory import compute_itemsize, fsdp_units, has_masters, padded, state_size
+from seqshard.plan.meta_model import MetaModel, Stage, elements, size
+
+# In elements. ZeRO-3 keeps the last weights gathered for backward, up to half of `stage3_max_reuse_distance`.
+_ZERO3_KEPT = 10**9 // 2
+
+
+class Sent(NamedTuple):
+    within: float
+    """To ranks of the same node."""
+    between: float
+
+    def times(self, count: float) -> "Sent":
+        return Sent(self.within * count, self.between * count)
+
+    def seconds(self, cluster: Cluster) -> float:
+        return self.within / cluster.link_speed + self.between / cluster.network_speed
+
+
+class Traffic(NamedTuple):
+    """Each for the stage that sends most of it."""
+
+    sp: Sent
+    dp: Sent
+    pp: Sent
+
+
+def step_traffic(meta_model: MetaModel, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:
+    by_stage = [
+        (
+            sp_bytes(meta_model, stage, trace).times(choice.micro_batches),
+            dp_bytes(meta_model, stage, cluster, choice, choice.micro_batches),
+            pp_bytes(meta_model, stage, trace, cluster, choice, choice.micro_batches),
+        )
+        for stage in meta_model.stages(choice.pp)
+    ]
+    return Traffic(*(max(kind, key=sum) for kind in zip(*by_stage, strict=True)))
+
+
+def sp_bytes(meta_model: MetaModel, stage: Stage, trace: Trace) -> Sent:
+    """In the forward and backward of one micro-batch."""
+    kinds, sent = Counter(meta_model.kinds[layer] for layer in stage.layers), np.zeros(len(trace.sp_nodes), np.int64)
+    for usages, (kind, layers) in product((trace.forward, trace.backward), kinds.items()):
+        sent += layers * sum(event.sent for event in usages.get(kind, Usage()).events if isinstance(event, Transfer))
+    return by_link(sent, trace)
+
+
+def by_link(by_rank: np.ndarray, trace: Trace) -> Sent:
+    """From the bytes for each rank of the SP group. Those for the rank itself do not travel."""
+    on_node = int(by_rank[np.equal(trace.sp_nodes, trace.sp_nodes[trace.sp_rank])].sum())
+    return Sent(on_node - int(by_rank[trace.sp_rank]), int(by_rank.sum()) - on_node)
+
+
+def dp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
+    """Weights and gradients, as a ring sends them: one link in each node leaves it. It is the mean over the ranks."""
+    ranks, itemsize, weights = choice.stage_size, compute_itemsize(meta_model), stage.weights
+    trained, frozen = elements(weights, trained=True), meta_model.frozen_weights(stage)
+    if choice.sharding == "ddp":
+        # An all-reduce goes round twice, and the masters' broadcast once.
+        stepped = weights if stage.layers.start == 0 else weights - stage.tied
+        volume = size(stepped, trained=True) * (2 + has_masters(weights, choice))
+    elif choice.sharding == "fsdp2":
+        units, _ = fsdp_units(meta_model, ranks)
+        full, again = padded(weights + frozen, ranks), units if meta_model.is_tied else units[:-1]
+        gathered = elements(full) + sum(map(elements, again))
+        volume = micro_batches * (itemsize * gathered + 4 * elements(full, trained=True))
+    elif choice.sharding == "zero3":
+        gathered = elements(weights + frozen) + max(elements(weights) - _ZERO3_KEPT, 0)
+        volume = micro_batches * itemsize * (gathered + trained)
+    else:  # DeepSpeed all-reduces its buckets, and gathers the new weights
+        volume = itemsize * trained * (2 * (micro_batches if choice.sharding == "zero2" else 1) + 1)
+    per_node = cluster.gpus_per_node
+    nodes = max((first % per_node + ranks - 1) // per_node + 1 for first in range(0, cluster.gpus, ranks))
+    leaving = nodes / ranks if nodes > 1 else 0
+    return Sent(1 - leaving, leaving).times(volume * (ranks - 1) / ranks)
+
+
+def pp_bytes(
+    meta_model: MetaModel, stage: Stage, trace: Trace, cluster: Cluster, choice: Choice, micro_batches: int
+) -> Sent:
+    """States go on and their gradients back, and the two ends pass a tied weight and its gradient."""
+    index, last = meta_model.stages(choice.pp).index(stage), choice.pp - 1
+    state = micro_batches * state_size(meta_model, trace)
+    messages = [(other, state) for other in (index - 1, index + 1) if 0 <= other <= last]
+    sent = [0, 0]
+    for other, volume in [*messages, (last - index, size(stage.tied, trained=True))]:
+        lowest, highest = min(index, other) * choice.stage_size, (max(index, other) + 1) * choice.stage_size - 1
+        sent[lowest // cluster.gpus_per_node != highest // cluster.gpus_per_node] += volume
+    return Sent(*sent)
