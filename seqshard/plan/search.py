@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, product
+from math import inf
 from typing import Any
 
 from seqshard.errors import UnsupportedModelError
@@ -18,6 +19,7 @@ from seqshard.plan.traffic import Sent, Traffic, step_traffic
 TILE_TOKENS = 4096
 SHORTEST = 256
 _MICRO_BATCHES_FOR_A_STAGE = 4
+_SECANTS = 10
 
 
 @dataclass(frozen=True)
@@ -146,8 +148,8 @@ class Planner:
     def _load(self, length: int, strategy: Choice) -> tuple[float, Choice]:
         """Of the leanest memory options, or the first that fit. Tiles may cost more than they save, in fp32 sums."""
         frugal = {choice.tile_tokens: choice for choice in self._with_memory_options(strategy, length)}
-        least = float("inf"), strategy
-        for choice in frugal.values():
+        least = inf, strategy
+        for choice in reversed(frugal.values()):
             choice = self._within_host(length, choice)
             least = min(least, (self.load(length, choice), choice), key=lambda pair: pair[0])
             if least[0] <= 1:
@@ -156,16 +158,19 @@ class Planner:
 
     def _longest_with(self, strategy: Choice, known: int) -> int:
         """Or `known`, if this strategy does not beat it."""
-        low = min(_next_length(known), self.limit)
-        if low <= known or self._load(low, strategy)[0] > 1:
-            return known
-        high = None
-        while low < self.limit and (high is None or _next_length(low) < high):
-            middle = max(_round_length(16 * low if high is None else (low * high) ** 0.5), _next_length(low))
-            if self._load(middle := min(middle, self.limit), strategy)[0] <= 1:
-                low = middle
-            else:
-                high = middle
+        low, high, length = known, self.limit + 1, min(_next_length(known), self.limit)
+        points = [(0, self._least(strategy).gpu / self.question.cluster.gpu_memory)]
+        while low < length < high:
+            points.append((length, self._load(length, strategy)[0]))
+            low, high = (length, high) if points[-1][1] <= 1 else (low, length)
+            # The load is nearly linear in the length, so a few secants find where it is 1. Bisection is the fallback.
+            (before, earlier), (_, load) = points[-2:]
+            guess = length + (1 - load) * (length - before) / (load - earlier) if load != earlier else inf
+            if len(points) > _SECANTS or not low <= guess < high:
+                guess = (low * high) ** 0.5
+            length = min(max(_round_length(min(guess, 64 * low)), _next_length(low)), self.limit)
+            if low == known:
+                break
         return low
 
     def _within_host(self, length: int, choice: Choice) -> Choice:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from seqshard.plan.choices import read_length, read_size
+from seqshard.plan.choices import read_length, read_size, read_speed
 from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.schema import load_recipe
 from tests.plan.configs import saved_config
@@ -31,6 +31,7 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
     sizes = [read_size("", text) for text in ("80GB", "80", " 80 gb ", "80GiB", "0.5TB", "81,559MiB")]
     assert sizes == [80 * 10**9] * 3 + [80 * 2**30, 500 * 10**9, 81559 * 2**20]
     assert [read_length(text) for text in ("32768", "32,768", "32_768", "32K", "0.5m")] == [32768] * 4 + [2**19]
+    assert [read_speed("", text) for text in ("25", "25GB/s", "25 gb", "25000MB/s")] == [25e9] * 4
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,11 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --gpu-memory=-80", "which is no size"),
         ("model --gpu-memory 0", "leaves nothing beside the reserve"),
         ("model --host-memory ''", "--host-memory is '', which is no size"),
+        ("model --link-speed fast", "--link-speed is 'fast', which is no speed. Write one such as 25GB/s"),
+        ("model --link-speed 0", "from 1MB/s to 100TB/s"),
+        ("model --link-speed 25000000000", "from 1MB/s to 100TB/s"),
+        ("model --network-speed=-1", "--network-speed is '-1', which is no speed"),
+        ("model --network-speed 400Gb/s", "counts bits. Divide it by 8"),
         ("model --length 0", "--length is '0'. Give a whole number"),
         ("model --length 10.5", "Give a whole number"),
         ("model --length 17M", "from 2 to 16M"),
@@ -110,6 +116,20 @@ def test_what_training_refuses_gets_no_plan(plan, tmp_path, config, arguments, m
 def test_the_longest_length_says_when_memory_is_not_what_ends_it(plan, tmp_path):
     tiny_config("gpt2").save_pretrained(tmp_path / "model")
     assert "Rows of 128 tokens fit, and the model has learned no more positions." in plan("model --gpus 1").stdout
+
+
+@pytest.mark.slow
+def test_the_report_and_its_json_have_the_same_estimate(plan, model):
+    options = "model --length 512 --gpus 2 --sp 2 --sharding ddp --link-speed 1MB/s"
+    text = plan(options).stdout
+    found = json.loads(plan(f"{options} --json data.train=a --write a.yaml").stdout)["found"]
+
+    assert "an estimate from nominal rates: 400 TFLOP/s, 0.001 GB/s within a node" in text
+    assert "That is for one document of 512 tokens" in text
+    seconds = found["estimated_seconds"]["total"]
+    assert re.search(rf"total +({seconds:.1f} s|{1000 * seconds:.1f} ms)", text)
+    assert re.search(rf"with all_to_all +{found['sent']['sp_with_all_to_all']['within'] / 1e6:.1f} MB", text)
+    assert found["keys"]["sp"] == load_recipe(Path("a.yaml")).sp == 2
 
 
 def test_remote_code_does_not_run_unasked(plan, tmp_path):
@@ -232,7 +252,7 @@ def test_a_length_that_does_not_fit_is_answered_with_one_that_does(plan, tmp_pat
 @pytest.mark.slow
 def test_weights_that_fit_nowhere_are_said_to(plan, tmp_path):
     saved_config("llama-8b", tmp_path)
-    result = plan("llama-8b --gpus 1 --gpu-memory 24GB")
+    result = plan("llama-8b --gpus 1 --gpu-memory 24GB --host-memory 0")
 
     assert result.exit_code == 1 and "No length fits" in result.stdout
     # 8,030,261,248 weights at 2, 2 and 12 bytes.

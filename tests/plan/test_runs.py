@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from seqshard.plan.choices import Choice, Cluster, Question
 from seqshard.plan.search import Planner
@@ -16,6 +17,7 @@ from tests.support.recipes import save_tiny
 LENGTH = 256
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
 CHECKPOINTED = "model.activation_checkpointing=true"
+OFFLOADED = "train.offload_optimizer=true"
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
@@ -25,6 +27,8 @@ EXHAUSTIVE = pytest.mark.exhaustive
     [
         ("llama", f"--sp 2 --sharding ddp {CHECKPOINTED} model.keep_attention=false"),
         ("llama", "--sp 2 --sharding fsdp2"),
+        pytest.param("llama", f"--sp 2 --sharding ddp {OFFLOADED} model.dtype=float32", marks=EXHAUSTIVE),
+        pytest.param("llama", f"--sp 2 --sharding fsdp2 {OFFLOADED}", marks=EXHAUSTIVE),
         pytest.param("llama", "--pp 2", marks=EXHAUSTIVE),
         pytest.param("llama", "--sp 1 --pp 1 --sharding ddp model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding ddp --lora-rank 32 {CHECKPOINTED}", marks=EXHAUSTIVE),
@@ -48,12 +52,23 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
     memory_options = {
         "checkpointing": recipe.model.activation_checkpointing,
         "keep_attention": recipe.model.keep_attention,
+        "offload_optimizer": recipe.train.offload_optimizer,
     }
     choice = Choice(**mesh, **memory_options, sharding=sharding, micro_batches=recipe.train.accumulation_steps)
-    planned = Planner(Question(recipe, Cluster.of(2, "80GB"))).plan(LENGTH, choice)
+    planner = Planner(Question(recipe, Cluster.of(2, "80GB")), torch.cuda.is_available())
+    planned = planner.plan(LENGTH, choice)
     # DeepSpeed has used up the gradients before a callback can see them.
-    for part in ("weights", "optimizer") if sharding.startswith("zero") else ("weights", "gradients", "optimizer"):
+    parts = ["weights", "optimizer"] if sharding.startswith("zero") else ["weights", "gradients", "optimizer"]
+    if choice.offload_optimizer:
+        moved = parts if sharding == "fsdp2" else ["optimizer"]
+        parts = [part for part in parts if part not in moved]
+        on_host = sum(held[part] for held, _ in results for part in moved)
+        # Pinned memory is rounded up, and one gradient at a time joins the master weights.
+        assert on_host <= planned.memory.host_state <= 1.25 * on_host
+        assert not any(getattr(planned.memory, part) for part in moved)
+    for part in parts:
         assert getattr(planned.memory, part) == pytest.approx(max(held[part] for held, _ in results), rel=0.02)
     for axis, sent in planned.traffic._asdict().items():
-        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in results), rel=0.03)
+        senders = [results[planner.runs.trace(LENGTH, choice).sp_rank]] if axis == "sp" else results
+        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03)
     assert any((tmp_path / "out").glob("*.safetensors"))

@@ -30,15 +30,16 @@ def planner(tmp_path):
 def test_the_search_finds_what_trying_everything_finds(planner):
     planner, length = planner("llama-8b", Cluster.of(4, "64GB", host="4TB"), pp=1), 65536
     costs = {}
-    for sp, sharding, tile, memory_options in product(
-        [1, 2, 4], SHARDINGS, [None, TILE_TOKENS], product([False, True], repeat=3)
+    states = [*product(SHARDINGS, [False]), ("ddp", True), ("fsdp2", True)]
+    for sp, (sharding, offloads), tile, memory_options in product(
+        [1, 2, 4], states, [None, TILE_TOKENS], product([False, True], repeat=3)
     ):
-        choice = Choice(4 // sp, sp, 1, sharding, memory_options[0], tile, *memory_options[1:])
+        choice = Choice(4 // sp, sp, 1, sharding, memory_options[0], tile, *memory_options[1:], 1, offloads)
         if (memory_options[0] or not any(memory_options)) and planner.load(length, choice) <= 1:
             trace = planner.runs.trace(length, Choice(sp=sp))
             costs[choice] = seconds_for_a_token(planner.meta_model, planner.question, choice, trace)
 
-    assert 1 < len(costs) < 150
+    assert 1 < len(costs) < 210
     assert costs[planner.cheapest(length).choice] == min(costs.values())
 
 
@@ -51,6 +52,49 @@ def test_a_little_more_than_the_longest_length_does_not_fit(planner):
     assert planner.cheapest(int(1.02 * plan.length)) is None
 
 
+@pytest.mark.parametrize(("gpus", "length"), [(1, 600 * 2**10), (8, 6 * 2**20)])
+def test_an_8b_model_reaches_600k_tokens_on_one_h100_and_6m_on_eight(planner, gpus, length):
+    plan = planner("llama-8b", Cluster.of(gpus, "80GB", host="1.9TB"), sp=gpus, keep_attention=False).cheapest(length + 1)
+
+    assert plan.memory.total <= 80 * GB and plan.memory.host <= 1900 * GB
+    assert plan.choice.offload_optimizer or gpus > 1
+
+
+def test_the_optimizer_is_offloaded_only_to_a_host_with_room(planner):
+    roomy, small = (planner("llama-8b", Cluster.of(1, "80GB", host=host)) for host in ("100GB", "90GB"))
+    plan = roomy.cheapest(1024)
+
+    # 12 bytes for each weight, and the largest gradient in fp32.
+    assert plan.memory.host_state == 12 * 8_030_261_248 + 4 * 128256 * 4096 and plan.memory.optimizer == 0
+    assert plan.time.offloaded_optimizer > plan.time.compute
+    assert small.cheapest(1024) is None
+
+
+def test_a_slow_link_costs_time_and_changes_the_choice(planner):
+    fast, slow = (
+        planner("llama-8b", Cluster.of(4, "80GB", host="0", link_speed=speed), **FEW_DRY_RUNS) for speed in ("200", "1")
+    )
+    first, second = fast.cheapest(8192), slow.cheapest(8192)
+    kept = slow.plan(8192, first.choice).time
+
+    assert first.choice.pp == 1 < second.choice.pp
+    assert kept.compute == first.time.compute and kept.dp > 10 * kept.compute > 100 * first.time.dp
+
+
+def test_a_step_takes_its_flops_and_waits_only_for_what_nothing_hides(planner):
+    def planned(speed, *keys):
+        cluster = Cluster.of(2, "80GB", link_speed=speed)
+        return planner("llama-8b", cluster, *keys, pp=1).plan(16384, Choice(sp=2, sharding="fsdp2"))
+
+    hidden, crawling, forced = planned("200"), planned("0.01"), planned("200", "model.exchange=all_to_all")
+    weights, scores = 8_030_261_248 - 128256 * 4096, 16384**2 / 2
+
+    assert hidden.time.compute == pytest.approx((6 * weights * 16384 + 12 * 32 * 4096 * scores) / 2 / 400e12, rel=0.01)
+    # Keys travel beside the queries that need none. Ulysses' first heads and last outputs have nothing beside them.
+    assert hidden.time.sp == 0 < forced.time.sp <= forced.traffic.sp.within / (200 * GB) * 1.001
+    assert crawling.time.sp >= 0.99 * crawling.traffic.sp.within / (0.01 * GB)
+
+
 def test_a_group_spans_nodes_only_if_it_must(planner):
     cluster = Cluster.of(8, "80GB", gpus_per_node=2, host="0")
     planner = planner("llama-8b", cluster, sharding="fsdp2", **FEW_DRY_RUNS)
@@ -59,7 +103,7 @@ def test_a_group_spans_nodes_only_if_it_must(planner):
     assert short.choice.sp <= 2 and short.traffic.sp.between == 0
     assert long.choice.sp > 2 and not long.choice.offload
     # Of a rank's sp - 1 partners, one shares its node.
-    assert long.traffic.sp.between == (long.choice.sp - 2) * long.traffic.sp.within
+    assert long.ulysses.between == (long.choice.sp - 2) * long.ulysses.within >= long.traffic.sp.between > 0
 
 
 def test_a_method_brings_its_rows_and_its_reference_model(planner):

@@ -1,0 +1,96 @@
+"""`train.offload_optimizer` moves what the plan says to the host, and changes no step."""
+
+import shutil
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers import TrainerCallback
+
+from tests.cuda.common import logged, saved_weights, small_recipe
+from tests.support.launchers import EXTRAS, launcher
+from tests.support.recipes import fine_tune, save_tiny
+from tests.support.reference import assert_same_gradients
+
+EXHAUSTIVE = pytest.mark.exhaustive
+OFFLOADED = "train.offload_optimizer=true"
+
+
+class _Places(TrainerCallback):
+    """Where the optimizer's weights and its state are."""
+
+    def watch(self, trainer):
+        self.trainer = trainer
+        trainer.add_callback(self)
+
+    def on_step_end(self, *_, **__):
+        slots = self.trainer.sharding.slots(self.trainer.optimizer)
+        tensors = tree_leaves([(slot.tensor, slot.optimizer.state.get(slot.tensor, {})) for slot in slots])
+        self.devices = {getattr(one, "_local_tensor", one).device.type for one in tensors if torch.is_tensor(one)}
+        self.strategy = str(self.trainer.sharding)
+        self.is_zero_offloaded = getattr(getattr(self.trainer.model_wrapped, "optimizer", None), "cpu_offload", False)
+
+
+def trained(mesh, recipe, environment):
+    places = _Places()
+    assert (mistake := fine_tune(mesh, [recipe], environment, places.watch)) is None, mistake
+    return places.devices, places.strategy, places.is_zero_offloaded
+
+
+def run(ranks, folder, name, way, sp, *keys):
+    recipe = small_recipe(folder, name, "pp" if way == "pp" else "ddp", f"sp={sp}", *keys)
+    environment = None if way == "pp" or (way, sp) == ("ddp", 1) else launcher(way)
+    return ranks(sp=sp, pp=recipe.pp).run(trained, recipe, environment)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "way", "sp"),
+    [
+        ("qwen3-1.7b", "fsdp2", 1),
+        ("qwen3-1.7b", "ddp", 2),
+        pytest.param("qwen3-1.7b", "ddp", 1, marks=EXHAUSTIVE),
+        pytest.param("qwen3-1.7b", "fsdp2", 2, marks=EXHAUSTIVE),
+        pytest.param("qwen3-1.7b", "pp", 1, marks=EXHAUSTIVE),
+        pytest.param("smollm2-135m-dpo", "fsdp2", 2, marks=EXHAUSTIVE),
+        pytest.param("smollm2-135m-grpo", "fsdp2", 2, marks=EXHAUSTIVE),
+        pytest.param("smollm2-135m-ppo", "fsdp2", 1, marks=EXHAUSTIVE),
+        pytest.param("smollm2-135m-ppo", "ddp", 2, marks=EXHAUSTIVE),
+    ],
+)
+def test_on_a_gpu_the_state_stays_on_the_host_and_a_run_resumes(cuda_ranks, tmp_path, name, way, sp):
+    save_tiny(tmp_path, "qwen3")
+    keys = OFFLOADED, "train.max_steps=2", "train.save_steps=1", "train.learning_rate=0.003"
+    unbroken, resumed = tmp_path / "out", tmp_path / "resumed"
+    first = run(cuda_ranks, tmp_path, name, way, sp, *keys)
+    shutil.copytree(unbroken / "checkpoint-1", resumed / "checkpoint-1")
+    second = run(cuda_ranks, tmp_path, name, way, sp, *keys, f"output_dir={resumed}")
+
+    assert first[0] == second[0] == {"cpu"} and (first[1] == "FSDP2") == (way == "fsdp2")
+    assert logged(resumed) == logged(unbroken) and all(logged(unbroken, "grad_norm"))
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(unbroken), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pool", "way", "sp"),
+    [
+        ("ranks", "fsdp2", 1),
+        pytest.param("cuda_ranks", "fsdp2", 1, marks=EXHAUSTIVE),
+        pytest.param("cuda_ranks", "ddp", 2, marks=EXHAUSTIVE),
+        pytest.param("cuda_ranks", "pp", 1, marks=EXHAUSTIVE),
+        *(pytest.param("ranks", f"zero{stage}", 2, marks=[EXHAUSTIVE, *EXTRAS]) for stage in (1, 2, 3)),
+    ],
+)
+def test_the_steps_are_those_without_offloading(request, tmp_path, pool, way, sp):
+    save_tiny(tmp_path, "qwen3", tie_word_embeddings=True)
+    keys = "model.dtype=float32", "train.mixed_precision=none", "train.optimizer=sgd", "train.max_steps=2"
+    keys += ("train.learning_rate=4", "overwrite=true")
+    start, changes = saved_weights(tmp_path / "model"), []
+    for more in ([], [OFFLOADED]):
+        _, strategy, is_zero_offloaded = run(request.getfixturevalue(pool), tmp_path, "qwen3-1.7b", way, sp, *keys, *more)
+        changes.append({name: end - start[name] for name, end in saved_weights(tmp_path / "out").items()})
+        assert is_zero_offloaded == (bool(more) and way.startswith("zero")) and (strategy == "FSDP2") == (way == "fsdp2")
+
+    assert all(change.any() for change in changes[0].values())
+    assert_same_gradients(*reversed(changes))
