@@ -121,7 +121,7 @@ def test_memory_traffic_and_time_follow_a_groups_distinct_tokens(planner):
     group, rows, row = shared.plan(8704, choice), unshared.plan(8704, choice), unshared.plan(12288 // 8, choice)
 
     assert (group.batch.computed, rows.batch.computed) == (8192 + 8 * 512, 8 * 8704)
-    assert group.traffic.sp == row.traffic.sp
+    assert group.ulysses == row.ulysses
     assert group.memory.activations == pytest.approx(row.memory.activations, rel=0.1)
     assert group.memory.activations < 0.2 * rows.memory.activations
     fast, slow = (

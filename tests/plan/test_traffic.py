@@ -22,7 +22,7 @@ TILED = Choice(sp=2, checkpointing=True, tile_tokens=32)
 CASES = {
     "zigzag": ("llama", GQA, Choice(sp=2, checkpointing=True), 2, []),
     "forced": ("llama", GQA, Choice(sp=2), 2, ["model.exchange=all_to_all"]),
-    "tiles": ("llama", {"num_attention_heads": 16, "num_key_value_heads": 4}, TILED, 2, []),
+    "tiles": ("llama", {"num_attention_heads": 16, "num_key_value_heads": 2}, TILED, 2, []),
     "tiles by heads": ("llama", {"num_attention_heads": 16, "num_key_value_heads": 16}, TILED, 2, []),
     "three documents": ("llama", MHA, Choice(sp=2), 2, ["train.batch_size=3"]),
     "windows": ("gemma3_text", {"sliding_window": 16}, Choice(sp=4), 4, []),
