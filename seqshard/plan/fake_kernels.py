@@ -70,10 +70,13 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         return work if async_op else work.wait()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
-        scores = _scores(spans, scoring.window)
-        meter.events.append(2 * query.shape[1] * (query.shape[2] + value.shape[2]) * scores)
+        flops = 2 * query.shape[1] * (query.shape[2] + value.shape[2]) * _scores(spans, scoring.window)
+        meter.events.append(flops)
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
-        return kernels.attend(query, key, value, spans, scoring, *more)
+        output = kernels.attend(query, key, value, spans, scoring, *more)
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(lambda _: meter.events.append(2 * flops))
+        return output
 
     def workload(query: Tensor, value: Tensor, longest: int = 0) -> Workload:
         """An Ampere GPU, with torch's own kernels. flash-attn would spare some layers the blockwise one."""

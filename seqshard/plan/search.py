@@ -13,7 +13,7 @@ from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Que
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
-from seqshard.plan.step_time import StepTime, seconds_for_a_token, step_time
+from seqshard.plan.step_time import StepTime, Traces, seconds_for_a_token, step_time
 from seqshard.plan.traffic import Sent, Traffic, step_traffic
 
 TILE_TOKENS = 4096
@@ -82,9 +82,9 @@ class Planner:
             if best is not None and per_node % sp and not per_node % best[1].sp:
                 break
             strategies = [strategy for strategy in self._roomy_strategies() if strategy.sp == sp]
-            trace = self.runs.trace(length, self._plainest(strategies[0]))
+            untiled = Traces(self.runs.trace(length, self._plainest(strategies[0])))
             choices = [choice for strategy in strategies for choice in self._with_memory_options(strategy, length)]
-            costs = {one: seconds_for_a_token(self.meta_model, self.question, one, trace) for one in choices}
+            costs = {one: seconds_for_a_token(self.meta_model, self.question, one, untiled) for one in choices}
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
@@ -96,7 +96,8 @@ class Planner:
                     hopeful(_strategy_of(choice))
                     and self.load(length, choice := self._within_host(length, choice)) <= 1
                 ):
-                    best = seconds_for_a_token(self.meta_model, self.question, choice, trace), choice
+                    found = self.cost(length, choice), choice
+                    best = min(best or found, found, key=lambda pair: pair[0])
         return None if best is None else self.plan(length, best[1])
 
     def longest(self) -> Plan | None:
@@ -128,9 +129,15 @@ class Planner:
         memory = rank_memory(self.runs, cluster, length, choice)
         forced = self.runs.trace(length, choice, "all_to_all") if choice.sp > 1 else trace
         traffic, ulysses = (step_traffic(self.meta_model, one, cluster, choice) for one in (trace, forced))
-        untiled = self.runs.trace(length, self._plainest(choice)) if choice.tile_tokens else trace
-        time = step_time(self.meta_model, cluster, choice, untiled, choice.micro_batches)
+        time = step_time(self.meta_model, cluster, choice, self._traces(length, choice), choice.micro_batches)
         return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time)
+
+    def cost(self, length: int, choice: Choice) -> float:
+        return seconds_for_a_token(self.meta_model, self.question, choice, self._traces(length, choice))
+
+    def _traces(self, length: int, choice: Choice) -> Traces:
+        own = self.runs.trace(length, choice)
+        return Traces(self.runs.trace(length, self._plainest(choice)), own) if choice.tile_tokens else Traces(own)
 
     def load(self, length: int, choice: Choice) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""

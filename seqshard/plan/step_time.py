@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from seqshard.plan.choices import GB, Choice, Cluster, Question
-from seqshard.plan.dry_run import Trace
+from seqshard.plan.dry_run import Trace, Usage
 from seqshard.plan.fake_kernels import Event, Transfer, Wait
 from seqshard.plan.memory import compute_itemsize, has_masters
 from seqshard.plan.meta_model import MetaModel, Stage, elements, size
@@ -39,24 +39,31 @@ class StepTime(NamedTuple):
         return sum(self)
 
 
-def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choice, trace: Trace) -> float:
-    """Of all GPUs together, to rank a choice. `trace` is as in `step_time`."""
+class Traces(NamedTuple):
+    untiled: Trace
+    """Any at the length and `sp`. It has the FLOPs, since a dry run cuts a loop over tiles short."""
+    tiled: Trace | None = None
+    """The choice's own, if it has tiles, whose groups of heads travel on their own. Without it, the time is a bound."""
+
+
+def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choice, traces: Traces) -> float:
+    """Of all GPUs together, to rank a choice."""
     # Stages get more micro-batches unasked, and must not win by spreading a step's exchanges over those.
     count = question.recipe.train.accumulation_steps
-    seconds = step_time(meta_model, question.cluster, choice, trace, count).total
+    seconds = step_time(meta_model, question.cluster, choice, traces, count).total
     seconds *= HANDICAP ** (choice.needs_deepspeed + bool(choice.offload) + choice.offload_optimizer)
-    return seconds / count * choice.sp * choice.pp / trace.batch.tokens
+    return seconds / count * choice.sp * choice.pp / traces.untiled.batch.tokens
 
 
-def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, trace: Trace, micro_batches: int) -> StepTime:
-    """`trace` is any at the length and `sp` that has no tiles, whose loops a dry run cuts short."""
+def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, traces: Traces, micro_batches: int) -> StepTime:
     stages = meta_model.stages(choice.pp)
-    return max((_of_stage(meta_model, stage, cluster, choice, trace, micro_batches) for stage in stages), key=sum)
+    return max((_of_stage(meta_model, stage, cluster, choice, traces, micro_batches) for stage in stages), key=sum)
 
 
 def _of_stage(
-    meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, trace: Trace, count: int
+    meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, traces: Traces, count: int
 ) -> StepTime:
+    trace, tiled = traces
     attends_again = choice.checkpointing and not choice.keep_attention
     matmul_passes = 2 + (meta_model.recipe.lora.rank is None) + choice.checkpointing + bool(choice.tile_tokens)
     state = trace.tokens * meta_model.decoder.config.hidden_size * compute_itemsize(meta_model)
@@ -65,10 +72,15 @@ def _of_stage(
         forward = trace.forward[kind]
         attention = sum(event for event in forward.events if isinstance(event, int))
         flops += layers * (matmul_passes * forward.matmul_flops + (3 + attends_again) * attention)
+        if tiled is not None:
+            passes = tiled.forward[kind], tiled.backward.get(kind, Usage())
+            waiting += layers * sum(_exposed(one.events, tiled, cluster, FLOPS) for one in passes)
+            moved += layers * tiled.forward[kind].kept
+            continue
         # Backward is the forward's mirror image, with twice the FLOPs.
-        in_forward, in_backward = (exposed(forward.events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2))
+        in_forward, in_backward = (_exposed(forward.events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2))
         waiting += layers * ((1 + attends_again) * in_forward + in_backward)
-        moved += layers * (state + choice.keep_attention * forward.attention_bytes)
+        moved += layers * (state + (choice.keep_attention and not choice.tile_tokens) * forward.attention_bytes)
     if stage.layers.stop == len(meta_model.layers):
         flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
     compute, layers = flops / FLOPS, len(stage.layers)
@@ -88,7 +100,7 @@ def _of_stage(
     return StepTime(count * compute, count * waiting, dp, pp, count * offloading, optimizer)
 
 
-def exposed(events: Sequence[Event], trace: Trace, cluster: Cluster, flops_per_second: float) -> float:
+def _exposed(events: Sequence[Event], trace: Trace, cluster: Cluster, flops_per_second: float) -> float:
     """The seconds that a layer waits for its all-to-alls, which run in turn beside its attention kernels."""
     now = link_free = waited = 0.0
     ends: dict[int, float] = {}

@@ -6,7 +6,6 @@ from itertools import product
 import pytest
 
 from seqshard.plan.choices import GB, SHARDINGS, Choice, Cluster, Question
-from seqshard.plan.step_time import seconds_for_a_token
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import elements
 from seqshard.plan.search import TILE_TOKENS, Planner
@@ -36,8 +35,7 @@ def test_the_search_finds_what_trying_everything_finds(planner):
     ):
         choice = Choice(4 // sp, sp, 1, sharding, memory_options[0], tile, *memory_options[1:], 1, offloads)
         if (memory_options[0] or not any(memory_options)) and planner.load(length, choice) <= 1:
-            trace = planner.runs.trace(length, Choice(sp=sp))
-            costs[choice] = seconds_for_a_token(planner.meta_model, planner.question, choice, trace)
+            costs[choice] = planner.cost(length, choice)
 
     assert 1 < len(costs) < 210
     assert costs[planner.cheapest(length).choice] == min(costs.values())
@@ -95,6 +93,14 @@ def test_a_step_takes_its_flops_and_waits_only_for_what_nothing_hides(planner):
     assert crawling.time.sp >= 0.99 * crawling.traffic.sp.within / (0.01 * GB)
 
 
+def test_the_time_of_tiles_counts_the_heads_that_backward_sends_again(planner):
+    planner = planner("llama-8b", Cluster.of(2, "80GB", link_speed="0.001"), "model.exchange=all_to_all", pp=1)
+    plain, tiled = (planner.plan(16384, Choice(sp=2, tile_tokens=tokens)) for tokens in (None, TILE_TOKENS))
+
+    assert tiled.time.sp / plain.time.sp == pytest.approx(tiled.traffic.sp.within / plain.traffic.sp.within, rel=0.01)
+    assert tiled.time.sp > 1.2 * plain.time.sp
+
+
 def test_a_group_spans_nodes_only_if_it_must(planner):
     cluster = Cluster.of(8, "80GB", gpus_per_node=2, host="0")
     planner = planner("llama-8b", cluster, sharding="fsdp2", **FEW_DRY_RUNS)
@@ -124,10 +130,7 @@ def test_memory_traffic_and_time_follow_a_groups_distinct_tokens(planner):
     assert group.ulysses == row.ulysses
     assert group.memory.activations == pytest.approx(row.memory.activations, rel=0.1)
     assert group.memory.activations < 0.2 * rows.memory.activations
-    fast, slow = (
-        seconds_for_a_token(one.meta_model, one.question, choice, one.runs.trace(8704, choice))
-        for one in (shared, unshared)
-    )
+    fast, slow = (one.cost(8704, choice) for one in (shared, unshared))
     assert 0.15 < fast / slow < 0.3  # 0.18 of the tokens, and as many weights to send
 
 
