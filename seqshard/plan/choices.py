@@ -85,7 +85,9 @@ class Cluster:
 
     def sp_nodes(self, sp: int) -> tuple[int, ...]:
         """As `Mesh.sp_nodes`, of the SP group in which the fewest pairs of ranks share a node."""
-        groups = ([rank // self.gpus_per_node for rank in range(first, first + sp)] for first in range(0, self.gpus, sp))
+        groups = (
+            [rank // self.gpus_per_node for rank in range(first, first + sp)] for first in range(0, self.gpus, sp)
+        )
         worst = min(groups, key=lambda nodes: sum(ranks**2 for ranks in Counter(nodes).values()))
         return tuple(map(worst.index, worst))
 

@@ -53,7 +53,9 @@ class Stage(NamedTuple):
 def lone_mesh(sp: int = 1, sp_rank: int = 0, pp: int = 1, sp_nodes: tuple[int, ...] = ()) -> Mesh:
     """A mesh with no process group behind it."""
     groups: Any = SimpleNamespace(get_group=lambda name: None)
-    return Mesh(groups, torch.device("cpu"), sp_rank, sp, dp_rank=0, dp_size=1, pp_rank=0, pp_size=pp, sp_nodes=sp_nodes)
+    return Mesh(
+        groups, torch.device("cpu"), sp_rank, sp, dp_rank=0, dp_size=1, pp_rank=0, pp_size=pp, sp_nodes=sp_nodes
+    )
 
 
 class MetaModel:

@@ -88,9 +88,13 @@ def test_the_steps_are_those_without_offloading(request, tmp_path, pool, way, sp
     keys += ("train.learning_rate=4", "overwrite=true")
     start, changes = saved_weights(tmp_path / "model"), []
     for more in ([], [OFFLOADED]):
-        _, strategy, is_zero_offloaded = run(request.getfixturevalue(pool), tmp_path, "qwen3-1.7b", way, sp, *keys, *more)
+        _, strategy, is_zero_offloaded = run(
+            request.getfixturevalue(pool), tmp_path, "qwen3-1.7b", way, sp, *keys, *more
+        )
         changes.append({name: end - start[name] for name, end in saved_weights(tmp_path / "out").items()})
-        assert is_zero_offloaded == (bool(more) and way.startswith("zero")) and (strategy == "FSDP2") == (way == "fsdp2")
+        assert is_zero_offloaded == (bool(more) and way.startswith("zero")) and (strategy == "FSDP2") == (
+            way == "fsdp2"
+        )
 
     assert all(change.any() for change in changes[0].values())
     assert_same_gradients(*reversed(changes))

@@ -52,7 +52,9 @@ def test_a_little_more_than_the_longest_length_does_not_fit(planner):
 
 @pytest.mark.parametrize(("gpus", "length"), [(1, 600 * 2**10), (8, 6 * 2**20)])
 def test_an_8b_model_reaches_600k_tokens_on_one_h100_and_6m_on_eight(planner, gpus, length):
-    plan = planner("llama-8b", Cluster.of(gpus, "80GB", host="1.9TB"), sp=gpus, keep_attention=False).cheapest(length + 1)
+    plan = planner("llama-8b", Cluster.of(gpus, "80GB", host="1.9TB"), sp=gpus, keep_attention=False).cheapest(
+        length + 1
+    )
 
     assert plan.memory.total <= 80 * GB and plan.memory.host <= 1900 * GB
     assert plan.choice.offload_optimizer or gpus > 1
