@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.mixers.attention.partition import Partition
-from seqshard.mixers.attention.schemes import loads, node_groups, plan_rounds
+from seqshard.mixers.attention.schemes import MEMORY_BOUND, loads, node_groups, plan_rounds
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -54,6 +54,8 @@ class Trace:
     sp_nodes: tuple[int, ...]
     tokens: int
     """This rank's."""
+    spare_rows: int
+    """Of queries and KV heads, that a layer's attention may keep beyond these if the batch has other documents."""
     forward: dict[Part, Usage] = field(default_factory=dict)
     backward: dict[Part, Usage] = field(default_factory=dict)
 
@@ -119,9 +121,10 @@ class DryRuns:
         with fake_kernels(meter, self.on_gpu), meta_model.as_in_training():
             mesh = lone_mesh(run.sp, sp_nodes=nodes)
             layout = Layout.cut(documents, mesh, mesh.device, run.batch.tree(documents), freedom)
-            mesh = replace(mesh, sp_rank=_fullest_rank(meta_model.decoder.config, layout, run.exchange))
+            sp_rank, spare_rows = _fullest_rank(meta_model.decoder.config, layout, run.exchange)
+            mesh = replace(mesh, sp_rank=sp_rank)
             layout = replace(layout, mesh=mesh)
-            recorder = _Recorder(Trace(run.batch, mesh.sp_rank, nodes, max(layout.local_count, 1)), meter)
+            recorder = _Recorder(Trace(run.batch, mesh.sp_rank, nodes, max(layout.local_count, 1), spare_rows), meter)
             with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, run.all_in_half):
                 parallelize(
                     model,
@@ -277,16 +280,23 @@ def set_checkpointing(model: Any, is_on: bool) -> None:
         enable_checkpointing(model)
 
 
-def _fullest_rank(config: Any, layout: Layout, exchange: str) -> int:
-    """The one whose share of attention has the most queries and keys. Of equals the last, which has the most past."""
+def _fullest_rank(config: Any, layout: Layout, exchange: str) -> tuple[int, int]:
+    """The one whose share of attention has the most queries and keys, and its `Trace.spare_rows`.
+
+    Of equals it is the last, which has the most past.
+    """
     heads, spans, sp = getattr(config, "num_attention_heads", None), layout.spans, layout.mesh.sp_size
-    if layout.counts.fillers or not isinstance(heads, int):
-        return 0
+    if sp == 1 or layout.counts.fillers or not isinstance(heads, int):
+        return 0, 0
     kv_heads = getattr(config, "num_key_value_heads", None)
     kv_heads = kv_heads if isinstance(kv_heads, int) else heads
     # A full layer holds more than a sliding one, if there is any.
     is_sliding = "full_attention" not in (getattr(config, "layer_types", None) or ())
     window = getattr(config, "sliding_window", None) if is_sliding else None
     partition = Partition(spans.paths, layout.shards, heads, kv_heads, window)
-    by_rank = loads(partition, plan_rounds(partition, layout.mesh, exchange), node_groups(layout.mesh))
-    return max(range(sp), key=lambda rank: (by_rank[rank].held, rank))
+    held, by_ulysses = (
+        [load.held for load in loads(partition, plan_rounds(partition, layout.mesh, name), node_groups(layout.mesh))]
+        for name in (exchange, "all_to_all")
+    )
+    spare_rows = max(int(MEMORY_BOUND * max(by_ulysses)) - max(held), 0) if exchange == "auto" else 0
+    return max(range(sp), key=lambda rank: (held[rank], rank)), spare_rows

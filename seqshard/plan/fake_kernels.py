@@ -95,6 +95,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
         (schemes, "CPU_SCORES_PER_ROW", schemes.ACCELERATOR_SCORES_PER_ROW if on_gpu else schemes.CPU_SCORES_PER_ROW),
+        (schemes, "CPU_ROWS_PER_ROUND", schemes.ACCELERATOR_ROWS_PER_ROUND if on_gpu else schemes.CPU_ROWS_PER_ROUND),
         # From the second tile on, a loop holds the same.
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
         (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),

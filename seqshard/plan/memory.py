@@ -4,6 +4,7 @@ The first three follow from the weights' shapes. The activations come from the d
 """
 
 from collections import Counter
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -49,16 +50,29 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
     batches = _BATCH_BYTES * runs.batch(length).tokens * choice.micro_batches
     # States and their gradients, each on its way in and on its way out.
     messages = 4 * state_size(meta_model, runs.trace(length, choice)) if choice.pp > 1 else 0
+    spare = _kept_for_other_documents(runs, length, choice)
     for index, stage in enumerate(meta_model.stages(choice.pp)):
         state, step = rank_state(meta_model, stage, choice), step_memory(runs, length, choice, index)
-        buffers = batches + max(state.buffers + messages, state.updating - step.peak)
+        worst = step_memory(runs, length, choice, index, spare) if spare else step
+        buffers = batches + max(state.buffers + messages + worst.peak - step.peak, state.updating - step.peak)
         apart = step.activations + step.head - step.peak
         on_device = *state[:3], step.activations, step.head, buffers, cluster.reserve, apart
-        stages.append(RankMemory(*on_device, step.host + state.host, state.host, index))
+        stages.append(RankMemory(*on_device, worst.host + state.host, state.host, index))
     return max(stages, key=lambda memory: memory.total)._replace(
         host=_in_a_node([memory.host for memory in stages], cluster),
         host_state=_in_a_node([memory.host_state for memory in stages], cluster),
     )
+
+
+def _kept_for_other_documents(runs: DryRuns, length: int, choice: Choice) -> int:
+    """The bytes that an attention layer may keep beyond the planned ones: fetched keys can outweigh Ulysses' heads."""
+    trace, config = runs.trace(length, choice), runs.meta_model.decoder.config
+    is_kept = choice.keep_attention or not choice.checkpointing
+    if not (is_kept and trace.spare_rows and (runs.meta_model.recipe.data.packing or trace.batch.rows > 1)):
+        return 0
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # A row is a query and its output, or a key and its value.
+    return trace.spare_rows * 2 * head_dim * compute_itemsize(runs.meta_model)
 
 
 def _in_a_node(by_stage: list[int], cluster: Cluster) -> int:
@@ -206,9 +220,9 @@ class StepMemory(NamedTuple):
     host: int
 
 
-def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> StepMemory:
-    """Of a step through all of a stage's layers."""
-    meta_model, trace = runs.meta_model, runs.trace(length, choice)
+def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spare: int = 0) -> StepMemory:
+    """Of a step through all of a stage's layers, if each one with attention keeps `spare` bytes more."""
+    meta_model, trace = runs.meta_model, _keeping(runs.trace(length, choice), spare)
     layers, is_last = meta_model.stages(choice.pp)[stage].layers, stage == choice.pp - 1
     kinds = [meta_model.kinds[layer] for layer in layers]
     offloaded = MemoryOptions(offload_activations=choice.offload).offloaded_layers(len(kinds), backward_follows=is_last)
@@ -246,6 +260,15 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0) -> S
     in_flight = choice.micro_batches if choice.micro_batches < choice.pp else choice.pp - stage
     others = (in_flight - 1) * waiting
     return StepMemory(others + timeline.peak, head, others + max(timeline.peak, at_head), in_flight * sum(on_host))
+
+
+def _keeping(trace: Trace, spare: int) -> Trace:
+    forward, backward = dict(trace.forward), dict(trace.backward)
+    for part, usage in trace.forward.items():
+        if usage.attention_bytes and part in backward:
+            forward[part] = usage._replace(peak=usage.peak + spare, kept=usage.kept + spare)
+            backward[part] = backward[part]._replace(kept=backward[part].kept - spare)
+    return replace(trace, forward=forward, backward=backward)
 
 
 def state_size(meta_model: MetaModel, trace: Trace) -> int:

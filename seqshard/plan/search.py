@@ -88,7 +88,8 @@ class Planner:
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
-            hopeful = cache(lambda strategy: self._load(length, strategy)[0] <= 1)
+            # A dry run with tiles takes longest.
+            hopeful = cache(lambda strategy: self._load(length, strategy, tiles_first=False)[0] <= 1)
             for choice in sorted(choices, key=costs.__getitem__):
                 if best is not None and costs[choice] >= best[0]:
                     break
@@ -152,11 +153,11 @@ class Planner:
         strategy = min(strategies, key=lambda strategy: (self._least(strategy), -strategy.sp))
         return self.plan(length, self._load(length, strategy)[1])
 
-    def _load(self, length: int, strategy: Choice) -> tuple[float, Choice]:
+    def _load(self, length: int, strategy: Choice, tiles_first: bool = True) -> tuple[float, Choice]:
         """Of the leanest memory options, or the first that fit. Tiles may cost more than they save, in fp32 sums."""
         frugal = {choice.tile_tokens: choice for choice in self._with_memory_options(strategy, length)}
         least = inf, strategy
-        for choice in reversed(frugal.values()):
+        for choice in reversed(frugal.values()) if tiles_first else frugal.values():
             choice = self._within_host(length, choice)
             least = min(least, (self.load(length, choice), choice), key=lambda pair: pair[0])
             if least[0] <= 1:

@@ -5,8 +5,9 @@ from itertools import product
 
 import pytest
 
+from seqshard.mixers.attention.schemes import MEMORY_BOUND
 from seqshard.plan.choices import GB, SHARDINGS, Choice, Cluster, Question
-from seqshard.plan.memory import step_memory
+from seqshard.plan.memory import rank_memory, step_memory
 from seqshard.plan.meta_model import elements
 from seqshard.plan.search import TILE_TOKENS, Planner
 from seqshard.recipe.schema import make_recipe
@@ -101,6 +102,17 @@ def test_the_time_of_tiles_counts_the_heads_that_backward_sends_again(planner):
 
     assert tiled.time.sp / plain.time.sp == pytest.approx(tiled.traffic.sp.within / plain.traffic.sp.within, rel=0.01)
     assert tiled.time.sp > 1.2 * plain.time.sp
+
+
+def test_kept_attention_has_room_for_the_keys_of_other_documents(planner):
+    choice = Choice(sp=8, sharding="fsdp2", checkpointing=True, keep_attention=True)
+    packed, alone = (planner("llama-8b", Cluster.of(8, "80GB"), f"data.packing={on}", pp=1) for on in (True, False))
+    roomy, exact = (rank_memory(one.runs, one.question.cluster, 2**17, choice) for one in (packed, alone))
+
+    # Each layer's queries, outputs, keys and values of a rank's tokens.
+    by_ulysses = 32 * 2**14 * 2 * (32 + 8) * 128 * 2
+    assert roomy.activations == exact.activations
+    assert roomy.buffers - exact.buffers == pytest.approx((MEMORY_BOUND - 1) * by_ulysses, rel=0.05)
 
 
 def test_a_group_spans_nodes_only_if_it_must(planner):
