@@ -94,8 +94,6 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (exchange, "attend", attend),
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
-        (schemes, "CPU_SCORES_PER_ROW", schemes.ACCELERATOR_SCORES_PER_ROW if on_gpu else schemes.CPU_SCORES_PER_ROW),
-        (schemes, "CPU_ROWS_PER_ROUND", schemes.ACCELERATOR_ROWS_PER_ROUND if on_gpu else schemes.CPU_ROWS_PER_ROUND),
         # From the second tile on, a loop holds the same.
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
         (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),
@@ -106,6 +104,9 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (tiles, "_tiles", last_query_tile),
         (indexer, "CPU_SCORES", indexer.ACCELERATOR_SCORES if on_gpu else indexer.CPU_SCORES),
     ]
+    if on_gpu:  # the cost model goes by the mesh's device, which here is the CPU
+        rates = [name.removeprefix("CPU_") for name in vars(schemes) if name.startswith("CPU_")]
+        replacements += [(schemes, f"CPU_{rate}", getattr(schemes, f"ACCELERATOR_{rate}")) for rate in rates]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))

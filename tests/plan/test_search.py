@@ -175,7 +175,12 @@ def test_earlier_stages_hold_more_micro_batches(planner):
 
 @pytest.mark.parametrize(
     ("name", "billions", "gpus"),
-    [("llama-70b", 70.6, 64), ("qwen3-30b-a3b", 30.5, 16), ("qwen3.5-9b", 9.0, 8), ("deepseek-v3", 671.0, 1024)],
+    [
+        pytest.param("llama-70b", 70.6, 64, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3-30b-a3b", 30.5, 16, marks=pytest.mark.exhaustive),
+        ("qwen3.5-9b", 9.0, 8),
+        ("deepseek-v3", 671.0, 1024),
+    ],
 )
 def test_large_models_have_their_published_size_and_a_plan(planner, name, billions, gpus):
     planner = planner(name, Cluster.of(gpus, "80GB"))

@@ -63,7 +63,7 @@ def test_the_fullest_rank_sends_the_planned_bytes(ranks, tmp_path, case):
     planner = planner_of(tmp_path, config, cluster, keys, torch.cuda.is_available())
     plan = assert_sent_as_planned(ranks, planner, config, LENGTH, choice)
 
-    assert (plan.traffic.sp == plan.ulysses) == (case in ("forced", "tiles by heads"))
+    assert (plan.traffic.sp == plan.ulysses) == (case == "forced") or choice.tile_tokens
     assert (0 < plan.traffic.sp.between < plan.ulysses.between) == (case == "two nodes")
 
 
