@@ -28,7 +28,8 @@ class _Places(TrainerCallback):
         tensors = tree_leaves([(slot.tensor, slot.optimizer.state.get(slot.tensor, {})) for slot in slots])
         self.devices = {getattr(one, "_local_tensor", one).device.type for one in tensors if torch.is_tensor(one)}
         self.strategy = str(self.trainer.sharding)
-        self.is_zero_offloaded = getattr(getattr(self.trainer.model_wrapped, "optimizer", None), "cpu_offload", False)
+        zero = getattr(self.trainer.model_wrapped, "optimizer", None)
+        self.is_zero_offloaded = any(getattr(zero, name, False) for name in ("cpu_offload", "offload_optimizer"))
 
 
 def trained(mesh, recipe, environment):
