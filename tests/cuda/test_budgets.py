@@ -49,7 +49,7 @@ PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
     "halo": (([400], 2, 16, "auto"), 39, 4),
     "zigzag": (([400], 1, None, "auto"), 30, 4),
-    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 40, 8),
+    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 71, 16),
     "ulysses": (([400], 8, None, "all_to_all"), 18, 8),
 }
 

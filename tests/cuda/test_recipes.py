@@ -110,11 +110,14 @@ def test_a_step_changes_the_weights_as_it_does_on_a_cpu(cuda_ranks, ranks, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("way", exhaustive_except(MESHES, "ddp"))
 def test_the_memory_options_change_no_result(cuda_ranks, tmp_path, way):
-    """With dropout, which each second run of a tile or a layer must draw again from the device's generator."""
+    """With dropout, which each second run of a layer must draw again from the device's generator.
+
+    Tiles draw attention's masks for one group of heads at a time, so both runs have them.
+    """
     save_tiny(tmp_path, "qwen3", attention_dropout=0.1)
-    options = "model.offload_activations=true", "model.keep_attention=true", "model.tile_tokens=24"
-    plain = first_step(cuda_ranks, tmp_path, "qwen3-1.7b", way, "model.activation_checkpointing=false")
-    saving = first_step(cuda_ranks, tmp_path, "qwen3-1.7b", way, *options)
+    tiled = partial(first_step, cuda_ranks, tmp_path, "qwen3-1.7b", way, "model.tile_tokens=24")
+    plain = tiled("model.activation_checkpointing=false")
+    saving = tiled("model.offload_activations=true", "model.keep_attention=true")
     assert_same_step(saving, plain, saved_weights(tmp_path / "model"))
 
 
