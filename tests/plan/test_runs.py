@@ -3,6 +3,8 @@
 import json
 import re
 from pathlib import Path
+from random import Random
+from string import ascii_letters
 
 import pytest
 import torch
@@ -41,7 +43,9 @@ EXHAUSTIVE = pytest.mark.exhaustive
 )
 def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type, options):
     save_tiny(tmp_path, model_type, **SIZES)
-    Path("text.jsonl").write_text(json.dumps({"text": "x" * (32 * LENGTH - 1)}))  # and the end: all rows are full
+    # With its end, all rows are full. They must not begin alike, or a step would compute them once.
+    text = "".join(Random(0).choices(ascii_letters, k=32 * LENGTH - 1))
+    Path("text.jsonl").write_text(json.dumps({"text": text}))
     places = f"'data.train={tmp_path}/text.jsonl' 'output_dir={tmp_path}/out' data.overlong=split train.max_steps=2"
     result = plan(f"'{tmp_path}/model' --length {LENGTH} --gpus 2 --write new.yaml {places} {options}")
     recipe, sharding = load_recipe(Path("new.yaml")), re.search(r"accelerate/(\w+)\.yaml", result.stdout)[1]
