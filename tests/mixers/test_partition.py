@@ -35,7 +35,7 @@ def draw_scheme(rng, paths, sp):
     chance = rng.choice([0, 0.5, 1])
     pooled = merged(range(*pair) for pair in pairwise(paths.root_edges) if rng.random() < chance)
     cuts = sorted({0, sp, *rng.sample(range(sp), rng.randint(0, 2))})
-    return Scheme(pooled, tuple(range(*pair) for pair in pairwise(cuts)))
+    return Scheme(pooled, tuple(range(*pair) for pair in pairwise(cuts)), key_groups=rng.randint(1, 3))
 
 
 def drawn_partitions(monkeypatch, count):

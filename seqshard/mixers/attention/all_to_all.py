@@ -132,6 +132,10 @@ class Route:
         self.rounds = [_Round(blocks, layout) for blocks in rounds]
         self._shape = (count(layout.shards[layout.mesh.sp_rank]), heads)
         self._overlaps = sum(one.local_rows for one in self.rounds) > self._shape[0] * heads
+        # A kernel saves its inputs, and a view of a part of the shard would keep all of it.
+        is_all_viewed = sum(one.own_rows for one in self.rounds) >= self._shape[0] * heads
+        for one in self.rounds:
+            one.copies_own = not is_all_viewed
 
     def assemble(self, pending: dict[int, _Pending]) -> Tensor:
         """Empties `pending` into [local tokens, all heads, dim]. A key that several pieces used is summed."""
@@ -170,6 +174,7 @@ class _Round:
         self._own = None
         if is_at_home[rank] and len(places[rank]) == 1:
             self._own, places[rank], self._shard_sizes[rank], arriving[rank] = places[rank][0], [], 0, ()
+        self.own_rows, self.copies_own = 0 if self._own is None else block.rows, False
         self._places = [place for some in places for place in some]
         self._block_sizes = [len(block.heads) * count(tokens) for tokens in arriving]
 
@@ -183,7 +188,7 @@ class _Round:
         sent = states.new_empty(sum(self._shard_sizes), states.shape[2])
         for message, place in self._pairs(sent, states):
             message.copy_(place)
-        own = None if self._own is None else states[self._own].detach()
+        own = None if self._own is None else states[self._own].detach().to(states.dtype, copy=self.copies_own)
         return self._start(sent, self._shard_sizes, self._block_sizes, own)
 
     def block_from(self, pending: _Pending) -> Tensor:

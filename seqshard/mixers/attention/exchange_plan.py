@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seqshard.mixers.attention.all_to_all import (
-    Route,
-)
+from seqshard.mixers.attention.all_to_all import Route
 from seqshard.mixers.attention.partition import IDLE, NOTHING, Block, Partition, Piece
 from seqshard.mixers.attention.schemes import plan_rounds
 from seqshard.parallel.layout import Layout, Spans

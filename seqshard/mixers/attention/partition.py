@@ -60,6 +60,8 @@ class Scheme(NamedTuple):
     """Full documents."""
     groups: tuple[range, ...] = ()
     """Of ranks. Each splits the pooled queries that it holds, so only keys and values pass between two groups."""
+    key_groups: int = 1
+    """The other queries' keys travel in so many groups of heads, so that one group's attention overlaps the next."""
 
 
 def group_sizes(units: int, queries: int) -> tuple[int, ...]:
@@ -73,8 +75,9 @@ class Partition:
     def __init__(self, paths: Branches, shards: list[Ranges], heads: int, kv_heads: int, window: int | None) -> None:
         self.paths, self.shards, self.heads, self.kv_heads, self.window = paths, shards, heads, kv_heads, window
         self.scores, self._group_size = Scores(paths, window), heads // kv_heads
-        self.dependent = [merged(map(self._dependent_part, shard)) for shard in shards]
-        """Each rank's queries that attend to a key from before their range of its shard."""
+        self._keys: dict[Ranges, Ranges] = {}
+        self.dependent = [self._dependent(shard) for shard in shards]
+        """Each rank's queries that attend to fetched keys, which are all that are not a slice of its shard."""
 
     def document_at(self, token: int) -> range:
         """In a tree, all that has the token's root."""
@@ -82,24 +85,31 @@ class Partition:
         return range(*self.paths.root_edges[after - 1 : after + 1])
 
     def keys_of(self, queries: Ranges) -> Ranges:
-        return merged([*queries, *(keys for one in queries for keys in self.paths.seen_before(one, self.window))])
+        if queries not in self._keys:
+            earlier = (keys for one in queries for keys in self.paths.seen_before(one, self.window))
+            self._keys[queries] = merged([*queries, *earlier])
+        return self._keys[queries]
 
     def rounds(self, scheme: Scheme) -> Rounds:
         """Queries that need nothing come first, so that they overlap the transfers, and in backward their return."""
-        staying = [without(queries, scheme.pooled) for queries in self.dependent]
-        local = [
-            stretches(without(without(shard, scheme.pooled), queries), shard)
-            for shard, queries in zip(self.shards, staying, strict=True)
-        ]
+        rest = without((range(self.paths.edges[-1]),), scheme.pooled)
+        kept = [common(shard, rest) for shard in self.shards]
+        staying = list(map(common, self.dependent, kept))
+        local = list(map(stretches, map(without, kept, staying), self.shards))
         # Pooled queries' outputs have to return, so half of the local work waits to overlap that.
         first, *last = self._kv_groups(even_split(self.kv_heads, 2 if scheme.pooled and self.kv_heads > 1 else 1))
         phases = [[self._local(first, own) for own in local]]
-        for heads in self._kv_groups(group_sizes(self.kv_heads, self.heads * max(map(count, staying)))):
+        for heads in self._kv_groups(even_split(self.kv_heads, min(scheme.key_groups, self.kv_heads))):
             phases.append([self._pieces([Block(heads, queries)]) for queries in staying])
         if scheme.pooled:
-            phases.append([pieces for ranks in scheme.groups for pieces in self._split(scheme.pooled, ranks)])
+            phases.append([pieces for ranks in scheme.groups for pieces in self._split(ranks, kept)])
         phases += [[self._local(heads, own) for own in local] for heads in last]
         return [pieces for phase in phases for pieces in zip_longest(*phase, fillvalue=IDLE)]
+
+    def _dependent(self, shard: Ranges) -> Ranges:
+        """With any range that is among their keys, such as a document's first zigzag slice, so that it is held once."""
+        queries = merged(map(self._dependent_part, shard))
+        return merged([*queries, *(one for one in common(shard, self.keys_of(queries)) if one in shard)])
 
     def _dependent_part(self, tokens: range) -> range:
         if not self.paths.seen_before(tokens, self.window):
@@ -132,13 +142,12 @@ class Partition:
             pieces += [Piece(Block(block.heads, tokens), keys) for tokens in stretches(block.tokens, keys.tokens)]
         return pieces
 
-    def _split(self, pooled: Ranges, ranks: range) -> list[list[Piece]]:
+    def _split(self, ranks: range, kept: list[Ranges]) -> list[list[Piece]]:
         """Each of these ranks' pieces, the largest first. It gets full heads, and at most a partial one at each end."""
-        shards = self.shards[ranks.start : ranks.stop]
-        queries = common(merged(tokens for shard in shards for tokens in shard), pooled)
+        queries = merged(tokens for rank in ranks for tokens in without(self.shards[rank], kept[rank]))
         if not (per_head := self.scores.of(queries)):
             return [[] for _ in ranks]
-        loads = [self.heads * self.scores.of(without(shard, pooled)) for shard in shards]
+        loads = [self.heads * self.scores.of(kept[rank]) for rank in ranks]
         sliver = (sum(loads) + self.heads * per_head) // (len(ranks) * _SLIVERS)
         cuts = []
         for before in accumulate(_levelled(loads, self.heads * per_head), initial=0):
