@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from seqshard.mixers.attention.partition import Scheme
 from tests.mixers.test_attention import dense_attention, draw_states
 from tests.mixers.test_partition import draw_scheme
 from tests.parallel.common import layout_of, tree_layout_of
+from tests.support.cases import exhaustive_except
 from tests.support.steps import assert_close
 from tests.support.trees import branching
 
@@ -57,7 +59,7 @@ def exchange_drawn_cases(mesh, seeds):
         assert_close(gradients, torch.autograd.grad(expected[sources], leaves, upstream))
 
 
-@pytest.mark.parametrize("sp", [2, 3, 4])
+@pytest.mark.parametrize("sp", exhaustive_except([2, 3, 4], 2, 4))
 @pytest.mark.slow
 def test_every_scheme_equals_dense_attention_for_any_documents_windows_and_heads(ranks, sp):
     ranks(sp).run(exchange_drawn_cases, range(100 * sp, 100 * sp + 50))
@@ -119,3 +121,26 @@ def check_overlap_and_views(mesh):
 
 def test_groups_of_heads_are_exchanged_while_others_attend_and_kernels_work_on_the_messages(ranks):
     ranks(2).run(check_overlap_and_views)
+
+
+def attends_during_transfers(mesh, lengths, heads, kv_heads):
+    """In forward and in backward: whether a kernel ran between some transfer's start and the wait for it."""
+    layout = layout_of(lengths, mesh, "zigzag")
+    shapes = [(layout.local_count, count, 8) for count in (heads, kv_heads, kv_heads)]
+    states = [torch.randn(shape, device=mesh.device, requires_grad=True) for shape in shapes]
+    with recorded() as events:
+        output = attend_across_shards(*states, layout, Scoring(1.0))
+        forward = len(events)
+        output.sum().backward()
+    overlaps = []
+    for own in (events[:forward], events[forward:]):
+        in_flight = accumulate((kind == "start") - (kind == "wait") for kind, *_ in own)
+        overlaps.append(
+            any(count and kind.startswith("attend") for count, (kind, *_) in zip(in_flight, own, strict=True))
+        )
+    return overlaps
+
+
+@pytest.mark.parametrize("lengths", [[90, *[7] * 20], [512]], ids=["packed", "one document"])
+def test_attention_runs_while_keys_and_their_gradients_travel(ranks, lengths):
+    assert ranks(2).run(attends_during_transfers, lengths, 32, 4) == [[True, True]] * 2

@@ -10,7 +10,7 @@ import torch
 from seqshard.mixers.attention import partition
 from seqshard.mixers.attention.exchange_plan import ExchangePlan
 from seqshard.mixers.attention.partition import IDLE, Partition, Scheme
-from seqshard.mixers.attention.schemes import plan_rounds
+from seqshard.mixers.attention.schemes import loads, node_groups, plan_rounds
 from seqshard.parallel.arrangement import arrange
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import even_split
@@ -112,3 +112,16 @@ def test_all_ranks_derive_the_same_rounds():
         assert [tuple(plan.pieces) for plan in plans] == list(zip(*rounds, strict=True))
         collectives = {tuple(one.travels for one in (*plan.queries.rounds, *plan.keys.rounds)) for plan in plans}
         assert len(collectives) == 1
+
+
+def test_keys_that_local_attention_hides_travel_in_one_round():
+    rng, mesh = random.Random(0), mesh_of(8, device="cuda")
+    packed = partition_of([rng.randint(100, 30_000) for _ in range(35)], 8, 32, 8)
+    assert max(load.rounds for load in loads(packed, plan_rounds(packed, mesh, "auto"), node_groups(mesh))) == 1
+
+
+def test_contiguous_shards_pool_only_the_documents_that_unbalance_them():
+    drawn, mesh = partition_of([3000, *[100] * 130], 4, 16, 2, freedom="order"), mesh_of(4)
+    by_rank = loads(drawn, plan_rounds(drawn, mesh, "auto"), node_groups(mesh))
+    assert max(load.scores for load in by_rank) <= 1.05 * sum(load.scores for load in by_rank) / 4
+    assert sum(load.received for load in by_rank) <= 0.25 * 16_000 * (16 + 2) * 3 / 4

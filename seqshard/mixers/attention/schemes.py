@@ -181,7 +181,10 @@ def _surplus_documents(partition: Partition) -> Iterator[range]:
     even = _even_scores(partition) / partition.heads
     for shard in partition.shards:
         if (surplus := scores.of(shard) - even) > 0:
-            cuts = [np.r_[one.start, edges[slice(*edges.searchsorted([one.start + 1, one.stop]))], one.stop] for one in shard]
+            cuts = [
+                np.r_[one.start, edges[slice(*edges.searchsorted([one.start + 1, one.stop]))], one.stop]
+                for one in shard
+            ]
             starts = np.concatenate([own[:-1] for own in cuts])
             costs = np.concatenate([np.diff(scores.before_each(own)) for own in cuts])
             order = np.argsort(-costs, kind="stable")
