@@ -24,7 +24,8 @@ CPU_SCORES_PER_ROW, ACCELERATOR_SCORES_PER_ROW = 64, 1024
 # The rows that could travel in the time that it takes to launch one more round.
 CPU_ROWS_PER_ROUND, ACCELERATOR_ROWS_PER_ROUND = 2**8, 2**15
 _SLOWER_BETWEEN_NODES = 8
-MEMORY_BOUND = 4 / 3
+# A little over 4/3, which common head counts meet exactly, so that one token more does not change the scheme.
+MEMORY_BOUND = 1.35
 """No rank keeps or sends more than so many times the queries, keys and values that Ulysses gives its fullest rank."""
 # No bytes are spent on the imbalance that the layout has accepted, or on one of its size.
 _EVEN_ENOUGH = 1 + 3 * TOLERANCE
