@@ -4,10 +4,11 @@ It reads only the layout and the mesh, so ranks agree without talking. Work is c
 of which a token has one for each head. A score's FLOPs and a row's bytes both grow with the head size, which drops out.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from math import gcd, inf
 from typing import NamedTuple
 
@@ -178,18 +179,19 @@ def _even_scores(partition: Partition) -> float:
 
 def _surplus_documents(partition: Partition) -> Iterator[range]:
     """Each rank's costliest, until the others are no more than its even share."""
-    scores, edges = partition.scores, np.array(partition.paths.root_edges)
-    even = _even_scores(partition) / partition.heads
+    edges, even = partition.paths.root_edges, _even_scores(partition) / partition.heads
     for shard in partition.shards:
-        if (surplus := scores.of(shard) - even) > 0:
-            cuts = [
-                np.r_[one.start, edges[slice(*edges.searchsorted([one.start + 1, one.stop]))], one.stop]
-                for one in shard
-            ]
-            starts = np.concatenate([own[:-1] for own in cuts])
-            costs = np.concatenate([np.diff(scores.before_each(own)) for own in cuts])
-            order = np.argsort(-costs, kind="stable")
-            yield from map(partition.document_at, starts[order[: costs[order].cumsum().searchsorted(surplus) + 1]])
+        if (left := partition.scores.of(shard)) <= even:
+            continue
+        costs: Counter[range] = Counter()
+        for tokens in shard:
+            inner = edges[bisect_right(edges, tokens.start) : bisect_left(edges, tokens.stop)]
+            for start, stop in pairwise([tokens.start, *inner, tokens.stop]):
+                costs[partition.document_at(start)] += partition.scores.of((range(start, stop),))
+        for document, cost in costs.most_common():
+            if left > even:
+                left -= cost
+                yield document
 
 
 def _held_by_ulysses(partition: Partition) -> float:
