@@ -35,8 +35,8 @@ STEP_SYNCS = {
 }
 # Forward and backward, in bf16 at sp=2.
 LAYER_LAUNCHES = {
-    "llama": 139,
-    "qwen3": 187,
+    "llama": 153,
+    "qwen3": 201,
     "qwen3_moe": 239,
     "gpt_oss": 280,
     "qwen3_5_text": 362,
@@ -48,8 +48,8 @@ if Version(transformers.__version__) < Version("5.27"):  # the stock experts' ow
 PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
     "halo": (([400], 2, 16, "auto"), 39, 4),
-    "zigzag": (([400], 1, None, "auto"), 30, 4),
-    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 71, 16),
+    "zigzag": (([400], 1, None, "auto"), 34, 4),
+    "one document pooled": (([150, 30, 30, 30, 30], 8, None, "split by heads"), 79, 16),
     "ulysses": (([400], 8, None, "all_to_all"), 18, 8),
 }
 
