@@ -1,6 +1,7 @@
 """`train.offload_optimizer` moves what the plan says to the host, and changes no step."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -99,3 +100,29 @@ def test_the_steps_are_those_without_offloading(request, tmp_path, pool, way, sp
 
     assert all(change.any() for change in changes[0].values())
     assert_same_gradients(*reversed(changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pool", "way", "sp"),
+    [
+        ("ranks", "ddp", 1),
+        pytest.param("cuda_ranks", "ddp", 2, marks=EXHAUSTIVE),
+        pytest.param("cuda_ranks", "fsdp2", 2, marks=EXHAUSTIVE),
+        *(pytest.param("ranks", f"zero{stage}", 2, marks=[EXHAUSTIVE, *EXTRAS]) for stage in (1, 2, 3)),
+    ],
+)
+def test_a_run_with_adamw_resumes_with_offloading_switched_on_or_off(request, tmp_path, pool, way, sp):
+    save_tiny(tmp_path, "qwen3")
+    keys = "model.dtype=float32", "train.mixed_precision=none", "train.learning_rate=0.003"
+    keys += "train.max_steps=4", "train.save_steps=1", "train.keep_checkpoints=4"
+    train = partial(run, request.getfixturevalue(pool), tmp_path, "qwen3-1.7b", way, sp, *keys)
+    train()
+    for step, offloads in ((1, True), (2, False), (2, True)):
+        source, folder = tmp_path / "out" if step == 1 else tmp_path / "1-True", tmp_path / f"{step}-{offloads}"
+        shutil.copytree(source / f"checkpoint-{step}", folder / f"checkpoint-{step}")
+        *_, is_zero_offloaded = train(f"train.offload_optimizer={offloads}", f"output_dir={folder}")
+
+        assert is_zero_offloaded == (offloads and way.startswith("zero"))
+        assert logged(folder) == pytest.approx(logged(tmp_path / "out"), rel=1e-5)
+        torch.testing.assert_close(saved_weights(folder), saved_weights(tmp_path / "out"), rtol=0, atol=3e-5)

@@ -72,7 +72,10 @@ def _is_sliceable(projection: nn.Module) -> bool:
 def project(projection: nn.Module, hidden: Tensor, select: Callable[[Tensor, int], Tensor]) -> Tensor:
     """The output features of a sliceable projection that `select(values, axis)` takes."""
     # A hook that only watches is shown all heads. It may be on this rank alone, so it must not change what ranks do.
-    if any(True for _ in _hooks(projection, with_global=False)):
+    is_watched = any(True for _ in _hooks(projection, with_global=False))
+    # PEFT takes a merged adapter that is off out of the full weight, in this call.
+    unmerges = getattr(projection, "merged", False) and projection.disable_adapters
+    if is_watched or unmerges:
         return select(projection(hidden), hidden.ndim - 1).contiguous()
     with ExitStack() as stack:
         for layer in _last_layers(projection):

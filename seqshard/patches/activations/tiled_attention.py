@@ -31,6 +31,7 @@ from seqshard.patches.activations.projections import (
 from seqshard.patches.activations.recompute import kept_across_runs
 from seqshard.patches.activations.tiled_mlp import (
     TiledForward,
+    adapters_in_use,
     detached_weights,
     hooked_children,
     keep_inputs,
@@ -185,7 +186,7 @@ class _Groups(torch.autograd.Function):
         ctx.dtype, ctx.autocast = hidden.dtype, current_autocast(hidden.device)  # a child's FSDP2 hook may have cast it
         with ctx.autocast:
             output = call.attend(attention, gated, hidden)
-        ctx.tapes, ctx.gated = attention.tapes, len(gated)
+        ctx.tapes, ctx.gated, ctx.adapters = attention.tapes, len(gated), adapters_in_use(call.module)
         ctx.save_for_backward(*gated, *attention.kept)
         return output
 
@@ -197,7 +198,7 @@ class _Groups(torch.autograd.Function):
         hidden, total = ctx.keeper.saved_tensors[0].detach().to(ctx.dtype), list[Tensor]()
         anchor = torch.empty(0, device=hidden.device, requires_grad=True)
         use = partial(_AddsUp.apply, anchor, hidden, total) if ctx.needs_input_grad[3] else lambda: hidden
-        with detached_weights(call.module, ctx.weights) as weights:
+        with detached_weights(call.module, ctx.weights, ctx.adapters) as weights:
             for group in call.groups:
                 with torch.enable_grad(), ctx.autocast:
                     # The first group's keys and values are sent, and the last one's get the gradient.

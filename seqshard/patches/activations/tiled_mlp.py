@@ -204,6 +204,7 @@ class _Tiles(torch.autograd.Function):
         ctx.tiling, ctx.keeper, ctx.weights = tiling, keeper.grad_fn, tensors[count:]
         ctx.dtypes = [states.dtype for states in tensors[:count]]  # a child's FSDP2 hook may have cast them
         ctx.random, ctx.autocast = RandomState(device), current_autocast(device)
+        ctx.adapters = adapters_in_use(tiling.module)
         with ctx.autocast:
             # Detached, because a view could not be changed in place later.
             return tiling.run(*tensors[:count]).detach()
@@ -216,7 +217,7 @@ class _Tiles(torch.autograd.Function):
         totals: list[Tensor | None] = [None] * len(wanted)
         tiles = tiling.tiles(inputs[0])
         with (
-            detached_weights(tiling.module, ctx.weights) as weights,
+            detached_weights(tiling.module, ctx.weights, ctx.adapters) as weights,
             sharding_hooks_off(tiling.module),
             ctx.random.replayed(),
         ):
@@ -249,9 +250,18 @@ def _gradients(ctx: Any, inputs: list[Tensor], weights: list[Tensor], gradient: 
     return [(index, part) for index, part in zip(leaves, parts, strict=True) if part is not None]
 
 
+def adapters_in_use(module: nn.Module) -> list[list[str]]:
+    """Of each of PEFT's layers."""
+    layers: list[Any] = [one for one in module.modules() if hasattr(type(one), "disable_adapters")]
+    return [[] if layer.disable_adapters else list(layer.active_adapters) for layer in layers]
+
+
 @contextmanager
-def detached_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Puts leaves in the weights' places, so that a hook on a weight sees only the sum over the tiles."""
+def detached_weights(module: nn.Module, weights: Sequence[Tensor], adapters: list[list[str]]) -> Iterator[list[Tensor]]:
+    """Puts leaves in the weights' places, so that a hook on a weight sees only the sum over the tiles.
+
+    `weights` and `adapters` are those of the forward.
+    """
     leaves = {id(weight): nn.Parameter(weight.detach()) for weight in weights}
     places = [
         (child._parameters, name, weight)
@@ -259,10 +269,10 @@ def detached_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[l
         for name, weight in child._parameters.items()
         if id(weight) in leaves
     ]
-    if len({id(weight) for *_, weight in places}) != len(leaves):
+    if len({id(weight) for *_, weight in places}) != len(leaves) or adapters_in_use(module) != adapters:
         raise RuntimeError(
-            f"The weights of a {type(module).__name__} were replaced between forward and backward, so its tiles "
-            "cannot be run again. Call backward first, or leave tile_tokens out."
+            f"The weights of a {type(module).__name__} were replaced between forward and backward, or its adapters "
+            "switched, so its tiles cannot be run again. Call backward first, or leave tile_tokens out."
         )
     for owner, name, weight in places:
         owner[name] = leaves[id(weight)]

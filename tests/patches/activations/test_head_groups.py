@@ -141,6 +141,24 @@ def test_what_needs_all_heads_gets_them(mesh, device, way):
     assert bool(seen) == is_grouped
 
 
+def test_a_merged_adapter_can_be_turned_off(mesh, device):
+    model = seqshard.parallelize(with_lora(tiny(), target_modules="all-linear").to(device), mesh, **TILED)
+    model.merge_adapter()
+    with torch.no_grad(), model.disable_adapter(), grouped_heads() as seen:
+        loss = model(**to_device(BATCH, device)).loss
+    assert seen and loss.item() == pytest.approx(reference_step(tiny(), DOCUMENTS)[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("target", ["q_proj", "up_proj"])
+def test_backward_is_refused_with_other_adapters_than_its_forwards(mesh, device, target):
+    model = seqshard.parallelize(with_lora(tiny(), target_modules=[target]).to(device), mesh, **TILED)
+    model.get_input_embeddings().requires_grad_()
+    with model.disable_adapter():
+        loss = model(**to_device(BATCH, device)).loss
+    with pytest.raises(RuntimeError, match="adapters switched"):
+        loss.backward()
+
+
 def _step_watched_on_one_rank(mesh, model, batches):
     widths = set()
     if mesh.sp_rank == 0:
