@@ -1,5 +1,6 @@
 """The cheapest choice that fits, and the longest length at which one does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -183,15 +184,15 @@ class Planner:
 
     def _within_host(self, length: int, choice: Choice) -> Choice:
         """With as large a share of the layers offloaded as the host has room for."""
-        cluster, layers = self.question.cluster, len(self.meta_model.layers)
-        while choice.offload and "offload" not in self.question.pinned:
-            memory = rank_memory(self.runs, cluster, length, choice)
-            if memory.host <= cluster.host_memory:
-                break
-            room = (cluster.host_memory - memory.host_state) / max(memory.host - memory.host_state, 1)
-            share = min(choice.offload * room, choice.offload - 1 / layers)
-            choice = replace(choice, offload=max(int(100 * share), 0) / 100 or False)
-        return choice
+        cluster = self.question.cluster
+
+        def overflows(share: float) -> bool:
+            return rank_memory(self.runs, cluster, length, replace(choice, offload=share)).host > cluster.host_memory
+
+        if not choice.offload or "offload" in self.question.pinned or not overflows(choice.offload):
+            return choice
+        fitting = bisect_left(range(1, 100), True, key=lambda percent: overflows(percent / 100))
+        return replace(choice, offload=fitting / 100 or False)
 
     def _roomy_strategies(self) -> list[Choice]:
         cluster, needs = self.question.cluster, map(self._least, self._strategies)

@@ -49,6 +49,8 @@ def test_a_little_more_than_the_longest_length_does_not_fit(planner):
 
     assert plan.memory.total <= 80 * GB and 0 < plan.memory.host <= 40 * GB and 0 < plan.choice.offload < 1
     assert planner.cheapest(int(1.02 * plan.length)) is None
+    one_layer_more = replace(plan.choice, offload=plan.choice.offload + 1 / 32)
+    assert planner.plan(plan.length, one_layer_more).memory.host > 40 * GB
 
 
 @pytest.mark.parametrize(("gpus", "length"), [(1, 600 * 2**10), (8, 6 * 2**20)])
@@ -85,14 +87,16 @@ def test_a_slow_link_costs_time_and_changes_the_choice(planner):
 def test_a_step_takes_its_flops_and_waits_only_for_what_nothing_hides(planner):
     def planned(speed, *keys):
         cluster = Cluster.of(2, "80GB", link_speed=speed)
-        return planner("llama-8b", cluster, *keys, pp=1).plan(16384, Choice(sp=2, sharding="fsdp2"))
+        return planner("llama-8b", cluster, *keys, pp=1).plan(65536, Choice(sp=2, sharding="fsdp2"))
 
     hidden, crawling, forced = planned("200"), planned("0.01"), planned("200", "model.exchange=all_to_all")
-    weights, scores = 8_030_261_248 - 128256 * 4096, 16384**2 / 2
+    weights, scores = 8_030_261_248 - 128256 * 4096, 65536**2 / 2
 
-    assert hidden.time.compute == pytest.approx((6 * weights * 16384 + 12 * 32 * 4096 * scores) / 2 / 400e12, rel=0.01)
-    # Keys travel beside the queries that need none. Ulysses' first heads and last outputs have nothing beside them.
-    assert hidden.time.sp == 0 < forced.time.sp <= forced.traffic.sp.within / (200 * GB) * 1.001
+    assert hidden.time.compute == pytest.approx((6 * weights * 65536 + 12 * 32 * 4096 * scores) / 2 / 400e12, rel=0.01)
+    # The other rank's keys and values come in four groups, of which the first has nothing beside it. Nor has the last
+    # in backward.
+    assert hidden.time.sp == pytest.approx(32 * 2 * (32768 * 8 * 2 * 128 * 2 / 4) / (200 * GB))
+    assert hidden.time.sp < forced.time.sp <= forced.traffic.sp.within / (200 * GB) * 1.001
     assert crawling.time.sp >= 0.99 * crawling.traffic.sp.within / (0.01 * GB)
 
 
