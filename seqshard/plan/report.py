@@ -170,8 +170,6 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "An SP group spans nodes, so attention's exchanges cross the network."
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
-    if choice.needs_deepspeed and choice.offload_optimizer:
-        yield "With an offloaded AdamW, DeepSpeed compiles its CPU Adam on first use."
     if meta_model.has_vision_encoder:
         yield "The rows are text. The pixels and the vision encoder's activations come on top."
     if recipe.is_online:

@@ -227,7 +227,7 @@ class Planner:
         values = self._options("offload_optimizer", [False, True] if cluster.host_memory else [False])
         if "sharding" in pinned or sharding == "ddp":
             return values
-        # One GPU shards nothing. An offloaded ZeRO needs a compiler, and saves no more than FSDP2.
+        # One GPU shards nothing. An offloaded ZeRO saves no more than FSDP2.
         return [offloads for offloads in values if (sharding == "fsdp2" if offloads else cluster.gpus > 1)]
 
     def _with_memory_options(self, strategy: Choice, length: int) -> Iterator[Choice]:

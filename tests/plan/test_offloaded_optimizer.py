@@ -115,12 +115,12 @@ def test_the_steps_are_those_without_offloading(request, tmp_path, pool, way, sp
 def test_a_run_with_adamw_resumes_with_offloading_switched_on_or_off(request, tmp_path, pool, way, sp):
     save_tiny(tmp_path, "qwen3")
     keys = "model.dtype=float32", "train.mixed_precision=none", "train.learning_rate=0.003"
-    keys += "train.max_steps=4", "train.save_steps=1", "train.keep_checkpoints=4"
+    keys += "train.max_steps=3", "train.save_steps=1", "train.keep_checkpoints=3"
     train = partial(run, request.getfixturevalue(pool), tmp_path, "qwen3-1.7b", way, sp, *keys)
     train()
-    for step, offloads in ((1, True), (2, False), (2, True)):
-        source, folder = tmp_path / "out" if step == 1 else tmp_path / "1-True", tmp_path / f"{step}-{offloads}"
-        shutil.copytree(source / f"checkpoint-{step}", folder / f"checkpoint-{step}")
+    for source, step, offloads in (("out", 1, True), ("1-True", 2, False), ("1-True", 2, True)):
+        folder = tmp_path / f"{step}-{offloads}"
+        shutil.copytree(tmp_path / source / f"checkpoint-{step}", folder / f"checkpoint-{step}")
         *_, is_zero_offloaded = train(f"train.offload_optimizer={offloads}", f"output_dir={folder}")
 
         assert is_zero_offloaded == (offloads and way.startswith("zero"))

@@ -53,8 +53,11 @@ class ZeROStrategy(ShardingStrategy):
             )
 
     def offload_optimizer(self) -> None:
-        zero = self._plugin.deepspeed_config["zero_optimization"]
-        zero["offload_optimizer"] = (zero.get("offload_optimizer") or {}) | {"device": "cpu"}
+        config = self._plugin.deepspeed_config
+        if (given := config["zero_optimization"].get("offload_optimizer") or {}).get("device") != "cpu":
+            config["zero_optimization"]["offload_optimizer"] = given | {"device": "cpu"}
+            # DeepSpeed's CPU Adam would need a compiler, and could not resume from a checkpoint of torch's AdamW.
+            config["zero_force_ds_cpu_optimizer"] = False
 
     def adopt(self, optimizer: Optimizer) -> None:
         super().adopt(optimizer)
