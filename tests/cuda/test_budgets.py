@@ -35,8 +35,8 @@ STEP_SYNCS = {
 }
 # Forward and backward, in bf16 at sp=2.
 LAYER_LAUNCHES = {
-    "llama": 153,
-    "qwen3": 201,
+    "llama": 143,
+    "qwen3": 191,
     "qwen3_moe": 239,
     "gpt_oss": 280,
     "qwen3_5_text": 362,

@@ -125,3 +125,10 @@ def test_contiguous_shards_pool_only_the_documents_that_unbalance_them():
     by_rank = loads(drawn, plan_rounds(drawn, mesh, "auto"), node_groups(mesh))
     assert max(load.scores for load in by_rank) <= 1.05 * sum(load.scores for load in by_rank) / 4
     assert sum(load.received for load in by_rank) <= 0.25 * 16_000 * (16 + 2) * 3 / 4
+
+
+def test_local_attention_is_halved_around_a_pooled_document_only_if_it_is_long_enough_to_hide_something():
+    for short, calls in ((4, 1), (60, 2)):
+        drawn = partition_of([short, 400], 2, 4, 4, freedom="none")
+        first = [pieces[0] for pieces in drawn.rounds(Scheme((range(short, short + 400),), (range(2),)))]
+        assert sum(piece.queries.tokens == (range(short),) for piece in first) == calls

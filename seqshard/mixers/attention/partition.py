@@ -23,7 +23,7 @@ from seqshard.parallel.scores import Scores
 # this leaves a GPU's last wave of thread blocks too empty.
 GROUP_QUERIES = 2**17
 _MOST_GROUPS = 4
-# A head is not cut for less than a hundredth of a rank's work.
+# Less than a hundredth of a rank's work is not worth one more kernel call.
 _SLIVERS = 100
 
 
@@ -97,7 +97,8 @@ class Partition:
         staying = list(map(common, self.dependent, kept))
         local = list(map(stretches, map(without, kept, staying), self.shards))
         # Pooled queries' outputs have to return, so half of the local work waits to overlap that.
-        first, *last = self._kv_groups(even_split(self.kv_heads, 2 if scheme.pooled and self.kv_heads > 1 else 1))
+        waits = scheme.pooled and self.kv_heads > 1 and self.scores.of(rest) * _SLIVERS > self.scores.of(scheme.pooled)
+        first, *last = self._kv_groups(even_split(self.kv_heads, 2 if waits else 1))
         phases = [[self._local(first, own) for own in local]]
         for heads in self._kv_groups(even_split(self.kv_heads, min(scheme.key_groups, self.kv_heads))):
             phases.append([self._pieces([Block(heads, queries)]) for queries in staying])
