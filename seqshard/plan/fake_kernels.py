@@ -94,6 +94,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (exchange, "attend", attend),
         (Workload, "of", workload),
         (blockwise, "CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.CPU_BLOCK),
+        (blockwise, "SMALLEST_CPU_BLOCK", blockwise.ACCELERATOR_BLOCK if on_gpu else blockwise.SMALLEST_CPU_BLOCK),
         # From the second tile on, a loop holds the same.
         (Tiling, "tiles", lambda tiling, states: all_tiles(tiling, states)[:2]),
         (blockwise._Tiles, "query_blocks", lambda tiles: islice(query_blocks(tiles), 2)),

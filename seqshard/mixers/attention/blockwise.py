@@ -20,6 +20,8 @@ from seqshard.parallel.rng import draw_seed, dropout_factors
 # A CPU wants a tile in its cache; an accelerator wants few, large launches.
 CPU_BLOCK = 256
 ACCELERATOR_BLOCK = 2048
+# A tile wider than the window is mostly masked, so a CPU's shrinks with the window, down to this.
+SMALLEST_CPU_BLOCK = 32
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
@@ -70,7 +72,8 @@ class _Tiles:
         self.tokens, self.kv_heads, self.past_keys = len(query), key.shape[1], spans.past_keys
         self.group_size = query.shape[1] // self.kv_heads
         self.dtype = accumulator_dtype(query.dtype)
-        self.block = CPU_BLOCK if query.device.type == "cpu" else ACCELERATOR_BLOCK
+        cpu_block = min(max(scoring.window or CPU_BLOCK, SMALLEST_CPU_BLOCK), CPU_BLOCK)
+        self.block = cpu_block if query.device.type == "cpu" else ACCELERATOR_BLOCK
         self.generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
 
         self.index = torch.arange(len(key), device=query.device)
