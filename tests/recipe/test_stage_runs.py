@@ -105,7 +105,7 @@ def losses_in(folder):
     ("model_type", "keys"),
     [
         ("deepseek_v4", ("layer_ranges=[0, 1), [1, 4)", "lora.merge=true")),
-        ("qwen3_5_moe", ("lora.rank=null",)),
+        pytest.param("qwen3_5_moe", ("lora.rank=null",), marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_shipped_recipe_saves_what_one_stage_would(ranks, tmp_path, model_type, keys):

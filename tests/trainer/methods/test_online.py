@@ -126,7 +126,11 @@ def test_aggregations_scales_and_sequence_ratios(ranks, tmp_path, aggregation, s
 
 @pytest.mark.parametrize(
     ("name", "model_type"),
-    [("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5"), pytest.param("zero3", "qwen2_5_vl", marks=ZERO3.marks)],
+    [
+        ("ddp", "qwen3_moe"),
+        ("fsdp2", "qwen3_5"),
+        pytest.param("zero3", "qwen2_5_vl", marks=[*ZERO3.marks, pytest.mark.exhaustive]),
+    ],
 )
 def test_grpo_with_experts_and_with_images(ranks, tmp_path, name, model_type):
     model, records = policy(model_type), prompts(images=model_type != "qwen3_moe")

@@ -62,7 +62,9 @@ def test_other_losses_and_another_reference(ranks, tmp_path, settings):
     assert_dpo_run(ranks, tmp_path, "ddp", policy(), pairs(), policy("qwen2"), **settings)
 
 
-@pytest.mark.parametrize(("name", "model_type"), [("ddp", "qwen3_moe"), ("fsdp2", "qwen2_5_vl")])
+@pytest.mark.parametrize(
+    ("name", "model_type"), [pytest.param("ddp", "qwen3_moe", marks=pytest.mark.exhaustive), ("fsdp2", "qwen2_5_vl")]
+)
 def test_dpo_with_experts_and_with_images(ranks, tmp_path, name, model_type):
     assert_dpo_run(ranks, tmp_path, name, policy(model_type), pairs(images="vl" in model_type))
 

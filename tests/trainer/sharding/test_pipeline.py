@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(("sp", "dp"), [(1, 1), (2, 1), (1, 2)])
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "llama"])
+@pytest.mark.exhaustive
 def test_weights_after_sgd_steps_are_one_process(ranks, tmp_path, model_type, sp, dp):
     """Every micro-batch has another length, and the epoch's end leaves a replica empty."""
     model = tiny(model_type, tie_word_embeddings=model_type == "llama")

@@ -150,7 +150,7 @@ def test_a_vision_model_steps_as_in_one_process_with_an_image_free_replica(ranks
 
 
 @pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO3], "fsdp2"))
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize("model_type", exhaustive_except(["qwen3_moe", "qwen3_next"], "qwen3_moe"))
 @pytest.mark.exhaustive
 def test_experts_step_as_in_one_process_with_an_empty_replica(ranks, tmp_path, name, model_type):
     model, logs = tiny(model_type), []
