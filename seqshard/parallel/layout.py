@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -163,8 +164,10 @@ class Layout(Movable):
             paths = paths.in_order(arrangement.order or [])
             sources = order if sources is None else sources.index_select(0, order)
         spans = Spans.of(paths.lengths, device, branches=paths if paths.has_forks else None)  # copies make no fork
-        slots = send_ahead(documents.slots if sources is None else documents.slots.index_select(0, sources), device)
-        return cls(mesh, documents, tree, counts, spans, arrangement.shards, order, sources, slots)
+        slots = documents.slots
+        if sources is not None:  # without padding, a token's slot is its number
+            slots = sources if len(slots) == prod(documents.shape) else slots.index_select(0, sources)
+        return cls(mesh, documents, tree, counts, spans, arrangement.shards, order, sources, send_ahead(slots, device))
 
     def computed(self, values: Tensor, part: slice = slice(None)) -> Tensor:
         """[real tokens, ...] -> [computed tokens, ...], or that `part` of them. On the host, and perhaps a view."""
@@ -269,11 +272,15 @@ def _token_order(paths: Branches, arrangement: Arrangement) -> Tensor | None:
         return None
     edges = np.array(paths.root_edges)
     lengths = np.diff(edges)[roots]
-    along = np.repeat(edges[roots] - (lengths.cumsum() - lengths), lengths)
-    along += np.arange(edges[-1])
-    if not is_contiguous:
-        along = np.concatenate([along[one.start : one.stop] for shard in shards for one in shard])
-    return torch.from_numpy(along)
+    starts, held = lengths.cumsum() - lengths, np.array([one.start for shard in shards for one in shard])
+    # Cut at the edges of both documents and shards, the tokens are runs of consecutive numbers.
+    cuts, ascending = np.union1d(starts, held), held.argsort()
+    by_rank = ascending[held[ascending].searchsorted(cuts, "right") - 1].argsort(kind="stable")
+    firsts = (cuts + (edges[roots] - starts)[starts.searchsorted(cuts, "right") - 1])[by_rank]
+    sizes = np.diff(cuts, append=edges[-1])[by_rank]
+    steps = np.ones(edges[-1], np.int64)
+    steps[sizes.cumsum() - sizes] = firsts - np.append(0, (firsts + sizes - 1)[:-1])
+    return torch.from_numpy(steps).cumsum_(0)
 
 
 def gather_rows(local: Tensor, counts: TokenCounts, mesh: Mesh) -> Tensor:

@@ -22,12 +22,17 @@ def count(ranges: Iterable[range]) -> int:
 
 
 def common(first: Ranges, second: Ranges) -> Ranges:
-    both, at, other_at = [], 0, 0
-    while at < len(first) and other_at < len(second):
-        one, other = first[at], second[other_at]
-        if tokens := range(max(one.start, other.start), min(one.stop, other.stop)):
-            both.append(tokens)
-        at, other_at = (at + 1, other_at) if one.stop <= other.stop else (at, other_at + 1)
+    """A plan spends most of its time here, so it calls neither `max` nor `min`."""
+    both, at, others = [], 0, len(second)
+    for one in first:
+        start, stop = one.start, one.stop
+        while at < others and (other := second[at]).start < stop:
+            ends_later = other.stop > stop
+            if tokens := range(start if start > other.start else other.start, stop if ends_later else other.stop):
+                both.append(tokens)
+            if ends_later:
+                break
+            at += 1
     return tuple(both)
 
 

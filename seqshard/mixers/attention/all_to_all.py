@@ -161,14 +161,10 @@ class _Round:
         is_at_home = [common(one.tokens, shard) == one.tokens for one, shard in zip(blocks, shards, strict=True)]
         self.travels = not all(is_at_home)
         # For each rank, the parts of this rank's shard that are in its block.
-        places = [
-            [
-                (_slice(rows), _slice(one.heads))
-                for rows in merged(rows_of(common(one.tokens, shards[rank]), shards[rank]))
-            ]
-            for one in blocks
-        ]
-        self._shard_sizes = [len(one.heads) * count(common(one.tokens, shards[rank])) for one in blocks]
+        distinct = {one.tokens for one in blocks}
+        local = {tokens: merged(rows_of(common(tokens, shards[rank]), shards[rank])) for tokens in distinct}
+        places = [[(_slice(rows), _slice(one.heads)) for rows in local[one.tokens]] for one in blocks]
+        self._shard_sizes = [len(one.heads) * count(local[one.tokens]) for one in blocks]
         self.local_rows = sum(self._shard_sizes)
         arriving = [common(block.tokens, shard) for shard in shards]
         self._own = None
