@@ -9,7 +9,7 @@ import torch
 from seqshard import UnsupportedModelError
 from seqshard.mixers.attention.exchange_plan import ExchangePlan
 from seqshard.mixers.attention.flash_attn import GENERATIONS
-from seqshard.mixers.attention.kernels import Workload, attend, choose_kernel, describe, plan_calls
+from seqshard.mixers.attention.kernels import CUDNN_WORK, Workload, attend, choose_kernel, describe, plan_calls
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Spans
 from seqshard.parallel.mesh import Mesh
@@ -156,11 +156,15 @@ def test_cudnn_gets_all_of_a_long_document_but_the_past_keys_that_fill_no_tile(s
         mesh = Mesh(None, cpu, rank, sp, 0, 1, 0, 1)
         layout = layout_of([333, 999_999], mesh, "zigzag" if exchange == "auto" else "none")
         for piece in filter(None, ExchangePlan(layout, 28, kv_heads, None, exchange).calls):
-            for call in plan_calls("cudnn", piece.spans, Scoring(1.0), piece.repeats * len(piece.heads) * 128):
+            width = piece.repeats * len(piece.heads) * 128
+            for call in plan_calls("cudnn", piece.spans, Scoring(1.0), width):
                 keys = call.keys.stop - call.keys.start
                 assert call.kernel == "flash" or call.causal or keys % 128 == 0
-                on_flash.append(keys * (call.kernel == "flash"))
-    assert 0 < max(on_flash) <= 333
+                if call.kernel == "flash" and call.causal:
+                    assert keys**2 * width < CUDNN_WORK, "a document's start, which is too short to repay a plan"
+                elif call.kernel == "flash":
+                    on_flash.append(keys)
+    assert 0 < max(on_flash) < 128
 
 
 @pytest.mark.parametrize(
