@@ -77,8 +77,7 @@ class _Route:
 
 def _find_entries(layout: Layout, rate: int) -> tuple[Tensor, Tensor]:
     """The SP rank that holds each entry's last token, and for this rank's entries their rows among its own."""
-    lengths = torch.tensor(layout.documents.lengths, dtype=torch.long)
-    depths = torch.arange(layout.counts.total) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    depths = layout.documents.offsets(at_holes=0)
     places = layout.places(((depths + 1) % rate == 0).nonzero()[:, 0])
-    holders = torch.bucketize(places, torch.tensor(layout.counts.real).cumsum(0), right=True)
+    holders = layout.counts.holders(places)
     return holders, places[holders == layout.mesh.sp_rank].argsort().argsort()

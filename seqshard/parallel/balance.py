@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heapreplace
 
-import torch
 from torch import Tensor
 
 from seqshard.parallel.collectives import all_to_all
@@ -46,7 +45,7 @@ class RowExchange:
             tokens, by_place = layout.places(tokens).sort()
             producers = producers[by_place]
             outgoing = send_ahead(by_place[producers == rank].argsort().argsort(), device)
-        owners = torch.bucketize(tokens, torch.tensor(layout.counts.real).cumsum(0), right=True)
+        owners = layout.counts.holders(tokens)
         senders = producers[owners == rank]
         return cls(
             mesh=layout.mesh,

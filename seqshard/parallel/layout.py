@@ -45,6 +45,10 @@ class TokenCounts:
     def fillers(self) -> int:
         return sum(self.held) - self.total
 
+    def holders(self, places: Tensor) -> Tensor:
+        """The rank that holds each of these computed tokens. On the host."""
+        return torch.bucketize(places, torch.tensor(self.real).cumsum(0), right=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Spans:

@@ -81,7 +81,7 @@ def holders(lengths: list[int], mesh: Mesh, freedom: Freedom) -> Tensor:
     """[tokens]: the SP rank of each, in a packed row of such documents that share nothing."""
     documents = find_documents((1, sum(lengths)), cu_seq_lens_q=torch.tensor([0, *accumulate(lengths)]))
     layout = Layout.cut(documents, mesh, torch.device("cpu"), None, freedom)
-    return torch.repeat_interleave(torch.tensor(layout.counts.real))[layout.places(torch.arange(sum(lengths)))]
+    return layout.counts.holders(layout.places(torch.arange(sum(lengths))))
 
 
 def _with_a_lone_token(patch: Patch) -> list[int] | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from seqshard.errors import UnsupportedModelError
-from seqshard.mixers.attention.fused_sdpa import Call, States, one_head_size, own_head_sizes
+from seqshard.mixers.attention.fused_sdpa import Call, States, one_head_size, own_head_sizes, start_graph
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.devices import on_device
 
@@ -58,8 +58,7 @@ class FlashAttn:
 
         hooks = saved_tensors_hooks(pack, lambda packed: saved[packed] if isinstance(packed, int) else packed)
         with torch.inference_mode(False), torch.enable_grad(), hooks:
-            anchor = torch.empty(0, device=states[0].device, requires_grad=True)
-            inputs = _Inputs.apply(anchor, *(_savable(one).detach() for one in one_head_size(*states)))
+            inputs = start_graph(*(_savable(one).detach() for one in one_head_size(*states)))
             output = _run(self.generation, inputs, call, replace(scoring, sinks=None))
             edges = [get_gradient_edge(one) for one in (output, *inputs)]
         if [one.shape for one in saved] != [*(one.shape for one in (*inputs, output)), output.shape[1::-1]]:
@@ -81,14 +80,6 @@ class FlashAttn:
             gradients = torch.autograd.grad([result], inputs, [upstream], retain_graph=True)
         saved.clear()
         return own_head_sizes(gradients, states)
-
-
-class _Inputs(torch.autograd.Function):
-    """Starts a graph at some tensors. If they were its leaves, it would keep their memory."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
-        return tuple(one.detach() for one in states)
 
 
 def _savable(tensor: Tensor) -> Tensor:

@@ -250,6 +250,17 @@ class _Cpu:
 KERNELS: dict[str, Kernel] = {"cudnn": _Cudnn(), "flash": _Flash(), "efficient": _Efficient(), "cpu": _Cpu()}
 
 
+def start_graph(*inputs: Tensor) -> Any:
+    """A kernel's `inputs`, now requiring a gradient. If they were the graph's leaves, it would keep their memory."""
+    return _Inputs.apply(torch.empty(0, device=inputs[0].device, requires_grad=True), *inputs)
+
+
+class _Inputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(one.detach() for one in inputs)
+
+
 def one_head_size(*states: Tensor) -> list[Tensor]:
     """For a kernel that wants values as wide as keys. Zeros change no score, and are cut from the output."""
     dim = max(one.shape[2] for one in states)

@@ -19,6 +19,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from seqshard.mixers.attention.all_to_all import Exchange
 from seqshard.mixers.attention.exchange import attend_piece, kernel_inputs, plan_exchange
 from seqshard.mixers.attention.exchange_plan import ExchangePlan, PieceCall
+from seqshard.mixers.attention.fused_sdpa import start_graph
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Layout
 
@@ -184,8 +185,7 @@ class Tape:
         """Gives its output, and appends to `kept` whatever it saves beside its inputs."""
         self._tensors: list[Tensor] = []
         with torch.enable_grad():
-            anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
-            self._tensors += _Attach.apply(anchor, *inputs)
+            self._tensors += start_graph(*inputs)
             with saved_tensors_hooks(partial(_pack, self._tensors, len(inputs)), partial(_unpack, self._tensors)):
                 output = kernel(*self._tensors)
             self._output, *self._inputs = map(get_gradient_edge, (output, *self._tensors[: len(inputs)]))
@@ -201,14 +201,6 @@ class Tape:
             return torch.autograd.grad([self._output], self._inputs, [upstream], retain_graph=True)
         finally:
             self._tensors.clear()
-
-
-class _Attach(torch.autograd.Function):
-    """Makes tensors require a gradient. The graph would keep a leaf alive."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(one.detach() for one in tensors)
 
 
 def _pack(tensors: list[Tensor], inputs: int, saved: Tensor) -> tuple[int, Any]:
