@@ -51,10 +51,12 @@ class DataError(ValueError):
 class SampleError(ValueError):
     """One sample cannot be used. Whoever knows the file and line adds them."""
 
-    def __init__(self, fault: str, recipe_hint: str = "") -> None:
+    def __init__(self, fault: str, recipe_hint: str = "", *, remedy: str = "") -> None:
         super().__init__(f"{fault} ({recipe_hint})" if recipe_hint else fault)
         self.fault = fault
         """The message for a user who has no recipe."""
+        self.remedy = remedy
+        """For a sample that is sound: a sentence that says how to keep it, in place of the advice to remove it."""
 
 
 def shortened(text: str, width: int, mark: str = "[...]") -> str:

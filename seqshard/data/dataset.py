@@ -29,13 +29,14 @@ from tqdm import tqdm
 from seqshard.atomic import removed_on_error, replacing
 from seqshard.data.digests import digest_of, file_digest, files_digest
 from seqshard.data.document import Document, Placed
-from seqshard.data.encoder import Encoder, Tokenizing
+from seqshard.data.encoder import Encoder
 from seqshard.data.files.locations import Files, Location
 from seqshard.data.files.records import in_order
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import ORDER_VERSION, Packing, Row, RowSampler, Steps, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
 from seqshard.data.regrouping import Regrouping
+from seqshard.data.tokenize import Tokenizing
 from seqshard.data.vision.media_files import Sources, state
 from seqshard.errors import DataError, reason
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,17 @@ class Placed:
     end: int
 
 
+class Fork(NamedTuple):
+    """Where a path begins: with the first `depth` tokens of the path before it, and then those from `start` on."""
+
+    start: int
+    depth: int
+
+
 @dataclass(frozen=True, eq=False)
 class Document:
+    """One sequence, or with `forks` several paths with common prefixes. Those are held once, and `len` counts so."""
+
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
     """Whether each token is to be predicted."""
@@ -33,6 +42,7 @@ class Document:
     """The file and line, for an error in reading `media` again."""
     fields: dict[str, Any] = field(default_factory=dict)
     """Of a prompt, for the reward functions: "prompt", and the other columns of its record."""
+    forks: tuple[Fork, ...] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -40,6 +50,21 @@ class Document:
     @property
     def target_count(self) -> int:
         return int(np.count_nonzero(self.trained[1:]))
+
+    def paths(self) -> Iterator["Document"]:
+        """Each sequence in full, as the model is given it. Every target is a target in one of them."""
+        if not self.forks:
+            yield self
+            return
+        ends = [*(fork.start for fork in self.forks), len(self)]
+        path = replace(self, ids=self.ids[:0], trained=self.trained[:0], media=(), forks=())
+        for (start, depth), end in zip((Fork(0, 0), *self.forks), ends, strict=True):
+            own = (one for one in self.media if start <= one.start < end)
+            media = [one for one in path.media if one.end <= depth]
+            media += [Placed(one.medium, one.start - start + depth, one.end - start + depth) for one in own]
+            ids = np.concatenate([path.ids[:depth], self.ids[start:end]])
+            trained = np.concatenate([np.zeros(depth, dtype=bool), self.trained[start:end]])
+            yield (path := replace(path, ids=ids, trained=trained, media=tuple(media)))
 
     def content(self) -> NDArray[np.int32]:
         """`ids`, with each image's and video's tokens replaced by negative numbers that tell it from any other."""

@@ -100,8 +100,8 @@ def best_fit(lengths: Integers, max_length: int, order: Integers) -> Packing:
 
 
 def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
-    """All rows as one, with no padding. `position_ids` restart at each document."""
-    documents = [document for row in rows for document in row]
+    """All rows as one, with no padding. `position_ids` restart at each path of each document."""
+    documents = [path for row in rows for document in row for path in document.paths()]
     ids = np.concatenate([document.ids for document in documents])
     trained = np.concatenate([document.trained for document in documents])
     columns = {

@@ -57,6 +57,10 @@ class Tally:
     oddities: dict[str, int] = field(default_factory=Counter)
     """The samples with each of the `_invisible_differences`."""
     formats: dict[str, int] = field(default_factory=Counter)
+    remarks: dict[str, int] = field(default_factory=Counter)
+    """The samples with each of the notes on how they were read."""
+    blank: int = 0
+    """Records that hold no text."""
 
     def add(self, document: Document) -> None:
         self.documents += 1
@@ -74,6 +78,8 @@ class Tally:
 
     def notes(self) -> list[str]:
         notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
+        notes += [f"{self.blank:,} blank sample(s) were skipped."] if self.blank else []
+        notes += [f"{count:,} sample(s) {remark}" for remark, count in self.remarks.items()]
         ending = "That is kept as it is, and gives other tokens than the plain form."
         return notes + [f"{count:,} sample(s) have {name}. {ending}" for name, count in self.oddities.items()]
 
@@ -92,6 +98,7 @@ class _Pending(NamedTuple):
     format: str = ""
     drafts: Sequence[Draft | Document] = ()
     invisible: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 def read_documents(
@@ -104,18 +111,22 @@ def read_documents(
             try:
                 if isinstance(item.finish, SampleError):
                     raise item.finish
+                if not item.drafts:
+                    tally.blank += 1
+                    continue
                 documents = _fitted(item.finish([next(finished) for _ in item.drafts]), item.origin, rules, tally)
             except SampleError as error:
                 if not rules.skip_invalid:
-                    raise DataError(
-                        f"{item.origin}: {error}. Fix or remove the {item.unit}, or set data.skip_invalid: true."
-                    ) from None
+                    remedy = error.remedy or f"Fix or remove the {item.unit}, or set data.skip_invalid: true."
+                    raise DataError(f"{item.origin}: {error}. {remedy}") from None
                 tally.skipped += 1
                 tally.first_skipped = tally.first_skipped or f"{item.origin}: {error}"
                 continue
             tally.formats[item.format] += 1
             for name in item.invisible:
                 tally.oddities[name] += 1
+            for note in item.notes:
+                tally.remarks[note] += 1
             for document in documents:
                 tally.add(document)
                 yield replace(document, origin=item.origin) if document.media else document
@@ -166,7 +177,8 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
             drafts = [encoder.draft(sample) for sample in samples]
             text = "".join(one.text for one in drafts if isinstance(one, Draft))
             invisible = _invisible_differences(record.fields, text)
-            return _Pending(record.origin, record.unit, finish, name, drafts, invisible)
+            notes = dict.fromkeys(note for one in (*samples, *drafts) for note in getattr(one, "notes", ()))
+            return _Pending(record.origin, record.unit, finish, name, drafts, invisible, list(notes))
         except SampleError as error:
             return _Pending(record.origin, record.unit, error)
 

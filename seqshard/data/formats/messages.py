@@ -56,6 +56,10 @@ class Conversation:
     """Where the relative paths of `media` start."""
     is_prompt: bool = False
     """Whether the model is to write the next turn. Then none is learned."""
+    thinks: bool = False
+    """Whether it is generated with thinking on, though none of its own turns may have reasoning."""
+    notes: tuple[str, ...] = ()
+    """What the user is told of how it was read. Each ends the sentence "3 sample(s) ..."."""
 
     def check_learned(self) -> None:
         if sum(message["role"] == "assistant" for message in self.messages) == len(self.unlearned):
@@ -282,6 +286,9 @@ def _message(message: dict[str, Any], number: int, parts: PartReader, tools: lis
         calls = [{"type": "function", "function": call} for call in (older if isinstance(older, list) else [older])]
     if calls:
         message["tool_calls"] = _tool_calls(calls, number, tools)
+    thoughts = [message.pop(key, None) for key in ("reasoning_content", "thinking", "reasoning")]
+    if thought := next((one for one in thoughts if isinstance(one, str) and one.strip()), None):
+        message["reasoning_content"] = thought
     content = message.get("content", "" if calls else None)
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)

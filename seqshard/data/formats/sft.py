@@ -68,7 +68,10 @@ Sample = Conversation | Text | Document
 
 
 class Example(NamedTuple):
-    """What a record holds: the samples that stay together, and what is left to do once they are documents."""
+    """What a record holds: the samples that stay together, and what is left to do once they are documents.
+
+    A blank record holds no sample.
+    """
 
     format: str
     samples: list[Sample]

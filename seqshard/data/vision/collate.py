@@ -13,10 +13,11 @@ from torch import Tensor
 
 from seqshard.data.chat_template import Span
 from seqshard.data.document import Document, Placed
-from seqshard.data.encoder import Draft, Encoder, check_text_size
+from seqshard.data.encoder import Draft, Encoder
 from seqshard.data.formats.messages import KINDS, Conversation
 from seqshard.data.formats.sft import Sample
 from seqshard.data.packing import Row, collate_rows
+from seqshard.data.tokenize import check_text_size
 from seqshard.data.vision.media import MediaReader, Medium
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, SampleError
@@ -108,7 +109,7 @@ class VisionCollator:
         )
         columns: dict[str, list[Any]] = defaultdict(list)
         features: dict[Medium, dict[str, Tensor]] = {}
-        for document in (document for row in rows for document in row):
+        for document in (path for row in rows for one in row for path in one.paths()):
             for placed in document.media:
                 try:
                     if placed.medium not in features:

@@ -169,7 +169,7 @@ def test_a_samples_variables_reach_the_template(load):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_sample_that_would_need_a_guess_is_refused(load, monkeypatch, row, message):
-    monkeypatch.setattr("seqshard.data.encoder.MAX_TEXT_CHARACTERS", 1000)
+    monkeypatch.setattr("seqshard.data.tokenize.MAX_TEXT_CHARACTERS", 1000)
     with pytest.raises(DataError, match=rf"data\.jsonl, line 1: .*{re.escape(message)}"):
         load(row)
 
