@@ -27,6 +27,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from seqshard.atomic import removed_on_error, replacing
+from seqshard.data.chat.reasoning import Handling
 from seqshard.data.digests import digest_of, file_digest, files_digest
 from seqshard.data.document import Document, Placed
 from seqshard.data.encoder import Encoder
@@ -71,6 +72,7 @@ class Reading:
     media: "MediaReader | None" = None
     """None for a model that is trained on text, whose `processor` is its tokenizer."""
     threads: int = 0
+    reasoning: Handling = None
 
     @property
     def tokenizer(self) -> Any:
@@ -84,10 +86,10 @@ class Reading:
 
     def _encoder(self) -> Encoder:
         if self.media is None:
-            return Encoder(self.processor)
+            return Encoder(self.processor, reasoning=self.reasoning)
         from seqshard.data.vision.collate import MultimodalEncoder  # which needs the vision extra
 
-        return MultimodalEncoder(self.media, self.sources)
+        return MultimodalEncoder(self.media, self.sources, self.reasoning)
 
     def describe(self) -> str:
         return "; ".join(dict.fromkeys(location.describe() for location in self.locations))
@@ -108,7 +110,7 @@ class Reading:
         tokenizer = self.tokenizer
         backend = Tokenizing(tokenizer).definition()
         settings = [type(tokenizer).__name__, backend, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        settings += [tokenizer.chat_template, self.processor.chat_template]
+        settings += [tokenizer.chat_template, self.processor.chat_template, *filter(None, [self.reasoning])]
         return settings if self.media is None else [*settings, *self.media.settings(), self.sources.allow_urls]
 
     def cached(self, root: Path) -> "Entry":

@@ -43,6 +43,8 @@ class Document:
     fields: dict[str, Any] = field(default_factory=dict)
     """Of a prompt, for the reward functions: "prompt", and the other columns of its record."""
     forks: tuple[Fork, ...] = ()
+    notes: tuple[str, ...] = ()
+    """As a conversation's. They are counted, and not stored."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -2,17 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 # Words that no template has of its own.
 _ANSWER, _REASONING, _ARGUMENT, _LATER_ARGUMENT = "Zebras", "Herons", "Otters", "Walruses"
+_QUESTION = "Ibises"
 _MARKUP = re.compile(r"<\S+>|\[\S+\]")
 
 Message = dict[str, Any]
+
+
+class TurnEnds(NamedTuple):
+    answer: list[str]
+    call: list[str]
+    """Empty if a tool call ends as an answer does."""
 
 
 def token_list(ids: int | list[int] | tuple[int, ...] | None) -> list[int]:
@@ -29,12 +36,23 @@ def end_of_turn_ids(processor: Any) -> list[int]:
     owner = processor if getattr(processor, "chat_template", None) else tokenizer
     if not getattr(owner, "chat_template", None):
         return []
-    markers = {
+    markers = markers_of(tokenizer)
+    ends = turn_ends(owner, markers)
+    return [markers[token] for token in dict.fromkeys([*ends.answer, *ends.call])]
+
+
+def markers_of(tokenizer: Any) -> dict[str, int]:
+    """The added tokens that are markup, and not words or white space, with their ids."""
+    return {
         token.content: index
         for index, token in tokenizer.added_tokens_decoder.items()
         if token.content.strip() and (token.special or _MARKUP.fullmatch(token.content))
     }
-    return [markers[token] for token in _Template(owner, list(markers)).ends()] if markers else []
+
+
+def turn_ends(owner: Any, markers: Collection[str]) -> TurnEnds:
+    """`owner` has the template."""
+    return _Template(owner, list(markers)).ends() if markers else TurnEnds([], [])
 
 
 class _Template:
@@ -42,21 +60,25 @@ class _Template:
         self._owner, self._markers = owner, set(markers)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
 
-    def ends(self) -> list[str]:
-        return list(dict.fromkeys([*(answer := self._answer_ends()), *self._call_ends(answer)]))
+    def ends(self) -> TurnEnds:
+        return TurnEnds(answer := self._answer_ends(), self._call_ends(answer))
 
     def _answer_ends(self) -> list[str]:
         # Some templates for images take no plain text.
         for form in (str, lambda text: [{"type": "text", "text": text}]):
-            question, answer = {"role": "user", "content": form("Hi")}, {"role": "assistant", "content": form(_ANSWER)}
+            question, answer = (
+                {"role": "user", "content": form(_QUESTION)},
+                {"role": "assistant", "content": form(_ANSWER)},
+            )
             if (last := self._after(_ANSWER, [question, answer])) is not None:
-                reasoned = {**answer, "thinking": _REASONING, "reasoning_content": _REASONING}
-                inner = self._between(_REASONING, _ANSWER, [question, reasoned])
+                thought = {"thinking": _REASONING, "reasoning_content": _REASONING}
+                inner = self._between(_REASONING, _ANSWER, [question, answer | thought])
+                inner |= self._between(_REASONING, _ARGUMENT, [question, _calling(dict, _ARGUMENT) | thought])
                 return self._closers(last, _ANSWER, [question, answer], question, inner)
         return []
 
     def _call_ends(self, answer_ends: list[str]) -> list[str]:
-        question = {"role": "user", "content": "Hi"}
+        question = {"role": "user", "content": _QUESTION}
         result = {"role": "tool", "name": "look_up", "tool_call_id": "call00000", "content": "A result"}
         for form in (dict, json.dumps):
             turn = [question, _calling(form, _ARGUMENT)]
@@ -73,9 +95,8 @@ class _Template:
         shared = [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, replied, strict=False))]
         if closing := list(self._ends_among(shared, inner)):
             # Of several the last closes the turn, unless the template always goes on to open the next answer.
-            always_opens = self._after(word, turn, add_generation_prompt=True) == last
-            opened = always_opens and last[len(shared) :] and len(closing) > 1
-            return [closing[0] if opened else closing[-1]]
+            opener = self._after(_QUESTION, turn[:1], add_generation_prompt=True) if last[len(shared) :] else None
+            return ([token for token in closing if token not in (opener or [])[1:]] or closing)[-1:]
         # The last turn is closed otherwise than earlier ones, or only by the next speaker's token.
         closing = list(self._ends_among(last, inner))[-1:]
         return [*closing, *self._ends_among(replied[len(shared) :][:1], inner)]

@@ -37,8 +37,8 @@ class Tokens:
         return slice(first, bisect_left(tokens, True, first, key=lambda at: offsets(at)[0] >= end))
 
 
-def check_text_size(text: str) -> None:
-    if len(text) > MAX_TEXT_CHARACTERS:
+def check_text_length(length: int) -> None:
+    if length > MAX_TEXT_CHARACTERS:
         raise SampleError(f"its text is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
 
 

@@ -202,7 +202,7 @@ def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list
     rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
     sources, lists = Sources(Path(), recipe.output_dir / MEDIA, keys.allow_urls), _name_lists(recipe)
     return [
-        Reading(_shown(names), locations, processor, rules, sources, media, data.workers)
+        Reading(_shown(names), locations, processor, rules, sources, media, data.workers, data.reasoning)
         for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
     ]
 

@@ -94,6 +94,7 @@ class DataSection(Section):
     overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
     skip_invalid: bool = False
     chat_template: Path | None = None
+    reasoning: Literal["inline", "drop"] | None = None
     cache_dir: Path | None = None
     streaming: bool = False
     buffer_tokens: Count = 4_000_000

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from seqshard.data.chat_template import ChatRenderer
 from seqshard.data.encoder import Encoder
 from seqshard.errors import DataError, SampleError
 from tests.support.chats import CHATML, byte_tokenizer, chat, parse, turns

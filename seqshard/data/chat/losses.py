@@ -1,0 +1,121 @@
+"""Find what a template would leave out of a conversation.
+
+Looking for the sample's own texts would not do: templates trim and escape them, and a short one turns up by chance. So
+the conversation's skeleton is written, in which each text is a word of its own. Samples of one shape share a skeleton.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from seqshard.data.chat.template import OTHER_TEMPLATE, Message
+from seqshard.data.chat.turns import Turn
+from seqshard.data.formats.messages import Conversation
+from seqshard.errors import SampleError
+
+_WORD = re.compile(r"zq(\d+)x")
+_TAG = re.compile("(</?think>)")
+_TEXTS = {"system": "the system prompt", "developer": "the system prompt", "tool": "the tool's result"}
+_REMEDIES = {
+    "the tool list": "Set data.chat_template to a Jinja file that writes it. If the prompt lists the tools already, "
+    'data.columns can rename "tools" to another name, which leaves it out.',
+    "the system prompt": "Set data.chat_template to a Jinja file that writes it, or make it part of the user's turn.",
+    "the reasoning": "Set data.chat_template to a Jinja file that writes it, or set data.reasoning: drop.",
+}
+
+
+class _Piece(NamedTuple):
+    what: str
+    message: int | None
+    is_learned: bool
+
+
+@dataclass
+class Skeleton:
+    conversation: Conversation
+    _pieces: list[_Piece | None] = field(default_factory=list)
+    """For each word. None where a template may leave it out, as it would in generation."""
+    _ids: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> "Skeleton":
+        skeleton, messages = cls(conversation), conversation.messages
+        answers = (
+            () if conversation.is_prompt else (at for at, one in enumerate(messages) if one["role"] == "assistant")
+        )
+        learned = {at for at in answers if at not in conversation.unlearned}
+        last = max(learned, default=len(messages))  # no turn is generated after the messages that follow
+        bare = [skeleton._message(one, at, at in learned, at <= last) for at, one in enumerate(messages)]
+        tools = conversation.tools and list(map(skeleton._tool, conversation.tools[:2]))
+        skeleton.conversation = replace(conversation, messages=bare, tools=tools, notes=())
+        return skeleton
+
+    def key(self) -> str:
+        """Equal for skeletons that a template treats alike."""
+        chat = self.conversation
+        parts = chat.messages, chat.tools, chat.variables, sorted(chat.unlearned), chat.is_prompt, chat.thinks
+        return json.dumps(parts, default=str)
+
+    def check(self, turns: Iterable[Turn], is_dropped: bool) -> None:
+        """`turns` are the skeleton's own. With `is_dropped`, reasoning is not looked for."""
+        in_context, in_turn = set[str](), dict[int | None, set[str]]()
+        for turn in turns:
+            in_context.update(_WORD.findall("".join(turn.context)))
+            in_turn[turn.index] = set(_WORD.findall(turn.completion))
+        for number, piece in enumerate(self._pieces):
+            if piece is None or (is_dropped and piece.what == "the reasoning"):
+                continue
+            if str(number) not in (in_turn[piece.message] if piece.is_learned else in_context):
+                where = "" if piece.message is None else f" of message {piece.message + 1}"
+                remedy = _REMEDIES.get(piece.what, OTHER_TEMPLATE)
+                raise SampleError(f"the chat template leaves out {piece.what}{where}", remedy=remedy)
+
+    def _word(self, piece: _Piece | None) -> str:
+        self._pieces.append(piece)
+        return f"zq{len(self._pieces) - 1}x"
+
+    def _message(self, message: Message, index: int, is_learned: bool, is_needed: bool) -> Message:
+        def piece(what: str, is_kept: bool = True) -> _Piece | None:
+            return _Piece(what, index, is_learned) if is_needed and (is_learned or is_kept) else None
+
+        role, content, calls = message["role"], message["content"], message.get("tool_calls", ())
+        text = piece(_TEXTS.get(role, "the text") + " beside the tool calls" * bool(calls), is_kept=not calls)
+        thought = piece("the reasoning", is_kept=False)
+        bare = {key: self._id(value) if key in ("tool_call_id", "name") else value for key, value in message.items()}
+        if role == "assistant" and "</think>" in content and "reasoning_content" not in message:
+            start, tag, answer = content.partition("</think>")
+            bare["content"] = self._text(start, thought) + tag + self._text(answer, text if is_learned else None)
+        elif isinstance(content, str):
+            bare["content"] = self._text(content, text)
+        else:
+            bare["content"] = [
+                one | {"text": self._text(one["text"], text)} if "text" in one else one for one in content
+            ]
+        if "reasoning_content" in message:
+            bare["reasoning_content"] = self._word(thought)
+        if calls:
+            names = ["the tool call"] if len(calls) == 1 else [f"tool call {at + 1}" for at in range(len(calls))]
+            bare["tool_calls"] = [self._call(call, piece(name)) for call, name in zip(calls, names, strict=True)]
+        return bare
+
+    def _text(self, text: str, piece: _Piece | None) -> str:
+        """Templates cut a text at the tags of thinking, so those stay."""
+        parts = _TAG.split(text) if "think>" in text else [text]
+        return "".join(self._word(piece) if at % 2 == 0 and one.strip() else one for at, one in enumerate(parts))
+
+    def _call(self, call: dict[str, Any], piece: _Piece | None) -> dict[str, Any]:
+        function = {"name": self._word(piece), "arguments": {"word": self._word(piece)}}
+        bare = {**call, "id": self._id(call["id"])} if "id" in call else call
+        return {**bare, "function": function} if "function" in call else bare | function
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        schema = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": []}
+        name = self._word(_Piece("the tool list", None, is_learned=False))
+        function = {"name": name, "description": "A tool", "parameters": schema}
+        return {"type": "function", "function": function} if "function" in tool else function
+
+    def _id(self, given: Any) -> str:
+        """Equal where the sample's are, as a template may look for a result's call."""
+        return self._ids.setdefault(str(given), f"call{len(self._ids):05}")

@@ -1,0 +1,54 @@
+"""Write a conversation's turns, or refuse it if the template would lose a part of it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from seqshard.data.chat.losses import Skeleton
+from seqshard.data.chat.quotes import quoted
+from seqshard.data.chat.reasoning import Handling, Reasoning
+from seqshard.data.chat.template import Template, any_of
+from seqshard.data.chat.tokens import ChatTokens
+from seqshard.data.chat.turns import Turn, Turns
+from seqshard.data.digests import digest_of
+from seqshard.data.formats.messages import Conversation
+from seqshard.data.tokenize import Tokenizing, check_text_length
+
+_MOST_SHAPES = 2**16
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation that waits to be tokenized with others."""
+
+    turns: list[Turn]
+    notes: tuple[str, ...]
+
+    @cached_property
+    def text(self) -> str:
+        """All that is to be tokenized."""
+        return "".join(text for turn in self.turns for text in (*turn.context, turn.completion))
+
+
+class ChatRenderer:
+    def __init__(self, tokenize: Tokenizing, template_owner: Any = None, reasoning: Handling = None) -> None:
+        template = Template(tokenize.tokenizer, template_owner)
+        self._reasoning, self._drops = Reasoning(template, reasoning), reasoning == "drop"
+        self._control = any_of(template.control_tokens)
+        self.tokens = ChatTokens(tokenize.ids, template.control_tokens)
+        self._sound_shapes: set[str] = set()
+
+    def render(self, conversation: Conversation) -> Chat:
+        script, turns, length = self._reasoning.script(quoted(conversation, self._control)), [], 0
+        for turn in Turns(script, self.tokens.split):
+            # A template that rewrites all of each prompt gives far more text than the sample has.
+            check_text_length(length := length + sum(map(len, turn.context)))
+            turns.append(turn)
+        self._check_nothing_lost(Skeleton.of(conversation))
+        return Chat(turns, script.conversation.notes)
+
+    def _check_nothing_lost(self, skeleton: Skeleton) -> None:
+        if (shape := digest_of(skeleton.key())) not in self._sound_shapes:
+            skeleton.check(Turns(self._reasoning.script(skeleton.conversation), self.tokens.split), self._drops)
+            if len(self._sound_shapes) < _MOST_SHAPES:
+                self._sound_shapes.add(shape)

@@ -1,0 +1,151 @@
+"""A chat template, and what short probes show of it: its tokens, and the form of messages that it reads."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+from jinja2 import TemplateError
+
+from seqshard.data.chat import dialects
+from seqshard.data.formats.messages import Conversation
+from seqshard.data.stop_tokens import markers_of, turn_ends
+from seqshard.data.tokenize import check_text_length
+from seqshard.errors import DataError, SampleError
+
+Message = dict[str, Any]
+OTHER_TEMPLATE = "Set data.chat_template to a Jinja file that has a place for it."
+# Words that no template has of its own.
+ASKED, ANSWERED, ARGUMENT, RETURNED = "Ibises", "Zebras", "Otters", "Newts"
+QUESTION: Message = {"role": "user", "content": ASKED}
+ANSWER: Message = {"role": "assistant", "content": ANSWERED}
+RESULT: Message = {"role": "tool", "name": "look_up", "tool_call_id": "call00000", "content": RETURNED}
+_BARE_CALL = {"name": "look_up", "arguments": {"word": ARGUMENT}}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "call00000", "function": _BARE_CALL}],
+}
+_SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
+_ENDS = re.compile(r"(?<![a-z])(eo[mst]|end.?of.?(text|turn|sentence))(?![a-z])", re.IGNORECASE)
+_THINKS = re.compile("think|thought", re.IGNORECASE)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """The longest that fits is found. Without texts, nothing is."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Template:
+    def __init__(self, tokenizer: Any, owner: Any = None) -> None:
+        """`owner` is a processor that has the template in the tokenizer's place."""
+        self._tokenizer, self._owner = tokenizer, tokenizer if owner is None else owner
+        if not self._owner.chat_template:
+            raise DataError(
+                f"The tokenizer of {tokenizer.name_or_path} has no chat template. "
+                "Set data.chat_template to a Jinja file, or choose the model's instruction-tuned form."
+            )
+        self.source = str(self._owner.chat_template)
+        self._own_options = {"messages", *inspect.signature(self._owner.apply_chat_template).parameters}
+        self._markers = markers_of(tokenizer)
+        self._ends = turn_ends(self._owner, self._markers)
+        self._stop = any_of([*self._ends.answer, *self._ends.call])
+        self._other_end = any_of(one for one in self._markers if one == tokenizer.eos_token or _ENDS.search(one))
+
+    def write(self, messages: list[Message], tools: Any, variables: dict[str, Any], is_prompt: bool) -> str:
+        if taken := variables.keys() & self._own_options:
+            raise SampleError(f'"chat_template_kwargs" has "{min(taken)}", which is not a variable of the template')
+        try:
+            text = self._owner.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=is_prompt, **variables
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
+        check_text_length(len(text))
+        return text
+
+    def in_dialect(self, conversation: Conversation) -> Conversation:
+        """The same conversation, in the form that this template reads."""
+        return dialects.applied(self._dialect, conversation)
+
+    def probe(self, messages: list[Message], is_prompt: bool = False, **variables: Any) -> str:
+        """Empty if the template takes no such messages."""
+        return self._written(self.in_dialect(Conversation(messages, variables=variables, is_prompt=is_prompt)))
+
+    def _written(self, probe: Conversation) -> str:
+        try:
+            return self.write(probe.messages, probe.tools, probe.variables, probe.is_prompt)
+        except SampleError:
+            return ""
+
+    @cached_property
+    def _dialect(self) -> list[dialects.Form]:
+        found: list[dialects.Form] = []
+
+        def add(forms: Sequence[dialects.Form], probe: Conversation, is_right: Callable[[str], bool]) -> None:
+            """The fewest of these forms in which the probe is written right, if any are."""
+            for some in (some for count in range(len(forms) + 1) for some in combinations(forms, count)):
+                if is_right(self._written(dialects.applied([*some, *found], probe))):
+                    found[:0] = some
+                    return
+
+        add([dialects.text_as_parts], Conversation([QUESTION, ANSWER]), lambda text: ASKED in text and ANSWERED in text)
+        developer = Conversation([{"role": "developer", "content": RETURNED}, QUESTION], is_prompt=True)
+        add([dialects.developer_as_system], developer, lambda text: RETURNED in text)
+        tool = {"name": "look_up", "description": RETURNED, "parameters": _SCHEMA}
+        add([dialects.nested_tools], Conversation([QUESTION], [tool], is_prompt=True), lambda text: RETURNED in text)
+        # Some templates print an object of arguments as Python would.
+        add(
+            [dialects.nested_calls, dialects.nine_character_ids, dialects.arguments_as_text, dialects.null_content],
+            Conversation([QUESTION, {**CALL, "tool_calls": [_BARE_CALL]}]),
+            lambda text: "look_up" in text and ARGUMENT in text and "{'word'" not in text,
+        )
+        return found
+
+    @cached_property
+    def control_tokens(self) -> list[str]:
+        """Those that open or close a turn, and not those with which a model marks up its own text."""
+        system, marker = {"role": "system", "content": RETURNED}, any_of(self._markers)
+        chats = self.probe([system, QUESTION], is_prompt=False) + self.probe([QUESTION, ANSWER, QUESTION])
+        last, replied = (self.probe(probe).partition(ARGUMENT)[2] for probe in ([QUESTION, CALL], _ROUND))
+        of_result = set(marker.findall(replied)) - set(marker.findall(last))
+        tokens = {*marker.findall(chats), *of_result.intersection(self._special), *self._ends.answer, *self._ends.call}
+        named = (self._tokenizer.bos_token, self._tokenizer.pad_token)
+        tokens |= {one for one in self._markers if one in named or self._other_end.fullmatch(one)}
+        return sorted(token for token in tokens if not _THINKS.search(token))
+
+    @property
+    def _special(self) -> list[str]:
+        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+
+    def through_stop(self, text: str, has_calls: bool) -> str:
+        """`text` starts with a turn, and may go on past its end, or lack the token at which generation stops."""
+        if stop := self._stop.search(text) or self._other_end.search(text):
+            return text[: stop.end()]
+        closing = self._closings[has_calls] or self._closings[False]
+        return text + closing if closing else text.rstrip()
+
+    @cached_property
+    def _closings(self) -> tuple[str, str]:
+        """Of an answer and a call. GLM's turns stop at the token that opens the next, which the last turn lacks."""
+
+        def closing(word: str, probe: list[Message], ends: list[str]) -> str:
+            last, replied = (self.probe(probe[:count]).partition(word)[2] for count in (2, 3))
+            stop = self._stop.search(replied, len(last)) if replied.startswith(last) else None
+            return replied[len(last) : stop.end()] if stop else "".join(ends[:1])
+
+        return closing(ANSWERED, [QUESTION, ANSWER, QUESTION], self._ends.answer), closing(
+            ARGUMENT, _ROUND, self._ends.call
+        )
+
+    @cached_property
+    def defers_text(self) -> bool:
+        """Whether the text beside a call is written only later, after the call's result."""
+        call = {**CALL, "content": ANSWERED}
+        return ANSWERED not in self.probe([QUESTION, call]) and ANSWERED in self.probe([QUESTION, call, RESULT], True)
+
+
+_ROUND = [QUESTION, CALL, RESULT]
