@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import groupby
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -57,6 +58,17 @@ def chat(*texts):
 def parse(line, vision=False):
     """The sample on one line of a JSON Lines file."""
     return Schema().read(Record(json.loads(line), "line"), vision)[1]
+
+
+def marked_paths(tokenizer, document):
+    """The text of each path, with its targets in ⟦ ⟧."""
+
+    def marked(path):
+        runs = groupby(zip(path.ids.tolist(), path.trained, strict=True), key=lambda pair: pair[1])
+        texts = ((tokenizer.decode([token for token, _ in run]), is_target) for is_target, run in runs)
+        return "".join(f"⟦{text}⟧" if is_target else text for text, is_target in texts)
+
+    return list(map(marked, document.paths()))
 
 
 @dataclass

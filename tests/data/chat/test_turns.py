@@ -1,10 +1,8 @@
 """Exactly the assistant's turns are trained on."""
 
 import json
-import random
 import re
 from importlib.util import find_spec
-from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ from transformers import AutoTokenizer
 
 from seqshard.data.encoder import Encoder
 from seqshard.errors import DataError, SampleError
-from tests.support.chats import CHATML, byte_tokenizer, chat, parse, turns
+from tests.support.chats import CHATML, byte_tokenizer, chat, marked_paths, parse, turns
 from tests.support.models import REAL_MODEL
 
 
@@ -22,15 +20,14 @@ def encode(tokenizer, line):
 
 
 def trained_texts(tokenizer, line):
-    document = encode(tokenizer, line)
-    runs = groupby(zip(document.ids.tolist(), document.trained, strict=True), key=lambda pair: pair[1])
-    return [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
+    return [
+        text for path in marked_paths(tokenizer, encode(tokenizer, line)) for text in re.findall("(?s)⟦(.*?)⟧", path)
+    ]
 
 
 TEMPLATES = {
     "plain": CHATML,
     "generation tags": CHATML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"),
-    "a prompt that opens a thinking block": CHATML.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}"),
     "no generation prompt": "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]"
     "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}",
 }
@@ -42,10 +39,18 @@ def test_every_assistant_turn_is_trained_with_its_end_token(template):
     assert trained_texts(byte_tokenizer(TEMPLATES[template]), line) == ["yes<|end|>", "sí 🙂<|end|>"]
 
 
-def test_thinking_that_the_template_drops_from_earlier_turns_is_not_looked_for():
+def test_a_thinking_block_that_the_prompt_opens_is_closed_though_the_turn_has_no_reasoning():
+    template = CHATML.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
+    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d")) == ["</think>b<|end|>", "</think>d<|end|>"]
+
+
+def test_thinking_that_the_template_drops_from_earlier_turns_is_learned_in_its_own_turn():
     template = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
     line = chat("1+1", "<think>easy</think>2", "2+2", "<think>hard</think>4")
-    assert trained_texts(byte_tokenizer(template), line) == ["2<|end|>", "<think>hard</think>4<|end|>"]
+    assert trained_texts(byte_tokenizer(template), line) == [
+        "<think>easy</think>2<|end|>",
+        "<think>hard</think>4<|end|>",
+    ]
 
 
 def published_tokenizer(name, *specials):
@@ -75,9 +80,12 @@ def test_qwens_templates_may_rewrite_a_round_of_tool_calls_once_the_user_asks_ag
     question, *rest = turns("Time?", "<time>Noon</time>", "Sure?", "<think>\nI am.\n</think>\n\nYes.")
     line = json.dumps({"messages": [question, call, result, call, result, *rest]})
     first, second, answer, last = trained_texts(tokenizer, line)
-    assert first == second and re.fullmatch(r"<tool_call>[^|]*now[^|]*</tool_call><\|im_end\|>", first)
-    assert answer == "<time>Noon</time><|im_end|>"
-    assert last.removeprefix("<think>\n") == "I am.\n</think>\n\nYes.<|im_end|>"
+    first, second, answer, last = (text.removeprefix("<think>\n") for text in (first, second, answer, last))
+    assert first == second and re.fullmatch(
+        r"Ask\.\n</think>\n\n<tool_call>[^|]*now[^|]*</tool_call><\|im_end\|>", first
+    )
+    assert answer == "\n</think>\n\n<time>Noon</time><|im_end|>"
+    assert last == "I am.\n</think>\n\nYes.<|im_end|>"
 
 
 def test_a_closing_token_after_the_conversation_does_not_spread_a_turn():
@@ -104,8 +112,8 @@ def test_bos_is_added_once():
     ("template", "message"),
     [
         ("{{ raise_exception('roles must\nalternate') }}", r"rejects it \(.roles must.nalternate"),
-        (CHATML.replace("m.content", "m.content[0].text"), "leaves out the text of message 2"),
-        ("{{ messages[-1].content }}" + CHATML, "cannot be told from the rest"),
+        (CHATML.replace("m.content", "m.content if m.role == 'user'"), "leaves out the text of message 2"),
+        (CHATML.replace("m.content", "m.content if m.role != 'user'"), "leaves out the text of message 1"),
     ],
 )
 def test_a_template_that_hides_the_turns_is_reported(template, message):
@@ -113,9 +121,11 @@ def test_a_template_that_hides_the_turns_is_reported(template, message):
         trained_texts(byte_tokenizer(template), chat("a", "b"))
 
 
-def test_a_template_whose_start_changes_with_every_message_is_reported():
-    with pytest.raises(SampleError, match="cannot be told from the rest"):
-        trained_texts(byte_tokenizer("{{ messages | length }}" + CHATML), chat("a", "b", "c", "d"))
+def test_a_template_whose_start_changes_with_every_message_gives_each_turn_its_own_prompt():
+    tokenizer = byte_tokenizer("{{ messages | length }}" + CHATML)
+    first, second = marked_paths(tokenizer, encode(tokenizer, chat("a", "b", "c", "d")))
+    assert first == "1<s><|start|>user\na<|end|>\n<|start|>assistant\n⟦b<|end|>⟧"
+    assert second.startswith("3<s>") and second.endswith("c<|end|>\n<|start|>assistant\n⟦d<|end|>⟧")
 
 
 def test_a_tokenizer_without_a_template_is_reported():
@@ -129,9 +139,9 @@ def test_smollm2s_own_template_is_masked_right():
     assert texts == ["Hello there.<|im_end|>", "Bye<|im_end|>"]
 
 
-def test_a_last_turn_that_closes_differently_does_not_spread_the_earlier_ones():
+def test_each_turn_learns_the_token_that_closes_it_while_it_is_the_last():
     template = CHATML.replace("<|end|>", "{{ '<s>' if loop.last and m.role == 'assistant' else '<|end|>' }}")
-    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d")) == ["b<|end|>", "d<s>"]
+    assert trained_texts(byte_tokenizer(template), chat("a", "b", "c", "d")) == ["b<s>", "d<s>"]
 
 
 def test_a_turn_without_an_end_token_learns_the_token_that_opens_the_next():
@@ -157,12 +167,12 @@ def test_without_an_end_token_the_stop_follows_who_speaks_next_and_not_the_answe
 
 def test_arguments_in_json_text_are_not_encoded_twice_and_schemas_lose_their_filler_nulls():
     line = tool_chat(tools=[{"properties": {"x": {"default": None, "enum": None}, "y": None}}])
-    assert '"arguments": {"x": 1}' in trained_texts(byte_tokenizer(), line)[0]
+    assert '"arguments": {"x": 1}' in trained_texts(byte_tokenizer("{{ tools }}" + CHATML), line)[0]
     assert parse(line).tools == [{"properties": {"x": {"default": None}}}]
 
 
 def test_a_template_that_drops_tool_calls_does_not_teach_empty_answers():
-    with pytest.raises(SampleError, match="leaves out the tool calls of message 2"):
+    with pytest.raises(SampleError, match="leaves out the tool call of message 2"):
         trained_texts(byte_tokenizer(TEMPLATES["no generation prompt"]), tool_chat())
 
 
@@ -180,26 +190,6 @@ def test_deepseek_v3s_tool_calls_are_learned():
     sample["messages"] += [{"role": "tool", "content": "2"}, {"role": "assistant", "content": "Two."}]
     call, answer = trained_texts(tokenizer, json.dumps(sample))
     assert 'add\n```json\n{"x": 1}\n```' in call and answer == "Two.<｜end▁of▁sentence｜>"
-
-
-@pytest.mark.extras
-@pytest.mark.parametrize("name", ["qwen3", "llama3", "gemma3", "glm4moe", "deepseek_r1_distill"])
-def test_a_long_chat_has_the_turns_that_rendering_up_to_each_one_finds(monkeypatch, name):
-    ends = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|user|>", "<｜end▁of▁sentence｜>"
-    rng, renderer = random.Random(0), ChatRenderer(published_tokenizer(name, *ends))
-    texts = [*["Some words.", "More\nwords", "user", "a"] * 3, " padded ", "<think>\nHm.\n</think>\n\nSo.", "<b>x</b>"]
-    conversations = [parse(chat(*rng.choices(texts, k=24))) for _ in range(3)]
-    quick = list(map(renderer.render, conversations))
-    monkeypatch.setattr("seqshard.data.chat_template._SHORT_CHAT", 99)
-    assert quick == list(map(renderer.render, conversations))
-
-
-def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(monkeypatch):
-    tokenizer, calls = byte_tokenizer(), []
-    stock = tokenizer.apply_chat_template
-    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **options: calls.append(1) or stock(*a, **options))
-    texts = trained_texts(tokenizer, chat(*(f"text {index}" for index in range(400))))
-    assert texts == [f"text {index}<|end|>" for index in range(1, 400, 2)] and len(calls) < 10
 
 
 def test_a_long_chat_whose_rounds_differ_in_their_markup_is_masked_right():
