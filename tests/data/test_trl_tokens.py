@@ -7,8 +7,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from seqshard.data.in_memory import Examples
+from tests.data.chat.test_turns import published_tokenizer
 from tests.data.formats.test_pairs import FULL, PROMPT, SPELLINGS, says
-from tests.data.test_chat_template import published_tokenizer
 from tests.support.models import REAL_MODEL
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from seqshard.data.in_memory import Examples
 from seqshard.errors import DataError
-from tests.data.test_chat_template import TEMPLATES, published_tokenizer
+from tests.data.chat.test_turns import TEMPLATES, published_tokenizer
 from tests.support.chats import byte_tokenizer, turns
 
 PAIRS = Examples(byte_tokenizer(), "pairs")
