@@ -20,23 +20,34 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CHUNK = 2**18
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
+_SPEAKER_KEYS = ("role", "from")
+IsSample = Callable[[Iterable[str]], bool]
 
 
-def is_json_lines(head: str) -> bool:
-    """Unless it starts with an array or an indented object. Both layouts are common under both suffixes."""
+def is_json_lines(head: str, is_sample: IsSample) -> bool:
+    """Unless it starts with an array of samples or an indented object. Both layouts are common under both suffixes."""
     lines = [line for line in head.split("\n") if line.strip() and not is_remark(line)]
     if len(lines) > 1 and lines[0].lstrip().startswith("{"):
         return lines[0].rstrip().removesuffix(",").endswith("}") or lines[1].startswith("{")
-    return not _ARRAY.match("".join(lines))
+    return not _ARRAY.match("".join(lines)) or _is_bare_chat(or_error(parse_json, lines[0]), is_sample)
 
 
-def read_json(path: Path, by_line: bool, is_sample: Callable[[Iterable[str]], bool]) -> Iterator[Record]:
+def _is_bare_chat(value: Any, is_sample: IsSample) -> bool:
+    """A list of messages is one sample. Its first item tells it from a list of samples."""
+    first = value[0] if isinstance(value, list) and value else None
+    return (
+        isinstance(first, dict) and any(key.strip().lower() in _SPEAKER_KEYS for key in first) and not is_sample(first)
+    )
+
+
+def read_json(path: Path, by_line: bool, is_sample: IsSample) -> Iterator[Record]:
     """Some files are one object, such as {"version": 1, "data": [...]}, that holds all the samples."""
-    source = _lines(path) if by_line else _items(path)
+    source = _lines(path) if by_line else _items(path, is_sample)
     for first in islice(source, 1):
         values = first.fields.values() if isinstance(first.fields, dict) and not is_sample(first.fields) else ()
-        lists = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
-        if len(lists) == 1 and is_sample(lists[0][0]):
+        lists = [one for one in values if isinstance(one, list) and one]
+        lists = [one for one in lists if isinstance(one[0], dict) or _is_bare_chat(one[0], is_sample)]
+        if len(lists) == 1 and (isinstance(lists[0][0], list) or is_sample(lists[0][0])):
             for number, fields in enumerate(lists[0], 1):
                 yield Record(fields, f"{path}, sample {number}", "sample", path.parent)
         else:
@@ -54,35 +65,50 @@ def _lines(path: Path) -> Iterator[Record]:
                 yield Record(fields, f"{path}, line {number}", "line", folder)
 
 
-def _items(path: Path) -> Iterator[Record]:
+def _items(path: Path, is_sample: IsSample) -> Iterator[Record]:
     """Arrays of samples, or samples one after another. A fault in the syntax hides where the next one starts."""
     with open_text(path) as file:
         scanner, folder = _Scanner(file, path), path.parent
-        for number, (line, fields) in enumerate(scanner.items(), 1):
+        for number, (line, fields) in enumerate(scanner.samples(is_sample), 1):
             yield Record(fields, f"{path}, line {line} (sample {number})", "sample", folder)
 
 
 class _Scanner:
-    """Feeds `raw_decode` a window of the file, and counts the lines that it has passed."""
+    """Feeds `raw_decode` a window of the file, and counts the lines and characters that it has passed."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line, self._passed = "", 0, 1, 0
 
-    def items(self) -> Iterator[tuple[int, Any]]:
-        while first := self._peek():
-            if first != "[":
-                yield self._line, self._value()
+    def samples(self, is_sample: IsSample) -> Iterator[tuple[int, Any]]:
+        while opening := self._peek():
+            line = self._line
+            if opening != "[":
+                yield line, self._value()
                 continue
-            self._move(self._at + 1)
-            while self._peek() != "]":
-                yield self._line, self._value()
-                if (following := self._peek()) == ",":
-                    self._move(self._at + 1)
-                elif following != "]":
-                    fault = "a comma is missing" if following else "the file ends inside the array"
-                    raise self._error(json.JSONDecodeError(fault, self._text, self._at))
-            self._move(self._at + 1)
+            items = self._array()
+            for first in islice(items, 1):
+                yield (line, self._chat(first[1], items, line)) if _is_bare_chat([first[1]], is_sample) else first
+            yield from items
+
+    def _array(self) -> Iterator[tuple[int, Any]]:
+        self._move(self._at + 1)
+        while self._peek() != "]":
+            yield self._line, self._value()
+            if (following := self._peek()) == ",":
+                self._move(self._at + 1)
+            elif following != "]":
+                fault = "a comma is missing" if following else "the file ends inside the array"
+                raise self._error(json.JSONDecodeError(fault, self._text, self._at))
+        self._move(self._at + 1)
+
+    def _chat(self, first: Any, others: Iterator[tuple[int, Any]], line: int) -> Any:
+        messages, start = [first], self._passed
+        for _, message in others:
+            if self._passed - start > records.MAX_RECORD_CHARACTERS:
+                raise too_long(f"{self._path}, line {line}")
+            messages.append(message)
+        return next((one for one in messages if isinstance(one, SampleError)), messages)
 
     def _peek(self) -> str:
         while not (found := _CONTENT.search(self._text, self._at)):
@@ -115,6 +141,7 @@ class _Scanner:
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
+        self._passed += to - self._at
         self._at = to
 
     def _read_more(self) -> bool:

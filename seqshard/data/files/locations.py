@@ -11,7 +11,7 @@ from pathlib import Path
 
 from seqshard.data.digests import digest_of, files_digest
 from seqshard.data.files.hub import Choice, HubDataset, is_dataset_folder
-from seqshard.data.files.readers import KINDS, PLAIN_TEXT, DataFile, identify
+from seqshard.data.files.readers import KINDS, PLAIN_TEXT, TRAJECTORY, DataFile, identify
 from seqshard.data.files.records import Record, in_order
 from seqshard.data.files.text_files import COMPRESSIONS
 from seqshard.data.formats.sft import Schema
@@ -123,12 +123,17 @@ def _several(name: Path, paths: Sequence[Path], schema: Schema, check_splits: bo
             f"as '*{tables[0].suffix}', or set data.format: files to read every file as one text."
         )
     names = [path.relative_to(_path(name)) for path in prose or tables] if check_splits else []
-    # A text may be about a test, so there the mark must be the entire name.
-    marks = _HELD_OUT.fullmatch if prose else _HELD_OUT.search
-    held_out = [path for path in names if any(marks(part.partition(".")[0] if prose else part) for part in path.parts)]
+    held_out = [path for path in names if _is_held_out(path, is_one_sample=bool(prose) or TRAJECTORY in path.suffixes)]
     if 0 < len(held_out) < len(names):
         raise DataError(
             f"{name} holds both training data and {held_out[0]}. Choose some with a pattern such as '{name}/train*', "
             "or set data.train_split or data.eval_split."
         )
     return Files(files, len(paths) - len(files))
+
+
+def _is_held_out(path: Path, is_one_sample: bool) -> bool:
+    """A text may be about a test, and a task be called pytest-dev__pytest-1, so there the mark is the entire name."""
+    if is_one_sample:
+        return any(_HELD_OUT.fullmatch(part.partition(".")[0]) for part in path.parts)
+    return any(map(_HELD_OUT.search, path.parts))

@@ -14,8 +14,10 @@ from seqshard.errors import DataError
 
 # These are part of a stream's fingerprint, which checkpoints hold.
 JSON_LINES, JSON, CSV, PARQUET, ARROW, PLAIN_TEXT = "JSON Lines", "JSON", "CSV", "Parquet", "Arrow", "plain text"
+TRAJECTORY = ".traj"
+"""SWE-agent writes one such file for each task."""
 KINDS = {
-    **dict.fromkeys([".jsonl", ".json", ".ndjson"], JSON),
+    **dict.fromkeys([".jsonl", ".json", ".ndjson", TRAJECTORY], JSON),
     **dict.fromkeys([".csv", ".tsv"], CSV),
     **dict.fromkeys([".parquet", ".pq"], PARQUET),
     **dict.fromkeys([".arrow", ".feather"], ARROW),
@@ -66,7 +68,7 @@ def identify(path: Path, schema: Schema) -> DataFile:
         return DataFile(path, PLAIN_TEXT, encoding, read_plain_text)
     _check_text(path, kind, head, schema)
     if kind == JSON or not head.strip():  # a blank file is JSON Lines without a sample
-        layout = JSON_LINES if json_files.is_json_lines(head) else JSON
+        layout = JSON_LINES if json_files.is_json_lines(head, schema.is_sample) else JSON
         read = partial(json_files.read_json, by_line=layout == JSON_LINES, is_sample=schema.is_sample)
         return DataFile(path, layout, encoding, read)
     if kind == CSV:

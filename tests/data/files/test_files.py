@@ -18,7 +18,7 @@ from seqshard.data.files.hub import Choice
 from seqshard.data.files.locations import locate
 from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError
-from tests.support.chats import chat, load_corpus
+from tests.support.chats import chat, load_corpus, turns
 
 ROWS = [
     {"instruction": 'Où, "ça"; là?', "output": "NA"},
@@ -348,3 +348,53 @@ def test_prose_whose_title_is_a_key_or_names_a_test_stays_prose(tmp_path):
     for name in ("a.txt", "the test.txt"):
         (tmp_path / name).write_text("Text\n\nOne line.\nAnother.")
     assert read(tmp_path) == [{"text": "Text\n\nOne line.\nAnother."}] * 2
+
+
+CHATS = [
+    turns("Is the glaze dry?", "Not yet."),
+    [{"From": "human", "value": "And now?"}, {"from": "gpt", "value": "Yes."}],
+]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_bare_list_of_messages_is_one_record_in_every_layout(save, name, count):
+    for chats in (CHATS[:count], [turns("long " * 20_000, "Yes."), *CHATS][:count]):
+        for indent in (None, 2):
+            assert read(save("\n".join(json.dumps(one, indent=indent) for one in chats), name)) == chats
+            assert read(save(json.dumps(chats, indent=indent), name)) == chats
+            assert read(save(json.dumps({"version": 1, "data": chats}, indent=indent), name)) == chats
+
+
+def test_samples_that_have_a_role_stay_samples(save):
+    rows = [{"role": "user", "text": "Rain."}, {"from": "the web", "text": "Snow."}]
+    assert read(save(json.dumps(rows))) == read(save(json.dumps(rows[:1]) + "\n" + json.dumps(rows[1:]))) == rows
+
+
+def test_a_damaged_bare_list_is_one_bad_record(save):
+    line, indented = json.dumps(CHATS[0]), json.dumps(CHATS[0], indent=1)
+    twice = indented.replace('"content": "Not', '"role": "Not')
+    for text, fault in [
+        (f"{line}\n{line[:-9]}\n{line}", "not one JSON"),
+        (indented + twice + indented, '"role" twice'),
+    ]:
+        first, bad, last = read(save(text))
+        assert first == last == CHATS[0]
+        assert fault in str(bad)
+
+
+def test_a_bare_list_is_held_only_up_to_the_limit(save, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
+    with pytest.raises(DataError, match="line 1: it is longer than the limit of 1,000 characters"):
+        read(save(json.dumps(CHATS[0] * 20, indent=1)))
+
+
+def test_a_folder_of_trajectories_gives_a_record_for_each_file(save):
+    steps = [{"action": "ls", "observation": "mugs", "response": "ls", "messages": CHATS[0]}] * 500
+    runs = [{"trajectory": steps, "history": CHATS[0], "info": {}}, {"history": CHATS[0]}]
+    folder = save(json.dumps(runs[0], indent=2), "runs/kiln-dev__kiln-1.traj").parent
+    save(json.dumps(runs[1]), "runs/shelf__shelf-2.traj")
+    assert read(folder) == runs
+    save(json.dumps(runs[1]), "runs/test/shelf__shelf-3.traj")
+    with pytest.raises(DataError, match="both training data and test"):
+        read(folder)
