@@ -13,7 +13,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,12 +29,12 @@ from tqdm import tqdm
 from seqshard.atomic import removed_on_error, replacing
 from seqshard.data.chat.reasoning import Handling
 from seqshard.data.digests import digest_of, file_digest, files_digest
-from seqshard.data.document import Document, Placed
+from seqshard.data.document import Document, Fork, Placed
 from seqshard.data.encoder import Encoder
 from seqshard.data.files.locations import Files, Location
 from seqshard.data.files.records import in_order
 from seqshard.data.formats.sft import Schema
-from seqshard.data.packing import ORDER_VERSION, Packing, Row, RowSampler, Steps, repack, shuffled_steps
+from seqshard.data.packing import ORDER_VERSION, Integers, Packing, Row, RowSampler, Steps, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
 from seqshard.data.regrouping import Regrouping
 from seqshard.data.tokenize import Tokenizing
@@ -44,7 +44,8 @@ from seqshard.errors import DataError, reason
 if TYPE_CHECKING:
     from seqshard.data.vision.media import MediaReader
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no column of forks."""
 _MANIFEST, _FAILURE = "manifest.json", "failure.txt"
 _SCHEMA = pa.schema(
     {
@@ -52,6 +53,7 @@ _SCHEMA = pa.schema(
         "trained": pa.large_list(pa.bool_()),
         "media": pa.string(),
         "fields": pa.large_string(),
+        "forks": pa.large_list(pa.list_(pa.int64(), len(Fork._fields))),
     }
 )
 _BATCH_TOKENS = 2**20
@@ -175,6 +177,18 @@ class StoredDocuments:
 
         self._table = MemoryMappedTable.from_file(str(path))
         self.lengths = pc.list_value_length(self._table.column("ids")).to_numpy()
+        self._forks, counts = np.zeros((0, 2), np.int64), np.zeros_like(self.lengths)
+        if "forks" in self._table.column_names:
+            self._forks = pc.list_flatten(pc.list_flatten(self._table.column("forks"))).to_numpy().reshape(-1, 2)
+            counts = pc.list_value_length(self._table.column("forks")).to_numpy()
+        self._fork_edges = np.append(0, counts.cumsum())
+
+    @cached_property
+    def path_lengths(self) -> Integers:
+        """Of all documents, one after the other."""
+        starts, depths = self._forks.T
+        ends = np.insert(starts, self._fork_edges[1:], self.lengths)
+        return ends + np.insert(depths - starts, self._fork_edges[:-1], 0)
 
     def fields(self) -> Iterator[dict[str, Any]]:
         """Each document's, without reading its tokens."""
@@ -200,13 +214,14 @@ class StoredDocuments:
             row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
         )
         fields = json.loads(text) if (text := row["fields"][0].as_py()) else {}
+        forks = tuple(map(Fork._make, self._forks[slice(*self._fork_edges[index : index + 2])].tolist()))
         if (text := row["media"][0].as_py()) is None:
-            return Document(ids, trained, fields=fields)
+            return Document(ids, trained, fields=fields, forks=forks)
         from seqshard.data.vision.media import Medium  # which needs the vision extra
 
         origin, media = json.loads(text)
         placed = tuple(Placed(Medium.from_json(one), *span) for one, *span in media)
-        return Document(ids, trained, placed, origin, fields)
+        return Document(ids, trained, placed, origin, fields, forks)
 
 
 @dataclass(frozen=True)
@@ -312,11 +327,13 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             edges = np.cumsum([0, *map(len, batch)])
             ids, trained = (np.concatenate([getattr(one, name) for one in batch]) for name in ("ids", "trained"))
             lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
-            writer.write_batch(pa.record_batch([*lists, list(map(_media_text, batch)), fields], schema=_SCHEMA))
+            media, forks = list(map(_media_text, batch)), [one.forks for one in batch]
+            writer.write_batch(pa.record_batch([*lists, media, fields, forks], schema=_SCHEMA))
             shown = [placed.medium.shown() for one in batch for placed in one.media]
             for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
                 digest.update(part)
-            for text in filter(None, fields):
+            # Checkpoints hold this digest, so it stays what it was for data without forks.
+            for text in filter(None, [*fields, any(forks) and json.dumps(forks)]):
                 digest.update(text.encode())
             largest = max(largest, int(ids.max()))
     return digest.hexdigest(), largest

@@ -1,7 +1,8 @@
 """One sample, as the model will see it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from seqshard.data.digests import digest_of
 from seqshard.errors import SampleError
+from seqshard.prefixes import depth_first
 
 if TYPE_CHECKING:
     from seqshard.data.vision.media import Medium
@@ -21,6 +23,9 @@ class Placed:
     medium: "Medium"
     start: int
     end: int
+
+    def moved(self, tokens: int) -> "Placed":
+        return Placed(self.medium, self.start + tokens, self.end + tokens)
 
 
 class Fork(NamedTuple):
@@ -53,17 +58,30 @@ class Document:
     def target_count(self) -> int:
         return int(np.count_nonzero(self.trained[1:]))
 
+    @property
+    def path_lengths(self) -> list[int]:
+        return [depth + end - start for start, end, depth in self._branches()]
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest path, which is what a model needs positions for."""
+        return max(self.path_lengths) if self.forks else len(self)
+
+    def _branches(self) -> Iterator[tuple[int, int, int]]:
+        """For each path, where its own tokens start and end, and how many come before them."""
+        ends = [*(fork.start for fork in self.forks), len(self)]
+        return ((start, end, depth) for (start, depth), end in zip((Fork(0, 0), *self.forks), ends, strict=True))
+
     def paths(self) -> Iterator["Document"]:
         """Each sequence in full, as the model is given it. Every target is a target in one of them."""
         if not self.forks:
             yield self
             return
-        ends = [*(fork.start for fork in self.forks), len(self)]
         path = replace(self, ids=self.ids[:0], trained=self.trained[:0], media=(), forks=())
-        for (start, depth), end in zip((Fork(0, 0), *self.forks), ends, strict=True):
+        for start, end, depth in self._branches():
             own = (one for one in self.media if start <= one.start < end)
             media = [one for one in path.media if one.end <= depth]
-            media += [Placed(one.medium, one.start - start + depth, one.end - start + depth) for one in own]
+            media += [one.moved(depth - start) for one in own]
             ids = np.concatenate([path.ids[:depth], self.ids[start:end]])
             trained = np.concatenate([np.zeros(depth, dtype=bool), self.trained[start:end]])
             yield (path := replace(path, ids=ids, trained=trained, media=tuple(media)))
@@ -82,14 +100,23 @@ class Document:
         return replace(self, ids=ids, trained=np.arange(len(ids)) >= len(self))
 
     def truncated(self, length: int) -> "Document":
-        """At most `length` tokens. An image or video that would be cut is left out."""
-        return self._part(0, self._cut_before_media(length))
+        """At most `length` tokens of each path. An image or video that would be cut is left out.
+
+        Paths without a target go, unless there are no others.
+        """
+        if not self.forks:
+            return self._part(0, self._cut_before_media(length))
+        starts = (path.truncated(length) for path in self.paths())
+        return next(trees(one for one in starts if one.target_count), next(self.paths()).truncated(length))
 
     def split(self, length: int) -> Iterator["Document"]:
         """Pieces of at most `length` tokens, in which each target is a target once and no image or video is cut.
 
         Nothing predicts a piece's first token. So where a cut comes before a target, the token before it is repeated.
         """
+        if self.forks:
+            yield from trees((one for path in self.paths() for one in path.split(length) if one.target_count), length)
+            return
         start = 0
         while start + length < len(self):
             end = self._cut_before_media(start + length)
@@ -105,8 +132,37 @@ class Document:
         return next((placed.start for placed in self.media if placed.start < at < placed.end), at)
 
     def _part(self, start: int, end: int) -> "Document":
-        inside = (placed for placed in self.media if start <= placed.start and placed.end <= end)
-        media = tuple(Placed(placed.medium, placed.start - start, placed.end - start) for placed in inside)
-        trained = self.trained[start:end].copy()
-        trained[:1] = False
-        return replace(self, ids=self.ids[start:end].copy(), trained=trained, media=media)
+        part = self._slice(start, end)
+        part.trained[:1] = False
+        return part
+
+    def _slice(self, start: int, end: int) -> "Document":
+        media = tuple(placed.moved(-start) for placed in self.media if start <= placed.start and placed.end <= end)
+        return replace(self, ids=self.ids[start:end].copy(), trained=self.trained[start:end].copy(), media=media)
+
+
+def trees(paths: Iterable[Document], limit: int | None = None) -> Iterator[Document]:
+    """These paths in order, as documents of at most `limit` tokens. Each holds once what a forward would share."""
+    branches, size = list[tuple[Document, int]](), 0
+    before: NDArray[np.int32] | None = None
+    for path in paths:
+        content = path.content()
+        depth = 0 if before is None else depth_first([before, content])[1][1]
+        # A target is one of a path's own tokens, even where the path before has the same.
+        depth = path._cut_before_media(min(depth, int(path.trained.argmax())))
+        if branches and limit is not None and size + len(path) - depth > limit:
+            yield _joined(branches)
+            branches, size, depth = [], 0, 0
+        branches.append((path._slice(depth, len(path)), depth))
+        size, before = size + len(path) - depth, content
+    if branches:
+        yield _joined(branches)
+
+
+def _joined(branches: list[tuple[Document, int]]) -> Document:
+    """From each path's own tokens, and how many come before them."""
+    parts, depths = zip(*branches, strict=True)
+    starts = list(accumulate(map(len, parts[:-1]), initial=0))
+    media = (one.moved(start) for part, start in zip(parts, starts, strict=True) for one in part.media)
+    ids, trained = np.concatenate([part.ids for part in parts]), np.concatenate([part.trained for part in parts])
+    return replace(parts[0], ids=ids, trained=trained, media=tuple(media), forks=tuple(map(Fork, starts, depths))[1:])

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from seqshard.data.document import Document
+from seqshard.data.document import Document, trees
 from seqshard.data.encoder import Draft, Encoder
 from seqshard.data.files.records import Record
 from seqshard.data.formats.sft import Schema
@@ -61,9 +61,15 @@ class Tally:
     """The samples with each of the notes on how they were read."""
     blank: int = 0
     """Records that hold no text."""
+    forks: int = 0
+
+    @property
+    def paths(self) -> int:
+        return self.documents + self.forks
 
     def add(self, document: Document) -> None:
         self.documents += 1
+        self.forks += len(document.forks)
         self.tokens += len(document)
         self.targets += document.target_count
         for placed in document.media:
@@ -74,7 +80,8 @@ class Tally:
         media = "".join(f", {count:,} {kind}" for kind in ("images", "videos") if (count := getattr(self, kind)))
         notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
         targets = "" if self.tokens and not self.targets else f", {self.targets:,} targets"  # prompts have none
-        return f"{self.documents:,} documents, {self.tokens:,} tokens{targets}{media}{notes}"
+        paths = f" of {self.paths:,} paths" if self.forks else ""
+        return f"{self.documents:,} documents{paths}, {self.tokens:,} tokens{targets}{media}{notes}"
 
     def notes(self) -> list[str]:
         notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
@@ -133,8 +140,16 @@ def read_documents(
 
 
 def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
+    """Paths that fit one by one, but not together, go into several documents. A side of a pair must stay one."""
+    documents, limit = _with_fitting_paths(documents, origin, rules, tally), rules.max_length
+    if rules.schema.row_size:
+        return documents
+    return [tree for one in documents for tree in (trees(one.paths(), limit) if len(one) > limit else [one])]
+
+
+def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
     """The documents of one record share one fate."""
-    if (length := max(map(len, documents))) <= rules.max_length:
+    if (length := max(document.longest for document in documents)) <= rules.max_length:
         return documents
     if rules.overlong == "refuse":
         raise DataError(
@@ -148,7 +163,7 @@ def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) 
         return pieces
     if rules.overlong == "truncate":
         starts = [document.truncated(rules.max_length) for document in documents]
-        are_distinct = len({start.ids.tobytes() for start in starts}) == len(starts)
+        are_distinct = len({(start.ids.tobytes(), start.forks) for start in starts}) == len(starts)
         if are_distinct and all(start.target_count for start in starts):
             tally.truncated += 1
             return starts

@@ -127,7 +127,7 @@ class Inputs:
 
     def _check_stored(self) -> None:
         for entry in self._entries:
-            if fault := self._limits.fault(entry.largest_id, int(entry.documents.lengths.max())):
+            if fault := self._limits.fault(entry.largest_id, int(entry.documents.path_lengths.max())):
                 raise RecipeError(fault)
 
     def train_order(self, step_rows: int, regrouping: Regrouping | None = None) -> RowSampler | None:
@@ -248,7 +248,7 @@ class _CheckedPass:
 
     def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
         for document in self.reading.documents(tally, seed):
-            if fault := self.limits.fault(int(document.ids.max()), len(document)):
+            if fault := self.limits.fault(int(document.ids.max()), document.longest):
                 raise DataError(fault)
             yield document
 
