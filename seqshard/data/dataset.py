@@ -125,7 +125,7 @@ class Reading:
         if self.media is None and not self.rules.skip_invalid:
             return []
         files = [file.path for one in self.locations if isinstance(one, Files) for file in one.files]
-        return [self.name, Path.cwd(), files, self.sources.allow_urls and self.sources.store]
+        return [self.name, self.sources.working_folder, files, self.sources.allow_urls and self.sources.store]
 
     def _prepare(self, root: Path, content: list[str], tally: Tally, seen: dict[Path, str]) -> Iterator[Document]:
         sources = replace(self.sources, inline_store=root / "media", seen=seen)

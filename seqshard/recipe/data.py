@@ -83,7 +83,10 @@ class Inputs:
 
     def _stream(self, reading: Reading) -> RowStream:
         data, train = self._recipe.data, self._recipe.train
-        next(reading.documents(Tally()))  # data that is wrong throughout fails before the model is loaded
+        first = next(reading.documents(Tally()))  # data that is wrong throughout fails before the model is loaded
+        # So that a run does not resume in a working folder that has other files of these names.
+        files = (file for placed in first.media for file in placed.medium.files)
+        self._first_media = [file.digest.hex() for file in files if file.depends_on_working_folder]
         self._say(f"{reading.name}: streamed from {reading.describe()}")
         replicas = max(dist.get_world_size() // (self._recipe.sp * self._recipe.pp), 1) if dist.is_initialized() else 1
         steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
@@ -155,7 +158,7 @@ class Inputs:
         """Equal for equal training rows, on any rank, machine and mesh. Of a stream, only file ends are read."""
         data = self._recipe.data
         if isinstance(self.train_rows, RowStream):
-            return digest_of(self._train.identity(), self._packs, data.buffer_tokens)
+            return digest_of(self._train.identity(), self._packs, data.buffer_tokens, *self._first_media)
         packing = self.train_rows.packing
         return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
 

@@ -12,7 +12,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib import request
@@ -34,6 +34,7 @@ class File:
     digest: bytes
     held: bytes | None = field(default=None, compare=False, repr=False)
     """The content of a file that is only in memory, and has no path."""
+    depends_on_working_folder: bool = False
 
     def open(self) -> BinaryIO:
         return self.path.open("rb") if self.held is None else io.BytesIO(self.held)
@@ -46,7 +47,7 @@ class File:
 @dataclass(frozen=True)
 class Sources:
     folder: Path
-    """Where relative paths start."""
+    """Where relative paths start. One that names no file there starts in `working_folder`."""
     store: Path | None
     """Holds what is downloaded or inline, so that neither stays in memory. Ranks may share it.
 
@@ -60,6 +61,8 @@ class Sources:
     """Takes the place of `store` for what is inline, if that is to outlast the run."""
     seen: dict[Path, str] = field(default_factory=dict)
     """The `state` of each file that was looked for. Many samples may ask about one long video."""
+    working_folder: Path = field(default_factory=Path.cwd)
+    """As it was at the start, so that workers and later epochs find the same files."""
 
     def find(self, reference: str | bytes, what: str) -> File:
         if isinstance(reference, bytes):
@@ -77,18 +80,15 @@ class Sources:
             path = self.store.absolute() / hashlib.sha256(reference.encode()).hexdigest()
             self.seen.setdefault(path, _UNKNOWN)  # a failed download is worth another try at the next launch
             _keep(path, self._download(reference, name), path.exists)
-        else:
-            path = self._local(reference, what)
-            name = f"{what} {_shown(str(path))}"
-            self.seen.setdefault(path := path.absolute(), _UNREADABLE)
-        return self._file(path, name)
+            return self._file(path, name)
+        return self._local(reference, what)
 
     def _file(self, path: Path, name: str) -> File:
         if self.seen.get(path, _UNKNOWN) in (_UNKNOWN, _UNREADABLE):
             self.seen[path] = _digest(path, name).hex()
         return File(name, path, bytes.fromhex(self.seen[path]))
 
-    def _local(self, reference: str, what: str) -> Path:
+    def _local(self, reference: str, what: str) -> File:
         if reference.startswith("file://"):
             reference = reference.removeprefix("file://")
             respelled = unquote(reference)
@@ -96,11 +96,20 @@ class Sources:
             raise SampleError(f"{what} {_shown(reference.partition('?')[0])} is neither a path nor an http(s) URL")
         else:
             respelled = reference.replace("\\", "/")
-        # Unlike Path.exists, this takes a name that is too long.
-        if os.path.exists(self.folder / reference):
-            return self.folder / reference
-        self.seen.setdefault((self.folder / reference).absolute(), _UNREADABLE)
-        return self.folder / respelled
+        first, second = self.folder / respelled, self.working_folder / respelled
+        for at, place in enumerate([self.folder / reference, first, self.working_folder / reference, second]):
+            # Also where there is none: a file that turns up there must renew the token cache.
+            self.seen.setdefault(path := place.absolute(), _UNREADABLE)
+            # Unlike Path.is_file, this takes a name that is too long.
+            if os.path.isfile(path):
+                return replace(self._file(path, f"{what} {_shown(str(place))}"), depends_on_working_folder=at > 1)
+        name = f"{what} {_shown(str(first))}"
+        if first.absolute() == second or os.path.exists(first):
+            return self._file(first.absolute(), name)  # which says what is wrong with it
+        raise SampleError(
+            f"{name} cannot be read (No such file), nor {_shown(str(second))}. A relative path starts in the data "
+            "file's folder, or else in the working folder"
+        )
 
     def _inline_file(self, data: bytes, name: str) -> File:
         digest = hashlib.sha256(data).hexdigest()
