@@ -25,7 +25,7 @@ _READ_KEYS = KEYS - {"input_ids", *TOKEN_KEYS}
 
 
 class _HeldPrompts(PromptSchema):
-    def _other_columns(self, given: dict[str, Any], prompt_key: str) -> dict[str, Any]:
+    def _other_columns(self, record: Record, prompt_key: str) -> dict[str, Any]:
         """They need not be JSON, so `Examples` takes them from the record itself."""
         return {}
 

@@ -1,6 +1,7 @@
 """Read Parquet and Arrow rows as the JSON that they were made from."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,27 +55,29 @@ def batch_records(batches: Iterable[pa.RecordBatch | pa.Table], name: str, folde
     number = 0
     for batch in batches:
         check_distinct_columns(batch.schema.names, name)
-        restore = _restorer(pa.struct(list(batch.schema)))
-        assert restore is not None
+        restore, keep_nulls = (_restorer(pa.struct(list(batch.schema)), nulls) for nulls in (False, True))
+        assert restore is not None and keep_nulls is not None
         for row in batch.to_pylist():
             number += 1
-            yield Record(or_error(restore, row), f"{name}, row {number}", "row", folder)
+            yield Record(or_error(restore, row), f"{name}, row {number}", "row", folder, partial(keep_nulls, row))
 
 
-def _restorer(kind: pa.DataType) -> Restore | None:
+def _restorer(kind: pa.DataType, keeps_nulls: bool) -> Restore | None:
     """What undoes Arrow's changes to a value of this type, if it makes any.
 
-    A struct has the keys of all rows, with null for those that this row lacked. A chat template would print them.
+    A struct has the keys of all rows, with null for those that this row lacked. A chat template would print them,
+    but a reward function may look one up.
     """
     if isinstance(kind, pa.JsonType):
         return lambda text: parse_json(text, "a JSON cell is damaged")
     if pa.types.is_struct(kind):
-        inner = {field.name: _restorer(field.type) for field in kind}
-        return lambda row: {key: _apply(inner[key], value) for key, value in row.items() if value is not None}
+        inner = {field.name: _restorer(field.type, keeps_nulls) for field in kind}
+        return lambda row: {key: _apply(inner[key], one) for key, one in row.items() if keeps_nulls or one is not None}
     if pa.types.is_map(kind):
-        values = _restorer(kind.item_type)
+        values = _restorer(kind.item_type, keeps_nulls)
         return lambda pairs: as_object([(str(key), _apply(values, value)) for key, value in pairs])
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and (each := _restorer(kind.value_type)):
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if is_list and (each := _restorer(kind.value_type, keeps_nulls)):
         return lambda items: [_apply(each, item) for item in items]
     return None
 

@@ -24,6 +24,8 @@ class Record(NamedTuple):
     unit: str = "line"
     folder: Path = Path()
     """Where its relative paths start."""
+    with_nulls: Callable[[], dict[str, Any]] | None = None
+    """Of a Parquet or Arrow row, whose `fields` have no nulls: gives it with them."""
 
 
 def or_error(read: Callable[..., Any], *arguments: Any) -> Any:

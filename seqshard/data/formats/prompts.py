@@ -16,6 +16,8 @@ from seqshard.errors import DataError, SampleError
 
 PROMPT_KEYS = {"completion": "prompt", "messages": "messages", "sharegpt": "conversations", "alpaca": "instruction"}
 """Where each format has its prompt. Of several in one record, the first counts."""
+_FOR_TEMPLATE = ("messages", "conversations", "tools", "functions", "chat_template_kwargs")
+"""Columns that a reward may hand to a chat template, which would print a struct's nulls."""
 AS_CHAT = 'data.columns can rename "{}" to "instruction", which makes it the user\'s turn of a chat'
 
 
@@ -78,14 +80,18 @@ class PromptSchema(PromptedSchema):
                     f'"{key}" ends with the assistant\'s turn, so nothing is left to answer',
                     "full conversations are for method: sft",
                 )
-        columns = {"prompt": _plain(prompt), **self._other_columns(record.fields, key)}
+        columns = {"prompt": _plain(prompt), **self._other_columns(record, key)}
         return Example(key, [sample], partial(_with_fields, columns))
 
-    def _other_columns(self, given: dict[str, Any], prompt_key: str) -> dict[str, Any]:
+    def _other_columns(self, record: Record, prompt_key: str) -> dict[str, Any]:
         """As JSON values, which a stream and the cache give alike."""
+        given = self._renamed(record.fields)
+        if record.with_nulls is not None:
+            for_template = {name: one for name, one in given.items() if name.strip().lower() in _FOR_TEMPLATE}
+            given = self._renamed(record.with_nulls()) | for_template
         return {
             name: _plain(value, is_media=name.strip().lower() in MEDIA_KEYS)
-            for name, value in self._renamed(given).items()
+            for name, value in given.items()
             if not holds_prompt(name, prompt_key)
         }
 

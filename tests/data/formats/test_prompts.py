@@ -9,9 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
+from pyarrow import feather
 
 from seqshard.data.in_memory import Examples
 from seqshard.errors import DataError
+from seqshard.trainer.methods.responses import Response
+from seqshard.trainer.methods.rewards import RewardFunction
 from tests.recipe.test_data import STREAM, Project
 from tests.support.chats import CHATML, byte_tokenizer, turns
 
@@ -127,3 +130,45 @@ def test_messages_beside_a_prompt_are_read_if_the_format_says_so(tmp_path):
     assert project.inputs(*GRPO, "data.format=messages").train_rows[0][0].fields == {"prompt": CHAT}
     with pytest.raises(DataError, match=r"data.format: text cannot hold prompts"):
         project.inputs(*GRPO, "data.format=text")
+
+
+@pytest.mark.parametrize("mode", [(), STREAM], ids=["cached", "streamed"])
+@pytest.mark.parametrize("name", ["train.jsonl", "train.parquet", "train.arrow", "saved"])
+def test_a_null_reaches_a_reward_at_any_depth_but_no_template(tmp_path, name, mode):
+    def record(key, truth):
+        call = {"type": "function", "function": {"name": key, "arguments": {key: 1}}}
+        return {
+            "prompt": [*turns("Hi"), {"role": "assistant", "content": "", "tool_calls": [call]}, *turns(key)],
+            "tools": [{"name": key, "parameters": {"properties": {key: {"default": 1}}, key: {"const": 1}}}],
+            "chat_template_kwargs": {key: 1},
+            "reward_model": {"style": "rule", "ground_truth": truth},
+            "info": {"tests": [{"input": key, "limits": {"seconds": truth, "never": None}}, None]},
+            "answer": truth,
+        }
+
+    records, project = [record("a", None), record("b", 4)], Project(tmp_path)
+    project.data = tmp_path / name
+    if name == "saved":
+        Dataset(pa.Table.from_pylist(records)).save_to_disk(project.data)
+    elif name == "train.jsonl":
+        project.data.write_text("\n".join(map(json.dumps, records)))
+    else:
+        (pq.write_table if "parquet" in name else feather.write_feather)(pa.Table.from_pylist(records), project.data)
+    (template := tmp_path / "template.jinja").write_text(
+        "{{ tools | tojson }}{{ a is defined }}{{ b is defined }}" + CHATML
+    )
+    keys = "data.max_length=500", "data.columns=info:extra_info", f"data.chat_template={template}"
+    inputs = project.inputs(*GRPO, *mode, *keys)
+    prompts = sorted(inputs.documents(), key=lambda one: one.fields["prompt"][-1]["content"])
+
+    given = {}
+    reward = RewardFunction(lambda **arguments: given.update(arguments) or [0, 0], mesh=None)
+    reward._score([Response(prompt, [5], "x", True) for prompt in prompts], [])
+
+    for column, argument in {"prompt": "prompts", "info": "extra_info"}.items():
+        assert given[argument] == [one[column] for one in records]
+    for column in ("reward_model", "answer", "tools", "chat_template_kwargs"):
+        assert given[column] == [one[column] for one in records]
+    for prompt, one in zip(prompts, records, strict=True):
+        options = {"tools": one["tools"], "add_generation_prompt": True, **one["chat_template_kwargs"]}
+        assert prompt.ids.tolist() == inputs.processor.apply_chat_template(one["prompt"], **options)["input_ids"]
