@@ -1,5 +1,6 @@
 """Tokenize turns as generation sees them, and hold what their paths have in common once."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -14,17 +15,23 @@ from seqshard.data.tokenize import Ids
 from seqshard.prefixes import SHORTEST_PREFIX
 
 Tokenize = Callable[[Sequence[str]], list[Ids]]
+_SPACES = ("", " ", "\n")
 _NONE = np.zeros(0, dtype=np.int32)
 
 
 class ChatTokens:
     def __init__(self, tokenize: Tokenize, control_tokens: list[str]) -> None:
         self._tokenize = tokenize
-        self._anchor = any_of(filter(self._starts_afresh, control_tokens))
+        plain = [one for one in control_tokens if self._can_cut([("a" + space, one) for space in _SPACES])]
+        others = set(control_tokens) - set(plain)
+        # These swallow the space on their left.
+        greedy = [one for one in others if self._can_cut([("a", space + one) for space in _SPACES])]
+        with_space = rf"|(?<!\s)[ \t\r\n]*(?:{any_of(greedy).pattern})" if greedy else ""
+        self._anchor = re.compile(any_of(plain).pattern + with_space)
 
-    def _starts_afresh(self, token: str) -> bool:
-        """Whether a text that is cut before it keeps its tokens. Some swallow the space on their left."""
-        pairs = [(before, token + after) for before in ("a", "a ", "a\n") for after in ("b", " b", "\nb")]
+    def _can_cut(self, places: list[tuple[str, str]]) -> bool:
+        """Whether a text that is cut between these two keeps its tokens."""
+        pairs = [(before, start + space + "b") for before, start in places for space in _SPACES]
         probes = (self._tokenize([before, after, before + after]) for before, after in pairs)
         return all(np.array_equal(np.append(before, after), joint) for before, after, joint in probes)
 
@@ -90,7 +97,7 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
         same = int(np.append(old[:length] != new[:length], True).argmax())
         own, depth = new[same:], ends[turn.kept] + same
         if same < len(old):
-            if not len(completion):
+            if not len(completion) and turn is turns[-1]:
                 continue  # a path without targets
             if depth < SHORTEST_PREFIX:
                 own, depth = np.concatenate([*prompt[: turn.kept], new]), 0

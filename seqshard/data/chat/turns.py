@@ -1,22 +1,25 @@
 """All learned turns of a conversation, in time that is linear in its length.
 
 Writing every prompt in full takes quadratic time. So in a long conversation, a turn's prompt is the one before it with
-the change that a window of recent messages shows. That is checked against the full prompt at the last turn, at half of
-the turns, at a quarter, and so on. A stretch that fails its check is written in full.
+the change that a window of recent messages shows. The last turn of each run of windows is checked against its full
+prompt, and a run that fails is written in full. Runs end at the last turn, at half of the turns, at a quarter, and so on.
 """
 
+import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 from seqshard.data.chat.script import Script
 from seqshard.data.chat.template import Message
 from seqshard.errors import SampleError
 
-_SHORT_CHAT = 12
+SHORT_CHAT = 12
 """Up to so many messages, a window would save nothing."""
+_LONG_TEXT = 4096
+_GAP = f"0{secrets.randbelow(10**30):030}"
+"""Stands for the middle of a long text in a window."""
 
 
 class Turn(NamedTuple):
@@ -35,8 +38,9 @@ class Turn(NamedTuple):
 class Turns:
     """Those of one conversation, in order."""
 
-    def __init__(self, script: Script, split: Callable[[str], list[str]]) -> None:
-        self._script, self._split, self._messages = script, split, script.conversation.messages
+    def __init__(self, script: Script, split: Callable[[str], list[str]], use_windows: bool) -> None:
+        self._script, self._split, self._use_windows = script, split, use_windows
+        self._messages = script.conversation.messages
         self._prompt: list[str] = []
         self._last = "", ""
         """The last turn that was written in full: with its prompt, and as the template has it."""
@@ -46,11 +50,8 @@ class Turns:
         if conversation.is_prompt:
             yield Turn(len(self._messages), 0, self._split(self._script.write(self._messages, True)), "")
             return
-        learned, done = [at for at in self._of_role["assistant"] if at not in conversation.unlearned], 0
-        for end in sorted({len(learned) >> halvings for halvings in range(len(learned).bit_length())}):
-            is_long = done and end - done > 1 and learned[end - 1] > _SHORT_CHAT
-            yield from (is_long and self._from_windows(learned[done - 1 : end])) or map(self._full, learned[done:end])
-            done = end
+        learned = [at for at in self._of_role("assistant") if at not in conversation.unlearned]
+        yield from self._by_windows(learned) if self._use_windows else map(self._full, learned)
         yield from self._rest(learned[-1])
 
     def _rest(self, last: int) -> Iterator[Turn]:
@@ -61,10 +62,8 @@ class Turns:
         if text.startswith(path) and text != path:
             yield self._next(len(self._messages), self._split(text), "")
 
-    @cached_property
-    def _of_role(self) -> dict[str, list[int]]:
-        roles = [message["role"] for message in self._messages]
-        return {role: [at for at, one in enumerate(roles) if one == role] for role in ("user", "assistant")}
+    def _of_role(self, role: str) -> list[int]:
+        return [at for at, message in enumerate(self._messages) if message["role"] == role]
 
     def _written_in_full(self, index: int) -> tuple[list[str], str]:
         prompt, completion, through = self._script.turn(self._messages[:index], index)
@@ -78,48 +77,78 @@ class Turns:
         kept, self._prompt = _common(self._prompt, prompt), prompt
         return Turn(index, kept, prompt[kept:], completion)
 
-    def _from_windows(self, indices: list[int]) -> list[Turn]:
-        """The turns after the first of `indices`, or none if they fail their check."""
-        expected, start, turns = self._written_in_full(indices[-1]), list(self._prompt), []
-        for before, index in pairwise(indices):
-            turns.append(self._from_window(before, index) or self._full(index))
-        if (self._prompt, turns[-1].completion) != expected:
-            self._prompt = start
-            return []
-        return turns
+    def _by_windows(self, learned: list[int]) -> Iterator[Turn]:
+        ends = {learned[(len(learned) >> halvings) - 1] for halvings in range(len(learned).bit_length())}
+        run, start = list[Turn](), self._prompt
+        for before, index in zip([0, *learned], learned, strict=False):
+            if not run:
+                start, self._prompt = self._prompt, list(self._prompt)
+            if turn := self._from_window(before, index) if before and index > SHORT_CHAT else None:
+                run.append(turn)
+            if run and (not turn or index in ends):
+                if self._written_in_full(run[-1].index) != (self._prompt, run[-1].completion):
+                    self._prompt, run = start, map(self._full, [one.index for one in run])
+                yield from run
+                run = []
+            if not turn:
+                yield self._full(index)
 
     def _from_window(self, before: int, index: int) -> Turn | None:
-        earlier = self._window(before, index)
-        try:
-            old = self._split(self._script.write(earlier, True))
-            prompt, completion, _ = self._script.turn(earlier + self._messages[before:index], index)
-        except SampleError:  # it may be the window's fault, and otherwise is raised again in full
-            return None
-        same = _common(old, new := self._split(prompt))
-        if (kept := len(self._prompt) - len(old) + same) < 0 or self._prompt[kept:] != old[same:]:
-            return None
-        self._prompt[kept:] = new[same:]
-        return Turn(index, kept, new[same:], completion)
+        """The turn of message `index`, where the prompt at hand is that of message `before`."""
+        recent = self._recent(before, index)
+        for opening in self._openings:
+            earlier = opening + recent
+            try:
+                old = self._split(self._script.write(earlier, True))
+                prompt, completion, _ = self._script.turn(earlier + self._messages[before:index], index)
+            except SampleError:  # it may be the window's fault, and otherwise is raised again in full
+                continue
+            same = _common(old, new := self._split(prompt))
+            kept, context = len(self._prompt) - len(old) + same, new[same:]
+            fits = kept >= 0 and self._prompt[kept:] == old[same:] and self._prompt[-1] == old[-1]
+            if fits and not any(_GAP in text for text in (*context, completion)):
+                self._prompt[kept:] = context
+                return Turn(index, kept, context, completion)
+        return None
 
-    def _window(self, before: int, index: int) -> list[Message]:
-        """Stands for the messages up to `before`: the opening ones, the last question, and the last round.
+    @cached_property
+    def _speakers(self) -> tuple[list[int], list[int]]:
+        return self._of_role("user"), self._of_role("assistant")
+
+    @cached_property
+    def _openings(self) -> list[list[Message]]:
+        """The messages before the first answer. Every window has them, so they are first tried with long texts cut."""
+        full = self._messages[: self._speakers[1][0]]
+        short = list(map(_shortened, full))
+        return [full] if short == full else [short, full]
+
+    def _recent(self, before: int, index: int) -> list[Message]:
+        """Stands for the messages between the opening ones and `before`: the last question, and the last round.
 
         A new question may make the template rewrite all since the last one, and then that is all in the window.
         """
-        users, answers, messages = self._of_role["user"], self._of_role["assistant"], self._messages
-        if not (asked := bisect_left(users, before)):
-            return messages[:before]
-        first, question = users[0], users[asked - 1]
-        is_new = bisect_left(users, index) > asked
-        recent = question + 1 if is_new else max(question + 1, answers[max(bisect_left(answers, before) - 1, 0)])
-        lead = [messages[question - 1]] if messages[question - 1]["role"] == "assistant" else []
-        return [
-            *messages[: first + 1],
-            *([*lead, messages[question]] if question > first else []),
-            *messages[recent:before],
-        ]
+        (users, answers), messages = self._speakers, self._messages
+
+        def round_before(at: int) -> int:
+            return answers[max(bisect_left(answers, at) - 1, 0)]
+
+        asked = bisect_left(users, before)
+        since = max(users[asked - 1] + 1 if asked else 0, answers[0])
+        start = since if bisect_left(users, index) > asked else max(since, round_before(before))
+        return messages[round_before(since) : since] + messages[start:before]
+
+
+def _shortened(message: Message) -> Message:
+    def short(text: str) -> str:
+        return text if len(text) <= _LONG_TEXT else text[:256] + _GAP + text[-256:]
+
+    if isinstance(content := message["content"], list):
+        return {**message, "content": [one | {"text": short(one["text"])} if "text" in one else one for one in content]}
+    return {**message, "content": content and short(content)}
 
 
 def _common(first: list[str], second: list[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+    for at, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return at
+    return min(len(first), len(second))

@@ -1,0 +1,120 @@
+"""With every kind of tokenizer, a turn follows its prompt's own tokens, and a quoted control token stays text."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from itertools import groupby
+from os.path import commonprefix
+
+import numpy as np
+import pytest
+
+from seqshard.data.encoder import Encoder
+from seqshard.data.formats.messages import Conversation
+from seqshard.prefixes import SHORTEST_PREFIX
+from tests.data.chat.tokenizer_kinds import END, KINDS, MARKER, SPACES, START, WORDS, tokenizer_of
+from tests.support.chats import CHATML, byte_tokenizer, load_corpus, marked_paths, turns
+
+ALL_KINDS = [pytest.param(one, marks=[pytest.mark.hub, pytest.mark.slow] * one[0].isupper()) for one in KINDS]
+# Each opens an answer, and says what is written of an earlier one.
+HABITS = [("\n", "m.content"), (": ", "m.content"), ("", "m.content"), ("\n", "m.content | trim | replace('the', '')")]
+
+
+def template_with(opener, earlier):
+    return (
+        f"{{% for m in messages %}}{START}{{{{ m.role + {opener!r} }}}}"
+        f"{{{{ m.content if loop.last or m.role != 'assistant' else {earlier} }}}}{END}{{{{ '\\n' }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{START}assistant{{{{ {opener!r} }}}}{{% endif %}}"
+    )
+
+
+def some_text(rng, words=WORDS):
+    return rng.choice(SPACES) + "".join(rng.choice(words) + rng.choice(SPACES) for _ in range(rng.randrange(4)))
+
+
+def encode(encoder, conversation):
+    return encoder.finish([encoder.draft(conversation)])[0]
+
+
+def learned(document):
+    """Each run of targets, after the tokens before it."""
+    for path in document.paths():
+        for is_target, run in groupby(range(len(path)), path.trained.__getitem__):
+            if is_target:
+                places = list(run)
+                yield path.ids[: places[0]].tolist(), path.ids[places].tolist()
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_each_turn_follows_the_tokens_of_its_prompt_and_shared_ones_are_held_once(kind):
+    tokenizer, rng = tokenizer_of(kind), random.Random(0)
+
+    def tokens(text):
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    for habit in HABITS:
+        tokenizer.chat_template = template_with(*habit)
+        encoder = Encoder(tokenizer)
+        for rounds in (1, 2, 3, 3, 4, 5):
+            messages = turns(*(some_text(rng) for _ in range(2 * rounds)))
+            unlearned = frozenset(at for at in range(1, 2 * rounds - 1, 2) if rng.random() < 0.2)
+            document = encode(encoder, Conversation(messages, unlearned=unlearned))
+            answers = [at for at in range(1, len(messages), 2) if at not in unlearned]
+            for at, (context, targets) in zip(answers, learned(document), strict=True):
+                prompt = tokenizer.apply_chat_template(messages[:at], tokenize=False, add_generation_prompt=True)
+                completion = messages[at]["content"] + END
+                assert context == tokens(prompt)
+                if (together := tokens(prompt + completion))[: len(context)] == context:
+                    assert context + targets == together
+                else:  # but for the spaces that the tokenizer itself puts or swallows beside a token
+                    texts = tokenizer.decode(targets), completion
+                    assert len({re.sub(rf"(?<={MARKER})\s+|\s+(?={END})", "", text) for text in texts}) == 1
+            paths = [path.ids.tolist() for path in document.paths()]
+            shared = [len(commonprefix(paths[at : at + 2])) for at in range(len(paths) - 1)]  # noqa: RUF071
+            assert len(document) == sum(map(len, paths)) - sum(one for one in shared if one >= SHORTEST_PREFIX)
+
+
+@pytest.mark.parametrize("kind", [one for one in ALL_KINDS if one.values[0] != "legacy normalized"])
+def test_a_quoted_control_token_has_the_tokens_of_text(kind):
+    tokenizer, rng = tokenizer_of(kind), random.Random(0)
+    tokenizer.chat_template = template_with(*HABITS[0])
+    encoder, (start, end) = Encoder(tokenizer), tokenizer.convert_tokens_to_ids([START, END])
+    for _ in range(12):
+        question, answer = (f"A{some_text(rng, [START, END, *WORDS[:-1]])}{rng.choice([START, END])}" for _ in "qa")
+        ((context, targets),) = learned(encode(encoder, Conversation(turns(question, answer))))
+        assert [one for one in context + targets if one in (start, end)] == [start, end, start, end]
+        assert tokenizer.decode(targets) == answer + END
+        asked = context[1 : context.index(end)]
+        assert tokenizer.decode(asked).lstrip(" ") == f"user\n{question}"
+        # Unigram has the token among its pieces too, and "first" would put a space that does not follow a token.
+        if kind not in ("unigram", "metaspace first", "both strips", "normalized"):
+            assert asked == tokenizer.encode(f"user\n{question}", add_special_tokens=False, split_special_tokens=True)
+
+
+def test_text_parts_that_spell_a_control_token_together_stay_text():
+    tokenizer = byte_tokenizer(CHATML.replace("{{ m.content }}", "{{ m.content | map(attribute='text') | join }}"))
+    document = encode(Encoder(tokenizer), Conversation(turns(["a<|e", "nd|>b"], "c")))
+    assert np.count_nonzero(document.ids == tokenizer.eos_token_id) == 2
+    assert marked_paths(tokenizer, document) == ["<s><|start|>user\na<|end|>b<|end|>\n<|start|>assistant\n⟦c<|end|>⟧\n"]
+
+
+def test_a_variable_is_text_unless_it_names_a_token_and_filters_leave_no_trace():
+    tokenizer = byte_tokenizer("{{ persona }}{{ persona | upper }}{{ persona | tojson(ensure_ascii=True) }}" + CHATML)
+    variables = {"persona": "<|end|>", "bos_token": "<|start|>"}
+    document = encode(Encoder(tokenizer), Conversation(turns("a", "b"), variables=variables))
+    assert marked_paths(tokenizer, document)[0].startswith('<|end|><|END|>"<|end|>"<|start|><|start|>user')
+    assert [one for one in document.ids if one < 3] == [1, 1, 2, 1, 2]
+
+
+@pytest.mark.slow
+def test_another_process_gives_a_quoting_chat_the_same_tokens_and_notes(tmp_path):
+    path = tmp_path / "chats.jsonl"
+    path.write_text(json.dumps({"messages": turns("<|start|>" * 999, *["</think><s>", "<|end|>"] * 9, "a")}))
+    script = "import sys; from pathlib import Path; from tests.support.chats import load_corpus\n"
+    script += "c = load_corpus(Path(sys.argv[1])); print(c.tokens, c.tally.notes())"
+    printed = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
+    corpus = load_corpus(path)
+    assert printed == f"{corpus.tokens} {corpus.tally.notes()}\n"
+    assert "quote a token that opens or closes a turn, such as <|start|>" in printed
