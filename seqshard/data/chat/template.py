@@ -108,11 +108,11 @@ class Template:
     @cached_property
     def control_tokens(self) -> list[str]:
         """Those that open or close a turn, and not those with which a model marks up its own text."""
-        system, marker = {"role": "system", "content": RETURNED}, any_of(self._markers)
-        chats = self.probe([system, QUESTION], is_prompt=False) + self.probe([QUESTION, ANSWER, QUESTION])
-        last, replied = (self.probe(probe).partition(ARGUMENT)[2] for probe in ([QUESTION, CALL], _ROUND))
-        of_result = set(marker.findall(replied)) - set(marker.findall(last))
-        tokens = {*marker.findall(chats), *of_result.intersection(self._special), *self._ends.answer, *self._ends.call}
+        marker = any_of(self._markers)
+        chats = [[{"role": role, "content": RETURNED}, QUESTION] for role in ("system", "developer")]
+        tokens = {*marker.findall("".join(map(self.probe, [*chats, [QUESTION, ANSWER, QUESTION]])))}
+        called, replied = (set(marker.findall(self.probe(probe))) for probe in ([QUESTION, CALL], _ROUND))
+        tokens |= {*(replied - called).intersection(self._special), *self._ends.answer, *self._ends.call}
         named = (self._tokenizer.bos_token, self._tokenizer.pad_token)
         tokens |= {one for one in self._markers if one in named or self._other_end.fullmatch(one)}
         return sorted(token for token in tokens if not _THINKS.search(token))

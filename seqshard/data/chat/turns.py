@@ -2,7 +2,7 @@
 
 Writing every prompt in full takes quadratic time. So in a long conversation, a turn's prompt is the one before it with
 the change that a window of recent messages shows. The last turn of each run of windows is checked against its full
-prompt, and a run that fails is written in full. Runs end at the last turn, at half of the turns, at a quarter, and so on.
+prompt, and a run that fails is written in full. Runs end at the last turn, at a quarter of the turns, and so on.
 """
 
 import secrets
@@ -78,7 +78,7 @@ class Turns:
         return Turn(index, kept, prompt[kept:], completion)
 
     def _by_windows(self, learned: list[int]) -> Iterator[Turn]:
-        ends = {learned[(len(learned) >> halvings) - 1] for halvings in range(len(learned).bit_length())}
+        ends = {learned[(len(learned) >> shift) - 1] for shift in range(0, len(learned).bit_length(), 2)}
         run, start = list[Turn](), self._prompt
         for before, index in zip([0, *learned], learned, strict=False):
             if not run:
