@@ -64,7 +64,7 @@ class Encoder:
             )
         text = sample.prompt + sample.learned
         text = text.rstrip() if sample.learned.rstrip().endswith(self._eos) else text
-        return PlainText(text, [(len(sample.prompt), len(text) + 1)])
+        return PlainText(text, sample.targets(len(text) + 1))
 
     def finish(self, drafts: Sequence[Draft | Document]) -> list[Document]:
         texts = [one for one in drafts if isinstance(one, PlainText)]

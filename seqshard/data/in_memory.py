@@ -13,10 +13,11 @@ from transformers import ProcessorMixin
 
 from seqshard.data.encoder import Encoder
 from seqshard.data.files.records import MAX_NESTING, Record
-from seqshard.data.formats.messages import KINDS, present_fields
 from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.parts import KINDS
 from seqshard.data.formats.prompts import PromptSchema, holds_prompt
 from seqshard.data.formats.sft import KEYS, TOKEN_KEYS
+from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, SampleError

@@ -93,6 +93,7 @@ class Tally:
     def check_not_empty(self, name: str) -> None:
         if not self.documents:
             first = f" (first, {self.first_skipped})" if self.skipped else ""
+            first += f"; {self.blank:,} sample(s) whose text is blank" if self.blank else ""
             raise DataError(f"{name}: {self.summary()}{first}. Give a file with at least one usable sample.")
 
 
@@ -210,9 +211,9 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
         yield from (future.result() for future in pending)
 
 
-def _invisible_differences(fields: dict[str, Any], text: str) -> list[str]:
+def _invisible_differences(fields: Any, text: str) -> list[str]:
     """What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant."""
-    values = [value for value in fields.values() if isinstance(value, str)]
+    values = [value for value in fields.values() if isinstance(value, str)] if isinstance(fields, dict) else []
     found = {
         "accents or other characters that are not in Unicode's form NFC": not unicodedata.is_normalized("NFC", text),
         "no-break spaces": "\xa0" in text,

@@ -42,7 +42,6 @@ def test_encodings_and_line_ends_change_nothing(load, encoding, newline):
         (GOOD.replace("user", "narrator").encode(), 'message 1 needs a "role"'),
         (chat("a", 5).encode(), 'message 2 needs a "content"'),
         (chat([{"type": "image"}], "a").encode(), "this model is trained on text only"),
-        (GOOD.replace('"assistant"', '"assistant", "weight": 0.5').encode(), '"weight"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

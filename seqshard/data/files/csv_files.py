@@ -2,9 +2,12 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from operator import or_
 from pathlib import Path
 
 from seqshard.data.files.records import MAX_RECORD_CHARACTERS, Record, check_distinct_columns, or_error
@@ -47,8 +50,18 @@ def find_header(path: Path, head: str, usual_separator: str, schema: Schema) -> 
     first = json.dumps(shortened(head.lstrip().partition("\n")[0], 100), ensure_ascii=False)
     raise DataError(
         f"{path}: none of its first {_HEADER_LINES} lines is a header with {schema.expected}. It starts with {first}. "
-        "Add a header, give its names in data.columns, or set the method that the file is for."
+        "Add a header, give its names in data.columns, or set the method that the file is for. "
+        f"{schema.suggestion(_first_row(head, usual_separator))}".rstrip()
     )
+
+
+def _first_row(head: str, usual_separator: str) -> dict[str, str]:
+    """If the first line is a header. Its names are then a few words each."""
+    lines = head.lstrip().splitlines(keepends=True)
+    separator = max([usual_separator, *SEPARATORS], key="".join(lines[:1]).count)
+    names, cells, *_ = *islice(csv.reader(lines, delimiter=separator), 2), [], []
+    are_names = all(re.fullmatch(r"[\w .:-]{0,40}", name) for name in names)
+    return dict(zip(map(str.strip, names), cells, strict=False)) if are_names else {}
 
 
 def starts_with_header(head: str, schema: Schema) -> bool:
@@ -58,8 +71,9 @@ def starts_with_header(head: str, schema: Schema) -> bool:
     return any(sum(map(bool, header.names)) > 1 and schema.is_sample(header.names) for header in headers)
 
 
-def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
-    above, folder = header.line, path.parent
+def read_csv(path: Path, header: Header, schema: Schema) -> Iterator[Record]:
+    above, folder, empty = header.line, path.parent, dict.fromkeys(filter(None, header.names))
+    counts_blanks = schema.is_blank(empty)
     check_distinct_columns(header.names, f"{path}, line {above}")
     if fault := or_error(check_decoded, "".join(header.names)):
         raise DataError(f"{path}, line {above}: {fault}. Fix the header.")
@@ -82,7 +96,12 @@ def read_csv(path: Path, header: Header, keep_empty: bool) -> Iterator[Record]:
                 yield Record(SampleError("this is a Markdown code fence, not a row"), origin, "row", folder)
             # Files that were joined have a header each.
             elif any(map(str.strip, cells)) and tuple(cell.strip("\ufeff ") for cell in cells) != header.names:
-                yield Record(or_error(_fields, header, cells, keep_empty), origin, "row", folder)
+                fields = or_error(_fields, header, cells, schema.keeps_empty_cells)
+                yield Record(
+                    fields, origin, "row", folder, None if schema.keeps_empty_cells else partial(or_, empty, fields)
+                )
+            elif counts_blanks and len(cells) == len(header.names) and not any(map(str.strip, cells)):
+                yield Record({}, origin, "row", folder, empty.copy)
 
 
 def _fields(header: Header, cells: list[str], keep_empty: bool) -> dict[str, str]:

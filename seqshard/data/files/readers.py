@@ -74,9 +74,7 @@ def identify(path: Path, schema: Schema) -> DataFile:
     if kind == CSV:
         header = csv_files.find_header(path, head, "\t" if suffix == ".tsv" else ",", schema)
         details = f"{encoding}, {csv_files.SEPARATORS[header.separator]}, header on line {header.line}"
-        return DataFile(
-            path, CSV, details, partial(csv_files.read_csv, header=header, keep_empty=schema.keeps_empty_cells)
-        )
+        return DataFile(path, CSV, details, partial(csv_files.read_csv, header=header, schema=schema))
     if kind is None:
         raise DataError(
             f"{path}: its name does not say what it holds. End it in .jsonl, .json, .csv, .tsv, .parquet, .arrow or "

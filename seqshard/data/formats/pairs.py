@@ -1,7 +1,7 @@
 """Read preference pairs: a chosen and a rejected response to one prompt."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -10,17 +10,22 @@ import numpy as np
 
 from seqshard.data.document import Document
 from seqshard.data.files.records import Record
-from seqshard.data.formats.messages import Conversation, content_of, role_of
+from seqshard.data.formats.canonical import canonical_entries
+from seqshard.data.formats.columns import Renamable
+from seqshard.data.formats.messages import Conversation, content_text
 from seqshard.data.formats.prompts import (
-    AS_CHAT,
     PROMPT_KEYS,
     PromptedSchema,
     check_asks,
     check_plain_prompt,
     read_chat,
 )
+from seqshard.data.formats.reasoning_column import reasoning_notes
 from seqshard.data.formats.sft import SIDES, Example, Sample, Text, with_targets
+from seqshard.data.formats.suggestions import renames_by_name
+from seqshard.data.formats.synonyms import role_of
 from seqshard.data.formats.values import check_no_unread_context, text_of, text_or_turns
+from seqshard.data.formats.weights import check_sample_weight
 from seqshard.errors import SampleError
 
 _SAME = '"chosen" and "rejected" are the same, so it would teach nothing'
@@ -36,13 +41,27 @@ class PairSchema(PromptedSchema):
     too_long: ClassVar[str] = "its prompt and longer response have {length:,} tokens, and data.max_length is {limit:,}"
     overlong_rules: ClassVar[tuple[str, ...]] = ("truncate", "drop")
 
-    def is_sample(self, names: Iterable[str]) -> bool:
-        return self._blank(names).keys() >= set(SIDES)
+    def _is_complete(self, fields: dict[str, Any]) -> bool:
+        return fields.keys() >= set(SIDES)
 
-    def example(self, record: Record, vision: bool) -> Example:
+    def _choices(self) -> Sequence[Sequence[str]]:
+        return [("instruction" if self.format == "auto" else PROMPT_KEYS[self.format], *SIDES), SIDES]
+
+    def _example(self, record: Record, vision: bool) -> Example:
         fields = self._fields_of(record)
+        name, samples, finish = self._pair(fields, record, vision)
+        check_sample_weight(fields)
+        if notes := reasoning_notes(fields, "", is_needed=False):
+            samples = [replace(sample, notes=(*sample.notes, *notes)) for sample in samples]
+        return Example(name, samples, finish)
+
+    def _pair(self, fields: dict[str, Any], record: Record, vision: bool) -> Example:
         if missing := [side for side in SIDES if side not in fields]:
-            raise self._misfit(fields, self.expected) if missing[1:] else SampleError(f'its "{missing[0]}" is missing')
+            if missing[1:]:
+                raise self._misfit(record, fields, self.expected)
+            if renames := renames_by_name(fields, missing[0]):
+                raise Renamable(f'its "{missing[0]}" is missing', renames)
+            raise SampleError(f'its "{missing[0]}" is missing')
         if (key := self._prompt_key(fields)) is None and self.format != "auto":
             raise SampleError(
                 f'it has no "{PROMPT_KEYS[self.format]}", where data.format: {self.format} has the prompt'
@@ -87,7 +106,7 @@ def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def _no_prompt(fields: dict[str, Any]) -> SampleError:
     if likely := _likely_prompt(fields):
-        return SampleError(f'it has no "prompt", and its "{likely}" would be left out', AS_CHAT.format(likely))
+        return Renamable(f'it has no "prompt", and its "{likely}" would be left out', {likely: "instruction"})
     return SampleError('its prompt is empty: it has no "prompt", and "chosen" and "rejected" do not start with one')
 
 
@@ -114,20 +133,17 @@ def _texts(fields: dict[str, Any], prompt_key: str | None, vision: bool) -> list
 
 def _check_repeated(prompt: list[Any], key: str, chats: list[Conversation]) -> None:
     """A prompt beside full conversations is not read, so it must say nothing that they do not."""
-    written = [_words(message) for chat in chats for message in chat.messages]
-    if not all(any(_words(message) in text for text in written) for message in prompt):
+    written = [_words(content_text(message["content"])) for chat in chats for message in chat.messages]
+    if not all(any(_words(entry.text) in text for text in written) for entry in canonical_entries(prompt)):
         raise SampleError(
             f'"chosen" and "rejected" are full conversations, but do not hold its "{key}"',
             f'data.columns can rename "{key}" to another name, which leaves it out',
         )
 
 
-def _words(turn: Any) -> str:
-    """Its text, without white space and the tags of images and videos."""
-    content = content_of(turn)
-    if isinstance(content, list):
-        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    return re.sub(r"\s|<image>|<video>", "", str(content or ""))
+def _words(text: str) -> str:
+    """Without white space and the tags of images and videos."""
+    return re.sub(r"\s|<image>|<video>|<IMG_CONTEXT>|<VIDEO_CONTEXT>", "", text)
 
 
 def _responses_only(chats: list[Conversation]) -> list[Sample]:

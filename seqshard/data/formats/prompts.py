@@ -1,7 +1,7 @@
 """Read prompts, for the model to answer and reward functions to judge. Pairs find their prompts here too."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
 from functools import partial
@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 
 from seqshard.data.document import Document
 from seqshard.data.files.records import Record
-from seqshard.data.formats.messages import MEDIA_KEYS, Conversation, PartReader, read_conversation, with_listed_media
+from seqshard.data.formats.messages import Conversation, read_conversation
+from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
 from seqshard.data.formats.sft import NO_TEMPLATE, RENAMING, SIDES, Example, Schema, Text
-from seqshard.data.formats.values import alpaca_prompt, needs_template, shown_keys, text_or_turns, turns_of
+from seqshard.data.formats.values import alpaca_prompt, needs_template, text_or_turns, turns_of
 from seqshard.errors import DataError, SampleError
 
 PROMPT_KEYS = {"completion": "prompt", "messages": "messages", "sharegpt": "conversations", "alpaca": "instruction"}
@@ -43,14 +44,14 @@ class PromptedSchema(Schema):
             return turns_of(fields, key)
         return text_or_turns(fields, key)
 
-    def _misfit(self, fields: dict[str, Any], needs: str) -> SampleError:
+    def _misfit(self, record: Record, fields: dict[str, Any], needs: str) -> SampleError:
         if Schema().is_sample(fields):
             hint = f"it is a sample for method: sft; {RENAMING}"
         elif all(side in fields for side in SIDES):
             hint = f"it is a pair for method: dpo or reward; {RENAMING}"
         else:
             hint = f"prompts alone are for method: ppo or grpo; {RENAMING}" if self._prompt_key(fields) else RENAMING
-        return SampleError(f"it has {shown_keys(fields)}, but needs {needs}", hint)
+        return self._unknown(record, f"needs {needs}", hint)
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,16 @@ class PromptSchema(PromptedSchema):
     too_long: ClassVar[str] = "it has {length:,} tokens, and data.max_length leaves {limit:,} beside the response"
     overlong_rules: ClassVar[tuple[str, ...]] = ("drop",)
 
-    def is_sample(self, names: Iterable[str]) -> bool:
-        return self._prompt_key(self._blank(names)) is not None
+    def _is_complete(self, fields: dict[str, Any]) -> bool:
+        return self._prompt_key(fields) is not None
 
-    def example(self, record: Record, vision: bool) -> Example:
+    def _choices(self) -> Sequence[Sequence[str]]:
+        return [("messages",), ("instruction",)] if self.format == "auto" else [(PROMPT_KEYS[self.format],)]
+
+    def _example(self, record: Record, vision: bool) -> Example:
         fields = self._fields_of(record)
         if (key := self._prompt_key(fields)) is None:
-            raise self._misfit(fields, self.expected if self.format == "auto" else PROMPT_KEYS[self.format])
+            raise self._misfit(record, fields, self.expected if self.format == "auto" else PROMPT_KEYS[self.format])
         sample: Text | Conversation
         if isinstance(prompt := self._prompt(fields, key, vision), str):
             check_plain_prompt(prompt, fields, vision)
@@ -103,8 +107,7 @@ def holds_prompt(name: str, prompt_key: str) -> bool:
 
 
 def read_chat(turns: list[Any], fields: dict[str, Any], vision: bool, record: Record) -> Conversation:
-    turns = with_listed_media(turns, PartReader(fields, vision)) if vision else turns
-    return read_conversation(turns, fields, vision, record.folder)
+    return read_conversation(turns, fields, vision, record.folder, places_media=vision)
 
 
 def check_asks(prompt: list[dict[str, Any]]) -> None:
@@ -116,6 +119,7 @@ def check_asks(prompt: list[dict[str, Any]]) -> None:
 def check_plain_prompt(prompt: str, fields: dict[str, Any], vision: bool) -> None:
     if not prompt.strip():
         raise SampleError('its "prompt" is empty')
+    check_no_other_media(fields, [prompt], is_chat=False)
     if PartReader(fields, vision).missing_tags("") or needs_template(fields):
         raise SampleError(f"it is plain text and {NO_TEMPLATE}", AS_CHAT.format("prompt"))
 

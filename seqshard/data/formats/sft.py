@@ -1,8 +1,8 @@
 """Read samples for supervised fine-tuning: chats, completions, text or token ids. The keys tell the format."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,16 +11,22 @@ from numpy.typing import NDArray
 from seqshard.data.document import Document
 from seqshard.data.files.json_files import decoded
 from seqshard.data.files.records import Record
-from seqshard.data.formats.messages import MEDIA_KEYS, Conversation, PartReader, present_fields, read_conversation
+from seqshard.data.formats.columns import Renamable, as_setting, renamed, shown_keys, with_renamed_turns
+from seqshard.data.formats.layouts import in_usual_layout, is_segments, with_usual_names
+from seqshard.data.formats.messages import Conversation, read_conversation
+from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
+from seqshard.data.formats.reasoning_column import reasoning_notes, with_reasoning
+from seqshard.data.formats.suggestions import record_renames, renames_by_name
+from seqshard.data.formats.synonyms import CHATS, COLUMNS, LABELS, LAYOUTS, REASONING, SAMPLE_WEIGHTS, present_fields
 from seqshard.data.formats.values import (
     alpaca_prompt,
     as_messages,
     check_no_unread_context,
     needs_template,
-    shown_keys,
     text_of,
     turns_of,
 )
+from seqshard.data.formats.weights import as_number, check_label, check_sample_weight
 from seqshard.errors import SampleError
 
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -39,20 +45,17 @@ SIDES = ("chosen", "rejected")
 RENAMING = "data.columns renames keys"
 NO_TEMPLATE = "goes through no chat template, so its tools, images, videos or system prompt have no place"
 _IS_PAIR = 'it is a pair of "chosen" and "rejected"', "pairs are for method: dpo or reward"
-_OTHER_NAMES = {
-    "conversations": ("conversation",),
-    "output": ("response",),
-    "completion": ("response",),
-    "input": ("context",),
-    "system": ("system_prompt",),
-}
 KEYS = frozenset(
     [
-        *(key for keys in (*FORMATS.values(), _OTHER_NAMES, *_OTHER_NAMES.values()) for key in keys),
+        *(key for keys in (*FORMATS.values(), COLUMNS, *COLUMNS.values()) for key in keys),
+        *(old for names in LAYOUTS for old, new in names.items() if new in SIDES),
         *MEDIA_KEYS,
         *("history", "tools", "functions", "chat_template_kwargs", *SIDES, *TOKEN_KEYS),
     ]
 )
+"""Those that are read wherever they stand."""
+_IN_ANY_CASE = KEYS.union(*LAYOUTS, CHATS, LABELS, REASONING, SAMPLE_WEIGHTS, ["audio", "audios"])
+_GREETING = "open with the assistant's turn, which is kept as context and not learned: nothing comes before it."
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class Text:
     prompt: str
     learned: str | None
     """None if the model is to write it."""
+    context: tuple[tuple[int, int], ...] = ()
+    """The spans of `learned` that are not learned after all."""
+    notes: tuple[str, ...] = ()
+
+    def targets(self, end: int) -> list[tuple[int, int]]:
+        """Spans of the prompt and what follows it, up to `end`."""
+        edges = [len(self.prompt) + edge for span in self.context for edge in span]
+        spans = zip([len(self.prompt), *edges[1::2]], [*edges[::2], end], strict=True)
+        return [(start, stop) for start, stop in spans if start < stop]
 
 
 Sample = Conversation | Text | Document
@@ -96,29 +108,76 @@ class Schema:
     """From a key of the data to the key that it stands for."""
 
     def is_sample(self, names: Iterable[str]) -> bool:
-        fields = self._blank(names)
-        return any(all(key in fields for key in keys) for keys in FORMATS.values())
+        """Of a header, or of a record, whose values then count too."""
+        try:
+            if isinstance(names, dict) and self._is_complete(self._fields(names)):
+                return True
+        except SampleError:
+            pass  # it is named when the record is read
+        blank = {name.strip().lower(): "" for name in names}
+        if isinstance(names, dict) or len(blank) == 1:  # one word may be a title
+            return self._is_complete(self._fields(blank, other_layouts=False))
+        fields = self._fields(blank)
+        return self._is_complete(
+            fields | {"messages": ""} if fields.keys() & {*CHATS, "segments"} - {"input"} else fields
+        )
 
     def example(self, record: Record, vision: bool) -> Example:
-        name, sample = self.read(record, vision)
+        try:
+            return self._example(record, vision)
+        except Renamable as error:
+            raise error.worded(self.columns) from None
+
+    def suggestion(self, given: dict[str, Any]) -> str:
+        """A sentence with a `data.columns` that would make a sample of this record, or nothing."""
+        renames = record_renames(renamed(given, self.columns), self._choices())
+        return f"Try {as_setting(renames, self.columns)}." if renames else ""
+
+    def is_blank(self, given: dict[str, Any]) -> bool:
+        """Whether it is a row of plain text that has none, as between wikitext's paragraphs."""
+        if self.kind != "samples" or self.format not in ("auto", "text", "files"):
+            return False
+        named = {name.strip().lower(): value for name, value in renamed(given, self.columns).items()}
+        if "text" not in named or not _is_empty(named["text"]):
+            return False
+        read = KEYS.union(*LAYOUTS, CHATS) if self.format == "auto" else MEDIA_KEYS
+        others = (value for name, value in named.items() if name in read)
+        return all(map(_is_empty, others))
+
+    def _example(self, record: Record, vision: bool) -> Example:
+        try:
+            name, sample = self.read(record, vision)
+        except SampleError:
+            if isinstance(record.fields, dict) and self.is_blank((record.with_nulls or record.fields.copy)()):
+                return Example("text", [], with_targets)
+            raise
         return Example(name, [sample], with_targets)
 
     def read(self, record: Record, vision: bool) -> tuple[str, Sample]:
         """The name of its format, and the sample. Without `vision`, one that has an image or video is an error."""
         fields = self._fields_of(record)
         is_pair = all(side in fields for side in SIDES)
-        if is_pair and not self.is_sample(fields):
+        if is_pair and not self._is_complete(fields):
             raise SampleError(*_IS_PAIR)
         name, sample = self._sample(fields, record, vision)
+        check_sample_weight(fields)
         if isinstance(sample, Conversation):
             # Some sets of pairs have the chosen conversation under "messages" too. In others, that is the prompt.
             if is_pair and not (sample.messages and sample.messages[-1]["role"] == "assistant"):
                 raise SampleError(*_IS_PAIR)
             sample.check_learned()
+            answer = [message for message in sample.messages if message["role"] == "assistant"][-1]
+            check_label(fields, answer["content"])
+            return _chat_or_text(name, with_reasoning(sample, fields, is_last=name in ("alpaca", "completion")))
+        check_label(fields, sample.learned if isinstance(sample, Text) and name == "completion" else None)
+        if isinstance(sample, Text):
+            check_no_other_media(fields, [sample.prompt, sample.learned], is_chat=False)
+            notes = reasoning_notes(fields, f"{sample.prompt}{sample.learned}", is_needed=name == "completion")
+            sample = replace(sample, notes=notes)
         return name, sample
 
     def _sample(self, fields: dict[str, Any], record: Record, vision: bool) -> tuple[str, Sample]:
-        name = self._format(fields)
+        name = self._format(fields, record)
         if name in ("messages", "sharegpt"):
             return name, read_conversation(turns_of(fields, FORMATS[name][0]), fields, vision, record.folder)
         if name == "alpaca":
@@ -135,54 +194,69 @@ class Schema:
             raise SampleError(f"it {NO_TEMPLATE}")
         if name == "tokens":
             return name, read_token_ids(fields)
+        if name == "text" and is_segments(fields["text"]):
+            return name, _segments(fields["text"])
         prompt, learned = "" if name == "text" else text_of(fields, "prompt"), text_of(fields, FORMATS[name][-1])
         if not learned.strip():
             raise SampleError(f'"{FORMATS[name][-1]}" is empty, so it would teach nothing')
         return name, Text(prompt, learned)
 
-    def _blank(self, names: Iterable[str]) -> dict[str, Any]:
-        """The fields of a record with these columns, and empty cells."""
-        return self._fields({name.strip().lower(): "" for name in names})
+    def _is_complete(self, fields: dict[str, Any]) -> bool:
+        return any(all(key in fields for key in keys) for keys in FORMATS.values())
+
+    def _choices(self) -> Sequence[Sequence[str]]:
+        """The keys to suggest for an unknown layout, in the order of preference."""
+        names = ("messages", "alpaca", "text") if self.format in ("auto", "files") else (self.format,)
+        return [FORMATS[name] for name in names if name != "tokens"]
+
+    def _unknown(self, record: Record, fault: str, hint: str = RENAMING) -> SampleError:
+        """`fault` goes on from the record's keys."""
+        given = _given(record)
+        fault = f"it has {shown_keys(name for name, value in given.items() if value is not None)}, but {fault}"
+        remedy = "" if Schema()._is_complete(self._fields(given)) else self.suggestion(given)
+        return SampleError(fault, "" if remedy else hint, remedy=remedy)
 
     def _fields_of(self, record: Record) -> dict[str, Any]:
         if isinstance(record.fields, SampleError):
             raise record.fields
-        if not isinstance(record.fields, dict):
+        if not (isinstance(record.fields, dict) or _is_bare_chat(record.fields)):
             raise SampleError(f"expected an object with {self.expected}")
-        return self._fields(record.fields)
+        return self._fields(_given(record))
 
-    def _renamed(self, given: dict[str, Any]) -> dict[str, Any]:
-        if not self.columns:
-            return given
-        new_names = {old.lower(): new.lower() for old, new in self.columns.items()}
-        renamed = {new_names[old]: value for key, value in given.items() if (old := key.strip().lower()) in new_names}
-        taken = new_names.keys() | new_names.values()
-        return {key: value for key, value in given.items() if key.strip().lower() not in taken} | renamed
+    def _renamed(self, given: Any) -> dict[str, Any]:
+        """A bare list of messages has no columns."""
+        return renamed(given, self.columns) if isinstance(given, dict) else {}
 
-    def _fields(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _fields(self, given: dict[str, Any], other_layouts: bool = True) -> dict[str, Any]:
         # Python writes a value that pandas lacks as NaN.
-        fields = {key: value for key, value in present_fields(self._renamed(given), KEYS).items() if not _is_nan(value)}
-        for key, others in _OTHER_NAMES.items():
-            for other in others:
-                if other in fields and fields.get(key, "") == "":
-                    fields[key] = fields[other]
+        present = present_fields(self._renamed(given), _IN_ANY_CASE)
+        fields = {key: value for key, value in present.items() if not _is_nan(value)}
+        fields = with_usual_names(with_renamed_turns(fields, self.columns))
+        if other_layouts and not self._is_complete(fields):
+            other = in_usual_layout(fields)
+            fields = other if self._is_complete(other) or other.keys() >= set(SIDES) else fields
         if {"input", "output"} <= fields.keys() and not fields.keys() & {"prompt", "messages", "conversations"}:
             fields.setdefault("instruction", "")  # to a CSV file, an empty cell is an absent key
         return fields
 
-    def _format(self, fields: dict[str, Any]) -> str:
+    def _format(self, fields: dict[str, Any], record: Record) -> str:
         chosen = "text" if self.format == "files" else self.format
         formats = FORMATS if chosen == "auto" else {chosen: FORMATS[chosen]}
         found = [name for name, keys in formats.items() if all(key in fields for key in keys)]
+        if len(found) > 1 and _is_empty(fields.get("text", 0)):
+            found.remove("text")
         if chosen == "auto" and found == ["text"] and "instruction" in fields:
             found = []  # an Alpaca row without its output, whose text is only a prompt
         if not found:
             for keys in formats.values():
                 if len(missing := [key for key in keys if key not in fields]) == 1 and keys[0] not in missing:
                     hint = "prompts alone are for method: ppo or grpo" if keys[0] == "prompt" else ""
-                    raise SampleError(f'it has "{keys[0]}", but its "{missing[0]}" is missing or empty', hint)
+                    fault = f'it has "{keys[0]}", but its "{missing[0]}" is missing or empty'
+                    if missing[0] not in _names(record) and (renames := renames_by_name(fields, missing[0])):
+                        raise Renamable(f"{fault}: its keys are {shown_keys(_given(record))}", renames)
+                    raise SampleError(fault, hint)
             wanted = EXPECTED if chosen == "auto" else " and ".join(FORMATS[chosen])
-            raise SampleError(f"it has {shown_keys(fields)}, but a sample needs {wanted}", RENAMING)
+            raise self._unknown(record, f"a sample needs {wanted}")
         if found == ["alpaca", "text"] and text_of(fields, "output").strip() in str(fields["text"]):
             return "alpaca"  # the text is the same sample, written out in some model's prompt
         if len(found) > 1:
@@ -198,6 +272,54 @@ def with_targets(documents: list[Document]) -> list[Document]:
 
 def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or _is_nan(value) or (not value.strip() if isinstance(value, str) else value == [])
+
+
+def _is_bare_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _given(record: Record) -> dict[str, Any]:
+    return record.fields if isinstance(record.fields, dict) else {"messages": record.fields}
+
+
+def _names(record: Record) -> set[str]:
+    """Of its columns, the empty ones too."""
+    return {name.strip().lower() for name in (record.with_nulls() if record.with_nulls else _given(record))}
+
+
+def _chat_or_text(name: str, chat: Conversation) -> tuple[str, Sample]:
+    """Generation never starts from nothing. So ms-swift and xtuner write plain text as one turn of the assistant's."""
+    first, *others = chat.messages
+    if first["role"] != "assistant" or 0 in chat.unlearned:
+        return name, chat
+    if others:
+        chat = replace(chat, unlearned=chat.unlearned | {0}, notes=(*chat.notes, _GREETING))
+        chat.check_learned()
+        return name, chat
+    if chat.tools or first.keys() & {"tool_calls", "reasoning_content"}:
+        raise SampleError(
+            "it has only the assistant's turn, which is plain text and has no place for tools or reasoning"
+        )
+    if not first["content"].strip():
+        raise SampleError("its only turn is empty, so it would teach nothing")
+    return "text", Text("", first["content"], notes=chat.notes)
+
+
+def _segments(segments: list[dict[str, Any]]) -> Text:
+    """axolotl's texts, each with a label that says whether it is learned."""
+    text, context = "", []
+    for segment in segments:
+        if (label := as_number(segment["label"])) not in (0, 1):
+            raise SampleError('"segments" has a "label" that is neither true nor false')
+        start, text = len(text), text + text_of(segment, "text")
+        context += [] if label else [(start, len(text))]
+    if sum(end - start for start, end in context) == len(text):
+        raise SampleError('"segments" has no text with a true "label", so it would teach nothing')
+    return Text("", text, tuple(context))
 
 
 def _completion_turns(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:

@@ -1,19 +1,15 @@
 """Read the values of a record as text or as turns, alike in samples, pairs and prompts."""
 
-import json
 import re
 from typing import Any
 
 from seqshard.data.files.json_files import decoded, decoded_items
-from seqshard.data.formats.messages import PartReader, content_of, role_of
+from seqshard.data.formats.parts import PartReader
+from seqshard.data.formats.synonyms import content_of, role_of
 from seqshard.errors import SampleError
 
 _LIKE_OBJECTS = re.compile(r"\s*\[\s*\{")
 _LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2""", re.IGNORECASE)
-
-
-def shown_keys(fields: dict[str, Any]) -> str:
-    return ", ".join(json.dumps(key[:40]) for key in list(fields)[:8]) or "no value"
 
 
 def text_of(fields: dict[str, Any], key: str) -> str:
@@ -31,13 +27,19 @@ def turns_of(fields: dict[str, Any], key: str) -> list[Any]:
 
 def alpaca_prompt(fields: dict[str, Any], parts: PartReader) -> list[dict[str, Any]]:
     history = decoded(fields.get("history"), "history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    is_chat = isinstance(history, list) and all(map(role_of, history))
+    if not is_chat and not (
+        isinstance(history, list) and all(isinstance(one, list) and len(one) == 2 for one in history)
+    ):
         raise SampleError('"history" is not a list of [question, answer] pairs')
     question = "\n\n".join(text for key in ("instruction", "input") if (text := text_of(fields, key)).strip())
     if not question:
         raise SampleError('its "instruction" is missing or empty')
-    texts = [*(text for pair in history for text in pair), parts.missing_tags(f"{history}{question}") + question]
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    if not is_chat:
+        history = [
+            {"role": role, "content": pair[at]} for pair in history for at, role in enumerate(("user", "assistant"))
+        ]
+    return [*history, {"role": "user", "content": parts.missing_tags(f"{history}{question}") + question}]
 
 
 def as_messages(fields: dict[str, Any], key: str) -> list[Any] | None:

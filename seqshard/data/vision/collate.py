@@ -19,7 +19,8 @@ from seqshard.data.chat.template import OTHER_TEMPLATE
 from seqshard.data.chat.turns import Turn
 from seqshard.data.document import Document, Placed
 from seqshard.data.encoder import Draft, Encoder
-from seqshard.data.formats.messages import KINDS, Conversation, Kind
+from seqshard.data.formats.messages import Conversation
+from seqshard.data.formats.parts import KINDS, Kind
 from seqshard.data.formats.sft import Sample
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.tokenize import Ids, Span, Tokenizing

@@ -15,7 +15,7 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from seqshard.data.formats.messages import Kind, MediaPart
+from seqshard.data.formats.parts import Kind, MediaPart
 from seqshard.data.vision.decoders import Footage, Pixels, read_frames, read_image, scan_video
 from seqshard.data.vision.media_files import File, Sources
 from seqshard.errors import DataError, SampleError, reason

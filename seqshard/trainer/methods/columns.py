@@ -11,7 +11,7 @@ import datasets
 from torch.utils.data import IterableDataset
 
 from seqshard.data.dataset import StoredRows
-from seqshard.data.formats.prompts import PROMPT_KEYS, holds_prompt
+from seqshard.data.formats.prompts import PROMPT_KEYS, PromptSchema, holds_prompt
 from seqshard.data.stream import RowStream
 from seqshard.errors import RewardError
 
@@ -67,7 +67,8 @@ def _passed_on(records: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for record in records:
         fields = {str(name): value for name, value in record.items()} if isinstance(record, Mapping) else {}
         names = {name.strip().lower() for name, value in fields.items() if value is not None}
-        if key := next((key for key in PROMPT_KEYS.values() if key in names), None):
+        key = next((key for key in PROMPT_KEYS.values() if key in names), "")
+        if key or PromptSchema().is_sample(fields):
             yield {name: value for name, value in fields.items() if not holds_prompt(name, key)}
 
 

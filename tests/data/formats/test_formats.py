@@ -103,7 +103,7 @@ def test_tools_are_the_same_as_sharegpt_and_after_arrow_has_filled_in_nulls(load
 
 def test_samples_need_no_common_schema_and_a_null_argument_is_kept(load):
     rows = [tool_rows("f", {"x": value})[0] for value in (None, 1, "a", [1.5])]
-    corpus = load(*rows, {"messages": turns(["a"], "b")}, {"text": "c"})
+    corpus = load(*rows, {"messages": turns(["a"], "b")}, {"text": "c"}, encoder=WITH_TOOLS)
     assert '{"X": NULL}' in marked(corpus) and corpus.tally.formats == {"messages": 5, "text": 1}
 
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from seqshard.data.formats.messages import MediaPart
+from seqshard.data.formats.parts import MediaPart
 from seqshard.errors import SampleError
 from tests.support.chats import parse, turns
 from tests.support.media import image, line, video
