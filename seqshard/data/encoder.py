@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from seqshard.data.chat.reasoning import Handling
 from seqshard.data.chat.renderer import Chat, ChatRenderer
@@ -80,7 +80,15 @@ class Encoder:
         ids, trained, opening = tokens.ids, tokens.within(draft.learned), self._tokenize.opening
         before = [] if ids[: len(opening)].tolist() == opening else opening
         after = [] if draft.is_prompt or ids[-1:].tolist() == [self._eos_id] else [self._eos_id]
-        ids = np.concatenate([before, ids, after]).astype(np.int32)
-        trained = np.concatenate([np.zeros(len(before), dtype=bool), trained, np.ones(len(after), dtype=bool)])
+        _surround(ids, before, after)
+        _surround(trained, [False] * len(before), [True] * len(after))
         trained[:1] = False
         return Document(ids, trained)
+
+
+def _surround(values: NDArray[Any], before: list[Any], after: list[Any]) -> None:
+    """In place, since a long text's tokens may take 100 MB. Nothing else may have a view of `values`."""
+    start, end = len(before), len(before) + len(values)
+    values.resize(end + len(after), refcheck=False)
+    values[start:end] = values[: end - start]
+    values[:start], values[end:] = before, after

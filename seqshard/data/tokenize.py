@@ -1,26 +1,29 @@
 """Call the tokenizer, and find which tokens hold a part of the text."""
 
 import threading
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Encoding
 
+from seqshard.data import long_text
 from seqshard.data.files.records import MAX_TEXT_CHARACTERS
+from seqshard.data.long_text import Ids, LongText, Model, Span, Window
 from seqshard.errors import DataError, SampleError
 
-Span = tuple[int, int]
-Ids = NDArray[np.int32]
+_BATCH_CHARACTERS = 2**19
+"""The most that are tokenized, or whose offsets are held, at once."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    ids: NDArray[np.int32]
-    encoding: Any
+    ids: Ids
+    find: Callable[[Callable[[Span], bool]], int]
+    """The first token of whose place in the text something holds, as it then must of all later ones."""
 
     def within(self, spans: Iterable[Span]) -> NDArray[np.bool_]:
         """Whether each token holds a character of one of these spans of the text."""
@@ -30,11 +33,9 @@ class Tokens:
         return marked
 
     def _covering(self, start: int, end: int) -> slice:
-        """By bisection: making a list of all offsets takes a fifth as long as tokenizing."""
-        offsets, tokens = self.encoding.token_to_chars, range(len(self.ids))
         # Some tokenizers give a token of spaces no width.
-        first = bisect_left(tokens, True, key=lambda at: (span := offsets(at))[1] > start or span[0] >= start)
-        return slice(first, bisect_left(tokens, True, first, key=lambda at: offsets(at)[0] >= end))
+        first = self.find(lambda span: span[1] > start or span[0] >= start) if start else 0
+        return slice(first, self.find(lambda span: span[0] >= end))
 
 
 def check_text_length(length: int) -> None:
@@ -49,7 +50,7 @@ class Tokenizing:
                 f"The tokenizer of {tokenizer.name_or_path} does not say where its tokens are in the text, so "
                 "the targets cannot be marked. Use a model folder that has a tokenizer.json."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._model = tokenizer, Model(tokenizer.backend_tokenizer)
         self._lock = threading.Lock()  # a call may change its padding and truncation settings
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,17 +59,38 @@ class Tokenizing:
 
     def __call__(self, texts: Sequence[str]) -> list[Tokens]:
         """With no BOS or EOS but those in the text. The tokenizer spreads a batch over the cores."""
-        if not texts:
-            return []
-        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-        with self._lock:
-            batch = self.tokenizer(list(texts), add_special_tokens=False, **options)
-        pairs = zip(batch["input_ids"], batch.encodings, strict=True)
-        return [Tokens(np.array(ids, dtype=np.int32), encoding) for ids, encoding in pairs]
+        short = [text for text in texts if len(text) <= long_text.WINDOW]
+        holds_offsets = sum(map(len, short)) <= _BATCH_CHARACTERS
+        encodings = iter(self._encode(short, offsets=True) if holds_offsets else ())
+
+        def tokens(text: str) -> Tokens:
+            if len(text) > long_text.WINDOW or not holds_offsets:
+                return Tokens((long := self._long(text)).ids, long.find)
+            return Tokens(_ids(encoding := next(encodings)), Window(encoding, 0, len(text)).find)
+
+        return list(map(tokens, texts))
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
         """For callers that need not know where the tokens are in the text."""
-        return [tokens.ids for tokens in self(texts)]
+        batches = _batches(text for text in texts if len(text) <= long_text.WINDOW)
+        short = (ids for batch in batches for ids in map(_ids, self._encode(batch, offsets=False)))
+        return [next(short) if len(text) <= long_text.WINDOW else self._long(text).ids for text in texts]
+
+    def _long(self, text: str) -> LongText:
+        return LongText(text, lambda part: self._encode([part], offsets=True)[0], self._model)
+
+    def _encode(self, texts: list[str], offsets: bool) -> list[Encoding]:
+        """As calling the tokenizer does, which also makes Python lists of the results, and always finds offsets."""
+        tokenizer, backend = self.tokenizer, self.tokenizer.backend_tokenizer
+        with self._lock:
+            if texts and not type(tokenizer).__module__.startswith("transformers."):  # its class may change the text
+                return tokenizer(texts, add_special_tokens=False, verbose=False).encodings
+            if backend.truncation or backend.padding:
+                backend.no_truncation()
+                backend.no_padding()
+            if backend.encode_special_tokens != tokenizer.split_special_tokens:
+                backend.encode_special_tokens = tokenizer.split_special_tokens
+            return (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=False)
 
     @cached_property
     def opening(self) -> list[int]:
@@ -82,3 +104,17 @@ class Tokenizing:
         """The vocabulary and all rules, as text."""
         self(["a"])  # which clears the padding and truncation that the last call left behind
         return self.tokenizer.backend_tokenizer.to_str()
+
+
+def _ids(encoding: Encoding) -> Ids:
+    return np.array(encoding.ids, dtype=np.int32)
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = list[str](), 0
+    for text in texts:
+        if (size := size + len(text)) > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], len(text)
+        batch.append(text)
+    yield batch
