@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from uuid import uuid4
@@ -34,9 +35,9 @@ from seqshard.data.encoder import Encoder
 from seqshard.data.files.locations import Files, Location
 from seqshard.data.files.records import in_order
 from seqshard.data.formats.sft import Schema
-from seqshard.data.packing import ORDER_VERSION, Integers, Packing, Row, RowSampler, Steps, repack, shuffled_steps
+from seqshard.data.packing import ORDER_VERSION, Integers, Packing, Row, RowSampler, Steps, pack, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
-from seqshard.data.regrouping import Regrouping
+from seqshard.data.regrouping import Outline, Regrouping
 from seqshard.data.tokenize import Tokenizing
 from seqshard.data.vision.media_files import Sources, state
 from seqshard.errors import DataError, reason
@@ -153,7 +154,13 @@ class StoredRows:
     def __getitem__(self, row: int | list[int]) -> Row:
         """By its number in `packing`, or by its documents, as `order` gives them."""
         members = row if isinstance(row, list) else self.packing[range(len(self))[row]]
-        return [self.documents[index] for index in members]
+        return list(map(self._member, members))
+
+    def _member(self, index: int) -> Document:
+        return self.documents[index]
+
+    def with_separate_paths(self) -> "StoredRows":
+        return _PathRows(self.documents, pack(self.documents.path_lengths, self.packing.max_length))
 
     def __iter__(self) -> Iterator[Row]:
         return (self[row] for row in range(len(self)))
@@ -163,10 +170,17 @@ class StoredRows:
         return RowSampler(arrange, len(self), seed)
 
     def _regroup(self, steps: Steps, regrouping: Regrouping, random: np.random.Generator) -> Iterator[list[int]]:
-        return regrouping(self._arrange(steps, random), self.documents.content_reader())
+        return regrouping(self._arrange(steps, random), self.documents.outline_reader())
 
     def _arrange(self, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
         return shuffled_steps(repack(self.packing, random), np.arange(len(self)), steps, random)
+
+
+class _PathRows(StoredRows):
+    """Its packing is of paths."""
+
+    def _member(self, index: int) -> Document:
+        return self.documents.path(index)
 
 
 class StoredDocuments:
@@ -184,29 +198,43 @@ class StoredDocuments:
         self._fork_edges = np.append(0, counts.cumsum())
 
     @cached_property
+    def _path_edges(self) -> Integers:
+        return self._fork_edges + np.arange(len(self._fork_edges))
+
+    @cached_property
     def path_lengths(self) -> Integers:
         """Of all documents, one after the other."""
         starts, depths = self._forks.T
         ends = np.insert(starts, self._fork_edges[1:], self.lengths)
         return ends + np.insert(depths - starts, self._fork_edges[:-1], 0)
 
+    def attention_costs(self) -> Integers:
+        depths = np.insert(self._forks[:, 1], self._fork_edges[:-1], 0)
+        return np.add.reduceat(self.path_lengths**2 - depths**2, self._path_edges[:-1])
+
+    def path(self, index: int) -> Document:
+        """By its place in `path_lengths`."""
+        document = int(self._path_edges.searchsorted(index, "right")) - 1
+        return next(islice(self[document].paths(), index - self._path_edges[document], None))
+
     def fields(self) -> Iterator[dict[str, Any]]:
         """Each document's, without reading its tokens."""
         return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
 
-    def content_reader(self) -> Callable[[int], np.ndarray]:
-        """For `Document.content` by index. Each rank asks for all replicas' documents, so text is not copied."""
+    def outline_reader(self) -> Callable[[int], Outline]:
+        """By index. Each rank asks for all replicas' documents, so text is not copied."""
         chunks = [chunk.flatten().to_numpy() for chunk in self._table.column("ids").chunks]
         firsts = np.cumsum([0, *map(len, self._table.column("ids").chunks)]).tolist()
         edges, has_media = np.append(0, self.lengths.cumsum()), self._table.column("media").is_valid().to_numpy()
 
-        def content(index: int) -> np.ndarray:
-            if has_media[index]:
-                return self[index].content()
+        def outline(index: int) -> Outline:
+            if has_media[index] or self._fork_edges[index] < self._fork_edges[index + 1]:
+                return Outline.of(self[index])
             before = edges[firsts[chunk := bisect_right(firsts, index) - 1]]
-            return chunks[chunk][edges[index] - before : edges[index + 1] - before]
+            ids = chunks[chunk][edges[index] - before : edges[index + 1] - before]
+            return Outline(ids, len(ids), len(ids))
 
-        return content
+        return outline
 
     def __getitem__(self, index: int) -> Document:
         row = self._table.fast_slice(index, 1)
@@ -289,7 +317,7 @@ def _open(folder: Path, manifest: bytes, check_media: bool) -> Entry | None:
             return None
         if check_media and any(state(Path(name)) != seen for name, seen in about["media"].items()):
             return None
-        return Entry(StoredDocuments(path), Tally(**about["tally"]), about["digest"], about["largest_id"], False)
+        return Entry(StoredDocuments(path), Tally.restored(about["tally"]), about["digest"], about["largest_id"], False)
     except (OSError, TypeError, ValueError):
         return None
 

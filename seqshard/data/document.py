@@ -15,6 +15,12 @@ from seqshard.prefixes import depth_first
 if TYPE_CHECKING:
     from seqshard.data.vision.media import Medium
 
+MOST_COPIES = 512
+"""A batch has each path in full, at some 70 bytes of host memory a token. So a tree's paths may have this many times
+its tokens, which takes at least as many paths."""
+_PIXELS_WEIGHT = 64
+"""A token of an image or video counts as so many there, since each path also has its pixels."""
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -66,6 +72,11 @@ class Document:
     def longest(self) -> int:
         """The length of the longest path, which is what a model needs positions for."""
         return max(self.path_lengths) if self.forks else len(self)
+
+    @property
+    def attention_cost(self) -> int:
+        """Twice its attention scores, with a common prefix computed once."""
+        return sum((depth + end - start) ** 2 - depth**2 for start, end, depth in self._branches())
 
     def _branches(self) -> Iterator[tuple[int, int, int]]:
         """For each path, where its own tokens start and end, and how many come before them."""
@@ -143,18 +154,20 @@ class Document:
 
 def trees(paths: Iterable[Document], limit: int | None = None) -> Iterator[Document]:
     """These paths in order, as documents of at most `limit` tokens. Each holds once what a forward would share."""
-    branches, size = list[tuple[Document, int]](), 0
+    branches, size, copies = list[tuple[Document, int]](), 0, 0
     before: NDArray[np.int32] | None = None
     for path in paths:
         content = path.content()
         depth = 0 if before is None else depth_first([before, content])[1][1]
         # A target is one of a path's own tokens, even where the path before has the same.
         depth = path._cut_before_media(min(depth, int(path.trained.argmax())))
-        if branches and limit is not None and size + len(path) - depth > limit:
+        weight = len(path) + (_PIXELS_WEIGHT - 1) * sum(placed.end - placed.start for placed in path.media)
+        grown = size + len(path) - depth
+        if branches and limit is not None and (grown > limit or copies + weight > MOST_COPIES * grown):
             yield _joined(branches)
-            branches, size, depth = [], 0, 0
+            branches, size, copies, depth = [], 0, 0, 0
         branches.append((path._slice(depth, len(path)), depth))
-        size, before = size + len(path) - depth, content
+        size, copies, before = size + len(path) - depth, copies + weight, content
     if branches:
         yield _joined(branches)
 

@@ -34,6 +34,8 @@ class Packing:
     """Where each row starts in `members`, and where the last one ends."""
     max_length: int | None = None
     """None if documents are not packed."""
+    document_costs: Integers | None = None
+    """Each one's `attention_cost`. None stands for the squares of `lengths`, as without forks."""
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -46,7 +48,8 @@ class Packing:
 
     def costs(self) -> Integers:
         """Attention's work for each row. A document attends only to itself."""
-        return np.add.reduceat(self.lengths[self.members] ** 2, self.edges[:-1])
+        costs = self.lengths**2 if self.document_costs is None else self.document_costs
+        return np.add.reduceat(costs[self.members], self.edges[:-1])
 
 
 def pack(
@@ -72,7 +75,7 @@ def repack(packing: Packing, random: np.random.Generator) -> Packing:
         other = pack(packing.lengths, packing.max_length, random=random)
         if (spare := len(packing) - len(other)) >= 0:
             cuts = random.choice(np.setdiff1d(np.arange(len(other.members)), other.edges), spare, replace=False)
-            return replace(other, edges=np.union1d(other.edges, cuts))
+            return replace(packing, members=other.members, edges=np.union1d(other.edges, cuts))
     return packing
 
 
@@ -102,14 +105,16 @@ def best_fit(lengths: Integers, max_length: int, order: Integers) -> Packing:
 def collate_rows(rows: Sequence[Row]) -> dict[str, Tensor]:
     """All rows as one, with no padding. `position_ids` restart at each path of each document."""
     documents = [path for row in rows for document in row for path in document.paths()]
-    ids = np.concatenate([document.ids for document in documents])
+    # An agent trace's paths have millions of tokens, so each column is written once.
+    ids = np.concatenate([document.ids for document in documents], dtype=np.int64)
     trained = np.concatenate([document.trained for document in documents])
+    positions = np.arange(max(map(len, documents)), dtype=np.int64)
     columns = {
         "input_ids": ids,
         "labels": np.where(trained, ids, -100),
-        "position_ids": np.concatenate([np.arange(len(document)) for document in documents]),
+        "position_ids": np.concatenate([positions[: len(document)] for document in documents]),
     }
-    return {name: torch.from_numpy(values).long()[None] for name, values in columns.items()}
+    return {name: torch.from_numpy(values)[None] for name, values in columns.items()}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,12 @@ CHANGES = {
     "dropped": "dropped as too long",
     "skipped": "skipped as invalid",
 }
+_BLANK = "are blank, and were skipped."
+_FORKED = (
+    "became several paths, as their later prompts do not have the earlier turns as those were generated: a chat "
+    "template may drop earlier thinking, for one. Each turn is learned once, after its own prompt."
+)
+_INVISIBLE = "have {}. That is kept as it is, and gives other tokens than the plain form."
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 2**18
 
 
@@ -54,14 +60,21 @@ class Tally:
     dropped: int = 0
     skipped: int = 0
     first_skipped: str = ""
-    oddities: dict[str, int] = field(default_factory=Counter)
-    """The samples with each of the `_invisible_differences`."""
     formats: dict[str, int] = field(default_factory=Counter)
     remarks: dict[str, int] = field(default_factory=Counter)
     """The samples with each of the notes on how they were read."""
-    blank: int = 0
-    """Records that hold no text."""
     forks: int = 0
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Tally":
+        """Format 1 has the `_invisible_differences` under a key of their own."""
+        remarks = {_INVISIBLE.format(name): count for name, count in stored.get("oddities", {}).items()}
+        return cls(**{"remarks": remarks} | {key: value for key, value in stored.items() if key != "oddities"})
+
+    @property
+    def blank(self) -> int:
+        """Records that hold no text."""
+        return self.remarks.get(_BLANK, 0)
 
     @property
     def paths(self) -> int:
@@ -84,11 +97,11 @@ class Tally:
         return f"{self.documents:,} documents{paths}, {self.tokens:,} tokens{targets}{media}{notes}"
 
     def notes(self) -> list[str]:
-        notes = [f"The first that was skipped: {self.first_skipped}"] if self.skipped else []
-        notes += [f"{self.blank:,} blank sample(s) were skipped."] if self.blank else []
-        notes += [f"{count:,} sample(s) {remark}" for remark, count in self.remarks.items()]
-        ending = "That is kept as it is, and gives other tokens than the plain form."
-        return notes + [f"{count:,} sample(s) have {name}. {ending}" for name, count in self.oddities.items()]
+        return list(self.notes_by_kind().values())
+
+    def notes_by_kind(self) -> dict[str, str]:
+        notes = {"skipped": f"The first that was skipped: {self.first_skipped}"} if self.skipped else {}
+        return notes | {remark: f"{count:,} sample(s) {remark}" for remark, count in self.remarks.items()}
 
     def check_not_empty(self, name: str) -> None:
         if not self.documents:
@@ -105,7 +118,6 @@ class _Pending(NamedTuple):
     finish: Callable[[list[Document]], list[Document]] | SampleError
     format: str = ""
     drafts: Sequence[Draft | Document] = ()
-    invisible: Sequence[str] = ()
     notes: Sequence[str] = ()
 
 
@@ -120,9 +132,10 @@ def read_documents(
                 if isinstance(item.finish, SampleError):
                     raise item.finish
                 if not item.drafts:
-                    tally.blank += 1
+                    tally.remarks[_BLANK] += 1
                     continue
-                documents = _fitted(item.finish([next(finished) for _ in item.drafts]), item.origin, rules, tally)
+                full = item.finish([next(finished) for _ in item.drafts])
+                documents = _fitted(full, item.origin, rules, tally)
             except SampleError as error:
                 if not rules.skip_invalid:
                     remedy = error.remedy or f"Fix or remove the {item.unit}, or set data.skip_invalid: true."
@@ -131,9 +144,7 @@ def read_documents(
                 tally.first_skipped = tally.first_skipped or f"{item.origin}: {error}"
                 continue
             tally.formats[item.format] += 1
-            for name in item.invisible:
-                tally.oddities[name] += 1
-            for note in item.notes:
+            for note in (*item.notes, _FORKED) if documents and any(one.forks for one in full) else item.notes:
                 tally.remarks[note] += 1
             for document in documents:
                 tally.add(document)
@@ -145,7 +156,7 @@ def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) 
     documents, limit = _with_fitting_paths(documents, origin, rules, tally), rules.max_length
     if rules.schema.row_size:
         return documents
-    return [tree for one in documents for tree in (trees(one.paths(), limit) if len(one) > limit else [one])]
+    return [tree for one in documents for tree in (trees(one.paths(), limit) if one.forks else [one])]
 
 
 def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
@@ -194,7 +205,7 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
             text = "".join(one.text for one in drafts if isinstance(one, Draft))
             invisible = _invisible_differences(record.fields, text)
             notes = dict.fromkeys(note for one in (*samples, *drafts) for note in getattr(one, "notes", ()))
-            return _Pending(record.origin, record.unit, finish, name, drafts, invisible, list(notes))
+            return _Pending(record.origin, record.unit, finish, name, drafts, [*notes, *invisible])
         except SampleError as error:
             return _Pending(record.origin, record.unit, error)
 
@@ -220,4 +231,4 @@ def _invisible_differences(fields: Any, text: str) -> list[str]:
         "spaces around a value": any(value[:1] == value[-1:] == " " for value in values),
         "spaces at the end of a line": any(" \n" in value for value in values),
     }
-    return [name for name, is_there in found.items() if is_there]
+    return [_INVISIBLE.format(name) for name, is_there in found.items() if is_there]

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from seqshard.data.document import Document
 from seqshard.data.packing import Integers, Steps, best_fit
 from seqshard.prefixes import LEAST_SAVING, depth_first
 
@@ -25,6 +26,21 @@ Batch = list[int]
 """One replica's documents in one forward, by their places in the depth-first order."""
 
 
+class Outline(NamedTuple):
+    """A document moves as a whole, and is known to share with others only what its first path does."""
+
+    first_path: np.ndarray
+    """As `Document.content` gives it."""
+    distinct: int
+    real: int
+    """The tokens of all its paths."""
+
+    @classmethod
+    def of(cls, document: Document) -> "Outline":
+        lengths = document.path_lengths
+        return cls(document.content()[: lengths[0]], len(document), sum(lengths))
+
+
 @dataclass(frozen=True)
 class Regrouping:
     """Only for forwards that share prefixes: any other would compute more tokens than its rows have room for."""
@@ -33,21 +49,21 @@ class Regrouping:
     max_length: int
     stages: int = 1
 
-    def __call__(self, rows: Iterable[list[Member]], content: Callable[[Member], np.ndarray]) -> Iterator[list[Member]]:
+    def __call__(self, rows: Iterable[list[Member]], outline: Callable[[Member], Outline]) -> Iterator[list[Member]]:
         """A micro-batch's rows are collated as one, so its first row gets all its documents, and the others none."""
         source = iter(rows)
         while step := list(islice(source, self.steps.rows)):
-            yield from self._regroup(step, content) if len(step) > self.steps.batch_size else step
+            yield from self._regroup(step, outline) if len(step) > self.steps.batch_size else step
 
     @property
     def _capacity(self) -> int:
         return self.steps.batch_size * self.max_length
 
-    def _regroup(self, rows: list[list[Member]], content: Callable[[Member], np.ndarray]) -> list[list[Member]]:
+    def _regroup(self, rows: list[list[Member]], outline: Callable[[Member], Outline]) -> list[list[Member]]:
         members, size, replicas = list(chain(*rows)), self.steps.batch_size, self.steps.replicas
-        sequences = [content(member) for member in members]
+        sequences, distinct, real = zip(*map(outline, members), strict=True)
         order, shared = np.array(depth_first(sequences)).T
-        tree = _Tree(np.array([len(sequences[index]) for index in order]), shared)
+        tree = _Tree(np.array(distinct)[order], np.array(real)[order], shared)
         if shared.sum() < LEAST_SAVING * tree.lengths.sum():
             return rows
         places, edges = np.argsort(order), np.cumsum([0, *map(len, rows)])
@@ -107,14 +123,17 @@ class _Tree:
     """A step's documents in depth-first order."""
 
     lengths: Integers
+    real: Integers
+    """More than `lengths` where a document has forks."""
     shared: Integers
     """With the document before."""
 
     def computed(self, batch: Batch) -> int:
-        """The tokens that a forward of these documents computes."""
+        """The tokens that a forward of these documents computes, or with forks at most so many."""
         places = np.sort(batch)
-        real = int(self.lengths[places].sum())
-        saved = int(np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1).sum())
+        real = int(self.real[places].sum())
+        saved = real - int(self.lengths[places].sum())
+        saved += int(np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1).sum())
         return real if saved < LEAST_SAVING * real else real - saved
 
     def batches(self, limit: int) -> list[Batch]:
@@ -124,7 +143,7 @@ class _Tree:
             if self.computed(places) <= limit:
                 batches.append(places)
             else:  # it saves too little for its forward to share anything
-                overfull += [_Part(int(self.lengths[place]), [place]) for place in places]
+                overfull += [_Part(int(self.real[place]), [place]) for place in places]
         batches += [part.places for part in _join(overfull, 0, limit)] if overfull else []
         return sorted(batches, key=self.computed, reverse=True)
 

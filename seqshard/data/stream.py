@@ -1,7 +1,7 @@
 """Rows that are packed and shuffled as the data is read, with no cache."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from seqshard.data.document import Document
 from seqshard.data.packing import ORDER_VERSION, Integers, Row, Steps, pack, shuffled_steps
 from seqshard.data.prepare import CHANGES, Tally
-from seqshard.data.regrouping import Regrouping
+from seqshard.data.regrouping import Outline, Regrouping
 
 _LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99
@@ -34,7 +34,7 @@ Arrangement = tuple[Iterable[list[int]], list[int]]
 
 
 def arrange_window(
-    lengths: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
+    lengths: Integers, costs: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
 ) -> Arrangement:
     """Only full steps. The emptiest rows wait for the next window, which may fill them, and so do some at random."""
     packing = pack(lengths, window.max_length if window.packing else None, window.row_size, random)
@@ -47,7 +47,7 @@ def arrange_window(
             rows, count = np.concatenate([np.delete(rows, emptiest), rows[emptiest]]), count - len(emptiest)
         count -= count % steps.rows
     waiting = [index for row in rows[count:] for index in packing[row]]
-    return shuffled_steps(packing, rows[:count], steps, random), waiting
+    return shuffled_steps(replace(packing, document_costs=costs), rows[:count], steps, random), waiting
 
 
 def stream_rows(
@@ -55,7 +55,7 @@ def stream_rows(
     window: Window,
     steps: Steps,
     random: np.random.Generator,
-    arrange: Callable[[Integers, Window, Steps, bool, np.random.Generator], Arrangement] = arrange_window,
+    arrange: Callable[[Integers, Integers, Window, Steps, bool, np.random.Generator], Arrangement] = arrange_window,
 ) -> Iterator[Row]:
     least_rows = max(_LEAST_ROWS, _LEAST_STEPS * steps.rows)
     least_tokens = max(window.tokens, least_rows * window.max_length if window.packing else 0)
@@ -72,7 +72,8 @@ def stream_rows(
         if not held:
             return
         held = [held[run * size + at] for run in random.permutation(len(held) // size) for at in range(size)]
-        rows, waiting = arrange(np.array([len(one) for one in held]), window, steps, is_last, random)
+        lengths, costs = np.array([(len(one), one.attention_cost) for one in held]).T
+        rows, waiting = arrange(lengths, costs, window, steps, is_last, random)
         for row in rows:
             yield [held[index] for index in row]
         held = [held[index] for index in waiting]
@@ -82,15 +83,28 @@ class RowStream(IterableDataset[Row]):
     """Every rank and DataLoader worker reads all of it and finds the same rows. A worker then keeps its batches."""
 
     def __init__(
-        self, read: Callable[[int, Tally], Iterable[Document]], window: Window, steps: Steps, seed: int
+        self,
+        read: Callable[[int, Tally], Iterable[Document]],
+        window: Window,
+        steps: Steps,
+        seed: int,
+        say: Callable[[str], None] | None = None,
     ) -> None:
-        """`read` is given a seed for the order of the files."""
-        self._read, self._window, self._steps, self._seed = read, window, steps, seed
+        """`read` is given a seed for the order of the files. `say` gets the tally's notes, perhaps in a worker."""
+        self._read, self._window, self._steps, self._seed, self._say = read, window, steps, seed, say
         self.arrange, self.order_version = arrange_window, ORDER_VERSION
         self.regrouping: Regrouping | None = None
+        self.separate_paths: str | None = None
+        """If each path is to be packed as a document: the note that says why."""
         # A worker has its own copy of all else.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._changes = torch.zeros(len(CHANGES), dtype=torch.int64).share_memory_()
+        self._has_forks, self._was_read_through = torch.zeros(2, dtype=torch.bool).share_memory_()
+
+    @property
+    def has_forks(self) -> bool:
+        """Among the samples read so far."""
+        return bool(self._has_forks)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
@@ -106,13 +120,32 @@ class RowStream(IterableDataset[Row]):
     def __iter__(self) -> Iterator[Row]:
         random, tally = np.random.default_rng([self._seed, int(self._epoch)]), Tally()
         documents = self._read(int(random.integers(2**32)), tally)
+        if self.separate_paths is not None:
+            documents = (path for document in documents for path in document.paths())
         rows = stream_rows(documents, self._window, self._steps, random, self.arrange)
         if self.regrouping is not None:
-            rows = self.regrouping(rows, Document.content)
+            rows = self.regrouping(rows, Outline.of)
         worker, forward_rows = get_worker_info(), self._steps.replicas * self._steps.batch_size
+        is_first, said = worker is None or worker.id == 0, set[str]()
         for at, row in enumerate(rows):
-            if worker is None or worker.id == 0:
+            if tally.forks:
+                self._has_forks.fill_(True)
+            if is_first:
                 self._changes.clamp_(min=torch.tensor([getattr(tally, key) for key in CHANGES]))
+                self._say_new_notes(tally, said)
             # The DataLoader takes a batch from each worker in turn.
             if worker is None or at // forward_rows % worker.num_workers == worker.id:
                 yield row
+        if is_first:
+            self._was_read_through.fill_(True)
+
+    def _say_new_notes(self, tally: Tally, said: set[str]) -> None:
+        """Each when it is first met, since a run may never reach the stream's end."""
+        if self._say is None or self._was_read_through:
+            return
+        notes = {kind: f"Streamed so far: {note}" for kind, note in tally.notes_by_kind().items()}
+        if self.separate_paths is not None and tally.forks:
+            notes[self.separate_paths] = self.separate_paths
+        for kind in (kind for kind in notes if kind not in said):
+            said.add(kind)
+            self._say(notes[kind])

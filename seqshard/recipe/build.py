@@ -20,7 +20,7 @@ from seqshard.errors import RecipeError
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.dropout import all_but_named
 from seqshard.patches.pipeline.stage import full_structure
-from seqshard.patches.prefixes import shares_prefixes
+from seqshard.patches.prefixes import noise_of
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
@@ -51,6 +51,7 @@ _TRAINERS: dict[str, type[Trainer]] = {
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 _SOURCE = "the fingerprint of model.name"
+_PATHS = "the packing of a sample's paths, which follows model.share_prefixes and dropout,"
 # A checkpoint brings its own values of some of these, and the others would make it another run.
 _FIXED_KEYS = (
     "method",
@@ -72,7 +73,10 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     train, regrouping = recipe.train, None
     if recipe.method == "sft":
         options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
-        regrouping = _regrouping(recipe, transformers_model(options["model"]), mesh)
+        if (cause := _why_unshared(model := transformers_model(options["model"]))) is None:
+            regrouping = _regrouping(recipe, model, mesh)
+        else:  # evaluation has no dropout
+            inputs.separate_paths(cause, held_out_too=not recipe.model.share_prefixes)
     else:
         options |= getattr(recipe, recipe.method).model_dump()
         options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
@@ -161,15 +165,22 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
     return arguments
 
 
-def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regrouping | None:
-    """None unless documents are packed, and the training forwards will compute their common prefixes once."""
-    family, train = patch_of(model).family, recipe.train
+def _why_unshared(model: PreTrainedModel) -> str | None:
+    """None if the training forwards will compute common prefixes once."""
+    if not patch_of(model).share_prefixes:
+        return "model.share_prefixes is false"
     with full_structure(model):  # so that each stage sees the others' dropout
         was_training = model.training
-        shares = recipe.data.packing and shares_prefixes(model.train())
+        rate = noise_of(model.train())
         model.train(was_training)
+    return rate and f"{rate} is on"
+
+
+def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regrouping | None:
+    """For training forwards that share prefixes."""
+    family, train = patch_of(model).family, recipe.train
     # Dynamic RoPE and LongRoPE follow a batch's longest document, so other batches would give another gradient.
-    if not shares or patch_of(model).length_dependent_rotaries:
+    if not recipe.data.packing or patch_of(model).length_dependent_rotaries:
         return None
     # The load-balancing loss depends on which documents share a forward, so then they move only between its replicas.
     is_on = wants_aux_loss(model, {}) if recipe.moe.balance_coefficient is None else True
@@ -208,7 +219,11 @@ class _RecipeIdentity(RunIdentity):
     def order(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
+        keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
         return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
+
+    def moot_order(self) -> set[str]:
+        return set() if self._inputs.has_forks else {_PATHS}
 
     def stream_order(self) -> dict[str, Any]:
         """Our own streams give the same steps to any number of workers."""

@@ -28,6 +28,7 @@ from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.stream import RowStream, Window
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, RecipeError
+from seqshard.notices import say_once
 from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.model_config import extension_keys, spelled
@@ -58,6 +59,7 @@ class Inputs:
         self._packs, self._row_size = recipe.data.packing and size is None, size or 1
         self._limits = _ModelLimits(response=recipe.data.max_length - recipe.sample_length)
         self._entries: list[Entry] = []
+        self.has_separate_paths = False
         self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
         # Held-out data is read many times, and each sample must count once, so it is never streamed.
         self.eval_rows = self._stored(held_out[0]) if held_out else None
@@ -72,7 +74,7 @@ class Inputs:
         data = self._recipe.data
         entry = reading.cached(cache_folder(self._recipe))
         packing = pack(entry.documents.lengths, data.max_length if self._packs else None, self._row_size)
-        rows = StoredRows(entry.documents, packing)
+        rows = StoredRows(entry.documents, replace(packing, document_costs=entry.documents.attention_costs()))
         self._entries.append(entry)
         fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if self._packs else ""
         unit = reading.rules.schema.kind if reading.rules.schema.row_size else "rows"
@@ -91,7 +93,30 @@ class Inputs:
         replicas = max(dist.get_world_size() // (self._recipe.sp * self._recipe.pp), 1) if dist.is_initialized() else 1
         steps = Steps(replicas * train.batch_size * train.accumulation_steps, replicas, train.batch_size)
         window = Window(data.buffer_tokens, data.max_length, self._packs, self._row_size)
-        return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed)
+        # A worker that was spawned does not know its rank.
+        say = None if dist.is_initialized() and dist.get_rank() else say_once
+        return RowStream(_CheckedPass(reading, self._limits), window, steps, train.seed, say)
+
+    @property
+    def has_forks(self) -> bool:
+        """Of the training data, or of as much as has been streamed."""
+        rows = self.train_rows
+        return rows.has_forks if isinstance(rows, RowStream) else self._entries[0].tally.forks > 0
+
+    def separate_paths(self, cause: str, held_out_too: bool) -> None:
+        """For forwards that share no prefix, in which a row of trees would have many times `data.max_length` tokens."""
+        note = f"As {cause}, each path of a sample is a document of its own, and computes the common prefix again."
+        self.has_separate_paths, counts = True, []
+        if isinstance(self.train_rows, RowStream):
+            self.train_rows.separate_paths = note
+        elif self.has_forks:
+            self.train_rows = self.train_rows.with_separate_paths()
+            counts.append(_size(self.train_rows, "training"))
+        if held_out_too and self.eval_rows is not None and self._entries[-1].tally.forks:
+            self.eval_rows = self.eval_rows.with_separate_paths()
+            counts.append(_size(self.eval_rows, "held-out"))
+        if counts:
+            self._say(f"{note} That makes {' and '.join(counts)}.")
 
     def documents(self) -> Iterator[Document]:
         return (document for rows in (self.train_rows, self.eval_rows or ()) for row in rows for document in row)
@@ -261,6 +286,10 @@ def _name_lists(recipe: Recipe) -> NameLists:
     choice = Choice(data.subset, data.revision, data.train_split, streaming=data.streaming)
     wanted = [(data.train, choice), (data.eval, replace(choice, split=data.eval_split, held_out=True))]
     return [(names if isinstance(names, tuple) else (names,), choice) for names, choice in wanted if names]
+
+
+def _size(rows: StoredRows, kind: str) -> str:
+    return f"{rows.packing.lengths.sum():,} tokens in {len(rows):,} {kind} rows"
 
 
 def _shown(names: Sequence[Path]) -> str:

@@ -9,7 +9,7 @@ import torch
 from seqshard.data.dataset import StoredDocuments, StoredRows, write_documents
 from seqshard.data.document import Document
 from seqshard.data.packing import Steps, pack
-from seqshard.data.regrouping import Regrouping
+from seqshard.data.regrouping import Outline, Regrouping
 from seqshard.parallel.prefix_tree import find_prefix_tree
 
 
@@ -32,6 +32,10 @@ def computed(batch):
     return sum(lengths) - (tree.saved if tree else 0)
 
 
+def outline(ids):
+    return Outline(ids, len(ids), len(ids))
+
+
 def sizes_of(rows, steps):
     return [computed(list(chain(*rows[at : at + steps.batch_size]))) for at in range(0, len(rows), steps.batch_size)]
 
@@ -39,7 +43,7 @@ def sizes_of(rows, steps):
 def regrouped(samples, replicas=1, batch_size=1, stages=1):
     """What each micro-batch computes, of one step with a row for each sample."""
     steps = Steps(len(samples), replicas, batch_size)
-    return sizes_of(list(Regrouping(steps, 1000, stages)([[one] for one in samples], np.asarray)), steps)
+    return sizes_of(list(Regrouping(steps, 1000, stages)([[one] for one in samples], outline)), steps)
 
 
 def test_each_document_is_computed_once_in_as_few_forwards_as_fit_and_the_empty_ones_come_first():
@@ -75,7 +79,7 @@ def test_random_steps_keep_their_documents_and_forwards_and_no_batch_overflows()
         replicas, batch_size, forwards, stages = random.integers(1, 4, 4).tolist()
         steps, packing = Steps(replicas * batch_size * forwards, replicas, batch_size), pack(lengths_of(samples), 300)
         before = [packing[row] for row in range(len(packing))]
-        after = list(Regrouping(steps, 300, stages)(before, samples.__getitem__))
+        after = list(Regrouping(steps, 300, stages)(before, list(map(outline, samples)).__getitem__))
         for at in range(0, max(len(before), len(after)), steps.rows):
             old, new = before[at : at + steps.rows], after[at : at + steps.rows]
             assert sorted(chain(*old)) == sorted(chain(*new))
@@ -105,5 +109,5 @@ def test_data_with_little_to_share_keeps_its_rows(tmp_path, opening):
 def test_stored_tokens_are_found_in_every_part_of_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr("seqshard.data.dataset._BATCH_TOKENS", 100)
     samples = [tokens(length, length) for length in range(1, 60)]
-    content = stored(tmp_path / "documents", samples).documents.content_reader()
-    assert all(np.array_equal(content(index), ids) for index, ids in enumerate(samples))
+    read = stored(tmp_path / "documents", samples).documents.outline_reader()
+    assert all(np.array_equal(read(index).first_path, ids) for index, ids in enumerate(samples))

@@ -258,6 +258,8 @@ class Checkpointer:
     def _manifest(self, shapes: dict[str, list[int]]) -> dict[str, Any]:
         trainer = self._trainer
         manifest = {"ranks": self._mesh.world_size, "shapes": shapes, "run_id": self.run_id, **self._record}
+        moot = self.identity.moot_order()
+        manifest["run"] = {name: value for name, value in manifest.get("run", {}).items() if name not in moot}
         manifest |= self.exporter.configs.trained_on.record()
         if trainer.args.save_only_model:
             return manifest

@@ -86,6 +86,10 @@ class RunIdentity:
             **(self.stream_order() if isinstance(dataset, IterableDataset) else {}),
         }
 
+    def moot_order(self) -> set[str]:
+        """The names in `order` that have had no effect so far. A checkpoint leaves them out, so they may change."""
+        return set()
+
     def stream_order(self) -> dict[str, Any]:
         """Workers each read a part of a stream, and take turns to fill a forward."""
         args = self._trainer.args
