@@ -12,6 +12,9 @@ from jinja2 import TemplateError
 _ANSWER, _REASONING, _ARGUMENT, _LATER_ARGUMENT = "Zebras", "Herons", "Otters", "Walruses"
 _QUESTION = "Ibises"
 _MARKUP = re.compile(r"<\S+>|\[\S+\]")
+_SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
+PROBE_TOOL: dict[str, Any] = {"name": "look_up", "description": "Lemurs", "parameters": _SCHEMA}
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
 Message = dict[str, Any]
 
@@ -117,11 +120,21 @@ class _Template:
         return [piece.strip() for piece in self._pattern.split(text) if piece.strip()]
 
     def _render(self, messages: list[Message], **options: Any) -> str:
-        """Empty if the template takes no such messages, as many take no tool calls."""
-        try:
-            return self._owner.apply_chat_template(messages, tokenize=False, **options)
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError):
-            return ""
+        return rendered(self._owner, messages, tools=probe_tools(self._owner, messages), **options)
+
+
+def rendered(owner: Any, messages: list[Message], **options: Any) -> str:
+    """Empty if the template takes no such messages, as many take no tool calls."""
+    try:
+        return owner.apply_chat_template(messages, tokenize=False, **options)
+    except TEMPLATE_ERRORS:
+        return ""
+
+
+def probe_tools(owner: Any, messages: list[Message]) -> list[Any] | None:
+    """Of a tokenizer's several templates, only a tool list chooses the one that writes calls."""
+    is_needed = isinstance(owner.chat_template, dict) and any("tool_calls" in message for message in messages)
+    return [{"type": "function", "function": PROBE_TOOL}] if is_needed else None
 
 
 def _calling(form: Any, *words: str) -> Message:

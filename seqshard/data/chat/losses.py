@@ -10,19 +10,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from seqshard.data.chat.template import OTHER_TEMPLATE, Message
+from seqshard.data.chat.template import KEEP_SYSTEM_PROMPT, OTHER_TEMPLATE, Message, any_of
+from seqshard.data.chat.thinking import KNOWN_TAGS
 from seqshard.data.chat.turns import Turn
 from seqshard.data.formats.messages import Conversation
+from seqshard.data.stop_tokens import PROBE_TOOL
 from seqshard.errors import SampleError
 
 _WORD = re.compile(r"zq(\d+)x")
-_TAG = re.compile("(</?think>)")
+_TAG = re.compile(f"({any_of(tag for tags in KNOWN_TAGS for tag in tags.stripped()).pattern})")
+_CLOSING = any_of(tags.closing.strip() for tags in KNOWN_TAGS)
+_REASONING, _CALLS = "the reasoning", ("the tool call", "tool call")
 _TEXTS = {"system": "the system prompt", "developer": "the system prompt", "tool": "the tool's result"}
 _REMEDIES = {
     "the tool list": "Set data.chat_template to a Jinja file that writes it. If the prompt lists the tools already, "
     'data.columns can rename "tools" to another name, which leaves it out.',
-    "the system prompt": "Set data.chat_template to a Jinja file that writes it, or make it part of the user's turn.",
-    "the reasoning": "Set data.chat_template to a Jinja file that writes it, or set data.reasoning: drop.",
+    "the system prompt": KEEP_SYSTEM_PROMPT,
+    _REASONING: "Set data.reasoning to inline, which learns it in <think> tags, or to drop, or set data.chat_template.",
 }
 
 
@@ -64,13 +68,18 @@ class Skeleton:
         for turn in turns:
             in_context.update(_WORD.findall("".join(turn.context)))
             in_turn[turn.index] = set(_WORD.findall(turn.completion))
-        for number, piece in enumerate(self._pieces):
-            if piece is None or (is_dropped and piece.what == "the reasoning"):
-                continue
-            if str(number) not in (in_turn[piece.message] if piece.is_learned else in_context):
-                where = "" if piece.message is None else f" of message {piece.message + 1}"
-                remedy = _REMEDIES.get(piece.what, OTHER_TEMPLATE)
-                raise SampleError(f"the chat template leaves out {piece.what}{where}", remedy=remedy)
+        lost = [
+            piece
+            for number, piece in enumerate(self._pieces)
+            if piece and str(number) not in (in_turn[piece.message] if piece.is_learned else in_context)
+            if not (is_dropped and piece.what == _REASONING)
+        ]
+        if lost:
+            # A call needs another template, which may bring back the rest. For reasoning a setting is enough.
+            first = min(lost, key=lambda piece: (not piece.what.startswith(_CALLS), piece.what == _REASONING))
+            where = "" if first.message is None else f" of message {first.message + 1}"
+            remedy = _REMEDIES.get(first.what, OTHER_TEMPLATE)
+            raise SampleError(f"the chat template leaves out {first.what}{where}", remedy=remedy)
 
     def _word(self, piece: _Piece | None) -> str:
         self._pieces.append(piece)
@@ -82,10 +91,10 @@ class Skeleton:
 
         role, content, calls = message["role"], message["content"], message.get("tool_calls", ())
         text = piece(_TEXTS.get(role, "the text") + " beside the tool calls" * bool(calls), is_kept=not calls)
-        thought = piece("the reasoning", is_kept=False)
+        thought = piece(_REASONING, is_kept=False)
         bare = {key: self._id(value) if key in ("tool_call_id", "name") else value for key, value in message.items()}
-        if role == "assistant" and "</think>" in content and "reasoning_content" not in message:
-            start, tag, answer = content.partition("</think>")
+        if role == "assistant" and "reasoning_content" not in message and (closing := _CLOSING.search(content)):
+            start, tag, answer = content.partition(closing[0])
             bare["content"] = self._text(start, thought) + tag + self._text(answer, text if is_learned else None)
         elif isinstance(content, str):
             bare["content"] = self._text(content, text)
@@ -94,7 +103,7 @@ class Skeleton:
                 one | {"text": self._text(one["text"], text)} if "text" in one else one for one in content
             ]
         if "reasoning_content" in message:
-            bare["reasoning_content"] = self._word(thought)
+            bare["reasoning_content"] = self._word(thought) if message["reasoning_content"].strip() else ""
         if calls:
             names = ["the tool call"] if len(calls) == 1 else [f"tool call {at + 1}" for at in range(len(calls))]
             bare["tool_calls"] = [self._call(call, piece(name)) for call, name in zip(calls, names, strict=True)]
@@ -102,7 +111,7 @@ class Skeleton:
 
     def _text(self, text: str, piece: _Piece | None) -> str:
         """Templates cut a text at the tags of thinking, so those stay."""
-        parts = _TAG.split(text) if "think>" in text else [text]
+        parts = _TAG.split(text)
         return "".join(self._word(piece) if at % 2 == 0 and one.strip() else one for at, one in enumerate(parts))
 
     def _call(self, call: dict[str, Any], piece: _Piece | None) -> dict[str, Any]:
@@ -111,9 +120,7 @@ class Skeleton:
         return {**bare, "function": function} if "function" in call else bare | function
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        schema = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": []}
-        name = self._word(_Piece("the tool list", None, is_learned=False))
-        function = {"name": name, "description": "A tool", "parameters": schema}
+        function = PROBE_TOOL | {"name": self._word(_Piece("the tool list", None, is_learned=False))}
         return {"type": "function", "function": function} if "function" in tool else function
 
     def _id(self, given: Any) -> str:

@@ -1,213 +1,173 @@
-"""Put a turn's reasoning where the model thinks, and have it learned though the template may cut it."""
+"""Put a turn's reasoning where the model thinks, and have it learned though the template may cut it.
 
+A turn is given to the template with its reasoning under the template's key, or else in a block that starts its
+content. Where the template would not write that first, the block goes before what it writes for the rest of the turn.
+Reasoning that has no place is left out here, and `losses` then refuses the sample.
+"""
+
+import json
 import re
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from seqshard.data.chat.script import Script
-from seqshard.data.chat.template import ANSWER, ANSWERED, ASKED, CALL, QUESTION, Message, Template
+from seqshard.data.chat.template import Message, Template, any_of
+from seqshard.data.chat.thinking import KNOWN_TAGS, THINK, Tags, Thinking
 from seqshard.data.formats.messages import Conversation
-from seqshard.errors import SampleError
 
 Handling = Literal["inline", "drop"] | None
 """`data.reasoning`."""
-_FIELD, _THOUGHT = "reasoning_content", "Herons"
-_KEYS = (_FIELD, "thinking", "reasoning", "tool_plan")
-_SWITCHES = ("enable_thinking", "thinking")
-_BLOCK = re.compile(r"\s*(?:<think>|(?!(?s:.*?)<think>))((?s:.*?))</think>\s*")
-"""At the start of an answer. Data from a model whose prompt opens the block lacks the first tag."""
-_EMPTY_BLOCK = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
+_FIELD = "reasoning_content"
 _HIDDEN = f"h{secrets.token_hex(12)}"
 """Within a tag, it keeps the template from cutting the text there."""
-_SWITCHED = "have reasoning, which the chat template turns off by default. They are written with {}: true."
+_SWITCHED = "have reasoning, which the chat template turns off by default. They are written with {}: {}."
 _DROPPED = "have reasoning, which data.reasoning: drop leaves out."
-_KEEP = "Set data.reasoning to inline, which learns it in <think> tags, or to drop, or set data.chat_template."
 
 
-class Tags(NamedTuple):
-    opening: str
-    closing: str
+class _Parts(NamedTuple):
+    thought: str
+    block: str
+    """The thought with its tags, if it came in the content."""
+    rest: Message
 
 
-_THINK = Tags("<think>\n", "\n</think>\n\n")
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Where a template has the reasoning of one kind of turn."""
-
-    key: str | None
-    """Of the message. None stands for a block at the start of its content."""
-    is_written: bool
-    """While the turn is the last. If not, it is put before what is written."""
-    tags: Tags | None = None
+class _Placed(NamedTuple):
+    earlier: Message
+    """As later prompts are given it. What they keep of it is up to the template."""
+    last: Message
+    """As it is given while it is the last message."""
+    lead: str = ""
+    """What the model must write before the template's text for `last`."""
+    has_block: bool = False
+    """Whether `last` or `lead` has a thinking block."""
 
 
 class Reasoning:
     def __init__(self, template: Template, handling: Handling) -> None:
-        self._template, self._handling = template, handling
-        self._places: dict[tuple[bool, bool], _Place | None] = {}
+        self._template, self._thinking, self._handling = template, Thinking(template), handling
 
     def script(self, conversation: Conversation) -> Script:
-        messages, as_last, leads = list(conversation.messages), {}, {}
-        variables, notes, thinks = conversation.variables, list(conversation.notes), conversation.thinks
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            is_learned = not conversation.is_prompt and index not in conversation.unlearned
-            if _FIELD in message or "think>" in message["content"]:
-                has_thought = bool(_parted(message)[0].strip())
-                if self._handling == "drop":
-                    message = _parted(message)[2]
-                    notes += [_DROPPED] * has_thought
-                thinks |= is_learned and has_thought
-                messages[index], as_last[index], leads[index] = self._placed(message, index, is_learned)
-            if "tool_calls" in message and message["content"] and self._template.defers_text:
-                # The model stops at the call, so it can write the text only before that.
-                last = as_last.get(index, message)
-                as_last[index], leads[index] = {**last, "content": ""}, leads.get(index, "") + last["content"]
-        if thinks and self._handling != "drop" and (switch := self._switch_for(variables)):
-            variables = {**variables, switch: True}
-            notes.append(_SWITCHED.format(switch))
-        history = replace(conversation, messages=messages, variables=variables, notes=tuple(dict.fromkeys(notes)))
-        if as_last:
-            lasts = replace(history, messages=[as_last.get(at, one) for at, one in enumerate(messages)])
-            as_last = dict(enumerate(self._template.in_dialect(lasts).messages))
+        turns, notes, thinks = dict[int, _Placed](), list(conversation.notes), conversation.thinks
+        for index, message in enumerate(conversation.messages):
+            if message["role"] == "assistant":
+                parts = _parted(message, self._readable_tags)
+                if parts.thought.strip():
+                    thinks |= not conversation.is_prompt and index not in conversation.unlearned
+                    notes += [_DROPPED] * (self._handling == "drop")
+                turns[index] = self._with_text_first(self._placed(parts))
+        switch = self._thinking.switch_for(conversation.variables) if thinks and self._handling != "drop" else {}
+        notes += [_SWITCHED.format(name, json.dumps(value)) for name, value in switch.items()]
+        chat = replace(conversation, variables=conversation.variables | switch, notes=tuple(dict.fromkeys(notes)))
 
-        def complete(index: int, prompt: str, written: str) -> str:
-            return self._completed(prompt, leads.get(index, ""), written).replace(_HIDDEN, "")
+        def having(changed: dict[int, Message]) -> Conversation:
+            messages = [changed.get(index, message) for index, message in enumerate(chat.messages)]
+            return self._template.in_dialect(replace(chat, messages=messages))
 
-        return Script(self._template, self._template.in_dialect(history), as_last, complete)
+        return Script(
+            self._template,
+            having({index: turn.earlier for index, turn in turns.items()}),
+            dict(enumerate(having({index: self._uncut(turn.last) for index, turn in turns.items()}).messages)),
+            lambda index, prompt, written: self._completed(turns[index], prompt, written),
+        )
 
-    def _placed(self, message: Message, index: int, is_learned: bool) -> tuple[Message, Message, str]:
-        """The message as later prompts have it, and as the last, and the text to put before what is written of that."""
-        thought, block, bare = _parted(message)
-        place = self._place("tool_calls" in bare, bool(bare["content"]))
-        if block and (place is None or ("<think>" not in block and "</think>" not in self._template.source)):
-            return message, message, ""  # it is only text to this template
-        if place is None:
-            if thought and self._handling != "inline" and is_learned:
-                raise SampleError(
-                    f"message {index + 1} has reasoning, and the chat template has no place for it", remedy=_KEEP
-                )
-            place, thought = _Place(None, is_written=True), thought * (self._handling == "inline")
-        hidden = {**bare, "content": _hide(bare["content"])}
-        if place.key is None:
-            own = block or (_within(_THINK, _hide(thought)) if thought else "")
-            history = {**bare, "content": own.replace(_HIDDEN, "") + bare["content"]}
-            if place.is_written:
-                return history, {**bare, "content": own + hidden["content"]}, ""
-            return history, hidden, own if thought.strip() else ""
-        if not (thought := thought.strip() if block else thought):
-            return bare, hidden, ""
-        if place.is_written:
-            return {**bare, place.key: thought}, {**hidden, place.key: _hide(thought)}, ""
-        return {**bare, place.key: thought}, hidden, _within(place.tags or _THINK, _hide(thought))
+    def _placed(self, parts: _Parts) -> _Placed:
+        thought, block, rest = parts
+        if self._handling == "drop" or not (block or thought.strip()):
+            return _Placed(rest, rest)
+        key, can_think = self._thinking.key, self._thinking.can_think
+        if can_think and key and (placed := self._under(key, thought.strip() if block else thought, rest)):
+            return placed
+        if can_think and not key:
+            return self._in_content(self._tags, parts)
+        if self._handling == "inline":
+            return self._in_content(THINK, parts)
+        if block and self._thinking.writes(None, *_kind(rest)):  # it is only text to this template
+            message = {**rest, "content": block + rest["content"]}
+            return _Placed(message, message, has_block=True)
+        return _Placed(rest, rest)
 
-    def _completed(self, prompt: str, lead: str, written: str) -> str:
-        """A prompt may open the thinking block. Then the model does not, and must close it even around nothing."""
-        text = lead + _EMPTY_BLOCK.sub("", written) if "</think>" in lead else lead + written
-        ending = prompt[-64:]
-        for opening, closing in self._all_tags:
-            if ending.rstrip().endswith(tag := opening.strip()):
-                space = ending.rpartition(tag)[2]
-                if text.lstrip().startswith(tag):
-                    text = text.lstrip().removeprefix(tag).removeprefix(space)
-                return text if closing.strip() in text else (closing if space else closing.strip()) + text
-        return text
+    def _under(self, key: str, thought: str, rest: Message) -> _Placed | None:
+        """None if the template has no place for reasoning in this kind of turn."""
+        thinking, keyed = self._thinking, {**rest, key: thought}
+        if not thought:
+            return _Placed(rest, rest)
+        if thinking.writes(key, *_kind(rest)):
+            return _Placed(keyed, keyed, has_block=True)
+        if all(_kind(rest)) and thinking.takes_text_for_thought:
+            joined = {**keyed, key: f"{thought}\n\n{rest['content']}", "content": ""}
+            return _Placed(joined, joined, has_block=True)
+        return _Placed(keyed, rest, thinking.block.around(thought), has_block=True) if thinking.block else None
+
+    def _in_content(self, tags: Tags, parts: _Parts) -> _Placed:
+        block = parts.block if tags.opening.strip() in parts.block else tags.around(parts.thought)
+        if not self._thinking.writes(None, *_kind(parts.rest)):
+            return _Placed(parts.rest, parts.rest, block, has_block=True)
+        message = {**parts.rest, "content": block + parts.rest["content"]}
+        return _Placed(message, message, has_block=True)
+
+    def _with_text_first(self, turn: _Placed) -> _Placed:
+        """The model stops at a call. So it can write the text only before that, wherever later prompts have it."""
+        if "tool_calls" in turn.last and turn.last["content"] and self._template.defers_text:
+            return turn._replace(last={**turn.last, "content": ""}, lead=turn.lead + turn.last["content"])
+        return turn
+
+    def _uncut(self, message: Message) -> Message:
+        """The model writes all of its turn, also a tag at which the template would cut that."""
+        texts = {key: message[key] for key in ("content", self._thinking.key) if key in message}
+        hide = self._template.cutting_tags.sub
+        return message | {key: hide(lambda tag: tag[0][0] + _HIDDEN + tag[0][1:], text) for key, text in texts.items()}
+
+    def _completed(self, turn: _Placed, prompt: str, written: str) -> str:
+        """A turn has one block. If the prompt opens it, the model does not, and must close it even around nothing."""
+        opening, closing = self._tags.stripped()
+        empty = re.match(rf"\s*({re.escape(opening)}\s*)?{re.escape(closing)}\s*", written)
+        if empty and turn.has_block:
+            written = written[empty.end() :]
+        text = (turn.lead + written).replace(_HIDDEN, "")
+        _, is_opened, space = prompt[-64:].rpartition(opening)
+        if not is_opened or space.strip():
+            return text
+        if not (empty or turn.has_block):
+            return (self._tags.closing if space else closing) + text
+        again = self._opening.match(text)
+        return text[again.end() :].removeprefix(space) if again else text
 
     @cached_property
-    def _all_tags(self) -> list[Tags]:
-        own = (self._native(has_calls, has_text=not has_calls) for has_calls in (False, True))
-        return [*(place.tags for place in own if place and place.tags), _THINK]
-
-    def _switch_for(self, variables: dict[str, Any]) -> str | None:
-        """The variable to set, if the generation prompt would otherwise close the thinking block."""
-        if not variables:
-            return self._switch
-        own = {name: variables[name] for name in _SWITCHES if name in variables}
-        for name in own:
-            if not own[name] and self._opener(**own) != self._opener(**own | {name: True}):
-                raise SampleError(
-                    f'it has reasoning, but its "chat_template_kwargs" turn "{name}" off',
-                    remedy="Turn that on, or set data.reasoning: drop.",
-                )
-        return None if self._switch in own else self._switch
+    def _opening(self) -> re.Pattern[str]:
+        """With the speaker's header, which a template may write for a turn and leave out of its prompt."""
+        header = any_of(self._template.control_tokens).pattern
+        return re.compile(rf"\s*(({header})\w*\s*)?{re.escape(self._tags.opening.strip())}")
 
     @cached_property
-    def _switch(self) -> str | None:
-        return next((name for name in _SWITCHES if self._opener(**{name: True}) != self._opener()), None)
+    def _tags(self) -> Tags:
+        return self._thinking.block or THINK
 
-    def _opener(self, **variables: Any) -> str:
-        return self._template.probe([QUESTION], is_prompt=True, **variables).rpartition(ASKED)[2]
-
-    def _place(self, has_calls: bool, has_text: bool) -> _Place | None:
-        if (kind := (has_calls, has_text or not has_calls)) not in self._places:
-            self._places[kind] = self._find_place(*kind)
-        return self._places[kind]
-
-    def _find_place(self, has_calls: bool, has_text: bool) -> _Place | None:
-        if "</think>" in self._opener(**self._thinking):
-            return None
-        if place := self._native(has_calls, has_text):
-            is_after_text = has_calls and has_text and place.tags and self._template.defers_text
-            return replace(place, is_written=False) if is_after_text else place
-        turn = _turn(has_calls, has_text)
-        if other := self._native(not has_calls, has_text=has_calls) or self._native(has_calls, has_text=not has_calls):
-            # Gemma 4 writes its block only before calls. gpt-oss rejects one before both text and a call.
-            is_taken = other.tags and other.key and self._completion({**turn, other.key: _THOUGHT})
-            return replace(other, is_written=False) if is_taken else None
-        if "think>" not in self._template.source:
-            return None
-        inline = {**turn, "content": _within(_THINK, _THOUGHT) + turn["content"]}
-        # Given content, DeepSeek-R1's template would leave out the calls.
-        return _Place(None, is_written=_THOUGHT in self._completion(inline))
-
-    def _native(self, has_calls: bool, has_text: bool) -> _Place | None:
-        turn = _turn(has_calls, has_text)
-        for key in _KEYS:
-            if _THOUGHT in (reasoned := self._completion({**turn, key: _THOUGHT})):
-                plain = self._completion(turn)
-                opening, _, closing = reasoned.removesuffix(plain).partition(_THOUGHT)
-                is_a_block = reasoned.endswith(plain) and opening.strip() and closing.strip()
-                return _Place(key, is_written=True, tags=Tags(opening, closing) if is_a_block else None)
-        return None
-
-    @property
-    def _thinking(self) -> dict[str, Any]:
-        return {self._switch: True} if self._switch else {}
-
-    def _completion(self, turn: Message) -> str:
-        """Of a probe. Empty if the template rejects it."""
-        probe = self._template.in_dialect(Conversation([QUESTION, turn], variables=self._thinking))
-        try:
-            return Script(self._template, probe).turn(probe.messages[:1], 1)[1]
-        except SampleError:
-            return ""
+    @cached_property
+    def _readable_tags(self) -> dict[Tags, bool]:
+        """With whether a block may lack its opening tag, as in data from a model whose prompt has that."""
+        is_expected = self._handling is not None or any(tag in self._template.source for tag in THINK.stripped())
+        return {self._tags.stripped(): True, THINK.stripped(): is_expected}
 
 
 def has_reasoning(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(_parted(message)[0].strip())
+    known = {tags.stripped(): True for tags in KNOWN_TAGS}
+    return message["role"] == "assistant" and bool(_parted(message, known).thought.strip())
 
 
-def _parted(message: Message) -> tuple[str, str, Message]:
-    """Its reasoning, the block that this has in its content, if any, and the message without it."""
+def _kind(turn: Message) -> tuple[bool, bool]:
+    return "tool_calls" in turn, bool(turn["content"])
+
+
+def _parted(message: Message, readable: dict[Tags, bool]) -> _Parts:
     if _FIELD in message:
-        return message[_FIELD], "", {key: value for key, value in message.items() if key != _FIELD}
-    if "</think>" in (content := message["content"]) and (block := _BLOCK.match(content)):
-        return block[1], block[0], {**message, "content": content[block.end() :]}
-    return "", "", message
-
-
-def _within(tags: Tags, thought: str) -> str:
-    return tags.opening + thought.strip() + tags.closing
-
-
-def _hide(text: str) -> str:
-    return text.replace("think>", f"think{_HIDDEN}>")
-
-
-def _turn(has_calls: bool, has_text: bool) -> Message:
-    return {**CALL, "content": ANSWERED * has_text} if has_calls else ANSWER
+        return _Parts(message[_FIELD], "", {key: value for key, value in message.items() if key != _FIELD})
+    content = message["content"]
+    for (opening, closing), may_be_open in readable.items():
+        head, is_closed, rest = content.partition(closing)
+        if is_closed and (head.lstrip().startswith(opening) or (may_be_open and opening not in head)):
+            rest = rest.lstrip()
+            block = content[: len(content) - len(rest)]
+            return _Parts(head.lstrip().removeprefix(opening), block, {**message, "content": rest})
+    return _Parts("", "", message)

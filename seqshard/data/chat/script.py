@@ -38,22 +38,21 @@ class Script:
             raise SampleError("the first message is the assistant's, so it has no prompt to answer")
         message = self.as_last.get(index, self.conversation.messages[index])
         prompt, through = self.write(before, True), self.write([*before, message], False)
-        written = through[len(prompt) :] if through.startswith(prompt) else self._after_opener(before, message, index)
+        written = through[len(prompt) :] if through.startswith(prompt) else self._after_opener(before, message)
         completion = self.template.through_stop(self.complete(index, prompt, written), "tool_calls" in message)
         return prompt, completion, through
 
-    def _after_opener(self, before: list[Message], message: Message, index: int) -> str:
+    def _after_opener(self, before: list[Message], message: Message) -> str:
         """For a template that rewrites the prompt once it is answered, or opens a new turn otherwise than an old one.
 
-        A mark at the end of the message before shows where the two texts are at the same place.
+        A mark at the end of each earlier text shows where the two are at the same place.
         """
-        content = before[-1]["content"] or ""
-        content = content + _MARK if isinstance(content, str) else [*content, {"type": "text", "text": _MARK}]
-        marked = [*before[:-1], {**before[-1], "content": content}]
+        marked = [_marked(one, f"{_MARK}{at}x") for at, one in enumerate(before)]
         prompt, through = self.write(marked, True), self.write([*marked, message], False)
-        if _MARK not in prompt or _MARK not in through:
-            raise SampleError(f"the chat template leaves out the text of message {index}", remedy=OTHER_TEMPLATE)
-        opener, text = prompt.rpartition(_MARK)[2], through.rpartition(_MARK)[2]
+        marks = reversed(re.findall(rf"{_MARK}\d+x", prompt))
+        if not (mark := next((mark for mark in marks if mark in through), None)):
+            raise SampleError("the chat template leaves out the text of its prompt", remedy=OTHER_TEMPLATE)
+        opener, text = prompt.rpartition(mark)[2], through.rpartition(mark)[2]
         in_opener = in_text = 0
         for ours, theirs in zip(_ATOM.finditer(opener), _ATOM.finditer(text), strict=False):
             if ours[1] != theirs[1]:
@@ -62,3 +61,11 @@ class Script:
         rest = opener[in_opener:]
         space = rest[: len(rest) - len(rest.lstrip())]
         return text[in_text:].removeprefix(commonprefix([space, text[in_text:]]))  # noqa: RUF071 (these are not paths)
+
+
+def _marked(message: Message, mark: str) -> Message:
+    content = message["content"]
+    if "tool_calls" in message and not content:
+        return message  # with a text, it would be written otherwise
+    marked = content + mark if isinstance(content, str) else [*content, {"type": "text", "text": mark}]
+    return {**message, "content": marked}

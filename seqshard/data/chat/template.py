@@ -8,16 +8,15 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from jinja2 import TemplateError
-
 from seqshard.data.chat import dialects
 from seqshard.data.formats.messages import Conversation
-from seqshard.data.stop_tokens import markers_of, turn_ends
+from seqshard.data.stop_tokens import PROBE_TOOL, TEMPLATE_ERRORS, markers_of, probe_tools, rendered, turn_ends
 from seqshard.data.tokenize import check_text_length
 from seqshard.errors import DataError, SampleError
 
 Message = dict[str, Any]
 OTHER_TEMPLATE = "Set data.chat_template to a Jinja file that has a place for it."
+KEEP_SYSTEM_PROMPT = "Set data.chat_template to a Jinja file that writes it, or make it part of the user's turn."
 # Words that no template has of its own.
 ASKED, ANSWERED, ARGUMENT, RETURNED = "Ibises", "Zebras", "Otters", "Newts"
 QUESTION: Message = {"role": "user", "content": ASKED}
@@ -29,7 +28,14 @@ CALL: Message = {
     "content": "",
     "tool_calls": [{"type": "function", "id": "call00000", "function": _BARE_CALL}],
 }
-_SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
+_ROUND = [QUESTION, CALL, RESULT]
+_OPTIONAL = [
+    ("tool_calls", "a tool call", _ROUND[:2], ARGUMENT),
+    ("tool", "a tool's result", _ROUND, RETURNED),
+    ("system", "a system prompt", [{"role": "system", "content": RETURNED}, QUESTION], RETURNED),
+]
+"""What a template may lack: the key or role that shows it in a sample, its name, and a probe with a word to find."""
+_TAG = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]")
 _ENDS = re.compile(r"(?<![a-z])(eo[mst]|end.?of.?(text|turn|sentence))(?![a-z])", re.IGNORECASE)
 _THINKS = re.compile("think|thought", re.IGNORECASE)
 
@@ -62,24 +68,39 @@ class Template:
             text = self._owner.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=is_prompt, **variables
             )
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-            raise SampleError(f"the chat template rejects it ({json.dumps(str(error))})") from None
+        except TEMPLATE_ERRORS as error:
+            raise self._rejection(messages, json.dumps(str(error))) from None
         check_text_length(len(text))
         return text
+
+    def _rejection(self, messages: list[Message], words: str) -> SampleError:
+        """A template's own words may hide the cause. Many say that roles must alternate when they meet a third one."""
+        has = {message["role"] for message in messages}.union(*messages)
+        for sign, what, probe, word in _OPTIONAL:
+            if sign in has and word not in self.probe(probe):
+                remedy = KEEP_SYSTEM_PROMPT if sign == "system" else OTHER_TEMPLATE
+                return SampleError(f"the chat template has no place for {what}, and rejects it ({words})", remedy=remedy)
+        remedy = "Change the sample to suit the template, or set data.chat_template to a Jinja file that takes it."
+        return SampleError(f"the chat template rejects it ({words})", remedy=remedy)
 
     def in_dialect(self, conversation: Conversation) -> Conversation:
         """The same conversation, in the form that this template reads."""
         return dialects.applied(self._dialect, conversation)
 
+    def probe_of(self, messages: list[Message], **fields: Any) -> Conversation:
+        return Conversation(messages, probe_tools(self._owner, messages), **fields)
+
     def probe(self, messages: list[Message], is_prompt: bool = False, **variables: Any) -> str:
         """Empty if the template takes no such messages."""
-        return self._written(self.in_dialect(Conversation(messages, variables=variables, is_prompt=is_prompt)))
+        return self._written(self.in_dialect(self.probe_of(messages, variables=variables, is_prompt=is_prompt)))
 
     def _written(self, probe: Conversation) -> str:
-        try:
-            return self.write(probe.messages, probe.tools, probe.variables, probe.is_prompt)
-        except SampleError:
-            return ""
+        """By the tokenizer, because a processor logs a warning for each variable that its template lacks."""
+        own = self._owner.chat_template if self._owner is not self._tokenizer else None
+        options = {"chat_template": own.get("default") if isinstance(own, dict) else own, **probe.variables}
+        return rendered(
+            self._tokenizer, probe.messages, tools=probe.tools, add_generation_prompt=probe.is_prompt, **options
+        )
 
     @cached_property
     def _dialect(self) -> list[dialects.Form]:
@@ -95,13 +116,13 @@ class Template:
         add([dialects.text_as_parts], Conversation([QUESTION, ANSWER]), lambda text: ASKED in text and ANSWERED in text)
         developer = Conversation([{"role": "developer", "content": RETURNED}, QUESTION], is_prompt=True)
         add([dialects.developer_as_system], developer, lambda text: RETURNED in text)
-        tool = {"name": "look_up", "description": RETURNED, "parameters": _SCHEMA}
-        add([dialects.nested_tools], Conversation([QUESTION], [tool], is_prompt=True), lambda text: RETURNED in text)
+        listed = Conversation([QUESTION], [PROBE_TOOL], is_prompt=True)
+        add([dialects.nested_tools], listed, lambda text: PROBE_TOOL["description"] in text)
         # Some templates print an object of arguments as Python would.
         add(
             [dialects.nested_calls, dialects.nine_character_ids, dialects.arguments_as_text, dialects.null_content],
-            Conversation([QUESTION, {**CALL, "tool_calls": [_BARE_CALL]}]),
-            lambda text: "look_up" in text and ARGUMENT in text and "{'word'" not in text,
+            self.probe_of([QUESTION, {**CALL, "tool_calls": [_BARE_CALL]}]),
+            lambda text: "look_up" in (call := text.rpartition(ASKED)[2]) and ARGUMENT in call and "{'word'" not in call,
         )
         return found
 
@@ -147,5 +168,8 @@ class Template:
         call = {**CALL, "content": ANSWERED}
         return ANSWERED not in self.probe([QUESTION, call]) and ANSWERED in self.probe([QUESTION, call, RESULT], True)
 
-
-_ROUND = [QUESTION, CALL, RESULT]
+    @cached_property
+    def cutting_tags(self) -> re.Pattern[str]:
+        """Those at which it cuts or changes an answer, as many do at `</think>`."""
+        texts = {tag: f"{ANSWERED} {tag} {ARGUMENT}" for tag in {"<think>", "</think>", *_TAG.findall(self.source)}}
+        return any_of(tag for tag, text in texts.items() if text not in self.probe([QUESTION, ANSWER | {"content": text}]))

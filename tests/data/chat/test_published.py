@@ -12,7 +12,8 @@ import pytest
 
 from seqshard.data.encoder import Encoder
 from seqshard.errors import SampleError
-from tests.data.chat.oracle import THINKING_ON, Oracle, pieces
+from tests.data.chat.imitations import IMITATED
+from tests.data.chat.oracle import Oracle, thinking_on
 from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer, parse
 
@@ -122,7 +123,7 @@ CAUSES = {
 
 def tokenizer_for(template, eos, stops, all_special=False):
     """As in real vocabularies, other markup than the turn tokens is added but not special, unless `all_special`."""
-    tokenizer, markup = byte_tokenizer(template), sorted(set(MARKUP.findall(template)))
+    tokenizer, markup = byte_tokenizer(template), sorted(set(MARKUP.findall(str(template))))
     tokenizer.add_special_tokens({"eos_token": eos, "pad_token": eos})
     tokenizer.add_tokens([*stops, *filter(TURN_TOKEN.fullmatch, markup)], special_tokens=True)
     rest = [one for one in markup if one not in tokenizer.get_vocab() and (all_special or re.search("think|tool", one))]
@@ -143,20 +144,21 @@ def encode(encoder, sample, is_prompt):
 
 def trial(tokenizer, stops, encoder, sample):
     """Whether the sample is "right" or rightly "refused"."""
-    is_prompt, has_thought = sample["messages"][-1]["role"] != "assistant", "THOUGHT" in json.dumps(sample)
+    is_prompt = sample["messages"][-1]["role"] != "assistant"
+    switch = thinking_on(tokenizer) if "THOUGHT" in json.dumps(sample) and not is_prompt else {}
+    oracle = Oracle(tokenizer, stops, sample, switch)
+    lost = oracle.lost(is_prompt)
     try:
         paths, is_switched = encode(encoder, sample, is_prompt)
     except SampleError as error:
-        lost = Oracle(tokenizer, stops, sample, THINKING_ON if has_thought else {}).lost(is_prompt)
         assert lost, f"the template can express it, but: {error}"
         # Only another template brings back a call, and then the rest may be well.
         first = lost & {"TOOLS", "CALL", "RAISES"} if "CALL" in lost else lost - {"THOUGHT"} or lost
         assert re.search("|".join(CAUSES[one] for one in first), str(error)), f"{lost} are lost, but: {error}"
         assert re.search(r"data\.(chat_template|reasoning)", error.remedy), f"no remedy keeps the data: {error}"
         return "refused"
-    assert has_thought or not is_switched
-    oracle = Oracle(tokenizer, stops, sample, THINKING_ON if is_switched else {})
-    assert not (lost := oracle.lost(is_prompt)), f"{lost} are lost silently"
+    assert not lost, f"{lost} are lost silently"
+    assert is_switched == bool(switch)
 
     def prompt_of(index, ids):
         expected = {tuple(tokenizer.encode(text, add_special_tokens=False)): text for text in oracle.prompts(index)}
@@ -217,3 +219,9 @@ USUAL = [
 def test_each_turn_is_learned_as_generation_meets_it_or_the_template_cannot_express_it(name, all_special):
     eos, stops = next(ends for family, ends in STOPS.items() if re.match(family, name))
     assert check_template(PUBLISHED[name].read_text(), eos, stops, all_special)["plain"] == "right"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IMITATED)
+def test_so_it_is_with_the_habits_of_other_models(name):
+    assert check_template(*IMITATED[name])["multi-turn"] == "right"
