@@ -79,7 +79,9 @@ class Template:
         for sign, what, probe, word in _OPTIONAL:
             if sign in has and word not in self.probe(probe):
                 remedy = KEEP_SYSTEM_PROMPT if sign == "system" else OTHER_TEMPLATE
-                return SampleError(f"the chat template has no place for {what}, and rejects it ({words})", remedy=remedy)
+                return SampleError(
+                    f"the chat template has no place for {what}, and rejects it ({words})", remedy=remedy
+                )
         remedy = "Change the sample to suit the template, or set data.chat_template to a Jinja file that takes it."
         return SampleError(f"the chat template rejects it ({words})", remedy=remedy)
 
@@ -122,7 +124,9 @@ class Template:
         add(
             [dialects.nested_calls, dialects.nine_character_ids, dialects.arguments_as_text, dialects.null_content],
             self.probe_of([QUESTION, {**CALL, "tool_calls": [_BARE_CALL]}]),
-            lambda text: "look_up" in (call := text.rpartition(ASKED)[2]) and ARGUMENT in call and "{'word'" not in call,
+            lambda text: (
+                "look_up" in (call := text.rpartition(ASKED)[2]) and ARGUMENT in call and "{'word'" not in call
+            ),
         )
         return found
 
@@ -172,4 +176,6 @@ class Template:
     def cutting_tags(self) -> re.Pattern[str]:
         """Those at which it cuts or changes an answer, as many do at `</think>`."""
         texts = {tag: f"{ANSWERED} {tag} {ARGUMENT}" for tag in {"<think>", "</think>", *_TAG.findall(self.source)}}
-        return any_of(tag for tag, text in texts.items() if text not in self.probe([QUESTION, ANSWER | {"content": text}]))
+        return any_of(
+            tag for tag, text in texts.items() if text not in self.probe([QUESTION, ANSWER | {"content": text}])
+        )

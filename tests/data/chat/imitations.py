@@ -45,7 +45,8 @@ IMITATED = {
             "{{ (m.content or '').split('</think>')[-1].strip() }}" + _CALLS + "[|endofturn|]\n",
             "[|{{ m.role }}|]\n{{ m.content }}[|endofturn|]\n",
         )
-        + "{% if add_generation_prompt %}[|assistant|]\n<think>\n{{ '\n</think>\n\n' if not enable_thinking }}{% endif %}",
+        + "{% if add_generation_prompt %}[|assistant|]\n<think>\n"
+        "{{ '\n</think>\n\n' if not enable_thinking }}{% endif %}",
         "[|endofturn|]",
         [],
     ),
@@ -72,7 +73,8 @@ IMITATED = {
             "tool_use": "{% for tool in tools %}{{ tool.function.name + tool.function.description }}{% endfor %}"
             + _loop(
                 "<|start|>assistant\n{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
-                "{{ c.function.name + c.function.arguments }}{% endfor %}{{ '<|wait|>' if m.tool_calls else '<|end|>' }}"
+                "{{ c.function.name + c.function.arguments }}{% endfor %}"
+                "{{ '<|wait|>' if m.tool_calls else '<|end|>' }}"
             )
             + _OPEN,
         },
@@ -82,8 +84,8 @@ IMITATED = {
     # Each role has a token, and thinking is kept only after the last answer without calls.
     "kimi_k2_thinking": (
         _TOOLS + "{% set ns = namespace(last=-1) %}{% for m in messages %}"
-        "{% if m.role == 'assistant' and not m.tool_calls and not loop.last %}{% set ns.last = loop.index0 %}{% endif %}"
-        "{% endfor %}"
+        "{% if m.role == 'assistant' and not m.tool_calls and not loop.last %}{% set ns.last = loop.index0 %}"
+        "{% endif %}{% endfor %}"
         + _loop(
             "<|im_assistant|>assistant<|im_middle|><think>{{ m.reasoning_content if loop.index0 > ns.last }}</think>"
             "{{ m.content or '' }}{% if m.tool_calls %}<|calls_begin|>" + _CALLS + "<|calls_end|>{% endif %}<|im_end|>",
@@ -97,8 +99,8 @@ IMITATED = {
     "llama_2": (
         "{% set has = messages[0].role == 'system' %}{% for m in messages[1 if has else 0 :] %}"
         "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Roles must alternate') }}{% endif %}"
-        "{% if m.role == 'user' %}<s>[INST] {{ messages[0].content + '\n\n' if has and loop.first }}{{ m.content }} [/INST]"
-        "{% else %} {{ m.content.strip() }} </s>{% endif %}{% endfor %}",
+        "{% if m.role == 'user' %}<s>[INST] {{ messages[0].content + '\n\n' if has and loop.first }}"
+        "{{ m.content }} [/INST]{% else %} {{ m.content.strip() }} </s>{% endif %}{% endfor %}",
         "</s>",
         [],
     ),

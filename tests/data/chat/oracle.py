@@ -142,7 +142,9 @@ class Oracle:
         # Gemma 4 holds back the text beside a call until the next turn is written.
         late = "|".join(set(pieces(self.messages[:index])) - set(pieces(prompt))) or "$^"
         exact = [_after(prompt, text, late) for text in self.answers(index, self.ways[0])]
-        if exact := [text for text in exact if text and sorted(pieces(text)) == sorted(own) and _closes_blocks(prompt, text)]:
+        if exact := [
+            text for text in exact if text and sorted(pieces(text)) == sorted(own) and _closes_blocks(prompt, text)
+        ]:
             assert target in exact
             return
         # The template's turn does not go on from its own prompt, or lacks the thinking. What follows the thinking is
@@ -211,6 +213,8 @@ def _has_field(tokenizer):
     return any(
         "THOUGHT1" in oracle.render(2, False, "field", form)
         for last in (answer | {"content": "a"}, answer | {"tool_calls": [call]})
-        for oracle in [Oracle(tokenizer, [], {"messages": [{"role": "user", "content": "q"}, last]}, thinking_on(tokenizer))]
+        for oracle in [
+            Oracle(tokenizer, [], {"messages": [{"role": "user", "content": "q"}, last]}, thinking_on(tokenizer))
+        ]
         for form in oracle.forms
     )

@@ -22,7 +22,7 @@ PUBLISHED = {path.stem: path for path in Path(_TRL.origin).parent.glob("chat_tem
 # By the start of a template's name: the tokenizer's EOS, and the tokens at which the model's generation stops.
 STOPS = {
     "cohere": ("<|END_OF_TURN_TOKEN|>", []),
-    "deepseek": ("<｜end▁of▁sentence｜>", []),  # noqa: RUF001
+    "deepseek": ("<｜end▁of▁sentence｜>", []),
     "diffusion_gemma|gemma4": ("<eos>", ["<turn|>", "<|tool_response>"]),
     "gemma": ("<eos>", ["<end_of_turn>"]),
     "glm": ("<|endoftext|>", ["<|user|>", "<|observation|>"]),
@@ -38,7 +38,7 @@ STOPS = {
     "lfm|minicpm|nemotron|phi4|qwen|smollm": ("<|im_end|>", []),
 }
 MARKUP = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]")
-TURN_TOKEN = re.compile(r"<\W*[|｜].*|.*(\|>|_turn>|_utterance>)|\[.*")  # noqa: RUF001
+TURN_TOKEN = re.compile(r"<\W*[|｜].*|.*(\|>|_turn>|_utterance>)|\[.*")
 
 
 def says(role, text, **more):
