@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from seqshard.data.chat.reasoning import has_reasoning
 from seqshard.data.document import Document
 from seqshard.data.files.records import Record
 from seqshard.data.formats.canonical import canonical_entries
@@ -169,24 +170,27 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
             raise SampleError(f'"{side}" has a turn that is marked as not learned, but responses are compared in full')
     check_asks(prompt)
     earlier = {at for at, message in enumerate(prompt) if message["role"] == "assistant"}
-    return [replace(chat, unlearned=chat.unlearned | earlier) for chat in chats]
+    # A template's switch for thinking changes the prompt, which must be the same for both.
+    thinks = any(has_reasoning(message) for chat in chats for message in chat.messages[count:])
+    return [replace(chat, unlearned=chat.unlearned | earlier, thinks=thinks) for chat in chats]
 
 
 def _finished(documents: list[Document], is_text: bool) -> list[Document]:
     """Both responses start at one token, so that their probabilities are conditional on the same ones.
 
-    A token may hold the prompt's end together with the start of one response, and not of the other.
+    A token of plain text may hold the prompt's end together with the start of one response, and not of the other. Of a
+    response with several paths, the first starts with the prompt, and comes first in `ids`.
     """
     chosen, rejected = with_targets(documents)
     length = min(len(chosen), len(rejected))
-    fork = int(np.append(chosen.ids[:length] != rejected.ids[:length], True).argmax())
-    if fork == len(chosen) == len(rejected):
+    common = int(np.append(chosen.ids[:length] != rejected.ids[:length], True).argmax())
+    if common == len(chosen) == len(rejected) and chosen.forks == rejected.forks:
         raise SampleError('"chosen" and "rejected" give the same tokens, so it would teach nothing')
     starts = [int(document.trained.argmax()) for document in documents]
-    if not is_text and fork < min(starts):
+    if not is_text and common < min(starts):
         raise SampleError("the chat template writes the prompt differently before the two responses")
-    if fork == 0:
+    if common == 0:
         raise SampleError("its prompt has no token of its own, so the responses' first tokens cannot be predicted")
     for document, start in zip(documents, starts, strict=True):
-        document.trained[min(fork, *starts) : start] = True
+        document.trained[min(common, *starts) : start] = True
     return documents

@@ -22,14 +22,15 @@ from seqshard.trainer.methods.reference_cache import Forwards, ReferenceCache
 from seqshard.trainer.methods.rewards import check_one_score, classifier_inputs
 from seqshard.trainer.methods.settings import DPOSettings, RewardSettings, take_settings
 from seqshard.trainer.methods.shared import (
+    IS_REJECTED,
     ExampleSource,
     Means,
     RecordCollator,
     check_trainer_arguments,
-    document_count,
-    document_numbers,
-    document_sums,
+    collate_pairs,
     own_arguments,
+    response_numbers,
+    response_sums,
     set_default_learning_rate,
     target_mask,
     without_sft_logs,
@@ -41,7 +42,7 @@ _REFERENCE = "seqshard_reference"
 
 
 class PairTrainer(Trainer):
-    """In a batch, each chosen document is followed by its rejected one. The loss is the mean over a step's pairs."""
+    """In a batch, each chosen response is followed by its rejected one. The loss is the mean over a step's pairs."""
 
     _reads_records = True
     _method: ClassVar[str]
@@ -58,7 +59,7 @@ class PairTrainer(Trainer):
     ) -> None:
         check_trainer_arguments(type(self), model, args, options)
         examples = _examples or Examples(options["processing_class"], "pairs")
-        options["data_collator"] = RecordCollator(examples.row, examples.collate)
+        options["data_collator"] = RecordCollator(examples.row, partial(collate_pairs, examples.collate))
         super().__init__(model, own_arguments(args), **options)
         set_default_learning_rate(self, self._method)
         self._dropout, self._means = Dropout(self.model, disable_dropout), Means(self.mesh)
@@ -77,7 +78,7 @@ class PairTrainer(Trainer):
 
     def _count_items(self, batch: Any, sync: BatchSync) -> CountedBatch:
         counted = super()._count_items(batch, sync)
-        sync.targets = document_count(batch) // 2 if self.mesh.sp_rank == 0 else 0
+        sync.targets = len(response_numbers(batch).unique_consecutive()) // 2 if self.mesh.sp_rank == 0 else 0
         return counted
 
     def _mean(self, losses: Tensor, rewards: Tensor, pair_count: Tensor | int | None) -> Tensor:
@@ -123,16 +124,15 @@ class DPOTrainer(PairTrainer):
             reference = inputs.pop(_REFERENCE)
         else:
             (reference,) = self._reference_sums([inputs], lambda batches: list(map(self._run_reference, batches)))
-        outputs = model(**{**inputs, "output_log_probs": True}, return_dict=True)
-        numbers = document_numbers(inputs)
-        log_ratios = (document_sums(outputs.log_probs, numbers) - send_ahead(reference, numbers.device)).view(-1, 2)
+        outputs, numbers = model(**_for_log_probs(inputs), return_dict=True), response_numbers(inputs)
+        log_ratios = (response_sums(outputs.log_probs, numbers) - send_ahead(reference, numbers.device)).view(-1, 2)
         margins = log_ratios[:, 0] - log_ratios[:, 1]
         if self._settings.loss == "sigmoid":
             losses = -F.logsigmoid(beta * margins)
         elif self._settings.loss == "hinge":
             losses = F.relu(1 - beta * margins)
         else:
-            per_token = log_ratios / document_sums(target_mask(inputs), numbers).view(-1, 2)
+            per_token = log_ratios / response_sums(target_mask(inputs), numbers).view(-1, 2)
             losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)).square()
         loss = self._mean(losses, beta * log_ratios, num_items_in_batch)
         if self._router_log is not None and self.model.training:
@@ -153,8 +153,12 @@ class DPOTrainer(PairTrainer):
         return (self._trained_pairs if self.model.training else self._evaluated_pairs)(batches, forwards)
 
     def _run_reference(self, batch: Batch) -> Tensor:
-        inputs = {**self._inference_inputs(batch), "output_log_probs": True}
-        return document_sums(self._reference(inputs).log_probs, document_numbers(inputs))
+        inputs = self._inference_inputs(batch)
+        return response_sums(self._reference(_for_log_probs(inputs)).log_probs, response_numbers(inputs))
+
+
+def _for_log_probs(batch: Batch) -> Batch:
+    return {name: values for name, values in batch.items() if name != IS_REJECTED} | {"output_log_probs": True}
 
 
 class RewardTrainer(PairTrainer):

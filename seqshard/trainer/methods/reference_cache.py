@@ -26,7 +26,7 @@ from seqshard.patches.vision.grid import KINDS_ARGUMENT
 from seqshard.patches.vision.pixels import PIXEL_ARGUMENTS, source_of
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel
-from seqshard.trainer.methods.shared import document_numbers
+from seqshard.trainer.methods.shared import IS_REJECTED, response_numbers
 from seqshard.trainer.sharding.base import Batch, ShardingStrategy
 
 MOST_PAIRS = 2**20
@@ -34,7 +34,7 @@ MOST_PAIRS = 2**20
 _KEY_BYTES = 16
 
 Forwards = Callable[[Sequence[Batch]], Sequence[Tensor | None]]
-"""Runs the reference on each batch. Gives its [documents] of summed log-probs, or None on a stage before the last."""
+"""Runs the reference on each batch. Gives its [responses] of summed log-probs, or None on a stage before the last."""
 
 
 class ReferenceCache:
@@ -107,7 +107,7 @@ class _Pairs:
     def __init__(self, batch: Batch, video_settings: Sequence[str]) -> None:
         self._batch, shape = batch, batch["input_ids"].shape
         tensors = {name: source_of(one).detach().cpu() for name, one in batch.items() if isinstance(one, Tensor)}
-        lengths = torch.bincount(document_numbers(tensors) // 2).tolist()
+        lengths = torch.bincount(response_numbers(tensors) // 2).tolist()
         self._tokens = {name: one[0].split(lengths) for name, one in tensors.items() if one.shape[:2] == shape}
         self._media: dict[str, Sequence[Tensor]] = {}
         for kind, names in ((IMAGE, ["image_grid_thw"]), (VIDEO, ["video_grid_thw", *video_settings])):
@@ -136,6 +136,8 @@ class _Pairs:
 
 
 def _key(pair: Batch) -> bytes:
+    if IS_REJECTED in pair and (pair["position_ids"] == 0).sum() == 2:
+        del pair[IS_REJECTED]  # it is there for another pair of the batch
     digest = xxhash.xxh3_128()
     for name, value in sorted(pair.items()):
         is_tensor = isinstance(value, Tensor)

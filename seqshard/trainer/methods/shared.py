@@ -26,6 +26,8 @@ from seqshard.trainer.trainer import Trainer
 
 # Batches are never padded, and the loss is not the language model's.
 _SFT_LOGS = ("packing_efficiency", "language_loss")
+IS_REJECTED = "seqshard_is_rejected"
+"""A batch's key for [1, tokens]: which side of its pair each token is on. The model does not take it."""
 
 
 def check_trainer_arguments(trainer: type, model: Any, args: Any, options: dict[str, Any]) -> None:
@@ -126,12 +128,25 @@ def document_numbers(batch: Batch) -> Tensor:
     return (positions == 0).cumsum(0) - 1
 
 
-def document_count(batch: Batch) -> int:
-    return len(document_numbers(batch).unique_consecutive())
+def collate_pairs(collate: Callable[[Sequence[Row]], Batch], rows: Sequence[Row]) -> Batch:
+    """A response with forks is several documents to the model, so then `IS_REJECTED` shows where each ends."""
+    batch, responses = collate(rows), [response for row in rows for response in row]
+    if not any(response.forks for response in responses):
+        return batch
+    paths = torch.tensor([len(response.forks) + 1 for response in responses])
+    is_rejected = (torch.arange(len(responses)) % 2 == 1).repeat_interleave(paths)
+    return batch | {IS_REJECTED: is_rejected[document_numbers(batch)][None]}
 
 
-def document_sums(values: Tensor, numbers: Tensor) -> Tensor:
-    """[1, tokens] -> [documents]. In fp64, because a document may have a million tokens."""
+def response_numbers(batch: Batch) -> Tensor:
+    """[tokens]: the response of each token of a batch of pairs. The chosen ones are even."""
+    if IS_REJECTED not in batch:
+        return document_numbers(batch)
+    return batch[IS_REJECTED][0].diff(prepend=batch[IS_REJECTED][0, :1]).cumsum(0)
+
+
+def response_sums(values: Tensor, numbers: Tensor) -> Tensor:
+    """[1, tokens] -> [responses]. In fp64, because a response may have a million tokens."""
     count = int(numbers[-1]) + 1 if len(numbers) else 0
     return values.new_zeros(count, dtype=torch.float64).index_add(0, numbers, values[0].double())
 
