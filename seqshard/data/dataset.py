@@ -117,8 +117,8 @@ class Reading:
         return settings if self.media is None else [*settings, *self.media.settings(), self.sources.allow_urls]
 
     def cached(self, root: Path) -> "Entry":
-        content = self._content(full=True)
-        key = digest_of(content, self._rule_settings(), self._processor_settings(), self._stored_paths())
+        content, schema = self._content(full=True), type(self.rules.schema).__name__  # two read pairs
+        key = digest_of(content, schema, self._rule_settings(), self._processor_settings(), self._stored_paths())
         return cached(root, key, partial(self._prepare, root, content))
 
     def _stored_paths(self) -> list[Any]:

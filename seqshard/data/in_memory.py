@@ -1,6 +1,7 @@
 """Pairs and prompts from records that are in memory, for the trainers that are used without a recipe."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,16 +14,29 @@ from transformers import ProcessorMixin
 
 from seqshard.data.encoder import Encoder
 from seqshard.data.files.records import MAX_NESTING, Record
-from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.messages import Conversation
+from seqshard.data.formats.pairs import PairSchema, ScoredPairSchema
 from seqshard.data.formats.parts import KINDS
-from seqshard.data.formats.prompts import PromptSchema, holds_prompt
+from seqshard.data.formats.prompts import PromptSchema, holds_prompt, read_chat
 from seqshard.data.formats.sft import KEYS, TOKEN_KEYS
 from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, SampleError
+from seqshard.notices import say_once
 
+Kind = Literal["pairs", "scored pairs", "prompts"]
 _READ_KEYS = KEYS - {"input_ids", *TOKEN_KEYS}
+_CHAT_KEYS = ("tools", "functions", "chat_template_kwargs")
+_RECIPE_KEY = re.compile(r"\b(?:data|vision)\.[a-z_]+")
+_RENAMES = re.compile(r"(?:(Try)|set) data\.columns.*?columns: (\{.*\})\)?")
+_WITHOUT_A_RECIPE = {
+    "data.chat_template": "Set the chat_template of processing_class to one that can write it.",
+    "data.reasoning": 'With Dataset.map, move the reasoning to the start of its message\'s "content", in <think> tags, '
+    "if the template keeps those, or else remove it.",
+    "data.columns": "Dataset.rename_column gives a column another name, and Dataset.remove_columns leaves it out.",
+}
+_FIX = "Fix it, or filter it out of the dataset."
 
 
 class _HeldPrompts(PromptSchema):
@@ -30,8 +44,14 @@ class _HeldPrompts(PromptSchema):
         """They need not be JSON, so `Examples` takes them from the record itself."""
         return {}
 
+    def chat_of(self, fields: Mapping[str, Any]) -> Conversation:
+        # Some layouts have these within another column.
+        columns = self._fields({name: value for name, value in fields.items() if name != "prompt"})
+        own = _as_record({name: value for name, value in columns.items() if name in _CHAT_KEYS})
+        return replace(read_chat([], self._fields_of(own), False, own), messages=fields["prompt"])
 
-_SCHEMAS = {"pairs": PairSchema, "prompts": _HeldPrompts}
+
+_SCHEMAS = {"pairs": PairSchema, "scored pairs": ScoredPairSchema, "prompts": _HeldPrompts}
 
 
 class Examples:
@@ -40,9 +60,9 @@ class Examples:
     With a processor, images may be PIL images, paths or bytes. Relative paths start in the working directory.
     """
 
-    def __init__(self, processor: Any, kind: Literal["pairs", "prompts"]) -> None:
+    def __init__(self, processor: Any, kind: Kind) -> None:
         if kind not in _SCHEMAS:
-            raise ValueError(f'kind is {kind!r}, but must be "pairs" or "prompts".')
+            raise ValueError(f'kind is {kind!r}, but must be "pairs", "scored pairs" or "prompts".')
         self._schema, self._reader = _SCHEMAS[kind](), None
         self.collate: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
         is_processor = isinstance(processor, ProcessorMixin)
@@ -63,10 +83,12 @@ class Examples:
         try:
             return self._row(record)
         except SampleError as error:
+            remedy = _in_a_script(error.remedy) or _FIX
             raise DataError(
-                f"A record cannot be read as one of the {self._schema.kind}: {error.fault}. Fix it, or filter it out "
-                "of the dataset."
+                f"A record cannot be read as one of the {self._schema.kind}: {error.fault}. {remedy}"
             ) from None
+        except DataError as error:
+            raise DataError(_in_a_script(str(error)) or str(error)) from None
         finally:
             if self._reader is not None:
                 self._reader.forget()
@@ -74,15 +96,37 @@ class Examples:
     def _row(self, record: Mapping[str, Any]) -> Row:
         if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
             raise SampleError(f"it is a {type(record).__name__}, and not a mapping from column names to values")
-        read = {name: _as_in_a_file(one) if name.strip().lower() in _READ_KEYS else one for name, one in record.items()}
-        if isinstance(variables := read.get("chat_template_kwargs"), dict):
-            # A `Dataset` gives every record the keys of all, and a template tells a null from an absent variable.
-            read["chat_template_kwargs"] = present_fields(variables)
-        key, samples, finish = self._schema.example(Record(read, "A record"), self._encoder.vision)
-        documents = finish(self._encoder.finish([self._encoder.draft(sample) for sample in samples]))
+        key, samples, finish = self._schema.example(_as_record(record), self._encoder.vision)
+        drafts = [self._encoder.draft(sample) for sample in samples]
+        documents = finish(self._encoder.finish(drafts))
+        for note in (note for one in (*samples, *drafts) for note in getattr(one, "notes", ())):
+            say_once(f"Some records {note}")
         if isinstance(self._schema, PromptSchema):
             documents[0].fields.update({name: value for name, value in record.items() if not holds_prompt(name, key)})
         return [replace(document, origin="A record") for document in documents]
+
+
+def chat_of(fields: Mapping[str, Any]) -> Conversation:
+    """The chat that a prompt's `Document.fields` hold, with its tools and its variables for a template."""
+    return _HeldPrompts().chat_of(fields)
+
+
+def _as_record(record: Mapping[str, Any]) -> Record:
+    read = {name: _as_in_a_file(one) if name.strip().lower() in _READ_KEYS else one for name, one in record.items()}
+    if isinstance(variables := read.get("chat_template_kwargs"), dict):
+        # A `Dataset` gives every record the keys of all, and a template tells a null from an absent variable.
+        read["chat_template_kwargs"] = present_fields(variables)
+    return Record(read, "A record")
+
+
+def _in_a_script(advice: str) -> str:
+    """With what a script can do in the place of each sentence that names a recipe's keys."""
+    advice = _RENAMES.sub(lambda found: f"{'Try to ' if found[1] else ''}rename the keys {found[2]}", advice)
+    sentences = []
+    for sentence in re.split(r"(?<=\.) ", advice):
+        keys = _RECIPE_KEY.findall(sentence)
+        sentences += filter(None, map(_WITHOUT_A_RECIPE.get, keys)) if keys else [sentence]
+    return " ".join(dict.fromkeys(sentences))
 
 
 def _cuts_into_patches(processor: Any) -> bool:

@@ -18,7 +18,7 @@ from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.files.hub import Choice
 from seqshard.data.files.locations import NameLists, Opened, locate_all, open_hub_datasets
-from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.pairs import PairSchema, ScoredPairSchema
 from seqshard.data.formats.prompts import PromptSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import Row, RowSampler, Steps, collate_rows, pack
@@ -37,7 +37,7 @@ from seqshard.trainer.context_length import context_length
 
 MEDIA = ".seqshard-media"
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
-_SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": PairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
+_SCHEMAS = {"sft": Schema, "dpo": PairSchema, "reward": ScoredPairSchema, "ppo": PromptSchema, "grpo": PromptSchema}
 
 
 class Inputs:

@@ -7,7 +7,7 @@ import pytest
 from seqshard.errors import DataError
 from tests.data.formats.test_prompts import GRPO
 from tests.recipe.test_data import STREAM, Project
-from tests.support.chats import turns
+from tests.support.chats import CHATML, turns
 
 MODES = pytest.mark.parametrize("mode", [(), STREAM], ids=["cached", "streamed"])
 
@@ -77,6 +77,27 @@ def test_one_file_is_read_anew_for_each_kind_of_method(project, mode):
     sft, dpo, grpo = (project.inputs(*method, *mode) for method in ([], ["method=dpo"], [*GRPO, "data.max_length=110"]))
     assert [texts(inputs, inputs.train_rows) for inputs in (sft, dpo, grpo)] == [[("ab",)], [("ac", "ad")], [("a",)]]
     assert len({inputs.fingerprint() for inputs in (sft, dpo, grpo)}) == 3
+
+
+@MODES
+def test_a_reward_model_gets_the_templates_one_text_where_dpo_has_cached_the_same_file(project, mode):
+    (template := project.folder / "opens.jinja").write_text(CHATML.replace("assistant\n{%", "assistant\n<think>{%"))
+    write_pairs(project, (turns("a"), "b", "c"))
+    dpo, reward = (
+        project.inputs(f"method={one}", f"data.chat_template={template}", *mode) for one in ("dpo", "reward")
+    )
+    assert texts(dpo, dpo.train_rows)[0][0] == "user\na\nassistant\n<think></think>b"
+    assert texts(reward, reward.train_rows) == [("user\na\nassistant\nb\n", "user\na\nassistant\nc\n")]
+
+
+@MODES
+def test_where_they_have_the_same_tokens_a_reward_models_data_has_the_fingerprint_of_dpos(project, mode):
+    """Checkpoints hold it."""
+    write_pairs(project, (turns("a", "b", "c"), "d", turns("", "e", "f", "g")[1:]))
+    assert (
+        len({project.inputs(f"method={one}", "data.max_length=200", *mode).fingerprint() for one in ("dpo", "reward")})
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

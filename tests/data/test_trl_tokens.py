@@ -7,6 +7,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from seqshard.data.in_memory import Examples
+from seqshard.errors import DataError
 from tests.data.chat.test_turns import published_tokenizer
 from tests.data.formats.test_pairs import FULL, PROMPT, SPELLINGS, says
 from tests.support.models import REAL_MODEL
@@ -33,6 +34,11 @@ def tokenizer(request):
             yield published_tokenizer(request.param, "<|im_start|>", "<|im_end|>", "<|eot_id|>")
 
 
+def writes(tokenizer, tools):
+    """SmolLM2's template has no place for them, and TRL trains without them."""
+    return not tools or "Adds." in tokenizer.apply_chat_template(PROMPT, tools=tools, tokenize=False)
+
+
 def prepared(trainer_class, tokenizer, record):
     """A trainer's own preparation, without a model."""
     arguments = SimpleNamespace(dataset_num_proc=None, max_length=None)
@@ -43,11 +49,12 @@ def prepared(trainer_class, tokenizer, record):
 def test_pairs_have_trls_tokens_and_targets_but_for_the_newline_after_the_end(tokenizer):
     from trl import DPOTrainer, RewardTrainer
 
-    examples = Examples(tokenizer, "pairs")
-    for record in PAIRS:
+    examples, scored = Examples(tokenizer, "pairs"), Examples(tokenizer, "scored pairs")
+    for record in (one for one in PAIRS if writes(tokenizer, one.get("tools"))):
         dpo, reward = (prepared(trainer, tokenizer, record) for trainer in (DPOTrainer, RewardTrainer))
+        assert [one.ids.tolist() for one in scored.row(record)] == [reward["chosen_ids"], reward["rejected_ids"]]
         for side, document in zip(("chosen_ids", "rejected_ids"), examples.row(record), strict=True):
-            assert document.ids.tolist() == dpo["prompt_ids"] + dpo[side] == reward[side]
+            assert document.ids.tolist() == dpo["prompt_ids"] + dpo[side]
             ends_in_newline = tokenizer.decode(dpo[side][-1]) == "\n"
             assert document.ids[document.trained].tolist() == (dpo[side][:-1] if ends_in_newline else dpo[side])
 
@@ -57,6 +64,10 @@ def test_prompts_have_trls_tokens(tokenizer):
 
     settings = {"_is_vlm": False, "environment_factories": None, "chat_template": None, "chat_template_kwargs": {}}
     for prompt, tools in [(PROMPT, None), (PROMPT, TOOLS), ("The sky is", None)]:
+        if not writes(tokenizer, tools):
+            with pytest.raises(DataError, match="leaves out the tool list"):
+                Examples(tokenizer, "prompts").row({"prompt": prompt, "tools": tools})
+            continue
         trainer = SimpleNamespace(processing_class=tokenizer, _tokenizer=tokenizer, tools=tools, **settings)
         (document,) = Examples(tokenizer, "prompts").row({"prompt": prompt, "tools": tools})
         assert [document.ids.tolist()] == GRPOTrainer._tokenize_prompts(trainer, [prompt])[0]

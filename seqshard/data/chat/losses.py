@@ -60,7 +60,7 @@ class Skeleton:
         """Equal for skeletons that a template treats alike."""
         chat = self.conversation
         parts = chat.messages, chat.tools, chat.variables, sorted(chat.unlearned), chat.is_prompt, chat.thinks
-        return json.dumps(parts, default=str)
+        return json.dumps([*parts, chat.is_scored], default=str)
 
     def check(self, turns: Iterable[Turn], is_dropped: bool) -> None:
         """`turns` are the skeleton's own. With `is_dropped`, reasoning is not looked for."""
@@ -68,6 +68,8 @@ class Skeleton:
         for turn in turns:
             in_context.update(_WORD.findall("".join(turn.context)))
             in_turn[turn.index] = set(_WORD.findall(turn.completion))
+            if turn.is_scored:
+                in_turn = dict.fromkeys(in_turn, in_context := set(_WORD.findall("".join(turn.context))))
         lost = [
             piece
             for number, piece in enumerate(self._pieces)

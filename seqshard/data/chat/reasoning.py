@@ -50,13 +50,16 @@ class Reasoning:
 
     def script(self, conversation: Conversation) -> Script:
         turns, notes, thinks = dict[int, _Placed](), list(conversation.notes), conversation.thinks
+        # A reward model is given each content as it stands, and no switch for thinking is set for it.
+        readable = {} if conversation.is_scored and self._handling != "drop" else self._readable_tags
         for index, message in enumerate(conversation.messages):
             if message["role"] == "assistant":
-                parts = _parted(message, self._readable_tags)
+                parts = _parted(message, readable)
                 if parts.thought.strip():
                     thinks |= not conversation.is_prompt and index not in conversation.unlearned
                     notes += [_DROPPED] * (self._handling == "drop")
                 turns[index] = self._with_text_first(self._placed(parts))
+        thinks &= not conversation.is_scored
         switch = self._thinking.switch_for(conversation.variables) if thinks and self._handling != "drop" else {}
         notes += [_SWITCHED.format(name, json.dumps(value)) for name, value in switch.items()]
         chat = replace(conversation, variables=conversation.variables | switch, notes=tuple(dict.fromkeys(notes)))

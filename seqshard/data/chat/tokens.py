@@ -96,6 +96,8 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
         length = min(len(old), len(new))
         same = int(np.append(old[:length] != new[:length], True).argmax())
         own, depth = new[same:], ends[turn.kept] + same
+        if turn.is_scored and (forks or same < len(old)):
+            return _scored(new, stored[0])
         if same < len(old):
             if not len(completion) and turn is turns[-1]:
                 continue  # a path without targets
@@ -112,3 +114,10 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
     trained = np.repeat(is_target, list(map(len, stored)))
     trained[:1] = False
     return Document(np.concatenate(stored), trained, forks=tuple(forks))
+
+
+def _scored(ids: Ids, prompt: Ids) -> Document:
+    """For a text that is not the one that generation gives. The response starts where it leaves its prompt."""
+    length = min(len(ids), len(prompt))
+    start = int(np.append(ids[:length] != prompt[:length], True).argmax())
+    return Document(ids, np.arange(len(ids)) >= max(start, 1))

@@ -33,6 +33,8 @@ class Turn(NamedTuple):
     """The other chunks of its prompt."""
     completion: str
     """Empty where nothing is learned."""
+    is_scored: bool = False
+    """Whether its context is all that a reward model reads. The turns before it only show where the response is."""
 
 
 class Turns:
@@ -52,7 +54,10 @@ class Turns:
             return
         learned = [at for at in self._of_role("assistant") if at not in conversation.unlearned]
         yield from self._by_windows(learned) if self._use_windows else map(self._full, learned)
-        yield from self._rest(learned[-1])
+        if conversation.is_scored:
+            yield Turn(len(self._messages), 0, self._split(self._script.write(self._messages, False)), "", True)
+        else:
+            yield from self._rest(learned[-1])
 
     def _rest(self, last: int) -> Iterator[Turn]:
         """What follows the last stop token, if the template has it on that path. Its tokens are then the usual ones."""

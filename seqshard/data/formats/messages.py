@@ -25,6 +25,8 @@ class Conversation:
     """Where the relative paths of `media` start."""
     is_prompt: bool = False
     """Whether the model is to write the next turn. Then none is learned."""
+    is_scored: bool = False
+    """Whether a reward model reads it. Then its tokens are those of the template's one text for all its messages."""
     thinks: bool = False
     """Whether it is generated with thinking on, though none of its own turns may have reasoning."""
     notes: tuple[str, ...] = ()

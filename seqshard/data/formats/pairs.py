@@ -89,6 +89,16 @@ class PairSchema(PromptedSchema):
         return Example(name, _responses_only(chats), partial(_finished, is_text=False))
 
 
+@dataclass(frozen=True)
+class ScoredPairSchema(PairSchema):
+    """For a reward model, which does not generate its responses."""
+
+    def example(self, record: Record, vision: bool) -> Example:
+        example = super().example(record, vision)
+        chats: list[Sample] = [replace(one, is_scored=True) for one in example.samples if isinstance(one, Conversation)]
+        return Example(example.format, chats, partial(_finished, is_text=False, is_scored=True)) if chats else example
+
+
 def _response(fields: dict[str, Any], key: str) -> str | list[Any]:
     if (response := text_or_turns(fields, key)) == []:
         raise SampleError(f'"{key}" has no message')
@@ -175,7 +185,7 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
     return [replace(chat, unlearned=chat.unlearned | earlier, thinks=thinks) for chat in chats]
 
 
-def _finished(documents: list[Document], is_text: bool) -> list[Document]:
+def _finished(documents: list[Document], is_text: bool, is_scored: bool = False) -> list[Document]:
     """Both responses start at one token, so that their probabilities are conditional on the same ones.
 
     A token of plain text may hold the prompt's end together with the start of one response, and not of the other. Of a
@@ -187,10 +197,10 @@ def _finished(documents: list[Document], is_text: bool) -> list[Document]:
     if common == len(chosen) == len(rejected) and chosen.forks == rejected.forks:
         raise SampleError('"chosen" and "rejected" give the same tokens, so it would teach nothing')
     starts = [int(document.trained.argmax()) for document in documents]
-    if not is_text and common < min(starts):
+    if not (is_text or is_scored) and common < min(starts):
         raise SampleError("the chat template writes the prompt differently before the two responses")
-    if common == 0:
+    if is_text and common == 0:
         raise SampleError("its prompt has no token of its own, so the responses' first tokens cannot be predicted")
     for document, start in zip(documents, starts, strict=True):
-        document.trained[min(common, *starts) : start] = True
+        document.trained[max(min(common, *starts), 1) : start] = True
     return documents

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.trainer_utils import align_special_tokens
 
-from seqshard.data.in_memory import Examples
+from seqshard.data.in_memory import Examples, Kind
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import CountedBatch
@@ -46,6 +46,7 @@ class PairTrainer(Trainer):
 
     _reads_records = True
     _method: ClassVar[str]
+    _records: ClassVar[Kind] = "pairs"
     _settings: Any
 
     def __init__(
@@ -58,7 +59,7 @@ class PairTrainer(Trainer):
         **options: Any,
     ) -> None:
         check_trainer_arguments(type(self), model, args, options)
-        examples = _examples or Examples(options["processing_class"], "pairs")
+        examples = _examples or Examples(options["processing_class"], self._records)
         options["data_collator"] = RecordCollator(examples.row, partial(collate_pairs, examples.collate))
         super().__init__(model, own_arguments(args), **options)
         set_default_learning_rate(self, self._method)
@@ -165,6 +166,7 @@ class RewardTrainer(PairTrainer):
     """Trains a sequence classifier with one label by the Bradley-Terry loss. See docs/rl.md."""
 
     _method = "reward"
+    _records = "scored pairs"
     _trains_classifier = True
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:

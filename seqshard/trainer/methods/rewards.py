@@ -18,22 +18,18 @@ from numbers import Real
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from jinja2 import TemplateError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from seqshard.data.document import Document
-from seqshard.data.encoder import Encoder
-from seqshard.data.files.json_files import decoded_items
-from seqshard.data.formats.sft import Text
 from seqshard.data.packing import collate_rows
-from seqshard.errors import BatchError, RewardError, first_line
+from seqshard.errors import BatchError, RewardError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import CountedBatch, count_batch
+from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.prefixes import shares_prefixes
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
@@ -43,6 +39,7 @@ from seqshard.trainer.methods.batching import Batching, in_forwards
 from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
 from seqshard.trainer.methods.frozen import FrozenModel
 from seqshard.trainer.methods.responses import Response, quoted
+from seqshard.trainer.methods.reward_inputs import RewardInputs
 from seqshard.trainer.trainer import Trainer
 
 # Its square must still fit in fp32.
@@ -242,8 +239,10 @@ class RewardModel:
         model, tokenizer = reward
         check_one_score(model)
         self._model, self._device = FrozenModel(model, trainer), trainer.mesh.device
-        self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        self._encoder = Encoder(self._tokenizer)
+        inner = transformers_model(self._model.model)
+        is_vision = isinstance(patch_of(inner).family, VisionFamily)
+        placeholders = [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
+        self._document = RewardInputs(getattr(tokenizer, "tokenizer", tokenizer), placeholders)
 
     def __call__(self, responses: list[Response], batching: Batching) -> Tensor:
         """Its forwards are cut by its own tokens, which need not be the policy's."""
@@ -271,30 +270,6 @@ class RewardModel:
                 return [count_batch(inner, classifier_inputs(one), sync) for one in batches]
         except BatchError as error:
             raise RewardError(f"A reward model cannot read a prompt with its response. {error}") from None
-
-    def _document(self, response: Response) -> Document:
-        """The tokens that the model would have been trained on, had this been one side of a pair."""
-        fields, tokenizer = response.prompt.fields, self._tokenizer
-        if response.prompt.media:
-            raise RewardError("A prompt has an image or video, but a reward model reads text only. Use a function.")
-        if isinstance(prompt := fields["prompt"], str):
-            return self._encoder.finish([self._encoder.draft(Text(prompt, response.text))])[0]
-        messages = [{**one, "content": _text(one.get("content"))} for one in (*prompt, *response.completion())]
-        try:
-            tools = decoded_items(fields["tools"], "tools") if fields.get("tools") else None
-            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise RewardError(
-                f"The reward model's tokenizer cannot write {response} as a chat ({first_line(error)}). Save it with "
-                "the chat template that it was trained with."
-            ) from None
-        ids = np.array(tokenizer(text, add_special_tokens=False)["input_ids"], dtype=np.int32)
-        return Document(ids, np.zeros(len(ids), dtype=bool))
-
-
-def _text(content: Any) -> Any:
-    """A vision-language model's messages hold lists of parts."""
-    return "".join(part["text"] for part in content) if isinstance(content, list) else content
 
 
 def check_one_score(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from seqshard.data.in_memory import Examples
 from seqshard.errors import DataError
 from tests.data.chat.test_turns import TEMPLATES, published_tokenizer
-from tests.support.chats import byte_tokenizer, turns
+from tests.support.chats import CHATML, byte_tokenizer, marked_paths, turns
 
 PAIRS = Examples(byte_tokenizer(), "pairs")
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -131,12 +131,23 @@ def test_what_is_no_pair_is_refused(record, message):
 
 
 @pytest.mark.extras
-def test_a_template_that_drops_the_prompts_thinking_before_only_one_response_is_refused():
+def test_both_responses_keep_their_prompt_though_a_later_question_makes_the_template_rewrite_it():
     examples = Examples(published_tokenizer("qwen3", "<|im_start|>", "<|im_end|>"), "pairs")
     call = {"role": "assistant", "reasoning_content": "Ask.", "tool_calls": [{"name": "now", "arguments": {}}]}
     prompt = [*turns("Time?"), call, {"role": "tool", "content": "12"}]
-    with pytest.raises(DataError, match="writes the prompt differently"):
-        examples.row({"prompt": prompt, "chosen": "Noon.", "rejected": says("No.") + turns("Sure?", "Yes.")})
+    row = examples.row({"prompt": prompt, "chosen": "Noon.", "rejected": says("No.") + turns("Sure?", "Yes.")})
+    (chosen,), (first, second) = (marked_paths(examples.tokenizer, document) for document in row)
+    assert chosen.partition("⟦")[0] == first.partition("⟦")[0] and "Ask." in first.partition("⟦")[0]
+    assert first.endswith("No.<|im_end|>⟧") and second.count("⟦") == 1 and "Ask." not in second
+
+
+@pytest.mark.parametrize("thinker", ["chosen", "rejected"])
+def test_reasoning_on_one_side_turns_thinking_on_for_both(thinker):
+    template = "{{ 'Think.' if enable_thinking }}" + CHATML.replace("{{ m.c", "{{ m.reasoning_content }}{{ m.c")
+    template = template.replace("assistant\n{% endif %}", "assistant\n{{ '' if enable_thinking else '!' }}{% endif %}")
+    record = {"prompt": PROMPT, **TEXTS, thinker: [{**says("Six")[0], "reasoning_content": "Add."}]}
+    first, second = (text.partition("[")[0] for text in marked(record, Examples(byte_tokenizer(template), "pairs")))
+    assert first == second and first.startswith("Think.") and first.endswith("assistant\n")
 
 
 def merging_tokenizer():

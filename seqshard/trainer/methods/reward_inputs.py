@@ -1,0 +1,64 @@
+"""The tokens that a reward model reads of a sampled response: those of one side of a pair that it is trained on."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from seqshard.data.chat.quotes import CUT
+from seqshard.data.document import Document
+from seqshard.data.encoder import Draft, Encoder
+from seqshard.data.formats.sft import Text
+from seqshard.data.in_memory import chat_of
+from seqshard.errors import DataError, RewardError, SampleError
+from seqshard.notices import say_once
+from seqshard.trainer.methods.responses import Response
+
+_BEFORE_A_TAGS_NAME = re.compile(r"^|(?<=[<\[])")
+
+
+class RewardInputs:
+    """A prompt may be refused, but no response is, as a policy may write anything."""
+
+    def __init__(self, tokenizer: Any, placeholders: list[int]) -> None:
+        """`placeholders` stand for images and videos, so the model takes none without pixels."""
+        self._encoder = Encoder(tokenizer)
+        self._as_text = {
+            token: [one for part in tokenizer.decode(token) for one in tokenizer.encode(part, add_special_tokens=False)]
+            for token in placeholders
+        }
+
+    def __call__(self, response: Response) -> Document:
+        if response.prompt.media:
+            raise RewardError("A prompt has an image or video, but a reward model reads text only. Use a function.")
+        try:
+            ids = self._encoder.finish([self._draft(response)])[0].ids
+        except (DataError, SampleError) as error:
+            cause = error.fault if isinstance(error, SampleError) else str(error).partition(". ")[0]
+            raise RewardError(
+                f"The reward model's tokenizer cannot write {response} ({cause}). Save it with the chat template that "
+                "it was trained with, or leave out of the prompts what that has no place for."
+            ) from None
+        if np.isin(ids, list(self._as_text)).any():
+            ids = np.concatenate([self._as_text.get(token, [token]) for token in ids.tolist()], dtype=np.int32)
+        return Document(ids, np.zeros(len(ids), dtype=bool))
+
+    def _draft(self, response: Response) -> Draft | Document:
+        if isinstance(prompt := response.prompt.fields["prompt"], str):
+            return self._encoder.draft(Text(prompt, response.text))
+        chat = replace(chat_of(response.prompt.fields), is_prompt=False, is_scored=True)
+
+        def answered(text: str) -> Draft | Document:
+            """As a turn that is not learned, whose thinking the template may cut, as it would in any other use."""
+            messages = [*chat.messages, {"role": "assistant", "content": text}]
+            answers = frozenset(at for at, one in enumerate(messages) if one["role"] == "assistant")
+            return self._encoder.draft(replace(chat, messages=messages, unlearned=answers))
+
+        try:
+            return answered(response.text)
+        except SampleError:
+            # Some templates reject an empty answer, or certain tags. With these cuts they see neither.
+            draft = answered(_BEFORE_A_TAGS_NAME.sub(CUT, response.text))
+            say_once("A reward model's chat template cannot write some responses. It is given those as ordinary text.")
+            return draft
