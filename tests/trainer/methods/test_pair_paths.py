@@ -39,12 +39,12 @@ def response(*answers):
 
 
 RECORDS = [
-    {"prompt": turns(f"Question {number}, in full?"), "chosen": response(*chosen), "rejected": response(*rejected)}
+    {"prompt": turns(f"{number}. What is the time now?"), "chosen": response(*chosen), "rejected": response(*rejected)}
     for number, (chosen, rejected) in enumerate(
         [
             (["<think>Ask.</think>now()", "<think>So.</think>Noon"], ["Late"]),
             (["Yes"], ["<think>Hm.</think>No"]),
-            (["<think>A</think>a()", "b()", "Done"], ["<think>A</think>a()", "<think>B</think>b()", "Done"]),
+            (["<think>A</think>a()", "b()", "Done"], ["<think>Ah</think>a()", "<think>B</think>b()", "Over"]),
             (["c()", "Three"], ["No idea"]),
         ]
     )
@@ -111,7 +111,8 @@ def test_the_steps_are_those_of_each_turn_alone(ranks, tmp_path, mesh, name, sha
 
 @pytest.mark.slow
 def test_each_path_sees_the_prompts_image(ranks, tmp_path):
-    model, processor = policy("qwen2_5_vl"), processor_of("qwen2_5_vl")
+    """In fp64, as the vision encoder's norms move so little that the stock model's fp32 steps are off by 1e-4."""
+    model, processor = policy("qwen2_5_vl").double(), processor_of("qwen2_5_vl")
     processor.chat_template = forgetful(processor.chat_template)
     shown = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}]
     records = [
