@@ -31,10 +31,9 @@ _CHAT_KEYS = ("tools", "functions", "chat_template_kwargs")
 _RECIPE_KEY = re.compile(r"\b(?:data|vision)\.[a-z_]+")
 _RENAMES = re.compile(r"(?:(Try)|set) data\.columns.*?columns: (\{.*\})\)?")
 _WITHOUT_A_RECIPE = {
-    "data.chat_template": "Set the chat_template of processing_class to one that can write it.",
-    "data.reasoning": 'With Dataset.map, move the reasoning to the start of its message\'s "content", in <think> tags, '
-    "if the template keeps those, or else remove it.",
-    "data.columns": "Dataset.rename_column gives a column another name, and Dataset.remove_columns leaves it out.",
+    "data.chat_template": "set the chat_template of processing_class to one that can write it",
+    "data.reasoning": 'move the reasoning into its message\'s "content" with Dataset.map, in <think> tags, or remove it',
+    "data.columns": "leave the column out with Dataset.remove_columns, if the model does not need it",
 }
 _FIX = "Fix it, or filter it out of the dataset."
 
@@ -124,9 +123,11 @@ def _in_a_script(advice: str) -> str:
     advice = _RENAMES.sub(lambda found: f"{'Try to ' if found[1] else ''}rename the keys {found[2]}", advice)
     sentences = []
     for sentence in re.split(r"(?<=\.) ", advice):
-        keys = _RECIPE_KEY.findall(sentence)
-        sentences += filter(None, map(_WITHOUT_A_RECIPE.get, keys)) if keys else [sentence]
-    return " ".join(dict.fromkeys(sentences))
+        if not (keys := dict.fromkeys(_RECIPE_KEY.findall(sentence))):
+            sentences.append(sentence)
+        elif ways := "; or ".join(filter(None, map(_WITHOUT_A_RECIPE.get, keys))):
+            sentences.append(f"{ways[0].upper()}{ways[1:]}.")
+    return " ".join(sentences)
 
 
 def _cuts_into_patches(processor: Any) -> bool:

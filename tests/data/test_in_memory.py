@@ -38,9 +38,7 @@ def test_a_sound_record_gets_a_remedy_that_keeps_it_and_names_no_recipe_key(kind
 @pytest.mark.parametrize("kind", ["pairs", "scored pairs"])
 def test_the_remedy_for_reasoning_keeps_it(kind):
     examples = Examples(byte_tokenizer(), kind)
-    with pytest.raises(
-        DataError, match=r'has reasoning.*move the reasoning to the start of its .*"content", in <think>'
-    ):
+    with pytest.raises(DataError, match=r'Move the reasoning into its .*"content" with Dataset.map, in <think>'):
         examples.row(REASONED)
     chosen, _ = examples.row({**PAIR, "chosen": "<think>Add.</think>4"})
     assert "⟦<think>Add.</think>4<|end|>⟧" in marked_paths(examples.tokenizer, chosen)[0]
