@@ -116,7 +116,7 @@ class Document:
         Paths without a target go, unless there are no others.
         """
         if not self.forks:
-            return self._part(0, self._cut_before_media(length))
+            return self._part(0, self.cut_before_media(length))
         starts = (path.truncated(length) for path in self.paths())
         return next(trees(one for one in starts if one.target_count), next(self.paths()).truncated(length))
 
@@ -130,8 +130,8 @@ class Document:
             return
         start = 0
         while start + length < len(self):
-            end = self._cut_before_media(start + length)
-            while self.trained[end] and (earlier := self._cut_before_media(end - 1)) < end - 1:
+            end = self.cut_before_media(start + length)
+            while self.trained[end] and (earlier := self.cut_before_media(end - 1)) < end - 1:
                 end = earlier  # that token is an image's last
             if (following := end - int(self.trained[end])) <= start:
                 raise SampleError(f"it has an image or video that does not fit in data.max_length ({length:,} tokens)")
@@ -139,7 +139,7 @@ class Document:
             start = following
         yield self._part(start, len(self))
 
-    def _cut_before_media(self, at: int) -> int:
+    def cut_before_media(self, at: int) -> int:
         return next((placed.start for placed in self.media if placed.start < at < placed.end), at)
 
     def _part(self, start: int, end: int) -> "Document":
@@ -160,7 +160,7 @@ def trees(paths: Iterable[Document], limit: int | None = None) -> Iterator[Docum
         content = path.content()
         depth = 0 if before is None else depth_first([before, content])[1][1]
         # A target is one of a path's own tokens, even where the path before has the same.
-        depth = path._cut_before_media(min(depth, int(path.trained.argmax())))
+        depth = path.cut_before_media(min(depth, int(path.trained.argmax())))
         weight = len(path) + (_PIXELS_WEIGHT - 1) * sum(placed.end - placed.start for placed in path.media)
         grown = size + len(path) - depth
         if branches and limit is not None and (grown > limit or copies + weight > MOST_COPIES * grown):

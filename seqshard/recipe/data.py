@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
@@ -24,16 +23,14 @@ from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import Row, RowSampler, Steps, collate_rows, pack
 from seqshard.data.prepare import CHANGES, Rules, Tally
 from seqshard.data.regrouping import Regrouping
-from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.data.stream import RowStream, Window
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError, RecipeError
 from seqshard.notices import say_once
 from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.recipe.architecture import load_pretrained
-from seqshard.recipe.model_config import extension_keys, spelled
+from seqshard.recipe.data_checks import ModelLimits, check_can_stop, data_notes
 from seqshard.recipe.schema import Recipe
-from seqshard.trainer.context_length import context_length
 
 MEDIA = ".seqshard-media"
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -57,7 +54,7 @@ class Inputs:
             self.collator = VisionCollator(self._train.media)
         size = self._train.rules.schema.row_size
         self._packs, self._row_size = recipe.data.packing and size is None, size or 1
-        self._limits = _ModelLimits(response=recipe.data.max_length - recipe.sample_length)
+        self._limits = ModelLimits(response=recipe.data.max_length - recipe.sample_length)
         self._entries: list[Entry] = []
         self.has_separate_paths = False
         self.train_rows = self._stream(self._train) if recipe.data.streaming else self._stored(self._train)
@@ -79,7 +76,7 @@ class Inputs:
         fill = f", {entry.tally.tokens / (len(rows) * data.max_length):.1%} full" if self._packs else ""
         unit = reading.rules.schema.kind if reading.rules.schema.row_size else "rows"
         self._say(f"{reading.name}: {entry.tally.summary()}; {len(rows):,} {unit}{fill}")
-        for note in entry.tally.notes():
+        for note in data_notes(reading, entry.tally):
             self._say(note)
         return rows
 
@@ -123,35 +120,15 @@ class Inputs:
 
     def check_tokens(self, vocabulary: int, position_limit: int | None) -> None:
         """A stream's documents are checked as they come."""
-        self._limits.vocabulary = vocabulary
-        if position_limit is not None:
-            self._limits.positions, self._limits.extension = position_limit, None
+        self._limits.set_embeddings(vocabulary, position_limit)
         self._check_stored()
 
     def check_context(self, config: PreTrainedConfig) -> None:
-        """For a model with rotary positions, which would train on any length without a word."""
-        if (limit := context_length(config)) is not None and limit < (length := self._recipe.data.max_length):
-            self._limits.positions, self._limits.extension = limit, spelled(extension_keys(config, length))
-            self._check_stored()
+        self._limits.set_context(config, self._recipe.data.max_length)
+        self._check_stored()
 
     def check_can_stop(self) -> None:
-        """A model learns to end its answers as the template does, and `generate` stops only at a token."""
-        tokenizer = self._train.tokenizer
-        if self._recipe.method not in ("sft", "dpo") or not self.processor.chat_template:
-            return
-        if end_of_turn_ids(self.processor):
-            return
-        # The tokens tell plain text from a chat, unless they are the user's own or have been cut short.
-        first = next(self._train.documents(tally := Tally()))
-        specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-        is_complete = not (tally.truncated or tally.split or tally.formats.get("tokens"))
-        is_chat = tally.formats.keys() & {"messages", "sharegpt", "alpaca"}
-        if (is_chat or is_complete) and not np.isin(first.ids[first.trained], specials).any():
-            raise RecipeError(
-                "The chat template ends an answer with no special token of the tokenizer, so the trained model would "
-                "never stop. Give data.chat_template a template that ends answers with {{ eos_token }}, or add this "
-                "one's marker to the model and its tokenizer."
-            )
+        check_can_stop(self._train, self._recipe.method)
 
     def _check_stored(self) -> None:
         for entry in self._entries:
@@ -239,40 +216,10 @@ def cache_folder(recipe: Recipe) -> Path:
     return recipe.data.cache_dir.expanduser() if recipe.data.cache_dir else default_folder()
 
 
-@dataclass
-class _ModelLimits:
-    vocabulary: int | None = None
-    positions: int | None = None
-    response: int = 0
-    """The tokens that a rollout may add to a document."""
-    extension: str | None = None
-    """The keys that would give the model more positions."""
-
-    def fault(self, largest_id: int, length: int) -> str | None:
-        if self.vocabulary is not None and largest_id >= self.vocabulary:
-            return (
-                f"The tokenizer gives the id {largest_id}, but the model's vocabulary has {self.vocabulary} tokens. "
-                "Resize the model's embeddings, or save it with its own tokenizer."
-            )
-        if self.positions is not None and length + self.response > self.positions:
-            more = f", and its response up to {self.response:,}" if self.response else ""
-            if self.extension is not None:
-                return (
-                    f"A sample has {length:,} tokens{more}, but the model's context is {self.positions:,} tokens. Set "
-                    f"{self.extension} to extend it to data.max_length. Or set data.max_length to {self.positions}, "
-                    "and data.overlong for the samples that are longer."
-                )
-            return (
-                f"A sample has {length:,} tokens{more}, but the model has learned only {self.positions:,} positions. "
-                f"Set data.max_length to {self.positions} or less."
-            )
-        return None
-
-
 @dataclass(frozen=True)
 class _CheckedPass:
     reading: Reading
-    limits: _ModelLimits
+    limits: ModelLimits
 
     def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
         for document in self.reading.documents(tally, seed):

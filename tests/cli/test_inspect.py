@@ -5,12 +5,23 @@ import pytest
 from typer.testing import CliRunner
 
 from seqshard.cli.main import app
-from tests.support.chats import byte_tokenizer, chat
+from seqshard.recipe.data import Inputs
+from seqshard.recipe.schema import make_recipe
+from tests.support.chats import CHATML, byte_tokenizer, chat
 from tests.support.commands import ROOT
-from tests.support.models import REAL_MODEL, tiny_config
+from tests.support.models import REAL_MODEL, tiny, tiny_config
+from tests.support.reasoning import DROPS_THINKING, reasoning_chat
+from tests.support.recipes import fine_tune
 from tests.support.vision import tiny_processor
 
 SAMPLES = ROOT / "recipes/data/formats"
+TEMPLATE = f"data.chat_template={ROOT}/recipes/chatml.jinja"
+
+
+@pytest.fixture
+def forgetful(tmp_path):
+    (tmp_path / "template.jinja").write_text(DROPS_THINKING)
+    return f"data.chat_template={tmp_path}/template.jinja"
 
 
 @pytest.fixture
@@ -61,8 +72,90 @@ def test_the_shipped_samples_print_the_same_in_every_format(inspect, names):
     assert len({inspect(SAMPLES / name, "--samples", "9").stdout for name in names}) == 1
 
 
-def test_the_shipped_tool_calls_are_learned(inspect):
-    assert '⟦[{"type": "function", "function": {"name": "weather"' in inspect(SAMPLES / "tools.jsonl").stdout
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_shipped_tool_calls_and_reasoning_are_learned_with_the_shipped_template(inspect):
+    calls = inspect(SAMPLES / "tools.jsonl", TEMPLATE, model=REAL_MODEL).stdout
+    assert "The weather in a city now." in calls and "⟦Yes, it is.<|im_end|>⟧" in calls
+    assert '⟦<tool_call>{"name": "weather", "arguments": {"city": "Bergen"}}</tool_call><|im_end|>⟧' in calls
+    thoughts = inspect(SAMPLES / "reasoning.jsonl", TEMPLATE, model=REAL_MODEL).stdout
+    assert thoughts.startswith("Documents: 2\nPaths: 4\n") and thoughts.count("⟦<think>") == 4
+
+
+def test_each_path_is_counted_and_shown_from_where_it_leaves_the_one_before(inspect, forgetful):
+    result = inspect(
+        [chat("What is two and two?", "<think>Hm.</think>4", "Sure?", "<think>Yes.</think>I am")], forgetful
+    )
+    assert result.stdout.splitlines() == [
+        "Documents: 1",
+        "Paths: 2",
+        "Tokens: 107 (with a prefix that a document's paths share counted once)",
+        "Targets: 44 (41.1% of the tokens)",
+        "",
+        "Lengths of paths in tokens: least 58, median 58, 99% within 87, most 87",
+        f"   33 to  64  {'#' * 40} 1",
+        f"   65 to 128  {'#' * 40} 1",
+        "",
+        "Document 1: 2 paths, 107 tokens, 44 targets, in ⟦ ⟧",
+        "Path 1: 58 tokens, 20 targets",
+        "  <|start|>user",
+        "  What is two and two?<|end|><|start|>assistant",
+        "  ⟦<think>Hm.</think>4<|end|>⟧",
+        "Path 2: 87 tokens, the first 38 as in path 1, 24 targets",
+        "  [... 26 tokens ...]<|end|><|start|>assistant",
+        "  4<|end|><|start|>user",
+        "  Sure?<|end|><|start|>assistant",
+        "  ⟦<think>Yes.</think>I am<|end|>⟧",
+    ]
+    assert "1 sample(s) became several paths" in result.stderr
+
+
+def test_of_many_paths_the_first_ones_and_the_last_are_shown_unless_all_are_asked_for(inspect, forgetful):
+    lines = [json.dumps({"messages": reasoning_chat(0, 30)})]
+    output = inspect(lines, forgetful, "--paths", "3").stdout
+    assert re.findall(r"^Path (\d+)|(\d+) more paths", output, re.M) == [("1", ""), ("2", ""), ("", "27"), ("30", "")]
+    output = inspect(lines, forgetful, "--paths", "0", "--width", "0").stdout
+    assert output.count("#0 Add") == output.count("⟦<think>") == 30
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_it_prints_the_notes_of_training(inspect, forgetful, tmp_path, monkeypatch, streaming):
+    lines = [json.dumps({"messages": reasoning_chat(0, 3)}), "{}", '{"text": "a\xa0b"}']
+    keys = forgetful, "data.skip_invalid=true"
+    first, *notes = inspect(lines, *keys).stderr.splitlines()
+    said = []
+    monkeypatch.setattr("seqshard.recipe.data.say_once", said.append)
+    more = f"data.streaming={streaming}", f"data.cache_dir={tmp_path}/cache"
+    inputs = Inputs(_recipe(tmp_path, *keys, *more), False, said.append)
+    for _ in range(2):
+        list(inputs.train_rows)
+    assert len(notes) == 3
+    assert said[1:] == ([f"Streamed so far: {note}" for note in notes] if streaming else [first, *notes])
+
+
+def _recipe(folder, *keys):
+    settings = {"output_dir": folder / "out", "model": {"name": f"{folder}/model"}, "train": {"max_steps": 1}}
+    return make_recipe(settings | {"data": {"train": folder / "data.jsonl"}}, keys, "recipe")
+
+
+def _refusal(mesh, recipe):
+    return fine_tune(mesh, [recipe])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["never stop", "vocabulary has", "context is", "learned only"])
+def test_it_refuses_what_training_refuses_in_the_same_words(inspect, ranks, tmp_path, fault):
+    sizes = {"vocab_size": 50 if fault == "vocabulary has" else 259, "max_position_embeddings": 64}
+    tiny("gpt2" if fault == "learned only" else "llama", **sizes).save_pretrained(tmp_path / "model")
+    if fault == "never stop":
+        byte_tokenizer(CHATML.replace("<|end|>", "").replace("<|start|>", "# ")).save_pretrained(tmp_path / "model")
+    lines, limit = [chat("a", "b" * (70 if fault in ("context is", "learned only") else 7))], "data.max_length=128"
+    result = inspect(lines, limit, status=2)
+    (refusal,) = ranks(1).run(_refusal, _recipe(tmp_path, limit, f"data.cache_dir={tmp_path}/cache"))
+    assert fault in refusal and refusal in result.stderr and "Documents: 1" in result.stdout
+    if fault == "context is":
+        assert fault not in inspect(lines, limit, "model.rope_scaling=yarn").stderr
+        assert fault in inspect(lines).stderr, "without data.max_length, it is only a note"
 
 
 @pytest.mark.hub

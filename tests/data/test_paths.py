@@ -3,17 +3,24 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from seqshard.data import dataset
-from seqshard.data.dataset import StoredDocuments, write_documents
-from seqshard.data.document import Document, Fork
+from seqshard.data.dataset import StoredDocuments, StoredRows, write_documents
+from seqshard.data.document import Document, Fork, Placed, trees
 from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.packing import Steps, collate_rows, pack
 from seqshard.data.prepare import Rules, Tally, _fitted
+from seqshard.data.regrouping import Regrouping
+from seqshard.data.stream import RowStream, Window
 from seqshard.errors import DataError
+from seqshard.parallel.prefix_tree import find_prefix_tree
 from tests.support.chats import load_corpus
 
 STORED = Path(__file__).parent / "stored"
@@ -113,3 +120,109 @@ def test_a_side_of_a_pair_stays_one_document():
     fitted = _fitted(list(sides), "here", Rules(40, "truncate", schema=PairSchema()), Tally())
     assert [listed([side]) for side in fitted] == [[one[:40] for one in some if targets([one[:40]])] for some in paths]
     assert max(map(len, fitted)) > 40
+
+
+class Picture(NamedTuple):
+    name: str
+    kind: str = "image"
+
+    def shown(self):
+        return self.name
+
+
+def comb(paths, trunk, media=()):
+    """Each path has the whole trunk, and one target."""
+    ids = np.arange(trunk + paths, dtype=np.int32)
+    return Document(ids, ids >= trunk, media, forks=tuple(Fork(trunk + at, trunk) for at in range(1, paths)))
+
+
+def test_no_tree_stands_for_a_batch_of_over_512_times_its_tokens_or_for_many_copies_of_its_pixels():
+    for tree, count in [
+        (comb(512, 4000), 1),
+        (comb(1300, 4000), 3),
+        (comb(30, 400, (Placed(Picture("a"), 0, 400),)), 4),
+    ]:
+        fitted = _fitted([tree], "here", Rules(10**6), Tally())
+        assert len(fitted) == count and all(sum(one.path_lengths) <= 512 * len(one) for one in fitted)
+        assert [token for one in fitted for token in one.ids[one.trained]] == tree.ids[tree.trained].tolist()
+
+
+def test_paths_share_an_image_only_if_it_is_the_same_and_each_keeps_its_own():
+    ids, media = np.zeros(61, np.int32), [("a", "b"), ("a", "c"), ("d", "c")]
+    paths = [
+        Document(ids, np.arange(61) == 60, (Placed(Picture(first), 20, 30), Placed(Picture(second), 40, 50)))
+        for first, second in media
+    ]
+    (tree,) = trees(paths)
+    assert [fork.depth for fork in tree.forks] == [40, 20]
+    assert [path.media for path in tree.paths()] == [path.media for path in paths]
+
+
+def stored_rows(path, documents, max_length):
+    write_documents(path, documents)
+    return StoredRows(stored := StoredDocuments(path), pack(stored.lengths, max_length))
+
+
+def test_a_trees_attention_cost_counts_each_distinct_query_once(tmp_path):
+    documents, paths, _ = zip(*cases(), strict=True)
+    keys = [{token: place + 1 for path in some for place, (token, _) in enumerate(path)} for some in paths]
+    expected = [2 * sum(seen.values()) - len(seen) for seen in keys]
+    assert [one.attention_cost for one in documents] == expected
+    assert stored_rows(tmp_path / "file", documents, None).documents.attention_costs().tolist() == expected
+
+
+def test_a_streams_rows_are_ordered_by_the_cost_of_their_trees():
+    documents = [tree for tree, _, _ in cases()]
+    rows = RowStream(lambda seed, tally: documents, Window(1, 1000, False), Steps(len(documents)), 0)
+    assert (costs := [one.attention_cost for (one,) in rows]) == sorted(costs, reverse=True)
+
+
+def test_separate_paths_fill_rows_by_their_full_length(tmp_path):
+    documents, paths, _ = zip(*cases(), strict=True)
+    rows = stored_rows(tmp_path / "file", documents, 300).with_separate_paths()
+    assert sorted(listed(chain(*rows))) == sorted(chain(*paths))
+    assert all(collate_rows([row])["input_ids"].numel() <= 300 for row in rows)
+
+
+def computed(rows):
+    """By the code that a forward uses."""
+    if not (lengths := [len(path) for path in listed(chain(*rows))]):
+        return 0
+    tree = find_prefix_tree(lengths, collate_rows(rows)["input_ids"][0])
+    return sum(lengths) - (tree.saved if tree else 0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_regrouped_trees_stay_whole_share_their_first_prompt_and_overfill_no_forward(tmp_path, seed):
+    random, documents = np.random.default_rng(seed), []
+    for number in range(24):
+        tree, _ = random_tree(random)
+        # After one of two system prompts.
+        ids = np.concatenate([np.arange(400) + number % 2 * 400, tree.ids + 1000 * (number + 1)]).astype(np.int32)
+        forks = tuple(Fork(start + 400, depth + 400) for start, depth in tree.forks)
+        documents.append(Document(ids, np.append(np.zeros(400, bool), tree.trained), forks=forks))
+    rows, size = stored_rows(tmp_path / "file", documents, 700), 1 + seed % 2
+    steps = Steps(12, 1 + seed % 3, size)
+    before, after = ([rows[row] for row in rows.order(steps, 0, way)] for way in (None, Regrouping(steps, 700)))
+    assert sorted(listed(chain(*after))) == sorted(listed(documents))
+    old, new = ([computed(some[at : at + size]) for at in range(0, len(some), size)] for some in (before, after))
+    assert max(new) <= 700 * size and sum(new) < 0.8 * sum(old)
+
+
+def test_a_row_that_saves_too_little_to_be_shared_is_at_most_a_24th_over_its_length():
+    other = Document(np.full(1000, 5000, np.int32), np.ones(1000, bool))
+    sizes = [computed([[comb(2, trunk), other.truncated(998 - trunk)]]) for trunk in range(16, 60)]
+    assert min(sizes) == 1000 < max(sizes) <= 1000 * 25 / 24
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_a_stream_knows_of_the_forks_that_its_workers_have_read():
+    def read(seed, tally):
+        tally.add(tree := comb(2, 20))
+        yield tree
+
+    rows = RowStream(read, Window(1, 100, True), Steps(1), 0)
+    assert not rows.has_forks
+    assert len(list(DataLoader(rows, num_workers=1, collate_fn=collate_rows, multiprocessing_context="fork"))) == 1
+    assert rows.has_forks

@@ -1,7 +1,6 @@
 """A chat whose template drops earlier thinking trains as its turns would, one by one, at the cost of its tree."""
 
 import json
-from itertools import chain
 
 import pytest
 import torch
@@ -12,9 +11,9 @@ from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import make_recipe
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
-from tests.support.chats import turns
 from tests.support.launchers import launched
 from tests.support.models import auto_class
+from tests.support.reasoning import DROPS_THINKING, reasoning_chat
 from tests.support.recipes import save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
 from tests.support.seen import STREAM, run_steps
@@ -23,17 +22,7 @@ from tests.support.trees import distinct_tokens
 pytestmark = pytest.mark.slow
 
 MAX_LENGTH = 300
-DROPS_THINKING = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-    "<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
 UNSHARED, DROPOUT = "model.share_prefixes=false", "model.config.attention_dropout=0.1"
-
-
-def reasoning_chat(number, rounds):
-    asked = (f"#{number} Add {at} and {number}." if at == 0 else f"And {at}?" for at in range(rounds))
-    answers = (f"<think>{'Count on. ' * (1 + at % 3)}</think>{at + number}" for at in range(rounds))
-    return turns(*chain(*zip(asked, answers, strict=True)))
 
 
 CHATS = [reasoning_chat(number, rounds) for number, rounds in enumerate([4, 1, 3, 4, 2])]

@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,10 @@ from benchmarks.harness.llama import UNSHARED
 from benchmarks.harness.report import Report, Rows
 from benchmarks.harness.timing import Spread, milliseconds, step_seconds, take_turns
 from seqshard import parallelize, token_wise
+from seqshard.data.document import Document, Fork
+from seqshard.data.packing import collate_rows
+from seqshard.parallel.sync import BatchSync
+from seqshard.patches.batch import count_batch, cut_shard
 from seqshard.patches.prefixes import shared_tokens
 from seqshard.plan.meta_model import lone_mesh
 from seqshard.prefixes import SHORTEST_PREFIX
@@ -52,7 +57,14 @@ def run_group(settings: SimpleNamespace, report: Report) -> None:
     distinct = settings.prompt_tokens + len(starts)
     columns = {"input_ids": prompts, "labels": torch.full_like(prompts, -100)}
     batch = {name: torch.cat([start, responses], 1).to(ranks.DEVICE) for name, start in columns.items()}
+    rows = compare_ways(settings, report, batch, distinct)
+    ours, unshared = rows[OURS], rows[UNSHARED]
+    report.target("the speed-up from sharing", unshared["time / seqshard's"], "at least", 5.5)
+    report.target("saved activations over those without", ours["saved MiB"] / unshared["saved MiB"], "at most", 0.2)
+    report.target("tokens computed over the distinct ones", ours["over the distinct"], "at most", 1.05)
 
+
+def compare_ways(settings: SimpleNamespace, report: Report, batch: Batch, distinct: int) -> Rows:
     contenders = llama.warm_up(report, both_ways(settings), settings)
     rows: Rows = {}
     outcomes = {}
@@ -72,10 +84,42 @@ def run_group(settings: SimpleNamespace, report: Report) -> None:
         "`saved` is what autograd keeps for backward. `peak` is the most in the step beyond the weights and their "
         "gradients, with the head's and the embedding's scratch memory. Each is of the rank that has most."
     )
-    ours, unshared = rows[OURS], rows[UNSHARED]
-    report.target("the speed-up from sharing", unshared["time / seqshard's"], "at least", 5.5)
-    report.target("saved activations over those without", ours["saved MiB"] / unshared["saved MiB"], "at most", 0.2)
-    report.target("tokens computed over the distinct ones", ours["over the distinct"], "at most", 1.05)
+    return rows
+
+
+def make_trace(settings: SimpleNamespace) -> Document:
+    """Each round adds `prompt_tokens` to the context, and has `new_tokens` of thinking that later rounds do not see."""
+    kept, size = settings.prompt_tokens, settings.prompt_tokens + settings.new_tokens
+    ids = np.random.default_rng(0).integers(2, settings.vocabulary, (settings.turns, size), dtype=np.int32)
+    ids[:, 0], ids[:, kept] = 0, 1  # so that paths part exactly there
+    forks = tuple(Fork(turn * size, turn * kept) for turn in range(1, settings.turns))
+    return Document(ids.ravel(), np.tile(np.arange(size) >= kept, settings.turns), forks=forks)
+
+
+def run_paths(settings: SimpleNamespace, report: Report) -> None:
+    """Forward and backward of a chat whose template drops earlier thinking, and of its turns as separate samples."""
+    trace = make_trace(settings)
+    batch = {name: values.to(ranks.DEVICE) for name, values in collate_rows([[trace]]).items()}
+    rows = compare_ways(settings, report, batch, len(trace))
+    report.target("tokens computed over the distinct ones", rows[OURS]["over the distinct"], "at most", 1.05)
+
+
+def run_trace(settings: SimpleNamespace, report: Report) -> None:
+    """The host's work for a forward of a long agent trace. It grows with the tokens of all paths in full."""
+    mesh, trace = lone_mesh(settings.sp, 0), make_trace(settings)
+    model = parallelize(llama.make_model(MODEL).cpu(), mesh)
+    batch, sync = collate_rows([[trace]]), partial(BatchSync, mesh, all_replicas=True)
+
+    def read() -> Any:
+        counted = count_batch(model, batch, sync())  # held, so that the forward finds its parse
+        return counted, cut_shard(model, batch, sync())
+
+    times = take_turns({"collating": partial(collate_rows, [[trace]]), "counting and sharding": read}, settings.rounds)
+    report.table("On one core", {name: {"ms": Spread.of(1e3 * own[:, 0])} for name, own in times.items()})
+    report.note(
+        f"{len(trace):,} distinct tokens are {sum(trace.path_lengths):,} in the batch, whose "
+        f"{sum(values.nbytes for values in batch.values()) / MIB:,.0f} MiB go to the device."
+    )
 
 
 def run_unshared(settings: SimpleNamespace, report: Report) -> None:

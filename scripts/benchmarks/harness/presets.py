@@ -234,6 +234,13 @@ CASES |= {
         SMOLLM2_PART | LONG_PROMPT | {"samples": 8, "rounds": 3},
         LLAMA_1B | {"rounds": 7},
     ),
+    "paths": Case(
+        "forward and backward of a chat of several paths, and of its turns as separate samples",
+        "prefixes:run_paths",
+        "all",
+        SMOLLM2_PART | {"turns": 8, "prompt_tokens": 128, "new_tokens": 64, "rounds": 3},
+        LLAMA_1B | {"prompt_tokens": 1024, "new_tokens": 512, "rounds": 7},
+    ),
     "grpo": Case(
         "a GRPO step with its rollout and a KL term, with the prompt shared and not, beside TRL's",
         "methods:run_grpo",
@@ -260,6 +267,12 @@ CASES |= {
         "prefixes:run_tree",
         "one",
         {"tokens": 2**22, "documents": 10_000, "samples": 8, "sp": 256, "rounds": 7},
+    ),
+    "trace": Case(
+        "the host's time for a forward of an agent trace with hundreds of paths",
+        "prefixes:run_trace",
+        "one",
+        {"turns": 300, "prompt_tokens": 160, "new_tokens": 53, "vocabulary": 1024, "sp": 8, "rounds": 5},
     ),
     "preparation": Case(
         "time and memory to tokenize and pack chats, beside TRL's",
