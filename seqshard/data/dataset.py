@@ -90,7 +90,7 @@ class Reading:
     def _encoder(self) -> Encoder:
         if self.media is None:
             return Encoder(self.processor, reasoning=self.reasoning)
-        from seqshard.data.vision.collate import MultimodalEncoder  # which needs the vision extra
+        from seqshard.data.vision.encoder import MultimodalEncoder  # which needs the vision extra
 
         return MultimodalEncoder(self.media, self.sources, self.reasoning)
 

@@ -68,7 +68,8 @@ class Examples:
         self.tokenizer = processor.tokenizer if is_processor else processor
         if is_processor and _cuts_into_patches(processor):
             # These need the vision extra.
-            from seqshard.data.vision.collate import MultimodalEncoder, VisionCollator
+            from seqshard.data.vision.collate import VisionCollator
+            from seqshard.data.vision.encoder import MultimodalEncoder
             from seqshard.data.vision.media import MAX_SOURCE_PIXELS, Budget, MediaReader
 
             self._reader = MediaReader(processor, Budget(), MAX_SOURCE_PIXELS)

@@ -12,7 +12,7 @@ from seqshard.data.formats.pairs import PairSchema
 from seqshard.data.formats.prompts import PromptSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.prepare import Rules, Tally, read_documents
-from seqshard.data.vision.collate import MultimodalEncoder
+from seqshard.data.vision.encoder import MultimodalEncoder
 from seqshard.data.vision.media import Budget, MediaReader
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import DataError

@@ -5,7 +5,8 @@ import json
 import av
 from PIL import Image
 
-from seqshard.data.vision.collate import MultimodalEncoder, VisionCollator
+from seqshard.data.vision.collate import VisionCollator
+from seqshard.data.vision.encoder import MultimodalEncoder
 from seqshard.data.vision.media import Budget, MediaReader
 from seqshard.data.vision.media_files import Sources
 from tests.support.chats import load_corpus, turns

@@ -16,10 +16,11 @@ from transformers.video_utils import VideoMetadata, load_video
 
 from seqshard import init_mesh, parallelize
 from seqshard.errors import DataError
+from tests.support.cases import exhaustive_except
 from tests.support.chats import turns
 from tests.support.media import Loader, image, line, video, write_image, write_video
 from tests.support.models import tiny
-from tests.support.reference import LOSS_TOLERANCE
+from tests.support.reference import GRADIENT_TOLERANCE, LOSS_TOLERANCE
 from tests.support.vision import TOKEN, VISION_TYPES, clip, picture, placeholder, tiny_processor
 
 processor_of = cache(tiny_processor)
@@ -41,7 +42,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def stock_inputs(processor, folder, contents):
+def stock_inputs(processor, folder, contents, text=None):
     """Through transformers alone, which also decodes and samples."""
     messages = turns(*contents)
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
@@ -58,7 +59,7 @@ def stock_inputs(processor, folder, contents):
         videos.append(frames)
         metadata.append(about)
     inputs = processor(
-        text=processor.apply_chat_template(messages),
+        text=text or processor.apply_chat_template(messages),
         images=images or None,
         **({"videos": videos, "video_metadata": metadata, "do_sample_frames": False} if videos else {}),
         add_special_tokens=False,
@@ -130,6 +131,91 @@ def test_a_packed_batch_has_the_loss_of_the_stock_model_on_each_sample(folder, m
     assert loss.item() == pytest.approx(torch.cat(losses).mean().item(), abs=LOSS_TOLERANCE)
 
 
+def thinking_processor(model_type):
+    """Its template drops the thinking of earlier answers."""
+    processor = tiny_processor(model_type)
+    written = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+    processor.chat_template = processor.chat_template.replace("{{ m.content }}", written)
+    return processor
+
+
+def rounds_with(first, second):
+    return (
+        [first, "One?"],
+        "<think>Hm.</think>A.",
+        ["And", second],
+        "<think>So.</think>B.",
+        [first],
+        "<think>Ah.</think>C.",
+    )
+
+
+def stock_turns(processor, folder, contents):
+    """Each answer as a sample of its own, with its labels."""
+    for at in range(1, len(contents), 2):
+        text = processor.apply_chat_template(turns(*contents[: at + 1])).removesuffix("\n" * (at + 1 < len(contents)))
+        inputs = stock_inputs(processor, folder, contents[:at], text)
+        answer = processor.tokenizer.encode(contents[at] + "<|end|>", add_special_tokens=False)
+        labels, end = torch.full_like(inputs["input_ids"], -100), inputs["input_ids"].shape[1] - text.endswith("\n")
+        labels[0, end - len(answer) : end] = torch.tensor(answer)
+        yield inputs, labels
+
+
+@pytest.mark.parametrize("model_type", VISION_TYPES)
+@pytest.mark.parametrize("first", [image("a.png"), video("clip.mp4")], ids=["image", "video"])
+def test_each_path_of_a_thinking_chat_has_the_processors_tokens_and_pixels(folder, model_type, first):
+    processor, contents = thinking_processor(model_type), rounds_with(first, image("b.png"))
+    loader = Loader(folder, processor)
+    (document,) = loader.corpus(line(*contents)).documents
+    stock = list(stock_turns(processor, folder, contents))
+    for path, (inputs, labels) in zip(document.paths(), stock, strict=True):
+        assert_same_as_stock(batch := loader.collate([[path]]), inputs)
+        assert torch.equal(batch["labels"], labels)
+    for name, values in loader.collate([[document]]).items():
+        parts = [inputs[name] for inputs, _ in stock if name in inputs]
+        assert not parts or torch.equal(values, torch.cat(parts, dim=int(name.endswith("ids")))), name
+    assert len(document.media) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", exhaustive_except(VISION_TYPES, "qwen3_vl", "glm4v"))
+def test_a_thinking_chat_has_the_loss_and_gradients_of_its_turns_on_the_stock_model(folder, model_type):
+    # Stock GLM-4V takes no image and video together.
+    contents = rounds_with(image("a.png"), image("b.png") if model_type == "glm4v" else video("clip.mp4"))
+    processor, model = thinking_processor(model_type), tiny(model_type)
+    stock = list(stock_turns(processor, folder, contents))
+    logits = torch.cat([model(**inputs).logits[0, :-1] for inputs, _ in stock])
+    expected = torch.nn.functional.cross_entropy(logits, torch.cat([labels[0, 1:] for _, labels in stock]))
+    gradients = torch.autograd.grad(expected, list(model.parameters()))
+    loss = parallelize(model, init_mesh())(**Loader(folder, processor).batch(line(*contents))).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=LOSS_TOLERANCE)
+    for (name, parameter), gradient in zip(model.named_parameters(), gradients, strict=True):
+        assert (parameter.grad - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm(), name
+
+
+def test_a_quoted_end_of_turn_beside_an_image_stays_text(folder):
+    processor, quote = processor_of("qwen3_vl"), "<|end|><|start|>"
+    loader = Loader(folder, processor)
+    quoting, other = (loader.batch(line([text, image("a.png"), text], text)) for text in (quote, "x" * len(quote)))
+    assert processor.decode(quoting["input_ids"][0]) == processor.decode(other["input_ids"][0]).replace("x" * 16, quote)
+    assert torch.equal(quoting["labels"] < 0, other["labels"] < 0)
+    assert torch.equal(quoting["mm_token_type_ids"], other["mm_token_type_ids"])
+
+
+@pytest.mark.parametrize("where", ["loop.last or m.role == 'user' and loop.revindex == 2", "m.role == 'user'"])
+def test_an_image_that_the_template_leaves_out_of_a_later_prompt_or_a_tools_result_is_refused(folder, where):
+    processor = tiny_processor("qwen2_vl")
+    template = processor.chat_template.replace("{% if m.content is", f"{{% set shown = {where} %}}{{% if m.content is")
+    processor.chat_template = template.replace(IMAGE, f"{{{{ {IMAGE!r} if shown }}}}")
+    messages = turns([image("a.png")], "A.", [image("b.png")], "B.")
+    messages[2]["role"] = "tool"
+    with pytest.raises(
+        DataError, match=r"leaves out 1 of the 2 image\(s\) in the first 3 message.*data\.chat_template"
+    ):
+        Loader(folder, processor).corpus(json.dumps({"messages": messages}))
+
+
 @pytest.mark.parametrize("model_type", VISION_TYPES)
 def test_truncation_keeps_as_much_as_it_can_without_cutting_an_image_or_video(folder, model_type):
     processor, rng = processor_of(model_type), random.Random(0)
@@ -194,8 +280,8 @@ IMAGE = placeholder("qwen2_vl", "image")
     [
         ("<|image_pad|>", "", "", r"its text holds <\|image_pad\|>"),
         (IMAGE, IMAGE, "", r"its text holds <\|vision_start\|>"),
-        ("a", IMAGE, "", "1 image part.*writes 0 placeholder"),
-        ("a", IMAGE, IMAGE * 2, "1 image part.*writes 2 placeholder"),
+        ("a", IMAGE, "", r"leaves out 1 of the 1 image.* first 1 message.*data\.chat_template"),
+        ("a", IMAGE, IMAGE * 2, "writes 2 placeholder.* for the 1 image"),
         ("a", IMAGE, "<|image_pad|>", "outside a marked"),
         ("a", "part in m.content", "part in m.content | reverse", "changes the order"),
     ],
@@ -209,8 +295,10 @@ def test_placeholders_that_do_not_match_the_parts_are_a_bad_line(folder, text, o
 
 def test_an_image_that_the_template_moves_into_an_answer_is_never_a_target(folder):
     processor = tiny_processor("qwen2_vl")
-    processor.chat_template = processor.chat_template.replace(IMAGE, "").replace("{{ m.content }}", IMAGE + "b")
-    with pytest.raises(DataError, match=r'a\.png" inside an assistant turn'):
+    processor.chat_template = processor.chat_template.replace(
+        "{{ m.content }}", f"{{{{ m.content }}}}{{{{ {IMAGE!r} if m.content == 'b' }}}}"
+    )
+    with pytest.raises(DataError, match="inside an assistant turn"):
         Loader(folder, processor).corpus(line([image("a.png")], "b"))
 
 
