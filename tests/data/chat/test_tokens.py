@@ -12,12 +12,21 @@ import numpy as np
 import pytest
 
 from seqshard.data.encoder import Encoder
+from seqshard.data.files.records import Record
 from seqshard.data.formats.messages import Conversation
+from seqshard.data.formats.pairs import PairSchema
+from seqshard.data.formats.prompts import PromptSchema
+from seqshard.data.formats.sft import Schema
+from seqshard.data.prepare import Rules, Tally, read_documents
+from seqshard.errors import DataError
 from seqshard.prefixes import SHORTEST_PREFIX
+from tests.data.chat.test_published import PUBLISHED, STOPS, tokenizer_for
 from tests.data.chat.tokenizer_kinds import END, KINDS, MARKER, SPACES, START, WORDS, tokenizer_of
+from tests.support.cases import exhaustive_except
 from tests.support.chats import CHATML, byte_tokenizer, load_corpus, marked_paths, turns
 
 ALL_KINDS = [pytest.param(one, marks=[pytest.mark.hub, pytest.mark.slow] * one[0].isupper()) for one in KINDS]
+TURN = re.compile("(?i)start|end|turn|user|assistant|inst|eot")
 # Each opens an answer, and says what is written of an earlier one.
 HABITS = [("\n", "m.content"), (": ", "m.content"), ("", "m.content"), ("\n", "m.content | trim | replace('the', '')")]
 
@@ -118,3 +127,67 @@ def test_another_process_gives_a_quoting_chat_the_same_tokens_and_notes(tmp_path
     corpus = load_corpus(path)
     assert printed == f"{corpus.tokens} {corpus.tally.notes()}\n"
     assert "quote a token that opens or closes a turn, such as <|start|>" in printed
+
+
+def published(name):
+    eos, stops = next(tokens for start, tokens in STOPS.items() if re.match(start, name))
+    return tokenizer_for(PUBLISHED[name].read_text(), eos, stops)
+
+
+def saying(text):
+    """Samples with this text in every place. Each has the schema that reads it."""
+    schema = {"type": "object", "properties": {f"k{text}": {"type": "string", "description": f"d{text}"}}}
+    tools = [{"type": "function", "function": {"name": "look_up", "description": f"t{text}", "parameters": schema}}]
+    call = {"type": "function", "id": "call00001", "function": {"name": "look_up", "arguments": {f"k{text}": text}}}
+    question, answer = turns(f"q{text}", f"{text}a{text}")
+    result = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": text}
+    calling = [question, {"role": "assistant", "content": "", "tool_calls": [call]}, result, answer]
+    reasoned = answer | {"reasoning_content": f"r{text}"}
+    for record in (
+        {"messages": [question, answer] * 2},
+        {"messages": [{"role": "system", "content": f"s{text}"}, question, answer]},
+        {"messages": [question, reasoned] * 2},
+        {"messages": calling, "tools": tools},
+        {"messages": calling},
+    ):
+        yield record, Schema()
+    yield {"prompt": [question, answer, question]}, PromptSchema()
+    yield {"prompt": [question], "chosen": f"c{text}", "rejected": f"r{text}"}, PairSchema()
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", exhaustive_except(sorted(PUBLISHED), "qwen3", "gemma4", "gptoss", "llama3_1"))
+def test_quoting_a_real_templates_turn_tokens_anywhere_is_as_any_other_text(name):
+    tokenizer, word = published(name), "Kestrels"
+    encoder, added = Encoder(tokenizer), set(tokenizer.added_tokens_decoder)
+
+    def read(record, schema):
+        return list(read_documents([Record(record, "line")], encoder, Rules(10**6, schema=schema), Tally()))
+
+    def tokens_in(documents):
+        return [token for one in documents for token in one.ids.tolist() if token in added]
+
+    # Those between two turns of a plain chat, and those at which generation stops.
+    eos, stops = next(tokens for start, tokens in STOPS.items() if re.match(start, name))
+    (plain,) = read({"messages": turns(word, word)}, Schema())
+    between = tokenizer.decode(plain.ids).split(word)[1]
+    quote = "".join([eos, *(one for one in tokenizer.get_added_vocab() if one in between and TURN.search(one))])
+    quote += "".join(one for one in stops if one in tokenizer.decode(plain.ids))
+    for other, quoting in zip(saying(word), saying(quote), strict=True):
+        try:
+            expected = read(*other)
+        except DataError:
+            continue  # the template cannot express it
+        documents = read(*quoting)
+        assert tokens_in(documents) == tokens_in(expected)
+        assert [path for one in documents for path in marked_paths(tokenizer, one)] == [
+            path.replace(word, quote) for one in expected for path in marked_paths(tokenizer, one)
+        ]
+
+
+def test_markers_that_the_model_writes_stay_tokens():
+    tokenizer, markers = byte_tokenizer(), ["<think>", "</think>", "<tool_call>", "<|box_start|>"]
+    tokenizer.add_tokens(markers, special_tokens=True)
+    text = "".join(markers)
+    ((context, targets),) = learned(encode(Encoder(tokenizer), Conversation(turns(text + "<|end|>", text))))
+    assert targets == tokenizer.convert_tokens_to_ids([*markers, "<|end|>"]) and set(targets) < set(context)
