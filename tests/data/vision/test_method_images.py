@@ -148,7 +148,7 @@ def test_a_recipe_reads_an_image_column_and_keeps_its_bytes_from_the_rewards(tmp
     chats = [[*QUESTION, {"role": "assistant", "content": text}] for text in RESPONSES.values()]
     assert_as_stock(pairs.collator(list(pairs.train_rows)), pairs.processor, chats)
     uri = f"data:image/png;base64,{base64.b64encode(png(PICTURE)).decode()}"
-    for column in ({"images": [{"bytes": None}]}, {"image": None}):
+    for column in ({"images": [{"bytes": None, "path": None}]}, {"image": None}):
         prompts = project.inputs(*GRPO, *mode)
         ((prompt,),) = prompts.train_rows
         assert_as_stock(prompts.collator([[prompt]]), prompts.processor, [QUESTION], add_generation_prompt=True)
