@@ -156,7 +156,8 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
             marks=pytest.mark.exhaustive,
         ),
         pytest.param(
-            "preparation packing rollout --chats 20 --samples 8 --prompt-tokens 8 --new-tokens 2 --rounds 1 "
+            "preparation long-chat packing rollout --chat-rounds 8 16 --templates qwen3 "
+            "--chats 20 --samples 8 --prompt-tokens 8 --new-tokens 2 --rounds 1 "
             "--against stock split cached",
             marks=[pytest.mark.hub, pytest.mark.exhaustive],
         ),

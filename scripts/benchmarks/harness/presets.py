@@ -280,6 +280,17 @@ CASES |= {
         "none",
         {"model": SMOLLM2_NAME, "chats": [10_000, 100_000]},
     ),
+    "long-chat": Case(
+        "time to prepare one conversation of ever more rounds, on real chat templates",
+        "long_chat:run",
+        "none",
+        {"model": SMOLLM2_NAME, "chat_rounds": [50, 500, 5000], "rounds": 3}
+        | {"templates": ["smollm2", "qwen2_5", "llama3_1", "qwen3", "glm4moe", "mistral_7b_v0_3"]},
+        choices={
+            "templates": ["smollm2", "qwen2_5", "llama3_1", "qwen3", "glm4moe", "mistral_7b_v0_3", "gptoss", "gemma4"]
+        },
+        free=("rounds", "templates"),
+    ),
     "packing": Case(
         "how full the rows are, and how even the replicas' work, beside TRL's",
         "data:run_packing",

@@ -1,6 +1,5 @@
 """Write a conversation's turns, or refuse it if the template would lose a part of it."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +8,9 @@ from typing import Any
 from seqshard.data.chat.losses import Skeleton
 from seqshard.data.chat.quotes import quoted
 from seqshard.data.chat.reasoning import Handling, Reasoning
-from seqshard.data.chat.script import Script
 from seqshard.data.chat.template import ANSWER, CALL, QUESTION, RESULT, Template, any_of
 from seqshard.data.chat.tokens import ChatTokens
-from seqshard.data.chat.turns import SHORT_CHAT, Turn, Turns
+from seqshard.data.chat.turns import SHORT_CHAT, Turn, Turns, Windows
 from seqshard.data.digests import digest_of
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.tokenize import Tokenizing, check_text_length
@@ -44,15 +42,15 @@ class ChatRenderer:
 
     def render(self, conversation: Conversation) -> Chat:
         script, turns, length = self._reasoning.script(quoted(conversation, self._control)), [], 0
-        for turn in self._turns(script):
+        windows: Windows = "checked" if len(conversation.messages) > SHORT_CHAT and self._windows_hold else None
+        for turn in (written := Turns(script, self.tokens.split, windows)):
             # A template that rewrites all of each prompt gives far more text than the sample has.
             check_text_length(length := length + sum(map(len, turn.context)))
             turns.append(turn)
-        self._check_nothing_lost(Skeleton.of(conversation))
+        # The skeleton would pass the same checks, and Gemma 4's template takes quadratic time for a single one.
+        windows = "trusted" if windows and not written.has_failed_check else windows
+        self._check_nothing_lost(Skeleton.of(conversation), windows)
         return Chat(turns, script.conversation.notes)
-
-    def _turns(self, script: Script) -> Iterable[Turn]:
-        return Turns(script, self.tokens.split, len(script.conversation.messages) > SHORT_CHAT and self._windows_hold)
 
     @cached_property
     def _windows_hold(self) -> bool:
@@ -62,12 +60,14 @@ class ChatRenderer:
         for messages in (chat, chat[:-2], calls, calls[:-2]):
             script = self._reasoning.script(Conversation(messages))
             with suppress(SampleError):  # the template takes no such messages
-                if list(Turns(script, self.tokens.split, False)) != list(Turns(script, self.tokens.split, True)):
+                if list(Turns(script, self.tokens.split, None)) != list(Turns(script, self.tokens.split, "checked")):
                     return False
         return True
 
-    def _check_nothing_lost(self, skeleton: Skeleton) -> None:
+    def _check_nothing_lost(self, skeleton: Skeleton, windows: Windows) -> None:
         if (shape := digest_of(skeleton.key())) not in self._sound_shapes:
-            skeleton.check(self._turns(self._reasoning.script(skeleton.conversation)), self._drops)
+            skeleton.check(
+                Turns(self._reasoning.script(skeleton.conversation), self.tokens.split, windows), self._drops
+            )
             if len(self._sound_shapes) < _MOST_SHAPES:
                 self._sound_shapes.add(shape)

@@ -7,14 +7,16 @@ prompt, and a run that fails is written in full. Runs end at the last turn, at a
 
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from seqshard.data.chat.script import Script
 from seqshard.data.chat.template import Message
 from seqshard.errors import SampleError
 
+Windows = Literal["checked", "trusted"] | None
+"""With "trusted" nothing is checked, and nothing follows the last stop token."""
 SHORT_CHAT = 12
 """Up to so many messages, a window would save nothing."""
 _LONG_TEXT = 4096
@@ -40,8 +42,9 @@ class Turn(NamedTuple):
 class Turns:
     """Those of one conversation, in order."""
 
-    def __init__(self, script: Script, split: Callable[[str], list[str]], use_windows: bool) -> None:
-        self._script, self._split, self._use_windows = script, split, use_windows
+    def __init__(self, script: Script, split: Callable[[str], list[str]], windows: Windows) -> None:
+        self._script, self._split, self._windows = script, split, windows
+        self.has_failed_check = False
         self._messages = script.conversation.messages
         self._prompt: list[str] = []
         self._last = "", ""
@@ -53,10 +56,10 @@ class Turns:
             yield Turn(len(self._messages), 0, self._split(self._script.write(self._messages, True)), "")
             return
         learned = [at for at in self._of_role("assistant") if at not in conversation.unlearned]
-        yield from self._by_windows(learned) if self._use_windows else map(self._full, learned)
+        yield from self._by_windows(learned) if self._windows else map(self._full, learned)
         if conversation.is_scored:
             yield Turn(len(self._messages), 0, self._split(self._script.write(self._messages, False)), "", True)
-        else:
+        elif self._windows != "trusted":
             yield from self._rest(learned[-1])
 
     def _rest(self, last: int) -> Iterator[Turn]:
@@ -91,12 +94,17 @@ class Turns:
             if turn := self._from_window(before, index) if before and index > SHORT_CHAT else None:
                 run.append(turn)
             if run and (not turn or index in ends):
-                if self._written_in_full(run[-1].index) != (self._prompt, run[-1].completion):
-                    self._prompt, run = start, map(self._full, [one.index for one in run])
-                yield from run
+                yield from run if self._windows == "trusted" else self._checked(run, start)
                 run = []
             if not turn:
                 yield self._full(index)
+
+    def _checked(self, run: list[Turn], start: list[str]) -> Iterable[Turn]:
+        """`start` is the prompt before the run."""
+        if self._written_in_full(run[-1].index) == (self._prompt, run[-1].completion):
+            return run
+        self._prompt, self.has_failed_check = start, True
+        return (self._full(turn.index) for turn in run)
 
     def _from_window(self, before: int, index: int) -> Turn | None:
         """The turn of message `index`, where the prompt at hand is that of message `before`."""

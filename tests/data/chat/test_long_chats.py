@@ -146,7 +146,9 @@ UNUSUAL = {
     "keeps the last twenty": CHATML.replace("in messages", "in messages[-20:]"),
     "reminds in every seventh prompt": prompted_with("'Be brief.' if messages | length % 14 == 1"),
     "reminds from some length on": prompted_with("'Be brief.' if messages | length > 70"),
-    "repeats the first message": prompted_with("messages[0].content if messages[1:]"),
+    "repeats the first message in the last question": content_as(
+        "(messages[0].content if m.role == 'user' and loop.revindex <= 2 else '') ~ m.content"
+    ),
     "reads the middle of the first message": prompted_with("'On.' if '/on' in messages[0].content"),
     # What it rewrites lies outside the window, and is restored at a turn that has to be written in full.
     "rewrites from a stop to a reset": "{% set said = messages | map(attribute='content') | list %}"

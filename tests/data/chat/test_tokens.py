@@ -188,6 +188,7 @@ def test_quoting_a_real_templates_turn_tokens_anywhere_is_as_any_other_text(name
 def test_markers_that_the_model_writes_stay_tokens():
     tokenizer, markers = byte_tokenizer(), ["<think>", "</think>", "<tool_call>", "<|box_start|>"]
     tokenizer.add_tokens(markers, special_tokens=True)
-    text = "".join(markers)
+    text = "a".join(markers)
     ((context, targets),) = learned(encode(Encoder(tokenizer), Conversation(turns(text + "<|end|>", text))))
-    assert targets == tokenizer.convert_tokens_to_ids([*markers, "<|end|>"]) and set(targets) < set(context)
+    assert targets == tokenizer.encode(text + "<|end|>", add_special_tokens=False) and len(targets) == 8
+    assert set(targets) < set(context)
