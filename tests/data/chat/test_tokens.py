@@ -26,7 +26,6 @@ from tests.support.cases import exhaustive_except
 from tests.support.chats import CHATML, byte_tokenizer, load_corpus, marked_paths, turns
 
 ALL_KINDS = [pytest.param(one, marks=[pytest.mark.hub, pytest.mark.slow] * one[0].isupper()) for one in KINDS]
-TURN = re.compile("(?i)start|end|turn|user|assistant|inst|eot")
 # Each opens an answer, and says what is written of an earlier one.
 HABITS = [("\n", "m.content"), (": ", "m.content"), ("", "m.content"), ("\n", "m.content | trim | replace('the', '')")]
 
@@ -165,15 +164,14 @@ def test_quoting_a_real_templates_turn_tokens_anywhere_is_as_any_other_text(name
         return list(read_documents([Record(record, "line")], encoder, Rules(10**6, schema=schema), Tally()))
 
     def tokens_in(documents):
-        return [token for one in documents for token in one.ids.tolist() if token in added]
+        return [token for one in documents for path in one.paths() for token in path.ids.tolist() if token in added]
 
-    # Those between two turns of a plain chat, and those at which generation stops.
-    eos, stops = next(tokens for start, tokens in STOPS.items() if re.match(start, name))
-    (plain,) = read({"messages": turns(word, word)}, Schema())
-    between = tokenizer.decode(plain.ids).split(word)[1]
-    quote = "".join([eos, *(one for one in tokenizer.get_added_vocab() if one in between and TURN.search(one))])
-    quote += "".join(one for one in stops if one in tokenizer.decode(plain.ids))
-    for other, quoting in zip(saying(word), saying(quote), strict=True):
+    # The EOS, and the tokens around an earlier answer.
+    (plain,) = read({"prompt": turns(word, word, word)}, PromptSchema())
+    between = re.sub("</?think>", "", "".join(tokenizer.decode(plain.ids).split(word)[1:3]))
+    quote = "".join([tokenizer.eos_token, *(one for one in tokenizer.get_added_vocab() if one in between)])
+    # Some templates escape brackets, so the other text has them too.
+    for other, quoting in zip(saying(re.sub(r"(?<=[a-zA-Z])", "Zq", quote)), saying(quote), strict=True):
         try:
             expected = read(*other)
         except DataError:
@@ -181,7 +179,7 @@ def test_quoting_a_real_templates_turn_tokens_anywhere_is_as_any_other_text(name
         documents = read(*quoting)
         assert tokens_in(documents) == tokens_in(expected)
         assert [path for one in documents for path in marked_paths(tokenizer, one)] == [
-            path.replace(word, quote) for one in expected for path in marked_paths(tokenizer, one)
+            path.replace("Zq", "") for one in expected for path in marked_paths(tokenizer, one)
         ]
 
 
