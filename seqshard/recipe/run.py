@@ -56,13 +56,14 @@ class FineTuning:
             frozen = FrozenModels(recipe)
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
-            self.inputs = Inputs(recipe, vision, self._say, opened)
-            if checks_data := self._checks_data():
+            if (checkpoint := self._output.checkpoint) is None:
+                self.inputs = Inputs(recipe, vision, self._say, opened)
                 self.inputs.check_can_stop()
-                if has_rope(config):  # known before the minutes of loading
-                    self.inputs.check_context(config)
-            if (checkpoint := self._output.checkpoint) is not None:
-                self.recipe = recipe = migrate(checkpoint.manifest["run"], recipe, self.inputs)
+            else:
+                recipe, self.inputs = migrate(checkpoint.manifest["run"], recipe, vision, self._say, opened)
+                self.recipe = recipe
+            if (checks_context := self._checks_context()) and has_rope(config):  # known before the minutes of loading
+                self.inputs.check_context(config)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
         with raise_on_all_ranks(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)
@@ -74,7 +75,7 @@ class FineTuning:
         with raise_on_all_ranks(RecipeError):
             decoder = registered_family(model).decoder(model)
             self.inputs.check_tokens(config.get_text_config().vocab_size, learned := position_limit(decoder))
-            if checks_data and learned is None and not has_rope(config):
+            if checks_context and learned is None and not has_rope(config):
                 self.inputs.check_context(config)
             self._check_checkpointing(model)
             collator = configure_aux_loss(model, recipe.moe, self.inputs.collator)
@@ -94,8 +95,8 @@ class FineTuning:
         if recipe.model.changes_config and recipe.lora.rank is not None:
             self.trainer.checkpointer.exporter.configs.adapter_base_config = load_pretrained(AutoConfig, recipe)
 
-    def _checks_data(self) -> bool:
-        """For its length and its stop tokens. A run that began before those checks must still resume."""
+    def _checks_context(self) -> bool:
+        """A run that began before that check must still resume."""
         checkpoint = self._output.checkpoint
         if checkpoint is None or TrainedOn.of(checkpoint.manifest).was_checked:
             return True

@@ -1,32 +1,19 @@
-"""Resume a recipe's run that began under version 1 of the data's order, which grouped samples by length.
-
-A checkpoint's place in the data is a count of steps, and its schedule ends with the last step. Both hold only under
-the packing and the order that the run began with, so it keeps them to its end, and its later checkpoints say so.
-"""
+"""Version 1 of the data's order, which grouped samples by length."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from seqshard.data.dataset import StoredRows
 from seqshard.data.packing import Integers, Packing, Steps, balanced, best_fit, pack
 from seqshard.data.stream import Arrangement, RowStream, Window
-from seqshard.notices import say_once
 from seqshard.recipe.data import Inputs
-from seqshard.recipe.schema import Recipe
 
-ORDER = "the version of the data's order"
-"""Its name in a run's identity. Version 1 did not write it."""
-_LEARNING_RATE = 2e-5
+LEARNING_RATE = 2e-5
 """Every method's default at that time."""
 
 
-def migrate(saved_run: dict[str, Any], recipe: Recipe, inputs: Inputs) -> Recipe:
-    """Gives `inputs` the saved run's rows and order, and returns `recipe` with that run's defaults."""
-    if saved_run.get(ORDER, 1) != 1:
-        return recipe
-    say_once("This run began with steps of samples of like length. It keeps that order, so that none is repeated.")
+def keep_order(inputs: Inputs) -> None:
     if isinstance(rows := inputs.train_rows, RowStream):
         rows.arrange, rows.order_version = _arrange_window, 1
     else:
@@ -34,7 +21,6 @@ def migrate(saved_run: dict[str, Any], recipe: Recipe, inputs: Inputs) -> Recipe
         if packing.max_length is not None:
             packing = _longest_first(packing.lengths, packing.max_length)
         inputs.train_rows = _GroupedRows(rows.documents, packing)
-    return recipe.with_default_rate(_LEARNING_RATE)
 
 
 class _GroupedRows(StoredRows):
