@@ -2,7 +2,7 @@
 
 import pickle
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,9 +43,12 @@ class Inputs:
     A row is packed documents, `[chosen, rejected]` or `[prompt]`, as the recipe's method needs.
     """
 
+    reading_version = 2
+    """Checkpoints hold it. Raise it when a record gives other documents than before, and add to migration/."""
+
     def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None], opened: Opened | None = None) -> None:
         self._recipe, self._say = recipe, say
-        self._train, *held_out = readings(recipe, vision, opened)
+        self._train, *held_out = self.readings(recipe, vision, opened)
         self.processor = self._train.processor
         self.collator: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
         if self._train.media is not None:
@@ -66,6 +69,10 @@ class Inputs:
             # The saved one scales as the run did. The reader keeps the original, so caches and fingerprints stay.
             has_videos = recipe.data.streaming or self._entries[0].tally.videos > 0
             self.processor = sized_processor(self.processor, self._train.media.budget, has_videos)
+
+    @staticmethod
+    def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
+        return readings(recipe, vision, opened)
 
     def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data
@@ -164,9 +171,13 @@ class Inputs:
         packing = self.train_rows.packing
         return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
 
+    def digests(self) -> list[str]:
+        """Of the documents in the token cache. Those of the held-out data come last."""
+        return [entry.digest for entry in self._entries]
+
     def check_same_on_all_ranks(self) -> None:
         """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
-        checksums = from_all_ranks(digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
+        checksums = from_all_ranks(digest_of(self.fingerprint(), self.digests()))
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
             raise DataError(
                 f"Ranks 0 and {others[0]} loaded different samples from {self._train.name} or data.eval. Give "
@@ -186,7 +197,13 @@ def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
     return opened
 
 
-def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
+def readings(
+    recipe: Recipe,
+    vision: bool,
+    opened: Opened | None = None,
+    schemas: Mapping[str, type[Schema]] = _SCHEMAS,
+    reading: type[Reading] = Reading,
+) -> list[Reading]:
     """Of the training data, and of the held-out data if there is any. Nothing is tokenized yet."""
     data, keys = recipe.data, recipe.vision
     processor = _load_processor(recipe) if vision else load_pretrained(AutoTokenizer, recipe)
@@ -203,11 +220,11 @@ def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list
         budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
         media = MediaReader(processor, budget, keys.max_source_pixels)
 
-    schema = _SCHEMAS[recipe.method](data.format, data.columns or {})
+    schema = schemas[recipe.method](data.format, data.columns or {})
     rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
     sources, lists = Sources(Path(), recipe.output_dir / MEDIA, keys.allow_urls), _name_lists(recipe)
     return [
-        Reading(_shown(names), locations, processor, rules, sources, media, data.workers, data.reasoning)
+        reading(_shown(names), locations, processor, rules, sources, media, data.workers, data.reasoning)
         for (names, _), locations in zip(lists, locate_all(lists, schema, opened), strict=True)
     ]
 

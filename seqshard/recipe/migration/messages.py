@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from seqshard.data.files.json_files import decoded, decoded_items
-from seqshard.data.formats.messages import Conversation
-from seqshard.data.formats.parts import KINDS, Kind, MediaPart, Source, content_text
+from seqshard.data.formats.messages import Conversation, content_text
+from seqshard.data.formats.parts import KINDS, Kind, MediaPart, Source
 from seqshard.data.formats.synonyms import present_fields
-from seqshard.data.formats.tools import read_calls, without_nulls
+from seqshard.data.formats.tools import _without_nulls, read_calls
 from seqshard.errors import SampleError
 
 Fields = dict[str, Any]
@@ -86,9 +86,10 @@ def _message(message: Fields, number: int, parts: "Parts", tools: list[Any] | No
 
 def _tools(fields: Fields) -> list[Any] | None:
     key = "functions" if "functions" in fields and "tools" not in fields else "tools"
-    if not (tools := without_nulls(decoded_items(fields.get(key), key))):
+    if not (tools := decoded_items(fields.get(key), key)):
         return None
     require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))
+    tools = _without_nulls(tools)
     is_bare = key == "functions" or "conversations" in fields
     return [{"type": "function", "function": one} if is_bare and "function" not in one else one for one in tools]
 
@@ -109,7 +110,9 @@ class Parts:
             if not vision:
                 one, many = None, [one] if _is_medium(one) else many
             require(not many or (isinstance(many, list) and not one))
-            self._listed[kind] = deque((one if kind == "image" and isinstance(one, list) else [one]) if one else many or ())
+            if one:
+                many = one if kind == "image" and isinstance(one, list) else [one]
+            self._listed[kind] = deque(many or ())
         self._tags = "|".join(kind for kind in KINDS if tagged and self._listed[kind])
 
     def missing_tags(self, text: str = "") -> str:

@@ -15,10 +15,20 @@ from typing import Any
 from seqshard.data.files.json_files import decoded
 from seqshard.data.files.records import Record, or_error
 from seqshard.data.formats.messages import Conversation
-from seqshard.data.formats.pairs import PairSchema, aligned
+from seqshard.data.formats.pairs import PairSchema, _finished
 from seqshard.data.formats.parts import MEDIA_KEYS
-from seqshard.data.formats.prompts import PromptSchema, check_asks, plain, with_fields
-from seqshard.data.formats.sft import FORMATS, SIDES, TOKEN_KEYS, Example, Sample, Schema, Text, read_token_ids, with_targets
+from seqshard.data.formats.prompts import PromptSchema, _plain, _with_fields, check_asks
+from seqshard.data.formats.sft import (
+    FORMATS,
+    SIDES,
+    TOKEN_KEYS,
+    Example,
+    Sample,
+    Schema,
+    Text,
+    read_token_ids,
+    with_targets,
+)
 from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.formats.values import check_no_unread_context, needs_template, text_of, turns_of
 from seqshard.errors import SampleError
@@ -33,11 +43,23 @@ _OTHER_NAMES = {
 }
 _KEYS = {"history", "tools", "functions", "chat_template_kwargs", *SIDES, *TOKEN_KEYS, *MEDIA_KEYS}
 _KEYS = _KEYS.union(*FORMATS.values(), *_OTHER_NAMES.items())
+_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2""", re.IGNORECASE)
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""")
 
 
 class _Samples(Schema):
     def is_sample(self, names: Iterable[str]) -> bool:
-        return self._is_complete(self._known({name.strip().lower(): "" for name in names}))
+        blank = {name.strip().lower(): "" for name in names}
+        if self._is_complete(self._known(blank)):
+            return True
+        # Or the JSON reader would take an array that starts with such a record for one chat. It may hold the samples.
+        if not isinstance(names, dict) or blank.keys().isdisjoint(["role", "from"]):
+            return False
+        firsts = (one[0] for one in names.values() if isinstance(one, list) and one)
+        return not any(isinstance(first, dict) and self.is_sample(list(first)) for first in firsts)
+
+    def is_blank(self, given: Fields) -> bool:
+        return False
 
     def example(self, record: Record, vision: bool) -> Example:
         try:
@@ -96,7 +118,8 @@ class _Prompts(_Samples, PromptSchema):
             sample = replace(read_chat(prompt, fields, vision, record.folder, places_media=vision), is_prompt=True)
             check_asks(prompt := sample.messages)
             require(prompt[-1]["role"] != "assistant")
-        return Example(key, [sample], partial(with_fields, {"prompt": plain(prompt), **self._other_columns(record, key)}))
+        columns = {"prompt": _plain(prompt), **self._other_columns(record, key)}
+        return Example(key, [sample], partial(_with_fields, columns))
 
 
 class _Pairs(_Samples, PairSchema):
@@ -111,7 +134,7 @@ class _Pairs(_Samples, PairSchema):
             check_no_unread_context(fields, "a pair")
         name = key or "implicit prompt"
         if not any(isinstance(value, list) for value in (prompt, *sides)):
-            return Example(name, _text_pair(fields, key, vision), partial(aligned, is_text=True))
+            return Example(name, _text_pair(fields, key, vision), partial(_finished, is_text=True))
         require(are_full[0] == are_full[1] and (are_full[0] or key))
         turns, before = [_as_turns(side, "assistant") for side in sides], _as_turns(prompt, "user")
         repeats = are_full[0] and (role_of(turns[0][0]) != "user" or "user" in map(role_of, before))
@@ -120,7 +143,7 @@ class _Pairs(_Samples, PairSchema):
         if repeats:
             written = [_words(message) for chat in chats for message in chat.messages]
             require(all(any(_words(message) in text for text in written) for message in before))
-        return Example(name, _responses_only(chats), partial(aligned, is_text=False))
+        return Example(name, _responses_only(chats), partial(_finished, is_text=False))
 
 
 SCHEMAS: dict[str, type[Schema]] = {"sft": _Samples, "dpo": _Pairs, "reward": _Pairs, "ppo": _Prompts, "grpo": _Prompts}
@@ -164,9 +187,9 @@ def _listed_or_text(fields: Fields, key: str) -> str | list[Any]:
 
 def _text_or_turns(fields: Fields, key: str) -> str | list[Any]:
     value = given = fields[key]
-    if isinstance(given, str) and re.match(r"""(?i)\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2""", given):
-        if isinstance(value := or_error(decoded, given, key), SampleError):
-            require(not re.search(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", given))
+    if isinstance(given, str) and _LIKE_MESSAGES.match(given):
+        value = or_error(decoded, given, key)
+        require(not (isinstance(value, SampleError) and _SPEAKER.search(given)))
     turns = value if isinstance(value, list) else [value]
     is_chat = (turns and all(map(_is_message, turns))) or (isinstance(given, dict) and role_of(given))
     return turns if is_chat else _listed_or_text(fields, key)
