@@ -291,6 +291,13 @@ CASES |= {
         },
         free=("rounds", "templates"),
     ),
+    "long-text": Case(
+        "memory and time to prepare one long text, beside tokenizing it in one piece",
+        "long_text:run",
+        "none",
+        {"model": SMOLLM2_NAME, "megabytes": 30, "texts": ["code", "cjk"]},
+        choices={"texts": ["code", "cjk", "emoji", "spaces", "chat"]},
+    ),
     "packing": Case(
         "how full the rows are, and how even the replicas' work, beside TRL's",
         "data:run_packing",
