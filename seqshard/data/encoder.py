@@ -63,7 +63,8 @@ class Encoder:
                 f"The tokenizer of {self._tokenizer.name_or_path} has no EOS token to end a text with. Give it one."
             )
         text = sample.prompt + sample.learned
-        text = text.rstrip() if sample.learned.rstrip().endswith(self._eos) else text
+        if self._eos in sample.learned and sample.learned.rstrip().endswith(self._eos):
+            text = text.rstrip()
         return PlainText(text, sample.targets(len(text) + 1))
 
     def finish(self, drafts: Sequence[Draft | Document]) -> list[Document]:

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, models
 
-WINDOW = 2**16
+WINDOW = 2**15
 """In characters."""
 MARGIN = 2**9
 """Windows overlap by four of these, and the middle two are the seam."""
@@ -165,9 +165,12 @@ class LongText:
         # In a run of one character or of digits, the tokens depend on where it starts, and a dummy prefix shifts that.
         edge = max(window.edge(window.after(start - MARGIN)), start - 2 * MARGIN)
         for place in (edge + shift for shift in _SHIFTS if window.start < edge + shift < start):
-            if seam.is_in(self._window(place, window.end)):
-                following = self._window(place, place + WINDOW)
-                return (following, seam) if seam.is_in(following) else None
+            # The first mostly fits. The others are tried on the overlap alone.
+            if place == edge or seam.is_in(self._window(place, window.end)):
+                if seam.is_in(following := self._window(place, place + WINDOW)):
+                    return following, seam
+                if place != edge:
+                    break
         return None
 
     def _doubled(self, window: Window, seam: _Seam | None) -> tuple[Window, _Seam | None]:

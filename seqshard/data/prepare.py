@@ -151,15 +151,15 @@ def read_documents(
                 yield replace(document, origin=item.origin) if document.media else document
 
 
-def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
+def _fitted(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> Iterable[Document]:
     """Paths that fit one by one, but not together, go into several documents. A side of a pair must stay one."""
-    documents, limit = _with_fitting_paths(documents, origin, rules, tally), rules.max_length
-    if rules.schema.row_size:
-        return documents
-    return [tree for one in documents for tree in (trees(one.paths(), limit) if one.forks else [one])]
+    fitting, limit = _with_fitting_paths(documents, origin, rules, tally), rules.max_length
+    if rules.schema.row_size or not any(one.forks for one in documents):
+        return fitting
+    return [tree for one in fitting for tree in (trees(one.paths(), limit) if one.forks else [one])]
 
 
-def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> list[Document]:
+def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, tally: Tally) -> Iterable[Document]:
     """The documents of one record share one fate."""
     if (length := max(document.longest for document in documents)) <= rules.max_length:
         return documents
@@ -170,7 +170,9 @@ def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, ta
         )
     if rules.overlong == "split":
         (document,) = documents
-        pieces = [piece for piece in document.split(rules.max_length) if piece.target_count]
+        pieces: Iterable[Document] = (piece for piece in document.split(rules.max_length) if piece.target_count)
+        # Only an image or video can fail to fit. A long text's pieces are not all held beside it.
+        pieces = list(pieces) if document.media else pieces
         tally.split += 1
         return pieces
     if rules.overlong == "truncate":
@@ -225,8 +227,11 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
 def _invisible_differences(fields: Any, text: str) -> list[str]:
     """What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant."""
     values = [value for value in fields.values() if isinstance(value, str)] if isinstance(fields, dict) else []
+    # In overlapping parts, as the check may copy what it is given several times.
+    parts = (text[at : at + _BATCH_CHARACTERS + 32] for at in range(0, len(text), _BATCH_CHARACTERS))
+    is_nfc = all(unicodedata.is_normalized("NFC", part) for part in parts)
     found = {
-        "accents or other characters that are not in Unicode's form NFC": not unicodedata.is_normalized("NFC", text),
+        "accents or other characters that are not in Unicode's form NFC": not is_nfc,
         "no-break spaces": "\xa0" in text,
         "spaces around a value": any(value[:1] == value[-1:] == " " for value in values),
         "spaces at the end of a line": any(" \n" in value for value in values),

@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
-from seqshard.data import long_text
 from seqshard.data.files.records import MAX_TEXT_CHARACTERS
 from seqshard.data.long_text import Ids, LongText, Model, Span, Window
 from seqshard.errors import DataError, SampleError
 
-_BATCH_CHARACTERS = 2**19
-"""The most that are tokenized, or whose offsets are held, at once."""
+_AT_ONCE = 2**17
+"""In characters. A longer text is tokenized in windows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +58,12 @@ class Tokenizing:
 
     def __call__(self, texts: Sequence[str]) -> list[Tokens]:
         """With no BOS or EOS but those in the text. The tokenizer spreads a batch over the cores."""
-        short = [text for text in texts if len(text) <= long_text.WINDOW]
-        holds_offsets = sum(map(len, short)) <= _BATCH_CHARACTERS
+        short = [text for text in texts if len(text) <= _AT_ONCE]
+        holds_offsets = sum(map(len, short)) <= 4 * _AT_ONCE
         encodings = iter(self._encode(short, offsets=True) if holds_offsets else ())
 
         def tokens(text: str) -> Tokens:
-            if len(text) > long_text.WINDOW or not holds_offsets:
+            if len(text) > _AT_ONCE or not holds_offsets:
                 return Tokens((long := self._long(text)).ids, long.find)
             return Tokens(_ids(encoding := next(encodings)), Window(encoding, 0, len(text)).find)
 
@@ -72,9 +71,9 @@ class Tokenizing:
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
         """For callers that need not know where the tokens are in the text."""
-        batches = _batches(text for text in texts if len(text) <= long_text.WINDOW)
+        batches = _batches(text for text in texts if len(text) <= _AT_ONCE)
         short = (ids for batch in batches for ids in map(_ids, self._encode(batch, offsets=False)))
-        return [next(short) if len(text) <= long_text.WINDOW else self._long(text).ids for text in texts]
+        return [next(short) if len(text) <= _AT_ONCE else self._long(text).ids for text in texts]
 
     def _long(self, text: str) -> LongText:
         return LongText(text, lambda part: self._encode([part], offsets=True)[0], self._model)
@@ -113,7 +112,7 @@ def _ids(encoding: Encoding) -> Ids:
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, size = list[str](), 0
     for text in texts:
-        if (size := size + len(text)) > _BATCH_CHARACTERS:
+        if (size := size + len(text)) > _AT_ONCE:
             yield batch
             batch, size = [], len(text)
         batch.append(text)

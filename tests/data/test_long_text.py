@@ -120,7 +120,7 @@ def tokenizer_like(name):
 def small_windows(monkeypatch):
     monkeypatch.setattr(long_text, "WINDOW", 200)
     monkeypatch.setattr(long_text, "MARGIN", 24)
-    monkeypatch.setattr(tokenize, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(tokenize, "_AT_ONCE", 200)
 
 
 def assert_as_in_one_piece(tokenizer, text, rng):
@@ -178,6 +178,7 @@ def test_a_token_may_depend_on_text_that_is_many_windows_away(small_windows, nam
 @pytest.mark.parametrize("name", ["gpt2", "roberta", "llama3", "llama2", "mistral", "gemma", "t5", "unigram"])
 def test_no_more_than_a_window_is_tokenized_at_once_and_the_work_is_linear(monkeypatch, name):
     monkeypatch.setattr(long_text, "WINDOW", 2000)
+    monkeypatch.setattr(tokenize, "_AT_ONCE", 2000)
     monkeypatch.setattr(long_text, "MARGIN", 24)
     texts = [KINDS[kind](random.Random(0), 10_000) for kind in ("prose", "one line", "code", "CJK")]
     texts += [one * 10_000 for one in " \n=7窑" if TOKENIZERS[name][0] == "BPE"]

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from seqshard.errors import DataError, SampleError
 _TOO_DEEP = f"this JSON is nested too deeply (the limit is {MAX_NESTING} levels), or holds too long a number"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CHUNK = 2**18
+_BLANK = object()
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
 _SPEAKER_KEYS = ("role", "from")
@@ -56,12 +58,14 @@ def read_json(path: Path, by_line: bool, is_sample: IsSample) -> Iterator[Record
 
 
 def _lines(path: Path) -> Iterator[Record]:
+    """No variable holds a line, so that a long one is freed once it is parsed."""
     folder = path.parent
     with open_text(path) as file:
-        for number, line in enumerate(bounded_lines(file, path), 1):
-            if _CONTENT.search(line):
-                # Files that were joined have a byte-order mark each.
-                fields = or_error(parse_json, line.lstrip("\ufeff").rstrip())
+        # Files that were joined have a byte-order mark each.
+        lines = map(str.rstrip, map(methodcaller("lstrip", "\ufeff"), bounded_lines(file, path)))
+        parsed = map(lambda line: or_error(parse_json, line) if _CONTENT.search(line) else _BLANK, lines)  # noqa: C417
+        for number, fields in enumerate(parsed, 1):
+            if fields is not _BLANK:
                 yield Record(fields, f"{path}, line {number}", "line", folder)
 
 
@@ -137,6 +141,8 @@ class _Scanner:
                 break
         fault = or_error(_check_parsed, value, self._text[self._at : end]) or fault
         self._move(end)
+        if end > 4 * _CHUNK:  # so that a long sample is not held twice
+            self._text, self._at = self._text[end:], 0
         return fault or value
 
     def _move(self, to: int) -> None:

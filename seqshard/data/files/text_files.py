@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,6 +18,7 @@ from seqshard.data.files.records import Record, or_error
 from seqshard.errors import DataError, SampleError, reason
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+_PART = 2**18
 
 
 @contextmanager
@@ -52,22 +54,40 @@ def reading(path: Path) -> Iterator[None]:
 
 def read_plain_text(path: Path) -> Iterator[Record]:
     """One sample. Editors differ in what they leave at the end of a file, so that is no part of the text."""
+    if isinstance(text := _whole_text(path), Record):
+        yield text
+    elif text:
+        yield Record({"text": text}, str(path), "file")
+
+
+def _whole_text(path: Path) -> str | Record:
+    """Or the record of its fault. It is read in parts, as each step on all of it would make a copy."""
+    parts, size = list[str](), 0
     with open_text(path) as file:
-        text = file.read(records.MAX_TEXT_CHARACTERS + 1)
-    if error := or_error(check_decoded, text):
-        line = re.split("[\ud800-\udfff]", text, maxsplit=1)[0].count("\n") + 1
-        yield Record(error, f"{path}, line {line}", "file")
-    elif text.strip():
-        yield Record({"text": text if len(text) > records.MAX_TEXT_CHARACTERS else text.rstrip()}, str(path), "file")
+        while size <= records.MAX_TEXT_CHARACTERS and (part := file.read(_PART)):
+            if error := or_error(check_decoded, part):
+                before = (*parts, re.split("[\ud800-\udfff]", part, maxsplit=1)[0])
+                line = 1 + sum(one.count("\n") for one in before)
+                return Record(error, f"{path}, line {line}", "file")
+            parts.append(part)
+            size += len(part)
+    while size <= records.MAX_TEXT_CHARACTERS and parts:
+        if last := parts.pop().rstrip():
+            return "".join([*parts, last])
+    return "".join(parts)
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
-    number = 0
-    while line := file.readline(records.MAX_RECORD_CHARACTERS + 1):
-        number += 1
+    """A generator would hold on to each line, which may be long, until the next is read."""
+    numbers = count(1)
+
+    def read() -> str:
+        number, line = next(numbers), file.readline(records.MAX_RECORD_CHARACTERS + 1)
         if len(line) > records.MAX_RECORD_CHARACTERS:
             raise too_long(f"{path}, line {number}")
-        yield line
+        return line
+
+    return iter(read, "")
 
 
 def too_long(origin: str) -> DataError:
