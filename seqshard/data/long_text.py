@@ -144,7 +144,8 @@ class LongText:
         return Window(self._encode(self._text[start:end]), start, min(end, len(self._text)))
 
     def _tokenize(self, can_join: Callable[[list[int]], bool]) -> None:
-        self.ids, self._pieces = np.zeros(0, dtype=np.int32), list[_Piece]()
+        # Room that is not written to takes no memory. It is resized in place, where joining arrays would need double.
+        self.ids, self._count, self._pieces = np.empty(len(self._text), dtype=np.int32), 0, list[_Piece]()
         window, seam = self._window(0, WINDOW), None
         while window.end < len(self._text):
             if found := self._next(window, can_join):
@@ -153,6 +154,7 @@ class LongText:
             else:
                 window, seam = self._doubled(window, seam)
         self._add(window, seam, len(window.encoding))
+        self.ids.resize(self._count, refcheck=False)
 
     def _next(self, window: Window, can_join: Callable[[list[int]], bool]) -> tuple[Window, _Seam] | None:
         start, end = window.end - 3 * MARGIN, window.end - MARGIN
@@ -160,17 +162,17 @@ class LongText:
         # Normalization reorders and composes accents over any distance.
         if not tokens or all(map(unicodedata.combining, self._text[start:end])):
             return None
-        if sum(token.opens_word for token in tokens) < _LEAST_WORDS and not can_join([token.id for token in tokens]):
+        has_words = sum(token.opens_word for token in tokens) >= _LEAST_WORDS
+        if not has_words and not can_join([token.id for token in tokens]):
             return None
+        edge = max(window.edge(window.after(start - MARGIN)), start - 2 * MARGIN, window.start + 1)
+        if has_words and seam.is_in(following := self._window(edge, edge + WINDOW)):
+            return following, seam
         # In a run of one character or of digits, the tokens depend on where it starts, and a dummy prefix shifts that.
-        edge = max(window.edge(window.after(start - MARGIN)), start - 2 * MARGIN)
         for place in (edge + shift for shift in _SHIFTS if window.start < edge + shift < start):
-            # The first mostly fits. The others are tried on the overlap alone.
-            if place == edge or seam.is_in(self._window(place, window.end)):
-                if seam.is_in(following := self._window(place, place + WINDOW)):
-                    return following, seam
-                if place != edge:
-                    break
+            if seam.is_in(self._window(place, window.end)):
+                following = self._window(place, place + WINDOW)
+                return (following, seam) if seam.is_in(following) else None
         return None
 
     def _doubled(self, window: Window, seam: _Seam | None) -> tuple[Window, _Seam | None]:
@@ -179,21 +181,19 @@ class LongText:
         while seam and not seam.is_in(window):
             while (piece := self._pieces.pop()).seam and piece.window[0] > 2 * window.start - window.end:
                 pass
-            self.ids.resize(piece.position, refcheck=False)
+            self._count = piece.position
             seam = piece.seam and _Seam(*piece.seam, self._window(*piece.window).tokens(*piece.seam))
             window = self._window(piece.window[0], window.end)
         return window, seam
 
     def _add(self, window: Window, seam: _Seam | None, last: int) -> None:
-        first, position = window.after(seam.start) if seam else 0, len(self.ids)
-        edges = window.outer_word_edges(first, last)
-        self._pieces.append(
-            _Piece((window.start, window.end), seam and seam[:2], seam and window.span(first), position, edges)
-        )
-        self.ids.resize(
-            position + last - first, refcheck=False
-        )  # in place, where joining arrays would need twice the room
-        self.ids[position:] = window.encoding.ids[first:last]
+        first, position = window.after(seam.start) if seam else 0, self._count
+        start = (seam[:2], window.span(first)) if seam else (None, None)
+        self._pieces.append(_Piece((window.start, window.end), *start, position, window.outer_word_edges(first, last)))
+        self._count += last - first
+        if self._count > len(self.ids):
+            self.ids.resize(self._count, refcheck=False)
+        self.ids[position : self._count] = window.encoding.ids[first:last]
 
     def _long_words(self) -> Iterator[Span]:
         """Those that a seam lies in, and that no window need have seen in full."""
