@@ -19,9 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, models
 
-WINDOW = 2**15
+WINDOW = 2**14
 """In characters."""
-MARGIN = 2**9
+MARGIN = 2**8
 """Windows overlap by four of these, and the middle two are the seam."""
 _SHIFTS = sorted(range(-32, 33), key=abs)
 _LEAST_WORDS = 3
