@@ -161,6 +161,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
             "--against stock split cached",
             marks=[pytest.mark.hub, pytest.mark.exhaustive],
         ),
+        pytest.param("long-text --megabytes 2 --texts cjk", marks=[pytest.mark.hub, pytest.mark.exhaustive]),
     ],
     ids=lambda arguments: arguments.split()[0],
 )

@@ -297,6 +297,7 @@ CASES |= {
         "none",
         {"model": SMOLLM2_NAME, "megabytes": 30, "texts": ["code", "cjk"]},
         choices={"texts": ["code", "cjk", "emoji", "spaces", "chat"]},
+        free=("texts",),
     ),
     "packing": Case(
         "how full the rows are, and how even the replicas' work, beside TRL's",

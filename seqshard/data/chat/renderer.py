@@ -26,9 +26,9 @@ class Chat:
     turns: list[Turn]
     notes: tuple[str, ...]
 
-    @cached_property
+    @property
     def text(self) -> str:
-        """All that is to be tokenized."""
+        """All that is to be tokenized. It is not kept, as it may be long."""
         return "".join(text for turn in self.turns for text in (*turn.context, turn.completion))
 
 

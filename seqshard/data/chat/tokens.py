@@ -48,7 +48,7 @@ class ChatTokens:
         ids = self._ids([*chunks, *(chunk for some in joints for _, joint in some for chunk in joint)], tokenize)
 
         def completion(last: str, joint: list[str], text: str) -> Ids:
-            tokens, known = np.concatenate([_NONE, *(ids[chunk] for chunk in joint)]), ids[last]
+            tokens, known = _joined([ids[chunk] for chunk in joint]), ids[last]
             if not text or np.array_equal(tokens[: len(known)], known):
                 return tokens[len(known) :]
             # Together they would have other tokens than the prompt has alone, which is how generation is given it.
@@ -114,6 +114,11 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
     trained = np.repeat(is_target, list(map(len, stored)))
     trained[:1] = False
     return Document(np.concatenate(stored), trained, forks=tuple(forks))
+
+
+def _joined(parts: list[Ids]) -> Ids:
+    """One part, which may be long, is not copied."""
+    return parts[0] if len(parts) == 1 else np.concatenate([_NONE, *parts])
 
 
 def _scored(ids: Ids, prompt: Ids) -> Document:

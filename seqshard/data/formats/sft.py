@@ -172,7 +172,7 @@ class Schema:
         check_label(fields, sample.learned if isinstance(sample, Text) and name == "completion" else None)
         if isinstance(sample, Text):
             check_no_other_media(fields, [sample.prompt, sample.learned], is_chat=False)
-            notes = reasoning_notes(fields, f"{sample.prompt}{sample.learned}", is_needed=name == "completion")
+            notes = reasoning_notes(fields, sample.prompt + (sample.learned or ""), is_needed=name == "completion")
             sample = replace(sample, notes=notes)
         return name, sample
 
