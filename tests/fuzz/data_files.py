@@ -64,9 +64,11 @@ class Fuzzer:
             return refusal(error, str(path))
         size = schema.row_size or 1
         rows = [documents[at : at + size] for at in range(0, len(documents), size)]
-        assert len(rows) == len(read)
+        assert len(rows) + tally.blank == len(read)
+        first, remaining = rows[0], iter(rows)
+        rows = [next(remaining) if schema.example(record, encoder.vision).samples else [] for record in read]
         write_documents(folder / "cached", documents)
-        shown_row(kind, 1, rows[0], self.tokenizer, 100).encode()
+        shown_row(kind, 1, first, self.tokenizer, 100).encode()
         check([record.fields for record in read], rows if encoder is self.plain else None)
         return READ
 

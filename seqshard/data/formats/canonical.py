@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seqshard.data.files.json_files import decoded, decoded_items
+from seqshard.data.files.records import or_error
 from seqshard.data.formats import synonyms
 from seqshard.data.formats.columns import Renamable, shown_keys
 from seqshard.data.formats.parts import KINDS
@@ -92,10 +93,9 @@ def canonical_entries(turns: list[Any], start: int = 1) -> list[Entry]:
 
 def system_text(system: Any) -> str:
     """Anthropic's may be a list of text blocks, which a cell holds as JSON text."""
-    if isinstance(system, str) and re.match(r'\[\s*\{\s*"(type|text|cache_control)"', system):
-        system = decoded(system, "system")
-    if isinstance(system, list) and all(isinstance(one, dict) and one.get("type") == "text" for one in system):
-        return "".join(_text(present_fields(block), '"system"') for block in system)
+    blocks = or_error(decoded, system, "system") if isinstance(system, str) and system.startswith("[") else system
+    if blocks and isinstance(blocks, list) and all(keys_of(block).get("type") == "text" for block in blocks):
+        return "".join(_text(present_fields(block), '"system"') for block in blocks)
     if system and not isinstance(system, str):
         raise SampleError('"system" is not text')
     return system or ""

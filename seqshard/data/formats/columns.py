@@ -37,7 +37,7 @@ class Unwanted(Renamable):
 
 
 def shown_keys(names: Iterable[str]) -> str:
-    return ", ".join(json.dumps(name[:40]) for name in list(names)[:8]) or "no value"
+    return ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(names)[:8]) or "no value"
 
 
 def renamed(given: dict[str, Any], columns: Renames) -> dict[str, Any]:

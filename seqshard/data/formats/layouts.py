@@ -35,6 +35,9 @@ def _with_other_names(given: Fields) -> Fields:
     fields = dict(given)
     if is_segments(segments := or_error(decoded_items, fields.pop("segments", None), "segments")):
         fields["segments"] = segments
+    if given.keys() >= {"input", "output"} and not given.keys() & {"context", "response"}:
+        # That is a sample already, and its "query" may be the SQL that gave the output.
+        fields = {key: value for key, value in fields.items() if key not in ("query", "question")}
     for names in LAYOUTS:
         new = {name: fields.get(old) for old, name in names.items() if old != name}
         if names.keys() <= fields.keys() and not fields.keys() & new:
@@ -57,8 +60,8 @@ def _with_chat(given: Fields) -> Fields:
         if key == "history" and given.keys() & {"question", "answer", "input"}:
             continue  # it is only what came before them
         if key == "input":
-            if isinstance(value, str) and isinstance(given.get("output"), str):
-                continue  # a model may be taught to read a chat's JSON
+            if isinstance(value, str) and isinstance(given.get("output"), str) and not _asks(_turns(value)):
+                continue  # a model may be taught to judge a chat's JSON, or to write one
             if isinstance(request := or_error(decoded, value, key), dict) and "messages" in request:
                 return fields | present_fields(request)
             if "instructions" in given:
@@ -75,6 +78,10 @@ def _turns(value: Any) -> list[Any] | None:
     turns = or_error(decoded_items, value, "")
     is_chat = isinstance(turns, list) and any(role_of(one) or _is_call(one) for one in turns)
     return turns if is_chat else None
+
+
+def _asks(turns: list[Any] | None) -> bool:
+    return turns is not None and role_of(turns[-1]) != "assistant"
 
 
 def _is_call(item: Any) -> bool:

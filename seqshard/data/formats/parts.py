@@ -18,6 +18,7 @@ KINDS: tuple[Kind, ...] = ("image", "video")
 MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 _AUDIO_NAME = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac)$", re.IGNORECASE)
+_SHOWN_BY_USER = "Move it to a user's turn before that one."
 _INLINE_IMAGE = re.compile(r"\s*(Picture \d+: ?)?<img>[^<>\s]+</img>")
 
 
@@ -36,7 +37,7 @@ class PartReader:
     def __init__(self, sample: dict[str, Any], vision: bool, tagged: bool = False) -> None:
         """With `tagged`, `<image>` or `<video>` in a text stands for the next that the sample lists."""
         self.media: list[MediaPart] = []
-        self._vision = vision
+        self._vision, self._in_answers = vision, dict[str, int]()
         self._listed: dict[Kind, deque[Any]] = {}
         for kind in KINDS:
             one, many = sample.get(kind) if vision else None, decoded(sample.get(f"{kind}s"), f"{kind}s")
@@ -64,7 +65,10 @@ class PartReader:
                     f"message {number} names its image in <img> tags, which would be read as text",
                     remedy='Write <image> in its place, and list the file under "images".',
                 )
-            if self._tags is None or role == "assistant" or not self._tags.search(content):
+            if self._tags is None or not (tag := self._tags.search(content)):
+                return content
+            if role == "assistant":
+                self._in_answers.setdefault(tag[1], number)
                 return content
             pieces = enumerate(self._tags.split(content))
             content = [{"type": one} if at % 2 else {"type": "text", "text": one} for at, one in pieces if one]
@@ -74,6 +78,11 @@ class PartReader:
         for kind, rest in self._listed.items():
             if rest and not self._vision:
                 raise SampleError(f'it lists "{kind}s", but this model is trained on text only')
+            if rest and kind in self._in_answers:
+                fault = (
+                    f"message {self._in_answers[kind]} is the assistant's and has <{kind}>, but the model writes text"
+                )
+                raise SampleError(fault, remedy=_SHOWN_BY_USER)
             if rest:
                 raise SampleError(
                     f'no message shows {len(rest)} of the {kind}s that it lists (each needs a {{"type": "{kind}"}} '
@@ -96,7 +105,8 @@ class PartReader:
         if not self._vision:
             raise SampleError(f"{where} has a part of type {name}, but this model is trained on text only")
         if role == "assistant":
-            raise SampleError(f"{where} is the assistant's and has a part of type {name}, but the model writes text")
+            fault = f"{where} is the assistant's and has a part of type {name}, but the model writes text"
+            raise SampleError(fault, remedy=_SHOWN_BY_USER)
         self.media.append(self._media(kind, part, f"{where}'s {kind} part"))
         return {"type": kind}
 
@@ -156,7 +166,8 @@ def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:
     given = [key for key, value in fields.items() if value != "" and (key, value) != ("detail", "auto")]
     given = [key for key in given if key not in MEDIA_FACTS]
     if unknown := [key for key in given if key not in keys]:
-        raise SampleError(f"{where} has {json.dumps(unknown[0])}, which seqshard would not apply")
+        fault = f"{where} has {json.dumps(unknown[0])}, which seqshard would not apply"
+        raise SampleError(fault, remedy="Remove that key. Sizes and frame rates are set for all samples at once.")
     if len(given) > 1:
         raise SampleError(f'{where} has both "{given[0]}" and "{given[1]}"')
     return fields[given[0]] if given else None

@@ -137,12 +137,9 @@ class Schema:
         """Whether it is a row of plain text that has none, as between wikitext's paragraphs."""
         if self.kind != "samples" or self.format not in ("auto", "text", "files"):
             return False
-        named = {name.strip().lower(): value for name, value in renamed(given, self.columns).items()}
-        if "text" not in named or not _is_empty(named["text"]):
-            return False
-        read = KEYS.union(*LAYOUTS, CHATS) if self.format == "auto" else MEDIA_KEYS
-        others = (value for name, value in named.items() if name in read)
-        return all(map(_is_empty, others))
+        named = [(name.strip().lower(), value) for name, value in renamed(given, self.columns).items()]
+        read = KEYS.union(*LAYOUTS, CHATS) if self.format == "auto" else {"text", *MEDIA_KEYS}
+        return "text" in dict(named) and all(_is_empty(value) for name, value in named if name in read)
 
     def _example(self, record: Record, vision: bool) -> Example:
         try:
