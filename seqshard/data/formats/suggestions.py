@@ -103,4 +103,5 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]] | None:
     if isinstance(value, str) and not value.lstrip().startswith("["):
         return None
     items = or_error(decoded_items, value, name)
-    return items if isinstance(items, list) and all(isinstance(item, dict) for item in items) else None
+    is_sound = isinstance(items, list) and all(isinstance(or_error(keys_of, one), dict) for one in items)
+    return items if is_sound and all(isinstance(item, dict) for item in items) else None
