@@ -59,7 +59,8 @@ def _first_row(head: str, usual_separator: str) -> dict[str, str]:
     """If the first line is a header. Its names are then a few words each."""
     lines = head.lstrip().splitlines(keepends=True)
     separator = max([usual_separator, *SEPARATORS], key="".join(lines[:1]).count)
-    names, cells, *_ = *islice(csv.reader(lines, delimiter=separator), 2), [], []
+    rows = csv.reader(lines, delimiter=separator)
+    names, cells = next(rows, []), next(rows, [])
     are_names = all(re.fullmatch(r"[\w .:-]{0,40}", name) for name in names)
     return dict(zip(map(str.strip, names), cells, strict=False)) if are_names else {}
 

@@ -118,7 +118,27 @@ def _round(turn: dict[str, Any], number: int) -> list[dict[str, Any]]:
 
 def _add(entries: list[Entry], entry: Entry, is_item: bool = False) -> None:
     """As a message of its own, or as more of the assistant's turn before it. Tools' results become messages."""
-    message, speaker = entry.message, _take_role(entry)
+    speaker = _take_role(entry)
+    before = entries[-1] if entries and entries[-1].message["role"] == entry.message["role"] == "assistant" else None
+    is_call, content, results = speaker in synonyms.CALLERS, entry.message.get("content"), []
+    if isinstance(content, str) and len(entry.message) == 2 and not is_call:  # as nearly all messages are
+        entry.parts, entry.weights = [{"type": "text", "text": content}], [None]
+    else:
+        results = _take_pieces(entry, is_call, before)
+    only_thinks = entry.text.rstrip().endswith("</think>") or (entry.thoughts and not entry.has_content)
+    entry.is_open = speaker == "tool_call" or is_item or (bool(only_thinks) and not entry.calls)
+    entries += results
+    if before and (before.is_open or is_call or is_item):
+        _merge(before, entry)
+    elif not results or entry.has_content:
+        entries.append(entry)
+    else:
+        results[-1].weights += entry.weights
+
+
+def _take_pieces(entry: Entry, is_call: bool, before: Entry | None) -> list[Entry]:
+    """Returns the tools' results that it holds."""
+    message = entry.message
     if audio := [key for key in ("audio", "audios") if message.get(key)]:
         remedy = "Put a transcript in its place."
         raise SampleError(f'{entry.where} has "{audio[0]}", but seqshard cannot train on audio', remedy=remedy)
@@ -126,8 +146,7 @@ def _add(entries: list[Entry], entry: Entry, is_item: bool = False) -> None:
         raise SampleError(f'{entry.where} has "{stray[0]}", which belong in parts of its "content"')
     if isinstance(ids := message.get("tool_call_ids"), list) and len(ids) == 1:
         message.setdefault("tool_call_id", message.pop("tool_call_ids")[0])
-    before = entries[-1] if entries and entries[-1].message["role"] == message["role"] == "assistant" else None
-    is_call, weight = speaker in synonyms.CALLERS, popped_weight(message, entry.where)
+    weight = popped_weight(message, entry.where)
     if message.get("is_demo") is True:
         weight = "is_demo", False  # SWE-agent's worked example
     elif is_call and before and before.calls and weight is None:
@@ -138,15 +157,7 @@ def _add(entries: list[Entry], entry: Entry, is_item: bool = False) -> None:
     results = _take_content(entry, weight)
     _take_reasoning(entry, reasoning_weight)
     entry.weights = entry.weights or [weight]
-    only_thinks = entry.text.rstrip().endswith("</think>") or (entry.thoughts and not entry.has_content)
-    entry.is_open = speaker == "tool_call" or is_item or (bool(only_thinks) and not entry.calls)
-    entries += results
-    if before and (before.is_open or is_call or is_item):
-        _merge(before, entry)
-    elif entry.has_content or not results:
-        entries.append(entry)
-    else:
-        results[-1].weights += entry.weights
+    return results
 
 
 def _span_weight(entry: Entry, keys: tuple[str, ...], of: str) -> Weight | None:
@@ -182,7 +193,6 @@ def _take_calls(entry: Entry, is_call: bool, weight: Weight | None) -> None:
 
 
 def _take_content(entry: Entry, weight: Weight | None) -> list[Entry]:
-    """Returns the tools' results that it holds."""
     message, results = entry.message, []
     content, refusal = message.get("content"), message.pop("refusal", "")
     if refusal and content and refusal != content:
@@ -314,7 +324,7 @@ def _finish(entry: Entry) -> None:
         entry.is_learned = is_learned(entry.weights, entry.where)
     elif entry.thoughts or entry.calls:
         raise SampleError(f"{entry.where} has reasoning or tool calls, but is not the assistant's")
-    else:
+    elif any(entry.weights):
         entry.notes += context_notes(entry.weights, message["role"], entry.where)
 
 

@@ -54,7 +54,7 @@ def with_renamed_turns(fields: dict[str, Any], columns: Renames) -> dict[str, An
     columns = {old.lower(): new.lower() for old, new in columns.items()}
     if not (columns := {old: new for old, new in columns.items() if new in ("role", "content", *ROLE_OF, *SPEAKER_OF)}):
         return fields
-    changed = {}
+    changed: dict[str, Any] = {}
     for key in fields.keys() & _WITH_TURNS:
         if isinstance(turns := or_error(decoded_items, fields[key], key), list):
             new = [_renamed_turn(turn, columns) for turn in turns]

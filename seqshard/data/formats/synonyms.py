@@ -1,6 +1,6 @@
 """What other tools call the keys, roles and parts of a sample. A new layout is a few more words here."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from seqshard.errors import SampleError
@@ -75,7 +75,7 @@ SAMPLE_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_weights", "los
 LABELS = ("label", "kto_tag")
 
 
-def inverted(table: dict[str, tuple[str, ...]]) -> dict[str, str]:
+def inverted(table: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
     """From each name, the canonical one too, to the canonical one."""
     return {other: name for name, others in table.items() for other in (name, *others)}
 
@@ -106,8 +106,10 @@ def content_of(turn: Any) -> Any:
 
 def is_round(turn: dict[str, Any]) -> bool:
     """It has a question and an answer, or nothing but one of them."""
+    if not turn or speaker_of(turn) is not None:
+        return False
     speakers = {SPEAKER_OF.get(key.strip().lower()) for key in turn}
-    return speaker_of(turn) is None and bool(turn) and ({"user", "assistant"} <= speakers or None not in speakers)
+    return {"user", "assistant"} <= speakers or None not in speakers
 
 
 def first_of(fields: dict[str, Any], keys: Collection[str] = (), default: Any = None) -> Any:
