@@ -42,8 +42,9 @@ def _with_other_names(given: Fields) -> Fields:
         new = {name: fields.get(old) for old, name in names.items() if old != name}
         if names.keys() <= fields.keys() and not fields.keys() & new:
             fields |= new
-    if "rejected" not in fields and (turns := _turns(fields.get("messages"))) and "rejected_response" in fields:
+    if "rejected" not in fields and fields.keys() >= {"messages", "rejected_response"}:
         # ms-swift's takes the place of all that follows the user's last turn.
+        turns = _turns(fields["messages"]) or []
         end = max((at for at, turn in enumerate(turns, 1) if role_of(turn) == "user"), default=0)
         fields |= {"messages": turns[:end], "chosen": turns[end:], "rejected": fields["rejected_response"]}
     for key in _OF_EACH_SIDE:

@@ -44,7 +44,7 @@ EXPECTED = "messages, conversations, instruction and output, prompt and completi
 SIDES = ("chosen", "rejected")
 RENAMING = "data.columns renames keys"
 NO_TEMPLATE = "goes through no chat template, so its tools, images, videos or system prompt have no place"
-_IS_PAIR = 'it is a pair of "chosen" and "rejected"', "pairs are for method: dpo or reward"
+_IS_PAIR, _AS_PAIRS = 'it is a pair of "chosen" and "rejected"', "Pairs are for method: dpo or reward."
 KEYS = frozenset(
     [
         *(key for keys in (*FORMATS.values(), COLUMNS, *COLUMNS.values()) for key in keys),
@@ -118,9 +118,8 @@ class Schema:
         if isinstance(names, dict) or len(blank) == 1:  # one word may be a title
             return self._is_complete(self._fields(blank, other_layouts=False))
         fields = self._fields(blank)
-        return self._is_complete(
-            fields | {"messages": ""} if fields.keys() & {*CHATS, "segments"} - {"input"} else fields
-        )
+        may_hold_turns = not fields.keys().isdisjoint({*CHATS, "segments"} - {"input"})
+        return self._is_complete(fields | {"messages": ""} if may_hold_turns else fields)
 
     def example(self, record: Record, vision: bool) -> Example:
         try:
@@ -155,13 +154,13 @@ class Schema:
         fields = self._fields_of(record)
         is_pair = all(side in fields for side in SIDES)
         if is_pair and not self._is_complete(fields):
-            raise SampleError(*_IS_PAIR)
+            raise SampleError(_IS_PAIR, remedy=_AS_PAIRS)
         name, sample = self._sample(fields, record, vision)
         check_sample_weight(fields)
         if isinstance(sample, Conversation):
             # Some sets of pairs have the chosen conversation under "messages" too. In others, that is the prompt.
             if is_pair and not (sample.messages and sample.messages[-1]["role"] == "assistant"):
-                raise SampleError(*_IS_PAIR)
+                raise SampleError(_IS_PAIR, remedy=_AS_PAIRS)
             sample.check_learned()
             answer = [message for message in sample.messages if message["role"] == "assistant"][-1]
             check_label(fields, answer["content"])
@@ -210,7 +209,9 @@ class Schema:
         """`fault` goes on from the record's keys."""
         given = _given(record)
         fault = f"it has {shown_keys(name for name, value in given.items() if value is not None)}, but {fault}"
-        remedy = "" if Schema()._is_complete(self._fields(given)) else self.suggestion(given)
+        fields = self._fields(given)
+        is_known = self.kind != Schema.kind and (Schema()._is_complete(fields) or fields.keys() >= set(SIDES))
+        remedy = "" if is_known else self.suggestion(given)
         return SampleError(fault, "" if remedy else hint, remedy=remedy)
 
     def _fields_of(self, record: Record) -> dict[str, Any]:

@@ -253,6 +253,7 @@ def test_a_pair_is_the_same_in_each_layout(record):
     chosen, rejected = PairSchema().example(Record(record, "line"), False).samples
     assert (chosen.messages, rejected.messages) == (CHAT, [*CHAT[:4], says("assistant", "e")])
     assert chosen.unlearned == rejected.unlearned == {2}
+    assert PairSchema().is_sample(list(record))  # as a CSV file's header
 
 
 def test_a_pair_whose_sides_have_other_images_or_tools_is_refused():
