@@ -68,7 +68,7 @@ class Fuzzer:
         first, remaining = rows[0], iter(rows)
         rows = [next(remaining) if schema.example(record, encoder.vision).samples else [] for record in read]
         write_documents(folder / "cached", documents)
-        shown_row(kind, 1, first, self.tokenizer, 100).encode()
+        shown_row(kind, 1, first, self.tokenizer, 100, 3).encode()
         check([record.fields for record in read], rows if encoder is self.plain else None)
         return READ
 
