@@ -1,9 +1,11 @@
 """Tokenize turns as generation sees them, and hold what their paths have in common once."""
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,7 +18,8 @@ from seqshard.prefixes import SHORTEST_PREFIX
 
 Tokenize = Callable[[Sequence[str]], list[Ids]]
 _SPACES = ("", " ", "\n")
-_NONE = np.zeros(0, dtype=np.int32)
+_Run: TypeAlias = "array[int]"
+"""Token ids. A turn's are few, and numpy would take longer to be called than to join or compare them."""
 
 
 class ChatTokens:
@@ -47,9 +50,9 @@ class ChatTokens:
         chunks = [chunk for turns in chats for turn in turns for chunk in turn.context]
         ids = self._ids([*chunks, *(chunk for some in joints for _, joint in some for chunk in joint)], tokenize)
 
-        def completion(last: str, joint: list[str], text: str) -> Ids:
+        def completion(last: str, joint: list[str], text: str) -> _Run:
             tokens, known = _joined([ids[chunk] for chunk in joint]), ids[last]
-            if not text or np.array_equal(tokens[: len(known)], known):
+            if not text or tokens[: len(known)] == known:
                 return tokens[len(known) :]
             # Together they would have other tokens than the prompt has alone, which is how generation is given it.
             return self._ids([CUT + text], tokenize)[CUT + text]
@@ -66,16 +69,14 @@ class ChatTokens:
             prompt[turn.kept :] = turn.context
             yield prompt[-1], self.split(prompt[-1] + turn.completion) if turn.completion else []
 
-    def _ids(self, chunks: Iterable[str], tokenize: Tokenize) -> dict[str, Ids]:
+    def _ids(self, chunks: Iterable[str], tokenize: Tokenize) -> dict[str, _Run]:
         """What follows a `CUT` is tokenized by itself, as text that goes on and does not start."""
         pieces = {chunk: chunk.split(CUT) for chunk in dict.fromkeys(chunks)}
         guard, skipped = self._guard
         texts = [guard + piece if at else piece for some in pieces.values() for at, piece in enumerate(some)]
-        tokens = iter(tokenize(texts))
+        tokens = (array("i", ids.tobytes()) for ids in tokenize(texts))
         return {
-            chunk: np.concatenate([next(tokens), *(next(tokens)[skipped:] for _ in some[1:])])
-            if some[1:]
-            else next(tokens)
+            chunk: _joined([next(tokens), *(next(tokens)[skipped:] for _ in some[1:])])
             for chunk, some in pieces.items()
         }
 
@@ -86,15 +87,28 @@ class ChatTokens:
         return ("", 0) if np.array_equal(guarded[len(guard) :], plain) else ("\0", len(guard))
 
 
-def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]) -> Document:
+def _joined(runs: Iterable[_Run]) -> _Run:
+    joined = array("i")
+    for run in runs:
+        joined += run
+    return joined
+
+
+def _shared(first: _Run, second: _Run) -> int:
+    """The length of their common start."""
+    length = min(len(first), len(second))
+    first, second = first[:length], second[:length]
+    return length if first == second else int(np.not_equal(first, second).argmax())
+
+
+def _tree(turns: Sequence[Turn], ids: dict[str, _Run], completions: Iterable[_Run]) -> Document:
     """A turn whose prompt starts with the whole path before it goes on with that path. Any other forks from it."""
-    prompt, ends, answer = list[Ids](), [0], _NONE
-    stored, is_target, forks, size = list[Ids](), list[bool](), list[Fork](), 0
+    prompt, ends, answer = list[_Run](), [0], _joined([])
+    stored, is_target, forks, size = list[_Run](), list[bool](), list[Fork](), 0
     for turn, completion in zip(turns, completions, strict=True):
         context = [ids[chunk] for chunk in turn.context]
-        old, new = np.concatenate([*prompt[turn.kept :], answer]), np.concatenate([_NONE, *context])
-        length = min(len(old), len(new))
-        same = int(np.append(old[:length] != new[:length], True).argmax())
+        old, new = _joined([*prompt[turn.kept :], answer]), _joined(context)
+        same = _shared(old, new)
         own, depth = new[same:], ends[turn.kept] + same
         if turn.is_scored and (forks or same < len(old)):
             return _scored(new, stored[0])
@@ -102,7 +116,7 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
             if not len(completion) and turn is turns[-1]:
                 continue  # a path without targets
             if depth < SHORTEST_PREFIX:
-                own, depth = np.concatenate([*prompt[: turn.kept], new]), 0
+                own, depth = _joined([*prompt[: turn.kept], new]), 0
             forks.append(Fork(size, depth))
         prompt[turn.kept :], answer = context, completion
         del ends[turn.kept + 1 :]
@@ -111,18 +125,11 @@ def _tree(turns: Sequence[Turn], ids: dict[str, Ids], completions: Iterable[Ids]
         stored += [own, completion]
         is_target += [False, True]
         size += len(own) + len(completion)
-    trained = np.repeat(is_target, list(map(len, stored)))
+    trained = np.array(is_target).repeat(list(map(len, stored)))
     trained[:1] = False
-    return Document(np.concatenate(stored), trained, forks=tuple(forks))
+    return Document(np.frombuffer(_joined(stored), np.int32), trained, forks=tuple(forks))
 
 
-def _joined(parts: list[Ids]) -> Ids:
-    """One part, which may be long, is not copied."""
-    return parts[0] if len(parts) == 1 else np.concatenate([_NONE, *parts])
-
-
-def _scored(ids: Ids, prompt: Ids) -> Document:
+def _scored(ids: _Run, prompt: _Run) -> Document:
     """For a text that is not the one that generation gives. The response starts where it leaves its prompt."""
-    length = min(len(ids), len(prompt))
-    start = int(np.append(ids[:length] != prompt[:length], True).argmax())
-    return Document(ids, np.arange(len(ids)) >= max(start, 1))
+    return Document(np.frombuffer(ids, np.int32), np.arange(len(ids)) >= max(_shared(ids, prompt), 1))
