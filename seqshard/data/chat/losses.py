@@ -56,10 +56,13 @@ class Skeleton:
         skeleton.conversation = replace(conversation, messages=bare, tools=tools, notes=())
         return skeleton
 
-    def key(self) -> str:
-        """Equal for skeletons that a template treats alike."""
-        chat = self.conversation
-        parts = chat.messages, chat.tools, chat.variables, sorted(chat.unlearned), chat.is_prompt, chat.thinks
+    @classmethod
+    def key(cls, chat: Conversation) -> str:
+        """Equal for conversations whose skeletons a template treats alike. A plain chat's roles tell its skeleton."""
+        is_plain = not chat.tools and all(map(_is_one_word, chat.messages))
+        chat = chat if is_plain else cls.of(chat).conversation
+        messages = [message["role"] for message in chat.messages] if is_plain else chat.messages
+        parts = messages, chat.tools, chat.variables, sorted(chat.unlearned), chat.is_prompt, chat.thinks
         return json.dumps([*parts, chat.is_scored], default=str)
 
     def check(self, turns: Iterable[Turn], is_dropped: bool) -> None:
@@ -128,3 +131,8 @@ class Skeleton:
     def _id(self, given: Any) -> str:
         """Equal where the sample's are, as a template may look for a result's call."""
         return self._ids.setdefault(str(given), f"call{len(self._ids):05}")
+
+
+def _is_one_word(message: Message) -> bool:
+    text = message["content"]
+    return len(message) == 2 and isinstance(text, str) and bool(text.strip()) and not _TAG.search(text)

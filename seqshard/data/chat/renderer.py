@@ -49,7 +49,7 @@ class ChatRenderer:
             turns.append(turn)
         # The skeleton would pass the same checks, and Gemma 4's template takes quadratic time for a single one.
         windows = "trusted" if windows and not written.has_failed_check else windows
-        self._check_nothing_lost(Skeleton.of(conversation), windows)
+        self._check_nothing_lost(conversation, windows)
         return Chat(turns, script.conversation.notes)
 
     @cached_property
@@ -64,10 +64,10 @@ class ChatRenderer:
                     return False
         return True
 
-    def _check_nothing_lost(self, skeleton: Skeleton, windows: Windows) -> None:
-        if (shape := digest_of(skeleton.key())) not in self._sound_shapes:
-            skeleton.check(
-                Turns(self._reasoning.script(skeleton.conversation), self.tokens.split, windows), self._drops
-            )
+    def _check_nothing_lost(self, conversation: Conversation, windows: Windows) -> None:
+        if (shape := digest_of(Skeleton.key(conversation))) not in self._sound_shapes:
+            skeleton = Skeleton.of(conversation)
+            script = self._reasoning.script(skeleton.conversation)
+            skeleton.check(Turns(script, self.tokens.split, windows), self._drops)
             if len(self._sound_shapes) < _MOST_SHAPES:
                 self._sound_shapes.add(shape)

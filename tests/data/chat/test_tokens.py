@@ -18,7 +18,7 @@ from seqshard.data.formats.pairs import PairSchema
 from seqshard.data.formats.prompts import PromptSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.prepare import Rules, Tally, read_documents
-from seqshard.errors import DataError
+from seqshard.errors import DataError, SampleError
 from seqshard.prefixes import SHORTEST_PREFIX
 from tests.data.chat.test_published import PUBLISHED, STOPS, tokenizer_for
 from tests.data.chat.tokenizer_kinds import END, KINDS, MARKER, SPACES, START, WORDS, tokenizer_of
@@ -190,3 +190,12 @@ def test_markers_that_the_model_writes_stay_tokens():
     ((context, targets),) = learned(encode(Encoder(tokenizer), Conversation(turns(text + "<|end|>", text))))
     assert targets == tokenizer.encode(text + "<|end|>", add_special_tokens=False) and len(targets) == 8
     assert set(targets) < set(context)
+
+
+def test_a_chat_that_passed_does_not_vouch_for_another_of_the_same_roles():
+    template = CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] if m.role != 'system' }}")
+    encoder, system = Encoder(byte_tokenizer(template)), {"role": "system", "content": " "}
+    for messages, changed in [([system, *turns("a", "b")], "Be brief."), (turns("a", "b"), "Why </think>?")]:
+        encode(encoder, Conversation(messages))
+        with pytest.raises(SampleError, match="leaves out"):
+            encode(encoder, Conversation([messages[0] | {"content": changed}, *messages[1:]]))
