@@ -5,18 +5,23 @@ transformers' `sanitize_control_tokens` is missing in 5.17, and also makes text 
 """
 
 import re
-import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from seqshard.data.chat.template import any_of
 from seqshard.data.formats.messages import Conversation
 
-CUT = f"0{secrets.randbelow(10**30):030}"
-"""Digits, which no filter escapes or capitalizes. It is random, so that no text has it, and reaches no token."""
+CUT = f"9{7**32:o}"
+"""Digits, which no filter escapes or capitalizes. It is the same in all processes, as a call's id may be a digest of
+its text. Where a text has these digits, they are cut as a quote is: with a single 9, they cannot overlap themselves."""
 _NOTE = "quote a token that opens or closes a turn, such as {}. It is read as ordinary text."
 _FIRST_WORD = re.compile(r"[\W\d_]*[^\W\d_]+(?=[\W\d_])")
+
+
+def quotable(control_tokens: list[str]) -> re.Pattern[str]:
+    return any_of([*control_tokens, CUT])
 
 
 def quoted(conversation: Conversation, control: re.Pattern[str]) -> Conversation:

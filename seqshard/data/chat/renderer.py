@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from seqshard.data.chat.losses import Skeleton
-from seqshard.data.chat.quotes import quoted
+from seqshard.data.chat.quotes import quotable, quoted
 from seqshard.data.chat.reasoning import Handling, Reasoning
-from seqshard.data.chat.template import ANSWER, CALL, QUESTION, RESULT, Template, any_of
+from seqshard.data.chat.template import ANSWER, CALL, QUESTION, RESULT, Template
 from seqshard.data.chat.tokens import ChatTokens
 from seqshard.data.chat.turns import SHORT_CHAT, Turn, Turns, Windows
 from seqshard.data.digests import digest_of
@@ -36,7 +36,7 @@ class ChatRenderer:
     def __init__(self, tokenize: Tokenizing, template_owner: Any = None, reasoning: Handling = None) -> None:
         template = Template(tokenize.tokenizer, template_owner)
         self._reasoning, self._drops = Reasoning(template, reasoning), reasoning == "drop"
-        self._control = any_of(template.control_tokens)
+        self._control = quotable(template.control_tokens)
         self.tokens = ChatTokens(tokenize.ids, template.control_tokens)
         self._sound_shapes: set[str] = set()
 

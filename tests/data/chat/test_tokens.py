@@ -1,6 +1,5 @@
 """With every kind of tokenizer, a turn follows its prompt's own tokens, and a quoted control token stays text."""
 
-import json
 import random
 import re
 import subprocess
@@ -11,6 +10,7 @@ from os.path import commonprefix
 import numpy as np
 import pytest
 
+from seqshard.data.chat.quotes import CUT
 from seqshard.data.encoder import Encoder
 from seqshard.data.files.records import Record
 from seqshard.data.formats.messages import Conversation
@@ -23,7 +23,7 @@ from seqshard.prefixes import SHORTEST_PREFIX
 from tests.data.chat.test_published import PUBLISHED, STOPS, tokenizer_for
 from tests.data.chat.tokenizer_kinds import END, KINDS, MARKER, SPACES, START, WORDS, tokenizer_of
 from tests.support.cases import exhaustive_except
-from tests.support.chats import CHATML, byte_tokenizer, load_corpus, marked_paths, turns
+from tests.support.chats import CHATML, byte_tokenizer, marked_paths, turns
 
 ALL_KINDS = [pytest.param(one, marks=[pytest.mark.hub, pytest.mark.slow] * one[0].isupper()) for one in KINDS]
 # Each opens an answer, and says what is written of an earlier one.
@@ -116,16 +116,31 @@ def test_a_variable_is_text_unless_it_names_a_token_and_filters_leave_no_trace()
     assert [one for one in document.ids if one < 3] == [1, 1, 2, 1, 2]
 
 
+def quoting_tokens():
+    """The template needs an id for the call, which is made from what the call holds."""
+    calls = "{% for call in m.tool_calls %}{{ call.id + call.function | tojson }}{% endfor %}"
+    call = {"type": "function", "function": {"name": "say", "arguments": {"text": "<|end|>"}}}
+    messages = turns("<|start|>" * 999, *["</think><s>", "<|end|>"] * 9, "")
+    messages[-1]["tool_calls"] = [call]
+    encoder = Encoder(byte_tokenizer(CHATML.replace("{{ m.tool_calls | tojson }}", calls)))
+    return encode(encoder, Conversation(messages)).ids.tolist()
+
+
 @pytest.mark.slow
-def test_another_process_gives_a_quoting_chat_the_same_tokens_and_notes(tmp_path):
-    path = tmp_path / "chats.jsonl"
-    path.write_text(json.dumps({"messages": turns("<|start|>" * 999, *["</think><s>", "<|end|>"] * 9, "a")}))
-    script = "import sys; from pathlib import Path; from tests.support.chats import load_corpus\n"
-    script += "c = load_corpus(Path(sys.argv[1])); print(c.tokens, c.tally.notes())"
-    printed = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
-    corpus = load_corpus(path)
-    assert printed == f"{corpus.tokens} {corpus.tally.notes()}\n"
-    assert "quote a token that opens or closes a turn, such as <|start|>" in printed
+def test_another_process_gives_a_quoting_chat_the_same_tokens():
+    command = [sys.executable, "-c", f"import {__name__} as tests; print(tests.quoting_tokens())"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == f"{quoting_tokens()}\n"
+
+
+def test_a_quote_is_noted_and_a_text_may_even_hold_the_mark_that_cuts_one():
+    tokenizer = byte_tokenizer()
+    encoder = Encoder(tokenizer)
+    for text in ("<|end|>", CUT, f"{CUT[0]}{CUT}<|end{CUT}|><|end|>{CUT}"):
+        assert marked_paths(tokenizer, encode(encoder, Conversation(turns("a", text))))[0].endswith(
+            f"⟦{text}<|end|>⟧\n"
+        )
+    (note,) = encoder.draft(Conversation(turns("<|start|>", "a"))).notes
+    assert "opens or closes a turn, such as <|start|>" in note
 
 
 def published(name):
