@@ -97,5 +97,5 @@ def seconds_to_prepare(tokenizer: Any, make: Callable[[int], dict[str, Any]], co
         for rounds in (9, count):
             (path := Path(folder) / f"{rounds}.jsonl").write_text(json.dumps(make(rounds)))
             started = time.process_time()
-            (_,) = read_documents(locate(path, rules.schema, Choice()).records(None), encoder, rules, Tally())
+            list(read_documents(locate(path, rules.schema, Choice()).records(None), encoder, rules, Tally()))
         return time.process_time() - started
