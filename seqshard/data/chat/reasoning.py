@@ -14,8 +14,9 @@ from typing import Literal, NamedTuple
 
 from seqshard.data.chat.script import Script
 from seqshard.data.chat.template import Message, Template, any_of
-from seqshard.data.chat.thinking import KNOWN_TAGS, THINK, Tags, Thinking
+from seqshard.data.chat.thinking import KNOWN_TAGS, THINK, Tags, Thinking, is_closed
 from seqshard.data.formats.messages import Conversation
+from seqshard.errors import SampleError
 
 Handling = Literal["inline", "drop"] | None
 """`data.reasoning`."""
@@ -40,8 +41,8 @@ class _Placed(NamedTuple):
     """As it is given while it is the last message."""
     lead: str = ""
     """What the model must write before the template's text for `last`."""
-    has_block: bool = False
-    """Whether `last` or `lead` has a thinking block."""
+    thought: str | None = None
+    """In the thinking block that `last` or `lead` has. None without a block."""
 
 
 class Reasoning:
@@ -72,7 +73,7 @@ class Reasoning:
             self._template,
             having({index: turn.earlier for index, turn in turns.items()}),
             dict(enumerate(having({index: self._uncut(turn.last) for index, turn in turns.items()}).messages)),
-            lambda index, prompt, written: self._completed(turns[index], prompt, written),
+            lambda index, prompt, written: self._completed(turns[index], index, prompt, written),
         )
 
     def _placed(self, parts: _Parts) -> _Placed:
@@ -88,7 +89,7 @@ class Reasoning:
             return self._in_content(THINK, parts)
         if block and self._thinking.writes(None, *_kind(rest)):  # it is only text to this template
             message = {**rest, "content": block + rest["content"]}
-            return _Placed(message, message, has_block=True)
+            return _Placed(message, message)
         return _Placed(rest, rest)
 
     def _under(self, key: str, thought: str, rest: Message) -> _Placed | None:
@@ -97,18 +98,18 @@ class Reasoning:
         if not thought:
             return _Placed(rest, rest)
         if thinking.writes(key, *_kind(rest)):
-            return _Placed(keyed, keyed, has_block=True)
+            return _Placed(keyed, keyed, thought=thought)
         if all(_kind(rest)) and thinking.takes_text_for_thought:
             joined = {**keyed, key: f"{thought}\n\n{rest['content']}", "content": ""}
-            return _Placed(joined, joined, has_block=True)
-        return _Placed(keyed, rest, thinking.block.around(thought), has_block=True) if thinking.block else None
+            return _Placed(joined, joined, thought=thought)
+        return _Placed(keyed, rest, thinking.block.around(thought), thought) if thinking.block else None
 
     def _in_content(self, tags: Tags, parts: _Parts) -> _Placed:
         block = parts.block if tags.opening.strip() in parts.block else tags.around(parts.thought)
         if not self._thinking.writes(None, *_kind(parts.rest)):
-            return _Placed(parts.rest, parts.rest, block, has_block=True)
+            return _Placed(parts.rest, parts.rest, block, parts.thought)
         message = {**parts.rest, "content": block + parts.rest["content"]}
-        return _Placed(message, message, has_block=True)
+        return _Placed(message, message, thought=parts.thought)
 
     def _with_text_first(self, turn: _Placed) -> _Placed:
         """The model stops at a call. So it can write the text only before that, wherever later prompts have it."""
@@ -122,20 +123,31 @@ class Reasoning:
         hide = self._template.cutting_tags.sub
         return message | {key: hide(lambda tag: tag[0][0] + _HIDDEN + tag[0][1:], text) for key, text in texts.items()}
 
-    def _completed(self, turn: _Placed, prompt: str, written: str) -> str:
-        """A turn has one block. If the prompt opens it, the model does not, and must close it even around nothing."""
-        opening, closing = self._tags.stripped()
-        empty = re.match(rf"\s*({re.escape(opening)}\s*)?{re.escape(closing)}\s*", written)
-        if empty and turn.has_block:
-            written = written[empty.end() :]
-        text = (turn.lead + written).replace(_HIDDEN, "")
-        _, is_opened, space = prompt[-64:].rpartition(opening)
-        if not is_opened or space.strip():
-            return text
-        if not (empty or turn.has_block):
-            return (self._tags.closing if space else closing) + text
-        again = self._opening.match(text)
-        return text[again.end() :].removeprefix(space) if again else text
+    def _completed(self, turn: _Placed, index: int, prompt: str, written: str) -> str:
+        """A turn has one thinking block, of which its prompt may hold the start or all."""
+        if turn.lead and turn.thought is not None:
+            written = self._empty_block.sub("", written)
+        text, (opening, closing) = (turn.lead + written).replace(_HIDDEN, ""), self._tags.stripped()
+        ending = prompt.rstrip()
+        if ending.endswith(opening):
+            space = prompt[len(ending) :]
+            if turn.thought is None and not self._empty_block.match(text):
+                return (self._tags.closing if space else closing) + text
+            again = self._opening.match(text)
+            return text[again.end() :].removeprefix(space) if again else text
+        if turn.thought is not None and self._thinking.can_think and is_closed(ending):
+            if turn.thought.strip():
+                raise SampleError(
+                    f"message {index + 1} has reasoning, but the chat template turns thinking off for it",
+                    remedy="Take out what turns it off, such as /no_think, or set data.reasoning: drop.",
+                )
+            return self._empty_block.sub("", text)
+        return text
+
+    @cached_property
+    def _empty_block(self) -> re.Pattern[str]:
+        opening, closing = map(re.escape, self._tags.stripped())
+        return re.compile(rf"\A\s*({opening}\s*)?{closing}\s*")
 
     @cached_property
     def _opening(self) -> re.Pattern[str]:

@@ -55,6 +55,7 @@ class Template:
                 "Set data.chat_template to a Jinja file, or choose the model's instruction-tuned form."
             )
         self.source = str(self._owner.chat_template)
+        self._names = set(re.findall(r"\w+", self.source))
         self._own_options = {"messages", *inspect.signature(self._owner.apply_chat_template).parameters}
         self._markers = markers_of(tokenizer)
         self._ends = turn_ends(self._owner, self._markers)
@@ -64,6 +65,8 @@ class Template:
     def write(self, messages: list[Message], tools: Any, variables: dict[str, Any], is_prompt: bool) -> str:
         if taken := variables.keys() & self._own_options:
             raise SampleError(f'"chat_template_kwargs" has "{min(taken)}", which is not a variable of the template')
+        # A processor would log a warning for any other.
+        variables = {name: value for name, value in variables.items() if name in self._names}
         try:
             text = self._owner.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=is_prompt, **variables

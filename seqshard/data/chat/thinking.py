@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from seqshard.data.chat.script import Script
-from seqshard.data.chat.template import ANSWER, ANSWERED, ARGUMENT, ASKED, CALL, QUESTION, Message, Template
+from seqshard.data.chat.template import ANSWER, ANSWERED, ARGUMENT, CALL, QUESTION, Message, Template
 from seqshard.errors import SampleError
 
 
@@ -37,6 +37,11 @@ _SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reaso
 _THOUGHT = "Herons"
 
 
+def is_closed(prompt: str) -> bool:
+    """Whether a generation prompt ends with a closed thinking block, as it does with thinking off."""
+    return prompt.rstrip().endswith(tuple(tags.closing.strip() for tags in KNOWN_TAGS))
+
+
 class Thinking:
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -62,8 +67,7 @@ class Thinking:
     @cached_property
     def can_think(self) -> bool:
         """Not if the generation prompt closes the block whatever is set."""
-        opener = self._prompt(self._switch).rpartition(ASKED)[2]
-        return bool(self.key or self.block) and not any(tags.closing.strip() in opener for tags in KNOWN_TAGS)
+        return bool(self.key or self.block) and not is_closed(self._prompt(self._switch))
 
     def _writes(self, key: str | None, has_calls: bool, has_text: bool) -> bool:
         """Whether a last turn of this kind is written with its reasoning first, and then all the rest.

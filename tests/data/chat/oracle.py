@@ -103,10 +103,11 @@ class Oracle:
             if not (held := [piece for piece in PIECE.finditer(text) if piece[0] in own]):
                 continue
             if not self.stop.search(text, held[-1].end()):
-                # The model stops by opening the next speaker's turn.
+                # The model stops by opening the next speaker's turn, or else with its EOS.
                 speaker = "tool" if "tool_calls" in self.messages[index] else "user"
                 longer = self.render(index + 1, False, thoughts, form, (speaker,))
-                text += self.stop.findall(longer[: longer.rindex("more")])[-1]
+                between = longer.rpartition(held[-1][0])[2].partition("more")[0]
+                text += [*self.stop.findall(between), self.tokenizer.eos_token][0]
             found.append(text[: self.stop.search(text, held[-1].end()).end()])
         return _fullest(found)
 

@@ -14,6 +14,7 @@ from seqshard.data.encoder import Encoder
 from seqshard.errors import SampleError
 from tests.data.chat.imitations import IMITATED
 from tests.data.chat.oracle import Oracle, thinking_on
+from tests.data.chat.samples import ROUND, SYSTEM, agent, answers, asks, calls, chat, inline, result, thinks
 from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer, parse
 
@@ -41,48 +42,6 @@ MARKUP = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]")
 TURN_TOKEN = re.compile(r"<\W*[|｜].*|.*(\|>|_turn>|_utterance>)|\[.*")
 
 
-def says(role, text, **more):
-    return {"role": role, "content": text, **more}
-
-
-def asks(n):
-    return says("user", f"QUESTION{n}")
-
-
-def answers(n, **more):
-    return says("assistant", f"ANSWER{n}", **more)
-
-
-def thinks(n, message):
-    return message | {"reasoning_content": f"THOUGHT{n}"}
-
-
-def inline(n, message):
-    return message | {"content": f"<think>\nTHOUGHT{n}\n</think>\n\n{message['content'] or ''}"}
-
-
-def calls(*ns, text=None):
-    functions = {f"call0000{n}": {"name": "look_up", "arguments": {"word": f"CALL{n}"}} for n in ns}
-    made = [{"type": "function", "id": id, "function": function} for id, function in functions.items()]
-    return says("assistant", text, tool_calls=made)
-
-
-def result(n):
-    return says("tool", f"RESULT{n}", name="look_up", tool_call_id=f"call0000{n}")
-
-
-def chat(*messages):
-    return {"messages": list(messages)}
-
-
-def agent(*messages):
-    schema = {"type": "object", "properties": {"word": {"type": "string", "description": "It"}}, "required": ["word"]}
-    function = {"name": "look_up", "description": "TOOLS1", "parameters": schema}
-    return chat(*messages) | {"tools": [{"type": "function", "function": function}]}
-
-
-SYSTEM = says("system", "SYSTEM1")
-ROUND = asks(1), calls(1), result(1)
 SAMPLES = {
     "plain": chat(asks(1), answers(1)),
     "system": chat(SYSTEM, asks(1), answers(1), asks(2), answers(2)),
