@@ -32,7 +32,11 @@ KNOWN_TAGS = (
     Tags("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
 )
 _KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
-_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "high")}
+_SWITCHES: dict[str, tuple[Any, Any]] = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning_effort": ("none", "high"),
+}
 """Variables of templates, with the values that turn thinking off and on."""
 _THOUGHT = "Herons"
 
@@ -100,7 +104,9 @@ class Thinking:
     def _switch(self) -> dict[str, Any]:
         default = self._prompt({})
         for name, (off, on) in _SWITCHES.items():
-            if self._prompt({name: off}) == default and self._prompt({name: on}) not in (default, ""):
+            # GLM-5.2 takes "none" for its default, as it does any effort that it does not know.
+            is_off = self._prompt({name: off}) == default and (off is False or off in default)
+            if is_off and self._prompt({name: on}) not in (default, ""):
                 return {name: on}
         return {}
 

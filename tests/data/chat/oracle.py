@@ -11,7 +11,6 @@ from functools import cache, cached_property
 
 PIECE = re.compile(r"(SYSTEM|TOOLS|QUESTION|THOUGHT|ANSWER|CALL|RESULT)\d")
 FIELDS = ("reasoning_content", "thinking", "reasoning")
-SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "high")}
 INLINE = {
     "seed:think>": "<seed:think>{}</seed:think>",
     "think>": "<think>\n{}\n</think>\n\n",
@@ -196,17 +195,6 @@ def _closes_blocks(prompt, target):
 
 
 @cache
-def thinking_on(tokenizer):
-    """The variables with which generation thinks, if by default it does not."""
-
-    def prompt(**variables):
-        return Oracle(tokenizer, [], {"messages": [{"role": "user", "content": "q"}]}, variables).prompts(1, "field")
-
-    is_off = {name: on for name, (off, on) in SWITCHES.items() if prompt(**{name: off}) == prompt()}
-    return {name: on for name, on in is_off.items() if prompt(**{name: on}) not in (prompt(), [])}
-
-
-@cache
 def _has_field(tokenizer):
     """Whether the template writes a message's reasoning, be it only beside a call."""
     call = {"type": "function", "id": "a" * 9, "function": {"name": "f", "arguments": {}}}
@@ -215,7 +203,7 @@ def _has_field(tokenizer):
         "THOUGHT1" in oracle.render(2, False, "field", form)
         for last in (answer | {"content": "a"}, answer | {"tool_calls": [call]})
         for oracle in [
-            Oracle(tokenizer, [], {"messages": [{"role": "user", "content": "q"}, last]}, thinking_on(tokenizer))
+            Oracle(tokenizer, [], {"messages": [{"role": "user", "content": "q"}, last]}, {"enable_thinking": True})
         ]
         for form in oracle.forms
     )

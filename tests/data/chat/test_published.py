@@ -13,7 +13,7 @@ import pytest
 from seqshard.data.encoder import Encoder
 from seqshard.errors import SampleError
 from tests.data.chat.imitations import IMITATED
-from tests.data.chat.oracle import Oracle, thinking_on
+from tests.data.chat.oracle import Oracle
 from tests.data.chat.samples import ROUND, SYSTEM, agent, answers, asks, calls, chat, inline, result, thinks
 from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer, parse
@@ -37,6 +37,12 @@ STOPS = {
     "olmo3|qwen2_(5_)?base": ("<|endoftext|>", ["<|im_end|>"]),
     "phi3|phi4_mini": ("<|endoftext|>", ["<|end|>"]),
     "lfm|minicpm|nemotron|phi4|qwen|smollm": ("<|im_end|>", []),
+}
+# What turns thinking on, where it is off by default.
+SWITCHES = {
+    "deepseekv3_v[56]|granite": {"thinking": True},
+    "diffusion_gemma|gemma4|laguna(?!_v4)|minicpmv|qwen3_5_nothink|apertus|exaone_4": {"enable_thinking": True},
+    "mistral_medium": {"reasoning_effort": "high"},
 }
 MARKUP = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]")
 TURN_TOKEN = re.compile(r"<\W*[|｜].*|.*(\|>|_turn>|_utterance>)|\[.*")
@@ -101,10 +107,10 @@ def encode(encoder, sample, is_prompt):
     return paths, any("turns off by default" in note for note in draft.notes)
 
 
-def trial(tokenizer, stops, encoder, sample):
+def trial(tokenizer, stops, switch, encoder, sample):
     """Whether the sample is "right" or rightly "refused"."""
     is_prompt = sample["messages"][-1]["role"] != "assistant"
-    switch = thinking_on(tokenizer) if "THOUGHT" in json.dumps(sample) and not is_prompt else {}
+    switch = switch if "THOUGHT" in json.dumps(sample) and not is_prompt else {}
     oracle = Oracle(tokenizer, stops, sample, switch)
     lost = oracle.lost(is_prompt)
     try:
@@ -142,14 +148,15 @@ def trial(tokenizer, stops, encoder, sample):
     return "right"
 
 
-def check_template(template, eos, stops, all_special=False):
+def check_template(name, template, eos, stops, all_special=False):
     tokenizer = tokenizer_for(template, eos, stops, all_special)
     encoder, outcomes = Encoder(tokenizer), {}
-    for name, sample in SAMPLES.items():
+    switch = next((variables for family, variables in SWITCHES.items() if re.match(family, name)), {})
+    for kind, sample in SAMPLES.items():
         try:
-            outcomes[name] = trial(tokenizer, [eos, *stops], encoder, sample)
+            outcomes[kind] = trial(tokenizer, [eos, *stops], switch, encoder, sample)
         except AssertionError as error:
-            error.add_note(f"The sample is {name!r}.")
+            error.add_note(f"The sample is {kind!r}.")
             raise
     print(f"{len(outcomes)} trials: {dict(Counter(outcomes.values()))}")
     return outcomes
@@ -157,7 +164,7 @@ def check_template(template, eos, stops, all_special=False):
 
 QUICK = ["qwen3", "deepseek_r1_distill"]
 USUAL = [
-    *("cohere2", "deepseekv3_v5", "gemma", "gemma4_v10", "glm4_7", "gptoss", "llama3_1", "mistral_7b_v0_3"),
+    *("cohere2", "deepseekv3_v5", "gemma", "gemma4_v10", "glm5_2", "gptoss", "llama3_1", "mistral_7b_v0_3"),
     *("nemotron_3_nano", "olmo3_think", "phi3", "qwen2_5", "smolvlm"),
 ]
 
@@ -175,12 +182,12 @@ USUAL = [
     ),
 )
 @pytest.mark.parametrize("all_special", exhaustive_except([False, True], False))
-def test_each_turn_is_learned_as_generation_meets_it_or_the_template_cannot_express_it(name, all_special):
+def test_each_turn_is_learned_as_generation_meets_it_or_rightly_refused(name, all_special):
     eos, stops = next(ends for family, ends in STOPS.items() if re.match(family, name))
-    assert check_template(PUBLISHED[name].read_text(), eos, stops, all_special)["plain"] == "right"
+    assert check_template(name, PUBLISHED[name].read_text(), eos, stops, all_special)["plain"] == "right"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", IMITATED)
 def test_so_it_is_with_the_habits_of_other_models(name):
-    assert check_template(*IMITATED[name])["multi-turn"] == "right"
+    assert check_template(name, *IMITATED[name])["multi-turn"] == "right"
