@@ -7,7 +7,8 @@ import pytest
 
 from seqshard.data.encoder import Encoder
 from seqshard.errors import SampleError
-from tests.data.chat.test_published import PUBLISHED, agent, answers, asks, chat, says
+from tests.data.chat.samples import agent, answers, asks, chat, says
+from tests.data.chat.test_published import PUBLISHED
 from tests.data.chat.test_tokens import HABITS, encode, learned, published, template_with
 from tests.data.chat.tokenizer_kinds import tokenizer_of
 from tests.support.cases import exhaustive_except
