@@ -32,7 +32,8 @@ _RECIPE_KEY = re.compile(r"\b(?:data|vision)\.[a-z_]+")
 _RENAMES = re.compile(r"(?:(Try)|set) data\.columns.*?columns: (\{.*\})\)?")
 _WITHOUT_A_RECIPE = {
     "data.chat_template": "set the chat_template of processing_class to one that can write it",
-    "data.reasoning": 'move the reasoning into its message\'s "content" with Dataset.map, in <think> tags, or remove it',
+    "data.reasoning": 'move the reasoning into its message\'s "content" with Dataset.map, in <think> tags, if the '
+    "template keeps those, or else remove it",
     "data.columns": "leave the column out with Dataset.remove_columns, if the model does not need it",
 }
 _FIX = "Fix it, or filter it out of the dataset."

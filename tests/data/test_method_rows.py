@@ -88,6 +88,8 @@ def test_a_reward_model_gets_the_templates_one_text_where_dpo_has_cached_the_sam
     )
     assert texts(dpo, dpo.train_rows)[0][0] == "user\na\nassistant\n<think></think>b"
     assert texts(reward, reward.train_rows) == [("user\na\nassistant\nb\n", "user\na\nassistant\nc\n")]
+    ((chosen, _),) = reward.train_rows
+    assert reward.processor.decode(chosen.ids[chosen.trained]) == "b<|end|>"
 
 
 @MODES

@@ -28,6 +28,9 @@ _REMEDIES = {
     "the system prompt": KEEP_SYSTEM_PROMPT,
     _REASONING: "Set data.reasoning to inline, which learns it in <think> tags, or to drop, or set data.chat_template.",
 }
+_SCORED_REASONING = (
+    "Set data.reasoning to drop, or to inline if the template keeps <think> tags, or set data.chat_template."
+)
 
 
 class _Piece(NamedTuple):
@@ -84,6 +87,8 @@ class Skeleton:
             first = min(lost, key=lambda piece: (not piece.what.startswith(_CALLS), piece.what == _REASONING))
             where = "" if first.message is None else f" of message {first.message + 1}"
             remedy = _REMEDIES.get(first.what, OTHER_TEMPLATE)
+            if self.conversation.is_scored and first.what == _REASONING:
+                remedy = _SCORED_REASONING
             raise SampleError(f"the chat template leaves out {first.what}{where}", remedy=remedy)
 
     def _word(self, piece: _Piece | None) -> str:

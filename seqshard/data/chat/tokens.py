@@ -111,7 +111,7 @@ def _tree(turns: Sequence[Turn], ids: dict[str, _Run], completions: Iterable[_Ru
         same = _shared(old, new)
         own, depth = new[same:], ends[turn.kept] + same
         if turn.is_scored and (forks or same < len(old)):
-            return _scored(new, stored[0])
+            return _scored(new, stored[0], answer[-1:])
         if same < len(old):
             if not len(completion) and turn is turns[-1]:
                 continue  # a path without targets
@@ -130,6 +130,8 @@ def _tree(turns: Sequence[Turn], ids: dict[str, _Run], completions: Iterable[_Ru
     return Document(np.frombuffer(_joined(stored), np.int32), trained, forks=tuple(forks))
 
 
-def _scored(ids: _Run, prompt: _Run) -> Document:
-    """For a text that is not the one that generation gives. The response starts where it leaves its prompt."""
-    return Document(np.frombuffer(ids, np.int32), np.arange(len(ids)) >= max(_shared(ids, prompt), 1))
+def _scored(ids: _Run, prompt: _Run, stop: _Run) -> Document:
+    """For a text that is not the one that generation gives. The response ends at the last `stop`."""
+    start, places = max(_shared(ids, prompt), 1), np.arange(len(ids))
+    end = start + max(np.flatnonzero(np.isin(ids[start:], stop)), default=len(ids))
+    return Document(np.frombuffer(ids, np.int32), (start <= places) & (places <= end))
