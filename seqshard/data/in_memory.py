@@ -48,7 +48,7 @@ class _HeldPrompts(PromptSchema):
         # Some layouts have these within another column.
         columns = self._fields({name: value for name, value in fields.items() if name != "prompt"})
         own = _as_record({name: value for name, value in columns.items() if name in _CHAT_KEYS})
-        return replace(read_chat([], self._fields_of(own), False, own), messages=fields["prompt"])
+        return read_chat(_as_in_a_file(fields["prompt"]), self._fields_of(own), False, own)
 
 
 _SCHEMAS = {"pairs": PairSchema, "scored pairs": ScoredPairSchema, "prompts": _HeldPrompts}

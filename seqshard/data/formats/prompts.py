@@ -12,6 +12,7 @@ from seqshard.data.files.records import Record
 from seqshard.data.formats.messages import Conversation, read_conversation
 from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
 from seqshard.data.formats.sft import NO_TEMPLATE, RENAMING, SIDES, Example, Schema, Text
+from seqshard.data.formats.synonyms import REASONING, keys_of
 from seqshard.data.formats.values import alpaca_prompt, needs_template, text_or_turns, turns_of
 from seqshard.errors import DataError, SampleError
 
@@ -78,7 +79,7 @@ class PromptSchema(PromptedSchema):
             sample = Text(prompt, None)
         else:
             sample = replace(read_chat(prompt, fields, vision, record), is_prompt=True)
-            check_asks(prompt := sample.messages)
+            check_asks(prompt := _with_own_keys(sample.messages, prompt))
             if prompt[-1]["role"] == "assistant":
                 raise SampleError(
                     f'"{key}" ends with the assistant\'s turn, so nothing is left to answer',
@@ -98,6 +99,15 @@ class PromptSchema(PromptedSchema):
             for name, value in given.items()
             if not holds_prompt(name, prompt_key)
         }
+
+
+def _with_own_keys(messages: list[dict[str, Any]], given: list[Any]) -> list[dict[str, Any]]:
+    """A reward function finds a turn's reasoning under the key that the record has for it."""
+    keys = {text: key for turn in given for key in REASONING[::-1] if isinstance(text := keys_of(turn).get(key), str)}
+    return [
+        {keys.get(value, key) if key == REASONING[0] else key: value for key, value in message.items()}
+        for message in messages
+    ]
 
 
 def holds_prompt(name: str, prompt_key: str) -> bool:

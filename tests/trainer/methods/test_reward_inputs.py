@@ -90,6 +90,16 @@ def test_a_prompts_tools_and_variables_reach_the_template_as_in_training(key):
     assert sampled(tokenizer, record, "Yes") == trained(tokenizer, record, "Yes") == expected
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_a_prompts_reasoning_keeps_its_key_for_a_function_and_reaches_a_reward_model(key):
+    tokenizer = byte_tokenizer(CHATML.replace("{{ m.c", "{{ m.reasoning_content }}{{ m.c"))
+    chat = turns("Hi", "Hello", "2+2?")
+    chat[1][key] = "Greet."
+    assert POLICY.row({"prompt": chat})[0].fields == {"prompt": chat}
+    ids = sampled(tokenizer, {"prompt": chat}, "4")
+    assert ids == trained(tokenizer, {"prompt": chat}, "4") and "Greet.Hello" in tokenizer.decode(ids)
+
+
 def test_the_tools_within_an_openai_request_reach_the_template():
     tokenizer, record = POLICY.tokenizer, {"input": {"messages": turns("Hi"), "tools": TOOLS}}
     assert sampled(tokenizer, record, "Yes") == tokenizer.apply_chat_template(turns("Hi", "Yes"), TOOLS)["input_ids"]
