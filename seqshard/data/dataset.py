@@ -358,7 +358,7 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             media, forks = list(map(_media_text, batch)), [one.forks for one in batch]
             writer.write_batch(pa.record_batch([*lists, media, fields, forks], schema=_SCHEMA))
             shown = [placed.medium.shown() for one in batch for placed in one.media]
-            for part in (edges.tobytes(), ids.tobytes(), trained.tobytes(), json.dumps(shown).encode()):
+            for part in (edges.data, ids.data, trained.data, json.dumps(shown).encode()):
                 digest.update(part)
             # Checkpoints hold this digest, so it stays what it was for data without forks.
             for text in filter(None, [*fields, any(forks) and json.dumps(forks)]):

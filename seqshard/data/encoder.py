@@ -22,6 +22,10 @@ class PlainText:
     learned: list[Span]
     is_prompt: bool = False
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.text]
+
 
 Draft = Chat | PlainText
 """A sample that waits to be tokenized with others."""

@@ -144,9 +144,10 @@ class LongText:
         return Window(self._encode(self._text[start:end]), start, min(end, len(self._text)))
 
     def _tokenize(self, can_join: Callable[[list[int]], bool]) -> None:
-        # Room that is not written to takes no memory. It is resized in place, where joining arrays would need double.
-        self.ids, self._count, self._pieces = np.empty(len(self._text), dtype=np.int32), 0, list[_Piece]()
         window, seam = self._window(0, WINDOW), None
+        # Room that is not written to takes no memory. It is resized in place, where joining arrays would need double.
+        room = len(window.encoding) * (len(self._text) // WINDOW + 1) * 5 // 4
+        self.ids, self._count, self._pieces = np.empty(room, dtype=np.int32), 0, list[_Piece]()
         while window.end < len(self._text):
             if found := self._next(window, can_join):
                 self._add(window, seam, window.after(found[1].start))

@@ -190,7 +190,7 @@ def _batches(waiting: Iterator[_Pending]) -> Iterator[list[_Pending]]:
     for item in waiting:
         batch.append(item)
         # Only text gains from waiting for more.
-        size += sum(len(draft.text) for draft in item.drafts if isinstance(draft, Draft)) or _BATCH_CHARACTERS
+        size += sum(map(len, _texts(item.drafts))) or _BATCH_CHARACTERS
         if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
             yield batch
             batch, size = [], 0
@@ -204,8 +204,7 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
         try:
             name, samples, finish = schema.example(record, encoder.vision)
             drafts = [encoder.draft(sample) for sample in samples]
-            text = "".join(one.text for one in drafts if isinstance(one, Draft))
-            invisible = _invisible_differences(record.fields, text)
+            invisible = _invisible_differences(record.fields, _texts(drafts))
             notes = dict.fromkeys(note for one in (*samples, *drafts) for note in getattr(one, "notes", ()))
             return _Pending(record.origin, record.unit, finish, name, drafts, [*notes, *invisible])
         except SampleError as error:
@@ -224,15 +223,20 @@ def _drafts(records: Iterable[Record], encoder: Encoder, schema: Schema, threads
         yield from (future.result() for future in pending)
 
 
-def _invisible_differences(fields: Any, text: str) -> list[str]:
+def _texts(drafts: Sequence[Draft | Document]) -> list[str]:
+    return [text for draft in drafts if isinstance(draft, Draft) for text in draft.texts]
+
+
+def _invisible_differences(fields: Any, texts: list[str]) -> list[str]:
     """What a text may hold unseen that changes its tokens. It is reported and kept, because it may be meant."""
     values = [value for value in fields.values() if isinstance(value, str)] if isinstance(fields, dict) else []
+    texts, size = [text for text in texts if not text.isascii()], _BATCH_CHARACTERS
     # In overlapping parts, as the check may copy what it is given several times.
-    parts = (text[at : at + _BATCH_CHARACTERS + 32] for at in range(0, len(text), _BATCH_CHARACTERS))
+    parts = (text[at : at + size + 32] for text in texts for at in range(0, len(text), size))
     is_nfc = all(unicodedata.is_normalized("NFC", part) for part in parts)
     found = {
         "accents or other characters that are not in Unicode's form NFC": not is_nfc,
-        "no-break spaces": "\xa0" in text,
+        "no-break spaces": any("\xa0" in text for text in texts),
         "spaces around a value": any(value[:1] == value[-1:] == " " for value in values),
         "spaces at the end of a line": any(" \n" in value for value in values),
     }

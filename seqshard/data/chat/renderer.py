@@ -27,9 +27,9 @@ class Chat:
     notes: tuple[str, ...]
 
     @property
-    def text(self) -> str:
-        """All that is to be tokenized. It is not kept, as it may be long."""
-        return "".join(text for turn in self.turns for text in (*turn.context, turn.completion))
+    def texts(self) -> list[str]:
+        """All that is to be tokenized."""
+        return [text for turn in self.turns for text in (*turn.context, turn.completion)]
 
 
 class ChatRenderer:

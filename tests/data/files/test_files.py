@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from seqshard.data.files import json_files, records
+from seqshard.data import prepare
+from seqshard.data.files import json_files, records, text_files
 from seqshard.data.files.hub import Choice
 from seqshard.data.files.locations import locate
 from seqshard.data.formats.sft import Schema
@@ -398,3 +399,19 @@ def test_a_folder_of_trajectories_gives_a_record_for_each_file(save):
     save(json.dumps(runs[1]), "runs/test/shelf__shelf-3.traj")
     with pytest.raises(DataError, match="both training data and test"):
         read(folder)
+
+
+@pytest.mark.parametrize("part", [1, 3, 7])
+def test_a_text_that_is_read_in_parts_loses_only_the_space_at_its_end(tmp_path, monkeypatch, part):
+    monkeypatch.setattr(text_files, "_PART", part)
+    (path := tmp_path / "a.txt").write_bytes(" é\r\n        🙂 x \r\n\n          ".encode())
+    assert [record.fields for record in text_files.read_plain_text(path)] == [{"text": " é\n        🙂 x"}]
+    path.write_bytes(b"one\ntwo\nthree \xe9\nfour")
+    assert [record.origin for record in text_files.read_plain_text(path)] == [f"{path}, line 3"]
+
+
+def test_a_decomposed_accent_is_noted_wherever_a_long_text_is_cut_to_check_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 4)
+    for start in range(9):
+        (path := tmp_path / "a.txt").write_text("x" * start + "e\u0301 and more", "utf-8")
+        assert any("NFC" in note for note in load_corpus(path).tally.notes())
