@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
@@ -12,12 +12,14 @@ from seqshard.recipe.schema import make_recipe
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
 from tests.support.launchers import launched
+from tests.support.media import image, write_image
 from tests.support.models import auto_class
 from tests.support.reasoning import DROPS_THINKING, reasoning_chat
 from tests.support.recipes import save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
 from tests.support.seen import STREAM, run_steps
 from tests.support.trees import distinct_tokens
+from tests.support.vision import picture
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +124,36 @@ def test_no_forward_swells_where_nothing_is_shared_and_that_is_said_once(ranks, 
     # It evaluates before and after, with no dropout.
     assert sum(evaluation) == 2 * (real if key == UNSHARED else distinct_tokens(documents))
     assert sum("each path of a sample is a document of its own" in line for line in said) == 1
+
+
+def test_paths_with_images_learn_the_same_in_a_tree_as_apart(ranks, tmp_path):
+    save_tiny(tmp_path, "qwen2_vl")
+    chat, template = reasoning_chat(0, 3), AutoProcessor.from_pretrained(tmp_path / "model").chat_template
+    for at in (0, 2):
+        write_image(tmp_path / f"{at}.png", picture(2, 3, seed=at))
+        chat[at]["content"] = [image(f"{at}.png"), {"type": "text", "text": chat[at]["content"]}]
+    for text in ("m.content", "part.text"):
+        last = "m is sameas messages[-1]"
+        template = template.replace(
+            f"{{{{ {text} }}}}", f"{{{{ {text} if {last} else {text}.split('</think>')[-1] }}}}"
+        )
+    (tmp_path / "vision.jinja").write_text(template)
+    changes, start = {}, auto_class("qwen2_vl").from_pretrained(tmp_path / "model")
+    for share in (True, False):
+        keys = f"data.chat_template={tmp_path}/vision.jinja", f"model.share_prefixes={share}"
+        ((logs, *_),) = ranks(1).run(train, recipe_for(tmp_path, *keys, f"output_dir={tmp_path}/{share}", chats=[chat]))
+        assert (logs["tokens_saved"] > 0.25) == share
+        end = auto_class("qwen2_vl").from_pretrained(tmp_path / str(share))
+        changes[share] = {key: (weight - end.get_parameter(key)).detach() for key, weight in start.named_parameters()}
+    assert_same_gradients(changes[True], changes[False])
+
+
+def test_a_steps_cached_rows_are_ordered_by_the_cost_of_their_trees(tmp_path):
+    save_tiny(tmp_path, "llama", num_hidden_layers=1)
+    chats = [reasoning_chat(0, 4), turns("Why?", "So. " * 48)]
+    inputs = Inputs(recipe_for(tmp_path, chats=chats), False, print)
+    (plain,), (tree,) = (inputs.train_rows[row] for row in inputs.train_order(8))
+    assert tree.forks and len(tree) > len(plain)
 
 
 def failure(mesh, recipe):
