@@ -361,7 +361,7 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             for part in (edges.data, ids.data, trained.data, json.dumps(shown).encode()):
                 digest.update(part)
             # Checkpoints hold this digest, so it stays what it was for data without forks.
-            for text in filter(None, [*fields, any(forks) and json.dumps(forks)]):
+            for text in filter(None, [*fields, json.dumps(forks) if any(forks) else None]):
                 digest.update(text.encode())
             largest = max(largest, int(ids.max()))
     return digest.hexdigest(), largest

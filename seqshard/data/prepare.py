@@ -69,7 +69,8 @@ class Tally:
     def restored(cls, stored: dict[str, Any]) -> "Tally":
         """Format 1 has the `_invisible_differences` under a key of their own."""
         remarks = {_INVISIBLE.format(name): count for name, count in stored.get("oddities", {}).items()}
-        return cls(**{"remarks": remarks} | {key: value for key, value in stored.items() if key != "oddities"})
+        counts: dict[str, Any] = {"remarks": remarks} | {key: stored[key] for key in stored.keys() - {"oddities"}}
+        return cls(**counts)
 
     @property
     def blank(self) -> int:

@@ -11,6 +11,7 @@ from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import make_recipe
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
+from tests.support.chats import turns
 from tests.support.launchers import launched
 from tests.support.media import image, write_image
 from tests.support.models import auto_class

@@ -43,7 +43,7 @@ def _grouped_steps(packing: Packing, rows: Integers, steps: Steps, random: np.ra
 
 
 def _arrange_window(
-    lengths: Integers, _costs: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
+    lengths: Integers, costs: Integers, window: Window, steps: Steps, is_last: bool, random: np.random.Generator
 ) -> Arrangement:
     packing = _longest_first(lengths, window.max_length) if window.packing else pack(lengths, None, window.row_size)
     rows, count = np.arange(len(packing)), len(packing)
