@@ -154,7 +154,7 @@ UNUSUAL = {
     # What it rewrites lies outside the window, and is restored at a turn that has to be written in full.
     "rewrites from a stop to a reset": "{% set said = messages | map(attribute='content') | list %}"
     + prompted_with(
-        "'Reset.' if 'reset' in said and 'stop' in said",
+        "raise_exception('No stop') if 'reset' in said and 'stop' not in said",
         shortened_if("'stop' in said and 'reset' not in said and loop.index == 16"),
     ),
 }
