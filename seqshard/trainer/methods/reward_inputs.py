@@ -2,20 +2,22 @@
 
 import re
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from seqshard.data.chat.quotes import CUT
+from seqshard.data.chat.quotes import quotable, quoted
+from seqshard.data.chat.renderer import Chat
+from seqshard.data.chat.template import ANSWERED, Template
 from seqshard.data.document import Document
 from seqshard.data.encoder import Draft, Encoder
+from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.sft import Text
 from seqshard.data.in_memory import chat_of
 from seqshard.errors import DataError, RewardError, SampleError
 from seqshard.notices import say_once
 from seqshard.trainer.methods.responses import Response
-
-_BEFORE_A_TAGS_NAME = re.compile(r"^|(?<=[<\[])")
 
 
 class RewardInputs:
@@ -23,7 +25,7 @@ class RewardInputs:
 
     def __init__(self, tokenizer: Any, placeholders: list[int]) -> None:
         """`placeholders` stand for images and videos, so the model takes none without pixels."""
-        self._encoder = Encoder(tokenizer)
+        self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
         self._as_text = {
             token: [one for part in tokenizer.decode(token) for one in tokenizer.encode(part, add_special_tokens=False)]
             for token in placeholders
@@ -58,7 +60,16 @@ class RewardInputs:
         try:
             return answered(response.text)
         except SampleError:
-            # Some templates reject an empty answer, or certain tags. With these cuts they see neither.
-            draft = answered(_BEFORE_A_TAGS_NAME.sub(CUT, response.text))
-            say_once("A reward model's chat template cannot write some responses. It is given those as ordinary text.")
-            return draft
+            return self._in_place_of_the_answer(answered(ANSWERED), response.text)
+
+    def _in_place_of_the_answer(self, chat: Draft | Document, text: str) -> Chat:
+        """Some templates reject an empty answer, or certain tags."""
+        assert isinstance(chat, Chat)
+        say_once("A reward model's chat template cannot write some responses. They go where it writes any other.")
+        (turn,), (answer,) = chat.turns, quoted(Conversation([{"content": text}]), self._control).messages
+        before, _, after = "".join(turn.context).rpartition(ANSWERED)
+        return replace(chat, turns=[turn._replace(context=[before + answer["content"] + after])])
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        return quotable(Template(self._tokenizer).control_tokens)

@@ -135,6 +135,7 @@ def test_a_response_that_the_template_rejects_is_scored_as_text(text):
     rejects = "{% set c = messages[-1].content %}{{ raise_exception('no') if not c or '<tool>' in c or '[TOOL]' in c }}"
     expected = byte_tokenizer().apply_chat_template(turns("Hi", text))["input_ids"]
     assert sampled(byte_tokenizer(rejects + CHATML), {"prompt": turns("Hi")}, text) == expected
+    assert sampled(byte_tokenizer(rejects + CHATML), {"prompt": turns("Hi")}, f"{text}<|end|>").count(END) == 2
 
 
 @pytest.mark.parametrize("prompt", ["Hi", turns("Hi")])
