@@ -9,7 +9,7 @@ from seqshard.data.encoder import Draft
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.sft import Sample
 from seqshard.data.tokenize import Span
-from seqshard.data.vision.collate import MultimodalEncoder
+from seqshard.data.vision.encoder import MultimodalEncoder
 from seqshard.recipe.migration.messages import require
 from seqshard.recipe.migration.turns import TurnFinder
 
