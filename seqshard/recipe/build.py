@@ -25,7 +25,7 @@ from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
 from seqshard.recipe.data import Inputs
-from seqshard.recipe.migration import FINGERPRINT, ORDER, READING
+from seqshard.recipe.migration import ORDER, READING
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints.folders import Checkpoint
@@ -220,8 +220,8 @@ class _RecipeIdentity(RunIdentity):
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
-        keys |= {READING: self._inputs.reading_version, FINGERPRINT: self._inputs.fingerprint()}
-        return keys | super().order()
+        keys |= {READING: self._inputs.reading_version}
+        return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
 
     def moot_order(self) -> set[str]:
         return set() if self._inputs.has_forks else {_PATHS}

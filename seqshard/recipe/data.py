@@ -45,10 +45,12 @@ class Inputs:
 
     reading_version = 2
     """Checkpoints hold it. Raise it when a record gives other documents than before, and add to migration/."""
+    _schemas: Mapping[str, type[Schema]] = _SCHEMAS
+    _reading = Reading
 
     def __init__(self, recipe: Recipe, vision: bool, say: Callable[[str], None], opened: Opened | None = None) -> None:
         self._recipe, self._say = recipe, say
-        self._train, *held_out = self.readings(recipe, vision, opened)
+        self._train, *held_out = readings(recipe, vision, opened, self._schemas, self._reading)
         self.processor = self._train.processor
         self.collator: Callable[[Sequence[Row]], dict[str, Tensor]] = collate_rows
         if self._train.media is not None:
@@ -69,10 +71,6 @@ class Inputs:
             # The saved one scales as the run did. The reader keeps the original, so caches and fingerprints stay.
             has_videos = recipe.data.streaming or self._entries[0].tally.videos > 0
             self.processor = sized_processor(self.processor, self._train.media.budget, has_videos)
-
-    @staticmethod
-    def readings(recipe: Recipe, vision: bool, opened: Opened | None = None) -> list[Reading]:
-        return readings(recipe, vision, opened)
 
     def _stored(self, reading: Reading) -> StoredRows:
         data = self._recipe.data
@@ -171,13 +169,9 @@ class Inputs:
         packing = self.train_rows.packing
         return digest_of(self._entries[0].digest, array_digest(packing.members), array_digest(packing.edges))
 
-    def digests(self) -> list[str]:
-        """Of the documents in the token cache. Those of the held-out data come last."""
-        return [entry.digest for entry in self._entries]
-
     def check_same_on_all_ranks(self) -> None:
         """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
-        checksums = from_all_ranks(digest_of(self.fingerprint(), self.digests()))
+        checksums = from_all_ranks(digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
             raise DataError(
                 f"Ranks 0 and {others[0]} loaded different samples from {self._train.name} or data.eval. Give "

@@ -1,6 +1,6 @@
 """Version 1 of how samples are read, in the places where a recipe's data lets it in."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from seqshard.data.dataset import Entry, Reading
@@ -9,7 +9,7 @@ from seqshard.data.document import Document
 from seqshard.data.encoder import Draft, Encoder
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.sft import Sample
-from seqshard.recipe.data import Inputs, readings
+from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration.records import SCHEMAS
 from seqshard.recipe.migration.turns import TurnFinder
 
@@ -43,4 +43,5 @@ class _Reading(Reading):
 
 class OldInputs(Inputs):
     reading_version = 1
-    readings = staticmethod(partial(readings, schemas=SCHEMAS, reading=_Reading))
+    _schemas = SCHEMAS
+    _reading = _Reading
