@@ -11,20 +11,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from seqshard.data.chat.template import KEEP_SYSTEM_PROMPT, OTHER_TEMPLATE, Message, any_of
-from seqshard.data.chat.thinking import KNOWN_TAGS
+from seqshard.data.chat.thinking import KNOWN_TAGS, unquoted
 from seqshard.data.chat.turns import Turn
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.stop_tokens import PROBE_TOOL
 from seqshard.errors import SampleError
 
 _WORD = re.compile(r"zq(\d+)x")
-_TAG = re.compile(f"({any_of(tag for tags in KNOWN_TAGS for tag in tags.stripped()).pattern})")
-_CLOSING = any_of(tags.closing.strip() for tags in KNOWN_TAGS)
+_OPENING = any_of(tags.opening.strip() for tags in KNOWN_TAGS).pattern
+_CLOSING = "|".join(unquoted(tags.closing.strip()) for tags in KNOWN_TAGS)
+_TAG = re.compile(f"({_OPENING}|{_CLOSING})")
+_BLOCK = re.compile(rf".*?({_CLOSING})|\s*({_OPENING}).*", re.DOTALL)
 _REASONING, _CALLS = "the reasoning", ("the tool call", "tool call")
+_PARAMETERS = "the parameters of a tool"
 _TEXTS = {"system": "the system prompt", "developer": "the system prompt", "tool": "the tool's result"}
 _REMEDIES = {
     "the tool list": "Set data.chat_template to a Jinja file that writes it. If the prompt lists the tools already, "
     'data.columns can rename "tools" to another name, which leaves it out.',
+    _PARAMETERS: 'Write them as a JSON schema, {"type": "object", "properties": {...}}, or set data.chat_template.',
     "the system prompt": KEEP_SYSTEM_PROMPT,
     _REASONING: "Set data.reasoning to inline, which learns it in <think> tags, or to drop, or set data.chat_template.",
 }
@@ -103,9 +107,9 @@ class Skeleton:
         text = piece(_TEXTS.get(role, "the text") + " beside the tool calls" * bool(calls), is_kept=not calls)
         thought = piece(_REASONING, is_kept=False)
         bare = {key: self._id(value) if key in ("tool_call_id", "name") else value for key, value in message.items()}
-        if role == "assistant" and "reasoning_content" not in message and (closing := _CLOSING.search(content)):
-            start, tag, answer = content.partition(closing[0])
-            bare["content"] = self._text(start, thought) + tag + self._text(answer, text if is_learned else None)
+        if role == "assistant" and _TAG.search(content) and (block := _BLOCK.match(content)):
+            answer = content[block.end() :]
+            bare["content"] = self._text(block[0], thought) + self._text(answer, text if is_learned else None)
         elif isinstance(content, str):
             bare["content"] = self._text(content, text)
         else:
@@ -131,11 +135,22 @@ class Skeleton:
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         function = PROBE_TOOL | {"name": self._word(_Piece("the tool list", None, is_learned=False))}
+        if _has_bare_parameters(tool):
+            name = self._word(_Piece(_PARAMETERS, None, is_learned=False))
+            function["parameters"] = {name: {"type": "string", "description": "A word"}}
         return {"type": "function", "function": function} if "function" in tool else function
 
     def _id(self, given: Any) -> str:
         """Equal where the sample's are, as a template may look for a result's call."""
         return self._ids.setdefault(str(given), f"call{len(self._ids):05}")
+
+
+def _has_bare_parameters(tool: dict[str, Any]) -> bool:
+    """By name and without a schema around them, as in xLAM's data."""
+    match tool.get("function", tool):
+        case {"parameters": dict(given)} if "properties" not in given:
+            return any(isinstance(one, dict) and "type" in one for one in given.values())
+    return False
 
 
 def _is_one_word(message: Message) -> bool:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from seqshard.data.chat.script import Script
 from seqshard.data.chat.template import Message, Template, any_of
-from seqshard.data.chat.thinking import KNOWN_TAGS, THINK, Tags, Thinking, is_closed
+from seqshard.data.chat.thinking import KNOWN_TAGS, THINK, Tags, Thinking, is_closed, unquoted
 from seqshard.data.formats.messages import Conversation
 from seqshard.errors import SampleError
 
@@ -25,6 +25,7 @@ _HIDDEN = f"h{secrets.token_hex(12)}"
 """Within a tag, it keeps the template from cutting the text there."""
 _SWITCHED = "have reasoning, which the chat template turns off by default. They are written with {}: {}."
 _DROPPED = "have reasoning, which data.reasoning: drop leaves out."
+_CUT_OFF = "have a thinking block that is never closed, as in a response that was cut off. All of it is reasoning."
 
 
 class _Parts(NamedTuple):
@@ -32,6 +33,7 @@ class _Parts(NamedTuple):
     block: str
     """The thought with its tags, if it came in the content."""
     rest: Message
+    is_cut_off: bool = False
 
 
 class _Placed(NamedTuple):
@@ -58,7 +60,7 @@ class Reasoning:
                 parts = _parted(message, readable)
                 if parts.thought.strip():
                     thinks |= not conversation.is_prompt and index not in conversation.unlearned
-                    notes += [_DROPPED] * (self._handling == "drop")
+                    notes += [_CUT_OFF] * parts.is_cut_off + [_DROPPED] * (self._handling == "drop")
                 turns[index] = self._with_text_first(self._placed(parts))
         thinks &= not conversation.is_scored
         switch = self._thinking.switch_for(conversation.variables) if thinks and self._handling != "drop" else {}
@@ -77,7 +79,7 @@ class Reasoning:
         )
 
     def _placed(self, parts: _Parts) -> _Placed:
-        thought, block, rest = parts
+        thought, block, rest, _ = parts
         if self._handling == "drop" or not (block or thought.strip()):
             return _Placed(rest, rest)
         key, can_think = self._thinking.key, self._thinking.can_think
@@ -176,13 +178,24 @@ def _kind(turn: Message) -> tuple[bool, bool]:
 
 
 def _parted(message: Message, readable: dict[Tags, bool]) -> _Parts:
-    if _FIELD in message:
-        return _Parts(message[_FIELD], "", {key: value for key, value in message.items() if key != _FIELD})
+    if _FIELD not in message:
+        return _from_content(message, readable)
+    bare = {key: value for key, value in message.items() if key != _FIELD}
+    # Some exports have the reasoning in the content too.
+    again, _, rest, _ = _from_content(bare, dict.fromkeys(readable, False))
+    is_new = again.strip() not in ("", message[_FIELD].strip())
+    return _Parts(message[_FIELD] + f"\n\n{again.strip()}" * is_new, "", rest)
+
+
+def _from_content(message: Message, readable: dict[Tags, bool]) -> _Parts:
     content = message["content"]
     for (opening, closing), may_be_open in readable.items():
-        head, is_closed, rest = content.partition(closing)
-        if is_closed and (head.lstrip().startswith(opening) or (may_be_open and opening not in head)):
-            rest = rest.lstrip()
-            block = content[: len(content) - len(rest)]
-            return _Parts(head.lstrip().removeprefix(opening), block, {**message, "content": rest})
+        end = re.search(unquoted(closing), content)
+        if content.lstrip().startswith(opening):
+            end = end or re.search(re.escape(closing), content)
+        elif not (end and may_be_open and opening not in content[: end.start()]):
+            continue
+        head, rest = (content[: end.start()], content[end.end() :].lstrip()) if end else (content, "")
+        block = content[: len(content) - len(rest)]
+        return _Parts(head.lstrip().removeprefix(opening), block, {**message, "content": rest}, is_cut_off=not end)
     return _Parts("", "", message)

@@ -57,6 +57,7 @@ class Template:
         self.source = str(self._owner.chat_template)
         self._names = set(re.findall(r"\w+", self.source))
         self._own_options = {"messages", *inspect.signature(self._owner.apply_chat_template).parameters}
+        self._own_options -= {"documents"} & self._names  # it only passes them on
         self._markers = markers_of(tokenizer)
         self._ends = turn_ends(self._owner, self._markers)
         self._stop = any_of([*self._ends.answer, *self._ends.call])

@@ -46,6 +46,12 @@ def is_closed(prompt: str) -> bool:
     return prompt.rstrip().endswith(tuple(tags.closing.strip() for tags in KNOWN_TAGS))
 
 
+def unquoted(tag: str) -> str:
+    """A pattern for the tag, except in quotes or backticks, where prose and code mention it. A code fence is none."""
+    tag, quote = re.escape(tag), "[`'\"]"
+    return f"{tag}(?!(?<={quote}{tag})(?<!``{tag}){quote})"
+
+
 class Thinking:
     def __init__(self, template: Template) -> None:
         self._template = template

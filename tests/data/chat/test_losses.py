@@ -77,6 +77,19 @@ def test_a_text_that_the_template_trims_or_escapes_is_not_lost():
     assert learn(template_of("{{ m.content | trim | tojson }}"), sample)[0][0].endswith('⟦"\\"a\\""<|end|>⟧')
 
 
+def test_parameters_that_are_no_json_schema_are_refused_only_where_they_are_lost():
+    sample = chat(asks(1), answers(1)) | {"tools": [{"name": "f", "parameters": {"city": {"type": "str"}}}]}
+    assert "city" in learn("{{ tools }}" + FULL, sample)[0][0]
+    by_schema = "{% for t in tools or [] %}{{ t.name }} {{ t.description }} {{ t.parameters.properties }}{% endfor %}"
+    assert "leaves out the parameters of a tool" in str(refusal(by_schema + FULL, sample))
+
+
+def test_documents_are_refused_only_where_the_template_has_none():
+    sample = chat(asks(1), answers(1)) | {"chat_template_kwargs": {"documents": [{"text": "DOCUMENT1"}]}}
+    assert "DOCUMENT1" in learn("{{ documents }}" + FULL, sample)[0][0]
+    assert '"documents"' in str(refusal(FULL, sample))
+
+
 def test_a_result_that_no_turn_follows_is_not_needed():
     assert "CALL1" in learn(without("tool"), chat(*ROUND))[0][0]
 

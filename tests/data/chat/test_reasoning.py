@@ -119,11 +119,41 @@ def test_a_template_that_always_closes_the_block_has_no_place():
         (PLAIN, "<think></think>ANSWER1", "⟦<think></think>ANSWER1"),
         (KEEPS, "Write <think> and </think>", "<think>⟦</think>Write <think> and </think>"),
         (CUTS, "Write <think> and </think> so", "<think>\n⟦\n</think>\n\nWrite <think> and </think> so"),
+        (KEYED, "End with `</think>`.", "⟦<think></think>End with `</think>`."),
+        (KEYED, '<think>At "</think>" stop</think>b', '⟦<think>At "</think>" stop</think>b'),
+        (KEYED, '<think>Say "a"</think>"a"', '⟦<think>Say "a"</think>"a"'),
+        (KEYED, "```a```</think>```a```", "⟦<think>```a```</think>```a```"),
         (template_of("{{ m.content.split('</plan>')[-1] }}"), "<plan>a</plan>b", "⟦<plan>a</plan>b"),
     ],
 )
 def test_a_block_may_be_empty_or_lack_its_opening_and_a_tag_elsewhere_is_text(template, text, learned):
     assert learn(template, answered(text))[0] == [f"{ASKED}{learned}<|end|>⟧"]
+
+
+def test_an_answer_that_mentions_the_closing_tag_has_no_reasoning_to_drop_or_to_turn_on():
+    sample, path = answered("End with `</think>`."), f"{ASKED}<think></think>⟦End with `</think>`.<|end|>⟧"
+    assert learn(SWITCHED, sample, "drop") == ([path], ())
+    assert learn(SWITCHED, sample | {"chat_template_kwargs": {"thinking": False}}) == ([path], ())
+
+
+@pytest.mark.parametrize(
+    ("template", "reasoning", "learned"),
+    [
+        (CUTS, None, "<think>\n⟦THOUGHT1"),
+        (KEYED, None, "⟦<think>THOUGHT1</think>"),
+        (PLAIN, None, "⟦<think>\nTHOUGHT1"),
+        (PLAIN, "drop", "⟦"),
+    ],
+)
+def test_reasoning_that_was_cut_off_is_not_learned_as_the_answer(template, reasoning, learned):
+    paths, notes = learn(template, answered("<think>\nTHOUGHT1"), reasoning)
+    assert paths == [f"{ASKED}{learned}<|end|>⟧"]
+    assert "never closed" in notes[0]
+
+
+@pytest.mark.parametrize("reasoning", [None, "drop"])
+def test_reasoning_that_is_in_its_field_and_in_the_content_counts_once(reasoning):
+    assert learn(KEYED, chat(asks(1), thinks(1, inline(1, answers(1)))), reasoning) == learn(KEYED, FIELD, reasoning)
 
 
 def test_a_block_in_the_models_own_tags_is_reasoning():
