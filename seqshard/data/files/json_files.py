@@ -14,6 +14,7 @@ from typing import Any, TextIO
 from seqshard.data.files import records
 from seqshard.data.files.records import MAX_NESTING, Record, or_error, repeated
 from seqshard.data.files.text_files import bounded_lines, check_decoded, is_remark, open_text, too_long
+from seqshard.data.formats.synonyms import is_like_turn
 from seqshard.errors import DataError, SampleError
 
 _TOO_DEEP = f"this JSON is nested too deeply (the limit is {MAX_NESTING} levels), or holds too long a number"
@@ -22,7 +23,6 @@ _CHUNK = 2**18
 _BLANK = object()
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ARRAY = re.compile(r"""\s*\[\s*(\[\s*)*(\{|"|\]\s*\Z|\Z|\d+\s*,)""")
-_SPEAKER_KEYS = ("role", "from")
 IsSample = Callable[[Iterable[str]], bool]
 
 
@@ -37,17 +37,15 @@ def is_json_lines(head: str, is_sample: IsSample) -> bool:
 def _is_bare_chat(value: Any, is_sample: IsSample) -> bool:
     """A list of messages is one sample. Its first item tells it from a list of samples."""
     first = value[0] if isinstance(value, list) and value else None
-    return (
-        isinstance(first, dict) and any(key.strip().lower() in _SPEAKER_KEYS for key in first) and not is_sample(first)
-    )
+    return isinstance(first, dict) and is_like_turn(first) and not is_sample(first)
 
 
 def read_json(path: Path, by_line: bool, is_sample: IsSample) -> Iterator[Record]:
     """Some files are one object, such as {"version": 1, "data": [...]}, that holds all the samples."""
     source = _lines(path) if by_line else _items(path, is_sample)
     for first in islice(source, 1):
-        values = first.fields.values() if isinstance(first.fields, dict) and not is_sample(first.fields) else ()
-        lists = [one for one in values if isinstance(one, list) and one]
+        may_wrap = isinstance(first.fields, dict) and not is_sample(first.fields) and not is_like_turn(first.fields)
+        lists = [one for one in first.fields.values() if isinstance(one, list) and one] if may_wrap else []
         lists = [one for one in lists if isinstance(one[0], dict) or _is_bare_chat(one[0], is_sample)]
         if len(lists) == 1 and (isinstance(lists[0][0], list) or is_sample(lists[0][0])):
             for number, fields in enumerate(lists[0], 1):

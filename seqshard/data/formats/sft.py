@@ -17,7 +17,16 @@ from seqshard.data.formats.messages import Conversation, read_conversation
 from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
 from seqshard.data.formats.reasoning_column import reasoning_notes, with_reasoning
 from seqshard.data.formats.suggestions import record_renames, renames_by_name
-from seqshard.data.formats.synonyms import CHATS, COLUMNS, LABELS, LAYOUTS, REASONING, SAMPLE_WEIGHTS, present_fields
+from seqshard.data.formats.synonyms import (
+    CHATS,
+    COLUMNS,
+    LABELS,
+    LAYOUTS,
+    REASONING,
+    SAMPLE_WEIGHTS,
+    is_like_turn,
+    present_fields,
+)
 from seqshard.data.formats.values import (
     alpaca_prompt,
     as_messages,
@@ -55,6 +64,7 @@ KEYS = frozenset(
 )
 """Those that are read wherever they stand."""
 _IN_ANY_CASE = KEYS.union(*LAYOUTS, CHATS, LABELS, REASONING, SAMPLE_WEIGHTS, ["audio", "audios"])
+_AS_TEXTS = "If each item of its list is a text of its own, and no turn of a chat, set data.format: text."
 _GREETING = "open with the assistant's turn, which is kept as context and not learned: nothing comes before it."
 
 
@@ -109,6 +119,8 @@ class Schema:
 
     def is_sample(self, names: Iterable[str]) -> bool:
         """Of a header, or of a record, whose values then count too."""
+        if isinstance(names, dict) and self.format == "auto" and is_like_turn(names):
+            names = {name: one for name, one in names.items() if name.strip().lower() != "text"}  # what it says
         try:
             if isinstance(names, dict) and self._is_complete(self._fields(names)):
                 return True
@@ -124,8 +136,11 @@ class Schema:
     def example(self, record: Record, vision: bool) -> Example:
         try:
             return self._example(record, vision)
-        except Renamable as error:
-            raise error.worded(self.columns) from None
+        except SampleError as caught:
+            error = caught.worded(self.columns) if isinstance(caught, Renamable) else caught
+            if self.kind == Schema.kind and self.format == "auto" and _may_be_texts(record):
+                error = SampleError(str(error), remedy=f"{error.remedy} {_AS_TEXTS}".lstrip())
+            raise error from None
 
     def suggestion(self, given: dict[str, Any]) -> str:
         """A sentence with a `data.columns` that would make a sample of this record, or nothing."""
@@ -278,6 +293,18 @@ def _is_empty(value: Any) -> bool:
 
 def _is_bare_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _may_be_texts(record: Record) -> bool:
+    """Whether the JSON reader would have taken a list in it for the samples, if its items named no speaker."""
+    if record.unit == "row":
+        return False
+    values = (
+        [one for key, one in record.fields.items() if key not in KEYS]
+        if isinstance(record.fields, dict)
+        else [record.fields]
+    )
+    return any(_is_bare_chat(one) and "text" in one[0] and is_like_turn(one[0]) for one in values)
 
 
 def _given(record: Record) -> dict[str, Any]:

@@ -104,6 +104,15 @@ def content_of(turn: Any) -> Any:
     return keys.get("content", keys.get("value"))
 
 
+def is_like_turn(item: dict[str, Any]) -> bool:
+    """Whether it names a speaker, in words known or not. A mail is "from" someone too, and a poem has an author."""
+    keys = {key.strip().lower(): value for key, value in item.items() if isinstance(value, str | list)}
+    if any(str(keys.get(key)).strip().lower() in ROLE_OF for key in ("role", "from", "speaker", "author", "sender")):
+        return True
+    says = keys.keys() & {"content", "value", "text", "utterance", "message"}
+    return bool(says and keys.keys() & {"role", "speaker"}) or keys.keys() >= {"from", "value"}
+
+
 def is_round(turn: dict[str, Any]) -> bool:
     """It has a question and an answer, or nothing but one of them."""
     if not turn or speaker_of(turn) is not None:

@@ -368,8 +368,22 @@ def test_a_bare_list_of_messages_is_one_record_in_every_layout(save, name, count
 
 
 def test_samples_that_have_a_role_stay_samples(save):
-    rows = [{"role": "user", "text": "Rain."}, {"from": "the web", "text": "Snow."}]
-    assert read(save(json.dumps(rows))) == read(save(json.dumps(rows[:1]) + "\n" + json.dumps(rows[1:]))) == rows
+    rows = [{"role": "user", **ROWS[0]}, {"from": "the web", "text": "Snow."}, {"role": "potter", "question": "Why?"}]
+    assert read(save(json.dumps(rows))) == read(save("\n".join(json.dumps([row]) for row in rows))) == rows
+    spoken = {"speaker": "A", "text": "Hi there", "words": [{"text": "Hi"}, {"text": "there"}]}
+    assert read(save(json.dumps(spoken))) == [spoken]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_list_of_turns_is_no_list_of_texts_unless_the_format_says_so(save, is_wrapped, indent):
+    spoken = [{"speaker": "A", "text": "Hi"}, {"speaker": "B", "text": "Yo"}]
+    record = {"dialog": spoken} if is_wrapped else spoken
+    assert read(save((json.dumps(record, indent=indent) + "\n") * 2)) == [record] * 2
+    path = save(json.dumps(record, indent=indent))
+    with pytest.raises(DataError, match=r"speaker:role,text:content,a:user,b:assistant.*set data\.format: text"):
+        load_corpus(path)
+    assert [one.fields for one in locate(path, Schema("text"), Choice()).records(None)] == spoken
 
 
 def test_a_damaged_bare_list_is_one_bad_record(save):
