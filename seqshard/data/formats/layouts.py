@@ -35,9 +35,10 @@ def _with_other_names(given: Fields) -> Fields:
     fields = dict(given)
     if is_segments(segments := or_error(decoded_items, fields.pop("segments", None), "segments")):
         fields["segments"] = segments
-    if given.keys() >= {"input", "output"} and not given.keys() & {"context", "response"}:
+    if given.keys() >= {"input", "output"}:
         # That is a sample already, and its "query" may be the SQL that gave the output.
-        fields = {key: value for key, value in fields.items() if key not in ("query", "question")}
+        asks = () if given.keys() & {"context", "response"} else ("query", "question")
+        fields = {key: value for key, value in fields.items() if key not in ("segments", "trajectory", *asks)}
     for names in LAYOUTS:
         new = {name: fields.get(old) for old, name in names.items() if old != name}
         if names.keys() <= fields.keys() and not fields.keys() & new:

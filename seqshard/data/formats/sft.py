@@ -176,6 +176,8 @@ class Schema:
             # Some sets of pairs have the chosen conversation under "messages" too. In others, that is the prompt.
             if is_pair and not (sample.messages and sample.messages[-1]["role"] == "assistant"):
                 raise SampleError(_IS_PAIR, remedy=_AS_PAIRS)
+            if name in ("messages", "sharegpt"):
+                _check_no_answer_beside(sample, fields, FORMATS[name][0])
             sample.check_learned()
             answer = [message for message in sample.messages if message["role"] == "assistant"][-1]
             check_label(fields, answer["content"])
@@ -314,6 +316,14 @@ def _given(record: Record) -> dict[str, Any]:
 def _names(record: Record) -> set[str]:
     """Of its columns, the empty ones too."""
     return {name.strip().lower() for name in (record.with_nulls() if record.with_nulls else _given(record))}
+
+
+def _check_no_answer_beside(chat: Conversation, fields: dict[str, Any], key: str) -> None:
+    answers = [name for name in ("response", "completion", "output", "answer") if not _is_empty(fields.get(name))]
+    if answers and chat.messages and chat.messages[-1]["role"] == "user":
+        key = next((other for other in COLUMNS.get(key, ()) if other in fields), key)
+        renames = {key: "prompt"} | ({} if answers[0] in ("response", "completion") else {answers[0]: "completion"})
+        raise Renamable(f'its "{key}" ends with the user\'s turn, and its "{answers[0]}" would be left out', renames)
 
 
 def _chat_or_text(name: str, chat: Conversation) -> tuple[str, Sample]:

@@ -43,6 +43,8 @@ def spoken(role, content, *names):
         (Schema, {"messages": spoken("role", "says", "user", "assistant")}, {}, CHAT),
         (Schema, {"conversations": spoken("from", "value", "client", "potter")}, {}, CHAT),
         (Schema, {"messages": [{"my_question": Q, "my_answer": A}]}, {}, CHAT),
+        (Schema, {"conversation": turns(Q), "answer": A}, {}, CHAT),
+        (Schema, {"messages": turns("a", "b", Q), "response": A}, {}, [turns("a", "b", Q, A)]),
         (PairSchema, {"worse": B, "question": Q, "better": A}, {}, PAIR),
         (PairSchema, {"question": Q, "chosen": A, "rejected": B}, {}, PAIR),
         (PairSchema, {"winner": turns(Q, A), "loser": turns(Q, B)}, {}, PAIR),
