@@ -33,6 +33,7 @@ _MEDIA_KEYS = [key for kind in KINDS for key in (kind, f"{kind}_url")]
 _PART_KEYS = frozenset(["type", "text", "value", "path", "url", "fps", "index", *_MEDIA_KEYS, *synonyms.WEIGHTS])
 _ITEM_ROLES = {"reasoning": "assistant", "tool_call": "assistant", "tool_result": "tool"}
 _MEDIA_TAG = re.compile(f"({'|'.join(synonyms.MEDIA_TAGS)})")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _ENCRYPTED = "have encrypted reasoning, which is left out."
 _REORDERED = "have a turn whose pieces were put in a template's order: reasoning, text, tool calls."
 
@@ -74,6 +75,8 @@ class _NoMessage(SampleError):
 def canonical_entries(turns: list[Any], start: int = 1) -> list[Entry]:
     entries: list[Entry] = []
     for number, turn in enumerate(map(keys_of, turns), start):
+        if speaker_of(turn) == "exit" and number == start + len(turns) - 1:
+            continue  # mini-SWE-agent's record of how the run ended, which no model sees
         try:
             if speaker_of(turn) is None and (role := _ITEM_ROLES.get(TYPE_OF.get(str(turn.get("type")), ""))):
                 _add(entries, Entry(number, {"role": role, "content": [turn]}), is_item=True)
@@ -183,6 +186,8 @@ def _take_calls(entry: Entry, is_call: bool, weight: Weight | None) -> None:
     message = entry.message
     calls = decoded_items(message.pop("tool_calls", None), "tool_calls")
     older = message.pop("content", "") if is_call else message.pop("function_call", None)
+    if is_call and isinstance(older, str) and not older.lstrip().startswith(("{", "[")):
+        message["content"], older = _text_and_calls(older)
     if older := decoded(older, "function_call"):
         if calls:
             raise SampleError(f'{entry.where} has both "tool_calls" and "function_call"')
@@ -192,17 +197,28 @@ def _take_calls(entry: Entry, is_call: bool, weight: Weight | None) -> None:
         entry.weights.append(weight)
 
 
+def _text_and_calls(value: str) -> tuple[str, str]:
+    """LlamaFactory's calls may come after the thinking, or in tags after any text."""
+    thinking, end, rest = value.partition("</think>")
+    if not end:
+        thinking, rest = "", value
+    if not (calls := _TAGGED_CALL.findall(rest)):
+        return thinking + end, rest
+    return (thinking + end + _TAGGED_CALL.sub("", rest)).strip(), f"[{','.join(calls)}]"
+
+
 def _take_content(entry: Entry, weight: Weight | None) -> list[Entry]:
     message, results = entry.message, []
     content, refusal = message.get("content"), message.pop("refusal", "")
-    if refusal and content and refusal != content:
-        raise SampleError(f'{entry.where} has both "content" and "refusal"')
-    content = refusal or content
+    if refusal and isinstance(refusal, str):  # else it is an annotator's flag
+        if content and refusal != content:
+            raise SampleError(f'{entry.where} has both "content" and "refusal"')
+        content = refusal
     if content is None:
         content = first_of({key: message.pop(key) for key in synonyms.SPARE_CONTENTS if key in message})
     if content is None and (entry.calls or any(map(message.get, REASONING))):
         content = ""
-    if message["role"] == "tool" and isinstance(content, dict):
+    if message["role"] == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, str):
         entry.parts += [{"type": "text", "text": content}] * bool(content)
@@ -233,6 +249,13 @@ def _take_content(entry: Entry, weight: Weight | None) -> list[Entry]:
         else:
             entry.parts.append(part)
     return results
+
+
+def _is_data(result: Any) -> bool:
+    """What a tool returned, and no list of parts."""
+    if isinstance(result, list):
+        return bool(result) and not any(isinstance(one, dict) and one.get("type") for one in result)
+    return isinstance(result, dict | int | float)
 
 
 def _text(part: dict[str, Any], where: str) -> str:
@@ -318,13 +341,16 @@ def _finish(entry: Entry) -> None:
     message["content"] = entry.text if is_text else _at_their_tags(parts, entry.where)
     if entry.calls:
         message["tool_calls"] = entry.calls
-    if entry.thoughts:
-        message["reasoning_content"] = "\n\n".join(entry.thoughts)
     if message["role"] == "assistant":
+        if entry.thoughts:
+            message["reasoning_content"] = "\n\n".join(entry.thoughts)
         entry.is_learned = is_learned(entry.weights, entry.where)
-    elif entry.thoughts or entry.calls:
-        raise SampleError(f"{entry.where} has reasoning or tool calls, but is not the assistant's")
-    elif any(entry.weights):
+    elif entry.calls:
+        raise SampleError(f"{entry.where} has tool calls, but is not the assistant's")
+    elif entry.thoughts or any(entry.weights):
+        entry.notes += [f"have reasoning on a {message['role']} turn, which the model never sees."] * bool(
+            entry.thoughts
+        )
         entry.notes += context_notes(entry.weights, message["role"], entry.where)
 
 

@@ -185,6 +185,8 @@ CHAT = [says("system", "s"), *turns("a", "b", "c", "d")]
         {"conversation": [{"system": "s", "input": "a", "output": "b"}, {"system": "", "input": "c", "output": "d"}]},
         {"messages": [*CHAT[:4], says("assistant", None, refusal="d")]},
         {"messages": [*CHAT[:4], says("assistant", [part("refusal", refusal="d")], refusal=None)]},
+        {"messages": [*CHAT[:4], says("assistant", "d", refusal=True)]},
+        {"messages": [*CHAT, says("exit", "Submitted", extra={})]},
         {"messages": CHAT, "query": "x", "history": turns("x", "y"), "rejected_response": "x"},
     ],
 )
@@ -315,3 +317,29 @@ def test_blank_texts_are_counted_and_skipped(tmp_path, kind):
 def test_a_blank_text_hides_nothing_else(others):
     with pytest.raises(SampleError):
         Schema().example(Record({**others, "text": ""}, "line"), True)
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "count"),
+    [
+        ("<think>r</think>\n\nCALL", "<think>r</think>", 1),
+        ("<think>r</think>[CALL, CALL]", "<think>r</think>", 2),
+        ("<think><tool_call></think>Wait.\n<tool_call>CALL</tool_call>", "<think><tool_call></think>Wait.", 1),
+        ("<tool_call>\nCALL\n</tool_call>\n<tool_call>CALL</tool_call>", "", 2),
+    ],
+)
+def test_a_function_call_turn_may_think_and_speak_first(value, text, count):
+    function = {"name": "heat", "arguments": {"kiln": "east"}}
+    call = {"from": "function_call", "value": value.replace("CALL", json.dumps(function))}
+    expected = says("assistant", text, tool_calls=[{"type": "function", "function": function}] * count)
+    assert read({"conversations": [{"from": "human", "value": "a"}, call]}).messages[1] == expected
+
+
+@pytest.mark.parametrize("result", [22.5, False, ["a", "b"], [{"kiln": "east"}]])
+def test_a_tools_result_may_be_any_json(result):
+    assert read({"messages": [*turns("a", "b"), says("tool", result)]}).messages[2] == says("tool", json.dumps(result))
+
+
+def test_a_simulated_users_reasoning_is_left_out_with_a_note():
+    chat = read({"messages": [says("user", "a", reasoning="r"), says("assistant", "b")]})
+    assert chat.messages == turns("a", "b") and "reasoning on a user turn" in chat.notes[0]
