@@ -1,15 +1,24 @@
 """Read the reasoning that a sample has in a column of its own, beside its answer."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
+from seqshard.data.files.json_files import decoded
+from seqshard.data.files.records import or_error
 from seqshard.data.formats.canonical import is_same_text
-from seqshard.data.formats.columns import Unwanted
+from seqshard.data.formats.columns import Renamable, Unwanted
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.synonyms import REASONING
 
-_MODES = ("", "on", "off", "true", "false", "none", "minimal", "low", "medium", "high")
-"""Such a column may only say how the answer was generated."""
+_MODE = re.compile(
+    r"\W*(on|off|yes|no|true|false|(en|dis)abled|auto|minimal|low|medium|x?high|none|null|nan|n/?a|0|1)?\W*",
+    re.IGNORECASE,
+)
+"""Such a column may only say how the answer was generated, or that there is no reasoning."""
+_SETTINGS = {"effort", "summary", "type", "budget_tokens", "enabled", "max_tokens", "exclude"}
+"""Of a logged request to an API."""
+_LIKE_REASONING = re.compile(r"(^|_)(cot|reasoning|think|thinking|thoughts?|rationale)$", re.IGNORECASE)
 _ELSE = "To leave it out"
 
 
@@ -29,7 +38,15 @@ def with_reasoning(chat: Conversation, fields: dict[str, Any], is_last: bool) ->
         if "reasoning_content" in answer or "</think>" in answer["content"]:
             raise Unwanted(f'its "{key}" differs from the reasoning that its answer has already', key, _ELSE)
         messages[answers[-1]] = answer | {"reasoning_content": text}
-        chat = replace(chat, messages=messages)
+        note = f'have a "{key}" column, which is read as the reasoning before their answer.'
+        chat = replace(chat, messages=messages, notes=(*chat.notes, note))
+    last = chat.messages[answers[-1]]
+    if "reasoning_content" not in last and "</think>" not in last["content"]:
+        for key, text in fields.items():
+            is_like = key not in REASONING and _LIKE_REASONING.search(key) and isinstance(text, str)
+            if is_like and not _is_setting(text) and text.strip() not in last["content"]:
+                note = f'have a "{key}" column, which is not learned. It would be under the name "reasoning".'
+                chat = replace(chat, notes=(*chat.notes, note))
     return chat
 
 
@@ -37,11 +54,20 @@ def reasoning_notes(fields: dict[str, Any], read: str, is_needed: bool) -> tuple
     """Where it has no place, unless it is in what is `read`. Beside a text or a pair, it is often a judge's."""
     unread = [key for key, text in _columns(fields).items() if str(text).strip() not in read]
     if unread and is_needed:
-        advice = f'Rename "prompt" and "completion" to "instruction" and "output", which makes a chat of it. {_ELSE}'
-        raise Unwanted(f'its "{unread[0]}" has no place in a plain prompt and completion', unread[0], advice)
+        renames = {"prompt": "instruction"} | ({} if "response" in fields else {"completion": "output"})
+        lead = f'{_ELSE}, rename it to "unused_{unread[0]}". To learn it in a chat, set'
+        raise Renamable(f'its "{unread[0]}" has no place in a plain prompt and completion', renames, lead)
     return tuple(f'have a "{key}" column, which is not learned.' for key in unread)
 
 
 def _columns(fields: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key in REASONING if isinstance(value := fields.get(key), str | list | dict) and value}
-    return {key: value for key, value in given.items() if str(value).strip().lower() not in _MODES}
+    return {key: value for key, value in given.items() if not _is_setting(value)}
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, str) and value.startswith("{") and isinstance(cell := or_error(decoded, value, ""), dict):
+        value = cell
+    if isinstance(value, dict):
+        return value.keys() <= _SETTINGS and not any(" " in str(one) for one in value.values())
+    return (len(text := str(value)) < 20 and bool(_MODE.fullmatch(text))) or not text.strip()

@@ -45,6 +45,10 @@ def spoken(role, content, *names):
         (Schema, {"messages": [{"my_question": Q, "my_answer": A}]}, {}, CHAT),
         (Schema, {"conversation": turns(Q), "answer": A}, {}, CHAT),
         (Schema, {"messages": turns("a", "b", Q), "response": A}, {}, [turns("a", "b", Q, A)]),
+        *(
+            (Schema, {"prompt": Q, key: A, "reasoning": B}, {}, [[CHAT[0][0], CHAT[0][1] | {"reasoning_content": B}]])
+            for key in ("completion", "response")
+        ),
         (PairSchema, {"worse": B, "question": Q, "better": A}, {}, PAIR),
         (PairSchema, {"question": Q, "chosen": A, "rejected": B}, {}, PAIR),
         (PairSchema, {"winner": turns(Q, A), "loser": turns(Q, B)}, {}, PAIR),
@@ -72,7 +76,10 @@ def test_the_offered_columns_work_on_the_command_line_and_in_a_recipe(
     columns = load_recipe(recipe).data.columns
     if "答: 案" not in record:  # which no override can name
         recipe.write_text(start)
-        assert load_recipe(recipe, shlex.split(re.search(r"Try (.*) \(in a", message)[1])).data.columns == columns
+        assert (
+            load_recipe(recipe, shlex.split(re.search(r"('?data\.columns=.*) \(in a", message)[1])).data.columns
+            == columns
+        )
     (only,) = records(schema := kind(columns=columns))
     assert [getattr(one, "messages", one) for one in schema.example(only, False).samples] == expected
 

@@ -103,7 +103,6 @@ def test_a_true_mark_on_a_users_turn_is_refused_unless_its_tool_ignores_it_too(k
         ({**QA, "reasoning": {"steps": 1}}, "reasoning"),
         ({**answer(), "thinking": "r"}, "thinking"),
         ({"instruction": "a", "output": "<think>x</think>b", "reasoning": "r"}, "reasoning"),
-        ({"prompt": "a", "completion": "b", "reasoning": "r"}, "reasoning"),
     ],
 )
 def test_a_column_that_cannot_be_honoured_is_refused_until_it_is_renamed(record, key):
@@ -127,6 +126,8 @@ def test_a_pair_with_a_weight_is_refused():
         ({"instruction": "a", "output": "False."}, {"label": False}),
         ({"text": "a"}, {"label": 0, "audio": "a.wav"}),
         (QA, {"weight": 1.0, "loss": 2.3, "train": True, "sample_weight": "3 kg", "reasoning": "off", "audios": []}),
+        *((QA, {"reasoning": value}) for value in ("N/A", "[]", "-", "Yes", {"effort": "low"}, '{"effort": "low"}')),
+        (QA, {"thinking": {"type": "enabled", "budget_tokens": 2000}, "reasoning_language": "French"}),
         (QA, {"objects": {"bbox": [[1, 2, 3, 4]]}, "audio": "stereo"}),
         ({"instruction": "What are <audio> and <bbox>?", "output": "Tags."}, {"objects": {"ref": [], "bbox": []}}),
     ],
@@ -171,6 +172,8 @@ def test_a_reasoning_column_goes_with_the_answer_or_is_noted():
     expected = [says("user", "a"), says("assistant", "b", reasoning_content="r")]
     assert read({**QA, "reasoning": "r"}).messages == read({"messages": turns("a", "b"), "thinking": "r"}).messages
     assert read({**QA, "reasoning": "r"}).messages == expected
+    assert "is read as the reasoning" in read({**QA, "reasoning": "r"}).notes[0]
+    assert '"Complex_CoT" column, which is not learned' in read({**QA, "Complex_CoT": "r"}).notes[0]
     assert read({**QA, "output": "<think>r</think>b", "reasoning": "r"}).messages == turns("a", "<think>r</think>b")
     assert read({"text": "a", "reasoning": "r"}) == Text(
         "", "a", notes=('have a "reasoning" column, which is not learned.',)
