@@ -10,7 +10,7 @@ import numpy as np
 
 from seqshard.data.chat.reasoning import has_reasoning
 from seqshard.data.document import Document
-from seqshard.data.files.records import Record
+from seqshard.data.files.records import Record, or_error
 from seqshard.data.formats.canonical import canonical_entries
 from seqshard.data.formats.columns import Renamable
 from seqshard.data.formats.messages import Conversation, content_text
@@ -117,13 +117,15 @@ def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def _no_prompt(fields: dict[str, Any]) -> SampleError:
     if likely := _likely_prompt(fields):
-        return Renamable(f'it has no "prompt", and its "{likely}" would be left out', {likely: "instruction"})
+        is_chat = isinstance(or_error(text_or_turns, fields, likely), list)
+        renames = {likely: "prompt" if is_chat else "instruction"}
+        return Renamable(f'it has no "prompt", and its "{likely}" would be left out', renames)
     return SampleError('its prompt is empty: it has no "prompt", and "chosen" and "rejected" do not start with one')
 
 
 def _likely_prompt(fields: dict[str, Any]) -> str | None:
-    names = {name.strip().lower() for name, value in fields.items() if isinstance(value, str | list) and value}
-    return next((name for name in _LIKELY_PROMPTS if name in names), None)
+    names = {name.strip().lower(): name for name, one in fields.items() if isinstance(one, str | list) and one}
+    return next((names[name] for name in _LIKELY_PROMPTS if name in names), None)
 
 
 def _texts(fields: dict[str, Any], prompt_key: str | None, vision: bool) -> list[Sample]:

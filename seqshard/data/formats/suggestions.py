@@ -11,11 +11,11 @@ from seqshard.data.formats.synonyms import MESSAGE_KEYS, ROLE_OF, content_of, in
 
 _LIKE = {
     "system": r"system",
-    "input": r"^(context|passage)$",
     "rejected": r"reject|non_?pref|dispref|bad|wors|los[ei]|negative",
     "chosen": r"chosen|accept|pref|good|be(tter|st)|win|positive",
     "output": r"output|answer|response|completion|solution|reply|summary|target|generation|assistant",
     "instruction": r"instruct|question|query|problem|prompt|input|article|user|human",
+    "input": r"^(context|passage|article)$",
     "role": r"role|speaker|author|sender|who",
     "content": r"content|text|utterance|message|body",
 }
@@ -29,7 +29,12 @@ def record_renames(fields: dict[str, Any], choices: Sequence[Sequence[str]]) -> 
     lists = {name: turns for name, value in fields.items() if (turns := _objects(value, name))}
     chats = {name: turns for name, turns in lists.items() if all(map(_is_known, turns)) or turn_renames(turns)}
     texts = {name: one for name, one in fields.items() if name not in lists and isinstance(one, str) and one.strip()}
+    is_prose = any(_is_like(name, "text") and not _is_like(name, "input") for name in texts) and not any(
+        _is_like(name, key) for name in texts for key in ("instruction", "output")
+    )
     for keys in choices:
+        if is_prose and "output" in keys and ("text",) in choices:
+            continue  # its other columns are metadata, such as a path or an author
         if keys[0] in ("messages", "conversations"):
             found = _assigned(chats, keys)
         elif keys[0] == "text":  # a lone question is a prompt
@@ -66,7 +71,7 @@ def turn_renames(turns: list[Any]) -> Renames:
     if role is None:
         found = _assigned(texts, ("instruction", "output"), ("system",)) or {}
         return {name: "input" if key == "instruction" else key for name, key in found.items() if name != "input"}
-    others = {key: value for key, value in odd.items() if key != role and isinstance(value, str | list)}
+    others = {key: value for key, value in odd.items() if key != role and _is_content(value)}
     content = _assigned(others, ("content",)) if "content" in others or "content" not in odd else None
     unknown = [speaker for speaker in speakers[role] if speaker not in ROLE_OF]
     free = [one for one in ("user", "assistant") if one not in map(ROLE_OF.get, speakers[role])]
@@ -78,13 +83,18 @@ def turn_renames(turns: list[Any]) -> Renames:
 def _assigned(pool: dict[str, Any], needed: Sequence[str], optional: Sequence[str] = ()) -> Renames | None:
     """A column for each `needed` key: by its name, or else the longest in their order. None if there are too few."""
     spare = [name for name in pool if name.strip() and not _METADATA.search(name.lower())]
+    spare += ["source"] * (pool.keys() >= {"source", "target"})
     found = {name: name for name in (*needed, *optional) if name in pool and name != "input"}
     for key in _LIKE:
         if key in (*needed, *optional) and key not in found.values():
             like = [name for name in spare if name not in found and _is_like(name, key)]
-            found |= {max(like, key=lambda name: len(str(pool[name]))): key} if like else {}
+            like.sort(key=lambda name: (_is_like(name, "input"), -len(str(pool[name]))))
+            found |= {like[0]: key} if like else {}
     missing = [key for key in needed if key not in found.values()]
-    if len(spare := [name for name in spare if name not in found]) < len(missing):
+    # Only a name tells which response is the better one.
+    if len(spare := [name for name in spare if name not in found]) < len(missing) or {"chosen", "rejected"} & {
+        *missing
+    }:
         return None
     longest = sorted(spare, key=lambda name: -len(str(pool[name])))[: len(missing)]
     found |= dict(zip((name for name in spare if name in longest), missing, strict=True))
@@ -93,6 +103,10 @@ def _assigned(pool: dict[str, Any], needed: Sequence[str], optional: Sequence[st
 
 def _is_like(name: str, key: str) -> bool:
     return bool(re.search(_LIKE[key], name.lower()))
+
+
+def _is_content(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all("type" in keys_of(part) for part in value))
 
 
 def _is_known(turn: dict[str, Any]) -> bool:

@@ -37,6 +37,15 @@ def spoken(role, content, *names):
         (Schema, {"q": Q, "answer": A}, {"q": "instruction"}, CHAT),
         (Schema, {"q": Q, "a": A}, {"q": "question", "a": "answer"}, CHAT),
         (Schema, {"url": "a.org", "body": A}, {}, [Text("", A)]),
+        (Schema, {"path": "kiln/heat.py", "content": A, "license": "mit"}, {}, [Text("", A)]),
+        (
+            Schema,
+            {"article": "Wet clay lay about.", "question": Q, "answer": A},
+            {},
+            [turns(f"{Q}\n\nWet clay lay about.", A)],
+        ),
+        (Schema, {"article": Q, "summary": A}, {}, CHAT),
+        (Schema, {"source": Q, "target": A}, {}, CHAT),
         (Schema, {"dialog": turns(Q, A), "topic": "clay"}, {}, CHAT),
         (Schema, {"dialog": spoken("speaker", "utterance", "Client", "Potter")}, {}, CHAT),
         (Schema, {"messages": spoken("author", "body", "user", "bot")}, {}, CHAT),
@@ -51,6 +60,7 @@ def spoken(role, content, *names):
         ),
         (PairSchema, {"worse": B, "question": Q, "better": A}, {}, PAIR),
         (PairSchema, {"question": Q, "chosen": A, "rejected": B}, {}, PAIR),
+        (PairSchema, {"context": turns(Q), "chosen": A, "rejected": B}, {}, PAIR),
         (PairSchema, {"winner": turns(Q, A), "loser": turns(Q, B)}, {}, PAIR),
         (PromptSchema, {"problem": Q, "solution": A}, {}, [turns(Q)]),
     ],
@@ -89,3 +99,15 @@ def test_a_rename_leaves_sound_messages_as_they_are(tmp_path):
     schema = Schema(columns={"content": "messages", "role": "system"})
     (record,) = locate(path, schema, Choice()).records(None)
     assert schema.read(record, False)[1].messages == [{"role": "system", "content": "potter"}, *turns(Q, A)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "record"),
+    [
+        (PairSchema, {"prompt": Q, "response_0": B, "response_1": A, "better_response_id": 1}),
+        (PairSchema, {"prompt": Q, "response_a": B, "response_b": A, "winner": "model_b"}),
+        (Schema, {"contents": [{"role": "user", "parts": [{"text": Q}]}]}),
+    ],
+)
+def test_nothing_is_offered_where_no_rename_can_be_right(kind, record):
+    assert kind().suggestion(record) == ""
