@@ -18,7 +18,7 @@ _MODE = re.compile(
 """Such a column may only say how the answer was generated, or that there is no reasoning."""
 _SETTINGS = {"effort", "summary", "type", "budget_tokens", "enabled", "max_tokens", "exclude"}
 """Of a logged request to an API."""
-_LIKE_REASONING = re.compile(r"(^|_)(cot|reasoning|think|thinking|thoughts?|rationale)$", re.IGNORECASE)
+_LIKE_REASONING = re.compile(r"^(?!unused_)(.*[_ ])?(cot|reasoning|think|thinking|thoughts?|rationale)$", re.IGNORECASE)
 _ELSE = "To leave it out"
 
 
@@ -45,7 +45,7 @@ def with_reasoning(chat: Conversation, fields: dict[str, Any], is_last: bool) ->
         for key, text in fields.items():
             is_like = key not in REASONING and _LIKE_REASONING.search(key) and isinstance(text, str)
             if is_like and not _is_setting(text) and text.strip() not in last["content"]:
-                note = f'have a "{key}" column, which is not learned. It would be under the name "reasoning".'
+                note = f'have a "{key}" column, which is not learned. To learn it, rename it to "reasoning".'
                 chat = replace(chat, notes=(*chat.notes, note))
     return chat
 

@@ -119,7 +119,7 @@ class Schema:
 
     def is_sample(self, names: Iterable[str]) -> bool:
         """Of a header, or of a record, whose values then count too."""
-        if isinstance(names, dict) and self.format == "auto" and is_like_turn(names):
+        if isinstance(names, dict) and self.format != "text" and is_like_turn(names):
             names = {name: one for name, one in names.items() if name.strip().lower() != "text"}  # what it says
         try:
             if isinstance(names, dict) and self._is_complete(self._fields(names)):
@@ -176,7 +176,7 @@ class Schema:
             # Some sets of pairs have the chosen conversation under "messages" too. In others, that is the prompt.
             if is_pair and not (sample.messages and sample.messages[-1]["role"] == "assistant"):
                 raise SampleError(_IS_PAIR, remedy=_AS_PAIRS)
-            if name in ("messages", "sharegpt"):
+            if name in ("messages", "sharegpt") and self.format == "auto":
                 _check_no_answer_beside(sample, fields, FORMATS[name][0])
             sample.check_learned()
             answer = [message for message in sample.messages if message["role"] == "assistant"][-1]
@@ -319,7 +319,10 @@ def _names(record: Record) -> set[str]:
 
 
 def _check_no_answer_beside(chat: Conversation, fields: dict[str, Any], key: str) -> None:
-    answers = [name for name in ("response", "completion", "output", "answer") if not _is_empty(fields.get(name))]
+    """An agent's trace may end with the user's turn too, and its "answer" is then only the one that was expected."""
+    is_trace = any(message["role"] == "assistant" for message in chat.messages)
+    names = ("response", "completion", *(() if is_trace else ("output", "answer")))
+    answers = [name for name in names if not _is_empty(fields.get(name))]
     if answers and chat.messages and chat.messages[-1]["role"] == "user":
         key = next((other for other in COLUMNS.get(key, ()) if other in fields), key)
         renames = {key: "prompt"} | ({} if answers[0] in ("response", "completion") else {answers[0]: "completion"})

@@ -201,6 +201,7 @@ def test_other_layouts_take_nothing_from_a_record_that_is_a_sample_already():
     assert read({"query": "q", "context": "c", "response": "r"}).messages == turns("q\n\nc", "r")
     for column in ({"trajectory": CHAT}, {"segments": [{"label": "noun", "text": "a"}]}):
         assert read({"input": "a", "output": "b", **column}).messages == turns("a", "b")
+    assert read({"messages": turns("a", "b", "Right."), "answer": "b"}).messages == turns("a", "b", "Right.")
     judged = json.dumps(turns("a", "b"))
     assert read({"input": judged, "output": "Fine."}).messages == turns(judged, "Fine.")
     assert read({"input": json.dumps(turns("a")), "output": "b"}).messages == turns("a", "b")
