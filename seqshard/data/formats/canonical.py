@@ -175,7 +175,7 @@ def _take_role(entry: Entry) -> str:
             raise SampleError(f'{entry.where} has both "{own}" and "{other}"')
     speaker = given.strip().lower() if isinstance(given := message.get("role"), str) else None
     if speaker is None or speaker not in ROLE_OF:
-        found = "" if speaker is None else f", not {json.dumps(given[:40])}"  # type: ignore[index]
+        found = "" if speaker is None else f", not {shown_keys([str(given)])}"
         roles = ", ".join(synonyms.ROLES)
         raise _NoMessage(f'{entry.where} needs a "role" or "from" that is {roles}, human or gpt{found}')
     message["role"] = ROLE_OF[speaker]

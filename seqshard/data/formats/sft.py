@@ -228,6 +228,10 @@ class Schema:
         fault = f"it has {shown_keys(name for name, value in given.items() if value is not None)}, but {fault}"
         fields = self._fields(given)
         is_known = self.kind != Schema.kind and (Schema()._is_complete(fields) or fields.keys() >= set(SIDES))
+        columns = record.with_nulls() if record.with_nulls else given
+        empty = [name for name, value in columns.items() if value is None]
+        if empty and self.format == "auto" and self._is_complete(self._fields(given | dict.fromkeys(empty, ""))):
+            return SampleError(f"it has no value for {shown_keys(empty)}")  # its layout is known
         remedy = "" if is_known else self.suggestion(given)
         return SampleError(fault, "" if remedy else hint, remedy=remedy)
 

@@ -15,7 +15,7 @@ from seqshard.data.formats.sft import Schema, Text
 from seqshard.data.prepare import Rules, Tally, read_documents
 from seqshard.errors import DataError
 from seqshard.recipe.schema import load_recipe
-from tests.support.chats import ENCODER, turns
+from tests.support.chats import ENCODER, load_corpus, turns
 
 Q, A, B = "Is it dry?", "Not yet, wait.", "No idea."
 CHAT, PAIR = [turns(Q, A)], [turns(Q, A), turns(Q, B)]
@@ -111,3 +111,9 @@ def test_a_rename_leaves_sound_messages_as_they_are(tmp_path):
 )
 def test_nothing_is_offered_where_no_rename_can_be_right(kind, record):
     assert kind().suggestion(record) == ""
+
+
+def test_a_row_with_an_empty_cell_is_no_unknown_layout(tmp_path):
+    (path := tmp_path / "data.csv").write_text("query,response,topic\nWhy?,Heat.,clay\n,Cold.,clay\n")
+    with pytest.raises(DataError, match=r'line 3: it has no value for "query"\. Fix or remove the row'):
+        load_corpus(path)
