@@ -88,7 +88,7 @@ class _Piece(NamedTuple):
 
     window: Span
     seam: Span | None
-    first_span: Span | None
+    first_span: Span
     position: int
     """Of its first token among all."""
     word_edges: list[int]
@@ -189,8 +189,9 @@ class LongText:
 
     def _add(self, window: Window, seam: _Seam | None, last: int) -> None:
         first, position = window.after(seam.start) if seam else 0, self._count
-        start = (seam[:2], window.span(first)) if seam else (None, None)
-        self._pieces.append(_Piece((window.start, window.end), *start, position, window.outer_word_edges(first, last)))
+        stretch, span = (seam[:2], window.span(first)) if seam else (None, (0, 0))
+        edges = window.outer_word_edges(first, last)
+        self._pieces.append(_Piece((window.start, window.end), stretch, span, position, edges))
         self._count += last - first
         if self._count > len(self.ids):
             self.ids.resize(self._count, refcheck=False)

@@ -91,7 +91,7 @@ def test_each_turn_is_learned_once_through_its_stop_token(read, name, template, 
 @pytest.mark.parametrize(
     ("name", "template", "cause"),
     [
-        ("think-field.jsonl", None, r"message 2 has reasoning.*data\.reasoning"),
+        ("think-field.jsonl", None, r"leaves out the reasoning of message 2.*data\.reasoning"),
         ("two-calls.jsonl", "channels", "leaves out tool call 2 of message 2"),
         ("call.jsonl", "omits-tools", "leaves out the tool list"),
         ("kto.jsonl", None, 'line 2.*"label"'),
