@@ -7,6 +7,7 @@ unbroken run. documents.json has what that commit made of `RECORDS`.
 
 import json
 import shutil
+from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from seqshard.data.digests import digest_of
 from seqshard.errors import DataError, RecipeError
 from seqshard.notices import say_once
 from seqshard.recipe import migration
@@ -127,6 +129,25 @@ def test_an_old_run_keeps_the_samples_that_a_new_one_is_refused(tmp_path):
     with pytest.raises(DataError, match="line 4"):
         Inputs(recipe, False, print)
     assert resumed(recipe, old_sft_run()).fingerprint() == old_sft_run()[FINGERPRINT]
+
+
+CACHE_KEYS = {
+    "91a020c": ("0682d8c32517c5667fac9c1735085d31", "a5bfa859e05629048ca88ad2fa8443cc"),
+    "cb915e9": ("6f8245ce76b73a061db4f7ebbbc02094", "16de12f3da18aa66039cd6d81488fd16"),
+}
+"""Each commit's digest of its code, and its key for the recipe below."""
+
+
+@pytest.mark.parametrize("commit", CACHE_KEYS)
+def test_an_old_run_takes_its_cache_entry_of_format_1_unless_the_data_has_changed(tmp_path, commit):
+    stored, (code, key) = Path(__file__).parents[1] / "data/stored", CACHE_KEYS[commit]
+    name = digest_of(key, digest_of(code, ["0.1.0", version("transformers"), version("tokenizers")]))
+    shutil.copytree(stored / "format-1", tmp_path / "cache/v1" / name)
+    train = Path(shutil.copy(stored / "samples.jsonl", tmp_path))
+    recipe = recipe_for(tmp_path, "sft", train, skip_invalid=False)
+    assert len(shown(resumed(recipe))) == 3 and [one.name for one in (tmp_path / "cache").iterdir()] == ["v1"]
+    written(train, [{"text": "Other"}])
+    assert len(shown(resumed(recipe))) == 1
 
 
 def test_an_old_run_does_not_ignore_data_reasoning(tmp_path):
