@@ -23,7 +23,7 @@ _CLOSING = "|".join(unquoted(tags.closing.strip()) for tags in KNOWN_TAGS)
 _TAG = re.compile(f"({_OPENING}|{_CLOSING})")
 _BLOCK = re.compile(rf".*?({_CLOSING})|\s*({_OPENING}).*", re.DOTALL)
 _REASONING, _CALLS = "the reasoning", ("the tool call", "tool call")
-_PARAMETERS = "the parameters of a tool"
+_TEXT, _PARAMETERS = "the text", "the parameters of a tool"
 _TEXTS = {"system": "the system prompt", "developer": "the system prompt", "tool": "the tool's result"}
 _REMEDIES = {
     "the tool list": "Set data.chat_template to a Jinja file that writes it. If the prompt lists the tools already, "
@@ -72,8 +72,12 @@ class Skeleton:
         parts = messages, chat.tools, chat.variables, sorted(chat.unlearned), chat.is_prompt, chat.thinks
         return json.dumps([*parts, chat.is_scored], default=str)
 
-    def check(self, turns: Iterable[Turn], is_dropped: bool) -> None:
-        """`turns` are the skeleton's own. With `is_dropped`, reasoning is not looked for."""
+    def check(self, turns: Iterable[Turn], is_dropped: bool) -> tuple[str, ...]:
+        """`turns` are the skeleton's own. With `is_dropped`, reasoning is not looked for.
+
+        A reward model that only judges a response learns nothing, and its policy needs all of the prompt. So what
+        its template has no place for is returned as notes, unless that is a question or an answer.
+        """
         in_context, in_turn = set[str](), dict[int | None, set[str]]()
         for turn in turns:
             in_context.update(_WORD.findall("".join(turn.context)))
@@ -86,7 +90,8 @@ class Skeleton:
             if piece and str(number) not in (in_turn[piece.message] if piece.is_learned else in_context)
             if not (is_dropped and piece.what == _REASONING)
         ]
-        if lost:
+        is_judged = self.conversation.is_scored and not any(piece and piece.is_learned for piece in self._pieces)
+        if lost and not (is_judged and all(piece.what != _TEXT for piece in lost)):
             # A call needs another template, which may bring back the rest. For reasoning a setting is enough.
             first = min(lost, key=lambda piece: (not piece.what.startswith(_CALLS), piece.what == _REASONING))
             where = "" if first.message is None else f" of message {first.message + 1}"
@@ -94,6 +99,7 @@ class Skeleton:
             if self.conversation.is_scored and first.what == _REASONING:
                 remedy = _SCORED_REASONING
             raise SampleError(f"the chat template leaves out {first.what}{where}", remedy=remedy)
+        return tuple(dict.fromkeys(f"lose {piece.what}, for which the chat template has no place." for piece in lost))
 
     def _word(self, piece: _Piece | None) -> str:
         self._pieces.append(piece)
@@ -104,7 +110,7 @@ class Skeleton:
             return _Piece(what, index, is_learned) if is_needed and (is_learned or is_kept) else None
 
         role, content, calls = message["role"], message["content"], message.get("tool_calls", ())
-        text = piece(_TEXTS.get(role, "the text") + " beside the tool calls" * bool(calls), is_kept=not calls)
+        text = piece(_TEXTS.get(role, _TEXT) + " beside the tool calls" * bool(calls), is_kept=not calls)
         thought = piece(_REASONING, is_kept=False)
         bare = {key: self._id(value) if key in ("tool_call_id", "name") else value for key, value in message.items()}
         if role == "assistant" and _TAG.search(content) and (block := _BLOCK.match(content)):

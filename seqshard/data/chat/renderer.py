@@ -38,7 +38,7 @@ class ChatRenderer:
         self._reasoning, self._drops = Reasoning(template, reasoning), reasoning == "drop"
         self._control = quotable(template.control_tokens)
         self.tokens = ChatTokens(tokenize.ids, template.control_tokens)
-        self._sound_shapes: set[str] = set()
+        self._shape_notes: dict[str, tuple[str, ...]] = {}
 
     def render(self, conversation: Conversation) -> Chat:
         script, turns, length = self._reasoning.script(quoted(conversation, self._control)), [], 0
@@ -49,8 +49,7 @@ class ChatRenderer:
             turns.append(turn)
         # The skeleton would pass the same checks, and Gemma 4's template takes quadratic time for a single one.
         windows = "trusted" if windows and not written.has_failed_check else windows
-        self._check_nothing_lost(conversation, windows)
-        return Chat(turns, script.conversation.notes)
+        return Chat(turns, script.conversation.notes + self._check_losses(conversation, windows))
 
     @cached_property
     def _windows_hold(self) -> bool:
@@ -64,10 +63,11 @@ class ChatRenderer:
                     return False
         return True
 
-    def _check_nothing_lost(self, conversation: Conversation, windows: Windows) -> None:
-        if (shape := digest_of(Skeleton.key(conversation))) not in self._sound_shapes:
+    def _check_losses(self, conversation: Conversation, windows: Windows) -> tuple[str, ...]:
+        if (notes := self._shape_notes.get(shape := digest_of(Skeleton.key(conversation)))) is None:
             skeleton = Skeleton.of(conversation)
             script = self._reasoning.script(skeleton.conversation)
-            skeleton.check(Turns(script, self.tokens.split, windows), self._drops)
-            if len(self._sound_shapes) < _MOST_SHAPES:
-                self._sound_shapes.add(shape)
+            notes = skeleton.check(Turns(script, self.tokens.split, windows), self._drops)
+            if len(self._shape_notes) < _MOST_SHAPES:
+                self._shape_notes[shape] = notes
+        return notes

@@ -29,7 +29,7 @@ from seqshard.data.formats.sft import (
     read_token_ids,
     with_targets,
 )
-from seqshard.data.formats.synonyms import present_fields
+from seqshard.data.formats.synonyms import is_like_turn, present_fields
 from seqshard.data.formats.values import check_no_unread_context, needs_template, text_of, turns_of
 from seqshard.errors import SampleError
 from seqshard.recipe.migration.messages import Fields, Parts, content_of, read_chat, require, role_of
@@ -53,7 +53,7 @@ class _Samples(Schema):
         if self._is_complete(self._known(blank)):
             return True
         # Or the JSON reader would take an array that starts with such a record for one chat. It may hold the samples.
-        if not isinstance(names, dict) or blank.keys().isdisjoint(["role", "from"]):
+        if not isinstance(names, dict) or not is_like_turn(names):
             return False
         firsts = (one[0] for one in names.values() if isinstance(one, list) and one)
         return not any(isinstance(first, dict) and self.is_sample(list(first)) for first in firsts)

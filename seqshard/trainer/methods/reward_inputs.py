@@ -35,13 +35,15 @@ class RewardInputs:
         if response.prompt.media:
             raise RewardError("A prompt has an image or video, but a reward model reads text only. Use a function.")
         try:
-            ids = self._encoder.finish([self._draft(response)])[0].ids
+            ids = self._encoder.finish([draft := self._draft(response)])[0].ids
         except (DataError, SampleError) as error:
             cause = error.fault if isinstance(error, SampleError) else str(error).partition(". ")[0]
             raise RewardError(
                 f"The reward model's tokenizer cannot write {response} ({cause}). Save it with the chat template that "
-                "it was trained with, or leave out of the prompts what that has no place for."
+                "it was trained with, or leave out of the prompts what that rejects."
             ) from None
+        for note in draft.notes if isinstance(draft, Chat) else ():
+            say_once(f"In what a reward model reads, some conversations {note}")
         if np.isin(ids, list(self._as_text)).any():
             ids = np.concatenate([self._as_text.get(token, [token]) for token in ids.tolist()], dtype=np.int32)
         return Document(ids, np.zeros(len(ids), dtype=bool))

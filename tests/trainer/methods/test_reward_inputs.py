@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from seqshard.data.in_memory import Examples
 from seqshard.errors import DataError, RewardError
+from seqshard.notices import say_once
 from seqshard.trainer.methods.responses import Response
 from seqshard.trainer.methods.reward_inputs import RewardInputs
 from tests.data.chat.test_turns import published_tokenizer
@@ -116,11 +117,24 @@ def test_a_pair_is_refused_if_the_one_text_lacks_a_responses_thinking(template):
 
 
 @pytest.mark.parametrize(
-    ("template", "message"), [(CHATML, "leaves out the tool list"), (None, "has no chat template")]
+    ("template", "message"),
+    [
+        (CHATML.replace("m.content", "m.content if m.role != 'user'"), "leaves out the text of message 1"),
+        (None, "has no chat template"),
+    ],
 )
-def test_a_prompt_that_the_reward_model_would_not_see_in_full_is_refused(template, message):
+def test_a_reward_model_that_would_not_see_the_question_is_refused(template, message):
     with pytest.raises(RewardError, match=f"{message}.*Save it with the chat template"):
-        sampled(byte_tokenizer(template), {"prompt": turns("Hi"), "tools": TOOLS}, "Yes")
+        sampled(byte_tokenizer(template), {"prompt": turns("Hi")}, "Yes")
+
+
+def test_one_without_a_place_for_tools_judges_a_response_with_a_notice_but_is_not_trained_so(caplog):
+    say_once.cache_clear()
+    tokenizer, record = byte_tokenizer(CHATML), {"prompt": turns("Hi"), "tools": TOOLS}
+    assert sampled(tokenizer, record, "Yes") == tokenizer.apply_chat_template(turns("Hi", "Yes"))["input_ids"]
+    assert "lose the tool list" in caplog.text
+    with pytest.raises(DataError, match="leaves out the tool list"):
+        trained(tokenizer, record, "Yes")
 
 
 def test_the_template_may_cut_a_sampled_responses_thinking():
