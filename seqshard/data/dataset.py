@@ -242,7 +242,7 @@ class StoredDocuments:
             row[name][0].values.to_numpy(zero_copy_only=False, writable=True) for name in ("ids", "trained")
         )
         fields = json.loads(text) if (text := row["fields"][0].as_py()) else {}
-        forks = tuple(map(Fork._make, self._forks[slice(*self._fork_edges[index : index + 2])].tolist()))
+        forks = tuple(Fork(*one) for one in self._forks[slice(*self._fork_edges[index : index + 2])].tolist())
         if (text := row["media"][0].as_py()) is None:
             return Document(ids, trained, fields=fields, forks=forks)
         from seqshard.data.vision.media import Medium  # which needs the vision extra

@@ -275,7 +275,7 @@ def test_verify_checks_the_model_that_the_recipe_trains(tmp_path):
 def as_before_the_check(mesh, recipe):
     """Neither the refusal nor a record of the documents."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FineTuning, "_checks_data", lambda _: False)
+        patch.setattr(FineTuning, "_checks_context", lambda _: False)
         patch.setattr(TrainedOn, "record", lambda _: {})
         return fine_tune(mesh, [recipe])
 

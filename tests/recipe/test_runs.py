@@ -210,10 +210,13 @@ def test_a_recipe_that_loads_in_shards_trains_the_model_of_one_process(ranks, tm
     assert train(ranks(), recipe("sp=1", "train.batch_size=2", f"output_dir={tmp_path}/one", *evaluated)) is None
     assert train(ranks(2, 2), recipe(*evaluated), name) is None
     assert_same_gradients(changes(tmp_path, "out"), changes(tmp_path, "one"))
-    ours, expected = (
-        [log["eval_loss"] for log in history(tmp_path / one) if "eval_loss" in log] for one in ("out", "one")
+    # So large a step magnifies the gradient's rounding, so the loss after it is compared on the same weights.
+    onward = "sp=1", f"model.name={tmp_path}/out", f"output_dir={tmp_path}/onward"
+    assert train(ranks(), recipe(*onward, *evaluated)) is None
+    ours, before, after = (
+        [log["eval_loss"] for log in history(tmp_path / one) if "eval_loss" in log] for one in ("out", "one", "onward")
     )
-    assert len(ours) == 2 and ours == pytest.approx(expected, abs=LOSS_TOLERANCE)
+    assert ours == pytest.approx([before[0], after[0]], abs=LOSS_TOLERANCE)
 
 
 @pytest.mark.extras

@@ -129,7 +129,7 @@ class Parts:
         return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
 
     def _part(self, part: Fields, role: str) -> dict[str, str]:
-        kinds = {kind + ending: kind for kind in KINDS for ending in ("", "_url")}
+        kinds = {name: kind for kind in KINDS for name in (kind, f"{kind}_url")}
         if (name := str(part.pop("type", None))) == "text":
             require(isinstance(part.get("text"), str) and not any(map(part.get, kinds)))
             return {"type": "text", "text": part["text"]}

@@ -97,7 +97,9 @@ def test_each_part_of_the_tiny_model_bites(part):
 
 
 def test_positions_that_do_not_start_at_0_are_taken_as_the_stock_model_takes_them(ranks):
-    model, documents = tiny(V4, output_router_logits=False), make_documents([14, 27], masked=0)
+    # hc_scale's gradient nearly cancels here, so that in fp32 the stock model's rounding takes half of the tolerance.
+    model, documents = tiny(V4, output_router_logits=False).double(), make_documents([14, 27], masked=0)
+    model.set_experts_implementation("eager")
     batch, _ = collate(documents, "cu_seq_lens")
     batch["position_ids"] = torch.arange(3, 44)[None]
     stock = copy.deepcopy(model)
