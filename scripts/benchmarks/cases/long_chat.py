@@ -54,7 +54,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         tokenizer.add_special_tokens({"eos_token": eos})
         tokenizer.add_tokens(sorted(set(_MARKUP.findall(tokenizer.chat_template))), special_tokens=True)
         for kind, make in [("chat", chat), ("tool calls", tool_calls)][: 1 if name == "smollm2" else 2]:
-            prepare = partial(seconds_to_prepare, tokenizer, partial(make, thinks))
+            prepare = partial(seconds_to_prepare, tokenizer, partial(make, thinks), max(settings.chat_rounds))
             passes = [[prepare(count) for count in settings.chat_rounds] for _ in range(settings.rounds)]
             times = dict(zip(settings.chat_rounds, map(statistics.median, zip(*passes, strict=True)), strict=True))
             rows[title := f"{name}, {kind}"] = {f"{count:,} rounds, s": seconds for count, seconds in times.items()}
@@ -90,12 +90,16 @@ def answer(thinks: bool, text: str) -> Message:
     return {"role": "assistant", "content": text} | ({"reasoning_content": "The day matters."} if thinks else {})
 
 
-def seconds_to_prepare(tokenizer: Any, make: Callable[[int], dict[str, Any]], count: int) -> float:
-    """With an encoder that has probed the template on a short sample, and has not seen this one."""
-    encoder, rules = Encoder(tokenizer), Rules(max_length=2**30)
+def seconds_to_prepare(tokenizer: Any, make: Callable[[int], dict[str, Any]], total: int, count: int) -> float:
+    """One conversation of `count` rounds, as the mean in a file of `total` rounds.
+
+    Python's full garbage collections are rare and long, so one short conversation would mostly pay for none. The
+    encoder has probed the template on a short sample. A variable that differs keeps it from reusing any check.
+    """
+    encoder, rules, copies = Encoder(tokenizer), Rules(max_length=2**30), total // count
     with tempfile.TemporaryDirectory() as folder:
-        for rounds in (9, count):
-            (path := Path(folder) / f"{rounds}.jsonl").write_text(json.dumps(make(rounds)))
+        for chats in ([make(9)], [make(count) | {"chat_template_kwargs": {"copy": at}} for at in range(copies)]):
+            (path := Path(folder) / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
             started = time.process_time()
             list(read_documents(locate(path, rules.schema, Choice()).records(None), encoder, rules, Tally()))
-        return time.process_time() - started
+        return (time.process_time() - started) / copies
