@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,8 +9,9 @@ from functools import partial
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
@@ -44,27 +44,28 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     """The templates are TRL's copies, on the model's tokenizer with their tokens added. Times are CPU times.
 
     gpt-oss's and Gemma 4's run only if named: they scan the conversation for each message, so that writing it just once
-    takes quadratic time.
+    takes quadratic time. The target is for conversations that stay one path, since a batch has each path in full.
     """
     rows: Rows = {}
-    growths = []
+    sizes, growths = settings.chat_rounds, list[float]()
     for name in settings.templates:
         (eos, thinks), tokenizer = TEMPLATES[name], AutoTokenizer.from_pretrained(settings.model)
         tokenizer.chat_template = (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
         tokenizer.add_special_tokens({"eos_token": eos})
         tokenizer.add_tokens(sorted(set(_MARKUP.findall(tokenizer.chat_template))), special_tokens=True)
         for kind, make in [("chat", chat), ("tool calls", tool_calls)][: 1 if name == "smollm2" else 2]:
-            prepare = partial(seconds_to_prepare, tokenizer, partial(make, thinks), max(settings.chat_rounds))
-            passes = [[prepare(count) for count in settings.chat_rounds] for _ in range(settings.rounds)]
-            times = dict(zip(settings.chat_rounds, map(statistics.median, zip(*passes, strict=True)), strict=True))
-            rows[title := f"{name}, {kind}"] = {f"{count:,} rounds, s": seconds for count, seconds in times.items()}
-            own = [10 * times[more] / times[fewer] * fewer / more for fewer, more in pairwise(times)]
-            rows[title]["growth for ten times"] = max(own, default=None)
-            growths += own
-            report.progress(f"{title}: {rows[title]}")
+            prepare = partial(prepared, tokenizer, partial(make, thinks), max(sizes))
+            passes = [{count: prepare(count) for count in sizes} for _ in range(settings.rounds)]
+            row = rows[title := f"{name}, {kind}"] = {"paths": (paths := passes[0][max(sizes)].paths)}
+            row |= {f"{count:,} rounds, s": median(one[count].seconds for one in passes) for count in sizes}
+            for fewer, more in pairwise(sizes):
+                growth = median(one[more].seconds / one[fewer].seconds for one in passes) * 10 * fewer / more
+                row[f"growth for ten times, to {more:,}"] = growth
+                growths += [growth] if paths == 1 else []
+            report.progress(f"{title}: {row}")
     report.table("From file to document", rows)
     report.target(
-        "the largest growth for ten times the rounds", max(growths, default=None), "at most", MOST_FOR_TEN_TIMES
+        "one path's largest growth for ten times the rounds", max(growths, default=None), "at most", MOST_FOR_TEN_TIMES
     )
 
 
@@ -90,7 +91,12 @@ def answer(thinks: bool, text: str) -> Message:
     return {"role": "assistant", "content": text} | ({"reasoning_content": "The day matters."} if thinks else {})
 
 
-def seconds_to_prepare(tokenizer: Any, make: Callable[[int], dict[str, Any]], total: int, count: int) -> float:
+class Prepared(NamedTuple):
+    seconds: float
+    paths: int
+
+
+def prepared(tokenizer: Any, make: Callable[[int], dict[str, Any]], total: int, count: int) -> Prepared:
     """One conversation of `count` rounds, as the mean in a file of `total` rounds.
 
     Python's full garbage collections are rare and long, so one short conversation would mostly pay for none. The
@@ -100,6 +106,6 @@ def seconds_to_prepare(tokenizer: Any, make: Callable[[int], dict[str, Any]], to
     with tempfile.TemporaryDirectory() as folder:
         for chats in ([make(9)], [make(count) | {"chat_template_kwargs": {"copy": at}} for at in range(copies)]):
             (path := Path(folder) / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
-            started = time.process_time()
-            list(read_documents(locate(path, rules.schema, Choice()).records(None), encoder, rules, Tally()))
-        return (time.process_time() - started) / copies
+            started, tally = time.process_time(), Tally()
+            list(read_documents(locate(path, rules.schema, Choice()).records(None), encoder, rules, tally))
+        return Prepared((time.process_time() - started) / copies, tally.paths // copies)
