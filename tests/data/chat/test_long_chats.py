@@ -8,7 +8,7 @@ import pytest
 from seqshard.data.encoder import Encoder
 from seqshard.errors import SampleError
 from tests.data.chat.samples import agent, answers, asks, chat, says
-from tests.data.chat.test_published import PUBLISHED
+from tests.data.chat.test_published import published_names
 from tests.data.chat.test_tokens import HABITS, encode, learned, published, template_with
 from tests.data.chat.tokenizer_kinds import tokenizer_of
 from tests.support.cases import exhaustive_except
@@ -116,7 +116,7 @@ def outcome(encoder, sample):
 
 @pytest.mark.extras
 @pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_except(sorted(PUBLISHED), "qwen3", "gptoss", "mistral_7b_v0_3"))
+@pytest.mark.parametrize("name", published_names("qwen3", "gptoss", "mistral_7b_v0_3"))
 def test_windows_give_what_full_prompts_give_on_real_templates(name, monkeypatch):
     rng, tokenizer = random.Random(name), published(name)
     samples = [random_chat(rng, has_calls, thinks) for has_calls in (False, True) for thinks in (False, True)]

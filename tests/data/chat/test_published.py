@@ -86,6 +86,11 @@ CAUSES = {
 }
 
 
+def published_names(*usual):
+    """Without TRL there are none, and the tests must still be collected."""
+    return exhaustive_except(sorted({*PUBLISHED, *usual}), *usual)
+
+
 def tokenizer_for(template, eos, stops, all_special=False):
     """As in real vocabularies, other markup than the turn tokens is added but not special, unless `all_special`."""
     tokenizer, markup = byte_tokenizer(template), sorted(set(MARKUP.findall(str(template))))

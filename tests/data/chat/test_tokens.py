@@ -20,9 +20,8 @@ from seqshard.data.formats.sft import Schema
 from seqshard.data.prepare import Rules, Tally, read_documents
 from seqshard.errors import DataError, SampleError
 from seqshard.prefixes import SHORTEST_PREFIX
-from tests.data.chat.test_published import PUBLISHED, STOPS, tokenizer_for
+from tests.data.chat.test_published import PUBLISHED, STOPS, published_names, tokenizer_for
 from tests.data.chat.tokenizer_kinds import END, KINDS, MARKER, SPACES, START, WORDS, tokenizer_of
-from tests.support.cases import exhaustive_except
 from tests.support.chats import CHATML, byte_tokenizer, marked_paths, turns
 
 ALL_KINDS = [pytest.param(one, marks=[pytest.mark.hub, pytest.mark.slow] * one[0].isupper()) for one in KINDS]
@@ -170,7 +169,7 @@ def saying(text):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", exhaustive_except(sorted(PUBLISHED), "qwen3", "gemma4", "gptoss", "llama3_1"))
+@pytest.mark.parametrize("name", published_names("qwen3", "gemma4", "gptoss", "llama3_1"))
 def test_quoting_a_real_templates_turn_tokens_anywhere_is_as_any_other_text(name):
     tokenizer, word = published(name), "Kestrels"
     encoder, added = Encoder(tokenizer), set(tokenizer.added_tokens_decoder)
