@@ -210,6 +210,13 @@ RECORDS = {
     "dpo-vision": [{"prompt": turns("Hi"), "images": ["a.png"], "chosen": "A<|end|>", "rejected": "B"}],
     "grpo-vision": [{"prompt": turns("<|end|>?"), "image": "a.png"}, {"prompt": turns([image("beside.png")])}],
 }
+PROMPT_SCHEMA = pa.schema(
+    {
+        "prompt": pa.list_(pa.struct(dict.fromkeys(["role", "content", "thinking"], pa.string()))),
+        "truth": pa.struct(dict.fromkeys(["kiln", "shelf"], pa.int64())),
+    }
+)
+"""An old pyarrow would sort the fields."""
 CASES = [
     *(f"{method} {template}" for method in ("sft", "reward", "ppo") for template in TEMPLATES),
     *(name for name in RECORDS if name.endswith("-vision")),
@@ -221,7 +228,7 @@ def case_recipe(folder, case, **data):
     (name, _, template), train = case.partition(" "), folder / "data/train.jsonl"
     train.parent.mkdir()
     if name == "ppo":
-        pq.write_table(pa.Table.from_pylist(RECORDS[name]), train := train.with_suffix(".parquet"))
+        pq.write_table(pa.Table.from_pylist(RECORDS[name], PROMPT_SCHEMA), train := train.with_suffix(".parquet"))
     else:
         written(train, RECORDS[name])
     if template:

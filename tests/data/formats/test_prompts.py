@@ -136,7 +136,8 @@ def test_messages_beside_a_prompt_are_read_if_the_format_says_so(tmp_path):
 @pytest.mark.parametrize("name", ["train.jsonl", "train.parquet", "train.arrow", "saved"])
 def test_a_null_reaches_a_reward_at_any_depth_but_no_template(tmp_path, name, mode):
     def record(key, truth):
-        call = {"type": "function", "function": {"name": key, "arguments": {key: 1}}}
+        """The keys of a tool and a call are in alphabetical order, in which an old pyarrow stores them."""
+        call = {"function": {"arguments": {key: 1}, "name": key}, "type": "function"}
         return {
             "prompt": [*turns("Hi"), {"role": "assistant", "content": "", "tool_calls": [call]}, *turns(key)],
             "tools": [{"name": key, "parameters": {"properties": {key: {"default": 1}}, key: {"const": 1}}}],
@@ -146,7 +147,7 @@ def test_a_null_reaches_a_reward_at_any_depth_but_no_template(tmp_path, name, mo
             "answer": truth,
         }
 
-    records, project = [record("a", None), record("b", 4)], Project(tmp_path)
+    records, project = [record("x", None), record("y", 4)], Project(tmp_path)
     project.data = tmp_path / name
     if name == "saved":
         Dataset(pa.Table.from_pylist(records)).save_to_disk(project.data)
@@ -155,7 +156,7 @@ def test_a_null_reaches_a_reward_at_any_depth_but_no_template(tmp_path, name, mo
     else:
         (pq.write_table if "parquet" in name else feather.write_feather)(pa.Table.from_pylist(records), project.data)
     (template := tmp_path / "template.jinja").write_text(
-        "{{ tools | tojson }}{{ a is defined }}{{ b is defined }}" + CHATML
+        "{{ tools | tojson }}{{ x is defined }}{{ y is defined }}" + CHATML
     )
     keys = "data.max_length=500", "data.columns=info:extra_info", f"data.chat_template={template}"
     inputs = project.inputs(*GRPO, *mode, *keys)

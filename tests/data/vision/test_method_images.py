@@ -1,7 +1,6 @@
 """Pairs and prompts with images give what the model's own processor gives, from files and from memory."""
 
 import base64
-import gc
 import io
 import json
 import pickle
@@ -97,8 +96,8 @@ def test_a_video_may_be_bytes(tmp_path):
 
 def test_an_image_is_freed_with_its_row():
     examples = Examples(processor_of("qwen2_5_vl"), "prompts")
+    examples.row({"prompt": QUESTION, "image": OTHER})  # a probe that the template rejects leaves a traceback's cycle
     file = weakref.ref(examples.row({"prompt": QUESTION, "image": PICTURE})[0].media[0].medium.files[0])
-    gc.collect(0)
     assert file() is None
 
 
