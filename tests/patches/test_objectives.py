@@ -100,7 +100,7 @@ def accumulated_step(mesh, model, forwards, backend="torch"):
     for batches in forwards:
         output = model(**to_device(batches[mesh.dp_rank], mesh.device))
         output.loss.backward()
-        assert output.loss.dtype == torch.float32
+        assert output.loss.dtype == torch.promote_types(model.dtype, torch.float32)
         assert not any(value.requires_grad for value in output.metrics.values())
         loss += output.loss.item()
         metrics = {name: metrics.get(name, 0) + value.item() for name, value in output.metrics.items()}

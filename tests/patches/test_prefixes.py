@@ -36,6 +36,8 @@ from tests.support.steps import (
     assert_within_bf16_limit,
     averaged_gradients,
     every_mesh,
+    in_own_precision,
+    precision_of,
     raised_by,
     sharded_step,
 )
@@ -82,11 +84,12 @@ def in_small_chunks(mesh, step, *args):
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 @pytest.mark.parametrize("kind", exhaustive_except(KINDS, "ppo", "gspo", "own"))
 def test_a_shared_target_has_each_documents_own_advantage(ranks, kind, aggregation):
-    case = Case(model_of(), [[forest(), GROUP]], kind, aggregation)
-    actual, expected = (
-        ranks(2, 2).run(in_small_chunks, accumulated_step, case.model, case.batches())[0],
-        case.expected(),
-    )
+    # A token-sum passes 100 here, where the stock model's own rounding in fp32 is over the tolerance.
+    model = tiny().double() if aggregation == "token-sum" else model_of()
+    case, step = Case(model, [[forest(), GROUP]], kind, aggregation), partial(in_own_precision, step=accumulated_step)
+    actual = ranks(2, 2).run(in_small_chunks, step, model, case.batches())[0]
+    with precision_of(model):
+        expected = case.expected()
     assert_same_step(actual, expected)
     assert actual[2] == pytest.approx(expected[2], rel=1e-5)
 

@@ -10,7 +10,7 @@ from tests.patches.test_classifier import classifier
 from tests.patches.test_objectives import KINDS, Case
 from tests.patches.test_objectives_edges import with_value_head
 from tests.properties.draws import draw_architecture, draw_document, draw_exchange, draw_forks, naming, seeds
-from tests.properties.test_trees import draw_with_images, precision_of
+from tests.properties.test_trees import draw_with_images
 from tests.support.batches import FORMS, collate, make_documents, to_device
 from tests.support.models import HYBRID_TYPES, tiny
 from tests.support.reference import (
@@ -22,7 +22,7 @@ from tests.support.reference import (
     stock_step,
 )
 from tests.support.samples import Image, Video, sample
-from tests.support.steps import assert_close, assert_same_step, averaged_gradients
+from tests.support.steps import assert_close, assert_same_step, averaged_gradients, precision_of
 from tests.support.trees import branching
 from tests.support.vision import ALL_VISION_TYPES
 

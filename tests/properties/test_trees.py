@@ -1,7 +1,6 @@
 """On real ranks, a drawn prefix tree gives the outputs, loss and gradients of each document alone."""
 
 import random
-from contextlib import nullcontext
 from itertools import accumulate
 
 import pytest
@@ -10,14 +9,13 @@ import torch
 import seqshard
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.prefix_tree import find_prefix_tree
-from seqshard.verification.compare import _StayInFp64
 from tests.properties.draws import draw_architecture, draw_exchange, draw_forks, naming, seeds
 from tests.properties.test_steps import objective
 from tests.support.batches import FORMS, collate, make_documents, to_device
 from tests.support.models import tiny
 from tests.support.reference import document_statistics, gradients_of, losses, mean_loss
 from tests.support.samples import Image, sample
-from tests.support.steps import MESHES, assert_close, assert_same_step, averaged_gradients, checkpointed
+from tests.support.steps import MESHES, assert_close, assert_same_step, averaged_gradients, checkpointed, precision_of
 from tests.support.trees import branching, distinct_tokens
 
 pytestmark = pytest.mark.slow
@@ -62,10 +60,6 @@ def draw_with_images(rng, model_type):
         document.labels[torch.tensor([rng.random() < 0.4 for _ in document.ids])] = -100
         documents.append(document)
     return documents, sum(map(len, documents)) - 16 * (len(documents) - 1)
-
-
-def precision_of(model):
-    return _StayInFp64() if model.dtype == torch.float64 else nullcontext()
 
 
 def step(mesh, model, *arguments, exchange):

@@ -1,6 +1,7 @@
 """One sharded step on real ranks, compared with the reference."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import seqshard
 from seqshard.parallel.mesh import Mesh
 from seqshard.verification.cases import holders
+from seqshard.verification.compare import _StayInFp64
 from tests.support.batches import collate, to_device
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step, relative_error
 
@@ -56,6 +58,16 @@ def sharded_step(mesh, model, batches, backend="torch", prepare=None, exchange="
     assert output.logits is None
     gradients = averaged_gradients(model)
     return output.loss.item(), gradients if dist.get_rank() == 0 else None, held
+
+
+def precision_of(model):
+    """`.double()` is not enough, as transformers casts back to fp32."""
+    return _StayInFp64() if model.dtype == torch.float64 else nullcontext()
+
+
+def in_own_precision(mesh, model, *args, step=sharded_step, **options):
+    with precision_of(model):
+        return step(mesh, model, *args, **options)
 
 
 def assert_same_step(actual, expected):

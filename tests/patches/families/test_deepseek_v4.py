@@ -18,6 +18,8 @@ from tests.support.steps import (
     assert_within_bf16_limit,
     both_exchanges,
     checkpointed,
+    in_own_precision,
+    precision_of,
     sharded_step,
 )
 
@@ -104,11 +106,17 @@ def test_positions_that_do_not_start_at_0_are_taken_as_the_stock_model_takes_the
     batch["position_ids"] = torch.arange(3, 44)[None]
     stock = copy.deepcopy(model)
     parts = zip(*(batch[name].split([14, 27], 1) for name in ("input_ids", "position_ids")), strict=True)
-    loss = sum(stock(ids, position_ids=at, labels=ids, num_items_in_batch=39).loss for ids, at in parts)
-    loss.backward()
+    with precision_of(stock):
+        loss = sum(stock(ids, position_ids=at, labels=ids, num_items_in_batch=39).loss for ids, at in parts)
+        loss.backward()
     assert abs(loss - mean_loss(model, documents)) > 1e-3
     assert_matches_reference(
-        ranks(sp=3), model, documents, batches=[batch], expected=(loss.item(), gradients_of(stock))
+        ranks(sp=3),
+        model,
+        documents,
+        batches=[batch],
+        expected=(loss.item(), gradients_of(stock)),
+        step=in_own_precision,
     )
 
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import seqshard
-from seqshard.verification.compare import _StayInFp64
 from tests.properties.draws import seeds
 from tests.properties.test_trees import draw_text
 from tests.support.batches import collate, to_device
@@ -20,7 +19,15 @@ from tests.support.models import HEAVY, SLIDING, SPARSE, V4_WITHOUT_CHOICES, mod
 from tests.support.reference import gradients_of, reference_step
 from tests.support.routed import assert_matches_with_routing, batches_of
 from tests.support.simulated_cuda import counted
-from tests.support.steps import MESHES, assert_same_step, assert_within_bf16_limit, checkpointed, sharded_step
+from tests.support.steps import (
+    MESHES,
+    assert_same_step,
+    assert_within_bf16_limit,
+    checkpointed,
+    in_own_precision,
+    precision_of,
+    sharded_step,
+)
 from tests.support.trees import assert_shared_step_matches_reference, branching, distinct_tokens, forest, group
 
 V4 = "deepseek_v4"
@@ -45,11 +52,6 @@ def test_a_forest_is_exact_with_its_load_balancing_loss(ranks, mesh):
     assert_matches_with_routing(ranks(*mesh), model_of(V4), *(forest(seed) for seed in range(mesh[1])))
 
 
-def fp64_step(mesh, model, batches):
-    with _StayInFp64():
-        return sharded_step(mesh, model, batches)
-
-
 @seeds(1, 40)
 def test_a_drawn_tree_is_exact_on_every_mesh(ranks, seed):
     """In fp64, as the gradient of a hyper-connection's scale may cancel until fp32's rounding is above the limit."""
@@ -57,9 +59,9 @@ def test_a_drawn_tree_is_exact_on_every_mesh(ranks, seed):
     rates = {SPARSE: rng.randint(2, 4), HEAVY: rng.randint(5, 19)}
     model = tiny(V4, compress_rates=rates, sliding_window=rng.randint(2, 20), index_topk=rng.randint(2, 9)).double()
     model.set_experts_implementation("eager")
-    with _StayInFp64():
+    with precision_of(model):
         assert_shared_step_matches_reference(
-            ranks(sp, dp), model, *(draw_text(rng, sp)[0] for _ in range(dp)), step=fp64_step
+            ranks(sp, dp), model, *(draw_text(rng, sp)[0] for _ in range(dp)), step=in_own_precision
         )
 
 
