@@ -150,6 +150,7 @@ def is_expected_here(name):
     return wanted is None or wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
 
 
+@pytest.mark.slow
 def test_the_package_uses_exactly_the_listed_private_names():
     listed = {name for entries in PRIVATE_NAMES.values() for name in names_of(entries)}
     assert ONLY_IN.keys() <= listed

@@ -82,12 +82,14 @@ LEARNED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "template", "expected"), LEARNED, ids=lambda value: str(value)[:24])
 def test_each_turn_is_learned_once_through_its_stop_token(read, name, template, expected):
     (paths,) = read(name, template)
     assert targets(paths) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "template", "cause"),
     [
@@ -104,6 +106,7 @@ def test_a_sample_that_would_lose_something_is_refused_with_the_cause(read, name
         read(name, template)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", OMIT_TOOLS)
 def test_any_template_without_a_tool_list_refuses_one_until_it_is_left_out(read, template):
     with pytest.raises(DataError, match="leaves out the tool list"):

@@ -30,6 +30,7 @@ def ends(tokenizer):
     return tokenizer.convert_ids_to_tokens(end_of_turn_ids(tokenizer))
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_a_published_template_ends_its_turns_where_its_models_stop(family):

@@ -117,6 +117,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(device):
     torch.testing.assert_close(torch.autograd.grad(loss, leaves), first, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -14,6 +14,7 @@ from tests.support.training import NormalisedSGD
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "on_shards", "on_stages"),
     [

@@ -67,6 +67,7 @@ def test_a_collator_may_start_the_positions_at_2(ranks, model_type):
     assert_same_step(actual, reference_step(model, documents))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["default", "no cache", "no cache, a mask", "checkpointed"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"])
 def test_a_jump_in_the_positions_means_what_it_means_to_the_stock_model(ranks, model_type, call):

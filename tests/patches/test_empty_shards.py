@@ -32,6 +32,7 @@ def assert_idle_replicas_are_exact(ranks, model_type, idle, backend="torch"):
     assert_matches_with_routing(ranks, model_of(model_type), *documents, batches=batches, backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", IDLE_REPLICAS)
 def test_an_idle_replica_of_a_model_with_an_encoder_experts_and_state_is_exact(ranks, case):
     assert_idle_replicas_are_exact(ranks(2, 2), "qwen3_5_moe", [case, None])

@@ -82,6 +82,7 @@ def test_position_ids_may_pass_over_the_holes(ranks, model_type):
     assert_matches_stock(ranks(sp=2), tiny(model_type), with_holes() | {"position_ids": positions})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_holes_match_the_stock_model_even_if_they_fill_a_window_or_a_shard(ranks, seed):
     rng = random.Random(seed)

@@ -80,6 +80,7 @@ def in_small_chunks(mesh, step, *args):
         return step(mesh, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 @pytest.mark.parametrize("kind", exhaustive_except(KINDS, "ppo", "gspo", "own"))

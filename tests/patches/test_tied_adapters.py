@@ -42,6 +42,7 @@ def adapted(kind, model_type="llama"):
     return randomise(randomise(model, only="modules_to_save"), only="trainable_tokens_delta")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "model_type", "steps"),
     [

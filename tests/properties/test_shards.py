@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from seqshard import compute_rolled_labels
@@ -43,6 +44,7 @@ def check_shards(replica, sp):
     assert held == tokens
 
 
+@pytest.mark.slow
 @seeds(1, 20)
 def test_any_mix_of_markers_gives_each_token_its_position_and_target(seed):
     for case in range(1000 * seed, 1000 * (seed + 1)):

@@ -219,6 +219,7 @@ REJECTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", REJECTIONS)
 def test_a_handoff_that_does_not_fit_is_counted_and_its_prompt_recomputed(ranks, case):
     reason, message, fault = REJECTIONS[case]

@@ -60,6 +60,7 @@ def our_flops(model, documents, form="packed"):
     return model_flops(inner, work, torch.Tensor.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "head_width"),
     [("llama", 16), ("gpt2", 16), ("gemma2", 16), ("qwen3_moe", 16), ("gpt_oss", 16), ("deepseek_v3", 24)],
@@ -91,6 +92,7 @@ def test_lora(saved):
     assert ours == stock_flops(model, SOME)
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 @pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "glm4v"])
 @pytest.mark.parametrize("frozen", [False, True])

@@ -157,6 +157,7 @@ def shared_in(verdict):
     return {one.batch: one.shared for one in verdict.comparisons if one.shared}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("mixtral", marks=pytest.mark.slow), "qwen2_vl"])
 def test_without_a_fault_every_batch_passes(ranks, model_type):
     first, second = ranks(sp=2).run(verdict_with, None, model_type)
@@ -198,6 +199,7 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
     assert ranks(sp=2).run(compare, Subject(config, ModelSection(name="llama"), 48))[0].status == "exact"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "model_type", "failing"),
     [

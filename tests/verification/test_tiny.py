@@ -6,6 +6,7 @@ from transformers import AutoConfig
 from seqshard.verification.tiny import on_meta, shrink
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_moe"])
 def test_head_counts_and_layer_kinds_stay(model_type):
     full = AutoConfig.for_model(model_type)

@@ -132,6 +132,7 @@ _WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", _WAYS)
 def test_what_needs_all_heads_gets_them(mesh, device, way):
     make, is_grouped = _WAYS[way]

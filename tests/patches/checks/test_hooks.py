@@ -131,6 +131,7 @@ def refusal_then_step(mesh, model, how, reentrant=None):
     return error, step(wrapped, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "reentrant", "dp"),
     [

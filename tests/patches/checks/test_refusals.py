@@ -223,6 +223,7 @@ def bad_batch_on_the_last_replica(mesh, model, change):
     return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sp", "dp"), [(1, 1), (2, 2)])
 @pytest.mark.parametrize("message", BAD_BATCHES)
 def test_a_bad_batch_on_one_replica_is_raised_on_every_rank(ranks, message, sp, dp):

@@ -112,6 +112,7 @@ def test_lora_resumes_and_its_checkpoint_holds_no_frozen_weight(ranks, tmp_path,
     assert all("lora_" in name for name in folders.Checkpoint.open(tmp_path / "checkpoint-1").manifest["shapes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4])
 def test_a_stream_resumes_in_its_second_pass(ranks, tmp_path, step):
     options = {"trainer": {"train_dataset": Stream()}, "max_steps": 5}
@@ -190,6 +191,7 @@ def with_frozen_head(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
