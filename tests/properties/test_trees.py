@@ -1,6 +1,7 @@
 """On real ranks, a drawn prefix tree gives the outputs, loss and gradients of each document alone."""
 
 import random
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -15,7 +16,15 @@ from tests.support.batches import FORMS, collate, make_documents, to_device
 from tests.support.models import tiny
 from tests.support.reference import document_statistics, gradients_of, losses, mean_loss
 from tests.support.samples import Image, sample
-from tests.support.steps import MESHES, assert_close, assert_same_step, averaged_gradients, checkpointed, precision_of
+from tests.support.steps import (
+    MESHES,
+    assert_close,
+    assert_same_step,
+    averaged_gradients,
+    checkpointed,
+    in_own_precision,
+    precision_of,
+)
 from tests.support.trees import branching, distinct_tokens
 
 pytestmark = pytest.mark.slow
@@ -62,11 +71,6 @@ def draw_with_images(rng, model_type):
     return documents, sum(map(len, documents)) - 16 * (len(documents) - 1)
 
 
-def step(mesh, model, *arguments, exchange):
-    with precision_of(model):
-        return shared_step(mesh, model, *arguments, exchange)
-
-
 def shared_step(mesh, model, batches, reentrant, per_token, exchange):
     model = seqshard.parallelize(model.to(mesh.device), mesh, exchange=exchange)
     model, held = model if reentrant is None else checkpointed(model, reentrant), []
@@ -106,6 +110,7 @@ def test_a_drawn_tree_matches_each_document_alone(ranks, seed):
         naming(seed=seed, sp=sp, dp=dp, architecture=architecture, form=form, reentrant=reentrant, exchange=exchange),
         precision_of(model),
     ):
+        step = partial(in_own_precision, step=shared_step)
         results = ranks(sp, dp).run(exchange.run, step, model, [batch for batch, _ in collated], reentrant, per_token)
 
         every = [document for documents, _ in drawn for document in documents]

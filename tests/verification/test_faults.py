@@ -158,7 +158,7 @@ def shared_in(verdict):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", pytest.param("mixtral", marks=pytest.mark.slow), "qwen2_vl"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_vl"])
 def test_without_a_fault_every_batch_passes(ranks, model_type):
     first, second = ranks(sp=2).run(verdict_with, None, model_type)
     assert first == second and first.status == "exact"
@@ -206,12 +206,12 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
         (labels_rolled_within_the_shard, "llama", PACKED | {"shard without targets"}),
         (attention_across_documents, "llama", PACKED | FORKS),
         (a_family_that_ignores_the_fork, "llama", FORKS),
-        pytest.param(one_label_for_equal_tokens, "llama", FORKS, marks=pytest.mark.slow),
-        pytest.param(images_taken_for_equal, "qwen2_vl", {"forks with images"}, marks=pytest.mark.slow),
-        pytest.param(one_target_too_many, "llama", WITH_TARGETS, marks=pytest.mark.slow),
+        (one_label_for_equal_tokens, "llama", FORKS),
+        (images_taken_for_equal, "qwen2_vl", {"forks with images"}),
+        (one_target_too_many, "llama", WITH_TARGETS),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
-        pytest.param(gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS, marks=pytest.mark.slow),
-        pytest.param(a_small_fault_in_a_kernel, "llama", WITH_TARGETS, marks=pytest.mark.slow),
+        (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),
+        (a_small_fault_in_a_kernel, "llama", WITH_TARGETS),
         (no_aux_loss, "mixtral", WITH_TARGETS | {"empty shard"}),
         (nan_without_a_target, "llama", {"shard without targets", "empty shard"}),
     ],
