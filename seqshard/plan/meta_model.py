@@ -23,8 +23,9 @@ from seqshard.patches.prefixes import noise_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of, layer_list, switches_of, transformers_model
 from seqshard.plan.choices import PlanError
+from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import load_pretrained, on_meta_device, read_architecture
-from seqshard.recipe.model import configure_aux_loss, freeze_and_adapt
+from seqshard.recipe.model import configure_aux_loss
 from seqshard.recipe.model_config import extension_keys, with_scaling
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import context_length

@@ -70,6 +70,10 @@ def is_reward_model(config: PreTrainedConfig) -> bool:
     return is_saved_classifier(config) and config.num_labels == 1
 
 
+def head_options(auto_class: Any) -> dict[str, Any]:
+    return {"num_labels": 1} if auto_class is AutoModelForSequenceClassification else {}
+
+
 def _load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
     key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
     try:

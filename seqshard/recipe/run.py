@@ -12,6 +12,7 @@ from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.rope import position_limit
+from seqshard.recipe.adapter import freeze_and_adapt, save_merged
 from seqshard.recipe.architecture import load_pretrained, read_architecture
 from seqshard.recipe.build import build_trainer, training_arguments
 from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank
@@ -20,10 +21,8 @@ from seqshard.recipe.model import (
     FrozenModels,
     check_loss_backend,
     configure_aux_loss,
-    freeze_and_adapt,
     load_model,
     match_first_rank,
-    save_merged,
 )
 from seqshard.recipe.output_folder import MERGED, OutputFolder
 from seqshard.recipe.schema import Recipe

@@ -1,6 +1,5 @@
 """The recipe format: its keys, and how a YAML file and `key=value` overrides become a checked recipe."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,25 +8,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
-from seqshard.errors import RecipeError, one_line, shortened
+from seqshard.errors import RecipeError, one_line
 from seqshard.mixers.attention.options import ExchangeName, KernelName
 from seqshard.parallel.layer_ranges import given_ranges
+from seqshard.recipe.data_keys import DataSection
+from seqshard.recipe.yaml_file import read_settings
 from seqshard.trainer.fields import (
     Amount,
     ConfigKeys,
     Count,
     CountOrZero,
-    DataNames,
     Names,
     Positive,
+    Quantization,
     Ranges,
-    Renames,
     RopeScaling,
     Section,
+    Sharding,
     SwitchOrShare,
+    Texts,
     broken_rule,
 )
 from seqshard.trainer.methods.settings import (
@@ -40,16 +41,26 @@ from seqshard.trainer.methods.settings import (
 )
 
 FORMAT_VERSION = 1
-MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
-_SECTION_METHODS = {"dpo": ["dpo"], "reward": ["reward"], "rl": ["grpo", "ppo"], "grpo": ["grpo"], "ppo": ["ppo"]}
+_SECTION_METHODS = {
+    "sft": ["sft"],
+    "dpo": ["dpo"],
+    "reward": ["reward"],
+    "rl": ["grpo", "ppo"],
+    "grpo": ["grpo"],
+    "ppo": ["ppo"],
+}
 _AUX_LOSS_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 _EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
 class ModelSection(Section):
     name: str
+    revision: str | None = None
     trust_remote_code: bool = False
     dtype: Literal["float32", "bfloat16"] = "float32"
+    quantization: Quantization | None = None
+    freeze: Texts | None = None
+    special_tokens: Texts | None = None
     rope_scaling: RopeScaling | None = None
     config: ConfigKeys | None = None
     loss_backend: Literal["auto", "torch", "triton", "liger"] = "auto"
@@ -67,6 +78,13 @@ class ModelSection(Section):
     def changes_config(self) -> bool:
         return bool(self.rope_scaling or self.config)
 
+    @property
+    def may_be_adapter(self) -> bool:
+        """Of a Hub name, only the Hub can tell."""
+        if os.path.isdir(self.name):
+            return os.path.isfile(os.path.join(self.name, "adapter_config.json"))
+        return self.name.count("/") == 1
+
     def parallelize_options(self) -> dict[str, Any]:
         names = {
             "loss_backend",
@@ -78,27 +96,6 @@ class ModelSection(Section):
             "keep_attention",
         }
         return self.model_dump(include=names)
-
-
-class DataSection(Section):
-    train: DataNames
-    eval: DataNames | None = None
-    train_split: str | None = None
-    eval_split: str | None = None
-    subset: str | None = None
-    revision: str | None = None
-    format: Literal["auto", "messages", "sharegpt", "alpaca", "completion", "text", "tokens", "files"] = "auto"
-    columns: Renames | None = None
-    max_length: Annotated[Count, Field(ge=2)] = 4096
-    packing: bool = True
-    overlong: Literal["refuse", "truncate", "split", "drop"] = "refuse"
-    skip_invalid: bool = False
-    chat_template: Path | None = None
-    reasoning: Literal["inline", "drop"] | None = None
-    cache_dir: Path | None = None
-    streaming: bool = False
-    buffer_tokens: Count = 4_000_000
-    workers: CountOrZero = 0
 
 
 class VisionSection(Section):
@@ -123,6 +120,11 @@ class LoRASection(Section):
     target_modules: Names | None = None
     modules_to_save: Names | None = None
     merge: bool = False
+    arguments: ConfigKeys | None = None
+
+
+class SFTSection(Section):
+    loss: Literal["nll", "dft"] = "nll"
 
 
 class RLSection(OnlineSettings):
@@ -135,7 +137,7 @@ class TrainSection(Section):
     max_steps: Count | None = None
     batch_size: Count = 1
     accumulation_steps: Count = 1
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
     offload_optimizer: bool = False
     learning_rate: Amount = default_learning_rate("sft", has_adapter=False)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -146,10 +148,17 @@ class TrainSection(Section):
     logging_steps: Count = 1
     report_to: Names | None = None
     eval_steps: Count | None = None
+    early_stopping: Count | None = None
     save_steps: CountOrZero = 500
     save_minutes: Amount = 30
     keep_checkpoints: Count = 2
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 42
+    arguments: ConfigKeys | None = None
+
+    @property
+    def optimizer_name(self) -> str:
+        """A value of `optimizer`, or of transformers' `optim`."""
+        return str((self.arguments or {}).get("optim") or self.optimizer).strip().lower()
 
     @property
     def minutes_between_saves(self) -> float:
@@ -163,6 +172,8 @@ class Recipe(Section):
     sp: Count = 1
     pp: Count = 1
     layer_ranges: Ranges | None = None
+    sharding: Sharding | None = None
+    shard_size: Count | None = None
     output_dir: Path
     overwrite: bool = False
     resume: bool = True
@@ -171,12 +182,32 @@ class Recipe(Section):
     vision: VisionSection = VisionSection()
     moe: MoESection = MoESection()
     lora: LoRASection = LoRASection()
+    sft: SFTSection = SFTSection()
     dpo: DPOSettings = DPOSettings()
     reward: RewardSettings = RewardSettings()
     rl: RLSection = RLSection()
     grpo: GRPOSettings = GRPOSettings()
     ppo: PPOSettings = PPOSettings()
     train: TrainSection = TrainSection()
+    _adapter: Any = PrivateAttr(None)
+
+    @property
+    def adapter(self) -> Any:
+        """The saved adapter whose training goes on, once `continuing` has put its base in `model.name`."""
+        return self._adapter
+
+    def continuing(self, adapter: Any, model: ModelSection, lora: LoRASection) -> "Recipe":
+        """For a `model.name` that is an adapter: `model` names its base, and `lora` has its settings."""
+        recipe = self.model_copy(update={"model": model, "lora": lora})
+        recipe._adapter = adapter
+        return recipe.with_default_rate(default_learning_rate(self.method, has_adapter=True))
+
+    def lora_mistakes(self) -> Iterator[str]:
+        """Keys that need LoRA. Only a `model.name` that is known to be no adapter can show that it is off."""
+        if self.lora.rank is None and (given := self.lora.model_dump(exclude_defaults=True)):
+            yield f"lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it."
+        if self.lora.rank is None and self.model.quantization:
+            yield "model.quantization freezes the weights, so only an adapter can train. Set lora.rank, or remove it."
 
     @property
     def needs_reference_model(self) -> bool:
@@ -211,7 +242,7 @@ class Recipe(Section):
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     try:
-        return make_recipe(_read(path), overrides, str(path))
+        return make_recipe(read_settings(path), overrides, str(path))
     except RecipeError as error:
         raise RecipeError(one_line(str(error))) from None
 
@@ -251,18 +282,13 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> list[str
 def _clashes(recipe: Recipe) -> Iterator[str]:
     """Keys that are each valid, but not beside the others."""
     model, data, train = recipe.model, recipe.data, recipe.train
-    if train.eval_steps and not data.eval:
-        yield "train.eval_steps has nothing to evaluate. Set data.eval, or remove it."
-    if data.eval_split and not data.eval:
-        yield "data.eval_split has no dataset. Set data.eval, perhaps to that of data.train."
+    yield from data.mistakes(recipe.method)
+    if train.eval_steps and not data.has_held_out:
+        yield "train.eval_steps has nothing to evaluate. Set data.eval or data.eval_fraction, or remove it."
     if data.streaming and train.max_steps is None:
         yield "with data.streaming, the length of an epoch is unknown. Set train.max_steps."
-    if "buffer_tokens" in data.model_fields_set and not data.streaming:
-        yield "data.buffer_tokens is only for a stream. Set data.streaming, or remove it."
-    if len(set(names := list((data.columns or {}).values()))) < len(names):
-        yield "data.columns gives two columns the same name. Keep one of them."
-    if recipe.lora.rank is None and (given := recipe.lora.model_dump(exclude_defaults=True)):
-        yield f"lora.{next(iter(given))} is set, but LoRA is off. Set lora.rank, or remove it."
+    if not model.may_be_adapter:
+        yield from recipe.lora_mistakes()
     if train.mixed_precision == "fp16" and model.dtype != "float32":
         yield "train.mixed_precision fp16 scales fp32 gradients. Set model.dtype to float32."
     for key in ("offload_activations", "keep_attention"):
@@ -352,77 +378,3 @@ def _explain(error: Any) -> str:
         return f"{key} is a section. Give it keys, such as {inside[0]}."
     shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)
     return f"{key} is {shown}, but {broken_rule(error)}."
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise RecipeError(f"{path}: {error.strerror}. Give the path of a YAML recipe.") from None
-    if len(content) > MAX_BYTES:
-        raise RecipeError(f"{path}: it has more than {MAX_BYTES:,} bytes. Give the path of a YAML recipe.")
-    try:
-        _check_size(text := content.decode(json.detect_encoding(content)))
-        settings = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        raise RecipeError(f"{path}, {_where_and_why(error, text)}. Fix the YAML there.") from None
-    except (yaml.YAMLError, OverflowError, ValueError):
-        raise RecipeError(f"{path} cannot be read as YAML. Save it as plain UTF-8 text.") from None
-    if not isinstance(settings, dict):
-        raise RecipeError(f"{path} holds no keys. docs/recipes.md shows a recipe.")
-    return settings
-
-
-def _where_and_why(error: Any, text: str) -> str:
-    """What PyYAML cannot scan is quoted with the line before, which shows a tab or a no-break space in either."""
-    if not isinstance(error, yaml.scanner.ScannerError):
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    mark: Any = error.context_mark or error.problem_mark  # where the token starts
-    quoted = "\n".join(shortened(one, 80) for one in text.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
-    return f"line {mark.line + 1}: {error.problem} in {quoted!r}"
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would keep the last of two equal keys without a word."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _as_text(loader: _Loader, node: Any) -> str:
-    return loader.construct_scalar(node)
-
-
-def _true_false_or_text(loader: _Loader, node: Any) -> bool | str:
-    text = _as_text(loader, node)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-# Text is left for the key's own type to read. To PyYAML, 010 is eight, and neither no nor 2026-01-31 is a folder.
-_Loader.add_constructor("tag:yaml.org,2002:bool", _true_false_or_text)
-for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
-
-
-def _check_size(text: str) -> None:
-    """Before anything is built: a few lines of aliases can stand for billions of values."""
-    count = 0
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            sizes[event.anchor] = MAX_VALUES  # for an alias inside its own anchor
-            opened.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if count > MAX_VALUES or len(opened) > MAX_NESTING:
-            problem = f"it has more than {MAX_VALUES:,} values with its aliases written out, or {MAX_NESTING} levels"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

@@ -38,6 +38,14 @@ def _split_at_commas(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value
 
 
+def _split_if_listed(value: Any) -> Any:
+    """For texts that may hold brackets and spaces. `[PAD]` is one, and an override gives several as `[a, b]`."""
+    if not isinstance(value, str):
+        return value
+    is_list = value.startswith("[") and value.endswith("]") and ("," in value or value[1] in "'\"<*[")
+    return [text.strip().strip("'\"") for text in value[1:-1].split(",")] if is_list else [value]
+
+
 def _one_or_several(value: Any) -> Any:
     """An override gives a list as `[a, b]`."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
@@ -87,10 +95,13 @@ def _by_path(value: Any) -> Any:
 
 
 RopeScaling = Annotated[Literal["yarn", "linear", "dynamic"], BeforeValidator(_in_lower_case)]
+Quantization = Annotated[Literal["nf4", "int8"], BeforeValidator(_in_lower_case)]
+Sharding = Annotated[Literal["ddp", "fsdp2", "hsdp", "zero1", "zero2", "zero3"], BeforeValidator(_in_lower_case)]
 ConfigKeys = Annotated[dict[str, Any], BeforeValidator(_by_path)]
 DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
+Texts = Annotated[list[str], BeforeValidator(_split_if_listed), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**63)]
 CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
 Ranges = Annotated[list[tuple[CountOrZero, CountOrZero]], BeforeValidator(_ranges)]

@@ -13,7 +13,7 @@ from seqshard.patches.liger import apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, parallelize
 from seqshard.patches.structure import auto_class_of, transformers_model
 from seqshard.pretrained import from_pretrained
-from seqshard.recipe.model import freeze_and_adapt
+from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.schema import ModelSection, Recipe
 from seqshard.verification.tiny import random_model, randomise
 

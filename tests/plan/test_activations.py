@@ -11,7 +11,7 @@ from seqshard.plan.choices import Choice, Groups
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
-from seqshard.recipe.model import freeze_and_adapt
+from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.schema import make_recipe
 from tests.support.cases import exhaustive_except
 from tests.support.memory_options import LiveBytes

@@ -27,7 +27,8 @@ from seqshard.data.document import Document
 from seqshard.data.packing import Steps, pack, shuffled_steps
 from seqshard.data.stream import Window, stream_rows
 from seqshard.recipe.data import Inputs
-from seqshard.recipe.schema import DataSection, make_recipe
+from seqshard.recipe.data_keys import DataSection
+from seqshard.recipe.schema import make_recipe
 
 MAX_LENGTH = 4096
 # In this order, so that the second finds the first one's cache.
