@@ -1,10 +1,12 @@
 """The kinds of value that a setting may have, and the base of a section of settings."""
 
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 GPUS_PER_NODE = 8
@@ -15,6 +17,25 @@ _RULES = {"path_type": "should be a path", "int_parsing_size": "should be a smal
 _RANGE = r"([0-9]{1,9})\s*[:,]\s*([0-9]{1,9})"
 # The surrogates above these stand for the bytes of a file name that is not UTF-8.
 _IN_NO_NAME = re.compile("[\x00-\x1f\ud800-\udc7f\udd00-\udfff]")
+
+
+def parsed(value: Any) -> Any:
+    """For a setting that no key gives a type: text that spells a number, a switch, a list or a mapping becomes one."""
+    if isinstance(value, list):
+        return [parsed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: parsed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value[:1] + value[-1:] in ("[]", "{}"):
+        with suppress(yaml.YAMLError, RecursionError):
+            if "&" not in value:  # with aliases, a line can stand for billions of values
+                return parsed(yaml.load(value, yaml.BaseLoader))
+    for number in (int, float):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(result := number(value)):
+                return result
+    return {**SWITCHES, "null": None}.get(value.lower(), value)
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -86,7 +107,7 @@ def _in_lower_case(value: Any) -> Any:
 def _by_path(value: Any) -> Any:
     """`{a: {b: 1}}` and `{a.b: 1}` are the same."""
     if not isinstance(value, dict):
-        raise ValueError("should have keys under it, which an override names as in model.config.KEY=VALUE")
+        raise ValueError("should have keys under it, which an override adds after a dot")
     paths: dict[str, Any] = {}
     for key, inner in value.items():
         is_section = isinstance(inner, dict) and inner
