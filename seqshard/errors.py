@@ -1,10 +1,13 @@
 """The errors that seqshard raises in place of a wrong result, and what makes their messages short and safe to print."""
 
 import re
+from collections.abc import Sequence
 
 BAD_INPUT = 2
 """The command line's exit status for what the user can fix in a recipe, the data or the output folder."""
-_MESSAGE_WIDTH = 900
+BULLET = " • "
+"""Before each of several mistakes in one message. The command line starts a new line there."""
+_MESSAGE_WIDTH, _MOST_LISTED = 900, 20
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot) allocate memory|_ALLOC_FAILED", re.IGNORECASE)
 _WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\nseqshard[\w.]+Error: ", re.DOTALL)
 
@@ -69,6 +72,15 @@ def one_line(message: str) -> str:
     """Control characters are escaped. Of a long message, the start has the place and the end the remedy."""
     characters = shortened(message, _MESSAGE_WIDTH)
     return shortened("".join(one if one.isprintable() else ascii(one)[1:-1] for one in characters), _MESSAGE_WIDTH)
+
+
+def listed(mistakes: Sequence[str], owner: str) -> str:
+    """One line for all the mistakes of `owner`, such as a file."""
+    if len(mistakes) == 1:
+        return one_line(f"{owner}: {mistakes[0]}")
+    shown = [one_line(mistake) for mistake in mistakes[:_MOST_LISTED]]
+    more = [f"And {len(mistakes) - len(shown):,} more."] if mistakes[_MOST_LISTED:] else []
+    return BULLET.join([one_line(f"{owner} has {len(mistakes):,} mistakes:"), *shown, *more])
 
 
 def without_worker_traceback(message: str) -> str:

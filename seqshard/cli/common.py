@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from seqshard.errors import BAD_INPUT
+from seqshard.errors import BAD_INPUT, BULLET
 
 
 def report(message: str) -> int:
-    """Print a user's mistake as one line, and give the exit status for it."""
-    print("seqshard:", *message.splitlines(), file=sys.stderr, flush=True)
+    """Print a user's mistake as one line, or several as a list, and give the exit status for it."""
+    print("seqshard:", " ".join(message.splitlines()).replace(BULLET, f"\n {BULLET}"), file=sys.stderr, flush=True)
     return BAD_INPUT
 
 

@@ -16,7 +16,7 @@ import typer
 from seqshard.cli.common import quick_imports, report
 from seqshard.errors import BAD_INPUT, RecipeError
 from seqshard.plan.choices import KEYS
-from seqshard.recipe.schema import load_recipe
+from seqshard.recipe.schema import Recipe, load_recipe
 
 _SECONDS_TO_EXIT = 20
 # From SIGTERM to SIGKILL. torch's 30 seconds would not cover a long step and a save.
@@ -39,12 +39,21 @@ def train(
     if "WORLD_SIZE" not in os.environ:
         # Each rank reads the recipe too, but only after the seconds that importing torch takes.
         try:
-            load_recipe(recipe, overrides).check_world_size(ranks or 1)
+            with quick_imports():
+                _check(load_recipe(recipe, overrides), ranks or 1)
         except RecipeError as error:
             raise typer.Exit(report(str(error))) from None
         if ranks is not None and ranks > 1:
             raise typer.Exit(_launch(["train", "--", str(recipe), *overrides], ranks))
     raise typer.Exit(_train_on_this_rank(recipe, overrides, ranks))
+
+
+def _check(recipe: Recipe, ranks: int) -> None:
+    recipe.check_world_size(ranks)
+    if recipe.train.arguments or recipe.lora.arguments or recipe.train.report_to:
+        from seqshard.recipe.training_args import check_arguments
+
+        check_arguments(recipe)
 
 
 def _launch(arguments: list[str], ranks: int) -> int:
@@ -110,6 +119,8 @@ def _train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> 
         world = init_mesh()
     except ValueError as error:
         return report(str(error))
+    if world.device.type == "cpu":  # accelerate imports DeepSpeed if it is installed, which would warn of that
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     status = 0
     try:
         with watched(partial(plan_command, world.device)) as watch:

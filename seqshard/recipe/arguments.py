@@ -1,19 +1,19 @@
 """A recipe's `train.arguments` and `lora.arguments`, read by the types of the classes that they are passed to."""
 
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
 from enum import Enum
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from seqshard.errors import RecipeError, shortened
-from seqshard.recipe.schema import Recipe
+from seqshard.errors import RecipeError, listed, shortened
 from seqshard.recipe.spelling import LORA_KEYS, TRAIN_KEYS
 from seqshard.trainer.fields import broken_rule, parsed
+
+if TYPE_CHECKING:
+    from seqshard.recipe.schema import Recipe
 
 _NO_EFFECT = "It has no effect in a recipe. Remove it."
 _TRAIN_REFUSALS = {
@@ -39,47 +39,38 @@ _LORA_REFUSALS = dict.fromkeys(
     ("auto_mapping", "fan_in_fan_out", "inference_mode", "peft_type", "peft_version", "task_type"),
     "It follows from the model and the method. Remove it.",
 )
-# Their annotations admit any text, or a pattern that no type can state.
+# Their annotations admit any text.
 _CHOICES = {"lr_scheduler_type": "SchedulerType", "optim": "OptimizerNames", "save_strategy": "SaveStrategy"}
 _CHOICES |= {"eval_strategy": "IntervalStrategy", "logging_strategy": "IntervalStrategy", "hub_strategy": "HubStrategy"}
-_FAST_PISSA = re.compile(r"pissa_niter_[0-9]+")
 
 
-def train_arguments(recipe: Recipe) -> dict[str, Any]:
+def train_arguments(recipe: "Recipe") -> dict[str, Any]:
     """Keywords of `TrainingArguments`, and `optim="muon"`."""
-    return _or_raise(*_train_arguments(recipe))
+    return _or_raise(*read_arguments("train", recipe.train.arguments))
 
 
-def lora_arguments(recipe: Recipe) -> dict[str, Any]:
+def lora_arguments(recipe: "Recipe") -> dict[str, Any]:
     """Keywords of `LoraConfig`."""
-    return _or_raise(*_lora_arguments(recipe))
+    return _or_raise(*read_arguments("lora", recipe.lora.arguments))
 
 
-def argument_mistakes(recipe: Recipe) -> list[str]:
-    """Of each argument by itself. transformers and PEFT are imported only if there are any for them."""
-    return [*_train_arguments(recipe)[1], *_lora_arguments(recipe)[1]]
+def read_arguments(section: str, given: dict[str, Any] | None) -> tuple[dict[str, Any], list[str]]:
+    """The good arguments, and the mistakes in the others. A library is imported only if there are any for it."""
+    if not given:
+        return {}, []
+    if section == "lora":
+        from peft import LoraConfig
+
+        return _read("lora.arguments", given, LoraConfig, LORA_KEYS, _LORA_REFUSALS)
+    from transformers import TrainingArguments
+
+    return _read("train.arguments", given, TrainingArguments, TRAIN_KEYS, _TRAIN_REFUSALS)
 
 
 def _or_raise(arguments: dict[str, Any], mistakes: list[str]) -> dict[str, Any]:
     if mistakes:
-        raise RecipeError(" ".join(mistakes))
+        raise RecipeError(listed(mistakes, "The recipe"))
     return arguments
-
-
-def _train_arguments(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
-    if not recipe.train.arguments:
-        return {}, []
-    from transformers import TrainingArguments
-
-    return _read("train.arguments", recipe.train.arguments, TrainingArguments, TRAIN_KEYS, _TRAIN_REFUSALS)
-
-
-def _lora_arguments(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
-    if not recipe.lora.arguments:
-        return {}, []
-    from peft import LoraConfig
-
-    return _read("lora.arguments", recipe.lora.arguments, LoraConfig, LORA_KEYS, _LORA_REFUSALS)
 
 
 def _read(
@@ -95,7 +86,9 @@ def _read(
         elif name in refusals:
             mistakes.append(f"{section}.{name} is refused. {refusals[name]}")
         elif name not in kinds:
-            near = [keys.get(one, f"{section}.{one}") for one in get_close_matches(name, kinds.keys() - refusals, 1)]
+            near = [
+                keys.get(one, f"{section}.{one}") for one in get_close_matches(name, kinds.keys() - refusals, 1, 0.7)
+            ]
             hint = f"Did you mean {near[0]}?" if near else "Remove it."
             hint = f"Set {section}.warmup_steps to the ratio." if name == "warmup_ratio" else hint
             mistakes.append(f"{section}.{name} is no argument of {owner.__name__}. {hint}")
@@ -125,8 +118,7 @@ def _typed(name: str, given: Any, kind: Any) -> Any:
     """A recipe's numbers are text, and so is all that the command line gives."""
     if name in _CHOICES:
         return _chosen(name, given)
-    if name == "init_lora_weights" and _FAST_PISSA.fullmatch(str(given)):
-        return given
+    kind = bool | str if name == "init_lora_weights" else kind  # its annotation has a pattern among the words
     adapter, rules = TypeAdapter(kind), list[str]()
     for value in _readings(name, given):
         try:
@@ -143,11 +135,10 @@ def _readings(name: str, given: Any) -> Iterator[Any]:
     if name == "optim_args" and isinstance(value, dict):
         yield ",".join(f"{key}={one}" for key, one in value.items())
     yield value
-    if isinstance(value, list | dict):
-        with suppress(TypeError):
-            yield [str(one) for one in value[:]]  # type: ignore[index]
-    else:
-        yield from (str(given) if isinstance(given, bool) else given, [value], [given])
+    if isinstance(value, list):
+        yield [str(one) for one in value]
+    elif not isinstance(value, dict):
+        yield from (given, [value], [given])
 
 
 def _chosen(name: str, given: Any) -> str:

@@ -1,17 +1,21 @@
 """Build a recipe's trainer: one of those that a script would use, with the recipe's data, order and identity."""
 
-import os
 import sys
-from dataclasses import fields
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
-from transformers.integrations import get_available_reporting_integrations
+from transformers import (
+    EarlyStoppingCallback,
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+)
 
 from seqshard.data.digests import files_digest
 from seqshard.data.packing import Steps
@@ -24,10 +28,12 @@ from seqshard.patches.prefixes import noise_of
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
+from seqshard.recipe.arguments import train_arguments
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration import ORDER, READING
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.sharding import configure_sharding
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity
 from seqshard.trainer.dataloader import empty_batch
@@ -38,7 +44,6 @@ from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import RowExamples
 from seqshard.trainer.output.model_files import model_folder, weight_files
 from seqshard.trainer.sharding.master_weights import MasterWeights
-from seqshard.trainer.sharding.select import launcher_shards_weights
 from seqshard.trainer.trainer import CAPACITY, Trainer
 
 _TRAINERS: dict[str, type[Trainer]] = {
@@ -48,8 +53,6 @@ _TRAINERS: dict[str, type[Trainer]] = {
     "ppo": PPOTrainer,
     "grpo": GRPOTrainer,
 }
-_OPTIMIZERS = {"adamw": "adamw_torch_fused", "sgd": "sgd"}
-_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 _SOURCE = "the fingerprint of model.name"
 _PATHS = "the packing of a sample's paths, which follows model.share_prefixes and dropout,"
 # A checkpoint brings its own values of some of these, and the others would make it another run.
@@ -66,6 +69,13 @@ _FIXED_KEYS = (
     "train.warmup_steps",
     "train.weight_decay",
 )
+# The same, and unset in a checkpoint that does not name them.
+_FIXED_IF_SET = ("data.last_turn_only", "model.freeze", "model.quantization", "model.special_tokens")
+_FIXED_ARGUMENTS = (
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args", "optim_target_modules"),
+    *("lr_scheduler_kwargs", "lr_scheduler_type", "warmup_steps", "neftune_noise_alpha"),
+    *("greater_is_better", "metric_for_best_model"),
+)
 
 
 def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh, **options: Any) -> Trainer:
@@ -73,7 +83,8 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     train, regrouping = recipe.train, None
     if recipe.method == "sft":
         options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
-        if (cause := _why_unshared(model := transformers_model(options["model"]))) is None:
+        options["loss_type"] = recipe.sft.loss
+        if (cause := _why_unshared(model := transformers_model(options["model"]), options["args"])) is None:
             regrouping = _regrouping(recipe, model, mesh)
         else:  # evaluation has no dropout
             inputs.separate_paths(cause, held_out_too=not recipe.model.share_prefixes)
@@ -83,6 +94,7 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
         options["_examples"] = RowExamples(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
     if recipe.is_online:
         options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
+    stopping = [EarlyStoppingCallback(train.early_stopping)] if train.early_stopping else []
     trainer = _TRAINERS[recipe.method](
         train_dataset=inputs.train_rows,
         eval_dataset=inputs.eval_rows,
@@ -90,16 +102,15 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
         train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps, regrouping),
         extra_logs=inputs.sample_logs,
         save_minutes=train.minutes_between_saves,
-        callbacks=[_OwnIntervals()],
+        callbacks=[_OwnIntervals(), _MetricCheck(), *stopping],
         **options,
     )
     checkpointer = trainer.checkpointer
     checkpointer.identity = _RecipeIdentity(trainer, recipe, inputs)
     checkpointer.saves_last_step, checkpointer.on_commit = False, _announce
-    if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
-        trainer.sharding.save_as(torch.float32)
-    if train.offload_optimizer:
-        trainer.sharding.offload_optimizer()
+    configure_sharding(trainer, recipe)
+    for stock in (ProgressCallback, PrinterCallback):
+        trainer.remove_callback(stock)
     if not trainer.sharding.is_sharded:
         _use_master_weights(trainer, train.offload_optimizer)
         # DDP would otherwise hold a second copy of all gradients.
@@ -107,68 +118,12 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     return trainer
 
 
-def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> TrainingArguments:
-    train = recipe.train
-    # Left alone, TrainingArguments takes the precision from the accelerate config.
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    precision = precision if train.mixed_precision == "auto" else train.mixed_precision.replace("none", "no")
-    if recipe.model.dtype == "bfloat16":
-        if precision == "fp16":
-            raise RecipeError("The accelerate config's fp16 scales fp32 gradients. Set model.dtype to float32.")
-        # That is how FSDP2 and ZeRO keep fp32 shards for the optimizer, and compute in bf16.
-        if launcher_shards_weights():
-            precision = "bf16"
-    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
-    available = ["none", *get_available_reporting_integrations()]
-    if absent := [name for name in train.report_to or () if name not in available]:
-        raise RecipeError(
-            f"train.report_to has {absent[0]}, which is not installed or not known to transformers. Install it, or "
-            f"choose from: {', '.join(available)}."
-        )
-    known = {field.name for field in fields(TrainingArguments)}
-    checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
-    arguments = TrainingArguments(
-        output_dir=str(recipe.output_dir),
-        use_cpu=mesh.device.type == "cpu",
-        num_train_epochs=train.epochs,
-        max_steps=train.max_steps or -1,
-        per_device_train_batch_size=train.batch_size,
-        per_device_eval_batch_size=train.batch_size,
-        gradient_accumulation_steps=train.accumulation_steps,
-        optim=_OPTIMIZERS[train.optimizer],
-        learning_rate=train.learning_rate,
-        lr_scheduler_type=_SCHEDULES[train.schedule],
-        warmup_steps=train.warmup_steps,
-        weight_decay=train.weight_decay,
-        max_grad_norm=train.max_grad_norm,
-        logging_steps=train.logging_steps,
-        report_to=train.report_to or "none",
-        logging_nan_inf_filter=False,  # it would wait for each batch's loss
-        eval_strategy="steps" if train.eval_steps else "no",
-        eval_steps=train.eval_steps,
-        save_strategy="steps" if train.save_steps or train.minutes_between_saves else "no",
-        save_steps=train.save_steps,
-        save_total_limit=train.keep_checkpoints,
-        seed=train.seed,
-        remove_unused_columns=False,
-        dataloader_num_workers=recipe.data.workers,
-        ddp_find_unused_parameters=False,
-        use_liger_kernel=recipe.model.liger_layers,
-        torch_compile=recipe.model.compile_layers,
-        tf32=False if recipe.model.compile_layers else None,  # torch_compile would turn it on
-        # Trainer writes this into the config that it saves. No training forward builds a cache.
-        use_cache=getattr(config, "use_cache", True),
-        **{checkpointing: recipe.model.activation_checkpointing},
-    )
-    # A single rank uses one GPU, however many it sees.
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    return arguments
-
-
-def _why_unshared(model: PreTrainedModel) -> str | None:
+def _why_unshared(model: PreTrainedModel, args: TrainingArguments) -> str | None:
     """None if the training forwards will compute common prefixes once."""
     if not patch_of(model).share_prefixes:
         return "model.share_prefixes is false"
+    if args.neftune_noise_alpha:
+        return "NEFTune is on"
     with full_structure(model):  # so that each stage sees the others' dropout
         was_training = model.training
         rate = noise_of(model.train())
@@ -209,19 +164,44 @@ class _OwnIntervals(TrainerCallback):
         state.compute_steps(args, state.max_steps)
 
 
+class _MetricCheck(TrainerCallback):
+    """Trainer would raise a KeyError, and only after the first steps."""
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        known = [name.removeprefix("eval_") for name in kwargs["metrics"] if name.startswith("eval_")]
+        if (name := args.metric_for_best_model) and name.removeprefix("eval_") not in known:
+            known = [one for one in known if not one.endswith(("runtime", "_per_second"))]
+            raise RecipeError(
+                f"train.arguments.metric_for_best_model is {name}, but an evaluation gives only {', '.join(known)}. "
+                "Choose one of those."
+            )
+
+
 class _RecipeIdentity(RunIdentity):
     """By the recipe's keys, and by a fingerprint that covers all of the data."""
 
     def __init__(self, trainer: Trainer, recipe: Recipe, inputs: Inputs) -> None:
         super().__init__(trainer, trainer.mesh)
-        self._recipe, self._inputs, self._sources = recipe, inputs, _source_fingerprints(recipe.model.name)
+        self._recipe, self._inputs = recipe, inputs
+        self._sources = _source_fingerprints(recipe.model.name, recipe.model.revision)
 
     def order(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
+        keys |= self._optional_keys()
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
         keys |= {READING: self._inputs.reading_version}
         return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
+
+    def _optional_keys(self) -> dict[str, Any]:
+        recipe, given = self._recipe, train_arguments(self._recipe)
+        keys = {key: attrgetter(key)(recipe) or None for key in _FIXED_IF_SET}
+        keys |= {"sft.loss": None if recipe.sft.loss == "nll" else recipe.sft.loss}
+        keys |= {"the fingerprint of the adapter in model.name": recipe.adapter and recipe.adapter.fingerprint()}
+        return keys | {f"train.arguments.{name}": given.get(name) for name in _FIXED_ARGUMENTS}
+
+    def _difference(self, saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+        return super()._difference(dict.fromkeys(self._optional_keys()) | saved, ours)
 
     def moot_order(self) -> set[str]:
         return set() if self._inputs.has_forks else {_PATHS}
@@ -244,16 +224,18 @@ class _RecipeIdentity(RunIdentity):
         saved, restore = checkpoint.manifest["run"].get(_SOURCE, ""), "Restore it"
         name, _, commit = saved.partition("@")
         if name == self._recipe.model.name and saved not in self._sources:
-            restore = f"Set model.name to the folder that `hf download {name} --revision {commit}` prints"
+            adapter = self._recipe.adapter
+            key = f"revision in the adapter_config.json of {adapter.name}" if adapter else "model.revision"
+            restore = f"Set {key} to {commit}"
         return f"{restore}, or start anew with resume=false overwrite=true or in another output_dir."
 
 
-def _source_fingerprints(name: str) -> list[str]:
+def _source_fingerprints(name: str, revision: str | None) -> list[str]:
     """A Hub name and its commit, or a digest of the ends of a folder's weight files, wherever that folder is.
 
     The first is the one to save. The others may have been saved for the same model.
     """
-    folder = model_folder(name)
+    folder = model_folder(name, revision)
     if not Path(name).is_dir():
         return [f"{name}@{folder and folder.name}", f"{name}@None"]
     digest = files_digest(weight_files(Path(name)))

@@ -1,5 +1,6 @@
 """A recipe's run, from loading to the saved model."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -12,9 +13,10 @@ from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.rope import position_limit
+from seqshard.patches.state import shadowed
 from seqshard.recipe.adapter import freeze_and_adapt, save_merged
 from seqshard.recipe.architecture import load_pretrained, read_architecture
-from seqshard.recipe.build import build_trainer, training_arguments
+from seqshard.recipe.build import build_trainer
 from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank
 from seqshard.recipe.migration import migrate
 from seqshard.recipe.model import (
@@ -25,7 +27,13 @@ from seqshard.recipe.model import (
     match_first_rank,
 )
 from seqshard.recipe.output_folder import MERGED, OutputFolder
+from seqshard.recipe.progress import Progress
+from seqshard.recipe.publish import create_repository, push
+from seqshard.recipe.quantization import check_bitsandbytes
+from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.sharding import sharding_environment
+from seqshard.recipe.training_args import check_arguments, training_arguments
 from seqshard.trainer.context_length import has_rope
 from seqshard.trainer.export import adapter_base
 from seqshard.trainer.export.configs import TrainedOn
@@ -40,19 +48,25 @@ class FineTuning:
     """Construction does all that a user's mistake can make fail, and then raises on every rank."""
 
     def __init__(self, recipe: Recipe, mesh: Mesh) -> None:
+        with raise_on_all_ranks(RecipeError):
+            recipe = resolve_adapter(recipe)
         self.recipe, self.mesh = recipe, mesh
         self._is_first_rank = mesh.dp_rank == mesh.sp_rank == mesh.pp_rank == 0
-        if not self._is_first_rank:
+        if not self._is_first_rank or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self._output = OutputFolder(recipe)
-        with self._output.released_on_error():
+        with self._output.released_on_error(), sharding_environment(recipe):
             self._set_up(recipe, mesh)
 
     def _set_up(self, recipe: Recipe, mesh: Mesh) -> None:
         with raise_on_all_ranks(RecipeError):
+            check_arguments(recipe)
             check_loss_backend(recipe, mesh.device)
             self._auto_class, config, vision = read_architecture(recipe)
+            check_bitsandbytes(recipe, config)
             frozen = FrozenModels(recipe)
+            if self._is_first_rank:
+                create_repository(recipe)
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
             if (checkpoint := self._output.checkpoint) is None:
@@ -73,7 +87,7 @@ class FineTuning:
             match_first_rank(loaded)
         with raise_on_all_ranks(RecipeError):
             decoder = registered_family(model).decoder(model)
-            self.inputs.check_tokens(config.get_text_config().vocab_size, learned := position_limit(decoder))
+            self.inputs.check_tokens(model.config.get_text_config().vocab_size, learned := position_limit(decoder))
             if checks_context and learned is None and not has_rope(config):
                 self.inputs.check_context(config)
             self._check_checkpointing(model)
@@ -91,6 +105,11 @@ class FineTuning:
                 raise
             except ValueError as error:  # settings that the launcher or this machine rule out
                 raise RecipeError(str(error)) from None
+        self._headline = "reward" if recipe.is_online else "loss"
+        held_out = self.trainer.eval_dataset
+        self._sources = list(held_out) if isinstance(held_out, dict) else []
+        self._progress = Progress(self._sources, self._headline)
+        self.trainer.add_callback(self._progress)
         if recipe.model.changes_config and recipe.lora.rank is not None:
             self.trainer.checkpointer.exporter.configs.adapter_base_config = load_pretrained(AutoConfig, recipe)
 
@@ -116,28 +135,37 @@ class FineTuning:
     def run(self) -> None:
         try:
             self.inputs.check_same_on_all_ranks()
-            self._train()
+            with sharding_environment(self.recipe):
+                self._train()
             self.inputs.remove_stored_media()
+            if self.trainer.args.push_to_hub:
+                self._on_first_rank(lambda: self._say(f"Pushed: {push(self.trainer, self._output.path)}"))
         finally:
             self._output.release()
-            # After an error a progress bar is still open, and the message would join its line.
-            for callback in self.trainer.callback_handler.callbacks:
-                for name in ("prediction_bar", "training_bar"):
-                    if (bar := getattr(callback, name, None)) is not None:
-                        bar.close()
+            self._progress.close()
 
     def _train(self) -> None:
         trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
         if (checkpoint := self._output.checkpoint) is None:
             self._on_first_rank(self._output.clear_checkpoints)
         self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, {mesh}, with {trainer.sharding}")
+        if (adapter := self.recipe.adapter) is not None:
+            keys = self.recipe.model
+            self._say(
+                f"The adapter {adapter.name} trains on, over {keys.name}"
+                + f" in {keys.quantization}" * bool(keys.quantization)
+            )
         if checkpoint is not None:
             self._say(f"Resuming from {checkpoint.path}")
-        trainer.args.eval_on_start = evaluates and checkpoint is None
+        trainer.args.eval_on_start &= checkpoint is None
+        transformers.logging.disable_progress_bar()  # each save would have one
+        configs, is_pushing = trainer.checkpointer.exporter.configs, trainer.args.push_to_hub
         with sigterm_held():
             trainer.train(checkpoint)
-            # First, so that a failure in what follows loses no training.
-            trainer.save_model()
+            self._say_which_step()
+            # First, so that a failure in what follows loses no training. The push comes last.
+            with shadowed(trainer.args, "push_to_hub", False), shadowed(configs, "is_pushing", is_pushing):
+                trainer.save_model()
             self._on_first_rank(
                 self._output.finish, trainer.save_state, partial(adapter_base.remove_unused, self._output.path)
             )
@@ -153,13 +181,26 @@ class FineTuning:
             for job in jobs if self._is_first_rank else ():
                 job()
 
+    def _saved_step(self) -> int:
+        state = self.trainer.state
+        is_best = self.trainer.args.load_best_model_at_end and state.best_model_checkpoint
+        return state.best_global_step if is_best else state.global_step
+
+    def _say_which_step(self) -> None:
+        state, metric = self.trainer.state, self.trainer.args.metric_for_best_model
+        if (patience := self.recipe.train.early_stopping) and state.global_step < state.max_steps:
+            self._say(f"Stopped early, as the held-out {metric} has not improved in {patience} evaluation(s)")
+        if self._saved_step() != state.global_step:
+            self._say(f"Saving step {self._saved_step()}, whose held-out {metric} is the best")
+
     def _evaluate(self) -> None:
-        state, name = self.trainer.state, "reward" if self.recipe.is_online else "loss"
-        key = f"eval_{name}"
-        values = {entry["step"]: entry[key] for entry in state.log_history if key in entry}
-        after = values[state.global_step] if state.global_step in values else self.trainer.evaluate()[key]
-        before = f"{values[0]:.4f} before, " if 0 in values else ""
-        self._say(f"Held-out {name}: {before}{after:.4f} after")
+        key, history = f"eval_{self._headline}", self.trainer.state.log_history
+        by_step = {entry["step"]: entry for entry in history if key in entry}
+        after = by_step.get(self._saved_step()) or self.trainer.evaluate()
+        keys = {"": key} | {f" of {source}": f"eval_{source}_{self._headline}" for source in self._sources}
+        for part, name in keys.items():
+            before = f"{by_step[0][name]:.4f} before, " if name in by_step.get(0, ()) else ""
+            self._say(f"Held-out {self._headline}{part}: {before}{after[name]:.4f} after")
 
     def _merge(self) -> None:
         merged = self._output.path / MERGED

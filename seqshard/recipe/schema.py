@@ -3,17 +3,17 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
-from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
-from seqshard.errors import RecipeError, one_line
+from seqshard.errors import RecipeError, listed, one_line
 from seqshard.mixers.attention.options import ExchangeName, KernelName
 from seqshard.parallel.layer_ranges import given_ranges
+from seqshard.recipe.arguments import read_arguments
 from seqshard.recipe.data_keys import DataSection
+from seqshard.recipe.mistakes import key_mistakes
 from seqshard.recipe.yaml_file import read_settings
 from seqshard.trainer.fields import (
     Amount,
@@ -29,7 +29,7 @@ from seqshard.trainer.fields import (
     Sharding,
     SwitchOrShare,
     Texts,
-    broken_rule,
+    by_path,
 )
 from seqshard.trainer.methods.settings import (
     DPOSettings,
@@ -50,7 +50,6 @@ _SECTION_METHODS = {
     "ppo": ["ppo"],
 }
 _AUX_LOSS_KEYS = {"output_router_logits", "router_aux_loss_coef"}
-_EXPERT_PARALLEL_KEY = re.compile(r"(^|\.)ep(_size)?($|\.)|expert_(model_)?parallel")
 
 
 class ModelSection(Section):
@@ -238,30 +237,35 @@ class Recipe(Section):
                 f"The world size is {world_size}, which {wanted} does not divide. Launch a multiple of "
                 f"{ranks} ranks (seqshard train RECIPE --ranks {ranks}), or change {keys}."
             )
+        if world_size % (self.shard_size or 1):
+            raise RecipeError(
+                f"The world size is {world_size}, which shard_size={self.shard_size} does not divide. Launch a "
+                "multiple of it, or change it."
+            )
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    try:
-        return make_recipe(read_settings(path), overrides, str(path))
-    except RecipeError as error:
-        raise RecipeError(one_line(str(error))) from None
+    return make_recipe(read_settings(path), overrides, str(path))
 
 
 def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -> Recipe:
-    """`path` is what an error calls the settings."""
-    settings = _in_lower_case(settings, path)
-    for override in overrides:
-        _override(settings, override)
+    """`path` is what an error calls the settings. It names all bad keys at once."""
+    try:
+        settings = _in_lower_case(settings, path)
+        for override in overrides:
+            _override(settings, override)
+    except RecipeError as error:
+        raise RecipeError(one_line(str(error))) from None
     if re.fullmatch(r"[0-9]{1,9}", version := str(settings.get("version"))) and int(version) > FORMAT_VERSION:
-        raise RecipeError(f"{path} is in recipe format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard.")
+        upgrade = f"{path} is in recipe format {version}, and this is {FORMAT_VERSION}. Upgrade seqshard."
+        raise RecipeError(one_line(upgrade))
     try:
         recipe = Recipe.model_validate(settings)
     except ValidationError as error:
-        # A misspelt key also shows up as a missing one, and the spelling is the cause.
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        raise RecipeError(f"{path}: {_explain(first)}") from None
-    if mistake := next(chain(_clashes(recipe), _method_mistakes(recipe)), None):
-        raise RecipeError(f"{path}: {mistake}")
+        mistakes = [*key_mistakes(error.errors(), recipe_keys()), *_argument_mistakes(settings)]
+        raise RecipeError(listed(mistakes, path)) from None
+    if mistakes := [*_argument_mistakes(settings), *_clashes(recipe), *_method_mistakes(recipe)]:
+        raise RecipeError(listed(mistakes, path))
     return recipe.with_default_rate(default_learning_rate(recipe.method, recipe.lora.rank is not None))
 
 
@@ -277,6 +281,12 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> list[str
         is_section = isinstance(inner, type) and issubclass(inner, BaseModel)
         keys += recipe_keys(inner, f"{name}.") if is_section else [prefix + name]  # type: ignore[arg-type]
     return keys
+
+
+def _argument_mistakes(settings: dict[str, Any]) -> Iterator[str]:
+    for section in ("train", "lora"):
+        if isinstance(keys := settings.get(section), dict) and isinstance(given := keys.get("arguments"), dict):
+            yield from read_arguments(section, by_path(given))[1]
 
 
 def _clashes(recipe: Recipe) -> Iterator[str]:
@@ -297,6 +307,10 @@ def _clashes(recipe: Recipe) -> Iterator[str]:
     overridden = {key.lower().rpartition(".")[2] for key in model.config or ()}
     if recipe.moe.balance_coefficient is not None and (clashing := sorted(overridden & _AUX_LOSS_KEYS)):
         yield f"moe.balance_coefficient takes the place of model.config's {clashing[0]}. Keep one."
+    if recipe.shard_size and recipe.sharding != "hsdp":
+        yield "shard_size is only for HSDP. Set sharding to hsdp, or remove it."
+    if recipe.pp > 1 and recipe.sharding not in (None, "ddp"):
+        yield f"sharding is {recipe.sharding}, but at pp > 1 a weight belongs to one stage. Set it to ddp, or pp to 1."
     if recipe.layer_ranges is not None:
         try:
             given_ranges(recipe.layer_ranges, recipe.pp)
@@ -339,10 +353,19 @@ def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[s
     for key, value in keys.items():
         if str(key).startswith("\xa0"):
             raise RecipeError(f"{path}: {key!r} is indented with a no-break space. Indent it with plain spaces.")
-        if (name := str(key).strip().lower()) in plain:
+        if (name := _lowered(section + str(key).strip()).removeprefix(section)) in plain:
             raise RecipeError(f"{path}: {section + name!r} is given twice, in different spellings. Keep one.")
-        plain[name] = _in_lower_case(value, path, f"{name}.") if isinstance(value, dict) and not section else value
+        has_keys = isinstance(value, dict) and (not section or (name == "arguments" and section.count(".") == 1))
+        plain[name] = _in_lower_case(value, path, f"{section}{name}.") if has_keys else value
     return plain
+
+
+def _lowered(key: str) -> str:
+    """The keys within an argument are names of modules or options, whose case counts."""
+    parts = key.split(".", 3)
+    if len(parts) > 3 and parts[1].lower() == "arguments":
+        return ".".join([*(part.lower() for part in parts[:3]), parts[3]])
+    return key.lower()
 
 
 def _override(settings: dict[str, Any], override: str) -> None:
@@ -350,31 +373,23 @@ def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, value = override.partition("=")
     if not equals or not key:
         raise RecipeError(f"{override!r} is not an override. Write key=value, as in train.learning_rate=1e-5.")
-    *sections, name = key.lower().split(".")
+    *sections, name = _lowered(key).split(".")
     for section in sections:
         if settings.get(section) is None:
             settings[section] = {}
         settings = settings[section]
         if not isinstance(settings, dict):
             raise RecipeError(f"{key} is no recipe key, because {section} is not a section. See docs/recipes.md.")
-    settings[name] = None if value in ("", "null") else value
+    if value == "null" and _has_plain_default(sections, name):
+        settings.pop(name, None)
+    else:
+        settings[name] = None if value in ("", "null") else value
 
 
-def _explain(error: Any) -> str:
-    key, given = ".".join(map(str, error["loc"])), error["input"]
-    if error["type"] == "extra_forbidden":
-        if isinstance(given, dict) and given:
-            key += f".{next(iter(given))}"
-        if _EXPERT_PARALLEL_KEY.search(key):
-            return f"{key} asks for expert parallelism, but in seqshard every rank runs all experts. Remove it."
-        keys = recipe_keys()
-        misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        near = misplaced or get_close_matches(key, keys, 1)
-        return f"{key!r} is no recipe key. " + (f"Did you mean {near[0]}?" if near else "See docs/recipes.md.")
-    inside = [known for known in recipe_keys() if known.startswith(f"{key}.")]
-    if error["type"] == "missing":
-        return f"{inside[0] if inside else key} is missing. Add it; see docs/recipes.md."
-    if inside:
-        return f"{key} is a section. Give it keys, such as {inside[0]}."
-    shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)
-    return f"{key} is {shown}, but {broken_rule(error)}."
+def _has_plain_default(sections: Sequence[str], name: str) -> bool:
+    """Whether this is a key for which null is no value of its own."""
+    if ".".join([*sections, name]) not in recipe_keys():
+        return False
+    owner: Any = Recipe.model_fields[sections[0]].annotation if sections else Recipe
+    field = owner.model_fields[name]
+    return not field.is_required() and type(None) not in get_args(field.annotation)

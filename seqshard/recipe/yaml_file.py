@@ -6,12 +6,25 @@ from typing import Any
 
 import yaml
 
-from seqshard.errors import RecipeError, shortened
+from seqshard.errors import RecipeError, one_line, shortened
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 20_000, 20
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return _read(path)
+    except RecipeError as error:
+        raise RecipeError(one_line(str(error))) from None
+
+
+def read_value(text: str) -> Any:
+    """Raises `yaml.YAMLError`."""
+    _check_size(text)
+    return yaml.load(text, _Loader)
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -20,8 +33,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise RecipeError(f"{path}: it has more than {MAX_BYTES:,} bytes. Give the path of a YAML recipe.")
     try:
-        _check_size(text := content.decode(json.detect_encoding(content)))
-        settings = yaml.load(text, _Loader)
+        settings = read_value(text := content.decode(json.detect_encoding(content)))
     except yaml.MarkedYAMLError as error:
         raise RecipeError(f"{path}, {_where_and_why(error, text)}. Fix the YAML there.") from None
     except (yaml.YAMLError, OverflowError, ValueError):

@@ -67,16 +67,6 @@ def _split_if_listed(value: Any) -> Any:
     return [text.strip().strip("'\"") for text in value[1:-1].split(",")] if is_list else [value]
 
 
-def _one_or_several(value: Any) -> Any:
-    """An override gives a list as `[a, b]`."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = [name.strip(" '\"") for name in value[1:-1].split(",")]
-    names = value if isinstance(value, list | tuple) else [value]
-    if not names or not all(isinstance(name, str | Path) and name for name in names):
-        raise ValueError("should be a path or a hub name, or a list of them")
-    return tuple(map(Path, names)) if len(names) > 1 else Path(names[0])
-
-
 def _pairs(value: Any) -> Any:
     """An override gives a mapping as `a:b,c:d`."""
     if not isinstance(value, str):
@@ -104,22 +94,21 @@ def _in_lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _by_path(value: Any) -> Any:
+def by_path(value: Any) -> Any:
     """`{a: {b: 1}}` and `{a.b: 1}` are the same."""
     if not isinstance(value, dict):
         raise ValueError("should have keys under it, which an override adds after a dot")
     paths: dict[str, Any] = {}
     for key, inner in value.items():
         is_section = isinstance(inner, dict) and inner
-        paths |= {f"{key}.{path}": one for path, one in _by_path(inner).items()} if is_section else {str(key): inner}
+        paths |= {f"{key}.{path}": one for path, one in by_path(inner).items()} if is_section else {str(key): inner}
     return paths
 
 
 RopeScaling = Annotated[Literal["yarn", "linear", "dynamic"], BeforeValidator(_in_lower_case)]
 Quantization = Annotated[Literal["nf4", "int8"], BeforeValidator(_in_lower_case)]
 Sharding = Annotated[Literal["ddp", "fsdp2", "hsdp", "zero1", "zero2", "zero3"], BeforeValidator(_in_lower_case)]
-ConfigKeys = Annotated[dict[str, Any], BeforeValidator(_by_path)]
-DataNames = Annotated[Path | tuple[Path, ...], BeforeValidator(_one_or_several)]
+ConfigKeys = Annotated[dict[str, Any], BeforeValidator(by_path)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
 Texts = Annotated[list[str], BeforeValidator(_split_if_listed), Field(min_length=1)]

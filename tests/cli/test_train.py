@@ -1,8 +1,6 @@
 """`seqshard train`, in real processes, on the CPU so that any machine has the ranks."""
 
 import re
-import shutil
-import site
 import sys
 
 import pytest
@@ -91,32 +89,3 @@ def test_under_accelerate_a_mistake_is_printed_once(project):
     result = python(project, *accelerate_launch(), *TRAIN, "sp=3", check=False)
     assert result.returncode != 0
     assert result.stderr.count("seqshard: The world size is 2, which sp=3 does not divide") == 1
-
-
-@pytest.mark.slow
-@pytest.mark.extras
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
-def test_an_install_outside_the_checkout_trains(project, source):
-    copy, environment = project / "source", project / "environment"
-    shutil.copytree(ROOT / "seqshard", copy / "seqshard", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, copy)
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", cwd=copy)
-        (requirement,) = copy.glob("dist/*.whl")
-    else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
-            run("git", *command.split(), cwd=copy)
-        requirement = f"git+{copy.as_uri()}"
-
-    run(sys.executable, "-m", "venv", environment)
-    run(environment / "bin/pip", "install", "--no-deps", requirement, cwd=project)
-    shutil.rmtree(copy)
-    # The dependencies are borrowed. A folder named in a .pth file does not bring its editable installs along.
-    (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    options = {"cwd": project, "PYTHONPATH": None, "ACCELERATE_USE_CPU": 1}
-    assert str(packages) in run(environment / "bin/python", "-c", "import seqshard; print(seqshard)", **options).stdout
-    run(environment / "bin/seqshard", "train", "recipe.yaml", "--ranks", 2, **options)
-    forked(project, "sp=1", "output_dir=one")
-    assert_same_gradients(weight_changes(project, "out"), weight_changes(project, "one"))

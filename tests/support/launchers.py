@@ -70,6 +70,8 @@ def assert_sharded(trainer, frozen=None):
     if os.environ.get("ACCELERATE_USE_FSDP"):
         assert all(isinstance(weight, DTensor) and weight.device_mesh.size() == ranks for weight in weights)
         held, whole = (sum(weight.numel() for weight in part) for part in (map(DTensor.to_local, weights), weights))
+        ranks = int(os.environ.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", ranks))
+        assert all(weight.device_mesh.shape[-1] == ranks for weight in weights)
     elif stage := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE"):
         zero = trainer.model_wrapped.optimizer
         if stage == "3":

@@ -4,6 +4,7 @@ from seqshard import CheckpointError
 from seqshard.errors import DataError, RecipeError
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import load_recipe
+from seqshard.recipe.sharding import sharding_environment
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.launchers import assert_sharded, launched, scale_down
@@ -45,5 +46,6 @@ def fine_tune(mesh, recipes, launcher=None, prepare=None):
             job.run()
         except (CheckpointError, DataError, RecipeError) as error:
             return str(error)
-        if launcher:
-            assert_sharded(job.trainer)
+        if launcher or (job.recipe.sharding and mesh.world_size > 1 and mesh.pp_size == 1):
+            with sharding_environment(job.recipe):
+                assert_sharded(job.trainer)

@@ -1,0 +1,223 @@
+"""A recipe's `TrainingArguments`, and the checks of them that need neither the model nor the other ranks."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from transformers import PreTrainedConfig, TrainingArguments, get_scheduler
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+from seqshard.errors import RecipeError, first_line, listed
+from seqshard.parallel.mesh import Mesh
+from seqshard.recipe.arguments import train_arguments
+from seqshard.recipe.lora_settings import check_lora_arguments, lora_config
+from seqshard.recipe.schema import Recipe
+from seqshard.trainer.sharding.select import launcher_shards_weights
+
+_OPTIMIZERS = {"adamw": "adamw_torch_fused", "muon": "adamw_torch_fused"}
+_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
+_TRACKER_PACKAGES = {"azure_ml": "azureml-core", "flyte": "flytekit", "kubeflow": "kubeflow"}
+"""Where the name is not the tracker's."""
+_LOWER_IS_BETTER = ("loss", "perplexity", "kl")
+_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+
+
+class _Unplaced(TrainingArguments):
+    """Constructing the stock class would choose a device, and join the other ranks."""
+
+    device = torch.device("cpu")
+
+
+def check_arguments(recipe: Recipe) -> None:
+    """Lets the libraries judge what is passed on to them."""
+    if mistakes := [*_tracker_mistakes(recipe), *_train_mistakes(recipe), *_lora_mistakes(recipe)]:
+        raise RecipeError(listed(mistakes, "The recipe"))
+
+
+def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> TrainingArguments:
+    train = recipe.train
+    # Left alone, TrainingArguments takes the precision from the accelerate config.
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    precision = precision if train.mixed_precision == "auto" else train.mixed_precision.replace("none", "no")
+    if recipe.model.dtype == "bfloat16":
+        if precision == "fp16":
+            raise RecipeError("The accelerate config's fp16 scales fp32 gradients. Set model.dtype to float32.")
+        # That is how FSDP2 and ZeRO keep fp32 shards for the optimizer, and compute in bf16.
+        if launcher_shards_weights():
+            precision = "bf16"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    arguments = TrainingArguments(
+        use_cpu=mesh.device.type == "cpu",
+        # Trainer writes this into the config that it saves. No training forward builds a cache.
+        use_cache=getattr(config, "use_cache", True),
+        **_keywords(recipe),
+    )
+    # A single rank uses one GPU, however many it sees.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+def _keywords(recipe: Recipe) -> dict[str, Any]:
+    train, given = recipe.train, train_arguments(recipe)
+    known = {field.name for field in fields(TrainingArguments)}
+    checkpointing = "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
+    keywords = {
+        "output_dir": str(recipe.output_dir),
+        "num_train_epochs": train.epochs,
+        "max_steps": train.max_steps or -1,
+        "per_device_train_batch_size": train.batch_size,
+        "per_device_eval_batch_size": train.batch_size,
+        "gradient_accumulation_steps": train.accumulation_steps,
+        "learning_rate": train.learning_rate,
+        "lr_scheduler_type": _SCHEDULES[train.schedule],
+        "warmup_steps": train.warmup_steps,
+        "weight_decay": train.weight_decay,
+        "max_grad_norm": train.max_grad_norm,
+        "logging_steps": train.logging_steps,
+        "report_to": train.report_to or "none",
+        "logging_nan_inf_filter": False,  # it would wait for each batch's loss
+        "eval_strategy": "steps" if train.eval_steps else "no",
+        "eval_steps": train.eval_steps,
+        "eval_on_start": recipe.data.has_held_out,
+        "save_strategy": "steps" if train.save_steps or train.minutes_between_saves else "no",
+        "save_steps": train.save_steps,
+        "save_total_limit": train.keep_checkpoints,
+        "hub_strategy": "end",
+        "seed": train.seed,
+        "remove_unused_columns": False,
+        "dataloader_num_workers": recipe.data.workers,
+        "ddp_find_unused_parameters": False,
+        "use_liger_kernel": recipe.model.liger_layers,
+        "torch_compile": recipe.model.compile_layers,
+        "tf32": False if recipe.model.compile_layers else None,  # torch_compile would turn it on
+        checkpointing: recipe.model.activation_checkpointing,
+    }
+    keywords |= _best_checkpoint(recipe, given) | given
+    return keywords | {"optim": _OPTIMIZERS.get(train.optimizer_name, train.optimizer_name)}
+
+
+def _best_checkpoint(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
+    """The defaults where evaluations are compared. Each then has a checkpoint, as any may turn out the best."""
+    loads_best = given.get("load_best_model_at_end", bool(recipe.train.early_stopping))
+    if not (loads_best or recipe.train.early_stopping or "metric_for_best_model" in given or _follows_metric(given)):
+        return {}
+    metric = given.get("metric_for_best_model", "reward" if recipe.is_online else "loss")
+    keywords = {"metric_for_best_model": metric, "greater_is_better": not metric.endswith(_LOWER_IS_BETTER)}
+    if loads_best:
+        keywords |= {"load_best_model_at_end": True, "save_strategy": given.get("eval_strategy", "steps")}
+        keywords |= {"save_steps": recipe.train.eval_steps or 0}
+    return keywords
+
+
+def _follows_metric(given: dict[str, Any]) -> bool:
+    return given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+
+
+def _tracker_mistakes(recipe: Recipe) -> Iterator[str]:
+    if not (names := recipe.train.report_to):
+        return
+    for name in sorted(set(names) - {"none", *get_available_reporting_integrations()}):
+        if name in INTEGRATION_TO_CALLBACK:
+            package = _TRACKER_PACKAGES.get(name, name)
+            yield f"train.report_to has {name}, which is not installed. Run `pip install {package}`."
+        elif near := get_close_matches(name.lower(), INTEGRATION_TO_CALLBACK, 1):
+            yield f"train.report_to has {name}, which transformers does not know. Did you mean {near[0]}?"
+        else:
+            known = ", ".join(sorted(INTEGRATION_TO_CALLBACK))
+            yield f"train.report_to has {name}, which transformers does not know. Choose from: {known}."
+    if "none" in names and len(names) > 1:
+        yield "train.report_to has none beside a tracker. Remove one of them."
+
+
+def _train_mistakes(recipe: Recipe) -> Iterator[str]:
+    given, keywords = train_arguments(recipe), _keywords(recipe)
+    if mistakes := [*_clashes(recipe, given), *_evaluation_mistakes(recipe, given, keywords)]:
+        yield from mistakes
+        return
+    try:
+        with patch_environment(ACCELERATE_USE_DEEPSPEED="false", ACCELERATE_USE_FSDP="false"):
+            args = _Unplaced(use_cpu=True, **keywords)
+    except (OSError, TypeError, ValueError) as error:
+        yield f"transformers refuses train.arguments ({first_line(error)}). Change them."
+        return
+    yield from _schedule_mistakes(args)
+
+
+def _clashes(recipe: Recipe, given: dict[str, Any]) -> Iterator[str]:
+    """Arguments that say more than a key can, and so may stand in its place, and those that depend on a key."""
+    train, model = recipe.train, recipe.model
+    keys = {"optim": "optimizer", "lr_scheduler_type": "schedule", "warmup_steps": "warmup_steps"}
+    keys |= {"eval_strategy": "eval_steps", "save_strategy": "save_steps", "logging_strategy": "logging_steps"}
+    for name, key in keys.items():
+        is_set = key in train.model_fields_set and getattr(train, key) is not None
+        if is_set and given.get(name, "steps") != "steps":
+            yield f"train.arguments.{name} clashes with train.{key}. Remove one, as with train.{key}=null."
+    if given.get("warmup_steps", 0) >= 1:
+        yield "train.arguments.warmup_steps is for a share of all steps, below 1. For a count, set train.warmup_steps."
+    needs = {
+        "_checkpointing_kwargs": ("model.activation_checkpointing", model.activation_checkpointing),
+        "torch_compile_": ("model.compile_layers", model.compile_layers),
+        "liger_kernel_": ("model.liger_layers", model.liger_layers),
+        "hub_": ("train.arguments.push_to_hub", given.get("push_to_hub")),
+    }
+    for part, (key, is_on) in needs.items():
+        for name in (name for name in given if part in name and not is_on):
+            yield f"train.arguments.{name} has no effect without {key}. Set that to true, or remove it."
+    if given.get("hub_strategy", "end") != "end":
+        yield (
+            "train.arguments.hub_strategy would put an unfinished model into output_dir, and the run could not "
+            "resume. Remove it, and the model is pushed at the end."
+        )
+    if given.get("neftune_noise_alpha") and recipe.method != "sft":
+        yield f"train.arguments.neftune_noise_alpha is for sft, but method is {recipe.method}. Remove it."
+
+
+def _evaluation_mistakes(recipe: Recipe, given: dict[str, Any], keywords: dict[str, Any]) -> Iterator[str]:
+    train = recipe.train
+    names = [name for name in given if "eval" in name and given[name] not in (False, "no")]
+    if names and not recipe.data.has_held_out:
+        yield f"train.arguments.{names[0]} has nothing to evaluate. Set data.eval or data.eval_fraction, or remove it."
+    if given.get("eval_strategy") == "steps" and not train.eval_steps:
+        yield "train.arguments.eval_strategy is steps, but not how many. Set train.eval_steps."
+    if "metric_for_best_model" not in keywords:
+        if "greater_is_better" in given:
+            yield "train.arguments.greater_is_better has no metric. Set metric_for_best_model beside it, or remove it."
+        return
+    comparing = ("load_best_model_at_end", "metric_for_best_model", "lr_scheduler_type")
+    key = next((f"train.arguments.{name}" for name in comparing if given.get(name)), "")
+    key = "train.early_stopping" if train.early_stopping else key
+    if keywords["eval_strategy"] == "no":
+        data = "" if recipe.data.has_held_out else ", and data.eval or data.eval_fraction"
+        yield f"{key} compares evaluations during training. Set train.eval_steps{data}."
+    elif keywords.get("load_best_model_at_end") and "save_steps" in train.model_fields_set:
+        if train.save_steps == train.eval_steps:
+            return
+        yield f"{key} needs a checkpoint at each evaluation, as any may be the best. Remove train.save_steps."
+
+
+def _schedule_mistakes(args: TrainingArguments) -> Iterator[str]:
+    name, options = args.lr_scheduler_type.value, args.lr_scheduler_kwargs
+    if args.warmup_steps and name in _WITHOUT_WARMUP:
+        yield f"train.arguments.lr_scheduler_type is {name}, which has no warmup. Remove warmup_steps."
+    if options and name in ("constant", "constant_with_warmup"):
+        yield "train.arguments.lr_scheduler_kwargs has no effect on a constant rate. Set lr_scheduler_type beside it."
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=args.learning_rate)
+    try:
+        scheduler = get_scheduler(name, optimizer, 1, 1000, options)
+        for rate_at in getattr(scheduler, "lr_lambdas", ()):  # most options are first used after the warmup
+            float(rate_at(999))
+    except (ArithmeticError, AssertionError, TypeError, ValueError) as error:
+        cause = first_line(error)
+        yield f"transformers cannot make the {name} schedule ({cause}). Change train.arguments.lr_scheduler_kwargs."
+
+
+def _lora_mistakes(recipe: Recipe) -> Iterator[str]:
+    try:
+        if given := check_lora_arguments(recipe):
+            lora_config(target_modules=["any"], **given)
+    except RecipeError as error:
+        yield str(error)
