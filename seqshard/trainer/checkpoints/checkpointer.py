@@ -30,6 +30,7 @@ from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_r
 from seqshard.patches.device_map import devices_of
 from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints import folders, integrity, training_state
+from seqshard.trainer.checkpoints.best import KeepBest
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import ModelIdentity, RunIdentity
 from seqshard.trainer.checkpoints.training_state import PieceReader, pieces_of, state_file, weights_among
@@ -72,7 +73,22 @@ class Checkpointer:
         """On rank 0: the run's identity, for its manifests."""
         self._saved_step, self._saved_at = 0, 0.0
         self._position = _DataPosition()
+        self._best: KeepBest | None = None
         trainer.add_callback(self._position)
+
+    def keep_best(self) -> None:
+        """If there is a `metric_for_best_model`: save each new best step, and let early stopping outlast a resume."""
+        if self._trainer.args.metric_for_best_model is not None:
+            self._best = KeepBest(self._trainer)
+            self._trainer.add_callback(self._best)
+
+    @property
+    def wants_this_step(self) -> bool:
+        """Of one that Trainer asks to save."""
+        state = self._trainer.state
+        return (
+            self.saves_last_step or state.global_step < state.max_steps or state.global_step == state.best_global_step
+        )
 
     @property
     def has_unsaved_steps(self) -> bool:
@@ -120,6 +136,8 @@ class Checkpointer:
     def start_in_data(self, epoch: int, batches: int) -> tuple[int, int]:
         """The first epoch, and the batches to skip in it. The arguments are Trainer's, which are wrong for a stream."""
         args, is_stream = self._trainer.args, not has_length(self._trainer.train_dataset)
+        if self._resume_best():
+            return self._trainer.state.num_train_epochs, 0
         if self.resumed is not None and is_stream and not args.ignore_data_skip:
             manifest = self.resumed.manifest
             epoch, batches = manifest["epoch"], manifest["steps_in_epoch"] * args.gradient_accumulation_steps
@@ -131,12 +149,17 @@ class Checkpointer:
         args, self._saved_step = self._trainer.args, self._trainer.state.global_step
         if self.resumed is not None:
             self._load(self.resumed, with_state=True)
+            if self._trainer.state.global_step >= max_steps:  # then there was no call of `start_in_data`
+                self._resume_best()
         with raise_on_all_ranks(CheckpointError):
             if args.should_save:
                 if args.save_strategy != "no" or self._save_minutes:
                     self.ownership.check_names_are_free(range(self._saved_step + 1, max_steps + 1))
                 self._set_aside(self.resumed.passed_over if self.resumed else ())
         self._saved_at = time.monotonic()
+
+    def _resume_best(self) -> bool:
+        return self._best is not None and self.resumed is not None and self._best.resume(self.resumed)
 
     def load_rng_state(self) -> None:
         if self.resumed is not None:
@@ -165,16 +188,17 @@ class Checkpointer:
                     "Resume with the same model, adapters and frozen parts."
                 )
             if with_state:
-                if (kind := type(sharding.stepper(optimizer)).__name__) != manifest["optimizer"]:
-                    raise CheckpointError(
-                        f"{checkpoint.path} holds the state of {manifest['optimizer']}, but this run uses {kind}. "
-                        "Resume with the same optimizer."
-                    )
+                for key, kind in self._optimizer_record().items():
+                    if manifest.get(key, kind) != kind:
+                        raise CheckpointError(
+                            f"{checkpoint.path} holds the state of {manifest[key]}, but this run uses {kind}. "
+                            "Resume with the same optimizer."
+                        )
                 training_state.set_schedule_state(optimizer, self._trainer.lr_scheduler, manifest["schedule"])
                 sharding.set_loss_scale(manifest["loss_scale"])
             with PieceReader.open(checkpoint.path, manifest["ranks"]) as reader:
-                for slot in sharding.slots(optimizer):
-                    reader.fill(slot, with_state)
+                for part in training_state.parts_of(sharding.slots(optimizer)):
+                    reader.fill(part, with_state)
             if with_state and self.method_state and (state := training_state.read_method_state(checkpoint.path)):
                 self.method_state.load_state_dict(state)
         sharding.slots_changed(optimizer)
@@ -266,10 +290,14 @@ class Checkpointer:
         return manifest | {
             "epoch": self._position.epoch,
             "steps_in_epoch": trainer.state.global_step - self._position.steps_before_epoch,
-            "optimizer": type(self._sharding.stepper(trainer.optimizer)).__name__,
+            **self._optimizer_record(),
             "schedule": training_state.schedule_state(trainer.optimizer, trainer.lr_scheduler),
             "loss_scale": self._sharding.loss_scale(),
         }
+
+    def _optimizer_record(self) -> dict[str, str]:
+        stepper = self._sharding.stepper(self._trainer.optimizer)
+        return {"optimizer": type(stepper).__name__, "optimizer_kind": training_state.optimizer_kind(stepper)}
 
     # Pruning, which spares other runs' checkpoints and this run's inputs.
 

@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from seqshard.errors import CheckpointError
+from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, UnshardedSteps
 from seqshard.trainer.sharding.base import Slot, Span
 
 WEIGHT = "weight"
@@ -41,13 +43,48 @@ def state_file(folder: Path, rank: int) -> Path:
     return folder / f"state-{rank:05d}.safetensors"
 
 
+@dataclass(frozen=True, eq=False)
+class Part(Slot):
+    """A slot as a checkpoint sees it. A weight and its state may be on different ranks, and then are two parts."""
+
+    key: Tensor | None = None
+    """In the optimizer's `state`. None if the state is in another part."""
+    has_weight: bool = True
+    """If not, `tensor` gives only the shape, dtype and device."""
+
+
+def parts_of(slots: Iterable[Slot]) -> Iterator[Part]:
+    for slot in slots:
+        optimizer, weight, spans = slot.optimizer, slot.tensor, slot.spans
+        if isinstance(optimizer, MasterWeights):
+            if (master := optimizer.masters.get(weight)) is not None:
+                yield Part(optimizer, master, spans, optimizer.has_owners or slot.is_saved_here, weight)
+        elif not isinstance(optimizer, UnshardedSteps):
+            yield Part(optimizer, weight, spans, slot.is_saved_here, weight)
+        elif not optimizer.has_owner(weight):
+            yield Part(optimizer, _local(weight), spans, slot.is_saved_here, weight)
+        else:
+            yield Part(optimizer, weight, spans, slot.is_saved_here)
+            if optimizer.owns(weight):
+                like = _local(weight).new_empty(()).expand(weight.shape)
+                yield Part(optimizer, like, [Span(spans[0].name, 0, 0, like.numel())], key=weight, has_weight=False)
+
+
+def optimizer_kind(optimizer: Any) -> str:
+    """Classes of one name, such as torch's and bitsandbytes' AdamW, keep other state."""
+    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
+    return f"{type(optimizer).__name__} of {type(optimizer).__module__.partition('.')[0]}" + f" in {bits} bits" * bool(
+        bits
+    )
+
+
 def pieces_of(slots: Iterable[Slot], with_state: bool) -> dict[str, Tensor]:
     pieces: dict[str, Tensor] = {}
-    for slot in slots:
+    for slot in parts_of(slots):
         if not slot.is_saved_here:
             continue
-        state = slot.optimizer.state.get(slot.tensor, {}) if with_state else {}
-        for field, value in {WEIGHT: slot.tensor, **state}.items():
+        state = slot.optimizer.state.get(slot.key, {}) if with_state and slot.key is not None else {}
+        for field, value in {WEIGHT: slot.tensor if slot.has_weight else None, **state}.items():
             if value is not None:
                 pieces |= dict(_piece(slot, span, field, value) for span in slot.spans)
     return pieces
@@ -83,14 +120,29 @@ def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]
         if not isinstance(value, DTensor):
             return key + "whole", value.detach().to("cpu", copy=True).contiguous()
     raise CheckpointError(
-        f"{type(slot.optimizer).__name__} keeps its {field!r} as a {type(value).__name__}, which a checkpoint cannot "
+        f"{type(_inner(slot)).__name__} keeps its {field!r} as a {type(value).__name__}, which a checkpoint cannot "
         "hold. Choose another optimizer, or set save_only_model=True."
     )
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def _inner(slot: Slot) -> Any:
+    return slot.optimizer.inner if isinstance(slot.optimizer, OwnedSteps) else slot.optimizer
+
+
+def _local(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _local(tensor).view(-1)
+
+
+def _new_state(slot: Slot, saved: torch.dtype) -> Tensor:
+    if make := getattr(_inner(slot), "get_state_buffer", None):  # bitsandbytes', which may be paged
+        buffer: Tensor = make(slot.tensor, saved)
+        return buffer
+    return torch.zeros_like(slot.tensor, dtype=None if saved.is_floating_point else saved)
 
 
 class PieceReader:
@@ -111,10 +163,12 @@ class PieceReader:
             yield cls([stack.enter_context(safe_open(state_file(folder, rank), "pt")) for rank in range(ranks)])
 
     @torch.no_grad()
-    def fill(self, slot: Slot, with_state: bool) -> None:
+    def fill(self, slot: Part, with_state: bool) -> None:
         state: dict[str, Any] = {}
+        with_state = with_state and slot.key is not None
         for span in slot.spans:
-            self._copy(span, WEIGHT, slot.tensor)
+            if slot.has_weight:
+                self._copy(span, WEIGHT, slot.tensor)
             for field, [(place, file), *_] in self._places[span.name].items() if with_state else ():
                 key = f"{span.name}|{field}|{place}"
                 if field == WEIGHT:
@@ -123,11 +177,10 @@ class PieceReader:
                     state[field] = _unsharded_value(slot, place, file.get_tensor(key))
                     continue
                 if field not in state:
-                    saved = file.get_slice(key)[:0].dtype
-                    state[field] = torch.zeros_like(slot.tensor, dtype=None if saved.is_floating_point else saved)
+                    state[field] = _new_state(slot, file.get_slice(key)[:0].dtype)
                 self._copy(span, field, state[field])
-        if state:
-            slot.optimizer.state[slot.tensor] = state
+        if state and slot.key is not None:
+            slot.optimizer.state[slot.key] = state
 
     def _copy(self, span: Span, field: str, target: Tensor) -> None:
         flat, copied = _flat(target)[span.offset : span.offset + span.length], 0
@@ -185,9 +238,9 @@ def read_method_state(folder: Path) -> dict[str, Tensor]:
 
 
 def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
-    """Of the optimizer's groups only the numbers, which a schedule or a step may have changed."""
+    """Of the optimizer's groups only what a schedule or a step may have changed: numbers, and a schedule-free mode."""
     groups = [
-        {name: value for name, value in group.items() if type(value) in (int, float)}
+        {name: value for name, value in group.items() if type(value) in (int, float) or name == "train_mode"}
         for group in optimizer.param_groups
     ]
     return {"groups": groups, "scheduler": _plain(scheduler.state_dict())}

@@ -1,0 +1,59 @@
+"""A recipe's best checkpoint and its early stopping, whatever the intervals at which it saves."""
+
+import logging
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from seqshard.errors import CheckpointError, RecipeError
+from seqshard.parallel.sync import on_first_rank
+from seqshard.trainer.checkpoints import folders
+from seqshard.trainer.checkpoints.folders import Checkpoint
+
+logger = logging.getLogger("seqshard")
+
+
+class KeepBest(TrainerCallback):
+    """Saves each step that is the best so far. Trainer would rank a step whether or not it has a checkpoint."""
+
+    def __init__(self, trainer: transformers.Trainer) -> None:
+        self._trainer, name = trainer, trainer.args.metric_for_best_model
+        self._metric = name if name.startswith("eval_") else f"eval_{name}"
+
+    def resume(self, checkpoint: Checkpoint) -> bool:
+        """Once the trainer has that checkpoint's state. Gives whether the run had stopped early by then."""
+        state = self._trainer.state
+        if state.best_global_step:
+            path = checkpoint.path.with_name(f"checkpoint-{state.best_global_step}")  # the folder may have moved
+            best = on_first_rank(lambda: folders.find_own(path, checkpoint.run_id), CheckpointError)
+            state.best_model_checkpoint = str(best.path) if best else None
+            if best is None:
+                state.best_metric = state.best_global_step = None
+                if dist.get_rank() == 0:
+                    logger.warning("The best checkpoint, %s, is gone. The best from here on takes its place.", path)
+                return False
+        # Trainer's own restoring would also bring back the old patience.
+        saved = state.stateful_callbacks.get(EarlyStoppingCallback.__name__)
+        for callback in self._trainer.callback_handler.callbacks if saved else ():
+            if isinstance(callback, EarlyStoppingCallback):
+                vars(callback).update(saved["attributes"])
+                return bool(callback.early_stopping_patience_counter >= callback.early_stopping_patience)
+        return False
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """The evaluation before the first step has shown which metrics there are."""
+        if state.global_step:
+            return
+        names = [name for entry in state.log_history for name in entry if name.startswith("eval_")]
+        if names and self._metric not in names:
+            raise RecipeError(
+                f"metric_for_best_model is {args.metric_for_best_model}, which the evaluation does not report. Choose "
+                f"from: {', '.join(name.removeprefix('eval_') for name in names)}."
+            )
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        value, best = kwargs["metrics"].get(self._metric), state.best_metric
+        if value is not None and (best is None or (value > best if args.greater_is_better else value < best)):
+            control.should_save = True
