@@ -59,6 +59,8 @@ class HeadSettings:
     """If the caller knows it. Otherwise the host waits for all that the device has queued, to learn it."""
     repeats: Repeats | None = None
     """If a row may serve several targets. An objective then sees each of them, under its index in `repeats.rows`."""
+    predictions: Tensor | None = None
+    """[tokens]: where to write the id with the largest logit, for each one that has a target."""
 
 
 def cross_entropy(statistics: RowStatistics, rows: Tensor, with_gradients: bool) -> tuple[Tensor, RowGradients | None]:
@@ -76,6 +78,15 @@ def summed_loss(
 def token_statistics(projection: Projection, targets: Tensor, settings: HeadSettings) -> tuple[Tensor, Tensor | None]:
     """Log-probs and, if the settings ask for it, entropy: [tokens], and 0 where there is no target."""
     return _TokenStatistics.apply(_Call.of(projection, targets, settings), *projection.operands)
+
+
+@torch.no_grad()
+def predict_(predictions: Tensor, projection: Projection, rows: Tensor) -> None:
+    """Write the id with the largest logit for these tokens, which need no target."""
+    loop = ChunkLoop(projection, rows, matmul_dtype(*projection.terms[0]), None, [False] * len(projection.operands))
+    with torch.autocast(rows.device.type, enabled=False), loop.chunks() as chunks:
+        for chunk in chunks:
+            predictions[chunk.rows] = chunk.logits.argmax(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +116,8 @@ class _Call:
         if scores is not None:
             counts = None if settings.repeats is None else settings.repeats.counts[chunk.rows]
             scores.add(chunk.logits, targets, statistics, counts)
+        if settings.predictions is not None:
+            settings.predictions[chunk.rows] = chunk.logits.argmax(1)
         return statistics if settings.with_entropy else statistics._replace(entropy=None)
 
     def losses(
@@ -160,7 +173,10 @@ class _SummedLoss(torch.autograd.Function):
             total, ctx.prepared = _sum_and_chunk(call, objective, loop)
         else:
             total, ctx.prepared = _sum_and_gradients(call, objective, loop, any(wanted))
-        ctx.call, ctx.objective = replace(call, settings=replace(call.settings, scores=None)), objective
+        ctx.call, ctx.objective = (
+            replace(call, settings=replace(call.settings, scores=None, predictions=None)),
+            objective,
+        )
         ctx.dtypes = [None if operand is None else operand.dtype for operand in operands]
         ctx.save_for_backward(*operands)
         return total

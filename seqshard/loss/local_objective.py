@@ -12,7 +12,7 @@ from seqshard.loss.backends.base import RowGradients, RowStatistics
 from seqshard.loss.chunks import Projection
 from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
 from seqshard.loss.labels import IGNORE_INDEX
-from seqshard.loss.objectives import Objective
+from seqshard.loss.objectives import Objective, dft_losses
 from seqshard.loss.policy import PolicyLoss
 from seqshard.parallel.devices import send_ahead
 
@@ -42,7 +42,7 @@ class LocalObjective:
             weights, self._scale = sequences.token_mean_weights()
             self._weights = send_ahead(weights[local], targets.device)
         self._metrics = targets.new_zeros(len(objective.metrics), len(targets), dtype=torch.float64)
-        self._is_trusted = isinstance(objective.function, PolicyLoss)
+        self._is_trusted = isinstance(objective.function, PolicyLoss) or objective.function is dft_losses
         self._is_closed = False
         self.error: Exception | None = None
 

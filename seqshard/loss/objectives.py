@@ -67,6 +67,11 @@ class Objective:
             raise BatchError(f"metrics is {self.metrics!r}. Pass a list of different names, other than 'targets'.")
 
 
+def dft_losses(log_probs: Tensor, entropy: None) -> Tensor:
+    """Dynamic fine-tuning: each target's cross-entropy, weighted by its probability, which takes no gradient."""
+    return -log_probs * log_probs.detach().exp()
+
+
 def checked(objective: object, shape: Sequence[int]) -> Objective:
     """An objective with sound settings, and with constant tensors of the log-probs' `shape`."""
     if not isinstance(objective, Objective):

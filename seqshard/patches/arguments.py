@@ -22,7 +22,7 @@ _ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 DECODER_ARGUMENTS = frozenset(
     (*MARKERS, *PER_TOKEN_INPUTS, *_ECHOES, "output_hidden_states", "return_dict", "use_cache")
 )
-_OUTPUT_FLAGS = ("output_log_probs", "output_entropy", "output_values")
+_OUTPUT_FLAGS = ("output_log_probs", "output_entropy", "output_predictions", "output_values")
 _LOSS_ARGUMENTS = ("objective", "temperature", "num_items_in_batch", "accumulation_steps")
 MODEL_ARGUMENTS = DECODER_ARGUMENTS | {*LABELS, *_OUTPUT_FLAGS, *_LOSS_ARGUMENTS, "logits_to_keep"}
 
@@ -41,6 +41,7 @@ class Request:
     loss: bool
     log_probs: bool
     entropy: bool
+    predictions: bool
     values: bool
 
     @classmethod
@@ -49,6 +50,7 @@ class Request:
             loss=any(name in arguments for name in (*LABELS, "objective")),
             log_probs=bool(arguments.get("output_log_probs")),
             entropy=bool(arguments.get("output_entropy")),
+            predictions=bool(arguments.get("output_predictions")),
             values=bool(arguments.get("output_values")),
         )
 
@@ -58,7 +60,7 @@ class Request:
 
     @property
     def fused(self) -> bool:
-        return self.loss or self.per_token
+        return self.loss or self.per_token or self.predictions
 
 
 def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

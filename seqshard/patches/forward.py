@@ -26,6 +26,7 @@ from seqshard.patches.batch import Shard, cut_shard, has_packed_rows, vision_arg
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.device_map import select_devices
 from seqshard.patches.head import ClassifierHead, Decoded, FusedHead, Head, LogitsHead
+from seqshard.patches.neftune import embedding_noise
 from seqshard.patches.pipeline.micro_batches import call_through_stages
 from seqshard.patches.rope import full_batch_frequencies
 from seqshard.patches.routers import ROUTER_FLAG, ROUTER_STATS_ARGUMENT
@@ -102,7 +103,8 @@ def run_decoder(
     inputs = shard.inputs if stage is None else stage.begin(shard.inputs, router_stats)
 
     call = partial(backbone_forward, backbone) if is_within_call else backbone
-    output = call(**inputs, **options, return_dict=True)
+    with embedding_noise(backbone, shard.layout):
+        output = call(**inputs, **options, return_dict=True)
     hidden = output.last_hidden_state.squeeze(0)
     if router_stats is None:
         return Decoded(hidden, output)

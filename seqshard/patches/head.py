@@ -2,7 +2,7 @@
 
 | Head | When | Gives |
 |---|---|---|
-| `FusedHead` | With labels, or for per-token outputs | A loss, log-probs and entropy, and never any logits |
+| `FusedHead` | With labels, or for per-token outputs | A loss, log-probs, entropy and predicted ids, but no logits |
 | `LogitsHead` | Without those | The stock output, with the full sequence's logits on every rank |
 | `ClassifierHead` | In a sequence classifier | A row of scores for each document |
 | `Head` | When the decoder is called directly | The full sequence's hidden states |
@@ -27,8 +27,8 @@ from seqshard.loss.aggregation import Sequences, aux_loss_fraction, item_count, 
 from seqshard.loss.backends.base import LogitTransform
 from seqshard.loss.backends.select import select_backend
 from seqshard.loss.chunks import Projection, Term
-from seqshard.loss.fused import HeadSettings, summed_loss, token_statistics
-from seqshard.loss.labels import has_target
+from seqshard.loss.fused import HeadSettings, predict_, summed_loss, token_statistics
+from seqshard.loss.labels import IGNORE_INDEX, has_target
 from seqshard.loss.local_objective import LocalObjective
 from seqshard.loss.objectives import checked
 from seqshard.loss.router_aux import RouterStats
@@ -85,6 +85,8 @@ class FusedOutput(CausalLMOutputWithPast):
     """An objective's sums over the targets of all replicas."""
     token_values: Tensor | None = None
     """The value head's [batch, length]. An output is a dict too, and DDP and FSDP2 call its `values()`."""
+    predictions: Tensor | None = None
+    """[batch, length]: the id with the largest logit at each position, and -100 at padding."""
 
 
 class Head:
@@ -182,9 +184,13 @@ class FusedHead(Head):
         if self._value_head is not None:
             # FSDP2 hangs its hooks on the outputs, and a view loses those if it is changed in place.
             fields["token_values"] = self.layout.gather(_local_values(self._value_head, hidden)).clone()
-        hidden = targets.rows_of(hidden)
-        if request.per_token:
-            per_row = run_in_head(module, hidden, partial(_stacked_statistics, targets.ids, settings))
+        rows = targets.rows_of(hidden)
+        run = partial(run_in_head, module, rows)
+        if request.predictions:
+            predictor = _Predictor(targets, rows, hidden)
+            run, settings = partial(predictor.run, module), replace(settings, predictions=predictor.ids)
+        if request.per_token or not request.loss:  # `summed_loss` would take gradients that nobody wants
+            per_row = run(partial(_stacked_statistics, targets.ids, settings))
             per_token = targets.served(per_row)
             if objective is None:
                 self._local_sum = -per_token[:, 0].sum()
@@ -194,9 +200,11 @@ class FusedHead(Head):
             fields["log_probs"] = full[..., 0].clone() if request.log_probs else None
             fields["entropy"] = full[..., 1].clone() if request.entropy else None
         elif objective is None:
-            self._local_sum = run_in_head(module, hidden, lambda parts: summed_loss(parts, targets.ids, settings))
+            self._local_sum = run(lambda parts: summed_loss(parts, targets.ids, settings))
         else:
-            self._local_sum = run_in_head(module, hidden, partial(objective.fused_sum, targets.ids, settings))
+            self._local_sum = run(partial(objective.fused_sum, targets.ids, settings))
+        if request.predictions:
+            fields["predictions"] = predictor.gather()
         return fields, self._local_sum
 
     def output(self, decoded: Decoded) -> FusedOutput:
@@ -213,6 +221,34 @@ class FusedHead(Head):
             fields["language_loss"] = loss if self._patch.has_routers else None
         fields |= {"aux_loss": decoded.aux_loss, "expert_load": decoded.expert_load}
         return FusedOutput(**fields, hidden_states=self._hidden_states(decoded))
+
+
+class _Predictor:
+    """The loss's chunks give the predictions of the rows with a target, and the others follow in the same call.
+
+    The rows of a prefix tree have moved between ranks, so there all of the shard's tokens are put after them.
+    """
+
+    def __init__(self, targets: Targets, rows: Tensor, hidden: Tensor) -> None:
+        self._layout, self._row_count, self._token_count = targets.layout, len(rows), len(hidden)
+        if targets.layout.tree is None:
+            self._features = rows
+            self._others = (targets.ids == IGNORE_INDEX).nonzero_static(size=len(rows) - targets.row_count)[:, 0]
+        else:
+            self._features = torch.cat([rows, hidden])
+            self._others = torch.arange(len(rows), len(self._features), device=rows.device)
+        self.ids = targets.ids.new_empty(len(self._features))
+
+    def run(self, head: nn.Module, compute: Compute) -> Tensor:
+        def both(projection: Projection) -> Tensor:
+            predict_(self.ids, projection, self._others)
+            terms = [Term(features[: self._row_count], weight) for features, weight in projection.terms]
+            return compute(Projection(terms, projection.bias))
+
+        return run_in_head(head, self._features, both)
+
+    def gather(self) -> Tensor:
+        return self._layout.gather(self.ids[-self._token_count :] - IGNORE_INDEX) + IGNORE_INDEX  # it pads with 0
 
 
 class LogitsHead(Head):

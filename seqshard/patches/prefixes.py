@@ -11,6 +11,7 @@ from seqshard.notices import say_once
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.prefix_tree import PrefixTree, find_prefix_tree
 from seqshard.patches.dropout import active_rate
+from seqshard.patches.neftune import has_neftune
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import backbone_of, head_of
 from seqshard.patches.vision.grid import Media
@@ -51,8 +52,10 @@ def shares_prefixes(model: nn.Module) -> bool:
 
 
 def noise_of(root: Any) -> str | None:
-    """A dropout rate or router jitter that a call of this model or backbone would apply now."""
-    if (backbone := backbone_of(root, patch_of(root).family)) is root:
+    """A dropout rate, router jitter or NEFTune noise that a call of this model or backbone would apply now."""
+    if has_neftune(backbone := backbone_of(root, patch_of(root).family)):
+        return "neftune_noise_alpha"
+    if backbone is root:
         return active_rate(root)
     # Not all of the model, whose vision encoder may never run.
     heads = (one for one in (head_of(root), getattr(root, "value_head", None)) if isinstance(one, nn.Module))

@@ -59,6 +59,8 @@ class Patch:
     """What was found when the model, its backbone, its head and its experts were last checked."""
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
+    neftune_alpha: float = 0.0
+    """NEFTune's `neftune_noise_alpha`, while a trainer trains with it."""
     _stock_calls: list[None] = field(default_factory=list)
 
     @property

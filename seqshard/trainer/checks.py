@@ -1,5 +1,6 @@
 """Models and Trainer settings under which a sharded step would not equal one process's."""
 
+import math
 from typing import Any
 
 import transformers
@@ -57,6 +58,23 @@ def check_model(trainer: Any, model: nn.Module, *, takes_classifier: bool, takes
         )
 
 
+def check_no_sft_settings(trainer: Any, loss_type: str | None) -> None:
+    """For a trainer of pairs or of sampled responses."""
+    name = type(trainer).__name__
+    if trainer.args.neftune_noise_alpha:
+        raise ValueError(
+            f"NEFTune would add noise to the outputs that {name} compares with each other. "
+            "Leave neftune_noise_alpha unset."
+        )
+    if loss_type is not None:
+        raise ValueError(f"loss_type chooses a supervised loss, and {name} has its own: docs/rl.md. Leave it out.")
+    if trainer.compute_metrics or trainer.preprocess_logits_for_metrics:
+        raise ValueError(
+            f"{name} evaluates no predicted tokens. Leave compute_metrics and preprocess_logits_for_metrics out; "
+            "evaluate() gives the method's own metrics."
+        )
+
+
 def check_settings(trainer: Any, splits_layers: bool = True) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     check_accelerate()
@@ -69,15 +87,10 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
             args.label_smoothing_factor,
             "label_smoothing_factor needs logits, which seqshard never builds. Set it to 0.",
         ),
-        (
-            trainer.compute_metrics,
-            "compute_metrics needs logits, which seqshard never builds. Leave it out; evaluate() gives the loss.",
-        ),
         (trainer.model_init, "model_init would replace the parallelized model. Pass model= instead."),
         (
-            args.neftune_noise_alpha,
-            "NEFTune scales its noise by the sequence's length, which a shard does not see. "
-            "Leave neftune_noise_alpha unset.",
+            not 0 <= (args.neftune_noise_alpha or 0) < math.inf,
+            f"neftune_noise_alpha is {args.neftune_noise_alpha}. Pass a number above 0, such as 5, or leave it unset.",
         ),
         (
             args.auto_find_batch_size,
@@ -178,13 +191,9 @@ def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:
 
 
 def _fsdp_refusals(accelerator: Any) -> list[tuple[Any, str]]:
-    plugin, other = accelerator.state.fsdp_plugin, accelerator.parallelism_config
+    plugin = accelerator.state.fsdp_plugin
     return [
         (plugin.fsdp_version != 2, "The accelerate config asks for FSDP1. Set fsdp_version: 2 in its fsdp_config."),
-        (
-            other is not None and other.dp_replicate_enabled,
-            "seqshard shards the weights over all ranks. Remove dp_replicate_size from parallelism_config.",
-        ),
         (plugin.ignored_modules, "FSDP2 would not average the gradients of its ignored modules. Name none."),
         (
             getattr(plugin, "activation_checkpointing_offload", False),

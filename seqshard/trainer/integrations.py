@@ -1,7 +1,7 @@
 """What `Trainer` does in the place of other libraries' code that would take over the whole model.
 
-That is the loss and logs of TRL's `SFTTrainer`, when a class inherits from both (TRL is not imported), and
-`use_liger_kernel` and `torch_compile`, which act on the layers only.
+That is the loss and logs of TRL's `SFTTrainer`, when a class inherits from both (TRL is not imported), its `loss_type`
+also without it, and `use_liger_kernel` and `torch_compile`, which act on the layers only.
 """
 
 import inspect
@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 from accelerate.utils import TorchDynamoPlugin
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback
 
 from seqshard.loss.backends.select import select_backend
 from seqshard.loss.fused import TokenScores
+from seqshard.loss.objectives import Objective, dft_losses
 from seqshard.mixers.recurrent.fla import has_fla_device
 from seqshard.parallel.triton_check import check_triton
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.families.qwen3_5 import DeltaNetFamily
 from seqshard.patches.liger import Repairs, apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, options_of
-from seqshard.patches.routers import ROUTER_FLAG, add_aux_loss
+from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import is_classifier
+from seqshard.trainer.metrics import Mean
 
 
 def is_sft_trainer(cls: type) -> bool:
@@ -40,29 +42,29 @@ def remove_fused_head(model: nn.Module) -> None:
         del model.forward
 
 
+def loss_arguments(loss_type: str) -> dict[str, Any]:
+    """What the forward needs for TRL's loss of this name."""
+    if loss_type not in ("nll", "dft"):
+        raise ValueError(f'loss_type is {loss_type!r}. Pass "nll" for cross-entropy, or "dft".')
+    return {"objective": Objective(dft_losses)} if loss_type == "dft" else {}
+
+
 class SFTSettings:
     """SFTConfig's loss and logs, from seqshard's head."""
 
-    def __init__(self, trainer: Any, model: nn.Module) -> None:
-        self._is_dft = trainer.args.loss_type == "dft"
-        self._model, self._patch = model, patch_of(model)
+    def __init__(self, trainer: Any, model: nn.Module, loss_type: str | None) -> None:
+        self.loss_type = "dft" if trainer.args.loss_type == "dft" else "nll"
+        if loss_type not in (None, self.loss_type):
+            raise ValueError(f"loss_type is {loss_type!r}, but the SFTConfig's is another. Set it only there.")
         self.scores = TokenScores(trainer.mesh.device, with_entropy=True)
-        self.arguments: dict[str, Any] = {"output_log_probs": True} if self._is_dft else {}
-        if self._patch.has_routers:
+        self.arguments: dict[str, Any] = {}
+        if patch_of(model).has_routers:
             # TRL adds the load-balancing loss whenever it has a coefficient, whatever the config's flag says.
             self.arguments[ROUTER_FLAG] = trainer.aux_loss_enabled
             model.router_aux_loss_coef = trainer.router_aux_loss_coef
 
-    def loss(self, outputs: Any, num_items_in_batch: Tensor | int | None, accumulation_steps: int) -> Tensor:
-        if not self._is_dft:
-            return outputs.loss
-        # Each token's loss is weighed by its probability.
-        weighed = -(outputs.log_probs * outputs.log_probs.detach().exp()).sum()
-        loss = weighed * self._patch.mesh.dp_size / max(int(num_items_in_batch or 0), 1)
-        return add_aux_loss(loss, outputs.aux_loss, self._model, 1 / accumulation_steps)
-
     @staticmethod
-    def logs(means: dict[str, float]) -> dict[str, float]:
+    def logs(means: dict[str, Mean]) -> dict[str, Mean]:
         """`mean_scores`, by TRL's names."""
         return {"entropy": means["entropy"], "mean_token_accuracy": means["accuracy"]} if means else {}
 

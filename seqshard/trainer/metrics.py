@@ -17,6 +17,17 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.flops import BatchCounts
 
 
+class Mean(NamedTuple):
+    """Kept as a sum, so that those of several datasets can be joined."""
+
+    total: float
+    items: float
+
+    @property
+    def value(self) -> float:
+        return self.total / self.items
+
+
 class _Peaks(NamedTuple):
     """Dense TFLOP/s. The makers' headline figures are for sparse matrices, and twice these."""
 
@@ -122,12 +133,12 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def mean_scores(scores: TokenScores) -> dict[str, float]:
+def mean_scores(scores: TokenScores) -> dict[str, Mean]:
     """Over the targets of all ranks, since the last reading. Every rank must make this call."""
     dist.all_reduce(scores.sums)
     *sums, targets = scores.sums.tolist()
     scores.sums.zero_()
-    means = dict(zip(("nll", "accuracy", "entropy"), (total / max(targets, 1) for total in sums), strict=True))
+    means = dict(zip(("nll", "accuracy", "entropy"), (Mean(total, targets) for total in sums), strict=True))
     return means if targets else {}
 
 

@@ -6,7 +6,7 @@ saving. An override of one of its private methods is listed in the test of upstr
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import compress, islice
 from pathlib import Path
@@ -41,14 +41,16 @@ from seqshard.patches.state import is_patched, patch_of, shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
-from seqshard.trainer.checks import check_bases, check_model, check_settings
+from seqshard.trainer.checks import check_bases, check_model, check_no_sft_settings, check_settings
 from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loader
+from seqshard.trainer.evaluation import NLL, evaluate_parts, mean_metrics
 from seqshard.trainer.faults.fault_watch import FaultWatch
 from seqshard.trainer.faults.reporting import explain_memory, plan_command
-from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, remove_fused_head
-from seqshard.trainer.metrics import RouterLog, Throughput, mean_scores
+from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, loss_arguments, remove_fused_head
+from seqshard.trainer.metrics import Mean, RouterLog, Throughput, mean_scores
+from seqshard.trainer.predictions import Predictions, check_predictions
 from seqshard.trainer.sharding.base import Batch
-from seqshard.trainer.sharding.select import deepspeed_allowed, select_strategy, switch_fsdp_on, wants_fsdp
+from seqshard.trainer.sharding.select import making_accelerator, select_strategy, switch_fsdp_on, wants_fsdp
 
 CAPACITY = "seqshard_capacity"
 """A batch's key for how many tokens it could compute, where its shape does not show that."""
@@ -73,6 +75,7 @@ class Trainer(transformers.Trainer):
     `mesh` defaults to the one that the model was parallelized with or loaded for, and else to `init_mesh()`.
     `save_minutes` also saves a checkpoint once that long has passed since the last one.
     `train_sampler` gives the order of the samples, alike on all ranks. `extra_logs` adds to each training log.
+    `loss_type="dft"` weights each target's cross-entropy by its probability.
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
@@ -81,6 +84,8 @@ class Trainer(transformers.Trainer):
     """Whether the datasets hold records that this trainer tokenizes, so that no column is unused."""
     _splits_layers = True
     """Whether this kind of trainer works at pp > 1."""
+    _is_supervised = True
+    """Whether the loss is that of predicting the labels."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -94,6 +99,7 @@ class Trainer(transformers.Trainer):
         save_minutes: float = 0,
         train_sampler: Any = None,
         extra_logs: Callable[[], dict[str, Any]] = dict,
+        loss_type: str | None = None,
         **kwargs: Any,
     ) -> None:
         if isinstance(save_minutes, bool) or not isinstance(save_minutes, int | float) or not save_minutes >= 0:
@@ -105,6 +111,10 @@ class Trainer(transformers.Trainer):
         inner = transformers_model(self.model)
         self.mesh = mesh or mesh_of(inner) or init_mesh()
         check_settings(self, self._splits_layers)
+        if not self._is_supervised:
+            check_no_sft_settings(self, loss_type)
+        elif self.compute_metrics is not None and not self.args.prediction_loss_only:
+            check_predictions(self, "compute_metrics")
         if self.args.ddp_timeout != TrainingArguments.ddp_timeout:  # the mesh may have started the default group first
             share_timeout(run_timeout(asked=self.args.ddp_timeout_delta))
         check_model(self, inner, takes_classifier=self._trains_classifier, takes_value_head=self._trains_value_head)
@@ -116,7 +126,9 @@ class Trainer(transformers.Trainer):
         else:
             parallelize(self.model, self.mesh)
         self._patch = patch_of(inner)
-        self._sft = SFTSettings(self, inner) if is_sft else None
+        self._sft = SFTSettings(self, inner, loss_type) if is_sft else None
+        self._loss_type = self._sft.loss_type if self._sft else "nll" if loss_type is None else loss_type
+        self._loss_arguments = loss_arguments(self._loss_type) | (self._sft.arguments if self._sft else {})
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
 
@@ -137,10 +149,12 @@ class Trainer(transformers.Trainer):
         self._counted: list[CountedBatch] = []
         self._skipped: list[Batch] = []
         self._put_off_save = self._put_off_evaluation = False
+        self._predictions: Predictions | None = None
+        self._evaluated_parts: list[dict[str, Mean]] | None = None
         self.current_gradient_accumulation_steps = 1  # Trainer sets it only within its loop
 
     def create_accelerator_and_postprocess(self) -> None:
-        with deepspeed_allowed(self.args):
+        with making_accelerator(self.args):
             super().create_accelerator_and_postprocess()
         if wants_fsdp(self.args) and self.accelerator.distributed_type == DistributedType.MULTI_CPU:
             switch_fsdp_on(self.accelerator, self.args.fsdp_plugin_args)
@@ -170,13 +184,20 @@ class Trainer(transformers.Trainer):
         with self.fault_watch.training():
             self.sharding.check_can_train(self.optimizer)
             run = self.checkpointer.running(resume_from_checkpoint, self._method_settings(), self._order_settings())
-            with run, self.fault_watch.saving_on_stop():
+            with run, self.fault_watch.saving_on_stop(), self._with_neftune():
                 resumed = self.checkpointer.resumed
                 return super().train(resumed and str(resumed.path), *args, **kwargs)
 
+    @contextmanager
+    def _with_neftune(self) -> Iterator[None]:
+        """The forward adds the noise. Trainer's own hook would scale it by the shard's length."""
+        alpha = self.neftune_noise_alpha or 0.0
+        with shadowed(self._patch, "neftune_alpha", alpha), shadowed(self, "neftune_noise_alpha", None):
+            yield
+
     def _method_settings(self) -> dict[str, Any]:
         """Those that a resumed run must share, by their keyword arguments, and as JSON would give them back."""
-        return {}
+        return {"loss_type": self._loss_type, "neftune_noise_alpha": float(self.neftune_noise_alpha or 0)}
 
     def _order_settings(self) -> dict[str, Any]:
         """As `_method_settings`, for those that decide which samples a step gets."""
@@ -350,14 +371,13 @@ class Trainer(transformers.Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
-        options, forwards = {"num_items_in_batch": num_items_in_batch, "return_dict": True}, 1
+        options = {"num_items_in_batch": num_items_in_batch, "return_dict": True}
         if self.model.training and num_items_in_batch is not None:
-            options["accumulation_steps"] = forwards = self._forwards_with_tokens
-        outputs = model(**{**(self._sft.arguments if self._sft else {}), **inputs, **options})
+            options["accumulation_steps"] = self._forwards_with_tokens
+        outputs = model(**{**self._loss_arguments, **inputs, **options})
         if self._router_log is not None and self.model.training:
             self._router_log.add(outputs, self._forwards_with_tokens)
-        loss = self._sft.loss(outputs, num_items_in_batch, forwards) if self._sft else outputs.loss
-        return (loss, outputs) if return_outputs else loss
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def floating_point_ops(self, inputs: Batch) -> int:
         return super().floating_point_ops(inputs) // self.mesh.sp_size
@@ -400,7 +420,8 @@ class Trainer(transformers.Trainer):
         if self._router_log is not None:
             logs |= from_last_stage(self._router_log.read(), self.mesh)
         if self._sft:
-            logs |= self._sft.logs(mean_scores(self._sft.scores)) | {"num_tokens": self.state.num_input_tokens_seen}
+            logs |= {name: mean.value for name, mean in self._sft.logs(mean_scores(self._sft.scores)).items()}
+            logs["num_tokens"] = self.state.num_input_tokens_seen
         return logs
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -416,9 +437,20 @@ class Trainer(transformers.Trainer):
         with may_drop, torch.random.fork_rng(devices=[]):  # at pp > 1 each forward draws a number
             return super()._evaluate(*args, **kwargs)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """A dict of datasets gives each one's metrics, and also the means over all of them."""
+        evaluate = partial(
+            super().evaluate, eval_dataset=eval_dataset, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix
+        )
+        if self._evaluated_parts is not None:  # Trainer comes back here for each part
+            return evaluate()
         with self.fault_watch.evaluating():
-            return super().evaluate(*args, **kwargs)
+            if not isinstance(self.eval_dataset if eval_dataset is None else eval_dataset, dict):
+                return evaluate()
+            with shadowed(self, "_evaluated_parts", parts := list[dict[str, Mean]]()):
+                return evaluate_parts(self, evaluate, parts, metric_key_prefix)
 
     @torch.no_grad()
     def evaluation_loop(
@@ -440,39 +472,64 @@ class Trainer(transformers.Trainer):
         if hasattr(self.optimizer, "eval"):  # schedule-free optimizers keep other weights for evaluation
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        with self.sharding.evaluating():
+        is_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        predictions = None
+        if not is_loss_only and ((keeps_all := description == "Prediction") or self.compute_metrics is not None):
+            if not self._is_supervised:
+                check_no_sft_settings(self, None)
+            predictions = Predictions(self, keeps_all=keeps_all)
+        with self.sharding.evaluating(), shadowed(self, "_predictions", predictions):
             means = self._evaluate_batches(dataloader)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
+        means = {name: mean if isinstance(mean, Mean) else Mean(mean, 1) for name, mean in means.items()}  # INTERIM
+        if self._evaluated_parts is not None:
+            self._evaluated_parts.append(means)
+        metrics, prefix = mean_metrics([means], metric_key_prefix), f"{metric_key_prefix}_"
+        if predictions is not None:
+            metrics |= {prefix + name.removeprefix(prefix): value for name, value in predictions.metrics().items()}
+        arrays = {} if predictions is None else predictions.arrays()
         # The length of a stream is not known, and Trainer only reports speeds from this.
         samples = self.num_examples(dataloader) if has_length(dataloader) else 0
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=samples)
+        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), metrics, samples)
 
-    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
         scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
         with self._patch.scoring(scores):
             metrics = {"loss": self._mean_loss(dataloader)}
         if means := mean_scores(scores):
-            metrics["perplexity"] = torch.tensor(means["nll"], dtype=torch.float64).exp().item()
-            metrics |= {"token_accuracy": means["accuracy"], **(self._sft.logs(means) if self._sft else {})}
+            metrics |= {NLL: means["nll"], "token_accuracy": means["accuracy"]}
+            metrics |= self._sft.logs(means) if self._sft else {}
         return metrics
 
-    def _mean_loss(self, dataloader: Any) -> float:
+    def _mean_loss(self, dataloader: Any) -> Mean:
         total, items = torch.zeros((), dtype=torch.float64, device=self.args.device), 0
         source = self._draw(iter(dataloader))
         while drawn := list(islice(source, self.sharding.evaluation_batches)):
             batches, counts = [self._without_aux_loss(one.batch) for one in drawn], [one.items for one in drawn]
-            losses = self.sharding.evaluate(batches, partial(self._batch_loss, iter(counts)), self._before_stages)
-            for count, loss in zip(counts, losses, strict=True):
-                total += 0 if loss is None else count * loss
-                items += count
+            results = self.sharding.evaluate(batches, partial(self._batch_loss, iter(counts)), self._before_stages)
+            for one, result in zip(drawn, results, strict=True):
+                loss, ids = result or (0, None)
+                total += one.items * loss
+                items += one.items
+                if self._predictions is not None:
+                    self._predictions.add(one.batch, ids)
                 self._count_prediction_step()
         if not items:
             raise ValueError("The evaluation data has no target, so it has no loss. Check its labels.")
         # A subclass's compute_loss may differ by replica, and the ranks must agree on what they log and keep.
-        return self.accelerator.reduce(total, "sum").item() / self.mesh.stage_size / items
+        return Mean(self.accelerator.reduce(total, "sum").item() / self.mesh.stage_size, items)
 
-    def _batch_loss(self, counts: Iterator[int], batch: Batch) -> Tensor:
-        return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=next(counts))
+    def _batch_loss(self, counts: Iterator[int], batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """With the predicted ids, if they are wanted."""
+        inputs, compute = self._prepare_inputs(batch), partial(self.compute_loss, num_items_in_batch=next(counts))
+        if self._predictions is None:
+            return compute(self.model, inputs), None
+        result = compute(self.model, {**inputs, "output_predictions": True}, return_outputs=True)
+        if not isinstance(result, tuple) or getattr(result[1], "predictions", None) is None:
+            raise ValueError(
+                "compute_metrics and predict() need the model's predictions. Have compute_loss pass all its inputs to "
+                "the model, and return (loss, outputs) if return_outputs is set."
+            )
+        return result[0], result[1].predictions
 
     def _inference_inputs(self, batch: Batch) -> Batch:
         """For a forward that is not trained on, such as a reference model's."""
@@ -486,10 +543,11 @@ class Trainer(transformers.Trainer):
         self.fault_watch.after_evaluation_batch()
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError(
-            "predict() returns logits, which seqshard never builds. Call evaluate() for the loss, or "
-            "model(..., output_log_probs=True) for each token's log-probability."
-        )
+        """As in transformers, for a `preprocess_logits_for_metrics` that takes the argmax. Batches need labels."""
+        if not self._is_supervised:
+            raise ValueError(f"{type(self).__name__} predicts no tokens. Call evaluate() for the method's own metrics.")
+        with self.fault_watch.evaluating():
+            return super().predict(*args, **kwargs)
 
     # Saving, and the end of a run.
 

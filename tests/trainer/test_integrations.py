@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from seqshard.recipe.build import training_arguments
+from seqshard.recipe.training_args import training_arguments
 from tests.support.launchers import assert_sharded, launched, launcher
 from tests.support.liger import liger_allowed, liger_calls
 from tests.support.models import tiny

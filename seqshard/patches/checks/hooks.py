@@ -193,7 +193,10 @@ class HookWatch:
         if kind.is_on_output and module in self._fused:
             reason = "the fused head builds no logits to give it. Remove it, or call the model without labels."
         elif _NEFTUNE in authors(hook):
-            reason = "NEFTune scales its noise by the sequence's length, which a shard does not show. Remove it."
+            reason = (
+                "NEFTune scales its noise by the sequence's length, which a shard does not show. Remove it, and train "
+                "with seqshard.Trainer and neftune_noise_alpha."
+            )
         else:
             reason = (
                 "it sees only this rank's shard, where the rows are joined, padding is dropped and a token has another "
