@@ -20,7 +20,7 @@ from seqshard.patches.batch import CountedBatch
 from seqshard.patches.families.base import VisionFamily, attended_pairs, block_cost
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import head_of, is_classifier, layers_of
+from seqshard.patches.structure import head_of, is_classifier, is_packed, layers_of
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
 _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
@@ -87,7 +87,9 @@ class _Count:
         if isinstance(module, nn.Embedding):
             return
         for name, weight in module.named_parameters(recurse=False) if module in self.held else ():
-            if len(shape := self.shape(weight)) > 1 and _is_multiplied(name):
+            is_matrix_packed = name == "weight" and is_packed(module)
+            shape: Any = (module.out_features, module.in_features) if is_matrix_packed else self.shape(weight)
+            if len(shape) > 1 and _is_multiplied(name):
                 self.total += 2 * rows * prod(shape) * (1 + (module not in forward_only) + weight.requires_grad)
         for name, child in module.named_children():
             if _is_multiplied(name):

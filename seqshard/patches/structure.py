@@ -6,10 +6,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.arguments import takes
 from seqshard.patches.families.base import Family, VisionFamily
+
+_FROZEN = "_seqshard_frozen"
 
 
 def transformers_model(model: nn.Module) -> PreTrainedModel:
@@ -91,6 +94,31 @@ def is_saved_classifier(config: PreTrainedConfig) -> bool:
 
 def is_quantised(config: PreTrainedConfig) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
+def is_packed(module: nn.Module) -> bool:
+    """Whether it is a linear layer whose weight bitsandbytes holds in 4 or 8 bits."""
+    classes = type(module).__mro__
+    return nn.Linear in classes and any(cls.__module__.startswith("bitsandbytes.") for cls in classes)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Other subclasses of `nn.Linear` compute something else, such as a router's choices."""
+    return type(module) in (nn.Linear, Conv1D) or is_packed(module)
+
+
+def freeze(module: nn.Module) -> None:
+    """A packed weight never takes a gradient, so only a mark can say that its layer is to get no adapter."""
+    module.requires_grad_(False)
+    for layer in filter(is_packed, module.modules()):
+        vars(layer)[_FROZEN] = True
+
+
+def module_trains(module: nn.Module) -> bool:
+    """Whether any of it would train without LoRA and quantisation."""
+    return any(weight.requires_grad for weight in module.parameters()) or any(
+        is_packed(layer) and _FROZEN not in vars(layer) for layer in module.modules()
+    )
 
 
 def is_remote(instance: object) -> bool:

@@ -32,13 +32,15 @@ from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.patches.structure import head_of, is_remote
+from seqshard.patches.structure import head_of, is_packed, is_quantised, is_remote
 from seqshard.pretrained import ZERO3_KEY_MAPPINGS
+from seqshard.recipe import quantization
 from seqshard.recipe.architecture import head_options, is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.trainer.checks import SHARDED_STAGES
 from seqshard.trainer.integrations import check_layer_kernels
 from seqshard.trainer.methods.rewards import import_reward
+from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES
 from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp
 
 Collator = Callable[[Any], dict[str, Any]]
@@ -50,29 +52,30 @@ def load_model(
     _check_kernels(recipe, config, args.device)
     dtype = getattr(torch, recipe.model.dtype)
     load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **head_options(auto_class))
+    prepare_deepspeed(args)
+    if is_quantised(config) or recipe.model.quantization:
+        # Under ZeRO-3 even the skeleton would be built in collectives.
+        quantization.check_quantization(recipe, config, reward_model, _launched_sharding(args))
+        return _load_quantized(load, _skeleton(auto_class, recipe, config), recipe, args, reward_model)
     if recipe.pp > 1:
         return _load_stage(load, recipe, args)
-    prepare_deepspeed(args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
         return load(key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
     if not wants_fsdp(args):  # each rank needs all weights, but not on the host
         return load(device_map=args.device)
     if dist.get_rank() == 0:  # Trainer sends the others their shards
         return load()
-    with init_empty_weights(include_buffers=False):
-        model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
-    model.tie_weights()
-    return model
+    return _skeleton(auto_class, recipe, config)
 
 
 def match_first_rank(model: PreTrainedModel) -> None:
     """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
     head: Any = head_of(model)
-    dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+    dtypes = {name: tensor.dtype for name, tensor in _unpacked_tensors(model).items()}
     dtypes, is_tied = from_first_rank((dtypes, head.weight is model.get_input_embeddings().weight))
     if not is_tied and head.weight is model.get_input_embeddings().weight:
         head.weight = nn.Parameter(torch.empty_like(head.weight))
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in _unpacked_tensors(model).items():
         tensor.data = tensor.data.to(dtypes[name])
 
 
@@ -118,6 +121,8 @@ class FrozenModels:
                 f"rl.reward_models {name!r} is not a sequence classifier with one label, so its scores would be "
                 "random. Train it with method: reward first."
             )
+        quantization.check_quantization(self._recipe, config, name)
+        quantization.check_bitsandbytes(self._recipe, config)
         return name, config, load_pretrained(AutoTokenizer, self._recipe, name)
 
     def load(self, auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> dict[str, Any]:
@@ -169,6 +174,47 @@ def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **
             "Give a complete checkpoint, or if you mean that, load this one with transformers and save it again."
         )
     return model
+
+
+def _skeleton(auto_class: Any, recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
+    """The plain model, with its weights on the meta device."""
+    dtype = getattr(torch, recipe.model.dtype)
+    with init_empty_weights(include_buffers=False):
+        model = auto_class.from_config(deepcopy(config), dtype=dtype, trust_remote_code=recipe.model.trust_remote_code)
+    model.tie_weights()
+    return model
+
+
+def _unpacked_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """bitsandbytes lists a packed weight's scales beside it, which a layer without values lacks."""
+    layers = [name for name, module in model.named_modules() if is_packed(module)]
+    packed = tuple(f"{name}.{part}" for name in layers for part in ("weight", "SCB"))
+    return {name: one for name, one in model.state_dict(keep_vars=True).items() if not name.startswith(packed)}
+
+
+def _load_quantized(
+    load: quantization.Load, skeleton: PreTrainedModel, recipe: Recipe, args: Any, reward_model: str | None
+) -> PreTrainedModel:
+    config, frozen, is_fsdp = skeleton.config, reward_model is not None, wants_fsdp(args)
+    quantization.check_bitsandbytes(recipe, config)
+    quantization.announce(skeleton, recipe, reward_model or recipe.model.name, frozen=frozen)
+    if recipe.pp > 1:
+        return _load_stage(partial(quantization.load_plain, load, config), recipe, args)
+    compute_dtype = MIXED_PRECISION_DTYPES.get(args.mixed_precision, skeleton.dtype)
+    if not is_fsdp or dist.get_rank() == 0:
+        return quantization.load_packed(
+            load, skeleton, recipe, device=args.device, compute_dtype=compute_dtype, on_host=is_fsdp, frozen=frozen
+        )
+    if kind := quantization.packed_format(recipe, config, frozen=frozen):
+        return quantization.pack(skeleton, recipe, kind, compute_dtype, frozen=frozen)
+    quantization.without_quantization(config)
+    return skeleton
+
+
+def _launched_sharding(args: TrainingArguments) -> str | None:
+    if deepspeed.is_deepspeed_zero3_enabled():
+        return "zero3"
+    return "fsdp2" if wants_fsdp(args) else None
 
 
 def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: TrainingArguments) -> PreTrainedModel:

@@ -1,6 +1,7 @@
 """What is to be checked, and how each rank builds it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.liger import apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, parallelize
-from seqshard.patches.structure import auto_class_of, transformers_model
+from seqshard.patches.structure import auto_class_of, is_quantised, transformers_model
 from seqshard.pretrained import from_pretrained
 from seqshard.recipe.adapter import freeze_and_adapt
+from seqshard.recipe.quantization import load_packed, pack, unpack
 from seqshard.recipe.schema import ModelSection, Recipe
-from seqshard.verification.tiny import random_model, randomise
+from seqshard.verification.tiny import on_meta, random_model, randomise
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Subject:
     length: int
     has_weights: bool = False
     recipe: Recipe | None = None
+    packed: str | None = None
+    """The bitsandbytes type in which the recipe's run holds its linear layers."""
 
     @property
     def smaller(self) -> str:
@@ -33,8 +37,10 @@ class Subject:
 
     def stock_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """In training mode, and the same on every rank."""
-        model = self._loaded() if self.has_weights else random_model(self.config)
+        model = self._loaded(device) if self.has_weights else self._random()
         if dtype == torch.float64:
+            if self.packed:  # bitsandbytes has no fp64, and these are the same values
+                unpack(model, torch.float32)
             model.set_experts_implementation("eager")  # the grouped matmul has no fp64
         if self.recipe is not None and self.recipe.lora.rank is not None:
             # A new adapter's second matrix is 0, and so would be the first one's gradient.
@@ -46,12 +52,17 @@ class Subject:
         plain = {"loss_backend": "torch", "attention_kernel": "auto", "liger_layers": False, "compile_layers": False}
         return replace(self, options=self.options.model_copy(update=plain))
 
-    def _loaded(self) -> Any:
+    def _random(self) -> Any:
+        model = random_model(self.config)
+        return pack(model, self.recipe, self.packed, torch.float32) if self.recipe and self.packed else model
+
+    def _loaded(self, device: torch.device) -> Any:
         torch.manual_seed(0)  # for any weight that the checkpoint lacks
-        auto_class = auto_class_of(self.config)
-        return load_named(
-            auto_class, self.options, config=self.config, dtype=torch.float32, attn_implementation="eager"
-        )
+        options = {"config": self.config, "dtype": torch.float32, "attn_implementation": "eager"}
+        load = partial(load_named, auto_class_of(self.config), self.options, **options)
+        if not self.packed and not is_quantised(self.config):
+            return load()
+        return load_packed(load, on_meta(self.config), self.recipe, device=device, compute_dtype=torch.float32)
 
     def parallelized(self, model: nn.Module, mesh: Mesh) -> nn.Module:
         options, inner = self.options, transformers_model(model)
@@ -72,6 +83,7 @@ def load_named(auto_class: Any, model: ModelSection, **options: Any) -> Any:
     return from_pretrained(
         auto_class,
         model.name,
+        revision=model.revision,
         trust_remote_code=model.trust_remote_code,
         how_to_trust="pass --trust-remote-code",
         expected="a hub name, a folder with a transformers model, or a recipe that ends in .yaml",

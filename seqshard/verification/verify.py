@@ -10,8 +10,15 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.checks.modules import family_of
-from seqshard.patches.structure import is_quantised
 from seqshard.recipe.model_config import configured
+from seqshard.recipe.quantization import (
+    check_bitsandbytes,
+    check_quantization,
+    packed_format,
+    shipped_format,
+    unread_format,
+    without_quantization,
+)
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
 from seqshard.verification.cases import LEAST_SHARD
 from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
@@ -45,7 +52,12 @@ def verify(
     if type(length) is not int or length < shortest:
         raise ValueError(f"length must be a whole number of at least {shortest} at sp={sp}, not {length!r}.")
     config, options = _read(model, recipe, trust_remote_code)
-    subject = Subject(config, options, length, not tiny and not isinstance(model, PreTrainedConfig), recipe)
+    has_weights, packed = not tiny and not isinstance(model, PreTrainedConfig), packed_format(recipe, config)
+    if has_weights or packed:
+        check_bitsandbytes(recipe, config)
+    if recipe and (has_weights or packed):
+        check_quantization(recipe, config)
+    subject = Subject(config, options, length, has_weights, recipe, packed)
     with Ranks(sp) as ranks:
         return check(subject, ranks)
 
@@ -73,9 +85,9 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
         family_of(meta_model)
         if not subject.has_weights:
             with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
-                meta_model = on_meta(config := _unquantised(shrink(config)))
-        elif is_quantised(config):
-            raise StockError("Its weights are quantised, and take no gradient. Check its architecture with --tiny.")
+                meta_model = on_meta(config := without_quantization(shrink(config)))
+        elif unread := unread_format(config):
+            raise StockError(f"It is {unread}. Check its architecture with --tiny.")
         parameters = sum(weight.numel() for weight in meta_model.parameters())
         if lack := lack_of_memory(parameters, torch.float32, ranks.count, ranks.device):
             raise StockError(f"{lack} {subject.smaller}")
@@ -84,11 +96,9 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
     except StockError as error:
         return Verdict("not checkable", str(error), subject=title)
     weights = "weights of its own" if subject.has_weights else "random weights"
+    if subject.packed:
+        weights += f" (linear layers in {subject.packed})"
+    elif shipped := shipped_format(config):
+        weights += f" (dequantised from {shipped})"
     title += f": {type(meta_model).__name__} with {parameters:,} {weights}, in fp32 on the {ranks.device.upper()}"
     return replace(ranks.compare(replace(subject, config=config)), subject=title)
-
-
-def _unquantised(config: PreTrainedConfig) -> PreTrainedConfig:
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
-    return config

@@ -25,6 +25,7 @@ from seqshard.patches.structure import (
     head_features,
     head_of,
     is_classifier,
+    is_packed,
     output_vocabulary,
     vision_family,
 )
@@ -43,6 +44,7 @@ _TOKEN_WISE_PACKAGES = (
     "peft.tuners.lora",
     "peft.tuners.trainable_tokens",
     "peft.utils.other",
+    "seqshard.patches.quantized",
     "torch.distributed.algorithms._checkpoint",
     "transformers.activations",
     "transformers.pytorch_utils",
@@ -160,6 +162,12 @@ def _check_token_wise(
                 f"{name or 'The decoder'} ({type(module).__name__}) has had its forward replaced by one that may mix "
                 "tokens, so a shard could give wrong results. If it treats each token alone, wrap it in "
                 "seqshard.token_wise. Otherwise undo the replacement."
+            )
+        if is_packed(module) and getattr(getattr(module, "state", None), "threshold", 0):
+            raise UnsupportedModelError(
+                f"{name} ({type(module).__name__}) picks its outlier columns from all tokens of a matmul, so a token's "
+                "result would depend on its shard and on other documents. Load the model with llm_int8_threshold=0, "
+                "or in 4 bits."
             )
         if reason := _objection(module, family, home, module in encoder):
             raise UnsupportedModelError(f"{name} ({type(module).__name__}) {reason}. {_REMEDY}")

@@ -42,7 +42,10 @@ _IGNORED = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type", "tie_word_embeddings"),
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config"),
     *("task_type", "init_lora_weights", "target_modules", "exclude_modules", "target_parameters", "modules_to_save"),
+    *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "llm_int8_skip_modules"),
 }
+_QUANTIZATION = "quantization_config.quant_method"
+"""Every release writes it of a quantised model, so its absence counts."""
 _SAMPLED_VALUES = 16
 
 
@@ -187,6 +190,9 @@ class ModelIdentity:
         saved, is_same_release = record["settings"], record["libraries"] == _libraries()
         # Another release may add, drop or rename keys, so then only those that both have are compared.
         keys = saved.keys() | self.settings.keys() if is_same_release else saved.keys() & self.settings.keys()
+        keys = {key for key in keys if key.rpartition(".")[2] not in _IGNORED}
+        if record["libraries"] is not None:
+            keys |= {key for key in (*saved, *self.settings) if key.endswith(_QUANTIZATION)}
         for key in sorted(keys, key=lambda key: (key not in saved or key not in self.settings, key)):
             before, now = saved.get(key), self.settings.get(key)
             is_new_default = key not in saved and now == self.defaults.get(key)

@@ -1,0 +1,288 @@
+"""`model.quantization`, and checkpoints that ship quantised: which weights stay packed, and how they are loaded.
+
+Only the functions that touch weights need bitsandbytes.
+"""
+
+from collections.abc import Callable, Collection
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from seqshard.errors import RecipeError
+from seqshard.notices import say_once
+from seqshard.parallel.mesh import training_accelerator
+from seqshard.patches.families.base import registered_family
+from seqshard.patches.structure import is_classifier, is_linear, is_packed, is_saved_classifier
+from seqshard.recipe.schema import Recipe
+
+Load = Callable[..., PreTrainedModel]
+"""A `from_pretrained` that has its name and its dtype."""
+
+_BITSANDBYTES = ("nf4", "fp4", "int8")
+_DEQUANTIZED = {"fp8": FineGrainedFP8Config, "mxfp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+_HOST = torch.device("cpu")
+_BLOCK, _SCALES_BLOCK = 64, 256
+
+
+class PackedBytes(NamedTuple):
+    weight: int
+    scales: int
+
+
+def shipped_format(config: PreTrainedConfig) -> str | None:
+    """One of bitsandbytes' types, or else transformers' name for the method."""
+    if not (settings := _shipped_settings(config)):
+        return None
+    if settings.get("load_in_4bit"):
+        return str(settings.get("bnb_4bit_quant_type", "fp4"))
+    method = settings.get("quant_method", "an unnamed format")
+    return "int8" if settings.get("load_in_8bit") else str(getattr(method, "value", method)).lower()
+
+
+def packed_format(recipe: Recipe | None, config: PreTrainedConfig, *, frozen: bool = False) -> str | None:
+    """The type in which the run holds this model's linear layers. `frozen` is for a reward model."""
+    if recipe is None:
+        return None
+    if (shipped := shipped_format(config)) in _BITSANDBYTES:
+        return shipped if frozen or recipe.lora.rank is not None else None
+    return recipe.model.quantization
+
+
+def packed_bytes(model: PreTrainedModel, recipe: Recipe, *, frozen: bool = False) -> dict[str, PackedBytes]:
+    """By the names of the layers that the run packs. `model` is a plain one, which may be on the meta device."""
+    if (kind := packed_format(recipe, model.config, frozen=frozen)) is None:
+        return {}
+    is_nested = _shipped_settings(model.config).get("bnb_4bit_use_double_quant", True)
+    sizes = {}
+    for name in _packed_names(model, recipe, frozen):
+        layer: Any = model.get_submodule(name)
+        count, blocks = layer.weight.numel(), -(-layer.weight.numel() // _BLOCK)
+        if kind == "int8":
+            sizes[name] = PackedBytes(count, 4 * getattr(layer, "nf", len(layer.weight)))
+        else:
+            scales = blocks + 4 * -(-blocks // _SCALES_BLOCK) if is_nested else 4 * blocks
+            sizes[name] = PackedBytes(-(-count // 2), scales)
+    return sizes
+
+
+def unread_format(config: PreTrainedConfig) -> str | None:
+    """Why the checkpoint cannot be loaded, if so."""
+    if (shipped := shipped_format(config)) in (None, *_BITSANDBYTES, *_DEQUANTIZED):
+        return None
+    return f"quantised with {shipped}, and seqshard reads only bitsandbytes, FP8 and MXFP4 checkpoints"
+
+
+def check_quantization(
+    recipe: Recipe, config: PreTrainedConfig, reward_model: str | None = None, sharding: str | None = None
+) -> None:
+    """`sharding` is what the launcher has chosen, where the recipe may not say."""
+    subject = f"rl.reward_models {reward_model!r}" if reward_model else f"model.name {recipe.model.name!r}"
+    if unread := unread_format(config):
+        raise RecipeError(
+            f"{subject} is {unread}. Name the model that it was made from. With LoRA, model.quantization: nf4 holds "
+            "that in 4 bits."
+        )
+    shipped, asked, sharding = shipped_format(config), recipe.model.quantization, sharding or recipe.sharding
+    if shipped is None and asked is None:
+        return
+    if asked and shipped in _BITSANDBYTES and asked != shipped and reward_model is None:
+        raise RecipeError(
+            f"model.quantization is {asked}, but {subject} is already in {shipped}, and would be rounded twice. "
+            "Remove the key, or name the model that it was made from."
+        )
+    cause = f"{subject} is quantised" if shipped else f"model.quantization is {asked}"
+    if sharding == "zero3":
+        raise RecipeError(
+            f"{cause}, and transformers does not shard a quantised model for ZeRO-3 as it loads. Set sharding to fsdp2."
+        )
+    if recipe.pp > 1 and (asked or shipped in _BITSANDBYTES):
+        raise RecipeError(
+            f"{cause}, but a pipeline stage loads the other stages' layers without values, and bitsandbytes' layers "
+            "need theirs. Set pp to 1, and sharding to fsdp2."
+        )
+    has_dora = str((recipe.lora.arguments or {}).get("use_dora")).lower() in ("true", "yes", "on", "1")
+    if has_dora and sharding in ("fsdp2", "hsdp") and reward_model is None and packed_format(recipe, config):
+        raise RecipeError(
+            f"{cause}, and DoRA needs the norms of the weights, which under FSDP2 only rank 0 loads. "
+            "Set sharding to ddp, or remove use_dora."
+        )
+
+
+def check_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> None:
+    is_shipped = shipped_format(config) in _BITSANDBYTES
+    if (is_shipped or packed_format(recipe, config)) and find_spec("bitsandbytes") is None:
+        cause = f"{config.name_or_path!r} is a bitsandbytes checkpoint" if is_shipped else "model.quantization is set"
+        raise RecipeError(f"{cause}, but bitsandbytes is not installed. Run: pip install 'seqshard[bitsandbytes]'")
+
+
+def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
+    """In place."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def load_plain(load: Load, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """An FP8 or MXFP4 checkpoint is dequantised as it is read. Any other comes as it was saved."""
+    if (settings := _DEQUANTIZED.get(shipped_format(config) or "")) is None:
+        return load(**options)
+    model = load(quantization_config=settings(dequantize=True), **options)
+    without_quantization(model.config)
+    return model
+
+
+def load_packed(
+    load: Load,
+    skeleton: PreTrainedModel,
+    recipe: Recipe | None,
+    *,
+    device: torch.device,
+    compute_dtype: torch.dtype,
+    on_host: bool = False,
+    frozen: bool = False,
+) -> PreTrainedModel:
+    """With the layers packed that the run holds so, and all others plain. `skeleton` is the plain meta model.
+
+    A weight is quantised on `device` even for a model `on_host`: that is faster, and every launcher rounds alike.
+    """
+    config, home = skeleton.config, _HOST if on_host else device
+    shipped, kind = shipped_format(config), packed_format(recipe, config, frozen=frozen)
+    names = _packed_names(skeleton, recipe, frozen) if recipe and kind else []
+    if shipped in _BITSANDBYTES:
+        model = _load_shipped(load, skeleton, home)
+    elif kind is None:
+        return load_plain(load, config, **({} if on_host else {"device_map": device}))
+    elif shipped or on_host:
+        model = _pack(load_plain(load, config), names, kind, device).to(home)
+    else:  # no full-size weight is held for longer than its own quantisation
+        model = load(quantization_config=_settings(skeleton, names, kind), device_map=device)
+    _prepare(model, skeleton.dtype, compute_dtype)
+    unpack(model, skeleton.dtype, keep=names)
+    return model
+
+
+def pack(
+    model: PreTrainedModel, recipe: Recipe, kind: str, compute_dtype: torch.dtype, *, frozen: bool = False
+) -> PreTrainedModel:
+    """A plain model, in place. One on the meta device gets the layers that `load_packed` gives, without values."""
+    dtype = model.dtype
+    _pack(model, _packed_names(model, recipe, frozen), kind, model.get_input_embeddings().weight.device)
+    _prepare(model, dtype, compute_dtype)
+    return model
+
+
+def unpack(model: PreTrainedModel, dtype: torch.dtype, keep: Collection[str] = ()) -> None:
+    """In place. With no packed layer left, transformers and PEFT no longer take the model for a quantised one."""
+    from seqshard.patches.quantized import unpacked
+
+    for name in [name for name, module in model.named_modules() if is_packed(module) and name not in keep]:
+        model.set_submodule(name, unpacked(model.get_submodule(name), dtype))
+    if not keep:
+        model.hf_quantizer.remove_quantization_config(model)
+        without_quantization(model.config)
+        for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+            vars(model).pop(flag, None)
+
+
+def load_dequantized(load: Load, recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
+    """A plain model on the host, with the values that the run has computed with. An adapter is merged into this."""
+    if shipped_format(config) in _BITSANDBYTES:
+        model = load(device_map=_HOST)
+    elif (kind := packed_format(recipe, config)) is None:
+        return load_plain(load, config)
+    else:
+        model = load_plain(load, config)
+        _pack(model, _packed_names(model, recipe, False), kind, training_accelerator() or _HOST)
+    dtype = model.get_input_embeddings().weight.dtype
+    _prepare(model, dtype, dtype)
+    unpack(model, dtype)
+    return model
+
+
+def announce(skeleton: PreTrainedModel, recipe: Recipe, name: str, *, frozen: bool = False) -> None:
+    """Say what takes more memory than the user may expect."""
+    shipped, kind = shipped_format(skeleton.config), packed_format(recipe, skeleton.config, frozen=frozen)
+    if shipped is not None and shipped != kind:
+        why = "seqshard trains through no FP8 or MXFP4 kernel" if shipped in _DEQUANTIZED else "all its weights train"
+        say_once(f"{name} is in {shipped}, and is dequantised to {recipe.model.dtype} as it loads, because {why}.")
+    if kind is None:
+        return
+    sizes = {name: weight.numel() for name, weight in skeleton.named_parameters()}
+    share = sum(sizes[f"{name}.weight"] for name in _packed_names(skeleton, recipe, frozen)) / sum(sizes.values())
+    if share < 0.5:
+        has_experts = any(".experts." in name for name in sizes)
+        rest = "fused experts, which bitsandbytes cannot quantise" if has_experts else "embeddings and the head"
+        say_once(
+            f"Only {share:.0%} of the weights of {name} are in {kind}. The rest stay in {recipe.model.dtype}, such as "
+            f"{rest}."
+        )
+
+
+def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    parts = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return dict(next(filter(None, parts), {}))
+
+
+def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[str]:
+    """The decoder's linear layers, but for those that choose experts or blocks, and those that train in full."""
+    family, modules = registered_family(model), dict(model.named_modules())
+    saved = () if frozen else tuple(f".{ending}" for ending in recipe.lora.modules_to_save or ())
+    spared = [
+        module
+        for name, module in modules.items()
+        if family.is_router(module) or family.takes_no_gradient(module) or f".{name}".endswith((".gate", *saved))
+    ]
+    layers = set(family.decoder(model).modules()) - {one for module in spared for one in module.modules()}
+    skipped = list(model._keep_in_fp32_modules or ())
+    if shipped_format(model.config) in _BITSANDBYTES:
+        skipped += _shipped_settings(model.config).get("llm_int8_skip_modules") or ()
+    return [
+        name
+        for name, module in modules.items()
+        if module in layers and is_linear(module) and should_convert_module(name, skipped)
+    ]
+
+
+def _settings(model: PreTrainedModel, names: Collection[str], kind: str) -> BitsAndBytesConfig:
+    skipped = [name for name, module in model.named_modules() if is_linear(module) and name not in names]
+    if kind == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=skipped)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=True, llm_int8_skip_modules=skipped
+    )
+
+
+def _load_shipped(load: Load, skeleton: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """A checkpoint's own list of plain layers lacks the new head of a reward model."""
+    settings = _shipped_settings(config := deepcopy(skeleton.config))
+    skipped = settings.get("llm_int8_skip_modules")
+    if skipped is None or not is_classifier(skeleton) or is_saved_classifier(config):
+        return load(device_map=device)
+    without_quantization(config).quantization_config = settings | {"llm_int8_skip_modules": [*skipped, "score"]}
+    return load(device_map=device, config=config)
+
+
+def _pack(model: Any, names: Collection[str], kind: str, device: torch.device) -> Any:
+    """The result is marked as transformers marks a model that it has quantised, which Trainer and PEFT go by."""
+    from seqshard.patches.quantized import packed
+
+    settings = _settings(model, names, kind)
+    for name in names:
+        model.set_submodule(name, packed(model.get_submodule(name), kind, device))
+    model.is_quantized, model.quantization_method = True, settings.quant_method
+    model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
+    model.hf_quantizer.postprocess_model(model)
+    return model
+
+
+def _prepare(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
+    from seqshard.patches.quantized import prepare
+
+    for layer in filter(is_packed, model.modules()):
+        prepare(layer, dtype, compute_dtype)
