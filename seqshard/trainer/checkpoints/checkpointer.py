@@ -66,6 +66,8 @@ class Checkpointer:
         """Not if the caller saves the model right after `train`."""
         self.on_commit: Callable[[Path], None] = lambda path: None
         """Rank 0 calls it as soon as a run could resume from that checkpoint."""
+        self.settle_reference: Callable[[Checkpoint | None], dict[str, Any]] = lambda checkpoint: {}
+        """Every rank calls it with the checkpoint to resume, before any sharding. It gives more method settings."""
         self.run_id: str | None = None
         """Of the run that began or resumed last."""
         self.resumed: Checkpoint | None = None
@@ -106,6 +108,7 @@ class Checkpointer:
         """Around `train`. Claims the output folder, and finds the checkpoint that is `wanted` for resuming."""
         with self.ownership.claimed():
             checkpoint = self._find(wanted) if wanted else None
+            method_settings = method_settings | self.settle_reference(checkpoint)
             models = ModelIdentity.of(self._trainer.model, self.frozen_models, self._mesh)
 
             def begin() -> str:
