@@ -53,7 +53,7 @@ def _check(recipe: Recipe, ranks: int) -> None:
     if recipe.train.arguments or recipe.lora.arguments or recipe.train.report_to:
         from seqshard.recipe.training_args import check_arguments
 
-        check_arguments(recipe)
+        check_arguments(recipe, ranks)
 
 
 def _launch(arguments: list[str], ranks: int) -> int:

@@ -42,8 +42,8 @@ from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import RowExamples
+from seqshard.trainer.optimizers.names import use_optimizer
 from seqshard.trainer.output.model_files import model_folder, weight_files
-from seqshard.trainer.sharding.master_weights import MasterWeights
 from seqshard.trainer.trainer import CAPACITY, Trainer
 
 _TRAINERS: dict[str, type[Trainer]] = {
@@ -70,7 +70,7 @@ _FIXED_KEYS = (
     "train.weight_decay",
 )
 # The same, and unset in a checkpoint that does not name them.
-_FIXED_IF_SET = ("data.last_turn_only", "model.freeze", "model.quantization", "model.special_tokens")
+_FIXED_IF_SET = ("model.freeze", "model.quantization", "model.special_tokens")
 _FIXED_ARGUMENTS = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args", "optim_target_modules"),
     *("lr_scheduler_kwargs", "lr_scheduler_type", "warmup_steps", "neftune_noise_alpha"),
@@ -97,7 +97,7 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     stopping = [EarlyStoppingCallback(train.early_stopping)] if train.early_stopping else []
     trainer = _TRAINERS[recipe.method](
         train_dataset=inputs.train_rows,
-        eval_dataset=inputs.eval_rows,
+        eval_dataset=inputs.eval_dataset,
         processing_class=inputs.processor,
         train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps, regrouping),
         extra_logs=inputs.sample_logs,
@@ -108,11 +108,12 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     checkpointer = trainer.checkpointer
     checkpointer.identity = _RecipeIdentity(trainer, recipe, inputs)
     checkpointer.saves_last_step, checkpointer.on_commit = False, _announce
+    checkpointer.keep_best()
     configure_sharding(trainer, recipe)
+    use_optimizer(trainer, train.optimizer_name, train.offload_optimizer)
     for stock in (ProgressCallback, PrinterCallback):
         trainer.remove_callback(stock)
     if not trainer.sharding.is_sharded:
-        _use_master_weights(trainer, train.offload_optimizer)
         # DDP would otherwise hold a second copy of all gradients.
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
     return trainer
@@ -142,14 +143,6 @@ def _regrouping(recipe: Recipe, model: PreTrainedModel, mesh: Mesh) -> Regroupin
     forwards = 1 if is_on and family.balance_coefficient(model) else train.accumulation_steps
     steps = Steps(forwards * mesh.dp_size * train.batch_size, mesh.dp_size, train.batch_size)
     return Regrouping(steps, recipe.data.max_length, mesh.pp_size)
-
-
-def _use_master_weights(trainer: Trainer, offload: bool) -> None:
-    """FSDP2 and ZeRO keep fp32 master weights of their own."""
-    if offload or any(weight.element_size() < 4 for weight in trainer.sharding.trained().values()):
-        inner, settings = trainer.get_optimizer_cls_and_kwargs(trainer.args)
-        options = {"inner": inner, "ranks": trainer.mesh.stage_group, "offload": offload, **settings}
-        trainer.optimizer_cls_and_kwargs = MasterWeights, options
 
 
 def _announce(checkpoint: Path) -> None:
@@ -187,7 +180,7 @@ class _RecipeIdentity(RunIdentity):
 
     def order(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
-        keys |= self._optional_keys()
+        keys |= self._optional_keys() | self._inputs.settings()
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
         keys |= {READING: self._inputs.reading_version}

@@ -1,8 +1,8 @@
 """What a recipe's run prints while it trains: one line for each log, and one for each evaluation."""
 
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 from tqdm import tqdm
@@ -43,7 +43,7 @@ class Progress(TrainerCallback):
         self._bar: tqdm | None = None
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        now = state.global_step, time.monotonic()
+        now = state.global_step, monotonic()
         if self._start is None:
             self._start = now
         elif self._first_step is None:
@@ -89,7 +89,7 @@ class Progress(TrainerCallback):
         """At the pace since this launch's first step, which also compiles and allocates."""
         if (start := self._first_step or self._start) is None or state.global_step <= start[0]:
             return []
-        pace = (time.monotonic() - start[1]) / (state.global_step - start[0])
+        pace = (monotonic() - start[1]) / (state.global_step - start[0])
         return [f"{_duration(pace * (state.max_steps - state.global_step))} left"]
 
 

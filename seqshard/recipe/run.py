@@ -60,7 +60,7 @@ class FineTuning:
 
     def _set_up(self, recipe: Recipe, mesh: Mesh) -> None:
         with raise_on_all_ranks(RecipeError):
-            check_arguments(recipe)
+            check_arguments(recipe, mesh.world_size)
             check_loss_backend(recipe, mesh.device)
             self._auto_class, config, vision = read_architecture(recipe)
             check_bitsandbytes(recipe, config)
@@ -145,16 +145,13 @@ class FineTuning:
             self._progress.close()
 
     def _train(self) -> None:
-        trainer, mesh, evaluates = self.trainer, self.mesh, self.inputs.eval_rows is not None
+        trainer, mesh, evaluates = self.trainer, self.mesh, bool(self.inputs.held_out)
         if (checkpoint := self._output.checkpoint) is None:
             self._on_first_rank(self._output.clear_checkpoints)
         self._say(f"Training on {mesh.device.type} at dp={mesh.dp_size}, {mesh}, with {trainer.sharding}")
         if (adapter := self.recipe.adapter) is not None:
-            keys = self.recipe.model
-            self._say(
-                f"The adapter {adapter.name} trains on, over {keys.name}"
-                + f" in {keys.quantization}" * bool(keys.quantization)
-            )
+            base = " in ".join(filter(None, (self.recipe.model.name, self.recipe.model.quantization)))
+            self._say(f"The adapter {adapter.name} trains on, over {base}")
         if checkpoint is not None:
             self._say(f"Resuming from {checkpoint.path}")
         trainer.args.eval_on_start &= checkpoint is None

@@ -16,14 +16,15 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.recipe.arguments import train_arguments
 from seqshard.recipe.lora_settings import check_lora_arguments, lora_config
 from seqshard.recipe.schema import Recipe
-from seqshard.trainer.sharding.select import launcher_shards_weights
+from seqshard.trainer.optimizers.names import check_optimizer
+from seqshard.trainer.sharding.select import launcher_shards_weights, launcher_uses
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "muon": "adamw_torch_fused"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 _TRACKER_PACKAGES = {"azure_ml": "azureml-core", "flyte": "flytekit", "kubeflow": "kubeflow"}
 """Where the name is not the tracker's."""
 _LOWER_IS_BETTER = ("loss", "perplexity", "kl")
-_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 class _Unplaced(TrainingArguments):
@@ -32,9 +33,9 @@ class _Unplaced(TrainingArguments):
     device = torch.device("cpu")
 
 
-def check_arguments(recipe: Recipe) -> None:
+def check_arguments(recipe: Recipe, ranks: int = 1) -> None:
     """Lets the libraries judge what is passed on to them."""
-    if mistakes := [*_tracker_mistakes(recipe), *_train_mistakes(recipe), *_lora_mistakes(recipe)]:
+    if mistakes := [*_tracker_mistakes(recipe), *_train_mistakes(recipe, ranks), *_lora_mistakes(recipe)]:
         raise RecipeError(listed(mistakes, "The recipe"))
 
 
@@ -56,6 +57,7 @@ def training_arguments(recipe: Recipe, mesh: Mesh, config: PreTrainedConfig) -> 
         use_cache=getattr(config, "use_cache", True),
         **_keywords(recipe),
     )
+    arguments.load_best_model_at_end = train_arguments(recipe).get("load_best_model_at_end", bool(train.early_stopping))
     # A single rank uses one GPU, however many it sees.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments
@@ -96,25 +98,19 @@ def _keywords(recipe: Recipe) -> dict[str, Any]:
         "tf32": False if recipe.model.compile_layers else None,  # torch_compile would turn it on
         checkpointing: recipe.model.activation_checkpointing,
     }
-    keywords |= _best_checkpoint(recipe, given) | given
+    if train.early_stopping or _comparing(given):
+        metric = given.get("metric_for_best_model", "reward" if recipe.is_online else "loss")
+        keywords |= {"metric_for_best_model": metric, "greater_is_better": not metric.endswith(_LOWER_IS_BETTER)}
+    # transformers wants saves and evaluations to coincide for that one, but each new best step is saved here.
+    keywords |= {name: value for name, value in given.items() if name != "load_best_model_at_end"}
     return keywords | {"optim": _OPTIMIZERS.get(train.optimizer_name, train.optimizer_name)}
 
 
-def _best_checkpoint(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
-    """The defaults where evaluations are compared. Each then has a checkpoint, as any may turn out the best."""
-    loads_best = given.get("load_best_model_at_end", bool(recipe.train.early_stopping))
-    if not (loads_best or recipe.train.early_stopping or "metric_for_best_model" in given or _follows_metric(given)):
-        return {}
-    metric = given.get("metric_for_best_model", "reward" if recipe.is_online else "loss")
-    keywords = {"metric_for_best_model": metric, "greater_is_better": not metric.endswith(_LOWER_IS_BETTER)}
-    if loads_best:
-        keywords |= {"load_best_model_at_end": True, "save_strategy": given.get("eval_strategy", "steps")}
-        keywords |= {"save_steps": recipe.train.eval_steps or 0}
-    return keywords
-
-
-def _follows_metric(given: dict[str, Any]) -> bool:
-    return given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+def _comparing(given: dict[str, Any]) -> str | None:
+    """An argument for which evaluations are compared with each other."""
+    if given.get("lr_scheduler_type") in _BY_METRIC:
+        return "lr_scheduler_type"
+    return next((name for name in ("load_best_model_at_end", "metric_for_best_model") if given.get(name)), None)
 
 
 def _tracker_mistakes(recipe: Recipe) -> Iterator[str]:
@@ -133,7 +129,7 @@ def _tracker_mistakes(recipe: Recipe) -> Iterator[str]:
         yield "train.report_to has none beside a tracker. Remove one of them."
 
 
-def _train_mistakes(recipe: Recipe) -> Iterator[str]:
+def _train_mistakes(recipe: Recipe, ranks: int) -> Iterator[str]:
     given, keywords = train_arguments(recipe), _keywords(recipe)
     if mistakes := [*_clashes(recipe, given), *_evaluation_mistakes(recipe, given, keywords)]:
         yield from mistakes
@@ -145,6 +141,12 @@ def _train_mistakes(recipe: Recipe) -> Iterator[str]:
         yield f"transformers refuses train.arguments ({first_line(error)}). Change them."
         return
     yield from _schedule_mistakes(args)
+    is_fsdp = recipe.sharding in ("fsdp2", "hsdp") or launcher_uses("FSDP")
+    is_zero = str(recipe.sharding).startswith("zero") or launcher_uses("DEEPSPEED")
+    try:
+        check_optimizer(recipe.train.optimizer_name, args, ranks=ranks, pp=recipe.pp, is_fsdp=is_fsdp, is_zero=is_zero)
+    except ValueError as error:
+        yield str(error)
 
 
 def _clashes(recipe: Recipe, given: dict[str, Any]) -> Iterator[str]:
@@ -187,21 +189,15 @@ def _evaluation_mistakes(recipe: Recipe, given: dict[str, Any], keywords: dict[s
         if "greater_is_better" in given:
             yield "train.arguments.greater_is_better has no metric. Set metric_for_best_model beside it, or remove it."
         return
-    comparing = ("load_best_model_at_end", "metric_for_best_model", "lr_scheduler_type")
-    key = next((f"train.arguments.{name}" for name in comparing if given.get(name)), "")
-    key = "train.early_stopping" if train.early_stopping else key
     if keywords["eval_strategy"] == "no":
+        key = "train.early_stopping" if train.early_stopping else f"train.arguments.{_comparing(given)}"
         data = "" if recipe.data.has_held_out else ", and data.eval or data.eval_fraction"
         yield f"{key} compares evaluations during training. Set train.eval_steps{data}."
-    elif keywords.get("load_best_model_at_end") and "save_steps" in train.model_fields_set:
-        if train.save_steps == train.eval_steps:
-            return
-        yield f"{key} needs a checkpoint at each evaluation, as any may be the best. Remove train.save_steps."
 
 
 def _schedule_mistakes(args: TrainingArguments) -> Iterator[str]:
     name, options = args.lr_scheduler_type.value, args.lr_scheduler_kwargs
-    if args.warmup_steps and name in _WITHOUT_WARMUP:
+    if args.warmup_steps and name in ("constant", *_BY_METRIC):
         yield f"train.arguments.lr_scheduler_type is {name}, which has no warmup. Remove warmup_steps."
     if options and name in ("constant", "constant_with_warmup"):
         yield "train.arguments.lr_scheduler_kwargs has no effect on a constant rate. Set lr_scheduler_type beside it."

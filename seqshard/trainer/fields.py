@@ -63,8 +63,10 @@ def _split_if_listed(value: Any) -> Any:
     """For texts that may hold brackets and spaces. `[PAD]` is one, and an override gives several as `[a, b]`."""
     if not isinstance(value, str):
         return value
-    is_list = value.startswith("[") and value.endswith("]") and ("," in value or value[1] in "'\"<*[")
-    return [text.strip().strip("'\"") for text in value[1:-1].split(",")] if is_list else [value]
+    if not re.fullmatch(r"\[.*\]", value) or re.fullmatch(r"\[/?[A-Z0-9_]+\]", value):
+        return [value]
+    parts = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+)""", value[1:-1])
+    return [part[1:-1] if part[0] == part[-1] in "'\"" else part.strip() for part in parts]
 
 
 def _pairs(value: Any) -> Any:

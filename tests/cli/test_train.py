@@ -37,13 +37,15 @@ def weight_changes(project, folder):
 @pytest.mark.slow
 def test_every_way_to_launch_trains_the_same_stock_model(project):
     """`--ranks` is in the test of an install."""
-    forked(project, "sp=1", "output_dir=one", "train.batch_size=2")
+    alone = forked(project, "sp=1", "output_dir=one", "train.batch_size=2")
     ours = forked(project, "output_dir=ranks", "model.activation_checkpointing=true", ranks=4)
     theirs = python(project, *accelerate_launch(), *TRAIN, "output_dir=accelerate", "train.batch_size=2")
 
     assert not any(ours.statuses), ours.stderr
     assert "dp=2, sp=2" in ours.stdout and "dp=1, sp=2" in theirs.stdout
-    assert "tokens_per_second" in ours.stdout and "100%|" in ours.stderr
+    steps = re.findall(r"^step (\d)/(\d) \| loss [\d.]+ \| .* tokens/s .* GiB \| \d+s left$", ours.stdout, re.MULTILINE)
+    assert [int(step) for step, _ in steps] == list(range(1, int(steps[0][1]) + 1))
+    assert "torch.distributed" not in alone.stderr and "{'" not in ours.stdout
     ((before, after),) = re.findall(r"Held-out loss: (\S+) before, (\S+) after", ours.stdout)
     assert float(after) < float(before)
     for folder in ("ranks", "accelerate"):
@@ -57,6 +59,7 @@ def test_every_way_to_launch_trains_the_same_stock_model(project):
     ("arguments", "message"),
     [
         (["--ranks", 2, "train.learnig_rate=1"], "'train.learnig_rate' is no recipe key"),
+        (["--ranks", 2, "train.arguments.lr_scheduler_kwargs.floor=1"], "cannot make the cosine schedule"),
         (["--ranks", 3], "The world size is 3, which sp=2 does not divide"),
         ([], "--ranks 2"),
         pytest.param(["--ranks", 2, "data.train=recipe.yaml"], "its name does not say", marks=pytest.mark.exhaustive),

@@ -26,6 +26,7 @@ SHIPPED = {
     "smollm2-135m-dpo": "llama",
     "smollm2-135m-grpo": "llama",
     "smollm2-135m-ppo": "llama",
+    "smollm2-135m-qlora": "llama",
     "smollm2-135m-reward": "llama",
 }
 MESHES = {"ddp": {"sp": 2, "pp": 1}, "fsdp2": {"sp": 2, "pp": 1}, "pp": {"sp": 1, "pp": 2}}
@@ -41,6 +42,7 @@ def small_recipe(folder, name, way, *overrides):
     shipped = recipe_in(folder, name)
     small = [f"{key}={size}" for key, size in MESHES[way].items()]
     small += ["train.batch_size=1", "train.accumulation_steps=2", "data.eval=null", "data.workers=0"]
+    small += ["model.quantization=null"]  # the simulated device has no kernels of bitsandbytes
     if shipped.method == "sft":
         small += ["data.packing=false"]
     if shipped.is_online:

@@ -87,6 +87,8 @@ class Fuzzer:
             return refusal(error, str(path), *(start for one in overrides for start in (one[:1], repr(one)[:1])))
         if overrides:
             key, _, given = overrides[0].partition("=")
+            if given == "null":  # the key then has its default
+                return READ
             for name in reversed(key.lower().split(".")):
                 given = {name: given}
         else:

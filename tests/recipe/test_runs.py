@@ -264,7 +264,7 @@ def test_lora_on_bf16_weights_leaves_a_frozen_encoder_and_the_routers_alone(rank
         (["lora.rank=4", "lora.target_modules=v_proj,qproj"], r"has qproj, but no trained module.* q_proj"),
         (["lora.rank=4", "lora.target_modules=mlp"], "PEFT refuses the lora keys"),
         (["lora.merge=true"], "lora.merge is set, but LoRA is off"),
-        (["train.report_to=tensorbord"], "has tensorbord, which is not installed"),
+        (["train.report_to=tensorbord"], "has tensorbord, which transformers does not know"),
     ],
 )
 def test_a_key_that_cannot_work_is_refused_before_training(recipe, keys, message):

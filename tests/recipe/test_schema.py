@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from seqshard.cli.common import report
 from seqshard.errors import RecipeError
 from seqshard.recipe.schema import load_recipe, recipe_keys
 from tests.support.commands import ROOT
@@ -69,6 +70,17 @@ def test_overrides_take_the_type_of_their_key(load):
         (MINIMAL + "train: {learnig_rate: 1}", "", "Did you mean train.learning_rate?"),
         (MINIMAL, "max_steps=3", "Did you mean train.max_steps?"),
         (MINIMAL, "trian.epochs=3", "'trian.epochs' is no recipe key. Did you mean train.epochs?"),
+        (MINIMAL, "train.lr=1", "Did you mean train.learning_rate?"),
+        (MINIMAL, "train.colour=1", "'train.colour' is no recipe key. See docs/recipes.md."),
+        (MINIMAL, "train.learning-rate=1", "Did you mean train.learning_rate?"),
+        (MINIMAL, "lora.r=8", "Did you mean lora.rank?"),
+        (MINIMAL, "sequence_len=9", "Did you mean data.max_length?"),
+        (MINIMAL, "train.adam_beta2=0.9", "Did you mean train.arguments.adam_beta2?"),
+        (MINIMAL, "train.optimizer=adafactor", "set train.arguments.optim"),
+        (MINIMAL, "data.train=[{path: a, wieght: 1}]", "Did you mean data.train.0.weight?"),
+        (MINIMAL, "model.quantization=nf4", "Set lora.rank"),
+        (MINIMAL, "shard_size=2", "only for HSDP"),
+        (MINIMAL + "pp: 2", "sharding=FSDP2", "Set it to ddp, or pp to 1"),
         (MINIMAL, "ep=2", "ep asks for expert parallelism"),
         (MINIMAL + "moe: {expert_parallel_size: 2}", "", "moe.expert_parallel_size asks for expert parallelism"),
         (MINIMAL, "moe.balance_coefficient=-1", "greater than or equal to 0"),
@@ -130,6 +142,31 @@ def test_overrides_take_the_type_of_their_key(load):
 def test_a_mistake_is_named(load, text, override, message):
     with pytest.raises(RecipeError, match=re.escape(message)):
         load(text, *filter(None, [override]))
+
+
+def test_all_bad_keys_are_named_at_once_and_a_misspelt_one_is_not_also_missing(load, capsys):
+    text = "outputdir: out\nsp: two\nmodel: {name: m}\ndata: {train: a}\ntrain: {lr: 1, arguments: {seed: 1}}"
+    with pytest.raises(RecipeError) as caught:
+        load(text)
+    report(str(caught.value))
+    first, *lines = capsys.readouterr().err.splitlines()
+    assert first.endswith("has 4 mistakes:")
+    keys = {"outputdir", "sp", "train.lr", "train.arguments.seed"}
+    assert {line.split()[1].strip("'") for line in lines} == keys
+
+
+@pytest.mark.parametrize(
+    ("given", "texts"),
+    [
+        ("[PAD]", ["[PAD]"]),
+        ("<a>", ["<a>"]),
+        ("[<a>]", ["<a>"]),
+        ("[<a b>, '[X]', '<,>']", ["<a b>", "[X]", "<,>"]),
+        ("[*.mlp.*, model.layers.[0-3].*]", ["*.mlp.*", "model.layers.[0-3].*"]),
+    ],
+)
+def test_tokens_and_patterns_keep_their_brackets_in_an_override(load, given, texts):
+    assert load(MINIMAL, f"model.special_tokens={given}").model.special_tokens == texts
 
 
 def test_an_error_is_short_and_sends_no_control_character_to_the_terminal(load):

@@ -27,6 +27,8 @@ def save_tiny(folder, model_type, **overrides):
 def recipe_in(folder, name, *overrides):
     path = ROOT / f"recipes/{name}.yaml"
     here = [
+        "sharding=null",
+        "data.chat_template=null",
         f"model.name={folder}/model",
         f"output_dir={folder}/out",
         f"data.train={ROOT / load_recipe(path).data.train}",

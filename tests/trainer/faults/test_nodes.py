@@ -113,6 +113,15 @@ def test_the_slurm_script_requeues_a_job_only_when_its_time_is_up(tmp_path, stat
     assert files == ({"saved-0": "540\n", "saved-1": "540\n", "asked": "requeue 7\n"} if status == 143 else {})
 
 
+@pytest.mark.parametrize(("keys", "config"), [((), "ddp"), (("sharding=null",), "nodes")])
+def test_the_slurm_script_leaves_the_sharding_to_a_recipe_that_names_one(tmp_path, keys, config):
+    (tmp_path / "a.yaml").write_text("sharding: zero3\nsp: 8")
+    (tmp_path / "end").write_text("0")
+    with submit(tmp_path, "a.yaml", *keys, programs={**SLURM, "accelerate": ACCELERATE}) as run:
+        assert run.end(15) == [0], run.stderr
+    assert f"--config_file recipes/accelerate/{config}.yaml" in (tmp_path / "launched-0").read_text()
+
+
 def out_of_time(folder, said):
     """A job that has started again, and whose last step outlasts the time that is left."""
     (folder / "said").write_text(said)
@@ -150,7 +159,7 @@ def test_a_requeued_job_ends_as_an_unbroken_run(project, config):
     keys = "train.max_steps=40", "train.save_steps=0", "train.learning_rate=0.01"
     options = {"ACCELERATE_CONFIG": config, "RANKS_PER_NODE": 1}
     with submit(project, *KEYS, *keys, MASTER_PORT=free_port(), **options) as run:
-        run.wait_until(lambda: "'loss'" in run.stdout or run.statuses != [None])
+        run.wait_until(lambda: "| loss " in run.stdout or run.statuses != [None])
         run.processes[0].send_signal(signal.SIGUSR1)
         assert run.end(15) == [143], run.stderr
     assert (project / "asked").read_text() == "requeue 7\n"
