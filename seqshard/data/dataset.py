@@ -10,6 +10,7 @@ all the data again to find it.
 """
 
 import json
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -25,6 +26,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 from filelock import FileLock
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from seqshard.atomic import removed_on_error, replacing
@@ -32,8 +34,9 @@ from seqshard.data.chat.reasoning import Handling
 from seqshard.data.digests import digest_of, file_digest, files_digest
 from seqshard.data.document import Document, Fork, Placed
 from seqshard.data.encoder import Encoder
-from seqshard.data.files.locations import Files, Location
+from seqshard.data.files.locations import Files, Location, pointing_to_entry
 from seqshard.data.files.records import in_order
+from seqshard.data.formats.last_turn import LastTurnSchema
 from seqshard.data.formats.sft import Schema
 from seqshard.data.packing import ORDER_VERSION, Integers, Packing, Row, RowSampler, Steps, pack, repack, shuffled_steps
 from seqshard.data.prepare import Rules, Tally, read_documents
@@ -46,7 +49,7 @@ if TYPE_CHECKING:
     from seqshard.data.vision.media import MediaReader
 
 FORMAT_VERSION = 2
-"""Format 1 has no column of forks."""
+"""Format 1 has no column of forks, and does not say which documents are of one sample."""
 _MANIFEST, _FAILURE = "manifest.json", "failure.txt"
 _SCHEMA = pa.schema(
     {
@@ -55,6 +58,7 @@ _SCHEMA = pa.schema(
         "media": pa.string(),
         "fields": pa.large_string(),
         "forks": pa.large_list(pa.list_(pa.int64(), len(Fork._fields))),
+        "continues": pa.bool_(),
     }
 )
 _BATCH_TOKENS = 2**20
@@ -64,7 +68,7 @@ Prepare = Callable[[Tally, dict[Path, str]], Iterable[Document]]
 
 @dataclass(frozen=True)
 class Reading:
-    """All that decides the documents of `data.train` or `data.eval`."""
+    """All that decides the documents of a source in `data.train` or `data.eval`."""
 
     name: str
     """As an error should show it."""
@@ -76,6 +80,10 @@ class Reading:
     """None for a model that is trained on text, whose `processor` is its tokenizer."""
     threads: int = 0
     reasoning: Handling = None
+    own_tokens: Sequence[str] = ()
+    """`model.special_tokens`."""
+    own_keys: Sequence[str] = ()
+    """The recipe's keys that this source has values of its own for."""
 
     @property
     def tokenizer(self) -> Any:
@@ -84,15 +92,16 @@ class Reading:
     def documents(self, tally: Tally, seed: int | None = None) -> Iterator[Document]:
         """One pass. With a seed, the files come in an order that it decides."""
         records = (record for location in in_order(self.locations, seed) for record in location.records(seed))
-        yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
+        with pointing_to_entry(self.own_keys):
+            yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
         tally.check_not_empty(self.name)
 
     def _encoder(self) -> Encoder:
         if self.media is None:
-            return Encoder(self.processor, reasoning=self.reasoning)
+            return Encoder(self.processor, reasoning=self.reasoning, own_tokens=self.own_tokens)
         from seqshard.data.vision.encoder import MultimodalEncoder  # which needs the vision extra
 
-        return MultimodalEncoder(self.media, self.sources, self.reasoning)
+        return MultimodalEncoder(self.media, self.sources, self.reasoning, self.own_tokens)
 
     def describe(self) -> str:
         return "; ".join(dict.fromkeys(location.describe() for location in self.locations))
@@ -106,14 +115,16 @@ class Reading:
 
     def _rule_settings(self) -> dict[str, Any]:
         """Checkpoints hold the digest of this, so a key that is added for all kinds would keep them from resuming."""
-        kind = self.rules.schema.kind
-        return asdict(self.rules) | ({} if kind == Schema.kind else {"kind": kind})
+        schema, settings = self.rules.schema, asdict(self.rules)
+        settings |= {} if schema.kind == Schema.kind else {"kind": schema.kind}
+        return settings | ({"last_turn_only": True} if isinstance(schema, LastTurnSchema) else {})
 
     def _processor_settings(self) -> list[Any]:
         tokenizer = self.tokenizer
         backend = Tokenizing(tokenizer).definition()
         settings = [type(tokenizer).__name__, backend, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        settings += [tokenizer.chat_template, self.processor.chat_template, *filter(None, [self.reasoning])]
+        settings += [tokenizer.chat_template, self.processor.chat_template]
+        settings += filter(None, [self.reasoning, self.own_tokens])
         return settings if self.media is None else [*settings, *self.media.settings(), self.sources.allow_urls]
 
     def cached(self, root: Path) -> "Entry":
@@ -144,7 +155,7 @@ def with_progress(documents: Iterable[Document]) -> Iterable[Document]:
 class StoredRows:
     """A map-style dataset."""
 
-    documents: "StoredDocuments"
+    documents: "Documents"
     packing: Packing
     order_version: ClassVar[int] = ORDER_VERSION
 
@@ -167,7 +178,7 @@ class StoredRows:
 
     def order(self, steps: Steps, seed: int, regrouping: Regrouping | None = None) -> RowSampler:
         arrange = partial(self._arrange, steps) if regrouping is None else partial(self._regroup, steps, regrouping)
-        return RowSampler(arrange, len(self), seed)
+        return RowSampler(lambda epoch: arrange(np.random.default_rng([seed, epoch])), len(self))
 
     def _regroup(self, steps: Steps, regrouping: Regrouping, random: np.random.Generator) -> Iterator[list[int]]:
         return regrouping(self._arrange(steps, random), self.documents.outline_reader())
@@ -183,7 +194,36 @@ class _PathRows(StoredRows):
         return self.documents.path(index)
 
 
-class StoredDocuments:
+class Documents(ABC):
+    """By index, with what packing needs to know of them at hand."""
+
+    lengths: Integers
+    path_lengths: Integers
+    """Of all documents, one after the other."""
+    path_edges: Integers
+    """Where each document starts in `path_lengths`, and where the last one ends."""
+
+    def path(self, index: int) -> Document:
+        """By its place in `path_lengths`."""
+        document = int(self.path_edges.searchsorted(index, "right")) - 1
+        return next(islice(self[document].paths(), index - self.path_edges[document], None))
+
+    @abstractmethod
+    def attention_costs(self) -> Integers: ...
+
+    @abstractmethod
+    def fields(self) -> Iterator[dict[str, Any]]:
+        """Each document's, without reading its tokens."""
+
+    @abstractmethod
+    def outline_reader(self) -> Callable[[int], Outline]:
+        """By index. Each rank asks for all replicas' documents, so text is not copied."""
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Document: ...
+
+
+class StoredDocuments(Documents):
     """An Arrow file that is mapped into memory, and so shared by the ranks of a machine. It is pickled as its path."""
 
     def __init__(self, path: Path) -> None:
@@ -198,31 +238,27 @@ class StoredDocuments:
         self._fork_edges = np.append(0, counts.cumsum())
 
     @cached_property
-    def _path_edges(self) -> Integers:
+    def path_edges(self) -> Integers:  # type: ignore[override]
         return self._fork_edges + np.arange(len(self._fork_edges))
 
     @cached_property
-    def path_lengths(self) -> Integers:
-        """Of all documents, one after the other."""
+    def path_lengths(self) -> Integers:  # type: ignore[override]
         starts, depths = self._forks.T
         ends = np.insert(starts, self._fork_edges[1:], self.lengths)
         return ends + np.insert(depths - starts, self._fork_edges[:-1], 0)
 
     def attention_costs(self) -> Integers:
         depths = np.insert(self._forks[:, 1], self._fork_edges[:-1], 0)
-        return np.add.reduceat(self.path_lengths**2 - depths**2, self._path_edges[:-1])
+        return np.add.reduceat(self.path_lengths**2 - depths**2, self.path_edges[:-1])
 
-    def path(self, index: int) -> Document:
-        """By its place in `path_lengths`."""
-        document = int(self._path_edges.searchsorted(index, "right")) - 1
-        return next(islice(self[document].paths(), index - self._path_edges[document], None))
+    def starts_sample(self) -> NDArray[np.bool_]:
+        """For each document. Not for format 1."""
+        return ~self._table.column("continues").to_numpy()
 
     def fields(self) -> Iterator[dict[str, Any]]:
-        """Each document's, without reading its tokens."""
         return (json.loads(text.as_py() or "{}") for text in self._table.column("fields"))
 
     def outline_reader(self) -> Callable[[int], Outline]:
-        """By index. Each rank asks for all replicas' documents, so text is not copied."""
         chunks = [chunk.flatten().to_numpy() for chunk in self._table.column("ids").chunks]
         firsts = np.cumsum([0, *map(len, self._table.column("ids").chunks)]).tolist()
         edges, has_media = np.append(0, self.lengths.cumsum()), self._table.column("media").is_valid().to_numpy()
@@ -356,7 +392,8 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[str, int
             ids, trained = (np.concatenate([getattr(one, name) for one in batch]) for name in ("ids", "trained"))
             lists = [pa.LargeListArray.from_arrays(edges, values) for values in (ids, trained)]
             media, forks = list(map(_media_text, batch)), [one.forks for one in batch]
-            writer.write_batch(pa.record_batch([*lists, media, fields, forks], schema=_SCHEMA))
+            continues = [one.continues for one in batch]
+            writer.write_batch(pa.record_batch([*lists, media, fields, forks, continues], schema=_SCHEMA))
             shown = [placed.medium.shown() for one in batch for placed in one.media]
             for part in (edges.data, ids.data, trained.data, json.dumps(shown).encode()):
                 digest.update(part)

@@ -56,6 +56,8 @@ class Document:
     forks: tuple[Fork, ...] = ()
     notes: tuple[str, ...] = ()
     """As a conversation's. They are counted, and not stored."""
+    continues: bool = False
+    """As data is read: whether it is a further piece, tree or side of the same sample as the document before."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -35,15 +35,19 @@ class Encoder:
     vision = False
     """Whether a conversation may have images and videos."""
 
-    def __init__(self, tokenizer: Any, template_owner: Any = None, reasoning: Handling = None) -> None:
+    def __init__(
+        self, tokenizer: Any, template_owner: Any = None, reasoning: Handling = None, own_tokens: Sequence[str] = ()
+    ) -> None:
+        """`own_tokens` are those that the user has added to the tokenizer."""
         self._tokenizer, self._template_owner, self._reasoning = tokenizer, template_owner, reasoning
+        self._own_tokens = own_tokens
         self._tokenize = Tokenizing(tokenizer)
         self._vocabulary, self._eos, self._eos_id = len(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
 
     @cached_property
     def _chat(self) -> ChatRenderer:
         """Made on demand, because a base model has no chat template and plain text needs none."""
-        return ChatRenderer(self._tokenize, self._template_owner, self._reasoning)
+        return ChatRenderer(self._tokenize, self._template_owner, self._reasoning, self._own_tokens)
 
     def __getstate__(self) -> dict[str, Any]:
         """A DataLoader worker that is not forked probes the template anew."""

@@ -8,6 +8,8 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ ORDER_VERSION = 2
 _REPACKING_TRIES = 16
 Row = list[Document]
 Integers = NDArray[np.int64]
+AnyRow = TypeVar("AnyRow")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +51,10 @@ class Packing:
 
     def costs(self) -> Integers:
         """Attention's work for each row. A document attends only to itself."""
-        costs = self.lengths**2 if self.document_costs is None else self.document_costs
-        return np.add.reduceat(costs[self.members], self.edges[:-1])
+        return np.add.reduceat(self.costs_of_documents()[self.members], self.edges[:-1])
+
+    def costs_of_documents(self) -> Integers:
+        return self.lengths**2 if self.document_costs is None else self.document_costs
 
 
 def pack(
@@ -130,9 +135,8 @@ class Steps:
 class RowSampler:
     """A sampler that gives the documents of each row, and arranges them anew for each epoch."""
 
-    arrange: Callable[[np.random.Generator], Iterator[list[int]]]
+    arrange: Callable[[int], Iterator[list[int]]]
     rows: int
-    seed: int
     epoch: int = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -142,7 +146,7 @@ class RowSampler:
         return self.rows
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.arrange(np.random.default_rng([self.seed, self.epoch]))
+        return self.arrange(self.epoch)
 
 
 def shuffled_steps(packing: Packing, rows: Integers, steps: Steps, random: np.random.Generator) -> Iterator[list[int]]:
@@ -155,6 +159,13 @@ def balanced(packing: Packing, groups: Iterable[Integers], steps: Steps) -> Iter
     """The documents of each row. Each of `groups` has the rows of one step."""
     costs = packing.costs()
     return (packing[row] for step in groups for row in _balance_step(step, costs, steps))
+
+
+def balanced_steps(rows: Iterable[AnyRow], cost: Callable[[AnyRow], int], steps: Steps) -> Iterator[AnyRow]:
+    """For rows that are in order already. Each stays in its step."""
+    source = iter(rows)
+    while step := list(islice(source, steps.rows)):
+        yield from (step[at] for at in _balance_step(np.arange(len(step)), np.array(list(map(cost, step))), steps))
 
 
 def _balance_step(step: Integers, costs: Integers, steps: Steps) -> Iterator[int]:

@@ -147,8 +147,8 @@ def read_documents(
             tally.formats[item.format] += 1
             for note in (*item.notes, _FORKED) if documents and any(one.forks for one in full) else item.notes:
                 tally.remarks[note] += 1
-            for document in documents:
-                tally.add(document)
+            for at, document in enumerate(documents):
+                tally.add(document := replace(document, continues=True) if at else document)
                 yield replace(document, origin=item.origin) if document.media else document
 
 

@@ -12,7 +12,7 @@ from seqshard.data.packing import ORDER_VERSION, Integers, Row, Steps, pack, shu
 from seqshard.data.prepare import CHANGES, Tally
 from seqshard.data.regrouping import Outline, Regrouping
 
-_LEAST_ROWS, _LEAST_STEPS = 64, 4
+LEAST_ROWS, _LEAST_STEPS = 64, 4
 _WELL_FILLED = 0.99
 _WAITING_SHARE = 1 / 16
 """At most this share of a window's rows wait for being too empty. They may be of one task, which steps then lack."""
@@ -29,6 +29,8 @@ class Window:
     """Without packing, so many consecutive documents make up a row."""
 
 
+Pass = Callable[[int, Tally], Iterable[Document]]
+"""Reads all documents, given a seed for the order of the files."""
 Arrangement = tuple[Iterable[list[int]], list[int]]
 """The documents of each row that is due, and those that wait for the next window."""
 
@@ -57,7 +59,7 @@ def stream_rows(
     random: np.random.Generator,
     arrange: Callable[[Integers, Integers, Window, Steps, bool, np.random.Generator], Arrangement] = arrange_window,
 ) -> Iterator[Row]:
-    least_rows = max(_LEAST_ROWS, _LEAST_STEPS * steps.rows)
+    least_rows = max(LEAST_ROWS, _LEAST_STEPS * steps.rows)
     least_tokens = max(window.tokens, least_rows * window.max_length if window.packing else 0)
     source, is_last, size = iter(documents), False, window.row_size
     held: list[Document] = []
@@ -84,13 +86,13 @@ class RowStream(IterableDataset[Row]):
 
     def __init__(
         self,
-        read: Callable[[int, Tally], Iterable[Document]],
+        read: Pass,
         window: Window,
         steps: Steps,
         seed: int,
         say: Callable[[str], None] | None = None,
     ) -> None:
-        """`read` is given a seed for the order of the files. `say` gets the tally's notes, perhaps in a worker."""
+        """`say` gets the tally's notes, perhaps in a worker."""
         self._read, self._window, self._steps, self._seed, self._say = read, window, steps, seed, say
         self.arrange, self.order_version = arrange_window, ORDER_VERSION
         self.regrouping: Regrouping | None = None
@@ -117,35 +119,50 @@ class RowStream(IterableDataset[Row]):
         """A pass that fills no window, and counts nothing."""
         return iter(self._read(self._seed, Tally()))
 
+    def _rows(self, random: np.random.Generator) -> tuple[Iterator[Row], dict[str, Tally]]:
+        """With the tally that they fill for each source, by the name that its notes are to have."""
+        return self._in_windows(self._read(int(random.integers(2**32)), tally := Tally()), random), {"": tally}
+
+    def _in_windows(self, documents: Iterable[Document], random: np.random.Generator) -> Iterator[Row]:
+        return stream_rows(self._as_packed(documents), self._window, self._steps, random, self.arrange)
+
+    def _as_packed(self, documents: Iterable[Document]) -> Iterable[Document]:
+        return documents if self.separate_paths is None else (path for one in documents for path in one.paths())
+
     def __iter__(self) -> Iterator[Row]:
-        random, tally = np.random.default_rng([self._seed, int(self._epoch)]), Tally()
-        documents = self._read(int(random.integers(2**32)), tally)
-        if self.separate_paths is not None:
-            documents = (path for document in documents for path in document.paths())
-        rows = stream_rows(documents, self._window, self._steps, random, self.arrange)
+        rows, tallies = self._rows(np.random.default_rng([self._seed, int(self._epoch)]))
         if self.regrouping is not None:
             rows = self.regrouping(rows, Outline.of)
         worker, forward_rows = get_worker_info(), self._steps.replicas * self._steps.batch_size
         is_first, said = worker is None or worker.id == 0, set[str]()
         for at, row in enumerate(rows):
-            if tally.forks:
+            if any(tally.forks for tally in tallies.values()):
                 self._has_forks.fill_(True)
             if is_first:
-                self._changes.clamp_(min=torch.tensor([getattr(tally, key) for key in CHANGES]))
-                self._say_new_notes(tally, said)
+                counts = [sum(getattr(tally, key) for tally in tallies.values()) for key in CHANGES]
+                self._changes.clamp_(min=torch.tensor(counts))
+                self._say_new_notes(tallies, said)
             # The DataLoader takes a batch from each worker in turn.
             if worker is None or at // forward_rows % worker.num_workers == worker.id:
                 yield row
         if is_first:
             self._was_read_through.fill_(True)
 
-    def _say_new_notes(self, tally: Tally, said: set[str]) -> None:
+    def _say_new_notes(self, tallies: dict[str, Tally], said: set[str]) -> None:
         """Each when it is first met, since a run may never reach the stream's end."""
-        if self._say is None or self._was_read_through:
-            return
-        notes = {kind: f"Streamed so far: {note}" for kind, note in tally.notes_by_kind().items()}
-        if self.separate_paths is not None and tally.forks:
+        notes = {
+            name + kind: f"Streamed so far{name and f' from {name}'}: {note}"
+            for name, tally in tallies.items()
+            for kind, note in tally.notes_by_kind().items()
+        }
+        if self.separate_paths is not None and any(tally.forks for tally in tallies.values()):
             notes[self.separate_paths] = self.separate_paths
         for kind in (kind for kind in notes if kind not in said):
             said.add(kind)
-            self._say(notes[kind])
+            self._tell(notes[kind])
+
+    def _tell(self, note: str) -> None:
+        """In the first epoch, and from one worker."""
+        worker = get_worker_info()
+        if self._say is not None and not self._was_read_through and (worker is None or worker.id == 0):
+            self._say(note)

@@ -1,11 +1,13 @@
 """What `train` and `inspect` both say of data that has been read: its notes, and why the model cannot learn it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from transformers import PreTrainedConfig
 
 from seqshard.data.dataset import Reading
+from seqshard.data.formats.last_turn import NO_CHAT
 from seqshard.data.prepare import Tally
 from seqshard.data.stop_tokens import end_of_turn_ids
 from seqshard.errors import RecipeError
@@ -16,6 +18,12 @@ from seqshard.trainer.context_length import context_length
 def data_notes(reading: Reading, tally: Tally) -> list[str]:
     formats = ", ".join(f"{count:,} {name}" for name, count in tally.formats.items())
     return [f"{reading.name}: {reading.describe()}. Samples read: {formats}", *tally.notes()]
+
+
+def check_has_turns(tallies: Sequence[Tally]) -> None:
+    """Under `data.last_turn_only`, the samples without turns have been counted."""
+    if all(tally.remarks.get(NO_CHAT, 0) == sum(tally.formats.values()) for tally in tallies):
+        raise RecipeError("data.last_turn_only is set, but data.train has no chat, and so no turns. Remove it.")
 
 
 def check_can_stop(reading: Reading, method: str) -> None:

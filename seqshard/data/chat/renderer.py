@@ -1,5 +1,6 @@
 """Write a conversation's turns, or refuse it if the template would lose a part of it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,8 +34,14 @@ class Chat:
 
 
 class ChatRenderer:
-    def __init__(self, tokenize: Tokenizing, template_owner: Any = None, reasoning: Handling = None) -> None:
-        template = Template(tokenize.tokenizer, template_owner)
+    def __init__(
+        self,
+        tokenize: Tokenizing,
+        template_owner: Any = None,
+        reasoning: Handling = None,
+        own_tokens: Sequence[str] = (),
+    ) -> None:
+        template = Template(tokenize.tokenizer, template_owner, own_tokens)
         self._reasoning, self._drops = Reasoning(template, reasoning), reasoning == "drop"
         self._control = quotable(template.control_tokens)
         self.tokens = ChatTokens(tokenize.ids, template.control_tokens)

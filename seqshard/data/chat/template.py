@@ -46,8 +46,11 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, owner: Any = None) -> None:
-        """`owner` is a processor that has the template in the tokenizer's place."""
+    def __init__(self, tokenizer: Any, owner: Any = None, own_tokens: Sequence[str] = ()) -> None:
+        """`owner` is a processor that has the template in the tokenizer's place.
+
+        `own_tokens` were added for the data's texts. One that the template lacks ends no turn, whatever it is called.
+        """
         self._tokenizer, self._owner = tokenizer, tokenizer if owner is None else owner
         if not self._owner.chat_template:
             raise DataError(
@@ -61,7 +64,9 @@ class Template:
         self._markers = markers_of(tokenizer)
         self._ends = turn_ends(self._owner, self._markers)
         self._stop = any_of([*self._ends.answer, *self._ends.call])
-        self._other_end = any_of(one for one in self._markers if one == tokenizer.eos_token or _ENDS.search(one))
+        others = self._markers.keys() - {token for token in own_tokens if token not in self.source}
+        ends = {one for one in others if _ENDS.search(one)} | (self._markers.keys() & {tokenizer.eos_token})
+        self._other_end = any_of(ends)
 
     def write(self, messages: list[Message], tools: Any, variables: dict[str, Any], is_prompt: bool) -> str:
         if taken := variables.keys() & self._own_options:

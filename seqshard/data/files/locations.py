@@ -5,7 +5,8 @@ import mimetypes
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,28 +47,34 @@ class Files:
 
 
 Location = Files | HubDataset
-NameLists = Sequence[tuple[Sequence[Path], Choice]]
 Opened = Mapping[tuple[Path, Choice], HubDataset]
 
 
-def open_hub_datasets(lists: NameLists) -> Opened:
-    wanted = dict.fromkeys((name, choice) for names, choice in lists for name in names if _is_on_hub(name))
-    return {(name, choice): HubDataset(name.as_posix(), choice) for name, choice in wanted}
+def open_hub_datasets(names: Iterable[Path], choice: Choice) -> Opened:
+    return {(name, choice): HubDataset(name.as_posix(), choice) for name in dict.fromkeys(names) if _is_on_hub(name)}
 
 
-def locate_all(lists: NameLists, schema: Schema, opened: Opened | None = None) -> list[list[Location]]:
-    """A split applies to the datasets in its list, and a subset or revision to those in all. One must take it."""
-    everything = [name for names, _ in lists for name in names]
-    for names, choice in lists:
-        if choice.split and not any(map(_may_have_splits, names)):
-            key = "eval_split" if choice.held_out else "train_split"
-            raise DataError(f"data.{key} is set, but {names[0]} is no dataset with splits. Remove the key.")
-        if choice.subset and not any(_is_on_hub(name) or is_dataset_folder(_path(name)) for name in everything):
-            raise DataError(f"data.subset is set, but {names[0]} is no dataset with subsets. Remove the key.")
-        if choice.revision and not any(map(_is_on_hub, everything)):
-            raise DataError(f"data.revision is set, but {names[0]} is not on the hub. Remove the key.")
-    opened = opened or {}
-    return [[opened.get((name, choice)) or locate(name, schema, choice) for name in names] for names, choice in lists]
+def check_takes(key: str, names: Sequence[Path], setting: str) -> None:
+    """One of these must be a dataset that has a "split", a "subset" or a "revision"."""
+    takes, fault = {
+        "split": (_may_have_splits, "is no dataset with splits"),
+        "subset": (_may_have_subsets, "is no dataset with subsets"),
+        "revision": (_is_on_hub, "is not on the hub"),
+    }[key]
+    if not any(map(takes, names)):
+        raise DataError(f"{setting} is set, but {names[0]} {fault}. Remove the key.")
+
+
+@contextmanager
+def pointing_to_entry(own_keys: Sequence[str]) -> Iterator[None]:
+    """A remedy names a key such as `data.columns`, which has no effect on a source that has its own."""
+    try:
+        yield
+    except DataError as error:
+        if not (keys := [key for key in own_keys if key in str(error)]):
+            raise
+        own = re.split("[._]", keys[0])[-1]
+        raise DataError(f"{error} This source's entry has its own {own}, so make the change there.") from None
 
 
 def _path(name: Path) -> Path:
@@ -76,6 +83,10 @@ def _path(name: Path) -> Path:
 
 def _may_have_splits(name: Path) -> bool:
     return _is_on_hub(name) or os.path.isdir(_path(name))
+
+
+def _may_have_subsets(name: Path) -> bool:
+    return _is_on_hub(name) or is_dataset_folder(_path(name))
 
 
 def _is_on_hub(name: Path) -> bool:

@@ -38,9 +38,11 @@ class MultimodalEncoder(Encoder):
 
     vision = True
 
-    def __init__(self, reader: MediaReader, sources: Sources, reasoning: Handling = None) -> None:
+    def __init__(
+        self, reader: MediaReader, sources: Sources, reasoning: Handling = None, own_tokens: Sequence[str] = ()
+    ) -> None:
         processor = reader.processor
-        super().__init__(processor.tokenizer, processor if processor.chat_template else None, reasoning)
+        super().__init__(processor.tokenizer, processor if processor.chat_template else None, reasoning, own_tokens)
         self._reader, self._sources = reader, sources
         vocabulary = processor.tokenizer.get_added_vocab()
         markers = [pair for pair in _MARKERS if pair[0] in vocabulary]

@@ -27,12 +27,16 @@ def migrate(
 ) -> tuple[Recipe, Inputs]:
     """`recipe` with the saved run's defaults, and that run's rows in its order."""
     has_old_order, has_old_reading = (saved_run.get(name, 1) == 1 for name in (ORDER, READING))
+    newer = {"data.reasoning": recipe.data.reasoning, "data.last_turn_only": recipe.data.last_turn_only}
+    newer = newer if has_old_reading else {}
+    if has_old_order or has_old_reading:
+        newer |= {"data.eval_fraction": recipe.data.eval_fraction, "a weight in data.train": recipe.data.shares}
+    if key := next((key for key, value in newer.items() if value), None):
+        raise RecipeError(
+            f"The run to resume began before there was {key}. Remove the key to go on as it began, or "
+            "start anew with resume=false overwrite=true or in another output_dir."
+        )
     if has_old_reading:
-        if recipe.data.reasoning is not None:
-            raise RecipeError(
-                "The run to resume began before there was data.reasoning. Remove the key to go on as it began, or "
-                "start anew with resume=false overwrite=true or in another output_dir."
-            )
         say_once(
             "This run began under earlier rules for reading samples. It keeps them, so that none is repeated or "
             "skipped. A new run gets the corrections, such as those to how reasoning and the ends of turns are learned."
