@@ -68,14 +68,15 @@ def plan(
     ] = None,
     lora_rank: Annotated[int | None, typer.Option(help="Train a LoRA adapter of this rank.")] = None,
     as_written: Annotated[
-        bool, typer.Option("--as-written", help="Keep a recipe's sp, pp and memory options.")
+        bool, typer.Option("--as-written", help="Keep a recipe's sp, pp, sharding and memory options.")
     ] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a new recipe.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Find the cheapest settings that fit a model and a length on your GPUs, from its config alone."""
-    options = {"sp": sp, "pp": pp, "lora.rank": lora_rank, "model.trust_remote_code": trust_remote_code or None}
+    options = {"sp": sp, "pp": pp, "sharding": sharding, "lora.rank": lora_rank}
+    options["model.trust_remote_code"] = trust_remote_code or None
     keys = [*(overrides or ()), *(f"{key}={value}" for key, value in options.items() if value is not None)]
     try:
         cluster = Cluster.of(gpus, gpu_memory, gpus_per_node, host_memory, reserve, link_speed, network_speed)
@@ -91,8 +92,7 @@ def plan(
             # The plan has its own length, but the recipe's must hold a response too.
             more += [f"data.max_length={response + 1}"] if response and response >= recipe.data.max_length else []
             recipe = _recipe(model, keys + more, given, as_written, write)
-        pinned = _pinned(recipe, given, as_written) | ({} if sharding is None else {"sharding": sharding.lower()})
-        question = Question(recipe, cluster, pinned, group_size, response)
+        question = Question(recipe, cluster, _pinned(recipe, given, as_written), group_size, response)
         if write is not None:
             if recipe.method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")
@@ -107,7 +107,7 @@ def plan(
 
 def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, write: Path | None) -> Recipe:
     if is_recipe(model):
-        return load_recipe(Path(model), keys)
+        return load_recipe(Path(model), keys if as_written else [*_given_way(given), *keys])
     if as_written:
         raise PlanError(f"--as-written keeps a recipe's settings, but {model!r} is no .yaml file. Leave it out.")
     if write is not None and "data.train" not in given:
@@ -118,6 +118,13 @@ def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, writ
         "data": {"train": "never read"},
     }
     return make_recipe(settings, keys, "plan")
+
+
+def _given_way(given: set[str]) -> list[str]:
+    """Resets the keys of a recipe that the plan chooses anew, where they could clash with those that are given."""
+    keys = ["sharding=null"] * bool(given & {"pp", "layer_ranges"} and "shard_size" not in given)
+    keys += ["shard_size=null"] * bool(given & {"pp", "layer_ranges", "sharding"})
+    return keys + ["pp=1", "layer_ranges=null"] * ("sharding" in given and not given & {"pp", "layer_ranges"})
 
 
 def _group_keys(group_size: int | None, response: int | None, given: set[str]) -> list[str]:
@@ -144,6 +151,10 @@ def _pinned(recipe: Recipe, given: set[str], as_written: bool) -> dict[str, Any]
         kept.add(KEYS["micro_batches"])
     if "layer_ranges" in given:
         kept.add(KEYS["pp"])
+    if "shard_size" in given and recipe.shard_size:
+        kept.add(KEYS["sharding"])
+    # Unset, these two are left to the launcher, and so to the plan.
+    kept -= {key for key in ("sharding", "shard_size") if getattr(recipe, key) is None}
     return {name: attrgetter(key)(recipe) for name, key in KEYS.items() if key in kept}
 
 
@@ -169,5 +180,5 @@ def _answer(question: Question, length: int | None, write: Path | None, as_json:
         found = answer.found
         keys = planner.meta_model.context_keys(found.length)
         write_recipe(write, question.recipe, cluster, found.length, found.choice, keys)
-        print(f"\nWrote {write}. {how_to_launch(write, cluster, found.choice)}", file=sys.stderr if as_json else None)
+        print(f"\nWrote {write}. {how_to_launch(write, cluster)}", file=sys.stderr if as_json else None)
     return 0

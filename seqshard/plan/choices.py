@@ -10,7 +10,7 @@ from seqshard.recipe.schema import Recipe
 from seqshard.trainer.fields import GPUS_PER_NODE
 
 # Of two that cost the same, the earlier wins.
-SHARDINGS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
+SHARDINGS = ("ddp", "fsdp2", "hsdp", "zero1", "zero2", "zero3")
 MOST_GPUS, MOST_TOKENS, LARGEST_GROUP = 1024, 2**24, 4096
 GB = 10**9
 LINK_SPEED, NETWORK_SPEED = "200GB/s", "25GB/s"
@@ -19,6 +19,8 @@ _SLOWEST, _FASTEST = 10**6, 100_000 * GB
 KEYS = {
     "sp": "sp",
     "pp": "pp",
+    "sharding": "sharding",
+    "shard_size": "shard_size",
     "checkpointing": "model.activation_checkpointing",
     "tile_tokens": "model.tile_tokens",
     "offload": "model.offload_activations",
@@ -106,10 +108,21 @@ class Choice:
     keep_attention: bool = False
     micro_batches: int = 1
     offload_optimizer: bool = False
+    shard_size: int | None = None
+    """With HSDP only."""
 
     @property
     def stage_size(self) -> int:
         return self.dp * self.sp
+
+    @property
+    def shards(self) -> int:
+        """Into which FSDP2 or ZeRO cuts a weight."""
+        return self.shard_size or self.stage_size
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.sharding in ("fsdp2", "hsdp")
 
     @property
     def needs_deepspeed(self) -> bool:
@@ -180,14 +193,12 @@ class Question:
 
     def __post_init__(self) -> None:
         Groups.of(self.recipe, self.group_size, self.response_length)  # to raise
-        sharding, sp, pp = self.pinned.get("sharding", "ddp"), self.pinned.get("sp", 1), self.pinned.get("pp", 1)
-        if sharding not in SHARDINGS:
-            raise PlanError(f"--sharding is {sharding!r}. Choose one of {', '.join(SHARDINGS)}.")
+        sp, pp = self.pinned.get("sp", 1), self.pinned.get("pp", 1)
         if self.cluster.gpus % (sp * pp):
             wanted = f"sp={sp}" if pp == 1 else f"sp={sp} times pp={pp}"
             raise PlanError(f"{wanted} does not divide {self.cluster.gpus} GPUs. Change it, or --gpus.")
-        if pp > 1 and sharding != "ddp":
-            raise PlanError(f"{sharding} shards each weight over all ranks, which pp={pp} rules out. Leave one out.")
+        if self.cluster.gpus % (shard_size := self.pinned.get("shard_size", 1)):
+            raise PlanError(f"shard_size={shard_size} does not divide {self.cluster.gpus} GPUs. Change it, or --gpus.")
         if pp > 1 and self.recipe.train.mixed_precision == "fp16":
             raise PlanError("Each stage would scale fp16 on its own. At pp > 1, set train.mixed_precision to bf16.")
 

@@ -88,7 +88,7 @@ class DryRuns:
         return Batch.fullest(self.groups, length)
 
     def autocasts(self) -> bool:
-        """The accelerate configs ask for bf16. fp16 takes the same room."""
+        """For `auto`, a plan takes bf16. fp16 takes the same room."""
         return self.meta_model.recipe.train.mixed_precision != "none"
 
     def computes_in_half(self, choice: Choice) -> bool:

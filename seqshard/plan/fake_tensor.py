@@ -16,6 +16,8 @@ aten = torch.ops.aten
 _META = torch.device("meta")
 # The place of each matmul's left operand.
 _MATMULS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+# DoRA makes one as wide as each layer's input.
+_IDENTITIES = (aten.eye.default, aten.eye.m)
 
 
 class FakeTensor(Tensor):
@@ -57,7 +59,7 @@ class MemoryTracker(TorchDispatchMode):
             self.before_next = None
             call()
         kwargs = kwargs or {}
-        if not types and not _makes_states(args, kwargs):
+        if not types and not _makes_states(args, kwargs) and function not in _IDENTITIES:
             return function(*args, **kwargs)
         result = _Call(function, self)(args, kwargs)
         if function in _MATMULS or function is aten._grouped_mm.default:

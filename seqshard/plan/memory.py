@@ -3,19 +3,19 @@
 The first three follow from the weights' shapes. The activations come from the dry run of one layer of each kind.
 """
 
-from collections import Counter
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from seqshard.parallel.balance import distribute_by_cost
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace, Usage
-from seqshard.plan.meta_model import MetaModel, Stage, Weights, elements, size
+from seqshard.plan.meta_model import MetaModel, Stage
+from seqshard.plan.weights import Weights, elements, padded, scales_size, size, trained_of
+from seqshard.trainer.optimizers.names import MUON
 
-# In elements. The accelerate configs leave DeepSpeed's `reduce_bucket_size` at the first, and its
-# `stage3_max_live_parameters` and `sub_group_size` at the second.
+# In elements. DeepSpeed's default for `reduce_bucket_size` is the first, and for `stage3_max_live_parameters` and
+# `sub_group_size` the second.
 _ZERO_BUCKET, _ZERO3_GROUP = 5 * 10**8, 10**9
 # Every rank has the full batch's ids, labels and positions, and the layout's slots, in int64.
 _BATCH_BYTES = 32
@@ -109,12 +109,11 @@ class State(NamedTuple):
 
 def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:
     held = stage.weights + meta_model.frozen_weights(stage)
-    moments = 8 if meta_model.recipe.train.optimizer == "adamw" else 0
     if choice.sharding == "ddp":
-        return _replicated(meta_model, stage, held, choice, moments)
-    if choice.sharding == "fsdp2":
-        return _fsdp(meta_model, held, choice, moments)
-    return _zero(meta_model, held, choice, moments)
+        state = _replicated(meta_model, stage, held, choice)
+    else:
+        state = (_fsdp if choice.is_fsdp else _zero)(meta_model, held, choice)
+    return state._replace(weights=state.weights + scales_size(held))
 
 
 def compute_itemsize(meta_model: MetaModel) -> int:
@@ -123,18 +122,10 @@ def compute_itemsize(meta_model: MetaModel) -> int:
     return 4 if recipe.train.mixed_precision == "none" and recipe.model.dtype == "float32" else 2
 
 
-def has_masters(weights: Weights, choice: Choice) -> bool:
+def has_owners(meta_model: MetaModel, weights: Weights, choice: Choice) -> bool:
     """Whether a recipe steps these with `MasterWeights`, unless they are sharded."""
-    return any(one.is_trained and (one.itemsize < 4 or choice.offload_optimizer) for one in weights)
-
-
-def padded(weights: Weights, ranks: int) -> Weights:
-    """FSDP2 cuts a weight along its first axis into equal shards, even 128 experts for 1,024 ranks."""
-    full = Weights()
-    for one, count in weights.items():
-        rows, *others = one.shape or (1,)
-        full[one._replace(shape=(-(-rows // ranks) * ranks, *others))] += count
-    return full
+    is_asked = choice.offload_optimizer or (meta_model.optimizer.name == MUON and choice.stage_size > 1)
+    return any(is_asked or one.itemsize < 4 for one in trained_of(weights))
 
 
 def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weights]:
@@ -144,66 +135,71 @@ def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weight
     return (layers, embeddings | head) if meta_model.is_tied else ([embeddings, *layers, head], Weights())
 
 
-def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice, moments: int) -> State:
-    gradients = size(held, trained=True)
-    stepped = held if stage.layers.start == 0 else held - stage.tied
+def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice) -> State:
+    gradients, optimizer, tied = size(held, trained=True), meta_model.optimizer, size(stage.tied, trained=True)
+    stepped = trained_of(held if stage.layers.start == 0 else held - stage.tied)
     # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
     accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
     buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
-    if not has_masters(stepped, choice):
-        return State(size(held), gradients, moments * elements(stepped, trained=True), buffers, size(stage.tied, True))
-    counts, loads = [one.elements for one in stepped.elements() if one.is_trained], Counter[int]()
-    for count, owner in zip(counts, distribute_by_cost(counts, choice.stage_size), strict=True):
-        loads[owner] += count
-    masters, updating = (4 + moments) * max(loads.values()), 4 * max(counts)
+    if not has_owners(meta_model, stepped, choice):
+        return State(size(held), gradients, optimizer.size(stepped), buffers, max(tied, optimizer.scratch(stepped)))
+    masters = optimizer.of_fullest_owner(
+        stepped, choice.stage_size, lambda one: 4 * one.elements * (one.itemsize < 4 or choice.offload_optimizer)
+    )
+    updating = 4 * max(one.elements for one in stepped) + optimizer.scratch(stepped)
     if choice.offload_optimizer:
-        return State(size(held), gradients, 0, buffers, size(stage.tied, True), host=masters + updating)
+        return State(size(held), gradients, 0, buffers, tied, host=masters + updating)
     return State(size(held), gradients, masters, buffers, updating)
 
 
-def _fsdp(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
-    ranks = choice.stage_size
+def _fsdp(meta_model: MetaModel, held: Weights, choice: Choice) -> State:
+    ranks, optimizer = choice.shards, meta_model.optimizer
     full, itemsize = padded(held, ranks), compute_itemsize(meta_model)
     shard = elements(full, trained=True) // ranks
     units, root = fsdp_units(meta_model, ranks)
-    totals, trained = ([0, *(elements(unit, which) for unit in units), 0] for which in (None, True))
+    sizes = [0, *(size(unit, itemsize=itemsize) for unit in units), 0]
+    trained = [0, *(elements(unit, trained=True) for unit in units), 0]
     # A unit's backward holds it unsharded with its gradient, and the next unit. The last fp32 gradient is leaving.
     gathered = max(
-        itemsize * (totals[unit] + trained[unit] + totals[unit - 1]) + 4 * max(trained[unit : unit + 2])
+        sizes[unit] + itemsize * trained[unit] + sizes[unit - 1] + 4 * max(trained[unit : unit + 2])
         for unit in range(1, len(units) + 1)
     )
     weights = 4 * shard + size(full, trained=False) // ranks
-    buffers = gathered + itemsize * elements(root)
+    buffers = gathered + size(root, itemsize=itemsize)
+    owned = optimizer.owned_under_fsdp(held)
+    state = optimizer.size(padded(held - owned, ranks)) // ranks + optimizer.of_fullest_owner(owned, choice.stage_size)
+    # An owner has a full weight and its gradient, and twice that while they travel and are stepped.
+    updating = 16 * max((one.elements for one in owned), default=0)
     if not choice.offload_optimizer:
-        return State(weights, 4 * shard, moments * shard, buffers, 0)
+        return State(weights, 4 * shard, state, buffers, updating)
     # The shards of weights and gradients are in pinned memory, which torch rounds up to powers of two.
     pinned = sum(
-        count * (1 + one.is_trained) * _power_of_two(one.elements // ranks * (4 if one.is_trained else one.itemsize))
+        count * (1 + one.is_trained) * _power_of_two(one.nbytes(4 if one.is_trained else None) // ranks)
         for one, count in full.items()
     )
     # A unit's shard arrives in fp32, and its gradient's shard leaves so. Tied ends' gradient has no shards to hide in.
-    passing = 4 * (max(totals) + max(trained)) // ranks + (itemsize + 4) * elements(root, trained=True)
-    return State(0, 0, 0, buffers + passing, 0, host=pinned + moments * shard)
+    passing = 4 * (max(sizes) // itemsize + max(trained)) // ranks + (itemsize + 4) * elements(root, trained=True)
+    return State(0, 0, 0, buffers + passing, updating, host=pinned + state + updating)
 
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _zero(meta_model: MetaModel, held: Weights, choice: Choice, moments: int) -> State:
+def _zero(meta_model: MetaModel, held: Weights, choice: Choice) -> State:
     level, ranks, itemsize = int(choice.sharding[-1]), choice.stage_size, compute_itemsize(meta_model)
     total, trained = elements(held), elements(held, trained=True)
-    shard = -(-trained // ranks)
+    shard, moments = -(-trained // ranks), 4 * meta_model.optimizer.tensors
     largest = max(one.elements for one in held)
-    weights = -(-total // ranks) if level == 3 else total
+    weights = itemsize * -(-total // ranks) if level == 3 else size(held, itemsize=itemsize)
     buffers = _ZERO_BUCKET
     if level == 3:  # it gathers a module at a time, keeps some for backward, and copies a gradient to scatter it
         buffers += meta_model.largest_module + min(total, _ZERO3_GROUP) + min(largest, trained)
     if choice.offload_optimizer:  # gradients follow it as they are reduced, and the host holds them in both types
         host = (4 + moments + 4 + itemsize) * shard
-        return State(itemsize * weights, itemsize * trained * (level == 1), 0, itemsize * buffers, 0, host)
+        return State(weights, itemsize * trained * (level == 1), 0, itemsize * buffers, 0, host)
     return State(
-        weights=itemsize * weights,
+        weights=weights,
         gradients=itemsize * (trained if level == 1 else shard),
         optimizer=(4 + moments) * shard,
         buffers=itemsize * buffers,

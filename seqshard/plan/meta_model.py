@@ -1,10 +1,9 @@
 """A recipe's model as training would set it up, but on the meta device: its weights, layer by layer."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache, cached_property
-from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,25 +22,20 @@ from seqshard.patches.prefixes import noise_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of, layer_list, switches_of, transformers_model
 from seqshard.plan.choices import PlanError
+from seqshard.plan.fake_quantization import act_packed
+from seqshard.plan.optimizer_state import OptimizerState
+from seqshard.plan.weights import Weight, Weights, as_frozen, elements, trained_of
 from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import load_pretrained, on_meta_device, read_architecture
 from seqshard.recipe.model import configure_aux_loss
 from seqshard.recipe.model_config import extension_keys, with_scaling
+from seqshard.recipe.quantization import PackedBytes, packed_bytes, packed_format
+from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.training_args import check_arguments
+from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.context_length import context_length
-
-
-class Weight(NamedTuple):
-    shape: tuple[int, ...]
-    itemsize: int
-    is_trained: bool
-
-    @property
-    def elements(self) -> int:
-        return prod(self.shape)
-
-
-Weights = Counter[Weight]
+from seqshard.trainer.optimizers.muon import hidden_matrices
 
 
 class Stage(NamedTuple):
@@ -63,15 +57,20 @@ class MetaModel:
     """It raises what `seqshard train` would raise for this model and these keys."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        # The RoPE scaling waits for the plan's length.
-        unscaled = recipe.model_copy(update={"model": recipe.model.model_copy(update={"rope_scaling": None})})
-        auto_class, self._config, self.has_vision_encoder = read_architecture(unscaled)
-        self.model = model = self._build(auto_class, self._config)
+        self.recipe = recipe = resolve_adapter(recipe)
+        self.optimizer = OptimizerState.of(recipe)
+        unplanned = _unplanned(recipe)
+        if recipe.train.arguments or recipe.lora.arguments:
+            check_arguments(unplanned)
+        auto_class, self.config, self.has_vision_encoder = read_architecture(unplanned)
+        self.model = model = self._build(auto_class, self.config)
         self.family = family_of(model)
         configure_aux_loss(model, recipe.moe, dict)
+        self.packed_format, packed = packed_format(recipe, self.config), _packed_layers(model, recipe)
+        fit_vocabulary(model, unplanned)
         with torch.device("meta"):
-            freeze_and_adapt(model, recipe)
+            freeze_and_adapt(model, recipe, with_weights=False)
+        act_packed(model, set(packed), self.packed_format, autocasts=recipe.train.mixed_precision != "none")
         parallelize(model, lone_mesh())
         model.train()
         self.decoder: Any = self.family.decoder(model)
@@ -80,16 +79,21 @@ class MetaModel:
             raise UnsupportedModelError(
                 f"{type(self.decoder).__name__} has no list of layers, so it cannot be planned."
             )
+        self._weights_of = weights_of = _Describer(
+            {layer.weight: sizes for layer, sizes in packed.items()},
+            {module.weight for module in model.modules() if isinstance(module, nn.Embedding)},
+            hidden_matrices(model),
+        )
         self.weights = weights_of(model.parameters())
         self.layer_weights = [weights_of(layer.parameters()) for layer in self.layers]
         self.largest_module = max(elements(weights_of(one.parameters(recurse=False))) for one in model.modules())
         ends = model.get_input_embeddings(), head_of(model)
         self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
         self.is_tied = not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
-        self.kinds = _first_of_kind(self.layers, self.decoder.config)
+        self.kinds = _first_of_kind(self.layers, self.decoder.config, bool(trained_of(self.embeddings)))
         """For each layer, the one that a dry run takes for it."""
         self.position_limit = patch_of(model).position_limit
-        self.context_length = context_length(self._config) if self.position_limit is None else None
+        self.context_length = context_length(self.config) if self.position_limit is None else None
         """Of rotary positions, which a recipe can extend."""
         self.stages = cache(self._stages)
 
@@ -114,8 +118,8 @@ class MetaModel:
         if self.context_length is None or length <= self.context_length:
             return {}
         if kind is None:
-            return extension_keys(self._config, length)
-        with_scaling(self._config, kind, length)  # to raise if the model does not take it
+            return extension_keys(self.config, length)
+        with_scaling(self.config, kind, length)  # to raise if the model does not take it
         return {"model.rope_scaling": kind}
 
     def _build(self, auto_class: Any, config: Any) -> Any:
@@ -130,20 +134,26 @@ class MetaModel:
             ) from None
 
     @cached_property
+    def reward_configs(self) -> dict[str, Any]:
+        return {name: load_pretrained(AutoConfig, self.recipe, name) for name in self.recipe.rl.reward_models or ()}
+
+    @cached_property
     def reward_models(self) -> Weights:
         found = Weights()
         for name in self.recipe.rl.reward_models or ():
-            model = self._build(AutoModelForSequenceClassification, load_pretrained(AutoConfig, self.recipe, name))
-            found += weights_of(model.requires_grad_(False).parameters())
+            model = self._build(AutoModelForSequenceClassification, self.reward_configs[name]).requires_grad_(False)
+            packed = _packed_layers(model, self.recipe, frozen=True)
+            found += _Describer(packed={layer.weight: sizes for layer, sizes in packed.items()})(model.parameters())
         return found
 
     def frozen_weights(self, stage: Stage) -> Weights:
         """Of the reference and reward models, which the method holds beside the trained one."""
-        reference = Weights()
-        if self.recipe.needs_reference_model:
-            for weight, count in stage.weights.items():
-                reference[weight._replace(is_trained=False)] += count
-        return reference + self.reward_models
+        recipe, reference = self.recipe, Weights()
+        if recipe.needs_reference_model:
+            reference = stage.weights
+        elif recipe.adapter is not None and (recipe.method == "dpo" or recipe.rl.kl_coefficient):
+            reference = trained_of(stage.weights)  # the adapter as it came
+        return as_frozen(reference) + self.reward_models
 
     def _stages(self, pp: int) -> list[Stage]:
         """Raises `ValueError` where the layers cannot be split so."""
@@ -158,31 +168,49 @@ class MetaModel:
                 held[part.stage].update(part.module.parameters())
         tied = held[0] & held[-1]
         return [
-            Stage(layers, weights_of(own), weights_of(own & tied))
+            Stage(layers, self._weights_of(own), self._weights_of(own & tied))
             for layers, own in zip(split.ranges, held, strict=True)
         ]
 
 
-def weights_of(tensors: Iterable[Tensor]) -> Weights:
-    return Counter(Weight(tuple(one.shape), one.itemsize, one.requires_grad) for one in tensors)
+def _unplanned(recipe: Recipe) -> Recipe:
+    """Without the keys that wait for the plan, nor the trackers, which need not be installed where it is made."""
+    model = recipe.model.model_copy(update={"rope_scaling": None})
+    train = recipe.train.model_copy(update={"report_to": None})
+    return recipe.model_copy(update={"pp": 1, "sharding": None, "shard_size": None, "model": model, "train": train})
 
 
-def elements(weights: Weights, trained: bool | None = None) -> int:
-    return sum(one.elements * count for one, count in weights.items() if trained in (None, one.is_trained))
+@dataclass(frozen=True)
+class _Describer:
+    """Knows what a tensor does not say of itself."""
+
+    packed: Mapping[Tensor, PackedBytes]
+    embeddings: Set[Tensor] = frozenset()
+    matrices: Set[Tensor] = frozenset()
+
+    def __call__(self, tensors: Iterable[Tensor]) -> Weights:
+        return Weights(map(self._weight, tensors))
+
+    def _weight(self, one: Tensor) -> Weight:
+        roles = one in self.embeddings, one in self.matrices
+        return Weight(tuple(one.shape), one.itemsize, one.requires_grad, *roles, self.packed.get(one))
 
 
-def size(weights: Weights, trained: bool | None = None) -> int:
-    """In bytes, as they are loaded."""
-    chosen = ((one, count) for one, count in weights.items() if trained in (None, one.is_trained))
-    return sum(one.elements * one.itemsize * count for one, count in chosen)
+def _packed_layers(model: Any, recipe: Recipe, frozen: bool = False) -> dict[Any, PackedBytes]:
+    return {model.get_submodule(name): sizes for name, sizes in packed_bytes(model, recipe, frozen=frozen).items()}
 
 
-def _first_of_kind(layers: nn.ModuleList, config: Any) -> list[int]:
-    """The first layer is a kind of its own, because the decoder also holds its input."""
+def _first_of_kind(layers: nn.ModuleList, config: Any, needs_gradient: bool) -> list[int]:
+    """The first layer is a kind of its own, because the decoder also holds its input.
+
+    `needs_gradient` is of that input. A frozen layer keeps nothing for backward, unless a trained one comes before it.
+    """
     types = getattr(config, "layer_types", None) or ()
     firsts: dict[Any, int] = {}
     kinds = [0]
     for index, layer in list(enumerate(layers))[1:]:
         shapes = [(name, one.shape, one.requires_grad) for name, one in layer.named_parameters()]
-        kinds.append(firsts.setdefault((*types[index : index + 1], *switches_of(layer), *shapes), index))
+        needs_gradient = needs_gradient or any(one.requires_grad for one in layers[index - 1].parameters())
+        kind = needs_gradient, *types[index : index + 1], *switches_of(layer), *shapes
+        kinds.append(firsts.setdefault(kind, index))
     return kinds

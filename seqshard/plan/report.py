@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from seqshard.plan.choices import GB, KEYS, Choice, Cluster, Groups
-from seqshard.plan.meta_model import MetaModel, elements, size
+from seqshard.plan.choices import GB, Choice, Cluster, Groups
+from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.search import Answer, Plan
 from seqshard.plan.step_time import FLOPS
+from seqshard.plan.weights import elements, size
+from seqshard.plan.writing import chosen_keys
 from seqshard.recipe.model_config import spelled
+from seqshard.recipe.quantization import shipped_format
 
 
 def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
@@ -52,7 +55,7 @@ def _plan_data(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> dict[str,
         "length": plan.length,
         "dp": choice.dp,
         "sharding": choice.sharding,
-        "keys": {key: getattr(choice, name) for name, key in KEYS.items()},
+        "keys": chosen_keys(choice),
         "batch": {"documents": batch.rows, "length": batch.length, "computed_tokens": batch.computed},
         "memory": plan.memory._asdict() | {"total": plan.memory.total},
         "sent": {name: {link: round(count) for link, count in own._asdict().items()} for name, own in sent.items()},
@@ -70,11 +73,16 @@ def _heading(meta_model: MetaModel, cluster: Cluster) -> str:
     recipe, weights = meta_model.recipe, meta_model.weights
     lora = "" if recipe.lora.rank is None else f", LoRA of rank {recipe.lora.rank}"
     nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
+    name = recipe.model.name if recipe.adapter is None else f"{recipe.adapter.name}, an adapter of {recipe.model.name}"
+    packed = sum(one.elements * count for one, count in weights.items() if one.packed)
+    types = f"in {recipe.model.dtype}"
+    if packed:
+        types = f"({_count(packed)} in {meta_model.packed_format}, the rest {types})"
     return (
-        f"{recipe.model.name}: {meta_model.model.config.model_type}, {len(meta_model.layers)} layers, "
-        f"{_count(elements(weights))} weights in {recipe.model.dtype}, {_count(elements(weights, True))} trained\n"
-        f"Method {recipe.method}{lora}, {recipe.train.optimizer}, on {cluster.gpus:,} × {_amount(cluster.gpu_memory)} "
-        f"in {nodes}"
+        f"{name}: {meta_model.model.config.model_type}, {len(meta_model.layers)} layers, "
+        f"{_count(elements(weights))} weights {types}, {_count(elements(weights, True))} trained\n"
+        f"Method {recipe.method}{lora}, {recipe.train.optimizer_name}, on {cluster.gpus:,} × "
+        f"{_amount(cluster.gpu_memory)} in {nodes}"
     )
 
 
@@ -87,9 +95,8 @@ def _settings(choice: Choice) -> str:
         "offload_optimizer": choice.offload_optimizer,
     }
     chosen = [name if value is True else f"{name}={value}" for name, value in memory_options.items() if value]
-    return (
-        f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {choice.sharding}, {', '.join(chosen) or 'no memory options'}"
-    )
+    sharding = choice.sharding + (f" with shard_size={choice.shard_size}" if choice.shard_size else "")
+    return f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {sharding}, {', '.join(chosen) or 'no memory options'}"
 
 
 def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
@@ -170,6 +177,11 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "An SP group spans nodes, so attention's exchanges cross the network."
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
+    if (shipped := shipped_format(meta_model.config)) not in (None, meta_model.packed_format):
+        held = meta_model.packed_format or recipe.model.dtype
+        yield f"The checkpoint is in {shipped}, but training holds its weights in {held}, and so they are counted."
+    if meta_model.packed_format:
+        yield "Quantised weights need the bitsandbytes extra. The time to dequantise them is not counted."
     if meta_model.has_vision_encoder:
         yield "The rows are text. The pixels and the vision encoder's activations come on top."
     if recipe.is_online:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import compress, product
 from math import inf
 from typing import Any
@@ -14,6 +14,7 @@ from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Que
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
+from seqshard.plan.refusals import refusal
 from seqshard.plan.step_time import StepTime, Traces, seconds_for_a_token, step_time
 from seqshard.plan.traffic import Sent, Traffic, step_traffic
 
@@ -59,7 +60,7 @@ class Planner:
         """The longest length that the model, or else the plan, can take."""
         self._allows = cache(self._model_allows)
         self._least = cache(lambda strategy: least_memory(self.runs, question.cluster, strategy))
-        self._strategies = list(self._accepted_strategies())
+        self._strategies = self._accepted_strategies()
 
     def answer(self, length: int | None) -> Answer:
         """For rows of this length, or of the longest."""
@@ -107,7 +108,7 @@ class Planner:
         strategies = self._roomy_strategies()
         # Of those that hold the same weights, the largest group has the fewest tokens on a rank.
         widest = {
-            (strategy.pp, strategy.sharding, strategy.offload_optimizer): strategy
+            (strategy.pp, strategy.sharding, strategy.shard_size, strategy.offload_optimizer): strategy
             for strategy in sorted(strategies, key=lambda strategy: strategy.sp)
         }
         fits, found = 0, None
@@ -199,17 +200,24 @@ class Planner:
         is_roomy = (least.gpu < cluster.gpu_memory and least.host <= cluster.host_memory for least in needs)
         return list(compress(self._strategies, is_roomy))
 
-    def _accepted_strategies(self) -> Iterator[Choice]:
+    def _accepted_strategies(self) -> list[Choice]:
+        why = cache(partial(refusal, self.meta_model))
+        # No refusal depends on how a stage's ranks are divided.
+        refusals = {one: why(replace(one, dp=one.stage_size, sp=1)) for one in self._all_strategies()}
+        if all(refusals.values()):
+            raise PlanError(next(iter(refusals.values())))
+        return [strategy for strategy, refused in refusals.items() if not refused]
+
+    def _all_strategies(self) -> Iterator[Choice]:
         """A strategy is a choice without memory options: the mesh, the micro-batches, and where the state is."""
         gpus, recipe, pinned = self.question.cluster.gpus, self.question.recipe, self.question.pinned
         sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
         may_split = not recipe.is_online and recipe.train.mixed_precision != "fp16"
         for pp in self._options("pp", sizes if may_split else [1]):
-            shardings = self._options("sharding", SHARDINGS)
-            shardings = [sharding for sharding in shardings if pp == 1 or sharding == "ddp"]
+            shardings = self._options("sharding", SHARDINGS if pp == 1 else ["ddp"])
             groups = [sp for sp in self._options("sp", sizes) if gpus % (sp * pp) == 0]
             try:
-                if shardings and groups:
+                if groups:
                     self.meta_model.stages(pp)
             except ValueError as error:
                 if "pp" in pinned or pp == 1:
@@ -217,9 +225,22 @@ class Planner:
                 continue
             micro_batches = pinned.get("micro_batches", 1 if pp == 1 else _MICRO_BATCHES_FOR_A_STAGE * pp)
             for sharding in shardings:
-                for offloads, sp in product(self._optimizer_offloads(sharding), groups):
+                for size, offloads, sp in product(
+                    self._shard_sizes(sharding), self._optimizer_offloads(sharding), groups
+                ):
                     mesh = gpus // (sp * pp), sp, pp
-                    yield Choice(*mesh, sharding, micro_batches=micro_batches, offload_optimizer=offloads)
+                    yield Choice(
+                        *mesh, sharding, micro_batches=micro_batches, offload_optimizer=offloads, shard_size=size
+                    )
+
+    def _shard_sizes(self, sharding: str) -> list[int | None]:
+        """HSDP shards over one node, or over several if that leaves at least two replicas."""
+        cluster = self.question.cluster
+        if sharding != "hsdp":
+            return [None]
+        in_nodes = range(cluster.gpus_per_node, cluster.gpus, cluster.gpus_per_node)
+        sizes = [size for size in in_nodes if size > 1 and cluster.gpus % size == 0]
+        return self._options("shard_size", sizes or [cluster.gpus] * ("sharding" in self.question.pinned))
 
     def _optimizer_offloads(self, sharding: str) -> list[bool]:
         """The values of `offload_optimizer` that are worth a try with this sharding."""

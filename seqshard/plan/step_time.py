@@ -10,9 +10,10 @@ from typing import NamedTuple
 from seqshard.plan.choices import GB, Choice, Cluster, Question
 from seqshard.plan.dry_run import Trace, Usage
 from seqshard.plan.fake_kernels import Event, Transfer, Wait
-from seqshard.plan.memory import compute_itemsize, has_masters
-from seqshard.plan.meta_model import MetaModel, Stage, elements, size
+from seqshard.plan.memory import compute_itemsize, has_owners
+from seqshard.plan.meta_model import MetaModel, Stage
 from seqshard.plan.traffic import by_link, dp_bytes, pp_bytes
+from seqshard.plan.weights import elements, size, trained_of
 
 FLOPS = 400e12
 TO_HOST = 25 * GB
@@ -65,11 +66,12 @@ def _of_stage(
 ) -> StepTime:
     trace, tiled = traces
     attends_again = choice.checkpointing and not choice.keep_attention
-    matmul_passes = 2 + (meta_model.recipe.lora.rank is None) + choice.checkpointing + bool(choice.tile_tokens)
     state = trace.tokens * meta_model.decoder.config.hidden_size * compute_itemsize(meta_model)
     flops, waiting, moved = 0, 0.0, 0
     for kind, layers in Counter(meta_model.kinds[layer] for layer in stage.layers).items():
         forward = trace.forward[kind]
+        trains = meta_model.recipe.lora.rank is None and bool(trained_of(meta_model.layer_weights[kind]))
+        matmul_passes = 2 + trains + choice.checkpointing + bool(choice.tile_tokens)
         attention = sum(event for event in forward.events if isinstance(event, int))
         flops += layers * (matmul_passes * forward.matmul_flops + (3 + attends_again) * attention)
         if tiled is not None:
@@ -89,10 +91,10 @@ def _of_stage(
     one_way = moved * choice.offload / TO_HOST
     offloading = sum(_beyond(one_way, share * compute, layers) for share in (1 / 4, 3 / 4))
     dp = dp_bytes(meta_model, stage, cluster, choice, count).seconds(cluster)
-    if choice.sharding in ("fsdp2", "zero3"):  # they gather the next layer, and reduce the last
+    if choice.is_fsdp or choice.sharding == "zero3":  # they gather the next layer, and reduce the last
         dp = _beyond(dp, count * compute, layers)
     elif choice.sharding == "ddp" and choice.pp == 1:  # it reduces in the last backward, but broadcasts after the step
-        reducing = dp * 2 / (2 + has_masters(stage.weights, choice))
+        reducing = dp * 2 / (2 + has_owners(meta_model, stage.weights, choice))
         dp += _beyond(reducing, compute * 2 / 3, layers) - reducing
     pp = pp_bytes(meta_model, stage, trace, cluster, choice, count).seconds(cluster)
     pp += (count * (compute + waiting + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
@@ -124,11 +126,11 @@ def _beyond(seconds: float, work: float, layers: int) -> float:
 def _on_host(meta_model: MetaModel, stage: Stage, choice: Choice, count: int) -> float:
     """An offloaded optimizer's copies and its step, none of them taken to overlap."""
     trained = elements(stage.weights, trained=True)
-    if choice.sharding == "fsdp2":  # each forward and backward fetches the shards, and the gradients return
+    if choice.is_fsdp:  # each forward and backward fetches the shards, and the gradients return
         weights = 4 * trained + size(stage.weights, trained=False)
         moved = count * (2 * weights + size(meta_model.frozen_weights(stage)) + 4 * trained)
     elif choice.sharding == "ddp":
         moved = 2 * size(stage.weights, trained=True)
     else:
         moved = (count * 4 + compute_itemsize(meta_model)) * trained
-    return (moved / TO_HOST + trained / HOST_STEP) / choice.stage_size
+    return (moved / TO_HOST + trained / HOST_STEP) / choice.shards

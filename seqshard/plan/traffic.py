@@ -9,8 +9,9 @@ import numpy as np
 from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import Trace, Usage
 from seqshard.plan.fake_kernels import Transfer
-from seqshard.plan.memory import compute_itemsize, fsdp_units, has_masters, padded, state_size
-from seqshard.plan.meta_model import MetaModel, Stage, elements, size
+from seqshard.plan.memory import compute_itemsize, fsdp_units, has_owners, state_size
+from seqshard.plan.meta_model import MetaModel, Stage
+from seqshard.plan.weights import elements, padded, size
 
 # In elements. ZeRO-3 keeps the last weights gathered for backward, up to half of `stage3_max_reuse_distance`.
 _ZERO3_KEPT = 10**9 // 2
@@ -23,6 +24,9 @@ class Sent(NamedTuple):
 
     def times(self, count: float) -> "Sent":
         return Sent(self.within * count, self.between * count)
+
+    def plus(self, other: "Sent") -> "Sent":
+        return Sent(self.within + other.within, self.between + other.between)
 
     def seconds(self, cluster: Cluster) -> float:
         return self.within / cluster.link_speed + self.between / cluster.network_speed
@@ -63,25 +67,38 @@ def by_link(by_rank: np.ndarray, trace: Trace) -> Sent:
 
 
 def dp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
-    """Weights and gradients, as a ring sends them: one link in each node leaves it. It is the mean over the ranks."""
-    ranks, itemsize, weights = choice.stage_size, compute_itemsize(meta_model), stage.weights
+    """Weights and gradients."""
+    ranks, itemsize, weights = choice.shards, compute_itemsize(meta_model), stage.weights
     trained, frozen = elements(weights, trained=True), meta_model.frozen_weights(stage)
     if choice.sharding == "ddp":
         # An all-reduce goes round twice, and the masters' broadcast once.
         stepped = weights if stage.layers.start == 0 else weights - stage.tied
-        volume = size(stepped, trained=True) * (2 + has_masters(weights, choice))
-    elif choice.sharding == "fsdp2":
+        volume = size(stepped, trained=True) * (2 + has_owners(meta_model, weights, choice))
+    elif choice.is_fsdp:
         units, _ = fsdp_units(meta_model, ranks)
         full, again = padded(weights + frozen, ranks), units if meta_model.is_tied else units[:-1]
-        gathered = elements(full) + sum(map(elements, again))
-        volume = micro_batches * (itemsize * gathered + 4 * elements(full, trained=True))
+        gathered = sum(size(some, itemsize=itemsize) for some in (full, *again))
+        volume = micro_batches * (gathered + 4 * elements(full, trained=True))
+        # An owner is sent the shards of a weight and of its gradient, and returns the weight's.
+        volume += 12 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // choice.stage_size
     elif choice.sharding == "zero3":
         gathered = elements(weights + frozen) + max(elements(weights) - _ZERO3_KEPT, 0)
         volume = micro_batches * itemsize * (gathered + trained)
     else:  # DeepSpeed all-reduces its buckets, and gathers the new weights
         volume = itemsize * trained * (2 * (micro_batches if choice.sharding == "zero2" else 1) + 1)
-    per_node = cluster.gpus_per_node
-    nodes = max((first % per_node + ranks - 1) // per_node + 1 for first in range(0, cluster.gpus, ranks))
+    sent = _round_a_ring(volume, cluster, ranks)
+    if (replicas := choice.stage_size // ranks) == 1:
+        return sent
+    # HSDP all-reduces a shard of the fp32 gradients with the ranks that hold the same one.
+    shard = 4 * elements(padded(weights, ranks), trained=True) // ranks
+    stepped = 4 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // ranks  # which their owners broadcast
+    return sent.plus(_round_a_ring(2 * micro_batches * shard + stepped, cluster, replicas, stride=ranks))
+
+
+def _round_a_ring(volume: int, cluster: Cluster, ranks: int, stride: int = 1) -> Sent:
+    """Of `ranks` that are `stride` apart. One link in each node leaves it, and this is the mean over the ranks."""
+    per_node, span = cluster.gpus_per_node, ranks * stride
+    nodes = min(max((first % per_node + span - 1) // per_node + 1 for first in range(0, cluster.gpus, span)), ranks)
     leaving = nodes / ranks if nodes > 1 else 0
     return Sent(1 - leaving, leaving).times(volume * (ranks - 1) / ranks)
 

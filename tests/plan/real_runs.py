@@ -22,23 +22,35 @@ _RINGS = {
 
 
 class SentBytes(TorchDispatchMode):
-    def __init__(self, mesh):
+    def __init__(self):
         super().__init__()
-        self.mesh, self.sent = mesh, Counter()
+        self.sent, self.is_updating = Counter(), False
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a DTensor comes back as its shard
         name = function.overloadpacket.__name__ if function.namespace == "c10d" else None
         if name == "alltoall_base_":
-            rows, sizes = args[1], args[4]
-            self.sent["sp"] += (sum(sizes) - sizes[self.mesh.sp_rank]) * rows.nbytes // max(len(rows), 1)
+            rows, sizes, own = args[1], args[4], _group(args).rank()
+            axis = "dp" if self.is_updating else "sp"
+            self.sent[axis] += (sum(sizes) - sizes[own]) * rows.nbytes // max(len(rows), 1)
         elif name == "send":
             self.sent["pp"] += _size(args[0])
         elif name in _RINGS:
-            (place, rounds), ranks = _RINGS[name], self.mesh.stage_size
+            (place, rounds), ranks = _RINGS[name], _group(args).size()
             self.sent["dp"] += _size(args[place]) * rounds * (ranks - 1) / ranks
         return function(*args, **(kwargs or {}))
+
+
+def _group(args):
+    return dist.ProcessGroup.unbox(next(one for one in args if isinstance(one, torch.ScriptObject)))
+
+
+def _scales(model):
+    """bitsandbytes' 4-bit layers have theirs in two levels."""
+    states = [state for module in model.modules() if (state := getattr(module, "quant_state", None))]
+    rows = [module.row_scales for module in model.modules() if hasattr(module, "row_scales")]
+    return [rows, [(state.absmax, state.state2.absmax) for state in states]]
 
 
 def _size(tensors):
@@ -46,34 +58,43 @@ def _size(tensors):
 
 
 class _LastStep(TrainerCallback):
-    def __init__(self, mesh):
-        self.counter, self.held = SentBytes(mesh), {}
+    def __init__(self, offloads):
+        self.counter, self.held, self.offloads = SentBytes(), {}, offloads
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == state.max_steps - 1:
             self.counter.__enter__()
 
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        self.counter.is_updating = state.global_step == state.max_steps - 1
+
     def on_optimizer_step(self, args, state, control, model, optimizer, **_):
         weights, optimizer = list(model.parameters()), optimizer.optimizer
-        self.held["weights"] = _size([getattr(one, "ds_tensor", one) for one in weights])
+        self.held["weights"] = _size([_scales(model), [getattr(one, "ds_tensor", one) for one in weights]])
         self.held["gradients"] = _size([one.grad for one in weights])
-        inner = getattr(optimizer, "inner", None) or getattr(optimizer, "optimizer", optimizer)
-        masters = [] if inner is optimizer else [group["params"] for group in inner.param_groups]
-        # ZeRO-3 hands its optimizer one part at a time.
-        masters = getattr(optimizer, "fp32_partitioned_groups_flat", masters)
-        self.held["optimizer"] = _size([masters, list(inner.state.values())])
+        masters = [copy for one, copy in getattr(optimizer, "masters", {}).items() if self._is_copy(one, copy)]
+        if (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:
+            # ZeRO-3 hands its optimizer one part at a time.
+            masters = getattr(optimizer, "fp32_partitioned_groups_flat", [one["params"] for one in inner.param_groups])
+        # bitsandbytes' tables of values are shared by all weights.
+        states = [value for state in inner.state.values() for name, value in state.items() if "qmap" not in name]
+        self.held["optimizer"] = _size([masters, states])
+
+    def _is_copy(self, weight, master):
+        """An offloaded one would be, if the weight were on a GPU."""
+        return self.offloads or master.data_ptr() != weight.data_ptr()
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step == state.max_steps:
             self.counter.__exit__(None, None, None)
 
 
-def held_and_sent(mesh, recipe, launcher):
+def held_and_sent(mesh, recipe):
     """In the last step, in bytes."""
-    with launched(launcher):
+    with launched({}):
         job = FineTuning(recipe, mesh)
         scale_down(job.trainer)
-        job.trainer.add_callback(step := _LastStep(mesh))
+        job.trainer.add_callback(step := _LastStep(recipe.train.offload_optimizer))
         job.run()
         dist.barrier()
     return step.held, dict(step.counter.sent)

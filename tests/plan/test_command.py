@@ -71,8 +71,10 @@ def test_sizes_and_lengths_are_read_as_people_write_them():
         ("model --gpus-per-node 0", "at least 1"),
         ("model --sp 3", "sp=3 does not divide 8 GPUs"),
         ("model --sp 0", "sp is '0'"),
-        ("model --sharding zero4", "Choose one of ddp, fsdp2"),
-        ("model --pp 2 --sharding fsdp2", "which pp=2 rules out"),
+        ("model --sharding zero4", "sharding is 'zero4', but should be 'ddp', 'fsdp2', 'hsdp'"),
+        ("model --sharding hsdp shard_size=3", "shard_size=3 does not divide 8 GPUs"),
+        ("model --sharding fsdp2 shard_size=2", "shard_size is only for HSDP"),
+        ("model --pp 2 --sharding fsdp2", "at pp > 1 a weight belongs to one stage"),
         ("model --pp 2 model.dtype=float32 train.mixed_precision=fp16", "would scale fp16 on its own"),
         ("model --pp 2 method=grpo rl.reward_functions=a:b", "Set pp to 1"),
         ("model --pp 4", "pp=4 needs at least 4 layers"),
@@ -96,7 +98,12 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
     [
         (lambda: AutoConfig.for_model("mamba", num_hidden_layers=1), "", "This model is refused, so there is no plan."),
         (lambda: AutoConfig.for_model("vit"), "", "cannot build a vit model"),
-        (lambda: tiny_config("llama", quantization_config={"quant_method": "fp8"}), "", "is quantised"),
+        (lambda: tiny_config("llama", quantization_config={"quant_method": "gptq"}), "", "quantised with gptq"),
+        (lambda: tiny_config("llama"), "--pp 2 model.liger_layers=true", "Turn model.liger_layers off"),
+        (lambda: tiny_config("llama"), "--sharding zero2 train.optimizer=muon", "ZeRO flattens the weights"),
+        (lambda: tiny_config("llama"), "--sharding zero3 --lora-rank 4 model.quantization=nf4", "ZeRO-3"),
+        (lambda: tiny_config("llama"), "train.arguments.optim=grokadamw", "size of grokadamw's state is not known"),
+        (lambda: tiny_config("llama"), "train.early_stopping=2 train.arguments.run_name=a", "compares evaluations"),
         (lambda: tiny_config("gpt2"), "--length 129", "--length may be 128 at most"),
         (lambda: tiny_config("llama"), f"{GRPO} --group-size 4096 train.batch_size=8192", "Lower train.batch_size"),
         (
@@ -169,11 +176,13 @@ def test_a_written_recipe_keeps_all_that_the_plan_does_not_choose(plan, model, r
     result = plan(f"'{path}' model.name=model --length 512 --gpus 16 --sp 4 --sharding zero2 --write 'my plan.yaml'")
 
     assert result.exit_code == 0, result.stderr
-    chosen = {"sp": True, "data": {"max_length"}, "model": {"name", "activation_checkpointing"}}
+    chosen = {"sp": True, "sharding": True, "data": {"max_length"}, "model": {"name", "activation_checkpointing"}}
+    chosen["train"] = {"mixed_precision"}
     written = load_recipe(Path("my plan.yaml"))
     assert written.model_dump(exclude=chosen) == load_recipe(path).model_dump(exclude=chosen)
-    assert (written.sp, written.data.max_length) == (4, 512)
-    assert "zero2.yaml --num_processes 16 --num_machines 2 " in result.stdout
+    assert (written.sp, written.sharding, written.data.max_length) == (4, "zero2", 512)
+    assert written.train.mixed_precision == "bf16"
+    assert "torchrun --nnodes 2 --nproc-per-node 8 " in result.stdout
     assert result.stdout.endswith(" -m seqshard train 'my plan.yaml'\n")
 
 

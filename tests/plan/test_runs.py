@@ -1,7 +1,7 @@
-"""A written recipe trains with the printed config, and its ranks hold and send what was planned."""
+"""A written recipe trains with no accelerate config, and its ranks hold and send what was planned."""
 
 import json
-import re
+from operator import attrgetter
 from pathlib import Path
 from random import Random
 from string import ascii_letters
@@ -9,17 +9,19 @@ from string import ascii_letters
 import pytest
 import torch
 
-from seqshard.plan.choices import Choice, Cluster, Question
+from seqshard.plan.choices import KEYS, Choice, Cluster, Question
 from seqshard.plan.search import Planner
 from seqshard.recipe.schema import load_recipe
 from tests.plan.real_runs import held_and_sent
-from tests.support.launchers import EXTRAS, launcher
+from tests.support.launchers import EXTRAS
 from tests.support.recipes import save_tiny
 
 LENGTH = 256
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
 CHECKPOINTED = "model.activation_checkpointing=true"
 OFFLOADED = "train.offload_optimizer=true"
+QLORA = "--lora-rank 8 model.quantization=nf4"
+EIGHT_BITS = "train.arguments.optim=adamw_8bit"
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
@@ -31,6 +33,27 @@ EXHAUSTIVE = pytest.mark.exhaustive
         ("llama", "--sp 2 --sharding fsdp2"),
         pytest.param("llama", f"--sp 2 --sharding ddp {OFFLOADED} model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding fsdp2 {OFFLOADED}", marks=EXHAUSTIVE),
+        ("llama", "--gpus 4 --gpus-per-node 2 --sp 2 --sharding hsdp train.accumulation_steps=2"),
+        ("llama", "--sp 2 --sharding fsdp2 train.optimizer=muon"),
+        pytest.param("llama", f"--sp 2 --sharding fsdp2 {QLORA}", marks=EXTRAS),
+        *(
+            pytest.param("llama", f"--sp 2 {options}", marks=[EXHAUSTIVE, *EXTRAS])
+            for options in (
+                f"--sharding ddp {QLORA}",
+                f"--sharding ddp {QLORA} lora.arguments.use_dora=true",
+                f"--sharding zero2 {QLORA}",
+                "--sharding fsdp2 --lora-rank 8 model.quantization=int8",
+                "--sharding ddp --lora-rank 8 model.special_tokens=<new>",
+                f"--sharding ddp {EIGHT_BITS}",
+                f"--sharding fsdp2 {EIGHT_BITS}",
+                "--sharding ddp train.optimizer=muon model.dtype=float32",
+                "--sharding hsdp --gpus 4 shard_size=2 train.optimizer=muon",
+                "--sharding ddp train.arguments.optim=adafactor model.dtype=float32",
+                "--sharding fsdp2 train.arguments.optim=adafactor",
+                "--sharding ddp train.optimizer=sgd train.arguments.optim_args=momentum=0.9 model.freeze=*.mlp",
+            )
+        ),
+        pytest.param("llama", f"--gpus 1 --sharding fsdp2 {OFFLOADED}", marks=EXHAUSTIVE),
         pytest.param("llama", "--pp 2", marks=EXHAUSTIVE),
         pytest.param("llama", "--sp 1 --pp 1 --sharding ddp model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding ddp --lora-rank 32 {CHECKPOINTED}", marks=EXHAUSTIVE),
@@ -47,19 +70,13 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
     text = "".join(Random(0).choices(ascii_letters, k=32 * LENGTH - 1))
     Path("text.jsonl").write_text(json.dumps({"text": text}))
     places = f"'data.train={tmp_path}/text.jsonl' 'output_dir={tmp_path}/out' data.overlong=split train.max_steps=2"
-    result = plan(f"'{tmp_path}/model' --length {LENGTH} --gpus 2 --write new.yaml {places} {options}")
-    recipe, sharding = load_recipe(Path("new.yaml")), re.search(r"accelerate/(\w+)\.yaml", result.stdout)[1]
+    result = plan(f"'{tmp_path}/model' --length {LENGTH} --gpus 2 --json --write new.yaml {places} {options}")
+    assert result.exit_code == 0, result.stderr
+    recipe, gpus = load_recipe(Path("new.yaml")), json.loads(result.stdout)["cluster"]["gpus"]
+    choice = Choice(gpus // (recipe.sp * recipe.pp), **{name: attrgetter(key)(recipe) for name, key in KEYS.items()})
+    results, sharding = ranks(dp=choice.dp, sp=choice.sp, pp=choice.pp).run(held_and_sent, recipe), choice.sharding
 
-    mesh = {"dp": 2 // (recipe.sp * recipe.pp), "sp": recipe.sp, "pp": recipe.pp}
-    results = ranks(**mesh).run(held_and_sent, recipe, launcher(sharding, precision="bf16"))
-
-    memory_options = {
-        "checkpointing": recipe.model.activation_checkpointing,
-        "keep_attention": recipe.model.keep_attention,
-        "offload_optimizer": recipe.train.offload_optimizer,
-    }
-    choice = Choice(**mesh, **memory_options, sharding=sharding, micro_batches=recipe.train.accumulation_steps)
-    planner = Planner(Question(recipe, Cluster.of(2, "80GB")), torch.cuda.is_available())
+    planner = Planner(Question(recipe, Cluster.of(gpus, "80GB")), torch.cuda.is_available())
     planned = planner.plan(LENGTH, choice)
     # DeepSpeed has used up the gradients before a callback can see them.
     parts = ["weights", "optimizer"] if sharding.startswith("zero") else ["weights", "gradients", "optimizer"]

@@ -8,8 +8,8 @@ import pytest
 from seqshard.mixers.attention.schemes import MEMORY_BOUND
 from seqshard.plan.choices import GB, SHARDINGS, Choice, Cluster, Question
 from seqshard.plan.memory import rank_memory, step_memory
-from seqshard.plan.meta_model import elements
 from seqshard.plan.search import TILE_TOKENS, Planner
+from seqshard.plan.weights import elements
 from seqshard.recipe.schema import make_recipe
 from tests.plan.configs import saved_config
 
