@@ -18,7 +18,10 @@
 set -euo pipefail
 
 : "${1:?Name a recipe: sbatch recipes/slurm.sh RECIPE}"
-config=${ACCELERATE_CONFIG:-recipes/accelerate/nodes.yaml}
+# A recipe that chooses its own sharding needs a config that only starts the ranks.
+sharding=$({ cat "$1" 2>/dev/null || true; printf '\n%s' "${@:2}"; } | sed -nE 's/^sharding *[:=]//Ip' | tail -n 1)
+[[ ${sharding%%#*} =~ ddp|sdp|zero ]] && default=ddp || default=nodes
+config=${ACCELERATE_CONFIG:-recipes/accelerate/$default.yaml}
 ranks_per_node=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:?This job has no GPU. Ask for some, or set RANKS_PER_NODE.}}
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # How long a launcher leaves its ranks between SIGTERM and SIGKILL. Keep it under the 600 seconds of --signal.

@@ -100,6 +100,10 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
             dist.init_process_group(backend, timeout=timeout)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            # transformers takes any process group for a launcher's, and would advise using one.
+            logging.getLogger("transformers.training_args").addFilter(
+                lambda record: "parallel_mode != " not in str(record.msg)
+            )
     return _arrange(dist.group.WORLD, device, sp, pp)
 
 
@@ -174,11 +178,26 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
     )
 
 
-def _find_nodes(sp: int) -> tuple[int, ...]:
-    """Of this rank's SP group. Warns if any group spans several."""
+@cache
+def weight_mesh(world: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
+    """FSDP2's. Its last dimension has the `shard_size` neighbours that share one copy of the weights."""
+    if shard_size == world.size():
+        return DeviceMesh.from_group(world, device_type)
+    shape = world.size() // shard_size, shard_size
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def machine_of_each_rank() -> list[Any]:
+    """Equal for the ranks of one machine. Every rank must make this call."""
     machines: list[Any] = [None] * dist.get_world_size()
     # Containers may share a host name, and GROUP_RANK numbers the launchers.
     dist.all_gather_object(machines, (socket.gethostname(), os.environ.get("GROUP_RANK")))
+    return machines
+
+
+def _find_nodes(sp: int) -> tuple[int, ...]:
+    """Of this rank's SP group. Warns if any group spans several."""
+    machines = machine_of_each_rank()
     spans = {first: len(set(machines[first : first + sp])) for first in range(0, len(machines), sp)}
     if dist.get_rank() == 0 and (first := next((first for first in spans if spans[first] > 1), None)) is not None:
         logger.warning(

@@ -20,6 +20,7 @@ from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.structure import transformers_model
 from seqshard.trainer.export.adapter_base import adapters_in
 from seqshard.trainer.export.configs import SavedConfigs
+from seqshard.trainer.export.dtypes import cast_as_source, write_dtype
 from seqshard.trainer.export.extra_weights import add_extra_weights, was_loaded
 from seqshard.trainer.export.source import add_source_files, fetch_source, write_json
 from seqshard.trainer.output.disk import UNFINISHED, is_disk_error
@@ -47,6 +48,8 @@ class Exporter:
         self.configs = SavedConfigs(trainer)
         self.save_apart: Callable[[State, Path], State] | None = None
         """Writes the weights that a stock model has no place for into a folder, and gives the others."""
+        self.keeps_source_dtypes = False
+        """Whether a full model's final weights are cast to their source's dtypes. A checkpoint's never are."""
         self.has_written = False
         """Turns true once this rank has the weights, and begins to write them."""
         self._errors: list[Exception] = []
@@ -108,13 +111,13 @@ class Exporter:
         self._begin(state, trained)
         try:
             with self._ownership.final_model(folder) as staging:
-                self._write(staging, state)
+                self._write(staging, state, self.keeps_source_dtypes)
         except (OSError, CheckpointError) as error:
             is_other_disk = error.__cause__ is not None and not folder.is_relative_to(self._ownership.folder)
             if not is_only_copy or not (isinstance(error, OSError) or is_other_disk):
                 raise
             with self._ownership.final_model(spare := self._ownership.spare_folder()) as staging:
-                self._write(staging, state)
+                self._write(staging, state, self.keeps_source_dtypes)
             raise CheckpointError(
                 f"The model cannot be saved in {folder} ({first_line(error)}), so it is saved in {spare}."
             ) from error
@@ -128,16 +131,24 @@ class Exporter:
             f"{first_line(error)}). Fix that, and check the folder's config and tokenizer before you use it."
         )
 
-    def _write(self, staging: Path, state: State | None) -> None:
+    def _write(self, staging: Path, state: State | None, casts: bool = False) -> None:
         """The weights and the processor, then what only the source had, then what training has changed."""
         model = transformers_model(self._unwrapped())
         if self.save_apart is not None:
             state = self.save_apart(self._trainer.model.state_dict() if state is None else state, staging)
+        if (source := self.source) is not None and not source.is_dir():
+            say_once(f"{source} is gone, so the saved model lacks any files and unused weights that only it had.")
+            source = None
+        dtype = None
+        if casts and source is not None and not hasattr(model, "peft_config"):
+            state = self._trainer.model.state_dict() if state is None else state
+            try:
+                dtype = cast_as_source(state, model, source)
+            except Exception as error:  # the source's files may have been damaged since
+                self._errors.append(error)
         with _cache_restored(model, self._use_cache):
             self._write_weights(staging, model, state)
-            if (source := self.source) is not None and not source.is_dir():
-                say_once(f"{source} is gone, so the saved model lacks any files and unused weights that only it had.")
-                source = None
+            self._attempt(partial(write_dtype, staging, dtype))
             if source is not None:
                 self._attempt(partial(add_extra_weights, source, staging, model))
                 self._attempt(partial(add_source_files, source, staging, self._trainer.processing_class))

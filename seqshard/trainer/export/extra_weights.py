@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -17,6 +18,8 @@ from seqshard.notices import say_once
 from seqshard.patches.structure import is_classifier
 from seqshard.trainer.export.source import read_json, text_config, write_json
 
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+"""By safetensors' names."""
 # Tables that old versions of transformers saved, and heads that read hidden states which training has changed.
 _OBSOLETE = re.compile(
     r"(inv_freq|position_ids|masked_bias|causal_mask|\.(attn|attention)\.bias)$|^(lm_head|score|v_head|value_head)\."
@@ -37,7 +40,8 @@ def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> No
     saved, theirs = _weight_map(staging), _weight_map(source)
     if not (staging / "config.json").exists() or theirs.keys() <= saved.keys():
         return
-    if not (extra := _not_loaded(source, model, theirs.keys()) - saved.keys()):
+    unused = theirs.keys() - saved.keys() - loaded_as(source, model, theirs).keys()
+    if not (extra := {name for name in unused if not _OBSOLETE.search(name)}):
         return
     old, new = (read_json(folder / "config.json") for folder in (source, staging))
     if text_config(source).get("num_hidden_layers") not in (None, text_config(staging).get("num_hidden_layers")):
@@ -80,8 +84,27 @@ def _read(path: Path, names: Collection[str] | None) -> dict[str, Any]:
         return dict.fromkeys(file.keys()) if names is None else {name: file.get_tensor(name) for name in names}
 
 
-def _not_loaded(source: Path, model: PreTrainedModel, names: Collection[str]) -> set[str]:
-    """Judged by a new model from the source's config, so that what the run has tied, renamed or cut stays gone."""
+def float_weights(folder: Path) -> dict[str, Tensor]:
+    """Those in a model's files that are not quantised, on the meta device."""
+    weights: dict[str, Tensor] = {}
+    for path in set(_weight_map(folder).values()):
+        if path.suffix != ".safetensors":
+            weights |= {name: one for name, one in _read(path, None).items() if one.dtype in FLOATS.values()}
+            continue
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                if dtype := FLOATS.get((header := file.get_slice(name)).get_dtype()):
+                    weights[name] = torch.empty(header.get_shape(), dtype=dtype, device="meta")
+    return weights
+
+
+def loaded_as(source: Path, model: PreTrainedModel, names: Collection[str]) -> dict[str, str]:
+    """The model's name for each of these weights of the source that it loads.
+
+    Judged by a new model from the source's config, so that what the run has tied, renamed or cut stays gone.
+    """
+    if not names:
+        return {}
     kind = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
     config = type(model.config).from_pretrained(source, attn_implementation="eager")
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
@@ -90,11 +113,11 @@ def _not_loaded(source: Path, model: PreTrainedModel, names: Collection[str]) ->
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
     converters = [one for one in conversions if isinstance(one, WeightConverter)]
 
-    def is_loaded(name: str) -> bool:
+    def own_name(name: str) -> str:
         converted, _ = rename_source_key(name, renamings, converters, fresh.base_model_prefix, state)
-        return converted in state or rename_source_key(name, [], [], fresh.base_model_prefix, state)[0] in state
+        return converted if converted in state else rename_source_key(name, [], [], fresh.base_model_prefix, state)[0]
 
-    return {name for name in names if not is_loaded(name) and not _OBSOLETE.search(name)}
+    return {name: own for name in names if (own := own_name(name)) in state}
 
 
 def _add_shards(staging: Path, saved: dict[str, Path], extra: dict[str, Path]) -> None:

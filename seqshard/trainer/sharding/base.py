@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh
-from seqshard.parallel.optimizers import check_on_shards
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.structure import head_of, transformers_model
-from seqshard.trainer.sharding.master_weights import MasterWeights
+from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, on_replicas
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
@@ -51,6 +50,9 @@ class ShardingStrategy:
     is_sharded = False
     evaluation_batches = 1
     """How many `evaluate` should be given at once."""
+    steps_in_fp32 = False
+    """Whether replicated 16-bit weights get fp32 master weights. FSDP2 and ZeRO keep their own."""
+    _offloads_optimizer = False
 
     def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
         self.model, self.mesh, self.accelerator = model, mesh, accelerator
@@ -89,15 +91,15 @@ class ShardingStrategy:
         """Before Trainer drops what an earlier `train` left. `optimizer` is one that the script has given it."""
 
     def offload_optimizer(self) -> None:
-        """Before `place`: keep the optimizer's shards on the host. Replicated weights leave that to `MasterWeights`."""
+        """Before `place`: keep what the optimizer steps, and its state, on the host."""
+        self._offloads_optimizer = True
 
     def place(self) -> None:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
 
-    def adopt(self, optimizer: Optimizer) -> None:
-        """Before accelerate's `prepare` gets the optimizer. It may be called again."""
-        if self.is_sharded:
-            check_on_shards(optimizer, self.mesh.device)
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        """Gives the one for accelerate's `prepare`, which may wrap it. It may be called again, with that."""
+        return on_replicas(optimizer, self.mesh, self.steps_in_fp32, self._offloads_optimizer)
 
     def start_step(self) -> None:
         """Before a step's batches are drawn."""
@@ -146,10 +148,6 @@ class ShardingStrategy:
 
     def slots(self, optimizer: Any) -> list[Slot]:
         optimizer, trained = optimizer.optimizer, self.trained()
-        if isinstance(optimizer, MasterWeights):
-            inner, masters = optimizer.inner, optimizer.masters
-            mine = {name: masters[weight] for name, weight in trained.items() if weight in masters}
-            return [Slot(inner, master, [Span(name, 0, 0, master.numel())]) for name, master in mine.items()]
         writers = distribute_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
         return [
             Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank(self.mesh.stage_group))
@@ -158,7 +156,7 @@ class ShardingStrategy:
 
     def stepper(self, optimizer: Any) -> Optimizer:
         """The innermost optimizer, whose class decides what its state means."""
-        return optimizer.optimizer.inner if isinstance(optimizer.optimizer, MasterWeights) else optimizer.optimizer
+        return optimizer.optimizer.inner if isinstance(optimizer.optimizer, OwnedSteps) else optimizer.optimizer
 
     def slots_changed(self, optimizer: Any) -> None:
         """Bring what the model computes with up to date, after values were written into the slots."""

@@ -1,4 +1,4 @@
-"""FSDP2 over all ranks, by the settings of accelerate's plugin.
+"""FSDP2 over all ranks or within groups of them (HSDP), by the settings of accelerate's plugin.
 
 accelerate's own wrapping would round the loss and the summed gradients to bf16, replay checkpointed layers with
 other dropout masks, and first cast the full model to fp32 on one host.
@@ -14,16 +14,19 @@ import torch
 import torch.distributed as dist
 from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from seqshard.parallel.balance import distribute_by_cost
+from seqshard.parallel.mesh import Mesh, weight_mesh
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.state import reshard
 from seqshard.patches.structure import head_of, transformers_model
+from seqshard.trainer.optimizers.owners import on_shards
 from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
+from seqshard.trainer.sharding.packed import check_for_fsdp, share_4bit_layers
 
 
 class FSDPStrategy(ShardingStrategy):
@@ -31,8 +34,14 @@ class FSDPStrategy(ShardingStrategy):
 
     is_sharded = True
 
+    def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any, shard_size: int) -> None:
+        """Each `shard_size` neighbouring ranks share one copy of the weights."""
+        super().__init__(model, mesh, accelerator)
+        self._shard_size, self._copies = shard_size, mesh.world_size // shard_size
+        check_for_fsdp(model, MIXED_PRECISION_DTYPES.get(accelerator.mixed_precision))
+
     def __str__(self) -> str:
-        return "FSDP2"
+        return "FSDP2" if self._copies == 1 else f"HSDP ({self._copies} copies, each on {self._shard_size} ranks)"
 
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(self.model, FSDPModule):
@@ -50,9 +59,13 @@ class FSDPStrategy(ShardingStrategy):
             self._shard(self.accelerator.state.fsdp_plugin)
         reshard(self.model)
 
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        return on_shards(optimizer, self.mesh.device)
+
     def _shard(self, plugin: Any) -> None:
         model = self.model
         compute_dtype = MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision)
+        self._dtypes |= dict.fromkeys(share_4bit_layers(model, self.mesh.device), torch.uint8)
         values = {name: weight.detach() for name, weight in model.named_parameters()}
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
         pins = offloads and self.mesh.device.type != "cpu"
@@ -63,7 +76,7 @@ class FSDPStrategy(ShardingStrategy):
         # Casting a unit's inputs would round what the stock model keeps in fp32: rotary tables, a video's times.
         precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         options: dict[str, Any] = {
-            "mesh": DeviceMesh.from_group(dist.group.WORLD, self.mesh.device.type),  # type: ignore[arg-type]
+            "mesh": weight_mesh(dist.group.WORLD, self.mesh.device.type, self._shard_size),
             "offload_policy": CPUOffloadPolicy(pin_memory=pins) if offloads else OffloadPolicy(),
         }
         head = head_of(transformers_model(model))
@@ -101,7 +114,7 @@ class FSDPStrategy(ShardingStrategy):
         plugin = copy(self.accelerator.state.fsdp_plugin)
         # The plugin names the trained model's layers, and this model may have others.
         plugin.transformer_cls_names_to_wrap, plugin.activation_checkpointing = None, False
-        FSDPStrategy(model, self.mesh, self.accelerator)._shard(plugin)
+        FSDPStrategy(model, self.mesh, self.accelerator, self._shard_size)._shard(plugin)
         model.register_forward_hook(reshard)
 
     @torch.no_grad()
@@ -111,8 +124,8 @@ class FSDPStrategy(ShardingStrategy):
         shards = [weight.grad.to_local() for weight in self.model.parameters() if isinstance(weight.grad, DTensor)]
         norms = torch._foreach_norm(shards, 2, dtype=torch.float64) if shards else [torch.zeros(())]
         square = torch.stack(norms).square().sum().to(self.mesh.device, torch.float64)
-        dist.all_reduce(square)
-        norm = square.sqrt().float()
+        dist.all_reduce(square)  # over all copies, so that they clip by the very same number
+        norm = (square / self._copies).sqrt().float()
         if shards and max_norm < float("inf"):
             torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1).to(shards[0].device))
         return norm
@@ -123,9 +136,11 @@ class FSDPStrategy(ShardingStrategy):
 
     def slots(self, optimizer: Any) -> list[Slot]:
         ranges = {name: (weight, *_flat_range(weight)) for name, weight in self.trained().items()}
+        writers = distribute_by_cost([weight.numel() for weight, _, _ in ranges.values()], self._copies)
+        own_copy = dist.get_rank() // self._shard_size
         return [
-            Slot(optimizer.optimizer, weight, [Span(name, start, 0, length)])
-            for name, (weight, start, length) in ranges.items()
+            Slot(optimizer.optimizer, weight, [Span(name, start, 0, length)], writer == own_copy)
+            for (name, (weight, start, length)), writer in zip(ranges.items(), writers, strict=True)
         ]
 
     def gathered(self) -> dict[str, Tensor]:
@@ -199,6 +214,6 @@ def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 def _flat_range(weight: Any) -> tuple[int, int]:
     """The start and length of this rank's rows in the flattened weight. The last ranks may have none."""
-    rows = -(-len(weight) // dist.get_world_size())
-    start = min(rows * dist.get_rank(), len(weight)) * (weight.numel() // len(weight))
+    rows = -(-len(weight) // weight.device_mesh.shape[-1])
+    start = min(rows * weight.device_mesh.get_coordinate()[-1], len(weight)) * (weight.numel() // len(weight))
     return start, weight.to_local().numel()

@@ -19,8 +19,8 @@ from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.patches.pipeline.micro_batches import pass_through_stages
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
+from seqshard.trainer.optimizers.owners import OwnedSteps
 from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy, worth_saving
-from seqshard.trainer.sharding.master_weights import MasterWeights
 
 _BUCKET_ELEMENTS = 2**23
 
@@ -61,16 +61,18 @@ class PipelineStrategy(ShardingStrategy):
         self.place()
         return super().evaluating()
 
-    def adopt(self, optimizer: Optimizer) -> None:
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
         """One that the script made may also hold the other stages' weights."""
-        if not isinstance(optimizer, MasterWeights):  # which steps one weight at a time
+        if not isinstance(optimizer, OwnedSteps):  # which steps one weight at a time
             check_on_stages(optimizer, self.mesh.device)
         own = set(self.model.parameters()) - set(self._copies)
         for group in optimizer.param_groups:
             group["params"] = [weight for weight in group["params"] if weight in own]
+        optimizer = super().adopt(optimizer)
         if self._hook is not None:
             self._hook.remove()
         self._hook = optimizer.register_step_post_hook(lambda *_: self._share_tied())
+        return optimizer
 
     def start_step(self) -> None:
         self._waiting = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
 from accelerate.utils import parse_flag_from_env, patch_environment
 from torch import nn
 
@@ -15,17 +15,21 @@ from seqshard.trainer.sharding.base import ShardingStrategy
 from seqshard.trainer.sharding.pipeline import PipelineStrategy
 
 
-def _launcher_uses(plugin: str) -> bool:
+def launcher_uses(plugin: str) -> bool:
     return parse_flag_from_env(f"ACCELERATE_USE_{plugin}")
 
 
 def launcher_shards_weights() -> bool:
     """Known before there are any `TrainingArguments`."""
-    return _launcher_uses("FSDP") or _launcher_uses("DEEPSPEED")
+    return launcher_uses("FSDP") or launcher_uses("DEEPSPEED")
+
+
+def launcher_parallelism() -> ParallelismConfig | None:
+    return ParallelismConfig() if launcher_uses("PARALLELISM_CONFIG") else None
 
 
 def wants_fsdp(args: Any) -> bool:
-    return args.fsdp_plugin_args is not None or _launcher_uses("FSDP")
+    return args.fsdp_plugin_args is not None or launcher_uses("FSDP")
 
 
 def prepare_deepspeed(args: Any) -> None:
@@ -52,6 +56,39 @@ def deepspeed_allowed(args: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def making_accelerator(args: Any) -> Iterator[None]:
+    with deepspeed_allowed(args), _fsdp_sizes_withheld(args):
+        yield
+
+
+@contextmanager
+def _fsdp_sizes_withheld(args: Any) -> Iterator[None]:
+    """`FSDPStrategy` makes the mesh for these. accelerate would open one of its own, and refuses them on a CPU."""
+    given = args.parallelism_config
+    sizes = given or launcher_parallelism()
+    if sizes is None or not wants_fsdp(args) or sizes.non_data_parallel_size > 1:
+        yield
+        return
+    args.parallelism_config = None
+    try:
+        with patch_environment(ACCELERATE_USE_PARALLELISM_CONFIG="false"):
+            yield
+    finally:
+        args.parallelism_config = given
+
+
+def _shard_size(sizes: ParallelismConfig | None, world_size: int) -> int:
+    if sizes is None or sizes.total_size == 1:
+        return world_size
+    if sizes.total_size != world_size:
+        raise ValueError(
+            f"parallelism_config has dp_replicate_size {sizes.dp_replicate_size} and dp_shard_size "
+            f"{sizes.dp_shard_size}, but there are {world_size} ranks. Make that their product, whatever sp is."
+        )
+    return sizes.dp_shard_size
+
+
 def switch_fsdp_on(accelerator: Any, plugin_arguments: dict[str, Any] | None = None) -> None:
     """accelerate does so only on GPUs, and else runs DDP without a word."""
     state = accelerator.state
@@ -70,7 +107,8 @@ def select_strategy(model: nn.Module, mesh: Mesh, accelerator: Any, args: Any) -
 
         # Between syncs FSDP2 would keep the full gradient on every rank.
         accelerator.gradient_state.plugin_kwargs.setdefault("sync_each_batch", True)
-        return FSDPStrategy(model, mesh, accelerator)
+        sizes = accelerator.parallelism_config or args.parallelism_config or launcher_parallelism()
+        return FSDPStrategy(model, mesh, accelerator, _shard_size(sizes, mesh.world_size))
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         from seqshard.trainer.sharding.zero import ZeROStrategy
 

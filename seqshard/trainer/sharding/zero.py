@@ -9,15 +9,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqshard.notices import say_once
-from seqshard.parallel.optimizers import fit_deepspeed
+from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.optimizers import check_on_shards, fit_deepspeed
 from seqshard.patches.structure import transformers_model
-from seqshard.trainer.sharding.base import ShardingStrategy, Slot, Span
+from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
+from seqshard.trainer.sharding.packed import check_for_zero
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class ZeROStrategy(ShardingStrategy):
     is_sharded = True
+
+    def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
+        super().__init__(model, mesh, accelerator)
+        self._check_packed(model)
+
+    def _check_packed(self, model: nn.Module) -> None:
+        check_for_zero(model, self._plugin.zero_stage, MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision))
 
     def __str__(self) -> str:
         return f"ZeRO-{self._plugin.zero_stage}"
@@ -59,9 +68,10 @@ class ZeROStrategy(ShardingStrategy):
             # DeepSpeed's CPU Adam would need a compiler, and could not resume from a checkpoint of torch's AdamW.
             config["zero_force_ds_cpu_optimizer"] = False
 
-    def adopt(self, optimizer: Optimizer) -> None:
-        super().adopt(optimizer)
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        check_on_shards(optimizer, self.mesh.device)
         fit_deepspeed(optimizer, self._plugin.deepspeed_config)
+        return optimizer
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -84,6 +94,7 @@ class ZeROStrategy(ShardingStrategy):
     def hold_frozen(self, model: nn.Module) -> None:
         # An engine removes its hooks when it is collected.
         if "_seqshard_engine" not in vars(model):
+            self._check_packed(model)
             vars(model)["_seqshard_engine"] = self._engine_without_optimizer(model)
 
     def _engine_without_optimizer(self, model: nn.Module) -> Any:

@@ -190,7 +190,6 @@ def zero(**keys):
 @pytest.mark.parametrize(
     ("environment", "arguments", "message"),
     [
-        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}, {"optim": "adafactor"}, "other steps on a shard"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_SYNC_MODULE_STATES": "false"}, {}, "fsdp_version: 2"),
         ({}, {"save_on_each_node": True}, "all machines share"),
         *(
@@ -208,7 +207,7 @@ def test_sharding_that_cannot_be_exact_is_refused(ranks, tmp_path, environment, 
     assert all(message in error for error in ranks(2, 2).run(refusal, environment, tmp_path, arguments))
 
 
-@pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO2, ZERO3], "fsdp2", "zero2"))
+@pytest.mark.parametrize("name", exhaustive_except([ZERO2, ZERO3], "zero2"))
 def test_a_scripts_factored_optimizer_is_refused(ranks, tmp_path, name):
     arguments = {"trainer": {"optimizer_cls_and_kwargs": (torch.optim.Adafactor, {})}}
     for error in ranks(2, 2).run(refusal, launcher(name), tmp_path, arguments):
