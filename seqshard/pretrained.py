@@ -46,7 +46,8 @@ def from_pretrained(
                 f"trust it, {how_to_trust}."
             ) from None
         is_local = os.path.exists(name)
-        if not is_local and _is_hub_name(name) and (failure := hub_failure(error, name, "model")):
+        revision = options.get("revision")
+        if not is_local and _is_hub_name(name) and (failure := hub_failure(error, name, "model", revision)):
             raise LoadError(f"{name!r} cannot be loaded: {failure}") from None
         if isinstance(error, SafetensorError):
             raise LoadError(

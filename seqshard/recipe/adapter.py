@@ -1,36 +1,59 @@
 """Which of a recipe's weights train: freezing, the LoRA adapter, and merging it."""
 
+import re
+import warnings
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
 from seqshard.errors import RecipeError, first_line
 from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
-from seqshard.patches.structure import head_of, is_classifier
+from seqshard.patches.structure import freeze, head_of, is_packed, module_trains
 from seqshard.recipe.architecture import head_options, load_pretrained
+from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, new_config
+from seqshard.recipe.quantization import load_dequantized
+from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.sharding import keeps_source_dtypes
+from seqshard.recipe.vocabulary import fit_vocabulary, save_only_trained_rows, token_layers, writable
+from seqshard.trainer.export.dtypes import cast_as_source, write_dtype
 from seqshard.trainer.export.exporter import generation_config_as_is
 from seqshard.trainer.export.extra_weights import add_extra_weights
 from seqshard.trainer.export.source import add_source_files, source_folder
+from seqshard.trainer.output.model_files import cached_commit
+
+# What PEFT puts into the name of a weight: around one that it wraps or copies, and after the module that it adapts.
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
+_ADAPTING = re.compile(r"\.(lora_|trainable_tokens_).*")
 
 
-def freeze_and_adapt(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
-    """Freeze what the recipe does not train. With LoRA, gives the PEFT model around the rest."""
+def freeze_and_adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool = True) -> nn.Module:
+    """Freeze what the recipe does not train. With LoRA, gives the PEFT model around the rest.
+
+    Without `with_weights`, an adapter that `model.name` names is built, but not read.
+    """
     family = registered_family(model)
     if isinstance(family, VisionFamily) and recipe.vision.freeze_tower:
-        family.encoder(model).requires_grad_(False)
+        freeze(family.encoder(model))
     freeze_unreached(model)
     if recipe.moe.freeze_experts:
         _freeze_experts(model)
-    return model if recipe.lora.rank is None else _add_adapter(model, recipe)
+    for pattern in recipe.model.freeze or ():
+        _freeze_matches(model, pattern)
+    if recipe.model.special_tokens and not all(one.weight.requires_grad for one in token_layers(model).values()):
+        raise RecipeError("model.freeze has the embeddings or the head, where model.special_tokens train. Remove one.")
+    adapted = model if recipe.lora.rank is None or not module_trains(model) else _adapt(model, recipe, with_weights)
+    if not any(weight.requires_grad for weight in adapted.parameters()):
+        raise RecipeError("model.freeze leaves no weight to train. Remove a pattern, or narrow it.")
+    return adapted
 
 
 def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
@@ -38,22 +61,28 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
     from peft import PeftModel
 
     with shadowed(deepspeed, "_hf_deepspeed_config_weak_ref", None):  # or ZeRO-3 would shard it as it loads
-        model = load_pretrained(
-            auto_class, recipe, dtype=getattr(torch, recipe.model.dtype), **head_options(auto_class)
-        )
+        dtype = getattr(torch, recipe.model.dtype)
+        load = partial(load_pretrained, auto_class, recipe, dtype=dtype, **head_options(auto_class))
+        model = load_dequantized(load, recipe, load_pretrained(AutoConfig, recipe))
+        fit_vocabulary(model, recipe)
         ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        if ends[0].weight is ends[1].weight and ends != (model.get_input_embeddings(), head_of(model)):
+        shares_tokens = getattr(getattr(head_of(model), "token_adapter", None), "tied_adapter", None) is not None
+        is_adapted = ends != (model.get_input_embeddings(), head_of(model))
+        if ends[0].weight is ends[1].weight and is_adapted and not shares_tokens:
             # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
             ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
             for config in (model.config, model.config.get_text_config()):
                 config.tie_word_embeddings = False
         merged = adapted.merge_and_unload()
+        state, source = merged.state_dict(), source_folder(merged.config)
+        saved_dtype = cast_as_source(state, merged, source) if source and keeps_source_dtypes(recipe) else None
         with generation_config_as_is(merged, target):
-            merged.save_pretrained(target)
+            merged.save_pretrained(target, state_dict=state)
+        write_dtype(target, saved_dtype)
         if processor is not None:
             processor.save_pretrained(target)
-        if (source := source_folder(merged.config)) is not None:
+        if source is not None:
             add_extra_weights(source, target, merged)
             add_source_files(source, target, processor)
 
@@ -63,43 +92,98 @@ def _freeze_experts(model: PreTrainedModel) -> None:
     if not routed:
         raise RecipeError("moe.freeze_experts is set, but the model has no module named experts. Remove it.")
     for module in routed:
-        module.requires_grad_(False)
+        freeze(module)
 
 
-def _add_adapter(model: PreTrainedModel, recipe: Recipe) -> nn.Module:
-    """Only what would train without LoRA gets adapters, so a frozen vision encoder or frozen experts have none."""
-    from peft import LoraConfig, get_peft_model
+def _freeze_matches(model: PreTrainedModel, pattern: str) -> None:
+    """As with the lora keys, the end of a name is enough."""
+    named = [*model.named_modules(), *model.named_parameters(remove_duplicate=False)]
+    found = {name: one for name, one in named if fnmatchcase(f".{name}", f"*.{pattern}")}
+    if not any(isinstance(one, nn.Parameter) or list(one.parameters()) for one in found.values()):
+        names = [name for name, _ in model.named_parameters()]
+        raise RecipeError(
+            f"model.freeze has {pattern}, which matches no weight and no module with weights. Their names are like "
+            f"{names[0]} and {names[len(names) // 2]}."
+        )
+    for name, one in found.items():
+        if isinstance(one, nn.Module):
+            freeze(one)
+        elif name.endswith(".weight") and is_packed(layer := model.get_submodule(name.rpartition(".")[0])):
+            freeze(layer)
+        else:
+            one.requires_grad_(False)
 
-    keys, head = recipe.lora, head_of(model)
-    assert keys.rank is not None
-    modules = dict(model.named_modules())
-    trained = [name for name, module in modules.items() if any(one.requires_grad for one in module.parameters())]
-    saved = _matches(keys.modules_to_save or [], trained, "lora.modules_to_save")
-    if keys.target_modules in (None, ["all-linear"]):
-        is_router = registered_family(model).is_router
-        linear = [name for name in trained if type(modules[name]).__name__ in ("Linear", "Conv1D")]
-        excluded = tuple(f"{name}." for name in trained if name in saved or is_router(modules[name]))
-        targets = [name for name in linear if modules[name] is not head and not f"{name}.".startswith(excluded)]
+
+def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Module:
+    """Only what would train without LoRA trains with it. A saved adapter keeps its other parts as they are."""
+    from peft import get_peft_model
+
+    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    frozen |= {name for name, module in model.named_modules() if not module_trains(module)}
+    names = [name for name, _ in model.named_modules()]
+    if (saved := recipe.adapter) is None:
+        config = new_config(model, recipe)
     else:
-        targets = _matches(keys.target_modules or [], trained, "lora.target_modules")
-    config = LoraConfig(
-        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
-        r=keys.rank,
-        lora_alpha=keys.alpha or 2 * keys.rank,
-        lora_dropout=keys.dropout,
-        target_modules=targets,
-        modules_to_save=saved or None,
-    )
+        config = saved.config()
+        config.inference_mode, config.base_model_name_or_path = False, None
+        config.task_type = config.task_type or "CAUSAL_LM"
+        if "dropout" in recipe.lora.model_fields_set and (recipe.lora.dropout or recipe.method == "sft"):
+            config.lora_dropout = recipe.lora.dropout
+    config.revision = recipe.model.revision and cached_commit(recipe.model.name, recipe.model.revision)
+    ends = token_layers(model)
+    if config.trainable_token_indices and hasattr(model.get_input_embeddings().weight, "ds_id"):
+        raise RecipeError(
+            "With LoRA, single tokens train by PEFT's trainable_token_indices, which reads the embeddings outside "
+            "their forward, where ZeRO-3 has only a shard. Set sharding to fsdp2, or name the embeddings and the head "
+            "in lora.modules_to_save."
+        )
     try:
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
     except (TypeError, ValueError) as error:
+        if saved is not None:
+            raise RecipeError(_misfit(saved, recipe, first_line(error))) from None
         raise RecipeError(f"PEFT refuses the lora keys ({first_line(error)}). Name other modules.") from None
+    if saved is None:
+        check_patterns_match(adapted, config)
+    else:
+        check_same_modules(adapted, names, recipe)
+        if with_weights:
+            _load_adapter(adapted, saved, recipe, ends)
+    save_only_trained_rows(adapted, recipe)
+    for name, weight in model.named_parameters():
+        if _ADAPTING.sub("", _WRAPPING.sub("", name)) in frozen:
+            weight.requires_grad_(False)
+    return adapted
 
 
-def _matches(endings: list[str], names: list[str], key: str) -> list[str]:
-    """PEFT passes over a name that matches nothing, as long as another does."""
-    found = {ending: [name for name in names if f".{name}".endswith(f".{ending}")] for ending in endings}
-    if absent := [ending for ending, matches in found.items() if not matches]:
-        known = ", ".join(sorted({last for name in names if (last := name.rpartition(".")[2]).isidentifier()}))
-        raise RecipeError(f"{key} has {absent[0]}, but no trained module has that name. There are: {known}.")
-    return [name for matches in found.values() for name in matches]
+def _load_adapter(adapted: Any, saved: SavedAdapter, recipe: Recipe, ends: dict[str, nn.Module]) -> None:
+    """PEFT only warns of a weight that is missing, and leaves it new. `ends` are the base's, which it may replace."""
+    from peft import set_peft_model_state_dict
+
+    trained = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
+    written = {*trained.values(), *(weight for end in ends.values() for weight in end.parameters())}
+    try:
+        with writable([weight for weight in adapted.parameters() if weight in written]), warnings.catch_warnings():
+            # Of the layers that this rank does not hold.
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            report = set_peft_model_state_dict(adapted, saved.state())
+    except KeyError as error:
+        raise RecipeError(_misfit(saved, recipe, f"it lacks {error.args[0]}")) from None
+    except RuntimeError as error:
+        if (mismatch := re.search(r"size mismatch for (\S+):", str(error))) is None:
+            raise
+        raise RecipeError(_misfit(saved, recipe, f"its {mismatch[1]} has another shape")) from None
+    missing = [name for name in report.missing_keys if name in trained and "default" in name.split(".")]
+    # After a resize, PEFT saves what it trains of the embeddings and the head twice, once under a name that it ignores.
+    twice = tuple(f"base_model.model.{end}.{part}" for end in ends for part in ("token_adapter.", "modules_to_save."))
+    unexpected = [name for name in report.unexpected_keys if not name.startswith(twice)]
+    if missing or unexpected:
+        cause = f"it lacks {missing[0]}" if missing else f"the model has no place for {unexpected[0]}"
+        raise RecipeError(_misfit(saved, recipe, cause))
+
+
+def _misfit(saved: SavedAdapter, recipe: Recipe, cause: str) -> str:
+    return (
+        f"The adapter {saved.name} does not fit {recipe.model.name} ({cause}). Correct base_model_name_or_path in its "
+        "adapter_config.json, or merge it into the model that it was trained on and name the result."
+    )

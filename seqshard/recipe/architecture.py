@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from seqshard.errors import RecipeError
 from seqshard.patches.families.base import FAMILIES, VisionFamily
-from seqshard.patches.structure import auto_class_of, is_quantised, is_saved_classifier
+from seqshard.patches.structure import auto_class_of, is_saved_classifier
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, root_cause
+from seqshard.recipe.quantization import check_quantization
+from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
+from seqshard.trainer.output.model_files import cached_commit
 
 
 class Architecture(NamedTuple):
@@ -28,11 +31,7 @@ class Architecture(NamedTuple):
 
 def read_architecture(recipe: Recipe) -> Architecture:
     config = load_pretrained(AutoConfig, recipe)
-    if is_quantised(config):
-        raise RecipeError(
-            f"model.name {recipe.model.name!r} is quantised, and such weights take no gradient. Name its "
-            "unquantised form, or load it with dequantize=True in its quantization config and save that."
-        )
+    check_quantization(recipe, config)
     vision, auto_class = trains_on_media(recipe, config.model_type), _choose_class(recipe, config)
     if recipe.model.changes_config:
         _check_fits_weights(auto_class, recipe, config)
@@ -41,14 +40,21 @@ def read_architecture(recipe: Recipe) -> Architecture:
 
 def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
     """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
-    if reward_model is None and recipe.model.changes_config:
+    if "config" in options:  # the caller's, which has the changes and its labels
+        options.pop("num_labels", None)
+    elif reward_model is None and recipe.model.changes_config:
         if auto_class is AutoConfig:
             return configured(_load_unchanged(AutoConfig, recipe, **options), recipe)
         if hasattr(auto_class, "from_config"):
             # Beside a config, from_pretrained would hand its keys to the model.
             labels = {name: options.pop(name) for name in options.keys() & {"num_labels"}}
             options["config"] = load_pretrained(AutoConfig, recipe, **labels)
-    return _load_unchanged(auto_class, recipe, reward_model, **options)
+    loaded = _load_unchanged(auto_class, recipe, reward_model, **options)
+    tokens = recipe.model.special_tokens if reward_model is None else None
+    if tokens and auto_class in (AutoTokenizer, AutoProcessor):
+        tokenizer = getattr(loaded, "tokenizer", loaded)
+        tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
+    return loaded
 
 
 def on_meta_device(auto_class: Any, config: PreTrainedConfig, **options: Any) -> Any:
@@ -75,18 +81,37 @@ def head_options(auto_class: Any) -> dict[str, Any]:
 
 
 def _load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
-    key, name = ("model.name", recipe.model.name) if reward_model is None else ("rl.reward_models", reward_model)
+    key, name, revision = "model.name", recipe.model.name, recipe.model.revision
+    expected = "a hub name, or a folder with a transformers model and its tokenizer or processor"
+    if reward_model is not None:
+        key, name, revision = "rl.reward_models", reward_model, None
+    elif (adapter := recipe.adapter) is not None and _has_own(adapter, auto_class):
+        name, revision = str(adapter.folder), None
+    elif adapter is not None:
+        key = f"model.name {adapter.name!r} is an adapter, whose base model"
+        expected = "that model's hub name or folder as base_model_name_or_path, in the adapter_config.json"
     try:
-        return from_pretrained(
+        loaded = from_pretrained(
             auto_class,
             name,
             trust_remote_code=recipe.model.trust_remote_code,
             how_to_trust="set model.trust_remote_code to true",
-            expected="a hub name, or a folder with a transformers model and its tokenizer or processor",
-            **options,
+            expected=expected,
+            **options | ({} if revision is None else {"revision": revision}),
         )
     except LoadError as error:
         raise RecipeError(f"{key} {error}") from None
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if revision is not None and isinstance(config := getattr(model, "config", model), PreTrainedConfig):
+        config._commit_hash = cached_commit(name, revision)  # saving finds the source by it
+    return loaded
+
+
+def _has_own(adapter: SavedAdapter, auto_class: Any) -> bool:
+    """The tokenizer or processor that it was trained with, which has its chat template and added tokens."""
+    if auto_class is AutoProcessor:
+        return adapter.has_processor
+    return auto_class is AutoTokenizer and adapter.has_tokenizer
 
 
 def _choose_class(recipe: Recipe, config: PreTrainedConfig) -> Any:

@@ -1,7 +1,5 @@
 """A recipe's `model.config` and `model.rope_scaling`, applied to the model's config."""
 
-import json
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
@@ -17,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from seqshard.errors import RecipeError, reason, shortened
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.context_length import Settings, context_length, has_rope, scaled, scalings
-from seqshard.trainer.fields import SWITCHES
+from seqshard.trainer.fields import parsed
 
 _ROPE_TYPES = get_type_hints(RopeParameters)
 _SET_ELSEWHERE = {
@@ -155,7 +153,7 @@ def _hint(known: Settings, path: str) -> str:
 
 def _typed(given: Any, old: Any, kind: Any) -> Any:
     """A recipe's numbers are text, and so is all that the command line gives."""
-    value = given if isinstance(old, str) else _parsed(given)
+    value = given if isinstance(old, str) else parsed(given)
     if kind is None and old is not None:
         kind = float if type(old) is int and type(value) is float else type(old)  # the config's class may want an int
     if kind is None:
@@ -166,22 +164,6 @@ def _typed(given: Any, old: Any, kind: Any) -> Any:
         return TypeAdapter(kind).validate_python(value, strict=True)
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
-
-
-def _parsed(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_parsed(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if value.startswith("[") and value.endswith("]"):
-        with suppress(ValueError):
-            return json.loads(value)
-        return [_parsed(item.strip(" '\"")) for item in value[1:-1].split(",")]
-    for number in (int, float):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(parsed := number(value)):
-                return parsed
-    return SWITCHES.get(value.lower(), value)
 
 
 def _entries(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -79,6 +79,8 @@ class OutputFolder:
         recipe, folder = self._recipe, self.path
         if folder.resolve() == Path(recipe.model.name).resolve():
             raise RecipeError(f"output_dir is {folder}, where the model is read from. Choose another.")
+        if recipe.adapter is not None and folder.resolve() == recipe.adapter.folder.resolve():
+            raise RecipeError(f"output_dir is {folder}, where the adapter is read from. Choose another.")
         for key, paths in _inputs(recipe) if folder.is_dir() else ():
             if doomed := sorted(filter(self._is_replaced, entries_used(folder, paths))):
                 raise RecipeError(
@@ -131,11 +133,12 @@ class OutputFolder:
 def _inputs(recipe: Recipe) -> Iterator[tuple[str, list[Path]]]:
     """Each key that names files, and those files."""
     data, rl = recipe.data, recipe.rl
-    yield "model.name", model_paths(recipe.model.name)
+    yield "model.name", model_paths(recipe.model.name, recipe.model.revision)
+    yield "model.name", model_paths(str(recipe.adapter.folder)) if recipe.adapter else []
     yield "rl.reward_models", [path for name in rl.reward_models or () for path in model_paths(name)]
     yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in _module_files(name)]
-    for key, names in (("data.train", data.train), ("data.eval", data.eval or ())):
-        yield key, [path for name in (names if isinstance(names, tuple) else (names,)) for path in _data_paths(name)]
+    yield "data.train", [path for name in data.paths("train") for path in _data_paths(name)]
+    yield "data.eval", [path for name in data.paths("eval") for path in _data_paths(name)]
     yield "data.cache_dir", [cache_folder(recipe)]
     for key, path in (("data.chat_template", data.chat_template), ("ppo.value_head", recipe.ppo.value_head)):
         yield key, [path] if path else []

@@ -14,10 +14,11 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 from seqshard.data.digests import digest_of
 from seqshard.data.stop_tokens import token_list
 from seqshard.trainer.export.source import read_json, write_json
-from seqshard.trainer.output.model_files import weight_files
+from seqshard.trainer.output.model_files import BASE_QUANTIZATION, weight_files
 
 PREFIX = "_base-"  # Trainer pushes nothing to the Hub that starts with an underscore
 _SMALL_FILES = (".jinja", ".json", ".model", ".py", ".tiktoken", ".txt")
+_ADAPTERS_OWN = (ADAPTER_CONFIG_NAME, BASE_QUANTIZATION)
 
 
 def adapters_in(folder: Path) -> list[Path]:
@@ -28,10 +29,10 @@ def adapters_in(folder: Path) -> list[Path]:
 def can_link(adapter: Path, source: Path) -> bool:
     """Not to the snapshot of another revision than the one that was trained on."""
     revision = read_json(adapter / ADAPTER_CONFIG_NAME).get("revision")
-    return revision in (None, source.name) and bool(_linked_files(source))
+    return revision in (None, source.name) and bool(model_weights(source))
 
 
-def _linked_files(source: Path) -> set[Path]:
+def model_weights(source: Path) -> set[Path]:
     """Those that `from_pretrained` reads, with their index."""
     files = [*weight_files(source), *source.glob("*.index.json")]
     return {path for path in files if path.name.startswith(("model", "pytorch_model"))}
@@ -67,12 +68,19 @@ def with_positions_of(trained: PreTrainedConfig, source: Path) -> PreTrainedConf
     return config if changes else None
 
 
+def note_quantization(adapter: Path, trained: PreTrainedConfig, source: Path) -> None:
+    """So that a recipe which trains the adapter on can load its base as this run did."""
+    settings = getattr(trained, "quantization_config", None)
+    if settings is not None and not read_json(source / CONFIG_NAME).get("quantization_config"):
+        write_json(adapter / BASE_QUANTIZATION, settings if isinstance(settings, dict) else settings.to_dict())
+
+
 def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConfig | None) -> Path:
     """Gives the new folder. `destination` is where `adapter` will be moved to.
 
     Another base has another name, or an adapter that was copied or renamed would load the next run's without a word.
     """
-    weights = {path: path.resolve() for path in _linked_files(source)}
+    weights = {path: path.resolve() for path in model_weights(source)}
     settings = read_json(source / CONFIG_NAME) if config is None else config.to_json_string()
     (base := adapter / (PREFIX + digest_of(sorted(weights.values()), settings)[:8])).mkdir()
     home = destination.resolve() / base.name
@@ -81,7 +89,7 @@ def write(adapter: Path, destination: Path, source: Path, config: PreTrainedConf
     # `pipeline` takes the tokenizer from the base too.
     has_tokenizer = (adapter / "tokenizer_config.json").exists()
     for path in [*source.glob("*.py"), *(adapter if has_tokenizer else source).iterdir(), source / CONFIG_NAME]:
-        if path.suffix in _SMALL_FILES and path not in weights and path.name != ADAPTER_CONFIG_NAME:
+        if path.suffix in _SMALL_FILES and path not in weights and path.name not in _ADAPTERS_OWN:
             shutil.copyfile(path, base / path.name)
     write_json(base / GENERATION_CONFIG_NAME, _generation_config(source))
     if config is not None:
@@ -95,5 +103,5 @@ def remove_unused(folder: Path) -> None:
     """Those of adapters which have been replaced. A folder with weights of its own is the user's."""
     named = Path(read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path") or "").name
     for base in folder.glob(f"{PREFIX}*"):
-        if base.name != named and (weights := _linked_files(base)) and all(map(Path.is_symlink, weights)):
+        if base.name != named and (weights := model_weights(base)) and all(map(Path.is_symlink, weights)):
             shutil.rmtree(base)

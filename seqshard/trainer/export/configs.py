@@ -109,7 +109,7 @@ class SavedConfigs:
 
     def give_base(self, adapter: Path, destination: Path, source: Path) -> None:
         """An adapter is loaded with its base's configs, so it gets a base of its own if the source's would be wrong."""
-        model = self._model
+        adapter_base.note_quantization(adapter, (model := self._model).config, source)
         config = self.adapter_base_config or adapter_base.with_positions_of(model.config, source)
         lacks_stops = model.can_generate() and not set(self._learned_stops()) <= adapter_base.stop_tokens(source)
         is_borrowed = source.name.startswith(adapter_base.PREFIX)  # it would go when the adapter that has it does

@@ -10,6 +10,7 @@ import psutil
 from huggingface_hub import constants, snapshot_download
 from transformers import AutoTokenizer, PreTrainedConfig, ProcessorMixin
 from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from seqshard.errors import first_line
 from seqshard.notices import say_once
@@ -23,6 +24,8 @@ _TOKENIZER = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 _PROCESSOR_TEMPLATE = "chat_template.json"
+TOKENIZER_FILES = (*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE)
+"""A tokenizer's or a processor's, as patterns."""
 # By name, because a folder may also hold data, logs and scripts, which must not be published with the model.
 _LICENCES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 _OTHERS = ("*_parser.py", "custom_generate/*")
@@ -49,7 +52,7 @@ def fetch_source(config: PreTrainedConfig) -> Path | None:
         )
     if constants.is_offline_mode():
         return folder
-    patterns = [*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE, *_LICENCES, *_OTHERS, "*.py"]
+    patterns = [*TOKENIZER_FILES, *_LICENCES, *_OTHERS, "*.py"]
     try:
         snapshot_download(name, revision=folder.name, allow_patterns=patterns)
     except Exception as error:  # the HTTP client's errors have no base class in common with the Hub's
@@ -73,8 +76,8 @@ def add_source_files(source: Path, staging: Path, processor: Any) -> None:
     """`staging` has what the run saves itself, which always wins. Its files then move to its parent."""
     if processor is None and not (staging / "tokenizer_config.json").exists():
         _add_tokenizer(source, staging)
-    elif _is_from(source, getattr(processor, "tokenizer", processor)):
-        _copy(source, staging, *_VOCABULARY)  # converters, such as llama.cpp's, read these
+    elif (home := _tokenizer_folder(source, getattr(processor, "tokenizer", processor))) is not None:
+        _copy(home, staging, *_VOCABULARY)  # converters, such as llama.cpp's, read these
     if isinstance(processor, ProcessorMixin):
         # Its own save has all parts in one file, which older readers do not know.
         for attribute, name in _PARTS.items():
@@ -126,8 +129,11 @@ def text_config(folder: Path) -> dict[str, Any]:
     return config.get("text_config") or config
 
 
-def _is_from(source: Path, tokenizer: Any) -> bool:
-    return source_folder(PreTrainedConfig(name_or_path=str(getattr(tokenizer, "name_or_path", "")))) == source
+def _tokenizer_folder(source: Path, tokenizer: Any) -> Path | None:
+    """Where it was loaded from, if that is the source or an adapter."""
+    if (folder := model_folder(str(getattr(tokenizer, "name_or_path", "")), source.name)) is None:
+        return None
+    return folder if source in (folder, folder.resolve()) or (folder / ADAPTER_CONFIG_NAME).is_file() else None
 
 
 def _is_scripts_own(path: Path) -> bool:

@@ -4,7 +4,7 @@ Calling one is a forward without gradients or dropout, which every rank must mak
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -15,14 +15,17 @@ from seqshard.patches.parallelize import options_of, parallelize
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import in_eval_mode
 from seqshard.patches.structure import head_of, is_classifier, transformers_model
+from seqshard.trainer.checkpoints.folders import Checkpoint
+from seqshard.trainer.methods.adapter_copy import copy_active, copy_adapter, trained_digest
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.trainer import Trainer
 
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "eva", "gaussian", "orthogonal")
+_ADAPTER = "the fingerprint of the adapter that the run began with, which is its reference,"
+_COPIED = "_seqshard_copied_adapter"
 
 
-def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | TrainedModel":
-    """`given`, or else the model with its adapter off, or else a copy of the model as it is now."""
+def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | StartingAdapter":
+    """`given`, or else the model as it starts: with LoRA on the same base weights, and else as a copy."""
     model = trainer.model
     if given is not None:
         inner, policy = transformers_model(given), transformers_model(model)
@@ -36,17 +39,11 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | T
             trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
         if other := next((n for n in trained if adapters.isdisjoint(n.split(".")) and not is_value_head(n)), None):
             raise ValueError(
-                f"{other} is trained outside the adapter, so the model with its adapter off would drift and be no "
-                "reference. Freeze it, name it in modules_to_save, or pass reference_model."
-            )
-        starts = (getattr(config, "init_lora_weights", True) for config in model.peft_config.values())
-        if start := next((one for one in starts if one not in _STARTS_THAT_KEEP_THE_BASE), None):
-            raise ValueError(
-                f"init_lora_weights={start!r} rewrites the base weights, so the model with its adapter off is no "
-                "reference. Pass reference_model."
+                f"{other} is trained outside the adapter, so a reference on the same base weights would "
+                "drift. Freeze it, name it in modules_to_save, or pass reference_model."
             )
         if hasattr(model, "disable_adapter"):
-            return TrainedModel(model, adapter=False)
+            return StartingAdapter(trainer)
         raise ValueError(
             "This model's adapter cannot be turned off. Add it with get_peft_model, or pass reference_model."
         )
@@ -71,6 +68,9 @@ class FrozenModel:
         trainer.add_frozen_model(self.model)
         self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 
+    def settle(self) -> None:
+        """As `StartingAdapter`'s. This one is known from the start."""
+
     @torch.no_grad()
     def place(self) -> None:
         """At the first use, because this talks to other ranks, and one of them may yet refuse its settings."""
@@ -86,15 +86,42 @@ class FrozenModel:
 
 
 class TrainedModel:
-    """The trained model as it is now, or with `adapter=False` as it was before it got its adapter."""
+    """The trained model as it is now."""
 
-    def __init__(self, model: Any, adapter: bool = True) -> None:
-        self.model, self._adapter = model, adapter
+    def __init__(self, model: Any) -> None:
+        self.model = model
 
     @torch.no_grad()
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        with in_eval_mode(self.model), nullcontext() if self._adapter else _adapter_off(self.model):
+        with in_eval_mode(self.model):
             return self.model(**inputs, return_dict=True)
+
+
+class StartingAdapter(TrainedModel):
+    """The trained model as the run found it: with its adapter off if that was new, and else with a frozen copy."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer.model)
+        self._sharding, self._is_settled = trainer.sharding, False
+        self._digest: str | None = None
+        trainer.checkpointer.settle_reference = self.settle
+
+    def settle(self, resumed: Checkpoint | None = None) -> dict[str, Any]:
+        """Before the first use, because this talks to other ranks. Gives what a resumed run must share."""
+        if resumed is not None and resumed.manifest.get("settings", {}).get(_ADAPTER) is None:
+            self._digest = None  # that run had the base as its reference, whatever adapter the script has loaded
+        elif not self._is_settled and (digest := trained_digest(self.model, self._sharding)):
+            copy_adapter(self.model, self._sharding)
+            self._digest = vars(self.model)[_COPIED] = digest
+        self._is_settled = True
+        return {_ADAPTER: self._digest}
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        self.settle()
+        if self._digest not in (None, vars(self.model).get(_COPIED)):
+            raise ValueError("A later trainer of this model has replaced this one's reference. Use that trainer.")
+        with _adapter_off(self.model) if self._digest is None else copy_active(self.model):
+            return super().__call__(inputs)
 
 
 @contextmanager

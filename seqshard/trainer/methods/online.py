@@ -41,6 +41,7 @@ from seqshard.trainer.methods.shared import (
     set_default_learning_rate,
     without_sft_logs,
 )
+from seqshard.trainer.metrics import Mean
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
 
@@ -77,6 +78,7 @@ class OnlineTrainer(Trainer):
     """
 
     _reads_records = True
+    _is_supervised = False
     _in_groups = _splits_layers = False
     _method: ClassVar[str]
     _settings: Any
@@ -291,14 +293,19 @@ class OnlineTrainer(Trainer):
         self._rewards.check_data(self.train_dataset, [dataset])
         return loader
 
-    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._reference is not None:
+            self._reference.settle()  # evaluation does not run it, but shards the model
+        return super().evaluate(*args, **kwargs)
+
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
         """Sampled as in training, always with the same seed."""
         source, seen, batching = iter(dataloader), Counter[str](), self._batching(self.args.per_device_eval_batch_size)
         with self._means.apart():
             while drawn := _draw_prompts(source, 1):
                 self._score(self._sample(drawn, 0, seen), batching, is_training=False)
                 self._count_prediction_step()
-            metrics = self._means.read()
+            metrics = self._means.take()
         if not metrics:
             raise ValueError("The evaluation data has no prompt. Give it some.")
         return metrics

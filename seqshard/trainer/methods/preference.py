@@ -35,6 +35,7 @@ from seqshard.trainer.methods.shared import (
     target_mask,
     without_sft_logs,
 )
+from seqshard.trainer.metrics import Mean
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
 
@@ -45,6 +46,7 @@ class PairTrainer(Trainer):
     """In a batch, each chosen response is followed by its rejected one. The loss is the mean over a step's pairs."""
 
     _reads_records = True
+    _is_supervised = False
     _method: ClassVar[str]
     _records: ClassVar[Kind] = "pairs"
     _settings: Any
@@ -91,9 +93,9 @@ class PairTrainer(Trainer):
         scale = 1 / max(len(losses), 1) if pair_count is None else self.mesh.dp_size / max(int(pair_count), 1)
         return (losses.sum() * scale).float()
 
-    def _evaluate_batches(self, dataloader: Any) -> dict[str, float]:
+    def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
         with self._means.apart():
-            return {"loss": self._mean_loss(dataloader), **self._means.read()}
+            return {"loss": self._mean_loss(dataloader), **self._means.take()}
 
     def _read_meters(self) -> dict[str, float]:
         return without_sft_logs(super()._read_meters()) | self._means.read()
@@ -116,6 +118,10 @@ class DPOTrainer(PairTrainer):
         # Apart, so that no step depends on whether an evaluation has run.
         self._trained_pairs, self._evaluated_pairs = (ReferenceCache(self._reference, self.sharding) for _ in range(2))
         self.checkpointer.method_state = self._trained_pairs
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._reference.settle()
+        return super().evaluate(*args, **kwargs)
 
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -25,7 +25,7 @@ from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.grid import KINDS_ARGUMENT
 from seqshard.patches.vision.pixels import PIXEL_ARGUMENTS, source_of
 from seqshard.trainer.dataloader import empty_batch
-from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel
+from seqshard.trainer.methods.frozen import FrozenModel, StartingAdapter
 from seqshard.trainer.methods.shared import IS_REJECTED, response_numbers
 from seqshard.trainer.sharding.base import Batch, ShardingStrategy
 
@@ -38,7 +38,7 @@ Forwards = Callable[[Sequence[Batch]], Sequence[Tensor | None]]
 
 
 class ReferenceCache:
-    def __init__(self, reference: FrozenModel | TrainedModel, sharding: ShardingStrategy) -> None:
+    def __init__(self, reference: FrozenModel | StartingAdapter, sharding: ShardingStrategy) -> None:
         self._reference, self._sharding = reference, sharding
         self._sums: dict[bytes, complex] = {}
         """The chosen and the rejected one, in a third of a tuple's memory."""
@@ -76,6 +76,7 @@ class ReferenceCache:
         if isinstance(self._reference, FrozenModel):
             self._reference.place()
         else:
+            self._reference.settle()
             turned_off = set(model.peft_config)
         reshard(model)
         weights = (weight for name, weight in model.named_parameters() if turned_off.isdisjoint(name.split(".")))

@@ -21,6 +21,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_last_stage
 from seqshard.patches.state import shadowed
 from seqshard.trainer.methods.settings import default_learning_rate
+from seqshard.trainer.metrics import Mean
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
 
@@ -111,15 +112,18 @@ class Means:
         return shadowed(self, "_sums", {})
 
     def read(self) -> dict[str, float]:
+        return {name: mean.value for name, mean in self.take().items()}
+
+    def take(self) -> dict[str, Mean]:
         """Since the last reading. Every rank must make this call."""
         return from_last_stage(self._read_stage(), self._mesh)
 
-    def _read_stage(self) -> dict[str, float]:
+    def _read_stage(self) -> dict[str, Mean]:
         named, self._sums = self._sums, {}
         if not named:
             return {}
         dist.all_reduce(sums := torch.stack(list(named.values())), group=self._mesh.stage_group)
-        return {name: total / count for name, (total, count) in zip(named, sums.tolist(), strict=True) if count}
+        return {name: Mean(total, count) for name, (total, count) in zip(named, sums.tolist(), strict=True) if count}
 
 
 def document_numbers(batch: Batch) -> Tensor:

@@ -16,10 +16,12 @@ from seqshard.atomic import flush, removed_on_error
 from seqshard.trainer.output.disk import UNFINISHED, files_in, make_empty, writing
 
 UNFINISHED_MODEL = f"model{UNFINISHED}"
+BASE_QUANTIZATION = "base_quantization_config.json"
+"""Beside an adapter whose base was quantised as it loaded, which PEFT does not record."""
 # Each file that says "a model is here", and the weights that it stands for.
 _MODEL_MARKS = {
     "config.json": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
-    "adapter_config.json": re.compile(r"adapter_model\.safetensors"),
+    "adapter_config.json": re.compile(rf"adapter_model\.safetensors|{re.escape(BASE_QUANTIZATION)}"),
 }
 # What saving a model may write or remove: its weights and configs, a tokenizer, and what is kept of its source.
 SAVED_FILE = re.compile(
@@ -30,10 +32,10 @@ SAVED_FILE = re.compile(
 )
 
 
-def model_folder(name: str, commit: str | None = None) -> Path | None:
+def model_folder(name: str, revision: str | None = None) -> Path | None:
     """`name` itself, or a Hub model's snapshot in the cache. It needs no network.
 
-    Of several snapshots it is one that has weights: that of `commit`, or of the main branch, or else the newest.
+    Of several snapshots it is one that has weights: that of `revision`, or of the main branch, or else the newest.
     """
     if os.path.isdir(name):
         return Path(name)
@@ -41,24 +43,31 @@ def model_folder(name: str, commit: str | None = None) -> Path | None:
         validate_repo_id(name)
     except HFValidationError:
         return None
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    if commit is None and (main := repository / "refs/main").is_file():
-        commit = main.read_text().strip()
+    commit = cached_commit(name, revision or "main")
     return max(
-        filter(holds_model, repository.glob("snapshots/*")),
+        filter(holds_model, _repository(name).glob("snapshots/*")),
         key=lambda one: (bool(weight_files(one)), one.name == commit, one.stat().st_mtime),
         default=None,
     )
+
+
+def cached_commit(name: str, revision: str) -> str:
+    """The commit that a Hub model's branch or tag stood for when it was last loaded. A commit stands for itself."""
+    return ref.read_text().strip() if (ref := _repository(name) / "refs" / revision).is_file() else revision
+
+
+def _repository(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
 
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
 
 
-def model_paths(name: str) -> list[Path]:
+def model_paths(name: str, revision: str | None = None) -> list[Path]:
     """A model's folder and the files in it. Those of an adapter's base model too, which it goes on needing."""
     paths: list[Path] = []
-    while (folder := model_folder(name)) is not None and folder not in paths:
+    while (folder := model_folder(name, revision)) is not None and folder not in paths:
         paths += [folder, *(path for path in folder.iterdir() if not path.is_dir())]
         with suppress(OSError, ValueError, KeyError, TypeError):
             name = str(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])

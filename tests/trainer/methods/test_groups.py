@@ -26,7 +26,6 @@ from tests.support.methods import (
     prompts,
     scores,
     steps_of,
-    without_adapter,
 )
 from tests.support.models import with_lora
 from tests.support.reference import LOSS_TOLERANCE, reference_step
@@ -127,7 +126,7 @@ class Run:
         start = copy.deepcopy(self.model)
         if self.kind == "PPO":
             add_value_head(start)
-        trained, reference, logs = copy.deepcopy(start), without_adapter(self.model), []
+        trained, reference, logs = copy.deepcopy(start), copy.deepcopy(self.model), []
         for responses in self.rollouts:
             rewards = torch.tensor(self.ties.rewards(responses), dtype=torch.float64)
             rewards += scores(self.judge, self.judged(responses)).detach() if self.judge else 0

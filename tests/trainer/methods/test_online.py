@@ -68,7 +68,7 @@ def assert_online_run(ranks, folder, name, kind, model, records=None, judge=None
     more = {"reward_weights": [1, 0.5]} if judge else {}
     rewards = [(judge, processor_of("llama"))] if judge else []
     results = train_online(ranks(2, 2), folder, name, kind, model, records, settings | more, rewards)
-    saved, reference, logs = saved_state(folder, model), without_adapter(model), []
+    saved, reference, logs = saved_state(folder, model), copy.deepcopy(model), []
     start = copy.deepcopy(model)
     if kind == "PPO":
         add_value_head(start)

@@ -25,7 +25,6 @@ from tests.support.methods import (
     processor_of,
     reward_loss,
     steps_of,
-    without_adapter,
 )
 from tests.support.models import with_lora
 from tests.support.reference import LOSS_TOLERANCE
@@ -91,7 +90,7 @@ def documents_of(model, indices, records=RECORDS):
 
 
 def assert_dpo_steps(results, model, folder, records=RECORDS, orders=ORDERS, after_step=lambda *_: None):
-    trained, reference, logs = copy.deepcopy(model), without_adapter(model), []
+    trained, reference, logs = copy.deepcopy(model), copy.deepcopy(model), []
     for step in (step for order in orders for step in forwards_of(order, 4)):
         logs.append(sgd_step(trained, dpo_loss(trained, reference, documents_of(model, step, records))[0]))
         after_step(len(logs), reference)

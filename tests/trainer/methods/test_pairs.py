@@ -19,7 +19,6 @@ from tests.support.methods import (
     reward_loss,
     steps_of,
     train_method,
-    without_adapter,
 )
 from tests.support.models import randomise, with_lora
 from tests.support.reference import LOSS_TOLERANCE
@@ -30,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 
 def dpo_in_one_process(model, documents, reference=None, **settings):
-    model, reference, logs = copy.deepcopy(model), reference or without_adapter(model), []
+    model, reference, logs = copy.deepcopy(model), reference or copy.deepcopy(model), []
     for step in forwards_of(documents, 16) * 2:
         forwards = forwards_of(step, 8)
         loss = dpo_loss(model, reference, step, **settings)[0]
@@ -51,7 +50,7 @@ def assert_dpo_run(ranks, folder, name, model, records, reference=None, **settin
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO2, ZERO3], "fsdp2", "zero3"))
-def test_dpo_with_a_copy_or_the_adapter_off_as_its_reference(ranks, tmp_path, name, lora):
+def test_dpo_with_a_copy_of_the_model_or_its_adapter_as_its_reference(ranks, tmp_path, name, lora):
     model = policy(tie_word_embeddings=not lora)
     model = with_lora(model, target_modules=["q_proj", "lm_head"], modules_to_save=["norm"]) if lora else model
     assert_dpo_run(ranks, tmp_path, name, model, pairs(chat=lora))

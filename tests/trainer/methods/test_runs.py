@@ -231,7 +231,6 @@ PAIRS = {"train_dataset": pairs(), "processing_class": byte_tokenizer()}
         ("Trainer", classifier, {}, "seqshard.RewardTrainer"),
         ("Trainer", after_ppo, {}, "del model.value_head"),
         ("PPOTrainer", lambda: "a/name", options_for(), "Load it with from_pretrained"),
-        ("DPOTrainer", lambda: with_lora(policy(), init_lora_weights="pissa"), PAIRS, "rewrites the base weights"),
         ("RewardTrainer", lambda: with_plain_lora(classifier()), PAIRS, 'task_type="SEQ_CLS"'),
     ],
 )

@@ -1,0 +1,111 @@
+"""The rows of the embeddings and the head for `model.special_tokens`, and for an adapter that has its own."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+from seqshard.patches.state import shadowed
+from seqshard.recipe.architecture import load_pretrained
+from seqshard.recipe.saved_adapter import SavedAdapter
+from seqshard.recipe.schema import Recipe
+
+_NOISE = 0.1
+"""Of the old rows' spread. Near their mean, a new token barely changes what the model predicts."""
+
+
+def special_token_ids(recipe: Recipe) -> list[int]:
+    if not (tokens := recipe.model.special_tokens):
+        return []
+    return sorted(set(load_pretrained(AutoTokenizer, recipe).convert_tokens_to_ids(tokens)))
+
+
+def token_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """By name: the embeddings, and then the head, unless the model is a classifier."""
+    names = {module: name for name, module in model.named_modules()}
+    return {names[one]: one for one in (model.get_input_embeddings(), model.get_output_embeddings()) if one is not None}
+
+
+def fit_vocabulary(model: PreTrainedModel, recipe: Recipe) -> None:
+    """In place, for a model as it was loaded. Spare rows serve as they are. Under ZeRO-3 this is a collective."""
+    if recipe.adapter is None and not recipe.model.special_tokens:
+        return
+    layers, old = token_layers(model), model.config.get_text_config().vocab_size
+    ids, size = special_token_ids(recipe), old
+    if recipe.adapter is not None:
+        ids += _token_ids(recipe.adapter.settings.get("trainable_token_indices"))
+        size = _saved_rows(recipe.adapter, list(layers)) or old
+    if (size := max(size, max(ids, default=-1) + 1)) == old:
+        return
+    is_tied = len({id(layer.weight) for layer in layers.values()}) == 1
+    with ExitStack() as stack:
+        # Resizing goes by the config, and would tie the head of a checkpoint that has one of its own.
+        for config in () if is_tied else (model.config, model.config.get_text_config()):
+            stack.enter_context(shadowed(config, "tie_word_embeddings", False))
+        model.resize_token_embeddings(size, mean_resizing=False)
+    for seed, layer in enumerate(token_layers(model).values() if size > old else (), recipe.train.seed):
+        for weight in layer.parameters():
+            with writable([weight]):
+                if not weight.is_meta and not (is_tied and seed > recipe.train.seed and weight.ndim == 2):
+                    _start_rows(weight.data, old, seed)
+
+
+def save_only_trained_rows(adapted: Any, recipe: Recipe) -> None:
+    """After a resize PEFT saves all of the embeddings and the head, though the adapter may have every new row."""
+    if not (ids := _token_ids(adapted.active_peft_config.trainable_token_indices)):
+        return
+    model = adapted.get_base_model()
+    layers = token_layers(model)
+    old, new = (config.get_text_config().vocab_size for config in (load_pretrained(AutoConfig, recipe), model.config))
+    if set(range(old, new)) <= set(ids) and not (recipe.adapter and _saved_rows(recipe.adapter, list(layers))):
+        keys = [f"{name}.token_adapter.base_layer.weight" for name in layers]
+        for name, layer in layers.items():
+            if hasattr(layer, "token_adapter") and layer.token_adapter.tied_adapter is not None:
+                keys.append(f"{name}.token_adapter.trainable_tokens_delta.default")
+        adapted.register_state_dict_post_hook(partial(_leave_out, tuple(keys)))
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True` as the embedding layer has been")
+
+
+@contextmanager
+def writable(weights: list[nn.Parameter]) -> Iterator[None]:
+    """Gathers those that ZeRO-3 has sharded. All ranks then keep what rank 0 has written."""
+    if not (sharded := [weight for weight in weights if hasattr(weight, "ds_id")]):
+        yield
+        return
+    from deepspeed import zero
+
+    with zero.GatheredParameters(sharded, modifier_rank=0):
+        yield
+
+
+def _start_rows(weight: Tensor, first: int, seed: int) -> None:
+    noise = torch.randn(weight[first:].shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    spread, mean = torch.std_mean(weight[:first], 0)
+    weight[first:] = mean + _NOISE * spread * noise.to(weight.device)
+
+
+def _leave_out(endings: tuple[str, ...], model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
+    for name in [name for name in state if name.endswith(endings)]:
+        del state[name]
+
+
+def _token_ids(indices: Any) -> list[int]:
+    """Of PEFT's `trainable_token_indices`."""
+    return [one for some in indices.values() for one in some] if isinstance(indices, dict) else indices or []
+
+
+def _saved_rows(adapter: SavedAdapter, layers: list[str]) -> int | None:
+    """PEFT saves all of the embeddings with an adapter if they were resized, which may also have cut spare rows."""
+    inner = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+    keys = [f"base_model.model.{layer}.{name}" for layer in layers for name in inner]
+    if adapter.weights.suffix != ".safetensors":
+        state = adapter.state()
+        return next((len(state[key]) for key in keys if key in state), None)
+    with adapter.reading(), safe_open(adapter.weights, "pt") as file:
+        return next((file.get_slice(key).get_shape()[0] for key in keys if key in set(file.keys())), None)
