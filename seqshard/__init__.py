@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from seqshard.trainer.methods.grpo import GRPOTrainer
     from seqshard.trainer.methods.ppo import PPOTrainer
     from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
+    from seqshard.trainer.optimizers.muon import muon
     from seqshard.trainer.trainer import Trainer
     from seqshard.verification.verify import verify
 
@@ -39,6 +40,7 @@ __all__ = [
     "init_mesh",
     "load_stage",
     "loss",
+    "muon",
     "parallelize",
     "register",
     "replica_loader",
@@ -63,6 +65,7 @@ _HOMES = {
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
     "load_stage": "seqshard.patches.parallelize",
+    "muon": "seqshard.trainer.optimizers.muon",
     "parallelize": "seqshard.patches.parallelize",
     "register": "seqshard.patches.families.base",
     "replica_loader": "seqshard.trainer.dataloader",

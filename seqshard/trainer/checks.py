@@ -9,21 +9,18 @@ from torch.distributed.tensor import DTensor
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import check_accelerate
-from seqshard.parallel.optimizers import OUT_OF_STEP
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.integrations import is_sft_trainer
 from seqshard.trainer.methods.value_head import ValueHead
+from seqshard.trainer.optimizers.names import optimizer_refusal
 
 SHARDED_STAGES = (
     "FSDP2 and ZeRO shard each weight over all ranks, but at pp > 1 a weight belongs to one stage. "
     "Launch with plain DDP, or use pp=1."
 )
 _OWN_LOSS = "Override compute_loss, as docs/scripts.md shows."
-# These treat each element of a weight alone, so it does not matter where a shard ends.
-_ELEMENTWISE_OPTIMIZERS = ("adagrad", "adamw_apex_fused", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
-_OPTIMIZERS_OUT_OF_STEP = ("layerwise", "lomo", "schedule_free")
 _ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights")
 
 
@@ -134,6 +131,9 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
     elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         refusals += _sharding_refusals(args)
         refusals += _fsdp_refusals(accelerator) if trainer.is_fsdp_enabled else _deepspeed_refusals(accelerator)
+    layout = {"is_fsdp": trainer.is_fsdp_enabled, "is_zero": trainer.is_deepspeed_enabled}
+    if refusal := optimizer_refusal(args.optim.value, ranks=trainer.mesh.world_size, pp=trainer.mesh.pp_size, **layout):
+        refusals.append((True, refusal))
     for applies, message in refusals:
         if applies:
             raise ValueError(message)
@@ -167,7 +167,6 @@ def _stage_refusals(trainer: Any, splits_layers: bool) -> list[tuple[Any, str]]:
             getattr(args, "activation_offloading", False),
             "activation_offloading needs each backward before the next forward. Turn it off, or use pp=1.",
         ),
-        (any(kind in args.optim for kind in _OPTIMIZERS_OUT_OF_STEP), OUT_OF_STEP),
         (
             stage is not None and stage.adapters != set(getattr(inner, "peft_config", ())),
             "An adapter was added or merged after the layers were split, so PEFT saw only this stage's modules. "
@@ -178,11 +177,6 @@ def _stage_refusals(trainer: Any, splits_layers: bool) -> list[tuple[Any, str]]:
 
 def _sharding_refusals(args: Any) -> list[tuple[Any, str]]:
     return [
-        (
-            args.optim not in _ELEMENTWISE_OPTIMIZERS,
-            f"optim={args.optim.value} would take other steps on a shard than on the full weight. With FSDP2 or "
-            f"ZeRO, choose one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}.",
-        ),
         (
             args.bf16_full_eval or args.fp16_full_eval,
             "bf16_full_eval and fp16_full_eval cannot cast sharded weights. Turn them off, and use mixed precision.",

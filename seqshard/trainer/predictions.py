@@ -12,13 +12,14 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Trainer
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import denumpify_detensorize
 
 from seqshard.loss.labels import IGNORE_INDEX
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.structure import output_vocabulary, transformers_model
+from seqshard.trainer.integrations import is_sft_trainer
 from seqshard.trainer.sharding.base import Batch
 
 _REMEDY = (
@@ -104,6 +105,12 @@ def check_predictions(trainer: Any, user: str) -> None:
     """Whether `user` can be served. It tries the function on a batch of no rows, so as to refuse before any step."""
     if trainer.preprocess_logits_for_metrics is None:
         raise ValueError(f"{user} would get logits, which seqshard never builds. {_REMEDY}")
+    owner = next(cls for cls in type(trainer).__mro__ if "prediction_step" in vars(cls))
+    if owner is not Trainer and not is_sft_trainer(owner):
+        raise ValueError(
+            f"{user} would not get the results of {owner.__name__}.prediction_step, which seqshard does not call. "
+            "Remove that method, or compute the metrics in a callback."
+        )
     if "loss" in trainer.args.include_for_metrics:
         raise ValueError(
             'include_for_metrics has "loss", but a forward\'s loss covers the batches of all replicas, so no sample '

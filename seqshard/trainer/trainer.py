@@ -270,9 +270,10 @@ class Trainer(transformers.Trainer):
 
     def _adopt_optimizer(self, create: Callable[..., Any], *args: Any) -> Any:
         optimizer = create(*args) or self.optimizer
-        if not isinstance(optimizer, DummyOptim):  # which stands for one that DeepSpeed's config names
-            # An earlier `train` has left it in accelerate's wrapper.
-            self.sharding.adopt(optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer)
+        if isinstance(optimizer, AcceleratedOptimizer):  # an earlier `train` has left it in accelerate's wrapper
+            self.sharding.adopt(optimizer.optimizer)
+        elif not isinstance(optimizer, DummyOptim):  # which stands for one that DeepSpeed's config names
+            self.optimizer = optimizer = self.sharding.adopt(optimizer)
         return optimizer
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -438,12 +439,14 @@ class Trainer(transformers.Trainer):
             return super()._evaluate(*args, **kwargs)
 
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **kwargs: Any,
     ) -> dict[str, float]:
         """A dict of datasets gives each one's metrics, and also the means over all of them."""
-        evaluate = partial(
-            super().evaluate, eval_dataset=eval_dataset, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix
-        )
+        evaluate = partial(super().evaluate, eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
         if self._evaluated_parts is not None:  # Trainer comes back here for each part
             return evaluate()
         with self.fault_watch.evaluating():
@@ -480,7 +483,6 @@ class Trainer(transformers.Trainer):
             predictions = Predictions(self, keeps_all=keeps_all)
         with self.sharding.evaluating(), shadowed(self, "_predictions", predictions):
             means = self._evaluate_batches(dataloader)
-        means = {name: mean if isinstance(mean, Mean) else Mean(mean, 1) for name, mean in means.items()}  # INTERIM
         if self._evaluated_parts is not None:
             self._evaluated_parts.append(means)
         metrics, prefix = mean_metrics([means], metric_key_prefix), f"{metric_key_prefix}_"
@@ -552,7 +554,7 @@ class Trainer(transformers.Trainer):
     # Saving, and the end of a run.
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.checkpointer.saves_last_step or self.state.global_step < self.state.max_steps:
+        if self.checkpointer.wants_this_step:
             self.checkpointer.save()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -81,6 +81,13 @@ def test_image_tokens_count_in_the_length_and_get_no_noise(ranks, tmp_path):
     assert_equals_stock(ranks(sp=2), tmp_path, tiny("qwen2_vl"), mixed_samples("qwen2_vl"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("simulated", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gpt2"])
+def test_other_families_and_the_simulated_gpu(ranks, cuda_ranks, tmp_path, model_type, simulated):
+    assert_equals_stock((cuda_ranks if simulated else ranks)(sp=2), tmp_path, tiny(model_type))
+
+
 def noise_and_evaluations(mesh, model, folder):
     """The noise of two forwards on one token over and over, and the evaluations during and after training."""
     samples, inputs = [{"input_ids": [7] * 40, "labels": [7] * 40}] * 4, []

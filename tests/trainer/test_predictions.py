@@ -161,6 +161,11 @@ def test_any_other_use_of_the_logits_is_refused(function, cause):
         _preprocessed(function, LOGITS.argmax(-1), LABELS, VOCABULARY)
 
 
+class Generating(seqshard.Trainer):
+    def prediction_step(self, model, inputs, *args, **kwargs):
+        return None, model.generate(inputs["input_ids"]), inputs["labels"]
+
+
 def refusals(mesh, folder):
     def make(preprocess=argmax, metrics=print, **settings):
         options = {"compute_metrics": metrics, "preprocess_logits_for_metrics": preprocess}
@@ -172,6 +177,7 @@ def refusals(mesh, folder):
         "no sample has its own": raised_by(make, include_for_metrics=["loss"]),
         "predict() would get logits": raised_by(make(None, None).predict, SAMPLES),
         "return (loss, outputs)": raised_by(make(kind=OwnLoss).evaluate, SAMPLES),
+        "Generating.prediction_step": raised_by(make, kind=Generating),
         "Set label_names": raised_by(make(label_names=["other"]).evaluate, SAMPLES),
     }
 
