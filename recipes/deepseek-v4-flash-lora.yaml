@@ -1,20 +1,21 @@
 # LoRA on rows of 65,536 tokens, on sixteen 141 GB GPUs: eight stages of two ranks.
 # It has not run on a GPU or on these weights. Launch it with accelerate/ddp.yaml.
-# The published weights are quantised, so model.name is a folder with a bf16 copy: see docs/models.md.
+# The published weights are quantised, and each stage dequantises its own layers to bf16 as it reads them.
 # By arithmetic, a rank holds at most 6 of the 43 layers, which is 79 GB of weights.
-# The model has no chat template: put recipes/deepseek-v4.jinja in that folder, as chat_template.jinja.
 version: 1
 sp: 2
 pp: 8
 output_dir: outputs/deepseek-v4-flash-lora
 
 model:
-  name: models/DeepSeek-V4-Flash-bf16
+  name: deepseek-ai/DeepSeek-V4-Flash
   dtype: bfloat16
   activation_checkpointing: true
 
 data:
   train: recipes/data/sample.jsonl
+  # The model has no chat template of its own.
+  chat_template: recipes/deepseek-v4.jinja
   max_length: 65536
 
 lora:

@@ -1,6 +1,7 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: four replicas of two ranks.
 # It has not run on a GPU or on these weights.
 # By arithmetic, a rank holds 54 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/glm-4.1v-9b.yaml --ranks 8
 version: 1
 sp: 2
 output_dir: outputs/glm-4.1v-9b

@@ -1,6 +1,7 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: four replicas of two ranks.
 # It has not run on a GPU or on these weights.
 # By arithmetic, a rank holds 35 GB of fp32 weights, gradients and AdamW state: see docs/scaling.md.
+#   seqshard train recipes/qwen2-vl-2b.yaml --ranks 8
 version: 1
 sp: 2
 output_dir: outputs/qwen2-vl-2b

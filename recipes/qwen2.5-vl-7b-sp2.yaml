@@ -1,6 +1,7 @@
 # Rows of 16,384 tokens on eight 80 GB GPUs: four replicas of two ranks.
 # It has not run on a GPU or on these weights.
 # By arithmetic, a rank holds 43 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/qwen2.5-vl-7b-sp2.yaml --ranks 8
 version: 1
 sp: 2
 output_dir: outputs/qwen2.5-vl-7b-sp2

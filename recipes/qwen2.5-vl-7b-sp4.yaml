@@ -1,6 +1,7 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: two replicas of four ranks.
 # It has not run on a GPU or on these weights.
 # By arithmetic, a rank holds 46 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/qwen2.5-vl-7b-sp4.yaml --ranks 8
 version: 1
 sp: 4
 output_dir: outputs/qwen2.5-vl-7b-sp4

@@ -1,4 +1,5 @@
 # Rows of 32,768 tokens on eight GPUs: two replicas of four ranks. It has not run on a GPU or on these weights.
+#   seqshard train recipes/qwen3-1.7b.yaml --ranks 8
 version: 1
 sp: 4
 output_dir: outputs/qwen3-1.7b

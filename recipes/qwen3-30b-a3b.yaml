@@ -1,9 +1,10 @@
 # Rows of 32,768 tokens on eight 80 GB GPUs: one replica of eight ranks.
 # It has not run on a GPU or on these weights.
-# Launch it with accelerate/fsdp2.yaml or zero3.yaml.
-# By arithmetic, a rank then holds 61 GB of weights, gradients and optimizer state: see docs/scaling.md.
+# By arithmetic, a rank holds 61 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/qwen3-30b-a3b.yaml --ranks 8
 version: 1
 sp: 8
+sharding: fsdp2
 output_dir: outputs/qwen3-30b-a3b
 
 model:

@@ -1,8 +1,9 @@
 # Extends Qwen3-8B's context to 131,072 tokens on eight 80 GB GPUs: one replica of eight ranks.
 # It has not run on a GPU or on these weights. Point data.train at documents of about that length.
-# Launch it with accelerate/fsdp2.yaml.
+#   seqshard train recipes/qwen3-8b-128k.yaml --ranks 8
 version: 1
 sp: 8
+sharding: fsdp2
 output_dir: outputs/qwen3-8b-128k
 
 model:

@@ -1,6 +1,7 @@
 # Rows of 65,536 tokens on eight 80 GB GPUs: two replicas of four ranks.
 # It has not run on a GPU or on these weights.
 # By arithmetic, a rank holds 34 GB of fp32 weights, gradients and AdamW state: see docs/scaling.md.
+#   seqshard train recipes/qwen3-vl-2b.yaml --ranks 8
 version: 1
 sp: 4
 output_dir: outputs/qwen3-vl-2b

@@ -1,9 +1,10 @@
 # Rows of 65,536 tokens of text on eight 141 GB GPUs: two replicas of four ranks.
 # It has not run on a GPU or on these weights. For speed, install the flash-linear-attention extra.
-# Launch it with accelerate/fsdp2.yaml or zero3.yaml.
-# By arithmetic, a rank then holds 70 GB of weights, gradients and optimizer state: see docs/scaling.md.
+# By arithmetic, a rank holds 70 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/qwen3.5-35b-a3b.yaml --ranks 8
 version: 1
 sp: 4
+sharding: fsdp2
 output_dir: outputs/qwen3.5-35b-a3b
 
 model:

@@ -1,6 +1,7 @@
 # Rows of 65,536 tokens on eight 80 GB GPUs: one replica of eight ranks. The chats may have images and video.
 # It has not run on a GPU or on these weights. For speed, install the flash-linear-attention extra.
 # By arithmetic, a rank holds 50 GB of weights, gradients and optimizer state: see docs/scaling.md.
+#   seqshard train recipes/qwen3.5-9b.yaml --ranks 8
 version: 1
 sp: 8
 output_dir: outputs/qwen3.5-9b

@@ -37,6 +37,7 @@ from seqshard.pretrained import ZERO3_KEY_MAPPINGS
 from seqshard.recipe import quantization
 from seqshard.recipe.architecture import head_options, is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
+from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.checks import SHARDED_STAGES
 from seqshard.trainer.integrations import check_layer_kernels
 from seqshard.trainer.methods.rewards import import_reward
@@ -50,22 +51,10 @@ def load_model(
     auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None = None
 ) -> PreTrainedModel:
     _check_kernels(recipe, config, args.device)
-    dtype = getattr(torch, recipe.model.dtype)
-    load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **head_options(auto_class))
-    prepare_deepspeed(args)
-    if is_quantised(config) or recipe.model.quantization:
-        # Under ZeRO-3 even the skeleton would be built in collectives.
-        quantization.check_quantization(recipe, config, reward_model, _launched_sharding(args))
-        return _load_quantized(load, _skeleton(auto_class, recipe, config), recipe, args, reward_model)
-    if recipe.pp > 1:
-        return _load_stage(load, recipe, args)
-    if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
-        return load(key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
-    if not wants_fsdp(args):  # each rank needs all weights, but not on the host
-        return load(device_map=args.device)
-    if dist.get_rank() == 0:  # Trainer sends the others their shards
-        return load()
-    return _skeleton(auto_class, recipe, config)
+    model = _load_weights(auto_class, recipe, config, args, reward_model)
+    if reward_model is None:
+        fit_vocabulary(model, recipe)
+    return model
 
 
 def match_first_rank(model: PreTrainedModel) -> None:
@@ -158,6 +147,27 @@ def _check_kernels(recipe: Recipe, config: PreTrainedConfig, device: torch.devic
         raise RecipeError(str(error)) from None
 
 
+def _load_weights(
+    auto_class: Any, recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments, reward_model: str | None
+) -> PreTrainedModel:
+    dtype = getattr(torch, recipe.model.dtype)
+    load = partial(_load_complete, auto_class, recipe, reward_model, dtype=dtype, **head_options(auto_class))
+    prepare_deepspeed(args)
+    if is_quantised(config) or recipe.model.quantization:
+        # Under ZeRO-3 even the skeleton would be built in collectives.
+        quantization.check_quantization(recipe, config, reward_model, _launched_sharding(args))
+        return _load_quantized(load, _skeleton(auto_class, recipe, config), recipe, args, reward_model)
+    if recipe.pp > 1:
+        return _load_stage(load, recipe, args)
+    if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
+        return load(key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
+    if not wants_fsdp(args):  # each rank needs all weights, but not on the host
+        return load(device_map=args.device)
+    if dist.get_rank() == 0:  # Trainer sends the others their shards
+        return load()
+    return _skeleton(auto_class, recipe, config)
+
+
 def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
     """transformers gives a weight that it does not find new values, and only warns. A score head is meant to be new."""
     model, report = load_pretrained(auto_class, recipe, reward_model, output_loading_info=True, **options)
@@ -167,6 +177,7 @@ def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **
             f"{model.config.model_type!r} is known to be exact only for transformers' class. Set "
             "model.trust_remote_code to false, or give it a model type and a family of its own: docs/design.md."
         )
+    quantization.check_scales_used(model, report["unexpected_keys"], reward_model or recipe.model.name)
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
         others = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise RecipeError(
@@ -197,7 +208,8 @@ def _load_quantized(
 ) -> PreTrainedModel:
     config, frozen, is_fsdp = skeleton.config, reward_model is not None, wants_fsdp(args)
     quantization.check_bitsandbytes(recipe, config)
-    quantization.announce(skeleton, recipe, reward_model or recipe.model.name, frozen=frozen)
+    quantization.check_blocks(skeleton, name := reward_model or recipe.model.name)
+    quantization.announce(skeleton, recipe, name, frozen=frozen)
     if recipe.pp > 1:
         return _load_stage(partial(quantization.load_plain, load, config), recipe, args)
     compute_dtype = MIXED_PRECISION_DTYPES.get(args.mixed_precision, skeleton.dtype)

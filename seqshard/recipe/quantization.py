@@ -121,6 +121,37 @@ def check_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> None:
         raise RecipeError(f"{cause}, but bitsandbytes is not installed. Run: pip install 'seqshard[bitsandbytes]'")
 
 
+def check_blocks(skeleton: PreTrainedModel, name: str) -> None:
+    """transformers cuts an FP8 weight into equal blocks, so a shorter last one would shift the scales."""
+    settings = _shipped_settings(skeleton.config)
+    if not (block := settings.get("weight_block_size")):
+        return
+    layers, skipped = (
+        set(registered_family(skeleton).decoder(skeleton).modules()),
+        settings.get("modules_to_not_convert"),
+    )
+    for part, layer in skeleton.named_modules():
+        is_quantised = layer in layers and type(layer) is nn.Linear and should_convert_module(part, skipped)
+        if is_quantised and any(
+            size > step and size % step for size, step in zip(layer.weight.shape, block, strict=True)
+        ):
+            raise RecipeError(
+                f"{name} is in FP8 blocks of {block[0]} × {block[1]}, which do not fill {part} evenly, and "
+                "transformers cannot dequantise such a weight. Name a bf16 copy of the model."
+            )
+
+
+def check_scales_used(model: PreTrainedModel, unused_keys: Collection[str], name: str) -> None:
+    """transformers takes an FP8 weight whose scale has an unknown name for an unscaled one."""
+    weights = dict(model.named_parameters())
+    for key in sorted(unused_keys):
+        if ".weight_scale" in key and f"{key.partition('.weight_scale')[0]}.weight" in weights:
+            raise RecipeError(
+                f"{name} keeps its scales under names that transformers does not read, such as {key}, so its weights "
+                "would be wrong. Name the model that it was made from."
+            )
+
+
 def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     """In place."""
     for part in (config, config.get_text_config()):

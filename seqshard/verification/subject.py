@@ -17,6 +17,7 @@ from seqshard.pretrained import from_pretrained
 from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.quantization import load_packed, pack, unpack
 from seqshard.recipe.schema import ModelSection, Recipe
+from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.verification.tiny import on_meta, random_model, randomise
 
 
@@ -38,13 +39,15 @@ class Subject:
     def stock_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """In training mode, and the same on every rank."""
         model = self._loaded(device) if self.has_weights else self._random()
+        if self.recipe is not None:
+            fit_vocabulary(model, self.recipe)
         if dtype == torch.float64:
             if self.packed:  # bitsandbytes has no fp64, and these are the same values
                 unpack(model, torch.float32)
             model.set_experts_implementation("eager")  # the grouped matmul has no fp64
         if self.recipe is not None and self.recipe.lora.rank is not None:
             # A new adapter's second matrix is 0, and so would be the first one's gradient.
-            model = randomise(freeze_and_adapt(model, self.recipe), only="lora_")
+            model = randomise(freeze_and_adapt(model, self.recipe, with_weights=self.has_weights), only="lora_")
         return model.to(device, dtype).train()
 
     def without_kernels(self) -> "Subject":

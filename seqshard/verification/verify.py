@@ -19,6 +19,7 @@ from seqshard.recipe.quantization import (
     unread_format,
     without_quantization,
 )
+from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
 from seqshard.verification.cases import LEAST_SHARD
 from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
@@ -44,6 +45,7 @@ def verify(
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
     """
     recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
+    recipe = recipe and resolve_adapter(recipe)
     sp = (recipe.sp if recipe else 2) if sp is None else sp
     if type(sp) is not int or sp < 1:
         raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")

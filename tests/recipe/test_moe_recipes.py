@@ -11,7 +11,7 @@ from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
-from tests.support.models import auto_class, tiny_config
+from tests.support.models import auto_class
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step
 from tests.support.vision import ALL_VISION_TYPES
@@ -84,10 +84,4 @@ def test_bf16_experts_train_and_come_back_from_a_stock_checkpoint(ranks, tmp_pat
 def test_a_key_that_would_do_nothing_is_refused(tmp_path, model_type, message):
     save_tiny(tmp_path, model_type)
     with pytest.raises(RecipeError, match=message):
-        FineTuning(recipe_in(tmp_path, RECIPE, "sp=1"), init_mesh())
-
-
-def test_a_quantised_checkpoint_is_refused_before_it_is_loaded(tmp_path):
-    tiny_config("gpt_oss", quantization_config={"quant_method": "mxfp4"}).save_pretrained(tmp_path / "model")
-    with pytest.raises(RecipeError, match=r"is quantised.*dequantize=True"):
         FineTuning(recipe_in(tmp_path, RECIPE, "sp=1"), init_mesh())

@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def stock_quantized(folder, kind, auto_class=AutoModelForCausalLM, **settings):
+def stock_quantized(folder, kind, auto_class=AutoModelForCausalLM, dtype=torch.float32, **settings):
     """As a QLoRA script loads it. In training mode, where a CPU's int8 layers round only their weights."""
     if kind == "int8":
         settings = {"load_in_8bit": True, "llm_int8_threshold": 0.0, **settings}
     else:
         settings = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True, **settings}
-    options = {"dtype": torch.float32, "device_map": "cpu", "attn_implementation": "eager"}
+    options = {"dtype": dtype, "device_map": "cpu", "attn_implementation": "eager"}
     return auto_class.from_pretrained(folder, quantization_config=BitsAndBytesConfig(**settings), **options).train()
 
 
@@ -28,14 +28,14 @@ def ship_bitsandbytes(folder, kind, **settings):
     return model
 
 
-def ship_fp8(folder, block=8):
+def ship_fp8(folder, block=8, suffix="_scale_inv"):
     def encode(name, weight):
         if weight.ndim != 2 or not name.endswith("proj.weight"):
             return None
         blocks = weight.unflatten(0, (-1, block)).unflatten(2, (-1, block))
         scales = blocks.abs().amax((1, 3), keepdim=True) / 448
         codes = (blocks / scales).to(torch.float8_e4m3fn)
-        stored = {name: codes.view_as(weight), f"{name}_scale_inv": scales[:, 0, :, 0]}
+        stored = {name: codes.view_as(weight), name + suffix: scales[:, 0, :, 0]}
         return stored, (codes.float() * scales).view_as(weight)
 
     return _ship(folder, encode, {"quant_method": "fp8", "weight_block_size": [block, block]})
