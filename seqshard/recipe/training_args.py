@@ -99,11 +99,17 @@ def _keywords(recipe: Recipe) -> dict[str, Any]:
         checkpointing: recipe.model.activation_checkpointing,
     }
     if train.early_stopping or _comparing(given):
-        metric = given.get("metric_for_best_model", "reward" if recipe.is_online else "loss")
+        metric = given.get("metric_for_best_model", _default_metric(recipe))
         keywords |= {"metric_for_best_model": metric, "greater_is_better": not metric.endswith(_LOWER_IS_BETTER)}
     # transformers wants saves and evaluations to coincide for that one, but each new best step is saved here.
     keywords |= {name: value for name, value in given.items() if name != "load_best_model_at_end"}
     return keywords | {"optim": _OPTIMIZERS.get(train.optimizer_name, train.optimizer_name)}
+
+
+def _default_metric(recipe: Recipe) -> str:
+    if recipe.sft.loss == "dft":  # that loss also falls as the targets become unlikely
+        return "token_accuracy"
+    return "reward" if recipe.is_online else "loss"
 
 
 def _comparing(given: dict[str, Any]) -> str | None:
