@@ -121,7 +121,13 @@ def _inspect(recipe: Recipe, samples: int, width: int, paths: int) -> None:
     for reading in found[:count]:
         check_can_stop(reading, recipe.method)
     if config is not None:
-        _check_limits(recipe, config, max(one.largest_id for one in results), max(one.longest for one in results))
+        _check_limits(
+            recipe,
+            config,
+            len(found[0].tokenizer),
+            max(one.largest_id for one in results),
+            max(one.longest for one in results),
+        )
 
 
 def _show(reading: "Reading", samples: int, width: int, paths: int) -> _Read:
@@ -165,12 +171,15 @@ def _show_mix(recipe: Recipe, names: Sequence[str], results: Sequence[_Read]) ->
         check_repeats(sizes, data.shares)
 
 
-def _check_limits(recipe: Recipe, config: "PreTrainedConfig", largest_id: int, longest: int) -> None:
+def _check_limits(recipe: Recipe, config: "PreTrainedConfig", tokens: int, largest_id: int, longest: int) -> None:
     from seqshard.recipe.data_checks import ModelLimits
 
     limits, has_limit = ModelLimits(response=recipe.data.max_length - recipe.sample_length), _has_limit(recipe)
     limits.set_context(config, recipe.data.max_length if has_limit else longest + limits.response)
-    limits.set_embeddings(getattr(config.get_text_config(), "vocab_size", None), _learned_positions(config))
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    if vocabulary is not None and (recipe.model.special_tokens or recipe.adapter is not None):
+        vocabulary = max(vocabulary, tokens)  # the embeddings grow as the model is loaded
+    limits.set_embeddings(vocabulary, _learned_positions(config))
     # Without data.max_length, one is here to choose it.
     if fault := limits.fault(largest_id, longest if has_limit else 0):
         raise RecipeError(fault)

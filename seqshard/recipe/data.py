@@ -88,8 +88,6 @@ class Inputs:
         """As a trainer takes it."""
         return self.held_out if len(self.held_out) > 1 else next(iter(self.held_out.values()), None)
 
-    eval_rows = eval_dataset
-
     def _cached(self, reading: Reading) -> Entry:
         self._entries.append(entry := reading.cached(cache_folder(self._recipe)))
         return entry

@@ -225,3 +225,22 @@ def test_a_prompt_is_shown_with_what_the_rewards_get(inspect):
     assert output.startswith("Prompts: 1\nTokens: 5\nSamples dropped as too long: 1\n")
     assert output.endswith('Prompt 1: 5 tokens\n  <s>2+2=\nFor the reward functions:\n  answer\\x1b: {"is": "é"}\n')
     assert "Prompts: 4\n" in inspect(SAMPLES / "prompts.jsonl", "method=ppo").stdout
+
+
+def test_a_recipe_is_shown_source_by_source_with_its_mix(inspect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text("\n".join([chat("Hi", "Yes")] * 6))
+    (tmp_path / "b.csv").write_text("body\nSome text\nMore text\n")
+    train = [{"path": "a.jsonl", "weight": 1}, {"path": "b.csv", "weight": 1, "columns": {"body": "text"}}]
+    settings = {"output_dir": "out", "model": {"name": "model"}, "data": {"train": train, "eval": "a.jsonl"}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(settings))
+    shown = CliRunner().invoke(app, ["inspect", "recipe.yaml"]).stdout
+    assert re.findall("== (.*)", shown) == ["data.train: a.jsonl", "data.train: b.csv", "data.eval: a.jsonl", "The mix"]
+    mix = "b.csv: 2 samples, 22 tokens; 50.0% of the samples drawn and 28.9% of the tokens; 3.00 times an epoch"
+    assert "⟦Some text<|end|>⟧" in shown and mix in shown and mix in inspect(json.dumps(train)).stdout
+    assert not (tmp_path / "out").exists()
+
+
+def test_added_tokens_need_not_be_in_the_models_vocabulary(inspect, tmp_path):
+    tiny_config("llama", vocab_size=len(byte_tokenizer())).save_pretrained(tmp_path / "model")
+    assert "Targets: 2 " in inspect([chat("Hi", "<sql>")], "model.special_tokens=<sql>").stdout

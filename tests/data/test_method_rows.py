@@ -37,7 +37,7 @@ def test_every_pair_is_one_row_with_the_chosen_first(project, mode):
     order = inputs.train_order(3)
     rows = texts(inputs, inputs.train_rows if order is None else (inputs.train_rows[at] for at in order))
     assert rows != expected and sorted(rows) == sorted(expected)
-    assert texts(inputs, inputs.eval_rows) == expected
+    assert texts(inputs, inputs.eval_dataset) == expected
     assert not any(document.fields for document in inputs.documents())
 
 

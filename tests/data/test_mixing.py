@@ -37,6 +37,7 @@ def mixed_rows(mode, lengths, shares, count, packs=True, seed=0):
     return [[document.fields["is"] for document in row] for row in islice(stream, count)]
 
 
+@pytest.mark.slow
 @MODES
 @pytest.mark.parametrize("seed", range(8))
 def test_observed_shares_match_the_weights_and_each_sample_comes_once_before_any_twice(mode, seed):

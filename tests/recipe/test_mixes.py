@@ -9,6 +9,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+import torch
 import torch.distributed as dist
 from pydantic import ValidationError
 from safetensors.torch import load_file
@@ -23,11 +24,12 @@ from seqshard.recipe.data_keys import DataSection
 from seqshard.recipe.data_sources import wanted_sources
 from seqshard.recipe.schema import make_recipe
 from tests.support.cases import exhaustive_except
-from tests.support.chats import byte_tokenizer, chat, load_corpus, marked_paths, turns
+from tests.support.chats import byte_tokenizer, chat, marked_paths, turns
 from tests.support.media import image, line, write_image
 from tests.support.reasoning import DROPS_THINKING, reasoning_chat
 from tests.support.recipes import fine_tune, save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
+from tests.support.runs import StopAfter
 from tests.support.seen import low_tokens, record, run_steps
 from tests.support.vision import picture, tiny_processor
 
@@ -145,25 +147,21 @@ def test_other_weights_tokenize_nothing_and_are_another_run(monkeypatch):
     assert inputs(MIX, *STREAM).fingerprint() != inputs(MIX.replace("3}", "2}"), *STREAM).fingerprint()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pieces", "paths", "separate paths", "sides"])
 def test_nothing_of_a_held_out_sample_is_trained_on(folder, kind):
-    keys = [MIX, "data.eval_fraction=0.25", "data.overlong=split"]
-    for name, own in {"a.jsonl": A, "b.jsonl": B}.items():
-        texts = [{"text": f" #{number:03}" * 30} for number in own]
-        write(name, [{"messages": reasoning_chat(number, 3)} for number in own] if "paths" in kind else texts)
-    if "paths" in kind:
-        (folder / "template").write_text(DROPS_THINKING)
-        keys += ["data.chat_template=template", "data.max_length=160"]
-    elif kind == "sides":
-        write_sources("dpo")
-        keys[2] = "method=dpo"
-    else:
-        keys += ["data.max_length=61"]  # no number is cut
-        for name, own in {"a.jsonl": A, "b.jsonl": B}.items():
-            write(name, [{"input_ids": TOKENIZER.encode(f"#{number:03} " * 30)} for number in own])
+    (folder / "template").write_text(DROPS_THINKING)
+    sample, *keys = {
+        # At this length no number is cut.
+        "pieces": (lambda n: {"text": f"#{n:03} " * 30}, "data.overlong=split", "data.max_length=61"),
+        "paths": (lambda n: {"messages": reasoning_chat(n, 3)}, "data.chat_template=template", "data.max_length=160"),
+        "sides": (lambda n: record("dpo", n), "method=dpo"),
+    }[kind.split()[-1]]
+    write("a.jsonl", map(sample, A))
+    write("b.jsonl", map(sample, B))
 
     def split(*more):
-        made = inputs(*keys, *more)
+        made = inputs(MIX, "data.eval_fraction=0.25", *keys, *more)
         if kind == "separate paths":
             made.separate_paths("it is a test", held_out_too=True)
             assert not any(document.forks for document in made.documents())
@@ -268,10 +266,18 @@ def kill_in_the_sixth_step(trainer):
     trainer.add_callback(Killer())
 
 
+def stop_in_the_sixth_step(trainer):
+    trainer.add_callback(StopAfter(5))
+
+
 @pytest.mark.slow
-@MODES
-def test_a_mix_that_is_killed_and_resumed_on_another_mesh_equals_an_unbroken_one(ranks, folder, mode):
-    """A stored epoch has three steps, so the checkpoint is in the middle of the second."""
+@pytest.mark.parametrize(
+    ("mode", "is_killed"),
+    [((), True), (STREAM, False), pytest.param(STREAM, True, marks=pytest.mark.exhaustive)],
+    ids=["cached-killed", "streamed-stopped", "streamed-killed"],
+)
+def test_a_mix_that_is_killed_and_resumed_on_another_mesh_equals_an_unbroken_one(ranks, folder, mode, is_killed):
+    """A killed rank takes seconds to replace."""
     save_tiny(folder, "llama", num_hidden_layers=1)
     steps = "train.max_steps=8", "train.save_steps=4", "train.optimizer=sgd", "train.learning_rate=0.05"
     keys = MIX, *(mode or ["data.eval_fraction=0.2"]), *steps, "train.batch_size=8"
@@ -280,8 +286,12 @@ def test_a_mix_that_is_killed_and_resumed_on_another_mesh_equals_an_unbroken_one
         return set(group.run(fine_tune, [recipe(*keys, *more, at=f"{folder}/")] * group.dp, **options)).pop()
 
     assert train(ranks(dp=2), "train.batch_size=4", f"output_dir={folder}/unbroken") is None
-    with pytest.raises(AssertionError, match="the process died"):
-        train(ranks(), prepare=kill_in_the_sixth_step)
+    if is_killed:
+        with pytest.raises(AssertionError, match="the process died"):
+            train(ranks(), prepare=kill_in_the_sixth_step)
+    else:
+        assert train(ranks(), prepare=stop_in_the_sixth_step) == "stopped"
+    assert mode or 1 < json.loads((folder / "out/checkpoint-4/trainer_state.json").read_text())["epoch"] < 2
     refusal = train(ranks(sp=2), "sp=2", MIX.replace("3}", "1}"))
     assert "weights in data.train, was [0.25, 0.75], and is now [0.5, 0.5]" in refusal
     assert train(ranks(sp=2), "sp=2") is None

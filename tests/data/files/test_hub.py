@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -10,9 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from seqshard.data.files.hub import Choice
-from seqshard.data.files.locations import locate, locate_all
+from seqshard.data.files.locations import locate
 from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError
+from seqshard.recipe.data_keys import DataSection
+from seqshard.recipe.data_sources import wanted_sources
 from tests.data.files.hub_stand_in import CAUSES, NAME, environment_for, serve
 from tests.support.chats import turns
 from tests.support.commands import free_port, run_python
@@ -75,7 +76,7 @@ def test_a_folders_test_split_is_not_trained_on(tmp_path):
 @pytest.mark.parametrize("key", ["split", "subset", "revision"])
 def test_a_key_for_datasets_is_refused_for_a_file(key):
     with pytest.raises(DataError, match=rf"{key} is set, but a\.jsonl is"):
-        locate_all([([Path("a.jsonl")], Choice(**{key: "x"}))], Schema())
+        wanted_sources(DataSection(train="a.jsonl", **{key.replace("split", "train_split"): "x"}))
 
 
 @pytest.mark.slow
