@@ -167,6 +167,8 @@ def test_only_one_rank_asks_the_hubs_api_and_its_error_reaches_all(repository, t
     streamed = [f"data.train={NAME}", "data.streaming=true", "train.max_steps=1"]
     downloaded = [f"data.train={NAME}", f"data.eval={NAME}"]
     runs = [(1, downloaded), (3, downloaded), (1, streamed), (3, streamed), (3, ["data.train=someone/limited"])]
+    mix = [{"path": NAME, "weight": 1}, {"path": NAME, "subset": "chats", "split": "test", "weight": 1}]
+    runs += [(1, [f"data.train={json.dumps(mix)}"])]
     source = f"""
         from tests.data.files.hub_runs import start_each
         start_each({str(tmp_path)!r}, {runs})
@@ -179,6 +181,7 @@ def test_only_one_rank_asks_the_hubs_api_and_its_error_reaches_all(repository, t
     assert api[0] and api[0] == api[1] and api[2] and api[2] == api[3]
     assert results[0] * 3 == results[1] and results[2] * 3 == results[3]
     assert results[0][0]["documents"] == results[2][0]["documents"] == 3
+    assert results[5][0]["documents"] == 6
     # Once by each of the two machines.
     assert by_run[1].count(next(one for one in by_run[1] if one.startswith("GET") and "part-0" in one)) == 2
     assert ["rate limit was reached" in message for message in results[4]] == [True] * 3
