@@ -182,20 +182,18 @@ class UnshardedSteps(OwnedSteps):
     back. A weight for which a shard is enough has no owner, and is stepped where it is.
     """
 
-    @cached_property
-    def _owners(self) -> dict[Tensor, int]:
-        """Numbered as in the weights' device mesh, replica by replica."""
+    def __init__(self, inner: Optimizer, device: torch.device) -> None:
+        super().__init__(inner, device)
+        self._grouped = [list(group["params"]) for group in self.param_groups]
+        self._mesh: Any = self._weights[0].device_mesh  # type: ignore[attr-defined]
         full = (
             weight
             for group_index, group in enumerate(self.param_groups)
             for index, weight in enumerate(group["params"])
             if not _is_shard_enough(self.inner, group_index, index)
         )
-        return self._distribute(full, self._mesh.size())
-
-    @cached_property
-    def _mesh(self) -> Any:
-        return self._weights[0].device_mesh  # type: ignore[attr-defined]
+        self._owners = self._distribute(full, self._mesh.size())
+        """Numbered as in the weights' device mesh, replica by replica."""
 
     @property
     def _shards(self) -> int:
@@ -214,6 +212,9 @@ class UnshardedSteps(OwnedSteps):
         return divmod(self._owners[weight], self._shards) == self._place
 
     def _step(self) -> None:
+        # accelerate's `prepare` finds each weight again by its shard's address, and so mixes up the empty ones.
+        for group, weights in zip(self.param_groups, self._grouped, strict=True):
+            group["params"] = weights
         stepped = [weight for weight in self._weights if weight.grad is not None and not self.has_owner(weight)]
         if local := {weight: shard for weight in stepped if (shard := _local(weight)).numel()}:
             self._step_on(local, (_local(weight.grad) for weight in local))
