@@ -42,11 +42,10 @@ def sharding_environment(recipe: Recipe) -> Iterator[None]:
 
 
 def configure_sharding(trainer: Trainer, recipe: Recipe) -> None:
+    """The dtypes in which the shards are collected and saved."""
     if recipe.model.dtype == "float32":  # ZeRO-3 has loaded them in the type that it computes in
         trainer.sharding.save_as(torch.float32)
     trainer.checkpointer.exporter.keeps_source_dtypes = keeps_source_dtypes(recipe)
-    if recipe.train.offload_optimizer:
-        trainer.sharding.offload_optimizer()
 
 
 def keeps_source_dtypes(recipe: Recipe) -> bool:

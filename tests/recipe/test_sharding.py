@@ -18,6 +18,7 @@ from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher, scale_down
 from tests.support.reference import assert_same_gradients
 from tests.support.runs import launch, small_recipe
+from tests.support.simulated_cuda import nccl
 from tests.trainer.sharding.test_hsdp import hsdp
 
 pytestmark = pytest.mark.slow
@@ -123,6 +124,24 @@ def test_auto_precision_is_bf16_on_gpus_once_the_recipe_chooses_the_sharding(cud
     for keys, precision in ((["sharding=fsdp2"], "bf16"), ([], None)):
         found = cuda_ranks(2).run(settings, recipe(*keys), {"FSDP_VERSION": "2"})
         assert {one["precision"] for one in found} == {precision}
+
+
+def run_averaging(mesh, recipe):
+    """gloo averages in a thread of its own, where the simulated device's tensors must look like the host's."""
+    with patch.object(nccl, "_ON_DEVICE_TENSORS", set(nccl._ON_DEVICE_TENSORS) - {"allreduce_"}):
+        return run(mesh, recipe)
+
+
+@pytest.mark.parametrize("size", exhaustive_except([1, 4], 1))
+def test_gpus_train_by_the_key_alone(cuda_ranks, tmp_path, size):
+    recipe, _ = recipe_with_source_in(tmp_path, torch.bfloat16)
+    if size == 1:
+        said = cuda_ranks().run(run_without_launcher, recipe(*SHORT, "sp=1", "sharding=fsdp2"))
+    else:
+        said = cuda_ranks(2, 2).run(run_averaging, recipe(*SHORT, *HSDP))
+    assert said[0].startswith("FSDP2" if size == 1 else "HSDP")
+    assert saved_dtype(tmp_path / "out") == "bfloat16"
+    assert all(change.any() for change in changes(tmp_path, "out").values() if change.ndim == 2)
 
 
 def recipe_with_source_in(folder, dtype):

@@ -45,9 +45,8 @@ def test_hsdp_steps_and_evaluates_as_in_one_process(ranks, tmp_path, case):
 
 def test_rollouts_a_reference_and_a_reward_model_run_on_the_groups(ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(test_online, "launcher", lambda name: hsdp())
-    records = test_online.prompts()[:8]
     test_online.assert_online_run(
-        ranks, tmp_path, "hsdp", "PPO", policy(), records, classifier("qwen2"), kl_coefficient=0.2
+        ranks, tmp_path, "hsdp", "PPO", policy(), judge=classifier("qwen2"), kl_coefficient=0.2
     )
 
 

@@ -128,7 +128,7 @@ def refusal(mesh, environment, source, folder, settings, lora):
 @pytest.mark.parametrize(
     ("name", "settings", "lora", "message"),
     [
-        ("fsdp2", {"load_in_8bit": True}, {}, "keeps a full copy"),
+        ("fsdp2", {"load_in_8bit": True, "llm_int8_threshold": 0.0}, {}, "keeps a full copy"),
         ("fsdp2", {}, {"bias": "all"}, "swap its trained bias"),
         ("zero3", {}, {}, "ZeRO-3 cannot partition"),
         ("zero2", FLOAT_STORAGE, {}, "DeepSpeed would round"),
@@ -136,4 +136,4 @@ def refusal(mesh, environment, source, folder, settings, lora):
 )
 def test_what_sharding_would_corrupt_is_refused(ranks, source, tmp_path, name, settings, lora, message):
     errors = ranks(2).run(refusal, launcher(name, precision="bf16"), source, tmp_path, settings, lora)
-    assert all(message in error for error in errors)
+    assert all(message in error for error in errors), errors
