@@ -28,6 +28,7 @@ from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import Choice, Cluster, Groups, PlanError
 from seqshard.plan.fake_kernels import Event, FusedHead, Meter, fake_kernels
+from seqshard.plan.fake_quantization import set_adapter_casts
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
 
@@ -83,6 +84,7 @@ class DryRuns:
         self.groups = groups.unshared() if meta_model.why_unshared else groups
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
         self._cached = cache(self._trace)
+        set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
     def batch(self, length: int) -> Batch:
         return Batch.fullest(self.groups, length)

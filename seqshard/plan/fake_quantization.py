@@ -1,5 +1,6 @@
 """Plain linear layers that take the memory of bitsandbytes' in a dry run, so that a plan needs no bitsandbytes."""
 
+from collections.abc import Iterable, Set
 from types import MethodType
 from typing import Any
 
@@ -11,15 +12,18 @@ from transformers.pytorch_utils import Conv1D
 from seqshard.parallel.precision import matmul_dtype
 
 
-def act_packed(model: nn.Module, layers: set[nn.Module], kind: str | None, autocasts: bool) -> None:
-    """`layers` are within `model`, which may have an adapter around them. `kind` is as `packed_format` gives it."""
+def act_packed(layers: Iterable[nn.Module], kind: str | None) -> None:
+    """`kind` is as `packed_format` gives it."""
     for layer in layers:
         layer.forward = MethodType(_in_8_bits if kind == "int8" else _in_4_bits, layer)
+
+
+def set_adapter_casts(model: nn.Module, layers: Set[nn.Module], is_on: bool) -> None:
+    """PEFT casts an adapter's input to fp32, but around bitsandbytes' `layers` not under a GPU's autocast."""
     wrapper: Any
-    for wrapper in model.modules():
-        # PEFT's layers for bitsandbytes leave their input to autocast, where its plain one first casts it to fp32.
+    for wrapper in model.modules() if layers else ():
         if getattr(wrapper, "base_layer", None) in layers:
-            wrapper.cast_input_dtype_enabled = not autocasts
+            wrapper.cast_input_dtype_enabled = is_on
 
 
 def _in_4_bits(layer: Any, hidden: Tensor) -> Tensor:

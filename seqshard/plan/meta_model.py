@@ -60,8 +60,7 @@ class MetaModel:
         self.recipe = recipe = resolve_adapter(recipe)
         self.optimizer = OptimizerState.of(recipe)
         unplanned = _unplanned(recipe)
-        if recipe.train.arguments or recipe.lora.arguments:
-            check_arguments(unplanned)
+        check_arguments(_for_this_machine(unplanned, self.optimizer))
         auto_class, self.config, self.has_vision_encoder = read_architecture(unplanned)
         self.model = model = self._build(auto_class, self.config)
         self.family = family_of(model)
@@ -70,7 +69,8 @@ class MetaModel:
         fit_vocabulary(model, unplanned)
         with torch.device("meta"):
             freeze_and_adapt(model, recipe, with_weights=False)
-        act_packed(model, set(packed), self.packed_format, autocasts=recipe.train.mixed_precision != "none")
+        self.packed_layers = set(packed)
+        act_packed(packed, self.packed_format)
         parallelize(model, lone_mesh())
         model.train()
         self.decoder: Any = self.family.decoder(model)
@@ -174,10 +174,17 @@ class MetaModel:
 
 
 def _unplanned(recipe: Recipe) -> Recipe:
-    """Without the keys that wait for the plan, nor the trackers, which need not be installed where it is made."""
+    """Without the keys that wait for the plan."""
     model = recipe.model.model_copy(update={"rope_scaling": None})
-    train = recipe.train.model_copy(update={"report_to": None})
-    return recipe.model_copy(update={"pp": 1, "sharding": None, "shard_size": None, "model": model, "train": train})
+    return recipe.model_copy(update={"pp": 1, "sharding": None, "shard_size": None, "model": model})
+
+
+def _for_this_machine(recipe: Recipe, optimizer: OptimizerState) -> Recipe:
+    """The trackers and bitsandbytes need only be installed where the recipe trains."""
+    changes: dict[str, Any] = {"report_to": None}
+    if optimizer.needs_bitsandbytes:
+        changes["arguments"] = (recipe.train.arguments or {}) | {"optim": "adamw_torch"}
+    return recipe.model_copy(update={"train": recipe.train.model_copy(update=changes)})
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class OptimizerState:
         switched_on = {pair[0] for pair in pairs if pair[-1].lower().strip("0.") not in ("", "false", "no")}
         return cls(name, known[name] + len(switched_on & {"momentum", "centered"}))
 
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        return self.name.endswith(("_8bit", "_32bit"))
+
     def nbytes(self, weight: Weight) -> int:
         count = weight.elements
         if self.name == _ADAFACTOR and len(weight.shape) > 1:

@@ -181,7 +181,9 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         held = meta_model.packed_format or recipe.model.dtype
         yield f"The checkpoint is in {shipped}, but training holds its weights in {held}, and so they are counted."
     if meta_model.packed_format:
-        yield "Quantised weights need the bitsandbytes extra. The time to dequantise them is not counted."
+        yield "The time to dequantise the weights is not counted."
+    if meta_model.packed_format or meta_model.optimizer.needs_bitsandbytes:
+        yield "Training needs the bitsandbytes extra."
     if meta_model.has_vision_encoder:
         yield "The rows are text. The pixels and the vision encoder's activations come on top."
     if recipe.is_online:

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
@@ -27,7 +28,7 @@ class SentBytes(TorchDispatchMode):
         self.sent, self.is_updating = Counter(), False
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
+        if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # a DTensor comes back as its shard
         name = function.overloadpacket.__name__ if function.namespace == "c10d" else None
         if name == "alltoall_base_":
@@ -46,11 +47,12 @@ def _group(args):
     return dist.ProcessGroup.unbox(next(one for one in args if isinstance(one, torch.ScriptObject)))
 
 
-def _scales(model):
-    """bitsandbytes' 4-bit layers have theirs in two levels."""
+def weights_size(model):
+    """With the scales of quantised ones, which in 4 bits may have scales of their own."""
     states = [state for module in model.modules() if (state := getattr(module, "quant_state", None))]
     rows = [module.row_scales for module in model.modules() if hasattr(module, "row_scales")]
-    return [rows, [(state.absmax, state.state2.absmax) for state in states]]
+    scales = [level.absmax for state in states for level in (state, state.state2) if level]
+    return _size([rows, scales, [getattr(one, "ds_tensor", one) for one in model.parameters()]])
 
 
 def _size(tensors):
@@ -70,7 +72,7 @@ class _LastStep(TrainerCallback):
 
     def on_optimizer_step(self, args, state, control, model, optimizer, **_):
         weights, optimizer = list(model.parameters()), optimizer.optimizer
-        self.held["weights"] = _size([_scales(model), [getattr(one, "ds_tensor", one) for one in weights]])
+        self.held["weights"] = weights_size(model)
         self.held["gradients"] = _size([one.grad for one in weights])
         masters = [copy for one, copy in getattr(optimizer, "masters", {}).items() if self._is_copy(one, copy)]
         if (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:

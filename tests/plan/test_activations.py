@@ -12,6 +12,7 @@ from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
 from seqshard.recipe.adapter import freeze_and_adapt
+from seqshard.recipe.quantization import load_packed
 from seqshard.recipe.schema import make_recipe
 from tests.support.cases import exhaustive_except
 from tests.support.memory_options import LiveBytes
@@ -38,8 +39,12 @@ MEMORY_OPTIONS = {
 
 
 def live_peak(mesh, config, recipe, length, choice, groups):
-    model = auto_class(config.model_type).from_config(config, dtype=getattr(torch, recipe.model.dtype)).train()
-    wrapped = model if recipe.lora.rank is None else freeze_and_adapt(model, recipe)
+    dtype, autocasts = getattr(torch, recipe.model.dtype), recipe.train.mixed_precision == "bf16"
+    model = auto_class(config.model_type).from_config(config, dtype=dtype)
+    if recipe.model.quantization:
+        options = {"device": mesh.device, "compute_dtype": torch.bfloat16 if autocasts else dtype, "on_host": True}
+        model = load_packed(lambda: model, model, recipe, **options)
+    wrapped = freeze_and_adapt(model.train(), recipe)
     memory_options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     seqshard.parallelize(wrapped.to(mesh.device), mesh, offload_activations=choice.offload, **memory_options)
     set_checkpointing(model, choice.checkpointing)
@@ -48,7 +53,7 @@ def live_peak(mesh, config, recipe, length, choice, groups):
     ids[:, : length - (groups.response or length)] = 7
 
     def step(ids):
-        with torch.autocast(mesh.device.type, torch.bfloat16, enabled=recipe.train.mixed_precision == "bf16"):
+        with torch.autocast(mesh.device.type, torch.bfloat16, enabled=autocasts):
             loss = wrapped(input_ids=ids, labels=ids).loss
         loss.backward()
 
@@ -119,3 +124,22 @@ EXHAUSTIVE = pytest.mark.exhaustive
 )
 def test_other_shapes_and_precisions_are_planned_as_well(ranks, tmp_path, model_type, sizes, sp, keys):
     assert_planned(ranks, tmp_path, tiny_config(model_type, **sizes), 1024, replace(CHECKPOINTED, sp=sp), *keys)
+
+
+QLORA = ["lora.rank=8", "model.quantization=nf4", "model.dtype=bfloat16", "train.mixed_precision=bf16"]
+ADAPTED = {
+    "nf4": QLORA,
+    "nf4 in fp32": QLORA[:2],
+    "int8": [*QLORA, "model.quantization=int8"],
+    "dora": ["lora.rank=8", "lora.arguments.use_dora=true"],
+    "nf4 and dora": [*QLORA, "lora.arguments.use_dora=true"],
+    "frozen ends": ["model.freeze=[embed_tokens, layers.0, layers.1, layers.4, layers.5]"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("memory_options", exhaustive_except(["plain", "checkpointed", "tiled"], "plain"))
+@pytest.mark.parametrize("case", exhaustive_except(ADAPTED, "nf4 in fp32", "frozen ends"))
+def test_so_are_quantised_and_frozen_weights_and_dora(ranks, tmp_path, case, memory_options):
+    assert_planned(ranks, tmp_path, tiny_config("llama", **WIDE), 512, MEMORY_OPTIONS[memory_options], *ADAPTED[case])

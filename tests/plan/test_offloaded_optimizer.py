@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
+from seqshard.trainer.checkpoints.training_state import parts_of
 from tests.cuda.common import logged, saved_weights, small_recipe
 from tests.support.launchers import EXTRAS, launcher
 from tests.support.recipes import fine_tune, save_tiny
@@ -25,8 +26,8 @@ class _Places(TrainerCallback):
         trainer.add_callback(self)
 
     def on_step_end(self, *_, **__):
-        slots = self.trainer.sharding.slots(self.trainer.optimizer)
-        tensors = tree_leaves([(slot.tensor, slot.optimizer.state.get(slot.tensor, {})) for slot in slots])
+        parts = parts_of(self.trainer.sharding.slots(self.trainer.optimizer))
+        tensors = tree_leaves([(part.tensor, part.optimizer.state.get(part.key, {})) for part in parts])
         self.devices = {getattr(one, "_local_tensor", one).device.type for one in tensors if torch.is_tensor(one)}
         self.strategy = str(self.trainer.sharding)
         zero = getattr(self.trainer.model_wrapped, "optimizer", None)

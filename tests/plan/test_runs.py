@@ -30,11 +30,11 @@ EXHAUSTIVE = pytest.mark.exhaustive
     ("model_type", "options"),
     [
         ("llama", f"--sp 2 --sharding ddp {CHECKPOINTED} model.keep_attention=false"),
-        ("llama", "--sp 2 --sharding fsdp2"),
+        pytest.param("llama", "--sp 2 --sharding fsdp2", marks=EXHAUSTIVE),
+        ("llama", "--sp 2 --sharding fsdp2 train.optimizer=muon"),
         pytest.param("llama", f"--sp 2 --sharding ddp {OFFLOADED} model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding fsdp2 {OFFLOADED}", marks=EXHAUSTIVE),
         ("llama", "--gpus 4 --gpus-per-node 2 --sp 2 --sharding hsdp train.accumulation_steps=2"),
-        ("llama", "--sp 2 --sharding fsdp2 train.optimizer=muon"),
         pytest.param("llama", f"--sp 2 --sharding fsdp2 {QLORA}", marks=EXTRAS),
         *(
             pytest.param("llama", f"--sp 2 {options}", marks=[EXHAUSTIVE, *EXTRAS])
@@ -91,5 +91,6 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
         assert getattr(planned.memory, part) == pytest.approx(max(held[part] for held, _ in results), rel=0.02)
     for axis, sent in planned.traffic._asdict().items():
         senders = [results[planner.runs.trace(LENGTH, choice).sp_rank]] if axis == "sp" else results
-        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03)
+        # The ranks also exchange a few counts and sums.
+        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03, abs=1000)
     assert any((tmp_path / "out").glob("*.safetensors"))

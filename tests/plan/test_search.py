@@ -30,7 +30,7 @@ def planner(tmp_path):
 def test_the_search_finds_what_trying_everything_finds(planner):
     planner, length = planner("llama-8b", Cluster.of(4, "64GB", host="4TB"), pp=1), 65536
     costs = {}
-    states = [*product(SHARDINGS, [False]), ("ddp", True), ("fsdp2", True)]
+    states = [(name, False) for name in SHARDINGS if name != "hsdp"] + [("ddp", True), ("fsdp2", True)]
     for sp, (sharding, offloads), tile, memory_options in product(
         [1, 2, 4], states, [None, TILE_TOKENS], product([False, True], repeat=3)
     ):
@@ -128,6 +128,46 @@ def test_a_group_spans_nodes_only_if_it_must(planner):
     assert long.choice.sp > 2 and not long.choice.offload
     # Of a rank's sp - 1 partners, one shares its node.
     assert long.ulysses.between == (long.choice.sp - 2) * long.ulysses.within >= long.traffic.sp.between > 0
+
+
+def test_hsdp_is_chosen_across_nodes_if_a_nodes_shards_fit(planner):
+    roomy, tight = (
+        planner("llama-8b", Cluster.of(32, memory, host="0"), sp=1, pp=1, **FEW_DRY_RUNS) for memory in ("32GB", "20GB")
+    )
+    plan, weights = roomy.cheapest(4096), 8_030_261_248
+
+    assert (plan.choice.sharding, plan.choice.shard_size, plan.memory.optimizer) == ("hsdp", 8, 8 * weights // 8)
+    # Only the all-reduce of an eighth of the fp32 gradients crosses the network, in a ring of four.
+    assert plan.traffic.dp.between == pytest.approx(2 * 3 / 4 * 4 * weights / 8)
+    assert tight.cheapest(4096).choice.shards > 8
+
+
+def test_a_70b_model_takes_qlora_on_one_gpu(planner):
+    cluster = Cluster.of(1, "80GB", host="0")
+    plain, packed = (
+        planner("llama-70b", cluster, "lora.rank=16", *keys, **FEW_DRY_RUNS)
+        for keys in ([], ["model.quantization=nf4"])
+    )
+    memory, ends = packed.cheapest(8192).memory, 2 * 128256 * 8192
+
+    # The QLoRA paper's 4.127 bits for each weight of the layers.
+    assert memory.weights - memory.gradients == pytest.approx((70.55e9 - ends) * 4.127 / 8 + 2 * ends, rel=1e-3)
+    assert plain.cheapest(8192) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "absent"),
+    [
+        (["train.optimizer=muon"], {"zero1", "zero2", "zero3"}),
+        (["lora.rank=8", "model.quantization=nf4"], {"zero3", "pp"}),
+        (["model.liger_layers=true"], {"pp"}),
+    ],
+)
+def test_what_training_would_refuse_is_never_tried(planner, keys, absent):
+    tried = {
+        "pp" if one.pp > 1 else one.sharding for one in planner("llama-8b", Cluster.of(16, "80"), *keys)._strategies
+    }
+    assert tried == {*SHARDINGS, "pp"} - absent
 
 
 def test_a_method_brings_its_rows_and_its_reference_model(planner):

@@ -107,7 +107,8 @@ def what_is_kept(output_dir: Path, run_id: str) -> str:
 
 
 def explain_memory(error: BaseException, plan: str) -> str:
-    return f"{first_line(error)}. The run is out of memory. To find settings that fit, run `{plan}`."
+    advice = f"To find the sp, sharding and memory options that fit, run `{plan}`."
+    return f"{first_line(error)}. The run is out of memory. {advice}"
 
 
 def plan_command(device: torch.device, model: str | None = None, length: int | None = None, *keys: str) -> str:
