@@ -1,6 +1,7 @@
 """A recipe's best checkpoint and its early stopping, whatever the intervals at which it saves."""
 
 import logging
+import math
 from typing import Any
 
 import torch.distributed as dist
@@ -54,6 +55,9 @@ class KeepBest(TrainerCallback):
             )
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        value, best = kwargs["metrics"].get(self._metric), state.best_metric
-        if value is not None and (best is None or (value > best if args.greater_is_better else value < best)):
-            control.should_save = True
+        if not (state.global_step and self._trainer.is_in_train):  # Trainer ranks no other evaluation
+            return
+        sign = 1 if args.greater_is_better else -1
+        best = -math.inf if state.best_metric is None else sign * state.best_metric
+        if sign * kwargs["metrics"].get(self._metric, math.nan) > best:
+            control.should_save, state.best_global_step = True, state.global_step  # also with save_strategy="no"

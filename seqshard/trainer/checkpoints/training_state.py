@@ -243,10 +243,17 @@ def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
         {name: value for name, value in group.items() if type(value) in (int, float) or name == "train_mode"}
         for group in optimizer.param_groups
     ]
-    return {"groups": groups, "scheduler": _plain(scheduler.state_dict())}
+    values = [value for group in optimizer.param_groups for value in group.values() if isinstance(value, dict)]
+    lost = {"lacks_state": True} if any(isinstance(key, Tensor) for value in values for key in value) else {}
+    return {"groups": groups, "scheduler": _plain(scheduler.state_dict()), **lost}
 
 
 def set_schedule_state(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
+    if state.get("lacks_state"):
+        raise CheckpointError(
+            "The checkpoint's optimizer kept its weights' state in its groups, which a checkpoint does not hold. Load "
+            "the checkpoint as a model, and start a new run."
+        )
     if len(state["groups"]) != len(optimizer.param_groups):
         raise CheckpointError(
             f"The checkpoint's optimizer had {len(state['groups'])} groups of weights, and this one has "

@@ -15,11 +15,10 @@ MUON = "muon"
 _ELEMENTWISE = ("adagrad", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
 _OWN_NAMES = ("adamw", MUON)
 _IN_BACKWARD = ("layerwise", "lomo")
-_WITH_OBJECTS_AS_STATE = ("adamw_torch_4bit", "adamw_torch_8bit", "apollo", "galore")
+_WITH_OBJECTS_AS_STATE = ("adamw_torch_4bit", "adamw_torch_8bit", "apollo", "galore", "grokadamw")
 _NOT_FOR_CPU_OR_CUDA = ("adamw_anyprecision", "adamw_torch_npu_fused", "adamw_torch_xla")
 _PACKAGES = {
     "bitsandbytes": ("bitsandbytes", ("8bit", "32bit", "ademamix", "bnb")),
-    "grokadamw": ("grokadamw", ("grokadamw",)),
     "optimi": ("torch-optimi", ("stable_adamw",)),
     "schedulefree": ("schedulefree", ("schedule_free",)),
 }
@@ -27,7 +26,6 @@ _PACKAGES = {
 _OPTIM_ARGS = {
     "adagrad": ("lr_decay", "eps"),
     "ademamix": ("beta1", "beta2", "beta3", "alpha", "eps", "t_alpha", "t_beta3"),
-    "grokadamw": ("alpha_init", "lamb", "gamma", "grokking_signal_decay_rate", "gradient_clipping"),
     "rmsprop_bnb": (),  # transformers passes them on as text
     "rmsprop": ("momentum", "alpha", "eps", "centered"),
     "schedule_free": ("weight_lr_power", "r"),
@@ -59,7 +57,7 @@ def optimizer_refusal(
             f"ZeRO flattens the weights and cuts them anywhere, and {name} may take other steps on a shard than on the "
             f"full weight. Use FSDP2 or DDP, or choose one of {', '.join(_ELEMENTWISE)}."
         )
-    if is_fsdp and _has(name, (*_WITH_OBJECTS_AS_STATE, "grokadamw", "schedule_free")):
+    if is_fsdp and _has(name, (*_WITH_OBJECTS_AS_STATE, "schedule_free")):
         return (
             f"Under FSDP2, {name} may take other steps than in one process. Use DDP, or choose another optimizer, "
             "such as adamw_8bit or adafactor."
@@ -95,7 +93,7 @@ def check_optimizer(name: str, args: TrainingArguments, **layout: Any) -> None:
 def _check_adam_settings(name: str, args: TrainingArguments) -> None:
     for key in ("adam_beta1", "adam_beta2", "adam_epsilon"):
         value, is_beta = getattr(args, key), key != "adam_epsilon"
-        is_read = (_has(name, ("adam", "ademamix", MUON)) and name != "grokadamw") or (is_beta and "lion" in name)
+        is_read = _has(name, ("adam", "ademamix", MUON)) or (is_beta and "lion" in name)
         if value != getattr(TrainingArguments, key) and not is_read:
             raise ValueError(f"transformers does not give {key} to {name}. Remove it, or choose another optimizer.")
         if not 0 <= value < 1:

@@ -8,6 +8,7 @@ import pytest
 from transformers import TrainerCallback
 
 from seqshard.errors import RecipeError
+from seqshard.trainer.metrics import Mean
 from tests.support.launchers import launcher
 from tests.support.recipes import fine_tune
 from tests.support.runs import StopAfter, checkpoint_names, small_recipe
@@ -23,7 +24,7 @@ class KilledAtTheEnd(TrainerCallback):
 
 def with_losses(losses, callbacks, trainer):
     """Evaluation gives these, from step 0 on."""
-    trainer._evaluate_batches = lambda loader: {"loss": losses[trainer.state.global_step]}
+    trainer._evaluate_batches = lambda loader: {"loss": Mean(losses[trainer.state.global_step], 1)}
     for callback in callbacks:
         trainer.add_callback(callback)
 
@@ -47,11 +48,19 @@ def steps_taken(folder):
     return json.loads((folder / "trainer_state.json").read_text())["global_step"]
 
 
-@pytest.mark.parametrize(("best", "sharding"), [(2, "fsdp2"), (4, "ddp")])
-def test_the_best_step_is_saved_whether_it_is_between_checkpoints_or_the_last(ranks, tmp_path, recipe, best, sharding):
+@pytest.mark.parametrize(
+    ("best", "sharding", "saving"),
+    [
+        (2, "fsdp2", ["train.save_steps=3", "train.save_minutes=1e-9"]),
+        (2, "ddp", ["train.save_steps=0"]),
+        (4, "ddp", ["train.save_steps=3"]),
+    ],
+)
+def test_the_best_step_is_saved_whether_it_is_between_checkpoints_or_the_last(
+    ranks, tmp_path, recipe, best, sharding, saving
+):
     losses = [1.0 + abs(step - best) for step in range(5)]
-    keys = "train.max_steps=4", "train.save_steps=3", "train.save_minutes=1e-9"
-    assert run(ranks, recipe(BEST, *keys[: 2 + (best == 2)]), losses, sharding=sharding) is None
+    assert run(ranks, recipe(BEST, "train.max_steps=4", *saving), losses, sharding=sharding) is None
     assert (
         run(ranks, recipe(f"train.max_steps={best}", f"output_dir={tmp_path}/short"), losses, sharding=sharding) is None
     )

@@ -239,9 +239,13 @@ def test_muon_leaves_embeddings_routers_gates_convolutions_and_biases_to_adamw(r
     assert ranks().run(hidden_names, model) == [set(filter(is_matrix, dict(model.named_parameters())))]
 
 
-def refusal(mesh, environment, folder, resume=None, trainer=None, **arguments):
+def train_with(mesh, environment, folder, resume=None, trainer=None, **arguments):
     with launched(environment):
-        return raised_by(lambda: make_trainer(mesh, tiny(), folder, trainer, **RUN, **arguments).train(resume))
+        make_trainer(mesh, tiny(), folder, trainer, **RUN, **arguments).train(resume)
+
+
+def refusal(*arguments, **options):
+    return raised_by(train_with, *arguments, **options)
 
 
 def test_an_optimizer_that_needs_all_weights_at_once_is_refused_under_fsdp2(ranks, tmp_path):
@@ -249,6 +253,20 @@ def test_an_optimizer_that_needs_all_weights_at_once_is_refused_under_fsdp2(rank
     assert all(
         "no rank has them all" in one for one in ranks(sp=2).run(refusal, launcher("fsdp2"), tmp_path, None, joint)
     )
+
+
+class StateInGroups(torch.optim.SGD):
+    """As GrokAdamW keeps it."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["state"] = {weight: weight.grad.clone() for weight in group["params"]}
+
+
+def test_a_run_whose_state_was_not_saved_is_not_resumed_without_it(ranks, tmp_path):
+    options = {"optimizer_cls_and_kwargs": (StateInGroups, {})}
+    ranks().run(train_with, {}, tmp_path, None, options)
+    assert "state in its groups" in ranks().run(refusal, {}, tmp_path, tmp_path / "checkpoint-1", options)[0]
 
 
 @pytest.mark.extras
