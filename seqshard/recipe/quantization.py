@@ -19,6 +19,7 @@ from seqshard.notices import say_once
 from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.structure import is_classifier, is_linear, is_packed, is_saved_classifier
+from seqshard.recipe.arguments import lora_arguments
 from seqshard.recipe.schema import Recipe
 
 Load = Callable[..., PreTrainedModel]
@@ -106,7 +107,7 @@ def check_quantization(
             f"{cause}, but a pipeline stage loads the other stages' layers without values, and bitsandbytes' layers "
             "need theirs. Set pp to 1, and sharding to fsdp2."
         )
-    has_dora = str((recipe.lora.arguments or {}).get("use_dora")).lower() in ("true", "yes", "on", "1")
+    has_dora = _lora_settings(recipe).get("use_dora")
     if has_dora and sharding in ("fsdp2", "hsdp") and reward_model is None and packed_format(recipe, config):
         raise RecipeError(
             f"{cause}, and DoRA needs the norms of the weights, which under FSDP2 only rank 0 loads. "
@@ -263,7 +264,7 @@ def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:
 def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[str]:
     """The decoder's linear layers, but for those that choose experts or blocks, and those that train in full."""
     family, modules = registered_family(model), dict(model.named_modules())
-    saved = () if frozen else tuple(f".{ending}" for ending in recipe.lora.modules_to_save or ())
+    saved = () if frozen else tuple(f".{ending}" for ending in _needed_in_full(recipe))
     spared = [
         module
         for name, module in modules.items()
@@ -278,6 +279,17 @@ def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[
         for name, module in modules.items()
         if module in layers and is_linear(module) and should_convert_module(name, skipped)
     ]
+
+
+def _lora_settings(recipe: Recipe) -> dict[str, Any]:
+    return recipe.adapter.settings if recipe.adapter else lora_arguments(recipe)
+
+
+def _needed_in_full(recipe: Recipe) -> list[str]:
+    """The ends of the names of the modules that PEFT copies, or to whose weights it adds."""
+    settings = _lora_settings(recipe)
+    saved = settings.get("modules_to_save") or recipe.lora.modules_to_save or ()
+    return [*saved, *(name.removesuffix(".weight") for name in settings.get("target_parameters") or ())]
 
 
 def _settings(model: PreTrainedModel, names: Collection[str], kind: str) -> BitsAndBytesConfig:
@@ -312,8 +324,13 @@ def _pack(model: Any, names: Collection[str], kind: str, device: torch.device) -
     return model
 
 
-def _prepare(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
+def _prepare(model: PreTrainedModel, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
     from seqshard.patches.quantized import prepare
 
     for layer in filter(is_packed, model.modules()):
         prepare(layer, dtype, compute_dtype)
+    settings = model.config.quantization_config  # which is saved beside the adapter
+    if settings.load_in_4bit:
+        settings.bnb_4bit_compute_dtype = compute_dtype
+    else:
+        settings.llm_int8_threshold = 0.0

@@ -19,6 +19,7 @@ from seqshard.recipe import quantization
 from seqshard.recipe.architecture import on_meta_device, read_architecture
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
+from seqshard.recipe.schema import ModelSection
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
@@ -285,6 +286,21 @@ def test_a_bf16_checkpoint_trains_in_bf16_and_merges_into_bf16(ranks, tmp_path, 
     first, second = (log["loss"] for log in history(ranks(sp=2), recipe))
     assert first == pytest.approx(mean_loss(stock, documents_of(recipe)).item(), rel=2**-7) and second < first - 0.5
     assert {one.dtype for one in load_file(recipe.output_dir / "merged/model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.slow
+@needs_bitsandbytes
+@pytest.mark.parametrize("ships", exhaustive_except([False, True], False))
+def test_an_adapter_goes_on_from_what_its_merged_model_computes(ranks, tmp_path, ships):
+    save_tiny(tmp_path, "llama")
+    if ships:
+        ship_bitsandbytes(tmp_path / "model", "fp4")
+    first = qlora(tmp_path, "lora.modules_to_save=o_proj", "lora.merge=true", *[PLAIN] * ships)
+    history(ranks(sp=2), first)
+    model = first.model.model_dump(exclude_unset=True, exclude={"quantization"}) | {"name": str(first.output_dir)}
+    second = qlora(tmp_path, f"output_dir={tmp_path}/next").model_copy(update={"model": ModelSection(**model)})
+    expected = mean_loss(AutoModelForCausalLM.from_pretrained(first.output_dir / "merged"), documents_of(first))
+    assert history(ranks(sp=2), second)[0]["loss"] == pytest.approx(expected.item(), abs=LOSS_TOLERANCE)
 
 
 def set_up(recipe):
