@@ -23,7 +23,13 @@ from seqshard.recipe.quantization import load_dequantized
 from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
 from seqshard.recipe.sharding import keeps_source_dtypes
-from seqshard.recipe.vocabulary import fit_vocabulary, save_only_trained_rows, token_layers, writable
+from seqshard.recipe.vocabulary import (
+    check_rows_are_kept,
+    fit_vocabulary,
+    save_only_trained_rows,
+    token_layers,
+    writable,
+)
 from seqshard.trainer.export.dtypes import cast_as_source, write_dtype
 from seqshard.trainer.export.exporter import generation_config_as_is
 from seqshard.trainer.export.extra_weights import add_extra_weights
@@ -131,7 +137,7 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
             config.lora_dropout = recipe.lora.dropout
     config.revision = recipe.model.revision and cached_commit(recipe.model.name, recipe.model.revision)
     ends = token_layers(model)
-    if config.trainable_token_indices and hasattr(model.get_input_embeddings().weight, "ds_id"):
+    if config.trainable_token_indices and deepspeed.is_deepspeed_zero3_enabled():
         raise RecipeError(
             "With LoRA, single tokens train by PEFT's trainable_token_indices, which reads the embeddings outside "
             "their forward, where ZeRO-3 has only a shard. Set sharding to fsdp2, or name the embeddings and the head "
@@ -162,11 +168,13 @@ def _load_adapter(adapted: Any, saved: SavedAdapter, recipe: Recipe, ends: dict[
 
     trained = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
     written = {*trained.values(), *(weight for end in ends.values() for weight in end.parameters())}
+    state = saved.state()
     try:
         with writable([weight for weight in adapted.parameters() if weight in written]), warnings.catch_warnings():
             # Of the layers that this rank does not hold.
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            report = set_peft_model_state_dict(adapted, saved.state())
+            check_rows_are_kept(adapted, state, recipe)
+            report = set_peft_model_state_dict(adapted, state)
     except KeyError as error:
         raise RecipeError(_misfit(saved, recipe, f"it lacks {error.args[0]}")) from None
     except RuntimeError as error:

@@ -72,6 +72,23 @@ def save_only_trained_rows(adapted: Any, recipe: Recipe) -> None:
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True` as the embedding layer has been")
 
 
+def check_rows_are_kept(adapted: Any, state: dict[str, Tensor], recipe: Recipe) -> None:
+    """Before a saved adapter's `state` is loaded. PEFT saves frozen embeddings again only if it sees a new size."""
+    model = adapted.get_base_model()
+    if getattr(model.config, "vocab_size", None) != getattr(load_pretrained(AutoConfig, recipe), "vocab_size", None):
+        return
+    for layer_name, layer in token_layers(model).items():
+        for name, weight in layer.named_parameters(f"base_model.model.{layer_name}"):
+            if (theirs := state.get(name)) is None or weight.is_meta or theirs.shape != weight.shape:
+                continue
+            # Either may have been rounded to bf16.
+            if not torch.allclose(theirs.to(weight), weight.detach(), rtol=2**-7, atol=1e-6):
+                raise RecipeError(
+                    f"The adapter {recipe.adapter.name} has other values of {layer_name} than its base model, which "
+                    "PEFT would not save again. Merge it into its base model, and name the result."
+                )
+
+
 @contextmanager
 def writable(weights: list[nn.Parameter]) -> Iterator[None]:
     """Gathers those that ZeRO-3 has sharded. All ranks then keep what rank 0 has written."""

@@ -143,6 +143,16 @@ def test_an_adapter_brings_the_embeddings_that_a_script_has_resized(tmp_path, ro
     assert_same_logits(built(recipe_of(tmp_path, model="out")), saved)
 
 
+def test_frozen_embeddings_that_would_be_lost_are_refused(tmp_path):
+    prepare(tmp_path)
+    (saved := save_adapter(tmp_path)).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert_same_logits(built(recipe := recipe_of(tmp_path, model="adapter")), saved)
+    saved.get_input_embeddings().weight[5] += 1
+    saved.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    with pytest.raises(RecipeError, match="PEFT would not save again"):
+        built(recipe)
+
+
 def test_the_tokenizer_is_the_bases_unless_the_adapter_has_one(tmp_path):
     prepare(tmp_path)
     save_adapter(tmp_path)

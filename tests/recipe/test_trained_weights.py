@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from seqshard.errors import RecipeError
+from seqshard.recipe.data import Inputs
 from tests.support.adapters import (
     RECORDS,
     assert_same_logits,
@@ -114,6 +115,13 @@ def test_spare_rows_serve_new_tokens_and_only_missing_ones_are_added(tmp_path):
     assert torch.equal(grown, again)
     assert not torch.equal(grown, other)
     assert (grown[260] - grown[:260].mean(0)).norm() < 0.2 * grown[0].norm()
+
+
+def test_the_token_cache_notices_new_tokens(tmp_path):
+    prepare(tmp_path, TAGGED)
+    recipes = (recipe_of(tmp_path, f"data.cache_dir={tmp_path}/cache", *keys) for keys in ([], [TOKENS]))
+    largest = [max(one.ids.max() for one in Inputs(recipe, False, print).documents()) for recipe in recipes]
+    assert largest[0] < 259 < largest[1]
 
 
 @pytest.mark.parametrize(

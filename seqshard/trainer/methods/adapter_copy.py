@@ -55,6 +55,9 @@ def copy_adapter(model: Any, sharding: ShardingStrategy) -> None:
                     table.add(_PREFIX + name)
                 elif hasattr(table, "keys") and name in table:
                     table[_PREFIX + name] = deepcopy(table[name], memo)
+    for name, module in model.named_modules():
+        if _PREFIX in name and isinstance(module, nn.Dropout):
+            module.p = 0.0  # it never trains, and a rate anywhere in the model keeps a forward from sharing prefixes
     model.register_state_dict_post_hook(_leave_out_copy)
 
 
