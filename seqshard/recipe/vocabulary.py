@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
+from seqshard.errors import RecipeError
 from seqshard.patches.state import shadowed
 from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.saved_adapter import SavedAdapter
