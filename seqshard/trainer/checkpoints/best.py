@@ -8,7 +8,7 @@ import torch.distributed as dist
 import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from seqshard.errors import CheckpointError, RecipeError
+from seqshard.errors import CheckpointError
 from seqshard.parallel.sync import on_first_rank
 from seqshard.trainer.checkpoints import folders
 from seqshard.trainer.checkpoints.folders import Checkpoint
@@ -42,17 +42,6 @@ class KeepBest(TrainerCallback):
                 vars(callback).update(saved["attributes"])
                 return bool(callback.early_stopping_patience_counter >= callback.early_stopping_patience)
         return False
-
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        """The evaluation before the first step has shown which metrics there are."""
-        if state.global_step:
-            return
-        names = [name for entry in state.log_history for name in entry if name.startswith("eval_")]
-        if names and self._metric not in names:
-            raise RecipeError(
-                f"metric_for_best_model is {args.metric_for_best_model}, which the evaluation does not report. Choose "
-                f"from: {', '.join(name.removeprefix('eval_') for name in names)}."
-            )
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not (state.global_step and self._trainer.is_in_train):  # Trainer ranks no other evaluation

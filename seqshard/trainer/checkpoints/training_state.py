@@ -243,15 +243,24 @@ def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
         {name: value for name, value in group.items() if type(value) in (int, float) or name == "train_mode"}
         for group in optimizer.param_groups
     ]
-    values = [value for group in optimizer.param_groups for value in group.values() if isinstance(value, dict)]
-    lost = {"lacks_state": True} if any(isinstance(key, Tensor) for value in values for key in value) else {}
+    lost = (
+        {"lacks_state": True}
+        if any(_has_tensors(group, optimizer.defaults) for group in optimizer.param_groups)
+        else {}
+    )
     return {"groups": groups, "scheduler": _plain(scheduler.state_dict()), **lost}
+
+
+def _has_tensors(group: dict[str, Any], defaults: Collection[str]) -> bool:
+    """Beside its weights and settings: a step count, say, or a dict of state by weight."""
+    added = [value for name, value in group.items() if name not in defaults and not name.endswith("lr")]
+    return any(isinstance(one, Tensor) for value in added for one in (value if isinstance(value, dict) else [value]))
 
 
 def set_schedule_state(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
     if state.get("lacks_state"):
         raise CheckpointError(
-            "The checkpoint's optimizer kept its weights' state in its groups, which a checkpoint does not hold. Load "
+            "The checkpoint's optimizer kept some state in its groups, which a checkpoint does not hold. Load "
             "the checkpoint as a model, and start a new run."
         )
     if len(state["groups"]) != len(optimizer.param_groups):

@@ -15,11 +15,10 @@ MUON = "muon"
 _ELEMENTWISE = ("adagrad", "adamw_torch", "adamw_torch_fused", "rmsprop", "sgd")
 _OWN_NAMES = ("adamw", MUON)
 _IN_BACKWARD = ("layerwise", "lomo")
-_WITH_OBJECTS_AS_STATE = ("adamw_torch_4bit", "adamw_torch_8bit", "apollo", "galore", "grokadamw")
+_WITH_OBJECTS_AS_STATE = ("adamw_torch_4bit", "adamw_torch_8bit", "apollo", "galore", "grokadamw", "stable_adamw")
 _NOT_FOR_CPU_OR_CUDA = ("adamw_anyprecision", "adamw_torch_npu_fused", "adamw_torch_xla")
 _PACKAGES = {
     "bitsandbytes": ("bitsandbytes", ("8bit", "32bit", "ademamix", "bnb")),
-    "optimi": ("torch-optimi", ("stable_adamw",)),
     "schedulefree": ("schedulefree", ("schedule_free",)),
 }
 """By its module: what to install, and the parts of the names that need it."""
@@ -30,7 +29,6 @@ _OPTIM_ARGS = {
     "rmsprop": ("momentum", "alpha", "eps", "centered"),
     "schedule_free": ("weight_lr_power", "r"),
     "sgd": ("momentum", "dampening", "nesterov"),
-    "stable_adamw": ("max_lr", "kahan_sum", "decouple_lr"),
 }
 """Those that transformers reads, by the first part of a name that matches. It drops any other without a word."""
 
@@ -77,7 +75,7 @@ def check_optimizer(name: str, args: TrainingArguments, **layout: Any) -> None:
         raise ValueError(refusal)
     if _has(name, _IN_BACKWARD + _WITH_OBJECTS_AS_STATE):
         raise ValueError(
-            f"{name} keeps its state in objects that a checkpoint cannot hold. To save memory, choose adamw_8bit or "
+            f"{name} keeps its state in a form that a checkpoint cannot hold. To save memory, choose adamw_8bit or "
             "adafactor."
         )
     for module, (package, parts) in _PACKAGES.items():

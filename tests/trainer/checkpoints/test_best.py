@@ -83,8 +83,3 @@ def test_if_the_best_checkpoint_is_gone_the_best_of_the_later_steps_is_saved(ran
     shutil.rmtree(tmp_path / "out/checkpoint-2")
     assert run(ranks, made, losses) is None
     assert weights(tmp_path / "out") == weights(tmp_path / "out/checkpoint-4")
-
-
-def test_a_metric_that_is_not_reported_is_refused_before_the_first_step(ranks, tmp_path, recipe):
-    message = run(ranks, recipe(BEST, "train.arguments.metric_for_best_model=accuracy"), [1.0])
-    assert "accuracy, which the evaluation does not report. Choose from: loss" in message

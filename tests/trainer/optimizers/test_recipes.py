@@ -94,7 +94,7 @@ def test_muon_trains_and_resumes_on_cuda(cuda_ranks, tmp_path, sharding, offload
         ("galore_adamw", {}, {}, "a checkpoint cannot hold"),
         ("schedule_free_adamw", {}, {"pp": 2}, "outside its step"),
         ("paged_lion_8bit", {}, {}, "pip install bitsandbytes"),
-        ("stable_adamw", {}, {}, "pip install torch-optimi"),
+        ("schedule_free_sgd", {}, {}, "pip install schedulefree"),
         ("muon", {"optim_args": "momentun=0.9"}, {}, "Muon has no momentun"),
         ("muon", {"optim_args": "ns_coefficients=(1, 2)"}, {}, "exactly 3"),
         ("muon", {"adam_beta2": 1.0}, {}, "less than 1"),
