@@ -53,7 +53,8 @@ def test_in_an_empty_folder_the_command_that_plan_prints_trains_under_fsdp2(proj
     assert command == "seqshard train my.yaml --ranks 2"
     assert "with FSDP2" in run("sh", "-c", command, **options).stdout
 
-    with Run.forked(empty, seqshard_command, "train", "my.yaml", "sp=1", "sharding=ddp", "output_dir=one") as alone:
-        alone.end()
+    alone = "train", "my.yaml", "sp=1", "sharding=ddp", "output_dir=one"
+    with Run.forked(empty, seqshard_command, *alone, ranks=1) as reference:
+        assert reference.end() == [0]
     start, *ends = (saved_weights(empty / name) for name in ("../model", "outputs/my", "one"))
     assert_same_gradients(*({name: end[name] - start[name] for name in start} for end in ends))
