@@ -165,7 +165,10 @@ def load_plain(load: Load, config: PreTrainedConfig, **options: Any) -> PreTrain
     if (settings := _DEQUANTIZED.get(shipped_format(config) or "")) is None:
         return load(**options)
     model = load(quantization_config=settings(dequantize=True), **options)
-    without_quantization(model.config)
+    _mark_plain(model)
+    for weight in model.parameters():  # transformers 5.17 leaves MXFP4 experts in bf16, which holds them exactly
+        if weight.dtype == torch.bfloat16:
+            weight.data = weight.data.to(model.get_input_embeddings().weight.dtype)
     return model
 
 
@@ -217,9 +220,7 @@ def unpack(model: PreTrainedModel, dtype: torch.dtype, keep: Collection[str] = (
         model.set_submodule(name, unpacked(model.get_submodule(name), dtype))
     if not keep:
         model.hf_quantizer.remove_quantization_config(model)
-        without_quantization(model.config)
-        for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
-            vars(model).pop(flag, None)
+        _mark_plain(model)
 
 
 def load_dequantized(load: Load, recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
@@ -322,6 +323,13 @@ def _pack(model: Any, names: Collection[str], kind: str, device: torch.device) -
     model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     model.hf_quantizer.postprocess_model(model)
     return model
+
+
+def _mark_plain(model: PreTrainedModel) -> None:
+    """What transformers leaves behind. With its conversions, 5.17 would quantise the weights again as it saves."""
+    without_quantization(model.config)
+    for name in ("is_loaded_in_4bit", "is_loaded_in_8bit", "_weight_conversions"):
+        vars(model).pop(name, None)
 
 
 def _prepare(model: PreTrainedModel, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
