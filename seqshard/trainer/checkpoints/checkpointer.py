@@ -290,11 +290,12 @@ class Checkpointer:
         manifest |= self.exporter.configs.trained_on.record()
         if trainer.args.save_only_model:
             return manifest
+        defaults = self._sharding.stepper(trainer.optimizer).defaults
         return manifest | {
             "epoch": self._position.epoch,
             "steps_in_epoch": trainer.state.global_step - self._position.steps_before_epoch,
             **self._optimizer_record(),
-            "schedule": training_state.schedule_state(trainer.optimizer, trainer.lr_scheduler),
+            "schedule": training_state.schedule_state(trainer.optimizer, trainer.lr_scheduler, defaults),
             "loss_scale": self._sharding.loss_scale(),
         }
 

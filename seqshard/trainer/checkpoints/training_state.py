@@ -237,17 +237,13 @@ def read_method_state(folder: Path) -> dict[str, Tensor]:
         return {key.removeprefix(METHOD): file.get_tensor(key).clone() for key in keys if key.startswith(METHOD)}
 
 
-def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
+def schedule_state(optimizer: Any, scheduler: Any, defaults: Collection[str]) -> dict[str, Any]:
     """Of the optimizer's groups only what a schedule or a step may have changed: numbers, and a schedule-free mode."""
     groups = [
         {name: value for name, value in group.items() if type(value) in (int, float) or name == "train_mode"}
         for group in optimizer.param_groups
     ]
-    lost = (
-        {"lacks_state": True}
-        if any(_has_tensors(group, optimizer.defaults) for group in optimizer.param_groups)
-        else {}
-    )
+    lost = {"lacks_state": True} if any(_has_tensors(group, defaults) for group in optimizer.param_groups) else {}
     return {"groups": groups, "scheduler": _plain(scheduler.state_dict()), **lost}
 
 

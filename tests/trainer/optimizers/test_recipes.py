@@ -69,7 +69,10 @@ def test_bf16_weights_follow_the_stock_optimizer_in_fp32_and_resume(ranks, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sharding", "offload"), [("ddp", True), ("fsdp2", False), ("fsdp2", True)])
+@pytest.mark.parametrize(
+    ("sharding", "offload"),
+    [("ddp", True), pytest.param("fsdp2", False, marks=pytest.mark.exhaustive), ("fsdp2", True)],
+)
 def test_muon_trains_and_resumes_on_cuda(cuda_ranks, tmp_path, sharding, offload):
     recipe = small_recipe(tmp_path)(*MUON, f"train.offload_optimizer={offload}")
     ranks, environment = cuda_ranks(sp=2), launcher(sharding)
