@@ -69,7 +69,10 @@ PRIVATE_NAMES = {
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
     },
-    "transformers.modeling_utils.PreTrainedModel": {"_loss_function": "the property warns where none was set"},
+    "transformers.modeling_utils.PreTrainedModel": {
+        "_keep_in_fp32_modules": "the layers that transformers does not quantise",
+        "_loss_function": "the property warns where none was set",
+    },
     "transformers.trainer.Trainer": {
         "_get_collator_with_removed_columns _remove_unused_columns": "the parts of the stock loader that ours keeps",
         "_internal_call": "an argument of `save_model`, which Trainer passes by name",
@@ -79,6 +82,9 @@ PRIVATE_NAMES = {
         "_train_batch_size": "the batch size after `auto_find_batch_size`",
     },
     "transformers.training_args.TrainingArguments": {"_n_gpu": "`n_gpu` has no setter"},
+    "peft.tuners.tuners_utils.BaseTunerLayer": {
+        "_active_adapter": "`set_adapter` would also freeze the trained adapter, which FSDP2 remembers",
+    },
     "accelerate.accelerator.Accelerator": {"_models _optimizers _schedulers": "what `prepare` has been given"},
     "accelerate.accelerator": {
         "_is_accelerate_prepared": "keeps `prepare` from sharding a loader again",
@@ -122,13 +128,17 @@ OVERRIDES = {
         "_track_num_input_tokens": "it would count each token once for each SP rank",
     },
     ("transformers.trainer_callback.TrainerCallback", "transformers.trainer"): {
-        "on_epoch_begin on_train_begin": "public"
+        "on_epoch_begin on_evaluate on_log on_prediction_step on_step_begin on_train_begin on_train_end": "public"
     },
+    ("transformers.training_args.TrainingArguments", "transformers.training_args.TrainingArguments"): {
+        "device": "public"
+    },
+    ("bitsandbytes.nn.modules.Linear8bitLt", USERS): {"forward": "public"},
     ("accelerate.scheduler.AcceleratedScheduler", USERS): {"step": "public"},
     ("torch.Tensor", USERS): {"device is_cpu is_cuda pin_memory to": "public"},
     ("torch.autograd.function.Function", USERS): {"backward forward": "public"},
     ("torch.nn.modules.module.Module", "torch.nn.modules.module.Module"): {"extra_repr forward": "public"},
-    ("torch.optim.optimizer.Optimizer", USERS): {"step": "public"},
+    ("torch.optim.optimizer.Optimizer", USERS): {"load_state_dict state_dict step": "public"},
     ("torch.distributed.pipelining.stage.PipelineStage", "torch.distributed.pipelining.schedules"): {
         "backward_one_chunk clear_runtime_states forward_one_chunk get_bwd_recv_ops get_bwd_send_ops get_fwd_recv_ops "
         "get_fwd_send_ops perform_reduce_grad": "public",
@@ -138,7 +148,7 @@ OVERRIDES = {
 }
 # Classes that take another library's calls without inheriting from its class.
 STAND_INS = {"seqshard.parallel.pipeline._Stage": "torch.distributed.pipelining.PipelineStage"}
-EXTRAS = ("deepspeed", "liger_kernel", "trl")
+EXTRAS = ("bitsandbytes", "deepspeed", "liger_kernel", "trl")
 
 
 def names_of(entries):
@@ -168,6 +178,7 @@ def test_each_private_name_exists_upstream(owner):
     assert [name for name in expected if not upstream.exists(owner, name)] == []
 
 
+@pytest.mark.extras
 def test_exactly_the_listed_methods_override_a_parents():
     listed = {(parent, name) for (parent, _), entries in OVERRIDES.items() for name in names_of(entries)}
     found = upstream.overrides(STAND_INS)

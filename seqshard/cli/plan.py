@@ -149,7 +149,7 @@ def _pinned(recipe: Recipe, given: set[str], as_written: bool) -> dict[str, Any]
     kept = {*given, *(KEYS.values() if as_written else ())}
     if "accumulation_steps" in recipe.train.model_fields_set:
         kept.add(KEYS["micro_batches"])
-    if any("_checkpointing_kwargs" in name for name in recipe.train.arguments or ()):
+    if any("checkpointing_kwargs" in name for name in recipe.train.arguments or ()):
         kept |= {KEYS["checkpointing"], KEYS["keep_attention"]}  # those need the first, and may rule the second out
     if "layer_ranges" in given:
         kept.add(KEYS["pp"])

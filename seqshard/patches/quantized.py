@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from seqshard.parallel.precision import matmul_dtype
 
 
-class Int8Linear(bnb.nn.Linear8bitLt):  # type: ignore[misc]
+class Int8Linear(bnb.nn.Linear8bitLt):
     """Only the weight is rounded.
 
     The stock layer also rounds its input, but for outlier columns that it picks from all tokens of the matmul. A

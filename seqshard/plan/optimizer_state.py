@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.plan.choices import PlanError
 from seqshard.plan.weights import Weight, Weights, trained_of
-from seqshard.recipe.arguments import train_arguments
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.trainer.optimizers.names import MUON
 
 _ADAFACTOR = "adafactor"

@@ -91,8 +91,8 @@ def dp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choi
         return sent
     # HSDP all-reduces a shard of the fp32 gradients with the ranks that hold the same one.
     shard = 4 * elements(padded(weights, ranks), trained=True) // ranks
-    stepped = 4 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // ranks  # which their owners broadcast
-    return sent.plus(_round_a_ring(2 * micro_batches * shard + stepped, cluster, replicas, stride=ranks))
+    owned = 4 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // ranks  # which their owners broadcast
+    return sent.plus(_round_a_ring(2 * micro_batches * shard + owned, cluster, replicas, stride=ranks))
 
 
 def _round_a_ring(volume: int, cluster: Cluster, ranks: int, stride: int = 1) -> Sent:

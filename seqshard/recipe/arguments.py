@@ -4,16 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from enum import Enum
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from seqshard.errors import RecipeError, listed, shortened
+from seqshard.errors import shortened
 from seqshard.recipe.spelling import LORA_KEYS, TRAIN_KEYS
 from seqshard.trainer.fields import broken_rule, parsed
-
-if TYPE_CHECKING:
-    from seqshard.recipe.schema import Recipe
 
 _NO_EFFECT = "It has no effect in a recipe. Remove it."
 _TRAIN_REFUSALS = {
@@ -44,16 +41,6 @@ _CHOICES = {"lr_scheduler_type": "SchedulerType", "optim": "OptimizerNames", "sa
 _CHOICES |= {"eval_strategy": "IntervalStrategy", "logging_strategy": "IntervalStrategy", "hub_strategy": "HubStrategy"}
 
 
-def train_arguments(recipe: "Recipe") -> dict[str, Any]:
-    """Keywords of `TrainingArguments`, and `optim="muon"`."""
-    return _or_raise(*read_arguments("train", recipe.train.arguments))
-
-
-def lora_arguments(recipe: "Recipe") -> dict[str, Any]:
-    """Keywords of `LoraConfig`."""
-    return _or_raise(*read_arguments("lora", recipe.lora.arguments))
-
-
 def read_arguments(section: str, given: dict[str, Any] | None) -> tuple[dict[str, Any], list[str]]:
     """The good arguments, and the mistakes in the others. A library is imported only if there are any for it."""
     if not given:
@@ -65,12 +52,6 @@ def read_arguments(section: str, given: dict[str, Any] | None) -> tuple[dict[str
     from transformers import TrainingArguments
 
     return _read("train.arguments", given, TrainingArguments, TRAIN_KEYS, _TRAIN_REFUSALS)
-
-
-def _or_raise(arguments: dict[str, Any], mistakes: list[str]) -> dict[str, Any]:
-    if mistakes:
-        raise RecipeError(listed(mistakes, "The recipe"))
-    return arguments
 
 
 def _read(

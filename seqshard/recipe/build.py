@@ -28,11 +28,10 @@ from seqshard.patches.prefixes import noise_of
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
-from seqshard.recipe.arguments import train_arguments
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.migration import ORDER, READING
 from seqshard.recipe.model import Collator
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.recipe.sharding import configure_sharding
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity

@@ -238,7 +238,7 @@ class Inputs:
     def fingerprint(self) -> str:
         """Equal for equal training rows, on any rank, machine and mesh. Of a stream, only file ends are read."""
         data = self._recipe.data
-        mix = [] if self._is_plain else [data.shares, data.eval_fraction]
+        mix: list[Any] = [] if self._is_plain else [data.shares, data.eval_fraction]
         if isinstance(rows := self.train_rows, RowStream):
             sources = [reading.identity() for reading in self._train.values()]
             return digest_of(*sources, self._packs, data.buffer_tokens, *self._first_media, *mix)

@@ -5,8 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from seqshard.errors import RecipeError, first_line
-from seqshard.recipe.arguments import lora_arguments
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, lora_arguments
 
 _SUPPORTED = {
     *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "task_type"),

@@ -9,9 +9,8 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from seqshard.errors import CheckpointError, RecipeError, first_line
-from seqshard.recipe.arguments import train_arguments
 from seqshard.recipe.output_folder import MERGED
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.trainer.output.model_files import SAVED_FILE
 from seqshard.trainer.trainer import Trainer
 

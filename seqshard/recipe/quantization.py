@@ -19,8 +19,7 @@ from seqshard.notices import say_once
 from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.structure import is_classifier, is_linear, is_packed, is_saved_classifier
-from seqshard.recipe.arguments import lora_arguments
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, lora_arguments
 
 Load = Callable[..., PreTrainedModel]
 """A `from_pretrained` that has its name and its dtype."""

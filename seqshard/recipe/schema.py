@@ -283,6 +283,16 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> list[str
     return keys
 
 
+def train_arguments(recipe: Recipe) -> dict[str, Any]:
+    """Keywords of `TrainingArguments`, and `optim="muon"`. `make_recipe` has refused any mistake in them."""
+    return read_arguments("train", recipe.train.arguments)[0]
+
+
+def lora_arguments(recipe: Recipe) -> dict[str, Any]:
+    """The same for `LoraConfig`."""
+    return read_arguments("lora", recipe.lora.arguments)[0]
+
+
 def _argument_mistakes(settings: dict[str, Any]) -> Iterator[str]:
     for section in ("train", "lora"):
         if isinstance(keys := settings.get(section), dict) and isinstance(given := keys.get("arguments"), dict):

@@ -13,9 +13,8 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_rep
 
 from seqshard.errors import RecipeError, first_line, listed
 from seqshard.parallel.mesh import Mesh
-from seqshard.recipe.arguments import train_arguments
 from seqshard.recipe.lora_settings import check_lora_arguments, lora_config
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.trainer.optimizers.names import check_optimizer
 from seqshard.trainer.sharding.select import launcher_shards_weights, launcher_uses
 
@@ -167,7 +166,7 @@ def _clashes(recipe: Recipe, given: dict[str, Any]) -> Iterator[str]:
     if given.get("warmup_steps", 0) >= 1:
         yield "train.arguments.warmup_steps is for a share of all steps, below 1. For a count, set train.warmup_steps."
     needs = {
-        "_checkpointing_kwargs": ("model.activation_checkpointing", model.activation_checkpointing),
+        "checkpointing_kwargs": ("model.activation_checkpointing", model.activation_checkpointing),
         "torch_compile_": ("model.compile_layers", model.compile_layers),
         "liger_kernel_": ("model.liger_layers", model.liger_layers),
         "hub_": ("train.arguments.push_to_hub", given.get("push_to_hub")),

@@ -79,6 +79,7 @@ class Trainer(transformers.Trainer):
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
+    optimizer: Any
     _trains_classifier = _trains_value_head = False
     _reads_records = False
     """Whether the datasets hold records that this trainer tokenizes, so that no column is unused."""

@@ -12,8 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 from seqshard import init_mesh
 from seqshard.errors import RecipeError
 from seqshard.recipe import training_args
-from seqshard.recipe.arguments import lora_arguments, train_arguments
-from seqshard.recipe.schema import load_recipe, recipe_keys
+from seqshard.recipe.schema import load_recipe, lora_arguments, recipe_keys, train_arguments
 from seqshard.recipe.spelling import LORA_KEYS, TRAIN_KEYS
 from seqshard.recipe.training_args import check_arguments, training_arguments
 from tests.support.launchers import launched

@@ -163,7 +163,7 @@ def _check_token_wise(
                 "tokens, so a shard could give wrong results. If it treats each token alone, wrap it in "
                 "seqshard.token_wise. Otherwise undo the replacement."
             )
-        if is_packed(module) and getattr(getattr(module, "state", None), "threshold", 0):
+        if is_packed(module) and getattr(getattr(module, "state", None), "threshold", None):
             raise UnsupportedModelError(
                 f"{name} ({type(module).__name__}) picks its outlier columns from all tokens of a matmul, so a token's "
                 "result would depend on its shard and on other documents. Load the model with llm_int8_threshold=0, "

@@ -27,8 +27,9 @@ def migrate(
 ) -> tuple[Recipe, Inputs]:
     """`recipe` with the saved run's defaults, and that run's rows in its order."""
     has_old_order, has_old_reading = (saved_run.get(name, 1) == 1 for name in (ORDER, READING))
-    newer = {"data.reasoning": recipe.data.reasoning, "data.last_turn_only": recipe.data.last_turn_only}
-    newer = newer if has_old_reading else {}
+    newer: dict[str, Any] = {}
+    if has_old_reading:
+        newer |= {"data.reasoning": recipe.data.reasoning, "data.last_turn_only": recipe.data.last_turn_only}
     if has_old_order or has_old_reading:
         newer |= {"data.eval_fraction": recipe.data.eval_fraction, "a weight in data.train": recipe.data.shares}
     if key := next((key for key, value in newer.items() if value), None):

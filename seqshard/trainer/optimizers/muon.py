@@ -112,7 +112,7 @@ class Muon(Optimizer):
                 adamw.state = self.state
                 adamw.step()
 
-    def _step_matrices(self, weight: Tensor, group: dict[str, Any]) -> None:
+    def _step_matrices(self, weight: Any, group: dict[str, Any]) -> None:
         if _MOMENTUM not in (state := self.state[weight]):
             state[_MOMENTUM] = torch.zeros_like(weight)
         device = self._device if weight.is_cpu else weight.device

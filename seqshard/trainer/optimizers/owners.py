@@ -202,7 +202,7 @@ class UnshardedSteps(OwnedSteps):
     @property
     def _place(self) -> tuple[int, int]:
         """This rank's replica and shard."""
-        *_, replica, shard = 0, *self._mesh.get_coordinate()
+        replica, shard = [0, *self._mesh.get_coordinate()][-2:]
         return replica, shard
 
     def has_owner(self, weight: Tensor) -> bool:

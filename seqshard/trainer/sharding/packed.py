@@ -76,7 +76,7 @@ def share_4bit_layers(model: nn.Module, device: torch.device) -> list[str]:
 def _share(module: Any, device: torch.device) -> None:
     from bitsandbytes.functional import QuantState
 
-    packed = description = None
+    packed, description = None, tuple[Any, ...]()
     if dist.get_rank() == 0:
         packed = module.weight.data.reshape(-1).view(torch.uint8).unsqueeze(1)
         state = module.weight.quant_state.as_dict()
