@@ -48,12 +48,18 @@ def test_training_passes_on_the_simulated_device_after_a_stage_that_fails(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("simulated", marks=pytest.mark.exhaustive)])
-def test_every_stage_passes_in_a_rehearsal(tmp_path, device):
-    status, report = check(tmp_path, f"--rehearse {device}")
+@pytest.mark.parametrize(
+    ("device", "stages"),
+    [
+        ("cpu", "ranks tests head attention"),  # the test above has `train`
+        *(pytest.param(device, "", marks=pytest.mark.exhaustive) for device in ("cpu", "simulated")),
+    ],
+)
+def test_every_stage_passes_in_a_rehearsal(tmp_path, device, stages):
+    status, report = check(tmp_path, f"{stages} --rehearse {device}")
 
     assert status == 0, report
-    assert list(verdicts(report)) == ["machine", "train", "ranks", "tests", "head", "attention"]
+    assert list(verdicts(report)) == ["machine", *(stages or "train ranks tests head attention").split()]
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import torch
 import seqshard
 from seqshard.patches.vision.sharded_encoder import embed_with_features
 from tests.support.batches import to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import auto_class, randomise, tiny, tiny_config
 from tests.support.samples import Image, Video, mixed_samples, sample
 from tests.support.simulated_cuda import counted
@@ -49,7 +50,7 @@ def with_depth(model_type, depth):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("model_type", ALL_VISION_TYPES)
+@pytest.mark.parametrize("model_type", exhaustive_except(ALL_VISION_TYPES, "qwen2_5_vl", "qwen3_vl", "glm4v"))
 @pytest.mark.exhaustive
 def test_a_block_makes_one_varlen_call_and_no_sync(cuda_ranks, model_type, reentrant):
     few = sample(model_type, Image(1, 1), Video(2, 1, 1), "a")

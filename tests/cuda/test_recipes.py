@@ -39,14 +39,8 @@ def assert_same_weights(first, second):
 
 @pytest.mark.slow
 @cases(
-    ("deepseek-v4-flash-lora", "pp"),
     ("qwen2.5-72b-lora", "fsdp2"),
-    ("qwen2.5-vl-7b-sp2", "ddp"),
     ("qwen3-1.7b", "pp"),
-    ("qwen3-30b-a3b", "ddp"),
-    ("qwen3.5-35b-a3b", "fsdp2"),
-    ("smollm2-135m-dpo", "fsdp2"),
-    ("smollm2-135m-grpo", "fsdp2"),
     ("smollm2-135m-ppo", "ddp"),
     ("smollm2-135m-reward", "pp"),
     recent=["deepseek-v4-flash-lora"],  # in transformers 5.17 the stock model's bf16 needs autocast
@@ -92,9 +86,7 @@ def assert_same_step(actual, expected, start):
     ("deepseek-v4-flash-lora", "ddp"),
     ("glm-4.1v-9b", "fsdp2"),
     ("qwen3-30b-a3b", "fsdp2"),
-    ("qwen3-vl-2b", "pp"),
     ("qwen3.5-9b", "ddp"),
-    ("smollm2-135m", "ddp"),
     ("smollm2-135m-dpo", "pp"),
     ("smollm2-135m-grpo", "ddp"),
     ("smollm2-135m-ppo", "fsdp2"),

@@ -51,7 +51,7 @@ def run(ranks, folder, name, way, sp, *keys):
     ("name", "way", "sp"),
     [
         ("qwen3-1.7b", "fsdp2", 1),
-        ("qwen3-1.7b", "ddp", 2),
+        pytest.param("qwen3-1.7b", "ddp", 2, marks=pytest.mark.exhaustive),
         pytest.param("qwen3-1.7b", "ddp", 1, marks=EXHAUSTIVE),
         pytest.param("qwen3-1.7b", "fsdp2", 2, marks=EXHAUSTIVE),
         pytest.param("qwen3-1.7b", "pp", 1, marks=EXHAUSTIVE),

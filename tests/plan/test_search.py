@@ -223,7 +223,7 @@ def test_earlier_stages_hold_more_micro_batches(planner):
         pytest.param("llama-70b", 70.6, 64, marks=pytest.mark.exhaustive),
         pytest.param("qwen3-30b-a3b", 30.5, 16, marks=pytest.mark.exhaustive),
         ("qwen3.5-9b", 9.0, 8),
-        ("deepseek-v3", 671.0, 1024),
+        pytest.param("deepseek-v3", 671.0, 1024, marks=pytest.mark.exhaustive),
     ],
 )
 def test_large_models_have_their_published_size_and_a_plan(planner, name, billions, gpus):

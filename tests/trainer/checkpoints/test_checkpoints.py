@@ -63,7 +63,8 @@ def changes(model, folder):
         pytest.param("fsdp2", "no", marks=pytest.mark.exhaustive),
         ("fsdp2", "bf16"),
         pytest.param("zero1", "no", marks=[*ZERO1.marks, pytest.mark.exhaustive]),
-        *(pytest.param(name, "bf16", marks=ZERO1.marks) for name in ("zero2", "zero3")),
+        pytest.param("zero2", "bf16", marks=ZERO1.marks),
+        pytest.param("zero3", "bf16", marks=[*ZERO1.marks, pytest.mark.exhaustive]),
     ],
 )
 def test_a_resumed_run_with_dropout_is_the_unbroken_one_bit_for_bit(ranks, tmp_path, name, precision):

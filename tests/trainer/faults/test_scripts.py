@@ -194,7 +194,11 @@ def test_sigterm_on_one_rank_saves_on_all_and_the_run_goes_on_exactly(tmp_path, 
 
 @pytest.mark.parametrize(
     ("name", "sp", "pp"),
-    [("fsdp2", 2, 1), pytest.param("zero3", 2, 1, marks=[*ZERO3.marks, pytest.mark.exhaustive]), ("ddp", 1, 2)],
+    [
+        ("fsdp2", 2, 1),
+        pytest.param("zero3", 2, 1, marks=[*ZERO3.marks, pytest.mark.exhaustive]),
+        pytest.param("ddp", 1, 2, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_sigterm_cuts_an_evaluation_short_under_any_sharding(tmp_path, name, sp, pp):
     evaluations = {"trainer": {"eval_dataset": SAMPLES}, "eval_strategy": "steps", "eval_steps": 3}

@@ -67,9 +67,9 @@ def rates_of(model):
     [
         (None, "DPO", "gpt2", False),
         (None, "DPO", "opt", False),
-        (None, "DPO", "qwen2_5_vl", False),
+        pytest.param(None, "DPO", "qwen2_5_vl", False, marks=pytest.mark.exhaustive),
         (None, "Reward", "gpt2", False),
-        (None, "GRPO", "gpt2", False),
+        pytest.param(None, "GRPO", "gpt2", False, marks=pytest.mark.exhaustive),
         (None, "GRPO", "mixtral", False),
         ("fsdp2", "PPO", "llama", True),
     ],

@@ -36,7 +36,7 @@ def in_the_named_half(completion_ids, low):
     ]
 
 
-@pytest.mark.parametrize("kind", ["GRPO", "PPO"])
+@pytest.mark.parametrize("kind", ["GRPO", pytest.param("PPO", marks=pytest.mark.exhaustive)])
 def test_a_reward_that_depends_on_the_prompt_rises(ranks, tmp_path, kind):
     """A policy that ignores the prompt gets 0.5."""
     records = [
@@ -91,7 +91,7 @@ def assert_same_end(folder, other):
         pytest.param("ddp", "PPO", 2, 6, marks=pytest.mark.exhaustive),
         ("ddp", "GRPO", 1, 5),
         ("fsdp2", "PPO", 2, 6),
-        pytest.param("zero3", "GRPO", 2, 6, marks=ZERO3.marks),
+        pytest.param("zero3", "GRPO", 2, 6, marks=[*ZERO3.marks, pytest.mark.exhaustive]),
     ],
 )
 def test_a_resumed_run_ends_bit_for_bit_the_same(ranks, tmp_path, name, kind, updates, saved):

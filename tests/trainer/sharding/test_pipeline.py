@@ -42,7 +42,7 @@ def test_weights_after_sgd_steps_are_one_process(ranks, tmp_path, model_type, sp
     ("model_type", "sp", "pp", "forwards", "reentrant"),
     [
         ("deepseek_v4", 1, 4, 5, True),
-        ("deepseek_v4", 1, 3, 1, False),
+        pytest.param("deepseek_v4", 1, 3, 1, False, marks=pytest.mark.exhaustive),
         ("qwen3_moe", 1, 3, 4, True),  # the middle stage has no router
         ("qwen3_5_moe_text", 2, 2, 3, False),
         ("gpt_oss", 2, 2, 1, True),
