@@ -66,6 +66,9 @@ PRIVATE_NAMES = {
         "_weight_conversions": "how a checkpoint's names map to the model's",
     },
     "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "it can be unset, but not read back"},
+    "transformers.integrations.finegrained_fp8.Fp8Dequantize": {
+        "_dequantize_one": "it takes no block size, and so misreads a weight whose last block is shorter",
+    },
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
     },

@@ -208,8 +208,7 @@ def _load_quantized(
 ) -> PreTrainedModel:
     config, frozen, is_fsdp = skeleton.config, reward_model is not None, wants_fsdp(args)
     quantization.check_bitsandbytes(recipe, config)
-    quantization.check_blocks(skeleton, name := reward_model or recipe.model.name)
-    quantization.announce(skeleton, recipe, name, frozen=frozen)
+    quantization.announce(skeleton, recipe, reward_model or recipe.model.name, frozen=frozen)
     if recipe.pp > 1:
         return _load_stage(partial(quantization.load_plain, load, config), recipe, args)
     compute_dtype = MIXED_PRECISION_DTYPES.get(args.mixed_precision, skeleton.dtype)

@@ -3,13 +3,14 @@
 Only the functions that touch weights need bitsandbytes.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -121,26 +122,6 @@ def check_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> None:
         raise RecipeError(f"{cause}, but bitsandbytes is not installed. Run: pip install 'seqshard[bitsandbytes]'")
 
 
-def check_blocks(skeleton: PreTrainedModel, name: str) -> None:
-    """transformers cuts an FP8 weight into equal blocks, so a shorter last one would shift the scales."""
-    settings = _shipped_settings(skeleton.config)
-    if not (block := settings.get("weight_block_size")):
-        return
-    layers, skipped = (
-        set(registered_family(skeleton).decoder(skeleton).modules()),
-        settings.get("modules_to_not_convert"),
-    )
-    for part, layer in skeleton.named_modules():
-        is_quantised = layer in layers and type(layer) is nn.Linear and should_convert_module(part, skipped)
-        if is_quantised and any(
-            size > step and size % step for size, step in zip(layer.weight.shape, block, strict=True)
-        ):
-            raise RecipeError(
-                f"{name} is in FP8 blocks of {block[0]} × {block[1]}, which do not fill {part} evenly, and "
-                "transformers cannot dequantise such a weight. Name a bf16 copy of the model."
-            )
-
-
 def check_scales_used(model: PreTrainedModel, unused_keys: Collection[str], name: str) -> None:
     """transformers takes an FP8 weight whose scale has an unknown name for an unscaled one."""
     weights = dict(model.named_parameters())
@@ -163,7 +144,8 @@ def load_plain(load: Load, config: PreTrainedConfig, **options: Any) -> PreTrain
     """An FP8 or MXFP4 checkpoint is dequantised as it is read. Any other comes as it was saved."""
     if (settings := _DEQUANTIZED.get(shipped_format(config) or "")) is None:
         return load(**options)
-    model = load(quantization_config=settings(dequantize=True), **options)
+    with _partial_blocks(_shipped_settings(config).get("weight_block_size")):
+        model = load(quantization_config=settings(dequantize=True), **options)
     _mark_plain(model)
     for weight in model.parameters():  # transformers 5.17 leaves MXFP4 experts in bf16, which holds them exactly
         if weight.dtype == torch.bfloat16:
@@ -254,6 +236,30 @@ def announce(skeleton: PreTrainedModel, recipe: Recipe, name: str, *, frozen: bo
             f"Only {share:.0%} of the weights of {name} are in {kind}. The rest stay in {recipe.model.dtype}, such as "
             f"{rest}."
         )
+
+
+@contextmanager
+def _partial_blocks(block: Sequence[int] | None) -> Iterator[None]:
+    """transformers cuts an FP8 weight into equal blocks, but the last may be shorter, as in DeepSeek-V3's MLA.
+
+    Along such an axis, each row or column then gets its block's scale.
+    """
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    stock = Fp8Dequantize._dequantize_one
+
+    def dequantize(operation: Any, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for axis, step in enumerate(block if block and weight.dtype == torch.float8_e4m3fn else (), -2):
+            if (size := weight.shape[axis]) % step and scales.ndim >= 2 and scales.shape[axis] == -(-size // step):
+                scales = scales.float() if scales.is_floating_point() else scales
+                scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)
+        return stock(operation, weight, scales, *args, **kwargs)
+
+    Fp8Dequantize._dequantize_one = dequantize
+    try:
+        yield
+    finally:
+        Fp8Dequantize._dequantize_one = stock
 
 
 def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import json
 import sys
 from collections import Counter
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 import seqshard
 from seqshard.errors import RecipeError, UnsupportedModelError
@@ -18,6 +19,7 @@ from seqshard.patches.structure import is_packed
 from seqshard.recipe import quantization
 from seqshard.recipe.architecture import on_meta_device, read_architecture
 from seqshard.recipe.data import Inputs
+from seqshard.recipe.quantization import load_plain
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.schema import ModelSection
 from tests.support.batches import Document
@@ -375,11 +377,17 @@ def test_fp8_weights_that_transformers_would_misread_are_refused(tmp_path):
     ship_fp8(tmp_path / "model", suffix="_scale")
     with pytest.raises(RecipeError, match=r"does not read, such as model.layers.0.mlp.down_proj.weight_scale"):
         set_up(qlora(tmp_path, PLAIN, "sp=1"))
-    config = json.loads((path := tmp_path / "model/config.json").read_text())
-    config["quantization_config"]["weight_block_size"] = [32, 32]
-    path.write_text(json.dumps(config))
-    with pytest.raises(RecipeError, match=r"blocks of 32 × 32, which do not fill .*q_proj evenly"):
-        set_up(qlora(tmp_path, PLAIN, "sp=1"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [10, 20])
+def test_fp8_blocks_need_not_fill_a_weight(tmp_path, block):
+    save_tiny(tmp_path, "deepseek_v3")
+    expected = ship_fp8(tmp_path / "model", block).state_dict()
+    assert any(size > block and size % block for name, one in expected.items() if "proj" in name for size in one.shape)
+    load = partial(AutoModelForCausalLM.from_pretrained, tmp_path / "model", dtype=torch.float32)
+    loaded = load_plain(load, AutoConfig.from_pretrained(tmp_path / "model")).state_dict()
+    torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
 def test_a_missing_bitsandbytes_is_named_with_its_install_command(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Tiny checkpoints in the formats that models ship in, each with the values that it stands for."""
 
 import json
+from itertools import product
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,11 +33,14 @@ def ship_fp8(folder, block=8, suffix="_scale_inv"):
     def encode(name, weight):
         if weight.ndim != 2 or not name.endswith("proj.weight"):
             return None
-        blocks = weight.unflatten(0, (-1, block)).unflatten(2, (-1, block))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        codes = (blocks / scales).to(torch.float8_e4m3fn)
-        stored = {name: codes.view_as(weight), name + suffix: scales[:, 0, :, 0]}
-        return stored, (codes.float() * scales).view_as(weight)
+        codes, values = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
+        scales = torch.empty([-(-size // block) for size in weight.shape])
+        for row, column in product(*map(range, scales.shape)):  # the last ones may be shorter
+            part = slice(row * block, (row + 1) * block), slice(column * block, (column + 1) * block)
+            scales[row, column] = scale = weight[part].abs().max() / 448
+            codes[part] = (weight[part] / scale).to(codes.dtype)
+            values[part] = codes[part].float() * scale
+        return {name: codes, name + suffix: scales}, values
 
     return _ship(folder, encode, {"quant_method": "fp8", "weight_block_size": [block, block]})
 
