@@ -4,18 +4,21 @@ import json
 import random
 import re
 from dataclasses import fields
+from functools import partial
 
 import pytest
 import torch
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import AutoModelForCausalLM, PreTrainedConfig, TrainingArguments
 
 from seqshard import init_mesh
 from seqshard.errors import RecipeError
 from seqshard.recipe import training_args
+from seqshard.recipe.data import Inputs
 from seqshard.recipe.schema import load_recipe, lora_arguments, recipe_keys, train_arguments
 from seqshard.recipe.spelling import LORA_KEYS, TRAIN_KEYS
 from seqshard.recipe.training_args import check_arguments, training_arguments
 from tests.support.launchers import launched
+from tests.support.reference import LOSS_TOLERANCE
 from tests.support.runs import launch, small_recipe
 
 MINIMAL = "output_dir: out\nmodel: {name: m}\ndata: {train: t.jsonl, eval: e.jsonl}\n"
@@ -171,3 +174,21 @@ def test_an_unknown_metric_is_named_before_the_first_step(ranks, tmp_path):
     keys = f"data.eval={tmp_path}/train.jsonl", "train.eval_steps=1", "train.arguments.metric_for_best_model=f1"
     assert "is f1, but an evaluation gives only loss, perplexity" in launch(ranks(sp=2), small_recipe(tmp_path)(*keys))
     assert not list(tmp_path.glob("out/checkpoint-*"))
+
+
+@pytest.mark.slow
+def test_dft_and_neftune_reach_the_first_steps_loss(ranks, tmp_path):
+    recipe = partial(small_recipe(tmp_path), "train.max_steps=1", "train.batch_size=4", "overwrite=true")
+    model, log_probs = AutoModelForCausalLM.from_pretrained(tmp_path / "model"), []
+    for document in Inputs(recipe(), False, print).documents():
+        ids = torch.tensor(document.ids).long()
+        own = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        log_probs.append(own[torch.tensor(document.trained[1:])].detach())
+    log_probs = torch.cat(log_probs)
+
+    def first_loss(key):
+        assert launch(ranks(sp=2), recipe(key)) is None
+        return json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"][0]["loss"]
+
+    assert first_loss("sft.loss=dft") == pytest.approx(-(log_probs * log_probs.exp()).mean().item(), rel=1e-4)
+    assert abs(first_loss("train.arguments.neftune_noise_alpha=15") + log_probs.mean()) > 100 * LOSS_TOLERANCE
