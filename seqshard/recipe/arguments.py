@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from enum import Enum
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,17 +19,21 @@ _TRAIN_REFUSALS = {
             *("average_tokens_across_devices", "batch_eval_metrics", "dataloader_drop_last", "ddp_backend", "do_eval"),
             *("do_predict", "do_train", "eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
             *("include_for_metrics", "label_names", "length_column_name", "local_rank", "log_on_each_node"),
+            *("disable_tqdm", "hub_always_push", "optim_target_modules"),
             *("prediction_loss_only", "remove_unused_columns", "train_sampling_strategy", "use_cache"),
         ),
         _NO_EFFECT,
     ),
+    "accelerator_config": "The recipe's keys decide how batches are drawn and accumulated. Remove it.",
     "auto_find_batch_size": "One rank would restart alone. Remove it; seqshard plan finds what fits.",
     "dataloader_in_order": "The ranks of an SP group must read the same batches. Remove it.",
+    "ddp_static_graph": "The graph changes with a batch's documents. Remove it.",
     "enable_jit_checkpoint": "SIGTERM always saves a checkpoint. Remove it.",
     "hub_token": "A recipe is no place for a secret. Set HF_TOKEN, or run `hf auth login`.",
     "ignore_data_skip": "A recipe resumes at its place in the data without reading what came before. Remove it.",
     "label_smoothing_factor": "It needs logits, which seqshard never builds. Remove it.",
     "save_on_each_node": "Each rank saves its own part. Put output_dir on a file system that all machines share.",
+    "save_only_model": "The run could not resume. To save disk space, lower train.keep_checkpoints.",
     "use_cpu": "The device is chosen at launch. Set ACCELERATE_USE_CPU=1.",
 }
 _LORA_REFUSALS = dict.fromkeys(
@@ -60,6 +64,9 @@ def _read(
     """`keys` are the recipe's own for some of `owner`'s fields."""
     hints = get_type_hints(owner)
     kinds = {field.name: hints[field.name] for field in fields(owner) if field.init}
+    for field in fields(owner):
+        if kinds.get(field.name) is str and (words := field.metadata.get("choices")):
+            kinds[field.name] = Literal[tuple(words)]
     arguments, mistakes = dict[str, Any](), list[str]()
     for name, value in _by_name(given).items():
         if name in keys:
@@ -97,6 +104,8 @@ def _by_name(paths: dict[str, Any]) -> dict[str, Any]:
 
 def _typed(name: str, given: Any, kind: Any) -> Any:
     """A recipe's numbers are text, and so is all that the command line gives."""
+    if isinstance(number := parsed(given), int | float) and number < 0 and kind not in (str, str | None):
+        raise ValueError("should not be negative")
     if name in _CHOICES:
         return _chosen(name, given)
     kind = bool | str if name == "init_lora_weights" else kind  # its annotation has a pattern among the words
@@ -126,7 +135,7 @@ def _chosen(name: str, given: Any) -> str:
     from transformers import training_args
 
     members: type[Enum] = getattr(training_args, _CHOICES[name])
-    choices = [member.value for member in members] + ["muon"] * (name == "optim")
+    choices = [member.value for member in members] + ["adamw", "muon"] * (name == "optim")
     if (word := "no" if given is False else str(given).strip().lower()) in choices:
         return word
     near = get_close_matches(word, choices, 4) if name == "optim" else []

@@ -71,7 +71,7 @@ _FIXED_KEYS = (
 # The same, and unset in a checkpoint that does not name them.
 _FIXED_IF_SET = ("model.freeze", "model.quantization", "model.special_tokens")
 _FIXED_ARGUMENTS = (
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args", "optim_target_modules"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
     *("lr_scheduler_kwargs", "lr_scheduler_type", "warmup_steps", "neftune_noise_alpha"),
     *("greater_is_better", "metric_for_best_model"),
 )
@@ -182,6 +182,8 @@ class _RecipeIdentity(RunIdentity):
         keys |= self._optional_keys() | self._inputs.settings()
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
+        if self._trainer.args.metric_for_best_model:  # whose values so far would not compare with later ones
+            keys |= {"the held-out data's fingerprint": self._inputs.held_out_fingerprint()}
         keys |= {READING: self._inputs.reading_version}
         return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
 

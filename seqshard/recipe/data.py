@@ -246,6 +246,10 @@ class Inputs:
         mix += [rows.documents.digest()] if isinstance(rows.documents, SelectedDocuments) else []
         return digest_of(*sources, array_digest(packing.members), array_digest(packing.edges), *mix)
 
+    def held_out_fingerprint(self) -> str:
+        """Of `data.eval`. `fingerprint` covers what `data.eval_fraction` holds out."""
+        return digest_of(list(self.held_out), [entry.digest for entry in self._entries[len(self._train_entries) :]])
+
     def check_same_on_all_ranks(self) -> None:
         """A rank that alone skipped a sample would take another number of steps, and the others would wait."""
         checksums = from_all_ranks(digest_of(self.fingerprint(), [entry.digest for entry in self._entries]))

@@ -52,7 +52,7 @@ class Progress(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self.close()
         logs = kwargs["logs"]
-        if "train_runtime" in logs:
+        if "train_loss" in logs:
             parts = [f"trained for {_duration(logs['train_runtime'])}"]
         elif any(name.startswith("eval_") for name in logs):
             parts = list(self._evaluation(logs))

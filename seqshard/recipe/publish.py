@@ -1,63 +1,116 @@
-"""`train.arguments.push_to_hub`: upload a finished run's model, and nothing else that its folder holds."""
+"""`train.arguments.push_to_hub`: upload a finished run's model, and nothing else that its folder holds.
+
+Trainer would upload all of the folder, with any data, cache and log in it.
+"""
 
 import filecmp
-import glob
-from collections.abc import Iterator
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, ModelCard, ModelCardData
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from seqshard.errors import CheckpointError, RecipeError, first_line
+from seqshard.notices import say_once
 from seqshard.recipe.output_folder import MERGED
 from seqshard.recipe.schema import Recipe, train_arguments
+from seqshard.trainer.export import adapter_base
+from seqshard.trainer.export.source import read_json, write_json
 from seqshard.trainer.output.model_files import SAVED_FILE
-from seqshard.trainer.trainer import Trainer
 
-_LOCAL = ("_*", "training_args.bin")
+# `SAVED_FILE` takes any *_config.json, which may be the user's.
+_CONFIGS = (
+    *("adapter", "base_quantization", "generation", "tokenizer"),
+    *("audio_tokenizer", "preprocessor", "processor", "video_preprocessor"),
+)
+_LOCAL = ("README.md", "training_args.bin")
 
 
-def create_repository(recipe: Recipe) -> None:
-    """Before the data and the model are read, so that a missing token costs no time."""
+def create_repository(recipe: Recipe) -> str | None:
+    """Gives its full name, if the run is to push. Call it early, so that a missing token costs no time."""
     if not (given := train_arguments(recipe)).get("push_to_hub"):
-        return
+        return None
     name = given.get("hub_model_id", recipe.output_dir.absolute().name)
     remedy = "Set HF_TOKEN to a token that may write there, or change train.arguments.hub_model_id."
     with _explained(RecipeError, f"train.arguments.push_to_hub cannot use the repository {name!r}", remedy):
         repository = HfApi().create_repo(name, private=given.get("hub_private_repo"), exist_ok=True).repo_id
         if branch := given.get("hub_revision"):
             HfApi().create_branch(repository, branch=branch, exist_ok=True)
+    return repository
 
 
-def push(trainer: Trainer, folder: Path) -> str:
-    """Gives the commit's address. Trainer would upload the whole folder, with any data, cache and log in it."""
-    names = [glob.escape(path.name) + "/*" * path.is_dir() for path in _model_entries(trainer, folder)]
-    repository, remedy = trainer.hub_model_id, "Upload its files with `hf upload`."
-    with _explained(CheckpointError, f"The model is saved in {folder}, but was not pushed to {repository}", remedy):
-        trainer.create_model_card(model_name=repository.rpartition("/")[2])
+def push(recipe: Recipe, repository: str, source: Path | None, step: int, results: Sequence[str]) -> str:
+    """Gives the commit's address. `source` is the folder that the model was loaded from."""
+    failure = f"The model is saved in {recipe.output_dir}, but was not pushed to {repository}"
+    with (
+        _explained(CheckpointError, failure, "Upload its files with `hf upload`."),
+        tempfile.TemporaryDirectory() as to,
+    ):
+        for path in recipe.output_dir.resolve().iterdir():
+            if _is_part_of_model(path, source):
+                _link(path, Path(to, path.name))
+        _name_base(Path(to, ADAPTER_CONFIG_NAME), recipe, source)
+        _card(recipe, repository, step, results).save(Path(to, "README.md"))
         commit = HfApi().upload_folder(
             repo_id=repository,
-            folder_path=folder,
-            allow_patterns=[*names, "README.md"],
-            ignore_patterns=list(_LOCAL),
-            revision=trainer.args.hub_revision,
-            commit_message=f"Train for {trainer.state.global_step} steps",
+            folder_path=to,
+            revision=train_arguments(recipe).get("hub_revision"),
+            commit_message=f"Train for {step:,} steps",
         )
     return str(commit.commit_url)
 
 
-def _model_entries(trainer: Trainer, folder: Path) -> Iterator[Path]:
-    source = trainer.checkpointer.exporter.source
-    for path in folder.iterdir():
-        if SAVED_FILE.fullmatch(path.name) or path.name == MERGED or _is_copied(path, source):
-            yield path
-
-
-def _is_copied(path: Path, source: Path | None) -> bool:
-    """A licence, or the model's own code."""
+def _is_part_of_model(path: Path, source: Path | None) -> bool:
+    name = path.name
+    if name.startswith("_") or name in _LOCAL:
+        return False
+    if name.endswith("_config.json"):
+        return name.removesuffix("_config.json") in _CONFIGS
+    if SAVED_FILE.fullmatch(name) or name == MERGED:
+        return True
+    # A licence, or the model's own code.
     if source is None or path.suffix not in ("", ".md", ".py", ".tiktoken", ".txt"):
         return False
-    return (source / path.name).is_file() and filecmp.cmp(source / path.name, path, shallow=False)
+    return (source / name).is_file() and filecmp.cmp(source / name, path, shallow=False)
+
+
+def _link(path: Path, link: Path) -> None:
+    if path.is_dir():
+        shutil.copytree(path, link, copy_function=os.symlink)
+    else:
+        link.symlink_to(path)
+
+
+def _name_base(config: Path, recipe: Recipe, source: Path | None) -> None:
+    """In the place of an adapter's own base, whose links mean nothing elsewhere."""
+    settings = read_json(config)
+    if not Path(settings.get("base_model_name_or_path") or "").name.startswith(adapter_base.PREFIX):
+        return
+    revision = source.name if source and _hub_base(recipe) else None
+    config.unlink()
+    write_json(config, settings | {"base_model_name_or_path": recipe.model.name, "revision": revision})
+    remedy = f"Use {MERGED}/ from there." if recipe.lora.merge else "Set lora.merge to push a full model too."
+    say_once(f"The pushed adapter gets the config and stop tokens of its base, which this run has changed. {remedy}")
+
+
+def _hub_base(recipe: Recipe) -> str | None:
+    """The Hub refuses a card whose base model is a path."""
+    return None if os.path.isdir(recipe.model.name) else recipe.model.name
+
+
+def _card(recipe: Recipe, repository: str, step: int, results: Sequence[str]) -> ModelCard:
+    base, is_adapter = _hub_base(recipe), recipe.lora.rank is not None
+    data = ModelCardData(
+        base_model=base, library_name="peft" if is_adapter else "transformers", tags=["seqshard", recipe.method]
+    )
+    kind = ("A LoRA adapter" if is_adapter else "A fine-tuned model") + (f", from {base}" if base else "")
+    training = f"seqshard trained it by {recipe.method} for {step:,} steps, with {recipe.train.optimizer_name}."
+    lines = "".join(f"- {line}\n" for line in results)
+    return ModelCard(f"---\n{data.to_yaml()}\n---\n\n# {repository}\n\n{kind}. {training}\n\n{lines}")
 
 
 @contextmanager

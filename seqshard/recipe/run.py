@@ -13,7 +13,6 @@ from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.rope import position_limit
-from seqshard.patches.state import shadowed
 from seqshard.recipe.adapter import freeze_and_adapt, save_merged
 from seqshard.recipe.architecture import load_pretrained, read_architecture
 from seqshard.recipe.build import build_trainer
@@ -31,7 +30,7 @@ from seqshard.recipe.progress import Progress
 from seqshard.recipe.publish import create_repository, push
 from seqshard.recipe.quantization import check_bitsandbytes
 from seqshard.recipe.saved_adapter import resolve_adapter
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.recipe.sharding import sharding_environment
 from seqshard.recipe.training_args import check_arguments, training_arguments
 from seqshard.trainer.context_length import has_rope
@@ -54,6 +53,7 @@ class FineTuning:
         self._is_first_rank = mesh.dp_rank == mesh.sp_rank == mesh.pp_rank == 0
         if not self._is_first_rank or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
+        self._results: list[str] = []
         self._output = OutputFolder(recipe)
         with self._output.released_on_error(), sharding_environment(recipe):
             self._set_up(recipe, mesh)
@@ -65,8 +65,7 @@ class FineTuning:
             self._auto_class, config, vision = read_architecture(recipe)
             check_bitsandbytes(recipe, config)
             frozen = FrozenModels(recipe)
-            if self._is_first_rank:
-                create_repository(recipe)
+            self._repository = create_repository(recipe) if self._is_first_rank else None
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
             if (checkpoint := self._output.checkpoint) is None:
@@ -138,8 +137,8 @@ class FineTuning:
             with sharding_environment(self.recipe):
                 self._train()
             self.inputs.remove_stored_media()
-            if self.trainer.args.push_to_hub:
-                self._on_first_rank(lambda: self._say(f"Pushed: {push(self.trainer, self._output.path)}"))
+            if train_arguments(self.recipe).get("push_to_hub"):
+                self._on_first_rank(self._push)
         finally:
             self._output.release()
             self._progress.close()
@@ -156,13 +155,11 @@ class FineTuning:
             self._say(f"Resuming from {checkpoint.path}")
         trainer.args.eval_on_start &= checkpoint is None
         transformers.logging.disable_progress_bar()  # each save would have one
-        configs, is_pushing = trainer.checkpointer.exporter.configs, trainer.args.push_to_hub
         with sigterm_held():
             trainer.train(checkpoint)
             self._say_which_step()
-            # First, so that a failure in what follows loses no training. The push comes last.
-            with shadowed(trainer.args, "push_to_hub", False), shadowed(configs, "is_pushing", is_pushing):
-                trainer.save_model()
+            # First, so that a failure in what follows loses no training.
+            trainer.save_model()
             self._on_first_rank(
                 self._output.finish, trainer.save_state, partial(adapter_base.remove_unused, self._output.path)
             )
@@ -193,11 +190,19 @@ class FineTuning:
     def _evaluate(self) -> None:
         key, history = f"eval_{self._headline}", self.trainer.state.log_history
         by_step = {entry["step"]: entry for entry in history if key in entry}
-        after = by_step.get(self._saved_step()) or self.trainer.evaluate()
         keys = {"": key} | {f" of {source}": f"eval_{source}_{self._headline}" for source in self._sources}
+        # A resumed run may have other held-out data.
+        if not (after := by_step.get(self._saved_step(), {})).keys() >= set(keys.values()):
+            after = self.trainer.evaluate()
         for part, name in keys.items():
             before = f"{by_step[0][name]:.4f} before, " if name in by_step.get(0, ()) else ""
-            self._say(f"Held-out {self._headline}{part}: {before}{after[name]:.4f} after")
+            self._results.append(f"Held-out {self._headline}{part}: {before}{after[name]:.4f} after")
+            self._say(self._results[-1])
+
+    def _push(self) -> None:
+        assert self._repository is not None
+        source = self.trainer.checkpointer.exporter.source
+        self._say(f"Pushed: {push(self.recipe, self._repository, source, self._saved_step(), self._results)}")
 
     def _merge(self) -> None:
         merged = self._output.path / MERGED

@@ -23,6 +23,8 @@ _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with
 _TRACKER_PACKAGES = {"azure_ml": "azureml-core", "flyte": "flytekit", "kubeflow": "kubeflow"}
 """Where the name is not the tracker's."""
 _LOWER_IS_BETTER = ("loss", "perplexity", "kl")
+# For the first, transformers wants saves and evaluations to coincide, but each new best step is saved here.
+_APPLIED_HERE = ("load_best_model_at_end", "push_to_hub")
 _BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -87,7 +89,6 @@ def _keywords(recipe: Recipe) -> dict[str, Any]:
         "save_strategy": "steps" if train.save_steps or train.minutes_between_saves else "no",
         "save_steps": train.save_steps,
         "save_total_limit": train.keep_checkpoints,
-        "hub_strategy": "end",
         "seed": train.seed,
         "remove_unused_columns": False,
         "dataloader_num_workers": recipe.data.workers,
@@ -100,8 +101,10 @@ def _keywords(recipe: Recipe) -> dict[str, Any]:
     if train.early_stopping or _comparing(given):
         metric = given.get("metric_for_best_model", _default_metric(recipe))
         keywords |= {"metric_for_best_model": metric, "greater_is_better": not metric.endswith(_LOWER_IS_BETTER)}
-    # transformers wants saves and evaluations to coincide for that one, but each new best step is saved here.
-    keywords |= {name: value for name, value in given.items() if name != "load_best_model_at_end"}
+    keywords |= {name: value for name, value in given.items() if name not in _APPLIED_HERE}
+    if keywords["lr_scheduler_type"] in _BY_METRIC:  # they would take any metric for a loss
+        mode = "max" if keywords["greater_is_better"] else "min"
+        keywords["lr_scheduler_kwargs"] = {"mode": mode, **given.get("lr_scheduler_kwargs", {})}
     return keywords | {"optim": _OPTIMIZERS.get(train.optimizer_name, train.optimizer_name)}
 
 
@@ -115,6 +118,8 @@ def _comparing(given: dict[str, Any]) -> str | None:
     """An argument for which evaluations are compared with each other."""
     if given.get("lr_scheduler_type") in _BY_METRIC:
         return "lr_scheduler_type"
+    if given.get("save_strategy") == "best":
+        return "save_strategy"
     return next((name for name in ("load_best_model_at_end", "metric_for_best_model") if given.get(name)), None)
 
 
@@ -135,7 +140,11 @@ def _tracker_mistakes(recipe: Recipe) -> Iterator[str]:
 
 
 def _train_mistakes(recipe: Recipe, ranks: int) -> Iterator[str]:
-    given, keywords = train_arguments(recipe), _keywords(recipe)
+    given = train_arguments(recipe)
+    if not isinstance(given.get("lr_scheduler_kwargs", {}), dict):
+        yield "train.arguments.lr_scheduler_kwargs should have keys under it, such as min_lr."
+        return
+    keywords = _keywords(recipe)
     if mistakes := [*_clashes(recipe, given), *_evaluation_mistakes(recipe, given, keywords)]:
         yield from mistakes
         return
@@ -169,16 +178,28 @@ def _clashes(recipe: Recipe, given: dict[str, Any]) -> Iterator[str]:
         "checkpointing_kwargs": ("model.activation_checkpointing", model.activation_checkpointing),
         "torch_compile_": ("model.compile_layers", model.compile_layers),
         "liger_kernel_": ("model.liger_layers", model.liger_layers),
+        "persistent_workers": ("data.workers", recipe.data.workers),
+        "multiprocessing_context": ("data.workers", recipe.data.workers),
+        "project": ("train.report_to", train.report_to),
+        "trackio_": ("train.report_to", train.report_to),
         "hub_": ("train.arguments.push_to_hub", given.get("push_to_hub")),
     }
     for part, (key, is_on) in needs.items():
         for name in (name for name in given if part in name and not is_on):
-            yield f"train.arguments.{name} has no effect without {key}. Set that to true, or remove it."
+            yield f"train.arguments.{name} has no effect without {key}. Set that, or remove it."
     if given.get("hub_strategy", "end") != "end":
         yield (
             "train.arguments.hub_strategy would put an unfinished model into output_dir, and the run could not "
             "resume. Remove it, and the model is pushed at the end."
         )
+    if given.get("push_to_hub") and model.changes_config and recipe.lora.rank and not recipe.lora.merge:
+        yield (
+            "train.arguments.push_to_hub would publish an adapter, which cannot carry model.rope_scaling or "
+            "model.config. Set lora.merge, so that the full model is pushed too."
+        )
+    if launcher_shards_weights() or recipe.sharding not in (None, "ddp") or recipe.pp > 1:
+        for name in given.keys() & {"ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters"}:
+            yield f"train.arguments.{name} is for DDP, which this run does not use. Remove it."
     if given.get("neftune_noise_alpha") and recipe.method != "sft":
         yield f"train.arguments.neftune_noise_alpha is for sft, but method is {recipe.method}. Remove it."
 
@@ -190,6 +211,10 @@ def _evaluation_mistakes(recipe: Recipe, given: dict[str, Any], keywords: dict[s
         yield f"train.arguments.{names[0]} has nothing to evaluate. Set data.eval or data.eval_fraction, or remove it."
     if given.get("eval_strategy") == "steps" and not train.eval_steps:
         yield "train.arguments.eval_strategy is steps, but not how many. Set train.eval_steps."
+    if given.get("eval_strategy") == "epoch" and recipe.data.streaming:
+        yield "with data.streaming, the length of an epoch is unknown. Set train.eval_steps in eval_strategy's place."
+    if given.get("per_device_eval_batch_size") == 0:
+        yield "train.arguments.per_device_eval_batch_size is 0. Set it to 1 or more."
     if "metric_for_best_model" not in keywords:
         if "greater_is_better" in given:
             yield "train.arguments.greater_is_better has no metric. Set metric_for_best_model beside it, or remove it."
@@ -206,11 +231,15 @@ def _schedule_mistakes(args: TrainingArguments) -> Iterator[str]:
         yield f"train.arguments.lr_scheduler_type is {name}, which has no warmup. Remove warmup_steps."
     if options and name in ("constant", "constant_with_warmup"):
         yield "train.arguments.lr_scheduler_kwargs has no effect on a constant rate. Set lr_scheduler_type beside it."
+    if name in _BY_METRIC and (options["mode"] == "max") != args.greater_is_better:
+        yield f"train.arguments.lr_scheduler_kwargs.mode is the wrong way for {args.metric_for_best_model}. Remove it."
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=args.learning_rate)
     try:
         scheduler = get_scheduler(name, optimizer, 1, 1000, options)
         for rate_at in getattr(scheduler, "lr_lambdas", ()):  # most options are first used after the warmup
             float(rate_at(999))
+        for metric in (1.0, 1.0) if name in _BY_METRIC else ():
+            scheduler.step(metric)
     except (ArithmeticError, AssertionError, TypeError, ValueError) as error:
         cause = first_line(error)
         yield f"transformers cannot make the {name} schedule ({cause}). Change train.arguments.lr_scheduler_kwargs."

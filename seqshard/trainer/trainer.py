@@ -404,12 +404,17 @@ class Trainer(transformers.Trainer):
             self._step_logs, self._logged_step = self._read_meters() | self._extra_logs(), self.state.global_step
         # A save waits until a checkpoint is enough to resume from. So does the evaluation that ranks it.
         save, evaluate = control.should_save or self._put_off_save, control.should_evaluate or self._put_off_evaluation
-        waits = not self._can_save_now()
+        waits = not self._can_save_now() or (not evaluate and self._ends_evaluated_epoch())
         self._put_off_save, self._put_off_evaluation = save and waits, evaluate and waits
         control.should_save, control.should_evaluate = save and not waits, evaluate and not waits
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if self._can_save_now():
+        if not waits:
             self.fault_watch.after_step()
+
+    def _ends_evaluated_epoch(self) -> bool:
+        """Then the evaluation comes in a second call, and a run that resumed from a save before it would miss it."""
+        epoch = self.state.epoch
+        return self.args.eval_strategy == "epoch" and epoch % 1 == 0 and epoch >= self.args.eval_delay
 
     def _can_save_now(self) -> bool:
         """Between two steps: whether a checkpoint would hold all that the next one needs."""

@@ -22,6 +22,7 @@ from tests.support.reference import LOSS_TOLERANCE
 from tests.support.runs import launch, small_recipe
 
 MINIMAL = "output_dir: out\nmodel: {name: m}\ndata: {train: t.jsonl, eval: e.jsonl}\n"
+PLATEAU = "A.lr_scheduler_type=reduce_lr_on_plateau train.eval_steps=1"
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_an_override_changes_one_argument_and_null_unsets_any_key(load):
 def test_no_argument_silently_replaces_what_a_key_has_set(load):
     """Whatever a recipe's keys put into TrainingArguments is refused as an argument, or is meant to be replaced."""
     assert {*TRAIN_KEYS.values(), *LORA_KEYS.values()} <= set(recipe_keys())
-    replaceable = {"optim", "lr_scheduler_type", "warmup_steps", "eval_strategy", "save_strategy", "hub_strategy"}
+    replaceable = {"optim", "lr_scheduler_type", "warmup_steps", "eval_strategy", "save_strategy"}
     replaceable |= {"per_device_eval_batch_size", "eval_on_start", "logging_nan_inf_filter", "tf32"}
     for name in training_args._keywords(load("")).keys() - replaceable - {"ddp_find_unused_parameters"}:
         with pytest.raises(RecipeError, match=r"clashes with the recipe key|is refused"):
@@ -98,7 +99,7 @@ def test_any_value_for_any_argument_is_taken_or_refused_in_one_line(load):
         try:
             check_arguments(load("", f"train.arguments.{field.name}={rng.choice(values)}"))
         except RecipeError as error:
-            assert "\n" not in str(error) and "arguments" in str(error)
+            assert "\n" not in str(error) and re.search(f"arguments|{field.name}", str(error))
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,14 @@ def test_any_value_for_any_argument_is_taken_or_refused_in_one_line(load):
         ("A.neftune_noise_alpha=5 method=dpo", "is for sft"),
         ("A.load_best_model_at_end=true", "A.load_best_model_at_end compares evaluations during training"),
         ("train.early_stopping=2 data.eval=null", "Set train.eval_steps, and data.eval or data.eval_fraction"),
+        ("A.save_only_model=true", "could not resume"),
+        ("A.log_level=verbose", "but should be 'detail'"),
+        ("A.eval_delay=-1", "should not be negative"),
+        ("A.optim=sgd A.optim_args=nesterov=true", "sgd refuses optim_args"),
+        ("A.ddp_bucket_cap_mb=9 sharding=fsdp2", "is for DDP"),
+        ("A.push_to_hub=true lora.rank=4 model.rope_scaling=yarn", "Set lora.merge"),
+        (f"{PLATEAU} A.lr_scheduler_kwargs.patience=abc", "cannot make the reduce_lr_on_plateau schedule"),
+        (f"{PLATEAU} A.lr_scheduler_kwargs.mode=max", "the wrong way for loss"),
         ("A.adam_beta2=1.5", "adam_beta2 is 1.5"),
         ("A.optim=adafactor sharding=zero2", "Use FSDP2 or DDP"),
         ("A.eval_strategy=epoch data.eval=null", "has nothing to evaluate"),
@@ -148,6 +157,12 @@ def test_the_best_checkpoint_needs_no_matching_saves_and_a_low_perplexity_is_goo
     assert (args.load_best_model_at_end, args.save_steps, args.greater_is_better) == (True, 500, False)
     args = built(load("train: {arguments: {eval_strategy: epoch, load_best_model_at_end: true}}"))
     assert (args.load_best_model_at_end, args.metric_for_best_model, args.greater_is_better) == (True, "loss", False)
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("loss", "min"), ("token_accuracy", "max")])
+def test_a_plateau_is_one_of_the_metric_in_its_own_direction(load, metric, mode):
+    keys = f"{PLATEAU} A.metric_for_best_model={metric}".replace("A.", "train.arguments.").split()
+    assert built(load("", *keys)).lr_scheduler_kwargs == {"mode": mode}
 
 
 @pytest.mark.slow

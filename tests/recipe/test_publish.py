@@ -4,18 +4,19 @@ import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import hub
 
 from seqshard import init_mesh
+from seqshard.trainer.export.source import read_json
 from tests.support.recipes import fine_tune
 from tests.support.runs import small_recipe, stop_after_three
 
-pytestmark = [pytest.mark.slow, pytest.mark.recent]
+pytestmark = pytest.mark.slow
 
 
 class Uploads(BaseHTTPRequestHandler):
@@ -49,7 +50,6 @@ def server(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         for name, value in {"ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_DISABLE_XET": True}.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hub.hf_api(), "endpoint", constants.ENDPOINT)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_TOKEN", "hf_of_this_test")
         yield server
@@ -65,6 +65,7 @@ def test_a_stopped_run_resumes_and_only_its_finished_model_is_uploaded(tmp_path,
     (tmp_path / "model/LICENSE").write_text("Terms.")
     (tmp_path / "out").mkdir()
     (tmp_path / "out/job.log").write_text("A log.")
+    (tmp_path / "out/cluster_config.json").write_text("{}")
     (tmp_path / "train.jsonl").rename(tmp_path / "out/private.jsonl")
 
     assert fine_tune(init_mesh(), [recipe], prepare=stop_after_three) == "stopped"
@@ -78,6 +79,17 @@ def test_a_stopped_run_resumes_and_only_its_finished_model_is_uploaded(tmp_path,
     pushed, saved = (AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict() for name in ("hub", "out"))
     assert all(torch.equal(pushed[name], weight) for name, weight in saved.items())
     assert AutoTokenizer.from_pretrained(server.folder).chat_template
+
+
+def test_an_adapter_keeps_its_own_base_here_and_is_pushed_with_the_merged_model(tmp_path, server):
+    recipe = pushing(tmp_path, "lora.rank=2", "lora.merge=true", "model.config.max_position_embeddings=9000")
+    assert fine_tune(init_mesh(), [recipe]) is None
+
+    bases = [read_json(tmp_path / name / "adapter_config.json")["base_model_name_or_path"] for name in ("out", "hub")]
+    for folder in (Path(bases[0]), server.folder / "merged"):
+        assert read_json(folder / "config.json")["max_position_embeddings"] == 9000
+    assert bases[1] == recipe.model.name and not list(server.folder.glob("_*"))
+    assert ModelCard.load(server.folder / "README.md").data.base_model is None
 
 
 def test_a_refusal_comes_before_training_or_leaves_the_model_saved(tmp_path, server):

@@ -4,9 +4,11 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
 
-from transformers import TrainerCallback, TrainingArguments
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from seqshard.errors import first_line
 from seqshard.parallel.optimizers import OUT_OF_STEP
 from seqshard.trainer.optimizers.muon import muon, muon_settings
 
@@ -86,6 +88,11 @@ def check_optimizer(name: str, args: TrainingArguments, **layout: Any) -> None:
         muon_settings(args.optim_args)
     elif args.optim_args:
         _check_optim_args(name, args.optim_args)
+        try:
+            kind, settings = Trainer.get_optimizer_cls_and_kwargs(args)
+            kind([torch.zeros(1, requires_grad=True)], **settings)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} refuses optim_args ({first_line(error)}). Change them.") from None
 
 
 def _check_adam_settings(name: str, args: TrainingArguments) -> None:

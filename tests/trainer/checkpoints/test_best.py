@@ -83,3 +83,18 @@ def test_if_the_best_checkpoint_is_gone_the_best_of_the_later_steps_is_saved(ran
     shutil.rmtree(tmp_path / "out/checkpoint-2")
     assert run(ranks, made, losses) is None
     assert weights(tmp_path / "out") == weights(tmp_path / "out/checkpoint-4")
+
+
+def test_a_run_that_resumes_at_the_end_of_an_epoch_has_had_its_evaluation(ranks, tmp_path, recipe):
+    keys = "train.eval_steps=null", "train.arguments.eval_strategy=epoch", "train.accumulation_steps=2"
+    made = recipe(*keys, "train.early_stopping=2", "train.save_steps=2", "train.max_steps=10")
+    losses = [3.0, 3.0, 1.0, 3.0, 2.0, 3.0, 2.0, 3.0, 0.5, 3.0, 0.1]  # an epoch has two steps
+    assert run(ranks, made, losses, StopAfter(4)) == "stopped"
+    assert run(ranks, made, losses) is None
+    assert steps_taken(tmp_path / "out") == 6
+
+
+def test_a_best_value_is_not_compared_with_those_of_other_held_out_data(ranks, tmp_path, recipe):
+    assert run(ranks, recipe(BEST), [3.0, 2.0], StopAfter(1)) == "stopped"
+    (other := tmp_path / "other.jsonl").write_text((tmp_path / "train.jsonl").read_text().splitlines()[0])
+    assert "the held-out data's fingerprint was" in run(ranks, recipe(BEST, f"data.eval={other}"), [])
