@@ -16,7 +16,7 @@ from seqshard.errors import RecipeError, first_line
 from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
-from seqshard.patches.structure import freeze, head_of, is_packed, module_trains
+from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, module_trains
 from seqshard.recipe.architecture import head_options, load_pretrained
 from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, new_config
 from seqshard.recipe.quantization import load_dequantized
@@ -30,7 +30,7 @@ from seqshard.recipe.vocabulary import (
     token_layers,
     writable,
 )
-from seqshard.trainer.export.dtypes import cast_as_source, write_dtype
+from seqshard.trainer.export.dtypes import cast_as_source, round_stochastically, write_dtype
 from seqshard.trainer.export.exporter import generation_config_as_is
 from seqshard.trainer.export.extra_weights import add_extra_weights
 from seqshard.trainer.export.source import add_source_files, source_folder
@@ -75,12 +75,13 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
         shares_tokens = getattr(getattr(head_of(model), "token_adapter", None), "tied_adapter", None) is not None
         is_adapted = ends != (model.get_input_embeddings(), head_of(model))
-        if ends[0].weight is ends[1].weight and is_adapted and not shares_tokens:
+        if was_tied := ends[0].weight is ends[1].weight and is_adapted and not shares_tokens:
             # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
             ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
-        merged = adapted.merge_and_unload()
+        merged = _merge(adapted)
+        if was_tied:  # PEFT's ensure_weight_tying joins them again
+            for config in (merged.config, merged.config.get_text_config()):
+                config.tie_word_embeddings = head_of(merged).weight is merged.get_input_embeddings().weight
         state, source = merged.state_dict(), source_folder(merged.config)
         saved_dtype = cast_as_source(state, merged, source) if source and keeps_source_dtypes(recipe) else None
         with generation_config_as_is(merged, target):
@@ -91,6 +92,21 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         if source is not None:
             add_extra_weights(source, target, merged)
             add_source_files(source, target, processor)
+
+
+def _merge(adapted: Any) -> Any:
+    """PEFT would add to 16-bit weights, and lose all of an update that is below their spacing."""
+    from peft.tuners.lora import LoraLayer
+
+    for name, layer in adapted.named_modules():
+        base = layer.get_base_layer() if isinstance(layer, LoraLayer) else None
+        if base is not None and is_linear(base) and (dtype := base.weight.dtype).itemsize < 4:
+            base.weight.data = base.weight.data.float()
+            layer.merge()
+            base.weight.data = round_stochastically(base.weight.data, dtype, name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(Already following|All) adapters")  # that those are merged
+        return adapted.merge_and_unload()
 
 
 def _freeze_experts(model: PreTrainedModel) -> None:
@@ -133,9 +149,13 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
         config = saved.config()
         config.inference_mode, config.base_model_name_or_path = False, None
         config.task_type = config.task_type or "CAUSAL_LM"
+        if config.init_lora_weights == "orthogonal":  # the saved weights replace it, and it fails on packed layers
+            config.init_lora_weights = True
         if "dropout" in recipe.lora.model_fields_set and (recipe.lora.dropout or recipe.method == "sft"):
             config.lora_dropout = recipe.lora.dropout
     config.revision = recipe.model.revision and cached_commit(recipe.model.name, recipe.model.revision)
+    if config.init_lora_weights == "orthogonal" and any(map(is_packed, model.modules())):
+        raise RecipeError("PEFT cannot start an orthogonal adapter on quantised layers. Remove init_lora_weights.")
     ends = token_layers(model)
     if config.trainable_token_indices and deepspeed.is_deepspeed_zero3_enabled():
         raise RecipeError(
@@ -155,6 +175,10 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
         check_same_modules(adapted, names, recipe)
         if with_weights:
             _load_adapter(adapted, saved, recipe, ends)
+    if config.lora_bias and recipe.lora.merge:
+        bases = (model.get_submodule(name).get_base_layer() for name in adapted.targeted_module_names)
+        if any(getattr(base, "bias", None) is None for base in bases):
+            raise RecipeError("The adapter has lora_bias, and a layer has no bias to merge it into. Remove lora.merge.")
     save_only_trained_rows(adapted, recipe)
     for name, weight in model.named_parameters():
         if _ADAPTING.sub("", _WRAPPING.sub("", name)) in frozen:

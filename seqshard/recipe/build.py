@@ -90,7 +90,9 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
     else:
         options |= getattr(recipe, recipe.method).model_dump()
         options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
-        options["_examples"] = RowExamples(getattr(inputs.processor, "tokenizer", inputs.processor), collator)
+        tokenizer = getattr(inputs.processor, "tokenizer", inputs.processor)
+        added = tokenizer.convert_tokens_to_ids(recipe.model.special_tokens or [])
+        options["_examples"] = RowExamples(tokenizer, collator, added)
     if recipe.is_online:
         options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
     stopping = [EarlyStoppingCallback(train.early_stopping)] if train.early_stopping else []

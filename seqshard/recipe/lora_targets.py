@@ -45,9 +45,9 @@ def new_config(model: PreTrainedModel, recipe: Recipe) -> Any:
     for ending in () if keys.target_modules == _ALL_LINEAR else keys.target_modules or ():
         if not _ending_in(ending, targets):
             raise RecipeError(f"lora.target_modules has {ending}, but lora.arguments leave out all such modules.")
-    _check_token_arguments(model, arguments, [*targets, *saved])
     if (ids := special_token_ids(recipe)) and (rows := _token_rows(model, ids, targets, saved)):
         arguments["trainable_token_indices"] = rows
+    _check_token_arguments(model, arguments, [*targets, *saved])
     return lora_config(
         task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
         r=keys.rank,

@@ -47,7 +47,9 @@ class Subject:
             model.set_experts_implementation("eager")  # the grouped matmul has no fp64
         if self.recipe is not None and self.recipe.lora.rank is not None:
             # A new adapter's second matrix is 0, and so would be the first one's gradient.
-            model = randomise(freeze_and_adapt(model, self.recipe, with_weights=self.has_weights), only="lora_")
+            # A reward adapter's head has no place in the language model that is checked.
+            reads_adapter = self.has_weights and self.recipe.method != "reward"
+            model = randomise(freeze_and_adapt(model, self.recipe, with_weights=reads_adapter), only="lora_")
         return model.to(device, dtype).train()
 
     def without_kernels(self) -> "Subject":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.checks.modules import family_of
@@ -20,7 +21,7 @@ from seqshard.recipe.quantization import (
     without_quantization,
 )
 from seqshard.recipe.saved_adapter import resolve_adapter
-from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe
+from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe, make_recipe
 from seqshard.verification.cases import LEAST_SHARD
 from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
 from seqshard.verification.ranks import Ranks
@@ -45,6 +46,9 @@ def verify(
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
     """
     recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
+    if recipe is None and isinstance(model, str | os.PathLike) and Path(model, ADAPTER_CONFIG_NAME).is_file():
+        keys = {"name": os.fspath(model), "trust_remote_code": trust_remote_code}
+        recipe = make_recipe({"sp": 2, "output_dir": "-", "model": keys, "data": {"train": "-"}}, (), "verify")
     recipe = recipe and resolve_adapter(recipe)
     sp = (recipe.sp if recipe else 2) if sp is None else sp
     if type(sp) is not int or sp < 1:

@@ -21,7 +21,8 @@ from seqshard.recipe.architecture import on_meta_device, read_architecture
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.quantization import load_plain
 from seqshard.recipe.run import FineTuning
-from seqshard.recipe.schema import ModelSection
+from seqshard.recipe.saved_adapter import resolve_adapter
+from seqshard.recipe.schema import ModelSection, make_recipe
 from tests.support.batches import Document
 from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
@@ -402,3 +403,21 @@ def test_a_scripts_int8_layers_with_outlier_columns_are_refused(tmp_path):
     tiny().save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModelError, match=r"q_proj.*outlier columns.*llm_int8_threshold=0"):
         seqshard.parallelize(stock_quantized(tmp_path, "int8", llm_int8_threshold=6.0), seqshard.init_mesh())
+
+
+@pytest.mark.slow
+@needs_bitsandbytes
+def test_an_adapter_remembers_the_quantisation_of_a_base_that_ships_in_fp8(ranks, tmp_path):
+    save_tiny(tmp_path, "llama")
+    ship_fp8(tmp_path / "model")
+    history(ranks(sp=2), qlora(tmp_path, "train.max_steps=1"))
+    keys = {"output_dir": "next", "model": {"name": str(tmp_path / "out")}, "data": {"train": "unread"}}
+    assert resolve_adapter(make_recipe(keys, (), "the recipe")).model.quantization == "nf4"
+
+
+@pytest.mark.slow
+@needs_bitsandbytes
+def test_an_orthogonal_start_is_refused_on_quantised_layers(tmp_path):
+    save_tiny(tmp_path, "llama")
+    with pytest.raises(RecipeError, match="cannot start an orthogonal adapter"):
+        set_up(qlora(tmp_path, "sp=1", "lora.arguments.init_lora_weights=orthogonal"))

@@ -9,13 +9,17 @@ import torch
 import torch.distributed as dist
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.utils import DeepSpeedPlugin
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+from seqshard import init_mesh
 from seqshard.errors import RecipeError
 from seqshard.recipe.run import FineTuning
 from seqshard.recipe.sharding import sharding_environment
 from tests.support.cases import exhaustive_except
 from tests.support.launchers import FSDP2, ZERO1, ZERO2, ZERO3, launched, launcher, scale_down
+from tests.support.recipes import fine_tune
 from tests.support.reference import assert_same_gradients
 from tests.support.runs import launch, small_recipe
 from tests.support.simulated_cuda import nccl
@@ -23,6 +27,7 @@ from tests.trainer.sharding.test_hsdp import hsdp
 
 pytestmark = pytest.mark.slow
 
+BF16 = "model.dtype=bfloat16"
 SHORT = "train.max_steps=2", "train.save_steps=0"
 HSDP = "sharding=hsdp", "shard_size=2"
 
@@ -166,8 +171,32 @@ def test_the_model_is_saved_in_the_sources_dtypes_unless_the_recipe_names_one(ra
     pool.run(run, recipe(*SHORT, *keys, "model.dtype=float32", f"output_dir={tmp_path}/full"))
     saved, full = weights(tmp_path / "out"), weights(tmp_path / "full")
     assert {key: one.dtype for key, one in saved.items()} == {key: one.dtype for key, one in stored.items()}
-    assert all(one.dtype == torch.float32 and torch.equal(one.to(saved[key]), saved[key]) for key, one in full.items())
+    assert {one.dtype for one in full.values()} == {torch.float32}
+    assert all(((saved[key] - one).abs() <= one.abs() * 2**-7).all() for key, one in full.items())  # a neighbour
     assert (saved_dtype(tmp_path / "out"), saved_dtype(tmp_path / "full")) == ("bfloat16", "float32")
+
+
+@pytest.mark.parametrize("keys", [[], ["lora.rank=8", "lora.merge=true"], ["lora.rank=8", "lora.merge=true", BF16]])
+def test_steps_below_the_spacing_of_bf16_are_not_lost_in_the_saved_model(tmp_path, keys):
+    recipe, stored = recipe_with_source_in(tmp_path, torch.bfloat16)
+    slow = "sp=1", "train.max_steps=1", "train.optimizer=adamw", f"train.learning_rate={3e-4 if keys else 5e-5}"
+    assert fine_tune(init_mesh(), [recipe(*slow, *keys)]) is None
+    if keys:
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+        exact = PeftModel.from_pretrained(base, tmp_path / "out").merge_and_unload().state_dict()
+    else:
+        assert fine_tune(init_mesh(), [recipe(*slow, "model.dtype=float32", f"output_dir={tmp_path}/full")]) is None
+        exact = weights(tmp_path / "full")
+    saved = weights(tmp_path / ("out/merged" if keys else "out"))
+
+    def change(state):
+        return torch.cat([(state[key].float() - one).flatten() for key, one in stored.items() if "proj.w" in key])
+
+    def share_kept(state):
+        return (change(state) @ change(exact) / change(exact).square().sum()).item()
+
+    assert share_kept({key: one.bfloat16() for key, one in exact.items()}) < 0.7
+    assert share_kept(saved) == pytest.approx(1, abs=0.1)
 
 
 def test_checkpoints_keep_full_precision_and_so_resume_bit_for_bit(ranks, tmp_path):

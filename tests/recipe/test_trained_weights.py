@@ -1,5 +1,6 @@
 """`lora.arguments`, `model.freeze` and `model.special_tokens`: which weights a recipe trains, and how."""
 
+import json
 import math
 import re
 
@@ -179,3 +180,32 @@ def test_zero3_trains_new_tokens_with_lora_only_in_full_embeddings(ranks, tmp_pa
     history = run(ranks, name, recipe_of(tmp_path, TOKENS, "lora.rank=4", "lora.modules_to_save=embed_tokens,lm_head"))
     start = new_adapter(built(recipe_of(tmp_path, TOKENS)), modules_to_save=["embed_tokens", "lm_head"])
     assert_same_steps(history, start, tmp_path / "out", records=TAGGED)
+
+
+@pytest.mark.slow
+def test_a_merged_model_whose_adapter_keeps_the_tie_has_its_head(ranks, tmp_path):
+    prepare(tmp_path, tie_word_embeddings=True)
+    keys = "lora.modules_to_save=embed_tokens", "lora.arguments.ensure_weight_tying=true", "lora.merge=true"
+    run(ranks, "ddp", recipe_of(tmp_path, "lora.rank=4", *keys))
+    assert_same_logits(stock(tmp_path / "out/merged"), loaded_adapter(tmp_path / "out"))
+
+
+def test_a_bias_that_cannot_be_merged_is_refused_before_training(tmp_path):
+    prepare(tmp_path)
+    with pytest.warns(match="bias"), pytest.raises(RecipeError, match="no bias to merge it into"):
+        built(recipe_of(tmp_path, "lora.rank=4", "lora.arguments.lora_bias=true", "lora.merge=true"))
+
+
+def tags_seen(completions, completion_ids):
+    counts = [messages[-1]["content"].count("<a>") for messages in completions]
+    assert counts == [ids.count(259) for ids in completion_ids]
+    return counts
+
+
+@pytest.mark.slow
+def test_ppo_trains_new_tokens_with_lora_and_its_reward_sees_them(ranks, tmp_path):
+    prepare(tmp_path)
+    (tmp_path / "ppo.jsonl").write_text(json.dumps({"prompt": RECORDS[0]["prompt"]}))
+    keys = f"rl.reward_functions={__name__}:tags_seen", "rl.num_samples=128", "rl.max_new_tokens=16", "rl.temperature=9"
+    history = run(ranks, "ddp", recipe_of(tmp_path, TOKENS, "lora.rank=4", "train.max_steps=1", *keys, method="ppo"))
+    assert history[0]["reward"] > 0

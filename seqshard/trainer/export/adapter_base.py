@@ -71,7 +71,8 @@ def with_positions_of(trained: PreTrainedConfig, source: Path) -> PreTrainedConf
 def note_quantization(adapter: Path, trained: PreTrainedConfig, source: Path) -> None:
     """So that a recipe which trains the adapter on can load its base as this run did."""
     settings = getattr(trained, "quantization_config", None)
-    if settings is not None and not read_json(source / CONFIG_NAME).get("quantization_config"):
+    shipped = read_json(source / CONFIG_NAME).get("quantization_config") or {}
+    if settings is not None and not (shipped.get("load_in_4bit") or shipped.get("load_in_8bit")):
         write_json(adapter / BASE_QUANTIZATION, settings if isinstance(settings, dict) else settings.to_dict())
 
 

@@ -1,5 +1,6 @@
 """Save a model that was trained in fp32 in the dtypes of its source's weights."""
 
+import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,16 @@ from seqshard.notices import say_once
 from seqshard.trainer.export.extra_weights import FLOATS, float_weights, loaded_as
 from seqshard.trainer.export.source import read_json, write_json
 
+_CHUNK = 2**22
 
-def cast_as_source(state: dict[str, Tensor], model: PreTrainedModel, source: Path) -> torch.dtype | None:
-    """Replaces the entries of `model`'s state dict. Gives the dtype of most, or None if they stay as they are."""
+
+def cast_as_source(
+    state: dict[str, Tensor], model: PreTrainedModel, source: Path, compute_dtype: torch.dtype | None = None
+) -> torch.dtype | None:
+    """Replaces the entries of `model`'s state dict. Gives the dtype of most, or None if they stay as they are.
+
+    Under mixed precision the run has computed with each weight's nearest value in `compute_dtype`, so that is kept.
+    """
     theirs, sizes = float_weights(source), Counter[torch.dtype]()
     for name, weight in theirs.items():
         sizes[weight.dtype] += weight.numel() if name.endswith("weight") else 0  # and not a quantisation's scales
@@ -33,10 +41,29 @@ def cast_as_source(state: dict[str, Tensor], model: PreTrainedModel, source: Pat
     cast: dict[Any, Tensor] = {}
     for name, place in places.items():
         if place not in cast:
-            is_same = state[name].dtype == dtypes[name]
-            cast[place] = state[name] if is_same else state[name].detach().to("cpu", dtypes[name])
+            weight, dtype = state[name].detach(), dtypes[name]
+            is_nearest = dtype == compute_dtype
+            cast[place] = weight.to("cpu", dtype) if is_nearest else round_stochastically(weight, dtype, name)
         state[name] = cast[place]
     return usual
+
+
+def round_stochastically(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """To either neighbour, so that the mean is right. The same values and `name` give the same result.
+
+    A low rate moves most weights by less than half of bf16's spacing, and the nearest value is then the source's.
+    """
+    if dtype.itemsize >= weight.element_size():
+        return weight.to(dtype)
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    rounded = torch.empty(weight.shape, dtype=dtype, device="cpu")
+    for part, target in zip(weight.flatten().split(_CHUNK), rounded.view(-1).split(_CHUNK), strict=True):
+        nearest = (exact := part.cpu()).to(dtype)
+        error = exact - nearest
+        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+        draws = torch.rand(len(exact), generator=generator, device="cpu")
+        torch.where(draws < error / (other.to(exact) - nearest), other, nearest, out=target)
+    return rounded
 
 
 def write_dtype(folder: Path, dtype: torch.dtype | None) -> None:

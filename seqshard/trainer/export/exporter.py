@@ -143,7 +143,7 @@ class Exporter:
         if casts and source is not None and not hasattr(model, "peft_config"):
             state = self._trainer.model.state_dict() if state is None else state
             try:
-                dtype = cast_as_source(state, model, source)
+                dtype = cast_as_source(state, model, source, self._sharding.compute_dtype)
             except Exception as error:  # the source's files may have been damaged since
                 self._errors.append(error)
         with _cache_restored(model, self._use_cache):

@@ -21,7 +21,7 @@ from seqshard.patches.vision.grid import media_arguments
 from seqshard.rollout import generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.settings import OnlineSettings
-from seqshard.trainer.methods.shared import ExampleSource
+from seqshard.trainer.methods.shared import ExampleSource, RowExamples
 from seqshard.trainer.sharding.base import Batch
 
 
@@ -102,7 +102,12 @@ class Sampler:
     def _text(self, tokens: list[int], stopped: bool) -> str:
         """A tokenizer need not count the template's end of turn among its special tokens."""
         is_closed = stopped and tokens[-1] in self._turn_ends
-        return self._examples.tokenizer.decode(tokens[:-1] if is_closed else tokens, skip_special_tokens=True)
+        tokenizer, tokens = self._examples.tokenizer, tokens[:-1] if is_closed else tokens
+        if not isinstance(self._examples, RowExamples) or not self._examples.text_tokens:
+            return tokenizer.decode(tokens, skip_special_tokens=True)
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        hidden = special - set(self._examples.text_tokens)
+        return tokenizer.decode([token for token in tokens if token not in hidden])
 
     def _by_stop_tokens(self, prompts: list[Document]) -> list[tuple[list[int], list[int]]]:
         """Each rollout's stop tokens, and the places of its prompts. Every rank gets as many rollouts."""

@@ -3,7 +3,7 @@
 Their datasets hold records, in the formats of docs/data.md, which `processing_class` tokenizes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
@@ -72,6 +72,8 @@ class RowExamples:
 
     tokenizer: Any
     collate: Callable[[Sequence[Row]], Batch]
+    text_tokens: Collection[int] = ()
+    """Special tokens that a reward is to see in a response's text."""
     row = list
 
 

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from seqshard.patches.structure import is_classifier, transformers_model
+from seqshard.patches.structure import head_features, is_classifier, transformers_model
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"
@@ -29,7 +29,7 @@ def attach_value_head(model: nn.Module, saved: Path | None) -> None:
         return
     # Beside fp32 adapters on a bf16 model, a bf16 head would round its steps away.
     like = max(inner.parameters(), key=lambda weight: (weight.requires_grad, weight.element_size()))
-    width = inner.get_output_embeddings().in_features
+    width = head_features(inner)[0]
     state = {"weight": torch.zeros(1, width), "bias": torch.zeros(1)} if saved is None else _read(saved, width)
     head = ValueHead(width, 1, device="meta")
     head.load_state_dict({name: values.to(like.device, like.dtype) for name, values in state.items()}, assign=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from seqshard.trainer.export.dtypes import cast_as_source, write_dtype
+from seqshard.trainer.export.dtypes import cast_as_source, round_stochastically, write_dtype
 from seqshard.trainer.export.source import read_json
 from tests.support.models import auto_class, tiny
 
@@ -29,3 +29,14 @@ def test_renamed_weights_that_the_source_keeps_in_fp32_stay_so(tmp_path, model_t
     assert {name: one.dtype for name, one in saved.items()} == {name: one.dtype for name, one in stored.items()}
     assert config["dtype"] == config.get("text_config", config)["dtype"] == "bfloat16"
     assert model.dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stochastic_rounding_has_the_right_mean_and_keeps_what_needs_none(dtype):
+    spacing = torch.finfo(dtype).eps
+    values = torch.tensor([1 + spacing / 8, -1 - 0.7 * spacing, 2 - spacing / 4]).repeat(20_000, 1)
+    rounded = round_stochastically(values, dtype, "a")
+    torch.testing.assert_close(rounded.double().mean(0), values[0].double(), rtol=0, atol=spacing / 50)
+    assert ((rounded - values).abs() < spacing).all() and torch.equal(rounded, round_stochastically(values, dtype, "a"))
+    exact = torch.tensor([0, -0.5, 3, -torch.inf, torch.finfo(dtype).max])
+    assert torch.equal(round_stochastically(exact, dtype, "a"), exact.to(dtype))

@@ -214,7 +214,7 @@ def refusal(mesh, model, folder, environment=None, late_adapter=False, **options
     ("options", "message"),
     [
         ({"kind": OwnLoss}, "a compute_loss of your own"),
-        ({"optim": "lomo"}, "changes weights outside its step"),
+        ({"optim": "lomo"}, "changes the weights during backward"),
         ({"fp16": True}, "use bf16"),
         pytest.param({"late_adapter": True}, "apply PEFT before parallelize", marks=pytest.mark.extras),
     ],
