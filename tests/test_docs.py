@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments,
 
 import seqshard
 from seqshard.loss import PolicyObjective
-from seqshard.recipe.schema import load_recipe, recipe_keys
+from seqshard.recipe.schema import load_recipe, recipe_keys, train_arguments
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT, run
 from tests.support.launchers import launched
@@ -88,12 +88,14 @@ def test_the_migration_table_names_only_recipe_keys():
 
 
 def test_the_recipes_on_the_page_load(tmp_path):
-    recipe, overrides = blocks(ROOT / "docs/recipes.md", "yaml")
+    recipe, arguments, overrides = blocks(ROOT / "docs/recipes.md", "yaml")
     (tmp_path / "run.yaml").write_text(recipe)
     assert (ROOT / load_recipe(tmp_path / "run.yaml").data.train).exists()
     (tmp_path / "config.yaml").write_text(overrides)
     loaded = load_recipe(tmp_path / "config.yaml", ["model.name=model", "data.train=chats.jsonl", "output_dir=out"])
     assert "max_position_embeddings" in loaded.model.config
+    (tmp_path / "arguments.yaml").write_text(recipe + arguments)
+    assert train_arguments(load_recipe(tmp_path / "arguments.yaml"))["adam_beta2"] == 0.95
 
 
 def _readers_names(mesh, code):

@@ -162,13 +162,15 @@ def follow_the_hub(folder):
     assert start(prepare=stop_after_three) == "stopped"
     (first,) = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*")
     assert start(with_fingerprint("with-commit", f"{NAME}@{first.name}")) is None
+    by_revision = with_fingerprint("by-revision", f"{NAME}@{first.name}")
     without_commit = with_fingerprint("without-commit", f"{NAME}@None")
 
     other_weights(AutoModelForCausalLM.from_pretrained(first)).save_pretrained(folder / "model")
     for constants.HF_HUB_OFFLINE in (False, True):
         message = str(start())
         assert f"was {NAME}@{first.name}, and is now {NAME}@" in message and "@None" not in message, message
-    assert f"hf download {NAME} --revision {first.name}" in message
+    assert f"Set model.revision to {first.name}" in message
+    assert start(by_revision, f"model.revision={first.name}") is None
     assert start(f"model.name={first}") is None
     assert start(without_commit) is None
 

@@ -49,14 +49,15 @@ def train(mesh, name, kind, model, folder, **options):
         for name, module in model.named_modules():
             if name.endswith(("q_proj", "c_attn")):
                 module.register_forward_pre_hook(lambda *_: in_backward.append(torch._C._current_graph_task_id() >= 0))
-        before = rates_of(model.train())
+        modules = list(model.train().modules())  # training adds a frozen copy of the adapter
+        before = rates_of(model, modules)
         trainer.train()
         trainer.save_model()
-        return steps_of(trainer.state.log_history), any(in_backward), rates_of(model) == before
+        return steps_of(trainer.state.log_history), any(in_backward), rates_of(model, modules) == before
 
 
-def rates_of(model):
-    owners = [*model.modules(), model.config.get_text_config()]
+def rates_of(model, modules):
+    owners = [*modules, model.config.get_text_config()]
     return [
         {key: value for key, value in vars(one).items() if type(value) is float or key == "training"} for one in owners
     ]
