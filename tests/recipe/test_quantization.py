@@ -399,6 +399,7 @@ def test_a_missing_bitsandbytes_is_named_with_its_install_command(tmp_path, monk
 
 
 @needs_bitsandbytes
+@pytest.mark.slow
 def test_a_scripts_int8_layers_with_outlier_columns_are_refused(tmp_path):
     tiny().save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModelError, match=r"q_proj.*outlier columns.*llm_int8_threshold=0"):

@@ -37,6 +37,7 @@ def launcher(name, *flags, precision="no"):
         setattr(arguments, *flag.removeprefix("--").split("="))
     arguments.deepspeed_fields_from_accelerate_config = ""
     with patch.dict(os.environ):
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # a recipe that ran in this process has set it
         before = dict(os.environ)
         after = prepare_deepspeed_cmd_env(arguments)[1] if arguments.use_deepspeed else prepare_multi_gpu_env(arguments)
     return {key: value for key, value in after.items() if before.get(key) != value}
