@@ -190,5 +190,6 @@ def test_exactly_the_listed_methods_override_a_parents():
 
 
 @pytest.mark.parametrize(("parent", "caller"), [pair for pair in OVERRIDES if pair[1] is not USERS])
+@pytest.mark.slow
 def test_each_override_is_still_called_upstream(parent, caller):
     assert [name for name in names_of(OVERRIDES[parent, caller]) if not upstream.is_called(name, caller)] == []

@@ -249,7 +249,7 @@ def _partial_blocks(block: Sequence[int] | None) -> Iterator[None]:
     stock = Fp8Dequantize._dequantize_one
 
     def dequantize(operation: Any, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        for axis, step in enumerate(block if block and weight.dtype == torch.float8_e4m3fn else (), -2):
+        for axis, step in enumerate(block if block and weight.is_floating_point() else (), -2):
             if (size := weight.shape[axis]) % step and scales.ndim >= 2 and scales.shape[axis] == -(-size // step):
                 scales = scales.float() if scales.is_floating_point() else scales
                 scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)

@@ -89,6 +89,7 @@ def test_log_probs_entropy_and_their_gradients_are_exact(device, backend, entrop
 
 @both_backends
 @pytest.mark.parametrize("forbidden", [0, 5000])
+@pytest.mark.slow
 def test_a_vocabulary_of_several_tiles_with_forbidden_tokens_is_exact(device, backend, forbidden):
     leaves, targets = make_head(device, tokens=40, vocabulary=9001)
     leaves[2].detach()[:forbidden] = -torch.inf

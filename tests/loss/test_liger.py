@@ -12,6 +12,7 @@ pytestmark = pytest.mark.extras
 
 
 @pytest.mark.parametrize("options", TRANSFORMS, ids=str)
+@pytest.mark.slow
 def test_the_loss_and_its_gradients_are_exact(device, options):
     leaves, targets = make_head(device, tokens=5)
     loss = linear_cross_entropy(*leaves[:2], targets, bias=leaves[2], backend="liger", chunk_rows=3, **options)

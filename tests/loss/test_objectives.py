@@ -58,6 +58,7 @@ def fused(leaves, targets, objective, **options):
     ],
     ids=lambda settings: ",".join(map(str, settings.values())),
 )
+@pytest.mark.slow
 def test_the_policy_objective_and_its_metrics_are_exact(device, backend, settings):
     leaves, targets = make_head(device, tokens=20)
     transform = {"logit_scale": 1.9, "softcap": 3.0, "temperature": 1.4}
@@ -102,6 +103,7 @@ def test_a_function_of_ones_own_is_exact(device, backend, function):
         ("gspo", "nothing", 1),
     ],
 )
+@pytest.mark.slow
 def test_the_matmuls_are_as_few_as_designed_and_cover_only_target_rows(device, backend, kind, trains, matmuls):
     leaves, targets = make_head(device, tokens=20)
     tensors = make_rollout(leaves, targets)

@@ -38,6 +38,7 @@ def piece_of(tree, queries, window, device="cpu"):
 
 
 @pytest.mark.parametrize("kernel", ["auto", "blockwise"])
+@pytest.mark.slow
 def test_any_stretch_of_a_tree_attends_as_its_documents_do_alone(device, monkeypatch, kernel):
     monkeypatch.setattr(blockwise, "CPU_BLOCK", 7)
     monkeypatch.setattr(blockwise, "ACCELERATOR_BLOCK", 7)

@@ -36,6 +36,7 @@ def test_documents_stay_apart_at_a_shard_edge(ranks, boundary, exchange, backend
 @pytest.mark.exhaustive
 @both_backends
 @pytest.mark.parametrize("lengths", [[1, 1, 1, 5, 1, 1], [3, 24, 2], [31], [2], [3]], ids=str)
+@pytest.mark.slow
 def test_documents_may_be_one_token_span_three_ranks_or_leave_ranks_empty(ranks, lengths, backend):
     assert_matches_reference(ranks(sp=4), tiny("mistral"), make_documents(lengths, masked=0), backend=backend)
 
@@ -135,6 +136,7 @@ def accumulate(mesh, model, steps, count, backend):
 
 @both_backends
 @pytest.mark.parametrize("kind", [int, torch.tensor])
+@pytest.mark.slow
 def test_accumulated_steps_add_up_to_one_batch(ranks, kind, backend):
     model, documents = tiny(), make_documents([12, 3, 20, 7, 5])
     steps = [[documents[:2], documents[2:3]], [[], documents[3:]]]

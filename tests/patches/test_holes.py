@@ -42,6 +42,7 @@ def assert_matches_stock(ranks, model, batch, **options):
 
 @pytest.mark.parametrize("learns_holes", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt", "gemma2", "gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.slow
 def test_holes_keep_their_place_in_positions_windows_and_states(ranks, model_type, learns_holes):
     assert_matches_stock(ranks(sp=2), tiny(model_type), with_holes(learns_holes=learns_holes))
 

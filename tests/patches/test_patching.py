@@ -152,6 +152,7 @@ def generate_on_one_rank(mesh, model, use_cache):
 
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2", "gemma3"])
+@pytest.mark.slow
 def test_generate_is_stock_and_needs_no_other_rank(ranks, model_type, use_cache):
     ranks(sp=2).run(generate_on_one_rank, tiny(model_type), use_cache)
 

@@ -94,6 +94,7 @@ def test_the_cache_follows_content_tokenizer_template_and_settings(project):
 
 
 @pytest.mark.parametrize("pattern", ["*.arrow", "manifest.json"])
+@pytest.mark.slow
 def test_a_damaged_or_half_written_entry_is_rebuilt(project, pattern):
     expected = tokens(project.inputs().documents())
     (path,) = project.folder.glob(f"cache/*/*/{pattern}")

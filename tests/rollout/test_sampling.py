@@ -108,6 +108,7 @@ def _bad_on_the_last_rank(mesh, model, good, bad):
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
+@pytest.mark.slow
 def test_a_bad_argument_on_one_rank_raises_on_all(ranks, bad, message):
     for error in ranks(sp=2).run(_bad_on_the_last_rank, tiny(), {}, bad):
         assert error.startswith("BatchError") and message in error

@@ -140,6 +140,7 @@ def test_an_arrow_dataset_is_distributed_like_a_list(ranks, tmp_path):
     assert_same_run(results, model, one_process(model, [range(9)] * 2, 8))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_neither_repeats_nor_skips_samples(ranks, tmp_path):
     model = tiny()
     unbroken = ranks(2, 2).run(train, model, tmp_path, save_strategy="steps", save_steps=3)[0][1]
@@ -152,6 +153,7 @@ def evaluate(mesh, model, folder):
 
 
 @pytest.mark.parametrize(("sp", "dp"), [(2, 2), (1, 4), (3, 1)])
+@pytest.mark.slow
 def test_evaluation_counts_every_target_once(ranks, tmp_path, sp, dp):
     model = tiny()
     model.load_state_dict(one_process(model, IN_ORDER, 11)[1])  # so that it gets some tokens right
@@ -167,6 +169,7 @@ def evaluate_own_loss(mesh, model, folder):
     return make_trainer(mesh, model, folder, kind=OwnLoss).evaluate(SAMPLES)["eval_loss"]
 
 
+@pytest.mark.slow
 def test_a_loss_built_from_log_probs_trains_and_evaluates_exactly(ranks, tmp_path):
     model = tiny()
     assert_same_run(ranks(2, 2).run(train, model, tmp_path, kind=OwnLoss), model, one_process(model, SHUFFLED, 8))

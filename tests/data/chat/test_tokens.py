@@ -55,6 +55,7 @@ def learned(document):
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.slow
 def test_each_turn_follows_the_tokens_of_its_prompt_and_shared_ones_are_held_once(kind):
     tokenizer, rng = tokenizer_of(kind), random.Random(0)
 

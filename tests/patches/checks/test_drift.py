@@ -88,6 +88,7 @@ def test_a_single_weight_that_is_not_averaged_is_found_in_time(ranks):
 
 
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
+@pytest.mark.slow
 def test_ranks_that_average_their_gradients_go_on(ranks, wrap):
     assert ranks(2, 2).run(train, tiny(), wrap, rate=1e-2) == [None] * 4
 

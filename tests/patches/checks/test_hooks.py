@@ -290,6 +290,7 @@ def copied_twice(model):
         "backward",
     ],
 )
+@pytest.mark.slow
 def test_a_declared_hook_is_exact_also_in_a_copy(ranks, kind):
     expected = reference_step(with_declared_hook(kind), DOCUMENTS)
     with pytest.raises(AssertionError):

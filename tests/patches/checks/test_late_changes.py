@@ -164,6 +164,7 @@ def assert_refused(errors, message):
         ("a swapped score", "classifier"),
     ],
 )
+@pytest.mark.slow
 def test_a_change_after_the_first_call_is_refused(ranks, change, entry):
     model = classifier() if entry == "classifier" else tiny()
     assert_refused(ranks(sp=2).run(refusal_after_a_call, model, change, entry), MESSAGES[change])
