@@ -1,7 +1,7 @@
 """Build a recipe's trainer: one of those that a script would use, with the recipe's data, order and identity."""
 
 import sys
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -181,7 +181,7 @@ class _RecipeIdentity(RunIdentity):
 
     def order(self) -> dict[str, Any]:
         keys = {key: attrgetter(key)(self._recipe) for key in _FIXED_KEYS}
-        keys |= self._optional_keys() | self._inputs.settings()
+        keys |= self._optional_keys | self._inputs.settings()
         keys |= {_SOURCE: self._sources[0], ORDER: self._inputs.train_rows.order_version}
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
         if self._trainer.args.metric_for_best_model:  # whose values so far would not compare with later ones
@@ -189,6 +189,7 @@ class _RecipeIdentity(RunIdentity):
         keys |= {READING: self._inputs.reading_version}
         return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
 
+    @cached_property
     def _optional_keys(self) -> dict[str, Any]:
         recipe, given = self._recipe, train_arguments(self._recipe)
         keys = {key: attrgetter(key)(recipe) or None for key in _FIXED_IF_SET}
@@ -197,7 +198,7 @@ class _RecipeIdentity(RunIdentity):
         return keys | {f"train.arguments.{name}": given.get(name) for name in _FIXED_ARGUMENTS}
 
     def _difference(self, saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
-        return super()._difference(dict.fromkeys(self._optional_keys()) | saved, ours)
+        return super()._difference(dict.fromkeys(self._optional_keys) | saved, ours)
 
     def moot_order(self) -> set[str]:
         return set() if self._inputs.has_forks else {_PATHS}
