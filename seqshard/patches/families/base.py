@@ -115,6 +115,10 @@ class Family:
     mixers: tuple[type[Mixer], ...] = ()
     """The kinds that the forwards of `mixer_forward` run. If they mix tokens in another way, a rollout is refused."""
 
+    def __init_subclass__(cls) -> None:
+        """A hybrid runs the mixers of all its bases."""
+        cls.mixers = tuple(dict.fromkeys(kind for base in cls.__mro__ for kind in vars(base).get("mixers", ())))
+
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         """The forward to give this module, if it mixes tokens other than through the attention interface.
 

@@ -1,0 +1,1 @@
+"""A base family for each kind of layer that needs a forward of our own. A hybrid derives from several."""
