@@ -1,4 +1,4 @@
-"""Gated DeltaNet as a `Mixer`: a short convolution of the queries, keys and values, and then the delta rule."""
+"""Gated DeltaNet and KDA as `Mixer`s: a short convolution of the queries, keys and values, and then the delta rule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,6 +56,12 @@ class GatedDeltaNet(Mixer):
 
     def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "RecurrentCache":
         return RecurrentCache(starts, self.window)
+
+
+class KimiDeltaAttention(GatedDeltaNet):
+    """Its `log_decay` is [tokens, heads, key dim]."""
+
+    kind = "kimi_delta_attention"
 
 
 class RecurrentCache:
