@@ -10,6 +10,7 @@ from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Tensors
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.cache import CompressedCache
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
+from seqshard.mixers.sparse.selection import Selection as Selection
 from seqshard.parallel.layout import Layout
 
 
@@ -67,3 +68,30 @@ class CompressedAttention(Mixer):
     @property
     def header(self) -> dict[str, Any]:
         return super().header | ({"blocking": self.blocking._asdict()} if self.blocking else {})
+
+
+@dataclass(frozen=True)
+class IndexedAttention(Mixer):
+    """A query attends to all the tokens of the blocks that an indexer chooses for it."""
+
+    kind = "indexed_attention"
+    axes: ClassVar = {
+        "states": ("token", "kv_head", "channel"),
+        "index_keys": ("block", "index_dim"),
+        "pending": ("pending_token", "index_channel"),
+    }
+
+    window: None = None
+    rate: int = 1
+    """The tokens of a block."""
+    has_tail: bool = False
+    """Whether a query also attends to the tokens of its unfinished block."""
+    local_blocks: int = 0
+
+    @property
+    def extents(self) -> dict[str, Extent]:
+        return super().extents | {"pending_token": Extent(self.rate), "block": Extent(None, self.rate)}
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return super().header | {"rate": self.rate, "has_tail": self.has_tail, "local_blocks": self.local_blocks}
