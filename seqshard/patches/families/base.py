@@ -65,6 +65,10 @@ class Family:
         """This module's sliding window, if the model puts it in a mask and does not tell the attention function."""
         return None
 
+    def mask_chunk(self, attention: Any) -> int | None:
+        """The size of this module's chunks, if a token attends only within its own. A document's start opens one."""
+        return None
+
     def layers_share_keys(self, config: Any) -> bool:
         """Whether a layer uses an earlier one's keys and values."""
         return False
@@ -126,6 +130,10 @@ class Family:
         """
         return None
 
+    def module_forward(self, module: nn.Module) -> Callable[..., Any] | None:
+        """The forward to give any other module whose stock one does not suit a shard. It also serves stock calls."""
+        return None
+
     def decoder_arguments(self) -> dict[str, Any]:
         """Further keyword arguments of the decoder on a shard."""
         return {}
@@ -145,6 +153,14 @@ class Family:
         """How many layers read something that only the first stage has, from the full model's `config`."""
         return 0
 
+    def layer_output(self, state: Tensor) -> Any:
+        """What the decoder expects of a layer that gives this state, if that is a tuple."""
+        return state
+
+    def may_start_stage(self, config: Any, layer: int) -> bool:
+        """Whether the layers from this one on need nothing of the earlier ones but the state."""
+        return True
+
     def split_obstacle(self, config: Any) -> str | None:
         """Why the layers cannot be split into stages, if they cannot."""
         return None
@@ -155,6 +171,10 @@ class Family:
 
     def is_router(self, module: nn.Module) -> bool:
         return self.router is not None and type(module).__name__.endswith(self.router)
+
+    def routing(self, router: Any, result: Any) -> Any:
+        """What a router has returned, as its logits, the chosen experts' weights, and those experts."""
+        return result
 
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""
