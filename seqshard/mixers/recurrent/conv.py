@@ -1,6 +1,8 @@
 """A short depthwise causal convolution, within each document, across shard edges and through forks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -12,6 +14,8 @@ from seqshard.mixers.recurrent.fla import fla_convolution, runs_fla
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.precision import accumulator_dtype
+
+Activation = Literal["silu"] | None
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class ShortConvolution(Mixer):
     axes: ClassVar = {"convolution": ("token", "channel")}
     is_recurrent = True
     window: int
-    activation: Literal["silu"] | None
+    activation: Activation
     dilation: int = 1
 
     def plan(self, layout: Layout) -> Halo:
@@ -36,7 +40,8 @@ class ShortConvolution(Mixer):
         extended, pieces = halo.extend(states), halo.pieces_with_halo
         if self.dilation == 1 and runs_fla(states):
             return halo.own(fla_convolution(extended, weight, pieces, bias, self.activation))
-        return self.activate(halo.own(_torch_convolution(extended, weight, bias, self.dilation, pieces)))
+        kernel = partial(_along_tokens, weight=weight, bias=bias, dilation=self.dilation)
+        return self.activate(halo.own(slide_within(pieces, extended, self.window - 1, kernel)))
 
     def prefill(
         self, halo: Halo, route: RouteOf, states: Tensor, weight: Tensor, bias: Tensor | None = None
@@ -51,11 +56,11 @@ class ShortConvolution(Mixer):
         return F.silu(states) if self.activation == "silu" else states
 
 
-class ConvolutionCache:
-    """Each row's latest inputs. A row feeds one token in a step, and has its own copy."""
+class WindowCache:
+    """Each row's latest inputs, as the state `name`. A row feeds one token in a step, and has its own copy."""
 
-    def __init__(self, mixer: ShortConvolution, starts: list[Tensors | None]) -> None:
-        self._mixer, self._starts = mixer, starts
+    def __init__(self, name: str, window: int, starts: list[Tensors | None]) -> None:
+        self._name, self._window, self._starts = name, window, starts
         self._inputs: Tensor
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
@@ -63,16 +68,27 @@ class ConvolutionCache:
 
     def state(self, fed: int) -> Tensors:
         inputs = self._inputs[0]
-        return {"convolution": inputs[len(inputs) - tokens_kept(fed, self._mixer.window) :]}
+        return {self._name: inputs[len(inputs) - tokens_kept(fed, self._window) :]}
+
+    def slide(self, latest: Tensor) -> Tensor:
+        """[rows, ...] -> [rows, window, ...], with zeros before a document's start."""
+        if self._starts:
+            self._inputs = stack_starts(self._starts, self._name, latest, self._window - 1, *latest.shape[1:])
+            self._starts = []
+        inputs = torch.cat([self._inputs, latest[:, None]], 1)
+        self._inputs = inputs[:, 1:]
+        return inputs
+
+
+class ConvolutionCache(WindowCache):
+    def __init__(self, mixer: ShortConvolution, starts: list[Tensors | None]) -> None:
+        super().__init__("convolution", mixer.window, starts)
+        self._mixer = mixer
 
     def decode(self, step: Step, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._starts:
-            self._inputs = stack_starts(self._starts, "convolution", states, self._mixer.window - 1, states.shape[1])
-            self._starts = []
-        inputs = torch.cat([self._inputs, states[:, None]], 1)
-        self._inputs = inputs[:, 1:]
+        taps = self.slide(states)[:, :: self._mixer.dilation]
         with torch.autocast(states.device.type, enabled=False):
-            sums = (inputs[:, :: self._mixer.dilation].to(accumulator_dtype(states.dtype)) * weight.T).sum(1)
+            sums = (taps.to(accumulator_dtype(states.dtype)) * weight.T).sum(1)
             return self._mixer.activate((sums if bias is None else sums + bias).to(states.dtype))
 
 
@@ -80,15 +96,14 @@ def silu_convolution(states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
     return ShortConvolution(weight.shape[1], "silu").forward(halo, states, weight)
 
 
-def _torch_convolution(states: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, pieces: Spans) -> Tensor:
-    """Zeros before each piece keep it from reading the one before."""
-    reach, count = (weight.shape[1] - 1) * dilation, len(pieces.lengths)
-    if count == 1:
-        return _along_tokens(F.pad(states, (0, 0, reach, 0)), weight, bias, dilation)
+def slide_within(pieces: Spans, states: Tensor, reach: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function` gives a row for each run of `reach` + 1 rows. Zeros before each piece keep the one before out."""
+    if (count := len(pieces.lengths)) == 1:
+        return function(F.pad(states, (0, 0, reach, 0)))
     index = torch.arange(len(states), device=states.device)
     places = index + reach * torch.bucketize(index, pieces.offsets.long(), right=True)
     spread = states.new_zeros(len(states) + reach * count, states.shape[1]).index_put((places,), states)
-    return _along_tokens(spread, weight, bias, dilation).index_select(0, places - reach)
+    return function(spread).index_select(0, places - reach)
 
 
 def _along_tokens(states: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
