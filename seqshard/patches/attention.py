@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.mixers.attention.chunked import ChunkedAttention
 from seqshard.mixers.attention.holes import hide_holes
 from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
@@ -42,11 +43,13 @@ class AttentionConfig:
 
 def mixer_arguments(mixing: Mixing) -> dict[str, Any]:
     """What the decoder must be given for its token mixers to run on a shard."""
+    # transformers takes a 4-D mask as ready-made, so an empty one keeps it from building any.
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=mixing.layout.device)
+    vars(mask)[MIXING_ARGUMENT] = mixing  # for the layers that do not hand their keyword arguments on
     return {
         # A keyword argument is still there when checkpointing recomputes a layer; a context variable is not.
         MIXING_ARGUMENT: mixing,
-        # transformers takes a 4-D mask as ready-made, so an empty one keeps it from building any.
-        "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=mixing.layout.device),
+        "attention_mask": mask,
         "use_cache": False,
     }
 
@@ -68,6 +71,7 @@ def sharded_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, local tokens, dim] -> [1, local tokens, heads, dim]."""
+    seqshard_mixing = seqshard_mixing or getattr(attention_mask, MIXING_ARGUMENT, None)
     if seqshard_mixing is None:
         raise UnsupportedModelError(
             f"{type(module).__name__} was not given the batch's layout, so it cannot see the other shards. "
@@ -98,7 +102,9 @@ def sharded_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if holes is not None:
         query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
-    return seqshard_mixing.mix(Attention(scoring.window), query, key, value, scoring).contiguous()[None], None
+    chunk = module.config.patch.family.mask_chunk(module)
+    mixer = ChunkedAttention(chunk) if chunk else Attention(scoring.window)
+    return seqshard_mixing.mix(mixer, query, key, value, scoring).contiguous()[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, sharded_attention)
