@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 5e-5
-DELTA_NET_TOLERANCE = 5e-4
+RECURRENT_TOLERANCE = 5e-4
 
 
 def stock_inputs(model, document):
@@ -122,7 +122,8 @@ def assert_same_gradients(actual, expected):
     expected = {name: gradient for name, gradient in expected.items() if name not in frozen}
     assert actual.keys() == expected.keys()
     largest = max(gradient.norm() for gradient in expected.values())
-    tolerance = DELTA_NET_TOLERANCE if any("linear_attn" in name for name in expected) else GRADIENT_TOLERANCE
+    is_recurrent = any("linear_attn" in name or name.endswith("A_log") for name in expected)
+    tolerance = RECURRENT_TOLERANCE if is_recurrent else GRADIENT_TOLERANCE
     for name, gradient in expected.items():
         # Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
         if gradient.norm() <= 1e-6 * largest:

@@ -1,10 +1,11 @@
-"""Choose the compressed keys that each query attends to, by the scores of a small indexer."""
+"""Choose the blocks that each query attends to, by the scores of a small indexer. A block may be one token."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from seqshard.mixers.sparse.fused import fused_kernels
 from seqshard.mixers.sparse.tiles import Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 
@@ -23,17 +24,21 @@ class Index:
     """[tokens, heads]."""
     budget: int
     """How many blocks a query keeps."""
+    rectified: bool = True
+    """Whether each head's score passes a ReLU before the weighted sum."""
 
 
-def index_scores(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+def index_scores(queries: Tensor, weights: Tensor, keys: Tensor, rectified: bool = True) -> Tensor:
     """[batch, queries, heads, dim], [batch, queries, heads] and [batch, keys, dim] -> [batch, queries, keys]."""
     limit = CPU_SCORES if keys.device.type == "cpu" else ACCELERATOR_SCORES
     flat = as_operand(queries).flatten(1, 2)
     factors = weights.flatten(0, 1)[:, None].to(accumulator_dtype(keys.dtype))
-    parts = [
-        torch.bmm(factors, wide_matmul(flat, part.mT).relu_().view(len(factors), weights.shape[2], part.shape[1]))
-        for part in keys.split(max(limit // weights.numel(), 1), 1)
-    ]
+
+    def summed(part: Tensor) -> Tensor:
+        scores = wide_matmul(flat, part.mT).view(len(factors), weights.shape[2], part.shape[1])
+        return torch.bmm(factors, scores.relu_() if rectified else scores)
+
+    parts = [summed(part) for part in keys.split(max(limit // weights.numel(), 1), 1)]
     return torch.cat(parts, 2).view(*weights.shape[:2], keys.shape[1])
 
 
@@ -45,15 +50,27 @@ def best_blocks(scores: Tensor, mask: Tensor, budget: int) -> Tensor:
 
 @torch.no_grad()
 def choose_blocks(index: Index, keys: Tensor, visibility: Visibility) -> Tensor | None:
-    """[local tokens, budget], set only for the tiles in which a query sees more than that. None if there is none."""
-    tiles = [tile for tile in visibility.tiles if tile.most_blocks > index.budget]
-    if not tiles:
+    """[blocks, members, dim] -> int32 [queries, budget], with -1 for no block. None if no query sees more than that.
+
+    A block scores as its best member does.
+    """
+    if visibility.most_blocks <= index.budget:
         return None
-    chosen = keys.new_zeros(len(index.queries), index.budget, dtype=torch.int32)
+    if kernels := fused_kernels("triton_indexer", index.queries[:0].to(keys.dtype), keys):
+        scorers = index.queries.to(keys.dtype), index.weights
+        return kernels.choose_blocks(*scorers, keys, visibility.blocks, index.budget, index.rectified)
+    chosen = keys.new_full((len(index.queries), index.budget), -1, dtype=torch.int32)
     keys = as_operand(keys).contiguous()
     with torch.autocast(keys.device.type, enabled=False):
-        for tile in tiles:
-            seen, places = tile.blocks.of(keys)[None], visibility.places(tile.blocks)
-            scores = index_scores(index.queries[None, tile.queries], index.weights[None, tile.queries], seen)
-            chosen[tile.queries] = places[best_blocks(scores[0], visibility.block_mask(tile, places), index.budget)]
+        for tile in visibility.tiles:
+            blocks = visibility.indices(tile.blocks)
+            mask = visibility.blocks.mask(tile.queries, blocks)
+            if tile.most_blocks > index.budget:
+                queries, weights = index.queries[None, tile.queries], index.weights[None, tile.queries]
+                scores = index_scores(queries, weights, tile.blocks.of(keys).flatten(0, 1)[None], index.rectified)[0]
+                scores = scores.unflatten(1, (len(blocks), -1)).amax(2) if keys.shape[1] > 1 else scores
+            else:
+                scores = torch.zeros_like(mask, dtype=torch.float32)
+            best = best_blocks(scores, mask, min(index.budget, len(blocks)))
+            chosen[tile.queries, : best.shape[1]] = blocks[best].masked_fill_(mask.gather(1, best), -1)
     return chosen

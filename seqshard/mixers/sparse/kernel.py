@@ -1,8 +1,11 @@
-"""Attention over a window of tokens and over compressed blocks, where all heads share keys that are also the values.
+"""A rank's sparse attention: each query over its window of tokens, and over the keys of its chosen blocks.
 
-One tile of queries is scored at a time. Only the inputs are saved, and backward scores each tile again.
+A row of `tokens` [tokens, KV heads, width] or of `blocks` [blocks, keys of each, KV heads, width] holds a key and its
+value, which may overlap. In plain torch, one tile of queries is scored at a time, and backward scores it again.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,133 +13,258 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.sparse.fused import fused_kernels
 from seqshard.mixers.sparse.tiles import Runs, Tile, Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
 from seqshard.parallel.rng import draw_seed, dropout_factors
 
-# Up to this many times the chosen blocks, scoring all and masking costs less than a copy of each query's own.
-MASKED_UP_TO = 2
-_ALIGNMENT = 8
+# Scoring all of a tile's blocks and masking costs less than a copy of each query's own, up to this many times the
+# chosen ones, and so many more divided by the heads that share the copy.
+MASKED_UP_TO, _COPY_IN_HEADS = 2, 32
+# The most numbers in such copies at a time.
+CPU_GATHERED = 2**21
+ACCELERATOR_GATHERED = 2**28
 
 
-def shared_key_attention(
-    query: Tensor, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, visibility: Visibility, scoring: Scoring
+@dataclass(frozen=True, eq=False)
+class Call:
+    visibility: Visibility
+    chosen: Tensor | None
+    """As `choose_blocks` gives it. With None, a query attends to all the blocks that it sees."""
+    scoring: Scoring
+    values: slice
+    """A row's value. Its key is as many of its first channels as a query has."""
+    seed: int = 0
+    """Of the dropout."""
+
+
+def sparse_attention(
+    query: Tensor,
+    tokens: Tensor,
+    blocks: Tensor,
+    chosen: Tensor | None,
+    visibility: Visibility,
+    scoring: Scoring,
+    values: slice,
 ) -> Tensor:
-    """[local tokens, heads, dim] -> the same. The keys are [tokens or blocks, dim]; `chosen` is `choose_blocks`'s."""
-    return _SharedKeys.apply(query, tokens, blocks, scoring.sinks, chosen, visibility, scoring)
+    """[queries, heads, key dim] -> [queries, heads, value dim]."""
+    call = Call(visibility, chosen, scoring, values, draw_seed() if scoring.dropout else 0)
+    return _SparseAttention.apply(call, query, tokens, blocks, scoring.sinks)
 
 
-class _Keys:
-    """One tile's keys, in parts: [1, keys, dim] that its queries share, and perhaps [queries, keys, dim] of their own.
-
-    The shared part ends with keys of zeros. They align the matmuls, and the last is the sink, which has no value.
-    """
-
-    def __init__(
-        self, tokens: Tensor, blocks: Tensor, chosen: Tensor | None, visibility: Visibility, tile: Tile
-    ) -> None:
-        self._visibility, self._window, self._blocks = visibility, tile.window, tile.blocks
-        self._gathered = None
-        chosen = chosen[tile.queries] if chosen is not None and tile.most_blocks > chosen.shape[1] else None
-        masks, own = [visibility.token_mask(tile)], []
-        if chosen is not None and tile.blocks.size > MASKED_UP_TO * chosen.shape[1]:
-            self._blocks, self._gathered = Runs.between(0, 0), chosen.flatten()
-            own = [
-                (blocks.index_select(0, self._gathered).unflatten(0, chosen.shape), visibility.block_mask(tile, chosen))
-            ]
-        elif tile.blocks.size:
-            masks.append(visibility.block_mask(tile, places := visibility.places(tile.blocks)))
-            if chosen is not None:
-                masks[1] |= torch.ones_like(masks[1]).scatter_(1, torch.searchsorted(places, chosen), False)
-
-        shared = [*self._window.parts(tokens), *self._blocks.parts(blocks)]
-        zeros = _ALIGNMENT - sum(map(len, shared)) % _ALIGNMENT
-        shared.append(tokens.new_zeros(zeros, tokens.shape[1]))
-        masks.append(masks[0].new_ones(len(masks[0]), zeros))
-        self._parts, self._masks = zip(*own, (torch.cat(shared)[None], torch.cat(masks, 1)), strict=True)
-        self._widths = [part.shape[1] for part in self._parts]
-
-    def dot(self, states: Tensor) -> Tensor:
-        """[queries, heads, dim] -> [queries, heads, keys]."""
-        scores = [_times(states, part.mT) for part in self._parts]
-        return torch.cat(scores, 2) if len(scores) > 1 else scores[0]
-
-    def softmax(self, query: Tensor, sinks: Tensor, scale: float) -> Tensor:
-        scores = self.dot(query)
-        bias = torch.where(torch.cat(self._masks, 1)[:, None], -torch.inf, 0.0)
-        torch.add(bias, scores, alpha=scale, out=scores)
-        scores[..., -1] = sinks
-        return scores.softmax(2)
-
-    def weigh(self, weights: Tensor) -> Tensor:
-        """[queries, heads, keys] -> [queries, heads, dim]."""
-        first, *rest = map(_times, weights.split(self._widths, 2), self._parts)
-        return first.add_(rest[0]) if rest else first
-
-    def add_gradients(self, weights: Tensor, states: Tensor, tokens: Tensor, blocks: Tensor) -> None:
-        """Add `weights`ᵀ · `states` to these gradients. They are [queries, any, keys] and [queries, any, dim]."""
-        *own, shared = weights.split(self._widths, 2)
-        if self._gathered is not None:
-            blocks.index_add_(0, self._gathered, wide_matmul(own[0].mT, states).flatten(0, 1))
-        gradient = wide_matmul(shared.flatten(0, 1).T[None], states.flatten(0, 1)[None])[0]
-        for keys, target in ((self._window, tokens), (self._blocks, blocks)):
-            part, gradient = gradient[: keys.size], gradient[keys.size :]
-            if len(keys.slices) > 1:
-                target.index_add_(0, self._visibility.places(keys), part)
-            else:
-                keys.of(target).add_(part)
-
-
-def _times(states: Tensor, part: Tensor) -> Tensor:
-    """[queries, heads, n] by [1 or queries, n, m]."""
-    return wide_matmul(states.reshape(len(part), -1, states.shape[2]), part).view(*states.shape[:2], -1)
-
-
-class _SharedKeys(torch.autograd.Function):
+class _SparseAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        tokens: Tensor,
-        blocks: Tensor,
-        sinks: Tensor,
-        chosen: Tensor | None,
-        visibility: Visibility,
-        scoring: Scoring,
-    ) -> Tensor:
-        seed = draw_seed() if scoring.dropout else 0
-        generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
-        ctx.save_for_backward(query, tokens, blocks, sinks, chosen)
-        ctx.settings = (visibility, scoring, seed)
-        output, tokens, blocks = torch.empty_like(query), as_operand(tokens), as_operand(blocks)
-        with torch.autocast(query.device.type, enabled=False):
-            for tile in visibility.tiles:
-                keys = _Keys(tokens, blocks, chosen, visibility, tile)
-                weights = keys.softmax(as_operand(query[tile.queries]), sinks, scoring.scale)
-                if generator is not None:
-                    weights *= dropout_factors(weights, scoring.dropout, generator)
-                output[tile.queries] = keys.weigh(weights)
+    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensor:
+        output, log_sum_exp = attention_forward(call, *inputs)
+        ctx.save_for_backward(call.chosen, *inputs, output, log_sum_exp)
+        ctx.settings = call.visibility, call.scoring, call.values, call.seed
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, tokens, blocks, sinks, chosen = ctx.saved_tensors
-        visibility, scoring, seed = ctx.settings
-        generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
-        query_gradient, dtype = torch.empty_like(query), accumulator_dtype(query.dtype)
-        *key_gradients, sink_gradient = (part.new_zeros(part.shape, dtype=dtype) for part in (tokens, blocks, sinks))
-        tokens, blocks = as_operand(tokens), as_operand(blocks)
-        with torch.autocast(query.device.type, enabled=False):
-            for tile in visibility.tiles:
-                keys = _Keys(tokens, blocks, chosen, visibility, tile)
-                queries, upstream = as_operand(query[tile.queries]), as_operand(output_gradient[tile.queries])
-                weights = keys.softmax(queries, sinks, scoring.scale)
-                kept = weights if generator is None else weights * dropout_factors(weights, scoring.dropout, generator)
-                gradient = keys.dot(upstream).mul_(kept)
-                gradient.addcmul_(weights, gradient.sum(2, keepdim=True), value=-1)
-                sink_gradient += gradient[..., -1].sum(0)
-                query_gradient[tile.queries] = keys.weigh(gradient.mul_(scoring.scale))
-                # A key's gradients as a key and as a value come from one matmul, and so are scattered once.
-                keys.add_gradients(torch.cat([gradient, kept], 1), torch.cat([queries, upstream], 1), *key_gradients)
-        return query_gradient, *key_gradients, sink_gradient, None, None, None
+        (visibility, *settings), (chosen, *saved) = ctx.settings, ctx.saved_tensors
+        return None, *attention_backward(Call(visibility, chosen, *settings), *saved, output_gradient)
+
+
+def attention_forward(
+    call: Call, query: Tensor, tokens: Tensor, blocks: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output, which is 0 for a query that sees nothing, and the log-sum-exp [queries, heads]."""
+    if kernels := _fused_kernels(call, query, tokens, blocks):
+        return kernels.forward(query, tokens, blocks, sinks, *_fused_arguments(call))
+    groups, dtype, drop = tokens.shape[1], accumulator_dtype(query.dtype), _Dropout(call, query.device)
+    output = query.new_empty(*query.shape[:2], tokens[:0, :, call.values].shape[2])
+    log_sum_exp = query.new_empty(*query.shape[:2], 1, dtype=dtype)
+    lowest = torch.finfo(dtype).min
+    sink = log_sum_exp.new_full((1,), -torch.inf) if sinks is None else sinks.to(dtype).view(groups, 1, -1, 1)
+    with torch.autocast(query.device.type, enabled=False):
+        for rows, parts in _Keys(call, query, tokens, blocks):
+            queries = _by_group(query[rows], groups)
+            scores = [part.scores(queries) for part in parts]
+            top = sink.clamp_min(lowest).expand(*queries.shape[:3], 1)
+            for own in scores:
+                top = torch.maximum(top, own.amax(3, keepdim=True))
+            total, weighted = (sink - top).exp_(), top.new_zeros(*top.shape[:3], output.shape[2])
+            for part, own in zip(parts, scores, strict=True):
+                total += own.sub_(top).exp_().sum(3, keepdim=True)
+                weighted += _times(drop(own), part.rows[..., call.values])
+            total.clamp_min_(1)  # which it reaches, unless the query sees nothing
+            output[rows], log_sum_exp[rows] = _by_token(weighted.div_(total)), _by_token(total.log_().add_(top))
+    return output, log_sum_exp.squeeze(2)
+
+
+def attention_backward(
+    call: Call,
+    query: Tensor,
+    tokens: Tensor,
+    blocks: Tensor,
+    sinks: Tensor | None,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    output_gradient: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of the query, and in at least fp32 those of the tokens, the blocks and the sinks."""
+    if kernels := _fused_kernels(call, query, tokens, blocks):
+        arguments = *_fused_arguments(call), output, log_sum_exp, output_gradient
+        return kernels.backward(query, tokens, blocks, sinks, *arguments)
+    groups, dtype, drop = tokens.shape[1], log_sum_exp.dtype, _Dropout(call, query.device)
+    keys, query_gradient = _Keys(call, query, tokens, blocks), torch.empty_like(query)
+    gradients = [states.new_zeros(states.shape, dtype=dtype) for states in keys.states]
+    means = torch.empty_like(log_sum_exp)
+    with torch.autocast(query.device.type, enabled=False):
+        for rows, parts in keys:
+            # Of the gradients of a query's weights, under those weights.
+            means[rows] = (output[rows].to(dtype) * output_gradient[rows]).sum(2)
+            queries, upstream = (_by_group(states[rows], groups) for states in (query, output_gradient))
+            mean, normaliser = (_by_group(numbers[rows, :, None], groups) for numbers in (means, log_sum_exp))
+            total = mean.new_zeros(queries.shape)
+            for part in parts:
+                weights = part.scores(queries).sub_(normaliser).exp_()
+                kept = drop(weights)
+                gradient = _times(upstream, part.rows[..., call.values].mT).mul_(kept)
+                gradient.addcmul_(weights, mean, value=-1)
+                total += _times(gradient, part.rows[..., : query.shape[2]])
+                part.add_gradients(gradient, queries * call.scoring.scale, kept, upstream, gradients[part.kind])
+            query_gradient[rows] = _by_token(total.mul_(call.scoring.scale))
+        sink_gradient = None if sinks is None else -((sinks.to(dtype) - log_sum_exp).exp() * means).sum(0)
+    of_tokens, of_blocks = (gradient.permute(1, 2, 0, 3) for gradient in gradients)
+    return query_gradient, of_tokens.squeeze(1), of_blocks, sink_gradient
+
+
+def _fused_kernels(call: Call, query: Tensor, tokens: Tensor, blocks: Tensor) -> Any:
+    obstacle = "they have no dropout" if call.scoring.dropout else None
+    return fused_kernels("triton_attention", query, tokens, blocks, call.values, obstacle=obstacle)
+
+
+def _fused_arguments(call: Call) -> tuple[Any, ...]:
+    return call.chosen, call.visibility.tokens, call.visibility.blocks, call.scoring.scale, call.values
+
+
+class _Dropout:
+    """Backward draws the same factors, in the same order."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self._rate = call.scoring.dropout
+        self._generator = torch.Generator(device).manual_seed(call.seed) if self._rate else None
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        return weights * dropout_factors(weights, self._rate, self._generator) if self._rate else weights
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """Keys that a tile's queries share. Their states are [KV heads, queries, heads of each, dim]."""
+
+    call: Call
+    kind: int
+    """0 for tokens, and 1 for blocks."""
+    rows: Tensor
+    """[KV heads, keys, width]."""
+    mask: Tensor
+    """[queries, tokens or blocks]."""
+    source: Any
+    """Their `Runs`."""
+
+    def scores(self, queries: Tensor) -> Tensor:
+        scores = _times(queries, self.rows[..., : queries.shape[3]].mT)
+        bias = torch.where(self.mask, -torch.inf, 0.0).to(scores.dtype)
+        if (size := scores.shape[3] // bias.shape[1]) > 1:
+            bias = bias.repeat_interleave(size, 1)
+        return torch.add(bias[:, None], scores, alpha=self.call.scoring.scale, out=scores)
+
+    def add_gradients(self, of_scores: Tensor, queries: Tensor, weights: Tensor, upstream: Tensor, to: Tensor) -> None:
+        for left, right, channels in (
+            (of_scores, queries, slice(queries.shape[3])),
+            (weights, upstream, self.call.values),
+        ):
+            gradient = wide_matmul(left.flatten(1, 2).mT, right.flatten(1, 2)).unflatten(1, (self.source.size, -1))
+            if len(self.source.slices) > 1:
+                to[..., channels].index_add_(1, self.call.visibility.indices(self.source), gradient)
+            else:
+                self.source.of(to, 1)[..., channels].add_(gradient)
+
+
+class _Gathered(_Part):
+    """Each query's own copy: `rows` are [KV heads × queries, keys, width], and `source` has their places."""
+
+    def add_gradients(self, of_scores: Tensor, queries: Tensor, weights: Tensor, upstream: Tensor, to: Tensor) -> None:
+        """A row's gradients as a key and as a value come from one matmul, and so are scattered once."""
+        heads = queries.shape[2]
+        right = queries.new_zeros(*queries.shape[:2], 2 * heads, to.shape[3])
+        right[:, :, :heads, : queries.shape[3]], right[:, :, heads:, self.call.values] = queries, upstream
+        gradient = wide_matmul(torch.cat([of_scores, weights], 2).flatten(0, 1).mT, right.flatten(0, 1))
+        to.flatten(0, 1).index_add_(0, self.source, gradient.view(-1, *to.shape[2:]))
+
+
+class _Keys:
+    """Yields the rows of some queries, and their keys in parts."""
+
+    def __init__(self, call: Call, query: Tensor, tokens: Tensor, blocks: Tensor) -> None:
+        self._call, self._heads = call, query.shape[1] // tokens.shape[1]
+        self.states = [as_operand(rows.permute(2, 0, 1, 3)).contiguous() for rows in (tokens[:, None], blocks)]
+        """Each is [KV heads, tokens or blocks, keys of each, width]."""
+
+    def __iter__(self) -> Iterator[tuple[slice, list[_Part]]]:
+        for tile in self._call.visibility.tiles:
+            chosen = self._call.chosen
+            if chosen is None or tile.most_blocks <= chosen.shape[1]:
+                yield (
+                    tile.queries,
+                    self._shared(0, tile.queries, tile.window) + self._shared(1, tile.queries, tile.blocks),
+                )
+            elif tile.blocks.size <= (MASKED_UP_TO + _COPY_IN_HEADS / self._heads) * chosen.shape[1]:
+                blocks = self._shared(1, tile.queries, tile.blocks, chosen[tile.queries])
+                yield tile.queries, self._shared(0, tile.queries, tile.window) + blocks
+            else:
+                for rows in self._groups(tile, chosen.shape[1]):
+                    yield rows, [*self._shared(0, rows, tile.window), self._gathered(chosen[rows])]
+
+    def _groups(self, tile: Tile, budget: int) -> list[slice]:
+        blocks, (start, stop) = self.states[1], (tile.queries.start, tile.queries.stop)
+        limit = CPU_GATHERED if blocks.device.type == "cpu" else ACCELERATOR_GATHERED
+        size = max(limit // (budget * blocks[:, 0].numel()), 1)
+        return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+    def _shared(self, kind: int, queries: slice, keys: Runs, chosen: Tensor | None = None) -> list[_Part]:
+        if not keys.size:
+            return []
+        visibility = self._call.visibility
+        indices = visibility.indices(keys)
+        if chosen is None:
+            mask = (visibility.tokens, visibility.blocks)[kind].mask(queries, indices)
+        else:  # the first column takes the -1s
+            is_one_run = len(keys.slices) == 1
+            columns = (
+                chosen - (keys.slices[0].start - 1) if is_one_run else torch.searchsorted(indices, chosen, right=True)
+            )
+            mask = chosen.new_ones(len(chosen), keys.size + 1, dtype=torch.bool)
+            mask = mask.scatter_(1, columns.clamp_min(0).long(), False)[:, 1:]
+        return [_Part(self._call, kind, keys.of(self.states[kind], 1).flatten(1, 2), mask, keys)]
+
+    def _gathered(self, chosen: Tensor) -> _Part:
+        groups, count, _, width = (blocks := self.states[1]).shape
+        firsts = torch.arange(0, groups * count, count, device=chosen.device)
+        places = (firsts[:, None] + chosen.clamp_min(0).flatten()).flatten()
+        rows = blocks.flatten(0, 1).index_select(0, places).view(groups * len(chosen), -1, width)
+        return _Gathered(self._call, 1, rows, chosen < 0, places)
+
+
+def _by_group(states: Tensor, groups: int) -> Tensor:
+    """[queries, heads, dim] -> [KV heads, queries, heads of each, dim]."""
+    return as_operand(states.unflatten(1, (groups, -1)).transpose(0, 1)).contiguous()
+
+
+def _by_token(states: Tensor) -> Tensor:
+    return states.transpose(0, 1).flatten(1, 2)
+
+
+def _times(states: Tensor, rows: Tensor) -> Tensor:
+    """[KV heads, queries, heads of each, n] by [KV heads or KV heads × queries, n, m]."""
+    return wide_matmul(states.reshape(len(rows), -1, states.shape[3]), rows).view(*states.shape[:3], -1)
+
+
+def shared_key_attention(query, tokens, blocks, chosen, visibility, scoring):
+    return sparse_attention(
+        query, tokens[:, None], blocks[:, None, None], chosen, visibility, scoring, slice(0, tokens.shape[1])
+    )

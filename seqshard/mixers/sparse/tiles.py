@@ -1,12 +1,14 @@
-"""Tiles of queries, the keys that each tile scores, and their masks."""
+"""The keys that a rank's queries see, and the tiles of queries in which plain torch scores them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from seqshard.mixers.sparse.seen import Seen
 from seqshard.parallel.devices import send_ahead
 
 # Of queries. A larger tile means fewer launches, but scores more keys that are outside each query's window.
@@ -29,12 +31,10 @@ class Runs(NamedTuple):
         edges = np.flatnonzero(np.diff(is_in, prepend=False, append=False)).reshape(-1, 2) + start
         return cls([slice(*pair) for pair in edges.tolist()] or [slice(0, 0)], int(np.diff(edges).sum()))
 
-    def parts(self, rows: Tensor) -> list[Tensor]:
-        return [rows[run] for run in self.slices]
-
-    def of(self, rows: Tensor) -> Tensor:
+    def of(self, rows: Tensor, dim: int = 0) -> Tensor:
         """A view, if there is one run."""
-        return torch.cat(self.parts(rows)) if len(self.slices) > 1 else rows[self.slices[0]]
+        parts = [rows.narrow(dim, run.start, run.stop - run.start) for run in self.slices]
+        return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 class Tile(NamedTuple):
@@ -48,55 +48,53 @@ class Tile(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """Each is [local tokens], on the host. Tokens count from the start of the rank's halo, and blocks from the first
-    one that it fetches.
-    """
+    """Each is [queries], on the host. They count among the tokens and the blocks that the kernels are given."""
 
     first_tokens: Tensor
     token_stops: Tensor
-    """The token after the query's own."""
     first_blocks: Tensor
     block_stops: Tensor
     block_counts: Tensor
 
 
 class Visibility:
-    """The keys that this rank's queries attend to. A mask is True where a key is masked out.
+    """A query sees the keys within its bounds, which may be none. The queries may be any tokens, in any order.
 
-    A query sees the keys within its bounds. In a prefix tree, other branches' keys lie there too, so `ends` has for
-    each token, and for each block, the token after the last that descends from it.
+    In a prefix tree, other branches' keys lie there too. So `tree` has the queries' `Seen.places`, and then the
+    `Seen.ends` of the tokens and of the blocks. `window` is the most tokens that a query sees.
     """
 
-    def __init__(self, bounds: Bounds, ends: list[Tensor] | None, window: int, device: torch.device) -> None:
-        stacked = torch.stack(bounds)
-        size = CPU_TILE if device.type == "cpu" else ACCELERATOR_TILE
-        self.tiles = _tiles(stacked.numpy(), None if ends is None else [end.numpy() for end in ends], window, size)
-        self._bounds = send_ahead(stacked[:4].view(2, 2, -1, 1), device)
-        self._ends = None if ends is None else [send_ahead(end, device) for end in ends]
-        self._places = torch.arange(int(stacked[1:4:2].max()), dtype=torch.int32, device=device)
+    def __init__(self, bounds: Bounds, tree: Sequence[Tensor] | None, window: int, device: torch.device) -> None:
+        stacked = torch.stack(bounds).int()
+        self._bounds, self._window, self._device = stacked.numpy(), window, device
+        self._tree = None if tree is None else [part.numpy() for part in tree]
+        self.most_blocks = int(self._bounds[4].max(initial=0))
+        """The most that one query sees."""
+        places, *ends = [None] * 3 if tree is None else [send_ahead(part.int(), device) for part in tree]
+        sent, host = send_ahead(stacked[:4], device), self._bounds
+        self.tokens = Seen(sent[0], sent[1], places, ends[0], host[0], host[1])
+        self.blocks = Seen(sent[2], sent[3], places, ends[1], host[2], host[3])
 
-    def places(self, keys: Runs) -> Tensor:
-        """[keys]: their indices, on the device."""
-        return keys.of(self._places)
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        return _tiles(
+            self._bounds, self._tree, self._window, CPU_TILE if self._device.type == "cpu" else ACCELERATOR_TILE
+        )
 
-    def token_mask(self, tile: Tile) -> Tensor:
-        """[queries, the tile's window]."""
-        return self._mask(0, tile.queries, self.places(tile.window))
+    def indices(self, keys: Runs) -> Tensor:
+        """[keys], on the device."""
+        return keys.of(self._indices)
 
-    def block_mask(self, tile: Tile, blocks: Tensor) -> Tensor:
-        """[queries, any], of these [any] or [queries, any] blocks."""
-        return self._mask(1, tile.queries, blocks)
-
-    def _mask(self, kind: int, queries: slice, keys: Tensor) -> Tensor:
-        mask = (keys < self._bounds[kind, 0, queries]) | (keys >= self._bounds[kind, 1, queries])
-        return mask if self._ends is None else mask | (self._ends[kind][keys] < self._bounds[0, 1, queries])
+    @cached_property
+    def _indices(self) -> Tensor:
+        return torch.arange(int(self._bounds[1:4:2].max(initial=0)), dtype=torch.int32, device=self._device)
 
 
-def _tiles(bounds: np.ndarray, ends: list[np.ndarray] | None, window: int, size: int) -> list[Tile]:
+def _tiles(bounds: np.ndarray, tree: list[np.ndarray] | None, window: int, size: int) -> list[Tile]:
     def cut(start: int, stop: int) -> Iterator[Tile]:
-        tile = _tile(bounds, ends, slice(start, stop))
-        # Short branches that fork far apart each bring a window of their own, which all the tile's queries would score.
-        if tile.window.size > 2 * (size + window):
+        tile = _tile(bounds, tree, slice(start, stop))
+        # Queries that lie far apart each bring a window of their own, which all the tile's queries would score.
+        if tile.window.size > 2 * (size + window) and stop - start > 1:
             yield from cut(start, middle := (start + stop) // 2)
             yield from cut(middle, stop)
         else:
@@ -106,14 +104,22 @@ def _tiles(bounds: np.ndarray, ends: list[np.ndarray] | None, window: int, size:
     return [tile for start in range(0, count, size) for tile in cut(start, min(start + size, count))]
 
 
-def _tile(bounds: np.ndarray, ends: list[np.ndarray] | None, queries: slice) -> Tile:
+def _tile(bounds: np.ndarray, tree: list[np.ndarray] | None, queries: slice) -> Tile:
     own = bounds[:, queries]
-    first_token, first_query, first_block = (own[:3].min(1) - [0, 1, 0]).tolist()
-    _, token_stop, _, block_stop, most_blocks = own.max(1).tolist()
-    if ends is None:
-        return Tile(queries, Runs.between(first_token, token_stop), Runs.between(first_block, block_stop), most_blocks)
-    # In depth-first order, what descends from an earlier key is the tile's first few queries, or none of them.
-    descendants = (ends[0][first_token:token_stop] - first_query).clip(0, own.shape[1])
-    reached = np.minimum.accumulate(np.append(token_stop, own[0]))[descendants]
-    window = Runs.where(reached <= np.arange(first_token, token_stop), first_token)
-    return Tile(queries, window, Runs.where(ends[1][first_block:block_stop] > first_query, first_block), most_blocks)
+    window, blocks = (
+        _seen_by_any(own[2 * kind], own[2 * kind + 1], tree and (tree[0][queries], tree[1 + kind])) for kind in (0, 1)
+    )
+    return Tile(queries, window, blocks, int(own[4].max()))
+
+
+def _seen_by_any(starts: np.ndarray, stops: np.ndarray, tree: Sequence[np.ndarray] | None) -> Runs:
+    if not (sees := starts < stops).any():
+        return Runs.between(0, 0)
+    start, stop = int(starts[sees].min()), int(stops[sees].max())
+    if tree is None:
+        return Runs.between(start, stop)
+    # In depth-first order, what descends from an earlier key is the first few of the queries, or none of them.
+    places, ends = tree[0][sees], tree[1][start:stop]
+    order = places.argsort()
+    reached = np.minimum.accumulate(np.append(stop, starts[sees][order]))[places[order].searchsorted(ends)]
+    return Runs.where(reached <= np.arange(start, stop), start)

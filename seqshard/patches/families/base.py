@@ -37,6 +37,8 @@ class Family:
 
     token_wise: tuple[str, ...] = ()
     """Names of further module classes that work on each token alone."""
+    idle: tuple[str, ...] = ()
+    """Attribute or class names of the decoder's modules that text never runs. They are frozen, and not checked."""
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The module that turns token ids into the hidden states that the head reads."""

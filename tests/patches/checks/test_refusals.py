@@ -23,8 +23,7 @@ BATCH = collate(make_documents([9, 7]))[0]
 
 def refusal_of_type(mesh, model_type):
     with torch.device("meta"):
-        settings = {"full_attn_idxs": [1]} if model_type == "lfm2" else {}
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type))
     error = raised_by(seqshard.parallelize, model, mesh)
     assert "forward" not in vars(model), "a refused model is left as it was"
     return error
@@ -33,13 +32,9 @@ def refusal_of_type(mesh, model_type):
 @pytest.mark.parametrize(
     ("model_type", "message"),
     [
-        ("lfm2", "model.layers.0.conv (Lfm2ShortConv)"),
-        ("mamba", "(MambaMixer)"),
-        ("olmo_hybrid", "(OlmoHybridGatedDeltaNet)"),
+        ("rwkv", "(RwkvSelfAttention)"),
         ("bloom", "(BloomAttention)"),
-        ("jetmoe", "(JetMoeMoE)"),
         ("doge", "model type 'doge'"),
-        ("llama4_text", "model type 'llama4_text'"),
         ("modernbert-decoder", "model type 'modernbert-decoder'"),
     ],
 )
