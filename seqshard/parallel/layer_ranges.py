@@ -1,6 +1,6 @@
 """Which pipeline stage holds which layers. It imports no torch, so that a recipe can be checked at once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -41,11 +41,22 @@ def _show(layers: range) -> str:
     return f"[{layers.start}, {layers.stop})"
 
 
-def balanced_ranges(sizes: Sequence[int], stages: int, least_first: int = 1) -> list[range]:
-    """The split whose largest stage is smallest, then its next largest, and so on. Earlier stages win a tie."""
+def balanced_ranges(
+    sizes: Sequence[int], stages: int, least_first: int = 1, dependent: Collection[int] = ()
+) -> list[range]:
+    """The split whose largest stage is smallest, then its next largest, and so on. Earlier stages win a tie.
+
+    No stage starts at a `dependent` layer.
+    """
     if len(sizes) < least_first + stages - 1:
         raise ValueError(
             f"pp={stages} needs at least {least_first + stages - 1} layers, but the model has {len(sizes)}. Lower pp."
+        )
+    cuts = [layer for layer in range(least_first, len(sizes)) if layer not in dependent]
+    if len(cuts) < stages - 1:
+        raise ValueError(
+            f"pp={stages} is too many stages for this model, whose layers reuse earlier layers' keys or their choice "
+            f"of keys. They can be split into at most {len(cuts) + 1}. Lower pp."
         )
     totals = [0, *accumulate(sizes)]
 
@@ -55,7 +66,7 @@ def balanced_ranges(sizes: Sequence[int], stages: int, least_first: int = 1) -> 
         if left == 1:
             return [totals[-1] - totals[start]], [len(sizes)]
         options = []
-        for stop in range(len(sizes) - left + 1, start if start else least_first - 1, -1):
+        for stop in reversed([cut for cut in cuts[: len(cuts) - left + 2] if cut > start]):
             loads, stops = best(stop, left - 1)
             options.append((sorted([totals[stop] - totals[start], *loads], reverse=True), [stop, *stops]))
         return min(options, key=lambda option: option[0])

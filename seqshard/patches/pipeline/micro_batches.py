@@ -43,7 +43,8 @@ def pass_through_stages(
     stage, mesh, backbone = patch.stage, patch.mesh, patch.family.backbone(model)
     assert stage is not None
     # Under autocast a layer may give fp32, whatever the weights are.
-    dtype = torch.promote_types(embedding_dtype(model), torch.float32) if autocasts else embedding_dtype(model)
+    is_wide = autocasts or getattr(model.config.get_text_config(), "residual_in_fp32", False)
+    dtype = torch.promote_types(embedding_dtype(model), torch.float32) if is_wide else embedding_dtype(model)
     stage.steps += 1
     with BatchSync(mesh, all_replicas=True, all_stages=True) as sync:
         sync.plan = zlib.crc32(

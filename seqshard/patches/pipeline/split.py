@@ -15,7 +15,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.families.base import Family
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
-from seqshard.patches.structure import layer_list
+from seqshard.patches.structure import head_of, layer_list
 
 LOADED_FOR = "_seqshard_loaded_for"
 
@@ -78,17 +78,25 @@ class Split:
         self._layers = _splittable_layers(self._decoder)
         others = list(self._outside_layers(model, ""))
         least_first = max(family.first_stage_layers(model.config), 1)
+        starts = [layer for layer in range(1, len(self._layers)) if family.may_start_stage(self._decoder.config, layer)]
+        dependent = set(range(1, len(self._layers))) - set(starts)
         if layer_ranges is None:
             sizes = [_size(layer.parameters()) for layer in self._layers]
             for place, stage in ((0, 0), (-1, mesh.pp_size - 1)):
                 sizes[place] += _size(chain(*(part.module.parameters() for part in others if part.stage == stage)))
-            self.ranges = balanced_ranges(sizes, mesh.pp_size, least_first)
+            self.ranges = balanced_ranges(sizes, mesh.pp_size, least_first, dependent)
         else:
             self.ranges = given_ranges(layer_ranges, mesh.pp_size, len(self._layers))
         if len(self.ranges[0]) < least_first:
             raise ValueError(
                 f"This model adds image features after each of its first {least_first} layers, and only the first "
                 f"stage has those. Stop the first of layer_ranges at {least_first} or later."
+            )
+        if cut := next((layers.start for layers in self.ranges if layers.start in dependent), None):
+            remedy = f"Start the later of layer_ranges at layers among {starts}." if starts else "Use pp=1."
+            raise ValueError(
+                f"No stage can start at layer {cut}: an earlier layer's keys, or its choice of keys, are reused from "
+                f"there on, and only the hidden state passes from stage to stage. {remedy}"
             )
         prefix = next(name for name, module in model.named_modules() if module is self._layers)
         self.parts = others + [
@@ -113,7 +121,8 @@ class Split:
             elif not child.state_dict():
                 yield Part(prefix + name, child, None, "after")
             elif parent is not self._decoder:  # the heads, or a vision encoder
-                yield Part(prefix + name, child, last if parent is self._model else 0, "after")
+                is_last = parent is self._model or head_of(self._model) in inner
+                yield Part(prefix + name, child, last if is_last else 0, "after")
             elif embeddings in inner:
                 yield Part(prefix + name, child, 0, "token embeddings")
             elif any(isinstance(module, nn.Embedding) for module in inner):
@@ -150,9 +159,8 @@ class Split:
         # A router's matrix has a row for each expert.
         experts = next((len(one) for router in routers if router for one in router.parameters() if one.ndim == 2), 0)
         adapters = frozenset(getattr(model, "peft_config", ()))
-        stage = Stage(
-            self.ranges, self._mesh.pp_rank, self.tied, [one is not None for one in routers], experts, adapters
-        )
+        routed = [router is not None for router in routers]
+        stage = Stage(self.ranges, self._mesh.pp_rank, self.tied, routed, experts, adapters, family.layer_output)
         like = torch.empty(0, dtype=embedding_dtype(model))
         # With this, deepcopy makes a skeleton: the same modules and settings, with tensors that hold nothing.
         shared = [patch_of(module) for module in model.modules() if is_patched(module)] + [model.config, config]

@@ -4,7 +4,7 @@ The stock decoder runs on every stage. The layers before the stage's own give th
 first layer after them takes the updated state and ends the forward.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -49,6 +49,8 @@ class Stage:
     experts: int
     adapters: frozenset[str]
     """Those that the model had when it was split."""
+    layer_output: Callable[[Tensor], Any]
+    """The family's."""
     steps: int = 0
     visit: Visit | None = None
     objection: Exception | None = None
@@ -107,7 +109,7 @@ class StandIn(nn.Module):
     def extra_repr(self) -> str:
         return f"{type(self.skeleton).__name__} on another stage"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.stage.visit) is None:
             raise self.stage.refusal("This call")
         given: Any = args[0] if args else kwargs.get("hidden_states")
@@ -121,7 +123,7 @@ class StandIn(nn.Module):
             )
         if self.role == "earlier layer":
             # Autocast would take a leaf for a weight, share one cast of it, and so add up its gradients in bf16.
-            return visit.arrived.streams.view_as(visit.arrived.streams)
+            return self.stage.layer_output(visit.arrived.streams.view_as(visit.arrived.streams))
         if self.role == "before":
             return given
         # The decoder needs only their shape and dtype. If it used their values, the loss would show it.
