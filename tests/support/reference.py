@@ -14,6 +14,8 @@ RECURRENT_TOLERANCE = 5e-4
 
 def stock_inputs(model, document):
     inputs = {"input_ids": document.ids[None], **document.media}
+    if model.config.model_type == "molmo2":  # it trains only with these
+        inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     if not model.config.model_type.startswith("glm4v") or not {"pixel_values", "pixel_values_videos"} <= inputs.keys():
         return inputs
     # The stock forward raises on an image and a video together, so its own parts are called one by one.

@@ -52,7 +52,10 @@ def sharded_step(mesh, model, batches, backend="torch", prepare=None, exchange="
     if prepare is not None:
         model = prepare(model)
     held = []
-    model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[:2].numel()))
+    decoder = model.get_decoder()
+    if hasattr(decoder, "lm_head"):  # Llama 4 gives the model with its head
+        decoder = decoder.model
+    decoder.register_forward_hook(lambda _, __, output: held.append(output[0].shape[:2].numel()))
     output = model(**to_device(batches[mesh.dp_rank], mesh.device))
     output.loss.backward()
     assert output.logits is None

@@ -20,7 +20,7 @@ from seqshard.parallel.rng import draw_seed, dropout_factors
 
 # Scoring all of a tile's blocks and masking costs less than a copy of each query's own, up to this many times the
 # chosen ones, and so many more divided by the heads that share the copy.
-MASKED_UP_TO, _COPY_IN_HEADS = 2, 32
+MASKED_UP_TO, _COPY_IN_HEADS = 1, 16
 # The most numbers in such copies at a time.
 CPU_GATHERED = 2**21
 ACCELERATOR_GATHERED = 2**28
@@ -71,7 +71,7 @@ def attention_forward(
     call: Call, query: Tensor, tokens: Tensor, blocks: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The output, which is 0 for a query that sees nothing, and the log-sum-exp [queries, heads]."""
-    if kernels := _fused_kernels(call, query, tokens, blocks):
+    if kernels := _fused_kernels(call, query, tokens):
         return kernels.forward(query, tokens, blocks, sinks, *_fused_arguments(call))
     groups, dtype, drop = tokens.shape[1], accumulator_dtype(query.dtype), _Dropout(call, query.device)
     output = query.new_empty(*query.shape[:2], tokens[:0, :, call.values].shape[2])
@@ -105,7 +105,7 @@ def attention_backward(
     output_gradient: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of the query, and in at least fp32 those of the tokens, the blocks and the sinks."""
-    if kernels := _fused_kernels(call, query, tokens, blocks):
+    if kernels := _fused_kernels(call, query, tokens):
         arguments = *_fused_arguments(call), output, log_sum_exp, output_gradient
         return kernels.backward(query, tokens, blocks, sinks, *arguments)
     groups, dtype, drop = tokens.shape[1], log_sum_exp.dtype, _Dropout(call, query.device)
@@ -132,9 +132,9 @@ def attention_backward(
     return query_gradient, of_tokens.squeeze(1), of_blocks, sink_gradient
 
 
-def _fused_kernels(call: Call, query: Tensor, tokens: Tensor, blocks: Tensor) -> Any:
+def _fused_kernels(call: Call, query: Tensor, tokens: Tensor) -> Any:
     obstacle = "they have no dropout" if call.scoring.dropout else None
-    return fused_kernels("triton_attention", query, tokens, blocks, call.values, obstacle=obstacle)
+    return fused_kernels("triton_attention", query, tokens, call.values, obstacle=obstacle)
 
 
 def _fused_arguments(call: Call) -> tuple[Any, ...]:

@@ -121,7 +121,9 @@ def test_lora_on_every_linear_layer_is_exact_under_ddp(ranks, saved, model_type)
     model = saved(model_type).stock()
     # PEFT refuses these two of a Mamba layer, whose fused kernel reads their weights.
     is_mamba = any("Mamba" in type(module).__name__ or "H1Mixer" in type(module).__name__ for module in model.modules())
-    model = with_lora(model, target_modules="all-linear", exclude_modules=["out_proj", "conv1d"] if is_mamba else None)
+    # And Llama 4's router is a linear layer that returns a tuple.
+    excluded = ["router", *["out_proj", "conv1d"] * is_mamba]
+    model = with_lora(model, target_modules="all-linear", exclude_modules=excluded)
     for actual in ranks(sp=2).run(ddp_steps, model, [batches_of([DOCUMENTS])] * 2)[0]:
         assert_same_step(actual, reference_step(model, DOCUMENTS))
 
