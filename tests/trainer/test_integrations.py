@@ -73,7 +73,7 @@ def test_stages_compile_their_layers(ranks, tmp_path):
 
 @slow
 def test_an_accelerate_config_compiles_the_layers_too(ranks, tmp_path):
-    assert_trains_exactly(ranks(2), tmp_path, {"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"})
+    assert_trains_exactly(ranks(2), tmp_path, {"ACCELERATE_DYNAMO_BACKEND": "EAGER"})
 
 
 def recipe_arguments(mesh, recipe):
