@@ -24,42 +24,89 @@ PAGE = Path(__file__).parent.parent / "docs/support.md"
 
 _HEAD = {"head_dim": 128}
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
-_INDEXED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "indexed_attention"]}
+
+
+def _layers(*kinds: str) -> dict[str, Any]:
+    return {"num_hidden_layers": len(kinds), "layer_types": [f"{kind}_attention" for kind in kinds]}
+
+
+_MINIMAX_M3 = {**_layers("full", "indexed"), "mlp_layer_types": ["dense", "sparse"]}
+_QWEN4 = {**_layers("linear", "indexed"), "partial_rotary_factor": 0.25}
+_QWEN4_MOE = {**_QWEN4, **_layers("linear", "linear", "indexed"), "ple_layer_ids": [2], "eos_token_id": 248044}
+_QWEN4_EXP = {**_QWEN4_MOE, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+_QWEN4_EXP |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+_SHARED_CHOICE = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "first_k_dense_replace": 1}
+_GLM5_NEXT = {**_layers("linear", "indexed", "indexed"), "indexer_types": ["full", "full", "shared"]}
+_GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+_MISTRAL_LARGE4 = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "full"]}
+_MISTRAL_LARGE4 |= {"kv_source_layers": [0, 0, 0, 3]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
-# Checkpoints always set these, and the class's defaults build no model that runs.
+# Checkpoints set these. The class's defaults build no model that runs, or one that lacks a kind of layer.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": _SIGLIP},
+    "bailing_hybrid": {"layer_group_size": 3, "first_k_dense_replace": 1},
+    "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
+    "deepseek_v32": {"first_k_dense_replace": 1},
     "dots1": _EXPERTS,
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
+    "glm5_next": {"text_config": _GLM5_NEXT},
+    "glm_moe_dsa": _SHARED_CHOICE,
+    "granitemoehybrid": {**_layers("linear", "full"), "num_key_value_heads": 8},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
     "hunyuan_vl": {"text_config": _HEAD},
+    "kimi_linear": _layers("linear", "linear", "full"),
     "lfm2": {"full_attn_idxs": [1]},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "lfm2_vl": {"text_config": {"model_type": "lfm2", "full_attn_idxs": [1]}},
-    "minimax_m3_vl": {"text_config": _INDEXED},
-    "minimax_m3_vl_text": _INDEXED,
+    "minimax_m3_vl": {"text_config": _MINIMAX_M3},
+    "minimax_m3_vl_text": _MINIMAX_M3,
     "ministral": _HEAD,
+    "mistral_large4": {"text_config": _MISTRAL_LARGE4},
     "nemotron": {"num_key_value_heads": 8},
+    "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2}, "image_token_id": 18},
+    "olmo_hybrid": _layers("linear", "full"),
     "ovis2": {"hidden_size": 4096, "vocab_size": 151936},
+    "qwen4": {"text_config": _QWEN4},
+    "qwen4_exp": {"text_config": _QWEN4_EXP},
+    "qwen4_exp_text": _QWEN4_EXP,
+    "qwen4_moe": {"text_config": _QWEN4_MOE},
+    "qwen4_moe_text": _QWEN4_MOE,
+    "qwen4_text": _QWEN4,
     "reformer": {"is_decoder": True},
+    "zamba2": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
 }
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
 _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 4096}
 _LONG_ROPE |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "bailing_hybrid": {"an unbounded gate": {"kda_safe_gate": False, "kda_lower_bound": None}},
+    "falcon_h1": {
+        "a gated norm": {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}
+        | {"ssm_multipliers": [0.7, 1.2, 0.8, 1.4, 0.6], "mlp_multipliers": [0.8, 1.3]}
+    },
+    "glm5_next_text": {"an unbounded gate": {"linear_lower_bound": None}},
     "gemma4_text": {
         **_SHARED_KEYS,
         "experts": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
         | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
     },
     "gemma4_unified_text": _SHARED_KEYS,
+    "granitemoehybrid": {"RoPE and no experts": {"position_embedding_type": "rope", "num_local_experts": 0}},
+    "lfm2": {"biases": {"conv_bias": True}},
+    "lfm3": {"no gate or second norms": {"use_attention_gate": False, "use_sandwich_norm": False}},
+    "minimax_m3_vl_text": {"two local blocks": {"index_local_blocks": 2}},
+    "nemotron_h": {"latent experts": {"moe_latent_size": 32}},
+    "olmo_hybrid": {"positive eigenvalues": {"linear_allow_neg_eigval": False}},
     "phimoe": {"LongRoPE": {"rope_parameters": _LONG_ROPE | {"short_mscale": 1.1, "long_mscale": 1.4}}},
+    "qwen4_moe_text": {"4-grams": {"ngram_size": 4, "ple_layer_ids": [1, 2]}},
+    "qwen4_text": {"biases and a sigmoid gate": {"attention_bias": True, "output_gate_type": "sigmoid"}},
+    "zamba2": {"adapters and RoPE": {"use_shared_attention_adapter": True, "use_mem_rope": True}},
 }
 
 
@@ -101,7 +148,7 @@ def listed_rows() -> dict[str, Row]:
 def default_config(model_type: str) -> PreTrainedConfig:
     config = AutoConfig.for_model(model_type, **deepcopy(_COMPLETIONS.get(model_type, {})))
     rope = vars(config.get_text_config()).get("rope_parameters")
-    may_have_axes = config.get_text_config() is not config or "qwen3" in model_type
+    may_have_axes = config.get_text_config() is not config or model_type.startswith(("qwen3", "qwen4"))
     if not may_have_axes or rope is None or "mrope_section" in rope:
         return config
     # Checkpoints also say how many frequencies each axis of a multimodal position has.

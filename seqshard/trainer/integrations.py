@@ -19,7 +19,7 @@ from seqshard.loss.objectives import Objective, dft_losses
 from seqshard.mixers.recurrent.fla import has_fla_device
 from seqshard.parallel.triton_check import check_triton
 from seqshard.patches.families.base import FAMILIES
-from seqshard.patches.families.qwen3_5 import DeltaNetFamily
+from seqshard.patches.layers.delta_net import DeltaNetFamily
 from seqshard.patches.liger import Repairs, apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, options_of
 from seqshard.patches.routers import ROUTER_FLAG

@@ -21,17 +21,30 @@ _NOISE = 0.15
 _VOCABULARY = 320
 _FREE_WIDTH = 64
 _ROPE_THRESHOLD = 16
+_NARROW_HEAD = 4
+_LEAST_INDEXER_HEADS = 16
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-_HEAD_WIDTH = re.compile(r"head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
+_HEAD_WIDTH = re.compile(r"(?<!mamba_)head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
 _DEPTH = re.compile(r"^(depth|num_hidden_layers|encoder_layers|num_layers)$")
-_WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width)(_size|_dim)?$")
+_WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width|^adapter_in(put)?)(_size|_dim)?$")
+_LAYER_INDICES = ("attn_layer_indices", "full_attn_idxs", "hybrid_layer_ids", "moe_layers")
+_NOT_BY_LAYER = ("time_step_limit", "mlp_multipliers", "ssm_multipliers")
+# Mamba2's heads and their width, as each model names them.
+_MAMBA_HEADS = {"mamba_n_heads": "mamba_d_head", "n_mamba_heads": "mamba_headdim", "num_heads": "head_dim"}
+# An indexer's budget of tokens, and the tokens in each block that it chooses.
+_BLOCK_BUDGETS = {"indexer_budget": "indexer_compress_ratio", "index_topk": "index_kpool"}
 _TOKEN = re.compile(r"_token_(id|ids|index)$")
 # The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
 _CEILINGS = {
     r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
     r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
-    r"lora_rank$|^hidden_size_per_layer_input$": 16,
+    r"^(projector_(input|output)_dim|vision_output_dim|downsample_hidden_size|moe_latent_size)$": 32,
+    r"lora_rank$|^(hidden_size_per_layer_input|hc_lowrank|adapter_rank|block_multiple_of)$": 16,
+    r"^(mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size|block_size)$": 8,
+    r"^(mamba_head_dim|indexer_compress_ratio|index_kpool|index_block_size)$": 4,
+    r"^ngram_vocab_size_base$": 50,
+    r"^(split_ngram_parts|heads_per_ngram)$": 2,
     r"vocab_size(_per_layer_input)?$": _VOCABULARY,
     r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,
     r"^(num_experts_per_tok|num_experts_per_token|top_k_experts|moe_topk|moe_top_k|moe_k|zero_expert_num)$": 2,
@@ -39,7 +52,7 @@ _CEILINGS = {
     r"^topk_group$": 1,
     r"^(sliding_window(_size)?|keep_window_size|attention_window_size)$": 5,
     r"^(attention_chunk_size|floor_scale|compress_rates|local_attention)$": 6,
-    r"^index_topk$": 3,
+    r"^index_topk(_blocks)?$": 3,
     r"^original_max_position_embeddings$": _ROPE_THRESHOLD,
     r"softcapping$": 3.0,
 }
@@ -53,7 +66,10 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     text = _follow(settings, path)
     if text.get("router_aux_loss_coef"):
         text["router_aux_loss_coef"] = 0.5  # or a wrong load-balancing loss would hide under the limit
+    _shorten_loop(text)
     narrow = type(config).from_dict(deepcopy(settings))
+    if "layers_block_type" in text:  # Nemotron-H states no other count
+        text.setdefault("num_hidden_layers", len(text["layers_block_type"]))
     if (key := next((name for name in _LAYER_COUNTS if type(text.get(name)) is int), None)) is None:
         return narrow
     kinds = _layer_kinds(narrow, text, key)
@@ -89,20 +105,32 @@ def randomise(model: Any, only: str = "") -> Any:
         if only not in name:
             continue
         noise = torch.randn(weight.shape, generator=generator).to(weight)
-        if name.endswith("A_log"):
-            # Some heads must remember for long, or a state lost at a shard's edge would not show.
-            weight.copy_(torch.linspace(-6, 1, weight.numel()).view_as(weight))
+        owner, _, own_name = name.rpartition(".")
+        if own_name in ("A_log", "dt_bias"):
+            weight.copy_(_decay(model.get_submodule(owner), own_name, noise))
         elif weight.ndim < 2 or (weight == 1).all():
             weight += _NOISE * noise
+        elif weight.ndim == 3 and weight.shape[1] == 1:  # a depthwise convolution
+            weight.copy_(noise * weight.shape[2] ** -0.5)
         else:
             weight.copy_(noise * width**-0.5)
     for name, buffer in model.named_buffers() if not only else ():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", ".expert_bias")):
             buffer.copy_(_NOISE * torch.randn(buffer.shape, generator=generator))
         if name.endswith(".tid2eid"):  # DeepSeek-V4's experts for each token id
             experts = model.get_submodule(name.removesuffix(".tid2eid")).num_experts
             buffer.copy_(torch.rand(len(buffer), experts, generator=generator).topk(buffer.shape[1]).indices)
     return model
+
+
+def _decay(layer: Any, name: str, noise: torch.Tensor) -> torch.Tensor:
+    """Some heads or channels must remember for long, or a state lost at a shard's edge would not show."""
+    ramp = torch.linspace(-6, 1, noise.numel()).view_as(noise)
+    heads = getattr(layer, "A_log", noise).numel()
+    if getattr(layer, "dt_bias", noise).numel() <= heads:
+        return ramp if name == "A_log" else 1 + _NOISE * noise
+    # A gate for each channel. Under a lower bound, only its bias can bring the decay near 1.
+    return _NOISE * noise if name == "A_log" else ramp.view(-1, heads).T.reshape_as(noise)
 
 
 def _build_options(config: PreTrainedConfig) -> Settings:
@@ -124,27 +152,55 @@ def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any
     """Two layers are of one kind if they have the same modules, shapes and switches, and the same settings."""
     if len(layers := layer_list(on_meta(config).get_decoder())) != text[key]:
         return []
-    by_layer = [value for value in text.values() if isinstance(value, list) and len(value) == text[key]]
+    lists = _by_layer(text, key)
+    if sources := lists.get("kv_source_layers"):
+        lists["kv_source_layers"] = [source == index for index, source in enumerate(sources)]
+    first_users = {weight: layer for layer in reversed(layers) for weight in layer.parameters()}
     return [
         (
             switches_of(layer),
-            [weight.shape for weight in layer.parameters()],
-            [bool(values[index]) if isinstance(values[index], float) else values[index] for values in by_layer],
+            [(weight.shape, first_users[weight] is layer) for weight in layer.parameters()],
+            [bool(one[index]) if isinstance(one[index], float) else one[index] for one in lists.values()],
         )
         for index, layer in enumerate(layers)
     ]
 
 
+def _by_layer(text: Settings, key: str) -> Settings:
+    """The lists that have an entry for each layer."""
+    lists = {name: value for name, value in text.items() if isinstance(value, list) and len(value) == text[key]}
+    return {name: value for name, value in lists.items() if name not in (*_LAYER_INDICES, *_NOT_BY_LAYER)}
+
+
 def _keep_first_layers(text: Settings, key: str, count: int) -> None:
-    text |= {name: value[:count] for name, value in text.items() if isinstance(value, list) and len(value) == text[key]}
+    text |= {name: value[:count] for name, value in _by_layer(text, key).items()}
     if text.get("per_layer_config"):
         text["per_layer_config"] = {at: own for at, own in text["per_layer_config"].items() if int(at) < count}
+    text |= {name: [at for at in text[name] if at < count] for name in _LAYER_INDICES if text.get(name)}
     text[key] = count
+
+
+def _shorten_loop(text: Settings) -> None:
+    """A model that runs its middle layers several times keeps one layer before them, one after, and a few of them."""
+    if not text.get("n_recurrent_layers"):
+        return
+    blocks = 2 if "mlp" in text["layer_types"] else 1  # Dory's saved config counts attention and MLP apart
+    kinds = [kind for kind in dict.fromkeys(text["layer_types"]) if kind != "mlp"]
+    kinds = [kinds[0], *kinds, kinds[-1]]
+    text["layer_types"] = [block for kind in kinds for block in (kind, "mlp")[:blocks]]
+    counts = {"n_input_layers": 1, "n_recurrent_layers": len(kinds) - 2, "n_output_layers": 1}
+    text |= {name: blocks * count for name, count in (counts | {"num_hidden_layers": len(kinds)}).items()}
 
 
 def _narrow(settings: Settings, text: Settings) -> None:
     """Changes the top config's `settings` in place. `text` is its decoder's part, or itself."""
+    if "linear_head_dim" in text:  # a checkpoint's older spelling, which would override it
+        text.pop("linear_attn_config", None)
     widths = _narrow_part(text)
+    _fit_mamba(text)
+    _fit_indexer(text)
+    if text.get("ple_embed_dim"):
+        text["ple_embed_dim"] = _NARROW_HEAD * (text["ngram_size"] - 1) * text["heads_per_ngram"]
     others = [part for part in _parts(settings) if part is not text]
     for part in others:
         # Qwen2-VL's vision encoder calls its own width embed_dim.
@@ -157,6 +213,27 @@ def _narrow(settings: Settings, text: Settings) -> None:
     for part in others:  # a projector between two parts names the width of each
         _replace_widths(part, widths)
     _renumber_tokens(settings, text.get("vocab_size", _VOCABULARY))
+
+
+def _fit_mamba(text: Settings) -> None:
+    """Mamba2's heads must fill a multiple of the hidden size, unless the model states their total."""
+    expand = text.get("mamba_expand") or text.get("expand")
+    if "attention_hidden_size" in text:  # Zamba2 attends to the states beside the embeddings
+        text["attention_hidden_size"] = 2 * text["hidden_size"]
+    for heads, width in _MAMBA_HEADS.items():
+        if expand and heads in text and width in text:
+            if text.get("mamba_d_ssm"):
+                text["mamba_d_ssm"] = _NARROW_HEAD * text[heads]
+            total = text.get("mamba_d_ssm") or int(expand * text["hidden_size"])
+            text[heads] = math.gcd(text[heads], total)
+            text[width] = total // text[heads]
+
+
+def _fit_indexer(text: Settings) -> None:
+    text |= {budget: 2 * text[rate] for budget, rate in _BLOCK_BUDGETS.items() if text.get(rate)}
+    if text.get("indexer_n_heads"):
+        # A block scores 0 if no head's ReLU lets it through, and no order among equal scores is the right one.
+        text["indexer_n_heads"] = max(text["indexer_n_heads"], _LEAST_INDEXER_HEADS)
 
 
 def _parts(settings: Settings) -> list[Settings]:
@@ -243,10 +320,9 @@ def _shorten_encoder(part: Settings) -> None:
     """Two blocks: one of each kind, where some are marked."""
     for key, depth in part.items():
         if _DEPTH.match(key) and type(depth) is int and depth > 2:
-            lists = {name: value for name, value in part.items() if isinstance(value, list) and value}
-            part |= {name: value[:2] for name, value in lists.items() if len(value) == depth}
+            lists = [name for name, value in part.items() if isinstance(value, list) and value]
+            _keep_first_layers(part, key, 2)
             part |= {name: [1] for name in lists if name.endswith("_indexes")}
-            part[key] = 2
 
 
 def _renumber_tokens(settings: Settings, vocabulary: int) -> None:

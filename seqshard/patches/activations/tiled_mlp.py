@@ -35,11 +35,11 @@ _SHARDING_PACKAGES = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
 
 
 def check_tiling(decoder: nn.Module, family: Family) -> None:
-    for layer in layers_of(decoder) or [decoder]:
-        if all(_is_norm(one) for one, _ in _chosen(layer, family)):
-            raise UnsupportedModelError(
-                f"{type(layer).__name__} has no MLP module, whose forward could be run on tiles. Leave tile_tokens out."
-            )
+    layers = layers_of(decoder) or [decoder]
+    if all(_is_norm(one) for layer in layers for one, _ in _chosen(layer, family)):
+        raise UnsupportedModelError(
+            f"{type(layers[0]).__name__} has no MLP module, whose forward could be run on tiles. Leave tile_tokens out."
+        )
 
 
 def set_tiles(root: Any) -> None:
