@@ -36,6 +36,8 @@ class Mixer:
     """Of each tensor of its state. Handoffs store these names and `kind`, so they must not change."""
     is_recurrent: ClassVar[bool] = False
     """Whether decoding overwrites its state. If not, a step may feed several tokens, and take some of them back."""
+    keeps_choice: ClassVar[bool] = False
+    """Whether it calls `kept_choice`. Its layers' checkpoints then have a `Keeper` even without a memory option."""
 
     window: int | None
     """How many tokens it reads, the newest included. None means all."""

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from seqshard.errors import UnsupportedModelError
 from seqshard.loss.backends.select import check_backend_name
 from seqshard.mixers.attention.options import check_exchange_name, check_kernel_name
+from seqshard.mixers.sparse.mixer import SparseAttention
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches import forward
 from seqshard.patches.accelerate_loop import serve_accelerate
@@ -37,7 +38,7 @@ from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
-from seqshard.patches.structure import head_of, layers_of, transformers_model
+from seqshard.patches.structure import head_of, idle_modules, layers_of, transformers_model
 from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
 from seqshard.pretrained import check_zero3_load, restore_hub_kernels
 
@@ -217,6 +218,7 @@ def freeze_unreached(model: PreTrainedModel, *, outside_decoder: bool = True) ->
     """
     family = registered_family(model)
     unreached = {one for module in filter(family.takes_no_gradient, model.modules()) for one in module.parameters()}
+    unreached |= {one for module in idle_modules(model, family) for one in module.parameters(recurse=False)}
     # Without a head, `parallelize` will refuse the model.
     if outside_decoder and not isinstance(family, VisionFamily) and (head := head_of(model)) is not None:
         unreached |= set(model.parameters()) - {*family.decoder(model).parameters(), *head.parameters()}
@@ -282,6 +284,7 @@ def _patch(inner: PreTrainedModel, family: Family, mesh: Mesh, had_kernels: bool
     layers = routed_layers(decoder, family)
     entries |= dict.fromkeys(layers, layer_forward)
     entries |= {module: function for module in decoder.modules() if (function := family.mixer_forward(module))}
+    entries |= {module: function for module in decoder.modules() if (function := family.module_forward(module))}
     for module in entries:
         if getattr(getattr(module, forward_attribute(module)), "__func__", None) is not type(module).forward:
             raise UnsupportedModelError(
@@ -311,18 +314,15 @@ def _check_options(
         check_tiling(decoder, family)
     if not memory_options.keep_attention and attention_kernel == "auto":
         return
-    option = "keep_attention" if memory_options.keep_attention else "attention_kernel"
+    option = "keep_attention" if attention_kernel == "auto" else "attention_kernel"
     with full_structure(inner):  # so that all stages judge alike
         attentions = list(filter(is_attention, decoder.modules()))
     if not attentions:
         raise UnsupportedModelError(f"{type(inner).__name__} has no softmax attention. Leave {option} out.")
+    if attention_kernel == "auto" and any(issubclass(mixer, SparseAttention) for mixer in family.mixers):
+        return
     if own := next(filter(family.mixer_forward, attentions), None):
-        reason = (
-            "runs layers with weights between its exchanges, so its result cannot be kept apart from the layer's "
-            "checkpoint"
-            if memory_options.keep_attention
-            else "has a kernel of its own"
-        )
+        reason = "has a forward of seqshard's own" if attention_kernel == "auto" else "has a kernel of its own"
         raise UnsupportedModelError(f"{type(own).__name__} {reason}. Leave {option} out.")
 
 

@@ -1,21 +1,41 @@
-"""Attention over a sliding window and compressed keys as a `Mixer`."""
+"""The two kinds of sparse attention as `Mixer`s: over compressed keys, and over the tokens of chosen blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Tensors
+from seqshard.mixers.base import Extent, LayerCache, Mixer, Prefilled, RouteOf, Tensors
+from seqshard.mixers.sparse import cache
+from seqshard.mixers.sparse.attend import attend, tied
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
-from seqshard.mixers.sparse.cache import CompressedCache
+from seqshard.mixers.sparse.choice import choice_width
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
+from seqshard.mixers.sparse.pattern import Pattern, past_by_position
 from seqshard.mixers.sparse.selection import Selection as Selection
+from seqshard.mixers.sparse.selection import choose
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.precision import matmul_dtype
+
+
+class SparseAttention(Mixer):
+    keeps_choice = True
+
+    def pattern(self, layout: Layout) -> Pattern:
+        """The same on all ranks. Its `work` counts what each has to do."""
+        raise NotImplementedError
+
+    def _routed(self, route: RouteOf, output: Tensor, state: Tensors) -> Prefilled:
+        sends = {name: route(self.extents[self.axes[name][0]]) for name in state}
+        return output, {name: send(state[name][send.rows]) for name, send in sends.items()}
 
 
 @dataclass(frozen=True)
-class CompressedAttention(Mixer):
+class CompressedAttention(SparseAttention):
     kind = "compressed_attention"
     axes: ClassVar = {
         "window": ("token", "key_dim"),
@@ -27,10 +47,18 @@ class CompressedAttention(Mixer):
     blocking: Blocking | None
     """None if the layer has only its window."""
     by_position: bool
-    """As in `BlockPlan`."""
+    """Whether position ids and not token counts say which blocks are past. In a prefix tree they may then lag behind
+    the token counts, but not run ahead."""
+
+    def pattern(self, layout: Layout) -> Pattern:
+        tokens = layout.spans.paths.token_depths + 1
+        if self.blocking is None:
+            return Pattern(layout, tokens.clip(0, self.window), np.zeros_like(tokens))
+        blocks = (past_by_position(layout) if self.by_position else tokens) // self.blocking.rate
+        return Pattern(layout, tokens.clip(0, self.window), blocks, self.blocking.rate)
 
     def plan(self, layout: Layout) -> BlockPlan:
-        return BlockPlan(layout, self.window, self.blocking, by_position=self.by_position)
+        return BlockPlan(layout, self.pattern(layout), self.blocking)
 
     def forward(
         self, plan: BlockPlan, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
@@ -47,14 +75,13 @@ class CompressedAttention(Mixer):
         scoring: Scoring,
     ) -> Prefilled:
         output, own_blocks = compressed_attention(query, key, compression, plan, scoring)
-        parts = {"window": key.to(output.dtype)}
+        state = {"window": key.to(output.dtype)}
         if compression is not None:
-            parts |= {"pending": compression.rows, "blocks": own_blocks}
-        sends = {name: route(self.extents[self.axes[name][0]]) for name in parts}
-        return output, {name: send(parts[name][send.rows]) for name, send in sends.items()}
+            state |= {"pending": compression.rows, "blocks": own_blocks}
+        return self._routed(route, output, state)
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> CompressedCache:
-        return CompressedCache(starts, blocks, self.window, self.blocking)
+    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> LayerCache:
+        return cache.CompressedCache(starts, blocks, self.window, self.blocking)
 
     @property
     def extents(self) -> dict[str, Extent]:
@@ -71,8 +98,11 @@ class CompressedAttention(Mixer):
 
 
 @dataclass(frozen=True)
-class IndexedAttention(Mixer):
-    """A query attends to all the tokens of the blocks that an indexer chooses for it."""
+class IndexedAttention(SparseAttention):
+    """A query attends to all the tokens of the blocks that an indexer chooses for it.
+
+    A row of `states` [tokens, KV heads, width] begins with its key, and has its value at `values`.
+    """
 
     kind = "indexed_attention"
     axes: ClassVar = {
@@ -87,6 +117,56 @@ class IndexedAttention(Mixer):
     has_tail: bool = False
     """Whether a query also attends to the tokens of its unfinished block."""
     local_blocks: int = 0
+    """A query always attends to so many latest blocks, its own included, and chooses among the others."""
+
+    def pattern(self, layout: Layout) -> Pattern:
+        depths = layout.spans.paths.token_depths
+        blocks = (
+            (depths // self.rate + 1 - self.local_blocks).clip(0) if self.local_blocks else (depths + 1) // self.rate
+        )
+        rest = (depths + 1 - blocks * self.rate) * (self.has_tail or self.local_blocks > 0)
+        return Pattern(layout, rest, blocks, self.rate, block_size=self.rate)
+
+    def plan(self, layout: Layout) -> BlockPlan:
+        return BlockPlan(layout, self.pattern(layout), Blocking(self.rate, 1))
+
+    def choice_width(self, layout: Layout, budget: int) -> int:
+        """Of `Selection.chosen`, which is uint8. It serves any pipeline stage that has the same layout."""
+        return choice_width(self.shared_plan(layout, layout.device).pattern, budget)
+
+    def forward(
+        self, plan: BlockPlan, query: Tensor, states: Tensor, values: slice, selection: Selection, scoring: Scoring
+    ) -> Tensor:
+        return _attend(plan, partial(self._index_keys, plan, selection), query, states, values, selection, scoring)
+
+    def prefill(
+        self,
+        plan: BlockPlan,
+        route: RouteOf,
+        query: Tensor,
+        states: Tensor,
+        values: slice,
+        selection: Selection,
+        scoring: Scoring,
+    ) -> Prefilled:
+        dtype = matmul_dtype(query, states)
+        state = {"states": states.to(dtype)}
+        if selection.rows is not None:
+            keys = self._index_keys(plan, selection)
+            state["index_keys"] = keys.flatten(1).to(dtype)
+            state |= {"pending": selection.rows} if self.rate > 1 else {}
+        return self._routed(route, _attend(plan, lambda: keys, query, states, values, selection, scoring), state)
+
+    def _index_keys(self, plan: BlockPlan, selection: Selection) -> Tensor:
+        """[own blocks, members, dim]."""
+        assert selection.rows is not None
+        members = selection.rows[:, None] if self.rate == 1 else plan.pooling.members(selection.rows[:, None])
+        keys = members if selection.pool is None else selection.pool(members)
+        keys = keys if self.rate == 1 else keys[: plan.pooling.own_blocks]
+        return keys if keys.ndim == 3 else keys[:, None]
+
+    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> LayerCache:
+        return cache.IndexedCache(starts, blocks, self.rate, self.has_tail, self.local_blocks)
 
     @property
     def extents(self) -> dict[str, Extent]:
@@ -95,3 +175,20 @@ class IndexedAttention(Mixer):
     @property
     def header(self) -> dict[str, Any]:
         return super().header | {"rate": self.rate, "has_tail": self.has_tail, "local_blocks": self.local_blocks}
+
+
+def _attend(
+    plan: BlockPlan,
+    index_keys: Callable[[], Tensor],
+    query: Tensor,
+    states: Tensor,
+    values: slice,
+    selection: Selection,
+    scoring: Scoring,
+) -> Tensor:
+    dtype = matmul_dtype(query, states)
+    if (index := selection.index) is not None:
+        selection.chosen = choose(plan, index, index_keys)
+        states = tied(states, index.queries, index.weights, selection.rows)
+    assert selection.chosen is not None, "A layer without an indexer needs an earlier layer's choice."
+    return attend(plan, query.to(dtype), states.to(dtype), None, selection.chosen, values, scoring)

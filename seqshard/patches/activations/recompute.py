@@ -1,4 +1,5 @@
 """Activation checkpointing, and the two options that work through it: `offload_activations` and `keep_attention`.
+An indexer's choice is kept across a layer's two runs in the same way, with or without them.
 
 The options are put into the layers' checkpoints for one forward. Nothing stays on the model, so it does not matter when
 or by whom checkpointing was turned on.
@@ -6,7 +7,6 @@ or by whom checkpointing was turned on.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper, CheckpointWrapper
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -23,6 +23,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention.exchange import attend_across_shards, attend_in_groups
 from seqshard.mixers.attention.mixer import attending_with
 from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.kept import KEEPER, kept_attention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -40,7 +41,6 @@ _REENTRANT = (
 )
 # Beside the patches, because streams and pinned memory must not be copied or pickled.
 _POOLS: "WeakKeyDictionary[Patch, dict[torch.device, HostPool]]" = WeakKeyDictionary()
-_KEEPING: "ContextVar[_LayerCall | None]" = ContextVar("seqshard_keeping", default=None)
 
 
 def enable_checkpointing(model: PreTrainedModel) -> None:
@@ -58,8 +58,7 @@ def drop_host_memory(patch: Patch) -> None:
 
 def kept_across_runs(attend: Callable[[], Tensor], device: torch.device) -> Tensor:
     """For attention that includes its projections. Under `keep_attention`, a layer's second run does not call it."""
-    call = _KEEPING.get()
-    return attend() if call is None else call.keep(attend, device)
+    return kept_attention(attend, device)
 
 
 class LayerCheckpoints:
@@ -67,7 +66,7 @@ class LayerCheckpoints:
 
     def __init__(self, root: nn.Module, decoder: Any) -> None:
         self._root, self._decoder, self._layers = root, decoder, layers_of(decoder)
-        self._has_wrapper = any(isinstance(module, ActivationWrapper) for module in decoder.modules())
+        self._wrappers = [module for module in decoder.modules() if isinstance(module, ActivationWrapper)]
 
     def _checkpointed(self) -> list[nn.Module]:
         return [layer for layer in self._layers if layer.gradient_checkpointing and layer.training]
@@ -88,7 +87,7 @@ class LayerCheckpoints:
             )
         if not (names := patch.memory_options.on_checkpoints):
             return
-        if self._has_wrapper:
+        if self._wrappers:
             raise UnsupportedModelError(
                 f"{names} cannot reach into torch's checkpoint_wrapper, which accelerate's FSDP2 plugin also applies. "
                 f"Call model.{_ENABLE}() instead, or train with seqshard.Trainer, which does so."
@@ -108,16 +107,21 @@ class LayerCheckpoints:
     def with_memory_options(self) -> Iterator[None]:
         """Around one forward of the decoder."""
         patch = patch_of(self._root)
-        if not (patch.memory_options.on_checkpoints and torch.is_grad_enabled() and (layers := self._checkpointed())):
+        keeps_choice = any(mixer.keeps_choice for mixer in patch.family.mixers)
+        if not ((patch.memory_options.on_checkpoints or keeps_choice) and torch.is_grad_enabled()):
             yield
             return
-        forward = _Forward(patch)
+        forward, layers = _Forward(patch), self._checkpointed()
         offloaded = patch.memory_options.offloaded_layers(len(layers), backward_follows=patch.mesh.is_last_stage)
         with ExitStack() as stack:
             stack.callback(forward.release)
             for index, layer in enumerate(layers):
                 with_options = partial(forward.checkpoint, getattr(layer, CHECKPOINT), index < offloaded)
                 stack.enter_context(shadowed(layer, CHECKPOINT, with_options))
+            for wrapper in self._wrappers:
+                if isinstance(wrapper, CheckpointWrapper):
+                    keeping = partial(forward.checkpoint, wrapper.checkpoint_fn, False)
+                    stack.enter_context(shadowed(wrapper, "checkpoint_fn", keeping))
             yield
 
 
@@ -198,12 +202,12 @@ class _LayerCall:
                 self._prefetch()
             self._has_run = True
             # Within the function that is checkpointed, so that the second run has it too, on whichever thread.
-            token = _KEEPING.set(self if self._memory_options.keep_attention else None)
+            token = KEEPER.set(self)
             try:
                 with attending_with(self.attend):
                     return function(*args, **kwargs)
             finally:
-                _KEEPING.reset(token)
+                KEEPER.reset(token)
 
         try:
             with nullcontext() if self._arena_of is None else saved_tensors_hooks(pack_input, _unpack):
@@ -222,13 +226,23 @@ class _LayerCall:
             # Without tiles the peak is the MLP's, to which the groups' outputs would only add.
             attend = attend_across_shards if self._memory_options.tile_tokens is None else attend_in_groups
             return attend(query, key, value, layout, scoring)
-        return self.keep(
+        return self.keep_attention(
             lambda: attend_across_shards(query, key, value, layout, scoring).contiguous(),
             query.device if scoring.dropout else None,
         )
 
-    def keep(self, attend: Callable[[], Tensor], draws_on: torch.device | None) -> Tensor:
+    def keep_choice(self, choose: Callable[[], Tensor]) -> Tensor:
+        if self._replays is not None:
+            return _unpack(self._replays.pop(0).output)
+        choice = choose()
+        self._kept.append(_Kept(self._pack(choice, is_large=True), False, None))
+        self._send()
+        return choice
+
+    def keep_attention(self, attend: Callable[[], Tensor], draws_on: torch.device | None) -> Tensor:
         """`attend()`, or in the layer's second run what it gave in the first. It may have dropout on that device."""
+        if not self._memory_options.keep_attention:
+            return attend()
         if self._replays is not None:
             kept = self._replays.pop(0)
             if kept.random is not None:
@@ -245,12 +259,13 @@ class _LayerCall:
         self._send()  # only now, because attention may save a buffer before it has filled all of it
         return output
 
-    def _pack(self, tensor: Tensor) -> Tensor | OffloadedView:
-        # The others are small, and shared by all layers: offsets, seeds, sinks.
-        if self._arena_of is None or tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
+    def _pack(self, tensor: Tensor, *, is_large: bool = False) -> Tensor | OffloadedView:
+        if self._arena_of is None or tensor.ndim < 2 or not tensor.numel():
             return tensor.detach()
-        key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
-        if key not in self._offloaded:
+        if (key := (tensor.untyped_storage().data_ptr(), tensor.dtype)) not in self._offloaded:
+            # The others are small, and shared by all layers: offsets, seeds, sinks.
+            if not (is_large or tensor.is_floating_point()):
+                return tensor.detach()
             self._offloaded[key] = Offloaded(tensor)
         return self._offloaded[key].view(tensor)
 
