@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqshard.errors import BatchError
 from seqshard.mixers.base import MIXING_ARGUMENT
 from seqshard.mixers.recurrent.conv import ShortConvolution
-from seqshard.mixers.recurrent.ngrams import NGrams
+from seqshard.mixers.recurrent.windows import NGrams
 from seqshard.parallel.layout import Layout
 from seqshard.patches.families.base import Family
 from seqshard.patches.layers.short_conv import check_takes_layout, convolve
@@ -45,8 +45,10 @@ def ngram_embedding_forward(embedding: Any, /, input_ids: Tensor, *args: Any, **
     """[1, local tokens] -> [1, local tokens, width]."""
     if (mixing := kwargs.get(MIXING_ARGUMENT)) is None:
         return stock_mixer_forward(embedding, input_ids, *args, **kwargs)
-    ngrams = mixing.mix(NGrams(embedding.ngram_size, embedding.eos_token_id), input_ids.squeeze(0).long())
-    _, *hashes = accumulate((ngrams * embedding.layer_multipliers).unbind(1), torch.bitwise_xor)
+    eos = embedding.eos_token_id
+    newest_first = mixing.mix(NGrams(embedding.ngram_size, eos), input_ids.T.long() - eos).squeeze(1).flip(1)
+    newest_first[:, 1:] *= (newest_first[:, 1:] != 0).cumprod(1)  # all before an earlier EOS reads as EOS, too
+    _, *hashes = accumulate(((newest_first + eos) * embedding.layer_multipliers).unbind(1), torch.bitwise_xor)
     by_head = torch.stack(hashes, 1).repeat_interleave(embedding.heads_per_ngram, 1)
     rows = by_head % embedding.ngram_heads_vocab_sizes + embedding.ngram_heads_offsets
     table = embedding.ngram_embedding  # a device_map may leave it on the host, for its size
