@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from seqshard.mixers.recurrent import conv, delta_rule, fla
+from seqshard.mixers.recurrent import delta_rule, fla
 from seqshard.mixers.recurrent.halo import Halo
-from tests.mixers.test_recurrence import draw_rule_inputs
+from tests.mixers.test_recurrence import draw_rule_inputs, silu_convolution
 from tests.parallel.common import tree_layout_of
 from tests.support import fla_stand_in
 from tests.support.batches import collate
@@ -39,7 +39,7 @@ def launches(mesh, kernel, documents):
         counted() as counts,
     ):
         halo, rule = Halo(layout, 3), fla.fla_delta_rule_on_tree if kernel == "fla" else delta_rule.gated_delta_rule
-        mixed = conv.silu_convolution(states, states.new_ones(4, 4), halo)[:, None]
+        mixed = silu_convolution(states, states.new_ones(4, 4), halo)[:, None]
         rule(mixed, mixed, mixed, *gates, halo).sum().backward()
     assert not counts.syncs
     return counts.launches.total()

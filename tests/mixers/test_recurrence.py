@@ -4,6 +4,7 @@ import random
 from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
+from math import prod
 from unittest import mock
 
 import pytest
@@ -25,6 +26,10 @@ from tests.support.reference import relative_error
 from tests.support.trees import branching, group
 
 
+def silu_convolution(states, weight, halo):
+    return conv.ShortConvolution(weight.shape[1], "silu").forward(halo, states, weight)
+
+
 def looped_convolution(states, weight, lengths):
     reach = weight.shape[1] - 1
     windows = [F.pad(document, (0, 0, reach, 0)).unfold(0, reach + 1, 1) for document in states.split(lengths)]
@@ -43,7 +48,7 @@ def looped_delta_rule(query, key, value, log_decay, rate, lengths, states=None):
     for token, (q, k, v, g, b) in enumerate(zip(query, key, value, log_decay, rate, strict=True)):
         if token in starts:
             state = v.new_zeros(len(v), k.shape[1], v.shape[1])
-        state = state * g.exp()[:, None, None]
+        state = state * g.exp().view(len(v), -1, 1)
         state = state + k[..., None] * (b[:, None] * (v - (k[..., None] * state).sum(1)))[:, None]
         outputs.append((q[..., None] * state).sum(1) / q.shape[1] ** 0.5)
         if states is not None:
@@ -60,11 +65,16 @@ def freedom_of(seed):
     return ("none", "order")[seed % 2]
 
 
-def draw_rule_inputs(tokens, qk_heads, heads, key_dim, value_dim, device):
-    shapes = [(qk_heads, key_dim), (qk_heads, key_dim), (heads, value_dim), (heads,), (heads,)]
+def is_kda(seed):
+    return seed % 4 > 1
+
+
+def draw_rule_inputs(tokens, qk_heads, heads, key_dim, value_dim, device, by_channel=False):
+    decays = (heads, key_dim) if by_channel else (heads,)
+    shapes = [(qk_heads, key_dim), (qk_heads, key_dim), (heads, value_dim), decays, (heads,)]
     *states, decay, rate = (torch.randn(tokens, *shape, dtype=torch.float64).to(device) for shape in shapes)
-    # From a head that barely forgets to one that forgets at once.
-    speeds = torch.logspace(-3, 1.5, heads, device=device)
+    # From a head or channel that barely forgets to one that forgets at once.
+    speeds = torch.logspace(-3, 1.5, prod(decays), device=device).view(decays)
     return [*states, -F.softplus(decay) * speeds, rate.sigmoid()]
 
 
@@ -92,7 +102,7 @@ def convolve_drawn_cases(mesh):
         shapes = [(sum(lengths), 5), (sum(lengths), 5), (5, width)]
         states, upstream, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
         layout = layout_of(lengths, mesh, freedom_of(seed))
-        function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
+        function = partial(silu_convolution, halo=Halo(layout, width - 1))
         torch.testing.assert_close(
             sharded(function, layout, [states], weight, upstream=upstream),
             looped(looped_convolution, [states, weight], lengths, upstream),
@@ -140,7 +150,7 @@ def convolve_drawn_trees(mesh):
         layout, width = draw_tree(rng, mesh, freedom_of(seed)), rng.choice([1, 2, 4, 4, 7])
         shapes = [(layout.counts.total, 5), (5, width)]
         states, weight = (torch.randn(shape, dtype=torch.float64).to(mesh.device) for shape in shapes)
-        function = partial(conv.silu_convolution, halo=Halo(layout, width - 1))
+        function = partial(silu_convolution, halo=Halo(layout, width - 1))
         torch.testing.assert_close(*on_tree(function, looped_convolution, layout, [states], weight))
 
 
@@ -155,7 +165,7 @@ def scan_drawn_cases(mesh):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         lengths, qk_heads = draw_lengths(rng), rng.randint(1, 2)
-        inputs = draw_rule_inputs(sum(lengths), qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        inputs = draw_rule_inputs(sum(lengths), qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device, is_kda(seed))
         upstream, layout = torch.randn_like(inputs[2]), layout_of(lengths, mesh, freedom_of(seed))
         function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         chunk, segments = rng.choice([1, 4, 4, 64]), rng.choices([1, 1, 2, 3], k=mesh.sp_size)[mesh.sp_rank]
@@ -170,12 +180,45 @@ def test_the_delta_rule_equals_each_document_alone_for_any_lengths_chunks_and_se
     ranks(sp).run(scan_drawn_cases)
 
 
+def strong_decay_errors(mesh, by_channel, decays):
+    torch.manual_seed(0)
+    lengths = [90, 45]
+    query, key, value, like, rate = draw_rule_inputs(sum(lengths), 1, 2, 8, 4, mesh.device, by_channel)
+    log_decay = -torch.tensor(decays)[torch.randint(len(decays), like.shape)].to(mesh.device)
+    inputs = [part.float() for part in (query, key, value, log_decay, 2 * rate)]
+    upstream, layout = torch.randn_like(value), layout_of(lengths, mesh)
+    actual = sharded(partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0)), layout, inputs, upstream=upstream)
+    return list(map(relative_error, actual, looped(looped_delta_rule, inputs, lengths, upstream)))
+
+
+@pytest.mark.parametrize("decays", [[15.0, 20.0], [1e-3] * 7 + [1e5]], ids=["all strong", "weak beside huge"])
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.slow
+def test_strong_decays_and_negative_eigenvalues_cost_fp32_no_accuracy(ranks, by_channel, decays):
+    assert all(error < 5e-6 for error in ranks(sp=3).run(strong_decay_errors, by_channel, decays)[0])
+
+
+def saved_over_inputs(mesh, by_channel):
+    inputs = [leaf.requires_grad_() for leaf in draw_rule_inputs(128, 2, 2, 64, 64, mesh.device, by_channel)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.untyped_storage().nbytes()), id):
+        delta_rule.gated_delta_rule(*inputs, Halo(layout_of([128], mesh), 0))
+    return sum(saved) / sum(leaf.nbytes for leaf in inputs)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.slow
+def test_the_delta_rule_saves_about_twice_its_inputs(ranks, by_channel):
+    assert ranks().run(saved_over_inputs, by_channel)[0] < 2.1
+
+
 def scan_drawn_trees(mesh, kernel):
     for seed in range(40):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         layout, qk_heads = draw_tree(rng, mesh, freedom_of(seed)), rng.randint(1, 2)
-        inputs = draw_rule_inputs(layout.counts.total, qk_heads, qk_heads * rng.randint(1, 3), 6, 4, mesh.device)
+        heads = qk_heads * rng.randint(1, 3)
+        inputs = draw_rule_inputs(layout.counts.total, qk_heads, heads, 6, 4, mesh.device, is_kda(seed))
         function = partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0))
         if kernel == "fla":
             with fla_installed(takes_fp32=True) as spy:
@@ -215,7 +258,7 @@ def prefill_drawn_cases(mesh, kernel):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         lengths = draw_lengths(rng)
-        inputs = [part.float() for part in draw_rule_inputs(sum(lengths), 2, 4, 6, 4, mesh.device)]
+        inputs = [part.float() for part in draw_rule_inputs(sum(lengths), 2, 4, 6, 4, mesh.device, is_kda(seed))]
         with (
             fla_installed(takes_fp32=True) if kernel == "fla" else nullcontext() as spy,
             mock.patch.multiple(delta_rule, CHUNK=4, _segments=mock.Mock(return_value=rng.randint(1, 3))),
@@ -260,7 +303,7 @@ def rows_sent(mesh, documents):
     halo, inputs = Halo(layout, 3), draw_rule_inputs(layout.local_count, 1, 1, 4, 4, mesh.device)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         states = inputs[0].requires_grad_().flatten(1)
-        mixed = conv.silu_convolution(states, states.new_ones(4, 4), halo)[:, None]
+        mixed = silu_convolution(states, states.new_ones(4, 4), halo)[:, None]
         delta_rule.gated_delta_rule(mixed, mixed, mixed, *inputs[3:], halo).sum().backward()
     return [sum(call.args[3]) - call.args[3][mesh.sp_rank] for call in spy.call_args_list]
 
@@ -304,20 +347,20 @@ def test_an_old_flash_linear_attention_is_refused(tmp_path):
 FLA_CASES = [[500], [3, 290, 1, 1, 70], [130, 130], [2, 1], [1], [5]]
 
 
-def errors_of_fla(mesh):
+def errors_of_fla(mesh, by_channel):
     """The error of each output and gradient, in each case."""
     errors = []
     for seed, lengths in enumerate(FLA_CASES):
         torch.manual_seed(seed)
         layout, tokens = layout_of(lengths, mesh), sum(lengths)
         halo = Halo(layout, 3)
-        inputs = [part.bfloat16() for part in draw_rule_inputs(tokens, 2, 4, 128, 128, mesh.device)]
+        inputs = [part.bfloat16() for part in draw_rule_inputs(tokens, 2, 4, 128, 128, mesh.device, by_channel)]
         inputs[3] = inputs[3].float()
         states, weight = (torch.randn(shape).to(mesh.device).bfloat16() for shape in [(tokens, 1024), (1024, 4)])
         assert fla.runs_fla(states)
         for function, oracle, per_token, shared, like in [
             (delta_rule.gated_delta_rule, looped_delta_rule, inputs, [], inputs[2]),
-            (conv.silu_convolution, looped_convolution, [states], [weight], states),
+            (silu_convolution, looped_convolution, [states], [weight], states),
         ]:
             upstream = torch.randn(like.shape).to(like).double()
             actual = sharded(partial(function, halo=halo), layout, per_token, *shared, upstream=upstream)
@@ -329,17 +372,20 @@ def errors_of_fla(mesh):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
-def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device(ranks, sp):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_flash_linear_attention_on_uneven_shards_is_as_accurate_as_on_one_device(ranks, sp, by_channel):
     pytest.importorskip("fla")
-    (full,), shards = ranks().run(errors_of_fla), ranks(sp).run(errors_of_fla)[0]
+    (full,), shards = ranks().run(errors_of_fla, by_channel), ranks(sp).run(errors_of_fla, by_channel)[0]
     assert max(full) < 0.03
     assert all(error <= max(1.5 * limit, 2**-7) for error, limit in zip(shards, full, strict=True)), (shards, full)
 
 
-def tree_errors_of_fla(mesh):
+def tree_errors_of_fla(mesh, by_channel):
     torch.manual_seed(0)
     layout = tree_layout_of(branching((0, 0, 300), (0, 140, 20), (0, 140, 3), (1, 142, 70), (0, 0, 9)), mesh)
-    inputs = [part.bfloat16() for part in draw_rule_inputs(layout.counts.total, 2, 4, 128, 128, mesh.device)]
+    inputs = [
+        part.bfloat16() for part in draw_rule_inputs(layout.counts.total, 2, 4, 128, 128, mesh.device, by_channel)
+    ]
     inputs[3] = inputs[3].float()
     assert fla.runs_fla(inputs[2])
     results = on_tree(partial(delta_rule.gated_delta_rule, halo=Halo(layout, 0)), looped_delta_rule, layout, inputs)
@@ -348,16 +394,17 @@ def tree_errors_of_fla(mesh):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
-def test_flash_linear_attention_forks_its_state(ranks, sp):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_flash_linear_attention_forks_its_state(ranks, sp, by_channel):
     pytest.importorskip("fla")
-    assert max(ranks(sp).run(tree_errors_of_fla)) < 0.03
+    assert max(ranks(sp).run(tree_errors_of_fla, by_channel)) < 0.03
 
 
-def prefill_errors_of_fla(mesh):
+def prefill_errors_of_fla(mesh, by_channel):
     errors = []
     for seed, lengths in enumerate(FLA_CASES):
         torch.manual_seed(seed)
-        inputs = [part.bfloat16() for part in draw_rule_inputs(sum(lengths), 2, 4, 128, 128, mesh.device)]
+        inputs = [part.bfloat16() for part in draw_rule_inputs(sum(lengths), 2, 4, 128, 128, mesh.device, by_channel)]
         inputs[3] = inputs[3].float()
         assert fla.runs_fla(inputs[2])
         errors += prefill_errors(mesh, lengths, inputs)
@@ -366,6 +413,7 @@ def prefill_errors_of_fla(mesh):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sp", [1, 2, 3, 4])
-def test_flash_linear_attention_gives_a_prefill_its_states(ranks, sp):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_flash_linear_attention_gives_a_prefill_its_states(ranks, sp, by_channel):
     pytest.importorskip("fla")
-    assert max(ranks(sp).run(prefill_errors_of_fla)) < 0.03
+    assert max(ranks(sp).run(prefill_errors_of_fla, by_channel)) < 0.03

@@ -147,7 +147,7 @@ def test_other_libraries_kernels_are_launched_on_their_tensors_device(devices, m
     monkeypatch.setattr(flash_attn, "_varlen_function", flash_attn._varlen_function.__wrapped__)  # or it keeps ours
     flash_attn.flash_attention(2, *[states] * 3, plan_calls("flash", halo.pieces, Scoring(1.0), 8), Scoring(1.0))
     fla_convolution(states, states, halo.pieces)
-    fla_delta_rule(*[states] * 5, halo)
+    fla_delta_rule(*[states] * 3, *[states[..., 0]] * 2, halo)
     assert seen == [1, 1, 1]
 
 

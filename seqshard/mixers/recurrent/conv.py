@@ -92,10 +92,6 @@ class ConvolutionCache(WindowCache):
             return self._mixer.activate((sums if bias is None else sums + bias).to(states.dtype))
 
 
-def silu_convolution(states: Tensor, weight: Tensor, halo: Halo) -> Tensor:
-    return ShortConvolution(weight.shape[1], "silu").forward(halo, states, weight)
-
-
 def slide_within(pieces: Spans, states: Tensor, reach: int, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function` gives a row for each run of `reach` + 1 rows. Zeros before each piece keep the one before out."""
     if (count := len(pieces.lengths)) == 1:

@@ -1,6 +1,6 @@
-"""flash-linear-attention's kernels for Gated DeltaNet, on this rank's pieces."""
+"""flash-linear-attention's kernels for the convolution, Gated DeltaNet and KDA, on this rank's pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -58,20 +58,27 @@ def has_fla() -> bool:
     return True
 
 
-def fla_convolution(states: Tensor, weight: Tensor, pieces: Spans) -> Tensor:
+def fla_convolution(
+    states: Tensor, weight: Tensor, pieces: Spans, bias: Tensor | None = None, activation: str | None = "silu"
+) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
+    offsets = {"cu_seqlens": pieces.offsets, "cu_seqlens_cpu": pieces.host_offsets}
     with on_device(states.device):
-        output, _ = causal_conv1d(
-            states[None], weight, activation="silu", cu_seqlens=pieces.offsets, cu_seqlens_cpu=pieces.host_offsets
-        )
+        output, _ = causal_conv1d(states[None], weight, bias=bias, activation=activation, **offsets)
     return output.squeeze(0)
+
+
+def _kernel(log_decay: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The two take the same arguments."""
+    if log_decay.ndim == 3:
+        return import_module("fla.ops.kda").chunk_kda
+    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
 
 
 def fla_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor, halo: Halo) -> Tensor:
     """By fla's own context parallelism. Its context is filled in here, because its builder needs equal shards."""
     from fla.ops.cp import FLACPContext
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     pieces = {"cu_seqlens": halo.pieces.offsets, "cu_seqlens_cpu": halo.pieces.host_offsets}
     context = None
@@ -86,7 +93,7 @@ def fla_delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor,
         )
     rows = (states[None] for states in (query, key, value, log_decay, rate))
     with on_device(query.device):
-        output, _ = chunk_gated_delta_rule(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
+        output, _ = _kernel(log_decay)(*rows, use_qk_l2norm_in_kernel=True, cp_context=context, **pieces)
     return output.squeeze(0)
 
 
@@ -99,12 +106,11 @@ def fla_delta_rule_with_states(
     fla's context parallelism gives no final state. So its kernel first computes the shard's affine map, and then runs
     from the state that the earlier ranks' maps give.
     """
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     def run(value: Tensor, first: Tensor | None, start: int = 0, **pieces: Tensor) -> tuple[Tensor, Tensor]:
         rows = (states[None, start:] for states in (query, key, value, log_decay, rate))
         with on_device(query.device):
-            output, last = chunk_gated_delta_rule(
+            output, last = _kernel(log_decay)(
                 *rows, initial_state=first, output_final_state=True, use_qk_l2norm_in_kernel=True, **pieces
             )
         return output.squeeze(0), last
@@ -162,16 +168,14 @@ class _Call:
         return [states.index_select(0, self._tokens) if self.count else states.detach()[:0] for states in inputs]
 
     def run(self, inputs: Sequence[Tensor], first: Tensor | None, gives_last: bool) -> tuple[Tensor, Tensor]:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-        _, key, value, *_ = inputs
+        _, key, value, log_decay, _ = inputs
         if self._spans is None:
             if first is None:
                 first = value.new_zeros(0, value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
             # No tokens, but they keep `first` in the graph, so that this rank takes part in backward's exchange.
             return first[:, :, 0].to(value.dtype), first
         with on_device(value.device):
-            output, last = chunk_gated_delta_rule(
+            output, last = _kernel(log_decay)(
                 *(states[None] for states in inputs),
                 initial_state=first,
                 output_final_state=gives_last,

@@ -1,16 +1,12 @@
 """Gated DeltaNet and KDA as `Mixer`s: a short convolution of the queries, keys and values, and then the delta rule."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors, stack_starts, tokens_kept
-from seqshard.mixers.recurrent.conv import silu_convolution
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors, stack_starts
+from seqshard.mixers.recurrent.conv import ConvolutionCache, ShortConvolution
 from seqshard.mixers.recurrent.delta_rule import delta_rule_step_, delta_rule_with_states, gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.parallel.layout import Layout
@@ -20,15 +16,16 @@ from seqshard.parallel.precision import accumulator_dtype
 @dataclass(eq=False)
 class PackedQKV:
     states: Tensor
-    """[tokens, channels]: the queries, the keys and the values, side by side."""
+    """[tokens, channels]: the queries, the keys and the values, side by side.
+
+    The convolution's output takes their place, so that they are freed before the delta rule's peak.
+    """
     weight: Tensor
     """The convolution's: [channels, window]."""
     shapes: list[tuple[int, int]]
     """The heads and the dim of each of the three."""
 
-    def convolve_(self, convolution: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The result takes the place of `states`, so that they are freed before the delta rule's peak."""
-        self.states = convolution(self.states, self.weight)
+    def split(self) -> tuple[Tensor, Tensor, Tensor]:
         parts = self.states.split([heads * dim for heads, dim in self.shapes], 1)
         query, key, value = (part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True))
         return query, key, value
@@ -40,22 +37,26 @@ class GatedDeltaNet(Mixer):
     is_recurrent = True
     window: int
 
+    @property
+    def convolution(self) -> ShortConvolution:
+        return ShortConvolution(self.window, "silu")
+
     def plan(self, layout: Layout) -> Halo:
-        return Halo(layout, self.window - 1)
+        return self.convolution.plan(layout)
 
     def forward(self, halo: Halo, log_decay: Tensor, rate: Tensor, qkv: PackedQKV) -> Tensor:
-        return gated_delta_rule(*qkv.convolve_(partial(silu_convolution, halo=halo)), log_decay, rate, halo)
+        qkv.states = self.convolution.forward(halo, qkv.states, qkv.weight)
+        return gated_delta_rule(*qkv.split(), log_decay, rate, halo)
 
     def prefill(self, halo: Halo, route: RouteOf, log_decay: Tensor, rate: Tensor, qkv: PackedQKV) -> Prefilled:
+        qkv.states, kept = self.convolution.prefill(halo, route, qkv.states, qkv.weight)
         # The state belongs to a document's last token, and so travels as a window of one earlier token does.
-        send_inputs, send_state = route(Extent(self.window)), route(Extent(2))
-        inputs = send_inputs(qkv.states[send_inputs.rows])
-        query, key, value = qkv.convolve_(partial(silu_convolution, halo=halo))
-        output, last = delta_rule_with_states(query, key, value, log_decay, rate, halo, send_state.rows)
-        return output, {"convolution": inputs, "recurrent": [state[0] for state in send_state(last)]}
+        send = route(Extent(2))
+        output, last = delta_rule_with_states(*qkv.split(), log_decay, rate, halo, send.rows)
+        return output, {**kept, "recurrent": [state[0] for state in send(last)]}
 
     def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "RecurrentCache":
-        return RecurrentCache(starts, self.window)
+        return RecurrentCache(self.convolution.cache(starts, blocks), starts)
 
 
 class KimiDeltaAttention(GatedDeltaNet):
@@ -67,33 +68,22 @@ class KimiDeltaAttention(GatedDeltaNet):
 class RecurrentCache:
     """Each row feeds one token in a step, which overwrites its state, so every row has its own copy."""
 
-    def __init__(self, starts: list[Tensors | None], window: int) -> None:
-        self._starts, self._window = starts, window
-        self._tensors: Tensors = {}
+    def __init__(self, convolution: ConvolutionCache, starts: list[Tensors | None]) -> None:
+        self._convolution, self._starts = convolution, starts
+        self._states: Tensor
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._tensors = {name: tensor[rows] for name, tensor in self._tensors.items()}
+        self._convolution.keep(rows, prompts)
+        self._states = self._states[rows]
 
     def state(self, fed: int) -> Tensors:
-        inputs = self._tensors["convolution"][0]
-        inputs = inputs[len(inputs) - tokens_kept(fed, self._window) :]
-        return {"convolution": inputs, "recurrent": self._tensors["recurrent"][0]}
+        return {**self._convolution.state(fed), "recurrent": self._states[0]}
 
     def decode(self, step: Step, log_decay: Tensor, rate: Tensor, qkv: PackedQKV) -> Tensor:
-        query, key, value = qkv.convolve_(self._convolve)
-        like = value[:0].to(accumulator_dtype(value.dtype))
-        state = self._of_rows("recurrent", like, value.shape[1], key.shape[2], value.shape[2])
-        self._starts = []
-        return delta_rule_step_(state, query, key, value, log_decay, rate)
-
-    def _convolve(self, states: Tensor, weight: Tensor) -> Tensor:
-        earlier = self._of_rows("convolution", states, self._window - 1, states.shape[1])
-        inputs = torch.cat([earlier, states[:, None]], 1)
-        self._tensors["convolution"] = inputs[:, 1:]
-        with torch.autocast(states.device.type, enabled=False):
-            return F.silu((inputs.to(accumulator_dtype(states.dtype)) * weight.T).sum(1).to(states.dtype))
-
-    def _of_rows(self, name: str, like: Tensor, *shape: int) -> Tensor:
-        if name not in self._tensors:
-            self._tensors[name] = stack_starts(self._starts, name, like, *shape)
-        return self._tensors[name]
+        qkv.states = self._convolution.decode(step, qkv.states, qkv.weight)
+        query, key, value = qkv.split()
+        if self._starts:
+            like = value[:0].to(accumulator_dtype(value.dtype))
+            self._states = stack_starts(self._starts, "recurrent", like, value.shape[1], key.shape[2], value.shape[2])
+            self._starts = []
+        return delta_rule_step_(self._states, query, key, value, log_decay, rate)

@@ -8,28 +8,13 @@ The same trick saves kernel launches within a shard on a GPU. The shard is cut i
 which run as one batch: once for their maps, and once from the states that those give.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.recurrent.halo import Halo
-
-
-def scan_across_ranks(
-    reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, halo: Halo, segments: int
-) -> tuple[Tensor, Tensor]:
-    """Each chunk's first state, and its `values + reads · S`. All are [chunks, heads..., rows, columns].
-
-    The first chunks of all `segments` come first, then their second ones, and so on.
-    A chunk in which a document starts must have a decay of 0, and no reads after or writes before that token.
-    """
-    operands = (operand.unflatten(0, (-1, segments)).flatten(1, -3) for operand in (reads, values, writes, decays))
-    states, written = _Scan.apply(*operands, halo, segments)
-    return states.view(*values.shape[:-2], *states.shape[2:]), written.view_as(values)
 
 
 def compose_across_ranks(transition: Tensor | None, offset: Tensor, halo: Halo, backward: bool) -> Tensor:
@@ -56,9 +41,13 @@ class Recurrence:
     reads: Tensor
     writes: Tensor
     decays: Tensor
+    """One for a state, or for each of its rows."""
     values: Tensor | None = None
     additions: Tensor | None = None
     """Added to the state after each chunk."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Recurrence":
+        return replace(self, **{name: function(part) for name, part in vars(self).items() if part is not None})
 
     def step(
         self, chunk: int | slice, state: Tensor, written: Tensor | None = None, result: Tensor | None = None
@@ -124,38 +113,33 @@ def _across_segments(transitions: Sequence[Tensor], offsets: Sequence[Tensor], h
     return torch.cat(states[::order])
 
 
-class _Scan(torch.autograd.Function):
-    """The operands are [chunks of a segment, segments × heads, rows, columns]."""
+@dataclass(frozen=True, eq=False)
+class ShardScan:
+    """The first chunks of all `segments` come first, then their second ones, and so on.
 
-    @staticmethod
-    def forward(
-        ctx: Any, reads: Tensor, values: Tensor, writes: Tensor, decays: Tensor, halo: Halo, segments: int
-    ) -> tuple[Tensor, Tensor]:
-        count, heads, _, key_dim = reads.shape
-        transitions = None
-        if segments > 1 or lies_within_document(halo):
-            identity = torch.eye(key_dim, dtype=reads.dtype, device=reads.device).expand(heads, -1, -1)
-            transitions = Recurrence(reads, writes, decays).last_state(identity, range(count))
-        recurrence = Recurrence(reads, writes, decays, values)
-        first = _first_states(recurrence, transitions, halo, segments, False)
-        states, written = recurrence.trace(first, range(count))
-        ctx.save_for_backward(reads, writes, decays, transitions, states, written)
-        ctx.halo, ctx.segments = halo, segments
+    A chunk in which a document starts must have a decay of 0, and no reads after or writes before that token.
+    """
+
+    halo: Halo
+    segments: int
+
+    def forward(self, recurrence: Recurrence) -> tuple[Tensor, Tensor, list[Tensor]]:
+        recurrence, transitions = recurrence.map(self._side_by_side), None
+        if self.segments > 1 or lies_within_document(self.halo):
+            reads, linear = recurrence.reads, replace(recurrence, values=None)
+            identity = torch.eye(reads.shape[3], dtype=reads.dtype, device=reads.device).expand(reads.shape[1], -1, -1)
+            transitions = linear.last_state(identity, range(len(reads)))
+        return *self._trace(recurrence, transitions, False), [] if transitions is None else [transitions]
+
+    def backward(self, recurrence: Recurrence, factors: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return self._trace(recurrence.map(self._side_by_side), factors[0].mT if factors else None, True)
+
+    def _side_by_side(self, operand: Tensor) -> Tensor:
+        """[chunks, heads, ...] -> [chunks of a segment, segments × heads, ...]."""
+        return operand.unflatten(0, (-1, self.segments)).flatten(1, 2)
+
+    def _trace(self, recurrence: Recurrence, transitions: Tensor | None, backward: bool) -> tuple[Tensor, Tensor]:
+        first = _first_states(recurrence, transitions, self.halo, self.segments, backward)
+        trace = recurrence.trace(first, range(len(recurrence.reads))[:: -1 if backward else 1])
+        states, written = (part.unflatten(1, (self.segments, -1)).flatten(0, 1) for part in trace)
         return states, written
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, state_gradients: Tensor, written_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        reads, writes, decays, transitions, states, written = ctx.saved_tensors
-        recurrence = Recurrence(writes, reads, decays, written_gradients, state_gradients)
-        with torch.autocast(reads.device.type, enabled=False):
-            transposed = None if transitions is None else transitions.mT
-            last = _first_states(recurrence, transposed, ctx.halo, ctx.segments, True)
-            after, value_gradients = recurrence.trace(last, range(len(reads))[::-1])
-            return *operand_gradients(states, written, after, value_gradients), None, None
-
-
-def operand_gradients(states: Tensor, written: Tensor, after: Tensor, value_gradients: Tensor) -> tuple[Tensor, ...]:
-    """Of the reads, values, writes and decays. `after` is the gradient of the state that each chunk leaves."""
-    decay_gradients = (after * states).sum((2, 3), keepdim=True)
-    return value_gradients @ states.mT, value_gradients, written @ after.mT, decay_gradients
