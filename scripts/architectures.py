@@ -12,7 +12,7 @@ from seqshard.recipe.schema import ModelSection
 from seqshard.verification.compare import summary
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject
-from seqshard.verification.tiny import on_meta
+from seqshard.verification.tiny import decoder_on_meta
 from seqshard.verification.verdict import Verdict
 from seqshard.verification.verify import check
 
@@ -40,6 +40,10 @@ _GLM5_NEXT = {**_layers("linear", "indexed", "indexed"), "indexer_types": ["full
 _GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"]}
 _MISTRAL_LARGE4 = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "full"]}
 _MISTRAL_LARGE4 |= {"kv_source_layers": [0, 0, 0, 3]}
+_COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
+_COMPASS = _layers("sliding", "full")
+_COMPASS |= {"rope_parameters": {"sliding_attention": _COMPASS_ROPE, "full_attention": None}}
+_DEEPSEEK_OCR2 = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "mlp_layer_types": ["dense", "sparse"]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
 # Checkpoints set these. The class's defaults build no model that runs, or one that lacks a kind of layer.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
@@ -47,14 +51,19 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"layer_group_size": 3, "first_k_dense_replace": 1},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"text_config": _DEEPSEEK_OCR2},
     "deepseek_v2": _EXPERTS,
     "deepseek_v32": {"first_k_dense_replace": 1},
     "dots1": _EXPERTS,
+    "emu3": {"vocabulary_map": {"<image>": 3}},
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
     "glm5_next": {"text_config": _GLM5_NEXT},
     "glm_moe_dsa": _SHARED_CHOICE,
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     "granitemoehybrid": {**_layers("linear", "full"), "num_key_value_heads": 8},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
@@ -86,6 +95,7 @@ _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position
 _LONG_ROPE |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "bailing_hybrid": {"an unbounded gate": {"kda_safe_gate": False, "kda_lower_bound": None}},
+    "falcon": {"grouped queries": {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 2}},
     "falcon_h1": {
         "a gated norm": {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}
         | {"ssm_multipliers": [0.7, 1.2, 0.8, 1.4, 0.6], "mlp_multipliers": [0.8, 1.3]}
@@ -106,7 +116,12 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "phimoe": {"LongRoPE": {"rope_parameters": _LONG_ROPE | {"short_mscale": 1.1, "long_mscale": 1.4}}},
     "qwen4_moe_text": {"4-grams": {"ngram_size": 4, "ple_layer_ids": [1, 2]}},
     "qwen4_text": {"biases and a sigmoid gate": {"attention_bias": True, "output_gate_type": "sigmoid"}},
+    "stablelm": {"a norm for each head": {"qk_layernorm": True, "use_parallel_residual": True}},
     "zamba2": {"adapters and RoPE": {"use_shared_attention_adapter": True, "use_mem_rope": True}},
+    "zaya": {
+        "biases and longer convolutions": {"attention_bias": True, "cca_time0": 3, "cca_time1": 3}
+        | {"num_hidden_layers": 2, "layer_types": ["hybrid", "hybrid_sliding"], "sliding_window": 5}
+    },
 }
 
 
@@ -152,7 +167,7 @@ def default_config(model_type: str) -> PreTrainedConfig:
     if not may_have_axes or rope is None or "mrope_section" in rope:
         return config
     # Checkpoints also say how many frequencies each axis of a multimodal position has.
-    for module in on_meta(config).get_decoder().modules():
+    for module in decoder_on_meta(config).modules():
         if hasattr(module, "mrope_section") and hasattr(module, "inv_freq"):
             share, rest = divmod(len(module.inv_freq), 3)
             rope["mrope_section"] = [share + rest, share, share]

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from seqshard.errors import RecipeError
-from seqshard.patches.families.base import FAMILIES, VisionFamily
+from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
 from seqshard.patches.structure import auto_class_of, is_saved_classifier
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, root_cause
@@ -149,7 +149,8 @@ def _check_fits_weights(auto_class: Any, recipe: Recipe, config: PreTrainedConfi
             f"model.config changes which weights the model has, or their shapes, as that of {differing[0]}. "
             f"Those of {keys.name} would no longer fit, so remove the key that does this."
         )
-    if keys.rope_scaling and not any(hasattr(module, "rope_type") for module in model.get_decoder().modules()):
+    decoder = registered_family(model).decoder(model)
+    if keys.rope_scaling and not any(hasattr(module, "rope_type") for module in decoder.modules()):
         raise RecipeError(
             f"model.rope_scaling is {keys.rope_scaling}, but this {config.model_type} model does not use the "
             "rope_parameters of its config. Remove it."

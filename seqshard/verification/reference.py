@@ -23,6 +23,8 @@ def stock_step(model: nn.Module, documents: list[Inputs], with_aux_loss: bool) -
     for document, count in zip(documents, counts, strict=True):
         if count:
             inputs = _lengthened(document, longest) if _follows_length(model) else document
+            if model.config.model_type == "molmo2":  # it does not train without them
+                inputs = {"mm_token_type_ids": torch.zeros_like(inputs["input_ids"])} | inputs
             share = model(**inputs, **options).loss * (count / sum(counts))
             share.backward()
             total += share.item()

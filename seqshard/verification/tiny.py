@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from seqshard.patches.families.base import registered_family
 from seqshard.patches.structure import auto_class_of, is_remote, layer_list, switches_of
 from seqshard.recipe.architecture import on_meta_device
 
@@ -39,7 +40,7 @@ _TOKEN = re.compile(r"_token_(id|ids|index)$")
 _CEILINGS = {
     r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
     r"^(moe_hidden_size|share_expert_dim|base_channels)$": 32,
-    r"^(projector_(input|output)_dim|vision_output_dim|downsample_hidden_size|moe_latent_size)$": 32,
+    r"^(projector_(input|output)_dim|vision_output_dim|downsample_hidden_size|moe_latent_size|router_hidden_size)$": 32,
     r"lora_rank$|^(hidden_size_per_layer_input|hc_lowrank|adapter_rank|block_multiple_of)$": 16,
     r"^(mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size|block_size)$": 8,
     r"^(mamba_head_dim|indexer_compress_ratio|index_kpool|index_block_size)$": 4,
@@ -87,6 +88,11 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
     return on_meta_device(auto_class_of(config), config, **_build_options(config))
+
+
+def decoder_on_meta(config: PreTrainedConfig) -> torch.nn.Module:
+    model = on_meta(config)
+    return registered_family(model).decoder(model)
 
 
 def random_model(config: PreTrainedConfig) -> PreTrainedModel:
@@ -150,7 +156,7 @@ def _follow(settings: Settings, path: list[str]) -> Settings:
 
 def _layer_kinds(config: PreTrainedConfig, text: Settings, key: str) -> list[Any]:
     """Two layers are of one kind if they have the same modules, shapes and switches, and the same settings."""
-    if len(layers := layer_list(on_meta(config).get_decoder())) != text[key]:
+    if len(layers := layer_list(decoder_on_meta(config))) != text[key]:
         return []
     lists = _by_layer(text, key)
     if sources := lists.get("kv_source_layers"):

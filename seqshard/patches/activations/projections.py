@@ -27,7 +27,8 @@ HEAD_WISE = {
         *("MiMoV2Flash", "MiniCPM5Moe", "Ministral", "Ministral3", "Mistral", "Mixtral", "MuseGlimmerText"),
         *("NanoChat", "Olmo", "PaddleOCR", "Phimoe", "Qwen2", "Qwen2Moe", "Qwen2VL", "Qwen2_5_VL", "Qwen3", "Qwen3Moe"),
         *("Qwen3Next", "Qwen3VLMoeText", "Qwen3VLText", "Qwen3_5", "Qwen3_5Moe", "SeedOss", "SmolLM3", "SolarOpen"),
-        *("Starcoder2", "UnlimitedOcrText", "VaultGemma"),
+        *("Starcoder2", "UnlimitedOcrText", "VaultGemma", "Llama4Text", "Molmo2", "Molmo3", "HunYuanVLDenseV1"),
+        *("Qwen2_5Omni", "Qwen3OmniMoeThinkerText", "CohereCompass", "DeepseekOcr2Text"),
     )
 }
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

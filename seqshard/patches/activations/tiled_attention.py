@@ -39,7 +39,7 @@ from seqshard.patches.activations.tiled_mlp import (
     sharding_hooks_off,
     with_gathered_weights,
 )
-from seqshard.patches.state import patch_of, shadowed
+from seqshard.patches.state import is_overridden, patch_of, shadowed
 
 
 def set_head_groups(root: Any) -> None:
@@ -53,7 +53,9 @@ def set_head_groups(root: Any) -> None:
 class _Grouped(TiledForward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
-            return self.replaced(*args, **kwargs)
+            # A family's own forward around the stock one is grouped too.
+            grouped = is_overridden(self.replaced) and self._in_groups(args, kwargs)
+            return grouped or self.replaced(*args, **kwargs)
         # What is not grouped runs here, where it can be compiled. Dynamo would take a bound method for this object.
         return self._in_groups(args, kwargs) or type(self.module).forward(self.module, *args, **kwargs)
 

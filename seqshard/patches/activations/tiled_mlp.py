@@ -29,7 +29,7 @@ from seqshard.patches.state import patch_of, shadowed
 from seqshard.patches.structure import layers_of
 
 _FEED_FORWARD = ("MLP", "Experts")
-_NORM = re.compile("Norm(?![a-z])")  # but not a NormedEmbedding
+_NORM = re.compile("(?<!QK)Norm(?![a-z])")  # but not a NormedEmbedding, or ZAYA's norm of two tensors
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _SHARDING_PACKAGES = ("deepspeed.runtime.zero", "torch.distributed.fsdp")
 
