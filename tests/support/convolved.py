@@ -1,4 +1,4 @@
-"""Tiny random LFM, ZAYA and Qwen4 models, whose convolutions, n-grams and indexers all act within a few dozen tokens."""
+"""Tiny random LFM, ZAYA and Qwen4 models, whose convolutions, n-grams and indexers act within a few dozen tokens."""
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
