@@ -1,13 +1,14 @@
-"""The cache of compressed attention for decoding. A prompt's compressed keys are held once for all its samples.
+"""The caches of compressed and of indexed attention, for decoding. A prompt's keys are held once for all its samples.
 
-Each sample has its own window, the tokens that its next blocks will pool, and the blocks that it has finished.
+Both consist of two parts: `Blocks`, which has an entry for every block so far, and `Latest`, a few recent tokens.
+Once a query sees more blocks than its indexer's budget, a step reads only the chosen ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqshard.mixers.attention.kv_cache import prompt_part, softmax_part, stack_padded
@@ -16,210 +17,352 @@ from seqshard.mixers.base import Grid, Step, Tensors, stack_starts, tokens_kept
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
+from seqshard.mixers.sparse.selection import Selection
+from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
 _MIN_SPARE_SLOTS = 8
+_NO_TOKEN = 2**40
 
 Part = tuple[slice, Tensor, Tensor]
 """Rows, their attention over some of their keys, and its log-sum-exp."""
+Pair = Callable[[Tensor], list[Tensor]]
+"""[batch, entries, ...] -> their keys and values, each [batch, KV heads, entries, dim]."""
+Plan = TypeVar("Plan")
 
 
 class BlockStep:
-    """Which blocks a decoding step finishes, and which tokens and blocks each of its queries sees.
+    """Which blocks a decoding step finishes, and which each of its queries sees. A block may be one token.
 
-    The layers of one kind on one device share it. A mask is True where a key is masked out.
+    A block's place counts from the end of its row's prompt, whose own blocks have negative ones. A mask is True where
+    a key is masked out.
     """
 
-    def __init__(self, step: Step, window: int, blocking: Blocking | None) -> None:
+    def __init__(self, step: Step, blocking: Blocking, local_blocks: int = 0) -> None:
         self.rows, self.width, self.grids, self._device = step.rows, step.width, step.grids, step.places.device
-        self._taken, self._masks = step.taken, dict[Grid, Tensor]()
-        # [rows, width]: each token's number within its document.
-        offsets = (torch.tensor(step.lengths) + torch.tensor(step.fed))[:, None] + torch.arange(step.width)
-        self.longest = int(offsets.max()) + 1
-        self.token_mask = None
-        if step.width > 1 or offsets.min() < window - 1:
-            back = torch.arange(step.width)[:, None] - torch.arange(1 - window, step.width)
-            self.token_mask = ((back < 0) | (back > offsets[..., None].clamp(max=window - 1))).to(self._device)
-
-        self.own_blocks = 0
-        """The most that a row has finished since its prompt's state."""
-        if blocking is not None:
-            self._find_blocks(offsets, torch.tensor(step.lengths), blocking)
-
-    def _find_blocks(self, offsets: Tensor, lengths: Tensor, blocking: Blocking) -> None:
-        self._rate, self._prompt_blocks = blocking.rate, lengths // blocking.rate
-        seen = (offsets + 1) // blocking.rate
-        self._own_seen = seen - self._prompt_blocks[:, None]
-        self.own_blocks, self.most_blocks = int(self._own_seen.max()), int(seen.max())
+        self._blocking, self._masks = blocking, dict[Grid, Tensor]()
+        self._lengths, offsets, rate = torch.tensor(step.lengths), _offsets(step), blocking.rate
+        self._prompt_blocks, finished = self._lengths // rate, (offsets + 1) // rate
         self.longest_prompt_blocks = int(self._prompt_blocks.max())
-
-        rows, places = ((offsets + 1) % blocking.rate == 0).nonzero(as_tuple=True)
-        # With sharded weights each call of a module is a collective, so a step that finishes no block pools a filler.
-        self.slots, numbers, last_tokens = None, torch.zeros(1, dtype=torch.long), torch.tensor([blocking.span - 1])
-        if len(rows):
-            self.slots = (rows.to(self._device), (self._own_seen[rows, places] - 1).to(self._device))
-            numbers = seen[rows, places] - 1
-            last_tokens = last_tokens + rows * (blocking.span - 1 + self.width) + places
-        self.numbers, self.members = numbers.to(self._device), blocking.members(last_tokens, numbers).to(self._device)
-
-    def before(self, latest: Tensor, reach: int) -> Tensor:
-        """[rows, reach + the last step's width, ...] -> the `reach` tokens before this step's."""
-        if min(self._taken) == max(self._taken):
-            return latest.narrow(1, self._taken[0], reach)
-        places = self._taken_on_device[:, None] + torch.arange(reach, device=self._device)
-        return latest[torch.arange(self.rows, device=self._device)[:, None], places]
+        self._own_finished = finished - self._prompt_blocks[:, None]
+        self.own_blocks = int(self._own_finished.max())
+        """The most that a row has finished since its prompt's state."""
+        seen = (offsets // rate + 1 - local_blocks).clamp(min=0) if local_blocks else finished
+        self._own_seen, self.most_blocks = seen - self._prompt_blocks[:, None], int(seen.max())
+        self._finishing = ((offsets + 1) % rate == 0).nonzero(as_tuple=True)
 
     @cached_property
-    def _taken_on_device(self) -> Tensor:
-        return torch.tensor(self._taken, device=self._device)
+    def slots(self) -> tuple[Tensor, Tensor] | None:
+        """The row and the place of each block that the step finishes."""
+        rows, places = self._finishing[0], self._own_finished[self._finishing] - 1
+        return (send_ahead(rows, self._device), send_ahead(places, self._device)) if len(rows) else None
+
+    @cached_property
+    def members(self) -> tuple[Tensor, Tensor]:
+        """Those blocks' tokens among the flattened latest ones, and their numbers within their documents."""
+        (rows, columns), reach = self._finishing, self._blocking.span - 1
+        # With sharded weights each call of a module is a collective, so a step that finishes no block pools a filler.
+        numbers, last_tokens = torch.zeros(1, dtype=torch.long), torch.tensor([reach])
+        if len(rows):
+            numbers = self._own_finished[rows, columns] + self._prompt_blocks[rows] - 1
+            last_tokens = last_tokens + rows * (reach + self.width) + columns
+        return send_ahead(self._blocking.members(last_tokens, numbers), self._device), send_ahead(numbers, self._device)
 
     def prompt_blocks(self, grid: Grid) -> int:
-        return grid.lengths[0] // self._rate
+        return grid.lengths[0] // self._blocking.rate
 
     def padding(self, grid: Grid) -> Tensor | None:
         """[prompts, 1, the longest one's blocks]."""
-        counts = [length // self._rate for length in grid.lengths]
+        counts = [length // self._blocking.rate for length in grid.lengths]
         if counts[-1] < counts[0] and grid not in self._masks:
             back = torch.arange(counts[0], 0, -1, device=self._device)
-            self._masks[grid] = back > torch.tensor(counts, device=self._device)[:, None, None]
+            self._masks[grid] = back > send_ahead(torch.tensor(counts), self._device)[:, None, None]
         return self._masks.get(grid)
+
+    @cached_property
+    def own_seen(self) -> Tensor:
+        """[rows, width, 1]: the place of the first block that a query does not see."""
+        return send_ahead(self._own_seen[..., None], self._device)
 
     @cached_property
     def own_block_mask(self) -> Tensor:
         """[rows, width, own blocks]."""
-        return torch.arange(self.own_blocks, device=self._device) >= self._own_seen.to(self._device)[..., None]
+        return torch.arange(self.own_blocks, device=self._device) >= self.own_seen
 
     @cached_property
     def candidate_mask(self) -> Tensor:
         """[rows, width, the longest prompt's blocks and then own blocks]."""
         places = torch.arange(-self.longest_prompt_blocks, self.own_blocks, device=self._device)
-        prompt_blocks, own_seen = self._prompt_blocks.to(self._device), self._own_seen.to(self._device)
-        return (places < -prompt_blocks[:, None, None]) | (places >= own_seen[..., None])
+        return (places < -send_ahead(self._prompt_blocks, self._device)[:, None, None]) | (places >= self.own_seen)
+
+    @cached_property
+    def first_tokens(self) -> Tensor:
+        """[rows, 1, 1]: the place of the token with which a row's first own block starts, which may be the prompt's."""
+        return send_ahead(-(self._lengths % self._blocking.rate)[:, None, None], self._device)
 
 
-class CompressedCache:
-    """One layer's."""
+class Blocks:
+    """An entry for each finished block: a prompt's once, and each row's own."""
 
-    def __init__(
-        self, starts: list[Tensors | None], prompts: list[list[Tensors]], window: int, blocking: Blocking | None
-    ) -> None:
-        self._starts, self._window, self._blocking = starts, window, blocking
-        self._prompts: list[Tensor] = []
-        """Each is [prompts, 1, blocks, width]."""
-        if blocking is not None:
-            self._prompts = [stack_padded([state["blocks"][None] for state in grid]) for grid in prompts]
-        self._own: Tensors = {}
-        """By the state's names, with the rows in front. The latest tokens include the last step's drafts."""
+    def __init__(self, prompts: list[list[Tensors]], name: str) -> None:
+        self._prompts = [stack_padded([state[name][None] for state in grid])[:, 0] for grid in prompts]
+        """Each is [prompts, blocks, ...]."""
+        self._own: Tensor | None = None
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._own = {name: states[rows] for name, states in self._own.items()}
+        self._own = None if self._own is None else self._own[rows]
         self._prompts = [
             blocks if len(kept) == len(blocks) else blocks[kept]
-            for blocks, kept in zip(self._prompts, prompts, strict=False)
+            for blocks, kept in zip(self._prompts, prompts, strict=True)
             if kept
         ]
 
-    def state(self, fed: int) -> Tensors:
-        def latest(name: str, window: int) -> Tensor:
-            tokens = self._own[name][0]
-            return tokens[len(tokens) - tokens_kept(self._step.longest, window) :]
+    def state(self) -> Tensor:
+        return torch.cat([*(blocks[0] for blocks in self._prompts), self._own_in_use[0, :-1]])
 
-        state = {"window": latest("window", self._window)}
-        if self._blocking is not None:
-            state["pending"] = latest("pending", self._blocking.span)
-            own = self._own["blocks"][0, : self._step.own_blocks]
-            state["blocks"] = torch.cat([*(blocks[0, 0] for blocks in self._prompts), own])
-        return state
+    def store(self, step: BlockStep, finished: Tensor) -> None:
+        """The blocks that this step finishes, over any that rejected drafts had finished."""
+        self._step = step
+        if self._own is None or step.own_blocks >= self._own.shape[1]:
+            slots = step.own_blocks + max(step.own_blocks // 4, _MIN_SPARE_SLOTS)
+            # Zeros, because a masked slot is still multiplied.
+            larger = finished.new_zeros(step.rows, slots, *finished.shape[1:])
+            if self._own is not None:
+                larger[:, : self._own.shape[1]] = self._own
+            self._own = larger
+        if step.slots is not None:
+            self._own[step.slots] = finished
+
+    @property
+    def _own_in_use(self) -> Tensor:
+        """With one more slot, so that there is always one to gather from."""
+        assert self._own is not None
+        return self._own[:, : self._step.own_blocks + 1]
+
+    def _shared(self) -> Iterator[tuple[Grid, Tensor]]:
+        for grid, blocks in zip(self._step.grids, self._prompts, strict=True):
+            if count := self._step.prompt_blocks(grid):
+                yield grid, blocks[:, -count:]
+
+    def parts_of_all(self, query: Tensor, pair: Pair, scoring: Scoring) -> Iterator[Part]:
+        """`query` is [rows, KV heads, width, GQA group, dim]."""
+        if self._step.own_blocks:
+            own = pair(self._own_in_use[:, :-1])
+            yield slice(None), *softmax_part(query, own, self._step.own_block_mask, scoring)
+        for grid, blocks in self._shared():
+            yield grid.rows, *prompt_part(query, grid, pair(blocks), self._step.padding(grid), scoring)
+
+    def choose(self, index: Index, channels: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The places of each query's best blocks by these channels, and their mask. Both are [rows, width, budget]."""
+        step, own, edge = self._step, self._own_in_use[:, :-1], self._step.longest_prompt_blocks
+        queries, weights = (part.unflatten(0, (step.rows, -1)) for part in (index.queries, index.weights))
+
+        def score(queries: Tensor, weights: Tensor, blocks: Tensor) -> Tensor:
+            keys = blocks[..., channels].flatten(2).unflatten(2, (-1, queries.shape[3]))
+            scores = index_scores(queries, weights, keys.flatten(1, 2), index.rectified)
+            return scores if keys.shape[2] == 1 else scores.unflatten(2, keys.shape[1:3]).amax(3)
+
+        scores = own.new_zeros(*step.candidate_mask.shape, dtype=accumulator_dtype(own.dtype))
+        if step.own_blocks:
+            scores[..., edge:] = score(queries, weights, own)
+        for grid, blocks in self._shared():
+            part = score(grid.arrange(queries).flatten(1, 2), grid.arrange(weights).flatten(1, 2), blocks)
+            scores[grid.rows, :, edge - blocks.shape[1] : edge] = grid.collect(part.unflatten(1, (-1, step.width)))
+        chosen = best_blocks(scores, step.candidate_mask, index.budget)
+        return chosen - edge, step.candidate_mask.gather(2, chosen)
+
+    def part_of_some(
+        self, query: Tensor, places: Tensor, mask: Tensor, pair: Pair, scoring: Scoring, channels: slice = slice(None)
+    ) -> Part:
+        """Each query reads these channels of its own entries, at `places`, which is [rows, width, any]."""
+        entries = _rows_at(self._own_in_use[..., channels], places)
+        is_shared = (places < 0).view(*places.shape, *[1] * (entries.ndim - 3))
+        for grid, blocks in self._shared():
+            part = grid.collect(_rows_at(blocks[..., channels], grid.arrange(places) + blocks.shape[1]))
+            entries[grid.rows] = torch.where(is_shared[grid.rows], part, entries[grid.rows])
+        alone = query.transpose(1, 2).flatten(0, 1)[:, :, None]
+        results = softmax_part(alone, pair(entries.flatten(0, 1)), mask.flatten(0, 1)[:, None], scoring)
+        part, lse = (one[:, :, 0].unflatten(0, places.shape[:2]).transpose(1, 2) for one in results)
+        return slice(None), part, lse
+
+
+class Latest:
+    """Each row's last `window` - 1 tokens before a step, or else zeros, and then those of the step."""
+
+    def __init__(self, starts: list[Tensors | None], name: str, window: int) -> None:
+        self._starts, self._name, self._window = starts, name, window
+        self._tokens: Tensor | None = None
+
+    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
+        self._tokens = None if self._tokens is None else self._tokens[rows]
+
+    def state(self) -> Tensor:
+        assert self._tokens is not None
+        return self._tokens[0, self._tokens.shape[1] - tokens_kept(self._longest, self._window) :]
+
+    def slide(self, step: Step, new: Tensor) -> Tensor:
+        """[rows × width, ...] -> [rows, window - 1 + width, ...]. The last step's rejected drafts are dropped."""
+        reach, self._longest = self._window - 1, step.lengths[0] + step.most + step.width
+        if self._tokens is None:
+            earlier, self._starts = stack_starts(self._starts, self._name, new, reach, *new.shape[1:]), []
+        elif min(step.taken) == max(step.taken):
+            earlier = self._tokens.narrow(1, step.taken[0], reach)
+        else:
+            earlier = _rows_at(self._tokens, _plan(step, _places_kept, reach))
+        self._tokens = torch.cat([earlier, new.unflatten(0, (step.rows, -1))], 1)
+        return self._tokens
+
+
+class SparseCache:
+    """One layer's. Its parts have the names of the mixer's state."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Any] = {}
+
+    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
+        for part in self._parts.values():
+            part.keep(rows, prompts)
+
+    def state(self, fed: int) -> Tensors:
+        return {name: part.state() for name, part in self._parts.items()}
+
+
+class CompressedCache(SparseCache):
+    def __init__(
+        self, starts: list[Tensors | None], prompts: list[list[Tensors]], window: int, blocking: Blocking | None
+    ) -> None:
+        super().__init__()
+        self._window = window
+        self._parts["window"] = Latest(starts, "window", window)
+        if blocking is not None:
+            self._parts |= {"pending": Latest(starts, "pending", blocking.span), "blocks": Blocks(prompts, "blocks")}
 
     def decode(
         self, step: Step, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
     ) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        if (kind := (BlockStep, self._window, self._blocking)) not in step.plans:
-            step.plans[kind] = BlockStep(step, self._window, self._blocking)
-        self._step: BlockStep = step.plans[kind]
-        dtype = matmul_dtype(query, key)
-        window = self._slide("window", key.to(dtype), self._window - 1)[:, None]
+        dtype, dim = matmul_dtype(query, key), key.shape[1]
+        window, query = self._parts["window"].slide(step, key.to(dtype)), _by_kv_head(query.to(dtype), step, 1)
         if compression is not None:
-            self._compress(compression, dtype)
-        self._starts = []
+            blocks, plan = self._parts["blocks"], _plan(step, BlockStep, compression.blocking)
+            pending, (members, numbers) = self._parts["pending"].slide(step, compression.rows), plan.members
+            blocks.store(plan, compression.compress(pending.flatten(0, 2)[members], numbers).to(dtype))
 
-        query = query.to(dtype).unflatten(0, (step.rows, 1, step.width))
+        def pair(entries: Tensor) -> list[Tensor]:
+            return [entries[:, None, :, :dim]] * 2
+
         with torch.autocast(query.device.type, enabled=False):
-            output, lse = softmax_part(query, [window] * 2, self._step.token_mask, scoring)
-            if compression is not None and compression.index and self._step.most_blocks > compression.index.budget:
-                parts = iter([self._part_of_chosen_blocks(query, compression.index, scoring)])
+            mask = _plan(step, _window_mask, self._window)
+            parts = [(slice(None), *softmax_part(query, pair(window), mask, scoring))]
+            if compression is not None and compression.index and plan.most_blocks > compression.index.budget:
+                chosen = blocks.choose(compression.index, slice(dim, None))
+                parts.append(blocks.part_of_some(query, *chosen, pair, scoring, slice(dim)))
+            elif compression is not None:
+                parts += blocks.parts_of_all(query, pair, scoring)
+            return _merged(parts, scoring).to(dtype)
+
+
+class IndexedCache(SparseCache):
+    def __init__(
+        self, starts: list[Tensors | None], prompts: list[list[Tensors]], rate: int, has_tail: bool, local_blocks: int
+    ) -> None:
+        if rate > 1 and not has_tail and not local_blocks:
+            raise ValueError("A query cannot be decoded without the tokens of its unfinished block. Set has_tail.")
+        super().__init__()
+        self._rate, self._local_blocks, self._starts = rate, local_blocks, (starts, prompts)
+        self._parts["states"] = Blocks(prompts, "states")
+
+    def decode(
+        self, step: Step, query: Tensor, states: Tensor, values: slice, selection: Selection, scoring: Scoring
+    ) -> Tensor:
+        """[rows × width, heads, dim] -> [rows × width, heads, the values' dim]."""
+        dtype, dim, tokens = matmul_dtype(query, states), query.shape[2], self._parts["states"]
+        tokens.store(_plan(step, BlockStep, Blocking(1, 1), 0), states.to(dtype))
+        if selection.index is not None:
+            selection.chosen = self._choose(step, selection, dtype)
+        self._starts = [], []
+        assert selection.chosen is not None
+
+        def pair(entries: Tensor) -> list[Tensor]:
+            return [entries[..., channels].transpose(1, 2) for channels in (slice(dim), values)]
+
+        query, places = _by_kv_head(query.to(dtype), step, states.shape[1]), selection.chosen.to(query.device)
+        with torch.autocast(query.device.type, enabled=False):
+            if places.numel():
+                parts = [tokens.part_of_some(query, places, places > step.places[..., None], pair, scoring)]
             else:
-                parts = self._parts_of_all_blocks(query, scoring)
-            for rows, part, part_lse in parts:
-                output[rows].lerp_(part, (part_lse - lse[rows]).sigmoid_())
-                lse[rows] = torch.logaddexp(lse[rows], part_lse)
-            assert scoring.sinks is not None
-            output *= (lse - scoring.sinks[:, None]).sigmoid_()
-        return output.flatten(0, 2).to(dtype)
+                parts = tokens.parts_of_all(query, pair, scoring)
+            return _merged(parts, scoring).to(dtype)
 
-    def _slide(self, name: str, new: Tensor, reach: int) -> Tensor:
-        """[rows × width, ...] -> [rows, reach + width, ...], after each row's latest tokens or else zeros."""
-        if name in self._own:
-            earlier = self._step.before(self._own[name], reach)
-        else:
-            earlier = stack_starts(self._starts, name, new, reach, *new.shape[1:])
-        self._own[name] = torch.cat([earlier, new.unflatten(0, (self._step.rows, -1))], 1)
-        return self._own[name]
+    def _choose(self, step: Step, selection: Selection, dtype: torch.dtype) -> Tensor:
+        """[rows, width, any]: the places of the tokens that each query reads, or of later ones. Empty for all."""
+        assert selection.index is not None and selection.rows is not None
+        rate, plan = self._rate, _plan(step, BlockStep, Blocking(self._rate, 1), self._local_blocks)
+        if "index_keys" not in self._parts:
+            starts, prompts = self._starts
+            self._parts["index_keys"] = Blocks(prompts, "index_keys")
+            self._parts |= {"pending": Latest(starts, "pending", rate)} if rate > 1 else {}
+        members = selection.rows[:, None]
+        if rate > 1:
+            members = self._parts["pending"].slide(step, selection.rows).flatten(0, 1)[plan.members[0]]
+        keys = self._parts["index_keys"]
+        keys.store(plan, (members if selection.pool is None else selection.pool(members)).flatten(1).to(dtype))
+        if plan.most_blocks <= selection.index.budget:
+            return step.places[..., None][..., :0]
+        with torch.autocast(members.device.type, enabled=False):
+            blocks, mask = keys.choose(selection.index)
+        blocks = blocks.masked_fill_(mask, _NO_TOKEN)
+        # The blocks after those that it may choose are the query's local ones, or its unfinished one.
+        if local := self._local_blocks or int(rate > 1):
+            blocks = torch.cat([blocks, plan.own_seen + torch.arange(local, device=blocks.device)], 2)
+        if rate == 1:
+            return blocks
+        return ((blocks * rate + plan.first_tokens)[..., None] + torch.arange(rate, device=blocks.device)).flatten(2)
 
-    def _compress(self, compression: Compression, dtype: torch.dtype) -> None:
-        """Store the blocks that this step finishes, over any that rejected drafts had finished."""
-        step = self._step
-        pending = self._slide("pending", compression.rows, compression.blocking.span - 1)
-        finished = compression.compress(pending.flatten(0, 2)[step.members], step.numbers).to(dtype)
-        own = self._own.get("blocks", finished.new_zeros(step.rows, 0, finished.shape[1]))
-        if step.own_blocks >= own.shape[1]:
-            # Zeros, because a masked slot is still multiplied.
-            own = F.pad(own, (0, 0, 0, step.own_blocks - own.shape[1] + max(step.own_blocks // 4, _MIN_SPARE_SLOTS)))
-        if step.slots is not None:
-            own[step.slots] = finished
-        self._own["blocks"] = own
 
-    def _parts_of_all_blocks(self, query: Tensor, scoring: Scoring) -> Iterator[Part]:
-        step, dim = self._step, query.shape[-1]
-        if step.own_blocks:
-            own = self._own["blocks"][:, None, : step.own_blocks, :dim]
-            yield slice(None), *softmax_part(query, [own] * 2, step.own_block_mask, scoring)
-        for grid, blocks in zip(step.grids, self._prompts, strict=False):
-            if count := step.prompt_blocks(grid):
-                read = [blocks[:, :, -count:, :dim]] * 2
-                yield grid.rows, *prompt_part(query, grid, read, step.padding(grid), scoring)
+def _plan(step: Step, make: Callable[..., Plan], *settings: Any) -> Plan:
+    """The layers of one kind on one device share it."""
+    if (key := (make, *settings)) not in step.plans:
+        step.plans[key] = make(step, *settings)
+    return step.plans[key]
 
-    def _part_of_chosen_blocks(self, query: Tensor, index: Index, scoring: Scoring) -> Part:
-        """A row's candidates are its prompt's blocks, padded in front to the longest prompt's, and then its own."""
-        step, dim = self._step, query.shape[-1]
-        queries, weights = (part.unflatten(0, (step.rows, -1)) for part in (index.queries, index.weights))
-        # One more slot than is in use, so that there is always one to gather from.
-        own, edge = self._own["blocks"][:, : step.own_blocks + 1], step.longest_prompt_blocks
-        shared = [
-            (grid, blocks[:, 0, -count:], edge - count)
-            for grid, blocks in zip(step.grids, self._prompts, strict=True)
-            if (count := step.prompt_blocks(grid))
-        ]
-        scores = own.new_zeros(*step.candidate_mask.shape, dtype=accumulator_dtype(own.dtype))
-        scores[..., edge:] = index_scores(queries, weights, own[:, :-1, dim:])
-        for grid, blocks, start in shared:
-            grid_queries, grid_weights = (grid.arrange(one).flatten(1, 2) for one in (queries, weights))
-            part = index_scores(grid_queries, grid_weights, blocks[..., dim:])
-            scores[grid.rows, :, start:edge] = grid.collect(part.unflatten(1, (-1, step.width)))
-        chosen = best_blocks(scores, step.candidate_mask, index.budget)
 
-        keys = _rows_at(own[..., :dim], chosen - edge)
-        for grid, blocks, start in shared:
-            part = grid.collect(_rows_at(blocks[..., :dim], grid.arrange(chosen) - start))
-            keys[grid.rows] = torch.where(chosen[grid.rows, ..., None] < edge, part, keys[grid.rows])
-        mask = step.candidate_mask.gather(2, chosen).flatten(0, 1)[:, None]
-        results = softmax_part(query.flatten(0, 2)[:, None, None], [keys.flatten(0, 1)[:, None]] * 2, mask, scoring)
-        part, lse = (result.view(*query.shape[:4], -1) for result in results)
-        return slice(None), part, lse
+def _offsets(step: Step) -> Tensor:
+    """[rows, width], on the host: each token's number within its document."""
+    return (torch.tensor(step.lengths) + torch.tensor(step.fed))[:, None] + torch.arange(step.width)
+
+
+def _window_mask(step: Step, window: int) -> Tensor | None:
+    """[rows, width, the latest tokens]."""
+    offsets = _offsets(step)
+    if step.width == 1 and offsets.min() >= window - 1:
+        return None
+    back = torch.arange(step.width)[:, None] - torch.arange(1 - window, step.width)
+    return send_ahead((back < 0) | (back > offsets[..., None].clamp(max=window - 1)), step.places.device)
+
+
+def _places_kept(step: Step, reach: int) -> Tensor:
+    """[rows, reach]: among the last step's latest tokens."""
+    return send_ahead(torch.tensor(step.taken)[:, None] + torch.arange(reach), step.places.device)
+
+
+def _by_kv_head(query: Tensor, step: Step, kv_heads: int) -> Tensor:
+    """[rows × width, heads, dim] -> [rows, KV heads, width, GQA group, dim]."""
+    return query.unflatten(0, (step.rows, step.width)).unflatten(2, (kv_heads, -1)).transpose(1, 2)
+
+
+def _merged(parts: Iterable[Part], scoring: Scoring) -> Tensor:
+    """[rows × width, heads, dim]. The first part has all the rows."""
+    (_, output, lse), *others = parts
+    for rows, part, part_lse in others:
+        output[rows].lerp_(part, (part_lse - lse[rows]).sigmoid_())
+        lse[rows] = torch.logaddexp(lse[rows], part_lse)
+    if scoring.sinks is not None:
+        output *= (lse - scoring.sinks.view(output.shape[1], 1, -1, 1)).sigmoid_()
+    return output.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
 
 def _rows_at(blocks: Tensor, places: Tensor) -> Tensor:
-    """[batch, blocks, dim] at [batch, ...] -> [batch, ..., dim]. A place outside gives the nearest block."""
+    """[batch, blocks, ...] at [batch, any] -> [batch, any, ...]. A place outside gives the nearest block."""
     batch = torch.arange(len(blocks), device=blocks.device).view(-1, *[1] * (places.ndim - 1))
     return blocks[batch, places.clamp(0, blocks.shape[1] - 1)]

@@ -4,16 +4,23 @@ The stock layers score every query against every key and build a mask of that si
 """
 
 from collections.abc import Callable
+from functools import cache
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.mixers.sparse.mixer import IndexedAttention
 from seqshard.patches.families.base import Family, attended_pairs
 from seqshard.patches.state import patch_of, stock_mixer_forward
 
+Arguments = dict[str, Any]
+
+BY_POSITION = not hasattr(masking_utils, "create_compression_mask")
+"""Before it had this mask, which only counts tokens, transformers told an indexer by position ids what is past."""
 # transformers 5.17 has the second name for the first.
 _LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention", "full_attention", "sliding_attention")
 
@@ -23,7 +30,7 @@ class IndexedFamily(Family):
 
     mixers = (IndexedAttention,)
 
-    def attend(self, attention: Any, hidden: Tensor, mixing: Mixing, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    def attend(self, attention: Any, hidden: Tensor, mixing: Mixing, arguments: Arguments) -> tuple[Any, ...]:
         """[1, local tokens, hidden] -> what the stock module returns. `arguments` are those of its call, by name."""
         raise NotImplementedError
 
@@ -54,8 +61,11 @@ class IndexedFamily(Family):
         mixer, budget = self.sparsity(module)
         if self.is_indexer(module):
             return 2 * self.pair_width(module) * attended_pairs(lengths, block=mixer.rate)
-        pairs = mixer.rate * attended_pairs(lengths, budget, mixer.rate)
-        if mixer.has_tail:
+        pairs = mixer.rate * attended_pairs(lengths, budget + mixer.local_blocks, mixer.rate)
+        if mixer.local_blocks:  # an unfinished block takes the place of a finished one, once all places are taken
+            past = np.maximum(lengths - mixer.rate * (budget + mixer.local_blocks), 0)
+            pairs -= mixer.rate * float((past - past // mixer.rate).sum())
+        if mixer.has_tail or mixer.local_blocks:
             pairs += attended_pairs(lengths) - mixer.rate * attended_pairs(lengths, block=mixer.rate)
         return 2 * self.pair_width(module) * pairs
 
@@ -90,3 +100,16 @@ def staged_forward(
     if seqshard_stage is None:
         return stock_mixer_forward(module, *args, **kwargs)
     return seqshard_stage(module, *args)
+
+
+def rotate(module: nn.Module, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Each is [1, local tokens, heads, dim]."""
+    return _rotation_of(type(module))(query, key, cos, sin, unsqueeze_dim=2)
+
+
+@cache
+def _rotation_of(cls: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The function that the stock forward calls. Whether it interleaves differs by model, module and release."""
+    forward = unwrap(cls.forward)
+    (name,) = (name for name in forward.__code__.co_names if name.startswith("apply_rotary_pos_emb"))
+    return forward.__globals__[name]
