@@ -106,7 +106,7 @@ def test_a_prefix_tree_is_exact_under_checkpointing(ranks, saved, model_type, re
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps", exhaustive_except(SHARDINGS.values(), *list(SHARDINGS.values())[1:2]))
+@pytest.mark.parametrize("steps", SHARDINGS.values())
 @main_types
 def test_sharded_weights_are_exact_with_empty_shards(ranks, saved, model_type, steps):
     model = saved(model_type)
