@@ -118,6 +118,8 @@ class Family:
 
     multimodal_positions = False
     """Whether `position_ids` may have three axes for each token."""
+    mask_kinds: tuple[str, ...] = ()
+    """The layer types, if the decoder is to get a mask for each. A mask takes the `Mixing` where no keyword goes."""
     mixers: tuple[type[Mixer], ...] = ()
     """The kinds that the forwards of `mixer_forward` run. If they mix tokens in another way, a rollout is refused."""
 

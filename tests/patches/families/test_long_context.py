@@ -119,10 +119,10 @@ def test_sharded_weights_are_exact_with_empty_shards(ranks, saved, model_type, s
 @pytest.mark.parametrize("model_type", exhaustive_except(TYPES, *[name for name in MAIN if name == "glm_moe_dsa"]))
 def test_lora_on_every_linear_layer_is_exact_under_ddp(ranks, saved, model_type):
     model = saved(model_type).stock()
-    # PEFT refuses these two of a Mamba layer, whose fused kernel reads their weights.
+    # A stock Mamba layer may read these two's weights without calling them.
     is_mamba = any("Mamba" in type(module).__name__ or "H1Mixer" in type(module).__name__ for module in model.modules())
     # And Llama 4's router is a linear layer that returns a tuple.
-    excluded = ["router", *["out_proj", "conv1d"] * is_mamba]
+    excluded = ["router", *["out_proj", "dt_proj"] * is_mamba]
     model = with_lora(model, target_modules="all-linear", exclude_modules=excluded)
     for actual in ranks(sp=2).run(ddp_steps, model, [batches_of([DOCUMENTS])] * 2)[0]:
         assert_same_step(actual, reference_step(model, DOCUMENTS))
