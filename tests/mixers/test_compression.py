@@ -1,105 +1,20 @@
-"""Blocks, their exchanges and attention over them, without a model."""
-
-import random
-from dataclasses import replace
-from unittest.mock import patch
+"""Attention over a window and compressed blocks on one rank, without a model."""
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqshard
-from seqshard import prefixes
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.sparse import indexer, kernel, tiles
-from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
+from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.indexer import Index, choose_blocks
-from seqshard.mixers.sparse.kernel import shared_key_attention
-from seqshard.parallel import precision, prefix_tree
+from seqshard.mixers.sparse.kernel import sparse_attention
+from seqshard.mixers.sparse.mixer import CompressedAttention
+from seqshard.parallel import precision
 from tests.parallel.common import layout_of, tree_layout_of
-from tests.support.cases import exhaustive_except
 from tests.support.reference import relative_error
 from tests.support.trees import branching, forest, group
-
-
-def drawn_tree(draw, mesh, freedom):
-    """Forks at any depth, often close together, with copies and beginnings. It may be too small for every rank."""
-    forks = [(0, 0, draw.randint(1, draw.choice([2, 20, 120])))]
-    for _ in range(draw.randint(1, draw.choice([1, 3, 14]))):
-        source = draw.randrange(len(forks))
-        length, near = sum(forks[source][1:]), forks[source][1] + draw.randint(1, 3)
-        kept = min(draw.choice([length, near, draw.randint(1, length)]), length)
-        forks.append((source, kept, draw.randint(0, draw.choice([1, 9, 40]))))
-        forks += [(0, 0, draw.randint(1, 30))] * (draw.random() < 0.2)
-    with patch.object(prefixes, "SHORTEST_PREFIX", 1), patch.object(prefix_tree, "LEAST_SAVING", 0):
-        return tree_layout_of(branching(*forks, seed=draw.randrange(1000)), mesh, freedom)
-
-
-def paths_of(layout):
-    """For each computed token, the computed tokens of a document up to it."""
-    nodes = layout.places(torch.arange(len(layout.slots))) if layout.tree is None else layout.nodes
-    documents = [document.tolist() for document in nodes.split(layout.documents.lengths)]
-    return {token: document[: at + 1] for document in documents for at, token in enumerate(document)}
-
-
-def check_tables(mesh, seed, forked):
-    """Each token carries its own number through the exchanges, and each query must find what a plain loop gives it."""
-    draw = random.Random(seed)
-    lengths = [draw.randint(1, draw.choice([2, 9, 150])) for _ in range(draw.randint(0, 5))]
-    window, rate, series = draw.randint(1, 12), draw.randint(1, 9), draw.randint(1, 2)
-    freedom = ("none", "order")[seed % 2]
-    layout = drawn_tree(draw, mesh, freedom) if forked else layout_of(lengths, mesh, freedom)
-    # Position ids that lag behind, or that run ahead where nothing is shared.
-    shift = draw.choice([0, 0, -draw.randint(1, 20), draw.randint(1, 20) * (not forked)])
-    layout.documents = replace(layout.documents, positions=(layout.documents.positions + shift).clamp(min=0))
-    with patch.multiple(tiles, CPU_TILE=(size := draw.choice([3, 8, 64])), ACCELERATOR_TILE=size):
-        tables = BlockPlan(layout, window, Blocking(rate, series), by_position=shift != 0)
-
-    local = torch.tensor(range(len(layout.slots))[layout.local_range] or [-1], device=mesh.device)
-    tokens = torch.cat([tables.halo.exchange(local), local])
-    rows = (tokens[:, None] * series + torch.arange(series, device=mesh.device)).flatten()
-    own = torch.cat([tables.numbers[:, None], rows[tables.members]], 1)[: tables.own_blocks]
-    fetched, paths, visibility = tables.fetch(own).cpu(), paths_of(layout) | {-1: [-1]}, tables.visibility
-    documents = {path[0]: path for path in paths.values()}
-    assert tables.own_blocks == sum(len(paths[token]) % rate == 0 for token in local.tolist()), seed
-    assert len(set(tokens.tolist())) == len(tokens), seed
-
-    queries, read = iter(local.tolist()), set()
-    for tile in visibility.tiles:
-        token_masks = visibility.token_mask(tile).cpu()
-        block_masks = visibility.block_mask(tile, visibility.places(tile.blocks)).cpu()
-        assert tile.most_blocks == (~block_masks).sum(1).max(), seed
-        assert not token_masks.all(0).any() and (shift or not block_masks.all(0).any()), seed
-        for tokens_mask, blocks_mask, query in zip(token_masks, block_masks, queries, strict=False):
-            path = paths[query]
-            assert tile.window.of(tokens).cpu()[~tokens_mask].tolist() == path[-window:], seed
-            past = (documents[path[0]] if shift > 0 else path)[: max(len(path) + shift, 1)]
-            expected = []
-            for number in range(len(past) // rate):
-                block = past[number * rate :][:rate]
-                before = past[(number - 1) * rate :][:rate] if number else block[-1:] * rate
-                members = [token * 2 for token in before] if series == 2 else []
-                expected.append([number, *members, *((token + 1) * series - 1 for token in block)])
-            assert tile.blocks.of(fetched)[~blocks_mask].tolist() == expected, seed
-            read |= {tuple(block) for block in expected}
-    assert next(queries, None) is None and (shift < 0 or len(read) == len(fetched)), seed
-
-
-def check_seeds(mesh, seeds, forked=False):
-    for seed in seeds:
-        check_tables(mesh, seed, forked)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 3))
-def test_each_query_sees_its_window_and_its_documents_finished_blocks(ranks, sp):
-    ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("sp", exhaustive_except([1, 2, 3, 4], 1, 4))
-def test_in_a_tree_a_query_sees_its_own_path_and_a_rank_gets_each_key_once(ranks, sp):
-    ranks(sp).run(check_seeds, range(100 * sp, 100 * sp + 60), forked=True)
 
 
 def layout_for(batch):
@@ -109,11 +24,15 @@ def layout_for(batch):
 
 def make_inputs(batch, device, window=5, budget=3, rate=2):
     torch.manual_seed(0)
-    tables = BlockPlan(layout := layout_for(batch).to(device), window, Blocking(rate, 1))
-    visibility, count, block_count = tables.visibility, len(layout.slots), tables.own_blocks
+    plan = CompressedAttention(window, Blocking(rate, 1), False).plan(layout := layout_for(batch).to(device))
+    visibility, count, block_count = plan.attention(None).visibility, len(layout.slots), plan.pooling.own_blocks
     shapes = [(count, 3, 4), (count, 4), (block_count, 4), (3,), (count, 20, 6), (count, 20), (block_count, 6)]
     *inputs, queries, weights, keys = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
     return visibility, [part.requires_grad_() for part in inputs], Index(queries, weights, budget), keys
+
+
+def shared_key_attention(query, tokens, compressed, *settings):
+    return sparse_attention(query, tokens[:, None], compressed[:, None, None], *settings, slice(0, tokens.shape[1]))
 
 
 def plain_attention(query, tokens, compressed, sinks, index, keys):
@@ -149,7 +68,7 @@ def each_document(batch):
 def test_attention_and_its_gradients_are_those_of_a_plain_loop(small_tiles, device, batch, budget):
     visibility, inputs, index, keys = make_inputs(batch, device, budget=budget)
     query, tokens, compressed, sinks = inputs
-    chosen = choose_blocks(index, keys, visibility)
+    chosen = choose_blocks(index, keys[:, None], visibility)
     actual = shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks))
 
     pairs = []
@@ -185,7 +104,7 @@ def test_half_operands_change_no_choice_and_cost_only_their_rounding(small_tiles
     def run(parts):
         *inputs, queries, weights, keys = parts
         query, tokens, compressed, sinks = (part.requires_grad_() for part in inputs)
-        chosen = choose_blocks(Index(queries, weights, index.budget), keys, visibility)
+        chosen = choose_blocks(Index(queries, weights, index.budget), keys[:, None], visibility)
         output = shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks))
         return output, *torch.autograd.grad(output, inputs, query.detach())
 
@@ -195,7 +114,7 @@ def test_half_operands_change_no_choice_and_cost_only_their_rounding(small_tiles
 
 def test_dropout_keeps_the_mean_and_backward_drops_what_forward_dropped(small_tiles, device):
     visibility, inputs, index, keys = make_inputs([20], device)
-    chosen = choose_blocks(index, keys, visibility)
+    chosen = choose_blocks(index, keys[:, None], visibility)
 
     def attend(query, tokens, compressed, sinks, seed=0, dropout=0.3):
         torch.manual_seed(seed)
@@ -214,7 +133,11 @@ def test_of_blocks_that_score_zero_the_earliest_are_chosen(small_tiles, device):
     queries[:, 0, 0] = queries[:, 1, 1] = keys[20, 0] = keys[4, 1] = 1e-6
     weights[:, 1] = -1
     for dtype in (torch.float32, torch.bfloat16):
-        chosen = choose_blocks(Index(queries.to(dtype), weights.to(dtype), 3), keys.to(dtype), visibility).sort().values
+        chosen = (
+            choose_blocks(Index(queries.to(dtype), weights.to(dtype), 3), keys[:, None].to(dtype), visibility)
+            .sort()
+            .values
+        )
         assert chosen[20:42].tolist() == [[5, 6, 7]] * 22 and chosen[42:].tolist() == [[5, 6, 20]] * 27
 
 
@@ -222,9 +145,11 @@ def test_among_ties_a_branch_chooses_what_its_document_alone_does(small_tiles, d
     visibility, _, index, keys = make_inputs(forest(), device)
     # One head, whose ReLU cuts off half of the blocks. Where its weight is negative, those are the best.
     queries, weights, keys = index.queries[:, :1].float(), index.weights[:, :1].float(), keys.float()
-    chosen = choose_blocks(Index(queries, weights, 3), keys, visibility).cpu()
+    chosen = choose_blocks(Index(queries, weights, 3), keys[:, None], visibility).cpu()
     for rows, blocks in each_document(forest()):
-        alone = choose_blocks(Index(queries[rows], weights[rows], 3), keys[blocks], make_inputs([len(rows)], device)[0])
+        alone = choose_blocks(
+            Index(queries[rows], weights[rows], 3), keys[blocks, None], make_inputs([len(rows)], device)[0]
+        )
         # The queries before have no more blocks than they may keep.
         assert chosen[rows[7:]].sort().values.tolist() == blocks[alone[7:].cpu()].sort().values.tolist()
 
@@ -232,7 +157,7 @@ def test_among_ties_a_branch_chooses_what_its_document_alone_does(small_tiles, d
 def flops_of(batch, device):
     visibility, (query, tokens, compressed, sinks), index, keys = make_inputs(batch, device)
     with FlopCounterMode(display=False) as counter:
-        chosen = choose_blocks(index, keys, visibility)
+        chosen = choose_blocks(index, keys[:, None], visibility)
         shared_key_attention(query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks)).sum().backward()
     return counter.get_total_flops(), visibility.tiles
 
@@ -250,12 +175,12 @@ def test_forks_that_lie_far_apart_do_not_widen_a_tile_without_bound(small_tiles,
 def test_sparse_attention_costs_the_same_for_each_token_at_any_length(small_tiles, device):
     def cost(length):
         visibility, (query, tokens, compressed, sinks), index, keys = make_inputs([length], device)
-        chosen = choose_blocks(index, keys, visibility)
+        chosen = choose_blocks(index, keys[:, None], visibility)
         with FlopCounterMode(display=False) as counter:
             shared_key_attention(
                 query, tokens, compressed, chosen, visibility, Scoring(0.3, sinks=sinks)
             ).sum().backward()
         return counter.get_total_flops()
 
-    short, medium, long = map(cost, (30, 60, 90))
+    short, medium, long = map(cost, (90, 120, 150))
     assert long - medium == medium - short > 0

@@ -181,6 +181,7 @@ class _LayerCall:
         self._arena_of, self._memory_options, self._earlier = arena_of, memory_options, earlier
         self._offloaded: dict[tuple[int, torch.dtype], Offloaded] = {}
         self._kept: list[_Kept] = []
+        self._choices: list[Tensor | OffloadedView] = []
         self._replays: list[_Kept] | None = None
         self._has_run = False
 
@@ -233,9 +234,10 @@ class _LayerCall:
 
     def keep_choice(self, choose: Callable[[], Tensor]) -> Tensor:
         if self._replays is not None:
-            return _unpack(self._replays.pop(0).output)
+            # Given up now, as a reentrant checkpoint lasts as long as the loss. With `retain_graph` it is made anew.
+            return _unpack(self._choices.pop(0)) if self._choices else choose()
         choice = choose()
-        self._kept.append(_Kept(self._pack(choice, is_large=True), False, None))
+        self._choices.append(self._pack(choice, is_large=True))
         self._send()
         return choice
 

@@ -82,12 +82,17 @@ def costs(mesh, model, batch):
 
 
 @pytest.mark.slow
-def test_a_layer_exchanges_at_most_twice_and_holds_no_scores_of_all_blocks(ranks):
+def test_a_layer_sends_only_what_is_seen_and_holds_no_scores_of_all_blocks(ranks):
     layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, SPARSE, HEAVY], "index_n_heads": 1}
     first, last = ranks(sp=2).run(costs, tiny(V4, **layers), collate(make_documents([2400]))[0])
-    # Edge tokens, then blocks, which the first rank sends to itself too. The last rank's stay where they are.
-    assert first[1:] == ([4, 4, 2 * 600, 5, 2 * 200], 10)
-    assert last[1:] == ([0, 0, 600, 0, 200], 10)
+    # Rows, from each rank. The last hands on 252 queries of the indexer and 234 of the heavily compressed layer.
+    sliding = {"window": (4, 0)}
+    indexer = {"pooled": (3, 0), "keys": (600, 594), "queries": (0, 252), "weights": (0, 252), "choice": (252, 0)}
+    sparse = {"window": (4, 0), "blocks": (600, 0)}
+    heavy = {"pooled": (5, 0), "window": (4, 238), "blocks": (200, 198), "queries": (0, 234), "output": (234, 0)}
+    sent = [rows for layer in (sliding, indexer, sparse, heavy) for rows in layer.values()]
+    assert list(zip(first[1], last[1], strict=True)) == sent
+    assert first[2] == last[2] == 2 * len(sent) - len(indexer) + 1
     # The last rank has 1,200 queries, and the fewest blocks that a layer has is 400. A GPU's tiles are larger.
     assert last[0] < 1200 * 400 * (4 if torch.cuda.is_available() else 1)
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import seqshard
+from seqshard.mixers.sparse import balance
 from tests.properties.draws import seeds
 from tests.properties.test_trees import draw_text
 from tests.support.batches import collate, to_device
@@ -106,16 +107,20 @@ def test_the_bf16_error_is_at_most_one_and_a_half_times_the_stock_models(ranks):
 
 def rows_received(mesh, model, batch):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
-    with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with (
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy,
+        patch.object(balance, "MOST_WORK", mesh.sp_size),
+    ):
         model(**to_device(batch, mesh.device))
     return [call.args[2][0] for call in spy.call_args_list]
 
 
 def test_a_rank_gets_a_prompts_window_and_blocks_once_for_all_its_responses(ranks):
     model = tiny(V4, num_hidden_layers=3, layer_types=[SLIDING, SPARSE, HEAVY])
-    # The first rank holds the prompt and one response, of which the second needs nothing.
+    # No query moves. The first rank holds the prompt and one response, of which the second needs nothing.
     *received, _head_rows = ranks(sp=2).run(rows_received, model, collate(group(63, [7] * 11))[0])[1]
-    assert received == [4, 4, 63 // 2, 5, 63 // 6]
+    # The window. The tokens to pool, the index's keys, the window and the blocks. The same without an index.
+    assert received == [4, *(3, 63 // 2, 4, 63 // 2), *(5, 4, 63 // 6)]
 
 
 def counted_step(mesh, *args):
