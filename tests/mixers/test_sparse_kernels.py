@@ -6,8 +6,8 @@ import torch
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.sparse import indexer, kernel, tiles
 from seqshard.mixers.sparse.indexer import Index, choose_blocks
-from seqshard.mixers.sparse.kernel import sparse_attention
 from seqshard.mixers.sparse.tiles import Bounds, Visibility
+from tests.support.sparse import sparse_attention
 
 # KV heads, keys of a block, key dim, width, and a row's value.
 LAYOUTS = {

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.sparse.fused import fused_kernels
 from seqshard.mixers.sparse.tiles import Runs, Tile, Visibility
 from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matmul
-from seqshard.parallel.rng import draw_seed, dropout_factors
+from seqshard.parallel.rng import dropout_factors
 
 # Scoring all of a tile's blocks and masking costs less than a copy of each query's own, up to this many times the
 # chosen ones, and so many more divided by the heads that share the copy.
@@ -38,39 +37,10 @@ class Call:
     """Of the dropout."""
 
 
-def sparse_attention(
-    query: Tensor,
-    tokens: Tensor,
-    blocks: Tensor,
-    chosen: Tensor | None,
-    visibility: Visibility,
-    scoring: Scoring,
-    values: slice,
-) -> Tensor:
-    """[queries, heads, key dim] -> [queries, heads, value dim]."""
-    call = Call(visibility, chosen, scoring, values, draw_seed() if scoring.dropout else 0)
-    return _SparseAttention.apply(call, query, tokens, blocks, scoring.sinks)
-
-
-class _SparseAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensor:
-        output, log_sum_exp = attention_forward(call, *inputs)
-        ctx.save_for_backward(call.chosen, *inputs, output, log_sum_exp)
-        ctx.settings = call.visibility, call.scoring, call.values, call.seed
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (visibility, *settings), (chosen, *saved) = ctx.settings, ctx.saved_tensors
-        return None, *attention_backward(Call(visibility, chosen, *settings), *saved, output_gradient)
-
-
 def attention_forward(
     call: Call, query: Tensor, tokens: Tensor, blocks: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The output, which is 0 for a query that sees nothing, and the log-sum-exp [queries, heads]."""
+    """[queries, heads, key dim] -> [queries, heads, value dim], and the log-sum-exp. One that sees nothing gives 0."""
     if kernels := _fused_kernels(call, query, tokens):
         return kernels.forward(query, tokens, blocks, sinks, *_fused_arguments(call))
     groups, dtype, drop = tokens.shape[1], accumulator_dtype(query.dtype), _Dropout(call, query.device)
@@ -262,9 +232,3 @@ def _by_token(states: Tensor) -> Tensor:
 def _times(states: Tensor, rows: Tensor) -> Tensor:
     """[KV heads, queries, heads of each, n] by [KV heads or KV heads × queries, n, m]."""
     return wide_matmul(states.reshape(len(rows), -1, states.shape[3]), rows).view(*states.shape[:3], -1)
-
-
-def shared_key_attention(query, tokens, blocks, chosen, visibility, scoring):
-    return sparse_attention(
-        query, tokens[:, None], blocks[:, None, None], chosen, visibility, scoring, slice(0, tokens.shape[1])
-    )
