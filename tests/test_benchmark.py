@@ -152,6 +152,9 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
             "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1", marks=pytest.mark.exhaustive
         ),
         pytest.param(
+            "hybrids --tokens 128 --index-topk 16 --rounds 1", marks=[pytest.mark.exhaustive, pytest.mark.recent]
+        ),
+        pytest.param(
             "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl --images 2 --pixels 56 --rounds 1",
             marks=pytest.mark.exhaustive,
         ),

@@ -203,8 +203,8 @@ def compare_steps(
     limits: Limits,
     rounds: int,
     sizes: dict[str, Callable[[Contender, Batch], int]],
-) -> None:
-    """Each of `sizes` gives a column, of the rank that has most over stock's."""
+) -> dict[str, Any]:
+    """Each of `sizes` gives a column, of the rank that has most over stock's. The sharded row is returned."""
     rows: dict[str, dict[str, Any]] = {name: {} for name in contenders}
     for kind, size_of in sizes.items():
         most = {name: max(ranks.gather(size_of(contender, batch))) for name, contender in contenders.items()}
@@ -225,3 +225,4 @@ def compare_steps(
         row["time / seqshard's"] = Spread.of(times[name] / times[OURS])
         row |= milliseconds(times[name]) | {"worst gradient": errors[name]}
     report.table(title, dict(reversed(rows.items())))
+    return rows[OURS]

@@ -206,6 +206,14 @@ CASES |= {
         "all",
         {"lengths": [1024, 2048], "index_topk": 64, "rounds": 3},
     ),
+    "hybrids": Case(
+        "a step of small Nemotron-H, Kimi Linear, Qwen4 and GLM-5 models, what a rank saves, and the ranks' balance",
+        "hybrids:run",
+        "all",
+        {"architectures": ["nemotron_h", "kimi_linear", "qwen4", "glm_5"], "tokens": 4096, "hidden": 256}
+        | {"index_topk": 256, "rounds": 3},
+        free=("rounds", "architectures"),
+    ),
     "vision": Case(
         "a vision-language step on equal images, and a rank's share of the encoder's work",
         "families:run_vision",
@@ -361,6 +369,7 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
     factors = {
         "plan": {"hidden": 32, "layers": 4},
         "delta-net": {"hidden": 256},
+        "hybrids": {"hidden": 256, "index_topk": 4},
         "vision": {"pixels": 28},
         "stages": {"hidden": 128, "micro_batches": ranks},
         "rollout": {"samples": ranks},
