@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.mixers.attention.partition import Partition
 from seqshard.mixers.attention.schemes import MEMORY_BOUND, loads, node_groups, plan_rounds
+from seqshard.mixers.sparse.mixer import SparseAttention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
@@ -27,10 +28,11 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import Choice, Cluster, Groups, PlanError
-from seqshard.plan.fake_kernels import Event, FusedHead, Meter, fake_kernels
+from seqshard.plan.fake_kernels import FusedHead, fake_kernels
 from seqshard.plan.fake_quantization import set_adapter_casts
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
+from seqshard.plan.meter import Event, Meter
 
 Part = int | str
 """A layer's number, or one of these."""
@@ -46,6 +48,7 @@ class Usage(NamedTuple):
     attention_bytes: int = 0
     """What the kernels save."""
     events: Sequence[Event] = ()
+    indexer_flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ class DryRuns:
         with fake_kernels(meter, self.on_gpu), meta_model.as_in_training():
             mesh = lone_mesh(run.sp, sp_nodes=nodes)
             layout = Layout.cut(documents, mesh, mesh.device, run.batch.tree(documents), freedom)
-            sp_rank, spare_rows = _fullest_rank(meta_model.decoder.config, layout, run.exchange)
+            sp_rank, spare_rows = _fullest_rank(meta_model, layout, run.exchange)
             mesh = replace(mesh, sp_rank=sp_rank)
             layout = replace(layout, mesh=mesh)
             recorder = _Recorder(Trace(run.batch, mesh.sp_rank, nodes, max(layout.local_count, 1), spare_rows), meter)
@@ -195,11 +198,11 @@ class _Recorder:
 
     def begin(self, part: Part, backward: bool = False) -> None:
         tracker, meter = self.tracker, self._meter
-        work = tracker.flops, meter.attention_bytes, meter.events
+        work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops
         self._usages[self._part] = Usage(tracker.peak - self._start, tracker.live - self._start, *work)
         self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
         self._start = tracker.peak = tracker.live
-        tracker.flops = meter.attention_bytes = 0
+        tracker.flops = meter.attention_bytes = meter.indexer_flops = 0
         tracker.before_next, meter.events = None, []
 
     def in_backward(self, output: Tensor, part: Part) -> None:
@@ -282,11 +285,14 @@ def set_checkpointing(model: Any, is_on: bool) -> None:
         enable_checkpointing(model)
 
 
-def _fullest_rank(config: Any, layout: Layout, exchange: str) -> tuple[int, int]:
+def _fullest_rank(meta_model: MetaModel, layout: Layout, exchange: str) -> tuple[int, int]:
     """The one whose share of attention has the most queries and keys, and its `Trace.spare_rows`.
 
     Of equals it is the last, which has the most past.
     """
+    if meta_model.runs(SparseAttention):  # the last rank fetches every other's keys
+        return layout.mesh.sp_size - 1, 0
+    config = meta_model.decoder.config
     heads, spans, sp = getattr(config, "num_attention_heads", None), layout.spans, layout.mesh.sp_size
     if sp == 1 or layout.counts.fillers or not isinstance(heads, int):
         return 0, 0

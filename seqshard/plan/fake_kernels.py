@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +18,6 @@ from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.recurrent import scan, tree_scan
-from seqshard.mixers.sparse import indexer, tiles
 from seqshard.parallel import devices
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import Spans
@@ -27,39 +25,14 @@ from seqshard.parallel.precision import matmul_dtype
 from seqshard.parallel.prefix_tree import NO_PARENT
 from seqshard.parallel.scores import Scores
 from seqshard.patches.activations.tiled_mlp import Tiling
-
-
-class Transfer(NamedTuple):
-    """An all-to-all."""
-
-    sent: np.ndarray
-    """Bytes, to each rank of the SP group."""
-    received: np.ndarray
-
-
-class Wait(NamedTuple):
-    """For the transfer with this place among the events."""
-
-    place: int
-
-
-Event = int | Transfer | Wait
-"""A number is the FLOPs of an attention kernel."""
-
-
-@dataclass
-class Meter:
-    """The work that the real kernels and collectives would have done."""
-
-    events: list[Event] = field(default_factory=list)
-    """In the order of the code, which tells what overlaps."""
-    attention_bytes: int = 0
+from seqshard.plan.fake_sparse import sparse_replacements
+from seqshard.plan.meter import Meter, Transfer, Wait
 
 
 @contextmanager
 def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
     """For the whole process, so nothing else may train meanwhile."""
-    all_tiles, all_query_tiles = Tiling.tiles, tiles._tiles
+    all_tiles = Tiling.tiles
     query_blocks, key_blocks = blockwise._Tiles.query_blocks, blockwise._Tiles.key_blocks
 
     def all_to_all(received: Tensor, sent: Tensor, *sizes: Sequence[int], group: Any, async_op: bool) -> Any:
@@ -85,10 +58,6 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
             Workload("cuda", query.dtype, dim, (8, 0), longest=longest) if on_gpu else Workload("cpu", query.dtype, dim)
         )
 
-    def last_query_tile(bounds: np.ndarray, ends: Any, window: int, size: int) -> list[tiles.Tile]:
-        """It sees the most keys."""
-        return all_query_tiles(bounds, ends, window, tiles.ACCELERATOR_TILE if on_gpu else size)[-1:]
-
     replacements = [
         (dist, "all_to_all_single", all_to_all),
         (exchange, "attend", attend),
@@ -102,8 +71,7 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         (scan.Recurrence, "last_state", lambda recurrence, state, chunks: state.clone()),
         (scan.Recurrence, "trace", _states_of_chunks),
         (tree_scan, "_advance", lambda operands, state, *_: state),
-        (tiles, "_tiles", last_query_tile),
-        (indexer, "CPU_SCORES", indexer.ACCELERATOR_SCORES if on_gpu else indexer.CPU_SCORES),
+        *sparse_replacements(meter, on_gpu),
     ]
     if on_gpu:  # the cost model goes by the mesh's device, which here is the CPU
         rates = [name.removeprefix("CPU_") for name in vars(schemes) if name.startswith("CPU_")]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from seqshard.errors import UnsupportedModelError, first_line
+from seqshard.mixers.base import Mixer
 from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.checks.modules import family_of
@@ -96,6 +97,9 @@ class MetaModel:
         self.context_length = context_length(self.config) if self.position_limit is None else None
         """Of rotary positions, which a recipe can extend."""
         self.stages = cache(self._stages)
+
+    def runs(self, kind: type[Mixer]) -> bool:
+        return any(issubclass(mixer, kind) for mixer in self.family.mixers)
 
     def as_in_training(self) -> AbstractContextManager[None]:
         """Without the dropout that the recipe's method turns off."""

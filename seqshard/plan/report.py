@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from seqshard.mixers.recurrent.mixer import GatedDeltaNet
+from seqshard.mixers.recurrent.state_space import StateSpace
+from seqshard.mixers.sparse.mixer import SparseAttention
 from seqshard.plan.choices import GB, Choice, Cluster, Groups
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.search import Answer, Plan
@@ -165,7 +168,7 @@ def _sharing(plan: Plan, meta_model: MetaModel, groups: Groups) -> Iterator[str]
 
 
 def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]:
-    recipe, choice, config = meta_model.recipe, plan.choice, meta_model.decoder.config
+    recipe, choice = meta_model.recipe, plan.choice
     if keys := meta_model.context_keys(plan.length):
         yield (
             f"The model's context is {meta_model.context_length:,} tokens, so documents of this length need "
@@ -190,8 +193,10 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "This is the training step. The rollouts' KV cache is not counted."
     if recipe.model.liger_layers or recipe.model.compile_layers:
         yield "The layers are counted as they are without Liger or compiling."
-    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-        yield "Gated DeltaNet is counted in plain torch, not with flash-linear-attention's kernels."
+    if meta_model.runs(GatedDeltaNet) or meta_model.runs(StateSpace):
+        yield "The recurrent layers are counted in plain torch, not with flash-linear-attention's kernels."
+    if meta_model.runs(SparseAttention):
+        yield "Sparse attention is counted at the rate of matmuls, though fetching each query's own keys is slower."
     if cluster.gpus > 1 and recipe.lora.rank is None:
         yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."

@@ -1,6 +1,7 @@
 """An estimate of a step's time from nominal rates, by which choices are ranked. It measures nothing.
 
-Matmuls and attention are the only work. A transfer hides behind work only where the code starts it ahead of that work.
+Matmuls, attention and indexers are the only work.
+A transfer hides behind work only where the code starts it ahead of that work.
 """
 
 from collections import Counter
@@ -9,9 +10,9 @@ from typing import NamedTuple
 
 from seqshard.plan.choices import GB, Choice, Cluster, Question
 from seqshard.plan.dry_run import Trace, Usage
-from seqshard.plan.fake_kernels import Event, Transfer, Wait
 from seqshard.plan.memory import compute_itemsize, has_owners
 from seqshard.plan.meta_model import MetaModel, Stage
+from seqshard.plan.meter import Event, Transfer, Wait
 from seqshard.plan.traffic import by_link, dp_bytes, pp_bytes
 from seqshard.plan.weights import elements, size, trained_of
 
@@ -73,7 +74,9 @@ def _of_stage(
         trains = meta_model.recipe.lora.rank is None and bool(trained_of(meta_model.layer_weights[kind]))
         matmul_passes = 2 + trains + choice.checkpointing + bool(choice.tile_tokens)
         attention = sum(event for event in forward.events if isinstance(event, int))
-        flops += layers * (matmul_passes * forward.matmul_flops + (3 + attends_again) * attention)
+        flops += layers * (
+            matmul_passes * forward.matmul_flops + (3 + attends_again) * attention + forward.indexer_flops
+        )
         if tiled is not None:
             passes = tiled.forward[kind], tiled.backward.get(kind, Usage())
             waiting += layers * sum(_exposed(one.events, tiled, cluster, FLOPS) for one in passes)

@@ -8,9 +8,9 @@ import numpy as np
 
 from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import Trace, Usage
-from seqshard.plan.fake_kernels import Transfer
 from seqshard.plan.memory import compute_itemsize, fsdp_units, has_owners, state_size
 from seqshard.plan.meta_model import MetaModel, Stage
+from seqshard.plan.meter import Transfer
 from seqshard.plan.weights import elements, padded, size
 
 # In elements. ZeRO-3 keeps the last weights gathered for backward, up to half of `stage3_max_reuse_distance`.

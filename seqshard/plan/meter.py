@@ -1,0 +1,35 @@
+"""The work and the transfers that a dry run records."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Transfer(NamedTuple):
+    """An all-to-all."""
+
+    sent: np.ndarray
+    """Bytes, to each rank of the SP group."""
+    received: np.ndarray
+
+
+class Wait(NamedTuple):
+    """For the transfer with this place among the events."""
+
+    place: int
+
+
+Event = int | Transfer | Wait
+"""A number is the FLOPs of an attention kernel."""
+
+
+@dataclass
+class Meter:
+    """The work that the real kernels and collectives would have done."""
+
+    events: list[Event] = field(default_factory=list)
+    """In the order of the code, which tells what overlaps."""
+    attention_bytes: int = 0
+    indexer_flops: int = 0
+    """An indexer scores once in a step, as it has no backward and its choice is kept."""
