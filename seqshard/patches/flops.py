@@ -20,7 +20,7 @@ from seqshard.patches.batch import CountedBatch
 from seqshard.patches.families.base import VisionFamily, attended_pairs, block_cost
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import head_of, is_classifier, is_packed, layers_of
+from seqshard.patches.structure import head_of, idle_modules, is_classifier, is_packed, layers_of
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
 _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
@@ -50,7 +50,8 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
 
     The model must have run, because attention's sizes are noted as it does.
     """
-    family, held = patch_of(model).family, set(model.modules())
+    family = patch_of(model).family
+    held = set(model.modules()) - idle_modules(model, family)
     # A prefix costs in its document what it would cost as a document.
     lengths, shared = (np.fromiter(some.elements(), dtype=np.float64) for some in (work.lengths, work.shared))
     tokens = float(lengths.sum() - shared.sum())
@@ -67,8 +68,8 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
         for module in filter(held.__contains__, decoder.modules()):
             forward = family.mixer_flops(module, lengths) - family.mixer_flops(module, shared)
             if isinstance(config := vars(module).get("config"), AttentionConfig) and config.last_call:
-                width, window = config.last_call
-                forward += 2 * width * (attended_pairs(lengths, window) - attended_pairs(shared, window))
+                (width, window), chunk = config.last_call, family.mask_chunk(module)
+                forward += 2 * width * (_pairs(lengths, window, chunk) - _pairs(shared, window, chunk))
             count.total += forward * (1 if module in forward_only else 3)
         forward_only = set() if inputs_train or _trains(decoder) else set(head.modules())
         count.add_weights(head, tokens if is_classifier(model) else work.head_rows, forward_only)
@@ -121,6 +122,12 @@ class _Count:
         )
         for block in filter(self.held.__contains__, encoder.blocks):
             self.total += 4 * width * pairs * (1 if block in forward_only else 3)
+
+
+def _pairs(lengths: np.ndarray, window: int | None, chunk: int | None) -> float:
+    if chunk is None:
+        return attended_pairs(lengths, window)
+    return float((lengths // chunk).sum()) * chunk * (chunk + 1) / 2 + attended_pairs(lengths % chunk)
 
 
 def _is_multiplied(name: str) -> bool:

@@ -466,10 +466,14 @@ def stock_head_output(model: PreTrainedModel, hidden: Tensor, **arguments: Any) 
     if isinstance(kept := arguments.get("logits_to_keep"), Tensor):
         arguments["logits_to_keep"] = kept.to(hidden.device)
     output = _DecoderOutput(last_hidden_state=hidden, hidden_states=arguments.pop("hidden_states", None))
-    stand_in = _DecoderStandIn(model.base_model, patch_of(model).family.decoder(model), output)
+    decoder, owner, name = patch_of(model).family.decoder(model), model, model.base_model_prefix
+    if model.base_model is model:  # Llama 4's base_model_prefix names none of its children
+        places = ((parent, name, child) for parent in model.modules() for name, child in parent.named_children())
+        owner, name = next((parent, name) for parent, name, child in places if child is decoder)
+    stand_in = _DecoderStandIn(getattr(owner, name), decoder, output)
     if patch_of(model).has_routers:
         arguments[ROUTER_FLAG] = False
-    with shadowed(model, model.base_model_prefix, stand_in), on_device(hidden.device):
+    with shadowed(owner, name, stand_in), on_device(hidden.device):
         return type(model).forward(model, inputs_embeds=hidden, return_dict=True, **arguments)
 
 

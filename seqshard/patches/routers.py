@@ -56,16 +56,16 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
     # The choices must be recorded within what is checkpointed. Older transformers checkpoints all of this call, newer
     # a function within it.
-    checkpoint, recorded = getattr(layer, CHECKPOINT, None), []
+    checkpoint, recorded, family = getattr(layer, CHECKPOINT, None), [], patch_of(layer).family
     # Looked up on each call, because PEFT may have put a copy of the router beside it.
-    routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
+    routers = list(filter(family.is_router, layer.modules()))
 
     def checkpoint_with_router_stats(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         recorded.append(True)
         return checkpoint(partial(_run_and_record, layer, routers, router_stats, function), *inputs)
 
-    with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers) as calls:
+    with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers, family) as calls:
         output = stock(*args)
     return output if recorded else _record(layer, router_stats, output, calls)
 
@@ -73,16 +73,17 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _run_and_record(
     layer: nn.Module, routers: list[nn.Module], router_stats: RouterStats, function: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
-    with _router_calls(routers) as calls:
+    with _router_calls(routers, patch_of(layer).family) as calls:
         output = function(*inputs)
     return _record(layer, router_stats, output, calls)
 
 
 @contextmanager
-def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
+def _router_calls(routers: list[nn.Module], family: Family) -> Iterator[list[_RouterCall]]:
     calls: list[_RouterCall] = []
 
-    def note(router: nn.Module, inputs: Any, result: tuple[Tensor, Tensor, Tensor]) -> None:
+    def note(router: nn.Module, inputs: Any, result: Any) -> None:
+        result = family.routing(router, result)
         if not isinstance(result, tuple) or len(result) < 3 or result[2].is_floating_point():
             raise UnsupportedModelError(
                 f"{type(router).__name__} does not return its logits, the chosen experts' weights and those experts, "
@@ -96,7 +97,7 @@ def _router_calls(routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
         yield calls
 
 
-def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: list[_RouterCall]) -> Tensor:
+def _record(layer: nn.Module, router_stats: RouterStats, output: Any, calls: list[_RouterCall]) -> Any:
     if len(calls) != 1:
         raise UnsupportedModelError(
             f"{type(layer).__name__} called its router {len(calls)} times, not once, so seqshard cannot count its "
@@ -108,6 +109,8 @@ def _record(layer: nn.Module, router_stats: RouterStats, output: Tensor, calls: 
             f"The router of a {type(layer).__name__} ran without gradients, so the load-balancing loss would not "
             "train it. Checkpoint entire layers, or set use_reentrant=False."
         )
+    if isinstance(output, tuple):  # the state, and something for the next layer
+        return router_stats.record(layer, output[0], call.logits, call.chosen), *output[1:]
     return router_stats.record(layer, output, call.logits, call.chosen)
 
 
@@ -168,6 +171,8 @@ def _announce_expert_loop(layer: nn.Module, device: torch.device) -> None:
 def _obstacle(layer: nn.Module, device: torch.device) -> str | None:
     # transformers' `use_experts_implementation` gives a module this attribute.
     experts = next((module for module in layer.modules() if hasattr(module, "is_transposed")), None)
+    if experts is None and any(map(patch_of(layer).family.module_forward, layer.modules())):
+        return None  # the family has brought a forward for them
     if experts is None:
         return f"transformers has only a Python loop for those of a {type(layer).__name__}."
     implementation = getattr(experts.config, "_experts_implementation", None) or "eager"

@@ -42,7 +42,12 @@ def decoder_within(backbone: Any, family: Family) -> Any:
 
 
 def layer_list(stack: nn.Module) -> nn.ModuleList:
-    """Where a decoder or a vision encoder keeps its layers: the list that holds the most modules, or an empty one."""
+    """Where a decoder or a vision encoder keeps its layers: the list that holds the most modules, or an empty one.
+
+    Its own `layers` come first, because Phi-4's decoder also holds a larger audio encoder.
+    """
+    if isinstance(own := getattr(stack, "layers", None), nn.ModuleList):
+        return own
     lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
     return max(lists, key=lambda layers: len(list(layers.modules())), default=nn.ModuleList())
 
@@ -50,6 +55,15 @@ def layer_list(stack: nn.Module) -> nn.ModuleList:
 def layers_of(stack: nn.Module) -> list[Any]:
     """The layers in that list that transformers can checkpoint, without any wrapper and without other stages' own."""
     return [module for module in layer_list(stack).modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def idle_modules(root: nn.Module, family: Family) -> set[nn.Module]:
+    """Those that the family calls `idle`, with all that they hold."""
+    idle = set[nn.Module]()
+    for name, module in root.named_modules() if family.idle else ():
+        if {name.rpartition(".")[2], *(cls.__name__ for cls in type(module).__mro__)}.intersection(family.idle):
+            idle.update(module.modules())
+    return idle
 
 
 def switches_of(layer: nn.Module) -> tuple[Any, ...]:

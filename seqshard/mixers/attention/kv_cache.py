@@ -47,10 +47,10 @@ class KVCache:
         # [rows, KV heads, width, GQA group, dim]
         query = query.to(dtype).unflatten(0, shape).unflatten(2, (kv_heads, -1)).transpose(1, 2)
         with torch.autocast(query.device.type, enabled=False):
-            output, lse = softmax_part(query, own, step.own_mask(self._window), scoring)
+            output, lse = softmax_part(query, own, self.own_mask(step), scoring)
             for grid, pair in zip(step.grids, self._prompts, strict=True):
                 if count := step.prompt_keys(grid, self._window):
-                    read, mask = [states[:, :, -count:] for states in pair], step.prompt_mask(grid, self._window)
+                    read, mask = [states[:, :, -count:] for states in pair], self.prompt_mask(step, grid)
                     part, part_lse = prompt_part(query, grid, read, mask, scoring)
                     output[grid.rows].lerp_(part, (part_lse - lse[grid.rows]).sigmoid_())
                     if scoring.sinks is not None:
@@ -58,6 +58,12 @@ class KVCache:
             if scoring.sinks is not None:
                 output *= (lse - scoring.sinks.view(kv_heads, 1, -1, 1)).sigmoid_()
         return output.transpose(1, 2).flatten(2, 3).flatten(0, 1).to(dtype)
+
+    def own_mask(self, step: Step) -> Tensor | None:
+        return step.own_mask(self._window)
+
+    def prompt_mask(self, step: Step, grid: Grid) -> Tensor | None:
+        return step.prompt_mask(grid, self._window)
 
     def _append(self, new: list[Tensor], step: Step) -> list[Tensor]:
         """Store [rows, width, KV heads, dim], over any rejected drafts, and give all that the step reads."""

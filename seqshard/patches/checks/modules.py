@@ -24,6 +24,7 @@ from seqshard.patches.structure import (
     decoder_within,
     head_features,
     head_of,
+    idle_modules,
     is_classifier,
     is_packed,
     output_vocabulary,
@@ -54,6 +55,8 @@ _FORWARD_WRAPPERS = ("accelerate", "contextlib", "kernels", "seqshard", "torch",
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
 _TOKEN_WISE_ROLES = ("Block", "Decoder", "Embedding", "Layer", "Linear", "MLP", "Model", "Norm", "NormGated")
 _EXPERT_ROLES = ("Experts", "MoE", "Moe")
+# What a family knows about a decoder, and no module of it shows.
+_UNSEEN = ("mask_chunk", "mask_window", "module_forward", "objection", "split_obstacle")
 _EXPERT_PARALLEL_PACKAGES = ("deepspeed.moe", "deepspeed.module_inject.auto_ep")
 
 
@@ -93,7 +96,7 @@ def _check_borrowed_decoder(decoder: Any, model: PreTrainedModel, family: Family
     model_type = decoder.config.model_type
     if (inner := FAMILIES.get(model_type) or FAMILIES.get(model_type.removesuffix("_text"))) is None:
         raise _unregistered(decoder)
-    for member in ("mask_window", "objection", "split_obstacle"):  # what no module of the decoder shows
+    for member in _UNSEEN:
         if getattr(inner, member) not in (getattr(Family, member), getattr(type(family), member)):
             raise UnsupportedModelError(
                 f"{type(model).__name__} holds a {type(decoder).__name__}, and its family lacks what {inner.__name__} "
@@ -143,8 +146,10 @@ def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
     mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
     convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
     if is_patched(backbone):
-        _check_still_patched(modules, {backbone, decoder, *mixers, *routed_layers(decoder, family)}, set(attentions))
-    called = ((name, module) for name, module in modules.items() if module not in convolutions)
+        entries = {backbone, decoder, *mixers, *routed_layers(decoder, family)}
+        _check_still_patched(modules, entries | set(filter(family.module_forward, decoder.modules())), set(attentions))
+    uncalled = convolutions | idle_modules(decoder, family)
+    called = ((name, module) for name, module in modules.items() if module not in uncalled)
     _check_token_wise(called, family, _home(decoder), encoder)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from seqshard.patches.families.base import Family, register
@@ -16,6 +17,24 @@ from seqshard.patches.families.base import Family, register
 )
 class Dense(Family):
     """The head's output is the logits."""
+
+
+@register("nemotron", "stablelm")
+class OwnNorms(Family):
+    token_wise = ("NemotronLayerNorm1P", "StableLmLayerNormPerHead")
+
+
+@register("falcon")
+class Falcon(Family):
+    def layer_output(self, state: Tensor) -> Any:
+        return state, None
+
+    def objection(self, config: Any) -> str | None:
+        if config.alibi:
+            return (
+                "Falcon's ALiBi is a dense mask, which seqshard cannot apply across shards. Train it without seqshard."
+            )
+        return None
 
 
 @register("opt")

@@ -1,4 +1,4 @@
-"""Gemma 4, on text alone."""
+"""Gemma 4 and Gemma 3n, on text alone."""
 
 from typing import Any
 
@@ -17,3 +17,8 @@ class Gemma4(SoftCappedMoE):
         if getattr(config, "hidden_size_per_layer_input", 0):
             return "Each of its layers reads embeddings of its own"
         return None
+
+
+@register("gemma3n_text")
+class Gemma3n(Gemma4):
+    token_wise = ("Gemma3nTextAltUp",)

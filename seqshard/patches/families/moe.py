@@ -27,6 +27,11 @@ class UnbalancedMoE(MoE):
         return 0.0
 
 
+@register("ergo")
+class Ergo(UnbalancedMoE):
+    token_wise = ("ErgoLinearWithFP32Output", "ErgoResidualGate")
+
+
 @register("olmoe")
 class OLMoE(MoE):
     def objection(self, config: Any) -> str | None:

@@ -1,27 +1,86 @@
 """Multimodal models that are trained on text alone: the batch goes straight to the decoder, and media are refused."""
 
+from typing import Any
+
+from torch import nn
 from transformers import PreTrainedModel
 
 from seqshard.patches.families.base import register
-from seqshard.patches.families.dense import Granite, HyperClovaX, SoftCapped
-from seqshard.patches.families.moe import UnbalancedMoE
+from seqshard.patches.families.dense import Cohere, Granite, HyperClovaX, SoftCapped
+from seqshard.patches.families.moe import MoE, UnbalancedMoE
 from seqshard.patches.families.qwen3_5 import Qwen35
 
 
 @register(
-    *("aria", "cohere2_vision", "cosmos3_omni", "deepseek_vl", "deepseek_vl_hybrid", "exaone4_5"),
-    *("fuyu", "gemma3", "got_ocr2", "idefics2", "idefics3", "internvl", "janus"),
+    *("apertus1p5", "aria", "cohere2_vision", "cosmos3_omni", "deepseek_ocr2", "deepseek_vl", "deepseek_vl_hybrid"),
+    *(
+        "emu3",
+        "emu3_text_model",
+        "exaone4_5",
+        "fuyu",
+        "gemma3",
+        "got_ocr2",
+        "idefics2",
+        "idefics3",
+        "internvl",
+        "janus",
+    ),
     *("kimi_k25", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision", "llava_onevision1_5"),
-    *("mistral3", "moss_transcribe_diarize", "ovis2", "ovis2_5", "pp_chart2table"),
-    *("qianfan_ocr", "smolvlm", "unlimited_ocr", "video_llama_3", "video_llava", "vipllava"),
+    *("mistral3", "molmo2", "molmo3", "moss_transcribe_diarize", "ovis2", "ovis2_5", "pp_chart2table"),
+    *("qianfan_ocr", "smolvlm", "step3p7", "unlimited_ocr", "video_llama_3", "video_llava", "vipllava"),
 )
 class TextOnly(UnbalancedMoE):
     """Their own head has none of the decoder's transforms of the logits, nor its load-balancing loss."""
 
 
-@register("cosmos3_edge", "glm46v", "glm_ocr", "glmga", "paddleocr_vl")
+@register("cosmos3_edge", "glm46v", "glm_ocr", "glmga", "hunyuan_vl", "paddleocr_vl")
 class LikeQwen2VL(TextOnly):
     splits_at_jumps = False
+
+
+class HiddenDecoder(TextOnly):
+    """The language model's `base_model_prefix` is wrong, so `get_decoder` gives that model with its head."""
+
+    def decoder(self, model: PreTrainedModel) -> nn.Module:
+        found = model.get_decoder()
+        return getattr(found, "model", found)
+
+
+@register("mllama", "mllama_text_model")
+class Mllama(HiddenDecoder):
+    idle = ("MllamaCrossAttentionDecoderLayer",)
+
+
+@register("phi4_multimodal")
+class Phi4Multimodal(TextOnly):
+    idle = ("image_embed", "audio_embed")
+
+    def split_obstacle(self, config: Any) -> str:
+        return "Its decoder holds the encoders, which take both the token ids and their embeddings"
+
+
+@register("ernie4_5_vl_moe")
+class ErnieVL(MoE):
+    splits_at_jumps = False
+    idle = ("vision_moe",)
+    token_wise = ("Ernie4_5_VLMoeMoeStatics",)
+
+
+@register("qwen3_omni_moe_thinker")
+class Qwen3Omni(MoE):
+    def hole_position(self, arguments: dict[str, Any]) -> int:
+        return 1
+
+
+@register("qwen2_5_omni_thinker")
+class Qwen25Omni(Qwen3Omni):
+    splits_at_jumps = False
+
+
+@register("cohere_compass", "cohere_compass_text")
+class CohereCompass(Cohere):
+    def logit_scale(self, model: PreTrainedModel) -> float:
+        return 1.0 if model.logit_scale is None else model.logit_scale
 
 
 @register("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")
@@ -29,7 +88,7 @@ class AroundQwen35(Qwen35, TextOnly):
     pass
 
 
-@register("granite_docling")
+@register("granite4_vision", "granite_docling")
 class AroundGranite(Granite, TextOnly):
     pass
 
