@@ -59,7 +59,7 @@ def test_every_stage_passes_in_a_rehearsal(tmp_path, device, stages):
     status, report = check(tmp_path, f"{stages} --rehearse {device}")
 
     assert status == 0, report
-    assert list(verdicts(report)) == ["machine", *(stages or "train ranks tests head attention").split()]
+    assert list(verdicts(report)) == ["machine", *(stages or "train ranks tests head attention sparse").split()]
 
 
 @pytest.mark.slow

@@ -32,9 +32,13 @@ PROBABILITIES = 2**27
 """The most that backward holds at a time."""
 WIDEST = 576
 """Of the channels that forward loads for one key, with their padding."""
-FORWARD = {"HEADS": 32, "KEYS": 32, "num_warps": 8, "num_stages": 1}
-SCORES = {"HEADS": 128, "KEYS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2}
-GRADIENTS = {"HEADS": 128, "KEYS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2}
+# With these no register spills, and 99 KiB of shared memory suffice where a GPU has no more. AMD's have 64.
+TILINGS = {
+    "forward": {"HEADS": 32, "KEYS": 32, "num_warps": 8, "num_stages": 2},
+    "scores": {"HEADS": 128, "KEYS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2},
+    "inputs": {"HEADS": 128, "KEYS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2},
+}
+_ON_AMD = {"forward": {"HEADS": 16, "num_stages": 1}, "inputs": {"KEYS": 32, "num_warps": 4, "num_stages": 1}}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -149,7 +153,7 @@ def forward_kernel(
         sink = tl.load(sinks + heads, mask=is_head, other=0.0).to(tl.float32) * _LOG2_E
         peak = tl.maximum(peak, sink)
         total = tl.exp2(sink - peak)
-    # Keys are the matmuls' rows: Hopper's instructions need 64 of those, but only 8 columns.
+    # Heads are the matmuls' columns, of which Hopper's instructions need fewer than of rows.
     sums = tl.full((VALUE_COLUMNS, HEADS), 0, tl.float32)
     for start in range(0, _slot_count(sight, at, SIZE, BUDGET, RANKS), KEYS):
         rows, is_seen, _is_token, _index = _keys_in(start + tl.arange(0, KEYS), sight, keys, at, group, SIZE, BUDGET)
@@ -349,7 +353,7 @@ def forward(
     is the start of such a row, and a value its `values`. A query with no key gives zeros, and without a sink -inf.
     """
     shape = _shape(query, blocks, chosen, values)
-    tiling, shared = _fitted(FORWARD, shape), _shared(shape)
+    tiling, shared = _tiling("forward", shape), _shared(shape)
     output = query.new_empty(*query.shape[:2], shape["VALUE_DIM"])
     log_sum_exp = query.new_empty(query.shape[:2], dtype=torch.float32)
     with on_device(query.device):
@@ -393,7 +397,7 @@ def backward(
     means, query_gradient = torch.empty_like(log_sum_exp), query.new_empty(query.shape)
     key_gradients = log_sum_exp.new_zeros(len(tokens) + len(blocks) * shape["SIZE"], *blocks.shape[2:])
     widths = spans(seen_tokens) + (spans(seen_blocks) if chosen is None else shape["BUDGET"]) * shape["SIZE"]
-    by_slots, by_columns = _fitted(SCORES, shape), _fitted(GRADIENTS, shape)
+    by_slots, by_columns = _tiling("scores", shape), _tiling("inputs", shape)
     with on_device(query.device):
         mean_kernel[count, triton.cdiv(heads, 8)](
             _strided(output), inputs[-1], means, heads, output.shape[2], 8, tile_size(output.shape[2])
@@ -439,8 +443,11 @@ def _shared(shape: dict[str, int]) -> int:
     return shape["VALUE_DIM"] if shape["VALUE_START"] == 0 and shape["VALUE_DIM"] <= shape["KEY_DIM"] else 0
 
 
-def _fitted(tiling: dict[str, int], shape: dict[str, int]) -> dict[str, int]:
-    return tiling | {"HEADS": tile_size(shape["GROUP_SIZE"], tiling["HEADS"])}
+def _tiling(kernel: str, shape: dict[str, int]) -> dict[str, int]:
+    tiling = TILINGS[kernel] | (_ON_AMD.get(kernel, {}) if torch.version.hip else {})
+    heads = tile_size(shape["GROUP_SIZE"], tiling["HEADS"])
+    # With so few heads, more warps would only repeat each other's work.
+    return tiling | {"HEADS": heads} | ({"num_warps": 4} if heads == 16 else {})
 
 
 def _head_tiles(shape: dict[str, int], tiling: dict[str, int]) -> int:

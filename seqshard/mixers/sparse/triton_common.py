@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -72,7 +71,3 @@ def chunks(widths: np.ndarray, limit: int, multiple: int = 1) -> Iterator[tuple[
             count = min(max(count - count % multiple, multiple), len(widest))
         yield slice(start, start + count), int(widest[count - 1])
         start += count
-
-
-def is_amd() -> bool:
-    return torch.version.hip is not None

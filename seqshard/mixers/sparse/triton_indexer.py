@@ -26,7 +26,7 @@ from seqshard.parallel.devices import on_device
 
 SCORES = 2**27
 """The most that are held at a time."""
-QUERY_TILE = 64
+QUERY_TILE = 32
 KEY_TILE_ELEMENTS = 2**15
 """Blocks × dim. A program keeps these while every head of its queries passes by, so more of them save reads."""
 KEY_TILE = 256
