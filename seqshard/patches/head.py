@@ -409,7 +409,10 @@ def _project(head: Any, compute: Compute, hidden: Tensor) -> Tensor:
 
 
 def _plain_weight(head: Any) -> Tensor:
-    if type(head).forward is not nn.Linear.forward or not _is_plain(head.weight):
+    forward = type(head).forward
+    # Ergo's differs only in the dtype of its logits.
+    is_linear = forward is nn.Linear.forward or forward.__qualname__ == "ErgoLinearWithFP32Output.forward"
+    if not is_linear or not _is_plain(head.weight):
         raise UnsupportedModelError(
             f"The head ({type(head).__name__}) is not a linear layer with a plain floating-point weight, so the "
             "fused head cannot use it. Leave the head out of quantisation and tensor parallelism, and train it "

@@ -29,7 +29,7 @@ class UnbalancedMoE(MoE):
 
 @register("ergo")
 class Ergo(UnbalancedMoE):
-    token_wise = ("ErgoLinearWithFP32Output", "ErgoResidualGate")
+    token_wise = ("ErgoLinearWithFP32Output", "ErgoResidualGate", "ErgoSharedExpert")
 
 
 @register("olmoe")
