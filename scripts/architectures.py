@@ -44,9 +44,17 @@ _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24
 _COMPASS = _layers("sliding", "full")
 _COMPASS |= {"rope_parameters": {"sliding_attention": _COMPASS_ROPE, "full_attention": None}}
 _DEEPSEEK_OCR2 = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "mlp_layer_types": ["dense", "sparse"]}
+_APERTUS_CODES = {"codebook_size": 8}
+_ERNIE_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 16, 16]}
+_GEMMA3N = {**_layers("sliding", "full", "sliding", "full"), "num_kv_shared_layers": 2}
+_GEMMA3N |= {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]}
+_MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
+_STEP3 = {**_layers("full", "sliding"), "sliding_window": 512, "mlp_layer_types": ["dense", "sparse"]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
 # Checkpoints set these. The class's defaults build no model that runs, or one that lacks a kind of layer.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
+    "apertus1p5": {"vision_config": _APERTUS_CODES, "audio_config": _APERTUS_CODES}
+    | {"image_token_offset": 280, "audio_token_offset": 288},
     "aya_vision": {"vision_config": _SIGLIP},
     "bailing_hybrid": {"layer_group_size": 3, "first_k_dense_replace": 1},
     "bamba": {"attn_layer_indices": [1]},
@@ -59,6 +67,8 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "deepseek_v32": {"first_k_dense_replace": 1},
     "dots1": _EXPERTS,
     "emu3": {"vocabulary_map": {"<image>": 3}},
+    "ernie4_5_vl_moe": {"text_config": {"hidden_size": 1920, "rope_parameters": _ERNIE_ROPE}},
+    "gemma3n_text": _GEMMA3N,
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
     "glm5_next": {"text_config": _GLM5_NEXT},
@@ -76,10 +86,13 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl_text": _MINIMAX_M3,
     "ministral": _HEAD,
     "mistral_large4": {"text_config": _MISTRAL_LARGE4},
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO,
     "nemotron": {"num_key_value_heads": 8},
     "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2}, "image_token_id": 18},
     "olmo_hybrid": _layers("linear", "full"),
     "ovis2": {"hidden_size": 4096, "vocab_size": 151936},
+    "qwen3_omni_moe_thinker": {"text_config": _HEAD, "vision_start_token_id": 151652},
     "qwen4": {"text_config": _QWEN4},
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
@@ -87,6 +100,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "qwen4_moe_text": _QWEN4_MOE,
     "qwen4_text": _QWEN4,
     "reformer": {"is_decoder": True},
+    "step3p7": {"text_config": _STEP3},
     "zamba2": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
 }
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")

@@ -96,7 +96,7 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [
-        (lambda: AutoConfig.for_model("mamba", num_hidden_layers=1), "", "This model is refused, so there is no plan."),
+        (lambda: AutoConfig.for_model("rwkv", num_hidden_layers=2), "", "This model is refused, so there is no plan."),
         (lambda: AutoConfig.for_model("vit"), "", "cannot build a vit model"),
         (lambda: tiny_config("llama", quantization_config={"quant_method": "gptq"}), "", "quantised with gptq"),
         (lambda: tiny_config("llama"), "--pp 2 model.liger_layers=true", "Turn model.liger_layers off"),

@@ -10,7 +10,7 @@ from tests.support.cases import exhaustive_except
 TABLE = {model_type: row.status for model_type, row in listed_rows().items()}
 # Families that no other test builds, and one for each way of not being exact.
 SAMPLE = [
-    *("aya_vision", "hunyuan_v1_moe", "llava", "bert", "doge", "jamba", "whisper", "gemma3n"),
+    *("aya_vision", "hunyuan_v1_moe", "llava", "bert", "doge", "rwkv", "whisper", "gemma3n"),
     *exhaustive_except(["cohere2_moe", "granite_docling", "hyperclovax_vision_v2", "phimoe", "qwen2_moe"]),
 ]
 

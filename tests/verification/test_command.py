@@ -79,9 +79,9 @@ def test_the_adapters_that_are_checked_are_those_that_the_recipe_trains(is_froze
 
 
 def test_a_refusal_names_the_module(tmp_path):
-    AutoConfig.for_model("mamba").save_pretrained(tmp_path)
+    AutoConfig.for_model("rwkv").save_pretrained(tmp_path)
     status, output = verify(tmp_path)
-    assert status == 1 and "Refused: backbone.layers.0.mixer (MambaMixer)" in output
+    assert status == 1 and "Refused: rwkv.blocks.0.attention (RwkvSelfAttention)" in output
 
 
 class WithoutPositions(seqshard.Family):

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 import seqshard
 from scripts.architectures import MODEL_TYPES, default_config, variants
-from seqshard.patches.families.base import FAMILIES
+from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.verification.subject import without_noise
 from seqshard.verification.tiny import random_model, randomise, shrink
@@ -32,9 +32,19 @@ NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
 SAMPLE = ["gemma4_text, shared keys", "glm4_moe", "llava"]
 NO_STAGES = {
     *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
-    *("llava_onevision", "longcat_flash", "unlimited_ocr"),
+    *(
+        "llava_onevision",
+        "longcat_flash",
+        "phi4_multimodal",
+        "unlimited_ocr",
+        "zamba",
+        "zamba2",
+        "zaya",
+        "gemma3n_text",
+    ),
 }
-NO_TILES = {"biogpt", "ctrl"}
+NO_ATTENTION = {"falcon_mamba", "mamba", "mamba2"}
+NO_TILES = {"biogpt", "ctrl", *NO_ATTENTION}
 NO_CHECKPOINTING = NO_CLASSIFIER = {"ctrl"}
 
 
@@ -68,12 +78,15 @@ def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
     model = model_of(name)
     frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
     mean_loss(model.requires_grad_(True), DOCUMENTS).backward()
-    assert frozen == {key for key, weight in model.named_parameters() if weight.grad is None}
+    family = registered_family(model)
+    for_images = set(family.encoder(model).parameters()) if isinstance(family, VisionFamily) else set()
+    assert frozen == {key for key, one in model.named_parameters() if one.grad is None and one not in for_images}
 
 
 def step_with_memory_options(mesh, model, tile_tokens):
     model = model.to(mesh.device)
-    model = with_memory_options(model, mesh, tile_tokens=tile_tokens, offload_activations=True, keep_attention=True)
+    options = {"offload_activations": True, "keep_attention": model.config.model_type not in NO_ATTENTION}
+    model = with_memory_options(model, mesh, tile_tokens=tile_tokens, **options)
     (loss := model(**to_device(BATCH, mesh.device)).loss).backward()
     return loss.item(), averaged_gradients(model)
 
