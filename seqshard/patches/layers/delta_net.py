@@ -81,7 +81,7 @@ class KDAFamily(DeltaNetFamily):
 
     mixers = (KimiDeltaAttention,)
     delta_rule = KimiDeltaAttention
-    delta_layers = ("DeltaAttention", "LinearAttention")
+    delta_layers = ("DeltaAttention", "Glm5NextTextLinearAttention")
     token_wise = ("BailingHybridForgetGate", "Glm5NextTextForgetGate", "KimiLinearForgetGate")
 
     def project(self, layer: Any, hidden: Tensor) -> Projections:
