@@ -9,11 +9,11 @@ from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.sparse import indexer, kernel, tiles
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.indexer import Index, choose_blocks
-from seqshard.mixers.sparse.kernel import sparse_attention
 from seqshard.mixers.sparse.mixer import CompressedAttention
 from seqshard.parallel import precision
 from tests.parallel.common import layout_of, tree_layout_of
 from tests.support.reference import relative_error
+from tests.support.sparse import sparse_attention
 from tests.support.trees import branching, forest, group
 
 

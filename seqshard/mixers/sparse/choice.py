@@ -69,7 +69,7 @@ class Choices:
         numbers = choice.view(torch.int16)[:, : self._budget].int().bitwise_and_((1 << LOW_BITS) - 1)
         if self._steps:
             ends = choice[:, 2 * self._budget :].flatten().clone().view(torch.int32).view(len(choice), -1)
-            high = torch.searchsorted(ends, columns.repeat(len(choice), 1), right=True, out_int32=True)
+            high = torch.searchsorted(ends, torch.empty_like(numbers).copy_(columns), right=True, out_int32=True)
             numbers.add_(high, alpha=1 << LOW_BITS)
         chosen = _looked_up(self._places, numbers)
         if len(self._rows):
