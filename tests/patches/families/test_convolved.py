@@ -42,6 +42,11 @@ def test_windows_reach_back_through_forks(ranks, name):
     assert_shared_step_matches_reference(ranks(sp=3), MODELS[name](), with_eos(forest(), 19, 28))
 
 
+@pytest.mark.parametrize("name", exhaustive_except(MODELS, "qwen4"))
+def test_a_step_on_gpus_is_exact(cuda_ranks, name):
+    assert_matches_reference(cuda_ranks(sp=2), MODELS[name](), with_eos(make_documents([2, 19, 1]), 7))
+
+
 def step_on(mesh, *args, kernel):
     with fla_installed(takes_fp32=True) if kernel == "fla" else nullcontext():
         return sharded_step(mesh, *args)
