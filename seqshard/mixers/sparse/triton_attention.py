@@ -86,11 +86,10 @@ def _keys_in(
         block = tl.load(chosen + at * BUDGET + rank, mask=~is_token & (rank < BUDGET), other=-1)
         sees_block = block >= 0
     token, block, member = token.to(tl.int64), block.to(tl.int64), member.to(tl.int64)
-    rows = tl.where(
-        is_token,
-        tokens + group * token_group_stride + token * token_stride,
-        blocks + group * block_group_stride + block * block_stride + member * member_stride,
-    )
+    token_rows = tokens + group * token_group_stride + token * token_stride
+    block_rows = blocks + group * block_group_stride + block * block_stride + member * member_stride
+    # As numbers: for AMD's GPUs, Triton 3.6 fails to compile a choice between pointers into two tensors.
+    rows = tl.where(is_token, token_rows.to(tl.int64), block_rows.to(tl.int64)).to(tokens.dtype)
     if unaligned is None:
         # The compiler loses this in the `where`, and would load single channels.
         rows = tl.multiple_of(rows, 16)
@@ -446,8 +445,8 @@ def _shared(shape: dict[str, int]) -> int:
 def _tiling(kernel: str, shape: dict[str, int]) -> dict[str, int]:
     tiling = TILINGS[kernel] | (_ON_AMD.get(kernel, {}) if torch.version.hip else {})
     heads = tile_size(shape["GROUP_SIZE"], tiling["HEADS"])
-    # With so few heads, more warps would only repeat each other's work.
-    return tiling | {"HEADS": heads} | ({"num_warps": 4} if heads == 16 else {})
+    # With so few heads, more warps would only repeat each other's work on the scores.
+    return tiling | {"HEADS": heads} | ({"num_warps": 4} if heads == 16 and kernel != "inputs" else {})
 
 
 def _head_tiles(shape: dict[str, int], tiling: dict[str, int]) -> int:

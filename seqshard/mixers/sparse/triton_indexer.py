@@ -163,13 +163,13 @@ def choose_blocks(queries: Tensor, weights: Tensor, keys: Tensor, seen: Seen, bu
 
     Each query's blocks are in order, and then come -1s if it sees fewer. Of equal scores, the earliest block wins.
     """
-    queries, keys, key_tile = with_dense_rows(queries), with_dense_rows(keys), _key_tile(keys.shape[2])
+    queries, keys, key_tile = with_dense_rows(queries), with_dense_rows(keys), _key_tile(keys)
     # By head, and padded: a tile's weights are then one run, which needs no mask.
     weights = torch.nn.functional.pad(weights.float().T, (0, QUERY_TILE)).contiguous()
     (_, heads, dim), strides = queries.shape, (*queries.stride()[:2], *keys.stride()[:2])
     chosen, sight = queries.new_full((len(queries), budget), -1, dtype=torch.int32), bounds(seen)
     with on_device(queries.device):
-        for chunk, width, reaches in _launches(seen, budget, dim):
+        for chunk, width, reaches in _launches(seen, budget, key_tile):
             count = chunk.stop - chunk.start
             scores = weights.new_full((count, width), -torch.inf)
             score_kernel[int(reaches.max()), len(reaches)](
@@ -191,7 +191,7 @@ def choose_blocks(queries: Tensor, weights: Tensor, keys: Tensor, seen: Seen, bu
                 QUERIES=QUERY_TILE,
                 KEYS=key_tile,
                 COLUMNS=tile_size(dim),
-                num_warps=8,
+                num_warps=4 if torch.version.hip else 8,  # AMD's are twice as wide
                 num_stages=2,
             )
             best = scores.topk(budget, sorted=False).values
@@ -209,11 +209,11 @@ def choose_blocks(queries: Tensor, weights: Tensor, keys: Tensor, seen: Seen, bu
 
 def moved_bytes(queries: Tensor, keys: Tensor, seen: Seen, budget: int) -> int:
     """The most that `choose_blocks` reads and writes, if no cache serves any of it. The tensors may be meta ones."""
-    (_, heads, dim), key_tile = queries.shape, _key_tile(queries.shape[2])
+    (_, heads, dim), key_tile = queries.shape, _key_tile(keys)
     row = dim * queries.element_size()
     tile = keys.shape[1] * (key_tile * row + QUERY_TILE * heads * (row + 4)) + 4 * key_tile
     total = 4 * len(queries) * (budget + 3 * heads)  # the choice is filled, and the weights are padded
-    for chunk, width, reaches in _launches(seen, budget, dim):
+    for chunk, width, reaches in _launches(seen, budget, key_tile):
         # Every program reads its queries' bounds, also one that then has nothing to do.
         total += int(reaches.sum()) * tile + int(reaches.max()) * len(reaches) * 12 * QUERY_TILE
         # Scores are filled, written, ranked and scanned. The best are written with their indices, read, and kept.
@@ -221,12 +221,13 @@ def moved_bytes(queries: Tensor, keys: Tensor, seen: Seen, budget: int) -> int:
     return total
 
 
-def _key_tile(dim: int) -> int:
-    return min(KEY_TILE_ELEMENTS // tile_size(dim), KEY_TILE)
+def _key_tile(keys: Tensor) -> int:
+    """The best score among a block's members takes registers too."""
+    _, members, dim = keys.shape
+    return min(KEY_TILE_ELEMENTS // tile_size(dim) // min(members, 2), KEY_TILE)
 
 
-def _launches(seen: Seen, budget: int, dim: int) -> Iterator[Launch]:
-    size = _key_tile(dim)
+def _launches(seen: Seen, budget: int, size: int) -> Iterator[Launch]:
     firsts, stops = seen.host_starts.astype(np.int64) // size, -(-seen.host_stops // size)
     for chunk, width in chunks((stops - firsts).clip(triton.cdiv(budget, size)) * size, SCORES, QUERY_TILE):
         edges = np.arange(0, chunk.stop - chunk.start, QUERY_TILE)
