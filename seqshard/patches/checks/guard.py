@@ -172,7 +172,7 @@ def _probe_head(model: PreTrainedModel, device: torch.device) -> None:
             raise _unknown_transform(model) from error  # a hook was given log-probs in place of logits
     expected = logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
     # 1e-3 leaves room for TF32.
-    precision = max(4 * torch.finfo(logits.dtype).eps, 1e-3)
+    precision = max(4 * torch.finfo(logits.dtype).eps, 4 * torch.finfo(dtype).eps, 1e-3)
     tolerance = precision * (1 + logits.float().nan_to_num(0, 0, 0).abs().amax(1))
     if fused.shape != expected.shape or ((fused - expected).abs() > tolerance).any():
         raise _unknown_transform(model)

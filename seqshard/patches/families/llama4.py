@@ -29,4 +29,4 @@ class Llama4(HiddenDecoder):
 
     def routing(self, router: Any, result: Any) -> Any:
         scores, logits = result
-        return logits, scores, logits.topk(router.top_k).indices
+        return logits, scores, logits.detach().topk(router.top_k).indices
