@@ -32,16 +32,8 @@ NAMES += ["gemma4_text, shared keys", "gemma4_text, experts"]
 SAMPLE = ["gemma4_text, shared keys", "glm4_moe", "llava"]
 NO_STAGES = {
     *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
-    *(
-        "llava_onevision",
-        "longcat_flash",
-        "phi4_multimodal",
-        "unlimited_ocr",
-        "zamba",
-        "zamba2",
-        "zaya",
-        "gemma3n_text",
-    ),
+    *("gemma3n_text", "llava_onevision", "longcat_flash", "mistral_large4", "phi4_multimodal", "unlimited_ocr"),
+    *("zamba", "zamba2", "zaya"),
 }
 NO_ATTENTION = {"falcon_mamba", "mamba", "mamba2"}
 NO_TILES = {"biogpt", "ctrl", *NO_ATTENTION}
