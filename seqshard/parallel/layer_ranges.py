@@ -55,8 +55,8 @@ def balanced_ranges(
     cuts = [layer for layer in range(least_first, len(sizes)) if layer not in dependent]
     if len(cuts) < stages - 1:
         raise ValueError(
-            f"pp={stages} is too many stages for this model, whose layers reuse earlier layers' keys or their choice "
-            f"of keys. They can be split into at most {len(cuts) + 1}. Lower pp."
+            f"pp={stages} is too many stages for this model, whose layers reuse what earlier ones have computed, such "
+            f"as a choice of keys. They can be split into at most {len(cuts) + 1}. Lower pp."
         )
     totals = [0, *accumulate(sizes)]
 

@@ -41,7 +41,7 @@ class AttentionConfig:
         return getattr(self.shared_config, name)
 
 
-def mixer_arguments(mixing: Mixing) -> dict[str, Any]:
+def mixer_arguments(mixing: Mixing, mask_kinds: tuple[str, ...]) -> dict[str, Any]:
     """What the decoder must be given for its token mixers to run on a shard."""
     # transformers takes a 4-D mask as ready-made, so an empty one keeps it from building any.
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=mixing.layout.device)
@@ -49,7 +49,7 @@ def mixer_arguments(mixing: Mixing) -> dict[str, Any]:
     return {
         # A keyword argument is still there when checkpointing recomputes a layer; a context variable is not.
         MIXING_ARGUMENT: mixing,
-        "attention_mask": mask,
+        "attention_mask": dict.fromkeys(mask_kinds, mask) or mask,
         "use_cache": False,
     }
 

@@ -94,7 +94,7 @@ def run_decoder(
     `cached` is a rollout's way to run a mixer.
     """
     patch, stage = patch_of(backbone), patch_of(backbone).stage
-    options |= mixer_arguments(Mixing(shard.layout, cached)) | patch.family.decoder_arguments()
+    options |= mixer_arguments(Mixing(shard.layout, cached), patch.family.mask_kinds) | patch.family.decoder_arguments()
     if patch.has_routers:
         # Our statistics stand in for transformers' own record of the routers.
         options |= {ROUTER_FLAG: False, ROUTER_STATS_ARGUMENT: router_stats}

@@ -18,7 +18,7 @@ from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, module_trains
 from seqshard.recipe.architecture import head_options, load_pretrained
-from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, new_config
+from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, keep_full_names, new_config
 from seqshard.recipe.quantization import load_dequantized
 from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
@@ -179,6 +179,7 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
         bases = (model.get_submodule(name).get_base_layer() for name in adapted.targeted_module_names)
         if any(getattr(base, "bias", None) is None for base in bases):
             raise RecipeError("The adapter has lora_bias, and a layer has no bias to merge it into. Remove lora.merge.")
+    keep_full_names(adapted)
     save_only_trained_rows(adapted, recipe)
     for name, weight in model.named_parameters():
         if _ADAPTING.sub("", _WRAPPING.sub("", name)) in frozen:

@@ -34,10 +34,9 @@ def new_config(model: PreTrainedModel, recipe: Recipe) -> Any:
         if found != _matches(endings, [name for name, _ in model.named_parameters()], "", "weight"):
             arguments["target_parameters"] = found
     if keys.target_modules in (None, _ALL_LINEAR):
-        is_router, head = registered_family(model).is_router, head_of(model)
-        excluded = tuple(f"{name}." for name in trained if name in (*saved, *owners) or is_router(modules[name]))
+        head, excluded = head_of(model), tuple(f"{name}." for name in (*saved, *owners))
         linear = [name for name in trained if is_linear(modules[name]) and modules[name] is not head]
-        candidates = [name for name in linear if not f"{name}.".startswith(excluded)]
+        candidates = [name for name in linear if not f"{name}.".startswith(excluded) and _takes_adapter(model, name)]
     else:
         candidates = _matches(keys.target_modules or [], trained, "lora.target_modules")
     _check_each_has_effect([*candidates, *owners], arguments)
@@ -57,6 +56,13 @@ def new_config(model: PreTrainedModel, recipe: Recipe) -> Any:
         modules_to_save=saved or None,
         **arguments,
     )
+
+
+def keep_full_names(adapted: Any) -> None:
+    """PEFT shortens a long list to the names' ends, and as it loads `down_proj` it takes the routed experts' too."""
+    config, weights = adapted.active_peft_config, (name for name, _ in adapted.named_parameters())
+    if {name.rpartition(".")[2] for name in weights} & set(config.target_modules or ()):
+        config.target_modules = set(adapted.targeted_module_names)
 
 
 def check_patterns_match(adapted: Any, config: Any) -> None:
@@ -83,9 +89,9 @@ def check_same_modules(adapted: Any, names: list[str], recipe: Recipe) -> None:
     ):
         if endings == _ALL_LINEAR:
             layers = _layers_of(own)
-            plain = (name for name in names if name not in own and is_linear(model.get_submodule(name)))
-            is_router = registered_family(model).is_router
-            differs = any(_layers_of([name]) & layers and not is_router(model.get_submodule(name)) for name in plain)
+            linear = {name for name, module in model.named_modules() if is_linear(module)}
+            plain = (name for name in names if name not in own and name in linear)
+            differs = any(_layers_of([name]) & layers and _takes_adapter(model, name) for name in plain)
         else:
             covers = all(_ending_in_any(endings or (), name) for name in own if name != "score")
             differs = bool(endings) and not (covers and all(_ending_in(ending, own) for ending in endings or ()))
@@ -98,6 +104,19 @@ def check_same_modules(adapted: Any, names: list[str], recipe: Recipe) -> None:
                 f"model.special_tokens has a token whose row of {name} the adapter {recipe.adapter.name} does not "
                 "train. Remove it, or merge the adapter into its base model and name the result."
             )
+
+
+def _takes_adapter(model: PreTrainedModel, name: str) -> bool:
+    """Whether all-linear means this linear layer too."""
+    family, parts = registered_family(model), name.split(".")
+    *_, owner, _ = around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
+    # Mamba's stock kernels read these weights without calling their modules, so PEFT refuses or loses an adapter.
+    is_fused = parts[-1] in ("out_proj", "dt_proj") and hasattr(owner, "A_log") and hasattr(owner, "D")
+    # Zamba's layers share these weights. Each would get an adapter of its own, and a merge would add them all up.
+    is_shared = not {"shared_transformer", "shared_transf"}.isdisjoint(parts)
+    return not (is_fused or is_shared) and not any(
+        family.is_router(one) or family.takes_no_gradient(one) for one in around
+    )
 
 
 def _chosen(names: list[str], arguments: dict[str, Any]) -> list[str]:

@@ -12,6 +12,8 @@ from tests.support.simulated_cuda import counted
 SHIPPED = {
     "deepseek-v4-flash-lora": "deepseek_v4",
     "glm-4.1v-9b": "glm4v",
+    "glm-5-lora": "glm_moe_dsa",
+    "nemotron-3-nano-lora": "nemotron_h",
     "qwen2-vl-2b": "qwen2_vl",
     "qwen2.5-72b-lora": "qwen2",
     "qwen2.5-vl-7b-sp2": "qwen2_5_vl",
@@ -22,6 +24,7 @@ SHIPPED = {
     "qwen3-vl-2b": "qwen3_vl",
     "qwen3.5-35b-a3b": "qwen3_5_moe",
     "qwen3.5-9b": "qwen3_5",
+    "qwen4": "qwen4",
     "smollm2-135m": "llama",
     "smollm2-135m-dpo": "llama",
     "smollm2-135m-grpo": "llama",

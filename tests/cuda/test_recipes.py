@@ -12,6 +12,7 @@ from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
 from tests.support.recipes import save_tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients
+from tests.support.shrunk import save_model
 
 FUSED_ATTENTION = {"_flash_attention_backward", "_efficient_attention_backward"}
 
@@ -20,6 +21,8 @@ def cases(*usual, recent=()):
     """Each recipe in each way that it allows. By default only the `usual` ones run."""
     every = [(name, way) for name in SHIPPED for way in MESHES if way != "pp" or not name.endswith(("grpo", "ppo"))]
     assert set(usual) <= set(every)
+
+    recent = [*recent, "glm-5-lora", "nemotron-3-nano-lora", "qwen4"]
 
     def marks(case):
         return [pytest.mark.exhaustive] * (case not in usual) + [pytest.mark.recent] * (case[0] in recent)
@@ -47,14 +50,14 @@ def assert_same_weights(first, second):
 )
 def test_a_recipe_trains_saves_and_resumes_to_the_same_weights(cuda_ranks, tmp_path, name, way):
     """In the recipe's own precision, with its own optimizer."""
-    save_tiny(tmp_path, SHIPPED[name])
+    save_model(tmp_path, SHIPPED[name])
     steps = "train.max_steps=2", "train.save_steps=1", "train.learning_rate=0.003"
     unbroken, resumed = tmp_path / "out", tmp_path / "resumed"
     recipe = small_recipe(tmp_path, name, way, *steps)
     launches = sum((counts.launches for counts in train(cuda_ranks, recipe, way)), Counter())
     assert launches["gradient_kernel"] or recipe.method == "reward"
-    # DeepSeek-V4 has attention of its own.
-    assert launches.keys() & FUSED_ATTENTION or SHIPPED[name] == "deepseek_v4"
+    # Sparse attention has kernels of its own.
+    assert launches.keys() & FUSED_ATTENTION or SHIPPED[name] in ("deepseek_v4", "glm_moe_dsa", "qwen4")
 
     shutil.copytree(unbroken / "checkpoint-1", resumed / "checkpoint-1")
     again = train(cuda_ranks, small_recipe(tmp_path, name, way, *steps, f"output_dir={resumed}"), way)
@@ -85,6 +88,7 @@ def assert_same_step(actual, expected, start):
 @cases(
     ("deepseek-v4-flash-lora", "ddp"),
     ("glm-4.1v-9b", "fsdp2"),
+    ("nemotron-3-nano-lora", "fsdp2"),
     ("qwen3-30b-a3b", "fsdp2"),
     ("qwen3.5-9b", "ddp"),
     ("smollm2-135m-dpo", "pp"),
@@ -93,7 +97,7 @@ def assert_same_step(actual, expected, start):
     ("smollm2-135m-reward", "ddp"),
 )
 def test_a_step_changes_the_weights_as_it_does_on_a_cpu(cuda_ranks, ranks, tmp_path, name, way):
-    save_tiny(tmp_path, SHIPPED[name])
+    save_model(tmp_path, SHIPPED[name])
     still = "train.learning_rate=0", *["ppo.value_learning_rate=0"] * name.endswith("ppo")
     _, start = first_step(ranks, tmp_path, name, way, *still)  # with any adapter or new head
     assert_same_step(*(first_step(pool, tmp_path, name, way) for pool in (cuda_ranks, ranks)), start)

@@ -70,6 +70,10 @@ def test_no_cut_has_a_smaller_largest_stage_than_the_balanced_one():
         assert max(sum(sizes[one.start : one.stop]) for one in ranges) == min(largest)
 
 
+def test_no_stage_starts_at_a_layer_that_depends_on_an_earlier_one():
+    assert balanced_ranges([1] * 8, 3, dependent={2, 3, 4, 5}) == [range(1), range(1, 6), range(6, 8)]
+
+
 @pytest.mark.parametrize(
     ("pairs", "message"),
     [

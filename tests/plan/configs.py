@@ -18,6 +18,14 @@ SHAPES = {
         | {"moe_intermediate_size": 768},
     ),
     "qwen3.5-9b": ("qwen3_5_text", _sizes(32, 4096, 16, 4, 248320, 262144, intermediate_size=12288)),
+    "glm-5": ("glm_moe_dsa", {}),
+    "qwen4": ("qwen4_text", {"max_position_embeddings": 262144}),
+    "nemotron-3-nano": (
+        "nemotron_h",
+        _sizes(52, 2688, 32, 2, 131072, 262144, mamba_num_heads=64, n_routed_experts=128, num_experts_per_tok=6)
+        | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+        | {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"},
+    ),
     "deepseek-v3": (
         "deepseek_v3",
         _sizes(61, 7168, 128, 128, 129280, 163840, intermediate_size=18432, moe_intermediate_size=2048)

@@ -14,6 +14,7 @@ from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image
 from tests.support.models import tiny
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
+from tests.support.shrunk import save_model
 from tests.support.vision import picture, tiny_processor
 
 SHIPPED = {
@@ -24,6 +25,7 @@ SHIPPED = {
     "qwen3-vl-2b": "qwen3_vl",
     "qwen3.5-35b-a3b": "qwen3_5_moe",
     "qwen3.5-9b": "qwen3_5",
+    "qwen4": "qwen4",
 }
 
 
@@ -33,9 +35,15 @@ def test_every_shipped_vision_recipe_is_tried_here():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_except(SHIPPED, "glm-4.1v-9b", "qwen2.5-vl-7b-sp4", "qwen3.5-35b-a3b"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        *exhaustive_except(sorted(SHIPPED.keys() - {"qwen4"}), "glm-4.1v-9b", "qwen2.5-vl-7b-sp4", "qwen3.5-35b-a3b"),
+        pytest.param("qwen4", marks=[pytest.mark.exhaustive, pytest.mark.recent]),
+    ],
+)
 def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_is_frozen(ranks, tmp_path, name):
-    save_tiny(tmp_path, SHIPPED[name])
+    save_model(tmp_path, SHIPPED[name])
     recipe = recipe_in(tmp_path, name, "data.workers=0")
     recipe = recipe.model_copy(update={"sp": min(recipe.sp, 4)})
     assert ranks(sp=recipe.sp, dp=4 // recipe.sp).run(fine_tune, [recipe] * 2) == [None] * 4
@@ -46,9 +54,9 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_i
     )
     assert all(weight.isfinite().all() for weight in end.values())
     unchanged = {name for name in start if torch.equal(start[name], end[name])}
-    frozen = {".visual.": recipe.vision.freeze_tower, ".experts.": recipe.moe.freeze_experts}
+    frozen = {".visual.": recipe.vision.freeze_tower, ".experts.": recipe.moe.freeze_experts, ".indexer.": True}
     assert unchanged == {name for name in start for part in frozen if frozen[part] and part in name}
-    saved, stock = AutoProcessor.from_pretrained(tmp_path / "out"), tiny_processor(SHIPPED[name])
+    saved, stock = (AutoProcessor.from_pretrained(tmp_path / folder) for folder in ("out", "model"))
     assert (type(saved), saved.chat_template) == (type(stock), stock.chat_template)
     assert (saved.image_processor.size == stock.image_processor.size) == (recipe.vision.image_pixels is None)
     assert (saved.video_processor.size == stock.video_processor.size) == (recipe.vision.frame_pixels is None)

@@ -103,7 +103,8 @@ def slide_within(pieces: Spans, states: Tensor, reach: int, function: Callable[[
 
 
 def _along_tokens(states: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
-    # Seen as a channels-last image of one row, [tokens, channels] needs no transposing.
-    image = states.to(weight.dtype)[None, None].permute(0, 3, 1, 2)
-    output = F.conv2d(image, weight[:, None, None], bias, dilation=(1, dilation), groups=len(weight))
+    # Seen as a channels-last image of one column, [tokens, channels] needs no transposing. As one row, the weight's
+    # gradient would take a CPU eight times as long.
+    image = states.to(weight.dtype)[None, :, None].permute(0, 3, 1, 2)
+    output = F.conv2d(image, weight[:, None, :, None], bias, dilation=(dilation, 1), groups=len(weight))
     return output.permute(0, 2, 3, 1).flatten(0, 2).to(states.dtype)

@@ -1,4 +1,4 @@
-"""Scans of `S ← decay · S + offset`, where each head's decay is one number: within a shard, and across shards and forks.
+"""Scans of `S ← decay · S + offset` with one decay for each head: within a shard, and across shards and forks.
 
 Seen as a matrix of one row, such a state has a 1 × 1 transition, so the delta rule's maps and exchanges serve it too.
 """
@@ -119,13 +119,13 @@ class Chunks:
     def first_states(self, decays: Tensor, offsets: Tensor) -> Tensor:
         """The state before each chunk, from its decay, [chunks, heads], and its state from 0, [chunks, heads, ...]."""
         links, shape, within = self.links, offsets.shape, decays.index_fill(0, self._firsts, 0)
-        after = _Accumulate.apply(within[..., None], offsets.flatten(2))
+        after = accumulate(within[..., None], offsets.flatten(2))
         before = after.roll(1, 0).index_fill_(0, self._firsts, 0)
         if not links.is_needed:
             return before.view(shape)
         # The decay since the run's start obeys the same recurrence, from the first chunk's own.
         opening = torch.zeros_like(decays).index_copy(0, self._firsts, decays[self._firsts])
-        carried = _Accumulate.apply(within[..., None], opening[..., None])
+        carried = accumulate(within[..., None], opening[..., None])
         lasts = self._lasts[links.inner]
         first = links.first_states(carried[lasts, :, 0], after.index_select(0, lasts))
         if links.runs is not None:
@@ -133,9 +133,12 @@ class Chunks:
         return before.addcmul_(carried.roll(1, 0).index_fill_(0, self._firsts, 1), first).view(shape)
 
 
-class _Accumulate(torch.autograd.Function):
-    """The state after each step, from 0. `decays` are [steps, heads, 1], and `offsets` [steps, heads, columns]."""
+def accumulate(decays: Tensor, offsets: Tensor) -> Tensor:
+    """The state after each step, from 0. `decays` are [steps, ..., 1], and `offsets` [steps, ..., columns]."""
+    return _Accumulate.apply(decays, offsets)
 
+
+class _Accumulate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, decays: Tensor, offsets: Tensor) -> Tensor:
         states = _accumulate_(decays, offsets.clone())
@@ -147,7 +150,7 @@ class _Accumulate(torch.autograd.Function):
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, Tensor]:
         decays, states = ctx.saved_tensors
         totals = _accumulate_(decays.flip(0).roll(1, 0), gradients.flip(0)).flip(0)
-        of_decays = (totals[1:] * states[:-1]).sum(2, keepdim=True)
+        of_decays = (totals[1:] * states[:-1]).sum(-1, keepdim=True)
         return torch.cat([torch.zeros_like(decays[:1]), of_decays]), totals
 
 

@@ -1,6 +1,6 @@
 """The state-space scan on flash-linear-attention's simple GLA kernel, which has no context parallelism of its own.
 
-Every run of tokens starts from 0, and so gives its affine map. The maps give the states that the runs really start from.
+Every run of tokens starts from 0, and so gives its affine map. The maps give the true first states.
 """
 
 import numpy as np

@@ -7,9 +7,10 @@ Each head has a state S of [value dim, key dim], which starts every document at 
 In Mamba2's letters q is C, k is B, v is x, the rate is Δ and the decay exp(Δ A). The heads of a group share q and k.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import exp
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -29,20 +30,12 @@ CHUNK = 64
 _LEAST_LOG_DECAY = -50.0
 
 
-class Operands(NamedTuple):
-    query: Tensor
-    """[tokens, groups, key dim], as the keys are."""
-    key: Tensor
-    value: Tensor
-    """[tokens, heads, value dim]."""
-    log_decay: Tensor
-    """[tokens, heads], as the rates are."""
-    rate: Tensor
-
-
 @dataclass(frozen=True)
 class StateSpace(Mixer):
-    """It takes the `Operands`, one by one. Plain torch leaves its output in fp32, as the stock models do."""
+    """It takes q and k [tokens, groups, key dim], v [tokens, heads, value dim], and log decay and rate [tokens, heads].
+
+    Plain torch leaves the output in fp32, as the stock models do.
+    """
 
     kind = "state_space"
     axes: ClassVar = {"recurrent": ("head", "value_dim", "key_dim")}
@@ -57,24 +50,42 @@ class StateSpace(Mixer):
         return Chunks(Links(Halo(layout, 0)), CHUNK)
 
     def forward(self, chunks: Chunks, *operands: Tensor) -> Tensor:
-        return _scan(Operands(*operands), chunks, None)[0]
+        return self.scan(chunks, None, *operands)[0]
 
     def prefill(self, chunks: Chunks, route: RouteOf, *operands: Tensor) -> Prefilled:
         # The state belongs to a document's last token, and so travels as a window of one earlier token does.
         send = route(Extent(2))
-        output, last = _scan(Operands(*operands), chunks, send.rows)
+        output, last = self.scan(chunks, send.rows, *operands)
         assert last is not None
         return output, {"recurrent": [state[0] for state in send(last)]}
 
     def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "StateSpaceCache":
-        return StateSpaceCache(starts)
+        return StateSpaceCache(self, starts)
+
+    def scan(self, chunks: Chunks, after: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and without a tree the states after the local tokens `after`, each of which ends a document."""
+        query, key, value, log_decay, rate = operands
+        if (obstacle := fla_obstacle(value)) is None:
+            return simple_gla(query, key, value, log_decay, rate, chunks.links, after)
+        if value.is_cuda:
+            say_once(f"The state-space layers run in plain torch, which is slower and takes more memory: {obstacle}")
+        with torch.autocast(value.device.type, enabled=False):
+            return _torch_scan(chunks, after, *widened(operands))
+
+    def step_(self, states: Tensor, *operands: Tensor) -> Tensor:
+        """One token of each of several sequences, whose `states` move on."""
+        query, key, value, log_decay, rate = operands
+        rows, groups, key_dim = key.shape
+        states = states.mul_(log_decay.exp()[..., None, None]).view(rows, groups, -1, key_dim)
+        states.addcmul_((value * rate[..., None]).reshape(rows, groups, -1, 1), key[:, :, None])
+        return (states @ query[..., None]).view(value.shape)
 
 
 class StateSpaceCache:
     """Each row feeds one token in a step, which overwrites its state, so every row has its own copy."""
 
-    def __init__(self, starts: list[Tensors | None]) -> None:
-        self._starts = starts
+    def __init__(self, mixer: StateSpace, starts: list[Tensors | None]) -> None:
+        self._mixer, self._starts = mixer, starts
         self._states: Tensor
 
     def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
@@ -83,34 +94,20 @@ class StateSpaceCache:
     def state(self, fed: int) -> Tensors:
         return {"recurrent": self._states[0]}
 
-    def states(self, like: Tensor, *shape: int) -> Tensor:
-        """[rows, *shape], to be changed in place."""
-        if self._starts:
-            self._states, self._starts = stack_starts(self._starts, "recurrent", like, *shape), []
-        return self._states
-
     def decode(self, step: Step, *operands: Tensor) -> Tensor:
-        query, key, value, log_decay, rate = (one.to(accumulator_dtype(operands[0].dtype)) for one in operands)
-        rows, groups, key_dim = key.shape
-        states = self.states(value, *value.shape[1:], key_dim).mul_(log_decay.exp()[..., None, None])
-        states = states.view(rows, groups, -1, key_dim)
-        states.addcmul_((value * rate[..., None]).reshape(rows, groups, -1, 1), key[:, :, None])
+        _, key, value, *_ = wide = widened(operands)
+        if self._starts:
+            self._states = stack_starts(self._starts, "recurrent", value, *value.shape[1:], key.shape[2])
+            self._starts = []
         with torch.autocast(value.device.type, enabled=False):
-            return (states @ query[..., None]).view(value.shape)
+            return self._mixer.step_(self._states, *wide)
 
 
-def _scan(operands: Operands, chunks: Chunks, after: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The output, and without a tree the states after the local tokens `after`, each of which ends a document."""
-    value = operands.value
-    if (obstacle := fla_obstacle(value)) is None:
-        return simple_gla(*operands, chunks.links, after)
-    if value.is_cuda:
-        say_once(f"The state-space layers run in plain torch, which is slower and takes more memory: {obstacle}")
-    with torch.autocast(value.device.type, enabled=False):
-        return _torch_scan(Operands(*(one.to(accumulator_dtype(value.dtype)) for one in operands)), chunks, after)
+def widened(operands: Sequence[Tensor]) -> list[Tensor]:
+    return [operand.to(accumulator_dtype(operands[0].dtype)) for operand in operands]
 
 
-def _torch_scan(operands: Operands, chunks: Chunks, after: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _torch_scan(chunks: Chunks, after: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
     """Attention within each chunk, plus what the chunk's first state gives.
 
     With the tokens last, the heads of a group are rows of one matrix, and no head needs a copy of q or k.

@@ -1,4 +1,4 @@
-"""Mamba2, and its hybrids with attention that differ from it in little else: Bamba, Granite 4 and Zamba2."""
+"""Mamba2, and its hybrids with attention that differ from it in little else: Bamba and Granite 4."""
 
 from typing import Any
 
@@ -28,9 +28,3 @@ class Bamba(Mamba2Family):
 @register("granitemoehybrid")
 class GraniteHybrid(Mamba2Family, GraniteMoE):
     mamba2_class = "MambaLayer"
-
-
-@register("zamba2")
-class Zamba2(Mamba2Family):
-    def split_obstacle(self, config: Any) -> str | None:
-        return "Its shared attention blocks read the token embeddings as well"

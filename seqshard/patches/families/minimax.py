@@ -1,4 +1,4 @@
-"""MiniMax-Text-01 and MiniMax-M1. Their lightning attention is Mamba2's recurrence, with a fixed decay for each head."""
+"""MiniMax-Text-01 and MiniMax-M1. Their lightning attention is Mamba2's recurrence, with fixed decays."""
 
 from collections.abc import Callable
 from typing import Any

@@ -37,9 +37,8 @@ class MistralLarge4(SoftCapped, GLM5):
     def layers_share_keys(self, config: Any) -> bool:
         return any(config.kv_sharing_modes)
 
-    def may_start_stage(self, config: Any, layer: int) -> bool:
-        sources = (_source(config, later) for later in range(layer, config.num_hidden_layers))
-        return min(sources) >= layer and super().may_start_stage(config, layer)
+    def split_obstacle(self, config: Any) -> str:
+        return "All its layers train the same rotary frequencies"
 
 
 def _source(config: Any, layer: int) -> int:

@@ -5,6 +5,6 @@ from seqshard.patches.families.moe import UnbalancedMoE
 from seqshard.patches.layers.mamba2 import Mamba2Family
 
 
-@register("nemotron_h", "nemotron_h_omni")
+@register("nemotron_h")
 class NemotronH(Mamba2Family, UnbalancedMoE):
-    """The Omni model trains on text alone."""
+    pass

@@ -115,6 +115,8 @@ class LatentFamily(IndexedFamily):
                     'could take, so the stock model cannot run either. Make it "full" in config.indexer_types.'
                 )
             return Selection(None, None, None, chosen)
+        if (rotation := arguments["position_embeddings"]) is not None:  # its frequencies may be learned
+            arguments = arguments | {"position_embeddings": [part.detach() for part in rotation]}
         # FSDP2 would copy a dict among the arguments, and cast its tensors.
         queries, weights, rows = indexer(
             hidden.detach(), for_indexer.detach(), seqshard_stage=lambda *inputs: self._index(*inputs, arguments)

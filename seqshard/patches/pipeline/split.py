@@ -95,8 +95,8 @@ class Split:
         if cut := next((layers.start for layers in self.ranges if layers.start in dependent), None):
             remedy = f"Start the later of layer_ranges at layers among {starts}." if starts else "Use pp=1."
             raise ValueError(
-                f"No stage can start at layer {cut}: an earlier layer's keys, or its choice of keys, are reused from "
-                f"there on, and only the hidden state passes from stage to stage. {remedy}"
+                f"No stage can start at layer {cut}: it reuses what an earlier layer has computed, such as its choice "
+                f"of keys, and only the hidden state passes from stage to stage. {remedy}"
             )
         prefix = next(name for name, module in model.named_modules() if module is self._layers)
         self.parts = others + [

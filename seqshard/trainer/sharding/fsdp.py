@@ -4,6 +4,7 @@ accelerate's own wrapping would round the loss and the summed gradients to bf16,
 other dropout masks, and first cast the full model to fp32 on one host.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -154,7 +155,7 @@ class FSDPStrategy(ShardingStrategy):
 
 
 def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
-    """The modules that are gathered by themselves, inner ones first. A tied head stays with the root."""
+    """The modules that are gathered by themselves, inner ones first. Tied weights stay with the root."""
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     inner = transformers_model(model)
@@ -163,6 +164,7 @@ def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
     # PEFT calls the model's forward directly, past any hook on it, and nothing calls a list of modules.
     never = {model, inner, *(module for end in ends for module in end.modules())}
     never |= {module for module in model.modules() if inner in module.children()}
+    everywhere = _uses(model)
     units = [
         module
         for module in reversed(list(model.modules()))
@@ -170,8 +172,13 @@ def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
         and not isinstance(module, nn.ModuleList | nn.ModuleDict)
         and is_unit(module)
         and tied.isdisjoint(module.parameters())
+        and all(everywhere[weight] == count for weight, count in _uses(module).items())
     ]
     return units if tied else [*ends, *units]
+
+
+def _uses(module: nn.Module) -> Counter[Tensor]:
+    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
 def _empty_weights(model: nn.Module, trained_dtype: torch.dtype | None) -> None:
