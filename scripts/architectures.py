@@ -45,7 +45,7 @@ _COMPASS = _layers("sliding", "full")
 _COMPASS |= {"rope_parameters": {"sliding_attention": _COMPASS_ROPE, "full_attention": None}}
 _DEEPSEEK_OCR2 = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "mlp_layer_types": ["dense", "sparse"]}
 _APERTUS_CODES = {"codebook_size": 8}
-_ERNIE_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 16, 16]}
+_ERNIE_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
 _GEMMA3N = {**_layers("sliding", "full", "sliding", "full"), "num_kv_shared_layers": 2}
 _GEMMA3N |= {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
@@ -67,7 +67,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "deepseek_v32": {"first_k_dense_replace": 1},
     "dots1": _EXPERTS,
     "emu3": {"vocabulary_map": {"<image>": 3}},
-    "ernie4_5_vl_moe": {"text_config": {"hidden_size": 1920, "rope_parameters": _ERNIE_ROPE}},
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _ERNIE_ROPE}},
     "gemma3n_text": _GEMMA3N,
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
@@ -108,7 +108,7 @@ _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 4096}
 _LONG_ROPE |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "bailing_hybrid": {"an unbounded gate": {"kda_safe_gate": False, "kda_lower_bound": None}},
+    "bailing_hybrid": {"an unbounded gate": {"kda_safe_gate": False}},
     "falcon": {"grouped queries": {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 2}},
     "falcon_h1": {
         "a gated norm": {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}

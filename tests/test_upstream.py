@@ -69,6 +69,7 @@ PRIVATE_NAMES = {
     "transformers.integrations.finegrained_fp8.Fp8Dequantize": {
         "_dequantize_one": "it takes no block size, and so misreads a weight whose last block is shorter",
     },
+    "transformers.integrations.moe": {"_grouped_mm": "it picks the grouped GEMM that this torch and device have"},
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
     },

@@ -56,16 +56,16 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
     # The choices must be recorded within what is checkpointed. Older transformers checkpoints all of this call, newer
     # a function within it.
-    checkpoint, recorded, family = getattr(layer, CHECKPOINT, None), [], patch_of(layer).family
+    checkpoint, recorded = getattr(layer, CHECKPOINT, None), []
     # Looked up on each call, because PEFT may have put a copy of the router beside it.
-    routers = list(filter(family.is_router, layer.modules()))
+    routers = list(filter(patch_of(layer).family.is_router, layer.modules()))
 
     def checkpoint_with_router_stats(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         assert checkpoint is not None
         recorded.append(True)
         return checkpoint(partial(_run_and_record, layer, routers, router_stats, function), *inputs)
 
-    with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(routers, family) as calls:
+    with shadowed(layer, CHECKPOINT, checkpoint_with_router_stats), _router_calls(layer, routers) as calls:
         output = stock(*args)
     return output if recorded else _record(layer, router_stats, output, calls)
 
@@ -73,17 +73,17 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _run_and_record(
     layer: nn.Module, routers: list[nn.Module], router_stats: RouterStats, function: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
-    with _router_calls(routers, patch_of(layer).family) as calls:
+    with _router_calls(layer, routers) as calls:
         output = function(*inputs)
     return _record(layer, router_stats, output, calls)
 
 
 @contextmanager
-def _router_calls(routers: list[nn.Module], family: Family) -> Iterator[list[_RouterCall]]:
+def _router_calls(layer: nn.Module, routers: list[nn.Module]) -> Iterator[list[_RouterCall]]:
     calls: list[_RouterCall] = []
 
     def note(router: nn.Module, inputs: Any, result: Any) -> None:
-        result = family.routing(router, result)
+        result = patch_of(layer).family.routing(layer, result)
         if not isinstance(result, tuple) or len(result) < 3 or result[2].is_floating_point():
             raise UnsupportedModelError(
                 f"{type(router).__name__} does not return its logits, the chosen experts' weights and those experts, "

@@ -31,8 +31,9 @@ from seqshard.verification.verdict import LOSS_LIMIT, Comparison, Verdict
 _GRADIENT_LIMIT, _DELTA_NET_LIMIT = 5e-5, 5e-4
 # Some gradients are 0 in exact arithmetic (softmax ignores a key bias), and only rounding in fp32.
 _NEGLIGIBLE = 1e-6
-# Up to here, an error may be fp32's rounding in a sum that nearly cancels. The same batch in fp64 then tells.
-_MOST_ROUNDING = 5e-3
+# Up to this many times the gradients' limit, an error may be fp32's rounding: in a sum that nearly cancels, or under
+# a square root near 0, as in Qwen4's n-gram gate. The same batch in fp64 then tells.
+_MOST_ROUNDING = 100
 # That run has none of the kernels. So in fp32, seqshard may be only this many times as far from it as the stock model.
 _MOST_OVER_STOCK = 10
 
@@ -87,7 +88,8 @@ def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     wide = cache(lambda: _in_fp64(pair, mesh, subject))
     for case, scheme in pair.runs(cases(subject.config, subject.length, pair.patch)):
         comparison = pair.compare(case, scheme)
-        if not comparison.passed and max(comparison.loss_error, comparison.gradient_error) < _MOST_ROUNDING:
+        error = max(comparison.loss_error, comparison.gradient_error)
+        if not comparison.passed and error < _MOST_ROUNDING * pair.limit:
             in_fp64 = wide()
             with _StayInFp64():
                 again = in_fp64.compare(case, scheme)
@@ -119,7 +121,7 @@ class _Pair:
         self._expected = self._actual = Step(0.0, {})
         """The latest batch's, on rank 0."""
         has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
-        self._limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
+        self.limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
 
     def runs(self, batches: Iterator[Case]) -> Iterator[tuple[Case, str | None]]:
         """Each batch with the user's `exchange`, and some again with a forced scheme."""
@@ -153,10 +155,10 @@ class _Pair:
         return from_first_rank(comparison)
 
     def _comparison(self, case: Case, losses: list[float]) -> Comparison:
-        errors = _errors(self._actual.gradients, self._expected.gradients, self._limit)
+        errors = _errors(self._actual.gradients, self._expected.gradients, self.limit)
         worst, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
         loss_error = max(_or_infinite(abs(loss - self._expected.loss)) for loss in losses)
-        found = losses[0], loss_error, worst if error else "", error, self._limit
+        found = losses[0], loss_error, worst if error else "", error, self.limit
         return Comparison(case.name, case.tokens, *found, shared=self._shared_tokens(case))
 
     def _shared_tokens(self, case: Case) -> int:
@@ -168,9 +170,9 @@ class _Pair:
         exact = wide._expected
 
         def distances(step: Step) -> tuple[float, float]:
-            return abs(step.loss - exact.loss), max(_errors(step.gradients, exact.gradients, self._limit).values())
+            return abs(step.loss - exact.loss), max(_errors(step.gradients, exact.gradients, self.limit).values())
 
-        each = zip(distances(self._actual), distances(self._expected), (LOSS_LIMIT, self._limit), strict=True)
+        each = zip(distances(self._actual), distances(self._expected), (LOSS_LIMIT, self.limit), strict=True)
         return all(ours <= max(limit, _MOST_OVER_STOCK * stock) for ours, stock, limit in each)
 
     def _sharded_step(self, case: Case) -> tuple[list[float], dict[str, Tensor]]:

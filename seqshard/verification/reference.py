@@ -1,6 +1,6 @@
 """The reference: the stock model in one process, on each document alone. It uses nothing of `parallelize`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ class Step(NamedTuple):
     gradients: dict[str, Tensor]
 
 
-def stock_step(model: nn.Module, documents: list[Inputs], with_aux_loss: bool) -> Step:
+def stock_step(model: Any, documents: list[Inputs], with_aux_loss: bool) -> Step:
     """The stock model's own loss, so that any term that it adds is in it."""
     model.zero_grad()
     counts = [int((document["labels"][0, 1:] != NO_LABEL).sum()) for document in documents]

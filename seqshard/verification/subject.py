@@ -50,7 +50,8 @@ class Subject:
             # A reward adapter's head has no place in the language model that is checked.
             reads_adapter = self.has_weights and self.recipe.method != "reward"
             model = randomise(freeze_and_adapt(model, self.recipe, with_weights=reads_adapter), only="lora_")
-        return model.to(device, dtype).train()
+        # `to` would also cast a complex buffer, such as Llama 4's rotary table.
+        return (model.double() if dtype == torch.float64 else model.float()).to(device).train()
 
     def without_kernels(self) -> "Subject":
         """They have no fp64."""

@@ -67,7 +67,6 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     text = _follow(settings, path)
     if text.get("router_aux_loss_coef"):
         text["router_aux_loss_coef"] = 0.5  # or a wrong load-balancing loss would hide under the limit
-    _shorten_loop(text)
     narrow = type(config).from_dict(deepcopy(settings))
     if "layers_block_type" in text:  # Nemotron-H states no other count
         text.setdefault("num_hidden_layers", len(text["layers_block_type"]))
@@ -186,18 +185,6 @@ def _keep_first_layers(text: Settings, key: str, count: int) -> None:
     text[key] = count
 
 
-def _shorten_loop(text: Settings) -> None:
-    """A model that runs its middle layers several times keeps one layer before them, one after, and a few of them."""
-    if not text.get("n_recurrent_layers"):
-        return
-    blocks = 2 if "mlp" in text["layer_types"] else 1  # Dory's saved config counts attention and MLP apart
-    kinds = [kind for kind in dict.fromkeys(text["layer_types"]) if kind != "mlp"]
-    kinds = [kinds[0], *kinds, kinds[-1]]
-    text["layer_types"] = [block for kind in kinds for block in (kind, "mlp")[:blocks]]
-    counts = {"n_input_layers": 1, "n_recurrent_layers": len(kinds) - 2, "n_output_layers": 1}
-    text |= {name: blocks * count for name, count in (counts | {"num_hidden_layers": len(kinds)}).items()}
-
-
 def _narrow(settings: Settings, text: Settings) -> None:
     """Changes the top config's `settings` in place. `text` is its decoder's part, or itself."""
     if "linear_head_dim" in text:  # a checkpoint's older spelling, which would override it
@@ -303,8 +290,9 @@ def _narrow_frequencies(rope: Settings, divisor: int) -> None:
             rope[key] = rope[key][::divisor][: len(rope[key]) // divisor]
     if sections := rope.get("mrope_section"):
         share, rest = divmod(sum(sections) // divisor, len(sections))
-        # The last sections are the picture's two axes, which some models want equal.
-        rope["mrope_section"] = [share + rest, *[share] * (len(sections) - 1)]
+        # Some models want the picture's two axes equal. They are the last sections, or in ERNIE the first.
+        rope["mrope_section"] = [share] * len(sections)
+        rope["mrope_section"][-1 if sections[0] == sections[1] != sections[-1] else 0] += rest
 
 
 def _lower(settings: Settings) -> None:

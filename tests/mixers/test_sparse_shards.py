@@ -16,7 +16,8 @@ from seqshard.mixers.sparse import choice, tiles
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index
-from seqshard.mixers.sparse.mixer import CompressedAttention, IndexedAttention, Selection
+from seqshard.mixers.sparse.mixer import CompressedAttention, IndexedAttention
+from seqshard.mixers.sparse.selection import Selection
 from seqshard.parallel import prefix_tree
 from seqshard.parallel.layout import with_filler
 from seqshard.plan.meta_model import lone_mesh
@@ -125,7 +126,7 @@ def check_indexed(draw, layout, seed):
     def sharded(query, states, rows, queries, weights):
         mixing, first = Mixing(layout), Selection(Index(queries, weights, budget), rows, pool)
         query = mixing.mix(mixer, query, states, values, first, Scoring(SCALE))
-        assert first.chosen.shape == (len(query), mixer.choice_width(layout, budget))
+        assert first.chosen.shape == (len(query), choice.choice_width(mixer.pattern(layout), budget))
         return mixing.mix(mixer, query, states.cos(), values, Selection(None, None, None, first.chosen), Scoring(SCALE))
 
     def alone(query, states, rows, queries, weights):

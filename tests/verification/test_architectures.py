@@ -13,10 +13,12 @@ SAMPLE = [
     *("aya_vision", "hunyuan_v1_moe", "llava", "bert", "doge", "rwkv", "whisper", "gemma3n"),
     *exhaustive_except(["cohere2_moe", "granite_docling", "hyperclovax_vision_v2", "phimoe", "qwen2_moe"]),
 ]
+# What AutoModelForCausalLM makes of two image-text types. test_odd_parts.py checks them.
+DECODERS_ALONE = {"emu3_text_model", "mllama_text_model"}
 
 
 def test_the_table_calls_exactly_the_registered_families_exact():
-    assert {name for name, status in TABLE.items() if status == "exact"} == set(FAMILIES)
+    assert {name for name, status in TABLE.items() if status == "exact"} == FAMILIES.keys() - DECODERS_ALONE
     assert "mismatch" not in TABLE.values()
 
 

@@ -116,9 +116,9 @@ def _gradients(of_output: Tensor, scan: Scan, *saved: Tensor) -> tuple[Tensor, T
     (query, key), (from_start, to_end) = rows.unbind(2), edge_decays(log_decay)
 
     operands = columns * to_end, solver @ (key * -from_start), from_start[:, -1:].mT
-    operands += scores.mT @ of_output, (query * from_start).mT @ of_output
-    after, of_errors = (part.flatten(0, 1) for part in scan.backward(Recurrence(*_by_chunk(heads, *operands)), factors))
-    del operands
+    reverse = Recurrence(*_by_chunk(heads, *operands, scores.mT @ of_output, (query * from_start).mT @ of_output))
+    after, of_errors = (part.flatten(0, 1) for part in scan.backward(reverse, factors))
+    del operands, reverse
     of_value = solver.mT @ of_errors
     of_columns = (errors @ after.mT).mul_(to_end)
     of_whole_decay = _dot(columns, of_columns, log_decay).sum(1, keepdim=True)

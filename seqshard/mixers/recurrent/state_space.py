@@ -146,7 +146,7 @@ class _Decay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, log_decay: Tensor) -> Tensor:
-        decay = F.threshold_(log_decay.clamp(min=_LEAST_LOG_DECAY - 1).exp_(), exp(_LEAST_LOG_DECAY), 0.0)
+        decay = F.threshold(log_decay.clamp(min=_LEAST_LOG_DECAY - 1).exp_(), exp(_LEAST_LOG_DECAY), 0.0, inplace=True)
         ctx.save_for_backward(decay)
         return decay
 

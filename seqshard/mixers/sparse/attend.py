@@ -47,6 +47,10 @@ def _call(share: Share, choice: Tensor | None, scoring: Scoring, values: slice, 
     return Call(share.visibility, None if choice is None else share.choices.unpacked(choice), scoring, values, seed)
 
 
+def _keys(share: Share, tokens: Tensor, blocks: Tensor | None) -> tuple[Tensor, Tensor]:
+    return share.past.fetch(tokens) if blocks is None else (tokens, blocks)
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -62,7 +66,7 @@ class _Attend(torch.autograd.Function):
     ) -> Tensor:
         ctx.share, ctx.settings = share, (scoring, values, draw_seed() if scoring.dropout else 0)
         query, choice = share.queries.take(query), None if choice is None else share.queries.take(choice)
-        keys = share.past.fetch(tokens) if blocks is None else (tokens, blocks)
+        keys = _keys(share, tokens, blocks)
         computed, log_sum_exp = attention_forward(_call(share, choice, *ctx.settings), query, *keys, sinks)
         output = share.queries.give_back(computed)
         # The layer's next step saves `output` too, so of what was computed only the other ranks' rows are added.
@@ -76,10 +80,13 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, tokens, blocks, sinks, choice, output, borrowed, log_sum_exp = ctx.saved_tensors
         share: Share = ctx.share
-        keys = share.past.fetch(tokens) if blocks is None else (tokens, blocks)
+        keys = _keys(share, tokens, blocks)
         results = share.queries.merge(output, borrowed), log_sum_exp, share.queries.take(output_gradient)
         call = _call(share, choice, *ctx.settings)
         of_query, of_tokens, of_blocks, of_sinks = attention_backward(call, query, *keys, sinks, *results)
-        if blocks is None:
-            of_tokens, of_blocks = share.past.gradient(of_tokens, of_blocks, tokens.dtype), None
-        return share.queries.give_back(of_query), of_tokens, of_blocks, of_sinks, None, None, None, None
+        of_keys = (
+            (share.past.gradient(of_tokens, of_blocks, tokens.dtype), None)
+            if blocks is None
+            else (of_tokens, of_blocks)
+        )
+        return share.queries.give_back(of_query), *of_keys, of_sinks, None, None, None, None

@@ -13,11 +13,9 @@ from seqshard.mixers.base import Extent, LayerCache, Mixer, Prefilled, RouteOf, 
 from seqshard.mixers.sparse import cache
 from seqshard.mixers.sparse.attend import attend, tied
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
-from seqshard.mixers.sparse.choice import choice_width
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.pattern import Pattern, past_by_position
-from seqshard.mixers.sparse.selection import Selection as Selection
-from seqshard.mixers.sparse.selection import choose
+from seqshard.mixers.sparse.selection import Selection, choose
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 
@@ -129,10 +127,6 @@ class IndexedAttention(SparseAttention):
 
     def plan(self, layout: Layout) -> BlockPlan:
         return BlockPlan(layout, self.pattern(layout), Blocking(self.rate, 1))
-
-    def choice_width(self, layout: Layout, budget: int) -> int:
-        """Of `Selection.chosen`, which is uint8. It serves any pipeline stage that has the same layout."""
-        return choice_width(self.shared_plan(layout, layout.device).pattern, budget)
 
     def forward(
         self, plan: BlockPlan, query: Tensor, states: Tensor, values: slice, selection: Selection, scoring: Scoring

@@ -23,6 +23,7 @@ FAMILIES: dict[str, type["Family"]] = {}
 TEXT, IMAGE, VIDEO = 0, 1, 2
 """The values of transformers' `mm_token_type_ids`."""
 
+Mixers = tuple[type[Mixer], ...]
 FamilyClass = TypeVar("FamilyClass", bound=type["Family"])
 
 
@@ -120,7 +121,7 @@ class Family:
     """Whether `position_ids` may have three axes for each token."""
     mask_kinds: tuple[str, ...] = ()
     """The layer types, if the decoder is to get a mask for each. A mask takes the `Mixing` where no keyword goes."""
-    mixers: tuple[type[Mixer], ...] = ()
+    mixers: Mixers = ()
     """The kinds that the forwards of `mixer_forward` run. If they mix tokens in another way, a rollout is refused."""
 
     def __init_subclass__(cls) -> None:
@@ -176,8 +177,8 @@ class Family:
     def is_router(self, module: nn.Module) -> bool:
         return self.router is not None and type(module).__name__.endswith(self.router)
 
-    def routing(self, router: Any, result: Any) -> Any:
-        """What a router has returned, as its logits, the chosen experts' weights, and those experts."""
+    def routing(self, layer: Any, result: Any) -> Any:
+        """What this layer's router has returned, as its logits, the chosen experts' weights, and those experts."""
         return result
 
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:

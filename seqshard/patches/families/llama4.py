@@ -27,6 +27,6 @@ class Llama4(HiddenDecoder):
             return tuned_attention_forward
         return _FORWARDS.get(type(module).__name__.removeprefix("FSDP"))
 
-    def routing(self, router: Any, result: Any) -> Any:
+    def routing(self, layer: Any, result: Any) -> Any:
         scores, logits = result
-        return logits, scores, logits.detach().topk(router.top_k).indices
+        return logits, scores, logits.detach().topk(layer.feed_forward.top_k).indices

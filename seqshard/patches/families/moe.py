@@ -12,7 +12,7 @@ from seqshard.patches.families.dense import Cohere, Granite, SoftCapped
 class MoE(Family):
     router = "Router"
     routing_biases = ("e_score_correction_bias", "expert_bias")
-    token_wise = ("Ernie4_5_MoeStatics",)
+    token_wise: tuple[str, ...] = ("Ernie4_5_MoeStatics",)
 
 
 @register(
@@ -30,6 +30,14 @@ class UnbalancedMoE(MoE):
 @register("ergo")
 class Ergo(UnbalancedMoE):
     token_wise = ("ErgoLinearWithFP32Output", "ErgoResidualGate", "ErgoSharedExpert")
+
+
+@register("dbrx")
+class DBRX(MoE):
+    token_wise = ("DbrxExpertGLU", "DbrxFFN")
+
+    def routing(self, layer: Any, result: Any) -> Any:
+        return result, *layer.ffn.route_tokens_to_experts(result.detach())
 
 
 @register("olmoe")

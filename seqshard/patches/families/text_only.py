@@ -13,21 +13,11 @@ from seqshard.patches.families.qwen3_5 import Qwen35
 
 @register(
     *("apertus1p5", "aria", "cohere2_vision", "cosmos3_omni", "deepseek_ocr2", "deepseek_vl", "deepseek_vl_hybrid"),
-    *(
-        "emu3",
-        "emu3_text_model",
-        "exaone4_5",
-        "fuyu",
-        "gemma3",
-        "got_ocr2",
-        "idefics2",
-        "idefics3",
-        "internvl",
-        "janus",
-    ),
-    *("kimi_k25", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision", "llava_onevision1_5"),
-    *("mistral3", "molmo2", "molmo3", "moss_transcribe_diarize", "ovis2", "ovis2_5", "pp_chart2table"),
-    *("qianfan_ocr", "smolvlm", "step3p7", "unlimited_ocr", "video_llama_3", "video_llava", "vipllava"),
+    *("emu3", "emu3_text_model", "exaone4_5", "fuyu", "gemma3", "got_ocr2", "idefics2", "idefics3", "internvl"),
+    *("janus", "kimi_k25", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision"),
+    *("llava_onevision1_5", "mistral3", "molmo2", "molmo3", "moss_transcribe_diarize", "ovis2", "ovis2_5"),
+    *("pp_chart2table", "qianfan_ocr", "smolvlm", "step3p7", "unlimited_ocr", "video_llama_3", "video_llava"),
+    "vipllava",
 )
 class TextOnly(UnbalancedMoE):
     """Their own head has none of the decoder's transforms of the logits, nor its load-balancing loss."""

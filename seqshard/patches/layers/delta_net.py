@@ -14,7 +14,7 @@ from torch import Tensor
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.base import MIXING_ARGUMENT
 from seqshard.mixers.recurrent.mixer import GatedDeltaNet, KimiDeltaAttention, PackedQKV
-from seqshard.patches.families.base import Family
+from seqshard.patches.families.base import Family, Mixers
 from seqshard.patches.state import patch_of, stock_mixer_forward
 
 
@@ -34,7 +34,7 @@ class Projections(NamedTuple):
 class DeltaNetFamily(Family):
     """The defaults describe Qwen3.5's layer."""
 
-    mixers = (GatedDeltaNet,)
+    mixers: Mixers = (GatedDeltaNet,)
     delta_rule: type[GatedDeltaNet] = GatedDeltaNet
     delta_layers: tuple[str, ...] = ("GatedDeltaNet",)
     """How the layer's class name ends."""
@@ -79,10 +79,10 @@ class DeltaNetFamily(Family):
 class KDAFamily(DeltaNetFamily):
     """The defaults describe Kimi Linear's layer."""
 
-    mixers = (KimiDeltaAttention,)
+    mixers: Mixers = (KimiDeltaAttention,)
     delta_rule = KimiDeltaAttention
     delta_layers = ("DeltaAttention", "Glm5NextTextLinearAttention")
-    token_wise = ("BailingHybridForgetGate", "Glm5NextTextForgetGate", "KimiLinearForgetGate")
+    token_wise: tuple[str, ...] = ("BailingHybridForgetGate", "Glm5NextTextForgetGate", "KimiLinearForgetGate")
 
     def project(self, layer: Any, hidden: Tensor) -> Projections:
         rate, log_decay = layer.b_proj(hidden).sigmoid(), layer.forget_gate(hidden)

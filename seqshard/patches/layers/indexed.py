@@ -14,7 +14,7 @@ from transformers import masking_utils
 
 from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.mixers.sparse.mixer import IndexedAttention
-from seqshard.patches.families.base import Family, attended_pairs
+from seqshard.patches.families.base import Family, Mixers, attended_pairs
 from seqshard.patches.state import patch_of, stock_mixer_forward
 
 Arguments = dict[str, Any]
@@ -28,7 +28,7 @@ _LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention", "full_attentio
 class IndexedFamily(Family):
     """Its attention modules without an indexer go through the attention interface, as any other model's do."""
 
-    mixers = (IndexedAttention,)
+    mixers: Mixers = (IndexedAttention,)
 
     def attend(self, attention: Any, hidden: Tensor, mixing: Mixing, arguments: Arguments) -> tuple[Any, ...]:
         """[1, local tokens, hidden] -> what the stock module returns. `arguments` are those of its call, by name."""
@@ -102,14 +102,14 @@ def staged_forward(
     return seqshard_stage(module, *args)
 
 
-def rotate(module: nn.Module, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(module: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Each is [1, local tokens, heads, dim]."""
-    return _rotation_of(type(module))(query, key, cos, sin, unsqueeze_dim=2)
+    return _rotation_of(type(module).forward)(query, key, cos, sin, unsqueeze_dim=2)
 
 
 @cache
-def _rotation_of(cls: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+def _rotation_of(forward: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     """The function that the stock forward calls. Whether it interleaves differs by model, module and release."""
-    forward = unwrap(cls.forward)
+    forward = unwrap(forward)
     (name,) = (name for name in forward.__code__.co_names if name.startswith("apply_rotary_pos_emb"))
     return forward.__globals__[name]

@@ -4,6 +4,7 @@ It runs in the absorbed form: all heads attend to the latent itself, so that onl
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -118,19 +119,18 @@ class LatentFamily(IndexedFamily):
         if (rotation := arguments["position_embeddings"]) is not None:  # its frequencies may be learned
             arguments = arguments | {"position_embeddings": [part.detach() for part in rotation]}
         # FSDP2 would copy a dict among the arguments, and cast its tensors.
-        queries, weights, rows = indexer(
-            hidden.detach(), for_indexer.detach(), seqshard_stage=lambda *inputs: self._index(*inputs, arguments)
-        )
+        stage = partial(self._index, arguments)
+        queries, weights, rows = indexer(hidden.detach(), for_indexer.detach(), seqshard_stage=stage)
         return Selection(Index(queries, weights, self.sparsity(indexer)[1]), rows, self.pool(indexer))
 
-    def _index(self, indexer: Any, hidden: Tensor, inputs: Tensor, arguments: Arguments) -> tuple[Tensor, ...]:
+    def _index(self, arguments: Arguments, indexer: Any, hidden: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
         """The stock indexer's positive scales are left out, as they change no order."""
-        pair = self.index_queries(indexer, inputs, arguments), self.index_keys(indexer, hidden)[:, :, None]
+        pair = [self.index_queries(indexer, inputs, arguments), self.index_keys(indexer, hidden)[:, :, None]]
         if width := self.rotary_dim(indexer):
             start = indexer.head_dim - width if self.index_rotates_last else 0
             before, rotary, after = zip(*(one.tensor_split([start, start + width], 3) for one in pair), strict=True)
-            parts = zip(before, self._rotate(indexer, *rotary, arguments), after, strict=True)
-            pair = tuple(torch.cat(part, 3) for part in parts)
+            parts = zip(before, self._rotate(indexer, rotary[0], rotary[1], arguments), after, strict=True)
+            pair = [torch.cat(part, 3) for part in parts]
         weights = indexer.weights_proj(as_input_of(indexer.weights_proj, hidden))
         return pair[0][0], weights[0], pair[1][0, :, 0]
 

@@ -9,6 +9,7 @@ from transformers.integrations.moe import _grouped_mm
 
 from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.parallel.devices import send_ahead
+from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 from seqshard.patches.arguments import CACHES
 
@@ -28,17 +29,19 @@ class _Offsets:
     def get_seq_length(self, layer: int) -> Tensor:
         """[local tokens]: how many tokens of its document come before each, less its row."""
         layout = self._mixing.layout
-        if self._mixing.is_cached:  # a rollout numbers each prompt from 0
-            depths = layout.local_positions
-        elif (depths := layout.plans.get(_Offsets)) is None:
-            parts = [
-                layout.spans.paths.token_depths[one.start : one.stop] for one in layout.shards[layout.mesh.sp_rank]
-            ]
-            depths = layout.plans[_Offsets] = send_ahead(torch.from_numpy(np.concatenate(parts)), layout.device)
+        # A rollout numbers each prompt from 0.
+        depths = layout.local_positions if self._mixing.is_cached else _local_depths(layout)
         return depths - torch.arange(len(depths), device=depths.device)
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return key, value
+
+
+def _local_depths(layout: Layout) -> Tensor:
+    if _Offsets not in layout.plans:
+        parts = [layout.spans.paths.token_depths[one.start : one.stop] for one in layout.shards[layout.mesh.sp_rank]]
+        layout.plans[_Offsets] = send_ahead(torch.from_numpy(np.concatenate(parts)), layout.device)
+    return layout.plans[_Offsets]
 
 
 def moe_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

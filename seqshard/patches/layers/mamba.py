@@ -45,8 +45,8 @@ class MambaFamily(Family):
         if not type(module).__name__.endswith("MambaMixer"):
             return super().mixer_forward(module)
         check_activation(module)
-        projection = getattr(module, "dt_proj", None)
-        if hasattr(projection, "base_layer") and not is_packed(projection.base_layer):
+        adapted = getattr(getattr(module, "dt_proj", None), "base_layer", None)
+        if adapted is not None and not is_packed(adapted):
             raise UnsupportedModelError(
                 f"{type(module).__name__} reads the weight of its dt_proj and never calls it, so an adapter there "
                 "would have no effect. Leave dt_proj out of the adapter's targets."

@@ -12,13 +12,13 @@ from seqshard.mixers.base import MIXING_ARGUMENT
 from seqshard.mixers.recurrent.conv import ShortConvolution
 from seqshard.mixers.recurrent.windows import NGrams
 from seqshard.parallel.layout import Layout
-from seqshard.patches.families.base import Family
+from seqshard.patches.families.base import Family, Mixers
 from seqshard.patches.layers.short_conv import check_takes_layout, convolve
 from seqshard.patches.state import stock_mixer_forward
 
 
 class NGramEmbeddingFamily(Family):
-    mixers = (NGrams, ShortConvolution)
+    mixers: Mixers = (NGrams, ShortConvolution)
 
     def mixer_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         name = type(module).__name__

@@ -24,7 +24,7 @@ def check_up_projection(layer: Any) -> None:
                 "Leave it out of quantisation, or quantise with a recipe's model.quantization.",
             )
     for name, variant in getattr(layer, "lora_variant", {}).items():
-        if type(variant).__name__ != "DoraLinearVariant" or getattr(layer.lora_dropout[name], "p", 0):
+        if type(variant).__name__ != "DoraLinearVariant" or _drops(layer.lora_dropout[name]):
             raise _refusal(
                 f"has an adapter, {name!r}, that is neither plain LoRA nor DoRA without dropout",
                 'Use one of those, or exclude_modules=["kv_b_proj"].',
@@ -57,11 +57,16 @@ def _adapters_with_dropout(layer: Any) -> list[str]:
     if not hasattr(layer, "lora_dropout") or layer.disable_adapters or layer.merged:
         return []
     dropouts = {name: layer.lora_dropout[name] for name in layer.active_adapters if name in layer.lora_dropout}
-    if not any(dropout.training and getattr(dropout, "p", 0) for dropout in dropouts.values()):
+    if not any(dropout.training and _drops(dropout) for dropout in dropouts.values()):
         return []
     if dropouts.keys() & layer.lora_variant.keys():
         raise _refusal("has DoRA beside an adapter with dropout", "Set lora_dropout to 0.")
     return list(dropouts)
+
+
+def _drops(dropout: nn.Module) -> bool:
+    """At a rate of 0, PEFT has an `Identity` in its place."""
+    return getattr(dropout, "p", 0) > 0
 
 
 def _matrix(layer: Any, inputs: Tensor) -> Tensor:

@@ -30,11 +30,7 @@ TYPES = sorted(
     name for name, family in FAMILIES.items() if (family.mixers or name.startswith("llama4")) and name not in CORE_TYPES
 )
 # A kind of layer each: Mamba2, KDA, the short convolution, an indexer of blocks and one of tokens, and chunks.
-MAIN = [
-    name
-    for name in ("nemotron_h", "kimi_linear", "lfm2", "qwen4_moe_text", "glm_moe_dsa", "llama4_text")
-    if name in TYPES
-]
+MAIN = ["nemotron_h", "kimi_linear", "lfm2", "qwen4_moe_text", "glm_moe_dsa", "llama4_text"]
 main_types = pytest.mark.parametrize("model_type", exhaustive_except(TYPES, *MAIN))
 ORDINARY = range(12, 12 + 67)
 """Ids that are no model's special tokens."""
@@ -116,7 +112,7 @@ def test_sharded_weights_are_exact_with_empty_shards(ranks, saved, model_type, s
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("model_type", exhaustive_except(TYPES, *[name for name in MAIN if name == "glm_moe_dsa"]))
+@pytest.mark.parametrize("model_type", exhaustive_except(TYPES, "glm_moe_dsa"))
 def test_lora_on_every_linear_layer_is_exact_under_ddp(ranks, saved, model_type):
     model = saved(model_type).stock()
     # A stock Mamba layer may read these two's weights without calling them.
