@@ -32,7 +32,7 @@ from tests.support.devices import (
 )
 from tests.support.models import model_of, tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, losses, reference_step
-from tests.support.steps import assert_close, assert_same_step, checkpointed, raised_by
+from tests.support.steps import assert_close, assert_same_step, checkpointed, precision_of, raised_by
 from tests.support.trees import forest
 
 DOCUMENTS = documents_for("llama")
@@ -40,9 +40,11 @@ TYPES = ["llama", "opt", "gemma2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text", "
 
 
 def expected_step(stock, documents):
-    """DeepSeek-V4's indexer takes no gradient, and is frozen."""
-    loss, gradients = reference_step(stock, documents)
-    return loss, {name: gradient for name, gradient in gradients.items() if ".indexer." not in name}
+    if stock.config.model_type == "deepseek_v4":
+        # In fp32, the reference's own gradient of hc_scale, a sum that nearly cancels, is off by 3e-5.
+        (stock := copy.deepcopy(stock).double()).set_experts_implementation("eager")
+    with precision_of(stock):
+        return reference_step(stock, documents)
 
 
 @pytest.mark.slow

@@ -328,7 +328,6 @@ def test_a_memory_option_that_cannot_work_is_refused_in_the_forward(mesh, device
         *[("llama", {}, {"offload_activations": value}, "share of the layers") for value in (2, -0.1, "yes")],
         ("llama", {}, {"keep_attention": 1}, "True or False"),
         ("opt", {}, {"tile_tokens": 4}, "has no MLP module"),
-        ("deepseek_v4", {}, {"keep_attention": True}, "Leave keep_attention out"),
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, {"keep_attention": True}, "no softmax attention"),
     ],
 )

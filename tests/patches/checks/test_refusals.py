@@ -146,17 +146,17 @@ def test_prompt_tuning_is_refused(ranks):
     assert "prompt learning" in ranks().run(refusal_of_model, model)[0]
 
 
-def refusal_once_registered(mesh, model):
-    seqshard.register(model.config.model_type)(seqshard.Family)
-    try:
-        return error_of_a_step(mesh, model)
-    finally:
-        del FAMILIES[model.config.model_type]
+def refusal_without_the_layout(mesh, model):
+    def drop(attention, args, kwargs):
+        return args, {name: kwargs[name] for name in ("hidden_states", "position_embeddings")}
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(seqshard.token_wise(drop), with_kwargs=True)
+    return error_of_a_step(mesh, model)
 
 
 def test_a_layer_that_drops_the_layout_is_refused_not_run_on_its_shard(ranks):
-    for error in ranks(sp=2).run(refusal_once_registered, tiny("stablelm")):
-        assert "StableLmAttention was not given the batch's layout" in error
+    for error in ranks(sp=2).run(refusal_without_the_layout, tiny()):
+        assert "LlamaAttention was not given the batch's layout" in error
 
 
 class Gate(nn.Module):
