@@ -1,5 +1,6 @@
 """Find the parts of a stock model: its decoder, its layers and its head. Reads no weight, and changes nothing."""
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -116,9 +117,21 @@ def is_packed(module: nn.Module) -> bool:
     return nn.Linear in classes and any(cls.__module__.startswith("bitsandbytes.") for cls in classes)
 
 
+def can_be_packed(module: nn.Module) -> bool:
+    """transformers quantises no subclass."""
+    return type(module) in (nn.Linear, Conv1D) or is_packed(module)
+
+
 def is_linear(module: nn.Module) -> bool:
     """Other subclasses of `nn.Linear` compute something else, such as a router's choices."""
-    return type(module) in (nn.Linear, Conv1D) or is_packed(module)
+    return can_be_packed(module) or type(module).__name__ == "FalconLinear"
+
+
+def layers_with_tied_weights(root: nn.Module) -> set[nn.Module]:
+    """The linear layers within it whose weight another of them has too, as in Zamba's shared blocks."""
+    layers: list[Any] = list(filter(is_linear, root.modules()))
+    users = Counter(layer.weight for layer in layers)
+    return {layer for layer in layers if users[layer.weight] > 1}
 
 
 def freeze(module: nn.Module) -> None:

@@ -16,7 +16,7 @@ from seqshard.errors import RecipeError, first_line
 from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
-from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, module_trains
+from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, layers_with_tied_weights, module_trains
 from seqshard.recipe.architecture import head_options, load_pretrained
 from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, keep_full_names, new_config
 from seqshard.recipe.quantization import load_dequantized
@@ -156,7 +156,7 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
     config.revision = recipe.model.revision and cached_commit(recipe.model.name, recipe.model.revision)
     if config.init_lora_weights == "orthogonal" and any(map(is_packed, model.modules())):
         raise RecipeError("PEFT cannot start an orthogonal adapter on quantised layers. Remove init_lora_weights.")
-    ends = token_layers(model)
+    ends, tied = token_layers(model), layers_with_tied_weights(registered_family(model).decoder(model))
     if config.trainable_token_indices and deepspeed.is_deepspeed_zero3_enabled():
         raise RecipeError(
             "With LoRA, single tokens train by PEFT's trainable_token_indices, which reads the embeddings outside "
@@ -175,10 +175,15 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
         check_same_modules(adapted, names, recipe)
         if with_weights:
             _load_adapter(adapted, saved, recipe, ends)
-    if config.lora_bias and recipe.lora.merge:
-        bases = (model.get_submodule(name).get_base_layer() for name in adapted.targeted_module_names)
-        if any(getattr(base, "bias", None) is None for base in bases):
+    for name in adapted.targeted_module_names if recipe.lora.merge else ():
+        base = model.get_submodule(name).get_base_layer()
+        if config.lora_bias and getattr(base, "bias", None) is None:
             raise RecipeError("The adapter has lora_bias, and a layer has no bias to merge it into. Remove lora.merge.")
+        if base in tied:
+            raise RecipeError(
+                f"{name} shares its weight with other layers, so a merge would add each one's adapter to all of them. "
+                "Remove lora.merge, or leave that module out of lora.target_modules."
+            )
     keep_full_names(adapted)
     save_only_trained_rows(adapted, recipe)
     for name, weight in model.named_parameters():

@@ -19,7 +19,13 @@ from seqshard.errors import RecipeError
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
-from seqshard.patches.structure import is_classifier, is_linear, is_packed, is_saved_classifier
+from seqshard.patches.structure import (
+    can_be_packed,
+    is_classifier,
+    is_packed,
+    is_saved_classifier,
+    layers_with_tied_weights,
+)
 from seqshard.recipe.schema import Recipe, lora_arguments
 
 Load = Callable[..., PreTrainedModel]
@@ -268,7 +274,7 @@ def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[str]:
-    """The decoder's linear layers, but for those that choose experts or blocks, and those that train in full."""
+    """The decoder's linear layers, but for those that choose experts or blocks, are tied, or train in full."""
     family, modules = registered_family(model), dict(model.named_modules())
     saved = () if frozen else tuple(f".{ending}" for ending in _needed_in_full(recipe))
     spared = [
@@ -276,15 +282,23 @@ def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[
         for name, module in modules.items()
         if family.is_router(module) or family.takes_no_gradient(module) or f".{name}".endswith((".gate", *saved))
     ]
-    layers = set(family.decoder(model).modules()) - {one for module in spared for one in module.modules()}
+    decoder = family.decoder(model)
+    layers = set(decoder.modules()) - {one for module in spared for one in module.modules()}
+    layers -= {*layers_with_tied_weights(decoder), *(modules[name] for name in filter(family.is_never_packed, modules))}
     skipped = list(model._keep_in_fp32_modules or ())
     if shipped_format(model.config) in _BITSANDBYTES:
         skipped += _shipped_settings(model.config).get("llm_int8_skip_modules") or ()
-    return [
+    names = [
         name
         for name, module in modules.items()
-        if module in layers and is_linear(module) and should_convert_module(name, skipped)
+        if module in layers and can_be_packed(module) and should_convert_module(name, skipped)
     ]
+    if not names and recipe.model.quantization:
+        raise RecipeError(
+            f"model.quantization is {recipe.model.quantization}, but this {model.config.model_type} model has no "
+            "frozen layer that transformers can quantise. Remove the key."
+        )
+    return names
 
 
 def _lora_settings(recipe: Recipe) -> dict[str, Any]:
@@ -299,7 +313,7 @@ def _needed_in_full(recipe: Recipe) -> list[str]:
 
 
 def _settings(model: PreTrainedModel, names: Collection[str], kind: str) -> BitsAndBytesConfig:
-    skipped = [name for name, module in model.named_modules() if is_linear(module) and name not in names]
+    skipped = [name for name, module in model.named_modules() if can_be_packed(module) and name not in names]
     if kind == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=skipped)
     return BitsAndBytesConfig(

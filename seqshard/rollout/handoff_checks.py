@@ -206,7 +206,8 @@ def _cut_back(state: State, covered: int, length: int) -> State:
     """Recurrent layers never come here with fewer tokens than they cover."""
     if length == covered:
         return state
-    extents = (extent for layer in state for extent in layer.mixer.extents.values())
+    axes = ((layer.mixer, axis) for layer in state for name in layer.tensors for axis in layer.mixer.axes[name])
+    extents = (mixer.extents[axis] for mixer, axis in axes if axis in mixer.extents)
     if any(tokens_kept(covered // rate, window) < covered // rate for window, rate in extents):
         raise Rejection("prompt", "its sliding windows have moved past the point where the prompts differ")
 

@@ -117,8 +117,7 @@ class Runner:
 
     @property
     def is_recurrent(self) -> bool:
-        may_be = any(mixer.is_recurrent for mixer in self.family.mixers)
-        return may_be and any(map(self.family.mixer_forward, self.decoder.modules()))
+        return any(map(self.family.is_recurrent, self.decoder.modules()))
 
     def sync(self) -> BatchSync:
         """Of all the ranks that could wait for this one."""

@@ -19,7 +19,6 @@ from seqshard.loss.objectives import Objective, dft_losses
 from seqshard.mixers.recurrent.fla import has_fla_device
 from seqshard.parallel.triton_check import check_triton
 from seqshard.patches.families.base import FAMILIES
-from seqshard.patches.layers.delta_net import DeltaNetFamily
 from seqshard.patches.liger import Repairs, apply_liger_layers
 from seqshard.patches.parallelize import compile_layers, options_of
 from seqshard.patches.routers import ROUTER_FLAG
@@ -96,8 +95,8 @@ def check_layer_kernels(config: PreTrainedConfig, device: torch.device, *, runs_
     if runs_inductor:
         check_triton(device, otherwise="train without compiling the layers")
     family = FAMILIES.get(config.model_type)
-    if family and issubclass(family, DeltaNetFamily) and has_fla_device(device) and find_spec("fla"):
-        check_triton(device, otherwise="uninstall flash-linear-attention, without which Gated DeltaNet is slower")
+    if family and any(mixer.is_recurrent for mixer in family.mixers) and has_fla_device(device) and find_spec("fla"):
+        check_triton(device, otherwise="uninstall flash-linear-attention, without which recurrent layers are slower")
 
 
 class _RepairAgain(TrainerCallback):

@@ -68,12 +68,18 @@ def notices_of_two_steps(mesh, model, dtype=torch.bfloat16, capability=(9, 0), h
         ("qwen3_moe", {}, None),
         ("qwen3_moe", {"dtype": torch.float32}, "needs bf16 weights, and autocast leaves these in torch.float32"),
         ("qwen3_moe", {"capability": (8, 0)}, "only for sm_90 and sm_100 GPUs"),
-        ("deepseek_v4", {}, "Compressed attention runs in plain torch"),
+        ("deepseek_v4", {}, None),
     ],
 )
 def test_a_slow_path_is_announced_once_with_its_cause(cuda_ranks, model_type, setting, expected):
     (messages,) = cuda_ranks().run(notices_of_two_steps, tiny(model_type), **setting)
     assert [expected in message for message in messages] == ([True] if expected else []), messages
+
+
+def test_sparse_attention_says_why_it_runs_without_its_kernels(cuda_ranks):
+    (messages,) = cuda_ranks().run(notices_of_two_steps, tiny("deepseek_v4"), dtype=torch.float32)
+    (message,) = (message for message in messages if "Sparse attention runs in plain torch" in message)
+    assert "not in torch.float32" in message
 
 
 def test_experts_that_are_set_to_loop_are_announced(cuda_ranks):

@@ -176,9 +176,17 @@ def test_scores_that_are_nan_choose_no_block_out_of_bounds(device):
     assert chosen.tolist() == [[0, 1], [8, -1]]
 
 
+def test_a_query_fills_its_budget_even_if_its_scores_overflow(device):
+    queries, keys = torch.ones(1, 1, 4, device=device), torch.ones(9, 1, 4, device=device)
+    weights, seen = torch.tensor([[-torch.inf]], device=device), seen_of([3], [9], device=device)
+
+    with np.errstate(invalid="ignore"):
+        assert triton_indexer.choose_blocks(queries, weights, keys, seen, 2, True).tolist() == [[3, 4]]
+
+
 @pytest.mark.slow
 def test_the_kernels_run_on_their_tensors_device_and_the_host_never_waits(cuda_ranks):
-    counts = cuda_ranks(sp=1).run(counts_on_another_device)
+    counts = cuda_ranks(devices=2).run(counts_on_another_device)[0]
 
     assert not counts.syncs
     kernels = "score", "keep", "forward", "mean", "score_gradient", "input_gradient"

@@ -13,7 +13,7 @@ from tests.support.shrunk import save_model
 pytestmark = [pytest.mark.slow, pytest.mark.recent]
 TYPES = (
     *("nemotron_h", "glm_moe_dsa", "qwen4_moe_text", "kimi_linear", "lfm2_moe", "mamba2", "falcon_h1", "zamba2"),
-    *("granitemoehybrid", "llama4_text", "hy_v4", "minimax"),
+    *("granitemoehybrid", "llama4_text", "hy_v4", "minimax", "falcon"),
 )
 ONE_STEP = "sp=2", "train.max_steps=1", "data.packing=false"
 
@@ -47,7 +47,7 @@ def test_fsdp2_trains_all_weights_that_a_loss_reaches_and_decays_no_others(ranks
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("model_type", exhaustive_except(TYPES, "glm_moe_dsa"))
+@pytest.mark.parametrize("model_type", exhaustive_except(TYPES, "glm_moe_dsa", "falcon"))
 def test_an_adapter_on_all_linear_layers_is_continued_and_merged(ranks, tmp_path, model_type):
     save_model(tmp_path, model_type)
     adapter = trained(ranks, tmp_path, "ddp", "lora.target_modules=[all-linear]")
@@ -55,5 +55,27 @@ def test_an_adapter_on_all_linear_layers_is_continued_and_merged(ranks, tmp_path
     output = trained(ranks, tmp_path, "fsdp2", *again, "lora.merge=true")
 
     changed = changed_weights(loaded(tmp_path), output / "merged")
-    assert any(name.endswith(("in_proj.weight", "o_proj.weight")) for name in changed)
+    assert any(name.endswith(("in_proj.weight", "o_proj.weight", "dense.weight")) for name in changed)
     assert not any(".indexer." in name or name.endswith(("mixer.out_proj.weight", "conv1d.weight")) for name in changed)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("model_type", exhaustive_except([*TYPES[:-1], "ergo", "jamba"], "zamba2", "ergo"))
+def test_qlora_trains_and_merges(ranks, tmp_path, model_type):
+    save_model(tmp_path, model_type)
+    output = trained(ranks, tmp_path, "cpu", "sharding=ddp", "model.quantization=nf4", "lora.merge=true")
+    assert changed_weights(loaded(tmp_path), output / "merged")
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    ("model_type", "keys", "words"),
+    [
+        ("zamba2", ["lora.target_modules=[q_proj]", "lora.merge=true"], "q_proj shares its weight with other layers"),
+        ("falcon", ["model.quantization=nf4"], "has no frozen layer that transformers can quantise"),
+    ],
+)
+def test_what_would_be_merged_twice_or_not_be_quantised_is_refused(ranks, tmp_path, model_type, keys, words):
+    save_model(tmp_path, model_type)
+    recipe = recipe_in(tmp_path, "nemotron-3-nano-lora", *ONE_STEP, "sharding=ddp", *keys)
+    assert all(words in error for error in ranks(sp=2).run(fine_tune, [recipe]))

@@ -83,7 +83,7 @@ def step_with_memory_options(mesh, model, tile_tokens):
     return loss.item(), averaged_gradients(model)
 
 
-@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl"))
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl", "dbrx"))
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
     step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5)[0]

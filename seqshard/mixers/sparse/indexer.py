@@ -14,6 +14,8 @@ CPU_SCORES = 2**20
 ACCELERATOR_SCORES = 2**26
 # Rounding loses this in any score but 0, which a block gets if every head's ReLU cuts it off.
 _TIE_BREAK = 2.0**-100
+LOWEST_SCORE = -3e38
+"""For one that overflows, so that a block that a query sees always comes before one that it does not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,8 @@ def index_scores(queries: Tensor, weights: Tensor, keys: Tensor, rectified: bool
 def best_blocks(scores: Tensor, mask: Tensor, budget: int) -> Tensor:
     """[..., blocks] -> the places of `budget` of them. Masked ones come last, and of equal zeros the earliest first."""
     places = torch.arange(scores.shape[-1], device=scores.device, dtype=scores.dtype)
-    return scores.sub_(places, alpha=_TIE_BREAK).masked_fill_(mask, -torch.inf).topk(budget, sorted=False).indices
+    scores = scores.clamp_min_(LOWEST_SCORE).sub_(places, alpha=_TIE_BREAK)
+    return scores.masked_fill_(mask, -torch.inf).topk(budget, sorted=False).indices
 
 
 @torch.no_grad()

@@ -329,7 +329,10 @@ def obstacle(query: Tensor, tokens: Tensor, values: slice) -> str | None:
     shape = _shape(query, tokens[:, None], None, values)
     rest = shape["KEY_DIM"] - _shared(shape)
     if tile_size(shape["VALUE_DIM"]) + (rest and tile_size(rest)) > WIDEST:
-        return f"keys of {shape['KEY_DIM']} channels with values of {shape['VALUE_DIM']} are too wide for them"
+        return (
+            f"keys of {shape['KEY_DIM']} channels with values of {shape['VALUE_DIM']} are too wide for them. LoRA with "
+            "dropout on kv_b_proj adds its rank to both: if you have that, exclude the module or set the dropout to 0"
+        )
     if torch.are_deterministic_algorithms_enabled():
         return "they add gradients in no fixed order, and deterministic algorithms are asked for"
     return operand_obstacle(query, tokens)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from seqshard.mixers.sparse.indexer import LOWEST_SCORE
 from seqshard.mixers.sparse.seen import Seen
 from seqshard.mixers.sparse.triton_common import (
     bounds,
@@ -34,6 +35,7 @@ SCAN_TILE = 2048
 WIDEST = 256
 # CUDA's `topk` reads long rows once for each byte of a score, and twice more to gather the best.
 _TOP_K_PASSES = 6
+_LOWEST = tl.constexpr(LOWEST_SCORE)
 
 
 @triton.jit(do_not_specialize=["first", "count", "row_tiles", "weight_stride"])
@@ -96,7 +98,7 @@ def score_kernel(
             best = sums if MEMBERS == 1 else tl.where(member == 0, sums, tl.maximum(best, sums))
     is_seen = (blocks[:, None] >= start[None, :]) & (blocks[:, None] < stop[None, :]) & (place[None, :] < end[:, None])
     scores += ((rows * row_tiles + tile - start // KEYS) * KEYS)[None, :] + tl.arange(0, KEYS)[:, None]
-    tl.store(scores, tl.where(is_seen, best, -float("inf")), mask=is_near[None, :])
+    tl.store(scores, tl.where(is_seen, tl.where(best < _LOWEST, _LOWEST, best), -float("inf")), mask=is_near[None, :])
 
 
 @triton.jit(do_not_specialize=["first", "row_tiles"])

@@ -28,6 +28,7 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.rng import RandomState
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.offload import HostArena, HostPool, Offloaded, OffloadedView
+from seqshard.patches.checks.modules import is_attention
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import Patch, patch_of, shadowed
 from seqshard.patches.structure import layers_of
@@ -72,7 +73,13 @@ class LayerCheckpoints:
         return [layer for layer in self._layers if layer.gradient_checkpointing and layer.training]
 
     def _is_reentrant(self) -> bool:
-        return any(_is_reentrant(getattr(layer, CHECKPOINT)) for layer in self._checkpointed())
+        return any(map(_is_reentrant, self._around_attention()))
+
+    def _around_attention(self) -> list[Any]:
+        """The checkpointing functions, of transformers and of torch's wrappers."""
+        wrappers = [one for one in self._wrappers if isinstance(one, CheckpointWrapper)]
+        own = [getattr(layer, CHECKPOINT) for layer in self._checkpointed()]
+        return own + [one.checkpoint_fn for one in wrappers if any(map(is_attention, one.modules()))]
 
     def check(self) -> None:
         """Raises if checkpointing, as it is now, would lose a gradient or leave a memory option without effect."""
@@ -83,7 +90,8 @@ class LayerCheckpoints:
         if patch.family.layers_share_keys(decoder.config) and self._is_reentrant():
             raise UnsupportedModelError(
                 "This model's last layers use the keys and values of earlier ones, whose gradient reentrant "
-                f'checkpointing loses. Call model.{_ENABLE}({{"use_reentrant": False}}).'
+                f'checkpointing loses. Call model.{_ENABLE}({{"use_reentrant": False}}), or give torch\'s '
+                "checkpoint_wrapper CheckpointImpl.NO_REENTRANT."
             )
         if not (names := patch.memory_options.on_checkpoints):
             return
@@ -102,6 +110,11 @@ class LayerCheckpoints:
             )
         if patch.memory_options.keep_attention and self._is_reentrant():
             raise UnsupportedModelError(_REENTRANT)
+        if patch.memory_options.keep_attention and any(map(_is_selective, self._around_attention())):
+            raise UnsupportedModelError(
+                "keep_attention skips operators in a layer's second run, so selective checkpointing would give their "
+                "saved results to later ones. Leave out keep_attention, or the checkpoint's context_fn."
+            )
 
     @contextmanager
     def with_memory_options(self) -> Iterator[None]:
@@ -125,11 +138,19 @@ class LayerCheckpoints:
             yield
 
 
-def _is_reentrant(function: Any) -> bool:
-    """As far as can be told before it runs."""
+def _settings(function: Any) -> dict[str, Any] | None:
+    """Of torch's `checkpoint`, as far as can be told before it runs. None for another function."""
     function = unwrap(function, stop=lambda one: isinstance(one, partial))
-    is_torch = isinstance(function, partial) and function.func is checkpoint
-    return is_torch and function.keywords.get("use_reentrant") is not False
+    return function.keywords if isinstance(function, partial) and function.func is checkpoint else None
+
+
+def _is_reentrant(function: Any) -> bool:
+    return (settings := _settings(function)) is not None and settings.get("use_reentrant") is not False
+
+
+def _is_selective(function: Any) -> bool:
+    """Then the second run must call the same operators as the first, as saved results are found by their order."""
+    return "context_fn" in (_settings(function) or ())
 
 
 class _Forward:
@@ -143,7 +164,7 @@ class _Forward:
     @torch.compiler.disable
     def checkpoint(self, stock: Callable[..., Any], offloads: bool, /, *args: Any, **options: Any) -> Any:
         earlier = [ref(offloaded) for offloaded in self._leaving]
-        call = _LayerCall(self._arena_of if offloads else None, self._memory_options, earlier)
+        call = _LayerCall(self._arena_of if offloads else None, self._memory_options, earlier, _is_selective(stock))
         output, leaving = call.checkpoint(stock, *args, **options)
         # A layer late, so that each copy has a layer's work to hide behind.
         self.release()
@@ -176,6 +197,7 @@ class _LayerCall:
         arena_of: Callable[[torch.device], HostArena] | None,
         memory_options: MemoryOptions,
         earlier: list[ref[Offloaded]],
+        is_selective: bool,
     ) -> None:
         """Without `arena_of`, nothing is offloaded. `earlier` is what the layer before has offloaded."""
         self._arena_of, self._memory_options, self._earlier = arena_of, memory_options, earlier
@@ -183,7 +205,7 @@ class _LayerCall:
         self._kept: list[_Kept] = []
         self._choices: list[Tensor | OffloadedView] = []
         self._replays: list[_Kept] | None = None
-        self._has_run = False
+        self._has_run, self._is_selective = False, is_selective
 
     def checkpoint(
         self, checkpoint: Callable[..., Any], function: Callable[..., Any], *inputs: Any, **options: Any
@@ -233,6 +255,8 @@ class _LayerCall:
         )
 
     def keep_choice(self, choose: Callable[[], Tensor]) -> Tensor:
+        if self._is_selective:
+            return choose()
         if self._replays is not None:
             # Given up now, as a reentrant checkpoint lasts as long as the loss. With `retain_graph` it is made anew.
             return _unpack(self._choices.pop(0)) if self._choices else choose()

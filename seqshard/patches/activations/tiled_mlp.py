@@ -23,6 +23,7 @@ from torch.distributed.fsdp import FSDPModule
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.rng import RandomState, current_autocast
+from seqshard.patches.checks.modules import is_attention
 from seqshard.patches.device_map import forward_attribute
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
@@ -84,7 +85,8 @@ def _class_name(module: Any) -> str:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    return _NORM.search(_class_name(module)) is not None
+    """DBRX has the word in the name of its attention block, too."""
+    return _NORM.search(_class_name(module)) is not None and not any(map(is_attention, module.modules()))
 
 
 class TiledForward:
@@ -107,14 +109,18 @@ class _Tiled(TiledForward):
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         # Backward keeps `call`, which therefore must not keep the tensors.
         others, count, forward = given | dict.fromkeys(tensors), len(args), self.__wrapped__
-        keys = list(tensors)
+        keys, inputs = list(tensors), list(tensors.values())
+        # DBRX's experts get states with a batch axis, and their routing without.
+        is_flat = [states.ndim < inputs[0].ndim for states in inputs]
 
         def call(*tiles: Tensor) -> Tensor:
-            values = others | dict(zip(keys, tiles, strict=True))
+            values = others | {
+                key: one[0] if flat else one for key, one, flat in zip(keys, tiles, is_flat, strict=True)
+            }
             positional = [values.pop(index) for index in range(count)]
             return forward(*positional, **values)  # type: ignore[arg-type]
 
-        inputs = list(tensors.values())
+        inputs = [states[None] if flat else states for states, flat in zip(inputs, is_flat, strict=True)]
         return run_in_tiles(Tiling(self.module, call, self._token_axis(inputs[0]), self.rows), *inputs)
 
     def _token_axis(self, states: Tensor) -> int:

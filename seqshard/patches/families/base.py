@@ -135,9 +135,17 @@ class Family:
         """
         return None
 
+    def is_recurrent(self, module: nn.Module) -> bool:
+        """Whether this module runs a mixer whose state decoding overwrites."""
+        return any(mixer.is_recurrent for mixer in self.mixers) and self.mixer_forward(module) is not None
+
     def module_forward(self, module: nn.Module) -> Callable[..., Any] | None:
         """The forward to give any other module whose stock one does not suit a shard. It also serves stock calls."""
         return None
+
+    def is_never_packed(self, name: str) -> bool:
+        """Whether the model reads this linear layer's weight outside its forward, which a quantised one would break."""
+        return False
 
     def decoder_arguments(self) -> dict[str, Any]:
         """Further keyword arguments of the decoder on a shard."""

@@ -28,7 +28,7 @@ class MistralLarge4(SoftCapped, GLM5):
         shared, source = arguments["shared_kv_states"], _source(attention.config, attention.layer_idx)
         latents = shared[source] if attention.is_kv_shared_layer else super().latents(attention, hidden, arguments)
         if attention.store_full_length_kv:
-            shared[source] = latents
+            shared.setdefault(source, latents)  # a recomputed one would hold its layer's graph until backward ends
         return latents
 
     def rotary_dim(self, module: Any) -> int:

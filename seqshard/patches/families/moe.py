@@ -31,6 +31,9 @@ class UnbalancedMoE(MoE):
 class Ergo(UnbalancedMoE):
     token_wise = ("ErgoLinearWithFP32Output", "ErgoResidualGate", "ErgoSharedExpert")
 
+    def is_never_packed(self, name: str) -> bool:
+        return name.endswith(".o_proj")  # a layer casts its states to that weight's dtype
+
 
 @register("dbrx")
 class DBRX(MoE):

@@ -55,6 +55,9 @@ class IndexedFamily(Family):
             return indexed_forward
         return staged_forward if self.is_indexer(module) else super().mixer_forward(module)
 
+    def is_recurrent(self, module: nn.Module) -> bool:
+        return not self.is_indexer(module) and not self.is_indexed(module) and super().is_recurrent(module)
+
     def mixer_flops(self, module: nn.Module, lengths: np.ndarray) -> float:
         if not self.is_indexer(module) and not self.is_indexed(module):
             return super().mixer_flops(module, lengths)

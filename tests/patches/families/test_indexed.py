@@ -6,13 +6,21 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+)
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import seqshard
+from seqshard.mixers.sparse.indexer import best_blocks
 from seqshard.patches.families.base import registered_family
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.indexed import glm5, glm5_next, minimax_m3, mistral_large4
+from tests.support.memory_options import LiveBytes
 from tests.support.models import with_lora
 from tests.support.quantized import stock_quantized
 from tests.support.reference import reference_step, stock_step
@@ -121,8 +129,64 @@ def test_a_recomputed_layer_takes_the_latent_that_it_took_in_forward(ranks, case
     sources, rotates = SOURCES_AND_ROTATIONS[case]
     model = mistral_large4(sources, no_rope_layers=rotates)
     assert_matches_reference(ranks(sp=2), model, DOCUMENTS, prepare=partial(checkpointed, reentrant=False))
-    errors = ranks(sp=2).run(refusal_of_forward, checkpointed(model, reentrant=True), BATCH)
+
+
+def refusal_when_reentrant(mesh, model, by_wrapper):
+    if not by_wrapper:
+        return refusal_of_forward(mesh, checkpointed(model, reentrant=True), BATCH)
+    seqshard.parallelize(model.to(mesh.device), mesh)
+    wrap = partial(checkpoint_wrapper, checkpoint_impl=CheckpointImpl.REENTRANT)
+    apply_activation_checkpointing(model, wrap, lambda module: type(module).__name__.endswith("DecoderLayer"))
+    return raised_by(model, **to_device(BATCH, mesh.device))
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("by_wrapper", [False, True])
+def test_a_shared_latent_refuses_reentrant_checkpointing(ranks, by_wrapper):
+    errors = ranks(sp=2).run(refusal_when_reentrant, mistral_large4([0, 0], no_rope_layers=[1, 1]), by_wrapper)
     assert all("reentrant checkpointing loses" in error for error in errors)
+
+
+def growth_during_backward(mesh, model):
+    model, held = checkpointed(seqshard.parallelize(model.to(mesh.device), mesh), reentrant=False), []
+    live = LiveBytes(smallest=200 * model.config.get_text_config().hidden_size * 4)
+    for layer in model.get_decoder().layers:
+        layer.input_layernorm.weight.register_hook(lambda _: held.append(live.now))
+    with live:
+        model(**to_device(collate(make_documents([200]))[0], mesh.device)).loss.backward()
+    return held[-1] - held[1]
+
+
+@pytest.mark.recent
+def test_a_recomputed_latent_is_freed_with_its_layer(ranks):
+    model = mistral_large4([0, 0, 2, 2, 4, 4], no_rope_layers=[1] * 6)
+    assert ranks().run(growth_during_backward, model)[0] < 0
+
+
+def selectively_checkpointed(model):
+    """The routers' top-k is the same operator as the indexer's."""
+    context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.topk.default])
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False, "context_fn": context})
+    return model
+
+
+def refusal_when_selective(mesh, model):
+    seqshard.parallelize(model.to(mesh.device), mesh, keep_attention=True)
+    return raised_by(selectively_checkpointed(model), **to_device(BATCH, mesh.device))
+
+
+def test_selective_checkpointing_sees_the_same_operators_in_both_runs(ranks):
+    assert_matches_reference(ranks(sp=2), glm5(), DOCUMENTS, prepare=selectively_checkpointed)
+    assert all("context_fn" in error for error in ranks(sp=2).run(refusal_when_selective, glm5()))
+
+
+def test_index_scores_that_overflow_still_choose_keys(ranks):
+    model = glm5("full")
+    model.model.layers[0].self_attn.indexer.weights_proj.weight.data[0, 0] = torch.inf
+    assert np.isfinite(ranks(sp=2).run(sharded_step, model, [BATCH])[0][0])
+    is_masked = torch.tensor([True, True, False, True, False, True])
+    assert sorted(best_blocks(torch.full((6,), -torch.inf), is_masked, 2).tolist()) == [2, 4]
 
 
 def test_a_layer_with_no_choice_to_take_is_refused(ranks):

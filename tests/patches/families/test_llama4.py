@@ -82,8 +82,9 @@ def test_decoding_crosses_chunks(ranks):
 
 
 def step_and_expert_flops(mesh, model):
-    with FlopCounterMode(display=False) as counter:
-        result = step(mesh, model, collate(DOCUMENTS)[0])
+    result = step(mesh, model, batch := collate(DOCUMENTS)[0])
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(**to_device(batch, mesh.device))
     counts = counter.get_flop_counts().items()
     return result, sum(sum(flops.values()) for name, flops in counts if name.endswith("0.feed_forward.experts"))
 
@@ -94,7 +95,7 @@ def test_a_list_of_experts_is_exact_and_runs_only_the_chosen_ones(ranks):
     model.model.layers[0].feed_forward.experts = randomise(SequentialLlama4TextExperts(model.config))
     actual, flops = ranks().run(step_and_expert_flops, model)[0]
     assert_same_step(actual, reference_step(model, DOCUMENTS))
-    assert 0 < flops <= 3 * 3 * 2 * 48 * 40 * sum(map(len, DOCUMENTS))
+    assert flops == 3 * 2 * 48 * 40 * sum(map(len, DOCUMENTS))
 
 
 def stock_calls(mesh, model, ids):
