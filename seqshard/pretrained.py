@@ -1,8 +1,13 @@
 """The one call of `from_pretrained`: a local model needs no network, and a failure is given its true cause."""
 
 import os
+import sys
 from copy import deepcopy
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -58,6 +63,13 @@ def from_pretrained(
             raise
         cause = first_line(error) if is_local or _is_hub_name(name) else "there is no such folder"
         raise LoadError(f"{name!r} cannot be loaded ({cause}). Give {expected}.") from None
+
+
+def import_bitsandbytes() -> None:
+    """Before PEFT or transformers does. On a CPU with AVX-512 BF16, it would fetch a kernel that we never run."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes") and find_spec("kernels"):
+        with patch("kernels.get_kernel", return_value=SimpleNamespace(gemm_4bit_forward=None)):
+            import_module("bitsandbytes")
 
 
 def _is_hub_name(name: str) -> bool:

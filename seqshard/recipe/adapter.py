@@ -17,6 +17,7 @@ from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, layers_with_tied_weights, module_trains
+from seqshard.pretrained import import_bitsandbytes
 from seqshard.recipe.architecture import head_options, load_pretrained
 from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, keep_full_names, new_config
 from seqshard.recipe.quantization import load_dequantized
@@ -140,6 +141,7 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
     """Only what would train without LoRA trains with it. A saved adapter keeps its other parts as they are."""
     from peft import get_peft_model
 
+    import_bitsandbytes()
     frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     frozen |= {name for name, module in model.named_modules() if not module_trains(module)}
     names = [name for name, _ in model.named_modules()]

@@ -26,6 +26,7 @@ from seqshard.patches.structure import (
     is_saved_classifier,
     layers_with_tied_weights,
 )
+from seqshard.pretrained import import_bitsandbytes
 from seqshard.recipe.schema import Recipe, lora_arguments
 
 Load = Callable[..., PreTrainedModel]
@@ -123,7 +124,10 @@ def check_quantization(
 
 def check_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> None:
     is_shipped = shipped_format(config) in _BITSANDBYTES
-    if (is_shipped or packed_format(recipe, config)) and find_spec("bitsandbytes") is None:
+    if not (is_shipped or packed_format(recipe, config)):
+        return
+    import_bitsandbytes()
+    if find_spec("bitsandbytes") is None:
         cause = f"{config.name_or_path!r} is a bitsandbytes checkpoint" if is_shipped else "model.quantization is set"
         raise RecipeError(f"{cause}, but bitsandbytes is not installed. Run: pip install 'seqshard[bitsandbytes]'")
 
@@ -176,6 +180,7 @@ def load_packed(
     config, home = skeleton.config, _HOST if on_host else device
     shipped, kind = shipped_format(config), packed_format(recipe, config, frozen=frozen)
     names = _packed_names(skeleton, recipe, frozen) if recipe and kind else []
+    check_bitsandbytes(recipe, config)
     if shipped in _BITSANDBYTES:
         model = _load_shipped(load, skeleton, home)
     elif kind is None:

@@ -46,7 +46,7 @@ def drawn(*shape, device):
 
 @pytest.mark.parametrize("is_tree", [False, True])
 @pytest.mark.parametrize(("members", "rectified"), [(1, True), (3, False)])
-def test_a_query_keeps_its_best_blocks_and_of_zeros_the_earliest(device, is_tree, members, rectified):
+def test_a_query_keeps_its_best_blocks_and_of_equal_ones_the_earliest(device, is_tree, members, rectified):
     torch.manual_seed(0)
     visibility, _, seen = drawn_visibility(is_tree, device)
     index = Index(drawn(QUERIES, 2, 5, device=device), drawn(QUERIES, 2, device=device), 9, rectified)
@@ -83,3 +83,14 @@ def test_attention_and_its_gradients_are_those_under_a_dense_mask(device, layout
     expected = torch.einsum("qhk,khd->qhd", torch.cat([scores, last], 2).softmax(2)[..., :-1], rows[..., values])
     gradients = [torch.autograd.grad(output.sin().sum(), inputs[: 3 + has_sinks]) for output in (actual, expected)]
     torch.testing.assert_close((actual, gradients[0]), (expected, gradients[1]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_of_equal_scores_the_earliest_block_is_chosen(seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores, mask = (
+        torch.randint(-2, 3, (2, 5, 40), generator=generator) / 3,
+        torch.rand(5, 40, generator=generator) < 0.5,
+    )
+    expected = scores.masked_fill(mask, -torch.inf).argsort(dim=-1, descending=True, stable=True)[..., :19]
+    assert torch.equal(indexer.best_blocks(scores, mask, 19).sort().values, expected.sort().values)

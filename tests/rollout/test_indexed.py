@@ -21,7 +21,10 @@ def of_tokens(draw):
 
 def of_pooled_blocks(draw):
     rate = draw.randint(1, 5)
-    return glm5_next(index_kpool=rate, index_topk=rate * draw.choice([1, 3, 9]))
+    # The first layer's blocks tie if their tokens are equal, so no later layer may take the stock model's choice there.
+    kinds = {"indexer_types": ["full", "full", "shared"], "mlp_layer_types": ["dense"] * 3}
+    layers = {"num_hidden_layers": 3, "layer_types": ["indexed_attention"] * 3, **kinds}
+    return glm5_next(index_kpool=rate, index_topk=rate * draw.choice([1, 3, 9]), **layers)
 
 
 def of_blocks_for_each_head(draw):

@@ -12,8 +12,6 @@ from seqshard.parallel.precision import accumulator_dtype, as_operand, wide_matm
 # The most scores held at a time, before the sum over heads.
 CPU_SCORES = 2**20
 ACCELERATOR_SCORES = 2**26
-# Rounding loses this in any score but 0, which a block gets if every head's ReLU cuts it off.
-_TIE_BREAK = 2.0**-100
 LOWEST_SCORE = -3e38
 """For one that overflows, so that a block that a query sees always comes before one that it does not."""
 
@@ -45,10 +43,17 @@ def index_scores(queries: Tensor, weights: Tensor, keys: Tensor, rectified: bool
 
 
 def best_blocks(scores: Tensor, mask: Tensor, budget: int) -> Tensor:
-    """[..., blocks] -> the places of `budget` of them. Masked ones come last, and of equal zeros the earliest first."""
-    places = torch.arange(scores.shape[-1], device=scores.device, dtype=scores.dtype)
-    scores = scores.clamp_min_(LOWEST_SCORE).sub_(places, alpha=_TIE_BREAK)
-    return scores.masked_fill_(mask, -torch.inf).topk(budget, sorted=False).indices
+    """[..., blocks] -> the places of `budget` of them. Masked ones come last, and of equal ones the earliest first.
+
+    Blocks tie if every head's ReLU cuts them off, or if they have the same tokens and no position.
+    """
+    best, places = scores.clamp_min_(LOWEST_SCORE).masked_fill_(mask, -torch.inf).topk(budget, sorted=False)
+    if not budget:
+        return places
+    cut_off = best.amin(-1, keepdim=True)
+    is_level = best == cut_off
+    counts = ((scores == cut_off).cumsum(-1, dtype=torch.int32), is_level.cumsum(-1, dtype=torch.int32))
+    return torch.searchsorted(*counts).where(is_level, places)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from seqshard.errors import first_line
 from seqshard.parallel.optimizers import OUT_OF_STEP
+from seqshard.pretrained import import_bitsandbytes
 from seqshard.trainer.optimizers.muon import muon, muon_settings
 
 MUON = "muon"
@@ -83,6 +84,8 @@ def check_optimizer(name: str, args: TrainingArguments, **layout: Any) -> None:
     for module, (package, parts) in _PACKAGES.items():
         if _has(name, parts) and find_spec(module) is None:
             raise ValueError(f"The optimizer {name} needs {package}. Run `pip install {package}`.")
+    if _has(name, _PACKAGES["bitsandbytes"][1]):
+        import_bitsandbytes()
     _check_adam_settings(name, args)
     if name == MUON:
         muon_settings(args.optim_args)
