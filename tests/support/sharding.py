@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import seqshard
+from seqshard.patches.families.base import VisionFamily, registered_family
+from seqshard.patches.structure import head_of, layers_with_tied_weights
 from tests.support.batches import to_device
 
 
@@ -36,9 +38,12 @@ def ddp_steps(mesh, model, steps, **options):
 def fsdp_steps(mesh, model, steps, **options):
     seqshard.parallelize(model.to(mesh.device), mesh, **options)
     everyone = init_device_mesh(mesh.device.type, (mesh.world_size,))
-    units = [*model.get_decoder().layers, *([] if model.config.tie_word_embeddings else [model.lm_head])]
-    if encoder := getattr(model.model, "visual", None):
-        units += [*encoder.blocks, encoder, model.model]
+    family = registered_family(model)
+    tied = layers_with_tied_weights(decoder := family.decoder(model))
+    units = [layer for layer in decoder.layers if tied.isdisjoint(layer.modules())]
+    units += [] if model.config.tie_word_embeddings else [head_of(model)]
+    if isinstance(family, VisionFamily):
+        units += [*model.model.visual.blocks, model.model.visual, model.model]
     for module in (*units, model):
         fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
     assert all(isinstance(weight, DTensor) for weight in model.parameters())
@@ -58,7 +63,7 @@ def zero_steps(mesh, model, steps, stage, **options):
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0)
     seqshard.parallelize(model, mesh, **options)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    assert (model.lm_head.weight.numel() == 0) == (stage == 3)
+    assert (head_of(model).weight.numel() == 0) == (stage == 3)
     results = _run(mesh, model, engine, steps, safe_get_full_grad, engine.backward, engine.step)
     engine.destroy()
     return results

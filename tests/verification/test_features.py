@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification, TrainerCallback
 
 import seqshard
@@ -18,7 +19,7 @@ from tests.support.batches import Document, collate, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.memory_options import with_memory_options
 from tests.support.models import CORE_TYPES
-from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step
+from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, reference_step, stock_inputs
 from tests.support.stages import staged_trainer
 from tests.support.steps import assert_close, assert_same_step, averaged_gradients, checkpointed, refusal_of_forward
 
@@ -33,7 +34,7 @@ SAMPLE = ["gemma4_text, shared keys", "glm4_moe", "llava"]
 NO_STAGES = {
     *("deepseek_vl_hybrid", "gemma4", "gemma4_text", "gemma4_text, shared keys", "llava_next", "llava_next_video"),
     *("gemma3n_text", "llava_onevision", "longcat_flash", "mistral_large4", "phi4_multimodal", "unlimited_ocr"),
-    *("zamba", "zamba2", "zaya"),
+    *("deepseek_ocr2", "granite4_vision", "zamba", "zamba2", "zaya"),
 }
 NO_ATTENTION = {"falcon_mamba", "mamba", "mamba2"}
 NO_TILES = {"biogpt", "ctrl", *NO_ATTENTION}
@@ -55,7 +56,14 @@ def widened(model):
 
 
 def model_of(name):
-    return widened(random_model(config_of(name)))
+    model = random_model(config_of(name))
+    for module in filter(parametrize.is_parametrized, list(model.modules())):  # an audio codec's, which pickle refuses
+        parametrize.remove_parametrizations(module, "weight")
+        module._load_state_dict_pre_hooks.clear()
+    if name in ("qwen4_moe", "qwen4_exp"):
+        # As drawn, one token's n-gram gate takes the root of 6e-5, whose slope magnifies the stock model's fp32 norms.
+        randomise(model, only=".ple.")
+    return widened(model)
 
 
 def or_refusal(mesh, function, *arguments):
@@ -144,7 +152,7 @@ def test_full_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
         assert "is not a decoder with" in ranks(sp=2).run(or_refusal, logits_and_gradients, models.pop())[0]
     for model in models:
         logits, gradients = ranks(sp=2).run(logits_and_gradients, model)[0]
-        alone = [model(input_ids=one.ids[None], use_cache=False).logits for one in DOCUMENTS]
+        alone = [model(**stock_inputs(model, one), use_cache=False).logits for one in DOCUMENTS]
         (expected := torch.cat(alone, -2)).sin().sum().backward()
         assert_close(logits, expected)
         assert_same_gradients(gradients, gradients_of(model))

@@ -106,6 +106,11 @@ class StandIn(nn.Module):
         vars(self).update(skeleton=skeleton, role=role, stage=stage, width=width)
         self.register_buffer("like", like, persistent=False)  # it follows the model to another dtype
 
+    @property
+    def weight(self) -> Tensor:
+        """Empty. Llama 4 asks its embeddings' for the device."""
+        return self.like
+
     def extra_repr(self) -> str:
         return f"{type(self.skeleton).__name__} on another stage"
 

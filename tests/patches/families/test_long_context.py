@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from scripts.architectures import default_config
-from seqshard.patches.families.base import FAMILIES
+from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
+from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.structure import auto_class_of
+from seqshard.recipe.lora_targets import _takes_adapter
 from seqshard.rollout import prefill
 from seqshard.verification.subject import without_noise
 from seqshard.verification.tiny import random_model, shrink
@@ -66,7 +68,12 @@ class Saved:
         return vars(self) | {"_expected": None}
 
     def load(self, **options):
-        return self.auto_class.from_pretrained(self.folder, **options).train()
+        model = self.auto_class.from_pretrained(self.folder, **options).train()
+        if model.config.get_text_config() is not model.config and not isinstance(
+            registered_family(model), VisionFamily
+        ):
+            freeze_unreached(model)  # the encoder of a model that trains on text only
+        return model
 
     def stock(self):
         return self.load(attn_implementation="eager")
@@ -97,7 +104,8 @@ def test_every_mesh_is_exact_packed_and_padded(ranks, saved, model_type, sp, dp,
 @pytest.mark.parametrize("reentrant", [False, True])
 @main_types
 def test_a_prefix_tree_is_exact_under_checkpointing(ranks, saved, model_type, reentrant):
-    prepare = partial(checkpointed, reentrant=reentrant)
+    # Mistral Large 4's layers share keys, so it refuses the reentrant kind.
+    prepare = partial(checkpointed, reentrant=reentrant and model_type != "mistral_large4")
     assert_shared_step_matches_reference(ranks(3), saved(model_type).stock(), ordinary(forest()), prepare=prepare)
 
 
@@ -114,12 +122,14 @@ def test_sharded_weights_are_exact_with_empty_shards(ranks, saved, model_type, s
 @pytest.mark.extras
 @pytest.mark.parametrize("model_type", exhaustive_except(TYPES, "glm_moe_dsa"))
 def test_lora_on_every_linear_layer_is_exact_under_ddp(ranks, saved, model_type):
-    model = saved(model_type).stock()
-    # A stock Mamba layer may read these two's weights without calling them.
-    is_mamba = any("Mamba" in type(module).__name__ or "H1Mixer" in type(module).__name__ for module in model.modules())
-    # And Llama 4's router is a linear layer that returns a tuple.
-    excluded = ["router", *["out_proj", "dt_proj"] * is_mamba]
-    model = with_lora(model, target_modules="all-linear", exclude_modules=excluded)
+    # In fp64, since no adapter's name shows that its layer is recurrent, and has the wider limit.
+    (model := saved(model_type).stock()).double().set_experts_implementation("eager")
+    modules = registered_family(model).decoder(model).modules()
+    linear = {module for module in modules if type(module) is torch.nn.Linear}
+    names = [name for name, module in model.named_modules() if module in linear]
+    model = with_lora(
+        model, target_modules=[name for name in names if ".indexer." in name or _takes_adapter(model, name)]
+    )
     for actual in ranks(sp=2).run(ddp_steps, model, [batches_of([DOCUMENTS])] * 2)[0]:
         assert_same_step(actual, reference_step(model, DOCUMENTS))
 

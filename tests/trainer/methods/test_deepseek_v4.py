@@ -18,12 +18,10 @@ from tests.trainer.methods.test_online import assert_online_run
 pytestmark = pytest.mark.slow
 
 
-def test_grpo_on_deepseek_v4(ranks, tmp_path, monkeypatch):
+def test_grpo_on_deepseek_v4(ranks, tmp_path):
     model = policy("deepseek_v4", num_hidden_layers=2, layer_types=[HEAVY, SPARSE])
-    # The hyper-connections' scales move so little that fp32's last bit is over the limit, also in loading them.
+    # The hyper-connections' scales move so little that fp32's last bit is over the limit.
     model.double().set_experts_implementation("eager")
-    for part in (model, model.model):
-        monkeypatch.setattr(type(part), "_keep_in_fp32_modules_strict", None)
     assert_online_run(ranks, tmp_path, "ddp", "GRPO", model, kl_coefficient=0.1)
 
 

@@ -27,6 +27,7 @@ from tests.support.methods import (
     without_adapter,
 )
 from tests.support.models import auto_class, with_lora
+from tests.support.steps import precision_of
 from tests.support.training import LEARNING_RATE, MAX_NORM, assert_same_run
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,8 @@ def saved_state(folder, model):
     else:
         saved, report = auto_class(model.config.model_type).from_pretrained(folder, output_loading_info=True)
         assert not any(report.values())
+    if model.dtype == torch.float64:  # transformers loads some weights in fp32 even so
+        saved.double().load_state_dict(load_file(folder / "model.safetensors"), strict=False)
     if (folder / "value_head.safetensors").exists():
         add_value_head(saved).load_state_dict(load_file(folder / "value_head.safetensors"))
     return saved.state_dict()
@@ -62,12 +65,19 @@ def add_value_head(model):
     return inner.value_head
 
 
+def train_in_own_precision(mesh, environment, kind, model, *arguments):
+    with precision_of(model):
+        return train_method(mesh, environment, kind, model, *arguments)
+
+
 def assert_online_run(ranks, folder, name, kind, model, records=None, judge=None, **settings):
     """`judge` is a reward model, which counts half."""
     records, settings, processor = records or prompts(), SAMPLING | settings, processor_of(model.config.model_type)
     more = {"reward_weights": [1, 0.5]} if judge else {}
     rewards = [(judge, processor_of("llama"))] if judge else []
-    results = train_online(ranks(2, 2), folder, name, kind, model, records, settings | more, rewards)
+    results = train_online(
+        ranks(2, 2), folder, name, kind, model, records, settings | more, rewards, train_in_own_precision
+    )
     saved, reference, logs = saved_state(folder, model), copy.deepcopy(model), []
     start = copy.deepcopy(model)
     if kind == "PPO":
@@ -80,7 +90,8 @@ def assert_online_run(ranks, folder, name, kind, model, records=None, judge=None
             text = processor.decode(tokens, skip_special_tokens=True)
             response = text if isinstance(records[number]["prompt"], str) else [{"content": text}]
             rewards[place] += 0.5 * scores(judge, [answered(processor, records[number], response)]).item()
-        logs += (grpo_steps if kind == "GRPO" else ppo_steps)(trained, reference, documents, rewards, settings)
+        with precision_of(model):
+            logs += (grpo_steps if kind == "GRPO" else ppo_steps)(trained, reference, documents, rewards, settings)
         last = steps_of(results[0][0])[len(logs) - settings.get("updates", 1)]
         assert last["reward"] == pytest.approx(sum(rewards) / len(rewards), abs=1e-5)
     assert_same_run([(steps_of(history), saved) for history, _ in results], start, (logs, trained.state_dict()))
