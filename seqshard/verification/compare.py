@@ -91,7 +91,7 @@ def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
         error = max(comparison.loss_error, comparison.gradient_error)
         if not comparison.passed and error < _MOST_ROUNDING * pair.limit:
             in_fp64 = wide()
-            with _StayInFp64():
+            with StayInFp64():
                 again = in_fp64.compare(case, scheme)
             if not again.passed or from_first_rank(dist.get_rank() == 0 and pair.rounds_like_stock(in_fp64)):
                 comparison = replace(comparison, in_fp64=again)
@@ -208,7 +208,7 @@ def _or_infinite(error: float) -> float:
     return math.inf if math.isnan(error) else error
 
 
-class _StayInFp64(TorchFunctionMode):
+class StayInFp64(TorchFunctionMode):
     """Keeps a model in fp64 throughout, where transformers casts to fp32 for norms, softmax and the loss."""
 
     def __torch_function__(

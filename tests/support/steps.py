@@ -10,7 +10,7 @@ import torch.distributed as dist
 import seqshard
 from seqshard.parallel.mesh import Mesh
 from seqshard.verification.cases import holders
-from seqshard.verification.compare import _StayInFp64
+from seqshard.verification.compare import StayInFp64
 from tests.support.batches import collate, to_device
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, reference_step, relative_error
 
@@ -65,7 +65,7 @@ def sharded_step(mesh, model, batches, backend="torch", prepare=None, exchange="
 
 def precision_of(model):
     """`.double()` is not enough, as transformers casts back to fp32."""
-    return _StayInFp64() if model.dtype == torch.float64 else nullcontext()
+    return StayInFp64() if model.dtype == torch.float64 else nullcontext()
 
 
 def in_own_precision(mesh, model, *args, step=sharded_step, **options):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import flop_counter
@@ -14,12 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import seqshard
 from benchmarks.harness import llama, ranks
-from benchmarks.harness.agreement import OURS, Limits, compare
+from benchmarks.harness.agreement import OURS, Limits, Outcome, compare, errors_of
 from benchmarks.harness.contender import LIMITS, Batch, Contender
 from benchmarks.harness.counters import peak_bytes
 from benchmarks.harness.llama import STOCK
 from benchmarks.harness.report import Report
 from benchmarks.harness.timing import Spread, milliseconds, step_seconds, take_turns
+from seqshard.verification.compare import StayInFp64
 
 UNSHARDED = f"{OURS} at sp=1"
 # The vocabulary is small, so that the figures are the decoder's and owe little to the fused head.
@@ -195,6 +197,29 @@ def contenders_of(stock: Any, with_unsharded: bool = True) -> dict[str, Contende
     return found
 
 
+def worst_gradients(report: Report, contenders: dict[str, Contender], batch: Batch, limits: Limits) -> dict[str, float]:
+    """Among thousands of queries, one may have two keys whose index scores differ in the last bit, and either may win.
+
+    So on a CPU such a model's miss is repeated in fp64, where that vanishes and a fault stays.
+    """
+    outcomes = {name: one.outcome(batch) for name, one in contenders.items()}
+    worst = max(errors_of(one, outcomes[STOCK])[1] for one in outcomes.values())
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in contenders[STOCK].model.modules())
+    if has_indexer and not ranks.ON_GPU and limits.gradient < worst < 100 * limits.gradient:
+        report.note(f"In fp32 the worst gradient is off by {worst:.1e}, so the table has the errors of fp64.")
+        outcomes = {name: _outcome_in_fp64(one, batch) for name, one in contenders.items() if name != STOCK}
+        # On one rank only, as the stock model takes 10 GB in fp64.
+        outcomes[STOCK] = outcomes[OURS] if dist.get_rank() else _outcome_in_fp64(contenders[STOCK], batch)
+    return {name: compare(report, name, one, outcomes[STOCK], limits) for name, one in outcomes.items()}
+
+
+def _outcome_in_fp64(contender: Contender, batch: Batch) -> Outcome:
+    (model := copy.deepcopy(contender.model).double()).set_experts_implementation("eager")
+    with StayInFp64():
+        loss, gradients = Contender(model, contender.sharded).outcome(batch)
+    return Outcome(loss, [gradient.float() for gradient in gradients])
+
+
 def compare_steps(
     report: Report,
     title: str,
@@ -213,11 +238,10 @@ def compare_steps(
         if UNSHARDED in rows:
             rows[OURS][f"{kind} / sp=1's"] = most[OURS] / most[UNSHARDED]
 
+    errors = worst_gradients(report, contenders, batch, limits)
     # The sharded step pays for averaging its gradients; the others have nothing to average.
     averaging = DistributedDataParallel(contenders[OURS].model, gradient_as_bucket_view=True)
     contenders = contenders | {OURS: Contender(averaging, sharded=True)}
-    expected = contenders[STOCK].outcome(batch)
-    errors = {name: compare(report, name, one.outcome(batch), expected, limits) for name, one in contenders.items()}
     turns = take_turns({name: partial(one.step, batch) for name, one in contenders.items()}, rounds)
     times = {name: step_seconds(turns[name], one.sharded) for name, one in contenders.items()}
     for name, row in rows.items():
