@@ -10,6 +10,8 @@ model:
   name: zai-org/GLM-5
   dtype: bfloat16
   activation_checkpointing: true
+  # The first stage holds the layers' inputs of sixteen micro-batches.
+  offload_activations: true
 
 data:
   train: recipes/data/sample.jsonl

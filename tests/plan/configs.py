@@ -19,7 +19,7 @@ SHAPES = {
     ),
     "qwen3.5-9b": ("qwen3_5_text", _sizes(32, 4096, 16, 4, 248320, 262144, intermediate_size=12288)),
     "glm-5": ("glm_moe_dsa", {}),
-    "qwen4": ("qwen4_text", {"max_position_embeddings": 262144}),
+    "qwen4": ("qwen4", {}),
     "nemotron-3-nano": (
         "nemotron_h",
         _sizes(52, 2688, 32, 2, 131072, 262144, mamba_num_heads=64, n_routed_experts=128, num_experts_per_tok=6)

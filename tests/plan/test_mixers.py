@@ -9,9 +9,11 @@ from scripts.architectures import default_config
 from seqshard.plan import fake_sparse
 from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.step_time import FLOPS
+from tests.plan.configs import saved_config
 from tests.plan.test_activations import CHECKPOINTED, MEMORY_OPTIONS, assert_planned
 from tests.plan.test_traffic import assert_sent_as_planned, planner_of
 from tests.support.cases import exhaustive_except
+from tests.support.commands import ROOT
 from tests.support.shrunk import shrunk_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.recent]
@@ -39,6 +41,20 @@ def test_the_fullest_rank_sends_the_planned_bytes(ranks, tmp_path, model_type):
     config = shrunk_config(model_type, **MODELS[model_type])
     planner = planner_of(tmp_path, config, Cluster.of(2, "80GB"), [], torch.cuda.is_available())
     assert_sent_as_planned(ranks, planner, config, 128, replace(CHECKPOINTED, sp=2))
+
+
+SHIPPED = {
+    "nemotron-3-nano": "nemotron-3-nano-lora.yaml",
+    "glm-5": "glm-5-lora.yaml --gpus 64 --gpu-memory 141GB",
+    "qwen4": "qwen4.yaml",
+}
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", exhaustive_except(SHIPPED, "glm-5"))
+def test_a_shipped_recipe_fits_the_gpus_that_it_names(plan, tmp_path, name):
+    result = plan(f"'{ROOT}/recipes/'{SHIPPED[name]} --as-written model.name={saved_config(name, tmp_path)}")
+    assert result.exit_code == 0, result.output
 
 
 def test_an_indexer_costs_its_share_of_all_pairs_once_and_holds_no_scores(tmp_path):
