@@ -112,6 +112,7 @@ def _takes_adapter(model: PreTrainedModel, name: str) -> bool:
     *_, owner, _ = around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
     # Mamba's stock kernels read these weights without calling their modules, so PEFT refuses or loses an adapter.
     is_fused = parts[-1] in ("out_proj", "dt_proj") and hasattr(owner, "A_log") and hasattr(owner, "D")
+    is_fused |= parts[-1] == "correction_coefs"  # as Gemma 3n's AltUp does in training
     # Zamba's layers share these weights. Each would get an adapter of its own, and a merge would add them all up.
     is_shared = not {"shared_transformer", "shared_transf"}.isdisjoint(parts)
     return not (is_fused or is_shared) and not any(

@@ -22,3 +22,6 @@ class Gemma4(SoftCappedMoE):
 @register("gemma3n_text")
 class Gemma3n(Gemma4):
     token_wise = ("Gemma3nTextAltUp",)
+
+    def is_never_packed(self, name: str) -> bool:
+        return name.endswith("_coefs")  # AltUp clamps these weights
