@@ -91,7 +91,7 @@ def step_with_memory_options(mesh, model, tile_tokens):
     return loss.item(), averaged_gradients(model)
 
 
-@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl", "dbrx"))
+@pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl"))
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
     step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5)[0]
@@ -102,6 +102,12 @@ def test_the_memory_options_are_exact(ranks, name):
         step = ranks(sp=2).run(step_with_memory_options, model, None)[0]
     assert not isinstance(step, str), step
     assert_same_step(step, reference_step(model, DOCUMENTS))
+
+
+@pytest.mark.recent  # transformers 5.17 cannot read DBRX's config back
+def test_tiles_leave_out_attention_that_is_named_a_norm_and_take_routing_without_a_batch_axis(ranks):
+    model = model_of("dbrx")
+    assert_same_step(ranks(sp=2).run(step_with_memory_options, model, 5)[0], reference_step(model, DOCUMENTS))
 
 
 class Gradients(TrainerCallback):
