@@ -60,7 +60,9 @@ def test_an_adapter_on_all_linear_layers_is_continued_and_merged(ranks, tmp_path
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("model_type", exhaustive_except([*TYPES[:-1], "ergo", "jamba", "gemma3n_text"], "zamba2", "ergo"))
+@pytest.mark.parametrize(
+    "model_type", exhaustive_except([*TYPES[:-1], "ergo", "jamba", "gemma3n_text"], "zamba2", "ergo")
+)
 def test_qlora_trains_and_merges(ranks, tmp_path, model_type):
     save_model(tmp_path, model_type)
     output = trained(ranks, tmp_path, "cpu", "sharding=ddp", "model.quantization=nf4", "lora.merge=true")
