@@ -285,11 +285,14 @@ def _packed_names(model: PreTrainedModel, recipe: Recipe, frozen: bool) -> list[
     spared = [
         module
         for name, module in modules.items()
-        if family.is_router(module) or family.takes_no_gradient(module) or f".{name}".endswith((".gate", *saved))
+        if family.is_router(module)
+        or family.takes_no_gradient(module)
+        or family.is_never_packed(name)
+        or f".{name}".endswith((".gate", *saved))
     ]
     decoder = family.decoder(model)
     layers = set(decoder.modules()) - {one for module in spared for one in module.modules()}
-    layers -= {*layers_with_tied_weights(decoder), *(modules[name] for name in filter(family.is_never_packed, modules))}
+    layers -= layers_with_tied_weights(decoder)
     skipped = list(model._keep_in_fp32_modules or ())
     if shipped_format(model.config) in _BITSANDBYTES:
         skipped += _shipped_settings(model.config).get("llm_int8_skip_modules") or ()

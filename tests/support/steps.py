@@ -41,9 +41,9 @@ def averaged_gradients(model):
     }
 
 
-def checkpointed(model, reentrant):
+def checkpointed(model, reentrant, **settings):
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": reentrant})
+    enable({"use_reentrant": reentrant, **settings})
     return model
 
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import flop_counter
@@ -209,7 +208,7 @@ def worst_gradients(report: Report, contenders: dict[str, Contender], batch: Bat
         report.note(f"In fp32 the worst gradient is off by {worst:.1e}, so the table has the errors of fp64.")
         outcomes = {name: _outcome_in_fp64(one, batch) for name, one in contenders.items() if name != STOCK}
         # On one rank only, as the stock model takes 10 GB in fp64.
-        outcomes[STOCK] = outcomes[OURS] if dist.get_rank() else _outcome_in_fp64(contenders[STOCK], batch)
+        outcomes[STOCK] = outcomes[OURS] if ranks.RANK else _outcome_in_fp64(contenders[STOCK], batch)
     return {name: compare(report, name, one, outcomes[STOCK], limits) for name, one in outcomes.items()}
 
 

@@ -166,9 +166,7 @@ def test_a_recomputed_latent_is_freed_with_its_layer(ranks):
 def selectively_checkpointed(model):
     """The routers' top-k is the same operator as the indexer's."""
     context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.topk.default])
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False, "context_fn": context})
-    return model
+    return checkpointed(model, reentrant=False, context_fn=context)
 
 
 def refusal_when_selective(mesh, model):
