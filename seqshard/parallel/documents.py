@@ -28,6 +28,9 @@ class Documents:
     """The largest position id that the stock model would see in this batch, padding included."""
     holes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long, device="cpu"))
     """Which of the real tokens are holes, as indices."""
+    blocks: Tensor = field(default_factory=lambda: torch.zeros(0, 2, dtype=torch.long, device="cpu"))
+    """[blocks, 2]: the start and stop of each run of real tokens that attend to each other both ways, as an image's do
+    in Gemma 3. Each lies within one document, and no fork of a prefix tree lies within one."""
 
     @property
     def lengths(self) -> list[int]:

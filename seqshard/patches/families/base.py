@@ -7,7 +7,7 @@ To add a family, put a file beside this one: every module of this folder is impo
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -154,6 +154,13 @@ class Family:
     def is_causal(self, documents: Documents) -> bool:
         """Whether in this batch no token depends on a later one. Only then can documents share a prefix."""
         return True
+
+    def block_attention(self, attention: Any) -> Literal["in window", "whole"] | None:
+        """Whether this module's queries also attend to the later tokens of their block, of `Documents.blocks`.
+
+        With "in window", the module's window still hides the block's earlier tokens. With "whole", it does not.
+        """
+        return None
 
     def takes_no_gradient(self, module: nn.Module) -> bool:
         """Whether the stock loss never reaches this module's weights. It is frozen, or DDP would wait for them."""
