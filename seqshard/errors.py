@@ -62,6 +62,15 @@ class SampleError(ValueError):
         """For a sample that is sound: a sentence that says how to keep it, in place of the advice to remove it."""
 
 
+class TextOnlyError(SampleError):
+    """A sample has an image, a video or audio, and is read for a model that trains on text only."""
+
+    def __init__(self, found: str, otherwise: str = "") -> None:
+        remedy = f"Choose a model that takes it: see docs/models.md. {otherwise}".rstrip()
+        super().__init__(f"{found}, but seqshard trains this model on text only", remedy=remedy)
+        self.found = found
+
+
 def shortened(text: str, width: int, mark: str = "[...]") -> str:
     """Keeps `width` characters, half from each end. A `{}` in `mark` becomes the number that are left out."""
     start, left_out = width - width // 2, len(text) - width

@@ -84,6 +84,8 @@ class Reading:
     """`model.special_tokens`."""
     own_keys: Sequence[str] = ()
     """The recipe's keys that this source has values of its own for."""
+    media_remedy: str = ""
+    """If set, a sample with media in a text run is never skipped, and its error ends with this. It is in no digest."""
 
     @property
     def tokenizer(self) -> Any:
@@ -93,7 +95,7 @@ class Reading:
         """One pass. With a seed, the files come in an order that it decides."""
         records = (record for location in in_order(self.locations, seed) for record in location.records(seed))
         with pointing_to_entry(self.own_keys):
-            yield from read_documents(records, self._encoder(), self.rules, tally, self.threads)
+            yield from read_documents(records, self._encoder(), self.rules, tally, self.threads, self.media_remedy)
         tally.check_not_empty(self.name)
 
     def _encoder(self) -> Encoder:

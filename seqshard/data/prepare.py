@@ -11,7 +11,7 @@ from seqshard.data.document import Document, trees
 from seqshard.data.encoder import Draft, Encoder
 from seqshard.data.files.records import Record
 from seqshard.data.formats.sft import Schema
-from seqshard.errors import DataError, SampleError
+from seqshard.errors import DataError, SampleError, TextOnlyError
 
 CHANGES = {
     "truncated": "truncated",
@@ -123,7 +123,7 @@ class _Pending(NamedTuple):
 
 
 def read_documents(
-    records: Iterable[Record], encoder: Encoder, rules: Rules, tally: Tally, threads: int = 0
+    records: Iterable[Record], encoder: Encoder, rules: Rules, tally: Tally, threads: int = 0, media_remedy: str = ""
 ) -> Iterator[Document]:
     """In the order of `records`, of which only a few are held at a time. A pair's documents follow each other."""
     for batch in _batches(_drafts(records, encoder, rules.schema, threads)):
@@ -138,6 +138,8 @@ def read_documents(
                 full = item.finish([next(finished) for _ in item.drafts])
                 documents = _fitted(full, item.origin, rules, tally)
             except SampleError as error:
+                if media_remedy and isinstance(error, TextOnlyError):
+                    raise DataError(f"{item.origin}: {error.found}. {media_remedy}") from None
                 if not rules.skip_invalid:
                     remedy = error.remedy or f"Fix or remove the {item.unit}, or set data.skip_invalid: true."
                     raise DataError(f"{item.origin}: {error}. {remedy}") from None

@@ -3,8 +3,11 @@ import re
 
 import pytest
 
+from seqshard.data.encoder import Encoder
+from seqshard.data.files.records import Record
+from seqshard.data.prepare import Rules, Tally, read_documents
 from seqshard.errors import DataError
-from tests.support.chats import ENCODER, chat, load_corpus
+from tests.support.chats import ENCODER, byte_tokenizer, chat, load_corpus, turns
 
 GOOD = chat("Où?", "Ici,\u2028là.")
 
@@ -41,7 +44,6 @@ def test_encodings_and_line_ends_change_nothing(load, encoding, newline):
         (chat("a").encode(), "no assistant turn"),
         (GOOD.replace("user", "narrator").encode(), 'message 1 needs a "role"'),
         (chat("a", 5).encode(), 'message 2 needs a "content"'),
-        (chat([{"type": "image"}], "a").encode(), "this model is trained on text only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -78,3 +80,24 @@ def test_an_empty_or_missing_file_is_reported(load, tmp_path):
         load("\n")
     with pytest.raises(DataError, match=r"absent\.jsonl: No such file"):
         load_corpus(tmp_path / "absent.jsonl", ENCODER, 100)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": turns([{"type": "image", "image": "a.png"}], "a")},
+        {"messages": turns([{"type": "audio", "audio": "a.wav"}], "a")},
+        {"instruction": "<video>", "output": "a", "videos": ["a.mp4"]},
+        {"instruction": "<audio>", "output": "a", "audios": ["a.wav"]},
+    ],
+)
+def test_a_model_that_trains_on_text_only_says_so_when_it_meets_a_medium(record):
+    def read(skips, **options):
+        rules, encoder = Rules(99, skip_invalid=skips), Encoder(byte_tokenizer())
+        return list(read_documents([Record(record, "line 12")], encoder, rules, Tally(), **options))
+
+    with pytest.raises(DataError, match=r"line 12: .* on text only\. .*docs/models\.md") as caught:
+        read(False)
+    assert "skip_invalid" not in str(caught.value) and read(True) == []
+    with pytest.raises(DataError, match=r"line 12: [^,]*\. Start anew\.$"):
+        read(True, media_remedy="Start anew.")

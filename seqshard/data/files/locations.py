@@ -19,6 +19,8 @@ from seqshard.data.formats.sft import Schema
 from seqshard.errors import DataError
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+_MEDIA_SUFFIXES = (".webp", ".mkv", ".flac", ".ogg", ".m4a")
+"""Those that `mimetypes` knows only from a system's own tables."""
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success|_seqshard\.\w+", re.IGNORECASE
 )
@@ -117,7 +119,7 @@ def _is_hidden(relative: Path) -> bool:
 
 def _is_beside_data(path: Path) -> bool:
     kind = mimetypes.guess_type(path.name)[0] or ""
-    is_medium = kind.startswith(("image/", "video/")) or path.suffix.lower() in (".webp", ".mkv")
+    is_medium = kind.startswith(("image/", "video/", "audio/")) or path.suffix.lower() in _MEDIA_SUFFIXES
     return (is_medium and path.suffix != ".ts") or bool(_NOT_DATA.fullmatch(path.name))
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from seqshard.data.files.json_files import decoded
-from seqshard.data.formats.columns import Unwanted
+from seqshard.data.formats.columns import Renames, Unwanted
 from seqshard.data.formats.synonyms import MEDIA_FACTS, TYPE_OF, present_fields
-from seqshard.errors import SampleError
+from seqshard.errors import SampleError, TextOnlyError
 
 Kind = Literal["image", "video"]
 Source = str | bytes
@@ -77,7 +77,7 @@ class PartReader:
     def check_all_used(self) -> None:
         for kind, rest in self._listed.items():
             if rest and not self._vision:
-                raise SampleError(f'it lists "{kind}s", but this model is trained on text only')
+                raise TextOnlyError(f'it lists "{kind}s"')
             if rest and kind in self._in_answers:
                 fault = (
                     f"message {self._in_answers[kind]} is the assistant's and has <{kind}>, but the model writes text"
@@ -94,6 +94,8 @@ class PartReader:
         if name == "text":
             return {"type": "text", "text": part["text"]}
         kind = next((kind for kind in KINDS if kind == TYPE_OF.get(str(name))), None)
+        if name in ("audio", "audio_url", "input_audio") and not self._vision:
+            raise TextOnlyError(f"{where} has a part of type {name}")
         if kind is None:
             fault = (
                 f'{where} has a part whose "type" is not text, reasoning, a tool call or result, an image or a video'
@@ -103,7 +105,7 @@ class PartReader:
             remedy = "The model cannot be shown it. Put a text in its place, such as a transcript."
             raise SampleError(f"{fault}, but {json.dumps(name[:40])}", remedy=remedy)
         if not self._vision:
-            raise SampleError(f"{where} has a part of type {name}, but this model is trained on text only")
+            raise TextOnlyError(f"{where} has a part of type {name}")
         if role == "assistant":
             fault = f"{where} is the assistant's and has a part of type {name}, but the model writes text"
             raise SampleError(fault, remedy=_SHOWN_BY_USER)
@@ -128,6 +130,11 @@ class PartReader:
         return MediaPart(kind, _reference(source, where), fps)
 
 
+class _UnwantedAudio(Unwanted):
+    def worded(self, in_force: Renames) -> SampleError:
+        return TextOnlyError(self.fault, super().worded(in_force).remedy)
+
+
 def check_no_other_media(sample: dict[str, Any], texts: Iterable[Any], is_chat: bool) -> None:
     """Beside plain text, a recording may be only its source. Without its data, a placeholder is a user's text."""
     if not any(_is_filled(sample.get(key)) for key in ("audios", "audio", "objects")):
@@ -136,8 +143,7 @@ def check_no_other_media(sample: dict[str, Any], texts: Iterable[Any], is_chat: 
     for key in ("audios", "audio"):
         is_recording = key == "audios" or _is_medium(sample.get(key), _AUDIO_NAME)
         if _is_filled(sample.get(key)) and ("<audio>" in text or (is_chat and is_recording)):
-            fault = f'it has "{key}", but seqshard cannot train on audio'
-            raise Unwanted(fault, key, "Put a transcript in the text. To read the text as it is")
+            raise _UnwantedAudio(f'it has "{key}"', key, "Or put a transcript in the text. To read the text as it is")
     if _is_filled(sample.get("objects")) and (tag := re.search("<bbox>|<ref-object>", text)):
         raise SampleError(
             f'it has "objects" for its {tag[0]} placeholder, but seqshard does not fill in boxes',

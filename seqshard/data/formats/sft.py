@@ -36,7 +36,7 @@ from seqshard.data.formats.values import (
     turns_of,
 )
 from seqshard.data.formats.weights import as_number, check_label, check_sample_weight
-from seqshard.errors import SampleError
+from seqshard.errors import SampleError, TextOnlyError
 
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 TOKEN_KEYS = ("labels", "attention_mask", "position_ids", "seq_lengths", *_TARGET_MASKS)
@@ -138,7 +138,8 @@ class Schema:
             return self._example(record, vision)
         except SampleError as caught:
             error = caught.worded(self.columns) if isinstance(caught, Renamable) else caught
-            if self.kind == Schema.kind and self.format == "auto" and _may_be_texts(record):
+            is_guessed = self.kind == Schema.kind and self.format == "auto"
+            if is_guessed and not isinstance(error, TextOnlyError) and _may_be_texts(record):
                 error = SampleError(str(error), remedy=f"{error.remedy} {_AS_TEXTS}".lstrip())
             raise error from None
 

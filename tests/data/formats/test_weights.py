@@ -140,7 +140,7 @@ def test_a_column_that_asks_for_nothing_changes_nothing(record, columns):
     ("record", "cause"),
     [
         (answer("<bbox>") | {"objects": {"bbox": [[1, 2, 3, 4]]}}, "does not fill in boxes"),
-        ({"messages": turns([part("input_audio", input_audio={"data": "AA"})], "b")}, 'but "input_audio"'),
+        ({"messages": turns([part("input_audio", input_audio={"data": "AA"})], "b")}, "type input_audio, but"),
         ({"messages": turns([part("document", source={})], "b")}, 'but "document"'),
         (answer(audio={"id": "a"}), "cannot train on audio"),
         ({"query": "<img>a.jpg</img>What is it?", "response": "b"}, "<img> tags"),
