@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seqshard.parallel.arrangement import Arrangement, Freedom, arrange
+from seqshard.parallel.blocks import Blocks, blocks_among, place_blocks
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import Movable, send_ahead
@@ -72,16 +73,25 @@ class Spans:
     """Of all the keys, so they start with the `past_keys`."""
     key_lengths: list[int] | None = None
     """If each document has keys of its own number."""
+    blocks: Blocks = ()
+    """Counted from the first key. The last may end after the last query, and its keys there follow the others."""
 
     @classmethod
     def of(
-        cls, lengths: list[int], device: torch.device, past_keys: int = 0, branches: Branches | None = None
+        cls,
+        lengths: list[int],
+        device: torch.device,
+        past_keys: int = 0,
+        branches: Branches | None = None,
+        blocks: Blocks = (),
     ) -> "Spans":
         host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         offsets, longest = send_ahead(host_offsets, device), max(lengths)
         key_offsets = torch.cat([offsets[:1], offsets[1:] + past_keys]) if past_keys else offsets
         longest_keys = branches.longest_path(past_keys) if branches else max(longest, past_keys + lengths[0])
-        return cls(lengths, longest, offsets, host_offsets, past_keys, key_offsets, longest_keys, branches)
+        return cls(
+            lengths, longest, offsets, host_offsets, past_keys, key_offsets, longest_keys, branches, None, blocks
+        )
 
     @classmethod
     def with_keys(cls, lengths: list[int], key_lengths: list[int], device: torch.device) -> "Spans":
@@ -109,7 +119,7 @@ class Spans:
         return {}
 
     def to(self, device: torch.device) -> "Spans":
-        return self.of(self.lengths, device, self.past_keys, self.branches)
+        return self.of(self.lengths, device, self.past_keys, self.branches, self.blocks)
 
     def part(self, queries: int, keys: Ranges) -> "Spans":
         """Of only those `keys`, end to end, of which the last so many are the queries."""
@@ -117,7 +127,8 @@ class Spans:
             return self
         paths, past_keys = self.paths.part(keys), count(keys) - queries
         lengths = np.diff([past_keys, *(edge for edge in paths.edges if edge > past_keys)]).tolist()
-        return self.of(lengths, self.offsets.device, past_keys, paths if paths.has_forks else None)
+        blocks = blocks_among(self.blocks, keys, past_keys)
+        return self.of(lengths, self.offsets.device, past_keys, paths if paths.has_forks else None, blocks)
 
 
 # Not frozen: torch 2.11's Dynamo reads all of a frozen dataclass, and would compile anew for each count of documents.
@@ -164,10 +175,11 @@ class Layout(Movable):
         parents = [] if tree is None else tree.parents
         paths = Branches(lengths, parents + [NO_PARENT] * (len(lengths) - len(parents)))
         arrangement = arrange(paths, counts.held, "none" if counts.fillers else freedom)
+        blocks = place_blocks(documents.blocks, tree, paths, arrangement.order)
         if (order := _token_order(paths, arrangement)) is not None:
             paths = paths.in_order(arrangement.order or [])
             sources = order if sources is None else sources.index_select(0, order)
-        spans = Spans.of(paths.lengths, device, branches=paths if paths.has_forks else None)  # copies make no fork
+        spans = Spans.of(paths.lengths, device, 0, paths if paths.has_forks else None, blocks)  # copies make no fork
         slots = documents.slots
         if sources is not None:  # without padding, a token's slot is its number
             slots = sources if len(slots) == prod(documents.shape) else slots.index_select(0, sources)

@@ -97,12 +97,18 @@ def sharded_attention(
         kernel=module.config.patch.attention_kernel,
         exchange=module.config.patch.exchange,
         has_holes=holes is not None,
+        blocks=module.config.patch.family.block_attention(module) if seqshard_mixing.layout.spans.blocks else None,
     )
     module.config.last_call = query.shape[1] * (query.shape[3] + value.shape[3]), scoring.window
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if holes is not None:
         query, key, value = hide_holes(query, key, value, holes.to(key.device), scoring.scale)
     chunk = module.config.patch.family.mask_chunk(module)
+    if chunk and scoring.blocks:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} attends in chunks, and both ways within an image. seqshard cannot combine the "
+            "two across shards. Train it on text, or without seqshard."
+        )
     mixer = ChunkedAttention(chunk) if chunk else Attention(scoring.window)
     return seqshard_mixing.mix(mixer, query, key, value, scoring).contiguous()[None], None
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqshard.loss.chunks import default_chunk_rows
 from seqshard.mixers.attention import blockwise, exchange, kernels, schemes
+from seqshard.mixers.attention.block_plan import block_scores
 from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, States, one_head_size
 from seqshard.mixers.attention.kernels import Workload, aligned
 from seqshard.mixers.attention.options import Scoring
@@ -43,7 +44,8 @@ def fake_kernels(meter: Meter, on_gpu: bool) -> Iterator[None]:
         return work if async_op else work.wait()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring, *more: int) -> Tensor:
-        flops = 2 * query.shape[1] * (query.shape[2] + value.shape[2]) * _scores(spans, scoring.window)
+        scores = _scores(spans, scoring.window) + block_scores(spans, scoring)
+        flops = 2 * query.shape[1] * (query.shape[2] + value.shape[2]) * scores
         meter.events.append(flops)
         meter.attention_bytes += 2 * query.nbytes + key.nbytes + value.nbytes
         output = kernels.attend(query, key, value, spans, scoring, *more)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from seqshard.mixers.attention import flash_attn, fused_sdpa, kernels, tree_plan
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Spans
 from tests.mixers.test_attention import GPU_KERNELS, GPU_LAYERS, TREE_LAYERS, compare_gpu_kernels
+from tests.mixers.test_block_attention import compare_gpu_kernels_on_blocks
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.models import tiny
@@ -65,21 +67,25 @@ def test_every_document_and_piece_gets_a_fused_kernel(cuda_ranks, lengths, past_
     assert cuda_ranks().run(attention_launches, lengths, past_keys, dim, dtype) == [expected]
 
 
-def check_dropout(mesh, kernel, dtype):
+def check_dropout(mesh, kernel, dtype, blocks):
     """The output is linear in the values, so if backward drops what forward did, these two are equal."""
     query, key, value = (torch.randn(size, 2, 8).to(mesh.device, dtype) for size in (40, 70, 70))
-    scoring, spans = Scoring(0.3, dropout=0.4, kernel=kernel), Spans.of([30, 6, 4], mesh.device, 30)
+    scoring, spans = (
+        Scoring(0.3, dropout=0.4, kernel=kernel, blocks=blocks),
+        Spans.of([30, 6, 4], mesh.device, 30, None, (range(20, 58),)),
+    )
     output = kernels.attend(query, key, value.requires_grad_(), spans, scoring)
     (gradient,) = torch.autograd.grad(output, value, output.detach())
     assert (gradient.float() * value).sum().item() == pytest.approx(output.float().square().sum().item(), rel=2e-3)
-    assert relative_error(output, kernels.attend(query, key, value, spans, Scoring(0.3))) > 0.3
+    assert relative_error(output, kernels.attend(query, key, value, spans, Scoring(0.3, blocks=blocks))) > 0.3
 
 
 @pytest.mark.parametrize(
     ("kernel", "dtype"), [("flash", torch.float16), pytest.param("efficient", torch.float32, marks=pytest.mark.recent)]
 )
-def test_dropout_keeps_its_mask_for_backward(cuda_ranks, kernel, dtype):
-    cuda_ranks().run(check_dropout, kernel, dtype)
+@pytest.mark.parametrize("blocks", [None, "in window"])
+def test_dropout_keeps_its_mask_for_backward(cuda_ranks, kernel, dtype, blocks):
+    cuda_ranks().run(check_dropout, kernel, dtype, blocks)
 
 
 class VarlenFunction(torch.autograd.Function):
@@ -162,6 +168,45 @@ def test_a_tree_takes_a_few_fused_calls_however_many_branches_it_has(cuda_ranks,
 
 def test_a_step_on_a_tree_is_exact_in_fp32(cuda_ranks):
     assert_shared_step_matches_reference(cuda_ranks(sp=2), tiny("gpt_oss", **THREE_HEADS), forest())
+
+
+def compare_on_blocks(mesh, layer, *case):
+    with nullcontext() if layer == "soft cap" else with_packages(), patch.object(kernels, "MOST_DOCUMENTS", 3):
+        return compare_gpu_kernels_on_blocks(mesh.device, layer, *case)
+
+
+@pytest.mark.parametrize("case", [("in window", False), ("whole", False), ("whole", True)], ids=str)
+@pytest.mark.parametrize("layer", exhaustive_except(TREE_LAYERS, "plain", "window", "sinks and window"))
+@pytest.mark.exhaustive
+def test_each_kernel_is_as_accurate_on_blocks(cuda_ranks, layer, case):
+    (able,) = cuda_ranks().run(compare_on_blocks, layer, *case)
+    assert len(able) > 1 or layer == "soft cap"
+    assert able == GPU_KERNELS or layer != "plain"
+
+
+def block_launches(mesh, dim, options):
+    """Of 100 frames."""
+    states = [torch.zeros(800, 1, dim, device=mesh.device, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    spans = Spans.of([800], mesh.device, blocks=tuple(range(start, start + 6) for start in range(0, 800, 8)))
+    with counted() as counts:
+        output = kernels.attend(*states, spans, Scoring(1.0, **options))
+        output.backward(output)
+    assert not counts.syncs
+    return {name: counts.launches[name] for name in (CUDNN, FLASH, EFFICIENT) if counts.launches[name]}
+
+
+@pytest.mark.parametrize(
+    ("dim", "options", "expected"),
+    [
+        (8, {}, {FLASH: 1}),
+        (8, {"blocks": "whole", "window": 6}, {FLASH: 2}),
+        (8, {"blocks": "in window", "window": 4}, {FLASH: 2}),
+        (8, {"blocks": "whole", "window": 4}, {FLASH: 3}),
+        (512, {"blocks": "whole"}, {EFFICIENT: 2}),
+    ],
+)
+def test_blocks_take_one_or_two_more_fused_calls_however_many_they_are(cuda_ranks, dim, options, expected):
+    assert cuda_ranks().run(block_launches, dim, options) == [expected]
 
 
 def compare_past_the_limits(mesh, layer):

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from seqshard.mixers.attention.holes import HOLE_SCORE, holes_among
 from seqshard.mixers.attention.options import Scoring
+from seqshard.parallel.blocks import Blocks, block_at
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Spans
@@ -60,6 +61,25 @@ class _TreeMask:
         return masked | (self._depths[queries, None] - window >= self._depths[keys]) if too_far and window else masked
 
 
+class _BothWays:
+    """The keys that each query sees for being in its block of `Spans.blocks`. Queries count from the first key here."""
+
+    def __init__(self, blocks: Blocks, is_whole: bool, index: Tensor) -> None:
+        self._blocks, self._is_whole = blocks, is_whole
+        edges = [[*(one.start for one in blocks), len(index)], [*(one.stop for one in blocks), len(index)]]
+        table = send_ahead(torch.tensor(edges, device="cpu"), index.device)
+        starts, self._stops = table[:, torch.bucketize(index, table[1], right=True)]
+        self._starts = torch.where(starts <= index, starts if is_whole else index, self._stops)
+
+    def keys(self, queries: slice) -> range:
+        """All that any of them sees."""
+        start = block_at(self._blocks, queries.start).start if self._is_whole else queries.start
+        return range(start, block_at(self._blocks, queries.stop - 1).stop)
+
+    def masked(self, queries: slice, keys: Tensor) -> Tensor:
+        return (keys < self._starts[queries, None]) | (keys >= self._stops[queries, None])
+
+
 class _Tiles:
     """Cuts one call into tiles, and gives the same scores and dropout in forward and backward.
 
@@ -77,7 +97,7 @@ class _Tiles:
         self.generator = torch.Generator(query.device).manual_seed(seed) if scoring.dropout else None
 
         self.index = torch.arange(len(key), device=query.device)
-        self.last_keys = self.index[self.past_keys :]
+        self.last_keys = self.index[self.past_keys : self.past_keys + self.tokens]
         offsets = spans.key_offsets.long()
         documents = torch.bucketize(self.last_keys, offsets, right=True) - 1
         self.first_keys = offsets[documents]
@@ -89,6 +109,9 @@ class _Tiles:
         if spans.branches and _TreeMask not in spans.calls:
             spans.calls[_TreeMask] = _TreeMask(spans.branches, query.device)
         self.tree: _TreeMask | None = spans.calls.get(_TreeMask)
+        if scoring.blocks and (_BothWays, scoring.blocks) not in spans.calls:
+            spans.calls[_BothWays, scoring.blocks] = _BothWays(spans.blocks, scoring.blocks == "whole", self.index)
+        self.both_ways: _BothWays | None = spans.calls.get((_BothWays, scoring.blocks))
         self.capped_holes = holes_among(key) if scoring.has_holes and scoring.softcap else None
 
     def _first_key(self, token: int) -> int:
@@ -107,10 +130,14 @@ class _Tiles:
     def key_blocks(self, queries: slice) -> Iterator[slice]:
         """The diagonal block comes first, so every row has a finite score from then on."""
         yield (own := self._as_keys(queries))
+        near = self.both_ways.keys(own) if self.both_ways else range(own.start, own.stop)
+        for start in range(own.stop, near.stop, self.block):
+            yield slice(start, min(start + self.block, near.stop))
         if self.tree:
-            yield from self.tree.earlier_blocks(range(own.start, own.stop), self.scoring.window, self.block)
+            reach = self.scoring.window and max(self.scoring.window, own.start - near.start + 1)
+            yield from self.tree.earlier_blocks(range(own.start, own.stop), reach, self.block)
             return
-        first = self._first_key(queries.start)
+        first = min(self._first_key(queries.start), near.start)
         for stop in range(queries.start + self.past_keys, first, -self.block):
             yield slice(max(stop - self.block, first), stop)
         if not self.scoring.causal:
@@ -137,13 +164,17 @@ class _Tiles:
     def mask_(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
         if self.capped_holes is not None:
             scores.masked_fill_(self.capped_holes[keys], HOLE_SCORE)
-        masked = None
-        if self.tree:
-            masked = self.tree.masked(self._as_keys(queries), keys, self.scoring.window, self.index)
-        elif keys.start >= queries.start + self.past_keys or keys.start < self._first_key(queries.stop - 1):
+        masked, own = None, self._as_keys(queries)
+        if self.both_ways and keys.start >= own.stop:
+            masked = self.both_ways.masked(own, self.index[keys])
+        elif self.tree:
+            masked = self.tree.masked(own, keys, self.scoring.window, self.index)
+        elif keys.start >= own.start or keys.start < self._first_key(queries.stop - 1):
             columns = self.index[keys]
             masked = (columns > self.last_keys[queries, None]) | (columns < self.first_keys[queries, None])
         if masked is not None:
+            if self.both_ways and keys.start < own.stop:
+                masked &= self.both_ways.masked(own, self.index[keys])
             scores.unflatten(1, (-1, self.group_size)).masked_fill_(masked[:, None], -torch.inf)
         return scores
 

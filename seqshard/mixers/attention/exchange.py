@@ -57,7 +57,7 @@ def kernel_inputs(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -
 
 
 def plan_exchange(layout: Layout, heads: int, kv_heads: int, scoring: Scoring) -> ExchangePlan:
-    kind = (heads, kv_heads, scoring.window, scoring.exchange)
+    kind = (heads, kv_heads, scoring.window, scoring.exchange, scoring.blocks)
     if (ExchangePlan, kind) not in layout.plans:
         layout.plans[ExchangePlan, kind] = ExchangePlan(layout, *kind)
     return layout.plans[ExchangePlan, kind]

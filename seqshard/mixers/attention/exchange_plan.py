@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from seqshard.mixers.attention.all_to_all import Route
+from seqshard.mixers.attention.options import BlockAttention
 from seqshard.mixers.attention.partition import IDLE, NOTHING, Block, Partition, Piece
 from seqshard.mixers.attention.schemes import plan_rounds
 from seqshard.parallel.layout import Layout, Spans
@@ -24,8 +25,17 @@ class PieceCall(NamedTuple):
 class ExchangePlan:
     """Made once a forward for each kind of layer. Round `i` brings a rank what it lacks for its call `i`."""
 
-    def __init__(self, layout: Layout, heads: int, kv_heads: int, window: int | None, exchange: str = "auto") -> None:
-        partition = Partition(layout.spans.paths, layout.shards, heads, kv_heads, window)
+    def __init__(
+        self,
+        layout: Layout,
+        heads: int,
+        kv_heads: int,
+        window: int | None,
+        exchange: str = "auto",
+        blocks: BlockAttention = None,
+    ) -> None:
+        both_ways = layout.spans.blocks if blocks else ()
+        partition = Partition(layout.spans.paths, layout.shards, heads, kv_heads, window, both_ways, blocks == "whole")
         rounds = plan_rounds(partition, layout.mesh, exchange)
         self.queries = Route([[piece.queries for piece in pieces] for pieces in rounds], heads, layout)
         keys_by_rank = map(_keys_once, zip(*rounds, strict=True))
@@ -41,7 +51,7 @@ class ExchangePlan:
                 self.calls.append(None)
                 continue
             if (tokens := (piece.queries.tokens, piece.keys.tokens)) not in parts:
-                parts[tokens] = _part(layout.spans, *tokens, partition.keys_of(tokens[0])[0].start)
+                parts[tokens] = _part(layout.spans, *tokens, partition.keys_of(tokens[0]))
             self.calls.append(
                 PieceCall(piece.queries.heads, keys.index(piece.keys), *parts[tokens], shapes.count(shape))
             )
@@ -60,7 +70,7 @@ def _keys_once(pieces: Sequence[Piece]) -> list[Block]:
     return blocks
 
 
-def _part(spans: Spans, queries: Ranges, keys: Ranges, first_key: int) -> tuple[range, Spans]:
+def _part(spans: Spans, queries: Ranges, keys: Ranges, seen: Ranges) -> tuple[range, Spans]:
     """The rows of a block of `keys` that these queries read, and their documents there."""
-    read = common(keys, (range(first_key, queries[-1].stop),))
-    return merged(rows_of(read, keys))[0], spans.part(count(queries), read)
+    read, causal = (common(keys, (range(seen[0].start, last[-1].stop),)) for last in (seen, queries))
+    return merged(rows_of(read, keys))[0], spans.part(count(queries), causal)

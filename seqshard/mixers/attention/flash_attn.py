@@ -63,8 +63,8 @@ class FlashAttn:
             edges = [get_gradient_edge(one) for one in (output, *inputs)]
         if [one.shape for one in saved] != [*(one.shape for one in (*inputs, output)), output.shape[1::-1]]:
             raise UnsupportedModelError(
-                f"This build of flash-attn {self.generation} does not save what attention to a shared prefix needs. "
-                "Choose another attention_kernel, or set share_prefixes to false."
+                f"This build of flash-attn {self.generation} does not save what attention to a shared prefix needs, "
+                "or that within an image. Choose another attention_kernel, or for text set share_prefixes to false."
             )
         output, lse = saved[3:]
         saved.clear()

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.attention import flash_attn
+from seqshard.mixers.attention.block_plan import plan_block_levels
 from seqshard.mixers.attention.blockwise import blockwise_attention
 from seqshard.mixers.attention.flash_attn import GENERATIONS, FlashAttn, flash_attention
 from seqshard.mixers.attention.fused_sdpa import KERNELS, Call, fused_attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.attention.tree_calls import TreeCall, plan_tree_calls, tree_attention
+from seqshard.mixers.attention.tree_calls import TreeCall, as_tree_calls, plan_tree_calls, tree_attention
+from seqshard.mixers.attention.tree_plan import plan_levels
 from seqshard.notices import say_once
 from seqshard.parallel.layout import Spans
-from seqshard.parallel.precision import HALF_DTYPES
+from seqshard.parallel.precision import HALF_DTYPES, accumulator_dtype
 
 ALIGNMENT = 8
 """Fused kernels read this many values at a time."""
@@ -49,6 +51,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
     """
     if scoring.window is not None and scoring.window >= spans.longest_keys:
         scoring = replace(scoring, window=None)
+    if scoring.blocks and not spans.blocks:
+        scoring = replace(scoring, blocks=None)
     workload = Workload.of(query, value, spans.longest_keys if spans.branches else spans.longest)
     kernel = choose_kernel(workload, scoring)
     if query.device.type != "cpu":
@@ -59,12 +63,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
     value_dim = value.shape[2]
     query, key, value = map(_aligned, (query, key, value))
     width = repeats * query.shape[1] * workload.dim
-    kind = (kernel, scoring.kernel, scoring.causal, width, scoring.window if spans.branches else None)
+    gathers = spans.branches or scoring.blocks
+    kind = (kernel, scoring.kernel, scoring.causal, width, scoring.window if gathers else None, scoring.blocks)
     if kind not in spans.calls:
-        spans.calls[kind] = (_plan_tree if spans.branches else plan_calls)(kernel, spans, scoring, width)
-    if spans.branches:
+        spans.calls[kind] = (_plan_tree if gathers else plan_calls)(kernel, spans, scoring, width)
+    if gathers:
         by_name = {"flash": FlashAttn(GENERATIONS[kernel])} if kernel in GENERATIONS else KERNELS
-        output = tree_attention(query, key, value, spans.calls[kind], scoring, by_name)
+        # A prefix's gradient has a term from each branch. A block's mostly has two, which round alike in any dtype.
+        dtype = accumulator_dtype(query.dtype) if spans.branches else query.dtype
+        output = tree_attention(query, key, value, spans.calls[kind], scoring, by_name, dtype)
     else:
         run = partial(flash_attention, GENERATIONS[kernel]) if kernel in GENERATIONS else fused_attention
         output = run(query, key, value, spans.calls[kind], scoring)
@@ -280,10 +287,17 @@ def _unmasked_calls(kernel: str, queries: slice, keys: slice, device: torch.devi
 
 
 def _plan_tree(kernel: str, spans: Spans, scoring: Scoring, width: int) -> list[TreeCall]:
+    """Of a tree, or of documents with blocks, or both."""
+
     def plan(documents: Spans, causal: bool) -> list[Call]:
         return plan_calls(kernel, documents, replace(scoring, causal=causal), width)
 
-    return list(plan_tree_calls(spans, scoring.window, plan))
+    if spans.branches:
+        calls = plan_tree_calls(spans, plan_levels(spans, scoring.window), plan)
+    else:
+        calls = as_tree_calls(plan(spans, True), spans.offsets.device)
+    more = plan_tree_calls(spans, plan_block_levels(spans, scoring), plan)
+    return [*calls, *(one._replace(is_within_block=True) for one in more)]
 
 
 def _long_documents(spans: Spans, scoring: Scoring, width: int) -> set[int]:

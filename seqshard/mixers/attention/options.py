@@ -10,6 +10,7 @@ KernelName = Literal[
     "auto", "flash_attn_3", "flash_attn_4", "cudnn", "flash", "flash_attn_2", "efficient", "cpu", "blockwise"
 ]
 ExchangeName = Literal["auto", "all_to_all"]
+BlockAttention = Literal["in window", "whole"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Scoring:
     exchange: str = "auto"
     has_holes: bool = False
     """Whether `hide_holes` has marked some keys, in a channel that a soft cap must not weaken."""
+    blocks: BlockAttention = None
+    """Whether a query also sees the later tokens of its block. With "whole", so it does those before its window."""
 
 
 def check_kernel_name(name: str) -> None:

@@ -1,7 +1,8 @@
 """Which rank attends for which heads and tokens: each rank's share of a layer's attention, under one scheme.
 
 A query is attended on the rank that holds it, unless its document is pooled. That rank fetches the keys and values
-that it lacks, which under a sliding window are only a halo.
+that it lacks, which under a sliding window are only a halo. Where its shard ends within a block of tokens that
+attend both ways, they include the rest of that block.
 
 Pooled queries are split by heads among a group of ranks, as in Ulysses, so that the ranks' FLOPs come out even. That
 works for any head count: with 9 heads on 2 ranks, each rank gets four full heads and part of the ninth head's queries.
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, zip_longest
 from typing import NamedTuple
 
+from seqshard.parallel.blocks import Blocks, block_at
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.ranges import Ranges, common, count, merged, stretches, without
@@ -72,7 +74,18 @@ def group_sizes(units: int, queries: int) -> tuple[int, ...]:
 class Partition:
     """Of one kind of layer on one layout."""
 
-    def __init__(self, paths: Branches, shards: list[Ranges], heads: int, kv_heads: int, window: int | None) -> None:
+    def __init__(
+        self,
+        paths: Branches,
+        shards: list[Ranges],
+        heads: int,
+        kv_heads: int,
+        window: int | None,
+        both_ways: Blocks = (),
+        beyond_window: bool = False,
+    ) -> None:
+        """A query also sees the later tokens of its block in `both_ways`, and with `beyond_window` all of it."""
+        self._both_ways, self._beyond_window = both_ways, beyond_window
         self.paths, self.shards, self.heads, self.kv_heads, self.window = paths, shards, heads, kv_heads, window
         self.scores, self._group_size = Scores(paths, window), heads // kv_heads
         self._keys: dict[Ranges, Ranges] = {}
@@ -87,8 +100,14 @@ class Partition:
     def keys_of(self, queries: Ranges) -> Ranges:
         if queries not in self._keys:
             earlier = (keys for one in queries for keys in self.paths.seen_before(one, self.window))
-            self._keys[queries] = merged([*queries, *earlier])
+            self._keys[queries] = merged([*map(self._with_blocks, queries), *earlier])
         return self._keys[queries]
+
+    def _with_blocks(self, queries: range) -> range:
+        if not self._both_ways:
+            return queries
+        first = block_at(self._both_ways, queries.start) if self._beyond_window else queries
+        return range(first.start, block_at(self._both_ways, queries[-1]).stop)
 
     def rounds(self, scheme: Scheme) -> Rounds:
         """Queries that need nothing come first, so that they overlap the transfers, and in backward their return."""
@@ -109,16 +128,25 @@ class Partition:
 
     def _dependent(self, shard: Ranges) -> Ranges:
         """With any range that is among their keys, such as a document's first zigzag slice, so that it is held once."""
-        queries = merged(map(self._dependent_part, shard))
+        queries = merged([*map(self._looking_back, shard), *map(self._looking_ahead, shard)])
         return merged([*queries, *(one for one in common(shard, self.keys_of(queries)) if one in shard)])
 
-    def _dependent_part(self, tokens: range) -> range:
-        if not self.paths.seen_before(tokens, self.window):
+    def _looking_back(self, tokens: range) -> range:
+        is_in_block = self._with_blocks(tokens).start < tokens.start
+        if not (is_in_block or self.paths.seen_before(tokens, self.window)):
             return range(0)
         stop = min(self.document_at(tokens.start).stop, tokens.stop)
         if self.window and not self.paths.has_forks and tokens.start + 2 * self.window <= stop:
-            stop = tokens.start + self.window - 1
+            block_stop = min(block_at(self._both_ways, tokens.start).stop, stop) if is_in_block else 0
+            stop = max(tokens.start + self.window - 1, block_stop)
         return range(tokens.start, stop)
+
+    def _looking_ahead(self, tokens: range) -> range:
+        """Those in a block that goes on after them. If they see much of their document, all of it, to hold it once."""
+        if (block := block_at(self._both_ways, tokens[-1])).stop == tokens.stop:
+            return range(0)
+        start = max(self.document_at(block.start).start, tokens.start)
+        return range(block.start if self.window and start + 2 * self.window <= block.start else start, tokens.stop)
 
     def _kv_groups(self, sizes: Sequence[int]) -> list[range]:
         """The query heads of so many KV heads each."""

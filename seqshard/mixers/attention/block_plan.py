@@ -1,0 +1,39 @@
+"""The scores that blocks add to causal attention, as varlen problems in which each is computed once.
+
+A query's later keys in its block form a triangle, which is causal once queries and keys are both reversed. The earlier
+ones that a window hides form another, which is causal as it is. Where the queries are only a part of their block, a
+rectangle with no mask lies beside each triangle. Triangles are square, as kernels align any other mask differently.
+"""
+
+from seqshard.mixers.attention.options import Scoring
+from seqshard.mixers.attention.tree_plan import Document, Level
+from seqshard.parallel.layout import Spans
+
+
+def plan_block_levels(spans: Spans, scoring: Scoring) -> list[Level]:
+    """None of them has a window. In a batch that is cut between blocks, and whose window holds each, there is one."""
+    later, after, earlier, before = levels = [Level([], causal) for causal in (True, False, True, False)]
+
+    def add(level: Level, queries: range, keys: range) -> None:
+        if queries and keys:
+            level.documents.append(Document([queries], [keys]))
+
+    end, window = spans.past_keys + sum(spans.lengths), scoring.window
+    for block in spans.blocks if scoring.blocks else ():
+        queries = range(max(block.start, spans.past_keys), min(block.stop, end))
+        add(later, queries[:-1][::-1], queries[1:][::-1])
+        add(after, queries, range(queries.stop, block.stop))
+        if window and scoring.blocks == "whole":
+            far = range(max(queries.start, block.start + window), queries.stop)
+            add(earlier, far, range(far.start - window, far.stop - window))
+            add(before, far, range(block.start, far.start - window))
+    return [level for level in levels if level.documents]
+
+
+def block_scores(spans: Spans, scoring: Scoring) -> int:
+    """Of one head."""
+    return sum(
+        len(queries) * (len(keys) + 1) // 2 if causal else len(queries) * len(keys)
+        for documents, causal in plan_block_levels(spans, scoring)
+        for (queries,), (keys,) in documents
+    )
