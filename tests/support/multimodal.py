@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+import PIL.Image
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -109,16 +110,19 @@ def process(model_type, sources, **options):
     """The real processor's output for these documents together, padded on the right."""
     given = {}
     if any(source.images for source in sources):
-        given["images"] = [source.images for source in sources]
+        nested = [[PIL.Image.fromarray(image) for image in source.images] for source in sources]
+        given["images"] = sum(nested, []) if model_type == "got_ocr2" else nested  # it takes a list for pages
     if videos := [video for source in sources for video in source.videos]:
         metadata = [dict(entry) for source in sources for entry in source.video_metadata]
         given |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
-        if "audio" in MEDIA[model_type]:  # Omni's processor would override the video processor's own size
-            given["size"] = SPECS[model_type].video_processor[1]["size"]
+        given |= SPECS[model_type].video_call
     if audio := [sound for source in sources for sound in source.audio]:
         given["audio"] = audio
     options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt", **options}
-    output = dict(processor_of(model_type)(text=[source.text for source in sources], **given, **options))
+    processor = processor_of(model_type)
+    if model_type == "got_ocr2" and not given:  # its processor refuses text alone
+        processor = processor.tokenizer
+    output = dict(processor(text=[source.text for source in sources], **given, **options))
     if model_type == "llama4" and "pixel_values" in output:  # in bf16, which a stock model in fp32 cannot take
         output["pixel_values"] = output["pixel_values"].float()
     return output

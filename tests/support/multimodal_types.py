@@ -30,6 +30,8 @@ class Spec:
     """Special tokens that are attributes of the tokenizer."""
     other_tokens: tuple = ()
     beyond_vocabulary: str | None = None
+    video_call: dict = field(default_factory=dict)
+    """Arguments that a call with videos needs, such as a size where the processor would override the saved one."""
 
 
 def _square(side):
@@ -314,6 +316,7 @@ def _omni(processor, vision_start, vision_end, audio_start, audio_end, image, vi
         image_processor=("Qwen2VLImageProcessor", _ANY_GRID),
         video_processor=("Qwen2VLVideoProcessor", _ANY_GRID),
         feature_extractor=("WhisperFeatureExtractor", {"feature_size": 16, "return_attention_mask": True}),
+        video_call={"size": _ANY_GRID["size"]},
         **rest,
     )
 
@@ -349,21 +352,267 @@ _QWEN3_OMNI = _omni(
     },
 )
 
+_QWEN = Spec(
+    parts={kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")},
+    ids={
+        **{"vision_start_token_id": "<|vision_start|>", "vision_end_token_id": "<|vision_end|>"},
+        **{"image_token_id": "<|image_pad|>", "video_token_id": "<|video_pad|>"},
+    },
+    text=_text("qwen3_vl_text", **_THREE_AXES, num_hidden_layers=3),
+    vision=_grid_encoder("qwen3_vl_vision", num_position_embeddings=25, deepstack_visual_indexes=[0, 1]),
+    processor=("Qwen3VLProcessor", {}),
+    image_processor=("Qwen2VLImageProcessor", _ANY_GRID),
+    video_processor=("Qwen3VLVideoProcessor", _ANY_GRID),
+)
+_QWEN_WINDOWS = {"window_size": 2 * TOKEN, "fullatt_block_indexes": [1]}
+_EXAONE4_5 = replace(
+    _QWEN,
+    parts={kind: f"<vision><|{kind}_pad|></vision>" for kind in ("image", "video")},
+    ids={"image_token_id": "<|image_pad|>", "video_token_id": "<|video_pad|>"},
+    other_tokens=("<vision>", "</vision>"),
+    text=_text("exaone4", **_WINDOW),
+    vision=_grid_encoder("exaone4_5_vision", **_QWEN_WINDOWS, num_key_value_heads=1),
+    processor=("Exaone4_5_Processor", {}),
+    video_processor=("Qwen2VLVideoProcessor", _ANY_GRID),
+)
+_HYPERCLOVAX = replace(
+    _EXAONE4_5,
+    parts={kind: f"<|{kind}_start|><|{kind}_pad|><|{kind}_end|>" for kind in ("image", "video")},
+    other_tokens=("<|image_start|>", "<|image_end|>", "<|video_start|>", "<|video_end|>"),
+    text=_text("hyperclovax", embedding_multiplier=1.3, logits_scaling=1.7, attention_multiplier=0.4),
+    vision=_grid_encoder("qwen2_5_vl_vision", **_QWEN_WINDOWS),
+    processor=("HyperCLOVAXVisionV2Processor", {}),
+)
+_SINGLE_FRAMES = {**_ANY_GRID, "temporal_patch_size": 1}
+_LLAVA_ONEVISION1_5 = replace(
+    _QWEN,
+    text=_text("qwen3"),
+    vision=_grid_encoder("llava_onevision1_5_vision"),
+    processor=("Exaone4_5_Processor", {}),
+    image_processor=("Qwen2VLImageProcessor", _SINGLE_FRAMES),
+    video_processor=("Qwen2VLVideoProcessor", _SINGLE_FRAMES),
+)
+_LFM3_VL = replace(
+    _QWEN,
+    text=_text(
+        "lfm3", num_hidden_layers=3, layer_types=["conv", "sliding_attention", "full_attention"], sliding_window=3
+    ),
+    vision=_encoder("lfm3_vl_vision", num_key_value_heads=1, layer_types=["conv", "full_attention"]),
+    config={"projector_hidden_size": 24},
+    processor=("Lfm3VlProcessor", {}),
+)
+_INDEXED = {
+    **_LATENT_EXPERTS,
+    **{"mlp_layer_types": ["dense", "sparse"], "index_head_dim": 8, "index_topk": 4},
+    # With few heads, ReLU would leave keys tied at 0, among which the stock model chooses arbitrarily.
+    "index_n_heads": 24,
+}
+_GLM5_TOKENS = {"patch_size": PATCH, "min_image_tokens": 1}
+_GLM5_NEXT = replace(
+    _GLM46V,
+    text=_text(
+        "glm5_next_text",
+        **{**_INDEXED, "qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+        **{"layer_types": ["linear_attention", "indexed_attention"], "linear_head_dim": 8, "linear_num_heads": 2},
+    ),
+    vision=_grid_encoder("glm5_next_vision", image_size=5 * PATCH, projection_intermediate_size=24),
+    processor=("Glm5NextProcessor", {}),
+    image_processor=("Glm5NextImageProcessor", _GLM5_TOKENS),
+    video_processor=("Glm5NextVideoProcessor", _GLM5_TOKENS),
+)
+_MINIMAX_M3_VL = Spec(
+    parts={"image": "]<]image[>[", "video": "]<]video[>["},
+    ids={"image_token_index": "]<]image[>[", "video_token_index": "]<]video[>["},
+    other_tokens=("]<]start of image[>[", "]<]end of image[>["),
+    text=_text(
+        "minimax_m3_vl_text",
+        **{"layer_types": ["full_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]},
+        **{"dense_intermediate_size": 16, "shared_intermediate_size": 16, "rotary_dim": 6},
+        **{"num_local_experts": 4, "num_experts_per_tok": 2},
+        **{"index_n_heads": 2, "index_head_dim": 8, "index_block_size": 3, "index_topk_blocks": 3},
+    ),
+    vision=_encoder("minimax_m3_vl_vision", hidden_size=24),
+    config={"projector_hidden_size": 24},
+    processor=("MiniMaxM3VLProcessor", {}),
+    image_processor=("MiniMaxM3VLImageProcessor", _ANY_GRID),
+    video_processor=("MiniMaxM3VLVideoProcessor", {"patch_size": PATCH, "min_pixels": TOKEN**2}),
+)
+_MUSE_GLIMMER = Spec(
+    parts={"image": "<|patch|>", "video": "<|video|>"},
+    ids={"image_token_id": "<|patch|>", "video_token_id": "<|video|>"},
+    other_tokens=("<|image_start|>", "<|image_end|>", "<|vid_frame_separator|>", "<|vid_start|>", "<|vid_end|>"),
+    text=_text("muse_glimmer_text", **_WINDOW, layer_rope_theta=[1e4, 0]),
+    vision=_encoder(
+        "muse_glimmer_vision", pos_emb_height=4, pos_emb_width=4, layer_types=["window_attention", "full_attention"]
+    ),
+    config={"out_hidden_size": 64, "projector_hidden_size": 24},
+    processor=("MuseGlimmerProcessor", {}),
+    image_processor=("MuseGlimmerImageProcessor", {"patch_size": PATCH}),
+    video_processor=("MuseGlimmerVideoProcessor", {"patch_size": PATCH}),
+    video_call={"return_metadata": True},
+)
+_GEMMA4_UNIFIED = replace(
+    _GEMMA4,
+    text=_text("gemma4_unified_text", **_WINDOW, global_head_dim=16, use_bidirectional_attention="vision"),
+    vision={"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 80},
+    processor=("Gemma4UnifiedProcessor", {"image_seq_length": 70}),
+    image_processor=("Gemma4UnifiedImageProcessor", _GEMMA4_PATCHES),
+    video_processor=("Gemma4UnifiedVideoProcessor", {**_GEMMA4_PATCHES, "num_frames": 2}),
+    feature_extractor=("Gemma4UnifiedAudioFeatureExtractor", {}),
+)
+_LIGHTON_OCR = replace(
+    _MISTRAL3,
+    parts={"image": "<|image_pad|>"},
+    ids={"image_token_id": "<|image_pad|>"},
+    named_tokens={
+        "image_token": "<|image_pad|>",
+        "image_break_token": "<|vision_pad|>",
+        "image_end_token": "<|vision_end|>",
+    },
+    other_tokens=(),
+    text=_text("qwen3"),
+    processor=("LightOnOcrProcessor", {"patch_size": PATCH}),
+)
+_LLAVA_NEXT_VIDEO = replace(
+    _LLAVA_NEXT,
+    parts={"image": "<image>\n", "video": "<video>\n"},
+    ids={"image_token_index": "<image>", "video_token_index": "<video>"},
+    # Its processor counts a quarter of a frame's patches, so their number must be even each way.
+    vision={**_CLIP, "patch_size": 3},
+    processor=("LlavaNextVideoProcessor", {**_CLIP_TOKENS, "patch_size": 3}),
+    video_processor=("LlavaNextVideoVideoProcessor", _CLIP_CROP),
+)
+_QIANFAN_OCR = replace(
+    _INTERNVL,
+    parts={"image": "<image>\n"},
+    named_tokens={"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"},
+    text=_text("qwen3"),
+    vision={**_INTERNVL.vision, "model_type": "qianfan_ocr_vision", "drop_path_rate": 0.0},
+    processor=("QianfanOCRProcessor", {"image_seq_length": 4}),
+    video_processor=None,
+)
+_COHERE2_VISION = replace(
+    _AYA_VISION,
+    parts={"image": "<|IMG_PATCH|>"},
+    ids={"image_token_id": "<|IMG_PATCH|>"},
+    named_tokens={
+        **{"boi_token": "<|START_OF_IMG|>", "eoi_token": "<|END_OF_IMG|>"},
+        **{"image_token": "<|IMG_PATCH|>", "img_line_break_token": "<|IMG_LINE_BREAK|>"},
+    },
+    other_tokens=(),
+    config={"alignment_intermediate_size": 24},
+    processor=("Cohere2VisionProcessor", {}),
+    image_processor=("Cohere2VisionImageProcessor", {**_TILES, "patch_size": 2}),
+)
+_IDEFICS2 = Spec(
+    parts={"image": "<image>"},
+    ids={"image_token_id": "<image>"},
+    other_tokens=("<fake_token_around_image>", "<end_of_utterance>"),
+    text=_text("mistral", sliding_window=None),
+    vision=_encoder("idefics2_vision", image_size=TILE),
+    config={
+        "perceiver_config": {
+            **{"hidden_size": HIDDEN, "resampler_n_latents": 3, "resampler_depth": 1},
+            **{"resampler_n_heads": 2, "num_key_value_heads": 1, "resampler_head_dim": 8},
+        }
+    },
+    processor=("Idefics2Processor", {"image_seq_len": 3}),
+    image_processor=(
+        "Idefics2ImageProcessor",
+        {"size": {"shortest_edge": TOKEN, "longest_edge": TILE}, "do_image_splitting": True},
+    ),
+)
+_PADDED_SQUARE = {"size": _square(SMALL_TILE), "min_size": PATCH}
+_DEEPSEEK_VL = Spec(
+    parts={"image": "<image_placeholder>"},
+    ids={"image_token_id": "<image_placeholder>"},
+    named_tokens={"image_token": "<image_placeholder>"},
+    text=_text("llama"),
+    vision=_siglip(SMALL_TILE),
+    processor=("DeepseekVLProcessor", {"num_image_tokens": 9}),
+    image_processor=("DeepseekVLImageProcessor", _PADDED_SQUARE),
+)
+_SAM = {"output_channels": 4, "mlp_dim": 24, "window_size": 4}
+_DEEPSEEK_VL_HYBRID = replace(
+    _DEEPSEEK_VL,
+    config={"high_res_vision_config": _encoder("sam_vision_model", **_SAM, image_size=24, global_attn_indexes=[0])},
+    processor=("DeepseekVLHybridProcessor", {"num_image_tokens": 9}),
+    image_processor=("DeepseekVLHybridImageProcessor", {**_PADDED_SQUARE, "high_res_size": _square(24)}),
+)
+_JANUS = replace(
+    _DEEPSEEK_VL,
+    named_tokens={"image_token": "<image_placeholder>", "boi_token": "<begin_of_image>", "eoi_token": "<end_of_image>"},
+    vision=_encoder("janus_vision_model", image_size=SMALL_TILE, projection_dim=HIDDEN, num_image_tokens=9),
+    config={
+        "vq_config": {
+            **{"num_embeddings": 8, "latent_channels": 4, "base_channels": 32, "channel_multiplier": [1]},
+            **{"num_res_blocks": 1, "projection_dim": HIDDEN, "image_token_embed_dim": 8},
+        }
+    },
+    processor=("JanusProcessor", {"num_image_tokens": 9}),
+    image_processor=("JanusImageProcessor", _PADDED_SQUARE),
+)
+# Its processor always writes 256 tokens for a tile, which are 64 × 64 patches.
+_GOT_OCR2 = Spec(
+    parts={"image": "<img><imgpad></img>\n"},
+    ids={"image_token_index": "<imgpad>"},
+    other_tokens=("<img>", "</img>"),
+    text=_text("qwen2"),
+    vision=_encoder("got_ocr2_vision", **_SAM, image_size=64, patch_size=1, global_attn_indexes=[]),
+    processor=("GotOcr2Processor", {}),
+    image_processor=("GotOcr2ImageProcessor", {"size": _square(64)}),
+)
+# Its processor makes every image 980 pixels a side.
+_ARIA = Spec(
+    parts={"image": "<fim_prefix><|img|><fim_suffix>"},
+    ids={"image_token_index": "<|img|>"},
+    named_tokens={"image_token": "<|img|>"},
+    other_tokens=("<fim_prefix>", "<fim_suffix>"),
+    text=_text("aria_text", moe_num_experts=4, moe_num_shared_experts=1),
+    vision=_encoder("idefics3_vision", image_size=980, patch_size=70, hidden_size=4),
+    config={"projector_patch_to_query_dict": {196: 5}},
+    processor=("AriaProcessor", {"size_conversion": {980: 5}}),
+    image_processor=("AriaImageProcessor", {}),
+)
+
 SPECS = {
+    "aria": _ARIA,
     "aya_vision": _AYA_VISION,
+    "cohere2_vision": _COHERE2_VISION,
+    "cosmos3_omni": _QWEN,
+    "deepseek_vl": _DEEPSEEK_VL,
+    "deepseek_vl_hybrid": _DEEPSEEK_VL_HYBRID,
+    "exaone4_5": _EXAONE4_5,
     "gemma3": _GEMMA3,
     "gemma4": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
     "glm46v": _GLM46V,
+    "glm5_next": _GLM5_NEXT,
+    "glm_ocr": replace(_GLM46V, text=_text("glm_ocr_text", **_THREE_AXES), vision=_grid_encoder("glm_ocr_vision")),
+    "glmga": replace(_GLM46V, image_processor=("GlmgaImageProcessor", _ANY_GRID), video_processor=("GlmgaVideoProcessor", _ANY_GRID)),
+    "got_ocr2": _GOT_OCR2,
+    "hyperclovax_vision_v2": _HYPERCLOVAX,
+    "idefics2": _IDEFICS2,
     "idefics3": _IDEFICS3,
     "internvl": _INTERNVL,
+    "janus": _JANUS,
     "kimi_k25": _KIMI_K25,
     "lfm2_vl": _LFM2_VL,
+    "lfm3_vl": _LFM3_VL,
+    "lighton_ocr": _LIGHTON_OCR,
     "llama4": _LLAMA4,
     "llava": _LLAVA,
     "llava_next": _LLAVA_NEXT,
+    "llava_next_video": _LLAVA_NEXT_VIDEO,
     "llava_onevision": _LLAVA_ONEVISION,
+    "llava_onevision1_5": _LLAVA_ONEVISION1_5,
+    "minimax_m3_vl": _MINIMAX_M3_VL,
     "mistral3": _MISTRAL3,
+    "mistral_large4": replace(_MISTRAL3, text=_text("mistral_large4_text", **_INDEXED, kv_source_layers=[0, 1])),
+    "muse_glimmer": _MUSE_GLIMMER,
+    "qianfan_ocr": _QIANFAN_OCR,
     "qwen2_5_omni_thinker": _QWEN2_5_OMNI,
     "qwen3_omni_moe_thinker": _QWEN3_OMNI,
     "smolvlm": _SMOLVLM,
+    "vipllava": replace(_LLAVA, config={"vision_feature_layers": [-2, 1]}),
 }
