@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.batches import Document, collate
@@ -19,7 +20,13 @@ from tests.support.vision import clip, picture
 
 MEDIA = {model_type: tuple(spec.parts) for model_type, spec in SPECS.items()}
 PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
-_STACK_VIDEOS = ("internvl", "llava_onevision", "llava_next_video")
+_IS_OLD = Version(transformers.__version__) < Version("5.27.0.dev0")
+# Some processors stack their videos. On old transformers so do Gemma 4's, and Kimi's encoder needs full chunks.
+_FRAMES = {
+    **dict.fromkeys(("internvl", "llava_onevision", "llava_next_video"), (2, 2)),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), (2, 2) if _IS_OLD else (2, 1)),
+    "kimi_k25": (8, 4) if _IS_OLD else (6, 2),
+}
 _FIRST_SPECIAL = 259  # after the byte tokenizer's own
 
 
@@ -116,6 +123,8 @@ def process(model_type, sources, **options):
         metadata = [dict(entry) for source in sources for entry in source.video_metadata]
         given |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
         given |= SPECS[model_type].video_call
+        if model_type == "smolvlm":
+            given["videos"] = [source.videos for source in sources]
     if audio := [sound for source in sources for sound in source.audio]:
         given["audio"] = audio
     options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt", **options}
@@ -125,6 +134,7 @@ def process(model_type, sources, **options):
     output = dict(processor(text=[source.text for source in sources], **given, **options))
     if model_type == "llama4" and "pixel_values" in output:  # in bf16, which a stock model in fp32 cannot take
         output["pixel_values"] = output["pixel_values"].float()
+    output.pop("video_metadata", None)
     return output
 
 
@@ -178,7 +188,7 @@ def image_samples(model_type):
 
 def video_samples(model_type):
     """Videos of different shapes and frame rates, and of different lengths if the processor takes those together."""
-    first, second = (2, 2) if model_type in _STACK_VIDEOS else (6, 2)
+    first, second = _FRAMES.get(model_type, (6, 2))
     return [
         multimodal_sample(model_type, "i", Video(first, 2, 1, fps=0.4), "jk", seed=3),
         multimodal_sample(model_type, Video(second, 1, 2), "l", seed=4),

@@ -454,7 +454,13 @@ _MUSE_GLIMMER = Spec(
 _GEMMA4_UNIFIED = replace(
     _GEMMA4,
     text=_text("gemma4_unified_text", **_WINDOW, global_head_dim=16, use_bidirectional_attention="vision"),
-    vision={"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 80},
+    vision={
+        "patch_size": 2,
+        "pooling_kernel_size": 2,
+        "mm_embed_dim": 16,
+        "output_proj_dims": 16,
+        "mm_posemb_size": 80,
+    },
     processor=("Gemma4UnifiedProcessor", {"image_seq_length": 70}),
     image_processor=("Gemma4UnifiedImageProcessor", _GEMMA4_PATCHES),
     video_processor=("Gemma4UnifiedVideoProcessor", {**_GEMMA4_PATCHES, "num_frames": 2}),
@@ -589,7 +595,9 @@ SPECS = {
     "glm46v": _GLM46V,
     "glm5_next": _GLM5_NEXT,
     "glm_ocr": replace(_GLM46V, text=_text("glm_ocr_text", **_THREE_AXES), vision=_grid_encoder("glm_ocr_vision")),
-    "glmga": replace(_GLM46V, image_processor=("GlmgaImageProcessor", _ANY_GRID), video_processor=("GlmgaVideoProcessor", _ANY_GRID)),
+    "glmga": replace(
+        _GLM46V, image_processor=("GlmgaImageProcessor", _ANY_GRID), video_processor=("GlmgaVideoProcessor", _ANY_GRID)
+    ),
     "got_ocr2": _GOT_OCR2,
     "hyperclovax_vision_v2": _HYPERCLOVAX,
     "idefics2": _IDEFICS2,
