@@ -3,12 +3,12 @@
 import copy
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import PIL.Image
 import torch
 import transformers
-from packaging.version import Version
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.batches import Document, collate
@@ -20,12 +20,14 @@ from tests.support.vision import clip, picture
 
 MEDIA = {model_type: tuple(spec.parts) for model_type, spec in SPECS.items()}
 PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
-_IS_OLD = Version(transformers.__version__) < Version("5.27.0.dev0")
-# Some processors stack their videos. On old transformers so do Gemma 4's, and Kimi's encoder needs full chunks.
+RECENT = ("glm5_next", "hyperclovax_vision_v2", "lfm3_vl", "llava_onevision1_5", "minimax_m3_vl", "mistral_large4")
+"""The oldest transformers lacks these, or their kinds of layer."""
+RECENT_VIDEO = ("gemma4", "gemma4_unified", "kimi_k25", "smolvlm")
+"""On the oldest transformers, the stock model or processor fails on `video_samples`."""
+# The first three's processors stack their videos. A frame of Gemma 4's has many tokens.
 _FRAMES = {
     **dict.fromkeys(("internvl", "llava_onevision", "llava_next_video"), (2, 2)),
-    **dict.fromkeys(("gemma4", "gemma4_unified"), (2, 2) if _IS_OLD else (2, 1)),
-    "kimi_k25": (8, 4) if _IS_OLD else (6, 2),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), (2, 1)),
 }
 _FIRST_SPECIAL = 259  # after the byte tokenizer's own
 
@@ -118,7 +120,7 @@ def process(model_type, sources, **options):
     given = {}
     if any(source.images for source in sources):
         nested = [[PIL.Image.fromarray(image) for image in source.images] for source in sources]
-        given["images"] = sum(nested, []) if model_type == "got_ocr2" else nested  # it takes a list for pages
+        given["images"] = list(chain(*nested)) if model_type == "got_ocr2" else nested  # its inner lists are pages
     if videos := [video for source in sources for video in source.videos]:
         metadata = [dict(entry) for source in sources for entry in source.video_metadata]
         given |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
