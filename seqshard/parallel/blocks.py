@@ -29,7 +29,7 @@ def place_blocks(given: Tensor, tree: PrefixTree | None, paths: Branches, roots:
     firsts, lasts = np.unique(nodes, axis=0).T
     cuts = np.union1d(paths.edges, np.add(paths.parents, 1))
     is_cut = cuts.searchsorted(firsts, "right") != cuts.searchsorted(lasts, "right")
-    if is_cut.any() or (firsts[1:] <= lasts[:-1]).any():
+    if is_cut.any() or (np.diff(nodes) != np.diff(pairs)).any() or (firsts[1:] <= lasts[:-1]).any():
         raise ValueError("Blocks must not overlap, and no document may start or fork within one.")
     shifts = np.zeros_like(firsts)
     if roots is not None:

@@ -10,7 +10,7 @@ import torch
 
 import seqshard
 from seqshard import notices
-from seqshard.mixers.attention import flash_attn, fused_sdpa, kernels, tree_plan
+from seqshard.mixers.attention import block_plan, flash_attn, fused_sdpa, kernels, tree_plan
 from seqshard.mixers.attention.options import Scoring
 from seqshard.parallel.layout import Spans
 from tests.mixers.test_attention import GPU_KERNELS, GPU_LAYERS, TREE_LAYERS, compare_gpu_kernels
@@ -205,8 +205,18 @@ def block_launches(mesh, dim, options):
         (512, {"blocks": "whole"}, {EFFICIENT: 2}),
     ],
 )
-def test_blocks_take_one_or_two_more_fused_calls_however_many_they_are(cuda_ranks, dim, options, expected):
+def test_a_hundred_blocks_take_only_one_or_two_more_fused_calls(cuda_ranks, dim, options, expected):
     assert cuda_ranks().run(block_launches, dim, options) == [expected]
+
+
+def launches_of_a_long_video(mesh):
+    with patch.object(block_plan, "GATHERED_QUERIES", 125):
+        compare_gpu_kernels_on_blocks(mesh.device, "window", "whole", False)
+        return block_launches(mesh, 8, {"blocks": "in window"})
+
+
+def test_a_long_videos_blocks_are_gathered_a_few_at_a_time(cuda_ranks):
+    assert cuda_ranks().run(launches_of_a_long_video) == [{FLASH: 1 + 4}]
 
 
 def compare_past_the_limits(mesh, layer):
