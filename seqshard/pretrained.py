@@ -12,7 +12,7 @@ from unittest.mock import patch
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from seqshard.errors import UnsupportedModelError, first_line, is_out_of_memory
@@ -24,6 +24,9 @@ _NEEDS_OWN_CODE = "to allow custom code to be run"
 
 ZERO3_KEY_MAPPINGS = {"deepseek_v4": {r"^model\.norm\.weight": r"^norm\.weight"}}
 """By model type: the `key_mapping` with which a model passes `check_zero3_load`."""
+
+WITH_THINKER = ("qwen2_5_omni", "qwen3_omni_moe")
+"""Model types of which only the thinker is loaded. Their talker and vocoder turn its answers into speech."""
 
 
 class LoadError(ValueError):
@@ -41,7 +44,12 @@ def from_pretrained(
         # If config.json asks for flash attention and that is not installed, a Hub kernel is fetched in its place.
         options.setdefault("attn_implementation", None)
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+        if auto_class is AutoModelForImageTextToText and "config" not in options:
+            where = {"revision": options["revision"]} if "revision" in options else {}
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
+            options |= {"config": _thinker_of(config)} if config.model_type in WITH_THINKER else {}
+        loaded = auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+        return _thinker_of(loaded) if auto_class is AutoConfig and loaded.model_type in WITH_THINKER else loaded
     except Exception as error:  # the HTTP client's errors have no base class in common with the others
         if is_out_of_memory(error):
             raise
@@ -63,6 +71,13 @@ def from_pretrained(
             raise
         cause = first_line(error) if is_local or _is_hub_name(name) else "there is no such folder"
         raise LoadError(f"{name!r} cannot be loaded ({cause}). Give {expected}.") from None
+
+
+def _thinker_of(config: PreTrainedConfig) -> PreTrainedConfig:
+    """With what only the outer config says of the files."""
+    about_files = vars(config).keys() & {"_name_or_path", "_commit_hash", "quantization_config"}
+    vars(config.thinker_config).update({name: vars(config)[name] for name in about_files})
+    return config.thinker_config
 
 
 def import_bitsandbytes() -> None:

@@ -149,8 +149,9 @@ class Exporter:
         with _cache_restored(model, self._use_cache):
             self._write_weights(staging, model, state)
             self._attempt(partial(write_dtype, staging, dtype))
-            if source is not None:
+            if source is not None and was_loaded(model):
                 self._attempt(partial(add_extra_weights, source, staging, model))
+            if source is not None:
                 self._attempt(partial(add_source_files, source, staging, self._trainer.processing_class))
             if (staging / CONFIG_NAME).exists():
                 self._attempt(partial(self.configs.complete, staging))

@@ -1,4 +1,4 @@
-"""Weights of the source that transformers does not load, such as multi-token prediction layers. Servers use them."""
+"""Weights of the source that training does not load, such as multi-token prediction layers or Qwen-Omni's talker."""
 
 import re
 from collections.abc import Collection
@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+from seqshard.atomic import replacing
 from seqshard.notices import say_once
 from seqshard.patches.structure import is_classifier
 from seqshard.trainer.export.source import read_json, text_config, write_json
@@ -34,30 +35,51 @@ def was_loaded(model: PreTrainedModel) -> bool:
 
 
 def add_extra_weights(source: Path, staging: Path, model: PreTrainedModel) -> None:
-    """Copies them, as they are, into further shards of the model in `staging`."""
-    if is_classifier(model) or not was_loaded(model):
+    """Copies them, as they are, into further shards of the model in `staging`, which was loaded from `source`."""
+    if is_classifier(model) or not (staging / "config.json").exists():
         return
+    old, new = (read_json(folder / "config.json") for folder in (source, staging))
+    is_dequantised = old.get("quantization_config") and not new.get("quantization_config")
+    if "thinker_config" in old and "thinker_config" not in new and not is_dequantised:
+        _add_prefix(staging, "thinker.")
+        _write_as_part(staging, old, new, "thinker_config")
     saved, theirs = _weight_map(staging), _weight_map(source)
-    if not (staging / "config.json").exists() or theirs.keys() <= saved.keys():
+    if theirs.keys() <= saved.keys():
         return
     unused = theirs.keys() - saved.keys() - loaded_as(source, model, theirs).keys()
     if not (extra := {name for name in unused if not _OBSOLETE.search(name)}):
         return
-    old, new = (read_json(folder / "config.json") for folder in (source, staging))
     if text_config(source).get("num_hidden_layers") not in (None, text_config(staging).get("num_hidden_layers")):
         extra = {name for name in extra if not _LAYER.search(name) or "mtp." in name}  # their numbers no longer fit
     is_text_part = "text_config" in old and "text_config" not in new
-    if old.get("quantization_config") and not new.get("quantization_config"):
+    if is_dequantised:
         _say_left_out(source, extra, "are quantised, and the saved model is not")
     elif is_text_part and not all(name in theirs or "lm_head" in name for name in saved):
         _say_left_out(source, extra, f"have no place in a {type(model).__name__}. Load the full model to keep them")
     elif extra:
         _add_shards(staging, saved, {name: theirs[name] for name in sorted(extra)})
         if is_text_part:  # with its encoders back, it is the source's kind of model again
-            shared = {key: value for key, value in new.items() if key in _SHARED_KEYS}
-            old.pop("torch_dtype", None)
-            new.pop("architectures", None)
-            write_json(staging / "config.json", old | shared | {"text_config": new})
+            _write_as_part(staging, old, new, "text_config")
+
+
+def _write_as_part(staging: Path, full: dict[str, Any], part: dict[str, Any], key: str) -> None:
+    """The source's config, with the trained model's under `key`."""
+    shared = {name: value for name, value in part.items() if name in _SHARED_KEYS}
+    full = {name: value for name, value in full.items() if name != "torch_dtype"}
+    part = {name: value for name, value in part.items() if name != "architectures"}
+    write_json(staging / "config.json", full | shared | {key: part})
+
+
+def _add_prefix(staging: Path, prefix: str) -> None:
+    """transformers drops it as it loads a part of a model, and does not always put it back as it saves."""
+    saved = _weight_map(staging)
+    names = {name: prefix + name.removeprefix(prefix) for name in saved}
+    for path in {path for name, path in saved.items() if names[name] != name}:
+        with replacing(path) as renamed:
+            save_file({names[name]: one for name, one in load_file(path).items()}, renamed, {"format": "pt"})
+    if index := read_json(staging / SAFE_WEIGHTS_INDEX_NAME):
+        files = {names[name]: file for name, file in index["weight_map"].items()}
+        write_json(staging / SAFE_WEIGHTS_INDEX_NAME, index | {"weight_map": files})
 
 
 def _say_left_out(source: Path, names: set[str], cause: str) -> None:

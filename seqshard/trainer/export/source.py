@@ -28,7 +28,7 @@ TOKENIZER_FILES = (*_PROCESSOR, *_VOCABULARY, *_TOKENIZER, _PROCESSOR_TEMPLATE)
 """A tokenizer's or a processor's, as patterns."""
 # By name, because a folder may also hold data, logs and scripts, which must not be published with the model.
 _LICENCES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
-_OTHERS = ("*_parser.py", "custom_generate/*")
+_OTHERS = ("*_parser.py", "custom_generate/*", "spk_dict.pt")  # the last has Qwen2.5-Omni's voices
 
 
 def source_folder(config: PreTrainedConfig) -> Path | None:
@@ -126,6 +126,7 @@ def _chat_template(folder: Path) -> Any:
 
 def text_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
+    config = config.get("thinker_config") or config
     return config.get("text_config") or config
 
 

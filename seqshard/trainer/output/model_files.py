@@ -28,7 +28,7 @@ SAVED_FILE = re.compile(
     r"(\w+_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|value_head\.safetensors"
     r"|tokenizer\.(json|model.*)|(special_tokens_map|added_tokens|vocab|tekken|trainer_state)\.json|spiece\.model"
     r"|(vocab|merges)\.txt|chat_template\.(jinja|json)|additional_chat_templates|custom_generate"
-    r"|training_args\.bin|README\.md|model\.unfinished|_base-\w+"
+    r"|training_args\.bin|spk_dict\.pt|README\.md|model\.unfinished|_base-\w+"
 )
 
 
