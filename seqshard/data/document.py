@@ -118,7 +118,8 @@ class Document:
         Paths without a target go, unless there are no others.
         """
         if not self.forks:
-            return self._part(0, self.cut_before_media(length))
+            start = self._part(0, self.cut_before_media(length))
+            return self._part(0, lone.start) if (lone := start._lone_image()) else start
         starts = (path.truncated(length) for path in self.paths())
         return next(trees(one for one in starts if one.target_count), next(self.paths()).truncated(length))
 
@@ -140,6 +141,19 @@ class Document:
             yield self._part(start, end)
             start = following
         yield self._part(start, len(self))
+
+    def _lone_image(self) -> Placed | None:
+        """Its only image, if that has the tokens of one among several. The model would take it for a tiled one."""
+        images = [placed for placed in self.media if placed.medium.kind == "image"]
+        return images[0] if len(images) == 1 and images[0].medium.is_one_of_several else None
+
+    def checked_for_lone_image(self) -> "Document":
+        if any(one.medium.is_one_of_several for one in self.media) and any(map(Document._lone_image, self.paths())):
+            raise SampleError(
+                "a piece or path of it has only one of its images, and the model treats a single image in another way",
+                remedy="Make that part a sample of its own.",
+            )
+        return self
 
     def cut_before_media(self, at: int) -> int:
         return next((placed.start for placed in self.media if placed.start < at < placed.end), at)

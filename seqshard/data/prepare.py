@@ -64,6 +64,8 @@ class Tally:
     remarks: dict[str, int] = field(default_factory=Counter)
     """The samples with each of the notes on how they were read."""
     forks: int = 0
+    audios: int = 0
+    """Sounds of their own, and not the tracks of videos."""
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Tally":
@@ -89,9 +91,11 @@ class Tally:
         for placed in document.media:
             self.images += placed.medium.kind == "image"
             self.videos += placed.medium.kind == "video"
+            self.audios += placed.medium.kind == "audio"
 
     def summary(self) -> str:
-        media = "".join(f", {count:,} {kind}" for kind in ("images", "videos") if (count := getattr(self, kind)))
+        counts = {"images": self.images, "videos": self.videos, "audio clips": self.audios}
+        media = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
         notes = "".join(f"; {count:,} {what}" for key, what in CHANGES.items() if (count := getattr(self, key)))
         targets = "" if self.tokens and not self.targets else f", {self.targets:,} targets"  # prompts have none
         paths = f" of {self.paths:,} paths" if self.forks else ""
@@ -175,7 +179,7 @@ def _with_fitting_paths(documents: list[Document], origin: str, rules: Rules, ta
         (document,) = documents
         pieces: Iterable[Document] = (piece for piece in document.split(rules.max_length) if piece.target_count)
         # Only an image or video can fail to fit. A long text's pieces are not all held beside it.
-        pieces = list(pieces) if document.media else pieces
+        pieces = [piece.checked_for_lone_image() for piece in pieces] if document.media else pieces
         tally.split += 1
         return pieces
     if rules.overlong == "truncate":

@@ -1,6 +1,6 @@
 """Rewrite the turns of any layout as chat messages: a role, a content, `reasoning_content` and `tool_calls`.
 
-A content is text, unless it has an image or video. Other keys of a message stay, for the chat template.
+A content is text, unless it has an image, a video or audio. Other keys of a message stay, for the chat template.
 """
 
 import json
@@ -13,7 +13,7 @@ from seqshard.data.files.json_files import decoded, decoded_items
 from seqshard.data.files.records import or_error
 from seqshard.data.formats import synonyms
 from seqshard.data.formats.columns import Renamable, shown_keys
-from seqshard.data.formats.parts import KINDS
+from seqshard.data.formats.parts import AUDIO_KEYS, KINDS
 from seqshard.data.formats.suggestions import turn_renames
 from seqshard.data.formats.synonyms import (
     PART_KEYS,
@@ -142,9 +142,9 @@ def _add(entries: list[Entry], entry: Entry, is_item: bool = False) -> None:
 def _take_pieces(entry: Entry, is_call: bool, before: Entry | None) -> list[Entry]:
     """Returns the tools' results that it holds."""
     message = entry.message
-    if audio := [key for key in ("audio", "audios") if message.get(key)]:
-        remedy = "Put a transcript in its place."
-        raise SampleError(f'{entry.where} has "{audio[0]}", but seqshard cannot train on audio', remedy=remedy)
+    if audio := [key for key in AUDIO_KEYS if message.get(key)]:
+        remedy = 'Put a transcript in its place, or in a user\'s turn an audio part of "content".'
+        raise SampleError(f'{entry.where} has "{audio[0]}", but seqshard cannot train on audio there', remedy=remedy)
     if stray := [key for key in ("images", "videos") if message.get(key)]:
         raise SampleError(f'{entry.where} has "{stray[0]}", which belong in parts of its "content"')
     if isinstance(ids := message.get("tool_call_ids"), list) and len(ids) == 1:

@@ -16,7 +16,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
     media: tuple[MediaPart, ...] = ()
-    """The image and video parts of `messages`, in order."""
+    """The image, video and audio parts of `messages`, in order."""
     unlearned: frozenset[int] = frozenset()
     """The assistant's messages that are only context."""
     variables: dict[str, Any] = field(default_factory=dict)
@@ -44,11 +44,11 @@ def read_conversation(
 ) -> Conversation:
     """`sample` has the keys that go with the turns. The first `context` turns are not learned.
 
-    With `places_media`, the images and videos that it lists, and gives no place, come before the user's first text.
+    With `places_media`, the media that it lists, and gives no place, come before the user's first text.
     """
     entries = canonical_entries(turns[:context]) + canonical_entries(turns[context:], context + 1)
     contents = [entry.message["content"] for entry in entries]
-    check_no_other_media(sample, contents, is_chat=True)
+    check_no_other_media(sample, contents, is_chat=True, vision=vision)
     has_parts = any(isinstance(content, list) for content in contents)
     parts, tools = PartReader(sample, vision, tagged=not has_parts), read_tools(sample)
     if places_media and not has_parts:

@@ -155,8 +155,8 @@ def _check_repeated(prompt: list[Any], key: str, chats: list[Conversation]) -> N
 
 
 def _words(text: str) -> str:
-    """Without white space and the tags of images and videos."""
-    return re.sub(r"\s|<image>|<video>|<IMG_CONTEXT>|<VIDEO_CONTEXT>", "", text)
+    """Without white space and the tags of media."""
+    return re.sub(r"\s|<image>|<video>|<audio>|<IMG_CONTEXT>|<VIDEO_CONTEXT>", "", text)
 
 
 def _responses_only(chats: list[Conversation]) -> list[Sample]:
@@ -165,7 +165,9 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
     prompt = chats[0].messages[:count]
     shown = sum(part["type"] != "text" for one in prompt if isinstance(one["content"], list) for part in one["content"])
     if chats[0].media[:shown] != chats[1].media[:shown]:
-        raise SampleError('"chosen" and "rejected" show different images or videos, so they answer different prompts')
+        raise SampleError(
+            '"chosen" and "rejected" show different images, videos or sounds, so they answer different prompts'
+        )
     if all(len(chat.messages) == count for chat in chats):
         raise SampleError(_SAME)
     for side, chat in zip(SIDES, chats, strict=True):

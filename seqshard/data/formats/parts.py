@@ -1,21 +1,27 @@
-"""Find a sample's images and videos, in its messages' parts and in its own lists, and refuse other media."""
+"""Find a sample's images, videos and sounds, in its messages' parts and in its own lists."""
 
 import json
 import re
+import struct
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from seqshard.data.files.json_files import decoded
 from seqshard.data.formats.columns import Renames, Unwanted
 from seqshard.data.formats.synonyms import MEDIA_FACTS, TYPE_OF, present_fields
 from seqshard.errors import SampleError, TextOnlyError
 
-Kind = Literal["image", "video"]
+Kind = Literal["image", "video", "audio"]
 Source = str | bytes
-KINDS: tuple[Kind, ...] = ("image", "video")
-MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
+VISUAL_KINDS: tuple[Kind, ...] = ("image", "video")
+KINDS: tuple[Kind, ...] = (*VISUAL_KINDS, "audio")
+MEDIA_KEYS = frozenset(kind + ending for kind in VISUAL_KINDS for ending in ("", "s"))
+AUDIO_KEYS = ("audios", "audio")
+"""Unlike `MEDIA_KEYS`, these may be only notes on a text, and are then left unread."""
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 _AUDIO_NAME = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac)$", re.IGNORECASE)
 _SHOWN_BY_USER = "Move it to a user's turn before that one."
@@ -32,14 +38,14 @@ class MediaPart:
 
 
 class PartReader:
-    """Reads the contents of one sample in order, and collects their images and videos in `media`."""
+    """Reads the contents of one sample in order, and collects their media in `media`."""
 
-    def __init__(self, sample: dict[str, Any], vision: bool, tagged: bool = False) -> None:
-        """With `tagged`, `<image>` or `<video>` in a text stands for the next that the sample lists."""
+    def __init__(self, sample: dict[str, Any], vision: bool, tagged: bool = False, is_chat: bool = True) -> None:
+        """With `tagged`, `<image>`, `<video>` or `<audio>` in a text stands for the next that the sample lists."""
         self.media: list[MediaPart] = []
         self._vision, self._in_answers = vision, dict[str, int]()
         self._listed: dict[Kind, deque[Any]] = {}
-        for kind in KINDS:
+        for kind in VISUAL_KINDS:
             one, many = sample.get(kind) if vision else None, decoded(sample.get(f"{kind}s"), f"{kind}s")
             if not vision and _is_medium(sample.get(kind)):
                 many = [sample[kind]]
@@ -50,12 +56,16 @@ class PartReader:
             if kind == "image" and isinstance(one, list):
                 one, many = None, one
             self._listed[kind] = deque([one] if one else many or ())
+        self._audio_key, self._listed["audio"] = _listed_audio(sample if vision and is_chat else {})
         kinds = [kind for kind in KINDS if tagged and self._listed[kind]]
         self._tags = re.compile(f"<({'|'.join(kinds)})>") if kinds else None
 
     def missing_tags(self, text: str) -> str:
-        """A tag for each listed image and video of a kind that `text` has no tag for."""
-        return "".join(f"<{kind}>" * len(rest) for kind, rest in self._listed.items() if f"<{kind}>" not in text)
+        """A tag for each listed medium of a kind that `text` has no tag for."""
+        return "".join(f"<{kind}>" * len(rest) for kind, rest in self._unused() if f"<{kind}>" not in text)
+
+    def _unused(self) -> list[tuple[Kind, deque[Any]]]:
+        return [(kind, rest) for kind, rest in self._listed.items() if kind != "audio" or self._audio_key]
 
     def content(self, content: str | list[dict[str, Any]], role: str, number: int) -> str | list[dict[str, str]]:
         """What the chat template is given: parts that name no source, or plain text where there is only text."""
@@ -75,7 +85,7 @@ class PartReader:
         return [self._part(dict(part), role, f"message {number}") for part in content]
 
     def check_all_used(self) -> None:
-        for kind, rest in self._listed.items():
+        for kind, rest in self._unused():
             if rest and not self._vision:
                 raise TextOnlyError(f'it lists "{kind}s"')
             if rest and kind in self._in_answers:
@@ -83,6 +93,10 @@ class PartReader:
                     f"message {self._in_answers[kind]} is the assistant's and has <{kind}>, but the model writes text"
                 )
                 raise SampleError(fault, remedy=_SHOWN_BY_USER)
+            if rest and kind == "audio":
+                fault = f'no message shows {len(rest)} of the sounds in its "{self._audio_key}"'
+                place = 'Put a {"type": "audio"} part, or the tag <audio>, where each belongs'
+                raise Unwanted(fault, self._audio_key, f"{place}. To read the text as it is")
             if rest:
                 raise SampleError(
                     f'no message shows {len(rest)} of the {kind}s that it lists (each needs a {{"type": "{kind}"}} '
@@ -94,12 +108,8 @@ class PartReader:
         if name == "text":
             return {"type": "text", "text": part["text"]}
         kind = next((kind for kind in KINDS if kind == TYPE_OF.get(str(name))), None)
-        if name in ("audio", "audio_url", "input_audio") and not self._vision:
-            raise TextOnlyError(f"{where} has a part of type {name}")
         if kind is None:
-            fault = (
-                f'{where} has a part whose "type" is not text, reasoning, a tool call or result, an image or a video'
-            )
+            fault = f'{where} has a part whose "type" is not text, reasoning, a tool call or result, an image, a video or audio'
             if not isinstance(name, str):
                 raise SampleError(fault)
             remedy = "The model cannot be shown it. Put a text in its place, such as a transcript."
@@ -120,14 +130,60 @@ class PartReader:
         # Some data sets number their bare parts.
         if "index" in part and part.pop("index") != (index := sum(one.kind == kind for one in self.media)):
             raise SampleError(f'{where} has an "index" other than {index}, but "{kind}s" is read in order')
-        source = _source(part, (kind, f"{kind}_url", "path", "url", "source", "value"), where)
+        keys = (kind, f"{kind}_url", "path", "url", "source", "value", *["input_audio"] * (kind == "audio"))
+        source = _source(part, keys, where)
         if source is None:
             if not listed:
                 raise SampleError(f'{where} names no file, and "{kind}s" has none left for it')
             source = listed.popleft()
         if kind == "video" and isinstance(source, list) and source:
             return MediaPart(kind, tuple(_reference(frame, where) for frame in source), fps)
-        return MediaPart(kind, _reference(source, where), fps)
+        return MediaPart(kind, _reference(_sound(source, where) if kind == "audio" else source, where), fps)
+
+
+def _listed_audio(sample: dict[str, Any]) -> tuple[str, deque[Any]]:
+    """The column that must be shown, if one must, and its sounds. An "audio" that looks like no file may be a note."""
+    one = sample.get("audio")
+    if not _is_filled(sample.get("audios")):
+        sounds = (one if isinstance(one, list) else [one]) if _is_filled(one) else []
+        return "audio" * _is_medium(one, _AUDIO_NAME), deque(sounds)
+    if not isinstance(many := decoded(sample["audios"], "audios"), list):
+        raise SampleError('"audios" is not a list')
+    if _is_medium(one, _AUDIO_NAME):
+        raise SampleError('it has both "audio" and "audios"')
+    return "audios", deque(many)
+
+
+def _sound(source: Any, where: str) -> Any:
+    """OpenAI's format has {"data": ..., "format": ...}, and a decoded cell {"array": ..., "sampling_rate": ...}."""
+    if isinstance(source, list):
+        source = {"array": source}
+    if not isinstance(source, dict):
+        return source
+    if isinstance(data := source.get("data"), str) and data:
+        return data if data.startswith(("data:", "http://", "https://")) else f"data:audio;base64,{data}"
+    if source.get("array") is None:
+        return {key: value for key, value in source.items() if key != "sampling_rate"}  # the file has its own
+    return wave_file(source["array"], source.get("sampling_rate"), where)
+
+
+def wave_file(array: Any, rate: Any, where: str) -> bytes:
+    """Of 32-bit floats, which the module `wave` cannot write. `array` is [samples] or [channels, samples]."""
+    if isinstance(rate, bool) or not isinstance(rate, int | float | np.integer) or not 1 <= rate <= 1e6 or rate % 1:
+        raise SampleError(
+            f'{where} is an array, and needs a whole "sampling_rate": {{"array": ..., "sampling_rate": 16000}}'
+        )
+    try:
+        values = np.atleast_2d(np.asarray(array))
+    except (ValueError, TypeError):
+        values = np.array([[None]])
+    if values.dtype.kind not in "if" or values.ndim != 2 or not 1 <= len(values) <= 8:
+        raise SampleError(f'{where} has an "array" that is not numbers, as [samples] or [channels, samples]')
+    if values.dtype.kind == "i" and np.abs(values).max(initial=0) > 1:
+        raise SampleError(f'{where} has an "array" of integers', remedy="Scale its samples to floats from -1 to 1.")
+    data = values.mean(0).astype("<f4").tobytes()
+    form = struct.pack("<IHHIIHH", 16, 3, 1, int(rate), 4 * int(rate), 4, 32)
+    return b"RIFF%bWAVEfmt %bdata%b%b" % (struct.pack("<I", 36 + len(data)), form, struct.pack("<I", len(data)), data)
 
 
 class _UnwantedAudio(Unwanted):
@@ -135,14 +191,17 @@ class _UnwantedAudio(Unwanted):
         return TextOnlyError(self.fault, super().worded(in_force).remedy)
 
 
-def check_no_other_media(sample: dict[str, Any], texts: Iterable[Any], is_chat: bool) -> None:
+def check_no_other_media(sample: dict[str, Any], texts: Iterable[Any], is_chat: bool, vision: bool = False) -> None:
     """Beside plain text, a recording may be only its source. Without its data, a placeholder is a user's text."""
     if not any(_is_filled(sample.get(key)) for key in ("audios", "audio", "objects")):
         return
     text = str(list(texts))
-    for key in ("audios", "audio"):
+    for key in () if vision and is_chat else AUDIO_KEYS:
         is_recording = key == "audios" or _is_medium(sample.get(key), _AUDIO_NAME)
         if _is_filled(sample.get(key)) and ("<audio>" in text or (is_chat and is_recording)):
+            if not is_chat:
+                fault = f'it has "{key}", but goes through no chat template, which would give audio its place'
+                raise Unwanted(fault, key, "Write it as messages. To read the text as it is")
             raise _UnwantedAudio(f'it has "{key}"', key, "Or put a transcript in the text. To read the text as it is")
     if _is_filled(sample.get("objects")) and (tag := re.search("<bbox>|<ref-object>", text)):
         raise SampleError(
@@ -164,7 +223,9 @@ def _is_medium(value: Any, name: re.Pattern[str] = _MEDIA_NAME) -> bool:
     """In a text data set, "image" is as likely to name a container as a picture."""
     if isinstance(value, dict):
         return bool(value.get("bytes") or value.get("path")) or "array" in value
-    return isinstance(value, bytes) or (isinstance(value, str) and bool(name.search(value[-8:])))
+    if isinstance(value, str):
+        return bool(name.search(value[-8:])) or value.startswith(("data:image/", "data:video/", "data:audio/"))
+    return isinstance(value, bytes)
 
 
 def _source(fields: dict[str, Any], keys: tuple[str, ...], where: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from seqshard.data.document import Document
 from seqshard.data.files.records import Record
 from seqshard.data.formats.messages import Conversation, read_conversation
-from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
+from seqshard.data.formats.parts import AUDIO_KEYS, MEDIA_KEYS, PartReader, check_no_other_media
 from seqshard.data.formats.sft import NO_TEMPLATE, RENAMING, SIDES, Example, Schema, Text
 from seqshard.data.formats.synonyms import REASONING, keys_of
 from seqshard.data.formats.values import alpaca_prompt, needs_template, text_or_turns, turns_of
@@ -95,7 +95,7 @@ class PromptSchema(PromptedSchema):
             for_template = {name: one for name, one in given.items() if name.strip().lower() in _FOR_TEMPLATE}
             given = self._renamed(record.with_nulls()) | for_template
         return {
-            name: _plain(value, is_media=name.strip().lower() in MEDIA_KEYS)
+            name: _plain(value, is_media=name.strip().lower() in (*MEDIA_KEYS, *AUDIO_KEYS))
             for name, value in given.items()
             if not holds_prompt(name, prompt_key)
         }
@@ -130,7 +130,7 @@ def check_plain_prompt(prompt: str, fields: dict[str, Any], vision: bool) -> Non
     if not prompt.strip():
         raise SampleError('its "prompt" is empty')
     check_no_other_media(fields, [prompt], is_chat=False)
-    if PartReader(fields, vision).missing_tags("") or needs_template(fields):
+    if PartReader(fields, vision, is_chat=False).missing_tags("") or needs_template(fields):
         raise SampleError(f"it is plain text and {NO_TEMPLATE}", AS_CHAT.format("prompt"))
 
 

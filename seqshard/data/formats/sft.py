@@ -14,7 +14,7 @@ from seqshard.data.files.records import Record
 from seqshard.data.formats.columns import Renamable, as_setting, renamed, shown_keys, with_renamed_turns
 from seqshard.data.formats.layouts import in_usual_layout, is_segments, with_usual_names
 from seqshard.data.formats.messages import Conversation, read_conversation
-from seqshard.data.formats.parts import MEDIA_KEYS, PartReader, check_no_other_media
+from seqshard.data.formats.parts import AUDIO_KEYS, MEDIA_KEYS, PartReader, check_no_other_media
 from seqshard.data.formats.reasoning_column import reasoning_notes, with_reasoning
 from seqshard.data.formats.suggestions import record_renames, renames_by_name
 from seqshard.data.formats.synonyms import (
@@ -63,7 +63,7 @@ KEYS = frozenset(
     ]
 )
 """Those that are read wherever they stand."""
-_IN_ANY_CASE = KEYS.union(*LAYOUTS, CHATS, LABELS, REASONING, SAMPLE_WEIGHTS, ["audio", "audios"])
+_IN_ANY_CASE = KEYS.union(*LAYOUTS, CHATS, LABELS, REASONING, SAMPLE_WEIGHTS, AUDIO_KEYS)
 _AS_TEXTS = "If each item of its list is a text of its own, and no turn of a chat, set data.format: text."
 _GREETING = "open with the assistant's turn, which is kept as context and not learned: nothing comes before it."
 
@@ -204,7 +204,8 @@ class Schema:
             check_no_unread_context(fields, "a prompt and completion")
         if name == "completion" and (sides := _completion_turns(fields)):
             return name, read_conversation([*sides[0], *sides[1]], fields, vision, record.folder, len(sides[0]))
-        if PartReader(fields, vision).missing_tags("") or (name == "completion" and needs_template(fields)):
+        lists_media = PartReader(fields, vision, is_chat=False).missing_tags("")
+        if lists_media or (name == "completion" and needs_template(fields)):
             raise SampleError(f"it {NO_TEMPLATE}")
         if name == "tokens":
             return name, read_token_ids(fields)

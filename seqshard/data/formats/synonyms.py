@@ -54,6 +54,7 @@ PARTS = {
     "tool_result": ("function_call_output",),
     "image": ("image_url", "input_image"),
     "video": ("video_url",),
+    "audio": ("audio_url", "input_audio"),
 }
 """By their "type". OpenAI's Responses API has some of them among the messages."""
 PART_KEYS = {

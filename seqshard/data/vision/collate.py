@@ -1,38 +1,36 @@
-"""Batches for a vision-language model."""
+"""Batches for a model that takes images, video or audio."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from seqshard.data.packing import Row, collate_rows
-from seqshard.data.vision.media import MediaReader, Medium
-from seqshard.errors import DataError, SampleError
+from seqshard.data.vision.media import IMAGE_COUNTS, MediaReader
+from seqshard.data.vision.pixels import join_media
+from seqshard.data.vision.unread import Values, read
 
 
 @dataclass(frozen=True)
 class VisionCollator:
-    """`collate_rows`, plus the pixels of each document's images and videos, which are read here, once each."""
+    """`collate_rows`, plus the processor's tensors for each document's media. It decodes no file."""
 
     reader: MediaReader
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        batch = collate_rows(rows)
-        batch["mm_token_type_ids"] = torch.tensor(
-            self.reader.processor.create_mm_token_type_ids(batch["input_ids"].tolist())
-        )
-        columns: dict[str, list[Any]] = defaultdict(list)
-        features: dict[Medium, dict[str, Tensor]] = {}
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        batch: dict[str, Any] = collate_rows(rows)
+        if name := self.reader.token_types:
+            batch[name] = torch.tensor(self.reader.processor.create_mm_token_type_ids(batch["input_ids"].tolist()))
+        features: dict[str, dict[str, Values]] = {}
+        shown, image_counts = [], []
         for document in (path for row in rows for one in row for path in one.paths()):
-            for placed in document.media:
-                try:
-                    if placed.medium not in features:
-                        features[placed.medium] = self.reader.features(placed.medium)
-                except SampleError as error:
-                    raise DataError(f"{document.origin}: {error}. Leave the files as they are during a run.") from None
-                for name, values in features[placed.medium].items():
-                    columns[name].append(values)
-        return batch | {name: torch.cat(values) for name, values in columns.items()}
+            for medium in (placed.medium for placed in document.media):
+                if (key := repr((medium.kind, medium.shown()))) not in features:
+                    features[key] = {n: read(v) for n, v in self.reader.features(medium, document.origin).items()}
+                shown.append(features[key])
+            image_counts.append(sum(placed.medium.kind == "image" for placed in document.media))
+        batch |= join_media(shown)
+        if IMAGE_COUNTS in batch:
+            batch[IMAGE_COUNTS] = torch.tensor([count for count in image_counts if count])
+        return batch | ({"use_audio_in_video": True} if self.reader.budget.video_sound else {})

@@ -1,4 +1,4 @@
-"""Decode images with Pillow and videos with PyAV, as a viewer would show them.
+"""Decode images with Pillow, and videos and sounds with PyAV, as a viewer would show them.
 
 transformers' `load_image` and `load_video` would not do. They fetch any URL and set no limit on pixels. The first
 drops transparency and clips 16-bit values. The second believes the header's frame count, and holds all the sampled
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import av
 import numpy as np
@@ -26,6 +27,7 @@ Pixels = NDArray[np.uint8]
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
 # Containers that hold their own frames. Given a playlist, FFmpeg would open the files and URLs that it names.
 _CLOSED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,gif", "protocol_whitelist": "none"}
+_CLOSED_SOUND = _CLOSED | {"format_whitelist": _CLOSED["format_whitelist"] + ",wav,flac,mp3,aac"}
 
 # `_check_size` decides what is too large.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -100,6 +102,35 @@ def read_frames(file: File, indices: Sequence[int]) -> Iterator[Pixels]:
         for index, frame in zip(range(indices[-1] + 1), frames, strict=False):
             if index in wanted:
                 yield from [_upright(frame)] * wanted[index]
+
+
+def read_sound(file: File, rate: int) -> NDArray[np.float32]:
+    """A sound file or a video's track, as the mean of its channels, with `rate` samples for each second."""
+    pieces = [np.zeros(0, np.float32)]
+    try:
+        with (
+            file.open() as handle,
+            av.open(handle, "r", container_options=_CLOSED_SOUND, metadata_errors="ignore") as container,
+        ):
+            stream = container.streams.best("audio")
+            if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+                raise SampleError(f"{file.name} has no sound track that FFmpeg can decode")
+            resampler = av.AudioResampler("flt", rate=rate)
+            for frame in chain(container.decode(stream), [None]):
+                for piece in resampler.resample(frame):
+                    pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(1))
+            # An MP3 file without an index has only a guess, from its first bit rate.
+            is_known = stream.duration and stream.time_base and container.format.name not in ("mp3", "aac")
+            declared = float(stream.duration * stream.time_base) if is_known else 0  # type: ignore[operator]
+    except SampleError:
+        raise
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise SampleError(f"{file.name} is corrupt, or is not a sound file ({reason(error)})") from None
+    if (seconds := len(sound := np.concatenate(pieces)) / rate) < declared - 1:
+        raise SampleError(f"{file.name} ends after {seconds:.1f} of its {declared:.1f} seconds")
+    if not np.isfinite(sound).all():
+        raise SampleError(f"{file.name} has samples that are NaN or infinite")
+    return sound
 
 
 def _check_size(name: str, width: int, height: int, max_pixels: int) -> None:

@@ -1,4 +1,4 @@
-"""Turn a conversation with images and videos into a document, with the tokens that the model's processor gives."""
+"""Turn a conversation with images, videos or audio into a document, with the tokens that the model's processor gives."""
 
 import re
 import secrets
@@ -24,13 +24,10 @@ from seqshard.data.vision.media import MediaReader, Medium
 from seqshard.data.vision.media_files import Sources
 from seqshard.errors import SampleError
 
-_MARKERS = (
-    ("<|vision_start|>", "<|vision_end|>"),
-    ("<|begin_of_image|>", "<|end_of_image|>"),
-    ("<|begin_of_video|>", "<|end_of_video|>"),
-)
 _SLOT = f"s{secrets.token_hex(12)}"
 """Stands around a numbered placeholder."""
+_START = f"b{secrets.token_hex(12)}"
+"""Stands for the tokens that the tokenizer adds before a text."""
 
 
 class MultimodalEncoder(Encoder):
@@ -44,33 +41,31 @@ class MultimodalEncoder(Encoder):
         processor = reader.processor
         super().__init__(processor.tokenizer, processor if processor.chat_template else None, reasoning, own_tokens)
         self._reader, self._sources = reader, sources
-        vocabulary = processor.tokenizer.get_added_vocab()
-        markers = [pair for pair in _MARKERS if pair[0] in vocabulary]
-        placeholders = {kind: getattr(processor, f"{kind}_token") for kind in KINDS}
-        self._kinds = {start + token + end: kind for start, end in markers for kind, token in placeholders.items()}
-        tokens = [*placeholders.values(), *(marker for pair in markers for marker in pair)]
-        self._reserved = re.compile("|".join(map(re.escape, [*self._kinds, *tokens])))
-        self._reserved_ids = [vocabulary[token] for token in tokens if token in vocabulary]
+        self._placeholders = reader.placeholders()
+        self._reserved = self._placeholders.reserved
 
     def draft(self, sample: Sample) -> Draft | Document:
         if isinstance(sample, Document):
-            if np.isin(sample.ids, self._reserved_ids).any():
-                raise SampleError("it has the token ids of an image or video, but no pixels for them")
+            if np.isin(sample.ids, self._placeholders.reserved_ids).any():
+                raise SampleError("it has the token ids of an image, video or sound, but no file for them")
             return super().draft(sample)
         if isinstance(sample, Conversation):
             typed = first_quote(sample, self._reserved)
         else:
             typed = next(iter(self._reserved.findall(sample.prompt + (sample.learned or ""))), None)
         if typed:
-            raise SampleError(f"its text holds {typed}, which only an image or video part may put there")
+            raise SampleError(f"its text holds {typed}, which only an image, video or audio part may put there")
         return self._encode(sample) if isinstance(sample, Conversation) else super().draft(sample)
 
     def _encode(self, conversation: Conversation) -> Document:
+        for part in conversation.media:
+            self._reader.check_taken(part.kind)
         chat, sources = self._chat.render(conversation), replace(self._sources, folder=conversation.folder)
         turns = list(self._numbered(conversation, chat.turns))
-        media = _Media([self._reader.inspect(part, sources) for part in conversation.media], self._reader)
+        inspected = [self._reader.inspect(part, sources) for part in conversation.media]
+        media = _Media(self._reader.in_one_sample(inspected), self._reader)
         (document,) = self._chat.tokens.documents([turns], partial(media.tokenize, self._tokenize))
-        return replace(media.placed_in(document), notes=chat.notes)
+        return replace(media.placed_in(document).checked_for_lone_image(), notes=chat.notes)
 
     def _numbered(self, conversation: Conversation, turns: list[Turn]) -> Iterator[Turn]:
         """With the number of its image or video at each placeholder. A prompt must have all of its messages'."""
@@ -79,12 +74,12 @@ class MultimodalEncoder(Encoder):
         written, edges = list[str](), [0]
 
         def numbered(slot: re.Match[str]) -> str:
-            if slot[0] not in self._kinds:
+            if (kind := self._placeholders.kind_of(slot[0])) is None:
                 raise SampleError(
                     f"the chat template writes {slot[0]} outside a marked image or video placeholder",
                     remedy=OTHER_TEMPLATE,
                 )
-            written.append(self._kinds[slot[0]])
+            written.append(kind)
             return f"{_SLOT}{len(written) - 1}:{slot[0]}{_SLOT}"
 
         for turn in turns:
@@ -96,7 +91,15 @@ class MultimodalEncoder(Encoder):
             _check_slots(written, given[: counts[turn.index]], turn.index)
             if found := self._reserved.search(turn.completion):
                 raise SampleError(f"the chat template puts {found[0]} inside an assistant turn", remedy=OTHER_TEMPLATE)
+            if context and not turn.kept:
+                context[0] = self._opening(turn.context[0]) + context[0]
             yield turn._replace(context=context)
+
+    def _opening(self, start: str) -> str:
+        """What the processor's `apply_chat_template` puts before a text that starts so."""
+        adds_bos, prefix = self._reader.opening
+        has_bos = (bos := self._tokenizer.bos_token) and start.startswith(bos)
+        return _START * bool(adds_bos and not has_bos and self._tokenize.opening) + prefix
 
 
 def _media_count(message: dict[str, Any]) -> int:
@@ -106,7 +109,7 @@ def _media_count(message: dict[str, Any]) -> int:
 def _check_slots(written: list[str], given: list[Kind], message_count: int) -> None:
     if written == given:
         return
-    cause = "changes the order of the images and videos"
+    cause = "changes the order of the media"
     for kind in KINDS:
         if (slots := written.count(kind)) < (parts := given.count(kind)):
             cause = f"leaves out {parts - slots} of the {parts} {kind}(s)"
@@ -123,14 +126,14 @@ class _Media:
         self._codes: dict[tuple[int, bytes], int] = {}
 
     def tokenize(self, tokenizing: Tokenizing, texts: Sequence[str]) -> list[Ids]:
-        expanded = list(map(self._expanded, texts))
+        expanded = [self._expanded(text.removeprefix(_START)) for text in texts]
         result = []
-        for (_, spans), tokens in zip(expanded, tokenizing([text for text, _ in expanded]), strict=True):
+        for text, (_, spans), tokens in zip(texts, expanded, tokenizing([one for one, _ in expanded]), strict=True):
             ids = tokens.ids.copy()
             for number, span in spans:
-                covered = tokens.within([span])
+                covered = tokens.within([span]) & (ids >= 0)  # line breaks between two images may be one token
                 ids[covered] = self._codes.setdefault((number, tokens.ids[covered].tobytes()), -1 - len(self._codes))
-            result.append(ids)
+            result.append(np.insert(ids, 0, tokenizing.opening) if text.startswith(_START) else ids)
         return result
 
     def _expanded(self, numbered: str) -> tuple[str, list[tuple[int, Span]]]:
@@ -139,7 +142,12 @@ class _Media:
         spans = []
         for slot, after in zip(rest[::2], rest[1::2], strict=True):
             number, _, placeholder = slot.partition(":")
-            expansion = self._reader.expand(self._media[int(number)], placeholder)
+            self._media[int(number)], expansion = self._reader.expand(self._media[int(number)], placeholder)
+            if type(self._reader.processor).__name__ == "Idefics2Processor":
+                # Images that follow each other share a marker, and a word does not touch one.
+                marker = self._reader.processor.fake_image_token
+                expansion = expansion.removeprefix(marker) if text.endswith(marker) else expansion
+                after = " " + after if re.match(r"[^\s<]", after) else after
             spans.append((int(number), (len(text), len(text) + len(expansion))))
             text += expansion + after
         return text, spans

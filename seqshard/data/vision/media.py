@@ -1,99 +1,113 @@
-"""An image or video as a small record: checked and measured at load, and decoded again for each batch.
+"""Check and measure images, videos and sounds at load, and describe their tensors for each batch.
 
-The model's own processor says which frames of a video are taken, and to what size a picture is scaled.
+The model's own processor gives a medium's tokens and tensors. All but their pixel values depend only on its size, so
+the processor is given a blank of that size, and each rank later decodes only what it encodes.
 """
 
-import copy
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from transformers.image_processing_backends import TorchvisionBackend
-from transformers.image_utils import SizeDict
-from transformers.video_utils import VideoMetadata
 
-from seqshard.data.formats.parts import Kind, MediaPart
-from seqshard.data.vision.decoders import Footage, Pixels, read_frames, read_image, scan_video
+from seqshard.data.digests import digest_of
+from seqshard.data.formats.parts import KINDS, Kind, MediaPart
+from seqshard.data.vision.decoders import Footage, read_image, read_sound, scan_video
 from seqshard.data.vision.media_files import File, Sources
+from seqshard.data.vision.medium import Details, Medium, packed, unpacked
+from seqshard.data.vision.placeholders import Placeholders, placeholder_of
+from seqshard.data.vision.processing import PARTS, Processing, Result, has_grids
+from seqshard.data.vision.recordings import Call, FileRecording
+from seqshard.data.vision.sizing import Budget, Sizing, scales_to_grid, sized_processor, video_options
+from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Values
 from seqshard.errors import DataError, SampleError, reason
-from seqshard.notices import say_once
+
+__all__ = ["MAX_SOURCE_PIXELS", "Budget", "MediaReader", "Medium", "sized_processor"]
 
 MAX_SOURCE_PIXELS = 64_000_000
 """Where no recipe says."""
-DEFAULT_FPS = 2
-"""For Qwen2-VL's processor, which has no rate of its own and would take every frame."""
-# Whether `size` bounds the pixels of all frames together. GLM counts an image as a pair of frames.
-_SIZE_COVERS_ALL_FRAMES = {
-    "Qwen2VLImageProcessor": False,
-    "Qwen2VLVideoProcessor": False,
-    "Qwen3VLVideoProcessor": True,
-    "Glm4vImageProcessor": True,
-    "Glm4vVideoProcessor": True,
-}
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The recipe's keys of these names. None leaves the choice to the processor."""
-
-    image_pixels: int | None = None
-    frame_pixels: int | None = None
-    video_fps: float | None = None
-    max_frames: int | None = None
-
-
-@dataclass(frozen=True)
-class Medium:
-    kind: Kind
-    files: tuple[File, ...]
-    """An image, a video file, or the frame images that are shown."""
-    grid: tuple[int, int, int]
-    """Patches in time, height and width, after scaling."""
-    footage: Footage | None = None
-    indices: tuple[int, ...] = ()
-    """The frames of `footage` that are shown."""
-
-    def metadata(self) -> VideoMetadata:
-        """Timestamps come from this. It is new each time, because processors write to it."""
-        assert self.footage is not None
-        return VideoMetadata(self.footage.frame_count, self.footage.fps, frames_indices=list(self.indices))
-
-    def shown(self) -> tuple[Any, ...]:
-        """What decides its pixels, wherever its files are."""
-        return self.grid, self.indices, str(self.footage), [file.digest.hex() for file in self.files]
-
-    def to_json(self) -> list[Any]:
-        files = [[file.name, str(file.path), file.digest.hex()] for file in self.files]
-        return [self.kind, files, self.grid, self.footage and astuple(self.footage), self.indices]
-
-    @classmethod
-    def from_json(cls, values: list[Any]) -> "Medium":
-        kind, files, grid, footage, indices = values
-        files = tuple(File(name, Path(path), bytes.fromhex(digest)) for name, path, digest in files)
-        return cls(kind, files, tuple(grid), Footage(*footage) if footage else None, tuple(indices))
+IMAGE_COUNTS = "batch_num_images"
+_WITH_AUDIO = {"Qwen2_5OmniProcessor", "Qwen3OmniMoeProcessor"}
+_MOST_REMEMBERED = 1024
+_UNSCALED = {"do_rescale": False, "do_normalize": False}
+"""Neither changes a shape, and a meta tensor cannot be normalized."""
 
 
 class MediaReader:
     def __init__(self, processor: Any, budget: Budget, max_source_pixels: int) -> None:
         self.processor = processor
-        self._sizing = Sizing(processor, budget)
+        self._sizing, self._processing = Sizing(processor, budget), Processing(processor)
         self.budget, self._max_pixels = budget, max_source_pixels
         self._known: dict[tuple[Any, ...], Medium] = {}
+        self._measured: dict[tuple[Medium, str], tuple[str, str]] = {}
+        self._has_grids = has_grids(processor)
+        self._parts = {kind: part for kind in KINDS if (part := getattr(processor, PARTS[kind], None)) is not None}
+        trains_audio = type(processor).__name__ in _WITH_AUDIO
+        self.kinds = [one for one in self._parts if placeholder_of(processor, one) and (one != "audio" or trains_audio)]
+        """Those that the processor takes and seqshard trains on."""
+        if budget.video_sound and not trains_audio:
+            raise DataError(
+                "vision.video_sound is set, but seqshard trains only Qwen2.5-Omni and Qwen3-Omni on audio. Remove it."
+            )
 
     def settings(self) -> list[Any]:
         """All that decides how many tokens a file becomes."""
-        parts = self.processor.image_processor, self.processor.video_processor
-        configs = [(type(part).__name__, part.to_json_string()) for part in parts]
-        return [type(self.processor).__name__, configs, astuple(self.budget), self._max_pixels]
+        configs = [(type(part).__name__, part.to_json_string()) for part in self._parts.values()]
+        budget = astuple(self.budget)[: None if self.budget.video_sound else -1]
+        settings = [type(self.processor).__name__, configs, budget, self._max_pixels]
+        own = {name: one for name, one in vars(self.processor).items() if isinstance(one, str | int | float | dict)}
+        return settings if self._has_grids else [*settings, own]
+
+    def placeholders(self) -> Placeholders:
+        if self._has_grids:
+            return Placeholders.of_grids(self.processor, self.kinds)
+        return Placeholders.probed(self.processor, self.kinds, self._probe.text)
+
+    @property
+    def token_types(self) -> str | None:
+        """The argument in which the processor marks the tokens of media, if it does."""
+        return "mm_token_type_ids" if self._has_grids else self._probe.token_types
+
+    @property
+    def opening(self) -> tuple[bool, str]:
+        """Whether the processor has its tokenizer add a BOS, and the text that it puts before any other."""
+        return (False, "") if self._has_grids else (self._probe.adds_special_tokens, self._probe.prefix)
+
+    @cached_property
+    def _probe(self) -> Result:
+        return self._run(Medium("image", (), details=Details(224, 224)), str(placeholder_of(self.processor, "image")))
+
+    @cached_property
+    def _own_options(self) -> dict[Kind, dict[str, Any]]:
+        frames = torch.zeros(2, 3, 8, 8, dtype=torch.uint8, device="cpu")
+        blanks = {"image": Image.new("RGB", (8, 8)), "video": frames, "audio": np.zeros(8, np.float32)}
+        placeholders = {kind: str(placeholder_of(self.processor, kind)) for kind in self.kinds}
+        return {kind: self._processing.options(kind, placeholders[kind], blanks[kind]) for kind in self.kinds}
+
+    @cached_property
+    def _identity(self) -> str:
+        return digest_of(self.settings())
+
+    def check_taken(self, kind: Kind) -> None:
+        if kind in self.kinds:
+            return
+        has = {"video": "a video", "audio": "audio"}[kind]
+        cause = f"the model's processor, a {type(self.processor).__name__}, takes none"
+        if kind == "audio" and kind in self._parts:
+            cause = "seqshard trains only Qwen2.5-Omni and Qwen3-Omni on audio"
+        instead = "Put a transcript in its place" if kind == "audio" else "Give its frames as images"
+        raise SampleError(f"it has {has}, but {cause}", remedy=f"{instead}, or see docs/models.md for another model.")
 
     def inspect(self, part: MediaPart, sources: Sources) -> Medium:
         """Decodes all of it, once however many samples show it."""
         if not isinstance(part.source, tuple):
             files = (sources.find(part.source, f"the {part.kind}"),)
-            measure = self._image if part.kind == "image" else self._video_file
+            measure = {"image": self._image, "video": self._video_file, "audio": self._audio}[part.kind]
         else:
             if len(part.source) < 2:
                 raise SampleError("a video has only one frame, and should be an image part")
@@ -101,12 +115,8 @@ class MediaReader:
             measure = self._frame_list
         key = (part.kind, files, part.fps)
         if key not in self._known:
-            try:
+            with _rejecting(files[0]):
                 self._known[key] = measure(files, part.fps)
-            except SampleError:
-                raise
-            except (ValueError, RuntimeError) as error:
-                raise SampleError(f"the model's processor rejects {files[0].name} ({reason(error)})") from None
         return self._known[key]
 
     def forget(self) -> None:
@@ -115,30 +125,88 @@ class MediaReader:
 
     def _image(self, files: tuple[File, ...], fps: float | None) -> Medium:
         height, width, _ = read_image(files[0], self._max_pixels).shape
-        return Medium("image", files, self._sizing.image_grid(height, width))
+        if self._has_grids:
+            return Medium("image", files, self._sizing.image_grid(height, width))
+        return Medium("image", files, details=Details(height, width))
+
+    def _audio(self, files: tuple[File, ...], fps: float | None) -> Medium:
+        return Medium("audio", files, details=Details(samples=self._samples(files[0])))
+
+    def _samples(self, file: File) -> int:
+        extractor = self._parts["audio"]
+        if (samples := len(read_sound(file, extractor.sampling_rate))) < extractor.n_fft:
+            least, has = (f"{1000 * count / extractor.sampling_rate:.0f} ms" for count in (extractor.n_fft, samples))
+            raise SampleError(f"{file.name} has {has} of sound, and the model's processor needs {least}")
+        return samples
 
     def _video_file(self, files: tuple[File, ...], fps: float | None) -> Medium:
         footage = scan_video(files[0], self._max_pixels)
         if footage.frame_count < 2:
             raise SampleError(f"{files[0].name} has only one frame, and should be an image part")
         indices = self._sizing.sample(footage.frame_count, footage.fps, fps)
-        return self._video(files, footage, indices)
+        return self._video(files, footage, indices, fps)
 
     def _frame_list(self, files: tuple[File, ...], fps: float | None) -> Medium:
+        if self.budget.video_sound:
+            raise SampleError("a video is a list of frames, and so has no sound track")
         shapes = [read_image(file, self._max_pixels).shape for file in files]
         for file, shape in zip(files, shapes, strict=True):
             if shape != shapes[0]:
                 raise SampleError(f"{file.name} differs in size from the first frame of its video")
         indices = self._sizing.thin(len(files))
         footage = Footage(len(files), fps or self._sizing.fps, *shapes[0][:2])
-        return self._video(tuple(files[index] for index in indices), footage, indices)
+        return self._video(tuple(files[index] for index in indices), footage, indices, fps)
 
-    def _video(self, files: tuple[File, ...], footage: Footage, indices: list[int]) -> Medium:
-        grid = self._sizing.video_grid(len(indices), footage.height, footage.width)
-        return Medium("video", files, grid, footage, tuple(indices))
+    def _video(self, files: tuple[File, ...], footage: Footage, indices: list[int], fps: float | None) -> Medium:
+        medium = Medium("video", files, footage=footage, indices=tuple(indices))
+        if self._has_grids:
+            return replace(medium, grid=self._sizing.video_grid(len(indices), footage.height, footage.width))
+        if not indices:
+            raise SampleError(f"{files[0].name} is too short for the model's processor to take a frame of it")
+        rate = self._sizing.rate(len(indices), footage.frame_count / footage.fps, fps)
+        samples = self._samples(files[0]) if self.budget.video_sound else 0
+        return replace(medium, details=Details(rate=rate, samples=samples))
 
-    def expand(self, medium: Medium, placeholder: str) -> str:
-        """What the processor makes of the text that stands for `medium`: its tokens, and any timestamps."""
+    def in_one_sample(self, media: Sequence[Medium]) -> list[Medium]:
+        """These, as the processor treats each beside the others."""
+        if self._has_grids:
+            return list(media)
+        are_several = IMAGE_COUNTS in self._probe.tensors and sum(one.kind == "image" for one in media) > 1
+        longest = max((one.details.samples for one in media if one.details), default=0)
+
+        def treated(medium: Medium) -> Medium:
+            details = medium.details or Details()
+            several, padded = are_several and medium.kind == "image", self._padded(details.samples, longest)
+            return replace(medium, details=replace(details, is_one_of_several=several, padded_samples=padded))
+
+        return list(map(treated, media))
+
+    def _padded(self, samples: int, longest: int) -> int:
+        """The least length at which a sound has the features that the processor gives, but for any cut."""
+        if not samples:
+            return 0
+        extractor = self._parts["audio"]
+        # No window that holds a sample reaches this far.
+        enough = samples + 2 * extractor.n_fft
+        enough += -enough % extractor.hop_length
+        if type(self.processor).__name__ == "Qwen3OmniMoeProcessor":  # it pads to the longest
+            return min(enough, longest)
+        return min(enough, extractor.n_samples) if samples <= extractor.n_samples else enough
+
+    def expand(self, medium: Medium, placeholder: str) -> tuple[Medium, str]:
+        """`medium` with its tensors, and what the processor makes of the text for it: tokens, and any timestamps."""
+        if medium.details is None:
+            return medium, self._expand_grid(medium, placeholder)
+        key = replace(medium, files=()), placeholder
+        if (known := self._measured.get(key)) is None:
+            with _rejecting(medium.files[0]):
+                result = self._run(medium, placeholder)
+            if len(self._measured) >= _MOST_REMEMBERED:
+                self._measured.clear()
+            known = self._measured[key] = packed(result.tensors), result.text
+        return replace(medium, details=replace(medium.details, tensors=known[0])), known[1]
+
+    def _expand_grid(self, medium: Medium, placeholder: str) -> str:
         grid = torch.tensor([medium.grid])
         if medium.kind == "image":
             images, videos = [self.processor.replace_image_token({"image_grid_thw": grid}, 0)], []
@@ -148,151 +216,96 @@ class MediaReader:
         (text,), _ = self.processor.get_text_with_replacements([placeholder], images, videos)
         return text
 
-    def features(self, medium: Medium) -> dict[str, Tensor]:
-        """The processor's pixel values and grid, under the names that the model takes."""
-        part = getattr(self.processor, f"{medium.kind}_processor")
-        size = SizeDict(height=medium.grid[1] * part.patch_size, width=medium.grid[2] * part.patch_size)
-        # Each frame is scaled as it is decoded, as the processor would scale them all: a long video is too
-        # large to hold at its own size.
-        frames = [
-            TorchvisionBackend.resize(part, torch.from_numpy(pixels).permute(2, 0, 1).contiguous(), size, part.resample)
-            for pixels in self._decode(medium)
-        ]
-        options = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
-        if medium.kind == "image":
-            return dict(self.processor(images=frames, **options))
-        options |= {"video_metadata": [medium.metadata()], **_video_options(part)}
-        return dict(self.processor(videos=[torch.stack(frames)], **options))
+    def _run(self, medium: Medium, placeholder: str) -> Result:
+        """The processor's result for a blank of the same size."""
+        details = medium.details or Details()
+        inputs: dict[str, Any] = {}
+        if details.samples:
+            inputs = {"audio": [np.zeros(details.samples, np.float32)], "audio_kwargs": self._audio_options(details)}
+        if medium.kind == "audio":
+            return self._processing.run([placeholder], **inputs)
+        if medium.kind == "video":
+            return self._run_video(medium, placeholder, inputs)
+        blank, options = Image.new("RGB", (details.width, details.height)), self._sizing.image_options()
+        if not details.is_one_of_several:
+            return self._processing.run([placeholder], images=[blank], images_kwargs=options)
+        both = self._processing.run([placeholder] * 2, images=[[blank] * 2], images_kwargs=options)
+        return replace(both, tensors={name: values[:1] for name, values in both.tensors.items()})
 
-    def _decode(self, medium: Medium) -> Iterator[Pixels]:
-        for file in medium.files:
-            file.check_unchanged()
-        if medium.kind == "video" and len(medium.files) == 1:
-            return read_frames(medium.files[0], medium.indices)
-        return (read_image(file, self._max_pixels) for file in medium.files)
+    def _run_video(self, medium: Medium, placeholder: str, inputs: dict[str, Any]) -> Result:
+        footage = medium.footage
+        assert footage is not None and medium.details is not None
+        options = self._sizing.video_options(len(medium.indices)) | _UNSCALED
+        options |= {"video_metadata": [medium.metadata()], "input_data_format": "channels_first"}
+        if "audio" in self.kinds:
+            options["fps"] = medium.details.rate
+            if hasattr(self.processor, "load_audio_from_video"):
+                inputs |= {"load_audio_from_video": self.budget.video_sound, "audio_from_video_indices": [0]}
+            else:  # transformers 5.17
+                options["use_audio_in_video"] = self.budget.video_sound
 
+        def run(device: str) -> Result:
+            blank = torch.zeros(3, footage.height, footage.width, dtype=torch.uint8, device=device)
+            frames = blank.expand(len(medium.indices), -1, -1, -1)
+            result = self._processing.run([placeholder], videos=[frames], videos_kwargs=dict(options), **inputs)
+            return replace(result, tensors=_as_scaled(result.tensors))
 
-class Sizing:
-    """Asks the processor for frame indices and patch grids, without giving it any pixels."""
+        # A meta tensor takes no memory, but some processors read their frames, or put positions on their device.
+        with suppress(NotImplementedError, RuntimeError, TypeError):
+            result = run("meta")
+            if not any(values.is_meta for name, values in result.tensors.items() if name not in PIXEL_ARGUMENTS):
+                return result
+        return run("cpu")
 
-    def __init__(self, processor: Any, budget: Budget) -> None:
-        self._images, self._videos, self._budget = processor.image_processor, processor.video_processor, budget
-        for key, value in vars(budget).items():
-            part = self._images if key == "image_pixels" else self._videos
-            if value is not None and type(part).__name__ not in _SIZE_COVERS_ALL_FRAMES:
-                raise DataError(f"seqshard cannot apply vision.{key} to a {type(part).__name__}. Remove the key.")
-            side = part.patch_size * part.merge_size
-            if value is not None and key.endswith("pixels") and value < side**2:
-                raise DataError(
-                    f"vision.{key} is {value}, but one token takes {side} × {side} pixels. Give width times height."
-                )
+    def _audio_options(self, details: Details) -> dict[str, Any]:
+        return {"padding": "max_length", "max_length": details.padded_samples, "truncation": False}
 
-    @property
-    def fps(self) -> float:
-        return self._budget.video_fps or self._videos.fps or DEFAULT_FPS
+    def features(self, medium: Medium, origin: str) -> dict[str, Values]:
+        """The processor's tensors, under the names that the model takes. No file is read for them yet."""
+        tensors = unpacked(medium.details.tensors) if medium.details else self._grid_tensors(medium)
+        pictures = None if medium.kind == "audio" else self._picture_call(medium, tensors)
+        sound = None
+        if medium.details and medium.details.samples:
+            sound = Call(self._parts["audio"], self._own_options["audio"] | self._audio_options(medium.details))
+        key = digest_of(self._identity, medium.kind, medium.shown())
+        return FileRecording(key, medium, origin, self._max_pixels, pictures, sound).unread(tensors)
 
-    def sample(self, frame_count: int, source_fps: float, fps: float | None) -> list[int]:
-        """The frames to take from a video file."""
-        sampler, most = copy.copy(self._videos), self._budget.max_frames
-        if fps or most or self._budget.video_fps:
-            sampler.num_frames = None  # a fixed count would win over the rate
-        fps = fps or self.fps
-        if most:
-            # GLM's limit is in seconds.
-            sampler.max_frames, sampler.max_duration = most, (most + 0.5) / fps
-        metadata = VideoMetadata(frame_count, source_fps, duration=frame_count / source_fps)
-        # Rounding can make Qwen2-VL's rule step one past the end.
-        return [index for index in sampler.sample_frames(metadata, fps=fps).tolist() if index < frame_count]
+    def _grid_tensors(self, medium: Medium) -> dict[str, Tensor]:
+        part = self._parts[medium.kind]
+        shape = (3, *(patches * part.patch_size for patches in medium.grid[1:]))
+        options = _prescaled(part, medium.kind) | _UNSCALED
+        if medium.kind == "video":
+            shape, options["video_metadata"] = (len(medium.indices), *shape), [medium.metadata()]
+        blank = torch.empty(shape, dtype=torch.uint8, device="meta")
+        return _as_scaled(self.processor(**{f"{medium.kind}s": [blank]}, **options))
 
-    def thin(self, frame_count: int) -> list[int]:
-        """The frames to take from a list that was sampled already."""
-        count = min(frame_count, self._budget.max_frames or frame_count)
-        return [round(step * (frame_count - 1) / (count - 1)) for step in range(count)]
-
-    def image_grid(self, height: int, width: int) -> tuple[int, int, int]:
-        options = _size_options(self._images, self._budget.image_pixels, self._images.temporal_patch_size)
-        return _grid(self._images, (3, height, width), "image_grid_thw", options)
-
-    def video_grid(self, frame_count: int, height: int, width: int) -> tuple[int, int, int]:
-        pixels = self._budget.frame_pixels
-        if pixels:
-            frame_count += -frame_count % self._videos.temporal_patch_size
-        options = _size_options(self._videos, pixels, frame_count) | _video_options(self._videos, own_cap=not pixels)
-        return _grid(self._videos, (frame_count, 3, height, width), "video_grid_thw", options)
-
-
-def sized_processor(processor: Any, budget: Budget, has_videos: bool) -> Any:
-    """A copy to save with the model, which by default samples and scales as `Sizing` does. It shares the tokenizer."""
-    sized = copy.copy(processor)
-    sized.image_processor = images = copy.copy(processor.image_processor)
-    sized.video_processor = videos = copy.copy(processor.video_processor)
-    _set_size(images, budget.image_pixels, images.temporal_patch_size)
-    fps, most, pixels = Sizing(processor, budget).fps, budget.max_frames, budget.frame_pixels
-    if has_videos or most or budget.video_fps:
-        videos.do_sample_frames = True
-        if most or budget.video_fps:
-            videos.num_frames = None
-        if budget.video_fps or not videos.num_frames:
-            videos.fps = fps
-    if most:
-        videos.max_frames, videos.max_duration = most, (most + 0.5) / fps
-    if pixels:
-        frames = getattr(videos, "max_frames", None) or int(videos.max_duration * fps)
-        _set_size(videos, pixels, frames + -frames % videos.temporal_patch_size)
-        _limit_each_frame(videos, pixels, frames)
-    return sized
+    def _picture_call(self, medium: Medium, tensors: dict[str, Tensor]) -> Call:
+        part, is_video = self._parts[medium.kind], medium.kind == "video"
+        own = {} if self._has_grids else self._own_options[medium.kind]
+        if self._has_grids or (is_video and scales_to_grid(part)):
+            _, rows, columns = tensors[f"{medium.kind}_grid_thw"][0].tolist()
+            return Call(part, own | _prescaled(part, medium.kind), (rows * part.patch_size, columns * part.patch_size))
+        if not is_video:
+            return Call(part, own | self._sizing.image_options())
+        part, options = self._sizing.for_one_step(len(medium.indices))
+        return Call(part, own | options | {"input_data_format": "channels_first"})
 
 
-def _set_size(part: Any, pixels: int | None, frame_count: int) -> None:
-    if options := _size_options(part, pixels, frame_count):
-        part.do_resize, part.size = True, SizeDict(**options["size"])
+def _prescaled(part: Any, kind: Kind) -> dict[str, Any]:
+    options = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
+    return options | (video_options(part) if kind == "video" else {})
 
 
-def _limit_each_frame(videos: Any, pixels: int, most_frames: int) -> None:
-    """Where `size` bounds all frames together, a shorter video would get larger frames."""
-    covers_all = _SIZE_COVERS_ALL_FRAMES[type(videos).__name__]
-    if hasattr(videos, "cap_pixels_per_frame"):
-        videos.cap_pixels_per_frame = covers_all
-        if covers_all:
-            videos.max_video_tokens, rest = divmod(pixels, token := (videos.patch_size * videos.merge_size) ** 2)
-            if rest:
-                say_once(
-                    f"The saved processor limits a frame in tokens, so it may scale to {pixels - rest} pixels where "
-                    f"training takes {pixels}. Make vision.frame_pixels a multiple of {token} to have the same."
-                )
-            # The cap is never below 1.05 times this.
-            videos.size.shortest_edge = min(videos.size.shortest_edge, int(pixels / 1.05))
-    elif covers_all:
-        say_once(
-            f"A {type(videos).__name__} has no limit for one frame, so the saved processor applies vision.frame_pixels "
-            f"to a video of {most_frames} frames, and gives a shorter one larger frames than training does."
-        )
+def _as_scaled(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the type that the pixels have without `_UNSCALED`."""
+    return {name: one.to("meta", torch.float32) if "pixel_values" in name else one for name, one in tensors.items()}
 
 
-def _video_options(video_processor: Any, own_cap: bool = False) -> dict[str, Any]:
-    """For frames that are sampled already. Qwen's processors warn unless they are told whether to cap a frame."""
-    options = {"do_sample_frames": False}
-    if hasattr(video_processor, "cap_pixels_per_frame"):
-        options["cap_pixels_per_frame"] = own_cap and bool(video_processor.cap_pixels_per_frame)
-    return options
-
-
-def _size_options(part: Any, pixels: int | None, frame_count: int) -> dict[str, Any]:
-    if pixels is None:
-        return {}
-    most = pixels * (frame_count if _SIZE_COVERS_ALL_FRAMES[type(part).__name__] else 1)
-    return {"do_resize": True, "size": {"shortest_edge": min(part.size["shortest_edge"], most), "longest_edge": most}}
-
-
-def _grid(part: Any, shape: tuple[int, ...], name: str, options: dict[str, Any]) -> tuple[int, int, int]:
-    """Patches in time, height and width. On a meta tensor the processor applies its rule and computes no pixel."""
-    blank = torch.empty(shape, dtype=torch.uint8, device="meta")
-    features = part(
-        [blank],
-        input_data_format="channels_first",
-        do_rescale=False,
-        do_normalize=False,
-        return_tensors="pt",
-        **options,
-    )
-    return tuple(features[name][0].tolist())
+@contextmanager
+def _rejecting(file: File) -> Iterator[None]:
+    try:
+        yield
+    except SampleError:
+        raise
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        raise SampleError(f"the model's processor rejects {file.name} ({reason(error)})") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from seqshard.data.files.json_files import decoded, decoded_items
 from seqshard.data.formats.messages import Conversation, content_text
-from seqshard.data.formats.parts import KINDS, Kind, MediaPart, Source
+from seqshard.data.formats.parts import VISUAL_KINDS, Kind, MediaPart, Source
 from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.formats.tools import _without_nulls, read_calls
 from seqshard.errors import SampleError
@@ -105,7 +105,7 @@ def _has_media(content: Any) -> bool:
 class Parts:
     def __init__(self, fields: Fields, vision: bool, tagged: bool = False) -> None:
         self.media, self._vision, self._listed = list[MediaPart](), vision, dict[Kind, deque[Any]]()
-        for kind in KINDS:
+        for kind in VISUAL_KINDS:
             one, many = fields.get(kind), decoded(fields.get(f"{kind}s"), f"{kind}s")
             if not vision:
                 one, many = None, [one] if _is_medium(one) else many
@@ -113,7 +113,7 @@ class Parts:
             if one:
                 many = one if kind == "image" and isinstance(one, list) else [one]
             self._listed[kind] = deque(many or ())
-        self._tags = "|".join(kind for kind in KINDS if tagged and self._listed[kind])
+        self._tags = "|".join(kind for kind in VISUAL_KINDS if tagged and self._listed[kind])
 
     def missing_tags(self, text: str = "") -> str:
         return "".join(f"<{kind}>" * len(rest) for kind, rest in self._listed.items() if f"<{kind}>" not in text)
@@ -129,7 +129,7 @@ class Parts:
         return content_text(parts) if all(part["type"] == "text" for part in parts) else parts
 
     def _part(self, part: Fields, role: str) -> dict[str, str]:
-        kinds = {name: kind for kind in KINDS for name in (kind, f"{kind}_url")}
+        kinds = {name: kind for kind in VISUAL_KINDS for name in (kind, f"{kind}_url")}
         if (name := str(part.pop("type", None))) == "text":
             require(isinstance(part.get("text"), str) and not any(map(part.get, kinds)))
             return {"type": "text", "text": part["text"]}

@@ -27,11 +27,11 @@ class VisionEncoder(MultimodalEncoder):
             return super().draft(sample)
         text, turns = self._finder.render(sample)
         slots = list(self._reserved.finditer(text))
-        require([self._kinds.get(slot[0]) for slot in slots] == [part.kind for part in sample.media])
+        require([self._placeholders.kind_of(slot[0]) for slot in slots] == [part.kind for part in sample.media])
         # Nothing was sought from the working folder.
         sources = replace(self._sources, folder=sample.folder, working_folder=sample.folder.absolute())
         media = [self._reader.inspect(part, sources) for part in sample.media]
-        expansions = [self._reader.expand(medium, slot[0]) for medium, slot in zip(media, slots, strict=True)]
+        expansions = [self._reader.expand(medium, slot[0])[1] for medium, slot in zip(media, slots, strict=True)]
         growth = [(slot.end(), len(new) - len(slot[0])) for slot, new in zip(slots, expansions, strict=True)]
 
         def moved(span: Span) -> Span:
