@@ -36,7 +36,8 @@ _OPTIONAL = [
 ]
 """What a template may lack: the key or role that shows it in a sample, its name, and a probe with a word to find."""
 _TAG = re.compile(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]")
-_ENDS = re.compile(r"(?<![a-z])(eo[mst]|end.?of.?(text|turn|sentence))(?![a-z])", re.IGNORECASE)
+_ENDS = re.compile(r"(?<![a-z])(?<!vision_)(?<!audio_)(eo[mst]|end.?of.?(text|turn|sentence))(?![a-z])", re.IGNORECASE)
+"""Omni's `<|vision_eos|>` and `<|audio_eos|>` end a medium, and no turn."""
 _THINKS = re.compile("think|thought", re.IGNORECASE)
 
 

@@ -165,9 +165,7 @@ def _responses_only(chats: list[Conversation]) -> list[Sample]:
     prompt = chats[0].messages[:count]
     shown = sum(part["type"] != "text" for one in prompt if isinstance(one["content"], list) for part in one["content"])
     if chats[0].media[:shown] != chats[1].media[:shown]:
-        raise SampleError(
-            '"chosen" and "rejected" show different images, videos or sounds, so they answer different prompts'
-        )
+        raise SampleError('"chosen" and "rejected" show different images or other media, so their prompts differ')
     if all(len(chat.messages) == count for chat in chats):
         raise SampleError(_SAME)
     for side, chat in zip(SIDES, chats, strict=True):

@@ -109,7 +109,9 @@ class PartReader:
             return {"type": "text", "text": part["text"]}
         kind = next((kind for kind in KINDS if kind == TYPE_OF.get(str(name))), None)
         if kind is None:
-            fault = f'{where} has a part whose "type" is not text, reasoning, a tool call or result, an image, a video or audio'
+            fault = (
+                f'{where} has a part whose "type" is not text, reasoning, a tool call or result, image, video or audio'
+            )
             if not isinstance(name, str):
                 raise SampleError(fault)
             remedy = "The model cannot be shown it. Put a text in its place, such as a transcript."
@@ -156,7 +158,7 @@ def _listed_audio(sample: dict[str, Any]) -> tuple[str, deque[Any]]:
 
 def _sound(source: Any, where: str) -> Any:
     """OpenAI's format has {"data": ..., "format": ...}, and a decoded cell {"array": ..., "sampling_rate": ...}."""
-    if isinstance(source, list):
+    if isinstance(source, list | np.ndarray):
         source = {"array": source}
     if not isinstance(source, dict):
         return source
@@ -171,7 +173,7 @@ def wave_file(array: Any, rate: Any, where: str) -> bytes:
     """Of 32-bit floats, which the module `wave` cannot write. `array` is [samples] or [channels, samples]."""
     if isinstance(rate, bool) or not isinstance(rate, int | float | np.integer) or not 1 <= rate <= 1e6 or rate % 1:
         raise SampleError(
-            f'{where} is an array, and needs a whole "sampling_rate": {{"array": ..., "sampling_rate": 16000}}'
+            f'{where} is an array, and must be given as {{"array": ..., "sampling_rate": a whole number}}'
         )
     try:
         values = np.atleast_2d(np.asarray(array))

@@ -1,4 +1,4 @@
-"""Turn a conversation with images, videos or audio into a document, with the tokens that the model's processor gives."""
+"""Turn a conversation with media into a document, with the tokens that the model's processor gives."""
 
 import re
 import secrets

@@ -237,6 +237,7 @@ class MediaReader:
         assert footage is not None and medium.details is not None
         options = self._sizing.video_options(len(medium.indices)) | _UNSCALED
         options |= {"video_metadata": [medium.metadata()], "input_data_format": "channels_first"}
+        options["return_metadata"] = True  # Muse's processor needs it, and does not ask for it
         if "audio" in self.kinds:
             options["fps"] = medium.details.rate
             if hasattr(self.processor, "load_audio_from_video"):

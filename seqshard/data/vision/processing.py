@@ -99,6 +99,7 @@ class Processing:
 
         processor = copy.copy(self._processor)
         setattr(processor, PARTS[kind], _Watched(getattr(processor, PARTS[kind]), see))
+        processor.load_audio_from_video = False  # a blank has no track
         with suppress(_Seen):
             processor(text=[placeholder], return_tensors="pt", **{INPUTS[kind]: [blank]})
         return {name: value for name, value in seen.items() if name != INPUTS[kind]} | {"return_tensors": "pt"}

@@ -80,7 +80,7 @@ def test_a_damaged_part_is_refused_in_one_line_or_loses_no_image():
         (line([{"type": "image_url", "image_url": {"url": "a", "detail": "low"}}], "b"), '"detail"'),
         (line([image("a", path="b")], "b"), 'both "image" and "path"'),
         (line([{"type": "text", "text": "a", "image": "b"}], "b"), '"image" in a text part'),
-        (line([{"type": "audio"}], "b"), '"type" is not'),
+        (line([{"type": "file"}], "b"), '"type" is not'),
         (line([video([])], "b"), "needs a path"),
         (line([{"type": "image"}], "b"), '"images" has none left'),
         (line([{"type": "image", "index": 1}, {"type": "image", "index": 0}], "b", images=["a", "b"]), '"index"'),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from datasets import Dataset
 from PIL import Image
-from transformers import CLIPImageProcessor, LlavaProcessor
+from transformers import CLIPImageProcessor, CLIPProcessor
 
 from seqshard.data.in_memory import Examples
 from seqshard.data.vision.media import MediaReader
@@ -129,8 +129,10 @@ def test_a_pair_with_a_bad_image_is_refused(record, message):
         Examples(processor_of("qwen2_5_vl"), "pairs").row(record)
 
 
-def test_a_processor_of_another_family_reads_text_and_refuses_images():
-    examples = Examples(LlavaProcessor(CLIPImageProcessor(), byte_tokenizer(None), chat_template=CHATML), "prompts")
+def test_a_processor_without_an_image_token_reads_text_and_refuses_images():
+    processor = CLIPProcessor(CLIPImageProcessor(), byte_tokenizer(None))
+    processor.chat_template = CHATML
+    examples = Examples(processor, "prompts")
     assert examples.tokenizer.decode(examples.row({"prompt": turns("Hi")})[0].ids).endswith("<|start|>assistant\n")
     with pytest.raises(DataError, match="text only"):
         examples.row({"prompt": QUESTION, "image": PICTURE})

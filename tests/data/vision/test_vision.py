@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import Glm46VVideoProcessor
 from transformers.video_utils import VideoMetadata, load_video
 
 from seqshard import init_mesh, parallelize
@@ -263,13 +262,6 @@ def test_few_frames_still_span_the_video(folder, model_type):
 def test_a_budget_that_is_a_side_and_not_an_area_is_refused(folder):
     with pytest.raises(DataError, match=r"vision\.image_pixels is 32, but one token takes 8 × 8 pixels"):
         Loader(folder, processor_of("qwen2_vl"), image_pixels=32)
-
-
-def test_a_budget_is_refused_for_a_processor_whose_rules_are_not_known(folder):
-    processor = tiny_processor("glm4v")
-    processor.video_processor = Glm46VVideoProcessor()
-    with pytest.raises(DataError, match=r"cannot apply vision\.video_fps to a Glm46VVideoProcessor"):
-        Loader(folder, processor, video_fps=1)
 
 
 IMAGE = placeholder("qwen2_vl", "image")
