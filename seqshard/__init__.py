@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from seqshard.parallel.mesh import Mesh, init_mesh
     from seqshard.patches.checks.authors import token_wise
     from seqshard.patches.families.base import Family, register
+    from seqshard.patches.families.multimodal import ImageTextFamily
     from seqshard.patches.parallelize import compile_layers, load_stage, parallelize, unparallelize
     from seqshard.patches.vision.pixels import to_device
     from seqshard.trainer.dataloader import replica_loader
@@ -27,6 +28,7 @@ __all__ = [
     "DPOTrainer",
     "Family",
     "GRPOTrainer",
+    "ImageTextFamily",
     "Mesh",
     "NonFiniteError",
     "PPOTrainer",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = {
     "DPOTrainer": "seqshard.trainer.methods.preference",
     "Family": "seqshard.patches.families.base",
+    "ImageTextFamily": "seqshard.patches.families.multimodal",
     "GRPOTrainer": "seqshard.trainer.methods.grpo",
     "Mesh": "seqshard.parallel.mesh",
     "PPOTrainer": "seqshard.trainer.methods.ppo",

@@ -6,6 +6,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -51,6 +53,8 @@ class BatchSync:
         """Becomes true on all ranks if any has a user's hook to watch."""
         self.has_noise = False
         """Becomes true on all ranks if dropout keeps any from sharing a prefix."""
+        self.encoders = 0
+        """A bit for each encoder, which is set on all ranks if any has media for it."""
         self.local_copies: torch.Tensor | None = None
         """How often each of this rank's rows counts among its `local_tokens`, unless the first ones count once."""
         self.counts = TokenCounts(())
@@ -84,6 +88,7 @@ class BatchSync:
         # agree on a size beforehand: one may have failed, be under no_grad, or be in another kind of call.
         fields = [error is not None, self.plan, self.checksum, self.scaling, self.objective]
         fields += [self.local_tokens, self.targets, self.sequences, self.with_aux_loss, self.has_hooks, self.has_noise]
+        fields += [self.encoders]
         keys = list(self._weights.names)
         message = torch.tensor([*fields, *keys, *[0] * (drift.WORDS - len(keys))], dtype=torch.int64)
         message = send_ahead(message, self.mesh.device)
@@ -95,6 +100,7 @@ class BatchSync:
         failed, plans, checksums, scalings, objectives = messages[:, :5].unbind(1)
         tokens, targets, sequences, with_aux_loss = messages[: self.size // self._stages, 5:9].unbind(1)
         self.has_hooks, self.has_noise = messages[:, 9:11].any(0).tolist()
+        self.encoders = reduce(or_, messages[:, 11].tolist())
 
         if failed.any() and (failure := first_failure(error, self.group)):
             if error is None:

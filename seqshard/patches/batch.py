@@ -7,7 +7,7 @@ hash of all that it was made from is the same.
 
 from collections import Counter
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -25,19 +25,26 @@ from seqshard.parallel.prefix_tree import PrefixTree
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
 from seqshard.patches.device_map import entry_device
-from seqshard.patches.families.base import Family
-from seqshard.patches.prefixes import has_noise, shared_tokens
+from seqshard.patches.families.base import Family, VisionFamily
+from seqshard.patches.prefixes import has_noise, noise_of, shared_tokens
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import backbone_of, decoder_within, output_vocabulary, vision_family
-from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, media_arguments, with_multimodal_positions
-from seqshard.patches.vision.identity import distinct_media, media_marks, row_sums
+from seqshard.patches.structure import backbone_of, decoder_within, encoder_host, output_vocabulary
+from seqshard.patches.vision.encoder import KINDS_ARGUMENT, Work
+from seqshard.patches.vision.identity import media_marks, row_sums, without_copies
+from seqshard.patches.vision.media import Media, find_media, media_arguments, with_blocks, with_multimodal_positions
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
 _PARSED = (*_IDS, *LABELS, *MARKERS, KINDS_ARGUMENT)
 # The parses of the `CountedBatch`es that are still held, by what they were made from.
 _PARSES: "WeakValueDictionary[tuple[Any, ...], _Parse]" = WeakValueDictionary()
+
+
+class Vision(NamedTuple):
+    family: VisionFamily
+    host: Any
+    """The module that holds the encoders."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +84,8 @@ class CountedBatch:
     """The length of each prefix that a document takes from another, and so does not compute."""
     head_rows: int
     """The targets, of which those that documents share count once. Without labels, the ids are the targets."""
-    frames: Counter[int]
-    """How many of the images and video frames that are encoded have each number of patches."""
+    encoded: Counter[tuple[int, Work]]
+    """How many of the items that are encoded have each kind and size."""
     _parse: _Parse
 
 
@@ -89,9 +96,9 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
     Whatever could fail on this rank alone fails here, within `sync`, which also gets the shard's counts.
     """
     patch, on_host = patch_of(root), _on_host(arguments)
-    backbone = backbone_of(root, patch.family)
-    parse, media = _read_batch(backbone, on_host, sync, remember=False)
-    documents = parse.documents if media is None else with_multimodal_positions(parse.documents, media, backbone)
+    backbone, vision = backbone_of(root, patch.family), vision_of(root)
+    parse, media = _read_batch(backbone, vision, on_host, sync, remember=False)
+    documents = with_multimodal_positions(parse.documents, media, *vision) if media and vision else parse.documents
     visit = patch.stage.visit if patch.stage else None
     tree = None
     if may_share and (visit is None or visit.layout.tree is not None):
@@ -105,12 +112,10 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
         layout = visit.layout.to(device)
     else:
         layout = Layout.cut(documents, patch.mesh, device, tree, patch.freedom)
-    encoder_share = None
-    if media is not None and (vision := vision_family(backbone, patch.family)):
-        encoder_share = EncoderShare.plan(media, vision, backbone.config.vision_config, layout)
+    encoder_share = EncoderShare.plan(*vision, media, layout, sync) if media and vision else None
 
     full = {name: arguments[name].to(device) for name in PER_TOKEN_INPUTS if name in arguments}
-    if "token_type_ids" in full and not takes(backbone, "token_type_ids"):
+    if "token_type_ids" in full and not takes(decoder_within(backbone, patch.family), "token_type_ids"):
         del full["token_type_ids"]
     inputs = patch.family.shard_inputs(full, layout)
     inputs |= {name: inputs[name].long() for name in _IDS if name in inputs}
@@ -128,10 +133,10 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
 def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `sync` are its."""
     backbone, arguments = backbone_of(root, patch_of(root).family), _on_host(arguments)
-    parse, media = _read_batch(backbone, arguments, sync, remember=True)
+    parse, media = _read_batch(backbone, vision := vision_of(root), arguments, sync, remember=True)
     documents, has_labels = parse.documents, any(name in arguments for name in LABELS)
-    if parse.tree is not None and media is not None:
-        documents = with_multimodal_positions(documents, media, backbone)
+    if parse.tree is not None and media and vision:
+        documents = with_multimodal_positions(documents, media, *vision)
     tree, media = _share(root, arguments, parse, documents, media, sync)
     targets = rows = 0
     if has_labels or "input_ids" in arguments:
@@ -140,22 +145,25 @@ def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> Counte
         rows = targets if tree is None else len(TreeRows.of(tree.nodes, tree.sources, real).ids)
     if sync.mesh.sp_rank == 0:
         sync.local_tokens, sync.targets = len(documents.slots) - len(documents.holes), targets if has_labels else 0
-    frames = Counter(len(frame.patches) for frame in (media.frames if media else ()))
-    return CountedBatch(documents.lengths, tree.shared if tree else [], rows, frames, parse)
+    encoded = Counter((item.kind, item.work) for item in (media.encoded if media else ()))
+    return CountedBatch(documents.lengths, tree.shared if tree else [], rows, encoded, parse)
 
 
 def _share(
     root: Any, arguments: dict[str, Any], parse: _Parse, documents: Documents, media: Media | None, sync: BatchSync
 ) -> tuple[PrefixTree | None, Media | None]:
     """The tree of this forward, if it has one, and the media of the tokens that it computes."""
-    if (tree := parse.tree) is None:
-        return None, media
-    if has_noise(root):
-        sync.has_noise = True
-        return None, media
-    if media is not None and media.frames:
-        tree = shared_tokens(root, arguments, documents, media)
-    return tree, media if media is None or tree is None else distinct_media(media, tree)
+    if (tree := parse.tree) is not None and has_noise(root, with_media=bool(media and media.items)):
+        sync.has_noise, tree = True, None
+    if media is None:
+        return tree, None
+    if media.items:
+        distinct = without_copies(media, reads_pixels=tree is not None)
+        if tree is not None:
+            tree = shared_tokens(root, arguments, documents, distinct)
+        if distinct is not media and (tree is not None or noise_of(root, with_media=True) is None):
+            media = distinct
+    return tree, media if tree is None else replace(media, rows=media.rows[tree.sources])
 
 
 def _cut_targets(arguments: dict[str, Any], layout: Layout, backend: str) -> Targets:
@@ -174,9 +182,20 @@ def _real_targets(arguments: dict[str, Any], documents: Documents) -> Tensor:
     return real_targets(documents, arguments.get("labels", arguments.get("input_ids")), arguments.get("shift_labels"))
 
 
-def vision_arguments(backbone: nn.Module) -> frozenset[str]:
-    """The arguments for images and videos that `cut_shard` honours for this module."""
-    return media_arguments(vision) if (vision := vision_family(backbone, patch_of(backbone).family)) else frozenset()
+def vision_arguments(root: nn.Module) -> frozenset[str]:
+    """The arguments for images, video and audio that `cut_shard` honours for this module."""
+    vision = vision_of(root)
+    return frozenset() if vision is None else media_arguments(vision.family, vision.host.config)
+
+
+def vision_of(root: nn.Module) -> Vision | None:
+    """None if a call of this parallelized module runs no encoder."""
+    host = encoder_host(root, family := patch_of(root).family)
+    return Vision(family, host) if host is not None and isinstance(family, VisionFamily) else None
+
+
+def input_vocabulary(module: Any) -> int:
+    return module.config.get_text_config().vocab_size
 
 
 def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
@@ -191,7 +210,8 @@ def has_packed_rows(module: nn.Module, arguments: dict[str, Any]) -> bool:
     packed = not is_ready_made and _documents_of(module, {**arguments, "use_cache": True}).packed
     if not packed and "input_ids" in arguments:
         ids, slots = tokens.cpu().flatten().long(), torch.arange(tokens.numel())  # it also embeds the padding
-        _check_vocabulary("input_ids", ids, slots, tokens.shape, _input_vocabulary(module))
+        ids = ids.masked_fill(torch.isin(ids, torch.tensor(_placeholders(vision_of(module)), dtype=torch.long)), 0)
+        _check_vocabulary("input_ids", ids, slots, tokens.shape, input_vocabulary(module))
     return packed
 
 
@@ -207,42 +227,45 @@ def _on_host(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_batch(
-    module: Any, arguments: dict[str, Any], sync: BatchSync, *, remember: bool
+    module: Any, vision: Vision | None, arguments: dict[str, Any], sync: BatchSync, *, remember: bool
 ) -> tuple[_Parse, Media | None]:
     """The full batch, checked on the host. There is `Media` whenever there is a vision encoder."""
     family, is_shared = patch_of(module).family, sync.mesh.sp_size * sync.mesh.pp_size > 1
     tokens = _tokens(arguments)
     family.check_inputs(module.config.get_text_config(), arguments)
-    key = _parse_key(module, arguments, tokens, is_shared) if remember or _PARSES else None
+    key = _parse_key(module, vision, arguments, tokens, is_shared) if remember or _PARSES else None
     if key is None or (parse := _PARSES.get(key)) is None:
-        parse = _parse(module, arguments, tokens, is_shared)
+        parse = _parse(module, vision, arguments, tokens, is_shared)
         if remember and key is not None:
             # Only the positions can be a view of the batch, which may yet be changed in place.
             documents = replace(parse.documents, positions=parse.documents.positions.clone())
             parse = _PARSES[key] = replace(parse, documents=documents)
 
     # Embeddings and pixels are too large to hash, so they are looked at each time.
-    vision, checksums = vision_family(module, family), dict(parse.checksums)
-    media = find_media(vision, module.config, arguments, parse.documents) if vision else None
+    checksums = dict(parse.checksums)
+    media = find_media(vision.family, vision.host.config, arguments, parse.documents) if vision else None
     if "inputs_embeds" in arguments and is_shared and sync.mesh.pp_size == 1:  # a later stage reads only their shape
         checksums["inputs_embeds"] = checksum_of([parse.documents.real(row_sums(tokens))], 0)
     if media is not None and is_shared:
-        checksums["images or videos"] = checksum_of(media_marks(media), 0)
+        checksums["images or videos"] = checksum_of(media_marks(media), checksums.get("images or videos", 0))
     for name, checksum in checksums.items():
         sync.compare(name, checksum)
     sync.with_aux_loss = wants_aux_loss(module, arguments)
     return parse, media
 
 
-def _parse_key(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bool) -> tuple[Any, ...] | None:
+def _parse_key(
+    module: Any, vision: Vision | None, arguments: dict[str, Any], tokens: Tensor, is_shared: bool
+) -> tuple[Any, ...] | None:
     """All that `_parse` depends on. None for a batch with a marker that is no tensor of integers, which is rare."""
     patch, given = patch_of(module), {name: arguments[name] for name in _PARSED if name in arguments}
     if not all(isinstance(value, Tensor) and not value.is_floating_point() for value in given.values()):
         return None
     return (
         (type(module), type(patch.family), is_shared, patch.position_limit, patch.share_prefixes),
-        (_input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),
+        (input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),
         (tokens.shape[:2], patch.family.hole_position(arguments), _splits_at_jumps(module, arguments)),
+        vision and (vision.family.block_argument(vision.host.config), *_placeholders(vision)),
         *(
             (name, value.shape, value.dtype, xxhash.xxh3_128_digest(value.contiguous().numpy().data))
             for name, value in given.items()
@@ -250,7 +273,7 @@ def _parse_key(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared
     )
 
 
-def _parse(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bool) -> _Parse:
+def _parse(module: Any, vision: Vision | None, arguments: dict[str, Any], tokens: Tensor, is_shared: bool) -> _Parse:
     """Whatever this comes to depend on must be in `_parse_key`."""
     for name in ("token_type_ids", KINDS_ARGUMENT, *LABELS):
         if name in arguments:
@@ -258,21 +281,31 @@ def _parse(module: Any, arguments: dict[str, Any], tokens: Tensor, is_shared: bo
     documents = _documents_of(module, arguments)
     _check_positions(documents, patch_of(module).position_limit)
     _check_holes(documents, module, arguments)
+    if vision:
+        documents = with_blocks(documents, vision.family, vision.host.config, arguments)
     if "token_type_ids" in arguments and not takes(module, "token_type_ids") and arguments["token_type_ids"].any():
         raise BatchError(f"{type(module).__name__} has no token types. Leave token_type_ids out.")
     ids = {name: documents.real(arguments[name]).long() for name in (*_IDS, *LABELS) if name in arguments}
-    for name in _IDS:
-        if name in ids:
-            _check_vocabulary(name, ids[name], documents.slots, documents.shape, _input_vocabulary(module))
+    size = input_vocabulary(module)
+    for name in filter(ids.__contains__, _IDS):
+        embedded = ids[name]
+        for token in (token for token in _placeholders(vision) if token >= size):  # it needs no embedding
+            embedded = embedded.masked_fill(embedded == token, 0)
+        _check_vocabulary(name, embedded, documents.slots, documents.shape, size)
     _check_labels(arguments, ids, documents, module)
     marks = {
         "shape": [torch.tensor(documents.shape)],
         "attention_mask": [documents.slots, documents.holes],
         **{name: [values] for name, values in ids.items()},
         "documents or position_ids": [documents.starts, documents.positions],
+        **({"images or videos": [documents.blocks]} if len(documents.blocks) else {}),
     }
     checksums = {name: checksum_of(some, 0) for name, some in marks.items() if is_shared}
     return _Parse(documents, shared_tokens(module, arguments, documents), checksums)
+
+
+def _placeholders(vision: Vision | None) -> list[int]:
+    return list(vision.family.placeholders(vision.host.config).values()) if vision else []
 
 
 def _documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:
@@ -331,17 +364,13 @@ def _check_labels(arguments: dict[str, Any], ids: dict[str, Tensor], documents: 
     given = [name for name in ("shift_labels", "labels") if name in ids]
     name, size = next(iter(given), "input_ids"), output_vocabulary(module.config)
     # The ids have been checked against the embeddings, so only a narrower head needs another look.
-    if not given and not (name in ids and size < _input_vocabulary(module) and Request.of(arguments).fused):
+    if not given and not (name in ids and size < input_vocabulary(module) and Request.of(arguments).fused):
         return
     if given and not (_outside(ids[name], size) & (ids[name] != IGNORE_INDEX)).any():
         return  # whichever of them are targets
     labels = arguments.get("labels", arguments.get("input_ids"))
     counts = has_target(documents, labels, arguments.get("shift_labels")).roll(int(name != "shift_labels"))
     _check_vocabulary(name, ids[name] * counts, documents.slots, documents.shape, size)
-
-
-def _input_vocabulary(module: Any) -> int:
-    return module.config.get_text_config().vocab_size
 
 
 def _check_vocabulary(name: str, ids: Tensor, slots: Tensor, shape: tuple[int, ...], size: int) -> None:

@@ -6,7 +6,7 @@ A prefix that is computed once counts once.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 from math import prod
 from typing import Any
 
@@ -17,10 +17,11 @@ from transformers import PreTrainedModel
 from seqshard.notices import say_once
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import CountedBatch
-from seqshard.patches.families.base import VisionFamily, attended_pairs, block_cost
+from seqshard.patches.families.base import VisionFamily, attended_pairs
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import head_of, idle_modules, is_classifier, is_packed, layers_of
+from seqshard.patches.structure import head_of, idle_modules, is_classifier, is_packed, layer_list, layers_of
+from seqshard.patches.vision.encoder import VisionEncoder, Work, host_within
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
 _NOT_MULTIPLIED = ("bias", "lora_embedding", "original_module")
@@ -35,14 +36,14 @@ class BatchCounts:
     shared: Counter[int] = field(default_factory=Counter)
     """The same of the prefixes that documents took from others."""
     head_rows: int = 0
-    frames: Counter[int] = field(default_factory=Counter)
-    """How many images and video frames have each number of patches."""
+    encoded: Counter[tuple[int, Work]] = field(default_factory=Counter)
+    """How many of the items that encoders took have each kind and size."""
 
     def add(self, batch: CountedBatch) -> None:
         self.lengths.update(batch.lengths)
         self.shared.update(batch.shared)
         self.head_rows += batch.head_rows
-        self.frames += batch.frames
+        self.encoded += batch.encoded
 
 
 def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tensor], Sequence[int]]) -> float:
@@ -59,9 +60,10 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
         decoder, head = family.decoder(model), head_of(model)
         count = _Count(held, shape, model.config.get_text_config())
         inputs_train = any(_trains(module) for module in _embeddings(decoder, model))
-        if isinstance(family, VisionFamily) and work.frames:
-            count.add_encoder(family, family.encoder(model), work.frames)
-            inputs_train |= _trains(family.encoder(model))
+        for encoder in family.encoders(model.config) if isinstance(family, VisionFamily) and work.encoded else ():
+            if own := Counter(size for kind, size in work.encoded.elements() if kind in encoder.kinds):
+                count.add_encoder(encoder, model, own)
+                inputs_train |= any(map(_trains, encoder.modules(model)))
         forward_only = _without_backward(decoder, inputs_train)
         forward_only.update(*(module.modules() for module in filter(family.takes_no_gradient, decoder.modules())))
         count.add_weights(decoder, tokens, forward_only)
@@ -108,20 +110,18 @@ class _Count:
             say_once(f"{type(block).__name__} has no top_k or no num_experts, so the logs have no FLOPs and no mfu.")
         return share
 
-    def add_encoder(self, family: VisionFamily, encoder: Any, frames: Counter[int]) -> None:
-        config, patches = encoder.config, sum(size * count for size, count in frames.items())
-        forward_only = _without_backward(encoder, _trains(encoder.patch_embed)) | set(encoder.patch_embed.modules())
-        for part in encoder.children():
-            is_merged = part not in (encoder.patch_embed, encoder.blocks)
-            self.add_weights(part, patches / config.spatial_merge_size**2 if is_merged else patches, forward_only)
-        width = getattr(config, "embed_dim", config.hidden_size)
-        # What a frame costs beyond its matrices is the pairs of patches that attend to each other.
-        pairs = sum(
-            count * (family.frame_cost(config, size) - block_cost(size, width, keys=0))
-            for size, count in frames.items()
-        )
-        for block in filter(self.held.__contains__, encoder.blocks):
-            self.total += 4 * width * pairs * (1 if block in forward_only else 3)
+    def add_encoder(self, encoder: VisionEncoder, model: PreTrainedModel, encoded: Counter[Work]) -> None:
+        """Its blocks and what comes before them work on patches, and the rest is taken to work on tokens."""
+        tokens, patches, pairs = np.array(list(encoded.values())) @ np.array(list(encoded), dtype=np.float64)
+        tower, *projectors = encoder.modules(model)
+        parts, blocks = list(tower.children()), layer_list(tower)
+        stem = [part for name, part in tower.named_children() if any(word in name for word in ("embed", "conv"))]
+        self.held -= {module for part in encoder.unreached(host_within(model)) for module in part.modules()}
+        forward_only = _without_backward(tower, any(map(_trains, stem))) | {*chain(*map(nn.Module.modules, stem))}
+        for part in (*parts, *projectors):
+            self.add_weights(part, patches if part in stem or blocks in part.modules() else tokens, forward_only)
+        for block in filter(self.held.__contains__, blocks):
+            self.total += 4 * encoder.width * pairs * (1 if block in forward_only else 3)
 
 
 def _pairs(lengths: np.ndarray, window: int | None, chunk: int | None) -> float:

@@ -32,6 +32,7 @@ from seqshard.patches.rope import full_batch_frequencies
 from seqshard.patches.routers import ROUTER_FLAG, ROUTER_STATS_ARGUMENT
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.structure import is_classifier, vision_family
+from seqshard.patches.vision.media import check_takes_media
 from seqshard.patches.vision.sharded_encoder import SHARE_ARGUMENT, embed_with_features
 
 WORK_ARGUMENT = "seqshard_work"
@@ -64,7 +65,8 @@ def _sharded_forward(root: nn.Module, backbone: nn.Module, arguments: dict[str, 
                 # First, because with sharded weights this check talks to ranks whose batches may be fine.
                 guard.check_fused_head()
             head.check()
-            check_arguments(arguments, head.known_arguments | vision_arguments(backbone))
+            check_takes_media(root, arguments, of_media := vision_arguments(root))
+            check_arguments(arguments, head.known_arguments | of_media)
             shard = cut_shard(root, arguments, sync)
             head.prepare(shard, sync)
         router_stats = head.start(sync)
@@ -119,10 +121,10 @@ def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if patch.runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
             return _stock_call(module, "forward", *args, **kwargs)
         return _sharded_forward(module, module, arguments, Head(module, arguments))
+    # A rollout's decoding steps and the later stages have no share: they skip the encoder on every rank.
+    if (share := kwargs.pop(SHARE_ARGUMENT, None)) is not None:
+        kwargs = embed_with_features(share, kwargs)
     if vision := vision_family(module, patch.family):
-        # A rollout's decoding steps and the later stages have no share: they skip the encoder on every rank.
-        if (share := kwargs.pop(SHARE_ARGUMENT, None)) is not None:
-            kwargs = embed_with_features(module, vision, share, kwargs)
         return vision.decoder(module)(**kwargs)
     with full_batch_frequencies(module, kwargs[MIXING_ARGUMENT].layout.documents.largest_position):
         return type(module).forward(module, **kwargs)

@@ -23,7 +23,7 @@ from seqshard.patches.activations.recompute import drop_host_memory
 from seqshard.patches.activations.tiled_attention import set_head_groups
 from seqshard.patches.activations.tiled_mlp import check_tiling, set_tiles
 from seqshard.patches.attention import AttentionConfig
-from seqshard.patches.checks.modules import check_wrapper, family_of, is_attention
+from seqshard.patches.checks.modules import check_wrapper, family_of, is_attention, varlen_attentions
 from seqshard.patches.device_map import (
     check_placement,
     forward_attribute,
@@ -38,7 +38,7 @@ from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
-from seqshard.patches.structure import head_of, idle_modules, layers_of, transformers_model
+from seqshard.patches.structure import encoder_host, head_of, idle_modules, layers_of, transformers_model
 from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
 from seqshard.pretrained import check_zero3_load, restore_hub_kernels
 
@@ -213,15 +213,22 @@ def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any)
 def freeze_unreached(model: PreTrainedModel, *, outside_decoder: bool = True) -> set[str]:
     """Freeze the weights that no loss reaches, because DDP would wait for their gradients. Gives their names.
 
-    Those are the ones that only choose experts or blocks, and with `outside_decoder` also any that a batch never
-    passes, such as the vision encoder of a model that trains on text only.
+    Those are the ones that only choose experts or blocks, or that no medium's features depend on. With
+    `outside_decoder` they are also the encoders of a model that trains on text only.
     """
     family = registered_family(model)
     unreached = {one for module in filter(family.takes_no_gradient, model.modules()) for one in module.parameters()}
     unreached |= {one for module in idle_modules(model, family) for one in module.parameters(recurse=False)}
     # Without a head, `parallelize` will refuse the model.
-    if outside_decoder and not isinstance(family, VisionFamily) and (head := head_of(model)) is not None:
-        unreached |= set(model.parameters()) - {*family.decoder(model).parameters(), *head.parameters()}
+    if (head := head_of(model)) is not None:
+        reached = {*family.decoder(model).parameters(), *head.parameters()}
+        if isinstance(family, VisionFamily) and (host := encoder_host(model, family)) is not None:
+            ends = (module for encoder in family.encoders(model.config) for module in encoder.unreached(host))
+            reached |= family.encoder_weights(model) - {one for module in ends for one in module.parameters()}
+            # Beside the encoders that it runs, a backbone may hold others.
+            unreached |= (family.encoder_weights(model) if host is model else set(host.parameters())) - reached
+        elif outside_decoder:
+            unreached |= set(model.parameters()) - reached
     names = set()
     for name, weight in model.named_parameters():
         if weight.requires_grad and (weight in unreached or name.rpartition(".")[2] in family.routing_biases):
@@ -295,7 +302,7 @@ def _patch(inner: PreTrainedModel, family: Family, mesh: Mesh, had_kernels: bool
 
     for module in filter(is_attention, decoder.modules()):
         vars(module)["config"] = AttentionConfig(module.config, patch)
-    for module in filter(is_attention, family.encoder(inner).modules()) if isinstance(family, VisionFamily) else ():
+    for module in varlen_attentions(inner, family):
         vars(module)["config"] = EncoderAttentionConfig(module.config, patch)
     for module, function in entries.items():
         vars(module)[PATCH_ATTRIBUTE] = patch

@@ -11,11 +11,12 @@ from seqshard.notices import say_once
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.prefix_tree import PrefixTree, find_prefix_tree
 from seqshard.patches.dropout import active_rate
+from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.neftune import has_neftune
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import backbone_of, head_of
-from seqshard.patches.vision.grid import Media
-from seqshard.patches.vision.identity import frame_numbers
+from seqshard.patches.structure import backbone_of, decoder_within, head_of
+from seqshard.patches.vision.identity import block_numbers
+from seqshard.patches.vision.media import Media
 
 
 def shared_tokens(
@@ -32,13 +33,14 @@ def shared_tokens(
     marks += [documents.real(arguments["token_type_ids"]).long()] if "token_type_ids" in arguments else []
     marks += [documents.is_hole] if len(documents.holes) else []
     ids = documents.real(arguments["input_ids"]).long()
-    marks += [] if media is None else [frame_numbers(media, [ids, *marks])]
+    marks += [] if media is None else [media.rows]
+    marks += [block_numbers(documents.blocks, [ids, *marks])] if len(documents.blocks) else []
     return find_prefix_tree(documents.lengths, ids, marks)
 
 
-def has_noise(root: nn.Module) -> bool:
+def has_noise(root: nn.Module, with_media: bool) -> bool:
     """For a batch that has a tree, so it also tells the user what that noise costs."""
-    if (rate := noise_of(root)) is not None:
+    if (rate := noise_of(root, with_media)) is not None:
         say_once(
             f"Documents that begin alike are computed in full while {rate} is on, as each draws its own noise. "
             "Set it to 0 to compute their common prefix once."
@@ -51,12 +53,14 @@ def shares_prefixes(model: nn.Module) -> bool:
     return patch_of(model).share_prefixes and noise_of(model) is None
 
 
-def noise_of(root: Any) -> str | None:
+def noise_of(root: Any, with_media: bool = False) -> str | None:
     """A dropout rate, router jitter or NEFTune noise that a call of this model or backbone would apply now."""
-    if has_neftune(backbone := backbone_of(root, patch_of(root).family)):
+    family = patch_of(root).family
+    if has_neftune(backbone := backbone_of(root, family)):
         return "neftune_noise_alpha"
-    if backbone is root:
-        return active_rate(root)
-    # Not all of the model, whose vision encoder may never run.
-    heads = (one for one in (head_of(root), getattr(root, "value_head", None)) if isinstance(one, nn.Module))
-    return active_rate(backbone) or ("the head's dropout" if any(map(active_rate, heads)) else None)
+    # Not all of the model, which may have parts that never run.
+    encoders = family.encoder_modules(root) if with_media and isinstance(family, VisionFamily) else ()
+    if rate := next(filter(None, map(active_rate, (decoder_within(backbone, family), *encoders))), None):
+        return rate
+    heads = () if backbone is root else (head_of(root), getattr(root, "value_head", None))
+    return "the head's dropout" if any(isinstance(one, nn.Module) and active_rate(one) for one in heads) else None

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from seqshard.errors import UnsupportedModelError
 from seqshard.patches.arguments import takes
 from seqshard.patches.families.base import Family, VisionFamily
+from seqshard.patches.vision.encoder import host_within
 
 _FROZEN = "_seqshard_frozen"
 
@@ -29,6 +31,18 @@ def transformers_model(model: nn.Module) -> PreTrainedModel:
 def vision_family(backbone: nn.Module, family: Family) -> VisionFamily | None:
     """`family`, if this backbone holds a vision encoder. The text decoder of a vision-language model holds none."""
     return family if isinstance(family, VisionFamily) and takes(backbone, "pixel_values") else None
+
+
+def encoder_host(root: nn.Module, family: Family) -> Any:
+    """The module with the encoders that a call of `root` runs, or None. It is the backbone, or else the model."""
+    return host if vision_family(host := host_within(root), family) else None
+
+
+def has_sharded_weights(root: nn.Module) -> bool:
+    """Whether FSDP2 or ZeRO-3 makes its call a collective of all replicas."""
+    return any(isinstance(module, FSDPModule) for module in root.modules()) or any(
+        hasattr(weight, "ds_id") for weight in root.parameters()
+    )
 
 
 def backbone_of(root: Any, family: Family) -> Any:

@@ -49,7 +49,8 @@ def freeze_and_adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool 
     """
     family = registered_family(model)
     if isinstance(family, VisionFamily) and recipe.vision.freeze_tower:
-        freeze(family.encoder(model))
+        for module in family.encoder_modules(model):
+            freeze(module)
     freeze_unreached(model)
     if recipe.moe.freeze_experts:
         _freeze_experts(model)

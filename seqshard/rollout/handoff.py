@@ -13,7 +13,7 @@ from torch import Tensor
 from seqshard.atomic import replacing
 from seqshard.errors import one_line
 from seqshard.mixers.base import LayerState, State
-from seqshard.rollout.inputs import raw_bytes
+from seqshard.patches.vision.encoder import raw_bytes
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "seqshard_handoff"

@@ -11,7 +11,7 @@ from torch import Tensor
 from seqshard.errors import BatchError
 from seqshard.mixers.base import LayerState, State, tokens_kept
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.families.base import TEXT
+from seqshard.patches.vision.encoder import TEXT
 from seqshard.rollout.decoding import filler_step
 from seqshard.rollout.handoff import Handoff, Rejection, canonical, describe, pack, unpack
 from seqshard.rollout.inputs import Prompt, one_for_each

@@ -1,6 +1,6 @@
 """Check a rollout's prompts and their images, and work out their positions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -11,12 +11,13 @@ import xxhash
 from torch import Tensor
 
 from seqshard.errors import BatchError
-from seqshard.parallel.documents import find_documents
+from seqshard.parallel.documents import Documents, find_documents
 from seqshard.patches.arguments import without_none
-from seqshard.patches.batch import vision_arguments
-from seqshard.patches.families.base import TEXT
+from seqshard.patches.batch import Vision, vision_arguments
 from seqshard.patches.rope import frequency_limits
-from seqshard.patches.vision.grid import KINDS_ARGUMENT, Media, find_media, with_multimodal_positions
+from seqshard.patches.vision.encoder import KINDS_ARGUMENT, TEXT, raw_bytes
+from seqshard.patches.vision.identity import digest_of_item
+from seqshard.patches.vision.media import Media, find_media, with_blocks, with_multimodal_positions
 from seqshard.rollout.runner import Runner
 
 
@@ -24,7 +25,9 @@ from seqshard.rollout.runner import Runner
 class Prompt:
     tokens: list[int]
     positions: Tensor
-    """[tokens], or [tokens, 3] in a vision-language model."""
+    """[tokens], or [tokens, 3] where they are multimodal."""
+    blocks: Tensor
+    """As `Documents.blocks`."""
     media: Media | None
     """Whenever the model has a vision encoder, also for text alone."""
     media_digest: str | None
@@ -81,12 +84,12 @@ def one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:
     return given
 
 
-def token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
+def token_ids(name: str, given: Any, vocabulary: int, placeholders: Container[int] = ()) -> list[int]:
     given = given.tolist() if hasattr(given, "tolist") else given
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else None
     if ids is None or not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids))):
         raise BatchError(f"{name} is not a list of token ids. Pass whole numbers, as the tokenizer gives them.")
-    if outside := [token for token in ids if not 0 <= token < vocabulary]:
+    if outside := [token for token in ids if not 0 <= token < vocabulary and token not in placeholders]:
         raise BatchError(
             f"{name} holds {outside[0]}, which is outside the model's vocabulary of {vocabulary}. Check that the "
             "tokenizer is the model's."
@@ -94,52 +97,57 @@ def token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
     return list(map(int, ids))
 
 
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-
-
 def _read(runner: Runner, given: Any, extras: Any, limits: set[tuple[str, int]]) -> Prompt:
-    tokens = token_ids("It", given, runner.vocabulary)
+    vision = runner.vision
+    tokens = token_ids(
+        "It", given, runner.vocabulary, vision.family.placeholders(vision.host.config).values() if vision else ()
+    )
     if not tokens:
         raise BatchError("It is empty, so there is nothing to go on from. Give it at least a start token.")
     if not isinstance(extras, Mapping | None):
         raise BatchError(f"Its media is a {type(extras).__name__}. Pass None, or a dict of the processor's tensors.")
-    arguments, known = without_none(extras or {}), vision_arguments(runner.backbone)
+    arguments, known = without_none(extras or {}), vision_arguments(runner.model)
     if unknown := sorted(arguments.keys() - known):
         takes = f"only {', '.join(sorted(known))}" if known else "no images or videos in a rollout"
         raise BatchError(f"Its media holds {unknown[0]}, but {type(runner.model).__name__} takes {takes}.")
 
-    positions, media, digest = torch.arange(len(tokens)), None, None
-    if runner.vision:
-        media, positions = _find_media(runner, tokens, arguments)
-        digest = _media_digest(media, positions) if media.frames else None
-    passed = sorted(limit for kind, limit in limits if kind == "longrope" and positions.max() >= limit)
-    return Prompt(tokens, positions, media, digest, tuple(passed))
+    documents, media, digest = find_documents((1, len(tokens))), None, None
+    if vision:
+        media, documents = _find_media(vision, tokens, arguments, documents)
+        digest = _media_digest(media, documents) if media.items or len(documents.blocks) else None
+    passed = sorted(limit for kind, limit in limits if kind == "longrope" and documents.positions.max() >= limit)
+    return Prompt(tokens, documents.positions, documents.blocks, media, digest, tuple(passed))
 
 
-def _find_media(runner: Runner, tokens: list[int], arguments: dict[str, Any]) -> tuple[Media, Tensor]:
-    assert runner.vision is not None
-    arguments = {**arguments, "input_ids": torch.tensor([tokens])}
-    if KINDS_ARGUMENT in arguments:
-        arguments[KINDS_ARGUMENT] = torch.as_tensor(arguments[KINDS_ARGUMENT]).reshape(1, -1)
-        if (count := arguments[KINDS_ARGUMENT].numel()) != len(tokens):
-            raise BatchError(f"{KINDS_ARGUMENT} has {count} values for {len(tokens)} tokens. Leave it out.")
-    documents = find_documents((1, len(tokens)))
-    media = find_media(runner.vision, runner.backbone.config, arguments, documents)
-    if media.kinds[-1] != TEXT:
+def _find_media(
+    vision: Vision, tokens: list[int], arguments: dict[str, Any], documents: Documents
+) -> tuple[Media, Documents]:
+    arguments, config = {**arguments, "input_ids": torch.tensor([tokens])}, vision.host.config
+    for name in arguments.keys() & {KINDS_ARGUMENT, "token_type_ids"}:
+        arguments[name] = torch.as_tensor(arguments[name]).reshape(1, -1)
+        if (count := arguments[name].numel()) != len(tokens):
+            remedy = "Pass one for each" if name == vision.family.block_argument(config) else "Leave it out"
+            raise BatchError(f"{name} has {count} values for {len(tokens)} tokens. {remedy}.")
+    documents = with_blocks(documents, vision.family, config, arguments)
+    media = find_media(vision.family, config, arguments, documents)
+    if media.kinds[-1] != TEXT or len(tokens) in documents.blocks:
         raise BatchError(
             "It ends with a placeholder, but the last token is computed where no image is. Keep the token with "
             "which the chat template closes an image or video."
         )
-    return media, with_multimodal_positions(documents, media, runner.backbone).positions
+    return media, with_multimodal_positions(documents, media, *vision)
 
 
-def _media_digest(media: Media, positions: Tensor) -> str:
+def _media_digest(media: Media, documents: Documents) -> str:
     """Text after the last placeholder does not count, so a longer conversation has the same digest."""
     places = (media.kinds != TEXT).nonzero()[:, 0]
     digest = xxhash.xxh3_128()
-    for values in (places, positions[places], *(frame.patches for frame in media.frames)):
+    for values in (places, documents.positions[places], documents.blocks):
         digest.update(raw_bytes(values))
+    for item in media.items:
+        # Positions with three axes show an item's shape.
+        is_plain = documents.positions.ndim == 2 and isinstance(pixels := item.pixels[0], Tensor)
+        digest.update(raw_bytes(pixels) if is_plain else digest_of_item(item))  # type: ignore[arg-type]
     return digest.hexdigest()
 
 

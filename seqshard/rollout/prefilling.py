@@ -1,6 +1,7 @@
 """Compute prompts' states: in one sharded forward of the SP group, or on one rank from the state of a prefix."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -10,7 +11,7 @@ from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
-from seqshard.patches.vision.grid import Media
+from seqshard.patches.vision.media import join
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
@@ -31,14 +32,13 @@ def prefill_states(
     if not runner.anyone(bool(prompts)):
         return {}
     ids = torch.tensor([token for prompt in prompts for token in prompt.tokens[:-1]], dtype=torch.long)
-    documents = _documents(prompts, multimodal=bool(runner.vision))
+    documents = _documents(prompts, multimodal=runner.has_three_axes)
     layout = Layout.cut(documents, runner.mesh, runner.device, freedom=runner.patch.freedom)
     encoder_share = None
     if runner.vision:
-        media = [prompt.media for prompt in prompts if prompt.media]
-        kinds = torch.cat([ids[:0], *(part.kinds[:-1] for part in media)])
-        joined = Media(kinds, [frame for part in media for frame in part.frames], {})
-        encoder_share = EncoderShare.plan(joined, runner.vision, runner.backbone.config.vision_config, layout)
+        media = [replace(one, rows=one.rows[:-1]) for prompt in prompts if (one := prompt.media)]
+        with runner.sync() as sync:  # a file that one rank decodes may be faulty
+            encoder_share = EncoderShare.plan(*runner.vision, join(media), layout, sync)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
     cache = PrefillCache(layout, numbers, to_host)
@@ -52,10 +52,12 @@ def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
     none = torch.zeros((0, 3) if multimodal else (0,), dtype=torch.long)
     positions = torch.cat([none, *(prompt.positions[:-1] for prompt in prompts)])
     starts = torch.zeros(len(positions), dtype=torch.bool)
-    starts[[0, *accumulate(len(prompt.tokens) - 1 for prompt in prompts)][:-1]] = True
+    starts[firsts := [0, *accumulate(len(prompt.tokens) - 1 for prompt in prompts)][:-1]] = True
+    blocks = [prompt.blocks + first for prompt, first in zip(prompts, firsts, strict=True)]
     # With the last token, which may be the one that decides between LongRoPE's frequencies.
     largest = max((prompt.largest_position for prompt in prompts), default=0)
-    return Documents((1, len(positions)), torch.arange(len(positions)), starts, positions, largest)
+    documents = Documents((1, len(positions)), torch.arange(len(positions)), starts, positions, largest)
+    return replace(documents, blocks=torch.cat([documents.blocks, *blocks]))
 
 
 def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:

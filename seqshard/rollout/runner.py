@@ -22,14 +22,14 @@ from seqshard.parallel.devices import on_device
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.batch import Shard
+from seqshard.patches.batch import Shard, vision_of
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.modules import check_wrapper
 from seqshard.patches.forward import WORK_ARGUMENT, run_decoder
 from seqshard.patches.head import stock_head_output
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
-from seqshard.patches.structure import is_classifier, transformers_model, vision_family
+from seqshard.patches.structure import has_sharded_weights, is_classifier, transformers_model
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
@@ -85,13 +85,12 @@ class Runner:
         self.mesh, self.family = self.patch.mesh, self.patch.family
         self.backbone: Any = self.family.backbone(self.model)
         self.decoder = self.family.decoder(self.model)
-        self.vision = vision_family(self.backbone, self.family)
+        self.vision = vision_of(self.model)
+        self.has_three_axes = self.vision is not None and self.family.multimodal_positions
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.root = _outermost_needed(model, self.model)
         self.counters, self.exits = Counters(), ExitStack()
-        self.in_lockstep = any(isinstance(module, FSDPModule) for module in model.modules()) or any(
-            hasattr(weight, "ds_id") for weight in model.parameters()
-        )
+        self.in_lockstep = has_sharded_weights(model)
         """Whether weights are sharded. Then each call of a module is a collective of all replicas."""
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
         """Where tokens enter. With a `device_map`, later layers are elsewhere."""
@@ -143,7 +142,7 @@ class Runner:
     ) -> Tensor:
         """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
         count = len(ids)
-        positions = positions[:, None].expand(-1, 3) if self.vision else positions
+        positions = positions[:, None].expand(-1, 3) if self.has_three_axes else positions
         # To the layers the tokens are one row, and only the cache knows whose they are.
         documents = Documents((1, count), torch.arange(count), torch.arange(count) == 0, positions, largest_position)
         layout = Layout.cut(documents, replace(self.mesh, sp_rank=0, sp_size=1), self.device)

@@ -1,6 +1,6 @@
 """Data loaders that distribute batches over the DP replicas, so that the ranks of an SP group get the same ones."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
 from transformers.trainer_utils import seed_worker
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.accelerate_loop import MEASURED_LOADERS
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+from seqshard.patches.vision.sharded_encoder import ReadAhead
 from seqshard.trainer.faults.signals import serve_only_the_rank
 
 _WORKER_OPTIONS = (
@@ -119,9 +120,12 @@ class _RepeatedSteps(IterableDataset[Any]):
 class _Collator:
     collate: Callable[[list[Any]], Any]
     defers_pixels: bool
+    read_ahead: ReadAhead | None
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         batch = self.collate(list(samples)) if samples else empty_batch()
+        if self.read_ahead is not None and isinstance(batch, Mapping) and get_worker_info() is not None:
+            self.read_ahead(batch)
         return defer_pixels(batch) if self.defers_pixels else batch
 
 
@@ -150,10 +154,11 @@ def distributed_loader(
     seed: int,
     defers_pixels: bool,
     kind: type[DataLoaderShard] = DataLoaderShard,
+    read_ahead: ReadAhead | None = None,
     **options: Any,
 ) -> DataLoaderShard:
     """Every replica gets equally many batches. `options` are `DataLoader`'s."""
-    options["collate_fn"] = _Collator(collate, defers_pixels)
+    options["collate_fn"] = _Collator(collate, defers_pixels, read_ahead)
     # A loader would otherwise draw from the global random stream, at other times in a resumed run.
     options["generator"] = torch.Generator().manual_seed(seed + sharder.dp_rank)
     if isinstance(dataset, IterableDataset):
@@ -163,7 +168,13 @@ def distributed_loader(
 
 
 def trainer_loader(
-    dataset: Any, collate: Callable[[list[Any]], Any], sampler: Any, batch_size: int, mesh: Mesh, args: Any
+    dataset: Any,
+    collate: Callable[[list[Any]], Any],
+    sampler: Any,
+    batch_size: int,
+    mesh: Mesh,
+    args: Any,
+    read_ahead: ReadAhead | None = None,
 ) -> DataLoaderShard:
     """By these `TrainingArguments`. A step's batches wait on the host until their turn, as pixels can be gigabytes."""
     return distributed_loader(
@@ -173,6 +184,7 @@ def trainer_loader(
         sampler,
         data_seed(args),
         splits_pixels(mesh),
+        read_ahead=read_ahead,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
         persistent_workers=args.dataloader_persistent_workers,

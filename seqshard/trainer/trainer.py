@@ -31,7 +31,7 @@ from seqshard.parallel.pipeline import from_all_stages, from_last_stage
 from seqshard.parallel.sync import BatchSync
 from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.arguments import LABELS, MARKERS, Request
-from seqshard.patches.batch import CountedBatch, count_batch
+from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.device_map import devices_of, is_mapped
 from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import parallelize, refresh_patches
@@ -40,6 +40,7 @@ from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of, shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
+from seqshard.patches.vision.sharded_encoder import ReadAhead
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
 from seqshard.trainer.checks import check_bases, check_model, check_no_sft_settings, check_settings
 from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loader
@@ -227,7 +228,10 @@ class Trainer(transformers.Trainer):
                 raise ValueError("train_sampler cannot order a stream. Leave it out, or pass a dataset with indices.")
         elif sampler is None and sampler_fn is not None:
             sampler = sampler_fn(dataset)
-        return trainer_loader(dataset, collator, sampler, batch_size, self.mesh, self.args)
+        read_ahead = None
+        if self.mesh.pp_rank == 0 and (vision := vision_of(transformers_model(self.model))):
+            read_ahead = ReadAhead(vision.family.encoders(vision.host.config), self.mesh.sp_rank, self.mesh.sp_size)
+        return trainer_loader(dataset, collator, sampler, batch_size, self.mesh, self.args, read_ahead)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()

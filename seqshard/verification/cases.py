@@ -14,10 +14,10 @@ from seqshard.parallel.arrangement import Freedom
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.families.multimodal import GridFamily
 from seqshard.patches.state import Patch
 from seqshard.patches.structure import output_vocabulary
-from seqshard.patches.vision.grid import values_in_patch
+from seqshard.patches.vision.grid import PatchEncoder
 from seqshard.prefixes import SHORTEST_PREFIX
 
 NO_LABEL = -100
@@ -48,7 +48,7 @@ class Case:
 
 def cases(config: PreTrainedConfig, length: int, patch: Patch) -> Iterator[Case]:
     """For the shards that a model with this `patch` gets. `length` is the packed row's, and at least 8 a rank."""
-    writer, sp, with_images = _Writer(config), patch.mesh.sp_size, isinstance(patch.family, VisionFamily)
+    writer, sp, with_images = _Writer(config), patch.mesh.sp_size, isinstance(patch.family, GridFamily)
     # One token, a document that crosses shards' edges, and a short one.
     packed = [writer.text(3), writer.text(1), writer.text(length - 9, prompt=2), writer.text(5)]
     yield Case("packed", _packed(packed), packed, in_each_scheme=True)
@@ -142,7 +142,9 @@ class _Writer:
         document["input_ids"][0, places] = self._config.image_token_id
         return document | {
             "mm_token_type_ids": (document["input_ids"] == self._config.image_token_id).long(),
-            "pixel_values": torch.randn(rows * columns * side**2, values_in_patch(encoder), generator=self._generator),
+            "pixel_values": torch.randn(
+                rows * columns * side**2, *PatchEncoder(self._config).patch_shape, generator=self._generator
+            ),
             "image_grid_thw": torch.tensor([[1, rows * side, columns * side]]),
         }
 

@@ -79,7 +79,7 @@ def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
     frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
     mean_loss(model.requires_grad_(True), DOCUMENTS).backward()
     family = registered_family(model)
-    for_images = set(family.encoder(model).parameters()) if isinstance(family, VisionFamily) else set()
+    for_images = family.encoder_weights(model) if isinstance(family, VisionFamily) else set()
     assert frozen == {key for key, one in model.named_parameters() if one.grad is None and one not in for_images}
 
 

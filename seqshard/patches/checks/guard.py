@@ -28,6 +28,7 @@ from seqshard.patches.checks.modules import (
     check_modules,
     check_settings,
     is_attention,
+    varlen_attentions,
 )
 from seqshard.patches.checks.tied_lora import tie_again
 from seqshard.patches.device_map import check_placement, devices_of, forward_attribute, is_hooked, select_devices
@@ -141,7 +142,7 @@ class _Inventory:
         self.placed = {name: module for name, module in modules.items() if is_hooked(module)}
         self.checkpoints = LayerCheckpoints(root, self.decoder)
         self.in_place = in_place_layers(root)
-        attentions = [module for module in self._fingerprint.attentions if module in inside]
+        attentions: list[Any] = [*filter(is_attention, self.decoder.modules()), *varlen_attentions(root, patch.family)]
         self.kinds_of_attention = list({(type(one), id(one.config.shared_config)): one for one in attentions}.values())
 
     def has_changed(self) -> bool:

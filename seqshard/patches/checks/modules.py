@@ -15,13 +15,14 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.checks.authors import is_from, name_of
 from seqshard.patches.device_map import forward_attribute
-from seqshard.patches.families.base import FAMILIES, Family, registered_family
+from seqshard.patches.families.base import FAMILIES, Family, VisionFamily, registered_family
 from seqshard.patches.liger import MODEL_FORWARDS, TOKEN_WISE_MODULES
 from seqshard.patches.pipeline.stage import StandIn
 from seqshard.patches.routers import routed_layers
 from seqshard.patches.state import is_overridden, is_patched
 from seqshard.patches.structure import (
     decoder_within,
+    encoder_host,
     head_features,
     head_of,
     idle_modules,
@@ -50,6 +51,7 @@ _TOKEN_WISE_PACKAGES = (
     "transformers.activations",
     "transformers.pytorch_utils",
 )
+_WITHIN_AN_IMAGE = tuple(f"torch.nn.modules.{name}" for name in ("activation", "conv", "normalization", "pooling"))
 # These wrap or replace a forward to move its inputs, to record its outputs, or to run the same operation faster.
 _FORWARD_WRAPPERS = ("accelerate", "contextlib", "kernels", "seqshard", "torch", "transformers", *TOKEN_WISE_MODULES)
 # transformers names its classes by role. These mix tokens only through children, which are inspected too.
@@ -139,9 +141,10 @@ def check_modules(model: PreTrainedModel, family: Family) -> None:
 def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
     """Of all that a call of the backbone, or of the decoder, runs on a shard."""
     decoder, modules = decoder_within(backbone, family), dict(backbone.named_modules(prefix=prefix))
-    attentions = list(filter(is_attention, modules.values()))
+    attentions = [*filter(is_attention, decoder.modules()), *varlen_attentions(backbone, family)]
     check_settings(decoder, family, attentions)
-    encoder = set(vision.encoder(backbone).modules()) if (vision := vision_family(backbone, family)) else set()
+    parts = vision.encoder_modules(backbone) if (vision := vision_family(backbone, family)) else ()
+    encoder = {module for part in parts for module in part.modules()}
     # A mixer's own forward reads its convolution's weight, and never calls it.
     mixers = [module for module in decoder.modules() if family.mixer_forward(module)]
     convolutions = {child for mixer in mixers for child in mixer.modules() if type(child).forward is nn.Conv1d.forward}
@@ -149,8 +152,16 @@ def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
         entries = {backbone, decoder, *mixers, *routed_layers(decoder, family)}
         _check_still_patched(modules, entries | set(filter(family.module_forward, decoder.modules())), set(attentions))
     uncalled = convolutions | idle_modules(decoder, family)
-    called = ((name, module) for name, module in modules.items() if module not in uncalled)
-    _check_token_wise(called, family, _home(decoder), encoder)
+    held = {backbone, *decoder.modules(), *encoder} - uncalled
+    _check_token_wise(((name, one) for name, one in modules.items() if one in held), family, _home(decoder), encoder)
+
+
+def varlen_attentions(root: Any, family: Family) -> list[nn.Module]:
+    """Those of the encoders that attend through seqshard's kernels. The others keep their stock function."""
+    if not isinstance(family, VisionFamily) or encoder_host(root, family) is None:
+        return []
+    towers = (encoder.modules(root)[0] for encoder in family.encoders(root.config) if encoder.is_varlen)
+    return [module for tower in towers for module in tower.modules() if is_attention(module)]
 
 
 def _home(decoder: nn.Module) -> tuple[str, ...]:
@@ -315,7 +326,7 @@ def _package_of(module: nn.Module) -> str:
 def _objection(module: nn.Module, family: Family, home: tuple[str, ...], in_encoder: bool) -> str | None:
     owner = _forward_owner(module)
     # A rank's encoder gets entire frames, so it may mix their patches, as long as it keeps the frames apart.
-    if in_encoder and (owner in (nn.Conv2d, nn.Conv3d) or owner.__module__.startswith(home)):
+    if in_encoder and owner.__module__.startswith((*home, *_WITHIN_AN_IMAGE)):
         return None
     if family.mixer_forward(module) and owner.__module__.startswith(home):
         return None

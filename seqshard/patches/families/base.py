@@ -1,27 +1,24 @@
 """What a model family may state about itself, and the registry of families.
 
 To add a family, put a file beside this one: every module of this folder is imported. Subclass `Family`, or
-`VisionFamily` for a model that reads images, override what the model does differently, and name its model types in
-`register`. `dense.py` and `qwen3_vl.py` are short examples, and docs/design.md shows how to check the result.
+`ImageTextFamily` for a model that reads images, override what the model does differently, and name its model types in
+`register`. `dense.py` and `tiled.py` are short examples, and docs/design.md shows how to check the result.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
+from transformers import PreTrainedModel
 
 from seqshard.mixers.base import Mixer
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
+from seqshard.patches.vision.encoder import VisionEncoder, host_within
 
 FAMILIES: dict[str, type["Family"]] = {}
 """By `config.model_type`."""
-TEXT, IMAGE, VIDEO = 0, 1, 2
-"""The values of transformers' `mm_token_type_ids`."""
 
 Mixers = tuple[type[Mixer], ...]
 FamilyClass = TypeVar("FamilyClass", bound=type["Family"])
@@ -204,53 +201,46 @@ class Family:
 
 
 class VisionFamily(Family):
-    """A text decoder with three-axis rotary positions, and a vision encoder whose features replace placeholder tokens.
+    """A decoder, and encoders whose features replace placeholder tokens. A `config` here is the full model's."""
 
-    The encoder takes flat patches and their `grid_thw`, and treats each frame alone. An image is one frame.
-    """
+    encoder_classes: tuple[type[VisionEncoder], ...] = ()
 
-    multimodal_positions = True
-    text_between_frames = False
-    """Whether each frame of a video is its own run of placeholders, with a timestamp between the runs."""
-    video_settings: tuple[str, ...] = ()
-    """Further arguments of the forward that hold one number for each video, and that `get_rope_index` takes."""
+    def encoders(self, config: Any) -> tuple[VisionEncoder, ...]:
+        """No two take the same kind of medium. With none, the model trains on text only."""
+        return tuple(encoder(config) for encoder in self.encoder_classes)
 
     def backbone(self, model: PreTrainedModel) -> nn.Module:
-        return model.base_model
+        return self.decoder(model) if (host := host_within(model)) is model else host
 
-    def encoder(self, model: PreTrainedModel) -> nn.Module:
-        return model.base_model.visual
+    def encoder_modules(self, model: PreTrainedModel) -> list[nn.Module]:
+        """All encoders and their projectors."""
+        return list(dict.fromkeys(part for encoder in self.encoders(model.config) for part in encoder.modules(model)))
 
-    def hole_position(self, arguments: dict[str, Any]) -> int | None:
-        """`get_rope_index` passes over masked tokens, but the stock model calls it only for a batch with media."""
-        return 0 if arguments.keys() & {"image_grid_thw", "video_grid_thw"} else None
+    def encoder_weights(self, model: PreTrainedModel) -> set[nn.Parameter]:
+        """Those of `encoder_modules`, and any beside them, such as LLaVA-NeXT's embedding of a newline."""
+        own = host_within(model).parameters(recurse=False) if self.encoders(model.config) else ()
+        return {*own, *(weight for module in self.encoder_modules(model) for weight in module.parameters())}
 
-    def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:
-        """`TEXT`, `IMAGE` or `VIDEO` for each of the real tokens. `starts` marks those that open a document."""
-        return IMAGE * (ids == config.image_token_id) + VIDEO * (ids == config.video_token_id)
+    def placeholders(self, config: Any) -> dict[int, int]:
+        """The token id for each kind of medium."""
+        return {kind: encoder.placeholder(kind) for encoder in self.encoders(config) for kind in encoder.kinds}
 
-    def frame_cost(self, encoder_config: PreTrainedConfig, patches: int) -> float:
-        """In proportion to the encoder's work on one frame."""
-        return block_cost(patches, encoder_config.hidden_size, keys=patches)
+    def token_kinds(self, config: Any, ids: Tensor, starts: Tensor) -> Tensor:
+        """`TEXT` or a medium's kind for each of the real tokens. `starts` marks those that open a document."""
+        return sum((kind * (ids == token) for kind, token in self.placeholders(config).items()), 0 * ids.long())
 
-    def encoder_tables(self, encoder_config: PreTrainedConfig, grid: Tensor) -> dict[str, Tensor]:
-        """What the encoder would work out on its device, row by row of `grid`, by its keyword arguments' names."""
-        return {
-            "position_ids": get_vision_position_ids(grid, encoder_config.spatial_merge_size),
-            "cu_seqlens": get_vision_cu_seqlens(grid),
-        }
+    def embedded_ids(self, config: Any, ids: Tensor) -> Tensor:
+        """As the stock model looks them up. A placeholder need not have an embedding."""
+        size = config.get_text_config().vocab_size
+        return ids.masked_fill(ids >= size, 0) if max(self.placeholders(config).values(), default=0) >= size else ids
 
-    def encoding(self, encoder: Any) -> AbstractContextManager[Any]:
-        """Around the encoder's call, in which a row of `grid_thw` stands for a run of frames of one size."""
-        return nullcontext()
-
-    def features(self, encoder_output: Any) -> list[Tensor]:
-        """Each [placeholders, hidden]. The first replaces the embeddings, and the others go to `decoder_inputs`."""
-        return [encoder_output.pooler_output]
-
-    def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
-        """The decoder's arguments for those other features, whose rows belong to the local tokens at `places`."""
+    def inputs_from_ids(self, host: Any, ids: Tensor) -> dict[str, Any]:
+        """What the decoder takes from the token ids when it has them, and so must be given beside embeddings."""
         return {}
+
+    def block_argument(self, config: Any) -> str | None:
+        """The forward's argument that marks the tokens of `Documents.blocks`, if an image's attend to each other."""
+        return None
 
 
 def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
@@ -268,11 +258,6 @@ def register(*model_types: str) -> Callable[[FamilyClass], FamilyClass]:
 def registered_family(model: PreTrainedModel) -> Family:
     """The plain one for an unknown model, which `parallelize` refuses."""
     return FAMILIES.get(model.config.model_type, Family)()
-
-
-def block_cost(patches: int, width: int, keys: float) -> float:
-    """A transformer block's FLOPs over 4 × width: 12 square matrices, then attention to `keys` patches."""
-    return patches * (6 * width + keys)
 
 
 def attended_pairs(lengths: np.ndarray, most: int | None = None, block: int = 1) -> float:

@@ -1,31 +1,49 @@
-"""GLM-4V, dense and MoE."""
+"""GLM-4V, dense and MoE, and the models that are built like it."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
-from seqshard.patches.families.base import IMAGE, VIDEO, VisionFamily, register
+from seqshard.patches.families.base import VisionFamily, register
+from seqshard.patches.families.moe import UnbalancedMoE
+from seqshard.patches.families.multimodal import GridFamily
+from seqshard.patches.vision.encoder import IMAGE, VIDEO
+from seqshard.patches.vision.grid import GridEncoder
 
 
-@register("glm4v", "glm4v_moe")
-class GLM4V(VisionFamily):
+class GLMEncoder(GridEncoder):
+    text_between_frames = True
+
+    def encoding(self, encoder: Any) -> AbstractContextManager[Any]:
+        if not hasattr(encoder, "embeddings"):  # GLM-OCR's has rotary positions alone
+            return nullcontext()
+        return encoder.embeddings.register_forward_pre_hook(_lengths_of_rows)
+
+
+class GLMTokens(VisionFamily):
     """A video's frames use the image token too, between the tokens that open and close the video."""
 
-    router = "TopkRouter"
-    text_between_frames = True
-    splits_at_jumps = False
-
-    def token_kinds(self, config: PreTrainedConfig, ids: Tensor, starts: Tensor) -> Tensor:
+    def token_kinds(self, config: Any, ids: Tensor, starts: Tensor) -> Tensor:
         opens = ids == config.video_start_token_id
         edges = opens | (ids == config.video_end_token_id) | starts
         latest_edge = edges.nonzero()[:, 0][edges.cumsum(0) - 1]
         return (ids == config.image_token_id) * torch.where(opens[latest_edge], VIDEO, IMAGE)
 
-    def encoding(self, encoder: Any) -> AbstractContextManager[Any]:
-        return encoder.embeddings.register_forward_pre_hook(_lengths_of_rows)
+
+@register("glm4v", "glm4v_moe")
+class GLM4V(GLMTokens, GridFamily):
+    encoder_classes = (GLMEncoder,)
+    router = "TopkRouter"
+    splits_at_jumps = False
+
+
+@register("glm46v", "glm_ocr", "glmga")
+class GLM46V(GLM4V, UnbalancedMoE):
+    """Its own loss has no load-balancing term, whichever decoder it holds."""
+
+    router = "Router"
 
 
 def _lengths_of_rows(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""GLM-5 Next, on text alone: KDA layers, an indexer of pooled blocks, and several residual streams."""
+"""GLM-5 Next: KDA layers, an indexer of pooled blocks, and several residual streams."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +10,16 @@ from torch import Tensor
 
 from seqshard.mixers.sparse.mixer import IndexedAttention
 from seqshard.patches.families.base import register
+from seqshard.patches.families.glm4v import GLMTokens
 from seqshard.patches.families.moe import MoE
 from seqshard.patches.layers.delta_net import KDAFamily
 from seqshard.patches.layers.latent import LatentFamily
+from seqshard.patches.vision.grid import PatchEncoder
 
 
 @register("glm5_next")
-class GLM5Next(LatentFamily, KDAFamily, MoE):
+class GLM5Next(LatentFamily, KDAFamily, GLMTokens, MoE):
+    encoder_classes = (PatchEncoder,)
     token_wise = (*KDAFamily.token_wise, "Glm5NextTextHyperConnection", "Glm5NextTextHyperHead")
     passes_choice = True
     splits_at_jumps = False

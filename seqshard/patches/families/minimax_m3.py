@@ -1,14 +1,15 @@
-"""MiniMax-M3, on text alone."""
+"""MiniMax-M3."""
 
 from typing import Any
 
-from seqshard.patches.families.base import register
+from seqshard.patches.families.base import VisionFamily, register
 from seqshard.patches.families.moe import MoE
 from seqshard.patches.layers.block_sparse import BlockSparseFamily
 from seqshard.patches.layers.indexed import BY_POSITION
+from seqshard.patches.vision.grid import PatchEncoder
 
 
-@register("minimax_m3_vl", "minimax_m3_vl_text")
+@register("minimax_m3_vl_text")
 class MiniMaxM3(BlockSparseFamily, MoE):
     def objection(self, config: Any) -> str | None:
         if set(config.layer_types) == {"full_attention"}:
@@ -23,3 +24,12 @@ class MiniMaxM3(BlockSparseFamily, MoE):
                 "at least 1, and to less than index_topk_blocks."
             )
         return None
+
+
+class _MiniMaxEncoder(PatchEncoder):
+    keeps_frames_apart = False  # its rotary positions count them
+
+
+@register("minimax_m3_vl")
+class MiniMaxM3VL(VisionFamily, MiniMaxM3):
+    encoder_classes = (_MiniMaxEncoder,)

@@ -1,18 +1,20 @@
-"""Mistral Large 4, on text alone: queries scaled by position, and layers without rotation or a latent of their own."""
+"""Mistral Large 4: queries scaled by position, and layers without rotation or a latent of their own."""
 
 from typing import Any
 
 from torch import Tensor
 
-from seqshard.patches.families.base import register
+from seqshard.patches.families.base import VisionFamily, register
 from seqshard.patches.families.deepseek_v32 import GLM5
 from seqshard.patches.families.dense import SoftCapped
 from seqshard.patches.layers.indexed import Arguments
 from seqshard.patches.layers.latent import Queries
+from seqshard.patches.vision.pixtral import PixtralEncoder
 
 
 @register("mistral_large4")
-class MistralLarge4(SoftCapped, GLM5):
+class MistralLarge4(VisionFamily, SoftCapped, GLM5):
+    encoder_classes = (PixtralEncoder,)
     token_wise = ("MistralLarge4TextSoftmaxScaling",)
 
     def queries(self, attention: Any, hidden: Tensor, arguments: Arguments) -> Queries:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.patches.families.base import VisionFamily, register
+from seqshard.patches.families.base import register
+from seqshard.patches.families.multimodal import GridFamily
+from seqshard.patches.families.qwen3_vl import Qwen3Encoder
 from seqshard.patches.layers.delta_net import DeltaNetFamily, Projections, softplus_decay
 
 
@@ -16,10 +18,10 @@ class Qwen35(DeltaNetFamily):
 
 
 @register("qwen3_5", "qwen3_5_moe")
-class Qwen35WithVision(Qwen35, VisionFamily):
+class Qwen35WithVision(Qwen35, GridFamily):
     """Qwen3-VL's vision encoder, without deepstack."""
 
-    text_between_frames = True
+    encoder_classes = (Qwen3Encoder,)
 
 
 @register("qwen3_next")

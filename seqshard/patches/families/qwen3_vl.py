@@ -4,22 +4,33 @@ from typing import Any
 
 from torch import Tensor
 
-from seqshard.patches.families.base import VisionFamily, register
+from seqshard.patches.families.base import register
+from seqshard.patches.families.moe import UnbalancedMoE
+from seqshard.patches.families.multimodal import GridFamily
+from seqshard.patches.vision.grid import GridEncoder
+
+
+class Qwen3Encoder(GridEncoder):
+    """Any features from inside it (deepstack) are added to the placeholders after the decoder's first few layers."""
+
+    text_between_frames = True
+
+    def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
+        if not features:
+            return {}
+        mask = places.new_zeros(1, local_tokens).index_fill_(1, places, 1).bool()
+        return {"visual_pos_masks": mask, "deepstack_visual_embeds": features}
 
 
 @register("qwen3_vl", "qwen3_vl_moe")
-class Qwen3VL(VisionFamily):
-    """Features from inside the encoder (deepstack) are added to the placeholders after the first few layers."""
-
+class Qwen3VL(GridFamily):
+    encoder_classes = (Qwen3Encoder,)
     router = "TopKRouter"
-    text_between_frames = True
 
     def first_stage_layers(self, config: Any) -> int:
         return len(config.vision_config.deepstack_visual_indexes)
 
-    def features(self, encoder_output: Any) -> list[Tensor]:
-        return [encoder_output.pooler_output, *encoder_output.deepstack_features]
 
-    def decoder_inputs(self, features: list[Tensor], places: Tensor, local_tokens: int) -> dict[str, Any]:
-        mask = places.new_zeros(1, local_tokens).index_fill_(1, places, 1).bool()
-        return {"visual_pos_masks": mask, "deepstack_visual_embeds": features}
+@register("cosmos3_omni")
+class Cosmos3(UnbalancedMoE, Qwen3VL):
+    pass

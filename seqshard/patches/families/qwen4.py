@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from seqshard.patches.families.base import VisionFamily, register
+from seqshard.patches.families.base import register
+from seqshard.patches.families.multimodal import GridFamily
+from seqshard.patches.families.qwen3_vl import Qwen3Encoder
 from seqshard.patches.layers.delta_net import DeltaNetFamily
 from seqshard.patches.layers.ngram_embedding import NGramEmbeddingFamily
 from seqshard.patches.layers.qsa import QSAFamily
@@ -23,10 +25,10 @@ class Qwen4MoE(Qwen4, NGramEmbeddingFamily):
 
 
 @register("qwen4")
-class Qwen4WithVision(Qwen4, VisionFamily):
+class Qwen4WithVision(Qwen4, GridFamily):
     """Qwen3.5's vision encoder."""
 
-    text_between_frames = True
+    encoder_classes = (Qwen3Encoder,)
 
 
 @register("qwen4_moe", "qwen4_exp")

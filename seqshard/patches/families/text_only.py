@@ -6,24 +6,20 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from seqshard.patches.families.base import register
-from seqshard.patches.families.dense import Cohere, Granite, HyperClovaX, SoftCapped
+from seqshard.patches.families.dense import Cohere, Granite, SoftCapped
 from seqshard.patches.families.moe import MoE, UnbalancedMoE
 from seqshard.patches.families.qwen3_5 import Qwen35
 
 
 @register(
-    *("apertus1p5", "aria", "cohere2_vision", "cosmos3_omni", "deepseek_ocr2", "deepseek_vl", "deepseek_vl_hybrid"),
-    *("emu3", "emu3_text_model", "exaone4_5", "fuyu", "gemma3", "got_ocr2", "idefics2", "idefics3", "internvl"),
-    *("janus", "kimi_k25", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision"),
-    *("llava_onevision1_5", "mistral3", "molmo2", "molmo3", "moss_transcribe_diarize", "ovis2", "ovis2_5"),
-    *("pp_chart2table", "qianfan_ocr", "smolvlm", "step3p7", "unlimited_ocr", "video_llama_3", "video_llava"),
-    "vipllava",
+    *("apertus1p5", "deepseek_ocr2", "emu3", "emu3_text_model", "fuyu", "molmo2", "molmo3", "moss_transcribe_diarize"),
+    *("ovis2", "ovis2_5", "pp_chart2table", "step3p7", "unlimited_ocr", "video_llama_3", "video_llava"),
 )
 class TextOnly(UnbalancedMoE):
     """Their own head has none of the decoder's transforms of the logits, nor its load-balancing loss."""
 
 
-@register("cosmos3_edge", "glm46v", "glm_ocr", "glmga", "hunyuan_vl", "paddleocr_vl")
+@register("cosmos3_edge", "hunyuan_vl", "paddleocr_vl")
 class LikeQwen2VL(TextOnly):
     splits_at_jumps = False
 
@@ -83,18 +79,7 @@ class AroundGranite(Granite, TextOnly):
     pass
 
 
-@register("hyperclovax_vision_v2")
-class AroundHyperClovaX(HyperClovaX, TextOnly):
-    pass
-
-
-@register("aya_vision")
-class AyaVision(TextOnly):
-    def logit_scale(self, model: PreTrainedModel) -> float:
-        return model.config.get_text_config().logit_scale
-
-
-@register("muse_glimmer", "muse_spark")
+@register("muse_spark")
 class Muse(SoftCapped, TextOnly):
     token_wise = ("MuseSparkResidualGate",)
 

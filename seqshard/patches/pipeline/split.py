@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layer_ranges import balanced_ranges, given_ranges
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.families.base import Family
+from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
-from seqshard.patches.structure import head_of, layer_list
+from seqshard.patches.structure import encoder_host, head_of, layer_list
 
 LOADED_FOR = "_seqshard_loaded_for"
 
@@ -76,6 +76,8 @@ class Split:
                 "from stage to stage. Use pp=1."
             )
         self._layers = _splittable_layers(self._decoder)
+        is_vision = isinstance(family, VisionFamily) and encoder_host(model, family) is not None
+        self._encoders = family.encoder_modules(model) if is_vision else []  # type: ignore[attr-defined]
         others = list(self._outside_layers(model, ""))
         least_first = max(family.first_stage_layers(model.config), 1)
         starts = [layer for layer in range(1, len(self._layers)) if family.may_start_stage(self._decoder.config, layer)]
@@ -121,7 +123,7 @@ class Split:
             elif not child.state_dict():
                 yield Part(prefix + name, child, None, "after")
             elif parent is not self._decoder:  # the heads, or a vision encoder
-                is_last = parent is self._model or head_of(self._model) in inner
+                is_last = (parent is self._model and child not in self._encoders) or head_of(self._model) in inner
                 yield Part(prefix + name, child, last if is_last else 0, "after")
             elif embeddings in inner:
                 yield Part(prefix + name, child, 0, "token embeddings")

@@ -1,1 +1,1 @@
-"""Images and video: their place in a batch, and the vision encoder split over an SP group."""
+"""Images, video and audio: their place in a batch, and their encoders split over an SP group."""

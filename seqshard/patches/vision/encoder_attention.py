@@ -40,13 +40,13 @@ class EncoderSpans(Movable):
     def _copy_to(self, device: torch.device) -> "EncoderSpans":
         return EncoderSpans(self._lengths, device)
 
-    def matching(self, offsets: Tensor) -> Spans:
+    def matching(self, offsets: Tensor | None) -> Spans:
         """Those that a block asks for. Only the shape of its `offsets` is read, so the host does not wait."""
-        return self._by_count[len(offsets) - 1]
+        return self._by_count[len(self._lengths[0]) if offsets is None else len(offsets) - 1]
 
 
 def encoder_arguments(tables: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
-    """The encoder's keyword arguments, from the host's `VisionFamily.encoder_tables`."""
+    """The encoder's keyword arguments, from the host's `GridEncoder.tables`."""
     lengths = {name: tables[name].diff().tolist() for name in _LONGEST_ARGUMENTS if name in tables}
     return {
         **{name: send_ahead(table, device) for name, table in tables.items()},
@@ -62,19 +62,22 @@ def encoder_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
-    cu_seq_lens_q: Tensor,
+    cu_seq_lens_q: Tensor | None = None,
     scaling: float,
     dropout: float,
     seqshard_spans: EncoderSpans | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, patches, dim] -> [1, patches, heads, dim]. A patch sees all of its own frame or window."""
-    if seqshard_spans is None:  # a script's own call of the encoder, as by get_image_features
-        spans = Spans.of(cu_seq_lens_q.diff().tolist(), query.device)
-    else:
+    if seqshard_spans is not None:
         spans = seqshard_spans.to(query.device).matching(cu_seq_lens_q)
+    elif cu_seq_lens_q is not None:  # as in a script's own call of get_image_features
+        spans = Spans.of(cu_seq_lens_q.diff().tolist(), query.device)
+    else:  # such a call of Pixtral's encoder, which has built a mask
+        sdpa = AttentionInterface()["sdpa"]
+        return sdpa(module, query, key, value, attention_mask, scaling=scaling, dropout=dropout, is_causal=False)
     dtype = matmul_dtype(query, key, value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     return attend(query, key, value, spans, Scoring(scaling, causal=False, dropout=dropout))[None], None

@@ -4,24 +4,26 @@ from dataclasses import replace
 from itertools import groupby
 
 import torch
+import xxhash
 from torch import Tensor
 
-from seqshard.parallel.prefix_tree import PrefixTree
-from seqshard.patches.families.base import TEXT
-from seqshard.patches.vision.grid import Media
+from seqshard.patches.vision.encoder import Item, raw_bytes
+from seqshard.patches.vision.media import NO_ROW, Media
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def media_marks(media: Media) -> list[Tensor]:
-    """Each patch's sum shows a change in any pixel, and a few values a change in their order, as of the channels."""
-    if not media.frames:
+    """Each row's sum shows a change in any pixel, and a few values a change in their order, as of the channels."""
+    if not media.items:
         return []
+    outlines = xxhash.xxh3_64_intdigest(repr([item.outline for item in media.items]).encode()) % 2**63
+    marks, held = [media.kinds, torch.tensor([outlines])], [one for item in media.items for one in _in_memory(item)]
+    if not held:
+        return marks
     # An odd stride moves through the rows, the columns and the channels alike.
-    samples = [frame.patches.detach().flatten()[:: frame.patches.numel() // 64 | 1] for frame in media.frames]
-    sizes = torch.tensor([(frame.height, frame.width) for frame in media.frames])
-    sums = [row_sums(frame.patches) for frame in media.frames]
-    return [media.kinds, sizes, _joined_on_host(samples).float(), _joined_on_host(sums)]
+    samples = [pixels.detach().flatten()[:: pixels.numel() // 64 | 1].float() for pixels in held]
+    return [*marks, _joined_on_host(samples), _joined_on_host([row_sums(pixels).flatten() for pixels in held])]
 
 
 def row_sums(values: Tensor) -> Tensor:
@@ -30,43 +32,56 @@ def row_sums(values: Tensor) -> Tensor:
     return bits.sum(-1, dtype=bits.dtype)
 
 
-def frame_numbers(media: Media, marks: list[Tensor]) -> Tensor:
-    """[real tokens]: 0 for text, and for a placeholder a number that it has in common only with equal frames.
+def digest_of_item(item: Item) -> bytes:
+    """Of all its values. Files that are not decoded are known by their content."""
+    digest = xxhash.xxh3_128(repr((item.outline, item.origin.settings)).encode())
+    for pixels in _in_memory(item):
+        digest.update(raw_bytes(pixels))
+    return digest.digest()
 
-    Frames are equal if all their pixels are, and all the `marks` of their placeholders. So no fork lies within a
-    frame. Pixels that want a gradient each need their own, and equal no others.
+
+def without_copies(media: Media, *, reads_pixels: bool) -> Media:
+    """Equal items take the first one's rows. Without `reads_pixels`, only those of equal files are found.
+
+    Pixels that want a gradient each need their own, and equal no others.
     """
-    frames, placeholders = media.frames, _placeholders(media)
-    sums = _joined_on_host([row_sums(frame.patches) for frame in frames]).split([len(one.patches) for one in frames])
-    seen: dict[object, int] = {}
-    firsts = []
-    for index, (frame, tokens, own) in enumerate(zip(frames, placeholders, sums, strict=True)):
-        parts = (own, *(values[tokens] for values in (media.kinds, *marks)))
-        key = (frame.height, frame.width, *(values.numpy().tobytes() for values in parts))
-        firsts.append(index if frame.patches.requires_grad else seen.setdefault(key, index))
+    items = media.items
+    compared = [at for at, item in enumerate(items) if item.is_unread or (reads_pixels and not item.needs_gradient)]
+    sums = [row_sums(pixels).flatten() for at in compared for pixels in _in_memory(items[at])]
+    on_host = iter(_joined_on_host(sums).split(list(map(len, sums))) if sums else ())
+    firsts, seen = list(range(len(items))), dict[object, int]()
+    for at in compared:
+        key = items[at].outline, *(next(on_host).numpy().tobytes() for _ in _in_memory(items[at]))
+        firsts[at] = seen.setdefault(key, at)
     # Equal sums only suggest it.
-    if repeats := [index for index, first in enumerate(firsts) if first != index]:
-        differ = _joined_on_host([(frames[at].patches != frames[firsts[at]].patches).any()[None] for at in repeats])
-        for index in torch.tensor(repeats)[differ].tolist():
-            firsts[index] = index
-    numbers = (torch.tensor(firsts) + 1).repeat_interleave(torch.tensor(list(map(len, placeholders))))
-    return torch.zeros_like(media.kinds).masked_scatter_(media.kinds != TEXT, numbers)
+    pairs = [
+        (at, (own != other).any()[None])
+        for at, first in enumerate(firsts)
+        for own, other in zip(_in_memory(items[at]), _in_memory(items[first]), strict=True)
+        if first != at
+    ]
+    for (at, _), differs in zip(
+        pairs, _joined_on_host([one for _, one in pairs]).tolist() if pairs else (), strict=True
+    ):
+        firsts[at] = at if differs else firsts[at]
+    if all(first == at for at, first in enumerate(firsts)):
+        return media
+    shifts = media.edges[firsts] - media.edges[:-1]
+    rows = torch.where(media.rows == NO_ROW, NO_ROW, media.rows + shifts[media.item_numbers(media.rows)])
+    return replace(media, rows=rows)
 
 
-def distinct_media(media: Media, tree: PrefixTree) -> Media:
-    """With the kinds of the distinct tokens, and with their frames in their order."""
-    if not media.frames:
-        return replace(media, kinds=media.kinds[tree.sources])
-    firsts = tree.nodes[torch.stack([tokens[0] for tokens in _placeholders(media)])]
-    by_token = dict(zip(firsts.tolist(), media.frames, strict=True))
-    return replace(media, kinds=media.kinds[tree.sources], frames=[by_token[token] for token in sorted(by_token)])
+def block_numbers(blocks: Tensor, marks: list[Tensor]) -> Tensor:
+    """[real tokens]: 0, or in a block a number that it has in common only with equal blocks. So none is forked."""
+    numbers, seen = torch.zeros(len(marks[0]), dtype=torch.long, device="cpu"), dict[object, int]()
+    for start, stop in blocks.tolist():
+        key = tuple(values[start:stop].numpy().tobytes() for values in marks)
+        numbers[start:stop] = seen.setdefault(key, len(seen) + 1)
+    return numbers
 
 
-def _placeholders(media: Media) -> tuple[Tensor, ...]:
-    """Each frame's, among the real tokens."""
-    tokens, sizes = (media.kinds != TEXT).nonzero()[:, 0], [len(frame.patches) for frame in media.frames]
-    merged = sum(sizes) // len(tokens)
-    return tokens.split([size // merged for size in sizes])
+def _in_memory(item: Item) -> list[Tensor]:
+    return [pixels for pixels in item.pixels if isinstance(pixels, Tensor)]
 
 
 def _joined_on_host(parts: list[Tensor]) -> Tensor:

@@ -7,11 +7,9 @@ from typing import Any
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from seqshard.data.vision.pixels import DeferredPixels, source_of  # noqa: F401
+from seqshard.data.vision.pixels import DeferredPixels
+from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.families.base import IMAGE, VIDEO
-
-PIXEL_ARGUMENTS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
 
 
 def to_device(batch: Any, mesh: Mesh) -> Any:
@@ -33,7 +31,7 @@ def defer_pixels(batch: Any) -> Any:
         return batch
     deferred = {
         name: DeferredPixels(pixels, pixels.device)
-        for name in PIXEL_ARGUMENTS.values()
+        for name in PIXEL_ARGUMENTS
         if type(pixels := batch.get(name)) is Tensor and pixels.is_cpu
     }
     if not deferred:

@@ -1,98 +1,182 @@
-"""Split the vision encoder's work over an SP group, and put its features into this rank's embeddings."""
+"""Split the encoders' work over an SP group, and put their features into this rank's embeddings."""
 
-from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from seqshard.data.vision.unread import Unread, decode
+from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.parallel.balance import RowExchange, distribute_by_cost
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.sync import BatchSync
 from seqshard.patches.device_map import devices_of
-from seqshard.patches.families.base import TEXT, VisionFamily
-from seqshard.patches.vision.encoder_attention import encoder_arguments
-from seqshard.patches.vision.grid import Frame, Media, values_in_patch
+from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.structure import has_sharded_weights
+from seqshard.patches.vision.encoder import IMAGE, Item, VisionEncoder
+from seqshard.patches.vision.media import NO_ROW, Media
 
 SHARE_ARGUMENT = "seqshard_encoder_share"
 
 
 @dataclass(frozen=True, eq=False)
-class EncoderShare:
-    frames: list[Frame]
-    """What this rank encodes, perhaps nothing."""
+class _Job:
+    """This rank's part in one encoder's work."""
+
+    encoder: VisionEncoder
+    items: list[Item]
+    """Perhaps none."""
+    order: Tensor | None
+    """The row of their features for each token that takes one, unless that is each row in turn."""
     exchange: RowExchange
+    has_items: bool
+    """Whether any rank of the SP group has."""
     pixels_need_gradient: bool
     """Whether any rank's do."""
 
     @classmethod
-    def plan(cls, media: Media, family: VisionFamily, encoder_config: Any, layout: Layout) -> "EncoderShare":
-        sizes = [len(frame.patches) for frame in media.frames]
-        ranks = distribute_by_cost([family.frame_cost(encoder_config, size) for size in sizes], layout.mesh.sp_size)
-        tokens = torch.tensor(sizes, dtype=torch.long) // encoder_config.spatial_merge_size**2
-        makers = torch.tensor(ranks, dtype=torch.long).repeat_interleave(tokens)
+    def plan(cls, encoder: VisionEncoder, media: Media, layout: Layout) -> "_Job":
+        mesh, tokens = layout.mesh, (media.rows != NO_ROW).nonzero()[:, 0]
+        numbers = media.item_numbers(media.rows[tokens])
+        is_own = torch.tensor([item.kind in encoder.kinds for item in media.items], dtype=torch.bool)[numbers]
+        tokens, (used, numbers) = tokens[is_own], numbers[is_own].unique(return_inverse=True)
+        items = [media.items[at] for at in used.tolist()]
+        ranks = torch.tensor(ranks_of(items, encoder, mesh.sp_size), dtype=torch.long)
+        is_mine = ranks == mesh.sp_rank
+        sizes = media.edges.diff()[used] * is_mine
+        order = (media.rows[tokens] + (sizes.cumsum(0) - sizes - media.edges[used])[numbers])[is_mine[numbers]]
         return cls(
-            frames=[frame for frame, rank in zip(media.frames, ranks, strict=True) if rank == layout.mesh.sp_rank],
-            exchange=RowExchange.plan((media.kinds != TEXT).nonzero()[:, 0], makers, layout),
-            pixels_need_gradient=any(frame.patches.requires_grad for frame in media.frames),
+            encoder,
+            items=[item for item, is_kept in zip(items, is_mine.tolist(), strict=True) if is_kept],
+            order=None if torch.equal(order, torch.arange(int(sizes.sum()))) else order,
+            exchange=RowExchange.plan(tokens, ranks[numbers], layout),
+            has_items=bool(items),
+            pixels_need_gradient=any(item.needs_gradient for item in items),
         )
 
 
-def embed_with_features(
-    backbone: Any, family: VisionFamily, share: EncoderShare, inputs: dict[str, Any]
-) -> dict[str, Any]:
-    """The backbone's arguments for a shard -> the text decoder's."""
-    inputs = dict(inputs)
-    embeds = inputs.pop("inputs_embeds", None)
-    if embeds is None:
-        embeds = backbone.get_input_embeddings()(inputs.pop("input_ids"))
+@dataclass(frozen=True, eq=False)
+class EncoderShare:
+    host: Any
+    family: VisionFamily
+    jobs: list[_Job]
+    sync: BatchSync | None
+    """The forward's. Once the ranks have met, it says which encoders they need."""
 
-    encoder = family.encoder(backbone)
-    made = [rows.to(embeds) for rows in _encode(encoder, family, share, next(devices_of(encoder), embeds.device))]
-    # Images, videos and all kinds of features travel together, so every rank runs this one collective.
-    arrived = share.exchange(torch.stack(made, 1) if made[1:] else made[0][:, None])
-    first, *others = arrived.unbind(1)
-    places = share.exchange.places
-    return {
-        **inputs,
-        "inputs_embeds": embeds.index_copy(1, places, first[None]),
-        **family.decoder_inputs(others, places, embeds.shape[1]),
-    }
+    @classmethod
+    def plan(
+        cls, family: VisionFamily, host: Any, media: Media, layout: Layout, sync: BatchSync | None = None
+    ) -> "EncoderShare":
+        """It decodes this rank's files, which may fail on this rank alone."""
+        jobs = [_Job.plan(encoder, media, layout) for encoder in family.encoders(host.config)]
+        if sync is not None:
+            sync.encoders |= sum(job.has_items << index for index, job in enumerate(jobs))
+        if layout.mesh.pp_rank == 0:
+            _decode(item for job in jobs for item in job.items)
+        return cls(host, family, jobs, sync)
 
-
-def _encode(encoder: Any, family: VisionFamily, share: EncoderShare, device: torch.device) -> list[Tensor]:
-    """One call of the encoder, on every rank: with sharded weights each call is a series of collectives."""
-    side = encoder.config.spatial_merge_size
-    # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
-    frames = share.frames or [Frame(side, side, torch.zeros(side**2, values_in_patch(encoder.config), device=device))]
-    # transformers loops over the grid's rows, so frames of one size share a row, as those of a video do.
-    runs = groupby((frame.height, frame.width) for frame in frames)
-    grid = torch.tensor([[len(list(run)), *size] for size, run in runs], device="cpu")
-    arguments = encoder_arguments(family.encoder_tables(encoder.config, grid), device)
-    patches = _joined_patches(frames, device)
-    if share.pixels_need_gradient:
-        patches.requires_grad_()  # every rank must take part in backward's exchange
-    blocks_train = any(parameter.requires_grad for parameter in encoder.blocks.parameters())
-    with encoder.patch_embed.register_forward_hook(partial(_require_gradient, blocks_train)), family.encoding(encoder):
-        features = family.features(encoder(patches, grid_thw=send_ahead(grid, device), **arguments, return_dict=True))
-    return features if share.frames else [rows[:0] for rows in features]
+    def due(self) -> list[_Job]:
+        """Those that every rank runs: for some rank's items, or so that weights that are trained get a gradient."""
+        due, reached = [], set[Tensor]()
+        knows_all = self.sync is not None and self.sync.size >= self.sync.mesh.stage_size
+        for index, job in enumerate(self.jobs):
+            modules = job.encoder.modules(self.host)
+            trained = {one for module in modules for one in module.parameters() if one.requires_grad}
+            has_items = job.has_items or (self.sync is not None and self.sync.encoders >> index & 1)
+            lacks_gradient = torch.is_grad_enabled() and not trained <= reached
+            if has_items or lacks_gradient or (not knows_all and any(map(has_sharded_weights, modules))):
+                due.append(job)
+                reached |= trained
+        return due
 
 
-def _joined_patches(frames: list[Frame], device: torch.device) -> Tensor:
-    """On `device`. From the host, by one copy that the host does not wait for."""
-    parts = [frame.patches for frame in frames]
-    if device.type != "cuda" or any(part.requires_grad or not part.is_cpu for part in parts):
-        return torch.cat([part.to(device) for part in parts])
-    dtype = reduce(torch.promote_types, {part.dtype for part in parts})
-    pinned = torch.empty(sum(map(len, parts)), parts[0].shape[1], dtype=dtype, device="cpu", pin_memory=True)
-    return torch.cat(parts, out=pinned).to(device, non_blocking=True)
+def ranks_of(items: Sequence[Item], encoder: VisionEncoder, size: int) -> list[int]:
+    """The SP rank of each. One rank gets all tiles of an image that is yet to be decoded, so that no other decodes it.
 
-
-def _require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
-    """Reentrant checkpointing gives a block gradients only if its input requires one.
-
-    transformers sees to that in some encoders and not in others, and also in frozen ones, at the cost of a backward.
+    For such items the result does not depend on their order, so a loader's worker can foresee it.
     """
-    return embeds.detach().requires_grad_(wanted) if embeds.is_leaf else embeds
+    groups = defaultdict[tuple[Any, ...], list[int]](list)
+    for at, item in enumerate(items):
+        if not item.is_unread:
+            groups["", at].append(at)
+        elif item.kind == IMAGE and isinstance(pixels := item.pixels[0], Unread):
+            groups[repr([(part.recording.key, part.index) for part in pixels.parts]), 0].append(at)
+        else:
+            groups[repr(item.outline), 0].append(at)
+    members, ranks = [groups[key] for key in sorted(groups)], [0] * len(items)
+    costs = [sum(encoder.cost(items[at]) for at in group) for group in members]
+    for group, rank in zip(members, distribute_by_cost(costs, size), strict=True):
+        for at in group:
+            ranks[at] = rank
+    return ranks
+
+
+@dataclass(frozen=True)
+class ReadAhead:
+    """Decodes those files of a batch that this rank is going to encode, in a loader's worker."""
+
+    encoders: tuple[VisionEncoder, ...]
+    rank: int
+    size: int
+
+    def __call__(self, batch: Mapping[str, Any]) -> None:
+        for encoder in self.encoders:
+            try:
+                items = list({one.outline: one for one in encoder.items(dict(batch)) if one.is_unread}.values())
+            except BatchError:  # the forward raises it, on all ranks
+                return
+            ranks = ranks_of(items, encoder, self.size)
+            _decode(item for item, rank in zip(items, ranks, strict=True) if rank == self.rank)
+
+
+def embed_with_features(share: EncoderShare, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The backbone's arguments for a shard -> the text decoder's."""
+    host, inputs = share.host, dict(inputs)
+    if "input_ids" in inputs:
+        inputs["input_ids"] = share.family.embedded_ids(host.config, inputs["input_ids"])
+    if not (due := share.due()):
+        return inputs
+    if (embeds := inputs.pop("inputs_embeds", None)) is None:
+        embeds = host.get_input_embeddings()(ids := inputs.pop("input_ids"))
+        inputs |= share.family.inputs_from_ids(host, ids)
+    for job in due:
+        device = next(devices_of(job.encoder.modules(host)[0]), embeds.device)
+        made = [rows.to(embeds) for rows in _encode(host, job, embeds.new_empty(0, device=device))]
+        # All kinds of an encoder's features travel together.
+        rows = torch.stack(made, 1) if made[1:] else made[0][:, None]
+        if job.order is not None:
+            rows = rows.index_select(0, send_ahead(job.order, rows.device))
+        if job.pixels_need_gradient and torch.is_grad_enabled():
+            rows.requires_grad_()  # every rank must take part in backward's exchange
+        first, *others = job.exchange(rows).unbind(1)
+        embeds = embeds.index_copy(1, job.exchange.places, first[None])
+        inputs |= job.encoder.decoder_inputs(others, job.exchange.places, embeds.shape[1])
+    return {**inputs, "inputs_embeds": embeds}
+
+
+def _encode(host: Any, job: _Job, like: Tensor) -> list[Tensor]:
+    # None of a filler's features is kept, which leaves every parameter with a gradient of 0.
+    items = job.items or job.encoder.items(job.encoder.example(1))[:1]
+    if job.pixels_need_gradient:  # with sharded weights, every rank's backward must pass through the same modules
+        items = [items[0] if items[0].needs_gradient else _wanting_gradient(items[0]), *items[1:]]
+    features = job.encoder.encode(host, items, like)
+    if len(features[0]) != (expected := sum(item.work.tokens for item in items)):
+        raise UnsupportedModelError(
+            f"The encoder of {type(host).__name__} gave {len(features[0])} features, where its family counts "
+            f"{expected} by the config. Check the model with seqshard verify."
+        )
+    return features if job.items else [rows[:0] for rows in features]
+
+
+def _wanting_gradient(item: Item) -> Item:
+    name, pixels = next(iter(item.inputs.items()))
+    pixels = pixels.read() if isinstance(pixels, Unread) else pixels
+    return replace(item, inputs={**item.inputs, name: pixels.detach().requires_grad_()})
+
+
+def _decode(items: Iterable[Item]) -> None:
+    decode(pixels for item in items for pixels in item.pixels)

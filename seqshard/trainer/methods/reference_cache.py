@@ -18,12 +18,14 @@ from torch import Tensor
 
 from seqshard.data.digests import digest_of
 from seqshard.parallel.devices import send_ahead
+from seqshard.parallel.documents import find_documents
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.patches.families.base import IMAGE, VIDEO, VisionFamily
-from seqshard.patches.state import patch_of, reshard
+from seqshard.patches.batch import vision_arguments, vision_of
+from seqshard.patches.state import reshard
 from seqshard.patches.structure import transformers_model
-from seqshard.patches.vision.grid import KINDS_ARGUMENT
-from seqshard.patches.vision.pixels import PIXEL_ARGUMENTS, source_of
+from seqshard.patches.vision.encoder import KINDS_ARGUMENT
+from seqshard.patches.vision.identity import digest_of_item
+from seqshard.patches.vision.media import find_media
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.frozen import FrozenModel, StartingAdapter
 from seqshard.trainer.methods.shared import IS_REJECTED, response_numbers
@@ -47,9 +49,9 @@ class ReferenceCache:
 
     def __call__(self, batches: Sequence[Batch], forwards: Forwards) -> list[Tensor]:
         """As `forwards`, which gets only the pairs that are new. Every rank must make this call."""
-        mesh, family = self._sharding.mesh, patch_of(transformers_model(self._sharding.model)).family
-        pairs = [_Pairs(batch, family.video_settings if isinstance(family, VisionFamily) else ()) for batch in batches]
-        are_new = [[key not in self._sums for key in some.keys] for some in pairs]
+        mesh, model = self._sharding.mesh, transformers_model(self._sharding.model)
+        pairs = [_Pairs(batch, model) for batch in batches]
+        are_new = [some.to_run([key not in self._sums for key in some.keys]) for some in pairs]
         own = send_ahead(torch.tensor([self._checksum(), *map(any, are_new)]), mesh.device)
         dist.all_gather(list(everyone := own.new_empty(mesh.world_size, len(own))), own)
         checksums, *needs = everyone.T.tolist()
@@ -105,35 +107,45 @@ class ReferenceCache:
 class _Pairs:
     """A collated batch, cut into its pairs."""
 
-    def __init__(self, batch: Batch, video_settings: Sequence[str]) -> None:
-        self._batch, shape = batch, batch["input_ids"].shape
-        tensors = {name: source_of(one).detach().cpu() for name, one in batch.items() if isinstance(one, Tensor)}
-        lengths = torch.bincount(response_numbers(tensors) // 2).tolist()
+    def __init__(self, batch: Batch, model: Any) -> None:
+        self._batch, shape, vision = batch, batch["input_ids"].shape, vision_of(model)
+        media = vision_arguments(model) - {KINDS_ARGUMENT, "token_type_ids"}
+        tensors = {
+            name: one.detach().cpu() for name, one in batch.items() if isinstance(one, Tensor) and name not in media
+        }
+        numbers = response_numbers(tensors) // 2
+        lengths = torch.bincount(numbers).tolist()
         self._tokens = {name: one[0].split(lengths) for name, one in tensors.items() if one.shape[:2] == shape}
-        self._media: dict[str, Sequence[Tensor]] = {}
-        for kind, names in ((IMAGE, ["image_grid_thw"]), (VIDEO, ["video_grid_thw", *video_settings])):
-            if (pixels := tensors.get(PIXEL_ARGUMENTS[kind])) is not None:
-                placeholders = torch.stack([(kinds == kind).sum() for kinds in self._tokens[KINDS_ARGUMENT]])
-                ends = placeholders.cumsum(0)[:-1] * (len(pixels) // int(placeholders.sum()))
-                items = torch.searchsorted(tensors[names[0]].prod(1).cumsum(0), ends, right=True)
-                self._media[PIXEL_ARGUMENTS[kind]] = pixels.tensor_split(ends.tolist())
-                self._media |= {name: tensors[name].tensor_split(items.tolist()) for name in names if name in tensors}
-        parts = self._tokens | self._media
-        self._others = {name: tensors.get(name, value) for name, value in batch.items() if name not in parts}
+        self._others = {
+            name: tensors.get(name, one) for name, one in batch.items() if name not in {*self._tokens, *media}
+        }
         """What a subclass has added for all pairs."""
+        shown: list[dict[str, bytes]] = [{} for _ in lengths]
+        if vision and media & batch.keys():
+            documents = find_documents(shape, position_ids=tensors["position_ids"])
+            found = find_media(vision.family, model.config, batch | tensors, documents)
+            pair_of = numbers.flatten()[documents.starts].tolist()
+            for item in found.items:
+                own = shown[pair_of[found.homes[item.origin]]]
+                own[f"item {len(own)}"] = digest_of_item(item)
+        self._has_media = any(shown)
         self.keys = [
-            _key(self._others | {name: some[pair] for name, some in parts.items() if len(some[pair])})
-            for pair in range(len(lengths))
+            _key(self._others | own | {name: some[pair] for name, some in self._tokens.items()})
+            for pair, own in enumerate(shown)
         ]
+
+    def to_run(self, is_new: list[bool]) -> list[bool]:
+        """Only the processor could take a batch's media apart."""
+        return [any(is_new)] * len(is_new) if self._has_media else is_new
 
     def only(self, is_kept: list[bool]) -> Batch:
         if all(is_kept):
             return self._batch
         if not any(is_kept):
             return empty_batch()
-        tokens = {name: torch.cat(list(compress(some, is_kept)))[None] for name, some in self._tokens.items()}
-        media = {name: torch.cat(list(compress(some, is_kept))) for name, some in self._media.items()}
-        return self._others | tokens | {name: values for name, values in media.items() if len(values)}
+        return self._others | {
+            name: torch.cat(list(compress(some, is_kept)))[None] for name, some in self._tokens.items()
+        }
 
 
 def _key(pair: Batch) -> bytes:

@@ -1,23 +1,22 @@
 """From prompts of the data to the model's responses."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
+from seqshard.data.vision.pixels import join_media
 from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
-from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import transformers_model
-from seqshard.patches.vision.grid import media_arguments
+from seqshard.patches.structure import output_vocabulary, transformers_model
 from seqshard.rollout import generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.settings import OnlineSettings
@@ -52,11 +51,9 @@ def collated(responses: list[Response], examples: ExampleSource) -> Batch:
     """One forward's batch. No image or video is decoded again."""
     if not responses:
         return empty_batch()
-    batch, columns = examples.collate([[replace(one.document, media=()) for one in responses]]), defaultdict(list)
-    for response in responses:
-        for name, values in (response.media or {}).items():
-            columns[name].append(values)
-    return batch | {name: torch.cat(values) for name, values in columns.items() if name not in batch}
+    batch = examples.collate([[replace(one.document, media=()) for one in responses]])
+    media = ({name: values for name, values in (one.media or {}).items() if name not in batch} for one in responses)
+    return batch | join_media(media)
 
 
 def quoted(value: Any) -> str:
@@ -69,12 +66,12 @@ class Sampler:
     def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
         inner = transformers_model(model)
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
-        self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), frozenset[str]()
+        self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), vision_arguments(inner)
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        if isinstance(family := patch_of(inner).family, VisionFamily):
-            self._media_names = media_arguments(family)
+        if vision := vision_of(inner):
             # A sampled placeholder would have no pixels, and the forward would refuse the batch.
-            self._options["suppress_tokens"] = [inner.config.image_token_id, inner.config.video_token_id]
+            placeholders = vision.family.placeholders(inner.config).values()
+            self._options["suppress_tokens"] = [one for one in placeholders if one < output_vocabulary(inner.config)]
 
     def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:
         """Each prompt's responses, one after another. Every rank must make this call, with as many batches.

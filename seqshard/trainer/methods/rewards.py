@@ -28,8 +28,7 @@ from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
-from seqshard.patches.batch import CountedBatch, count_batch
-from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.prefixes import shares_prefixes
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import patch_of
@@ -240,8 +239,7 @@ class RewardModel:
         check_one_score(model)
         self._model, self._device = FrozenModel(model, trainer), trainer.mesh.device
         inner = transformers_model(self._model.model)
-        is_vision = isinstance(patch_of(inner).family, VisionFamily)
-        placeholders = [inner.config.image_token_id, inner.config.video_token_id] if is_vision else []
+        placeholders = list(vision.family.placeholders(inner.config).values()) if (vision := vision_of(inner)) else []
         self._document = RewardInputs(getattr(tokenizer, "tokenizer", tokenizer), placeholders)
 
     def __call__(self, responses: list[Response], batching: Batching) -> Tensor:
