@@ -90,20 +90,22 @@ def _inspect(recipe: Recipe, samples: int, width: int, paths: int) -> None:
     from transformers import AutoConfig
 
     from seqshard.cli.inspect_text import printable
-    from seqshard.recipe.architecture import load_pretrained, trains_on_media
-    from seqshard.recipe.data import readings
+    from seqshard.recipe.architecture import check_vision_keys, load_pretrained
+    from seqshard.recipe.data import open_hub_sources, readings
     from seqshard.recipe.data_checks import check_can_stop, check_has_turns
     from seqshard.recipe.data_sources import wanted_sources
+    from seqshard.recipe.media import run_media
     from seqshard.recipe.saved_adapter import resolve_adapter
 
     recipe = resolve_adapter(recipe)
     folder = Path(recipe.model.name)
     is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()
     config = None if is_only_a_tokenizer else load_pretrained(AutoConfig, recipe)
-    found, sources = (
-        readings(recipe, trains_on_media(recipe, config and config.model_type)),
-        wanted_sources(recipe.data),
-    )
+    check_vision_keys(recipe, config)
+    media = run_media(recipe, config, opened := open_hub_sources(recipe), use_cache=False)
+    for note in media.notes(recipe):
+        _note(note)
+    found, sources = readings(recipe, media.has_processor, opened), wanted_sources(recipe.data)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # the same bytes in every locale
     results = list[_Read]()
@@ -111,7 +113,7 @@ def _inspect(recipe: Recipe, samples: int, width: int, paths: int) -> None:
         if len(sources) > 1:
             title = f"== data.{'eval' if source.choice.held_out else 'train'}: {source.name}"
             print("\n" * bool(results) + printable(title), flush=True)
-        results.append(_show(reading, samples, width, paths))
+        results.append(_show(reading, () if source.choice.held_out else media.late, samples, width, paths))
 
     count = sum(not source.choice.held_out for source in sources)
     if count > 1 or recipe.data.eval_fraction:
@@ -130,14 +132,14 @@ def _inspect(recipe: Recipe, samples: int, width: int, paths: int) -> None:
         )
 
 
-def _show(reading: "Reading", samples: int, width: int, paths: int) -> _Read:
+def _show(reading: "Reading", late_media: Sequence[str], samples: int, width: int, paths: int) -> _Read:
     from seqshard.cli.inspect_text import counts, histogram, shown_row
     from seqshard.data.dataset import with_progress
     from seqshard.data.prepare import Tally
-    from seqshard.recipe.data_checks import data_notes
+    from seqshard.recipe.data_checks import checked_for_media, data_notes
 
     tally, lengths, sample_count, largest_id, shown = Tally(), array("q"), 0, 0, []
-    schema, documents = reading.rules.schema, iter(with_progress(reading.documents(tally)))
+    schema, documents = reading.rules.schema, iter(with_progress(checked_for_media(reading, late_media, tally)))
     for number, row in enumerate(zip(*[documents] * (schema.row_size or 1), strict=True), 1):
         lengths.extend([max(one.longest for one in row)] if schema.row_size else row[0].path_lengths)
         largest_id = max(largest_id, *(int(one.ids.max()) for one in row))

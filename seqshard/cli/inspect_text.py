@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 def counts(kind: str, tally: Tally) -> str:
     name, size = {"pairs": ("Pairs", 2), "prompts": ("Prompts", 1)}.get(kind, ("Documents", 1))
     rows = {name: tally.documents // size, "Paths": tally.forks and tally.paths, "Tokens": tally.tokens}
-    others = {"Targets": tally.targets, "Images": tally.images, "Videos": tally.videos}
+    others = {"Targets": tally.targets, "Images": tally.images, "Videos": tally.videos, "Audio clips": tally.audios}
     others |= {f"Samples {what}": getattr(tally, key) for key, what in CHANGES.items()}
     asides = {"Targets": f" ({tally.targets / tally.tokens:.1%} of the tokens)"}
     asides |= {"Tokens": " (with a prefix that a document's paths share counted once)"} if tally.forks else {}

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,12 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
 from seqshard.errors import RecipeError, first_line
-from seqshard.patches.families.base import VisionFamily, registered_family
+from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, layers_with_tied_weights, module_trains
 from seqshard.pretrained import import_bitsandbytes
-from seqshard.recipe.architecture import head_options, load_pretrained
+from seqshard.recipe.architecture import encoders_of, head_options, load_pretrained
 from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, keep_full_names, new_config
 from seqshard.recipe.quantization import load_dequantized
 from seqshard.recipe.saved_adapter import SavedAdapter
@@ -42,15 +43,15 @@ _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?
 _ADAPTING = re.compile(r"\.(lora_|trainable_tokens_).*")
 
 
-def freeze_and_adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool = True) -> nn.Module:
+def freeze_and_adapt(
+    model: PreTrainedModel, recipe: Recipe, with_weights: bool = True, kinds: Collection[str] | None = None
+) -> nn.Module:
     """Freeze what the recipe does not train. With LoRA, gives the PEFT model around the rest.
 
-    Without `with_weights`, an adapter that `model.name` names is built, but not read.
+    Without `with_weights`, an adapter that `model.name` names is built, but not read. `kinds` are the media that the
+    run trains on, by default all.
     """
-    family = registered_family(model)
-    if isinstance(family, VisionFamily) and recipe.vision.freeze_tower:
-        for module in family.encoder_modules(model):
-            freeze(module)
+    _freeze_encoders(model, () if recipe.vision.freeze_tower else kinds)
     freeze_unreached(model)
     if recipe.moe.freeze_experts:
         _freeze_experts(model)
@@ -109,6 +110,18 @@ def _merge(adapted: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(Already following|All) adapters")  # that those are merged
         return adapted.merge_and_unload()
+
+
+def _freeze_encoders(model: PreTrainedModel, kinds: Collection[str] | None) -> None:
+    """All but those of these kinds. Not only their modules: a model may keep a separator's embedding beside them."""
+    encoders = encoders_of(model.config)
+    unused = [one for own, one in encoders.items() if kinds is not None and set(own).isdisjoint(kinds)]
+    for module in (module for encoder in unused for module in encoder.modules(model)):
+        freeze(module)
+    if unused and len(unused) == len(encoders):
+        text = {*registered_family(model).decoder(model).parameters(), *head_of(model).parameters()}
+        for weight in set(model.parameters()) - text:
+            weight.requires_grad_(False)
 
 
 def _freeze_experts(model: PreTrainedModel) -> None:

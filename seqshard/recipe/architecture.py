@@ -1,4 +1,4 @@
-"""What a recipe's model is, from its config alone: its class, and whether it takes images. No weight is read.
+"""What a recipe's model is, from its config alone: its class, and which media it takes. No weight is read.
 
 `train`, `plan` and `inspect` all start here, so they refuse the same recipes with the same words.
 """
@@ -12,8 +12,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from seqshard.errors import RecipeError
-from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
+from seqshard.patches.families.base import AUDIO, FAMILIES, IMAGE, VIDEO, Family, VisionFamily, registered_family
 from seqshard.patches.structure import auto_class_of, is_saved_classifier
+from seqshard.patches.vision.encoder import VisionEncoder
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, root_cause
 from seqshard.recipe.quantization import check_quantization
@@ -21,21 +22,24 @@ from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.output.model_files import cached_commit
 
+_KIND_NAMES = {IMAGE: "image", VIDEO: "video", AUDIO: "audio"}
+
 
 class Architecture(NamedTuple):
     auto_class: Any
     config: PreTrainedConfig
     """With the recipe's changes."""
-    trains_on_media: bool
+    takes_media: bool
 
 
 def read_architecture(recipe: Recipe) -> Architecture:
     config = load_pretrained(AutoConfig, recipe)
     check_quantization(recipe, config)
-    vision, auto_class = trains_on_media(recipe, config.model_type), _choose_class(recipe, config)
+    check_vision_keys(recipe, config)
+    auto_class = _choose_class(recipe, config)
     if recipe.model.changes_config:
         _check_fits_weights(auto_class, recipe, config)
-    return Architecture(auto_class, config, vision)
+    return Architecture(auto_class, config, bool(encoders_of(config)))
 
 
 def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
@@ -63,13 +67,23 @@ def on_meta_device(auto_class: Any, config: PreTrainedConfig, **options: Any) ->
         return auto_class.from_config(deepcopy(config), **options)
 
 
-def trains_on_media(recipe: Recipe, model_type: str | None) -> bool:
-    """Whether the model's vision encoder takes part. `model_type` is None for a tokenizer without a model."""
-    vision = model_type is not None and model_type in FAMILIES and issubclass(FAMILIES[model_type], VisionFamily)
-    if not vision and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
-        model = f"a {model_type} model" if model_type else "this model"
+def encoders_of(config: PreTrainedConfig) -> dict[tuple[str, ...], VisionEncoder]:
+    """The model's encoders that seqshard trains, by the kinds of media that each takes."""
+    family = FAMILIES.get(config.model_type, Family)()
+    encoders = family.encoders(config) if isinstance(family, VisionFamily) else ()
+    return {tuple(_KIND_NAMES[kind] for kind in encoder.kinds): encoder for encoder in encoders}
+
+
+def check_vision_keys(recipe: Recipe, config: PreTrainedConfig | None) -> None:
+    """`config` is None for a tokenizer without a model."""
+    kinds = [kind for own in encoders_of(config) for kind in own] if config else []
+    model = f"a {config.model_type} model" if config else "this model"
+    if not kinds and (keys := recipe.vision.model_dump(exclude_unset=True, exclude_none=True)):
         raise RecipeError(f"vision.{next(iter(keys))} is set, but seqshard trains {model} on text only. Remove it.")
-    return vision
+    if recipe.vision.video_sound and "audio" not in kinds:
+        raise RecipeError(f"vision.video_sound is set, but seqshard trains {model} on no audio. Remove it.")
+    if others := [kind for kind in recipe.vision.media or () if kind not in kinds]:
+        raise RecipeError(f"vision.media has {others[0]}, but the media of {model} are: {', '.join(kinds)}. Remove it.")
 
 
 def is_reward_model(config: PreTrainedConfig) -> bool:

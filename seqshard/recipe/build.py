@@ -29,6 +29,7 @@ from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
 from seqshard.recipe.data import Inputs
+from seqshard.recipe.media import RunMedia
 from seqshard.recipe.migration import ORDER, READING
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe, train_arguments
@@ -77,7 +78,9 @@ _FIXED_ARGUMENTS = (
 )
 
 
-def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh, **options: Any) -> Trainer:
+def build_trainer(
+    recipe: Recipe, inputs: Inputs, media: RunMedia, collator: Collator, mesh: Mesh, **options: Any
+) -> Trainer:
     """`options` are the model, its arguments, and any reference model and rewards."""
     train, regrouping = recipe.train, None
     if recipe.method == "sft":
@@ -107,7 +110,7 @@ def build_trainer(recipe: Recipe, inputs: Inputs, collator: Collator, mesh: Mesh
         **options,
     )
     checkpointer = trainer.checkpointer
-    checkpointer.identity = _RecipeIdentity(trainer, recipe, inputs)
+    checkpointer.identity = _RecipeIdentity(trainer, recipe, inputs, media)
     checkpointer.saves_last_step, checkpointer.on_commit = False, _announce
     checkpointer.keep_best()
     configure_sharding(trainer, recipe)
@@ -174,9 +177,10 @@ class _MetricCheck(TrainerCallback):
 class _RecipeIdentity(RunIdentity):
     """By the recipe's keys, and by a fingerprint that covers all of the data."""
 
-    def __init__(self, trainer: Trainer, recipe: Recipe, inputs: Inputs) -> None:
+    def __init__(self, trainer: Trainer, recipe: Recipe, inputs: Inputs, media: RunMedia) -> None:
         super().__init__(trainer, trainer.mesh)
         self._recipe, self._inputs = recipe, inputs
+        self._media = media.identity(recipe, transformers_model(trainer.model).config.model_type)
         self._sources = _source_fingerprints(recipe.model.name, recipe.model.revision)
 
     def order(self) -> dict[str, Any]:
@@ -186,7 +190,7 @@ class _RecipeIdentity(RunIdentity):
         keys |= {_PATHS: "separate" if self._inputs.has_separate_paths else "shared"}
         if self._trainer.args.metric_for_best_model:  # whose values so far would not compare with later ones
             keys |= {"the held-out data's fingerprint": self._inputs.held_out_fingerprint()}
-        keys |= {READING: self._inputs.reading_version}
+        keys |= {READING: self._inputs.reading_version} | self._media
         return keys | {"the training data's fingerprint": self._inputs.fingerprint()} | super().order()
 
     @cached_property

@@ -16,7 +16,7 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, Process
 from seqshard.data.dataset import Documents, Entry, Reading, StoredRows, default_folder
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
-from seqshard.data.files.locations import Opened, locate, open_hub_datasets, pointing_to_entry
+from seqshard.data.files.locations import Location, Opened, locate, open_hub_datasets, pointing_to_entry
 from seqshard.data.formats.last_turn import LastTurnSchema
 from seqshard.data.formats.pairs import PairSchema, ScoredPairSchema
 from seqshard.data.formats.prompts import PromptSchema
@@ -32,8 +32,16 @@ from seqshard.errors import DataError, RecipeError
 from seqshard.notices import say_once
 from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.recipe.architecture import load_pretrained
-from seqshard.recipe.data_checks import ModelLimits, check_can_stop, check_has_turns, data_notes
-from seqshard.recipe.data_sources import Size, check_can_hold_out, check_repeats, mix_lines, percent, wanted_sources
+from seqshard.recipe.data_checks import ModelLimits, check_can_stop, check_has_turns, checked_for_media, data_notes
+from seqshard.recipe.data_sources import (
+    Size,
+    Wanted,
+    check_can_hold_out,
+    check_repeats,
+    mix_lines,
+    percent,
+    wanted_sources,
+)
 from seqshard.recipe.schema import Recipe
 
 MEDIA = ".seqshard-media"
@@ -197,6 +205,10 @@ class Inputs:
         self._limits.set_context(config, self._recipe.data.max_length)
         self._check_stored()
 
+    def refuse_late_media(self, kinds: Sequence[str]) -> None:
+        """Those that the start of a stream lacks."""
+        self._limits.late_media = kinds
+
     def check_can_stop(self) -> None:
         for reading in self._train.values():
             check_can_stop(reading, self._recipe.method)
@@ -266,7 +278,7 @@ class Inputs:
 
 def hub_datasets_of_first_rank(recipe: Recipe) -> Opened:
     """Every rank must make this call. Opening one takes several requests, and the Hub limits those of an account."""
-    answer = on_first_rank(lambda: pickle.dumps(_open_hub_datasets(recipe)), DataError)
+    answer = on_first_rank(lambda: pickle.dumps(open_hub_sources(recipe)), DataError)
     with raise_on_all_ranks(DataError):
         opened: Opened = pickle.loads(answer)
     return opened
@@ -292,19 +304,26 @@ def readings(
         # These need the vision extra.
         from seqshard.data.vision.media import Budget, MediaReader
 
-        budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames)
+        budget = Budget(keys.image_pixels, keys.frame_pixels, keys.video_fps, keys.max_frames, keys.video_sound)
         media = MediaReader(processor, budget, keys.max_source_pixels)
 
     media_sources, own_tokens = Sources(Path(), recipe.output_dir / MEDIA, keys.allow_urls), recipe.model.special_tokens
     settings = media_sources, media, data.workers, data.reasoning, sorted(own_tokens or ())
-    kind, opened, found = LastTurnSchema if data.last_turn_only else schemas[recipe.method], opened or {}, []
+    found = []
     for source in wanted_sources(data):
-        with pointing_to_entry(source.own_keys):
-            schema, choice = kind(source.format, source.columns), source.choice
-            rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
-            locations = [opened.get((name, choice)) or locate(name, schema, choice) for name in source.paths]
+        schema, locations = located(recipe, source, opened, schemas)
+        rules = Rules(recipe.sample_length, data.overlong, data.skip_invalid, schema)
         found.append(reading(source.name, locations, processor, rules, *settings, source.own_keys))
     return found
+
+
+def located(
+    recipe: Recipe, source: Wanted, opened: Opened | None, schemas: Mapping[str, type[Schema]] = _SCHEMAS
+) -> tuple[Schema, list[Location]]:
+    kind, choice = LastTurnSchema if recipe.data.last_turn_only else schemas[recipe.method], source.choice
+    with pointing_to_entry(source.own_keys):
+        schema = kind(source.format, source.columns)
+        return schema, [(opened or {}).get((name, choice)) or locate(name, schema, choice) for name in source.paths]
 
 
 def cache_folder(recipe: Recipe) -> Path:
@@ -317,13 +336,13 @@ class _CheckedPass:
     limits: ModelLimits
 
     def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
-        for document in self.reading.documents(tally, seed):
+        for document in checked_for_media(self.reading, self.limits.late_media, tally, seed):
             if fault := self.limits.fault(int(document.ids.max()), document.longest):
                 raise DataError(fault)
             yield document
 
 
-def _open_hub_datasets(recipe: Recipe) -> Opened:
+def open_hub_sources(recipe: Recipe) -> Opened:
     opened: Opened = {}
     for source in wanted_sources(recipe.data):
         with pointing_to_entry(source.own_keys):

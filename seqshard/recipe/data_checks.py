@@ -1,16 +1,17 @@
 """What `train` and `inspect` both say of data that has been read: its notes, and why the model cannot learn it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedConfig
 
 from seqshard.data.dataset import Reading
+from seqshard.data.document import Document
 from seqshard.data.formats.last_turn import NO_CHAT
 from seqshard.data.prepare import Tally
 from seqshard.data.stop_tokens import end_of_turn_ids
-from seqshard.errors import RecipeError
+from seqshard.errors import DataError, RecipeError
 from seqshard.recipe.model_config import extension_keys, spelled
 from seqshard.trainer.context_length import context_length
 
@@ -46,6 +47,22 @@ def check_can_stop(reading: Reading, method: str) -> None:
         )
 
 
+def checked_for_media(
+    reading: Reading, late: Sequence[str], tally: Tally, seed: int | None = None
+) -> Iterator[Document]:
+    """A stream's documents. `late` are the kinds of media that its start lacks, and whose encoders are so frozen."""
+    remedy = (
+        f"The start of the stream has no {' or '.join(late)}, so the run began without. Name the kinds that it has, as "
+        "in vision.media={}, and start anew."
+    )
+    if late and reading.media is None:
+        reading = replace(reading, media_remedy=remedy.format(late[0]))
+    for document in reading.documents(tally, seed):
+        if kind := next((one.medium.kind for one in document.media if one.medium.kind in late), None):
+            raise DataError(f"{document.origin}: it has a part of type {kind}. {remedy.format(kind)}")
+        yield document
+
+
 @dataclass
 class ModelLimits:
     vocabulary: int | None = None
@@ -54,6 +71,7 @@ class ModelLimits:
     """The tokens that a rollout may add to a document."""
     extension: str | None = None
     """The keys that would give the model more positions."""
+    late_media: Sequence[str] = ()
 
     def set_context(self, config: PreTrainedConfig, max_length: int) -> None:
         """For a model with rotary positions, which would train on any length without a word."""

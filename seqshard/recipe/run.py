@@ -17,6 +17,7 @@ from seqshard.recipe.adapter import freeze_and_adapt, save_merged
 from seqshard.recipe.architecture import load_pretrained, read_architecture
 from seqshard.recipe.build import build_trainer
 from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank
+from seqshard.recipe.media import check_same_media, run_media
 from seqshard.recipe.migration import migrate
 from seqshard.recipe.model import (
     FrozenModels,
@@ -62,20 +63,26 @@ class FineTuning:
         with raise_on_all_ranks(RecipeError):
             check_arguments(recipe, mesh.world_size)
             check_loss_backend(recipe, mesh.device)
-            self._auto_class, config, vision = read_architecture(recipe)
+            self._auto_class, config, _ = read_architecture(recipe)
             check_bitsandbytes(recipe, config)
             frozen = FrozenModels(recipe)
             self._repository = create_repository(recipe) if self._is_first_rank else None
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
-            if (checkpoint := self._output.checkpoint) is None:
+            saved_run = None if (checkpoint := self._output.checkpoint) is None else checkpoint.manifest["run"]
+            vision = (media := run_media(recipe, config, opened, saved_run)).has_processor
+            for note in media.notes(recipe):
+                self._say(note)
+            if saved_run is None:
                 self.inputs = Inputs(recipe, vision, self._say, opened)
                 self.inputs.check_can_stop()
             else:
-                recipe, self.inputs = migrate(checkpoint.manifest["run"], recipe, vision, self._say, opened)
+                recipe, self.inputs = migrate(saved_run, recipe, vision, self._say, opened)
                 self.recipe = recipe
+            self.inputs.refuse_late_media(media.late)
             if (checks_context := self._checks_context()) and has_rope(config):  # known before the minutes of loading
                 self.inputs.check_context(config)
+        check_same_media(media)
         # ZeRO-3 loads in collectives, so no rank may start before all are known to come.
         with raise_on_all_ranks(RecipeError), reported_at_once():
             args = training_arguments(recipe, mesh, config)
@@ -92,13 +99,13 @@ class FineTuning:
             self._check_checkpointing(model)
             collator = configure_aux_loss(model, recipe.moe, self.inputs.collator)
             transformers.set_seed(recipe.train.seed)  # the adapter must not depend on how the model was loaded
-            self.model = freeze_and_adapt(model, recipe)
+            self.model = freeze_and_adapt(model, recipe, kinds=media.kinds)
             settings = recipe.model.parallelize_options()
             try:
                 # After the adapter, which must know of all layers.
                 parallelize(self.model, mesh, layer_ranges=recipe.layer_ranges, **settings)
                 self.trainer = build_trainer(
-                    recipe, self.inputs, collator, mesh, model=self.model, args=args, **options
+                    recipe, self.inputs, media, collator, mesh, model=self.model, args=args, **options
                 )
             except UnsupportedModelError:
                 raise

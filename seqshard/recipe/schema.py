@@ -105,6 +105,8 @@ class VisionSection(Section):
     frame_pixels: Count | None = None
     video_fps: Positive | None = None
     max_frames: Annotated[Count, Field(multiple_of=2)] | None = None
+    video_sound: bool = False
+    media: Names | None = None
 
 
 class MoESection(Section):

@@ -13,6 +13,8 @@ from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image
 from tests.support.models import tiny
+from tests.support.multimodal import multimodal_model, multimodal_processor
+from tests.support.omni import OMNI_CLASSES, save_omni
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.shrunk import save_model
 from tests.support.vision import picture, tiny_processor
@@ -27,11 +29,12 @@ SHIPPED = {
     "qwen3.5-9b": "qwen3_5",
     "qwen4": "qwen4",
 }
+OTHERS = ("gemma-3-4b", "qwen2.5-omni-7b")
 
 
 def test_every_shipped_vision_recipe_is_tried_here():
     recipes = {path.stem: load_recipe(path) for path in ROOT.glob("recipes/*.yaml")}
-    assert {name for name, recipe in recipes.items() if "vision" in recipe.model_fields_set} == SHIPPED.keys()
+    assert {name for name, recipe in recipes.items() if "vision" in recipe.model_fields_set} == {*SHIPPED, *OTHERS}
 
 
 @pytest.mark.slow
@@ -63,6 +66,22 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_i
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_shipped_recipe_for_another_family_trains_the_encoder_of_its_data(ranks, tmp_path, name):
+    if name == "gemma-3-4b":
+        multimodal_model("gemma3").save_pretrained(tmp_path / "model")
+        multimodal_processor("gemma3").save_pretrained(tmp_path / "model")
+        auto_class, encoder = AutoModelForImageTextToText, ".vision_tower."
+    else:
+        save_omni(tmp_path / "model", "qwen2_5_omni")
+        auto_class, encoder = OMNI_CLASSES["qwen2_5_omni"], ".audio_tower."
+    assert ranks(sp=4).run(fine_tune, [recipe_in(tmp_path, name, "data.workers=0", "sharding=fsdp2")]) == [None] * 4
+    start, end = (auto_class.from_pretrained(tmp_path / folder).state_dict() for folder in ("model", "out"))
+    moved = [name for name in start if not torch.equal(start[name], end[name])]
+    assert any(encoder in name for name in moved) and not any(".visual." in name for name in moved)
+
+
+@pytest.mark.slow
 def test_bf16_weights_move_as_far_as_fp32_ones_in_steps_too_small_for_them(ranks, tmp_path):
     tiny("qwen2_5_vl").bfloat16().save_pretrained(tmp_path / "model")
     tiny_processor("qwen2_5_vl").save_pretrained(tmp_path / "model")
@@ -91,9 +110,9 @@ def test_ranks_that_skipped_different_samples_all_stop(ranks, tmp_path):
 
 
 def test_a_model_that_is_trained_on_text_refuses_vision_keys_and_images(tmp_path):
-    tiny("gemma3").config.save_pretrained(tmp_path / "model")
+    tiny("gemma3_text").config.save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    with pytest.raises(RecipeError, match=r"vision\.freeze_tower is set, but .* gemma3 model on text only"):
+    with pytest.raises(RecipeError, match=r"vision\.freeze_tower is set, but .* gemma3_text model on text only"):
         FineTuning(recipe_in(tmp_path, "smollm2-135m", "vision.freeze_tower=false"), init_mesh())
     with pytest.raises(DataError, match=r"sample\.jsonl, line 1: .* text only"):
         FineTuning(

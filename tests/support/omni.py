@@ -1,4 +1,6 @@
-"""Tiny Qwen-Omni checkpoints as they are published: a thinker, a talker and a vocoder."""
+"""Tiny Qwen-Omni checkpoints as they are published: a thinker, a talker and a vocoder. And sounds for them."""
+
+import wave
 
 import torch
 import transformers
@@ -6,6 +8,7 @@ from transformers import AutoConfig
 
 from tests.support.models import randomise
 from tests.support.multimodal import multimodal_config, multimodal_processor
+from tests.support.multimodal_types import SAMPLING_RATE
 
 OMNI_CLASSES = {
     "qwen2_5_omni": transformers.Qwen2_5OmniForConditionalGeneration,
@@ -48,3 +51,9 @@ def save_omni(folder, model_type, is_random=True, **text_overrides):
     multimodal_processor(f"{model_type}_thinker").save_pretrained(folder)
     if model_type == "qwen2_5_omni":
         torch.save({"Chelsie": {"bos_token": 1}}, folder / "spk_dict.pt")
+
+
+def write_tone(path, samples):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, SAMPLING_RATE, 0, "NONE", ""))
+        file.writeframes((samples * 2**15).astype("<i2").tobytes())
