@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from seqshard.errors import RecipeError
@@ -15,6 +16,8 @@ from seqshard.recipe.schema import Recipe
 from seqshard.recipe.vocabulary import special_token_ids, token_layers
 
 _ALL_LINEAR = ["all-linear"]
+_CLIPPED = ".linear"
+"""Gemma 4's encoder holds each linear layer in a module that clips its values, and which has the usual name."""
 
 
 def new_config(model: PreTrainedModel, recipe: Recipe) -> Any:
@@ -38,11 +41,14 @@ def new_config(model: PreTrainedModel, recipe: Recipe) -> Any:
         linear = [name for name in trained if is_linear(modules[name]) and modules[name] is not head]
         candidates = [name for name in linear if not f"{name}.".startswith(excluded) and _takes_adapter(model, name)]
     else:
-        candidates = _matches(keys.target_modules or [], trained, "lora.target_modules")
+        # nn.MultiheadAttention reads the weight of its out_proj, and never calls that module.
+        called = [name for name in trained if not isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention)]
+        named = _matches(keys.target_modules or [], called, "lora.target_modules")
+        candidates = [name + _CLIPPED * type(modules[name]).__name__.endswith("ClippableLinear") for name in named]
     _check_each_has_effect([*candidates, *owners], arguments)
     targets = _chosen(candidates, arguments)
     for ending in () if keys.target_modules == _ALL_LINEAR else keys.target_modules or ():
-        if not _ending_in(ending, targets):
+        if not _ending_in_target(ending, targets):
             raise RecipeError(f"lora.target_modules has {ending}, but lora.arguments leave out all such modules.")
     if (ids := special_token_ids(recipe)) and (rows := _token_rows(model, ids, targets, saved)):
         arguments["trainable_token_indices"] = rows
@@ -93,8 +99,8 @@ def check_same_modules(adapted: Any, names: list[str], recipe: Recipe) -> None:
             plain = (name for name in names if name not in own and name in linear)
             differs = any(_layers_of([name]) & layers and _takes_adapter(model, name) for name in plain)
         else:
-            covers = all(_ending_in_any(endings or (), name) for name in own if name != "score")
-            differs = bool(endings) and not (covers and all(_ending_in(ending, own) for ending in endings or ()))
+            matches = [_ending_in_target(ending, own) for ending in endings or ()]
+            differs = bool(endings) and not (all(matches) and set(own) <= {"score"}.union(*matches))
         if differs:
             raise RecipeError(contradiction(recipe.adapter, key, ", ".join(endings or ()), _last_names(own) or "none"))
     for name, layer in token_layers(model).items() if (ids := set(special_token_ids(recipe))) else ():
@@ -186,6 +192,10 @@ def _layers_of(names: Iterable[str]) -> set[str]:
 
 def _ending_in(ending: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(f".{ending}")]
+
+
+def _ending_in_target(ending: str, names: list[str]) -> list[str]:
+    return _ending_in(ending, names) + _ending_in(ending + _CLIPPED, names)
 
 
 def _ending_in_any(endings: Iterable[str], name: str) -> bool:

@@ -17,12 +17,21 @@ from seqshard.data.formats.sft import Schema
 from seqshard.errors import RecipeError
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.families.text_only import TextOnly
+from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import read_architecture
 from seqshard.recipe.media import run_media
 from tests.support.cases import exhaustive_except
 from tests.support.chats import turns
 from tests.support.media import image, line, video, write_image
-from tests.support.multimodal import MEDIA, multimodal_config, multimodal_model, multimodal_processor, tone
+from tests.support.multimodal import (
+    MEDIA,
+    image_samples,
+    multimodal_batch,
+    multimodal_config,
+    multimodal_model,
+    multimodal_processor,
+    tone,
+)
 from tests.support.multimodal_types import RECENT
 from tests.support.omni import write_tone
 from tests.support.recipes import fine_tune, recipe_in
@@ -229,6 +238,16 @@ def test_lora_reaches_the_encoder_and_every_adapter_learns_and_is_merged(ranks, 
     assert outside_the_decoder(tmp_path, changed(tmp_path, "out/merged"))
     saved, stock = (AutoProcessor.from_pretrained(tmp_path / one) for one in ("out/merged", "model"))
     assert (type(saved), saved.image_processor.to_dict()) == (type(stock), stock.image_processor.to_dict())
+
+
+@pytest.mark.parametrize(("model_type", "ending"), [("gemma4", "q_proj"), ("aria", "out_proj")])
+def test_a_named_lora_target_is_the_linear_layer_that_the_encoder_calls(tmp_path, model_type, ending):
+    recipe = recipe_of(tmp_path, PICTURES, "lora.rank=2", f"lora.target_modules={ending}")
+    adapted = freeze_and_adapt(multimodal_model(model_type), recipe)
+    adapted(**multimodal_batch(model_type, image_samples(model_type)[:1], "right")).loss.backward()
+    gradients = {name: weight.grad for name, weight in adapted.named_parameters() if "lora_B" in name}
+    assert any("vision_tower" in name for name in gradients)
+    assert all(gradient is not None and gradient.any() for gradient in gradients.values())
 
 
 @pytest.mark.slow
