@@ -12,17 +12,15 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from seqshard.errors import RecipeError
-from seqshard.patches.families.base import AUDIO, FAMILIES, IMAGE, VIDEO, Family, VisionFamily, registered_family
+from seqshard.patches.families.base import FAMILIES, Family, VisionFamily, registered_family
 from seqshard.patches.structure import auto_class_of, is_saved_classifier
-from seqshard.patches.vision.encoder import VisionEncoder
+from seqshard.patches.vision.encoder import NOUNS, VisionEncoder
 from seqshard.pretrained import LoadError, from_pretrained
 from seqshard.recipe.model_config import configured, root_cause
 from seqshard.recipe.quantization import check_quantization
 from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.output.model_files import cached_commit
-
-_KIND_NAMES = {IMAGE: "image", VIDEO: "video", AUDIO: "audio"}
 
 
 class Architecture(NamedTuple):
@@ -71,7 +69,7 @@ def encoders_of(config: PreTrainedConfig) -> dict[tuple[str, ...], VisionEncoder
     """The model's encoders that seqshard trains, by the kinds of media that each takes."""
     family = FAMILIES.get(config.model_type, Family)()
     encoders = family.encoders(config) if isinstance(family, VisionFamily) else ()
-    return {tuple(_KIND_NAMES[kind] for kind in encoder.kinds): encoder for encoder in encoders}
+    return {tuple(NOUNS[kind] for kind in encoder.kinds): encoder for encoder in encoders}
 
 
 def check_vision_keys(recipe: Recipe, config: PreTrainedConfig | None) -> None:
