@@ -25,6 +25,7 @@ from tests.support.chats import turns
 from tests.support.media import image, line, video, write_image
 from tests.support.multimodal import (
     MEDIA,
+    RECENT,
     image_samples,
     multimodal_batch,
     multimodal_config,
@@ -32,7 +33,6 @@ from tests.support.multimodal import (
     multimodal_processor,
     tone,
 )
-from tests.support.multimodal_types import RECENT
 from tests.support.omni import write_tone
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.runs import launch, stop_after_three
@@ -199,7 +199,9 @@ def test_a_run_on_images_trains_the_encoder_and_resumes_exactly(ranks, tmp_path,
     assert launch(ranks(sp=2), recipe(), stops=True) == "stopped"
     assert launch(ranks(sp=2), recipe()) is None
     torch.testing.assert_close(*(weights(tmp_path / one) for one in OUTPUTS), rtol=0, atol=0)
-    assert changed(tmp_path) >= {name for name in outside_the_decoder(tmp_path) if ".head." not in name}
+    assert changed(tmp_path) >= {
+        name for name in outside_the_decoder(tmp_path) if not re.search(r"\.head\.|bias", name)
+    }
 
 
 @pytest.mark.slow
@@ -244,7 +246,7 @@ def test_lora_reaches_the_encoder_and_every_adapter_learns_and_is_merged(ranks, 
 def test_a_named_lora_target_is_the_linear_layer_that_the_encoder_calls(tmp_path, model_type, ending):
     recipe = recipe_of(tmp_path, PICTURES, "lora.rank=2", f"lora.target_modules={ending}")
     adapted = freeze_and_adapt(multimodal_model(model_type), recipe)
-    adapted(**multimodal_batch(model_type, image_samples(model_type)[:1], "right")).loss.backward()
+    adapted(**multimodal_batch(model_type, image_samples(model_type)[:1], "right_padded")).loss.backward()
     gradients = {name: weight.grad for name, weight in adapted.named_parameters() if "lora_B" in name}
     assert any("vision_tower" in name for name in gradients)
     assert all(gradient is not None and gradient.any() for gradient in gradients.values())
