@@ -80,7 +80,33 @@ def multimodal_model(model_type, **text_overrides):
     """Its weights are large, or a leak between documents would hide under the tolerance."""
     config = multimodal_config(model_type, **text_overrides)
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager", dtype=torch.float32)
-    return randomise(model).train()
+    model.builder = _Builder(model_type)
+    randomise(model)
+    if model_type.startswith("gemma4"):
+        # Its scores are not scaled. With gains near 1, the stock model's own rounding error is beyond the limit.
+        for name, weight in model.named_parameters():
+            weight.data *= 0.3 if name.endswith("q_norm.weight") else 1
+    return model.train()
+
+
+@dataclass
+class _Builder:
+    """Builds a model where it is unpickled.
+
+    Many projectors read hidden states, which transformers records only of classes that the process has built.
+    """
+
+    model_type: str
+
+    def __reduce__(self):
+        return _builder_after_building, (self.model_type,)
+
+
+@cache
+def _builder_after_building(model_type):
+    with torch.device("meta"):
+        AutoModelForImageTextToText.from_config(multimodal_config(model_type), attn_implementation="eager")
+    return _Builder(model_type)
 
 
 multimodal_model_of, processor_of = cache(multimodal_model), cache(multimodal_processor)

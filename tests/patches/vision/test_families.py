@@ -4,6 +4,8 @@ from functools import cache, partial
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import seqshard
 from seqshard.rollout import generate
@@ -155,6 +157,26 @@ def test_pipeline_stages_train_as_one_process(ranks, tmp_path, model_type):
     assert_same_run([(history, trained) for history, _ in results], model, expected)
 
 
+def fsdp_steps(mesh, model, steps):
+    """Each block that transformers names is a unit, as under accelerate, and so is the encoder around its blocks."""
+    seqshard.parallelize(model.to(mesh.device), mesh)
+    everyone, results = init_device_mesh(mesh.device.type, (mesh.world_size,)), []
+    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in names or module in (model, model.get_encoder("image")):
+            fully_shard(module, mesh=everyone)
+    for batches in steps:
+        loss = model(**to_device(batches[mesh.dp_rank], mesh.device)).loss
+        loss.backward()
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        results.append((loss.item(), {name: weight.grad.full_tensor().cpu() for name, weight in trained.items()}))
+        model.zero_grad()
+    return results
+
+
+WRAPPERS = {**SHARDINGS, "fsdp2": pytest.param(fsdp_steps, id="fsdp2")}
+
+
 def assert_replicas_keep_step(ranks, model, steps_under, steps):
     batches = [[multimodal_batch(model.config.model_type, samples) for samples in step] for step in steps]
     for actual, (first, second) in zip(ranks.run(steps_under, model, batches)[0], steps, strict=True):
@@ -162,7 +184,7 @@ def assert_replicas_keep_step(ranks, model, steps_under, steps):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps_under", SHARDINGS.values())
+@pytest.mark.parametrize("steps_under", WRAPPERS.values())
 @types("gemma3", "llava_next", "mistral3", "smolvlm")
 def test_a_replica_without_images_keeps_step(ranks, model_type, steps_under):
     two, text, one = images_of(model_type)
@@ -171,7 +193,7 @@ def test_a_replica_without_images_keeps_step(ranks, model_type, steps_under):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps_under", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
+@pytest.mark.parametrize("steps_under", [WRAPPERS["fsdp2"], WRAPPERS["zero3"]])
 @types("llava_onevision", kind="video")
 def test_a_replica_with_videos_keeps_step_with_one_that_has_none(ranks, model_type, steps_under):
     (_, text, image), videos = images_of(model_type), videos_of(model_type)
@@ -191,7 +213,9 @@ def assert_generates_as_stock(ranks, model_type, samples):
     special = range(259, model.config.get_text_config().vocab_size)
     options = {"max_new_tokens": 5, "suppress_tokens": list(special)}
     stock_options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    for sample, (tokens, log_probs) in zip(samples, ranks.run(greedy_on_ranks, model, samples, **options)[0], strict=True):
+    for sample, (tokens, log_probs) in zip(
+        samples, ranks.run(greedy_on_ranks, model, samples, **options)[0], strict=True
+    ):
         inputs = {"input_ids": sample.ids[None], "attention_mask": torch.ones_like(sample.ids)[None], **sample.media}
         stock = model.generate(**inputs, **options, **stock_options)
         assert tokens == stock.sequences[0, len(sample) :].tolist()
