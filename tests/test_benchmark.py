@@ -155,7 +155,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
             "hybrids --tokens 128 --index-topk 16 --rounds 1", marks=[pytest.mark.exhaustive, pytest.mark.recent]
         ),
         pytest.param(
-            "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl --images 2 --pixels 56 --rounds 1",
+            "deepseek-v4 vision --lengths 1024 --encoders qwen3_vl gemma3 --images 2 --pixels 56 --rounds 1",
             marks=pytest.mark.exhaustive,
         ),
         pytest.param(

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import seqshard
 from seqshard.patches.families.base import VisionFamily, registered_family
-from seqshard.patches.structure import head_of, layers_with_tied_weights
+from seqshard.patches.structure import head_of, layers_of, layers_with_tied_weights
 from tests.support.batches import to_device
 
 
@@ -43,7 +43,9 @@ def fsdp_steps(mesh, model, steps, **options):
     units = [layer for layer in decoder.layers if tied.isdisjoint(layer.modules())]
     units += [] if model.config.tie_word_embeddings else [head_of(model)]
     if isinstance(family, VisionFamily):
-        units += [*model.model.visual.blocks, model.model.visual, model.model]
+        for part in family.encoder_modules(model):
+            units += [*layers_of(part), part]
+        units += [] if (backbone := family.backbone(model)) is decoder else [backbone]
     for module in (*units, model):
         fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
     assert all(isinstance(weight, DTensor) for weight in model.parameters())

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import flop_counter
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import seqshard
 from benchmarks.harness import llama, ranks
@@ -32,28 +31,6 @@ MIXERS = {"alone": [LINEAR] * 4, "hybrid": [LINEAR] * 3 + [FULL]}
 V4_LIMITS = Limits(2e-3, 2e-1) if ranks.ON_GPU else Limits(1e-6, 5e-4)
 V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
-PATCH, VISION_VOCABULARY, IMAGE_TOKEN = 14, 4096, 9
-# Small, but a step's work is shared between encoder, decoder and head much as in the real models.
-VISION_DECODER = {
-    "vocab_size": VISION_VOCABULARY,
-    "hidden_size": 512,
-    "intermediate_size": 2048,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10]},
-}
-_ENCODER = {"hidden_size": 256, "intermediate_size": 768, "out_hidden_size": 512}
-ENCODERS: dict[str, dict[str, Any]] = {
-    "qwen2_vl": {"embed_dim": 256, "hidden_size": 512},
-    "qwen2_5_vl": {**_ENCODER, "fullatt_block_indexes": [5]},
-    "qwen3_vl": {**_ENCODER, "deepstack_visual_indexes": [1, 3]},
-    "glm4v": _ENCODER,
-}
-
 
 def run_delta_net(settings: SimpleNamespace, report: Report) -> None:
     """A step of Gated DeltaNet models, and the activations that a rank saves."""
@@ -73,17 +50,6 @@ def run_deepseek_v4(settings: SimpleNamespace, report: Report) -> None:
         contenders = contenders_of(make_deepseek_v4(settings.index_topk).to(ranks.DEVICE, ranks.DTYPE))
         batch = llama.make_batch(VOCABULARY, tokens)
         compare_steps(report, f"{tokens} tokens", contenders, batch, V4_LIMITS, settings.rounds, {"peak": step_peak})
-
-
-def run_vision(settings: SimpleNamespace, report: Report) -> None:
-    """A vision-language step on equal images, and a rank's share of the encoder's work."""
-    for name in settings.encoders:
-        torch.manual_seed(0)
-        contenders = contenders_of(make_vision_model(name).to(ranks.DEVICE, ranks.DTYPE), with_unsharded=False)
-        batch = {
-            key: values.to(ranks.DEVICE) for key, values in make_image_batch(settings.images, settings.pixels).items()
-        }
-        compare_steps(report, name, contenders, batch, LIMITS, settings.rounds, {"encoder's work": encoder_flops})
 
 
 def make_delta_net(layer_types: list[str], hidden: int) -> nn.Module:
@@ -145,46 +111,6 @@ def step_peak(contender: Contender, batch: Batch) -> int:
     """With the gradients, and without the weights."""
     contender.model.zero_grad()
     return peak_bytes(lambda: contender.step(batch))
-
-
-def make_vision_model(model_type: str) -> nn.Module:
-    encoder = {"depth": 6, "num_heads": 4, "patch_size": PATCH, **ENCODERS[model_type]}
-    config = AutoConfig.for_model(
-        model_type, text_config=copy.deepcopy(VISION_DECODER), vision_config=encoder, image_token_id=IMAGE_TOKEN
-    )
-    return AutoModelForImageTextToText.from_config(config, dtype=torch.float32).train()
-
-
-def make_image_batch(images: int, pixels: int) -> Batch:
-    """One document: each image is followed by 16 tokens of text, which are the targets."""
-    side = pixels // PATCH
-    parts = [
-        torch.full((images, side**2 // 4), IMAGE_TOKEN),
-        torch.randint(IMAGE_TOKEN + 1, VISION_VOCABULARY, (images, 16)),
-    ]
-    ids = torch.cat(parts, 1).view(1, -1)
-    return {
-        "input_ids": ids,
-        "labels": ids.masked_fill(ids == IMAGE_TOKEN, -100),
-        "mm_token_type_ids": (ids == IMAGE_TOKEN).long(),
-        "pixel_values": torch.randn(images * side**2, 3 * 2 * PATCH**2),
-        "image_grid_thw": torch.tensor([[1, side, side]] * images),
-    }
-
-
-def encoder_flops(contender: Contender, batch: Batch) -> int:
-    """Of the matmuls, convolutions and attention in the encoder's forward, on this rank."""
-    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    unlisted = {attention: lambda query, key, value, *_, **__: flop_counter.sdpa_flop_count(query, key, value)}
-    with torch.no_grad(), flop_counter.FlopCounterMode(display=False, custom_mapping=unlisted) as counter:
-        marks, encoder = [], contender.model.model.visual
-        with (
-            encoder.register_forward_pre_hook(lambda *_: marks.append(counter.get_total_flops())),
-            encoder.register_forward_hook(lambda *_: marks.append(counter.get_total_flops())),
-        ):
-            contender.forward(batch)
-    before, after = marks
-    return after - before
 
 
 def contenders_of(stock: Any, with_unsharded: bool = True) -> dict[str, Contender]:

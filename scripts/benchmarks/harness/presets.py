@@ -216,9 +216,14 @@ CASES |= {
     ),
     "vision": Case(
         "a vision-language step on equal images, and a rank's share of the encoder's work",
-        "families:run_vision",
+        "vision:run",
         "all",
-        {"encoders": ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"], "images": 8, "pixels": 448, "rounds": 5},
+        {
+            "encoders": ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "gemma3", "internvl", "mistral3"],
+            "images": 8,
+            "pixels": 448,
+            "rounds": 5,
+        },
     ),
     "stages": Case(
         "a step of several micro-batches under pp, sp and dp, beside torch's own pipeline stage",
