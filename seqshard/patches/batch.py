@@ -32,7 +32,14 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import backbone_of, decoder_within, encoder_host, output_vocabulary
 from seqshard.patches.vision.encoder import KINDS_ARGUMENT, Work
 from seqshard.patches.vision.identity import media_marks, row_sums, without_copies
-from seqshard.patches.vision.media import Media, find_media, media_arguments, with_blocks, with_multimodal_positions
+from seqshard.patches.vision.media import (
+    Media,
+    check_takes_media,
+    find_media,
+    media_arguments,
+    with_blocks,
+    with_multimodal_positions,
+)
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
@@ -133,6 +140,7 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
 def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
     """Checks a batch as `cut_shard` will, and cuts nothing. Summed over an SP group, the counts in `sync` are its."""
     backbone, arguments = backbone_of(root, patch_of(root).family), _on_host(arguments)
+    check_takes_media(root, arguments, vision_arguments(root))
     parse, media = _read_batch(backbone, vision := vision_of(root), arguments, sync, remember=True)
     documents, has_labels = parse.documents, any(name in arguments for name in LABELS)
     if parse.tree is not None and media and vision:

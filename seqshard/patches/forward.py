@@ -121,10 +121,12 @@ def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if patch.runs_stock or _is_decoding(module, arguments := named_arguments(module, args, kwargs)):
             return _stock_call(module, "forward", *args, **kwargs)
         return _sharded_forward(module, module, arguments, Head(module, arguments))
+    if (vision := vision_family(module, patch.family)) and "input_ids" in kwargs:
+        kwargs["input_ids"] = vision.embedded_ids(module.config, kwargs["input_ids"])
     # A rollout's decoding steps and the later stages have no share: they skip the encoder on every rank.
     if (share := kwargs.pop(SHARE_ARGUMENT, None)) is not None:
         kwargs = embed_with_features(share, kwargs)
-    if vision := vision_family(module, patch.family):
+    if vision:
         return vision.decoder(module)(**kwargs)
     with full_batch_frequencies(module, kwargs[MIXING_ARGUMENT].layout.documents.largest_position):
         return type(module).forward(module, **kwargs)

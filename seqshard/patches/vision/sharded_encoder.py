@@ -136,8 +136,6 @@ class ReadAhead:
 def embed_with_features(share: EncoderShare, inputs: dict[str, Any]) -> dict[str, Any]:
     """The backbone's arguments for a shard -> the text decoder's."""
     host, inputs = share.host, dict(inputs)
-    if "input_ids" in inputs:
-        inputs["input_ids"] = share.family.embedded_ids(host.config, inputs["input_ids"])
     if not (due := share.due()):
         return inputs
     if (embeds := inputs.pop("inputs_embeds", None)) is None:
