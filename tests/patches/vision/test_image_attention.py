@@ -4,7 +4,6 @@ The tiny models' windows are shorter than their images, which is where the three
 """
 
 import pytest
-import torch
 
 import seqshard
 from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
@@ -13,7 +12,8 @@ from tests.support.memory_options import ALL_MEMORY_OPTIONS, MEMORY_OPTIONS, wit
 from tests.support.multimodal import multimodal_batch, multimodal_model, multimodal_sample
 from tests.support.reference import reference_step, stock_step
 from tests.support.samples import Image
-from tests.support.steps import assert_same_step, both_exchanges, in_own_precision, precision_of, sharded_step
+from tests.support.stages import assert_trains_as_one_process
+from tests.support.steps import assert_same_step, both_exchanges, sharded_step
 
 pytestmark = pytest.mark.slow
 GEMMAS = ["gemma3", "gemma4", "gemma4_unified"]
@@ -42,17 +42,11 @@ def step_with(mesh, model, batches, setting, exchange="auto", compiler=None):
     return sharded_step(mesh, model, batches, prepare=prepare, exchange=exchange)
 
 
-def model_of(model_type, **overrides):
-    """Gemma 4 does not scale its scores down. With large weights its own gradients are off by 7e-4 in fp32."""
-    return multimodal_model(model_type, **overrides).to(torch.float64 if model_type == "gemma4" else torch.float32)
-
-
-def assert_exact(ranks, model, samples=None, **options):
+def assert_exact(ranks, model, samples=None, step=sharded_step, **options):
     """Gives the number of tokens that the ranks have computed."""
     samples = samples or samples_of(model.config.model_type)
-    results = ranks.run(in_own_precision, model, [multimodal_batch(model.config.model_type, samples)], **options)
-    with precision_of(model):
-        assert_same_step(results[0], reference_step(model, samples))
+    results = ranks.run(step, model, [multimodal_batch(model.config.model_type, samples)], **options)
+    assert_same_step(results[0], reference_step(model, samples))
     return sum(held for _, _, (held,) in results)
 
 
@@ -62,7 +56,7 @@ def assert_exact(ranks, model, samples=None, **options):
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("model_type", GEMMAS)
 def test_a_step_is_exact_with_each_memory_option(ranks, model_type, setting, sp, exchange):
-    assert_exact(ranks(sp), model_of(model_type), step=step_with, setting=setting, exchange=exchange)
+    assert_exact(ranks(sp), multimodal_model(model_type), step=step_with, setting=setting, exchange=exchange)
 
 
 @pytest.mark.parametrize(
@@ -70,22 +64,22 @@ def test_a_step_is_exact_with_each_memory_option(ranks, model_type, setting, sp,
     [("gemma3", "eager"), pytest.param("gemma4_unified", "aot_eager", marks=pytest.mark.exhaustive)],
 )
 def test_a_step_of_compiled_layers_is_exact(ranks, model_type, backend):
-    assert_exact(ranks(2), model_of(model_type), step=step_with, setting="kept", compiler=backend)
+    assert_exact(ranks(2), multimodal_model(model_type), step=step_with, setting="kept", compiler=backend)
 
 
-@pytest.mark.parametrize("model_type", exhaustive_except(["gemma3", "gemma4_unified"], "gemma4_unified"))
+@pytest.mark.parametrize("model_type", exhaustive_except(GEMMAS, "gemma4_unified"))
 def test_a_step_is_exact_on_a_gpu_whose_ranks_share_a_head(cuda_ranks, model_type):
-    model = model_of(model_type, num_attention_heads=3, num_key_value_heads=1)
+    model = multimodal_model(model_type, num_attention_heads=3, num_key_value_heads=1)
     assert_exact(cuda_ranks(sp=2), model, exchange="all_to_all")
 
 
 def test_layers_that_reuse_earlier_keys_are_exact(ranks):
     kinds = ["sliding_attention", "full_attention"] * 2
-    assert_exact(ranks(3), model_of("gemma4", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2))
+    assert_exact(ranks(3), multimodal_model("gemma4", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2))
 
 
 def test_a_gemma_4_that_is_causal_stays_so(ranks):
-    assert_exact(ranks(2), model_of("gemma4", use_bidirectional_attention=None))
+    assert_exact(ranks(2), multimodal_model("gemma4", use_bidirectional_attention=None))
 
 
 @pytest.mark.parametrize("model_type", exhaustive_except(GEMMAS, "gemma4_unified"))
@@ -96,13 +90,13 @@ def test_images_in_a_shared_prefix_and_in_branches_are_exact(ranks, model_type):
         [multimodal_sample(model_type, *start, *end) for end in ends],
         multimodal_sample(model_type, *start),
     )
-    computed = assert_exact(ranks(3), model_of(model_type), samples)
+    computed = assert_exact(ranks(3), multimodal_model(model_type), samples)
     assert computed <= sum(map(len, samples)) - 2 * len(shared)
 
 
-@pytest.mark.parametrize("model_type", exhaustive_except(["gemma3", "gemma4_unified"], "gemma3"))
+@pytest.mark.parametrize("model_type", exhaustive_except(GEMMAS, "gemma3"))
 def test_masked_tokens_before_an_image_stay_hidden(ranks, model_type):
-    model, batch = model_of(model_type), multimodal_batch(model_type, samples_of(model_type), "right_padded")
+    model, batch = multimodal_model(model_type), multimodal_batch(model_type, samples_of(model_type), "right_padded")
     batch["attention_mask"][0, 2:4] = 0
     batch["labels"] = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
     assert_same_step(ranks(2).run(sharded_step, model, [batch])[0], stock_step(model, batch))
@@ -114,3 +108,8 @@ def test_a_rollout_has_the_log_probs_of_the_stock_forward(ranks, model_type):
     special = list(range(259, model.config.text_config.vocab_size))
     samples, _ = ranks(2).run(roll_out_on_ranks, model, prompts, max_new_tokens=4, suppress_tokens=special)[0]
     assert_stock_log_probs(model, prompts, samples)
+
+
+def test_each_pipeline_stage_knows_the_images(ranks, tmp_path):
+    model, samples = multimodal_model("gemma4_unified"), samples_of("gemma4_unified") * 2
+    assert_trains_as_one_process(ranks(pp=2), model, tmp_path, samples)
