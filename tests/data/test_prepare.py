@@ -87,6 +87,8 @@ def test_an_empty_or_missing_file_is_reported(load, tmp_path):
     [
         {"messages": turns([{"type": "image", "image": "a.png"}], "a")},
         {"messages": turns([{"type": "audio", "audio": "a.wav"}], "a")},
+        {"instruction": "<image><image>", "output": "a", "image": ["a.png", "b.png"]},
+        {"instruction": "<image>", "output": "a", "image": "data:image/png;base64,AAAA"},
         {"instruction": "<video>", "output": "a", "videos": ["a.mp4"]},
         {"instruction": "<audio>", "output": "a", "audios": ["a.wav"]},
     ],

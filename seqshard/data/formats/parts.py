@@ -223,6 +223,8 @@ def _is_filled(value: Any) -> bool:
 
 def _is_medium(value: Any, name: re.Pattern[str] = _MEDIA_NAME) -> bool:
     """In a text data set, "image" is as likely to name a container as a picture."""
+    if isinstance(value, list):
+        return any(_is_medium(item, name) for item in value if not isinstance(item, list))
     if isinstance(value, dict):
         return bool(value.get("bytes") or value.get("path")) or "array" in value
     if isinstance(value, str):

@@ -85,7 +85,7 @@ class MediaReader:
     @cached_property
     def _own_options(self) -> dict[Kind, dict[str, Any]]:
         frames = torch.zeros(2, 3, 8, 8, dtype=torch.uint8, device="cpu")
-        blanks = {"image": Image.new("RGB", (8, 8)), "video": frames, "audio": np.zeros(8, np.float32)}
+        blanks = {"image": Image.new("RGB", (8, 8)), "video": [frames], "audio": np.zeros(8, np.float32)}
         placeholders = {kind: str(placeholder_of(self.processor, kind)) for kind in self.kinds}
         return {kind: self._processing.options(kind, placeholders[kind], blanks[kind]) for kind in self.kinds}
 
@@ -248,7 +248,7 @@ class MediaReader:
         def run(device: str) -> Result:
             blank = torch.zeros(3, footage.height, footage.width, dtype=torch.uint8, device=device)
             frames = blank.expand(len(medium.indices), -1, -1, -1)
-            result = self._processing.run([placeholder], videos=[frames], videos_kwargs=dict(options), **inputs)
+            result = self._processing.run([placeholder], videos=[[frames]], videos_kwargs=dict(options), **inputs)
             return replace(result, tensors=_as_scaled(result.tensors))
 
         # A meta tensor takes no memory, but some processors read their frames, or put positions on their device.

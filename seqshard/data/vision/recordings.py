@@ -51,6 +51,21 @@ class FileRecording(Recording):
         self._steps, self._frames_in_step = int(pictures is not None), 1
         self._shapes: dict[str, tuple[int, ...]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker takes a file descriptor for each tensor that it sends, and a video has hundreds."""
+        steps = [index for index in self.decoded if index < self._steps]
+        if len(steps) < 2:
+            return vars(self)
+        stacks = {name: torch.stack([self.decoded[at][name] for at in steps]) for name in self.decoded[steps[0]]}
+        sound = {index: values for index, values in self.decoded.items() if index == self._steps}
+        return vars(self) | {"decoded": sound, "stacked": (steps, stacks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        steps, stacks = state.get("stacked", ((), {}))
+        vars(self).update({name: value for name, value in state.items() if name != "stacked"})
+        for at, index in enumerate(steps):
+            self.decoded[index] = {name: stack[at] for name, stack in stacks.items()}
+
     def unread(self, tensors: dict[str, Tensor]) -> dict[str, Values]:
         """The processor's `tensors`, with its own parts in the place of the large ones."""
         frames, grid = len(self._medium.indices), tensors.get("video_grid_thw")

@@ -55,7 +55,8 @@ class Sizing:
     """Asks the processor for frame indices and patch grids, without giving it any pixels."""
 
     def __init__(self, processor: Any, budget: Budget) -> None:
-        self._images, self._videos = processor.image_processor, getattr(processor, "video_processor", None)
+        self._images = processor.image_processor
+        self._videos: Any = getattr(processor, "video_processor", None)
         self._budget, self._default_fps = budget, _ASSUMED_FPS.get(_name(processor), DEFAULT_FPS)
         for key, value in vars(budget).items():
             part = self._images if key == "image_pixels" else self._videos

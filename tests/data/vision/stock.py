@@ -12,8 +12,11 @@ def stock_inputs(processor, folder, contents, indices=None, **options):
     """Its sounds are arrays. `indices` are the frames of each video, if the processor is not to choose them."""
     messages, metadata, chosen = turns(*contents), [], iter(indices or ())
     parts = []
-    for message in (one for one in messages if isinstance(one["content"], list)):
-        message["content"] = [dict(part) for part in message["content"]]
+    for message in messages:
+        content = message["content"]
+        message["content"] = (
+            [{"type": "text", "text": content}] if isinstance(content, str) else list(map(dict, content))
+        )
         parts += message["content"]
     for part in parts:
         if part["type"] == "image":
@@ -41,6 +44,8 @@ def stock_inputs(processor, folder, contents, indices=None, **options):
         given["add_special_tokens"] = False
     if "images" in given and "GotOcr2" not in type(processor).__name__:
         given["images"] = [given["images"]]
+    if "videos" in given:
+        given["videos"] = [given["videos"]]
     inputs = processor(text=[text], return_tensors="pt", **given)
     return {name: one for name, one in inputs.items() if name not in ("attention_mask", "video_metadata")}
 

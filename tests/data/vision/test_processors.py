@@ -136,7 +136,7 @@ def test_gemmas_crops_are_those_of_pan_and_scan(folder):
     assert_same_as_stock(batch, stock_inputs(processor, folder, contents))
 
 
-@pytest.mark.parametrize("model_type", ["llava", "lfm2_vl", "janus"])
+@pytest.mark.parametrize("model_type", cases(["llava", "lfm2_vl", "janus"], recent=["janus"]))
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
 def test_a_document_opens_as_apply_chat_template_opens_it(folder, model_type, start):
     processor = multimodal_processor(model_type)
