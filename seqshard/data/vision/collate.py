@@ -9,7 +9,7 @@ import torch
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.vision.media import IMAGE_COUNTS, MediaReader
 from seqshard.data.vision.pixels import join_media
-from seqshard.data.vision.unread import Values, read
+from seqshard.data.vision.unread import Values
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class VisionCollator:
         for document in (path for row in rows for one in row for path in one.paths()):
             for medium in (placed.medium for placed in document.media):
                 if (key := repr((medium.kind, medium.shown()))) not in features:
-                    features[key] = {n: read(v) for n, v in self.reader.features(medium, document.origin).items()}
+                    features[key] = self.reader.features(medium, document.origin)
                 shown.append(features[key])
             image_counts.append(sum(placed.medium.kind == "image" for placed in document.media))
         batch |= join_media(shown)

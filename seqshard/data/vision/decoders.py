@@ -12,9 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -32,6 +34,11 @@ _CLOSED_SOUND = _CLOSED | {"format_whitelist": _CLOSED["format_whitelist"] + ",w
 # `_check_size` decides what is too large.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 Image.init()
+
+
+def _one_thread(function: Any) -> dict[str, Any]:
+    """A forked loader's worker hangs when it uses or frees an FFmpeg object whose threads stayed with its parent."""
+    return {"threads": 1} if "threads" in (function.__doc__ or "") else {}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ def scan_video(file: File, max_pixels: int) -> Footage:
                 _check_size(file.name, frame.width, frame.height, max_pixels)
                 if packet.is_corrupt or frame.is_corrupt:
                     raise SampleError(f"{file.name} is corrupt at frame {len(times) + 1}")
-                shape = shape if times else _upright(frame).shape[:2]
+                shape = shape if times else _upright(frame, VideoReformatter()).shape[:2]
                 times.append(frame.time)
         fps = _rate(times, float(stream.average_rate or stream.guessed_rate or 0))
         declared = (stream.container.duration or 0) / av.time_base  # type: ignore[attr-defined]
@@ -96,12 +103,12 @@ def scan_video(file: File, max_pixels: int) -> Footage:
 
 def read_frames(file: File, indices: Sequence[int]) -> Iterator[Pixels]:
     """`indices` ascend, and may repeat."""
-    wanted = Counter(indices)
+    wanted, reformatter = Counter(indices), VideoReformatter()
     with _open(file) as stream:
         frames = stream.container.decode(stream)  # type: ignore[attr-defined]
         for index, frame in zip(range(indices[-1] + 1), frames, strict=False):
             if index in wanted:
-                yield from [_upright(frame)] * wanted[index]
+                yield from [_upright(frame, reformatter)] * wanted[index]
 
 
 def read_sound(file: File, rate: int) -> NDArray[np.float32]:
@@ -115,7 +122,7 @@ def read_sound(file: File, rate: int) -> NDArray[np.float32]:
             stream = container.streams.best("audio")
             if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
                 raise SampleError(f"{file.name} has no sound track that FFmpeg can decode")
-            resampler = av.AudioResampler("flt", rate=rate)
+            resampler = av.AudioResampler("flt", rate=rate, **_one_thread(av.AudioResampler))
             for frame in chain(container.decode(stream), [None]):
                 for piece in resampler.resample(frame):
                     pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(1))
@@ -166,9 +173,11 @@ def _open(file: File) -> Iterator[av.VideoStream]:
         raise SampleError(f"{file.name} is corrupt, or is not a video file ({reason(error)})") from None
 
 
-def _upright(frame: av.VideoFrame) -> Pixels:
+def _upright(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
     """Phones record sideways, and note the angle."""
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)).astype(np.uint8, order="C")
+    # A frame's own reformatter is shared with all other code on this thread.
+    rgb = reformatter.reformat(frame, format="rgb24", **_one_thread(reformatter.reformat))
+    return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)).astype(np.uint8, order="C")
 
 
 def _rate(times: list[float | None], declared: float) -> float:
