@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from seqshard.data.chat.template import any_of
+from seqshard.data.chat.template import ASKED, any_of
 from seqshard.data.formats.parts import KINDS, Kind
 from seqshard.data.stop_tokens import TEMPLATE_ERRORS
 
@@ -53,7 +53,8 @@ class Placeholders:
         token = any_of(name for name in names if re.match(r"[^\w\s].", name))
         plain, slots, tokens = set(token.findall(_written(processor))), {}, set(token.findall(expansion))
         for kind in kinds:
-            text, placeholder = _written(processor, {"type": kind}), str(placeholder_of(processor, kind))
+            placeholder = str(placeholder_of(processor, kind))
+            text = next((side for side in _written(processor, {"type": kind}).split(ASKED) if placeholder in side), "")
             markers: dict[str, re.Match[str]] = {}
             for found in token.finditer(text):
                 if found[0] not in plain:
@@ -71,6 +72,6 @@ def _written(processor: Any, *parts: dict[str, str]) -> str:
     owner = processor if processor.chat_template else processor.tokenizer
     with suppress(*TEMPLATE_ERRORS):
         if owner.chat_template:
-            content = [*parts, {"type": "text", "text": "a"}]
+            content = [*parts, {"type": "text", "text": ASKED}]
             return owner.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     return ""

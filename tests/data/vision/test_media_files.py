@@ -149,10 +149,10 @@ def test_a_file_that_changes_or_goes_after_loading_is_named_with_its_line(tmp_pa
     assert "pixel_values" in pickle.loads(pickle.dumps(loader.collate))(rows)
     path.write_bytes(png(255 - PIXELS))
     with pytest.raises(DataError, match=r'train\.jsonl, line 2: .*a\.png" has changed'):
-        loader.collate(rows)
+        loader.collate(rows)["pixel_values"].sum()
     path.unlink()
     with pytest.raises(DataError, match=r'train\.jsonl, line 2: .*a\.png" cannot be read'):
-        loader.collate(rows)
+        loader.collate(rows)["pixel_values"].sum()
 
 
 def test_every_way_to_name_an_image_gives_its_pixels_and_the_corpus_holds_none(tmp_path):
