@@ -14,7 +14,7 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
 from seqshard.errors import RecipeError, first_line
-from seqshard.patches.families.base import registered_family
+from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, layers_with_tied_weights, module_trains
@@ -113,15 +113,15 @@ def _merge(adapted: Any) -> Any:
 
 
 def _freeze_encoders(model: PreTrainedModel, kinds: Collection[str] | None) -> None:
-    """All but those of these kinds. Not only their modules: a model may keep a separator's embedding beside them."""
-    encoders = encoders_of(model.config)
-    unused = [one for own, one in encoders.items() if kinds is not None and set(own).isdisjoint(kinds)]
-    for module in (module for encoder in unused for module in encoder.modules(model)):
+    """All but those of these kinds. Images and video may have an encoder each, over the same modules."""
+    family = registered_family(model)
+    if kinds is None or not isinstance(family, VisionFamily):
+        return
+    encoders = [encoder for own, encoder in encoders_of(model.config).items() if not set(own).isdisjoint(kinds)]
+    for module in set(family.encoder_modules(model)).difference(*(one.modules(model) for one in encoders)):
         freeze(module)
-    if unused and len(unused) == len(encoders):
-        text = {*registered_family(model).decoder(model).parameters(), *head_of(model).parameters()}
-        for weight in set(model.parameters()) - text:
-            weight.requires_grad_(False)
+    for weight in () if encoders else family.encoder_weights(model):  # such as the embedding of an image's newline
+        weight.requires_grad_(False)
 
 
 def _freeze_experts(model: PreTrainedModel) -> None:

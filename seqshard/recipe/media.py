@@ -70,7 +70,7 @@ def run_media(
     use_cache: bool = True,
 ) -> RunMedia:
     """`saved_run` is the identity in the checkpoint to resume. It talks to no other rank, and all find the same."""
-    if config is None or not (encoders := list(encoders_of(config))):
+    if config is None or not (encoders := _kinds_by_weights(config)):
         return RunMedia()
     possible, data, asked = tuple(chain(*encoders)), recipe.data, set(recipe.vision.media or ())
     if _is_fixed(config.model_type):
@@ -101,6 +101,14 @@ def check_same_media(media: RunMedia) -> None:
             f"Ranks 0 and {others[0]} found different kinds of media in data.train or data.eval. Give every machine "
             "the same files."
         )
+
+
+def _kinds_by_weights(config: PreTrainedConfig) -> list[tuple[str, ...]]:
+    """Kinds that train the same modules are together."""
+    groups: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for kinds, encoder in encoders_of(config).items():
+        groups[encoder.parts] = groups.get(encoder.parts, ()) + kinds
+    return list(groups.values())
 
 
 def _is_fixed(model_type: str) -> bool:
