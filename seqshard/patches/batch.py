@@ -93,6 +93,8 @@ class CountedBatch:
     """The targets, of which those that documents share count once. Without labels, the ids are the targets."""
     encoded: Counter[tuple[int, Work]]
     """How many of the items that are encoded have each kind and size."""
+    blocks: Counter[int]
+    """How many of the blocks that are computed have each length."""
     _parse: _Parse
 
 
@@ -154,7 +156,9 @@ def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> Counte
     if sync.mesh.sp_rank == 0:
         sync.local_tokens, sync.targets = len(documents.slots) - len(documents.holes), targets if has_labels else 0
     encoded = Counter((item.kind, item.work) for item in (media.encoded if media else ()))
-    return CountedBatch(documents.lengths, tree.shared if tree else [], rows, encoded, parse)
+    starts, lengths = documents.blocks[:, 0], documents.blocks.diff()[:, 0].tolist()
+    blocks = Counter(dict(zip((tree.nodes[starts] if tree else starts).tolist(), lengths, strict=True)).values())
+    return CountedBatch(documents.lengths, tree.shared if tree else [], rows, encoded, blocks, parse)
 
 
 def _share(

@@ -38,12 +38,15 @@ class BatchCounts:
     head_rows: int = 0
     encoded: Counter[tuple[int, Work]] = field(default_factory=Counter)
     """How many of the items that encoders took have each kind and size."""
+    blocks: Counter[int] = field(default_factory=Counter)
+    """How many runs of tokens that attend both ways have each length."""
 
     def add(self, batch: CountedBatch) -> None:
         self.lengths.update(batch.lengths)
         self.shared.update(batch.shared)
         self.head_rows += batch.head_rows
         self.encoded += batch.encoded
+        self.blocks += batch.blocks
 
 
 def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tensor], Sequence[int]]) -> float:
@@ -72,6 +75,8 @@ def model_flops(model: PreTrainedModel, work: BatchCounts, shape: Callable[[Tens
             if isinstance(config := vars(module).get("config"), AttentionConfig) and config.last_call:
                 (width, window), chunk = config.last_call, family.mask_chunk(module)
                 forward += 2 * width * (_pairs(lengths, window, chunk) - _pairs(shared, window, chunk))
+                if mode := family.block_attention(module):
+                    forward += 2 * width * _block_pairs(work.blocks, window if mode == "whole" else None)
             count.total += forward * (1 if module in forward_only else 3)
         forward_only = set() if inputs_train or _trains(decoder) else set(head.modules())
         count.add_weights(head, tokens if is_classifier(model) else work.head_rows, forward_only)
@@ -128,6 +133,12 @@ def _pairs(lengths: np.ndarray, window: int | None, chunk: int | None) -> float:
     if chunk is None:
         return attended_pairs(lengths, window)
     return float((lengths // chunk).sum()) * chunk * (chunk + 1) / 2 + attended_pairs(lengths % chunk)
+
+
+def _block_pairs(blocks: Counter[int], lifted_window: int | None) -> float:
+    """Beyond the causal ones: each query's later keys, and the earlier ones that a window would have hidden."""
+    lengths = np.fromiter(blocks.elements(), dtype=np.float64)
+    return 2 * attended_pairs(lengths) - lengths.sum() - attended_pairs(lengths, lifted_window)
 
 
 def _is_multiplied(name: str) -> bool:
