@@ -22,6 +22,7 @@ from seqshard.trainer.metrics import peak_flops
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.launchers import FSDP2, ZERO3, launched, launcher
 from tests.support.models import tiny, with_lora
+from tests.support.multimodal import image_samples, multimodal_model
 from tests.support.samples import Image, Video, sample
 from tests.support.training import DOCUMENTS, make_trainer
 
@@ -101,6 +102,16 @@ def test_the_vision_encoder(model_type, frozen):
     model.model.visual.requires_grad_(not frozen)
     documents = [sample(model_type, "ab", Image(3, 5), "c", Image(1, 2)), sample(model_type, "d", Video(4, 2, 3), "e")]
     assert our_flops(model, documents) == stock_flops(model, documents, head_width=24)
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize(("model_type", "margin"), [("gemma3", 1e-9), ("llava_next", 0.02), ("internvl", 0.02)])
+def test_the_generic_encoder_and_the_scores_within_an_image(model_type, margin):
+    """The count leaves out a class token, which is one of few here."""
+    model, documents = multimodal_model(model_type), image_samples(model_type)[-1:]
+    head_width = 2 * model.config.text_config.head_dim
+    assert our_flops(model, documents) == pytest.approx(stock_flops(model, documents, head_width), rel=margin)
 
 
 def test_a_run_that_never_logs_keeps_one_count_for_each_length():
