@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 from transformers.integrations import deepspeed
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from seqshard.errors import RecipeError, first_line
 from seqshard.patches.families.base import VisionFamily, registered_family
@@ -76,6 +78,7 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         fit_vocabulary(model, recipe)
         ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        _load_by_saved_names(adapted, adapter)
         shares_tokens = getattr(getattr(head_of(model), "token_adapter", None), "tied_adapter", None) is not None
         is_adapted = ends != (model.get_input_embeddings(), head_of(model))
         if was_tied := ends[0].weight is ends[1].weight and is_adapted and not shares_tokens:
@@ -95,6 +98,14 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         if source is not None:
             add_extra_weights(source, target, merged)
             add_source_files(source, target, processor)
+
+
+def _load_by_saved_names(adapted: nn.Module, folder: Path) -> None:
+    """PEFT renames an adapter's weights as it would a checkpoint's, and so loses Mistral Large 4's shared experts'."""
+    saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
+    for name, weight in adapted.named_parameters():
+        if ".lora_" in name and (values := saved.get(name.replace(".default", ""))) is not None:
+            weight.data.copy_(values)
 
 
 def _merge(adapted: Any) -> Any:

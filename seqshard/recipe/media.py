@@ -72,11 +72,20 @@ def run_media(
     """`saved_run` is the identity in the checkpoint to resume. It talks to no other rank, and all find the same."""
     if config is None or not (encoders := _kinds_by_weights(config)):
         return RunMedia()
-    possible, data, asked = tuple(chain(*encoders)), recipe.data, set(recipe.vision.media or ())
     if _is_fixed(config.model_type):
-        return RunMedia(True, possible)
+        return RunMedia(True, tuple(chain(*encoders)))
     if saved_run is not None:
-        return _resumed(recipe, saved_run, possible)
+        return _resumed(recipe, saved_run, tuple(chain(*encoders)))
+    return searched_media(recipe, config, opened, use_cache)
+
+
+def searched_media(
+    recipe: Recipe, config: PreTrainedConfig, opened: Opened | None = None, use_cache: bool = True
+) -> RunMedia:
+    """By the data and `vision.media` alone, also for a model whose runs always have its processor."""
+    if not (encoders := _kinds_by_weights(config)):
+        return RunMedia()
+    possible, data, asked = tuple(chain(*encoders)), recipe.data, set(recipe.vision.media or ())
 
     def search(held_out: bool, wanted: list[tuple[str, ...]], found: set[str]) -> set[str]:
         for source in (one for one in wanted_sources(data) if one.choice.held_out == held_out):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from typer.testing import CliRunner
 
@@ -233,10 +233,12 @@ def test_lora_reaches_the_encoder_and_every_adapter_learns_and_is_merged(ranks, 
     lines = PICTURES + [LINES["audio"]] * ("audio" in MEDIA[model_type])
     recipe = recipe_of(tmp_path, lines, *LORA, "train.max_steps=2", "data.max_length=4096")
     assert launch(ranks(sp=2), recipe) is None
-    base = AutoModelForImageTextToText.from_pretrained(tmp_path / "model")
-    adapted = PeftModel.from_pretrained(base, tmp_path / "out")
-    assert not [name for name, weight in adapted.named_parameters() if "lora_B" in name and not weight.any()]
-    torch.testing.assert_close(adapted.merge_and_unload().state_dict(), weights(tmp_path / "out/merged"))
+    adapter, expected = load_file(tmp_path / "out/adapter_model.safetensors"), weights(tmp_path / "model")
+    for name in (name for name in adapter if ".lora_B" in name):
+        assert adapter[name].any(), name
+        update = 2 * adapter[name] @ adapter[name.replace("lora_B", "lora_A")]
+        expected[name.removeprefix("base_model.model.").replace(".lora_B", "")] += update
+    torch.testing.assert_close(weights(tmp_path / "out/merged"), expected, rtol=0, atol=1e-6)
     assert outside_the_decoder(tmp_path, changed(tmp_path, "out/merged"))
     saved, stock = (AutoProcessor.from_pretrained(tmp_path / one) for one in ("out/merged", "model"))
     assert (type(saved), saved.image_processor.to_dict()) == (type(stock), stock.image_processor.to_dict())
