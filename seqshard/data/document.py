@@ -156,7 +156,10 @@ class Document:
         return self
 
     def cut_before_media(self, at: int) -> int:
-        return next((placed.start for placed in self.media if placed.start < at < placed.end), at)
+        for placed in reversed(self.media):
+            if placed.start - placed.medium.shares_marker < at < placed.end:
+                at = placed.start - placed.medium.shares_marker  # into the one whose marker it shares
+        return at
 
     def _part(self, start: int, end: int) -> "Document":
         part = self._slice(start, end)

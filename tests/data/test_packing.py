@@ -10,6 +10,7 @@ from seqshard.data.document import Document, Placed
 from seqshard.data.packing import Steps, best_fit, collate_rows, pack, repack
 from seqshard.data.stream import Window, stream_rows
 from seqshard.errors import SampleError
+from tests.data.test_paths import Picture
 
 LIMIT = 4096
 LENGTHS = np.random.default_rng(0).lognormal(6, 0.9, 6000).astype(np.int64).clip(2, LIMIT)
@@ -149,7 +150,7 @@ def test_splitting_keeps_each_target_once_and_each_image_uncut():
         trained, media = [False], []
         for _ in range(rng.randint(1, 8)):
             size, kind = rng.randint(2, 5), rng.choice(["prompt", "answer", "image"])
-            media += [Placed(len(trained), len(trained), len(trained) + size)] * (kind == "image")
+            media += [Placed(Picture(str(len(trained))), len(trained), len(trained) + size)] * (kind == "image")
             trained += [kind == "answer"] * size
         full, limit = Document(np.arange(len(trained)), np.array(trained), tuple(media)), rng.randint(6, 12)
         pieces = list(full.split(limit))
@@ -161,7 +162,7 @@ def test_splitting_keeps_each_target_once_and_each_image_uncut():
         image_tokens = {token for _, tokens in shown for token in tokens}
         assert sum(token in image_tokens for piece in pieces for token in piece.ids) == len(image_tokens)
     with pytest.raises(SampleError, match="does not fit"):
-        list(Document(np.arange(9), np.arange(9) == 8, (Placed(None, 1, 7),)).split(5))
+        list(Document(np.arange(9), np.arange(9) == 8, (Placed(Picture("a"), 1, 7),)).split(5))
 
 
 def test_a_batch_marks_its_documents_and_masks_its_labels():

@@ -125,6 +125,8 @@ def test_a_side_of_a_pair_stays_one_document():
 class Picture(NamedTuple):
     name: str
     kind: str = "image"
+    shares_marker: bool = False
+    is_one_of_several: bool = False
 
     def shown(self):
         return self.name

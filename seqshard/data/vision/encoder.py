@@ -142,12 +142,14 @@ class _Media:
         spans = []
         for slot, after in zip(rest[::2], rest[1::2], strict=True):
             number, _, placeholder = slot.partition(":")
-            self._media[int(number)], expansion = self._reader.expand(self._media[int(number)], placeholder)
+            medium, expansion = self._reader.expand(self._media[int(number)], placeholder)
             if type(self._reader.processor).__name__ == "Idefics2Processor":
                 # Images that follow each other share a marker, and a word does not touch one.
-                marker = self._reader.processor.fake_image_token
-                expansion = expansion.removeprefix(marker) if text.endswith(marker) else expansion
+                if text.endswith(marker := self._reader.processor.fake_image_token) and medium.details:
+                    medium = replace(medium, details=replace(medium.details, shares_marker=True))
+                    expansion = expansion.removeprefix(marker)
                 after = " " + after if re.match(r"[^\s<]", after) else after
+            self._media[int(number)] = medium
             spans.append((int(number), (len(text), len(text) + len(expansion))))
             text += expansion + after
         return text, spans

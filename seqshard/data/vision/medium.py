@@ -27,6 +27,8 @@ class Details:
     """Of an image, before scaling."""
     is_one_of_several: bool = False
     """Of an image, for LLaVA-OneVision, which tiles only a sample's single one."""
+    shares_marker: bool = False
+    """Of an image, for Idefics2: whether its opening marker is the closing one of the image before."""
     rate: float | None = None
     """The frames shown for each second of a video."""
     samples: int = 0
@@ -52,6 +54,10 @@ class Medium:
     @property
     def is_one_of_several(self) -> bool:
         return self.details is not None and self.details.is_one_of_several
+
+    @property
+    def shares_marker(self) -> bool:
+        return self.details is not None and self.details.shares_marker
 
     def metadata(self) -> VideoMetadata:
         """Timestamps come from this. It is new each time, because processors write to it."""

@@ -181,6 +181,13 @@ def test_truncation_never_parts_an_image_from_its_tokens_or_markers(folder, mode
             assert len(cut.media) != 1 or not cut.media[0].medium.is_one_of_several
 
 
+def test_images_that_share_a_marker_are_never_split(folder):
+    loader = Loader(folder, processor_of("idefics2"))
+    full, _ = media_of(loader, "a" * 40, "b", [image("a.png"), image("b.png")], "c" * 40)
+    for limit in range(full.media[1].end - full.media[0].start + 1, len(full)):
+        assert {len(piece.media) for piece in full.split(limit)} <= {0, 2}
+
+
 def test_a_piece_with_one_of_onevisions_several_images_is_refused(folder):
     loader, contents = Loader(folder, processor_of("llava_onevision")), ([image("a.png")], "A." * 20) * 2
     with pytest.raises(DataError, match="only one of its images"):
