@@ -59,7 +59,7 @@ class Sizing:
         self._videos: Any = getattr(processor, "video_processor", None)
         self._budget, self._default_fps = budget, _ASSUMED_FPS.get(_name(processor), DEFAULT_FPS)
         for key, value in vars(budget).items():
-            part = self._images if key == "image_pixels" else self._videos
+            part: Any = self._images if key == "image_pixels" else self._videos
             if value and part is None:
                 raise DataError(f"vision.{key} is set, but a {_name(processor)} takes no video. Remove the key.")
             if value is None or not key.endswith("pixels"):
