@@ -23,8 +23,9 @@ class Documents:
     starts: Tensor
     """[real tokens]: whether each token opens a document."""
     positions: Tensor
-    """[real tokens]: each token's position id. Multimodal ones are [real tokens, 3]: time, height and width."""
-    largest_position: int
+    """[real tokens]: each token's position id. Multimodal ones are [real tokens, 3]: time, height and width.
+    Those are fp32 if any is a fraction."""
+    largest_position: float
     """The largest position id that the stock model would see in this batch, padding included."""
     holes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long, device="cpu"))
     """Which of the real tokens are holes, as indices."""
@@ -103,7 +104,7 @@ def find_documents(
         position_ids = position_ids.cpu()  # once, as each read from a device waits for it
     has_axes = multimodal and isinstance(position_ids, Tensor) and position_ids.ndim == 3
     given = list(position_ids) if has_axes and len(position_ids) in (1, 3, 4) else [position_ids]
-    axes = [_flatten("position_ids", axis, shape, slots) for axis in given]
+    axes = [_flatten("position_ids", axis, shape, slots, fractions=len(given) > 1) for axis in given]
     if len(axes) == 3:
         starts |= _multimodal_restarts(torch.stack(axes, 1), starts)
     else:
@@ -114,10 +115,15 @@ def find_documents(
 
     slots, starts, holes = _with_holes(slots, starts, rows * length)
     if len(holes):
-        axes = [axis.expand(shape).flatten()[slots].long() for axis in given]
+        axes = [whole_if_possible(axis.expand(shape).flatten()[slots]) for axis in given]
     positions = axes[0] if len(axes) == 1 else torch.stack(axes[-3:], 1)
-    largest = max(int(axis.max()) for axis in given[-3:]) if len(slots) else 0
+    largest = max(whole_if_possible(axis.max()).item() for axis in given[-3:]) if len(slots) else 0
     return Documents(shape, slots, starts, positions, largest, holes)
+
+
+def whole_if_possible(positions: Tensor) -> Tensor:
+    integers = positions.long()
+    return positions.float() if positions.is_floating_point() and (integers != positions).any() else integers
 
 
 def _multimodal_restarts(axes: Tensor, starts: Tensor) -> Tensor:
@@ -153,8 +159,10 @@ def _at(values: Tensor, slots: Tensor) -> Tensor:
     return values if len(slots) == len(values) else values[slots]
 
 
-def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None) -> Tensor:
-    """A marker's values at `slots` (default: everywhere), which must be integers and not negative."""
+def _flatten(
+    name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | None = None, *, fractions: bool = False
+) -> Tensor:
+    """A marker's values at `slots` (default: everywhere). They are not negative, and whole but with `fractions`."""
     if not isinstance(marker, Tensor) or tuple(marker.shape) not in (shape, (1, shape[1])):
         found = f"has shape {list(marker.shape)}" if isinstance(marker, Tensor) else "is not a tensor"
         raise BatchError(
@@ -164,10 +172,12 @@ def _flatten(name: str, marker: Tensor, shape: tuple[int, int], slots: Tensor | 
     values = marker.cpu().expand(shape).flatten()
     if slots is not None:
         values = _at(values, slots)
-    integers = values.long()
-    if (len(integers) and integers.min() < 0) or (values.is_floating_point() and (integers != values).any()):
+    values = whole_if_possible(values)
+    if (len(values) and values.min() < 0) or (
+        values.is_floating_point() and not (fractions and values.isfinite().all())
+    ):
         raise BatchError(f"{name} holds negative or fractional values. Pass whole numbers of at least 0.")
-    return integers
+    return values
 
 
 def _starts_from_offsets(cu_seq_lens_q: Tensor, slots: Tensor, slot_count: int) -> Tensor:

@@ -128,7 +128,10 @@ def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = embed_with_features(share, kwargs)
     if vision:
         return vision.decoder(module)(**kwargs)
-    with full_batch_frequencies(module, kwargs[MIXING_ARGUMENT].layout.documents.largest_position):
+    layout = kwargs[MIXING_ARGUMENT].layout
+    if layout.documents.positions.is_floating_point():  # FSDP's mixed precision may have rounded them on their way
+        kwargs |= patch.family.shard_inputs({}, layout)
+    with full_batch_frequencies(module, layout.documents.largest_position):
         return type(module).forward(module, **kwargs)
 
 

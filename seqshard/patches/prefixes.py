@@ -5,6 +5,7 @@ Equal ids are not enough. The positions, token types, holes and images must be e
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from seqshard.notices import say_once
@@ -29,7 +30,7 @@ def shared_tokens(
     patch = patch_of(module)
     if not patch.share_prefixes or "input_ids" not in arguments or not patch.family.is_causal(documents):
         return None
-    marks = [documents.positions]
+    marks = [documents.positions.view(torch.int32) if documents.positions.is_floating_point() else documents.positions]
     marks += [documents.real(arguments["token_type_ids"]).long()] if "token_type_ids" in arguments else []
     marks += [documents.is_hole] if len(documents.holes) else []
     ids = documents.real(arguments["input_ids"]).long()

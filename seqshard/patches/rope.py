@@ -41,7 +41,7 @@ def length_dependent_rotaries(decoder: nn.Module) -> list[str]:
 
 
 @contextmanager
-def full_batch_frequencies(decoder: nn.Module, largest_position: int) -> Iterator[None]:
+def full_batch_frequencies(decoder: nn.Module, largest_position: float) -> Iterator[None]:
     """Show the rotary modules the full batch's largest position, as one more token that is then dropped."""
     patch = patch_of(decoder)
     rotaries = {name: decoder.get_submodule(name) for name in patch.length_dependent_rotaries}
@@ -93,7 +93,7 @@ def _frequency_state(rotary: nn.Module) -> dict[str, Any]:
 
 def _extended(
     forward: Callable[..., tuple[Tensor, ...]],
-    largest_position: int,
+    largest_position: float,
     x: Tensor,
     position_ids: Tensor,
     *args: Any,

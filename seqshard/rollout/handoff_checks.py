@@ -166,13 +166,15 @@ def _quantization(config: Any) -> Any:
     return json.loads(config.to_json_string(use_diff=False)).get("quantization_config")
 
 
-def _position_offset(prompt: Prompt) -> int:
+def _position_offset(prompt: Prompt) -> float:
     """What images add to the position of the text that follows them."""
     return prompt.last_position - (len(prompt.tokens) - 1)
 
 
 def _usable_length(theirs: dict[str, Any], prompt: Prompt, reuse_prefix: bool) -> int:
-    if (theirs["media_digest"], theirs["position_offset"]) != (prompt.media_digest, _position_offset(prompt)):
+    # In fp32, a fractional offset is rounded by the prompt's length. The digest covers the fraction.
+    is_aligned = abs(theirs["position_offset"] - _position_offset(prompt)) < 0.5
+    if theirs["media_digest"] != prompt.media_digest or not is_aligned:
         raise Rejection("prompt", "it was made with other images or videos")
     if theirs["tokens"] == prompt.tokens:
         return len(prompt.tokens) - 1

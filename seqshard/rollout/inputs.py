@@ -37,12 +37,12 @@ class Prompt:
     seed: int = 0
 
     @cached_property
-    def last_position(self) -> int:
-        return int(self.positions[-1].max())
+    def last_position(self) -> float:
+        return self.positions[-1].max().item()
 
     @cached_property
-    def largest_position(self) -> int:
-        return int(self.positions.max())
+    def largest_position(self) -> float:
+        return self.positions.max().item()
 
     @cached_property
     def digest(self) -> bytes:
@@ -133,7 +133,7 @@ def _find_media(
     if media.kinds[-1] != TEXT or len(tokens) in documents.blocks:
         raise BatchError(
             "It ends with a placeholder, but the last token is computed where no image is. Keep the token with "
-            "which the chat template closes an image or video."
+            "which the chat template closes an image, a video or a sound."
         )
     return media, with_multimodal_positions(documents, media, *vision)
 

@@ -69,7 +69,7 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
     for fed in range(0, len(rest), width):
         ids = rest[fed : fed + width]
-        positions = torch.arange(len(ids)) + prompt.last_position - len(rest) + fed
+        positions = prompt.positions[length + fed :][: len(ids)].reshape(len(ids), -1).amax(1)
         runner.anyone(True)
         runner.step(ids, positions, prompt.largest_position, cache.advance([fed], len(ids)), scored=slice(1))
     return cache.state()

@@ -138,7 +138,7 @@ class Runner:
         self._in_forward(partial(self._hidden, ids, layout, encoder_share, cache))
 
     def step(
-        self, ids: Tensor, positions: Tensor, largest_position: int, cache: DecodeCache, scored: slice = slice(None)
+        self, ids: Tensor, positions: Tensor, largest_position: float, cache: DecodeCache, scored: slice = slice(None)
     ) -> Tensor:
         """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
         count = len(ids)

@@ -52,17 +52,6 @@ class ErnieVL(MoE):
     token_wise = ("Ernie4_5_VLMoeMoeStatics",)
 
 
-@register("qwen3_omni_moe_thinker")
-class Qwen3Omni(MoE):
-    def hole_position(self, arguments: dict[str, Any]) -> int:
-        return 1
-
-
-@register("qwen2_5_omni_thinker")
-class Qwen25Omni(Qwen3Omni):
-    splits_at_jumps = False
-
-
 @register("cohere_compass", "cohere_compass_text")
 class CohereCompass(Cohere):
     def logit_scale(self, model: PreTrainedModel) -> float:

@@ -91,6 +91,8 @@ class VisionEncoder(ABC):
     """The host's children that it runs, the one with the blocks first. By default all but the decoder."""
     is_varlen = False
     """Whether its attention takes all items as one row, which seqshard then serves with one varlen call."""
+    needs_pixels = True
+    """With three axes, whether the stock model fails on a placeholder without pixels. Else it takes that for text."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -138,6 +140,10 @@ class VisionEncoder(ABC):
 
     def check_placeholders(self, items: list[Item], runs: list["Run"]) -> None:  # noqa: B027
         """Raise a `BatchError` if the model needs more of these runs than that their lengths add up."""
+
+    def in_one_document(self, items: list[Item]) -> list[Item]:
+        """All of a document's, with whatever else their features depend on when the stock model sees it alone."""
+        return items
 
     def positions(self, host: Any, document: "Shown") -> Tensor:
         """[tokens, 3], for a document with media. Only the first encoder of a family with three axes is asked."""

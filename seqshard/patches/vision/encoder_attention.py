@@ -45,14 +45,24 @@ class EncoderSpans(Movable):
         return self._by_count[len(self._lengths[0]) if offsets is None else len(offsets) - 1]
 
 
+class _Longest(int):
+    """The longest span's length, with the spans. Qwen3-Omni's audio encoder hands its blocks no other keyword."""
+
+    spans: EncoderSpans
+
+
 def encoder_arguments(tables: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
     """The encoder's keyword arguments, from the host's `GridEncoder.tables`."""
     lengths = {name: tables[name].diff().tolist() for name in _LONGEST_ARGUMENTS if name in tables}
+    spans = EncoderSpans(list(lengths.values()), device)
+    longest = {_LONGEST_ARGUMENTS[name]: _Longest(max(some)) for name, some in lengths.items()}
+    for length in longest.values():
+        length.spans = spans
     return {
         **{name: send_ahead(table, device) for name, table in tables.items()},
-        **{_LONGEST_ARGUMENTS[name]: max(some) for name, some in lengths.items()},
+        **longest,
         # A keyword argument is still there when checkpointing recomputes a block.
-        "seqshard_spans": EncoderSpans(list(lengths.values()), device),
+        "seqshard_spans": spans,
     }
 
 
@@ -65,12 +75,15 @@ def encoder_attention(
     attention_mask: Tensor | None,
     *,
     cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int | None = None,
     scaling: float,
     dropout: float,
     seqshard_spans: EncoderSpans | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, patches, dim] -> [1, patches, heads, dim]. A patch sees all of its own frame or window."""
+    if isinstance(max_length_q, _Longest):
+        seqshard_spans = max_length_q.spans
     if seqshard_spans is not None:
         spans = seqshard_spans.to(query.device).matching(cu_seq_lens_q)
     elif cu_seq_lens_q is not None:  # as in a script's own call of get_image_features

@@ -124,7 +124,7 @@ class GridEncoder(PatchEncoder):
         grid = torch.tensor([[len(list(run)), *size] for size, run in runs], device="cpu")
         arguments = encoder_arguments(self.tables(grid), device)
         patches = joined(items, "pixel_values", device)
-        hook = partial(_require_gradient, any(weight.requires_grad for weight in encoder.blocks.parameters()))
+        hook = partial(require_gradient, any(weight.requires_grad for weight in encoder.blocks.parameters()))
         with encoder.patch_embed.register_forward_hook(hook), self.encoding(encoder):
             output = encoder(patches, grid_thw=send_ahead(grid, device), **arguments, return_dict=True)
         return [output.pooler_output, *(output.get("deepstack_features") or ())]
@@ -158,7 +158,7 @@ class GridEncoder(PatchEncoder):
         return axes[:, 0].T
 
 
-def _require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
+def require_gradient(wanted: bool, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
     """Reentrant checkpointing gives a block gradients only if its input requires one, and a frozen one needs none."""
     return embeds.detach().requires_grad_(wanted) if embeds.is_leaf else embeds
 

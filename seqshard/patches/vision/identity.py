@@ -17,7 +17,8 @@ def media_marks(media: Media) -> list[Tensor]:
     """Each row's sum shows a change in any pixel, and a few values a change in their order, as of the channels."""
     if not media.items:
         return []
-    outlines = xxhash.xxh3_64_intdigest(repr([item.outline for item in media.items]).encode()) % 2**63
+    described = [item.outline for item in media.items], [origin.settings for origin in media.homes]
+    outlines = xxhash.xxh3_64_intdigest(repr(described).encode()) % 2**63
     marks, held = [media.kinds, torch.tensor([outlines])], [one for item in media.items for one in _in_memory(item)]
     if not held:
         return marks

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.errors import BatchError
-from seqshard.parallel.documents import Documents
+from seqshard.parallel.documents import Documents, whole_if_possible
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.vision.encoder import KINDS_ARGUMENT, NOUNS, PIXELS, REMEDY, TEXT, Item, Origin, Run, Shown
 
@@ -76,18 +76,22 @@ def find_media(family: VisionFamily, config: Any, arguments: dict[str, Any], doc
     if (kinds[documents.holes] != TEXT).any():
         raise BatchError("attention_mask hides some of an image's or a video's placeholders. Set it to 1 for them.")
 
-    runs, placed = _runs(kinds, documents), list[tuple[Item, Tensor]]()
+    runs, placed, homes = _runs(kinds, documents), list[tuple[Item, Tensor]](), dict[Origin, int]()
     for encoder in encoders:
         items = encoder.items(arguments)
         encoder.check_placeholders(items, [run for run in runs if run.kind in encoder.kinds])
         for kind in encoder.kinds:
-            placed += _matched([item for item in items if item.kind == kind], kinds, kind, documents)
+            matched = _matched([item for item in items if item.kind == kind], kinds, kind, documents)
+            homes.update(_homes(matched, documents))
+            for _, group in groupby(matched, lambda pair: homes[pair[0].origin]):
+                own, places = zip(*group, strict=True)
+                placed += zip(encoder.in_one_document(list(own)), places, strict=True)
     placed.sort(key=lambda pair: int(pair[1][0]))
     rows = torch.full_like(documents.slots, NO_ROW)
     if placed:
         tokens = torch.cat([own for _, own in placed])
         rows[tokens] = torch.arange(len(tokens), device="cpu")
-    return Media([item for item, _ in placed], rows, kinds, ids, _homes(placed, documents))
+    return Media([item for item, _ in placed], rows, kinds, ids, homes)
 
 
 def join(parts: Sequence[Media]) -> Media:
@@ -110,13 +114,16 @@ def with_multimodal_positions(documents: Documents, media: Media, family: Vision
         for name, value in origin.settings.items():
             by_document[document][name].append(value)
     positions, attended = documents.positions[:, None].repeat(1, 3), ~documents.is_hole
-    offsets, edges = documents.offsets(at_holes=0), [0, *accumulate(documents.lengths)]
+    offsets, edges = documents.offsets(family.hole_position({}) or 0), [0, *accumulate(documents.lengths)]
     for document, settings in by_document.items():
         span = slice(edges[document], edges[document + 1])
         ids = None if media.ids is None else media.ids[None, span]
         shown = Shown(ids, media.kinds[None, span], attended[None, span], dict(settings))
-        positions[span] += family.encoders(host.config)[0].positions(host, shown) - offsets[span, None]
-    largest = int(positions.max()) if media.items else documents.largest_position
+        own = whole_if_possible(family.encoders(host.config)[0].positions(host, shown))
+        shift = documents.positions[span] - offsets[span]
+        positions = positions.to(torch.promote_types(positions.dtype, own.dtype))
+        positions[span] = own + shift[:, None]
+    largest = positions.max().item() if media.items else documents.largest_position
     return replace(documents, positions=positions, largest_position=largest)
 
 
@@ -138,7 +145,8 @@ def _token_kinds(
 ) -> Tensor:
     by_id = None if ids is None else family.token_kinds(config, ids, documents.starts)
     marked = documents.real(arguments[KINDS_ARGUMENT]).long() if KINDS_ARGUMENT in arguments else None
-    if by_id is not None and not family.multimodal_positions:
+    needs_pixels = family.multimodal_positions and all(encoder.needs_pixels for encoder in family.encoders(config))
+    if by_id is not None and not needs_pixels:
         # Such a model goes by the ids alone, and without pixels it takes a placeholder for text.
         is_meant = by_id == marked if marked is not None else torch.zeros_like(documents.starts)
         for kind in (kind for kind, name in PIXELS.items() if name in arguments):
