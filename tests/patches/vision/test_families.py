@@ -203,7 +203,7 @@ def test_a_replica_with_videos_keeps_step_with_one_that_has_none(ranks, model_ty
 
 def greedy_on_ranks(mesh, model, samples, **options):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
-    prompts, media = [one.ids.tolist() for one in samples], [one.media or None for one in samples]
+    prompts, media = [one.ids.tolist() for one in samples], [one.media | {"attention_mask": None} for one in samples]
     groups = generate(model, prompts, media=media, temperature=0, stop_tokens=(), **options)
     return [(one.tokens, one.log_probs) for (one,) in groups]
 
