@@ -68,6 +68,8 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "dots1": _EXPERTS,
     "emu3": {"vocabulary_map": {"<image>": 3}},
     "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _ERNIE_ROPE}},
+    "gemma4": {"vision_config": {}},
+    "gemma4_unified": {"vision_config": {}},
     "gemma3n_text": _GEMMA3N,
     "glm4_moe": _HEAD,
     "glm4v_moe": {"text_config": _HEAD},
@@ -78,6 +80,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
     "hunyuan_vl": {"text_config": _HEAD},
+    "janus": {"vision_config": {"projection_dim": 4096}},
     "kimi_linear": _layers("linear", "linear", "full"),
     "lfm2": {"full_attn_idxs": [1]},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
@@ -92,7 +95,9 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2}, "image_token_id": 18},
     "olmo_hybrid": _layers("linear", "full"),
     "ovis2": {"hidden_size": 4096, "vocab_size": 151936},
-    "qwen3_omni_moe_thinker": {"text_config": _HEAD, "vision_start_token_id": 151652},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+    "qwen3_omni_moe_thinker": {"text_config": _HEAD, "audio_config": {"output_dim": 2048}}
+    | {"vision_start_token_id": 151652},
     "qwen4": {"text_config": _QWEN4},
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
@@ -105,6 +110,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
 _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
+_BIDIRECTIONAL = {"bidirectional images": {"use_bidirectional_attention": "vision"}}
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 4096}
 _LONG_ROPE |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -115,6 +121,8 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         | {"ssm_multipliers": [0.7, 1.2, 0.8, 1.4, 0.6], "mlp_multipliers": [0.8, 1.3]}
     },
     "glm5_next_text": {"an unbounded gate": {"linear_lower_bound": None}},
+    "gemma4": _BIDIRECTIONAL,
+    "gemma4_unified": _BIDIRECTIONAL,
     "gemma4_text": {
         **_SHARED_KEYS,
         "experts": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -164,6 +172,11 @@ class Row(NamedTuple):
     heading: str
     note: str
 
+    @property
+    def media(self) -> tuple[str, ...]:
+        """Those that an exact type takes, and was checked with."""
+        return tuple(re.findall(r"\b(?:image|video|audio)\b", self.heading.partition(" (")[2]))
+
 
 def listed_rows() -> dict[str, Row]:
     return {
@@ -196,6 +209,7 @@ def variants(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
         "scales and caps": {name: 1.3 for name, value in settings.items() if _SCALE.search(name) and _is_one(value)}
         | {name: 3.0 for name, value in settings.items() if name.endswith("softcapping") and not value},
         **_VARIANTS.get(config.get_text_config().model_type, {}),
+        **_VARIANTS.get(config.model_type, {}),
     }
     return {name: _changed(config, change) for name, change in changes.items() if change}
 

@@ -37,7 +37,7 @@ def row_of(model_type: str, verdicts: dict[str, Verdict]) -> Row:
         return Row(status, *_heading_and_note(first.reason))
     heading = FAMILIES[model_type].__name__
     if "text_config" in transformers.CONFIG_MAPPING[model_type].sub_configs:
-        heading += ", with images" if any(one.batch == "images" for one in first.comparisons) else ", text only"
+        heading += f" ({', '.join(first.media) or 'text only'})"
     notes = [name if one else f"{one.status} with {name}" for name, one in verdicts.items() if name]
     if any(comparison.in_fp64 for one in verdicts.values() for comparison in one.comparisons):
         notes.append("fp64")
@@ -54,9 +54,11 @@ def _heading_and_note(reason: str) -> tuple[str, str]:
 
 def listing(rows: dict[str, Row]) -> str:
     counts = Counter(row.status for row in rows.values())
+    media = Counter(kind for row in rows.values() if row.status == "exact" for kind in row.media)
     lines = [
         f"Of {len(rows)} architectures in {VERSIONS}, at sp={SP}: **{counts['exact']} exact**, "
-        f"{counts['refused']} refused, {counts['not checkable']} not checkable, {counts['mismatch']} mismatched."
+        f"{counts['refused']} refused, {counts['not checkable']} not checkable, {counts['mismatch']} mismatched. "
+        f"**{media['image']} are exact with images**, {media['video']} with video and {media['audio']} with audio."
     ]
     for status in filter(counts.get, STATUSES):
         entries = defaultdict(list)

@@ -8,23 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedConfig
 
+from seqshard.data.vision.pixels import join_media
 from seqshard.parallel.arrangement import Freedom
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
-from seqshard.patches.families.multimodal import GridFamily
 from seqshard.patches.state import Patch
-from seqshard.patches.structure import output_vocabulary
-from seqshard.patches.vision.grid import PatchEncoder
+from seqshard.patches.vision.encoder import AUDIO, IMAGE, VIDEO
 from seqshard.prefixes import SHORTEST_PREFIX
+from seqshard.verification.documents import LARGE, NO_LABEL, PER_TOKEN, SMALL, TOKEN_TYPES, Inputs, Writer
 
-NO_LABEL = -100
 LEAST_SHARD = 8
-Inputs = dict[str, Tensor]
-"""A forward's arguments."""
-_PER_TOKEN = ("input_ids", "labels", "mm_token_type_ids")
+MEDIA_NAMES = {IMAGE: "images", VIDEO: "video", AUDIO: "audio"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,8 @@ class Case:
     documents: list[Inputs]
     in_each_scheme: bool = False
     """Whether it is also run with attention's exchange forced, in each way that a longer batch may choose."""
+    with_encoders: bool = False
+    """If not, they are frozen for it. One that trains runs on a blank medium, and a real one's is slow on a CPU."""
 
     @property
     def tokens(self) -> int:
@@ -46,9 +44,9 @@ class Case:
         return replace(self, batch=moved(self.batch), documents=list(map(moved, self.documents)))
 
 
-def cases(config: PreTrainedConfig, length: int, patch: Patch) -> Iterator[Case]:
+def cases(writer: Writer, length: int, patch: Patch) -> Iterator[Case]:
     """For the shards that a model with this `patch` gets. `length` is the packed row's, and at least 8 a rank."""
-    writer, sp, with_images = _Writer(config), patch.mesh.sp_size, isinstance(patch.family, GridFamily)
+    sp = patch.mesh.sp_size
     # One token, a document that crosses shards' edges, and a short one.
     packed = [writer.text(3), writer.text(1), writer.text(length - 9, prompt=2), writer.text(5)]
     yield Case("packed", _packed(packed), packed, in_each_scheme=True)
@@ -59,22 +57,17 @@ def cases(config: PreTrainedConfig, length: int, patch: Patch) -> Iterator[Case]
         over = list(map(writer.text, lengths))
         yield Case("one token over an edge", _packed(over), over)
     padded = [writer.text(length // 2 + 1, prompt=3), writer.text(length // 4), writer.text(length // 8)]
-    yield Case("padded", _padded(padded), padded)
+    yield Case("padded", _padded(padded), padded, with_encoders=True)
     prompted = [writer.text(2 * sp + 2)]
     prompted[0]["labels"][0, 1:][holders([2 * sp + 2], patch.mesh, patch.freedom)[:-1] < sp - 1] = NO_LABEL
     yield Case("shard without targets", _packed(prompted), prompted)
     short = [writer.text(max(sp - 1, 1))]
     yield Case("empty shard", _packed(short), short)
-    if with_images:
-        # The second image has more than half of the tokens, so it is cut however the shards are chosen.
-        pictured = [writer.pictured(2, 3), writer.text(4), writer.pictured(7, 4)]
-        yield Case("images", _packed(pictured), pictured)
     longest = max(length - 9, 2 * SHORTEST_PREFIX)
     forks = _forks(writer, min(longest, patch.position_limit or longest))
     yield Case("forks", _packed(forks), forks, in_each_scheme=True)
-    if with_images:
-        forks = _forks_with_images(writer)
-        yield Case("forks with images", _packed(forks), forks)
+    for kind in writer.encoders:
+        yield from _media_cases(writer, kind, patch)
 
 
 def holders(lengths: list[int], mesh: Mesh, freedom: Freedom) -> Tensor:
@@ -95,7 +88,7 @@ def _with_a_lone_token(patch: Patch) -> list[int] | None:
     return None
 
 
-def _forks(writer: "_Writer", length: int) -> list[Inputs]:
+def _forks(writer: Writer, length: int) -> list[Inputs]:
     """An early fork, whose branches reach other shards than its parent's, and a fork within that branch."""
     early, late = SHORTEST_PREFIX + 1, max(length - 5, SHORTEST_PREFIX + 2)
     first = writer.text(length, prompt=2)
@@ -105,48 +98,29 @@ def _forks(writer: "_Writer", length: int) -> list[Inputs]:
     return [first, second, writer.forked(second, late, length), copy, writer.forked(first, late, late)]
 
 
-def _forks_with_images(writer: "_Writer") -> list[Inputs]:
-    """Two documents that part after their image, and one that has the first's ids and another image."""
-    first = writer.pictured(2, 3, before=SHORTEST_PREFIX)
-    length, other = first["input_ids"].shape[1], writer.pictured(2, 3)["pixel_values"]
-    return [first, first | {"pixel_values": other}, writer.forked(first, length - 3, length)]
+def _media_cases(writer: Writer, kind: int, patch: Patch) -> Iterator[Case]:
+    name, documents = MEDIA_NAMES[kind], _with_a_cut_medium(writer, kind, patch)
+    # Where a medium's tokens attend to each other, each scheme has its own way of bringing them together.
+    has_blocks = not patch.family.multimodal_positions and not documents[0].keys().isdisjoint(TOKEN_TYPES)
+    yield Case(name, _packed(documents), documents, in_each_scheme=has_blocks, with_encoders=True)
+    # Two documents that part after their medium, and one that has the first's ids and another medium.
+    first = writer.around(kind, writer.medium(kind, SMALL), before=SHORTEST_PREFIX)
+    length = first["input_ids"].shape[1]
+    forks = [first, first | writer.medium(kind, SMALL), writer.forked(first, length - 3, length)]
+    yield Case(f"forks with {name}", _packed(forks), forks, with_encoders=True)
 
 
-class _Writer:
-    """Makes the same documents on every rank."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self._config, self._generator = config, torch.Generator().manual_seed(0)
-        text = config.get_text_config()
-        named = (value for part in (config, text) for key, value in vars(part).items() if "token_i" in key)
-        special = {token for value in named for token in (value if isinstance(value, list) else [value])}
-        self._plain = torch.tensor([token for token in range(output_vocabulary(config)) if token not in special])
-
-    def text(self, length: int, prompt: int = 0) -> Inputs:
-        ids = self._plain[torch.randint(len(self._plain), (1, length), generator=self._generator)]
-        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(length) < prompt, NO_LABEL)}
-
-    def forked(self, source: Inputs, kept: int, length: int) -> Inputs:
-        """`length` tokens, of which the first `kept` are those of `source`, with its labels and images."""
-        own = self.text(length)
-        return source | {
-            name: torch.cat([values[:, : min(kept, length)], own.get(name, 0 * own["input_ids"])[:, kept:]], 1)
-            for name, values in source.items()
-            if name in _PER_TOKEN
-        }
-
-    def pictured(self, rows: int, columns: int, before: int = 2) -> Inputs:
-        """Text around an image of that many tokens."""
-        encoder, places = self._config.vision_config, slice(before, before + rows * columns)
-        document, side = self.text(places.stop + 5, prompt=places.stop), encoder.spatial_merge_size
-        document["input_ids"][0, places] = self._config.image_token_id
-        return document | {
-            "mm_token_type_ids": (document["input_ids"] == self._config.image_token_id).long(),
-            "pixel_values": torch.randn(
-                rows * columns * side**2, *PatchEncoder(self._config).patch_shape, generator=self._generator
-            ),
-            "image_grid_thw": torch.tensor([[1, rows * side, columns * side]]),
-        }
+def _with_a_cut_medium(writer: Writer, kind: int, patch: Patch) -> list[Inputs]:
+    """A small medium, text, and a large one after as much text as puts its placeholders on several ranks."""
+    others, medium = [writer.around(kind, writer.medium(kind, SMALL)), writer.text(4)], writer.medium(kind, LARGE)
+    lengths = [one["input_ids"].shape[1] for one in others]
+    places = writer.tokens_of(kind, medium)[1].nonzero()[:, 0]
+    for before in range(2, 2 * (sum(lengths) + len(places))):
+        last = writer.around(kind, medium, before)
+        ranks = holders([*lengths, last["input_ids"].shape[1]], patch.mesh, patch.freedom)
+        if patch.mesh.sp_size == 1 or len(ranks[sum(lengths) + before + places].unique()) > 1:
+            break
+    return [*others, last]
 
 
 def _packed(documents: Sequence[Inputs]) -> Inputs:
@@ -175,10 +149,9 @@ def _padded(documents: Sequence[Inputs]) -> Inputs:
 
 
 def _per_token(documents: Sequence[Inputs]) -> dict[str, list[Any]]:
-    names = [name for name in _PER_TOKEN if any(name in document for document in documents)]
+    names = [name for name in PER_TOKEN if any(name in document for document in documents)]
     return {name: [one.get(name, torch.zeros_like(one["input_ids"])) for one in documents] for name in names}
 
 
 def _pixels(documents: Sequence[Inputs]) -> Inputs:
-    names = {name for document in documents for name in document if name not in _PER_TOKEN}
-    return {name: torch.cat([document[name] for document in documents if name in document]) for name in names}
+    return join_media({name: one for name, one in document.items() if name not in PER_TOKEN} for document in documents)

@@ -1,7 +1,8 @@
 """Run one check on the ranks of a mesh: in fp32, and again in fp64 where an error may be rounding."""
 
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -21,9 +22,12 @@ from seqshard.parallel.sync import BatchSync, from_all_ranks, from_first_rank, r
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import count_batch
 from seqshard.patches.dropout import Dropout
+from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.state import patch_of, shadowed
 from seqshard.patches.structure import transformers_model
+from seqshard.patches.vision.encoder import NOUNS, host_within
 from seqshard.verification.cases import Case, cases
+from seqshard.verification.documents import LARGE, SMALL, Writer
 from seqshard.verification.reference import Step, gradients_of, stock_step
 from seqshard.verification.subject import Subject
 from seqshard.verification.verdict import LOSS_LIMIT, Comparison, Verdict
@@ -36,24 +40,40 @@ _NEGLIGIBLE = 1e-6
 _MOST_ROUNDING = 100
 # That run has none of the kernels. So in fp32, seqshard may be only this many times as far from it as the stock model.
 _MOST_OVER_STOCK = 10
+_MISCOUNTED = re.compile(r"features and .*tokens do not match")
 
 
 class StockError(Exception):
     """The stock model fails, with no part of seqshard on it."""
 
 
+class MismatchError(Exception):
+    """A fault that has a plainer cause than a number beyond its limit."""
+
+
 def compare(mesh: Mesh, subject: Subject) -> Verdict:
     """The same on every rank."""
     try:
-        comparisons = tuple(_comparisons(mesh, subject))
+        pair = _Pair(mesh, subject)
+        writer = Writer(subject.config, pair.patch.family, subject.media)
+        pair.check_token_counts(writer)
+        comparisons = tuple(_comparisons(pair, writer, mesh, subject))
     except UnsupportedModelError as error:
         return Verdict("refused", str(error))
     except StockError as error:
+        if _MISCOUNTED.search(str(error)):
+            return Verdict("mismatch", f"its family counts other tokens than the stock model. {error}")
         return Verdict("not checkable", str(error))
+    except MismatchError as error:
+        return Verdict("mismatch", str(error))
+    media = tuple(NOUNS[kind] for kind in writer.encoders)
     if failed := [comparison.batch for comparison in comparisons if not comparison.passed]:
         why = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
-        return Verdict("mismatch", why, comparisons)
-    return Verdict("exact", "the loss and every gradient are one process's, within the limits.", comparisons)
+        return Verdict("mismatch", why, comparisons, media=media)
+    why = "the loss and every gradient are one process's, within the limits."
+    if not media and subject.config.get_text_config() is not subject.config:
+        why += " It was checked on text only."
+    return Verdict("exact", why, comparisons, media=media)
 
 
 def lack_of_memory(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
@@ -83,10 +103,9 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {shortened(reason(error), 200)}"
 
 
-def _comparisons(mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
-    pair = _Pair(mesh, subject)
+def _comparisons(pair: "_Pair", writer: Writer, mesh: Mesh, subject: Subject) -> Iterator[Comparison]:
     wide = cache(lambda: _in_fp64(pair, mesh, subject))
-    for case, scheme in pair.runs(cases(subject.config, subject.length, pair.patch)):
+    for case, scheme in pair.runs(cases(writer, subject.length, pair.patch)):
         comparison = pair.compare(case, scheme)
         error = max(comparison.loss_error, comparison.gradient_error)
         if not comparison.passed and error < _MOST_ROUNDING * pair.limit:
@@ -123,6 +142,21 @@ class _Pair:
         has_delta_net = any("DeltaNet" in type(module).__name__ for module in model.modules())
         self.limit = _DELTA_NET_LIMIT if has_delta_net else _GRADIENT_LIMIT
 
+    @torch.no_grad()
+    def check_token_counts(self, writer: Writer) -> None:
+        """Some stock models would take too few placeholders without a word, and drop the features that are over."""
+        host = host_within(transformers_model(self._model))
+        for kind, encoder in writer.encoders.items():
+            examples = (encoder.items(writer.medium(kind, size)) for size in (SMALL, LARGE))
+            for counted, items in {sum(item.work.tokens for item in items): items for items in examples}.items():
+                with raise_on_all_ranks(StockError), as_stock_error(f"The encoder fails on a random {NOUNS[kind]}"):
+                    made = len(encoder.encode(host, items, torch.empty(0, device=self._device))[0])
+                if made != counted:
+                    raise MismatchError(
+                        f"{type(self.patch.family).__name__} counts {counted} tokens for a random {NOUNS[kind]}, and "
+                        f"the model's encoder gives {made}. Correct the family's image_tokens, or its encoder's work."
+                    )
+
     def runs(self, batches: Iterator[Case]) -> Iterator[tuple[Case, str | None]]:
         """Each batch with the user's `exchange`, and some again with a forced scheme."""
         for case in batches:
@@ -140,7 +174,8 @@ class _Pair:
         is_new, self._case = case is not self._case, case
         case = case.to(self._device, self._dtype)
         self._actual = Step(0.0, {})
-        with self._dropout.off(), shadowed(self.patch, "exchange", scheme or self.patch.exchange):
+        exchange = shadowed(self.patch, "exchange", scheme or self.patch.exchange)
+        with self._dropout.off(), exchange, _frozen(() if case.with_encoders else self._trained_in_encoders()):
             with (
                 raise_on_all_ranks(StockError),
                 as_stock_error(f"The stock model fails on the documents of the {case.name} batch"),
@@ -150,9 +185,20 @@ class _Pair:
                     self._expected = stock_step(self._stock, case.documents, self.patch.has_routers)
             losses, gradients = self._sharded_step(case)
             self._actual = Step(losses[0], gradients)
+            if fault := from_first_rank(self._wrongly_frozen()):
+                raise MismatchError(f"{fault} has a gradient in the stock model, but seqshard has frozen it.")
             case = replace(case, name=f"{case.name} ({scheme})") if scheme else case
             comparison: Any = self._comparison(case, losses) if dist.get_rank() == 0 else None
         return from_first_rank(comparison)
+
+    def _trained_in_encoders(self) -> list[nn.Parameter]:
+        family, model = self.patch.family, transformers_model(self._model)
+        weights = family.encoder_weights(model) if isinstance(family, VisionFamily) else ()
+        return [weight for weight in weights if weight.requires_grad]
+
+    def _wrongly_frozen(self) -> str | None:
+        frozen = self._expected.gradients.keys() - self._actual.gradients.keys()
+        return min((name for name in frozen if self._expected.gradients[name].any()), default=None)
 
     def _comparison(self, case: Case, losses: list[float]) -> Comparison:
         errors = _errors(self._actual.gradients, self._expected.gradients, self.limit)
@@ -183,10 +229,25 @@ class _Pair:
         gradients = gradients_of(self._model)
         losses, reached = zip(*from_all_ranks((loss.item(), set(gradients))), strict=True)
         if uneven := set.union(*reached) - set.intersection(*reached):
-            raise RuntimeError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
+            raise MismatchError(f"{min(uneven)} has a gradient on only some ranks, so DDP would wait for it.")
+        if idle := {name for name, one in self._model.named_parameters() if one.requires_grad} - gradients.keys():
+            raise MismatchError(
+                f"{min(idle)} is left to train, but has no gradient in the {case.name} batch, so DDP would wait for it."
+            )
         for gradient in gradients.values():
             dist.reduce(gradient.div_(len(losses)), 0)
         return list(losses), gradients
+
+
+@contextmanager
+def _frozen(weights: Sequence[nn.Parameter]) -> Iterator[None]:
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
 
 
 def _errors(actual: dict[str, Tensor], expected: dict[str, Tensor], limit: float) -> dict[str, float]:

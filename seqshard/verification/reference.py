@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqshard.verification.cases import NO_LABEL, Inputs, right_padded
+from seqshard.verification.cases import right_padded
+from seqshard.verification.documents import NO_LABEL, PER_TOKEN, Inputs
 
 
 class Step(NamedTuple):
@@ -25,6 +26,8 @@ def stock_step(model: Any, documents: list[Inputs], with_aux_loss: bool) -> Step
             inputs = _lengthened(document, longest) if _follows_length(model) else document
             if model.config.model_type == "molmo2":  # it does not train without them
                 inputs = {"mm_token_type_ids": torch.zeros_like(inputs["input_ids"])} | inputs
+            if inputs.keys() - PER_TOKEN:  # without it, Qwen-Omni gives media the positions of text
+                inputs = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
             share = model(**inputs, **options).loss * (count / sum(counts))
             share.backward()
             total += share.item()
@@ -56,5 +59,5 @@ def _follows_length(model: nn.Module) -> bool:
 def _lengthened(document: Inputs, length: int) -> Inputs:
     """Such frequencies follow the batch's longest document. Tokens without labels at the end change nothing else."""
     extra = (0, length - document["input_ids"].shape[1])
-    fills = {"input_ids": 0, "mm_token_type_ids": 0, "labels": NO_LABEL}
+    fills = dict.fromkeys(PER_TOKEN, 0) | {"labels": NO_LABEL}
     return {name: F.pad(one, extra, value=fills[name]) if name in fills else one for name, one in document.items()}

@@ -30,6 +30,8 @@ class Subject:
     recipe: Recipe | None = None
     packed: str | None = None
     """The bitsandbytes type in which the recipe's run holds its linear layers."""
+    media: tuple[str, ...] | None = None
+    """The kinds that the recipe's run trains on. By default, all that the model takes."""
 
     @property
     def smaller(self) -> str:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqshard.patches.families.base import registered_family
+from seqshard.patches.families.base import FAMILIES, Family, VisionFamily, registered_family
 from seqshard.patches.structure import auto_class_of, is_remote, layer_list, switches_of
 from seqshard.recipe.architecture import on_meta_device
+from seqshard.verification.tiny_encoders import fit_encoders
 
 Settings = dict[str, Any]
 
@@ -26,6 +27,7 @@ _NARROW_HEAD = 4
 _LEAST_INDEXER_HEADS = 16
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_ENCODER_HEADS = (*_HEADS, "encoder_attention_heads")
 _HEAD_WIDTH = re.compile(r"(?<!mamba_)head_dim$|^(rotary_dim|kv_channels|d_kv|d_head|dim_head|attention_head_size)$")
 _DEPTH = re.compile(r"^(depth|num_hidden_layers|encoder_layers|num_layers)$")
 _WIDTH = re.compile(r"(hidden|embed|embedding|model|proj|projection|output|out|width|^adapter_in(put)?)(_size|_dim)?$")
@@ -65,6 +67,8 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     path = _text_path(config)
     _narrow(settings, _follow(settings, path))
     text = _follow(settings, path)
+    if issubclass(family := FAMILIES.get(config.model_type, Family), VisionFamily):
+        fit_encoders(settings, family().encoders(config))
     if text.get("router_aux_loss_coef"):
         text["router_aux_loss_coef"] = 0.5  # or a wrong load-balancing loss would hide under the limit
     narrow = type(config).from_dict(deepcopy(settings))
@@ -199,7 +203,7 @@ def _narrow(settings: Settings, text: Settings) -> None:
         # Qwen2-VL's vision encoder calls its own width embed_dim.
         outputs = {"out_hidden_size", "text_hidden_size", *(["hidden_size"] if "embed_dim" in part else [])} & {*part}
         part |= dict.fromkeys(outputs)
-        widths = (_narrow_part(part) if _first(part, _HEADS) else {}) | widths
+        widths = (_narrow_part(part, _ENCODER_HEADS) if _first(part, _ENCODER_HEADS) else {}) | widths
         part |= dict.fromkeys(outputs, _first(text, _HIDDEN))
         _lower(part)
         _shorten_encoder(part)
@@ -243,9 +247,9 @@ def _replace_widths(part: Settings, widths: dict[int, int]) -> None:
     part |= {key: widths[size] for key, size in named.items() if size in widths}
 
 
-def _narrow_part(part: Settings) -> dict[int, int]:
+def _narrow_part(part: Settings, head_counts: tuple[str, ...] = _HEADS) -> dict[int, int]:
     """Gives the part's old width with its new one."""
-    hidden, heads = _first(part, _HIDDEN), _first(part, _HEADS) or 1
+    hidden, heads = _first(part, _HIDDEN), _first(part, head_counts) or 1
     if hidden is None:
         return {}
     named = {key: size for key, size in part.items() if _HEAD_WIDTH.search(key) and type(size) is int and size}

@@ -36,6 +36,8 @@ class Verdict:
     reason: str = ""
     comparisons: tuple[Comparison, ...] = ()
     subject: str = ""
+    media: tuple[str, ...] = ()
+    """Of "image", "video" and "audio": those that its batches held."""
 
     @property
     def passed(self) -> bool:
