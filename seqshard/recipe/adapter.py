@@ -53,7 +53,7 @@ def freeze_and_adapt(
     Without `with_weights`, an adapter that `model.name` names is built, but not read. `kinds` are the media that the
     run trains on, by default all.
     """
-    _freeze_encoders(model, () if recipe.vision.freeze_tower else kinds)
+    freeze_encoders(model, () if recipe.vision.freeze_tower else kinds)
     freeze_unreached(model)
     if recipe.moe.freeze_experts:
         _freeze_experts(model)
@@ -123,7 +123,7 @@ def _merge(adapted: Any) -> Any:
         return adapted.merge_and_unload()
 
 
-def _freeze_encoders(model: PreTrainedModel, kinds: Collection[str] | None) -> None:
+def freeze_encoders(model: PreTrainedModel, kinds: Collection[str] | None) -> None:
     """All but those of these kinds. Images and video may have an encoder each, over the same modules."""
     family = registered_family(model)
     if kinds is None or not isinstance(family, VisionFamily):

@@ -68,6 +68,9 @@ def cases(writer: Writer, length: int, patch: Patch) -> Iterator[Case]:
     yield Case("forks", _packed(forks), forks, in_each_scheme=True)
     for kind in writer.encoders:
         yield from _media_cases(writer, kind, patch)
+    if writer.has_video_sound:
+        sounding = [writer.text(4), writer.video_with_sound()]
+        yield Case("video with sound", _packed(sounding), sounding, with_encoders=True)
 
 
 def holders(lengths: list[int], mesh: Mesh, freedom: Freedom) -> Tensor:

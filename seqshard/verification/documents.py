@@ -24,6 +24,7 @@ PER_TOKEN = ("input_ids", "labels", *TOKEN_TYPES)
 SMALL, LARGE = 2, 6
 """A medium's sizes, as `VisionEncoder.example` takes them."""
 _FRAMES = 2
+_WITH_SOUND = "use_audio_in_video"
 _SECONDS_PER_FRAME = 1.5
 
 
@@ -68,7 +69,22 @@ class Writer:
 
     def around(self, kind: int, medium: Inputs, before: int = 2) -> Inputs:
         """So many tokens of text, the medium's tokens, and text with labels."""
-        ids, kinds = self.tokens_of(kind, medium)
+        return self._document(*self.tokens_of(kind, medium), before) | medium
+
+    def video_with_sound(self) -> Inputs:
+        """As Qwen-Omni takes it: the sound with its markers lies within the video's."""
+        video, sound = self.medium(VIDEO, SMALL), self.medium(AUDIO, LARGE)
+        ids, kinds = (
+            torch.cat([outer[:1], inner[:1], outer[1:-1], inner[1:], outer[-1:]])
+            for outer, inner in zip(self.tokens_of(VIDEO, video), self.tokens_of(AUDIO, sound), strict=True)
+        )
+        return self._document(ids, kinds, 2) | video | sound | {_WITH_SOUND: torch.tensor([True])}
+
+    @property
+    def has_video_sound(self) -> bool:
+        return {VIDEO, AUDIO} <= self.encoders.keys() and _WITH_SOUND in self._taken
+
+    def _document(self, ids: Tensor, kinds: Tensor, before: int) -> Inputs:
         document, places = self.text(before + len(ids) + 4, prompt=before + len(ids)), slice(before, before + len(ids))
         document["input_ids"][0, places] = ids
         types = torch.full_like(document["input_ids"], TEXT)
@@ -76,7 +92,7 @@ class Writer:
         names = {name for name in TOKEN_TYPES if name in self._taken}
         if isinstance(self._family, VisionFamily) and (name := self._family.block_argument(self._config)):
             names.add(name)
-        return document | dict.fromkeys(sorted(names), types) | medium
+        return document | dict.fromkeys(sorted(names), types)
 
     def tokens_of(self, kind: int, medium: Inputs) -> tuple[Tensor, Tensor]:
         """Its placeholders with the markers around them, and the kind of each token."""

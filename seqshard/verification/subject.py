@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.activations.recompute import enable_checkpointing
+from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.liger import apply_liger_layers
-from seqshard.patches.parallelize import compile_layers, parallelize
+from seqshard.patches.parallelize import compile_layers, freeze_unreached, parallelize
 from seqshard.patches.structure import auto_class_of, is_quantised, transformers_model
 from seqshard.pretrained import from_pretrained
-from seqshard.recipe.adapter import freeze_and_adapt
+from seqshard.recipe.adapter import freeze_and_adapt, freeze_encoders
 from seqshard.recipe.quantization import load_packed, pack, unpack
 from seqshard.recipe.schema import ModelSection, Recipe
 from seqshard.recipe.vocabulary import fit_vocabulary
@@ -47,13 +48,26 @@ class Subject:
             if self.packed:  # bitsandbytes has no fp64, and these are the same values
                 unpack(model, torch.float32)
             model.set_experts_implementation("eager")  # the grouped matmul has no fp64
-        if self.recipe is not None and self.recipe.lora.rank is not None:
-            # A new adapter's second matrix is 0, and so would be the first one's gradient.
-            # A reward adapter's head has no place in the language model that is checked.
-            reads_adapter = self.has_weights and self.recipe.method != "reward"
-            model = randomise(freeze_and_adapt(model, self.recipe, with_weights=reads_adapter), only="lora_")
+        if self.has_weights:
+            _checkpoint_encoders(model)
+        if self.recipe is not None:
+            model = self._trainable(model, self.recipe)
         # `to` would also cast a complex buffer, such as Llama 4's rotary table.
         return (model.double() if dtype == torch.float64 else model.float()).to(device).train()
+
+    def _trainable(self, model: Any, recipe: Recipe) -> nn.Module:
+        if recipe.lora.rank is None:
+            freeze_encoders(model, () if recipe.vision.freeze_tower else self.media)
+            return model
+        weights = dict(model.named_parameters())
+        unreached = [weights[name] for name in freeze_unreached(model)]
+        # A reward adapter's head has no place in the language model that is checked.
+        reads_adapter = self.has_weights and recipe.method != "reward"
+        adapted = freeze_and_adapt(model, recipe, with_weights=reads_adapter, kinds=self.media)
+        for weight in unreached:  # they get no adapter, and the stock model is to show that they need none
+            weight.requires_grad_(True)
+        # A new adapter's second matrix is 0, and so would be the first one's gradient.
+        return randomise(adapted, only="lora_")
 
     def without_kernels(self) -> "Subject":
         """They have no fp64."""
@@ -78,6 +92,7 @@ class Subject:
         if options.tile_tokens:  # a shard must hold several
             settings["tile_tokens"] = min(options.tile_tokens, self.length // mesh.sp_size // 2)
         parallelize(model, mesh, **settings)
+        freeze_unreached(inner)  # as a recipe does, for the encoders of a model that trains on text only
         if options.activation_checkpointing:
             enable_checkpointing(inner)
         if options.liger_layers:
@@ -85,6 +100,14 @@ class Subject:
         if options.compile_layers:
             compile_layers(inner)
         return model
+
+
+def _checkpoint_encoders(model: PreTrainedModel) -> None:
+    """With eager attention, the 4,096 patches of one Gemma 3 image would keep some 30 GiB of scores for backward."""
+    family = registered_family(model)
+    for module in family.encoder_modules(model) if isinstance(family, VisionFamily) else ():
+        if isinstance(module, PreTrainedModel) and module.supports_gradient_checkpointing:
+            module.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def load_named(auto_class: Any, model: ModelSection, **options: Any) -> Any:

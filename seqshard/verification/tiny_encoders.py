@@ -17,6 +17,7 @@ _TOKENS = 9
 _CEILINGS = {
     **{"mm_tokens_per_image": _TOKENS, "resampler_n_latents": _TOKENS, "resampler_head_dim": 8, "output_channels": 8},
     **dict.fromkeys(("projector_hidden_size", "mm_embed_dim", "output_proj_dims"), 32),
+    **dict.fromkeys(("num_embeddings", "latent_channels", "image_token_embed_dim"), 32),
     **dict.fromkeys(("position_embedding_size", "mm_posemb_size"), 64),
 }
 
@@ -30,6 +31,8 @@ def fit_encoders(settings: Settings, encoders: Sequence[VisionEncoder]) -> None:
         part |= {key: min(part[key], most) for key, most in _CEILINGS.items() if part.get(key)}
     if any(isinstance(encoder, TileEncoder) for encoder in encoders):
         _shrink_tiles(settings)
+    if (audio := settings.get("audio_config")) and "n_window" in audio:  # so that a sound has several windows
+        audio |= {"n_window_infer": 4 * audio["n_window"]} if "n_window_infer" in audio else {"n_window": 10}
     for key in {"vision_feature_layer", "vision_feature_layers"} & settings.keys():  # of the two blocks that are left
         taken = settings[key]
         settings[key] = _within_two(taken) if isinstance(taken, int) else list(map(_within_two, taken))

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from seqshard.errors import UnsupportedModelError
+from seqshard.errors import DataError, UnsupportedModelError
 from seqshard.patches.checks.modules import family_of
+from seqshard.recipe.media import run_media
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.quantization import (
     check_bitsandbytes,
@@ -46,6 +47,7 @@ def verify(
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
     """
     recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
+    has_data = recipe is not None
     if recipe is None and isinstance(model, str | os.PathLike) and Path(model, ADAPTER_CONFIG_NAME).is_file():
         keys = {"name": os.fspath(model), "trust_remote_code": trust_remote_code}
         recipe = make_recipe({"sp": 2, "output_dir": "-", "model": keys, "data": {"train": "-"}}, (), "verify")
@@ -63,7 +65,8 @@ def verify(
         check_bitsandbytes(recipe, config)
     if recipe and (has_weights or packed):
         check_quantization(recipe, config)
-    subject = Subject(config, options, length, has_weights, recipe, packed)
+    media = _media_of(recipe, config) if recipe and has_data else None
+    subject = Subject(config, options, length, has_weights, recipe, packed, media)
     with Ranks(sp) as ranks:
         return check(subject, ranks)
 
@@ -79,6 +82,14 @@ def _read(
     options = options.model_copy(update={"trust_remote_code": options.trust_remote_code or trust_remote_code})
     config = load_named(AutoConfig, options)
     return configured(config, recipe) if recipe else config, options
+
+
+def _media_of(recipe: Recipe, config: PreTrainedConfig) -> tuple[str, ...] | None:
+    """Where the data is not at hand, the run may train on any kind, so all are checked."""
+    try:
+        return run_media(recipe, config).kinds
+    except DataError:
+        return None
 
 
 def check(subject: Subject, ranks: Ranks) -> Verdict:

@@ -16,6 +16,7 @@ from seqshard.patches.state import patch_of
 from seqshard.recipe.schema import ModelSection
 from seqshard.verification import compare
 from seqshard.verification.cases import cases
+from seqshard.verification.documents import Writer
 from seqshard.verification.subject import Subject
 from tests.support.models import model_of, tiny_config
 
@@ -24,7 +25,7 @@ def check_batches(mesh, model, exchange):
     patch = patch_of(seqshard.parallelize(model, mesh, exchange=exchange))
     for sp in (2, 3, 4, 8):
         patch.mesh = replace(mesh, sp_size=sp)  # cutting a shard takes no other rank
-        batches = {case.name: case.batch for case in cases(model.config, max(48, 8 * sp), patch)}
+        batches = {case.name: case.batch for case in cases(Writer(model.config, patch.family), max(48, 8 * sp), patch)}
         layouts = {
             name: cut_shard(model, batch, BatchSync(mesh, all_replicas=False)).layout for name, batch in batches.items()
         }
@@ -39,8 +40,11 @@ def check_batches(mesh, model, exchange):
         has_target = batches["shard without targets"]["labels"][0, 1:] != -100
         assert set(ranks["shard without targets"][0][:-1][has_target].tolist()) == {sp - 1}
         assert layouts["empty shard"].counts.fillers
-        in_images = torch.cat(ranks["images"])[batches["images"]["mm_token_type_ids"][0] == 1]
-        assert len(in_images[6:].unique()) > 1, "the second image is cut"
+        for name in {"images", "video"} & batches.keys():
+            kinds = batches[name].get("token_type_ids", batches[name].get("mm_token_type_ids"))[0]
+            last = ranks[name][-1]
+            assert len(last[kinds[-len(last) :] > 0].unique()) > 1, "the second medium is cut"
+        assert "images" in batches
         first, second, *_ = ranks["forks"]
         assert set(second[17:].tolist()) - {int(first[16])}, "a branch reaches another rank than its fork's"
 
@@ -52,7 +56,8 @@ def ranks_by_document(layout):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "exchange"), [("qwen2_vl", "auto"), ("qwen3_5", "auto"), ("qwen2_vl", "all_to_all")]
+    ("model_type", "exchange"),
+    [("qwen2_vl", "auto"), ("qwen3_5", "auto"), ("qwen2_vl", "all_to_all"), ("gemma3", "auto")],
 )
 def test_a_batch_is_what_it_is_called_on_zigzag_reordered_and_plain_shards(ranks, model_type, exchange):
     ranks().run(check_batches, model_of(model_type), exchange)

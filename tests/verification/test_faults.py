@@ -162,11 +162,11 @@ def shared_in(verdict):
 def test_without_a_fault_every_batch_passes(ranks, model_type):
     first, second = ranks(sp=2).run(verdict_with, None, model_type)
     assert first == second and first.status == "exact"
-    images = {"images", "forks with images"} if model_type == "qwen2_vl" else set()
+    images = {"images", "forks with images", "video", "forks with video"} if model_type == "qwen2_vl" else set()
     assert {one.batch for one in first.comparisons} == WITH_TARGETS | {"empty shard"} | images
     # Two forks, a copy and a beginning. Then the text before another image, and that text with the same image.
     shared = dict.fromkeys(FORKS, 17 + 34 + 38 + 34)
-    assert shared_in(first) == shared | ({"forks with images": 16 + 24} if images else {})
+    assert shared_in(first) == shared | ({"forks with images": 17 + 25, "forks with video": 17 + 31} if images else {})
 
 
 @pytest.mark.slow
@@ -207,7 +207,7 @@ def test_dynamic_rope_acts_in_a_tiny_model(ranks):
         (attention_across_documents, "llama", PACKED | FORKS),
         (a_family_that_ignores_the_fork, "llama", FORKS),
         (one_label_for_equal_tokens, "llama", FORKS),
-        (images_taken_for_equal, "qwen2_vl", {"forks with images"}),
+        (images_taken_for_equal, "qwen2_vl", {"forks with images", "forks with video"}),
         (one_target_too_many, "llama", WITH_TARGETS),
         (gradients_averaged_over_shards, "llama", WITH_TARGETS),
         (gradients_off_by_as_little_as_rounding, "llama", WITH_TARGETS),

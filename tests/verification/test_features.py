@@ -1,6 +1,7 @@
 """What `seqshard verify` does not run is exact too, or refused, in the families that `tiny` cannot build."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -10,10 +11,11 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 import seqshard
 from scripts.architectures import MODEL_TYPES, default_config, variants
-from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
+from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.parallelize import freeze_unreached
+from seqshard.verification.documents import SMALL, Writer
 from seqshard.verification.subject import without_noise
-from seqshard.verification.tiny import random_model, randomise, shrink
+from seqshard.verification.tiny import on_meta, random_model, randomise, shrink
 from tests.rollout.common import assert_stock_log_probs, roll_out_on_ranks
 from tests.support.batches import Document, collate, to_device
 from tests.support.cases import exhaustive_except
@@ -66,9 +68,29 @@ def model_of(name):
     return widened(model)
 
 
-def or_refusal(mesh, function, *arguments):
+@cache
+def documents_of(name):
+    """Text, and one for each kind of medium that the model takes."""
+    config, documents = config_of(name), list(DOCUMENTS)
+    writer = Writer(config, FAMILIES[config.model_type]())
+    for kind in writer.encoders:
+        medium = writer.around(kind, writer.medium(kind, SMALL))
+        media = {key: one.double() if one.is_floating_point() else one for key, one in medium.items()}
+        if "omni_" in name and name.endswith("thinker"):  # or the stock model gives media the positions of text
+            media["attention_mask"] = torch.ones_like(media["input_ids"])
+        documents.insert(1, Document(media.pop("input_ids")[0], media.pop("labels")[0], media))
+    return documents
+
+
+def batch_of(documents):
+    unmasked = [{key: one for key, one in own.media.items() if key != "attention_mask"} for own in documents]
+    return collate([replace(own, media=media) for own, media in zip(documents, unmasked, strict=True)])[0]
+
+
+def or_refusal(mesh, function, model, *arguments):
+    on_meta(model.config)  # transformers records an encoder's hidden states only if this process has built its class
     try:
-        return function(mesh, *arguments)
+        return function(mesh, model, *arguments)
     except seqshard.UnsupportedModelError as error:
         return str(error)
 
@@ -77,31 +99,29 @@ def or_refusal(mesh, function, *arguments):
 def test_just_the_weights_that_the_stock_loss_does_not_reach_are_frozen(name):
     model = model_of(name)
     frozen = {key for key, weight in model.named_parameters() if not weight.requires_grad}
-    mean_loss(model.requires_grad_(True), DOCUMENTS).backward()
-    family = registered_family(model)
-    for_images = family.encoder_weights(model) if isinstance(family, VisionFamily) else set()
-    assert frozen == {key for key, one in model.named_parameters() if one.grad is None and one not in for_images}
+    mean_loss(model.requires_grad_(True), documents_of(name)).backward()
+    assert frozen == {key for key, one in model.named_parameters() if one.grad is None}
 
 
-def step_with_memory_options(mesh, model, tile_tokens):
+def step_with_memory_options(mesh, model, tile_tokens, batch=BATCH):
     model = model.to(mesh.device)
     options = {"offload_activations": True, "keep_attention": model.config.model_type not in NO_ATTENTION}
     model = with_memory_options(model, mesh, tile_tokens=tile_tokens, **options)
-    (loss := model(**to_device(BATCH, mesh.device)).loss).backward()
+    (loss := model(**to_device(batch, mesh.device)).loss).backward()
     return loss.item(), averaged_gradients(model)
 
 
 @pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "ctrl"))
 def test_the_memory_options_are_exact(ranks, name):
     model = model_of(name)
-    step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5)[0]
+    step = ranks(sp=2).run(or_refusal, step_with_memory_options, model, 5, batch_of(documents_of(name)))[0]
     if name in NO_TILES:
         assert "Leave tile_tokens out" in step
         if name in NO_CHECKPOINTING:
             return
         step = ranks(sp=2).run(step_with_memory_options, model, None)[0]
     assert not isinstance(step, str), step
-    assert_same_step(step, reference_step(model, DOCUMENTS))
+    assert_same_step(step, reference_step(model, documents_of(name)))
 
 
 @pytest.mark.recent  # transformers 5.17 cannot read DBRX's config back
@@ -116,21 +136,22 @@ class Gradients(TrainerCallback):
         self.held = {name: one.cpu().clone() for name, one in gradients.items() if one is not None}
 
 
-def step_in_stages(mesh, model, folder):
-    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1, "max_grad_norm": 0}
-    trainer = staged_trainer(mesh, model, folder, DOCUMENTS, trainer={"callbacks": [seen := Gradients()]}, **options)
+def step_in_stages(mesh, model, folder, documents):
+    options = {"per_device_train_batch_size": len(documents), "gradient_accumulation_steps": 1, "max_grad_norm": 0}
+    parts = {"callbacks": [seen := Gradients()], "data_collator": lambda _: batch_of(documents)}
+    trainer = staged_trainer(mesh, model, folder, documents, trainer=parts, **options)
     return trainer.train().training_loss, seen.held
 
 
 @pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE, "gemma4_text, experts"))
 def test_a_split_of_the_layers_is_exact(ranks, name, tmp_path):
     model = model_of(name)
-    first, last = ranks(pp=2).run(or_refusal, step_in_stages, model, tmp_path)
+    first, last = ranks(pp=2).run(or_refusal, step_in_stages, model, tmp_path, documents_of(name))
     if name in NO_STAGES:
         assert "pp=1" in first and first == last
         return
     assert not isinstance(first, str), first
-    assert_same_step((last[0], first[1] | last[1]), reference_step(model, DOCUMENTS))
+    assert_same_step((last[0], first[1] | last[1]), reference_step(model, documents_of(name)))
 
 
 @pytest.mark.parametrize("name", exhaustive_except(NAMES, *SAMPLE))
@@ -141,9 +162,9 @@ def test_rollouts_have_the_stock_models_log_probs(ranks, name):
     assert_stock_log_probs(model, DOCUMENTS, samples)
 
 
-def logits_and_gradients(mesh, model):
+def logits_and_gradients(mesh, model, batch=BATCH):
     model = seqshard.parallelize(model.to(mesh.device), mesh)
-    logits = model(**to_device({**BATCH, "labels": None}, mesh.device)).logits
+    logits = model(**to_device({**batch, "labels": None}, mesh.device)).logits
     logits.sin().sum().backward()
     return logits.detach().cpu(), averaged_gradients(model)
 
@@ -157,8 +178,8 @@ def test_full_logits_are_the_stock_models_and_so_are_a_classifiers(ranks, name):
     if name in NO_CLASSIFIER:
         assert "is not a decoder with" in ranks(sp=2).run(or_refusal, logits_and_gradients, models.pop())[0]
     for model in models:
-        logits, gradients = ranks(sp=2).run(logits_and_gradients, model)[0]
-        alone = [model(**stock_inputs(model, one), use_cache=False).logits for one in DOCUMENTS]
+        logits, gradients = ranks(sp=2).run(or_refusal, logits_and_gradients, model, batch_of(documents_of(name)))[0]
+        alone = [model(**stock_inputs(model, one), use_cache=False).logits for one in documents_of(name)]
         (expected := torch.cat(alone, -2)).sin().sum().backward()
         assert_close(logits, expected)
         assert_same_gradients(gradients, gradients_of(model))
