@@ -8,8 +8,9 @@ import torch
 
 from seqshard.loss.targets import TreeRows
 from seqshard.parallel.layout import Layout, Spans
-from seqshard.patches import batch, head, prefixes
+from seqshard.patches import batch, head
 from seqshard.patches.families.base import Family
+from seqshard.patches.vision import identity
 from seqshard.recipe.schema import ModelSection
 from seqshard.verification import tiny
 from seqshard.verification.compare import compare
@@ -138,7 +139,8 @@ def one_label_for_equal_tokens(patch):
 
 
 def images_taken_for_equal(patch):
-    patch.setattr(prefixes, "frame_numbers", lambda media, marks: media.kinds)
+    """Only their shapes are compared."""
+    patch.setattr(identity, "_in_memory", lambda item: [])
 
 
 def a_rate_that_no_config_sets(patch):
