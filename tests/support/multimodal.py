@@ -81,11 +81,9 @@ def multimodal_model(model_type, **text_overrides):
     config = multimodal_config(model_type, **text_overrides)
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager", dtype=torch.float32)
     model.builder = _Builder(model_type)
-    randomise(model)
-    if model_type.startswith("gemma4"):
-        # Its scores are not scaled. With gains near 1, the stock model's own rounding error is beyond the limit.
-        for name, weight in model.named_parameters():
-            weight.data *= 0.3 if name.endswith("q_norm.weight") else 1
+    for name, weight in randomise(model).named_parameters():
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            weight.data *= 0.4  # its scores are not scaled, and a sharp softmax magnifies rounding errors
     return model.train()
 
 

@@ -120,7 +120,7 @@ _GEMMA4 = Spec(
         "gemma4_text",
         **_WINDOW,
         global_head_dim=16,
-        hidden_size_per_layer_input=4,
+        hidden_size_per_layer_input=16,  # with far fewer, the stock model's own rounding error is beyond the limit
         use_bidirectional_attention="vision",
         final_logit_softcapping=3.0,
     ),

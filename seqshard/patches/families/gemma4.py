@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from seqshard.errors import BatchError
 from seqshard.patches.families.base import VisionFamily, register
 from seqshard.patches.families.moe import SoftCappedMoE
-from seqshard.patches.vision.encoder import KINDS_ARGUMENT, VisionEncoder
+from seqshard.patches.vision.encoder import KINDS_ARGUMENT, PIXELS, VisionEncoder
 from seqshard.patches.vision.padded import Gemma4Encoder, Gemma4FrameEncoder
 
 
@@ -33,6 +34,11 @@ class Gemma4WithVision(VisionFamily, Gemma4):
         if config.vision_config is None:
             return ()
         return Gemma4Encoder(config, self.encoder_parts), Gemma4FrameEncoder(config, self.encoder_parts)
+
+    def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
+        has_pixels = not arguments.keys().isdisjoint(PIXELS.values())
+        if has_pixels and "inputs_embeds" in arguments and getattr(config, "hidden_size_per_layer_input", 0):
+            raise BatchError("Each layer of this model embeds the ids. With images, pass input_ids, not inputs_embeds.")
 
     def embedded_ids(self, config: Any, ids: Tensor) -> Tensor:
         is_placeholder = (

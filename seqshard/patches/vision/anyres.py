@@ -47,7 +47,8 @@ class AnyResEncoder(TileEncoder):
         if tiles == 1:
             return Work(tokens + 1, patches, pairs)
         whole = torch.empty(0, *(count * isqrt(patches) for count in self.grid(row)), device="cpu")
-        height, width = self.scaled(*unpad_image(whole, row["image_sizes"][0].tolist()).shape[1:], patches)
+        _, height, width = unpad_image(whole, row["image_sizes"][0].tolist()).shape
+        height, width = self.scaled(height, width, patches)
         return Work(tokens + height * (width + 1), tiles * patches, tiles * pairs)  # a newline ends each row
 
     def scaled(self, height: int, width: int, patches: int) -> tuple[int, int]:
@@ -137,7 +138,7 @@ class OneVisionFrameEncoder(FrameEncoder):
         return ceil(side / 2)
 
     def features(self, host: Any, items: list[Item], like: Tensor) -> Any:
-        frames, parts = super().features(host, items, like), []
+        frames, parts = super().features(host, items, like), list[Tensor]()
         for item, rows in zip(items, frames, strict=True):
             newlines = int(item.inputs["newlines"])
             parts += [rows[: item.work.tokens - newlines], host.image_newline.to(rows).expand(newlines, -1)]

@@ -3,16 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import compress
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from seqshard.data.vision.pixels import source_of
 from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Unread, Values
 from seqshard.errors import BatchError
+from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import layer_list
 from seqshard.patches.vision.encoder import REMEDY, Item, Origin, VisionEncoder, Work, joined, pixels_of
@@ -41,6 +44,8 @@ class GenericEncoder(VisionEncoder):
 
     def items(self, arguments: dict[str, Any]) -> list[Item]:
         if self.arguments[0] not in arguments:
+            if name := next((name for name in self.arguments if name in arguments and name not in self.unused), None):
+                raise BatchError(f"The batch has {name}, but {self.arguments[0]} is missing. {REMEDY}")
             return []
         (kind,), rows = self.kinds, map(self.trimmed, self.rows(self.columns(arguments)))
         return [
@@ -67,7 +72,7 @@ class GenericEncoder(VisionEncoder):
         return cut(columns)
 
     def encode(self, host: Any, items: list[Item], like: Tensor) -> list[Tensor]:
-        with _only_needed_gradients(self.modules(host)[0], any(item.needs_gradient for item in items)):
+        with _only_needed_gradients(self.modules(host), any(item.needs_gradient for item in items)):
             features = self.features(host, items, like)
         parts = [features] if isinstance(features, Tensor) else features
         return [torch.cat([part.flatten(0, -2) for part in parts]) if parts[1:] else parts[0].flatten(0, -2)]
@@ -166,20 +171,30 @@ def _both(size: Any) -> tuple[int, int]:
 
 
 @contextmanager
-def _only_needed_gradients(tower: nn.Module, pixels_need_them: bool) -> Iterator[None]:
+def _only_needed_gradients(modules: list[nn.Module], pixels_need_them: bool) -> Iterator[None]:
     """Reentrant checkpointing gives a block gradients only if its input requires one.
 
     transformers sees to that in some encoders and not in others, and also in frozen ones, at the cost of a backward.
     """
+    tower = modules[0]
     with ExitStack() as stack:
-        if not pixels_need_them and not any(weight.requires_grad for weight in tower.parameters()):
+        if not pixels_need_them and not _is_trained(tower):
             stack.enter_context(shadowed(tower, "forward", torch.no_grad()(tower.forward)))
-        elif torch.is_grad_enabled() and any(weight.requires_grad for weight in layer_list(tower).parameters()):
-            first = layer_list(tower)[0]
-            if checkpoint := vars(first).get("_gradient_checkpointing_func"):
-                stack.enter_context(shadowed(first, "_gradient_checkpointing_func", _with_gradient(checkpoint)))
+        for block in (block for module in modules for block in module.modules()):
+            if checkpoint := vars(block).get(CHECKPOINT):
+                stack.enter_context(shadowed(block, CHECKPOINT, partial(_keeping_gradients, checkpoint, block)))
         yield
 
 
-def _with_gradient(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda block, states, *others: checkpoint(block, states.requires_grad_(), *others)
+def _keeping_gradients(checkpoint: Callable[..., Any], block: nn.Module, call: Any, *inputs: Any) -> Any:
+    # The reentrant kind cannot follow what a block gets by name: Llama 4's states, or a rotation that is trained.
+    named = tree_leaves(getattr(call, "keywords", {}))
+    if not inputs or any(isinstance(one, Tensor) and one.requires_grad for one in named):
+        return checkpoint(call, *inputs, use_reentrant=False)
+    if torch.is_grad_enabled() and _is_trained(block):
+        inputs[0].requires_grad_()
+    return checkpoint(call, *inputs)
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())

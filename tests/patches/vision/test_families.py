@@ -4,8 +4,6 @@ from functools import cache, partial
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import seqshard
 from seqshard.rollout import generate
@@ -23,23 +21,30 @@ from tests.support.multimodal import (
     video_samples,
 )
 from tests.support.multimodal_types import PAN_AND_SCAN
-from tests.support.reference import reference_step
+from tests.support.reference import LOSS_TOLERANCE, reference_step
 from tests.support.samples import Image
 from tests.support.sharding import SHARDINGS
 from tests.support.stages import steps_in_one_process, train_in_stages
-from tests.support.steps import assert_same_step, checkpointed, raised_by, ranks_of_tokens, sharded_step
+from tests.support.steps import (
+    assert_same_step,
+    checkpointed,
+    raised_by,
+    ranks_of_tokens,
+    refusal_of_forward,
+    sharded_step,
+)
 from tests.support.training import assert_same_run
 
 pytestmark = pytest.mark.slow
 
 
-def types(*usual, kind="image"):
+def types(*usual, kind="image", without=()):
     """All that take this `kind` of media. If some are named, only those run without --exhaustive."""
     recent = RECENT + RECENT_VIDEO * (kind == "video")
     marks = {
         name: [pytest.mark.recent] * (name in recent) + [pytest.mark.exhaustive] * bool(usual and name not in usual)
         for name, kinds in MEDIA.items()
-        if kind in kinds
+        if kind in kinds and name not in without
     }
     return pytest.mark.parametrize("model_type", [pytest.param(name, marks=own) for name, own in marks.items()])
 
@@ -108,6 +113,12 @@ def test_videos_are_exact_over_a_shard_edge(ranks, model_type, sp, dp, form):
     assert_exact_over_an_edge(ranks(sp, dp), multimodal_model_of(model_type), videos_of(model_type), others, form)
 
 
+@types("mistral3", "kimi_k25")
+def test_the_smallest_image_is_exact_alone_on_a_rank(ranks, model_type):
+    sample = multimodal_sample(model_type, "a", Image(1, 1), "b", Image(1, 1), "c")
+    assert_exact(ranks(2), multimodal_model_of(model_type), [sample])
+
+
 def test_gemma_3_is_exact_with_pan_and_scan(ranks):
     sample = multimodal_sample("gemma3", "ab", Image(2, 6), Image(2, 2), "c", **PAN_AND_SCAN)
     assert len(sample.media["pixel_values"]) == 1 + 3 + 1
@@ -123,6 +134,11 @@ def test_forks_share_an_image_and_another_with_equal_ids_stays_apart(ranks, mode
     assert sum(held) <= len(first) + len(other) + len("no")
 
 
+def checkpointing(model_type, reentrant):
+    # Mistral Large 4 trains its rotary frequencies. Its stock decoder too fails under the reentrant kind.
+    return partial(checkpointed, reentrant=reentrant and model_type != "mistral_large4")
+
+
 def freeze_all_but_the_decoder(model):
     model.requires_grad_(False).get_decoder().requires_grad_(True)
     model.get_output_embeddings().requires_grad_(True)
@@ -132,14 +148,14 @@ def freeze_all_but_the_decoder(model):
 @types("internvl", "gemma4")
 def test_a_frozen_encoder_is_exact(ranks, model_type):
     model = freeze_all_but_the_decoder(multimodal_model(model_type))
-    assert_exact(ranks(3), model, images_of(model_type), prepare=partial(checkpointed, reentrant=True))
+    assert_exact(ranks(3), model, images_of(model_type), prepare=checkpointing(model_type, reentrant=True))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("reentrant", [False, True])
-@types("llava_next", "mistral3", "kimi_k25")
+@types("llama4", "llava_next", "llava_onevision1_5")
 def test_activation_checkpointing_is_exact(ranks, model_type, reentrant):
-    prepare = partial(checkpointed, reentrant=reentrant)
+    prepare = checkpointing(model_type, reentrant)
     assert_exact(ranks(2), multimodal_model_of(model_type), images_of(model_type), prepare=prepare)
 
 
@@ -147,34 +163,21 @@ def collate_numbers(model_type, numbers):
     return multimodal_batch(model_type, [images_of(model_type)[number] for number in numbers])
 
 
-@types("gemma3", "idefics3")
+# These are refused: more than one state passes between their layers, or they have a weight outside any module.
+UNSPLIT = ("gemma4", "mistral_large4", "deepseek_vl_hybrid", "llava_next", "llava_next_video", "llava_onevision")
+
+
+@types("gemma3", "idefics3", without=UNSPLIT)
 def test_pipeline_stages_train_as_one_process(ranks, tmp_path, model_type):
     model, samples = multimodal_model_of(model_type), images_of(model_type)
+    rate = 8.0  # there is one step, which must be far larger than the weights' rounding
     collator = {"data_collator": partial(collate_numbers, model_type)}
-    results = ranks(2, pp=2).run(train_in_stages, model, tmp_path, documents=samples, trainer=collator)
+    results = ranks(2, pp=2).run(
+        train_in_stages, model, tmp_path, documents=samples, trainer=collator, learning_rate=rate
+    )
     trained = {name: weight for _, held in results for name, weight in held.items()}
-    expected = steps_in_one_process(model, 2, documents=samples)
+    expected = steps_in_one_process(model, 2, documents=samples, rate=rate)
     assert_same_run([(history, trained) for history, _ in results], model, expected)
-
-
-def fsdp_steps(mesh, model, steps):
-    """Each block that transformers names is a unit, as under accelerate, and so is the encoder around its blocks."""
-    seqshard.parallelize(model.to(mesh.device), mesh)
-    everyone, results = init_device_mesh(mesh.device.type, (mesh.world_size,)), []
-    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    for module in reversed(list(model.modules())):
-        if type(module).__name__ in names or module in (model, model.get_encoder("image")):
-            fully_shard(module, mesh=everyone)
-    for batches in steps:
-        loss = model(**to_device(batches[mesh.dp_rank], mesh.device)).loss
-        loss.backward()
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        results.append((loss.item(), {name: weight.grad.full_tensor().cpu() for name, weight in trained.items()}))
-        model.zero_grad()
-    return results
-
-
-WRAPPERS = {**SHARDINGS, "fsdp2": pytest.param(fsdp_steps, id="fsdp2")}
 
 
 def assert_replicas_keep_step(ranks, model, steps_under, steps):
@@ -184,7 +187,7 @@ def assert_replicas_keep_step(ranks, model, steps_under, steps):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps_under", WRAPPERS.values())
+@pytest.mark.parametrize("steps_under", SHARDINGS.values())
 @types("gemma3", "llava_next", "mistral3", "smolvlm")
 def test_a_replica_without_images_keeps_step(ranks, model_type, steps_under):
     two, text, one = images_of(model_type)
@@ -193,7 +196,7 @@ def test_a_replica_without_images_keeps_step(ranks, model_type, steps_under):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps_under", [WRAPPERS["fsdp2"], WRAPPERS["zero3"]])
+@pytest.mark.parametrize("steps_under", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
 @types("llava_onevision", kind="video")
 def test_a_replica_with_videos_keeps_step_with_one_that_has_none(ranks, model_type, steps_under):
     (_, text, image), videos = images_of(model_type), videos_of(model_type)
@@ -248,8 +251,8 @@ def bad_batches(config, samples):
     yield "lacks placeholder tokens", make(samples + samples[:1]) | tokens
     yield "pixel_values is not a floating-point", good | {"pixel_values": good["pixel_values"].byte()}
     yield "pixel_values", good | {"pixel_values": good["pixel_values"].flatten()}
-    yield "pixel_values", good | {"pixel_values": None}
     for name in good.keys() - tokens.keys() - OPTIONAL - {"pixel_values"}:
+        yield "pixel_values", good | {"pixel_values": None}  # if nothing shows an image, a placeholder is text
         yield name, good | {name: None}
         yield name, good | {name: good[name][:-1]}
 
@@ -265,7 +268,14 @@ def errors_then_loss(mesh, model, good, batches):
 def test_a_bad_batch_raises_on_every_rank(ranks, model_type):
     model, samples = multimodal_model_of(model_type), images_of(model_type)
     words, batches = zip(*bad_batches(model.config, samples), strict=True)
-    for errors, loss in ranks(2, 2).run(errors_then_loss, model, multimodal_batch(model_type, samples), batches):
+    results = ranks(2, 2).run(errors_then_loss, model, multimodal_batch(model_type, samples), batches)
+    for errors, _ in results:
         for expected, error in zip(words, errors, strict=True):
             assert error.startswith("BatchError") and expected in error, (expected, error)
-        assert loss == pytest.approx(reference_step(model, samples)[0], abs=1e-5)
+    assert [loss for _, loss in results] == pytest.approx([reference_step(model, samples)[0]] * 4, abs=LOSS_TOLERANCE)
+
+
+def test_gemma_4_with_embeddings_for_each_layer_takes_images_only_beside_ids(ranks):
+    model, batch = multimodal_model_of("gemma4"), multimodal_batch("gemma4", images_of("gemma4"))
+    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids")).detach()
+    assert all("pass input_ids" in error for error in ranks(2).run(refusal_of_forward, model, batch))
