@@ -119,6 +119,9 @@ def randomise(model: Any, only: str = "") -> Any:
             weight.copy_(_decay(model.get_submodule(owner), own_name, noise))
         elif weight.ndim < 2 or (weight == 1).all():
             weight += _NOISE * noise
+            parent, _, role = owner.rpartition(".")
+            if role == "q_norm" and getattr(model.get_submodule(parent), "scaling", None) == 1:
+                weight *= len(weight) ** -0.5  # Gemma 4 leaves the scores' scale to it, and large ones magnify rounding
         elif weight.ndim == 3 and weight.shape[1] == 1:  # a depthwise convolution
             weight.copy_(noise * weight.shape[2] ** -0.5)
         else:

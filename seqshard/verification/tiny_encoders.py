@@ -16,6 +16,7 @@ _TOKENS = 9
 """Of an image, where the config states them. That is more than a tiny model's window."""
 _CEILINGS = {
     **{"mm_tokens_per_image": _TOKENS, "resampler_n_latents": _TOKENS, "resampler_head_dim": 8, "output_channels": 8},
+    "pooling_kernel_size": 2,
     **dict.fromkeys(("projector_hidden_size", "mm_embed_dim", "output_proj_dims"), 32),
     **dict.fromkeys(("num_embeddings", "latent_channels", "image_token_embed_dim"), 32),
     **dict.fromkeys(("position_embedding_size", "mm_posemb_size"), 64),

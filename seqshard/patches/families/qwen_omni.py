@@ -27,6 +27,7 @@ class OmniEncoder(GridEncoder):
     video_settings: tuple[str, ...] = (_SECONDS,)
     arguments: tuple[str, ...] = (*GridEncoder.arguments, _SECONDS, _WITH_SOUND)
     needs_pixels = False
+    text_between_frames = False
     audio: type[AudioEncoder]
 
     def items(self, arguments: dict[str, Any]) -> list[Item]:
