@@ -123,8 +123,10 @@ class _Count:
         stem = [part for name, part in tower.named_children() if any(word in name for word in ("embed", "conv"))]
         self.held -= {module for part in encoder.unreached(host_within(model)) for module in part.modules()}
         forward_only = _without_backward(tower, any(map(_trains, stem))) | {*chain(*map(nn.Module.modules, stem))}
+        repeats = {getattr(tower, name): count for name, count in encoder.stem_repeats.items()}
         for part in (*parts, *projectors):
-            self.add_weights(part, patches if part in stem or blocks in part.modules() else tokens, forward_only)
+            rows = patches if part in stem or blocks in part.modules() else tokens
+            self.add_weights(part, rows * repeats.get(part, 1), forward_only)
         for block in filter(self.held.__contains__, blocks):
             self.total += 4 * encoder.width * pairs * (1 if block in forward_only else 3)
 

@@ -2,16 +2,27 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 import seqshard
 from seqshard.patches.vision.sharded_encoder import embed_with_features
+from tests.patches.vision.test_omni import assert_step_is_exact, films_of
 from tests.support.batches import to_device
 from tests.support.cases import exhaustive_except
 from tests.support.models import auto_class, randomise, tiny, tiny_config
+from tests.support.multimodal import (
+    Audio,
+    audio_samples,
+    multimodal_batch,
+    multimodal_config,
+    multimodal_model,
+    multimodal_sample,
+)
 from tests.support.samples import Image, Video, mixed_samples, sample
 from tests.support.simulated_cuda import counted
 from tests.support.steps import assert_close, assert_matches_reference, checkpointed
@@ -66,6 +77,35 @@ def test_a_block_makes_one_varlen_call_and_no_sync(cuda_ranks, model_type, reent
     forwards = 1 if reentrant is None else 2
     added = {name: count - large.launches[name] for name, count in attention_calls(deep).items()}
     assert added == {"_flash_attention_forward": 3 * forwards, "_flash_attention_backward": 3}
+
+
+def with_audio_depth(model_type, depth):
+    config = multimodal_config(model_type)
+    config.audio_config.encoder_layers = depth
+    return randomise(AutoModelForImageTextToText.from_config(config)).bfloat16().train()
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("model_type", ["qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"])
+@pytest.mark.exhaustive
+def test_an_audio_block_makes_one_varlen_call_and_no_sync(cuda_ranks, model_type, reentrant):
+    contents = [Audio(1.1)], [Audio(0.3), Audio(4.5), Audio(2.2)]
+    batches = [multimodal_batch(model_type, [multimodal_sample(model_type, *parts, "a")]) for parts in contents]
+    run = partial(cuda_ranks().run, counts_of_steps)
+    (((_, large), encodings),) = run(with_audio_depth(model_type, 2), batches, reentrant)
+    (((deep,), _),) = run(with_audio_depth(model_type, 5), batches[1:], reentrant)
+
+    assert attention_calls(encodings[0]) == attention_calls(encodings[1])
+    assert encodings[0].syncs == encodings[1].syncs
+    assert large.syncs == deep.syncs
+    added = {name: count - large.launches[name] for name, count in attention_calls(deep).items()}
+    assert added == {"_flash_attention_forward": 6 if reentrant else 3, "_flash_attention_backward": 3}
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"])
+def test_sounds_and_videos_with_sound_are_exact_on_the_device(cuda_ranks, model_type):
+    samples = [*films_of(model_type), *audio_samples(model_type)]
+    assert_step_is_exact(cuda_ranks(sp=2), multimodal_model(model_type), samples)
 
 
 @pytest.mark.parametrize("model_type", VISION_TYPES)

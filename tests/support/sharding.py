@@ -45,7 +45,9 @@ def fsdp_steps(mesh, model, steps, **options):
     if isinstance(family, VisionFamily):
         for part in family.encoder_modules(model):
             units += [*layers_of(part), part]
-        units += [] if (backbone := family.backbone(model)) is decoder or model.config.tie_word_embeddings else [backbone]
+        units += (
+            [] if (backbone := family.backbone(model)) is decoder or model.config.tie_word_embeddings else [backbone]
+        )
     for module in (*units, model):
         fully_shard(module, mesh=everyone, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
     assert all(isinstance(weight, DTensor) for weight in model.parameters())

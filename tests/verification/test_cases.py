@@ -46,7 +46,9 @@ def check_batches(mesh, model, exchange):
             assert len(last[kinds[-len(last) :] > 0].unique()) > 1, "the second medium is cut"
         assert "images" in batches
         first, second, *_ = ranks["forks"]
-        assert {*first[17:].tolist(), *second[17:].tolist()} - {int(first[16])}, "a branch reaches another rank than its fork's"
+        assert {*first[17:].tolist(), *second[17:].tolist()} - {int(first[16])}, (
+            "a branch reaches another rank than its fork's"
+        )
 
 
 def ranks_by_document(layout):

@@ -108,8 +108,9 @@ class OmniFamily(GridFamily):
         return 1
 
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
-        shape = getattr(arguments.get("position_ids"), "shape", ())
-        if arguments.get(_WITH_SOUND) and GRIDS[VIDEO] in arguments and len(shape) == 3 == shape[0]:
+        positions = arguments.get("position_ids")
+        has_three_axes = isinstance(positions, Tensor) and positions.ndim == 3 and len(positions) == 3
+        if arguments.get(_WITH_SOUND) and GRIDS[VIDEO] in arguments and has_three_axes:
             raise BatchError(
                 "All three axes of position_ids fall where a video's sound begins, as they do where a document "
                 "does. Leave them out, or put the text's positions in front of them: [4, batch, length]."

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from typing import Any
 
 import torch
@@ -126,11 +127,15 @@ class Qwen25AudioEncoder(AudioEncoder):
     stem = ("conv1", "conv2")
 
     @property
+    def stem_repeats(self) -> dict[str, float]:
+        return {"conv1": 2}
+
+    @property
     def item_chunks(self) -> int:
         return 1 + self.rows(self.chunk) % 2
 
     def rows(self, frames: int) -> int:
-        return -(-frames // 2)
+        return ceil(frames / 2)
 
     def work(self, rows: list[int]) -> Work:
         return Work(sum(rows) // 2, sum(rows), sum(count**2 for count in rows))
@@ -150,11 +155,16 @@ class Qwen3AudioEncoder(AudioEncoder):
     stem = ("conv2d1", "conv2d2", "conv2d3", "conv_out")
 
     @property
+    def stem_repeats(self) -> dict[str, float]:
+        bins, strides = self.config.audio_config.num_mel_bins, zip(self.stem, (2, 4, 8), strict=False)
+        return {name: ceil(bins / by) * ceil(self.chunk / by) / self.rows(self.chunk) for name, by in strides}
+
+    @property
     def item_chunks(self) -> int:
         return max(self.config.audio_config.n_window_infer // self.chunk, 1)
 
     def rows(self, frames: int) -> int:
-        return -(-frames // 8)
+        return ceil(frames / 8)
 
     def work(self, rows: list[int]) -> Work:
         return Work(sum(rows), sum(rows), sum(rows) ** 2)

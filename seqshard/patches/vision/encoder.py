@@ -118,6 +118,11 @@ class VisionEncoder(ABC):
         """Of its blocks."""
         return self.config.vision_config.hidden_size
 
+    @property
+    def stem_repeats(self) -> dict[str, float]:
+        """How often those convolutions run for each patch that do so more than once, by their names."""
+        return {}
+
     def cost(self, item: Item) -> float:
         """A block's FLOPs over 4 × width: 12 square matrices, then attention."""
         return 6 * self.width * item.work.patches + item.work.pairs

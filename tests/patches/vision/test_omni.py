@@ -1,6 +1,8 @@
 """The thinkers of Qwen2.5-Omni and Qwen3-Omni are exact with audio, alone or as a video's sound."""
 
+import json
 import random
+from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -10,10 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
 import seqshard
+from seqshard.data.vision.pixels import source_of
+from seqshard.data.vision.unread import Unread
+from seqshard.parallel.sync import BatchSync
+from seqshard.patches.batch import count_batch
+from seqshard.patches.flops import BatchCounts, model_flops
 from seqshard.rollout import Counters, Handoff, generate, prefill
+from tests.data.vision.test_audio import audio, write_encoded, write_wave
 from tests.patches.vision.test_families import (
     WRAPPERS,
     assert_generates_as_stock,
@@ -21,8 +30,11 @@ from tests.patches.vision.test_families import (
     errors_then_loss,
     freeze_all_but_the_decoder,
 )
+from tests.recipe.test_media_runs import changed, recipe_of, save
 from tests.rollout.common import assert_same_samples
 from tests.support.batches import collate, to_device
+from tests.support.chats import turns
+from tests.support.media import Loader, line, video
 from tests.support.models import randomise
 from tests.support.multimodal import (
     Audio,
@@ -32,16 +44,19 @@ from tests.support.multimodal import (
     multimodal_config,
     multimodal_model,
     multimodal_model_of,
+    multimodal_processor,
     multimodal_sample,
     process,
     processor_of,
     tone,
 )
 from tests.support.reference import reference_step, stock_step
+from tests.support.runs import launch
 from tests.support.samples import Image, Video
 from tests.support.stages import steps_in_one_process, train_in_stages
-from tests.support.steps import checkpointed, ranks_of_tokens, sharded_step
+from tests.support.steps import averaged_gradients, checkpointed, ranks_of_tokens, sharded_step
 from tests.support.training import assert_same_run
+from tests.support.vision import clip
 
 pytestmark = pytest.mark.slow
 
@@ -297,6 +312,65 @@ def test_a_start_token_that_the_model_wrote_is_text(ranks, model_type):
 @both_models
 def test_greedy_rollouts_equal_stock_generate(ranks, model_type):
     assert_generates_as_stock(ranks(2), model_type, [*films_of(model_type), *sounds_of(model_type)])
+
+
+def step_from_files(mesh, model, batch):
+    assert isinstance(source_of(batch["input_features"]), Unread)
+    loss = seqshard.parallelize(model.to(mesh.device), mesh)(**seqshard.to_device(batch, mesh)).loss
+    loss.backward()
+    return loss.item(), averaged_gradients(model)
+
+
+@both_models
+def test_sounds_that_are_still_in_their_files_are_exact(ranks, tmp_path, model_type):
+    write_wave(tmp_path / "long.wav", tone(4.37))
+    write_wave(tmp_path / "short.wav", tone(0.31, 900))
+    write_encoded(tmp_path / "talk.mov", "pcm_s16le", tone(2.5), frames=clip(25, 2, 2))
+    loader = Loader(tmp_path, multimodal_processor(model_type), video_sound=True, video_fps=1.6, frame_pixels=400)
+    contents = [[audio("short.wav")], [audio("short.wav"), video("talk.mov")], [audio("long.wav")]]
+    documents, samples = loader.corpus(*(line([*parts, "What?"], "That") for parts in contents)).documents, []
+    for document in documents:
+        media = {
+            name: one.clone() if torch.is_tensor(one) else one for name, one in loader.collate([[document]]).items()
+        }
+        ids, labels, positions = map(media.pop, ("input_ids", "labels", "position_ids"))
+        samples.append(Sample(ids[0], labels[0], media | {"attention_mask": torch.ones_like(positions)}))
+    model = multimodal_model_of(model_type)
+    actual = ranks(3).run(step_from_files, model, loader.collate([documents]))[0]
+    assert_same_where_trained(actual, reference_step(model, samples))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+@both_models
+def test_other_methods_learn_from_a_videos_sound(ranks, tmp_path, model_type, method):
+    save(tmp_path, model_type)
+    write_encoded(tmp_path / "talk.mov", "pcm_s16le", tone(0.9), frames=clip(25, 2, 2))
+    sides = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    contents = [video("talk.mov"), "What?"], "Which?", [video("talk.mov"), "Who?"]
+    lines = [json.dumps({"prompt": turns(content), **sides}) for content in contents]
+    rollouts = f"rl.reward_functions={save.__module__}:by_first_token", "rl.max_new_tokens=4", "rl.num_samples=2"
+    keys = f"method={method}", "data.packing=null", "train.max_steps=3", "train.weight_decay=0"
+    keys += ("vision.video_sound=true", "vision.frame_pixels=400", *rollouts * (method == "grpo"))
+    assert launch(ranks(sp=2), recipe_of(tmp_path, lines, *keys)) is None
+    assert any("audio_tower.conv" in name for name in changed(tmp_path))
+
+
+def counted_flops(model, batch):
+    work = BatchCounts()
+    seqshard.parallelize(model, seqshard.init_mesh())(**batch)
+    work.add(count_batch(model, batch, BatchSync(seqshard.init_mesh(), all_replicas=False)))
+    return model_flops(model, work, torch.Tensor.size) - model_flops(
+        model, replace(work, encoded=Counter()), torch.Tensor.size
+    )
+
+
+@both_models
+def test_the_flops_of_a_frozen_audio_encoder_are_the_stock_ones(model_type):
+    model, sample = freeze_all_but_the_decoder(multimodal_model(model_type)), multimodal_sample(model_type, Audio(3))
+    with FlopCounterMode(display=False) as counter:
+        model.get_audio_features(sample.media["input_features"], sample.media["feature_attention_mask"])
+    assert counted_flops(model, batch_of([sample])) == pytest.approx(counter.get_total_flops(), rel=1e-9)
 
 
 def with_and_without_a_handoff(mesh, model, sample):
