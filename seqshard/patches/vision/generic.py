@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from seqshard.data.vision.pixels import source_of
 from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Unread, Values
@@ -72,7 +74,8 @@ class GenericEncoder(VisionEncoder):
         return cut(columns)
 
     def encode(self, host: Any, items: list[Item], like: Tensor) -> list[Tensor]:
-        with _only_needed_gradients(self.modules(host), any(item.needs_gradient for item in items)):
+        _record_hidden_states(modules := self.modules(host))
+        with _only_needed_gradients(modules, any(item.needs_gradient for item in items)):
             features = self.features(host, items, like)
         parts = [features] if isinstance(features, Tensor) else features
         return [torch.cat([part.flatten(0, -2) for part in parts]) if parts[1:] else parts[0].flatten(0, -2)]
@@ -168,6 +171,13 @@ def integers(arguments: dict[str, Any], name: str) -> Tensor:
 
 def _both(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _record_hidden_states(modules: list[nn.Module]) -> None:
+    """Many projectors read them. transformers looks up what to record by the class's name, which FSDP2 changes."""
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            dict.setdefault(_CAN_RECORD_REGISTRY, str(type(module)), module._can_record_outputs)
 
 
 @contextmanager

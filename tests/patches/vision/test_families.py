@@ -159,6 +159,15 @@ def test_activation_checkpointing_is_exact(ranks, model_type, reentrant):
     assert_exact(ranks(2), multimodal_model_of(model_type), images_of(model_type), prepare=prepare)
 
 
+@types("internvl", "kimi_k25")
+def test_blocks_after_a_frozen_stem_are_trained_under_reentrant_checkpointing(ranks, model_type):
+    model = multimodal_model(model_type).requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, torch.nn.ModuleList):
+            module.requires_grad_(True)
+    assert_exact(ranks(2), model, images_of(model_type), prepare=checkpointing(model_type, reentrant=True))
+
+
 def collate_numbers(model_type, numbers):
     return multimodal_batch(model_type, [images_of(model_type)[number] for number in numbers])
 
