@@ -26,6 +26,8 @@ from seqshard.plan.writing import check_target, how_to_launch, write_recipe
 from seqshard.recipe.schema import Recipe, is_recipe, load_recipe, make_recipe
 
 DOES_NOT_FIT = 1
+_OF_MEDIA = ("data.train", "vision")
+"""Without one of these keys, a model alone is planned for text."""
 
 
 def plan(
@@ -44,6 +46,14 @@ def plan(
     response_length: Annotated[
         str | None,
         typer.Option(metavar="TOKENS", help="The most that follow a shared prompt. By default the recipe's."),
+    ] = None,
+    media_share: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="The most of a row that is images, video or audio, from 0 to 1. By default 1, or 0 for text data "
+            "and for a model alone.",
+        ),
     ] = None,
     gpus: Annotated[int, typer.Option(help="In all nodes together.")] = 8,
     gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB, 80GiB or 80.")] = "80GB",
@@ -92,7 +102,9 @@ def plan(
             # The plan has its own length, but the recipe's must hold a response too.
             more += [f"data.max_length={response + 1}"] if response and response >= recipe.data.max_length else []
             recipe = _recipe(model, keys + more, given, as_written, write)
-        question = Question(recipe, cluster, _pinned(recipe, given, as_written), group_size, response)
+        if media_share is None and not is_recipe(model) and not any(key.startswith(_OF_MEDIA) for key in given):
+            media_share = 0
+        question = Question(recipe, cluster, _pinned(recipe, given, as_written), group_size, response, media_share)
         if write is not None:
             if recipe.method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")

@@ -56,6 +56,18 @@ class Batch(NamedTuple):
             (1, self.tokens), slots, starts, slots if self.rows == 1 else slots % self.length, self.length - 1
         )
 
+    def media_tokens(self, share: float) -> int:
+        """If that `share` of the tokens that can be media are. A response to a shared prompt has none."""
+        groups, rest = divmod(self.computed, self.prompt + self.group_size * (self.length - self.prompt))
+        return ceil(share * (groups * self.prompt + min(rest, self.prompt) if self.prompt else self.computed))
+
+    def blocks(self, tokens: int, share: float) -> torch.Tensor:
+        """As `Documents.blocks`, for media of so many `tokens` at the start of each row."""
+        count = int(share * (self.prompt or self.length)) // tokens
+        starts = (self.length * torch.arange(self.rows)[:, None] + tokens * torch.arange(count)).flatten()
+        starts = starts[starts + tokens <= self.tokens]
+        return torch.stack([starts, starts + tokens], 1)
+
     def tree(self, documents: Documents) -> PrefixTree | None:
         if not self.prompt:
             return None

@@ -186,6 +186,8 @@ class Question:
     """The rows that begin with one prompt. By default the recipe's."""
     response_length: int | None = None
     """The most tokens that follow that prompt in a row. By default the recipe's, if it has a limit."""
+    media_share: float | None = None
+    """The most of a row's tokens that are images, video or audio. By default all, unless the data has none."""
 
     @property
     def groups(self) -> Groups:
@@ -193,6 +195,8 @@ class Question:
 
     def __post_init__(self) -> None:
         Groups.of(self.recipe, self.group_size, self.response_length)  # to raise
+        if self.media_share is not None and not 0 <= self.media_share <= 1:
+            raise PlanError(f"--media-share is {self.media_share:g}. Give a number from 0 to 1, such as 0.25.")
         sp, pp = self.pinned.get("sp", 1), self.pinned.get("pp", 1)
         if self.cluster.gpus % (sp * pp):
             wanted = f"sp={sp}" if pp == 1 else f"sp={sp} times pp={pp}"

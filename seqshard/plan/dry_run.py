@@ -3,7 +3,7 @@
 It runs the model's own code and seqshard's, so it knows of no architecture.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -28,27 +28,16 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import Choice, Cluster, Groups, PlanError
+from seqshard.plan.encoding import EncoderRuns, Encoding
 from seqshard.plan.fake_kernels import FusedHead, fake_kernels
 from seqshard.plan.fake_quantization import set_adapter_casts
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
-from seqshard.plan.meter import Event, Meter
+from seqshard.plan.meter import Meter, Usage
 
 Part = int | str
 """A layer's number, or one of these."""
 EMBEDDINGS, LAST_NORM, HEAD = "embeddings", "last norm", "head"
-
-
-class Usage(NamedTuple):
-    """One part's forward or backward. Its bytes count from those that were alive when it began."""
-
-    peak: int = 0
-    kept: int = 0
-    matmul_flops: int = 0
-    attention_bytes: int = 0
-    """What the kernels save."""
-    events: Sequence[Event] = ()
-    indexer_flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +51,8 @@ class Trace:
     """Of queries and KV heads, that a layer's attention may keep beyond these if the batch has other documents."""
     forward: dict[Part, Usage] = field(default_factory=dict)
     backward: dict[Part, Usage] = field(default_factory=dict)
+    encoding: Encoding | None = None
+    """If the batch has media."""
 
 
 class _Run(NamedTuple):
@@ -86,7 +77,7 @@ class DryRuns:
         groups = groups or Groups.of(meta_model.recipe)
         self.groups = groups.unshared() if meta_model.why_unshared else groups
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
-        self._cached = cache(self._trace)
+        self._cached, self._encoders = cache(self._trace), EncoderRuns(meta_model, self._for_encoders)
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
     def batch(self, length: int) -> Batch:
@@ -119,7 +110,11 @@ class DryRuns:
         set_checkpointing(model, choice.checkpointing)
 
     def _trace(self, run: _Run) -> Trace:
-        meta_model, documents = self.meta_model, run.batch.documents()
+        meta_model, costliest = self.meta_model, self._encoders.costliest(run.batch, run.sp)
+        documents = run.batch.documents()
+        if costliest and meta_model.has_blocks:
+            blocks = run.batch.blocks(costliest[0].item.work.tokens, meta_model.media.share)
+            documents = replace(documents, blocks=blocks)
         meter, model = Meter(), meta_model.model
         nodes = self._cluster.sp_nodes(run.sp) if self._cluster else (0,) * run.sp
         freedom = replace(patch_of(model), exchange=run.exchange).freedom
@@ -149,7 +144,16 @@ class DryRuns:
                         f"A {model.config.model_type} model cannot be run without its weights' values "
                         f"({first_line(error)}), so its activations cannot be planned. Try a few steps on a GPU."
                     ) from error
-        return recorder.trace
+        encoding = self._encoders.encoding(run.batch, run.sp, run.checkpointing, run.all_in_half)
+        return replace(recorder.trace, encoding=encoding)
+
+    @contextmanager
+    def _for_encoders(self, checkpointing: bool, in_half: bool) -> Iterator[torch.autocast]:
+        model = self.meta_model.model
+        with fake_kernels(Meter(), self.on_gpu), self.meta_model.as_in_training(), _with_fake_weights(model, in_half):
+            parallelize(model, lone_mesh())
+            set_checkpointing(model, checkpointing)
+            yield torch.autocast("cpu", torch.bfloat16, enabled=self.autocasts() or in_half)
 
     def _step(self, layout: Layout, recorder: "_Recorder", autocasts: bool) -> None:
         """As `_sharded_forward`, less the checks of the batch and the collectives."""
@@ -165,7 +169,8 @@ class DryRuns:
         # Of a head with an adapter or a trained copy, the largest weight, and of those the trained one.
         weight = max(head_of(model).parameters(), key=lambda one: (one.numel(), one.requires_grad))
         scratch: list[Tensor] = []
-        with torch.enable_grad(), recorder.tracker:
+        embeddings = model.get_input_embeddings()
+        with torch.enable_grad(), embeddings.register_forward_hook(self._with_features), recorder.tracker:
             # Autocast's cache holds all layers' copies at once, so `memory` counts it.
             with torch.autocast("cpu", torch.bfloat16, enabled=autocasts, cache_enabled=False):
                 checkpoints.check()
@@ -181,6 +186,12 @@ class DryRuns:
             recorder.begin(HEAD, backward=True)
             loss.backward()
             recorder.begin("end")
+
+    def _with_features(self, module: nn.Module, args: Any, embeds: Tensor) -> Tensor:
+        """A trained encoder's need a gradient, also among frozen embeddings."""
+        if embeds.requires_grad or not self.meta_model.trains_encoder:
+            return embeds
+        return embeds + fake_tensor((), embeds.dtype).requires_grad_()
 
 
 class _WithoutOffloading(MemoryOptions):
@@ -293,10 +304,10 @@ def _fullest_rank(meta_model: MetaModel, layout: Layout, exchange: str) -> tuple
     if meta_model.runs(SparseAttention):  # the last rank fetches every other's keys
         return layout.mesh.sp_size - 1, 0
     config = meta_model.decoder.config
-    heads, spans, sp = getattr(config, "num_attention_heads", None), layout.spans, layout.mesh.sp_size
+    heads, spans, sp = meta_model.attention_size("num_attention_heads"), layout.spans, layout.mesh.sp_size
     if sp == 1 or layout.counts.fillers or not isinstance(heads, int):
         return 0, 0
-    kv_heads = getattr(config, "num_key_value_heads", None)
+    kv_heads = meta_model.attention_size("num_key_value_heads")
     kv_heads = kv_heads if isinstance(kv_heads, int) else heads
     # A full layer holds more than a sliding one, if there is any.
     is_sliding = "full_attention" not in (getattr(config, "layer_types", None) or ())

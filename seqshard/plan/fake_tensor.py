@@ -5,12 +5,13 @@ its values beside them. torch's own `FakeTensorMode` is private, and would take 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _META = torch.device("meta")
@@ -46,8 +47,10 @@ def fake_tensor(shape: Any, dtype: torch.dtype) -> Tensor:
 class MemoryTracker(TorchDispatchMode):
     """Counts the fake tensors that are made within it, for as long as they live."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_real: bool = False) -> None:
+        """With `counts_real` it also counts those that have values, such as an encoder's pixels and masks."""
         super().__init__()
+        self._counts_real = counts_real
         self.live = self.peak = self.flops = 0
         self.before_next: Callable[[], None] | None = None
         """Called once, before the next operation."""
@@ -60,7 +63,11 @@ class MemoryTracker(TorchDispatchMode):
             call()
         kwargs = kwargs or {}
         if not types and not _makes_states(args, kwargs) and function not in _IDENTITIES:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if self._counts_real:
+                for storage in _storages(result) - _storages((args, kwargs)):
+                    self.enter(storage)
+            return result
         result = _Call(function, self)(args, kwargs)
         if function in _MATMULS or function is aten._grouped_mm.default:
             self.flops += 2 * result.numel() * args[_MATMULS.get(function, 0)].shape[-1]
@@ -73,6 +80,18 @@ class MemoryTracker(TorchDispatchMode):
     def _add(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {one.untyped_storage() for one in tree_leaves(values) if isinstance(one, Tensor)}
+
+
+def _positions(index: Tensor | None) -> Sequence[Tensor | None]:
+    """Those that a mask selects. One without values selects all, which is the most that it can."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    count = index.numel() if isinstance(index, FakeTensor) else int(index.sum())
+    return [fake_tensor([count], torch.long)] * index.ndim
 
 
 def _makes_states(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -92,6 +111,8 @@ class _Call:
 
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
         call = _grouped_matmul if self._function is aten._grouped_mm.default else self._function
+        if call is aten.index.Tensor:
+            args = args[0], [positions for index in args[1] for positions in _positions(index)]
         args, kwargs = self._unwrap(args), {name: self._unwrap(one) for name, one in kwargs.items()}
         key = (call, *kwargs, *self._signature)
         if (known := self._results.get(key)) is not None:

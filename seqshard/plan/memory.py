@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.plan.choices import Choice, Cluster
-from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace, Usage
+from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace
 from seqshard.plan.meta_model import MetaModel, Stage
+from seqshard.plan.meter import Usage
 from seqshard.plan.weights import Weights, elements, padded, scales_size, size, trained_of
 from seqshard.trainer.optimizers.names import MUON
 
@@ -70,7 +71,7 @@ def _kept_for_other_documents(runs: DryRuns, length: int, choice: Choice) -> int
     is_kept = choice.keep_attention or not choice.checkpointing
     if not (is_kept and trace.spare_rows and (runs.meta_model.recipe.data.packing or trace.batch.rows > 1)):
         return 0
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = runs.meta_model.attention_size("head_dim") or config.hidden_size // config.num_attention_heads
     # A row is a query and its output, or a key and its value.
     return trace.spare_rows * 2 * head_dim * compute_itemsize(runs.meta_model)
 
@@ -228,6 +229,9 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spar
     timeline = _Timeline()
 
     timeline.take(trace.forward[EMBEDDINGS])
+    if encoding := trace.encoding if stage == 0 else None:
+        timeline.take(encoding.forward)
+        copies[0] += encoding.copies
     for place, kind in enumerate(kinds):
         timeline.live += copies[place]
         timeline.take(trace.forward[kind])
@@ -249,6 +253,8 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spar
     for place in reversed(range(len(kinds))):
         timeline.live += on_host[place - 1]  # a layer ahead
         timeline.take(trace.backward.get(kinds[place], Usage()))
+    if encoding:
+        timeline.take(encoding.backward)
     if stage == 0:
         timeline.take(trace.backward.get(EMBEDDINGS, Usage()))
 

@@ -17,6 +17,7 @@ from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.checks.modules import family_of
 from seqshard.patches.dropout import Dropout, all_but_named
+from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
 from seqshard.patches.prefixes import noise_of
@@ -24,6 +25,7 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of, layer_list, switches_of, transformers_model
 from seqshard.plan.choices import PlanError
 from seqshard.plan.fake_quantization import act_packed
+from seqshard.plan.media import RowMedia, largest_media
 from seqshard.plan.optimizer_state import OptimizerState
 from seqshard.plan.weights import Weight, Weights, as_frozen, elements, trained_of
 from seqshard.recipe.adapter import freeze_and_adapt
@@ -57,19 +59,20 @@ def lone_mesh(sp: int = 1, sp_rank: int = 0, pp: int = 1, sp_nodes: tuple[int, .
 class MetaModel:
     """It raises what `seqshard train` would raise for this model and these keys."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, media_share: float | None = None) -> None:
         self.recipe = recipe = resolve_adapter(recipe)
         self.optimizer = OptimizerState.of(recipe)
         unplanned = _unplanned(recipe)
         check_arguments(_for_this_machine(unplanned, self.optimizer))
-        auto_class, self.config, self.has_vision_encoder = read_architecture(unplanned)
+        auto_class, self.config, self.takes_media = read_architecture(unplanned)
+        self.media = RowMedia.of(unplanned, self.config, media_share)
         self.model = model = self._build(auto_class, self.config)
         self.family = family_of(model)
         configure_aux_loss(model, recipe.moe, dict)
         self.packed_format, packed = packed_format(recipe, self.config), _packed_layers(model, recipe)
         fit_vocabulary(model, unplanned)
         with torch.device("meta"):
-            freeze_and_adapt(model, recipe, with_weights=False)
+            freeze_and_adapt(model, recipe, with_weights=False, kinds=self.media.trained)
         self.packed_layers = set(packed)
         act_packed(packed, self.packed_format)
         parallelize(model, lone_mesh())
@@ -91,7 +94,11 @@ class MetaModel:
         ends = model.get_input_embeddings(), head_of(model)
         self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
         self.is_tied = not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
-        self.kinds = _first_of_kind(self.layers, self.decoder.config, bool(trained_of(self.embeddings)))
+        self.largest_media = largest_media(unplanned, model.config, self.media.kinds)
+        modules = (module for medium in self.largest_media for module in medium.encoder.modules(model))
+        self.trains_encoder = any(weight.requires_grad for module in modules for weight in module.parameters())
+        needs_gradient = self.trains_encoder or bool(trained_of(self.embeddings))
+        self.kinds = _first_of_kind(self.layers, self.decoder.config, needs_gradient)
         """For each layer, the one that a dry run takes for it."""
         self.position_limit = patch_of(model).position_limit
         self.context_length = context_length(self.config) if self.position_limit is None else None
@@ -100,6 +107,18 @@ class MetaModel:
 
     def runs(self, kind: type[Mixer]) -> bool:
         return any(issubclass(mixer, kind) for mixer in self.family.mixers)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the tokens of an image attend to each other both ways."""
+        return isinstance(self.family, VisionFamily) and self.family.block_argument(self.config) is not None
+
+    def attention_size(self, name: str) -> Any:
+        """The decoder's setting of this name, or None. Where layers differ, as Gemma 4's do, it is the largest."""
+        config = self.decoder.config
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            return max(getattr(layer, name) or 0 for layer in config.per_layer_config)
+        return getattr(config, name, None)
 
     def as_in_training(self) -> AbstractContextManager[None]:
         """Without the dropout that the recipe's method turns off."""
@@ -113,7 +132,7 @@ class MetaModel:
         if not self.recipe.model.share_prefixes:
             return "model.share_prefixes is false"
         with self.as_in_training():
-            rate = noise_of(transformers_model(self.model))
+            rate = noise_of(transformers_model(self.model), with_media=bool(self.largest_media))
         return rate and f"{rate} is on, and each row draws its own noise"
 
     def context_keys(self, length: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The work and the transfers that a dry run records."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +23,18 @@ class Wait(NamedTuple):
 
 Event = int | Transfer | Wait
 """A number is the FLOPs of an attention kernel."""
+
+
+class Usage(NamedTuple):
+    """One part's forward or backward. Its bytes count from those that were alive when it began."""
+
+    peak: int = 0
+    kept: int = 0
+    matmul_flops: int = 0
+    attention_bytes: int = 0
+    """What the kernels save."""
+    events: Sequence[Event] = ()
+    indexer_flops: int = 0
 
 
 @dataclass

@@ -7,7 +7,9 @@ from typing import Any
 from seqshard.mixers.recurrent.mixer import GatedDeltaNet
 from seqshard.mixers.recurrent.state_space import StateSpace
 from seqshard.mixers.sparse.mixer import SparseAttention
+from seqshard.patches.vision.encoder import AUDIO, IMAGE, NOUNS, VIDEO
 from seqshard.plan.choices import GB, Choice, Cluster, Groups
+from seqshard.plan.encoding import Encoding
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.search import Answer, Plan
 from seqshard.plan.step_time import FLOPS
@@ -60,10 +62,22 @@ def _plan_data(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> dict[str,
         "sharding": choice.sharding,
         "keys": chosen_keys(choice),
         "batch": {"documents": batch.rows, "length": batch.length, "computed_tokens": batch.computed},
+        "media": plan.encoding and _media_data(plan.encoding, meta_model),
         "memory": plan.memory._asdict() | {"total": plan.memory.total},
         "sent": {name: {link: round(count) for link, count in own._asdict().items()} for name, own in sent.items()},
         "estimated_seconds": plan.time._asdict() | {"total": plan.time.total},
         "notes": list(_notes(plan, meta_model, cluster)),
+    }
+
+
+def _media_data(encoding: Encoding, meta_model: MetaModel) -> dict[str, Any]:
+    return {
+        "kind": NOUNS[encoding.medium.kind],
+        "share": meta_model.media.share,
+        "largest_tokens": encoding.medium.tokens,
+        "encoded_tokens": encoding.tokens,
+        "trained": encoding.is_trained,
+        "activations": encoding.peak,
     }
 
 
@@ -129,7 +143,8 @@ def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups)
 def _traffic(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
     batch, traffic = plan.batch, plan.traffic
     varies = plan.choice.sp > 1 and meta_model.recipe.model.exchange == "auto"
-    rows = {"sp: attention": traffic.sp} | ({"    with all_to_all": plan.ulysses} if varies else {})
+    rows = {"sp: attention, features" if plan.encoding else "sp: attention": traffic.sp}
+    rows |= {"    with all_to_all": plan.ulysses} if varies else {}
     rows |= {"dp: gradients, weights": traffic.dp, "pp: hidden states": traffic.pp}
     yield f"{'Sent by it in a step':<26}{'within its node':>18}{'to other nodes':>18}"
     yield from (f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}" for name, sent in rows.items())
@@ -187,8 +202,8 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "The time to dequantise the weights is not counted."
     if meta_model.packed_format or meta_model.optimizer.needs_bitsandbytes:
         yield "Training needs the bitsandbytes extra."
-    if meta_model.has_vision_encoder:
-        yield "The rows are text. The pixels and the vision encoder's activations come on top."
+    if meta_model.takes_media:
+        yield from _media_notes(plan, meta_model)
     if recipe.is_online:
         yield "This is the training step. The rollouts' KV cache is not counted."
     if recipe.model.liger_layers or recipe.model.compile_layers:
@@ -200,6 +215,27 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
     if cluster.gpus > 1 and recipe.lora.rank is None:
         yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."
+
+
+def _media_notes(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
+    media, encoding = meta_model.media, plan.encoding
+    if encoding is None:
+        cause = ", as the data has no media" if media.is_searched and media.share else ""
+        yield f"The rows are text{cause}. To plan for images, video or audio, pass --media-share, such as 0.5 or 1."
+        return
+    medium, part = encoding.medium, "prompt" if plan.batch.prompt else "row"
+    filled = "full of" if media.share == 1 else f"{100 * media.share:g}%"
+    what = {IMAGE: "images of", VIDEO: "video, in pieces of", AUDIO: "audio, in pieces of"}[medium.kind]
+    yield (
+        f"Each {part} is taken to be {filled} {what} up to {medium.tokens:,} tokens. The fullest rank encodes "
+        f"{encoding.tokens:,} tokens, for which the {'trained' if encoding.is_trained else 'frozen'} encoder takes "
+        f"up to {_amount(encoding.peak)} of the activations."
+        + (" If media are less of it, pass --media-share, such as 0.25." if media.share == 1 else "")
+    )
+    if not media.is_searched and media.share == 1:
+        yield "The data was not searched for media. If it is text alone, pass --media-share 0."
+    if medium.is_guess:
+        yield "That size is a guess from the config. To know it, a plan needs the processor and the vision extra."
 
 
 def _duration(seconds: float) -> str:

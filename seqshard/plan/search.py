@@ -12,6 +12,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import MOST_TOKENS, SHARDINGS, Choice, PlanError, Question
 from seqshard.plan.dry_run import DryRuns
+from seqshard.plan.encoding import Encoding
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.refusals import refusal
@@ -34,6 +35,7 @@ class Plan:
     ulysses: Sent
     """What `traffic.sp` would be with `model.exchange: all_to_all`."""
     time: StepTime
+    encoding: Encoding | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Answer:
 
 class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
-        self.question, self.meta_model = question, MetaModel(question.recipe)
+        self.question, self.meta_model = question, MetaModel(question.recipe, question.media_share)
         self.runs = DryRuns(self.meta_model, on_gpu, question.groups, question.cluster)
         rows = self.runs.groups.count * self.runs.groups.size
         if 2 * rows > MOST_TOKENS:
@@ -133,7 +135,7 @@ class Planner:
         forced = self.runs.trace(length, choice, "all_to_all") if choice.sp > 1 else trace
         traffic, ulysses = (step_traffic(self.meta_model, one, cluster, choice) for one in (trace, forced))
         time = step_time(self.meta_model, cluster, choice, self._traces(length, choice), choice.micro_batches)
-        return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time)
+        return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time, trace.encoding)
 
     def cost(self, length: int, choice: Choice) -> float:
         return seconds_for_a_token(self.meta_model, self.question, choice, self._traces(length, choice))

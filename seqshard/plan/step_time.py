@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from seqshard.plan.choices import GB, Choice, Cluster, Question
-from seqshard.plan.dry_run import Trace, Usage
+from seqshard.plan.dry_run import Trace
 from seqshard.plan.memory import compute_itemsize, has_owners
 from seqshard.plan.meta_model import MetaModel, Stage
-from seqshard.plan.meter import Event, Transfer, Wait
+from seqshard.plan.meter import Event, Transfer, Usage, Wait
 from seqshard.plan.traffic import by_link, dp_bytes, pp_bytes
 from seqshard.plan.weights import elements, size, trained_of
 
@@ -86,6 +86,10 @@ def _of_stage(
         in_forward, in_backward = (_exposed(forward.events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2))
         waiting += layers * ((1 + attends_again) * in_forward + in_backward)
         moved += layers * (state + (choice.keep_attention and not choice.tile_tokens) * forward.attention_bytes)
+    if (encoding := trace.encoding) and stage.layers.start == 0:
+        backward_passes = 1 + (meta_model.recipe.lora.rank is None) + choice.checkpointing
+        flops += encoding.forward.matmul_flops * (1 + encoding.is_trained * backward_passes)
+        waiting += sum(_exposed(one.events, trace, cluster, FLOPS) for one in (encoding.forward, encoding.backward))
     if stage.layers.stop == len(meta_model.layers):
         flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
     compute, layers = flops / FLOPS, len(stage.layers)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from seqshard.plan.choices import Choice, Cluster
-from seqshard.plan.dry_run import Trace, Usage
+from seqshard.plan.dry_run import Trace
 from seqshard.plan.memory import compute_itemsize, fsdp_units, has_owners, state_size
 from seqshard.plan.meta_model import MetaModel, Stage
-from seqshard.plan.meter import Transfer
+from seqshard.plan.meter import Transfer, Usage
 from seqshard.plan.weights import elements, padded, size
 
 # In elements. ZeRO-3 keeps the last weights gathered for backward, up to half of `stage3_max_reuse_distance`.
@@ -57,6 +57,9 @@ def sp_bytes(meta_model: MetaModel, stage: Stage, trace: Trace) -> Sent:
     kinds, sent = Counter(meta_model.kinds[layer] for layer in stage.layers), np.zeros(len(trace.sp_nodes), np.int64)
     for usages, (kind, layers) in product((trace.forward, trace.backward), kinds.items()):
         sent += layers * sum(event.sent for event in usages.get(kind, Usage()).events if isinstance(event, Transfer))
+    if trace.encoding and stage.layers.start == 0:
+        events = *trace.encoding.forward.events, *trace.encoding.backward.events
+        sent += sum(event.sent for event in events if isinstance(event, Transfer))
     return by_link(sent, trace)
 
 
