@@ -34,8 +34,13 @@ def vision_family(backbone: nn.Module, family: Family) -> VisionFamily | None:
 
 
 def encoder_host(root: nn.Module, family: Family) -> Any:
-    """The module with the encoders that a call of `root` runs, or None. It is the backbone, or else the model."""
-    return host if vision_family(host := host_within(root), family) else None
+    """The module with the encoders that a call of `root` runs, or None. It is the backbone, or else the model.
+
+    A script may have deleted an encoder to save memory. The model then trains on text only.
+    """
+    if (vision := vision_family(host := host_within(root), family)) is None:
+        return None
+    return host if all(encoder.is_in(host) for encoder in vision.encoders(host.config)) else None
 
 
 def has_sharded_weights(root: nn.Module) -> bool:

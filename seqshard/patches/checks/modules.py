@@ -143,7 +143,8 @@ def check_backbone(backbone: Any, family: Family, prefix: str = "") -> None:
     decoder, modules = decoder_within(backbone, family), dict(backbone.named_modules(prefix=prefix))
     attentions = [*filter(is_attention, decoder.modules()), *varlen_attentions(backbone, family)]
     check_settings(decoder, family, attentions)
-    parts = vision.encoder_modules(backbone) if (vision := vision_family(backbone, family)) else ()
+    vision = vision_family(backbone, family)
+    parts = vision.encoder_modules(backbone) if vision and encoder_host(backbone, family) is not None else ()
     encoder = {module for part in parts for module in part.modules()}
     # A mixer's own forward reads its convolution's weight, and never calls it.
     mixers = [module for module in decoder.modules() if family.mixer_forward(module)]

@@ -34,15 +34,20 @@ class GLMTokens(VisionFamily):
 
 @register("glm4v", "glm4v_moe")
 class GLM4V(GLMTokens, GridFamily):
-    encoder_classes = (GLMEncoder,)
+    encoder_classes: tuple[type[GLMEncoder], ...] = (GLMEncoder,)
     router = "TopkRouter"
     splits_at_jumps = False
+
+
+class _GLM46Encoder(GLMEncoder):
+    needs_pixels = False
 
 
 @register("glm46v", "glm_ocr", "glmga")
 class GLM46V(GLM4V, UnbalancedMoE):
     """Its own loss has no load-balancing term, whichever decoder it holds."""
 
+    encoder_classes = (_GLM46Encoder,)
     router = "Router"
 
 

@@ -24,13 +24,17 @@ class Qwen3Encoder(GridEncoder):
 
 @register("qwen3_vl", "qwen3_vl_moe")
 class Qwen3VL(GridFamily):
-    encoder_classes = (Qwen3Encoder,)
+    encoder_classes: tuple[type[Qwen3Encoder], ...] = (Qwen3Encoder,)
     router = "TopKRouter"
 
     def first_stage_layers(self, config: Any) -> int:
         return len(config.vision_config.deepstack_visual_indexes)
 
 
+class _CosmosEncoder(Qwen3Encoder):
+    needs_pixels = False
+
+
 @register("cosmos3_omni")
 class Cosmos3(UnbalancedMoE, Qwen3VL):
-    pass
+    encoder_classes = (_CosmosEncoder,)

@@ -92,7 +92,7 @@ class VisionEncoder(ABC):
     is_varlen = False
     """Whether its attention takes all items as one row, which seqshard then serves with one varlen call."""
     needs_pixels = True
-    """With three axes, whether the stock model fails on a placeholder without pixels. Else it takes that for text."""
+    """With three axes, whether a placeholder without pixels is an error. Else it is text, as in the stock model."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -138,6 +138,11 @@ class VisionEncoder(ABC):
         decoder = host.get_decoder()
         children = [child for child in host.children() if decoder not in child.modules()]
         return sorted(children, key=lambda child: child is not host.get_encoder("image"))
+
+    def is_in(self, host: Any) -> bool:
+        if self.parts:
+            return all(getattr(host, name, None) is not None for name in self.parts)
+        return host.get_encoder("image") not in (None, host)
 
     def unreached(self, host: Any) -> list[nn.Module]:
         """Those within `modules` that no feature depends on."""

@@ -13,7 +13,7 @@ from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents, whole_if_possible
 from seqshard.patches.families.base import VisionFamily
-from seqshard.patches.vision.encoder import KINDS_ARGUMENT, NOUNS, PIXELS, REMEDY, TEXT, Item, Origin, Run, Shown
+from seqshard.patches.vision.encoder import IMAGE, KINDS_ARGUMENT, NOUNS, PIXELS, REMEDY, TEXT, Item, Origin, Run, Shown
 
 NO_ROW = -1
 
@@ -54,8 +54,8 @@ def media_arguments(family: VisionFamily, config: Any) -> frozenset[str]:
 def check_takes_media(model: Any, arguments: dict[str, Any], known: frozenset[str]) -> None:
     """Before any other argument is blamed, such as the token types that come with an image."""
     if name := next((name for name in arguments.keys() - known if name in PIXEL_ARGUMENTS or _is_medium(name)), None):
-        taken = [NOUNS[kind] for kind, pixels in PIXELS.items() if pixels in known]
-        what = f"takes text and {' and '.join(taken)} input" if taken else "trains on text only"
+        taken = [NOUNS[kind] + "s" * (kind == IMAGE) for kind, pixels in PIXELS.items() if pixels in known]
+        what = f"takes only {' and '.join(taken)} beside text" if taken else "trains on text only"
         raise BatchError(
             f"{type(model).__name__} {what} in seqshard, and the batch has {name}. docs/support.md says which "
             "media each model takes."

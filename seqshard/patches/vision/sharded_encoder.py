@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seqshard.data.vision.unread import Unread, decode
 from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.notices import say_once
 from seqshard.parallel.balance import RowExchange, distribute_by_cost
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout
@@ -21,6 +22,10 @@ from seqshard.patches.vision.encoder import IMAGE, Item, VisionEncoder
 from seqshard.patches.vision.media import NO_ROW, Media
 
 SHARE_ARGUMENT = "seqshard_encoder_share"
+_ZERO_GRADIENTS = (
+    "A batch without media runs the encoder on a dummy and gives it zero gradients, so weight decay still acts on it. "
+    "If the run has no media at all, freeze the encoder and its projector."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +88,16 @@ class EncoderShare:
         """Those that every rank runs: for some rank's items, or so that weights that are trained get a gradient."""
         due, reached = [], set[Tensor]()
         knows_all = self.sync is not None and self.sync.size >= self.sync.mesh.stage_size
+        wanted = 0 if self.sync is None else self.sync.encoders
         for index, job in enumerate(self.jobs):
             modules = job.encoder.modules(self.host)
             trained = {one for module in modules for one in module.parameters() if one.requires_grad}
-            has_items = job.has_items or (self.sync is not None and self.sync.encoders >> index & 1)
+            has_items = job.has_items or wanted >> index & 1
             lacks_gradient = torch.is_grad_enabled() and not trained <= reached
             if has_items or lacks_gradient or (not knows_all and any(map(has_sharded_weights, modules))):
                 due.append(job)
+                if lacks_gradient and knows_all and not wanted:
+                    say_once(_ZERO_GRADIENTS)
                 reached |= trained
         return due
 

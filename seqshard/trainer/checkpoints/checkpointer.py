@@ -28,7 +28,8 @@ from seqshard.data.digests import file_digest
 from seqshard.errors import CheckpointError
 from seqshard.parallel.sync import from_all_ranks, on_first_rank, raise_on_all_ranks
 from seqshard.patches.device_map import devices_of
-from seqshard.patches.state import shadowed
+from seqshard.patches.state import patch_of, shadowed
+from seqshard.patches.structure import transformers_model
 from seqshard.trainer.checkpoints import folders, integrity, training_state
 from seqshard.trainer.checkpoints.best import KeepBest
 from seqshard.trainer.checkpoints.folders import Checkpoint
@@ -183,7 +184,9 @@ class Checkpointer:
 
     def _load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         manifest, sharding, optimizer = checkpoint.manifest, self._sharding, self._trainer.optimizer
-        saved, ours = manifest["shapes"], sharding.shapes()
+        # What `parallelize` freezes never had a gradient, though the run that saved it may have left it trainable.
+        ours, unreached = sharding.shapes(), tuple(patch_of(transformers_model(sharding.model)).frozen)
+        saved = {name: one for name, one in manifest["shapes"].items() if name in ours or not name.endswith(unreached)}
         with raise_on_all_ranks(CheckpointError):
             if differing := sorted(name for name in saved | ours if saved.get(name) != ours.get(name)):
                 raise CheckpointError(

@@ -130,8 +130,8 @@ def test_a_frozen_encoder_runs_only_if_some_replica_has_an_image(ranks, is_froze
     ("make", "name", "expected"),
     [
         (lambda: tiny("llama"), "pixel_values", "LlamaForCausalLM trains on text only in seqshard, and the batch has"),
-        (lambda: multimodal_model("gemma3"), "pixel_values_videos", "takes text and image input in seqshard"),
-        (lambda: multimodal_model("gemma4"), "input_features", "takes text and image and video input in seqshard"),
+        (lambda: multimodal_model("gemma3"), "pixel_values_videos", "takes only images beside text in seqshard"),
+        (lambda: multimodal_model("gemma4"), "input_features", "takes only images and video beside text in seqshard"),
     ],
 )
 def test_a_medium_that_the_model_does_not_take_is_named_before_its_token_types(make, name, expected):
