@@ -24,7 +24,6 @@ from seqshard.patches.flops import BatchCounts, model_flops
 from seqshard.rollout import Counters, Handoff, generate, prefill
 from tests.data.vision.test_audio import audio, write_encoded, write_wave
 from tests.patches.vision.test_families import (
-    WRAPPERS,
     assert_generates_as_stock,
     assert_same_where_trained,
     errors_then_loss,
@@ -53,6 +52,7 @@ from tests.support.multimodal import (
 from tests.support.reference import reference_step, stock_step
 from tests.support.runs import launch
 from tests.support.samples import Image, Video
+from tests.support.sharding import SHARDINGS
 from tests.support.stages import steps_in_one_process, train_in_stages
 from tests.support.steps import averaged_gradients, checkpointed, ranks_of_tokens, sharded_step
 from tests.support.training import assert_same_run
@@ -183,7 +183,7 @@ def test_each_rank_encodes_its_share_of_a_long_sound_in_one_call(ranks, model_ty
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("steps_under", WRAPPERS.values())
+@pytest.mark.parametrize("steps_under", SHARDINGS.values())
 @both_models
 def test_replicas_without_audio_or_without_any_media_keep_step(ranks, model_type, steps_under):
     model, (short, long), (film, _, text) = multimodal_model(model_type), sounds_of(model_type), films_of(model_type)
