@@ -93,6 +93,8 @@ class GenericEncoder(VisionEncoder):
         """CLIP's and SigLIP's pooled output, and the blocks after the last whose state is taken."""
         tower = self.modules(host)[0]
         tower, taken = getattr(tower, "vision_model", tower), getattr(self.config, "vision_feature_layer", None)
+        if taken is None:  # VipLLaVA's name for it in transformers 5.17
+            taken = getattr(self.config, "vision_feature_layers", None)
         names, layers = ["head"], list(layer_list(tower))
         if taken is None:
             return [getattr(tower, name) for name in names if hasattr(tower, name)]

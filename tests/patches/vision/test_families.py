@@ -36,11 +36,13 @@ from tests.support.steps import (
 from tests.support.training import assert_same_run
 
 pytestmark = pytest.mark.slow
+# On the oldest transformers their decoders or heads are refused, also on text.
+REFUSED_IF_OLD = ("aria", "aya_vision", "lfm2_vl")
 
 
 def types(*usual, kind="image", without=()):
     """All that take this `kind` of media. If some are named, only those run without --exhaustive."""
-    recent = RECENT + RECENT_VIDEO * (kind == "video")
+    recent = RECENT + REFUSED_IF_OLD + RECENT_VIDEO * (kind == "video")
     marks = {
         name: [pytest.mark.recent] * (name in recent) + [pytest.mark.exhaustive] * bool(usual and name not in usual)
         for name, kinds in MEDIA.items()
