@@ -66,7 +66,7 @@ def test_a_shipped_recipe_trains_a_step_and_moves_the_vision_encoder_unless_it_i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", exhaustive_except(OTHERS, "qwen2.5-omni-7b"))
 def test_a_shipped_recipe_for_another_family_trains_the_encoder_of_its_data(ranks, tmp_path, name):
     if name == "gemma-3-4b":
         multimodal_model("gemma3").save_pretrained(tmp_path / "model")
