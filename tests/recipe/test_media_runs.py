@@ -20,6 +20,7 @@ from seqshard.patches.families.text_only import TextOnly
 from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import read_architecture
 from seqshard.recipe.media import run_media
+from tests.data.vision.test_audio import write_encoded
 from tests.support.cases import exhaustive_except
 from tests.support.chats import turns
 from tests.support.media import image, line, video, write_image
@@ -36,7 +37,7 @@ from tests.support.multimodal import (
 from tests.support.omni import write_tone
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.runs import launch, stop_after_three
-from tests.support.vision import picture
+from tests.support.vision import clip, picture
 
 OMNI = "qwen2_5_omni_thinker"
 LINES = {
@@ -219,6 +220,18 @@ def test_an_encoder_for_which_the_data_has_nothing_is_frozen(ranks, tmp_path, ki
     assert {
         name.removeprefix("model.").split(".")[0] for name in outside_the_decoder(tmp_path, changed(tmp_path))
     } == trained
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_sound", exhaustive_except([False, True], True))
+def test_a_videos_sound_trains_the_audio_encoder_if_the_recipe_asks_for_it(ranks, tmp_path, has_sound):
+    save(tmp_path, OMNI)
+    write_encoded(tmp_path / "0.mov", "pcm_s16le", tone(2), frames=clip(20, 2, 2))
+    lines = [line([video("0.mov"), "What?"], "A tone"), *TEXTS]
+    keys = f"vision.video_sound={has_sound}", "vision.frame_pixels=256", "train.max_steps=1", "train.weight_decay=0"
+    assert launch(ranks(sp=2), recipe_of(tmp_path, lines, *keys)) is None
+    names = changed(tmp_path)
+    assert any("visual" in name for name in names) and any("audio_tower" in name for name in names) == has_sound
 
 
 def every_type(*usual):
