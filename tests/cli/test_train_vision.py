@@ -103,7 +103,7 @@ def test_an_omni_model_learns_to_tell_a_high_tone_from_a_low_one(tmp_path):
         lines.append(line([{"type": "audio", "audio": f"{index}.wav"}, "Pitch?"], name))
     (data / "train.jsonl").write_text("\n".join(lines))
     (tmp_path / "recipe.yaml").write_text(RECIPE)
-    assert "dp=1, sp=2" in python(tmp_path, *TRAIN, "train.epochs=5", "--ranks", 2).stdout
+    assert "dp=1, sp=2" in python(tmp_path, *TRAIN, "--ranks", 2).stdout
 
     processor = AutoProcessor.from_pretrained(tmp_path / "out")
     model = OMNI_CLASSES["qwen2_5_omni"].from_pretrained(tmp_path / "out")
