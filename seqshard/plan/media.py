@@ -92,14 +92,14 @@ def largest_media(recipe: Recipe, config: Any, kinds: tuple[str, ...]) -> list[L
             items = _processed(recipe, reader, encoder, kind) if NOUNS[kind] in reader.kinds else []
         if items:
             item = max(items, key=lambda one: one.work.patches)
-            tokens = sum(one.work.tokens for one in items) if kind == IMAGE else item.work.tokens
+            tokens = sum(one.work.tokens for one in items)
             found.append(Largest(kind, encoder, item, tokens, is_guess=reader is None and kind != AUDIO))
     return found
 
 
 def _example(recipe: Recipe, encoder: VisionEncoder, kind: int) -> list[Item]:
     if not isinstance(encoder, PatchEncoder):
-        return encoder.items(encoder.example(_OTHER_SIDE))
+        return encoder.items(encoder.example(_OTHER_SIDE))[:1]
     pixels = recipe.vision.image_pixels if kind == IMAGE else recipe.vision.frame_pixels
     token_side = encoder.merge * encoder.config.vision_config.patch_size
     side = _GRID_SIDE if pixels is None else isqrt(max(pixels // token_side**2 - 1, 0)) + 1
@@ -126,7 +126,7 @@ def _reader(recipe: Recipe) -> Any:
 
 
 def _processed(recipe: Recipe, reader: Any, encoder: VisionEncoder, kind: int) -> list[Item]:
-    """The items that training would make of a very large file. No pixel of them is read."""
+    """Those of a very large file's items that go to one rank together. No pixel of them is read."""
     from seqshard.data.vision.decoders import Footage
     from seqshard.data.vision.media_files import File
     from seqshard.data.vision.medium import Details, Medium
@@ -154,5 +154,6 @@ def _processed(recipe: Recipe, reader: Any, encoder: VisionEncoder, kind: int) -
         size = {"grid": sizing.image_grid(side, side)} if is_grid else {"details": Details(side, side)}
         return items(Medium("image", files, **size))
     # A short video has the largest frames. But where all frames are one item, the longest video is the largest.
-    short = items(video(len(sizing.thin(_SHORT_VIDEO))))
-    return short if short[1:] else items(video(len(sizing.sample(_LONG_VIDEO * _SOURCE_FPS, _SOURCE_FPS, None))))
+    first, *others = items(video(frames := len(sizing.thin(_SHORT_VIDEO))))
+    most = frames if others else len(sizing.sample(_LONG_VIDEO * _SOURCE_FPS, _SOURCE_FPS, None))
+    return [first] * -(-most // frames)

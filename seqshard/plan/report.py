@@ -74,7 +74,7 @@ def _media_data(encoding: Encoding, meta_model: MetaModel) -> dict[str, Any]:
     return {
         "kind": NOUNS[encoding.medium.kind],
         "share": meta_model.media.share,
-        "largest_tokens": encoding.medium.tokens,
+        "largest_tokens": min(encoding.medium.tokens, encoding.tokens),
         "encoded_tokens": encoding.tokens,
         "trained": encoding.is_trained,
         "activations": encoding.peak,
@@ -225,9 +225,10 @@ def _media_notes(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
         return
     medium, part = encoding.medium, "prompt" if plan.batch.prompt else "row"
     filled = "full of" if media.share == 1 else f"{100 * media.share:g}%"
+    largest = min(medium.tokens, encoding.tokens)
     what = {IMAGE: "images of", VIDEO: "video, in pieces of", AUDIO: "audio, in pieces of"}[medium.kind]
     yield (
-        f"Each {part} is taken to be {filled} {what} up to {medium.tokens:,} tokens. The fullest rank encodes "
+        f"Each {part} is taken to be {filled} {what} up to {largest:,} tokens. The fullest rank encodes "
         f"{encoding.tokens:,} tokens, for which the {'trained' if encoding.is_trained else 'frozen'} encoder takes "
         f"up to {_amount(encoding.peak)} of the activations."
         + (" If media are less of it, pass --media-share, such as 0.25." if media.share == 1 else "")

@@ -18,6 +18,14 @@ SHAPES = {
         | {"moe_intermediate_size": 768},
     ),
     "qwen3.5-9b": ("qwen3_5_text", _sizes(32, 4096, 16, 4, 248320, 262144, intermediate_size=12288)),
+    "gemma-3-4b": (
+        "gemma3",
+        {
+            "text_config": _sizes(34, 2560, 8, 4, 262208, 131072, True, intermediate_size=10240, sliding_window=1024),
+            "vision_config": {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304}
+            | {"num_attention_heads": 16, "image_size": 896, "patch_size": 14},
+        },
+    ),
     "glm-5": ("glm_moe_dsa", {}),
     "qwen4": ("qwen4", {}),
     "nemotron-3-nano": (

@@ -47,6 +47,7 @@ SHIPPED = {
     "nemotron-3-nano": "nemotron-3-nano-lora.yaml",
     "glm-5": "glm-5-lora.yaml --gpus 64 --gpu-memory 141GB",
     "qwen4": "qwen4.yaml",
+    "gemma-3-4b": "gemma-3-4b.yaml",
 }
 
 
