@@ -445,7 +445,7 @@ _MUSE_GLIMMER = Spec(
     vision=_encoder(
         "muse_glimmer_vision", pos_emb_height=4, pos_emb_width=4, layer_types=["window_attention", "full_attention"]
     ),
-    config={"out_hidden_size": 64, "projector_hidden_size": 24},
+    config={"out_hidden_size": 64, "projector_hidden_size": 24, "tie_word_embeddings": False},
     processor=("MuseGlimmerProcessor", {}),
     image_processor=("MuseGlimmerImageProcessor", {"patch_size": PATCH}),
     video_processor=("MuseGlimmerVideoProcessor", {"patch_size": PATCH}),
