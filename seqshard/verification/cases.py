@@ -31,7 +31,7 @@ class Case:
     in_each_scheme: bool = False
     """Whether it is also run with attention's exchange forced, in each way that a longer batch may choose."""
     with_encoders: bool = False
-    """If not, they are frozen for it. One that trains runs on a blank medium, and a real one's is slow on a CPU."""
+    """If not, they are frozen for it: one that trains would run on a blank medium, which at a real size is slow."""
 
     @property
     def tokens(self) -> int:

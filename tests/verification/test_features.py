@@ -76,7 +76,7 @@ def documents_of(name):
     for kind in writer.encoders:
         medium = writer.around(kind, writer.medium(kind, SMALL))
         media = {key: one.double() if one.is_floating_point() else one for key, one in medium.items()}
-        if "omni_" in name and name.endswith("thinker"):  # or the stock model gives media the positions of text
+        if name.endswith("_thinker"):  # or the stock model gives media the positions of text
             media["attention_mask"] = torch.ones_like(media["input_ids"])
         documents.insert(1, Document(media.pop("input_ids")[0], media.pop("labels")[0], media))
     return documents

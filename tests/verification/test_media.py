@@ -127,12 +127,12 @@ def test_a_users_family_needs_only_to_count_an_images_tokens(monkeypatch):
 
 @pytest.mark.parametrize(
     ("part", "media"),
-    [({"type": "text", "text": "Hi"}, ()), ({"type": "image", "image": "a.png"}, ("image",)), (0, None)],
+    [({"type": "text", "text": "Hi"}, ()), ({"type": "image", "image": "a.png"}, ("image", "video")), (0, None)],
 )
 def test_a_recipe_is_checked_with_its_datas_media_or_with_all_if_the_files_are_elsewhere(
     monkeypatch, tmp_path, part, media
 ):
-    multimodal_config("llava_next_video").save_pretrained(tmp_path)
+    multimodal_config("qwen2_5_omni_thinker").save_pretrained(tmp_path)
     if part:
         messages = [{"role": "user", "content": [part]}, {"role": "assistant", "content": "Yes"}]
         (tmp_path / "train.jsonl").write_text(json.dumps({"messages": messages}))
