@@ -115,7 +115,10 @@ def _media_cases(writer: Writer, kind: int, patch: Patch) -> Iterator[Case]:
 
 def _with_a_cut_medium(writer: Writer, kind: int, patch: Patch) -> list[Inputs]:
     """A small medium, text, and a large one after as much text as puts its placeholders on several ranks."""
-    others, medium = [writer.around(kind, writer.medium(kind, SMALL)), writer.text(4)], writer.medium(kind, LARGE)
+    # Stock Qwen3-Omni encodes a sound of under a second differently beside a longer one, and the reference's
+    # load-balancing loss needs both in one batch. The forks have such short sounds.
+    small = writer.medium(kind, LARGE - 2 if kind == AUDIO else SMALL)
+    others, medium = [writer.around(kind, small), writer.text(4)], writer.medium(kind, LARGE)
     lengths = [one["input_ids"].shape[1] for one in others]
     places = writer.tokens_of(kind, medium)[1].nonzero()[:, 0]
     for before in range(2, 2 * (sum(lengths) + len(places))):

@@ -1,5 +1,6 @@
 """The processes that run checks."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -97,6 +98,7 @@ def _serve(rank: int, count: int, device: str, threads: int, store: str, connect
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # TF32 is far from the limits.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    logging.getLogger("seqshard").setLevel(logging.ERROR)  # its notices are advice for a training run
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     backend = dist.get_default_backend_for_device(device)

@@ -8,9 +8,9 @@ from seqshard.verification.ranks import Ranks
 from tests.support.cases import exhaustive_except
 
 TABLE = {model_type: row.status for model_type, row in listed_rows().items()}
-# Families that no other test builds, and one for each way of not being exact.
+# Families that no other test builds, one whose blank image is a single token, and one for each way of not being exact.
 SAMPLE = [
-    *("hunyuan_v1_moe", "bert", "doge", "rwkv", "whisper", "gemma3n"),
+    *("hunyuan_v1_moe", "mistral3", "bert", "doge", "rwkv", "whisper", "gemma3n"),
     *exhaustive_except(["aya_vision", "gemma4_unified", "llava_onevision", "qwen3_omni_moe_thinker"]),
     *exhaustive_except(["cohere2_moe", "granite_docling", "hyperclovax_vision_v2", "phimoe", "qwen2_moe"]),
 ]
