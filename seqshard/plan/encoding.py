@@ -24,7 +24,7 @@ from seqshard.plan.choices import PlanError
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.media import Largest
 from seqshard.plan.meta_model import MetaModel
-from seqshard.plan.meter import Transfer, Usage, Wait
+from seqshard.plan.meter import Event, Transfer, Usage, Wait
 
 # The first dry run has about so many patches, so that a weight's gradient is not its peak, but no more items than this.
 _PATCHES, _MOST_ITEMS = 4096, 16
@@ -113,7 +113,7 @@ class EncoderRuns:
         # The features of inner layers wait for the decoder, and their gradients for the encoder.
         waiting = arriving * (first.features > first.first_features)
         sizes = np.full(sp, made // sp), np.full(sp, arriving // sp)
-        events = [[Transfer(*way), Wait(0)] if sp > 1 else [] for way in (sizes, sizes[::-1])]
+        events: list[list[Event]] = [[Transfer(*way), Wait(0)] if sp > 1 else [] for way in (sizes, sizes[::-1])]
         flops = own.flops + round(4 * medium.encoder.width * work.pairs * self._blocks(medium) * items)
         peak = max(own.peak, own.kept + own.copies + made + exchange)
         forward = Usage(peak, own.kept + waiting, flops, events=events[0])
@@ -139,7 +139,7 @@ class EncoderRuns:
                         with_copies, flops = tracker.live, tracker.flops
                     copies, peak, sizes = with_copies - tracker.live, tracker.peak, [one[0].nbytes for one in made]
                     # A sum saves nothing, and its gradient takes no room.
-                    total = sum(one.sum() for one in made)
+                    total = torch.stack([one.sum() for one in made]).sum()
                     del made
                     kept = tracker.peak = tracker.live
                     if total.requires_grad:

@@ -2,7 +2,7 @@
 
 import glob
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,13 +146,15 @@ def _processed(recipe: Recipe, reader: Any, encoder: VisionEncoder, kind: int) -
         return encoder.items(reader.features(medium, "the plan"))
 
     def video(frames: int) -> Medium:
-        shown = {"footage": Footage(frames, sizing.fps, side, side), "indices": tuple(range(frames))}
-        size = {"grid": sizing.video_grid(frames, side, side)} if is_grid else {"details": Details(rate=sizing.fps)}
-        return Medium("video", files, **shown, **size)
+        shown = Medium("video", files, footage=Footage(frames, sizing.fps, side, side), indices=tuple(range(frames)))
+        if is_grid:
+            return replace(shown, grid=sizing.video_grid(frames, side, side))
+        return replace(shown, details=Details(rate=sizing.fps))
 
+    if kind == IMAGE and is_grid:
+        return items(Medium("image", files, sizing.image_grid(side, side)))
     if kind == IMAGE:
-        size = {"grid": sizing.image_grid(side, side)} if is_grid else {"details": Details(side, side)}
-        return items(Medium("image", files, **size))
+        return items(Medium("image", files, details=Details(side, side)))
     # A short video has the largest frames. But where all frames are one item, the longest video is the largest.
     first, *others = items(video(frames := len(sizing.thin(_SHORT_VIDEO))))
     most = frames if others else len(sizing.sample(_LONG_VIDEO * _SOURCE_FPS, _SOURCE_FPS, None))
