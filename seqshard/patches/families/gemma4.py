@@ -37,7 +37,7 @@ class Gemma4WithVision(VisionFamily, Gemma4):
 
     def check_inputs(self, config: Any, arguments: dict[str, Any]) -> None:
         has_pixels = not arguments.keys().isdisjoint(PIXELS.values())
-        if has_pixels and "inputs_embeds" in arguments and getattr(config, "hidden_size_per_layer_input", 0):
+        if has_pixels and "inputs_embeds" in arguments and getattr(config, "hidden_size_per_layer_input", None):
             raise BatchError("Each layer of this model embeds the ids. With images, pass input_ids, not inputs_embeds.")
 
     def embedded_ids(self, config: Any, ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
-from seqshard.data.vision.unread import Values
+from seqshard.data.vision.unread import Values, read
 from seqshard.errors import BatchError
 from seqshard.patches.vision.encoder import REMEDY, VIDEO, Item, Work
 from seqshard.patches.vision.generic import Row, TileEncoder, cut, integers, real_tiles
@@ -140,6 +140,6 @@ class OneVisionFrameEncoder(FrameEncoder):
     def features(self, host: Any, items: list[Item], like: Tensor) -> Any:
         frames, parts = super().features(host, items, like), list[Tensor]()
         for item, rows in zip(items, frames, strict=True):
-            newlines = int(item.inputs["newlines"])
+            newlines = int(read(item.inputs["newlines"]))
             parts += [rows[: item.work.tokens - newlines], host.image_newline.to(rows).expand(newlines, -1)]
         return parts
