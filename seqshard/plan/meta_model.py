@@ -95,8 +95,9 @@ class MetaModel:
         self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
         self.is_tied = not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
         self.largest_media = largest_media(unplanned, model.config, self.media.kinds)
-        modules = (module for medium in self.largest_media for module in medium.encoder.modules(model))
-        self.trains_encoder = any(weight.requires_grad for module in modules for weight in module.parameters())
+        encoders = self.family.encoder_weights(model) if isinstance(self.family, VisionFamily) else ()
+        self.trains_encoder = any(weight.requires_grad for weight in encoders)
+        """Then it runs on a batch of text too, so that its weights get a gradient."""
         needs_gradient = self.trains_encoder or bool(trained_of(self.embeddings))
         self.kinds = _first_of_kind(self.layers, self.decoder.config, needs_gradient)
         """For each layer, the one that a dry run takes for it."""
