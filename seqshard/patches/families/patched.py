@@ -33,7 +33,6 @@ class _KimiEncoder(PatchEncoder):
     """The frames of a video's chunk attend to each other, and are averaged."""
 
     keeps_frames_apart = False
-    is_varlen = True
 
     @property
     def merge(self) -> int:

@@ -144,6 +144,10 @@ class VisionEncoder(ABC):
             return all(getattr(host, name, None) is not None for name in self.parts)
         return host.get_encoder("image") not in (None, host)
 
+    def objection(self, host: Any) -> str | None:
+        """Why it cannot take items in this model as it is now, and the remedy, if it cannot."""
+        return None
+
     def unreached(self, host: Any) -> list[nn.Module]:
         """Those within `modules` that no feature depends on."""
         return []

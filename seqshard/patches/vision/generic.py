@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from functools import partial
 from itertools import compress
 from math import prod
@@ -36,6 +37,8 @@ class GenericEncoder(VisionEncoder):
     """Those of `arguments` that a batch may lack."""
     unused: tuple[str, ...] = ()
     """Those that the stock model takes, and has no use for."""
+    casts_pixels = False
+    """Whether they get the model's dtype first. Some encoders do not see to that, and Gemma 4's scales them before."""
 
     @abstractmethod
     def work(self, row: Row) -> Work: ...
@@ -87,14 +90,17 @@ class GenericEncoder(VisionEncoder):
     def inputs(self, items: list[Item], like: Tensor) -> dict[str, Any]:
         """The model reads `image_sizes` number by number, so they stay on the host."""
         devices = {"image_sizes": torch.device("cpu")}
-        return {name: joined(items, name, devices.get(name, like.device)) for name in items[0].inputs}
+        inputs = {name: joined(items, name, devices.get(name, like.device)) for name in items[0].inputs}
+        cast = (name for name in inputs if self.casts_pixels and "pixel_values" in name)
+        return inputs | {name: inputs[name].to(like.dtype) for name in cast}
 
     def unreached(self, host: Any) -> list[nn.Module]:
         """CLIP's and SigLIP's pooled output, and the blocks after the last whose state is taken."""
         tower = self.modules(host)[0]
-        tower, taken = getattr(tower, "vision_model", tower), getattr(self.config, "vision_feature_layer", None)
-        if taken is None:  # VipLLaVA's name for it in transformers 5.17
-            taken = getattr(self.config, "vision_feature_layers", None)
+        tower = getattr(tower, "vision_model", tower)
+        # A checkpoint may have the key though its model ignores it. The plural is VipLLaVA's in transformers 5.17.
+        keys = {field.name for field in fields(self.config)} & {"vision_feature_layer", "vision_feature_layers"}
+        taken = getattr(self.config, keys.pop()) if keys else None
         names, layers = ["head"], list(layer_list(tower))
         if taken is None:
             return [getattr(tower, name) for name in names if hasattr(tower, name)]
@@ -109,6 +115,7 @@ class TileEncoder(GenericEncoder):
     arguments: tuple[str, ...] = ("pixel_values", "image_sizes")
     unused: tuple[str, ...] = ("image_sizes",)
     noun = "tile"
+    casts_pixels = True
 
     def __init__(self, config: Any, tokens: Callable[[Any, int], int]) -> None:
         """`tokens` gives the features of a tile, from the config and its patches."""
@@ -138,11 +145,6 @@ class TileEncoder(GenericEncoder):
 
     def example(self, size: int) -> Row:
         return {"pixel_values": torch.ones(1, *self.tile)}
-
-    def inputs(self, items: list[Item], like: Tensor) -> dict[str, Any]:
-        """Some models cast the pixels in their forward, and not in their encoder."""
-        inputs = super().inputs(items, like)
-        return inputs | {name: values.to(like.dtype) for name, values in inputs.items() if "pixel_values" in name}
 
 
 def cut(columns: dict[str, Values], axis: int = 0) -> Iterator[Row]:

@@ -40,6 +40,7 @@ class PatchEncoder(GenericEncoder):
 
     kinds: tuple[int, ...] = (IMAGE, VIDEO)
     arguments: tuple[str, ...] = (PIXELS[IMAGE], PIXELS[VIDEO], *GRIDS.values())
+    is_varlen = casts_pixels = True
     keeps_frames_apart = True
     """If not, an item is all frames of a row of the grid."""
     video_settings: tuple[str, ...] = ()
@@ -105,7 +106,6 @@ class GridEncoder(PatchEncoder):
     """Qwen's scheme. The host works out the tables that the encoder would on its device, and the positions."""
 
     parts: tuple[str, ...] = ("visual",)
-    is_varlen = True
     text_between_frames = False
     """Whether each frame of a video is its own run of placeholders, with a timestamp between the runs."""
 

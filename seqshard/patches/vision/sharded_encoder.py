@@ -78,6 +78,8 @@ class EncoderShare:
     ) -> "EncoderShare":
         """It decodes this rank's files, which may fail on this rank alone."""
         jobs = [_Job.plan(encoder, media, layout) for encoder in family.encoders(host.config)]
+        if objection := next(filter(None, (job.encoder.objection(host) for job in jobs if job.has_items)), None):
+            raise BatchError(objection)
         if sync is not None:
             sync.encoders |= sum(job.has_items << index for index, job in enumerate(jobs))
         if layout.mesh.pp_rank == 0:

@@ -1,11 +1,14 @@
 """Every family that takes media is exact on its own processor's batches, and refuses batches that do not add up."""
 
+import copy
 from functools import cache, partial
 
 import pytest
 import torch
 
 import seqshard
+from seqshard.patches.families.base import registered_family
+from seqshard.patches.vision.encoder import host_within
 from seqshard.rollout import generate
 from tests.support.batches import to_device
 from tests.support.multimodal import (
@@ -23,7 +26,7 @@ from tests.support.multimodal import (
 from tests.support.multimodal_types import PAN_AND_SCAN
 from tests.support.reference import LOSS_TOLERANCE, reference_step
 from tests.support.samples import Image
-from tests.support.sharding import SHARDINGS
+from tests.support.sharding import SHARDINGS, zero_steps
 from tests.support.stages import steps_in_one_process, train_in_stages
 from tests.support.steps import (
     assert_same_step,
@@ -199,16 +202,51 @@ def assert_replicas_keep_step(ranks, model, steps_under, steps):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("steps_under", SHARDINGS.values())
-@types("gemma3", "llava_next", "mistral3", "smolvlm")
+@types("gemma3", "llava_next", "mistral3", "smolvlm", without=["lfm3_vl"])
 def test_a_replica_without_images_keeps_step(ranks, model_type, steps_under):
     two, text, one = images_of(model_type)
     steps = [([two], [text]), ([], [one]), ([text], [])]
     assert_replicas_keep_step(ranks(2, 2), multimodal_model_of(model_type), steps_under, steps)
 
 
+@types(without=["lfm3_vl"])
+def test_a_dummy_calls_the_modules_that_any_images_call_also_in_bf16(model_type):
+    """Under ZeRO-3, each call is a collective."""
+    model = seqshard.parallelize(copy.deepcopy(multimodal_model_of(model_type)).bfloat16(), seqshard.init_mesh())
+    encoder, seen = registered_family(model).encoders(model.config)[0], []
+    for name, module in model.named_modules():
+        if list(module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda *_, name=name: seen[-1].append(name))
+    for arguments in (encoder.example(1), multimodal_batch(model_type, images_of(model_type))):
+        seen.append([])
+        with torch.no_grad():
+            encoder.encode(host_within(model), encoder.items(arguments), torch.empty(0, dtype=torch.bfloat16))
+    assert seen[0] and seen[0] == seen[1]
+
+
+def refusal_under_zero3(mesh, model, steps):
+    return raised_by(zero_steps, mesh, model, steps, stage=3)
+
+
+@pytest.mark.recent
+@pytest.mark.extras
+def test_lfm3_refuses_images_under_zero3_on_every_rank(ranks):
+    two, text, _ = images_of("lfm3_vl")
+    steps = [[multimodal_batch("lfm3_vl", [one]) for one in (two, text)]]
+    errors = ranks(1, 2).run(refusal_under_zero3, multimodal_model_of("lfm3_vl"), steps)
+    assert all("Use FSDP2 or ZeRO-2" in error for error in errors)
+
+
+@pytest.mark.recent
+def test_a_key_that_the_model_ignores_freezes_no_block(ranks):
+    model = copy.deepcopy(multimodal_model_of("lfm2_vl"))
+    model.config.vision_feature_layer = -2  # as in LFM2-VL's first checkpoints
+    assert_exact(ranks(sp=2), model, images_of("lfm2_vl"))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("steps_under", [SHARDINGS["fsdp2"], SHARDINGS["zero3"]])
-@types("llava_onevision", kind="video")
+@types("llava_onevision", without=["lfm3_vl"], kind="video")
 def test_a_replica_with_videos_keeps_step_with_one_that_has_none(ranks, model_type, steps_under):
     (_, text, image), videos = images_of(model_type), videos_of(model_type)
     steps = [(videos[:1], [image]), ([text], videos[1:])]
