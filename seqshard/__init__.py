@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from seqshard.patches.families.base import Family, register
     from seqshard.patches.families.multimodal import ImageTextFamily
     from seqshard.patches.parallelize import compile_layers, load_stage, parallelize, unparallelize
-    from seqshard.patches.vision.pixels import to_device
+    from seqshard.patches.vision.transfer import to_device
     from seqshard.trainer.dataloader import replica_loader
     from seqshard.trainer.methods.grpo import GRPOTrainer
     from seqshard.trainer.methods.ppo import PPOTrainer
@@ -72,7 +72,7 @@ _HOMES = {
     "parallelize": "seqshard.patches.parallelize",
     "register": "seqshard.patches.families.base",
     "replica_loader": "seqshard.trainer.dataloader",
-    "to_device": "seqshard.patches.vision.pixels",
+    "to_device": "seqshard.patches.vision.transfer",
     "token_wise": "seqshard.patches.checks.authors",
     "unparallelize": "seqshard.patches.parallelize",
     "verify": "seqshard.verification.verify",

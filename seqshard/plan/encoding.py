@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.errors import first_line
 from seqshard.patches.structure import layer_list
 from seqshard.patches.vision.encoder import NOUNS, Item, host_within
@@ -25,6 +24,7 @@ from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.media import Largest
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.meter import Event, Transfer, Usage, Wait
+from seqshard.unread import PIXEL_ARGUMENTS
 
 # The first dry run has about so many patches, so that a weight's gradient is not its peak, but no more items than this.
 _PATCHES, _MOST_ITEMS = 4096, 16

@@ -14,8 +14,8 @@ from transformers.trainer_utils import seed_worker
 
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.accelerate_loop import MEASURED_LOADERS
-from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
 from seqshard.patches.vision.sharded_encoder import ReadAhead
+from seqshard.patches.vision.transfer import defer_pixels, splits_pixels
 from seqshard.trainer.faults.signals import serve_only_the_rank
 
 _WORKER_OPTIONS = (

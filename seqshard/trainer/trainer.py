@@ -39,8 +39,8 @@ from seqshard.patches.pipeline.split import mesh_of
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.state import is_patched, patch_of, shadowed
 from seqshard.patches.structure import transformers_model
-from seqshard.patches.vision.pixels import defer_pixels, splits_pixels
 from seqshard.patches.vision.sharded_encoder import ReadAhead
+from seqshard.patches.vision.transfer import defer_pixels, splits_pixels
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
 from seqshard.trainer.checks import check_bases, check_model, check_no_sft_settings, check_settings
 from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loader

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from seqshard.data.vision.pixels import join_media
 from seqshard.parallel.arrangement import Freedom
 from seqshard.parallel.documents import find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.state import Patch
 from seqshard.patches.vision.encoder import AUDIO, IMAGE, VIDEO
+from seqshard.pixels import join_media
 from seqshard.prefixes import SHORTEST_PREFIX
 from seqshard.verification.documents import LARGE, NO_LABEL, PER_TOKEN, SMALL, TOKEN_TYPES, Inputs, Writer
 

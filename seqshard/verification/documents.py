@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.families.glm4v import GLMTokens
 from seqshard.patches.structure import output_vocabulary
 from seqshard.patches.vision.encoder import AUDIO, IMAGE, KINDS_ARGUMENT, NOUNS, PIXELS, TEXT, VIDEO
 from seqshard.patches.vision.grid import GRIDS, PatchEncoder
 from seqshard.patches.vision.padded import Gemma4FrameEncoder
+from seqshard.unread import PIXEL_ARGUMENTS
 
 NO_LABEL = -100
 Inputs = dict[str, Tensor]

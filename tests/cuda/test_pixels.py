@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from transformers import BatchFeature
 
 import seqshard
-from seqshard.data.vision.pixels import DeferredPixels, source_of
+from seqshard.pixels import DeferredPixels, source_of
 from tests.support.launchers import launched, launcher
 from tests.support.methods import Judge, classifier, policy, processor_of
 from tests.support.models import tiny
@@ -269,7 +269,7 @@ def use_as_a_tensor(mesh, model, batch):
 
     moved = seqshard.to_device(batch, mesh)
     pixels, expected = moved["pixel_values"], plain["pixel_values"]
-    with frames_copied() as frames, mock.patch("seqshard.data.vision.pixels.say_once") as say:
+    with frames_copied() as frames, mock.patch("seqshard.pixels.say_once") as say:
         assert (pixels.device, pixels.shape, len(pixels)) == (mesh.device, expected.shape, len(expected))
         say.assert_not_called()
         assert model.to(mesh.device)(**moved).loss == model(**plain).loss, "a stock teacher takes the same batch"

@@ -8,8 +8,8 @@ import torch
 
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.vision.media import IMAGE_COUNTS, MediaReader
-from seqshard.data.vision.pixels import join_media
-from seqshard.data.vision.unread import Values
+from seqshard.pixels import join_media
+from seqshard.unread import Values
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from seqshard.data.vision.placeholders import Placeholders, placeholder_of
 from seqshard.data.vision.processing import PARTS, Processing, Result, has_grids
 from seqshard.data.vision.recordings import Call, FileRecording
 from seqshard.data.vision.sizing import Budget, Sizing, scales_to_grid, sized_processor, video_options
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Values
 from seqshard.errors import DataError, SampleError, reason
+from seqshard.unread import PIXEL_ARGUMENTS, Values
 
 __all__ = ["MAX_SOURCE_PIXELS", "Budget", "MediaReader", "Medium", "sized_processor"]
 

@@ -15,7 +15,7 @@ from transformers.video_utils import VideoMetadata
 from seqshard.data.formats.parts import Kind
 from seqshard.data.vision.decoders import Footage
 from seqshard.data.vision.media_files import File
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
+from seqshard.unread import PIXEL_ARGUMENTS
 
 
 @dataclass(frozen=True)

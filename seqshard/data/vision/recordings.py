@@ -13,8 +13,8 @@ from transformers.image_utils import SizeDict
 
 from seqshard.data.vision.decoders import Pixels, read_frames, read_image, read_sound
 from seqshard.data.vision.medium import Medium
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Part, Recording, Unread, Values
 from seqshard.errors import DataError, SampleError
+from seqshard.unread import PIXEL_ARGUMENTS, Part, Recording, Unread, Values
 
 SOUND = "input_features"
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
-from seqshard.data.vision.unread import Values, read
 from seqshard.errors import BatchError
 from seqshard.patches.vision.encoder import REMEDY, VIDEO, Item, Work
 from seqshard.patches.vision.generic import Row, TileEncoder, cut, integers, real_tiles
+from seqshard.unread import Values, read
 
 
 class AnyResEncoder(TileEncoder):

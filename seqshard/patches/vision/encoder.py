@@ -9,10 +9,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from seqshard.data.vision.pixels import source_of
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Unread, Values, concatenate, read
 from seqshard.errors import BatchError
 from seqshard.parallel.devices import send_ahead
+from seqshard.pixels import source_of
+from seqshard.unread import PIXEL_ARGUMENTS, Unread, Values, concatenate, read
 
 TEXT, IMAGE, VIDEO, AUDIO = 0, 1, 2, 3
 """The values of transformers' `mm_token_type_ids`."""

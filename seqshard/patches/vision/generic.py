@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
-from seqshard.data.vision.pixels import source_of
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Unread, Values
 from seqshard.errors import BatchError
 from seqshard.patches.device_map import CHECKPOINT
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import layer_list
 from seqshard.patches.vision.encoder import REMEDY, Item, Origin, VisionEncoder, Work, joined, pixels_of
+from seqshard.pixels import source_of
+from seqshard.unread import PIXEL_ARGUMENTS, Unread, Values
 
 Row = dict[str, Any]
 

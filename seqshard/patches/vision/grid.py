@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
-from seqshard.data.vision.unread import Values
 from seqshard.errors import BatchError
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import HALF_DTYPES
@@ -31,6 +30,7 @@ from seqshard.patches.vision.encoder import (
 )
 from seqshard.patches.vision.encoder_attention import encoder_arguments
 from seqshard.patches.vision.generic import GenericEncoder, Row
+from seqshard.unread import Values
 
 GRIDS = {IMAGE: "image_grid_thw", VIDEO: "video_grid_thw"}
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.errors import BatchError
 from seqshard.parallel.documents import Documents, whole_if_possible
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.vision.encoder import IMAGE, KINDS_ARGUMENT, NOUNS, PIXELS, REMEDY, TEXT, Item, Origin, Run, Shown
+from seqshard.unread import PIXEL_ARGUMENTS
 
 NO_ROW = -1
 

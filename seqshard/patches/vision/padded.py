@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.data.vision.unread import Values
 from seqshard.errors import BatchError
 from seqshard.patches.vision.encoder import REMEDY, VIDEO, Item, Work, joined
 from seqshard.patches.vision.generic import GenericEncoder, Row, TileEncoder, cut, integers, real_tiles
+from seqshard.unread import Values
 
 
 class IdeficsEncoder(TileEncoder):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.data.vision.unread import Unread, decode
 from seqshard.errors import BatchError, UnsupportedModelError
 from seqshard.notices import say_once
 from seqshard.parallel.balance import RowExchange, distribute_by_cost
@@ -20,6 +19,7 @@ from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.structure import has_sharded_weights
 from seqshard.patches.vision.encoder import IMAGE, Item, VisionEncoder
 from seqshard.patches.vision.media import NO_ROW, Media
+from seqshard.unread import Unread, decode
 
 SHARE_ARGUMENT = "seqshard_encoder_share"
 _ZERO_GRADIENTS = (

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
-from seqshard.data.vision.pixels import join_media
 from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import output_vocabulary, transformers_model
+from seqshard.pixels import join_media
 from seqshard.rollout import generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.settings import OnlineSettings

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from seqshard.data.vision import recordings
 from seqshard.data.vision.decoders import read_frames, read_sound
 from seqshard.data.vision.media_files import Sources
-from seqshard.data.vision.pixels import source_of
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS, Unread, decode
 from seqshard.errors import DataError
+from seqshard.pixels import source_of
+from seqshard.unread import PIXEL_ARGUMENTS, Unread, decode
 from tests.data.vision.test_audio import SOUNDS, audio, write_encoded, write_wave
 from tests.data.vision.test_processors import video_cases
 from tests.support.media import Loader, image, line, video, write_image

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 import seqshard
-from seqshard.data.vision.pixels import source_of
 from seqshard.data.vision.recordings import FileRecording
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.errors import BatchError, DataError
+from seqshard.pixels import source_of
+from seqshard.unread import PIXEL_ARGUMENTS
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.media import Loader, image, line, video, write_image, write_video
 from tests.support.models import tiny

@@ -16,12 +16,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
 import seqshard
-from seqshard.data.vision.pixels import source_of
-from seqshard.data.vision.unread import Unread
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import count_batch
 from seqshard.patches.flops import BatchCounts, model_flops
+from seqshard.pixels import source_of
 from seqshard.rollout import Counters, Handoff, generate, prefill
+from seqshard.unread import Unread
 from tests.data.vision.test_audio import audio, write_encoded, write_wave
 from tests.patches.vision.test_families import (
     assert_generates_as_stock,

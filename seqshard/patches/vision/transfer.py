@@ -7,9 +7,9 @@ from typing import Any
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from seqshard.data.vision.pixels import DeferredPixels
-from seqshard.data.vision.unread import PIXEL_ARGUMENTS
 from seqshard.parallel.mesh import Mesh
+from seqshard.pixels import DeferredPixels
+from seqshard.unread import PIXEL_ARGUMENTS
 
 
 def to_device(batch: Any, mesh: Mesh) -> Any:

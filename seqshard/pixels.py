@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from seqshard.data.vision.unread import Unread, Values, concatenate, read
 from seqshard.notices import say_once
+from seqshard.unread import Unread, Values, concatenate, read
 
 # What the host's tensor answers as the moved one would. FSDP2 reads `requires_grad` of every input.
 _READS_NO_VALUE = frozenset(

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from seqshard.data.vision.pixels import join_media, source_of
-from seqshard.data.vision.unread import Part, Recording, Unread, concatenate, decode
+from seqshard.pixels import join_media, source_of
+from seqshard.unread import Part, Recording, Unread, concatenate, decode
 
 NAME = "pixel_values"
 
