@@ -19,7 +19,9 @@ from seqshard.data.digests import digest_of
 from seqshard.data.document import Document
 from seqshard.data.files.locations import Files, Location, Opened, pointing_to_entry
 from seqshard.data.files.records import Record
+from seqshard.data.formats.columns import renamed
 from seqshard.data.formats.messages import Conversation
+from seqshard.data.formats.parts import names_sound
 from seqshard.data.formats.sft import Schema
 from seqshard.data.prepare import Tally
 from seqshard.errors import DataError, RecipeError, SampleError, TextOnlyError
@@ -150,8 +152,9 @@ def _source_kinds(
 
     def search(records: Iterable[Record]) -> set[str]:
         found: set[str] = set()
+        hears = any("audio" in kinds for kinds in wanted)
         with pointing_to_entry(source.own_keys):
-            for kinds in filter(None, map(partial(_record_kinds, schema), records)):
+            for kinds in filter(None, map(partial(_record_kinds, schema, hears), records)):
                 found |= _with_sound(kinds, recipe)
                 if not any(map(found.isdisjoint, wanted)):
                     break
@@ -172,17 +175,23 @@ def _source_kinds(
     return set(cached(cache_folder(recipe), key, prepare).tally.remarks)
 
 
-def _record_kinds(schema: Schema, record: Record) -> set[str]:
+def _record_kinds(schema: Schema, hears: bool, record: Record) -> set[str]:
     """Read as text first, since there a column called "image" may name a container, and is passed over."""
     try:
         schema.example(record, False)
+        is_unheard = hears and isinstance(record.fields, dict) and names_sound(renamed(record.fields, schema.columns))
     except TextOnlyError:
         with suppress(SampleError):
             chats = [one for one in schema.example(record, True).samples if isinstance(one, Conversation)]
             return {part.kind for chat in chats for part in chat.media}
         return {_MALFORMED}
     except SampleError:
-        pass  # tokenizing names it
+        return set()  # tokenizing names it
+    if is_unheard:  # for other models, such a file is only where a text came from
+        raise DataError(
+            f"{record.origin}: it has a sound, but goes through no chat template, which would give that its place. "
+            "Write it as messages. To train on the text alone, give the column another name with data.columns."
+        )
     return set()
 
 

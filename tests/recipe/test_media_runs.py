@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from seqshard.cli.main import app
 from seqshard.data.formats.sft import Schema
-from seqshard.errors import RecipeError
+from seqshard.errors import DataError, RecipeError
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.families.text_only import TextOnly
 from seqshard.recipe.adapter import freeze_and_adapt
@@ -112,6 +112,14 @@ def test_the_data_is_searched_once_and_again_when_it_changes(tmp_path):
     with patch.object(Schema, "example", side_effect=AssertionError):
         assert not found(tmp_path, "gemma3", lines).has_processor
     assert found(tmp_path, "gemma3", [*lines, LINES["image"]]).kinds == ("image",)
+
+
+def test_a_sound_beside_plain_text_is_refused_only_for_a_model_that_could_hear_it(tmp_path):
+    lines = [json.dumps({"prompt": "Transcribe", "completion": "A", "audio": "a.webm"})]
+    with pytest.raises(DataError, match=r"line 1: it has a sound, but goes through no chat template"):
+        found(tmp_path, "qwen2_5_omni_thinker", lines)
+    assert not found(tmp_path, "qwen2_5_omni_thinker", lines, "data.columns={audio: source}").kinds
+    assert not found(tmp_path, "gemma3", lines).kinds
 
 
 def test_a_column_that_names_a_container_is_no_image(tmp_path):

@@ -23,7 +23,7 @@ MEDIA_KEYS = frozenset(kind + ending for kind in VISUAL_KINDS for ending in ("",
 AUDIO_KEYS = ("audios", "audio")
 """Unlike `MEDIA_KEYS`, these may be only notes on a text, and are then left unread."""
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
-_AUDIO_NAME = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac)$", re.IGNORECASE)
+_AUDIO_NAME = re.compile(r"\.(wav|mp3|flac|ogg|opus|oga|m4a|mka|aac|webm|mp4)$", re.IGNORECASE)
 _SHOWN_BY_USER = "Move it to a user's turn before that one."
 _INLINE_IMAGE = re.compile(r"\s*(Picture \d+: ?)?<img>[^<>\s]+</img>")
 
@@ -210,6 +210,10 @@ def check_no_other_media(sample: dict[str, Any], texts: Iterable[Any], is_chat: 
             f'it has "objects" for its {tag[0]} placeholder, but seqshard does not fill in boxes',
             remedy="Write the names and coordinates into the text, in the form that the model is to learn.",
         )
+
+
+def names_sound(sample: dict[str, Any]) -> bool:
+    return bool(_listed_audio(sample)[0])
 
 
 def _is_filled(value: Any) -> bool:

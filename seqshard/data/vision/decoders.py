@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -30,6 +30,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG200
 # Containers that hold their own frames. Given a playlist, FFmpeg would open the files and URLs that it names.
 _CLOSED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,gif", "protocol_whitelist": "none"}
 _CLOSED_SOUND = _CLOSED | {"format_whitelist": _CLOSED["format_whitelist"] + ",wav,flac,mp3,aac"}
+_UNKNOWN_SIZE = 0x7FFF0000
+"""A program that writes a WAV file to a pipe states at least this."""
+_LEAST_DELAY = 0.1
+"""In seconds. A codec's own delay is less."""
 
 # `_check_size` decides what is too large.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -112,7 +116,10 @@ def read_frames(file: File, indices: Sequence[int]) -> Iterator[Pixels]:
 
 
 def read_sound(file: File, rate: int) -> NDArray[np.float32]:
-    """A sound file or a video's track, as the mean of its channels, with `rate` samples for each second."""
+    """A sound file or a video's track, as the mean of its channels, with `rate` samples for each second.
+
+    A track starts with the video's first frame.
+    """
     pieces = [np.zeros(0, np.float32)]
     try:
         with (
@@ -123,12 +130,13 @@ def read_sound(file: File, rate: int) -> NDArray[np.float32]:
             if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
                 raise SampleError(f"{file.name} has no sound track that FFmpeg can decode")
             resampler = av.AudioResampler("flt", rate=rate, **_one_thread(av.AudioResampler))
-            for frame in chain(container.decode(stream), [None]):
+            packets = (one for one in container.demux(stream) if container.format.name != "mp3" or _has_sound(one))
+            for frame in chain((frame for packet in packets for frame in packet.decode()), [None]):
                 for piece in resampler.resample(frame):
                     pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(1))
-            # An MP3 file without an index has only a guess, from its first bit rate.
-            is_known = stream.duration and stream.time_base and container.format.name not in ("mp3", "aac")
-            declared = float(stream.duration * stream.time_base) if is_known else 0  # type: ignore[operator]
+            declared, picture = _declared_seconds(stream, handle), container.streams.best("video")
+            has_frames = picture is not None and not picture.disposition & av.stream.Disposition.attached_pic
+            delay = _start(stream) - _start(picture) if has_frames else 0
     except SampleError:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -137,7 +145,30 @@ def read_sound(file: File, rate: int) -> NDArray[np.float32]:
         raise SampleError(f"{file.name} ends after {seconds:.1f} of its {declared:.1f} seconds")
     if not np.isfinite(sound).all():
         raise SampleError(f"{file.name} has samples that are NaN or infinite")
-    return sound
+    if abs(delay) < _LEAST_DELAY:
+        return sound
+    return np.pad(sound, (round(delay * rate), 0)) if delay > 0 else sound[round(-delay * rate) :]
+
+
+def _has_sound(packet: av.Packet) -> bool:
+    """An MP3 file may be padded, or have tags between the files that it was joined from."""
+    return not packet.size or (any(data := bytes(packet)) and not data.startswith((b"ID3", b"TAG")))
+
+
+def _start(stream: Any) -> float:
+    return float((stream.start_time or 0) * stream.time_base)
+
+
+def _declared_seconds(stream: Any, handle: BinaryIO) -> float:
+    """By the file's header, or 0. FFmpeg takes the end of a file that was cut short for the end of the sound."""
+    container, seconds = stream.container, float((stream.duration or 0) * stream.time_base)
+    if container.format.name == "wav":  # here FFmpeg has gone by the file's size
+        size, _ = handle.seek(0, io.SEEK_END), handle.seek(4)
+        stated = int.from_bytes(handle.read(4), "little")
+        return seconds * stated / size if stated < _UNKNOWN_SIZE else 0
+    if container.format.name in ("mp3", "aac"):
+        return seconds if stream.start_time else 0  # without the header that gives both, it is a guess from a bit rate
+    return seconds or ((container.duration or 0) / av.time_base - _start(stream) if len(container.streams) == 1 else 0)
 
 
 def _check_size(name: str, width: int, height: int, max_pixels: int) -> None:

@@ -29,7 +29,8 @@ class Call:
     """If set, pictures are scaled to this first, since the part would choose it by the number of all frames."""
 
     def __call__(self, inputs: Any) -> dict[str, Tensor]:
-        return {name: one for name, one in self.part(inputs, **self.options).items() if name in PIXEL_ARGUMENTS}
+        with torch.autocast("cpu", enabled=False):  # this may be within a forward
+            return {name: one for name, one in self.part(inputs, **self.options).items() if name in PIXEL_ARGUMENTS}
 
     def frame(self, pixels: Pixels) -> Tensor:
         frame = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.notices import say_once
@@ -110,6 +110,11 @@ class SavedConfigs:
     def give_base(self, adapter: Path, destination: Path, source: Path) -> None:
         """An adapter is loaded with its base's configs, so it gets a base of its own if the source's would be wrong."""
         adapter_base.note_quantization(adapter, (model := self._model).config, source)
+        if "thinker_config" in read_json(source / CONFIG_NAME) and not hasattr(model.config, "thinker_config"):
+            say_once(
+                f"This adapter is the thinker's: load it on a {type(model).__name__}, or on the full model's "
+                ".thinker. The full model's own class would find none of its weights. A merged model loads as either."
+            )
         config = self.adapter_base_config or adapter_base.with_positions_of(model.config, source)
         lacks_stops = model.can_generate() and not set(self._learned_stops()) <= adapter_base.stop_tokens(source)
         is_borrowed = source.name.startswith(adapter_base.PREFIX)  # it would go when the adapter that has it does

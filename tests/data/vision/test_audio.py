@@ -15,7 +15,7 @@ from seqshard.data.prepare import Tally
 from seqshard.data.vision.decoders import read_sound
 from seqshard.data.vision.media import Budget, MediaReader
 from seqshard.data.vision.media_files import Sources
-from seqshard.errors import DataError
+from seqshard.errors import DataError, SampleError
 from tests.data.vision.stock import assert_same_as_stock, stock_inputs
 from tests.support.chats import turns
 from tests.support.media import Loader, image, line, video, write_image, write_video
@@ -37,7 +37,7 @@ def write_wave(path, samples, rate=RATE):
         file.writeframes((samples.T * 2**15).astype("<i2").tobytes())
 
 
-def write_encoded(path, codec, samples, rate=RATE, frames=()):
+def write_encoded(path, codec, samples, rate=RATE, frames=(), start=0):
     with av.open(str(path), "w") as container:
         sound = container.add_stream(codec, rate=rate, layout="mono")
         if len(frames):
@@ -46,7 +46,7 @@ def write_encoded(path, codec, samples, rate=RATE, frames=()):
             for pixels in (*frames, None):
                 container.mux(stream.encode(None if pixels is None else av.VideoFrame.from_ndarray(pixels)))
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-        frame.rate, frame.pts = rate, 0
+        frame.rate, frame.pts = rate, start
         container.mux([*sound.encode(frame), *sound.encode()])
 
 
@@ -195,6 +195,37 @@ def test_a_bad_sound_is_a_bad_sample(folder, part, message):
     with pytest.raises(DataError, match=rf"line 2: .*({message})"):
         loader.corpus(*lines)
     assert loader.corpus(*lines, skip_invalid=True).tally.skipped == 1
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.mp3", "libmp3lame"), ("a.webm", "libopus")])
+def test_a_file_that_was_cut_short_is_refused_and_the_whole_one_is_not(tmp_path, name, codec):
+    write_encoded(path := tmp_path / name, codec, tone(6).astype(np.float32))
+    assert len(read_sound(Sources(tmp_path, None).find(name, "it"), RATE)) == pytest.approx(6 * RATE, rel=0.01)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(SampleError, match=r"ends after \d\.\d of its 6\.0 seconds"):
+        read_sound(Sources(tmp_path, None).find(name, "it"), RATE)
+
+
+def test_a_wave_from_a_pipe_and_mp3s_that_are_joined_or_padded_are_read_in_full(tmp_path):
+    write_wave(wav := tmp_path / "a.wav", tone(2) / 2)
+    wav.write_bytes((data := wav.read_bytes())[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
+    write_encoded(mp3 := tmp_path / "a.mp3", "libmp3lame", tone(1).astype(np.float32))
+    mp3.write_bytes(2 * mp3.read_bytes() + bytes(2000))
+    for name in ("a.wav", "a.mp3"):
+        assert len(read_sound(Sources(tmp_path, None).find(name, "it"), RATE)) == pytest.approx(2 * RATE, rel=0.1)
+
+
+def test_a_track_that_starts_late_keeps_step_with_its_frames(tmp_path):
+    write_encoded(tmp_path / "a.mkv", "pcm_s16le", SOUNDS["a.wav"], frames=clip(37, 2, 3), start=2 * RATE)
+    sound = read_sound(Sources(tmp_path, None).find("a.mkv", "it"), RATE)
+    assert not sound[: 2 * RATE].any() and np.array_equal(sound[2 * RATE :], SOUNDS["a.wav"])
+
+
+def test_a_sound_that_is_decoded_within_autocast_has_the_same_features(folder):
+    first, second = (Loader(folder, processor_of(OMNI[0])).batch(line([audio("a.wav")], "A.")) for _ in range(2))
+    with torch.autocast("cpu"):
+        within = first["input_features"].clone()
+    assert torch.equal(within, second["input_features"])
 
 
 def test_a_listed_sound_that_no_message_shows_is_refused_and_a_note_is_not(folder):

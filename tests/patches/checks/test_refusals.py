@@ -200,7 +200,7 @@ BAD_BATCHES = {
     "attention_mask has shape [1, 1, 16, 16]": {"attention_mask": torch.ones(1, 1, 16, 16)},
     "learned only 128 positions": {"position_ids": with_last(BATCH["position_ids"], 128)},
     "exactly one of input_ids and inputs_embeds": {"input_ids": None},
-    "argument pixel_values": {"pixel_values": torch.zeros(1)},
+    "text only in seqshard, and the batch has pixel_values": {"pixel_values": torch.zeros(1)},
     "argument output_attentions": {"output_attentions": True},
     "argument ignore_index": {"ignore_index": 0},
     "past_key_values cannot be used": {"past_key_values": DynamicCache()},
