@@ -74,9 +74,11 @@ PRIVATE_NAMES = {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
     },
     "transformers.modeling_utils.PreTrainedModel": {
+        "_can_record_outputs": "what to note in that registry for a class of FSDP2's",
         "_keep_in_fp32_modules": "the layers that transformers does not quantise",
         "_loss_function": "the property warns where none was set",
     },
+    "transformers.utils.output_capturing": {"_CAN_RECORD_REGISTRY": "it goes by a class's name, which FSDP2 changes"},
     "transformers.trainer.Trainer": {
         "_get_collator_with_removed_columns _remove_unused_columns": "the parts of the stock loader that ours keeps",
         "_internal_call": "an argument of `save_model`, which Trainer passes by name",

@@ -223,7 +223,8 @@ def freeze_unreached(model: PreTrainedModel, *, outside_decoder: bool = True) ->
     if (head := head_of(model)) is not None:
         reached = {*family.decoder(model).parameters(), *head.parameters()}
         if isinstance(family, VisionFamily) and (host := encoder_host(model, family)) is not None:
-            ends = (module for encoder in family.encoders(model.config) for module in encoder.unreached(host))
+            with full_structure(model):
+                ends = [module for encoder in family.encoders(model.config) for module in encoder.unreached(host)]
             reached |= family.encoder_weights(model) - {one for module in ends for one in module.parameters()}
             # Beside the encoders that it runs, a backbone may hold others.
             unreached |= (family.encoder_weights(model) if host is model else set(host.parameters())) - reached

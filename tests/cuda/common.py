@@ -11,11 +11,13 @@ from tests.support.simulated_cuda import counted
 # The type of each recipe's model.
 SHIPPED = {
     "deepseek-v4-flash-lora": "deepseek_v4",
+    "gemma-3-4b": "gemma3",
     "glm-4.1v-9b": "glm4v",
     "glm-5-lora": "glm_moe_dsa",
     "nemotron-3-nano-lora": "nemotron_h",
     "qwen2-vl-2b": "qwen2_vl",
     "qwen2.5-72b-lora": "qwen2",
+    "qwen2.5-omni-7b": "qwen2_5_omni_thinker",
     "qwen2.5-vl-7b-sp2": "qwen2_5_vl",
     "qwen2.5-vl-7b-sp4": "qwen2_5_vl",
     "qwen3-1.7b": "qwen3",

@@ -42,7 +42,9 @@ def assert_same_weights(first, second):
 
 @pytest.mark.slow
 @cases(
+    ("gemma-3-4b", "fsdp2"),
     ("qwen2.5-72b-lora", "fsdp2"),
+    ("qwen2.5-omni-7b", "pp"),
     ("qwen3-1.7b", "pp"),
     ("smollm2-135m-ppo", "ddp"),
     ("smollm2-135m-reward", "pp"),

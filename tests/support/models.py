@@ -141,7 +141,7 @@ def tiny_config(model_type, **overrides):
         return tiny_vision_config(model_type, **overrides)
     if model_type == "gemma3":
         text = tiny_config("gemma3_text", **overrides).to_dict()
-        return AutoConfig.for_model(model_type, text_config=text, vision_config=_VISION)
+        return AutoConfig.for_model(model_type, text_config=text, vision_config=_VISION, mm_tokens_per_image=4)
     defaults = AutoConfig.for_model(model_type).to_dict()
     settings = {**_SIZES, **{name: value for name, value in _IF_PRESENT.items() if name in defaults}}
     settings |= {name: 0.0 for name in defaults if "drop" in name and isinstance(defaults[name], float)}

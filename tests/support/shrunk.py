@@ -4,6 +4,7 @@ from scripts.architectures import default_config
 from seqshard.verification.tiny import random_model, shrink
 from tests.support.chats import byte_tokenizer
 from tests.support.models import CORE_TYPES
+from tests.support.multimodal import multimodal_model, multimodal_processor
 from tests.support.recipes import save_tiny
 from tests.support.vision import PATCH, tiny_processor
 
@@ -15,7 +16,11 @@ def shrunk_config(model_type, **text_overrides):
 
 
 def save_model(folder, model_type):
-    """As `save_tiny`, of any type that has text only or Qwen3-VL's encoder."""
+    """As `save_tiny`, of any type that has text only, Qwen3-VL's encoder, or a shipped recipe."""
+    if model_type in ("gemma3", "qwen2_5_omni_thinker"):
+        multimodal_model(model_type, max_position_embeddings=2**17).save_pretrained(folder / "model")
+        multimodal_processor(model_type).save_pretrained(folder / "model")
+        return
     if model_type in CORE_TYPES:
         save_tiny(folder, model_type)
         return

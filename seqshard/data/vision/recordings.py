@@ -29,7 +29,8 @@ class Call:
     """If set, pictures are scaled to this first, since the part would choose it by the number of all frames."""
 
     def __call__(self, inputs: Any) -> dict[str, Tensor]:
-        with torch.autocast("cpu", enabled=False):  # this may be within a forward
+        # This may be within a forward.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             return {name: one for name, one in self.part(inputs, **self.options).items() if name in PIXEL_ARGUMENTS}
 
     def frame(self, pixels: Pixels) -> Tensor:
