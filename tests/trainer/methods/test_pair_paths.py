@@ -14,6 +14,7 @@ from seqshard.trainer.methods import reference_cache
 from seqshard.trainer.methods.shared import collate_pairs
 from tests.support.chats import CHATML, byte_tokenizer, turns
 from tests.support.methods import END, document, forwards_of, policy, processor_of, steps_of, train_method
+from tests.support.models import tiny
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.reference import LOSS_TOLERANCE, document_statistics
 from tests.support.stages import saved_state
@@ -152,11 +153,11 @@ def test_a_recipe_takes_the_same_steps(ranks, tmp_path, streams):
 
 def test_the_reference_cache_knows_a_pair_of_several_paths_whatever_its_neighbours():
     examples = Examples(byte_tokenizer(forgetful(CHATML)), "pairs")
-    rows = list(map(examples.row, RECORDS))
+    rows, model = list(map(examples.row, RECORDS)), seqshard.parallelize(tiny(), seqshard.init_mesh())
     assert [[len(one.forks) + 1 for one in row] for row in rows] == [[2, 1], [1, 1], [2, 3], [1, 1]]
 
     def keys(*some):
-        return reference_cache._Pairs(collate_pairs(examples.collate, some), ()).keys
+        return reference_cache._Pairs(collate_pairs(examples.collate, some), model).keys
 
     assert keys(*rows) == [key for some in forwards_of(rows, 1) for key in keys(*some)]
     (first, second), (third,) = (list(one.paths()) for one in rows[0])

@@ -139,7 +139,7 @@ def test_pairs_with_equal_ids_and_other_images_are_other_pairs(request, tmp_path
 
 
 def test_a_pair_is_known_by_its_labels_and_its_videos_and_not_by_its_neighbours():
-    processor = processor_of("qwen2_5_vl")
+    processor, model = processor_of("qwen2_5_vl"), seqshard.parallelize(policy("qwen2_5_vl"), seqshard.init_mesh())
 
     def pair(seed, frames=2, first_label=1, seconds=1.0):
         text = "<|vision_start|><|video_pad|><|vision_end|>ab"
@@ -155,13 +155,13 @@ def test_a_pair_is_known_by_its_labels_and_its_videos_and_not_by_its_neighbours(
             {name: torch.cat([one[name] for one in parts], 1 - axis) for name in parts[0]}
             for axis, parts in enumerate(zip(*some, strict=True))
         )
-        return reference_cache._Pairs(tokens | media, ["second_per_grid_ts"])
+        return reference_cache._Pairs(tokens | media, model)
 
     every = [pair(0), pair(0, frames=4), pair(1), pair(0, first_label=2), pair(0, seconds=2.0)]
     keys = cut(*every).keys
     assert len(set(keys)) == 5
     assert keys == [cut(one).keys[0] for one in every]
-    torch.testing.assert_close(cut(*every).only([False, True, False, False, True]), cut(*every[1::3]).only([True] * 2))
+    assert cut(*every).to_run([False, True, False, False, True]) == [True] * 5
 
 
 def shift(step, reference):
