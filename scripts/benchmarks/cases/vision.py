@@ -42,10 +42,19 @@ def run(settings: SimpleNamespace, report: Report) -> None:
     for name in settings.encoders:
         torch.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(make_config(name, settings.pixels), dtype=torch.float32)
+        if name == "gemma3":
+            make_comparable(model.model)
         contenders = contenders_of(model.train().to(ranks.DEVICE, ranks.DTYPE), with_unsharded=False)
         batch = make_batch(name, settings.images, settings.pixels)
         batch = {key: values.to(ranks.DEVICE) for key, values in batch.items()}
         compare_steps(report, name, contenders, batch, LIMITS, settings.rounds, {"encoder's work": encoder_flops})
+
+
+def make_comparable(gemma: Any) -> None:
+    """No gradient may be 0, as all of the encoder's are under the projection's first values."""
+    nn.init.normal_(gemma.multi_modal_projector.mm_input_projection_weight, std=0.02)
+    for name, weight in gemma.vision_tower.named_parameters():
+        weight.requires_grad_(not name.endswith("k_proj.bias"))  # it shifts all of a softmax's scores alike
 
 
 def make_config(model_type: str, pixels: int) -> Any:
