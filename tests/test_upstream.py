@@ -167,6 +167,7 @@ def is_expected_here(name):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_the_package_uses_exactly_the_listed_private_names():
     listed = {name for entries in PRIVATE_NAMES.values() for name in names_of(entries)}
     assert ONLY_IN.keys() <= listed

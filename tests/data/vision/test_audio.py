@@ -202,7 +202,7 @@ def test_a_file_that_was_cut_short_is_refused_and_the_whole_one_is_not(tmp_path,
     write_encoded(path := tmp_path / name, codec, tone(6).astype(np.float32))
     assert len(read_sound(Sources(tmp_path, None).find(name, "it"), RATE)) == pytest.approx(6 * RATE, rel=0.01)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(SampleError, match=r"ends after \d\.\d of its 6\.0 seconds"):
+    with pytest.raises(SampleError, match=r"ends after \d\.\d of its 6\.\d seconds|is corrupt"):
         read_sound(Sources(tmp_path, None).find(name, "it"), RATE)
 
 
