@@ -1,7 +1,7 @@
 """Every family that takes media is exact on its own processor's batches, and refuses batches that do not add up."""
 
 import copy
-from functools import cache, partial
+from functools import cache, partial, partial
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ from tests.support.multimodal import (
 from tests.support.multimodal_types import PAN_AND_SCAN
 from tests.support.reference import LOSS_TOLERANCE, reference_step
 from tests.support.samples import Image
-from tests.support.sharding import SHARDINGS, zero_steps
+from tests.support.sharding import SHARDINGS, fsdp_steps, zero_steps
 from tests.support.stages import steps_in_one_process, train_in_stages
 from tests.support.steps import (
     assert_same_step,
@@ -230,8 +230,10 @@ def refusal_under_zero3(mesh, model, steps):
 
 @pytest.mark.recent
 @pytest.mark.extras
-def test_lfm3_refuses_images_under_zero3_on_every_rank(ranks):
+def test_lfm3_refuses_images_under_zero3_on_every_rank_and_the_remedies_work(ranks):
     two, text, _ = images_of("lfm3_vl")
+    for steps_under in (fsdp_steps, partial(zero_steps, stage=2)):
+        assert_replicas_keep_step(ranks(2, 2), multimodal_model_of("lfm3_vl"), steps_under, [([two], [text])])
     steps = [[multimodal_batch("lfm3_vl", [one]) for one in (two, text)]]
     errors = ranks(1, 2).run(refusal_under_zero3, multimodal_model_of("lfm3_vl"), steps)
     assert all("Use FSDP2 or ZeRO-2" in error for error in errors)
