@@ -1,7 +1,7 @@
 """Every family that takes media is exact on its own processor's batches, and refuses batches that do not add up."""
 
 import copy
-from functools import cache, partial, partial
+from functools import cache, partial
 
 import pytest
 import torch
