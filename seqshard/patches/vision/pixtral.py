@@ -42,8 +42,6 @@ class PixtralEncoder(GenericEncoder):
 
     def features(self, host: Any, items: list[Item], like: Tensor) -> Any:
         """For any attention function but flash's, the encoder would build a dense mask over all its images."""
-        if sum(item.work.tokens for item in items) == 1:  # Mistral 3 would squeeze away the axis of a single token
-            return self.features(host, items * 2, like)[:1]
         if sum(item.work.tokens for item in items) == 1:  # Mistral 3 would squeeze a lone token's axis away
             return self.features(host, items * 2, like)[:1]
         tower, spans = self.modules(host)[0], EncoderSpans([[item.work.patches for item in items]], like.device)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from scripts.architectures import default_config
-from seqshard.patches.families.base import FAMILIES, VisionFamily, registered_family
+from seqshard.patches.families.base import FAMILIES, registered_family
 from seqshard.patches.parallelize import freeze_unreached
 from seqshard.patches.structure import auto_class_of
 from seqshard.recipe.lora_targets import _takes_adapter
@@ -69,10 +69,8 @@ class Saved:
 
     def load(self, **options):
         model = self.auto_class.from_pretrained(self.folder, **options).train()
-        if model.config.get_text_config() is not model.config and not isinstance(
-            registered_family(model), VisionFamily
-        ):
-            freeze_unreached(model)  # the encoder of a model that trains on text only
+        if model.config.get_text_config() is not model.config:
+            freeze_unreached(model)  # an encoder that no medium runs, or a part of one
         return model
 
     def stock(self):
