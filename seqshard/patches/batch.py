@@ -53,6 +53,10 @@ class Vision(NamedTuple):
     host: Any
     """The module that holds the encoders."""
 
+    @property
+    def placeholders(self) -> list[int]:
+        return list(self.family.placeholders(self.host.config).values())
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -277,7 +281,7 @@ def _parse_key(
         (type(module), type(patch.family), is_shared, patch.position_limit, patch.share_prefixes),
         (input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),
         (tokens.shape[:2], patch.family.hole_position(arguments), _splits_at_jumps(module, arguments)),
-        vision and (vision.family.block_argument(vision.host.config), *_placeholders(vision)),
+        vision and (vision.family.block_argument(vision.host.config), *vision.placeholders),
         *(
             (name, value.shape, value.dtype, xxhash.xxh3_128_digest(value.contiguous().numpy().data))
             for name, value in given.items()
@@ -317,7 +321,7 @@ def _parse(module: Any, vision: Vision | None, arguments: dict[str, Any], tokens
 
 
 def _placeholders(vision: Vision | None) -> list[int]:
-    return list(vision.family.placeholders(vision.host.config).values()) if vision else []
+    return vision.placeholders if vision else []
 
 
 def _documents_of(module: nn.Module, arguments: dict[str, Any]) -> Documents:

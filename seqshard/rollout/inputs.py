@@ -99,9 +99,7 @@ def token_ids(name: str, given: Any, vocabulary: int, placeholders: Container[in
 
 def _read(runner: Runner, given: Any, extras: Any, limits: set[tuple[str, int]]) -> Prompt:
     vision = runner.vision
-    tokens = token_ids(
-        "It", given, runner.vocabulary, vision.family.placeholders(vision.host.config).values() if vision else ()
-    )
+    tokens = token_ids("It", given, runner.vocabulary, vision.placeholders if vision else ())
     if not tokens:
         raise BatchError("It is empty, so there is nothing to go on from. Give it at least a start token.")
     if not isinstance(extras, Mapping | None):

@@ -19,7 +19,7 @@ from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.structure import has_sharded_weights
 from seqshard.patches.vision.encoder import IMAGE, Item, VisionEncoder
 from seqshard.patches.vision.media import NO_ROW, Media
-from seqshard.unread import Unread, decode
+from seqshard.unread import Unread, decode, read
 
 SHARE_ARGUMENT = "seqshard_encoder_share"
 _ZERO_GRADIENTS = (
@@ -182,8 +182,7 @@ def _encode(host: Any, job: _Job, like: Tensor) -> list[Tensor]:
 
 def _wanting_gradient(item: Item) -> Item:
     name, pixels = next(iter(item.inputs.items()))
-    pixels = pixels.read() if isinstance(pixels, Unread) else pixels
-    return replace(item, inputs={**item.inputs, name: pixels.detach().requires_grad_()})
+    return replace(item, inputs={**item.inputs, name: read(pixels).detach().requires_grad_()})
 
 
 def _decode(items: Iterable[Item]) -> None:

@@ -70,7 +70,7 @@ class Sampler:
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
         if vision := vision_of(inner):
             # A sampled placeholder would have no pixels, and the forward would refuse the batch.
-            placeholders = vision.family.placeholders(inner.config).values()
+            placeholders = vision.placeholders
             self._options["suppress_tokens"] = [one for one in placeholders if one < output_vocabulary(inner.config)]
 
     def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:

@@ -239,7 +239,7 @@ class RewardModel:
         check_one_score(model)
         self._model, self._device = FrozenModel(model, trainer), trainer.mesh.device
         inner = transformers_model(self._model.model)
-        placeholders = list(vision.family.placeholders(inner.config).values()) if (vision := vision_of(inner)) else []
+        placeholders = vision.placeholders if (vision := vision_of(inner)) else []
         self._document = RewardInputs(getattr(tokenizer, "tokenizer", tokenizer), placeholders)
 
     def __call__(self, responses: list[Response], batching: Batching) -> Tensor:
