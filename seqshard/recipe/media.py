@@ -34,8 +34,8 @@ from seqshard.recipe.schema import Recipe
 
 _MEDIA = "the media of the run"
 """Its name in a run's identity."""
-# Their runs on text have the processor's documents and train the encoder, as do those of a user's own family.
-_ALWAYS_WITH_MEDIA = (
+# Their runs on text have the processor's documents too. Their streams may bring media at any time.
+_ALWAYS_WITH_PROCESSOR = (
     *("glm4v", "glm4v_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     *("qwen4", "qwen4_exp", "qwen4_moe"),
 )
@@ -55,7 +55,7 @@ class RunMedia:
 
     def identity(self, recipe: Recipe, model_type: str) -> dict[str, Any]:
         """Nothing, where `run_media` takes a checkpoint that says nothing for this."""
-        is_implied = _is_fixed(model_type) or not (self.has_processor or (self.late and recipe.data.skip_invalid))
+        is_implied = _is_users_own(model_type) or not (self.has_processor or (self.late and recipe.data.skip_invalid))
         values = {key: list(one) if isinstance(one, tuple) else one for key, one in asdict(self).items()}
         return {} if is_implied else {_MEDIA: values}
 
@@ -74,7 +74,9 @@ def run_media(
     """`saved_run` is the identity in the checkpoint to resume. It talks to no other rank, and all find the same."""
     if config is None or not (encoders := _kinds_by_weights(config)):
         return RunMedia()
-    if _is_fixed(config.model_type):
+    began_with_all = saved_run is not None and _MEDIA not in saved_run
+    has_all = config.model_type in _ALWAYS_WITH_PROCESSOR and (recipe.data.streaming or began_with_all)
+    if has_all or _is_users_own(config.model_type):
         return RunMedia(True, tuple(chain(*encoders)))
     if saved_run is not None:
         return _resumed(recipe, saved_run, tuple(chain(*encoders)))
@@ -84,22 +86,24 @@ def run_media(
 def searched_media(
     recipe: Recipe, config: PreTrainedConfig, opened: Opened | None = None, use_cache: bool = True
 ) -> RunMedia:
-    """By the data and `vision.media` alone, also for a model whose runs always have its processor."""
+    """By the data and `vision.media` alone, also for a run that trains its encoders whatever the data."""
     if not (encoders := _kinds_by_weights(config)):
         return RunMedia()
     possible, data, asked = tuple(chain(*encoders)), recipe.data, set(recipe.vision.media or ())
+    has_processor = config.model_type in _ALWAYS_WITH_PROCESSOR
+    source_kinds = partial(_source_kinds, recipe, opened, use_cache, has_processor)
 
     def search(held_out: bool, wanted: list[tuple[str, ...]], found: set[str]) -> set[str]:
         for source in (one for one in wanted_sources(data) if one.choice.held_out == held_out):
             if missing := [kinds for kinds in wanted if found.isdisjoint(kinds)]:
-                found = found | _source_kinds(recipe, source, opened, missing, use_cache)
+                found = found | source_kinds(source, missing)
         return found
 
     found = search(False, encoders, _with_sound(asked, recipe))
     kinds = tuple(kind for own in encoders if not found.isdisjoint(own) for kind in own)
     found = search(True, [possible], found)
     # Of media that the model cannot take, or that are malformed, only the processor's reading gives the true cause.
-    has_processor = not found.isdisjoint(possible) or bool(found and not data.skip_invalid)
+    has_processor |= not found.isdisjoint(possible) or bool(found and not data.skip_invalid)
     may_come_late = data.streaming and not (has_processor and recipe.vision.freeze_tower)
     return RunMedia(has_processor, kinds, tuple(kind for kind in possible if may_come_late and kind not in kinds))
 
@@ -122,9 +126,8 @@ def _kinds_by_weights(config: PreTrainedConfig) -> list[tuple[str, ...]]:
     return list(groups.values())
 
 
-def _is_fixed(model_type: str) -> bool:
-    is_users_own = model_type in FAMILIES and not FAMILIES[model_type].__module__.startswith("seqshard.")
-    return is_users_own or model_type in _ALWAYS_WITH_MEDIA
+def _is_users_own(model_type: str) -> bool:
+    return model_type in FAMILIES and not FAMILIES[model_type].__module__.startswith("seqshard.")
 
 
 def _resumed(recipe: Recipe, saved_run: dict[str, Any], possible: tuple[str, ...]) -> RunMedia:
@@ -145,7 +148,12 @@ def _with_sound(kinds: set[str], recipe: Recipe) -> set[str]:
 
 
 def _source_kinds(
-    recipe: Recipe, source: Wanted, opened: Opened | None, wanted: list[tuple[str, ...]], use_cache: bool
+    recipe: Recipe,
+    opened: Opened | None,
+    use_cache: bool,
+    has_processor: bool,
+    source: Wanted,
+    wanted: list[tuple[str, ...]],
 ) -> set[str]:
     """The search ends once it has found one kind of each tuple in `wanted`."""
     schema, locations = located(recipe, source, opened)
@@ -154,7 +162,7 @@ def _source_kinds(
         found: set[str] = set()
         hears = any("audio" in kinds for kinds in wanted)
         with pointing_to_entry(source.own_keys):
-            for kinds in filter(None, map(partial(_record_kinds, schema, hears), records)):
+            for kinds in filter(None, map(partial(_record_kinds, schema, hears, has_processor), records)):
                 found |= _with_sound(kinds, recipe)
                 if not any(map(found.isdisjoint, wanted)):
                     break
@@ -170,20 +178,21 @@ def _source_kinds(
         tally.remarks.update(dict.fromkeys(search(records), 1))
         return ()
 
-    settings = type(schema).__name__, asdict(schema), wanted, recipe.vision.video_sound
+    settings = type(schema).__name__, asdict(schema), wanted, recipe.vision.video_sound, has_processor
     key = digest_of("media", settings, list(map(_stamp, locations)))
     return set(cached(cache_folder(recipe), key, prepare).tally.remarks)
 
 
-def _record_kinds(schema: Schema, hears: bool, record: Record) -> set[str]:
-    """Read as text first, since there a column called "image" may name a container, and is passed over."""
+def _record_kinds(schema: Schema, hears: bool, has_processor: bool, record: Record) -> set[str]:
+    """Read as text first if the run may be one on text: there a column called "image" may name a container."""
     try:
+        if has_processor:
+            return _shown_kinds(schema, record)
         schema.example(record, False)
         is_unheard = hears and isinstance(record.fields, dict) and names_sound(renamed(record.fields, schema.columns))
     except TextOnlyError:
         with suppress(SampleError):
-            chats = [one for one in schema.example(record, True).samples if isinstance(one, Conversation)]
-            return {part.kind for chat in chats for part in chat.media}
+            return _shown_kinds(schema, record)
         return {_MALFORMED}
     except SampleError:
         return set()  # tokenizing names it
@@ -193,6 +202,11 @@ def _record_kinds(schema: Schema, hears: bool, record: Record) -> set[str]:
             "Write it as messages. To train on the text alone, give the column another name with data.columns."
         )
     return set()
+
+
+def _shown_kinds(schema: Schema, record: Record) -> set[str]:
+    chats = [one for one in schema.example(record, True).samples if isinstance(one, Conversation)]
+    return {part.kind for chat in chats for part in chat.media}
 
 
 def _start(location: Location) -> Iterator[Record]:

@@ -19,11 +19,12 @@ from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.families.text_only import TextOnly
 from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import read_architecture
-from seqshard.recipe.media import run_media
+from seqshard.recipe.media import RunMedia, run_media
 from tests.data.vision.test_audio import write_encoded
 from tests.support.cases import exhaustive_except
 from tests.support.chats import turns
 from tests.support.media import image, line, video, write_image
+from tests.support.models import tiny
 from tests.support.multimodal import (
     MEDIA,
     RECENT,
@@ -37,9 +38,9 @@ from tests.support.multimodal import (
 from tests.support.omni import write_tone
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.runs import launch, stop_after_three
-from tests.support.vision import clip, picture
+from tests.support.vision import clip, picture, tiny_processor, tiny_vision_config
 
-OMNI = "qwen2_5_omni_thinker"
+OMNI, QWEN = "qwen2_5_omni_thinker", "qwen3_vl"
 LINES = {
     "text": line("Hello", "Hi"),
     "image": line([image("0.png"), "What?"], "Noise"),
@@ -187,6 +188,48 @@ def test_a_run_that_skipped_its_images_goes_on_skipping_them(ranks, tmp_path, st
     assert "the run to resume began without" in launch(ranks(sp=2), recipe("vision.media=image"))
     assert launch(ranks(sp=2), recipe()) is None
     torch.testing.assert_close(*(weights(tmp_path / one) for one in OUTPUTS), rtol=0, atol=0)
+
+
+def as_now(mesh, recipe, **options):
+    return fine_tune(mesh, [recipe], **options)
+
+
+def as_with_all_media(mesh, recipe, **options):
+    """As when Qwen's runs trained the encoder whatever the data, and their checkpoints said nothing of it."""
+    with patch("seqshard.recipe.media._is_users_own", return_value=True):
+        return fine_tune(mesh, [recipe], **options)
+
+
+def save_qwen(folder):
+    tiny(QWEN, max_position_embeddings=4096).save_pretrained(folder / "model")
+    tiny_processor(QWEN).save_pretrained(folder / "model")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [(), pytest.param(("lora.rank=2",), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("began_trained", [False, True])
+def test_qwen_on_text_freezes_its_encoder_unless_the_run_began_with_it_trained(ranks, tmp_path, began_trained, keys):
+    save_qwen(tmp_path)
+    recipe = partial(recipe_of, tmp_path, TEXTS, "data.packing=false", *keys, *LORA[1:] * bool(keys))
+    begin = as_with_all_media if began_trained else as_now
+    assert ranks(sp=2).run(begin, recipe(f"output_dir={tmp_path}/old")) == [None] * 2
+    assert ranks(sp=2).run(begin, recipe(), prepare=stop_after_three) == ["stopped"] * 2
+    assert launch(ranks(sp=2), recipe()) is None
+    torch.testing.assert_close(*(weights(tmp_path / one) for one in OUTPUTS), rtol=0, atol=0)
+    if keys:
+        assert any("visual" in name for name in load_file(tmp_path / "out/adapter_model.safetensors")) == began_trained
+    else:
+        assert (names := changed(tmp_path)) and bool(outside_the_decoder(tmp_path, names)) == began_trained
+
+
+def test_qwen_trains_its_encoder_on_all_that_its_processor_reads_as_media_and_on_any_stream(tmp_path):
+    def media(lines, *keys):
+        return run_media(recipe_of(tmp_path, lines, *keys), tiny_vision_config(QWEN))
+
+    assert media(TEXTS) == RunMedia(has_processor=True)
+    unnamed = json.dumps({"messages": turns("<image>Which?", "This"), "image": "scan"})
+    for lines, *keys in ([PICTURES], [[unnamed]], [TEXTS, "data.streaming=true"], [TEXTS, "vision.media=video"]):
+        assert media(lines, *keys) == RunMedia(True, ("image", "video"))
 
 
 @pytest.mark.slow
