@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from seqshard.patches.checks.authors import token_wise
     from seqshard.patches.families.base import Family, register
     from seqshard.patches.families.multimodal import ImageTextFamily
-    from seqshard.patches.parallelize import compile_layers, load_stage, parallelize, unparallelize
+    from seqshard.patches.loading import load_stage
+    from seqshard.patches.parallelize import compile_layers, parallelize, unparallelize
     from seqshard.patches.vision.transfer import to_device
     from seqshard.trainer.dataloader import replica_loader
     from seqshard.trainer.methods.grpo import GRPOTrainer
@@ -67,7 +68,7 @@ _HOMES = {
     "compile_layers": "seqshard.patches.parallelize",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
-    "load_stage": "seqshard.patches.parallelize",
+    "load_stage": "seqshard.patches.loading",
     "muon": "seqshard.trainer.optimizers.muon",
     "parallelize": "seqshard.patches.parallelize",
     "register": "seqshard.patches.families.base",

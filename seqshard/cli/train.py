@@ -133,7 +133,7 @@ def _train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> 
             its_own = *KEYS.values(), "layer_ranges", "data.max_length"
             keys = [key for key in overrides if key.partition("=")[0].lower() not in its_own]
             watch.plan = partial(plan_command, world.device, str(path), recipe.data.max_length, *keys)
-            FineTuning(recipe, init_mesh(sp=recipe.sp, pp=recipe.pp)).run()
+            FineTuning(recipe, init_mesh(sp=recipe.sp, pp=recipe.pp, ep=recipe.ep)).run()
             dist.barrier(device_ids=None if world.device.type == "cpu" else [world.device.index])
     except BaseException as error:  # `watched` has told its cause
         if needs_traceback(error):

@@ -1,10 +1,14 @@
-"""The mesh of ranks: pipeline (PP) × data (DP) × sequence (SP) parallelism."""
+"""The mesh of ranks: pipeline (PP) × data (DP) × sequence (SP) parallelism.
+
+Expert parallelism (EP) adds no ranks. It groups those of a stage in another way, for the routed experts alone.
+"""
 
 import logging
+import math
 import os
 import socket
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -22,6 +26,8 @@ logger = logging.getLogger("seqshard")
 class Traffic:
     bytes: int = 0
     """What this rank has sent to the other ranks of its SP group so far, in all-to-alls."""
+    expert_bytes: int = 0
+    """And to those of its EP group."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +46,12 @@ class Mesh:
     """The ranks that hold this rank's layers, and average their gradients. None stands for all ranks."""
     sp_nodes: tuple[int, ...] = ()
     """A number for the node of each rank of this SP group. Without any, they share one."""
+    ep_rank: int = 0
+    ep_size: int = 1
+    ep_group: dist.ProcessGroup | None = None
+    """The `ep_size` neighbours that hold each routed expert once between them."""
+    expert_group: dist.ProcessGroup | None = None
+    """The ranks of this stage that hold the same experts as this one."""
     traffic: Traffic = field(default_factory=Traffic)
 
     @property
@@ -63,23 +75,25 @@ class Mesh:
         return self.stage_size * self.pp_size
 
     def __str__(self) -> str:
-        return f"sp={self.sp_size}" + (f", pp={self.pp_size}" if self.pp_size > 1 else "")
+        others = (f", {name}={size}" for name, size in (("pp", self.pp_size), ("ep", self.ep_size)) if size > 1)
+        return f"sp={self.sp_size}" + "".join(others)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Process groups cannot be pickled, so the loading process joins a mesh of the same shape.
-        return init_mesh, (self.sp_size, self.pp_size)
+        return init_mesh, (self.sp_size, self.pp_size, self.ep_size)
 
 
-def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
+def init_mesh(sp: int = 1, pp: int = 1, ep: int = 1) -> Mesh:
     """Join or start the default process group, and arrange its ranks with `sp` neighbours to a sequence.
 
-    The first `1 / pp` of the ranks hold the first range of layers, and so on.
+    The first `1 / pp` of the ranks hold the first range of layers, and so on. Among those, each `ep` neighbours share
+    out the routed experts.
     Every rank must make this call. It also works in one plain process.
     """
-    for name, size in (("sp", sp), ("pp", pp)):
+    for name, size in (("sp", sp), ("pp", pp), ("ep", ep)):
         if isinstance(size, bool) or not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
@@ -88,6 +102,11 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
         raise ValueError(
             f"The world size is {world_size}, which {wanted} does not divide. "
             f"Launch a multiple of {sp * pp} ranks, or change {'sp' if pp == 1 else 'sp or pp'}."
+        )
+    if world_size // pp % ep:
+        raise ValueError(
+            f"ep={ep} does not divide the {world_size // pp} ranks that hold a layer (dp times sp). It adds no ranks "
+            f"of its own, so launch a multiple of {math.lcm(sp, ep) * pp}, or change ep."
         )
     device, timeout = _select_device(), run_timeout(stages=pp)
     if device.type == "cuda":
@@ -104,7 +123,8 @@ def init_mesh(sp: int = 1, pp: int = 1) -> Mesh:
             logging.getLogger("transformers.training_args").addFilter(
                 lambda record: "parallel_mode != " not in str(record.msg)
             )
-    return _arrange(dist.group.WORLD, device, sp, pp)
+    mesh = _arrange(dist.group.WORLD, device, sp, pp)
+    return mesh if ep == 1 else _with_experts(mesh, ep)
 
 
 def training_accelerator() -> torch.device | None:
@@ -174,13 +194,29 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
         pp_rank=device_mesh.get_local_rank("pp"),
         pp_size=pp,
         stage_group=stage_group,
+        expert_group=stage_group,
         sp_nodes=_find_nodes(sp) if sp > 1 else (),
     )
 
 
 @cache
-def weight_mesh(world: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
-    """FSDP2's. Its last dimension has the `shard_size` neighbours that share one copy of the weights."""
+def _with_experts(mesh: Mesh, ep: int) -> Mesh:
+    shape = mesh.pp_size, mesh.stage_size // ep, ep
+    ranks = init_device_mesh(mesh.device.type, shape, mesh_dim_names=("pp", "copy", "ep"))
+    groups = {"ep_group": ranks.get_group("ep"), "expert_group": ranks.get_group("copy")}
+    return replace(mesh, ep_rank=ranks.get_local_rank("ep"), ep_size=ep, traffic=Traffic(), **groups)  # type: ignore[arg-type]
+
+
+@cache
+def weight_mesh(world: dist.ProcessGroup, device_type: str, shard_size: int, ep: int = 1) -> DeviceMesh:
+    """FSDP2's. Its last dimension has the `shard_size` neighbours that share one copy of the weights.
+
+    With `ep` it is that of the routed experts, and has only the ranks that hold the same ones.
+    """
+    if ep > 1:
+        sizes = world.size() // shard_size, shard_size // ep, ep
+        ranks = init_device_mesh(device_type, sizes, mesh_dim_names=("replicate", "shard", "ep"))
+        return ranks["shard"] if shard_size == world.size() else ranks["replicate", "shard"]
     if shard_size == world.size():
         return DeviceMesh.from_group(world, device_type)
     shape = world.size() // shard_size, shard_size

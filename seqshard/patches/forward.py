@@ -10,6 +10,7 @@ Decoding with a KV cache needs the full sequence on one rank, so it runs the sto
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,7 @@ from seqshard.patches.pipeline.micro_batches import call_through_stages
 from seqshard.patches.rope import full_batch_frequencies
 from seqshard.patches.routers import ROUTER_FLAG, ROUTER_STATS_ARGUMENT
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
-from seqshard.patches.structure import is_classifier, vision_family
+from seqshard.patches.structure import has_split_experts, is_classifier, vision_family
 from seqshard.patches.vision.media import check_takes_media
 from seqshard.patches.vision.sharded_encoder import SHARE_ARGUMENT, embed_with_features
 
@@ -59,7 +60,10 @@ def _sharded_forward(root: nn.Module, backbone: nn.Module, arguments: dict[str, 
     patch, is_backbone = patch_of(root), root is backbone
     with patch.turn:
         # 1. The layout. The ranks meet at the end of this block, and if one has raised, they all do.
-        with BatchSync(patch.mesh, all_replicas=head.spans_replicas) as sync:
+        # Replicas that share out the experts wait for each other, whatever the head covers.
+        waits = patch.mesh.sp_size % patch.mesh.ep_size and not head.spans_replicas
+        replicas = BatchSync(patch.mesh, all_replicas=True) if waits else nullcontext()
+        with replicas, BatchSync(patch.mesh, all_replicas=head.spans_replicas) as sync:
             guard = ModelGuard(root, sync, is_backbone=is_backbone, shards_head=head.runs_on_shard)
             if isinstance(head, FusedHead):
                 # First, because with sharded weights this check talks to ranks whose batches may be fine.
@@ -136,6 +140,8 @@ def backbone_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    if has_split_experts(model):  # a rank that has finished must go on serving its experts
+        kwargs["synced_gpus"] = True
     return _stock_call(model, "generate", *args, **kwargs)
 
 

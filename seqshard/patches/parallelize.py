@@ -1,12 +1,10 @@
-"""The entry points that change a model: `parallelize` and its inverse, `load_stage` and `compile_layers`."""
+"""The entry points that change a model: `parallelize` and its inverse, and `compile_layers`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedModel
@@ -31,14 +29,22 @@ from seqshard.patches.device_map import (
     select_devices,
     unselect_devices,
 )
+from seqshard.patches.experts import check_split, keep_out_of_ddp, set_dispatch, split_experts, split_refusal
 from seqshard.patches.families.base import Family, VisionFamily, registered_family
 from seqshard.patches.liger import drop_liger_forward
-from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, guard_saving, plan_split
+from seqshard.patches.pipeline.split import guard_saving, plan_split
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
 from seqshard.patches.state import PATCH_ATTRIBUTE, Patch, is_patched, override, patch_of
-from seqshard.patches.structure import encoder_host, head_of, idle_modules, layers_of, transformers_model
+from seqshard.patches.structure import (
+    encoder_host,
+    has_split_experts,
+    head_of,
+    idle_modules,
+    layers_of,
+    transformers_model,
+)
 from seqshard.patches.vision.encoder_attention import EncoderAttentionConfig
 from seqshard.pretrained import check_zero3_load, restore_hub_kernels
 
@@ -62,6 +68,7 @@ def parallelize(
 
     No weight is read or renamed. On a model that is already patched, this sets the mesh and all options anew.
     At pp > 1 the rank keeps only its stage's layers: those in `layer_ranges`, or else an even share of the weights.
+    At ep > 1 it keeps only its share of the routed experts.
 
     Attention's exchange is planned for each batch, unless `exchange="all_to_all"` forces Ulysses on contiguous shards.
 
@@ -86,6 +93,7 @@ def parallelize(
     family = patch_of(inner).family if is_patched(inner) else family_of(inner)
     # Whatever refuses the model does so before anything is put on it.
     split = plan_split(inner, family, mesh, layer_ranges)
+    check_split(inner, family, mesh)
     _check_options(inner, family, memory_options, attention_kernel)
     patch = patch_of(inner) if is_patched(inner) else _patch(inner, family, mesh, had_kernels)
     patch.mesh, patch.loss_backend, patch.attention_kernel = mesh, loss_backend, attention_kernel
@@ -95,6 +103,7 @@ def parallelize(
     patch.frozen |= freeze_unreached(inner, outside_decoder=False)
     if split is not None:
         patch.stage = split.apply()
+    split_experts(inner, mesh)
     _settle(model)
     serve_accelerate()
     return model
@@ -106,6 +115,8 @@ def unparallelize(model: Model) -> Model:
     if patch := patch_of(inner) if is_patched(inner) else None:
         if patch.stage is not None:
             raise patch.stage.refusal("unparallelize")
+        if has_split_experts(inner):
+            raise split_refusal(patch.mesh, "unparallelize")
         _set_memory_options(inner, MemoryOptions())
         # A weight that PEFT has wrapped since has another name, and stays frozen as PEFT wants.
         for name, weight in inner.named_parameters():
@@ -144,48 +155,6 @@ def options_of(model: nn.Module) -> dict[str, Any]:
         "share_prefixes": patch.share_prefixes,
         **asdict(patch.memory_options),
     }
-
-
-def load_stage(
-    load: Callable[..., PreTrainedModel],
-    *args: Any,
-    mesh: Mesh,
-    layer_ranges: Sequence[Sequence[int]] | None = None,
-    **options: Any,
-) -> PreTrainedModel:
-    """`load(*args, **options)`, a `from_pretrained`, with this stage's weights on the rank's device and no others read.
-
-    The result is still the stock model, so that PEFT can be applied before `parallelize` or `Trainer` splits it.
-    """
-    if "device_map" in options:
-        raise ValueError("load_stage puts the weights on the mesh's device. Leave device_map out.")
-    options["use_kernels"] = False  # they come from the Hub, do not know the meta device, and `parallelize` undoes them
-    if mesh.pp_size == 1:
-        model = load(*args, device_map=mesh.device, **options)
-        plan_split(model, registered_family(model), mesh, layer_ranges)
-        return model
-    skeleton = load(*args, device_map={"": torch.device("meta")}, **options)
-    # If the checkpoint has a tied weight under both names, transformers ties them only once it has compared them.
-    skeleton.tie_weights()
-    parallelize(skeleton, replace(mesh, pp_rank=0, pp_size=1))  # to refuse a model before its weights are read
-    split = Split(skeleton, registered_family(skeleton), mesh, layer_ranges)
-    # A checkpoint may have a tied weight under only one of its names, and either end of the model needs it.
-    ends = [f"{name}." for pair in split.tied for name in pair] if mesh.pp_rank in (0, mesh.pp_size - 1) else []
-    places = {
-        part.name: mesh.device
-        if part.stage in (None, mesh.pp_rank) or any(name.startswith(f"{part.name}.") for name in ends)
-        else torch.device("meta")
-        for part in split.parts
-    }
-    model = load(*args, device_map=places, **options)
-    # transformers took this for one process with two devices.
-    remove_hook_from_module(model, recurse=True)
-    for module in model.modules():
-        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
-            del module.forward
-    vars(model).pop("hf_device_map", None)
-    vars(model)[LOADED_FOR] = LoadedFor(mesh, split.ranges)
-    return model
 
 
 def compile_layers(model: Model, *, dynamic: bool | None = True, **options: Any) -> Model:
@@ -261,7 +230,11 @@ def _settle(model: nn.Module) -> None:
     patch = patch_of(inner := transformers_model(model))
     patch.checked.clear()
     select_devices(inner)
-    if patch.stage is not None:
+    if is_split := has_split_experts(inner):
+        set_tiles(inner)
+        set_dispatch(inner)
+        keep_out_of_ddp(model)
+    if is_split or patch.stage is not None:
         guard_saving(model)
 
 

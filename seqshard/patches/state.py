@@ -53,6 +53,8 @@ class Patch:
     """Names of the weights that were frozen because they take no gradient."""
     stage: Stage | None = None
     """Once the layers have been split over ranks."""
+    reduces_experts: bool = False
+    """Whether a trainer is there to average and clip the gradients of split experts."""
     rotary_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each of `length_dependent_rotaries` held after this rank's last sharded forward."""
     checked: dict[Any, Any] = field(default_factory=_Uncopied)

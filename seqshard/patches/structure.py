@@ -15,6 +15,7 @@ from seqshard.patches.arguments import takes
 from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.vision.encoder import host_within
 
+EXPERT_SHARE = "_seqshard_expert_share"
 _FROZEN = "_seqshard_frozen"
 
 
@@ -43,9 +44,18 @@ def encoder_host(root: nn.Module, family: Family) -> Any:
     return host if all(encoder.is_in(host) for encoder in vision.encoders(host.config)) else None
 
 
+def base_of(module: Any) -> Any:
+    """The module itself, or the one within PEFT's wrappers."""
+    return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
+
+
+def has_split_experts(root: nn.Module) -> bool:
+    return any(EXPERT_SHARE in vars(module) for module in root.modules())
+
+
 def has_sharded_weights(root: nn.Module) -> bool:
-    """Whether FSDP2 or ZeRO-3 makes its call a collective of all replicas."""
-    return any(isinstance(module, FSDPModule) for module in root.modules()) or any(
+    """Whether FSDP2, ZeRO-3 or expert parallelism makes its call a collective of all replicas."""
+    return any(isinstance(module, FSDPModule) or EXPERT_SHARE in vars(module) for module in root.modules()) or any(
         hasattr(weight, "ds_id") for weight in root.parameters()
     )
 

@@ -48,7 +48,7 @@ def _guess(key: str, keys: Sequence[str]) -> str | None:
 
 def _unknown(key: str, guess: str | None) -> str:
     if _EXPERT_PARALLEL_KEY.search(key):
-        return f"{key} asks for expert parallelism, but in seqshard every rank runs all experts. Remove it."
+        return f"{key} asks for expert parallelism, which is the key ep, beside sp. Set that instead."
     return f"{key!r} is no recipe key. " + (f"Did you mean {guess}?" if guess else "See docs/recipes.md.")
 
 

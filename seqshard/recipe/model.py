@@ -30,7 +30,7 @@ from seqshard.loss.backends.select import check_liger, select_backend
 from seqshard.parallel.mesh import init_mesh
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.families.base import registered_family
-from seqshard.patches.parallelize import load_stage
+from seqshard.patches.loading import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.structure import head_of, is_packed, is_quantised, is_remote
 from seqshard.pretrained import ZERO3_KEY_MAPPINGS
@@ -232,7 +232,7 @@ def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: Trai
     if wants_fsdp(args) or args.deepspeed_plugin is not None:
         raise RecipeError(SHARDED_STAGES)
     try:
-        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp), layer_ranges=recipe.layer_ranges)
+        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp, recipe.ep), layer_ranges=recipe.layer_ranges)
     except ValueError as error:
         raise RecipeError(str(error)) from None
 

@@ -1,5 +1,6 @@
 """The recipe format: its keys, and how a YAML file and `key=value` overrides become a checked recipe."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -172,6 +173,7 @@ class Recipe(Section):
     method: Literal["sft", "dpo", "reward", "ppo", "grpo"] = "sft"
     sp: Count = 1
     pp: Count = 1
+    ep: Count = 1
     layer_ranges: Ranges | None = None
     sharding: Sharding | None = None
     shard_size: Count | None = None
@@ -238,6 +240,11 @@ class Recipe(Section):
             raise RecipeError(
                 f"The world size is {world_size}, which {wanted} does not divide. Launch a multiple of "
                 f"{ranks} ranks (seqshard train RECIPE --ranks {ranks}), or change {keys}."
+            )
+        if world_size // self.pp % self.ep:
+            raise RecipeError(
+                f"ep={self.ep} does not divide the {world_size // self.pp} ranks that hold a layer. Launch a multiple "
+                f"of {math.lcm(self.sp, self.ep) * self.pp} ranks, or change ep."
             )
         if world_size % (self.shard_size or 1):
             raise RecipeError(
@@ -323,6 +330,10 @@ def _clashes(recipe: Recipe) -> Iterator[str]:
         yield "shard_size is only for HSDP. Set sharding to hsdp, or remove it."
     if recipe.pp > 1 and recipe.sharding not in (None, "ddp"):
         yield f"sharding is {recipe.sharding}, but at pp > 1 a weight belongs to one stage. Set it to ddp, or pp to 1."
+    if recipe.ep > 1 and str(recipe.sharding).startswith("zero"):
+        yield f"sharding is {recipe.sharding}, but ZeRO takes all ranks to hold the same experts. Use fsdp2, or ep: 1."
+    if (recipe.shard_size or recipe.ep) % recipe.ep:
+        yield f"ep={recipe.ep} does not divide shard_size={recipe.shard_size}, the ranks of one copy. Change either."
     if recipe.layer_ranges is not None:
         try:
             given_ranges(recipe.layer_ranges, recipe.pp)

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.mesh import check_accelerate
 from seqshard.patches.device_map import is_mapped
+from seqshard.patches.experts import routed_experts
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.integrations import is_sft_trainer
@@ -126,6 +128,8 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
             "Launch one process for each GPU, show this one a single GPU, or load the model with a device_map.",
         ),
     ]
+    if trainer.mesh.ep_size > 1:
+        refusals += _expert_refusals(trainer)
     if trainer.mesh.pp_size > 1:
         refusals += _stage_refusals(trainer, splits_layers)
     elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
@@ -137,6 +141,24 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
     for applies, message in refusals:
         if applies:
             raise ValueError(message)
+
+
+def _expert_refusals(trainer: Any) -> list[tuple[Any, str]]:
+    ep, inner = trainer.mesh.ep_size, transformers_model(trainer.model)
+    with full_structure(inner):
+        has_experts = bool(routed_experts(inner))
+    return [
+        (not has_experts, f"ep is {ep}, but {type(inner).__name__} has no fused, routed experts to split. Use ep=1."),
+        (
+            trainer.is_deepspeed_enabled,
+            f"ZeRO averages and shards each weight over all ranks, but at ep={ep} they hold different experts. Use "
+            "FSDP2 or DDP, or ep=1.",
+        ),
+        (
+            trainer.accelerator.mixed_precision not in ("no", "bf16"),
+            f"Each rank would scale {trainer.accelerator.mixed_precision} by its own experts. At ep > 1, use bf16.",
+        ),
+    ]
 
 
 def _stage_refusals(trainer: Any, splits_layers: bool) -> list[tuple[Any, str]]:

@@ -33,6 +33,7 @@ from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.device_map import devices_of, is_mapped
+from seqshard.patches.experts import own_gradient_reduction
 from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import parallelize, refresh_patches
 from seqshard.patches.pipeline.split import mesh_of
@@ -186,7 +187,7 @@ class Trainer(transformers.Trainer):
         with self.fault_watch.training():
             self.sharding.check_can_train(self.optimizer)
             run = self.checkpointer.running(resume_from_checkpoint, self._method_settings(), self._order_settings())
-            with run, self.fault_watch.saving_on_stop(), self._with_neftune():
+            with run, self.fault_watch.saving_on_stop(), self._with_neftune(), own_gradient_reduction(self.model):
                 resumed = self.checkpointer.resumed
                 return super().train(resumed and str(resumed.path), *args, **kwargs)
 

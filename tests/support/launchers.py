@@ -13,6 +13,7 @@ from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from seqshard.patches.experts import split_weights
 from tests.support.commands import ROOT, free_port
 
 EXTRAS = [pytest.mark.extras, pytest.mark.slow]
@@ -69,6 +70,7 @@ def assert_sharded(trainer, frozen=None):
     """
     weights, ranks = list((frozen or trainer.model).parameters()), dist.get_world_size()
     if os.environ.get("ACCELERATE_USE_FSDP"):
+        weights = [weight for weight in weights if weight not in set(split_weights(frozen or trainer.model).values())]
         assert all(isinstance(weight, DTensor) and weight.device_mesh.size() == ranks for weight in weights)
         held, whole = (sum(weight.numel() for weight in part) for part in (map(DTensor.to_local, weights), weights))
         ranks = int(os.environ.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", ranks))

@@ -57,8 +57,8 @@ def _serve(rank, size, store_path, gpus, simulated, connection):
             gc.collect()
             gc.freeze()
         try:
-            (sp, pp), function, args, kwargs = pickle.loads(connection.recv_bytes())
-            reply = pickle.dumps((True, function(seqshard.init_mesh(sp=sp, pp=pp), *args, **kwargs)))
+            sizes, function, args, kwargs = pickle.loads(connection.recv_bytes())
+            reply = pickle.dumps((True, function(seqshard.init_mesh(*sizes), *args, **kwargs)))
         except EOFError:
             return
         except BaseException:
@@ -85,9 +85,9 @@ class Pool:
             theirs.close()
             self.connections.append(ours)
 
-    def run(self, sp, function, args, kwargs, pp=1):
+    def run(self, sp, function, args, kwargs, pp=1, ep=1):
         FolderLock.release_all()  # those of a trainer that the test has run in this process
-        task = pickle.dumps(((sp, pp), function, args, kwargs))
+        task = pickle.dumps(((sp, pp, ep), function, args, kwargs))
         for connection in self.connections:
             connection.send_bytes(task)
         replies, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
@@ -122,25 +122,26 @@ class Ranks:
     sp: int
     dp: int
     pp: int = 1
+    ep: int = 1
 
     def run(self, function, *args, **kwargs):
         """Each rank's result of `function(mesh, *args, **kwargs)`."""
-        return self.pool.run(self.sp, function, args, kwargs, self.pp)
+        return self.pool.run(self.sp, function, args, kwargs, self.pp, self.ep)
 
 
 class Pools:
     def __init__(self):
         self.pools = {}
 
-    def get(self, sp=1, dp=1, pp=1, simulated=None):
+    def get(self, sp=1, dp=1, pp=1, simulated=None, ep=1):
         key = sp * dp * pp, simulated
         if key not in self.pools or not self.pools[key].processes:
             self.pools[key] = Pool(*key)
-        return Ranks(self.pools[key], sp, dp, pp)
+        return Ranks(self.pools[key], sp, dp, pp, ep)
 
-    def get_simulated(self, sp=1, dp=1, pp=1, **machine):
+    def get_simulated(self, sp=1, dp=1, pp=1, ep=1, **machine):
         """Unless `machine` says otherwise, each rank has an H100."""
-        return self.get(sp, dp, pp, simulated_cuda.Machine(**{"devices": sp * dp * pp, **machine}))
+        return self.get(sp, dp, pp, simulated_cuda.Machine(**{"devices": sp * dp * pp, **machine}), ep)
 
     def close_grown(self):
         """Ranks keep the memory of their largest test, and all pools together would fill the machine."""

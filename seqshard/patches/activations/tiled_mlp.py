@@ -27,7 +27,7 @@ from seqshard.patches.checks.modules import is_attention
 from seqshard.patches.device_map import forward_attribute
 from seqshard.patches.families.base import Family
 from seqshard.patches.state import patch_of, shadowed
-from seqshard.patches.structure import layers_of
+from seqshard.patches.structure import base_of, has_split_experts, layers_of
 
 _FEED_FORWARD = ("MLP", "Experts")
 _NORM = re.compile("(?<!QK)Norm(?![a-z])")  # but not a NormedEmbedding, or ZAYA's norm of two tensors
@@ -48,7 +48,8 @@ def set_tiles(root: Any) -> None:
     patch = patch_of(root)
     decoder, tokens = patch.family.decoder(root), patch.memory_options.tile_tokens
     rows = {} if tokens is None else {module: tokens * count for module, count in _chosen(decoder, patch.family)}
-    set_forwards(decoder, _Tiled, rows)
+    # Split experts are tiled within their exchange.
+    set_forwards(decoder, _Tiled, {module: count for module, count in rows.items() if not has_split_experts(module)})
 
 
 def set_forwards(decoder: nn.Module, kind: type["TiledForward"], rows: dict[nn.Module, int]) -> None:
@@ -81,7 +82,7 @@ def _chosen(parent: nn.Module, family: Family) -> Iterator[tuple[nn.Module, int]
 
 def _class_name(module: Any) -> str:
     """PEFT's wrapper of a weight changes that weight only during its own call, so it is the one to run again."""
-    return type(module.get_base_layer() if hasattr(type(module), "get_base_layer") else module).__name__
+    return type(base_of(module)).__name__
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -32,6 +32,7 @@ from seqshard.patches.checks.modules import (
 )
 from seqshard.patches.checks.tied_lora import tie_again
 from seqshard.patches.device_map import check_placement, devices_of, forward_attribute, is_hooked, select_devices
+from seqshard.patches.experts import check_backward, set_dispatch, split_weights
 from seqshard.patches.head import compute_device, head_settings, run_in_head, stock_head_output
 from seqshard.patches.liger import in_place_layers
 from seqshard.patches.state import in_eval_mode, patch_of
@@ -63,7 +64,9 @@ class ModelGuard:
                 check_placement(root, self._patch.mesh, inventory.placed)
                 select_devices(root)  # checkpointing may have been turned on since
                 self._devices = set(devices_of(root))
-        sync.compare_weights(inventory.modules)
+        sync.compare_weights(inventory.replicas)
+        if inventory.has_split_experts:
+            check_backward(root)
         check_settings(inventory.decoder, self._patch.family, inventory.kinds_of_attention)
         self._checkpoints = inventory.checkpoints
         self._checkpoints.check()
@@ -127,7 +130,13 @@ class _Inventory:
         select_devices(root)
         if patch.memory_options.tile_tokens is not None:
             set_tiles(root)
-        self.modules = modules = dict(root.named_modules())
+        holders = {name.rpartition(".")[0] for name in split_weights(root)}
+        self.has_split_experts = bool(holders)
+        if holders:
+            set_dispatch(root)
+        modules, own = dict(root.named_modules()), f"[ep rank {patch.mesh.ep_rank}]"
+        self.replicas = {name + own * (name in holders): module for name, module in modules.items()}
+        """By names that are equal on the ranks whose weights should be."""
         self._fingerprint = _Fingerprint(list(modules.values()))
         self._taken = self._fingerprint.take()
 

@@ -285,7 +285,7 @@ def check_callers() -> None:
 
 
 def _check_unsplit_layers(model: PreTrainedModel) -> None:
-    """Every rank must hold all experts and all heads, if only while their layer runs."""
+    """Only the mesh may split the experts, and nothing the heads."""
     settings = getattr(model.config, "distributed_config", None)
     settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
     if (
@@ -298,9 +298,9 @@ def _check_unsplit_layers(model: PreTrainedModel) -> None:
         )
     ):
         raise UnsupportedModelError(
-            "This model uses expert parallelism, which seqshard does not support: ranks would hold different "
-            "experts, and their gradients could not be averaged over all ranks. Load it without ep_size, "
-            "enable_expert_parallel or DeepSpeed's expert_parallel, and shard its weights with FSDP2 or ZeRO-3."
+            "This model uses another library's expert parallelism, whose gradients would not be averaged as the "
+            "mesh's are. Load it without ep_size, enable_expert_parallel or DeepSpeed's expert_parallel, and pass ep "
+            "to seqshard.init_mesh."
         )
     if (settings.get("tp_size") or 1) > 1:
         raise UnsupportedModelError(

@@ -15,7 +15,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
-from seqshard.patches.structure import encoder_host, head_of, layer_list
+from seqshard.patches.structure import encoder_host, has_split_experts, head_of, layer_list
 
 LOADED_FOR = "_seqshard_loaded_for"
 
@@ -176,7 +176,7 @@ class Split:
 
 
 def guard_saving(model: nn.Module) -> None:
-    """`save_pretrained` would write one stage's weights as if they were all. Within `full_structure` it works."""
+    """`save_pretrained` would write this rank's weights as if they were all. It works when it is given all of them."""
     for module in model.modules():  # PEFT's wrapper has a method of its own
         if hasattr(type(module), "save_pretrained"):
             override(module, "save_pretrained", _save_unless_split)
@@ -192,6 +192,11 @@ def _save_unless_split(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(module, StandIn) for module in model.modules()):
         raise UnsupportedModelError(
             "save_pretrained needs the full model, but at pp > 1 this rank holds only its own layers. "
+            "Call the Trainer's save_model on every rank."
+        )
+    if has_split_experts(model) and kwargs.get("state_dict") is None:
+        raise UnsupportedModelError(
+            "save_pretrained needs the full model, but at ep > 1 this rank holds only its own experts. "
             "Call the Trainer's save_model on every rank."
         )
     return type(model).save_pretrained(model, *args, **kwargs)

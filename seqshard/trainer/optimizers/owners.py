@@ -6,7 +6,7 @@ costs too much to repeat on every rank.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -25,13 +25,18 @@ _BUCKET_ELEMENTS = 2**23
 _ELEMENTWISE_BITSANDBYTES = ("adagrad", "adam", "lion", "momentum", "rmsprop")
 
 
-def on_replicas(optimizer: Optimizer, mesh: Mesh, fp32: bool = False, offload: bool = False) -> Optimizer:
-    """For weights that all ranks of a stage hold. `fp32` steps 16-bit weights in fp32, and `offload` on the host."""
+def on_replicas(
+    optimizer: Optimizer, mesh: Mesh, fp32: bool = False, offload: bool = False, experts: Collection[Tensor] = ()
+) -> Optimizer:
+    """For weights that all ranks of a stage hold, or that are split `experts`.
+
+    `fp32` steps 16-bit weights in fp32, and `offload` on the host.
+    """
     if isinstance(optimizer, OwnedSteps):
         return optimizer
     rounds = fp32 and any(weight.element_size() < 4 for group in optimizer.param_groups for weight in group["params"])
     if rounds or offload or (isinstance(optimizer, Muon) and mesh.stage_size > 1):
-        return MasterWeights(optimizer, mesh.stage_group, mesh.device, fp32, offload)
+        return MasterWeights(optimizer, mesh, fp32, offload, experts)
     return optimizer
 
 
@@ -43,6 +48,17 @@ def on_shards(optimizer: Optimizer, device: torch.device) -> Optimizer:
         return optimizer
     check_one_at_a_time(optimizer, device)
     return UnshardedSteps(optimizer, device)
+
+
+def check_on_experts(optimizer: Optimizer, device: torch.device) -> None:
+    """Muon takes each expert as a matrix of its own. bitsandbytes' state has parts that no range of a weight names."""
+    if isinstance(optimizer, Muon | OwnedSteps):
+        return
+    if _is_bitsandbytes(optimizer) or not is_elementwise(optimizer, device):
+        raise ValueError(
+            f"{type(optimizer).__name__} keeps state for a fused weight as a whole, and at ep > 1 a rank has only "
+            "some of its experts. Choose an optimizer that treats each element alone, such as torch's AdamW, or Muon."
+        )
 
 
 class OwnedSteps(Optimizer):
@@ -104,32 +120,35 @@ class OwnedSteps(Optimizer):
 
 
 class MasterWeights(OwnedSteps):
-    """For replicated weights, whose gradients are the same on all `ranks`, as DDP leaves them.
+    """For replicated weights, whose gradients are the same on all ranks that hold them, as DDP leaves them.
 
     With `fp32` the owner steps an fp32 copy: a step of 1e-5 would leave most bf16 weights as they were. With `offload`
     the copy and its state are on the host. If the optimizer needs all weights at once, each rank keeps them all.
     """
 
-    def __init__(
-        self, inner: Optimizer, ranks: dist.ProcessGroup | None, device: torch.device, fp32: bool, offload: bool
-    ) -> None:
-        super().__init__(inner, device)
-        self._ranks, self._fp32, self._offload = ranks, fp32, offload
-        self.has_owners = steps_one_at_a_time(inner, device)
+    def __init__(self, inner: Optimizer, mesh: Mesh, fp32: bool, offload: bool, experts: Collection[Tensor]) -> None:
+        super().__init__(inner, mesh.device)
+        self._mesh, self._fp32, self._offload, self._experts = mesh, fp32, offload, set(experts)
+        self.has_owners = steps_one_at_a_time(inner, mesh.device)
 
     @cached_property
-    def _owners(self) -> dict[Tensor, int]:
+    def _owners(self) -> dict[dist.ProcessGroup | None, dict[Tensor, int]]:
+        """For each group of ranks, the weights that they hold, and the rank among them that owns each."""
+        held = defaultdict(list)
+        for weight in self._weights:
+            held[self._mesh.expert_group if weight in self._experts else self._mesh.stage_group].append(weight)
         if not self.has_owners:
-            return dict.fromkeys(self._weights, dist.get_rank(self._ranks))
-        return self._distribute(self._weights, dist.get_world_size(self._ranks))
+            return {ranks: dict.fromkeys(weights, dist.get_rank(ranks)) for ranks, weights in held.items()}
+        return {ranks: self._distribute(weights, dist.get_world_size(ranks)) for ranks, weights in held.items()}
 
     @cached_property
     def masters(self) -> dict[Tensor, Tensor]:
         """This rank's. Made on first use, by which the weights are on their device and equal on all ranks."""
         masters = {
             weight: weight.detach().to("cpu" if self._offload else weight.device, torch.float32 if self._fp32 else None)
-            for weight, owner in self._owners.items()
-            if owner == dist.get_rank(self._ranks)
+            for ranks, owners in self._owners.items()
+            for weight, owner in owners.items()
+            if owner == dist.get_rank(ranks)
         }
         for weight, master in masters.items():  # Adagrad makes its state at once
             for name, value in self.inner.state.get(weight, {}).items():
@@ -140,7 +159,7 @@ class MasterWeights(OwnedSteps):
 
     def _buckets(self, weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         """So that no more than the largest weight is copied at a time."""
-        return _buckets(weights, max((weight.numel() for weight in self._owners), default=0))
+        return _buckets(weights, max((weight.numel() for weight in self._weights), default=0))
 
     def _step(self) -> None:
         masters = self.masters
@@ -169,10 +188,10 @@ class MasterWeights(OwnedSteps):
         for weight, master in self.masters.items():
             weight.copy_(master)
         # One rank has no one to tell, and with a device_map NCCL would start on each of its devices.
-        if self.has_owners and dist.get_world_size(self._ranks) > 1:
-            for owner, weights in _by_owner(self._owners).items():
+        for ranks, owners in self._owners.items() if self.has_owners else ():
+            for owner, weights in _by_owner(owners).items() if dist.get_world_size(ranks) > 1 else ():
                 for bucket in self._buckets(weights):
-                    _broadcast([weight.detach() for weight in bucket], owner, self._ranks, self._device)
+                    _broadcast([weight.detach() for weight in bucket], owner, ranks, self._device)
 
 
 class UnshardedSteps(OwnedSteps):
@@ -185,7 +204,8 @@ class UnshardedSteps(OwnedSteps):
     def __init__(self, inner: Optimizer, device: torch.device) -> None:
         super().__init__(inner, device)
         self._grouped = [list(group["params"]) for group in self.param_groups]
-        self._mesh: Any = self._weights[0].device_mesh  # type: ignore[attr-defined]
+        # Split experts lie on a smaller one, and never have an owner.
+        self._mesh: Any = max((one.device_mesh for one in self._weights), key=lambda mesh: mesh.size())  # type: ignore[attr-defined]
         full = (
             weight
             for group_index, group in enumerate(self.param_groups)

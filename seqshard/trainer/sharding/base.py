@@ -1,7 +1,7 @@
 """What Trainer asks of any sharding strategy, and the answers when the weights are replicated."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.device_map import is_mapped
+from seqshard.patches.experts import average_expert_gradients, keep_out_of_ddp, split_weights
 from seqshard.patches.structure import head_of, transformers_model
-from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, on_replicas
+from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, check_on_experts, on_replicas
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
@@ -52,20 +53,23 @@ class ShardingStrategy:
     """How many `evaluate` should be given at once."""
     steps_in_fp32 = False
     """Whether replicated 16-bit weights get fp32 master weights. FSDP2 and ZeRO keep their own."""
-    _offloads_optimizer = False
+    _offloads_optimizer = _is_placed = False
 
     def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
         self.model, self.mesh, self.accelerator = model, mesh, accelerator
         # Mixed precision changes these, and the saved model has them again.
         self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        # By their places, because sharding replaces the weights.
+        places = (name.rpartition(".") for name in split_weights(model))
+        self._split = [(model.get_submodule(module)._parameters, name) for module, _, name in places]
 
     def __str__(self) -> str:
-        return "replicated weights"
+        return "replicated weights" + " but for the experts" * (self.mesh.ep_size > 1)
 
     @property
     def is_spread(self) -> bool:
         """Whether no rank has all of them."""
-        return self.is_sharded or self.mesh.pp_size > 1
+        return self.is_sharded or self.mesh.pp_size > 1 or self.mesh.ep_size > 1
 
     @property
     def is_on_each_rank(self) -> bool:
@@ -96,10 +100,25 @@ class ShardingStrategy:
 
     def place(self) -> None:
         """Make the model ready for accelerate's `prepare`. It may be called again."""
+        if self.mesh.ep_size == 1 or self._is_placed:
+            return
+        self._is_placed, experts = True, split_weights(self.model).values()
+        keep_out_of_ddp(self.model)
+        self._share(experts, self.mesh.expert_group)
+        if set(self.trained().values()) <= set(experts):  # DDP refuses a model with nothing for it to average
+            self.hold_frozen(self.model)
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
         """Gives the one for accelerate's `prepare`, which may wrap it. It may be called again, with that."""
-        return on_replicas(optimizer, self.mesh, self.steps_in_fp32, self._offloads_optimizer)
+        self._check_on_experts(optimizer)
+        experts = split_weights(self.model).values()
+        return on_replicas(optimizer, self.mesh, self.steps_in_fp32, self._offloads_optimizer, experts)
+
+    def _check_on_experts(self, optimizer: Optimizer) -> None:
+        trains = any(weight.requires_grad for weight in split_weights(self.model).values())
+        if self.mesh.ep_size > 1 and any(from_all_stages(trains, self.mesh)):
+            check_on_experts(optimizer, self.mesh.device)
 
     def start_step(self) -> None:
         """Before a step's batches are drawn."""
@@ -128,18 +147,51 @@ class ShardingStrategy:
         if is_mapped(model) and self.mesh.world_size == 1:
             return
         # As DDP does for the trained one. Weights that a checkpoint lacks may have been drawn by each rank.
-        for weight in model.to(self.mesh.device).parameters():
-            dist.broadcast(weight.detach(), group=self.mesh.stage_group, group_src=0)
+        experts = split_weights(model.to(self.mesh.device)).values()
+        split = set(experts)
+        self._share((weight for weight in model.parameters() if weight not in split), self.mesh.stage_group)
+        self._share(experts, self.mesh.expert_group)
+
+    def _share(self, weights: Iterable[Tensor], ranks: dist.ProcessGroup | None) -> None:
+        for weight in weights:
+            dist.broadcast(weight.detach(), group=ranks, group_src=0)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
-        """Gives the norm of the full gradient, before clipping."""
-        return self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
+        """Once in a step, after its last backward. Gives the norm of the full gradient, before clipping."""
+        mesh, weights = self.mesh, list(self.model.parameters())
+        if mesh.pp_size == mesh.ep_size == 1:
+            return self.accelerator.clip_grad_norm_(weights, max_norm)
+        average_expert_gradients(self.model)
+        experts = set(split_weights(self.model).values())
+        square = self._square_norm(weight for weight in weights if weight in experts)
+        if mesh.ep_size > 1:
+            dist.all_reduce(square, group=mesh.ep_group)
+        square += self._square_norm(weight for weight in weights if weight not in experts)
+        if mesh.pp_size > 1:
+            dist.all_reduce(square, group=mesh.pp_group)
+        norm = square.sqrt().float()
+        if max_norm < torch.inf:
+            nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+        return norm
+
+    def _square_norm(self, weights: Iterable[Tensor]) -> Tensor:
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        return nn.utils.get_total_norm(gradients).to(self.mesh.device).double().square()
 
     def trained(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def shape(self, weight: Tensor) -> list[int]:
-        return list(weight.shape)
+        """The full one, whatever part of the weight this rank holds."""
+        return [len(weight) * self.mesh.ep_size, *weight.shape[1:]] if self.is_split(weight) else list(weight.shape)
+
+    def is_split(self, weight: Tensor) -> bool:
+        """Whether it has only this rank's experts."""
+        return any(weights[name] is weight for weights, name in self._split)
+
+    def first_element(self, weight: Tensor) -> int:
+        """Where it begins in the flattened full weight."""
+        return self.mesh.ep_rank * weight.numel() if self.is_split(weight) else 0
 
     def shapes(self) -> dict[str, list[int]]:
         """Of the full model's trained weights. Every rank must make this call."""
@@ -147,12 +199,14 @@ class ShardingStrategy:
         return {name: shape for shapes in from_all_stages(own, self.mesh) for name, shape in shapes.items()}
 
     def slots(self, optimizer: Any) -> list[Slot]:
-        optimizer, trained = optimizer.optimizer, self.trained()
-        writers = distribute_by_cost([weight.numel() for weight in trained.values()], self.mesh.stage_size)
-        return [
-            Slot(optimizer, weight, [Span(name, 0, 0, weight.numel())], writer == dist.get_rank(self.mesh.stage_group))
-            for (name, weight), writer in zip(trained.items(), writers, strict=True)
-        ]
+        trained, slots = self.trained(), []
+        for are_split, ranks in ((False, self.mesh.stage_group), (True, self.mesh.expert_group)):
+            held = {name: weight for name, weight in trained.items() if self.is_split(weight) == are_split}
+            writers = distribute_by_cost([weight.numel() for weight in held.values()], dist.get_world_size(ranks))
+            for (name, weight), writer in zip(held.items(), writers, strict=True):
+                span = Span(name, self.first_element(weight), 0, weight.numel())
+                slots.append(Slot(optimizer.optimizer, weight, [span], writer == dist.get_rank(ranks)))
+        return slots
 
     def stepper(self, optimizer: Any) -> Optimizer:
         """The innermost optimizer, whose class decides what its state means."""
@@ -172,7 +226,7 @@ class ShardingStrategy:
 
     def gathered(self) -> dict[str, Tensor] | None:
         """The state dict to save, on the host of rank 0. None means that the model's own will do."""
-        return None
+        return self._gather() if self.mesh.ep_size > 1 else None
 
     def own_state(self) -> dict[str, Tensor] | None:
         """As `gathered`, but with no collective, for weights that are on each rank."""
@@ -194,6 +248,10 @@ class ShardingStrategy:
                 continue
             dtype = self._dtypes.get(name, tensor.dtype)
             with torch.no_grad(), nullcontext(tensor) if is_alone else self._unsharded(tensor, dtype) as full:
+                if self.is_split(tensor):
+                    parts = [torch.empty_like(full) for _ in range(self.mesh.ep_size)]
+                    dist.all_gather(parts, full.contiguous(), group=self.mesh.ep_group)
+                    full = torch.cat(parts)
                 gathered[name] = full.to(home, dtype, copy=True)
         return gathered
 

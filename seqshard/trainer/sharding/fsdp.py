@@ -23,6 +23,7 @@ from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh, weight_mesh
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.activations.recompute import enable_checkpointing
+from seqshard.patches.experts import average_expert_gradients, routed_experts, split_weights
 from seqshard.patches.state import reshard
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import on_shards
@@ -39,6 +40,11 @@ class FSDPStrategy(ShardingStrategy):
         """Each `shard_size` neighbouring ranks share one copy of the weights."""
         super().__init__(model, mesh, accelerator)
         self._shard_size, self._copies = shard_size, mesh.world_size // shard_size
+        if shard_size % mesh.ep_size:
+            raise ValueError(
+                f"HSDP keeps a copy of the weights on each {shard_size} ranks, which ep={mesh.ep_size} does not "
+                "divide. Change either."
+            )
         check_for_fsdp(model, MIXED_PRECISION_DTYPES.get(accelerator.mixed_precision))
 
     def __str__(self) -> str:
@@ -61,6 +67,7 @@ class FSDPStrategy(ShardingStrategy):
         reshard(self.model)
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
+        self._check_on_experts(optimizer)
         return on_shards(optimizer, self.mesh.device)
 
     def _shard(self, plugin: Any) -> None:
@@ -81,7 +88,10 @@ class FSDPStrategy(ShardingStrategy):
             "offload_policy": CPUOffloadPolicy(pin_memory=pins) if offloads else OffloadPolicy(),
         }
         head = head_of(transformers_model(model))
-        for unit in _units(model, plugin):
+        inside = self._shard_experts(
+            {**options, "mp_policy": precision, "reshard_after_forward": plugin.reshard_after_forward}
+        )
+        for unit in (unit for unit in _units(model, plugin) if unit not in inside):
             policy = replace(precision, cast_forward_inputs=unit is head)
             # The head's backward comes next, and would gather its weight again at once.
             reshards = plugin.reshard_after_forward and unit is not head
@@ -91,6 +101,18 @@ class FSDPStrategy(ShardingStrategy):
         if plugin.activation_checkpointing:
             enable_checkpointing(transformers_model(model))
 
+    def _shard_experts(self, options: dict[str, Any]) -> set[nn.Module]:
+        """Split experts are a unit of their own, on the ranks that hold the same ones. Gives all modules in those."""
+        split, inside = set(split_weights(self.model).values()), set[nn.Module]()
+        for experts in routed_experts(self.model) if split else ():
+            for child in experts.children():  # a norm that all experts share
+                if (weights := set(child.parameters())) and weights.isdisjoint(split):
+                    fully_shard(child, **options)
+            ranks = weight_mesh(dist.group.WORLD, self.mesh.device.type, self._shard_size, self.mesh.ep_size)
+            fully_shard(experts, **(options | {"mesh": ranks}))
+            inside.update(experts.modules())
+        return inside
+
     @torch.no_grad()
     def _fill(self, values: dict[str, Tensor], home: torch.device) -> None:
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
@@ -99,7 +121,8 @@ class FSDPStrategy(ShardingStrategy):
             _set(self.model, name, buffer)
         for name, weight in self.model.named_parameters():
             assert isinstance(weight, DTensor)
-            full = _broadcast(values.pop(name), self.mesh.device)
+            ranks = self.mesh.expert_group if self.is_split(weight) else None
+            full = _broadcast(values.pop(name), self.mesh.device, ranks)
             start, length = _flat_range(weight)
             weight.to_local().view(-1).copy_(full.view(-1)[start : start + length])
 
@@ -122,6 +145,7 @@ class FSDPStrategy(ShardingStrategy):
     def clip_gradients(self, max_norm: float) -> Tensor:
         """By hand, because DTensor cannot sum offloaded shards' norms over a group that has only NCCL."""
         self.accelerator.unscale_gradients()
+        average_expert_gradients(self.model)
         shards = [weight.grad.to_local() for weight in self.model.parameters() if isinstance(weight.grad, DTensor)]
         norms = torch._foreach_norm(shards, 2, dtype=torch.float64) if shards else [torch.zeros(())]
         square = torch.stack(norms).square().sum().to(self.mesh.device, torch.float64)
@@ -136,13 +160,13 @@ class FSDPStrategy(ShardingStrategy):
         return super().trained()
 
     def slots(self, optimizer: Any) -> list[Slot]:
-        ranges = {name: (weight, *_flat_range(weight)) for name, weight in self.trained().items()}
-        writers = distribute_by_cost([weight.numel() for weight, _, _ in ranges.values()], self._copies)
-        own_copy = dist.get_rank() // self._shard_size
-        return [
-            Slot(optimizer.optimizer, weight, [Span(name, start, 0, length)], writer == own_copy)
-            for (name, (weight, start, length)), writer in zip(ranges.items(), writers, strict=True)
-        ]
+        trained, slots = self.trained(), []
+        writers = distribute_by_cost([weight.numel() for weight in trained.values()], self._copies)
+        for (name, weight), writer in zip(trained.items(), writers, strict=True):
+            start, length = _flat_range(weight)
+            span = Span(name, self.first_element(weight) + start, 0, length)
+            slots.append(Slot(optimizer.optimizer, weight, [span], writer == dist.get_rank() // self._shard_size))
+        return slots
 
     def gathered(self) -> dict[str, Tensor]:
         self.place()
@@ -205,12 +229,12 @@ def _share_generation_config(model: Any) -> None:
         model.generation_config = from_first_rank(model.generation_config)
 
 
-def _broadcast(tensor: Tensor, device: torch.device) -> Tensor:
-    is_first = dist.get_rank() == 0
+def _broadcast(tensor: Tensor, device: torch.device, ranks: dist.ProcessGroup | None = None) -> Tensor:
+    is_first = dist.get_rank(ranks) == 0
     shared = (
         tensor.to(device).contiguous() if is_first else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     )
-    dist.broadcast(shared, 0)
+    dist.broadcast(shared, group=ranks, group_src=0)
     return shared
 
 

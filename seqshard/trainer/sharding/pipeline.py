@@ -33,7 +33,7 @@ class PipelineStrategy(ShardingStrategy):
         inner = transformers_model(model)
         stage = patch_of(inner).stage
         assert stage is not None
-        self._ranges, self._is_placed = stage.ranges, False
+        self._ranges = stage.ranges
         prefix = next(f"{name}." if name else "" for name, module in model.named_modules() if module is inner)
         end = {0: 0, mesh.pp_size - 1: 1}.get(mesh.pp_rank)
         self._tied = {} if end is None else {inner.get_parameter(pair[end]): prefix + pair[0] for pair in stage.tied}
@@ -129,7 +129,8 @@ class PipelineStrategy(ShardingStrategy):
             else:
                 self._pass_between_ends(from_head := torch.empty_like(gradient), from_first=False)
                 weight.grad = gradient.add_(from_head)
-        if self.mesh.stage_size > 1 and (weights := list(self.trained().values())):
+        weights = [weight for weight in self.trained().values() if not self.is_split(weight)]
+        if self.mesh.stage_size > 1 and weights:
             self._average(weights)
 
     def _average(self, weights: list[Tensor]) -> None:
@@ -146,16 +147,6 @@ class PipelineStrategy(ShardingStrategy):
             dist.all_reduce(flat.div_(self.mesh.stage_size), group=group)
             if bucket[1:]:
                 torch._foreach_copy_(bucket, flat.split([len(gradient) for gradient in bucket]))
-
-    def clip_gradients(self, max_norm: float) -> Tensor:
-        weights = list(self.model.parameters())
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        square = nn.utils.get_total_norm(gradients).to(self.mesh.device).double().square()
-        dist.all_reduce(square, group=self.mesh.pp_group)
-        norm = square.sqrt().float()
-        if max_norm < torch.inf:
-            nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
-        return norm
 
     def trained(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in super().trained().items() if weight not in self._copies}
