@@ -35,6 +35,7 @@ PRIVATE_NAMES = {
     "torch.distributed.distributed_c10d": {"_world": "lists the groups that other libraries have made"},
     "torch.distributed.fsdp._common_utils": {"_fsdp_flattened": "the only mark of a parameter that FSDP1 has sharded"},
     "torch.fx.experimental": {"_config": "turns off duck sizing, which would recompile"},
+    "torch.nn.parallel.distributed": {"_ddp_params_and_buffers_to_ignore": "the only way to keep weights from DDP"},
     "torch.nn.modules.module": {
         "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks": (
             "hooks can be added but not listed"

@@ -84,7 +84,7 @@ def on_own_experts(experts: Experts, rows: Tensor, numbers: Tensor, weights: Ten
     if not len(rows):
         # The experts must still get a gradient, of zero, and backward must still come to the exchange before this.
         filler = functional.pad(rows, (0, 0, 0, 1))
-        return experts(filler, numbers.new_zeros(1, 1), functional.pad(weights[:, :1], (0, 0, 0, 1)))[:0]
+        return experts(filler, numbers.new_zeros(1, 1), functional.pad(weights[:, :1], (0, 0, 0, 1)))[:0].clone()
     is_own = numbers >= 0
     places = (is_own.flatten().nonzero() if pairs is None else is_own.flatten().nonzero_static(size=pairs))[:, 0]
     in_order = torch.arange(len(places), device=rows.device)

@@ -186,7 +186,8 @@ class _Dispatched(TiledForward):
             )
         chosen, weights = (one.flatten(0, -2) for one in sorted(routing, key=Tensor.is_floating_point))
         results = through_experts(states.flatten(0, -2), chosen, weights, self._serve, experts.num_experts, share.mesh)
-        return results.view(states.shape)
+        # No view, on which a change in place would lose FSDP2's hook.
+        return results if states.ndim == 2 else results.view(states.shape).clone()
 
     def _serve(self, rows: Tensor, numbers: Tensor, weights: Tensor, pairs: int) -> Tensor:
         # A tile has as many pairs as one of `tile_tokens` tokens has without ep.

@@ -15,6 +15,7 @@ from packaging.version import Version
 import seqshard
 from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.options import Scoring
+from seqshard.patches.experts import own_gradient_reduction
 from tests.cuda.common import MESHES, SHIPPED, small_recipe
 from tests.parallel.common import layout_of
 from tests.support.batches import collate, make_documents, to_device
@@ -44,6 +45,7 @@ LAYER_LAUNCHES = {
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
     LAYER_LAUNCHES |= {"qwen3_moe": 254, "gpt_oss": 295, "deepseek_v4": 917}
+DISPATCH_LAUNCHES = 1
 # Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
 PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
@@ -117,6 +119,22 @@ def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
     batch = collate(make_documents([5, 150, 3]))[0]
     steps = [cuda_ranks(sp=2).run(launches_of_a_step, with_layers(model_type, count), batch) for count in (2, 3)]
     assert_within([more - fewer for fewer, more in zip(*steps, strict=True)], LAYER_LAUNCHES[model_type])
+
+
+def counts_with_experts(mesh, model, batch):
+    model = seqshard.parallelize(model.to(mesh.device, torch.bfloat16), mesh, loss_backend="torch")
+    for _ in range(2):
+        with counted() as counts, own_gradient_reduction(model):
+            model(**to_device(batch, mesh.device)).loss.backward()
+    return counts.launches, counts.syncs
+
+
+@pytest.mark.slow
+def test_splitting_a_layers_experts_keeps_to_its_launches_and_one_host_sync(cuda_ranks):
+    batch, model = collate(make_documents([5, 150, 3]))[0], with_layers("qwen3_moe", 1)
+    unsplit, split = (cuda_ranks(sp=2, ep=ep).run(counts_with_experts, model, batch) for ep in (1, 2))
+    for kind, budget in enumerate((DISPATCH_LAUNCHES, 1)):
+        assert_within([ours[kind] - plain[kind] for plain, ours in zip(unsplit, split, strict=True)], budget)
 
 
 def counts_of_attention(mesh, lengths, kv_heads, window, exchange):

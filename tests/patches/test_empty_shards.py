@@ -1,14 +1,18 @@
 """A replica with no sequence, no target or one token hangs nothing, and its fillers count nowhere."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import seqshard
+from seqshard.patches.experts import own_gradient_reduction
+from seqshard.trainer.sharding.base import ShardingStrategy
 from tests.support.batches import IDLE_REPLICAS, collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
+from tests.support.experts import is_of_experts
 from tests.support.models import HYBRID_TYPES, MOE_TYPES, model_of, tiny
 from tests.support.reference import LOSS_TOLERANCE, assert_same_gradients, mean_loss
 from tests.support.routed import assert_matches_with_routing, batches_of
@@ -90,13 +94,13 @@ def drawn_steps():
     return [[draw(), draw()] for _ in range(STEPS)]
 
 
-def sgd_run(model, step_losses):
+def sgd_run(model, step_losses, clip=None):
     """Each step's loss, and the change in the weights over the first few steps."""
     start = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     optimizer, history = torch.optim.SGD(model.parameters(), LEARNING_RATE), []
     for loss in step_losses:
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 20, error_if_nonfinite=True)
+        assert (clip or partial(torch.nn.utils.clip_grad_norm_, model.parameters()))(20).isfinite()
         optimizer.step()
         optimizer.zero_grad()
         history.append(loss.item())
@@ -108,20 +112,25 @@ def sgd_run(model, step_losses):
 def long_run(mesh, model, steps):
     wrapped = DistributedDataParallel(checkpointed(seqshard.parallelize(model.to(mesh.device), mesh), False))
     batches = [to_device(replicas[mesh.dp_rank], mesh.device) for replicas in steps]
-    history, change = sgd_run(model, (wrapped(**batch).loss for batch in batches))
+    clip = ShardingStrategy(model, mesh, None).clip_gradients if mesh.ep_size > 1 else None
+    with own_gradient_reduction(model):
+        history, change = sgd_run(model, (wrapped(**batch).loss for batch in batches), clip)
     with torch.no_grad():
         return history, change, [model(**batch).loss.item() for batch in batches[:COMPARED_STEPS]]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("taken", [20, pytest.param(STEPS, marks=pytest.mark.exhaustive)])
-def test_many_steps_with_idle_replicas_stay_finite_and_start_as_one_process(ranks, taken):
+@pytest.mark.parametrize("ep", [1, 2])
+def test_many_steps_with_idle_replicas_stay_finite_and_start_as_one_process(ranks, taken, ep):
     model, steps = tiny("qwen3_5_moe"), drawn_steps()
     idle = [[any(replica is case for case in IDLE_REPLICAS.values()) for replica in step] for step in steps]
     assert sum(map(sum, idle)) == pytest.approx(2 * STEPS / 3, rel=0.1)
     assert any(map(all, idle[:taken])) and any(map(any, idle[:COMPARED_STEPS]))
 
-    results = ranks(2, 2).run(long_run, model, [[collate(*replica)[0] for replica in step] for step in steps[:taken]])
+    results = ranks(2, 2, ep=ep).run(
+        long_run, model, [[collate(*replica)[0] for replica in step] for step in steps[:taken]]
+    )
     history, change, first_steps_again = results[0]
     assert all(rank_history == history for rank_history, *_ in results)
     assert len(history) == taken and torch.tensor(history).isfinite().all()
@@ -131,4 +140,6 @@ def test_many_steps_with_idle_replicas_stay_finite_and_start_as_one_process(rank
 
     expected = sgd_run(model, (mean_loss(model, first + second) for (first, _), (second, _) in steps[:COMPARED_STEPS]))
     assert history[:COMPARED_STEPS] == pytest.approx(expected[0], abs=LOSS_TOLERANCE)
+    for name in filter(is_of_experts, change):
+        change[name] = torch.cat([changes[name] for _, changes, _ in results[:ep]])
     assert_same_gradients(change, expected[1])

@@ -10,6 +10,7 @@ from tests.support.stages import saved_state, staged_trainer, steps_in_one_proce
 from tests.support.training import DOCUMENTS, MAX_NORM, assert_same_run
 
 EXPERTS = 8
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 _COUNT_KEYS = {"gpt_oss": "num_local_experts", "mixtral": "num_local_experts", "deepseek_v3": "n_routed_experts"}
 
 

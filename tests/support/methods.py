@@ -237,4 +237,6 @@ def ppo_steps(model, reference, documents, rewards, settings):
         near = old_values + (values - old_values).clamp(-clip, clip)
         value_loss = 0.5 * torch.max((values - returns) ** 2, (near - returns) ** 2).mean()
         loss, _ = objective_loss(responses, **_policy_settings(settings))
+        forwards = forwards_of(documents, 4 * settings["num_samples"])
+        loss = loss + sum(balance(model, some) for some in forwards) / len(forwards)
         yield sgd_step(model, loss + settings.get("value_coefficient", 0.1) * value_loss)

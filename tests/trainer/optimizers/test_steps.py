@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import seqshard
 from seqshard.trainer.optimizers.muon import hidden_matrices
+from tests.support.experts import is_of_experts
 from tests.support.launchers import OFFLOAD, launched, launcher
 from tests.support.models import tiny, with_lora
 from tests.support.reference import assert_same_gradients, gradients_of, mean_loss, relative_error
@@ -41,6 +42,8 @@ LAYOUTS = {
     "offloaded": ({"sp": 4}, lambda: launcher("fsdp2", *OFFLOAD["fsdp2"])),
     "hsdp": ({"sp": 4}, lambda: launcher("fsdp2") | HSDP),
     "stages": ({"sp": 2, "pp": 2}, dict),
+    "ddp with ep": ({"sp": 4, "ep": 2}, lambda: launcher("ddp")),
+    "fsdp2 with ep": ({"sp": 4, "ep": 2}, lambda: launcher("fsdp2")),
 }
 
 
@@ -95,6 +98,11 @@ def run(ranks, layout, *arguments, **options):
     results = ranks(**mesh).run(train, environment(), *arguments, **options)
     steps = [
         {name: one for part in step for name, one in part.items()}
+        | {
+            name: torch.cat([part[name] for part in step[:2]])
+            for name in step[0]
+            if "ep" in mesh and is_of_experts(name)
+        }
         for step in zip(*(own for own, _ in results), strict=True)
     ]
     return steps, [count for _, count in results]
@@ -172,10 +180,13 @@ def cases(*usual, others):
         ("muon", "ddp", "fsdp2"),
         ("muon", "fsdp2", "stages"),
         ("muon", "hsdp", "one"),
+        ("muon", "ddp with ep", "fsdp2 with ep"),
+        ("adamw_torch_fused", "fsdp2 with ep", "ddp with ep"),
         ("adafactor", "offloaded", "ddp"),
         ("paged_adamw_8bit", "fsdp2", "ddp"),
         others=[
             ("muon", "stages", "hsdp"),
+            ("muon", "fsdp2 with ep", "ddp"),
             ("muon", "offloaded", "ddp"),
             ("adafactor", "stages", "hsdp"),
             ("adamw_8bit", "hsdp", "stages"),

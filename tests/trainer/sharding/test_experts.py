@@ -1,19 +1,27 @@
 """With the routed experts split over ranks, Trainer takes one process's steps."""
 
+from functools import partial
+
 import pytest
 
-from tests.support.experts import assert_split_run, tiny_moe
-from tests.support.launchers import OFFLOAD, launcher
-from tests.support.models import with_lora
+from seqshard.verification.tiny import random_model
+from tests.support.cases import exhaustive_except
+from tests.support.experts import ON_EXPERTS, assert_split_run, is_of_experts, tiny_moe, train_split
+from tests.support.launchers import EXTRAS, OFFLOAD, launcher
+from tests.support.methods import classifier, pairs, policy
+from tests.support.models import tiny, with_lora
 from tests.support.samples import Image, sample
+from tests.support.shrunk import shrunk_config
+from tests.support.steps import raised_by
 from tests.support.training import DOCUMENTS
 from tests.support.trees import forest
+from tests.trainer.methods.test_online import assert_online_run
+from tests.trainer.methods.test_pairs import assert_dpo_run
 from tests.trainer.sharding.test_hsdp import hsdp
 
 pytestmark = pytest.mark.slow
 
 TYPES = ("qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "qwen3_vl_moe")
-ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
 def documents_for(model_type):
@@ -73,3 +81,74 @@ def test_ranks_with_different_numbers_of_tiles_stay_in_step(ranks, tmp_path, nam
 
 def test_a_shared_prefix_goes_to_its_experts_once_and_counts_for_each_document(ranks, tmp_path):
     assert_split_run(ranks(2, 2, ep=4), launcher("fsdp2"), tiny_moe(), tmp_path, forest())
+
+
+def routed_to_the_first_rank():
+    model = tiny_moe("deepseek_v3")
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.e_score_correction_bias[:4] += 10
+    return model
+
+
+@pytest.mark.parametrize(("name", "tile_tokens"), [("ddp", None), ("fsdp2", 2)])
+def test_a_router_may_send_every_token_to_one_rank(ranks, tmp_path, name, tile_tokens):
+    model, options = routed_to_the_first_rank(), {"options": {"tile_tokens": tile_tokens}}
+    results = assert_split_run(
+        ranks(2, 2, ep=2), launcher(name), model, tmp_path, **options, gradient_checkpointing=True
+    )
+    for name in filter(is_of_experts, start := model.state_dict()):
+        busy, idle = (results[rank][1][name] - start[name].chunk(2)[rank] for rank in range(2))
+        assert busy.any() and not idle.any()
+
+
+def test_the_experts_may_be_all_that_trains(ranks, tmp_path):
+    model = tiny_moe()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(is_of_experts(name))
+    model.lm_head.weight.data *= 4  # so that their gradients alone are clipped
+    assert_split_run(ranks(2, 2, ep=2), launcher("ddp"), model, tmp_path)
+
+
+UNUSUAL = ["dbrx", "llama4_text", "longcat_flash", "nemotron_h", "granitemoe", "aria_text"]
+RECENT = [pytest.param(name, marks=pytest.mark.recent) for name in ("ergo", "muse_spark")]
+
+
+@pytest.mark.parametrize("model_type", exhaustive_except([*UNUSUAL, *RECENT], "dbrx", "llama4_text", "muse_spark"))
+def test_experts_of_other_forms_are_split_alike(ranks, tmp_path, model_type):
+    """Without a gate or a batch axis, with a norm, with a score on their input, or beside experts without weights."""
+    model = random_model(shrunk_config(model_type, output_router_logits=False)).train()
+    documents = [one for one in DOCUMENTS if one.ids.max() < model.config.get_text_config().vocab_size]
+    assert_split_run(ranks(2, 2, ep=2), launcher("fsdp2"), model, tmp_path, documents, options={"tile_tokens": 5})
+
+
+@pytest.mark.parametrize(("name", "lora"), [("ddp", True), ("fsdp2", False)])
+def test_dpo_splits_its_references_experts_too(ranks, tmp_path, name, lora):
+    model = with_lora(policy("qwen3_moe"), **ON_EXPERTS) if lora else policy("qwen3_moe")
+    assert_dpo_run(partial(ranks, ep=2), tmp_path, name, model, pairs())
+
+
+@pytest.mark.parametrize(("name", "kind", "judge"), [("ddp", "GRPO", "qwen2"), ("fsdp2", "PPO", "qwen3_moe")])
+def test_rollouts_a_reference_and_a_reward_model_run_on_split_experts(ranks, tmp_path, name, kind, judge):
+    model, judge = (make(of, num_experts=8) for make, of in ((policy, "qwen3_moe"), (classifier, judge)))
+    assert_online_run(partial(ranks, ep=4), tmp_path, name, kind, model, judge=judge, kl_coefficient=0.2)
+
+
+def refusal(mesh, environment, model, folder, **arguments):
+    return raised_by(train_split, mesh, environment, model, folder, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("dense", "has no fused, routed experts"),
+        pytest.param("zero2", "ZeRO averages and shards each weight over all ranks", marks=EXTRAS),
+        ("hsdp", "which ep=4 does not divide"),
+        ("adafactor", "keeps state for a fused weight as a whole"),
+        pytest.param("adamw_bnb_8bit", "keeps state for a fused weight as a whole", marks=EXTRAS),
+    ],
+)
+def test_what_cannot_combine_is_refused_with_the_cause(ranks, tmp_path, case, cause):
+    environment = hsdp() if case == "hsdp" else launcher(case if case == "zero2" else "ddp")
+    model, optimizer = tiny() if case == "dense" else tiny_moe(), case if case.startswith("ada") else "sgd"
+    for message in ranks(2, 2, ep=4).run(refusal, environment, model, tmp_path, optim=optimizer):
+        assert cause in message
