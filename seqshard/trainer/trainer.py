@@ -267,8 +267,10 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         self.sharding.place()
-        optimizer = super().create_optimizer(*args, **kwargs)
-        # DeepSpeed drops empty groups, and a checkpoint's groups must not depend on the sharding strategy.
+        # A checkpoint's groups must not depend on the sharding strategy. Newer transformers would give split experts
+        # groups of their own, which torch's optimizers do not need, and DeepSpeed drops empty ones.
+        with shadowed(transformers.trainer, "has_mixed_dtensor", lambda weights: False):
+            optimizer = super().create_optimizer(*args, **kwargs)
         if self.lr_scheduler is None:
             sizes = from_all_stages([len(group["params"]) for group in optimizer.param_groups], self.mesh)
             optimizer.param_groups[:] = compress(optimizer.param_groups, map(any, zip(*sizes, strict=True)))

@@ -20,8 +20,9 @@ def tiny_moe(model_type="qwen3_moe", **overrides):
     return tiny(model_type, **(settings | ({"n_group": 4} if model_type == "deepseek_v3" else {}) | overrides))
 
 
-def is_of_experts(name):
-    return ".experts." in name and "lora_" not in name
+def is_of_experts(name, weight=None):
+    """A vector within them is a norm's, which they share."""
+    return ".experts." in name and "lora_" not in name and (weight is None or weight.ndim > 1)
 
 
 def train_split(mesh, environment, model, folder, options=None, **arguments):
@@ -35,7 +36,9 @@ def train_split(mesh, environment, model, folder, options=None, **arguments):
         held = model.state_dict()
         for name, weight in held.items():
             if isinstance(weight, DTensor):
-                assert weight.device_mesh.size() == mesh.world_size // (mesh.ep_size if is_of_experts(name) else 1)
+                assert weight.device_mesh.size() == mesh.world_size // (
+                    mesh.ep_size if is_of_experts(name, weight) else 1
+                )
                 held[name] = weight.to(mesh.device).full_tensor()
     return [entry for entry in trainer.state.log_history if "loss" in entry], {k: v.cpu() for k, v in held.items()}
 
@@ -43,12 +46,13 @@ def train_split(mesh, environment, model, folder, options=None, **arguments):
 def assert_split_run(ranks, environment, model, folder, documents=DOCUMENTS, **arguments):
     """The logs and the saved model are one process's, and each rank holds just its own experts of that."""
     results = ranks.run(train_split, environment, model, folder, documents=documents, **arguments)
-    saved, expected = saved_state(folder, model), steps_in_one_process(model, 2 * ranks.dp, documents=documents)
+    saved = saved_state(folder, model, type(model))
+    expected = steps_in_one_process(model, 2 * ranks.dp, documents=documents)
     assert any(norm > MAX_NORM for _, norm in expected[0]), "so that clipping counts"
     assert_same_run([(history, saved) for history, _ in results], model, expected)
     for rank, (_, held) in enumerate(results):
         assert any(map(is_of_experts, held))
         for name, weight in held.items():
-            own = saved[name].chunk(ranks.ep)[rank % ranks.ep] if is_of_experts(name) else saved[name]
+            own = saved[name].chunk(ranks.ep)[rank % ranks.ep] if is_of_experts(name, weight) else saved[name]
             assert torch.equal(weight, own.to(weight.dtype)), name
     return results

@@ -181,7 +181,7 @@ def cases(*usual, others):
         ("muon", "fsdp2", "stages"),
         ("muon", "hsdp", "one"),
         ("muon", "ddp with ep", "fsdp2 with ep"),
-        ("adamw_torch_fused", "fsdp2 with ep", "ddp with ep"),
+        ("adamw_torch", "fsdp2 with ep", "ddp with ep"),
         ("adafactor", "offloaded", "ddp"),
         ("paged_adamw_8bit", "fsdp2", "ddp"),
         others=[
