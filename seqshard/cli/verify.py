@@ -9,7 +9,14 @@ from seqshard.cli.common import quick_imports, report
 
 def verify(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder or a YAML recipe.")],
-    sp: Annotated[int | None, typer.Option(min=1, help="The ranks to start. By default the recipe's, or 2.")] = None,
+    sp: Annotated[int | None, typer.Option(min=1, help="The ranks to a sequence. By default the recipe's, or 2.")] = None,
+    ep: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The ranks that share out the routed experts. By default the recipe's, or as many of --sp as can.",
+        ),
+    ] = None,
     tiny: Annotated[
         bool, typer.Option("--tiny", help="Shrink the architecture from its config, and read no weights.")
     ] = False,
@@ -18,7 +25,7 @@ def verify(
         bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
     ] = False,
 ) -> None:
-    """Compare a model's loss and gradients under sequence parallelism with one process's."""
+    """Compare a model's loss and gradients under sequence and expert parallelism with one process's."""
     with quick_imports():
         import transformers
 
@@ -26,7 +33,7 @@ def verify(
 
     transformers.logging.set_verbosity_error()
     try:
-        verdict = run(model, sp, tiny=tiny, length=length, trust_remote_code=trust_remote_code)
+        verdict = run(model, sp, ep=ep, tiny=tiny, length=length, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise typer.Exit(report(str(error))) from None
     print(verdict)

@@ -37,6 +37,13 @@ class Case:
     def tokens(self) -> int:
         return sum(document["input_ids"].numel() for document in self.documents)
 
+    def of_replica(self, dp_rank: int) -> "Case":
+        """The same documents in another order, so that it shows if the experts mix up the replicas' tokens."""
+        if not (first := dp_rank % len(self.documents)):
+            return self
+        arranged = _padded if "attention_mask" in self.batch else _packed
+        return replace(self, batch=arranged(self.documents[first:] + self.documents[:first]))
+
     def to(self, device: torch.device, dtype: torch.dtype) -> "Case":
         def moved(inputs: Inputs) -> Inputs:
             return {name: one.to(device, dtype if one.is_floating_point() else None) for name, one in inputs.items()}

@@ -22,6 +22,7 @@ from seqshard.parallel.sync import BatchSync, from_all_ranks, from_first_rank, r
 from seqshard.patches.attention import AttentionConfig
 from seqshard.patches.batch import count_batch
 from seqshard.patches.dropout import Dropout
+from seqshard.patches.experts import average_expert_gradients, own_gradient_reduction, split_weights
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.state import patch_of, shadowed
 from seqshard.patches.structure import transformers_model
@@ -69,11 +70,17 @@ def compare(mesh: Mesh, subject: Subject) -> Verdict:
     media = tuple(NOUNS[kind] for kind in writer.encoders)
     if failed := [comparison.batch for comparison in comparisons if not comparison.passed]:
         why = f"the loss or a gradient is not one process's ({', '.join(failed)}). Do not train it with seqshard."
-        return Verdict("mismatch", why, comparisons, media=media)
+        why += " To see whether the cause is expert parallelism, pass --ep 1." * (mesh.ep_size > 1)
+        return Verdict("mismatch", why, comparisons, media=media, ep=mesh.ep_size)
     why = "the loss and every gradient are one process's, within the limits."
+    why += f" The routed experts were split over {mesh.ep_size} ranks." * (mesh.ep_size > 1)
     if not media and subject.config.get_text_config() is not subject.config:
         why += " It was checked on text only."
-    return Verdict("exact", why, comparisons, media=media)
+    return Verdict("exact", why, comparisons, media=media, ep=mesh.ep_size)
+
+
+def without_experts(ep: int) -> UnsupportedModelError:
+    return UnsupportedModelError(f"ep is {ep}, but this model has no routed experts to split. Leave ep out.")
 
 
 def lack_of_memory(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
@@ -131,11 +138,13 @@ class _Pair:
         with raise_on_all_ranks(StockError), as_stock_error("The stock model cannot be built"):
             model = subject.stock_model(mesh.device, dtype)
             self._stock = deepcopy(model) if dist.get_rank() == 0 else None
+        self.weights = sum(weight.numel() for weight in model.parameters())
         self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
+        if mesh.ep_size > 1 and not split_weights(self._model):
+            raise without_experts(mesh.ep_size)
         self.patch = patch_of(transformers_model(model))
         # What the config does not set, such as an adapter's. With any dropout left, no prefix would be shared.
         self._dropout = Dropout(nn.ModuleList(one for one in (model, self._stock) if one is not None), True)
-        self.weights = sum(weight.numel() for weight in model.parameters())
         self._case: Case | None = None
         self._expected = self._actual = Step(0.0, {})
         """The latest batch's, on rank 0."""
@@ -172,7 +181,7 @@ class _Pair:
 
     def compare(self, case: Case, scheme: str | None) -> Comparison:
         is_new, self._case = case is not self._case, case
-        case = case.to(self._device, self._dtype)
+        case = case.of_replica(self.patch.mesh.dp_rank).to(self._device, self._dtype)
         self._actual = Step(0.0, {})
         exchange = shadowed(self.patch, "exchange", scheme or self.patch.exchange)
         with self._dropout.off(), exchange, _frozen(() if case.with_encoders else self._trained_in_encoders()):
@@ -222,10 +231,11 @@ class _Pair:
         return all(ours <= max(limit, _MOST_OVER_STOCK * stock) for ours, stock, limit in each)
 
     def _sharded_step(self, case: Case) -> tuple[list[float], dict[str, Tensor]]:
-        """Each rank's loss, and on rank 0 the gradients, averaged as DDP would."""
+        """Each rank's loss, and on rank 0 the gradients, averaged as `Trainer` would."""
         self._model.zero_grad()
-        loss = self._model(**case.batch, **({"output_router_logits": True} if self.patch.has_routers else {})).loss
-        loss.backward()
+        with own_gradient_reduction(self._model):
+            loss = self._model(**case.batch, **({"output_router_logits": True} if self.patch.has_routers else {})).loss
+            loss.backward()
         gradients = gradients_of(self._model)
         losses, reached = zip(*from_all_ranks((loss.item(), set(gradients))), strict=True)
         if uneven := set.union(*reached) - set.intersection(*reached):
@@ -234,9 +244,23 @@ class _Pair:
             raise MismatchError(
                 f"{min(idle)} is left to train, but has no gradient in the {case.name} batch, so DDP would wait for it."
             )
-        for gradient in gradients.values():
+        experts = self._expert_gradients()
+        for gradient in (gradients[name] for name in gradients if name not in experts):
             dist.reduce(gradient.div_(len(losses)), 0)
-        return list(losses), gradients
+        return list(losses), gradients | experts
+
+    def _expert_gradients(self) -> dict[str, Tensor]:
+        """Of the split weights, in their full shapes on rank 0."""
+        average_expert_gradients(self._model)
+        mesh, full = self.patch.mesh, {}
+        for name, weight in split_weights(self._model).items():
+            if weight.grad is not None:
+                own = weight.grad.contiguous()
+                parts = [torch.empty_like(own) for _ in range(mesh.ep_size)] if dist.get_rank() == 0 else None
+                if dist.get_rank() < mesh.ep_size:
+                    dist.gather(own, parts, 0, mesh.ep_group)
+                full[name] = torch.cat(parts) if parts else own
+        return full
 
 
 @contextmanager

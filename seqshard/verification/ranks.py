@@ -1,6 +1,7 @@
 """The processes that run checks."""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -23,9 +24,10 @@ from seqshard.verification.verdict import Verdict
 
 
 class Ranks(AbstractContextManager["Ranks"]):
-    """`count` ranks on this machine: each on a device of its own if there are enough, and else on the CPU."""
+    """The fewest ranks for `sp` and `ep`, on this machine: each on a device if there are enough, or all on the CPU."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, sp: int, ep: int = 1) -> None:
+        self.sp, self.ep, count = sp, ep, math.lcm(sp, ep)
         accelerator = training_accelerator()
         is_enough = accelerator is not None and torch.accelerator.device_count() >= count
         self.count, self.device = count, accelerator.type if accelerator and is_enough else "cpu"
@@ -72,7 +74,7 @@ class Ranks(AbstractContextManager["Ranks"]):
         threads = max(torch.get_num_threads() // self.count, 1)
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.count, self.device, threads, f"{self._folder.name}/store", theirs)
+            arguments = (rank, self.count, self.sp, self.ep, self.device, threads, f"{self._folder.name}/store", theirs)
             (process := context.Process(target=_serve, args=arguments)).start()
             theirs.close()
             self._processes.append(process)
@@ -88,7 +90,7 @@ class Ranks(AbstractContextManager["Ranks"]):
         self._processes, self._connections = [], []
 
 
-def _serve(rank: int, count: int, device: str, threads: int, store: str, connection: Connection) -> None:
+def _serve(rank: int, count: int, sp: int, ep: int, device: str, threads: int, store: str, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
@@ -108,7 +110,7 @@ def _serve(rank: int, count: int, device: str, threads: int, store: str, connect
         try:
             subject, families = connection.recv()
             FAMILIES.update(families)
-            connection.send((compare(init_mesh(sp=count), subject), True))
+            connection.send((compare(init_mesh(sp=sp, ep=ep), subject), True))
         except EOFError:
             return
         except Exception as error:

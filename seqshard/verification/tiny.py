@@ -38,6 +38,7 @@ _MAMBA_HEADS = {"mamba_n_heads": "mamba_d_head", "n_mamba_heads": "mamba_headdim
 # An indexer's budget of tokens, and the tokens in each block that it chooses.
 _BLOCK_BUDGETS = {"indexer_budget": "indexer_compress_ratio", "index_topk": "index_kpool"}
 _TOKEN = re.compile(r"_token_(id|ids|index)$")
+_EXPERT_COUNT, _EXPERTS = r"^(num|n|moe_num)_(local_|routed_)?experts$", 8
 # The largest value of each setting. Windows, caps and thresholds must act within a document of a few dozen tokens.
 _CEILINGS = {
     r"intermediate|ffn_(dim|hidden)|^(n_inner|dff|d_ff|dim_ff|d_inner|mlp_dim)$": 32,
@@ -49,7 +50,7 @@ _CEILINGS = {
     r"^ngram_vocab_size_base$": 50,
     r"^(split_ngram_parts|heads_per_ngram)$": 2,
     r"vocab_size(_per_layer_input)?$": _VOCABULARY,
-    r"^(num|n|moe_num)_(local_|routed_)?experts$": 8,
+    _EXPERT_COUNT: _EXPERTS,
     r"^(num_experts_per_tok|num_experts_per_token|top_k_experts|moe_topk|moe_top_k|moe_k|zero_expert_num)$": 2,
     r"^(n_group|num_expert_group)$": 2,
     r"^topk_group$": 1,
@@ -61,12 +62,18 @@ _CEILINGS = {
 }
 
 
-def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Narrow, with the same head counts, and with only as many of the first layers as show every kind."""
+def shrink(config: PreTrainedConfig, ep: int = 1) -> PreTrainedConfig:
+    """Narrow, with the same head counts, and with only as many of the first layers as show every kind.
+
+    If `ep` divides the number of experts, it still does.
+    """
     settings = config.to_dict()
     path = _text_path(config)
-    _narrow(settings, _follow(settings, path))
     text = _follow(settings, path)
+    counts = [(part, key, part[key]) for part in _parts(text) for key in part if re.search(_EXPERT_COUNT, key)]
+    _narrow(settings, text)
+    for part, key, count in counts:
+        part[key] = _at_most(count, math.lcm(_EXPERTS, ep))
     if issubclass(family := FAMILIES.get(config.model_type, Family), VisionFamily):
         fit_encoders(settings, family().encoders(config))
     if text.get("router_aux_loss_coef"):

@@ -38,6 +38,8 @@ class Verdict:
     subject: str = ""
     media: tuple[str, ...] = ()
     """Of "image", "video" and "audio": those that its batches held."""
+    ep: int = 1
+    """Over how many ranks the routed experts were split for its `comparisons`."""
 
     @property
     def passed(self) -> bool:

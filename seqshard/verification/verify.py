@@ -1,5 +1,6 @@
 """`seqshard.verify`: read the model's config, refuse what can be refused at once, and start the ranks."""
 
+import math
 import os
 from copy import deepcopy
 from dataclasses import replace
@@ -11,6 +12,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from seqshard.errors import DataError, UnsupportedModelError
 from seqshard.patches.checks.modules import family_of
+from seqshard.patches.experts import routed_experts
 from seqshard.recipe.media import run_media
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.quantization import (
@@ -24,7 +26,7 @@ from seqshard.recipe.quantization import (
 from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe, make_recipe
 from seqshard.verification.cases import LEAST_SHARD
-from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
+from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory, without_experts
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject, load_named, without_noise
 from seqshard.verification.tiny import on_meta, shrink
@@ -37,14 +39,16 @@ def verify(
     model: str | os.PathLike[str] | PreTrainedConfig,
     sp: int | None = None,
     *,
+    ep: int | None = None,
     tiny: bool = False,
     length: int | None = None,
     trust_remote_code: bool = False,
 ) -> Verdict:
-    """Compare a model's loss and gradients on `sp` new ranks with the stock model's in one process.
+    """Compare a model's loss and gradients on new ranks with the stock model's in one process.
 
     `model` is a hub name, a folder, a recipe or a config. With `tiny`, or for a config, no weight is read: the
     architecture is shrunk, and gets random weights. `length` is the packed batch's. `sp` is the recipe's, or 2.
+    `ep` is the recipe's, or for an MoE model as many of the `sp` ranks as can share out its experts.
     """
     recipe = load_recipe(Path(model), []) if isinstance(model, str | os.PathLike) and is_recipe(model) else None
     has_data = recipe is not None
@@ -53,8 +57,10 @@ def verify(
         recipe = make_recipe({"sp": 2, "output_dir": "-", "model": keys, "data": {"train": "-"}}, (), "verify")
     recipe = recipe and resolve_adapter(recipe)
     sp = (recipe.sp if recipe else 2) if sp is None else sp
-    if type(sp) is not int or sp < 1:
-        raise ValueError(f"sp must be a whole number of at least 1, not {sp!r}.")
+    ep = recipe.ep if ep is None and recipe and has_data else ep
+    for name, size in (("sp", sp), ("ep", 1 if ep is None else ep)):
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
     shortest = max(LEAST_SHARD * sp, 2 * LEAST_SHARD)
     length = max(shortest, _SHORTEST) if length is None else length
     if type(length) is not int or length < shortest:
@@ -67,8 +73,24 @@ def verify(
         check_quantization(recipe, config)
     media = _media_of(recipe, config) if recipe and has_data else None
     subject = Subject(config, options, length, has_weights, recipe, packed, media)
-    with Ranks(sp) as ranks:
-        return check(subject, ranks)
+    with Ranks(sp, ep or math.gcd(sp, *(expert_counts(config) or [1]))) as ranks:
+        verdict = check(subject, ranks)
+    if ep is not None or ranks.ep == 1 or verdict.status != "refused":
+        return verdict
+    with Ranks(sp) as ranks:  # nobody asked for ep, and the model may train without it
+        without = check(subject, ranks)
+    return replace(without, reason=f"{without.reason} But ep is refused: {verdict.reason}") if without else without
+
+
+def expert_counts(config: PreTrainedConfig) -> set[int]:
+    """Of its layers with routed experts. A model that cannot be built, or is refused, has none: `check` says why."""
+    try:
+        with as_stock_error("It cannot be built"):
+            meta_model = on_meta(config)
+        family_of(meta_model)
+    except (StockError, UnsupportedModelError):
+        return set()
+    return {experts.num_experts for experts in routed_experts(meta_model)}
 
 
 def _read(
@@ -95,14 +117,16 @@ def _media_of(recipe: Recipe, config: PreTrainedConfig) -> tuple[str, ...] | Non
 def check(subject: Subject, ranks: Ranks) -> Verdict:
     """A refusal comes from the full-size architecture, and before any weight is fetched."""
     config = without_noise(deepcopy(subject.config))
-    title = f"{subject.options.name} at sp={ranks.count}"
+    title = f"{subject.options.name} at sp={ranks.sp}" + f", ep={ranks.ep}" * (ranks.ep > 1)
     try:
         with as_stock_error("The stock model cannot be built from this config"):
             meta_model = on_meta(config)
         family_of(meta_model)
+        if ranks.ep > 1:
+            CHECK
         if not subject.has_weights:
             with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
-                meta_model = on_meta(config := without_quantization(shrink(config)))
+                meta_model = on_meta(config := without_quantization(shrink(config, ranks.ep)))
         elif unread := unread_format(config):
             raise StockError(f"It is {unread}. Check its architecture with --tiny.")
         parameters = sum(weight.numel() for weight in meta_model.parameters())
