@@ -79,7 +79,7 @@ def main() -> int:
     try:
         jobs = make_jobs(names, given, 0 if options.cpu or not names else count_gpus(), options.ranks)
         check_files(options.output, options.plot, names)
-        if loopbacks := {CASES[name].loopback for name in names} - {"shared"}:
+        if loopbacks := {job.loopback for job in jobs} - {"shared"}:
             network.check(throttles="throttled" in loopbacks)
     except ValueError as error:
         parser.error(str(error))

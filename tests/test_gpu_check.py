@@ -59,7 +59,8 @@ def test_every_stage_passes_in_a_rehearsal(tmp_path, device, stages):
     status, report = check(tmp_path, f"{stages} --rehearse {device}")
 
     assert status == 0, report
-    assert list(verdicts(report)) == ["machine", *(stages or "train ranks tests head attention sparse").split()]
+    every = "train ranks tests head attention sparse experts"
+    assert list(verdicts(report)) == ["machine", *(stages or every).split()]
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ STAGES = {
     "head": (50, "the `head` and `objective` benchmarks"),
     "attention": (60, "the `attention` benchmark"),
     "sparse": (45, "the Triton kernels of sparse attention beside plain torch, at 128K tokens"),
+    "experts": (40, "the `experts` benchmark, on four ranks that share the GPU"),
 }
 """Most telling first, each with the seconds that it is estimated to take on an H100."""
 _MACHINE = 30, "the hardware and the libraries"

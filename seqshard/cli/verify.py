@@ -9,7 +9,9 @@ from seqshard.cli.common import quick_imports, report
 
 def verify(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder or a YAML recipe.")],
-    sp: Annotated[int | None, typer.Option(min=1, help="The ranks to a sequence. By default the recipe's, or 2.")] = None,
+    sp: Annotated[
+        int | None, typer.Option(min=1, help="The ranks to a sequence. By default the recipe's, or 2.")
+    ] = None,
     ep: Annotated[
         int | None,
         typer.Option(

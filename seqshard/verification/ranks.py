@@ -90,7 +90,9 @@ class Ranks(AbstractContextManager["Ranks"]):
         self._processes, self._connections = [], []
 
 
-def _serve(rank: int, count: int, sp: int, ep: int, device: str, threads: int, store: str, connection: Connection) -> None:
+def _serve(
+    rank: int, count: int, sp: int, ep: int, device: str, threads: int, store: str, connection: Connection
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))

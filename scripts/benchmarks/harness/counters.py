@@ -4,6 +4,7 @@ Bytes are as torch's allocator and autograd count them. Attention's work is from
 whatever plan led to them.
 """
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,6 +15,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -107,6 +110,50 @@ def saved_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int
     for weight in weights:
         sizes.pop(weight.untyped_storage().data_ptr(), None)
     return sum(sizes.values())
+
+
+class SentBytes(TorchDispatchMode):
+    """What this rank's collectives send, by their sizes, if each is as cheap as a ring. NaN after an unknown one."""
+
+    bytes = 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:  # it comes back as the operators on its local parts
+            return NotImplemented
+        if "c10d" in op.namespace:
+            names = [argument.name for argument in op._schema.arguments]
+            self.bytes += _sent_by(op._opname, dict(zip(names, args, strict=False)) | (kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+def _sent_by(collective: str, given: dict[str, Any]) -> float:
+    if "process_group" in given:
+        group = dist.ProcessGroup.unbox(given["process_group"])
+    elif "group_name" in given:
+        group = _resolve_process_group(given["group_name"])
+    else:  # a wait
+        return 0
+    others = group.size() - 1
+    match collective:
+        case "_allgather_base_":
+            return others * given["input_tensor"].nbytes
+        case "all_gather_into_tensor":
+            return others * given["input"].nbytes
+        case "allgather_":
+            return others * sum(one.nbytes for one in given["input_tensors"])
+        case "_reduce_scatter_base_":
+            return others * given["output_tensor"].nbytes
+        case "allreduce_" | "broadcast_":
+            passes = 2 if collective == "allreduce_" else 1
+            return passes * others / group.size() * sum(one.nbytes for one in given["tensors"])
+        case "alltoall_base_" | "all_to_all_single":
+            rows = given["input_split_sizes"] or [1] * group.size()
+            return given["input"].nbytes * (1 - rows[group.rank()] / max(sum(rows), 1))
+        case "send":
+            return sum(one.nbytes for one in given["tensors"])
+        case "barrier" | "recv_":
+            return 0
+    return math.nan
 
 
 def is_attention_kernel(op: Any) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import network, results
-from benchmarks.harness.presets import CASES, Job
+from benchmarks.harness.presets import Job
 
 
 def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
 
 def _needs(job: Job) -> tuple[int, bool]:
     """Cases that agree in these share their ranks."""
-    return job.ranks, CASES[job.name].loopback != "shared"
+    return job.ranks, job.loopback != "shared"
 
 
 def _run_ranks(jobs: list[Job], figures: Path, output: Path | None, enter: list[str]) -> int:
@@ -79,6 +79,10 @@ def _environment(rank: int, job: Job) -> dict[str, str]:
         variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
         variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks))
+    if job.ranks > job.gpus > 0:
+        # NCCL refuses two ranks on one GPU of a host. As hosts of their own, they talk over loopback.
+        variables |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank{rank}"}
+        variables |= {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
     if job.device == "cpu" or not job.ranks:
         variables |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "ACCELERATE_USE_CPU": "1"}
     else:

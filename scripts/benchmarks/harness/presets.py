@@ -24,6 +24,8 @@ class Case:
     cpu_ranks: int = 2
     loopback: Literal["shared", "counted", "throttled"] = "shared"
     """Unless it is shared with the machine, the ranks get a network namespace of their own."""
+    shares_gpus: bool = False
+    """Whether it has `cpu_ranks` ranks also on GPUs, however few. It then does without its own loopback."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Job:
     ranks: int
     as_targeted: bool
     """Whether the device, ranks and sizes are those that the case's targets were set for."""
+    loopback: str
+    gpus: int
 
 
 def _llama(layers: int, hidden: int, heads: int, kv_heads: int, head_size: int, mlp: int, vocabulary: int) -> Settings:
@@ -231,6 +235,18 @@ CASES |= {
         "all",
         {"tokens": 512, "micro_batches": 8, "hidden": 384, "rounds": 5},
     ),
+    "experts": Case(
+        "bytes, time and peak memory of an MoE step with ep, beside FSDP2 alone and transformers' expert parallelism",
+        "experts:run",
+        "all",
+        _llama(2, 512, 8, 2, 64, 256, 512)
+        | {"experts": 32, "top_k": 4, "tokens": 1024, "against": ["transformers"], "rounds": 5},
+        _llama(4, 2048, 16, 4, 128, 1024, 4096) | {"tokens": 8192},
+        choices={"against": ["transformers", "none"]},
+        cpu_ranks=4,
+        loopback="counted",
+        shares_gpus=True,
+    ),
     "rollout": Case(
         "several samples of one long prompt, beside the stock generate",
         "rollout:run",
@@ -349,7 +365,8 @@ def make_jobs(names: list[str], given: Settings, gpus: int, ranks: int | None) -
         _check(option, value, [CASES[name] for name in names if option in CASES[name].cpu])
     if ranks is not None and not any(CASES[name].ranks == "all" for name in names):
         raise ValueError("No chosen case shards, so --ranks would be ignored. Leave it out.")
-    if ranks is not None and not 1 <= ranks <= (gpus or ranks):
+    needs_gpu_each = gpus and not all(CASES[name].shares_gpus for name in names if CASES[name].ranks == "all")
+    if ranks is not None and not 1 <= ranks <= (gpus if needs_gpu_each else ranks):
         raise ValueError("--ranks must be at least 1, and with GPUs at most their number.")
     if {"offload", "host_gib"} <= given.keys():
         raise ValueError("--offload sets the share that --host-gib would derive. Give only one of them.")
@@ -359,14 +376,15 @@ def make_jobs(names: list[str], given: Settings, gpus: int, ranks: int | None) -
         case = CASES[name]
         preset = case.cpu | (case.gpu if gpus else {})
         settings = preset | {option: value for option, value in given.items() if option in preset}
-        count = {"all": ranks or gpus or case.cpu_ranks, "one": 1, "none": 0}[case.ranks]
-        if gpus and case.loopback != "shared":
+        usual = case.cpu_ranks if case.shares_gpus else gpus or case.cpu_ranks
+        count = {"all": ranks or usual, "one": 1, "none": 0}[case.ranks]
+        if gpus and case.loopback != "shared" and not case.shares_gpus:
             raise ValueError(f"{name} measures gloo's loopback, which GPUs do not use. Add --cpu.")
         _check_together(name, settings, count)
         resized = any(settings[option] != preset[option] for option in preset if option not in case.free)
         usual_ranks = case.ranks != "all" or count == (1 if gpus else case.cpu_ranks)
         as_targeted = device == case.targets_on and not resized and usual_ranks
-        jobs.append(Job(name, settings, device, count, as_targeted))
+        jobs.append(Job(name, settings, device, count, as_targeted, "shared" if gpus else case.loopback, gpus))
     return jobs
 
 
@@ -377,6 +395,7 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         "hybrids": {"hidden": 256, "index_topk": 4},
         "vision": {"pixels": 28},
         "stages": {"hidden": 128, "micro_batches": ranks},
+        "experts": {"experts": ranks, "mlp": 8, "hidden": 8},
         "rollout": {"samples": ranks},
         "grpo": {"samples": ranks},
         "traffic": {"hidden": 32, "tokens": 32 * ranks},
@@ -391,6 +410,8 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         raise ValueError("stages needs two ranks or more. Raise --ranks, or with one GPU add --cpu.")
     if CASES[name].loopback != "shared" and ranks == 1:
         raise ValueError(f"In {name}, one rank would send nothing. Raise --ranks.")
+    if settings.get("top_k", 0) > settings.get("experts", 0):
+        raise ValueError(f"In {name}, a token cannot choose more experts than there are. Lower --top-k.")
     if "gqa" in settings.get("batches", ()) and ranks % 2:
         raise ValueError(f"In {name}, the batch gqa runs at sp=2. Give an even --ranks, or other --batches.")
     if settings.get("heads", 1) % settings.get("kv_heads", 1):

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 ON_GPU = torch.cuda.is_available() and not os.environ.get("ACCELERATE_USE_CPU")
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-DEVICE = torch.device("cuda", RANK) if ON_GPU else torch.device("cpu")
+DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if ON_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 _on_host: list[Any] = []
