@@ -14,12 +14,14 @@ from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject
 from seqshard.verification.tiny import decoder_on_meta
 from seqshard.verification.verdict import Verdict
-from seqshard.verification.verify import check
+from seqshard.verification.verify import check, expert_counts
 
 MODEL_TYPES = sorted(
     {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 )
 SP = 3
+EP = 2
+"""Checked apart, at sp=2: few models have a number of experts that `SP` divides."""
 PAGE = Path(__file__).parent.parent / "docs/support.md"
 
 _HEAD = {"head_dim": 128}
@@ -108,6 +110,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "step3p7": {"text_config": _STEP3},
     "zamba2": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
 }
+_EP_NOTE = re.compile(r"(?:^|; )(?:([\w ]+) with )?ep$")
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
 _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
 _BIDIRECTIONAL = {"bidirectional images": {"use_bidirectional_attention": "vision"}}
@@ -147,18 +150,28 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+def _verdict(model_type: str, config: PreTrainedConfig, ranks: Ranks) -> Verdict:
+    return check(Subject(config, ModelSection(name=model_type), length=48), ranks)
+
+
 def verdicts_of(model_type: str, ranks: Ranks) -> dict[str, Verdict]:
     """By variant. The first, "", is for the class's defaults, and others follow only if that is exact."""
-
-    def verdict(config: PreTrainedConfig) -> Verdict:
-        return check(Subject(config, ModelSection(name=model_type), length=48), ranks)
-
     try:
         config = default_config(model_type)
     except Exception as error:
         return {"": Verdict("not checkable", f"The stock model cannot be built from this config ({summary(error)}).")}
-    first = verdict(config)
-    return {"": first} | {name: verdict(one) for name, one in (variants(config) if first else {}).items()}
+    first = _verdict(model_type, config, ranks)
+    others = variants(config) if first else {}
+    return {"": first} | {name: _verdict(model_type, one, ranks) for name, one in others.items()}
+
+
+def ep_verdict_of(model_type: str, ranks: Ranks) -> Verdict | None:
+    """The first that is not exact, of the defaults and the variants of the experts. None without experts."""
+    config, verdict = default_config(model_type), None
+    for one in (config, *(one for name, one in variants(config).items() if "experts" in name)):
+        if expert_counts(one) and not (verdict := _verdict(model_type, one, ranks)):
+            break
+    return verdict
 
 
 def status_of(verdicts: dict[str, Verdict]) -> str:
@@ -176,6 +189,16 @@ class Row(NamedTuple):
     def media(self) -> tuple[str, ...]:
         """Those that an exact type takes, and was checked with."""
         return tuple(re.findall(r"\b(?:image|video|audio)\b", self.heading.partition(" (")[2]))
+
+    @property
+    def ep_status(self) -> str | None:
+        """None for a type without routed experts."""
+        found = _EP_NOTE.search(self.note)
+        return found and (found[1] or "exact")
+
+    def with_ep(self, status: str | None) -> "Row":
+        own = "ep" if status == "exact" else status and f"{status} with ep"
+        return self._replace(note="; ".join(filter(None, [_EP_NOTE.sub("", self.note), own])))
 
 
 def listed_rows() -> dict[str, Row]:

@@ -98,6 +98,28 @@ def test_a_loopback_of_their_own_counts_the_ranks_bytes_and_slows_them(tmp_path,
         assert "packed documents see each other" in cases["throttled"]["unmeasured"]["DeepSpeed"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "against"),
+    [(2, "none"), pytest.param(4, "transformers", marks=[pytest.mark.exhaustive, pytest.mark.recent])],
+)
+def test_expert_parallelism_sends_tokens_where_fsdp2_alone_sends_weights(tmp_path, ranks, against):
+    sizes = "--layers 1 --hidden 64 --head-size 8 --mlp 128 --experts 16 --vocabulary 64 --tokens 32 --rounds 1"
+    run, cases = benchmark(tmp_path, f"experts {sizes} --ranks {ranks} --against {against}")
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    (rows,) = cases["experts"]["tables"].values()
+    alone, split = rows["seqshard, FSDP2 alone"], rows[f"seqshard, ep={ranks}"]
+    # Two all-gathers and a reduce-scatter of the experts, in fp32. The other weights are 5% as many.
+    least = 3 * (16 * 3 * 64 * 128 * 4) * (ranks - 1) / ranks / 2**20
+    assert least < alone["MiB in collectives"] < 1.1 * least
+    assert 1.3 < alone["MiB on the wire"] / alone["MiB in collectives"] < 1.4
+    assert split["in collectives"] < 0.1 and split["on the wire"] < 0.1 and split["peak"] < 1
+    assert [target["verdict"] for target in cases["experts"]["targets"]] == ["met", "met"]
+    if against == "transformers":
+        assert split["in collectives"] < rows["transformers, ep=4"]["in collectives"]
+
+
 @pytest.mark.parametrize(("tool", "message"), [("unshare", "gives no network namespace"), ("tc", "cannot throttle")])
 def test_a_machine_that_cannot_throttle_a_loopback_of_its_own_is_refused_with_the_cause(tmp_path, tool, message):
     (path := tmp_path / tool).write_text("#!/bin/sh\necho Operation not permitted >&2; exit 1")
@@ -118,6 +140,7 @@ def test_a_machine_that_cannot_throttle_a_loopback_of_its_own_is_refused_with_th
         ("head --ranks 2", "--ranks would be ignored"),
         ("step --against trl", "--against has no trl"),
         ("rollout --samples 3", "--samples must be a multiple of 2"),
+        ("experts --experts 6", "--experts must be a multiple of 4"),
         ("dpo --new-tokens 1", "Raise --new-tokens to 2"),
         ("traffic --ranks 3 --tokens 96", "Give an even --ranks"),
         ("head --plot lengths.gif", "cannot tell the format"),

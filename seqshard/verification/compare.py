@@ -79,10 +79,6 @@ def compare(mesh: Mesh, subject: Subject) -> Verdict:
     return Verdict("exact", why, comparisons, media=media, ep=mesh.ep_size)
 
 
-def without_experts(ep: int) -> UnsupportedModelError:
-    return UnsupportedModelError(f"ep is {ep}, but this model has no routed experts to split. Leave ep out.")
-
-
 def lack_of_memory(weights: int, dtype: torch.dtype, ranks: int, device: str) -> str | None:
     """Why a check does not fit this machine's memory, if so. A host that runs out of it may freeze.
 
@@ -141,7 +137,7 @@ class _Pair:
         self.weights = sum(weight.numel() for weight in model.parameters())
         self._model, self._device, self._dtype = subject.parallelized(model, mesh), mesh.device, dtype
         if mesh.ep_size > 1 and not split_weights(self._model):
-            raise without_experts(mesh.ep_size)
+            raise MismatchError(f"at ep={mesh.ep_size}, no weight of the model was split.")
         self.patch = patch_of(transformers_model(model))
         # What the config does not set, such as an adapter's. With any dropout left, no prefix would be shared.
         self._dropout = Dropout(nn.ModuleList(one for one in (model, self._stock) if one is not None), True)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import transformers
 
 from seqshard.errors import is_out_of_memory
-from seqshard.parallel.mesh import init_mesh, training_accelerator
+from seqshard.parallel.mesh import Mesh, init_mesh, training_accelerator
 from seqshard.patches.families.base import FAMILIES, Family
 from seqshard.verification.compare import compare, summary
 from seqshard.verification.subject import Subject
@@ -36,6 +36,12 @@ class Ranks(AbstractContextManager["Ranks"]):
 
     def __exit__(self, *_: object) -> None:
         self._stop()
+
+    @property
+    def outline(self) -> Mesh:
+        """Their mesh without its process groups, for refusals that need no rank."""
+        sizes = {"sp_size": self.sp, "dp_size": self.count // self.sp, "pp_size": 1, "ep_size": self.ep}
+        return Mesh(None, torch.device(self.device), sp_rank=0, dp_rank=0, pp_rank=0, **sizes)  # type: ignore[arg-type]
 
     def compare(self, subject: Subject) -> Verdict:
         if not self._processes:

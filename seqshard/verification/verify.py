@@ -12,7 +12,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from seqshard.errors import DataError, UnsupportedModelError
 from seqshard.patches.checks.modules import family_of
-from seqshard.patches.experts import routed_experts
+from seqshard.patches.experts import check_split, routed_experts
 from seqshard.recipe.media import run_media
 from seqshard.recipe.model_config import configured
 from seqshard.recipe.quantization import (
@@ -26,7 +26,7 @@ from seqshard.recipe.quantization import (
 from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import ModelSection, Recipe, is_recipe, load_recipe, make_recipe
 from seqshard.verification.cases import LEAST_SHARD
-from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory, without_experts
+from seqshard.verification.compare import StockError, as_stock_error, lack_of_memory
 from seqshard.verification.ranks import Ranks
 from seqshard.verification.subject import Subject, load_named, without_noise
 from seqshard.verification.tiny import on_meta, shrink
@@ -73,13 +73,24 @@ def verify(
         check_quantization(recipe, config)
     media = _media_of(recipe, config) if recipe and has_data else None
     subject = Subject(config, options, length, has_weights, recipe, packed, media)
-    with Ranks(sp, ep or math.gcd(sp, *(expert_counts(config) or [1]))) as ranks:
-        verdict = check(subject, ranks)
-    if ep is not None or ranks.ep == 1 or verdict.status != "refused":
-        return verdict
-    with Ranks(sp) as ranks:  # nobody asked for ep, and the model may train without it
-        without = check(subject, ranks)
-    return replace(without, reason=f"{without.reason} But ep is refused: {verdict.reason}") if without else without
+    if ep is None and (counts := expert_counts(config)):
+        return _with_ep_if_possible(subject, sp, math.gcd(sp, *counts))
+    return _on_new_ranks(subject, sp, ep or 1)
+
+
+def _on_new_ranks(subject: Subject, sp: int, ep: int) -> Verdict:
+    with Ranks(sp, ep) as ranks:
+        return check(subject, ranks)
+
+
+def _with_ep_if_possible(subject: Subject, sp: int, ep: int) -> Verdict:
+    """Nobody has asked for `ep`, so its refusal is not the model's."""
+    verdict, remark = _on_new_ranks(subject, sp, ep), ""
+    if ep == 1:
+        remark = " To check expert parallelism too, pass --ep."
+    elif verdict.status == "refused":
+        verdict, remark = _on_new_ranks(subject, sp, 1), f" But ep={ep} is refused. {verdict.reason}"
+    return replace(verdict, reason=verdict.reason + remark) if verdict else verdict
 
 
 def expert_counts(config: PreTrainedConfig) -> set[int]:
@@ -121,9 +132,11 @@ def check(subject: Subject, ranks: Ranks) -> Verdict:
     try:
         with as_stock_error("The stock model cannot be built from this config"):
             meta_model = on_meta(config)
-        family_of(meta_model)
-        if ranks.ep > 1:
-            CHECK
+        check_split(meta_model, family_of(meta_model), ranks.outline)
+        if ranks.ep > 1 and not routed_experts(meta_model):
+            raise UnsupportedModelError(
+                f"ep is {ranks.ep}, but this model has no routed experts to split. Leave ep out."
+            )
         if not subject.has_weights:
             with as_stock_error("This architecture cannot be shrunk, so check it with its weights"):
                 meta_model = on_meta(config := without_quantization(shrink(config, ranks.ep)))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.architectures import SP, listed_rows, status_of, verdicts_of
+from scripts.architectures import EP, SP, Row, ep_verdict_of, listed_rows, status_of, verdicts_of
 from seqshard.patches.families.base import FAMILIES
 from seqshard.verification.ranks import Ranks
 from tests.support.cases import exhaustive_except
@@ -36,3 +36,20 @@ def own_ranks(ranks):
 def test_a_row_is_what_verify_finds(own_ranks, model_type):
     verdicts = verdicts_of(model_type, own_ranks)
     assert status_of(verdicts) == TABLE[model_type], "\n".join(map(str, verdicts.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+@pytest.mark.parametrize("model_type", ["llama", *exhaustive_except(["dbrx", "gemma4_text", "llama4", "nemotron_h"])])
+def test_a_rows_mark_of_ep_is_what_verify_finds(model_type):
+    with Ranks(EP, EP) as ranks:
+        verdict = ep_verdict_of(model_type, ranks)
+    assert (None if verdict is None else verdict.status) == listed_rows()[model_type].ep_status, str(verdict)
+
+
+@pytest.mark.parametrize("note", ["", "fp64", "a window; refused with experts"])
+def test_a_mark_of_ep_replaces_the_last_and_leaves_the_other_notes(note):
+    row = plain = Row("exact", "MoE", note)
+    for status in ("exact", "not checkable", "mismatch", "exact", None):
+        assert (row := row.with_ep(status)).ep_status == status
+    assert row == plain
