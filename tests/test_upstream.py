@@ -77,6 +77,7 @@ PRIVATE_NAMES = {
     "transformers.modeling_utils.PreTrainedModel": {
         "_can_record_outputs": "what to note in that registry for a class of FSDP2's",
         "_keep_in_fp32_modules": "the layers that transformers does not quantise",
+        "_keys_to_ignore_on_save": "the weights that `save_pretrained` leaves out",
         "_loss_function": "the property warns where none was set",
     },
     "transformers.utils.output_capturing": {"_CAN_RECORD_REGISTRY": "it goes by a class's name, which FSDP2 changes"},

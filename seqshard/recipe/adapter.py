@@ -34,11 +34,13 @@ from seqshard.recipe.vocabulary import (
     token_layers,
     writable,
 )
-from seqshard.trainer.export.dtypes import cast_as_source, round_stochastically, write_dtype
+from seqshard.trainer.export.dtypes import round_stochastically, source_dtypes, write_dtype, write_in_dtypes
 from seqshard.trainer.export.exporter import generation_config_as_is
 from seqshard.trainer.export.extra_weights import add_extra_weights
 from seqshard.trainer.export.source import add_source_files, source_folder
+from seqshard.trainer.export.weight_files import write_weights
 from seqshard.trainer.output.model_files import cached_commit
+from seqshard.trainer.sharding.collect import Weights
 
 # What PEFT puts into the name of a weight: around one that it wraps or copies, and after the module that it adapts.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
@@ -88,10 +90,11 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         if was_tied:  # PEFT's ensure_weight_tying joins them again
             for config in (merged.config, merged.config.get_text_config()):
                 config.tie_word_embeddings = head_of(merged).weight is merged.get_input_embeddings().weight
-        state, source = merged.state_dict(), source_folder(merged.config)
-        saved_dtype = cast_as_source(state, merged, source) if source and keeps_source_dtypes(recipe) else None
+        weights, source = Weights.of(merged.state_dict(keep_vars=True)), source_folder(merged.config)
+        dtypes = source_dtypes(merged, source) if source and keeps_source_dtypes(recipe) else None
         with generation_config_as_is(merged, target):
-            merged.save_pretrained(target, state_dict=state)
+            merged.save_pretrained(target, state_dict={})
+        saved_dtype = write_in_dtypes(partial(write_weights, model=merged, folder=target), weights, dtypes)
         write_dtype(target, saved_dtype)
         if processor is not None:
             processor.save_pretrained(target)

@@ -86,6 +86,13 @@ def train(mesh, model, folder, trainer=None, resume=None, **arguments):
     return [entry for entry in trainer.state.log_history if "loss" in entry], trainer.model.cpu().state_dict()
 
 
+def collected(trainer):
+    """The full state dict on rank 0, and an empty one on the others."""
+    state = {}
+    trainer.sharding.collect(lambda weights: state.update(weights.state()))
+    return state
+
+
 def sgd_step(model, loss, rate=LEARNING_RATE):
     """One process's step, with the settings of `make_trainer`. Gives the loss and the gradient norm."""
     optimizer = torch.optim.SGD(model.parameters(), rate)

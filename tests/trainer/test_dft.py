@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.models import tiny
 from tests.support.reference import LOSS_TOLERANCE, document_statistics, mean_loss
 from tests.support.steps import raised_by
-from tests.support.training import DOCUMENTS, SAMPLES, assert_same_run, make_trainer, packed, sgd_step
+from tests.support.training import DOCUMENTS, SAMPLES, assert_same_run, collected, make_trainer, packed, sgd_step
 
 pytestmark = pytest.mark.slow
 # This loss has so small a gradient that, at the usual rate, fp32 would round the weights' change by the limit.
@@ -29,7 +29,7 @@ def train_by_dft(mesh, model, folder):
     trainer = make_trainer(mesh, model, folder, {"loss_type": "dft"}, **settings)
     metrics = trainer.evaluate(SAMPLES)
     trainer.train()
-    history, weights = [one for one in trainer.state.log_history if "loss" in one], trainer.sharding.gathered()
+    history, weights = [one for one in trainer.state.log_history if "loss" in one], collected(trainer)
     refusal = raised_by(make_trainer(mesh, stock, folder, **settings).train, True)
     return history, weights or model.cpu().state_dict(), metrics, refusal
 

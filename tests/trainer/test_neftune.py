@@ -13,7 +13,7 @@ from tests.support.models import tiny, with_lora
 from tests.support.reference import LOSS_TOLERANCE, mean_loss
 from tests.support.samples import mixed_samples
 from tests.support.steps import raised_by
-from tests.support.training import DOCUMENTS, SAMPLES, assert_same_run, make_trainer, one_process, packed
+from tests.support.training import DOCUMENTS, SAMPLES, assert_same_run, collected, make_trainer, one_process, packed
 from tests.support.trees import group
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def train_with_fixed_noise(mesh, model, folder, documents, environment, **argume
             trainer.train()
         if mesh.pp_size == 1:
             assert_sharded(trainer)
-        weights = trainer.sharding.gathered() or model.cpu().state_dict()
+        weights = collected(trainer) or model.cpu().state_dict()
     return [entry for entry in trainer.state.log_history if "loss" in entry], weights
 
 

@@ -2,8 +2,9 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +14,22 @@ from transformers.utils import CONFIG_NAME
 from seqshard.notices import say_once
 from seqshard.trainer.export.extra_weights import FLOATS, float_weights, loaded_as
 from seqshard.trainer.export.source import read_json, write_json
+from seqshard.trainer.sharding.collect import Weights, meta_like
 
 _CHUNK = 2**22
 
 
-def cast_as_source(
-    state: dict[str, Tensor], model: PreTrainedModel, source: Path, compute_dtype: torch.dtype | None = None
-) -> torch.dtype | None:
-    """Replaces the entries of `model`'s state dict. Gives the dtype of most, or None if they stay as they are.
+class _Outgrown(Exception):
+    """A weight has a value that its source's dtype cannot hold."""
 
-    Under mixed precision the run has computed with each weight's nearest value in `compute_dtype`, so that is kept.
-    """
+
+class SourceDtypes(NamedTuple):
+    usual: torch.dtype
+    exceptions: dict[str, torch.dtype]
+    """By the trained model's names."""
+
+
+def source_dtypes(model: PreTrainedModel, source: Path) -> SourceDtypes | None:
     theirs, sizes = float_weights(source), Counter[torch.dtype]()
     for name, weight in theirs.items():
         sizes[weight.dtype] += weight.numel() if name.endswith("weight") else 0  # and not a quantisation's scales
@@ -32,20 +38,46 @@ def cast_as_source(
     ((usual, _),) = sizes.most_common(1)
     unusual = [name for name, weight in theirs.items() if weight.dtype != usual]
     exceptions = {ours: theirs[name].dtype for name, ours in loaded_as(source, model, unusual).items()}
-    dtypes = {name: exceptions.get(name, usual) for name, tensor in state.items() if tensor.dtype in FLOATS.values()}
-    if name := next((name for name, dtype in dtypes.items() if _overflows(state[name], dtype)), ""):
-        say_once(f"{name} has outgrown the source's float16, so the model is saved in the dtype that it trained in.")
-        return None
-    # transformers tells tied weights from their shared storage.
-    places = {name: (state[name].device, state[name].data_ptr(), state[name].shape) for name in dtypes}
-    cast: dict[Any, Tensor] = {}
-    for name, place in places.items():
-        if place not in cast:
-            weight, dtype = state[name].detach(), dtypes[name]
-            is_nearest = dtype == compute_dtype
-            cast[place] = weight.to("cpu", dtype) if is_nearest else round_stochastically(weight, dtype, name)
-        state[name] = cast[place]
-    return usual
+    return SourceDtypes(usual, exceptions)
+
+
+def write_in_dtypes(
+    write: Callable[[Weights], None],
+    weights: Weights,
+    dtypes: SourceDtypes | None,
+    compute_dtype: torch.dtype | None = None,
+) -> torch.dtype | None:
+    """Gives the dtype of most, or None if they stay as they are.
+
+    Under mixed precision the run has computed with each weight's nearest value in `compute_dtype`, so that is kept.
+    """
+    if dtypes is not None:
+        try:
+            write(_cast(weights, dtypes, compute_dtype))
+        except _Outgrown as name:
+            say_once(
+                f"{name} has outgrown the source's float16, so the model is saved in the dtype that it trained in."
+            )
+        else:
+            return dtypes.usual
+    write(weights)
+    return None
+
+
+def _cast(weights: Weights, dtypes: SourceDtypes, compute_dtype: torch.dtype | None) -> Weights:
+    firsts = weights.first_names()
+    cast = {
+        name: meta_like(one, dtype=dtypes.exceptions.get(name, dtypes.usual) if one.dtype in FLOATS.values() else None)
+        for name, one in weights.layout.items()
+    }
+
+    def read(name: str) -> Tensor:
+        weight, dtype = weights.read(name), cast[first := firsts[name]].dtype
+        if weight.dtype != dtype and _overflows(weight, dtype):
+            raise _Outgrown(first)
+        return weight.to(dtype) if dtype == compute_dtype else round_stochastically(weight, dtype, first)
+
+    return Weights({name: cast[first] for name, first in firsts.items()}, read)
 
 
 def round_stochastically(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -80,4 +112,5 @@ def _with_dtype(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _overflows(tensor: Tensor, dtype: torch.dtype) -> bool:
     """A bias may be -inf on purpose."""
-    return dtype == torch.float16 and bool((tensor.to(dtype).isinf() & tensor.isfinite()).any())
+    parts = tensor.flatten().split(_CHUNK) if dtype == torch.float16 else ()
+    return any((part.to(dtype).isinf() & part.isfinite()).any() for part in parts)

@@ -18,6 +18,7 @@ from seqshard.atomic import replacing
 from seqshard.notices import say_once
 from seqshard.patches.structure import is_classifier
 from seqshard.trainer.export.source import read_json, text_config, write_json
+from seqshard.trainer.export.weight_files import file_names, in_files, tensor_bytes
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 """By safetensors' names."""
@@ -143,24 +144,26 @@ def loaded_as(source: Path, model: PreTrainedModel, names: Collection[str]) -> d
 
 
 def _add_shards(staging: Path, saved: dict[str, Path], extra: dict[str, Path]) -> None:
-    """One for each of the source's files, so that memory never holds more than a part of one."""
-    ours, theirs = sorted(set(saved.values())), sorted(set(extra.values()))
-    count = len(ours) + len(theirs)
-    files = {path: f"model-{place:05}-of-{count:05}.safetensors" for place, path in enumerate([*ours, *theirs], 1)}
-    for path in theirs:
-        names = [name for name, home in extra.items() if home == path]
-        save_file(_read(path, names), staging / f"{files[path]}.part", {"format": "pt"})
+    """Memory holds one of them at a time."""
+    ours, theirs = sorted(set(saved.values())), list[tuple[Path, list[str]]]()
+    for path in sorted(set(extra.values())):
+        sizes = _sizes(path, [name for name, home in extra.items() if home == path])
+        theirs += [(path, names) for names in in_files(sizes)]
+    files = file_names(len(ours) + len(theirs))
+    moves = dict(zip(ours, files, strict=False))
+    contents = {name: moves[path] for name, path in saved.items()}
+    for (path, names), file in zip(theirs, files[len(ours) :], strict=True):
+        save_file(_read(path, names), part := staging / f"{file}.part", {"format": "pt"})
+        moves[part] = file
+        contents |= dict.fromkeys(names, file)
     # Only now, so that a failure above leaves the trained model as it was.
-    for path, file in files.items():
-        (path if path in ours else staging / f"{file}.part").rename(staging / file)
-    index = {
-        "metadata": {"total_size": sum(_tensor_bytes(staging / file) for file in files.values())},
-        "weight_map": {name: files[path] for name, path in (saved | extra).items()},
-    }
-    write_json(staging / SAFE_WEIGHTS_INDEX_NAME, index)
+    for path, file in moves.items():
+        path.rename(staging / file)
+    metadata = {"total_size": sum(tensor_bytes(staging / file) for file in files)}
+    write_json(staging / SAFE_WEIGHTS_INDEX_NAME, {"metadata": metadata, "weight_map": contents})
 
 
-def _tensor_bytes(path: Path) -> int:
-    """A safetensors file is the length of its header, the header, and the tensors."""
-    with path.open("rb") as file:
-        return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
+def _sizes(path: Path, names: list[str]) -> dict[str, int]:
+    """A safetensors file is mapped, so this reads no value."""
+    state = _read(path, names if path.suffix == ".safetensors" else None)
+    return {name: state[name].nbytes for name in names}

@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor
 
 from seqshard.errors import CheckpointError, RewardError
-from seqshard.parallel.pipeline import from_all_stages
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
@@ -32,6 +29,7 @@ from seqshard.trainer.faults.signals import (
 )
 from seqshard.trainer.faults.watch import Watch, say, watched
 from seqshard.trainer.sharding.base import ShardingStrategy
+from seqshard.trainer.sharding.collect import Weights
 
 
 class _Stop(BaseException):
@@ -52,8 +50,8 @@ class FaultWatch:
         """A recipe holds SIGTERM itself, and calls `save_model` on all ranks right after `train`."""
         self._is_guarding = False
         """Between a `train` whose last step has no checkpoint, and a `save_model` on all ranks."""
-        self._last_weights: dict[str, Tensor] | None = None
-        """On rank 0 during that time, if it holds only a part of the model: all of it, on the host."""
+        self._last_weights: Weights | None = None
+        """On rank 0 during that time, if it holds only a part of the model: a snapshot of all of it."""
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -131,7 +129,7 @@ class FaultWatch:
                 raise_if_signalled()
 
     def _save_together(self, folder: Path, watch: Watch) -> None:
-        self._last_weights = None  # the script may have changed them since, and they are gathered again
+        self._last_weights = None  # the script may have changed them since, and they are collected again
         self._exporter.save(folder, is_only_copy=self._is_guarding)
         if not self._trainer.is_in_train:
             watch.what_is_kept = lambda: f"The model is saved in {folder}."
@@ -157,10 +155,7 @@ class FaultWatch:
 
     def _start_guarding(self) -> None:
         if not self._sharding.is_on_each_rank:
-            size = sum(from_all_stages(self._sharding.saved_bytes(), self._mesh))
-            fits = from_first_rank(2 * size < psutil.virtual_memory().available)
-            state = self._sharding.gathered() if fits else None
-            self._last_weights = state if self._trainer.args.should_save else None
+            self._last_weights = self._exporter.snapshot()
         self._is_guarding, self._exporter.has_written = True, False
         rescue_on_sigterm(self._rescue)
         rescue_on_error(self._rescue)

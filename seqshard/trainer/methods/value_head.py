@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from seqshard.patches.structure import head_features, is_classifier, transformers_model
+from seqshard.trainer.sharding.collect import Weights
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"
@@ -49,8 +50,8 @@ def _read(path: Path, width: int) -> dict[str, Tensor]:
     return state
 
 
-def save_apart(state: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+def save_apart(weights: Weights, folder: Path) -> Weights:
     """Writes the value head's weights, and gives the others."""
-    own = {name.rpartition(".")[2]: values.cpu() for name, values in state.items() if is_value_head(name)}
+    own = {name.rpartition(".")[2]: weights.read(name) for name in weights.layout if is_value_head(name)}
     save_file(own, folder / FILE, {"version": str(FORMAT_VERSION)})
-    return {name: values for name, values in state.items() if not is_value_head(name)}
+    return weights.only(lambda name: not is_value_head(name))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from seqshard.patches.device_map import is_mapped
 from seqshard.patches.experts import average_expert_gradients, keep_out_of_ddp, split_weights
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, check_on_experts, on_replicas
+from seqshard.trainer.sharding.collect import Collector, Shard, Weights, meta_like
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
@@ -78,7 +79,7 @@ class ShardingStrategy:
 
     @property
     def saves_together(self) -> bool:
-        """Whether `gathered` gives more than `own_state` can."""
+        """Whether `collect` gives more than `own_weights` can."""
         return not self.is_on_each_rank
 
     @property
@@ -224,36 +225,28 @@ class ShardingStrategy:
         if self.accelerator.scaler is not None and state.keys() == self.loss_scale().keys():
             self.accelerator.scaler.load_state_dict(state)
 
-    def gathered(self) -> dict[str, Tensor] | None:
-        """The state dict to save, on the host of rank 0. None means that the model's own will do."""
-        return self._gather() if self.mesh.ep_size > 1 else None
+    def collect(self, job: Callable[[Weights], None]) -> None:
+        """Every rank must make this call. Rank 0 runs `job` on the weights to save, and if that fails, all raise."""
+        Collector(self._shards(), self.mesh.device).run(job)
 
-    def own_state(self) -> dict[str, Tensor] | None:
-        """As `gathered`, but with no collective, for weights that are on each rank."""
-        return None
+    def own_weights(self, model: nn.Module) -> Weights:
+        """With no collective, for weights that are on each rank. A script may have replaced the trained `model`."""
+        return Weights.of(worth_saving(model))
 
-    def saved_bytes(self) -> int:
-        """Of this stage's part of what `gathered` gives."""
-        state = worth_saving(self.model).items()
-        return sum(math.prod(self.shape(one)) * self._dtypes.get(name, one.dtype).itemsize for name, one in state)
-
-    def _gather(self, is_alone: bool = False) -> dict[str, Tensor]:
-        """One tensor at a time, so that no other rank holds more than that."""
-        gathered: dict[str, Tensor] = {}
-        first_names: dict[int, str] = {}
-        home = "cpu" if is_alone or dist.get_rank() == 0 else "meta"
+    def _shards(self) -> dict[str, Shard]:
+        shards, first_names = {}, self._names_elsewhere()
         for name, tensor in worth_saving(self.model).items():
-            if (first := first_names.setdefault(id(tensor), name)) != name:
-                gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
-                continue
-            dtype = self._dtypes.get(name, tensor.dtype)
-            with torch.no_grad(), nullcontext(tensor) if is_alone else self._unsharded(tensor, dtype) as full:
-                if self.is_split(tensor):
-                    parts = [torch.empty_like(full) for _ in range(self.mesh.ep_size)]
-                    dist.all_gather(parts, full.contiguous(), group=self.mesh.ep_group)
-                    full = torch.cat(parts)
-                gathered[name] = full.to(home, dtype, copy=True)
-        return gathered
+            full = meta_like(tensor, self.shape(tensor), self._dtypes.get(name))
+            shards[name] = Shard(first_names.setdefault(tensor, name), full, *self._held(tensor))
+        return shards
+
+    def _names_elsewhere(self) -> dict[Tensor, str]:
+        """For the weights that are tied to one of another rank's."""
+        return {}
+
+    def _held(self, weight: Tensor) -> tuple[int, Tensor]:
+        """This rank's values, and where they begin in the flattened full weight."""
+        return self.first_element(weight), weight
 
     @contextmanager
     def _unsharded(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:

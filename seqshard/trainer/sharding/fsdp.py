@@ -5,7 +5,7 @@ other dropout masks, and first cast the full model to fp32 on one host.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -28,6 +28,7 @@ from seqshard.patches.state import reshard
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import on_shards
 from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
+from seqshard.trainer.sharding.collect import Weights
 from seqshard.trainer.sharding.packed import check_for_fsdp, share_4bit_layers
 
 
@@ -168,9 +169,14 @@ class FSDPStrategy(ShardingStrategy):
             slots.append(Slot(optimizer.optimizer, weight, [span], writer == dist.get_rank() // self._shard_size))
         return slots
 
-    def gathered(self) -> dict[str, Tensor]:
+    def collect(self, job: Callable[[Weights], None]) -> None:
         self.place()
-        return self._gather()
+        super().collect(job)
+
+    def _held(self, weight: Tensor) -> tuple[int, Tensor]:
+        if not isinstance(weight, DTensor):
+            return super()._held(weight)
+        return self.first_element(weight) + _flat_range(weight)[0], weight.detach().to_local()
 
     @contextmanager
     def _unsharded(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:

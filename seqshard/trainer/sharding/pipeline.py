@@ -20,7 +20,7 @@ from seqshard.patches.pipeline.micro_batches import pass_through_stages
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import transformers_model
 from seqshard.trainer.optimizers.owners import OwnedSteps
-from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy, worth_saving
+from seqshard.trainer.sharding.base import Batch, Prepare, ShardingStrategy
 
 _BUCKET_ELEMENTS = 2**23
 
@@ -155,32 +155,8 @@ class PipelineStrategy(ShardingStrategy):
         super().slots_changed(optimizer)
         self._share_tied(frozen_too=True)
 
-    @torch.no_grad()
-    def gathered(self) -> dict[str, Tensor]:
-        """The first rank of each stage sends one tensor at a time."""
-        mesh, state = self.mesh, worth_saving(self.model)
-        if mesh.dp_rank or mesh.sp_rank:
-            return {}
-        first_names: dict[Tensor, str] = dict(self._copies)
-        entries = [
-            (name, first_names.setdefault(tensor, name), tensor.shape, self._dtypes.get(name, tensor.dtype))
-            for name, tensor in state.items()
-        ]
-        gathered: dict[str, Tensor] = {}
-        for stage, theirs in enumerate(from_all_stages(entries, mesh)):
-            for name, first, shape, dtype in theirs if mesh.pp_rank in (0, stage) else ():
-                if first != name:
-                    if mesh.pp_rank == 0:
-                        gathered[name] = gathered[first]  # tied, which transformers tells from the shared storage
-                elif stage == 0:
-                    gathered[name] = state[name].to("cpu", dtype, copy=True)
-                elif mesh.pp_rank == 0:
-                    arriving = torch.empty(shape, dtype=dtype, device=mesh.device)
-                    dist.recv(arriving, group=mesh.pp_group, group_src=stage)
-                    gathered[name] = arriving.cpu()
-                else:
-                    dist.send(state[name].to(mesh.device, dtype).contiguous(), group=mesh.pp_group, group_dst=0)
-        return gathered
+    def _names_elsewhere(self) -> dict[Tensor, str]:
+        return dict(self._copies)
 
 
 def _buckets(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,10 +1,11 @@
 """DeepSpeed ZeRO 1, 2 and 3. To DeepSpeed every rank is a data-parallel one, so it shards over them all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -12,7 +13,8 @@ from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.optimizers import check_on_shards, fit_deepspeed
 from seqshard.patches.structure import transformers_model
-from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span
+from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES, ShardingStrategy, Slot, Span, worth_saving
+from seqshard.trainer.sharding.collect import Shard, Weights
 from seqshard.trainer.sharding.packed import check_for_zero
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -46,11 +48,11 @@ class ZeROStrategy(ShardingStrategy):
 
     @property
     def saves_together(self) -> bool:
-        return not self.is_on_each_rank or self._is_rounded()
+        return not self.is_on_each_rank or bool(self._rounded())
 
-    def _is_rounded(self) -> bool:
-        """Whether the model is saved from the master weights, of which each rank has a slice."""
-        return any(self._dtypes.get(name, weight.dtype) != weight.dtype for name, weight in self.trained().items())
+    def _rounded(self) -> list[str]:
+        """Those that are saved from the master weights, of which each rank has a slice."""
+        return [name for name, one in self.trained().items() if self._dtypes.get(name, one.dtype) != one.dtype]
 
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         if any(
@@ -163,21 +165,42 @@ class ZeROStrategy(ShardingStrategy):
         if state and state.keys() == self.loss_scale().keys():
             vars(self._engine.optimizer.loss_scaler).update(state)
 
-    def gathered(self) -> dict[str, Tensor]:
+    def collect(self, job: Callable[[Weights], None]) -> None:
         # Saving undoes the renamings of loading. Under ZeRO-3 transformers notes all that it knows, used or not,
         # and would save names that no model has.
         inner = transformers_model(self.model)
         if conversions := getattr(inner, "_weight_conversions", None):
             inner._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
-        return self._gather()
+        super().collect(job)
 
-    def own_state(self) -> dict[str, Tensor]:
-        if self._is_rounded():
+    def _shards(self) -> dict[str, Shard]:
+        """A trained weight that the model holds in another dtype than is saved comes from the master weights."""
+        shards = super()._shards()
+        rounded = self._rounded() if self._engine is not None else []
+        slots = self.slots(None) if rounded else []
+        masters = {
+            span.name: (span.start, slot.tensor.detach().view(-1)[span.offset : span.offset + span.length])
+            for slot in slots
+            for span in slot.spans
+        }
+        for name in rounded:
+            start, values = masters.get(name, (0, torch.empty(0)))
+            shards[name] = shards[name]._replace(start=start, values=values)
+        return shards
+
+    def _held(self, weight: Any) -> tuple[int, Tensor]:
+        if not hasattr(weight, "ds_tensor"):
+            return 0, weight
+        start = min(len(weight.ds_tensor) * dist.get_rank(weight.ds_process_group), weight.ds_numel)
+        return start, weight.ds_tensor[: weight.ds_numel - start]
+
+    def own_weights(self, model: nn.Module) -> Weights:
+        if self._rounded():
             say_once(
                 f"Rank 0 saves alone, so the weights are rounded to {self.accelerator.mixed_precision}, as "
                 "transformers' Trainer saves them. Call save_model on every rank to keep the fp32 master weights."
             )
-        return self._gather(is_alone=True)
+        return Weights.of(worth_saving(model), self._dtypes)
 
     @contextmanager
     def _unsharded(self, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:

@@ -1,11 +1,15 @@
 """A state dict takes its source's dtypes, also where loading has renamed or tied its weights."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from seqshard.trainer.export.dtypes import cast_as_source, round_stochastically, write_dtype
+from seqshard.trainer.export.dtypes import round_stochastically, source_dtypes, write_dtype, write_in_dtypes
 from seqshard.trainer.export.source import read_json
+from seqshard.trainer.export.weight_files import write_weights
+from seqshard.trainer.sharding.collect import Weights
 from tests.support.models import auto_class, tiny
 
 
@@ -19,10 +23,11 @@ def test_renamed_weights_that_the_source_keeps_in_fp32_stay_so(tmp_path, model_t
     save_file(stored, source / "model.safetensors", {"format": "pt"})
 
     model = auto_class(model_type).from_pretrained(source, dtype=torch.float32)
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)
     assert any(kept in name and name not in state for name in stored)
-    dtype = cast_as_source(state, model, source)
-    model.save_pretrained(out, state_dict=state)
+    model.save_pretrained(out, state_dict={})
+    write = partial(write_weights, model=model, folder=out)
+    dtype = write_in_dtypes(write, Weights.of(state), source_dtypes(model, source))
     write_dtype(out, dtype)
 
     saved, config = load_file(out / "model.safetensors"), read_json(out / "config.json")

@@ -295,8 +295,7 @@ def test_a_failed_write_is_named_and_leaves_the_last_checkpoint(tmp_path, culpri
 
 
 def fill_the_disk_after_the_commit(trainer):
-    gather = trainer.sharding.gathered
-    trainer.sharding.gathered = lambda: fill_the_disk(trainer) or gather()
+    trainer.checkpointer.on_commit = fill_the_disk
 
 
 def test_a_failed_export_leaves_its_checkpoint_and_the_last_stock_model(tmp_path, unbroken):

@@ -1,0 +1,40 @@
+"""Keep weights where rank 0 can read them without the other ranks."""
+
+import errno
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqshard.trainer.export import weight_files
+from seqshard.trainer.sharding.collect import Weights
+
+
+def snapshot(weights: Weights, folder: Path) -> Weights:
+    """In memory if they fill only one weight file. Or else in a file without a name, which lasts as long."""
+    if weights.nbytes <= weight_files.FILE_BYTES:
+        return Weights(weights.layout, weights.state().__getitem__)
+    if shutil.disk_usage(folder).free < 2 * weights.nbytes:
+        raise OSError(errno.ENOSPC, "the copy and the saved model would not both fit")
+    file, firsts, offsets = tempfile.TemporaryFile(dir=folder), weights.first_names(), {}  # noqa: SIM115
+    layout = weights.layout
+
+    def read(name: str) -> Tensor:
+        file.seek(offsets[firsts[name]])
+        file.readinto(_bytes(values := torch.empty_like(layout[name], device="cpu")))
+        return values
+
+    weakref.finalize(read, file.close).atexit = False  # a script may save as it exits
+    for name in dict.fromkeys(firsts.values()):
+        offsets[name] = file.tell()
+        file.write(_bytes(weights.read(name).contiguous()))
+    file.flush()
+    return Weights(layout, read)
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return tensor.view(-1).view(torch.uint8).numpy()
