@@ -16,7 +16,6 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import nn
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
@@ -38,6 +37,7 @@ from seqshard.trainer.checkpoints.training_state import PieceReader, pieces_of, 
 from seqshard.trainer.export.exporter import Exporter, check_finite
 from seqshard.trainer.output.disk import UNFINISHED, make_empty, writing
 from seqshard.trainer.output.ownership import Ownership
+from seqshard.trainer.output.tensor_files import write_safetensors
 from seqshard.trainer.sharding.base import ShardingStrategy
 
 
@@ -273,7 +273,7 @@ class Checkpointer:
         pieces |= training_state.random_state(self._mesh.device, devices_of(trainer.model))
         if self.method_state and dist.get_rank() == 0 and not trainer.args.save_only_model:
             pieces |= {training_state.METHOD + name: one for name, one in self.method_state.state_dict().items()}
-        save_file(pieces, path := state_file(staging, dist.get_rank()))
+        write_safetensors(pieces, path := state_file(staging, dist.get_rank()))
         flush(path)
         return {path.name: file_digest(path)}
 

@@ -116,9 +116,9 @@ def _piece(slot: Slot, span: Span, field: str, value: Any) -> tuple[str, Tensor]
     if type(value) in (Tensor, DTensor) or value is slot.tensor:
         if value.shape == slot.tensor.shape and field != "step":
             # Empty ranges share their start with another rank's, and still tell that the field exists.
-            return key + str(span.start), _flat(value)[span.offset : span.offset + span.length].cpu()
+            return key + str(span.start), _flat(value)[span.offset : span.offset + span.length]
         if not isinstance(value, DTensor):
-            return key + "whole", value.detach().to("cpu", copy=True).contiguous()
+            return key + "whole", value.detach()
     raise CheckpointError(
         f"{type(_inner(slot)).__name__} keeps its {field!r} as a {type(value).__name__}, which a checkpoint cannot "
         "hold. Choose another optimizer, or set save_only_model=True."

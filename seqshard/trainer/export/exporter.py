@@ -25,7 +25,7 @@ from seqshard.trainer.export.dtypes import SourceDtypes, source_dtypes, write_dt
 from seqshard.trainer.export.extra_weights import add_extra_weights, was_loaded
 from seqshard.trainer.export.snapshot import snapshot
 from seqshard.trainer.export.source import add_source_files, fetch_source, write_json
-from seqshard.trainer.export.weight_files import write_weights
+from seqshard.trainer.export.weight_files import without_progress_bar, write_weights
 from seqshard.trainer.output.disk import UNFINISHED, is_disk_error
 from seqshard.trainer.output.model_files import new_model
 from seqshard.trainer.output.ownership import Ownership
@@ -216,7 +216,7 @@ class Exporter:
         """The configs, `state` and the processor. transformers stops at the first part that it cannot write."""
 
         def save() -> None:
-            with generation_config_as_is(model, staging):
+            with generation_config_as_is(model, staging), without_progress_bar():
                 self._stock_save(str(staging), state_dict=state)
 
         if not (is_complete := self._attempt(save)) and (processor := self._trainer.processing_class) is not None:

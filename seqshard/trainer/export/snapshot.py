@@ -5,12 +5,12 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqshard.trainer.export import weight_files
+from seqshard.trainer.output.tensor_files import write_values
 from seqshard.trainer.sharding.collect import Weights
 
 
@@ -25,16 +25,13 @@ def snapshot(weights: Weights, folder: Path) -> Weights:
 
     def read(name: str) -> Tensor:
         file.seek(offsets[firsts[name]])
-        file.readinto(_bytes(values := torch.empty_like(layout[name], device="cpu")))
+        values = torch.empty_like(layout[name], device="cpu")
+        file.readinto(values.view(-1).view(torch.uint8).numpy().data)
         return values
 
     weakref.finalize(read, file.close).atexit = False  # a script may save as it exits
     for name in dict.fromkeys(firsts.values()):
         offsets[name] = file.tell()
-        file.write(_bytes(weights.read(name).contiguous()))
+        write_values(weights.read(name), file)
     file.flush()
     return Weights(layout, read)
-
-
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.view(-1).view(torch.uint8).numpy()

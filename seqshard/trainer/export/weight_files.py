@@ -1,6 +1,7 @@
 """Write a model's weights as `save_pretrained` does, but with only one file's in memory."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 
 from seqshard.patches.state import shadowed
 from seqshard.trainer.export.source import write_json
@@ -41,7 +42,7 @@ def write_weights(weights: Weights, model: PreTrainedModel, folder: Path, conver
     files, contents = list(in_files(sizes)), dict[str, str]()
     paths = [folder / name for name in file_names(len(files))]
     try:
-        for path, some in zip(paths, files, strict=True):
+        for path, some in zip(paths, logging.tqdm(files, desc="Writing model shards"), strict=True):
             state = {name: one for group in some for name, one in on_disk(group).items()}
             save_file(state, path, {"format": "pt"})
             contents |= dict.fromkeys(state, path.name)
@@ -54,6 +55,11 @@ def write_weights(weights: Weights, model: PreTrainedModel, folder: Path, conver
         count = sum(one.numel() for one in set(weights.layout.values()) if isinstance(one, nn.Parameter))
         metadata = {"total_parameters": count, "total_size": sum(map(tensor_bytes, paths))}
         write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": metadata, "weight_map": contents})
+
+
+def without_progress_bar() -> AbstractContextManager[None]:
+    """Around a `save_pretrained` that is given no weights, and would show a bar of no files."""
+    return shadowed(logging, "tqdm", logging.EmptyTqdm)
 
 
 def in_files(sizes: dict[Any, int]) -> Iterator[list[Any]]:
