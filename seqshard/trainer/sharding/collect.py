@@ -78,15 +78,16 @@ class Collector:
         self._device = device
         self._failure: Exception | None = None
         """Of a collective, after which the ranks are out of step."""
-        self._layout: dict[str, Tensor] = {}
+        own = [(name, one.first_name, one.start, one.values.numel()) for name, one in shards.items()]
         self._first_names: dict[str, str] = {}
         holders: dict[str, dict[tuple[int, int], int]] = {}
-        own = [(name, one.first_name, one.start, one.values.numel()) for name, one in shards.items()]
-        for rank, (ranges, layout) in enumerate(from_all_ranks((own, {n: one.full for n, one in shards.items()}))):
+        for rank, ranges in enumerate(from_all_ranks(own)):
             for name, first, start, length in ranges:
-                self._layout.setdefault(name, self._layout.get(first, layout[name]))
                 self._first_names[name] = first
                 holders.setdefault(first, {}).setdefault((start, length), rank)  # of those that hold the same range
+        listed = {name: shards[name].full for name, spans in holders.items() if min(spans.values()) == dist.get_rank()}
+        weights = {name: full for theirs in from_all_ranks(listed) for name, full in theirs.items()}
+        self._layout = {name: weights[first] for name, first in self._first_names.items()}
         for name, spans in holders.items():
             if sum(length for _, length in spans) != self._layout[name].numel():
                 raise CheckpointError(f"The ranks' parts of {name} do not add up. Give every rank the same model.")

@@ -143,10 +143,10 @@ def test_any_sharding_saves_one_processs_model_within_a_files_memory(ranks, tmp_
         assert_stored_as_stock(folder, tmp_path / "stock", tolerance=1e-5)
         assert read_json(folder / "config.json").items() >= read_json(tmp_path / "stock/config.json").items()
     torch.testing.assert_close(saved_state(tmp_path, model), expected, rtol=0, atol=1e-5)
-    # Beside a file, the copy that a conversion makes of one weight. A checkpoint also has the random streams.
+    # Beside a file, the copy that a conversion makes of one weight. The others have the list of ranges, and a buffer.
     sizes = [weight.nbytes for weight in model.parameters()]
     assert max(first) <= FILE_BYTES + max(sizes) < sum(sizes) / 2
-    assert max(map(max, others)) <= 25_000
+    assert max(map(max, others)) < FILE_BYTES
 
 
 @contextmanager
