@@ -7,7 +7,7 @@ import seqshard
 from tests.support.launchers import launched
 from tests.support.models import tiny
 from tests.support.stages import saved_state, staged_trainer, steps_in_one_process
-from tests.support.training import DOCUMENTS, MAX_NORM, assert_same_run
+from tests.support.training import DOCUMENTS, LEARNING_RATE, MAX_NORM, assert_same_run
 
 EXPERTS = 8
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -43,11 +43,11 @@ def train_split(mesh, environment, model, folder, options=None, **arguments):
     return [entry for entry in trainer.state.log_history if "loss" in entry], {k: v.cpu() for k, v in held.items()}
 
 
-def assert_split_run(ranks, environment, model, folder, documents=DOCUMENTS, **arguments):
+def assert_split_run(ranks, environment, model, folder, documents=DOCUMENTS, rate=LEARNING_RATE, **arguments):
     """The logs and the saved model are one process's, and each rank holds just its own experts of that."""
-    results = ranks.run(train_split, environment, model, folder, documents=documents, **arguments)
+    results = ranks.run(train_split, environment, model, folder, documents=documents, learning_rate=rate, **arguments)
     saved = saved_state(folder, model, type(model))
-    expected = steps_in_one_process(model, 2 * ranks.dp, documents=documents)
+    expected = steps_in_one_process(model, 2 * ranks.dp, documents=documents, rate=rate)
     assert any(norm > MAX_NORM for _, norm in expected[0]), "so that clipping counts"
     assert_same_run([(history, saved) for history, _ in results], model, expected)
     for rank, (_, held) in enumerate(results):

@@ -117,7 +117,10 @@ RECENT = [pytest.param(name, marks=pytest.mark.recent) for name in ("ergo", "mus
 def test_experts_of_other_forms_are_split_alike(ranks, tmp_path, model_type):
     """Without a gate or a batch axis, with a norm, with a score on their input, or beside experts without weights."""
     model = random_model(shrunk_config(model_type, output_router_logits=False)).train()
-    assert_split_run(ranks(2, 2, ep=2), launcher("fsdp2"), model, tmp_path, DOCUMENTS[:8], options={"tile_tokens": 5})
+    # One large step, beside which the rounding of a norm's weight is small.
+    assert_split_run(
+        ranks(2, 2, ep=2), launcher("fsdp2"), model, tmp_path, DOCUMENTS[:8], 8, options={"tile_tokens": 5}
+    )
 
 
 @pytest.mark.parametrize(("name", "lora"), [("ddp", True), ("fsdp2", False)])
