@@ -28,9 +28,11 @@ class Routing(NamedTuple):
 class RouterStats:
     """Collects what the routers of one forward do on this rank. Not a dataclass, which FSDP2 would copy."""
 
-    def __init__(self, sync: BatchSync, *, keeps_logits: bool) -> None:
-        """It covers the real tokens of the ranks that have met in `sync`."""
-        self._sync, self.with_aux_loss = sync, sync.with_aux_loss
+    def __init__(
+        self, sync: BatchSync, *, keeps_logits: bool, with_aux_loss: bool = True, loads: dict[Any, Tensor] | None = None
+    ) -> None:
+        """It covers the real tokens of the ranks that have met in `sync`. It adds this rank's own load to `loads`."""
+        self._sync, self.with_aux_loss, self._loads = sync, with_aux_loss and sync.with_aux_loss, loads
         self._sums: dict[Hashable, Tensor] = {}
         self._logits: list[Tensor] | None = [] if keeps_logits else None
         self._is_open = True
@@ -47,6 +49,8 @@ class RouterStats:
         """Takes a router's [held tokens, experts] and [held tokens, top k], and gives its layer's `output` back."""
         if self._is_open:  # checkpointing runs a layer again
             self._sums[layer] = self._count(logits.detach()[: self.rows], chosen[: self.rows])
+            if self._loads is not None:
+                self._loads[layer] = self._sums[layer][0] + self._loads.get(layer, 0)
             if self._logits is not None:
                 self._logits.append(logits)
         if self.with_aux_loss and logits.requires_grad:

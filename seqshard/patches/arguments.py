@@ -15,6 +15,7 @@ from seqshard.loss.labels import IGNORE_INDEX
 MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
 PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids")
 LABELS = ("labels", "shift_labels")
+ROUTED_EXPERTS = "routed_experts"
 CACHES = ("cache", "past_key_values")
 # Collators made for flash-attn add these. They repeat what cu_seq_lens_q says.
 _ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")

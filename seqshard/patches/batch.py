@@ -23,10 +23,11 @@ from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.prefix_tree import PrefixTree
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, Request, takes
+from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, ROUTED_EXPERTS, Request, takes
 from seqshard.patches.device_map import entry_device
 from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.prefixes import has_noise, noise_of, shared_tokens
+from seqshard.patches.replay import Choices, Replay, as_routed_experts, check_replay, check_routed_experts
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import backbone_of, decoder_within, encoder_host, output_vocabulary
@@ -67,6 +68,8 @@ class Shard:
     """When the fused head is to run."""
     encoder_share: EncoderShare | None = None
     """Whenever there is a vision encoder, also for a batch of text alone."""
+    choices: Choices | None = None
+    """If the routers' choices are to be recorded or replayed."""
 
     @classmethod
     def of_ids(cls, family: Family, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None = None) -> "Shard":
@@ -140,7 +143,8 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
     sync.local_tokens = layout.local_count
     if (copies := layout.local_copies) is not None:
         sync.local_tokens, sync.local_copies = int(copies.sum()), send_ahead(copies, device)
-    return Shard(layout, inputs, targets, encoder_share)
+    replay = Replay(backbone, on_host[ROUTED_EXPERTS], layout) if ROUTED_EXPERTS in on_host else None
+    return Shard(layout, inputs, targets, encoder_share, replay)
 
 
 def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
@@ -239,6 +243,9 @@ def checksum_of(marks: list[Tensor], checksum: int) -> int:
 
 def _on_host(arguments: dict[str, Any]) -> dict[str, Any]:
     """Each read from a device waits for it, so each tensor that is parsed is read once."""
+    if ROUTED_EXPERTS in arguments:
+        experts = as_routed_experts(arguments[ROUTED_EXPERTS], _tokens(arguments).shape[:2])
+        arguments = {**arguments, ROUTED_EXPERTS: experts}
     return arguments | {name: value.cpu() for name in _PARSED if isinstance(value := arguments.get(name), Tensor)}
 
 
@@ -259,6 +266,10 @@ def _read_batch(
 
     # Embeddings and pixels are too large to hash, so they are looked at each time.
     checksums = dict(parse.checksums)
+    if ROUTED_EXPERTS in arguments:
+        check_replay(module)
+        check_routed_experts(module, arguments[ROUTED_EXPERTS], parse.documents)
+        checksums[ROUTED_EXPERTS] = checksum_of([parse.documents.real(arguments[ROUTED_EXPERTS].marks)], 0)
     media = find_media(vision.family, vision.host.config, arguments, parse.documents) if vision else None
     if "inputs_embeds" in arguments and is_shared and sync.mesh.pp_size == 1:  # a later stage reads only their shape
         checksums["inputs_embeds"] = checksum_of([parse.documents.real(row_sums(tokens))], 0)
@@ -277,6 +288,8 @@ def _parse_key(
     patch, given = patch_of(module), {name: arguments[name] for name in _PARSED if name in arguments}
     if not all(isinstance(value, Tensor) and not value.is_floating_point() for value in given.values()):
         return None
+    if ROUTED_EXPERTS in arguments:
+        given[ROUTED_EXPERTS] = arguments[ROUTED_EXPERTS].marks
     return (
         (type(module), type(patch.family), is_shared, patch.position_limit, patch.share_prefixes),
         (input_vocabulary(module), output_vocabulary(module.config), Request.of(arguments).fused),

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from seqshard.loss.router_aux import RouterStats
 from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.arguments import CACHES, Request, as_asked, check_arguments, named_arguments
+from seqshard.patches.arguments import CACHES, ROUTED_EXPERTS, Request, as_asked, check_arguments, named_arguments
 from seqshard.patches.attention import AttentionConfig, mixer_arguments
 from seqshard.patches.batch import Shard, cut_shard, has_packed_rows, vision_arguments
 from seqshard.patches.checks.guard import ModelGuard
@@ -30,7 +30,7 @@ from seqshard.patches.head import ClassifierHead, Decoded, FusedHead, Head, Logi
 from seqshard.patches.neftune import embedding_noise
 from seqshard.patches.pipeline.micro_batches import call_through_stages
 from seqshard.patches.rope import full_batch_frequencies
-from seqshard.patches.routers import ROUTER_FLAG, ROUTER_STATS_ARGUMENT
+from seqshard.patches.routers import CHOICES_ARGUMENT, ROUTER_FLAG, ROUTER_STATS_ARGUMENT
 from seqshard.patches.state import PATCH_ATTRIBUTE, is_patched, patch_of
 from seqshard.patches.structure import has_split_experts, is_classifier, vision_family
 from seqshard.patches.vision.media import check_takes_media
@@ -104,6 +104,8 @@ def run_decoder(
     if patch.has_routers:
         # Our statistics stand in for transformers' own record of the routers.
         options |= {ROUTER_FLAG: False, ROUTER_STATS_ARGUMENT: router_stats}
+    if shard.choices is not None:
+        options[CHOICES_ARGUMENT] = shard.choices
     if shard.encoder_share is not None and (stage is None or stage.index == 0):
         options[SHARE_ARGUMENT] = shard.encoder_share
     inputs = shard.inputs if stage is None else stage.begin(shard.inputs, router_stats)
@@ -166,6 +168,6 @@ def _is_decoding(module: nn.Module, arguments: dict[str, Any]) -> bool:
     """A hand-written decoding loop needs the full KV cache, so each rank runs it as the stock model."""
     wants_cache = arguments.get("use_cache") or any(name in arguments for name in CACHES)
     trains = module.training and torch.is_grad_enabled()
-    if not wants_cache or trains or Request.of(arguments).fused:
+    if not wants_cache or trains or Request.of(arguments).fused or ROUTED_EXPERTS in arguments:
         return False
     return not has_packed_rows(module, arguments)

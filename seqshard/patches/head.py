@@ -39,7 +39,7 @@ from seqshard.parallel.documents import Documents
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.precision import accumulator_dtype
 from seqshard.parallel.sync import BatchSync, first_failure
-from seqshard.patches.arguments import DECODER_ARGUMENTS, MODEL_ARGUMENTS, Request
+from seqshard.patches.arguments import DECODER_ARGUMENTS, MODEL_ARGUMENTS, ROUTED_EXPERTS, Request
 from seqshard.patches.batch import Shard, checksum_of
 from seqshard.patches.checks.modules import check_loss
 from seqshard.patches.device_map import to_module
@@ -102,8 +102,10 @@ class Head:
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         self.model, self.arguments, self._patch = model, arguments, patch_of(model)
-        if self.takes_router_flag and self._patch.has_routers:
-            self.known_arguments |= {ROUTER_FLAG}
+        if self._patch.has_routers:
+            self.known_arguments |= {ROUTED_EXPERTS, ROUTER_FLAG} if self.takes_router_flag else {ROUTED_EXPERTS}
+        # A reference model's forward, on the same weights, is no part of the step.
+        self._loads = self._patch.expert_loads if torch.is_grad_enabled() else None
 
     def check(self) -> None:
         """Within the batch sync, before the batch is read."""
@@ -114,7 +116,7 @@ class Head:
 
     def start(self, sync: BatchSync) -> RouterStats | None:
         """Once the ranks have met, and `sync` has their counts. Gives what is to record the routers, if anything."""
-        return start_router_stats(sync, with_load=False, keeps_logits=True)
+        return start_router_stats(sync, with_load=False, keeps_logits=True, loads=self._loads)
 
     def on_shard(self, decoded: Decoded) -> Any:
         """Like the decoder, with this rank's own dropout and with the hooks watched. Gives the tensors that it made."""
@@ -175,7 +177,7 @@ class FusedHead(Head):
             self._divisor = loss_divisor(self._items, self._num_items)
         else:
             self._divisor = objective_divisor(self._objective, self._items, self._num_items)
-        return start_router_stats(sync, with_load=self._request.loss and self._patch.has_routers)
+        return start_router_stats(sync, with_load=self._request.loss and self._patch.has_routers, loads=self._loads)
 
     def on_shard(self, decoded: Decoded) -> Any:
         request, objective, fields = self._request, self._local_objective, self._fields
@@ -276,8 +278,8 @@ class ClassifierHead(Head):
                 "each document, or train it on pairs with seqshard.RewardTrainer."
             )
 
-    def start(self, sync: BatchSync) -> None:
-        return None
+    def start(self, sync: BatchSync) -> RouterStats | None:
+        return start_router_stats(sync, with_load=False, with_aux_loss=False, loads=self._loads)
 
     def on_shard(self, decoded: Decoded) -> Tensor:
         module = head_of(self.model)

@@ -1,6 +1,6 @@
 """What a batch's documents share: which of their tokens are equal, and whether this forward may compute them once.
 
-Equal ids are not enough. The positions, token types, holes and images must be equal too.
+Equal ids are not enough. The positions, token types, holes, images and replayed experts must be equal too.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from torch import nn
 from seqshard.notices import say_once
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.prefix_tree import PrefixTree, find_prefix_tree
+from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.dropout import active_rate
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.neftune import has_neftune
@@ -33,6 +34,7 @@ def shared_tokens(
     marks = [documents.positions.view(torch.int32) if documents.positions.is_floating_point() else documents.positions]
     marks += [documents.real(arguments["token_type_ids"]).long()] if "token_type_ids" in arguments else []
     marks += [documents.is_hole] if len(documents.holes) else []
+    marks += [documents.real(arguments[ROUTED_EXPERTS].marks)] if ROUTED_EXPERTS in arguments else []
     ids = documents.real(arguments["input_ids"]).long()
     marks += [] if media is None else [media.rows]
     marks += [block_numbers(documents.blocks, [ids, *marks])] if len(documents.blocks) else []

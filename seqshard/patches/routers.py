@@ -21,6 +21,8 @@ from seqshard.patches.state import patch_of, shadowed
 from seqshard.patches.structure import layers_of
 
 ROUTER_STATS_ARGUMENT = "seqshard_router_stats"
+CHOICES_ARGUMENT = "seqshard_choices"
+"""A layer's keyword for the `Choices` that record or replay its routing."""
 ROUTER_FLAG = "output_router_logits"
 _GROUPED_GENERATIONS = (9, 10)  # Hopper, and Blackwell for data centres
 _CUDA_WITH_GROUPED_FP16 = Version("13.3")
@@ -50,7 +52,10 @@ def layer_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (device := patch_of(layer).mesh.device).type == "cuda":
         _announce_expert_loop(layer, device)
     router_stats: RouterStats | None = kwargs.pop(ROUTER_STATS_ARGUMENT, None)
+    choices = kwargs.pop(CHOICES_ARGUMENT, None)
     stock = partial(type(layer).forward, layer, **kwargs)
+    if choices is not None:
+        stock = partial(choices.run, layer, stock)
     if router_stats is None:
         return stock(*args)
 
@@ -114,11 +119,19 @@ def _record(layer: nn.Module, router_stats: RouterStats, output: Any, calls: lis
     return router_stats.record(layer, output, call.logits, call.chosen)
 
 
-def start_router_stats(sync: BatchSync, *, with_load: bool, keeps_logits: bool = False) -> RouterStats | None:
+def start_router_stats(
+    sync: BatchSync,
+    *,
+    with_load: bool,
+    keeps_logits: bool = False,
+    with_aux_loss: bool = True,
+    loads: dict[nn.Module, Tensor] | None = None,
+) -> RouterStats | None:
     """For a forward whose ranks have met in `sync`, unless nothing is wanted of its routers."""
-    if not with_load and not sync.with_aux_loss:
+    with_aux_loss = with_aux_loss and sync.with_aux_loss
+    if not with_load and not with_aux_loss and loads is None:
         return None
-    return RouterStats(sync, keeps_logits=keeps_logits)
+    return RouterStats(sync, keeps_logits=keeps_logits and with_aux_loss, with_aux_loss=with_aux_loss, loads=loads)
 
 
 def gather_router_logits(local: list[Tensor], layout: Layout) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import UnsupportedModelError
@@ -61,6 +61,8 @@ class Patch:
     """What was found when the model, its backbone, its head and its experts were last checked."""
     scores: TokenScores | None = None
     """Where the fused head notes its targets' scores, while a trainer wants them."""
+    expert_loads: dict[nn.Module, Tensor] | None = None
+    """Where forwards with gradients add up each routed layer's load on this rank, while a trainer wants that."""
     neftune_alpha: float = 0.0
     """NEFTune's `neftune_noise_alpha`, while a trainer trains with it."""
     _stock_calls: list[None] = field(default_factory=list)

@@ -70,7 +70,10 @@ _FIXED_KEYS = (
     "train.weight_decay",
 )
 # The same, and unset in a checkpoint that does not name them.
-_FIXED_IF_SET = ("model.freeze", "model.quantization", "model.special_tokens")
+_FIXED_IF_SET = (
+    *("model.freeze", "model.quantization", "model.special_tokens"),
+    *("moe.bias_update_rate", "rl.replay_routing"),
+)
 _FIXED_ARGUMENTS = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
     *("lr_scheduler_kwargs", "lr_scheduler_type", "warmup_steps", "neftune_noise_alpha"),
@@ -106,6 +109,7 @@ def build_trainer(
         train_sampler=inputs.train_order(mesh.dp_size * train.batch_size * train.accumulation_steps, regrouping),
         extra_logs=inputs.sample_logs,
         save_minutes=train.minutes_between_saves,
+        bias_update_rate=recipe.moe.bias_update_rate,
         callbacks=[_OwnIntervals(), _MetricCheck(), *stopping],
         **options,
     )

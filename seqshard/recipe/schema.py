@@ -112,6 +112,7 @@ class VisionSection(Section):
 
 class MoESection(Section):
     balance_coefficient: Amount | None = None
+    bias_update_rate: Amount = 0
     freeze_experts: bool = False
 
 

@@ -3,10 +3,11 @@
 Read generation.py first, then prefilling.py and decoding.py. What each kind of layer keeps is in `seqshard.mixers`.
 """
 
+from seqshard.patches.replay import RoutedExperts
 from seqshard.rollout.decoding import Sample
 from seqshard.rollout.generation import generate, prefill
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import HandoffWarning
 from seqshard.rollout.runner import Counters
 
-__all__ = ["Counters", "Handoff", "HandoffWarning", "Sample", "generate", "prefill"]
+__all__ = ["Counters", "Handoff", "HandoffWarning", "RoutedExperts", "Sample", "generate", "prefill"]

@@ -1,13 +1,15 @@
 """Decode samples on one rank, from their prompts' states."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.notices import say_once
+from seqshard.patches.replay import RoutedExperts
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
 from seqshard.rollout.sampling import Sampling
@@ -23,6 +25,8 @@ class Sample:
     """At the temperature, or at 1 if greedy, and before `top_k`, `top_p` and `suppress_tokens`."""
     stopped: bool
     """Whether a stop token ended it, and not `max_new_tokens`."""
+    routed_experts: RoutedExperts | None = field(default=None, compare=False, repr=False)
+    """With `record_routing`: those of the prompt and the new tokens. The last token was never run, and has -1."""
 
 
 class Row:
@@ -34,6 +38,8 @@ class Row:
         self.first_position = prompt.last_position
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
+        self.experts: list[Tensor] = []
+        """If they are recorded: [routed layers, top k] of the token before each new one."""
         # As a string, the tokens can be searched at the speed of C.
         self._text = "".join(map(chr, prompt.tokens)) if sampling.speculative_tokens else ""
 
@@ -110,9 +116,12 @@ def _decode_batch(runner: Runner, rows: list[Row], cache: DecodeCache, sampling:
         logits = runner.step(ids, positions, largest, cache.advance(fed, width))
         tokens, log_probs = sampling.choose(logits, [(row.stream, len(row.tokens) + at) for row, _, at in cells])
         runner.counters.decode_steps += 1
+        experts = None if runner.recording is None else runner.recording.take().cpu()
 
         for start, row, own in zip(range(0, len(cells), width), rows, inputs, strict=True):
             row.take(own, tokens[start : start + width], log_probs[start : start + width])
+            if experts is not None:  # of a draft, only what was accepted
+                row.experts += experts[start : start + len(row.tokens) - len(row.experts)]
         going = [number for number, row in enumerate(rows) if not row.is_done]
         if 0 < len(going) < len(rows):
             cache.keep(going)

@@ -9,12 +9,14 @@ from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from seqshard.errors import BatchError
 from seqshard.mixers.base import State
 from seqshard.parallel.layout import even_split
 from seqshard.parallel.sync import from_all_ranks
+from seqshard.patches.replay import FREE, Recording, RoutedExperts, check_replay
 from seqshard.patches.structure import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
 from seqshard.rollout.handoff import Handoff
@@ -45,6 +47,7 @@ def generate(
     weights_version: str | int | None = None,
     model_name: str | None = None,
     reuse_prefix: bool = False,
+    record_routing: bool = False,
     max_batch_size: int = _BATCH_SIZE,
     max_prefill_tokens: int = _PREFILL_TOKENS,
     counters: Counters | None = None,
@@ -64,17 +67,20 @@ def generate(
             _check_rewinding(runner, speculative_tokens=speculative_tokens, reuse_prefix=reuse_prefix)
             requests = _merge_equal(with_seeds(read_prompts(runner, prompts, media, max_new_tokens), seed))
             offered = read_handoffs(handoffs, len(requests))
+            if record_routing:
+                _start_recording(runner, offered)
             origin = None if handoffs is None else Origin(runner, model_name, weights_version)
             most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
-            settings = (sampling, num_samples, reuse_prefix, [handoff is None for handoff in offered])
+            settings = (sampling, num_samples, reuse_prefix, record_routing, [handoff is None for handoff in offered])
             rounds = _plan_rounds(runner, requests, most_prompts, max_prefill_tokens)
             sync.compare("prompts or settings", _checksum(requests, rounds, settings))
         rounds = _in_step(runner, rounds, decodes=True)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
-        rows = [
-            row for part in rounds for row in _run_round(runner, part, handed, sampling, num_samples, max_batch_size)
-        ]
-        return _collect(runner, requests, rows, num_samples)
+        rows: list[Row] = []
+        routing: dict[Prompt, RoutedExperts] = {}
+        for part in rounds:
+            rows += _run_round(runner, part, handed, routing, sampling, num_samples, max_batch_size)
+        return _collect(runner, requests, rows, routing, num_samples)
 
 
 def prefill(
@@ -127,6 +133,13 @@ def _check_rewinding(runner: Runner, **settings: Any) -> None:
         )
 
 
+def _start_recording(runner: Runner, handoffs: Sequence[Handoff | None]) -> None:
+    check_replay(runner.model)
+    if any(handoff is not None for handoff in handoffs):
+        raise BatchError("A handoff does not hold its prompt's experts, which record_routing needs. Leave one out.")
+    runner.recording = Recording(runner.model)
+
+
 def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
     """Equal prompts with one seed have equal samples, so they become one object, and are computed once."""
     firsts: dict[bytes, Prompt] = {}
@@ -169,6 +182,7 @@ def _run_round(
     runner: Runner,
     prompts: list[Prompt],
     handed: dict[Prompt, tuple[State, int]],
+    routing: dict[Prompt, RoutedExperts],
     sampling: Sampling,
     num_samples: int,
     max_batch_size: int,
@@ -181,7 +195,7 @@ def _run_round(
     wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
     own = wanted[runner.mesh.sp_rank]
 
-    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted)
+    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, routing=routing)
     rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
     # With unsharded weights the rest has no collective, so an error in it can be raised on all ranks of the group.
     with nullcontext() if runner.in_lockstep else runner.sync():
@@ -192,7 +206,9 @@ def _run_round(
     return rows
 
 
-def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_samples: int) -> list[list[Sample]]:
+def _collect(
+    runner: Runner, requests: list[Prompt], rows: list[Row], routing: dict[Prompt, RoutedExperts], num_samples: int
+) -> list[list[Sample]]:
     places = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
     with runner.sync():
         if failed := next((row for row in rows if row.failed), None):
@@ -200,7 +216,19 @@ def _collect(runner: Runner, requests: list[Prompt], rows: list[Row], num_sample
                 f"Prompt {places[failed.prompt]}: the logits of new token {len(failed.tokens) - 1} are not finite, so "
                 "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
             )
-    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped) for row in rows}
+    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped, _experts(row)) for row in rows}
     found = {key: value for part in from_all_ranks(own, runner.mesh.sp_group) for key, value in part.items()}
-    by_prompt = ([found[places[prompt], number] for number in range(num_samples)] for prompt in requests)
-    return [[Sample(list(ids), list(log_probs), stopped) for ids, log_probs, stopped in part] for part in by_prompt]
+
+    def sample(prompt: Prompt, number: int) -> Sample:
+        ids, log_probs, stopped, decoded = found[places[prompt], number]
+        experts = None if decoded is None else RoutedExperts.of(decoded)
+        if experts is not None and prompt in routing:  # a prompt of one token has no prefill
+            experts = RoutedExperts.join([routing[prompt], experts])
+        return Sample(list(ids), list(log_probs), stopped, experts)
+
+    return [[sample(prompt, number) for number in range(num_samples)] for prompt in requests]
+
+
+def _experts(row: Row) -> Tensor | None:
+    """From the prompt's last token on."""
+    return torch.stack([*row.experts, torch.full_like(row.experts[0], FREE)]) if row.experts else None

@@ -11,6 +11,7 @@ from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
+from seqshard.patches.replay import RoutedExperts
 from seqshard.patches.vision.media import join
 from seqshard.patches.vision.sharded_encoder import EncoderShare
 from seqshard.rollout.inputs import Prompt
@@ -21,12 +22,18 @@ _EXTENSION_SCORES = 2**22  # for each head, in a step
 
 
 def prefill_states(
-    runner: Runner, prompts: list[Prompt], wanted: Sequence[Sequence[Prompt]], *, to_host: bool = False
+    runner: Runner,
+    prompts: list[Prompt],
+    wanted: Sequence[Sequence[Prompt]],
+    *,
+    to_host: bool = False,
+    routing: dict[Prompt, RoutedExperts] | None = None,
 ) -> dict[Prompt, State]:
     """The state before the last token, of those `prompts` that are in this rank's entry of `wanted`.
 
     The prompts share one forward, each as a document. A prompt of one token has no state, and gets no entry.
     Each layer's state stays on that layer's device, or with `to_host` leaves it as soon as it has arrived.
+    If the runner records, `routing` gets the experts of all these prompts, again without their last tokens.
     """
     prompts = [prompt for prompt in prompts if len(prompt.tokens) > 1]
     if not runner.anyone(bool(prompts)):
@@ -43,6 +50,11 @@ def prefill_states(
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
     cache = PrefillCache(layout, numbers, to_host)
     runner.prefill(ids, layout, encoder_share, cache)
+    if runner.recording is not None and routing is not None and prompts:
+        # As bytes, because no backend sends int16.
+        experts = layout.gather(runner.recording.take().view(torch.uint8))[0].cpu().view(torch.int16)
+        parts = experts.split([len(prompt.tokens) - 1 for prompt in prompts])
+        routing.update(zip(prompts, map(RoutedExperts.of, parts), strict=True))
     runner.counters.prefilled_tokens += len(ids)
     runner.counters.received_bytes += cache.received_bytes
     return {prompts[number]: state for number, state in zip(numbers[runner.mesh.sp_rank], cache.states, strict=True)}

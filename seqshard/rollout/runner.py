@@ -27,6 +27,7 @@ from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.modules import check_wrapper
 from seqshard.patches.forward import WORK_ARGUMENT, run_decoder
 from seqshard.patches.head import stock_head_output
+from seqshard.patches.replay import Recording
 from seqshard.patches.rope import kept_frequencies
 from seqshard.patches.state import in_eval_mode, is_patched, patch_of, reshard
 from seqshard.patches.structure import has_sharded_weights, is_classifier, transformers_model
@@ -90,6 +91,8 @@ class Runner:
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.root = _outermost_needed(model, self.model)
         self.counters, self.exits = Counters(), ExitStack()
+        self.recording: Recording | None = None
+        """If set, it has the experts that the last forward's routers chose."""
         self.in_lockstep = has_sharded_weights(model)
         """Whether weights are sharded. Then each call of a module is a collective of all replicas."""
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
@@ -156,6 +159,7 @@ class Runner:
         self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: PrefillCache | DecodeCache
     ) -> Tensor:
         shard = Shard.of_ids(self.family, ids[None].to(self.device), layout, encoder_share)
+        shard = replace(shard, choices=self.recording)
         return run_decoder(self.backbone, shard, cached=cache.mix).stock_output.last_hidden_state
 
     def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:

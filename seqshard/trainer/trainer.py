@@ -42,6 +42,7 @@ from seqshard.patches.state import is_patched, patch_of, shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.sharded_encoder import ReadAhead
 from seqshard.patches.vision.transfer import defer_pixels, splits_pixels
+from seqshard.trainer.bias_update import BiasUpdate
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
 from seqshard.trainer.checks import check_bases, check_model, check_no_sft_settings, check_settings
 from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loader
@@ -78,6 +79,7 @@ class Trainer(transformers.Trainer):
     `save_minutes` also saves a checkpoint once that long has passed since the last one.
     `train_sampler` gives the order of the samples, alike on all ranks. `extra_logs` adds to each training log.
     `loss_type="dft"` weights each target's cross-entropy by its probability.
+    `bias_update_rate` moves the routing biases of a mixture of experts toward an even load after each step.
     It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
     """
 
@@ -103,10 +105,14 @@ class Trainer(transformers.Trainer):
         train_sampler: Any = None,
         extra_logs: Callable[[], dict[str, Any]] = dict,
         loss_type: str | None = None,
+        bias_update_rate: float = 0,
         **kwargs: Any,
     ) -> None:
         if isinstance(save_minutes, bool) or not isinstance(save_minutes, int | float) or not save_minutes >= 0:
             raise ValueError(f"save_minutes is {save_minutes!r}. Pass a number of minutes, or 0 to turn it off.")
+        rate = bias_update_rate
+        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ValueError(f"bias_update_rate is {rate!r}. Pass a number such as 0.001, or 0 to turn it off.")
         self._given_mesh, self._train_sampler, self._extra_logs = mesh, train_sampler, extra_logs
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)  # Trainer turns it off
         super().__init__(model, *args, **kwargs)
@@ -135,6 +141,7 @@ class Trainer(transformers.Trainer):
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
 
+        self._bias_update = BiasUpdate(self.model, rate, self.accelerator) if rate else None
         self.sharding = select_strategy(self.model, self.mesh, self.accelerator, self.args)
         self.checkpointer = Checkpointer(
             self,
@@ -144,6 +151,9 @@ class Trainer(transformers.Trainer):
             stock_save=self._save,
             push=self._push_from_checkpoint,
         )
+        if self._bias_update is not None:
+            self.add_callback(self._bias_update)
+            self.checkpointer.buffers = self._bias_update.buffers
         self.fault_watch = FaultWatch(self, self.sharding, self.checkpointer)
 
         self._meter = Throughput(self.mesh, set(devices_of(inner)))
@@ -186,7 +196,9 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.fault_watch.training():
             self.sharding.check_can_train(self.optimizer)
-            run = self.checkpointer.running(resume_from_checkpoint, self._method_settings(), self._order_settings())
+            settings = {"bias_update_rate": self._bias_update.rate if self._bias_update else 0}
+            settings |= self._method_settings()
+            run = self.checkpointer.running(resume_from_checkpoint, settings, self._order_settings())
             with run, self.fault_watch.saving_on_stop(), self._with_neftune(), own_gradient_reduction(self.model):
                 resumed = self.checkpointer.resumed
                 return super().train(resumed and str(resumed.path), *args, **kwargs)
@@ -353,7 +365,8 @@ class Trainer(transformers.Trainer):
             return torch.zeros((), device=self.args.device)
         step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         forwards = self.current_gradient_accumulation_steps - len(self._skipped)
-        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext():
+        counting = self._bias_update.counting() if self._bias_update else nullcontext()
+        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext(), counting:
             return self.sharding.train(inputs, step, forwards, self._before_stages)
 
     def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:

@@ -6,12 +6,13 @@ To add a family, put a file beside this one: every module of this folder is impo
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from seqshard.errors import UnsupportedModelError
 from seqshard.mixers.base import Mixer
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
@@ -22,6 +23,17 @@ FAMILIES: dict[str, type["Family"]] = {}
 
 Mixers = tuple[type[Mixer], ...]
 FamilyClass = TypeVar("FamilyClass", bound=type["Family"])
+
+
+class RouterSizes(NamedTuple):
+    top_k: int
+    experts: int
+    empty: int = 0
+    """Further choices after the experts, which compute nothing."""
+
+    @property
+    def choices(self) -> int:
+        return self.experts + self.empty
 
 
 class Family:
@@ -94,7 +106,10 @@ class Family:
     A router treats each token alone, and returns its logits, the chosen experts' weights, and those experts.
     """
     routing_biases: tuple[str, ...] = ()
-    """Names of weights that only choose experts. `from_pretrained` unfreezes them, so they are frozen again."""
+    """Names of buffers or weights that only choose experts, and that `bias_update_rate` updates.
+
+    `from_pretrained` unfreezes such weights, so they are frozen again.
+    """
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         """The load-balancing loss's weight in the stock loss. Text models copy it from their config when built."""
@@ -192,6 +207,22 @@ class Family:
     def routing(self, layer: Any, result: Any) -> Any:
         """What this layer's router has returned, as its logits, the chosen experts' weights, and those experts."""
         return result
+
+    def router_sizes(self, config: Any) -> RouterSizes:
+        def first(*names: str) -> int:
+            if not (size := next(filter(None, (getattr(config, name, None) for name in names)), None)):
+                raise UnsupportedModelError(f"The model's config has no {names[0]}. Give its family `router_sizes`.")
+            return int(np.max(size))  # HunYuan has one for each layer
+
+        top_k = first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        return RouterSizes(top_k, first("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"))
+
+    replay_obstacle: str | None = None
+    """Why the router's choice is not that of one `topk` over all experts, if it is not."""
+
+    def choosers(self, layer: Any) -> list[tuple[nn.Module, str]]:
+        """The modules and methods in which that `topk` may be called."""
+        return [(router, "forward") for router in layer.modules() if self.is_router(router)]
 
     def shard_inputs(self, inputs: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         """The decoder's per-token inputs: [batch, length, ...] -> [1, local tokens, ...]."""

@@ -30,6 +30,7 @@ Rotation = tuple[Tensor, Tensor]
 class DeepSeekV4(Family):
     # The stock load-balancing loss leaves the hash routers out.
     router = "TopKRouter"
+    routing_biases = ("e_score_correction_bias",)
     # Our forward of the indexer reads the scorer's projection, and never calls the scorer.
     token_wise = ("DeepseekV4HashRouter", "DeepseekV4HyperConnection", "DeepseekV4HyperHead", "DeepseekV4IndexerScorer")
     mixers = (CompressedAttention,)

@@ -36,6 +36,7 @@ class GLMTokens(VisionFamily):
 class GLM4V(GLMTokens, GridFamily):
     encoder_classes: tuple[type[GLMEncoder], ...] = (GLMEncoder,)
     router = "TopkRouter"
+    routing_biases: tuple[str, ...] = ("e_score_correction_bias",)
     splits_at_jumps = False
 
 

@@ -32,7 +32,7 @@ class Llama4(HiddenDecoder):
 
     def routing(self, layer: Any, result: Any) -> Any:
         scores, logits = result
-        return logits, scores, logits.detach().topk(layer.feed_forward.top_k).indices
+        return logits, scores, scores.detach().topk(layer.feed_forward.top_k).indices
 
 
 class _Llama4Encoder(TileEncoder):

@@ -2,22 +2,23 @@
 
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
-from seqshard.patches.families.base import Family, register
+from seqshard.patches.families.base import Family, RouterSizes, register
 from seqshard.patches.families.dense import Cohere, Granite, SoftCapped
 
 
 @register("ernie4_5_moe", "flex_olmo", "flint", "gpt_oss", "laguna", "mellum", "minimax_m2", "mixtral", "qwen3_moe")
 class MoE(Family):
     router = "Router"
-    routing_biases = ("e_score_correction_bias", "expert_bias")
+    routing_biases: tuple[str, ...] = ("e_score_correction_bias", "expert_bias")
     token_wise: tuple[str, ...] = ("Ernie4_5_MoeStatics",)
 
 
 @register(
     *("afmoe", "aria_text", "axk1", "deepseek_v2", "deepseek_v3", "dots1", "exaone_moe", "glm4_moe", "glm4_moe_lite"),
-    *("hy_v3", "kolibri1", "longcat_flash", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "sarvam_mla"),
+    *("hy_v3", "kolibri1", "mimo_v2_flash", "minicpm5_moe", "mistral4", "param2moe", "sarvam_mla"),
     *("sarvam_moe", "solar_open"),
 )
 class UnbalancedMoE(MoE):
@@ -25,6 +26,12 @@ class UnbalancedMoE(MoE):
 
     def balance_coefficient(self, model: PreTrainedModel) -> float:
         return 0.0
+
+
+@register("longcat_flash")
+class LongCat(UnbalancedMoE):
+    def router_sizes(self, config: Any) -> RouterSizes:
+        return super().router_sizes(config)._replace(empty=config.zero_expert_num or 0)
 
 
 @register("ergo")
@@ -41,6 +48,12 @@ class DBRX(MoE):
 
     def routing(self, layer: Any, result: Any) -> Any:
         return result, *layer.ffn.route_tokens_to_experts(result.detach())
+
+    def router_sizes(self, config: Any) -> RouterSizes:
+        return RouterSizes(config.ffn_config.moe_top_k, config.ffn_config.moe_num_experts)
+
+    def choosers(self, layer: Any) -> list[tuple[nn.Module, str]]:
+        return [(layer.ffn, "route_tokens_to_experts")]
 
 
 @register("olmoe")
@@ -59,6 +72,8 @@ class Qwen2MoE(MoE):
 
 @register("phimoe")
 class PhiMoE(MoE):
+    replay_obstacle = "In training its router samples the experts, and weights them by how it drew them"
+
     def mask_window(self, attention: Any) -> int | None:
         return attention.config.sliding_window
 

@@ -48,7 +48,7 @@ def moe_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """The stock block runs every expert on every token, times a score that is 0 unless the expert was chosen."""
     states = hidden_states.flatten(0, -2)
     scores, logits = block.router(states)
-    chosen = logits.detach().topk(block.top_k).indices
+    chosen = scores.detach().topk(block.top_k).indices
     return block.shared_expert(states) + block.experts(states, chosen, scores.gather(1, chosen)), logits
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
@@ -60,6 +60,8 @@ class Checkpointer:
         self.frozen_models: list[nn.Module] = []
         """The reference model and the reward models."""
         self.method_state: training_state.MethodState | None = None
+        self.buffers: Callable[[], dict[str, Tensor]] = dict
+        """This stage's buffers that training changes. They are saved and loaded with the weights."""
         self.ownership = Ownership(trainer, self.frozen_models)
         self.exporter = Exporter(trainer, sharding, self.ownership, stock_save, use_cache)
         self.identity = RunIdentity(trainer, self._mesh)
@@ -205,6 +207,7 @@ class Checkpointer:
             with PieceReader.open(checkpoint.path, manifest["ranks"]) as reader:
                 for part in training_state.parts_of(sharding.slots(optimizer)):
                     reader.fill(part, with_state)
+                reader.fill_buffers(self.buffers())
             if with_state and self.method_state and (state := training_state.read_method_state(checkpoint.path)):
                 self.method_state.load_state_dict(state)
         sharding.slots_changed(optimizer)
@@ -271,6 +274,8 @@ class Checkpointer:
         pieces = pieces_of(self._sharding.slots(trainer.optimizer), with_state=not trainer.args.save_only_model)
         check_finite(weights_among(pieces), trainer.state.global_step)
         pieces |= training_state.random_state(self._mesh.device, devices_of(trainer.model))
+        if dist.get_rank(self._mesh.stage_group) == 0:
+            pieces |= {training_state.BUFFER + name: one for name, one in self.buffers().items()}
         if self.method_state and dist.get_rank() == 0 and not trainer.args.save_only_model:
             pieces |= {training_state.METHOD + name: one for name, one in self.method_state.state_dict().items()}
         write_safetensors(pieces, path := state_file(staging, dist.get_rank()))

@@ -29,6 +29,8 @@ from seqshard.trainer.sharding.base import Slot, Span
 WEIGHT = "weight"
 METHOD = "method|"
 """Begins the keys of what a training method keeps, in the first rank's file."""
+BUFFER = "buffer|"
+"""Begins the keys of the buffers that training changes, in the file of their stage's first rank."""
 
 
 class MethodState(Protocol):
@@ -102,7 +104,7 @@ def header_fault(keys: Collection[str], weights: Collection[str]) -> str | None:
     """What shows that no rank wrote a file with these keys for these trained weights."""
     for key in keys:
         piece = re.fullmatch(r"(.+)\|\w+\|(\d+|whole|number)", key)
-        if not (piece[1] in weights if piece else re.fullmatch(r"(random|method)\|[a-z]+(:\d+)?", key)):
+        if not (piece[1] in weights if piece else re.fullmatch(r"(random|method)\|[a-z]+(:\d+)?|buffer\|[^|]+", key)):
             return f"it names {key!r}"
     return next(
         (f"it lacks {key!r}" for key in ("random|python", "random|numpy", "random|cpu") if key not in keys), None
@@ -150,11 +152,14 @@ class PieceReader:
 
     def __init__(self, files: list[Any]) -> None:
         self._places: dict[str, dict[str, list[tuple[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+        self._buffers: dict[str, Any] = {}
         for file in files:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 if key.count("|") == 2:
                     name, field, place = key.split("|")
                     self._places[name][field].append((place, file))
+                elif key.startswith(BUFFER):
+                    self._buffers[key.removeprefix(BUFFER)] = file
 
     @classmethod
     @contextmanager
@@ -181,6 +186,12 @@ class PieceReader:
                 self._copy(span, field, state[field])
         if state and slot.key is not None:
             slot.optimizer.state[slot.key] = state
+
+    def fill_buffers(self, buffers: dict[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            if name not in self._buffers:
+                raise CheckpointError(f"The checkpoint's run did not update {name}. Resume without bias_update_rate.")
+            buffer.copy_(self._buffers[name].get_tensor(BUFFER + name))
 
     def _copy(self, span: Span, field: str, target: Tensor) -> None:
         flat, copied = _flat(target)[span.offset : span.offset + span.length], 0

@@ -4,14 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from seqshard.data.document import Document
 from seqshard.prefixes import LEAST_SAVING, depth_first
 
 Item = TypeVar("Item")
+
+
+class Tokens(Protocol):
+    """A document, or a response with its prompt."""
+
+    def __len__(self) -> int: ...
+
+    def content(self) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,9 @@ class Batching:
     tokens: int | None = None
     """Those that are computed. A longer response goes alone."""
 
-    def sizes(self, documents: Sequence[Document], shares_prefixes: bool) -> list[int]:
+    def sizes(self, documents: Sequence[Tokens], shares_prefixes: bool) -> list[int]:
         """How many of the `documents` go into each forward, in their order. Only a group that fits in none is split."""
-        forwards: list[list[Document]] = []
+        forwards: list[list[Tokens]] = []
         for start in range(0, len(documents), self.group_size):
             group = list(documents[start : start + self.group_size])
             if forwards and self._fits(forwards[-1] + group, shares_prefixes):
@@ -43,7 +50,7 @@ class Batching:
                         forwards.append([document])
         return list(map(len, forwards))
 
-    def _fits(self, documents: list[Document], shares_prefixes: bool) -> bool:
+    def _fits(self, documents: list[Tokens], shares_prefixes: bool) -> bool:
         if len(documents) > self.groups * self.group_size:
             return False
         if self.samples is None and self.tokens is None:
@@ -62,6 +69,6 @@ def in_forwards(items: Sequence[Item], sizes: list[int], count: int) -> list[lis
     return [list(islice(source, size)) for size in sizes + [0] * (count - len(sizes))]
 
 
-def _shared_lengths(documents: list[Document]) -> np.ndarray:
+def _shared_lengths(documents: list[Tokens]) -> np.ndarray:
     """How many tokens each takes from another."""
     return np.array([length for _, length in sorted(depth_first([document.content() for document in documents]))])

@@ -15,6 +15,7 @@ from seqshard.patches.parallelize import options_of, parallelize
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import in_eval_mode
 from seqshard.patches.structure import head_of, is_classifier, transformers_model
+from seqshard.trainer.bias_update import hold_biases_in_fp32
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.methods.adapter_copy import copy_active, copy_adapter, trained_digest
 from seqshard.trainer.methods.value_head import is_value_head
@@ -65,6 +66,8 @@ class FrozenModel:
         options |= {name: getattr(trainer._patch, name) for name in ("loss_backend", "exchange", "share_prefixes")}
         # In eval mode from the start: its batches are counted before its first call, and dropout would share nothing.
         self.model = parallelize(model.requires_grad_(False).eval(), trainer.mesh, **options)
+        if trainer._bias_update is not None:  # or it would round its biases, and route otherwise than the model
+            hold_biases_in_fp32(self.model)
         trainer.add_frozen_model(self.model)
         self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 

@@ -22,8 +22,10 @@ from seqshard.errors import DataError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
+from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.dropout import Disabled, Dropout
 from seqshard.patches.prefixes import shares_prefixes
+from seqshard.patches.replay import check_replay
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.structure import transformers_model
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
@@ -109,6 +111,8 @@ class OnlineTrainer(Trainer):
         set_default_learning_rate(self, self._method)
         if self.args.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
+        if settings.replay_routing:
+            check_replay(transformers_model(self.model))
         self._sampler = Sampler(self.model, self._examples, settings, self.processing_class)
         self._rewards = Rewards(rewards, settings.reward_weights, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
@@ -164,9 +168,7 @@ class OnlineTrainer(Trainer):
             signals, is_needed = self._signals(self._score(responses, batching, is_training=True))
             needed = list(compress(responses, is_needed.repeat_interleave(batching.group_size).tolist()))
             with self._as_in_training():
-                sizes = batching.sizes(
-                    [one.document for one in needed], shares_prefixes(transformers_model(self.model))
-                )
+                sizes = batching.sizes(needed, shares_prefixes(transformers_model(self.model)))
             documents = [one.document for one in responses]
             own = len(sizes), len(documents), sum(one.target_count for one in documents), sum(map(len, documents))
             forward_counts, *counts = zip(*from_all_ranks(own)[:: self.mesh.sp_size], strict=True)
@@ -183,7 +185,7 @@ class OnlineTrainer(Trainer):
     def _sample(self, drawn: list[list[Document]], step: int, seen: Counter[str]) -> list[Response]:
         """The responses to these batches of prompts, group after group. An evaluation is step 0."""
         self._rewards.check_prompts([prompt for batch in drawn for prompt in batch], is_training=step > 0)
-        return self._sampler(drawn, self.args.seed + 2**32 * step, seen)
+        return self._sampler(drawn, self.args.seed + 2**32 * step, seen, trains=step > 0)
 
     def _score(self, responses: list[Response], batching: Batching, is_training: bool) -> Tensor:
         """[prompts, samples]: each response's reward."""
@@ -207,10 +209,10 @@ class OnlineTrainer(Trainer):
         raise NotImplementedError
 
     def _has_other_terms(self) -> bool:
-        """Whether an entropy bonus, a load-balancing loss or a script's own loss may need a group without advantage."""
+        """Whether an entropy bonus, load balancing or a script's own loss may need a group without advantage."""
         method: Any = next(cls for cls in type(self).__mro__ if OnlineTrainer in cls.__bases__)
         is_own_loss = getattr(self.compute_loss, "__func__", None) is not method.compute_loss
-        if self._online.entropy_coefficient or is_own_loss:
+        if self._online.entropy_coefficient or is_own_loss or self._bias_update is not None:
             return True
         # A recipe asks for the load-balancing loss in each batch, and a script in the model's config.
         batch = self._examples.collate([[Document(np.zeros(1, np.int32), np.zeros(1, bool))]])
@@ -227,7 +229,9 @@ class OnlineTrainer(Trainer):
         self._means.add_sum("clipped", torch.zeros((), device=self.mesh.device), targets)
 
     def _infer(self, model: FrozenModel | TrainedModel, batch: Batch, **wanted: bool) -> Any:
-        options = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
+        options: dict[str, Any] = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
+        if model is not self._policy:  # a reference has routers of its own
+            options[ROUTED_EXPERTS] = None
         return model(self._inference_inputs(batch) | options)
 
     def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from seqshard.data.digests import array_digest, digest_of
@@ -13,11 +14,12 @@ from seqshard.data.stop_tokens import end_of_turn_ids, token_list
 from seqshard.errors import BatchError, DataError, shortened
 from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
+from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import output_vocabulary, transformers_model
 from seqshard.pixels import join_media
-from seqshard.rollout import generate
+from seqshard.rollout import RoutedExperts, generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import ExampleSource, RowExamples
@@ -33,10 +35,20 @@ class Response:
     stopped: bool
     media: dict[str, Tensor] | None = None
     """The prompt's pixels and grids, as the rollout had them. A group holds them once."""
+    routed_experts: RoutedExperts | None = None
+    """The rollout's, if they are to be replayed."""
 
     @cached_property
     def document(self) -> Document:
         return self.prompt.continued(self.tokens)
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    def content(self) -> np.ndarray:
+        """What must be equal for a forward to compute two responses' tokens as one."""
+        content = self.document.content()
+        return content if self.routed_experts is None else np.stack([content, self.routed_experts.marks.numpy()], 1)
 
     def completion(self) -> Any:
         """Text for a prompt that is text, and else a list of one message."""
@@ -53,6 +65,8 @@ def collated(responses: list[Response], examples: ExampleSource) -> Batch:
         return empty_batch()
     batch = examples.collate([[replace(one.document, media=()) for one in responses]])
     media = ({name: values for name, values in (one.media or {}).items() if name not in batch} for one in responses)
+    if experts := [one.routed_experts for one in responses if one.routed_experts is not None]:
+        batch[ROUTED_EXPERTS] = RoutedExperts.join(experts)
     return batch | join_media(media)
 
 
@@ -68,12 +82,13 @@ class Sampler:
         self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
         self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), vision_arguments(inner)
         self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
+        self._replays = settings.replay_routing
         if vision := vision_of(inner):
             # A sampled placeholder would have no pixels, and the forward would refuse the batch.
             placeholders = vision.placeholders
             self._options["suppress_tokens"] = [one for one in placeholders if one < output_vocabulary(inner.config)]
 
-    def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str]) -> list[Response]:
+    def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str], *, trains: bool) -> list[Response]:
         """Each prompt's responses, one after another. Every rank must make this call, with as many batches.
 
         `seen` counts the prompts that have been answered under this `seed`, which is below 2**64.
@@ -88,10 +103,13 @@ class Sampler:
             ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
             own_media = [media[at] for at in places]
             options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
+            options["record_routing"] = self._replays and trains
             with raise_on_all_ranks(BatchError):  # with unsharded weights, a rollout raises only within its SP group
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
-            Response(prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped, media[at])
+            Response(
+                prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped, media[at], one.routed_experts
+            )
             for at, prompt in enumerate(prompts)
             for one in groups[at]
         ]

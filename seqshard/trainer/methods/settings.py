@@ -50,6 +50,7 @@ class OnlineSettings(Section):
     ratio: Literal["token", "sequence"] = "token"
     aggregation: Aggregation | None = None
     reward_weights: Numbers | None = None
+    replay_routing: bool = False
 
     def mistakes(self, reward_count: int, in_groups: bool) -> Iterator[str]:
         """Each message starts with a setting's name."""
