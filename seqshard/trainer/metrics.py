@@ -7,6 +7,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -68,11 +69,12 @@ class Throughput:
         """This replica's, on the first rank of its SP group."""
         self.steps = 0
         self._started: float | None = None
-        self._sent = self._sent_at_start = 0
+        self._sent, self._sent_at_start = np.zeros((2, 2), np.int64)
+        """Bytes to the SP group, and to the EP group."""
 
     def start(self) -> None:
         if self._started is None:
-            self._started, self._sent_at_start = time.perf_counter(), self._mesh.traffic.bytes
+            self._started, self._sent_at_start = time.perf_counter(), self._traffic()
 
     def stop(self) -> None:
         for device in self._devices:
@@ -80,8 +82,11 @@ class Throughput:
                 torch.accelerator.synchronize(device)
         if self._started is not None:
             self._seconds += time.perf_counter() - self._started
-            self._sent += self._mesh.traffic.bytes - self._sent_at_start
+            self._sent += self._traffic() - self._sent_at_start
         self._started = None
+
+    def _traffic(self) -> np.ndarray:
+        return np.array([self._mesh.traffic.bytes, self._mesh.traffic.expert_bytes])
 
     def read(self, flops: float, dtype: torch.dtype) -> dict[str, float]:
         """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
@@ -96,25 +101,27 @@ class Throughput:
             peak,
             len(devices),
             saved,
-            self._sent,
+            *self._sent.tolist(),
         ]
         mine = torch.tensor(own, dtype=torch.float64, device=mesh.device)
         everyone = mine.new_empty(mesh.world_size, len(own))
         dist.all_gather(list(everyone), mine)
         memory, *others = zip(*everyone.tolist(), strict=True)
-        capacity, overlap, flops, peak, device_count, saved, sent = map(sum, others)
+        capacity, overlap, flops, peak, device_count, saved, sent, dispatched = map(sum, others)
         filled = self.tokens * mesh.sp_size * mesh.pp_size - overlap
         rates = {"tflops_per_device": flops / seconds / device_count / 1e12, "mfu": flops / seconds / peak}
+        rank_steps = mesh.world_size * max(self.steps, 1)
         logs = {
             "tokens_per_second": round(self.tokens / seconds, 1),
             **{name: float(f"{rate:.4g}") for name, rate in rates.items() if not math.isnan(rate)},
             "packing_efficiency": round(filled / capacity, 4) if capacity else 0.0,
             "tokens_saved": round(saved / max(self.tokens, 1), 4),
-            "sp_bytes_per_step": round(sent / mesh.world_size / max(self.steps, 1)),
+            "sp_bytes_per_step": round(sent / rank_steps),
+            **({"ep_bytes_per_step": round(dispatched / rank_steps)} if mesh.ep_size > 1 else {}),
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
         self.tokens, self.capacity, self.overlap, self.work, self._seconds = 0, 0, 0, BatchCounts(), 0.0
-        self.steps = self._sent = 0
+        self.steps, self._sent = 0, np.zeros_like(self._sent)
         return logs
 
 

@@ -113,3 +113,31 @@ class ForcedOperator(TorchDispatchMode):
             chosen = torch.where(given < 0, result[1], given)
             return args[0].gather(-1, chosen), chosen
         return result
+
+
+class BalancedByHand:
+    """The DeepSeek-V3 report's update on a stock model, from its forwards with gradients."""
+
+    def __init__(self, model, rate):
+        self.rate, self.chosen = rate, {router: [] for router in routers_of(model)}
+        for router in self.chosen:
+            router.register_forward_hook(self._note)
+        tensors = model.state_dict(keep_vars=True).items()
+        self.biases = {name: one for name, one in tensors if is_bias(name) and "original_module" not in name}
+        for bias in self.biases.values():
+            bias.requires_grad_(False)
+
+    def _note(self, router, inputs, result):
+        if torch.is_grad_enabled():
+            self.chosen[router].append(result[2].flatten())
+
+    def step(self):
+        used = [chosen for chosen in self.chosen.values() if chosen]
+        for bias, chosen in zip(self.biases.values(), used, strict=True):
+            load = torch.cat(chosen).bincount(minlength=bias.numel()).double()
+            bias += self.rate * torch.sign(load.mean() - load).float()
+            chosen.clear()
+
+
+def is_bias(name):
+    return name.endswith(("e_score_correction_bias", "expert_bias"))
