@@ -232,7 +232,7 @@ def test_a_router_that_chooses_without_a_top_k_is_refused(monkeypatch):
         weights, chosen = logits.softmax(1).sort(descending=True)
         return logits, weights[:, :2], chosen[:, :2]
 
-    monkeypatch.setattr(type(routers_of(model := tiny("mixtral"))[0]), "forward", by_sorting)
+    monkeypatch.setattr(type(routers_of(model := tiny("mixtral"))[0]), "forward", seqshard.token_wise(by_sorting))
     with pytest.raises(UnsupportedModelError, match="took no top 2 of 6 experts"):
         parallel(seqshard.init_mesh(), model)(**collate(DOCUMENT)[0], routed_experts=_with(torch.clone))
 

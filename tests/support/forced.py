@@ -70,7 +70,7 @@ def forced_by_hand(model, experts_of):
     with ExitStack() as stack:
         stack.enter_context(model.register_forward_pre_hook(note, with_kwargs=True))
         for layer, router in enumerate(routers_of(model)):
-            stack.enter_context(router.register_forward_hook(partial(force, layer)))
+            stack.enter_context(router.register_forward_hook(partial(force, layer), prepend=True))
         yield
 
 

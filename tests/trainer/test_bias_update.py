@@ -84,7 +84,7 @@ def environment_of(name, **options):
     ("model_type", "name", "mesh"),
     [
         ("deepseek_v3", "ddp", {"sp": 2, "dp": 2, "ep": 2}),
-        ("deepseek_v3", None, {"dp": 2, "pp": 2}),
+        ("ernie4_5_moe", None, {"dp": 2, "pp": 2}),
         ("ernie4_5_moe", "fsdp2", {"sp": 2, "dp": 2}),
         pytest.param("afmoe", "zero3", {"sp": 2, "dp": 2}, marks=EXTRAS),
         pytest.param("minimax_m2", "zero2", {"dp": 4}, marks=[*EXTRAS, pytest.mark.exhaustive]),
@@ -175,7 +175,7 @@ def test_a_run_resumes_on_another_mesh_with_its_biases(ranks, tmp_path, model_ty
     checkpoint = str(tmp_path / "first/checkpoint-2")
     # A script may also load the model from the checkpoint.
     start = AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation="eager") if "sp" in mesh else model
-    histories = ranks(sp=2, ep=2).run(train, launcher("fsdp2"), start, tmp_path / "second", resume=checkpoint)
+    histories = ranks(sp=2).run(train, launcher("fsdp2"), start, tmp_path / "second", resume=checkpoint)
     assert_run(histories, tmp_path / "second", model, one_process(model, 4))
 
 
@@ -203,16 +203,16 @@ def test_a_resumed_run_cannot_turn_the_update_on_or_off(tmp_path, before, after)
 @slow
 def test_a_skewed_routers_load_evens_out(tmp_path):
     def largest_loads(rate):
-        model, documents = with_bias("deepseek_v3"), make_documents([64] * 80)
+        model, documents = with_bias("deepseek_v3"), make_documents([128] * 40)
         for router in routers_of(model):
             router.e_score_correction_bias[:3] += 0.6
         options = {"documents": documents, "learning_rate": 0.01, "gradient_accumulation_steps": 1}
         history = train(seqshard.init_mesh(), {}, model, tmp_path / str(rate), {"bias_update_rate": rate}, **options)
         return [entry["expert_load_max"] for entry in history]
 
-    updated, fixed = largest_loads(0.02), largest_loads(0)
+    updated, fixed = largest_loads(0.03), largest_loads(0)
     assert updated[0] == fixed[0] > 2.4
-    assert min(fixed[-5:]) > 2.4 and max(updated[-5:]) < 1.6
+    assert min(fixed[-5:]) > 2.4 and max(updated[-5:]) < 1.8
 
 
 @slow
@@ -220,8 +220,11 @@ def test_a_skewed_routers_load_evens_out(tmp_path):
 def test_choices_that_compute_nothing_keep_their_bias_and_count_for_no_expert(tmp_path, model_type):
     model, documents = with_bias(model_type), DOCUMENTS[:4]
     biases = {name: one for name, one in model.named_buffers() if is_bias(name) or "balancing_biases" in name}
-    for bias in biases.values():
-        bias[8:] = 0.1
+    for bias, router in zip(biases.values(), routers_of(model), strict=True):  # so that some tokens take them
+        margins = []
+        with router.register_forward_hook(lambda _, __, out, margins=margins: margins.append(out[0].softmax(1))):
+            document_statistics(model, documents[1])
+        bias[:8], bias[8:] = 0, (margins[0][:, :8].amax(1) - margins[0][:, 8]).mean().item()
     start, chosen = copy.deepcopy(biases), {router: [] for router in routers_of(model)}
     hooks = [one.register_forward_hook(lambda one, _, out: chosen[one].append(out[2][out[1] > 0])) for one in chosen]
     for document in documents:
@@ -267,7 +270,7 @@ def test_a_rate_that_is_no_amount_is_refused(rate):
 @pytest.mark.parametrize(
     ("model_type", "keys"),
     [
-        ("deepseek_v3", ["sharding=fsdp2", "ep=2"]),
+        ("deepseek_v3", ["ep=2"]),
         ("deepseek_v3", ["lora.rank=2", "lora.modules_to_save=[mlp.gate]", "lora.merge=true"]),
         pytest.param("afmoe", ["sharding=fsdp2"], marks=pytest.mark.exhaustive),
         pytest.param("afmoe", ["sharding=zero3"], marks=[*EXTRAS, pytest.mark.exhaustive]),

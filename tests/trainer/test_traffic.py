@@ -10,6 +10,7 @@ import transformers
 
 import seqshard
 from tests.support.batches import make_documents
+from tests.support.experts import tiny_moe
 from tests.support.methods import QUESTIONS, Judge, policy, processor_of
 from tests.support.models import tiny
 from tests.support.stages import staged_trainer
@@ -53,8 +54,9 @@ class Arrivals(transformers.TrainerCallback):
     def __init__(self):
         self.total, self.at_step_ends, self._all_to_all = 0, [0], dist.all_to_all_single
 
-    def all_to_all(self, output, rows, received, sent, group, **options):
-        self.total += output[received[dist.get_rank(group)] :].nbytes
+    def all_to_all(self, output, rows, received=None, sent=None, group=None, **options):
+        if received is not None:  # not the dispatch's exchange of counts
+            self.total += output[received[dist.get_rank(group)] :].nbytes
         return self._all_to_all(output, rows, received, sent, group=group, **options)
 
     def on_step_end(self, *_, **__):
@@ -63,6 +65,20 @@ class Arrivals(transformers.TrainerCallback):
     def on_evaluate(self, *_, **__):
         assert self.total > self.at_step_ends[-1]
         self.total = self.at_step_ends[-1]
+
+
+def logs_of_dispatch(mesh, model, folder):
+    trainer = staged_trainer(mesh, model, folder)
+    trainer.add_callback(arrivals := Arrivals())
+    with patch.object(dist, "all_to_all_single", arrivals.all_to_all):
+        trainer.train()
+    return trainer.state.log_history[:-1], np.diff(arrivals.at_step_ends)
+
+
+def test_the_experts_dispatch_is_logged_apart(ranks, tmp_path):
+    (logs, first), (_, second) = ranks(dp=2, ep=2).run(logs_of_dispatch, tiny_moe(), tmp_path)
+    assert [entry[KEY] for entry in logs] == [0, 0]
+    assert [entry["ep_bytes_per_step"] for entry in logs] == np.mean([first, second], 0).tolist()
 
 
 def logs_of_grpo(mesh, model, folder):
