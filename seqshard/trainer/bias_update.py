@@ -43,6 +43,8 @@ class BiasUpdate(TrainerCallback):
             _check(model, list(_biases_in_use(model)))
         self._experts = self._patch.family.router_sizes(self._patch.family.decoder(inner).config).experts
         self._loads: dict[nn.Module, Tensor] = {}
+        self.gradient_norm: Tensor | float = 0.0
+        """That of the step at hand."""
         self._biases = list(_biases_in_use(model))
         hold_biases_in_fp32(model)
 
@@ -76,6 +78,8 @@ class BiasUpdate(TrainerCallback):
             dist.all_reduce(loads, group=mesh.stage_group)
         # In integers, so that an expert with just the mean load stays.
         signs = (loads.sum(1, keepdim=True) - loads * self._experts).sign()
+        if self._accelerator.scaler is not None:  # a fused optimizer skips such a step without telling accelerate
+            signs *= torch.as_tensor(self.gradient_norm, device=mesh.device).isfinite()
         for sign, bias in zip(signs, self._biases, strict=True):
             bias.values.view(-1)[: self._experts].add_(sign.to(bias.values), alpha=self.rate)
 

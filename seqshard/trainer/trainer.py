@@ -414,6 +414,8 @@ class Trainer(transformers.Trainer):
         """Trainer asks just before the optimizer's step."""
         norm = self.sharding.clip_gradients(torch.inf) if grad_norm is None else grad_norm
         self.fault_watch.finite.check(0.0 if norm is None else norm)  # DeepSpeed may be told to compute none
+        if self._bias_update is not None:
+            self._bias_update.gradient_norm = norm
         return norm
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:

@@ -121,10 +121,12 @@ def batch_with(documents, experts, form="packed"):
     return batch
 
 
-def _replayed_step(mesh, model, batches, reentrant=None, **options):
+def _replayed_step(mesh, model, batches, reentrant=None, compiles=False, **options):
     model = seqshard.parallelize(model.to(mesh.device), mesh, **options)
     if reentrant is not None:
         checkpointed(model, reentrant)
+    if compiles:
+        seqshard.compile_layers(model, backend="aot_eager")
     held = []
     model.get_decoder().register_forward_hook(lambda _, __, output: held.append(output[0].shape[1]))
     output = model(**to_device(batches[mesh.dp_rank], mesh.device))
@@ -159,6 +161,7 @@ def test_a_drawn_tree_replays_on_any_mesh_with_any_memory_option(ranks, seed):
         own[rng.randrange(len(own))] = rng.choice([-1, own[0].clone()])
     options = {"reentrant": [False, True, None][seed % 3], "tile_tokens": rng.choice([None, 5])}
     options |= {"keep_attention": options["reentrant"] is False, "form": rng.choice(["packed", "left_padded"])}
+    options |= {"compiles": seed == 39}  # which is slow
     with naming(model_type=model_type, sp=sp, dp=dp, **options):
         assert_replays(ranks(sp, dp), shake_routers(model), replicas, experts, **options)
 
