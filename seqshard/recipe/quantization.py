@@ -19,6 +19,7 @@ from seqshard.errors import RecipeError
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
+from seqshard.patches.state import shadowed
 from seqshard.patches.structure import (
     can_be_packed,
     is_classifier,
@@ -255,22 +256,19 @@ def _partial_blocks(block: Sequence[int] | None) -> Iterator[None]:
 
     Along such an axis, each row or column then gets its block's scale.
     """
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+    from transformers.integrations import finegrained_fp8
 
-    stock = Fp8Dequantize._dequantize_one
+    # A class of its own, because a lazily loaded weight is dequantised after this block has ended.
+    class Fp8Dequantize(finegrained_fp8.Fp8Dequantize):
+        def _dequantize_one(self, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            for axis, step in enumerate(block if block and weight.is_floating_point() else (), -2):
+                if (size := weight.shape[axis]) % step and scales.ndim >= 2 and scales.shape[axis] == -(-size // step):
+                    scales = scales.float() if scales.is_floating_point() else scales
+                    scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)
+            return super()._dequantize_one(weight, scales, *args, **kwargs)
 
-    def dequantize(operation: Any, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        for axis, step in enumerate(block if block and weight.is_floating_point() else (), -2):
-            if (size := weight.shape[axis]) % step and scales.ndim >= 2 and scales.shape[axis] == -(-size // step):
-                scales = scales.float() if scales.is_floating_point() else scales
-                scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)
-        return stock(operation, weight, scales, *args, **kwargs)
-
-    Fp8Dequantize._dequantize_one = dequantize
-    try:
+    with shadowed(finegrained_fp8, "Fp8Dequantize", Fp8Dequantize):
         yield
-    finally:
-        Fp8Dequantize._dequantize_one = stock
 
 
 def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from seqshard.errors import RecipeError
+from seqshard.patches.lazy_weights import is_unread, read
 from seqshard.patches.state import shadowed
 from seqshard.recipe.architecture import load_pretrained
 from seqshard.recipe.saved_adapter import SavedAdapter
@@ -45,16 +46,23 @@ def fit_vocabulary(model: PreTrainedModel, recipe: Recipe) -> None:
     if (size := max(size, max(ids, default=-1) + 1)) == old:
         return
     is_tied = len({id(layer.weight) for layer in layers.values()}) == 1
+    lazy = _set_lazy_weights_aside(layers)
     with ExitStack() as stack:
         # Resizing goes by the config, and would tie the head of a checkpoint that has one of its own.
         for config in () if is_tied else (model.config, model.config.get_text_config()):
             stack.enter_context(shadowed(config, "tie_word_embeddings", False))
         model.resize_token_embeddings(size, mean_resizing=False)
-    for seed, layer in enumerate(token_layers(model).values() if size > old else (), recipe.train.seed):
-        for weight in layer.parameters():
-            with writable([weight]):
-                if not weight.is_meta and not (is_tied and seed > recipe.train.seed and weight.ndim == 2):
-                    _start_rows(weight.data, old, seed)
+    for seed, (layer_name, layer) in enumerate(token_layers(model).items(), recipe.train.seed):
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if is_tied and seed > recipe.train.seed and weight.ndim == 2:
+                layer.weight = model.get_input_embeddings().weight
+            elif (before := lazy.get((layer_name, name))) is not None:
+                rows = torch.cat([before, _new_rows(read(before), size, seed)]) if size > old else before[:size]
+                setattr(layer, name, nn.Parameter(rows, weight.requires_grad))
+            elif size > old:
+                with writable([weight]):
+                    if not weight.is_meta:
+                        weight.data[old:] = _new_rows(weight.data[:old], size, seed)
 
 
 def save_only_trained_rows(adapted: Any, recipe: Recipe) -> None:
@@ -102,10 +110,21 @@ def writable(weights: list[nn.Parameter]) -> Iterator[None]:
         yield
 
 
-def _start_rows(weight: Tensor, first: int, seed: int) -> None:
-    noise = torch.randn(weight[first:].shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    spread, mean = torch.std_mean(weight[:first], 0)
-    weight[first:] = mean + _NOISE * spread * noise.to(weight.device)
+def _set_lazy_weights_aside(layers: dict[str, Any]) -> dict[tuple[str, str], Tensor]:
+    """Meta weights take their place, because resizing would make full copies of them on every rank."""
+    weights = {(end, name): one for end, layer in layers.items() for name, one in layer.named_parameters(recurse=False)}
+    if not any(map(is_unread, weights.values())):
+        return {}
+    empty = {one: nn.Parameter(torch.empty_like(one, device="meta"), one.requires_grad) for one in weights.values()}
+    for (end, name), weight in weights.items():
+        setattr(layers[end], name, empty[weight])
+    return {key: weight.detach() for key, weight in weights.items()}
+
+
+def _new_rows(old: Tensor, size: int, seed: int) -> Tensor:
+    noise = torch.randn(size - len(old), *old.shape[1:], generator=torch.Generator().manual_seed(seed), device="cpu")
+    spread, mean = torch.std_mean(old, 0)
+    return (mean + _NOISE * spread * noise.to(old.device)).to(old.dtype)
 
 
 def _leave_out(endings: tuple[str, ...], model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:

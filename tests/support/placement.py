@@ -11,6 +11,8 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
+from seqshard.patches.lazy_weights import LazyWeight
+
 HOST = torch.device("cpu")
 
 aten = torch.ops.aten
@@ -60,7 +62,7 @@ class Placement(TorchDispatchMode):
             kwargs["device"] = self.place_of(kwargs["device"])
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if LazyWeight in types or any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor, say, which comes back with its local tensors
         if _is_composite(func):
             # These come whole only where autograd is off altogether. Then a `to` that copies would pass for a view.

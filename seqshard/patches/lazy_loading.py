@@ -1,0 +1,217 @@
+"""`from_pretrained` on lazy weights: transformers names, casts, ties and checks them as ever, but reads no values.
+
+Its own sharded loading cuts a saved tensor before it is converted. That is right only where the conversion leaves the
+first axis alone, needs a model that is sharded already, and keeps every file mapped to the end.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+from accelerate.utils import patch_environment
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import PreTrainedModel
+from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Split, Transpose, WeightConverter
+from transformers.modeling_utils import load_state_dict
+
+from seqshard.data.digests import files_digest
+from seqshard.errors import CheckpointError, UnsupportedModelError
+from seqshard.patches.lazy_weights import LazyWeight, in_pieces, lazy_weight, read
+
+Loaded = TypeVar("Loaded")
+Inputs = dict[str, list[Tensor]]
+"""A conversion's saved tensors, by the pattern that their names have matched."""
+
+FILES_DIGEST = "_seqshard_files_digest"
+"""The attribute of a lazily loaded model by which ranks can tell that they have the same files."""
+
+_convert, _load_files = WeightConverter.convert, PreTrainedModel._load_pretrained_model
+_ALONG_ONE_AXIS = {"Chunk", "Concatenate", "Interleave", "Split"}
+_DEQUANTIZING = {"Fp8Dequantize", "Mxfp4Dequantize"}
+
+
+def load_lazily(load: Callable[..., Loaded], *args: Any, **options: Any) -> Loaded:
+    """`load(*args, **options)`, a `from_pretrained`, with the weights left in their files.
+
+    The result is the stock model, to which PEFT can be applied. `Trainer` then reads on each rank only what that rank
+    holds under FSDP2, `ep` and `pp`. Under ZeRO-3 the weights are read at once, one at a time.
+    """
+    if "device_map" in options:
+        raise ValueError("load_lazily leaves it to Trainer to place the weights. Leave device_map out.")
+    with (
+        patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(_load_lazy_state)),
+        patch.object(WeightConverter, "convert", _convert_lazily),
+        patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"),  # or all ranks but one would get zeros
+    ):
+        return load(*args, **options)
+
+
+def _load_lazy_state(
+    model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """In place of `PreTrainedModel._load_pretrained_model`."""
+    if (quantizer := load_config.hf_quantizer) and not getattr(quantizer.quantization_config, "dequantize", False):
+        raise UnsupportedModelError(
+            "Quantised weights cannot be loaded in parts. Call from_pretrained itself, or for an FP8 or MXFP4 "
+            "checkpoint pass a quantization_config with dequantize=True."
+        )
+    if state_dict is None and checkpoint_files:
+        files = [_File(path, _stamp(path)) for path in map(os.path.abspath, checkpoint_files)]
+        state_dict = {name: weight for file in files for name, weight in file.weights().items()}
+        vars(model)[FILES_DIGEST] = files_digest(Path(file.path) for file in files)
+    result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if isinstance(buffer, LazyWeight):  # every rank holds all of it
+                setattr(module, name, read(buffer))
+                getattr(module, name)._is_hf_initialized = True
+    return result
+
+
+@dataclass(frozen=True)
+class _File:
+    path: str
+    stamp: tuple[int, int] | None
+
+    def weights(self) -> dict[str, Tensor]:
+        saved = load_state_dict(self.path, map_location="meta").items()
+        return {name: lazy_weight(partial(self._rows, name, like), like.shape, like.dtype) for name, like in saved}
+
+    def _rows(self, name: str, like: Tensor, rows: range, device: torch.device) -> Iterator[Tensor]:
+        """The file is mapped anew for each piece, because the pages of a mapping count as memory until it ends."""
+        if not rows:
+            yield self._mapped(name).to(device)
+        elif not self.path.endswith(".safetensors"):  # which is slow to open
+            yield self._mapped(name)[rows.start : rows.stop].to(device)
+        else:
+            for piece in in_pieces(rows, like.nbytes // len(like)):
+                yield self._mapped(name)[piece.start : piece.stop].to(device)
+
+    def _mapped(self, name: str) -> Tensor:
+        if _stamp(self.path) != self.stamp:
+            raise CheckpointError(
+                f"{self.path} was changed or removed after its model was loaded, and {name} is yet to be read from "
+                "it. Leave the model's files as they are until the first training step."
+            )
+        if not self.path.endswith(".safetensors"):
+            return load_state_dict(self.path)[name]
+        with safe_open(self.path, "pt") as file:
+            return file.get_slice(name)[...]
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _convert_lazily(converter: WeightConverter, name: str, model: Any = None, **options: Any) -> dict[str, Any]:
+    """In place of `WeightConverter.convert`."""
+    if all(type(step) in (Chunk, Concatenate, Split) and step.dim == 0 for step in converter.operations):
+        return _convert(converter, name, model=model, **options)  # which keeps lazy weights lazy
+    inputs = converter.materialize_tensors()
+    try:
+        likes = _run(converter, name, inputs, torch.device("meta"), model, options | {"loading_info": None})
+    except Exception:  # it needs values, or else it fails again, and transformers reports the saved tensors
+        likes = _run(converter, name, inputs, torch.device("cpu"), model, options)
+    likes = {target: torch.empty_like(like, device="meta") for target, like in likes.items()}
+    state = {target: _tensor_at(model, target) for target in {name, *likes}}
+    expected = {target: torch.empty_like(one, device="meta") for target, one in state.items() if one is not None}
+    conversion = _Conversion(converter, name, inputs, likes, expected, options | {"loading_info": None})
+    return {key: lazy_weight(partial(conversion.rows, key), like.shape, like.dtype) for key, like in likes.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Conversion:
+    """A conversion of transformers' that is put off. It must not need the model, which PEFT and FSDP2 will change."""
+
+    converter: WeightConverter
+    name: str
+    inputs: Inputs
+    results: dict[str, Tensor]
+    expected: dict[str, Tensor]
+    """The model's own tensors, from which some steps take a shape or a dtype. These and `results` have no values."""
+    options: dict[str, Any]
+
+    def rows(self, target: str, rows: range, device: torch.device) -> Iterator[Tensor]:
+        if not rows or not self._is_by_rows():
+            full = self._result(target, self.inputs, self.expected, device)
+            yield full[rows.start : rows.stop] if rows else full
+            return
+        like = self.results[target]
+        for piece in in_pieces(rows, like.nbytes // len(like)):
+            cut = slice(piece.start, piece.stop)
+            inputs = {key: saved[cut] if self._is_stacked else [saved[0][cut]] for key, saved in self.inputs.items()}
+            yield self._result(target, inputs, {name: one[cut] for name, one in self.expected.items()}, device)
+
+    def _result(self, target: str, inputs: Inputs, expected: dict[str, Tensor], device: torch.device) -> Tensor:
+        place = torch.device("cpu") if self.converter.force_cpu else device
+        return _run(self.converter, self.name, inputs, place, _holding(expected), self.options)[target].to(device)
+
+    @property
+    def _is_stacked(self) -> bool:
+        """Whether each row, which is an expert, is saved as tensors of its own."""
+        return any(type(step) is MergeModulelist for step in self.converter.operations)
+
+    def _is_by_rows(self) -> bool:
+        """Whether each row of the results comes from only the same row of the inputs."""
+        if self._is_stacked:
+            counts = {(len(saved),) for saved in self.inputs.values()}
+        elif all(len(saved) == 1 for saved in self.inputs.values()):
+            counts = {tuple(saved.shape[:1]) for saved in tree_leaves(self.inputs)}
+        else:
+            return False
+        counts |= {tuple(like.shape[:1]) for like in self.results.values()}
+        return len(counts) == 1 and all(map(_spares_first_axis, self.converter.operations))
+
+
+def _spares_first_axis(step: Any) -> bool:
+    if type(step) is MergeModulelist:
+        return bool(step.dim == 0)
+    if type(step) is Transpose:
+        return bool(min(step.dim0, step.dim1) > 0)
+    return step.dim > 0 if type(step).__name__ in _ALONG_ONE_AXIS else type(step).__name__ in _DEQUANTIZING
+
+
+def _run(
+    converter: WeightConverter, name: str, inputs: Inputs, device: torch.device, model: Any, options: dict[str, Any]
+) -> dict[str, Tensor]:
+    converter = copy(converter)
+    converter.collected_tensors = tree_map(lambda saved: partial(_on, saved, device), inputs)
+    results = _convert(converter, name, model=model, **options)
+    return {target: (one[0] if isinstance(one, list) else one).detach() for target, one in results.items()}
+
+
+def _on(saved: Tensor, device: torch.device) -> Tensor:
+    return torch.empty(saved.shape, dtype=saved.dtype, device=device) if device.type == "meta" else read(saved, device)
+
+
+def _tensor_at(model: nn.Module, name: str) -> Any:
+    try:
+        owner, _, attribute = name.rpartition(".")
+        return getattr(model.get_submodule(owner), attribute)
+    except AttributeError:  # transformers reports it as unexpected
+        return None
+
+
+def _holding(tensors: dict[str, Tensor]) -> nn.Module:
+    """Bare modules, with only those tensors."""
+    root = nn.Module()
+    for name, tensor in tensors.items():
+        module, (*path, attribute) = root, name.split(".")
+        for part in path:
+            if not hasattr(module, part):
+                module.add_module(part, nn.Module())
+            module = getattr(module, part)
+        module.register_parameter(attribute, nn.Parameter(tensor, requires_grad=False))
+    return root
