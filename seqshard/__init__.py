@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from seqshard.patches.checks.authors import token_wise
     from seqshard.patches.families.base import Family, register
     from seqshard.patches.families.multimodal import ImageTextFamily
+    from seqshard.patches.lazy_loading import load_lazily
     from seqshard.patches.loading import load_stage
     from seqshard.patches.parallelize import compile_layers, parallelize, unparallelize
     from seqshard.patches.vision.transfer import to_device
@@ -41,6 +42,7 @@ __all__ = [
     "compile_layers",
     "compute_rolled_labels",
     "init_mesh",
+    "load_lazily",
     "load_stage",
     "loss",
     "muon",
@@ -68,6 +70,7 @@ _HOMES = {
     "compile_layers": "seqshard.patches.parallelize",
     "compute_rolled_labels": "seqshard.loss",
     "init_mesh": "seqshard.parallel.mesh",
+    "load_lazily": "seqshard.patches.lazy_loading",
     "load_stage": "seqshard.patches.loading",
     "muon": "seqshard.trainer.optimizers.muon",
     "parallelize": "seqshard.patches.parallelize",

@@ -32,6 +32,7 @@ from seqshard.patches.activations.tiled_mlp import (
     with_gathered_weights,
 )
 from seqshard.patches.families.base import Family, registered_family
+from seqshard.patches.lazy_weights import LazyWeight
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import override, patch_of, shadowed
 from seqshard.patches.structure import EXPERT_SHARE, base_of, has_split_experts, layers_of, transformers_model
@@ -228,7 +229,9 @@ def _check_experts(experts: Any, mesh: Mesh) -> None:
             "The experts are sharded already, by FSDP2 or ZeRO-3, so ep cannot split them. Pass the model unsharded, "
             "and let seqshard.Trainer shard it with FSDP2."
         )
-    is_plain = all(type(weight) is nn.Parameter and weight.dtype in _UNPACKED_DTYPES for weight in weights)
+    is_plain = all(
+        type(weight) in (nn.Parameter, LazyWeight) and weight.dtype in _UNPACKED_DTYPES for weight in weights
+    )
     if not is_plain or isinstance(experts, nn.ModuleList):
         raise UnsupportedModelError(
             f"The weights of a {type(experts).__name__} are quantised, and ep splits only fused floating-point ones. "

@@ -38,6 +38,10 @@ _ALONG_ONE_AXIS = {"Chunk", "Concatenate", "Interleave", "Split"}
 _DEQUANTIZING = {"Fp8Dequantize", "Mxfp4Dequantize"}
 
 
+class QuantisedWeightsError(UnsupportedModelError):
+    """A quantiser's weights are tensors of its own kind, which cannot be lazy."""
+
+
 def load_lazily(load: Callable[..., Loaded], *args: Any, **options: Any) -> Loaded:
     """`load(*args, **options)`, a `from_pretrained`, with the weights left in their files.
 
@@ -59,14 +63,14 @@ def _load_lazy_state(
 ) -> Any:
     """In place of `PreTrainedModel._load_pretrained_model`."""
     if (quantizer := load_config.hf_quantizer) and not getattr(quantizer.quantization_config, "dequantize", False):
-        raise UnsupportedModelError(
+        raise QuantisedWeightsError(
             "Quantised weights cannot be loaded in parts. Call from_pretrained itself, or for an FP8 or MXFP4 "
             "checkpoint pass a quantization_config with dequantize=True."
         )
     if state_dict is None and checkpoint_files:
-        files = [_File(path, _stamp(path)) for path in map(os.path.abspath, checkpoint_files)]
-        state_dict = {name: weight for file in files for name, weight in file.weights().items()}
-        vars(model)[FILES_DIGEST] = files_digest(Path(file.path) for file in files)
+        paths = list(map(os.path.abspath, checkpoint_files))
+        state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
+        vars(model)[FILES_DIGEST] = files_digest(map(Path, paths))
     result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -76,35 +80,40 @@ def _load_lazy_state(
     return result
 
 
-@dataclass(frozen=True)
-class _File:
+def _weights_in(path: str) -> dict[str, Tensor]:
+    stamp, saved = _stamp(path), load_state_dict(path, map_location="meta").items()
+    return {name: lazy_weight(_Saved(path, stamp, name, like), like.shape, like.dtype) for name, like in saved}
+
+
+@dataclass(frozen=True, eq=False)
+class _Saved:
+    """The `Source` of a tensor in a file."""
+
     path: str
     stamp: tuple[int, int] | None
+    name: str
+    like: Tensor
 
-    def weights(self) -> dict[str, Tensor]:
-        saved = load_state_dict(self.path, map_location="meta").items()
-        return {name: lazy_weight(partial(self._rows, name, like), like.shape, like.dtype) for name, like in saved}
-
-    def _rows(self, name: str, like: Tensor, rows: range, device: torch.device) -> Iterator[Tensor]:
+    def __call__(self, rows: range, device: torch.device) -> Iterator[Tensor]:
         """The file is mapped anew for each piece, because the pages of a mapping count as memory until it ends."""
         if not rows:
-            yield self._mapped(name).to(device)
+            yield self._mapped().to(device)
         elif not self.path.endswith(".safetensors"):  # which is slow to open
-            yield self._mapped(name)[rows.start : rows.stop].to(device)
+            yield self._mapped()[rows.start : rows.stop].to(device)
         else:
-            for piece in in_pieces(rows, like.nbytes // len(like)):
-                yield self._mapped(name)[piece.start : piece.stop].to(device)
+            for piece in in_pieces(rows, self.like.nbytes // len(self.like)):
+                yield self._mapped()[piece.start : piece.stop].to(device)
 
-    def _mapped(self, name: str) -> Tensor:
+    def _mapped(self) -> Tensor:
         if _stamp(self.path) != self.stamp:
             raise CheckpointError(
-                f"{self.path} was changed or removed after its model was loaded, and {name} is yet to be read from "
-                "it. Leave the model's files as they are until the first training step."
+                f"{self.path} was changed or removed after its model was loaded, and {self.name} is yet to be read "
+                "from it. Leave the model's files as they are until the first training step."
             )
         if not self.path.endswith(".safetensors"):
-            return load_state_dict(self.path)[name]
+            return load_state_dict(self.path)[self.name]
         with safe_open(self.path, "pt") as file:
-            return file.get_slice(name)[...]
+            return file.get_slice(self.name)[...]
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ moves stay lazy. Any other operation reads its inputs for that call, and one tha
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 Source = Callable[[range, torch.device], Iterator[Tensor]]
 """Gives those rows of the first axis on that device, in consecutive pieces."""
 
-PIECE_BYTES = 4 * 2**20
+PIECE_BYTES = 8 * 2**20
 _META = torch.device("meta")
 
 
@@ -54,7 +54,8 @@ class LazyWeight(Tensor):
             return func.decompose(*args, **kwargs)
         if func.is_view and (func is not aten.view.dtype or args[1] == first.dtype):
             views = func(_on_meta(first), *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: cls(first._lazy_storage, view, first.device), views)
+            with torch.inference_mode(first.is_inference()):  # a view shares its base's version counter
+                return tree_map_only(Tensor, lambda view: cls(first._lazy_storage, view, first.device), views)
         if func.overloadpacket in _NEED_NO_VALUES:
             return func(_on_meta(first), *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
         if func in _BY_ROWS and (result := _BY_ROWS[func](*args, **kwargs)) is not NotImplemented:
@@ -113,6 +114,11 @@ def is_unread(weight: Any) -> bool:
     return isinstance(weight, LazyWeight) and weight._lazy_storage.held is None
 
 
+def storage_of(weight: Tensor) -> Any:
+    """The same for weights that share their values, and reads none."""
+    return weight._lazy_storage if isinstance(weight, LazyWeight) else weight.untyped_storage()
+
+
 def in_pieces(rows: range, row_bytes: int) -> Iterator[range]:
     step = max(PIECE_BYTES // max(row_bytes, 1), 1)
     return (rows[start : start + step] for start in range(0, len(rows) or 1, step))
@@ -140,10 +146,11 @@ def read_into(target: Tensor, weight: Tensor) -> None:
         target.copy_(read(weight))
 
 
-def read_weights(module: nn.Module, device: torch.device | None = None) -> None:
+def read_weights(module: nn.Module, device: torch.device | None = None, but: Iterable[Tensor] = ()) -> None:
     """Make its lazy parameters plain ones. They stay the same objects, so ties and an optimizer's lists hold."""
+    left = set(but)
     for weight in module.parameters():
-        if isinstance(weight, LazyWeight):
+        if isinstance(weight, LazyWeight) and weight not in left:
             torch.utils.swap_tensors(weight, _in_place_of(weight, read(weight, device)))
 
 

@@ -31,8 +31,9 @@ from seqshard.patches.device_map import (
 )
 from seqshard.patches.experts import check_split, keep_out_of_ddp, set_dispatch, split_experts, split_refusal
 from seqshard.patches.families.base import Family, VisionFamily, registered_family
+from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.liger import drop_liger_forward
-from seqshard.patches.pipeline.split import guard_saving, plan_split
+from seqshard.patches.pipeline.split import LOADED_FOR, guard_saving, plan_split
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.rope import length_dependent_rotaries, position_limit
 from seqshard.patches.routers import layer_forward, routed_layers
@@ -104,6 +105,8 @@ def parallelize(
     if split is not None:
         patch.stage = split.apply()
     split_experts(inner, mesh)
+    if LOADED_FOR in vars(inner):  # load_stage has left the experts in their files
+        read_weights(inner)
     _settle(model)
     serve_accelerate()
     return model

@@ -1,6 +1,7 @@
 """bitsandbytes' linear layers: to and from plain ones. Importing this needs bitsandbytes."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import bitsandbytes as bnb
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from seqshard.parallel.precision import matmul_dtype
+from seqshard.patches.lazy_weights import lazy_weight, read
 
 
 class Int8Linear(bnb.nn.Linear8bitLt):
@@ -41,7 +43,7 @@ class _Int8Matmul(torch.autograd.Function):
 
 def packed(linear: Any, kind: str, device: torch.device) -> nn.Module:
     """Quantised on `device`, and then put where `linear` is. One on the meta device gives a layer without values."""
-    weight = linear.weight.detach().t() if isinstance(linear, Conv1D) else linear.weight.detach()
+    weight = read(linear.weight.detach().t() if isinstance(linear, Conv1D) else linear.weight.detach())
     (rows, columns), home = weight.shape, weight.device
     with torch.device("meta"):
         if kind == "int8":
@@ -57,6 +59,19 @@ def packed(linear: Any, kind: str, device: torch.device) -> nn.Module:
         layer.weight = bnb.nn.Int8Params(values.to(home), requires_grad=False, SCB=scales.to(home))
     elif not weight.is_meta:
         layer.weight = bnb.nn.Params4bit(weight, quant_type=kind, module=layer).to(device).to(home)
+    return layer
+
+
+def packed_lazily(linear: Any, kind: str, device: torch.device) -> nn.Module:
+    """For FSDP2, from a lazy weight. The layer keeps only its scales, and quantises again when its bytes are read."""
+
+    def quantise(rows: range, place: torch.device) -> Iterator[Tensor]:
+        yield cast(Any, packed(linear, kind, device)).weight.data[rows.start : rows.stop].to(place)
+
+    layer: Any = packed(linear, kind, device)
+    weight = layer.weight
+    layer.weight = nn.Parameter(lazy_weight(quantise, weight.shape, weight.dtype), requires_grad=False)
+    vars(layer.weight).update(vars(weight), CB=None)
     return layer
 
 

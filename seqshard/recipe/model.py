@@ -29,7 +29,10 @@ from seqshard.errors import RecipeError
 from seqshard.loss.backends.select import check_liger, select_backend
 from seqshard.parallel.mesh import init_mesh
 from seqshard.parallel.sync import from_first_rank
+from seqshard.patches.experts import expert_weights
 from seqshard.patches.families.base import registered_family
+from seqshard.patches.lazy_loading import load_lazily
+from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.loading import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
 from seqshard.patches.structure import head_of, is_packed, is_quantised, is_remote
@@ -58,7 +61,7 @@ def load_model(
 
 
 def match_first_rank(model: PreTrainedModel) -> None:
-    """Only loading decides which weights stay in fp32, and whether a checkpoint unties the head."""
+    """For ranks with a skeleton. Only loading decides which weights stay in fp32, and whether the head is tied."""
     head: Any = head_of(model)
     dtypes = {name: tensor.dtype for name, tensor in _unpacked_tensors(model).items()}
     dtypes, is_tied = from_first_rank((dtypes, head.weight is model.get_input_embeddings().weight))
@@ -156,16 +159,20 @@ def _load_weights(
     if is_quantised(config) or recipe.model.quantization:
         # Under ZeRO-3 even the skeleton would be built in collectives.
         quantization.check_quantization(recipe, config, reward_model, _launched_sharding(args))
-        return _load_quantized(load, _skeleton(auto_class, recipe, config), recipe, args, reward_model)
+        skeleton, frozen = _skeleton(auto_class, recipe, config), reward_model is not None
+        quantization.check_bitsandbytes(recipe, config)
+        quantization.announce(skeleton, recipe, reward_model or recipe.model.name, frozen=frozen)
+        if quantization.needs_bitsandbytes(recipe, config):
+            return _load_packed(load, skeleton, recipe, args, frozen)
+        load = partial(quantization.load_plain, load, config)
     if recipe.pp > 1:
         return _load_stage(load, recipe, args)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
-        return load(key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
-    if not wants_fsdp(args):  # each rank needs all weights, but not on the host
-        return load(device_map=args.device)
-    if dist.get_rank() == 0:  # Trainer sends the others their shards
-        return load()
-    return _skeleton(auto_class, recipe, config)
+        return load_lazily(load, key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
+    model = load_lazily(load)  # Trainer reads what is left, once it knows this rank's part
+    if not wants_fsdp(args):
+        read_weights(model.to(args.device), but=expert_weights(model).values() if recipe.ep > 1 else ())
+    return model
 
 
 def _load_complete(auto_class: Any, recipe: Recipe, reward_model: str | None, **options: Any) -> PreTrainedModel:
@@ -203,23 +210,21 @@ def _unpacked_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     return {name: one for name, one in model.state_dict(keep_vars=True).items() if not name.startswith(packed)}
 
 
-def _load_quantized(
-    load: quantization.Load, skeleton: PreTrainedModel, recipe: Recipe, args: Any, reward_model: str | None
+def _load_packed(
+    load: quantization.Load, skeleton: PreTrainedModel, recipe: Recipe, args: Any, frozen: bool
 ) -> PreTrainedModel:
-    config, frozen, is_fsdp = skeleton.config, reward_model is not None, wants_fsdp(args)
-    quantization.check_bitsandbytes(recipe, config)
-    quantization.announce(skeleton, recipe, reward_model or recipe.model.name, frozen=frozen)
-    if recipe.pp > 1:
-        return _load_stage(partial(quantization.load_plain, load, config), recipe, args)
+    """Under FSDP2 only rank 0 quantises, and Trainer sends the others their shards of those layers."""
+    config, is_fsdp = skeleton.config, wants_fsdp(args)
     compute_dtype = MIXED_PRECISION_DTYPES.get(args.mixed_precision, skeleton.dtype)
-    if not is_fsdp or dist.get_rank() == 0:
-        return quantization.load_packed(
-            load, skeleton, recipe, device=args.device, compute_dtype=compute_dtype, on_host=is_fsdp, frozen=frozen
-        )
+    # bitsandbytes' checkpoints cannot be read in parts, so there the first rank to hold some experts sends those too.
+    if not is_fsdp or dist.get_rank() < (recipe.ep if quantization.ships_packed(config) else 1):
+        options = {"device": args.device, "compute_dtype": compute_dtype, "on_host": is_fsdp, "frozen": frozen}
+        return quantization.load_packed(load, skeleton, recipe, lazily=is_fsdp or recipe.ep > 1, **options)
+    model = skeleton if quantization.ships_packed(config) else load_lazily(quantization.load_plain, load, config)
     if kind := quantization.packed_format(recipe, config, frozen=frozen):
-        return quantization.pack(skeleton, recipe, kind, compute_dtype, frozen=frozen)
+        return quantization.pack(model, recipe, kind, compute_dtype, frozen=frozen, with_values=False)
     quantization.without_quantization(config)
-    return skeleton
+    return model
 
 
 def _launched_sharding(args: TrainingArguments) -> str | None:

@@ -19,6 +19,8 @@ from seqshard.errors import RecipeError
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
+from seqshard.patches.lazy_loading import load_lazily
+from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import (
     can_be_packed,
@@ -52,6 +54,14 @@ def shipped_format(config: PreTrainedConfig) -> str | None:
         return str(settings.get("bnb_4bit_quant_type", "fp4"))
     method = settings.get("quant_method", "an unnamed format")
     return "int8" if settings.get("load_in_8bit") else str(getattr(method, "value", method)).lower()
+
+
+def ships_packed(config: PreTrainedConfig) -> bool:
+    return shipped_format(config) in _BITSANDBYTES
+
+
+def needs_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> bool:
+    return ships_packed(config) or packed_format(recipe, config) is not None
 
 
 def packed_format(recipe: Recipe | None, config: PreTrainedConfig, *, frozen: bool = False) -> str | None:
@@ -124,9 +134,9 @@ def check_quantization(
 
 
 def check_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> None:
-    is_shipped = shipped_format(config) in _BITSANDBYTES
-    if not (is_shipped or packed_format(recipe, config)):
+    if not needs_bitsandbytes(recipe, config):
         return
+    is_shipped = ships_packed(config)
     import_bitsandbytes()
     if find_spec("bitsandbytes") is None:
         cause = f"{config.name_or_path!r} is a bitsandbytes checkpoint" if is_shipped else "model.quantization is set"
@@ -172,11 +182,13 @@ def load_packed(
     device: torch.device,
     compute_dtype: torch.dtype,
     on_host: bool = False,
+    lazily: bool = False,
     frozen: bool = False,
 ) -> PreTrainedModel:
     """With the layers packed that the run holds so, and all others plain. `skeleton` is the plain meta model.
 
     A weight is quantised on `device` even for a model `on_host`: that is faster, and every launcher rounds alike.
+    `lazily` leaves the plain weights in their files, unless the checkpoint is bitsandbytes'.
     """
     config, home = skeleton.config, _HOST if on_host else device
     shipped, kind = shipped_format(config), packed_format(recipe, config, frozen=frozen)
@@ -186,21 +198,29 @@ def load_packed(
         model = _load_shipped(load, skeleton, home)
     elif kind is None:
         return load_plain(load, config, **({} if on_host else {"device_map": device}))
-    elif shipped or on_host:
-        model = _pack(load_plain(load, config), names, kind, device).to(home)
     else:  # no full-size weight is held for longer than its own quantisation
-        model = load(quantization_config=_settings(skeleton, names, kind), device_map=device)
+        model = _pack(load_lazily(load_plain, load, config).to(home), names, kind, device, lazily and on_host)
     _prepare(model, skeleton.dtype, compute_dtype)
     unpack(model, skeleton.dtype, keep=names)
+    if not lazily:
+        read_weights(model)
     return model
 
 
 def pack(
-    model: PreTrainedModel, recipe: Recipe, kind: str, compute_dtype: torch.dtype, *, frozen: bool = False
+    model: PreTrainedModel,
+    recipe: Recipe,
+    kind: str,
+    compute_dtype: torch.dtype,
+    *,
+    frozen: bool = False,
+    with_values: bool = True,
 ) -> PreTrainedModel:
-    """A plain model, in place. One on the meta device gets the layers that `load_packed` gives, without values."""
-    dtype = model.dtype
-    _pack(model, _packed_names(model, recipe, frozen), kind, model.get_input_embeddings().weight.device)
+    """A plain model, in place. It gets the layers that `load_packed` gives."""
+    dtype, names = model.dtype, _packed_names(model, recipe, frozen)
+    for name in () if with_values else names:
+        model.get_submodule(name).to("meta")
+    _pack(model, names, kind, model.get_input_embeddings().weight.device)
     _prepare(model, dtype, compute_dtype)
     return model
 
@@ -337,13 +357,13 @@ def _load_shipped(load: Load, skeleton: PreTrainedModel, device: torch.device) -
     return load(device_map=device, config=config)
 
 
-def _pack(model: Any, names: Collection[str], kind: str, device: torch.device) -> Any:
+def _pack(model: Any, names: Collection[str], kind: str, device: torch.device, lazily: bool = False) -> Any:
     """The result is marked as transformers marks a model that it has quantised, which Trainer and PEFT go by."""
-    from seqshard.patches.quantized import packed
+    from seqshard.patches.quantized import packed, packed_lazily
 
     settings = _settings(model, names, kind)
     for name in names:
-        model.set_submodule(name, packed(model.get_submodule(name), kind, device))
+        model.set_submodule(name, (packed_lazily if lazily else packed)(model.get_submodule(name), kind, device))
     model.is_quantized, model.quantization_method = True, settings.quant_method
     model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     model.hf_quantizer.postprocess_model(model)

@@ -13,6 +13,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layer_ranges import balanced_ranges, given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.families.base import Family, VisionFamily
+from seqshard.patches.lazy_weights import storage_of
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
 from seqshard.patches.structure import encoder_host, has_split_experts, head_of, layer_list
@@ -24,7 +25,8 @@ class LoadedFor(NamedTuple):
     """What `load_stage` notes on a model, under the attribute `LOADED_FOR`."""
 
     mesh: Mesh
-    ranges: list[range]
+    ranges: list[range] | None
+    """None at pp=1."""
 
 
 class Part(NamedTuple):
@@ -49,8 +51,7 @@ def plan_split(model: PreTrainedModel, family: Family, mesh: Mesh, layer_ranges:
         if (mesh.pp_size, mesh.pp_rank, wanted) != (len(stage.ranges), stage.index, stage.ranges):
             raise stage.refusal("Another split of the layers")
         return None
-    if LOADED_FOR in vars(model):
-        loaded = vars(model)[LOADED_FOR].ranges
+    if loaded := vars(model)[LOADED_FOR].ranges if LOADED_FOR in vars(model) else None:
         if len(loaded) != mesh.pp_size or (layer_ranges and given_ranges(layer_ranges, mesh.pp_size) != loaded):
             raise ValueError(
                 f"load_stage has read this model's weights for the layer ranges {[(r.start, r.stop) for r in loaded]}. "
@@ -140,7 +141,7 @@ class Split:
         for part in self.parts:
             for name, weight in part.module.named_parameters(part.name):
                 holders.setdefault(weight, {}).setdefault(part.stage, name)
-                first = first_views.setdefault((weight.untyped_storage(), int(weight.storage_offset())), weight)
+                first = first_views.setdefault((storage_of(weight), int(weight.storage_offset())), weight)
                 if first is not weight and part.stage not in holders[first]:
                     raise UnsupportedModelError(
                         f"{next(iter(holders[first].values()))} and {name} share their storage, as "
@@ -167,7 +168,7 @@ class Split:
         # With this, deepcopy makes a skeleton: the same modules and settings, with tensors that hold nothing.
         shared = [patch_of(module) for module in model.modules() if is_patched(module)] + [model.config, config]
         memo: dict[int, Any] = {id(value): value for value in shared}
-        memo |= {id(tensor): _on_meta(tensor) for tensor in chain(model.parameters(), model.buffers())}
+        memo |= {id(tensor): on_meta(tensor) for tensor in chain(model.parameters(), model.buffers())}
         absent = [part for part in self.parts if part.stage not in (None, stage.index)]
         for part, skeleton in zip(absent, deepcopy([part.module for part in absent], memo), strict=True):
             model.set_submodule(part.name, StandIn(skeleton, part.role, stage, config.hidden_size, like))
@@ -227,6 +228,6 @@ def _size(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in set(weights))
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
+def on_meta(tensor: Tensor) -> Tensor:
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

@@ -68,6 +68,7 @@ class FrozenModel:
         self.model = parallelize(model.requires_grad_(False).eval(), trainer.mesh, **options)
         if trainer._bias_update is not None:  # or it would round its biases, and route otherwise than the model
             hold_biases_in_fp32(self.model)
+        trainer.sharding.take_in(self.model)
         trainer.add_frozen_model(self.model)
         self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 

@@ -16,6 +16,7 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.experts import average_expert_gradients, keep_out_of_ddp, split_weights
+from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, check_on_experts, on_replicas
 from seqshard.trainer.sharding.collect import Collector, Shard, Weights, meta_like
@@ -58,6 +59,7 @@ class ShardingStrategy:
 
     def __init__(self, model: nn.Module, mesh: Mesh, accelerator: Any) -> None:
         self.model, self.mesh, self.accelerator = model, mesh, accelerator
+        self.take_in(model)
         # Mixed precision changes these, and the saved model has them again.
         self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
         # By their places, because sharding replaces the weights.
@@ -88,6 +90,10 @@ class ShardingStrategy:
         if dtype := MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision):
             return dtype
         return max(self.model.parameters(), key=lambda weight: math.prod(self.shape(weight))).dtype
+
+    def take_in(self, model: nn.Module) -> None:
+        """Read the weights that `load_lazily` has left in their files, once `parallelize` has dropped other ranks'."""
+        read_weights(model, self.mesh.device)
 
     def save_as(self, dtype: torch.dtype) -> None:
         self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -19,11 +20,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from seqshard.errors import CheckpointError, UnsupportedModelError
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh, weight_mesh
-from seqshard.parallel.sync import from_first_rank
+from seqshard.parallel.sync import from_all_ranks, from_first_rank, raise_on_all_ranks
 from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.experts import average_expert_gradients, routed_experts, split_weights
+from seqshard.patches.lazy_loading import FILES_DIGEST
+from seqshard.patches.lazy_weights import is_unread, read
 from seqshard.patches.state import reshard
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import on_shards
@@ -33,7 +37,11 @@ from seqshard.trainer.sharding.packed import check_for_fsdp, share_4bit_layers
 
 
 class FSDPStrategy(ShardingStrategy):
-    """Only rank 0's values count, so the other ranks' models may be on the meta device."""
+    """Each rank reads its own shard of a weight that all have loaded lazily.
+
+    Of any other, only rank 0's values count, so the other ranks' models may be on the meta device. Split experts come
+    from the first rank that holds them.
+    """
 
     is_sharded = True
 
@@ -50,6 +58,9 @@ class FSDPStrategy(ShardingStrategy):
 
     def __str__(self) -> str:
         return "FSDP2" if self._copies == 1 else f"HSDP ({self._copies} copies, each on {self._shard_size} ranks)"
+
+    def take_in(self, model: nn.Module) -> None:
+        """Not before it is sharded."""
 
     def check_can_train(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(self.model, FSDPModule):
@@ -74,6 +85,7 @@ class FSDPStrategy(ShardingStrategy):
     def _shard(self, plugin: Any) -> None:
         model = self.model
         compute_dtype = MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision)
+        unread = self._unread_on_all_ranks()
         self._dtypes |= dict.fromkeys(share_4bit_layers(model, self.mesh.device), torch.uint8)
         values = {name: weight.detach() for name, weight in model.named_parameters()}
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
@@ -98,7 +110,7 @@ class FSDPStrategy(ShardingStrategy):
             reshards = plugin.reshard_after_forward and unit is not head
             fully_shard(unit, mp_policy=policy, reshard_after_forward=reshards, **options)
         fully_shard(model, mp_policy=precision, reshard_after_forward=False, **options)
-        self._fill(values, torch.device("cpu") if offloads else self.mesh.device)
+        self._fill(values, unread, torch.device("cpu") if offloads else self.mesh.device)
         if plugin.activation_checkpointing:
             enable_checkpointing(transformers_model(model))
 
@@ -114,18 +126,37 @@ class FSDPStrategy(ShardingStrategy):
             inside.update(experts.modules())
         return inside
 
+    def _unread_on_all_ranks(self) -> set[str]:
+        unread = {name for name, weight in self.model.named_parameters() if is_unread(weight)}
+        sends_experts = dist.get_rank(self.mesh.expert_group) == 0
+        lacks_experts = sends_experts and any(weight.is_meta for weight in split_weights(self.model).values())
+        found = from_all_ranks((unread, vars(transformers_model(self.model)).get(FILES_DIGEST), lacks_experts))
+        if empty := [rank for rank, (_, _, lacks) in enumerate(found) if lacks]:
+            raise UnsupportedModelError(
+                f"Rank {empty[0]}'s model is on the meta device, but at ep={self.mesh.ep_size} rank 0 has kept only "
+                "its own experts. Load the model on every rank with seqshard.load_lazily, which reads only its shard."
+            )
+        unread = set.intersection(*(names for names, _, _ in found))
+        if unread and (others := [rank for rank, (_, files, _) in enumerate(found) if files != found[0][1]]):
+            raise CheckpointError(
+                f"Ranks 0 and {others[0]} have different files of {transformers_model(self.model).name_or_path}, and "
+                "each reads its own shard of the weights. Give all machines the same files."
+            )
+        return unread
+
     @torch.no_grad()
-    def _fill(self, values: dict[str, Tensor], home: torch.device) -> None:
+    def _fill(self, values: dict[str, Tensor], unread: set[str], home: torch.device) -> None:
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         self.model.to_empty(device=home)
         for name, buffer in buffers.items():
             _set(self.model, name, buffer)
-        for name, weight in self.model.named_parameters():
-            assert isinstance(weight, DTensor)
-            ranks = self.mesh.expert_group if self.is_split(weight) else None
-            full = _broadcast(values.pop(name), self.mesh.device, ranks)
-            start, length = _flat_range(weight)
-            weight.to_local().view(-1).copy_(full.view(-1)[start : start + length])
+        weights: dict[str, Any] = dict(self.model.named_parameters())
+        with raise_on_all_ranks(CheckpointError):
+            for name in filter(unread.__contains__, weights):
+                _take_shard(weights[name], values.pop(name))
+        for name in filterfalse(unread.__contains__, weights):
+            ranks = self.mesh.expert_group if self.is_split(weights[name]) else None
+            _take_shard(weights[name], _broadcast(values.pop(name), self.mesh.device, ranks))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -238,10 +269,16 @@ def _share_generation_config(model: Any) -> None:
 def _broadcast(tensor: Tensor, device: torch.device, ranks: dist.ProcessGroup | None = None) -> Tensor:
     is_first = dist.get_rank(ranks) == 0
     shared = (
-        tensor.to(device).contiguous() if is_first else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        read(tensor, device).contiguous() if is_first else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     )
     dist.broadcast(shared, group=ranks, group_src=0)
     return shared
+
+
+def _take_shard(weight: Any, full: Tensor) -> None:
+    if (local := weight.to_local()).numel():
+        first = _flat_range(weight)[0] // local[0].numel()
+        local.copy_(full[first : first + len(local)])
 
 
 def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
