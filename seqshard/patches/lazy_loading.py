@@ -24,7 +24,7 @@ from transformers.modeling_utils import load_state_dict
 
 from seqshard.data.digests import files_digest
 from seqshard.errors import CheckpointError, UnsupportedModelError
-from seqshard.patches.lazy_weights import LazyWeight, in_pieces, lazy_weight, read
+from seqshard.patches.lazy_weights import in_pieces, lazy_weight, read, read_weights
 
 Loaded = TypeVar("Loaded")
 Inputs = dict[str, list[Tensor]]
@@ -72,11 +72,7 @@ def _load_lazy_state(
         state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
         vars(model)[FILES_DIGEST] = files_digest(map(Path, paths))
     result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if isinstance(buffer, LazyWeight):  # every rank holds all of it
-                setattr(module, name, read(buffer))
-                getattr(module, name)._is_hf_initialized = True
+    read_weights(model, but=model.parameters())  # every rank holds all of a buffer
     return result
 
 

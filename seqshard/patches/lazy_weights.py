@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -147,9 +148,9 @@ def read_into(target: Tensor, weight: Tensor) -> None:
 
 
 def read_weights(module: nn.Module, device: torch.device | None = None, but: Iterable[Tensor] = ()) -> None:
-    """Make its lazy parameters plain ones. They stay the same objects, so ties and an optimizer's lists hold."""
+    """Make its lazy tensors plain ones. They stay the same objects, so ties and an optimizer's lists hold."""
     left = set(but)
-    for weight in module.parameters():
+    for weight in chain(module.parameters(), module.buffers()):
         if isinstance(weight, LazyWeight) and weight not in left:
             torch.utils.swap_tensors(weight, _in_place_of(weight, read(weight, device)))
 
