@@ -43,7 +43,8 @@ def load_stage(
     except QuantisedWeightsError:
         model, split = _load_by_device_map(load, mesh, layer_ranges)
     else:
-        _place(model, _places(split := _plan(model, mesh, layer_ranges), mesh))
+        split = _plan(deepcopy(model) if mesh.pp_size > 1 else model, mesh, layer_ranges)
+        _place(model, _places(split, mesh))
         read_weights(model, but=expert_weights(model).values() if mesh.ep_size > 1 else ())
     if split is not None or mesh.ep_size > 1:
         vars(model)[LOADED_FOR] = LoadedFor(mesh, split and split.ranges)
@@ -51,8 +52,9 @@ def load_stage(
 
 
 def _plan(model: PreTrainedModel, mesh: Mesh, layer_ranges: Any) -> Split | None:
-    if mesh.pp_size > 1:  # to refuse a model before its weights are read
-        parallelize(deepcopy(model), replace(mesh, pp_rank=0, pp_size=1, ep_rank=0, ep_size=1))
+    """At pp > 1 this patches the model, so as to refuse one before its weights are read."""
+    if mesh.pp_size > 1:
+        parallelize(model, replace(mesh, pp_rank=0, pp_size=1, ep_rank=0, ep_size=1))
     return plan_split(model, registered_family(model), mesh, layer_ranges)
 
 

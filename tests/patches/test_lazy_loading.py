@@ -17,6 +17,7 @@ from seqshard.patches import lazy_weights
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.lazy_weights import is_unread, read, read_weights
 from seqshard.patches.structure import auto_class_of
+from seqshard.pretrained import import_bitsandbytes
 from seqshard.recipe.quantization import load_plain
 from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
@@ -174,6 +175,7 @@ def test_a_device_map_is_refused(tmp_path):
 @pytest.mark.slow
 def test_quantising_while_loading_is_refused(tmp_path):
     tiny().save_pretrained(tmp_path)
+    import_bitsandbytes()
     settings = BitsAndBytesConfig(load_in_4bit=True)
     with pytest.raises(seqshard.UnsupportedModelError, match="Quantised weights cannot be loaded in parts"):
         seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path, quantization_config=settings)

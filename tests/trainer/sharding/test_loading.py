@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 import seqshard
+from seqshard.pretrained import import_bitsandbytes
 from seqshard.recipe.run import FineTuning
 from tests.support.adapters import assert_same_steps, new_adapter, prepare, recipe_of, stock
 from tests.support.cases import exhaustive_except
@@ -187,6 +188,7 @@ def train_quantised_stage(mesh, folder):
     from peft import LoraConfig, get_peft_model
     from transformers import BitsAndBytesConfig
 
+    import_bitsandbytes()
     model = seqshard.load_stage(_load, folder, mesh=mesh, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
     layers = [not layer.mlp.up_proj.weight.is_meta for layer in model.model.layers]
     staged_trainer(mesh, get_peft_model(model, LoraConfig(target_modules=["q_proj"])), folder / "out").train()
