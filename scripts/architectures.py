@@ -110,6 +110,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "step3p7": {"text_config": _STEP3},
     "zamba2": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
 }
+_EVEN_EXPERTS = {"flex_olmo": {"num_experts": 8}}
 _EP_NOTE = re.compile(r"(?:^|; )(?:([\w ]+) with )?ep$")
 _SCALE = re.compile(r"(_multiplier|_scale|logits_scaling|scaling_factor)$")
 _SHARED_KEYS = {"shared keys": {"num_kv_shared_layers": 12}}
@@ -167,7 +168,7 @@ def verdicts_of(model_type: str, ranks: Ranks) -> dict[str, Verdict]:
 
 def ep_verdict_of(model_type: str, ranks: Ranks) -> Verdict | None:
     """The first that is not exact, of the defaults and the variants of the experts. None without experts."""
-    config, verdict = default_config(model_type), None
+    config, verdict = _changed(default_config(model_type), _EVEN_EXPERTS.get(model_type, {})), None
     for one in (config, *(one for name, one in variants(config).items() if "experts" in name)):
         if expert_counts(one) and not (verdict := _verdict(model_type, one, ranks)):
             break
