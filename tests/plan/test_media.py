@@ -221,8 +221,7 @@ def test_the_data_tells_whether_rows_have_media_unless_it_is_elsewhere(plan, tmp
 
     assert text["media"] is None and "the data has no media" in str(text["notes"])
     assert text["memory"] == found(plan, "model data.train=absent.jsonl --media-share 0")["memory"]
-    # A run on text freezes Gemma's encoder, and trains Qwen's.
-    assert (text["memory"]["gradients"] < images["memory"]["gradients"]) == (model_type == "gemma3")
+    assert text["memory"]["gradients"] < images["memory"]["gradients"]
     assert images["media"] == absent["media"] and images["media"]["share"] == 1
     assert "not searched" in str(absent["notes"]) and "not searched" not in str(images["notes"])
     assert "a guess from the config" in str(images["notes"])
