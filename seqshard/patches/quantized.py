@@ -1,6 +1,7 @@
 """bitsandbytes' linear layers: to and from plain ones. Importing this needs bitsandbytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any, cast
 
 import bitsandbytes as bnb
@@ -89,6 +90,31 @@ def unpacked(layer: Any, dtype: torch.dtype) -> nn.Module:
     linear.weight = nn.Parameter(weight.contiguous())
     linear.bias = None if layer.bias is None else nn.Parameter(layer.bias.detach().to(dtype))
     return linear
+
+
+def unpacked_lazily(layer: Any, dtype: torch.dtype) -> nn.Module:
+    """`unpacked`, with a weight that is dequantised when it is read."""
+    _set_lazy_weight(linear := unpacked(layer, dtype), lambda: unpacked(layer, dtype))
+    return linear
+
+
+def round_lazily(linear: Any, kind: str, device: torch.device) -> None:
+    """When its weight is read, it has the values that packing on `device` leaves."""
+    exact, dtype = copy(linear), linear.weight.dtype
+    exact._parameters = dict(linear._parameters)
+
+    def rounded() -> nn.Module:
+        prepare(layer := packed(exact, kind, device), dtype, dtype)
+        return unpacked(layer, dtype)
+
+    _set_lazy_weight(linear, rounded)
+
+
+def _set_lazy_weight(linear: Any, make: Callable[[], Any]) -> None:
+    def source(rows: range, place: torch.device) -> Iterator[Tensor]:
+        yield make().weight.data[rows.start : rows.stop].to(place)
+
+    linear.weight = nn.Parameter(lazy_weight(source, linear.weight.shape, linear.weight.dtype))
 
 
 def prepare(layer: Any, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:

@@ -1,46 +1,31 @@
-"""Which of a recipe's weights train: freezing, the LoRA adapter, and merging it."""
+"""Which of a recipe's weights train: freezing, and the LoRA adapter."""
 
 import re
 import warnings
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.integrations import deepspeed
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from seqshard.errors import RecipeError, first_line
 from seqshard.patches.families.base import VisionFamily, registered_family
 from seqshard.patches.parallelize import freeze_unreached
-from seqshard.patches.state import shadowed
-from seqshard.patches.structure import freeze, head_of, is_linear, is_packed, layers_with_tied_weights, module_trains
+from seqshard.patches.structure import freeze, is_packed, layers_with_tied_weights, module_trains
 from seqshard.pretrained import import_bitsandbytes
-from seqshard.recipe.architecture import encoders_of, head_options, load_pretrained
+from seqshard.recipe.architecture import encoders_of
 from seqshard.recipe.lora_targets import check_patterns_match, check_same_modules, keep_full_names, new_config
-from seqshard.recipe.quantization import load_dequantized
 from seqshard.recipe.saved_adapter import SavedAdapter
 from seqshard.recipe.schema import Recipe
-from seqshard.recipe.sharding import keeps_source_dtypes
 from seqshard.recipe.vocabulary import (
     check_rows_are_kept,
-    fit_vocabulary,
     save_only_trained_rows,
     token_layers,
     writable,
 )
-from seqshard.trainer.export.dtypes import round_stochastically, source_dtypes, write_dtype, write_in_dtypes
-from seqshard.trainer.export.exporter import generation_config_as_is
-from seqshard.trainer.export.extra_weights import add_extra_weights
-from seqshard.trainer.export.source import add_source_files, source_folder
-from seqshard.trainer.export.weight_files import write_weights
 from seqshard.trainer.output.model_files import cached_commit
-from seqshard.trainer.sharding.collect import Weights
 
 # What PEFT puts into the name of a weight: around one that it wraps or copies, and after the module that it adapts.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
@@ -67,63 +52,6 @@ def freeze_and_adapt(
     if not any(weight.requires_grad for weight in adapted.parameters()):
         raise RecipeError("model.freeze leaves no weight to train. Remove a pattern, or narrow it.")
     return adapted
-
-
-def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, processor: Any = None) -> None:
-    """On one rank's host, from the files, so that it works however the weights were sharded."""
-    from peft import PeftModel
-
-    with shadowed(deepspeed, "_hf_deepspeed_config_weak_ref", None):  # or ZeRO-3 would shard it as it loads
-        dtype = getattr(torch, recipe.model.dtype)
-        load = partial(load_pretrained, auto_class, recipe, dtype=dtype, **head_options(auto_class))
-        model = load_dequantized(load, recipe, load_pretrained(AutoConfig, recipe))
-        fit_vocabulary(model, recipe)
-        ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
-        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        _load_by_saved_names(adapted, adapter)
-        shares_tokens = getattr(getattr(head_of(model), "token_adapter", None), "tied_adapter", None) is not None
-        is_adapted = ends != (model.get_input_embeddings(), head_of(model))
-        if was_tied := ends[0].weight is ends[1].weight and is_adapted and not shares_tokens:
-            # The adapter changes the embeddings and the head apart, so they can no longer be one weight.
-            ends[1].weight = nn.Parameter(ends[1].weight.detach().clone())
-        merged = _merge(adapted)
-        if was_tied:  # PEFT's ensure_weight_tying joins them again
-            for config in (merged.config, merged.config.get_text_config()):
-                config.tie_word_embeddings = head_of(merged).weight is merged.get_input_embeddings().weight
-        weights, source = Weights.of(merged.state_dict(keep_vars=True)), source_folder(merged.config)
-        dtypes = source_dtypes(merged, source) if source and keeps_source_dtypes(recipe) else None
-        with generation_config_as_is(merged, target):
-            merged.save_pretrained(target, state_dict={})
-        saved_dtype = write_in_dtypes(partial(write_weights, model=merged, folder=target), weights, dtypes)
-        write_dtype(target, saved_dtype)
-        if processor is not None:
-            processor.save_pretrained(target)
-        if source is not None:
-            add_extra_weights(source, target, merged)
-            add_source_files(source, target, processor)
-
-
-def _load_by_saved_names(adapted: nn.Module, folder: Path) -> None:
-    """PEFT renames an adapter's weights as it would a checkpoint's, and so loses Mistral Large 4's shared experts'."""
-    saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
-    for name, weight in adapted.named_parameters():
-        if ".lora_" in name and (values := saved.get(name.replace(".default", ""))) is not None:
-            weight.data.copy_(values)
-
-
-def _merge(adapted: Any) -> Any:
-    """PEFT would add to 16-bit weights, and lose all of an update that is below their spacing."""
-    from peft.tuners.lora import LoraLayer
-
-    for name, layer in adapted.named_modules():
-        base = layer.get_base_layer() if isinstance(layer, LoraLayer) else None
-        if base is not None and is_linear(base) and (dtype := base.weight.dtype).itemsize < 4:
-            base.weight.data = base.weight.data.float()
-            layer.merge()
-            base.weight.data = round_stochastically(base.weight.data, dtype, name)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(Already following|All) adapters")  # that those are merged
-        return adapted.merge_and_unload()
 
 
 def freeze_encoders(model: PreTrainedModel, kinds: Collection[str] | None) -> None:

@@ -225,29 +225,34 @@ def pack(
     return model
 
 
-def unpack(model: PreTrainedModel, dtype: torch.dtype, keep: Collection[str] = ()) -> None:
+def unpack(model: PreTrainedModel, dtype: torch.dtype, keep: Collection[str] = (), lazily: bool = False) -> None:
     """In place. With no packed layer left, transformers and PEFT no longer take the model for a quantised one."""
-    from seqshard.patches.quantized import unpacked
+    from seqshard.patches.quantized import unpacked, unpacked_lazily
 
     for name in [name for name, module in model.named_modules() if is_packed(module) and name not in keep]:
-        model.set_submodule(name, unpacked(model.get_submodule(name), dtype))
+        model.set_submodule(name, (unpacked_lazily if lazily else unpacked)(model.get_submodule(name), dtype))
     if not keep:
         model.hf_quantizer.remove_quantization_config(model)
         _mark_plain(model)
 
 
 def load_dequantized(load: Load, recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
-    """A plain model on the host, with the values that the run has computed with. An adapter is merged into this."""
-    if shipped_format(config) in _BITSANDBYTES:
+    """A plain, lazily loaded model with the values that the run has computed with. An adapter is merged into this.
+
+    A bitsandbytes checkpoint is held in full, but packed.
+    """
+    if ships_packed(config):
         model = load(device_map=_HOST)
-    elif (kind := packed_format(recipe, config)) is None:
-        return load_plain(load, config)
-    else:
-        model = load_plain(load, config)
-        _pack(model, _packed_names(model, recipe, False), kind, training_accelerator() or _HOST)
-    dtype = model.get_input_embeddings().weight.dtype
-    _prepare(model, dtype, dtype)
-    unpack(model, dtype)
+        dtype = model.get_input_embeddings().weight.dtype
+        _prepare(model, dtype, dtype)
+        unpack(model, dtype, lazily=True)
+        return model
+    model = load_lazily(load_plain, load, config)
+    if (kind := packed_format(recipe, config)) is not None:
+        from seqshard.patches.quantized import round_lazily
+
+        for name in _packed_names(model, recipe, False):
+            round_lazily(model.get_submodule(name), kind, training_accelerator() or _HOST)
     return model
 
 

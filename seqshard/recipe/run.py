@@ -13,11 +13,12 @@ from seqshard.parallel.sync import raise_on_all_ranks
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.rope import position_limit
-from seqshard.recipe.adapter import freeze_and_adapt, save_merged
+from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.architecture import load_pretrained, read_architecture
 from seqshard.recipe.build import build_trainer
 from seqshard.recipe.data import Inputs, hub_datasets_of_first_rank
 from seqshard.recipe.media import check_same_media, run_media
+from seqshard.recipe.merge import save_merged
 from seqshard.recipe.migration import migrate
 from seqshard.recipe.model import (
     FrozenModels,

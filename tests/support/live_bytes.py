@@ -13,6 +13,8 @@ class LiveBytes(TorchDispatchMode):
     now = peak = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not all(map(is_plain, types)):  # a subclass then makes its own tensors, within this mode
+            return NotImplemented
         given = {id(storage) for storage in storages((args, kwargs))}
         result = op(*args, **(kwargs or {}))
         for storage in {id(one): one for one in storages(result) if id(one) not in given}.values():
@@ -25,6 +27,10 @@ class LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.now)
 
 
+def is_plain(kind):
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def storages(values):
-    plain = (one for one in tree_leaves(values) if type(one) in (torch.Tensor, torch.nn.Parameter))
+    plain = (one for one in tree_leaves(values) if isinstance(one, torch.Tensor) and is_plain(type(one)))
     return [one.untyped_storage() for one in plain if not one.is_meta]

@@ -4,7 +4,9 @@ import errno
 import shutil
 import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -29,9 +31,14 @@ def snapshot(weights: Weights, folder: Path) -> Weights:
         file.readinto(values.view(-1).view(torch.uint8).numpy().data)
         return values
 
-    weakref.finalize(read, file.close).atexit = False  # a script may save as it exits
+    weakref.finalize(read, _close, file).atexit = False  # a script may save as it exits
     for name in dict.fromkeys(firsts.values()):
         offsets[name] = file.tell()
         write_values(weights.read(name), file)
     file.flush()
     return Weights(layout, read)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # it would try again what a full disk has refused
+        file.close()

@@ -1,0 +1,123 @@
+"""How far saving raises each process's resident memory, with small weight files and with the model in one."""
+
+import ctypes
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate.state import AcceleratorState
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, PrinterCallback, TrainingArguments
+from transformers.utils import logging
+
+import seqshard
+from benchmarks.cases.experts import load, save_model
+from benchmarks.harness import ranks
+from benchmarks.harness.counters import MIB
+from benchmarks.harness.report import Report, Rows
+from seqshard.recipe.merge import save_merged
+from seqshard.recipe.schema import Recipe
+from seqshard.trainer.export import weight_files
+
+_STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_M_MMAP_THRESHOLD = -3
+SMALL, ONE = "save_model", "in one file"
+
+
+def rise(work: Callable[[], object]) -> float:
+    """In MiB, of the peak over the start."""
+
+    def mib(field: str) -> float:
+        return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) / 1024
+
+    ranks.release_memory()
+    ctypes.CDLL(None).malloc_trim(0)
+    _RESET.write_text("5")
+    before = mib("VmRSS")
+    work()
+    return mib("VmHWM") - before
+
+
+def trained(folder: str, fsdp: bool, **sizes: int) -> Any:
+    """After one step of Adam, which has no checkpoint."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    sharding = {"fsdp": True, "fsdp_config": {"version": 2}} if fsdp else {}
+    settings = {"per_device_train_batch_size": 1, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    args = TrainingArguments(f"{folder}/out", ddp_find_unused_parameters=False, **settings, **sharding)
+    samples = [{"input_ids": torch.arange(32), "labels": torch.arange(32)}] * ranks.SIZE
+    trainer = seqshard.Trainer(load(folder), args, train_dataset=samples, mesh=seqshard.init_mesh(**sizes))
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return trainer
+
+
+def in_files_of(size: int, work: Callable[[], object]) -> None:
+    with patch.object(weight_files, "FILE_BYTES", size):
+        work()
+
+
+def measure(trainer: Any, file_bytes: int) -> dict[str, float]:
+    works = {"checkpoint": trainer.checkpointer.save}
+    if trainer.sharding.is_spread:
+        works["end of train"] = trainer.checkpointer.exporter.snapshot
+    works = {name: partial(in_files_of, file_bytes, work) for name, work in works.items()}
+    works |= {SMALL: partial(in_files_of, file_bytes, trainer.save_model)}
+    works |= {ONE: partial(in_files_of, 2**62, trainer.save_model)}
+    row, others = {}, 0.0
+    for name, work in works.items():
+        start = time.perf_counter()
+        row[name], *theirs = ranks.gather(rise(work))
+        others = max([others, *theirs])
+        if name == SMALL:
+            seconds = time.perf_counter() - start
+    return row | {"other ranks": others, "seconds": seconds}
+
+
+def measure_merge(folder: str, file_bytes: int) -> dict[str, float]:
+    config = LoraConfig(target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    get_peft_model(load(folder), config).save_pretrained(adapter := Path(folder, "adapter"))
+    keys = {"model": {"name": folder}, "data": {"train": "unused"}, "output_dir": adapter, "lora": {"rank": config.r}}
+    merge = partial(save_merged, AutoModelForCausalLM, Recipe.model_validate(keys), adapter, adapter / "merged")
+    return {name: rise(partial(in_files_of, size, merge)) for name, size in ((SMALL, file_bytes), (ONE, 2**62))}
+
+
+def run(settings: SimpleNamespace, report: Report) -> None:
+    if not _RESET.exists():
+        report.unmeasured("saving", "Only Linux lets a process reset its peak of resident memory.")
+        return
+    logging.disable_progress_bar()
+    # glibc would raise it, and keep freed tensors of a few MiB. A large model's are above any threshold.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB // 8)
+    folder = ranks.gather(tempfile.mkdtemp() if ranks.RANK == 0 else "")[0]
+    size, file_bytes = ranks.SIZE, settings.file_mib * MIB
+    layouts: dict[str, dict[str, Any]] = {"DDP": {"fsdp": False}, "FSDP2": {"fsdp": True}}
+    if size % 2 == 0:
+        layouts |= {f"DDP, ep={size}": {"fsdp": False, "ep": size}, "FSDP2, ep=2": {"fsdp": True, "ep": 2}}
+        layouts |= {f"pp=2, ep={size // 2}": {"fsdp": False, "pp": 2, "ep": size // 2}}
+    rows: Rows = {}
+    try:
+        if ranks.RANK == 0:
+            save_model(settings, folder)
+        ranks.barrier()
+        for name, options in layouts.items():
+            rows[name] = measure(trained(folder, **options), file_bytes)
+            report.progress(name)
+            if ranks.RANK == 0:
+                shutil.rmtree(f"{folder}/out")
+        rows["LoRA merge"] = ranks.gather(measure_merge(folder, file_bytes) if ranks.RANK == 0 else {})[0]
+        model_mib = ranks.gather(sum(path.stat().st_size for path in Path(folder).glob("*.safetensors")) / MIB)[0]
+    finally:
+        if ranks.RANK == 0:
+            shutil.rmtree(folder)
+    report.note(f"The model has {model_mib:,.0f} MiB.")
+    report.table("MiB over the start, on rank 0", rows)
+    worst = max(one for row in rows.values() for name, one in row.items() if name not in (ONE, "seconds"))
+    report.target("the most MiB that saving adds", worst, "at most", model_mib / size + settings.file_mib)
