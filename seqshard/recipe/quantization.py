@@ -3,14 +3,12 @@
 Only the functions that touch weights need bitsandbytes.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -21,7 +19,6 @@ from seqshard.parallel.mesh import training_accelerator
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.lazy_loading import load_lazily
 from seqshard.patches.lazy_weights import read_weights
-from seqshard.patches.state import shadowed
 from seqshard.patches.structure import (
     can_be_packed,
     is_classifier,
@@ -165,7 +162,9 @@ def load_plain(load: Load, config: PreTrainedConfig, **options: Any) -> PreTrain
     """An FP8 or MXFP4 checkpoint is dequantised as it is read. Any other comes as it was saved."""
     if (settings := _DEQUANTIZED.get(shipped_format(config) or "")) is None:
         return load(**options)
-    with _partial_blocks(_shipped_settings(config).get("weight_block_size")):
+    from seqshard.recipe.fp8 import partial_blocks
+
+    with partial_blocks(_shipped_settings(config).get("weight_block_size")):
         model = load(quantization_config=settings(dequantize=True), **options)
     _mark_plain(model)
     for weight in model.parameters():  # transformers 5.17 leaves MXFP4 experts in bf16, which holds them exactly
@@ -273,27 +272,6 @@ def announce(skeleton: PreTrainedModel, recipe: Recipe, name: str, *, frozen: bo
             f"Only {share:.0%} of the weights of {name} are in {kind}. The rest stay in {recipe.model.dtype}, such as "
             f"{rest}."
         )
-
-
-@contextmanager
-def _partial_blocks(block: Sequence[int] | None) -> Iterator[None]:
-    """transformers cuts an FP8 weight into equal blocks, but the last may be shorter, as in DeepSeek-V3's MLA.
-
-    Along such an axis, each row or column then gets its block's scale.
-    """
-    from transformers.integrations import finegrained_fp8
-
-    # A class of its own, because a lazily loaded weight is dequantised after this block has ended.
-    class Fp8Dequantize(finegrained_fp8.Fp8Dequantize):
-        def _dequantize_one(self, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            for axis, step in enumerate(block if block and weight.is_floating_point() else (), -2):
-                if (size := weight.shape[axis]) % step and scales.ndim >= 2 and scales.shape[axis] == -(-size // step):
-                    scales = scales.float() if scales.is_floating_point() else scales
-                    scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)
-            return super()._dequantize_one(weight, scales, *args, **kwargs)
-
-    with shadowed(finegrained_fp8, "Fp8Dequantize", Fp8Dequantize):
-        yield
 
 
 def _shipped_settings(config: PreTrainedConfig) -> dict[str, Any]:
