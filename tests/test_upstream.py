@@ -15,11 +15,12 @@ from tests.support import upstream
 # The module or class that has them -> private names -> why no public API serves.
 PRIVATE_NAMES = {
     "torch": {
-        "_C": "the module of the four below",
+        "_C": "the module of those below",
         "_foreach_copy_ _foreach_mul_ _foreach_norm": "one launch for many tensors, and a norm in fp64",
     },
     "torch._C": {
         "_accelerator_setAllocatorSettings": "the environment variable is read only once",
+        "DispatchKey": "tells which operators are made of others",
         "_DisableTorchDispatch _disabled_torch_function_impl DisableTorchFunctionSubclass": "for tensor subclasses",
     },
     "torch._C._distributed_c10d.Backend.Options": {"_timeout": "a group's timeout has a setter but no getter"},
@@ -36,6 +37,7 @@ PRIVATE_NAMES = {
     "torch.distributed.fsdp._common_utils": {"_fsdp_flattened": "the only mark of a parameter that FSDP1 has sharded"},
     "torch.fx.experimental": {"_config": "turns off duck sizing, which would recompile"},
     "torch.nn.parallel.distributed": {"_ddp_params_and_buffers_to_ignore": "the only way to keep weights from DDP"},
+    "torch.nn.parameter": {"_is_param": "the mark of a tensor subclass that is a Parameter"},
     "torch.nn.modules.module": {
         "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks": (
             "hooks can be added but not listed"
@@ -43,7 +45,7 @@ PRIVATE_NAMES = {
     },
     "torch.nn.modules.module.Module": {
         "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks": "hooks can be added but not listed",
-        "_modules _parameters": "swapping an entry without checks, and a fast walk in each forward",
+        "_buffers _modules _parameters": "swapping an entry without checks, and a fast walk in each forward",
         "_call_impl _compiled_call_impl": "the call with hooks, beneath and within `compile`",
     },
     "torch.ops.aten": {
@@ -52,7 +54,7 @@ PRIVATE_NAMES = {
         "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": (
             "the public functions hide the log-sum-exp, or take none in backward"
         ),
-        "_grouped_mm": "the operator that a dispatch mode sees",
+        "_grouped_mm _to_copy": "the operator that a dispatch mode sees",
     },
     "torch.utils": {"_python_dispatch _pytree": "`TorchDispatchMode` and pytrees have no public home"},
     "transformers.configuration_utils.PreTrainedConfig": {
@@ -67,9 +69,6 @@ PRIVATE_NAMES = {
         "_weight_conversions": "how a checkpoint's names map to the model's",
     },
     "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "it can be unset, but not read back"},
-    "transformers.integrations.finegrained_fp8.Fp8Dequantize": {
-        "_dequantize_one": "it takes no block size, and so misreads a weight whose last block is shorter",
-    },
     "transformers.integrations.moe": {"_grouped_mm": "it picks the grouped GEMM that this torch and device have"},
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
@@ -78,6 +77,7 @@ PRIVATE_NAMES = {
         "_can_record_outputs": "what to note in that registry for a class of FSDP2's",
         "_keep_in_fp32_modules": "the layers that transformers does not quantise",
         "_keys_to_ignore_on_save": "the weights that `save_pretrained` leaves out",
+        "_load_pretrained_model": "the one place that has both the model and its files, before any is read",
         "_loss_function": "the property warns where none was set",
     },
     "transformers.utils.output_capturing": {"_CAN_RECORD_REGISTRY": "it goes by a class's name, which FSDP2 changes"},
@@ -143,7 +143,12 @@ OVERRIDES = {
     },
     ("bitsandbytes.nn.modules.Linear8bitLt", USERS): {"forward": "public"},
     ("accelerate.scheduler.AcceleratedScheduler", USERS): {"step": "public"},
-    ("torch.Tensor", USERS): {"device is_cpu is_cuda pin_memory to": "public"},
+    ("transformers.integrations.finegrained_fp8.Fp8Dequantize", "transformers.integrations.finegrained_fp8"): {
+        "_dequantize_one": "it takes no block size, and so misreads a weight whose last block is shorter",
+    },
+    ("torch.Tensor", USERS): {
+        "data data_ptr device is_cpu is_cuda numpy pin_memory to tolist untyped_storage": "public"
+    },
     ("torch.autograd.function.Function", USERS): {"backward forward": "public"},
     ("torch.nn.modules.module.Module", "torch.nn.modules.module.Module"): {"extra_repr forward": "public"},
     ("torch.optim.optimizer.Optimizer", USERS): {"load_state_dict state_dict step": "public"},

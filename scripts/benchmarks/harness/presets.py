@@ -247,6 +247,13 @@ CASES |= {
         loopback="counted",
         shares_gpus=True,
     ),
+    "loading": Case(
+        "how far loading and sharding a model raise each process's resident memory, beside from_pretrained",
+        "loading:run",
+        "all",
+        _llama(8, 512, 8, 2, 64, 256, 512) | {"experts": 32, "top_k": 4, "file_mib": 64},
+        cpu_ranks=4,
+    ),
     "saving": Case(
         "how far checkpoints, save_model and a LoRA merge raise each process's resident memory",
         "saving:run",
@@ -403,6 +410,7 @@ def _check_together(name: str, settings: Settings, ranks: int) -> None:
         "vision": {"pixels": 28},
         "stages": {"hidden": 128, "micro_batches": ranks},
         "experts": {"experts": ranks, "mlp": 8, "hidden": 8},
+        "loading": {"experts": ranks},
         "saving": {"experts": ranks},
         "rollout": {"samples": ranks},
         "grpo": {"samples": ranks},
