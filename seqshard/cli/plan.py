@@ -73,19 +73,20 @@ def plan(
     ] = NETWORK_SPEED,
     sp: Annotated[int | None, typer.Option(help="Keep to this many ranks for a row.")] = None,
     pp: Annotated[int | None, typer.Option(help="Keep to this many stages.")] = None,
+    ep: Annotated[int | None, typer.Option(help="Keep to this many ranks for a layer's experts.")] = None,
     sharding: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Keep to one of {', '.join(SHARDINGS)}.")
     ] = None,
     lora_rank: Annotated[int | None, typer.Option(help="Train a LoRA adapter of this rank.")] = None,
     as_written: Annotated[
-        bool, typer.Option("--as-written", help="Keep a recipe's sp, pp, sharding and memory options.")
+        bool, typer.Option("--as-written", help="Keep a recipe's sp, pp, ep, sharding and memory options.")
     ] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a new recipe.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Find the cheapest settings that fit a model and a length on your GPUs, from its config alone."""
-    options = {"sp": sp, "pp": pp, "sharding": sharding, "lora.rank": lora_rank}
+    options = {"sp": sp, "pp": pp, "ep": ep, "sharding": sharding, "lora.rank": lora_rank}
     options["model.trust_remote_code"] = trust_remote_code or None
     keys = [*(overrides or ()), *(f"{key}={value}" for key, value in options.items() if value is not None)]
     try:
@@ -134,7 +135,8 @@ def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, writ
 
 def _given_way(given: set[str]) -> list[str]:
     """Resets the keys of a recipe that the plan chooses anew, where they could clash with those that are given."""
-    keys = ["sharding=null"] * bool(given & {"pp", "layer_ranges"} and "shard_size" not in given)
+    keys = ["ep=1"]
+    keys += ["sharding=null"] * bool(given & {"pp", "layer_ranges"} and "shard_size" not in given)
     keys += ["shard_size=null"] * bool(given & {"pp", "layer_ranges", "sharding"})
     return keys + ["pp=1", "layer_ranges=null"] * ("sharding" in given and not given & {"pp", "layer_ranges"})
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import lcm
 from typing import Any
 
 from seqshard.recipe.schema import Recipe
@@ -15,10 +16,13 @@ MOST_GPUS, MOST_TOKENS, LARGEST_GROUP = 1024, 2**24, 4096
 GB = 10**9
 LINK_SPEED, NETWORK_SPEED = "200GB/s", "25GB/s"
 """Round figures for an H100 with NVLink, and with a 200 Gbit/s port of its own."""
+EXPERT_LOAD = 2.0
+"""With ep, a rank has room for this many times an even share of the routed tokens, in every layer."""
 _SLOWEST, _FASTEST = 10**6, 100_000 * GB
 KEYS = {
     "sp": "sp",
     "pp": "pp",
+    "ep": "ep",
     "sharding": "sharding",
     "shard_size": "shard_size",
     "checkpointing": "model.activation_checkpointing",
@@ -85,11 +89,11 @@ class Cluster:
     def nodes(self) -> int:
         return self.gpus // self.gpus_per_node
 
-    def sp_nodes(self, sp: int) -> tuple[int, ...]:
-        """As `Mesh.sp_nodes`, of the SP group in which the fewest pairs of ranks share a node."""
-        groups = (
-            [rank // self.gpus_per_node for rank in range(first, first + sp)] for first in range(0, self.gpus, sp)
-        )
+    def group_nodes(self, size: int) -> tuple[int, ...]:
+        """As `Mesh.sp_nodes`, of the group of `size` neighbours in which the fewest pairs of ranks share a node."""
+        # The groups' places in their nodes repeat from here on.
+        firsts = range(0, min(lcm(size, self.gpus_per_node), self.gpus), size)
+        groups = ([rank // self.gpus_per_node for rank in range(first, first + size)] for first in firsts)
         worst = min(groups, key=lambda nodes: sum(ranks**2 for ranks in Counter(nodes).values()))
         return tuple(map(worst.index, worst))
 
@@ -110,6 +114,7 @@ class Choice:
     offload_optimizer: bool = False
     shard_size: int | None = None
     """With HSDP only."""
+    ep: int = 1
 
     @property
     def stage_size(self) -> int:
@@ -203,6 +208,9 @@ class Question:
             raise PlanError(f"{wanted} does not divide {self.cluster.gpus} GPUs. Change it, or --gpus.")
         if self.cluster.gpus % (shard_size := self.pinned.get("shard_size", 1)):
             raise PlanError(f"shard_size={shard_size} does not divide {self.cluster.gpus} GPUs. Change it, or --gpus.")
+        if self.cluster.gpus % (pp * (ep := self.pinned.get("ep", 1))):
+            wanted = f"ep={ep}" if pp == 1 else f"ep={ep} times pp={pp}"
+            raise PlanError(f"{wanted} does not divide {self.cluster.gpus} GPUs. Change it, or --gpus.")
         if pp > 1 and self.recipe.train.mixed_precision == "fp16":
             raise PlanError("Each stage would scale fp16 on its own. At pp > 1, set train.mixed_precision to bf16.")
 

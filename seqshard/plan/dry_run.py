@@ -27,8 +27,9 @@ from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
-from seqshard.plan.choices import Choice, Cluster, Groups, PlanError
+from seqshard.plan.choices import EXPERT_LOAD, Choice, Cluster, Groups, PlanError
 from seqshard.plan.encoding import EncoderRuns, Encoding
+from seqshard.plan.fake_dispatch import fake_dispatch
 from seqshard.plan.fake_kernels import FusedHead, fake_kernels
 from seqshard.plan.fake_quantization import set_adapter_casts
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
@@ -60,6 +61,7 @@ class _Run(NamedTuple):
 
     batch: Batch
     sp: int
+    ep: int
     exchange: str
     checkpointing: bool
     memory_options: MemoryOptions
@@ -68,7 +70,12 @@ class _Run(NamedTuple):
 
 class DryRuns:
     def __init__(
-        self, meta_model: MetaModel, on_gpu: bool = True, groups: Groups | None = None, cluster: Cluster | None = None
+        self,
+        meta_model: MetaModel,
+        on_gpu: bool = True,
+        groups: Groups | None = None,
+        cluster: Cluster | None = None,
+        expert_load: float = EXPERT_LOAD,
     ) -> None:
         """Off a GPU, the head's chunks, the kernels' workspace and the exchange's scheme are a CPU's.
 
@@ -77,6 +84,7 @@ class DryRuns:
         groups = groups or Groups.of(meta_model.recipe)
         self.groups = groups.unshared() if meta_model.why_unshared else groups
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
+        self._expert_load = expert_load
         self._cached, self._encoders = cache(self._trace), EncoderRuns(meta_model, self._for_encoders)
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
@@ -100,7 +108,8 @@ class DryRuns:
         memory_options = _WithoutOffloading(choice.tile_tokens, groups_heads, choice.keep_attention)
         casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
         exchange = exchange or self.meta_model.recipe.model.exchange
-        return self._cached(_Run(self.batch(length), choice.sp, exchange, choice.checkpointing, memory_options, casts))
+        sizes = choice.sp, choice.ep
+        return self._cached(_Run(self.batch(length), *sizes, exchange, choice.checkpointing, memory_options, casts))
 
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these memory options."""
@@ -116,16 +125,20 @@ class DryRuns:
             blocks = run.batch.blocks(costliest[0].item.work.tokens, meta_model.media.share)
             documents = replace(documents, blocks=blocks)
         meter, model = Meter(), meta_model.model
-        nodes = self._cluster.sp_nodes(run.sp) if self._cluster else (0,) * run.sp
+        nodes = self._cluster.group_nodes(run.sp) if self._cluster else (0,) * run.sp
         freedom = replace(patch_of(model), exchange=run.exchange).freedom
         with fake_kernels(meter, self.on_gpu), meta_model.as_in_training():
             mesh = lone_mesh(run.sp, sp_nodes=nodes)
             layout = Layout.cut(documents, mesh, mesh.device, run.batch.tree(documents), freedom)
             sp_rank, spare_rows = _fullest_rank(meta_model, layout, run.exchange)
-            mesh = replace(mesh, sp_rank=sp_rank)
+            mesh = replace(mesh, sp_rank=sp_rank, ep_size=run.ep)
             layout = replace(layout, mesh=mesh)
             recorder = _Recorder(Trace(run.batch, mesh.sp_rank, nodes, max(layout.local_count, 1), spare_rows), meter)
-            with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, run.all_in_half):
+            with (
+                _one_of_each_kind(meta_model, recorder),
+                fake_dispatch(model, mesh, meter, self._expert_load),
+                _with_fake_weights(model, run.all_in_half),
+            ):
                 parallelize(
                     model,
                     mesh,
@@ -209,12 +222,12 @@ class _Recorder:
 
     def begin(self, part: Part, backward: bool = False) -> None:
         tracker, meter = self.tracker, self._meter
-        work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops
+        work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops, meter.routed, meter.dispatched
         self._usages[self._part] = Usage(tracker.peak - self._start, tracker.live - self._start, *work)
         self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
         self._start = tracker.peak = tracker.live
-        tracker.flops = meter.attention_bytes = meter.indexer_flops = 0
-        tracker.before_next, meter.events = None, []
+        tracker.flops = meter.attention_bytes = meter.indexer_flops = meter.dispatched = 0
+        tracker.before_next, meter.events, meter.routed = None, [], []
 
     def in_backward(self, output: Tensor, part: Part) -> None:
         """`part` has made this `output`."""

@@ -12,7 +12,7 @@ from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace
 from seqshard.plan.meta_model import MetaModel, Stage
 from seqshard.plan.meter import Usage
-from seqshard.plan.weights import Weights, elements, padded, scales_size, size, trained_of
+from seqshard.plan.weights import Weights, elements, padded, scales_size, size, split_by, trained_of
 from seqshard.trainer.optimizers.names import MUON
 
 # In elements. DeepSpeed's default for `reduce_bucket_size` is the first, and for `stage3_max_live_parameters` and
@@ -137,15 +137,19 @@ def fsdp_units(meta_model: MetaModel, ranks: int) -> tuple[list[Weights], Weight
 
 
 def _replicated(meta_model: MetaModel, stage: Stage, held: Weights, choice: Choice) -> State:
-    gradients, optimizer, tied = size(held, trained=True), meta_model.optimizer, size(stage.tied, trained=True)
-    stepped = trained_of(held if stage.layers.start == 0 else held - stage.tied)
-    # DDP's buckets stay, and a backward that does not fill them makes gradients of its own.
+    dense, experts = split_by(held, choice.ep)
+    held, optimizer, tied = dense + experts, meta_model.optimizer, size(stage.tied, trained=True)
+    gradients, stepped = size(held, trained=True), trained_of(held if stage.layers.start == 0 else held - stage.tied)
+    # DDP's buckets stay, and a backward that does not fill them makes gradients of its own. Split experts have none.
     accumulates = choice.micro_batches > 1 or meta_model.recipe.is_online
-    buffers = gradients if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
+    buffers = size(dense, trained=True) if accumulates and choice.pp == 1 and choice.stage_size > 1 else 0
     if not has_owners(meta_model, stepped, choice):
         return State(size(held), gradients, optimizer.size(stepped), buffers, max(tied, optimizer.scratch(stepped)))
-    masters = optimizer.of_fullest_owner(
-        stepped, choice.stage_size, lambda one: 4 * one.elements * (one.itemsize < 4 or choice.offload_optimizer)
+    masters = sum(
+        optimizer.of_fullest_owner(
+            weights, ranks, lambda one: 4 * one.elements * (one.itemsize < 4 or choice.offload_optimizer)
+        )
+        for weights, ranks in ((stepped - experts, choice.stage_size), (experts, choice.stage_size // choice.ep))
     )
     updating = 4 * max(one.elements for one in stepped) + optimizer.scratch(stepped)
     if choice.offload_optimizer:
@@ -158,15 +162,10 @@ def _fsdp(meta_model: MetaModel, held: Weights, choice: Choice) -> State:
     full, itemsize = padded(held, ranks), compute_itemsize(meta_model)
     shard = elements(full, trained=True) // ranks
     units, root = fsdp_units(meta_model, ranks)
-    sizes = [0, *(size(unit, itemsize=itemsize) for unit in units), 0]
-    trained = [0, *(elements(unit, trained=True) for unit in units), 0]
-    # A unit's backward holds it unsharded with its gradient, and the next unit. The last fp32 gradient is leaving.
-    gathered = max(
-        sizes[unit] + itemsize * trained[unit] + sizes[unit - 1] + 4 * max(trained[unit : unit + 2])
-        for unit in range(1, len(units) + 1)
-    )
+    # With ep a rank's shard is as large, but it gathers only its own experts.
+    gathered = [sum(split_by(unit, choice.ep), Weights()) for unit in units]
     weights = 4 * shard + size(full, trained=False) // ranks
-    buffers = gathered + size(root, itemsize=itemsize)
+    buffers = _in_backward(gathered, itemsize) + size(root, itemsize=itemsize)
     owned = optimizer.owned_under_fsdp(held)
     state = optimizer.size(padded(held - owned, ranks)) // ranks + optimizer.of_fullest_owner(owned, choice.stage_size)
     # An owner has a full weight and its gradient, and twice that while they travel and are stepped.
@@ -179,8 +178,20 @@ def _fsdp(meta_model: MetaModel, held: Weights, choice: Choice) -> State:
         for one, count in full.items()
     )
     # A unit's shard arrives in fp32, and its gradient's shard leaves so. Tied ends' gradient has no shards to hide in.
-    passing = 4 * (max(sizes) // itemsize + max(trained)) // ranks + (itemsize + 4) * elements(root, trained=True)
+    largest = max(size(unit, itemsize=itemsize) for unit in units) // itemsize
+    passing = 4 * (largest + max(elements(unit, trained=True) for unit in units)) // ranks
+    passing += (itemsize + 4) * elements(root, trained=True)
     return State(0, 0, 0, buffers + passing, updating, host=pinned + state + updating)
+
+
+def _in_backward(units: list[Weights], itemsize: int) -> int:
+    """A unit's backward holds it unsharded with its gradient, and the next unit. The last fp32 gradient is leaving."""
+    sizes = [0, *(size(unit, itemsize=itemsize) for unit in units), 0]
+    trained = [0, *(elements(unit, trained=True) for unit in units), 0]
+    return max(
+        sizes[unit] + itemsize * trained[unit] + sizes[unit - 1] + 4 * max(trained[unit : unit + 2])
+        for unit in range(1, len(units) + 1)
+    )
 
 
 def _power_of_two(size: int) -> int:

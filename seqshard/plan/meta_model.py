@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from math import gcd
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from seqshard.parallel.layer_ranges import given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.checks.modules import family_of
 from seqshard.patches.dropout import Dropout, all_but_named
+from seqshard.patches.experts import expert_weights, routed_experts
 from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
@@ -87,9 +89,12 @@ class MetaModel:
             {layer.weight: sizes for layer, sizes in packed.items()},
             {module.weight for module in model.modules() if isinstance(module, nn.Embedding)},
             hidden_matrices(model),
+            set(expert_weights(model).values()),
         )
         self.weights = weights_of(model.parameters())
         self.layer_weights = [weights_of(layer.parameters()) for layer in self.layers]
+        self.expert_count = gcd(*(module.num_experts for module in routed_experts(model)))
+        """Of a layer's routed experts, or 0."""
         self.largest_module = max(elements(weights_of(one.parameters(recurse=False))) for one in model.modules())
         ends = model.get_input_embeddings(), head_of(model)
         self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
@@ -162,12 +167,16 @@ class MetaModel:
         return {name: load_pretrained(AutoConfig, self.recipe, name) for name in self.recipe.rl.reward_models or ()}
 
     @cached_property
-    def reward_models(self) -> Weights:
+    def reward_models(self) -> list[Any]:
+        configs = (self.reward_configs[name] for name in self.recipe.rl.reward_models or ())
+        return [self._build(AutoModelForSequenceClassification, config).requires_grad_(False) for config in configs]
+
+    @cached_property
+    def reward_weights(self) -> Weights:
         found = Weights()
-        for name in self.recipe.rl.reward_models or ():
-            model = self._build(AutoModelForSequenceClassification, self.reward_configs[name]).requires_grad_(False)
-            packed = _packed_layers(model, self.recipe, frozen=True)
-            found += _Describer(packed={layer.weight: sizes for layer, sizes in packed.items()})(model.parameters())
+        for model in self.reward_models:
+            packed = {layer.weight: sizes for layer, sizes in _packed_layers(model, self.recipe, frozen=True).items()}
+            found += _Describer(packed, routed=set(expert_weights(model).values()))(model.parameters())
         return found
 
     def frozen_weights(self, stage: Stage) -> Weights:
@@ -177,7 +186,7 @@ class MetaModel:
             reference = stage.weights
         elif recipe.adapter is not None and (recipe.method == "dpo" or recipe.rl.kl_coefficient):
             reference = trained_of(stage.weights)  # the adapter as it came
-        return as_frozen(reference) + self.reward_models
+        return as_frozen(reference) + self.reward_weights
 
     def _stages(self, pp: int) -> list[Stage]:
         """Raises `ValueError` where the layers cannot be split so."""
@@ -200,7 +209,7 @@ class MetaModel:
 def _unplanned(recipe: Recipe) -> Recipe:
     """Without the keys that wait for the plan."""
     model = recipe.model.model_copy(update={"rope_scaling": None})
-    return recipe.model_copy(update={"pp": 1, "sharding": None, "shard_size": None, "model": model})
+    return recipe.model_copy(update={"pp": 1, "ep": 1, "sharding": None, "shard_size": None, "model": model})
 
 
 def _for_this_machine(recipe: Recipe, optimizer: OptimizerState) -> Recipe:
@@ -218,13 +227,14 @@ class _Describer:
     packed: Mapping[Tensor, PackedBytes]
     embeddings: Set[Tensor] = frozenset()
     matrices: Set[Tensor] = frozenset()
+    routed: Set[Tensor] = frozenset()
 
     def __call__(self, tensors: Iterable[Tensor]) -> Weights:
         return Weights(map(self._weight, tensors))
 
     def _weight(self, one: Tensor) -> Weight:
         roles = one in self.embeddings, one in self.matrices
-        return Weight(tuple(one.shape), one.itemsize, one.requires_grad, *roles, self.packed.get(one))
+        return Weight(tuple(one.shape), one.itemsize, one.requires_grad, *roles, self.packed.get(one), one in self.routed)
 
 
 def _packed_layers(model: Any, recipe: Recipe, frozen: bool = False) -> dict[Any, PackedBytes]:

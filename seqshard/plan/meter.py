@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import comb
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,21 @@ Event = int | Transfer | Wait
 """A number is the FLOPs of an attention kernel."""
 
 
+class Routed(NamedTuple):
+    """A call of a layer's routed experts."""
+
+    tokens: int
+    experts: int
+    top_k: int
+    row_bytes: int
+    """Of one token's states."""
+
+    def rows_for_a_rank(self, ep: int) -> float:
+        """The tokens that choose any of its experts, if all choices are equally likely."""
+        missed = comb(self.experts - self.experts // ep, self.top_k) / comb(self.experts, self.top_k)
+        return self.tokens * (1 - missed)
+
+
 class Usage(NamedTuple):
     """One part's forward or backward. Its bytes count from those that were alive when it began."""
 
@@ -35,6 +51,9 @@ class Usage(NamedTuple):
     """What the kernels save."""
     events: Sequence[Event] = ()
     indexer_flops: int = 0
+    routed: Sequence[Routed] = ()
+    dispatched: int = 0
+    """The bytes for each rank of the EP group, if the routing is even."""
 
 
 @dataclass
@@ -46,3 +65,5 @@ class Meter:
     attention_bytes: int = 0
     indexer_flops: int = 0
     """An indexer scores once in a step, as it has no backward and its choice is kept."""
+    routed: list[Routed] = field(default_factory=list)
+    dispatched: int = 0

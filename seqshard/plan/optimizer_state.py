@@ -42,6 +42,10 @@ class OptimizerState:
     def needs_bitsandbytes(self) -> bool:
         return self.name.endswith(("_8bit", "_32bit"))
 
+    @property
+    def steps_split_experts(self) -> bool:
+        return self.name != _ADAFACTOR and not self.needs_bitsandbytes
+
     def nbytes(self, weight: Weight) -> int:
         count = weight.elements
         if self.name == _ADAFACTOR and len(weight.shape) > 1:

@@ -8,7 +8,7 @@ from seqshard.mixers.recurrent.mixer import GatedDeltaNet
 from seqshard.mixers.recurrent.state_space import StateSpace
 from seqshard.mixers.sparse.mixer import SparseAttention
 from seqshard.patches.vision.encoder import AUDIO, IMAGE, NOUNS, VIDEO
-from seqshard.plan.choices import GB, Choice, Cluster, Groups
+from seqshard.plan.choices import EXPERT_LOAD, GB, Choice, Cluster, Groups
 from seqshard.plan.encoding import Encoding
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.search import Answer, Plan
@@ -113,7 +113,8 @@ def _settings(choice: Choice) -> str:
     }
     chosen = [name if value is True else f"{name}={value}" for name, value in memory_options.items() if value]
     sharding = choice.sharding + (f" with shard_size={choice.shard_size}" if choice.shard_size else "")
-    return f"dp={choice.dp} sp={choice.sp} pp={choice.pp}, {sharding}, {', '.join(chosen) or 'no memory options'}"
+    mesh = f"dp={choice.dp} sp={choice.sp} pp={choice.pp}" + f" ep={choice.ep}" * (choice.ep > 1)
+    return f"{mesh}, {sharding}, {', '.join(chosen) or 'no memory options'}"
 
 
 def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
@@ -146,6 +147,7 @@ def _traffic(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
     rows = {"sp: attention, features" if plan.encoding else "sp: attention": traffic.sp}
     rows |= {"    with all_to_all": plan.ulysses} if varies else {}
     rows |= {"dp: gradients, weights": traffic.dp, "pp: hidden states": traffic.pp}
+    rows |= {"ep: routed tokens": traffic.ep} if plan.choice.ep > 1 else {}
     yield f"{'Sent by it in a step':<26}{'within its node':>18}{'to other nodes':>18}"
     yield from (f"  {name:<24}{_amount(sent.within):>18}{_amount(sent.between):>18}" for name, sent in rows.items())
     if varies:
@@ -154,7 +156,7 @@ def _traffic(plan: Plan, meta_model: MetaModel) -> Iterator[str]:
 
 
 def _time(plan: Plan, cluster: Cluster) -> Iterator[str]:
-    waits = ("sp", "dp", "pp and its bubble", "offloaded activations", "the offloaded optimizer")
+    waits = ("sp", "ep", "dp", "pp and its bubble", "offloaded activations", "the offloaded optimizer")
     names = ("matmuls and attention", *(f"waiting for {name}" for name in waits))
     rates = [f"{FLOPS / 1e12:.0f} TFLOP/s"]
     rates += [f"{cluster.link_speed / GB:,g} GB/s within a node"] * (cluster.gpus_per_node > 1)
@@ -193,6 +195,13 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "The model takes this length as it is, so training would refuse model.rope_scaling. Leave it out."
     if plan.traffic.sp.between:
         yield "An SP group spans nodes, so attention's exchanges cross the network."
+    if choice.ep > 1:
+        yield (
+            f"With ep, a rank's load follows the routers. The memory has room for {EXPERT_LOAD:g} times an even share "
+            "of the routed tokens, and the bytes and the time are for an even one."
+        )
+    if plan.traffic.ep.between:
+        yield "An EP group spans nodes, so tokens cross the network to their experts."
     if choice.needs_deepspeed:
         yield "ZeRO needs the deepspeed extra. To do without it, pass --sharding fsdp2."
     if (shipped := shipped_format(meta_model.config)) not in (None, meta_model.packed_format):

@@ -15,7 +15,7 @@ from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.encoding import Encoding
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
-from seqshard.plan.refusals import refusal
+from seqshard.plan.refusals import ep_refusal, refusal
 from seqshard.plan.step_time import StepTime, Traces, seconds_for_a_token, step_time
 from seqshard.plan.traffic import Sent, Traffic, step_traffic
 
@@ -62,6 +62,7 @@ class Planner:
         """The longest length that the model, or else the plan, can take."""
         self._allows = cache(self._model_allows)
         self._least = cache(lambda strategy: least_memory(self.runs, question.cluster, strategy))
+        self._eps = self._accepted_eps()
         self._strategies = self._accepted_strategies()
 
     def answer(self, length: int | None) -> Answer:
@@ -110,7 +111,7 @@ class Planner:
         strategies = self._roomy_strategies()
         # Of those that hold the same weights, the largest group has the fewest tokens on a rank.
         widest = {
-            (strategy.pp, strategy.sharding, strategy.shard_size, strategy.offload_optimizer): strategy
+            (strategy.pp, strategy.sharding, strategy.ep, strategy.shard_size, strategy.offload_optimizer): strategy
             for strategy in sorted(strategies, key=lambda strategy: strategy.sp)
         }
         fits, found = 0, None
@@ -142,7 +143,8 @@ class Planner:
 
     def _traces(self, length: int, choice: Choice) -> Traces:
         own = self.runs.trace(length, choice)
-        return Traces(self.runs.trace(length, self._plainest(choice)), own) if choice.tile_tokens else Traces(own)
+        is_plain = not choice.tile_tokens and choice.ep == 1
+        return Traces(own) if is_plain else Traces(self.runs.trace(length, self._plainest(choice)), own)
 
     def load(self, length: int, choice: Choice) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""
@@ -218,8 +220,9 @@ class Planner:
         for pp in self._options("pp", sizes if may_split else [1]):
             shardings = self._options("sharding", SHARDINGS if pp == 1 else ["ddp"])
             groups = [sp for sp in self._options("sp", sizes) if gpus % (sp * pp) == 0]
+            eps = [ep for ep in self._eps if gpus % (ep * pp) == 0]
             try:
-                if groups:
+                if groups and eps:
                     self.meta_model.stages(pp)
             except ValueError as error:
                 if "pp" in pinned or pp == 1:
@@ -227,13 +230,19 @@ class Planner:
                 continue
             micro_batches = pinned.get("micro_batches", 1 if pp == 1 else _MICRO_BATCHES_FOR_A_STAGE * pp)
             for sharding in shardings:
-                for size, offloads, sp in product(
-                    self._shard_sizes(sharding), self._optimizer_offloads(sharding), groups
+                for ep, size, offloads, sp in product(
+                    eps, self._shard_sizes(sharding), self._optimizer_offloads(sharding), groups
                 ):
-                    mesh = gpus // (sp * pp), sp, pp
-                    yield Choice(
-                        *mesh, sharding, micro_batches=micro_batches, offload_optimizer=offloads, shard_size=size
-                    )
+                    mesh, state = (gpus // (sp * pp), sp, pp), {"offload_optimizer": offloads, "shard_size": size}
+                    yield Choice(*mesh, sharding, micro_batches=micro_batches, ep=ep, **state)
+
+    def _accepted_eps(self) -> list[int]:
+        gpus, experts = self.question.cluster.gpus, self.meta_model.expert_count or 1
+        sizes = self._options("ep", (size for size in range(1, experts + 1) if gpus % size == experts % size == 0))
+        refusals = {ep: ep_refusal(self.meta_model, ep, gpus) for ep in sizes}
+        if all(refusals.values()):
+            raise PlanError(refusals[sizes[0]])
+        return [ep for ep in sizes if not refusals[ep]]
 
     def _shard_sizes(self, sharding: str) -> list[int | None]:
         """HSDP shards over one node, or over several if that leaves at least two replicas."""
@@ -242,6 +251,7 @@ class Planner:
             return [None]
         in_nodes = range(cluster.gpus_per_node, cluster.gpus, cluster.gpus_per_node)
         sizes = [size for size in in_nodes if size > 1 and cluster.gpus % size == 0]
+        sizes = [size for size in sizes if size % self.question.pinned.get("ep", 1) == 0]
         return self._options("shard_size", sizes or [cluster.gpus] * ("sharding" in self.question.pinned))
 
     def _optimizer_offloads(self, sharding: str) -> list[bool]:
@@ -267,9 +277,9 @@ class Planner:
                 yield replace(strategy, checkpointing=checkpointing, **memory_options)
 
     def _plainest(self, strategy: Choice) -> Choice:
-        """Without tiles, and otherwise as `_load` will first want it."""
+        """Without tiles and ep, and otherwise as `_load` will first want it."""
         checkpointing = self._allowed_options("checkpointing", [False, True])[-1]
-        return replace(_strategy_of(strategy), checkpointing=checkpointing)
+        return replace(_strategy_of(strategy), checkpointing=checkpointing, ep=1)
 
     def _options(self, name: str, values: Any) -> list[Any]:
         return [self.question.pinned[name]] if name in self.question.pinned else list(values)

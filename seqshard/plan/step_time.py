@@ -13,7 +13,7 @@ from seqshard.plan.dry_run import Trace
 from seqshard.plan.memory import compute_itemsize, has_owners
 from seqshard.plan.meta_model import MetaModel, Stage
 from seqshard.plan.meter import Event, Transfer, Usage, Wait
-from seqshard.plan.traffic import by_link, dp_bytes, pp_bytes
+from seqshard.plan.traffic import by_link, ddp_bytes, dispatched, dp_bytes, pp_bytes, to_experts
 from seqshard.plan.weights import elements, size, trained_of
 
 FLOPS = 400e12
@@ -22,7 +22,8 @@ TO_HOST = 25 * GB
 HOST_STEP = 4e8
 """The weights that a rank steps on the host in a second. Launchers give it one core."""
 HANDICAP = 1.05
-"""ZeRO needs an extra, and offloading takes the host's memory, so each must win by more than such rates can tell."""
+"""ZeRO needs an extra, and offloading takes the host's memory, so each must win by more than such rates can tell.
+So must ep, with which all ranks wait for the one that the routers favour."""
 
 
 class StepTime(NamedTuple):
@@ -30,6 +31,7 @@ class StepTime(NamedTuple):
 
     compute: float
     sp: float
+    ep: float
     dp: float
     pp: float
     """With the bubble."""
@@ -43,9 +45,9 @@ class StepTime(NamedTuple):
 
 class Traces(NamedTuple):
     untiled: Trace
-    """Any at the length and `sp`. It has the FLOPs, since a dry run cuts a loop over tiles short."""
-    tiled: Trace | None = None
-    """The choice's own, if it has tiles, whose groups of heads travel on their own. Without it, the time is a bound."""
+    """Any at the length and `sp`, without ep. It has the FLOPs, since a dry run cuts a loop over tiles short."""
+    own: Trace | None = None
+    """The choice's, if it has ep, or tiles, whose groups of heads travel on their own. Without it, time is a bound."""
 
 
 def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choice, traces: Traces) -> float:
@@ -53,7 +55,7 @@ def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choic
     # Stages get more micro-batches unasked, and must not win by spreading a step's exchanges over those.
     count = question.recipe.train.accumulation_steps
     seconds = step_time(meta_model, question.cluster, choice, traces, count).total
-    seconds *= HANDICAP ** (choice.needs_deepspeed + bool(choice.offload) + choice.offload_optimizer)
+    seconds *= HANDICAP ** (choice.needs_deepspeed + bool(choice.offload) + choice.offload_optimizer + (choice.ep > 1))
     return seconds / count * choice.sp * choice.pp / traces.untiled.batch.tokens
 
 
@@ -65,7 +67,8 @@ def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, traces: T
 def _of_stage(
     meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, traces: Traces, count: int
 ) -> StepTime:
-    trace, tiled = traces
+    trace, own = traces
+    tiled = own if choice.tile_tokens else None
     attends_again = choice.checkpointing and not choice.keep_attention
     state = trace.tokens * meta_model.decoder.config.hidden_size * compute_itemsize(meta_model)
     flops, waiting, moved = 0, 0.0, 0
@@ -93,6 +96,8 @@ def _of_stage(
     if stage.layers.stop == len(meta_model.layers):
         flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
     compute, layers = flops / FLOPS, len(stage.layers)
+    each = _least_dispatched(meta_model, stage, trace, choice) if own is None else dispatched(meta_model, stage, own)
+    ep = to_experts(each, cluster, choice.ep).seconds(cluster)
 
     # Activations leave during the forward, which is about a quarter of the work, and return during the rest.
     one_way = moved * choice.offload / TO_HOST
@@ -101,12 +106,24 @@ def _of_stage(
     if choice.is_fsdp or choice.sharding == "zero3":  # they gather the next layer, and reduce the last
         dp = _beyond(dp, count * compute, layers)
     elif choice.sharding == "ddp" and choice.pp == 1:  # it reduces in the last backward, but broadcasts after the step
-        reducing = dp * 2 / (2 + has_owners(meta_model, stage.weights, choice))
+        dense, _ = ddp_bytes(meta_model, stage, cluster, choice)  # split experts are reduced after it
+        reducing = dense.seconds(cluster) * 2 / (2 + has_owners(meta_model, stage.weights, choice))
         dp += _beyond(reducing, compute * 2 / 3, layers) - reducing
     pp = pp_bytes(meta_model, stage, trace, cluster, choice, count).seconds(cluster)
-    pp += (count * (compute + waiting + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
+    pp += (count * (compute + waiting + ep + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
     optimizer = _on_host(meta_model, stage, choice, count) if choice.offload_optimizer else 0.0
-    return StepTime(count * compute, count * waiting, dp, pp, count * offloading, optimizer)
+    return StepTime(count * compute, count * waiting, count * ep, dp, pp, count * offloading, optimizer)
+
+
+def _least_dispatched(meta_model: MetaModel, stage: Stage, trace: Trace, choice: Choice) -> float:
+    """The states go there and back, and so do their gradients. A layer's second run sends them there again."""
+    if choice.ep == 1:
+        return 0
+    total = 0.0
+    for kind, layers in Counter(meta_model.kinds[layer] for layer in stage.layers).items():
+        passes = 4 + choice.checkpointing if kind in trace.backward else 2
+        total += layers * passes * sum(one.rows_for_a_rank(choice.ep) * one.row_bytes for one in trace.forward[kind].routed)
+    return total
 
 
 def _exposed(events: Sequence[Event], trace: Trace, cluster: Cluster, flops_per_second: float) -> float:

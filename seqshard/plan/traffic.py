@@ -11,7 +11,7 @@ from seqshard.plan.dry_run import Trace
 from seqshard.plan.memory import compute_itemsize, fsdp_units, has_owners, state_size
 from seqshard.plan.meta_model import MetaModel, Stage
 from seqshard.plan.meter import Transfer, Usage
-from seqshard.plan.weights import elements, padded, size
+from seqshard.plan.weights import Weights, elements, padded, size, split_by
 
 # In elements. ZeRO-3 keeps the last weights gathered for backward, up to half of `stage3_max_reuse_distance`.
 _ZERO3_KEPT = 10**9 // 2
@@ -38,6 +38,7 @@ class Traffic(NamedTuple):
     sp: Sent
     dp: Sent
     pp: Sent
+    ep: Sent
 
 
 def step_traffic(meta_model: MetaModel, trace: Trace, cluster: Cluster, choice: Choice) -> Traffic:
@@ -46,6 +47,7 @@ def step_traffic(meta_model: MetaModel, trace: Trace, cluster: Cluster, choice: 
             sp_bytes(meta_model, stage, trace).times(choice.micro_batches),
             dp_bytes(meta_model, stage, cluster, choice, choice.micro_batches),
             pp_bytes(meta_model, stage, trace, cluster, choice, choice.micro_batches),
+            to_experts(dispatched(meta_model, stage, trace) * choice.micro_batches, cluster, choice.ep),
         )
         for stage in meta_model.stages(choice.pp)
     ]
@@ -69,33 +71,62 @@ def by_link(by_rank: np.ndarray, trace: Trace) -> Sent:
     return Sent(on_node - int(by_rank[trace.sp_rank]), int(by_rank.sum()) - on_node)
 
 
+def dispatched(meta_model: MetaModel, stage: Stage, trace: Trace) -> int:
+    """For each rank of the EP group, in the forward and backward of one micro-batch."""
+    kinds = [meta_model.kinds[layer] for layer in stage.layers]
+    return sum(usages[kind].dispatched for usages in (trace.forward, trace.backward) for kind in kinds if kind in usages)
+
+
+def to_experts(each: float, cluster: Cluster, ep: int) -> Sent:
+    """From the bytes for `each` rank of the EP group, as sent by the rank that has the fewest of them on its node."""
+    nodes = cluster.group_nodes(ep)
+    on_node = min(Counter(nodes).values())
+    return Sent(on_node - 1, ep - on_node).times(each)
+
+
 def dp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
     """Weights and gradients."""
-    ranks, itemsize, weights = choice.shards, compute_itemsize(meta_model), stage.weights
-    trained, frozen = elements(weights, trained=True), meta_model.frozen_weights(stage)
     if choice.sharding == "ddp":
-        # An all-reduce goes round twice, and the masters' broadcast once.
-        stepped = weights if stage.layers.start == 0 else weights - stage.tied
-        volume = size(stepped, trained=True) * (2 + has_owners(meta_model, weights, choice))
-    elif choice.is_fsdp:
-        units, _ = fsdp_units(meta_model, ranks)
-        full, again = padded(weights + frozen, ranks), units if meta_model.is_tied else units[:-1]
-        gathered = sum(size(some, itemsize=itemsize) for some in (full, *again))
-        volume = micro_batches * (gathered + 4 * elements(full, trained=True))
-        # An owner is sent the shards of a weight and of its gradient, and returns the weight's.
-        volume += 12 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // choice.stage_size
-    elif choice.sharding == "zero3":
-        gathered = elements(weights + frozen) + max(elements(weights) - _ZERO3_KEPT, 0)
+        dense, experts = ddp_bytes(meta_model, stage, cluster, choice)
+        return dense.plus(experts)
+    if choice.is_fsdp:
+        return _fsdp_bytes(meta_model, stage, cluster, choice, micro_batches)
+    itemsize, weights = compute_itemsize(meta_model), stage.weights
+    trained = elements(weights, trained=True)
+    if choice.sharding == "zero3":
+        gathered = elements(weights + meta_model.frozen_weights(stage)) + max(elements(weights) - _ZERO3_KEPT, 0)
         volume = micro_batches * itemsize * (gathered + trained)
     else:  # DeepSpeed all-reduces its buckets, and gathers the new weights
         volume = itemsize * trained * (2 * (micro_batches if choice.sharding == "zero2" else 1) + 1)
-    sent = _round_a_ring(volume, cluster, ranks)
+    return _round_a_ring(volume, cluster, choice.shards)
+
+
+def ddp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice) -> list[Sent]:
+    """For the dense weights, and for split experts. The ranks that hold the same ones are `ep` apart."""
+    stepped = stage.weights if stage.layers.start == 0 else stage.weights - stage.tied
+    # An all-reduce goes round twice, and the masters' broadcast once.
+    rounds = 2 + has_owners(meta_model, stage.weights, choice)
+    return [
+        _round_a_ring(rounds * size(part, trained=True), cluster, choice.shards // stride, stride)
+        for part, stride in zip(split_by(stepped, choice.ep), (1, choice.ep), strict=True)
+    ]
+
+
+def _fsdp_bytes(meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, micro_batches: int) -> Sent:
+    ranks, ep, itemsize = choice.shards, choice.ep, compute_itemsize(meta_model)
+    full, (units, _) = padded(stage.weights + meta_model.frozen_weights(stage), ranks), fsdp_units(meta_model, ranks)
+    again = sum(units if meta_model.is_tied else units[:-1], Weights())
+    # An owner is sent the shards of a weight and of its gradient, and returns the weight's.
+    owned = elements(meta_model.optimizer.owned_under_fsdp(stage.weights))
+    sent = _round_a_ring(12 * owned // choice.stage_size, cluster, ranks)
+    for once, twice, stride in zip(split_by(full, ep), split_by(again, ep), (1, ep), strict=True):
+        volume = size(once + twice, itemsize=itemsize) + 4 * elements(once, trained=True)
+        sent = sent.plus(_round_a_ring(micro_batches * volume, cluster, ranks // stride, stride))
     if (replicas := choice.stage_size // ranks) == 1:
         return sent
-    # HSDP all-reduces a shard of the fp32 gradients with the ranks that hold the same one.
-    shard = 4 * elements(padded(weights, ranks), trained=True) // ranks
-    owned = 4 * elements(meta_model.optimizer.owned_under_fsdp(weights)) // ranks  # which their owners broadcast
-    return sent.plus(_round_a_ring(2 * micro_batches * shard + owned, cluster, replicas, stride=ranks))
+    # HSDP all-reduces a shard of the fp32 gradients with the ranks that hold the same one, and owners broadcast theirs.
+    volume = 4 * (2 * micro_batches * elements(full, trained=True) + owned) // ranks
+    return sent.plus(_round_a_ring(volume, cluster, replicas, stride=ranks))
 
 
 def _round_a_ring(volume: int, cluster: Cluster, ranks: int, stride: int = 1) -> Sent:

@@ -16,6 +16,8 @@ class Weight(NamedTuple):
     """Whether Muon would orthogonalise its updates."""
     packed: PackedBytes | None = None
     """If it is quantised. `shape` and `itemsize` are then those of the dequantised weight."""
+    is_routed: bool = False
+    """Whether `ep` splits it, by the experts on its first axis."""
 
     @property
     def elements(self) -> int:
@@ -45,6 +47,19 @@ def scales_size(weights: Weights) -> int:
 
 def trained_of(weights: Weights) -> Weights:
     return Weights({one: count for one, count in weights.items() if one.is_trained})
+
+
+def split_by(weights: Weights, ep: int) -> tuple[Weights, Weights]:
+    """Those that every rank of an EP group has, and one rank's rows of the others."""
+    if ep == 1:
+        return weights, Weights()
+    dense, own = Weights(), Weights()
+    for one, count in weights.items():
+        if one.is_routed:
+            own[one._replace(shape=(one.shape[0] // ep, *one.shape[1:]))] += count
+        else:
+            dense[one] = count
+    return dense, own
 
 
 def as_frozen(weights: Weights) -> Weights:

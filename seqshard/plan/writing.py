@@ -27,6 +27,8 @@ def write_recipe(
     settings = planned_settings(recipe, {"data.max_length": length, **chosen_keys(choice), **context_keys})
     if choice.shard_size is None:
         del settings["shard_size"]
+    if choice.ep == 1:
+        del settings["ep"]
     make_recipe(settings, (), str(path))
     comment = "".join(f"# {one_line(line)}\n" for line in how_to_launch(path, cluster).splitlines())
     text = comment + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
@@ -43,7 +45,7 @@ def chosen_keys(choice: Choice) -> dict[str, Any]:
 
 def planned_settings(recipe: Recipe, keys: dict[str, Any]) -> dict[str, Any]:
     """The recipe's own, with `keys` in their places. Its RoPE scaling was for another length."""
-    settings: dict[str, Any] = {"version": FORMAT_VERSION, "sp": 1, "pp": 1, "sharding": None, "shard_size": None}
+    settings: dict[str, Any] = {"version": FORMAT_VERSION} | dict.fromkeys(("sp", "pp", "ep", "sharding", "shard_size"))
     settings |= recipe.model_dump(mode="json", exclude_unset=True)
     if keys["pp"] != recipe.pp:
         settings.pop("layer_ranges", None)
