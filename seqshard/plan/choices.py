@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import lcm
 from typing import Any
 
@@ -119,6 +119,16 @@ class Choice:
     @property
     def stage_size(self) -> int:
         return self.dp * self.sp
+
+    @property
+    def strategy(self) -> "Choice":
+        """Without the memory options: the mesh, the micro-batches, and where the state is."""
+        return replace(self, checkpointing=False, tile_tokens=None, offload=False, keep_attention=False)
+
+    @property
+    def placement(self) -> "Choice":
+        """All that the weights, their state and their traffic depend on, to which `dp` and `sp` are alike."""
+        return replace(self.strategy, dp=self.stage_size, sp=1)
 
     @property
     def shards(self) -> int:

@@ -5,8 +5,8 @@ It runs the model's own code and seqshard's, so it knows of no architecture.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from seqshard.parallel.sync import BatchSync
 from seqshard.patches.activations.memory_options import MemoryOptions
 from seqshard.patches.activations.recompute import LayerCheckpoints, disable_checkpointing, enable_checkpointing
 from seqshard.patches.batch import Shard
+from seqshard.patches.experts import expert_weights
 from seqshard.patches.forward import run_decoder
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_loss
@@ -41,7 +42,7 @@ Part = int | str
 EMBEDDINGS, LAST_NORM, HEAD = "embeddings", "last norm", "head"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trace:
     batch: Batch
     sp_rank: int
@@ -84,9 +85,15 @@ class DryRuns:
         groups = groups or Groups.of(meta_model.recipe)
         self.groups = groups.unshared() if meta_model.why_unshared else groups
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
-        self._expert_load = expert_load
-        self._cached, self._encoders = cache(self._trace), EncoderRuns(meta_model, self._for_encoders)
+        self._expert_load, self._encoders = expert_load, EncoderRuns(meta_model, self._for_encoders)
+        self._traces, self._gives_bounds = dict[_Run, Trace](), False
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
+
+    def as_bounds(self) -> "DryRuns":
+        """The same runs, but one with ep that has not been made yet gets lower bounds on its bytes from a smaller ep."""
+        bounds = copy(self)
+        bounds._gives_bounds = True
+        return bounds
 
     def batch(self, length: int) -> Batch:
         return Batch.fullest(self.groups, length)
@@ -108,8 +115,21 @@ class DryRuns:
         memory_options = _WithoutOffloading(choice.tile_tokens, groups_heads, choice.keep_attention)
         casts = self.computes_in_half(choice) and any(one.itemsize > 2 for one in self.meta_model.weights)
         exchange = exchange or self.meta_model.recipe.model.exchange
-        sizes = choice.sp, choice.ep
-        return self._cached(_Run(self.batch(length), *sizes, exchange, choice.checkpointing, memory_options, casts))
+        run = _Run(self.batch(length), choice.sp, choice.ep, exchange, choice.checkpointing, memory_options, casts)
+        if not self._gives_bounds or run.ep == 1 or run in self._traces:
+            return self._cached(run)
+        ep = max((one.ep for one in self._traces if one.ep < run.ep and one._replace(ep=run.ep) == run), default=1)
+        smaller = self._cached(run._replace(ep=ep))
+        forward, backward = (
+            {part: usage.at_a_larger_ep() for part, usage in usages.items()}
+            for usages in (smaller.forward, smaller.backward)
+        )
+        return replace(smaller, forward=forward, backward=backward)
+
+    def _cached(self, run: _Run) -> Trace:
+        if run not in self._traces:
+            self._traces[run] = self._trace(run)
+        return self._traces[run]
 
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these memory options."""
@@ -146,6 +166,7 @@ class DryRuns:
                     tile_tokens=run.memory_options.tile_tokens,
                     keep_attention=run.memory_options.keep_attention,
                 )
+                recorder.tracker.expert_sizes = {weight.numel() for weight in expert_weights(model).values()}
                 patch_of(model).memory_options = run.memory_options
                 set_checkpointing(model, run.checkpointing)
                 try:
@@ -217,15 +238,17 @@ class _Recorder:
 
     def __init__(self, trace: Trace, meter: Meter) -> None:
         self.trace, self.tracker, self._meter = trace, MemoryTracker(), meter
-        self._usages, self._start = trace.forward, 0
+        self._usages, self._starts = trace.forward, [0, 0]
         self._part: Part = EMBEDDINGS
 
     def begin(self, part: Part, backward: bool = False) -> None:
         tracker, meter = self.tracker, self._meter
         work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops, meter.routed, meter.dispatched
-        self._usages[self._part] = Usage(tracker.peak - self._start, tracker.live - self._start, *work)
+        counts = tracker, tracker.beside_experts
+        held, beside = ((one.peak - start, one.live - start) for one, start in zip(counts, self._starts, strict=True))
+        self._usages[self._part] = Usage(*held, *work, beside)
         self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
-        self._start = tracker.peak = tracker.live
+        tracker.peak, tracker.beside_experts.peak = self._starts = [one.live for one in counts]
         tracker.flops = meter.attention_bytes = meter.indexer_flops = meter.dispatched = 0
         tracker.before_next, meter.events, meter.routed = None, [], []
 

@@ -5,7 +5,7 @@ its values beside them. torch's own `FakeTensorMode` is private, and would take 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -44,14 +44,30 @@ def fake_tensor(shape: Any, dtype: torch.dtype) -> Tensor:
     return FakeTensor(torch.empty(shape, dtype=dtype, device=_META))
 
 
-class MemoryTracker(TorchDispatchMode):
+class ByteCount:
+    live = peak = 0
+
+    def add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+    def enter(self, storage: torch.UntypedStorage) -> None:
+        self.add(storage.nbytes())
+        weakref.finalize(storage, self.add, -storage.nbytes())
+
+
+class MemoryTracker(TorchDispatchMode, ByteCount):
     """Counts the fake tensors that are made within it, for as long as they live."""
 
     def __init__(self, counts_real: bool = False) -> None:
         """With `counts_real` it also counts those that have values, such as an encoder's pixels and masks."""
         super().__init__()
         self._counts_real = counts_real
-        self.live = self.peak = self.flops = 0
+        self.flops = 0
+        self.expert_sizes: Set[int] = set()
+        """The elements of the routed experts' weights."""
+        self.beside_experts = ByteCount()
+        """Without the tensors of those sizes: gradients, casts and LoRA's products. Only if there are any sizes."""
         self.before_next: Callable[[], None] | None = None
         """Called once, before the next operation."""
         self.results: dict[Any, tuple[Any, Any, torch.dtype]] = {}
@@ -72,14 +88,6 @@ class MemoryTracker(TorchDispatchMode):
         if function in _MATMULS or function is aten._grouped_mm.default:
             self.flops += 2 * result.numel() * args[_MATMULS.get(function, 0)].shape[-1]
         return result
-
-    def enter(self, storage: torch.UntypedStorage) -> None:
-        self._add(storage.nbytes())
-        weakref.finalize(storage, self._add, -storage.nbytes())
-
-    def _add(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:
@@ -146,6 +154,8 @@ class _Call:
         if self._tracker is not None and (storage := value.untyped_storage()) not in self._storages:
             self._storages.add(storage)
             self._tracker.enter(storage)
+            if self._tracker.expert_sizes and value.numel() not in self._tracker.expert_sizes:
+                self._tracker.beside_experts.enter(storage)
         return FakeTensor(value)
 
 

@@ -4,6 +4,7 @@ The first three follow from the weights' shapes. The activations come from the d
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -52,8 +53,8 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
     # States and their gradients, each on its way in and on its way out.
     messages = 4 * state_size(meta_model, runs.trace(length, choice)) if choice.pp > 1 else 0
     spare = _kept_for_other_documents(runs, length, choice)
-    for index, stage in enumerate(meta_model.stages(choice.pp)):
-        state, step = rank_state(meta_model, stage, choice), step_memory(runs, length, choice, index)
+    for index, state in enumerate(_states(meta_model, choice.placement)):
+        step = step_memory(runs, length, choice, index)
         worst = step_memory(runs, length, choice, index, spare) if spare else step
         buffers = batches + max(state.buffers + messages + worst.peak - step.peak, state.updating - step.peak)
         apart = step.activations + step.head - step.peak
@@ -89,7 +90,7 @@ class LeastMemory(NamedTuple):
 
 def least_memory(runs: DryRuns, cluster: Cluster, choice: Choice) -> LeastMemory:
     """What the fullest rank and the fullest node need at any length. It takes no dry run."""
-    states = [rank_state(runs.meta_model, stage, choice) for stage in runs.meta_model.stages(choice.pp)]
+    states = _states(runs.meta_model, choice.placement)
     gpu = cluster.reserve + max(sum(state[:3]) + max(state.buffers, state.updating) for state in states)
     return LeastMemory(gpu, _in_a_node([state.host for state in states], cluster))
 
@@ -106,6 +107,11 @@ class State(NamedTuple):
     """What the optimizer's step takes, when the activations and those buffers are gone."""
     host: int = 0
     """Beside those, with an offloaded optimizer."""
+
+
+@lru_cache(maxsize=512)
+def _states(meta_model: MetaModel, placement: Choice) -> list[State]:
+    return [rank_state(meta_model, stage, placement) for stage in meta_model.stages(placement.pp)]
 
 
 def rank_state(meta_model: MetaModel, stage: Stage, choice: Choice) -> State:

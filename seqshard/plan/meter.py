@@ -54,6 +54,12 @@ class Usage(NamedTuple):
     routed: Sequence[Routed] = ()
     dispatched: int = 0
     """The bytes for each rank of the EP group, if the routing is even."""
+    beside_experts: tuple[int, int] = (0, 0)
+    """`peak` and `kept`, without what is as large as the experts' weights, and so shrinks with ep."""
+
+    def at_a_larger_ep(self) -> "Usage":
+        """No more than it would take there, where only more rows arrive."""
+        return self._replace(peak=self.beside_experts[0], kept=self.beside_experts[1])
 
 
 @dataclass

@@ -53,6 +53,7 @@ class Planner:
     def __init__(self, question: Question, on_gpu: bool = True) -> None:
         self.question, self.meta_model = question, MetaModel(question.recipe, question.media_share)
         self.runs = DryRuns(self.meta_model, on_gpu, question.groups, question.cluster)
+        self._bounds = self.runs.as_bounds()
         rows = self.runs.groups.count * self.runs.groups.size
         if 2 * rows > MOST_TOKENS:
             raise PlanError(
@@ -93,16 +94,12 @@ class Planner:
             # A larger group only exchanges more.
             if best is not None and min(costs.values()) >= best[0]:
                 break
-            # A dry run with tiles takes longest.
-            hopeful = cache(lambda strategy: self._load(length, strategy, tiles_first=False)[0] <= 1)
+            hopeful = cache(partial(self._may_fit, length))
             for choice in sorted(choices, key=costs.__getitem__):
                 if best is not None and costs[choice] >= best[0]:
                     break
-                if (
-                    hopeful(_strategy_of(choice))
-                    and self.load(length, choice := self._within_host(length, choice)) <= 1
-                ):
-                    found = self.cost(length, choice), choice
+                if hopeful(choice.strategy) and (fitted := self._fitted(length, choice))[0] <= 1:
+                    found = self.cost(length, fitted[1]), fitted[1]
                     best = min(best or found, found, key=lambda pair: pair[0])
         return None if best is None else self.plan(length, best[1])
 
@@ -146,10 +143,10 @@ class Planner:
         is_plain = not choice.tile_tokens and choice.ep == 1
         return Traces(own) if is_plain else Traces(self.runs.trace(length, self._plainest(choice)), own)
 
-    def load(self, length: int, choice: Choice) -> float:
+    def load(self, length: int, choice: Choice, runs: DryRuns | None = None) -> float:
         """The fuller of a GPU and a host, as a share of its memory."""
         cluster = self.question.cluster
-        memory = rank_memory(self.runs, cluster, length, choice)
+        memory = rank_memory(runs or self.runs, cluster, length, choice)
         overflows = memory.host > cluster.host_memory
         return max(memory.total / cluster.gpu_memory, memory.host / max(cluster.host_memory, 1) if overflows else 0)
 
@@ -157,25 +154,40 @@ class Planner:
         """The choice that comes nearest to fitting, of those with the least weights and state on a rank."""
         strategies = self._roomy_strategies() or self._strategies
         strategy = min(strategies, key=lambda strategy: (self._least(strategy), -strategy.sp))
-        return self.plan(length, self._load(length, strategy)[1])
+        choices = (self._within_host(length, choice, self.runs) for choice in self._leanest(strategy, length))
+        return self.plan(length, min(choices, key=partial(self.load, length)))
 
-    def _load(self, length: int, strategy: Choice, tiles_first: bool = True) -> tuple[float, Choice]:
-        """Of the leanest memory options, or the first that fit. Tiles may cost more than they save, in fp32 sums."""
-        frugal = {choice.tile_tokens: choice for choice in self._with_memory_options(strategy, length)}
-        least = inf, strategy
-        for choice in reversed(frugal.values()) if tiles_first else frugal.values():
-            choice = self._within_host(length, choice)
-            least = min(least, (self.load(length, choice), choice), key=lambda pair: pair[0])
-            if least[0] <= 1:
+    def _leanest(self, strategy: Choice, length: int) -> list[Choice]:
+        """With tiles and without, since they may cost more than they save, in fp32 sums."""
+        return [*{choice.tile_tokens: choice for choice in self._with_memory_options(strategy, length)}.values()][::-1]
+
+    def _may_fit(self, length: int, strategy: Choice) -> bool:
+        """A dry run with tiles takes longest, and so comes last."""
+        choices = (self._within_host(length, one, self._bounds) for one in reversed(self._leanest(strategy, length)))
+        return any(self.load(length, choice, self._bounds) <= 1 for choice in choices)
+
+    def _load(self, length: int, strategy: Choice) -> float:
+        """Of the leanest memory options, or the first that fit."""
+        least = inf
+        for choice in self._leanest(strategy, length):
+            if (least := min(least, self._fitted(length, choice)[0])) <= 1:
                 break
         return least
+
+    def _fitted(self, length: int, choice: Choice) -> tuple[float, Choice]:
+        """The load and the choice, within the host. A load above 1 may be a bound, which spares a run for each ep."""
+        for runs in (self._bounds, self.runs) if choice.ep > 1 else (self.runs,):
+            fitted = self._within_host(length, choice, runs)
+            if (load := self.load(length, fitted, runs)) > 1:
+                break
+        return load, fitted
 
     def _longest_with(self, strategy: Choice, known: int) -> int:
         """Or `known`, if this strategy does not beat it."""
         low, high, length = known, self.limit + 1, min(_next_length(known), self.limit)
         points = [(0, self._least(strategy).gpu / self.question.cluster.gpu_memory)]
         while low < length < high:
-            points.append((length, self._load(length, strategy)[0]))
+            points.append((length, self._load(length, strategy)))
             low, high = (length, high) if points[-1][1] <= 1 else (low, length)
             # The load is nearly linear in the length, so a few secants find where it is 1. Bisection is the fallback.
             (before, earlier), (_, load) = points[-2:]
@@ -187,12 +199,12 @@ class Planner:
                 break
         return low
 
-    def _within_host(self, length: int, choice: Choice) -> Choice:
+    def _within_host(self, length: int, choice: Choice, runs: DryRuns) -> Choice:
         """With as large a share of the layers offloaded as the host has room for."""
         cluster = self.question.cluster
 
         def overflows(share: float) -> bool:
-            return rank_memory(self.runs, cluster, length, replace(choice, offload=share)).host > cluster.host_memory
+            return rank_memory(runs, cluster, length, replace(choice, offload=share)).host > cluster.host_memory
 
         if not choice.offload or "offload" in self.question.pinned or not overflows(choice.offload):
             return choice
@@ -206,14 +218,12 @@ class Planner:
 
     def _accepted_strategies(self) -> list[Choice]:
         why = cache(partial(refusal, self.meta_model))
-        # No refusal depends on how a stage's ranks are divided.
-        refusals = {one: why(replace(one, dp=one.stage_size, sp=1)) for one in self._all_strategies()}
+        refusals = {one: why(one.placement) for one in self._all_strategies()}
         if all(refusals.values()):
             raise PlanError(next(iter(refusals.values())))
         return [strategy for strategy, refused in refusals.items() if not refused]
 
     def _all_strategies(self) -> Iterator[Choice]:
-        """A strategy is a choice without memory options: the mesh, the micro-batches, and where the state is."""
         gpus, recipe, pinned = self.question.cluster.gpus, self.question.recipe, self.question.pinned
         sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
         may_split = not recipe.is_online and recipe.train.mixed_precision != "fp16"
@@ -276,10 +286,10 @@ class Planner:
                 memory_options = {"tile_tokens": tile_tokens, "keep_attention": keep_attention, "offload": offload}
                 yield replace(strategy, checkpointing=checkpointing, **memory_options)
 
-    def _plainest(self, strategy: Choice) -> Choice:
+    def _plainest(self, choice: Choice) -> Choice:
         """Without tiles and ep, and otherwise as `_load` will first want it."""
         checkpointing = self._allowed_options("checkpointing", [False, True])[-1]
-        return replace(_strategy_of(strategy), checkpointing=checkpointing, ep=1)
+        return replace(choice.strategy, checkpointing=checkpointing, ep=1)
 
     def _options(self, name: str, values: Any) -> list[Any]:
         return [self.question.pinned[name]] if name in self.question.pinned else list(values)
@@ -294,10 +304,6 @@ class Planner:
         except UnsupportedModelError:
             return False
         return True
-
-
-def _strategy_of(choice: Choice) -> Choice:
-    return replace(choice, checkpointing=False, tile_tokens=None, offload=False, keep_attention=False)
 
 
 def _round_length(tokens: float) -> int:

@@ -6,6 +6,7 @@ A transfer hides behind work only where the code starts it ahead of that work.
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from seqshard.plan.choices import GB, Choice, Cluster, Question
@@ -61,11 +62,33 @@ def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choic
 
 def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, traces: Traces, micro_batches: int) -> StepTime:
     stages = meta_model.stages(choice.pp)
-    return max((_of_stage(meta_model, stage, cluster, choice, traces, micro_batches) for stage in stages), key=sum)
+    reductions = _reductions(meta_model, cluster, choice.placement, micro_batches)
+    times = (_of_stage(meta_model, *pair, cluster, choice, traces, micro_batches) for pair in zip(stages, reductions, strict=True))
+    return max(times, key=sum)
+
+
+class _Reduction(NamedTuple):
+    """The seconds that a stage's weights and gradients travel in a step."""
+
+    seconds: float
+    in_backward: float
+    """Those of DDP's buckets. Split experts are reduced after the last backward, and masters broadcast after the step."""
+
+
+@lru_cache(maxsize=512)
+def _reductions(meta_model: MetaModel, cluster: Cluster, placement: Choice, count: int) -> list[_Reduction]:
+    found = []
+    for stage in meta_model.stages(placement.pp):
+        in_backward = 0.0
+        if placement.sharding == "ddp" and placement.pp == 1:
+            dense, _ = ddp_bytes(meta_model, stage, cluster, placement)
+            in_backward = dense.seconds(cluster) * 2 / (2 + has_owners(meta_model, stage.weights, placement))
+        found.append(_Reduction(dp_bytes(meta_model, stage, cluster, placement, count).seconds(cluster), in_backward))
+    return found
 
 
 def _of_stage(
-    meta_model: MetaModel, stage: Stage, cluster: Cluster, choice: Choice, traces: Traces, count: int
+    meta_model: MetaModel, stage: Stage, reduction: _Reduction, cluster: Cluster, choice: Choice, traces: Traces, count: int
 ) -> StepTime:
     trace, own = traces
     tiled = own if choice.tile_tokens else None
@@ -85,8 +108,7 @@ def _of_stage(
             waiting += layers * sum(_exposed(one.events, tiled, cluster, FLOPS) for one in passes)
             moved += layers * tiled.forward[kind].kept
             continue
-        # Backward is the forward's mirror image, with twice the FLOPs.
-        in_forward, in_backward = (_exposed(forward.events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2))
+        in_forward, in_backward = _mirrored_waits(trace, kind, cluster)
         waiting += layers * ((1 + attends_again) * in_forward + in_backward)
         moved += layers * (state + (choice.keep_attention and not choice.tile_tokens) * forward.attention_bytes)
     if (encoding := trace.encoding) and stage.layers.start == 0:
@@ -102,13 +124,10 @@ def _of_stage(
     # Activations leave during the forward, which is about a quarter of the work, and return during the rest.
     one_way = moved * choice.offload / TO_HOST
     offloading = sum(_beyond(one_way, share * compute, layers) for share in (1 / 4, 3 / 4))
-    dp = dp_bytes(meta_model, stage, cluster, choice, count).seconds(cluster)
     if choice.is_fsdp or choice.sharding == "zero3":  # they gather the next layer, and reduce the last
-        dp = _beyond(dp, count * compute, layers)
-    elif choice.sharding == "ddp" and choice.pp == 1:  # it reduces in the last backward, but broadcasts after the step
-        dense, _ = ddp_bytes(meta_model, stage, cluster, choice)  # split experts are reduced after it
-        reducing = dense.seconds(cluster) * 2 / (2 + has_owners(meta_model, stage.weights, choice))
-        dp += _beyond(reducing, compute * 2 / 3, layers) - reducing
+        dp = _beyond(reduction.seconds, count * compute, layers)
+    else:
+        dp = reduction.seconds - reduction.in_backward + _beyond(reduction.in_backward, compute * 2 / 3, layers)
     pp = pp_bytes(meta_model, stage, trace, cluster, choice, count).seconds(cluster)
     pp += (count * (compute + waiting + ep + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
     optimizer = _on_host(meta_model, stage, choice, count) if choice.offload_optimizer else 0.0
@@ -124,6 +143,12 @@ def _least_dispatched(meta_model: MetaModel, stage: Stage, trace: Trace, choice:
         passes = 4 + choice.checkpointing if kind in trace.backward else 2
         total += layers * passes * sum(one.rows_for_a_rank(choice.ep) * one.row_bytes for one in trace.forward[kind].routed)
     return total
+
+
+@lru_cache(maxsize=64)
+def _mirrored_waits(trace: Trace, kind: int, cluster: Cluster) -> list[float]:
+    """In forward, and in a backward that is its mirror image, with twice the FLOPs."""
+    return [_exposed(trace.forward[kind].events, trace, cluster, rate) for rate in (FLOPS, FLOPS / 2)]
 
 
 def _exposed(events: Sequence[Event], trace: Trace, cluster: Cluster, flops_per_second: float) -> float:
