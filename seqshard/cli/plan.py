@@ -136,8 +136,8 @@ def _recipe(model: str, keys: list[str], given: set[str], as_written: bool, writ
 def _given_way(given: set[str]) -> list[str]:
     """Resets the keys of a recipe that the plan chooses anew, where they could clash with those that are given."""
     keys = ["ep=1"]
-    keys += ["sharding=null"] * bool(given & {"pp", "layer_ranges"} and "shard_size" not in given)
-    keys += ["shard_size=null"] * bool(given & {"pp", "layer_ranges", "sharding"})
+    keys += ["sharding=null"] * bool(given & {"pp", "layer_ranges", "ep"} and "shard_size" not in given)
+    keys += ["shard_size=null"] * bool(given & {"pp", "layer_ranges", "ep", "sharding"})
     return keys + ["pp=1", "layer_ranges=null"] * ("sharding" in given and not given & {"pp", "layer_ranges"})
 
 

@@ -20,7 +20,15 @@ from seqshard.patches.batch import CountedBatch
 from seqshard.patches.families.base import VisionFamily, attended_pairs
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import head_of, idle_modules, is_classifier, is_packed, layer_list, layers_of
+from seqshard.patches.structure import (
+    EXPERT_SHARE,
+    head_of,
+    idle_modules,
+    is_classifier,
+    is_packed,
+    layer_list,
+    layers_of,
+)
 from seqshard.patches.vision.encoder import VisionEncoder, Work, host_within
 
 # Matrices that are looked up or added, and the originals that PEFT's `modules_to_save` no longer runs.
@@ -108,7 +116,7 @@ class _Count:
         owners = *block.modules(), self.config
 
         def first(*names: str) -> Any:
-            return next((value for name in names for one in owners if (value := getattr(one, name, None))), np.nan)
+            return next((value for name in names for one in owners if (value := _setting(one, name))), np.nan)
 
         active = first("top_k", "top_k_experts", "num_experts_per_tok")
         if np.isnan(share := active / first("n_routed_experts", "num_experts", "num_local_experts")):
@@ -129,6 +137,12 @@ class _Count:
             self.add_weights(part, rows * repeats.get(part, 1), forward_only)
         for block in filter(self.held.__contains__, blocks):
             self.total += 4 * encoder.width * pairs * (1 if block in forward_only else 3)
+
+
+def _setting(owner: Any, name: str) -> Any:
+    """Split experts count only this rank's, while their weights' shapes here are the full ones."""
+    share = vars(owner).get(EXPERT_SHARE) if name == "num_experts" else None
+    return owner.num_experts * share.mesh.ep_size if share else getattr(owner, name, None)
 
 
 def _pairs(lengths: np.ndarray, window: int | None, chunk: int | None) -> float:

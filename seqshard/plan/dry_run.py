@@ -90,7 +90,7 @@ class DryRuns:
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
     def as_bounds(self) -> "DryRuns":
-        """The same runs, but one with ep that has not been made yet gets lower bounds on its bytes from a smaller ep."""
+        """The same runs, but for one with ep that is not made yet, a smaller ep gives lower bounds on its bytes."""
         bounds = copy(self)
         bounds._gives_bounds = True
         return bounds

@@ -234,7 +234,9 @@ class _Describer:
 
     def _weight(self, one: Tensor) -> Weight:
         roles = one in self.embeddings, one in self.matrices
-        return Weight(tuple(one.shape), one.itemsize, one.requires_grad, *roles, self.packed.get(one), one in self.routed)
+        return Weight(
+            tuple(one.shape), one.itemsize, one.requires_grad, *roles, self.packed.get(one), one in self.routed
+        )
 
 
 def _packed_layers(model: Any, recipe: Recipe, frozen: bool = False) -> dict[Any, PackedBytes]:

@@ -63,7 +63,10 @@ def seconds_for_a_token(meta_model: MetaModel, question: Question, choice: Choic
 def step_time(meta_model: MetaModel, cluster: Cluster, choice: Choice, traces: Traces, micro_batches: int) -> StepTime:
     stages = meta_model.stages(choice.pp)
     reductions = _reductions(meta_model, cluster, choice.placement, micro_batches)
-    times = (_of_stage(meta_model, *pair, cluster, choice, traces, micro_batches) for pair in zip(stages, reductions, strict=True))
+    times = (
+        _of_stage(meta_model, *pair, cluster, choice, traces, micro_batches)
+        for pair in zip(stages, reductions, strict=True)
+    )
     return max(times, key=sum)
 
 
@@ -72,7 +75,7 @@ class _Reduction(NamedTuple):
 
     seconds: float
     in_backward: float
-    """Those of DDP's buckets. Split experts are reduced after the last backward, and masters broadcast after the step."""
+    """Those of DDP's buckets. Split experts are reduced after it, and masters are broadcast after the step."""
 
 
 @lru_cache(maxsize=512)
@@ -88,7 +91,13 @@ def _reductions(meta_model: MetaModel, cluster: Cluster, placement: Choice, coun
 
 
 def _of_stage(
-    meta_model: MetaModel, stage: Stage, reduction: _Reduction, cluster: Cluster, choice: Choice, traces: Traces, count: int
+    meta_model: MetaModel,
+    stage: Stage,
+    reduction: _Reduction,
+    cluster: Cluster,
+    choice: Choice,
+    traces: Traces,
+    count: int,
 ) -> StepTime:
     trace, own = traces
     tiled = own if choice.tile_tokens else None
@@ -141,7 +150,9 @@ def _least_dispatched(meta_model: MetaModel, stage: Stage, trace: Trace, choice:
     total = 0.0
     for kind, layers in Counter(meta_model.kinds[layer] for layer in stage.layers).items():
         passes = 4 + choice.checkpointing if kind in trace.backward else 2
-        total += layers * passes * sum(one.rows_for_a_rank(choice.ep) * one.row_bytes for one in trace.forward[kind].routed)
+        total += (
+            layers * passes * sum(one.rows_for_a_rank(choice.ep) * one.row_bytes for one in trace.forward[kind].routed)
+        )
     return total
 
 

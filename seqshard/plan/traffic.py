@@ -74,7 +74,9 @@ def by_link(by_rank: np.ndarray, trace: Trace) -> Sent:
 def dispatched(meta_model: MetaModel, stage: Stage, trace: Trace) -> int:
     """For each rank of the EP group, in the forward and backward of one micro-batch."""
     kinds = [meta_model.kinds[layer] for layer in stage.layers]
-    return sum(usages[kind].dispatched for usages in (trace.forward, trace.backward) for kind in kinds if kind in usages)
+    return sum(
+        usages[kind].dispatched for usages in (trace.forward, trace.backward) for kind in kinds if kind in usages
+    )
 
 
 def to_experts(each: float, cluster: Cluster, ep: int) -> Sent:

@@ -17,6 +17,9 @@ SHAPES = {
         _sizes(48, 2048, 32, 4, 151936, 40960, head_dim=128, num_experts=128, num_experts_per_tok=8)
         | {"moe_intermediate_size": 768},
     ),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe", {}),
+    "gpt-oss-120b": ("gpt_oss", {}),
+    "deepseek-v4-flash": ("deepseek_v4", {}),
     "qwen3.5-9b": ("qwen3_5_text", _sizes(32, 4096, 16, 4, 248320, 262144, intermediate_size=12288)),
     "gemma-3-4b": (
         "gemma3",

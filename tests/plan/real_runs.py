@@ -23,15 +23,18 @@ _RINGS = {
 
 
 class SentBytes(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, ep_group=None):
         super().__init__()
+        self.ep_group = ep_group
         self.sent, self.is_updating = Counter(), False
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # a DTensor comes back as its shard
         name = function.overloadpacket.__name__ if function.namespace == "c10d" else None
-        if name == "alltoall_base_":
+        if name == "alltoall_base_" and self.ep_group and _group(args).group_name == self.ep_group.group_name:
+            pass  # these bytes follow the routers
+        elif name == "alltoall_base_":
             rows, sizes, own = args[1], args[4], _group(args).rank()
             axis = "dp" if self.is_updating else "sp"
             self.sent[axis] += (sum(sizes) - sizes[own]) * rows.nbytes // max(len(rows), 1)
@@ -60,8 +63,8 @@ def _size(tensors):
 
 
 class _LastStep(TrainerCallback):
-    def __init__(self, offloads):
-        self.counter, self.held, self.offloads = SentBytes(), {}, offloads
+    def __init__(self, offloads, ep_group):
+        self.counter, self.held, self.offloads = SentBytes(ep_group), {}, offloads
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == state.max_steps - 1:
@@ -96,7 +99,7 @@ def held_and_sent(mesh, recipe):
     with launched({}):
         job = FineTuning(recipe, mesh)
         scale_down(job.trainer)
-        job.trainer.add_callback(step := _LastStep(recipe.train.offload_optimizer))
+        job.trainer.add_callback(step := _LastStep(recipe.train.offload_optimizer, mesh.ep_group))
         job.run()
         dist.barrier()
     return step.held, dict(step.counter.sent)

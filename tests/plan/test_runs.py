@@ -58,6 +58,19 @@ EXHAUSTIVE = pytest.mark.exhaustive
         pytest.param("llama", "--sp 1 --pp 1 --sharding ddp model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding ddp --lora-rank 32 {CHECKPOINTED}", marks=EXHAUSTIVE),
         pytest.param("mixtral", "--sp 2 --sharding fsdp2 train.accumulation_steps=2", marks=EXHAUSTIVE),
+        ("mixtral", "--gpus 4 --sp 2 --ep 2 --sharding fsdp2"),
+        *(
+            pytest.param("mixtral", f"--gpus 4 {options}", marks=EXHAUSTIVE)
+            for options in (
+                "--sp 2 --ep 2 --pp 1 --sharding ddp",
+                "--sp 1 --ep 4 --sharding ddp train.optimizer=muon",
+                f"--sp 1 --ep 2 --pp 1 --sharding ddp {OFFLOADED}",
+                "--sp 1 --ep 4 --sharding fsdp2 train.optimizer=muon",
+                "--sp 2 --ep 2 --sharding hsdp --gpus-per-node 2 train.accumulation_steps=2",
+                "--sp 2 --ep 2 --pp 2",
+                "--sp 2 --ep 2 --sharding fsdp2 --lora-rank 8 lora.arguments.target_parameters=[experts.down_proj]",
+            )
+        ),
         pytest.param("llama", "--sp 2 --sharding zero1", marks=[EXHAUSTIVE, *EXTRAS]),
         pytest.param("llama", "--sp 2 --sharding zero2 train.accumulation_steps=2", marks=[EXHAUSTIVE, *EXTRAS]),
         # The first forward probes the head, so ZeRO-3 has learned the order of the modules only by the fourth step.
@@ -74,7 +87,8 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
     assert result.exit_code == 0, result.stderr
     recipe, gpus = load_recipe(Path("new.yaml")), json.loads(result.stdout)["cluster"]["gpus"]
     choice = Choice(gpus // (recipe.sp * recipe.pp), **{name: attrgetter(key)(recipe) for name, key in KEYS.items()})
-    results, sharding = ranks(dp=choice.dp, sp=choice.sp, pp=choice.pp).run(held_and_sent, recipe), choice.sharding
+    pool, sharding = ranks(dp=choice.dp, sp=choice.sp, pp=choice.pp, ep=choice.ep), choice.sharding
+    results = pool.run(held_and_sent, recipe)
 
     planner = Planner(Question(recipe, Cluster.of(gpus, "80GB")), torch.cuda.is_available())
     planned = planner.plan(LENGTH, choice)
@@ -89,7 +103,8 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
         assert not any(getattr(planned.memory, part) for part in moved)
     for part in parts:
         assert getattr(planned.memory, part) == pytest.approx(max(held[part] for held, _ in results), rel=0.02)
-    for axis, sent in planned.traffic._asdict().items():
+    for axis in ("sp", "dp", "pp"):
+        sent = getattr(planned.traffic, axis)
         senders = [results[planner.runs.trace(LENGTH, choice).sp_rank]] if axis == "sp" else results
         # The ranks also exchange a few counts and sums.
         assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03, abs=1000)

@@ -172,6 +172,14 @@ def test_the_log_has_each_steps_flops_on_any_mesh_and_none_for_recomputation(ran
         assert torch.cuda.is_available() or not any("mfu" in entry for entry in logs)
 
 
+@pytest.mark.slow
+def test_split_experts_have_the_flops_of_all(ranks, tmp_path):
+    model = tiny("qwen3_moe")
+    expected = [stock_flops(model, DOCUMENTS[start : start + 4]) / 2 / 1e12 for start in (0, 4, 8)]
+    for logs in ranks(sp=2, ep=2).run(logs_of_steps_of_a_second, launcher("ddp"), model, tmp_path):
+        assert [entry["tflops_per_device"] for entry in logs] == pytest.approx(expected, rel=5e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "teraflops"),
     [

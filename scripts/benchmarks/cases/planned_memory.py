@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from math import gcd
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from benchmarks.harness import llama, ranks
 from benchmarks.harness.contender import Contender, twin
 from benchmarks.harness.counters import MIB
 from benchmarks.harness.report import Report
+from seqshard.patches.experts import own_gradient_reduction, routed_experts
 from seqshard.plan.choices import Choice, Groups
 from seqshard.plan.dry_run import DryRuns
 from seqshard.plan.memory import step_memory
@@ -46,18 +48,31 @@ def dry_runs(config: Any, documents: int = 1) -> DryRuns:
         config.save_pretrained(folder)
         model = {"name": folder, "dtype": str(ranks.DTYPE).removeprefix("torch.")}
         settings = {"output_dir": "-", "model": model, "data": {"train": "-"}, "train": {"mixed_precision": "none"}}
-        return DryRuns(MetaModel(make_recipe(settings, (), "plan")), ranks.ON_GPU, Groups(documents))
+        return DryRuns(MetaModel(make_recipe(settings, (), "plan")), ranks.ON_GPU, Groups(documents), expert_load=1)
+
+
+def route_evenly(model: Any, tokens: int) -> None:
+    """A plan has a margin for uneven routing, which would hide its error."""
+    scores = torch.rand(tokens, model.config.num_experts, device=ranks.DEVICE)
+    chosen = scores.topk(model.config.num_experts_per_tok).indices
+    route = seqshard.token_wise(lambda _, given: (given[0], chosen[: len(given[1])], given[2]))
+    for experts in routed_experts(model):
+        experts.register_forward_pre_hook(route)
 
 
 def measured_peak(stock: Any, tokens: int, documents: int, choice: Choice) -> int:
     """Of the rank that has most, beyond the weights and their gradients. No code of the plan's has a part in it."""
     model = llama.with_checkpointing(twin(stock)) if choice.checkpointing else twin(stock)
     options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
-    seqshard.parallelize(model, seqshard.init_mesh(sp=choice.sp), offload_activations=choice.offload, **options)
+    if choice.ep > 1:
+        route_evenly(model, tokens)
+    mesh = seqshard.init_mesh(sp=choice.sp, ep=choice.ep)
+    seqshard.parallelize(model, mesh, offload_activations=choice.offload, **options)
     contender, batch = Contender(model), llama.make_batch(model.config.vocab_size, tokens, documents)
-    if choice.offload:  # on a CPU the host's blocks come from the same allocator, so a first step makes them
-        contender.step(batch)
-    return max(ranks.gather(contender.peak_outcome(batch)[1]))
+    with own_gradient_reduction(model):
+        if choice.offload:  # on a CPU the host's blocks come from the same allocator, so a first step makes them
+            contender.step(batch)
+        return max(ranks.gather(contender.peak_outcome(batch)[1]))
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
@@ -70,14 +85,17 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         runs, rows = {documents: dry_runs(config, documents) for documents in (1, PACKED)}, {}
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=ranks.DTYPE).to(ranks.DEVICE).train()
-        for sp in sorted({max(ranks.SIZE // 2, 1), ranks.SIZE}):
+        meshes = {(max(ranks.SIZE // 2, 1), 1), (ranks.SIZE, 1)}
+        if name == "moe":
+            meshes.add((ranks.SIZE, gcd(ranks.SIZE, config.num_experts)))
+        for sp, ep in sorted(meshes):
             # At sp=2 and with these heads, one document has zigzag shards, and only its keys and values travel.
             batches = [(1, tokens) for tokens in settings.lengths] + [(PACKED, max(settings.lengths) // PACKED)]
             for documents, length in batches:
-                label = f"sp={sp}, {documents} × {length:,} tokens"
+                label = f"sp={sp}, " + f"ep={ep}, " * (ep > 1) + f"{documents} × {length:,} tokens"
                 row = rows[label] = {}
                 for options in settings.memory_options:
-                    choice = replace(known[options], sp=sp)
+                    choice = replace(known[options], sp=sp, ep=ep)
                     measured = measured_peak(model, documents * length, documents, choice)
                     planned = step_memory(runs[documents], length, choice).peak
                     row |= {f"{options}, MiB": measured / MIB, f"{options}, plan over that": planned / measured}
