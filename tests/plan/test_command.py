@@ -117,7 +117,7 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
             f"{GRPO} --group-size 64 rl.samples_per_forward=1 --length 1M",
             "--length may be 524,288 at most: the model has learned no more",
         ),
-        (lambda: tiny_config("mixtral"), "--ep 8", "Choose an ep among [1, 2, 4]"),
+        (lambda: tiny_config("mixtral"), "--ep 8", "Choose an ep among [1, 2]"),
         (lambda: tiny_config("mixtral"), "--ep 2 model.dtype=float32 train.mixed_precision=fp16", "would scale fp16"),
         (lambda: tiny_config("mixtral"), "--ep 2 train.arguments.optim=adafactor", "only some of its experts"),
         (lambda: tiny_config("opt"), "--length 64 model.tile_tokens=8", "Leave tile_tokens out"),
