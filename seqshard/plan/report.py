@@ -17,6 +17,7 @@ from seqshard.plan.weights import elements, size
 from seqshard.plan.writing import chosen_keys
 from seqshard.recipe.model_config import spelled
 from seqshard.recipe.quantization import shipped_format
+from seqshard.trainer.export.weight_files import FILE_BYTES
 
 
 def describe(answer: Answer, meta_model: MetaModel, cluster: Cluster, groups: Groups) -> str:
@@ -222,7 +223,9 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
     if meta_model.runs(SparseAttention):
         yield "Sparse attention is counted at the rate of matmuls, though fetching each query's own keys is slower."
     if cluster.gpus > 1 and recipe.lora.rank is None:
-        yield f"To save the model, rank 0 needs {_amount(size(meta_model.weights))} of host memory."
+        largest = max(one.nbytes() for one in meta_model.weights)
+        file = min(max(FILE_BYTES, largest), size(meta_model.weights))
+        yield f"To save the model, rank 0 needs {_amount(file + largest)} of host memory, for a file and a weight."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."
 
 

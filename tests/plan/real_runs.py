@@ -23,18 +23,15 @@ _RINGS = {
 
 
 class SentBytes(TorchDispatchMode):
-    def __init__(self, ep_group=None):
+    def __init__(self):
         super().__init__()
-        self.ep_group = ep_group
         self.sent, self.is_updating = Counter(), False
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # a DTensor comes back as its shard
         name = function.overloadpacket.__name__ if function.namespace == "c10d" else None
-        if name == "alltoall_base_" and self.ep_group and _group(args).group_name == self.ep_group.group_name:
-            pass  # these bytes follow the routers
-        elif name == "alltoall_base_":
+        if name == "alltoall_base_" and args[4]:  # the dispatch's counts have no sizes
             rows, sizes, own = args[1], args[4], _group(args).rank()
             axis = "dp" if self.is_updating else "sp"
             self.sent[axis] += (sum(sizes) - sizes[own]) * rows.nbytes // max(len(rows), 1)
@@ -63,11 +60,12 @@ def _size(tensors):
 
 
 class _LastStep(TrainerCallback):
-    def __init__(self, offloads, ep_group):
-        self.counter, self.held, self.offloads = SentBytes(ep_group), {}, offloads
+    def __init__(self, offloads, traffic):
+        self.counter, self.held, self.offloads, self.traffic = SentBytes(), {}, offloads, traffic
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == state.max_steps - 1:
+            self.dispatched = self.traffic.expert_bytes
             self.counter.__enter__()
 
     def on_pre_optimizer_step(self, args, state, control, **_):
@@ -92,6 +90,7 @@ class _LastStep(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == state.max_steps:
             self.counter.__exit__(None, None, None)
+            self.counter.sent["sp"] -= self.traffic.expert_bytes - self.dispatched  # those follow the routers
 
 
 def held_and_sent(mesh, recipe):
@@ -99,7 +98,7 @@ def held_and_sent(mesh, recipe):
     with launched({}):
         job = FineTuning(recipe, mesh)
         scale_down(job.trainer)
-        job.trainer.add_callback(step := _LastStep(recipe.train.offload_optimizer, mesh.ep_group))
+        job.trainer.add_callback(step := _LastStep(recipe.train.offload_optimizer, mesh.traffic))
         job.run()
         dist.barrier()
     return step.held, dict(step.counter.sent)

@@ -15,7 +15,8 @@ from seqshard.plan.choices import EXPERT_LOAD, GB, Choice, Cluster, Groups, Ques
 from seqshard.plan.dry_run import DryRuns, set_checkpointing
 from seqshard.plan.memory import step_memory
 from seqshard.plan.meta_model import MetaModel
-from seqshard.plan.search import TILE_TOKENS, Planner
+from seqshard.plan.report import describe
+from seqshard.plan.search import TILE_TOKENS, Answer, Planner
 from seqshard.plan.step_time import Traces, seconds_for_a_token
 from seqshard.plan.traffic import step_traffic
 from seqshard.recipe.adapter import freeze_and_adapt
@@ -192,6 +193,9 @@ def test_deepseek_v3_fits_256_gpus_only_with_ep(planner):
     plan = free.cheapest(32768)
 
     assert plan.choice.ep > 1 and plan.memory.total <= 80 * GB and gathering.cheapest(32768) is None
+    # The largest weight is a layer's gate and up projections, which is also the largest file.
+    text = describe(Answer(plan, None, False), free.meta_model, free.question.cluster, free.question.groups)
+    assert f"rank 0 needs {2 * 256 * 4096 * 7168 * 2 / GB:.1f} GB of host memory" in text
     # Of a rank's 31 partners, 7 share its node.
     wide = free.plan(32768, replace(plan.choice, ep=32)).traffic.ep
     assert wide.between == pytest.approx(24 / 7 * wide.within)

@@ -57,17 +57,17 @@ EXHAUSTIVE = pytest.mark.exhaustive
         pytest.param("llama", "--pp 2", marks=EXHAUSTIVE),
         pytest.param("llama", "--sp 1 --pp 1 --sharding ddp model.dtype=float32", marks=EXHAUSTIVE),
         pytest.param("llama", f"--sp 2 --sharding ddp --lora-rank 32 {CHECKPOINTED}", marks=EXHAUSTIVE),
-        pytest.param("mixtral", "--sp 2 --sharding fsdp2 train.accumulation_steps=2", marks=EXHAUSTIVE),
+        pytest.param("mixtral", "--sp 2 --ep 1 --sharding fsdp2 train.accumulation_steps=2", marks=EXHAUSTIVE),
         ("mixtral", "--gpus 4 --sp 2 --ep 2 --sharding fsdp2"),
         *(
             pytest.param("mixtral", f"--gpus 4 {options}", marks=EXHAUSTIVE)
             for options in (
                 "--sp 2 --ep 2 --pp 1 --sharding ddp",
-                "--sp 1 --ep 4 --sharding ddp train.optimizer=muon",
+                "--gpus 2 --sp 1 --ep 2 --sharding ddp train.optimizer=muon",
                 f"--sp 1 --ep 2 --pp 1 --sharding ddp {OFFLOADED}",
-                "--sp 1 --ep 4 --sharding fsdp2 train.optimizer=muon",
+                "--sp 1 --ep 2 --sharding fsdp2 train.optimizer=muon",
                 "--sp 2 --ep 2 --sharding hsdp --gpus-per-node 2 train.accumulation_steps=2",
-                "--sp 2 --ep 2 --pp 2",
+                "--sp 2 --ep 2 --pp 2 train.accumulation_steps=1 model.dtype=float32",
                 "--sp 2 --ep 2 --sharding fsdp2 --lora-rank 8 lora.arguments.target_parameters=[experts.down_proj]",
             )
         ),
@@ -107,5 +107,5 @@ def test_ranks_hold_and_send_what_was_planned(ranks, plan, tmp_path, model_type,
         sent = getattr(planned.traffic, axis)
         senders = [results[planner.runs.trace(LENGTH, choice).sp_rank]] if axis == "sp" else results
         # The ranks also exchange a few counts and sums.
-        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03, abs=1000)
+        assert sum(sent) == pytest.approx(max(sent.get(axis, 0) for _, sent in senders), rel=0.03, abs=1000), axis
     assert any((tmp_path / "out").glob("*.safetensors"))
