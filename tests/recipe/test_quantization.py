@@ -317,7 +317,7 @@ def set_up(recipe):
 def test_only_the_decoders_frozen_layers_are_packed_and_their_bytes_are_known(tmp_path, kind):
     save_tiny(tmp_path, "qwen3_vl_moe")
     keys = "sp=1", f"model.quantization={kind}", "lora.modules_to_save=o_proj", "model.freeze=*.k_proj"
-    recipe = qlora(tmp_path, *keys)
+    recipe = qlora(tmp_path, *keys, "vision.media=image")
     model = set_up(recipe).get_base_model()
     layers = {name.removesuffix(".base_layer"): one for name, one in model.named_modules() if is_packed(one)}
     assert {name.partition("self_attn.")[2] for name in layers} == {"q_proj", "k_proj", "v_proj"}
