@@ -25,18 +25,18 @@ from tests.support.trees import branching, distinct_tokens, group
 
 slow = pytest.mark.slow
 ROUTER_TYPES = (
-    *("afmoe", "aria_text", "axk1", "axk2", "cohere2_moe", "dbrx", "deepseek_ocr2", "deepseek_v2", "deepseek_v3"),
-    *("deepseek_v32", "deepseek_v4", "dots1", "ernie4_5_moe", "ernie4_5_vl_moe", "exaone_moe", "flex_olmo"),
-    *("gemma4_text", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa", "gpt_oss", "granitemoe"),
-    *("granitemoehybrid", "granitemoeshared", "hunyuan_v1_moe", "hy_v3", "jamba", "laguna", "lfm2_moe", "llama4_text"),
-    *("longcat_flash", "mellum", "mimo_v2_flash", "minimax", "minimax_m2", "minimax_m3_vl_text", "mistral4", "mixtral"),
-    *("nemotron_h", "olmoe", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next", "qwen3_omni_moe_thinker"),
-    *("qwen3_vl_moe", "solar_open", "step3p7", "zaya"),
+    *("afmoe", "axk1", "axk2", "cohere2_moe", "deepseek_ocr2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "dots1"),
+    *("ernie4_5_moe", "ernie4_5_vl_moe", "exaone_moe", "flex_olmo", "gemma4_text", "glm4_moe", "glm4_moe_lite"),
+    *("glm4v_moe", "glm_moe_dsa", "gpt_oss", "hunyuan_v1_moe", "hy_v3", "laguna", "llama4_text", "mellum"),
+    *("mimo_v2_flash", "minimax", "minimax_m2", "mistral4", "mixtral", "nemotron_h", "olmoe", "qwen2_moe"),
+    *("qwen3_5_moe_text", "qwen3_moe", "qwen3_next", "qwen3_omni_moe_thinker", "qwen3_vl_moe", "solar_open", "step3p7"),
+    "zaya",
 )
 RECENT_TYPES = (
-    *("bailing_hybrid", "beam", "dots3_note_text", "ergo", "flint", "glm5_next", "hy_v4", "kimi_linear", "kolibri1"),
-    *("lara_mini", "minicpm5_moe", "mistral_large4", "muse_spark", "param2moe", "qwen4_exp_text", "qwen4_moe_text"),
-    *("sarvam_mla", "sarvam_moe"),
+    *("aria_text", "bailing_hybrid", "beam", "dbrx", "dots3_note_text", "ergo", "flint", "glm5_next", "granitemoe"),
+    *("granitemoehybrid", "granitemoeshared", "hy_v4", "jamba", "kimi_linear", "kolibri1", "lara_mini", "lfm2_moe"),
+    *("longcat_flash", "minicpm5_moe", "minimax_m3_vl_text", "mistral_large4", "muse_spark", "param2moe"),
+    *("qwen4_exp_text", "qwen4_moe_text", "sarvam_mla", "sarvam_moe"),
 )
 _SETTINGS = {
     "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
@@ -52,7 +52,7 @@ def shrunk(model_type):
     "model_type",
     exhaustive_except(
         [
-            *(name for name in ROUTER_TYPES if name != "deepseek_v2"),  # its grouped form is forced by hand below
+            *ROUTER_TYPES,  # DeepSeek-V2's grouped form is forced by hand below
             *(pytest.param(name, marks=pytest.mark.recent) for name in RECENT_TYPES),
         ],
         *("dbrx", "ernie4_5_moe", "gemma4_text", "llama4_text", "longcat_flash", "zaya"),

@@ -175,7 +175,7 @@ def test_a_run_resumes_on_another_mesh_with_its_biases(ranks, tmp_path, model_ty
     checkpoint = str(tmp_path / "first/checkpoint-2")
     # A script may also load the model from the checkpoint.
     start = AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation="eager") if "sp" in mesh else model
-    histories = ranks(sp=2).run(train, launcher("fsdp2"), start, tmp_path / "second", resume=checkpoint)
+    histories = ranks(sp=2, ep=2).run(train, launcher("fsdp2"), start, tmp_path / "second", resume=checkpoint)
     assert_run(histories, tmp_path / "second", model, one_process(model, 4))
 
 
@@ -216,7 +216,7 @@ def test_a_skewed_routers_load_evens_out(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["longcat_flash", pytest.param("zaya", marks=pytest.mark.recent)])
+@pytest.mark.parametrize("model_type", [pytest.param("longcat_flash", marks=pytest.mark.recent), "zaya"])
 def test_choices_that_compute_nothing_keep_their_bias_and_count_for_no_expert(tmp_path, model_type):
     model, documents = with_bias(model_type), DOCUMENTS[:4]
     biases = {name: one for name, one in model.named_buffers() if is_bias(name) or "balancing_biases" in name}
@@ -270,9 +270,9 @@ def test_a_rate_that_is_no_amount_is_refused(rate):
 @pytest.mark.parametrize(
     ("model_type", "keys"),
     [
-        ("deepseek_v3", ["ep=2"]),
+        ("deepseek_v3", ["sharding=fsdp2", "ep=2"]),
         ("deepseek_v3", ["lora.rank=2", "lora.modules_to_save=[mlp.gate]", "lora.merge=true"]),
-        pytest.param("afmoe", ["sharding=fsdp2"], marks=pytest.mark.exhaustive),
+        ("afmoe", ["sharding=fsdp2"]),
         pytest.param("afmoe", ["sharding=zero3"], marks=[*EXTRAS, pytest.mark.exhaustive]),
         pytest.param("glm4v_moe", [], marks=pytest.mark.exhaustive),
     ],
