@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.patches.lazy_weights import read
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.routers import routed_layers
 from seqshard.patches.state import patch_of, shadowed
@@ -96,7 +97,7 @@ def hold_biases_in_fp32(model: nn.Module) -> None:
             with zero.GatheredParameters([values]):
                 values = values.detach().clone()
         delattr(bias.owner, bias.attribute)
-        bias.owner.register_buffer(bias.attribute, values.detach().to(dtype))
+        bias.owner.register_buffer(bias.attribute, read(values.detach()).to(dtype))
 
 
 def _biases(model: nn.Module) -> Iterator[_Bias]:

@@ -153,7 +153,7 @@ class Trainer(transformers.Trainer):
         )
         if self._bias_update is not None:
             self.add_callback(self._bias_update)
-            self.checkpointer.buffers = self._bias_update.buffers
+            self.checkpointer.buffers, self.checkpointer.exporter.updates_biases = self._bias_update.buffers, True
         self.fault_watch = FaultWatch(self, self.sharding, self.checkpointer)
 
         self._meter = Throughput(self.mesh, set(devices_of(inner)))

@@ -28,7 +28,7 @@ from tests.support.methods import (
     train_method,
     without_adapter,
 )
-from tests.support.models import tiny, with_lora
+from tests.support.models import auto_class, tiny, with_lora
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.reference import document_statistics
 from tests.support.shrunk import save_model, shrunk_config
@@ -274,14 +274,17 @@ def test_a_rate_that_is_no_amount_is_refused(rate):
         ("deepseek_v3", ["lora.rank=2", "lora.modules_to_save=[mlp.gate]", "lora.merge=true"]),
         ("afmoe", ["sharding=fsdp2"]),
         pytest.param("afmoe", ["sharding=zero3"], marks=[*EXTRAS, pytest.mark.exhaustive]),
+        pytest.param("afmoe", ["pp=2", "sp=1"], marks=pytest.mark.exhaustive),
         pytest.param("glm4v_moe", [], marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
 def test_a_recipes_saved_model_has_the_updated_biases(ranks, tmp_path, model_type, keys):
     save_model(tmp_path, model_type)
+    # The saved model gets its source's dtypes, in which these steps would be lost.
+    auto_class(model_type).from_pretrained(tmp_path / "model").bfloat16().save_pretrained(tmp_path / "model")
     recipe = recipe_in(tmp_path, "smollm2-135m", "sp=2", "moe.bias_update_rate=1e-3", "train.max_steps=1", *keys)
-    assert ranks(sp=2, ep=recipe.ep).run(fine_tune, [recipe]) == [None] * 2
+    assert ranks(sp=recipe.sp, pp=recipe.pp, ep=recipe.ep).run(fine_tune, [recipe]) == [None] * 2
     start, end = biases_in(tmp_path / "model"), biases_in(tmp_path / ("out/merged" if recipe.lora.merge else "out"))
     steps = torch.cat([end[name] - start[name] for name in start]) / 1e-3
     assert {-1, 1} <= set(steps.round(decimals=2).tolist()) <= {-1, 0, 1}

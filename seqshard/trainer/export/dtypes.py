@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from seqshard.notices import say_once
+from seqshard.patches.families.base import registered_family
+from seqshard.patches.pipeline.stage import full_structure
 from seqshard.trainer.export.extra_weights import FLOATS, float_weights, loaded_as
 from seqshard.trainer.export.source import read_json, write_json
 from seqshard.trainer.sharding.collect import Weights, meta_like
@@ -29,7 +31,8 @@ class SourceDtypes(NamedTuple):
     """By the trained model's names."""
 
 
-def source_dtypes(model: PreTrainedModel, source: Path) -> SourceDtypes | None:
+def source_dtypes(model: PreTrainedModel, source: Path, *, updated_biases: bool = False) -> SourceDtypes | None:
+    """With `updated_biases` the routing biases stay in fp32, as their steps are below the spacing of 16 bits."""
     theirs, sizes = float_weights(source), Counter[torch.dtype]()
     for name, weight in theirs.items():
         sizes[weight.dtype] += weight.numel() if name.endswith("weight") else 0  # and not a quantisation's scales
@@ -38,6 +41,9 @@ def source_dtypes(model: PreTrainedModel, source: Path) -> SourceDtypes | None:
     ((usual, _),) = sizes.most_common(1)
     unusual = [name for name, weight in theirs.items() if weight.dtype != usual]
     exceptions = {ours: theirs[name].dtype for name, ours in loaded_as(source, model, unusual).items()}
+    with full_structure(model):
+        endings = registered_family(model).routing_biases if updated_biases else ()
+        exceptions |= {name: torch.float32 for name in model.state_dict() if name.endswith(endings)}
     return SourceDtypes(usual, exceptions)
 
 

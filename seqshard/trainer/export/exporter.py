@@ -52,6 +52,8 @@ class Exporter:
         """Writes the weights that a stock model has no place for into a folder, and gives the others."""
         self.keeps_source_dtypes = False
         """Whether a full model's final weights are cast to their source's dtypes. A checkpoint's never are."""
+        self.updates_biases = False
+        """Whether training moves the routing biases, which that cast then spares."""
         self.has_written = False
         """Turns true once this rank begins to write the weights."""
         self._errors: list[Exception] = []
@@ -163,7 +165,7 @@ class Exporter:
         dtypes = None
         if casts and source is not None and not hasattr(model, "peft_config"):
             try:
-                dtypes = source_dtypes(model, source)
+                dtypes = source_dtypes(model, source, updated_biases=self.updates_biases)
             except Exception as error:  # the source's files may have been damaged since
                 self._errors.append(error)
         with _cache_restored(model, self._use_cache):

@@ -63,7 +63,7 @@ def collated(responses: list[Response], examples: ExampleSource) -> Batch:
     """One forward's batch. No image or video is decoded again."""
     if not responses:
         return empty_batch()
-    batch = examples.collate([[replace(one.document, media=()) for one in responses]])
+    batch: Batch = examples.collate([[replace(one.document, media=()) for one in responses]])
     media = ({name: values for name, values in (one.media or {}).items() if name not in batch} for one in responses)
     if experts := [one.routed_experts for one in responses if one.routed_experts is not None]:
         batch[ROUTED_EXPERTS] = RoutedExperts.join(experts)
