@@ -22,6 +22,7 @@ from seqshard.recipe.quantization import load_dequantized
 from seqshard.recipe.schema import Recipe
 from seqshard.recipe.sharding import keeps_source_dtypes
 from seqshard.recipe.vocabulary import fit_vocabulary
+from seqshard.trainer.bias_update import hold_biases_in_fp32
 from seqshard.trainer.export.dtypes import round_stochastically, source_dtypes, write_dtype, write_in_dtypes
 from seqshard.trainer.export.exporter import generation_config_as_is
 from seqshard.trainer.export.extra_weights import add_extra_weights
@@ -40,6 +41,8 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
         model = load_dequantized(load, recipe, load_pretrained(AutoConfig, recipe))
         fit_vocabulary(model, recipe)
         ends: tuple[Any, Any] = model.get_input_embeddings(), head_of(model)
+        if updated_biases := bool(recipe.moe.bias_update_rate):
+            hold_biases_in_fp32(model)
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
         _load_by_saved_names(adapted, adapter)
         shares_tokens = getattr(getattr(head_of(model), "token_adapter", None), "tied_adapter", None) is not None
@@ -52,7 +55,8 @@ def save_merged(auto_class: Any, recipe: Recipe, adapter: Path, target: Path, pr
             for config in (merged.config, merged.config.get_text_config()):
                 config.tie_word_embeddings = head_of(merged).weight is merged.get_input_embeddings().weight
         weights, source = Weights.of(merged.state_dict(keep_vars=True)), source_folder(merged.config)
-        dtypes = source_dtypes(merged, source) if source and keeps_source_dtypes(recipe) else None
+        casts = keeps_source_dtypes(recipe)
+        dtypes = source_dtypes(merged, source, updated_biases=updated_biases) if source and casts else None
         with generation_config_as_is(merged, target), without_progress_bar():
             merged.save_pretrained(target, state_dict={})
         write_dtype(target, write_in_dtypes(partial(write_weights, model=merged, folder=target), weights, dtypes))

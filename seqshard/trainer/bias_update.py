@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from seqshard.errors import UnsupportedModelError
+from seqshard.patches.families.base import registered_family
 from seqshard.patches.lazy_weights import read
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.routers import routed_layers
@@ -101,7 +102,7 @@ def hold_biases_in_fp32(model: nn.Module) -> None:
 
 
 def _biases(model: nn.Module) -> Iterator[_Bias]:
-    family = patch_of(inner := transformers_model(model)).family
+    family = registered_family(inner := transformers_model(model))
     names, idle = {module: name for name, module in model.named_modules()}, idle_modules(inner, family)
     for layer in routed_layers(family.decoder(inner), family):
         for owner in (module for module in layer.modules() if module not in idle):

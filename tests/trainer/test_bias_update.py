@@ -39,6 +39,7 @@ from tests.support.trees import forest
 RATE = 0.05
 ON = {"bias_update_rate": RATE}
 PLAIN = {"output_router_logits": False}
+MERGING = ["lora.rank=2", "lora.modules_to_save=[mlp.gate]", "lora.merge=true"]
 slow = pytest.mark.slow
 
 
@@ -271,8 +272,9 @@ def test_a_rate_that_is_no_amount_is_refused(rate):
     ("model_type", "keys"),
     [
         ("deepseek_v3", ["sharding=fsdp2", "ep=2"]),
-        ("deepseek_v3", ["lora.rank=2", "lora.modules_to_save=[mlp.gate]", "lora.merge=true"]),
+        ("deepseek_v3", MERGING),
         ("afmoe", ["sharding=fsdp2"]),
+        pytest.param("laguna", ["model.dtype=bfloat16", *MERGING], marks=pytest.mark.exhaustive),
         pytest.param("afmoe", ["sharding=zero3"], marks=[*EXTRAS, pytest.mark.exhaustive]),
         pytest.param("afmoe", ["pp=2", "sp=1"], marks=pytest.mark.exhaustive),
         pytest.param("glm4v_moe", [], marks=pytest.mark.exhaustive),

@@ -65,7 +65,9 @@ def one_process(model, kind, results, settings):
         ("GRPO", "deepseek_v3", "fsdp2", 2, {"bias_update_rate": 0.05, "kl_coefficient": 0}),
         ("PPO", "mixtral", "ddp", 1, {"samples_per_forward": 2}),
         pytest.param("GRPO", "gpt_oss", "ddp", 2, {}, marks=pytest.mark.exhaustive),
-        pytest.param("GRPO", "deepseek_v3", "zero3", 1, {"bias_update_rate": 0.05}, marks=[*EXTRAS, pytest.mark.exhaustive]),
+        pytest.param(
+            "GRPO", "deepseek_v3", "zero3", 1, {"bias_update_rate": 0.05}, marks=[*EXTRAS, pytest.mark.exhaustive]
+        ),
         pytest.param("PPO", "qwen3_moe", "fsdp2", 2, {}, marks=pytest.mark.exhaustive),
         pytest.param("PPO", "qwen3_moe", "zero2", 1, {}, marks=[*EXTRAS, pytest.mark.exhaustive]),
     ],
