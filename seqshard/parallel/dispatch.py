@@ -76,21 +76,24 @@ def through_experts(
     return _Sum.apply(results, copies)
 
 
-def on_own_experts(experts: Experts, rows: Tensor, numbers: Tensor, weights: Tensor, pairs: int | None) -> Tensor:
-    """What `run` is to compute. `experts` sees each pair as a token with one choice, so no work is spent on the -1s.
-
-    Without `pairs`, the host waits to learn their number.
-    """
+def on_own_experts(experts: Experts, rows: Tensor, numbers: Tensor, weights: Tensor, pairs: int) -> Tensor:
+    """What `run` is to compute. `experts` sees each pair as a token with one choice, so no work is spent on the -1s."""
     if not len(rows):
         # The experts must still get a gradient, of zero, and backward must still come to the exchange before this.
         filler = functional.pad(rows, (0, 0, 0, 1))
         return experts(filler, numbers.new_zeros(1, 1), functional.pad(weights[:, :1], (0, 0, 0, 1)))[:0].clone()
     is_own = numbers >= 0
-    places = (is_own.flatten().nonzero() if pairs is None else is_own.flatten().nonzero_static(size=pairs))[:, 0]
+    places = is_own.flatten().nonzero_static(size=pairs)[:, 0]
     in_order = torch.arange(len(places), device=rows.device)
     copies = _Copies(places.div(numbers.shape[1], rounding_mode="floor"), in_order, _starts(is_own.sum(1)))
     numbers, weights = (one.flatten().gather(0, places)[:, None] for one in (numbers, weights))
     return _Sum.apply(experts(_Spread.apply(rows, copies), numbers, weights), copies)
+
+
+def pairs_by_tile(numbers: Tensor, rows: int) -> list[int]:
+    """In each run of so many rows, with one host sync for them all."""
+    pairs = (numbers >= 0).sum(1)
+    return functional.pad(pairs, (0, -len(pairs) % rows)).view(-1, rows).sum(1).tolist()
 
 
 def exchange_counts(outgoing: Tensor, mesh: Mesh) -> Counts:

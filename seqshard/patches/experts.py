@@ -10,7 +10,7 @@ so the average over all ranks is right, as for any dense weight.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from seqshard.errors import BatchError, UnsupportedModelError
-from seqshard.parallel.dispatch import on_own_experts, through_experts
+from seqshard.parallel.dispatch import on_own_experts, pairs_by_tile, through_experts
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.activations.tiled_mlp import (
     TiledForward,
@@ -193,8 +193,12 @@ class _Dispatched(TiledForward):
     def _serve(self, rows: Tensor, numbers: Tensor, weights: Tensor, pairs: int) -> Tensor:
         # A tile has as many pairs as one of `tile_tokens` tokens has without ep.
         tile_rows = max(self.rows * numbers.shape[1] * len(rows) // max(pairs, 1), 1)
-        is_one_piece = not self.rows or len(rows) <= tile_rows
-        run = partial(on_own_experts, self._experts, pairs=pairs if is_one_piece else None)
+        # Backward runs the tiles again, in the same order.
+        counts = cycle(pairs_by_tile(numbers, tile_rows) if self.rows and len(rows) > tile_rows else [pairs])
+
+        def run(rows: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
+            return on_own_experts(self._experts, rows, numbers, weights, next(counts))
+
         if self.rows:
             return run_in_tiles(Tiling(self.module, run, 0, tile_rows), rows, numbers, weights)
 

@@ -42,8 +42,8 @@ def fake_dispatch(model: nn.Module, mesh: Mesh, meter: Meter, load: float) -> It
         meter.dispatched += min(sent[0], received[0]) * sum(rows.shape[1] * rows.itemsize for rows in tensors)
         return tuple(rows.new_empty(sum(received), rows.shape[1]) for rows in tensors)
 
-    def on_own_experts(run: Any, rows: Tensor, *routing: Tensor, pairs: int | None) -> Tensor:
-        return dispatch.on_own_experts(run, rows, *routing, pairs=pairs or ceil(len(rows) * pairs_in_a_row))
+    def pairs_by_tile(numbers: Tensor, rows: int) -> list[int]:
+        return [ceil(min(rows, len(numbers) - start) * pairs_in_a_row) for start in range(0, len(numbers), rows)]
 
     with ExitStack() as stack:
         for module in modules:
@@ -52,7 +52,7 @@ def fake_dispatch(model: nn.Module, mesh: Mesh, meter: Meter, load: float) -> It
         if ep > 1:
             stack.enter_context(_restored(modules))
             stack.enter_context(patch.multiple(dispatch, exchange_counts=exchange_counts, exchange_rows=exchange_rows))
-            stack.enter_context(patch.object(experts, "on_own_experts", on_own_experts))
+            stack.enter_context(patch.object(experts, "pairs_by_tile", pairs_by_tile))
             experts.split_experts(model, mesh)  # type: ignore[arg-type]
         yield
 
