@@ -72,8 +72,8 @@ def shrink(config: PreTrainedConfig, ep: int = 1) -> PreTrainedConfig:
     text = _follow(settings, path)
     counts = [(part, key, part[key]) for part in _parts(text) for key in part if re.search(_EXPERT_COUNT, key)]
     _narrow(settings, text)
-    for part, key, count in counts:
-        part[key] = _at_most(count, math.lcm(_EXPERTS, ep))
+    for part, name, experts in counts:
+        part[name] = _at_most(experts, math.lcm(_EXPERTS, ep))
     if issubclass(family := FAMILIES.get(config.model_type, Family), VisionFamily):
         fit_encoders(settings, family().encoders(config))
     if text.get("router_aux_loss_coef"):
