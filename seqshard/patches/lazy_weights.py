@@ -20,7 +20,8 @@ aten = torch.ops.aten
 Source = Callable[[range, torch.device], Iterator[Tensor]]
 """Gives those rows of the first axis on that device, in consecutive pieces."""
 
-PIECE_BYTES = 8 * 2**20
+PIECE_BYTES = 2 * 2**20
+"""Larger pieces are no faster, and leave larger holes in the heap."""
 _META = torch.device("meta")
 
 

@@ -1,5 +1,6 @@
 """How far loading and sharding a model raise each process's resident memory, the pages of mapped files included."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
@@ -35,6 +37,7 @@ def in_full(folder: str, is_needed: bool) -> Any:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
 
 
+@patch.dict(os.environ)  # accelerate notes there that FSDP is on
 def measure(loader: Callable[[str, bool], Any], folder: str, fsdp: bool, **sizes: int) -> tuple[float, float, float]:
     """This rank's rise and its shard in MiB, and the seconds."""
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -42,7 +45,7 @@ def measure(loader: Callable[[str, bool], Any], folder: str, fsdp: bool, **sizes
     args, trainers = TrainingArguments(f"{folder}/out", **sharding), []
 
     def work() -> None:
-        trainers.append(seqshard.Trainer(loader(folder, not fsdp or ranks.RANK < mesh.ep_size), args, mesh=mesh))
+        trainers.append(seqshard.Trainer(loader(folder, not fsdp or mesh.ep_size > ranks.RANK), args, mesh=mesh))
         trainers[0].sharding.place()
         for weight in trainers[0].model.parameters():  # on a CPU, from_pretrained only maps those that it can
             local(weight).detach().sum()
