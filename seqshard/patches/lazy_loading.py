@@ -38,8 +38,8 @@ _ALONG_ONE_AXIS = {"Chunk", "Concatenate", "Interleave", "Split"}
 _DEQUANTIZING = {"Fp8Dequantize", "Mxfp4Dequantize"}
 
 
-class QuantisedWeightsError(UnsupportedModelError):
-    """A quantiser's weights are tensors of its own kind, which cannot be lazy."""
+class NotLazyError(UnsupportedModelError):
+    """`from_pretrained` itself can load this model, but not with its weights left in their files."""
 
 
 def load_lazily(load: Callable[..., Loaded], *args: Any, **options: Any) -> Loaded:
@@ -63,10 +63,12 @@ def _load_lazy_state(
 ) -> Any:
     """In place of `PreTrainedModel._load_pretrained_model`."""
     if (quantizer := load_config.hf_quantizer) and not getattr(quantizer.quantization_config, "dequantize", False):
-        raise QuantisedWeightsError(
+        raise NotLazyError(
             "Quantised weights cannot be loaded in parts. Call from_pretrained itself, or for an FP8 or MXFP4 "
             "checkpoint pass a quantization_config with dequantize=True."
         )
+    if load_config.disable_mmap or not load_config.weights_only:
+        raise NotLazyError("A weight's part is read from a mapped file. Leave disable_mmap and weights_only out.")
     if state_dict is None and checkpoint_files:
         paths = list(map(os.path.abspath, checkpoint_files))
         state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
@@ -77,8 +79,13 @@ def _load_lazy_state(
 
 
 def _weights_in(path: str) -> dict[str, Tensor]:
-    stamp, saved = _stamp(path), load_state_dict(path, map_location="meta").items()
-    return {name: lazy_weight(_Saved(path, stamp, name, like), like.shape, like.dtype) for name, like in saved}
+    stamp = _stamp(path)
+    if path.endswith(".safetensors"):  # transformers' reader of the header lacks some dtypes
+        with safe_open(path, "pt") as file:
+            saved = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}
+    else:
+        saved = load_state_dict(path, map_location="meta")
+    return {name: lazy_weight(_Saved(path, stamp, name, one), one.shape, one.dtype) for name, one in saved.items()}
 
 
 @dataclass(frozen=True, eq=False)

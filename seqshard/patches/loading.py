@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.experts import expert_weights
 from seqshard.patches.families.base import registered_family
-from seqshard.patches.lazy_loading import QuantisedWeightsError, load_lazily
+from seqshard.patches.lazy_loading import NotLazyError, load_lazily
 from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, on_meta, plan_split
@@ -40,7 +40,7 @@ def load_stage(
     load = partial(load, *args, **options)
     try:
         model = load_lazily(load)
-    except QuantisedWeightsError:
+    except NotLazyError:
         model, split = _load_by_device_map(load, mesh, layer_ranges)
     else:
         split = _plan(deepcopy(model) if mesh.pp_size > 1 else model, mesh, layer_ranges)

@@ -8,7 +8,12 @@ from itertools import pairwise
 import pytest
 import torch
 from safetensors.torch import load, load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import seqshard
@@ -22,6 +27,7 @@ from seqshard.recipe.quantization import load_plain
 from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
 from tests.support.experts import tiny_moe
+from tests.support.live_bytes import LiveBytes
 from tests.support.models import CORE_TYPES, tiny
 from tests.support.quantized import ship_fp8, ship_mxfp4
 from tests.support.reads import counted_reads
@@ -105,6 +111,35 @@ def test_a_quantised_checkpoint_is_dequantised_as_it_is_read(tmp_path, kind, dty
     assert_same_model(lazy, load_plain(load, config))
 
 
+def test_experts_in_4_bits_with_powers_of_two_for_scales_are_dequantised_too(tmp_path):
+    """As DeepSeek-V4 ships them."""
+    tiny_moe("deepseek_v3").save_pretrained(tmp_path)
+    ship_fp8(tmp_path)
+    saved = load((path := tmp_path / "model.safetensors").read_bytes())
+    for name in [name for name in saved if ".experts." in name]:
+        rows, columns = saved[name].shape
+        if name.endswith("weight"):
+            saved[name] = torch.randint(256, (rows, columns // 2), dtype=torch.uint8).view(torch.int8)
+        else:
+            saved[name] = torch.randint(120, 127, (rows, columns), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    save_file(saved, path)
+    stock = partial(
+        load_plain, partial(AutoModelForCausalLM.from_pretrained, tmp_path), AutoConfig.from_pretrained(tmp_path)
+    )
+    assert_same_model(seqshard.load_lazily(stock), stock())
+
+
+def test_only_a_file_and_a_few_pieces_are_in_memory_beside_what_has_been_read(tmp_path):
+    tiny_moe(num_experts=64, vocab_size=2000).save_pretrained(tmp_path, max_shard_size=10_000)
+    model = seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path, dtype=torch.bfloat16)
+    with LiveBytes() as live:
+        half = read(model.model.layers[0].mlp.experts.gate_up_proj.detach().chunk(2)[1].float())
+    assert half.nbytes == live.now < live.peak <= half.nbytes + 10_000 + 4 * 3072 < 1.2 * half.nbytes
+    with counted_reads() as reads:
+        read(model.lm_head.weight)
+    assert reads.largest <= 3000 < reads.bytes == 2 * model.lm_head.weight.nbytes
+
+
 @pytest.mark.parametrize("change", [0, 0.1])
 def test_a_head_that_is_stored_twice_is_tied_only_if_both_are_equal(tmp_path, change):
     model = tiny()
@@ -166,9 +201,11 @@ def test_the_stock_model_runs_copies_and_saves_before_its_weights_are_read(tmp_p
     torch.testing.assert_close(saved, stock.double().state_dict(), rtol=0, atol=0)
 
 
-def test_a_device_map_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="Leave device_map out"):
-        seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path, device_map="cpu")
+@pytest.mark.parametrize("option", [{"device_map": "cpu"}, {"disable_mmap": True}], ids=str)
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path, option):
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"Leave {next(iter(option))}"):
+        seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path, **option)
 
 
 @pytest.mark.extras

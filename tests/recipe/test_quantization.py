@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 import seqshard
 from seqshard.errors import RecipeError, UnsupportedModelError
 from seqshard.patches.flops import BatchCounts, model_flops
+from seqshard.patches.lazy_weights import is_unread
 from seqshard.patches.structure import is_packed
 from seqshard.recipe import quantization
 from seqshard.recipe.architecture import on_meta_device, read_architecture
@@ -422,3 +423,38 @@ def test_an_orthogonal_start_is_refused_on_quantised_layers(tmp_path):
     save_tiny(tmp_path, "llama")
     with pytest.raises(RecipeError, match="cannot start an orthogonal adapter"):
         set_up(qlora(tmp_path, "sp=1", "lora.arguments.init_lora_weights=orthogonal"))
+
+
+def weights_in_memory(mesh, recipe):
+    with launched({}):
+        model = FineTuning(recipe, mesh).model
+    return [name for name, one in model.named_parameters() if not (is_unread(one) or one.is_meta or ".lora_" in name)]
+
+
+@pytest.mark.slow
+@needs_bitsandbytes
+@pytest.mark.parametrize("kind", exhaustive_except(["nf4", "int8"], "nf4"))
+def test_before_fsdp2_shards_them_no_rank_holds_the_packed_weights_or_the_others(ranks, tmp_path, kind):
+    save_tiny(tmp_path, "llama")
+    recipe = qlora(tmp_path, f"model.quantization={kind}", "sharding=fsdp2")
+    assert ranks(sp=2).run(weights_in_memory, recipe) == [[], []]
+
+
+@pytest.mark.slow
+@needs_bitsandbytes
+@pytest.mark.parametrize(
+    "case",
+    exhaustive_except(
+        [(kind, one) for kind in ("nf4", "shipped nf4", "fp8") for one in ("ddp", "fsdp2")], ("nf4", "fsdp2")
+    ),
+)
+def test_quantised_models_train_with_split_experts_as_without(ranks, tmp_path, case):
+    kind, sharding = case
+    save_tiny(tmp_path, "qwen3_moe")
+    if kind != "nf4":
+        ship_fp8(tmp_path / "model") if kind == "fp8" else ship_bitsandbytes(tmp_path / "model", "nf4")
+    keys = f"sharding={sharding}", "lora.target_modules=q_proj", *[PLAIN] * (kind != "nf4")
+    whole, split = (
+        history(ranks(sp=2, ep=ep), qlora(tmp_path, *keys, f"ep={ep}", f"output_dir={tmp_path}/{ep}")) for ep in (1, 2)
+    )
+    assert [log["loss"] for log in split] == pytest.approx([log["loss"] for log in whole], abs=LOSS_TOLERANCE)

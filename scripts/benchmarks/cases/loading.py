@@ -39,7 +39,7 @@ def in_full(folder: str, is_needed: bool) -> Any:
 
 @patch.dict(os.environ)  # accelerate notes there that FSDP is on
 def measure(loader: Callable[[str, bool], Any], folder: str, fsdp: bool, **sizes: int) -> tuple[float, float, float]:
-    """This rank's rise and its shard in MiB, and the seconds."""
+    """This rank's rise and its shard in MiB, and its seconds on a CPU."""
     AcceleratorState._reset_state(reset_partial_state=True)
     mesh, sharding = seqshard.init_mesh(**sizes), {"fsdp": True, "fsdp_config": {"version": 2}} if fsdp else {}
     args, trainers = TrainingArguments(f"{folder}/out", **sharding), []
@@ -51,9 +51,9 @@ def measure(loader: Callable[[str, bool], Any], folder: str, fsdp: bool, **sizes
             local(weight).detach().sum()
 
     ranks.barrier()
-    start, risen = time.perf_counter(), rise(work)
+    start, risen = time.process_time(), rise(work)
     shard = sum(local(weight).nbytes for weight in trainers[0].model.parameters())
-    return risen, shard / MIB, time.perf_counter() - start
+    return risen, shard / MIB, time.process_time() - start
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
@@ -79,7 +79,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
             ours, stock = (torch.tensor(ranks.gather(measure(way, folder, **options))) for way in (lazily, in_full))
             rows[name] = {"shard": ours[:, 1].max().item(), LAZY: ours[:, 0].max().item()}
             rows[name] |= {"beyond the shard": (ours[:, 0] - ours[:, 1]).max().item(), STOCK: stock[:, 0].max().item()}
-            rows[name] |= {f"seconds, {way}": one[:, 2].max().item() for way, one in ((LAZY, ours), (STOCK, stock))}
+            rows[name] |= {f"CPU seconds, {way}": one[:, 2].max().item() for way, one in ((LAZY, ours), (STOCK, stock))}
             report.progress(name)
     finally:
         if ranks.RANK == 0:

@@ -160,7 +160,7 @@ class ShardingStrategy:
         self._share(experts, self.mesh.expert_group)
 
     def _share(self, weights: Iterable[Tensor], ranks: dist.ProcessGroup | None) -> None:
-        for weight in weights:
+        for weight in weights if dist.get_world_size(ranks) > 1 else ():  # gloo would copy it all the same
             dist.broadcast(weight.detach(), group=ranks, group_src=0)
 
     def clip_gradients(self, max_norm: float) -> Tensor | float:
