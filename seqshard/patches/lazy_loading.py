@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel
-from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Split, Transpose, WeightConverter
+from transformers.core_model_loading import MergeModulelist, Transpose, WeightConverter
 from transformers.modeling_utils import load_state_dict
 
 from seqshard.data.digests import files_digest
@@ -34,7 +34,9 @@ FILES_DIGEST = "_seqshard_files_digest"
 """The attribute of a lazily loaded model by which ranks can tell that they have the same files."""
 
 _convert, _load_files = WeightConverter.convert, PreTrainedModel._load_pretrained_model
-_ALONG_ONE_AXIS = {"Chunk", "Concatenate", "Interleave", "Split"}
+# By name, because not every version of transformers has them all.
+_CUTTING_OR_JOINING = {"Chunk", "Concatenate", "Split"}
+_ALONG_ONE_AXIS = {*_CUTTING_OR_JOINING, "Interleave"}
 _DEQUANTIZING = {"Fp8Dequantize", "Mxfp4Dequantize"}
 
 
@@ -129,7 +131,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 def _convert_lazily(converter: WeightConverter, name: str, model: Any = None, **options: Any) -> dict[str, Any]:
     """In place of `WeightConverter.convert`."""
-    if all(type(step) in (Chunk, Concatenate, Split) and step.dim == 0 for step in converter.operations):
+    if all(type(step).__name__ in _CUTTING_OR_JOINING and step.dim == 0 for step in converter.operations):
         return _convert(converter, name, model=model, **options)  # which keeps lazy weights lazy
     inputs = converter.materialize_tensors()
     try:
