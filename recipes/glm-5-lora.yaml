@@ -1,17 +1,17 @@
-# LoRA on rows of 65,536 tokens, on sixty-four 141 GB GPUs: sixteen stages of four ranks.
+# LoRA on rows of 65,536 tokens, on sixty-four 141 GB GPUs: eight stages of eight ranks.
 # It has not run on a GPU or on these weights. Launch it with accelerate/ddp.yaml.
-# By arithmetic, a rank holds at most 5 of the 78 layers, which is 99 GB of weights.
+# By arithmetic, a rank holds at most 10 of the 78 layers with half their experts, which is 101 GB of weights.
 version: 1
-sp: 4
-pp: 16
+sp: 8
+pp: 8
+# Without it, the weights would need twice as many stages, which wait twice as long.
+ep: 2
 output_dir: outputs/glm-5-lora
 
 model:
   name: zai-org/GLM-5
   dtype: bfloat16
   activation_checkpointing: true
-  # The first stage holds the layers' inputs of sixteen micro-batches.
-  offload_activations: true
 
 data:
   train: recipes/data/sample.jsonl

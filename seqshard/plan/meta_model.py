@@ -39,6 +39,7 @@ from seqshard.recipe.saved_adapter import resolve_adapter
 from seqshard.recipe.schema import Recipe
 from seqshard.recipe.training_args import check_arguments
 from seqshard.recipe.vocabulary import fit_vocabulary
+from seqshard.trainer.bias_update import BiasUpdate
 from seqshard.trainer.context_length import context_length
 from seqshard.trainer.optimizers.muon import hidden_matrices
 
@@ -78,6 +79,8 @@ class MetaModel:
         self.packed_layers = set(packed)
         act_packed(packed, self.packed_format)
         parallelize(model, lone_mesh())
+        if recipe.moe.bias_update_rate:
+            BiasUpdate(model, recipe.moe.bias_update_rate, accelerator=None)  # to raise
         model.train()
         self.decoder: Any = self.family.decoder(model)
         self.layers = layer_list(self.decoder)

@@ -4,12 +4,15 @@ import json
 
 from safetensors.torch import load_file
 
+from seqshard.recipe.schema import load_recipe
+from tests.support.commands import ROOT
 from tests.support.launchers import launcher
 from tests.support.recipes import fine_tune, recipe_in
 from tests.support.simulated_cuda import counted
 
 # The type of each recipe's model.
 SHIPPED = {
+    "deepseek-v3": "deepseek_v3",
     "deepseek-v4-flash-lora": "deepseek_v4",
     "gemma-3-4b": "gemma3",
     "glm-4.1v-9b": "glm4v",
@@ -48,6 +51,8 @@ def small_recipe(folder, name, way, *overrides):
     small = [f"{key}={size}" for key, size in MESHES[way].items()]
     small += ["train.batch_size=1", "train.accumulation_steps=2", "data.eval=null", "data.workers=0"]
     small += ["model.quantization=null"]  # the simulated device has no kernels of bitsandbytes
+    if way != "pp" and load_recipe(ROOT / f"recipes/{name}.yaml").ep > 1:
+        small += ["ep=2"]
     if shipped.method == "sft":
         small += ["data.packing=false"]
     if shipped.is_online:
@@ -64,7 +69,7 @@ def counted_run(mesh, recipe, environment, prepare=None):
 
 def train(ranks, recipe, way, prepare=None):
     """Each rank's counts. `ranks` is a fixture."""
-    return ranks(**MESHES[way]).run(counted_run, recipe, None if way == "pp" else launcher(way), prepare)
+    return ranks(**MESHES[way], ep=recipe.ep).run(counted_run, recipe, None if way == "pp" else launcher(way), prepare)
 
 
 def logged(folder, name="loss"):

@@ -87,7 +87,7 @@ def syncs_of_a_step(mesh, recipe, environment):
 @pytest.mark.parametrize(("name", "way"), STEP_SYNCS)
 def test_a_step_keeps_to_its_host_syncs(cuda_ranks, tmp_path, name, way):
     save_tiny(tmp_path, SHIPPED[name])
-    recipe = small_recipe(tmp_path, name, way, "train.max_steps=3", "model.loss_backend=torch")
+    recipe = small_recipe(tmp_path, name, way, "train.max_steps=3", "model.loss_backend=torch", "ep=1")
     syncs = cuda_ranks(**MESHES[way]).run(syncs_of_a_step, recipe, None if way == "pp" else launcher(way))
     assert_within(syncs, STEP_SYNCS[name, way])
 

@@ -42,6 +42,7 @@ def assert_same_weights(first, second):
 
 @pytest.mark.slow
 @cases(
+    ("deepseek-v3", "fsdp2"),
     ("gemma-3-4b", "fsdp2"),
     ("qwen2.5-72b-lora", "fsdp2"),
     ("qwen2.5-omni-7b", "pp"),

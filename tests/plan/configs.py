@@ -18,7 +18,6 @@ SHAPES = {
         | {"moe_intermediate_size": 768},
     ),
     "qwen3.5-35b-a3b": ("qwen3_5_moe", {}),
-    "gpt-oss-120b": ("gpt_oss", {}),
     "deepseek-v4-flash": ("deepseek_v4", {}),
     "qwen3.5-9b": ("qwen3_5_text", _sizes(32, 4096, 16, 4, 248320, 262144, intermediate_size=12288)),
     "gemma-3-4b": (

@@ -46,6 +46,10 @@ def test_the_fullest_rank_sends_the_planned_bytes(ranks, tmp_path, model_type):
 SHIPPED = {
     "nemotron-3-nano": "nemotron-3-nano-lora.yaml",
     "glm-5": "glm-5-lora.yaml --gpus 64 --gpu-memory 141GB",
+    "deepseek-v3": "deepseek-v3.yaml --gpus 128 --gpu-memory 141GB",
+    "deepseek-v4-flash": "deepseek-v4-flash-lora.yaml --gpus 16 --gpu-memory 141GB",
+    "qwen3-30b-a3b": "qwen3-30b-a3b.yaml",
+    "qwen3.5-35b-a3b": "qwen3.5-35b-a3b.yaml --gpu-memory 141GB --media-share 0",
     "qwen4": "qwen4.yaml",
     "gemma-3-4b": "gemma-3-4b.yaml",
 }

@@ -28,6 +28,7 @@ def recipe_in(folder, name, *overrides):
     path = ROOT / f"recipes/{name}.yaml"
     here = [
         "sharding=null",
+        "ep=1",
         "data.chat_template=null",
         f"model.name={folder}/model",
         f"output_dir={folder}/out",
