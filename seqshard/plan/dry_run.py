@@ -246,7 +246,7 @@ class _Recorder:
         work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops, meter.routed, meter.dispatched
         counts = tracker, tracker.beside_experts
         held, beside = ((one.peak - start, one.live - start) for one, start in zip(counts, self._starts, strict=True))
-        self._usages[self._part] = Usage(*held, *work, beside)
+        self._usages[self._part] = Usage(held[0], held[1], *work, beside)
         self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
         tracker.peak, tracker.beside_experts.peak = self._starts = [one.live for one in counts]
         tracker.flops = meter.attention_bytes = meter.indexer_flops = meter.dispatched = 0

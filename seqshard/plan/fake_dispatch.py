@@ -16,7 +16,7 @@ from seqshard.plan.meter import Meter, Routed
 
 
 @contextmanager
-def fake_dispatch(model: nn.Module, mesh: Mesh, meter: Meter, load: float) -> Iterator[None]:
+def fake_dispatch(model: Any, mesh: Mesh, meter: Meter, load: float) -> Iterator[None]:
     """Splits the experts for a while. This rank routes evenly, and gets `load` times an even share if there is that."""
     counts = {module: module.num_experts for module in experts.routed_experts(model)}
     modules = [module for module in model.modules() if base_of(module) in counts]
@@ -53,7 +53,7 @@ def fake_dispatch(model: nn.Module, mesh: Mesh, meter: Meter, load: float) -> It
             stack.enter_context(_restored(modules))
             stack.enter_context(patch.multiple(dispatch, exchange_counts=exchange_counts, exchange_rows=exchange_rows))
             stack.enter_context(patch.object(experts, "pairs_by_tile", pairs_by_tile))
-            experts.split_experts(model, mesh)  # type: ignore[arg-type]
+            experts.split_experts(model, mesh)
         yield
 
 

@@ -1,6 +1,7 @@
 """The memory of a step as `seqshard plan` predicts it from a config, beside the allocator's peak on real ranks."""
 
 import tempfile
+from copy import deepcopy
 from dataclasses import replace
 from math import gcd
 from types import SimpleNamespace
@@ -62,7 +63,8 @@ def route_evenly(model: Any, tokens: int) -> None:
 
 def measured_peak(stock: Any, tokens: int, documents: int, choice: Choice) -> int:
     """Of the rank that has most, beyond the weights and their gradients. No code of the plan's has a part in it."""
-    model = llama.with_checkpointing(twin(stock)) if choice.checkpointing else twin(stock)
+    model = twin(stock) if choice.ep == 1 else deepcopy(stock)  # a twin shares the weights that ep cuts
+    model = llama.with_checkpointing(model) if choice.checkpointing else model
     options = {"tile_tokens": choice.tile_tokens, "keep_attention": choice.keep_attention}
     if choice.ep > 1:
         route_evenly(model, tokens)
