@@ -1,11 +1,13 @@
 """How far saving raises each process's resident memory, with small weight files and with the model in one."""
 
 import ctypes
+import os
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,7 +30,7 @@ from seqshard.recipe.schema import Recipe
 from seqshard.trainer.export import weight_files
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
-_M_MMAP_THRESHOLD = -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 SMALL, ONE = "save_model", "in one file"
 
 
@@ -39,17 +41,30 @@ def rise(work: Callable[[], object]) -> float:
         return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) / 1024
 
     ranks.release_memory()
-    ctypes.CDLL(None).malloc_trim(0)
+    # glibc keeps freed blocks of up to 32 MiB, which is nothing beside a large model's files, but much beside these.
+    (libc := ctypes.CDLL(None)).mallopt(_MMAP_THRESHOLD, MIB)
+    libc.malloc_trim(0)
     _RESET.write_text("5")
     before = mib("VmRSS")
     work()
-    return mib("VmHWM") - before
+    peak = mib("VmHWM")
+    libc.mallopt(_MMAP_THRESHOLD, 32 * MIB)
+    libc.mallopt(_TRIM_THRESHOLD, 64 * MIB)
+    return peak - before
+
+
+@contextmanager
+def new_accelerator() -> Iterator[None]:
+    """One that has used FSDP leaves that in the environment, and in a state that all share."""
+    with patch.dict(os.environ, ACCELERATE_USE_FSDP="false"):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        yield
+        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def trained(folder: str, fsdp: bool, **sizes: int) -> Any:
     """After one step of Adam, which has no checkpoint."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    sharding = {"fsdp": True, "fsdp_config": {"version": 2}} if fsdp else {}
+    sharding = {"fsdp": True, "fsdp_config": {"version": 2, "reshard_after_forward": True}} if fsdp else {}
     settings = {"per_device_train_batch_size": 1, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     args = TrainingArguments(f"{folder}/out", ddp_find_unused_parameters=False, **settings, **sharding)
     samples = [{"input_ids": torch.arange(32), "labels": torch.arange(32)}] * ranks.SIZE
@@ -66,8 +81,7 @@ def in_files_of(size: int, work: Callable[[], object]) -> None:
 
 def measure(trainer: Any, file_bytes: int) -> dict[str, float]:
     works = {"checkpoint": trainer.checkpointer.save}
-    if trainer.sharding.is_spread:
-        works["end of train"] = trainer.checkpointer.exporter.snapshot
+    works["end of train"] = trainer.checkpointer.exporter.snapshot if trainer.sharding.is_spread else lambda: None
     works = {name: partial(in_files_of, file_bytes, work) for name, work in works.items()}
     works |= {SMALL: partial(in_files_of, file_bytes, trainer.save_model)}
     works |= {ONE: partial(in_files_of, 2**62, trainer.save_model)}
@@ -94,8 +108,6 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         report.unmeasured("saving", "Only Linux lets a process reset its peak of resident memory.")
         return
     logging.disable_progress_bar()
-    # glibc would raise it, and keep freed tensors of a few MiB. A large model's are above any threshold.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB // 8)
     folder = ranks.gather(tempfile.mkdtemp() if ranks.RANK == 0 else "")[0]
     size, file_bytes = ranks.SIZE, settings.file_mib * MIB
     layouts: dict[str, dict[str, Any]] = {"DDP": {"fsdp": False}, "FSDP2": {"fsdp": True}}
@@ -108,7 +120,8 @@ def run(settings: SimpleNamespace, report: Report) -> None:
             save_model(settings, folder)
         ranks.barrier()
         for name, options in layouts.items():
-            rows[name] = measure(trained(folder, **options), file_bytes)
+            with new_accelerator():
+                rows[name] = measure(trained(folder, **options), file_bytes)
             report.progress(name)
             if ranks.RANK == 0:
                 shutil.rmtree(f"{folder}/out")

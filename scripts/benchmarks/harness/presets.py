@@ -258,7 +258,7 @@ CASES |= {
         "how far checkpoints, save_model and a LoRA merge raise each process's resident memory",
         "saving:run",
         "all",
-        _llama(8, 512, 8, 2, 64, 256, 512) | {"experts": 32, "top_k": 4, "file_mib": 64},
+        _llama(12, 512, 8, 2, 64, 256, 512) | {"experts": 16, "top_k": 4, "file_mib": 32},
         cpu_ranks=4,
     ),
     "rollout": Case(

@@ -91,6 +91,8 @@ class Collector:
         for name, spans in holders.items():
             if sum(length for _, length in spans) != self._layout[name].numel():
                 raise CheckpointError(f"The ranks' parts of {name} do not add up. Give every rank the same model.")
+        largest = max((one.nbytes for one in weights.values()), default=0)
+        self._buffer = torch.empty(min(largest, _BUFFER_BYTES), dtype=torch.uint8, device=device)
         self._names = [name for name, spans in holders.items() if any(spans.values())]
         """Those that rank 0 needs the others for."""
         self._shards = {
@@ -138,7 +140,7 @@ class Collector:
         like, shard = self._layout[name], self._shards.get(name)
         start, values = (0, like.new_empty(0)) if shard is None else (shard.start, shard.values.detach().reshape(-1))
         for first in range(0, like.numel(), step := _BUFFER_BYTES // like.itemsize):
-            buffer = torch.zeros(min(step, like.numel() - first), dtype=like.dtype, device=self._device)
+            buffer = self._buffer[: min(step, like.numel() - first) * like.itemsize].zero_().view(like.dtype)
             low, high = max(first, start), min(first + len(buffer), start + len(values))
             if low < high:
                 buffer[low - first : high - first].copy_(values[low - start : high - start])
