@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from transformers.integrations import deepspeed
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from seqshard.patches.lazy_weights import lazy_weight, read, read_weights
+from seqshard.patches.lazy_weights import in_pieces, lazy_weight, read, read_weights
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import head_of, is_linear
 from seqshard.recipe.architecture import head_options, load_pretrained
@@ -104,9 +104,23 @@ def _merge(adapted: Any, ends: tuple[nn.Module, nn.Module]) -> Any:
     originals = {base: dict(base._parameters) for base, _ in later}
     for (base, name), layers in later.items():
         old = base.get_parameter(name)
-        source = partial(_merged_rows, base, originals[base], name, layers)
+        (layer_name, layer), *others = layers.items()
+        if isinstance(layer, ParamWrapper) and layer.num_experts > 1 and not others:
+            source = partial(_merged_experts, old, layer, layer_name)
+        else:
+            source = partial(_merged_rows, base, originals[base], name, layers)
         setattr(base, name, nn.Parameter(lazy_weight(source, old.shape, old.dtype), requires_grad=False))
     return merged
+
+
+def _merged_experts(old: Tensor, layer: Any, name: str, rows: range, device: torch.device) -> Iterator[Tensor]:
+    """A few at a time, because a layer's experts may be larger than a file."""
+    with shadowed(layer, "get_param", lambda: torch.empty(0, dtype=torch.float32)):  # whose dtype the factors take
+        left, right, scaling = layer.get_delta_factors(*layer.active_adapters)
+    for piece in in_pieces(rows, old.nbytes // len(old)):
+        cut = slice(piece.start, piece.stop)
+        exact = torch.bmm(left[cut], right[cut]).detach().mul_(scaling).add_(read(old.detach()[cut]))
+        yield round_stochastically(exact, old.dtype, f"{name}{piece.start}").to(device)
 
 
 def _merged_rows(
