@@ -97,7 +97,7 @@ def measure(trainer: Any, file_bytes: int) -> dict[str, float]:
 
 def measure_merge(folder: str, file_bytes: int) -> dict[str, float]:
     config = LoraConfig(target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
-    get_peft_model(load(folder), config).save_pretrained(adapter := Path(folder, "adapter"))
+    get_peft_model(seqshard.load_lazily(load, folder), config).save_pretrained(adapter := Path(folder, "adapter"))
     keys = {"model": {"name": folder}, "data": {"train": "unused"}, "output_dir": adapter, "lora": {"rank": config.r}}
     merge = partial(save_merged, AutoModelForCausalLM, Recipe.model_validate(keys), adapter, adapter / "merged")
     return {name: rise(partial(in_files_of, size, merge)) for name, size in ((SMALL, file_bytes), (ONE, 2**62))}
@@ -119,18 +119,20 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         if ranks.RANK == 0:
             save_model(settings, folder)
         ranks.barrier()
+        # Before any training has fragmented the heap, and not on the rank that has made the model.
+        merge = ranks.gather(measure_merge(folder, file_bytes) if size - 1 == ranks.RANK else {})[-1]
         for name, options in layouts.items():
             with new_accelerator():
                 rows[name] = measure(trained(folder, **options), file_bytes)
             report.progress(name)
             if ranks.RANK == 0:
                 shutil.rmtree(f"{folder}/out")
-        rows["LoRA merge"] = ranks.gather(measure_merge(folder, file_bytes) if ranks.RANK == 0 else {})[0]
         model_mib = ranks.gather(sum(path.stat().st_size for path in Path(folder).glob("*.safetensors")) / MIB)[0]
     finally:
         if ranks.RANK == 0:
             shutil.rmtree(folder)
+    rows["LoRA merge"] = merge
     report.note(f"The model has {model_mib:,.0f} MiB.")
-    report.table("MiB over the start, on rank 0", rows)
+    report.table("MiB over the start, in the writer", rows)
     worst = max(one for row in rows.values() for name, one in row.items() if name not in (ONE, "seconds"))
     report.target("the most MiB that saving adds", worst, "at most", model_mib / size + settings.file_mib)
