@@ -14,7 +14,7 @@ from tests.support.models import with_lora
 from tests.support.recipes import recipe_in, save_tiny
 from tests.trainer.export.test_weight_files import FILE_BYTES, assert_stored_as_stock, small_files, stored
 
-pytestmark = [pytest.mark.slow, pytest.mark.extras]
+pytestmark = pytest.mark.slow
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 CASES = {

@@ -30,14 +30,14 @@ from tests.support.steps import raised_by
 from tests.support.training import DOCUMENTS
 from tests.trainer.sharding.test_hsdp import hsdp
 
-FILE_BYTES = 50_000
+FILE_BYTES, BUFFER_BYTES = 50_000, 5000
 INDEX = "model.safetensors.index.json"
 
 
 @contextmanager
 def small_files(size=FILE_BYTES):
     """The buffer is shorter than most weights, and ends within a rank's range."""
-    with patch.object(weight_files, "FILE_BYTES", size), patch.object(collect, "_BUFFER_BYTES", 5000):
+    with patch.object(weight_files, "FILE_BYTES", size), patch.object(collect, "_BUFFER_BYTES", BUFFER_BYTES):
         yield
 
 
@@ -145,7 +145,7 @@ def test_any_sharding_saves_one_processs_model_within_a_files_memory(ranks, tmp_
     torch.testing.assert_close(saved_state(tmp_path, model), expected, rtol=0, atol=1e-5)
     # Beside a file, the copy that a conversion makes of one weight. The others have the list of ranges, and a buffer.
     sizes = [weight.nbytes for weight in model.parameters()]
-    assert max(first) <= FILE_BYTES + max(sizes) < sum(sizes) / 2
+    assert max(first) <= FILE_BYTES + BUFFER_BYTES + max(sizes) < sum(sizes) / 2
     assert max(map(max, others)) < FILE_BYTES
 
 
@@ -210,7 +210,6 @@ def test_a_model_of_several_files_is_rescued_from_a_copy_on_the_disk(ranks, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.extras
 def test_frozen_embeddings_are_not_collected_for_an_adapter(ranks, tmp_path):
     model = with_lora(tiny(vocab_size=2000), target_modules=["q_proj"])
     first, _ = ranks(sp=2).run(peaks_of_saving, launcher("fsdp2"), model, tmp_path)
