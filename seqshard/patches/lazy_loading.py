@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -22,7 +21,6 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import MergeModulelist, Transpose, WeightConverter
 from transformers.modeling_utils import load_state_dict
 
-from seqshard.data.digests import files_digest
 from seqshard.errors import CheckpointError, UnsupportedModelError
 from seqshard.patches.lazy_weights import in_pieces, lazy_weight, read, read_weights
 
@@ -30,8 +28,8 @@ Loaded = TypeVar("Loaded")
 Inputs = dict[str, list[Tensor]]
 """A conversion's saved tensors, by the pattern that their names have matched."""
 
-FILES_DIGEST = "_seqshard_files_digest"
-"""The attribute of a lazily loaded model by which ranks can tell that they have the same files."""
+WEIGHT_FILES = "_seqshard_weight_files"
+"""The attribute in which a lazily loaded model lists its files."""
 
 _convert, _load_files = WeightConverter.convert, PreTrainedModel._load_pretrained_model
 # By name, because not every version of transformers has them all.
@@ -74,7 +72,7 @@ def _load_lazy_state(
     if state_dict is None and checkpoint_files:
         paths = list(map(os.path.abspath, checkpoint_files))
         state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
-        vars(model)[FILES_DIGEST] = files_digest(map(Path, paths))
+        vars(model)[WEIGHT_FILES] = paths
     result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     read_weights(model, but=model.parameters())  # every rank holds all of a buffer
     return result

@@ -51,7 +51,8 @@ def assert_same_model(lazy, stock, lacks=()):
     torch.testing.assert_close(dict(lazy.named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
     for name, weight in lazy.named_parameters():
         expected = stock.get_parameter(name)
-        assert is_unread(weight) == (name not in lacks and weight.ndim > 0), name
+        # transformers pads the bias of a tied head.
+        assert is_unread(weight) == (name not in lacks and weight.ndim > 0) or name == "lm_head.bias", name
         assert weight.requires_grad == expected.requires_grad
         edges = [0, 1, len(weight) // 2, len(weight) - 1, len(weight)] if weight.ndim else []
         for start, stop in pairwise(edges):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from itertools import filterfalse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +21,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from seqshard.data.digests import files_digest
 from seqshard.errors import CheckpointError, UnsupportedModelError
 from seqshard.parallel.balance import distribute_by_cost
 from seqshard.parallel.mesh import Mesh, weight_mesh
 from seqshard.parallel.sync import from_all_ranks, from_first_rank, raise_on_all_ranks
 from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.experts import average_expert_gradients, routed_experts, split_weights
-from seqshard.patches.lazy_loading import FILES_DIGEST
+from seqshard.patches.lazy_loading import WEIGHT_FILES
 from seqshard.patches.lazy_weights import is_unread, read
 from seqshard.patches.state import reshard
 from seqshard.patches.structure import head_of, transformers_model
@@ -130,18 +132,14 @@ class FSDPStrategy(ShardingStrategy):
         unread = {name for name, weight in self.model.named_parameters() if is_unread(weight)}
         sends_experts = dist.get_rank(self.mesh.expert_group) == 0
         lacks_experts = sends_experts and any(weight.is_meta for weight in split_weights(self.model).values())
-        found = from_all_ranks((unread, vars(transformers_model(self.model)).get(FILES_DIGEST), lacks_experts))
-        if empty := [rank for rank, (_, _, lacks) in enumerate(found) if lacks]:
+        found = from_all_ranks((unread, lacks_experts))
+        if empty := [rank for rank, (_, lacks) in enumerate(found) if lacks]:
             raise UnsupportedModelError(
                 f"Rank {empty[0]}'s model is on the meta device, but at ep={self.mesh.ep_size} rank 0 has kept only "
                 "its own experts. Load the model on every rank with seqshard.load_lazily, which reads only its shard."
             )
-        unread = set.intersection(*(names for names, _, _ in found))
-        if unread and (others := [rank for rank, (_, files, _) in enumerate(found) if files != found[0][1]]):
-            raise CheckpointError(
-                f"Ranks 0 and {others[0]} have different files of {transformers_model(self.model).name_or_path}, and "
-                "each reads its own shard of the weights. Give all machines the same files."
-            )
+        if unread := set.intersection(*(names for names, _ in found)):
+            _check_same_files(transformers_model(self.model))
         return unread
 
     @torch.no_grad()
@@ -236,6 +234,17 @@ def _units(model: nn.Module, plugin: Any) -> list[nn.Module]:
         and all(everywhere[weight] == count for weight, count in _uses(module).items())
     ]
     return units if tied else [*ends, *units]
+
+
+def _check_same_files(model: Any) -> None:
+    with raise_on_all_ranks(CheckpointError):
+        digest = files_digest(map(Path, vars(model).get(WEIGHT_FILES, ())))
+    first, *others = from_all_ranks(digest)
+    if differing := [rank for rank, theirs in enumerate(others, 1) if theirs != first]:
+        raise CheckpointError(
+            f"Ranks 0 and {differing[0]} have different files of {model.name_or_path}, and each reads its own shard of "
+            "the weights. Give all machines the same files."
+        )
 
 
 def _uses(module: nn.Module) -> Counter[Tensor]:

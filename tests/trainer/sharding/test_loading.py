@@ -1,5 +1,7 @@
 """Each rank reads from the model's files only what it will hold, and trains as if it had been given all."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,12 +41,13 @@ def held_bytes(*models):
 
 
 def load_and_train(mesh, environment, folder, by_stage):
+    is_noted = by_stage and mesh.pp_size * mesh.ep_size > 1
     with launched(environment), counted_reads() as reads:
         if by_stage:
             model = seqshard.load_stage(_load, folder / "start", mesh=mesh)
         else:
             model = seqshard.load_lazily(_load, folder / "start")
-        trainer = staged_trainer(mesh, model, folder / "out", trainer={"mesh": None} if by_stage else None)
+        trainer = staged_trainer(mesh, model, folder / "out", trainer={"mesh": None} if is_noted else None)
         trainer.train()
         counts = reads.bytes, held_bytes(model)
         trainer.save_model()
@@ -144,6 +147,8 @@ def refusal(mesh, environment, folder, fault):
         trainer = staged_trainer(mesh, model.to("meta") if is_second and fault == "meta" else model, folder / "out")
         if is_second and fault == "removed":
             (folder / "second/model.safetensors").unlink()
+        if is_second and fault == "touched":
+            os.utime(folder / "second/model.safetensors", (0, 0))
         trainer.train()
     return str(error.value)
 
@@ -153,7 +158,8 @@ def refusal(mesh, environment, folder, fault):
     [
         ("meta", "Rank 1's model is on the meta device, but at ep=2"),
         ("differing", "Ranks 0 and 1 have different files"),
-        ("removed", "second/model.safetensors was changed or removed"),
+        ("touched", "second/model.safetensors was changed or removed"),
+        ("removed", "Leave the files as they are during a run"),
     ],
 )
 def test_a_rank_that_cannot_read_its_shard_stops_all(ranks, tmp_path, fault, message):
