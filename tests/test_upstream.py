@@ -136,7 +136,8 @@ OVERRIDES = {
         "_track_num_input_tokens": "it would count each token once for each SP rank",
     },
     ("transformers.trainer_callback.TrainerCallback", "transformers.trainer"): {
-        "on_epoch_begin on_evaluate on_log on_prediction_step on_step_begin on_train_begin on_train_end": "public"
+        "on_epoch_begin on_evaluate on_log on_optimizer_step on_prediction_step on_step_begin on_train_begin "
+        "on_train_end": "public"
     },
     ("transformers.training_args.TrainingArguments", "transformers.training_args.TrainingArguments"): {
         "device": "public"
