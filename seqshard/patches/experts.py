@@ -47,6 +47,8 @@ class ExpertShare:
     mesh: Mesh
     names: tuple[str, ...]
     """Within the module, of the weights that were cut."""
+    ep_rank: int
+    """Whose experts were kept. A pickled mesh becomes that of the rank which loads it."""
     is_serving: bool = False
     """Whether its input is what has arrived from the ranks, because a wrapper around it has dispatched the tokens."""
 
@@ -102,7 +104,7 @@ def split_experts(model: PreTrainedModel, mesh: Mesh) -> None:
         if EXPERT_SHARE in vars(experts):
             _share(experts).mesh = mesh
             continue
-        share = vars(experts)[EXPERT_SHARE] = ExpertShare(mesh, _names_by_expert(experts))
+        share = vars(experts)[EXPERT_SHARE] = ExpertShare(mesh, _names_by_expert(experts), mesh.ep_rank)
         experts.num_experts //= mesh.ep_size
         for weight in map(experts.get_parameter, share.names):
             weight.grad, weight.data = None, share.own(weight.data).clone(memory_format=torch.contiguous_format)
@@ -116,6 +118,11 @@ def set_dispatch(root: Any) -> None:
     patch = patch_of(root)
     modules = [module for module in root.modules() if EXPERT_SHARE in vars(base_of(module))]
     for module in modules:
+        if (held := _share(base_of(module)).ep_rank) != patch.mesh.ep_rank:
+            raise UnsupportedModelError(
+                f"This copy of the model holds the experts of ep rank {held}, but is on ep rank {patch.mesh.ep_rank}. "
+                "Call the Trainer's save_model on every rank, and load the saved model."
+            )
         if base_of(module) is not module and _adapts_split(module) and "get_delta_weight" not in vars(module):
             raise UnsupportedModelError(
                 "An adapter was put on experts that were split already, so PEFT saw only this rank's. At ep > 1, "

@@ -158,6 +158,20 @@ def test_what_needs_all_experts_is_refused_on_every_rank_and_nothing_is_lost(ran
     assert not list(tmp_path.iterdir())
 
 
+def first_ranks_copy(model):
+    dist.broadcast_object_list(sent := [model], 0)
+    return sent[0]
+
+
+def score_with_a_copy(mesh, model):
+    return raised_by(log_probs, mesh, model, [DOCUMENTS], first_ranks_copy)
+
+
+def test_a_model_that_another_rank_has_pickled_is_refused(ranks):
+    for message in ranks(2, ep=2).run(score_with_a_copy, tiny_moe()):
+        assert "holds the experts of ep rank 0" in message
+
+
 def uneven_split(mesh, model):
     return raised_by(split, mesh, model), model.model.layers[0].mlp.experts.down_proj.shape[0]
 

@@ -1,6 +1,7 @@
 """From prompts of the data to the model's responses."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
-from seqshard.patches.structure import output_vocabulary, transformers_model
+from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.pixels import join_media
 from seqshard.rollout import RoutedExperts, generate
 from seqshard.trainer.dataloader import empty_batch
@@ -104,7 +105,9 @@ class Sampler:
             own_media = [media[at] for at in places]
             options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
             options["record_routing"] = self._replays and trains
-            with raise_on_all_ranks(BatchError):  # with unsharded weights, a rollout raises only within its SP group
+            # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
+            # ranks, and one that has failed alone must not wait here for those that wait for it.
+            with nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError):
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
             Response(

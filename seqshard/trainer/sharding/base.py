@@ -62,9 +62,12 @@ class ShardingStrategy:
         self.take_in(model)
         # Mixed precision changes these, and the saved model has them again.
         self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        # By their places, because sharding replaces the weights.
-        places = (name.rpartition(".") for name in split_weights(model))
-        self._split = [(model.get_submodule(module)._parameters, name) for module, _, name in places]
+        self._find_split_weights()
+
+    def _find_split_weights(self) -> None:
+        """By their places, because sharding replaces the weights. An adapter's copy of experts may come later."""
+        places = (name.rpartition(".") for name in split_weights(self.model))
+        self._split = [(self.model.get_submodule(module)._parameters, name) for module, _, name in places]
 
     def __str__(self) -> str:
         return "replicated weights" + " but for the experts" * (self.mesh.ep_size > 1)
@@ -94,6 +97,8 @@ class ShardingStrategy:
     def take_in(self, model: nn.Module) -> None:
         """Read the weights that `load_lazily` has left in their files, once `parallelize` has dropped other ranks'."""
         read_weights(model, self.mesh.device)
+        if self.mesh.ep_size > 1:  # the full model may not have fitted
+            model.to(self.mesh.device)
 
     def save_as(self, dtype: torch.dtype) -> None:
         self._dtypes = {name: dtype if own.is_floating_point else own for name, own in self._dtypes.items()}
@@ -110,6 +115,7 @@ class ShardingStrategy:
         if self.mesh.ep_size == 1 or self._is_placed:
             return
         self._is_placed, experts = True, split_weights(self.model).values()
+        self._find_split_weights()
         keep_out_of_ddp(self.model)
         self._share(experts, self.mesh.expert_group)
         if set(self.trained().values()) <= set(experts):  # DDP refuses a model with nothing for it to average
@@ -120,6 +126,10 @@ class ShardingStrategy:
         """Gives the one for accelerate's `prepare`, which may wrap it. It may be called again, with that."""
         self._check_on_experts(optimizer)
         experts = split_weights(self.model).values()
+        for weight in experts:  # Adagrad makes its state at once, perhaps before the split
+            for name, value in optimizer.state.get(weight, {}).items():
+                if isinstance(value, Tensor) and list(value.shape) == self.shape(weight):
+                    optimizer.state[weight][name] = value.chunk(self.mesh.ep_size)[self.mesh.ep_rank].clone()
         return on_replicas(optimizer, self.mesh, self.steps_in_fp32, self._offloads_optimizer, experts)
 
     def _check_on_experts(self, optimizer: Optimizer) -> None:

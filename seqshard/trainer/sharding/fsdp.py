@@ -87,6 +87,7 @@ class FSDPStrategy(ShardingStrategy):
     def _shard(self, plugin: Any) -> None:
         model = self.model
         compute_dtype = MIXED_PRECISION_DTYPES.get(self.accelerator.mixed_precision)
+        self._find_split_weights()
         unread = self._unread_on_all_ranks()
         self._dtypes |= dict.fromkeys(share_4bit_layers(model, self.mesh.device), torch.uint8)
         values = {name: weight.detach() for name, weight in model.named_parameters()}

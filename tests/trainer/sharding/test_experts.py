@@ -1,21 +1,25 @@
 """With the routed experts split over ranks, Trainer takes one process's steps."""
 
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
 from tests.support.experts import ON_EXPERTS, assert_split_run, is_of_experts, tiny_moe, train_split
-from tests.support.launchers import EXTRAS, OFFLOAD, launcher
-from tests.support.methods import classifier, pairs, policy
+from tests.support.launchers import EXTRAS, OFFLOAD, launched, launcher
+from tests.support.methods import classifier, pairs, policy, prompts, train_method
 from tests.support.models import tiny, with_lora
 from tests.support.samples import Image, sample
 from tests.support.shrunk import shrunk_config
+from tests.support.stages import staged_trainer
 from tests.support.steps import raised_by
 from tests.support.training import DOCUMENTS
 from tests.support.trees import forest
-from tests.trainer.methods.test_online import assert_online_run
+from tests.trainer.methods.test_online import SAMPLING, assert_online_run, train_online
 from tests.trainer.methods.test_pairs import assert_dpo_run
 from tests.trainer.sharding.test_hsdp import hsdp
 
@@ -127,6 +131,36 @@ def test_experts_of_other_forms_are_split_alike(ranks, tmp_path, model_type):
 def test_dpo_splits_its_references_experts_too(ranks, tmp_path, name, lora):
     model = with_lora(policy("qwen3_moe"), **ON_EXPERTS) if lora else policy("qwen3_moe")
     assert_dpo_run(partial(ranks, ep=2), tmp_path, name, model, pairs())
+
+
+def test_an_adapter_that_saves_the_experts_has_each_ranks_own_in_its_reference(ranks, tmp_path):
+    model = with_lora(policy("qwen3_moe"), target_modules=["q_proj"], modules_to_save=["experts"])
+    assert_dpo_run(partial(ranks, ep=2), tmp_path, "fsdp2", model, pairs())
+
+
+def losses_with_an_earlier_optimizer(mesh, model, folder):
+    with launched({}):
+        optimizer = torch.optim.Adagrad(model.to(mesh.device).parameters(), initial_accumulator_value=0.1)
+        (trainer := staged_trainer(mesh, model, folder, trainer={"optimizers": (optimizer, None)})).train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_an_optimizer_may_have_made_its_state_before_the_split(ranks, tmp_path):
+    model = tiny_moe()
+    unsplit, split = (ranks(2, ep=ep).run(losses_with_an_earlier_optimizer, model, tmp_path)[0] for ep in (1, 2))
+    assert split == pytest.approx(unsplit, abs=1e-5)
+
+
+def train_with_an_overfull_rank(mesh, *arguments, **options):
+    failing = patch("seqshard.patches.experts.on_own_experts", side_effect=torch.OutOfMemoryError("too many rows"))
+    with failing if mesh.ep_rank == 1 else nullcontext():
+        train_method(mesh, *arguments, **options)
+
+
+def test_a_rank_that_fails_alone_in_a_rollout_does_not_wait_for_the_others(ranks, tmp_path):
+    arguments = tmp_path, "ddp", "GRPO", policy("qwen3_moe"), prompts(), SAMPLING
+    with pytest.raises(AssertionError, match="too many rows"):
+        train_online(ranks(dp=4, ep=2), *arguments, train=train_with_an_overfull_rank)
 
 
 @pytest.mark.parametrize(("name", "kind", "judge"), [("ddp", "GRPO", "qwen2"), ("fsdp2", "PPO", "qwen3_moe")])
