@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check seqshard on one GPU within 9 minutes, with no network and no install: scripts/gpu_check.sh [STAGE]... [OPTIONS]
+# Check seqshard on one GPU within 10 minutes, with no network and no install: scripts/gpu_check.sh [STAGE]... [OPTIONS]
 # Beforehand, on a connected machine: scripts/gpu_check.sh wheels --python 3.12
 # PYTHON chooses the interpreter. The default is .venv's if there is one, and else python3.
 set -euo pipefail

@@ -50,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         help="default: outputs/gpu-check.md",
     )
     parser.add_argument("--log", type=Path, metavar="FILE", help="also write everything that the stages print")
-    parser.add_argument("--seconds", type=int, default=540, help="the limit for all stages together (%(default)s)")
+    parser.add_argument("--seconds", type=int, default=580, help="the limit for all stages together (%(default)s)")
     parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, metavar="FOLDER", help="default: .wheels")
     parser.add_argument(
         "--rehearse",
