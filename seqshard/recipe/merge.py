@@ -127,7 +127,9 @@ def _merged_rows(
     base: nn.Module, originals: dict[str, Any], name: str, layers: dict[str, Any], rows: range, device: torch.device
 ) -> Iterator[Tensor]:
     """PEFT merges in place, so it is given copies, which are lazy until it writes to them."""
-    copies = {key: one if one is None else nn.Parameter(one.detach().clone(), False) for key, one in originals.items()}
+    copies = originals | {
+        key: nn.Parameter(one.detach().clone(), False) for key, one in originals.items() if one is not None
+    }
     with shadowed(base, "_parameters", copies):
         copies[name] = nn.Parameter(read(copies[name]), requires_grad=False)
         for layer_name, layer in layers.items():

@@ -22,8 +22,8 @@ def snapshot(weights: Weights, folder: Path) -> Weights:
         return Weights(weights.layout, weights.state().__getitem__)
     if shutil.disk_usage(folder).free < 2 * weights.nbytes:
         raise OSError(errno.ENOSPC, "the copy and the saved model would not both fit")
-    file, firsts, offsets = tempfile.TemporaryFile(dir=folder), weights.first_names(), {}  # noqa: SIM115
-    layout = weights.layout
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    layout, firsts, offsets = weights.layout, weights.first_names(), dict[str, int]()
 
     def read(name: str) -> Tensor:
         file.seek(offsets[firsts[name]])

@@ -84,7 +84,8 @@ class Collector:
         for rank, ranges in enumerate(from_all_ranks(own)):
             for name, first, start, length in ranges:
                 self._first_names[name] = first
-                holders.setdefault(first, {}).setdefault((start, length), rank)  # of those that hold the same range
+                if name == first:  # of the ranks that hold the same range, the first one gives it
+                    holders.setdefault(name, {}).setdefault((start, length), rank)
         listed = {name: shards[name].full for name, spans in holders.items() if min(spans.values()) == dist.get_rank()}
         weights = {name: full for theirs in from_all_ranks(listed) for name, full in theirs.items()}
         self._layout = {name: weights[first] for name, first in self._first_names.items()}

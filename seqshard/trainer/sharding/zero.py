@@ -183,7 +183,7 @@ class ZeROStrategy(ShardingStrategy):
             for slot in slots
             for span in slot.spans
         }
-        for name in rounded:
+        for name in shards.keys() & rounded:
             start, values = masters.get(name, (0, torch.empty(0)))
             shards[name] = shards[name]._replace(start=start, values=values)
         return shards

@@ -3,6 +3,7 @@
 import errno
 import os
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from unittest.mock import patch
 
@@ -15,13 +16,15 @@ from transformers.core_model_loading import Chunk, WeightConverter
 from scripts.architectures import MODEL_TYPES
 from seqshard.patches.families.base import FAMILIES
 from seqshard.trainer.export import weight_files
+from seqshard.trainer.export.dtypes import SourceDtypes, write_in_dtypes
+from seqshard.trainer.export.extra_weights import add_extra_weights
 from seqshard.trainer.export.source import read_json
 from seqshard.trainer.sharding import collect
 from seqshard.trainer.sharding.collect import Weights
 from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
 from tests.support.experts import tiny_moe
-from tests.support.launchers import EXTRAS, launched, launcher
+from tests.support.launchers import EXTRAS, ZERO1, ZERO2, ZERO3, launched, launcher
 from tests.support.live_bytes import LiveBytes
 from tests.support.models import tiny, with_lora
 from tests.support.shrunk import shrunk_config
@@ -216,3 +219,43 @@ def test_frozen_embeddings_are_not_collected_for_an_adapter(ranks, tmp_path):
     assert max(first) < model.get_input_embeddings().weight.nbytes / 4
     _, expected = steps_in_one_process(model, 2, documents=DOCUMENTS[:4])
     torch.testing.assert_close(saved_state(tmp_path, model), expected, rtol=0, atol=1e-5)
+
+
+def test_a_sources_unused_weights_are_carried_over_a_file_at_a_time(tmp_path):
+    model, source, out = tiny(), tmp_path / "source", tmp_path / "out"
+    model.save_pretrained(source)
+    expected = stored(source) | {f"mtp.{place}.weight": torch.full([5000], 1.0 * place) for place in range(7)}
+    save_file(expected, source / "model.safetensors", {"format": "pt"})
+    model.save_pretrained(out, state_dict={})
+    with small_files():
+        weight_files.write_weights(Weights.of(model.state_dict(keep_vars=True)), model, out)
+        add_extra_weights(source, out, model)
+    torch.testing.assert_close(stored(out), expected, rtol=0, atol=0)
+    assert max(map(weight_files.tensor_bytes, out.glob("*.safetensors"))) <= FILE_BYTES
+
+
+def test_a_weight_that_has_outgrown_float16_in_a_late_file_leaves_all_in_fp32(tmp_path):
+    model = tiny()
+    model.model.norm.weight.data[0] = 1e6
+    write = partial(weight_files.write_weights, model=model, folder=tmp_path)
+    with small_files(10_000):
+        dtype = write_in_dtypes(write, Weights.of(model.state_dict(keep_vars=True)), SourceDtypes(torch.float16, {}))
+    assert dtype is None
+    torch.testing.assert_close(stored(tmp_path), dict(model.state_dict()), rtol=0, atol=0)
+
+
+def masters_beside_saved(mesh, environment, model, folder):
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    with launched(environment), small_files():
+        trainer = staged_trainer(mesh, model, folder, DOCUMENTS[:4], bf16=True)
+        trainer.train()
+        trainer.save_model()
+        return {name: safe_get_full_fp32_param(weight).cpu() for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", exhaustive_except([ZERO1, ZERO2, ZERO3], "zero2"))
+def test_zeros_master_weights_are_saved_also_of_a_tied_weight_that_spans_ranks(ranks, tmp_path, name):
+    model = tiny(vocab_size=1001, tie_word_embeddings=True)
+    masters, *_ = ranks(sp=3).run(masters_beside_saved, launcher(name, precision="bf16"), model, tmp_path)
+    torch.testing.assert_close(stored(tmp_path), masters, rtol=0, atol=0)
