@@ -178,7 +178,7 @@ class _Conversion:
     def _is_by_rows(self) -> bool:
         """Whether each row of the results comes from only the same row of the inputs."""
         if self._is_stacked:
-            counts = {(len(saved),) for saved in self.inputs.values()}
+            counts: set[tuple[int, ...]] = {(len(saved),) for saved in self.inputs.values()}
         elif all(len(saved) == 1 for saved in self.inputs.values()):
             counts = {tuple(saved.shape[:1]) for saved in tree_leaves(self.inputs)}
         else:

@@ -41,13 +41,13 @@ class LazyWeight(Tensor):
 
     @staticmethod
     def __new__(cls: Any, storage: _Storage, like: Tensor, device: torch.device) -> "LazyWeight":
-        layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+        layout: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         weight: Any = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device, **layout)
         weight._lazy_storage = storage
         return weight
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"{func} would reshape a lazily loaded weight in place. Assign to its .data instead.")
@@ -83,7 +83,7 @@ class LazyWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _in_place_of(self, read(self)).__reduce_ex__(protocol)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     # These reach the memory past the dispatcher.

@@ -47,7 +47,7 @@ def load_stage(
         _place(model, _places(split, mesh))
         read_weights(model, but=expert_weights(model).values() if mesh.ep_size > 1 else ())
     if split is not None or mesh.ep_size > 1:
-        vars(model)[LOADED_FOR] = LoadedFor(mesh, split and split.ranges)
+        vars(model)[LOADED_FOR] = LoadedFor(mesh, None if split is None else split.ranges)
     return model
 
 

@@ -125,7 +125,8 @@ class FSDPStrategy(ShardingStrategy):
                 if (weights := set(child.parameters())) and weights.isdisjoint(split):
                     fully_shard(child, **options)
             ranks = weight_mesh(dist.group.WORLD, self.mesh.device.type, self._shard_size, self.mesh.ep_size)
-            fully_shard(experts, **(options | {"mesh": ranks}))
+            own: dict[str, Any] = options | {"mesh": ranks}
+            fully_shard(experts, **own)
             inside.update(experts.modules())
         return inside
 
@@ -206,7 +207,7 @@ class FSDPStrategy(ShardingStrategy):
     def _held(self, weight: Tensor) -> tuple[int, Tensor]:
         if not isinstance(weight, DTensor):
             return super()._held(weight)
-        return self.first_element(weight) + _flat_range(weight)[0], weight.detach().to_local()
+        return self.first_element(weight) + _flat_range(weight)[0], weight.to_local().detach()
 
     @contextmanager
     def _unsharded(self, tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
