@@ -23,6 +23,7 @@ from seqshard.patches.families.base import VisionFamily
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.pipeline.split import Split
 from seqshard.patches.prefixes import noise_of
+from seqshard.patches.replay import check_replay
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import head_of, layer_list, switches_of, transformers_model
 from seqshard.plan.choices import PlanError
@@ -81,6 +82,8 @@ class MetaModel:
         parallelize(model, lone_mesh())
         if recipe.moe.bias_update_rate:
             BiasUpdate(model, recipe.moe.bias_update_rate, accelerator=None)  # to raise
+        if recipe.is_online and recipe.rl.replay_routing:
+            check_replay(transformers_model(model))
         model.train()
         self.decoder: Any = self.family.decoder(model)
         self.layers = layer_list(self.decoder)

@@ -33,7 +33,7 @@ from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.device_map import devices_of, is_mapped
-from seqshard.patches.experts import own_gradient_reduction
+from seqshard.patches.experts import own_gradient_reduction, split_weights
 from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import parallelize, refresh_patches
 from seqshard.patches.pipeline.split import mesh_of
@@ -175,7 +175,8 @@ class Trainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         mesh = self._given_mesh or mesh_of(transformers_model(model))
-        if mesh is not None and mesh.pp_size > 1:  # the full model may not fit, so a stage moves once it is cut out
+        # The full model may not fit, so a rank's part moves once it is cut out.
+        if mesh is not None and max(mesh.pp_size, mesh.ep_size) > 1:
             return
         try:
             super()._move_model_to_device(model, device)
@@ -402,7 +403,11 @@ class Trainer(transformers.Trainer):
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def floating_point_ops(self, inputs: Batch) -> int:
-        return super().floating_point_ops(inputs) // self.mesh.sp_size
+        flops = super().floating_point_ops(inputs)
+        if flops and self.mesh.ep_size > 1:  # Trainer has counted only this rank's experts
+            others = (self.mesh.ep_size - 1) * sum(weight.numel() for weight in split_weights(self.model).values())
+            flops += 6 * inputs[self.model.main_input_name].numel() * others
+        return flops // self.mesh.sp_size
 
     def _track_num_input_tokens(self, inputs: Batch) -> None:
         """`_record` has counted them. Trainer would count each token once for each SP rank."""

@@ -120,6 +120,7 @@ def test_bad_input_gets_one_line(plan, model, arguments, message):
         (lambda: tiny_config("mixtral"), "--ep 8", "Choose an ep among [1, 2]"),
         (lambda: tiny_config("mixtral"), "--ep 2 model.dtype=float32 train.mixed_precision=fp16", "would scale fp16"),
         (lambda: tiny_config("mixtral"), "--ep 2 train.arguments.optim=adafactor", "only some of its experts"),
+        (lambda: tiny_config("llama"), "method=grpo rl.reward_models=[judge] rl.replay_routing=true", "has no routers"),
         (lambda: tiny_config("mixtral"), "moe.bias_update_rate=0.001", "has no bias that chooses experts"),
         (lambda: tiny_config("deepseek_v3"), "moe.bias_update_rate=0.001 lora.rank=4", "to modules_to_save"),
         (lambda: tiny_config("opt"), "--length 64 model.tile_tokens=8", "Leave tile_tokens out"),

@@ -22,6 +22,7 @@ from seqshard.patches.structure import has_sharded_weights, output_vocabulary, t
 from seqshard.pixels import join_media
 from seqshard.rollout import RoutedExperts, generate
 from seqshard.trainer.dataloader import empty_batch
+from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import ExampleSource, RowExamples
 from seqshard.trainer.sharding.base import Batch
@@ -107,7 +108,8 @@ class Sampler:
             options["record_routing"] = self._replays and trains
             # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
             # ranks, and one that has failed alone must not wait here for those that wait for it.
-            with nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError):
+            barrier = nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError)
+            with barrier, reported_at_once():
                 groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
         return [
             Response(

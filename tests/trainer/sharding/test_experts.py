@@ -188,3 +188,14 @@ def test_what_cannot_combine_is_refused_with_the_cause(ranks, tmp_path, case, ca
     model, optimizer = tiny() if case == "dense" else tiny_moe(), case if case.startswith("ada") else "sgd"
     for message in ranks(2, 2, ep=4).run(refusal, environment, model, tmp_path, optim=optimizer):
         assert cause in message
+
+
+def counted_flos(mesh, model, folder):
+    with launched({}):
+        (trainer := staged_trainer(mesh, model, folder)).train()
+    return trainer.state.total_flos
+
+
+def test_transformers_own_count_of_flops_does_not_depend_on_ep(ranks, tmp_path):
+    plain, split = (ranks(2, ep=ep).run(counted_flos, tiny_moe(), tmp_path) for ep in (1, 2))
+    assert split == plain and plain[0] > 0
