@@ -33,7 +33,11 @@ from tests.support.quantized import ship_fp8, ship_mxfp4
 from tests.support.reads import counted_reads
 from tests.support.shrunk import shrunk_config
 
-TYPES = sorted(set(FAMILIES) & set(MODEL_TYPES) & set(CONFIG_MAPPING_NAMES))
+# An older transformers cannot build all of the shrunk configs.
+TYPES = [
+    pytest.param(name, marks=[] if name in CORE_TYPES else [pytest.mark.recent])
+    for name in sorted(set(FAMILIES) & set(MODEL_TYPES) & set(CONFIG_MAPPING_NAMES))
+]
 
 
 @pytest.fixture(autouse=True)
