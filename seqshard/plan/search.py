@@ -84,10 +84,12 @@ class Planner:
         for sp in sorted(
             {strategy.sp for strategy in self._roomy_strategies()}, key=lambda sp: (per_node % sp > 0, sp)
         ):
-            # A group spans nodes only if no other fits.
-            if best is not None and per_node % sp and not per_node % best[1].sp:
-                break
             strategies = [strategy for strategy in self._roomy_strategies() if strategy.sp == sp]
+            # A group spans nodes only if no other fits, or to do without ep.
+            if best is not None and per_node % sp and not per_node % best[1].sp:
+                strategies = [strategy for strategy in strategies if strategy.ep == 1 < best[1].ep]
+                if not strategies:
+                    break
             untiled = Traces(self.runs.trace(length, self._plainest(strategies[0])))
             choices = [choice for strategy in strategies for choice in self._with_memory_options(strategy, length)]
             costs = {one: seconds_for_a_token(self.meta_model, self.question, one, untiled) for one in choices}
@@ -112,7 +114,8 @@ class Planner:
             for strategy in sorted(strategies, key=lambda strategy: strategy.sp)
         }
         fits, found = 0, None
-        for strategy in sorted(widest.values(), key=lambda strategy: (strategy.pp, self._least(strategy))):
+        # The longer the rows, the more the dispatched ones outweigh what ep saves.
+        for strategy in sorted(widest.values(), key=lambda strategy: (strategy.pp, strategy.ep, self._least(strategy))):
             if (length := self._longest_with(strategy, fits)) > fits:
                 fits, found = length, strategy
         if found is None:
