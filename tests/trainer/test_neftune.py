@@ -49,7 +49,7 @@ def train_with_fixed_noise(mesh, model, folder, documents, environment, **argume
             trainer.train()
         if mesh.pp_size == 1:
             assert_sharded(trainer)
-        weights = collected(trainer) or model.cpu().state_dict()
+        weights = collected(trainer) if trainer.sharding.is_spread else model.cpu().state_dict()
     return [entry for entry in trainer.state.log_history if "loss" in entry], weights
 
 
