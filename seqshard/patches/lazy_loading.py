@@ -82,7 +82,14 @@ def _weights_in(path: str) -> dict[str, Tensor]:
     stamp = _stamp(path)
     if path.endswith(".safetensors"):  # transformers' reader of the header lacks some dtypes
         with safe_open(path, "pt") as file:
-            saved = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}
+            headers = {name: file.get_slice(name) for name in file.offset_keys()}
+            # One tensor of each dtype, because getting one maps some of its pages.
+            samples = {header.get_dtype(): name for name, header in headers.items()}
+            dtypes = {kind: file.get_tensor(name).dtype for kind, name in samples.items()}
+            saved = {
+                name: torch.empty(header.get_shape(), dtype=dtypes[header.get_dtype()], device="meta")
+                for name, header in headers.items()
+            }
     else:
         saved = load_state_dict(path, map_location="meta")
     return {name: lazy_weight(_Saved(path, stamp, name, one), one.shape, one.dtype) for name, one in saved.items()}
