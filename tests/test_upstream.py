@@ -25,7 +25,7 @@ PRIVATE_NAMES = {
     },
     "torch._C._distributed_c10d.Backend.Options": {"_timeout": "a group's timeout has a setter but no getter"},
     "torch.Tensor": {
-        "_backward_hooks": "hooks can be added but not listed",
+        "_backward_hooks _post_accumulate_grad_hooks": "hooks can be added but not listed",
         "_base": "the tensor that a view is of, which a fake tensor's storage does not tell",
         "_make_subclass _make_wrapper_subclass": "the constructors of tensor subclasses",
     },
@@ -73,6 +73,7 @@ PRIVATE_NAMES = {
     "transformers.modeling_layers.GradientCheckpointingLayer": {
         "_gradient_checkpointing_func": "the one place that wraps a layer's recomputation",
     },
+    "transformers.modeling_utils": {"_is_on_hf_mount": "tells where transformers itself maps no file"},
     "transformers.modeling_utils.PreTrainedModel": {
         "_can_record_outputs": "what to note in that registry for a class of FSDP2's",
         "_keep_in_fp32_modules": "the layers that transformers does not quantise",

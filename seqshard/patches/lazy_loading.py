@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
+from zipfile import is_zipfile
 
 import torch
 from accelerate.utils import patch_environment
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.core_model_loading import MergeModulelist, Transpose, WeightConverter
 from transformers.modeling_utils import load_state_dict
 
 from seqshard.errors import CheckpointError, UnsupportedModelError
+from seqshard.notices import say_once
 from seqshard.patches.lazy_weights import in_pieces, lazy_weight, read, read_weights
 
 Loaded = TypeVar("Loaded")
@@ -71,11 +73,22 @@ def _load_lazy_state(
         raise NotLazyError("A weight's part is read from a mapped file. Leave disable_mmap and weights_only out.")
     if state_dict is None and checkpoint_files:
         paths = list(map(os.path.abspath, checkpoint_files))
-        state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
+        if obstacle := next(filter(None, map(_why_not_mapped, paths)), None):
+            say_once(f"{obstacle}, so every rank reads the full model. Use .safetensors files on an ordinary disk.")
+        else:
+            state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
         vars(model)[WEIGHT_FILES] = paths
     result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     read_weights(model, but=model.parameters())  # every rank holds all of a buffer
     return result
+
+
+def _why_not_mapped(path: str) -> str | None:
+    if modeling_utils._is_on_hf_mount(path):
+        return f"{path} is on hf-mount, where mapping a file can hang"
+    if not path.endswith(".safetensors") and not is_zipfile(path):
+        return f"{path} is in torch's old format, which can only be read in full"
+    return None
 
 
 def _weights_in(path: str) -> dict[str, Tensor]:

@@ -151,9 +151,20 @@ def read_into(target: Tensor, weight: Tensor) -> None:
 def read_weights(module: nn.Module, device: torch.device | None = None, but: Iterable[Tensor] = ()) -> None:
     """Make its lazy tensors plain ones. They stay the same objects, so ties and an optimizer's lists hold."""
     left = set(but)
-    for weight in chain(module.parameters(), module.buffers()):
-        if isinstance(weight, LazyWeight) and weight not in left:
-            torch.utils.swap_tensors(weight, _in_place_of(weight, read(weight, device)))
+    for name, weight in chain(module.named_parameters(), module.named_buffers()):
+        if not isinstance(weight, LazyWeight) or weight in left:
+            continue
+        values = _in_place_of(weight, read(weight, device))
+        try:
+            torch.utils.swap_tensors(weight, values)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{name} was loaded lazily, and cannot be read while a view of it, a forward's result or a weak "
+                "reference refers to it. Delete that first, or make it from the weight's .detach()."
+            ) from error
+        for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if (hooks := getattr(weight, kind)) is not None:  # they are still listed, but only setting them binds them
+                setattr(weight, kind, hooks)
 
 
 def _in_place_of(weight: LazyWeight, values: Tensor) -> Tensor:

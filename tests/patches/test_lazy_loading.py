@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     BitsAndBytesConfig,
+    modeling_utils,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
@@ -167,6 +168,23 @@ def test_a_checkpoint_in_torchs_format_loads_too(tmp_path):
     torch.save(load_file(path := tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     path.unlink()
     assert_loads_as_stock(tmp_path)
+
+
+@pytest.mark.parametrize("cause", ["format", "mount"])
+def test_files_that_cannot_be_mapped_are_read_once_with_a_notice(tmp_path, monkeypatch, caplog, cause):
+    (stock := tiny_moe()).save_pretrained(tmp_path)
+    if cause == "format":
+        state = load((path := tmp_path / "model.safetensors").read_bytes())
+        torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+        path.unlink()
+    else:
+        monkeypatch.setattr(modeling_utils, "_is_on_hf_mount", lambda path: True)
+    model = seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    read_weights(model)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert "every rank reads the full model" in caplog.text
 
 
 @pytest.mark.parametrize("lost", ["3.gate_proj", "3.down_proj"])

@@ -88,3 +88,22 @@ def test_a_write_that_would_be_lost_raises():
         weight.numpy()[0] = 1
     with pytest.raises(RuntimeError, match="reshape a lazily loaded weight"):
         weight.t_()
+
+
+def test_a_weights_gradient_hooks_still_run_once_it_is_read():
+    module, seen = nn.ParameterList([weight := nn.Parameter(lazy_copy(torch.randn(4, 3)))]), []
+    weight.register_hook(lambda gradient: 3 * gradient)
+    weight.register_post_accumulate_grad_hook(lambda one: seen.append(one.grad.unique().item()))
+    read_weights(module)
+    weight.sum().backward()
+    assert seen == [3]
+
+
+def test_a_view_that_keeps_a_weight_from_being_read_is_named_as_the_cause():
+    module = nn.ParameterDict({"table": nn.Parameter(lazy_copy(values := torch.randn(4, 3)))})
+    rows = module["table"][:2]
+    with pytest.raises(RuntimeError, match=r"table was loaded lazily.*a view of it"):
+        read_weights(module)
+    del rows
+    read_weights(module)
+    assert torch.equal(module["table"], values)

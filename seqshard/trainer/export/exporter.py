@@ -198,11 +198,12 @@ class Exporter:
             writer = partial(write_weights, model=model, folder=staging, converts=converts)
             return write_in_dtypes(writer, weights, dtypes, self._sharding.compute_dtype)
 
-        is_complete = self._save_stock(staging, model, {})
+        is_overridden = getattr(self._stock_save, "__func__", None) is not transformers.Trainer._save
+        is_complete = self._save_stock(staging, model, self._state_for_subclass(weights) if is_overridden else {})
         if is_complete and getattr(model, "hf_quantizer", None) is not None:
             return  # transformers has written the weights too, as their quantiser gives them
         try:
-            dtype = write(converts=True)
+            dtype = None if is_overridden and is_complete else write(converts=True)
         except Exception as error:
             if is_disk_error(error) or isinstance(error, CheckpointError):
                 raise
@@ -211,10 +212,19 @@ class Exporter:
         # save_pretrained has noted the dtype of the shards.
         parameters = (one for one in weights.layout.values() if isinstance(one, nn.Parameter))
         model.config.dtype = next(one.dtype for one in parameters if one.is_floating_point())
-        (_write_config if is_complete else _salvage_configs)(model, staging)
+        if not is_complete:
+            _salvage_configs(model, staging)
+        elif (staging / CONFIG_NAME).exists():
+            _write_config(model, staging)
         self._attempt(partial(write_dtype, staging, dtype))
 
-    def _save_stock(self, staging: Path, model: PreTrainedModel, state: dict[str, Tensor]) -> bool:
+    def _state_for_subclass(self, weights: Weights) -> dict[str, Tensor] | None:
+        """Its own `_save` may change or replace the weights, and so has to write them. None stands for the model's."""
+        say_once(f"{type(self._trainer).__name__} overrides _save, so rank 0 holds all weights while it saves.")
+        state = weights.state()  # which also checks them
+        return state if self._sharding.is_spread or self.save_apart is not None else None
+
+    def _save_stock(self, staging: Path, model: PreTrainedModel, state: dict[str, Tensor] | None) -> bool:
         """The configs, `state` and the processor. transformers stops at the first part that it cannot write."""
 
         def save() -> None:

@@ -10,9 +10,11 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.core_model_loading import Chunk, WeightConverter
 
+import seqshard
 from scripts.architectures import MODEL_TYPES
 from seqshard.patches.families.base import FAMILIES
 from seqshard.trainer.export import weight_files
@@ -83,6 +85,23 @@ def test_weights_that_are_one_tensor_on_disk_share_a_file(tmp_path):
         weight_files.write_weights(Weights.of(model.state_dict(keep_vars=True)), model, tmp_path)
     assert "model.layers.1.mlp.fused.weight" in stored(tmp_path)
     assert_stored_as_stock(tmp_path, tmp_path / "stock")
+
+
+def save_negated(mesh, environment, model, folder):
+    def _save(self, output_dir=None, state_dict=None):
+        state = self.model.state_dict() if state_dict is None else state_dict
+        transformers.Trainer._save(self, output_dir, {name: -one for name, one in state.items()})
+
+    with launched(environment), patch.object(seqshard.Trainer, "_save", _save):
+        staged_trainer(mesh, model, folder).save_model()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
+def test_a_subclass_that_overrides_save_still_decides_what_is_written(ranks, tmp_path, name):
+    ranks(sp=2).run(save_negated, {} if name == "ddp" else launcher(name), model := tiny(), tmp_path)
+    expected = {key: -one for key, one in model.state_dict().items()}
+    torch.testing.assert_close(saved_state(tmp_path, model), expected, rtol=0, atol=0)
 
 
 def peaks_of_saving(mesh, environment, model, folder):
