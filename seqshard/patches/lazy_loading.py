@@ -77,7 +77,7 @@ def _load_lazy_state(
             say_once(f"{obstacle}, so every rank reads the full model. Use .safetensors files on an ordinary disk.")
         else:
             state_dict = {name: weight for path in paths for name, weight in _weights_in(path).items()}
-        vars(model)[WEIGHT_FILES] = paths
+        vars(model).setdefault(WEIGHT_FILES, []).extend(paths)  # an adapter's come after its base model's
     result = _load_files(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     read_weights(model, but=model.parameters())  # every rank holds all of a buffer
     return result

@@ -21,6 +21,7 @@ import seqshard
 from scripts.architectures import MODEL_TYPES
 from seqshard.patches import lazy_weights
 from seqshard.patches.families.base import FAMILIES
+from seqshard.patches.lazy_loading import WEIGHT_FILES
 from seqshard.patches.lazy_weights import is_unread, read, read_weights
 from seqshard.patches.structure import auto_class_of
 from seqshard.pretrained import import_bitsandbytes
@@ -29,7 +30,7 @@ from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
 from tests.support.experts import tiny_moe
 from tests.support.live_bytes import LiveBytes
-from tests.support.models import CORE_TYPES, tiny
+from tests.support.models import CORE_TYPES, tiny, with_lora
 from tests.support.quantized import ship_fp8, ship_mxfp4
 from tests.support.reads import counted_reads
 from tests.support.shrunk import shrunk_config
@@ -198,6 +199,13 @@ def test_a_checkpoint_that_lacks_an_expert_is_refused_as_ever(tmp_path, lost):
     with pytest.raises(RuntimeError) as lazy:
         seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path)
     assert str(lazy.value) == str(stock.value)
+
+
+def test_an_adapter_loads_with_its_base_model_and_the_files_of_both_are_listed(tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
+    model = seqshard.load_lazily(AutoModelForCausalLM.from_pretrained, tmp_path / "adapter")
+    assert list(map(os.path.basename, vars(model)[WEIGHT_FILES])) == ["model.safetensors", "adapter_model.safetensors"]
 
 
 def test_a_file_that_has_changed_since_is_not_read(tmp_path):

@@ -47,6 +47,7 @@ class Exporter:
         """`stock_save` is transformers' way to write a model. `use_cache` is the config's from before training."""
         self._trainer, self._sharding, self._ownership = trainer, sharding, ownership
         self._stock_save, self._use_cache = stock_save, use_cache
+        self._is_overridden = getattr(stock_save, "__func__", None) is not transformers.Trainer._save
         self.configs = SavedConfigs(trainer)
         self.save_apart: Callable[[Weights, Path], Weights] | None = None
         """Writes the weights that a stock model has no place for into a folder, and gives the others."""
@@ -187,7 +188,8 @@ class Exporter:
 
     def _write_adapters(self, staging: Path, model: PreTrainedModel, weights: Weights) -> None:
         state = adapter_state(self._unwrapped(), weights)
-        if not self._save_stock(staging, model, dict(state)) and not (staging / ADAPTER_SAFE_WEIGHTS_NAME).exists():
+        given = self._state_for_subclass(weights) if self._is_overridden else dict(state)
+        if not self._save_stock(staging, model, given) and not (staging / ADAPTER_SAFE_WEIGHTS_NAME).exists():
             write_weights(Weights.of(state).only(lambda name: not state[name].is_meta), model, staging, converts=False)
             _salvage_configs(model, staging)
 
@@ -198,12 +200,11 @@ class Exporter:
             writer = partial(write_weights, model=model, folder=staging, converts=converts)
             return write_in_dtypes(writer, weights, dtypes, self._sharding.compute_dtype)
 
-        is_overridden = getattr(self._stock_save, "__func__", None) is not transformers.Trainer._save
-        is_complete = self._save_stock(staging, model, self._state_for_subclass(weights) if is_overridden else {})
+        is_complete = self._save_stock(staging, model, self._state_for_subclass(weights) if self._is_overridden else {})
         if is_complete and getattr(model, "hf_quantizer", None) is not None:
             return  # transformers has written the weights too, as their quantiser gives them
         try:
-            dtype = None if is_overridden and is_complete else write(converts=True)
+            dtype = None if self._is_overridden and is_complete else write(converts=True)
         except Exception as error:
             if is_disk_error(error) or isinstance(error, CheckpointError):
                 raise
@@ -220,7 +221,7 @@ class Exporter:
 
     def _state_for_subclass(self, weights: Weights) -> dict[str, Tensor] | None:
         """Its own `_save` may change or replace the weights, and so has to write them. None stands for the model's."""
-        say_once(f"{type(self._trainer).__name__} overrides _save, so rank 0 holds all weights while it saves.")
+        say_once(f"{type(self._trainer).__name__} overrides _save, so rank 0 holds all that it saves at once.")
         state = weights.state()  # which also checks them
         return state if self._sharding.is_spread or self.save_apart is not None else None
 

@@ -90,17 +90,18 @@ def test_weights_that_are_one_tensor_on_disk_share_a_file(tmp_path):
 def save_negated(mesh, environment, model, folder):
     def _save(self, output_dir=None, state_dict=None):
         state = self.model.state_dict() if state_dict is None else state_dict
-        transformers.Trainer._save(self, output_dir, {name: -one for name, one in state.items()})
+        transformers.Trainer._save(self, output_dir, {name: -one.cpu() for name, one in state.items()})
 
     with launched(environment), patch.object(seqshard.Trainer, "_save", _save):
         staged_trainer(mesh, model, folder).save_model()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
-def test_a_subclass_that_overrides_save_still_decides_what_is_written(ranks, tmp_path, name):
-    ranks(sp=2).run(save_negated, {} if name == "ddp" else launcher(name), model := tiny(), tmp_path)
-    expected = {key: -one for key, one in model.state_dict().items()}
+@pytest.mark.parametrize(("name", "lora"), [("ddp", False), ("fsdp2", False), ("fsdp2", True)])
+def test_a_subclass_that_overrides_save_still_decides_what_is_written(ranks, tmp_path, name, lora):
+    model = with_lora(tiny()) if lora else tiny()
+    ranks(sp=2).run(save_negated, {} if name == "ddp" else launcher(name), model, tmp_path)
+    expected = {key: -one if one.requires_grad else one for key, one in model.state_dict(keep_vars=True).items()}
     torch.testing.assert_close(saved_state(tmp_path, model), expected, rtol=0, atol=0)
 
 
