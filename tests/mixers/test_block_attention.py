@@ -24,7 +24,7 @@ from tests.mixers.test_exchange import draw_layout
 from tests.mixers.test_partition import draw_scheme, mesh_of
 from tests.parallel.common import layout_of, tokens_of, tree_layout_of
 from tests.support.cases import exhaustive_except
-from tests.support.memory_options import LargestTensor, LiveBytes
+from tests.support.memory_options import LargestTensor, LiveActivations
 from tests.support.steps import assert_close
 from tests.support.tree_shapes import draw_tree, paths_of
 from tests.support.trees import group
@@ -263,7 +263,7 @@ def test_no_length_by_length_tensor_is_built_nor_one_of_a_block(options):
 def test_a_small_block_adds_little_to_the_peak_of_a_long_document():
     def peak(mode):
         states = [torch.randn(1024, 2, 16).bfloat16().requires_grad_() for _ in range(3)]
-        with LiveBytes(0) as live:
+        with LiveActivations(0) as live:
             output = kernels.attend(*states, Spans.of([1024], CPU, blocks=(range(9, 25),)), Scoring(1.0, blocks=mode))
             torch.autograd.grad(output, states, output)
         return live.peak

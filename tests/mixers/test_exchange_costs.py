@@ -18,7 +18,7 @@ from tests.mixers.test_partition import mesh_of
 from tests.parallel.common import layout_of, tree_layout_of
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
-from tests.support.memory_options import LiveBytes
+from tests.support.memory_options import LiveActivations
 from tests.support.models import tiny
 from tests.support.reference import reference_step
 from tests.support.steps import assert_same_step, averaged_gradients
@@ -122,7 +122,7 @@ def memory_of_a_layer(batch, sp, node, heads, kv_heads, window, name):
         with (
             mock.patch.object(dist, "all_to_all_single", lambda *held, **_: SimpleNamespace(wait=lambda: held)),
             mock.patch.object(exchange, "attend", lambda *args: Kernel.apply(*args[:3])),
-            LiveBytes(1) as live,
+            LiveActivations(1) as live,
         ):
             scoring = Scoring(1.0, window, exchange=name)
             output = exchange.attend_across_shards(*(leaf.clone() for leaf in leaves), layout, scoring).contiguous()

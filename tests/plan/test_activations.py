@@ -15,7 +15,7 @@ from seqshard.recipe.adapter import freeze_and_adapt
 from seqshard.recipe.quantization import load_packed
 from seqshard.recipe.schema import make_recipe
 from tests.support.cases import exhaustive_except
-from tests.support.memory_options import LiveBytes
+from tests.support.memory_options import LiveActivations
 from tests.support.models import auto_class, tiny_config
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -59,7 +59,7 @@ def live_peak(mesh, config, recipe, length, choice, groups):
 
     step(ids[:, :8])  # the gradients are counted apart
     devices._slots.clear()  # or the head's chunk would count only if no earlier test had a larger one
-    with LiveBytes(smallest=0) as live:
+    with LiveActivations(smallest=0) as live:
         step(ids)
     return live.peak
 

@@ -25,7 +25,7 @@ from tests.plan.configs import saved_config
 from tests.plan.test_activations import MEMORY_OPTIONS
 from tests.support.cases import exhaustive_except
 from tests.support.experts import EXPERTS, tiny_moe
-from tests.support.memory_options import LiveBytes
+from tests.support.memory_options import LiveActivations
 from tests.support.models import auto_class
 
 pytestmark = pytest.mark.slow
@@ -63,7 +63,7 @@ def peak_and_bytes(mesh, config, recipe, choice, favoured):
     with own_gradient_reduction(model):
         wrapped(input_ids=ids[:, :8], labels=ids[:, :8]).loss.backward()  # the gradients are counted apart
         before = mesh.traffic.expert_bytes
-        with LiveBytes(smallest=0) as live:
+        with LiveActivations(smallest=0) as live:
             wrapped(input_ids=ids, labels=ids).loss.backward()
     return live.peak, mesh.traffic.expert_bytes - before
 

@@ -26,7 +26,7 @@ from seqshard.recipe.schema import make_recipe
 from tests.plan.real_runs import SentBytes
 from tests.plan.test_command import assert_refused
 from tests.support.cases import exhaustive_except
-from tests.support.memory_options import LiveBytes
+from tests.support.memory_options import LiveActivations
 from tests.support.models import tiny_config
 from tests.support.multimodal import (
     MEDIA,
@@ -98,7 +98,7 @@ def real_step(mesh, recipe, kinds, batch, choice):
     with SentBytes() as counter:
         step()  # the gradients are counted apart
     devices._slots.clear()
-    with LiveBytes(smallest=0) as live:
+    with LiveActivations(smallest=0) as live:
         step()
     dist.barrier()
     return live.peak, counter.sent["sp"]

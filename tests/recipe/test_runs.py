@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from seqshard import init_mesh
 from seqshard.errors import RecipeError
+from seqshard.patches.lazy_weights import is_unread
 from seqshard.recipe.data import Inputs
 from seqshard.recipe.run import FineTuning
 from seqshard.trainer.checkpoints import folders
@@ -189,14 +190,14 @@ def test_zero3_in_bf16_saves_the_recipes_dtype(ranks, tmp_path, recipe):
 def elements_held_after_loading(mesh, recipe, environment):
     with launched(environment):
         weights = list(FineTuning(recipe, mesh).model.parameters())
-    return sum(getattr(weight, "ds_tensor", weight).numel() for weight in weights if not weight.is_meta)
+    return sum(getattr(weight, "ds_tensor", weight).numel() for weight in weights if not is_unread(weight))
 
 
 @pytest.mark.parametrize("name", [FSDP2, ZERO3])
 def test_loading_does_not_put_the_full_model_on_every_rank(ranks, tmp_path, recipe, name):
     full = AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters()
     held = ranks(2, 2).run(elements_held_after_loading, recipe(), launcher(name))
-    assert held == ([full, 0, 0, 0] if name == "fsdp2" else [full // 4] * 4)
+    assert held == [0 if name == "fsdp2" else full // 4] * 4
 
 
 @pytest.mark.parametrize("name", exhaustive_except([FSDP2, ZERO3], "zero3"))

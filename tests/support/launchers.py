@@ -79,6 +79,7 @@ def assert_sharded(trainer, frozen=None):
         zero = trainer.model_wrapped.optimizer
         if stage == "3":
             held, whole = sum(one.ds_tensor.numel() for one in weights), sum(one.ds_numel for one in weights)
+            trainer.model_wrapped.empty_partition_cache()  # an evaluation leaves small weights gathered
             assert any(weight.numel() == 0 for weight in weights)
         elif frozen:
             return

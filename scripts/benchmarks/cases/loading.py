@@ -18,10 +18,10 @@ from transformers.utils import logging
 
 import seqshard
 from benchmarks.cases.experts import load, local, save_model
-from benchmarks.cases.saving import rise
 from benchmarks.harness import ranks
 from benchmarks.harness.counters import MIB
 from benchmarks.harness.report import Report, Rows
+from benchmarks.harness.resident import can_measure, layouts, rise
 
 LAZY, STOCK = "load_lazily", "from_pretrained"
 
@@ -57,15 +57,10 @@ def measure(loader: Callable[[str, bool], Any], folder: str, fsdp: bool, **sizes
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
-    if not Path("/proc/self/clear_refs").exists():
-        report.unmeasured("loading", "Only Linux lets a process reset its peak of resident memory.")
+    if not can_measure("loading", report):
         return
     logging.disable_progress_bar()
-    folder, size = ranks.gather(tempfile.mkdtemp() if ranks.RANK == 0 else "")[0], ranks.SIZE
-    layouts: dict[str, dict[str, Any]] = {"DDP": {"fsdp": False}, "FSDP2": {"fsdp": True}}
-    if size % 2 == 0:
-        layouts |= {f"DDP, ep={size}": {"fsdp": False, "ep": size}, "FSDP2, ep=2": {"fsdp": True, "ep": 2}}
-        layouts |= {f"pp=2, ep={size // 2}": {"fsdp": False, "pp": 2, "ep": size // 2}}
+    folder = ranks.gather(tempfile.mkdtemp() if ranks.RANK == 0 else "")[0]
     rows: Rows = {}
     try:
         if ranks.RANK == 0:
@@ -74,7 +69,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
             load(f"{folder}/single").save_pretrained(folder, max_shard_size=settings.file_mib * MIB)
         ranks.barrier()
         files = [path.stat().st_size / MIB for path in Path(folder).glob("*.safetensors")]
-        for name, options in layouts.items():
+        for name, options in layouts().items():
             measure(lazily, f"{folder}/small", **options)  # the first use imports modules, and makes process groups
             ours, stock = (torch.tensor(ranks.gather(measure(way, folder, **options))) for way in (lazily, in_full))
             rows[name] = {"shard": ours[:, 1].max().item(), LAZY: ours[:, 0].max().item()}

@@ -1,8 +1,6 @@
 """How far saving raises each process's resident memory, with small weight files and with the model in one."""
 
-import ctypes
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -25,32 +23,12 @@ from benchmarks.cases.experts import load, save_model
 from benchmarks.harness import ranks
 from benchmarks.harness.counters import MIB
 from benchmarks.harness.report import Report, Rows
+from benchmarks.harness.resident import can_measure, layouts, rise
 from seqshard.recipe.merge import save_merged
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.export import weight_files
 
-_STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 SMALL, ONE = "save_model", "in one file"
-
-
-def rise(work: Callable[[], object]) -> float:
-    """In MiB, of the peak over the start."""
-
-    def mib(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) / 1024
-
-    ranks.release_memory()
-    # glibc keeps freed blocks of up to 32 MiB, which is nothing beside a large model's files, but much beside these.
-    (libc := ctypes.CDLL(None)).mallopt(_MMAP_THRESHOLD, MIB)
-    libc.malloc_trim(0)
-    _RESET.write_text("5")
-    before = mib("VmRSS")
-    work()
-    peak = mib("VmHWM")
-    libc.mallopt(_MMAP_THRESHOLD, 32 * MIB)
-    libc.mallopt(_TRIM_THRESHOLD, 64 * MIB)
-    return peak - before
 
 
 @contextmanager
@@ -104,16 +82,11 @@ def measure_merge(folder: str, file_bytes: int) -> dict[str, float]:
 
 
 def run(settings: SimpleNamespace, report: Report) -> None:
-    if not _RESET.exists():
-        report.unmeasured("saving", "Only Linux lets a process reset its peak of resident memory.")
+    if not can_measure("saving", report):
         return
     logging.disable_progress_bar()
     folder = ranks.gather(tempfile.mkdtemp() if ranks.RANK == 0 else "")[0]
     size, file_bytes = ranks.SIZE, settings.file_mib * MIB
-    layouts: dict[str, dict[str, Any]] = {"DDP": {"fsdp": False}, "FSDP2": {"fsdp": True}}
-    if size % 2 == 0:
-        layouts |= {f"DDP, ep={size}": {"fsdp": False, "ep": size}, "FSDP2, ep=2": {"fsdp": True, "ep": 2}}
-        layouts |= {f"pp=2, ep={size // 2}": {"fsdp": False, "pp": 2, "ep": size // 2}}
     rows: Rows = {}
     try:
         if ranks.RANK == 0:
@@ -121,7 +94,7 @@ def run(settings: SimpleNamespace, report: Report) -> None:
         ranks.barrier()
         # Before any training has fragmented the heap, and not on the rank that has made the model.
         merge = ranks.gather(measure_merge(folder, file_bytes) if size - 1 == ranks.RANK else {})[-1]
-        for name, options in layouts.items():
+        for name, options in layouts().items():
             with new_accelerator():
                 rows[name] = measure(trained(folder, **options), file_bytes)
             report.progress(name)

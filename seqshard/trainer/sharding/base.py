@@ -193,7 +193,8 @@ class ShardingStrategy:
 
     def _square_norm(self, weights: Iterable[Tensor]) -> Tensor:
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        return nn.utils.get_total_norm(gradients).to(self.mesh.device).double().square()
+        norm = nn.utils.get_total_norm(gradients) if gradients else torch.zeros((), device=self.mesh.device)
+        return norm.to(self.mesh.device).double().square()
 
     def trained(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

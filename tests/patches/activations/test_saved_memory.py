@@ -10,7 +10,7 @@ import seqshard
 from seqshard.mixers.attention import partition
 from seqshard.patches.activations import offload
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.memory_options import ALL_MEMORY_OPTIONS, LiveBytes, with_memory_options
+from tests.support.memory_options import ALL_MEMORY_OPTIONS, LiveActivations, with_memory_options
 from tests.support.models import tiny, tiny_config
 from tests.support.reference import gradients_of, reference_step
 from tests.support.steps import assert_same_step
@@ -35,7 +35,7 @@ def peak_in_hidden_states(layers, **memory_options):
     model = with_memory_options(llama_shaped(HIDDEN, layers), seqshard.init_mesh(), **memory_options)
     batch, size = collate(make_documents([TOKENS]))[0], TOKENS * HIDDEN * 4
     # The head's chunk does not grow with the length, and is here to be as small as a tile.
-    with patch("seqshard.loss.chunks._CPU_CHUNKS", ((128,), 0)), LiveBytes(smallest=size // 4) as live:
+    with patch("seqshard.loss.chunks._CPU_CHUNKS", ((128,), 0)), LiveActivations(smallest=size // 4) as live:
         model(**batch).loss.backward()
     return live.peak / size
 
@@ -53,7 +53,7 @@ def peak_in_queries(mesh, reentrant):
     model = tiny(num_hidden_layers=1, **sizes).to(mesh.device)
     with_memory_options(model, mesh, reentrant, tile_tokens=32)
     batch = to_device(collate(make_documents([512 * mesh.sp_size]))[0], mesh.device)
-    with LiveBytes(smallest=0) as live:
+    with LiveActivations(smallest=0) as live:
         model(**batch).loss.backward()
     return live.peak / (512 * 16 * 32 * 4)
 

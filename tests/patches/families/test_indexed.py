@@ -20,7 +20,7 @@ from seqshard.patches.families.base import registered_family
 from tests.support.batches import collate, make_documents, to_device
 from tests.support.cases import exhaustive_except
 from tests.support.indexed import glm5, glm5_next, minimax_m3, mistral_large4
-from tests.support.memory_options import LiveBytes
+from tests.support.memory_options import LiveActivations
 from tests.support.models import with_lora
 from tests.support.quantized import stock_quantized
 from tests.support.reference import reference_step, stock_step
@@ -149,7 +149,7 @@ def test_a_shared_latent_refuses_reentrant_checkpointing(ranks, by_wrapper):
 
 def growth_during_backward(mesh, model):
     model, held = checkpointed(seqshard.parallelize(model.to(mesh.device), mesh), reentrant=False), []
-    live = LiveBytes(smallest=200 * model.config.get_text_config().hidden_size * 4)
+    live = LiveActivations(smallest=200 * model.config.get_text_config().hidden_size * 4)
     for layer in model.get_decoder().layers:
         layer.input_layernorm.weight.register_hook(lambda _: held.append(live.now))
     with live:
