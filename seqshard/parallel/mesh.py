@@ -201,10 +201,16 @@ def _arrange(world: dist.ProcessGroup, device: torch.device, sp: int, pp: int) -
 
 @cache
 def _with_experts(mesh: Mesh, ep: int) -> Mesh:
-    shape = mesh.pp_size, mesh.stage_size // ep, ep
-    ranks = init_device_mesh(mesh.device.type, shape, mesh_dim_names=("pp", "copy", "ep"))
-    groups = {"ep_group": ranks.get_group("ep"), "expert_group": ranks.get_group("copy")}
-    return replace(mesh, ep_rank=ranks.get_local_rank("ep"), ep_size=ep, traffic=Traffic(), **groups)  # type: ignore[arg-type]
+    ep_group, expert_group = _expert_groups(dist.group.WORLD, mesh.stage_size, ep)
+    rank = dist.get_rank(ep_group)
+    return replace(mesh, ep_rank=rank, ep_size=ep, ep_group=ep_group, expert_group=expert_group, traffic=Traffic())
+
+
+@cache
+def _expert_groups(world: dist.ProcessGroup, stage_size: int, ep: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """This rank's EP group, and the ranks of its stage that hold the same experts."""
+    holders = torch.arange(world.size(), device="cpu").view(-1, stage_size // ep, ep).transpose(1, 2).flatten(0, 1)
+    return dist.new_subgroups(ep)[0], dist.new_subgroups_by_enumeration(holders.tolist())[0]
 
 
 @cache
@@ -213,12 +219,11 @@ def weight_mesh(world: dist.ProcessGroup, device_type: str, shard_size: int, ep:
 
     With `ep` it is that of the routed experts, and has only the ranks that hold the same ones.
     """
+    if shard_size == world.size():
+        return DeviceMesh.from_group(world if ep == 1 else _expert_groups(world, shard_size, ep)[1], device_type)
     if ep > 1:
         sizes = world.size() // shard_size, shard_size // ep, ep
-        ranks = init_device_mesh(device_type, sizes, mesh_dim_names=("replicate", "shard", "ep"))
-        return ranks["shard"] if shard_size == world.size() else ranks["replicate", "shard"]
-    if shard_size == world.size():
-        return DeviceMesh.from_group(world, device_type)
+        return init_device_mesh(device_type, sizes, mesh_dim_names=("replicate", "shard", "ep"))["replicate", "shard"]
     shape = world.size() // shard_size, shard_size
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from accelerate.state import GradientState
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.batches import Document
@@ -19,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.extras]
 def run_example(mesh, name, project, environment=None):
     arguments = [str(project / part) for part in ("model", "train.jsonl", "out")]
     environment = (environment or {}) | ({"ACCELERATE_USE_CPU": "1"} if mesh.device.type == "cpu" else {})
+    GradientState._reset_state()  # an earlier test's run may have ended within a step
     with launched(environment), patch.object(sys, "argv", [name, *arguments]):
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 

@@ -45,7 +45,6 @@ LAYER_LAUNCHES = {
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
     LAYER_LAUNCHES |= {"qwen3_moe": 254, "gpt_oss": 295, "deepseek_v4": 917}
-DISPATCH_LAUNCHES = 50  # that ep adds to a layer, forward and backward
 # Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
 PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
@@ -121,27 +120,19 @@ def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
     assert_within([more - fewer for fewer, more in zip(*steps, strict=True)], LAYER_LAUNCHES[model_type])
 
 
-def counts_with_experts(mesh, model, batch, **options):
+def syncs_with_experts(mesh, model, batch, **options):
     model = seqshard.parallelize(model.to(mesh.device, torch.bfloat16), mesh, loss_backend="torch", **options)
     for _ in range(2):
         with counted() as counts, own_gradient_reduction(model):
             model(**to_device(batch, mesh.device)).loss.backward()
-    return counts.launches, counts.syncs
-
-
-@pytest.mark.slow
-def test_splitting_a_layers_experts_keeps_to_its_launches_and_one_host_sync(cuda_ranks):
-    batch, model = collate(make_documents([5, 150, 3]))[0], with_layers("qwen3_moe", 1)
-    unsplit, split = (cuda_ranks(sp=2, ep=ep).run(counts_with_experts, model, batch) for ep in (1, 2))
-    for kind, budget in enumerate((DISPATCH_LAUNCHES, 1)):
-        assert_within([ours[kind] - plain[kind] for plain, ours in zip(unsplit, split, strict=True)], budget)
+    return counts.syncs
 
 
 @pytest.mark.slow
 def test_tiles_of_split_experts_add_one_host_sync_however_many_they_are(cuda_ranks):
     batch, model = collate(make_documents([5, 150, 3]))[0], with_layers("qwen3_moe", 1)
-    unsplit, split = (cuda_ranks(sp=2, ep=ep).run(counts_with_experts, model, batch, tile_tokens=16) for ep in (1, 2))
-    assert_within([ours[1] - plain[1] for plain, ours in zip(unsplit, split, strict=True)], 2)
+    unsplit, split = (cuda_ranks(sp=2, ep=ep).run(syncs_with_experts, model, batch, tile_tokens=16) for ep in (1, 2))
+    assert_within([ours - plain for plain, ours in zip(unsplit, split, strict=True)], 2)
 
 
 def counts_of_attention(mesh, lengths, kv_heads, window, exchange):

@@ -8,10 +8,12 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import signal
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -74,7 +76,7 @@ class Pool:
         # does not survive a fork.
         context = multiprocessing.get_context("spawn" if gpus else "forkserver")
         context.set_forkserver_preload(PRELOADED)
-        self.folder = tempfile.mkdtemp()
+        self.folder, self._pauses = tempfile.mkdtemp(), not gpus
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -88,6 +90,7 @@ class Pool:
     def run(self, sp, function, args, kwargs, pp=1, ep=1):
         FolderLock.release_all()  # those of a trainer that the test has run in this process
         task = pickle.dumps(((sp, pp, ep), function, args, kwargs))
+        self._signal(signal.SIGCONT)
         for connection in self.connections:
             connection.send_bytes(task)
         replies, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
@@ -106,7 +109,14 @@ class Pool:
         if failures := {text: rank for rank, (passed, text) in enumerate(outcomes) if not passed}:
             self.close()  # its collectives may be out of step
             raise AssertionError("\n".join(f"rank {rank}: {text}" for text, rank in failures.items()))
+        self._signal(signal.SIGSTOP)
         return [result for _, result in outcomes]
+
+    def _signal(self, number):
+        """Each gloo group has a thread that wakes 100 times a second. Those of idle pools would take a core."""
+        for process in self.processes if self._pauses else ():
+            with suppress(ProcessLookupError):  # `run` reports a rank that has died
+                os.kill(process.pid, number)
 
     def close(self):
         for process in self.processes:
