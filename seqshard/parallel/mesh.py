@@ -207,7 +207,7 @@ def _with_experts(mesh: Mesh, ep: int) -> Mesh:
 
 
 @cache
-def _expert_groups(world: dist.ProcessGroup, stage_size: int, ep: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+def _expert_groups(world: dist.ProcessGroup, stage_size: int, ep: int) -> tuple[Any, Any]:
     """This rank's EP group, and the ranks of its stage that hold the same experts."""
     holders = torch.arange(world.size(), device="cpu").view(-1, stage_size // ep, ep).transpose(1, 2).flatten(0, 1)
     return dist.new_subgroups(ep)[0], dist.new_subgroups_by_enumeration(holders.tolist())[0]
