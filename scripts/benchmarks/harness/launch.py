@@ -22,7 +22,7 @@ def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
     waiting = sorted(jobs, key=_needs)
     while waiting:
         group = list(takewhile(lambda job: _needs(job) == _needs(waiting[0]), waiting))
-        _, isolated = _needs(group[0])
+        _, isolated, _ = _needs(group[0])
         with tempfile.TemporaryDirectory() as name, network.namespace() if isolated else nullcontext([]) as enter:
             status = _run_ranks(group, figures := Path(name, "figures.json"), output, enter)
             records = results.load(figures)
@@ -38,9 +38,9 @@ def launch(jobs: list[Job], output: Path | None) -> dict[str, Any]:
     return done
 
 
-def _needs(job: Job) -> tuple[int, bool]:
-    """Cases that agree in these share their ranks."""
-    return job.ranks, job.loopback != "shared"
+def _needs(job: Job) -> tuple[int, bool, bool]:
+    """Cases that agree in these share their ranks. A heap that training has left would raise what `loading` counts."""
+    return job.ranks, job.loopback != "shared", job.name == "loading"
 
 
 def _run_ranks(jobs: list[Job], figures: Path, output: Path | None, enter: list[str]) -> int:
