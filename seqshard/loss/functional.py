@@ -20,7 +20,7 @@ def linear_cross_entropy(
     *,
     bias: Tensor | None = None,
     backend: str = "auto",
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     softcap: float | None = None,
     logit_scale: float = 1.0,
     chunk_rows: int | None = None,
@@ -29,10 +29,10 @@ def linear_cross_entropy(
 
     `hidden` is [tokens, hidden], `weight` [vocabulary, hidden] and `targets` [tokens], with -100 for no
     target. Logits are multiplied by `logit_scale`, soft-capped, and divided by `temperature`, in that order.
-    With no target at all, the loss and its gradients are 0.
+    `temperature` may be [tokens]. With no target at all, the loss and its gradients are 0.
     """
     _check(hidden, weight, targets, bias, chunk_rows)
-    transform = LogitTransform(logit_scale, softcap, temperature)
+    transform = _transform(logit_scale, softcap, temperature, targets)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, chunk_rows=chunk_rows)
     divisor = loss_divisor(count_targets(targets), None)
     return summed_loss(Projection([Term(hidden, weight)], bias), targets.long(), settings) / divisor
@@ -44,7 +44,7 @@ def linear_log_probs(
     targets: Tensor,
     *,
     bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     entropy: bool = False,
     backend: str = "auto",
     softcap: float | None = None,
@@ -56,7 +56,7 @@ def linear_log_probs(
     Both are 0 where the target is -100. The other arguments are those of `linear_cross_entropy`.
     """
     _check(hidden, weight, targets, bias, chunk_rows)
-    transform = LogitTransform(logit_scale, softcap, temperature)
+    transform = _transform(logit_scale, softcap, temperature, targets)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, entropy, chunk_rows)
     return token_statistics(Projection([Term(hidden, weight)], bias), targets.long(), settings)
 
@@ -70,7 +70,7 @@ def linear_objective(
     sequence_ids: Tensor | None = None,
     bias: Tensor | None = None,
     backend: str = "auto",
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     softcap: float | None = None,
     logit_scale: float = 1.0,
     chunk_rows: int | None = None,
@@ -85,7 +85,7 @@ def linear_objective(
     sequences = Sequences(_documents(sequence_ids, objective, len(targets)), (targets != IGNORE_INDEX).cpu())
     tensors = {name: sequences.at_targets(name, values.cpu()) for name, values in objective.tensors.items()}
     local = LocalObjective(objective, tensors, sequences, slice(None), targets.long())
-    transform = LogitTransform(logit_scale, softcap, temperature)
+    transform = _transform(logit_scale, softcap, temperature, targets)
     settings = HeadSettings(select_backend(backend, hidden.device), transform, objective.with_entropy, chunk_rows)
     count = count_targets(targets)
     total, sums = local.fused_sum(targets.long(), settings, Projection([Term(hidden, weight)], bias)), local.close()
@@ -93,6 +93,17 @@ def linear_objective(
         raise local.error
     metrics = {"targets": sums.new_full((), count), **dict(zip(objective.metrics, sums, strict=True))}
     return total / objective_divisor(objective, item_count(objective, count, sequences.count), None), metrics
+
+
+def _transform(scale: float, softcap: float | None, temperature: float | Tensor, targets: Tensor) -> LogitTransform:
+    if not isinstance(temperature, Tensor) or temperature.numel() == 1:
+        return LogitTransform(scale, softcap, float(temperature))
+    if temperature.shape != targets.shape or temperature.requires_grad:
+        raise ValueError(f"temperature must be a number, or a detached tensor of {len(targets)}, one for each token.")
+    temperature = temperature.to(targets.device)
+    if not (temperature.isfinite() & (temperature > 0))[targets != IGNORE_INDEX].all():
+        raise ValueError("temperature must be a finite number above 0 wherever there is a target.")
+    return LogitTransform(scale, softcap, temperature[:, None])
 
 
 def _documents(sequence_ids: Tensor | None, objective: Objective, tokens: int) -> Tensor:

@@ -52,6 +52,7 @@ class TokenScores:
 class HeadSettings:
     backend: Backend
     transform: LogitTransform
+    """A tensor of temperatures is [tokens, 1]."""
     with_entropy: bool = False
     chunk_rows: int | None = None
     scores: TokenScores | None = None
@@ -103,7 +104,13 @@ class _Call:
     def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "_Call":
         is_target, count = targets != IGNORE_INDEX, settings.target_count
         rows = (is_target.nonzero() if count is None else is_target.nonzero_static(size=count))[:, 0]
-        return cls(settings, targets, rows, matmul_dtype(*projection.terms[0]), torch.is_grad_enabled())
+        dtype = matmul_dtype(*projection.terms[0])
+        if isinstance(temperature := settings.transform.temperature, Tensor):
+            transform = replace(
+                settings.transform, temperature=temperature.to(targets.device, accumulator_dtype(dtype))
+            )
+            settings = replace(settings, transform=transform)
+        return cls(settings, targets, rows, dtype, torch.is_grad_enabled())
 
     def loop(self, operands: Sequence[Any], wanted: Sequence[bool]) -> ChunkLoop:
         projection = Projection.from_operands(*operands)
@@ -112,7 +119,7 @@ class _Call:
     def statistics(self, chunk: Chunk) -> RowStatistics:
         settings, targets, scores = self.settings, self.targets[chunk.rows], self.settings.scores
         with_entropy = settings.with_entropy or (scores is not None and scores.with_entropy)
-        statistics = settings.backend.statistics(chunk.logits, targets, settings.transform, with_entropy)
+        statistics = settings.backend.statistics(chunk.logits, targets, settings.transform.at(chunk.rows), with_entropy)
         if scores is not None:
             counts = None if settings.repeats is None else settings.repeats.counts[chunk.rows]
             scores.add(chunk.logits, targets, statistics, counts)
@@ -142,7 +149,7 @@ class _Call:
     def gradient_(self, chunk: Chunk, statistics: RowStatistics, row_gradients: RowGradients) -> None:
         settings = self.settings
         settings.backend.gradient_(
-            chunk.logits, self.targets[chunk.rows], settings.transform, statistics, row_gradients
+            chunk.logits, self.targets[chunk.rows], settings.transform.at(chunk.rows), statistics, row_gradients
         )
 
     def token_zeros(self) -> Tensor:

@@ -1,7 +1,7 @@
 """The rows that the fused head computes on one rank, and the targets of the batch that they serve.
 
 As a rule a row is a token. In a prefix tree it is a token together with a target: the token before a fork has a row for
-each branch, and a row serves every document that has that token and that target.
+each branch, and a row serves every document that has that token and that target, at one temperature.
 """
 
 from dataclasses import dataclass, replace
@@ -59,6 +59,13 @@ class Targets:
     def served(self, per_row: Tensor) -> Tensor:
         """[rows, ...] -> [`tokens`, ...]."""
         return per_row if self.repeats is None else per_row.index_select(0, self.repeats.rows)
+
+    def at_rows(self, values: Tensor) -> Tensor:
+        """[real tokens] on the host -> [rows] on the device. A row's tokens must agree, and a filler gets 1."""
+        own = values[self.tokens]
+        if self.repeats is not None:
+            own = own[torch.from_numpy(self.repeats.edges[:-1])]
+        return send_ahead(torch.cat([own, own.new_ones(len(self.ids) - len(own))]), self.ids.device)
 
     def gather(self, per_row: Tensor) -> Tensor:
         """[rows, ...] -> [batch, length, ...], as `Layout.gather`."""
@@ -125,6 +132,15 @@ class TreeRows:
     """[rows]: each one's target."""
     of_tokens: np.ndarray
     """[real tokens]: the row that serves each, if it has a target."""
+
+    @classmethod
+    def of_kinds(cls, distinct: Tensor, sources: Tensor, real_targets: Tensor, kinds: Tensor) -> "TreeRows":
+        """As `of`, but tokens share a row only if they are also equal in `kinds`, which is [real tokens]."""
+        span = int(real_targets.max().clamp(min=0)) + 1
+        pairs = kinds.unique(return_inverse=True)[1] * span + real_targets.clamp(min=0)
+        pairs, numbers = pairs.unique(return_inverse=True)  # small numbers, which `of` multiplies again
+        rows = cls.of(distinct, sources, numbers.masked_fill(real_targets == IGNORE_INDEX, IGNORE_INDEX))
+        return replace(rows, ids=pairs.numpy()[rows.ids] % span)
 
     @classmethod
     def of(cls, distinct: Tensor, sources: Tensor, real_targets: Tensor) -> "TreeRows":

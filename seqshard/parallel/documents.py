@@ -63,12 +63,15 @@ def find_documents(
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     *,
     multimodal: bool = False,
     hole_position: int | None = None,
     splits_at_jumps: bool = True,
 ) -> Documents:
     """A document starts with each row, and wherever any of the markers says so.
+
+    `cu_seqlens` is verl's form of `cu_seq_lens_q`. It must name the very documents that `position_ids` do.
 
     With `multimodal`, `position_ids` may also be [3, batch, length], or [4, batch, length] with the text's first.
     Without `position_ids`, a document's holes are numbered like its tokens, or else are all at `hole_position`.
@@ -88,10 +91,14 @@ def find_documents(
     starts = torch.zeros(len(slots), dtype=torch.bool)
     first_of_rows = torch.searchsorted(slots, torch.arange(rows) * length)
     starts[first_of_rows[first_of_rows < len(slots)]] = True
+    opens_row = starts.clone() if cu_seqlens is not None else starts
     for numbering in numberings:
         starts[1:] |= numbering[1:] != numbering[:-1]
     if cu_seq_lens_q is not None:
-        starts |= _starts_from_offsets(cu_seq_lens_q, slots, rows * length)
+        starts |= _starts_from_offsets("cu_seq_lens_q", cu_seq_lens_q, slots, rows * length)
+    declared = None if cu_seqlens is None else _starts_from_offsets("cu_seqlens", cu_seqlens, slots, rows * length)
+    if declared is not None:
+        starts |= declared
 
     if position_ids is None:
         slots, starts, holes = _with_holes(slots, starts, rows * length)
@@ -106,12 +113,19 @@ def find_documents(
     given = list(position_ids) if has_axes and len(position_ids) in (1, 3, 4) else [position_ids]
     axes = [_flatten("position_ids", axis, shape, slots, fractions=len(given) > 1) for axis in given]
     if len(axes) == 3:
-        starts |= _multimodal_restarts(torch.stack(axes, 1), starts)
+        restarts = _multimodal_restarts(torch.stack(axes, 1), starts)[1:]
     else:
         later, earlier = axes[0][1:], axes[0][:-1]
         # transformers starts a document at a jump forward too, but only where nothing else tells it of the documents.
-        is_only_marker = attention_mask is None and cu_seq_lens_q is None and seq_idx is None
-        starts[1:] |= later - earlier != 1 if is_only_marker and splits_at_jumps else later <= earlier
+        is_only_marker = all(marker is None for marker in (attention_mask, cu_seq_lens_q, seq_idx, cu_seqlens))
+        restarts = later - earlier != 1 if is_only_marker and splits_at_jumps else later <= earlier
+    starts[1:] |= restarts
+    if declared is not None and len(differing := ((restarts != declared[1:]) & ~opens_row[1:]).nonzero()):
+        row, column = divmod(int(slots[1:][differing[0]]), length)
+        raise BatchError(
+            f"cu_seqlens contradicts position_ids: only one of them starts a document at row {row}, position {column}. "
+            "Restart position_ids at each offset of cu_seqlens and nowhere else, or leave one of them out."
+        )
 
     slots, starts, holes = _with_holes(slots, starts, rows * length)
     if len(holes):
@@ -180,13 +194,13 @@ def _flatten(
     return values
 
 
-def _starts_from_offsets(cu_seq_lens_q: Tensor, slots: Tensor, slot_count: int) -> Tensor:
+def _starts_from_offsets(name: str, given: Tensor, slots: Tensor, slot_count: int) -> Tensor:
     """The offsets may count the padding or leave it out; their last value tells which."""
-    offsets = torch.as_tensor(cu_seq_lens_q).cpu().flatten().long()
+    offsets = torch.as_tensor(given).cpu().flatten().long()
     ends = (len(slots), slot_count)
     if not len(offsets) or offsets[0] != 0 or (offsets.diff() < 0).any() or int(offsets[-1]) not in ends:
         raise BatchError(
-            f"cu_seq_lens_q must rise from 0 to the batch's {len(slots)} tokens. "
+            f"{name} must rise from 0 to the batch's {len(slots)} tokens. "
             "Pass the running sum of the document lengths, with a 0 in front."
         )
     firsts = offsets if offsets[-1] == len(slots) else torch.searchsorted(slots, offsets)

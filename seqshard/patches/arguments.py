@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from seqshard.errors import BatchError
 from seqshard.loss.labels import IGNORE_INDEX
 
-MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", "cu_seqlens")
 PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "token_type_ids")
 LABELS = ("labels", "shift_labels")
 ROUTED_EXPERTS = "routed_experts"
 CACHES = ("cache", "past_key_values")
-# Collators made for flash-attn add these. They repeat what cu_seq_lens_q says.
-_ECHOES = ("cu_seq_lens_k", "max_length_q", "max_length_k")
+# Collators made for flash-attn, and verl, add these. They repeat what cu_seq_lens_q or cu_seqlens says.
+_COPIES = {"cu_seq_lens_k": "cu_seq_lens_q", "cu_seqlens_cpu": "cu_seqlens"}
+_ECHOES = (*_COPIES, "max_length_q", "max_length_k")
 
 DECODER_ARGUMENTS = frozenset(
     (*MARKERS, *PER_TOKEN_INPUTS, *_ECHOES, "output_hidden_states", "return_dict", "use_cache")
@@ -115,12 +116,16 @@ def check_arguments(arguments: dict[str, Any], known: frozenset[str]) -> None:
             "logits_to_keep has no effect when a loss or per-token output is asked for, as no logits are built. "
             "Leave it out, and set the labels that should not count to -100."
         )
-    if not request.fused and arguments.get("temperature", 1) != 1:
+    if not request.fused and torch.as_tensor(arguments.get("temperature", 1)).ne(1).any():
         raise BatchError("temperature does not apply to logits. Pass output_log_probs=True, or leave it out.")
     if not request.loss and "accumulation_steps" in arguments:
         raise BatchError("accumulation_steps scales only a loss. Pass labels, or leave it out.")
-    if "cu_seq_lens_k" in arguments and not _equal(arguments["cu_seq_lens_k"], arguments.get("cu_seq_lens_q", ())):
-        raise BatchError("cu_seq_lens_k differs from cu_seq_lens_q. Pass the same offsets as both.")
+
+
+def check_copies(arguments: dict[str, Any]) -> None:
+    for copy, original in _COPIES.items():
+        if copy in arguments and not _equal(arguments[copy], arguments.get(original, ())):
+            raise BatchError(f"{copy} differs from {original}. Pass the same offsets as both.")
 
 
 def _equal(first: Any, second: Any) -> bool:

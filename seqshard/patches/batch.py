@@ -7,6 +7,7 @@ hash of all that it was made from is the same.
 
 from collections import Counter
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,7 +24,7 @@ from seqshard.parallel.documents import Documents, find_documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.prefix_tree import PrefixTree
 from seqshard.parallel.sync import BatchSync
-from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, ROUTED_EXPERTS, Request, takes
+from seqshard.patches.arguments import LABELS, MARKERS, PER_TOKEN_INPUTS, ROUTED_EXPERTS, Request, check_copies, takes
 from seqshard.patches.device_map import entry_device
 from seqshard.patches.families.base import Family, VisionFamily
 from seqshard.patches.prefixes import has_noise, noise_of, shared_tokens
@@ -45,6 +46,7 @@ from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 _IDS = ("input_ids", "token_type_ids")
 _PARSED = (*_IDS, *LABELS, *MARKERS, KINDS_ARGUMENT)
+_RIDERS = ("temperature", "cu_seqlens")
 # The parses of the `CountedBatch`es that are still held, by what they were made from.
 _PARSES: "WeakValueDictionary[tuple[Any, ...], _Parse]" = WeakValueDictionary()
 
@@ -70,6 +72,8 @@ class Shard:
     """Whenever there is a vision encoder, also for a batch of text alone."""
     choices: Choices | None = None
     """If the routers' choices are to be recorded or replayed."""
+    temperature: float | Tensor = 1.0
+    """Or [real tokens], on the host."""
 
     @classmethod
     def of_ids(cls, family: Family, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None = None) -> "Shard":
@@ -137,14 +141,16 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
     inputs |= {name: inputs[name].long() for name in _IDS if name in inputs}
 
     targets = None
+    temperature: float | Tensor = 1.0
     if Request.of(arguments).fused:
-        targets = _cut_targets(arguments if tree is None else on_host, layout, patch.loss_backend)
+        temperature = _temperature(on_host, documents, sync)
+        targets = _cut_targets(arguments if tree is None else on_host, layout, patch.loss_backend, temperature)
         sync.targets = targets.count
     sync.local_tokens = layout.local_count
     if (copies := layout.local_copies) is not None:
         sync.local_tokens, sync.local_copies = int(copies.sum()), send_ahead(copies, device)
     replay = Replay(backbone, on_host[ROUTED_EXPERTS], layout) if ROUTED_EXPERTS in on_host else None
-    return Shard(layout, inputs, targets, encoder_share, replay)
+    return Shard(layout, inputs, targets, encoder_share, replay, temperature)
 
 
 def count_batch(root: Any, arguments: dict[str, Any], sync: BatchSync) -> CountedBatch:
@@ -186,16 +192,46 @@ def _share(
     return tree, media if tree is None else replace(media, rows=media.rows[tree.sources])
 
 
-def _cut_targets(arguments: dict[str, Any], layout: Layout, backend: str) -> Targets:
+def _cut_targets(arguments: dict[str, Any], layout: Layout, backend: str, temperature: float | Tensor) -> Targets:
     if layout.tree is not None:
         assert layout.sources is not None
-        rows = TreeRows.of(layout.nodes, layout.sources, _real_targets(arguments, layout.documents))
+        tree = layout.nodes, layout.sources, _real_targets(arguments, layout.documents)
+        rows = TreeRows.of_kinds(*tree, temperature) if isinstance(temperature, Tensor) else TreeRows.of(*tree)
         return SharedTargets.cut(rows, layout)
     ids, labels, shift_labels = map(arguments.get, ("input_ids", "labels", "shift_labels"))
     targets = compute_rolled_labels(ids, labels, backend, layout=layout, shift_labels=shift_labels)
     count = count_targets(targets)
     tokens = layout.local_range if layout.sources is None else layout.sources[layout.local_range]
     return Targets(layout, targets, count, count, tokens)
+
+
+def _temperature(arguments: dict[str, Any], documents: Documents, sync: BatchSync) -> float | Tensor:
+    """One for all tokens, or [real tokens], with 1 where there is no target."""
+    given, shape = arguments.get("temperature", 1.0), documents.shape
+    if isinstance(given, Tensor) and given.requires_grad:
+        raise BatchError("temperature requires a gradient, but the fused head gives it none. Detach it.")
+    if isinstance(given, Real) or (isinstance(given, Tensor) and given.numel() == 1):
+        if given != 1:
+            sync.compare("temperature", hash(float(given)))
+        return float(given)
+    if not isinstance(given, Tensor) or given.shape not in (shape, (1, shape[1]), (shape[0], 1), shape[:1]):
+        found = f"has shape {list(given.shape)}" if isinstance(given, Tensor) else "is neither a number nor a tensor"
+        raise BatchError(
+            f"temperature {found}, but the batch is {list(shape)}. Pass a number, or a tensor with one value for each "
+            "row or for each token."
+        )
+    values = documents.real((given[:, None] if given.ndim == 1 else given).expand(shape))
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    labels = arguments.get("labels", arguments.get("input_ids"))
+    values = values.masked_fill(~has_target(documents, labels, arguments.get("shift_labels")), 1)
+    if len(bad := (~(values.isfinite() & (values > 0))).nonzero()):
+        row, place = divmod(int(documents.slots[bad[0]]), shape[1])
+        raise BatchError(
+            f"temperature is {float(values[bad[0]])} at row {row}, position {place}, which has a target. Pass finite "
+            "numbers above 0, and 1 for a greedy sample."
+        )
+    sync.compare("temperature", checksum_of([values], 0))
+    return values
 
 
 def _real_targets(arguments: dict[str, Any], documents: Documents) -> Tensor:
@@ -246,6 +282,12 @@ def _on_host(arguments: dict[str, Any]) -> dict[str, Any]:
     if ROUTED_EXPERTS in arguments:
         experts = as_routed_experts(arguments[ROUTED_EXPERTS], _tokens(arguments).shape[:2])
         arguments = {**arguments, ROUTED_EXPERTS: experts}
+    if isinstance(ids := arguments.get("input_ids"), Tensor):
+        # The wait for the ids, which are queued after them, covers these too.
+        riders = {name: value for name in _RIDERS if isinstance(value := arguments.get(name), Tensor)}
+        arguments = arguments | {
+            name: value.to("cpu", non_blocking=value.device == ids.device) for name, value in riders.items()
+        }
     return arguments | {name: value.cpu() for name in _PARSED if isinstance(value := arguments.get(name), Tensor)}
 
 
@@ -255,6 +297,7 @@ def _read_batch(
     """The full batch, checked on the host. There is `Media` whenever there is a vision encoder."""
     family, is_shared = patch_of(module).family, sync.mesh.sp_size * sync.mesh.pp_size > 1
     tokens = _tokens(arguments)
+    check_copies(arguments)
     family.check_inputs(module.config.get_text_config(), arguments)
     key = _parse_key(module, vision, arguments, tokens, is_shared) if remember or _PARSES else None
     if key is None or (parse := _PARSES.get(key)) is None:

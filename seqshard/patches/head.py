@@ -160,7 +160,9 @@ class FusedHead(Head):
         self._objective = objective = None if self._local_objective is None else self._local_objective.objective
 
         with_entropy = request.entropy or (objective is not None and objective.with_entropy)
-        settings = head_settings(model, compute_device(model), float(arguments.get("temperature", 1)), with_entropy)
+        if isinstance(temperature := shard.temperature, Tensor):
+            temperature = self._targets.at_rows(temperature)[:, None]
+        settings = head_settings(model, compute_device(model), temperature, with_entropy)
         settings = replace(settings, target_count=self._targets.row_count, repeats=self._targets.repeats)
         self._settings = replace(settings, scores=self._patch.scores)
 
@@ -294,7 +296,7 @@ class ClassifierHead(Head):
 
 
 def head_settings(
-    model: PreTrainedModel, device: torch.device, temperature: float = 1.0, with_entropy: bool = False
+    model: PreTrainedModel, device: torch.device, temperature: float | Tensor = 1.0, with_entropy: bool = False
 ) -> HeadSettings:
     patch = patch_of(model)
     transform = LogitTransform(patch.family.logit_scale(model), patch.family.logit_softcap(model), temperature)

@@ -20,10 +20,12 @@ TARGETS = {
 }
 
 
-def compile_kernel(kernel, target, dtype, capped, entropy):
+def compile_kernel(kernel, target, dtype, capped, entropy, per_row):
     constants = {"VOCABULARY": 151_936, "CAPPED": capped, "ENTROPY": entropy, "BLOCK": triton_rows.BLOCK}
     if kernel is triton_rows.gradient_kernel and not entropy:
         constants |= {"entropies": None, "entropy_gradients": None}
+    if not per_row:
+        constants["temperatures"] = None
     types = {"logits": f"*{dtype}", "targets": "*i64", "factor": "fp32", "cap": "fp32"}
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
     # As at a launch: knowing that pointers are aligned, the compiler loads vectors, and needs other registers.
@@ -43,7 +45,7 @@ def spilled_bytes(cubin):
 def main(dtype):
     kernels = (triton_rows.statistics_kernel, triton_rows.gradient_kernel)
     for name, kernel, capped, entropy in itertools.product(TARGETS, kernels, (False, True), (False, True)):
-        assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy).asm
+        assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy, per_row=capped == entropy).asm
         assert assembly["hsaco" if name == "gfx942" else "cubin"]
         assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), f"registers spill on {name}"
         assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"

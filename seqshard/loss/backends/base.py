@@ -1,7 +1,7 @@
 """What a backend of the fused head supplies: the step over a chunk's rows of logits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,20 +13,30 @@ class LogitTransform:
 
     logit_scale: float = 1.0
     softcap: float | None = None
-    temperature: float = 1.0
+    temperature: float | Tensor = 1.0
+    """Or [rows, 1], on the logits' device. Whoever makes such a tensor checks its values."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 0 < value < math.inf:
+            if value is not None and not isinstance(value, Tensor) and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
 
+    def at(self, rows: Tensor | slice) -> "LogitTransform":
+        return replace(self, temperature=self.temperature[rows]) if isinstance(self.temperature, Tensor) else self
+
     @property
-    def factor(self) -> float:
+    def is_identity(self) -> bool:
+        return (
+            self.softcap is None and not isinstance(self.temperature, Tensor) and self.logit_scale == self.temperature
+        )
+
+    @property
+    def factor(self) -> float | Tensor:
         """Without a cap, the transform is `factor * logits`."""
         return self.logit_scale / self.temperature
 
     @property
-    def cap(self) -> float | None:
+    def cap(self) -> float | Tensor | None:
         """With a cap, the transform is `cap * tanh(factor * logits / cap)`."""
         return None if self.softcap is None else self.softcap / self.temperature
 

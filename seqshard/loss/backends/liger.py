@@ -25,7 +25,7 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
         losses = _cross_entropy(logits, targets)
     else:
         losses = torch.cat(
-            [_cross_entropy(_scores(logits[rows], transform), targets[rows]) for rows in _strips(logits)]
+            [_cross_entropy(_scores(logits[rows], transform.at(rows)), targets[rows]) for rows in _strips(logits)]
         )
     entropy = torch_backend.statistics(logits, targets, transform, True).entropy if with_entropy else None
     return RowStatistics(-losses, entropy, None)
@@ -38,23 +38,23 @@ def gradient_(
     statistics: RowStatistics,
     upstream: RowGradients,
 ) -> None:
-    loss_weights = (upstream.log_probs * -transform.factor)[:, None]
+    loss_weights = upstream.log_probs[:, None] * -transform.factor
     if upstream.entropy is None and _needs_no_copy(logits, transform):
         _cross_entropy(logits, targets, leaves_gradient=True)
         logits.mul_(loss_weights)
         return
     for rows in _strips(logits):
-        gradient = _scores(logits[rows], transform)
+        gradient = _scores(logits[rows], own := transform.at(rows))
         weights = loss_weights[rows]
-        if transform.cap is not None:
-            weights = (1 - (gradient / transform.cap).square_()).mul_(weights)
+        if (cap := own.cap) is not None:
+            weights = (1 - (gradient / cap).square_()).mul_(weights)
         _cross_entropy(gradient, targets[rows], leaves_gradient=True)
         gradient *= weights
         if upstream.entropy is not None and statistics.entropy is not None:
             of_entropy = logits[rows].to(torch.float32, copy=True)
             known = RowStatistics(statistics.log_probs[rows], statistics.entropy[rows], None)
             entropy_alone = RowGradients(torch.zeros_like(known.log_probs), upstream.entropy[rows])
-            torch_backend.gradient_(of_entropy, targets[rows], transform, known, entropy_alone)
+            torch_backend.gradient_(of_entropy, targets[rows], own, known, entropy_alone)
             gradient += of_entropy
         logits[rows] = gradient
 
@@ -62,7 +62,7 @@ def gradient_(
 def _needs_no_copy(logits: Tensor, transform: LogitTransform) -> bool:
     """In fp16 small probabilities would vanish before a loss scale reaches them. The interpreter cannot round bf16."""
     is_wide = logits.dtype == torch.float32 or (logits.dtype == torch.bfloat16 and not logits.is_cpu)
-    return is_wide and transform.factor == 1 and transform.cap is None
+    return is_wide and transform.is_identity
 
 
 def _strips(logits: Tensor) -> list[slice]:
@@ -73,9 +73,9 @@ def _strips(logits: Tensor) -> list[slice]:
 def _scores(logits: Tensor, transform: LogitTransform) -> Tensor:
     """A transformed copy in fp32."""
     scores = logits.to(torch.float32, copy=True)
-    if transform.cap is None:
+    if (cap := transform.cap) is None:
         return scores.mul_(transform.factor)
-    return scores.mul_(transform.factor / transform.cap).tanh_().mul_(transform.cap)
+    return scores.mul_(transform.factor / cap).tanh_().mul_(cap)
 
 
 def _cross_entropy(scores: Tensor, targets: Tensor, leaves_gradient: bool = False) -> Tensor:

@@ -23,7 +23,7 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
     entropy = torch.empty_like(log_probs) if with_entropy else None
     spare = None  # one for all strips, because a CPU pays for each fresh page
     for rows in _strips(logits):
-        scores = _transformed(logits[rows], transform)
+        scores = _transformed(logits[rows], transform.at(rows))
         spare = torch.empty_like(scores) if spare is None else spare[: len(scores)]
         all_log_probs = torch.log_softmax(scores, 1, out=spare)
         log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
@@ -39,10 +39,10 @@ def gradient_(
     statistics: RowStatistics,
     upstream: RowGradients,
 ) -> None:
-    target_weights = (upstream.log_probs * transform.factor)[:, None]
+    target_weights = upstream.log_probs[:, None] * transform.factor
     for rows in _strips(logits):
-        scores = _transformed(logits[rows], transform)
-        cap_derivatives = None if transform.cap is None else 1 - (scores / transform.cap).square_()
+        scores = _transformed(logits[rows], own := transform.at(rows))
+        cap_derivatives = None if (cap := own.cap) is None else 1 - (scores / cap).square_()
         # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
         if upstream.entropy is None or statistics.entropy is None:
             gradient = torch.softmax(scores, 1, out=scores).mul_(-target_weights[rows])
@@ -50,7 +50,7 @@ def gradient_(
             all_log_probs = torch.log_softmax(scores, 1, out=scores)
             probabilities = _probabilities_(all_log_probs)
             weights = all_log_probs.add_(statistics.entropy[rows, None])
-            weights.mul_(-transform.factor * upstream.entropy[rows, None]).sub_(target_weights[rows])
+            weights.mul_(-own.factor * upstream.entropy[rows, None]).sub_(target_weights[rows])
             gradient = probabilities.mul_(weights)
         gradient.scatter_add_(1, targets[rows, None], target_weights[rows])
         if cap_derivatives is not None:
@@ -67,9 +67,9 @@ def _strips(logits: Tensor) -> Iterator[slice]:
 
 def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     scores = logits.to(accumulator_dtype(logits.dtype))
-    if transform.cap is not None:
-        return (scores * (transform.factor / transform.cap)).tanh_().mul_(transform.cap)
-    return scores if transform.factor == 1 else scores * transform.factor
+    if (cap := transform.cap) is not None:
+        return (scores * (transform.factor / cap)).tanh_().mul_(cap)
+    return scores if transform.is_identity else scores * transform.factor
 
 
 def _probabilities_(log_probs: Tensor) -> Tensor:

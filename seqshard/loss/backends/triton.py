@@ -3,6 +3,7 @@
 One program takes one row. The row count is only the grid's size, so a new token count compiles nothing.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,12 +46,18 @@ def _transformed(logits: tl.tensor, factor: tl.float32, cap: tl.float32, CAPPED:
 
 
 @triton.jit
+def _at_temperature(factor: tl.float32, cap: tl.float32, temperature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return factor / temperature, cap / temperature
+
+
+@triton.jit
 def statistics_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     log_probs: tl.tensor,
     entropies: tl.tensor,
     normalisers: tl.tensor,
+    temperatures: tl.tensor,
     factor: tl.float32,
     cap: tl.float32,
     VOCABULARY: tl.constexpr,
@@ -61,6 +68,8 @@ def statistics_kernel(
     # Rows × vocabulary can pass 2**31.
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
+    if temperatures is not None:
+        factor, cap = _at_temperature(factor, cap, tl.load(temperatures + row))
     # Over the scores so far: their peak, the sum of exp(score - peak), and that sum weighted by score - peak.
     # The peak starts finite, so that a block of -inf scores gives no inf - inf.
     peak = tl.full((), -1e30, tl.float32)
@@ -98,6 +107,7 @@ def gradient_kernel(
     normalisers: tl.tensor,
     log_prob_gradients: tl.tensor,
     entropy_gradients: tl.tensor,
+    temperatures: tl.tensor,
     factor: tl.float32,
     cap: tl.float32,
     VOCABULARY: tl.constexpr,
@@ -107,6 +117,8 @@ def gradient_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
+    if temperatures is not None:
+        factor, cap = _at_temperature(factor, cap, tl.load(temperatures + row))
     target = tl.load(targets + row).to(tl.int32)
     peak = tl.load(normalisers + 2 * row)
     log_total = tl.load(normalisers + 2 * row + 1)
@@ -163,7 +175,11 @@ def gradient_(
 
 
 def _settings(logits: Tensor, transform: LogitTransform, with_entropy: bool) -> dict[str, Any]:
+    temperatures = None
+    if isinstance(transform.temperature, Tensor):
+        temperatures, transform = transform.temperature.contiguous(), replace(transform, temperature=1.0)
     return {
+        "temperatures": temperatures,
         "factor": transform.factor,
         "cap": transform.cap or 1.0,
         "VOCABULARY": logits.shape[1],
