@@ -28,6 +28,10 @@ class RewardError(ValueError):
     """A reward raised an error or gave no usable number, on this rank or on another."""
 
 
+class EngineError(RuntimeError):
+    """An outside engine did not answer, gave a faulty reply or holds other weights than the trainer sent."""
+
+
 class RecipeError(ValueError):
     """A recipe cannot be run. The message is one line."""
 

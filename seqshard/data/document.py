@@ -107,10 +107,12 @@ class Document:
             content[placed.start : placed.end] = np.resize(digest | -(2**31), placed.end - placed.start)
         return content
 
-    def continued(self, tokens: Sequence[int]) -> "Document":
-        """This prompt, and then these tokens, which alone are trained."""
+    def continued(self, tokens: Sequence[int], mask: Sequence[int] | None = None) -> "Document":
+        """This prompt, and then these tokens. They alone are trained, where a `mask` is not 0."""
         ids = np.concatenate([self.ids, np.asarray(tokens, dtype=np.int32)])
-        return replace(self, ids=ids, trained=np.arange(len(ids)) >= len(self))
+        trained = np.zeros(len(ids), dtype=bool)
+        trained[len(self) :] = True if mask is None else mask
+        return replace(self, ids=ids, trained=trained)
 
     def truncated(self, length: int) -> "Document":
         """At most `length` tokens of each path. An image or video that would be cut is left out.

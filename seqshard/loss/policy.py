@@ -12,6 +12,7 @@ from seqshard.errors import BatchError
 from seqshard.loss.objectives import Objective
 
 RATIOS = ("token", "sequence")
+MISMATCH_METRICS = ("sampler_mismatch", "importance_weight", "truncated_weights")
 # verl's bounds. Beyond them a token has no gradient, so one outlier can neither overflow nor outweigh all others.
 _MAX_LOG_RATIO, _MAX_SEQUENCE_LOG_RATIO, _MAX_K3 = 20.0, 10.0, 10.0
 
@@ -33,6 +34,14 @@ KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def importance_weights(log_probs: Tensor, sampled: Tensor, cap: float | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token's, and `MISMATCH_METRICS`. They are 1 without a `cap`, and where the sampler's log-prob is NaN."""
+    gaps = _bounded(log_probs - sampled).nan_to_num(0)
+    weights = torch.ones_like(gaps) if cap is None else gaps.exp().clamp(max=cap)
+    is_truncated = gaps > math.log(cap or math.inf)
+    return weights, dict(zip(MISMATCH_METRICS, (gaps.abs(), weights, is_truncated), strict=True))
+
+
 def default_aggregation(ratio: str) -> str:
     """GSPO weighs every sequence alike, whatever its length."""
     return "seq-mean-token-mean" if ratio == "sequence" else "token-mean"
@@ -42,6 +51,7 @@ class PolicyObjective(Objective):
     """Each target's `-min(ratio · A, clip(ratio) · A) + kl_coefficient · KL - entropy_coefficient · entropy`.
 
     The tensors are aligned with the log-probs. Without `old_log_probs` the ratio is 1, and has its gradient.
+    With `sampler_log_probs`, the first term is multiplied by the truncated importance weight of the old log-probs.
     """
 
     function: "PolicyLoss"
@@ -52,6 +62,8 @@ class PolicyObjective(Objective):
         old_log_probs: Tensor | None = None,
         reference_log_probs: Tensor | None = None,
         *,
+        sampler_log_probs: Tensor | None = None,
+        max_importance_weight: float | None = 2.0,
         clip_low: float = 0.2,
         clip_high: float = 0.2,
         max_ratio: float | None = None,
@@ -66,21 +78,24 @@ class PolicyObjective(Objective):
     ) -> None:
         ceiling = math.inf if max_ratio is None else max_ratio
         optional = {"old_log_probs": old_log_probs, "reference_log_probs": reference_log_probs}
+        optional |= {"sampler_log_probs": sampler_log_probs}
         with_entropy = log_entropy or entropy_coefficient != 0
+        metrics = ["clipped", *["kl"] * (reference_log_probs is not None), *["entropy"] * bool(with_entropy)]
+        terms = kl_coefficient, entropy_coefficient, kl_estimator, weighted_kl
         super().__init__(
-            PolicyLoss(clip_low, clip_high, ceiling, kl_coefficient, entropy_coefficient, kl_estimator, weighted_kl),
+            PolicyLoss(clip_low, clip_high, ceiling, *terms, max_importance_weight),
             {"advantages": advantages} | {name: values for name, values in optional.items() if values is not None},
             with_entropy=with_entropy,
             aggregation=default_aggregation(ratio) if aggregation is None else aggregation,
             length_norm=length_norm,
-            metrics=["clipped", *["kl"] * (reference_log_probs is not None), *["entropy"] * bool(with_entropy)],
+            metrics=metrics if sampler_log_probs is None else [*metrics, *MISMATCH_METRICS],
         )
         self.ratio = ratio
         # On policy both kinds of ratio are 1 with the same gradient, so no token need wait for its sequence.
         self.has_sequence_ratio = ratio == "sequence" and old_log_probs is not None
 
     def settings(self) -> tuple[object, ...]:
-        own = (value if isinstance(value, str) else float(value) for value in astuple(self.function))
+        own = (value if isinstance(value, str | None) else float(value) for value in astuple(self.function))
         return *super().settings(), self.ratio, *own
 
     def check(self) -> None:
@@ -101,6 +116,7 @@ class PolicyLoss:
     entropy_coefficient: float
     kl_estimator: str
     weighted_kl: bool
+    max_importance_weight: float | None
 
     def check(self) -> None:
         for name in ("clip_low", "clip_high"):
@@ -111,6 +127,8 @@ class PolicyLoss:
                 raise BatchError(f"{name} is {value!r}. Pass a finite number.")
         if not isinstance(self.max_ratio, Real) or not self.max_ratio >= 1 + self.clip_high:
             raise BatchError(f"max_ratio is {self.max_ratio!r}. Pass a number of at least 1 + clip_high, or None.")
+        if (cap := self.max_importance_weight) is not None and not (isinstance(cap, Real) and cap >= 1):
+            raise BatchError(f"max_importance_weight is {cap!r}. Pass a number of at least 1, or None for no weights.")
         if self.kl_estimator not in KL_ESTIMATORS:
             raise BatchError(f"There is no KL estimator {self.kl_estimator!r}. Choose {', '.join(KL_ESTIMATORS)}.")
 
@@ -121,9 +139,11 @@ class PolicyLoss:
         advantages: Tensor,
         old_log_probs: Tensor | None = None,
         reference_log_probs: Tensor | None = None,
+        sampler_log_probs: Tensor | None = None,
         sequence_log_ratio: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        token_log_ratio = _bounded(log_probs - (log_probs.detach() if old_log_probs is None else old_log_probs))
+        old_log_probs = log_probs.detach() if old_log_probs is None else old_log_probs
+        token_log_ratio = _bounded(log_probs - old_log_probs)
         log_ratio = token_log_ratio
         if sequence_log_ratio is not None:
             # GSPO-token: the sequence's value and the token's gradient. With one advantage a sequence, that is GSPO.
@@ -138,6 +158,9 @@ class PolicyLoss:
         losses = -advantages * torch.where(is_bounded, bounded, log_ratio).exp()
         metrics = {"clipped": is_bounded & (advantages != 0)}
 
+        if sampler_log_probs is not None:
+            weights, mismatch = importance_weights(old_log_probs, sampler_log_probs, self.max_importance_weight)
+            losses, metrics = losses * weights, metrics | mismatch
         if reference_log_probs is not None:
             kl = KL_ESTIMATORS[self.kl_estimator](reference_log_probs - log_probs)
             metrics["kl"] = kl * token_log_ratio.exp() if self.weighted_kl else kl

@@ -5,9 +5,10 @@ Read generation.py first, then prefilling.py and decoding.py. What each kind of 
 
 from seqshard.patches.replay import RoutedExperts
 from seqshard.rollout.decoding import Sample
+from seqshard.rollout.engine import Engine
 from seqshard.rollout.generation import generate, prefill
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import HandoffWarning
 from seqshard.rollout.runner import Counters
 
-__all__ = ["Counters", "Handoff", "HandoffWarning", "RoutedExperts", "Sample", "generate", "prefill"]
+__all__ = ["Counters", "Engine", "Handoff", "HandoffWarning", "RoutedExperts", "Sample", "generate", "prefill"]

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
@@ -234,6 +235,20 @@ def repeated_steps(loader: DataLoaderShard, step_batches: int, repeats: int) -> 
         return loader
     steps = _RepeatedSteps(loader, step_batches, repeats)
     return DataLoaderShard(steps, batch_size=None, collate_fn=dict, generator=torch.Generator())
+
+
+class RandomSamples:
+    """Any of the samples of a loader's current epoch, each by a key. They do not depend on the mesh."""
+
+    def __init__(self, loader: DataLoaderShard) -> None:
+        self._loader, self._order, self._epoch = loader, loader.batch_sampler.sampler, -1
+
+    def batch(self, keys: Iterable[Sequence[int]]) -> Any:
+        if self._epoch != self._order.epoch:
+            self._epoch, self._indices = self._order.epoch, sorted(self._order)
+        seeds = ([self._order.seed, *key] for key in keys)
+        chosen = (self._indices[np.random.default_rng(seed).integers(len(self._indices))] for seed in seeds)
+        return self._loader.collate_fn([self._loader.dataset[index] for index in chosen])
 
 
 def sample_count(loader: DataLoaderShard) -> int:

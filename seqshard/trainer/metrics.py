@@ -5,6 +5,9 @@ import re
 import resource
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import Tensor
 from seqshard.loss.fused import TokenScores
 from seqshard.notices import say_once
 from seqshard.parallel.mesh import Mesh
+from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.flops import BatchCounts
 
 
@@ -58,7 +62,7 @@ class Throughput:
 
     def __init__(self, mesh: Mesh, devices: set[torch.device]) -> None:
         """`devices` are those of a `device_map`. The fullest one's memory is reported."""
-        self._mesh, self._devices, self._seconds = mesh, devices or {mesh.device}, 0.0
+        self._mesh, self._devices, self.seconds = mesh, devices or {mesh.device}, 0.0
         self.tokens = 0
         """The real ones of all replicas."""
         self.capacity = 0
@@ -81,7 +85,7 @@ class Throughput:
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
         if self._started is not None:
-            self._seconds += time.perf_counter() - self._started
+            self.seconds += time.perf_counter() - self._started
             self._sent += self._traffic() - self._sent_at_start
         self._started = None
 
@@ -90,7 +94,7 @@ class Throughput:
 
     def read(self, flops: float, dtype: torch.dtype) -> dict[str, float]:
         """Since the last reading. Every rank must make this call, with its part of the model FLOPs."""
-        mesh, seconds, devices = self._mesh, self._seconds or math.inf, self._devices
+        mesh, seconds, devices = self._mesh, self.seconds or math.inf, self._devices
         peak = sum(_peak_flops(device, dtype) for device in devices)
         saved = sum(length * count for length, count in self.work.shared.items()) / mesh.pp_size
         own = [
@@ -120,9 +124,30 @@ class Throughput:
             **({"ep_bytes_per_step": round(dispatched / rank_steps)} if mesh.ep_size > 1 else {}),
             "peak_memory_gib": round(max(memory) / 2**30, 3),
         }
-        self.tokens, self.capacity, self.overlap, self.work, self._seconds = 0, 0, 0, BatchCounts(), 0.0
+        self.tokens, self.capacity, self.overlap, self.work, self.seconds = 0, 0, 0, BatchCounts(), 0.0
         self.steps, self._sent = 0, np.zeros_like(self._sent)
         return logs
+
+
+class Phases:
+    """The seconds that a step spends on each of its parts. A part must end in a host sync."""
+
+    def __init__(self) -> None:
+        self._seconds = defaultdict[str, float](float)
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - started
+
+    def read(self, meter: Throughput, rest: str) -> dict[str, float]:
+        """Rank 0's means since the last reading, which must come before the `meter`'s. Every rank makes this call."""
+        seconds = self._seconds | {rest: meter.seconds - sum(self._seconds.values())}
+        self._seconds.clear()
+        return from_first_rank(
+            {f"{name}_seconds": round(one / max(meter.steps, 1), 4) for name, one in seconds.items()}
+        )
 
 
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:

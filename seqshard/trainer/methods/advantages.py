@@ -20,14 +20,24 @@ def moments(values: Tensor, mesh: Mesh) -> tuple[int, float, float]:
     return round(count), mean, squares / max(count - 1, 1)
 
 
-def group_advantages(groups: Tensor, scale: str, mesh: Mesh) -> Tensor:
-    """[prompts, samples]: how much better each reward is than the others of its prompt. 0 where all are equal."""
+def is_tied(groups: Tensor) -> Tensor:
+    """[prompts, samples] -> [prompts]."""
+    return (groups == groups[:, :1]).all(1)
+
+
+def group_advantages(groups: Tensor, scale: str, mesh: Mesh, leaves_one_out: bool = False) -> Tensor:
+    """[prompts, samples]: how much better each reward is than the others of its prompt. 0 where all are equal.
+
+    The baseline is the group's mean, or as in RLOO that of the other responses.
+    """
     # From the first one, so that equal rewards give exactly 0, however their mean would round.
     gaps = groups - groups[:, :1]
     gaps = gaps - gaps.mean(1, keepdim=True)
+    others = groups.shape[1] - 1
+    advantages = gaps * (others + 1) / others if leaves_one_out else gaps
     if scale == "group":
-        return gaps / ((gaps.square().sum(1, keepdim=True) / (groups.shape[1] - 1)).sqrt() + 1e-4)
-    return gaps / (moments(groups.flatten(), mesh)[2] ** 0.5 + 1e-4) if scale == "batch" else gaps
+        return advantages / ((gaps.square().sum(1, keepdim=True) / others).sqrt() + 1e-4)
+    return advantages / (moments(groups.flatten(), mesh)[2] ** 0.5 + 1e-4) if scale == "batch" else advantages
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, is_last: Tensor, gamma: float, decay: float) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice, repeat
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -32,11 +32,16 @@ class Batching:
     tokens: int | None = None
     """Those that are computed. A longer response goes alone."""
 
-    def sizes(self, documents: Sequence[Tokens], shares_prefixes: bool) -> list[int]:
-        """How many of the `documents` go into each forward, in their order. Only a group that fits in none is split."""
+    def sizes(self, documents: Sequence[Tokens], shares_prefixes: bool, is_kept: Sequence[bool] = ()) -> list[int]:
+        """How many of the `documents` go into each forward, in their order. Only a group that fits in none is split.
+
+        With `is_kept`, the others go into none.
+        """
         forwards: list[list[Tokens]] = []
         for start in range(0, len(documents), self.group_size):
-            group = list(documents[start : start + self.group_size])
+            part = slice(start, start + self.group_size)
+            if not (group := list(compress(documents[part], is_kept[part] or repeat(True)))):
+                continue
             if forwards and self._fits(forwards[-1] + group, shares_prefixes):
                 forwards[-1] += group
             elif self._fits(group, shares_prefixes):

@@ -1,14 +1,14 @@
 """Training on the model's own responses. A step samples, scores, estimates advantages, and updates the model.
 
-The first three happen in `get_batch_samples`, which Trainer calls before each optimizer step. With `updates` above 1,
-the data loader repeats each step's prompts, and the later steps train on the same experience.
+The first three happen in `get_batch_samples`, which Trainer calls before each optimizer step. With `updates` or
+`mini_batches` above 1, the data loader repeats each step's prompts, and the later steps train on the same rollout.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,32 +18,37 @@ from torch import Tensor, nn
 from seqshard.data.document import Document
 from seqshard.data.in_memory import Examples
 from seqshard.data.packing import Row, collate_rows
-from seqshard.errors import DataError
 from seqshard.loss import PolicyObjective
 from seqshard.loss.policy import default_aggregation
-from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
+from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.arguments import ROUTED_EXPERTS
-from seqshard.patches.dropout import Disabled, Dropout
+from seqshard.patches.dropout import Disabled, Dropout, active_rate
 from seqshard.patches.prefixes import shares_prefixes
 from seqshard.patches.replay import check_replay
 from seqshard.patches.routers import wants_aux_loss
+from seqshard.patches.state import shadowed
 from seqshard.patches.structure import transformers_model
+from seqshard.rollout import Engine
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
+from seqshard.trainer.methods.advantages import is_tied
 from seqshard.trainer.methods.batching import Batching, in_forwards
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel, reference_for
-from seqshard.trainer.methods.responses import Response, Sampler, collated
+from seqshard.trainer.methods.prompt_order import Prompts, PromptSteps, earlier_copies, mini_batch_of, places_in_step
+from seqshard.trainer.methods.responses import Response, Sampler, collated, sampler_log_probs
 from seqshard.trainer.methods.rewards import Rewards, as_list
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
 from seqshard.trainer.methods.shared import (
     ExampleSource,
     Means,
     RecordCollator,
+    RowExamples,
     check_trainer_arguments,
     own_arguments,
     set_default_learning_rate,
     without_sft_logs,
 )
-from seqshard.trainer.metrics import Mean
+from seqshard.trainer.methods.weight_sync import push_weights
+from seqshard.trainer.metrics import Mean, Phases
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
 
@@ -57,13 +62,25 @@ class Experience:
     advantages: Tensor
     old_log_probs: Tensor | None = None
     reference_log_probs: Tensor | None = None
+    sampler_log_probs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
 
 
 @dataclass
-class _Rollout:
-    """The responses of one step, on which `updates` steps are taken."""
+class Scored:
+    """A replica's responses, group after group."""
+
+    responses: list[Response]
+    rewards: Tensor
+    """[prompts, samples]."""
+    places: list[int]
+    """Of the prompts, among all of the step's."""
+
+
+@dataclass
+class _MiniBatch:
+    """The responses of one optimizer step."""
 
     forwards: list[Batch]
     """With their experience. Every replica has equally many. A group that adds nothing to the gradient is in none."""
@@ -76,12 +93,13 @@ class _Rollout:
 class OnlineTrainer(Trainer):
     """A batch is of prompts. Their responses are trained on in the forwards that `Batching` cuts.
 
-    A method adds `_experience` and `compute_loss`, and may add `_signals`.
+    A method adds `_experience` and `compute_loss`, and may add `_select` and `_signals`.
     """
 
     _reads_records = True
     _is_supervised = False
     _in_groups = _splits_layers = False
+    _is_rewarded = True
     _method: ClassVar[str]
     _settings: Any
 
@@ -90,7 +108,8 @@ class OnlineTrainer(Trainer):
         model: nn.Module,
         args: Any = None,
         *,
-        rewards: Any,
+        rewards: Any = (),
+        engine: Engine | None = None,
         reference_model: nn.Module | None = None,
         disable_dropout: Disabled = True,
         _examples: ExampleSource | None = None,
@@ -98,12 +117,16 @@ class OnlineTrainer(Trainer):
     ) -> None:
         self._online = settings = take_settings(OnlineSettings, options)
         self._aggregation = settings.aggregation or default_aggregation(settings.ratio)
-        if not (rewards := as_list(rewards)):
+        if not (rewards := as_list(rewards)) and self._is_rewarded:
             raise ValueError("rewards is empty. Pass a function, its import path, or (reward model, tokenizer).")
         for mistake in settings.mistakes(len(rewards), self._in_groups):
             raise ValueError(mistake)
         if reference_model is not None and not settings.kl_coefficient:
             raise ValueError("reference_model serves only the KL penalty. Set kl_coefficient, or leave it out.")
+        if not isinstance(engine, Engine | None):
+            raise ValueError(f"engine is a {type(engine).__name__}. Pass seqshard.rollout.VLLMEngine(url), or None.")
+        if settings.overlap_steps and engine is None:
+            raise ValueError("overlap_steps needs an engine that samples on other devices. Name one, or set it to 0.")
         check_trainer_arguments(type(self), model, args, options)
         self._examples = _examples or Examples(options["processing_class"], "prompts")
         options["data_collator"] = RecordCollator(self._examples.row, _prompt_batch)
@@ -111,44 +134,69 @@ class OnlineTrainer(Trainer):
         set_default_learning_rate(self, self._method)
         if self.args.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
+        if (prompts := self.get_total_train_batch_size(self.args)) < settings.mini_batches:
+            raise ValueError(
+                f"mini_batches is {settings.mini_batches}, but a rollout has only {prompts} prompts: dp × batch size × "
+                "accumulation steps. Lower it, or raise one of those."
+            )
         if settings.replay_routing:
             check_replay(transformers_model(self.model))
-        self._sampler = Sampler(self.model, self._examples, settings, self.processing_class)
+        self._engine, self._phases = engine, Phases()
+        self._sampler = Sampler(self.model, self._examples, settings, self.processing_class, engine)
         self._rewards = Rewards(rewards, settings.reward_weights, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._dropout, self._means = Dropout(self.model, disable_dropout), Means(self.mesh)
-        self._rollout: _Rollout | None = None
+        self._forget_rollouts()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._dropout, self._rollout = self._dropout.renewed(self.model, self._method), None
-        return super().train(*args, **kwargs)
+        self._dropout = self._dropout.renewed(self.model, self._method)
+        self._forget_rollouts()
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._forget_rollouts()
+
+    def _forget_rollouts(self) -> None:
+        self._rollout: list[_MiniBatch] = []
+        self._started: dict[int, Callable[[], list[Response]]] = {}
+        """The rollouts that an engine is sampling ahead, by their first step."""
+        self._steps: PromptSteps | None = None
+        self._engine_version: int | None = None
 
     def get_train_dataloader(self) -> Any:
-        loader, held_out = super().get_train_dataloader(), self.eval_dataset
+        self._prompt_loader, held_out = super().get_train_dataloader(), self.eval_dataset
         several = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
         self._rewards.check_data(self.train_dataset, [one for one in several if one is not None])
-        return repeated_steps(loader, self.args.gradient_accumulation_steps, self._online.updates)
+        return repeated_steps(
+            self._prompt_loader, self.args.gradient_accumulation_steps, self._online.steps_per_rollout
+        )
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         """Trainer counts on `num_batches` entries, and syncs the gradients in the last. That one has all forwards."""
         self._meter.start()
-        if not (drawn := _draw_prompts(epoch_iterator, num_batches)):
+        if self._steps is None or self._steps.source is not epoch_iterator:
+            self._steps = PromptSteps(epoch_iterator, self.args.gradient_accumulation_steps)
+        if not (drawn := self._steps.take()):
             return [], 0
-        if self._rollout is None or self.state.global_step % self._online.updates == 0:
-            self._rollout = None  # its pixels may be large
-            self._rollout = self._collect(drawn + [[]] * (num_batches - len(drawn)))
-        rollout, tokens_before = self._rollout, self._meter.tokens
+        if not self._rollout or self.state.global_step % self._online.steps_per_rollout == 0:
+            self._rollout = []  # its pixels may be large
+            with self.sharding.evaluating():
+                self._rollout = self._collect(drawn, self._steps)
+        mini_batch, tokens_before = self._mini_batch, self._meter.tokens
         # Without any backward the gradients would be None, and the optimizer would leave out decay and momentum.
-        forwards = rollout.forwards or [empty_batch()]
+        forwards = mini_batch.forwards or [empty_batch()]
         with self._as_in_training():
             forwards, targets = super().get_batch_samples(iter(forwards), len(forwards), device)
-        if skipped_targets := rollout.targets - targets:
-            self._record_skipped(tokens_before + rollout.tokens - self._meter.tokens, skipped_targets)
-        items = rollout.sequences if self._aggregation.startswith("seq-mean") else rollout.targets
+        self._record_skipped(tokens_before + mini_batch.tokens - self._meter.tokens, mini_batch.targets - targets)
+        items = mini_batch.sequences if self._aggregation.startswith("seq-mean") else mini_batch.targets
         return [{_FORWARDS: []}] * (num_batches - 1) + [{_FORWARDS: forwards}], items
+
+    @property
+    def _mini_batch(self) -> _MiniBatch:
+        return self._rollout[self.state.global_step % self._online.mini_batches]
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:
@@ -157,48 +205,127 @@ class OnlineTrainer(Trainer):
         with self._dropout.off():
             yield
 
-    def _batching(self, batch_size: int) -> Batching:
-        settings = self._online
-        return Batching(settings.num_samples, batch_size, settings.samples_per_forward, settings.tokens_per_forward)
+    def _batching(self, is_training: bool) -> Batching:
+        settings, size = self._online, self._train_batch_size if is_training else self.args.per_device_eval_batch_size
+        samples = settings.sampling(is_training)["num_samples"]
+        return Batching(samples, size, settings.samples_per_forward, settings.tokens_per_forward)
 
-    def _collect(self, drawn: list[list[Document]]) -> _Rollout:
-        batching = self._batching(self._train_batch_size)
-        with self.sharding.evaluating():
-            responses = self._sample(drawn, self.state.global_step + 1, Counter())
-            signals, is_needed = self._signals(self._score(responses, batching, is_training=True))
-            needed = list(compress(responses, is_needed.repeat_interleave(batching.group_size).tolist()))
-            with self._as_in_training():
-                sizes = batching.sizes(needed, shares_prefixes(transformers_model(self.model)))
-            documents = [one.document for one in responses]
-            own = len(sizes), len(documents), sum(one.target_count for one in documents), sum(map(len, documents))
-            forward_counts, *counts = zip(*from_all_ranks(own)[:: self.mesh.sp_size], strict=True)
-            parts = in_forwards(needed, sizes, max(forward_counts))
-            batches = [collated(some, self._examples) for some in parts]
-            experience = self._experience(batches, list(signals[is_needed].flatten().split(list(map(len, parts)))))
-        forwards = [{**batch, EXPERIENCE: one} for batch, one in zip(batches, experience, strict=bool(experience))]
-        trained = set(needed if forwards else ())
-        skipped = [one.document for one in responses if one not in trained]
-        if skipped and self.mesh.sp_rank == 0:
-            self.checkpointer.exporter.configs.note_batch(collate_rows([skipped]), max(map(len, skipped)))
-        return _Rollout(forwards, *map(sum, counts))
+    def _collect(self, drawn: Prompts, steps: PromptSteps) -> list[_MiniBatch]:
+        responses = self._roll_out(drawn, steps)
+        with self._phases("reward"):
+            rewards = self._score(responses, is_training=True)
+        places = places_in_step(drawn, self.mesh, by_length=isinstance(self._examples, RowExamples))
+        scored = self._select(Scored(responses, rewards, places))
+        with self._phases("experience"):
+            return self._mini_batches(scored)
 
-    def _sample(self, drawn: list[list[Document]], step: int, seen: Counter[str]) -> list[Response]:
-        """The responses to these batches of prompts, group after group. An evaluation is step 0."""
-        self._rewards.check_prompts([prompt for batch in drawn for prompt in batch], is_training=step > 0)
-        return self._sampler(drawn, self.args.seed + 2**32 * step, seen, trains=step > 0)
+    def _roll_out(self, drawn: Prompts, steps: PromptSteps) -> list[Response]:
+        """This step's responses. An engine then goes on to those of the next `overlap_steps` rollouts of the epoch."""
+        step, period = self.state.global_step, self._online.steps_per_rollout
+        if step not in self._started:
+            self._update_engine()
+        with self._phases("sampling"):
+            responses = (self._started.pop(step, None) or self._start(drawn, step + 1, Counter()))()
+        for later in range(step - step % period + period, self.state.max_steps, period)[: self._online.overlap_steps]:
+            if later not in self._started and (prompts := steps.peek(later - step)):
+                self._update_engine()
+                self._started[later] = self._start(prompts, later + 1, Counter(), ahead=True)
+        return responses
 
-    def _score(self, responses: list[Response], batching: Batching, is_training: bool) -> Tensor:
-        """[prompts, samples]: each response's reward."""
-        rewards, by_name = self._rewards(responses, batching, is_training)
-        groups = rewards.view(-1, self._online.num_samples)
+    def _update_engine(self) -> None:
+        if self._engine is not None and self._engine_version != self.state.global_step:
+            with self._phases("weight_sync"):
+                push_weights(self, self._engine, self.state.global_step)
+            self._engine_version = self.state.global_step
+
+    def _start(
+        self, drawn: Prompts, step: int, seen: Counter[str], ahead: bool = False
+    ) -> Callable[[], list[Response]]:
+        """As `Sampler.start`. An evaluation is step 0. `seen` counts the prompts that this step has answered."""
+        prompts = [prompt for batch in drawn for prompt in batch]
+        self._rewards.check_prompts(prompts, is_training=step > 0)
+        # Under one seed, equal prompts would get equal responses.
+        seeds = [self.args.seed + 2**32 * step + 2**64 * count for count in earlier_copies(drawn, seen, self.mesh)]
+        return self._sampler.start(prompts, seeds, trains=step > 0, ahead=ahead)
+
+    def _score(self, responses: list[Response], is_training: bool) -> Tensor:
+        """[prompts, samples]: each response's reward, which is 0 if the method has none."""
+        batching = self._batching(is_training)
         self._means.add(
-            reward=rewards,
-            **({f"reward_{name}": values for name, values in by_name.items()} if len(by_name) > 1 else {}),
-            **({"equal_rewards": (groups == groups[:, :1]).all(1)} if groups.shape[1] > 1 else {}),
             response_length=torch.tensor([len(response.tokens) for response in responses]),
             stopped=torch.tensor([response.stopped for response in responses]),
         )
+        if not self._is_rewarded:
+            return torch.zeros(len(responses), dtype=torch.float64).view(-1, batching.group_size)
+        rewards, by_name = self._rewards(responses, batching, is_training)
+        groups = rewards.view(-1, batching.group_size)
+        self._means.add(
+            reward=rewards,
+            **({f"reward_{name}": values for name, values in by_name.items()} if len(by_name) > 1 else {}),
+            **({"equal_rewards": is_tied(groups)} if groups.shape[1] > 1 else {}),
+        )
         return groups
+
+    def _select(self, scored: Scored) -> Scored:
+        """The groups to train on. Every rank must make this call."""
+        return scored
+
+    def _mini_batches(self, scored: Scored) -> list[_MiniBatch]:
+        settings, responses, batching = self._online, scored.responses, self._batching(is_training=True)
+        signals, is_needed = self._signals(scored.rewards)
+        numbers = np.repeat([mini_batch_of(one, settings.mini_batches) for one in scored.places], batching.group_size)
+        is_counted = np.array([one.stopped or not settings.mask_truncated for one in responses], dtype=bool)
+        is_trained = is_counted & is_needed.numpy().repeat(batching.group_size)
+        own = [
+            self._plan(responses, numbers == number, is_counted, is_trained) for number in range(settings.mini_batches)
+        ]
+        plans, has_log_probs = zip(
+            *from_all_ranks((own, any(one.log_probs is not None for one in responses))), strict=True
+        )
+
+        mini_batches, parts = [], list[list[int]]()
+        for number, (sizes, *_) in enumerate(own):
+            all_sizes, *counts = zip(*(theirs[number] for theirs in plans[:: self.mesh.sp_size]), strict=True)
+            forwards = in_forwards(np.flatnonzero(is_trained & (numbers == number)), sizes, max(map(len, all_sizes)))
+            batches = [collated([responses[at] for at in some], self._examples) for some in forwards]
+            mini_batches.append(_MiniBatch(batches, *map(sum, counts)))
+            parts += forwards
+        batches = [batch for mini_batch in mini_batches for batch in mini_batch.forwards]
+        experience = self._experience(batches, [signals.flatten()[some] for some in parts])
+        for batch, some, one in zip(batches, parts, experience, strict=bool(experience)):
+            batch[EXPERIENCE] = one
+            if any(has_log_probs):
+                one.sampler_log_probs = sampler_log_probs([responses[at] for at in some])
+        for mini_batch in mini_batches:
+            mini_batch.forwards = mini_batch.forwards if experience else []
+        self._add_old_log_probs(mini_batches)
+
+        skipped = [one.document for one, is_in in zip(responses, is_trained, strict=True) if not (is_in and experience)]
+        if skipped and self.mesh.sp_rank == 0:
+            self.checkpointer.exporter.configs.note_batch(collate_rows([skipped]), max(map(len, skipped)))
+        return mini_batches
+
+    def _plan(
+        self, responses: list[Response], is_own: np.ndarray, is_counted: np.ndarray, is_trained: np.ndarray
+    ) -> tuple[list[int], int, int, int]:
+        """This replica's part of a mini-batch: the sizes of its forwards, and its sequences, targets and tokens."""
+        with self._as_in_training():
+            shares = shares_prefixes(transformers_model(self.model))
+        sizes = self._batching(is_training=True).sizes(responses, shares, (is_own & is_trained).tolist())
+        # As in TRL and verl, a response that is masked out counts as a sequence without targets.
+        targets = sum(one.document.target_count for one in compress(responses, is_own & is_counted))
+        return sizes, int(is_own.sum()), targets, sum(map(len, compress(responses, is_own)))
+
+    def _add_old_log_probs(self, mini_batches: list[_MiniBatch]) -> None:
+        """Not the sampler's: in bf16 its rounding alone would leave a narrow clip range."""
+        settings, first = self._online, self.state.global_step % self._online.mini_batches
+        with self._as_in_training():
+            has_dropout = active_rate(self.model) is not None
+        for number, mini_batch in enumerate(mini_batches):
+            # The first step is on-policy, and without dropout its own forwards compute them.
+            for batch in mini_batch.forwards if number != first or (has_dropout and settings.updates > 1) else ():
+                if batch[EXPERIENCE].old_log_probs is None:
+                    batch[EXPERIENCE].old_log_probs = self._infer(self._policy, batch).log_probs.cpu()
 
     def _signals(self, rewards: Tensor) -> tuple[Tensor, Tensor]:
         """What `_experience` is to get of each response, and whether each group may add to the gradient."""
@@ -226,7 +353,8 @@ class OnlineTrainer(Trainer):
         self._meter.tokens += tokens
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += tokens
-        self._means.add_sum("clipped", torch.zeros((), device=self.mesh.device), targets)
+        if targets:
+            self._means.add_sum("clipped", torch.zeros((), device=self.mesh.device), targets)
 
     def _infer(self, model: FrozenModel | TrainedModel, batch: Batch, **wanted: bool) -> Any:
         options: dict[str, Any] = {"output_log_probs": True, "temperature": self._online.temperature, **wanted}
@@ -262,6 +390,9 @@ class OnlineTrainer(Trainer):
             experience.old_log_probs,
             experience.reference_log_probs,
             **settings.model_dump(include={"clip_low", "clip_high", "entropy_coefficient", "ratio"}),
+            **settings.model_dump(include={"max_ratio", "max_importance_weight"}),
+            sampler_log_probs=experience.sampler_log_probs,
+            kl_estimator=settings.kl_estimator or "k3",
             aggregation=self._aggregation,
             kl_coefficient=0 if experience.reference_log_probs is None else settings.kl_coefficient,
             length_norm=settings.max_new_tokens if self._aggregation.endswith("-norm") else None,
@@ -288,7 +419,8 @@ class OnlineTrainer(Trainer):
         return sum(map(super().floating_point_ops, inputs[_FORWARDS]))
 
     def _read_meters(self) -> dict[str, float]:
-        return without_sft_logs(super()._read_meters()) | self._means.read()
+        phases = self._phases.read(self._meter, rest="update")
+        return without_sft_logs(super()._read_meters()) | self._means.read() | phases
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader = super().get_eval_dataloader(eval_dataset)
@@ -303,11 +435,14 @@ class OnlineTrainer(Trainer):
         return super().evaluate(*args, **kwargs)
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
-        """Sampled as in training, always with the same seed."""
-        source, seen, batching = iter(dataloader), Counter[str](), self._batching(self.args.per_device_eval_batch_size)
-        with self._means.apart():
-            while drawn := _draw_prompts(source, 1):
-                self._score(self._sample(drawn, 0, seen), batching, is_training=False)
+        """Always with the same seed."""
+        steps, seen = PromptSteps(iter(dataloader), 1), Counter[str]()
+        if not self.is_in_train:  # a script may have changed the weights
+            self._engine_version = None
+        with self._means.apart(), shadowed(self, "_phases", Phases()):
+            self._update_engine()
+            while drawn := steps.take():
+                self._score(self._start(drawn, 0, seen)(), is_training=False)
                 self._count_prediction_step()
             metrics = self._means.take()
         if not metrics:
@@ -316,20 +451,17 @@ class OnlineTrainer(Trainer):
 
     def _can_save_now(self) -> bool:
         """A checkpoint holds no responses, so it waits for their last update."""
-        return self.state.global_step % self._online.updates == 0 or self.control.should_training_stop
+        return self.state.global_step % self._online.steps_per_rollout == 0 or self.control.should_training_stop
 
     def _method_settings(self) -> dict[str, Any]:
         own = self._settings.model_dump(mode="json")
-        return own | self._online.model_dump(mode="json") | {"aggregation": self._aggregation}
+        # Evaluation steers nothing, unless its results are compared.
+        free = {"overlap_steps", *(() if self.args.metric_for_best_model else ("eval_temperature", "eval_samples"))}
+        return own | self._online.model_dump(mode="json", exclude=free) | {"aggregation": self._aggregation}
 
     def _order_settings(self) -> dict[str, Any]:
-        return {"the number of updates on each batch of responses": self._online.updates}
+        return {"the number of updates on each batch of responses": self._online.steps_per_rollout}
 
 
 def _prompt_batch(rows: Sequence[Row]) -> dict[str, list[Document]]:
     return {"prompts": [prompt for (prompt,) in rows]}
-
-
-def _draw_prompts(source: Iterator[Any], batch_count: int) -> list[list[Document]]:
-    with raise_on_all_ranks(DataError):
-        return [batch.get("prompts", []) for batch in islice(source, batch_count)]

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqshard.loss.policy import KL_ESTIMATORS
 from seqshard.trainer.methods.advantages import generalized_advantages, moments
 from seqshard.trainer.methods.online import EXPERIENCE, Experience, OnlineTrainer
 from seqshard.trainer.methods.settings import PPOSettings, take_settings
-from seqshard.trainer.methods.shared import check_trainer_arguments, target_mask
+from seqshard.trainer.methods.shared import check_trainer_arguments, document_numbers, target_mask
 from seqshard.trainer.methods.value_head import attach_value_head, is_value_head, save_apart
 from seqshard.trainer.sharding.base import Batch
 
@@ -25,7 +26,6 @@ class PPOTrainer(OnlineTrainer):
         attach_value_head(model, self._settings.value_head)
         super().__init__(model, args, **options)
         self.checkpointer.exporter.save_apart = save_apart
-        self._target_count = 0
         plugin = self.accelerator.state.deepspeed_plugin
         is_given = self.optimizer is not None or (plugin is not None and "optimizer" in plugin.deepspeed_config)
         if is_given and self._settings.value_learning_rate is not None:
@@ -47,8 +47,8 @@ class PPOTrainer(OnlineTrainer):
 
     def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:
         experience = [self._estimate(*both) for both in zip(batches, signals, strict=True)]
-        every = torch.cat([one.advantages[target_mask(batch)] for one, batch in zip(experience, batches, strict=True)])
-        self._target_count, mean, variance = moments(every, self.mesh)
+        own = (one.advantages[target_mask(batch)] for one, batch in zip(experience, batches, strict=True))
+        _, mean, variance = moments(torch.cat([torch.zeros(0, dtype=torch.float64), *own]), self.mesh)
         # Whitening leaves a group without advantages only if it leaves all so.
         if not (variance or self._settings.value_coefficient or self._has_other_terms()):
             return []
@@ -60,17 +60,20 @@ class PPOTrainer(OnlineTrainer):
         """A response's score comes with its last token, and each token pays for its distance from the reference."""
         outputs, targets = self._infer(self._policy, batch, output_values=True), target_mask(batch)
         log_probs, values = outputs.log_probs.cpu(), outputs.token_values.cpu()
-        is_last = (targets & ~targets.roll(-1, 1))[targets]
-        rewards = torch.zeros(len(is_last), dtype=torch.float64).masked_scatter(is_last, scores)
+        # By document, since a tool's output leaves a gap among a response's targets.
+        owners = document_numbers(batch)[targets[0]]
+        is_last = owners.diff(append=torch.tensor([-1])) != 0
+        rewards = scores[owners] * is_last
         if self._reference is not None:
-            distances = (log_probs - self._infer(self._reference, batch).log_probs.cpu())[targets]
+            gaps = (self._infer(self._reference, batch).log_probs.cpu() - log_probs)[targets]
+            distances = KL_ESTIMATORS[self._online.kl_estimator or "k1"](gaps)
             rewards -= self._online.kl_coefficient * distances
             self._means.add(kl=distances)
         advantages = torch.zeros(targets.shape, dtype=torch.float64)
         advantages[targets] = generalized_advantages(
             rewards, values[targets].double(), is_last, self._settings.gamma, self._settings.gae_lambda
         )
-        old_log_probs = log_probs if self._online.updates > 1 else None
+        old_log_probs = log_probs if self._online.steps_per_rollout > 1 else None
         return Experience(advantages, old_log_probs, old_values=values, returns=(advantages + values).float())
 
     def compute_loss(
@@ -79,14 +82,15 @@ class PPOTrainer(OnlineTrainer):
         outputs = self._policy_outputs(model, {**inputs, "output_values": True}, num_items_in_batch)
         targets = target_mask(inputs)
         values = outputs.token_values[targets]
-        errors = values  # none, in the empty batch that has no experience
+        errors, count = values, 1  # none, in the empty batch that has no experience
         if (experience := inputs.get(EXPERIENCE)) is not None:
             old, returns = (part.to(values.device)[targets] for part in (experience.old_values, experience.returns))
             errors = (values - returns).square() / 2
             if (clip := self._settings.value_clip) is not None:
                 errors = errors.maximum((values.clamp(old - clip, old + clip) - returns).square() / 2)
+            count = max(self._mini_batch.targets, 1)
         self._means.add(value_loss=errors)
         # The values are this replica's, and the replicas are averaged.
-        share = self.mesh.dp_size / max(self._target_count, 1)
+        share = self.mesh.dp_size / count
         loss = outputs.loss + self._settings.value_coefficient * share * errors.sum()
         return (loss, outputs) if return_outputs else loss

@@ -1,31 +1,35 @@
 """From prompts of the data to the model's responses."""
 
-from collections import Counter
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from seqshard.data.digests import array_digest, digest_of
 from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
-from seqshard.errors import BatchError, DataError, shortened
-from seqshard.parallel.mesh import Mesh
+from seqshard.errors import BatchError, DataError, EngineError, shortened
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.pixels import join_media
-from seqshard.rollout import RoutedExperts, generate
+from seqshard.rollout import Engine, RoutedExperts, Sample, generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import ExampleSource, RowExamples
 from seqshard.trainer.sharding.base import Batch
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +43,16 @@ class Response:
     """The prompt's pixels and grids, as the rollout had them. A group holds them once."""
     routed_experts: RoutedExperts | None = None
     """The rollout's, if they are to be replayed."""
+    log_probs: list[float] | None = None
+    """One for each token, if something other than the trained model has sampled them."""
+    env_mask: list[int] | None = None
+    """If there are several turns: 1 for each token that was sampled, and 0 for one that was inserted."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Further columns for the reward functions, on the SP group's first rank."""
 
     @cached_property
     def document(self) -> Document:
-        return self.prompt.continued(self.tokens)
+        return self.prompt.continued(self.tokens, self.env_mask)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.tokens)
@@ -72,52 +82,82 @@ def collated(responses: list[Response], examples: ExampleSource) -> Batch:
     return batch | join_media(media)
 
 
+def sampler_log_probs(responses: list[Response]) -> Tensor:
+    """[1, tokens], aligned with the log-probs of their forward. NaN where a response has none."""
+    values = torch.full((1, sum(map(len, responses))), torch.nan)
+    for one, end in zip(responses, accumulate(map(len, responses)), strict=True):
+        if one.log_probs is not None:
+            values[0, end - 1 - len(one.tokens) : end - 1] = torch.tensor(one.log_probs)
+    return values
+
+
 def quoted(value: Any) -> str:
     return shortened(repr(value), 80)
 
 
 class Sampler:
-    """Rolls the trained model out, with the seeds and the stop tokens that each prompt needs."""
+    """Rolls the trained model out, or has an `engine` do so, with the seeds and stop tokens that each prompt needs."""
 
-    def __init__(self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any) -> None:
+    def __init__(
+        self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any, engine: Engine | None
+    ) -> None:
         inner = transformers_model(model)
-        self._model, self._examples, self._mesh = model, examples, patch_of(inner).mesh
+        self._model, self._examples, self._mesh, self._engine = model, examples, patch_of(inner).mesh, engine
         self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), vision_arguments(inner)
-        self._options = settings.model_dump(include={"max_new_tokens", "num_samples", "temperature", "top_k", "top_p"})
-        self._replays = settings.replay_routing
+        self._settings, self._options = settings, settings.model_dump(include={"max_new_tokens", "top_k", "top_p"})
+        if settings.stop_strings:
+            self._options |= {"stop_strings": settings.stop_strings, "tokenizer": examples.tokenizer}
         if vision := vision_of(inner):
             # A sampled placeholder would have no pixels, and the forward would refuse the batch.
             placeholders = vision.placeholders
             self._options["suppress_tokens"] = [one for one in placeholders if one < output_vocabulary(inner.config)]
 
-    def __call__(self, batches: list[list[Document]], seed: int, seen: Counter[str], *, trains: bool) -> list[Response]:
-        """Each prompt's responses, one after another. Every rank must make this call, with as many batches.
+    def start(
+        self, prompts: list[Document], seeds: list[int], *, trains: bool, ahead: bool = False
+    ) -> Callable[[], list[Response]]:
+        """Gives the function that finishes the rollout, and returns each prompt's responses, one after another.
 
-        `seen` counts the prompts that have been answered under this `seed`, which is below 2**64.
+        Every rank must make both calls. With `ahead`, an engine samples between the two.
         """
-        prompts = [prompt for batch in batches for prompt in batch]
-        # Under one seed, equal prompts would get equal responses.
-        seeds = [seed + 2**64 * count for count in _earlier_copies(batches, seen, self._mesh)]
         with raise_on_all_ranks(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
-        groups: dict[int, Any] = {}
+        calls = []
         for stops, places in self._by_stop_tokens(prompts):
-            ids, own_seeds = [prompts[at].ids.tolist() for at in places], [seeds[at] for at in places]
             own_media = [media[at] for at in places]
-            options = {**self._options, "stop_tokens": stops, "media": own_media if any(own_media) else None}
-            options["record_routing"] = self._replays and trains
-            # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
-            # ranks, and one that has failed alone must not wait here for those that wait for it.
-            barrier = nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError)
-            with barrier, reported_at_once():
-                groups |= dict(zip(places, generate(self._model, ids, seed=own_seeds, **options), strict=True))
-        return [
-            Response(
-                prompt, one.tokens, self._text(one.tokens, one.stopped), one.stopped, media[at], one.routed_experts
-            )
-            for at, prompt in enumerate(prompts)
-            for one in groups[at]
-        ]
+            options = {**self._options, **self._settings.sampling(trains), "stop_tokens": stops}
+            options |= {"seed": [seeds[at] for at in places], "media": own_media if any(own_media) else None}
+            calls.append((places, self._begin([prompts[at].ids.tolist() for at in places], options, ahead)))
+
+        def finish() -> list[Response]:
+            groups = {at: group for places, call in calls for at, group in zip(places, call(), strict=True)}
+            return [self._response(prompt, one, media[at]) for at, prompt in enumerate(prompts) for one in groups[at]]
+
+        return finish
+
+    def _begin(self, ids: list[list[int]], options: dict[str, Any], ahead: bool) -> Callable[[], list[list[Sample]]]:
+        if self._engine is None:
+            return partial(self._generate, ids, options)
+        if not ids or self._mesh.sp_rank:
+            return partial(self._receive, list)
+        job = partial(self._engine.generate, ids, **options)
+        return partial(self._receive, _in_background(job) if ahead else job)
+
+    def _generate(self, ids: list[list[int]], options: dict[str, Any]) -> list[list[Sample]]:
+        # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
+        # ranks, and one that has failed alone must not wait here for those that wait for it.
+        barrier = nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError)
+        with barrier, reported_at_once():
+            return generate(self._model, ids, **options)
+
+    def _receive(self, result: Callable[[], list[list[Sample]]]) -> list[list[Sample]]:
+        """What the engine gave the SP group's first rank."""
+        with raise_on_all_ranks(EngineError):
+            groups = result()
+        return from_all_ranks(groups, self._mesh.sp_group)[0]
+
+    def _response(self, prompt: Document, sample: Sample, media: dict[str, Tensor] | None) -> Response:
+        text, log_probs = self._text(sample.tokens, sample.stopped), None if self._engine is None else sample.log_probs
+        return Response(prompt, sample.tokens, text, sample.stopped, media, sample.routed_experts, log_probs)
 
     def _text(self, tokens: list[int], stopped: bool) -> str:
         """A tokenizer need not count the template's end of turn among its special tokens."""
@@ -155,18 +195,15 @@ class Sampler:
         }
 
 
-def _earlier_copies(batches: list[list[Document]], seen: Counter[str], mesh: Mesh) -> list[int]:
-    """For each of this replica's prompts, how many equal ones come before it in the order of all replicas' data."""
-    everyone = from_all_ranks([list(map(_identity, batch)) for batch in batches])
-    counts = []
-    for side_by_side in zip(*everyone[:: mesh.sp_size], strict=True):
-        for replica, identities in enumerate(side_by_side):
-            for identity in identities:
-                counts += [seen[identity]] if replica == mesh.dp_rank else []
-                seen[identity] += 1
-    return counts
+def _in_background(job: Callable[[], Result]) -> Callable[[], Result]:
+    """Gives the function that waits for the result. An executor's thread would keep a failed run from exiting."""
+    future: Future[Result] = Future()
 
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
 
-def _identity(prompt: Document) -> str:
-    files = [file.digest.hex() for placed in prompt.media for file in placed.medium.files]
-    return digest_of(array_digest(prompt.ids), files)
+    threading.Thread(target=run, name="seqshard rollout", daemon=True).start()
+    return future.result

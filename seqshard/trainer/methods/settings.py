@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from seqshard.trainer.fields import Amount, Count, Fraction, Numbers, Positive, Section, broken_rule
+from seqshard.trainer.fields import Amount, Count, CountOrZero, Fraction, Numbers, Positive, Section, Texts, broken_rule
 
 Settings = TypeVar("Settings", bound=Section)
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"]
@@ -42,15 +42,37 @@ class OnlineSettings(Section):
     temperature: Positive = 1
     top_k: Count | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None
+    stop_strings: Texts | None = None
+    eval_temperature: Amount | None = None
+    eval_samples: Count | None = None
     updates: Count = 1
+    mini_batches: Count = 1
+    overlap_steps: CountOrZero = 0
+    mask_truncated: bool = False
     clip_low: Annotated[Amount, Field(lt=1)] = 0.2
     clip_high: Amount = 0.2
+    max_ratio: Positive | None = None
+    max_importance_weight: Annotated[Amount, Field(ge=1)] | None = 2
     kl_coefficient: Amount = 0
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None
     entropy_coefficient: Amount = 0
     ratio: Literal["token", "sequence"] = "token"
     aggregation: Aggregation | None = None
     reward_weights: Numbers | None = None
     replay_routing: bool = False
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.updates * self.mini_batches
+
+    def sampling(self, trains: bool) -> dict[str, Any]:
+        """The arguments of `generate` in which training and evaluation differ."""
+        if trains:
+            own = {"num_samples": self.num_samples, "temperature": self.temperature}
+            return own | {"record_routing": self.replay_routing}
+        temperature = self.temperature if self.eval_temperature is None else self.eval_temperature
+        num_samples = self.eval_samples or (self.num_samples if temperature else 1)
+        return {"num_samples": num_samples, "temperature": temperature, "record_routing": False}
 
     def mistakes(self, reward_count: int, in_groups: bool) -> Iterator[str]:
         """Each message starts with a setting's name."""
@@ -58,11 +80,26 @@ class OnlineSettings(Section):
             yield f"reward_weights has {len(self.reward_weights)} numbers for {reward_count} rewards. Give one each."
         if in_groups and self.num_samples < 2:
             yield "num_samples is 1, but GRPO compares the responses to one prompt. Set it to 2 or more."
+        if self.max_ratio is not None and self.max_ratio < 1 + self.clip_high:
+            yield f"max_ratio is {self.max_ratio}, which is below 1 + clip_high. Raise it; 3 is usual."
+        if self.kl_estimator is not None and not self.kl_coefficient:
+            yield "kl_estimator changes the KL penalty, which is off. Set kl_coefficient, or leave it out."
+        if self.eval_temperature == 0 and (self.eval_samples or 1) > 1:
+            yield f"eval_samples is {self.eval_samples}, but greedy responses are all equal. Leave it out."
+        if "" in (self.stop_strings or ()):
+            yield "stop_strings has an empty text, which would end every response at once. Remove it."
 
 
 class GRPOSettings(Section):
-    scale_rewards: Literal["group", "batch", "none"] = "group"
+    advantages: Literal["grpo", "rloo"] = "grpo"
+    scale_rewards: Literal["group", "batch", "none"] | None = None
     weighted_kl: bool = False
+    dynamic_sampling: bool = False
+    max_sampling_rounds: Annotated[Count, Field(ge=2)] = 10
+
+    @property
+    def scale(self) -> str:
+        return self.scale_rewards or ("none" if self.advantages == "rloo" else "group")
 
 
 class PPOSettings(Section):
