@@ -35,6 +35,11 @@ PRIVATE_NAMES = {
     "torch.distributed.algorithms": {"_checkpoint": "the class of the wrapper that FSDP users put around layers"},
     "torch.distributed.distributed_c10d": {"_world": "lists the groups that other libraries have made"},
     "torch.distributed.fsdp._common_utils": {"_fsdp_flattened": "the only mark of a parameter that FSDP1 has sharded"},
+    "torch.distributed.fsdp.FSDPModule": {"_get_fsdp_state": "a unit's settings have setters but no getters"},
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": {
+        "_auto_reshard_after_forward _fsdp_param_group _fsdp_param_groups": "what a rollout changes, to put it back",
+        "_mp_policy": "the dtype of gathered weights",
+    },
     "torch.fx.experimental": {"_config": "turns off duck sizing, which would recompile"},
     "torch.nn.parallel.distributed": {"_ddp_params_and_buffers_to_ignore": "the only way to keep weights from DDP"},
     "torch.nn.parameter": {"_is_param": "the mark of a tensor subclass that is a Parameter"},
@@ -112,7 +117,11 @@ PRIVATE_NAMES = {
     "deepspeed.utils.z3_leaf_module": {"_z3_leaf": "its getter would import DeepSpeed"},
 }
 # Names that only some of the admitted versions have, with those that are known to. seqshard works without them.
-ONLY_IN = {"_commit_hash": "transformers==5.17.*", "_is_expert_parallel": "transformers>=5.27"}
+ONLY_IN = {
+    "_commit_hash": "transformers==5.17.*",
+    "_is_expert_parallel": "transformers>=5.27",
+    "_fsdp_param_groups": "torch>=2.14",
+}
 
 TRAINER = "transformers.trainer.Trainer"
 USERS = None  # in the place of a caller: it is the user's code, or compiled code

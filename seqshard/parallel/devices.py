@@ -11,6 +11,7 @@ from functools import cached_property
 from threading import Lock
 from typing import Any, Self
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -61,6 +62,15 @@ class Movable:
         if target not in self._copies:
             self._copies[target] = self._copy_to(target)
         return self._copies[target]
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this rank could still allocate. On the host, a machine's ranks share what is free."""
+    if device.type == "cpu":
+        ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", 1)
+        return psutil.virtual_memory().available // int(ranks)
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
 
 
 def use_expandable_segments(device: torch.device) -> None:

@@ -19,9 +19,11 @@ from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.replay import FREE, Recording, RoutedExperts, check_replay
 from seqshard.patches.structure import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
+from seqshard.rollout.footprint import Workload
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
+from seqshard.rollout.placement import check_choices, place
 from seqshard.rollout.prefilling import extend, prefill_states
 from seqshard.rollout.runner import Counters, Runner, running
 from seqshard.rollout.sampling import Sampling, check_count
@@ -50,6 +52,7 @@ def generate(
     record_routing: bool = False,
     max_batch_size: int = _BATCH_SIZE,
     max_prefill_tokens: int = _PREFILL_TOKENS,
+    gather_weights: bool | None = None,
     counters: Counters | None = None,
 ) -> list[list[Sample]]:
     """`num_samples` continuations of each prompt, with the log-probs that a training forward computes for them.
@@ -62,6 +65,7 @@ def generate(
             runner.begin(sync, counters)
             check_count("num_samples", num_samples)
             check_count("max_batch_size", max_batch_size)
+            check_choices(gather_weights=gather_weights)
             stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
             sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens)
             _check_rewinding(runner, speculative_tokens=speculative_tokens, reuse_prefix=reuse_prefix)
@@ -75,6 +79,9 @@ def generate(
             rounds = _plan_rounds(runner, requests, most_prompts, max_prefill_tokens)
             sync.compare("prompts or settings", _checksum(requests, rounds, settings))
         rounds = _in_step(runner, rounds, decodes=True)
+        place(
+            runner, requests, Workload(num_samples, max_new_tokens, max_batch_size, max_prefill_tokens), gather_weights
+        )
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
         rows: list[Row] = []
         routing: dict[Prompt, RoutedExperts] = {}

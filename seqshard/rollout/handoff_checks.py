@@ -12,7 +12,6 @@ from seqshard.errors import BatchError
 from seqshard.mixers.base import LayerState, State, tokens_kept
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.vision.encoder import TEXT
-from seqshard.rollout.decoding import filler_step
 from seqshard.rollout.handoff import Handoff, Rejection, canonical, describe, pack, unpack
 from seqshard.rollout.inputs import Prompt, one_for_each
 from seqshard.rollout.runner import Runner
@@ -54,8 +53,7 @@ def admit(
     is_offered = any(handoff is not None for _, handoff in offers)
     if not runner.anyone(is_offered):
         return {}
-    # Only a forward shows what the layers hold, and in which dtype.
-    template = filler_step(runner).state()
+    template = runner.template()
 
     opened: dict[int, tuple[State, int]] = {}
     verdicts = {}

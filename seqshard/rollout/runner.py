@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
-from seqshard.parallel.devices import on_device
+from seqshard.parallel.devices import on_device, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
@@ -35,6 +36,9 @@ from seqshard.patches.vision.sharded_encoder import EncoderShare
 
 # A rollout changes the modules' modes for a while, and its collectives must not mix with another's.
 _TURN = RLock()
+
+Result = TypeVar("Result")
+Scored = slice | Tensor
 
 
 @dataclass(kw_only=True)
@@ -94,9 +98,14 @@ class Runner:
         self.recording: Recording | None = None
         """If set, it has the experts that the last forward's routers chose."""
         self.in_lockstep = has_sharded_weights(model)
-        """Whether weights are sharded. Then each call of a module is a collective of all replicas."""
+        """Whether each call of a module is a collective of all replicas, as it is while weights are sharded."""
+        self.shards_cache = False
+        """Whether the SP group's ranks now decode the same samples, each from its shard of the KV cache."""
         self.device = self.mesh.device if self.in_lockstep else next(self.decoder.parameters()).device
         """Where tokens enter. With a `device_map`, later layers are elsewhere."""
+        self._shared_error: Exception | None = None
+        self._template: State | None = None
+        self._step_layouts: dict[int, Layout] = {}
 
     def begin(self, sync: BatchSync, counters: Counters | None) -> None:
         """Checks the model, within the rollout's first `sync`. From here to its end, the hooks are watched."""
@@ -121,56 +130,104 @@ class Runner:
     def is_recurrent(self) -> bool:
         return any(map(self.family.is_recurrent, self.decoder.modules()))
 
-    def sync(self) -> BatchSync:
+    @contextmanager
+    def sync(self) -> Iterator[BatchSync]:
         """Of all the ranks that could wait for this one."""
-        return BatchSync(self.mesh, all_replicas=self.in_lockstep)
+        try:
+            with BatchSync(self.mesh, all_replicas=self.in_lockstep) as sync:
+                yield sync
+        except Exception as error:
+            self._shared_error = error
+            raise
+
+    def leave_lockstep(self) -> None:
+        """The replicas meet again only at the rollout's end, where an error of one is still raised on all."""
+        self.in_lockstep = False
+        self.exits.push(self._meet)
+
+    def _meet(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        # After any other error, this rank's SP group is waiting for it in another collective.
+        if error is None or error is self._shared_error:
+            BatchSync(self.mesh, all_replicas=True).__exit__(kind, error, traceback)
 
     def largest(self, *numbers: int) -> list[int]:
         """Of each number, over the replicas that share the weights."""
         if not self.in_lockstep:
             return list(numbers)
-        dist.all_reduce(largest := torch.tensor(numbers, device=self.mesh.device), dist.ReduceOp.MAX)
+        largest = send_ahead(torch.tensor(numbers, dtype=torch.long), self.mesh.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
         return largest.tolist()
 
     def anyone(self, wishes: bool) -> bool:
         """Whether to run the model: because this rank `wishes` to, or one that needs its shards of the weights."""
         return any(self.largest(int(wishes)))
 
+    def read(self, values: Tensor) -> Tensor:
+        """On the host. Ranks that decode the same samples all get the first one's, since rounding may differ."""
+        if self.shards_cache:
+            dist.broadcast(values := values.to(self.mesh.device).contiguous(), group=self.mesh.sp_group, group_src=0)
+        return values.cpu()
+
+    def template(self) -> State:
+        """The state after one token. Only a forward shows what the layers hold, and in which dtype."""
+        if self._template is None:
+            cache, zero = DecodeCache.blank(), torch.zeros(1, dtype=torch.long)
+            self.step(zero, zero, 0, cache)
+            self._template = cache.state()
+        return self._template
+
     def prefill(self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: PrefillCache) -> None:
         """Run the decoder on this rank's shard of `ids`, [tokens], for what it leaves in `cache`."""
-        self._in_forward(partial(self._hidden, ids, layout, encoder_share, cache))
+        self.in_forward(partial(self._hidden, ids, layout, encoder_share, cache))
 
     def step(
-        self, ids: Tensor, positions: Tensor, largest_position: float, cache: DecodeCache, scored: slice = slice(None)
+        self, ids: Tensor, positions: Tensor, largest_position: float, cache: DecodeCache, scored: Scored = slice(None)
     ) -> Tensor:
-        """On this rank alone: [tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens."""
-        count = len(ids)
+        """[tokens] -> the logits [tokens, vocabulary], or those of the `scored` tokens, with no host sync.
+
+        `ids` may be on the host or the device, and `positions` are on the host.
+        """
         positions = positions[:, None].expand(-1, 3) if self.has_three_axes else positions
-        # To the layers the tokens are one row, and only the cache knows whose they are.
-        documents = Documents((1, count), torch.arange(count), torch.arange(count) == 0, positions, largest_position)
-        layout = Layout.cut(documents, replace(self.mesh, sp_rank=0, sp_size=1), self.device)
+        row = self._row_of(len(ids))
+        layout = replace(row, documents=replace(row.documents, positions=positions, largest_position=largest_position))
 
         def logits() -> Tensor:
             return stock_head_output(self.model, self._hidden(ids, layout, None, cache)[:, scored]).logits[0]
 
-        return self._in_forward(logits)
+        return self.in_forward(logits)
+
+    def _row_of(self, count: int) -> Layout:
+        """To the layers a step's tokens are one row, and only the cache knows whose they are."""
+        if count not in self._step_layouts:
+            slots = torch.arange(count)
+            documents, alone = (
+                Documents((1, count), slots, slots == 0, slots, 0),
+                replace(self.mesh, sp_rank=0, sp_size=1),
+            )
+            self._step_layouts[count] = Layout.cut(documents, alone, self.device)
+        return self._step_layouts[count]
 
     def _hidden(
         self, ids: Tensor, layout: Layout, encoder_share: EncoderShare | None, cache: PrefillCache | DecodeCache
     ) -> Tensor:
-        shard = Shard.of_ids(self.family, ids[None].to(self.device), layout, encoder_share)
+        shard = Shard.of_ids(self.family, send_ahead(ids[None], self.device), layout, encoder_share)
         shard = replace(shard, choices=self.recording)
         return run_decoder(self.backbone, shard, cached=cache.mix).stock_output.last_hidden_state
 
-    def _in_forward(self, work: Callable[[], Tensor]) -> Tensor:
+    def in_forward(self, work: Callable[[], Result]) -> Result:
         """FSDP2, ZeRO-3 and accelerate's autocast all hang on the outermost call."""
-        results = []
+        results, errors = list[Result](), list[Exception]()
 
         def run() -> Tensor:
-            results.append(work())
+            try:
+                results.append(work())
+            except Exception as error:  # the wrappers' hooks must still close this forward
+                errors.append(error)
             return torch.empty(0, device=self.device)
 
         self.root(**{WORK_ARGUMENT: run})
+        if errors:
+            raise errors.pop()
         return results[0]
 
 

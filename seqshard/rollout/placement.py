@@ -1,0 +1,69 @@
+"""Decide what a rank holds during a rollout: gathered weights or their shards."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.distributed.fsdp import FSDPModule
+
+from seqshard.errors import BatchError
+from seqshard.notices import say_once
+from seqshard.parallel.devices import free_memory
+from seqshard.rollout.footprint import Footprint, Workload
+from seqshard.rollout.gathering import gathered, gathered_bytes, runs_alone
+from seqshard.rollout.inputs import Prompt
+from seqshard.rollout.runner import Runner
+
+USABLE = 0.9
+"""The share of the free memory that a rollout plans to fill. The rest is for fragments and kernels' workspace."""
+_NO_ROOM = (
+    "The full weights do not fit beside a rollout's KV cache, so they are gathered for each token, which is slow. "
+    "Make room with fewer samples or new tokens, a larger sp or an offloaded optimizer, or sample with vLLM."
+)
+
+
+def check_choices(**choices: Any) -> None:
+    for name, value in choices.items():
+        if not isinstance(value, bool | None):
+            raise BatchError(f"{name} must be True, False, or None to decide by memory, not {value!r}.")
+
+
+def place(runner: Runner, prompts: list[Prompt], work: Workload, gather_weights: bool | None) -> None:
+    """A collective of the ranks that share weights. Afterwards they may no longer be `runner.in_lockstep`."""
+    if runner.in_lockstep:
+        _gather_weights(runner, [len(prompt.tokens) for prompt in dict.fromkeys(prompts)], work, gather_weights)
+
+
+def _gather_weights(runner: Runner, lengths: list[int], work: Workload, wish: bool | None) -> None:
+    size = gathered_bytes(runner.root)
+    room = USABLE * free_memory(runner.mesh.device) - size
+    *wishes, is_short, has_shards = runner.largest(*(wish is one for one in (None, False, True)), room < 0, size)
+    if sum(wishes) > 1:
+        raise BatchError("The ranks differ in gather_weights, but they share weights. Pass the same value on all.")
+    if not has_shards or wish is False:
+        return
+    if is_short and not wish:
+        say_once(_NO_ROOM)
+        return
+    with ExitStack() as stack:
+        gather = partial(stack.enter_context, gathered(runner.root))
+        if isinstance(runner.root, FSDPModule):  # it sets its units up in its first forward
+            runner.in_forward(gather)
+        else:
+            gather()
+        # Only a forward shows what the layers keep, and before this it would have gathered the weights once more.
+        is_short = _footprint(runner).peak(lengths, work, runner.mesh.sp_size) > room and not wish
+        # A hook may have sharded the weights again after that forward.
+        is_short, talks = runner.largest(is_short, not runs_alone(runner.root))
+        if is_short:
+            say_once(_NO_ROOM)
+            return
+        runner.exits.enter_context(stack.pop_all())
+    if not talks and runner.mesh.ep_size == 1:
+        runner.leave_lockstep()
+
+
+def _footprint(runner: Runner) -> Footprint:
+    state = runner.template()
+    itemsize = min((tensor.itemsize for layer in state for tensor in layer.tensors.values()), default=4)
+    return Footprint(state, runner.model.config.get_text_config(), itemsize)
