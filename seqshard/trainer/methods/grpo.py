@@ -10,7 +10,8 @@ from seqshard.errors import DataError
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.trainer.dataloader import RandomSamples
 from seqshard.trainer.methods.advantages import group_advantages, is_tied
-from seqshard.trainer.methods.online import Experience, OnlineTrainer, Scored
+from seqshard.trainer.methods.mini_batches import Scored
+from seqshard.trainer.methods.online import Experience, OnlineTrainer
 from seqshard.trainer.methods.responses import Response
 from seqshard.trainer.methods.settings import GRPOSettings, take_settings
 from seqshard.trainer.methods.shared import document_numbers

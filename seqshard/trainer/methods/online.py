@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,9 +30,10 @@ from seqshard.patches.structure import transformers_model
 from seqshard.rollout import Engine
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
 from seqshard.trainer.methods.advantages import is_tied
-from seqshard.trainer.methods.batching import Batching, in_forwards
+from seqshard.trainer.methods.batching import Batching
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel, reference_for
-from seqshard.trainer.methods.prompt_order import Prompts, PromptSteps, earlier_copies, mini_batch_of, places_in_step
+from seqshard.trainer.methods.mini_batches import MiniBatch, Scored, plan_mini_batches
+from seqshard.trainer.methods.prompt_order import Prompts, PromptSteps, earlier_copies, places_in_step
 from seqshard.trainer.methods.responses import Response, Sampler, collated, sampler_log_probs
 from seqshard.trainer.methods.rewards import Rewards, as_list
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
@@ -65,29 +65,6 @@ class Experience:
     sampler_log_probs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
-
-
-@dataclass
-class Scored:
-    """A replica's responses, group after group."""
-
-    responses: list[Response]
-    rewards: Tensor
-    """[prompts, samples]."""
-    places: list[int]
-    """Of the prompts, among all of the step's."""
-
-
-@dataclass
-class _MiniBatch:
-    """The responses of one optimizer step."""
-
-    forwards: list[Batch]
-    """With their experience. Every replica has equally many. A group that adds nothing to the gradient is in none."""
-    sequences: int
-    """This and the next two count the responses of all replicas, also those that are in no forward."""
-    targets: int
-    tokens: int
 
 
 class OnlineTrainer(Trainer):
@@ -158,7 +135,7 @@ class OnlineTrainer(Trainer):
             self._forget_rollouts()
 
     def _forget_rollouts(self) -> None:
-        self._rollout: list[_MiniBatch] = []
+        self._rollout: list[MiniBatch] = []
         self._started: dict[int, Callable[[], list[Response]]] = {}
         """The rollouts that an engine is sampling ahead, by their first step."""
         self._steps: PromptSteps | None = None
@@ -195,7 +172,7 @@ class OnlineTrainer(Trainer):
         return [{_FORWARDS: []}] * (num_batches - 1) + [{_FORWARDS: forwards}], items
 
     @property
-    def _mini_batch(self) -> _MiniBatch:
+    def _mini_batch(self) -> MiniBatch:
         return self._rollout[self.state.global_step % self._online.mini_batches]
 
     @contextmanager
@@ -210,7 +187,7 @@ class OnlineTrainer(Trainer):
         samples = settings.sampling(is_training)["num_samples"]
         return Batching(samples, size, settings.samples_per_forward, settings.tokens_per_forward)
 
-    def _collect(self, drawn: Prompts, steps: PromptSteps) -> list[_MiniBatch]:
+    def _collect(self, drawn: Prompts, steps: PromptSteps) -> list[MiniBatch]:
         responses = self._roll_out(drawn, steps)
         with self._phases("reward"):
             rewards = self._score(responses, is_training=True)
@@ -270,62 +247,31 @@ class OnlineTrainer(Trainer):
         """The groups to train on. Every rank must make this call."""
         return scored
 
-    def _mini_batches(self, scored: Scored) -> list[_MiniBatch]:
+    def _mini_batches(self, scored: Scored) -> list[MiniBatch]:
         settings, responses, batching = self._online, scored.responses, self._batching(is_training=True)
         signals, is_needed = self._signals(scored.rewards)
-        numbers = np.repeat([mini_batch_of(one, settings.mini_batches) for one in scored.places], batching.group_size)
-        is_counted = np.array([one.stopped or not settings.mask_truncated for one in responses], dtype=bool)
-        is_trained = is_counted & is_needed.numpy().repeat(batching.group_size)
-        own = [
-            self._plan(responses, numbers == number, is_counted, is_trained) for number in range(settings.mini_batches)
-        ]
-        plans, has_log_probs = zip(
-            *from_all_ranks((own, any(one.log_probs is not None for one in responses))), strict=True
-        )
+        with self._as_in_training():
+            shares, has_dropout = shares_prefixes(transformers_model(self.model)), active_rate(self.model) is not None
+        mini_batches = plan_mini_batches(scored, is_needed, settings, batching, shares, self.mesh)
+        parts = [(mini_batch, some) for mini_batch in mini_batches for some in mini_batch.parts]
+        batches = [collated([responses[at] for at in some], self._examples) for _, some in parts]
+        experience = self._experience(batches, [signals.flatten()[some] for _, some in parts])
 
-        mini_batches, parts = [], list[list[int]]()
-        for number, (sizes, *_) in enumerate(own):
-            all_sizes, *counts = zip(*(theirs[number] for theirs in plans[:: self.mesh.sp_size]), strict=True)
-            forwards = in_forwards(np.flatnonzero(is_trained & (numbers == number)), sizes, max(map(len, all_sizes)))
-            batches = [collated([responses[at] for at in some], self._examples) for some in forwards]
-            mini_batches.append(_MiniBatch(batches, *map(sum, counts)))
-            parts += forwards
-        batches = [batch for mini_batch in mini_batches for batch in mini_batch.forwards]
-        experience = self._experience(batches, [signals.flatten()[some] for some in parts])
-        for batch, some, one in zip(batches, parts, experience, strict=bool(experience)):
-            batch[EXPERIENCE] = one
-            if any(has_log_probs):
+        is_weighted = any(from_all_ranks(any(one.log_probs is not None for one in responses)))
+        first, skipped = mini_batches[self.state.global_step % len(mini_batches)], set(range(len(responses)))
+        for (mini_batch, some), batch, one in zip(parts, batches, experience, strict=bool(experience)):
+            # The first step is on-policy, and without dropout its own forwards compute them. They are not the
+            # sampler's: in bf16 its rounding alone would leave a narrow clip range.
+            if one.old_log_probs is None and (mini_batch is not first or (has_dropout and settings.updates > 1)):
+                one.old_log_probs = self._infer(self._policy, batch).log_probs.cpu()
+            if is_weighted:
                 one.sampler_log_probs = sampler_log_probs([responses[at] for at in some])
-        for mini_batch in mini_batches:
-            mini_batch.forwards = mini_batch.forwards if experience else []
-        self._add_old_log_probs(mini_batches)
-
-        skipped = [one.document for one, is_in in zip(responses, is_trained, strict=True) if not (is_in and experience)]
+            mini_batch.forwards.append({**batch, EXPERIENCE: one})
+            skipped -= set(some)
         if skipped and self.mesh.sp_rank == 0:
-            self.checkpointer.exporter.configs.note_batch(collate_rows([skipped]), max(map(len, skipped)))
+            documents = [responses[at].document for at in sorted(skipped)]
+            self.checkpointer.exporter.configs.note_batch(collate_rows([documents]), max(map(len, documents)))
         return mini_batches
-
-    def _plan(
-        self, responses: list[Response], is_own: np.ndarray, is_counted: np.ndarray, is_trained: np.ndarray
-    ) -> tuple[list[int], int, int, int]:
-        """This replica's part of a mini-batch: the sizes of its forwards, and its sequences, targets and tokens."""
-        with self._as_in_training():
-            shares = shares_prefixes(transformers_model(self.model))
-        sizes = self._batching(is_training=True).sizes(responses, shares, (is_own & is_trained).tolist())
-        # As in TRL and verl, a response that is masked out counts as a sequence without targets.
-        targets = sum(one.document.target_count for one in compress(responses, is_own & is_counted))
-        return sizes, int(is_own.sum()), targets, sum(map(len, compress(responses, is_own)))
-
-    def _add_old_log_probs(self, mini_batches: list[_MiniBatch]) -> None:
-        """Not the sampler's: in bf16 its rounding alone would leave a narrow clip range."""
-        settings, first = self._online, self.state.global_step % self._online.mini_batches
-        with self._as_in_training():
-            has_dropout = active_rate(self.model) is not None
-        for number, mini_batch in enumerate(mini_batches):
-            # The first step is on-policy, and without dropout its own forwards compute them.
-            for batch in mini_batch.forwards if number != first or (has_dropout and settings.updates > 1) else ():
-                if batch[EXPERIENCE].old_log_probs is None:
-                    batch[EXPERIENCE].old_log_probs = self._infer(self._policy, batch).log_probs.cpu()
 
     def _signals(self, rewards: Tensor) -> tuple[Tensor, Tensor]:
         """What `_experience` is to get of each response, and whether each group may add to the gradient."""

@@ -1,4 +1,4 @@
-"""Which prompts a rollout gets, and which of its mini-batches each goes to. Neither depends on the mesh."""
+"""The prompts of each step, and their order among all replicas', which does not depend on the mesh."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -50,15 +50,6 @@ def places_in_step(batches: Prompts, mesh: Mesh, by_length: bool) -> list[int]:
     )
     places = {(batch, at): place for place, (_, batch, replica, at) in enumerate(keys) if replica == mesh.dp_rank}
     return [place for _, place in sorted(places.items())]
-
-
-def mini_batch_of(place: int, count: int) -> int:
-    """The sum of the place's digits in base `count`, modulo that.
-
-    Each run of `count` places goes to every mini-batch once. Unlike the plain remainder, this also spreads a replica's
-    prompts evenly if they are every second or every eighth.
-    """
-    return (place + mini_batch_of(place // count, count)) % count if place and count > 1 else 0
 
 
 def earlier_copies(batches: Prompts, seen: Counter[str], mesh: Mesh) -> list[int]:
