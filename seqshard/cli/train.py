@@ -139,6 +139,7 @@ def _train_on_this_rank(path: Path, overrides: list[str], ranks: int | None) -> 
         if needs_traceback(error):
             traceback.print_exc()
         status = status_of(error)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # a reward function may have left its handler
         signal.alarm(_SECONDS_TO_EXIT)  # closing a group with a collective under way may never end
     dist.destroy_process_group()
     return status

@@ -42,8 +42,9 @@ from seqshard.recipe.architecture import head_options, is_reward_model, load_pre
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.checks import SHARDED_STAGES
+from seqshard.trainer.fields import parsed
 from seqshard.trainer.integrations import check_layer_kernels
-from seqshard.trainer.methods.rewards import import_reward
+from seqshard.trainer.methods.reward_loading import import_reward, with_settings
 from seqshard.trainer.sharding.base import MIXED_PRECISION_DTYPES
 from seqshard.trainer.sharding.select import prepare_deepspeed, wants_fsdp
 
@@ -99,6 +100,10 @@ class FrozenModels:
             self._functions = [import_reward(path) for path in recipe.rl.reward_functions or ()]
         except ValueError as error:
             raise RecipeError(f"rl.reward_functions: {error}") from None
+        try:
+            self._functions = with_settings(self._functions, parsed(recipe.rl.reward_kwargs or {}))
+        except ValueError as error:
+            raise RecipeError(f"rl.reward_kwargs: {error}") from None
         self._reward_models = [self._describe(name) for name in recipe.rl.reward_models or ()]
         self.models: list[PreTrainedModel] = []
 

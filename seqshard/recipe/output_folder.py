@@ -3,7 +3,6 @@
 import glob
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,8 @@ from seqshard.recipe.data import MEDIA, cache_folder
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.checkpoints import folders, integrity
 from seqshard.trainer.checkpoints.folders import Checkpoint
+from seqshard.trainer.methods.completions import COMPLETIONS
+from seqshard.trainer.methods.reward_loading import reward_files
 from seqshard.trainer.output.disk import UNFINISHED
 from seqshard.trainer.output.lock import FolderInUseError, FolderLock
 from seqshard.trainer.output.model_files import SAVED_FILE, holds_model, model_paths, remove_model
@@ -91,6 +92,8 @@ class OutputFolder:
     def _is_replaced(self, name: str) -> bool:
         if name == MERGED:
             return self._recipe.lora.merge or holds_model(self.path / MERGED)
+        if name == COMPLETIONS:
+            return self._recipe.is_online
         return name == MEDIA or bool(SAVED_FILE.fullmatch(name) or folders.CHECKPOINT_NAME.fullmatch(name))
 
     def _is_finished(self) -> bool:
@@ -136,7 +139,7 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, list[Path]]]:
     yield "model.name", model_paths(recipe.model.name, recipe.model.revision)
     yield "model.name", model_paths(str(recipe.adapter.folder)) if recipe.adapter else []
     yield "rl.reward_models", [path for name in rl.reward_models or () for path in model_paths(name)]
-    yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in _module_files(name)]
+    yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in reward_files(name)]
     yield "data.train", [path for name in data.paths("train") for path in _data_paths(name)]
     yield "data.eval", [path for name in data.paths("eval") for path in _data_paths(name)]
     yield "data.cache_dir", [cache_folder(recipe)]
@@ -149,9 +152,3 @@ def _data_paths(name: Path) -> list[Path]:
     if not os.path.exists(path := Path(os.path.expanduser(name))):
         return [Path(match) for match in glob.glob(str(path), recursive=True)]
     return [path, *(inner for inner in path.rglob("*") if inner.is_symlink())]
-
-
-def _module_files(reward: str) -> list[Path]:
-    """Where `module:function` may be imported from. It is not imported, so none of its code runs."""
-    parts = reward.rpartition(":" if ":" in reward else ".")[0].split(".")
-    return [Path(f"{Path(root, *parts)}{ending}") for root in (*sys.path, ".") for ending in (".py", "/__init__.py")]

@@ -132,6 +132,7 @@ class SFTSection(Section):
 
 class RLSection(OnlineSettings):
     reward_functions: Names | None = None
+    reward_kwargs: dict[str, Any] | None = None
     reward_models: Names | None = None
 
 

@@ -31,8 +31,8 @@ from seqshard.trainer.dataloader import data_seed
 from seqshard.trainer.output.model_files import model_folder, weight_files
 
 MODEL = "the model"
-# How much a forward holds, and where a value head starts, whose trained weights a checkpoint has.
-_FREE_SETTINGS = ("samples_per_forward", "tokens_per_forward", "value_head")
+# How much a forward holds, what is logged, and where a value head starts, whose trained weights a checkpoint has.
+_FREE_SETTINGS = ("samples_per_forward", "tokens_per_forward", "log_prompts", "log_characters", "value_head")
 # They do not change what the model computes, or loading, Trainer and saving rewrite them. The weights' shapes are
 # compared apart, and cover those that say which weights there are.
 _IGNORED = {

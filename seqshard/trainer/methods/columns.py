@@ -17,6 +17,8 @@ from seqshard.errors import RewardError
 
 GIVEN = ("prompts", "completions", "completion_ids")
 """The arguments that are no columns."""
+HOOKS = ("trainer_state", "log_extra", "log_metric")
+"""Nor are these, unless the data has a column of that name."""
 _LEAST_RECORDS, _MOST_RECORDS = 1000, 100_000
 _LIKE = 0.82
 """Two swapped letters in six are alike enough, and `task1` and `task2` are not."""
@@ -75,7 +77,7 @@ def _passed_on(records: Iterable[Any]) -> Iterator[dict[str, Any]]:
 def required_columns(parameters: Mapping[str, Parameter]) -> list[str]:
     named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
     required = (name for name, one in parameters.items() if one.kind in named and one.default is one.empty)
-    return [name for name in required if name not in GIVEN]
+    return [name for name in required if name not in GIVEN + HOOKS]
 
 
 def check_arguments(function: str, parameters: Mapping[str, Parameter], data: Columns) -> None:
@@ -85,7 +87,7 @@ def check_arguments(function: str, parameters: Mapping[str, Parameter], data: Co
     spare = {name.lower(): name for name in (*data.values, *GIVEN) if name not in parameters}
     required = required_columns(parameters)
     for name, parameter in parameters.items():
-        if name in GIVEN or data.values[name] or (name in data.values and not data.is_complete):
+        if name in GIVEN + HOOKS or data.values[name] or (name in data.values and not data.is_complete):
             continue
         like = [] if name in data.values else get_close_matches(name.lower(), spare, 1, _LIKE)
         if name in required or (like and parameter.default is None):

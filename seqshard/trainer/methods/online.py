@@ -39,7 +39,6 @@ from seqshard.trainer.methods.rewards import Rewards, as_list
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
 from seqshard.trainer.methods.shared import (
     ExampleSource,
-    Means,
     RecordCollator,
     RowExamples,
     check_trainer_arguments,
@@ -120,10 +119,10 @@ class OnlineTrainer(Trainer):
             check_replay(transformers_model(self.model))
         self._engine, self._phases = engine, Phases()
         self._sampler = Sampler(self.model, self._examples, settings, self.processing_class, engine)
-        self._rewards = Rewards(rewards, settings.reward_weights, self)
+        self._rewards = Rewards(rewards, settings, self)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
-        self._dropout, self._means = Dropout(self.model, disable_dropout), Means(self.mesh)
+        self._dropout, self._means = Dropout(self.model, disable_dropout), self._rewards.means
         self._forget_rollouts()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -250,6 +249,8 @@ class OnlineTrainer(Trainer):
     def _mini_batches(self, scored: Scored) -> list[MiniBatch]:
         settings, responses, batching = self._online, scored.responses, self._batching(is_training=True)
         signals, is_needed = self._signals(scored.rewards)
+        if self._is_rewarded:
+            self._rewards.record(responses, signals if self._in_groups else None)
         with self._as_in_training():
             shares, has_dropout = shares_prefixes(transformers_model(self.model)), active_rate(self.model) is not None
         mini_batches = plan_mini_batches(scored, is_needed, settings, batching, shares, self.mesh)
@@ -379,6 +380,10 @@ class OnlineTrainer(Trainer):
         if self._reference is not None:
             self._reference.settle()  # evaluation does not run it, but shards the model
         return super().evaluate(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:  # type: ignore[override]
+        with self._rewards.evaluating(metric_key_prefix):
+            return super().evaluation_loop(*args, **kwargs, metric_key_prefix=metric_key_prefix)  # type: ignore[misc]
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
         """Always with the same seed."""

@@ -1,32 +1,20 @@
 """A response's reward: the weighted sum of what the run's reward functions and reward models give it.
 
-A function is called as TRL calls it, and what it gives is checked. A reward model is a classifier with one label.
+A reward model is a classifier with one label.
 """
 
-import asyncio
-import inspect
-import math
-import os
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from copy import deepcopy
-from functools import cache
-from importlib import import_module
-from numbers import Real
-from operator import attrgetter
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from seqshard.data.document import Document
 from seqshard.data.packing import collate_rows
 from seqshard.errors import BatchError, RewardError
-from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.sync import BatchSync, from_all_ranks, raise_on_all_ranks
 from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.prefixes import shares_prefixes
@@ -35,31 +23,39 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.methods.batching import Batching, in_forwards
-from seqshard.trainer.methods.columns import Columns, check_arguments, check_held_out, columns_of, required_columns
+from seqshard.trainer.methods.columns import Columns, columns_of
+from seqshard.trainer.methods.completions import CompletionLog
 from seqshard.trainer.methods.frozen import FrozenModel
-from seqshard.trainer.methods.responses import Response, quoted
+from seqshard.trainer.methods.responses import Response
+from seqshard.trainer.methods.reward_functions import RewardFunction, Scores, reward_function
 from seqshard.trainer.methods.reward_inputs import RewardInputs
+from seqshard.trainer.methods.reward_metrics import RewardMeans, Verdict, source_of
+from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.trainer import Trainer
-
-# Its square must still fit in fp32.
-_LARGEST = 1e18
 
 
 class Rewards:
     """Each reward is a function, its import path, or a reward model and its tokenizer."""
 
-    def __init__(self, rewards: Any, weights: Sequence[float] | None, trainer: Trainer) -> None:
+    def __init__(self, rewards: Any, settings: OnlineSettings, trainer: Trainer) -> None:
         self._scorers: dict[str, RewardFunction | RewardModel] = {}
         for reward in rewards:
-            scorer = RewardModel(reward, trainer) if _is_model(reward) else RewardFunction(reward, trainer.mesh)
+            scorer = RewardModel(reward, trainer) if _is_model(reward) else reward_function(reward)
             name = scorer.name if scorer.name not in self._scorers else f"{scorer.name}_{len(self._scorers) + 1}"
             self._scorers[name] = scorer
-        self._mesh = trainer.mesh
-        self._weights = torch.tensor(weights or [1.0] * len(rewards), dtype=torch.float64)
+        self._trainer, self._mesh = trainer, trainer.mesh
+        self._weights = torch.tensor(settings.reward_weights or [1.0] * len(rewards), dtype=torch.float64)
         self._functions = [scorer for scorer in self._scorers.values() if isinstance(scorer, RewardFunction)]
         self._training: Any = None
         self._columns: dict[bool, Columns | None] = {}
         """Of the training data under True, and of the held-out data. None until a stream's first prompts have come."""
+        self.extras: Collection[str] | None = ()
+        """The columns that `Response.extras` will add. None if it may add any."""
+        self.means = RewardMeans(trainer.mesh)
+        """Also for the trainer's own, so that both are read, and kept apart, together."""
+        self._completions = CompletionLog(trainer, settings.log_prompts, settings.log_characters)
+        self._verdicts: WeakKeyDictionary[Response, Verdict] = WeakKeyDictionary()
+        """On an SP group's first rank. Not every response that is scored is trained on."""
 
     def check_data(self, training: Any, held_out: Sequence[Any]) -> None:
         """Refuses a function whose arguments match no column. All ranks read the same records, and so agree.
@@ -86,31 +82,85 @@ class Rewards:
             self._adopt(Columns.of((fields for some in everyone for fields in some), False), is_training)
 
     def _adopt(self, columns: Columns | None, is_training: bool) -> None:
-        training = self._columns.get(True)
-        for function in self._functions:
-            if columns is not None and (is_training or True not in self._columns):
-                check_arguments(function.name, function.parameters, columns)
-            elif columns is not None and training is not None:
-                check_held_out(function.name, function.parameters, columns, training)
+        is_alone = is_training or True not in self._columns
+        training = None if is_alone else self._columns[True]
+        if columns is not None and (is_alone or training is not None):
+            for function in self._functions:
+                function.check(columns, training, self.extras)
         self._columns[is_training] = columns
 
     def __call__(
         self, responses: list[Response], batching: Batching, is_training: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Each response's reward, and each scorer's values where it gave any. Every rank must make this call."""
-        columns = self._columns[is_training]
-        assert columns is not None
-        scores = [
-            scorer(responses, columns.values) if isinstance(scorer, RewardFunction) else scorer(responses, batching)
-            for scorer in self._scorers.values()
-        ]
-        table = torch.stack(scores, 1)
+        values, scores = dict[str, Tensor](), dict[str, Scores]()
+        for name, scorer in self._scorers.items():
+            if isinstance(scorer, RewardFunction):
+                values[name], scores[name] = self._run(scorer, responses, is_training)
+            else:
+                values[name] = scorer(responses, batching)
+        table = torch.stack(list(values.values()), 1)
         with raise_on_all_ranks(RewardError):
             for row in table.isnan().all(1).nonzero()[:1, 0].tolist():
                 response = responses[row]
                 raise RewardError(f"Every reward function gave None for {response}. Have one of them give a number.")
-        named = {name: column[~column.isnan()] for name, column in zip(self._scorers, table.T, strict=True)}
-        return table.nan_to_num(0) @ self._weights, named
+        rewards = table.nan_to_num(0) @ self._weights
+        if responses and self._mesh.sp_rank == 0:
+            self._note(responses, rewards.tolist(), table.tolist(), scores, is_training)
+        return rewards, {name: column[~column.isnan()] for name, column in values.items()}
+
+    def _run(self, function: RewardFunction, responses: list[Response], is_training: bool) -> tuple[Tensor, Scores]:
+        """An SP group's other ranks get only the values."""
+        values, scores = torch.zeros(len(responses), dtype=torch.float64, device=self._mesh.device), Scores()
+        columns = self._columns[is_training]
+        assert columns is not None
+        with raise_on_all_ranks(RewardError):
+            if responses and self._mesh.sp_rank == 0:
+                if self.extras is None:
+                    known = [name for data in self._columns.values() if data is not None for name in data.values]
+                    function.check_extras(responses, known)
+                scores = function(responses, columns.values, self._trainer.state)
+                values.copy_(torch.tensor(scores.values, dtype=torch.float64))
+        if responses and self._mesh.sp_size > 1:
+            dist.broadcast(values, group=self._mesh.sp_group, group_src=0)
+        return values.cpu(), scores
+
+    def _note(
+        self,
+        responses: list[Response],
+        rewards: list[float],
+        table: list[list[float]],
+        scores: dict[str, Scores],
+        is_training: bool,
+    ) -> None:
+        verdicts = [
+            Verdict(
+                source_of(response),
+                rewards[at],
+                dict(zip(self._scorers, table[at], strict=True)),
+                {name: own.details[at] for name, own in scores.items() if own.details[at]},
+                {column: values[at] for own in scores.values() for column, values in own.columns.items()},
+            )
+            for at, response in enumerate(responses)
+        ]
+        self.means.add_verdicts(verdicts, [pair for own in scores.values() for pair in own.metrics])
+        if is_training:
+            self._verdicts.update(zip(responses, verdicts, strict=True))
+        else:
+            self._completions.add(responses, verdicts, None)
+
+    def record(self, responses: list[Response], advantages: Tensor | None) -> None:
+        """Logs the responses that a step trains on, which have been scored. Every rank must make this call."""
+        with self._completions.collecting("train", self._trainer.state.global_step + 1):
+            if self._mesh.sp_rank == 0:
+                verdicts = [self._verdicts[response] for response in responses]
+                self._completions.add(
+                    responses, verdicts, None if advantages is None else advantages.flatten().tolist()
+                )
+
+    def evaluating(self, split: str) -> AbstractContextManager[None]:
+        """Around the evaluation of one dataset, on every rank. `split` starts the names of its metrics."""
+        return self._completions.collecting(split, self._trainer.state.global_step)
 
 
 def as_list(rewards: Any) -> list[Any]:
@@ -119,114 +169,6 @@ def as_list(rewards: Any) -> list[Any]:
 
 def _is_model(reward: Any) -> bool:
     return isinstance(reward, tuple) and len(reward) == 2 and isinstance(reward[0], nn.Module)
-
-
-class RewardFunction:
-    """Runs on an SP group's first rank alone, so it may be slow, random or have side effects."""
-
-    def __init__(self, reward: Any, mesh: Mesh) -> None:
-        is_model = isinstance(reward, PreTrainedModel) or hasattr(reward, "peft_config")
-        if is_model or not (callable(reward) or isinstance(reward, str)):
-            raise ValueError(
-                f"A reward is a {type(reward).__name__}. Pass a function, its import path, or a reward model with its "
-                "own tokenizer, as (model, tokenizer)."
-            )
-        self._function, self._mesh = import_reward(reward) if isinstance(reward, str) else reward, mesh
-        self.parameters = inspect.signature(self._function).parameters
-        self.required = required_columns(self.parameters)
-        self.name = getattr(getattr(self._function, "func", self._function), "__name__", type(self._function).__name__)
-
-    def __call__(self, responses: list[Response], columns: Iterable[str]) -> Tensor:
-        """`columns` are the dataset's, which these prompts need not all have."""
-        values = torch.zeros(len(responses), dtype=torch.float64, device=self._mesh.device)
-        with raise_on_all_ranks(RewardError):
-            if responses and self._mesh.sp_rank == 0:
-                values.copy_(torch.tensor(self._score(responses, columns), dtype=torch.float64))
-        if responses and self._mesh.sp_size > 1:
-            dist.broadcast(values, group=self._mesh.sp_group, group_src=0)
-        return values.cpu()
-
-    def _score(self, responses: list[Response], columns: Iterable[str]) -> list[float]:
-        arguments = self._arguments(responses, columns)
-        try:
-            results = self._function(**arguments)
-            results = _awaited(results) if inspect.iscoroutine(results) else results
-        except (Exception, SystemExit) as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            where = "" if place.filename == __file__ else f", at {place.filename}:{place.lineno}"
-            given = f" Its arguments were: {', '.join(arguments)}." if isinstance(error, KeyError) else ""
-            raise RewardError(
-                f"The reward function {self.name} raised {type(error).__name__}: {error}{where}.{given} Fix it, or "
-                "have it catch that and give a low reward."
-            ) from error
-        results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple) or len(results) != len(responses):
-            raise RewardError(
-                f"The reward function {self.name} gave {quoted(results)} for {len(responses)} responses. "
-                "Return a list with a number for each."
-            )
-        return [self._number(*pair) for pair in zip(results, responses, strict=True)]
-
-    def _arguments(self, responses: list[Response], columns: Iterable[str]) -> dict[str, list[Any]]:
-        """As TRL gives them, less those that the function does not take."""
-        own = (key for one in responses for key in one.prompt.fields if key != "prompt")
-        keys = dict.fromkeys([*columns, *self.required, *own])
-        arguments = {key: [one.prompt.fields.get(key) for one in responses] for key in keys} | {
-            "prompts": [deepcopy(one.prompt.fields["prompt"]) for one in responses],
-            "completions": [one.completion() for one in responses],
-            "completion_ids": [list(one.tokens) for one in responses],
-        }
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        return {name: values for name, values in arguments.items() if takes_any or name in self.parameters}
-
-    def _number(self, value: Any, response: Response) -> float:
-        """NaN stands for None, by which a function says that it does not apply."""
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None:
-            return math.nan
-        if not isinstance(value, Real) or not abs(float(value)) <= _LARGEST:
-            raise RewardError(
-                f"The reward function {self.name} gave {quoted(value)} for {response}. "
-                "Return a finite number, or None where only other rewards apply."
-            )
-        if float(value) > 0 and self.required and response.prompt.fields.keys().isdisjoint(self.required):
-            raise RewardError(
-                f"The reward function {self.name} gave {quoted(value)} for {response}, although that prompt has no "
-                f"{' or '.join(self.required)} to judge it by. Give it that column, or return None for such prompts. "
-                f"If they are meant to be rewarded, write {self.required[0]}=None in the function's arguments."
-            )
-        return float(value)
-
-
-def import_reward(path: str) -> Callable[..., Any]:
-    """`package.module:function`, or with a dot for the colon. The working folder is searched last."""
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-        raise ValueError(f"The reward {path!r} is no import path. Write module:function, as in my_rewards:accuracy.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function = attrgetter(name)(import_module(module))
-    except Exception as error:
-        raise ValueError(
-            f"The reward {path} cannot be imported ({type(error).__name__}: {error}). Name a function in a module "
-            "that is installed or lies in the working folder."
-        ) from error
-    if not callable(function):
-        raise ValueError(f"The reward {path} is a {type(function).__name__}. Name a function.")
-    return function
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as a function's semaphores and clients stay bound to it. A notebook has its own running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop()).result()
 
 
 class RewardModel:

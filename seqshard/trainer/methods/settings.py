@@ -60,6 +60,8 @@ class OnlineSettings(Section):
     aggregation: Aggregation | None = None
     reward_weights: Numbers | None = None
     replay_routing: bool = False
+    log_prompts: CountOrZero | None = 32
+    log_characters: Count | None = 20_000
 
     @property
     def steps_per_rollout(self) -> int:

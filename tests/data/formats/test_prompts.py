@@ -14,7 +14,7 @@ from pyarrow import feather
 from seqshard.data.in_memory import Examples
 from seqshard.errors import DataError
 from seqshard.trainer.methods.responses import Response
-from seqshard.trainer.methods.rewards import RewardFunction
+from seqshard.trainer.methods.reward_functions import RewardFunction
 from tests.recipe.test_data import STREAM, Project
 from tests.support.chats import CHATML, byte_tokenizer, turns
 
@@ -163,8 +163,8 @@ def test_a_null_reaches_a_reward_at_any_depth_but_no_template(tmp_path, name, mo
     prompts = sorted(inputs.documents(), key=lambda one: one.fields["prompt"][-1]["content"])
 
     given = {}
-    reward = RewardFunction(lambda **arguments: given.update(arguments) or [0, 0], mesh=None)
-    reward._score([Response(prompt, [5], "x", True) for prompt in prompts], [])
+    reward = RewardFunction(lambda **arguments: given.update(arguments) or [0, 0])
+    reward([Response(prompt, [5], "x", True) for prompt in prompts], [], None)
 
     for column, argument in {"prompt": "prompts", "info": "extra_info"}.items():
         assert given[argument] == [one[column] for one in records]

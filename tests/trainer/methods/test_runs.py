@@ -168,7 +168,9 @@ def test_a_failing_reward_loses_no_step(ranks, tmp_path, name):
 
 async def only_for_odd(number, **others):
     assert LOOPS.setdefault("first", asyncio.get_running_loop()) is asyncio.get_running_loop()
-    assert others.keys() - {"bonus"} == {"prompts", "completions", "completion_ids"}
+    assert others.keys() - {"bonus"} == {
+        *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+    }
     assert [messages[0]["role"] for messages in (others["prompts"][0], others["completions"][0])] == [
         "user",
         "assistant",
