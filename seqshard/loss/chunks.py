@@ -149,9 +149,10 @@ class ChunkLoop:
         return operand.new_zeros(operand.shape, dtype=accumulator_dtype(self._weights[0].dtype))
 
 
-def default_chunk_rows(weight: Tensor) -> int:
+def default_chunk_rows(weight: Tensor, dtype: torch.dtype | None = None) -> int:
     choices, most_bytes = _CPU_CHUNKS if weight.is_cpu else _ACCELERATOR_CHUNKS
-    return next((rows for rows in choices if rows * len(weight) * weight.itemsize <= most_bytes), choices[-1])
+    row_bytes = len(weight) * (dtype or weight.dtype).itemsize
+    return next((rows for rows in choices if rows * row_bytes <= most_bytes), choices[-1])
 
 
 def _write_logits_(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -73,12 +73,12 @@ def summed_loss(
     projection: Projection, targets: Tensor, settings: HeadSettings, objective: TokenLosses = cross_entropy
 ) -> Tensor:
     """The objective's sum over the tokens that have a target."""
-    return _SummedLoss.apply(_Call.of(projection, targets, settings), objective, *projection.operands)
+    return _SummedLoss.apply(HeadCall.of(projection, targets, settings), objective, *projection.operands)
 
 
 def token_statistics(projection: Projection, targets: Tensor, settings: HeadSettings) -> tuple[Tensor, Tensor | None]:
     """Log-probs and, if the settings ask for it, entropy: [tokens], and 0 where there is no target."""
-    return _TokenStatistics.apply(_Call.of(projection, targets, settings), *projection.operands)
+    return _TokenStatistics.apply(HeadCall.of(projection, targets, settings), *projection.operands)
 
 
 @torch.no_grad()
@@ -91,7 +91,7 @@ def predict_(predictions: Tensor, projection: Projection, rows: Tensor) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class HeadCall:
     """What is settled before autograd takes over, and holds for backward too."""
 
     settings: HeadSettings
@@ -101,7 +101,7 @@ class _Call:
     grad_enabled: bool
 
     @classmethod
-    def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "_Call":
+    def of(cls, projection: Projection, targets: Tensor, settings: HeadSettings) -> "HeadCall":
         is_target, count = targets != IGNORE_INDEX, settings.target_count
         rows = (is_target.nonzero() if count is None else is_target.nonzero_static(size=count))[:, 0]
         dtype = matmul_dtype(*projection.terms[0])
@@ -173,7 +173,7 @@ class _SummedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, objective: TokenLosses, *operands: Tensor | None) -> Tensor:
+    def forward(ctx: Any, call: HeadCall, objective: TokenLosses, *operands: Tensor | None) -> Tensor:
         # `needs_input_grad` is true under `no_grad` too.
         loop = call.loop(operands, wanted := [call.grad_enabled and needed for needed in ctx.needs_input_grad[2:]])
         if call.dtype == torch.bfloat16 and loop.logits_are_smaller_than_gradient:
@@ -197,11 +197,11 @@ class _SummedLoss(torch.autograd.Function):
             return None, None, *_chunk_gradients(call, call.loop(ctx.saved_tensors, wanted), prepared, upstream)
         if prepared is None:  # a second backward through a retained graph
             _, prepared = _sum_and_gradients(call, ctx.objective, call.loop(ctx.saved_tensors, wanted), True)
-        return None, None, *(_scaled_(*pair, upstream) for pair in zip(prepared, ctx.dtypes, strict=True))
+        return None, None, *(scaled_(*pair, upstream) for pair in zip(prepared, ctx.dtypes, strict=True))
 
 
 def _sum_and_gradients(
-    call: _Call, objective: TokenLosses, loop: ChunkLoop, with_gradients: bool
+    call: HeadCall, objective: TokenLosses, loop: ChunkLoop, with_gradients: bool
 ) -> tuple[Tensor, list[Tensor | None]]:
     losses = call.token_zeros()
     with call.without_autocast(), loop.chunks() as chunks:
@@ -214,7 +214,7 @@ def _sum_and_gradients(
     return losses.sum(), loop.gradients()
 
 
-def _sum_and_chunk(call: _Call, objective: TokenLosses, loop: ChunkLoop) -> tuple[Tensor, _KeptChunk]:
+def _sum_and_chunk(call: HeadCall, objective: TokenLosses, loop: ChunkLoop) -> tuple[Tensor, _KeptChunk]:
     with call.without_autocast():
         chunk = loop.only_chunk()
         statistics = call.statistics(chunk)
@@ -223,7 +223,7 @@ def _sum_and_chunk(call: _Call, objective: TokenLosses, loop: ChunkLoop) -> tupl
     return losses.sum(), _KeptChunk(chunk.logits, statistics, row_gradients)
 
 
-def _chunk_gradients(call: _Call, loop: ChunkLoop, kept: _KeptChunk, scale: Tensor) -> list[Tensor | None]:
+def _chunk_gradients(call: HeadCall, loop: ChunkLoop, kept: _KeptChunk, scale: Tensor) -> list[Tensor | None]:
     chunk, (of_log_probs, of_entropy) = loop.only_chunk(kept.logits), kept.row_gradients
     row_gradients = RowGradients(of_log_probs * scale, None if of_entropy is None else of_entropy * scale)
     with call.without_autocast():
@@ -232,7 +232,7 @@ def _chunk_gradients(call: _Call, loop: ChunkLoop, kept: _KeptChunk, scale: Tens
     return loop.gradients()
 
 
-def _scaled_(gradient: Tensor | None, dtype: torch.dtype, scale: Tensor) -> Tensor | None:
+def scaled_(gradient: Tensor | None, dtype: torch.dtype, scale: Tensor) -> Tensor | None:
     """One pass both scales and rounds."""
     if gradient is None:
         return None
@@ -244,7 +244,7 @@ class _TokenStatistics(torch.autograd.Function):
     """Keeps each row's statistics, and computes the logits again in backward."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, call: HeadCall, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
         log_probs = call.token_zeros()
         entropy = call.token_zeros() if call.settings.with_entropy else None
         ctx.statistics = []
@@ -262,7 +262,7 @@ class _TokenStatistics(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, log_probs: Tensor, entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+        call: HeadCall = ctx.call
         loop = call.loop(ctx.saved_tensors, ctx.needs_input_grad[1:])
         with call.without_autocast(), loop.chunks() as chunks:
             for chunk, statistics in zip(chunks, ctx.statistics, strict=True):

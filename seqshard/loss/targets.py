@@ -6,6 +6,7 @@ each branch, and a row serves every document that has that token and that target
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 import torch
@@ -55,6 +56,25 @@ class Targets:
     def rows_of(self, hidden: Tensor) -> Tensor:
         """[local tokens, hidden] -> [rows, hidden]."""
         return hidden
+
+    def rows_from(self, layout: Layout, local: Tensor) -> Tensor:
+        """As `rows_of`, for the [local tokens, ...] of another model, whose `layout` of this batch may differ."""
+        (slots, counts), mesh, documents = self._all_slots(), layout.mesh, layout.documents
+        computed = layout.places(torch.arange(len(documents.slots))) if layout.tree is None else layout.nodes
+        places = slots.new_empty(prod(documents.shape)).index_copy_(0, documents.slots, computed)[slots]
+        holders, takers = layout.counts.holders(places), counts.holders(torch.arange(len(slots)))
+        is_held = holders == mesh.sp_rank
+        rows = local.index_select(0, send_ahead(places[is_held] - layout.local_range.start, local.device))
+        if not torch.equal(holders, takers):
+            senders = holders[takers == mesh.sp_rank]
+            sent, received = (ranks.bincount(minlength=mesh.sp_size).tolist() for ranks in (takers[is_held], senders))
+            arrivals = send_ahead(senders.argsort(stable=True).argsort(), local.device)
+            rows = all_to_all(rows, sent, received, mesh).index_select(0, arrivals)
+        return with_filler(rows, 0)
+
+    def _all_slots(self) -> tuple[Tensor, TokenCounts]:
+        """Where the token of each row of all ranks sits in the flattened batch, and how many rows each rank has."""
+        return self.layout.computed(self.layout.documents.slots), self.layout.counts
 
     def served(self, per_row: Tensor) -> Tensor:
         """[rows, ...] -> [`tokens`, ...]."""
@@ -114,6 +134,10 @@ class SharedTargets(Targets):
     def rows_of(self, hidden: Tensor) -> Tensor:
         rows, mesh = hidden.index_select(0, self._sources.to(hidden.device)), self.layout.mesh
         return with_filler(all_to_all(rows, self._sent, self._received, mesh) if mesh.sp_size > 1 else rows, 0)
+
+    def _all_slots(self) -> tuple[Tensor, TokenCounts]:
+        layout, nodes = self.layout, torch.from_numpy(self._all.nodes)
+        return layout.computed(layout.documents.slots)[nodes], TokenCounts(even_split(len(nodes), layout.mesh.sp_size))
 
     def gather(self, per_row: Tensor) -> Tensor:
         layout, of_tokens = self.layout, torch.from_numpy(self._all.of_tokens)

@@ -26,6 +26,7 @@ from seqshard.patches.attention import AttentionConfig, mixer_arguments
 from seqshard.patches.batch import Shard, cut_shard, has_packed_rows, vision_arguments
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.device_map import select_devices
+from seqshard.patches.distillation import STUDENT_ARGUMENT, TEACHER_ARGUMENT, StudentHead, TeacherHead
 from seqshard.patches.head import ClassifierHead, Decoded, FusedHead, Head, LogitsHead
 from seqshard.patches.neftune import embedding_noise
 from seqshard.patches.pipeline.micro_batches import call_through_stages
@@ -51,8 +52,16 @@ def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
         return _stock_call(model, "forward", *args, **kwargs)
     if patch.is_between_passes:  # pipeline parallelism: each stage comes back here when its input has arrived
         return call_through_stages(model, model_forward, arguments)
-    head = ClassifierHead if classifies else FusedHead if Request.of(arguments).fused else LogitsHead
+    head = ClassifierHead if classifies else _language_head(arguments)
     return _sharded_forward(model, patch.family.backbone(model), arguments, head(model, arguments))
+
+
+def _language_head(arguments: dict[str, Any]) -> type[Head]:
+    if TEACHER_ARGUMENT in arguments:
+        return TeacherHead
+    if STUDENT_ARGUMENT in arguments:
+        return StudentHead
+    return FusedHead if Request.of(arguments).fused else LogitsHead
 
 
 def _sharded_forward(root: nn.Module, backbone: nn.Module, arguments: dict[str, Any], head: Head) -> Any:
@@ -65,7 +74,7 @@ def _sharded_forward(root: nn.Module, backbone: nn.Module, arguments: dict[str, 
         replicas = BatchSync(patch.mesh, all_replicas=True) if waits else nullcontext()
         with replicas, BatchSync(patch.mesh, all_replicas=head.spans_replicas) as sync:
             guard = ModelGuard(root, sync, is_backbone=is_backbone, shards_head=head.runs_on_shard)
-            if isinstance(head, FusedHead):
+            if head.is_fused:
                 # First, because with sharded weights this check talks to ranks whose batches may be fine.
                 guard.check_fused_head()
             head.check()

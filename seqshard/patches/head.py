@@ -7,7 +7,8 @@
 | `ClassifierHead` | In a sequence classifier | A row of scores for each document |
 | `Head` | When the decoder is called directly | The full sequence's hidden states |
 
-The functions at the end call a model's own head module, whatever wraps or shards it.
+Distillation's two are in distillation.py. The functions at the end call a model's own head module, whatever wraps
+or shards it.
 """
 
 import zlib
@@ -97,6 +98,8 @@ class Head:
     """Whether a mixture of experts may be asked for its load-balancing loss. Otherwise the flag may only be off."""
     runs_on_shard = False
     """Whether the model's head modules are given a shard, and not the full sequence."""
+    is_fused = False
+    """Whether it uses the weights of the model's head in the place of its logits."""
     spans_replicas = False
     """Whether the result covers all DP replicas, and not only this SP group."""
 
@@ -138,7 +141,7 @@ class Head:
 
 class FusedHead(Head):
     known_arguments = MODEL_ARGUMENTS
-    runs_on_shard = True
+    runs_on_shard = is_fused = True
 
     def __init__(self, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
         super().__init__(model, arguments)

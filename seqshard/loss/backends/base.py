@@ -73,3 +73,17 @@ class Backend(Protocol):
         upstream: RowGradients,
     ) -> None:
         """Overwrite `logits` with the loss's gradient with respect to them."""
+
+
+class Logits(NamedTuple):
+    values: Tensor
+    """[rows, vocabulary], not yet transformed."""
+    transform: LogitTransform
+
+
+class DivergenceStep(Protocol):
+    def __call__(self, student: Logits, teacher: Logits, beta: float, weights: Tensor | None) -> Tensor:
+        """Each row's divergence. The student's rows may be the starts of longer ones, and both may be overwritten.
+
+        With [rows] of `weights`, the student's are left holding the gradient of the weighted sum.
+        """

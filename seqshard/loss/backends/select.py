@@ -3,12 +3,13 @@
 from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from types import ModuleType
 from typing import cast
 
 import torch
 from packaging.version import Version
 
-from seqshard.loss.backends.base import Backend
+from seqshard.loss.backends.base import Backend, DivergenceStep
 from seqshard.notices import say_once
 from seqshard.parallel.triton_check import check_triton
 
@@ -45,6 +46,13 @@ def select_backend(name: str, device: torch.device) -> Backend:
         )
     check_triton(device, otherwise="choose the torch loss backend, which is slower")
     return cast(Backend, backend)
+
+
+def divergence_step(backend: Backend) -> DivergenceStep:
+    """The same backend's row step for distillation."""
+    if (name := cast(ModuleType, backend).__name__).endswith("liger"):
+        raise ValueError("The liger loss backend cannot distil. Choose auto, triton or torch as the loss_backend.")
+    return import_module(f"{name}_divergence").divergence_
 
 
 @cache

@@ -22,8 +22,8 @@ def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_
     log_probs = logits.new_empty(len(logits), dtype=accumulator_dtype(logits.dtype))
     entropy = torch.empty_like(log_probs) if with_entropy else None
     spare = None  # one for all strips, because a CPU pays for each fresh page
-    for rows in _strips(logits):
-        scores = _transformed(logits[rows], transform.at(rows))
+    for rows in strips(logits):
+        scores = transformed(logits[rows], transform.at(rows))
         spare = torch.empty_like(scores) if spare is None else spare[: len(scores)]
         all_log_probs = torch.log_softmax(scores, 1, out=spare)
         log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
@@ -40,8 +40,8 @@ def gradient_(
     upstream: RowGradients,
 ) -> None:
     target_weights = upstream.log_probs[:, None] * transform.factor
-    for rows in _strips(logits):
-        scores = _transformed(logits[rows], own := transform.at(rows))
+    for rows in strips(logits):
+        scores = transformed(logits[rows], own := transform.at(rows))
         cap_derivatives = None if (cap := own.cap) is None else 1 - (scores / cap).square_()
         # d log-prob = one-hot - p, and d entropy = -p (log p + entropy).
         if upstream.entropy is None or statistics.entropy is None:
@@ -58,14 +58,14 @@ def gradient_(
         logits[rows] = gradient  # nothing to copy where all of it was done in place
 
 
-def _strips(logits: Tensor) -> Iterator[slice]:
+def strips(logits: Tensor) -> Iterator[slice]:
     elements = _CPU_STRIP_ELEMENTS if logits.device.type == "cpu" else _ACCELERATOR_STRIP_ELEMENTS
     # Softmax gives each thread whole rows.
     height = max(elements // logits.shape[1], 1) * (torch.get_num_threads() if logits.is_cpu else 1)
     return (slice(start, start + height) for start in range(0, len(logits), height))
 
 
-def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
+def transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     scores = logits.to(accumulator_dtype(logits.dtype))
     if (cap := transform.cap) is not None:
         return (scores * (transform.factor / cap)).tanh_().mul_(cap)

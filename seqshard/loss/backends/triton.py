@@ -22,7 +22,7 @@ WARPS = 8
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
+def fast_exp(x: tl.tensor) -> tl.tensor:
     # `tl.exp` is the same instruction, with three more around it for results under 1e-38.
     return tl.exp2(x * 1.4426950408889634)
 
@@ -38,11 +38,18 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _transformed(logits: tl.tensor, factor: tl.float32, cap: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
+def transformed(logits: tl.tensor, factor: tl.float32, cap: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
     scores = logits.to(tl.float32) * factor
     if CAPPED:
         scores = cap * _tanh(scores / cap)
     return scores
+
+
+@triton.jit
+def store_rounded(places: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if _TRUNCATES and places.dtype.element_ty == tl.bfloat16:
+        values = (values.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+    tl.store(places, values, mask=mask)
 
 
 @triton.jit
@@ -78,11 +85,11 @@ def statistics_kernel(
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCABULARY
-        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
+        scores = transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
         scores = tl.where(inside, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         decay = tl.exp(peak - new_peak)
-        weights = _exp(scores - new_peak)
+        weights = fast_exp(scores - new_peak)
         if ENTROPY:
             moment = decay * (moment + total * (peak - new_peak))
             moment += tl.sum(weights * tl.where(weights > 0, scores - new_peak, 0.0), 0)
@@ -90,7 +97,7 @@ def statistics_kernel(
         peak = new_peak
 
     log_total = tl.log(total)
-    target_score = _transformed(tl.load(logits + tl.load(targets + row)), factor, cap, CAPPED)
+    target_score = transformed(tl.load(logits + tl.load(targets + row)), factor, cap, CAPPED)
     tl.store(log_probs + row, target_score - peak - log_total)
     # The log-sum-exp is kept in its two parts: rounded into one, it would cost large logits their low bits.
     tl.store(normalisers + 2 * row, peak)
@@ -129,18 +136,16 @@ def gradient_kernel(
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCABULARY
-        scores = _transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
+        scores = transformed(tl.load(logits + columns, mask=inside, other=0.0), factor, cap, CAPPED)
         log_probs = tl.where(inside, scores - peak - log_total, 0.0)
-        probs = _exp(log_probs)
+        probs = fast_exp(log_probs)
         gradient = log_prob_weight * (tl.where(columns == target, 1.0, 0.0) - probs)
         if ENTROPY:
             gradient -= entropy_weight * probs * (tl.where(probs > 0, log_probs, 0.0) + entropy)
         if CAPPED:
             ratio = scores / cap
             gradient *= 1 - ratio * ratio
-        if _TRUNCATES and logits.dtype.element_ty == tl.bfloat16:
-            gradient = (gradient.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
-        tl.store(logits + columns, gradient, mask=inside)
+        store_rounded(logits + columns, gradient, inside)
 
 
 def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStatistics:
