@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from seqshard.patches.parallelize import compile_layers, parallelize, unparallelize
     from seqshard.patches.vision.transfer import to_device
     from seqshard.trainer.dataloader import replica_loader
+    from seqshard.trainer.methods.distillation import DistillationTrainer
     from seqshard.trainer.methods.grpo import GRPOTrainer
     from seqshard.trainer.methods.ppo import PPOTrainer
     from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
@@ -28,6 +29,7 @@ __all__ = [
     "BatchError",
     "CheckpointError",
     "DPOTrainer",
+    "DistillationTrainer",
     "Family",
     "GRPOTrainer",
     "ImageTextFamily",
@@ -60,6 +62,7 @@ __all__ = [
 # command line should reject a bad recipe without waiting for torch.
 _HOMES = {
     "DPOTrainer": "seqshard.trainer.methods.preference",
+    "DistillationTrainer": "seqshard.trainer.methods.distillation",
     "Family": "seqshard.patches.families.base",
     "ImageTextFamily": "seqshard.patches.families.multimodal",
     "GRPOTrainer": "seqshard.trainer.methods.grpo",

@@ -1,4 +1,4 @@
-"""Pairs and prompts from records that are in memory, for the trainers that are used without a recipe."""
+"""Samples, pairs and prompts from records that are in memory, for the trainers that are used without a recipe."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.pairs import PairSchema, ScoredPairSchema
 from seqshard.data.formats.parts import AUDIO_KEYS, KINDS, VISUAL_KINDS, wave_file
 from seqshard.data.formats.prompts import PromptSchema, holds_prompt, read_chat
-from seqshard.data.formats.sft import KEYS, TOKEN_KEYS
+from seqshard.data.formats.sft import KEYS, TOKEN_KEYS, Schema
 from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.packing import Row, collate_rows
 from seqshard.data.vision.media_files import Sources
@@ -30,7 +30,7 @@ from seqshard.notices import say_once
 if TYPE_CHECKING:
     from seqshard.data.vision.collate import VisionCollator
 
-Kind = Literal["pairs", "scored pairs", "prompts"]
+Kind = Literal["samples", "pairs", "scored pairs", "prompts"]
 _READ_KEYS = KEYS - {"input_ids", *TOKEN_KEYS}
 _CHAT_KEYS = ("tools", "functions", "chat_template_kwargs")
 _RECIPE_KEY = re.compile(r"\b(?:data|vision)\.[a-z_]+")
@@ -57,7 +57,7 @@ class _HeldPrompts(PromptSchema):
         return read_chat(_as_in_a_file(fields["prompt"]), self._fields_of(own), False, own)
 
 
-_SCHEMAS = {"pairs": PairSchema, "scored pairs": ScoredPairSchema, "prompts": _HeldPrompts}
+_SCHEMAS = {"samples": Schema, "pairs": PairSchema, "scored pairs": ScoredPairSchema, "prompts": _HeldPrompts}
 
 
 class _Media(NamedTuple):
@@ -74,7 +74,7 @@ class Examples:
 
     def __init__(self, processor: Any, kind: Kind) -> None:
         if kind not in _SCHEMAS:
-            raise ValueError(f'kind is {kind!r}, but must be "pairs", "scored pairs" or "prompts".')
+            raise ValueError(f'kind is {kind!r}, but must be "samples", "pairs", "scored pairs" or "prompts".')
         self._schema, self._processor = _SCHEMAS[kind](), processor
         is_processor = isinstance(processor, ProcessorMixin)
         self.tokenizer = processor.tokenizer if is_processor else processor
@@ -110,7 +110,7 @@ class Examples:
         return bool(document.media or np.isin(document.ids, ids).any())
 
     def row(self, record: Mapping[str, Any]) -> Row:
-        """`[chosen, rejected]` or `[prompt]`."""
+        """A sample's documents, `[chosen, rejected]` or `[prompt]`."""
         try:
             try:
                 return self._row(record, self._encoder)

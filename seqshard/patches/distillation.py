@@ -16,7 +16,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from seqshard.errors import BatchError
-from seqshard.loss.backends.select import divergence_step
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.distillation import Divergence, TeacherLogits, summed_divergence
 from seqshard.loss.router_aux import RouterStats
@@ -88,7 +87,6 @@ class StudentHead(FusedHead):
     def prepare(self, shard: Shard, sync: BatchSync) -> None:
         super().prepare(shard, sync)
         self._distillation: Distillation = self.arguments[STUDENT_ARGUMENT]
-        divergence_step(self._settings.backend)
         if shard.layout.tree is not None and not self._distillation.is_causal:
             raise BatchError(
                 "With these position_ids the teacher's tokens see later ones, so documents that begin alike do not "

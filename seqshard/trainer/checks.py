@@ -146,7 +146,7 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
 def _expert_refusals(trainer: Any) -> list[tuple[Any, str]]:
     ep, inner = trainer.mesh.ep_size, transformers_model(trainer.model)
     with full_structure(inner):
-        has_experts = bool(routed_experts(inner))
+        has_experts = bool(routed_experts(inner)) or trainer._has_frozen_experts
     return [
         (not has_experts, f"ep is {ep}, but {type(inner).__name__} has no fused, routed experts to split. Use ep=1."),
         (

@@ -91,6 +91,8 @@ class Trainer(transformers.Trainer):
     """Whether this kind of trainer works at pp > 1."""
     _is_supervised = True
     """Whether the loss is that of predicting the labels."""
+    _has_frozen_experts = False
+    """Whether `ep` has a teacher's experts to split, even if the trained model has none."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -102,7 +102,7 @@ FAULTS = {
         r"NCCL: allgather_ got a host tensor.* at seqshard/parallel/sync.py:\d+",
     ),
     "targets in Triton": (
-        "seqshard.loss.fused._Call.statistics",
+        "seqshard.loss.fused.HeadCall.statistics",
         targets_on_host,
         r"Pointer argument targets of statistics_kernel cannot be accessed .* at seqshard/loss/backends/triton.py:\d+",
     ),

@@ -48,10 +48,15 @@ def select_backend(name: str, device: torch.device) -> Backend:
     return cast(Backend, backend)
 
 
+def check_distils(name: str) -> None:
+    if name == "liger":
+        raise ValueError("The liger loss backend cannot distil. Choose auto, triton or torch as the loss_backend.")
+
+
 def divergence_step(backend: Backend) -> DivergenceStep:
     """The same backend's row step for distillation."""
-    if (name := cast(ModuleType, backend).__name__).endswith("liger"):
-        raise ValueError("The liger loss backend cannot distil. Choose auto, triton or torch as the loss_backend.")
+    name = cast(ModuleType, backend).__name__
+    check_distils(name.rpartition(".")[2])
     return import_module(f"{name}_divergence").divergence_
 
 

@@ -30,6 +30,8 @@ from seqshard.trainer.checkpoints.folders import MANIFEST, Checkpoint, complete_
 from seqshard.trainer.dataloader import data_seed
 from seqshard.trainer.output.model_files import model_folder, weight_files
 
+ROLE = "_seqshard_role"
+"""A frozen model's attribute for what it is called, if not the reference model."""
 MODEL = "the model"
 # How much a forward holds, what is logged, and where a value head starts, whose trained weights a checkpoint has.
 _FREE_SETTINGS = ("samples_per_forward", "tokens_per_forward", "log_prompts", "log_characters", "value_head")
@@ -168,7 +170,8 @@ class ModelIdentity:
         models, numbers = {MODEL: trained}, count(1)
         for model in frozen_models:
             is_reward_model = is_classifier(transformers_model(model))
-            models[f"reward model {next(numbers)}" if is_reward_model else "the reference model"] = model
+            role = vars(model).get(ROLE) or "the reference model"
+            models[f"reward model {next(numbers)}" if is_reward_model else role] = model
         settings, defaults, frozen = dict[str, Any](), dict[str, Any](), dict[str, str]()
         for label, model in models.items():
             adapters = getattr(model, "peft_config", {}).values()

@@ -1,4 +1,4 @@
-"""The models that a trainer runs but never trains: the reference, and reward models.
+"""The models that a trainer runs but never trains: the reference, reward models, and a teacher.
 
 Calling one is a forward without gradients or dropout, which every rank must make.
 """
@@ -17,6 +17,7 @@ from seqshard.patches.state import in_eval_mode
 from seqshard.patches.structure import head_of, is_classifier, transformers_model
 from seqshard.trainer.bias_update import hold_biases_in_fp32
 from seqshard.trainer.checkpoints.folders import Checkpoint
+from seqshard.trainer.checkpoints.identity import ROLE
 from seqshard.trainer.methods.adapter_copy import copy_active, copy_adapter, trained_digest
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.trainer import Trainer
@@ -56,9 +57,11 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | S
 class FrozenModel:
     """Parallelized and sharded as the trained model is."""
 
-    def __init__(self, model: nn.Module, trainer: Trainer) -> None:
+    def __init__(self, model: nn.Module, trainer: Trainer, role: str | None = None) -> None:
+        """`role` is what errors call it, unless it is a reference or reward model."""
         if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
-            raise ValueError("A reference or reward model shares weights with the trained model. Pass a copy.")
+            subject = (role or "a reference or reward model").capitalize()
+            raise ValueError(f"{subject} shares weights with the trained model. Pass a copy.")
         # A copy of the trained model sees as many tokens at once, and so needs its tiles and its kernel.
         is_alike = transformers_model(model).config.model_type == transformers_model(trainer.model).config.model_type
         shared = {name: options_of(trainer.model)[name] for name in ("tile_tokens", "attention_kernel") if is_alike}
@@ -69,6 +72,7 @@ class FrozenModel:
         if trainer._bias_update is not None:  # or it would round its biases, and route otherwise than the model
             hold_biases_in_fp32(self.model)
         trainer.sharding.take_in(self.model)
+        vars(self.model)[ROLE] = role
         trainer.add_frozen_model(self.model)
         self._sharding, self._accelerator, self._is_placed = trainer.sharding, trainer.accelerator, False
 

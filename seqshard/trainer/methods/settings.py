@@ -14,6 +14,7 @@ Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean
 # In full and with an adapter. The first are TRL's defaults, and both TRL and verl advise ten times that for LoRA.
 _LEARNING_RATES = {
     "sft": (2e-5, 2e-5),
+    "distill": (2e-5, 2e-5),
     "reward": (1e-4, 1e-4),
     "dpo": (1e-6, 1e-5),
     "grpo": (1e-6, 1e-5),
@@ -111,6 +112,30 @@ class PPOSettings(Section):
     value_clip: Positive | None = 0.2
     value_learning_rate: Amount | None = None
     value_head: Path | None = None
+
+
+POLICY_GRADIENT_SETTINGS = (
+    *("clip_low", "clip_high", "max_ratio", "max_importance_weight", "kl_coefficient", "kl_estimator"),
+    *("entropy_coefficient", "ratio", "aggregation", "reward_weights"),
+)
+"""Those of `OnlineSettings` that distillation has no use for."""
+
+
+class DistillSettings(Section):
+    on_policy: bool = False
+    beta: Fraction | None = None
+    temperature: Positive = 1
+    cross_entropy_weight: Annotated[Amount, Field(lt=1)] = 0
+
+    @property
+    def resolved_beta(self) -> float:
+        """By default the forward KL on a dataset, and the reverse KL on the student's own samples."""
+        return float(self.on_policy if self.beta is None else self.beta)
+
+    def mistakes(self) -> Iterator[str]:
+        """Each message starts with a setting's name."""
+        if self.on_policy and self.cross_entropy_weight:
+            yield "cross_entropy_weight is for a dataset's labels, and on-policy those are the student's own. Remove it."
 
 
 def take_settings(kind: type[Settings], arguments: dict[str, Any]) -> Settings:

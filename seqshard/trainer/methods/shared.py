@@ -31,9 +31,11 @@ IS_REJECTED = "seqshard_is_rejected"
 """A batch's key for [1, tokens]: which side of its pair each token is on. The model does not take it."""
 
 
-def check_trainer_arguments(trainer: type, model: Any, args: Any, options: dict[str, Any]) -> None:
+def check_trainer_arguments(
+    trainer: type, model: Any, args: Any, options: dict[str, Any], reads_records: bool = True
+) -> None:
     """Refuses what TRL's trainers of the same names take, and these do not."""
-    if options.get("data_collator") is not None:
+    if reads_records and options.get("data_collator") is not None:
         raise ValueError(f"{trainer.__name__} forms its own batches. Leave data_collator out.")
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. Load it with from_pretrained, and pass the result.")
@@ -42,7 +44,7 @@ def check_trainer_arguments(trainer: type, model: Any, args: Any, options: dict[
             f"{trainer.__name__} would ignore the settings in TRL's {type(args).__name__}. Pass transformers' "
             "TrainingArguments, and the method's settings as keyword arguments: docs/rl.md."
         )
-    if options.get("processing_class") is None:
+    if reads_records and options.get("processing_class") is None:
         raise ValueError(f"{trainer.__name__} tokenizes its records. Pass the tokenizer as processing_class.")
 
 
