@@ -88,7 +88,8 @@ def test_bf16_is_as_close_to_fp64_as_full_logits_in_bf16_are(device, backend, be
     wide = [leaf.detach().double().requires_grad_() for leaf in student]
     losses[2] = full(wide, teacher, targets, beta=beta)
     results = [
-        (loss, *torch.autograd.grad(loss, leaves)) for loss, leaves in zip(losses, (student, student, wide), strict=True)
+        (loss, *torch.autograd.grad(loss, leaves))
+        for loss, leaves in zip(losses, (student, student, wide), strict=True)
     ]
     for ours, stock, exact in zip(*results, strict=True):
         assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)

@@ -95,7 +95,9 @@ class _OnPolicy(OnlineTrainer):
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
         if given := sorted(options.keys() & {*POLICY_GRADIENT_SETTINGS, "rewards", "reference_model"}):
-            raise ValueError(f"{given[0]} is for GRPO and PPO. Distillation's only loss is the teacher's. Leave it out.")
+            raise ValueError(
+                f"{given[0]} is for GRPO and PPO. Distillation's only loss is the teacher's. Leave it out."
+            )
         super().__init__(model, args, **{"num_samples": 1, "temperature": self._settings.temperature, **options})
 
     def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:

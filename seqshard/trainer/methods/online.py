@@ -108,7 +108,7 @@ class OnlineTrainer(Trainer):
         options["data_collator"] = RecordCollator(self._examples.row, _prompt_batch)
         super().__init__(model, own_arguments(args), **options)
         set_default_learning_rate(self, self._method)
-        if self.args.metric_for_best_model in ("loss", "eval_loss"):
+        if self._is_rewarded and self.args.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError('An evaluation of responses has no loss. Set metric_for_best_model="reward".')
         if (prompts := self.get_total_train_batch_size(self.args)) < settings.mini_batches:
             raise ValueError(

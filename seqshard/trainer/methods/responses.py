@@ -112,6 +112,11 @@ class Sampler:
             placeholders = vision.placeholders
             self._options["suppress_tokens"] = [one for one in placeholders if one < output_vocabulary(inner.config)]
 
+    def suppress(self, ids: list[int]) -> None:
+        """These are never sampled either."""
+        if ids:
+            self._options["suppress_tokens"] = sorted({*self._options.get("suppress_tokens", ()), *ids})
+
     def start(
         self, prompts: list[Document], seeds: list[int], *, trains: bool, ahead: bool = False
     ) -> Callable[[], list[Response]]:

@@ -135,7 +135,7 @@ class DistillSettings(Section):
     def mistakes(self) -> Iterator[str]:
         """Each message starts with a setting's name."""
         if self.on_policy and self.cross_entropy_weight:
-            yield "cross_entropy_weight is for a dataset's labels, and on-policy those are the student's own. Remove it."
+            yield "cross_entropy_weight is for a dataset's labels, but on-policy they are the student's. Remove it."
 
 
 def take_settings(kind: type[Settings], arguments: dict[str, Any]) -> Settings:
