@@ -371,6 +371,7 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
     if not (rewards := [*(rl.reward_functions or ()), *(rl.reward_models or ())]):
         yield f"{method} needs a reward. Set rl.reward_functions, as in my_rewards:accuracy, or rl.reward_models."
     yield from (f"rl.{mistake}" for mistake in rl.mistakes(len(rewards), in_groups=method == "grpo"))
+    yield from (f"grpo.{mistake}" for mistake in recipe.grpo.mistakes(bool(rl.kl_coefficient), data.streaming))
 
 
 def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:

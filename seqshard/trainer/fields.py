@@ -1,13 +1,14 @@
 """The kinds of value that a setting may have, and the base of a section of settings."""
 
+import json
 import math
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 GPUS_PER_NODE = 8
 """The default of `seqshard plan`, whose command an out-of-memory error spells out."""
@@ -69,6 +70,14 @@ def _split_if_listed(value: Any) -> Any:
     return [part[1:-1] if part[0] == part[-1] in "'\"" else part.strip() for part in parts]
 
 
+def _with_escapes(value: Any) -> Any:
+    """An override writes a line break as JSON does, in a list."""
+    if isinstance(value, str) and re.match(r'\[\s*"', value):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
 def _pairs(value: Any) -> Any:
     """An override gives a mapping as `a:b,c:d`."""
     if not isinstance(value, str):
@@ -114,6 +123,7 @@ ConfigKeys = Annotated[dict[str, Any], BeforeValidator(by_path)]
 Renames = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas), Field(min_length=1)]
 Texts = Annotated[list[str], BeforeValidator(_split_if_listed), Field(min_length=1)]
+FreeTexts = Annotated[Texts, BeforeValidator(_with_escapes)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**63)]
 CountOrZero = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
 Ranges = Annotated[list[tuple[CountOrZero, CountOrZero]], BeforeValidator(_ranges)]
@@ -127,6 +137,8 @@ Numbers = Annotated[list[Number], BeforeValidator(_split_at_commas)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+    free_texts: ClassVar[tuple[str, ...]] = ()
+    """The settings that hold no names, and so may be blank or have line breaks."""
 
     @model_validator(mode="before")
     @classmethod
@@ -148,7 +160,9 @@ class Section(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _names_something(cls, value: Any) -> Any:
+    def _names_something(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name in cls.free_texts:
+            return value
         for name in value if isinstance(value, list | tuple) else [value]:
             if isinstance(name, str | Path) and (not str(name).strip() or _IN_NO_NAME.search(str(name))):
                 raise ValueError("should have no blank name, line break or other control character")

@@ -69,6 +69,27 @@ def test_the_policy_objective_and_its_metrics_are_exact(device, backend, setting
     assert {name: value.item() for name, value in metrics.items()} == pytest.approx(sums, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_on_policy"),
+    [
+        (BONUSES, False),
+        ({"max_importance_weight": 1.1}, True),
+        ({"max_importance_weight": None, "ratio": "sequence"}, False),
+    ],
+)
+def test_truncated_importance_weights_scale_only_the_policy_gradient(device, settings, is_on_policy):
+    leaves, targets = make_head(device, tokens=20)
+    tensors = make_rollout(leaves, targets)
+    tensors["sampler_log_probs"] = tensors["old_log_probs"] + 0.8 * tensors["advantages"].abs() - 1.2
+    if is_on_policy:
+        del tensors["old_log_probs"]
+    loss, metrics = fused(leaves, targets, PolicyObjective(**tensors, **settings))
+    expected, sums = full_objective(leaves, targets, tensors, **settings)
+    assert_same([loss], [expected], leaves)
+    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(sums, rel=1e-5)
+    assert (0 < sums["truncated_weights"] < sums["targets"]) == ("ratio" not in settings)
+
+
 @both_backends
 @pytest.mark.parametrize(
     "function",

@@ -42,6 +42,7 @@ def policy_losses(
     weighted_kl=False,
     entropy_coefficient=0.0,
     log_entropy=False,
+    max_importance_weight=2,
 ):
     """A sequence's per-token losses and metrics."""
     log_probs, advantages = response.log_probs, response.tensors["advantages"]
@@ -57,6 +58,12 @@ def policy_losses(
     if max_ratio is not None:
         losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * max_ratio), losses)
     metrics = {"clipped": losses != unclipped}
+    if (sampled := response.tensors.get("sampler_log_probs")) is not None:
+        gaps = response.tensors.get("old_log_probs", log_probs.detach()) - sampled
+        weights = gaps.exp().clamp(max=max_importance_weight) if max_importance_weight else torch.ones_like(gaps)
+        metrics |= {"sampler_mismatch": gaps.abs(), "importance_weight": weights}
+        metrics["truncated_weights"] = gaps.exp() > (max_importance_weight or torch.inf)
+        losses = losses * weights
 
     if (reference := response.tensors.get("reference_log_probs")) is not None:
         kl = {

@@ -28,16 +28,12 @@ class GRPOTrainer(OnlineTrainer):
 
     def __init__(self, model: nn.Module, args: Any = None, **options: Any) -> None:
         self._settings = take_settings(GRPOSettings, options)
-        if self._settings.weighted_kl and not options.get("kl_coefficient"):
-            raise ValueError("weighted_kl changes the KL penalty, which is off. Set kl_coefficient, or leave it out.")
+        is_stream = isinstance(options.get("train_dataset"), IterableDataset)
+        for mistake in self._settings.mistakes(bool(options.get("kl_coefficient")), is_stream):
+            raise ValueError(mistake)
         super().__init__(model, args, **options)
 
     def get_train_dataloader(self) -> Any:
-        if self._settings.dynamic_sampling and isinstance(self.train_dataset, IterableDataset):
-            raise ValueError(
-                "dynamic_sampling draws further prompts from all of the training data, which a stream cannot give. "
-                "Load the data without streaming, or leave dynamic_sampling out."
-            )
         loader = super().get_train_dataloader()
         self._spares = RandomSamples(self._prompt_loader) if self._settings.dynamic_sampling else None
         return loader

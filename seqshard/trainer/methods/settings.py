@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from seqshard.trainer.fields import Amount, Count, CountOrZero, Fraction, Numbers, Positive, Section, Texts, broken_rule
+from seqshard.trainer.fields import (
+    Amount,
+    Count,
+    CountOrZero,
+    Fraction,
+    FreeTexts,
+    Numbers,
+    Positive,
+    Section,
+    broken_rule,
+)
 
 Settings = TypeVar("Settings", bound=Section)
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"]
@@ -36,6 +46,8 @@ class RewardSettings(Section):
 
 
 class OnlineSettings(Section):
+    free_texts = ("stop_strings",)
+
     max_new_tokens: Count = 256
     num_samples: Count = 8
     samples_per_forward: Count | None = None
@@ -43,7 +55,7 @@ class OnlineSettings(Section):
     temperature: Positive = 1
     top_k: Count | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None
-    stop_strings: Texts | None = None
+    stop_strings: FreeTexts | None = None
     eval_temperature: Amount | None = None
     eval_samples: Count | None = None
     updates: Count = 1
@@ -103,6 +115,18 @@ class GRPOSettings(Section):
     @property
     def scale(self) -> str:
         return self.scale_rewards or ("none" if self.advantages == "rloo" else "group")
+
+    def mistakes(self, has_kl: bool, is_stream: bool) -> Iterator[str]:
+        """Each message starts with a setting's name."""
+        if self.weighted_kl and not has_kl:
+            yield "weighted_kl changes the KL penalty, which is off. Set kl_coefficient, or leave it out."
+        if self.max_sampling_rounds != GRPOSettings().max_sampling_rounds and not self.dynamic_sampling:
+            yield "max_sampling_rounds serves only dynamic sampling. Set dynamic_sampling, or leave it out."
+        if self.dynamic_sampling and is_stream:
+            yield (
+                "dynamic_sampling draws further prompts from all of the training data, which a stream cannot give. "
+                "Load the data without streaming, or leave dynamic_sampling out."
+            )
 
 
 class PPOSettings(Section):
