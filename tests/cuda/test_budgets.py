@@ -19,6 +19,7 @@ from seqshard.patches.experts import own_gradient_reduction
 from tests.cuda.common import MESHES, SHIPPED, small_recipe
 from tests.parallel.common import layout_of
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.launchers import launcher
 from tests.support.models import SLIDING, SPARSE, tiny
 from tests.support.recipes import fine_tune, save_tiny
@@ -113,7 +114,7 @@ def with_layers(model_type, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", LAYER_LAUNCHES)
+@pytest.mark.parametrize("model_type", exhaustive_except(LAYER_LAUNCHES, *LAYER_LAUNCHES.keys() - {"deepseek_v4"}))
 def test_a_layer_keeps_to_its_kernel_launches(cuda_ranks, model_type):
     batch = collate(make_documents([5, 150, 3]))[0]
     steps = [cuda_ranks(sp=2).run(launches_of_a_step, with_layers(model_type, count), batch) for count in (2, 3)]
