@@ -111,6 +111,11 @@ def lazy_weight(source: Source, shape: Sequence[int], dtype: torch.dtype, device
     return LazyWeight(_Storage(like.shape, source), like, device)
 
 
+def meta_like(tensor: Tensor, shape: list[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    empty = torch.empty(tensor.shape if shape is None else shape, dtype=dtype or tensor.dtype, device="meta")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+
 def is_unread(weight: Any) -> bool:
     """Whether its values are still only in the files."""
     return isinstance(weight, LazyWeight) and weight._lazy_storage.held is None

@@ -15,9 +15,9 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.patches.experts import expert_weights
 from seqshard.patches.families.base import registered_family
 from seqshard.patches.lazy_loading import NotLazyError, load_lazily
-from seqshard.patches.lazy_weights import read_weights
+from seqshard.patches.lazy_weights import meta_like, read_weights
 from seqshard.patches.parallelize import parallelize
-from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, on_meta, plan_split
+from seqshard.patches.pipeline.split import LOADED_FOR, LoadedFor, Split, plan_split
 
 _META = torch.device("meta")
 
@@ -81,7 +81,7 @@ def _place(model: PreTrainedModel, places: dict[str, torch.device]) -> None:
         for module in model.get_submodule(name).modules():  # `to` would untie what it moves to the meta device
             for key, tensor in list(chain(module._parameters.items(), module._buffers.items())):
                 if tensor is not None:
-                    setattr(module, key, empty.setdefault(tensor, on_meta(tensor)))
+                    setattr(module, key, empty.setdefault(tensor, meta_like(tensor)))
 
 
 def _load_by_device_map(

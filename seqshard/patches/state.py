@@ -63,6 +63,8 @@ class Patch:
     """Where the fused head notes its targets' scores, while a trainer wants them."""
     expert_loads: dict[nn.Module, Tensor] | None = None
     """Where forwards with gradients add up each routed layer's load on this rank, while a trainer wants that."""
+    fed_encoders: int = 0
+    """A bit for each encoder that may have had media on some rank, in a forward with gradients. A trainer clears it."""
     neftune_alpha: float = 0.0
     """NEFTune's `neftune_noise_alpha`, while a trainer trains with it."""
     _stock_calls: list[None] = field(default_factory=list)

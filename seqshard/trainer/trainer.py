@@ -33,7 +33,7 @@ from seqshard.parallel.timeouts import run_timeout, share_timeout
 from seqshard.patches.arguments import LABELS, MARKERS, Request
 from seqshard.patches.batch import CountedBatch, count_batch, vision_of
 from seqshard.patches.device_map import devices_of, is_mapped
-from seqshard.patches.experts import own_gradient_reduction, split_weights
+from seqshard.patches.experts import own_gradient_reduction
 from seqshard.patches.flops import model_flops
 from seqshard.patches.parallelize import parallelize, refresh_patches
 from seqshard.patches.pipeline.split import mesh_of
@@ -49,6 +49,7 @@ from seqshard.trainer.dataloader import empty_batch, sample_count, trainer_loade
 from seqshard.trainer.evaluation import NLL, evaluate_parts, mean_metrics
 from seqshard.trainer.faults.fault_watch import FaultWatch
 from seqshard.trainer.faults.reporting import explain_memory, plan_command
+from seqshard.trainer.idle_encoders import IdleEncoders
 from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, loss_arguments, remove_fused_head
 from seqshard.trainer.metrics import Mean, RouterLog, Throughput, mean_scores
 from seqshard.trainer.predictions import Predictions, check_predictions
@@ -156,6 +157,8 @@ class Trainer(transformers.Trainer):
         if self._bias_update is not None:
             self.add_callback(self._bias_update)
             self.checkpointer.buffers, self.checkpointer.exporter.updates_biases = self._bias_update.buffers, True
+        if self.mesh.pp_rank == 0 and (vision := vision_of(inner)):
+            self.add_callback(IdleEncoders(vision, self.sharding))
         self.fault_watch = FaultWatch(self, self.sharding, self.checkpointer)
 
         self._meter = Throughput(self.mesh, set(devices_of(inner)))
@@ -407,7 +410,7 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: Batch) -> int:
         flops = super().floating_point_ops(inputs)
         if flops and self.mesh.ep_size > 1:  # Trainer has counted only this rank's experts
-            others = (self.mesh.ep_size - 1) * sum(weight.numel() for weight in split_weights(self.model).values())
+            others = (self.mesh.ep_size - 1) * self.sharding.split_elements
             flops += 6 * inputs[self.model.main_input_name].numel() * others
         return flops // self.mesh.sp_size
 

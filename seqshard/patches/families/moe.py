@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from seqshard.errors import UnsupportedModelError
 from seqshard.patches.families.base import Family, RouterSizes, register
 from seqshard.patches.families.dense import Cohere, Granite, SoftCapped
 
@@ -45,6 +46,13 @@ class Ergo(UnbalancedMoE):
 @register("dbrx")
 class DBRX(MoE):
     token_wise = ("DbrxExpertGLU", "DbrxFFN")
+
+    def module_forward(self, module: nn.Module) -> None:
+        if type(module).__name__ == "DbrxExperts" and hasattr(module.mlp, "parameter_name"):
+            raise UnsupportedModelError(
+                "PEFT cannot adapt DBRX's experts, even in the stock model, which reads their weights past the "
+                "adapter. Take w1, v1 and w2 out of target_parameters."
+            )
 
     def routing(self, layer: Any, result: Any) -> Any:
         return result, *layer.ffn.route_tokens_to_experts(result.detach())

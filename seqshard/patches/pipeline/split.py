@@ -13,7 +13,7 @@ from seqshard.errors import UnsupportedModelError
 from seqshard.parallel.layer_ranges import balanced_ranges, given_ranges
 from seqshard.parallel.mesh import Mesh
 from seqshard.patches.families.base import Family, VisionFamily
-from seqshard.patches.lazy_weights import storage_of
+from seqshard.patches.lazy_weights import meta_like, storage_of
 from seqshard.patches.pipeline.stage import Role, Stage, StandIn
 from seqshard.patches.state import is_patched, override, patch_of
 from seqshard.patches.structure import encoder_host, has_split_experts, head_of, layer_list
@@ -168,7 +168,7 @@ class Split:
         # With this, deepcopy makes a skeleton: the same modules and settings, with tensors that hold nothing.
         shared = [patch_of(module) for module in model.modules() if is_patched(module)] + [model.config, config]
         memo: dict[int, Any] = {id(value): value for value in shared}
-        memo |= {id(tensor): on_meta(tensor) for tensor in chain(model.parameters(), model.buffers())}
+        memo |= {id(tensor): meta_like(tensor) for tensor in chain(model.parameters(), model.buffers())}
         absent = [part for part in self.parts if part.stage not in (None, stage.index)]
         for part, skeleton in zip(absent, deepcopy([part.module for part in absent], memo), strict=True):
             model.set_submodule(part.name, StandIn(skeleton, part.role, stage, config.hidden_size, like))
@@ -226,8 +226,3 @@ def _layer_role(stage: int, mesh: Mesh) -> Role:
 
 def _size(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in set(weights))
-
-
-def on_meta(tensor: Tensor) -> Tensor:
-    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

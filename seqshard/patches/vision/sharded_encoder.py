@@ -16,15 +16,17 @@ from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
 from seqshard.patches.device_map import devices_of
 from seqshard.patches.families.base import VisionFamily
+from seqshard.patches.state import patch_of
 from seqshard.patches.structure import has_sharded_weights
 from seqshard.patches.vision.encoder import IMAGE, Item, VisionEncoder
 from seqshard.patches.vision.media import NO_ROW, Media
 from seqshard.unread import Unread, decode, read
 
 SHARE_ARGUMENT = "seqshard_encoder_share"
+ALL_ENCODERS = -1
 _ZERO_GRADIENTS = (
-    "A batch without media runs the encoder on a dummy and gives it zero gradients, so weight decay still acts on it. "
-    "If the run has no media at all, freeze the encoder and its projector."
+    "A batch without media runs the encoder on a dummy and gives it zero gradients, on which weight decay acts unless "
+    "a trainer of seqshard's takes the step. If the run has no media at all, freeze the encoder and its projector."
 )
 
 
@@ -91,6 +93,8 @@ class EncoderShare:
         due, reached = [], set[Tensor]()
         knows_all = self.sync is not None and self.sync.size >= self.sync.mesh.stage_size
         wanted = 0 if self.sync is None else self.sync.encoders
+        if torch.is_grad_enabled():
+            patch_of(self.host).fed_encoders |= wanted if knows_all else ALL_ENCODERS
         for index, job in enumerate(self.jobs):
             modules = job.encoder.modules(self.host)
             trained = {one for module in modules for one in module.parameters() if one.requires_grad}

@@ -179,7 +179,9 @@ class PieceReader:
                 if field == WEIGHT:
                     continue
                 if not place.isdigit():
-                    state[field] = _unsharded_value(slot, place, file.get_tensor(key))
+                    value = _unsharded_value(slot, place, file.get_tensor(key))
+                    # ZeRO counts once for a run of weights, and an idle encoder's count may lag behind the others'.
+                    state[field] = max(value, state.get(field, value)) if field == "step" else value
                     continue
                 if field not in state:
                     state[field] = _new_state(slot, file.get_slice(key)[:0].dtype)

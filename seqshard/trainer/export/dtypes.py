@@ -13,10 +13,11 @@ from transformers.utils import CONFIG_NAME
 
 from seqshard.notices import say_once
 from seqshard.patches.families.base import registered_family
+from seqshard.patches.lazy_weights import meta_like
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.trainer.export.extra_weights import FLOATS, float_weights, loaded_as
 from seqshard.trainer.export.source import read_json, write_json
-from seqshard.trainer.sharding.collect import Weights, meta_like
+from seqshard.trainer.sharding.collect import Weights
 
 _CHUNK = 2**22
 

@@ -30,9 +30,10 @@ class MiniBatch:
     parts: list[list[int]]
     """The indices of each forward's responses. Every replica has equally many forwards."""
     sequences: int
-    """This and the next two count the responses of all replicas, also those that are in no forward."""
+    """This and the next three count the responses of all replicas, also those that are in no forward."""
     targets: int
     tokens: int
+    with_media: int
     forwards: list[Batch] = field(default_factory=list)
     """With their experience, or none if they would add nothing to the gradient."""
 
@@ -50,7 +51,8 @@ def plan_mini_batches(
     for is_in in (numbers == number for number in range(count)):
         sizes = batching.sizes(responses, shares_prefixes, (is_in & is_trained).tolist())
         targets = sum(one.document.target_count for one in compress(responses, is_in & has_targets))
-        own.append((sizes, int(is_in.sum()), targets, sum(map(len, compress(responses, is_in)))))
+        with_media = sum(bool(one.media) for one in compress(responses, is_in))
+        own.append((sizes, int(is_in.sum()), targets, sum(map(len, compress(responses, is_in))), with_media))
 
     mini_batches = []
     for number, replicas in enumerate(zip(*from_all_ranks(own)[:: mesh.sp_size], strict=True)):

@@ -27,6 +27,7 @@ from seqshard.patches.replay import check_replay
 from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import transformers_model
+from seqshard.patches.vision.sharded_encoder import ALL_ENCODERS
 from seqshard.rollout import Engine
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
 from seqshard.trainer.methods.advantages import is_tied
@@ -166,7 +167,9 @@ class OnlineTrainer(Trainer):
         forwards = mini_batch.forwards or [empty_batch()]
         with self._as_in_training():
             forwards, targets = super().get_batch_samples(iter(forwards), len(forwards), device)
-        self._record_skipped(tokens_before + mini_batch.tokens - self._meter.tokens, mini_batch.targets - targets)
+        if (skipped := tokens_before + mini_batch.tokens - self._meter.tokens) and mini_batch.with_media:
+            self._patch.fed_encoders = ALL_ENCODERS  # a group that is left out would have given them zero gradients
+        self._record_skipped(skipped, mini_batch.targets - targets)
         items = mini_batch.sequences if self._aggregation.startswith("seq-mean") else mini_batch.targets
         return [{_FORWARDS: []}] * (num_batches - 1) + [{_FORWARDS: forwards}], items
 

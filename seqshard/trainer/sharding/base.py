@@ -16,10 +16,10 @@ from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.pipeline import from_all_stages
 from seqshard.patches.device_map import is_mapped
 from seqshard.patches.experts import average_expert_gradients, keep_out_of_ddp, split_weights
-from seqshard.patches.lazy_weights import read_weights
+from seqshard.patches.lazy_weights import meta_like, read_weights
 from seqshard.patches.structure import head_of, transformers_model
 from seqshard.trainer.optimizers.owners import MasterWeights, OwnedSteps, check_on_experts, on_replicas
-from seqshard.trainer.sharding.collect import Collector, Shard, Weights, meta_like
+from seqshard.trainer.sharding.collect import Collector, Shard, Weights
 
 MIXED_PRECISION_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 """By accelerate's names for mixed precision."""
@@ -206,6 +206,11 @@ class ShardingStrategy:
     def is_split(self, weight: Tensor) -> bool:
         """Whether it has only this rank's experts."""
         return any(weights[name] is weight for weights, name in self._split)
+
+    @property
+    def split_elements(self) -> int:
+        """Of this rank's experts."""
+        return sum(weight.numel() for weights, name in self._split if (weight := weights[name]) is not None)
 
     def first_element(self, weight: Tensor) -> int:
         """Where it begins in the flattened full weight."""

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from seqshard.errors import CheckpointError
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
+from seqshard.patches.lazy_weights import meta_like
 
 _BUFFER_BYTES = 2**24
 _DONE = -1
@@ -52,11 +53,6 @@ class Weights:
         firsts = self.first_names()
         values = {name: self.read(name) for name in dict.fromkeys(firsts.values())}
         return {name: values[first] for name, first in firsts.items()}
-
-
-def meta_like(tensor: Tensor, shape: list[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    empty = torch.empty(tensor.shape if shape is None else shape, dtype=dtype or tensor.dtype, device="meta")
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 class Shard(NamedTuple):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import seqshard
 from seqshard.verification.tiny import random_model
 from tests.support.cases import exhaustive_except
 from tests.support.experts import ON_EXPERTS, assert_split_run, is_of_experts, tiny_moe, train_split
@@ -127,6 +128,19 @@ def test_experts_of_other_forms_are_split_alike(ranks, tmp_path, model_type):
     )
 
 
+def refusal_of_adapters(mesh, model):
+    adapted = with_lora(model, target_modules=[], target_parameters=["mlp.w1"])
+    return raised_by(adapted, torch.ones(1, 2, dtype=torch.long)), raised_by(seqshard.parallelize, adapted, mesh)
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("ep", [1, 2])
+def test_adapters_on_dbrxs_experts_are_refused_as_the_stock_model_fails_with_them(ranks, ep):
+    for stock, ours in ranks(2, ep=ep).run(refusal_of_adapters, random_model(shrunk_config("dbrx"))):
+        assert "'ParamWrapper' object has no attribute" in stock
+        assert "UnsupportedModelError: PEFT cannot adapt DBRX's experts" in ours
+
+
 @pytest.mark.parametrize(("name", "lora"), [("ddp", True), ("fsdp2", False)])
 def test_dpo_splits_its_references_experts_too(ranks, tmp_path, name, lora):
     model = with_lora(policy("qwen3_moe"), **ON_EXPERTS) if lora else policy("qwen3_moe")
@@ -193,6 +207,11 @@ def test_what_cannot_combine_is_refused_with_the_cause(ranks, tmp_path, case, ca
 def counted_flos(mesh, model, folder):
     with launched({}):
         (trainer := staged_trainer(mesh, model, folder)).train()
+    with (
+        patch.object(trainer.model, "num_parameters", lambda **_: 1),
+        patch.object(trainer.model, "named_modules", None),
+    ):
+        trainer.floating_point_ops({"input_ids": torch.zeros(1, 4)})  # it runs for each micro-batch, so walks nothing
     return trainer.state.total_flos
 
 
