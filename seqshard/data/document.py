@@ -58,6 +58,8 @@ class Document:
     """As a conversation's. They are counted, and not stored."""
     continues: bool = False
     """As data is read: whether it is a further piece, tree or side of the same sample as the document before."""
+    source: str = ""
+    """Its entry in a recipe's list of training data, if that has several. It is for logs, and not stored."""
 
     def __len__(self) -> int:
         return len(self.ids)

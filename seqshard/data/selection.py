@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -53,8 +53,9 @@ def hold_out(documents: StoredDocuments, fraction: float, seed: int) -> tuple[Pa
 
 
 class SelectedDocuments(Documents):
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Part], names: Sequence[str] = ()) -> None:
+        """`names` has the `source` of each part's documents."""
+        self._parts, self._names = parts, names
         self._indices = np.concatenate([np.flatnonzero(part.is_chosen) for part in parts])
         self.edges: list[int] = np.cumsum([0, *(part.is_chosen.sum() for part in parts)]).tolist()
         """Where each part starts, and where the last one ends."""
@@ -91,4 +92,5 @@ class SelectedDocuments(Documents):
 
     def __getitem__(self, index: int) -> Document:
         part, own = self._place(index)
-        return self._parts[part].documents[own]
+        document = self._parts[part].documents[own]
+        return replace(document, source=self._names[part]) if self._names else document

@@ -127,6 +127,11 @@ class Inputs:
         """Whether the training data is all of one source."""
         return len(self._train) == 1 and not self._recipe.data.eval_fraction
 
+    @property
+    def _names_sources(self) -> bool:
+        """Rewards are logged for each."""
+        return len(self._train) > 1 and self._recipe.is_online
+
     def _mixed(self) -> StoredRows:
         data, seed = self._recipe.data, self._recipe.train.seed
         parts, sizes = list[Part](), list[Size]()
@@ -142,7 +147,7 @@ class Inputs:
             parts.append(part)
             sizes.append(Size(reading.name, part.samples, part.tokens, samples - part.samples))
         check_repeats(sizes, data.shares)
-        documents = SelectedDocuments(parts)
+        documents = SelectedDocuments(parts, list(self._train) if self._names_sources else ())
         if data.shares is None:
             rows = self._packed(documents)
         else:
@@ -167,7 +172,9 @@ class Inputs:
         window = Window(data.buffer_tokens, data.max_length, self._packs, self._row_size)
         # A worker that was spawned does not know its rank.
         say = None if dist.is_initialized() and dist.get_rank() else say_once
-        reads: dict[str, Pass] = {one.name: _CheckedPass(one, self._limits) for one in self._train.values()}
+        reads: dict[str, Pass] = {
+            one.name: _CheckedPass(one, self._limits, label * self._names_sources) for label, one in self._train.items()
+        }
         if len(reads) > 1:
             return MixedStream(reads, data.shares, window, steps, train.seed, say)
         return RowStream(next(iter(reads.values())), window, steps, train.seed, say)
@@ -334,12 +341,13 @@ def cache_folder(recipe: Recipe) -> Path:
 class _CheckedPass:
     reading: Reading
     limits: ModelLimits
+    source: str = ""
 
     def __call__(self, seed: int, tally: Tally) -> Iterator[Document]:
         for document in checked_for_media(self.reading, self.limits.late_media, tally, seed):
             if fault := self.limits.fault(int(document.ids.max()), document.longest):
                 raise DataError(fault)
-            yield document
+            yield replace(document, source=self.source) if self.source else document
 
 
 def open_hub_sources(recipe: Recipe) -> Opened:

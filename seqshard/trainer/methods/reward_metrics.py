@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from seqshard.notices import say_once
@@ -47,8 +47,10 @@ class Verdict:
 
 
 def source_of(response: Response) -> str | None:
+    """The column that verl's data has, or else the entry of `data.train`."""
     source = response.prompt.fields.get("data_source")
-    return str(source) if isinstance(source, str | Real) and source == source and source != "" else None
+    is_given = isinstance(source, str | Integral) and source != ""
+    return str(source) if is_given else response.prompt.source or None
 
 
 class RewardMeans(Means):

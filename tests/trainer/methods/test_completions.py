@@ -16,7 +16,9 @@ from PIL import Image
 from transformers import integrations
 
 import seqshard
+from seqshard.recipe.schema import Recipe
 from seqshard.trainer.methods.completions import COMPLETIONS, as_json, bounded
+from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import launched
 from tests.support.methods import policy, steps_of
@@ -152,6 +154,25 @@ def test_a_recipe_takes_verls_file_and_function(ranks, tmp_path):
         )
     keys = [*keys[1:], f"data.train={tmp_path}/out/{COMPLETIONS}", "overwrite=true"]
     assert "would replace" in ranks(2).run(fine_tune, [recipe_in(tmp_path, "smollm2-135m-grpo", *keys)])[0]
+
+
+def by_topic(topic):
+    return topic
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", exhaustive_except([False, True], True))
+def test_a_recipes_entries_are_sources_where_the_data_names_none(ranks, tmp_path, streaming):
+    save_tiny(tmp_path, "llama")
+    for name, topic in (("sums", 1), ("stories", 5)):
+        (tmp_path / f"{name}.jsonl").write_text(2 * (json.dumps({"prompt": name, "topic": topic}) + "\n"))
+    keys = [f"data.streaming={streaming}", "data.eval=null", "train.max_steps=1", "data.max_length=128"]
+    keys += [f"rl.reward_functions={__name__}:by_topic", "rl.reward_weights=null", "rl.max_new_tokens=1"]
+    settings = recipe_in(tmp_path, "smollm2-135m-grpo", *keys, "train.batch_size=2").model_dump(exclude_unset=True)
+    settings["data"]["train"] = [{"path": tmp_path / f"{name}.jsonl", "weight": 1} for name in ("sums", "stories")]
+    assert ranks(1, 2).run(fine_tune, [Recipe(**settings)] * 2) == [None] * 2
+    log = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"][0]
+    assert (log["reward_of_sums"], log["reward_of_stories"]) == (1, 5)
 
 
 def uploaded(mesh, folder):
