@@ -147,7 +147,7 @@ OVERRIDES = {
     },
     ("transformers.trainer_callback.TrainerCallback", "transformers.trainer"): {
         "on_epoch_begin on_evaluate on_log on_optimizer_step on_prediction_step on_step_begin on_train_begin "
-        "on_train_end": "public"
+        "on_pre_optimizer_step on_step_end on_train_end": "public"
     },
     ("transformers.training_args.TrainingArguments", "transformers.training_args.TrainingArguments"): {
         "device": "public"

@@ -23,8 +23,9 @@ from seqshard.trainer.methods.reward_metrics import Verdict
 from seqshard.trainer.methods.text_trackers import send_rows
 from seqshard.trainer.trainer import Trainer
 
-COMPLETIONS = "_completions.jsonl"
-"""`push_to_hub` uploads all of the output folder but the names that start with an underscore."""
+_NOT_PUSHED = "_"
+"""`push_to_hub` uploads all of the output folder but the names that start so."""
+COMPLETIONS = f"{_NOT_PUSHED}completions.jsonl"
 _TRACKED_ROWS, _TRACKED_CHARACTERS = 16, 2000
 _LEAST_CHARACTERS, _DEEPEST = 100, 20
 _LEFT_OUT = "[... {:,} characters ...]"

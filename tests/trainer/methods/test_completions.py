@@ -13,11 +13,12 @@ import pytest
 from datasets import Dataset
 from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
-from transformers import integrations
+from transformers import TrainingArguments, integrations
 
 import seqshard
 from seqshard.recipe.schema import Recipe
 from seqshard.trainer.methods.completions import COMPLETIONS, as_json, bounded
+from seqshard.trainer.methods.text_trackers import send_rows
 from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.launchers import launched
@@ -230,6 +231,15 @@ def test_trackers_get_a_few_rows_of_plain_text_and_one_that_fails_stops_nothing(
     for text in (*sent.texts, sent.markdown):
         assert text.encode().count(b"prompt: ") == 16
     assert all(line.startswith("    ") for line in sent.markdown.splitlines() if line)
+
+
+@pytest.mark.parametrize(("pushes", "space", "calls"), [(True, None, 0), (True, False, 1), (False, None, 1)])
+def test_trackio_gets_no_text_if_its_logs_are_pushed_with_the_model(tmp_path, pushes, space, calls):
+    trainer = MagicMock(args=TrainingArguments(str(tmp_path), push_to_hub=pushes, trackio_static_space_id=space))
+    trainer.callback_handler.callbacks = [object.__new__(integrations.TrackioCallback)]
+    with patch.dict(sys.modules, trackio=(trackio := MagicMock())):
+        send_rows(trainer, "train", [{"prompt": "private"}])
+    assert trackio.log.call_count == calls
 
 
 def test_any_value_becomes_one_bounded_line_of_json():
