@@ -159,6 +159,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
     "arguments",
     [
         pytest.param(f"head objective {HEAD}", marks=pytest.mark.exhaustive),
+        pytest.param(f"distill {HEAD} --divergences forward reverse jsd", marks=pytest.mark.exhaustive),
         pytest.param("attention planning --lengths 8 32 --tokens 64 --sp 4 --rounds 1", marks=pytest.mark.exhaustive),
         pytest.param(
             f"packed overhead scaling step memory longest {LLAMA} --heads 4 --kv-heads 2 "

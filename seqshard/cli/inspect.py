@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _NO_LIMIT = 2**31
 _NO_EFFECT = ("eval", "eval_split", "packing", "cache_dir", "buffer_tokens")
 _MODEL_KEYS = ("revision", "trust_remote_code", "rope_scaling", "special_tokens")
-_OTHER_KEYS = ("method", "rl.max_new_tokens", *(f"model.{key}" for key in _MODEL_KEYS))
+_OTHER_KEYS = ("method", "distill.on_policy", "rl.max_new_tokens", *(f"model.{key}" for key in _MODEL_KEYS))
 
 
 def inspect(
@@ -75,6 +75,8 @@ def _recipe(name: str, model: str | None, overrides: list[str], scratch: Path) -
     settings = {"output_dir": scratch, "model": {"name": model}, "data": data, "train": {"max_steps": 1}}
     if given.get("method", "").strip().lower() in ("ppo", "grpo"):
         settings["rl"] = {"reward_functions": ["never:called"]}  # a recipe must name one
+    if given.get("method", "").strip().lower() == "distill":
+        settings["distill"] = {"teacher": "never/loaded"}
     return make_recipe(settings, overrides, "inspect")
 
 
@@ -121,7 +123,7 @@ def _inspect(recipe: Recipe, samples: int, width: int, paths: int) -> None:
     if recipe.data.last_turn_only:
         check_has_turns([result.tally for result in results[:count]])
     for reading in found[:count]:
-        check_can_stop(reading, recipe.method)
+        check_can_stop(reading, recipe.data_method)
     if config is not None:
         _check_limits(
             recipe,

@@ -107,7 +107,7 @@ def plan(
             media_share = 0
         question = Question(recipe, cluster, _pinned(recipe, given, as_written), group_size, response, media_share)
         if write is not None:
-            if recipe.method == "sft" and question.groups.size > 1:
+            if recipe.data_method == "sft" and question.groups.size > 1:
                 raise PlanError("--write would make an sft recipe, which has no groups. Set method, as in method=grpo.")
             check_target(write)
         status = _answer(question, tokens, write, as_json)

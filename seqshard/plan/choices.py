@@ -171,7 +171,7 @@ class Groups:
                 return cls(1)
             count = min(count, rl.samples_per_forward or count)
             return cls(count, rl.num_samples, rl.max_new_tokens, rl.samples_per_forward, rl.tokens_per_forward)
-        if method != "sft":
+        if recipe.data_method != "sft":
             if group_size not in (None, 2):
                 raise PlanError(f"--group-size is {group_size}, but with {method} a group is a pair. Leave it out.")
             return cls(count, 2, response_length)

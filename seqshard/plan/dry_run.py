@@ -55,6 +55,8 @@ class Trace:
     backward: dict[Part, Usage] = field(default_factory=dict)
     encoding: Encoding | None = None
     """If the batch has media."""
+    teacher: dict[Part, Usage] = field(default_factory=dict)
+    """The forward of a distillation's teacher."""
 
 
 class _Run(NamedTuple):
@@ -87,6 +89,7 @@ class DryRuns:
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
         self._expert_load, self._encoders = expert_load, EncoderRuns(meta_model, self._for_encoders)
         self._traces, self._gives_bounds = dict[_Run, Trace](), False
+        self._teacher = meta_model.teacher and DryRuns(meta_model.teacher, on_gpu, self.groups, cluster, expert_load)
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
     def as_bounds(self) -> "DryRuns":
@@ -120,11 +123,11 @@ class DryRuns:
             return self._cached(run)
         ep = max((one.ep for one in self._traces if one.ep < run.ep and one._replace(ep=run.ep) == run), default=1)
         smaller = self._cached(run._replace(ep=ep))
-        forward, backward = (
+        forward, backward, teacher = (
             {part: usage.at_a_larger_ep() for part, usage in usages.items()}
-            for usages in (smaller.forward, smaller.backward)
+            for usages in (smaller.forward, smaller.backward, smaller.teacher)
         )
-        return replace(smaller, forward=forward, backward=backward)
+        return replace(smaller, forward=forward, backward=backward, teacher=teacher)
 
     def _cached(self, run: _Run) -> Trace:
         if run not in self._traces:
@@ -179,7 +182,20 @@ class DryRuns:
                         f"({first_line(error)}), so its activations cannot be planned. Try a few steps on a GPU."
                     ) from error
         encoding = self._encoders.encoding(run.batch, run.sp, run.checkpointing, run.all_in_half)
-        return replace(recorder.trace, encoding=encoding)
+        return replace(recorder.trace, encoding=encoding, teacher=self._teachers_forward(run))
+
+    def _teachers_forward(self, run: _Run) -> dict[Part, Usage]:
+        """A checkpointed layer keeps nothing for backward. As in training, only a model of the same type gets tiles."""
+        if self._teacher is None:
+            return {}
+        teacher = self._teacher.meta_model
+        is_alike = teacher.config.model_type == self.meta_model.config.model_type
+        own = run._replace(
+            ep=run.ep if teacher.expert_count else 1,
+            checkpointing=teacher.model.supports_gradient_checkpointing,
+            memory_options=_WithoutOffloading(run.memory_options.tile_tokens if is_alike else None, False, False),
+        )
+        return self._teacher._cached(own).forward
 
     @contextmanager
     def _for_encoders(self, checkpointing: bool, in_half: bool) -> Iterator[torch.autocast]:

@@ -8,7 +8,11 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+import torch
+
+from seqshard.loss.chunks import default_chunk_rows
 from seqshard.patches.activations.memory_options import MemoryOptions
+from seqshard.patches.structure import head_features, output_vocabulary
 from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace
 from seqshard.plan.meta_model import MetaModel, Stage
@@ -243,8 +247,9 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spar
     # What a layer leaves for its backward is all that goes to the host. The 0 at the end is for the layer before all.
     on_host = [trace.forward[kind].kept * (place < offloaded) for place, kind in enumerate(kinds)] + [0]
     copies = [_autocast_copies(runs, choice, layer) for layer in layers]
-    timeline = _Timeline()
+    timeline, teacher = _Timeline(), _teacher_memory(runs, trace, choice, stage)
 
+    timeline.take(teacher.forward)
     timeline.take(trace.forward[EMBEDDINGS])
     if encoding := trace.encoding if stage == 0 else None:
         timeline.take(encoding.forward)
@@ -258,9 +263,10 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spar
     if is_last:
         timeline.take(trace.forward[LAST_NORM])
         forward, backward = trace.forward[HEAD], trace.backward[HEAD]
+        forward = forward._replace(peak=forward.peak + teacher.at_head)
         head, waiting = max(forward.peak, forward.kept + backward.peak), timeline.live + forward.kept - sum(copies)
         at_head = max(timeline.live + forward.peak, waiting + backward.peak)
-        timeline.live = waiting + backward.kept
+        timeline.live = waiting + backward.kept - teacher.freed
         timeline.take(trace.backward.get(LAST_NORM, Usage()))
     else:
         waiting = timeline.live - sum(copies)
@@ -279,6 +285,44 @@ def step_memory(runs: DryRuns, length: int, choice: Choice, stage: int = 0, spar
     in_flight = choice.micro_batches if choice.micro_batches < choice.pp else choice.pp - stage
     others = (in_flight - 1) * waiting
     return StepMemory(others + timeline.peak, head, others + max(timeline.peak, at_head), in_flight * sum(on_host))
+
+
+class _TeacherMemory(NamedTuple):
+    """In bytes."""
+
+    forward: Usage = Usage()
+    """It keeps its last hidden states, and if it is sharded a copy of its head."""
+    at_head: int = 0
+    """Beside the student's head."""
+    freed: int = 0
+    """By that head's backward."""
+
+
+def _teacher_memory(runs: DryRuns, trace: Trace, choice: Choice, stage: int) -> _TeacherMemory:
+    teacher, own = runs.meta_model.teacher, runs.meta_model.stages(choice.pp)[stage].teacher
+    if teacher is None or own is None:
+        return _TeacherMemory()
+    itemsize, is_gathered = compute_itemsize(teacher), choice.is_fsdp or choice.sharding == "zero3"
+    peak = trace.teacher[EMBEDDINGS].kept + max(trace.teacher[teacher.kinds[layer]].peak for layer in own.layers)
+    if is_gathered:  # a unit and the next, beside the tied ends
+        units, root = fsdp_units(teacher, choice.shards)
+        largest = max(size(sum(split_by(unit, choice.ep), Weights()), itemsize=itemsize) for unit in units)
+        peak += 2 * largest + size(root, itemsize=itemsize)
+    if stage < choice.pp - 1:
+        return _TeacherMemory(Usage(peak))
+
+    width, vocabulary = head_features(teacher.model)
+    states, head = trace.tokens * width * itemsize, size(teacher.head, itemsize=itemsize)
+    kept = states * (choice.micro_batches if choice.pp > 1 else 1) + head * is_gathered
+    own_vocabulary, dtype = output_vocabulary(runs.meta_model.config), torch.float32 if itemsize == 4 else torch.half
+    rows = default_chunk_rows(torch.empty(own_vocabulary, 0, dtype=dtype, device="meta" if runs.on_gpu else "cpu"))
+    # The teacher's logits, and for the cross-entropy a copy of the student's.
+    columns = (vocabulary or own_vocabulary) + own_vocabulary * bool(
+        runs.meta_model.recipe.distill.cross_entropy_weight
+    )
+    is_cast = not is_gathered and size(teacher.head) > head
+    at_head = min(trace.tokens, rows) * columns * itemsize + states + head * is_cast
+    return _TeacherMemory(Usage(peak + kept, kept), at_head, states + head * is_gathered)
 
 
 def _keeping(trace: Trace, spare: int) -> Trace:

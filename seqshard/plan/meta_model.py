@@ -37,7 +37,8 @@ from seqshard.recipe.model import configure_aux_loss
 from seqshard.recipe.model_config import extension_keys, with_scaling
 from seqshard.recipe.quantization import PackedBytes, packed_bytes, packed_format
 from seqshard.recipe.saved_adapter import resolve_adapter
-from seqshard.recipe.schema import Recipe
+from seqshard.recipe.schema import ModelSection, Recipe, TrainSection
+from seqshard.recipe.teacher import teacher_config
 from seqshard.recipe.training_args import check_arguments
 from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.bias_update import BiasUpdate
@@ -50,6 +51,8 @@ class Stage(NamedTuple):
     weights: Weights
     tied: Weights
     """Those that the other end of the pipeline has too."""
+    teacher: "Stage | None" = None
+    """The same stage of a distillation's teacher."""
 
 
 def lone_mesh(sp: int = 1, sp_rank: int = 0, pp: int = 1, sp_nodes: tuple[int, ...] = ()) -> Mesh:
@@ -99,8 +102,12 @@ class MetaModel:
         )
         self.weights = weights_of(model.parameters())
         self.layer_weights = [weights_of(layer.parameters()) for layer in self.layers]
-        self.expert_count = gcd(*(module.num_experts for module in routed_experts(model)))
-        """Of a layer's routed experts, or 0."""
+        self.teacher_config = teacher_config(unplanned) if recipe.distill.teacher else None
+        self.teacher = MetaModel(_of_teacher(recipe), media_share=0) if recipe.distill.teacher else None
+        """As if it were trained, for the dry run of its forward."""
+        counts = [module.num_experts for module in routed_experts(model)]
+        self.expert_count: int = gcd(*counts, self.teacher.expert_count if self.teacher else 0)
+        """It divides the routed experts of each layer, and of a teacher's. 0 if there are none."""
         self.largest_module = max(elements(weights_of(one.parameters(recurse=False))) for one in model.modules())
         ends = model.get_input_embeddings(), head_of(model)
         self.embeddings, self.head = (weights_of(end.parameters()) for end in ends)
@@ -135,7 +142,7 @@ class MetaModel:
     def as_in_training(self) -> AbstractContextManager[None]:
         """Without the dropout that the recipe's method turns off."""
         recipe = self.recipe
-        disabled = recipe.method != "sft" and all_but_named(recipe.lora.dropout, recipe.model.config or {})
+        disabled = recipe.data_method != "sft" and all_but_named(recipe.lora.dropout, recipe.model.config or {})
         return Dropout(self.model, disabled).off()
 
     @cached_property
@@ -179,16 +186,18 @@ class MetaModel:
 
     @cached_property
     def reward_weights(self) -> Weights:
-        found = Weights()
-        for model in self.reward_models:
-            packed = {layer.weight: sizes for layer, sizes in _packed_layers(model, self.recipe, frozen=True).items()}
-            found += _Describer(packed, routed=set(expert_weights(model).values()))(model.parameters())
-        return found
+        return sum(map(self._frozen, self.reward_models), Weights())
+
+    def _frozen(self, model: Any) -> Weights:
+        packed = {layer.weight: sizes for layer, sizes in _packed_layers(model, self.recipe, frozen=True).items()}
+        return as_frozen(_Describer(packed, routed=set(expert_weights(model).values()))(model.parameters()))
 
     def frozen_weights(self, stage: Stage) -> Weights:
-        """Of the reference and reward models, which the method holds beside the trained one."""
+        """Of the reference, the reward models and the teacher, which the method holds beside the trained one."""
         recipe, reference = self.recipe, Weights()
-        if recipe.needs_reference_model:
+        if stage.teacher is not None:
+            reference = stage.teacher.weights
+        elif recipe.needs_reference_model:
             reference = stage.weights
         elif recipe.adapter is not None and (recipe.method == "dpo" or recipe.rl.kl_coefficient):
             reference = trained_of(stage.weights)  # the adapter as it came
@@ -196,6 +205,15 @@ class MetaModel:
 
     def _stages(self, pp: int) -> list[Stage]:
         """Raises `ValueError` where the layers cannot be split so."""
+        stages = self._own_stages(pp)
+        if self.teacher is None:
+            return stages
+        theirs = self.teacher.stages(pp)
+        if pp == 1:  # only then may it be quantised
+            theirs = [theirs[0]._replace(weights=self._frozen(self.teacher.model))]
+        return [own._replace(teacher=other) for own, other in zip(stages, theirs, strict=True)]
+
+    def _own_stages(self, pp: int) -> list[Stage]:
         ranges = self.recipe.layer_ranges if pp == self.recipe.pp else None
         if pp == 1:
             (layers,) = given_ranges(ranges or [range(len(self.layers))], 1, len(self.layers))
@@ -216,6 +234,13 @@ def _unplanned(recipe: Recipe) -> Recipe:
     """Without the keys that wait for the plan."""
     model = recipe.model.model_copy(update={"rope_scaling": None})
     return recipe.model_copy(update={"pp": 1, "ep": 1, "sharding": None, "shard_size": None, "model": model})
+
+
+def _of_teacher(recipe: Recipe) -> Recipe:
+    shared = recipe.model.model_dump(include={"trust_remote_code", "dtype", "exchange", "share_prefixes"})
+    model = ModelSection(name=str(recipe.distill.teacher), **shared)
+    train = TrainSection(mixed_precision=recipe.train.mixed_precision)
+    return Recipe(output_dir=recipe.output_dir, model=model, data=recipe.data, train=train)
 
 
 def _for_this_machine(recipe: Recipe, optimizer: OptimizerState) -> Recipe:

@@ -20,8 +20,9 @@ def ep_refusal(meta_model: MetaModel, ep: int, ranks: int) -> str | None:
         return None
     if not meta_model.expert_count:
         return f"ep is {ep}, but {type(meta_model.model).__name__} has no fused, routed experts to split. Use ep=1."
+    teachers = [meta_model.teacher.model] if meta_model.teacher else []
     try:
-        for model in (meta_model.model, *meta_model.reward_models):
+        for model in (meta_model.model, *meta_model.reward_models, *teachers):
             check_split(model, registered_family(model), replace(lone_mesh(ranks), ep_size=ep))
     except UnsupportedModelError as error:
         return str(error)
@@ -42,6 +43,8 @@ def refusal(meta_model: MetaModel, strategy: Choice) -> str | None:
         check_quantization(recipe, meta_model.config)
         for name, config in meta_model.reward_configs.items():
             check_quantization(recipe, config, name)
+        if meta_model.teacher_config is not None:
+            check_quantization(recipe, meta_model.teacher_config, recipe.distill.teacher)
         if strategy.sharding != "ddp" or strategy.pp > 1:
             check_unsharded(meta_model.model)
     except (RecipeError, UnsupportedModelError) as error:

@@ -214,6 +214,11 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         yield "Training needs the bitsandbytes extra."
     if meta_model.takes_media:
         yield from _media_notes(plan, meta_model)
+    if (teacher := meta_model.teacher) is not None:
+        yield (
+            f"The teacher's {_count(elements(teacher.weights))} weights, its forward and its logits are counted, but "
+            "not its all-to-alls or its encoders' activations."
+        )
     if recipe.is_online:
         yield "This is the training step. The rollouts' KV cache is not counted."
     if recipe.model.liger_layers or recipe.model.compile_layers:

@@ -126,6 +126,7 @@ def _of_stage(
         waiting += sum(_exposed(one.events, trace, cluster, FLOPS) for one in (encoding.forward, encoding.backward))
     if stage.layers.stop == len(meta_model.layers):
         flops += 2 * trace.tokens * (2 * elements(meta_model.head) + elements(meta_model.head, trained=True))
+    flops += _teacher_flops(meta_model, stage, trace)
     compute, layers = flops / FLOPS, len(stage.layers)
     each = _least_dispatched(meta_model, stage, trace, choice) if own is None else dispatched(meta_model, stage, own)
     ep = to_experts(each, cluster, choice.ep).seconds(cluster)
@@ -141,6 +142,17 @@ def _of_stage(
     pp += (count * (compute + waiting + ep + offloading) + pp) * (choice.pp - 1) / choice.micro_batches
     optimizer = _on_host(meta_model, stage, choice, count) if choice.offload_optimizer else 0.0
     return StepTime(count * compute, count * waiting, count * ep, dp, pp, count * offloading, optimizer)
+
+
+def _teacher_flops(meta_model: MetaModel, stage: Stage, trace: Trace) -> int:
+    if (teacher := meta_model.teacher) is None or stage.teacher is None:
+        return 0
+    flops = 2 * trace.tokens * elements(teacher.head) * (stage.teacher.layers.stop == len(teacher.layers))
+    for forward in (trace.teacher[teacher.kinds[layer]] for layer in stage.teacher.layers):
+        flops += (
+            forward.matmul_flops + forward.indexer_flops + sum(one for one in forward.events if isinstance(one, int))
+        )
+    return flops
 
 
 def _least_dispatched(meta_model: MetaModel, stage: Stage, trace: Trace, choice: Choice) -> float:

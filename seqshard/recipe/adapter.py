@@ -109,7 +109,7 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, with_weights: bool) -> nn.Mod
         config.task_type = config.task_type or "CAUSAL_LM"
         if config.init_lora_weights == "orthogonal":  # the saved weights replace it, and it fails on packed layers
             config.init_lora_weights = True
-        if "dropout" in recipe.lora.model_fields_set and (recipe.lora.dropout or recipe.method == "sft"):
+        if "dropout" in recipe.lora.model_fields_set and (recipe.lora.dropout or recipe.data_method == "sft"):
             config.lora_dropout = recipe.lora.dropout
     config.revision = recipe.model.revision and cached_commit(recipe.model.name, recipe.model.revision)
     if config.init_lora_weights == "orthogonal" and any(map(is_packed, model.modules())):

@@ -41,7 +41,7 @@ def read_architecture(recipe: Recipe) -> Architecture:
 
 
 def load_pretrained(auto_class: Any, recipe: Recipe, reward_model: str | None = None, **options: Any) -> Any:
-    """From `model.name`, with the recipe's changes to its config, or from one of the names in `rl.reward_models`."""
+    """From `model.name`, with the recipe's changes to its config, or from the name of a reward model or teacher."""
     if "config" in options:  # the caller's, which has the changes and its labels
         options.pop("num_labels", None)
     elif reward_model is None and recipe.model.changes_config:
@@ -96,7 +96,7 @@ def _load_unchanged(auto_class: Any, recipe: Recipe, reward_model: str | None = 
     key, name, revision = "model.name", recipe.model.name, recipe.model.revision
     expected = "a hub name, or a folder with a transformers model and its tokenizer or processor"
     if reward_model is not None:
-        key, name, revision = "rl.reward_models", reward_model, None
+        key, name, revision = recipe.frozen_key, reward_model, None
     elif (adapter := recipe.adapter) is not None and _has_own(adapter, auto_class):
         name, revision = str(adapter.folder), None
     elif adapter is not None:

@@ -37,10 +37,11 @@ from seqshard.recipe.sharding import configure_sharding
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity
 from seqshard.trainer.dataloader import empty_batch
+from seqshard.trainer.methods.distillation import DistillationTrainer
 from seqshard.trainer.methods.grpo import GRPOTrainer
 from seqshard.trainer.methods.ppo import PPOTrainer
 from seqshard.trainer.methods.preference import DPOTrainer, RewardTrainer
-from seqshard.trainer.methods.settings import OnlineSettings
+from seqshard.trainer.methods.settings import POLICY_GRADIENT_SETTINGS, OnlineSettings
 from seqshard.trainer.methods.shared import RowExamples
 from seqshard.trainer.optimizers.names import use_optimizer
 from seqshard.trainer.output.model_files import model_folder, weight_files
@@ -52,6 +53,7 @@ _TRAINERS: dict[str, type[Trainer]] = {
     "reward": RewardTrainer,
     "ppo": PPOTrainer,
     "grpo": GRPOTrainer,
+    "distill": DistillationTrainer,
 }
 _SOURCE = "the fingerprint of model.name"
 _PATHS = "the packing of a sample's paths, which follows model.share_prefixes and dropout,"
@@ -84,23 +86,26 @@ _FIXED_ARGUMENTS = (
 def build_trainer(
     recipe: Recipe, inputs: Inputs, media: RunMedia, collator: Collator, mesh: Mesh, **options: Any
 ) -> Trainer:
-    """`options` are the model, its arguments, and any reference model and rewards."""
+    """`options` are the model, its arguments, and any reference model, rewards and teacher."""
     train, regrouping = recipe.train, None
     if recipe.method == "sft":
-        options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
         options["loss_type"] = recipe.sft.loss
+    else:
+        options |= getattr(recipe, recipe.method).model_dump(exclude={"teacher"})
+    if recipe.data_method == "sft":
+        options["data_collator"] = partial(_with_capacity, collator, recipe.data.max_length)
         if (cause := _why_unshared(model := transformers_model(options["model"]), options["args"])) is None:
             regrouping = _regrouping(recipe, model, mesh)
         else:  # evaluation has no dropout
             inputs.separate_paths(cause, held_out_too=not recipe.model.share_prefixes)
     else:
-        options |= getattr(recipe, recipe.method).model_dump()
         options["disable_dropout"] = all_but_named(recipe.lora.dropout, recipe.model.config or {})
         tokenizer = getattr(inputs.processor, "tokenizer", inputs.processor)
         added = tokenizer.convert_tokens_to_ids(recipe.model.special_tokens or [])
         options["_examples"] = RowExamples(tokenizer, collator, added)
     if recipe.is_online:
-        options |= recipe.rl.model_dump(include=set(OnlineSettings.model_fields))
+        unused = set() if recipe.is_rewarded else {*POLICY_GRADIENT_SETTINGS, "temperature"}
+        options |= recipe.rl.model_dump(include=OnlineSettings.model_fields.keys() - unused)
     stopping = [EarlyStoppingCallback(train.early_stopping)] if train.early_stopping else []
     trainer = _TRAINERS[recipe.method](
         train_dataset=inputs.train_rows,

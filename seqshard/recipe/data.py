@@ -218,7 +218,7 @@ class Inputs:
 
     def check_can_stop(self) -> None:
         for reading in self._train.values():
-            check_can_stop(reading, self._recipe.method)
+            check_can_stop(reading, self._recipe.data_method)
 
     def _check_stored(self) -> None:
         for entry in self._entries:
@@ -327,7 +327,7 @@ def readings(
 def located(
     recipe: Recipe, source: Wanted, opened: Opened | None, schemas: Mapping[str, type[Schema]] = _SCHEMAS
 ) -> tuple[Schema, list[Location]]:
-    kind, choice = LastTurnSchema if recipe.data.last_turn_only else schemas[recipe.method], source.choice
+    kind, choice = LastTurnSchema if recipe.data.last_turn_only else schemas[recipe.data_method], source.choice
     with pointing_to_entry(source.own_keys):
         schema = kind(source.format, source.columns)
         return schema, [(opened or {}).get((name, choice)) or locate(name, schema, choice) for name in source.paths]

@@ -125,7 +125,7 @@ class DataSection(Section):
         relative = [weight / max(weights) for weight in weights]
         return [float(f"{weight / sum(relative):.12g}") for weight in relative]
 
-    def mistakes(self, method: str) -> Iterator[str]:
+    def mistakes(self, method: str, data_method: str) -> Iterator[str]:
         """Keys that are each valid, but not beside the others."""
         if self.eval_split and not self.eval:
             yield "data.eval_split has no dataset. Set data.eval, perhaps to that of data.train."
@@ -138,8 +138,8 @@ class DataSection(Section):
                 "data.eval_fraction needs all samples before training starts, and data.streaming reads them as it "
                 "goes. Set data.eval in its place, or remove data.streaming."
             )
-        if self.last_turn_only and method != "sft":
-            learned = "its own responses" if method in ("ppo", "grpo") else "a pair's full responses"
+        if self.last_turn_only and data_method != "sft":
+            learned = "its own responses" if data_method in ("ppo", "grpo") else "a pair's full responses"
             yield f"data.last_turn_only is for sft. {method} learns from {learned}, and no earlier turn. Remove it."
         formats = {source.format or self.format for source in self.sources("train")}
         if self.last_turn_only and formats <= {"text", "tokens", "files"}:

@@ -1,4 +1,4 @@
-"""A recipe's models: the trained one, and the frozen reference and reward models.
+"""A recipe's models: the trained one, and the frozen reference, reward models and teacher.
 
 Each is loaded with the least memory that its sharding strategy allows.
 """
@@ -35,11 +35,12 @@ from seqshard.patches.lazy_loading import load_lazily
 from seqshard.patches.lazy_weights import read_weights
 from seqshard.patches.loading import load_stage
 from seqshard.patches.routers import ROUTER_FLAG
-from seqshard.patches.structure import head_of, is_packed, is_quantised, is_remote
+from seqshard.patches.structure import auto_class_of, head_of, is_packed, is_quantised, is_remote
 from seqshard.pretrained import ZERO3_KEY_MAPPINGS
 from seqshard.recipe import quantization
 from seqshard.recipe.architecture import head_options, is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
+from seqshard.recipe.teacher import check_context, teacher_config, teacher_tokenizer
 from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.checks import SHARDED_STAGES
 from seqshard.trainer.fields import parsed
@@ -94,8 +95,14 @@ def configure_aux_loss(model: PreTrainedModel, keys: MoESection, collator: Colla
 class FrozenModels:
     """Construction finds all that is quick to find, so that a wrong name fails before any model is loaded."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, config: PreTrainedConfig) -> None:
+        """`config` is the trained model's."""
+        self._recipe, self._teacher = recipe, None
+        if recipe.distill.teacher is not None:
+            own = teacher_config(recipe)
+            quantization.check_bitsandbytes(recipe, own)
+            self._teacher = own, teacher_tokenizer(recipe, own, config)
+            check_context(recipe, own, config)
         try:
             self._functions = [import_reward(path) for path in recipe.rl.reward_functions or ()]
         except ValueError as error:
@@ -127,9 +134,13 @@ class FrozenModels:
         recipe, options = self._recipe, dict[str, Any]()
         for name, own, _ in self._reward_models:
             self.models.append(load_model(AutoModelForSequenceClassification, recipe, own, args, name))
-        if recipe.is_online:
+        if recipe.is_rewarded:
             tokenizers = [tokenizer for _, _, tokenizer in self._reward_models]
             options["rewards"] = [*self._functions, *zip(self.models, tokenizers, strict=True)]
+        if self._teacher is not None:
+            own, options["teacher_tokenizer"] = self._teacher
+            options["teacher"] = load_model(auto_class_of(own), recipe, own, args, recipe.distill.teacher)
+            self.models.append(options["teacher"])
         if recipe.needs_reference_model:
             set_seed(recipe.train.seed)  # as for the trained model, in case the checkpoint lacks a weight
             options["reference_model"] = load_model(auto_class, recipe, config, args)
@@ -171,7 +182,7 @@ def _load_weights(
             return _load_packed(load, skeleton, recipe, args, frozen)
         load = partial(quantization.load_plain, load, config)
     if recipe.pp > 1:
-        return _load_stage(load, recipe, args)
+        return _load_stage(load, recipe, args, None if reward_model else recipe.layer_ranges)
     if deepspeed.is_deepspeed_zero3_enabled():  # transformers shards each layer as it builds it
         return load_lazily(load, key_mapping=ZERO3_KEY_MAPPINGS.get(config.model_type))
     model = load_lazily(load)  # Trainer reads what is left, once it knows this rank's part
@@ -238,11 +249,11 @@ def _launched_sharding(args: TrainingArguments) -> str | None:
     return "fsdp2" if wants_fsdp(args) else None
 
 
-def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: TrainingArguments) -> PreTrainedModel:
+def _load_stage(load: Callable[..., PreTrainedModel], recipe: Recipe, args: Any, ranges: Any) -> PreTrainedModel:
     if wants_fsdp(args) or args.deepspeed_plugin is not None:
         raise RecipeError(SHARDED_STAGES)
     try:
-        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp, recipe.ep), layer_ranges=recipe.layer_ranges)
+        return load_stage(load, mesh=init_mesh(recipe.sp, recipe.pp, recipe.ep), layer_ranges=ranges)
     except ValueError as error:
         raise RecipeError(str(error)) from None
 

@@ -138,6 +138,7 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, list[Path]]]:
     data, rl = recipe.data, recipe.rl
     yield "model.name", model_paths(recipe.model.name, recipe.model.revision)
     yield "model.name", model_paths(str(recipe.adapter.folder)) if recipe.adapter else []
+    yield "distill.teacher", model_paths(recipe.distill.teacher) if recipe.distill.teacher else []
     yield "rl.reward_models", [path for name in rl.reward_models or () for path in model_paths(name)]
     yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in reward_files(name)]
     yield "data.train", [path for name in data.paths("train") for path in _data_paths(name)]

@@ -62,7 +62,7 @@ def needs_bitsandbytes(recipe: Recipe | None, config: PreTrainedConfig) -> bool:
 
 
 def packed_format(recipe: Recipe | None, config: PreTrainedConfig, *, frozen: bool = False) -> str | None:
-    """The type in which the run holds this model's linear layers. `frozen` is for a reward model."""
+    """The type in which the run holds this model's linear layers. `frozen` is for a reward model or teacher."""
     if recipe is None:
         return None
     if (shipped := shipped_format(config)) in _BITSANDBYTES:
@@ -98,7 +98,7 @@ def check_quantization(
     recipe: Recipe, config: PreTrainedConfig, reward_model: str | None = None, sharding: str | None = None
 ) -> None:
     """`sharding` is what the launcher has chosen, where the recipe may not say."""
-    subject = f"rl.reward_models {reward_model!r}" if reward_model else f"model.name {recipe.model.name!r}"
+    subject = f"{recipe.frozen_key} {reward_model!r}" if reward_model else f"model.name {recipe.model.name!r}"
     if unread := unread_format(config):
         raise RecipeError(
             f"{subject} is {unread}. Name the model that it was made from. With LoRA, model.quantization: nf4 holds "

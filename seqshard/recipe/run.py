@@ -66,7 +66,7 @@ class FineTuning:
             check_loss_backend(recipe, mesh.device)
             self._auto_class, config, _ = read_architecture(recipe)
             check_bitsandbytes(recipe, config)
-            frozen = FrozenModels(recipe)
+            frozen = FrozenModels(recipe, config)
             self._repository = create_repository(recipe) if self._is_first_rank else None
         opened = hub_datasets_of_first_rank(recipe)
         with raise_on_all_ranks(RecipeError):
@@ -112,7 +112,7 @@ class FineTuning:
                 raise
             except ValueError as error:  # settings that the launcher or this machine rule out
                 raise RecipeError(str(error)) from None
-        self._headline = "reward" if recipe.is_online else "loss"
+        self._headline = "reward" if recipe.is_rewarded else "loss"
         held_out = self.trainer.eval_dataset
         self._sources = list(held_out) if isinstance(held_out, dict) else []
         self._progress = Progress(self._sources, self._headline)

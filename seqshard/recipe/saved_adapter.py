@@ -178,7 +178,7 @@ def _lora_keys(adapter: SavedAdapter, recipe: Recipe) -> LoRASection:
         if _comparable(new) != _comparable(old):
             raise RecipeError(contradiction(adapter, key, new, old))
     # The other methods compare forwards with each other, and keep only dropout that the recipe asks for.
-    if recipe.method == "sft" and "dropout" not in keys.model_fields_set:
+    if recipe.data_method == "sft" and "dropout" not in keys.model_fields_set:
         own["dropout"] = config.lora_dropout
     return keys.model_copy(update=own)
 

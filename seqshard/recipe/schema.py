@@ -33,6 +33,8 @@ from seqshard.trainer.fields import (
     by_path,
 )
 from seqshard.trainer.methods.settings import (
+    POLICY_GRADIENT_SETTINGS,
+    DistillSettings,
     DPOSettings,
     GRPOSettings,
     OnlineSettings,
@@ -49,6 +51,7 @@ _SECTION_METHODS = {
     "rl": ["grpo", "ppo"],
     "grpo": ["grpo"],
     "ppo": ["ppo"],
+    "distill": ["distill"],
 }
 _AUX_LOSS_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 
@@ -136,6 +139,10 @@ class RLSection(OnlineSettings):
     reward_models: Names | None = None
 
 
+class DistillSection(DistillSettings):
+    teacher: str | None = None
+
+
 class TrainSection(Section):
     epochs: Positive = 1
     max_steps: Count | None = None
@@ -172,7 +179,7 @@ class TrainSection(Section):
 
 class Recipe(Section):
     version: Literal[1] = 1
-    method: Literal["sft", "dpo", "reward", "ppo", "grpo"] = "sft"
+    method: Literal["sft", "dpo", "reward", "ppo", "grpo", "distill"] = "sft"
     sp: Count = 1
     pp: Count = 1
     ep: Count = 1
@@ -193,6 +200,7 @@ class Recipe(Section):
     rl: RLSection = RLSection()
     grpo: GRPOSettings = GRPOSettings()
     ppo: PPOSettings = PPOSettings()
+    distill: DistillSection = DistillSection()
     train: TrainSection = TrainSection()
     _adapter: Any = PrivateAttr(None)
 
@@ -222,7 +230,21 @@ class Recipe(Section):
     @property
     def is_online(self) -> bool:
         """Whether the model learns from its own responses."""
+        return self.data_method in _SECTION_METHODS["rl"]
+
+    @property
+    def is_rewarded(self) -> bool:
         return self.method in _SECTION_METHODS["rl"]
+
+    @property
+    def data_method(self) -> str:
+        """The method whose data, batches and sections this recipe has. Distillation has those of SFT or of GRPO."""
+        return self.method if self.method != "distill" else "grpo" if self.distill.on_policy else "sft"
+
+    @property
+    def frozen_key(self) -> str:
+        """The key that names the models other than `model.name`."""
+        return "distill.teacher" if self.method == "distill" else "rl.reward_models"
 
     @property
     def sample_length(self) -> int:
@@ -277,6 +299,8 @@ def make_recipe(settings: dict[str, Any], overrides: Sequence[str], path: str) -
         raise RecipeError(listed(mistakes, path)) from None
     if mistakes := [*_argument_mistakes(settings), *_clashes(recipe), *_method_mistakes(recipe)]:
         raise RecipeError(listed(mistakes, path))
+    if recipe.distill.on_policy and "num_samples" not in (given := recipe.rl.model_fields_set):  # it needs no groups
+        recipe = recipe.model_copy(update={"rl": RLSection.model_construct(given, **dict(recipe.rl, num_samples=1))})
     return recipe.with_default_rate(default_learning_rate(recipe.method, recipe.lora.rank is not None))
 
 
@@ -313,7 +337,7 @@ def _argument_mistakes(settings: dict[str, Any]) -> Iterator[str]:
 def _clashes(recipe: Recipe) -> Iterator[str]:
     """Keys that are each valid, but not beside the others."""
     model, data, train = recipe.model, recipe.data, recipe.train
-    yield from data.mistakes(recipe.method)
+    yield from data.mistakes(recipe.method, recipe.data_method)
     if train.eval_steps and not data.has_held_out:
         yield "train.eval_steps has nothing to evaluate. Set data.eval or data.eval_fraction, or remove it."
     if data.streaming and train.max_steps is None:
@@ -346,10 +370,15 @@ def _clashes(recipe: Recipe) -> Iterator[str]:
 def _method_mistakes(recipe: Recipe) -> Iterator[str]:
     method, data, rl = recipe.method, recipe.data, recipe.rl
     for section, methods in _SECTION_METHODS.items():
-        if method not in methods and (given := getattr(recipe, section).model_dump(exclude_defaults=True)):
-            key = f"{section}.{next(iter(given))}"
-            yield f"{key} is set, but method is {method}. Set method to {' or '.join(methods)}, or remove it."
-    if method == "sft":
+        is_for_sampling = method == "distill" and methods == _SECTION_METHODS["rl"]
+        if method in methods or (is_for_sampling and recipe.is_online):
+            continue
+        if given := getattr(recipe, section).model_dump(exclude_defaults=True):
+            remedy = "distill.on_policy to true" if is_for_sampling else f"method to {' or '.join(methods)}"
+            yield f"{section}.{next(iter(given))} is set, but method is {method}. Set {remedy}, or remove it."
+    if method == "distill":
+        yield from _distillation_mistakes(recipe)
+    if recipe.data_method == "sft":
         return
     unit = "prompts" if recipe.is_online else "pairs"
     if data.packing and "packing" in data.model_fields_set:
@@ -368,10 +397,24 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
         yield f"{method} samples responses, which needs all layers in one process. Set pp to 1."
     if recipe.sample_length < 1:
         yield f"data.max_length must hold a prompt and rl.max_new_tokens ({rl.max_new_tokens:,}). Raise it."
-    if not (rewards := [*(rl.reward_functions or ()), *(rl.reward_models or ())]):
+    rewards = [*(rl.reward_functions or ()), *(rl.reward_models or ())]
+    if not rewards and method != "distill":
         yield f"{method} needs a reward. Set rl.reward_functions, as in my_rewards:accuracy, or rl.reward_models."
     yield from (f"rl.{mistake}" for mistake in rl.mistakes(len(rewards), in_groups=method == "grpo"))
     yield from (f"grpo.{mistake}" for mistake in recipe.grpo.mistakes(bool(rl.kl_coefficient), data.streaming))
+
+
+def _distillation_mistakes(recipe: Recipe) -> Iterator[str]:
+    if not recipe.distill.teacher:
+        yield "distill needs a teacher. Set distill.teacher to a Hub name or a folder."
+    yield from (f"distill.{mistake}" for mistake in recipe.distill.mistakes())
+    if recipe.model.loss_backend == "liger":
+        yield "model.loss_backend is liger, which cannot distil. Remove it."
+    given = recipe.rl.model_dump(exclude_defaults=True) if recipe.is_online else {}
+    if "temperature" in given:
+        yield "rl.temperature is set, but distill samples at the temperature of its loss. Set distill.temperature."
+    for name in (name for name in given if name in POLICY_GRADIENT_SETTINGS or name.startswith("reward_")):
+        yield f"rl.{name} is for grpo and ppo, and distill's only loss is the teacher's. Remove it."
 
 
 def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:

@@ -111,7 +111,7 @@ def _keywords(recipe: Recipe) -> dict[str, Any]:
 def _default_metric(recipe: Recipe) -> str:
     if recipe.sft.loss == "dft":  # that loss also falls as the targets become unlikely
         return "token_accuracy"
-    return "reward" if recipe.is_online else "loss"
+    return "reward" if recipe.is_rewarded else "loss"
 
 
 def _comparing(given: dict[str, Any]) -> str | None:

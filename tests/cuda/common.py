@@ -31,6 +31,7 @@ SHIPPED = {
     "qwen3.5-9b": "qwen3_5",
     "qwen4": "qwen4",
     "smollm2-135m": "llama",
+    "smollm2-135m-distill": "llama",
     "smollm2-135m-dpo": "llama",
     "smollm2-135m-grpo": "llama",
     "smollm2-135m-ppo": "llama",
@@ -53,7 +54,9 @@ def small_recipe(folder, name, way, *overrides):
     small += ["model.quantization=null"]  # the simulated device has no kernels of bitsandbytes
     if way != "pp" and load_recipe(ROOT / f"recipes/{name}.yaml").ep > 1:
         small += ["ep=2"]
-    if shipped.method == "sft":
+    if shipped.method == "distill":  # the cross-entropy moves the student away from its copy
+        small += [f"distill.teacher={folder}/model", "distill.cross_entropy_weight=0.5"]
+    if shipped.data_method == "sft":
         small += ["data.packing=false"]
     if shipped.is_online:
         small += ["rl.num_samples=2", "rl.max_new_tokens=4"]

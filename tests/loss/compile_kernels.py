@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from seqshard.loss.backends import triton as triton_rows
+from seqshard.loss.backends import triton_divergence
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -27,6 +28,18 @@ def compile_kernel(kernel, target, dtype, capped, entropy, per_row):
     if not per_row:
         constants["temperatures"] = None
     types = {"logits": f"*{dtype}", "targets": "*i64", "factor": "fp32", "cap": "fp32"}
+    return compile_with(kernel, target, constants, types)
+
+
+def compile_divergence(target, dtype, kind, capped, with_gradient):
+    constants = {"WIDTH": 151_936, "STRIDE": 152_064, "CAPPED": capped, "TEACHER_CAPPED": capped, "KIND": kind}
+    constants |= {"BLOCK": triton_divergence.BLOCK} | ({} if with_gradient else {"weights": None})
+    types = dict.fromkeys(("factor", "cap", "teacher_factor", "teacher_cap", "beta"), "fp32")
+    types |= dict.fromkeys(("student", "teacher"), f"*{dtype}")
+    return compile_with(triton_divergence.divergence_kernel, target, constants, types)
+
+
+def compile_with(kernel, target, constants, types):
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
     # As at a launch: knowing that pointers are aligned, the compiler loads vectors, and needs other registers.
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
@@ -42,14 +55,24 @@ def spilled_bytes(cubin):
     return int(stack) + int(local)
 
 
-def main(dtype):
-    kernels = (triton_rows.statistics_kernel, triton_rows.gradient_kernel)
-    for name, kernel, capped, entropy in itertools.product(TARGETS, kernels, (False, True), (False, True)):
-        assembly = compile_kernel(kernel, TARGETS[name], dtype, capped, entropy, per_row=capped == entropy).asm
-        assert assembly["hsaco" if name == "gfx942" else "cubin"]
-        assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), f"registers spill on {name}"
-        assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"
-        print("compiled", name, kernel.__name__, dtype, capped, entropy)
+def check(name, compiled):
+    assembly = compiled.asm
+    assert assembly["hsaco" if name == "gfx942" else "cubin"]
+    assert name == "gfx942" or not spilled_bytes(assembly["cubin"]), f"registers spill on {name}"
+    assert re.search(r"arith\.muli .* : i64", assembly["ttir"]), "a row's offset needs 64 bits"
+    print("compiled", name, compiled.name)
+
+
+def main(dtype, variants="head"):
+    """`variants` are the head's, all of distillation's, or "some" of those: one for each target."""
+    kernels, flags = (triton_rows.statistics_kernel, triton_rows.gradient_kernel), [(False, True)] * 2
+    if variants == "head":
+        for name, kernel, capped, entropy in itertools.product(TARGETS, kernels, *flags):
+            check(name, compile_kernel(kernel, TARGETS[name], dtype, capped, entropy, per_row=capped == entropy))
+        return
+    every = list(itertools.product(TARGETS, ("forward", "reverse", "mixture"), *flags))
+    for name, *variant in every if variants == "all" else [every[place] for place in (1, 17, 35, 42)]:
+        check(name, compile_divergence(TARGETS[name], dtype, *variant))
 
 
 if __name__ == "__main__":

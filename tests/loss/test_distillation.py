@@ -1,6 +1,7 @@
 """Distillation's fused head, against full logits in fp64."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from seqshard.loss.backends.select import select_backend
 from seqshard.loss.chunks import Projection, Term
 from seqshard.loss.distillation import Divergence, TeacherLogits, summed_divergence
 from seqshard.loss.fused import HeadSettings
+from seqshard.parallel import devices
 from tests.loss.test_fused import assert_same, count_matmuls, make_head
 from tests.support.distillation import target_losses
+from tests.support.live_bytes import LiveBytes
 from tests.support.reference import relative_error
 from tests.support.steps import both_backends
 
@@ -113,3 +116,13 @@ def test_it_takes_the_students_three_matmuls_and_the_teachers_one_on_rows_with_a
         if trained:
             loss.backward()
     assert counter.get_total_flops() == 2 * int((targets != -100).sum()) * 131 * (16 * matmuls + 24)
+
+
+@pytest.mark.slow
+def test_it_needs_at_most_128_mib_beyond_the_gradients():
+    """The hidden states are narrow to save time. Only a chunk's rows of them are copied."""
+    student, teacher = ([torch.randn(rows, 4) for rows in (600, 49152)] + [None] for _ in range(2))
+    leaves = [leaf.requires_grad_() for leaf in student[:2]]
+    with patch.dict(devices._slots, clear=True), LiveBytes() as held:
+        fused(student, teacher, torch.zeros(600, dtype=torch.long), chunk_rows=None, beta=0.5).backward()
+    assert 96 * 2**20 <= held.peak - sum(leaf.nbytes for leaf in leaves) <= 128 * 2**20

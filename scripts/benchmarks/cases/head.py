@@ -241,18 +241,25 @@ def bare_matmuls(inputs: Inputs) -> Callable[[], object]:
     )
 
 
-def measure(heads: Mapping[str, Head], errors: dict[str, float], inputs: Inputs, rounds: int) -> Rows:
-    """Of the heads that have run, and so have an error."""
+def measure(
+    heads: Mapping[str, Head],
+    errors: dict[str, float],
+    inputs: Inputs,
+    rounds: int,
+    floor: dict[str, Callable[[], object]] | None = None,
+) -> Rows:
+    """Of the heads that have run, and so have an error. `floor` names other matmuls than the usual three."""
     work = steps_of({name: heads[name] for name in errors}, inputs)
     gradients = inputs.hidden.nbytes + inputs.weight.nbytes
     extra = {name: round((peak_bytes(run) - gradients) / MIB) for name, run in work.items()}
-    (matmuls := bare_matmuls(inputs))()
-    times = {name: turns[:, 0] for name, turns in take_turns(work | {MATMULS: matmuls}, rounds).items()}
+    ((least, matmuls),) = (floor or {MATMULS: bare_matmuls(inputs)}).items()
+    matmuls()
+    times = {name: turns[:, 0] for name, turns in take_turns(work | {least: matmuls}, rounds).items()}
     return {
         name: {
             **milliseconds(own),
             "time / seqshard's": Spread.of(own / times[OURS]),
-            "time / matmuls'": Spread.of(own / times[MATMULS]),
+            "time / matmuls'": Spread.of(own / times[least]),
             "MiB beyond the gradients": extra.get(name),
             "worst gradient": errors.get(name),
         }

@@ -75,6 +75,15 @@ CASES = {
         {"tokens": 16384, "hidden": 4096, "vocabulary": 131072, "rounds": 5},
         targets_on="cuda",
     ),
+    "distill": Case(
+        "a divergence between two models' logits, from hidden states, forward and backward",
+        "distillation:run",
+        "one",
+        HEAD | {"rounds": 2, "divergences": ["reverse"], "against": ["stock", "trl", "liger"]},
+        {"tokens": 4096, "hidden": 4096, "vocabulary": 128256, "rounds": 11},
+        choices={"divergences": ["forward", "reverse", "jsd"]},
+        free=("rounds", "against", "divergences"),
+    ),
     "packed": Case(
         "documents packed into one row, at sp=1",
         "step:run_packed",
