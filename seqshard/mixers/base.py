@@ -3,17 +3,19 @@
 `Step` and `Grid` describe the rows that one rank decodes: which prompt each continues, and how far it has got.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from seqshard.parallel.devices import Movable, send_ahead
 from seqshard.parallel.layout import Layout
+
+if TYPE_CHECKING:
+    from seqshard.mixers.store import Store
 
 MIXING_ARGUMENT = "seqshard_mixing"
 
@@ -35,7 +37,9 @@ class Mixer:
     axes: ClassVar[dict[str, tuple[str, ...]]]
     """Of each tensor of its state. Handoffs store these names and `kind`, so they must not change."""
     is_recurrent: ClassVar[bool] = False
-    """Whether decoding overwrites its state. If not, a step may feed several tokens, and take some of them back."""
+    """Whether decoding overwrites its state. If not, a step may take back some of the tokens that the last one fed."""
+    shared: ClassVar[tuple[str, ...]] = ()
+    """The tensors of its state that decoding only reads, so that one copy serves all the samples of a prompt."""
     keeps_choice: ClassVar[bool] = False
     """Whether it calls `kept_choice`. Its layers' checkpoints then have a `Keeper` even without a memory option."""
 
@@ -58,10 +62,8 @@ class Mixer:
         """As `forward`, without gradients or a tree. A `route` takes the state to the ranks that decode."""
         raise NotImplementedError
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "LayerCache":
-        """`starts` has each row's prompt's state, or None if no token came before. `blocks` has the same states once
-        each, in the order of `Step.grids`. They must not be written to.
-        """
+    def cache(self, store: "Store") -> "LayerCache":
+        """One layer's. It keeps its tensors in `store`, which has the prompts' states and follows the rows."""
         raise NotImplementedError
 
     @property
@@ -132,11 +134,8 @@ class LayerCache(Protocol):
     def decode(self, step: "Step", *inputs: Any, **options: Any) -> Tensor:
         """[rows × width, ...] -> the same."""
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        """Drop the other rows. Of each block, only these prompts have rows left."""
-
-    def state(self, fed: int) -> Tensors:
-        """Of a lone row, after its prompt and the tokens that it has `fed`. If recurrent, it has no prompt."""
+    def state(self) -> Tensors:
+        """Of a lone row, after its prompt and all that it has fed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,54 +155,71 @@ def tokens_kept(tokens: int, window: int | None) -> int:
     return tokens if window is None else min(tokens, window - 1)
 
 
-def stack_starts(starts: list[Tensors | None], name: str, like: Tensor, *shape: int) -> Tensor:
-    """[rows, *shape]: each row's own copy of that tensor, with zeros in front where its prompt is short."""
-    stacked = like.new_zeros(len(starts), *shape)
-    for target, start in zip(stacked, starts, strict=True):
-        if start is not None:
-            target[len(target) - len(start[name]) :] = start[name]
-    return stacked
+@dataclass(eq=False)
+class Block:
+    """Prompts of similar lengths, whose shared states are padded and stacked."""
+
+    length: int
+    prompts: list[int | None]
+    """The one in each place of the stack, or None where it is free."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grid(Movable):
-    """A block's rows as [prompts, samples], so that one matmul serves all the samples of each prompt."""
+    """A block's rows in a step, as [prompts, samples], so that one matmul serves all the samples of each prompt."""
 
-    rows: slice
+    block: Block
+    places: slice | Tensor
+    """Those of the block that it covers. Some may have no row, and nothing reads their results."""
     lengths: list[int]
-    """Of the prompts' states."""
+    """Of their prompts' states."""
+    rows: slice | Tensor
     spread: Tensor | None
-    """If the prompts have unequal numbers of rows: the row in each cell, with repeats to fill the grid."""
+    """Unless `rows` are the cells in order: the row in each cell, with repeats to fill the grid."""
     cells: Tensor | None
-    """And each row's cell."""
+    """And the cell of each of `rows`."""
 
     @classmethod
-    def of(cls, block: list[int], owners: list[int], lengths: list[int]) -> "Grid":
-        counts = list(map(Counter(owners).__getitem__, block))
-        start, most = owners.index(block[0]), max(counts)
-        spread = cells = None
-        if min(counts) < most:
-            firsts = [0, *accumulate(counts)]
-            spread = [firsts[at] + min(cell, count - 1) for at, count in enumerate(counts) for cell in range(most)]
-            cells = [at * most + cell for at, count in enumerate(counts) for cell in range(count)]
-        indices = (None if index is None else torch.tensor(index) for index in (spread, cells))
-        return cls(slice(start, start + sum(counts)), [lengths[prompt] for prompt in block], *indices)
+    def of(cls, block: Block, rows: dict[int, list[int]], lengths: dict[int, int]) -> "Grid":
+        """Both are by prompt, and have only those that the step reads."""
+        read = {place: prompt for place, prompt in enumerate(block.prompts) if prompt in rows}
+        first, last = min(read), max(read)
+        # Picking prompts out of the stack copies them, which is worth it only to skip most.
+        is_dense = 3 * len(read) > last - first
+        prompts = [read.get(place, read[first]) for place in (range(first, last + 1) if is_dense else read)]
+        places = slice(first, last + 1) if is_dense else torch.tensor(list(read))
+        most, own = max(len(rows[prompt]) for prompt in prompts), [lengths[prompt] for prompt in prompts]
+        spread = [row for prompt in prompts for row in (rows[prompt] * most)[:most]]
+        cells = {row: cell for cell, row in enumerate(spread)}
+        order = sorted(cells)
+        is_run = order[-1] - order[0] + 1 == len(order)
+        covered = slice(order[0], order[-1] + 1) if is_run else torch.tensor(order)
+        if spread == order:
+            return cls(block, places, own, covered, None, None)
+        return cls(block, places, own, covered, torch.tensor(spread), torch.tensor([cells[row] for row in order]))
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @property
+    def _indices(self) -> Tensors:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu") if self.spread is None else self.spread.device
+        return next((index.device for index in self._indices.values()), torch.device("cpu"))
 
     def _copy_to(self, device: torch.device) -> "Grid":
-        spread, cells = (None if index is None else index.to(device) for index in (self.spread, self.cells))
-        return replace(self, spread=spread, cells=cells)
+        moved: dict[str, Any] = {name: send_ahead(index, device) for name, index in self._indices.items()}
+        return replace(self, **moved)
 
     def arrange(self, values: Tensor) -> Tensor:
         """[all rows, ...] -> [prompts, samples, ...]."""
-        values = values[self.rows] if self.spread is None else values[self.rows][self.spread]
-        return values.unflatten(0, (len(self.lengths), -1))
+        return values[self.rows if self.spread is None else self.spread].unflatten(0, (len(self.lengths), -1))
 
     def collect(self, values: Tensor) -> Tensor:
-        """[prompts, samples, ...] -> [the block's rows, ...]."""
+        """[prompts, samples, ...] -> [its rows, ...]."""
         return values.flatten(0, 1) if self.cells is None else values.flatten(0, 1)[self.cells]
 
 
@@ -214,44 +230,82 @@ class Step:
     """
 
     def __init__(
-        self, lengths: list[int], fed: list[int], taken: list[int], width: int, grids: list[Grid], device: torch.device
+        self,
+        lengths: list[int],
+        fed: list[int],
+        rejected: list[int],
+        width: int,
+        grids: list[Grid],
+        new_rows: dict[int, Tensor],
+        device: torch.device,
+        *,
+        slots: int,
+        widest: int,
+        drafts: int,
     ) -> None:
-        """For each row, `lengths` has the tokens of its prompt's state, and `taken` those kept of the last step."""
-        self.lengths, self.taken, self.plans = lengths, taken, dict[Any, Any]()
-        self.rows, self.width, self.grids = len(fed), width, [grid.to(device) for grid in grids]
+        """For each row, `lengths` has the tokens of its prompt's state, and `rejected` those that it takes back.
+
+        `new_rows` start in this step, and are given by prompt. The keywords are the limits of the `DecodeCache`.
+        """
+        self.lengths, self.rejected, self.new_rows, self.plans = lengths, rejected, new_rows, dict[Any, Any]()
+        self.rows, self.width, self.grids, self.device = len(fed), width, grids, device
         self.fed, self.fewest, self.most = fed, min(fed), max(fed)
-        self.places = send_ahead(torch.tensor(fed)[:, None] + torch.arange(width), device)
-        """[rows, width]: each token's number among those that its row has fed."""
+        self.slots, self.widest, self.drafts = slots, widest, drafts
         self._masks: dict[tuple[Grid | None, int | None], Tensor | None] = {}
+
+    @cached_property
+    def places(self) -> Tensor:
+        """[rows, width]: each token's number among those that its row has fed."""
+        return send_ahead(torch.tensor(self.fed)[:, None] + torch.arange(self.width), self.device)
 
     @property
     def is_plain(self) -> bool:
         return self.width == 1 and self.fewest == self.most
 
-    def own_keys(self, window: int | None) -> range:
-        """The fed tokens that any query reads."""
-        return range(self.fewest - tokens_kept(self.fewest, window), self.most + self.width)
+    def ring(self, window: int | None) -> int | None:
+        """With a window, a row's keys go round in so many columns. No step overwrites one that is still to be read."""
+        return None if window is None else window - 1 + self.widest
+
+    def own_keys(self, window: int | None) -> int:
+        """The columns that any query reads."""
+        return min(self.most + self.width, self.ring(window) or self.most + self.width)
+
+    def columns(self, window: int | None) -> Tensor:
+        """[rows, width]: where each token's key goes."""
+        if (ring := self.ring(window)) is None or self.most + self.width <= ring:
+            return self.places
+        if (key := (Step.columns, ring)) not in self.plans:
+            self.plans[key] = self.places % ring
+        return self.plans[key]
+
+    def own_distances(self, window: int) -> Tensor:
+        """[rows, width, keys]: how far each key is behind the query. For one that is not, that is `window` or more."""
+        places, ring = self.places[..., None], window - 1 + self.widest
+        distances = (places - torch.arange(self.own_keys(window), device=self.device)) % ring
+        return distances.masked_fill_(distances > places, window)
 
     def own_mask(self, window: int | None) -> Tensor | None:
         """[rows, width, keys]."""
-        if not self.is_plain and (None, window) not in self._masks:
-            keys = self.own_keys(window)
-            distances = self.places[..., None] - torch.arange(keys.start, keys.stop, device=self.places.device)
-            self._masks[None, window] = distances < 0 if window is None else (distances < 0) | (distances >= window)
+        count = self.own_keys(window)
+        if not (self.is_plain and count <= (window or count)) and (None, window) not in self._masks:
+            if window is None:
+                self._masks[None, window] = self.places[..., None] < torch.arange(count, device=self.device)
+            else:
+                self._masks[None, window] = self.own_distances(window) >= window
         return self._masks.get((None, window))
 
     def prompt_keys(self, grid: Grid, window: int | None) -> int:
         """How many of the block's last tokens any query reads."""
-        return max(tokens_kept(grid.lengths[0] + self.fewest, window) - self.fewest, 0)
+        return max(tokens_kept(grid.longest + self.fewest, window) - self.fewest, 0)
 
     def prompt_mask(self, grid: Grid, window: int | None) -> Tensor | None:
         """[prompts, samples × width or 1, keys]."""
         if (grid, window) not in self._masks:
-            count, device, mask = self.prompt_keys(grid, window), self.places.device, None
+            count, mask = self.prompt_keys(grid, window), None
             slides = window is not None and not self.is_plain
-            if slides or grid.lengths[-1] < count:
-                back = torch.arange(count, 0, -1, device=device)
-                mask = back > send_ahead(torch.tensor(grid.lengths), device)[:, None, None]
+            if slides or min(grid.lengths) < count:
+                back = torch.arange(count, 0, -1, device=self.device)
+                mask = back > send_ahead(torch.tensor(grid.lengths), self.device)[:, None, None]
                 if window is not None and slides:
                     mask = mask | (grid.arrange(self.places).flatten(1)[..., None] + back >= window)
             self._masks[grid, window] = mask

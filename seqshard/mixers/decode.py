@@ -1,88 +1,195 @@
 """The token mixers in decoding: every layer's KV cache or state, for the samples that one rank decodes together."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqshard.mixers.base import Grid, LayerCache, LayerState, Mixer, State, Step, Tensors
+from seqshard.mixers.base import Block, Grid, LayerCache, LayerState, Mixer, State, Step
+from seqshard.mixers.store import Store
+from seqshard.parallel.devices import send_ahead
 
-# A prompt joins a block if padding it to the block's longest adds at most this fraction, plus this many tokens.
+# A prompt joins a block if padding it to the block's length adds at most this fraction, plus this many tokens.
 _PADDING_FRACTION, _PADDING_TOKENS = 0.25, 64
 
 
-class DecodeCache:
-    """Its rows are samples. `owners` has each row's prompt, ascending, and `lengths` descend.
+@dataclass(eq=False)
+class _Prompt:
+    state: State
+    """What the layers have yet to take, the first one's last. Taking it frees a state that no one else holds."""
+    length: int
+    unstarted: int
+    unfinished: int
+    block: Block | None = None
 
-    It has no device of its own. `states` may be anywhere, and each layer takes its part to where that layer runs.
+
+@dataclass(eq=False)
+class _Row:
+    prompt: int
+    end: int | None = None
+    """How many tokens it had fed after its last step, rejected drafts included. None before its first."""
+
+
+class DecodeCache:
+    """Its rows are samples, each in a slot. A step runs any of them, which it first moves to the front.
+
+    It has no device of its own. States may be anywhere, and each layer takes its part to where that layer runs.
     """
 
-    def __init__(self, states: list[State], lengths: list[int], owners: list[int]) -> None:
-        # Each layer takes its part out of these, which frees a state that no one else holds once it is stacked.
-        self._states = [state[::-1] for state in states]
-        self._lengths, self._owners = lengths, owners
-        self._blocks = _blocks_of(lengths)
-        self._grids = self._arrange()
-        self._layers: list[tuple[Mixer, LayerCache, torch.device]] = []
-        self._steps: dict[torch.device, Step] = {}
-        self._fed, self._current = [0] * len(owners), -1
+    def __init__(self, widest: int = 1, drafts: int = 0) -> None:
+        """In one step, a row feeds at most `widest` tokens, of which it may take `drafts` back."""
+        self._widest, self._drafts = widest, drafts
+        self._prompts: dict[int, _Prompt] = {}
+        self._rows: dict[Hashable, _Row] = {}
+        self._slots: list[Hashable | None] = []
+        self._blocks: list[Block] = []
+        self._layers: list[tuple[Mixer, Store, LayerCache]] = []
+        self._grids: list[Grid] | None = None
+        self._owners: list[int] = []
+        self._new_rows: dict[int, list[int]] = {}
+        self.order: list[Any] = []
+        """The rows of this step, in the order in which it takes their tokens."""
+
+    @classmethod
+    def lone(cls, state: State, length: int, widest: int = 1) -> "DecodeCache":
+        """Of one row, whose name is 0."""
+        cache = cls(widest)
+        cache.open(0, state, length, samples=1)
+        cache.add(0, 0)
+        return cache
 
     @classmethod
     def blank(cls) -> "DecodeCache":
         """One row without a prompt, ready for one token."""
-        return cls([[]], [0], [0]).advance([0], 1)
+        return cls.lone([], 0).advance({0: 0}, 1)
 
-    def advance(self, fed: list[int], width: int) -> "DecodeCache":
-        """Before each forward. What a row fed beyond its count in `fed` is forgotten."""
-        self._taken = [now - before for now, before in zip(fed, self._fed, strict=True)]
-        self._fed, self._width, self._steps, self._current = fed, width, {}, -1
+    def open(self, prompt: int, state: State, length: int, samples: int) -> None:
+        """The `state` of a prompt's first `length` tokens. It is held until so many rows have come and gone."""
+        self._prompts[prompt] = _Prompt(state[::-1], length, samples, samples)
+
+    def add(self, row: Hashable, prompt: int) -> None:
+        self._rows[row] = _Row(prompt)
+        if None in self._slots:
+            self._slots[self._slots.index(None)] = row
+        else:
+            self._slots.append(row)
+
+    def drop(self, row: Hashable) -> None:
+        self._slots[self._slots.index(row)] = None
+        prompt = self._prompts[number := self._rows.pop(row).prompt]
+        prompt.unfinished -= 1
+        if not prompt.unfinished:
+            self._close(number)
+
+    def advance(self, fed: dict[Any, int], width: int) -> "DecodeCache":
+        """Before each forward, with the rows that run in it. What a row fed beyond its count here is forgotten."""
+        self._free_starts()
+        self._move_to_front(fed)
+        self.order = self._slots[: len(fed)]
+        rows = [self._rows[row] for row in self.order]
+        self._fed, self._width = [fed[row] for row in self.order], width
+        self._rejected, self._new_rows = [], {}
+        for slot, (row, count) in enumerate(zip(rows, self._fed, strict=True)):
+            if row.end is None:
+                self._new_rows.setdefault(row.prompt, []).append(slot)
+                self._prompts[row.prompt].unstarted -= 1
+            self._rejected.append(0 if row.end is None else row.end - count)
+            row.end = count + width
+        self._arrivals = self._place_prompts()
+        owners = [row.prompt for row in rows]
+        if self._grids is None or self._arrivals or owners != self._owners:
+            self._owners, self._grids = owners, self._arrange(owners)
+        self._steps: dict[torch.device, Step] = {}
+        self._current = -1
         return self
-
-    def keep(self, rows: list[int]) -> None:
-        """Drop the other rows, and the prompts that only they read."""
-        self._owners, self._fed = [self._owners[row] for row in rows], [self._fed[row] for row in rows]
-        owners, devices = set(self._owners), {device for _, _, device in self._layers}
-        indices = {device: torch.tensor(rows, dtype=torch.long, device=device) for device in devices}
-        places = [[place for place, prompt in enumerate(block) if prompt in owners] for block in self._blocks]
-        for _, layer, device in self._layers:
-            layer.keep(indices[device], places)
-        self._blocks = [kept for block in self._blocks if (kept := [prompt for prompt in block if prompt in owners])]
-        self._grids = self._arrange()
-
-    def state(self) -> State:
-        """Of a lone row, after all that it has fed."""
-        return [LayerState(mixer, layer.state(max(self._fed) + self._width)) for mixer, layer, _ in self._layers]
 
     def mix(self, mixer: Mixer, *inputs: Any) -> Tensor:
         """The layers call it in their order."""
         self._current, device = self._current + 1, inputs[0].device
         if self._current == len(self._layers):
-            self._layers.append((mixer, self._next_cache(mixer, device), device))
+            self._layers.append((mixer, store := Store(mixer, device), mixer.cache(store)))
+        _, store, layer = self._layers[self._current]
+        for block, numbers in self._arrivals.items():
+            store.receive(block, {number: self._prompts[number].state.pop().tensors for number in numbers})
         if device not in self._steps:
-            lengths = [self._lengths[prompt] for prompt in self._owners]
-            self._steps[device] = Step(lengths, self._fed, self._taken, self._width, self._grids, device)
-        _, layer, _ = self._layers[self._current]
-        return layer.decode(self._steps[device], *inputs)
+            self._steps[device] = self._step_on(device)
+        store.step = self._steps[device]
+        return layer.decode(store.step, *inputs)
 
-    def _next_cache(self, mixer: Mixer, device: torch.device) -> LayerCache:
-        def take(prompt: int) -> Tensors:
-            return {name: tensor.to(device) for name, tensor in self._states[prompt].pop().tensors.items()}
+    def state(self) -> State:
+        """Of a lone row, after all that it has fed."""
+        return [LayerState(mixer, layer.state()) for mixer, _, layer in self._layers]
 
-        starts = {prompt: take(prompt) for block in self._blocks for prompt in block}
-        blocks = [[starts[prompt] for prompt in block] for block in self._blocks]
-        return mixer.cache([starts.get(prompt) for prompt in self._owners], blocks)
+    def bytes_of_row(self, tokens: int) -> int:
+        """After a step: what a row holds once it has fed so many tokens, with its share of the present prompts."""
+        own = sum(store.bytes_of_row(tokens) for _, store, _ in self._layers)
+        return own + sum(store.bytes_of_prompts() for _, store, _ in self._layers) // len(self.order)
 
-    def _arrange(self) -> list[Grid]:
-        return [Grid.of(block, self._owners, self._lengths) for block in self._blocks]
+    def _step_on(self, device: torch.device) -> Step:
+        lengths = [self._prompts[number].length for number in self._owners]
+        new_rows = {number: send_ahead(torch.tensor(rows), device) for number, rows in self._new_rows.items()}
+        grids = [grid.to(device) for grid in self._grids or ()]
+        limits = {"slots": len(self._slots), "widest": self._widest, "drafts": self._drafts}
+        return Step(lengths, self._fed, self._rejected, self._width, grids, new_rows, device, **limits)
 
+    def _move_to_front(self, running: dict[Any, int]) -> None:
+        slots, count = self._slots, len(running)
+        behind = [slot for slot in range(count, len(slots)) if slots[slot] in running]
+        free = [slot for slot in range(count) if slots[slot] not in running]
+        moves = []
+        for back, front in zip(behind, free, strict=True):
+            for source, target in ((back, front), (front, back)):
+                if (row := slots[source]) is not None and self._rows[row].end is not None:
+                    moves.append((source, target))
+            slots[back], slots[front] = slots[front], slots[back]
+        while slots[-1] is None:
+            slots.pop()
+        devices = {store.device for _, store, _ in self._layers} if moves else ()
+        indices = {device: send_ahead(torch.tensor(moves), device).T for device in devices}
+        for _, store, _ in self._layers:
+            store.arrange(len(slots), indices.get(store.device))
 
-def _blocks_of(lengths: list[int]) -> list[list[int]]:
-    """Group the prompts, by index, into blocks whose states are padded and stacked. `lengths` descend."""
-    blocks: list[list[int]] = []
-    for number, length in enumerate(lengths):
-        if not length:
-            break
-        if not blocks or lengths[blocks[-1][0]] > length * (1 + _PADDING_FRACTION) + _PADDING_TOKENS:
-            blocks.append([])
-        blocks[-1].append(number)
-    return blocks
+    def _place_prompts(self) -> dict[Block, list[int]]:
+        """Those that this step is the first to read, by the blocks that they join."""
+        arrivals: dict[Block, list[int]] = {}
+        for number in sorted(self._new_rows, key=lambda number: -self._prompts[number].length):
+            if (prompt := self._prompts[number]).block is not None or not prompt.length:
+                continue
+            longest = prompt.length * (1 + _PADDING_FRACTION) + _PADDING_TOKENS
+            block = next((block for block in self._blocks if prompt.length <= block.length <= longest), None)
+            if block is None:
+                self._blocks.append(block := Block(prompt.length, []))
+            if None in block.prompts:
+                block.prompts[block.prompts.index(None)] = number
+            else:
+                block.prompts.append(number)
+            prompt.block = block
+            arrivals.setdefault(block, []).append(number)
+        return arrivals
+
+    def _arrange(self, owners: list[int]) -> list[Grid]:
+        rows: dict[int, list[int]] = {}
+        for row, number in enumerate(owners):
+            rows.setdefault(number, []).append(row)
+        lengths = {number: self._prompts[number].length for number in rows}
+        return [Grid.of(block, rows, lengths) for block in self._blocks if not rows.keys().isdisjoint(block.prompts)]
+
+    def _free_starts(self) -> None:
+        for number in self._new_rows:
+            if number not in self._prompts or not self._prompts[number].unstarted:
+                for _, store, _ in self._layers:
+                    store.starts.pop(number, None)
+
+    def _close(self, number: int) -> None:
+        if (block := self._prompts.pop(number).block) is None:
+            return
+        block.prompts[block.prompts.index(number)] = None
+        places = [place for place, prompt in enumerate(block.prompts) if prompt is not None]
+        if 2 * len(places) <= len(block.prompts):
+            for _, store, _ in self._layers:
+                store.keep(block, places)
+            block.prompts, self._grids = [block.prompts[place] for place in places], None
+            if not places:
+                self._blocks.remove(block)

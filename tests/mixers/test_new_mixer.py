@@ -12,6 +12,7 @@ from transformers import LlamaForCausalLM, LlamaModel
 import seqshard
 from seqshard.mixers.base import MIXING_ARGUMENT, Extent, Mixer, stack_starts, tokens_kept
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.store import Latest
 from seqshard.patches.activations.recompute import enable_checkpointing
 from seqshard.patches.families.base import FAMILIES
 from seqshard.patches.state import stock_mixer_forward
@@ -71,25 +72,19 @@ class MovingAverage(Mixer):
         send = route(Extent(self.window))
         return self.forward(halo, states), {"latest": send(states[send.rows])}
 
-    def cache(self, starts, blocks):
-        return LatestTokens(starts, self.window)
+    def cache(self, store):
+        return LatestTokens(store, self.window)
 
 
 class LatestTokens:
-    def __init__(self, starts, window):
-        self.starts, self.window, self.latest = starts, window, None
+    def __init__(self, store, window):
+        self.latest, self.window = Latest(store, "latest", window), window
 
     def decode(self, step, states):
-        if self.latest is None:
-            self.latest = stack_starts(self.starts, "latest", states, self.window, states.shape[1])
-        self.latest = torch.cat([self.latest[:, 1:], states[:, None]], 1)
-        return self.latest.mean(1)
+        return self.latest.slide(states).unfold(1, self.window, 1).mean(3).flatten(0, 1)
 
-    def keep(self, rows, prompts):
-        self.latest = self.latest[rows]
-
-    def state(self, fed):
-        return {"latest": self.latest[0, self.window - tokens_kept(fed, self.window) :]}
+    def state(self):
+        return {"latest": self.latest.state()}
 
 
 class AveragingFamily(seqshard.Family):

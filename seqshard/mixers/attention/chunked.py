@@ -16,6 +16,7 @@ from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import Grid, Prefilled, RouteOf, Step, Tensors
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.devices import send_ahead
+from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.prefix_tree import NO_PARENT
 from seqshard.parallel.ranges import Ranges, common, merged, rows_of
@@ -58,8 +59,8 @@ class ChunkedAttention(Attention):
     ) -> Prefilled:
         return super().prefill(plan.layout, route, query, key, value, scoring)
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> KVCache:
-        return _ChunkedCache(blocks, self.window)
+    def cache(self, store: Store) -> KVCache:
+        return _ChunkedCache(store, self.window)
 
 
 def cut_into_chunks(paths: Branches, size: int) -> tuple[Branches, list[range]]:
@@ -101,9 +102,8 @@ class _ChunkedCache(KVCache):
 
     def own_mask(self, step: Step) -> Tensor:
         if (name := (_ChunkedCache, self._window, None)) not in step.plans:
-            keys = step.own_keys(self._window)
-            places = torch.arange(keys.start, keys.stop, device=step.places.device)
-            step.plans[name] = (places > step.places[..., None]) | (places < self._chunk_starts(step)[..., None])
+            into_chunk = step.places - self._chunk_starts(step)
+            step.plans[name] = step.own_distances(self._window) > into_chunk[..., None]
         return step.plans[name]
 
     def prompt_mask(self, step: Step, grid: Grid) -> Tensor:

@@ -3,61 +3,53 @@
 A query attends separately to its prompt and to its sample's own tokens, and the two are merged by their log-sum-exp.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import Grid, Step, Tensors, tokens_kept
+from seqshard.mixers.store import Store
 from seqshard.parallel.precision import matmul_dtype, wide_matmul
 
 _NAMES = ("keys", "values")
-_MIN_SPARE_SLOTS = 32
+
+Part = tuple[slice | Tensor, Tensor, Tensor]
+"""Rows, their attention over some of their keys, and its log-sum-exp."""
 
 
 class KVCache:
     """One layer's. Each pair is keys and values, [prompts or rows, KV heads, tokens, dim]."""
 
-    def __init__(self, blocks: list[list[Tensors]], window: int | None) -> None:
-        self._window = window
-        self._prompts = [[stack_padded([state[name] for state in block]) for name in _NAMES] for block in blocks]
-        self._own: list[Tensor] = []
-        self._dropped = 0
-        """The rows' own tokens that have left the window, and no longer have a slot."""
+    def __init__(self, store: Store, window: int | None) -> None:
+        self._store, self._window = store, window
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._own = [states[rows] for states in self._own]
-        self._prompts = [
-            pair if len(kept) == len(pair[0]) else [states[kept] for states in pair]
-            for pair, kept in zip(self._prompts, prompts, strict=True)
-            if kept
-        ]
-
-    def state(self, fed: int) -> Tensors:
-        tensors = {}
-        for part, name in enumerate(_NAMES):
-            own = self._own[part][0, :, : fed - self._dropped]
-            joined = torch.cat([*(pair[part][0] for pair in self._prompts), own], 1)
-            tensors[name] = joined[:, joined.shape[1] - tokens_kept(joined.shape[1], self._window) :].contiguous()
+    def state(self) -> Tensors:
+        step, tensors = self._store.step, {}
+        fed = step.most + step.width
+        for name in _NAMES:
+            in_order = self._store.last(name)[0, :, : step.own_keys(self._window)].roll(-fed, 1)
+            joined = torch.cat([*(stack[0] for stack in self._store.shared(name)), in_order], 1)
+            kept = tokens_kept(step.lengths[0] + fed, self._window)
+            tensors[name] = joined[:, joined.shape[1] - kept :].contiguous()
         return tensors
 
     def decode(self, step: Step, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
-        dtype, kv_heads, shape = matmul_dtype(query, key, value), key.shape[1], (step.rows, step.width)
-        own = self._append([states.to(dtype).unflatten(0, shape) for states in (key, value)], step)
-        # [rows, KV heads, width, GQA group, dim]
-        query = query.to(dtype).unflatten(0, shape).unflatten(2, (kv_heads, -1)).transpose(1, 2)
+        dtype = matmul_dtype(query, key, value)
+        own = self._append([states.to(dtype).unflatten(0, (step.rows, -1)) for states in (key, value)], step)
         with torch.autocast(query.device.type, enabled=False):
-            output, lse = softmax_part(query, own, self.own_mask(step), scoring)
-            for grid, pair in zip(step.grids, self._prompts, strict=True):
-                if count := step.prompt_keys(grid, self._window):
-                    read, mask = [states[:, :, -count:] for states in pair], self.prompt_mask(step, grid)
-                    part, part_lse = prompt_part(query, grid, read, mask, scoring)
-                    output[grid.rows].lerp_(part, (part_lse - lse[grid.rows]).sigmoid_())
-                    if scoring.sinks is not None:
-                        lse[grid.rows] = torch.logaddexp(lse[grid.rows], part_lse)
-            if scoring.sinks is not None:
-                output *= (lse - scoring.sinks.view(kv_heads, 1, -1, 1)).sigmoid_()
-        return output.transpose(1, 2).flatten(2, 3).flatten(0, 1).to(dtype)
+            return merged(self.parts(step, by_kv_head(query.to(dtype), step, key.shape[1]), own, scoring), scoring).to(dtype)
+
+    def parts(self, step: Step, query: Tensor, own: list[Tensor], scoring: Scoring) -> list[Part]:
+        """Attention over the rows' `own` keys and values, and then over each grid's prompts."""
+        parts: list[Part] = [(slice(None), *softmax_part(query, own, self.own_mask(step), scoring))]
+        for grid, *pair in zip(step.grids, *map(self._store.shared, _NAMES), strict=True):
+            if count := step.prompt_keys(grid, self._window):
+                read = [states[:, :, -count:] for states in pair]
+                parts.append((grid.rows, *prompt_part(query, grid, read, self.prompt_mask(step, grid), scoring)))
+        return parts
 
     def own_mask(self, step: Step) -> Tensor | None:
         return step.own_mask(self._window)
@@ -67,32 +59,32 @@ class KVCache:
 
     def _append(self, new: list[Tensor], step: Step) -> list[Tensor]:
         """Store [rows, width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
-        read = step.own_keys(self._window)
-        if not self._own or read.stop - self._dropped > self._own[0].shape[2]:
-            slots = len(read) + max(len(read) // 4, _MIN_SPARE_SLOTS)
-            # Zeros, because a masked slot is still multiplied.
-            larger = [states.new_zeros(step.rows, states.shape[2], slots, states.shape[3]) for states in new]
-            for target, source in zip(larger, self._own, strict=False):
-                still_read = source[:, :, read.start - self._dropped : step.most - self._dropped]
-                target[:, :, : still_read.shape[2]] = still_read
-            self._own, self._dropped = larger, read.start
-        for target, states in zip(self._own, new, strict=True):
+        count, ring, pair = step.own_keys(self._window), step.ring(self._window), []
+        for name, states in zip(_NAMES, new, strict=True):
+            own = self._store.growing(name, states, states.shape[2], count, states.shape[3], axis=1, limit=ring)
             states = states.transpose(1, 2)
-            if step.fewest == step.most:
-                target.narrow(2, step.most - self._dropped, step.width).copy_(states)
-            else:
-                target.scatter_(2, (step.places - self._dropped)[:, None, :, None].expand_as(states), states)
-        return [states.narrow(2, read.start - self._dropped, len(read)) for states in self._own]
+            pair.append(own.scatter_(2, step.columns(self._window)[:, None, :, None].expand_as(states), states))
+        return pair
 
 
-def stack_padded(states: list[Tensor]) -> Tensor:
-    """Longest first. Padding goes in front, so that a window is one slice of them all."""
-    if len(states) == 1:
-        return states[0][None]
-    stacked = states[0].new_zeros(len(states), *states[0].shape)
-    for target, source in zip(stacked, states, strict=True):
-        target[:, target.shape[1] - source.shape[1] :] = source
-    return stacked
+def by_kv_head(query: Tensor, step: Step, kv_heads: int) -> Tensor:
+    """[rows × width, heads, dim] -> [rows, KV heads, width, GQA group, dim]."""
+    return query.reshape(step.rows, step.width, kv_heads, -1, query.shape[2]).transpose(1, 2)
+
+
+def merged(parts: Iterable[Part], scoring: Scoring) -> Tensor:
+    """[rows × width, heads, dim]. The first part has all the rows."""
+    (_, output, lse), *others = parts
+    for number, (rows, part, part_lse) in enumerate(others, 1):
+        before = lse[rows]
+        blend = output[rows].lerp_(part, (part_lse - before).sigmoid_())
+        if isinstance(rows, Tensor):
+            output[rows] = blend
+        if number < len(others) or scoring.sinks is not None:
+            lse[rows] = torch.logaddexp(before, part_lse)
+    if scoring.sinks is not None:
+        output *= (lse - scoring.sinks.view(output.shape[1], 1, -1, 1)).sigmoid_()
+    return output.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
 
 def prompt_part(

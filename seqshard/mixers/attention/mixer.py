@@ -12,6 +12,7 @@ from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Tensors
+from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 
@@ -22,6 +23,7 @@ _REPLACEMENT: ContextVar[Attend | None] = ContextVar("seqshard_attention", defau
 class Attention(Mixer):
     kind = "attention"
     axes: ClassVar = {"keys": ("head", "token", "key_dim"), "values": ("head", "token", "value_dim")}
+    shared = ("keys", "values")
 
     def forward(self, layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         return (_REPLACEMENT.get() or attend_across_shards)(query, key, value, layout, scoring)
@@ -35,8 +37,8 @@ class Attention(Mixer):
         values = [both.transpose(0, 1)[..., key.shape[2] :] for both in arrived]
         return attend_across_shards(query, key, value, layout, scoring), {"keys": keys, "values": values}
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> KVCache:
-        return KVCache(blocks, self.window)
+    def cache(self, store: Store) -> KVCache:
+        return KVCache(store, self.window)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors, stack_starts, tokens_kept
 from seqshard.mixers.recurrent.fla import fla_convolution, runs_fla
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.store import Latest, Store
 from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.precision import accumulator_dtype
 
@@ -49,40 +50,30 @@ class ShortConvolution(Mixer):
         send = route(Extent(self.window))
         return self.forward(halo, states, weight, bias), {"convolution": send(states[send.rows])}
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "ConvolutionCache":
-        return ConvolutionCache(self, starts)
+    def cache(self, store: Store) -> "ConvolutionCache":
+        return ConvolutionCache(self, store)
 
     def activate(self, states: Tensor) -> Tensor:
         return F.silu(states) if self.activation == "silu" else states
 
 
 class WindowCache:
-    """Each row's latest inputs, as the state `name`. A row feeds one token in a step, and has its own copy."""
+    """Each row's latest inputs, as the state `name`."""
 
-    def __init__(self, name: str, window: int, starts: list[Tensors | None]) -> None:
-        self._name, self._window, self._starts = name, window, starts
-        self._inputs: Tensor
+    def __init__(self, store: Store, name: str, window: int) -> None:
+        self._name, self._window, self._latest = name, window, Latest(store, name, window)
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._inputs = self._inputs[rows]
+    def state(self) -> Tensors:
+        return {self._name: self._latest.state()}
 
-    def state(self, fed: int) -> Tensors:
-        inputs = self._inputs[0]
-        return {self._name: inputs[len(inputs) - tokens_kept(fed, self._window) :]}
-
-    def slide(self, latest: Tensor) -> Tensor:
-        """[rows, ...] -> [rows, window, ...], with zeros before a document's start."""
-        if self._starts:
-            self._inputs = stack_starts(self._starts, self._name, latest, self._window - 1, *latest.shape[1:])
-            self._starts = []
-        inputs = torch.cat([self._inputs, latest[:, None]], 1)
-        self._inputs = inputs[:, 1:]
-        return inputs
+    def slide(self, new: Tensor) -> Tensor:
+        """[tokens, channels] -> [tokens, window, channels], with zeros before a document's start."""
+        return self._latest.slide(new).unfold(1, self._window, 1).mT.flatten(0, 1)
 
 
 class ConvolutionCache(WindowCache):
-    def __init__(self, mixer: ShortConvolution, starts: list[Tensors | None]) -> None:
-        super().__init__("convolution", mixer.window, starts)
+    def __init__(self, mixer: ShortConvolution, store: Store) -> None:
+        super().__init__(store, "convolution", mixer.window)
         self._mixer = mixer
 
     def decode(self, step: Step, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

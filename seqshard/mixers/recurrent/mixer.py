@@ -1,6 +1,7 @@
 """Gated DeltaNet and KDA as `Mixer`s: a short convolution of the queries, keys and values, and then the delta rule."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensor
 from seqshard.mixers.recurrent.conv import ConvolutionCache, ShortConvolution
 from seqshard.mixers.recurrent.delta_rule import delta_rule_step_, delta_rule_with_states, gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.store import Store, token_by_token
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype
 
@@ -55,8 +57,8 @@ class GatedDeltaNet(Mixer):
         output, last = delta_rule_with_states(*qkv.split(), log_decay, rate, halo, send.rows)
         return output, {**kept, "recurrent": [state[0] for state in send(last)]}
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "RecurrentCache":
-        return RecurrentCache(self.convolution.cache(starts, blocks), starts)
+    def cache(self, store: Store) -> "RecurrentCache":
+        return RecurrentCache(self.convolution.cache(store), store)
 
 
 class KimiDeltaAttention(GatedDeltaNet):
@@ -66,24 +68,17 @@ class KimiDeltaAttention(GatedDeltaNet):
 
 
 class RecurrentCache:
-    """Each row feeds one token in a step, which overwrites its state, so every row has its own copy."""
+    """A token overwrites its row's state, so every row has its own copy."""
 
-    def __init__(self, convolution: ConvolutionCache, starts: list[Tensors | None]) -> None:
-        self._convolution, self._starts = convolution, starts
-        self._states: Tensor
+    def __init__(self, convolution: ConvolutionCache, store: Store) -> None:
+        self._convolution, self._store = convolution, store
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._convolution.keep(rows, prompts)
-        self._states = self._states[rows]
-
-    def state(self, fed: int) -> Tensors:
-        return {**self._convolution.state(fed), "recurrent": self._states[0]}
+    def state(self) -> Tensors:
+        return {**self._convolution.state(), "recurrent": self._store.last("recurrent")[0]}
 
     def decode(self, step: Step, log_decay: Tensor, rate: Tensor, qkv: PackedQKV) -> Tensor:
         qkv.states = self._convolution.decode(step, qkv.states, qkv.weight)
         query, key, value = qkv.split()
-        if self._starts:
-            like = value[:0].to(accumulator_dtype(value.dtype))
-            self._states = stack_starts(self._starts, "recurrent", like, value.shape[1], key.shape[2], value.shape[2])
-            self._starts = []
-        return delta_rule_step_(self._states, query, key, value, log_decay, rate)
+        like = value[:0].to(accumulator_dtype(value.dtype))
+        states = self._store.own("recurrent", like, value.shape[1], key.shape[2], value.shape[2])
+        return token_by_token(step, partial(delta_rule_step_, states), query, key, value, log_decay, rate)

@@ -26,6 +26,7 @@ class SelectiveScan(StateSpace):
     """
 
     kind = "selective_scan"
+    token_operands = 4
 
     def scan(self, chunks: Chunks, after: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
         if operands[0].is_cuda:

@@ -22,6 +22,7 @@ from seqshard.mixers.recurrent.fla import fla_obstacle
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.recurrent.simple_gla import simple_gla
 from seqshard.notices import say_once
+from seqshard.mixers.store import Store, token_by_token
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype
 
@@ -40,6 +41,8 @@ class StateSpace(Mixer):
     kind = "state_space"
     axes: ClassVar = {"recurrent": ("head", "value_dim", "key_dim")}
     is_recurrent = True
+    token_operands: ClassVar[int] = 5
+    """How many of the operands have a row for each token. They come first."""
     window: None = None
 
     @property
@@ -59,8 +62,8 @@ class StateSpace(Mixer):
         assert last is not None
         return output, {"recurrent": [state[0] for state in send(last)]}
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "StateSpaceCache":
-        return StateSpaceCache(self, starts)
+    def cache(self, store: Store) -> "StateSpaceCache":
+        return StateSpaceCache(self, store)
 
     def scan(self, chunks: Chunks, after: Tensor | None, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and without a tree the states after the local tokens `after`, each of which ends a document."""
@@ -82,25 +85,19 @@ class StateSpace(Mixer):
 
 
 class StateSpaceCache:
-    """Each row feeds one token in a step, which overwrites its state, so every row has its own copy."""
+    """A token overwrites its row's state, so every row has its own copy."""
 
-    def __init__(self, mixer: StateSpace, starts: list[Tensors | None]) -> None:
-        self._mixer, self._starts = mixer, starts
-        self._states: Tensor
+    def __init__(self, mixer: StateSpace, store: Store) -> None:
+        self._mixer, self._store = mixer, store
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._states = self._states[rows]
-
-    def state(self, fed: int) -> Tensors:
-        return {"recurrent": self._states[0]}
+    def state(self) -> Tensors:
+        return {"recurrent": self._store.last("recurrent")[0]}
 
     def decode(self, step: Step, *operands: Tensor) -> Tensor:
         _, key, value, *_ = wide = widened(operands)
-        if self._starts:
-            self._states = stack_starts(self._starts, "recurrent", value, *value.shape[1:], key.shape[2])
-            self._starts = []
+        states, count = self._store.own("recurrent", value, *value.shape[1:], key.shape[2]), self._mixer.token_operands
         with torch.autocast(value.device.type, enabled=False):
-            return self._mixer.step_(self._states, *wide)
+            return token_by_token(step, lambda *own: self._mixer.step_(states, *own, *wide[count:]), *wide[:count])
 
 
 def widened(operands: Sequence[Tensor]) -> list[Tensor]:

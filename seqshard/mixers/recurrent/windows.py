@@ -8,6 +8,7 @@ from torch import Tensor
 from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
 from seqshard.mixers.recurrent.conv import WindowCache, slide_within
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 
 
@@ -32,8 +33,8 @@ class Windows(Mixer):
         send = route(Extent(self.window))
         return self.forward(halo, states), {"latest": send(states[send.rows])}
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> "_Cache":
-        return _Cache("latest", self.window, starts)
+    def cache(self, store: Store) -> "_Cache":
+        return _Cache(store, "latest", self.window)
 
 
 @dataclass(frozen=True)

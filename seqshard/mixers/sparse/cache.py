@@ -11,21 +11,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from seqshard.mixers.attention.kv_cache import prompt_part, softmax_part, stack_padded
+from seqshard.mixers.attention.kv_cache import Part, by_kv_head, merged, prompt_part, softmax_part
 from seqshard.mixers.attention.options import Scoring
 from seqshard.mixers.base import Grid, Step, Tensors, stack_starts, tokens_kept
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
 from seqshard.mixers.sparse.selection import Selection
+from seqshard.mixers.store import Latest, Store, rows_at
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype
 
-_MIN_SPARE_SLOTS = 8
 _NO_TOKEN = 2**40
 
-Part = tuple[slice, Tensor, Tensor]
-"""Rows, their attention over some of their keys, and its log-sum-exp."""
 Pair = Callable[[Tensor], list[Tensor]]
 """[batch, entries, ...] -> their keys and values, each [batch, KV heads, entries, dim]."""
 Plan = TypeVar("Plan")
@@ -39,7 +37,7 @@ class BlockStep:
     """
 
     def __init__(self, step: Step, blocking: Blocking, local_blocks: int = 0) -> None:
-        self.rows, self.width, self.grids, self._device = step.rows, step.width, step.grids, step.places.device
+        self.rows, self.width, self.grids, self._device = step.rows, step.width, step.grids, step.device
         self._blocking, self._masks = blocking, dict[Grid, Tensor]()
         self._lengths, offsets, rate = torch.tensor(step.lengths), _offsets(step), blocking.rate
         self._prompt_blocks, finished = self._lengths // rate, (offsets + 1) // rate
@@ -69,13 +67,13 @@ class BlockStep:
         return send_ahead(self._blocking.members(last_tokens, numbers), self._device), send_ahead(numbers, self._device)
 
     def prompt_blocks(self, grid: Grid) -> int:
-        return grid.lengths[0] // self._blocking.rate
+        return grid.longest // self._blocking.rate
 
     def padding(self, grid: Grid) -> Tensor | None:
         """[prompts, 1, the longest one's blocks]."""
         counts = [length // self._blocking.rate for length in grid.lengths]
-        if counts[-1] < counts[0] and grid not in self._masks:
-            back = torch.arange(counts[0], 0, -1, device=self._device)
+        if min(counts) < max(counts) and grid not in self._masks:
+            back = torch.arange(max(counts), 0, -1, device=self._device)
             self._masks[grid] = back > send_ahead(torch.tensor(counts), self._device)[:, None, None]
         return self._masks.get(grid)
 
@@ -104,43 +102,26 @@ class BlockStep:
 class Blocks:
     """An entry for each finished block: a prompt's once, and each row's own."""
 
-    def __init__(self, prompts: list[list[Tensors]], name: str) -> None:
-        self._prompts = [stack_padded([state[name][None] for state in grid])[:, 0] for grid in prompts]
-        """Each is [prompts, blocks, ...]."""
-        self._own: Tensor | None = None
-
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._own = None if self._own is None else self._own[rows]
-        self._prompts = [
-            blocks if len(kept) == len(blocks) else blocks[kept]
-            for blocks, kept in zip(self._prompts, prompts, strict=True)
-            if kept
-        ]
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._name = store, name
 
     def state(self) -> Tensor:
-        return torch.cat([*(blocks[0] for blocks in self._prompts), self._own_in_use[0, :-1]])
+        return torch.cat([*(blocks[0] for blocks in self._store.shared(self._name)), self._own_in_use[0, :-1]])
 
     def store(self, step: BlockStep, finished: Tensor) -> None:
         """The blocks that this step finishes, over any that rejected drafts had finished."""
         self._step = step
-        if self._own is None or step.own_blocks >= self._own.shape[1]:
-            slots = step.own_blocks + max(step.own_blocks // 4, _MIN_SPARE_SLOTS)
-            # Zeros, because a masked slot is still multiplied.
-            larger = finished.new_zeros(step.rows, slots, *finished.shape[1:])
-            if self._own is not None:
-                larger[:, : self._own.shape[1]] = self._own
-            self._own = larger
+        own = self._store.growing(self._name, finished, step.own_blocks + 1, *finished.shape[1:], axis=0)
         if step.slots is not None:
-            self._own[step.slots] = finished
+            own[step.slots] = finished
 
     @property
     def _own_in_use(self) -> Tensor:
         """With one more slot, so that there is always one to gather from."""
-        assert self._own is not None
-        return self._own[:, : self._step.own_blocks + 1]
+        return self._store.last(self._name)[:, : self._step.own_blocks + 1]
 
     def _shared(self) -> Iterator[tuple[Grid, Tensor]]:
-        for grid, blocks in zip(self._step.grids, self._prompts, strict=True):
+        for grid, blocks in zip(self._step.grids, self._store.shared(self._name), strict=True):
             if count := self._step.prompt_blocks(grid):
                 yield grid, blocks[:, -count:]
 
@@ -175,42 +156,15 @@ class Blocks:
         self, query: Tensor, places: Tensor, mask: Tensor, pair: Pair, scoring: Scoring, channels: slice = slice(None)
     ) -> Part:
         """Each query reads these channels of its own entries, at `places`, which is [rows, width, any]."""
-        entries = _rows_at(self._own_in_use[..., channels], places)
+        entries = rows_at(self._own_in_use[..., channels], places)
         is_shared = (places < 0).view(*places.shape, *[1] * (entries.ndim - 3))
         for grid, blocks in self._shared():
-            part = grid.collect(_rows_at(blocks[..., channels], grid.arrange(places) + blocks.shape[1]))
+            part = grid.collect(rows_at(blocks[..., channels], grid.arrange(places) + blocks.shape[1]))
             entries[grid.rows] = torch.where(is_shared[grid.rows], part, entries[grid.rows])
         alone = query.transpose(1, 2).flatten(0, 1)[:, :, None]
         results = softmax_part(alone, pair(entries.flatten(0, 1)), mask.flatten(0, 1)[:, None], scoring)
         part, lse = (one[:, :, 0].unflatten(0, places.shape[:2]).transpose(1, 2) for one in results)
         return slice(None), part, lse
-
-
-class Latest:
-    """Each row's last `window` - 1 tokens before a step, or else zeros, and then those of the step."""
-
-    def __init__(self, starts: list[Tensors | None], name: str, window: int) -> None:
-        self._starts, self._name, self._window = starts, name, window
-        self._tokens: Tensor | None = None
-
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        self._tokens = None if self._tokens is None else self._tokens[rows]
-
-    def state(self) -> Tensor:
-        assert self._tokens is not None
-        return self._tokens[0, self._tokens.shape[1] - tokens_kept(self._longest, self._window) :]
-
-    def slide(self, step: Step, new: Tensor) -> Tensor:
-        """[rows × width, ...] -> [rows, window - 1 + width, ...]. The last step's rejected drafts are dropped."""
-        reach, self._longest = self._window - 1, step.lengths[0] + step.most + step.width
-        if self._tokens is None:
-            earlier, self._starts = stack_starts(self._starts, self._name, new, reach, *new.shape[1:]), []
-        elif min(step.taken) == max(step.taken):
-            earlier = self._tokens.narrow(1, step.taken[0], reach)
-        else:
-            earlier = _rows_at(self._tokens, _plan(step, _places_kept, reach))
-        self._tokens = torch.cat([earlier, new.unflatten(0, (step.rows, -1))], 1)
-        return self._tokens
 
 
 class SparseCache:
@@ -219,33 +173,27 @@ class SparseCache:
     def __init__(self) -> None:
         self._parts: dict[str, Any] = {}
 
-    def keep(self, rows: Tensor, prompts: list[list[int]]) -> None:
-        for part in self._parts.values():
-            part.keep(rows, prompts)
-
-    def state(self, fed: int) -> Tensors:
+    def state(self) -> Tensors:
         return {name: part.state() for name, part in self._parts.items()}
 
 
 class CompressedCache(SparseCache):
-    def __init__(
-        self, starts: list[Tensors | None], prompts: list[list[Tensors]], window: int, blocking: Blocking | None
-    ) -> None:
+    def __init__(self, store: Store, window: int, blocking: Blocking | None) -> None:
         super().__init__()
         self._window = window
-        self._parts["window"] = Latest(starts, "window", window)
+        self._parts["window"] = Latest(store, "window", window)
         if blocking is not None:
-            self._parts |= {"pending": Latest(starts, "pending", blocking.span), "blocks": Blocks(prompts, "blocks")}
+            self._parts |= {"pending": Latest(store, "pending", blocking.span), "blocks": Blocks(store, "blocks")}
 
     def decode(
         self, step: Step, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
     ) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
         dtype, dim = matmul_dtype(query, key), key.shape[1]
-        window, query = self._parts["window"].slide(step, key.to(dtype)), _by_kv_head(query.to(dtype), step, 1)
+        window, query = self._parts["window"].slide(key.to(dtype)), by_kv_head(query.to(dtype), step, 1)
         if compression is not None:
             blocks, plan = self._parts["blocks"], _plan(step, BlockStep, compression.blocking)
-            pending, (members, numbers) = self._parts["pending"].slide(step, compression.rows), plan.members
+            pending, (members, numbers) = self._parts["pending"].slide(compression.rows), plan.members
             blocks.store(plan, compression.compress(pending.flatten(0, 2)[members], numbers).to(dtype))
 
         def pair(entries: Tensor) -> list[Tensor]:
@@ -259,18 +207,16 @@ class CompressedCache(SparseCache):
                 parts.append(blocks.part_of_some(query, *chosen, pair, scoring, slice(dim)))
             elif compression is not None:
                 parts += blocks.parts_of_all(query, pair, scoring)
-            return _merged(parts, scoring).to(dtype)
+            return merged(parts, scoring).to(dtype)
 
 
 class IndexedCache(SparseCache):
-    def __init__(
-        self, starts: list[Tensors | None], prompts: list[list[Tensors]], rate: int, has_tail: bool, local_blocks: int
-    ) -> None:
+    def __init__(self, store: Store, rate: int, has_tail: bool, local_blocks: int) -> None:
         if rate > 1 and not has_tail and not local_blocks:
             raise ValueError("A query cannot be decoded without the tokens of its unfinished block. Set has_tail.")
         super().__init__()
-        self._rate, self._local_blocks, self._starts = rate, local_blocks, (starts, prompts)
-        self._parts["states"] = Blocks(prompts, "states")
+        self._rate, self._local_blocks, self._store = rate, local_blocks, store
+        self._parts["states"] = Blocks(store, "states")
 
     def decode(
         self, step: Step, query: Tensor, states: Tensor, values: slice, selection: Selection, scoring: Scoring
@@ -280,31 +226,29 @@ class IndexedCache(SparseCache):
         tokens.store(_plan(step, BlockStep, Blocking(1, 1), 0), states.to(dtype))
         if selection.index is not None:
             selection.chosen = self._choose(step, selection, dtype)
-        self._starts = [], []
         assert selection.chosen is not None
 
         def pair(entries: Tensor) -> list[Tensor]:
             return [entries[..., channels].transpose(1, 2) for channels in (slice(dim), values)]
 
-        query, places = _by_kv_head(query.to(dtype), step, states.shape[1]), selection.chosen.to(query.device)
+        query, places = by_kv_head(query.to(dtype), step, states.shape[1]), selection.chosen.to(query.device)
         with torch.autocast(query.device.type, enabled=False):
             if places.numel():
                 parts = [tokens.part_of_some(query, places, places > step.places[..., None], pair, scoring)]
             else:
                 parts = tokens.parts_of_all(query, pair, scoring)
-            return _merged(parts, scoring).to(dtype)
+            return merged(parts, scoring).to(dtype)
 
     def _choose(self, step: Step, selection: Selection, dtype: torch.dtype) -> Tensor:
         """[rows, width, any]: the places of the tokens that each query reads, or of later ones. Empty for all."""
         assert selection.index is not None and selection.rows is not None
         rate, plan = self._rate, _plan(step, BlockStep, Blocking(self._rate, 1), self._local_blocks)
         if "index_keys" not in self._parts:
-            starts, prompts = self._starts
-            self._parts["index_keys"] = Blocks(prompts, "index_keys")
-            self._parts |= {"pending": Latest(starts, "pending", rate)} if rate > 1 else {}
+            self._parts["index_keys"] = Blocks(self._store, "index_keys")
+            self._parts |= {"pending": Latest(self._store, "pending", rate)} if rate > 1 else {}
         members = selection.rows[:, None]
         if rate > 1:
-            members = self._parts["pending"].slide(step, selection.rows).flatten(0, 1)[plan.members[0]]
+            members = self._parts["pending"].slide(selection.rows).flatten(0, 1)[plan.members[0]]
         keys = self._parts["index_keys"]
         keys.store(plan, (members if selection.pool is None else selection.pool(members)).flatten(1).to(dtype))
         if plan.most_blocks <= selection.index.budget:
@@ -338,31 +282,4 @@ def _window_mask(step: Step, window: int) -> Tensor | None:
     if step.width == 1 and offsets.min() >= window - 1:
         return None
     back = torch.arange(step.width)[:, None] - torch.arange(1 - window, step.width)
-    return send_ahead((back < 0) | (back > offsets[..., None].clamp(max=window - 1)), step.places.device)
-
-
-def _places_kept(step: Step, reach: int) -> Tensor:
-    """[rows, reach]: among the last step's latest tokens."""
-    return send_ahead(torch.tensor(step.taken)[:, None] + torch.arange(reach), step.places.device)
-
-
-def _by_kv_head(query: Tensor, step: Step, kv_heads: int) -> Tensor:
-    """[rows × width, heads, dim] -> [rows, KV heads, width, GQA group, dim]."""
-    return query.unflatten(0, (step.rows, step.width)).unflatten(2, (kv_heads, -1)).transpose(1, 2)
-
-
-def _merged(parts: Iterable[Part], scoring: Scoring) -> Tensor:
-    """[rows × width, heads, dim]. The first part has all the rows."""
-    (_, output, lse), *others = parts
-    for rows, part, part_lse in others:
-        output[rows].lerp_(part, (part_lse - lse[rows]).sigmoid_())
-        lse[rows] = torch.logaddexp(lse[rows], part_lse)
-    if scoring.sinks is not None:
-        output *= (lse - scoring.sinks.view(output.shape[1], 1, -1, 1)).sigmoid_()
-    return output.transpose(1, 2).flatten(2, 3).flatten(0, 1)
-
-
-def _rows_at(blocks: Tensor, places: Tensor) -> Tensor:
-    """[batch, blocks, ...] at [batch, any] -> [batch, any, ...]. A place outside gives the nearest block."""
-    batch = torch.arange(len(blocks), device=blocks.device).view(-1, *[1] * (places.ndim - 1))
-    return blocks[batch, places.clamp(0, blocks.shape[1] - 1)]
+    return send_ahead((back < 0) | (back > offsets[..., None].clamp(max=window - 1)), step.device)

@@ -16,6 +16,7 @@ from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.pattern import Pattern, past_by_position
 from seqshard.mixers.sparse.selection import Selection, choose
+from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
 
@@ -35,6 +36,7 @@ class SparseAttention(Mixer):
 @dataclass(frozen=True)
 class CompressedAttention(SparseAttention):
     kind = "compressed_attention"
+    shared = ("blocks",)
     axes: ClassVar = {
         "window": ("token", "key_dim"),
         "pending": ("pending_token", "series", "channel"),
@@ -78,8 +80,8 @@ class CompressedAttention(SparseAttention):
             state |= {"pending": compression.rows, "blocks": own_blocks}
         return self._routed(route, output, state)
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> LayerCache:
-        return cache.CompressedCache(starts, blocks, self.window, self.blocking)
+    def cache(self, store: Store) -> LayerCache:
+        return cache.CompressedCache(store, self.window, self.blocking)
 
     @property
     def extents(self) -> dict[str, Extent]:
@@ -103,6 +105,7 @@ class IndexedAttention(SparseAttention):
     """
 
     kind = "indexed_attention"
+    shared = ("states", "index_keys")
     axes: ClassVar = {
         "states": ("token", "kv_head", "channel"),
         "index_keys": ("block", "index_dim"),
@@ -159,8 +162,8 @@ class IndexedAttention(SparseAttention):
         keys = keys if self.rate == 1 else keys[: plan.pooling.own_blocks]
         return keys if keys.ndim == 3 else keys[:, None]
 
-    def cache(self, starts: list[Tensors | None], blocks: list[list[Tensors]]) -> LayerCache:
-        return cache.IndexedCache(starts, blocks, self.rate, self.has_tail, self.local_blocks)
+    def cache(self, store: Store) -> LayerCache:
+        return cache.IndexedCache(store, self.rate, self.has_tail, self.local_blocks)
 
     @property
     def extents(self) -> dict[str, Extent]:
