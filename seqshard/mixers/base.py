@@ -190,7 +190,7 @@ class Grid(Movable):
         places = slice(first, last + 1) if is_dense else torch.tensor(list(read))
         most, own = max(len(rows[prompt]) for prompt in prompts), [lengths[prompt] for prompt in prompts]
         spread = [row for prompt in prompts for row in (rows[prompt] * most)[:most]]
-        cells = {row: cell for cell, row in enumerate(spread)}
+        cells = {row: cell for cell, row in reversed(list(enumerate(spread)))}  # the first, as the others are fillers
         order = sorted(cells)
         is_run = order[-1] - order[0] + 1 == len(order)
         covered = slice(order[0], order[-1] + 1) if is_run else torch.tensor(order)

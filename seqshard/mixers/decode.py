@@ -122,11 +122,6 @@ class DecodeCache:
         """Of a lone row, after all that it has fed."""
         return [LayerState(mixer, layer.state()) for mixer, _, layer in self._layers]
 
-    def bytes_of_row(self, tokens: int) -> int:
-        """After a step: what a row holds once it has fed so many tokens, with its share of the present prompts."""
-        own = sum(store.bytes_of_row(tokens) for _, store, _ in self._layers)
-        return own + sum(store.bytes_of_prompts() for _, store, _ in self._layers) // len(self.order)
-
     def _step_on(self, device: torch.device) -> Step:
         lengths = [self._prompts[number].length for number in self._owners]
         new_rows = {number: send_ahead(torch.tensor(rows), device) for number, rows in self._new_rows.items()}

@@ -24,21 +24,18 @@ class Store:
         self.starts: dict[int, Tensors] = {}
         """The unshared state of each prompt that has samples yet to start. It must not be written to."""
         self._axes = {
-            name: next(at for at, axis in enumerate(axes) if axis in mixer.extents)
-            for name, axes in mixer.axes.items()
-            if name in mixer.shared
+            name: at for name in mixer.shared for at, axis in enumerate(mixer.axes[name]) if axis in mixer.extents
         }
         """The token axis of each shared tensor."""
         self._stacks: dict[Block, Tensors] = {}
         self._slots: Tensors = {}
-        self._limits: dict[str, tuple[int, int | None]] = {}
 
     def shared(self, name: str) -> list[Tensor]:
         """For each of the step's grids, that tensor of its prompts: [prompts, ...], padded in front."""
         return [self._stacks[grid.block][name][grid.places] for grid in self.step.grids]
 
     def own(self, name: str, like: Tensor, *shape: int) -> Tensor:
-        """[rows, *shape], to be overwritten. A new row's is its prompt's state, with zeros in front if that is short."""
+        """[rows, *shape], to be overwritten. A new row's is its prompt's state, after zeros if that is short."""
         if name not in self._slots:
             self._slots[name] = like.new_zeros(self.step.slots, *shape)
         tensor = self._slots[name]
@@ -55,26 +52,12 @@ class Store:
             larger = like.new_zeros(self.step.slots, *shape[:axis], min(size, limit or size), *shape[axis + 1 :])
             if old is not None:
                 larger.narrow(axis + 1, 0, old.shape[axis + 1]).copy_(old[: len(larger)])
-            self._slots[name], self._limits[name] = larger, (axis + 1, limit)
+            self._slots[name] = larger
         return self._slots[name][: self.step.rows].narrow(axis + 1, 0, needed)
 
     def last(self, name: str) -> Tensor:
         """[rows, ...]: all that is stored of the step's rows under a name that the layer has asked for."""
         return self._slots[name][: self.step.rows]
-
-    def bytes_of_row(self, tokens: int) -> int:
-        """Of one that has fed so many, without its prompt."""
-        total = 0
-        for name, tensor in self._slots.items():
-            size = tensor.nbytes // len(tensor)
-            if name in self._limits:
-                axis, limit = self._limits[name]
-                size = size // tensor.shape[axis] * min(tokens + max(tokens // 4, _MIN_SPARE_ENTRIES), limit or 2**62)
-            total += size
-        return total
-
-    def bytes_of_prompts(self) -> int:
-        return sum(tensor.nbytes for part in (*self._stacks.values(), *self.starts.values()) for tensor in part.values())
 
     def receive(self, block: Block, states: dict[int, Tensors]) -> None:
         """The states of prompts that have just been given a place in `block`."""

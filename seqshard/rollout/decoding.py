@@ -1,18 +1,19 @@
-"""Decode samples on one rank, from their prompts' states."""
+"""A sample in the making, and one forward that takes several of them a step further."""
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
-from seqshard.notices import say_once
+from seqshard.parallel.devices import send_ahead
 from seqshard.patches.replay import RoutedExperts
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
 from seqshard.rollout.sampling import Sampling
+from seqshard.rollout.turns import Turn
 
 _LOOKUP_LENGTHS = (3, 2)
 
@@ -20,112 +21,139 @@ _LOOKUP_LENGTHS = (3, 2)
 @dataclass(frozen=True)
 class Sample:
     tokens: list[int]
-    """The new tokens, with the stop token if there is one."""
+    """The new tokens, with the one that stopped it and any that `next_turn` inserted."""
     log_probs: list[float]
-    """At the temperature, or at 1 if greedy, and before `top_k`, `top_p` and `suppress_tokens`."""
+    """At the temperature, or at 1 if greedy, and before `top_k`, `top_p` and `suppress_tokens`. 0 where inserted."""
     stopped: bool
-    """Whether a stop token ended it, and not `max_new_tokens`."""
+    """Whether a stop token or a stop string ended it, and not `max_new_tokens`."""
     routed_experts: RoutedExperts | None = field(default=None, compare=False, repr=False)
     """With `record_routing`: those of the prompt and the new tokens. The last token was never run, and has -1."""
+    env_mask: list[int] | None = None
+    """If it has several turns: 1 for each token that was sampled, and 0 for each that was inserted."""
 
 
 class Row:
-    """A sample in the making."""
+    """A sample in the making. Every rank of the SP group has it, whichever decodes it."""
 
-    def __init__(self, prompt: Prompt, number: int, sampling: Sampling) -> None:
-        self.prompt, self.number, self._sampling = prompt, number, sampling
+    def __init__(self, prompt: Prompt, index: int, number: int, sampling: Sampling) -> None:
+        """`index` is the prompt's in the call."""
+        self.prompt, self.index, self.number, self._sampling = prompt, index, number, sampling
         self.stream = prompt.stream + f"{number},".encode()
-        self.first_position = prompt.last_position
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
+        self.fed = 0
+        """How many tokens the cache has of it, from the prompt's last on."""
+        self.stopped = False
+        """Whether its turn has ended by a stop token or a stop string."""
         self.experts: list[Tensor] = []
-        """If they are recorded: [routed layers, top k] of the token before each new one."""
+        """If they are recorded, on the rank that decodes it: [routed layers, top k] of each token that it has fed."""
+        self._insertions: list[range] = []
         # As a string, the tokens can be searched at the speed of C.
         self._text = "".join(map(chr, prompt.tokens)) if sampling.speculative_tokens else ""
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in self._sampling.stop_tokens
 
     @property
     def failed(self) -> bool:
         return bool(self.tokens) and not math.isfinite(self.log_probs[-1])
 
     @property
-    def is_done(self) -> bool:
-        return self.stopped or self.failed or len(self.tokens) == self._sampling.max_new_tokens
+    def is_full(self) -> bool:
+        return len(self.tokens) == self._sampling.max_new_tokens
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that it has to feed before the one from which it samples."""
+        return len(self.tokens) - self.fed
+
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.index, self.number, self.tokens[self._turn_start :])
+
+    @property
+    def _turn_start(self) -> int:
+        return self._insertions[-1].stop if self._insertions else 0
+
+    def unfed(self, count: int) -> list[int]:
+        return self.tokens[self.fed - 1 : self.fed - 1 + count] if self.fed else self.prompt.tokens[-1:]
 
     def inputs(self) -> list[int]:
-        """The latest token, then a draft: what followed when the last few tokens occurred before."""
-        latest = (self.tokens or self.prompt.tokens)[-1]
+        """Its next token. If that is the latest, a draft follows: what came after the last few tokens before."""
+        latest = self.unfed(1)
         room = min(self._sampling.speculative_tokens, self._sampling.max_new_tokens - len(self.tokens) - 1)
-        for length in _LOOKUP_LENGTHS if room else ():
+        for length in _LOOKUP_LENGTHS if room and not self.backlog else ():
             if (found := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                return [latest, *map(ord, self._text[found + length : found + length + room])]
-        return [latest]
+                return [*latest, *map(ord, self._text[found + length : found + length + room])]
+        return latest
 
-    def take(self, inputs: list[int], tokens: list[int], log_probs: list[float]) -> None:
-        """A draft counts as far as it is what would have been sampled anyway, so it never changes a sample."""
-        for drafted, token, log_prob in zip([*inputs[1:], None], tokens, log_probs, strict=False):
-            self.tokens.append(token)
-            self.log_probs.append(log_prob)
-            if self._text:
-                self._text += chr(token)
-            if self.is_done or token != drafted:
+    def take(self, inputs: list[int], results: list[list[float]]) -> None:
+        """Each result is a token and its log-prob.
+
+        A draft counts as far as it is what would have been sampled anyway, so it never changes a sample.
+        """
+        if self.backlog:
+            self.fed += len(inputs)
+            return
+        for drafted, (token, log_prob) in zip([*inputs[1:], None], results, strict=False):
+            self.fed += 1
+            self._extend([int(token)], log_prob)
+            self.stopped = self._sampling.stops(self.tokens, self._turn_start)
+            if self.stopped or self.failed or self.is_full or token != drafted:
                 return
 
+    def insert(self, ids: list[int]) -> bool:
+        """Begins another turn after `ids`, unless they leave no room for a sampled token."""
+        self.stopped, start = False, len(self.tokens)
+        if has_room := start + len(ids) < self._sampling.max_new_tokens:
+            self._insertions.append(range(start, start + len(ids)))
+            self._extend(ids, 0.0)
+        return has_room
 
-def decode(runner: Runner, rows: list[Row], states: dict[Prompt, State], sampling: Sampling, batch_size: int) -> None:
-    """Until all `rows` are done. It empties `states`, so that the last batch's cache can free them as it goes."""
-    for start in range(0, len(rows), batch_size):
-        batch = rows[start : start + batch_size]
-        cache = _cache_of(batch, states)
-        if start + batch_size >= len(rows):
-            states.clear()
-        _decode_batch(runner, batch, cache, sampling)
-        del cache
-
-
-def _cache_of(rows: list[Row], states: dict[Prompt, State]) -> DecodeCache:
-    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
-    return DecodeCache(
-        states=[states.get(prompt, []) for prompt in numbers],
-        lengths=[len(prompt.tokens) - 1 for prompt in numbers],
-        owners=[numbers[row.prompt] for row in rows],
-    )
-
-
-def _decode_batch(runner: Runner, rows: list[Row], cache: DecodeCache, sampling: Sampling) -> None:
-    """A row leaves the batch as soon as it is done."""
-    if runner.device.type == "cuda":
-        say_once(
-            "Rollouts decode in plain torch, without CUDA graphs or a fused attention kernel, so a step launches as "
-            "many kernels for one sample as for many. There is nothing to install; larger batches share that cost."
+    def sample(self, experts: RoutedExperts | None) -> Sample:
+        mask = [1] * len(self.tokens)
+        for inserted in self._insertions:
+            mask[inserted.start : inserted.stop] = [0] * len(inserted)
+        return Sample(
+            list(self.tokens), list(self.log_probs), self.stopped, experts, mask if self._insertions else None
         )
-    largest = max(row.prompt.largest_position for row in rows)
-    while rows:
-        inputs, fed = [row.inputs() for row in rows], [len(row.tokens) for row in rows]
-        width = max(map(len, inputs))
-        # Short drafts are filled up with their last token, at its position. Nothing reads those results.
-        cells = [
-            (row, own, min(at, len(own) - 1)) for row, own in zip(rows, inputs, strict=True) for at in range(width)
-        ]
-        ids = torch.tensor([own[at] for _, own, at in cells])
-        positions = torch.tensor([row.first_position + len(row.tokens) + at for row, _, at in cells])
-        runner.anyone(True)
-        logits = runner.step(ids, positions, largest, cache.advance(fed, width))
-        tokens, log_probs = sampling.choose(logits, [(row.stream, len(row.tokens) + at) for row, _, at in cells])
-        runner.counters.decode_steps += 1
-        experts = None if runner.recording is None else runner.recording.take().cpu()
 
-        for start, row, own in zip(range(0, len(cells), width), rows, inputs, strict=True):
-            row.take(own, tokens[start : start + width], log_probs[start : start + width])
-            if experts is not None:  # of a draft, only what was accepted
-                row.experts += experts[start : start + len(row.tokens) - len(row.experts)]
-        going = [number for number, row in enumerate(rows) if not row.is_done]
-        if 0 < len(going) < len(rows):
-            cache.keep(going)
-        rows = [rows[number] for number in going]
+    def _extend(self, ids: list[int], log_prob: float) -> None:
+        self.tokens += ids
+        self.log_probs += [log_prob] * len(ids)
+        if self._text:
+            self._text += "".join(map(chr, ids))
+
+
+class Batch(NamedTuple):
+    """What one rank feeds in a step."""
+
+    inputs: dict[Row, list[int]]
+    width: int
+    samples: bool
+    """If not, all its rows feed inserted tokens, and the step gives no results."""
+
+    @property
+    def results(self) -> int:
+        return len(self.inputs) * self.width * self.samples
+
+
+def run_step(runner: Runner, cache: DecodeCache, batch: Batch, sampling: Sampling) -> Tensor:
+    """[results, 2], on the device and in float64: the token that each input leads to, and its log-prob."""
+    rows: list[Row] = cache.advance({row: row.fed for row in batch.inputs}, batch.width).order
+    # Short drafts are filled up with their last token, at its position. Nothing reads those results.
+    cells = [(row, min(at, len(batch.inputs[row]) - 1)) for row in rows for at in range(batch.width)]
+    ids = torch.tensor([batch.inputs[row][at] for row, at in cells])
+    positions = torch.tensor([row.prompt.last_position + row.fed + at for row, at in cells])
+    largest = max(row.prompt.largest_position for row in rows)
+    # With sharded weights the head is a collective, so it always gets a token.
+    logits = runner.step(ids, positions, largest, cache, slice(None if batch.samples else 1))
+    if not batch.samples:
+        return logits.new_empty(0, 2, dtype=torch.float64)
+    runner.counters.decode_steps += 1
+    results = sampling.choose(logits, [(row.stream, row.fed + at) for row, at in cells])
+    if rows == list(batch.inputs):
+        return results
+    slots = {row: slot for slot, row in enumerate(rows)}
+    order = send_ahead(torch.tensor([slots[row] for row in batch.inputs]), results.device)
+    return results.unflatten(0, (len(rows), -1))[order].flatten(0, 1)
 
 
 def filler_step(runner: Runner) -> DecodeCache:
@@ -133,9 +161,3 @@ def filler_step(runner: Runner) -> DecodeCache:
     cache, zero = DecodeCache.blank(), torch.zeros(1, dtype=torch.long)
     runner.step(zero, zero, 0, cache)
     return cache
-
-
-def wait_for_others(runner: Runner) -> None:
-    """With sharded weights, a rank that has finished goes on serving its shards."""
-    while runner.anyone(False):
-        filler_step(runner)

@@ -1,32 +1,28 @@
-"""`generate` and `prefill`: check the call on all ranks, cut it into rounds, then prefill and decode each round.
-
-A round has one prefill. The SP group computes its prompts together, and each rank decodes a share of its samples.
-"""
+"""`generate` and `prefill`: check the call on all ranks, have it computed, and give every rank the results."""
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from seqshard.errors import BatchError
-from seqshard.mixers.base import State
-from seqshard.parallel.layout import even_split
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.replay import FREE, Recording, RoutedExperts, check_replay
 from seqshard.patches.structure import output_vocabulary
-from seqshard.rollout.decoding import Row, Sample, decode, wait_for_others
+from seqshard.rollout.decoding import Row, Sample
 from seqshard.rollout.footprint import Workload
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
-from seqshard.rollout.placement import check_choices, place
-from seqshard.rollout.prefilling import extend, prefill_states
+from seqshard.rollout.placement import batch_size, check_choices, place
+from seqshard.rollout.prefilling import prefill_states
 from seqshard.rollout.runner import Counters, Runner, running
 from seqshard.rollout.sampling import Sampling, check_count
+from seqshard.rollout.scheduling import Job, Scheduler, in_prefill_order, next_round
+from seqshard.rollout.stops import StopStrings
+from seqshard.rollout.turns import NextTurn
 
 _BATCH_SIZE, _PREFILL_TOKENS = 64, 32_768
 
@@ -42,6 +38,9 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     stop_tokens: Iterable[int] | None = None,
+    stop_strings: Iterable[str] | None = None,
+    tokenizer: Any = None,
+    next_turn: NextTurn | None = None,
     suppress_tokens: Iterable[int] = (),
     media: Sequence[Mapping[str, Any] | None] | None = None,
     speculative_tokens: int = 0,
@@ -50,7 +49,7 @@ def generate(
     model_name: str | None = None,
     reuse_prefix: bool = False,
     record_routing: bool = False,
-    max_batch_size: int = _BATCH_SIZE,
+    max_batch_size: int | None = None,
     max_prefill_tokens: int = _PREFILL_TOKENS,
     gather_weights: bool | None = None,
     counters: Counters | None = None,
@@ -64,30 +63,37 @@ def generate(
         with runner.sync() as sync:
             runner.begin(sync, counters)
             check_count("num_samples", num_samples)
-            check_count("max_batch_size", max_batch_size)
+            if max_batch_size is not None:
+                check_count("max_batch_size", max_batch_size, remedy=" None decides by memory.")
+            check_count("max_prefill_tokens", max_prefill_tokens)
+            if not (next_turn is None or callable(next_turn)):
+                raise BatchError(f"next_turn is a {type(next_turn).__name__}. Pass a function, or None for one turn.")
             check_choices(gather_weights=gather_weights)
             stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
-            sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens)
+            texts = StopStrings(() if stop_strings is None else stop_strings, tokenizer)
+            sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens, texts)
             _check_rewinding(runner, speculative_tokens=speculative_tokens, reuse_prefix=reuse_prefix)
             requests = _merge_equal(with_seeds(read_prompts(runner, prompts, media, max_new_tokens), seed))
             offered = read_handoffs(handoffs, len(requests))
             if record_routing:
                 _start_recording(runner, offered)
             origin = None if handoffs is None else Origin(runner, model_name, weights_version)
-            most_prompts = max_batch_size * runner.mesh.sp_size // num_samples
             settings = (sampling, num_samples, reuse_prefix, record_routing, [handoff is None for handoff in offered])
-            rounds = _plan_rounds(runner, requests, most_prompts, max_prefill_tokens)
-            sync.compare("prompts or settings", _checksum(requests, rounds, settings))
-        rounds = _in_step(runner, rounds, decodes=True)
-        place(
-            runner, requests, Workload(num_samples, max_new_tokens, max_batch_size, max_prefill_tokens), gather_weights
-        )
+            limits = (max_batch_size, max_prefill_tokens, next_turn is None)
+            sync.compare("prompts or settings", _checksum(requests, settings, limits))
+        _in_step(runner, [], decodes=True)
+        work = Workload(num_samples, max_new_tokens, max_batch_size or _BATCH_SIZE, max_prefill_tokens)
+        place(runner, requests, work, gather_weights)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
-        rows: list[Row] = []
-        routing: dict[Prompt, RoutedExperts] = {}
-        for part in rounds:
-            rows += _run_round(runner, part, handed, routing, sampling, num_samples, max_batch_size)
-        return _collect(runner, requests, rows, routing, num_samples)
+        groups = _rows_of(requests, num_samples, sampling, are_alike=next_turn is None)
+        rows = list(dict.fromkeys(row for group in groups for row in group))
+        slots = batch_size(
+            runner, [row.prompt for row in rows if not row.number], work, may_grow=max_batch_size is None
+        )
+        job = Job(sampling, slots, max_prefill_tokens * runner.mesh.sp_size, next_turn, handed, routing={})
+        Scheduler(runner, rows, job).run()
+        experts = _collect_experts(runner, rows, job.routing) if record_routing else {}
+        return [[row.sample(experts.get(row)) for row in group] for group in groups]
 
 
 def prefill(
@@ -109,8 +115,8 @@ def prefill(
             runner.begin(sync, counters)
             origin = Origin(runner, model_name, weights_version)
             requests = _merge_equal(read_prompts(runner, prompts, media, new_tokens=1))
-            rounds = _plan_rounds(runner, requests, len(requests), max_prefill_tokens)
-            sync.compare("prompts or settings", _checksum(requests, rounds, str(weights_version)))
+            rounds = _plan_rounds(runner, requests, max_prefill_tokens)
+            sync.compare("prompts or settings", _checksum(requests, list(map(len, rounds)), str(weights_version)))
         handoffs: dict[Prompt, Handoff] = {}
         for part in _in_step(runner, rounds, decodes=False):
             states = prefill_states(runner, part, [part] * runner.mesh.sp_size, to_host=True)
@@ -153,25 +159,25 @@ def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
     return [firsts.setdefault(prompt.stream, prompt) for prompt in prompts]
 
 
-def _plan_rounds(runner: Runner, requests: list[Prompt], most_prompts: int, local_tokens: int) -> list[list[Prompt]]:
-    """Each round has at least one prompt, and its prompts are longest first."""
+def _rows_of(requests: list[Prompt], num_samples: int, sampling: Sampling, are_alike: bool) -> list[list[Row]]:
+    """Equal prompts share their rows if their samples `are_alike`. With several turns, each may get its own replies."""
+    firsts = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
+    indices = [firsts[prompt] if are_alike else index for index, prompt in enumerate(requests)]
+    groups = {at: [Row(requests[at], at, number, sampling) for number in range(num_samples)] for at in set(indices)}
+    return [groups[index] for index in indices]
+
+
+def _plan_rounds(runner: Runner, requests: list[Prompt], local_tokens: int) -> list[list[Prompt]]:
     check_count("max_prefill_tokens", local_tokens)
-    prompts, most_tokens = dict.fromkeys(requests), local_tokens * runner.mesh.sp_size
-    rounds: list[list[Prompt]] = []
-    tokens = 0
-    for prompt in sorted(prompts, key=lambda prompt: (prompt.long_frequencies, len(prompt.tokens)), reverse=True):
-        tokens += len(prompt.tokens)
-        is_full = not rounds or len(rounds[-1]) >= most_prompts or tokens > most_tokens
-        if is_full or rounds[-1][0].long_frequencies != prompt.long_frequencies:
-            rounds.append([])
-            tokens = len(prompt.tokens)
-        rounds[-1].append(prompt)
+    pending, rounds = in_prefill_order(dict.fromkeys(requests)), []
+    while pending:
+        rounds.append(next_round(pending, len(pending), local_tokens * runner.mesh.sp_size))
     return rounds
 
 
-def _checksum(requests: list[Prompt], rounds: list[list[Prompt]], settings: Any) -> int:
+def _checksum(requests: list[Prompt], *settings: Any) -> int:
     """Of what the ranks of an SP group must agree on."""
-    return zlib.crc32(repr(([prompt.stream for prompt in requests], list(map(len, rounds)), settings)).encode())
+    return zlib.crc32(repr(([prompt.stream for prompt in requests], settings)).encode())
 
 
 def _in_step(runner: Runner, rounds: list[list[Prompt]], *, decodes: bool) -> list[list[Prompt]]:
@@ -185,57 +191,16 @@ def _in_step(runner: Runner, rounds: list[list[Prompt]], *, decodes: bool) -> li
     return rounds + [[] for _ in range(most_rounds - len(rounds))]
 
 
-def _run_round(
-    runner: Runner,
-    prompts: list[Prompt],
-    handed: dict[Prompt, tuple[State, int]],
-    routing: dict[Prompt, RoutedExperts],
-    sampling: Sampling,
-    num_samples: int,
-    max_batch_size: int,
-) -> list[Row]:
-    """This rank's finished samples. `handed` has the states that need no prefill, each with the tokens it covers."""
-    # A rank gets a run of neighbours, so that few ranks need each prompt's state.
-    samples = [(prompt, number) for prompt in prompts for number in range(num_samples)]
-    edges = pairwise([0, *accumulate(even_split(len(samples), runner.mesh.sp_size))])
-    shares = [samples[start:stop] for start, stop in edges]
-    wanted = [list(dict.fromkeys(prompt for prompt, _ in share)) for share in shares]
-    own = wanted[runner.mesh.sp_rank]
-
-    states = prefill_states(runner, [prompt for prompt in prompts if prompt not in handed], wanted, routing=routing)
-    rows = [Row(prompt, number, sampling) for prompt, number in shares[runner.mesh.sp_rank]]
-    # With unsharded weights the rest has no collective, so an error in it can be raised on all ranks of the group.
-    with nullcontext() if runner.in_lockstep else runner.sync():
-        for prompt in filter(handed.__contains__, own):
-            states[prompt] = extend(runner, prompt, *handed[prompt])
-        decode(runner, rows, states, sampling, max_batch_size)
-    wait_for_others(runner)
-    return rows
-
-
-def _collect(
-    runner: Runner, requests: list[Prompt], rows: list[Row], routing: dict[Prompt, RoutedExperts], num_samples: int
-) -> list[list[Sample]]:
-    places = {prompt: index for index, prompt in reversed(list(enumerate(requests)))}
-    with runner.sync():
-        if failed := next((row for row in rows if row.failed), None):
-            raise BatchError(
-                f"Prompt {places[failed.prompt]}: the logits of new token {len(failed.tokens) - 1} are not finite, so "
-                "nothing can be sampled. Check the weights for NaN, and prefer bf16 to fp16."
-            )
-    own = {(places[row.prompt], row.number): (row.tokens, row.log_probs, row.stopped, _experts(row)) for row in rows}
-    found = {key: value for part in from_all_ranks(own, runner.mesh.sp_group) for key, value in part.items()}
-
-    def sample(prompt: Prompt, number: int) -> Sample:
-        ids, log_probs, stopped, decoded = found[places[prompt], number]
-        experts = None if decoded is None else RoutedExperts.of(decoded)
-        if experts is not None and prompt in routing:  # a prompt of one token has no prefill
-            experts = RoutedExperts.join([routing[prompt], experts])
-        return Sample(list(ids), list(log_probs), stopped, experts)
-
-    return [[sample(prompt, number) for number in range(num_samples)] for prompt in requests]
-
-
-def _experts(row: Row) -> Tensor | None:
-    """From the prompt's last token on."""
-    return torch.stack([*row.experts, torch.full_like(row.experts[0], FREE)]) if row.experts else None
+def _collect_experts(runner: Runner, rows: list[Row], routing: dict[Prompt, RoutedExperts]) -> dict[Row, RoutedExperts]:
+    """`routing` has the prompts' before their last tokens, and so nothing for a prompt of one token."""
+    own = {
+        number: torch.stack([*row.experts, torch.full_like(row.experts[0], FREE)])
+        for number, row in enumerate(rows)
+        if row.experts
+    }
+    found = {}
+    for part in from_all_ranks(own, runner.mesh.sp_group)[::-1]:
+        for number, decoded in part.items():
+            before = [routing[prompt]] if (prompt := rows[number].prompt) in routing else []
+            found[rows[number]] = RoutedExperts.join([*before, RoutedExperts.of(decoded)])
+    return found

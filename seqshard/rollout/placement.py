@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from seqshard.errors import BatchError
 from seqshard.notices import say_once
 from seqshard.parallel.devices import free_memory
+from seqshard.parallel.sync import from_all_ranks
 from seqshard.rollout.footprint import Footprint, Workload
 from seqshard.rollout.gathering import gathered, gathered_bytes, runs_alone
 from seqshard.rollout.inputs import Prompt
@@ -16,6 +17,7 @@ from seqshard.rollout.runner import Runner
 
 USABLE = 0.9
 """The share of the free memory that a rollout plans to fill. The rest is for fragments and kernels' workspace."""
+_LARGEST_BATCH = 1024
 _NO_ROOM = (
     "The full weights do not fit beside a rollout's KV cache, so they are gathered for each token, which is slow. "
     "Make room with fewer samples or new tokens, a larger sp or an offloaded optimizer, or sample with vLLM."
@@ -32,6 +34,23 @@ def place(runner: Runner, prompts: list[Prompt], work: Workload, gather_weights:
     """A collective of the ranks that share weights. Afterwards they may no longer be `runner.in_lockstep`."""
     if runner.in_lockstep:
         _gather_weights(runner, [len(prompt.tokens) for prompt in dict.fromkeys(prompts)], work, gather_weights)
+
+
+def batch_size(runner: Runner, prompts: list[Prompt], work: Workload, may_grow: bool) -> int:
+    """`work`'s, or if it `may_grow` the most that fit in half of the free memory. A collective, as `place` is.
+
+    A step costs a GPU little more for many samples than for few. Sizes double, so that a rerun finds the same one.
+    """
+    is_limited = may_grow and len(prompts) * work.num_samples > work.max_batch_size
+    if not runner.anyone(is_limited):
+        return work.max_batch_size
+    footprint, room = _footprint(runner), free_memory(runner.device) / 2
+    lengths, size = [len(prompt.tokens) for prompt in prompts], work.max_batch_size
+    while is_limited and size < _LARGEST_BATCH:
+        if footprint.peak(lengths, work._replace(max_batch_size=2 * size), runner.mesh.sp_size) > room:
+            break
+        size *= 2
+    return min(from_all_ranks(size, runner.mesh.sp_group))
 
 
 def _gather_weights(runner: Runner, lengths: list[int], work: Workload, wish: bool | None) -> None:

@@ -77,11 +77,11 @@ def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     rest = torch.tensor(prompt.tokens[length:-1], dtype=torch.long)
     if not len(rest):
         return state
-    cache = DecodeCache([state], [length], [0])
     width = min(_EXTENSION_TOKENS, max(_EXTENSION_SCORES // len(prompt.tokens), 1))
+    cache = DecodeCache.lone(state, length, width)
     for fed in range(0, len(rest), width):
         ids = rest[fed : fed + width]
         positions = prompt.positions[length + fed :][: len(ids)].reshape(len(ids), -1).amax(1)
         runner.anyone(True)
-        runner.step(ids, positions, prompt.largest_position, cache.advance([fed], len(ids)), scored=slice(1))
+        runner.step(ids, positions, prompt.largest_position, cache.advance({0: fed}, len(ids)), scored=slice(1))
     return cache.state()

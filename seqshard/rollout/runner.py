@@ -46,7 +46,7 @@ class Counters:
     """Calls add to the one that they are given. Prompts that are equal within a call count once."""
 
     prefilled_tokens: int = 0
-    """Prompt tokens that this SP group computed before decoding."""
+    """Prompt tokens that this SP group computed before decoding, and the tokens that `next_turn` inserted."""
     reused_tokens: int = 0
     """Prompt tokens whose state came from handoffs."""
     rejections: Counter[str] = field(default_factory=Counter)

@@ -14,6 +14,7 @@ from torch import Tensor
 from seqshard.errors import BatchError
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import accumulator_dtype
+from seqshard.rollout.stops import StopStrings
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Sampling:
     stop_tokens: frozenset[int]
     suppress_tokens: tuple[int, ...]
     speculative_tokens: int
+    stop_strings: StopStrings
 
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens)
@@ -38,14 +40,18 @@ class Sampling:
         if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
             raise BatchError(f"top_p must be above 0 and at most 1, not {self.top_p!r}. None turns it off.")
 
-    def choose(self, logits: Tensor, draws: list[tuple[bytes, int]]) -> tuple[list[int], list[float]]:
-        """Each row's token and its log-probability. A draw is a sample's stream, and which of its tokens this is."""
+    def stops(self, tokens: list[int], start: int) -> bool:
+        """Whether the last of `tokens` ends the turn that began at `start`."""
+        return tokens[-1] in self.stop_tokens or self.stop_strings.ends(tokens, start)
+
+    def choose(self, logits: Tensor, draws: list[tuple[bytes, int]]) -> Tensor:
+        """[rows, 2], in float64: a token and its log-prob. A draw is a sample's stream, and the token's number."""
         log_probs = (logits.to(accumulator_dtype(logits.dtype)) / (self.temperature or 1)).log_softmax(1)
         scores = log_probs
         if self.suppress_tokens:
             scores = scores.index_fill(1, send_ahead(torch.tensor(self.suppress_tokens), scores.device), -torch.inf)
         tokens = _race(self._truncated(scores), draws) if self.temperature else scores.argmax(1)
-        return tokens.tolist(), log_probs.gather(1, tokens[:, None])[:, 0].tolist()
+        return torch.cat([tokens[:, None].double(), log_probs.gather(1, tokens[:, None])], 1)
 
     def _truncated(self, scores: Tensor) -> Tensor:
         """Top-k, then top-p of what is left, as in transformers. Tokens that tie with the last one stay."""

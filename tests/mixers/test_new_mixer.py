@@ -10,7 +10,7 @@ from torch import nn
 from transformers import LlamaForCausalLM, LlamaModel
 
 import seqshard
-from seqshard.mixers.base import MIXING_ARGUMENT, Extent, Mixer, stack_starts, tokens_kept
+from seqshard.mixers.base import MIXING_ARGUMENT, Extent, Mixer
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.store import Latest
 from seqshard.patches.activations.recompute import enable_checkpointing

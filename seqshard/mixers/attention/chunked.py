@@ -13,10 +13,10 @@ from torch import Tensor
 from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, Prefilled, RouteOf, Step, Tensors
+from seqshard.mixers.base import Grid, Prefilled, RouteOf, Step
+from seqshard.mixers.store import Store
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.devices import send_ahead
-from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.prefix_tree import NO_PARENT
 from seqshard.parallel.ranges import Ranges, common, merged, rows_of

@@ -39,8 +39,9 @@ class KVCache:
         """[rows × width, heads, dim] -> the same."""
         dtype = matmul_dtype(query, key, value)
         own = self._append([states.to(dtype).unflatten(0, (step.rows, -1)) for states in (key, value)], step)
+        query = by_kv_head(query.to(dtype), step, key.shape[1])
         with torch.autocast(query.device.type, enabled=False):
-            return merged(self.parts(step, by_kv_head(query.to(dtype), step, key.shape[1]), own, scoring), scoring).to(dtype)
+            return merged(self.parts(step, query, own, scoring), scoring).to(dtype)
 
     def parts(self, step: Step, query: Tensor, own: list[Tensor], scoring: Scoring) -> list[Part]:
         """Attention over the rows' `own` keys and values, and then over each grid's prompts."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Tensors
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf
 from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype

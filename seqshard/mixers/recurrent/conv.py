@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors, stack_starts, tokens_kept
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
 from seqshard.mixers.recurrent.fla import fla_convolution, runs_fla
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.store import Latest, Store

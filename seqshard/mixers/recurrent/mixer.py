@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors, stack_starts
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
 from seqshard.mixers.recurrent.conv import ConvolutionCache, ShortConvolution
 from seqshard.mixers.recurrent.delta_rule import delta_rule_step_, delta_rule_with_states, gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step
 from seqshard.mixers.recurrent.conv import WindowCache, slide_within
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.store import Store

@@ -4,7 +4,7 @@ Both consist of two parts: `Blocks`, which has an entry for every block so far, 
 Once a query sees more blocks than its indexer's budget, a step reads only the chosen ones.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seqshard.mixers.attention.kv_cache import Part, by_kv_head, merged, prompt_part, softmax_part
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, Step, Tensors, stack_starts, tokens_kept
+from seqshard.mixers.base import Grid, Step, Tensors
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
