@@ -5,6 +5,8 @@
 #   sbatch --nodes=4 --time=12:00:00 recipes/slurm.sh RECIPE [KEY=VALUE]...
 #
 # Submit it with seqshard's environment active, from a folder that all machines share. See docs/scaling.md.
+# It reads ACCELERATE_CONFIG, RANKS_PER_NODE and MASTER_PORT. If a step and a save take over nine minutes, signal
+# earlier and wait longer, as with --signal=B:USR1@2700 and TORCH_ELASTIC_SHUTDOWN_TIMEOUT=2640.
 #SBATCH --job-name=seqshard
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
