@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqshard.errors import BatchError, CheckpointError, NonFiniteError, RankError, RewardError, UnsupportedModelError
+from seqshard.errors import (
+    BatchError,
+    CheckpointError,
+    EngineError,
+    NonFiniteError,
+    RankError,
+    RewardError,
+    UnsupportedModelError,
+)
 
 if TYPE_CHECKING:
     from seqshard import loss, rollout
@@ -30,6 +38,7 @@ __all__ = [
     "CheckpointError",
     "DPOTrainer",
     "DistillationTrainer",
+    "EngineError",
     "Family",
     "GRPOTrainer",
     "ImageTextFamily",

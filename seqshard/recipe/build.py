@@ -34,6 +34,7 @@ from seqshard.recipe.migration import ORDER, READING
 from seqshard.recipe.model import Collator
 from seqshard.recipe.schema import Recipe, train_arguments
 from seqshard.recipe.sharding import configure_sharding
+from seqshard.rollout import VLLMEngine
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import RunIdentity
 from seqshard.trainer.dataloader import empty_batch
@@ -106,6 +107,8 @@ def build_trainer(
     if recipe.is_online:
         unused = set() if recipe.is_rewarded else {*POLICY_GRADIENT_SETTINGS, "temperature"}
         options |= recipe.rl.model_dump(include=OnlineSettings.model_fields.keys() - unused)
+    if recipe.vllm.url is not None:
+        options["engine"] = VLLMEngine(**recipe.vllm.model_dump())
     stopping = [EarlyStoppingCallback(train.early_stopping)] if train.early_stopping else []
     trainer = _TRAINERS[recipe.method](
         train_dataset=inputs.train_rows,

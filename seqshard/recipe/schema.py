@@ -16,6 +16,7 @@ from seqshard.recipe.arguments import read_arguments
 from seqshard.recipe.data_keys import DataSection
 from seqshard.recipe.mistakes import key_mistakes
 from seqshard.recipe.yaml_file import read_settings
+from seqshard.servers import server_mistakes
 from seqshard.trainer.fields import (
     Amount,
     ConfigKeys,
@@ -52,6 +53,7 @@ _SECTION_METHODS = {
     "grpo": ["grpo"],
     "ppo": ["ppo"],
     "distill": ["distill"],
+    "vllm": ["grpo", "ppo"],
 }
 _AUX_LOSS_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 
@@ -143,6 +145,15 @@ class DistillSection(DistillSettings):
     teacher: str | None = None
 
 
+class VLLMSection(Section):
+    url: str | None = None
+    weights: Literal["auto", "nccl", "folder", "adapter"] = "auto"
+    folder: Path | None = None
+    timeout: Annotated[Positive, Field(lt=1e9)] = 900
+    max_requests: Count = 256
+    max_mismatch: Annotated[Positive, Field(lt=1e9)] | None = None
+
+
 class TrainSection(Section):
     epochs: Positive = 1
     max_steps: Count | None = None
@@ -201,6 +212,7 @@ class Recipe(Section):
     grpo: GRPOSettings = GRPOSettings()
     ppo: PPOSettings = PPOSettings()
     distill: DistillSection = DistillSection()
+    vllm: VLLMSection = VLLMSection()
     train: TrainSection = TrainSection()
     _adapter: Any = PrivateAttr(None)
 
@@ -391,6 +403,7 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
         yield f"model.loss_backend is {recipe.model.loss_backend}, but a reward model's head runs in torch. Remove it."
     if not recipe.is_online:
         return
+    yield from _vllm_mistakes(recipe)
     if recipe.model.rope_scaling == "dynamic":
         yield f"model.rope_scaling is dynamic, whose frequencies would change while {method} samples. Set it to yarn."
     if recipe.pp > 1:
@@ -415,6 +428,21 @@ def _distillation_mistakes(recipe: Recipe) -> Iterator[str]:
         yield "rl.temperature is set, but distill samples at the temperature of its loss. Set distill.temperature."
     for name in (name for name in given if name in POLICY_GRADIENT_SETTINGS or name.startswith("reward_")):
         yield f"rl.{name} is for grpo and ppo, and distill's only loss is the teacher's. Remove it."
+
+
+def _vllm_mistakes(recipe: Recipe) -> Iterator[str]:
+    vllm, rl = recipe.vllm, recipe.rl
+    if vllm.url is None:
+        if given := vllm.model_dump(exclude_defaults=True):
+            yield f"vllm.{next(iter(given))} is set, but no server is named. Set vllm.url, or remove it."
+        if rl.overlap_steps:
+            yield "rl.overlap_steps needs a server that samples meanwhile. Set vllm.url, or remove it."
+        return
+    yield from (f"vllm.{mistake}" for mistake in server_mistakes(vllm.url, vllm.weights, vllm.folder))
+    if rl.replay_routing:
+        yield "rl.replay_routing needs the built-in engine's record of the experts. Remove it, or vllm.url."
+    if vllm.weights == "adapter" and recipe.lora.rank is None and not recipe.model.may_be_adapter:
+        yield "vllm.weights is adapter, but LoRA is off. Set lora.rank, or remove it."
 
 
 def _in_lower_case(keys: dict[Any, Any], path: str, section: str = "") -> dict[str, Any]:

@@ -12,6 +12,7 @@ from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import HandoffWarning
 from seqshard.rollout.runner import Counters
 from seqshard.rollout.turns import NextTurn, Turn
+from seqshard.rollout.vllm import VLLMEngine
 
 __all__ = [
     "Counters",
@@ -22,6 +23,7 @@ __all__ = [
     "RoutedExperts",
     "Sample",
     "Turn",
+    "VLLMEngine",
     "generate",
     "prefill",
 ]

@@ -1,9 +1,42 @@
 """`Engine`: what samples for a trainer in place of the built-in `generate`, from its own copy of the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import torch
+from torch import Tensor
+
 from seqshard.rollout.decoding import Sample
+
+
+@dataclass(frozen=True)
+class Adapter:
+    save: Callable[[Path], None]
+    """Writes PEFT's two files into a folder."""
+    rank: int = 0
+    has_fused_experts: bool = False
+    obstacle: str | None = None
+    """Why it is more than LoRA matrices on the unchanged base model's layers, as in "has use_dora"."""
+
+
+@dataclass(frozen=True)
+class PolicyWeights:
+    """Iterating gives the (name, tensor) pairs of the model's checkpoint on the host, with any adapter merged in.
+
+    Each is collected from the ranks as it is asked for, so read them within `update_weights`, and on its thread.
+    """
+
+    read: Callable[[], Iterator[tuple[str, Tensor]]]
+    adapter: Adapter | None
+    device: torch.device
+    """Rank 0's."""
+    output_dir: Path
+    """The run's, for any files."""
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return self.read()
 
 
 @runtime_checkable
@@ -15,5 +48,5 @@ class Engine(Protocol):
         from other threads if sampling overlaps training.
         """
 
-    def update_weights(self, weights: Any, version: int) -> None:
+    def update_weights(self, weights: PolicyWeights, version: int) -> Any:
         """On rank 0 alone. Calls of `generate` that begin after this must use these weights, or later ones."""

@@ -69,11 +69,15 @@ def read_prompts(runner: Runner, prompts: Any, media: Any, new_tokens: int) -> l
 
 
 def with_seeds(prompts: list[Prompt], seed: Any) -> list[Prompt]:
-    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(len(prompts), 1)
+    return [replace(prompt, seed=one) for prompt, one in zip(prompts, seeds_of(seed, len(prompts)), strict=True)]
+
+
+def seeds_of(seed: Any, count: int) -> list[int]:
+    seeds = seed if isinstance(seed, list | tuple) else [seed] * max(count, 1)
     are_integers = all(isinstance(one, Integral) and not isinstance(one, bool) for one in seeds)
-    if not are_integers or (seeds is seed and len(seeds) != len(prompts)):
+    if not are_integers or (seeds is seed and len(seeds) != count):
         raise BatchError(f"seed must be a whole number, or a list with one for each prompt, not {seed!r}.")
-    return [replace(prompt, seed=int(one)) for prompt, one in zip(prompts, seeds, strict=False)]
+    return list(map(int, seeds[:count]))
 
 
 def one_for_each(name: str, given: Any, count: int) -> Sequence[Any]:

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from seqshard.recipe.schema import load_recipe
 from tests.cuda.common import MESHES, SHIPPED, logged, saved_weights, small_recipe, train
 from tests.support.cases import exhaustive_except
 from tests.support.commands import ROOT
@@ -31,7 +32,8 @@ def cases(*usual, recent=()):
 
 
 def test_every_shipped_recipe_is_tried_here():
-    assert {path.stem for path in ROOT.glob("recipes/*.yaml")} == SHIPPED.keys()
+    """One that needs a server is tried in test_weight_sync.py."""
+    assert {path.stem for path in ROOT.glob("recipes/*.yaml") if load_recipe(path).vllm.url is None} == SHIPPED.keys()
 
 
 def assert_same_weights(first, second):

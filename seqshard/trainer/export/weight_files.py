@@ -22,28 +22,36 @@ FILE_BYTES = 5 * 10**9
 """A file is larger only if one weight is."""
 
 
-def write_weights(weights: Weights, model: PreTrainedModel, folder: Path, converts: bool = True) -> None:
-    """`model` gives only the names. Unless this `converts`, the files have the model's own, which also load."""
-    weights = weights.only(_stored_names(weights, model, converts).__contains__)
-    groups = converted_together(model, weights.layout) if converts else {}
-    plain = {name: one for name, one in weights.layout.items() if name not in groups}
-    names = _renamed(model, plain) if converts else {name: name for name in plain}
+class StoredWeights:
+    """Weights under the names and in the layouts of a checkpoint, a few at a time. `model` gives only the names."""
 
-    def on_disk(group: tuple[str, ...]) -> dict[str, Tensor]:
-        state = {name: weights.read(name) for name in group}
-        if group[0] in names:
-            return {names[name]: one.contiguous() for name, one in state.items()}
+    def __init__(self, weights: Weights, model: PreTrainedModel, converts: bool = True) -> None:
+        """Unless this `converts`, they have the model's own names, which also load."""
+        self.weights = weights = weights.only(_stored_names(weights, model, converts).__contains__)
+        groups = converted_together(model, weights.layout) if converts else {}
+        plain = [name for name in weights.layout if name not in groups]
+        self._model, self._names = model, _renamed(model, plain) if converts else {name: name for name in plain}
+        units = dict.fromkeys(groups.get(name, (name,)) for name in weights.layout)
+        self.sizes = {group: sum(weights.layout[name].nbytes for name in group) for group in units}
+        """The bytes of each group of the model's weights that is read together."""
+
+    def read(self, group: tuple[str, ...]) -> dict[str, Tensor]:
+        state = {name: self.weights.read(name) for name in group}
+        if group[0] in self._names:
+            return {self._names[name]: one.contiguous() for name, one in state.items()}
         # Some conversions go by the shapes of the model's weights, of which this rank may hold only a part.
-        with shadowed(model, "get_parameter", weights.layout.__getitem__):
-            return {name: one.contiguous() for name, one in revert_weight_conversion(model, state).items()}
+        with shadowed(self._model, "get_parameter", self.weights.layout.__getitem__):
+            return {name: one.contiguous() for name, one in revert_weight_conversion(self._model, state).items()}
 
-    units = dict.fromkeys(groups.get(name, (name,)) for name in weights.layout)
-    sizes = {group: sum(weights.layout[name].nbytes for name in group) for group in units}
-    files, contents = list(in_files(sizes)), dict[str, str]()
+
+def write_weights(weights: Weights, model: PreTrainedModel, folder: Path, converts: bool = True) -> None:
+    """The arguments are as for `StoredWeights`."""
+    stored = StoredWeights(weights, model, converts)
+    files, contents = list(in_files(stored.sizes)), dict[str, str]()
     paths = [folder / name for name in file_names(len(files))]
     try:
         for path, some in zip(paths, logging.tqdm(files, desc="Writing model shards"), strict=True):
-            state = {name: one for group in some for name, one in on_disk(group).items()}
+            state = {name: one for group in some for name, one in stored.read(group).items()}
             save_file(state, path, {"format": "pt"})
             contents |= dict.fromkeys(state, path.name)
             del state
@@ -52,7 +60,7 @@ def write_weights(weights: Weights, model: PreTrainedModel, folder: Path, conver
             path.unlink(missing_ok=True)
         raise
     if len(files) > 1:
-        count = sum(one.numel() for one in set(weights.layout.values()) if isinstance(one, nn.Parameter))
+        count = sum(one.numel() for one in set(stored.weights.layout.values()) if isinstance(one, nn.Parameter))
         metadata = {"total_parameters": count, "total_size": sum(map(tensor_bytes, paths))}
         write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": metadata, "weight_map": contents})
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from seqshard.errors import CheckpointError, RewardError
+from seqshard.errors import CheckpointError, EngineError, RewardError
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
@@ -65,12 +65,12 @@ class FaultWatch:
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Around the training loop. SIGTERM and a failed reward both stop all ranks between two steps."""
+        """Around the training loop. SIGTERM and a failed reward or engine stop all ranks between two steps."""
         try:
             with suppress(_Stop):
                 yield
                 return
-        except RewardError:
+        except (EngineError, RewardError):
             if self._trainer.args.save_strategy != "no":
                 self._checkpointer.save_unsaved_steps()
             raise

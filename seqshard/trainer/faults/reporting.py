@@ -16,6 +16,7 @@ from seqshard.errors import (
     BatchError,
     CheckpointError,
     DataError,
+    EngineError,
     NonFiniteError,
     RankError,
     RecipeError,
@@ -46,7 +47,7 @@ def timed_out(error: BaseException) -> bool:
 
 
 def needs_traceback(error: BaseException) -> bool:
-    explained = (*_MISTAKES, NonFiniteError, RankError, Terminated, KeyboardInterrupt)
+    explained = (*_MISTAKES, EngineError, NonFiniteError, RankError, Terminated, KeyboardInterrupt)
     return not (isinstance(error, explained) or is_out_of_memory(error) or lost_contact(error))
 
 

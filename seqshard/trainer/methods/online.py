@@ -214,7 +214,7 @@ class OnlineTrainer(Trainer):
     def _update_engine(self) -> None:
         if self._engine is not None and self._engine_version != self.state.global_step:
             with self._phases("weight_sync"):
-                push_weights(self, self._engine, self.state.global_step)
+                push_weights(self, self._engine, self.state.global_step, is_first=self._engine_version is None)
             self._engine_version = self.state.global_step
 
     def _start(

@@ -247,17 +247,21 @@ class ShardingStrategy:
         if self.accelerator.scaler is not None and state.keys() == self.loss_scale().keys():
             self.accelerator.scaler.load_state_dict(state)
 
-    def collect(self, job: Callable[[Weights], None]) -> None:
-        """Every rank must make this call. Rank 0 runs `job` on the weights to save, and if that fails, all raise."""
-        Collector(self._shards(), self.mesh.device).run(job)
+    def collect(self, job: Callable[[Weights], None], with_base: bool = False) -> None:
+        """Every rank must make this call. Rank 0 runs `job` on the weights to save, and if that fails, all raise.
+
+        `with_base` adds the frozen weights under an adapter.
+        """
+        state = self.model.state_dict(keep_vars=True) if with_base else worth_saving(self.model)
+        Collector(self._shards(state), self.mesh.device).run(job)
 
     def own_weights(self, model: nn.Module) -> Weights:
         """With no collective, for weights that are on each rank. A script may have replaced the trained `model`."""
         return Weights.of(worth_saving(model))
 
-    def _shards(self) -> dict[str, Shard]:
+    def _shards(self, state: dict[str, Tensor]) -> dict[str, Shard]:
         shards, first_names = {}, self._names_elsewhere()
-        for name, tensor in worth_saving(self.model).items():
+        for name, tensor in state.items():
             full = meta_like(tensor, self.shape(tensor), self._dtypes.get(name))
             shards[name] = Shard(first_names.setdefault(tensor, name), full, *self._held(tensor))
         return shards

@@ -200,9 +200,9 @@ class FSDPStrategy(ShardingStrategy):
             slots.append(Slot(optimizer.optimizer, weight, [span], writer == dist.get_rank() // self._shard_size))
         return slots
 
-    def collect(self, job: Callable[[Weights], None]) -> None:
+    def collect(self, job: Callable[[Weights], None], with_base: bool = False) -> None:
         self.place()
-        super().collect(job)
+        super().collect(job, with_base)
 
     def _held(self, weight: Tensor) -> tuple[int, Tensor]:
         if not isinstance(weight, DTensor):

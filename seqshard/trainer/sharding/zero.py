@@ -165,17 +165,17 @@ class ZeROStrategy(ShardingStrategy):
         if state and state.keys() == self.loss_scale().keys():
             vars(self._engine.optimizer.loss_scaler).update(state)
 
-    def collect(self, job: Callable[[Weights], None]) -> None:
+    def collect(self, job: Callable[[Weights], None], with_base: bool = False) -> None:
         # Saving undoes the renamings of loading. Under ZeRO-3 transformers notes all that it knows, used or not,
         # and would save names that no model has.
         inner = transformers_model(self.model)
         if conversions := getattr(inner, "_weight_conversions", None):
             inner._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
-        super().collect(job)
+        super().collect(job, with_base)
 
-    def _shards(self) -> dict[str, Shard]:
+    def _shards(self, state: dict[str, Tensor]) -> dict[str, Shard]:
         """A trained weight that the model holds in another dtype than is saved comes from the master weights."""
-        shards = super()._shards()
+        shards = super()._shards(state)
         rounded = self._rounded() if self._engine is not None else []
         slots = self.slots(None) if rounded else []
         masters = {
