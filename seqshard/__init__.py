@@ -10,6 +10,7 @@ from seqshard.errors import (
     NonFiniteError,
     RankError,
     RewardError,
+    RolloutError,
     UnsupportedModelError,
 )
 
@@ -48,6 +49,7 @@ __all__ = [
     "RankError",
     "RewardError",
     "RewardTrainer",
+    "RolloutError",
     "Trainer",
     "UnsupportedModelError",
     "compile_layers",

@@ -28,6 +28,10 @@ class RewardError(ValueError):
     """A reward raised an error or gave no usable number, on this rank or on another."""
 
 
+class RolloutError(ValueError):
+    """An environment or `rollout_func` raised an error or gave what cannot be used, on this rank or on another."""
+
+
 class EngineError(RuntimeError):
     """An outside engine did not answer, gave a faulty reply or holds other weights than the trainer sent."""
 

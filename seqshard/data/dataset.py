@@ -118,6 +118,8 @@ class Reading:
     def _rule_settings(self) -> dict[str, Any]:
         """Checkpoints hold the digest of this, so a key that is added for all kinds would keep them from resuming."""
         schema, settings = self.rules.schema, asdict(self.rules)
+        if not settings["schema"].get("tools"):
+            settings["schema"].pop("tools", None)
         settings |= {} if schema.kind == Schema.kind else {"kind": schema.kind}
         return settings | ({"last_turn_only": True} if isinstance(schema, LastTurnSchema) else {})
 

@@ -18,7 +18,7 @@ from seqshard.data.files.records import MAX_NESTING, Record
 from seqshard.data.formats.messages import Conversation
 from seqshard.data.formats.pairs import PairSchema, ScoredPairSchema
 from seqshard.data.formats.parts import AUDIO_KEYS, KINDS, VISUAL_KINDS, wave_file
-from seqshard.data.formats.prompts import PromptSchema, holds_prompt, read_chat
+from seqshard.data.formats.prompts import OfferedTools, PromptSchema, holds_prompt, read_chat
 from seqshard.data.formats.sft import KEYS, TOKEN_KEYS, Schema
 from seqshard.data.formats.synonyms import present_fields
 from seqshard.data.packing import Row, collate_rows
@@ -86,6 +86,10 @@ class Examples:
             # Records of text need no vision extra.
             has_own = not self.tokenizer.chat_template or (_cuts_into_patches(processor) and processor.chat_template)
             self._encoder = Encoder(self.tokenizer, processor if has_own else None)
+
+    def offer(self, tools: OfferedTools) -> None:
+        """From now on, each prompt lists these."""
+        self._schema = _HeldPrompts(tools=tools)
 
     def _for_media(self) -> _Media:
         if self._media is None:

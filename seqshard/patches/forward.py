@@ -10,7 +10,7 @@ Decoding with a KV cache needs the full sequence on one rank, so it runs the sto
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -156,11 +156,16 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     return _stock_call(model, "generate", *args, **kwargs)
 
 
-def _stock_call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+def as_stock(module: nn.Module) -> AbstractContextManager[None]:
+    """Within this, a call runs on this rank alone."""
     if not patch_of(module).runs_stock:
         _adopt_copies(module)
         select_devices(module)
-    with patch_of(module).as_stock():
+    return patch_of(module).as_stock()
+
+
+def _stock_call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    with as_stock(module):
         return getattr(type(module), method)(module, *args, **kwargs)
 
 

@@ -43,6 +43,7 @@ from seqshard.recipe.data_sources import (
     wanted_sources,
 )
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.tools import offered_tools
 
 MEDIA = ".seqshard-media"
 _VISION_PACKAGES = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
@@ -329,7 +330,8 @@ def located(
 ) -> tuple[Schema, list[Location]]:
     kind, choice = LastTurnSchema if recipe.data.last_turn_only else schemas[recipe.data_method], source.choice
     with pointing_to_entry(source.own_keys):
-        schema = kind(source.format, source.columns)
+        tools: dict[str, Any] = {"tools": offered} if (offered := offered_tools(recipe)) else {}
+        schema = kind(source.format, source.columns, **tools)
         return schema, [(opened or {}).get((name, choice)) or locate(name, schema, choice) for name in source.paths]
 
 

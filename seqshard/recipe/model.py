@@ -41,6 +41,7 @@ from seqshard.recipe import quantization
 from seqshard.recipe.architecture import head_options, is_reward_model, load_pretrained
 from seqshard.recipe.schema import MoESection, Recipe
 from seqshard.recipe.teacher import check_context, teacher_config, teacher_tokenizer
+from seqshard.recipe.tools import turn_options
 from seqshard.recipe.vocabulary import fit_vocabulary
 from seqshard.trainer.checks import SHARDED_STAGES
 from seqshard.trainer.fields import parsed
@@ -111,6 +112,7 @@ class FrozenModels:
             self._functions = with_settings(self._functions, parsed(recipe.rl.reward_kwargs or {}))
         except ValueError as error:
             raise RecipeError(f"rl.reward_kwargs: {error}") from None
+        self._turn_options = turn_options(recipe)
         self._reward_models = [self._describe(name) for name in recipe.rl.reward_models or ()]
         self.models: list[PreTrainedModel] = []
 
@@ -131,7 +133,7 @@ class FrozenModels:
 
     def load(self, auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> dict[str, Any]:
         """The trainer's keyword arguments. `auto_class` and `config` are the trained model's."""
-        recipe, options = self._recipe, dict[str, Any]()
+        recipe, options = self._recipe, dict(self._turn_options)
         for name, own, _ in self._reward_models:
             self.models.append(load_model(AutoModelForSequenceClassification, recipe, own, args, name))
         if recipe.is_rewarded:

@@ -12,6 +12,7 @@ from seqshard.errors import CheckpointError, RecipeError
 from seqshard.parallel.sync import on_first_rank, raise_on_all_ranks
 from seqshard.recipe.data import MEDIA, cache_folder
 from seqshard.recipe.schema import Recipe
+from seqshard.recipe.tools import code_paths
 from seqshard.trainer.checkpoints import folders, integrity
 from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.methods.completions import COMPLETIONS
@@ -141,6 +142,8 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, list[Path]]]:
     yield "distill.teacher", model_paths(recipe.distill.teacher) if recipe.distill.teacher else []
     yield "rl.reward_models", [path for name in rl.reward_models or () for path in model_paths(name)]
     yield "rl.reward_functions", [path for name in rl.reward_functions or () for path in reward_files(name)]
+    for key, names in code_paths(recipe).items():
+        yield key, [path for name in names for path in reward_files(name)]
     yield "data.train", [path for name in data.paths("train") for path in _data_paths(name)]
     yield "data.eval", [path for name in data.paths("eval") for path in _data_paths(name)]
     yield "data.cache_dir", [cache_folder(recipe)]

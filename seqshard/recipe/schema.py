@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, ValidationError
 
 from seqshard.errors import RecipeError, listed, one_line
 from seqshard.mixers.attention.options import ExchangeName, KernelName
@@ -135,10 +135,24 @@ class SFTSection(Section):
     loss: Literal["nll", "dft"] = "nll"
 
 
+def _path_or_paths(value: Any) -> Any:
+    paths = list(value.values()) if isinstance(value, dict) else [] if value is None else [value]
+    if value == {} or not all(isinstance(path, str) for path in paths):
+        raise ValueError("should be an import path, or one under each environment's name")
+    return value
+
+
 class RLSection(OnlineSettings):
     reward_functions: Names | None = None
     reward_kwargs: dict[str, Any] | None = None
     reward_models: Names | None = None
+    tools: Names | None = None
+    environment_factory: Annotated[Any, AfterValidator(_path_or_paths)] = None
+    rollout_func: str | None = None
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment_factory)
 
 
 class DistillSection(DistillSettings):
@@ -411,10 +425,11 @@ def _method_mistakes(recipe: Recipe) -> Iterator[str]:
     if recipe.sample_length < 1:
         yield f"data.max_length must hold a prompt and rl.max_new_tokens ({rl.max_new_tokens:,}). Raise it."
     rewards = [*(rl.reward_functions or ()), *(rl.reward_models or ())]
-    if not rewards and method != "distill":
+    if not rewards and method != "distill" and not rl.environment_factory:
         yield f"{method} needs a reward. Set rl.reward_functions, as in my_rewards:accuracy, or rl.reward_models."
     yield from (f"rl.{mistake}" for mistake in rl.mistakes(len(rewards), in_groups=method == "grpo"))
     yield from (f"grpo.{mistake}" for mistake in recipe.grpo.mistakes(bool(rl.kl_coefficient), data.streaming))
+    yield from (f"rl.{mistake}" for mistake in rl.turn_mistakes(rl.has_tools, rl.rollout_func is not None))
 
 
 def _distillation_mistakes(recipe: Recipe) -> Iterator[str]:

@@ -87,6 +87,11 @@ class Runner:
         self.patch = patch_of(self.model)
         if self.patch.stage is not None:
             raise self.patch.stage.refusal("A rollout")
+        if self.patch.runs_stock:
+            raise ValueError(
+                "A rollout needs all ranks of an SP group, but the model is running on this one alone. In "
+                "rollout_func, call trainer.generate(prompt_ids), in which the others take part."
+            )
         self.mesh, self.family = self.patch.mesh, self.patch.family
         self.backbone: Any = self.family.backbone(self.model)
         self.decoder = self.family.decoder(self.model)

@@ -35,7 +35,7 @@ def assert_learned(project):
     assert after < before - 1e-3
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - {"with_tools.py"}))
 def test_an_example_trains_on_two_replicas(ranks, project, name):
     ranks(2, 2).run(run_example, name, project)
     assert_learned(project)

@@ -147,18 +147,22 @@ class Template:
         chats = [[{"role": role, "content": RETURNED}, QUESTION] for role in ("system", "developer")]
         tokens = {*marker.findall("".join(map(self.probe, [*chats, [QUESTION, ANSWER, QUESTION]])))}
         called, replied = (set(marker.findall(self.probe(probe))) for probe in ([QUESTION, CALL], _ROUND))
-        tokens |= {*(replied - called).intersection(self._special), *self._ends.answer, *self._ends.call}
+        tokens |= {*(replied - called).intersection(self.special_tokens), *self._ends.answer, *self._ends.call}
         named = (self._tokenizer.bos_token, self._tokenizer.pad_token)
         tokens |= {one for one in self._markers if one in named or self._other_end.fullmatch(one)}
         return sorted(token for token in tokens if not _THINKS.search(token))
 
     @property
-    def _special(self) -> list[str]:
+    def special_tokens(self) -> list[str]:
         return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+
+    def first_stop(self, text: str) -> re.Match[str] | None:
+        """Where generation would stop in a text that starts within a turn."""
+        return self._stop.search(text) or self._other_end.search(text)
 
     def through_stop(self, text: str, has_calls: bool) -> str:
         """`text` starts with a turn, and may go on past its end, or lack the token at which generation stops."""
-        if stop := self._stop.search(text) or self._other_end.search(text):
+        if stop := self.first_stop(text):
             return text[: stop.end()]
         closing = self._closings[has_calls] or self._closings[False]
         return text + closing if closing else text.rstrip()

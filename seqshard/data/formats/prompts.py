@@ -1,7 +1,8 @@
 """Read prompts, for the model to answer and reward functions to judge. Pairs find their prompts here too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import date, time
 from functools import partial
@@ -21,6 +22,31 @@ PROMPT_KEYS = {"completion": "prompt", "messages": "messages", "sharegpt": "conv
 _FOR_TEMPLATE = ("messages", "conversations", "tools", "functions", "chat_template_kwargs")
 """Columns that a reward may hand to a chat template, which would print a struct's nulls."""
 AS_CHAT = 'data.columns can rename "{}" to "instruction", which makes it the user\'s turn of a chat'
+
+
+EMPTY_PROMPT = [{"role": "user", "content": ""}]
+"""Where an environment gives all of the task."""
+
+
+@dataclass(frozen=True)
+class OfferedTools:
+    """The JSON schemas of the tools that a trainer runs, which its prompts list."""
+
+    schemas: dict[str, list[dict[str, Any]]]
+    """By the environment that a record names, or under "" for all records."""
+    has_environment: bool = False
+
+    def environment_of(self, columns: Mapping[str, Any]) -> str:
+        if "" in self.schemas:
+            return ""
+        if not isinstance(name := columns.get("environment"), str) or name not in self.schemas:
+            remedy = f"Give each record one of these in that column: {', '.join(self.schemas)}."
+            raise SampleError(f'its "environment" is {name!r}, which environment_factory lacks', remedy=remedy)
+        return name
+
+    def in_chat(self, chat: Conversation, columns: Mapping[str, Any]) -> Conversation:
+        notes = ("have a tool list of their own. The trainer's takes its place.",) if chat.tools else ()
+        return replace(chat, tools=self.schemas[self.environment_of(columns)] or None, notes=chat.notes + notes)
 
 
 @dataclass(frozen=True)
@@ -63,6 +89,8 @@ class PromptSchema(PromptedSchema):
     too_long: ClassVar[str] = "it has {length:,} tokens, and data.max_length leaves {limit:,} beside the response"
     overlong_rules: ClassVar[tuple[str, ...]] = ("drop",)
 
+    tools: OfferedTools | None = None
+
     def _is_complete(self, fields: dict[str, Any]) -> bool:
         return self._prompt_key(fields) is not None
 
@@ -70,16 +98,23 @@ class PromptSchema(PromptedSchema):
         return [("messages",), ("instruction",)] if self.format == "auto" else [(PROMPT_KEYS[self.format],)]
 
     def _example(self, record: Record, vision: bool) -> Example:
-        fields = self._fields_of(record)
+        fields, has_environment = self._fields_of(record), self.tools and self.tools.has_environment
+        if has_environment and self.format == "auto" and self._prompt_key(fields) is None:
+            fields["prompt"] = deepcopy(EMPTY_PROMPT)
         if (key := self._prompt_key(fields)) is None:
             raise self._misfit(record, fields, self.expected if self.format == "auto" else PROMPT_KEYS[self.format])
         sample: Text | Conversation
         if isinstance(prompt := self._prompt(fields, key, vision), str):
             check_plain_prompt(prompt, fields, vision)
+            if self.tools:
+                raise SampleError("it is plain text, but tools and environments need a chat", AS_CHAT.format("prompt"))
             sample = Text(prompt, None)
         else:
             sample = replace(read_chat(prompt, fields, vision, record), is_prompt=True)
-            check_asks(prompt := _with_own_keys(sample.messages, prompt))
+            sample = self.tools.in_chat(sample, self._renamed(record.fields)) if self.tools else sample
+            prompt = _with_own_keys(sample.messages, prompt)
+            if not has_environment:
+                check_asks(prompt)
             if prompt[-1]["role"] == "assistant":
                 raise SampleError(
                     f'"{key}" ends with the assistant\'s turn, so nothing is left to answer',

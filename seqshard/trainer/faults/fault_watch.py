@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from seqshard.errors import CheckpointError, EngineError, RewardError
+from seqshard.errors import CheckpointError, EngineError, RewardError, RolloutError
 from seqshard.parallel.sync import from_first_rank
 from seqshard.patches.state import shadowed
 from seqshard.trainer.checkpoints.checkpointer import Checkpointer
@@ -70,7 +70,7 @@ class FaultWatch:
             with suppress(_Stop):
                 yield
                 return
-        except (EngineError, RewardError):
+        except (EngineError, RewardError, RolloutError):
             if self._trainer.args.save_strategy != "no":
                 self._checkpointer.save_unsaved_steps()
             raise

@@ -21,6 +21,7 @@ from seqshard.errors import (
     RankError,
     RecipeError,
     RewardError,
+    RolloutError,
     UnsupportedModelError,
     first_line,
     is_out_of_memory,
@@ -31,7 +32,7 @@ from seqshard.trainer.checkpoints.folders import complete_checkpoints
 from seqshard.trainer.faults.signals import Terminated
 from seqshard.trainer.fields import GPUS_PER_NODE
 
-_MISTAKES = (BatchError, CheckpointError, DataError, RecipeError, RewardError, UnsupportedModelError)
+_MISTAKES = (BatchError, CheckpointError, DataError, RecipeError, RewardError, RolloutError, UnsupportedModelError)
 # gloo raises plain RuntimeErrors, which name its source file.
 _GLOO = re.compile(r"gloo/transport")
 _TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")

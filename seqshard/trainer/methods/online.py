@@ -28,15 +28,16 @@ from seqshard.patches.routers import wants_aux_loss
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import transformers_model
 from seqshard.patches.vision.sharded_encoder import ALL_ENCODERS
-from seqshard.rollout import Engine
+from seqshard.rollout import Engine, Sample
 from seqshard.trainer.dataloader import empty_batch, repeated_steps
 from seqshard.trainer.methods.advantages import is_tied
 from seqshard.trainer.methods.batching import Batching
 from seqshard.trainer.methods.frozen import FrozenModel, TrainedModel, reference_for
 from seqshard.trainer.methods.mini_batches import MiniBatch, Scored, plan_mini_batches
 from seqshard.trainer.methods.prompt_order import Prompts, PromptSteps, earlier_copies, places_in_step
-from seqshard.trainer.methods.responses import Response, Sampler, collated, sampler_log_probs
+from seqshard.trainer.methods.responses import Response, collated, sampler_log_probs
 from seqshard.trainer.methods.rewards import Rewards, as_list
+from seqshard.trainer.methods.samplers import empty_prompts, sampler_kind
 from seqshard.trainer.methods.settings import OnlineSettings, take_settings
 from seqshard.trainer.methods.shared import (
     ExampleSource,
@@ -87,6 +88,9 @@ class OnlineTrainer(Trainer):
         *,
         rewards: Any = (),
         engine: Engine | None = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        rollout_func: Any = None,
         reference_model: nn.Module | None = None,
         disable_dropout: Disabled = True,
         _examples: ExampleSource | None = None,
@@ -94,8 +98,9 @@ class OnlineTrainer(Trainer):
     ) -> None:
         self._online = settings = take_settings(OnlineSettings, options)
         self._aggregation = settings.aggregation or default_aggregation(settings.ratio)
-        if not (rewards := as_list(rewards)) and self._is_rewarded:
+        if not (rewards := as_list(rewards)) and self._is_rewarded and environment_factory is None:
             raise ValueError("rewards is empty. Pass a function, its import path, or (reward model, tokenizer).")
+        sampler = sampler_kind(self, settings, tools, environment_factory, rollout_func)
         for mistake in settings.mistakes(len(rewards), self._in_groups):
             raise ValueError(mistake)
         if reference_model is not None and not settings.kl_coefficient:
@@ -119,8 +124,13 @@ class OnlineTrainer(Trainer):
         if settings.replay_routing:
             check_replay(transformers_model(self.model))
         self._engine, self._phases = engine, Phases()
-        self._sampler = Sampler(self.model, self._examples, settings, self.processing_class, engine)
+        self._sampler = sampler(self.model, self._examples, settings, self.processing_class, engine)
+        if not (rewards := [*rewards, *self._sampler.rewards]) and self._is_rewarded:
+            raise ValueError("rewards is empty, and the environment has no get_reward method. Give one of the two.")
+        if self.train_dataset is None:
+            self.train_dataset = empty_prompts(environment_factory, prompts, self.args.max_steps)
         self._rewards = Rewards(rewards, settings, self)
+        self._rewards.extras = self._sampler.extras
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._dropout, self._means = Dropout(self.model, disable_dropout), self._rewards.means
@@ -133,6 +143,19 @@ class OnlineTrainer(Trainer):
             return super().train(*args, **kwargs)
         finally:
             self._forget_rollouts()
+
+    def generate(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[Sample]]:
+        """For `rollout_func`: as `seqshard.rollout.generate`, with the run's settings and one sample by default."""
+        return self._sampler.generate(prompts, options)
+
+    @property
+    def num_generations(self) -> int:
+        """TRL's name for `num_samples`, which a `rollout_func` may read."""
+        return self._online.num_samples
+
+    @property
+    def num_generations_eval(self) -> int:
+        return self._online.sampling(trains=False)["num_samples"]
 
     def _forget_rollouts(self) -> None:
         self._rollout: list[MiniBatch] = []
@@ -234,6 +257,7 @@ class OnlineTrainer(Trainer):
             response_length=torch.tensor([len(response.tokens) for response in responses]),
             stopped=torch.tensor([response.stopped for response in responses]),
         )
+        self._sampler.log(responses, self._means)
         if not self._is_rewarded:
             return torch.zeros(len(responses), dtype=torch.float64).view(-1, batching.group_size)
         rewards, by_name = self._rewards(responses, batching, is_training)
@@ -410,7 +434,11 @@ class OnlineTrainer(Trainer):
     def _method_settings(self) -> dict[str, Any]:
         own = self._settings.model_dump(mode="json")
         # Evaluation steers nothing, unless its results are compared.
-        free = {"overlap_steps", *(() if self.args.metric_for_best_model else ("eval_temperature", "eval_samples"))}
+        free = {
+            "overlap_steps",
+            "tool_timeout",
+            *(() if self.args.metric_for_best_model else ("eval_temperature", "eval_samples")),
+        }
         return own | self._online.model_dump(mode="json", exclude=free) | {"aggregation": self._aggregation}
 
     def _order_settings(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """From prompts of the data to the model's responses."""
 
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -15,18 +17,18 @@ from torch import Tensor, nn
 
 from seqshard.data.document import Document
 from seqshard.data.stop_tokens import end_of_turn_ids, token_list
-from seqshard.errors import BatchError, DataError, EngineError, shortened
+from seqshard.errors import BatchError, DataError, EngineError, RolloutError, shortened
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
 from seqshard.patches.arguments import ROUTED_EXPERTS
 from seqshard.patches.batch import vision_arguments, vision_of
 from seqshard.patches.state import patch_of
 from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.pixels import join_media
-from seqshard.rollout import Engine, RoutedExperts, Sample, generate
+from seqshard.rollout import Engine, NextTurn, RoutedExperts, Sample, Turn, generate
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.methods.settings import OnlineSettings
-from seqshard.trainer.methods.shared import ExampleSource, RowExamples
+from seqshard.trainer.methods.shared import ExampleSource, Means, RowExamples
 from seqshard.trainer.sharding.base import Batch
 
 Result = TypeVar("Result")
@@ -49,6 +51,12 @@ class Response:
     """If there are several turns: 1 for each token that was sampled, and 0 for one that was inserted."""
     extras: dict[str, Any] = field(default_factory=dict)
     """Further columns for the reward functions, on the SP group's first rank."""
+    messages: list[dict[str, Any]] | None = None
+    """With tools or an environment: the model's turns, with their calls, and the tools' results."""
+    calls: Counter[str] = field(default_factory=Counter)
+    """Its tool calls, by how they ended."""
+    lease: object = None
+    """Keeps its environment from the next episode while a reward may still ask it."""
 
     @cached_property
     def document(self) -> Document:
@@ -63,7 +71,9 @@ class Response:
         return content if self.routed_experts is None else np.stack([content, self.routed_experts.marks.numpy()], 1)
 
     def completion(self) -> Any:
-        """Text for a prompt that is text, and else a list of one message."""
+        """Text for a prompt that is text, and else a list of messages."""
+        if self.messages is not None:
+            return deepcopy(self.messages)
         is_text = isinstance(self.prompt.fields["prompt"], str)
         return self.text if is_text else [{"role": "assistant", "content": self.text}]
 
@@ -98,6 +108,11 @@ def quoted(value: Any) -> str:
 class Sampler:
     """Rolls the trained model out, or has an `engine` do so, with the seeds and stop tokens that each prompt needs."""
 
+    rewards: Sequence[Callable[..., Any]] = ()
+    """The reward functions that it brings."""
+    extras: Collection[str] | None = ()
+    """The names in its responses' `extras`, or None if they may be any."""
+
     def __init__(
         self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any, engine: Engine | None
     ) -> None:
@@ -105,6 +120,7 @@ class Sampler:
         self._model, self._examples, self._mesh, self._engine = model, examples, patch_of(inner).mesh, engine
         self._turn_ends, self._media_names = set(end_of_turn_ids(processor)), vision_arguments(inner)
         self._settings, self._options = settings, settings.model_dump(include={"max_new_tokens", "top_k", "top_p"})
+        self._processor = processor
         if settings.stop_strings:
             self._options |= {"stop_strings": settings.stop_strings, "tokenizer": examples.tokenizer}
         if vision := vision_of(inner):
@@ -124,13 +140,24 @@ class Sampler:
 
         Every rank must make both calls. With `ahead`, an engine samples between the two.
         """
+        return self._start(prompts, seeds, self._settings.sampling(trains), ahead)
+
+    def _start(
+        self,
+        prompts: list[Document],
+        seeds: list[int],
+        sampling: dict[str, Any],
+        ahead: bool,
+        next_turn: NextTurn | None = None,
+    ) -> Callable[[], list[Response]]:
         with raise_on_all_ranks(DataError):
             media = [self._media(prompt) if prompt.media else None for prompt in prompts]
         calls = []
         for stops, places in self._by_stop_tokens(prompts):
             own_media = [media[at] for at in places]
-            options = {**self._options, **self._settings.sampling(trains), "stop_tokens": stops}
+            options = {**self._options, **sampling, "stop_tokens": stops}
             options |= {"seed": [seeds[at] for at in places], "media": own_media if any(own_media) else None}
+            options |= {"next_turn": partial(_for_places, next_turn, places)} if next_turn else {}
             calls.append((places, self._begin([prompts[at].ids.tolist() for at in places], options, ahead)))
 
         def finish() -> list[Response]:
@@ -139,13 +166,22 @@ class Sampler:
 
         return finish
 
+    def log(self, responses: list[Response], means: Means) -> None:
+        """Adds what it knows of them beyond their tokens."""
+
+    def generate(self, prompts: Sequence[Sequence[int]], options: dict[str, Any]) -> list[list[Sample]]:
+        raise RolloutError(
+            "trainer.generate was called outside of rollout_func, or on another thread. Call it there, with all the "
+            "prompts that are to be sampled together. Elsewhere, all ranks call seqshard.rollout.generate."
+        )
+
     def _begin(self, ids: list[list[int]], options: dict[str, Any], ahead: bool) -> Callable[[], list[list[Sample]]]:
         if self._engine is None:
             return partial(self._generate, ids, options)
         if not ids or self._mesh.sp_rank:
             return partial(self._receive, list)
         job = partial(self._engine.generate, ids, **options)
-        return partial(self._receive, _in_background(job) if ahead else job)
+        return partial(self._receive, in_background(job) if ahead else job)
 
     def _generate(self, ids: list[list[int]], options: dict[str, Any]) -> list[list[Sample]]:
         # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
@@ -162,7 +198,9 @@ class Sampler:
 
     def _response(self, prompt: Document, sample: Sample, media: dict[str, Tensor] | None) -> Response:
         text, log_probs = self._text(sample.tokens, sample.stopped), None if self._engine is None else sample.log_probs
-        return Response(prompt, sample.tokens, text, sample.stopped, media, sample.routed_experts, log_probs)
+        return Response(
+            prompt, sample.tokens, text, sample.stopped, media, sample.routed_experts, log_probs, sample.env_mask
+        )
 
     def _text(self, tokens: list[int], stopped: bool) -> str:
         """A tokenizer need not count the template's end of turn among its special tokens."""
@@ -174,10 +212,13 @@ class Sampler:
         hidden = special - set(self._examples.text_tokens)
         return tokenizer.decode([token for token in tokens if token not in hidden])
 
+    def _eos_tokens(self) -> set[int]:
+        configured = token_list(transformers_model(self._model).generation_config.eos_token_id)
+        return {*configured, *token_list(self._examples.tokenizer.eos_token_id)}
+
     def _by_stop_tokens(self, prompts: list[Document]) -> list[tuple[list[int], list[int]]]:
         """Each rollout's stop tokens, and the places of its prompts. Every rank gets as many rollouts."""
-        configured = token_list(transformers_model(self._model).generation_config.eos_token_id)
-        stops = {*configured, *token_list(self._examples.tokenizer.eos_token_id)}
+        stops = self._eos_tokens()
         if self._turn_ends <= stops:
             return [(sorted(stops), list(range(len(prompts))))]
         kinds = [self._is_chat(prompt, self._turn_ends - stops) for prompt in prompts]
@@ -200,7 +241,12 @@ class Sampler:
         }
 
 
-def _in_background(job: Callable[[], Result]) -> Callable[[], Result]:
+def _for_places(next_turn: NextTurn, places: list[int], turns: list[Turn]) -> Any:
+    """The engine numbers the prompts of its own call."""
+    return next_turn([Turn(places[one.prompt], one.number, one.tokens) for one in turns])
+
+
+def in_background(job: Callable[[], Result]) -> Callable[[], Result]:
     """Gives the function that waits for the result. An executor's thread would keep a failed run from exiting."""
     future: Future[Result] = Future()
 

@@ -1,6 +1,7 @@
 """The tokens that a reward model reads of a sampled response: those of one side of a pair that it is trained on."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from seqshard.data.chat.quotes import quotable, quoted
 from seqshard.data.chat.renderer import Chat
-from seqshard.data.chat.template import ANSWERED, Template
+from seqshard.data.chat.template import ANSWER, ANSWERED, Template
 from seqshard.data.document import Document
 from seqshard.data.encoder import Draft, Encoder
 from seqshard.data.formats.messages import Conversation
@@ -53,16 +54,20 @@ class RewardInputs:
             return self._encoder.draft(Text(prompt, response.text))
         chat = replace(chat_of(response.prompt.fields), is_prompt=False, is_scored=True)
 
-        def answered(text: str) -> Draft | Document:
+        def answered(*turns: dict[str, Any]) -> Draft | Document:
             """As a turn that is not learned, whose thinking the template may cut, as it would in any other use."""
-            messages = [*chat.messages, {"role": "assistant", "content": text}]
+            messages = [*chat.messages, *turns]
             answers = frozenset(at for at, one in enumerate(messages) if one["role"] == "assistant")
             return self._encoder.draft(replace(chat, messages=messages, unlearned=answers))
 
+        # An episode's turns, unless the template has no place for them. Then it reads all as one answer.
+        with suppress(SampleError):
+            if response.messages:
+                return answered(*response.messages)
         try:
-            return answered(response.text)
+            return answered({"role": "assistant", "content": response.text})
         except SampleError:
-            return self._in_place_of_the_answer(answered(ANSWERED), response.text)
+            return self._in_place_of_the_answer(answered(ANSWER), response.text)
 
     def _in_place_of_the_answer(self, chat: Draft | Document, text: str) -> Chat:
         """Some templates reject an empty answer, or certain tags."""

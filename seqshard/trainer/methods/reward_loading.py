@@ -17,19 +17,19 @@ from seqshard.data.digests import digest_of
 _VERLS_DEFAULT = "compute_score"
 
 
-def import_reward(path: str) -> Callable[..., Any]:
+def import_reward(path: str, what: str = "reward") -> Callable[..., Any]:
     """`package.module:function`, or with a dot for the colon, or as in verl `folder/file.py:function`.
 
-    The working folder is searched last.
+    The working folder is searched last. `what` is an error's word for it, as tools are found in the same way.
     """
     source, name = _split(path)
     if not all(part.isidentifier() for part in (name if isinstance(source, Path) else f"{source}.{name}").split(".")):
         raise ValueError(
-            f"The reward {path!r} is no import path. Write module:function, as in my_rewards:accuracy, or "
+            f"The {what} {path!r} is no import path. Write module:function, as in my_rewards:accuracy, or "
             "file:function, as in rewards/math.py:compute_score."
         )
     if isinstance(source, Path) and not source.is_file():
-        raise ValueError(f"The reward {path} names a file, but there is no {source.absolute()}. Correct the path.")
+        raise ValueError(f"The {what} {path} names a file, but there is no {source.absolute()}. Correct the path.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -37,10 +37,10 @@ def import_reward(path: str) -> Callable[..., Any]:
     except Exception as error:
         where = "that file" if isinstance(source, Path) else "a module that is installed or lies in the working folder"
         raise ValueError(
-            f"The reward {path} cannot be imported ({type(error).__name__}: {error}). Name a function in {where}."
+            f"The {what} {path} cannot be imported ({type(error).__name__}: {error}). Name a function in {where}."
         ) from error
     if not callable(function):
-        raise ValueError(f"The reward {path} is a {type(function).__name__}. Name a function.")
+        raise ValueError(f"The {what} {path} is a {type(function).__name__}. Name a function.")
     return function
 
 

@@ -43,8 +43,9 @@ class Rewards:
             scorer = RewardModel(reward, trainer) if _is_model(reward) else reward_function(reward)
             name = scorer.name if scorer.name not in self._scorers else f"{scorer.name}_{len(self._scorers) + 1}"
             self._scorers[name] = scorer
-        self._trainer, self._mesh = trainer, trainer.mesh
-        self._weights = torch.tensor(settings.reward_weights or [1.0] * len(rewards), dtype=torch.float64)
+        self._trainer, self._mesh, given = trainer, trainer.mesh, settings.reward_weights or []
+        self._weights = torch.ones(len(rewards), dtype=torch.float64)  # an environment's own rewards come last
+        self._weights[: len(given)] = torch.tensor(given, dtype=torch.float64)
         self._functions = [scorer for scorer in self._scorers.values() if isinstance(scorer, RewardFunction)]
         self._training: Any = None
         self._columns: dict[bool, Columns | None] = {}

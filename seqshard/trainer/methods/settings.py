@@ -73,6 +73,9 @@ class OnlineSettings(Section):
     aggregation: Aggregation | None = None
     reward_weights: Numbers | None = None
     replay_routing: bool = False
+    max_tool_calling_iterations: CountOrZero | None = None
+    tool_timeout: Annotated[Positive, Field(le=10**6)] | None = 60
+    tool_errors: Literal["end", "show"] = "end"
     log_prompts: CountOrZero | None = 32
     log_characters: Count | None = 20_000
 
@@ -103,6 +106,16 @@ class OnlineSettings(Section):
             yield f"eval_samples is {self.eval_samples}, but greedy responses are all equal. Leave it out."
         if "" in (self.stop_strings or ()):
             yield "stop_strings has an empty text, which would end every response at once. Remove it."
+
+    def turn_mistakes(self, has_tools: bool, has_rollout_func: bool) -> Iterator[str]:
+        """An environment counts as tools."""
+        own = {"max_tool_calling_iterations", "tool_timeout", "tool_errors"}
+        for name in () if has_tools else self.model_dump(include=own, exclude_defaults=True):
+            yield f"{name} is set, but there are no tools. Set tools or environment_factory, or leave it out."
+        if has_rollout_func and has_tools:
+            yield "rollout_func takes the place of tools and environment_factory. Call those in it, or leave it out."
+        if has_rollout_func and self.replay_routing:
+            yield "replay_routing needs the experts of a rollout, which rollout_func does not give. Leave one out."
 
 
 class GRPOSettings(Section):
