@@ -3,6 +3,7 @@
 It runs the model's own code and seqshard's, so it knows of no architecture.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from seqshard.errors import UnsupportedModelError, first_line
 from seqshard.mixers.attention.partition import Partition
 from seqshard.mixers.attention.schemes import MEMORY_BOUND, loads, node_groups, plan_rounds
+from seqshard.mixers.base import Mixer, State
+from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.sparse.mixer import SparseAttention
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.sync import BatchSync
@@ -25,7 +28,7 @@ from seqshard.patches.experts import expert_weights
 from seqshard.patches.forward import run_decoder
 from seqshard.patches.parallelize import parallelize
 from seqshard.patches.routers import ROUTER_FLAG, start_router_stats, wants_aux_loss
-from seqshard.patches.state import patch_of
+from seqshard.patches.state import in_eval_mode, patch_of
 from seqshard.patches.structure import head_of
 from seqshard.plan.batch import Batch
 from seqshard.plan.choices import EXPERT_LOAD, Choice, Cluster, Groups, PlanError
@@ -36,6 +39,7 @@ from seqshard.plan.fake_quantization import set_adapter_casts
 from seqshard.plan.fake_tensor import MemoryTracker, fake_tensor
 from seqshard.plan.meta_model import MetaModel, lone_mesh
 from seqshard.plan.meter import Meter, Usage
+from seqshard.rollout.footprint import Footprint
 
 Part = int | str
 """A layer's number, or one of these."""
@@ -90,6 +94,7 @@ class DryRuns:
         self._expert_load, self._encoders = expert_load, EncoderRuns(meta_model, self._for_encoders)
         self._traces, self._gives_bounds = dict[_Run, Trace](), False
         self._teacher = meta_model.teacher and DryRuns(meta_model.teacher, on_gpu, self.groups, cluster, expert_load)
+        self._footprints: dict[bool, Footprint] = {}
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 
     def as_bounds(self) -> "DryRuns":
@@ -134,6 +139,32 @@ class DryRuns:
             self._traces[run] = self._trace(run)
         return self._traces[run]
 
+    def footprint(self, choice: Choice) -> Footprint:
+        """Of a rollout, from what one decoded token leaves in the layers."""
+        if (in_half := self.computes_in_half(choice)) not in self._footprints:
+            config = self.meta_model.model.config.get_text_config()
+            with _as_plan_error(self.meta_model.model, "KV cache"):
+                self._footprints[in_half] = Footprint(self._decoded_state(in_half), config)
+        return self._footprints[in_half]
+
+    def _decoded_state(self, in_half: bool) -> State:
+        meta_model, model, batch = self.meta_model, self.meta_model.model, Batch(1, 1, 0, 1)
+        recorder, cache, parts = _Recorder(Trace(batch, 0, (), 1, 0), Meter()), DecodeCache.blank(), list[Part]()
+
+        def mix(mixer: Mixer, *inputs: Any) -> Tensor:
+            parts.append(recorder.part)
+            return cache.mix(mixer, *inputs)
+
+        layout = Layout.cut(batch.documents(), mesh := lone_mesh(), mesh.device)
+        with _one_of_each_kind(meta_model, recorder), _with_fake_weights(model, in_half), in_eval_mode(model):
+            parallelize(model, mesh)
+            shard = Shard.of_ids(meta_model.family, torch.zeros(1, 1, dtype=torch.long), layout)
+            with torch.no_grad(), recorder.tracker, torch.autocast("cpu", enabled=self.autocasts() or in_half):
+                run_decoder(meta_model.family.backbone(model), shard, cached=mix)
+                state = cache.state()
+        copies = Counter[Part](meta_model.kinds)
+        return [layer for part, layer in zip(parts, state, strict=True) for _ in range(copies[part] or 1)]
+
     def check(self, choice: Choice) -> None:
         """Raises `UnsupportedModelError` if the model cannot have these memory options."""
         model = self.meta_model.model
@@ -172,15 +203,8 @@ class DryRuns:
                 recorder.tracker.expert_sizes = {weight.numel() for weight in expert_weights(model).values()}
                 patch_of(model).memory_options = run.memory_options
                 set_checkpointing(model, run.checkpointing)
-                try:
+                with _as_plan_error(model, "activations"):
                     self._step(layout, recorder, autocasts=self.autocasts() or run.all_in_half)
-                except UnsupportedModelError:
-                    raise
-                except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-                    raise PlanError(
-                        f"A {model.config.model_type} model cannot be run without its weights' values "
-                        f"({first_line(error)}), so its activations cannot be planned. Try a few steps on a GPU."
-                    ) from error
         encoding = self._encoders.encoding(run.batch, run.sp, run.checkpointing, run.all_in_half)
         return replace(recorder.trace, encoding=encoding, teacher=self._teachers_forward(run))
 
@@ -244,6 +268,19 @@ class DryRuns:
         return embeds + fake_tensor((), embeds.dtype).requires_grad_()
 
 
+@contextmanager
+def _as_plan_error(model: Any, planned: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModelError:
+        raise
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+        raise PlanError(
+            f"A {model.config.model_type} model cannot be run without its weights' values "
+            f"({first_line(error)}), so its {planned} cannot be planned. Try a few steps on a GPU."
+        ) from error
+
+
 class _WithoutOffloading(MemoryOptions):
     def offloaded_layers(self, layers: int, *, backward_follows: bool) -> int:
         return 0
@@ -255,15 +292,15 @@ class _Recorder:
     def __init__(self, trace: Trace, meter: Meter) -> None:
         self.trace, self.tracker, self._meter = trace, MemoryTracker(), meter
         self._usages, self._starts = trace.forward, [0, 0]
-        self._part: Part = EMBEDDINGS
+        self.part: Part = EMBEDDINGS
 
     def begin(self, part: Part, backward: bool = False) -> None:
         tracker, meter = self.tracker, self._meter
         work = tracker.flops, meter.attention_bytes, meter.events, meter.indexer_flops, meter.routed, meter.dispatched
         counts = tracker, tracker.beside_experts
         held, beside = ((one.peak - start, one.live - start) for one, start in zip(counts, self._starts, strict=True))
-        self._usages[self._part] = Usage(held[0], held[1], *work, beside)
-        self._usages, self._part = self.trace.backward if backward else self.trace.forward, part
+        self._usages[self.part] = Usage(held[0], held[1], *work, beside)
+        self._usages, self.part = self.trace.backward if backward else self.trace.forward, part
         tracker.peak, tracker.beside_experts.peak = self._starts = [one.live for one in counts]
         tracker.flops = meter.attention_bytes = meter.indexer_flops = meter.dispatched = 0
         tracker.before_next, meter.events, meter.routed = None, [], []

@@ -17,7 +17,9 @@ from seqshard.plan.choices import Choice, Cluster
 from seqshard.plan.dry_run import EMBEDDINGS, HEAD, LAST_NORM, DryRuns, Trace
 from seqshard.plan.meta_model import MetaModel, Stage
 from seqshard.plan.meter import Usage
+from seqshard.plan.rollouts import Rollout, rollout_of
 from seqshard.plan.weights import Weights, elements, padded, scales_size, size, split_by, trained_of
+from seqshard.rollout.footprint import USABLE
 from seqshard.trainer.optimizers.names import MUON
 
 # In elements. DeepSpeed's default for `reduce_bucket_size` is the first, and for `stage3_max_live_parameters` and
@@ -44,9 +46,17 @@ class RankMemory(NamedTuple):
     host_state: int
     """The part of that which `offload_optimizer` puts there."""
     stage: int
+    rollout: int = 0
+    """All that it holds while it samples, with the reserve and without gathered weights."""
+    gathered: int = 0
+    """What a rollout's full weights add to that. It is 0 unless they are sharded, and fit."""
 
     @property
     def total(self) -> int:
+        return max(self.in_training, self.rollout)
+
+    @property
+    def in_training(self) -> int:
         held = self.weights + self.gradients + self.optimizer + self.buffers + self.reserve
         return held + self.activations + self.head - self.not_at_once
 
@@ -64,10 +74,27 @@ def rank_memory(runs: DryRuns, cluster: Cluster, length: int, choice: Choice) ->
         apart = step.activations + step.head - step.peak
         on_device = *state[:3], step.activations, step.head, buffers, cluster.reserve, apart
         stages.append(RankMemory(*on_device, worst.host + state.host, state.host, index))
+    if rollout := rollout_of(runs, length, choice):
+        stages = [_with_rollout(stages[0], rollout, runs, cluster, choice)]
     return max(stages, key=lambda memory: memory.total)._replace(
         host=_in_a_node([memory.host for memory in stages], cluster),
         host_state=_in_a_node([memory.host_state for memory in stages], cluster),
     )
+
+
+def _with_rollout(memory: RankMemory, rollout: Rollout, runs: DryRuns, cluster: Cluster, choice: Choice) -> RankMemory:
+    """A rollout comes between two steps, when there are no gradients but those in DDP's and ZeRO's buffers."""
+    meta_model, itemsize = runs.meta_model, compute_itemsize(runs.meta_model)
+    held = memory.weights + memory.optimizer + memory.reserve + memory.gradients * (not choice.is_fsdp)
+    if not choice.is_fsdp and choice.sharding != "zero3":
+        casts = (_autocast_copies(runs, replace(choice, checkpointing=True), at) for at in range(len(meta_model.layers)))
+        return memory._replace(rollout=held + sum(casts) + rollout.peak)
+    units, root = fsdp_units(meta_model, choice.shards)
+    sizes = [size(sum(split_by(unit, choice.ep), Weights()), itemsize=itemsize) for unit in (root, *units)]
+    # One unit runs while the next arrives.
+    in_turn, at_once = sizes[0] + 2 * max(sizes[1:]), sum(sizes) + max(sizes)
+    fits = at_once + rollout.peak <= USABLE * (cluster.gpu_memory - held)
+    return memory._replace(rollout=held + in_turn + rollout.peak, gathered=max(at_once - in_turn, 1) * fits)
 
 
 def _kept_for_other_documents(runs: DryRuns, length: int, choice: Choice) -> int:

@@ -11,6 +11,7 @@ from seqshard.patches.vision.encoder import AUDIO, IMAGE, NOUNS, VIDEO
 from seqshard.plan.choices import EXPERT_LOAD, GB, Choice, Cluster, Groups
 from seqshard.plan.encoding import Encoding
 from seqshard.plan.meta_model import MetaModel
+from seqshard.plan.rollouts import Rollout
 from seqshard.plan.search import Answer, Plan
 from seqshard.plan.step_time import FLOPS
 from seqshard.plan.weights import elements, size
@@ -64,6 +65,7 @@ def _plan_data(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> dict[str,
         "keys": chosen_keys(choice),
         "batch": {"documents": batch.rows, "length": batch.length, "computed_tokens": batch.computed},
         "media": plan.encoding and _media_data(plan.encoding, meta_model),
+        "rollout": plan.rollout and plan.rollout._asdict(),
         "memory": plan.memory._asdict() | {"total": plan.memory.total},
         "sent": {name: {link: round(count) for link, count in own._asdict().items()} for name, own in sent.items()},
         "estimated_seconds": plan.time._asdict() | {"total": plan.time.total},
@@ -122,7 +124,7 @@ def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups)
     memory, choice, batch = plan.memory, plan.choice, plan.batch
     parts = ("weights", "gradients", "optimizer", "activations", "head")
     held = {name: getattr(memory, name) for name in parts} | {"less what is not held at once": -memory.not_at_once}
-    held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.total}
+    held |= {"buffers": memory.buffers, "reserve": memory.reserve, "total": memory.in_training}
     stage = f", in stage {memory.stage}" if choice.pp > 1 else ""
     lines = [
         f"  {_settings(choice)}",
@@ -134,6 +136,9 @@ def _tables(plan: Plan, meta_model: MetaModel, cluster: Cluster, groups: Groups)
         *(f"  {name:<30}{_amount(count):>12}" for name, count in held.items()),
     ]
     lines[-1] += f" of {_amount(cluster.gpu_memory)}"
+    if plan.rollout:
+        sampling = _amount(memory.rollout + memory.gathered)
+        lines.append(f"  {'total in a rollout':<30}{sampling:>12} of {_amount(cluster.gpu_memory)}")
     if memory.host:
         lines.append(f"  {'offloaded, in a node':<30}{_amount(memory.host):>12} of {_amount(cluster.host_memory)}")
     if memory.host_state:
@@ -219,8 +224,10 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
             f"The teacher's {_count(elements(teacher.weights))} weights, its forward and its logits are counted, but "
             "not its all-to-alls or its encoders' activations."
         )
+    if plan.rollout:
+        yield from _rollout_notes(plan, plan.rollout)
     if recipe.is_online:
-        yield "This is the training step. The rollouts' KV cache is not counted."
+        yield "The bytes sent and the time are those of the training step, without its rollout."
     if recipe.model.liger_layers or recipe.model.compile_layers:
         yield "The layers are counted as they are without Liger or compiling."
     if meta_model.runs(GatedDeltaNet) or meta_model.runs(StateSpace):
@@ -232,6 +239,15 @@ def _notes(plan: Plan, meta_model: MetaModel, cluster: Cluster) -> Iterator[str]
         file = min(max(FILE_BYTES, largest), size(meta_model.weights))
         yield f"To save the model, rank 0 needs {_amount(file + largest)} of host memory, for a file and a weight."
     yield "No figure has been checked on a GPU. The kernels' workspace and the reserve are estimates: docs/scaling.md."
+
+
+def _rollout_notes(plan: Plan, rollout: Rollout) -> Iterator[str]:
+    where = f"sharded over {plan.choice.sp} ranks" if rollout.shards_cache else "in full on each rank that decodes it"
+    yield f"In a rollout, the longest prompt's KV cache takes {_amount(rollout.prompt_cache)}, {where}."
+    if plan.memory.gathered:
+        yield "The weights are gathered once for a rollout."
+    elif plan.choice.is_fsdp or plan.choice.sharding == "zero3":
+        yield "The full weights do not fit beside the KV cache, so a rollout gathers them for each token, which is slow."
 
 
 def _media_notes(plan: Plan, meta_model: MetaModel) -> Iterator[str]:

@@ -16,6 +16,7 @@ from seqshard.plan.encoding import Encoding
 from seqshard.plan.memory import RankMemory, least_memory, rank_memory
 from seqshard.plan.meta_model import MetaModel
 from seqshard.plan.refusals import ep_refusal, refusal
+from seqshard.plan.rollouts import Rollout, rollout_of
 from seqshard.plan.step_time import StepTime, Traces, seconds_for_a_token, step_time
 from seqshard.plan.traffic import Sent, Traffic, step_traffic
 
@@ -36,6 +37,7 @@ class Plan:
     """What `traffic.sp` would be with `model.exchange: all_to_all`."""
     time: StepTime
     encoding: Encoding | None
+    rollout: Rollout | None
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,8 @@ class Planner:
         forced = self.runs.trace(length, choice, "all_to_all") if choice.sp > 1 else trace
         traffic, ulysses = (step_traffic(self.meta_model, one, cluster, choice) for one in (trace, forced))
         time = step_time(self.meta_model, cluster, choice, self._traces(length, choice), choice.micro_batches)
-        return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time, trace.encoding)
+        rollout = rollout_of(self.runs, length, choice)
+        return Plan(length, trace.batch, choice, memory, traffic, ulysses.sp, time, trace.encoding, rollout)
 
     def cost(self, length: int, choice: Choice) -> float:
         return seconds_for_a_token(self.meta_model, self.question, choice, self._traces(length, choice))

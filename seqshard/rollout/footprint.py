@@ -2,11 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.base import Mixer, State
 
+BATCH_SIZE, PREFILL_TOKENS = 64, 32_768
+USABLE = 0.9
+"""The share of the free memory that a rollout plans to fill. The rest is for fragments and kernels' workspace."""
+LARGEST_UNSHARDED = 4 * 2**30
+"""Of one prompt's KV cache, in bytes. A GPU reads that in 1 to 2 ms, about what an all-gather in each layer costs."""
 # A KV cache grows by a quarter at a time.
 _SPARE = 1.25
 # Of a step's logits, in fp32: themselves, their log-probs, and what filters and samples those.
@@ -18,8 +25,9 @@ class Workload(NamedTuple):
 
     num_samples: int
     max_new_tokens: int
-    max_batch_size: int
-    max_prefill_tokens: int
+    max_batch_size: int = BATCH_SIZE
+    max_prefill_tokens: int = PREFILL_TOKENS
+    shard_cache: bool | None = None
 
 
 class _Entry(NamedTuple):
@@ -36,27 +44,53 @@ class _Entry(NamedTuple):
 class Footprint:
     """Of one model, from its `state` after any number of tokens, and its text decoder's `config`."""
 
-    def __init__(self, state: State, config: Any, itemsize: int) -> None:
+    def __init__(self, state: State, config: Any) -> None:
         tensors = ((layer.mixer, name, one) for layer in state for name, one in layer.tensors.items())
         self._entries = Counter(_Entry(mixer, name, tuple(one.shape), one.itemsize) for mixer, name, one in tensors)
-        self._vocabulary, self._activations = config.vocab_size, itemsize * _activations(config)
+        itemsize = min((entry.itemsize for entry in self._entries), default=4)
+        self._vocabulary, self.activations = config.vocab_size, itemsize * _activations(config)
+        """An estimate for each token of a prefill."""
 
-    def state(self, tokens: int) -> int:
-        """The KV cache and the recurrent state of one sequence."""
-        return sum(count * entry.nbytes(tokens) for entry, count in self._entries.items())
+    @property
+    def unshardable(self) -> str | None:
+        """The kind of a mixer whose cache grows with the tokens, and cannot be sharded."""
+        grows = (entry.mixer for entry in self._entries if entry.nbytes(2**41) > entry.nbytes(2**40))
+        return next((mixer.kind for mixer in grows if not isinstance(mixer, Attention)), None)
 
-    def peak(self, lengths: Sequence[int], work: Workload, sp: int) -> int:
-        """For prompts of these `lengths`."""
+    def state(self, tokens: int, shards: int = 1) -> int:
+        """One sequence's KV cache, or a shard of it, and its recurrent state."""
+        return sum(
+            count * entry.nbytes(tokens) // (shards if isinstance(entry.mixer, Attention) else 1)
+            for entry, count in self._entries.items()
+        )
+
+    def is_sharded(self, length: int, work: Workload, sp: int) -> bool:
+        """Whether a prompt's KV cache stays sharded over the SP group."""
+        if sp == 1 or work.shard_cache is not None:
+            return sp > 1 and bool(work.shard_cache)
+        kv_cache = (count * one.nbytes(length) for one, count in self._entries.items() if isinstance(one.mixer, Attention))
+        return sum(kv_cache) > LARGEST_UNSHARDED and not self.unshardable
+
+    def peak(self, lengths: Sequence[int], work: Workload, sp: int, activations: int | None = None) -> int:
+        """For prompts of these `lengths`. Those with a sharded cache are decoded apart from the others."""
+        sharded = {length for length in set(lengths) if self.is_sharded(length, work, sp)}
+        peak = partial(self._peak, work, sp, activations or self.activations)
+        return max(
+            peak([length for length in lengths if length in sharded], shards=sp),
+            peak([length for length in lengths if length not in sharded], shards=1),
+        )
+
+    def _peak(self, work: Workload, sp: int, activations: int, lengths: list[int], shards: int) -> int:
         if not lengths:
             return 0
-        rows = min(work.max_batch_size, -(-len(lengths) * work.num_samples // sp))
+        rows = min(work.max_batch_size, -(-len(lengths) * work.num_samples * shards // sp))
         prefilled = min(sum(lengths), max(work.max_prefill_tokens * sp, *lengths))
         prompts = tokens = 0
         for length in sorted(lengths, reverse=True)[:rows]:
             if tokens < prefilled:
-                prompts, tokens = prompts + self.state(length), tokens + length
-        own = rows * int(_SPARE * self.state(work.max_new_tokens))
-        return prompts + own + max(self._activations * -(-prefilled // sp), 4 * _LOGIT_COPIES * rows * self._vocabulary)
+                prompts, tokens = prompts + self.state(length, shards), tokens + length
+        own = rows * int(_SPARE * self.state(work.max_new_tokens, shards))
+        return prompts + own + max(activations * -(-prefilled // sp), 4 * _LOGIT_COPIES * rows * self._vocabulary)
 
 
 def _activations(config: Any) -> int:

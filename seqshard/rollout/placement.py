@@ -10,13 +10,11 @@ from seqshard.errors import BatchError
 from seqshard.notices import say_once
 from seqshard.parallel.devices import free_memory
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.rollout.footprint import Footprint, Workload
+from seqshard.rollout.footprint import USABLE, Footprint, Workload
 from seqshard.rollout.gathering import gathered, gathered_bytes, runs_alone
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
 
-USABLE = 0.9
-"""The share of the free memory that a rollout plans to fill. The rest is for fragments and kernels' workspace."""
 _LARGEST_BATCH = 1024
 _NO_ROOM = (
     "The full weights do not fit beside a rollout's KV cache, so they are gathered for each token, which is slow. "
@@ -83,6 +81,4 @@ def _gather_weights(runner: Runner, lengths: list[int], work: Workload, wish: bo
 
 
 def _footprint(runner: Runner) -> Footprint:
-    state = runner.template()
-    itemsize = min((tensor.itemsize for layer in state for tensor in layer.tensors.values()), default=4)
-    return Footprint(state, runner.model.config.get_text_config(), itemsize)
+    return Footprint(runner.template(), runner.model.config.get_text_config())

@@ -167,12 +167,6 @@ class Runner:
         """Whether to run the model: because this rank `wishes` to, or one that needs its shards of the weights."""
         return any(self.largest(int(wishes)))
 
-    def read(self, values: Tensor) -> Tensor:
-        """On the host. Ranks that decode the same samples all get the first one's, since rounding may differ."""
-        if self.shards_cache:
-            dist.broadcast(values := values.to(self.mesh.device).contiguous(), group=self.mesh.sp_group, group_src=0)
-        return values.cpu()
-
     def template(self) -> State:
         """The state after one token. Only a forward shows what the layers hold, and in which dtype."""
         if self._template is None:
