@@ -171,7 +171,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
         pytest.param(
             f"paths trace {SHAPE} --turns 3 --prompt-tokens 16 --new-tokens 4 --sp 2", marks=pytest.mark.exhaustive
         ),
-        pytest.param(f"grpo dpo {SHAPE} {GROUP}", marks=pytest.mark.exhaustive),
+        pytest.param(f"grpo dpo rollout-memory {SHAPE} {GROUP}", marks=pytest.mark.exhaustive),
         pytest.param(
             "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1", marks=pytest.mark.exhaustive
         ),

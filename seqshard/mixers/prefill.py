@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ class PrefillCache:
     """Mixes tokens as training does, and sends each layer's state off as soon as it exists.
 
     `wanted` has, for each SP rank, the numbers of the documents whose state it gets. This rank's end up in `states`.
+    With `striped`, of an extent that has no window, SP rank `r` gets only the entries `r`, `r + sp`, and so on.
     """
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], to_host: bool) -> None:
+    def __init__(self, layout: Layout, wanted: list[list[int]], to_host: bool, striped: bool = False) -> None:
         self._layout, self._wanted, self._home = layout, wanted, "cpu" if to_host else None
+        self._striped = striped
         self._routes: dict[tuple[Extent, torch.device], _Route] = {}
         self.states: list[State] = [[] for _ in wanted[layout.mesh.sp_rank]]
 
@@ -40,27 +42,36 @@ class PrefillCache:
 
     def _route(self, device: torch.device, extent: Extent) -> "_Route":
         if (key := (extent, device)) not in self._routes:
-            self._routes[key] = _Route(self._layout, self._wanted, *key)
+            self._routes[key] = _Route(self._layout, self._wanted, *key, self._striped and extent.window is None)
         return self._routes[key]
 
 
 class _Route:
     """Entries are numbered in the batch's order, whatever order the layout has given the tokens."""
 
-    def __init__(self, layout: Layout, wanted: list[list[int]], extent: Extent, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, wanted: list[list[int]], extent: Extent, device: torch.device, striped: bool
+    ) -> None:
         window, rate = extent
         self.mesh = layout.mesh
-        rank = self.mesh.sp_rank
+        rank, size = self.mesh.sp_rank, self.mesh.sp_size
         edges = pairwise([0, *accumulate(length // rate for length in layout.documents.lengths)])
         kept = [(stop - tokens_kept(stop - start, window), stop) for start, stop in edges]
         holders, rows = _find_entries(layout, rate)
 
-        bounds = torch.searchsorted((holders == rank).nonzero().flatten(), torch.tensor(kept, dtype=torch.long))
-        held = [rows[start:stop] for start, stop in bounds.tolist()]
-        self.rows = send_ahead(torch.cat([rows[:0], *(held[document] for own in wanted for document in own)]), device)
-        self.sent = [sum(len(held[document]) for document in own) for own in wanted]
+        entries = (holders == rank).nonzero().flatten()
+        bounds = torch.searchsorted(entries, torch.tensor(kept, dtype=torch.long)).tolist()
+
+        def rows_for(receiver: int, document: int) -> Tensor:
+            held = slice(*bounds[document])
+            return rows[held][(entries[held] - kept[document][0]) % size == receiver] if striped else rows[held]
+
+        outgoing = [[rows_for(receiver, document) for document in own] for receiver, own in enumerate(wanted)]
+        self.rows = send_ahead(torch.cat([rows[:0], *chain.from_iterable(outgoing)]), device)
+        self.sent = [sum(map(len, own)) for own in outgoing]
 
         parts = [holders[slice(*kept[document])] for document in wanted[rank]]
+        parts = [part[rank::size] for part in parts] if striped else parts
         senders, self.lengths = torch.cat([holders[:0], *parts]), list(map(len, parts))
         self.received = senders.bincount(minlength=self.mesh.sp_size).tolist()
         is_in_order = (senders.diff() >= 0).all()

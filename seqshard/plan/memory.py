@@ -87,7 +87,9 @@ def _with_rollout(memory: RankMemory, rollout: Rollout, runs: DryRuns, cluster: 
     meta_model, itemsize = runs.meta_model, compute_itemsize(runs.meta_model)
     held = memory.weights + memory.optimizer + memory.reserve + memory.gradients * (not choice.is_fsdp)
     if not choice.is_fsdp and choice.sharding != "zero3":
-        casts = (_autocast_copies(runs, replace(choice, checkpointing=True), at) for at in range(len(meta_model.layers)))
+        casts = (
+            _autocast_copies(runs, replace(choice, checkpointing=True), at) for at in range(len(meta_model.layers))
+        )
         return memory._replace(rollout=held + sum(casts) + rollout.peak)
     units, root = fsdp_units(meta_model, choice.shards)
     sizes = [size(sum(split_by(unit, choice.ep), Weights()), itemsize=itemsize) for unit in (root, *units)]

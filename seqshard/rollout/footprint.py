@@ -14,6 +14,8 @@ USABLE = 0.9
 """The share of the free memory that a rollout plans to fill. The rest is for fragments and kernels' workspace."""
 LARGEST_UNSHARDED = 4 * 2**30
 """Of one prompt's KV cache, in bytes. A GPU reads that in 1 to 2 ms, about what an all-gather in each layer costs."""
+# In bytes of KV cache. DeepSeek-V3 keeps 5 MB.
+_MOST_FOR_A_TOKEN = 2**23
 # A KV cache grows by a quarter at a time.
 _SPARE = 1.25
 # Of a step's logits, in fp32: themselves, their log-probs, and what filters and samples those.
@@ -68,7 +70,9 @@ class Footprint:
         """Whether a prompt's KV cache stays sharded over the SP group."""
         if sp == 1 or work.shard_cache is not None:
             return sp > 1 and bool(work.shard_cache)
-        kv_cache = (count * one.nbytes(length) for one, count in self._entries.items() if isinstance(one.mixer, Attention))
+        kv_cache = (
+            count * one.nbytes(length) for one, count in self._entries.items() if isinstance(one.mixer, Attention)
+        )
         return sum(kv_cache) > LARGEST_UNSHARDED and not self.unshardable
 
     def peak(self, lengths: Sequence[int], work: Workload, sp: int, activations: int | None = None) -> int:
@@ -91,6 +95,11 @@ class Footprint:
                 prompts, tokens = prompts + self.state(length, shards), tokens + length
         own = rows * int(_SPARE * self.state(work.max_new_tokens, shards))
         return prompts + own + max(activations * -(-prefilled // sp), 4 * _LOGIT_COPIES * rows * self._vocabulary)
+
+
+def may_be_long(lengths: Sequence[int]) -> bool:
+    """Whether any of these prompts could have a sharded cache, in whatever model."""
+    return max(lengths, default=0) * _MOST_FOR_A_TOKEN > LARGEST_UNSHARDED
 
 
 def _activations(config: Any) -> int:

@@ -12,7 +12,7 @@ from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.replay import FREE, Recording, RoutedExperts, check_replay
 from seqshard.patches.structure import output_vocabulary
 from seqshard.rollout.decoding import Row, Sample
-from seqshard.rollout.footprint import Workload
+from seqshard.rollout.footprint import BATCH_SIZE, PREFILL_TOKENS, Workload
 from seqshard.rollout.handoff import Handoff
 from seqshard.rollout.handoff_checks import Origin, admit, read_handoffs
 from seqshard.rollout.inputs import Prompt, read_prompts, token_ids, with_seeds
@@ -23,8 +23,6 @@ from seqshard.rollout.sampling import Sampling, check_count
 from seqshard.rollout.scheduling import Job, Scheduler, in_prefill_order, next_round
 from seqshard.rollout.stops import StopStrings
 from seqshard.rollout.turns import NextTurn
-
-_BATCH_SIZE, _PREFILL_TOKENS = 64, 32_768
 
 
 def generate(
@@ -50,7 +48,8 @@ def generate(
     reuse_prefix: bool = False,
     record_routing: bool = False,
     max_batch_size: int | None = None,
-    max_prefill_tokens: int = _PREFILL_TOKENS,
+    max_prefill_tokens: int = PREFILL_TOKENS,
+    shard_cache: bool | None = None,
     gather_weights: bool | None = None,
     counters: Counters | None = None,
 ) -> list[list[Sample]]:
@@ -68,7 +67,7 @@ def generate(
             check_count("max_prefill_tokens", max_prefill_tokens)
             if not (next_turn is None or callable(next_turn)):
                 raise BatchError(f"next_turn is a {type(next_turn).__name__}. Pass a function, or None for one turn.")
-            check_choices(gather_weights=gather_weights)
+            check_choices(shard_cache=shard_cache, gather_weights=gather_weights)
             stops, suppressed = _special_tokens(runner, stop_tokens, suppress_tokens)
             texts = StopStrings(() if stop_strings is None else stop_strings, tokenizer)
             sampling = Sampling(max_new_tokens, temperature, top_k, top_p, stops, suppressed, speculative_tokens, texts)
@@ -79,11 +78,11 @@ def generate(
                 _start_recording(runner, offered)
             origin = None if handoffs is None else Origin(runner, model_name, weights_version)
             settings = (sampling, num_samples, reuse_prefix, record_routing, [handoff is None for handoff in offered])
-            limits = (max_batch_size, max_prefill_tokens, next_turn is None)
+            limits = (max_batch_size, max_prefill_tokens, next_turn is None, shard_cache)
             sync.compare("prompts or settings", _checksum(requests, settings, limits))
         _in_step(runner, [], decodes=True)
-        work = Workload(num_samples, max_new_tokens, max_batch_size or _BATCH_SIZE, max_prefill_tokens)
-        place(runner, requests, work, gather_weights)
+        work = Workload(num_samples, max_new_tokens, max_batch_size or BATCH_SIZE, max_prefill_tokens, shard_cache)
+        sharded = place(runner, requests, work, gather_weights)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
         groups = _rows_of(requests, num_samples, sampling, are_alike=next_turn is None)
         rows = list(dict.fromkeys(row for group in groups for row in group))
@@ -91,7 +90,10 @@ def generate(
             runner, [row.prompt for row in rows if not row.number], work, may_grow=max_batch_size is None
         )
         job = Job(sampling, slots, max_prefill_tokens * runner.mesh.sp_size, next_turn, handed, routing={})
-        Scheduler(runner, rows, job).run()
+        if runner.mesh.sp_size > 1:
+            with runner.sharding_cache():
+                Scheduler(runner, [row for row in rows if row.prompt in sharded], job).run()
+        Scheduler(runner, [row for row in rows if row.prompt not in sharded], job).run()
         experts = _collect_experts(runner, rows, job.routing) if record_routing else {}
         return [[row.sample(experts.get(row)) for row in group] for group in groups]
 
@@ -103,7 +105,7 @@ def prefill(
     weights_version: str | int,
     model_name: str | None = None,
     media: Sequence[Mapping[str, Any] | None] | None = None,
-    max_prefill_tokens: int = _PREFILL_TOKENS,
+    max_prefill_tokens: int = PREFILL_TOKENS,
     counters: Counters | None = None,
 ) -> list[Handoff]:
     """Each prompt's state before its last token, for `generate(..., handoffs=)` in this process or another.

@@ -1,4 +1,4 @@
-"""Decide what a rank holds during a rollout: gathered weights or their shards."""
+"""Decide what a rank holds during a rollout: gathered weights or their shards, and a full KV cache or a shard of it."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +10,7 @@ from seqshard.errors import BatchError
 from seqshard.notices import say_once
 from seqshard.parallel.devices import free_memory
 from seqshard.parallel.sync import from_all_ranks
-from seqshard.rollout.footprint import USABLE, Footprint, Workload
+from seqshard.rollout.footprint import USABLE, Footprint, Workload, may_be_long
 from seqshard.rollout.gathering import gathered, gathered_bytes, runs_alone
 from seqshard.rollout.inputs import Prompt
 from seqshard.rollout.runner import Runner
@@ -28,10 +28,24 @@ def check_choices(**choices: Any) -> None:
             raise BatchError(f"{name} must be True, False, or None to decide by memory, not {value!r}.")
 
 
-def place(runner: Runner, prompts: list[Prompt], work: Workload, gather_weights: bool | None) -> None:
-    """A collective of the ranks that share weights. Afterwards they may no longer be `runner.in_lockstep`."""
+def place(runner: Runner, prompts: list[Prompt], work: Workload, gather_weights: bool | None) -> set[Prompt]:
+    """Gives the prompts whose KV cache is to stay sharded.
+
+    It is a collective of the ranks that share weights. Afterwards they may no longer be `runner.in_lockstep`.
+    """
+    lengths, sp = [len(prompt.tokens) for prompt in dict.fromkeys(prompts)], runner.mesh.sp_size
     if runner.in_lockstep:
-        _gather_weights(runner, [len(prompt.tokens) for prompt in dict.fromkeys(prompts)], work, gather_weights)
+        _gather_weights(runner, lengths, work, gather_weights)
+    if sp == 1 or not runner.anyone(may_be_long(lengths) if work.shard_cache is None else work.shard_cache):
+        return set()
+    sizes = _footprint(runner)
+    with runner.sync():
+        if work.shard_cache and sizes.unshardable:
+            raise BatchError(
+                f"{type(runner.model).__name__} has {sizes.unshardable} layers, whose KV cache seqshard cannot shard. "
+                "Leave shard_cache out."
+            )
+    return {prompt for prompt in prompts if sizes.is_sharded(len(prompt.tokens), work, sp)}
 
 
 def batch_size(runner: Runner, prompts: list[Prompt], work: Workload, may_grow: bool) -> int:

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 
+from seqshard.mixers.attention.sharded_cache import shard_state
 from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
@@ -48,7 +49,7 @@ def prefill_states(
             encoder_share = EncoderShare.plan(*runner.vision, join(media), layout, sync)
 
     numbers = [[number for number, prompt in enumerate(prompts) if prompt in own] for own in map(set, wanted)]
-    cache = PrefillCache(layout, numbers, to_host)
+    cache = PrefillCache(layout, numbers, to_host, striped=runner.shards_cache)
     runner.prefill(ids, layout, encoder_share, cache)
     if runner.recording is not None and routing is not None and prompts:
         # As bytes, because no backend sends int16.
@@ -74,6 +75,7 @@ def _documents(prompts: list[Prompt], multimodal: bool) -> Documents:
 
 def extend(runner: Runner, prompt: Prompt, state: State, length: int) -> State:
     """The state of a prompt's first `length` tokens -> that of all but its last. The rest must be text."""
+    state = shard_state(state, runner.mesh) if runner.shards_cache else state
     rest = torch.tensor(prompt.tokens[length:-1], dtype=torch.long)
     if not len(rest):
         return state

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import BatchError, UnsupportedModelError
+from seqshard.mixers.attention.sharded_cache import with_sharded_cache
 from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
@@ -145,6 +146,14 @@ class Runner:
             self._shared_error = error
             raise
 
+    @contextmanager
+    def sharding_cache(self) -> Iterator[None]:
+        self.shards_cache = True
+        try:
+            yield
+        finally:
+            self.shards_cache = False
+
     def leave_lockstep(self) -> None:
         """The replicas meet again only at the rollout's end, where an error of one is still raised on all."""
         self.in_lockstep = False
@@ -211,7 +220,8 @@ class Runner:
     ) -> Tensor:
         shard = Shard.of_ids(self.family, send_ahead(ids[None], self.device), layout, encoder_share)
         shard = replace(shard, choices=self.recording)
-        return run_decoder(self.backbone, shard, cached=cache.mix).stock_output.last_hidden_state
+        mix = with_sharded_cache(cache.mix, self.mesh) if self.shards_cache else cache.mix
+        return run_decoder(self.backbone, shard, cached=mix).stock_output.last_hidden_state
 
     def in_forward(self, work: Callable[[], Result]) -> Result:
         """FSDP2, ZeRO-3 and accelerate's autocast all hang on the outermost call."""

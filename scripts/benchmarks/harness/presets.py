@@ -279,6 +279,13 @@ CASES |= {
         {"dtype": "bfloat16"},
         choices={"against": ["stock", "split", "cached"], "dtype": ["float32", "bfloat16"]},
     ),
+    "rollout-memory": Case(
+        "a rank's share of a long prompt's KV cache, and the weights that a rollout gathers under FSDP2",
+        "rollout_memory:run",
+        "all",
+        _llama(16, 256, 4, 4, 64, 512, 8192) | {"prompt_tokens": 4096, "new_tokens": 8, "samples": 4},
+        LLAMA_1B | {"layers": 16, "prompt_tokens": 131072},
+    ),
     "prefixes": Case(
         "forward and backward of several responses to one prompt, with it shared and not",
         "prefixes:run_group",

@@ -14,6 +14,8 @@ from seqshard.mixers.store import Store
 from seqshard.parallel.precision import matmul_dtype, wide_matmul
 
 _NAMES = ("keys", "values")
+MOST_SCORES = 2**25
+"""That are held at once, in fp32. Those of many samples and a million keys would outweigh the KV cache."""
 
 Part = tuple[slice | Tensor, Tensor, Tensor]
 """Rows, their attention over some of their keys, and its log-sum-exp."""
@@ -30,15 +32,15 @@ class KVCache:
         fed = step.most + step.width
         for name in _NAMES:
             in_order = self._store.last(name)[0, :, : step.own_keys(self._window)].roll(-fed, 1)
-            joined = torch.cat([*(stack[0] for stack in self._store.shared(name)), in_order], 1)
+            both = torch.cat([*(stack[0] for stack in self._store.shared(name)), in_order], 1)
             kept = tokens_kept(step.lengths[0] + fed, self._window)
-            tensors[name] = joined[:, joined.shape[1] - kept :].contiguous()
+            tensors[name] = both[:, both.shape[1] - kept :].contiguous()
         return tensors
 
     def decode(self, step: Step, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[rows × width, heads, dim] -> the same."""
         dtype = matmul_dtype(query, key, value)
-        own = self._append([states.to(dtype).unflatten(0, (step.rows, -1)) for states in (key, value)], step)
+        own = self.append(step, key.to(dtype), value.to(dtype))
         query = by_kv_head(query.to(dtype), step, key.shape[1])
         with torch.autocast(query.device.type, enabled=False):
             return merged(self.parts(step, query, own, scoring), scoring).to(dtype)
@@ -58,12 +60,12 @@ class KVCache:
     def prompt_mask(self, step: Step, grid: Grid) -> Tensor | None:
         return step.prompt_mask(grid, self._window)
 
-    def _append(self, new: list[Tensor], step: Step) -> list[Tensor]:
-        """Store [rows, width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
+    def append(self, step: Step, *new: Tensor) -> list[Tensor]:
+        """Store keys and values, [rows × width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
         count, ring, pair = step.own_keys(self._window), step.ring(self._window), []
         for name, states in zip(_NAMES, new, strict=True):
-            own = self._store.growing(name, states, states.shape[2], count, states.shape[3], axis=1, limit=ring)
-            states = states.transpose(1, 2)
+            own = self._store.growing(name, states, states.shape[1], count, states.shape[2], axis=1, limit=ring)
+            states = states.unflatten(0, (step.rows, -1)).transpose(1, 2)
             pair.append(own.scatter_(2, step.columns(self._window)[:, None, :, None].expand_as(states), states))
         return pair
 
@@ -73,16 +75,22 @@ def by_kv_head(query: Tensor, step: Step, kv_heads: int) -> Tensor:
     return query.reshape(step.rows, step.width, kv_heads, -1, query.shape[2]).transpose(1, 2)
 
 
-def merged(parts: Iterable[Part], scoring: Scoring) -> Tensor:
-    """[rows × width, heads, dim]. The first part has all the rows."""
+def joined(parts: Iterable[Part], with_lse: bool = True) -> tuple[Tensor, Tensor]:
+    """The attention over all the parts' keys, and its log-sum-exp. They overwrite the first, which has all the rows."""
     (_, output, lse), *others = parts
     for number, (rows, part, part_lse) in enumerate(others, 1):
         before = lse[rows]
         blend = output[rows].lerp_(part, (part_lse - before).sigmoid_())
         if isinstance(rows, Tensor):
             output[rows] = blend
-        if number < len(others) or scoring.sinks is not None:
+        if number < len(others) or with_lse:
             lse[rows] = torch.logaddexp(before, part_lse)
+    return output, lse
+
+
+def merged(parts: Iterable[Part], scoring: Scoring) -> Tensor:
+    """`joined`, with any sinks, as [rows × width, heads, dim]."""
+    output, lse = joined(parts, with_lse=scoring.sinks is not None)
     if scoring.sinks is not None:
         output *= (lse - scoring.sinks.view(output.shape[1], 1, -1, 1)).sigmoid_()
     return output.transpose(1, 2).flatten(2, 3).flatten(0, 1)
@@ -102,6 +110,21 @@ def softmax_part(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring
 
     `query` and both results are [batch, KV heads, queries, GQA group, ...], and `mask` [batch, queries, keys].
     """
+    count, size = pair[0].shape[2], max(MOST_SCORES // max(query.shape[:4].numel(), 1), 1)
+    if count <= size:
+        return _softmax_chunk(query, pair, mask, scoring)
+
+    def part(keys: slice) -> Part:
+        chunk = [states[:, :, keys] for states in pair], None if mask is None else mask[..., keys]
+        return slice(None), *_softmax_chunk(query, *chunk, scoring)
+
+    result = part(slice(size))
+    for start in range(size, count, size):
+        joined([result, part(slice(start, start + size))])
+    return result[1:]
+
+
+def _softmax_chunk(query: Tensor, pair: list[Tensor], mask: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
     keys, values = (states.flatten(0, 1) for states in pair)
     scores = wide_matmul(query.flatten(2, 3).flatten(0, 1), keys.mT).mul_(scoring.scale)
     if scoring.softcap:
