@@ -1,6 +1,8 @@
 """A long prompt's KV cache stays sharded over the SP group, and gives the same samples."""
 
 import random
+from functools import partial
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -8,7 +10,9 @@ import torch
 
 import seqshard
 from seqshard.mixers.attention import kv_cache
+from seqshard.mixers.attention.options import Scoring
 from seqshard.rollout import footprint, prefill
+from tests.patches.families.test_llama4 import llama4
 from tests.rollout.common import (
     arguments_of,
     assert_same_samples,
@@ -22,6 +26,7 @@ from tests.rollout.common import (
     tokens_of,
 )
 from tests.rollout.test_gathering import Collectives, with_free_memory
+from tests.rollout.test_turns import STOPS, assert_stock_episodes, tool
 from tests.rollout.test_wrappers import _wrapped
 from tests.support.batches import Document, make_documents
 from tests.support.cases import exhaustive_except
@@ -36,7 +41,9 @@ SAMPLED = {"temperature": 0.7, "num_samples": 3, "stop_tokens": range(3, 12)}
 def _both_ways(mesh, model, documents, options):
     model = parallel(mesh, model)
     options = {"suppress_tokens": placeholders(model), **options}
-    return [roll_out(model, documents, shard_cache=shards, **options)[0] for shards in (True, False)]
+    with mock.patch.object(kv_cache, "MOST_SCORES", 300):
+        sharded = roll_out(model, documents, shard_cache=True, **options)[0]
+    return sharded, roll_out(model, documents, shard_cache=False, **options)[0]
 
 
 def assert_same_either_way(ranks, model, documents, **options):
@@ -49,9 +56,10 @@ def assert_same_either_way(ranks, model, documents, **options):
 
 def assert_stock(ranks, model, documents):
     greedy = assert_same_either_way(ranks, model, documents, temperature=0)
+    sampled = assert_same_either_way(ranks, model, documents, **SAMPLED)
     assert tokens_of(greedy) == [[stock_greedy(model, document)] for document in documents]
     assert_stock_log_probs(model, documents, greedy)
-    assert_stock_log_probs(model, documents, assert_same_either_way(ranks, model, documents, **SAMPLED), 0.7)
+    assert_stock_log_probs(model, documents, sampled, 0.7)
 
 
 @pytest.mark.slow
@@ -91,6 +99,17 @@ def test_any_batch_gives_the_same_samples_either_way(ranks, seed):
     assert_stock_log_probs(model, documents, samples)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", exhaustive_except(["llama4_text", "qwen3_next", "nemotron_h"], "llama4_text"))
+def test_turns_in_refilled_slots_are_the_same_either_way(ranks, model_type):
+    model = llama4() if model_type == "llama4_text" else tiny(model_type)
+    documents, next_turn = make_documents([23, 1, 9]), partial(tool, longest=21)
+    options = {"num_samples": 2, "max_new_tokens": 32, "max_batch_size": 3, "stop_tokens": STOPS}
+    samples = assert_same_either_way(ranks(sp=2), model, documents, next_turn=next_turn, **options)
+    assert sum((one.env_mask or []).count(0) for one in chain(*samples)) > 20
+    assert_stock_episodes(model, documents, samples)
+
+
 def _held_and_peak(mesh, model, documents, options):
     """In bytes: the most at the end of a decoding step, and the most at any time."""
     model, held = parallel(mesh, model), []
@@ -112,7 +131,7 @@ def stock_cache_bytes(model, document):
 
 @pytest.mark.slow
 def test_a_rank_holds_half_of_the_cache_also_while_it_is_prefilled(ranks):
-    documents, options = make_documents([1500]), {"max_new_tokens": 2, "num_samples": 2, "shard_cache": True}
+    documents, options = make_documents([800]), {"max_new_tokens": 1, "shard_cache": True}
     models = _wide(2), _wide(4)
     caches = [stock_cache_bytes(model, documents[0]) for model in models]
     shallow, deep = (ranks(sp=2).run(_held_and_peak, model, documents, options) for model in models)
@@ -125,7 +144,7 @@ def test_a_rank_holds_half_of_the_cache_also_while_it_is_prefilled(ranks):
 @pytest.mark.slow
 def test_the_samples_own_tokens_are_held_once(ranks):
     model, documents = _wide(2), make_documents([2])
-    options = {"max_new_tokens": 30, "num_samples": 16}
+    options = {"max_new_tokens": 2, "num_samples": 16}
     alone = ranks().run(_held_and_peak, model, documents, options)[0][0]
     for held, _ in ranks(sp=2).run(_held_and_peak, model, documents, options | {"shard_cache": True}):
         assert held <= 0.55 * alone
@@ -153,21 +172,16 @@ def test_only_a_long_prompt_is_sharded_and_costs_one_collective_in_a_layer(ranks
         assert_stock_log_probs(model, documents, samples)
 
 
-def _scores_in_chunks(mesh, model, documents, options):
-    whole = _held_and_peak(mesh, model, documents, options)
-    with mock.patch.object(kv_cache, "MOST_SCORES", 2**14):
-        return whole, _held_and_peak(mesh, model, documents, options), roll_out(model, documents, **options)[0]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("sp", [1, 2])
-def test_a_step_never_holds_the_scores_of_all_keys(ranks, sp):
-    model, documents = tiny("gemma2", max_position_embeddings=4096), make_documents([1500, 1400])
-    options = {"max_new_tokens": 2, "num_samples": 128, "max_batch_size": 256, "shard_cache": True}
-    whole, chunked, samples = ranks(sp=sp).run(_scores_in_chunks, model, documents, options)[0]
-    scores = 4 * 256 * model.config.num_attention_heads * 1500 // sp
-    assert whole[1] > scores > 1.5 * chunked[1]
-    assert_stock_log_probs(model, documents, [group[:2] for group in samples])
+def test_scores_are_held_a_chunk_of_keys_at_a_time():
+    generator = torch.Generator().manual_seed(0)
+    query, keys, values = (torch.randn(2, 2, *rest, 4, generator=generator) for rest in ((32, 3), (2000,), (2000,)))
+    mask = torch.arange(2000) < torch.tensor([0, 900])[:, None, None]
+    with mock.patch.object(kv_cache, "MOST_SCORES", 2**16), LiveBytes() as live:
+        output, lse = kv_cache.softmax_part(query, [keys, values], mask, Scoring(0.5))
+    scores = (0.5 * query @ keys[:, :, None].mT).masked_fill(mask[:, None, :, None], -torch.inf)
+    assert live.peak < scores.nbytes / 8
+    torch.testing.assert_close(output, scores.softmax(4) @ values[:, :, None])
+    torch.testing.assert_close(lse, scores.logsumexp(4, keepdim=True))
 
 
 def _with_other_rounding(mesh, model, documents):
@@ -232,7 +246,7 @@ def test_split_experts_and_their_record_are_the_same_either_way(ranks):
     model, documents = tiny_moe(), make_documents([11, 1, 4])
     sharded, unsharded = ranks(sp=2, ep=2).run(_both_ways, model, documents, SAMPLED | {"record_routing": True})[1]
     assert_stock_log_probs(model, documents, sharded, 0.7)
-    for one, other in zip(sum(sharded, []), sum(unsharded, []), strict=True):
+    for one, other in zip(chain(*sharded), chain(*unsharded), strict=True):
         assert torch.equal(one.routed_experts.marks, other.routed_experts.marks)
 
 

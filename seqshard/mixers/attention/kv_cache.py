@@ -61,7 +61,7 @@ class KVCache:
         return step.prompt_mask(grid, self._window)
 
     def append(self, step: Step, *new: Tensor) -> list[Tensor]:
-        """Store keys and values, [rows × width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
+        """Store [rows × width, KV heads, dim], over any rejected drafts, and give all that the step reads."""
         count, ring, pair = step.own_keys(self._window), step.ring(self._window), []
         for name, states in zip(_NAMES, new, strict=True):
             own = self._store.growing(name, states, states.shape[1], count, states.shape[2], axis=1, limit=ring)
