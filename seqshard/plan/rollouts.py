@@ -22,7 +22,7 @@ class Rollout(NamedTuple):
 def rollout_of(runs: DryRuns, length: int, choice: Choice) -> Rollout | None:
     """For rows of up to `length` tokens. None unless the built-in engine samples."""
     recipe = runs.meta_model.recipe
-    if not recipe.is_online:
+    if not recipe.is_online or recipe.vllm.url is not None:
         return None
     footprint, trace = runs.footprint(choice), runs.trace(length, choice)
     work = Workload(recipe.rl.num_samples, min(recipe.rl.max_new_tokens, length - 1))

@@ -41,7 +41,7 @@ def test_the_planned_peak_of_a_rollout_is_close_to_the_real_one(ranks, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_million_tokens_fit_only_because_the_cache_is_sharded_and_weights_are_gathered_if_there_is_room(tmp_path):
+def test_a_million_tokens_have_a_sharded_cache_and_gathered_weights_if_there_is_room(tmp_path):
     config = AutoConfig.for_model("llama", **SHAPES["llama-8b"][1])
     choice = Choice(sp=8, sharding="fsdp2", checkpointing=True, tile_tokens=4096)
     keys = [*GRPO, "model.dtype=bfloat16", "rl.max_new_tokens=256"]
@@ -50,6 +50,8 @@ def test_a_million_tokens_fit_only_because_the_cache_is_sharded_and_weights_are_
     )
     assert roomy.rollout.prompt_cache == 32 * 2 * 8 * 128 * 2 * (2**20 - 256) and roomy.rollout.shards_cache
     assert roomy.rollout.prompt_cache / 8 < roomy.rollout.peak < roomy.memory.rollout < 50 * GB
+    served = planner_of(tmp_path, config, Cluster.of(8, "80GB"), [*keys, "vllm.url=http://127.0.0.1:8000"], True)
+    assert rollout_of(served.runs, 2**20, choice) is None
     assert 14 * GB < roomy.memory.gathered < 17 * GB and not tight.memory.gathered
 
 
@@ -57,6 +59,6 @@ def test_a_million_tokens_fit_only_because_the_cache_is_sharded_and_weights_are_
 def test_a_cache_that_does_not_fit_shortens_the_rows(plan, tmp_path):
     question = f"{saved_config('llama-8b', tmp_path)} --gpus 8 --gpu-memory 80GB --length 32K --sp 1 {' '.join(GRPO)}"
     question += " --sharding fsdp2 rl.num_samples=64 rl.samples_per_forward=1 model.activation_checkpointing=true"
-    short, long = (plan(f"{question} rl.max_new_tokens={tokens}").output for tokens in (256, 16384))
+    short, long = (plan(f"{question} data.max_length=32768 rl.max_new_tokens={new}").output for new in (256, 16384))
     assert "Rows of 32,768 tokens fit" in short and "The weights are gathered once" in short
     assert "Rows of 32,768 tokens do not fit" in long
