@@ -131,7 +131,7 @@ class Inputs:
     @property
     def _names_sources(self) -> bool:
         """Rewards are logged for each."""
-        return len(self._train) > 1 and self._recipe.is_online
+        return len(self._train) > 1 and self._recipe.is_rewarded
 
     def _mixed(self) -> StoredRows:
         data, seed = self._recipe.data, self._recipe.train.seed

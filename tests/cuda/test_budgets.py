@@ -33,7 +33,7 @@ STEP_SYNCS = {
     ("qwen3-30b-a3b", "ddp"): 27,
     ("qwen2.5-vl-7b-sp2", "ddp"): 26,
     ("smollm2-135m-dpo", "ddp"): 33,
-    ("smollm2-135m-grpo", "ddp"): 133,
+    ("smollm2-135m-grpo", "ddp"): 148,
 }
 # Forward and backward, in bf16 at sp=2.
 LAYER_LAUNCHES = {

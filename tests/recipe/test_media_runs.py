@@ -214,12 +214,14 @@ def test_qwen_on_text_freezes_its_encoder_unless_the_run_began_with_it_trained(r
     begin = as_with_all_media if began_trained else as_now
     assert ranks(sp=2).run(begin, recipe(f"output_dir={tmp_path}/old")) == [None] * 2
     assert ranks(sp=2).run(begin, recipe(), prepare=stop_after_three) == ["stopped"] * 2
+    manifest = json.loads(max(tmp_path.glob("out/checkpoint-*/seqshard_checkpoint.json")).read_text())
+    assert any("visual" in name for name in manifest["shapes"]) == began_trained
     assert launch(ranks(sp=2), recipe()) is None
     torch.testing.assert_close(*(weights(tmp_path / one) for one in OUTPUTS), rtol=0, atol=0)
     if keys:
         assert any("visual" in name for name in load_file(tmp_path / "out/adapter_model.safetensors")) == began_trained
     else:
-        assert (names := changed(tmp_path)) and bool(outside_the_decoder(tmp_path, names)) == began_trained
+        assert (names := changed(tmp_path)) and not outside_the_decoder(tmp_path, names)
 
 
 def test_qwen_trains_its_encoder_on_all_that_its_processor_reads_as_media_and_on_any_stream(tmp_path):
