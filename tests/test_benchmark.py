@@ -173,6 +173,10 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
         ),
         pytest.param(f"grpo dpo rollout-memory {SHAPE} {GROUP}", marks=pytest.mark.exhaustive),
         pytest.param(
+            f"uneven {SHAPE} --prompts 2 --samples 3 --prompt-tokens 8 --new-tokens 8 --stop-every 4 --slots 2",
+            marks=[pytest.mark.exhaustive, pytest.mark.recent],
+        ),
+        pytest.param(
             "delta-net stages --tokens 32 --hidden 256 --micro-batches 2 --rounds 1", marks=pytest.mark.exhaustive
         ),
         pytest.param(

@@ -269,12 +269,11 @@ def _exchange(
     message = flags if results is None else torch.cat([flags, results.to(mesh.device)])
     if missing := len(flags) + most - len(message):
         message = F.pad(message, (0, 0, 0, missing))
-    messages = message
+    messages = message[None]
     if mesh.sp_size > 1:
-        messages = message.new_empty(mesh.sp_size * len(message), 2)
-        dist.all_gather_into_tensor(messages, message, group=mesh.sp_group)
+        messages = message.new_empty(mesh.sp_size, *message.shape)
+        dist.all_gather(list(messages), message, group=mesh.sp_group)
     messages, experts = _to_host(messages, experts)
-    messages = messages.view(mesh.sp_size, -1, 2)
     return _Status(*messages[:, :2].any(0).flatten().tolist()[:3]), messages[:, 2:].tolist(), experts
 
 

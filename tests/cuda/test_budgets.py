@@ -11,11 +11,14 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import seqshard
 from seqshard.mixers.attention.exchange import attend_across_shards
 from seqshard.mixers.attention.options import Scoring
 from seqshard.patches.experts import own_gradient_reduction
+from seqshard.rollout import Counters, generate
 from tests.cuda.common import MESHES, SHIPPED, small_recipe
 from tests.parallel.common import layout_of
 from tests.support.batches import collate, make_documents, to_device
@@ -46,6 +49,8 @@ LAYER_LAUNCHES = {
 }
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
     LAYER_LAUNCHES |= {"qwen3_moe": 254, "gpt_oss": 295, "deepseek_v4": 917}
+# Of a rollout's decoding step, in bf16.
+DECODING_LAUNCHES = {"llama": 186, "gemma2": 240, "qwen3_5_text": 323}
 # Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
 PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),
@@ -134,6 +139,32 @@ def test_tiles_of_split_experts_add_one_host_sync_however_many_they_are(cuda_ran
     batch, model = collate(make_documents([5, 150, 3]))[0], with_layers("qwen3_moe", 1)
     unsplit, split = (cuda_ranks(sp=2, ep=ep).run(syncs_with_experts, model, batch, tile_tokens=16) for ep in (1, 2))
     assert_within([ours - plain for plain, ours in zip(unsplit, split, strict=True)], 2)
+
+
+def counts_of_rollouts(mesh, model, is_sharded, **options):
+    """Of 3 and of 7 tokens for each sample, which take turns in too few slots."""
+    model, counts = seqshard.parallelize(model.to(mesh.device, torch.bfloat16), mesh), []
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cuda", (mesh.world_size,)))
+    options |= {"num_samples": 3, "max_batch_size": 2, "stop_tokens": (), "top_p": 0.9, "suppress_tokens": [1]}
+    for tokens in (1, 3, 7):  # the first sets FSDP2 up
+        with counted() as own:
+            generate(model, [[3, 4, 5], [6, 7]], max_new_tokens=tokens, counters=(counters := Counters()), **options)
+        counts.append((own, counters.decode_steps))
+    (fewer, fewer_steps), (more, more_steps) = counts[1:]
+    return more.syncs - fewer.syncs, more.launches - fewer.launches, more_steps - fewer_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "sp", "is_sharded"),
+    [("llama", 1, False), ("llama", 2, True), ("gemma2", 2, False), ("qwen3_5_text", 2, False)],
+)
+def test_a_decoding_step_has_one_host_sync_and_keeps_to_its_launches(cuda_ranks, model_type, sp, is_sharded):
+    by_rank = cuda_ranks(sp=sp).run(counts_of_rollouts, tiny(model_type), is_sharded, gather_weights=False)
+    syncs, launches, (steps, *_) = zip(*by_rank, strict=True)
+    assert_within(syncs, steps)
+    assert_within(launches, steps * DECODING_LAUNCHES[model_type])
 
 
 def counts_of_attention(mesh, lengths, kv_heads, window, exchange):

@@ -286,6 +286,16 @@ CASES |= {
         _llama(16, 256, 4, 4, 64, 512, 8192) | {"prompt_tokens": 4096, "new_tokens": 8, "samples": 4},
         LLAMA_1B | {"layers": 16, "prompt_tokens": 131072},
     ),
+    "uneven": Case(
+        "many samples of unequal lengths: decoding steps, and time beside transformers' continuous batching",
+        "rollout:run_uneven",
+        "one",
+        SMALL
+        | {"dtype": "float32", "prompts": 32, "samples": 8, "prompt_tokens": 64, "new_tokens": 160, "stop_every": 64}
+        | {"slots": 64, "rounds": 1},
+        LLAMA_1B | {"dtype": "bfloat16"},
+        choices={"dtype": ["float32", "bfloat16"]},
+    ),
     "prefixes": Case(
         "forward and backward of several responses to one prompt, with it shared and not",
         "prefixes:run_group",
@@ -376,6 +386,8 @@ HELP = {
     "mixers": "DeltaNet alone, or Qwen3.5's hybrid with attention",
     "memory_options": "tiled is also checkpointed, and offloaded is also tiled",
     "pixels": "an image's side",
+    "stop_every": "one token in so many is a stop token",
+    "slots": "a max_batch_size to compare with the default",
     "masked": "shares of the tokens that are no targets",
     "offload": "the share of the layers, by default as many as the host has room for",
     "host_gib": "the host's memory to fill, by default 90%% of what is free",
