@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.mixers.base import Block, Grid, LayerCache, LayerState, Mixer, State, Step
+from seqshard.mixers.base import LayerCache, LayerState, Mixer, State
+from seqshard.mixers.step import Block, Grid, Step
 from seqshard.mixers.store import Store
 from seqshard.parallel.devices import send_ahead
 
@@ -109,7 +110,7 @@ class DecodeCache:
         """The layers call it in their order."""
         self._current, device = self._current + 1, inputs[0].device
         if self._current == len(self._layers):
-            self._layers.append((mixer, store := Store(mixer, device), mixer.cache(store)))
+            self._layers.append((mixer, store := Store(mixer.shared_axes, device), mixer.cache(store)))
         _, store, layer = self._layers[self._current]
         for block, numbers in self._arrivals.items():
             store.receive(block, {number: self._prompts[number].state.pop().tensors for number in numbers})

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, LayerState, Mixer, State, tokens_kept
+from seqshard.mixers.base import Extent, LayerState, Mixer, State
+from seqshard.mixers.step import tokens_kept
 from seqshard.parallel.collectives import all_to_all
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout

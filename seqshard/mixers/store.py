@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.base import Block, Mixer, Step, Tensors, tokens_kept
+from seqshard.mixers.step import Block, Step, Tensors, tokens_kept
 from seqshard.parallel.devices import send_ahead
 
 _MIN_SPARE_ENTRIES = 32
@@ -18,15 +18,12 @@ class Store:
     What a former row or prompt has left in a slot is finite, so it is enough to mask it.
     """
 
-    def __init__(self, mixer: Mixer, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, token_axes: dict[str, int], device: torch.device) -> None:
+        """`token_axes` has that of each tensor that a prompt's samples share."""
+        self._axes, self.device = token_axes, device
         self.step: Step
         self.starts: dict[int, Tensors] = {}
         """The unshared state of each prompt that has samples yet to start. It must not be written to."""
-        self._axes = {
-            name: at for name in mixer.shared for at, axis in enumerate(mixer.axes[name]) if axis in mixer.extents
-        }
-        """The token axis of each shared tensor."""
         self._stacks: dict[Block, Tensors] = {}
         self._slots: Tensors = {}
 

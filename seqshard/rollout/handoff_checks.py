@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from seqshard.errors import BatchError
-from seqshard.mixers.base import LayerState, State, tokens_kept
+from seqshard.mixers.base import LayerState, State
+from seqshard.mixers.step import tokens_kept
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.patches.vision.encoder import TEXT
 from seqshard.rollout.handoff import Handoff, Rejection, canonical, describe, pack, unpack

@@ -13,7 +13,8 @@ from torch import Tensor
 from seqshard.mixers.attention.kv_cache import KVCache
 from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, Prefilled, RouteOf, Step
+from seqshard.mixers.base import Prefilled, RouteOf
+from seqshard.mixers.step import Grid, Step
 from seqshard.mixers.store import Store
 from seqshard.parallel.branches import Branches
 from seqshard.parallel.devices import send_ahead

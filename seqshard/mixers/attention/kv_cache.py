@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, Step, Tensors, tokens_kept
+from seqshard.mixers.step import Grid, Step, Tensors, tokens_kept
 from seqshard.mixers.store import Store
 from seqshard.parallel.precision import matmul_dtype, wide_matmul
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from seqshard.mixers.attention.kv_cache import KVCache, Part, by_kv_head, joined, merged, prompt_part, softmax_part
 from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, LayerState, Mixer, Prefilled, RouteOf, State, Step, Tensors
+from seqshard.mixers.base import LayerState, Mixer, Prefilled, RouteOf, State
+from seqshard.mixers.step import Grid, Step, Tensors
 from seqshard.mixers.store import Store
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout, even_split

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf
 from seqshard.mixers.recurrent.fla import fla_convolution, runs_fla
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.step import Step, Tensors
 from seqshard.mixers.store import Latest, Store
 from seqshard.parallel.layout import Layout, Spans
 from seqshard.parallel.precision import accumulator_dtype

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf
 from seqshard.mixers.recurrent.conv import ConvolutionCache, ShortConvolution
 from seqshard.mixers.recurrent.delta_rule import delta_rule_step_, delta_rule_with_states, gated_delta_rule
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.step import Step, Tensors
 from seqshard.mixers.store import Store, token_by_token
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import accumulator_dtype

@@ -16,11 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step, Tensors
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf
 from seqshard.mixers.recurrent.decay_scan import Chunks, Links
 from seqshard.mixers.recurrent.fla import fla_obstacle
 from seqshard.mixers.recurrent.halo import Halo
 from seqshard.mixers.recurrent.simple_gla import simple_gla
+from seqshard.mixers.step import Step, Tensors
 from seqshard.mixers.store import Store, token_by_token
 from seqshard.notices import say_once
 from seqshard.parallel.layout import Layout

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf, Step
+from seqshard.mixers.base import Extent, Mixer, Prefilled, RouteOf
 from seqshard.mixers.recurrent.conv import WindowCache, slide_within
 from seqshard.mixers.recurrent.halo import Halo
+from seqshard.mixers.step import Step
 from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 

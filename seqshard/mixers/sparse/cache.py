@@ -13,11 +13,11 @@ from torch import Tensor
 
 from seqshard.mixers.attention.kv_cache import Part, by_kv_head, merged, prompt_part, softmax_part
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Grid, Step, Tensors
 from seqshard.mixers.sparse.blocks import Blocking
 from seqshard.mixers.sparse.compressed import Compression
 from seqshard.mixers.sparse.indexer import Index, best_blocks, index_scores
 from seqshard.mixers.sparse.selection import Selection
+from seqshard.mixers.step import Grid, Step, Tensors
 from seqshard.mixers.store import Latest, Store, rows_at
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.precision import accumulator_dtype, matmul_dtype

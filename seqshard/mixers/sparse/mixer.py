@@ -9,13 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import Extent, LayerCache, Mixer, Prefilled, RouteOf, Tensors
+from seqshard.mixers.base import Extent, LayerCache, Mixer, Prefilled, RouteOf
 from seqshard.mixers.sparse import cache
 from seqshard.mixers.sparse.attend import attend, tied
 from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.pattern import Pattern, past_by_position
 from seqshard.mixers.sparse.selection import Selection, choose
+from seqshard.mixers.step import Tensors
 from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
 from seqshard.parallel.precision import matmul_dtype
