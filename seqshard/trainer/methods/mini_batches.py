@@ -59,7 +59,8 @@ def plan_mini_batches(
         all_sizes, *counts = zip(*replicas, strict=True)
         indices = np.flatnonzero(is_trained & (numbers == number)).tolist()
         parts = in_forwards(indices, all_sizes[mesh.dp_rank], max(map(len, all_sizes)))
-        mini_batches.append(MiniBatch(parts, *map(sum, counts)))
+        sequences, targets, tokens, with_media = map(sum, counts)
+        mini_batches.append(MiniBatch(parts, sequences, targets, tokens, with_media))
     return mini_batches
 
 

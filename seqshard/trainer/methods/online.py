@@ -408,7 +408,7 @@ class OnlineTrainer(Trainer):
             self._reference.settle()  # evaluation does not run it, but shards the model
         return super().evaluate(*args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:  # type: ignore[override]
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         with self._rewards.evaluating(metric_key_prefix):
             return super().evaluation_loop(*args, **kwargs, metric_key_prefix=metric_key_prefix)  # type: ignore[misc]
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from seqshard.notices import say_once
@@ -42,7 +42,7 @@ class Verdict:
         for name, details in self.details.items():
             for key, value in details.items():
                 value = value.item() if getattr(value, "shape", None) == () else value
-                if isinstance(value, Real) and abs(value) < 1e300:
+                if isinstance(value, int | float) and abs(value) < 1e300:
                     yield f"reward_{name}_{_as_label(key)}", float(value)
 
 

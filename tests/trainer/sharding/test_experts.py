@@ -134,7 +134,7 @@ def refusal_of_adapters(mesh, model):
 
 
 @pytest.mark.recent
-@pytest.mark.parametrize("ep", [1, 2])
+@pytest.mark.parametrize("ep", exhaustive_except([1, 2], 1))
 def test_adapters_on_dbrxs_experts_are_refused_as_the_stock_model_fails_with_them(ranks, ep):
     for stock, ours in ranks(2, ep=ep).run(refusal_of_adapters, random_model(shrunk_config("dbrx"))):
         assert "'ParamWrapper' object has no attribute" in stock
