@@ -5,6 +5,7 @@ import json
 from safetensors.torch import load_file
 
 from seqshard.recipe.schema import load_recipe
+from tests.support.agents import TEMPLATE
 from tests.support.commands import ROOT
 from tests.support.launchers import launcher
 from tests.support.recipes import fine_tune, recipe_in
@@ -37,6 +38,7 @@ SHIPPED = {
     "smollm2-135m-ppo": "llama",
     "smollm2-135m-qlora": "llama",
     "smollm2-135m-reward": "llama",
+    "smollm2-135m-tools-grpo": "llama",
 }
 MESHES = {"ddp": {"sp": 2, "pp": 1}, "fsdp2": {"sp": 2, "pp": 1}, "pp": {"sp": 1, "pp": 2}}
 
@@ -61,6 +63,9 @@ def small_recipe(folder, name, way, *overrides):
     if shipped.is_online:
         small += ["rl.num_samples=2", "rl.max_new_tokens=4"]
         small += [f"rl.reward_functions=[recipes.rewards:correct, {__name__}:mean_id]"]
+    if shipped.rl.tools:  # the tiny tokenizer's own template lists none
+        (folder / "tools.jinja").write_text(TEMPLATE)
+        small += [f"data.chat_template={folder}/tools.jinja"]
     return recipe_in(folder, name, *small, *overrides)
 
 

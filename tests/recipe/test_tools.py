@@ -21,7 +21,7 @@ def recipe(tmp_path):
     calling_policy(max_position_embeddings=1024).save_pretrained(tmp_path / "model")
     calling_tokenizer().save_pretrained(tmp_path / "model")
     own = "data.eval=null", f"data.cache_dir={tmp_path}/cache"
-    return lambda *overrides: recipe_in(tmp_path, "smollm2-135m-tools", *own, *overrides)
+    return lambda *overrides: recipe_in(tmp_path, "smollm2-135m-tools-grpo", *own, *overrides)
 
 
 def first_prompt(recipe):
@@ -62,7 +62,7 @@ def test_the_shipped_recipe_trains_with_an_environment_beside_its_tool(ranks, re
     own = f"rl.tools=recipes.tools:multiply,{AGENTS}:double", f"rl.environment_factory={__name__}:Game"
     run = recipe(*own, "train.max_steps=1", "train.batch_size=2", "rl.max_new_tokens=60")
     assert ranks(2).run(fine_tune, [run]) == [None] * 2
-    text = (tmp_path / "out/completions.jsonl").read_text()
+    text = (tmp_path / "out/_completions.jsonl").read_text()
     assert " Not " in text and all(json.loads(line) for line in text.splitlines())
     (log,) = (
         one for one in json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"] if "loss" in one

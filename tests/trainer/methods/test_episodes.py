@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqshard import RolloutError
-from seqshard.rollout import generate
+from seqshard.rollout import VLLMEngine, generate
 from tests.support.agents import (
     STOPS,
     OtherModel,
@@ -17,12 +17,14 @@ from tests.support.agents import (
     results_of,
     spell,
 )
-from tests.support.launchers import FSDP2, launcher
+from tests.support.cases import exhaustive_except
+from tests.support.launchers import FSDP2, ZERO3, launcher
 from tests.support.methods import QUESTIONS, Judge, gae, prompts, steps_of, train_method, values_of
 from tests.support.objectives import target_mask
 from tests.support.reference import document_statistics
 from tests.support.steps import precision_of
 from tests.support.training import assert_same_run, sgd_step
+from tests.support.vllm_server import serving
 from tests.trainer.methods.test_online import add_value_head, saved_state
 
 pytestmark = pytest.mark.slow
@@ -108,7 +110,10 @@ def test_outside_log_probs_and_masked_tool_output(ranks, tmp_path, kind):
     assert_plain_run(ranks, tmp_path, "ddp", kind, calling_policy(), sampler, engine=OtherModel(sampler), **TOOLS)
 
 
-@pytest.mark.parametrize(("name", "kind", "model_type"), [("ddp", "PPO", "llama"), ("fsdp2", "GRPO", "qwen3_5")])
+@pytest.mark.parametrize(
+    ("name", "kind", "model_type"),
+    [pytest.param("ddp", "PPO", "llama", marks=pytest.mark.exhaustive), ("fsdp2", "GRPO", "qwen3_5")],
+)
 def test_the_built_in_engine_also_with_recurrent_layers(ranks, tmp_path, name, kind, model_type):
     results = assert_plain_run(ranks, tmp_path, name, kind, calling_policy(model_type), **TOOLS)
     # A turn that the limit cuts off calls nothing.
@@ -124,8 +129,8 @@ def test_the_built_in_engine_also_with_recurrent_layers(ranks, tmp_path, name, k
 def own_loop(prompts, trainer):
     """A request for each turn, so the replicas make unequally many. In the second step, one has no prompt."""
     tokenizer = trainer.processing_class
-    with pytest.raises(ValueError, match="Prompt 0"):
-        trainer.generate([[10**6]])
+    with pytest.raises(ValueError, match="temperature"):
+        trainer.generate([[5]], temperature=-1)
     starts = tokenizer.apply_chat_template(prompts, [double, spell], add_generation_prompt=True)["input_ids"]
     tokens, scores, masks = ([[] for _ in prompts] for _ in range(3))
     active = range(len(prompts))
@@ -144,7 +149,7 @@ def own_loop(prompts, trainer):
     return {"prompt_ids": starts, "completion_ids": tokens, "logprobs": scores, "env_mask": masks}
 
 
-@pytest.mark.parametrize("name", [pytest.param("ddp", marks=pytest.mark.exhaustive), FSDP2])
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "fsdp2"))
 def test_a_rollout_func_samples_as_often_as_it_likes(ranks, tmp_path, name):
     results = assert_plain_run(ranks, tmp_path, name, "GRPO", calling_policy(), rollout_func=own_loop)
     assert len({tuple(tokens) for number, tokens in shown(results)[0] if number == 0}) == SAMPLES
@@ -204,6 +209,17 @@ class Dice:
 
     def get_reward(self):
         return 1.0
+
+
+@pytest.mark.parametrize("sampling", exhaustive_except(["environment", "rollout_func"], "environment"))
+def test_a_vllm_server_samples_episodes_ahead_of_training(ranks, tmp_path, sampling):
+    own = {"environment_factory": Dice, **TOOLS} if sampling == "environment" else {"rollout_func": own_loop}
+    with serving(model := calling_policy(), tmp_path) as server:
+        options = options_of(engine=VLLMEngine(server.url), overlap_steps=1, kl_coefficient=0, **own)
+        (history, _), _ = ranks(2).run(train, {}, "GRPOTrainer", model, tmp_path / "out", options)
+    first, *later = steps_of(history)
+    assert first["sampler_mismatch"] < 1e-4 < min(log["sampler_mismatch"] for log in later)
+    assert sampling != "environment" or (first["tools/call_frequency"] > 0 and later[-1]["reward_Dice"] == 1)
 
 
 def test_an_evaluation_and_a_resumed_run_with_an_environment(ranks, tmp_path):

@@ -2,7 +2,7 @@
 version: 1
 method: grpo
 sp: 2
-output_dir: outputs/smollm2-135m-tools
+output_dir: outputs/smollm2-135m-tools-grpo
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
