@@ -121,12 +121,17 @@ class FunctionSampler(Sampler):
         try:
             with self._guard:
                 yield
-        finally:
-            is_over = self._engine is not None
-            while not is_over:
-                # A bad request raises in the function that has made it, which may go on.
-                with suppress(BatchError):
-                    is_over = self._serve(None) is None
+        except Exception:  # an interrupt waits for no other rank
+            self._serve_others()
+            raise
+        self._serve_others()
+
+    def _serve_others(self) -> None:
+        is_over = self._engine is not None
+        while not is_over:
+            # A bad request raises in the function that has made it, which may go on.
+            with suppress(BatchError):
+                is_over = self._serve(None) is None
 
     def _serve(self, request: tuple[list[Any], dict[str, Any]] | None) -> list[list[Sample]] | None:
         """None if no rank has a request. Replicas that share weights sample in step, and others by themselves."""
