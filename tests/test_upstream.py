@@ -99,6 +99,14 @@ PRIVATE_NAMES = {
     "peft.tuners.tuners_utils.BaseTunerLayer": {
         "_active_adapter": "`set_adapter` would also freeze the trained adapter, which FSDP2 remembers",
     },
+    "trl.trainer.dpo_trainer.DPOTrainer": {
+        "_precompute_model_hash": "which weights gave the precomputed log-probs",
+        "_precompute_ref_logps": "it runs within `__init__`, and splits its data by rank",
+    },
+    "trl.trainer.kto_trainer.KTOTrainer": {
+        "_precompute_model_hash _precompute_ref_logps": "as in DPOTrainer",
+        "_prepare_dataset": "it pairs the KL term's completions by the batch size of one replica",
+    },
     "accelerate.accelerator.Accelerator": {"_models _optimizers _schedulers": "what `prepare` has been given"},
     "accelerate.accelerator": {
         "_is_accelerate_prepared": "keeps `prepare` from sharding a loader again",
@@ -172,6 +180,10 @@ OVERRIDES = {
 }
 # Classes that take another library's calls without inheriting from its class.
 STAND_INS = {"seqshard.parallel.pipeline._Stage": "torch.distributed.pipelining.PipelineStage"}
+# The helpers in the module of one of TRL's trainers that the mixin replaces for a while.
+_OF_MODELS = "add_fused_lm_head disable_gradient_checkpointing prepare_deepspeed prepare_fsdp use_adapter"
+_OF_SAMPLING = f"{_OF_MODELS} shuffle_sequence_dict unwrap_model_for_generation"
+TRL_HELPERS = {"dpo": _OF_MODELS, "kto": _OF_MODELS, "grpo": _OF_SAMPLING, "rloo": _OF_SAMPLING}
 EXTRAS = ("bitsandbytes", "deepspeed", "liger_kernel", "trl")
 
 
@@ -215,3 +227,10 @@ def test_exactly_the_listed_methods_override_a_parents():
 @pytest.mark.slow
 def test_each_override_is_still_called_upstream(parent, caller):
     assert [name for name in names_of(OVERRIDES[parent, caller]) if not upstream.is_called(name, caller)] == []
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("method", TRL_HELPERS)
+def test_trls_trainers_still_call_the_helpers_that_the_mixin_replaces(method):
+    used = upstream.referred_to_in(upstream.source_of(f"trl.trainer.{method}_trainer"))
+    assert set(TRL_HELPERS[method].split()) <= used

@@ -18,6 +18,7 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from seqshard.errors import BatchError
 from seqshard.loss.labels import IGNORE_INDEX, compute_rolled_labels, count_targets, has_target, real_targets
+from seqshard.loss.logit_summaries import LogitSummaries
 from seqshard.loss.targets import SharedTargets, Targets, TreeRows
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.documents import Documents, find_documents
@@ -146,6 +147,8 @@ def cut_shard(root: Any, arguments: dict[str, Any], sync: BatchSync, *, may_shar
         temperature = _temperature(on_host, documents, sync)
         targets = _cut_targets(arguments if tree is None else on_host, layout, patch.loss_backend, temperature)
         sync.targets = targets.count
+        if isinstance(patch.scores, LogitSummaries):
+            patch.scores.targets = targets
     sync.local_tokens = layout.local_count
     if (copies := layout.local_copies) is not None:
         sync.local_tokens, sync.local_copies = int(copies.sum()), send_ahead(copies, device)

@@ -14,7 +14,7 @@ from seqshard.patches.experts import routed_experts
 from seqshard.patches.pipeline.stage import full_structure
 from seqshard.patches.state import is_patched, patch_of
 from seqshard.patches.structure import is_classifier, transformers_model
-from seqshard.trainer.integrations import is_sft_trainer
+from seqshard.trainer.integrations import TRL_METHODS, is_from_trl, is_sft_trainer, is_trl_method
 from seqshard.trainer.methods.value_head import ValueHead
 from seqshard.trainer.optimizers.names import optimizer_refusal
 
@@ -29,13 +29,29 @@ _ROUNDING_ZERO_KEYS = ("zero_quantized_gradients", "zero_quantized_nontrainable_
 def check_bases(cls: type, ours: type) -> None:
     """A class that mixes `ours` in must not lose another trainer's loss to it, or put TRL's before it."""
     place = cls.__mro__.index(ours)
-    if any(map(is_sft_trainer, cls.__mro__[:place])):
-        raise TypeError(f"{cls.__name__} must name seqshard.Trainer before SFTTrainer among its bases.")
+    theirs = [base for base in cls.__mro__ if is_from_trl(base) and not base.__name__.startswith("_")]
+    for base in filter(lambda base: issubclass(base, transformers.Trainer), theirs):
+        name = base.__name__
+        if not is_sft_trainer(base) and not is_trl_method(base):
+            distills = any(word in name for word in ("Distillation", "GKD", "GOLD", "MiniLLM"))
+            remedy = "Use seqshard.DistillationTrainer." if distills else "docs/rl.md has seqshard's own trainers."
+            raise TypeError(
+                f"seqshard.Trainer cannot be mixed into {base.__module__}.{name}, only into TRL's SFTTrainer, "
+                f"{', '.join(TRL_METHODS)}. {remedy}"
+            )
+        if cls.__mro__.index(base) < place:
+            raise TypeError(f"{cls.__name__} must name seqshard.Trainer before {name} among its bases.")
+        if method := next((one for one in cls.__mro__[:place] if one.__module__.startswith("seqshard.")), None):
+            raise TypeError(
+                f"seqshard.{method.__name__} has a loss of its own. Mix seqshard.Trainer into TRL's {name}."
+            )
+    if any(map(is_trl_method, theirs)):  # their loss is kept
+        return
     for base in cls.__mro__[place + 1 :]:
         if "compute_loss" in vars(base) and base is not transformers.Trainer and not is_sft_trainer(base):
             raise TypeError(
                 f"{base.__name__} has a loss of its own, which seqshard.Trainer would replace in {cls.__name__}. "
-                f"Inherit from seqshard.Trainer alone or with TRL's SFTTrainer. {_OWN_LOSS}"
+                f"Inherit from seqshard.Trainer alone or with one of TRL's trainers. {_OWN_LOSS}"
             )
 
 
@@ -79,7 +95,7 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
     check_accelerate()
     refusals = [
         (
-            trainer.compute_loss_func,
+            callable(trainer.compute_loss_func),  # on older transformers, TRL puts a string there
             f"compute_loss_func needs logits, which seqshard never builds. {_OWN_LOSS}",
         ),
         (

@@ -26,9 +26,22 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import is_classifier
 from seqshard.trainer.metrics import Mean
 
+ONLINE_TRAINERS = ("GRPOTrainer", "RLOOTrainer")
+TRL_METHODS = ("DPOTrainer", "KTOTrainer", "RewardTrainer", *ONLINE_TRAINERS)
+"""TRL's trainers that keep their own loss under the mixin (`trl_mixin`)."""
+
+
+def is_from_trl(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "trl"
+
 
 def is_sft_trainer(cls: type) -> bool:
-    return cls.__name__ == "SFTTrainer" and cls.__module__.partition(".")[0] == "trl"
+    return cls.__name__ == "SFTTrainer" and is_from_trl(cls)
+
+
+def is_trl_method(cls: type) -> bool:
+    """Not those of `trl.experimental`, which may have the same names."""
+    return cls.__name__ in TRL_METHODS and cls.__module__.startswith("trl.trainer.")
 
 
 def remove_fused_head(model: nn.Module) -> None:

@@ -50,11 +50,21 @@ from seqshard.trainer.evaluation import NLL, evaluate_parts, mean_metrics
 from seqshard.trainer.faults.fault_watch import FaultWatch
 from seqshard.trainer.faults.reporting import explain_memory, plan_command
 from seqshard.trainer.idle_encoders import IdleEncoders
-from seqshard.trainer.integrations import SFTSettings, apply_kernels, is_sft_trainer, loss_arguments, remove_fused_head
+from seqshard.trainer.integrations import (
+    ONLINE_TRAINERS,
+    SFTSettings,
+    apply_kernels,
+    is_sft_trainer,
+    is_trl_method,
+    loss_arguments,
+    remove_fused_head,
+)
 from seqshard.trainer.metrics import Mean, RouterLog, Throughput, mean_scores
 from seqshard.trainer.predictions import Predictions, check_predictions
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.sharding.select import making_accelerator, select_strategy, switch_fsdp_on, wants_fsdp
+from seqshard.trainer.trl_mixin.method import TRLMethod
+from seqshard.trainer.trl_mixin.online import TRLOnlineMethod
 
 CAPACITY = "seqshard_capacity"
 """A batch's key for how many tokens it could compute, where its shape does not show that."""
@@ -81,7 +91,8 @@ class Trainer(transformers.Trainer):
     `train_sampler` gives the order of the samples, alike on all ranks. `extra_logs` adds to each training log.
     `loss_type="dft"` weights each target's cross-entropy by its probability.
     `bias_update_rate` moves the routing biases of a mixture of experts toward an even load after each step.
-    It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`.
+    It is also a mixin: `class SFTTrainer(seqshard.Trainer, trl.SFTTrainer)`, and so for TRL's DPO, KTO, Reward, GRPO
+    and RLOO trainers.
     """
 
     optimizer: Any
@@ -118,7 +129,13 @@ class Trainer(transformers.Trainer):
             raise ValueError(f"bias_update_rate is {rate!r}. Pass a number such as 0.001, or 0 to turn it off.")
         self._given_mesh, self._train_sampler, self._extra_logs = mesh, train_sampler, extra_logs
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)  # Trainer turns it off
-        super().__init__(model, *args, **kwargs)
+        self._trl: TRLMethod | None = None
+        if base := next(filter(is_trl_method, type(self).__mro__), None):
+            mesh = mesh or (mesh_of(transformers_model(model)) if isinstance(model, nn.Module) else None) or init_mesh()
+            self._trl = (TRLOnlineMethod if base.__name__ in ONLINE_TRAINERS else TRLMethod)(self, base, mesh)
+            self._is_supervised, self._trains_classifier = False, base.__name__ == "RewardTrainer"
+        with self._trl.building((*args, *kwargs.values())) if self._trl else nullcontext():
+            super().__init__(model, *args, **kwargs)
 
         inner = transformers_model(self.model)
         self.mesh = mesh or mesh_of(inner) or init_mesh()
@@ -142,7 +159,7 @@ class Trainer(transformers.Trainer):
         self._loss_type = self._sft.loss_type if self._sft else "nll" if loss_type is None else loss_type
         self._loss_arguments = loss_arguments(self._loss_type) | (self._sft.arguments if self._sft else {})
         # The loss arrives divided by the whole step's targets, so Trainer must not divide it again.
-        self.model_accepts_loss_kwargs = True
+        self.model_accepts_loss_kwargs = self._trl is None
 
         self._bias_update = BiasUpdate(self.model, rate, self.accelerator) if rate else None
         self.sharding = select_strategy(self.model, self.mesh, self.accelerator, self.args)
@@ -170,6 +187,8 @@ class Trainer(transformers.Trainer):
         self._predictions: Predictions | None = None
         self._evaluated_parts: list[dict[str, Mean]] | None = None
         self.current_gradient_accumulation_steps = 1  # Trainer sets it only within its loop
+        if self._trl:
+            self._trl.attach(self._record_forward)
 
     def create_accelerator_and_postprocess(self) -> None:
         with making_accelerator(self.args):
@@ -177,6 +196,8 @@ class Trainer(transformers.Trainer):
         if wants_fsdp(self.args) and self.accelerator.distributed_type == DistributedType.MULTI_CPU:
             switch_fsdp_on(self.accelerator, self.args.fsdp_plugin_args)
             self.is_fsdp_enabled = True
+        if self._trl:
+            self._trl.configure()
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         mesh = self._given_mesh or mesh_of(transformers_model(model))
@@ -202,6 +223,8 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.fault_watch.training():
             self.sharding.check_can_train(self.optimizer)
+            if self._trl and resume_from_checkpoint:
+                self._trl.check_can_resume()
             settings = {"bias_update_rate": self._bias_update.rate if self._bias_update else 0}
             settings |= self._method_settings()
             run = self.checkpointer.running(resume_from_checkpoint, settings, self._order_settings())
@@ -218,6 +241,8 @@ class Trainer(transformers.Trainer):
 
     def _method_settings(self) -> dict[str, Any]:
         """Those that a resumed run must share, by their keyword arguments, and as JSON would give them back."""
+        if self._trl:
+            return self._trl.settings()
         return {"loss_type": self._loss_type, "neftune_noise_alpha": float(self.neftune_noise_alpha or 0)}
 
     def _order_settings(self) -> dict[str, Any]:
@@ -247,6 +272,8 @@ class Trainer(transformers.Trainer):
                 raise ValueError("train_sampler cannot order a stream. Leave it out, or pass a dataset with indices.")
         elif sampler is None and sampler_fn is not None:
             sampler = sampler_fn(dataset)
+        if self._trl:
+            return self._trl.loader(dataset, collator, sampler, batch_size)
         read_ahead = None
         if self.mesh.pp_rank == 0 and (vision := vision_of(transformers_model(self.model))):
             read_ahead = ReadAhead(vision.family.encoders(vision.host.config), self.mesh.sp_rank, self.mesh.sp_size)
@@ -277,7 +304,10 @@ class Trainer(transformers.Trainer):
             model, train_dataloader = super()._prepare_for_training(max_steps, train_dataloader, None)
         if self.checkpointer.resumed is not None and isinstance(model, DistributedDataParallel):
             # DDP regroups the gradients after its first backward, and their order decides how their sums round.
-            self.training_step(model, empty_batch(), 0)
+            if self._trl:
+                self._trl.warm_up(model)
+            else:
+                self.training_step(model, empty_batch(), 0)
             model.zero_grad()
         self.checkpointer.start_training(max_steps)
         self._logged_step = self.state.global_step
@@ -309,10 +339,14 @@ class Trainer(transformers.Trainer):
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Any]:
         self._meter.start()
         self.sharding.start_step()
         self.model.train()  # as in the forward, for what a jump in position_ids means depends on it
+        if self._trl:  # its batches are counted when the model is called
+            batches = self._trl.draw(epoch_iterator, num_batches)
+            self._meter.steps += bool(batches)
+            return batches, None
         if not (drawn := list(islice(self._draw(epoch_iterator), num_batches))):
             return [], 0
         self._meter.steps += 1
@@ -366,13 +400,17 @@ class Trainer(transformers.Trainer):
             self._meter.work.add(drawn.counted)
             self.checkpointer.exporter.configs.note_batch(drawn.batch, max(drawn.counted.lengths, default=0))
 
+    def _record_forward(self, batch: Batch, counted: CountedBatch, tokens: int) -> None:
+        self._record(_Drawn(batch, counted, _take_capacity(batch), tokens, items=0))
+
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         if any(inputs is batch for batch in self._skipped):
             return torch.zeros((), device=self.args.device)
         step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         forwards = self.current_gradient_accumulation_steps - len(self._skipped)
         counting = self._bias_update.counting() if self._bias_update else nullcontext()
-        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext(), counting:
+        around = self._trl.training() if self._trl else nullcontext()
+        with self._patch.scoring(self._sft.scores) if self._sft else nullcontext(), counting, around:
             return self.sharding.train(inputs, step, forwards, self._before_stages)
 
     def _before_stages(self, batches: Sequence[Batch]) -> Sequence[Batch]:
@@ -399,6 +437,8 @@ class Trainer(transformers.Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The step's loss must be the mean of the ranks' results. The model's loss already is, on every rank."""
+        if self._trl:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         options = {"num_items_in_batch": num_items_in_batch, "return_dict": True}
         if self.model.training and num_items_in_batch is not None:
             options["accumulation_steps"] = self._forwards_with_tokens
@@ -450,7 +490,7 @@ class Trainer(transformers.Trainer):
 
     def _can_save_now(self) -> bool:
         """Between two steps: whether a checkpoint would hold all that the next one needs."""
-        return True
+        return self._trl is None or self._trl.can_save()
 
     def _read_meters(self) -> dict[str, float]:
         model, work = transformers_model(self.model), self._meter.work
@@ -491,7 +531,8 @@ class Trainer(transformers.Trainer):
             if not isinstance(self.eval_dataset if eval_dataset is None else eval_dataset, dict):
                 return evaluate()
             with shadowed(self, "_evaluated_parts", parts := list[dict[str, Mean]]()):
-                return evaluate_parts(self, evaluate, parts, metric_key_prefix)
+                # TRL's own metrics come with each part's log.
+                return evaluate() if self._trl else evaluate_parts(self, evaluate, parts, metric_key_prefix)
 
     @torch.no_grad()
     def evaluation_loop(
@@ -532,6 +573,8 @@ class Trainer(transformers.Trainer):
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), metrics, samples)
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
+        if self._trl:
+            return {"loss": self._trl.mean_loss(dataloader)}
         scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
         with self._patch.scoring(scores):
             metrics = {"loss": self._mean_loss(dataloader)}

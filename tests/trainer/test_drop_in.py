@@ -124,8 +124,12 @@ def test_a_mixture_of_classes_that_would_lose_a_loss_is_refused():
 
     with pytest.raises(TypeError, match=r"seqshard\.Trainer before SFTTrainer"):
         type("Mixed", (trl.SFTTrainer, seqshard.Trainer), {})
-    with pytest.raises(TypeError, match="DPOTrainer has a loss of its own"):
-        type("Mixed", (seqshard.Trainer, trl.DPOTrainer), {})
+    with pytest.raises(TypeError, match=r"seqshard\.Trainer before DPOTrainer"):
+        type("Mixed", (trl.DPOTrainer, seqshard.Trainer), {})
+    with pytest.raises(TypeError, match=r"seqshard\.DPOTrainer has a loss of its own"):
+        type("Mixed", (seqshard.DPOTrainer, trl.DPOTrainer), {})
+    with pytest.raises(TypeError, match=r"Use seqshard\.DistillationTrainer"):
+        type("Mixed", (seqshard.Trainer, trl.DistillationTrainer), {})
 
 
 def test_another_subclass_of_trainer_mixes_in_unless_it_has_its_own_loss():

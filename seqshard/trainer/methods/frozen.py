@@ -20,13 +20,12 @@ from seqshard.trainer.checkpoints.folders import Checkpoint
 from seqshard.trainer.checkpoints.identity import ROLE
 from seqshard.trainer.methods.adapter_copy import copy_active, copy_adapter, trained_digest
 from seqshard.trainer.methods.value_head import is_value_head
-from seqshard.trainer.trainer import Trainer
 
 _ADAPTER = "the fingerprint of the adapter that the run began with, which is its reference,"
 _COPIED = "_seqshard_copied_adapter"
 
 
-def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | StartingAdapter":
+def reference_for(trainer: Any, given: nn.Module | None) -> "FrozenModel | StartingAdapter":
     """`given`, or else the model as it starts: with LoRA on the same base weights, and else as a copy."""
     model = trainer.model
     if given is not None:
@@ -57,7 +56,7 @@ def reference_for(trainer: Trainer, given: nn.Module | None) -> "FrozenModel | S
 class FrozenModel:
     """Parallelized and sharded as the trained model is."""
 
-    def __init__(self, model: nn.Module, trainer: Trainer, role: str | None = None) -> None:
+    def __init__(self, model: nn.Module, trainer: Any, role: str | None = None) -> None:
         """`role` is what errors call it, unless it is a reference or reward model."""
         if not set(model.parameters()).isdisjoint(trainer.model.parameters()):
             subject = (role or "a reference or reward model").capitalize()
@@ -108,7 +107,7 @@ class TrainedModel:
 class StartingAdapter(TrainedModel):
     """The trained model as the run found it: with its adapter off if that was new, and else with a frozen copy."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.model)
         self._sharding, self._is_settled = trainer.sharding, False
         self._digest: str | None = None
