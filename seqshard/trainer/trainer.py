@@ -574,7 +574,7 @@ class Trainer(transformers.Trainer):
 
     def _evaluate_batches(self, dataloader: Any) -> dict[str, Mean]:
         if self._trl:
-            return {"loss": self._trl.mean_loss(dataloader)}
+            return {"loss": self._trl.mean_loss(dataloader, self._count_prediction_step)}
         scores = TokenScores(self.args.device, with_entropy=self._sft is not None)
         with self._patch.scoring(scores):
             metrics = {"loss": self._mean_loss(dataloader)}

@@ -24,7 +24,7 @@ RUNS = {
     "dpo": ("ddp", Run("DPO", {"loss_type": ["aot", "sft"], "loss_weights": [1.0, 0.1]}, given_reference=True)),
     "kto": ("fsdp2", Run("KTO", {"undesirable_weight": 1.3}, given_reference=True)),
     "reward": ("ddp", Run("Reward", {"center_rewards_coefficient": 0.1})),
-    "grpo": ("ddp", Run("GRPO", {"beta": 0.1, "loss_type": "bnpo", "top_entropy_quantile": 0.6})),
+    "grpo": ("ddp", Run("GRPO", {"beta": 0.1, "loss_type": "bnpo"})),
     "rloo": ("fsdp2", Run("RLOO", {"normalize_advantages": True}, adapter="new")),
     "dpo-softcap-wpo": ("fsdp2", Run("DPO", {"use_weighting": True, "ld_alpha": 0.5, **EVALUATED}, "gemma2")),
     "dpo-lora": ("fsdp2", Run("DPO", PRECOMPUTED, adapter="new")),
@@ -45,6 +45,8 @@ RUNS = {
     "reward-zero3": ("zero3", Run("Reward")),
     "grpo-off-policy": ("fsdp2", Run("GRPO", {"steps_per_generation": 4, "num_iterations": 2, "max_steps": 5})),
     "grpo-reward-model": ("fsdp2", Run("GRPO", {"beta": 0.1, "scale_rewards": "batch"}, reward_model=True)),
+    # A prompt's completions tie in their first token's entropy, so at the quantile rounding would decide.
+    "grpo-quantile": ("ddp", Run("GRPO", {"top_entropy_quantile": 0.6, "num_generations_eval": 1})),
     "grpo-zero3": ("zero3", Run("GRPO", {"beta": 0.1, "mask_truncated_completions": True, "log_completions": True})),
     "grpo-epochs": ("ddp", Run("GRPO", {"max_steps": 4, "entropy_coef": 0.1, "top_k": 50}, "qwen3_moe", samples=4)),
     "rloo-reference": ("ddp", Run("RLOO", {"num_iterations": 2, **SYNCED}, reward_model=True, streams=True)),

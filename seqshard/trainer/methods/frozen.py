@@ -68,7 +68,7 @@ class FrozenModel:
         options |= {name: getattr(trainer._patch, name) for name in ("loss_backend", "exchange", "share_prefixes")}
         # In eval mode from the start: its batches are counted before its first call, and dropout would share nothing.
         self.model = parallelize(model.requires_grad_(False).eval(), trainer.mesh, **options)
-        if trainer._bias_update is not None:  # or it would round its biases, and route otherwise than the model
+        if trainer.checkpointer.exporter.updates_biases:  # or it would round them, and route otherwise than the model
             hold_biases_in_fp32(self.model)
         trainer.sharding.take_in(self.model)
         vars(self.model)[ROLE] = role

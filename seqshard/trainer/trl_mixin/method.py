@@ -178,7 +178,7 @@ class TRLMethod:
     def training(self) -> Any:
         return self.running()
 
-    def mean_loss(self, dataloader: Any) -> Mean:
+    def mean_loss(self, dataloader: Any, after_batch: Callable[[], None]) -> Mean:
         """As in transformers, a batch counts by its samples."""
         trainer, source, total, samples = self._trainer, iter(dataloader), 0.0, 0
         while drawn := self.draw(source, 1):
@@ -187,7 +187,7 @@ class TRLMethod:
             with self.running():
                 loss, _, _ = trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
             total, samples = total + size * loss.item(), samples + size
-            trainer._count_prediction_step()
+            after_batch()
         if not samples:
             raise ValueError("The evaluation data gives no batch, so it has no loss. Check max_length.")
         return Mean(total, samples)

@@ -109,9 +109,9 @@ class TRLOnlineMethod(TRLMethod):
     def loader(self, dataset: Any, collator: Any, sampler: Any, batch_size: int) -> Any:
         return super().loader(dataset, collator, None if sampler is None else _OwnOrder(sampler), batch_size)
 
-    def mean_loss(self, dataloader: Any) -> Mean:
+    def mean_loss(self, dataloader: Any, after_batch: Callable[[], None]) -> Mean:
         self._check_evaluation()
-        return super().mean_loss(dataloader)
+        return super().mean_loss(dataloader, after_batch)
 
     @contextmanager
     def training(self) -> Iterator[None]:
