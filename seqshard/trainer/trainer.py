@@ -103,6 +103,8 @@ class Trainer(transformers.Trainer):
     """Whether this kind of trainer works at pp > 1."""
     _is_supervised = True
     """Whether the loss is that of predicting the labels."""
+    _trl: TRLMethod | None = None
+    """If this is mixed into one of TRL's trainers that keeps its own loss."""
     _has_frozen_experts = False
     """Whether `ep` has a teacher's experts to split, even if the trained model has none."""
 
@@ -129,8 +131,9 @@ class Trainer(transformers.Trainer):
             raise ValueError(f"bias_update_rate is {rate!r}. Pass a number such as 0.001, or 0 to turn it off.")
         self._given_mesh, self._train_sampler, self._extra_logs = mesh, train_sampler, extra_logs
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)  # Trainer turns it off
-        self._trl: TRLMethod | None = None
         if base := next(filter(is_trl_method, type(self).__mro__), None):
+            if train_sampler is not None and base.__name__ in ("KTOTrainer", *ONLINE_TRAINERS):
+                raise ValueError(f"TRL's {base.__name__} relies on its own order of samples. Leave train_sampler out.")
             mesh = mesh or (mesh_of(transformers_model(model)) if isinstance(model, nn.Module) else None) or init_mesh()
             self._trl = (TRLOnlineMethod if base.__name__ in ONLINE_TRAINERS else TRLMethod)(self, base, mesh)
             self._is_supervised, self._trains_classifier = False, base.__name__ == "RewardTrainer"

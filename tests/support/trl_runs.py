@@ -145,7 +145,7 @@ def module_of(run):
 def train_mixed(mesh, run, folder, way, name="mixed", resume=None, **settings):
     """The logs, what was sampled, and how it was shuffled."""
     completions, shuffles, held = [], [], []
-    with launched(_QUIET | launcher(way)), ExitStack() as stack:
+    with launched(_QUIET | launcher(way, precision="bf16" if run.settings.get("bf16") else "no")), ExitStack() as stack:
         trainer = run.trainer(folder, name, mesh, **settings)
         if run.kind in ONLINE:
             trainer._trl.generate = spied(trainer._trl.generate, lambda _, result: completions.append(result))

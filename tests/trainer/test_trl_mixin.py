@@ -67,6 +67,13 @@ def test_other_meshes_take_those_steps_too(ranks, tmp_path, name):
     assert_trains_as_stock(ranks(2) if name == "rloo" else ranks(2, ep=2), run, tmp_path, way)
 
 
+@pytest.mark.parametrize("way", exhaustive_except(["ddp", "fsdp2"], "ddp"))
+def test_in_trls_default_bf16_the_reference_rounds_as_the_policy_does(ranks, tmp_path, way):
+    (run := Run("DPO", {"bf16": True, "max_steps": 1})).save_model(tmp_path)
+    (first, *_), *_ = ranks(2).run(train_mixed, run, tmp_path, way)[0]
+    assert first["rewards/chosen"] == first["rewards/rejected"] == 0 < first["grad_norm"]
+
+
 RESUMED = {
     "grpo": ("ddp", Run("GRPO", {"num_iterations": 2, "max_steps": 4})),
     "dpo": ("fsdp2", Run("DPO", PRECOMPUTED)),
@@ -116,6 +123,7 @@ REFUSALS = {
     "would split a prompt's 4 completions": Run("GRPO", {"eval_strategy": "epoch"}),
     "Set a fixed entropy_coef": Run("GRPO", {"use_adaptive_entropy": True}),
     "The judge is away": Run("GRPO", options=ONE_REWARD),
+    "Leave train_sampler out": Run("KTO", options={"train_sampler": range(9)}),
     "Leave compute_metrics": Run("DPO", options={"compute_metrics": print}),
     "The ranks have different batches": Run("Reward", options={"data_collator": random_collator}),
     "The batch has pixel_values": Run("Reward", options={"data_collator": collator_with_pixels}),
