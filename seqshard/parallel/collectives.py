@@ -30,6 +30,13 @@ def start_all_to_all(
     return result, work
 
 
+def stack_of_ranks(local: Tensor, mesh: Mesh) -> Tensor:
+    """[...] -> [SP ranks, ...], by one all-gather. Without a gradient."""
+    stack = local.new_empty(mesh.sp_size, *local.shape, device=mesh.device)
+    dist.all_gather_into_tensor(stack.flatten(0, 1), local.to(mesh.device).contiguous(), group=mesh.sp_group)
+    return stack.to(local.device)
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], mesh: Mesh) -> Tensor:

@@ -6,8 +6,8 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.base import Mixer, State
+from seqshard.mixers.sharding import is_sharded
 
 BATCH_SIZE, PREFILL_TOKENS = 64, 32_768
 USABLE = 0.9
@@ -55,25 +55,23 @@ class Footprint:
 
     @property
     def unshardable(self) -> str | None:
-        """The kind of a mixer whose cache grows with the tokens, and cannot be sharded."""
-        grows = (entry.mixer for entry in self._entries if entry.nbytes(2**41) > entry.nbytes(2**40))
-        return next((mixer.kind for mixer in grows if not isinstance(mixer, Attention)), None)
+        """The kind of a mixer whose state grows with the tokens, and cannot be sharded."""
+        grows = (entry for entry in self._entries if entry.nbytes(2**41) > entry.nbytes(2**40))
+        return next((entry.mixer.kind for entry in grows if not is_sharded(entry.mixer, entry.name)), None)
 
-    def state(self, tokens: int, shards: int = 1) -> int:
-        """One sequence's KV cache, or a shard of it, and its recurrent state."""
+    def state(self, tokens: int, shards: int = 1, *, of_prompt: bool = True) -> int:
+        """One prompt's or sample's KV cache, or a shard of it, and its recurrent state."""
         return sum(
-            count * entry.nbytes(tokens) // (shards if isinstance(entry.mixer, Attention) else 1)
-            for entry, count in self._entries.items()
+            count * one.nbytes(tokens) // (shards if is_sharded(one.mixer, one.name, of_prompt=of_prompt) else 1)
+            for one, count in self._entries.items()
         )
 
     def is_sharded(self, length: int, work: Workload, sp: int) -> bool:
         """Whether a prompt's KV cache stays sharded over the SP group."""
         if sp == 1 or work.shard_cache is not None:
             return sp > 1 and bool(work.shard_cache)
-        kv_cache = (
-            count * one.nbytes(length) for one, count in self._entries.items() if isinstance(one.mixer, Attention)
-        )
-        return sum(kv_cache) > LARGEST_UNSHARDED and not self.unshardable
+        sizes = (count * one.nbytes(length) for one, count in self._entries.items() if is_sharded(one.mixer, one.name))
+        return sum(sizes) > LARGEST_UNSHARDED and not self.unshardable
 
     def peak(self, lengths: Sequence[int], work: Workload, sp: int, activations: int | None = None) -> int:
         """For prompts of these `lengths`. Those with a sharded cache are decoded apart from the others."""
@@ -93,7 +91,7 @@ class Footprint:
         for length in sorted(lengths, reverse=True)[:rows]:
             if tokens < prefilled:
                 prompts, tokens = prompts + self.state(length, shards), tokens + length
-        own = rows * int(_SPARE * self.state(work.max_new_tokens, shards))
+        own = rows * int(_SPARE * self.state(work.max_new_tokens, shards, of_prompt=False))
         return prompts + own + max(activations * -(-prefilled // sp), 4 * _LOGIT_COPIES * rows * self._vocabulary)
 
 

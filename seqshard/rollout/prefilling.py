@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import torch
 
-from seqshard.mixers.attention.sharded_cache import shard_state
 from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
+from seqshard.mixers.sharding import shard_state
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout
 from seqshard.patches.replay import RoutedExperts

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from seqshard.errors import BatchError, UnsupportedModelError
-from seqshard.mixers.attention.sharded_cache import with_sharded_cache
 from seqshard.mixers.base import State
 from seqshard.mixers.decode import DecodeCache
 from seqshard.mixers.prefill import PrefillCache
+from seqshard.mixers.sharding import with_sharded_cache
 from seqshard.parallel.devices import on_device, send_ahead
 from seqshard.parallel.documents import Documents
 from seqshard.parallel.layout import Layout

@@ -21,4 +21,6 @@ def syncs_of_more_tokens(mesh, model, documents):
 
 @pytest.mark.slow
 def test_a_token_from_a_sharded_cache_costs_one_host_sync(cuda_ranks):
-    assert cuda_ranks(sp=2).run(syncs_of_more_tokens, tiny("gemma2"), make_documents([12, 7])) == [2, 2]
+    assert cuda_ranks(sp=2).run(
+        syncs_of_more_tokens, tiny("gemma2", tie_word_embeddings=False), make_documents([12, 7])
+    ) == [2, 2]

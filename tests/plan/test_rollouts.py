@@ -57,7 +57,7 @@ def test_a_million_tokens_have_a_sharded_cache_and_gathered_weights_if_there_is_
 
 @pytest.mark.slow
 def test_a_cache_that_does_not_fit_shortens_the_rows(plan, tmp_path):
-    question = f"{saved_config('llama-8b', tmp_path)} --gpus 8 --gpu-memory 80GB --length 32K --sp 1 {' '.join(GRPO)}"
+    question = f"{saved_config('llama-8b', tmp_path)} --gpus 8 --gpu-memory 80GB --sp 1 {' '.join(GRPO)}"
     question += " --sharding fsdp2 rl.num_samples=64 rl.samples_per_forward=1 model.activation_checkpointing=true"
     short, long = (plan(f"{question} data.max_length=32768 rl.max_new_tokens={new}").output for new in (256, 16384))
     assert "Rows of 32,768 tokens fit" in short and "The weights are gathered once" in short

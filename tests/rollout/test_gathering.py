@@ -90,7 +90,7 @@ def _between_steps(mesh, model, how, documents):
     ("how", "sp"),
     [
         ("lora", 1),
-        ("offloaded", 1),
+        pytest.param("offloaded", 1, marks=pytest.mark.exhaustive),
         ("hsdp", 2),
         pytest.param("partly", 2, marks=pytest.mark.exhaustive),
     ],

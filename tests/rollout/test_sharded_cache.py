@@ -18,23 +18,29 @@ from tests.rollout.common import (
     assert_same_samples,
     assert_stock_log_probs,
     continued,
+    log_probs_of,
     mixed_prompts,
     parallel,
     placeholders,
     roll_out,
+    roll_out_on_ranks,
     stock_greedy,
     tokens_of,
 )
 from tests.rollout.test_gathering import Collectives, with_free_memory
+from tests.rollout.test_indexed import of_blocks_for_each_head, of_pooled_blocks, of_tokens
 from tests.rollout.test_turns import STOPS, assert_stock_episodes, tool
 from tests.rollout.test_wrappers import _wrapped
 from tests.support.batches import Document, make_documents
 from tests.support.cases import exhaustive_except
 from tests.support.experts import tiny_moe
+from tests.support.indexed import glm5
 from tests.support.live_bytes import LiveBytes
-from tests.support.models import CORE_TYPES, tiny
+from tests.support.models import CORE_TYPES, HEAVY, SPARSE, VOCABULARY, tiny
+from tests.support.reference import document_statistics
 from tests.support.steps import raised_by
 
+_RECENT_AND_EXHAUSTIVE = [pytest.mark.recent, pytest.mark.exhaustive]
 SAMPLED = {"temperature": 0.7, "num_samples": 3, "stop_tokens": range(3, 12)}
 
 
@@ -65,7 +71,7 @@ def assert_stock(ranks, model, documents):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
-    exhaustive_except([one for one in CORE_TYPES if one != "deepseek_v4"], "gemma2", "deepseek_v3", "qwen3_5"),
+    exhaustive_except(CORE_TYPES, "gemma2", "deepseek_v3", "qwen3_5"),
 )
 def test_greedy_rollouts_from_a_sharded_cache_are_the_stock_models(ranks, model_type):
     assert_stock(ranks(sp=2), tiny(model_type), mixed_prompts(model_type)[:4])
@@ -110,13 +116,43 @@ def test_turns_in_refilled_slots_are_the_same_either_way(ranks, model_type):
     assert_stock_episodes(model, documents, samples)
 
 
+def of_compressed_keys(draw):
+    rates = {SPARSE: draw.randint(1, 5), HEAVY: draw.randint(3, 14)}
+    settings = {"compress_rates": rates, "sliding_window": draw.randint(1, 12), "index_topk": draw.choice([1, 3, 30])}
+    return tiny("deepseek_v4", num_hidden_layers=2, layer_types=[SPARSE, HEAVY], **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", exhaustive_except(range(6), 0))
+@pytest.mark.parametrize(
+    "choice",
+    [
+        of_tokens,
+        of_compressed_keys,
+        *(pytest.param(one, marks=_RECENT_AND_EXHAUSTIVE) for one in (of_pooled_blocks, of_blocks_for_each_head)),
+    ],
+)
+def test_sparse_attention_chooses_among_the_blocks_of_all_ranks(ranks, choice, seed):
+    draw = random.Random(seed)
+    model = choice(draw)
+    documents = make_documents([draw.randint(1, most) for most in (3, 8, 20, 200 if seed % 3 == 1 else 40)], seed=seed)
+    options = {
+        "suppress_tokens": range(5, VOCABULARY),
+        "stop_tokens": (4,),
+        "speculative_tokens": 0 if seed == 1 else 3,
+    }
+    options |= {"num_samples": 2, "max_batch_size": 5, "max_new_tokens": 12, "shard_cache": True}
+    samples, _ = ranks(sp=3 if seed % 2 else 2).run(roll_out_on_ranks, model, documents, **options)[-1]
+    assert_stock_log_probs(model, documents, samples)
+
+
 def _held_and_peak(mesh, model, documents, options):
     """In bytes: the most at the end of a decoding step, and the most at any time."""
     model, held = parallel(mesh, model), []
     roll_out(model, make_documents([4]), max_new_tokens=1)  # for the checks that run once
     with LiveBytes() as live, model.lm_head.register_forward_pre_hook(lambda *_: held.append(live.now)):
         roll_out(model, documents, **options)
-    return max(held), live.peak
+    return max(held, default=0), live.peak
 
 
 def _wide(layers):
@@ -139,6 +175,16 @@ def test_a_rank_holds_half_of_the_cache_also_while_it_is_prefilled(ranks):
         assert 0.49 < held / caches[1] <= 0.55
         # The rest of the peak is one layer's activations, however many layers there are.
         assert (peak - shallow_peak) / (caches[1] - caches[0]) <= 0.55
+
+
+@pytest.mark.slow
+def test_a_rank_holds_half_of_sparse_attentions_keys(ranks):
+    model, documents = glm5(kv_lora_rank=124, index_head_dim=64, index_n_heads=2), make_documents([900])
+    full, half = (
+        max(held for held, _ in ranks(sp=2).run(_held_and_peak, model, documents, options))
+        for options in ({"max_new_tokens": 1, "shard_cache": shards} for shards in (False, True))
+    )
+    assert half <= 0.55 * full
 
 
 @pytest.mark.slow
@@ -184,6 +230,28 @@ def test_scores_are_held_a_chunk_of_keys_at_a_time():
     torch.testing.assert_close(lse, scores.logsumexp(4, keepdim=True))
 
 
+def _in_bf16(mesh, model, documents):
+    model = parallel(mesh, model)
+    with torch.autocast(mesh.device.type, torch.bfloat16):
+        return roll_out(model, documents, num_samples=8, shard_cache=True)[0]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_bf16_errs_no_more_than_the_stock_model(ranks):
+    model, documents = tiny("gemma2"), make_documents([30, 9, 2])
+    samples = ranks(sp=3).run(_in_bf16, model, documents)[0]
+    pairs = [(document, one) for document, group in zip(documents, samples, strict=True) for one in group]
+
+    def stock():
+        return torch.cat([document_statistics(model, continued(d, one.tokens))[0][len(d) - 1 : -1] for d, one in pairs])
+
+    exact = stock()
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = stock()
+    assert (torch.tensor(log_probs_of(samples)) - exact).norm() <= 1.5 * (rounded - exact).norm()
+
+
 def _with_other_rounding(mesh, model, documents):
     def disturb(head, inputs, logits):
         return logits + 10 * torch.randn_like(logits) if mesh.sp_rank else logits
@@ -207,7 +275,10 @@ def _from_handoffs(mesh, model, earlier, documents, reuse_prefix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "sp", "added"), [("gpt_oss", 3, 8), ("qwen3_5_text", 2, 0)])
+@pytest.mark.parametrize(
+    ("model_type", "sp", "added"),
+    [("gpt_oss", 3, 8), ("deepseek_v4", 2, 9), pytest.param("qwen3_5_text", 2, 0, marks=pytest.mark.exhaustive)],
+)
 def test_a_handoff_is_cut_into_shards_and_extended(ranks, model_type, sp, added):
     model, earlier = tiny(model_type), make_documents([12, 2])
     documents = [continued(one, list(range(5, 5 + added))) if added else one for one in earlier] + make_documents([6])
@@ -252,16 +323,14 @@ def test_split_experts_and_their_record_are_the_same_either_way(ranks):
 
 def _refusals(mesh, model, documents):
     model = parallel(mesh, model)
-    errors = [raised_by(roll_out, model, documents, shard_cache=wish) for wish in (True, bool(mesh.sp_rank), 1)]
-    with mock.patch.object(footprint, "LARGEST_UNSHARDED", 0):
-        return errors, roll_out(model, documents, max_new_tokens=2)[0]
+    errors = [raised_by(roll_out, model, documents, shard_cache=wish) for wish in (bool(mesh.sp_rank), 1)]
+    # As for a user's own mixer, which seqshard cannot shard.
+    with mock.patch.object(footprint, "is_sharded", lambda *_, **__: False):
+        return *errors, raised_by(roll_out, model, documents, shard_cache=True)
 
 
-@pytest.mark.slow
-def test_what_cannot_be_sharded_is_refused_if_forced(ranks):
-    model, documents = tiny("deepseek_v4"), make_documents([9])
-    for (forced, differs, is_number), samples in ranks(sp=2).run(_refusals, model, documents):
-        assert "compressed_attention" in forced and "Leave shard_cache out" in forced
+def test_shard_cache_is_checked_on_all_ranks(ranks):
+    for differs, is_number, unknown in ranks(sp=2).run(_refusals, tiny(), make_documents([9])):
         assert "differ in their prompts or settings" in differs
         assert "shard_cache must be True, False, or None" in is_number
-        assert_stock_log_probs(model, documents, samples)
+        assert "has attention layers" in unknown and "Leave shard_cache out" in unknown

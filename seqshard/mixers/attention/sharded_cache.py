@@ -5,9 +5,7 @@ head, and so needs no masks of its own: the samples' tokens, and all of a layer 
 what it holds, and one all-gather a layer merges the softmaxes by their log-sum-exp.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import torch
@@ -17,9 +15,10 @@ from torch import Tensor
 from seqshard.mixers.attention.kv_cache import KVCache, Part, by_kv_head, joined, merged, prompt_part, softmax_part
 from seqshard.mixers.attention.mixer import Attention
 from seqshard.mixers.attention.options import Scoring
-from seqshard.mixers.base import LayerState, Mixer, Prefilled, RouteOf, State
+from seqshard.mixers.base import Mixer, Prefilled, RouteOf
 from seqshard.mixers.step import Grid, Step, Tensors
 from seqshard.mixers.store import Store
+from seqshard.parallel.collectives import stack_of_ranks
 from seqshard.parallel.devices import send_ahead
 from seqshard.parallel.layout import Layout, even_split
 from seqshard.parallel.mesh import Mesh
@@ -58,28 +57,6 @@ class ShardedAttention(Mixer):
         return ShardedKVCache(self, store)
 
 
-def _sharded(mesh: Mesh) -> Callable[[Mixer], Mixer]:
-    """To be called with each layer's mixer in turn. Other kinds of state are replicated."""
-    layers = count()
-    return lambda one: ShardedAttention(one.window, one, mesh, next(layers)) if isinstance(one, Attention) else one
-
-
-def with_sharded_cache(mix: Callable[..., Tensor], mesh: Mesh) -> Callable[..., Tensor]:
-    """A cache's `mix`, for one forward."""
-    sharded = _sharded(mesh)
-    return lambda mixer, *inputs: mix(sharded(mixer), *inputs)
-
-
-def shard_state(state: State, mesh: Mesh) -> State:
-    """This rank's part of a prompt's full state."""
-    shards = []
-    for mixer, layer in zip(map(_sharded(mesh), (layer.mixer for layer in state)), state, strict=True):
-        if isinstance(mixer, ShardedAttention):
-            layer = LayerState(mixer, {name: mixer.shard(one).contiguous() for name, one in layer.tensors.items()})
-        shards.append(layer)
-    return shards
-
-
 class ShardedKVCache:
     """One layer's, on one rank. The ranks' queries are equal but for rounding, and all ranks get the same output."""
 
@@ -101,7 +78,7 @@ class ShardedKVCache:
                 output[:, heads], lse[:, heads] = self._over_own_heads(step, query[:, heads], own, scoring)
             if self._mixer.window is None:
                 joined([(slice(None), output, lse), *self._over_stripes(step, query, scoring)])
-            return merged([self._over_all_ranks(message)], scoring).to(dtype)
+            return merged([(slice(None), *over_all_ranks(message, self._mesh))], scoring).to(dtype)
 
     def _over_own_heads(self, step: Step, query: Tensor, own: list[Tensor], scoring: Scoring) -> tuple[Tensor, Tensor]:
         if self._mixer.window is None:
@@ -111,30 +88,11 @@ class ShardedKVCache:
     def _over_stripes(self, step: Step, query: Tensor, scoring: Scoring) -> list[Part]:
         parts: list[Part] = []
         for grid, *pair in zip(step.grids, *map(self._store.shared, self._shapes), strict=True):
-            longest, padding = self._padding(step, grid)
-            if longest:
-                read = [states[:, :, -longest:] for states in pair]
+            held, padding = stripe_padding(step, grid, self._mesh)
+            if pair[0].shape[2]:
+                read = [states[:, :, -held:] for states in pair]
                 parts.append((grid.rows, *prompt_part(query, grid, read, padding, scoring)))
         return parts
-
-    def _padding(self, step: Step, grid: Grid) -> tuple[int, Tensor | None]:
-        """The most tokens that this rank has of a prompt, and if it has fewer of some, a mask [prompts, 1, keys]."""
-        if (key := (ShardedKVCache, grid)) not in step.plans:
-            held = [len(range(self._mesh.sp_rank, length, self._mesh.sp_size)) for length in grid.lengths]
-            mask = None
-            if min(held) < max(held):
-                back = torch.arange(max(held), 0, -1, device=step.device)
-                mask = back > send_ahead(torch.tensor(held), step.device)[:, None, None]
-            step.plans[key] = max(held), mask
-        return step.plans[key]
-
-    def _over_all_ranks(self, message: Tensor) -> Part:
-        mesh = self._mesh
-        messages = message.new_empty(mesh.sp_size * len(message), *message.shape[1:], device=mesh.device)
-        dist.all_gather_into_tensor(messages, message.to(mesh.device), group=mesh.sp_group)
-        messages = messages.to(message.device).unflatten(0, (mesh.sp_size, -1))
-        outputs, lses = messages[..., :-1], messages[..., -1:]
-        return slice(None), (outputs * lses.softmax(0)).sum(0), lses.logsumexp(0)
 
     def state(self) -> Tensors:
         """A collective, as the tokens that the row has fed join its prompt's stripes."""
@@ -154,3 +112,25 @@ class ShardedKVCache:
             stripe = own[:, (mesh.sp_rank - step.lengths[0]) % mesh.sp_size :: mesh.sp_size].to(step.device)
             tensors[name] = torch.cat([*(stack[0] for stack in self._store.shared(name)), stripe], 1)
         return tensors
+
+
+def stripe_padding(step: Step, grid: Grid, mesh: Mesh, rate: int = 1) -> tuple[int, Tensor | None]:
+    """The entries that this rank reads of each of the grid's prompts, at least one, and any mask [prompts, 1, entries].
+
+    A prompt has an entry for each `rate` tokens.
+    """
+    if (key := (stripe_padding, grid, rate)) not in step.plans:
+        held = [len(range(mesh.sp_rank, length // rate, mesh.sp_size)) for length in grid.lengths]
+        most, mask = max(*held, 1), None
+        if min(held) < most:
+            back = torch.arange(most, 0, -1, device=step.device)
+            mask = back > send_ahead(torch.tensor(held), step.device)[:, None, None]
+        step.plans[key] = most, mask
+    return step.plans[key]
+
+
+def over_all_ranks(message: Tensor, mesh: Mesh) -> tuple[Tensor, Tensor]:
+    """Attention over all ranks' keys, and its log-sum-exp. A rank's `message` has its own, joined on the last axis."""
+    messages = stack_of_ranks(message, mesh)
+    outputs, lses = messages[..., :-1], messages[..., -1:]
+    return (outputs * lses.softmax(0)).sum(0), lses.logsumexp(0)

@@ -40,6 +40,7 @@ class BlockStep:
         self.rows, self.width, self.grids, self._device = step.rows, step.width, step.grids, step.device
         self._blocking, self._masks = blocking, dict[Grid, Tensor]()
         self._lengths, offsets, rate = torch.tensor(step.lengths), _offsets(step), blocking.rate
+        self.rate = rate
         self._prompt_blocks, finished = self._lengths // rate, (offsets + 1) // rate
         self.longest_prompt_blocks = int(self._prompt_blocks.max())
         self._own_finished = finished - self._prompt_blocks[:, None]
@@ -69,6 +70,11 @@ class BlockStep:
     def prompt_blocks(self, grid: Grid) -> int:
         return grid.longest // self._blocking.rate
 
+    @cached_property
+    def rows_prompt_blocks(self) -> Tensor:
+        """[rows, 1, 1]."""
+        return send_ahead(self._prompt_blocks[:, None, None], self._device)
+
     def padding(self, grid: Grid) -> Tensor | None:
         """[prompts, 1, the longest one's blocks]."""
         counts = [length // self._blocking.rate for length in grid.lengths]
@@ -91,7 +97,7 @@ class BlockStep:
     def candidate_mask(self) -> Tensor:
         """[rows, width, the longest prompt's blocks and then own blocks]."""
         places = torch.arange(-self.longest_prompt_blocks, self.own_blocks, device=self._device)
-        return (places < -send_ahead(self._prompt_blocks, self._device)[:, None, None]) | (places >= self.own_seen)
+        return (places < -self.rows_prompt_blocks) | (places >= self.own_seen)
 
     @cached_property
     def first_tokens(self) -> Tensor:
@@ -131,7 +137,14 @@ class Blocks:
             own = pair(self._own_in_use[:, :-1])
             yield slice(None), *softmax_part(query, own, self._step.own_block_mask, scoring)
         for grid, blocks in self._shared():
-            yield grid.rows, *prompt_part(query, grid, pair(blocks), self._step.padding(grid), scoring)
+            yield grid.rows, *self._prompt_part(query, grid, pair(blocks), scoring)
+
+    def _prompt_part(self, query: Tensor, grid: Grid, pair: list[Tensor], scoring: Scoring) -> tuple[Tensor, Tensor]:
+        return prompt_part(query, grid, pair, self._step.padding(grid), scoring)
+
+    def _of_all_blocks(self, grid: Grid, scores: Tensor) -> Tensor:
+        """From an indexer's `scores` [prompts, queries, blocks] of those that this rank holds."""
+        return scores
 
     def choose(self, index: Index, channels: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """The places of each query's best blocks by these channels, and their mask. Both are [rows, width, budget]."""
@@ -148,7 +161,8 @@ class Blocks:
             scores[..., edge:] = score(queries, weights, own)
         for grid, blocks in self._shared():
             part = score(grid.arrange(queries).flatten(1, 2), grid.arrange(weights).flatten(1, 2), blocks)
-            scores[grid.rows, :, edge - blocks.shape[1] : edge] = grid.collect(part.unflatten(1, (-1, step.width)))
+            part = self._of_all_blocks(grid, part)
+            scores[grid.rows, :, edge - part.shape[2] : edge] = grid.collect(part.unflatten(1, (-1, step.width)))
         chosen = best_blocks(scores, step.candidate_mask, index.budget)
         return chosen - edge, step.candidate_mask.gather(2, chosen)
 
@@ -167,6 +181,9 @@ class Blocks:
         return slice(None), part, lse
 
 
+MakeBlocks = Callable[[Store, str], Blocks]
+
+
 class SparseCache:
     """One layer's. Its parts have the names of the mixer's state."""
 
@@ -178,12 +195,12 @@ class SparseCache:
 
 
 class CompressedCache(SparseCache):
-    def __init__(self, store: Store, window: int, blocking: Blocking | None) -> None:
+    def __init__(self, store: Store, window: int, blocking: Blocking | None, blocks: MakeBlocks) -> None:
         super().__init__()
         self._window = window
         self._parts["window"] = Latest(store, "window", window)
         if blocking is not None:
-            self._parts |= {"pending": Latest(store, "pending", blocking.span), "blocks": Blocks(store, "blocks")}
+            self._parts |= {"pending": Latest(store, "pending", blocking.span), "blocks": blocks(store, "blocks")}
 
     def decode(
         self, step: Step, query: Tensor, key: Tensor, compression: Compression | None, scoring: Scoring
@@ -211,12 +228,12 @@ class CompressedCache(SparseCache):
 
 
 class IndexedCache(SparseCache):
-    def __init__(self, store: Store, rate: int, has_tail: bool, local_blocks: int) -> None:
+    def __init__(self, store: Store, rate: int, has_tail: bool, local_blocks: int, blocks: MakeBlocks) -> None:
         if rate > 1 and not has_tail and not local_blocks:
             raise ValueError("A query cannot be decoded without the tokens of its unfinished block. Set has_tail.")
         super().__init__()
-        self._rate, self._local_blocks, self._store = rate, local_blocks, store
-        self._parts["states"] = Blocks(store, "states")
+        self._rate, self._local_blocks, self._store, self._blocks = rate, local_blocks, store, blocks
+        self._parts["states"] = blocks(store, "states")
 
     def decode(
         self, step: Step, query: Tensor, states: Tensor, values: slice, selection: Selection, scoring: Scoring
@@ -244,7 +261,7 @@ class IndexedCache(SparseCache):
         assert selection.index is not None and selection.rows is not None
         rate, plan = self._rate, _plan(step, BlockStep, Blocking(self._rate, 1), self._local_blocks)
         if "index_keys" not in self._parts:
-            self._parts["index_keys"] = Blocks(self._store, "index_keys")
+            self._parts["index_keys"] = self._blocks(self._store, "index_keys")
             self._parts |= {"pending": Latest(self._store, "pending", rate)} if rate > 1 else {}
         members = selection.rows[:, None]
         if rate > 1:

@@ -1,7 +1,7 @@
 """The two kinds of sparse attention as `Mixer`s: over compressed keys, and over the tokens of chosen blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,14 +16,24 @@ from seqshard.mixers.sparse.blocks import Blocking, BlockPlan
 from seqshard.mixers.sparse.compressed import Compression, compressed_attention
 from seqshard.mixers.sparse.pattern import Pattern, past_by_position
 from seqshard.mixers.sparse.selection import Selection, choose
+from seqshard.mixers.sparse.sharded_cache import StripedBlocks
 from seqshard.mixers.step import Tensors
 from seqshard.mixers.store import Store
 from seqshard.parallel.layout import Layout
+from seqshard.parallel.mesh import Mesh
 from seqshard.parallel.precision import matmul_dtype
 
 
+@dataclass(frozen=True)
 class SparseAttention(Mixer):
     keeps_choice = True
+
+    cache_mesh: Mesh | None = field(default=None, kw_only=True)
+    """In a rollout, if the prompts' blocks are striped over its SP group."""
+
+    @property
+    def _blocks(self) -> cache.MakeBlocks:
+        return cache.Blocks if self.cache_mesh is None else partial(StripedBlocks, self.cache_mesh)
 
     def pattern(self, layout: Layout) -> Pattern:
         """The same on all ranks. Its `work` counts what each has to do."""
@@ -82,7 +92,7 @@ class CompressedAttention(SparseAttention):
         return self._routed(route, output, state)
 
     def cache(self, store: Store) -> LayerCache:
-        return cache.CompressedCache(store, self.window, self.blocking)
+        return cache.CompressedCache(store, self.window, self.blocking, self._blocks)
 
     @property
     def extents(self) -> dict[str, Extent]:
@@ -164,7 +174,7 @@ class IndexedAttention(SparseAttention):
         return keys if keys.ndim == 3 else keys[:, None]
 
     def cache(self, store: Store) -> LayerCache:
-        return cache.IndexedCache(store, self.rate, self.has_tail, self.local_blocks)
+        return cache.IndexedCache(store, self.rate, self.has_tail, self.local_blocks, self._blocks)
 
     @property
     def extents(self) -> dict[str, Extent]:
