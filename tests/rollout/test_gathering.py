@@ -16,7 +16,6 @@ from seqshard.rollout.gathering import gathered_bytes
 from tests.rollout.common import assert_stock_log_probs, parallel, roll_out
 from tests.rollout.test_wrappers import _wrapped
 from tests.support.batches import collate, make_documents, to_device
-from tests.support.live_bytes import is_plain
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.steps import assert_same_step, raised_by
@@ -30,7 +29,7 @@ class Collectives(TorchDispatchMode):
         self.calls, self._weights, self._gathered = Counter(), weights, 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not all(map(is_plain, types)):
+        if DTensor in types:  # it comes back as its shard
             return NotImplemented
         if op.namespace == "c10d":
             self.calls[name := op.__name__.split(".")[0].strip("_")] += 1
