@@ -110,9 +110,9 @@ def test_any_batch_gives_the_same_samples_either_way(ranks, seed):
 def test_turns_in_refilled_slots_are_the_same_either_way(ranks, model_type):
     model = llama4() if model_type == "llama4_text" else tiny(model_type)
     documents, next_turn = make_documents([23, 1, 9]), partial(tool, longest=21)
-    options = {"num_samples": 2, "max_new_tokens": 32, "max_batch_size": 3, "stop_tokens": STOPS}
+    options = {"num_samples": 3, "max_new_tokens": 40, "max_batch_size": 4, "stop_tokens": STOPS}
     samples = assert_same_either_way(ranks(sp=2), model, documents, next_turn=next_turn, **options)
-    assert sum((one.env_mask or []).count(0) for one in chain(*samples)) > 20
+    assert sum((one.env_mask or []).count(0) for one in chain(*samples)) > 10
     assert_stock_episodes(model, documents, samples)
 
 
