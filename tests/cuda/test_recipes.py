@@ -49,7 +49,6 @@ def assert_same_weights(first, second):
     ("qwen2.5-72b-lora", "fsdp2"),
     ("qwen2.5-omni-7b", "pp"),
     ("qwen3-1.7b", "pp"),
-    ("smollm2-135m-distill", "fsdp2"),
     ("smollm2-135m-ppo", "ddp"),
     ("smollm2-135m-reward", "pp"),
     recent=["deepseek-v4-flash-lora"],  # in transformers 5.17 the stock model's bf16 needs autocast

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from seqshard.errors import RecipeError
 from seqshard.recipe.schema import load_recipe
@@ -33,7 +33,7 @@ def recipe_for(folder, *overrides, **teacher):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3, "stages"], "fsdp2"))
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3, "stages"], "ddp"))
 def test_packed_chats_take_one_processs_step(ranks, tmp_path, name):
     answers = [[{"role": "assistant", "content": f"{text}."}] for text in ANSWERS]
     chats = list(zip(prompts(), answers, strict=False))
@@ -57,7 +57,8 @@ def test_packed_chats_take_one_processs_step(ranks, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_on_policy_an_adapter_comes_nearer_to_its_teacher(ranks, tmp_path):
+@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=[pytest.mark.extras, pytest.mark.exhaustive])])
+def test_on_policy_an_adapter_comes_nearer_to_its_teacher(ranks, tmp_path, packed):
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, prompts()[:4])))
     keys = [f"data.{part}={tmp_path}/prompts.jsonl" for part in ("train", "eval")]
     keys += [
@@ -67,10 +68,12 @@ def test_on_policy_an_adapter_comes_nearer_to_its_teacher(ranks, tmp_path):
         "train.learning_rate=0.02",
         "rl.max_new_tokens=1",
     ]
-    history = run(ranks, recipe_for(tmp_path, *ON_POLICY, *keys))
+    history = run(ranks, recipe_for(tmp_path, *ON_POLICY, *keys, *["model.quantization=nf4"] * packed), "fsdp2")
     before, after = (entry["eval_loss"] for entry in history if "eval_loss" in entry)
     # The loss of a response's first token does not depend on which one was sampled.
-    model, teacher = (AutoModelForCausalLM.from_pretrained(tmp_path / one) for one in ("model", "teacher"))
+    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    options = {"quantization_config": BitsAndBytesConfig(**nf4), "device_map": "cpu"} if packed else {}
+    model, teacher = (AutoModelForCausalLM.from_pretrained(tmp_path / one, **options) for one in ("model", "teacher"))
     documents = [answered(byte_tokenizer(), record, [{"content": ""}]) for record in prompts()[:4]]
     assert before == pytest.approx(distillation_loss(model, teacher, documents, beta=1).item(), abs=LOSS_TOLERANCE)
     assert after < 0.9 * before

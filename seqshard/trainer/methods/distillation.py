@@ -30,6 +30,8 @@ from seqshard.trainer.methods.teacher import Teacher
 from seqshard.trainer.sharding.base import Batch
 from seqshard.trainer.trainer import Trainer
 
+_SAMPLING_ARGUMENTS = ("engine", "tools", "environment_factory", "rollout_func", "disable_dropout")
+
 
 class DistillationTrainer(Trainer):
     """Takes `Trainer`'s arguments, and the settings in docs/rl.md. The loss is a mean over the step's targets.
@@ -63,7 +65,7 @@ class DistillationTrainer(Trainer):
             self._sampler.suppress(self._teacher.unreadable)
 
     def _read_dataset(self, model: nn.Module, args: Any, options: dict[str, Any]) -> None:
-        if given := sorted(options.keys() & {*OnlineSettings.model_fields, "engine", "disable_dropout"}):
+        if given := sorted(options.keys() & {*OnlineSettings.model_fields, *_SAMPLING_ARGUMENTS}):
             raise ValueError(f"{given[0]} is for a student that samples. Pass on_policy=True, or leave it out.")
         self._reads_records = options.get("data_collator") is None
         check_trainer_arguments(type(self), model, args, options, reads_records=self._reads_records)

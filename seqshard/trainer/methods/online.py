@@ -258,10 +258,10 @@ class OnlineTrainer(Trainer):
             stopped=torch.tensor([response.stopped for response in responses]),
         )
         self._sampler.log(responses, self._means)
-        if not self._is_rewarded:
-            return torch.zeros(len(responses), dtype=torch.float64).view(-1, batching.group_size)
         rewards, by_name = self._rewards(responses, batching, is_training)
         groups = rewards.view(-1, batching.group_size)
+        if not by_name:
+            return groups
         self._means.add(
             reward=rewards,
             **({f"reward_{name}": values for name, values in by_name.items()} if len(by_name) > 1 else {}),
@@ -276,8 +276,7 @@ class OnlineTrainer(Trainer):
     def _mini_batches(self, scored: Scored) -> list[MiniBatch]:
         settings, responses, batching = self._online, scored.responses, self._batching(is_training=True)
         signals, is_needed = self._signals(scored.rewards)
-        if self._is_rewarded:
-            self._rewards.record(responses, signals if self._in_groups else None)
+        self._rewards.record(responses, signals if self._in_groups else None)
         with self._as_in_training():
             shares, has_dropout = shares_prefixes(transformers_model(self.model)), active_rate(self.model) is not None
         mini_batches = plan_mini_batches(scored, is_needed, settings, batching, shares, self.mesh)

@@ -29,7 +29,8 @@ class Verdict:
     """All that the rewards have said of one response."""
 
     source: str | None
-    reward: float
+    reward: float | None
+    """None in a method without rewards."""
     rewards: dict[str, float]
     """Unweighted, and NaN where one does not apply."""
     details: dict[str, dict[str, Any]]
@@ -65,7 +66,7 @@ class RewardMeans(Means):
         for verdict in verdicts:
             numbers = list(verdict.numbers())
             values += [(name, "", value) for name, value in numbers]
-            if verdict.source is not None:
+            if verdict.source is not None and verdict.reward is not None:
                 several = verdict.rewards if len(verdict.rewards) > 1 else {}
                 numbers += [("reward", verdict.reward), *((f"reward_{name}", one) for name, one in several.items())]
                 values += [(name, _as_label(verdict.source), value) for name, value in numbers]

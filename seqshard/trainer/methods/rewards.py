@@ -94,6 +94,10 @@ class Rewards:
         self, responses: list[Response], batching: Batching, is_training: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Each response's reward, and each scorer's values where it gave any. Every rank must make this call."""
+        if not self._scorers:  # their text is still logged
+            if self._mesh.sp_rank == 0:
+                self._note(responses, [None] * len(responses), [[]] * len(responses), {}, is_training)
+            return torch.zeros(len(responses), dtype=torch.float64), {}
         values, scores = dict[str, Tensor](), dict[str, Scores]()
         for name, scorer in self._scorers.items():
             if isinstance(scorer, RewardFunction):
@@ -129,7 +133,7 @@ class Rewards:
     def _note(
         self,
         responses: list[Response],
-        rewards: list[float],
+        rewards: Sequence[float | None],
         table: list[list[float]],
         scores: dict[str, Scores],
         is_training: bool,

@@ -1,7 +1,9 @@
 """Distillation takes the steps that one process takes on the stock models' full logits."""
 
 import copy
+import json
 import random
+from collections import Counter
 from functools import partial
 from itertools import chain
 from unittest.mock import patch
@@ -11,12 +13,14 @@ import torch
 
 import seqshard
 from seqshard.loss import targets
-from tests.support.batches import make_documents
+from seqshard.rollout import Sample
+from tests.support.agents import calling_policy, calling_tokenizer, double, spell
+from tests.support.batches import Document, make_documents
 from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.distillation import distillation_loss
 from tests.support.experts import is_of_experts, tiny_moe
-from tests.support.launchers import FSDP2, ZERO2, ZERO3, assert_sharded, launched, launcher
+from tests.support.launchers import FSDP2, ZERO3, assert_sharded, launched, launcher
 from tests.support.methods import (
     ANSWERS,
     answered,
@@ -42,14 +46,16 @@ LOSS_KEYS = {"beta", "temperature", "cross_entropy_weight"}
 
 
 class Watched(seqshard.DistillationTrainer):
-    """A script's subclass, which notes the prompt's number and the tokens of each response."""
+    """A script's subclass, which notes each response."""
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.sampled = []
 
     def _score(self, responses, is_training):
-        self.sampled.append([(one.prompt.fields["number"], one.tokens) for one in responses])
+        self.sampled.append(
+            [(one.prompt.fields["number"], one.prompt.ids.tolist(), one.tokens, one.env_mask) for one in responses]
+        )
         return super()._score(responses, is_training)
 
 
@@ -98,94 +104,154 @@ def assert_dataset_run(ranks, folder, name, model, teacher, documents=DOCUMENTS,
     return results
 
 
-def assert_on_policy_run(ranks, folder, name, model, teacher, records=None, **settings):
-    records, processor = records or prompts(), processor_of(model.config.model_type)
+def assert_on_policy_run(ranks, folder, name, model, teacher, records=None, processor=None, **settings):
+    """Gives the steps' documents."""
+    records, processor = records or prompts(), processor or processor_of(model.config.model_type)
     options = {"teacher": teacher, "train_dataset": records, "processing_class": processor, "on_policy": True}
     options |= {"teacher_tokenizer": processor, "max_new_tokens": 6, **settings}
     results = ranks.run(distil, launcher(name), model, folder, options)
+
+    def document_of(number, prompt, tokens, is_sampled):
+        if "tools" not in settings:
+            return document(processor, records[number], tokens)
+        labels = [token if one else -100 for token, one in zip(tokens, is_sampled or [1] * len(tokens), strict=True)]
+        return Document(torch.tensor(prompt + tokens), torch.tensor([-100] * len(prompt) + labels))
+
     *evaluated, first, second = (
-        [one for replica in sampled for one in replica]
+        [document_of(*one) for one in chain(*sampled)]
         for sampled in zip(*(one["sampled"] for one in results[:: ranks.sp]), strict=True)
     )
     assert [len(first), len(second)] == [count * settings.get("num_samples", 1) for count in (8, 1)]
-    evaluated, *steps = (
-        [document(processor, records[number], tokens) for number, tokens in some]
-        for some in (chain(*evaluated), first, second)
-    )
-    assert_steps(results, folder, model, teacher, [[step] for step in steps], evaluated, {"beta": 1} | settings)
-    return results
+    assert_steps(results, folder, model, teacher, [[first], [second]], [*chain(*evaluated)], {"beta": 1} | settings)
+    lines = map(json.loads, (folder / "_completions.jsonl").read_text().splitlines())
+    assert Counter(line["split"] for line in lines) == {"eval": 9, "train": 9}
+    return first + second
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO2, ZERO3], "fsdp2", "zero3"))
-def test_a_dataset_with_a_wider_teacher_on_the_same_shards(ranks, tmp_path, name):
+def wider_teacher(ranks, folder, name):
+    """On the same shards. Under ZeRO-3 the student's head is tied, and else the teacher's."""
     model = tiny(tie_word_embeddings=name == "zero3")
     teacher = tiny("qwen2", **WIDE, tie_word_embeddings=name != "zero3")
-    results = assert_dataset_run(ranks(2, 2), tmp_path, name, model, teacher)
+    results = assert_dataset_run(ranks(2, 2), folder, name, model, teacher)
     assert not any(one["moves"] for one in results)
     summed, count, _, _ = losses(model, DOCUMENTS)
     assert results[0]["before"]["eval_perplexity"] == pytest.approx((summed / count).exp().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "fsdp2"))
-def test_the_students_own_samples(ranks, tmp_path, name):
-    teacher = tiny("qwen2", **WIDE, vocab_size=259)
-    assert_on_policy_run(ranks(2, 2), tmp_path, name, policy(), teacher, num_samples=2, temperature=0.8)
-
-
-def test_the_student_samples_no_padding_row_that_the_teacher_lacks(ranks, tmp_path):
-    model, teacher = tiny(vocab_size=600), tiny("qwen2", vocab_size=264)
-    results = assert_on_policy_run(ranks(2, 2), tmp_path, "ddp", model, teacher, beta=0.5)
-    assert max(max(tokens) for one in results for some in one["sampled"] for _, tokens in some) < 264
-
-
-def test_a_hybrid_teachers_rows_are_brought_to_the_students_zigzag_shards(ranks, tmp_path):
+def hybrid_teacher(ranks, folder, name):
+    """Its rows are brought to the student's zigzag shards."""
     documents = make_documents([60, 7, 45, 3, 1])
-    results = assert_dataset_run(ranks(2, 2), tmp_path, "ddp", tiny(), tiny("qwen3_next"), documents, beta=1)
+    results = assert_dataset_run(ranks(2, 2), folder, name, tiny(), tiny("qwen3_next"), documents, beta=1)
     assert results[0]["moves"]
 
 
-def test_shared_prefixes_count_once_for_each_document_in_triton(ranks, tmp_path):
+def shared_prefixes(ranks, folder, name):
+    """In Triton, with scaled and soft-capped logits."""
     settings = {"beta": 0.3, "temperature": 1.5, "cross_entropy_weight": 0.2, "parallel": {"loss_backend": "triton"}}
     documents = [forest()[number] for number in (2, 7, 8, 9)]
-    assert_dataset_run(ranks(2, 2), tmp_path, "ddp", tiny("granite"), tiny("gemma2"), documents, **settings)
+    assert_dataset_run(ranks(2, 2), folder, name, tiny("granite"), tiny("gemma2"), documents, **settings)
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "fsdp2"))
-@pytest.mark.parametrize("trains_head", exhaustive_except([True, False], True))
-def test_adapters_on_both_heads_and_a_head_with_a_bias(ranks, tmp_path, name, trains_head):
-    model = with_lora(tiny("phi"), target_modules=["q_proj", "lm_head"] if trains_head else ["q_proj"])
+def adapters(ranks, folder, name, trained=("q_proj", "lm_head")):
+    """On both heads, which have a bias."""
+    model = with_lora(tiny("phi"), target_modules=list(trained))
     teacher = with_lora(tiny("phi", **WIDE), target_modules=["v_proj", "lm_head"])
-    assert_dataset_run(ranks(2, 2), tmp_path, name, model, teacher, DOCUMENTS[:8])
+    assert_dataset_run(ranks(2, 2), folder, name, model, teacher, DOCUMENTS[:8])
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2], "fsdp2"))
-@pytest.mark.parametrize("student", exhaustive_except([tiny, tiny_moe], tiny))
-def test_ep_splits_the_teachers_experts(ranks, tmp_path, name, student):
-    results = assert_dataset_run(ranks(2, 2, ep=2), tmp_path, name, student(), tiny_moe("mixtral"))
+def frozen_head(ranks, folder, name):
+    adapters(ranks, folder, name, trained=["q_proj"])
+
+
+def teachers_experts(ranks, folder, name, student=tiny):
+    results = assert_dataset_run(ranks(2, 2, ep=2), folder, name, student(), tiny_moe("mixtral"), DOCUMENTS[:8])
     assert {count for one in results for count in one["experts"].values()} == {4}
 
 
-def test_a_student_with_experts_keeps_its_load_balancing_loss(ranks, tmp_path):
-    assert_dataset_run(ranks(2, 2), tmp_path, "ddp", tiny("mixtral"), tiny(), DOCUMENTS[:8])
+def experts_in_both(ranks, folder, name):
+    """Only the student has a load-balancing loss."""
+    teachers_experts(ranks, folder, name, tiny_moe)
 
 
-def test_pipeline_stages_hold_their_layers_of_both_models(ranks, tmp_path):
+def stages(ranks, folder, name):
     teacher = tiny("qwen2", **WIDE, tie_word_embeddings=True)
-    assert_dataset_run(ranks(2, 1, 2), tmp_path, None, tiny(), teacher, DOCUMENTS[:6], beta=1)
+    assert_dataset_run(ranks(2, 1, 2), folder, None, tiny(), teacher, DOCUMENTS[:6], beta=1)
 
 
-@pytest.mark.parametrize("on_policy", exhaustive_except([False, True], False))
-def test_chats_with_images_need_no_collator(ranks, tmp_path, on_policy):
-    model, teacher = policy("qwen2_vl"), policy("qwen2_5_vl")
-    records, processor = prompts(images=True), processor_of("qwen2_vl")
-    if on_policy:
-        assert_on_policy_run(ranks(2, 2), tmp_path, "fsdp2", model, teacher, records)
-        return
+def chats(ranks, folder, name, images=True):
+    """With no collator."""
+    model, records, processor = policy("qwen2_vl"), prompts(images), processor_of("qwen2_vl")
+    teacher = policy("qwen2_5_vl") if images else tiny("qwen2", vocab_size=model.config.text_config.vocab_size)
     answers = [[{"role": "assistant", "content": f"{text}."}] for text in ANSWERS]
     documents = [answered(processor, record, answer) for record, answer in zip(records, answers, strict=False)]
     records = [{**record, "completion": answer} for record, answer in zip(records, answers, strict=False)]
     options = {"train_dataset": records, "processing_class": processor}
-    assert_dataset_run(ranks(2, 2), tmp_path, "ddp", model, teacher, documents, **options)
+    assert_dataset_run(ranks(2, 2), folder, name, model, teacher, documents, **options)
+
+
+def text_teacher(ranks, folder, name):
+    chats(ranks, folder, name, images=False)
+
+
+def own_samples(ranks, folder, name):
+    teacher = tiny("qwen2", **WIDE, vocab_size=259)
+    assert_on_policy_run(ranks(2, 2), folder, name, policy(), teacher, num_samples=2, temperature=0.8)
+
+
+def padding_rows(ranks, folder, name):
+    """The student samples none that the teacher lacks."""
+    model, teacher = tiny(vocab_size=600), tiny("qwen2", vocab_size=264)
+    documents = assert_on_policy_run(ranks(2, 2), folder, name, model, teacher, beta=0.5)
+    assert max(one.ids.max() for one in documents) < 264
+
+
+def samples_about_images(ranks, folder, name):
+    assert_on_policy_run(ranks(2, 2), folder, name, policy("qwen2_vl"), policy("qwen2_5_vl"), prompts(images=True))
+
+
+def tool_calls(ranks, folder, name):
+    options = {"processor": calling_tokenizer(), "tools": [double, spell], "max_new_tokens": 30}
+    documents = assert_on_policy_run(ranks(2, 2), folder, name, calling_policy(), calling_policy("qwen2"), **options)
+    assert any((one.labels == -100).diff().sum() > 1 for one in documents), "some have a tool's output"
+
+
+class Echo:
+    """An engine that answers with the prompt's end."""
+
+    def update_weights(self, weights, version):
+        assert dict(weights)
+
+    def generate(self, prompts, **_):
+        return [[Sample(list(prompt[-5:]), [-1.0] * 5, False)] for prompt in prompts]
+
+
+def an_engine(ranks, folder, name):
+    assert_on_policy_run(ranks(2, 2), folder, name, policy(), policy("qwen2"), engine=Echo(), overlap_steps=1)
+
+
+def sharded(*runs, usual=None):
+    """Each under DDP, FSDP2 and ZeRO-3. By default only the `usual` one of those runs."""
+    marks = {"ddp": [], "fsdp2": [], "zero3": [pytest.mark.extras]}
+    return [
+        pytest.param(run, name, marks=own + [pytest.mark.exhaustive] * (name != usual))
+        for run in runs
+        for name, own in marks.items()
+        if name == "ddp" or (run is not stages and (name == "fsdp2" or "experts" not in run.__name__))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("run", "name"),
+    [
+        *sharded(wider_teacher, own_samples, usual="fsdp2"),
+        *sharded(hybrid_teacher, teachers_experts, stages, usual="ddp"),
+        *sharded(shared_prefixes, adapters, frozen_head, experts_in_both, chats, text_teacher),
+        *sharded(padding_rows, samples_about_images, tool_calls, an_engine),
+        pytest.param(wider_teacher, "zero2", marks=[pytest.mark.extras, pytest.mark.exhaustive]),
+    ],
+)
+def test_the_steps_and_the_held_out_loss_are_one_processs(ranks, tmp_path, run, name):
+    run(ranks, tmp_path, name)
 
 
 @pytest.mark.parametrize("seed", exhaustive_except(range(12), 0))
@@ -200,7 +266,7 @@ def test_any_mesh_families_and_documents(ranks, tmp_path, seed):
     assert_dataset_run(ranks(sp, dp), tmp_path, None, model, teacher, documents, **options)
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "fsdp2"))
+@pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "ddp"))
 def test_bf16_is_as_close_to_fp32_as_the_stock_models_in_bf16(ranks, tmp_path, name):
     model, teacher, documents = tiny(), tiny("qwen2", **WIDE), DOCUMENTS[:8]
     options = on_documents(documents) | {"teacher": teacher}
@@ -223,7 +289,7 @@ def test_bf16_is_as_close_to_fp32_as_the_stock_models_in_bf16(ranks, tmp_path, n
 def test_a_run_resumes_only_with_its_own_teacher_and_loss(ranks, tmp_path):
     def run(folder, resume=None, teacher=None, **settings):
         options = on_documents(DOCUMENTS) | {"teacher": teacher or tiny("qwen2"), **settings}
-        return ranks(2, 2).run(distil, {}, tiny(), tmp_path / folder, options, None, resume, **saving)
+        return ranks().run(distil, {}, tiny(), tmp_path / folder, options, None, resume, **saving)
 
     saving, checkpoint = {"save_strategy": "steps", "save_steps": 1}, str(tmp_path / "first" / "checkpoint-1")
     run("first")
@@ -234,7 +300,7 @@ def test_a_run_resumes_only_with_its_own_teacher_and_loss(ranks, tmp_path):
     other.lm_head.weight.data += 0.1
     for settings, cause in (({"teacher": other}, "the teacher's frozen weight lm_head"), ({"beta": 1}, "beta was 0")):
         options = on_documents(DOCUMENTS) | {"teacher": tiny("qwen2"), **settings}
-        errors = ranks(2, 2).run(refusal_to_train, tiny(), tmp_path / "third", options, checkpoint)
+        errors = ranks().run(refusal_to_train, tiny(), tmp_path / "third", options, checkpoint)
         assert all(error.startswith("CheckpointError") and cause in error for error in errors)
 
 
