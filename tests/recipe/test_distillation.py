@@ -2,9 +2,10 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from seqshard.errors import RecipeError
 from seqshard.recipe.schema import load_recipe
@@ -16,6 +17,7 @@ from tests.support.distillation import distillation_loss
 from tests.support.launchers import FSDP2, ZERO3
 from tests.support.methods import ANSWERS, answered, classifier, prompts, steps_of
 from tests.support.models import tiny
+from tests.support.quantized import stock_quantized
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.reference import LOSS_TOLERANCE
 from tests.support.training import LEARNING_RATE, MAX_NORM, assert_same_run, sgd_step
@@ -71,9 +73,8 @@ def test_on_policy_an_adapter_comes_nearer_to_its_teacher(ranks, tmp_path, packe
     history = run(ranks, recipe_for(tmp_path, *ON_POLICY, *keys, *["model.quantization=nf4"] * packed), "fsdp2")
     before, after = (entry["eval_loss"] for entry in history if "eval_loss" in entry)
     # The loss of a response's first token does not depend on which one was sampled.
-    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    options = {"quantization_config": BitsAndBytesConfig(**nf4), "device_map": "cpu"} if packed else {}
-    model, teacher = (AutoModelForCausalLM.from_pretrained(tmp_path / one, **options) for one in ("model", "teacher"))
+    load = partial(stock_quantized, kind="nf4") if packed else AutoModelForCausalLM.from_pretrained
+    model, teacher = (load(tmp_path / one) for one in ("model", "teacher"))
     documents = [answered(byte_tokenizer(), record, [{"content": ""}]) for record in prompts()[:4]]
     assert before == pytest.approx(distillation_loss(model, teacher, documents, beta=1).item(), abs=LOSS_TOLERANCE)
     assert after < 0.9 * before

@@ -31,7 +31,7 @@ def document_losses(student, teacher, document, **settings):
         return output.logits[0, :-1][document.labels[1:] != -100].double()
 
     with torch.no_grad():
-        taught = logits(teacher.eval())
+        taught = logits(teacher)
     return target_losses(logits(student), taught, document.labels[1:][document.labels[1:] != -100], **settings)
 
 

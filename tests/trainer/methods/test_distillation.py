@@ -268,7 +268,8 @@ def test_any_mesh_families_and_documents(ranks, tmp_path, seed):
 
 @pytest.mark.parametrize("name", exhaustive_except(["ddp", FSDP2, ZERO3], "ddp"))
 def test_bf16_is_as_close_to_fp32_as_the_stock_models_in_bf16(ranks, tmp_path, name):
-    model, teacher, documents = tiny(), tiny("qwen2", **WIDE), DOCUMENTS[:8]
+    # ZeRO starts its master weights from rounded ones.
+    model, teacher, documents = tiny().bfloat16().float(), tiny("qwen2", **WIDE), DOCUMENTS[:8]
     options = on_documents(documents) | {"teacher": teacher}
     ranks(2, 2).run(distil, launcher(name, precision="bf16"), model, tmp_path, options, bf16=True)
 
