@@ -93,7 +93,8 @@ class DryRuns:
         self.meta_model, self.on_gpu, self._cluster = meta_model, on_gpu, cluster
         self._expert_load, self._encoders = expert_load, EncoderRuns(meta_model, self._for_encoders)
         self._traces, self._gives_bounds = dict[_Run, Trace](), False
-        self._teacher = meta_model.teacher and DryRuns(meta_model.teacher, on_gpu, self.groups, cluster, expert_load)
+        teacher = meta_model.teacher
+        self._teacher = None if teacher is None else DryRuns(teacher, on_gpu, self.groups, cluster, expert_load)
         self._footprints: dict[bool, Footprint] = {}
         set_adapter_casts(meta_model.model, meta_model.packed_layers, not (on_gpu and self.autocasts()))
 

@@ -1,7 +1,6 @@
 """Distillation over the full vocabulary, on a dataset or on the student's own samples."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -122,7 +121,6 @@ class _OnPolicy(OnlineTrainer):
             self._means.add_sum("loss", loss.double() * drawn.items, drawn.items)
 
 
-@cache
 def _sampling(cls: type) -> type:
     """`cls`, which may be a script's subclass, on the loop of `OnlineTrainer`."""
     return type(cls.__name__, (cls, _OnPolicy), {"__module__": cls.__module__})
