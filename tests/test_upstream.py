@@ -234,3 +234,4 @@ def test_each_override_is_still_called_upstream(parent, caller):
 def test_trls_trainers_still_call_the_helpers_that_the_mixin_replaces(method):
     used = upstream.referred_to_in(upstream.source_of(f"trl.trainer.{method}_trainer"))
     assert set(TRL_HELPERS[method].split()) <= used
+    assert "PartialState" in upstream.referred_to_in(upstream.source_of("accelerate.utils.operations.gather"))

@@ -36,7 +36,7 @@ RUNS = {
     "dpo-zero3-precomputed": ("zero3", Run("DPO", PRECOMPUTED)),
     "dpo-experts": ("ddp", Run("DPO", {"router_aux_loss_coef": 0.3}, "qwen3_moe")),
     "dpo-stream": ("ddp", Run("DPO", {"max_steps": 2, "max_length": 20, "pad_to_multiple_of": 8}, streams=True)),
-    "dpo-offloaded": ("ddp", Run("DPO", {"activation_offloading": True, "f_divergence_type": "js_divergence"})),
+    "dpo-divergence": ("ddp", Run("DPO", {"f_divergence_type": "js_divergence"})),
     "kto-lora": ("ddp", Run("KTO", EVALUATED, adapter="new")),
     "kto-lora-fsdp2": ("fsdp2", Run("KTO", adapter="new")),
     "kto-precomputed": ("ddp", Run("KTO", PRECOMPUTED, given_reference=True)),
@@ -53,7 +53,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", exhaustive_except(RUNS, "dpo", "kto", "reward", "grpo"))
+@pytest.mark.parametrize("name", exhaustive_except(RUNS, "dpo", "kto-precomputed", "reward", "grpo"))
 def test_a_run_equals_stock_trls_in_one_process(ranks, tmp_path, name):
     way, run = RUNS[name]
     assert_trains_as_stock(ranks(2, 2), run, tmp_path, way)

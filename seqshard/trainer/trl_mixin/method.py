@@ -12,6 +12,7 @@ from typing import Any
 import datasets
 import torch
 from accelerate import DistributedType, PartialState
+from accelerate.utils import operations
 from torch import nn
 from transformers import TrainingArguments, set_seed
 
@@ -198,7 +199,8 @@ class TRLMethod:
         trainer = self._trainer
         with ExitStack() as stack:
             for context in (
-                shadowed(PartialState(), "distributed_type", DistributedType.NO),  # accelerate's gathers go by it
+                # accelerate's gathers go by this. The shared state must stay true, as others copy from it.
+                shadowed(operations, "PartialState", partial(_OneProcessState, PartialState())),
                 shadowed(trainer, "accelerator", _OneProcess(trainer.accelerator)),
                 self._full_batch_sizes(trainer.args),
                 self._replacing(self._replacements()),
@@ -255,15 +257,19 @@ class TRLMethod:
 
 
 class _OneProcess:
-    """An `Accelerator` that counts no other process."""
+    """An `Accelerator`, or its state, that counts no other process."""
 
     num_processes, process_index = 1, 0
 
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, real: Any) -> None:
+        self._real = real
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
+        return getattr(self._real, name)
+
+
+class _OneProcessState(_OneProcess):
+    distributed_type = DistributedType.NO
 
 
 def _as_it_is(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
