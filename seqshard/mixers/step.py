@@ -36,6 +36,8 @@ class Grid(Movable):
     """Those of the block that it covers. Some may have no row, and nothing reads their results."""
     lengths: list[int]
     """Of their prompts' states."""
+    samples: int
+    """The most rows that one of them has."""
     rows: slice | Tensor
     spread: Tensor | None
     """Unless `rows` are the cells in order: the row in each cell, with repeats to fill the grid."""
@@ -58,8 +60,8 @@ class Grid(Movable):
         is_run = order[-1] - order[0] + 1 == len(order)
         covered = slice(order[0], order[-1] + 1) if is_run else torch.tensor(order)
         if spread == order:
-            return cls(block, places, own, covered, None, None)
-        return cls(block, places, own, covered, torch.tensor(spread), torch.tensor([cells[row] for row in order]))
+            return cls(block, places, own, most, covered, None, None)
+        return cls(block, places, own, most, covered, torch.tensor(spread), torch.tensor([cells[row] for row in order]))
 
     @property
     def longest(self) -> int:

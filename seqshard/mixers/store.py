@@ -130,7 +130,8 @@ def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
 def _stacked(stack: Tensor | None, parts: dict[int, Tensor], places: int, axis: int) -> Tensor:
     """`stack`, with `parts` in their places. Padding goes in front, so that a window is one slice of them all."""
     if places == 1:
-        return parts[0][None]
+        # A view would keep all the states that came in one message.
+        return (parts[0].clone() if parts[0].untyped_storage().nbytes() > 2 * parts[0].nbytes else parts[0])[None]
     size = max(part.shape[axis] for part in (*parts.values(), *([] if stack is None else [stack[0]])))
     if stack is None or len(stack) < places or stack.shape[axis + 1] < size:
         like, old = next(iter(parts.values())), stack

@@ -50,7 +50,7 @@ LAYER_LAUNCHES = {
 if Version(transformers.__version__) < Version("5.27"):  # the stock experts' own launches, as counted on 5.17
     LAYER_LAUNCHES |= {"qwen3_moe": 254, "gpt_oss": 295, "deepseek_v4": 917}
 # Of a rollout's decoding step, in bf16.
-DECODING_LAUNCHES = {"llama": 186, "gemma2": 240, "qwen3_5_text": 323}
+DECODING_LAUNCHES = {"llama": 163, "gemma2": 221, "qwen3_5_text": 314}
 # Of attention alone, on 8 heads: the documents, KV heads, window and exchange, and then launches and all-to-alls.
 PLANS = {
     "local": (([30, 20, 20, 30], 2, None, "auto"), 3, 0),

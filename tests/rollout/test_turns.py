@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from seqshard.rollout import generate
+from tests.patches.families.test_mamba import small
 from tests.rollout.common import (
     TOLERANCE,
     assert_same_samples,
@@ -22,6 +23,7 @@ from tests.rollout.common import (
 from tests.rollout.test_wrappers import _wrapped
 from tests.support.batches import make_documents
 from tests.support.cases import exhaustive_except
+from tests.support.indexed import glm5
 from tests.support.models import VOCABULARY, tiny
 from tests.support.reference import document_statistics
 from tests.support.samples import Image, sample
@@ -30,7 +32,7 @@ from tests.support.steps import raised_by
 STOPS = range(0, VOCABULARY, 5)
 # One of each kind of decode cache.
 MIXERS = ["gemma2", "gpt_oss", "llama4_text", "qwen3_next", "deepseek_v4", "glm_moe_dsa", "qwen2_vl"]
-MIXERS += ["nemotron_h", "jamba", "lfm2", "kimi_linear", "qwen4_text", "deepseek_v3", "gpt2"]
+MIXERS += ["nemotron_h", "mamba", "lfm2", "kimi_linear", "qwen4_text", "deepseek_v3", "gpt2"]
 
 
 def tool(turns, longest=40):
@@ -51,6 +53,13 @@ def assert_stock_episodes(model, documents, samples, temperature=1.0):
             assert one.log_probs == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
+def _in_parts(mesh, *args, **options):
+    """As with prompts that are too long for one softmax."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("seqshard.mixers.attention.kv_cache.MOST_SCORES", 2**10)
+        return roll_out_on_ranks(mesh, *args, **options)
+
+
 def _count_tokens(mesh, model, documents, **options):
     widths = []
     embeddings = parallel(mesh, model).get_input_embeddings()
@@ -61,7 +70,8 @@ def _count_tokens(mesh, model, documents, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", exhaustive_except(MIXERS, "gemma2", "qwen3_next", "deepseek_v4", "qwen2_vl"))
 def test_turns_in_refilled_slots_equal_the_stock_model_and_compute_each_token_once(ranks, model_type):
-    model, documents = tiny(model_type), mixed_prompts(model_type)
+    make = {"glm_moe_dsa": glm5, "mamba": partial(small, "mamba")}.get(model_type, partial(tiny, model_type))
+    model, documents = make(), mixed_prompts(model_type)
     options = {"num_samples": 2, "max_new_tokens": 48, "stop_tokens": STOPS, "next_turn": partial(tool, longest=21)}
     options["suppress_tokens"] = placeholders(model)
     samples, counters, widths = ranks().run(_count_tokens, model, documents, max_batch_size=4, **options)[0]
@@ -75,7 +85,7 @@ def test_turns_in_refilled_slots_equal_the_stock_model_and_compute_each_token_on
     assert sum(widths) == prompts + sum(len(one.tokens) for one in every)
     assert max(widths[3:]) >= 8, "long replies have steps of their own"
 
-    for others, _ in ranks(sp=2).run(roll_out_on_ranks, model, documents, max_prefill_tokens=16, **options):
+    for others, _ in ranks(sp=2).run(_in_parts, model, documents, max_prefill_tokens=16, **options):
         assert_same_samples(others, samples)
         assert [one.env_mask for group in others for one in group] == [one.env_mask for one in every]
 
@@ -183,6 +193,16 @@ def test_replicas_that_share_weights_take_their_own_turns_record_them_and_share_
                 chosen = logits.topk(model.config.num_experts_per_tok).indices.sort().values
                 assert one.routed_experts.tensor()[:-1].tolist() == chosen.tolist()
     assert any(0 in (one.env_mask or ()) for group in results[0][1] for one in group)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [roll_out_on_ranks, _in_parts])
+def test_prompts_of_several_lengths_come_and_go_in_any_slots(ranks, run):
+    """They make three blocks, whose rows are interleaved and whose places are freed and taken again."""
+    model, documents = tiny(), make_documents([260, 250, 130, 120, 110, 100, 9, 7, 5, 3, 2, 1])
+    options = {"num_samples": 2, "max_batch_size": 9, "max_new_tokens": 20, "stop_tokens": STOPS}
+    samples, _ = ranks().run(run, model, documents, next_turn=partial(tool, longest=8), **options)[0]
+    assert_stock_episodes(model, documents, samples)
 
 
 @pytest.mark.slow
