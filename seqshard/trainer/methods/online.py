@@ -127,7 +127,7 @@ class OnlineTrainer(Trainer):
         self._sampler = sampler(self.model, self._examples, settings, self.processing_class, engine)
         if not (rewards := [*rewards, *self._sampler.rewards]) and self._is_rewarded:
             raise ValueError("rewards is empty, and the environment has no get_reward method. Give one of the two.")
-        if self.train_dataset is None:
+        if options.get("train_dataset") is None:
             self.train_dataset = empty_prompts(environment_factory, prompts, self.args.max_steps)
         self._rewards = Rewards(rewards, settings, self)
         self._rewards.extras = self._sampler.extras

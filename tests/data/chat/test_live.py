@@ -12,6 +12,8 @@ from seqshard.data.formats.messages import Conversation
 from seqshard.errors import DataError
 from tests.data.chat.test_published import PUBLISHED, STOPS, published_names, tokenizer_for
 
+pytestmark = pytest.mark.extras
+
 PARAMETERS = {"city": {"type": "string", "description": "Where"}, "days": {"type": "integer", "description": "When"}}
 SCHEMA = {"name": "weather", "description": "Tells", "parameters": {"type": "object", "properties": PARAMETERS}}
 TOOLS = [{"type": "function", "function": SCHEMA}]

@@ -29,7 +29,7 @@ from tests.trainer.methods.test_online import add_value_head, saved_state
 
 pytestmark = pytest.mark.slow
 
-SAMPLES, LIMIT, KL = 3, 30, 0.2
+SAMPLES, LIMIT, KL = 3, 24, 0.2
 PPO = {"gamma": 0.9, "gae_lambda": 0.7, "value_coefficient": 0.4, "value_clip": None}
 TOOLS = {"tools": [double, spell]}
 
@@ -186,9 +186,9 @@ def refusal(mesh, *arguments):
 @pytest.mark.parametrize(
     ("name", "function", "words"),
     [
-        ("ddp", by_itself, None),
+        pytest.param("ddp", by_itself, None, marks=pytest.mark.exhaustive),
         ("fsdp2", by_itself, "the weights are sharded"),
-        ("ddp", on_all_ranks, "call trainer.generate"),
+        pytest.param("ddp", on_all_ranks, "call trainer.generate", marks=pytest.mark.exhaustive),
         ("fsdp2", short_on_one_replica, "given 6 prompts, and the prompt_ids that it returned has 5"),
     ],
 )
