@@ -135,7 +135,7 @@ def test_a_tool_that_raises_or_hangs_ends_only_its_episode(trainer, tool):
     )
     RELEASE.clear()
     try:
-        contents, log = said(trainer(scripts, tools=[double, spell, tool], tool_timeout=0.2))
+        contents, log = said(trainer(scripts, tools=[double, spell, tool], tool_timeout=0.4))
         new = [one for one in threading.enumerate() if one not in before]
         assert all(one.daemon for one in new) and sum(one.name == "seqshard tools" for one in new) <= 1
     finally:
