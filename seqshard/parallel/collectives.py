@@ -33,7 +33,7 @@ def start_all_to_all(
 def stack_of_ranks(local: Tensor, mesh: Mesh) -> Tensor:
     """[...] -> [SP ranks, ...], by one all-gather. Without a gradient."""
     stack = local.new_empty(mesh.sp_size, *local.shape, device=mesh.device)
-    dist.all_gather_into_tensor(stack.flatten(0, 1), local.to(mesh.device).contiguous(), group=mesh.sp_group)
+    dist.all_gather(list(stack), local.to(mesh.device).contiguous(), group=mesh.sp_group)
     return stack.to(local.device)
 
 

@@ -67,7 +67,7 @@ class Movable:
 def free_memory(device: torch.device) -> int:
     """The bytes that this rank could still allocate. On the host, a machine's ranks share what is free."""
     if device.type == "cpu":
-        ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", 1)
+        ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1
         return psutil.virtual_memory().available // int(ranks)
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return torch.accelerator.get_memory_info(device)[0] + cached

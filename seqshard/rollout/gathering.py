@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 def gathered_bytes(root: nn.Module) -> int:
     """What `gathered` adds to this rank's memory at its peak. It is 0 if there is nothing to gather."""
     sizes = [weight.ds_numel * weight.element_size() for weight in _zero_weights(root)]
-    seen = set[nn.Parameter]()
+    seen = set[DTensor]()
     for unit in reversed(_units(root)):  # inner ones first
         own = {weight for weight in unit.parameters() if isinstance(weight, DTensor)} - seen
         dtype = unit._get_fsdp_state()._mp_policy.param_dtype

@@ -6,16 +6,21 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from seqshard.parallel.mesh import weight_mesh
+from seqshard.patches.experts import routed_experts
+from seqshard.patches.state import reshard
 from seqshard.rollout import placement
 from seqshard.rollout.gathering import gathered_bytes
 from tests.rollout.common import assert_stock_log_probs, parallel, roll_out
 from tests.rollout.test_wrappers import _wrapped
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.experts import tiny_moe
 from tests.support.models import tiny, with_lora
 from tests.support.reference import reference_step
 from tests.support.steps import assert_same_step, raised_by
@@ -161,6 +166,28 @@ def test_an_error_of_one_replica_reaches_all_and_training_goes_on(ranks, where):
     for error, after in ranks(dp=2).run(_one_replica_fails, model, documents, where):
         assert "out of memory" in error
         assert_same_step(after, reference_step(model, documents))
+
+
+def _still_in_step(mesh, model, documents):
+    weights = sum(weight.numel() for weight in model.parameters())
+    model = parallel(mesh, model)
+    for experts in routed_experts(model):
+        fully_shard(experts, mesh=weight_mesh(dist.group.WORLD, mesh.device.type, mesh.world_size, mesh.ep_size))
+    model = shard(mesh, model, "plain")
+    if mesh.ep_size == 1:  # as on a reference model
+        model.register_forward_hook(reshard)
+    with Collectives(weights) as collectives:
+        samples = roll_out(model, documents[mesh.dp_rank :], max_new_tokens=2 + 3 * mesh.dp_rank)[0]
+    return samples, collectives.copies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sp", "ep"), [(2, 2), pytest.param(1, 1, marks=pytest.mark.exhaustive)])
+def test_replicas_keep_step_with_split_experts_or_a_hook_that_reshards(ranks, sp, ep):
+    model, documents = tiny_moe(), make_documents([9, 5])
+    for rank, (samples, copies) in enumerate(ranks(sp=sp, dp=2, ep=ep).run(_still_in_step, model, documents)):
+        assert copies == 1 or ep == 1
+        assert_stock_log_probs(model, documents[rank // sp :], samples)
 
 
 def _bad_wishes(mesh, model, documents):
