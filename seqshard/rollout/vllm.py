@@ -5,6 +5,7 @@ Each turn of each sample is one request to `/v1/completions`, and the server's p
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -71,6 +72,7 @@ class VLLMEngine:
         self._updater: Updater | None = None
         self._served: Served | None = None
         self._clients: WeakSet[Client] = WeakSet()
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> Any:
         """A copy is for another process, and has not met the server."""
@@ -91,8 +93,9 @@ class VLLMEngine:
 
     def close(self) -> None:
         """Ends the requests in flight, and removes the files that were sent. The next update starts a new run."""
-        for client in self._clients.copy():
-            client.close()
+        with self._lock:
+            for client in self._clients:
+                client.close()
         if self._updater is not None:
             self._updater.close()
         self._updater = self._served = None
@@ -121,7 +124,10 @@ class VLLMEngine:
         gives raw log-probs serves only at temperature 1, where those are the built-in engine's.
         """
         if any(media or ()):
-            raise EngineError("A prompt has an image, a video or audio, and VLLMEngine sends only text. Use no engine.")
+            raise EngineError(
+                "A prompt has an image, a video or audio, and VLLMEngine sends only text. Use the built-in engine: "
+                "leave out engine, or a recipe's vllm.url."
+            )
         if record_routing:
             raise EngineError("VLLMEngine gives no record of the experts. Leave out replay_routing, or the engine.")
         check_count("num_samples", num_samples)
@@ -146,7 +152,8 @@ class VLLMEngine:
         return [[episode.sample() for episode in group] for group in groups]
 
     def _client(self) -> Client:
-        self._clients.add(client := Client(self.url, self._timeout))
+        with self._lock:
+            self._clients.add(client := Client(self.url, self._timeout))
         return client
 
 
@@ -287,8 +294,9 @@ class _Call:
             if not all(math.isfinite(one) and -9999 < one < 1e-3 for one in log_probs):
                 raise self._client.error("gave a sampled token an impossible log-prob. Check the weights for NaN.")
             labels = [span["version"] for span in choice["weight_versions"]]
-            for label in labels or ["none"] if self._served else ():
-                self._served.check(label, self._client)  # type: ignore[union-attr]
+            if self._served is not None:
+                for label in labels or ["none"]:
+                    self._served.check(label, self._client)
         return tokens, log_probs, ending == "stop"
 
     def _fault(self, choice: dict[str, Any], episode: _Episode, log_probs: list[float]) -> str | None:

@@ -28,7 +28,7 @@ _TYPES = {
     torch.float64: 8,
     torch.bfloat16: 9,
 }
-_REMEDY = "Give the server GPUs of its own, which NCCL reaches from rank 0's, or set weights to folder."
+_REMEDY = "Give the server GPUs of its own and the trainer's version of NCCL, or set weights to folder."
 
 
 class _UniqueId(ctypes.Structure):

@@ -31,7 +31,10 @@ ADAPTER_NAME = "seqshard"
 CHUNK_BYTES = 2**30
 """Of one request or file, unless one weight is larger."""
 _LABEL = re.compile(r"seqshard-(?P<way>\w+)-(?P<run>\w+)-(?P<count>\d+)-(?P<version>.*)")
-_SAME_MODEL = "Start it with the model that is trained, and with no quantization that is stored in the checkpoint"
+_SAME_MODEL = (
+    "Start it with the model that is trained, from a checkpoint that is not quantised and has any added tokens, and "
+    "with --language-model-only if only the text model trains"
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 import json
 import re
+import select
+import socket
 from pathlib import Path
 
 import pytest
@@ -177,6 +179,13 @@ def test_bad_input_is_answered_before_torch_is_imported():
         assert status == 2 and "torch" not in sys.modules
     """
     run_python(source)
+
+
+def test_a_plan_does_not_contact_the_vllm_server(plan, model):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        keys = f"model.name=model vllm.url=http://127.0.0.1:{server.getsockname()[1]} vllm.timeout=1"
+        assert plan(f"'{ROOT}/recipes/smollm2-135m-grpo-vllm.yaml' {keys} --length 512 --gpus 2").exit_code == 0
+        assert not select.select([server], [], [], 0)[0]
 
 
 @pytest.mark.slow

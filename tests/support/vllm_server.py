@@ -11,6 +11,7 @@ import base64
 import copy
 import ctypes
 import json
+import shutil
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -189,7 +190,7 @@ class FakeVLLM:
         return {"results": [None]}
 
     def _post_v1_load_lora_adapter(self, lora_name, lora_path, load_inplace=False, is_3d_lora_weight=False):
-        from peft import PeftModel, get_peft_model_state_dict
+        from peft import PeftModel
 
         if lora_name in self.adapters and not load_inplace:
             raise Refused(400, f"The lora adapter '{lora_name}' has already been loaded.")
@@ -199,8 +200,17 @@ class FakeVLLM:
         assert not (config["modules_to_save"] or config["use_dora"]) and config["bias"] == "none"
         assert all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in saved)
         assert is_3d_lora_weight == any(".experts.lora_A" in name for name in saved) <= self.mixed_moe_lora
-        adapted = PeftModel.from_pretrained(copy.deepcopy(self.model), lora_path).eval()
-        assert saved.keys() == get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+        # vLLM finds a layer by its name in the checkpoint. The tests' random values tell which one that is.
+        own = {float(one.sum()): name.removesuffix(".weight") for name, one in self.model.state_dict().items()}
+        renamed = {}
+        for name, values in saved.items():
+            layer = name.removeprefix("base_model.model.").rsplit(".", 2)[0].removesuffix(".base_layer")
+            assert any(one.startswith(f"{layer}.") for one in self._first), f"the checkpoint has no {layer}"
+            found = layer if layer.endswith(".experts") else own[float(self.weights[f"{layer}.weight"].sum())]
+            renamed[name.replace(layer, found)] = values
+        shutil.copytree(lora_path, copied := self.folder.with_name("vllm-adapter"), dirs_exist_ok=True)
+        save_file(renamed, copied / "adapter_model.safetensors")
+        adapted = PeftModel.from_pretrained(copy.deepcopy(self.model), copied).eval()
         self.adapters[lora_name] = adapted
         return f"Success: LoRA adapter '{lora_name}' added successfully."
 

@@ -30,7 +30,7 @@ class StoredWeights:
         self.weights = weights = weights.only(_stored_names(weights, model, converts).__contains__)
         groups = converted_together(model, weights.layout) if converts else {}
         plain = [name for name in weights.layout if name not in groups]
-        self._model, self._names = model, _renamed(model, plain) if converts else {name: name for name in plain}
+        self._model, self._names = model, renamed(model, plain) if converts else {name: name for name in plain}
         units = dict.fromkeys(groups.get(name, (name,)) for name in weights.layout)
         self.sizes = {group: sum(weights.layout[name].nbytes for name in group) for group in units}
         """The bytes of each group of the model's weights that is read together."""
@@ -117,7 +117,7 @@ def _stored_names(weights: Weights, model: PreTrainedModel, converts: bool) -> C
     return remove_tied_weights_from_state_dict(state, model)
 
 
-def _renamed(model: PreTrainedModel, names: Collection[str]) -> dict[str, str]:
+def renamed(model: PreTrainedModel, names: Collection[str]) -> dict[str, str]:
     """All in one call, because a renaming may depend on which other names there are."""
     stand_ins = {torch.empty(0, device="meta"): name for name in names}
     reverted = revert_weight_conversion(model, {name: one for one, name in stand_ins.items()})

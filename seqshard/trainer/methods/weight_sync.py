@@ -1,5 +1,6 @@
 """Bring the trained weights to an outside engine, from any sharding. Rank 0 holds a few of them at a time."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from seqshard.patches.structure import is_packed, output_vocabulary, transformer
 from seqshard.rollout import Engine, VLLMEngine
 from seqshard.rollout.engine import Adapter, PolicyWeights
 from seqshard.trainer.export.merged_weights import merged_weights
-from seqshard.trainer.export.weight_files import StoredWeights
+from seqshard.trainer.export.weight_files import StoredWeights, converted_together, renamed
 from seqshard.trainer.methods.frozen import TrainedModel
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.sharding.collect import Weights
@@ -32,6 +33,8 @@ _NOT_IN_ADAPTER = (
     *("alora_invocation_tokens", "layer_replication"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica")
+_PEFT_PREFIX, _AFTER_LAYER = "base_model.model.", r"\.(?:base_layer|lora_\w+)\b"
+_LAYER = re.compile(rf"^.*?(?={_AFTER_LAYER})")
 
 
 def push_weights(trainer: Trainer, engine: Engine, version: int, is_first: bool = False) -> None:
@@ -86,7 +89,12 @@ def _checkpoint_weights(model: Any, weights: Weights) -> Iterator[tuple[str, Ten
     if hasattr(model, "peft_config"):
         weights = _tied_again(merged_weights(model, weights), inner.all_tied_weights_keys)
     stored = StoredWeights(weights, inner)
-    return (named for group in stored.sizes for named in stored.read(group).items())
+    return ((_in_full_model(inner, name), one) for group in stored.sizes for name, one in stored.read(group).items())
+
+
+def _in_full_model(inner: Any, name: str) -> str:
+    """An engine serves all of Qwen-Omni, of which only the thinker trains."""
+    return "thinker." + name.removeprefix("thinker.") if inner.config.model_type.endswith("_thinker") else name
 
 
 def _tied_again(weights: Weights, tied: dict[str, str]) -> Weights:
@@ -110,10 +118,16 @@ def _adapter(trainer: Trainer, weights: Weights) -> Adapter:
     name, *others = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     config, own = model.peft_config[name], weights.only(lambda weight: name in weight.split("."))
 
+    inner = transformers_model(model)
+
     def save(folder: Path) -> None:
         state = get_peft_model_state_dict(model, own.state(), name, save_embedding_layers=False)
+        # vLLM finds a layer by its name in the checkpoint, and says nothing if there is none.
+        stored = renamed(inner, set(map(_base_weight, state)))
+        layers = {key: _in_full_model(inner, stored[_base_weight(key)]).removesuffix(".weight") for key in state}
         # Copies, because tied matrices would share their memory.
-        save_file({key: one.clone() for key, one in state.items()}, folder / ADAPTER_SAFE_WEIGHTS_NAME)
+        state = {_LAYER.sub(_PEFT_PREFIX + layers[key], key): one.clone() for key, one in state.items()}
+        save_file(state, folder / ADAPTER_SAFE_WEIGHTS_NAME)
         config.save_pretrained(folder)
 
     fused = [(path, one.parameter_name) for path, one in model.named_modules() if hasattr(one, "parameter_name")]
@@ -126,12 +140,19 @@ def _adapter(trainer: Trainer, weights: Weights) -> Adapter:
         return Adapter(save, obstacle="leaves the base weights changed too")
     if any(".lora_embedding_" in one or ".lm_head." in one for one in own.layout):
         return Adapter(save, obstacle="changes the embeddings or the head")
+    if converted_together(inner, map(_base_weight, own.layout)):
+        return Adapter(save, obstacle="is on a weight that the checkpoint holds in another layout")
     # vLLM tells the two matrices of a layer's experts by how PEFT has nested their wrappers.
     places = {path: "gate_up_proj" if path.endswith(".base_layer") else "down_proj" for path, _ in fused}
     experts = {path.removesuffix(".base_layer") for path in places}
     if dict(fused) != places or len(places) != 2 * len(experts) or not all(one.endswith(".experts") for one in experts):
         return Adapter(save, obstacle="has other target_parameters than the experts' gate_up_proj and down_proj")
     return Adapter(save, max([config.r, *config.rank_pattern.values()]), bool(fused))
+
+
+def _base_weight(name: str) -> str:
+    """For one of an adapter's weights."""
+    return re.split(_AFTER_LAYER, name)[0].removeprefix(_PEFT_PREFIX) + ".weight"
 
 
 def _check_same_model(trainer: Trainer, engine: VLLMEngine) -> None:

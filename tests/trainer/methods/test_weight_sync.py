@@ -2,20 +2,24 @@
 
 import copy
 import json
+import time
 from unittest.mock import patch
 
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 
 import seqshard
 from seqshard.errors import RecipeError
 from seqshard.rollout import VLLMEngine, vllm_nccl
+from seqshard.trainer.methods.weight_sync import push_weights
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.launchers import assert_sharded, launched, launcher
 from tests.support.methods import policy, prompts, steps_of
 from tests.support.models import with_lora
+from tests.support.multimodal import multimodal_model
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
 from tests.support.training import make_trainer
 from tests.support.vllm_server import FakeNccl, serving
@@ -75,6 +79,10 @@ def case(way, model_type, lora=None, sharding=None, mesh=(2, 1), kind="GRPOTrain
         case("auto", "llama", LINEAR, mesh=(1, 2), kind="PPOTrainer", marks=()),
         case("folder", "qwen3_moe", EXPERTS, "fsdp2", marks=()),
         case("adapter", "qwen3_moe", EXPERTS, "fsdp2", (2, 2)),
+        case("adapter", "mixtral", EXPERTS),
+        case("adapter", "qwen2_vl", LINEAR),
+        case("nccl", "qwen2_vl"),
+        case("folder", "qwen3_5_text"),
         case("folder", "mixtral", mesh=(2, 1, 2)),
         case("nccl", "qwen3_moe", EXPERTS, mesh=(2, 1, 2)),
         case("nccl", "gpt_oss", sharding="fsdp2"),
@@ -110,8 +118,28 @@ def test_after_an_update_the_servers_log_probs_are_the_trainers(
     torch.testing.assert_close(
         log_probs(server.adapters.get("seqshard", server.model)), log_probs(trained), atol=1e-4, rtol=0
     )
-    assert [step[MISMATCH] for step in steps_of(history)] == pytest.approx([0, 0], abs=1e-4)
+    if not any(body["logit_bias"] for body in server.bodies()):  # which gives the placeholders' mass to the others
+        assert [step[MISMATCH] for step in steps_of(history)] == pytest.approx([0, 0], abs=1e-4)
     assert not list(out.glob("_seqshard-vllm*"))
+
+
+class Recorder:
+    def update_weights(self, weights, version):
+        weights.adapter.save(weights.output_dir)
+        self.names = [name for name, _ in weights]
+
+
+def record(mesh, model, folder):
+    push_weights(make_trainer(mesh, model, folder), recorder := Recorder(), 0)
+    return recorder.names
+
+
+@RARE
+def test_the_thinker_of_qwen_omni_has_its_names_in_the_full_model(ranks, tmp_path):
+    (names,) = ranks(1).run(record, with_lora(multimodal_model("qwen2_5_omni_thinker"), **LINEAR), tmp_path)
+    assert "thinker.model.layers.0.self_attn.q_proj.weight" in names
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert "base_model.model.thinker.model.layers.0.self_attn.q_proj.lora_A.weight" in adapter
 
 
 def test_a_restart_saves_the_steps_so_far_and_the_run_resumes_on_another_server(ranks, tmp_path):
@@ -129,6 +157,20 @@ def test_a_restart_saves_the_steps_so_far_and_the_run_resumes_on_another_server(
         resumed, _ = group.run(train, {}, model, tmp_path / "out", VLLMEngine(server.url), resume=True, **saves)
     for name in ("reward", "grad_norm"):
         assert [step[name] for step in steps_of(resumed)] == pytest.approx([step[name] for step in steps_of(unbroken)])
+
+
+@RARE
+@pytest.mark.parametrize("way", ["nccl", "folder", "adapter"])
+def test_updates_pass_the_rollouts_that_both_replicas_have_in_flight(ranks, tmp_path, way):
+    model = with_lora(policy(), **LINEAR)
+    with serving(policy(), tmp_path, **FLAGS) as server:
+        choose, replies = server._choose, []
+        server._choose = lambda *arguments: time.sleep(0.2) or choose(*arguments)
+        server.tamper = lambda route, reply: replies.extend(reply["choices"] if route == "/v1/completions" else ())
+        options = {"options": {"overlap_steps": 2, "max_new_tokens": 8}, "max_steps": 5}
+        histories = ranks(1, 2).run(train, {}, model, tmp_path / "out", VLLMEngine(server.url, weights=way), **options)
+    assert [len(steps_of(one)) for one in histories] == [5, 5]
+    assert any(len(one["weight_versions"]) > 1 for one in replies)
 
 
 def test_a_server_that_dies_in_an_update_stops_all_ranks_of_a_sharded_model(ranks, tmp_path):
@@ -181,7 +223,7 @@ def test_the_shipped_recipe_trains_and_saves_no_key(ranks, tmp_path):
     ("name", "keys"),
     [
         ("grpo-vllm", ["lora.rank=null", "sharding=fsdp2", "train.mixed_precision=bf16"]),
-        ("grpo-vllm", ["model.special_tokens=[<tool>]", "rl.kl_coefficient=0.1", "vllm.weights=folder"]),
+        ("grpo-vllm", ["model.special_tokens=[<unseen>]", "rl.kl_coefficient=0.1", "vllm.weights=folder"]),
         pytest.param("grpo-vllm", ["model.quantization=nf4"], marks=pytest.mark.extras),
         pytest.param("grpo-vllm", ["model.quantization=nf4", "sharding=fsdp2"], marks=pytest.mark.extras),
         ("ppo", []),
@@ -192,7 +234,7 @@ def test_other_recipes_sample_on_a_server(ranks, tmp_path, name, keys):
     save_tiny(tmp_path, "llama")
     base = type(policy()).from_pretrained(tmp_path / "model")
     if any("special_tokens" in key for key in keys):
-        base.resize_token_embeddings(260)
+        base.resize_token_embeddings(len(byte_tokenizer()) + 1, mean_resizing=False)
     keys = [key.format(folder=tmp_path, prompts=ROOT / "recipes/data/sums/prompts-train.jsonl") for key in keys]
     keys += ["sp=2", "train.max_steps=2", "train.batch_size=1", "rl.max_new_tokens=3", "data.eval=null"]
     with serving(base, tmp_path, max_lora_rank=16) as server:
