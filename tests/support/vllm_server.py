@@ -175,7 +175,7 @@ class FakeVLLM:
         assert self.is_paused, "weights changed under the running requests"
         shapes = [{name: list(one.shape) for name, one in some.items()} for some in (weights, self._first)]
         if wrong := sorted(name for name in {*weights, *self._first} if shapes[0].get(name) != shapes[1].get(name)):
-            raise Refused(500, f"There is no module or parameter named {wrong[0]!r} of that shape, or it is missing")
+            raise Refused(500, f"There is no module or parameter named {wrong[0]!r} of shape {shapes[0].get(wrong[0])}")
         self.weights = {name: one.clone() for name, one in weights.items()}
         (self.folder / "model.safetensors").unlink()
         save_file(self.weights, self.folder / "model.safetensors", {"format": "pt"})

@@ -70,6 +70,10 @@ def copy_active(model: Any) -> Iterator[None]:
         yield
 
 
+def is_copy(weight_name: str) -> bool:
+    return f".{_PREFIX}" in weight_name
+
+
 def _layers(model: nn.Module) -> list[Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
@@ -89,5 +93,5 @@ def _full(weight: Tensor, sharding: ShardingStrategy) -> Any:
 
 
 def _leave_out_copy(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    for name in [name for name in state if f".{_PREFIX}" in name]:
+    for name in [name for name in state if is_copy(name)]:
         del state[name]

@@ -19,6 +19,7 @@ from seqshard.rollout import Engine, VLLMEngine
 from seqshard.rollout.engine import Adapter, PolicyWeights
 from seqshard.trainer.export.merged_weights import merged_weights
 from seqshard.trainer.export.weight_files import StoredWeights, converted_together, renamed
+from seqshard.trainer.methods.adapter_copy import is_copy
 from seqshard.trainer.methods.frozen import TrainedModel
 from seqshard.trainer.methods.value_head import is_value_head
 from seqshard.trainer.sharding.collect import Weights
@@ -55,11 +56,12 @@ def push_weights(trainer: Trainer, engine: Engine, version: int, is_first: bool 
 
 def _update(trainer: Trainer, engine: Engine, version: int) -> Any:
     """Gives rank 0 what the engine does."""
-    outcome: dict[str, Any] = {}
+    model, outcome = trainer.sharding.model, dict[str, Any]()
+    is_adapted = hasattr(model, "peft_config")
 
     def send(weights: Weights) -> None:
-        model, weights = trainer.sharding.model, weights.only(lambda name: not is_value_head(name))
-        adapter = _adapter(trainer, weights) if hasattr(model, "peft_config") else None
+        weights = weights.only(lambda name: not (is_value_head(name) or is_copy(name)))
+        adapter = _adapter(trainer, weights) if is_adapted else None
         read = partial(_checkpoint_weights, model, weights)
         policy = PolicyWeights(read, adapter, trainer.mesh.device, Path(str(trainer.args.output_dir)))
         try:
@@ -67,7 +69,7 @@ def _update(trainer: Trainer, engine: Engine, version: int) -> Any:
         except EngineError as error:  # which `collect` would hand to the other ranks as a failed save
             outcome["error"] = error
 
-    trainer.sharding.collect(send, with_base=not _is_quantised(trainer.model))
+    trainer.sharding.collect(send, with_base=is_adapted and not _is_quantised(model))
     with raise_on_all_ranks(EngineError):
         if "error" in outcome:
             raise outcome["error"]

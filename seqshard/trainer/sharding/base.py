@@ -253,6 +253,10 @@ class ShardingStrategy:
         `with_base` adds the frozen weights under an adapter.
         """
         state = self.model.state_dict(keep_vars=True) if with_base else worth_saving(self.model)
+        if with_base:  # a hook may keep some out of the state dict
+            state |= {
+                name: one for name, one in self.model.named_parameters(remove_duplicate=False) if name not in state
+            }
         Collector(self._shards(state), self.mesh.device).run(job)
 
     def own_weights(self, model: nn.Module) -> Weights:

@@ -108,7 +108,8 @@ def test_after_an_update_the_servers_log_probs_are_the_trainers(
     group = ranks(*mesh[:2], ep=mesh[2] if mesh[2:] else 1)
     with serving(base, tmp_path, **FLAGS) as server:
         engine = VLLMEngine(server.url, weights=way)
-        history, *_ = group.run(train, launcher(sharding) if sharding else {}, model, out, engine, kind)
+        options = {"kl_coefficient": 0.01} if lora and lora.get("bias") is None else {}  # it copies the adapter
+        history, *_ = group.run(train, launcher(sharding) if sharding else {}, model, out, engine, kind, options)
     assert not isinstance(history, str), history
     is_adapter = way == "adapter" or (way, lora) == ("auto", LINEAR)
     assert list(server.adapters) == ["seqshard"] * is_adapter
@@ -223,7 +224,8 @@ def test_the_shipped_recipe_trains_and_saves_no_key(ranks, tmp_path):
     ("name", "keys"),
     [
         ("grpo-vllm", ["lora.rank=null", "sharding=fsdp2", "train.mixed_precision=bf16"]),
-        ("grpo-vllm", ["model.special_tokens=[<unseen>]", "rl.kl_coefficient=0.1", "vllm.weights=folder"]),
+        ("grpo-vllm", ["model.special_tokens=[<unseen>]"]),
+        ("grpo-vllm", ["model.special_tokens=[<tied>]", "sharding=fsdp2"]),
         pytest.param("grpo-vllm", ["model.quantization=nf4"], marks=pytest.mark.extras),
         pytest.param("grpo-vllm", ["model.quantization=nf4", "sharding=fsdp2"], marks=pytest.mark.extras),
         ("ppo", []),
@@ -231,7 +233,7 @@ def test_the_shipped_recipe_trains_and_saves_no_key(ranks, tmp_path):
     ],
 )
 def test_other_recipes_sample_on_a_server(ranks, tmp_path, name, keys):
-    save_tiny(tmp_path, "llama")
+    save_tiny(tmp_path, "llama", tie_word_embeddings="tied" in str(keys))
     base = type(policy()).from_pretrained(tmp_path / "model")
     if any("special_tokens" in key for key in keys):
         base.resize_token_embeddings(len(byte_tokenizer()) + 1, mean_resizing=False)
