@@ -76,7 +76,7 @@ class VLLMEngine:
 
     def __reduce__(self) -> Any:
         """A copy is for another process, and has not met the server."""
-        options = {"weights": self._way, "folder": self._folder, "timeout": self._timeout}
+        options: dict[str, Any] = {"weights": self._way, "folder": self._folder, "timeout": self._timeout}
         options |= {"max_requests": self._max_requests, "max_mismatch": self.max_mismatch}
         return partial(type(self), **options), (self.url,)
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import time
 from unittest.mock import patch
 
 import pytest
@@ -14,10 +13,11 @@ import seqshard
 from seqshard.errors import RecipeError
 from seqshard.rollout import VLLMEngine, vllm_nccl
 from seqshard.trainer.methods.weight_sync import push_weights
+from tests.support.cases import exhaustive_except
 from tests.support.chats import byte_tokenizer
 from tests.support.commands import ROOT
 from tests.support.launchers import assert_sharded, launched, launcher
-from tests.support.methods import policy, prompts, steps_of
+from tests.support.methods import QUESTIONS, policy, prompts, steps_of
 from tests.support.models import with_lora
 from tests.support.multimodal import multimodal_model
 from tests.support.recipes import fine_tune, recipe_in, save_tiny
@@ -135,7 +135,6 @@ def record(mesh, model, folder):
     return recorder.names
 
 
-@RARE
 def test_the_thinker_of_qwen_omni_has_its_names_in_the_full_model(ranks, tmp_path):
     (names,) = ranks(1).run(record, with_lora(multimodal_model("qwen2_5_omni_thinker"), **LINEAR), tmp_path)
     assert "thinker.model.layers.0.self_attn.q_proj.weight" in names
@@ -160,18 +159,24 @@ def test_a_restart_saves_the_steps_so_far_and_the_run_resumes_on_another_server(
         assert [step[name] for step in steps_of(resumed)] == pytest.approx([step[name] for step in steps_of(unbroken)])
 
 
-@RARE
-@pytest.mark.parametrize("way", ["nccl", "folder", "adapter"])
-def test_updates_pass_the_rollouts_that_both_replicas_have_in_flight(ranks, tmp_path, way):
-    model = with_lora(policy(), **LINEAR)
+@pytest.mark.parametrize("way", exhaustive_except(["nccl", "folder", "adapter"], "adapter"))
+def test_an_update_passes_the_rollouts_that_both_replicas_have_in_flight(ranks, tmp_path, way):
+    model, third = with_lora(policy(), **LINEAR), byte_tokenizer()(QUESTIONS[4:6]).input_ids
     with serving(policy(), tmp_path, **FLAGS) as server:
-        choose, replies = server._choose, []
-        server._choose = lambda *arguments: time.sleep(0.2) or choose(*arguments)
-        server.tamper = lambda route, reply: replies.extend(reply["choices"] if route == "/v1/completions" else ())
-        options = {"options": {"overlap_steps": 2, "max_new_tokens": 8}, "max_steps": 5}
+        step, labels = server._step, set()
+
+        def held_until_the_update(request, ids):
+            if request.prompt in third:
+                with server.turn:
+                    server.turn.wait_for(lambda: "step0" not in server.label, 60)
+                labels.add(server.label.rpartition("-")[2])
+            return step(request, ids)
+
+        server._step = held_until_the_update
+        options = {"options": {"overlap_steps": 2}, "max_steps": 4, "train_sampling_strategy": "sequential"}
         histories = ranks(1, 2).run(train, {}, model, tmp_path / "out", VLLMEngine(server.url, weights=way), **options)
-    assert [len(steps_of(one)) for one in histories] == [5, 5]
-    assert any(len(one["weight_versions"]) > 1 for one in replies)
+    assert [len(steps_of(one)) for one in histories] == [4, 4]
+    assert labels == {"step1"}
 
 
 def test_a_server_that_dies_in_an_update_stops_all_ranks_of_a_sharded_model(ranks, tmp_path):
@@ -219,16 +224,15 @@ def test_the_shipped_recipe_trains_and_saves_no_key(ranks, tmp_path):
     assert not any(b"s3cret" in path.read_bytes() for path in recipe.output_dir.rglob("*") if path.is_file())
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("grpo-vllm", ["lora.rank=null", "sharding=fsdp2", "train.mixed_precision=bf16"]),
-        ("grpo-vllm", ["model.special_tokens=[<unseen>]"]),
-        ("grpo-vllm", ["model.special_tokens=[<tied>]", "sharding=fsdp2"]),
-        pytest.param("grpo-vllm", ["model.quantization=nf4"], marks=pytest.mark.extras),
-        pytest.param("grpo-vllm", ["model.quantization=nf4", "sharding=fsdp2"], marks=pytest.mark.extras),
-        ("ppo", []),
+        pytest.param("grpo-vllm", ["lora.rank=null", "sharding=fsdp2", "train.mixed_precision=bf16"], marks=RARE),
+        pytest.param("grpo-vllm", ["model.special_tokens=[<unseen>]"], marks=RARE),
+        pytest.param("grpo-vllm", ["model.special_tokens=[<tied>]", "sharding=fsdp2"], marks=RARE),
+        pytest.param("grpo-vllm", ["model.quantization=nf4"], marks=EXTRAS),
+        pytest.param("grpo-vllm", ["model.quantization=nf4", "sharding=fsdp2"], marks=EXTRAS),
+        pytest.param("ppo", [], marks=RARE),
         ("distill", ["distill.on_policy=true", "distill.teacher={folder}/model", "data.train={prompts}"]),
     ],
 )
