@@ -167,16 +167,18 @@ def train_mixed(mesh, run, folder, way, name="mixed", resume=None, **settings):
 
 
 def train_stock(run, folder, dp, completions, shuffles):
-    """It is given the same completions, and shuffles them alike."""
+    """It is given the same completions, and shuffles them alike. Greedy ones must be those that it samples itself."""
     with launched(_QUIET), ExitStack() as stack:
         trainer = run.trainer(folder, "stock", dp=dp)
         trainer.save_model(str(folder / "start"))
         if run.kind in ONLINE:
             completions, shuffles, shuffle = iter(completions), iter(shuffles), module_of(run).shuffle_sequence_dict
 
-            def generate(input_ids, **_):
+            def generate(input_ids, **options):
                 result = next(completions)
                 assert torch.equal(result[:, : input_ids.shape[1]], input_ids)
+                if trainer.args.top_k == 1:
+                    assert torch.equal(result, type(trainer.model).generate(trainer.model, input_ids, **options))
                 return result
 
             def shuffle_alike(batch):
@@ -191,9 +193,9 @@ def train_stock(run, folder, dp, completions, shuffles):
     return trainer.state.log_history
 
 
-def refusal(mesh, run, folder):
+def refusal(mesh, run, folder, resume=None):
     with launched(_QUIET):
-        return raised_by(lambda: run.trainer(folder, "refused", mesh).train())
+        return raised_by(lambda: run.trainer(folder, "refused", mesh).train(resume))
 
 
 def saved(folder):

@@ -1,5 +1,7 @@
 """With the mixin, TRL's trainers take the steps of stock TRL in one process, and log what it logs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -47,6 +49,7 @@ RUNS = {
     "grpo-reward-model": ("fsdp2", Run("GRPO", {"beta": 0.1, "scale_rewards": "batch"}, reward_model=True)),
     # A prompt's completions tie in their first token's entropy, so at the quantile rounding would decide.
     "grpo-quantile": ("ddp", Run("GRPO", {"top_entropy_quantile": 0.6, "num_generations_eval": 1})),
+    "grpo-greedy": ("ddp", Run("GRPO", {"top_k": 1, "entropy_coef": 1.0})),
     "grpo-zero3": ("zero3", Run("GRPO", {"beta": 0.1, "mask_truncated_completions": True, "log_completions": True})),
     "grpo-epochs": ("ddp", Run("GRPO", {"max_steps": 4, "entropy_coef": 0.1, "top_k": 50}, "qwen3_moe", samples=4)),
     "rloo-reference": ("ddp", Run("RLOO", {"num_iterations": 2, **SYNCED}, reward_model=True, streams=True)),
@@ -95,6 +98,10 @@ def test_a_run_resumes_on_another_mesh(ranks, tmp_path, name):
     names = ("loss", "grad_norm", "eval_loss")
     assert_same_logs(resumed, [{key: entry[key] for key in names if key in entry} for entry in unbroken])
     assert_same_weights(checkpoint, tmp_path / "resumed", tmp_path / "mixed")
+    if name == "kto":
+        for change, message in (({"beta": 0.2}, "beta was 0.1"), (SYNCED, "With sync_ref_model")):
+            changed = replace(run, settings=change, adapter=None if change is SYNCED else run.adapter)
+            assert all(message in error for error in ranks(1, 2).run(refusal, changed, tmp_path, str(checkpoint)))
 
 
 def broken_reward(**_):
