@@ -90,7 +90,7 @@ def check_no_sft_settings(trainer: Any, loss_type: str | None) -> None:
         )
 
 
-def check_settings(trainer: Any, splits_layers: bool = True) -> None:
+def check_settings(trainer: Any, splits_layers: bool = True, has_frozen_experts: bool = False) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     check_accelerate()
     refusals = [
@@ -145,7 +145,7 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
         ),
     ]
     if trainer.mesh.ep_size > 1:
-        refusals += _expert_refusals(trainer)
+        refusals += _expert_refusals(trainer, has_frozen_experts)
     if trainer.mesh.pp_size > 1:
         refusals += _stage_refusals(trainer, splits_layers)
     elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
@@ -159,10 +159,10 @@ def check_settings(trainer: Any, splits_layers: bool = True) -> None:
             raise ValueError(message)
 
 
-def _expert_refusals(trainer: Any) -> list[tuple[Any, str]]:
+def _expert_refusals(trainer: Any, has_frozen_experts: bool) -> list[tuple[Any, str]]:
     ep, inner = trainer.mesh.ep_size, transformers_model(trainer.model)
     with full_structure(inner):
-        has_experts = bool(routed_experts(inner)) or trainer._has_frozen_experts
+        has_experts = bool(routed_experts(inner)) or has_frozen_experts
     return [
         (not has_experts, f"ep is {ep}, but {type(inner).__name__} has no fused, routed experts to split. Use ep=1."),
         (

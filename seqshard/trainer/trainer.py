@@ -142,7 +142,7 @@ class Trainer(transformers.Trainer):
 
         inner = transformers_model(self.model)
         self.mesh = mesh or mesh_of(inner) or init_mesh()
-        check_settings(self, self._splits_layers)
+        check_settings(self, self._splits_layers, self._has_frozen_experts)
         if not self._is_supervised:
             check_no_sft_settings(self, loss_type)
         elif self.compute_metrics is not None and not self.args.prediction_loss_only:

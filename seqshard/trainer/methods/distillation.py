@@ -102,11 +102,8 @@ class _OnPolicy(OnlineTrainer):
         super().__init__(model, args, **{"num_samples": 1, "temperature": self._settings.temperature, **options})
 
     def _experience(self, batches: list[Batch], signals: list[Tensor]) -> list[Experience]:
-        """The teacher runs just before each forward, so that only one forward's hidden states are held."""
-        return [Experience(torch.zeros(1, 0)) for _ in batches]
-
-    def _add_old_log_probs(self, mini_batches: Any) -> None:
-        """There is no ratio to take."""
+        """Empty. There is no ratio, and the teacher runs just before each forward, to hold only its hidden states."""
+        return [Experience(torch.zeros(1, 0), old_log_probs=torch.zeros(1, 0)) for _ in batches]
 
     def _score(self, responses: list[Response], is_training: bool) -> Tensor:
         if not is_training:
