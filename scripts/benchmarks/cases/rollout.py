@@ -159,6 +159,8 @@ def run_uneven(settings: SimpleNamespace, report: Report) -> None:
         steps, fewest = results[slots][1].decode_steps, max(*own, -(-sum(own) // (slots or count)))
         rows[name] |= {"steps": steps, "fewest steps": fewest, "steps / fewest": steps / fewest}
     report.table(f"{count} samples of {sum(map(sum, lengths))} tokens in all", rows)
-    report.target("steps / the fewest", rows[OURS]["steps / fewest"], "<=", 1.15)
+    report.target("steps / the fewest", rows[OURS]["steps / fewest"], "at most", 1.15)
     fastest = torch.stack([times[name] for name in peers]).amin(0) if peers else None
-    report.target("time / transformers' best", None if fastest is None else Spread.of(times[OURS] / fastest), "<=", 1)
+    report.target(
+        "time / transformers' best", None if fastest is None else Spread.of(times[OURS] / fastest), "at most", 1
+    )
