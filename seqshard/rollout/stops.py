@@ -14,7 +14,7 @@ class StopStrings:
     """They are looked for in the text that the tokenizer decodes from one turn's tokens, special ones included."""
 
     def __init__(self, strings: Any, tokenizer: Any) -> None:
-        given = [strings] if isinstance(strings, str) else list(strings) if isinstance(strings, Iterable) else [None]
+        given = list(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else [strings]
         if not all(isinstance(one, str) and one for one in given):
             raise BatchError(f"stop_strings must be a list of strings, none of them empty, not {strings!r}.")
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
