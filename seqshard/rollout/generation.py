@@ -56,7 +56,7 @@ def generate(
     """`num_samples` continuations of each prompt, with the log-probs that a training forward computes for them.
 
     The ranks of an SP group pass the same arguments, and all get all the samples. With sharded weights every
-    replica must call this, if need be with no prompts. docs/rl.md describes each argument.
+    replica must call this, if need be with no prompts. docs/rollouts.md describes each argument.
     """
     with running(model) as runner:
         with runner.sync() as sync:

@@ -46,7 +46,7 @@ _WANTED = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids"
 
 
 class VLLMEngine:
-    """Making one does not contact the server. docs/rl.md has the command that starts that, and each argument."""
+    """Making one does not contact the server. docs/rollouts.md has the command that starts that."""
 
     def __init__(
         self,

@@ -145,7 +145,7 @@ def test_it_is_a_safetensors_file_with_each_states_own_axes_and_dtype(ranks, tmp
 
 
 def _rewritten(handoff, change):
-    """As another program would write it, by the format in docs/rl.md."""
+    """As another program would write it, by the format in docs/rollouts.md."""
     header, tensors = handoff.header, safetensors.torch.load(bytes(handoff))
     change(header, tensors)
     header["state_digest"] = xxhash.xxh3_128_hexdigest(

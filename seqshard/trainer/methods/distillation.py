@@ -33,7 +33,7 @@ _SAMPLING_ARGUMENTS = ("engine", "tools", "environment_factory", "rollout_func",
 
 
 class DistillationTrainer(Trainer):
-    """Takes `Trainer`'s arguments, and the settings in docs/rl.md. The loss is a mean over the step's targets.
+    """Takes `Trainer`'s arguments, and the settings in docs/distillation.md.
 
     The datasets hold records in the formats of SFT, or whatever a `data_collator` takes. With `on_policy=True` they
     hold prompts, which the student answers as in GRPO. `teacher_tokenizer` defaults to the one saved with the teacher.
