@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from tests.support.cases import exhaustive_except
 from tests.support.trl_runs import (
@@ -102,6 +103,18 @@ def test_a_run_resumes_on_another_mesh(ranks, tmp_path, name):
         for change, message in (({"beta": 0.2}, "beta was 0.1"), (SYNCED, "With sync_ref_model")):
             changed = replace(run, settings=change, adapter=None if change is SYNCED else run.adapter)
             assert all(message in error for error in ranks(1, 2).run(refusal, changed, tmp_path, str(checkpoint)))
+
+
+class StopAndSave(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = control.should_training_stop = True
+
+
+def test_a_callback_that_stops_grpo_within_a_generation_gets_its_checkpoint(ranks, tmp_path):
+    run = Run("GRPO", {"num_iterations": 2, "max_steps": 4}, options={"callbacks": [StopAndSave()]})
+    run.save_model(tmp_path)
+    ranks(1, 2).run(train_mixed, run, tmp_path, "ddp")
+    assert [path.name for path in (tmp_path / "mixed").glob("checkpoint-*")] == ["checkpoint-1"]
 
 
 def broken_reward(**_):

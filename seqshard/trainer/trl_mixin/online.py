@@ -39,6 +39,7 @@ class TRLOnlineMethod(TRLMethod):
                 raise ValueError(message)
         args, mesh = self._trainer.args, self._mesh
         # TRL's config has multiplied by all ranks. Its tensor parallelism divides again in the same way.
+        # It has also filled in both settings, and keeps no record of which one was given.
         size = args.per_device_train_batch_size * mesh.dp_size * args.steps_per_generation
         if size % args.num_generations:
             raise ValueError(
@@ -48,7 +49,8 @@ class TRLOnlineMethod(TRLMethod):
         if size != args.generation_batch_size:
             say_once(
                 f"generation_batch_size is {size} and not {args.generation_batch_size}, because the {mesh.sp_size} "
-                "ranks of an SP group share one batch. Set it by steps_per_generation."
+                f"ranks of an SP group share one batch. For {args.generation_batch_size}, leave it out and set "
+                f"steps_per_generation={args.steps_per_generation * mesh.sp_size}."
             )
         args.generation_batch_size = size
         if args.eval_strategy != "no":
@@ -102,9 +104,9 @@ class TRLOnlineMethod(TRLMethod):
 
     def can_save(self) -> bool:
         """Not while completions are still to be trained on, except at the run's end."""
-        args, state = self._trainer.args, self._trainer.state
+        args = self._trainer.args
         is_spent = self._forwards % (args.steps_per_generation * args.num_iterations) == 0
-        return is_spent or state.global_step >= state.max_steps
+        return is_spent or self._trainer.control.should_training_stop
 
     def loader(self, dataset: Any, collator: Any, sampler: Any, batch_size: int) -> Any:
         return super().loader(dataset, collator, None if sampler is None else _OwnOrder(sampler), batch_size)
