@@ -1,14 +1,18 @@
 """`Engine`: what samples for a trainer in place of the built-in `generate`, from its own copy of the weights."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from seqshard.rollout.decoding import Sample
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,17 @@ class Engine(Protocol):
 
     def update_weights(self, weights: PolicyWeights, version: int) -> Any:
         """On rank 0 alone. Calls of `generate` that begin after this must use these weights, or later ones."""
+
+
+def in_background(job: Callable[[], Result]) -> Future[Result]:
+    """An executor's threads would keep a failed run from exiting for as long as an engine hangs."""
+    future = Future[Result]()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="seqshard rollout", daemon=True).start()
+    return future

@@ -20,18 +20,20 @@ import xxhash
 
 from seqshard.errors import BatchError, EngineError
 from seqshard.rollout.decoding import Sample
-from seqshard.rollout.engine import PolicyWeights
+from seqshard.rollout.engine import PolicyWeights, in_background
 from seqshard.rollout.inputs import seeds_of, token_ids
 from seqshard.rollout.sampling import Sampling, check_count
 from seqshard.rollout.stops import StopStrings
 from seqshard.rollout.turns import NextTurn, Turn
-from seqshard.rollout.vllm_client import Client, Server, in_background
+from seqshard.rollout.vllm_client import Client, Server
 from seqshard.rollout.vllm_weights import ADAPTER_NAME, Served, Updater, Way
 from seqshard.servers import server_mistakes
 
 _ROUTE = "/v1/completions"
 _ANY_VOCABULARY = 2**31
 """The server checks ids against its own."""
+_MOST_SUPPRESSED = 1024
+"""vLLM does not refuse a request with more, but raises within its workers."""
 # vLLM takes what a request leaves out from the model's generation_config.json, or from its command line.
 _NEUTRAL = {
     "min_p": 0.0,
@@ -214,6 +216,11 @@ class _Call:
         temperature, mode, error = self._sampling.temperature, self._server.logprobs_mode, self._client.error
         if temperature and not 0.01 <= temperature <= 2:
             raise EngineError(f"temperature is {temperature:g}, but vLLM samples at 0.01 to 2. Choose one of those.")
+        if (count := len(self._request["logit_bias"] or ())) > _MOST_SUPPRESSED:
+            raise EngineError(
+                f"{count:,} tokens are to be suppressed, such as those that a teacher lacks, but vLLM takes at most "
+                f"{_MOST_SUPPRESSED:,}. Use the built-in engine: leave out engine, or a recipe's vllm.url."
+            )
         if mode != "processed_logprobs" and not (mode == "raw_logprobs" and temperature in (0, 1)):
             raise error(
                 f"gives {mode}, which are not the log-probs at temperature {temperature:g}. Start it with "

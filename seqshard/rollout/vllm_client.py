@@ -6,14 +6,12 @@ Every request has its own connection, which follows no proxy and no redirect, so
 import json
 import os
 import socket
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
@@ -22,21 +20,6 @@ from seqshard.errors import EngineError, one_line, reason, shortened
 from seqshard.servers import KEY_VARIABLE
 
 _NEEDS_DEV_MODE = "Start vLLM 0.36 or later with VLLM_SERVER_DEV_MODE=1, and give the URL without /v1."
-Value = TypeVar("Value")
-
-
-def in_background(job: Callable[[], Value]) -> Future[Value]:
-    """An executor's threads would keep a failed run alive for as long as the server hangs."""
-    future = Future[Value]()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Client:
@@ -160,6 +143,8 @@ class Server:
     """0 if it takes no adapters."""
     takes_fused_experts: bool
     """In an adapter."""
+    skips_layers: bool
+    """Of an adapter, without a word."""
 
     @classmethod
     def of(cls, client: Client) -> "Server":
@@ -177,4 +162,5 @@ class Server:
                 (config["weight_transfer_config"] or {}).get("backend"),
                 lora.get("max_lora_rank", 0),
                 lora.get("enable_mixed_moe_lora_format", False),
+                lora.get("target_modules") is not None,
             )

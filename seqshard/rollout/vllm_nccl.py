@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from seqshard.errors import EngineError, reason
-from seqshard.rollout.vllm_client import Client, in_background
+from seqshard.rollout.engine import in_background
+from seqshard.rollout.vllm_client import Client
 
 # nccl.h's numbers.
 _SUM = 0

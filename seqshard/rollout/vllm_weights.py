@@ -119,6 +119,8 @@ class Updater:
                 f"cannot take this adapter. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and {flags}, or set "
                 "weights to nccl or folder, which send the merged weights."
             )
+        if server.skips_layers:
+            raise self._client.error("may skip some of an adapter's layers. Start it without --lora-target-modules.")
         if (found := Served.found(self._client, server)) and found.way != "adapter":
             raise self._client.error("holds an earlier run's weights, not the adapter's base model. Restart it.")
 

@@ -164,6 +164,7 @@ def test_raw_log_probs_serve_only_where_they_are_ours(start):
         ({"defaults": {"max_tokens": 2}}, {}, "cut a sample off at 2 of 3 tokens"),
         ({"dev_mode": False}, {}, "has no /server_info.*VLLM_SERVER_DEV_MODE=1"),
         ({}, {"temperature": 0.001}, "0.01 to 2"),
+        ({}, {"suppress_tokens": range(1025)}, "1,025 tokens.*at most 1,024"),
         ({}, {"media": [{"pixel_values": 1}]}, "sends only text"),
         ({}, {"record_routing": True}, "no record of the experts"),
         ({}, {"stop_strings": list("abcde"), "tokenizer": byte_tokenizer()}, "status 400"),
@@ -370,6 +371,7 @@ def test_only_its_own_files_are_removed_and_a_killed_runs_too(start, weights, tm
         ({}, "auto", Adapter(print, 4), "--enable-lora --max-lora-rank 8,"),
         ({"max_lora_rank": 16}, "auto", Adapter(print, 24), "--max-lora-rank 32"),
         ({"max_lora_rank": 16}, "auto", Adapter(print, 4, True), "--enable-mixed-moe-lora-format"),
+        ({"max_lora_rank": 8, "lora_target_modules": ["o_proj"]}, "auto", Adapter(print, 4), "--lora-target-modules"),
     ],
 )
 def test_a_server_without_the_flags_for_a_way_is_left_as_it_is(start, weights, flags, way, adapter, message):

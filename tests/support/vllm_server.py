@@ -11,6 +11,7 @@ import base64
 import copy
 import ctypes
 import json
+import re
 import shutil
 import socket
 import threading
@@ -93,13 +94,14 @@ class FakeVLLM:
         nccl=False,
         max_lora_rank=0,
         mixed_moe_lora=False,
+        lora_target_modules=None,
         dev_mode=True,
         api_key=None,
         defaults=None,
     ):
         self.folder, self.tokenizer, self._kind = Path(folder) / "vllm-server", tokenizer, type(model)
         self.logprobs_mode, self.max_model_len, self.dtype, self.nccl = logprobs_mode, max_model_len, dtype, nccl
-        self.max_lora_rank, self.mixed_moe_lora = max_lora_rank, mixed_moe_lora
+        self.max_lora_rank, self.mixed_moe_lora, self.lora_targets = max_lora_rank, mixed_moe_lora, lora_target_modules
         self.dev_mode, self.api_key, self.defaults = dev_mode, api_key, defaults or {}
         model.save_pretrained(self.folder)
         self._first, self._first_model = load_file(self.folder / "model.safetensors"), copy.deepcopy(model).eval()
@@ -138,6 +140,7 @@ class FakeVLLM:
 
     def _get_server_info(self, config_format="text"):
         lora = {"max_lora_rank": self.max_lora_rank, "enable_mixed_moe_lora_format": self.mixed_moe_lora}
+        lora["target_modules"] = self.lora_targets
         config = {
             "model_config": {"dtype": self.dtype, "logprobs_mode": self.logprobs_mode},
             "lora_config": lora if self.max_lora_rank else None,
@@ -202,13 +205,19 @@ class FakeVLLM:
         assert is_3d_lora_weight == any(".experts.lora_A" in name for name in saved) <= self.mixed_moe_lora
         # vLLM finds a layer by its name in the checkpoint. The tests' random values tell which one that is.
         own = {float(one.sum()): name.removesuffix(".weight") for name, one in self.model.state_dict().items()}
-        renamed = {}
+        renamed, patterns = {}, {"rank_pattern": {}, "alpha_pattern": {}}
         for name, values in saved.items():
             layer = name.removeprefix("base_model.model.").rsplit(".", 2)[0].removesuffix(".base_layer")
             assert any(one.startswith(f"{layer}.") for one in self._first), f"the checkpoint has no {layer}"
             found = layer if layer.endswith(".experts") else own[float(self.weights[f"{layer}.weight"].sum())]
             renamed[name.replace(layer, found)] = values
+            # The patterns go by those names too, and the file's first match counts.
+            part = (".gate_up_proj" if ".base_layer." in name else ".down_proj") * layer.endswith(".experts")
+            for kind, exact in patterns.items():
+                for key in [key for key in config[kind] if re.match(rf"(.*\.)?({key})$", layer + part)][:1]:
+                    exact[found.replace("block_sparse_moe", "mlp") + part] = config[kind][key]
         shutil.copytree(lora_path, copied := self.folder.with_name("vllm-adapter"), dirs_exist_ok=True)
+        (copied / "adapter_config.json").write_text(json.dumps(config | patterns))
         save_file(renamed, copied / "adapter_model.safetensors")
         adapted = PeftModel.from_pretrained(copy.deepcopy(self.model), copied).eval()
         self.adapters[lora_name] = adapted

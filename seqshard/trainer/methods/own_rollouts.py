@@ -20,8 +20,9 @@ from seqshard.patches.forward import as_stock
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.rollout import Sample, generate
+from seqshard.rollout.engine import in_background
 from seqshard.trainer.faults.watch import reported_at_once
-from seqshard.trainer.methods.responses import Response, Sampler, in_background, quoted
+from seqshard.trainer.methods.responses import Response, Sampler, quoted
 from seqshard.trainer.methods.tools import raised, resolved
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
@@ -62,7 +63,7 @@ class FunctionSampler(Sampler):
         job: Callable[[], list[Response]] = list
         if prompts and self._mesh.sp_rank == 0:
             job = partial(self._run, prompts, _Call(options, digest_of(list(map(str, seeds)), self._mesh.dp_rank)))
-            job = in_background(job) if ahead else job
+            job = in_background(job).result if ahead else job
 
         def finish() -> list[Response]:
             with raise_on_all_ranks(RolloutError), self._served():

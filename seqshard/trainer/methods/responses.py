@@ -1,15 +1,13 @@
 """From prompts of the data to the model's responses."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,13 +23,12 @@ from seqshard.patches.state import patch_of
 from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.pixels import join_media
 from seqshard.rollout import Engine, NextTurn, RoutedExperts, Sample, Turn, generate
+from seqshard.rollout.engine import in_background
 from seqshard.trainer.dataloader import empty_batch
 from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.methods.settings import OnlineSettings
 from seqshard.trainer.methods.shared import ExampleSource, Means, RowExamples
 from seqshard.trainer.sharding.base import Batch
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +178,7 @@ class Sampler:
         if not ids or self._mesh.sp_rank:
             return partial(self._receive, list)
         job = partial(self._engine.generate, ids, **options)
-        return partial(self._receive, in_background(job) if ahead else job)
+        return partial(self._receive, in_background(job).result if ahead else job)
 
     def _generate(self, ids: list[list[int]], options: dict[str, Any]) -> list[list[Sample]]:
         # With unsharded weights, a rollout raises only within its SP group. With sharded ones it raises on all
@@ -244,17 +241,3 @@ class Sampler:
 def _for_places(next_turn: NextTurn, places: list[int], turns: list[Turn]) -> Any:
     """The engine numbers the prompts of its own call."""
     return next_turn([Turn(places[one.prompt], one.number, one.tokens) for one in turns])
-
-
-def in_background(job: Callable[[], Result]) -> Callable[[], Result]:
-    """Gives the function that waits for the result. An executor's thread would keep a failed run from exiting."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="seqshard rollout", daemon=True).start()
-    return future.result

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,7 @@ def _adapter(trainer: Trainer, weights: Weights) -> Adapter:
         # Copies, because tied matrices would share their memory.
         state = {_LAYER.sub(_PEFT_PREFIX + layers[key], key): one.clone() for key, one in state.items()}
         save_file(state, folder / ADAPTER_SAFE_WEIGHTS_NAME)
-        config.save_pretrained(folder)
+        _with_exact_patterns(model, name, layers).save_pretrained(folder)
 
     fused = [(path, one.parameter_name) for path, one in model.named_modules() if hasattr(one, "parameter_name")]
     trained = [one for one, weight in weights.layout.items() if weight.requires_grad and one not in own.layout]
@@ -150,6 +151,21 @@ def _adapter(trainer: Trainer, weights: Weights) -> Adapter:
     if dict(fused) != places or len(places) != 2 * len(experts) or not all(one.endswith(".experts") for one in experts):
         return Adapter(save, obstacle="has other target_parameters than the experts' gate_up_proj and down_proj")
     return Adapter(save, max([config.r, *config.rank_pattern.values()]), bool(fused))
+
+
+def _with_exact_patterns(model: Any, adapter: str, layers: dict[str, str]) -> Any:
+    """The adapter's config. `layers` has the stored name of each weight's layer.
+
+    vLLM would try the patterns on those names, and in the file's sorted order, and so scale some layers otherwise.
+    """
+    config = copy(model.peft_config[adapter])
+    if config.peft_type == "LORA" and (config.rank_pattern or config.alpha_pattern):
+        config.rank_pattern, config.alpha_pattern = {}, {}
+        for key in filter(re.compile(r"\.lora_(embedding_)?A\b").search, layers):
+            layer = model.get_submodule(key.rpartition(".lora_")[0])
+            exact = re.escape(".".join(filter(None, [layers[key], getattr(layer, "parameter_name", None)])))
+            config.rank_pattern[exact], config.alpha_pattern[exact] = layer.r[adapter], layer.lora_alpha[adapter]
+    return config
 
 
 def _base_weight(name: str) -> str:

@@ -32,6 +32,11 @@ MISMATCH = "sampler_mismatch"
 IDS = torch.tensor([[5, 9, 77, 130, 12, 40, 41, 250]])
 LINEAR = {"target_modules": ["q_proj", "v_proj", "o_proj"]}
 EXPERTS = {**LINEAR, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+# The checkpoint has no language_model, and a saved config has its patterns sorted.
+PATTERNS = {
+    "alpha_pattern": {"language_model.layers.0.self_attn.q_proj": 40, "v_proj": 3, "1.self_attn.v_proj": 30},
+    "rank_pattern": {"o_proj": 2},
+}
 OTHER_CONFIG = {"rms_norm_eps": 10.0}
 TIED = {"tie_word_embeddings": True}
 
@@ -80,7 +85,8 @@ def case(way, model_type, lora=None, sharding=None, mesh=(2, 1), kind="GRPOTrain
         case("folder", "qwen3_moe", EXPERTS, "fsdp2", marks=()),
         case("adapter", "qwen3_moe", EXPERTS, "fsdp2", (2, 2)),
         case("adapter", "mixtral", EXPERTS),
-        case("adapter", "qwen2_vl", LINEAR),
+        case("adapter", "mixtral", {**EXPERTS, "alpha_pattern": {"mlp.experts.down_proj": 40}}),
+        case("adapter", "qwen2_vl", LINEAR | PATTERNS, mesh=(1, 1), marks=()),
         case("nccl", "qwen2_vl"),
         case("folder", "qwen3_5_text"),
         case("folder", "mixtral", mesh=(2, 1, 2)),
