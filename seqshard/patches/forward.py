@@ -11,6 +11,7 @@ Decoding with a KV cache needs the full sequence on one rank, so it runs the sto
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from seqshard.errors import RolloutError
 from seqshard.loss.router_aux import RouterStats
 from seqshard.mixers.base import MIXING_ARGUMENT, Mixing
 from seqshard.parallel.sync import BatchSync
@@ -39,6 +41,14 @@ from seqshard.patches.vision.sharded_encoder import SHARE_ARGUMENT, embed_with_f
 
 WORK_ARGUMENT = "seqshard_work"
 """A function to run in place of the model's forward, and so within its wrappers' hooks and autocast."""
+BARRED = ContextVar("BARRED", default="")
+"""Why the code of this thread or task must run no model, if it is beside a training step."""
+
+
+def check_not_barred(*_: Any) -> None:
+    """Also a forward pre-hook."""
+    if cause := BARRED.get():
+        raise RolloutError(cause)
 
 
 def model_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +168,7 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 
 def as_stock(module: nn.Module) -> AbstractContextManager[None]:
     """Within this, a call runs on this rank alone."""
+    check_not_barred()
     if not patch_of(module).runs_stock:
         _adopt_copies(module)
         select_devices(module)

@@ -27,7 +27,7 @@ from seqshard.parallel.sync import BatchSync
 from seqshard.patches.batch import Shard, vision_of
 from seqshard.patches.checks.guard import ModelGuard
 from seqshard.patches.checks.modules import check_wrapper
-from seqshard.patches.forward import WORK_ARGUMENT, run_decoder
+from seqshard.patches.forward import WORK_ARGUMENT, check_not_barred, run_decoder
 from seqshard.patches.head import stock_head_output
 from seqshard.patches.replay import Recording
 from seqshard.patches.rope import kept_frequencies
@@ -61,6 +61,7 @@ class Counters:
 @contextmanager
 def running(model: nn.Module) -> Iterator["Runner"]:
     """No gradients, dropout or compiling within this, and no trace afterwards."""
+    check_not_barred()
     # Buffers that were made in inference mode could not be written to by the next training step.
     with _TURN, torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         runner = Runner(model)

@@ -20,12 +20,10 @@ from seqshard.notices import say_once
 from seqshard.parallel.sync import from_all_ranks
 from seqshard.trainer.methods.responses import Response
 from seqshard.trainer.methods.reward_metrics import Verdict
-from seqshard.trainer.methods.text_trackers import send_rows
+from seqshard.trainer.methods.text_trackers import NOT_PUSHED, send_rows
 from seqshard.trainer.trainer import Trainer
 
-_NOT_PUSHED = "_"
-"""`push_to_hub` uploads all of the output folder but the names that start so."""
-COMPLETIONS = f"{_NOT_PUSHED}completions.jsonl"
+COMPLETIONS = f"{NOT_PUSHED}completions.jsonl"
 _TRACKED_ROWS, _TRACKED_CHARACTERS = 16, 2000
 _LEAST_CHARACTERS, _DEEPEST = 100, 20
 _LEFT_OUT = "[... {:,} characters ...]"
@@ -43,7 +41,7 @@ class CompletionLog(TrainerCallback):
     """
 
     def __init__(self, trainer: Trainer, prompts: int | None, characters: int | None) -> None:
-        self._trainer, self._characters = trainer, characters
+        self._trainer, self._prompts, self._characters = trainer, prompts, characters
         self._quota = None if prompts is None else math.ceil(prompts / trainer.mesh.dp_size)
         self._lines: list[tuple[int, Line]] = []
         """This replica's, each with the number of earlier prompts of its source."""
@@ -69,7 +67,7 @@ class CompletionLog(TrainerCallback):
             return
         everyone, self._lines = from_all_ranks([line for _, line in self._lines]), []
         in_turns = chain.from_iterable(zip_longest(*everyone))
-        lines = [{"step": step, "split": split} | line for line in in_turns if line is not None]
+        lines = [{"step": step, "split": split} | line for line in in_turns if line is not None][: self._prompts]
         if lines and dist.get_rank() == 0:
             self._unsent[split] = lines[:_TRACKED_ROWS]
             with self._failing_softly():

@@ -82,7 +82,8 @@ class EpisodeSampler(Sampler):
             def next_turn(turns: list[Turn], firsts: list[int] = firsts) -> list[list[int] | None]:
                 return self._answer([(episodes[firsts[one.prompt] + one.number], one.tokens) for one in turns], hangs)
 
-            own_seeds = [seeds[at // size] + 2**96 * (at % size) for at in firsts]
+            # Above the parts of a trainer's seeds.
+            own_seeds = [seeds[at // size] + 2**256 * (at % size) for at in firsts]
             options = {**sampling, "num_samples": count}
             call = self._start(
                 [own[at] for at in firsts], own_seeds, options, ahead, next_turn if self._has_tools else None

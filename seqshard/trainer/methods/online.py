@@ -96,6 +96,8 @@ class OnlineTrainer(Trainer):
         _examples: ExampleSource | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(text := options.get("stop_strings"), str):  # only an override writes a list as text
+            options["stop_strings"] = [text]
         self._online = settings = take_settings(OnlineSettings, options)
         self._aggregation = settings.aggregation or default_aggregation(settings.ratio)
         if not (rewards := as_list(rewards)) and self._is_rewarded and environment_factory is None:
@@ -109,8 +111,15 @@ class OnlineTrainer(Trainer):
             raise ValueError(f"engine is a {type(engine).__name__}. Pass seqshard.rollout.VLLMEngine(url), or None.")
         if settings.overlap_steps and engine is None:
             raise ValueError("overlap_steps needs an engine that samples on other devices. Name one, or set it to 0.")
+        is_own = engine is None and rollout_func is None
+        if is_own and settings.max_importance_weight not in (None, OnlineSettings().max_importance_weight):
+            raise ValueError(
+                "max_importance_weight corrects for an engine or a rollout_func, but the trained model samples. "
+                "Leave it out."
+            )
         check_trainer_arguments(type(self), model, args, options)
         self._examples = _examples or Examples(options["processing_class"], "prompts")
+        self._is_reordered = isinstance(self._examples, RowExamples)
         options["data_collator"] = RecordCollator(self._examples.row, _prompt_batch)
         super().__init__(model, own_arguments(args), **options)
         set_default_learning_rate(self, self._method)
@@ -216,7 +225,7 @@ class OnlineTrainer(Trainer):
         responses = self._roll_out(drawn, steps)
         with self._phases("reward"):
             rewards = self._score(responses, is_training=True)
-        places = places_in_step(drawn, self.mesh, by_length=isinstance(self._examples, RowExamples))
+        places = places_in_step(drawn, self.mesh, self._is_reordered)
         scored = self._select(Scored(responses, rewards, places))
         with self._phases("experience"):
             return self._mini_batches(scored)
@@ -247,7 +256,8 @@ class OnlineTrainer(Trainer):
         prompts = [prompt for batch in drawn for prompt in batch]
         self._rewards.check_prompts(prompts, is_training=step > 0)
         # Under one seed, equal prompts would get equal responses.
-        seeds = [self.args.seed + 2**32 * step + 2**64 * count for count in earlier_copies(drawn, seen, self.mesh)]
+        copies = earlier_copies(drawn, seen, self.mesh, self._is_reordered and step > 0)
+        seeds = [self.args.seed + 2**32 * step + 2**64 * count for count in copies]
         return self._sampler.start(prompts, seeds, trains=step > 0, ahead=ahead)
 
     def _score(self, responses: list[Response], is_training: bool) -> Tensor:

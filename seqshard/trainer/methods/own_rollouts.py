@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +17,12 @@ from seqshard.data.digests import digest_of
 from seqshard.data.document import Document
 from seqshard.errors import BatchError, DataError, EngineError, RolloutError
 from seqshard.parallel.sync import from_all_ranks, raise_on_all_ranks
-from seqshard.patches.forward import as_stock
+from seqshard.patches.forward import BARRED, as_stock, check_not_barred
 from seqshard.patches.state import shadowed
 from seqshard.patches.structure import has_sharded_weights, output_vocabulary, transformers_model
 from seqshard.rollout import Sample, generate
 from seqshard.rollout.engine import in_background
+from seqshard.rollout.stops import StopStrings
 from seqshard.trainer.faults.watch import reported_at_once
 from seqshard.trainer.methods.responses import Response, Sampler, quoted
 from seqshard.trainer.methods.tools import raised, resolved
@@ -29,6 +31,10 @@ _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 _OPTIONS = ("max_new_tokens", "num_samples", "temperature", "seed", "top_k", "top_p", "stop_tokens", "stop_strings")
 _ROUNDING = 1e-2
 """A sure token's log-prob may come out above 0."""
+_OVERLAPS = (
+    "rollout_func ran the model itself, but with overlap_steps that is training meanwhile. Sample with "
+    "trainer.generate(prompt_ids), which uses the engine, or set overlap_steps to 0."
+)
 
 
 @dataclass
@@ -37,7 +43,14 @@ class _Call:
 
     options: dict[str, Any]
     seed: str
+    stop_tokens: set[int]
+    stop_strings: set[str]
+    """These two are the run's, and any that it has sampled with."""
     requests: int = 0
+    thread: int = 0
+
+
+_CALL = ContextVar[_Call | None]("_CALL", default=None)
 
 
 class FunctionSampler(Sampler):
@@ -46,8 +59,6 @@ class FunctionSampler(Sampler):
     def __init__(self, *arguments: Any, function: Callable[..., Any], trainer: Any) -> None:
         super().__init__(*arguments)
         self._function, self._trainer = function, trainer
-        self._calls: dict[int, _Call] = {}
-        """By the thread that each runs on."""
         self._guard = ExitStack()
 
     def start(
@@ -56,43 +67,59 @@ class FunctionSampler(Sampler):
         sampling = self._settings.sampling(trains)
         with raise_on_all_ranks(DataError):
             media = {one: self._media(one) for one in prompts if one.media}
-        is_chat = any(self._is_chat(one, self._turn_ends - self._eos_tokens()) for one in prompts)
-        stops = sorted(self._eos_tokens() | self._turn_ends if is_chat else self._eos_tokens())
-        options = {**self._options, "temperature": sampling["temperature"], "stop_tokens": stops}
+        stops = self._eos_tokens() | self._turn_ends  # the function may make a chat of any prompt
+        options = {**self._options, "temperature": sampling["temperature"], "stop_tokens": sorted(stops)}
+        # Before the hooks that gather sharded weights.
+        watched = {self._model, transformers_model(self._model)} if self._settings.overlap_steps else set()
+        hooks = [module.register_forward_pre_hook(check_not_barred, prepend=True) for module in watched]
         prompts = [one for one in prompts for _ in range(sampling["num_samples"])]
         job: Callable[[], list[Response]] = list
         if prompts and self._mesh.sp_rank == 0:
-            job = partial(self._run, prompts, _Call(options, digest_of(list(map(str, seeds)), self._mesh.dp_rank)))
+            seed = digest_of(list(map(str, seeds)), self._mesh.dp_rank)
+            call = _Call(options, seed, stops, set(self._settings.stop_strings or ()))
+            job = partial(copy_context().run, self._run, prompts, call)
             job = in_background(job).result if ahead else job
 
         def finish() -> list[Response]:
-            with raise_on_all_ranks(RolloutError), self._served():
-                own = job()
+            try:
+                with raise_on_all_ranks(RolloutError), self._served():
+                    own = job()
+            finally:
+                for hook in hooks:
+                    hook.remove()
             # A prompt's columns and the extra fields need not be fit for pickling.
             plain = [replace(one, prompt=Document(one.prompt.ids, one.prompt.trained), extras={}) for one in own]
             shared, responses = from_all_ranks(plain, self._mesh.sp_group)[0], []
+            known: dict[tuple[Document, bytes], Document] = {}  # the logs know a group by its one prompt
             for prompt, one in zip(prompts, own or shared, strict=True):
                 given = replace(prompt, ids=one.prompt.ids, trained=one.prompt.trained)
+                given = known.setdefault((prompt, given.ids.tobytes()), given)
                 responses.append(replace(one, prompt=given, media=media.get(prompt)))
             return responses
 
         return finish
 
     def _run(self, prompts: list[Document], call: _Call) -> list[Response]:
-        self._calls[thread := threading.get_ident()] = call
+        """In a context of its own, which an async function inherits."""
+        call.thread = threading.get_ident()
+        _CALL.set(call)
+        BARRED.set(_OVERLAPS if self._settings.overlap_steps else "")
         try:
             output = resolved(self._function([deepcopy(one.fields["prompt"]) for one in prompts], self._trainer))
         except (RolloutError, EngineError):
             raise
         except (Exception, SystemExit) as error:
             raise RolloutError(f"rollout_func {raised(error)}. Fix it, or have it catch that.") from error
-        finally:
-            del self._calls[thread]
-        return self._read(output, prompts, call.options["stop_tokens"])
+        return self._read(output, prompts, call)
 
     def generate(self, prompts: Sequence[Sequence[int]], options: dict[str, Any]) -> list[list[Sample]]:
-        if (call := self._calls.get(threading.get_ident())) is None:
+        if (call := _CALL.get()) is None:
             return super().generate(prompts, options)
+        if self._engine is None and call.thread != threading.get_ident():
+            raise RolloutError(
+                "The built-in engine samples on the trainer's thread, so trainer.generate in an async rollout_func "
+                "needs an engine. Name one, or make it a plain function."
+            )
         if unknown := options.keys() - set(_OPTIONS):
             raise RolloutError(f"trainer.generate takes no {min(unknown)}. It takes {', '.join(_OPTIONS)}.")
         if (rows := _listed(prompts)) is None or not all(map(_are_ids, ids := list(map(_listed, rows)))):
@@ -103,8 +130,14 @@ class FunctionSampler(Sampler):
         # Equal prompts must get other samples, in one request and in the next.
         seeds = [int(digest_of(call.seed, call.requests, at)[:15], 16) for at in range(len(ids))]
         options = {**call.options, "seed": seeds, **{name: _listed(one) or one for name, one in options.items()}}
+        groups = self._sample(ids, options)
+        call.stop_tokens.update(options["stop_tokens"] or ())
+        call.stop_strings.update(StopStrings(options.get("stop_strings") or (), self._examples.tokenizer).strings)
+        return groups
+
+    def _sample(self, ids: list[Any], options: dict[str, Any]) -> list[list[Sample]]:
         if self._engine is not None:
-            return self._engine.generate(ids, **self._with_tokenizer(options))  # type: ignore[arg-type]
+            return self._engine.generate(ids, **self._with_tokenizer(options))
         options.pop("tokenizer", None)
         self._guard.close()
         try:
@@ -162,7 +195,7 @@ class FunctionSampler(Sampler):
     def _is_sharded(self) -> bool:
         return dist.get_world_size() > 1 and has_sharded_weights(self._model)
 
-    def _read(self, output: Any, prompts: list[Document], stops: list[int]) -> list[Response]:
+    def _read(self, output: Any, prompts: list[Document], call: _Call) -> list[Response]:
         if not isinstance(output, Mapping) or (missing := [key for key in _REQUIRED if key not in output]):
             fault = f"has no {missing[0]}" if isinstance(output, Mapping) else f"is a {type(output).__name__}"
             raise RolloutError(f"What rollout_func returned {fault}. Return a dict with {', '.join(_REQUIRED)}.")
@@ -179,11 +212,14 @@ class FunctionSampler(Sampler):
                 )
             columns[key] = values
         rows = ({key: values[at] for key, values in columns.items()} for at in range(len(prompts)))
-        return [
-            self._checked(at, prompt, row, stops) for at, (prompt, row) in enumerate(zip(prompts, rows, strict=True))
-        ]
+        strings = StopStrings(call.stop_strings, self._examples.tokenizer)
 
-    def _checked(self, at: int, prompt: Document, row: dict[str, Any], stops: list[int]) -> Response:
+        def has_stopped(tokens: list[int]) -> bool:
+            return tokens[-1] in call.stop_tokens or strings.ends(tokens)
+
+        return [self._checked(at, prompts[at], row, has_stopped) for at, row in enumerate(rows)]
+
+    def _checked(self, at: int, prompt: Document, row: dict[str, Any], has_stopped: Callable[..., bool]) -> Response:
         def refuse(key: str, fault: str, remedy: str) -> NoReturn:
             raise RolloutError(f"rollout_func returned {key}[{at}] = {quoted(row[key])}, which {fault}. {remedy}.")
 
@@ -214,7 +250,7 @@ class FunctionSampler(Sampler):
             if not all(isinstance(one, Real) and -np.inf < float(one) <= _ROUNDING for one in log_probs):
                 refuse("logprobs", "has what is no log-prob", "Give each sampled token's, or None for all logprobs")
             log_probs = list(map(float, log_probs))
-        tokens, stopped = list(map(int, tokens)), tokens[-1] in stops
+        stopped = has_stopped(tokens := list(map(int, tokens)))
         return Response(
             replace(prompt, ids=np.array(ids, np.int32), trained=np.zeros(len(ids), dtype=bool)),
             tokens,

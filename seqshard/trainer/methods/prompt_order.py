@@ -36,32 +36,41 @@ class PromptSteps:
             return [batch.get("prompts", []) for batch in islice(self.source, self._step_batches)]
 
 
-def places_in_step(batches: Prompts, mesh: Mesh, by_length: bool) -> list[int]:
-    """Each prompt's number among those of all replicas, in the data's order. Every rank must make this call.
-
-    A recipe reorders a step to balance the replicas, so its prompts are numbered `by_length`.
-    """
-    own = [[(-len(one), _identity(one)) if by_length else () for one in batch] for batch in batches]
-    keys = sorted(
-        (key, batch, replica, at)
-        for replica, theirs in enumerate(from_all_ranks(own)[:: mesh.sp_size])
-        for batch, some in enumerate(theirs)
-        for at, key in enumerate(some)
-    )
-    places = {(batch, at): place for place, (_, batch, replica, at) in enumerate(keys) if replica == mesh.dp_rank}
+def places_in_step(batches: Prompts, mesh: Mesh, is_reordered: bool) -> list[int]:
+    """Each prompt's number among those of all replicas. Every rank must make this call."""
+    places = {own: place for place, (_, own) in enumerate(_in_order(batches, mesh, is_reordered)) if own}
     return [place for _, place in sorted(places.items())]
 
 
-def earlier_copies(batches: Prompts, seen: Counter[str], mesh: Mesh) -> list[int]:
-    """For each of this replica's prompts, how many equal ones come before it in the order of all replicas' data."""
-    everyone = from_all_ranks([list(map(_identity, batch)) for batch in batches])
-    counts = []
-    for side_by_side in zip(*everyone[:: mesh.sp_size], strict=True):
-        for replica, identities in enumerate(side_by_side):
-            for identity in identities:
-                counts += [seen[identity]] if replica == mesh.dp_rank else []
-                seen[identity] += 1
-    return counts
+def earlier_copies(batches: Prompts, seen: Counter[str], mesh: Mesh, is_reordered: bool) -> list[int]:
+    """For each of this replica's prompts, how many equal ones come before it. Every rank must make this call."""
+    counts = {}
+    for identity, own in _in_order(batches, mesh, is_reordered):
+        if own:
+            counts[own] = seen[identity]
+        seen[identity] += 1
+    return [count for _, count in sorted(counts.items())]
+
+
+def _in_order(batches: Prompts, mesh: Mesh, is_reordered: bool) -> list[tuple[str, tuple[int, int] | None]]:
+    """All replicas' prompts: each one's identity, and for this replica's own their batch and their index in it.
+
+    The order is the data's. A recipe reorders a step to balance the replicas, so its prompts go by their contents,
+    of which an environment's task may be in the columns alone.
+    """
+
+    def described(prompt: Document) -> tuple[Any, str]:
+        identity = _identity(prompt)
+        return (-len(prompt), identity, digest_of(prompt.fields)) if is_reordered else (), identity
+
+    everyone = from_all_ranks([list(map(described, batch)) for batch in batches])[:: mesh.sp_size]
+    ordered = sorted(
+        (key, batch, replica, at, identity)
+        for replica, theirs in enumerate(everyone)
+        for batch, some in enumerate(theirs)
+        for at, (key, identity) in enumerate(some)
+    )
+    return [(identity, (batch, at) if replica == mesh.dp_rank else None) for _, batch, replica, at, identity in ordered]
 
 
 def _identity(prompt: Document) -> str:

@@ -4,6 +4,7 @@ import json
 import random
 import sys
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -210,9 +211,10 @@ def tracked(mesh, folder):
             key: lambda *_, **__: None for key in vars(stock) if key.startswith("on_") or key.endswith(("t__", "l__"))
         }
         callbacks.append(type(name, (stock,), quiet)())
-    callbacks[-1].tb_writer = writer = MagicMock()
+    callbacks[-1].tb_writer = writer = MagicMock(get_logdir=lambda: str(folder.parent))
+    arguments = {"max_steps": 1, "per_device_train_batch_size": 8, "hub_private_repo": True}
     with patch.dict(sys.modules, modules):
-        run(mesh, folder, {"callbacks": callbacks, "num_samples": 4}, max_steps=1, per_device_train_batch_size=8)
+        run(mesh, folder, {"callbacks": callbacks, "num_samples": 4}, **arguments)
     comet = modules["comet_ml"].get_running_experiment()
     return SimpleNamespace(
         tables=[modules[name].Table.call_args.kwargs for name in ("wandb", "trackio")],
@@ -233,9 +235,41 @@ def test_trackers_get_a_few_rows_of_plain_text_and_one_that_fails_stops_nothing(
     assert all(line.startswith("    ") for line in sent.markdown.splitlines() if line)
 
 
-@pytest.mark.parametrize(("pushes", "space", "calls"), [(True, None, 0), (True, False, 1), (False, None, 1)])
-def test_trackio_gets_no_text_if_its_logs_are_pushed_with_the_model(tmp_path, pushes, space, calls):
-    trainer = MagicMock(args=TrainingArguments(str(tmp_path), push_to_hub=pushes, trackio_static_space_id=space))
+class EventWriter:
+    def __init__(self, log_dir):
+        self._file = Path(log_dir, "events")
+        self._file.parent.mkdir(parents=True)
+
+    def get_logdir(self):
+        return str(self._file.parent)
+
+    def add_text(self, name, text, step):
+        self._file.write_text(text)
+
+    def flush(self):
+        pass
+
+
+def test_a_push_leaves_out_the_text_that_tensorboard_shows(tmp_path):
+    trainer = MagicMock(args=TrainingArguments(str(tmp_path)))
+    trainer.callback_handler.callbacks = [callback := object.__new__(integrations.TensorBoardCallback)]
+    callback.tb_writer = EventWriter(tmp_path / "runs/first")
+    send_rows(trainer, "train", [{"prompt": "private"}])
+    (written,) = (str(file.relative_to(tmp_path)) for file in tmp_path.rglob("events"))
+    assert not list(filter_repo_objects([written], ignore_patterns=["_*"]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "calls"),
+    [
+        ({}, 0),  # a script may yet call push_to_hub
+        ({"trackio_static_space_id": False}, 1),
+        ({"trackio_static_space_id": False, "trackio_space_id": "me/public"}, 0),
+        ({"hub_private_repo": True}, 1),
+    ],
+)
+def test_trackio_gets_no_text_if_its_logs_may_become_public(tmp_path, arguments, calls):
+    trainer = MagicMock(args=TrainingArguments(str(tmp_path), **arguments))
     trainer.callback_handler.callbacks = [object.__new__(integrations.TrackioCallback)]
     with patch.dict(sys.modules, trackio=(trackio := MagicMock())):
         send_rows(trainer, "train", [{"prompt": "private"}])

@@ -4,11 +4,14 @@ import copy
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
 import seqshard
+from seqshard.data.document import Document
 from seqshard.trainer.methods.mini_batches import mini_batch_of
+from seqshard.trainer.methods.prompt_order import earlier_copies, places_in_step
 from seqshard.trainer.methods.settings import OnlineSettings
 from tests.support.cases import exhaustive_except
 from tests.support.methods import (
@@ -113,6 +116,22 @@ def test_ppo_whitens_over_the_rollout_and_averages_over_a_mini_batch(ranks, tmp_
         errors = torch.cat([values_of(trained, documents[at]) - raw[at] for at in kept])
         logs.append(sgd_step(trained, loss + 0.1 * (errors**2 / 2).mean()))
     assert_run(results, tmp_path, model, logs, trained, start)
+
+
+def places_and_copies(mesh):
+    """Tasks for an environment have equal prompts, which a recipe gives to the replicas in turns."""
+    tasks = [
+        Document(np.ones(3, np.int32), np.zeros(3, bool), fields={"prompt": "", "task": at})
+        for at in range(mesh.dp_rank, 6, mesh.dp_size)
+    ]
+    numbers = places_in_step([tasks], mesh, True), earlier_copies([tasks], Counter(), mesh, True)
+    return [(one.fields["task"], *own) for one, *own in zip(tasks, *numbers, strict=True)]
+
+
+def test_equal_prompts_of_a_recipe_get_the_same_mini_batch_and_seed_on_any_mesh(ranks):
+    (alone,), both = ranks(1, 1).run(places_and_copies), ranks(2, 2).run(places_and_copies)
+    assert sorted(both[0] + both[2]) == alone
+    assert sorted(copies for _, _, copies in alone) == list(range(6))
 
 
 def test_mini_batches_are_even_for_every_replica():
@@ -240,6 +259,7 @@ def refusal(mesh, folder, settings):
         ({"mini_batches": 5}, "a rollout has only 4 prompts"),
         ({"overlap_steps": 1}, "overlap_steps needs an engine"),
         ({"engine": "vllm"}, "engine is a str"),
+        ({"max_importance_weight": 5}, "the trained model samples"),
         ({"max_ratio": 1.1}, "below 1 + clip_high"),
         ({"kl_estimator": "k1"}, "Set kl_coefficient"),
         ({"eval_temperature": 0, "eval_samples": 2}, "greedy responses are all equal"),

@@ -1,6 +1,7 @@
 """What tools, environments and a `rollout_func` are given, and what becomes of their results and their failures."""
 
 import asyncio
+import json
 import sqlite3
 import sys
 import threading
@@ -13,6 +14,7 @@ import torch
 import seqshard
 from seqshard import RolloutError
 from seqshard.errors import DataError
+from seqshard.trainer.methods.completions import COMPLETIONS
 from tests.support.agents import END, TEMPLATE, Reciter, call_text, double, spell
 from tests.support.chats import CHATML, byte_tokenizer
 from tests.support.methods import Judge, classifier, policy, processor_of, prompts, steps_of, train_method
@@ -333,6 +335,46 @@ def test_a_rollout_funcs_further_fields_reach_the_rewards(trainer):
     assert (log["reward"], log["stopped"]) == (2.5, 0.5)
     with pytest.raises(RolloutError, match="outside of rollout_func"):
         made.generate([[5]])
+
+
+def test_a_stop_string_ends_a_rollout_funcs_response_and_its_group_is_logged_as_one(trainer, tmp_path):
+    tokens = [byte_tokenizer(TEMPLATE).encode(text, add_special_tokens=False) for text in ("4[end]", "4[en")]
+    rollout = returning(prompt_ids=[[5], [5]], completion_ids=tokens, logprobs=None, env_mask=None)
+    trainer({"a": []}, engine=None, rollout_func=rollout, stop_strings="[end]").train()
+    (line,) = map(json.loads, (tmp_path / COMPLETIONS).read_text().splitlines())
+    assert [one["stopped"] for one in line["responses"]] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda model: model(torch.tensor([[5]])),
+        lambda model: model.generate(torch.tensor([[5]]), max_new_tokens=1),
+        lambda model: seqshard.rollout.generate(model, [[5]], max_new_tokens=1),
+    ],
+    ids=["forward", "generate", "rollout"],
+)
+def test_a_rollout_func_cannot_run_the_model_while_that_trains(trainer, touch):
+    def rollout(prompts, trainer):
+        if threading.current_thread() is not threading.main_thread():
+            touch(trainer.model)
+        return returning()(prompts, trainer)
+
+    arguments = {"max_steps": 2, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    made = trainer({"a": []}, arguments=arguments, train_dataset=asked("a", "a"), rollout_func=rollout, overlap_steps=1)
+    with pytest.raises(RolloutError, match="with overlap_steps"):
+        made.train()
+    assert made.state.global_step == 1
+
+
+def test_an_async_rollout_func_samples_with_an_engine(trainer):
+    async def rollout(prompts, trainer):
+        ids = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+        return {"prompt_ids": ids, "completion_ids": [one.tokens for (one,) in trainer.generate(ids)], "logprobs": None}
+
+    assert said(trainer({"a": []}, rollout_func=rollout))[0] == [["done"]]
+    with pytest.raises(RolloutError, match="async rollout_func needs an engine"):
+        trainer({"a": []}, rollout_func=rollout, engine=None).train()
 
 
 @pytest.mark.parametrize(
