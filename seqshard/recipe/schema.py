@@ -452,6 +452,8 @@ def _vllm_mistakes(recipe: Recipe) -> Iterator[str]:
             yield f"vllm.{next(iter(given))} is set, but no server is named. Set vllm.url, or remove it."
         if rl.overlap_steps:
             yield "rl.overlap_steps needs a server that samples meanwhile. Set vllm.url, or remove it."
+        if rl.max_importance_weight not in (None, OnlineSettings().max_importance_weight) and not rl.rollout_func:
+            yield "rl.max_importance_weight is for another sampler. Set vllm.url or rl.rollout_func, or remove it."
         return
     yield from (f"vllm.{mistake}" for mistake in server_mistakes(vllm.url, vllm.weights, vllm.folder))
     if rl.replay_routing:

@@ -52,7 +52,7 @@ class EpisodeSampler(Sampler):
         self._offered, judges = from_all_ranks(description)[0]  # type: ignore[misc]
         self._has_tools = any(self._offered.schemas.values())
         self._chat = LiveChat(self._processor, {*self._eos_tokens(), *self._turn_ends}, self._has_tools)
-        self.rewards = list(map(toolbox.reward, judges))
+        self.rewards, self.is_async = list(map(toolbox.reward, judges)), toolbox.is_async
         self.extras = ("environments",) if self._offered.has_environment else ()
         if isinstance(self._examples, Examples):  # a recipe's prompts have the tools' list already
             self._examples.offer(self._offered)

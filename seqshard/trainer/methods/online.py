@@ -138,8 +138,7 @@ class OnlineTrainer(Trainer):
             raise ValueError("rewards is empty, and the environment has no get_reward method. Give one of the two.")
         if options.get("train_dataset") is None:
             self.train_dataset = empty_prompts(environment_factory, prompts, self.args.max_steps)
-        self._rewards = Rewards(rewards, settings, self)
-        self._rewards.extras = self._sampler.extras
+        self._rewards = Rewards(rewards, settings, self, self._sampler)
         self._reference = reference_for(self, reference_model) if settings.kl_coefficient else None
         self._policy = TrainedModel(self.model)
         self._dropout, self._means = Dropout(self.model, disable_dropout), self._rewards.means

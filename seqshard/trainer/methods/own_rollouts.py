@@ -1,5 +1,6 @@
 """Responses from the user's `rollout_func`, which runs on each SP group's first rank while the others serve it."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -59,6 +60,7 @@ class FunctionSampler(Sampler):
     def __init__(self, *arguments: Any, function: Callable[..., Any], trainer: Any) -> None:
         super().__init__(*arguments)
         self._function, self._trainer = function, trainer
+        self.is_async = inspect.iscoroutinefunction(function)
         self._guard = ExitStack()
 
     def start(

@@ -109,6 +109,8 @@ class Sampler:
     """The reward functions that it brings."""
     extras: Collection[str] | None = ()
     """The names in its responses' `extras`, or None if they may be any."""
+    is_async = False
+    """On the SP group's first rank: whether it runs async code of the user's."""
 
     def __init__(
         self, model: nn.Module, examples: ExampleSource, settings: OnlineSettings, processor: Any, engine: Engine | None

@@ -21,6 +21,7 @@ from seqshard.errors import RewardError
 from seqshard.trainer.methods.columns import GIVEN, HOOKS, Columns, check_arguments, check_held_out, required_columns
 from seqshard.trainer.methods.responses import Response, quoted
 from seqshard.trainer.methods.reward_loading import import_reward
+from seqshard.trainer.methods.tools import resolved
 
 # Its square must still fit in fp32.
 _LARGEST = 1e18
@@ -46,7 +47,7 @@ class Scores:
         self.metrics.append((str(name), float(value)))
 
 
-def reward_function(reward: Any) -> "RewardFunction":
+def reward_function(reward: Any, joins_tools: bool = False) -> "RewardFunction":
     is_model = isinstance(reward, PreTrainedModel) or hasattr(reward, "peft_config")
     if is_model or not (callable(reward) or isinstance(reward, str)):
         raise ValueError(
@@ -56,13 +57,15 @@ def reward_function(reward: Any) -> "RewardFunction":
     function = import_reward(reward) if isinstance(reward, str) else reward
     names = inspect.signature(function).parameters.keys()
     is_verls = names & {"solution_str", "solution_strs"} and names.isdisjoint(GIVEN)
-    return VerlFunction(function) if is_verls else RewardFunction(function)
+    return VerlFunction(function) if is_verls else RewardFunction(function, joins_tools)
 
 
 class RewardFunction:
     """In TRL's form. It runs on an SP group's first rank alone, so it may be slow, random or have side effects."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], joins_tools: bool = False) -> None:
+        """With `joins_tools` it is awaited on the async tools' event loop, as in TRL: it may share their clients."""
+        self._joins_tools = joins_tools
         self._function, self._parameters = function, dict(inspect.signature(function).parameters)
         self._takes_any = any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
         self.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
@@ -130,7 +133,7 @@ class RewardFunction:
         try:
             with _without_stray_alarm():
                 results = [self._function(**arguments) for arguments in calls]
-                return _awaited(results) if any(map(inspect.iscoroutine, results)) else results
+                return _awaited(results, self._joins_tools) if any(map(inspect.iscoroutine, results)) else results
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # a checker's timeout is often no Exception, so that sympy cannot swallow it
@@ -245,7 +248,7 @@ def _without_stray_alarm() -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _awaited(results: list[Any]) -> list[Any]:
+def _awaited(results: list[Any], joins_tools: bool) -> list[Any]:
     """All end before an error is raised, so that none is left running."""
     errors: list[BaseException] = []
 
@@ -260,7 +263,7 @@ def _awaited(results: list[Any]) -> list[Any]:
     async def gathered() -> list[Any]:
         return await asyncio.gather(*map(settled, results))
 
-    values: list[Any] = _event_loop().run(gathered())
+    values: list[Any] = (resolved if joins_tools else _event_loop().run)(gathered())
     if errors:
         raise errors[0]
     return values

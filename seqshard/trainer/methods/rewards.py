@@ -3,7 +3,7 @@
 A reward model is a classifier with one label.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +26,7 @@ from seqshard.trainer.methods.batching import Batching, in_forwards
 from seqshard.trainer.methods.columns import Columns, columns_of
 from seqshard.trainer.methods.completions import CompletionLog
 from seqshard.trainer.methods.frozen import FrozenModel
-from seqshard.trainer.methods.responses import Response
+from seqshard.trainer.methods.responses import Response, Sampler
 from seqshard.trainer.methods.reward_functions import RewardFunction, Scores, reward_function
 from seqshard.trainer.methods.reward_inputs import RewardInputs
 from seqshard.trainer.methods.reward_metrics import RewardMeans, Verdict, source_of
@@ -37,10 +37,10 @@ from seqshard.trainer.trainer import Trainer
 class Rewards:
     """Each reward is a function, its import path, or a reward model and its tokenizer."""
 
-    def __init__(self, rewards: Any, settings: OnlineSettings, trainer: Trainer) -> None:
+    def __init__(self, rewards: Any, settings: OnlineSettings, trainer: Trainer, sampler: Sampler) -> None:
         self._scorers: dict[str, RewardFunction | RewardModel] = {}
         for reward in rewards:
-            scorer = RewardModel(reward, trainer) if _is_model(reward) else reward_function(reward)
+            scorer = RewardModel(reward, trainer) if _is_model(reward) else reward_function(reward, sampler.is_async)
             name = scorer.name if scorer.name not in self._scorers else f"{scorer.name}_{len(self._scorers) + 1}"
             self._scorers[name] = scorer
         self._trainer, self._mesh, given = trainer, trainer.mesh, settings.reward_weights or []
@@ -50,7 +50,7 @@ class Rewards:
         self._training: Any = None
         self._columns: dict[bool, Columns | None] = {}
         """Of the training data under True, and of the held-out data. None until a stream's first prompts have come."""
-        self.extras: Collection[str] | None = ()
+        self._extras = sampler.extras
         """The columns that `Response.extras` will add. None if it may add any."""
         self.means = RewardMeans(trainer.mesh)
         """Also for the trainer's own, so that both are read, and kept apart, together."""
@@ -87,7 +87,7 @@ class Rewards:
         training = None if is_alone else self._columns[True]
         if columns is not None and (is_alone or training is not None):
             for function in self._functions:
-                function.check(columns, training, self.extras)
+                function.check(columns, training, self._extras)
         self._columns[is_training] = columns
 
     def __call__(
@@ -121,7 +121,7 @@ class Rewards:
         assert columns is not None
         with raise_on_all_ranks(RewardError):
             if responses and self._mesh.sp_rank == 0:
-                if self.extras is None:
+                if self._extras is None:
                     known = [name for data in self._columns.values() if data is not None for name in data.values]
                     function.check_extras(responses, known)
                 scores = function(responses, columns.values, self._trainer.state)

@@ -61,6 +61,8 @@ class Toolbox:
         # Rollouts that overlap training call from several threads.
         self._turn = threading.RLock()
         self._idle: dict[str, list[Any]] = {name: [] for name in self._factories}
+        self.is_async = False
+        """Whether any of the user's code is, once it has been described."""
 
     def describe(self) -> tuple[OfferedTools, list[str]]:
         """With the names of the environments' classes that have `get_reward`. It calls a factory that is no class."""
@@ -71,6 +73,8 @@ class Toolbox:
             for name, count in Counter(one["function"]["name"] for one in some).items():
                 if count > 1:
                     raise ValueError(f"{count} tools are named {name}, so a call could mean either. Rename one.")
+        methods = (one for kind in classes.values() for _, one in inspect.getmembers(kind, inspect.isfunction))
+        self.is_async = any(map(inspect.iscoroutinefunction, [*self._tools, *methods]))
         judges = (kind.__name__ for kind in classes.values() if hasattr(kind, "get_reward"))
         return OfferedTools(schemas, bool(classes)), list(dict.fromkeys(judges))
 

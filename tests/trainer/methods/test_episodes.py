@@ -222,6 +222,30 @@ def test_a_vllm_server_samples_episodes_ahead_of_training(ranks, tmp_path, sampl
     assert sampling != "environment" or (first["tools/call_frequency"] > 0 and later[-1]["reward_Dice"] == 1)
 
 
+class Numbered:
+    def reset(self, number, **_):
+        return str(number)
+
+
+def seldom(completion_ids):
+    return [float(sum(tokens) % 5 == 0) for tokens in completion_ids]
+
+
+def history_of(mesh, folder, options):
+    size = {"max_steps": 4, "per_device_train_batch_size": 4 // mesh.dp_size}
+    return steps_of(train(mesh, {}, "GRPOTrainer", calling_policy(), folder, options, **size)[0])
+
+
+@pytest.mark.exhaustive
+def test_dynamic_sampling_of_episodes_does_not_depend_on_the_mesh(ranks, tmp_path):
+    options = options_of(environment_factory=Numbered, rewards=[seldom], stop_strings=["3"], **TOOLS)
+    options |= {"dynamic_sampling": True, "max_sampling_rounds": 3, "mini_batches": 2, "mask_truncated": True}
+    alone, spread = (ranks(sp, sp).run(history_of, tmp_path / str(sp), options)[0] for sp in (1, 2))
+    assert alone[0]["sampling_rounds"] > 1 and alone[0]["grad_norm"] > 0
+    for name in ("loss", "grad_norm"):
+        assert [log[name] for log in spread] == pytest.approx([log[name] for log in alone], rel=1e-5, abs=1e-5)
+
+
 def test_an_evaluation_and_a_resumed_run_with_an_environment(ranks, tmp_path):
     def run(folder, **arguments):
         options = options_of(environment_factory=Dice, eval_dataset=prompts()[:2], kl_coefficient=0, **TOOLS)
