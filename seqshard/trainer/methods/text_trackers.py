@@ -41,7 +41,7 @@ def _send(
     elif isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
         writer, output = callback.tb_writer, Path(args.output_dir or "").resolve()
         if (folder := Path(writer.get_logdir()).resolve()).is_relative_to(output):
-            writer = _event_writer(type(writer), output / f"{NOT_PUSHED}completions_runs" / folder.name)
+            writer = _event_writer(writer.__class__, output / f"{NOT_PUSHED}completions_runs" / folder.name)
         # It renders Markdown, in which indented lines are a block of code.
         writer.add_text(name, _as_text(rows, indent="    "), step)
         writer.flush()
