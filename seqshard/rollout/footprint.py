@@ -18,8 +18,10 @@ LARGEST_UNSHARDED = 4 * 2**30
 _MOST_FOR_A_TOKEN = 2**23
 # A KV cache grows by a quarter at a time.
 _SPARE = 1.25
-# Of a step's logits, in fp32: themselves, their log-probs, and what filters and samples those.
-_LOGIT_COPIES = 4
+# Where prompts come and go, a stack of them is cut down only once half of its places are free.
+_SPARE_PROMPTS = 1.5
+# Of a step's logits, in fp32: themselves, their log-probs, and what filters and samples those. `top_p` sorts them all.
+_LOGIT_COPIES = 8
 
 
 class Workload(NamedTuple):
@@ -30,6 +32,7 @@ class Workload(NamedTuple):
     max_batch_size: int = BATCH_SIZE
     max_prefill_tokens: int = PREFILL_TOKENS
     shard_cache: bool | None = None
+    speculative_tokens: int = 0
 
 
 class _Entry(NamedTuple):
@@ -87,12 +90,16 @@ class Footprint:
             return 0
         rows = min(work.max_batch_size, -(-len(lengths) * work.num_samples * shards // sp))
         prefilled = min(sum(lengths), max(work.max_prefill_tokens * sp, *lengths))
-        prompts = tokens = 0
-        for length in sorted(lengths, reverse=True)[:rows]:
+        held, tokens = list[int](), 0
+        # Each slot may have a prompt of its own, and enough wait to fill all the slots again.
+        for length in sorted(lengths, reverse=True)[: rows + -(-rows // work.num_samples)]:
             if tokens < prefilled:
-                prompts, tokens = prompts + self.state(length, shards), tokens + length
+                held.append(self.state(length, shards))
+                tokens += length
+        prompts = int(sum(held) * (_SPARE_PROMPTS if 1 < len(held) < len(lengths) else 1))
         own = rows * int(_SPARE * self.state(work.max_new_tokens, shards, of_prompt=False))
-        return prompts + own + max(activations * -(-prefilled // sp), 4 * _LOGIT_COPIES * rows * self._vocabulary)
+        step = rows * (1 + work.speculative_tokens) * (activations + 4 * _LOGIT_COPIES * self._vocabulary)
+        return prompts + own + max(activations * -(-prefilled // sp), step)
 
 
 def may_be_long(lengths: Sequence[int]) -> bool:

@@ -81,7 +81,8 @@ def generate(
             limits = (max_batch_size, max_prefill_tokens, next_turn is None, shard_cache)
             sync.compare("prompts or settings", _checksum(requests, settings, limits))
         _in_step(runner, [], decodes=True)
-        work = Workload(num_samples, max_new_tokens, max_batch_size or BATCH_SIZE, max_prefill_tokens, shard_cache)
+        slots = max_batch_size or BATCH_SIZE
+        work = Workload(num_samples, max_new_tokens, slots, max_prefill_tokens, shard_cache, speculative_tokens)
         sharded = place(runner, requests, work, gather_weights)
         handed = admit(runner, origin, list(zip(requests, offered, strict=True)), reuse_prefix)
         groups = _rows_of(requests, num_samples, sampling, are_alike=next_turn is None)

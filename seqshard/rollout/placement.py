@@ -56,7 +56,9 @@ def batch_size(runner: Runner, prompts: list[Prompt], work: Workload, may_grow: 
     is_limited = may_grow and len(prompts) * work.num_samples > work.max_batch_size
     if not runner.anyone(is_limited):
         return work.max_batch_size
-    footprint, room = _footprint(runner), free_memory(runner.device) / 2
+    # With a `device_map`, the fullest device decides.
+    others = {weight.device for weight in runner.root.parameters() if weight.device.type == runner.device.type}
+    footprint, room = _footprint(runner), min(map(free_memory, {runner.device, *others})) / 2
     lengths, size = [len(prompt.tokens) for prompt in prompts], work.max_batch_size
     while is_limited and size < _LARGEST_BATCH:
         if footprint.peak(lengths, work._replace(max_batch_size=2 * size), runner.mesh.sp_size) > room:

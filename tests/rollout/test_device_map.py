@@ -49,6 +49,20 @@ def test_rows_that_stop_early_and_drafts(devices, model_type):
     assert_same_samples(samples, checked_rollout(unsplit(stock), documents, **options)[0])
 
 
+def test_the_batch_grows_only_if_every_device_has_room(devices, monkeypatch):
+    model, documents = spread(tiny(), devices), make_documents([3])
+
+    def steps(full):
+        monkeypatch.setattr("seqshard.rollout.placement.free_memory", lambda device: 0 if device == full else 2**30)
+        return checked_rollout(model, documents, num_samples=65, max_new_tokens=1)[1].decode_steps
+
+    assert [
+        steps(None),
+        steps(model.lm_head.weight.device),
+        steps(model.model.layers[-1].mlp.up_proj.weight.device),
+    ] == [1, 2, 2]
+
+
 @pytest.mark.parametrize(("model_type", "more"), [("llama", 3), ("qwen3_5_text", 0), ("deepseek_v4", 3)])
 def test_a_handoff_from_a_file_serves_another_map(devices, tmp_path, model_type, more):
     stock, (document,) = tiny(model_type), make_documents([9 + more])

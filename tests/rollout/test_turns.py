@@ -21,9 +21,10 @@ from tests.rollout.common import (
     stock_greedy,
 )
 from tests.rollout.test_wrappers import _wrapped
-from tests.support.batches import make_documents
+from tests.support.batches import Document, make_documents
 from tests.support.cases import exhaustive_except
 from tests.support.indexed import glm5
+from tests.support.live_bytes import LiveBytes
 from tests.support.models import VOCABULARY, tiny
 from tests.support.reference import document_statistics
 from tests.support.samples import Image, sample
@@ -224,6 +225,20 @@ def test_by_default_as_many_samples_run_at_once_as_fit_in_memory(ranks):
         return run(**options)[0][1].decode_steps
 
     assert [steps(free=2**30), steps(free=0), steps(free=2**30, max_batch_size=32)] == [2, 8, 16]
+
+
+def _peak_with_memory(mesh, model, documents, **options):
+    roll_out(parallel(mesh, model), documents, max_new_tokens=1)  # for the checks that run once
+    with LiveBytes() as live:
+        _with_memory(mesh, model, documents, **options)
+    return live.peak
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0.9}, {"speculative_tokens": 3}], ids=str)
+def test_the_batch_grows_no_further_than_its_logits_fit(ranks, options):
+    model, documents = tiny(vocab_size=4096, num_hidden_layers=1), [Document(*[torch.tensor([5, 6, 7] * 3)] * 2)]
+    options = {"num_samples": 512, "max_new_tokens": 5, "free": 72 * 2**20, **options}
+    assert ranks().run(_peak_with_memory, model, documents, **options)[0] < options["free"] / 2
 
 
 def _with_memory(mesh, *args, free, **options):
