@@ -199,6 +199,14 @@ class Scheduler:
         status, by_rank, experts = _exchange(runner, own, results, max(batch.results for batch in batches), experts)
         if status.failed:
             return status
+        try:
+            self._take(batches, by_rank, experts)
+            self._end_turns()
+        except Exception as error:  # on all ranks of the SP group. The other replicas hear of it in the next step.
+            self._error = error
+        return status
+
+    def _take(self, batches: list[Batch], by_rank: list[list[list[float]]], experts: Tensor | None) -> None:
         for batch, results_of_lane in zip(batches, by_rank, strict=False):
             size = batch.width * batch.samples
             for number, (row, inputs) in enumerate(batch.inputs.items()):
@@ -206,11 +214,6 @@ class Scheduler:
         if experts is not None:  # of a draft, only what was accepted
             for row, fed in zip(self._cache.order, experts.split(batches[self._own].width), strict=True):
                 row.experts += fed[: row.fed - len(row.experts)]
-        try:
-            self._end_turns()
-        except Exception as error:  # on all ranks of the SP group. The other replicas hear of it in the next step.
-            self._error = error
-        return status
 
     def _end_turns(self) -> None:
         rows, next_turn = [row for lane in self._lanes for row in lane.rows], self._job.next_turn

@@ -170,10 +170,21 @@ def test_a_reply_may_not_hold_a_placeholder(ranks):
     assert "only text can be inserted" in error
 
 
+class _BrokenTokenizer:
+    def __len__(self):
+        return VOCABULARY
+
+    def decode(self, tokens, **options):
+        raise KeyError("no such token")
+
+
 def _with_sharded_weights(mesh, model, replicas, **options):
     model, documents = parallel(mesh, model), replicas[mesh.dp_rank]
     with _wrapped(mesh, model, "fsdp2"):
         failing = options | {"next_turn": _raises if dist.get_rank() == 0 else tool}
+        unreadable = {"stop_strings": ["a"], "tokenizer": _BrokenTokenizer()} if mesh.dp_rank else {}
+        shared = {"gather_weights": options["gather_weights"], "max_new_tokens": 1}
+        assert "no such token" in raised_by(roll_out, model, documents, **shared, **unreadable)
         return raised_by(roll_out, model, documents, **failing), roll_out(model, documents, **options)[0]
 
 
