@@ -114,3 +114,8 @@ def test_a_mistaken_teacher_stops_every_rank_before_any_weight_is_read(ranks, tm
 def test_a_mistaken_key_is_named(overrides, message):
     with pytest.raises(RecipeError, match=re.escape(message)):
         load_recipe(ROOT / "recipes/smollm2-135m-distill.yaml", overrides)
+
+
+def test_on_policy_the_log_of_completions_can_be_turned_off():
+    recipe = load_recipe(ROOT / "recipes/smollm2-135m-distill.yaml", [*ON_POLICY, "rl.log_prompts=0"])
+    assert recipe.rl.log_prompts == 0

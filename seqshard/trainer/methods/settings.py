@@ -153,7 +153,7 @@ class PPOSettings(Section):
 
 POLICY_GRADIENT_SETTINGS = (
     *("clip_low", "clip_high", "max_ratio", "max_importance_weight", "kl_coefficient", "kl_estimator"),
-    *("entropy_coefficient", "ratio", "aggregation", "reward_weights", "log_prompts", "log_characters"),
+    *("entropy_coefficient", "ratio", "aggregation", "reward_weights"),
 )
 """Those of `OnlineSettings` that distillation has no use for."""
 

@@ -108,7 +108,7 @@ def assert_on_policy_run(ranks, folder, name, model, teacher, records=None, proc
     """Gives the steps' documents."""
     records, processor = records or prompts(), processor or processor_of(model.config.model_type)
     options = {"teacher": teacher, "train_dataset": records, "processing_class": processor, "on_policy": True}
-    options |= {"teacher_tokenizer": processor, "max_new_tokens": 6, **settings}
+    options |= {"teacher_tokenizer": processor, "max_new_tokens": 6, "log_characters": 99, **settings}
     results = ranks.run(distil, launcher(name), model, folder, options)
 
     def document_of(number, prompt, tokens, is_sampled):
