@@ -95,7 +95,7 @@ def _with_rollout(memory: RankMemory, rollout: Rollout, runs: DryRuns, cluster: 
     sizes = [size(sum(split_by(unit, choice.ep), Weights()), itemsize=itemsize) for unit in (root, *units)]
     # One unit runs while the next arrives.
     in_turn, at_once = sizes[0] + 2 * max(sizes[1:]), sum(sizes) + max(sizes)
-    fits = at_once + rollout.peak <= USABLE * (cluster.gpu_memory - held)
+    fits = meta_model.recipe.rl.gather_weights and at_once + rollout.peak <= USABLE * (cluster.gpu_memory - held)
     return memory._replace(rollout=held + in_turn + rollout.peak, gathered=max(at_once - in_turn, 1) * fits)
 
 

@@ -247,7 +247,7 @@ def _rollout_notes(plan: Plan, rollout: Rollout) -> Iterator[str]:
     if plan.memory.gathered:
         yield "The weights are gathered once for a rollout."
     elif plan.choice.is_fsdp or plan.choice.sharding == "zero3":
-        yield "The full weights do not fit beside the KV cache, so they are gathered for each token, which is slow."
+        yield "The weights are gathered for each token, which is slow: they do not fit, or rl.gather_weights is off."
 
 
 def _media_notes(plan: Plan, meta_model: MetaModel) -> Iterator[str]:

@@ -26,6 +26,7 @@ def rollout_of(runs: DryRuns, length: int, choice: Choice) -> Rollout | None:
         return None
     footprint, trace = runs.footprint(choice), runs.trace(length, choice)
     work = Workload(recipe.rl.num_samples, min(recipe.rl.max_new_tokens, length - 1))
+    work = work._replace(max_batch_size=recipe.rl.decode_batch_size or work.max_batch_size)
     longest, count = length - work.max_new_tokens, recipe.train.batch_size * choice.micro_batches
     is_sharded = partial(footprint.is_sharded, work=work, sp=choice.sp)
     # Shorter prompts may take more, as a rank holds all of their cache.

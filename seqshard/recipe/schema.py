@@ -447,13 +447,11 @@ def _distillation_mistakes(recipe: Recipe) -> Iterator[str]:
 
 def _vllm_mistakes(recipe: Recipe) -> Iterator[str]:
     vllm, rl = recipe.vllm, recipe.rl
+    mistakes = rl.engine_mistakes("vllm.url", vllm.url is not None, rl.rollout_func is not None)
+    yield from (f"rl.{mistake}" for mistake in mistakes)
     if vllm.url is None:
         if given := vllm.model_dump(exclude_defaults=True):
             yield f"vllm.{next(iter(given))} is set, but no server is named. Set vllm.url, or remove it."
-        if rl.overlap_steps:
-            yield "rl.overlap_steps needs a server that samples meanwhile. Set vllm.url, or remove it."
-        if rl.max_importance_weight not in (None, OnlineSettings().max_importance_weight) and not rl.rollout_func:
-            yield "rl.max_importance_weight is for another sampler. Set vllm.url or rl.rollout_func, or remove it."
         return
     yield from (f"vllm.{mistake}" for mistake in server_mistakes(vllm.url, vllm.weights, vllm.folder))
     if rl.replay_routing:

@@ -53,6 +53,9 @@ def test_a_million_tokens_have_a_sharded_cache_and_gathered_weights_if_there_is_
     served = planner_of(tmp_path, config, Cluster.of(8, "80GB"), [*keys, "vllm.url=http://127.0.0.1:8000"], True)
     assert rollout_of(served.runs, 2**20, choice) is None
     assert 14 * GB < roomy.memory.gathered < 17 * GB and not tight.memory.gathered
+    fixed = [*keys, "rl.gather_weights=false", "rl.decode_batch_size=1"]
+    frugal = planner_of(tmp_path, config, Cluster.of(8, "80GB"), fixed, True).plan(2**20, choice)
+    assert not frugal.memory.gathered and frugal.rollout.peak <= roomy.rollout.peak
 
 
 @pytest.mark.slow

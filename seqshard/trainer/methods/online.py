@@ -109,14 +109,8 @@ class OnlineTrainer(Trainer):
             raise ValueError("reference_model serves only the KL penalty. Set kl_coefficient, or leave it out.")
         if not isinstance(engine, Engine | None):
             raise ValueError(f"engine is a {type(engine).__name__}. Pass seqshard.rollout.VLLMEngine(url), or None.")
-        if settings.overlap_steps and engine is None:
-            raise ValueError("overlap_steps needs an engine that samples on other devices. Name one, or set it to 0.")
-        is_own = engine is None and rollout_func is None
-        if is_own and settings.max_importance_weight not in (None, OnlineSettings().max_importance_weight):
-            raise ValueError(
-                "max_importance_weight corrects for an engine or a rollout_func, but the trained model samples. "
-                "Leave it out."
-            )
+        for mistake in settings.engine_mistakes("engine", engine is not None, rollout_func is not None):
+            raise ValueError(mistake)
         check_trainer_arguments(type(self), model, args, options)
         self._examples = _examples or Examples(options["processing_class"], "prompts")
         self._is_reordered = isinstance(self._examples, RowExamples)
@@ -443,8 +437,7 @@ class OnlineTrainer(Trainer):
         own = self._settings.model_dump(mode="json")
         # Evaluation steers nothing, unless its results are compared.
         free = {
-            "overlap_steps",
-            "tool_timeout",
+            *("overlap_steps", "tool_timeout", "decode_batch_size", "gather_weights"),
             *(() if self.args.metric_for_best_model else ("eval_temperature", "eval_samples")),
         }
         return own | self._online.model_dump(mode="json", exclude=free) | {"aggregation": self._aggregation}

@@ -179,7 +179,7 @@ class FunctionSampler(Sampler):
         ids, options = own or ([], {"max_new_tokens": 1})
         with reported_at_once():
             try:
-                return generate(self._model, ids, **self._with_tokenizer(options))
+                return generate(self._model, ids, **self._with_tokenizer(options), **self._settings.memory_options)
             except BatchError as error:  # all these ranks have it, so it is no fault of the run's
                 refusal = error
         raise refusal

@@ -187,7 +187,7 @@ class Sampler:
         # ranks, and one that has failed alone must not wait here for those that wait for it.
         barrier = nullcontext() if has_sharded_weights(self._model) else raise_on_all_ranks(BatchError)
         with barrier, reported_at_once():
-            return generate(self._model, ids, **options)
+            return generate(self._model, ids, **options, **self._settings.memory_options)
 
     def _receive(self, result: Callable[[], list[list[Sample]]]) -> list[list[Sample]]:
         """What the engine gave the SP group's first rank."""

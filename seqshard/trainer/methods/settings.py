@@ -52,6 +52,8 @@ class OnlineSettings(Section):
     num_samples: Count = 8
     samples_per_forward: Count | None = None
     tokens_per_forward: Count | None = None
+    decode_batch_size: Count | None = None
+    gather_weights: bool = True
     temperature: Positive = 1
     top_k: Count | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None
@@ -83,6 +85,11 @@ class OnlineSettings(Section):
     def steps_per_rollout(self) -> int:
         return self.updates * self.mini_batches
 
+    @property
+    def memory_options(self) -> dict[str, Any]:
+        """The arguments of the built-in `generate` that would otherwise follow the free memory."""
+        return {"max_batch_size": self.decode_batch_size, "gather_weights": None if self.gather_weights else False}
+
     def sampling(self, trains: bool) -> dict[str, Any]:
         """The arguments of `generate` in which training and evaluation differ."""
         if trains:
@@ -106,6 +113,16 @@ class OnlineSettings(Section):
             yield f"eval_samples is {self.eval_samples}, but greedy responses are all equal. Leave it out."
         if "" in (self.stop_strings or ()):
             yield "stop_strings has an empty text, which would end every response at once. Remove it."
+
+    def engine_mistakes(self, engine: str, has_engine: bool, has_rollout_func: bool) -> Iterator[str]:
+        """`engine` is the name of what sets one."""
+        given = self.model_dump(exclude_defaults=True)
+        if self.overlap_steps and not has_engine:
+            yield f"overlap_steps needs an engine that samples on other devices. Set {engine}, or leave it out."
+        if given.get("max_importance_weight") and not (has_engine or has_rollout_func):
+            yield f"max_importance_weight corrects for another sampler. Set {engine} or rollout_func, or leave it out."
+        for name in sorted(given.keys() & {"decode_batch_size", "gather_weights"}) if has_engine else ():
+            yield f"{name} is for the built-in engine. Leave it or {engine} out."
 
     def turn_mistakes(self, has_tools: bool, has_rollout_func: bool) -> Iterator[str]:
         """An environment counts as tools."""

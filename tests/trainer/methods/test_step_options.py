@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import seqshard
 from seqshard.data.document import Document
+from seqshard.rollout import VLLMEngine, generate
 from seqshard.trainer.methods.mini_batches import mini_batch_of
 from seqshard.trainer.methods.prompt_order import earlier_copies, places_in_step
 from seqshard.trainer.methods.settings import OnlineSettings
@@ -241,6 +243,19 @@ def test_stop_strings_are_taken_as_they_are_written(given, meant):
     assert OnlineSettings(stop_strings=given).stop_strings == meant
 
 
+def rollout_arguments(mesh, folder, settings):
+    with patch("seqshard.trainer.methods.responses.generate", wraps=generate) as spy:
+        evaluate(mesh, policy(), folder, settings)
+    return [spy.call_args.kwargs[name] for name in ("max_batch_size", "gather_weights")]
+
+
+def test_a_run_can_fix_what_its_rollouts_would_choose_by_the_free_memory(ranks, tmp_path):
+    assert ranks(1, 1).run(rollout_arguments, tmp_path, {}) == [[None, None]]
+    assert ranks(1, 1).run(rollout_arguments, tmp_path, {"decode_batch_size": 2, "gather_weights": False}) == [
+        [2, False]
+    ]
+
+
 class PromptStream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(prompts())
@@ -258,8 +273,9 @@ def refusal(mesh, folder, settings):
     [
         ({"mini_batches": 5}, "a rollout has only 4 prompts"),
         ({"overlap_steps": 1}, "overlap_steps needs an engine"),
+        ({"engine": VLLMEngine("http://127.0.0.1:8000"), "decode_batch_size": 8}, "for the built-in engine"),
         ({"engine": "vllm"}, "engine is a str"),
-        ({"max_importance_weight": 5}, "the trained model samples"),
+        ({"max_importance_weight": 5}, "corrects for another sampler"),
         ({"max_ratio": 1.1}, "below 1 + clip_high"),
         ({"kl_estimator": "k1"}, "Set kl_coefficient"),
         ({"eval_temperature": 0, "eval_samples": 2}, "greedy responses are all equal"),
