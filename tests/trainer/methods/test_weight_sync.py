@@ -259,7 +259,7 @@ def test_other_recipes_sample_on_a_server(ranks, tmp_path, name, keys):
     ("overrides", "message"),
     [
         (["vllm.url=http://me:s3cret@host"], "vllm.url must be like"),
-        (["vllm.url=null"], "rl.overlap_steps needs a server"),
+        (["vllm.url=null"], "rl.overlap_steps needs an engine"),
         (["vllm.url=null", "vllm.timeout=5"], "vllm.timeout is set, but no server is named"),
         (["vllm.weights=nccl", "vllm.folder=x"], "vllm.folder is set, but NCCL needs none"),
         (["vllm.weights=adapter", "lora.rank=null"], "but LoRA is off"),
