@@ -173,7 +173,7 @@ def test_what_would_be_ignored_or_could_not_run_is_refused_before_any_case(tmp_p
         ),
         pytest.param(f"grpo dpo rollout-memory {SHAPE} {GROUP}", marks=pytest.mark.exhaustive),
         pytest.param(
-            f"uneven {SHAPE} --prompts 2 --samples 3 --prompt-tokens 8 --new-tokens 8 --stop-every 4 --slots 2",
+            f"decode {SHAPE} --prompts 2 --samples 3 --prompt-tokens 8 --new-tokens 8 --stop-every 4 --slots 2",
             marks=[pytest.mark.exhaustive, pytest.mark.recent],
         ),
         pytest.param(

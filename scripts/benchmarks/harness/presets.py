@@ -286,7 +286,7 @@ CASES |= {
         _llama(16, 256, 4, 4, 64, 512, 8192) | {"prompt_tokens": 4096, "new_tokens": 8, "samples": 4},
         LLAMA_1B | {"layers": 16, "prompt_tokens": 131072},
     ),
-    "uneven": Case(
+    "decode": Case(
         "many samples of unequal lengths: decoding steps, and time beside transformers' continuous batching",
         "rollout:run_uneven",
         "one",
