@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.cli.test_train import TRAIN, python
+from tests.support.cases import exhaustive_except
 from tests.support.chats import turns
 from tests.support.commands import ROOT
 from tests.support.media import image, line, write_image
@@ -69,7 +70,7 @@ def vision_project(request, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("vision_project", ["qwen2_5_vl", "gemma3"], indirect=True)
+@pytest.mark.parametrize("vision_project", exhaustive_except(["qwen2_5_vl", "gemma3"], "qwen2_5_vl"), indirect=True)
 def test_a_model_learns_to_name_the_colour_of_pictures_that_it_has_not_seen(vision_project):
     assert "dp=1, sp=2" in python(vision_project, *TRAIN, "--ranks", 2).stdout
     assert not list(vision_project.glob("out/.*"))

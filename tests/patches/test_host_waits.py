@@ -7,6 +7,7 @@ import torch
 
 import seqshard
 from tests.support.batches import collate, make_documents, to_device
+from tests.support.cases import exhaustive_except
 from tests.support.models import tiny
 from tests.support.steps import checkpointed
 
@@ -43,7 +44,7 @@ def step_without_waits(mesh, model, batch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("sp", [1, 2])
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", exhaustive_except(MODELS, *MODELS.keys() - {"deepseek_v4"}))
 @pytest.mark.slow
 def test_neither_a_layer_nor_the_head_waits_for_the_device(ranks, cuda_ranks, model_type, sp):
     """On a GPU if there is one, and else on the simulated device."""
