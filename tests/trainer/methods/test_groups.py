@@ -257,7 +257,7 @@ def test_a_step_with_only_ties_still_has_its_weight_decay_and_momentum(ranks, tm
     (first,) = grpo_steps(once, model, run.documents(responses), run.ties.rewards(responses), run.settings)
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     for key, start in model.state_dict().items():
-        decay = 0.5 * 0.1 * (key in decayed)
+        decay = 0.5 * 0.1 * (key in decayed and ".visual." not in key)  # text gives the encoder no gradient
         after = once.state_dict()[key] - decay * start
         expected[key] = after + 0.9 * (after - start) - decay * after
     assert_same_run([(run.logs, saved_state(tmp_path / "both", model))], model, ([first, (0, 0)], expected))
